@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TREE := build/tree
+
+.PHONY: demo test lint format docs
+
+demo: $(VENV)/installed
+	$(BIN)/shardfit demo
+
+test: $(VENV)/installed
+	$(BIN)/pytest
+
+# mypy and import-linter cannot follow an editable install of this layout, so they read a built tree.
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build
+	$(BIN)/pip install --quiet --no-deps --target $(TREE) .
+	MYPYPATH=$(TREE) $(BIN)/mypy -p shardfit
+	PYTHONPATH=$(TREE) $(BIN)/lint-imports --no-cache
+
+format: $(VENV)/installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+docs: $(VENV)/installed
+	$(BIN)/python docs/generate_config_reference.py
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,143 @@
+"""A trained model, for predicting and scoring. It needs its folder, and neither Prefect nor Dask."""
+
+import logging
+import operator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+
+from shardfit.configs.errors import InputError, did_you_mean, listed
+from shardfit.configs.loading import override_reading
+from shardfit.configs.locations import anchored
+from shardfit.learning.metrics import Metrics
+from shardfit.learning.network import Network
+from shardfit.storage.frames import FrameTable
+from shardfit.storage.layout import Layout
+from shardfit.storage.model_folder import StoredModel, load_model
+from shardfit.storage.readers import open_tables
+from shardfit.storage.remarks import Remarks
+from shardfit.storage.rows import Rows, Table
+from shardfit.storage.sources import find_sources
+from shardfit.storage.store import Store
+from shardfit.storage.task_files import require_columns
+
+logger = logging.getLogger("shardfit")
+
+Location = str | os.PathLike[str]
+
+
+def load(model: Location) -> "Model":
+    """Open a model folder, by its path or fsspec URL."""
+    return Model(*load_model(Store(anchored(model, Path()))))
+
+
+class Model:
+    """What is odd about the rows, such as unknown categories, is counted in warnings on the `shardfit` logger.
+
+    `task` may be left out for a model with one task. `read` overrides the stored reading settings, as in
+    `["delimiter=;"]`.
+    """
+
+    def __init__(self, stored: StoredModel, network: Network) -> None:
+        self._stored = stored
+        self.network = network
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self._stored.tasks)
+
+    @property
+    def weights_sha256(self) -> str:
+        return self._stored.weights_sha256
+
+    def predict(self, frame: pd.DataFrame, task: str | None = None) -> pd.DataFrame:
+        """A copy of the frame with `prediction`, and for classes a `probability_LABEL` column each."""
+        scorer = _Scorer(self._stored, self.network, task)
+        table = FrameTable(frame, scorer.inputs)
+        scorer.require([table], scorer.inputs)
+        added = pa.concat_tables(map(scorer.predict, table.blocks())).to_pandas().set_axis(frame.index)
+        scorer.warn()
+        names = _names_beside(list(frame.columns), list(added.columns))
+        return pd.concat([frame.set_axis(names, axis="columns"), added], axis="columns")
+
+    def predict_files(self, data: Location, task: str | None = None, read: Sequence[str] = ()) -> Iterator[pa.Table]:
+        """Stream the rows of a file or glob in order, a block at a time, with the same added columns."""
+        scorer = _Scorer(self._stored, self.network, task, read)
+        files = scorer.open(data)
+        columns = list(dict.fromkeys(column for file in files for column in file.columns()))
+        scorer.require(files, scorer.inputs)
+        names = None
+        for rows in scorer.remarks.rows(files):
+            added, present = scorer.predict(rows), set(rows.table.column_names)
+            kept = [rows.table[name] if name in present else pa.nulls(len(rows)) for name in columns]
+            names = names or _names_beside(columns, added.column_names) + added.column_names
+            yield pa.table(kept + added.columns, names=names)
+        scorer.warn()
+
+    def evaluate(self, data: pd.DataFrame | Location, task: str | None = None, read: Sequence[str] = ()) -> Metrics:
+        """The metrics of a labelled frame, file or glob."""
+        scorer = _Scorer(self._stored, self.network, task, read)
+        wanted = [*scorer.inputs, scorer.layout.target]
+        tables = [FrameTable(data, wanted)] if isinstance(data, pd.DataFrame) else scorer.open(data)
+        scorer.require(tables, wanted)
+        metrics = scorer.evaluate(tables)
+        scorer.warn()
+        return metrics
+
+
+class _Scorer:
+    """One task of a model, for one pass over some rows."""
+
+    def __init__(self, stored: StoredModel, network: Network, task: str | None, read: Sequence[str] = ()) -> None:
+        self._network, self._task = network, _choose_task(list(stored.tasks), task)
+        self._schema, self._drops_unlabelled = stored.tasks[self._task], stored.drops_unlabelled[self._task]
+        self.layout = Layout.of(self._schema, override_reading(stored.reading[self._task], read))
+        self.inputs = self._schema.features.names
+        self.remarks = Remarks()
+
+    def open(self, data: Location) -> Sequence[Table]:
+        return open_tables(find_sources([anchored(data, Path())], "input"), self.layout.read, self.layout.target)
+
+    def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
+        for table in tables:
+            require_columns(str(table), table.columns(), columns, "The model needs it, so add or rename it")
+
+    def predict(self, rows: Rows) -> pa.Table:
+        examples = self.remarks.encode(self._schema, self.layout.inputs(rows))
+        return pa.table(self._schema.target.predictions(self._network.infer(self._task, examples)))
+
+    def evaluate(self, tables: Sequence[Table]) -> Metrics:
+        blocks = self.remarks.labelled_rows(self.remarks.rows(tables), self.layout, drop_others=self._drops_unlabelled)
+        encoded = (self.remarks.encode_for_scoring(self._schema, self.layout.labelled(rows)) for rows in blocks)
+        tallies = (self._schema.target.tally(self._network.infer(self._task, each), each["target"]) for each in encoded)
+        pooled = reduce(operator.add, tallies)
+        self.remarks.require_a_known_label(self._schema, str(tables[0]))
+        return pooled.metrics()
+
+    def warn(self) -> None:
+        for sentence in self.remarks.sentences():
+            logger.warning("%s", sentence)
+
+
+def _choose_task(tasks: list[str], task: str | None) -> str:
+    if task is None and len(tasks) > 1:
+        raise InputError(f"The model has the tasks {listed(tasks)}. Name one, with --task or task=.")
+    if task is not None and task not in tasks:
+        raise InputError(f"The model has no task {task!r}, only {listed(tasks)}.{did_you_mean(task, tasks)}")
+    return task or tasks[0]
+
+
+def _names_beside(columns: list[str], added: list[str]) -> list[str]:
+    """The input's column names, with `input_` before any that an added column takes."""
+    names = list(columns)
+    for position, name in enumerate(columns):
+        if name in added:
+            while name in added or name in names:
+                name = f"input_{name}"
+            logger.warning("The input's column %r is kept as %r.", columns[position], name)
+            names[position] = name
+    return names

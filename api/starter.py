@@ -1,0 +1,83 @@
+"""The commented config that `shardfit init` writes."""
+
+import io
+import os
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic_core import to_jsonable_python
+from ruamel.yaml import YAML
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.keys import ANY_NAME, dotted_keys
+from shardfit.configs.loading import override_reading
+from shardfit.configs.locations import anchored, redacted
+from shardfit.configs.schema import ReadConfig, Section, TaskConfig, TaskType
+from shardfit.storage.cells import read_cells
+from shardfit.storage.layout import Census
+from shardfit.storage.remarks import Remarks
+from shardfit.storage.store import whole_file
+from shardfit.storage.task_files import find_task_files
+
+_MOST_NUMBERED_CLASSES = 20
+_OPENING = "# A line that starts with `# key:` shows a default. Remove the `# ` to change it."
+
+
+def write_starter(data: str, target: str, output: Path | None, read: Sequence[str]) -> tuple[Path, TaskType]:
+    """Write a config for the file, never over another. Returns its path and the task type that was guessed."""
+    reading, location = override_reading(ReadConfig(), read), anchored(data, Path())
+    task_type = _guess_type(TaskConfig(type="classification", train=(location,), target=target, read=reading))
+    stem = Path(redacted(location).partition("?")[0]).name.partition(".")[0]
+    name = re.sub(r"[\W_]+", "-", stem).strip("-")[:80] or "model"
+    path = output or Path(f"{name}.yaml")
+    train = os.path.relpath(location, path.absolute().parent) if location != data else data
+    task = f"tasks.{ANY_NAME}"
+    given = {"name": name, f"{task}.type": task_type, f"{task}.train": train, f"{task}.target": target}
+    given |= {f"{task}.read.{key}": value for key, value in reading.model_dump(exclude_defaults=True).items()}
+    try:
+        with whole_file(path, exclusive=True) as draft:
+            draft.write_text("\n".join([_OPENING, *_lines(given, target), ""]), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from error
+    return path, task_type
+
+
+def _guess_type(task: TaskConfig) -> TaskType:
+    """Regression if the first rows of the target are numbers, with fractions or with many values."""
+    rows = next(Remarks().rows(find_task_files(task.target, task).splits["train"]))
+    cells, census = read_cells(rows, task.target, task.read), Census()
+    census.add(cells)
+    values = np.unique(cells.numbers[~np.isnan(cells.numbers)])
+    is_amount = len(values) > _MOST_NUMBERED_CLASSES or (values != np.floor(values)).any()
+    return "regression" if census.holds_numbers and is_amount else "classification"
+
+
+def _lines(given: dict[str, Any], task: str) -> Iterator[str]:
+    """Every key under its description: set if it is given, and else commented out at its default."""
+    for key, field in dotted_keys():
+        indent, name = "  " * key.count("."), key.rpartition(".")[2]
+        if not indent:
+            yield ""
+        yield from textwrap.wrap(
+            field.description or "", 100, initial_indent=f"{indent}## ", subsequent_indent=f"{indent}## "
+        )
+        if key == "tasks":
+            yield f"tasks:\n  {_as_yaml(task)}:"
+        elif isinstance(field.default, Section):
+            yield f"{indent}{name}:"
+        elif key in given:
+            yield f"{indent}{name}: {_as_yaml(given[key])}"
+        else:
+            yield f"{indent}# {name}: {_as_yaml(field.default)}"
+
+
+def _as_yaml(value: Any) -> str:
+    """One line. It is written as the member of a list, since YAML marks the end of a bare value."""
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.default_flow_style, yaml.width = True, 1 << 20
+    yaml.dump([to_jsonable_python(value)], text)
+    return text.getvalue().strip()[1:-1]

@@ -1,0 +1,75 @@
+"""Text for people. Results go to standard output, and all else to standard error."""
+
+import logging
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# Users' names and values stay text: no markup is read in them, and paths are not wrapped.
+results = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+messages = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+def plain(text: str) -> str:
+    """The text with control characters, which a terminal would obey, spelt out."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def show_text(text: str) -> None:
+    results.print(plain(text))
+
+
+def show_status(text: str) -> None:
+    messages.print(plain(text))
+
+
+def show_notice(text: str) -> None:
+    messages.print(Text.assemble(("note: ", "yellow"), plain(text)))
+
+
+def show_error(text: str) -> None:
+    messages.print(Text.assemble(("error: ", "bold red"), plain(text)))
+
+
+def show_commands(heading: str, *commands: Sequence[str]) -> None:
+    show_text("\n  ".join([heading, *map(shlex.join, commands)]))
+
+
+def show_metrics(metrics: Mapping[str, Mapping[str, Mapping[str, float]]]) -> None:
+    """A row for each task and split that has metrics."""
+    rows = [(task, split, values) for task, splits in metrics.items() for split, values in splits.items() if values]
+    names = list(dict.fromkeys(name for _, _, values in rows for name in values))
+    table = Table("task", "rows", box=box.SIMPLE_HEAD)
+    for name in names:
+        table.add_column(name, justify="right")
+    for task, split, values in rows:
+        table.add_row(Text(plain(task)), split, *(_figure(values[name]) if name in values else "" for name in names))
+    if rows:
+        results.print(table)
+
+
+def waiting(text: str) -> AbstractContextManager[object]:
+    """A spinner, on a terminal."""
+    return messages.status(text)
+
+
+def short_path(location: str) -> str:
+    """A path relative to the working directory if it lies within it."""
+    path = Path(location)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else location
+
+
+def _figure(value: float) -> str:
+    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e6 or not value else f"{value:.3e}"
+
+
+class NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        show_notice(record.getMessage())

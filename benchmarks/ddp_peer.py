@@ -1,0 +1,60 @@
+"""The reference workload under DistributedDataParallel, with every speed setting that shardfit uses."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import pandas as pd
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardfit.tasks.cluster import ALLOCATOR_SETTINGS
+
+PROCESSES, EPOCHS, BATCH_SIZE = 2, 10, 128
+
+
+def load(path: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    frame = pd.read_parquet(path)
+    labels = torch.tensor(frame.pop("label").to_numpy(), dtype=torch.int64)
+    return torch.tensor(frame.to_numpy(), dtype=torch.float32).contiguous(), labels
+
+
+def work(rank: int, folder: Path, seed: int, rendezvous: str) -> None:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    torch.manual_seed(seed)
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=PROCESSES)
+    pixels, labels = load(folder / "train.parquet")
+    mean, deviation = pixels.mean(dim=0), pixels.std(dim=0)
+    pixels = (pixels - mean) / deviation
+    network = nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
+    parallel = DistributedDataParallel(network, gradient_as_bucket_view=True)
+    optimizer = torch.optim.Adam(parallel.parameters(), lr=1e-3, fused=True)
+    rates = []
+    for _ in range(EPOCHS):
+        started = time.perf_counter()
+        for rows in torch.randperm(len(labels))[rank::PROCESSES].split(BATCH_SIZE):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(parallel(pixels.index_select(0, rows)), labels[rows]).backward()
+            optimizer.step()
+        rates.append(len(labels) / (time.perf_counter() - started))
+    if rank == 0:
+        pixels, labels = load(folder / "test.parquet")
+        accuracy = (network((pixels - mean) / deviation).argmax(dim=1) == labels).float().mean().item()
+        print(json.dumps({"rows_per_second": median(rates), "accuracy": accuracy}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ.update(ALLOCATOR_SETTINGS, OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.multiprocessing.spawn(
+            work, (Path(sys.argv[1]), int(sys.argv[2]), f"{scratch}/rendezvous"), nprocs=PROCESSES
+        )

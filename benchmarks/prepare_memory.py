@@ -1,0 +1,56 @@
+"""Peak memory and time of preparing a CSV file of 20 mixed columns, at two sizes ten times apart."""
+
+import argparse
+import multiprocessing
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from shardfit import load_config
+from shardfit.storage.prepared import locate_prepared
+from shardfit.storage.task_files import find_task_files
+from shardfit.tasks.work.prepare import PrepareJob, prepare
+from shardfit.tasks.work.runner import run_job
+
+ROWS_PER_WRITE = 100_000
+
+
+def write_table(path: Path, rows: int) -> None:
+    random = np.random.default_rng(0)
+    for start in range(0, rows, ROWS_PER_WRITE):
+        size = min(ROWS_PER_WRITE, rows - start)
+        numbers = {f"number{i}": random.lognormal(size=size).round(i % 5) for i in range(14)}
+        words = {f"word{i}": np.char.add("w", random.integers(4**i + 1, size=size).astype(str)) for i in range(6)}
+        frame = pd.DataFrame(numbers | words | {"label": random.integers(2, size=size)})
+        frame.to_csv(path, mode="a", header=start == 0, index=False)
+
+
+def measure(path: Path) -> tuple[float, float]:
+    """Seconds, and the peak resident memory of this process in MiB (on Linux)."""
+    task = {"type": "classification", "train": path, "target": "label"}
+    config = load_config({"name": "wide", "store": path.parent, "tasks": {"label": task}, "compute": {"device": "cpu"}})
+    started = time.perf_counter()
+    files = find_task_files("label", config.tasks["label"])
+    run_job(prepare, PrepareJob(config, files, locate_prepared(config, files)), config.compute)
+    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=500_000, help="the smaller size")
+    rows = parser.parse_args().rows
+    results = []
+    for size in (rows, 10 * rows):
+        with tempfile.TemporaryDirectory() as scratch, multiprocessing.get_context("spawn").Pool(1) as fresh:
+            write_table(Path(scratch, "table.csv"), size)
+            results.append(fresh.apply(measure, [Path(scratch, "table.csv")]))
+        print(f"{size:,} rows: {results[-1][0]:.1f} s, {results[-1][1]:.0f} MiB", flush=True)
+    print("Ten times the rows: {:.1f} times the time, {:.2f} times the memory".format(*np.divide(*results[::-1])))
+
+
+if __name__ == "__main__":
+    main()

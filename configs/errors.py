@@ -1,0 +1,33 @@
+"""The failures that shardfit explains in one message."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class ShardfitError(Exception):
+    """A failure whose message names the cause and the fix."""
+
+
+class InputError(ShardfitError, ValueError):
+    """A config, file or store that cannot be used as it is."""
+
+
+class DivergedError(ShardfitError):
+    """Training produced numbers that are not finite."""
+
+
+class StoreError(ShardfitError):
+    """The store failed, or holds something other than what was written."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or nothing if none is near."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+
+
+def listed(values: Sequence[str], most: int = 12) -> str:
+    """Quote values for a message, cutting long lists and long values."""
+    shown = ", ".join(repr(value if len(value) <= 60 else f"{value[:57]}...") for value in values[:most])
+    return shown if len(values) <= most else f"{shown} and {len(values) - most:,} more"

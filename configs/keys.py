@@ -1,0 +1,21 @@
+"""The schema as a flat list of dotted keys."""
+
+from collections.abc import Iterator
+from typing import get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from shardfit.configs.schema import Config, Section
+
+ANY_NAME = "NAME"
+
+
+def dotted_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every key in order, each heading before its members. A task's name appears as NAME."""
+    for name, field in section.model_fields.items():
+        key, kind = prefix + name, field.annotation
+        yield key, field
+        if get_origin(kind) is dict:
+            yield from dotted_keys(get_args(kind)[1], f"{key}.{ANY_NAME}.")
+        elif isinstance(kind, type) and issubclass(kind, Section):
+            yield from dotted_keys(kind, f"{key}.")

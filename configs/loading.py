@@ -1,0 +1,141 @@
+"""From YAML, a mapping and `--set` to a checked Config, or to one clear error."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.keys import ANY_NAME, dotted_keys
+from shardfit.configs.locations import redacted
+from shardfit.configs.schema import Config, ReadConfig
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+    """Check a config, after applying overrides of the form `a.b=VALUE`.
+
+    Relative paths start at the config file, or at the working directory for a mapping.
+    """
+    if isinstance(source, Config):
+        settings, base, origin = source.model_dump(), Path(), "config"
+    elif isinstance(source, Mapping):
+        settings, base, origin = dict(source), Path(), "config"
+    else:
+        path = Path(source).expanduser()
+        settings, base, origin = _read_file(path), path.parent, str(source)
+    try:
+        return Config.model_validate(_overridden(settings, overrides), context={"base": base})
+    except ValidationError as error:
+        raise InputError(f"{origin}: {_explain(error)}") from None
+
+
+def override_reading(read: ReadConfig, overrides: Iterable[str]) -> ReadConfig:
+    """Reading settings with overrides of the form `delimiter=VALUE` applied."""
+    try:
+        return ReadConfig.model_validate(_overridden(read.model_dump(), overrides))
+    except ValidationError as error:
+        raise InputError(f"--read: {_explain(error)}") from None
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the config {path}: {error.strerror}. "
+            "Check the path, or write one with `shardfit init FILE --target COLUMN`."
+        ) from error
+    settings = _parse_yaml(content, str(path))
+    if not isinstance(settings, dict):
+        raise InputError(
+            f"{path} holds no settings. A config is a YAML file with `name:` and `tasks:`; "
+            "`shardfit init FILE --target COLUMN` writes one."
+        )
+    return settings
+
+
+def _parse_yaml(content: bytes | str, origin: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(content)
+    except MarkedYAMLError as error:
+        # The library's own message quotes the line, which may hold a credential.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{origin}{line} is not valid YAML: {redacted(str(error.problem))}. "
+            "Indent with spaces, give each key once, and quote values that hold punctuation."
+        ) from None
+    except YAMLError as error:
+        raise InputError(f"{origin} is not YAML text. Save the config as UTF-8.") from error
+
+
+def _overridden(settings: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    result = dict(settings)
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"{redacted(override)!r} is not KEY=VALUE. Write it like training.max_epochs=5.")
+        result = _with_value(result, key.strip().split("."), _parse_yaml(text, f"The value of {key}"))
+    return result
+
+
+def _with_value(section: Any, path: list[str], value: Any) -> dict[str, Any]:
+    members = dict(section) if isinstance(section, Mapping) else {}
+    first, *rest = path
+    return members | {first: _with_value(members.get(first), rest, value) if rest else value}
+
+
+def _explain(error: ValidationError) -> str:
+    # A misspelt key also shows up as a missing one, and the misspelling is the cause.
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    path = [str(part) for part in problem["loc"]]
+    return _EXPLANATIONS.get(problem["type"], _wrong_value)(path, problem)
+
+
+def _keys_for(path: list[str]) -> dict[str, str]:
+    """Each known key and its description, spelt with the task name that the path uses."""
+    task = path[1] if path[0] == "tasks" and len(path) > 1 else ANY_NAME
+    return {key.replace(ANY_NAME, task): field.description or "" for key, field in dotted_keys()}
+
+
+def _unknown_key(path: list[str], _problem: ErrorDetails) -> str:
+    def closeness(key: str) -> float:
+        section, _, name = key.rpartition(".")
+        same_section = section == ".".join(path[:-1])
+        return difflib.SequenceMatcher(None, path[-1].lower(), name).ratio() + 0.25 * same_section
+
+    return f"{'.'.join(path)} is not a setting. Did you mean {max(_keys_for(path), key=closeness)}?"
+
+
+def _missing_key(path: list[str], _problem: ErrorDetails) -> str:
+    key = ".".join(path)
+    return f"{key} is missing. Add it. {_keys_for(path).get(key, '')}".rstrip()
+
+
+def _not_a_section(path: list[str], problem: ErrorDetails) -> str:
+    key = ".".join(path)
+    members = [known.rpartition(".")[2] for known in _keys_for(path) if known.rpartition(".")[0] == key]
+    shape = f"keys under it: {', '.join(members)}" if members else "a name for each entry, with its keys under it"
+    return f"{key} is {redacted(repr(problem['input']))}, but it needs {shape}."
+
+
+def _wrong_value(path: list[str], problem: ErrorDetails) -> str:
+    key, reason = ".".join(path), problem["msg"].removeprefix("Value error, ")
+    if isinstance(problem["input"], Mapping):
+        return f"{key}: {reason}."
+    return f"{key} is {redacted(repr(problem['input']))}. {reason}."
+
+
+_EXPLANATIONS = {
+    "extra_forbidden": _unknown_key,
+    "missing": _missing_key,
+    "model_type": _not_a_section,
+    "dict_type": _not_a_section,
+}

@@ -1,0 +1,24 @@
+"""Paths and URLs as a config gives them."""
+
+import os
+import re
+from pathlib import Path
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*(://|::)")
+_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
+
+
+def anchored(location: str | os.PathLike[str], base: Path) -> str:
+    """A URL as it is, and a path made absolute, so that every process finds the same file."""
+    text = os.fspath(location)
+    if _URL.match(text):
+        return text
+    return os.path.normpath(base.absolute() / Path(text).expanduser())
+
+
+def redacted(text: str) -> str:
+    """The text without the parts of a URL that can hold credentials."""
+    if "://" not in text:
+        return text
+    return _QUERY.sub("?***", _USER_INFO.sub("***@", text))

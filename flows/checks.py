@@ -1,0 +1,31 @@
+"""The checks that come before any work. They are quick, and need neither Prefect nor Dask."""
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.schema import Config
+from shardfit.storage.store import Store
+from shardfit.storage.task_files import TaskFiles, find_task_files
+
+
+def check_job(config: Config) -> dict[str, TaskFiles]:
+    """Check the files' headers, the device and the store, and return each task's files."""
+    _check_shared(config)
+    files = {name: find_task_files(name, task) for name, task in config.tasks.items()}
+    if config.compute.device not in ("auto", "cpu") and config.compute.address is None:
+        # Importing PyTorch takes seconds, which no other check should wait for.
+        from shardfit.learning.devices import choose_device
+
+        choose_device(config.compute.device)
+    (Store(config.store) / config.name).check_writable()
+    return files
+
+
+def _check_shared(config: Config) -> None:
+    locations = {"store": (config.store,)} | {
+        f"tasks.{name}.{split}": urls for name, task in config.tasks.items() for split, urls in task.files().items()
+    }
+    for key, urls in locations.items():
+        if config.compute.engine != "inline" and any(url.startswith("memory://") for url in urls):
+            raise InputError(
+                f"{key} is a memory:// URL, which worker processes cannot see. "
+                "Set compute.engine to inline, or use a folder."
+            )

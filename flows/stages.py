@@ -1,0 +1,82 @@
+"""The stages of the train flow around its rounds. Each skips what the store already holds."""
+
+import time
+from collections.abc import Mapping
+from statistics import fmean
+
+from shardfit.configs.schema import Config
+from shardfit.flows.progress import EpochDone, Notice, Status, announce
+from shardfit.learning.metrics import Tally
+from shardfit.storage.prepared import Prepared, locate_prepared
+from shardfit.storage.run import Run
+from shardfit.storage.run_log import Delivery, EpochEnd, Start
+from shardfit.storage.task_files import TaskFiles
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.steps import deliver_step, evaluate_step, initialize_step, prepare_step
+from shardfit.tasks.work.deliver import DeliverJob
+from shardfit.tasks.work.evaluate import evaluate_jobs, pool
+from shardfit.tasks.work.prepare import PrepareJob
+from shardfit.tasks.work.setup import Setup
+
+
+def prepare_data(engine: Engine, config: Config, files: Mapping[str, TaskFiles]) -> dict[str, Prepared]:
+    data = {name: locate_prepared(config, task_files) for name, task_files in files.items()}
+    jobs = [PrepareJob(config, files[name], prepared) for name, prepared in data.items() if not prepared.exists()]
+    announce(Status("Preparing the data" if jobs else "Using the data that was prepared earlier"))
+    prepare_step.fan_out(engine, jobs)
+    for name, prepared in data.items():
+        counts = [f"{prepared.rows(split):,} {split}" for split in ("train", "dev", "test") if prepared.rows(split)]
+        announce(Status(f"{name}: {', '.join(counts)} rows"))
+        for notice in (*files[name].notices(), *prepared.index().notices):
+            announce(Notice(f"{name}: {notice}"))
+    if not any(prepared.rows("dev") for prepared in data.values()):
+        announce(Notice("There are no dev rows, so training runs to max_epochs and delivers the last epoch."))
+    return data
+
+
+def begin_run(engine: Engine, setup: Setup, run: Run) -> None:
+    if not run.started:
+        run.commit(Start(identity=run.identity, checkpoint=initialize_step(engine, setup)))
+    if run.verdict.finished:
+        announce(Status(f"Run {run.name} has already finished"))
+    elif run.rounds_done:
+        announce(Status(f"Resuming run {run.name} after round {run.rounds_done}"))
+    else:
+        pace = setup.pace
+        sizes = f"replicas {pace.replicas}, shards per epoch {pace.shards_per_epoch}, batch size {pace.batch_size}"
+        announce(Status(f"Starting run {run.name}: {sizes}"))
+
+
+def end_epoch(engine: Engine, setup: Setup, run: Run, epoch: int, started: float) -> None:
+    """Score the epoch on dev and commit that. `started` is when its first shard was dispatched."""
+    seconds, manifests = time.perf_counter() - started, run.manifests_of(epoch)
+    rows = [sum(manifest.examples.values()) for manifest in manifests]
+    tallies = _evaluate(engine, setup, run, epoch, "dev")
+    scores = {task: tally.score() for task, tally in tallies.items()}
+    weights = [setup.config.tasks[task].weight for task in scores]
+    end = EpochEnd(
+        epoch=epoch,
+        loss=fmean([manifest.loss for manifest in manifests], rows),
+        rows_per_second=sum(rows) / seconds,
+        score=fmean(scores.values(), weights) if scores else None,
+        task_scores=scores,
+        dev={task: tally.metrics() for task, tally in tallies.items()},
+    )
+    run.commit(end)
+    verdict, max_epochs = run.verdict, setup.config.training.max_epochs
+    seconds_left = 0 if verdict.finished else (max_epochs - epoch) * (time.perf_counter() - started)
+    announce(EpochDone(end, max_epochs, verdict.best_epoch == epoch, seconds_left))
+
+
+def deliver_best(engine: Engine, setup: Setup, run: Run) -> None:
+    epoch = run.verdict.best_epoch
+    if run.delivery_of(epoch) is None:
+        job = DeliverJob(setup, run.name, epoch, run.checkpoint_of(epoch).weights, run.model_folder(epoch))
+        weights_sha256 = deliver_step(engine, job)
+        test = {task: tally.metrics() for task, tally in _evaluate(engine, setup, run, epoch, "test").items()}
+        run.commit(Delivery(epoch=epoch, weights_sha256=weights_sha256, test=test))
+
+
+def _evaluate(engine: Engine, setup: Setup, run: Run, epoch: int, split: str) -> dict[str, Tally]:
+    jobs = evaluate_jobs(setup, epoch, run.checkpoint_of(epoch).weights, split)
+    return pool(jobs, evaluate_step.fan_out(engine, jobs))

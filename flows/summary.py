@@ -1,0 +1,62 @@
+"""Telling the user how a round, and then the whole run, went."""
+
+from statistics import median
+
+from shardfit.flows.progress import Notice, RoundDone, announce
+from shardfit.learning.metrics import Metrics
+from shardfit.learning.planning import Round
+from shardfit.learning.records import Record
+from shardfit.storage.run import Run
+from shardfit.tasks.work.setup import Setup
+
+
+class TrainResult(Record):
+    """What `train` returns, and what `--json` prints."""
+
+    run: str
+    model: str
+    epochs: int
+    best_epoch: int
+    weights_sha256: str
+    rows: dict[str, int]
+    rows_per_second: float
+    metrics: dict[str, dict[str, Metrics]]
+
+
+def announce_round(setup: Setup, run: Run, round_: Round) -> None:
+    *earlier, manifest = run.manifests
+    seen = {environment for each in earlier for environment in each.environments}
+    if (fresh := set(manifest.environments) - seen) and len(seen | fresh) > 1:
+        announce(
+            Notice(
+                f"This run has now trained under several set-ups ({'; '.join(sorted(seen | fresh))}). "
+                "Its weights may differ in their last bits from those of a run under one."
+            )
+        )
+    rate = sum(manifest.examples.values()) / manifest.seconds
+    announce(RoundDone(round_.epoch, round_.span[1], setup.config.training.max_epochs, manifest.loss, rate))
+
+
+def summarize(setup: Setup, run: Run) -> TrainResult:
+    verdict = run.verdict
+    epochs, delivery = run.epochs[: verdict.epochs], run.delivery_of(verdict.best_epoch)
+    assert delivery is not None
+    best = epochs[verdict.best_epoch - 1]
+    for task, score in best.task_scores.items():
+        if score <= 0:
+            announce(
+                Notice(
+                    f"{task}: on dev, the model is no better than a constant prediction. Check that the columns "
+                    "say something about the target, or try a lower training.optimizer.lr or more epochs."
+                )
+            )
+    return TrainResult(
+        run=run.name,
+        model=str(run.model_folder(best.epoch)),
+        epochs=verdict.epochs,
+        best_epoch=best.epoch,
+        weights_sha256=delivery.weights_sha256,
+        rows={task: prepared.rows("train") for task, prepared in setup.data.items()},
+        rows_per_second=median(epoch.rows_per_second for epoch in epochs),
+        metrics={task: {"dev": best.dev.get(task, {}), "test": delivery.test.get(task, {})} for task in setup.data},
+    )

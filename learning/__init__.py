@@ -1,0 +1,1 @@
+"""Plain PyTorch: features, networks, optimizers, partitions and metrics."""

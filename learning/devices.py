@@ -1,0 +1,58 @@
+"""Choosing a device, and the PyTorch settings under which work repeats bit for bit."""
+
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.schema import ComputeConfig, Device
+
+# In the order in which `auto` tries them.
+_IS_PRESENT: dict[str, Callable[[], bool]] = {
+    "cuda": lambda: torch.cuda.is_available(),
+    "mps": lambda: torch.backends.mps.is_available(),
+    "cpu": lambda: True,
+}
+
+
+def choose_device(wanted: Device) -> torch.device:
+    if wanted == "auto":
+        return torch.device(next(name for name, is_present in _IS_PRESENT.items() if is_present()))
+    if not _IS_PRESENT[wanted]():
+        raise InputError(
+            f"compute.device is {wanted!r}, but PyTorch {torch.__version__} finds no such device here. "
+            "Set compute.device to cpu or auto, or install a build of PyTorch that supports the device."
+        )
+    return torch.device(wanted)
+
+
+@contextmanager
+def computing(compute: ComputeConfig) -> Iterator[torch.device]:
+    """Set PyTorch up for one job on this thread, and leave the caller's settings and generator as they were."""
+    device = choose_device(compute.device)
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(compute.threads)
+        # Denormals build up in Adam's state and slow later epochs down.
+        undo.callback(torch.set_flush_denormal, False)
+        torch.set_flush_denormal(True)
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if device.type == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True)
+            undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
+        yield device
+
+
+def describe_environment(device: torch.device) -> str:
+    """All that must stay the same, beside the data and the config, for the bits to stay the same."""
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return (
+        f"{hardware} on {platform.machine()} {torch.backends.cpu.get_cpu_capability()}, "
+        f"threads {torch.get_num_threads()}, torch {torch.__version__}, numpy {np.__version__}"
+    )

@@ -1,0 +1,84 @@
+"""What was learnt about a table's input columns, and how that turns rows into tensors."""
+
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from numpy.typing import NDArray
+
+from shardfit.learning.batches import Examples
+from shardfit.learning.records import Record
+
+UNKNOWN_CATEGORY = 0
+MISSING_CATEGORY = ""
+
+# Keeps a wild value at prediction from overflowing float32. Training rows stay far inside it.
+_MOST_DEVIATIONS = 1e6
+
+
+class NumberColumn(Record):
+    """A column of numbers. Bin edges are in standard deviations from the mean."""
+
+    name: str
+    mean: float
+    # Zero for a column that never varied, whose input then stays zero.
+    deviation: float
+    flags_missing: bool = False
+    edges: tuple[float, ...] = ()
+    bin_means: tuple[float, ...] = ()
+
+
+class CategoryColumn(Record):
+    """A column of categories. Missing is the level "", if training saw it."""
+
+    name: str
+    levels: tuple[str, ...]
+
+    @cached_property
+    def _lookup(self) -> pa.Array:
+        return pa.array(self.levels, pa.string())
+
+    def codes(self, values: pa.ChunkedArray) -> NDArray[np.int32]:
+        """Levels count from 1, since 0 stands for every value that training did not see."""
+        found = pc.index_in(values.fill_null(MISSING_CATEGORY), self._lookup)
+        return np.asarray(found.fill_null(UNKNOWN_CATEGORY - 1), dtype=np.int32) + 1
+
+
+class Features(Record):
+    """A table's input columns."""
+
+    numbers: tuple[NumberColumn, ...]
+    categories: tuple[CategoryColumn, ...]
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.numbers] + [column.name for column in self.categories]
+
+    def encode(self, table: pa.Table) -> Examples:
+        """Scaled numbers followed by their missing flags, and category codes."""
+        raw = number_matrix(table, [column.name for column in self.numbers])
+        means = np.array([column.mean for column in self.numbers])
+        deviations = np.array([column.deviation or np.inf for column in self.numbers])
+        missing = np.isnan(raw)
+        scaled = np.where(missing, 0, (raw - means) / deviations).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        flags = missing[:, np.array([column.flags_missing for column in self.numbers], dtype=bool)]
+        codes = np.empty((table.num_rows, len(self.categories)), dtype=np.int32)
+        for position, column in enumerate(self.categories):
+            codes[:, position] = column.codes(table[column.name])
+        numbers = np.ascontiguousarray(np.hstack([scaled, flags]), dtype=np.float32)
+        return {"numbers": torch.from_numpy(numbers), "categories": torch.from_numpy(codes)}
+
+    def count_unknown(self, examples: Examples) -> dict[str, int]:
+        """For each column that has any, how many values training did not see."""
+        counts = (examples["categories"] == UNKNOWN_CATEGORY).sum(dim=0).tolist()
+        return {column.name: count for column, count in zip(self.categories, counts, strict=True) if count}
+
+
+def number_matrix(table: pa.Table, names: list[str]) -> NDArray[np.float64]:
+    """Rows by columns, with NaN for missing."""
+    matrix = np.empty((table.num_rows, len(names)), order="F")
+    for position, name in enumerate(names):
+        matrix[:, position] = table[name].to_numpy()
+    return matrix

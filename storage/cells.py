@@ -1,0 +1,96 @@
+"""What the values of a column mean, the same whichever format held them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.schema import ReadConfig
+from shardfit.storage.rows import Rows
+
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+# These mean missing only in a column of numbers. Elsewhere they are categories like any other.
+_MISSING_WORDS = pa.array(["na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?"])
+_NO_TEXT = pa.scalar(None, pa.string())
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One column of one block. Its values are trimmed text or plain numbers, and null where missing."""
+
+    values: pa.Array
+    # NaN where a value is missing or is a word.
+    numbers: NDArray[np.float64]
+    # Values that are neither a number nor a usual word for missing.
+    is_word: NDArray[np.bool_]
+
+    @property
+    def is_blank(self) -> NDArray[np.bool_]:
+        return np.asarray(self.values.is_null())
+
+    @property
+    def words(self) -> pa.Array:
+        return self.values.filter(self.is_word) if self.is_word.any() else pa.array([], pa.string())
+
+    @cached_property
+    def text(self) -> pa.Array:
+        if not pa.types.is_floating(self.values.type):
+            return self.values.cast(pa.string())
+        # Whole numbers that a gap turned into floats must read as they did before, never as 1e+10.
+        whole = (self.numbers == np.floor(self.numbers)) & (np.abs(self.numbers) < 2**63)
+        integers = pa.array(np.where(whole, self.numbers, 0).astype(np.int64))
+        return pc.if_else(whole, integers.cast(pa.string()), self.values.cast(pa.string()))
+
+
+def read_cells(rows: Rows, name: str, read: ReadConfig) -> Cells:
+    column = rows.table[name].combine_chunks()
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        return _from_numbers(column, read)
+    if pa.types.is_decimal(column.type):
+        return _from_text(column.cast(pa.string()), read.model_copy(update={"decimal": "."}))
+    try:
+        return _from_text(column.cast(pa.string()), read)
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+        raise InputError(
+            f"{rows.origin}: the column {name!r} holds {column.type}, which is neither a number nor a category. "
+            "Split it into plain columns, or list it under the task's ignore."
+        ) from error
+
+
+def _from_numbers(column: pa.Array, read: ReadConfig) -> Cells:
+    numbers = np.asarray(column.cast(pa.float64(), safe=False))
+    missing = np.isnan(numbers) | _listed_as_missing(numbers, read)
+    if missing.any():
+        column, numbers = pc.if_else(missing, None, column), np.where(missing, np.nan, numbers)
+    return Cells(column, numbers, np.zeros(len(column), dtype=bool))
+
+
+def _from_text(column: pa.Array, read: ReadConfig) -> Cells:
+    # Most columns repeat their values, so each distinct one is parsed once.
+    encoded = pc.dictionary_encode(column.fill_null(""))
+    distinct, codes = pc.utf8_trim_whitespace(encoded.dictionary), encoded.indices.to_numpy()
+    numbers = _parse_numbers(distinct, read.decimal)
+    missing = np.asarray(pc.is_in(distinct, pa.array(["", *read.missing]))) | _listed_as_missing(numbers, read)
+    is_word = np.isnan(numbers) & ~missing & ~np.asarray(pc.is_in(pc.ascii_lower(distinct), _MISSING_WORDS))
+    values = pc.if_else(missing, _NO_TEXT, distinct).take(codes)
+    return Cells(values, np.where(missing, np.nan, numbers)[codes], is_word[codes])
+
+
+def _parse_numbers(text: pa.Array, decimal: str) -> NDArray[np.float64]:
+    if decimal != ".":
+        # Beside a decimal comma a point groups thousands, and must not pass for a decimal point.
+        text = pc.replace_substring(pc.replace_substring(text, ".", "_"), decimal, ".")
+    return np.asarray(pc.if_else(pc.match_substring_regex(text, _NUMBER), text, _NO_TEXT).cast(pa.float64()))
+
+
+def _listed_as_missing(numbers: NDArray[np.float64], read: ReadConfig) -> NDArray[np.bool_]:
+    """A marker such as -999 is matched by value, so that -999.0 is missing too."""
+    if not read.missing:
+        return np.zeros(len(numbers), dtype=bool)
+    return np.isin(numbers, _parse_numbers(pa.array(read.missing), "."))

@@ -1,0 +1,54 @@
+"""Which training rows are held out when a task has no dev file."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.util import hash_array
+
+from shardfit.learning.seeds import derive_seed
+from shardfit.learning.spelling import canonical
+from shardfit.storage.cells import Cells
+
+Hashes = NDArray[np.uint64]
+
+_COPIES_KEPT_TOGETHER = 16
+_MOST_COUNTED_ROWS = 100_000
+
+
+class Holdout:
+    """Picks rows by their input values, not by position, format, label or seed.
+
+    So new data never moves an old row across, and duplicates do not leak from one side to the other.
+    The exception is a row with many copies, as in a table of a few categories. Holding all of them out
+    would hide that case from training, so each later copy is picked on its own.
+    """
+
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self._copies = pd.Series([], index=pd.Index([], dtype="uint64"), dtype="int64")
+
+    def pick(self, columns: Mapping[str, Cells]) -> NDArray[np.bool_]:
+        """Call it on each block in order."""
+        keys = np.sum([_hashes(name, cells) for name, cells in columns.items()], axis=0, dtype=np.uint64)
+        copy = self._count_copies(pd.Series(keys))
+        draws: Hashes = hash_array(keys + np.where(copy < _COPIES_KEPT_TOGETHER, 0, copy).astype(np.uint64))
+        return draws < np.uint64(self._share * 2**64)
+
+    def _count_copies(self, keys: pd.Series) -> NDArray[np.int64]:
+        """How many copies of each row came before it. Only the first distinct rows are counted."""
+        distinct = pd.Index(keys.unique())
+        fresh = distinct[~distinct.isin(self._copies.index)][: _MOST_COUNTED_ROWS - len(self._copies)]
+        before = self._copies.reindex(self._copies.index.append(fresh), fill_value=0)
+        self._copies = before + keys.value_counts().reindex(before.index, fill_value=0)
+        return np.asarray((keys.map(before) + keys.groupby(keys).cumcount()).fillna(0), dtype=np.int64)
+
+
+def _hashes(name: str, cells: Cells) -> Hashes:
+    # Adding zero turns -0.0 into 0.0.
+    values = hash_array(cells.numbers + 0.0)
+    if cells.is_word.any():
+        values[cells.is_word] = hash_array(canonical(cells.words).to_numpy(zero_copy_only=False))
+    present = cells.is_word | ~np.isnan(cells.numbers)
+    return np.where(present, hash_array(values ^ np.uint64(derive_seed(name))), np.uint64(0))

@@ -1,0 +1,82 @@
+"""Keeps count of what a user should hear about their rows, while those rows are read and encoded."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import pyarrow as pa
+
+from shardfit.configs.errors import InputError, listed
+from shardfit.learning.batches import Examples
+from shardfit.learning.network import TaskSchema
+from shardfit.storage.layout import Layout
+from shardfit.storage.rows import Rows, Table
+
+_NAMED_LABELS = 5
+
+
+class Remarks:
+    def __init__(self) -> None:
+        self._empty_rows = self._unlabelled_rows = self._scored_rows = self._unseen_label_rows = 0
+        self._unseen_labels: list[str] = []
+        self._unknown_categories: Counter[str] = Counter()
+
+    def rows(self, files: Sequence[Table]) -> Iterator[Rows]:
+        """Every block that has rows. Files with no row between them are an error."""
+        found = False
+        for file in files:
+            for rows in file.blocks():
+                self._empty_rows += rows.empty_rows
+                if len(rows):
+                    found = True
+                    yield rows
+        if not found:
+            raise InputError(f"{files[0]} has column names but no rows. Add rows under them.")
+
+    def labelled_rows(self, blocks: Iterable[Rows], layout: Layout, *, drop_others: bool) -> Iterator[Rows]:
+        origin, found = "", False
+        for rows in blocks:
+            origin, labelled = rows.origin, layout.with_labels(rows, drop_others=drop_others)
+            self._unlabelled_rows += len(rows) - len(labelled)
+            if len(labelled):
+                found = True
+                yield labelled
+        if not found:
+            raise InputError(f"{origin} has no row with a value for the target {layout.target!r}. Fill it in.")
+
+    def encode(self, schema: TaskSchema, table: pa.Table) -> Examples:
+        examples = schema.features.encode(table)
+        self._unknown_categories.update(schema.features.count_unknown(examples))
+        return examples
+
+    def encode_for_scoring(self, schema: TaskSchema, table: pa.Table) -> Examples:
+        targets = table[schema.target.name]
+        unseen = schema.target.unseen(targets)
+        self._scored_rows += len(table)
+        self._unseen_label_rows += len(unseen)
+        self._unseen_labels = list(dict.fromkeys([*self._unseen_labels, *unseen]))[:_NAMED_LABELS]
+        return self.encode(schema, table) | {"target": schema.target.for_scoring(targets)}
+
+    def require_a_known_label(self, schema: TaskSchema, origin: str) -> None:
+        if self._unseen_label_rows == self._scored_rows:
+            raise InputError(
+                f"{origin}: the labels in {schema.target.name!r}, such as {listed(self._unseen_labels)}, match no "
+                f"training label. Spell them as training does: {listed(schema.target.labels)}."
+            )
+
+    def sentences(self) -> Iterator[str]:
+        """Each starts with a count, so that it can follow other words."""
+        if self._empty_rows:
+            yield f"{_rows(self._empty_rows)} held nothing but separators, and did not count as data."
+        if self._unlabelled_rows:
+            yield f"{_rows(self._unlabelled_rows)} had no target, and got dropped."
+        if self._unseen_label_rows:
+            yield (
+                f"{_rows(self._unseen_label_rows)} had a label that training never saw, such as "
+                f"{listed(self._unseen_labels)}. Each counts as a miss."
+            )
+        for column, count in self._unknown_categories.items():
+            yield f"{_rows(count)} had a value of {column!r} that training never saw. It is read as unknown."
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"

@@ -1,0 +1,92 @@
+"""A run's log: numbered entries that are never replaced. Adding one is the only way to change a run."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+
+from shardfit.configs.errors import StoreError
+from shardfit.learning.metrics import Metrics
+from shardfit.learning.records import Record
+from shardfit.storage.blocks import Block, pack_record, read_record
+from shardfit.storage.store import Store
+
+
+class Checkpoint(Record):
+    """The blocks that hold all of training's state. A state is None until something has stepped it."""
+
+    weights: tuple[Block, ...]
+    outer_states: tuple[Block | None, ...]
+    replica_states: tuple[Block | None, ...]
+
+    def blocks(self) -> Iterator[Block]:
+        return filter(None, (*self.weights, *self.outer_states, *self.replica_states))
+
+
+class Start(Record):
+    """The first entry: what the run is, and its starting weights."""
+
+    kind: Literal["start"] = "start"
+    identity: dict[str, Any]
+    checkpoint: Checkpoint
+
+
+class Manifest(Record):
+    """One committed round."""
+
+    kind: Literal["round"] = "round"
+    round: int
+    epoch: int
+    checkpoint: Checkpoint
+    examples: dict[str, int]
+    loss: float
+    seconds: float
+    environments: tuple[str, ...]
+
+
+class EpochEnd(Record):
+    """An epoch's scores. `score` is None where no task has dev rows."""
+
+    kind: Literal["epoch"] = "epoch"
+    epoch: int
+    loss: float
+    rows_per_second: float
+    score: float | None
+    task_scores: dict[str, float]
+    dev: dict[str, Metrics]
+
+
+class Delivery(Record):
+    """An epoch that was saved as a model, and its test metrics."""
+
+    kind: Literal["model"] = "model"
+    epoch: int
+    weights_sha256: str
+    test: dict[str, Metrics]
+
+
+Entry = Start | Manifest | EpochEnd | Delivery
+_ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="kind")])
+
+
+def _name(number: int) -> str:
+    return f"{number:08d}.json"
+
+
+def read_entries(folder: Store) -> Iterator[Entry]:
+    names = [name for name in folder.names() if re.fullmatch(r"\d{8}\.json", name)]
+    for number, name in enumerate(names):
+        if name != _name(number):
+            raise StoreError(f"{folder / _name(number)} is missing. Restore it, or delete the run and train again.")
+        yield read_record(folder, name, _ENTRY)
+
+
+def create_entry(folder: Store, number: int, entry: Entry) -> None:
+    try:
+        folder.create(_name(number), pack_record(entry))
+    except FileExistsError as error:
+        raise StoreError(
+            f"Another process is training this run: it wrote {folder / _name(number)} first. "
+            "Let it finish, then run this command again for the result."
+        ) from error

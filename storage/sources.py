@@ -1,0 +1,97 @@
+"""From paths, URLs and globs to the files behind them, and to hashes of their content."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from glob import has_magic
+from typing import IO, Any
+
+from fsspec import AbstractFileSystem
+from fsspec.utils import infer_compression
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.locations import redacted
+from shardfit.storage.store import Store, open_filesystem
+
+# What filesystems call the facts that change when a file does. `created` is the local ctime, which
+# moves even when a copy keeps the size and the modification time.
+_CHANGE_MARKS = ("mtime", "created", "ino", "ETag", "etag", "LastModified", "last_modified", "generation")
+
+
+@dataclass(frozen=True, repr=False)
+class Source:
+    """One input file. `location` is the URL or glob that led to it, and opens its filesystem."""
+
+    location: str
+    path: str
+    # Empty where the filesystem does not tell when a file changed.
+    stamp: str
+
+    def __repr__(self) -> str:
+        filesystem = self._filesystem
+        return self.path if "file" in filesystem.protocol else redacted(filesystem.unstrip_protocol(self.path))
+
+    @property
+    def _filesystem(self) -> AbstractFileSystem:
+        return open_filesystem(self.location)[0]
+
+    @contextmanager
+    def open(self, *, unpack: bool = True) -> Iterator[IO[bytes]]:
+        compression = infer_compression(self.path.partition("?")[0]) if unpack else None
+        with self._filesystem.open(self.path, "rb", compression=compression) as file:
+            yield file
+
+    def check_unchanged(self) -> None:
+        if _stamp(self._filesystem.info(self.path)) != self.stamp:
+            raise InputError(f"{self} changed while it was being read. Run again once it is fully written.")
+
+
+def find_sources(locations: Iterable[str], key: str) -> list[Source]:
+    """The files in the order given, and each glob's matches sorted. `key` names the setting, for messages."""
+    return [source for location in locations for source in _expand(location, key)]
+
+
+def content_hash(source: Source, memory: Store) -> str:
+    """The file's SHA-256, remembered in `memory` so that an unchanged file is not read again."""
+    name = hashlib.sha256(f"{source}\n{source.stamp}".encode()).hexdigest()
+    if source.stamp and memory.exists(name):
+        return memory.read(name).decode()
+    sha256 = hashlib.sha256()
+    with source.open(unpack=False) as file:
+        while block := file.read(1 << 22):
+            sha256.update(block)
+    source.check_unchanged()
+    if source.stamp:
+        memory.write(name, sha256.hexdigest().encode())
+    return sha256.hexdigest()
+
+
+def _expand(location: str, key: str) -> list[Source]:
+    filesystem, path = open_filesystem(location)
+    try:
+        # A file whose name merely looks like a glob wins.
+        is_glob = has_magic(path) and not filesystem.exists(path)
+        found = filesystem.glob(path, detail=True) if is_glob else {path: filesystem.info(path)}
+        # Listings describe a link itself, and a link does not change when its file does.
+        found = {name: filesystem.info(name) if info.get("islink") else info for name, info in found.items()}
+    except FileNotFoundError as error:
+        raise InputError(
+            f"{key}: {redacted(location)} does not exist. Check the path; in a config, a relative one "
+            "starts at the config file."
+        ) from error
+    except Exception as error:  # Each filesystem library has exceptions of its own.
+        raise InputError(
+            redacted(f"{key}: cannot reach {location}: {error}. Check the address and your access to it.")
+        ) from error
+    files = sorted(name for name, info in found.items() if info["type"] != "directory")
+    if not files:
+        problem = "matches no file. Check the pattern" if is_glob else "is a folder. Add a glob such as /*.parquet"
+        raise InputError(f"{key}: {redacted(location)} {problem}.")
+    return [Source(location, name, _stamp(found[name])) for name in files]
+
+
+def _stamp(info: dict[str, Any]) -> str:
+    marks = {mark: str(info[mark]) for mark in _CHANGE_MARKS if info.get(mark) is not None}
+    return json.dumps([info["size"], marks]) if marks else ""

@@ -1,0 +1,74 @@
+"""A task's input files, and the checks that their headers allow."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shardfit.configs.errors import InputError, did_you_mean, listed
+from shardfit.configs.schema import TaskConfig
+from shardfit.storage.readers import TableFile, open_tables
+from shardfit.storage.sources import find_sources
+
+_NAMELESS = re.compile(r"Unnamed: \d+")
+
+
+@dataclass(frozen=True)
+class TaskFiles:
+    """The files of each split that a task has, as they were when they were looked up."""
+
+    name: str
+    config: TaskConfig
+    splits: dict[str, list[TableFile]]
+    # Sorted, so that the order of the columns in a file leaves no trace.
+    inputs: list[str]
+    nameless: list[str]
+
+    @property
+    def key(self) -> str:
+        return f"tasks.{self.name}"
+
+    def notices(self) -> Iterator[str]:
+        yield from (f"The column {name!r} is set aside: it has no name." for name in self.nameless)
+        trained_on = set(map(str, self.splits["train"]))
+        for split in sorted(self.splits.keys() - {"train"}):
+            for file in sorted(trained_on & set(map(str, self.splits[split]))):
+                yield f"{file} is in both train and {split}, so the {split} scores flatter the model."
+
+
+def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
+    """Look the files up, and check that each has the target and every input column."""
+    key = f"tasks.{name}"
+    splits = {
+        split: open_tables(find_sources(locations, f"{key}.{split}"), task.read)
+        for split, locations in task.files().items()
+    }
+    headers = {file: file.columns() for files in splits.values() for file in files}
+    for file, columns in headers.items():
+        if task.target not in columns:
+            raise _no_such_column(f"{key}.target is", task.target, str(file), columns)
+    seen = list(dict.fromkeys(column for file in splits["train"] for column in headers[file]))
+    for setting, names in {"ignore": task.ignore, "categorical": task.categorical}.items():
+        for column in names:
+            if column not in seen:
+                raise _no_such_column(f"{key}.{setting} lists", column, f"{key}.train", seen)
+    offered = sorted(set(seen) - {task.target, *task.ignore})
+    nameless = [column for column in offered if _NAMELESS.fullmatch(column) and column not in task.categorical]
+    inputs = [column for column in offered if column not in nameless]
+    if not inputs:
+        raise InputError(f"{key}.train has no column to learn from besides the target. Add one, or ignore fewer.")
+    for file, columns in headers.items():
+        require_columns(str(file), columns, inputs, f"Add it to the file, or list it under {key}.ignore")
+    return TaskFiles(name, task, splits, inputs, nameless)
+
+
+def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], fix: str) -> None:
+    present = set(columns)
+    if absent := [column for column in wanted if column not in present]:
+        spare = sorted(present - set(wanted))
+        hint = did_you_mean(absent[0], spare) or (f" Its other columns are {listed(spare, 5)}." if spare else "")
+        raise InputError(f"{origin} lacks the column {listed(absent, 5)}.{hint} {fix}.")
+
+
+def _no_such_column(setting: str, column: str, origin: str, columns: Sequence[str]) -> InputError:
+    fix = did_you_mean(column, columns) or " Name one of them, or set read.columns if the first line is no header."
+    return InputError(f"{setting} {column!r}, but the columns of {origin} are {listed(columns)}.{fix}")

@@ -1,0 +1,1 @@
+"""Prefect tasks, and the engines that carry their work to worker processes."""

@@ -1,0 +1,100 @@
+"""A Dask cluster on loopback, set up for PyTorch."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+import dask
+import torch
+from dask.system import CPU_COUNT
+from distributed import LocalCluster
+
+from shardfit.configs.schema import Config
+from shardfit.learning.devices import choose_device
+
+ALLOCATOR_SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+"""Dask's own setting hands freed memory back to the system at once, which nearly halves PyTorch's speed."""
+
+_PRE_SPAWN = "distributed.nanny.pre-spawn-environ"
+
+
+class _Cluster(LocalCluster):
+    """Shows each worker one of the GPUs. A worker that is restarted keeps its own."""
+
+    gpus: Sequence[str] = ()
+
+    def new_worker_spec(self) -> dict[Any, Any]:
+        ((name, spec),) = super().new_worker_spec().items()
+        env = {"CUDA_VISIBLE_DEVICES": self.gpus[name % len(self.gpus)]} if self.gpus else {}
+        return {name: spec | {"options": spec["options"] | {"env": env}}}
+
+
+def visible_gpus(config: Config) -> list[str]:
+    """The ids of the GPUs to train on, as CUDA_VISIBLE_DEVICES spells them."""
+    if choose_device(config.compute.device).type != "cuda":
+        return []
+    count, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return chosen.split(",")[:count] if chosen else [str(gpu) for gpu in range(count)]
+
+
+@contextmanager
+def local_cluster(config: Config) -> Iterator[LocalCluster]:
+    gpus = visible_gpus(config)
+    room = len(gpus) or max(CPU_COUNT // config.compute.threads, 1)
+    environment = dask.config.get(_PRE_SPAWN) | ALLOCATOR_SETTINGS
+    with (
+        dask.config.set({_PRE_SPAWN: environment, "distributed.worker.profile.enabled": False}),
+        _restoring_environment([*environment, "PYTHONHASHSEED"]),
+        _without_rerunning_main(),
+        _Cluster(
+            n_workers=0,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            # Dask's limit would pause or kill a worker for memory that Dask does not manage.
+            memory_limit=0,
+            silence_logs=logging.CRITICAL,
+            preload=["shardfit.tasks.work.shard"],
+        ) as cluster,
+    ):
+        cluster.gpus = gpus
+        workers = config.compute.workers or min(config.parallel.replicas, room)
+        cluster.scale(workers)
+        # Awaiting the cluster waits for its workers, and raises if one cannot start.
+        cluster.sync(_started, cluster)
+        yield cluster
+
+
+async def _started(cluster: LocalCluster) -> None:
+    await cluster
+
+
+@contextmanager
+def _restoring_environment(names: Sequence[str]) -> Iterator[None]:
+    """Dask passes settings to workers by changing this process's environment, and leaves them there."""
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextmanager
+def _without_rerunning_main() -> Iterator[None]:
+    """Keep new workers from importing the caller's script, which then needs no `__main__` guard.
+
+    multiprocessing skips the import when the main module's spec is itself named `__main__`.
+    """
+    main = sys.modules["__main__"]
+    spec, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = spec

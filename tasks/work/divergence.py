@@ -1,0 +1,14 @@
+"""Stopping a run whose numbers are no longer finite."""
+
+from shardfit.configs.errors import DivergedError
+from shardfit.configs.schema import Config
+from shardfit.learning.optimizers import base_rate
+
+
+def diverged(config: Config, when: str, what: str) -> DivergedError:
+    rate, parallel = base_rate(config.training.optimizer), config.parallel
+    outer = f", or parallel.outer_lr from {parallel.outer_lr:g}" if parallel.sync == "diloco" else ""
+    return DivergedError(
+        f"Training diverged in {when}: {what} not finite, and nothing from that point was committed. "
+        f"Lower training.optimizer.lr from {rate:g}, say to {min(rate / 10, 0.01):g}{outer}."
+    )

@@ -1,0 +1,94 @@
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+
+import pytest
+from hypothesis import settings
+
+# Prefect reads these on import. They keep the suite on loopback and out of the user's own Prefect home.
+_PREFECT_HOME = tempfile.TemporaryDirectory(prefix="shardfit-tests-")
+for _name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
+    del os.environ[_name]
+os.environ.update(
+    DO_NOT_TRACK="1",
+    PREFECT_HOME=_PREFECT_HOME.name,
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+)
+with socket.create_server(("127.0.0.1", 0)) as _probe:
+    _S3_PORT = _probe.getsockname()[1]
+# Set before any worker starts, so that workers inherit it.
+os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{_S3_PORT}"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def prefect_url():
+    """The one Prefect server of the suite."""
+    from prefect.settings import PREFECT_API_URL
+    from prefect.testing.utilities import prefect_test_harness
+
+    with prefect_test_harness(server_startup_timeout=180):
+        yield PREFECT_API_URL.value()
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Two real worker processes, shared by the suite."""
+    from samples import settings_for
+
+    from shardfit import load_config
+    from shardfit.tasks.cluster import local_cluster
+
+    with local_cluster(load_config(settings_for("unused.csv"), ["compute={workers: 2, device: cpu}"])) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def train(prefect_url):
+    """Runs the train flow on settings and overrides. What it announced is left in `train.events`."""
+    import shardfit
+    from shardfit.flows.progress import listening
+
+    def run(settings, *overrides):
+        run.events = []
+        with listening(run.events.append):
+            return shardfit.train(shardfit.load_config(settings, overrides))
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(_S3_PORT)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            deadline = time.monotonic() + 60
+            while not _accepts_connections(_S3_PORT):
+                assert server.poll() is None and time.monotonic() < deadline, "moto did not start"
+                time.sleep(0.1)
+            yield
+        finally:
+            server.terminate()
+
+
+@pytest.fixture
+def bucket(s3_server):
+    import fsspec
+
+    name = uuid.uuid4().hex
+    fsspec.filesystem("s3").mkdir(name)
+    return f"s3://{name}"
+
+
+def _accepts_connections(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

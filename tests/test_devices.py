@@ -1,0 +1,67 @@
+import os
+
+import pytest
+import torch
+from distributed import Client
+from samples import settings_for, shapes_job
+
+import shardfit
+from shardfit.learning.devices import choose_device
+from shardfit.tasks import cluster as cluster_module
+
+
+@pytest.mark.parametrize(("cuda", "mps", "chosen"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")])
+def test_auto_takes_the_first_device_present(monkeypatch, cuda, mps, chosen):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    assert choose_device("auto").type == chosen
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_an_absent_device_is_an_error_not_a_fallback(train, tmp_path, monkeypatch, device):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(shardfit.InputError, match=f"compute.device is '{device}'"):
+        train(shapes_job(tmp_path), f"compute.device={device}")
+    assert not (tmp_path / "store").exists()
+
+
+def test_each_worker_sees_one_gpu_and_the_allocator_settings(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    config = shardfit.load_config(settings_for("a.csv"), ["compute={}", "parallel.replicas=4"])
+    with cluster_module.local_cluster(config) as cluster, Client(cluster, set_as_default=False) as client:
+        environments = client.run(lambda: dict(os.environ)).values()
+    assert sorted(each["CUDA_VISIBLE_DEVICES"] for each in environments) == ["3", "5"]
+    assert all(each.items() >= cluster_module.ALLOCATOR_SETTINGS.items() for each in environments)
+
+
+def test_steps_never_read_a_value_back(train, tmp_path, monkeypatch):
+    """Reading a tensor's value would make the host wait for a GPU. The count must not follow the steps."""
+    reads = []
+    for method in ("item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy"):
+        original = getattr(torch.Tensor, method)
+        monkeypatch.setattr(torch.Tensor, method, lambda self, original=original: reads.append(1) or original(self))
+    job = shapes_job(tmp_path)
+    train(job)
+
+    def reads_with(batch_size):
+        reads.clear()
+        train(job, f"training.batch_size={batch_size}")
+        return len(reads)
+
+    assert 0 < reads_with(8) == reads_with(64)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_repeats_itself_and_stays_near_the_cpu(train, tmp_path):
+    job = shapes_job(tmp_path) | {"model": {"hidden": [16], "dropout": 0}}
+    first, second, cpu = (
+        train(job, f"store={tmp_path / str(number)}", f"compute.device={device}")
+        for number, device in enumerate(["cuda", "cuda", "cpu"])
+    )
+    assert first.weights_sha256 == second.weights_sha256
+    weights = [shardfit.load(result.model).network.state_dict() for result in (first, cpu)]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-3)

@@ -1,0 +1,67 @@
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import settings_for
+
+from shardfit import load_config
+from shardfit.learning.batches import shard_batches
+from shardfit.learning.planning import Pace, batch_sizes, even_ranges, plan_epoch, settle_pace
+
+
+def epoch_batches(chunk_rows, pace, seed=0, epoch=1):
+    """Each shard's batches, as (task, row ids), over chunks of consecutively numbered rows."""
+    chunks = {task: torch.arange(sum(rows)).split(rows) for task, rows in chunk_rows.items()}
+    return [
+        [
+            (batch.task, batch.examples["id"].tolist())
+            for batch in shard_batches(
+                shard, pace.batch_size, lambda task, chunk: {"id": chunks[task][chunk]}, torch.device("cpu")
+            )
+        ]
+        for round_ in plan_epoch(chunk_rows, pace, seed=seed, epoch=epoch)
+        for shard in round_.shards
+    ]
+
+
+chunk_lists = st.lists(st.integers(0, 60), min_size=1, max_size=5)
+
+
+@given(chunk_lists, chunk_lists, st.integers(1, 20), st.integers(1, 9), st.integers(1, 4), st.integers())
+def test_an_epoch_holds_every_row_once(first, second, batch_size, shards, replicas, seed):
+    chunk_rows = {"a": first, "b": second}
+    batches = [each for shard in epoch_batches(chunk_rows, Pace(batch_size, shards, replicas), seed) for each in shard]
+    seen = Counter((task, row) for task, rows in batches for row in rows)
+    assert seen == Counter((task, row) for task, rows in chunk_rows.items() for row in range(sum(rows)))
+    assert all(0 < len(rows) <= batch_size for _, rows in batches)
+
+
+def test_shards_change_members_with_the_epoch_and_the_seed():
+    def first_shard(**position):
+        return {row for _, rows in epoch_batches({"a": [100]}, Pace(10, 2, 2), **position)[0] for row in rows}
+
+    assert first_shard() == first_shard()
+    assert len({frozenset(first_shard(seed=seed, epoch=epoch)) for seed in (1, 2) for epoch in (1, 2)}) == 4
+
+
+def test_a_shard_interleaves_its_tasks():
+    (shard,) = epoch_batches({"large": [60], "small": [20]}, Pace(10, 1, 1))
+    assert "".join(task[0] for task, _ in shard) == "llslllsl"
+
+
+def test_even_ranges():
+    assert even_ranges(10, 3) == [range(4), range(4, 7), range(7, 10)]
+
+
+@pytest.mark.parametrize(("rows", "sizes"), [(0, []), (1, [1]), (33, [17, 16]), (48, [32, 16]), (65, [32, 17, 16])])
+def test_no_step_is_taken_on_a_sliver(rows, sizes):
+    assert batch_sizes(rows, 32) == sizes
+
+
+@given(st.integers(1, 10**8), st.integers(1, 64))
+def test_default_shards_are_a_multiple_of_the_replicas(rows, replicas):
+    pace = settle_pace(load_config(settings_for("a.csv"), [f"parallel.replicas={replicas}"]), {"main": [rows]})
+    assert pace.shards_per_epoch % replicas == 0
+    assert rows / pace.shards_per_epoch / pace.batch_size <= 500

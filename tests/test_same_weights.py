@@ -1,0 +1,134 @@
+"""The promise: kill any process, change the worker count, and get the same weights."""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from samples import log_entries, shapes_job, write_config
+
+from shardfit.storage.store import Store
+from shardfit.tasks.work.shard import train_shard
+
+
+def restless_job(folder):
+    """Dropout, shuffling, a schedule, outer momentum and several rounds an epoch are all on."""
+    folder.mkdir(exist_ok=True)
+    return shapes_job(folder, rows=600) | {
+        "model": {"hidden": [32, 32], "dropout": 0.3},
+        "training": {"max_epochs": 5, "schedule": {"name": "cosine", "warmup_epochs": 1}},
+        "parallel": {"replicas": 3, "shards_per_epoch": 6, "partitions": 2, "sync": "diloco"},
+    }
+
+
+@pytest.fixture(scope="module")
+def clean(train, tmp_path_factory):
+    return train(restless_job(tmp_path_factory.mktemp("clean")))
+
+
+def test_one_worker_two_workers_and_inline_agree(train, cluster, clean, tmp_path):
+    environment = dict(os.environ)
+    one = train(restless_job(tmp_path / "one"), "compute={workers: 1, device: cpu}")
+    two = train(restless_job(tmp_path / "two"), f"compute={{address: '{cluster.scheduler_address}', device: cpu}}")
+    assert one.weights_sha256 == two.weights_sha256 == clean.weights_sha256
+    assert one.metrics == two.metrics == clean.metrics
+    assert dict(os.environ) == environment
+
+
+def test_another_seed_gives_other_weights(train, clean, tmp_path):
+    assert train(restless_job(tmp_path), "seed=1").weights_sha256 != clean.weights_sha256
+
+
+def test_sigkill_of_the_flow_then_the_same_command(clean, tmp_path):
+    """No Prefect server is set, so the command also starts its own, which must not outlive it."""
+    job = restless_job(tmp_path) | {"compute": {"workers": 2, "device": "cpu"}}
+    command = [sys.executable, "-m", "shardfit", "train", write_config(job, tmp_path / "job.yaml"), "--json"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as flow:
+        while len(log_entries(job["store"], "round")) < 3:
+            assert flow.poll() is None
+            time.sleep(0.01)
+        children = psutil.Process(flow.pid).children(recursive=True)
+        listeners = [each for process in [psutil.Process(flow.pid), *children] for each in process.net_connections()]
+        flow.kill()
+    committed = log_entries(job["store"])
+    assert flow.returncode == -signal.SIGKILL and "model" not in [entry["kind"] for entry in committed]
+    assert len(children) >= 3 and {each.laddr.ip for each in listeners} == {"127.0.0.1"}
+    assert eventually(lambda: all(map(has_ended, children)))
+
+    again = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(again.stdout)["weights_sha256"] == clean.weights_sha256
+    assert "Resuming" in again.stderr and log_entries(job["store"])[: len(committed)] == committed
+
+
+def test_sigkill_of_a_worker_after_it_wrote_its_gradients(train, cluster, clean, tmp_path, monkeypatch):
+    from shardfit.flows import train as flow_module
+    from shardfit.tasks.steps import Step
+
+    witness = tmp_path / "killed"
+
+    def dies_once(job, device):
+        result = train_shard(job, device)
+        if (job.round.number, job.replica) == (4, 1) and not witness.exists():
+            witness.write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    monkeypatch.setattr(flow_module, "train_step", Step("train", dies_once))
+    result = train(restless_job(tmp_path), f"compute={{address: '{cluster.scheduler_address}', device: cpu}}")
+    assert not psutil.pid_exists(int(witness.read_text()))
+    assert result.weights_sha256 == clean.weights_sha256
+
+
+class Death(Exception):
+    pass
+
+
+def test_dying_after_each_write_in_turn(train, tmp_path, monkeypatch):
+    job, put = shapes_job(tmp_path, rows=100) | {"parallel": {"sync": "diloco"}}, Store._put
+    expected = train(job)
+    for survived in itertools.count():
+        writes = itertools.count()
+
+        def mortal(store, name, content, *, exclusive, writes=writes, survived=survived):
+            number = next(writes)
+            if number <= survived:
+                put(store, name, content, exclusive=exclusive)
+            if number >= survived and not name.startswith(".probe"):
+                raise Death
+
+        store = f"store={tmp_path / str(survived)}"
+        with monkeypatch.context() as patch:
+            patch.setattr(Store, "_put", mortal)
+            try:
+                train(job, store)
+                break
+            except Death:
+                assert next(writes) > survived
+        resumed = train(job, store)
+        assert (resumed.weights_sha256, resumed.metrics) == (expected.weights_sha256, expected.metrics)
+        assert block_names(resumed) == block_names(expected)
+    assert survived > 20
+
+
+def block_names(result):
+    return sorted(path.name for path in Path(result.model).parent.parent.glob("blocks/*"))
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return condition()
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
