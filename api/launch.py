@@ -1,6 +1,5 @@
 """Running the train flow from a terminal: quick checks first, slow imports after, and a quiet log."""
 
-import logging
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -17,7 +16,7 @@ def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbo
     check_job(config)
     if not verbose:
         # Prefect reads this on import. Its server still gets the log.
-        os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = str(logging.CRITICAL + 1)
+        os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
     with waiting("Starting"):
         from shardfit.flows.hosting import start_server_early
 

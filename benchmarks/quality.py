@@ -27,7 +27,7 @@ def adult(data: Path) -> Splits:
 
 
 def every_fifth_held_out(frame: pd.DataFrame) -> Splits:
-    return frame[frame.index % 5 != 4], frame[frame.index % 5 == 4]
+    return frame[frame.index % 5 != 0], frame[frame.index % 5 == 0]
 
 
 def wine(data: Path) -> Splits:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*(://|::)")
-_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+_USER_INFO = re.compile(r"(?<=://)([^/\s]*|[^/\s]*:\S*)@")
 _QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
 
 

@@ -153,7 +153,7 @@ class ModelConfig(Section):
     activation: Literal["relu", "gelu", "silu", "elu", "tanh"] = Field(
         "relu", description="The function after each hidden layer."
     )
-    dropout: Share = Field(0.2, description="The share of each hidden layer that is dropped in training.")
+    dropout: Share = Field(0.3, description="The share of each hidden layer that is dropped in training.")
     numeric: Literal["bins", "standard"] = Field(
         "bins",
         description="standard gives one scaled input per number. bins adds piecewise-linear quantile "

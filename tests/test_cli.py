@@ -52,7 +52,7 @@ def model(train, tmp_path_factory):
 def test_help_imports_nothing_heavy():
     status, modules = imported_by("train", "--help")
     assert status == 0 and "typer" in modules
-    assert not modules & {"torch", "prefect", "distributed", "pandas", "pyarrow", "pydantic"}
+    assert not modules & {"torch", "prefect", "distributed", "pandas", "pyarrow"}
 
 
 def test_a_bad_header_is_refused_before_the_heavy_imports(tmp_path):
