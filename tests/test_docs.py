@@ -1,0 +1,33 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from samples import shapes, write
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def first_block(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+def test_the_config_reference_is_current():
+    generator = runpy.run_path(str(ROOT / "docs" / "generate_config_reference.py"))
+    assert generator["PAGE"].read_text() == generator["render"](), "Run `make docs`."
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_config_and_the_python_example_run(prefect_url, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write(shapes().rename(columns={"label": "income"}), tmp_path / "income.csv")
+    quick = "training: {max_epochs: 2}\ncompute: {engine: inline}\n"
+    Path("income.yaml").write_text(first_block("README.md", "yaml") + quick)
+    exec(first_block("docs/commands.md", "python"))
+    assert "'accuracy': " in capsys.readouterr().out
