@@ -2,7 +2,7 @@
 
 import argparse
 import multiprocessing
-import resource
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -36,7 +36,9 @@ def measure(path: Path) -> tuple[float, float]:
     started = time.perf_counter()
     files = find_task_files("label", config.tasks["label"])
     run_job(prepare, PrepareJob(config, files, locate_prepared(config, files)), config.compute)
-    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # getrusage would report the parent's peak if that is higher.
+    peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
+    return time.perf_counter() - started, int(peak) / 1024
 
 
 def main() -> None:
