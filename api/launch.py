@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shardfit.configs.loading import load_config
 from shardfit.flows.checks import check_job
-from shardfit.terminal import short_path, show_metrics, show_text, waiting
+from shardfit.terminal import short_path, show_metrics, show_status, show_text, waiting
 
 
 def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbose: bool) -> str:
@@ -24,8 +24,12 @@ def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbo
         from shardfit.flows.train import train
         from shardfit.progress_bar import showing_progress
 
-    with nullcontext() if verbose else showing_progress():
-        result = train(config)
+    try:
+        with nullcontext() if verbose else showing_progress():
+            result = train(config)
+    except KeyboardInterrupt:
+        show_status("Stopped. The same command goes on from the last round that was committed.")
+        raise
     if as_json:
         print(result.model_dump_json())
     else:

@@ -4,7 +4,7 @@ import logging
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 
 import pandas as pd
@@ -111,7 +111,8 @@ class _Scorer:
         return pa.table(self._schema.target.predictions(self._network.infer(self._task, examples)))
 
     def evaluate(self, tables: Sequence[Table]) -> Metrics:
-        blocks = self.remarks.labelled_rows(self.remarks.rows(tables), self.layout, drop_others=self._drops_unlabelled)
+        with_labels = partial(self.layout.with_labels, drop_others=self._drops_unlabelled)
+        blocks = self.remarks.labelled_rows(self.remarks.rows(tables), with_labels)
         encoded = (self.remarks.encode_for_scoring(self._schema, self.layout.labelled(rows)) for rows in blocks)
         tallies = (self._schema.target.tally(self._network.infer(self._task, each), each["target"]) for each in encoded)
         pooled = reduce(operator.add, tallies)

@@ -18,7 +18,7 @@ from shardfit.configs.loading import override_reading
 from shardfit.configs.locations import anchored, redacted
 from shardfit.configs.schema import ReadConfig, Section, TaskConfig, TaskType
 from shardfit.storage.cells import read_cells
-from shardfit.storage.layout import Census
+from shardfit.storage.census import Census
 from shardfit.storage.remarks import Remarks
 from shardfit.storage.store import whole_file
 from shardfit.storage.task_files import find_task_files
@@ -49,7 +49,7 @@ def write_starter(data: str, target: str, output: Path | None, read: Sequence[st
 def _guess_type(task: TaskConfig) -> TaskType:
     """Regression if the first rows of the target are numbers, with fractions or with many values."""
     rows = next(Remarks().rows(find_task_files(task.target, task).splits["train"]))
-    cells, census = read_cells(rows, task.target, task.read), Census()
+    cells, census = read_cells(rows, task.target, task.read), Census(task.target)
     census.add(cells)
     values = np.unique(cells.numbers[~np.isnan(cells.numbers)])
     is_amount = len(values) > _MOST_NUMBERED_CLASSES or (values != np.floor(values)).any()

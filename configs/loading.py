@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +32,20 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
         path = Path(source).expanduser()
         settings, base, origin = _read_file(path), path.parent, str(source)
     try:
-        return Config.model_validate(_overridden(settings, overrides), context={"base": base})
+        return Config.model_validate(_overridden(settings, overrides, _parse_yaml), context={"base": base})
     except ValidationError as error:
         raise InputError(f"{origin}: {_explain(error)}") from None
 
 
 def override_reading(read: ReadConfig, overrides: Iterable[str]) -> ReadConfig:
     """Reading settings with overrides of the form `delimiter=VALUE` applied."""
+
+    def parse(text: str, origin: str) -> Any:
+        # These values are mostly punctuation, which YAML would take for syntax.
+        return _parse_yaml(text, origin) if text.startswith("[") or text == "null" else text.replace("\\t", "\t")
+
     try:
-        return ReadConfig.model_validate(_overridden(read.model_dump(), overrides))
+        return ReadConfig.model_validate(_overridden(read.model_dump(), overrides, parse))
     except ValidationError as error:
         raise InputError(f"--read: {_explain(error)}") from None
 
@@ -76,13 +81,15 @@ def _parse_yaml(content: bytes | str, origin: str) -> Any:
         raise InputError(f"{origin} is not YAML text. Save the config as UTF-8.") from error
 
 
-def _overridden(settings: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+def _overridden(
+    settings: Mapping[str, Any], overrides: Iterable[str], parse: Callable[[str, str], Any]
+) -> dict[str, Any]:
     result = dict(settings)
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
             raise InputError(f"{redacted(override)!r} is not KEY=VALUE. Write it like training.max_epochs=5.")
-        result = _with_value(result, key.strip().split("."), _parse_yaml(text, f"The value of {key}"))
+        result = _with_value(result, key.strip().split("."), parse(text, f"The value of {key}"))
     return result
 
 

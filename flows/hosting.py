@@ -1,11 +1,14 @@
 """Flows that bring their own Prefect server when none is configured."""
 
-import subprocess
+import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache
+from subprocess import PIPE, Popen
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow, get_client
@@ -19,30 +22,45 @@ Returned = TypeVar("Returned")
 
 
 class _TemporaryServer:
-    """A server process that lives as long as this one. It boots while the caller goes on."""
+    """A server that lives as long as this process. It boots while the caller goes on.
+
+    This process keeps the port and the folder, so a server that is killed comes back as the same one.
+    """
 
     def __init__(self) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            # -P keeps the user's folder, and any flows/ or tasks/ in it, off the import path.
-            [sys.executable, "-P", "-m", "shardfit.flows.temporary_server"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            # Ctrl-C must reach only the flow, which still needs the server to record it.
-            start_new_session=True,
-        )
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._home = tempfile.mkdtemp(prefix="shardfit-prefect-")
+        self._booted: Future[None] = Future()
+        threading.Thread(target=self._keep_running, daemon=True).start()
 
-    @cached_property
+    @property
     def api_url(self) -> str:
-        assert self._process.stdout is not None
-        if url := self._process.stdout.readline().decode().strip():
-            return url
-        self._log.seek(0)
-        raise ShardfitError(
-            "The temporary Prefect server did not start. Set PREFECT_API_URL to a running server, or mend "
-            f"this:\n{self._log.read().decode(errors='replace')[-2000:]}"
-        )
+        self._booted.result()
+        return f"http://127.0.0.1:{self._listener.getsockname()[1]}/api"
+
+    def _keep_running(self) -> None:
+        port = self._listener.fileno()
+        # -P keeps the user's folder, and any flows/ or tasks/ in it, off the import path.
+        command = [sys.executable, "-P", "-m", "shardfit.flows.temporary_server", str(port), self._home]
+        with tempfile.TemporaryFile() as log:
+            status = -1
+            while status < 0:
+                # In a session of its own, it misses the Ctrl-C that the flow still needs it to record.
+                with Popen(
+                    command, stdin=PIPE, stdout=PIPE, stderr=log, pass_fds=[port], start_new_session=True
+                ) as server:
+                    if server.stdout and server.stdout.readline() and not self._booted.done():
+                        self._booted.set_result(None)
+                    status = server.wait()
+            self._listener.close()
+            log.seek(0)
+            if not self._booted.done():
+                self._booted.set_exception(
+                    ShardfitError(
+                        "The temporary Prefect server did not start. Set PREFECT_API_URL to a running server, or "
+                        f"mend this:\n{log.read().decode(errors='replace')[-2000:]}"
+                    )
+                )
 
 
 _temporary_server = cache(_TemporaryServer)

@@ -1,7 +1,7 @@
 """Serves Prefect's API on loopback from a throwaway database, until standard input closes.
 
-The parent holds the other end of that pipe, so the server goes however the parent ends. Its one line
-of output is the API's URL.
+The parent holds the other end of that pipe, so the server goes however the parent ends. The arguments are
+a listening socket's descriptor and the database's folder, and a line of output says that it is ready.
 """
 
 import asyncio
@@ -9,14 +9,13 @@ import os
 import shutil
 import socket
 import sys
-import tempfile
 import threading
 from typing import TextIO
 
 
 def main() -> None:
-    home = tempfile.mkdtemp(prefix="shardfit-prefect-")
-    threading.Thread(target=_exit_with_parent, args=(home,)).start()
+    descriptor, home = int(sys.argv[1]), sys.argv[2]
+    threading.Thread(target=_exit_with_parent, args=(home,), daemon=True).start()
     announcements = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     # The user's Prefect settings describe their own server and database, which this one must not touch.
@@ -30,7 +29,7 @@ def main() -> None:
         PREFECT_SERVER_DATABASE_MIGRATE_ON_START="false",
         PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
     )
-    with announcements, socket.create_server(("127.0.0.1", 0)) as listener:
+    with announcements, socket.socket(fileno=descriptor) as listener:
         asyncio.run(_serve(listener, announcements))
 
 
@@ -45,17 +44,17 @@ async def _serve(listener: socket.socket, announcements: TextIO) -> None:
     database = provide_database_interface()
     async with (await database.engine()).begin() as connection:
         for table in database.Base.metadata.tables.values():
-            await connection.execute(CreateTable(table))
+            await connection.execute(CreateTable(table, if_not_exists=True))
             for index in table.indexes:
                 await connection.execute(CreateIndex(index, if_not_exists=True))
     # With no UI and no later reader, the background services would only take CPU from training.
     app = create_app(ephemeral=True, webserver_only=True, final=True)
-    print(f"http://127.0.0.1:{listener.getsockname()[1]}/api", file=announcements, flush=True)
+    print("ready", file=announcements, flush=True)
     await uvicorn.Server(uvicorn.Config(app, log_level="error")).serve([listener])
 
 
 def _exit_with_parent(home: str) -> None:
-    sys.stdin.buffer.read()
+    os.read(sys.stdin.fileno(), 1)
     shutil.rmtree(home, ignore_errors=True)
     os._exit(0)
 

@@ -9,17 +9,17 @@ import torch
 from numpy.typing import NDArray
 
 from shardfit.learning.batches import Examples
+from shardfit.learning.levels import MISSING_CATEGORY
 from shardfit.learning.records import Record
 
 UNKNOWN_CATEGORY = 0
-MISSING_CATEGORY = ""
 
 # Keeps a wild value at prediction from overflowing float32. Training rows stay far inside it.
 _MOST_DEVIATIONS = 1e6
 
 
 class NumberColumn(Record):
-    """A column of numbers. Bin edges are in standard deviations from the mean."""
+    """A column of numbers."""
 
     name: str
     mean: float
@@ -28,6 +28,13 @@ class NumberColumn(Record):
     flags_missing: bool = False
     edges: tuple[float, ...] = ()
     bin_means: tuple[float, ...] = ()
+
+    def ranks(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """How many bins lie below each value, with fractions. A missing value stands in the middle.
+
+        Unlike the scaled value, this keeps its precision in float32 beside an extreme outlier.
+        """
+        return np.nan_to_num(np.interp(values, self.edges, np.arange(len(self.edges))), nan=sum(self.bin_means))
 
 
 class CategoryColumn(Record):
@@ -57,7 +64,7 @@ class Features(Record):
         return [column.name for column in self.numbers] + [column.name for column in self.categories]
 
     def encode(self, table: pa.Table) -> Examples:
-        """Scaled numbers followed by their missing flags, and category codes."""
+        """Scaled numbers followed by their missing flags, the ranks of binned numbers, and category codes."""
         raw = number_matrix(table, [column.name for column in self.numbers])
         means = np.array([column.mean for column in self.numbers])
         deviations = np.array([column.deviation or np.inf for column in self.numbers])
@@ -68,7 +75,12 @@ class Features(Record):
         for position, column in enumerate(self.categories):
             codes[:, position] = column.codes(table[column.name])
         numbers = np.ascontiguousarray(np.hstack([scaled, flags]), dtype=np.float32)
-        return {"numbers": torch.from_numpy(numbers), "categories": torch.from_numpy(codes)}
+        ranks = [column.ranks(values) for column, values in zip(self.numbers, raw.T, strict=True) if column.edges]
+        return {
+            "numbers": torch.from_numpy(numbers),
+            "ranks": torch.from_numpy(np.column_stack([raw[:, :0], *ranks]).astype(np.float32, order="C")),
+            "categories": torch.from_numpy(codes),
+        }
 
     def count_unknown(self, examples: Examples) -> dict[str, int]:
         """For each column that has any, how many values training did not see."""

@@ -1,26 +1,21 @@
 """Learn scaling, bins and vocabularies from a stream of training rows, in bounded memory."""
 
-import heapq
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardfit.configs.schema import ModelConfig
-from shardfit.learning.features import MISSING_CATEGORY, CategoryColumn, Features, NumberColumn, number_matrix
+from shardfit.learning.features import CategoryColumn, Features, NumberColumn, number_matrix
+from shardfit.learning.levels import LevelCounts
 
 Floats = NDArray[np.float64]
 
-MOST_LEVELS = 10_000
-_MOST_COUNTED_LEVELS = 10 * MOST_LEVELS
 _DEFAULT_BINS = 32
 _DEFAULT_BINS_IN_ALL = 512
 _SAMPLE_CELLS = 2_000_000
 _FEWEST_SAMPLE_ROWS = 2_000
-_FEWEST_ROWS_TO_SPOT_IDS = 100
 
 
 class Moments:
@@ -53,31 +48,6 @@ class Moments:
         return np.where(varies, np.sqrt(self._squares / np.maximum(self.counts, 1)), 0)
 
 
-class LevelCounts:
-    """How often each value of a text column occurs. Past a bound, the rarest are forgotten."""
-
-    def __init__(self) -> None:
-        self.rows = 0
-        self.counts: Counter[str] = Counter()
-
-    def add(self, values: pa.ChunkedArray) -> None:
-        found = pc.value_counts(values.fill_null(MISSING_CATEGORY))
-        self.counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
-        self.rows += len(values)
-        if len(self.counts) > _MOST_COUNTED_LEVELS:
-            self.counts = Counter({level: self.counts[level] for level in self.commonest(MOST_LEVELS * 2)})
-
-    def commonest(self, most: int) -> list[str]:
-        return heapq.nsmallest(most, self.counts, key=lambda level: (-self.counts[level], level))
-
-    @property
-    def rarely_repeats(self) -> bool:
-        """Whether most rows hold a value of their own, as ids and free text do."""
-        filled = self.rows - self.counts[MISSING_CATEGORY]
-        repeated = sum(count for level, count in self.counts.items() if count > 1 and level != MISSING_CATEGORY)
-        return filled >= _FEWEST_ROWS_TO_SPOT_IDS and repeated < filled / 2
-
-
 class FeatureFitter:
     """Feed it the training rows in blocks of a fixed size, and the result depends on the rows alone."""
 
@@ -102,17 +72,7 @@ class FeatureFitter:
         for name, levels in self._levels.items():
             levels.add(table[name])
 
-    def set_aside(self, keep: Sequence[str]) -> dict[str, str]:
-        """The text columns that cannot help, each with the reason."""
-        return {
-            name: "its values rarely repeat, as in ids or free text"
-            if levels.rarely_repeats
-            else "it holds one value throughout"
-            for name, levels in self._levels.items()
-            if name not in keep and (levels.rarely_repeats or len(levels.counts) < 2)
-        }
-
-    def features(self, without: Sequence[str]) -> Features:
+    def features(self) -> Features:
         sample, deviations = np.concatenate(self._sample), self._moments.deviations
         return Features(
             numbers=tuple(
@@ -120,17 +80,16 @@ class FeatureFitter:
                 for position in range(len(self._numbers))
             ),
             categories=tuple(
-                CategoryColumn(name=name, levels=tuple(sorted(levels.commonest(MOST_LEVELS))))
+                CategoryColumn(name=name, levels=tuple(sorted(levels.commonest())))
                 for name, levels in self._levels.items()
-                if name not in without
             ),
         )
 
     def _number_column(self, position: int, deviation: float, sample: Floats) -> NumberColumn:
         mean, filled = self._moments.means[position], self._moments.counts[position]
-        scaled = (sample[~np.isnan(sample)] - mean) / (deviation or np.inf)
-        edges = quantile_edges(scaled, self._bins)
-        bins = ((scaled[:, None] - edges[:-1]) / np.diff(edges)).clip(0, 1)
+        values = sample[~np.isnan(sample)]
+        edges = quantile_edges(values, self._bins)
+        bins = ((values[:, None] - edges[:-1]) / np.diff(edges)).clip(0, 1)
         return NumberColumn(
             name=self._numbers[position],
             mean=mean,
@@ -147,12 +106,11 @@ def quantile_edges(values: Floats, bins: int) -> Floats:
     One value counts for a single bin at most. Otherwise a column that is nine tenths zeros would
     spend its bins on the zeros and leave its tail in one piece.
     """
-    # Edges must stay apart in the float32 that the network computes in.
-    levels, counts = np.unique(values.astype(np.float32).round(6), return_counts=True)
+    levels, counts = np.unique(values, return_counts=True)
     if bins < 2 or len(levels) < 3:
         return np.empty(0)
     weights = counts.astype(np.float64)
     for _ in range(16):
         weights = np.minimum(counts, max(weights.sum() / bins, 1))
     inner = np.searchsorted(np.cumsum(weights), np.linspace(0, weights.sum(), bins + 1)[1:-1])
-    return np.unique(levels[[0, *inner, -1]]).astype(np.float64)
+    return np.unique(levels[[0, *inner, -1]])

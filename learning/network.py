@@ -31,22 +31,20 @@ class Bins(nn.Module):
 
     sources: Tensor
     starts: Tensor
-    widths: Tensor
     means: Tensor
 
-    def __init__(self, columns: tuple[NumberColumn, ...]) -> None:
+    def __init__(self, columns: list[NumberColumn]) -> None:
         super().__init__()
         constants = {
             "sources": [position for position, column in enumerate(columns) for _ in column.bin_means],
-            "starts": [start for column in columns for start in column.edges[:-1]],
-            "widths": [stop - start for column in columns for start, stop in pairwise(column.edges)],
+            "starts": [float(start) for column in columns for start in range(len(column.bin_means))],
             "means": [mean for column in columns for mean in column.bin_means],
         }
         for name, values in constants.items():
             self.register_buffer(name, torch.tensor(values), persistent=False)
 
-    def forward(self, numbers: Tensor) -> Tensor:
-        return numbers.index_select(1, self.sources).sub_(self.starts).div_(self.widths).clamp_(0, 1) - self.means
+    def forward(self, ranks: Tensor) -> Tensor:
+        return ranks.index_select(1, self.sources).sub_(self.starts).clamp_(0, 1) - self.means
 
 
 class Embeddings(nn.Module):
@@ -76,14 +74,14 @@ class TableInput(nn.Module):
         bins = sum(len(column.bin_means) for column in features.numbers)
         flags = sum(column.flags_missing for column in features.numbers)
         levels = [len(column.levels) for column in features.categories]
-        self.bins = Bins(features.numbers) if bins else None
+        self.bins = Bins([column for column in features.numbers if column.edges]) if bins else None
         self.embeddings = Embeddings(levels, embedding_size) if levels else None
         self.width = len(features.numbers) + flags + bins + len(levels) * embedding_size
 
     def forward(self, examples: Examples) -> Tensor:
         parts = [examples["numbers"]]
         if self.bins is not None:
-            parts.append(self.bins(examples["numbers"]))
+            parts.append(self.bins(examples["ranks"]))
         if self.embeddings is not None:
             parts.append(self.embeddings(examples["categories"]))
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]

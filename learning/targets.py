@@ -14,7 +14,8 @@ from torch.nn import functional
 
 from shardfit.configs.errors import InputError, listed
 from shardfit.configs.schema import TaskType
-from shardfit.learning.fitting import MOST_LEVELS, LevelCounts, Moments
+from shardfit.learning.fitting import Moments
+from shardfit.learning.levels import MOST_LEVELS, LevelCounts
 from shardfit.learning.metrics import ClassTally, Floats, NumberTally, Tally
 from shardfit.learning.records import Record
 from shardfit.learning.seeds import derive_seed

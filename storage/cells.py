@@ -1,5 +1,7 @@
 """What the values of a column mean, the same whichever format held them."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -61,6 +63,10 @@ def read_cells(rows: Rows, name: str, read: ReadConfig) -> Cells:
             f"{rows.origin}: the column {name!r} holds {column.type}, which is neither a number nor a category. "
             "Split it into plain columns, or list it under the task's ignore."
         ) from error
+
+
+def are_numbers(words: Sequence[str]) -> bool:
+    return all(re.fullmatch(_NUMBER, word) for word in words)
 
 
 def _from_numbers(column: pa.Array, read: ReadConfig) -> Cells:

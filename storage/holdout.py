@@ -1,15 +1,12 @@
 """Which training rows are held out when a task has no dev file."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 from pandas.util import hash_array
 
 from shardfit.learning.seeds import derive_seed
-from shardfit.learning.spelling import canonical
-from shardfit.storage.cells import Cells
 
 Hashes = NDArray[np.uint64]
 
@@ -29,9 +26,11 @@ class Holdout:
         self._share = share
         self._copies = pd.Series([], index=pd.Index([], dtype="uint64"), dtype="int64")
 
-    def pick(self, columns: Mapping[str, Cells]) -> NDArray[np.bool_]:
+    def pick(self, inputs: pa.Table) -> NDArray[np.bool_]:
         """Call it on each block in order."""
-        keys = np.sum([_hashes(name, cells) for name, cells in columns.items()], axis=0, dtype=np.uint64)
+        keys = np.zeros(len(inputs), dtype=np.uint64)
+        for name in inputs.column_names:
+            keys += _hashes(name, inputs[name].combine_chunks())
         copy = self._count_copies(pd.Series(keys))
         draws: Hashes = hash_array(keys + np.where(copy < _COPIES_KEPT_TOGETHER, 0, copy).astype(np.uint64))
         return draws < np.uint64(self._share * 2**64)
@@ -45,10 +44,9 @@ class Holdout:
         return np.asarray((keys.map(before) + keys.groupby(keys).cumcount()).fillna(0), dtype=np.int64)
 
 
-def _hashes(name: str, cells: Cells) -> Hashes:
+def _hashes(name: str, column: pa.Array) -> Hashes:
+    """A missing value adds nothing, so neither does a column that old rows lack."""
+    present = ~np.asarray(column.is_null(nan_is_null=True))
     # Adding zero turns -0.0 into 0.0.
-    values = hash_array(cells.numbers + 0.0)
-    if cells.is_word.any():
-        values[cells.is_word] = hash_array(canonical(cells.words).to_numpy(zero_copy_only=False))
-    present = cells.is_word | ~np.isnan(cells.numbers)
-    return np.where(present, hash_array(values ^ np.uint64(derive_seed(name))), np.uint64(0))
+    values = np.asarray(column) + 0.0 if pa.types.is_floating(column.type) else np.asarray(column.fill_null(""))
+    return np.where(present, hash_array(hash_array(values) ^ np.uint64(derive_seed(name))), np.uint64(0))

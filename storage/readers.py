@@ -3,23 +3,23 @@
 import csv
 import io
 import json
+import lzma
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import PurePosixPath
-from typing import IO, Any, ClassVar, TypeVar
+from typing import IO, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from fsspec.utils import compressions
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import ReadConfig, TableFormat
 from shardfit.storage.rows import Rows, column_names, rows_per_block
-from shardfit.storage.sources import Source
+from shardfit.storage.sources import COMPRESSIONS, Source
 
 Item = TypeVar("Item")
 
@@ -34,6 +34,7 @@ _EXTENSIONS: dict[str, TableFormat] = {
     ".json": "jsonl",
 }
 _LINES_THAT_NAME_KEYS = 10_000
+_LONGEST_VALUE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class TableFile:
                 f"{self} is not {self.read.encoding} text. Set read.encoding to its encoding, such as cp1252 "
                 "or utf-16, or save it as CSV, TSV, JSON Lines or Parquet."
             ) from error
-        except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
             raise InputError(
                 f"Cannot read {self} as {self.format}: {str(error).rstrip('.')}. Check that it is complete, and "
                 "that its extension matches its content."
@@ -83,6 +84,17 @@ class TableFile:
         return InputError(f"{self} is empty. Give a file with column names and rows.")
 
 
+class _Record(NamedTuple):
+    line: int
+    fields: list[str]
+    # Whether it spans lines that each have as many separators as a row, as between two stray quotes.
+    swallows: bool
+
+    @property
+    def is_filled(self) -> bool:
+        return any(map(str.strip, self.fields))
+
+
 class CsvFile(TableFile):
     format: ClassVar[TableFormat] = "csv"
     delimiters = ",;\t|"
@@ -95,11 +107,13 @@ class CsvFile(TableFile):
         with self._open_text() as text:
             names, records = self._split_header(self._records(text))
             for block in _in_lists(records, rows_per_block(len(names))):
-                filled = [(line, fields) for line, fields in block if any(map(str.strip, fields))]
-                yield self._as_rows(names, filled, empty_rows=len(block) - len(filled))
+                # In a table of one column, "" is how a missing value is written.
+                lines = [each for each in block if len(each.fields) > 1 or each.is_filled or len(names) == 1]
+                filled = [each for each in lines if each.is_filled or len(names) == 1]
+                yield self._as_rows(names, filled, empty_rows=len(lines) - len(filled))
 
-    def _records(self, text: IO[str]) -> Iterator[tuple[int, list[str]]]:
-        """Each record that is not a blank line, with the line on which it starts."""
+    def _records(self, text: IO[str]) -> Iterator[_Record]:
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_VALUE))
         opening = []
         for line in text:
             opening.append(line)
@@ -116,8 +130,12 @@ class CsvFile(TableFile):
         start = 1
         try:
             for fields in reader:
-                if len(fields) > 1 or "".join(fields).strip():
-                    yield start, fields
+                if fields:
+                    extra_lines = reader.line_num - start
+                    swallows = (
+                        extra_lines > 0 and "".join(fields).count(delimiter) == extra_lines * (len(fields) - 1) > 0
+                    )
+                    yield _Record(start, fields, swallows)
                 start = reader.line_num + 1
         except csv.Error as error:
             raise InputError(
@@ -125,35 +143,34 @@ class CsvFile(TableFile):
                 "double any quote inside a quoted value, or set read.quotes to false if quotes are plain text."
             ) from error
 
-    def _split_header(
-        self, records: Iterator[tuple[int, list[str]]]
-    ) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-        first = next((record for record in records if any(map(str.strip, record[1]))), None)
+    def _split_header(self, records: Iterator[_Record]) -> tuple[list[str], Iterator[_Record]]:
+        first = next((record for record in records if record.is_filled), None)
         if first is None:
             raise self._empty()
-        header, given = [field.strip() for field in first[1]], self.read.columns
+        header, given = [field.strip() for field in first.fields], self.read.columns
         # A model trained on files with no header can still be given one that has it.
         if given is None or len(set(given) & set(header)) > len(given) / 2:
             return column_names(header, str(self)), records
         names = [name for name in given if name != self.optional or len(header) >= len(given)]
         if len(names) != len(header):
             raise InputError(
-                f"{self}, line {first[0]} has {len(header)} fields, but read.columns names {len(given)}. "
+                f"{self}, line {first.line} has {len(header)} fields, but read.columns names {len(given)}. "
                 "Name every column, and remove any title above the rows."
             )
         return column_names(names, "read.columns"), chain([first], records)
 
-    def _as_rows(self, names: list[str], records: list[tuple[int, list[str]]], empty_rows: int) -> Rows:
-        for line, fields in records:
+    def _as_rows(self, names: list[str], records: list[_Record], empty_rows: int) -> Rows:
+        for line, fields, _ in records:
             if len(fields) != len(names):
                 raise InputError(
                     f"{self}, line {line} has {len(fields)} fields, but the table has {len(names)} columns. "
                     "Mend the line, quote values that hold the separator, or set read.delimiter."
                 )
-        cells = pa.array([fields for _, fields in records], pa.list_(pa.string())).values
+        cells = pa.array([record.fields for record in records], pa.list_(pa.string())).values
         firsts = np.arange(len(records)) * len(names)
         table = pa.table({name: cells.take(firsts + position) for position, name in enumerate(names)})
-        return Rows(table, str(self), "line", np.array([line for line, _ in records], np.int64), empty_rows)
+        lines = np.array([record.line for record in records], np.int64)
+        return Rows(table, str(self), "line", lines, empty_rows, tuple(each.line for each in records if each.swallows))
 
 
 class TsvFile(CsvFile):
@@ -235,7 +252,7 @@ _READERS: dict[TableFormat, type[TableFile]] = {
 def format_of(path: str) -> TableFormat | None:
     """The format that a file's extension names, looking past one for compression."""
     suffixes = PurePosixPath(path.partition("?")[0].lower()).suffixes
-    if suffixes and suffixes[-1][1:] in compressions:
+    if suffixes and suffixes[-1] in COMPRESSIONS:
         suffixes.pop()
     return _EXTENSIONS.get(suffixes[-1]) if suffixes else None
 

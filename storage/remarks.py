@@ -1,22 +1,22 @@
 """Keeps count of what a user should hear about their rows, while those rows are read and encoded."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
 from shardfit.configs.errors import InputError, listed
 from shardfit.learning.batches import Examples
 from shardfit.learning.network import TaskSchema
-from shardfit.storage.layout import Layout
 from shardfit.storage.rows import Rows, Table
 
-_NAMED_LABELS = 5
+_MOST_NAMED = 5
 
 
 class Remarks:
     def __init__(self) -> None:
         self._empty_rows = self._unlabelled_rows = self._scored_rows = self._unseen_label_rows = 0
+        self._swallowing_lines: list[int] = []
         self._unseen_labels: list[str] = []
         self._unknown_categories: Counter[str] = Counter()
 
@@ -26,22 +26,23 @@ class Remarks:
         for file in files:
             for rows in file.blocks():
                 self._empty_rows += rows.empty_rows
+                self._swallowing_lines += rows.swallowing_lines[: _MOST_NAMED - len(self._swallowing_lines)]
                 if len(rows):
                     found = True
                     yield rows
         if not found:
             raise InputError(f"{files[0]} has column names but no rows. Add rows under them.")
 
-    def labelled_rows(self, blocks: Iterable[Rows], layout: Layout, *, drop_others: bool) -> Iterator[Rows]:
+    def labelled_rows(self, blocks: Iterable[Rows], with_labels: Callable[[Rows], Rows]) -> Iterator[Rows]:
         origin, found = "", False
         for rows in blocks:
-            origin, labelled = rows.origin, layout.with_labels(rows, drop_others=drop_others)
+            origin, labelled = rows.origin, with_labels(rows)
             self._unlabelled_rows += len(rows) - len(labelled)
             if len(labelled):
                 found = True
                 yield labelled
         if not found:
-            raise InputError(f"{origin} has no row with a value for the target {layout.target!r}. Fill it in.")
+            raise InputError(f"{origin} has no row with a value for the target. Fill it in.")
 
     def encode(self, schema: TaskSchema, table: pa.Table) -> Examples:
         examples = schema.features.encode(table)
@@ -53,7 +54,7 @@ class Remarks:
         unseen = schema.target.unseen(targets)
         self._scored_rows += len(table)
         self._unseen_label_rows += len(unseen)
-        self._unseen_labels = list(dict.fromkeys([*self._unseen_labels, *unseen]))[:_NAMED_LABELS]
+        self._unseen_labels = list(dict.fromkeys([*self._unseen_labels, *unseen]))[:_MOST_NAMED]
         return self.encode(schema, table) | {"target": schema.target.for_scoring(targets)}
 
     def require_a_known_label(self, schema: TaskSchema, origin: str) -> None:
@@ -67,6 +68,11 @@ class Remarks:
         """Each starts with a count, so that it can follow other words."""
         if self._empty_rows:
             yield f"{_rows(self._empty_rows)} held nothing but separators, and did not count as data."
+        for line in self._swallowing_lines:
+            yield (
+                f"1 quoted value, from line {line}, runs over lines that look like rows of their own. "
+                "If quotes are plain text in this file, set read.quotes to false."
+            )
         if self._unlabelled_rows:
             yield f"{_rows(self._unlabelled_rows)} had no target, and got dropped."
         if self._unseen_label_rows:

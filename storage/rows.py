@@ -26,6 +26,8 @@ class Rows:
     positions: NDArray[np.int64]
     # Lines with nothing but separators, which were passed over on the way to these rows.
     empty_rows: int = 0
+    # Where a quoted value starts that may have swallowed the rows after it.
+    swallowing_lines: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return len(self.positions)

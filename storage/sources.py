@@ -6,14 +6,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from glob import has_magic
+from pathlib import PurePosixPath
 from typing import IO, Any
 
 from fsspec import AbstractFileSystem
-from fsspec.utils import infer_compression
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.locations import redacted
 from shardfit.storage.store import Store, open_filesystem
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 
 # What filesystems call the facts that change when a file does. `created` is the local ctime, which
 # moves even when a copy keeps the size and the modification time.
@@ -39,13 +41,23 @@ class Source:
 
     @contextmanager
     def open(self, *, unpack: bool = True) -> Iterator[IO[bytes]]:
-        compression = infer_compression(self.path.partition("?")[0]) if unpack else None
+        if _suffix(self.path) in (".zip", ".tar", ".xlsx", ".xls"):
+            raise InputError(f"{self} is an archive or a workbook. Unpack it or save it as CSV, and name that file.")
+        compression = compression_of(self.path) if unpack else None
         with self._filesystem.open(self.path, "rb", compression=compression) as file:
             yield file
 
     def check_unchanged(self) -> None:
         if _stamp(self._filesystem.info(self.path)) != self.stamp:
             raise InputError(f"{self} changed while it was being read. Run again once it is fully written.")
+
+
+def compression_of(path: str) -> str | None:
+    return COMPRESSIONS.get(_suffix(path))
+
+
+def _suffix(path: str) -> str:
+    return PurePosixPath(path.partition("?")[0]).suffix.lower()
 
 
 def find_sources(locations: Iterable[str], key: str) -> list[Source]:

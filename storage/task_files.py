@@ -1,6 +1,7 @@
 """A task's input files, and the checks that their headers allow."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -29,9 +30,10 @@ class TaskFiles:
 
     def notices(self) -> Iterator[str]:
         yield from (f"The column {name!r} is set aside: it has no name." for name in self.nameless)
-        trained_on = set(map(str, self.splits["train"]))
+        trained_on = Counter(map(str, self.splits["train"]))
+        yield from (f"{file} is in train {times} times." for file, times in trained_on.items() if times > 1)
         for split in sorted(self.splits.keys() - {"train"}):
-            for file in sorted(trained_on & set(map(str, self.splits[split]))):
+            for file in sorted(trained_on.keys() & set(map(str, self.splits[split]))):
                 yield f"{file} is in both train and {split}, so the {split} scores flatter the model."
 
 

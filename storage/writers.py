@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-import fsspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -19,7 +18,7 @@ from shardfit.configs.errors import InputError
 from shardfit.configs.locations import redacted
 from shardfit.configs.schema import TableFormat
 from shardfit.storage.readers import format_of
-from shardfit.storage.sources import find_sources
+from shardfit.storage.sources import compression_of, find_sources
 from shardfit.storage.spill import TableSpill
 from shardfit.storage.store import open_filesystem, whole_file
 
@@ -40,11 +39,11 @@ class TableWriter:
 
     def to_url(self, tables: Iterable[pa.Table], url: str) -> None:
         """The extension chooses the format and any compression."""
+        if (format_ := format_of(url)) is None:
+            raise InputError(f"The output {redacted(url)} names no format. End it in .csv, .tsv, .jsonl or .parquet.")
         try:
-            with _draft_of(url) as draft:
-                compression = fsspec.utils.infer_compression(url)
-                with LocalFileSystem().open(draft, "wb", compression=compression) as file:
-                    self.to_stream(tables, file, format_of(url) or "csv")
+            with _draft_of(url) as draft, LocalFileSystem().open(draft, "wb", compression=compression_of(url)) as file:
+                self.to_stream(tables, file, format_)
         except OSError as error:
             raise InputError(redacted(f"Cannot write {url}: {error}. Choose a file that you can write.")) from error
 

@@ -59,7 +59,7 @@ def local_cluster(config: Config) -> Iterator[LocalCluster]:
             # Dask's limit would pause or kill a worker for memory that Dask does not manage.
             memory_limit=0,
             silence_logs=logging.CRITICAL,
-            preload=["shardfit.tasks.work.shard"],
+            preload=["shardfit.tasks.worker_setup"],
         ) as cluster,
     ):
         cluster.gpus = gpus

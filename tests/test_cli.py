@@ -143,6 +143,12 @@ def test_predict_keeps_the_input_as_written(cli, model, tmp_path):
     assert rows.to_numpy()[:, :4].tolist() == [["007", "red", "1.50", "NA"], ["a,\nb", "blue", "", "2"]]
 
 
+def test_a_gap_in_the_only_column_is_a_row(cli, train, tmp_path):
+    model = train(settings_for(str(write(shapes()[["width", "label"]], tmp_path / "a.csv")))).model
+    write(pd.DataFrame({"width": [0.1, None, 0.9]}), tmp_path / "new.csv")
+    assert len(pd.read_csv(io.StringIO(cli("predict", model, "new.csv")[1]))) == 3
+
+
 READ_BACK = {
     "out.csv": pd.read_csv,
     "out.csv.gz": pd.read_csv,
@@ -164,6 +170,7 @@ def test_an_output_is_whole_or_absent_and_never_an_input(cli, model, tmp_path):
     content = write(NEW, tmp_path / "new.csv").read_text() + "1,2\n"
     (tmp_path / "new.csv").write_text(content)
     assert cli("predict", model, "new.csv", "-o", "out.csv")[0] == 2
+    assert "names no format" in cli("predict", model, "new.csv", "-o", "out.xlsx")[2]
     assert "is also an input" in cli("predict", model, "*.csv", "-o", "./new.csv")[2]
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("new.csv", content)]
 
@@ -192,7 +199,7 @@ def test_a_model_of_headerless_files_takes_rows_with_or_without_target_and_heade
 def test_evaluate(cli, model, tmp_path):
     NEW.to_csv("new.csv", index=False, sep=";", decimal=",")
     expected = shardfit.load(model).evaluate(NEW)
-    assert json.loads(cli("evaluate", model, "new.csv", "--read", "decimal=','", "--json")[1])["metrics"] == expected
+    assert json.loads(cli("evaluate", model, "new.csv", "--read", "decimal=,", "--json")[1])["metrics"] == expected
     assert f"{expected['auc']:.4f}" in cli("evaluate", model, write(NEW, tmp_path / "new.parquet"))[1]
     assert "is not a model folder" in cli("evaluate", tmp_path, "new.csv")[2]
     assert "has no task 'other'" in cli("evaluate", model, "new.csv", "--task", "other")[2]

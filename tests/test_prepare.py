@@ -88,9 +88,9 @@ def test_the_holdout_follows_values_not_order_seed_or_later_rows(tmp_path, small
     assert {price for price in after if price < 1000} == set(before)
 
 
-def test_duplicate_rows_stay_on_one_side(tmp_path, small_blocks):
+def test_duplicate_rows_stay_on_one_side_whatever_their_ids(tmp_path, small_blocks):
     frame = shapes(300).assign(price=np.arange(300.0))
-    held = held_out_prices(pd.concat([frame] * 3), tmp_path / "a.csv")
+    held = held_out_prices(pd.concat([frame] * 3).assign(key=[f"k{n}" for n in range(900)]), tmp_path / "a.csv")
     assert set(pd.Series(held).value_counts()) == {3}
 
 
@@ -112,11 +112,38 @@ def test_bins_are_piecewise_linear(tmp_path):
     data = prepared(shapes_job(tmp_path), "model.bins=4")
     features, examples = data.index().task.features, data.load("train", 0)
     inputs = TableInput(features, embedding_size=1)(examples).detach().numpy()
-    edges = features.numbers[0].edges
+    mass = features.numbers[0]
+    edges = (np.array(mass.edges) - mass.mean) / mass.deviation
     expected = np.stack([np.interp(inputs[:, 0], edges[i : i + 2], [0, 1]) for i in range(4)], axis=1)
     assert inputs.shape[1] == 2 + 2 * 4 + 1
     np.testing.assert_allclose(inputs[:, 2:6], expected - expected.mean(axis=0), atol=1e-5)
     np.testing.assert_allclose(np.histogram(inputs[:, 0], edges)[0] / len(inputs), 0.25, atol=0.02)
+
+
+def test_bins_survive_an_extreme_value(tmp_path):
+    frame = shapes(1000).drop(columns="price")
+    frame.loc[0, "width"] = 1e13
+    data = prepared(settings_for(str(write(frame, tmp_path / "a.csv")), dev_fraction=0))
+    assert len(stacked(data, "train", "ranks")[:, 1].floor().unique()) > 30
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "notice"),
+    [
+        ("PassengerId", range(1, 301), "is set aside: it is an id"),
+        ("day", range(300), "numbers the rows"),
+        ("zip", ["01234", "98765"] * 150, "is read as categories, since '01234'"),
+        (
+            "level",
+            [*range(74), *range(74), "<1", "<2", *range(74), *range(70), *[">9", "?", "x", "x", "x", "x"]],
+            "is mostly",
+        ),
+    ],
+)
+def test_a_doubtful_column_gets_a_note(tmp_path, name, values, notice):
+    frame = shapes(300).assign(**{name: list(values)})
+    (said,) = prepared(settings_for(str(write(frame, tmp_path / "a.csv")))).index().notices
+    assert said.startswith(f"The column {name!r} {notice}")
 
 
 def test_a_column_of_mostly_zeros_spends_its_bins_on_the_tail():

@@ -134,6 +134,21 @@ def test_a_blank_label_is_refused_or_dropped_and_counted(tmp_path):
     assert (data.rows("train"), data.index().notices) == (2, ("In train, 1 row had no target, and got dropped.",))
 
 
+def test_among_numbered_labels_na_is_a_gap(tmp_path):
+    data = from_text(tmp_path, "x,label\n1,0\n2,NA\n3,1\n", drop_unlabelled=True, dev_fraction=0)
+    assert (data.index().task.target.labels, data.rows("train")) == (("0", "1"), 2)
+
+
+def test_rows_between_two_stray_quotes_get_a_note(tmp_path):
+    data = from_text(tmp_path, 'x\tlabel\n1\ta\n"\tb\n3\ta\n"\tb\n', "a.tsv", dev_fraction=0)
+    assert "1 quoted value, from line 3, runs over lines that look like rows" in data.index().notices[-1]
+
+
+def test_a_long_value(tmp_path, clean):
+    content = TABLE.assign(essay=["word " * 50_000] + [""] * 119).to_csv(index=False)
+    assert chunk_hashes(from_text(tmp_path, content, ignore="essay")) == clean
+
+
 def test_types_may_drift_between_files_but_columns_may_not(tmp_path):
     pq.write_table(pa.table({"x": pa.nulls(2), "y": [1, 2], "label": ["a", "b"]}), tmp_path / "1.parquet")
     pq.write_table(pa.table({"label": ["a", "b"], "x": [1, 2], "y": [3, 4]}), tmp_path / "2.parquet")
@@ -171,6 +186,8 @@ REFUSED = {
     "too few names": ("a.csv", "1,2,a\n", {"read": {"columns": ["x", "label"]}}, "read.columns names 2"),
     "other encoding": ("a.csv", "x,label\n1,café\n".encode("cp1252"), {}, "Set read.encoding"),
     "cut gzip": ("a.csv.gz", gzip.compress(CLEAN.encode())[:-40], {}, "Cannot read .*a.csv.gz"),
+    "not xz": ("a.csv.xz", CLEAN, {}, "Cannot read .*a.csv.xz"),
+    "an archive": ("a.zip", CLEAN, {}, "a.zip is an archive"),
     "not Parquet": ("a.parquet", CLEAN, {}, "Cannot read .*a.parquet as parquet"),
     "nested Parquet": ("a.parquet", TABLE.assign(v=[[1]] * 120).to_parquet(), {}, "column 'v' holds list"),
     "broken JSON": ("a.jsonl", '{"x": 1, "label": "a"}\n{"x": \n', {}, "line 2 is not valid JSON"),

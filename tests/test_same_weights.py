@@ -22,7 +22,7 @@ def restless_job(folder):
     folder.mkdir(exist_ok=True)
     return shapes_job(folder, rows=600) | {
         "model": {"hidden": [32, 32], "dropout": 0.3},
-        "training": {"max_epochs": 5, "schedule": {"name": "cosine", "warmup_epochs": 1}},
+        "training": {"max_epochs": 6, "schedule": {"name": "cosine", "warmup_epochs": 1}},
         "parallel": {"replicas": 3, "shards_per_epoch": 6, "partitions": 2, "sync": "diloco"},
     }
 
@@ -45,25 +45,40 @@ def test_another_seed_gives_other_weights(train, clean, tmp_path):
     assert train(restless_job(tmp_path), "seed=1").weights_sha256 != clean.weights_sha256
 
 
-def test_sigkill_of_the_flow_then_the_same_command(clean, tmp_path):
-    """No Prefect server is set, so the command also starts its own, which must not outlive it."""
-    job = restless_job(tmp_path) | {"compute": {"workers": 2, "device": "cpu"}}
-    command = [sys.executable, "-m", "shardfit", "train", write_config(job, tmp_path / "job.yaml"), "--json"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as flow:
-        while len(log_entries(job["store"], "round")) < 3:
-            assert flow.poll() is None
-            time.sleep(0.01)
-        children = psutil.Process(flow.pid).children(recursive=True)
-        listeners = [each for process in [psutil.Process(flow.pid), *children] for each in process.net_connections()]
-        flow.kill()
-    committed = log_entries(job["store"])
+def start_training(folder):
+    """The command, with no Prefect server set, so that it starts its own. Returns two rounds later."""
+    job = restless_job(folder) | {"compute": {"workers": 2, "device": "cpu"}}
+    command = [sys.executable, "-m", "shardfit", "train", write_config(job, folder / "job.yaml"), "--json"]
+    rounds = len(log_entries(job["store"], "round"))
+    flow = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    while len(log_entries(job["store"], "round")) < rounds + 2:
+        assert flow.poll() is None, flow.stderr.read()
+        time.sleep(0.01)
+    return flow, psutil.Process(flow.pid).children(recursive=True)
+
+
+def test_sigkill_of_the_flow_then_ctrl_c_then_sigkill_of_the_server(clean, tmp_path):
+    flow, children = start_training(tmp_path)
+    sockets = [each for process in [psutil.Process(flow.pid), *children] for each in process.net_connections()]
+    flow.kill()
+    flow.communicate()
+    committed = log_entries(tmp_path / "store")
     assert flow.returncode == -signal.SIGKILL and "model" not in [entry["kind"] for entry in committed]
-    assert len(children) >= 3 and {each.laddr.ip for each in listeners} == {"127.0.0.1"}
+    assert len(children) >= 3 and {each.laddr.ip for each in sockets} == {"127.0.0.1"}
     assert eventually(lambda: all(map(has_ended, children)))
 
-    again = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert json.loads(again.stdout)["weights_sha256"] == clean.weights_sha256
-    assert "Resuming" in again.stderr and log_entries(job["store"])[: len(committed)] == committed
+    flow, children = start_training(tmp_path)
+    os.killpg(flow.pid, signal.SIGINT)
+    messages = flow.communicate(timeout=60)[1]
+    assert flow.returncode == 130 and "Stopped." in messages and "Traceback" not in messages
+    assert eventually(lambda: all(map(has_ended, children)))
+
+    flow, children = start_training(tmp_path)
+    (server,) = (child for child in children if "shardfit.flows.temporary_server" in child.cmdline())
+    server.kill()
+    output, messages = flow.communicate(timeout=120)
+    assert json.loads(output)["weights_sha256"] == clean.weights_sha256
+    assert "Resuming" in messages and log_entries(tmp_path / "store")[: len(committed)] == committed
 
 
 def test_sigkill_of_a_worker_after_it_wrote_its_gradients(train, cluster, clean, tmp_path, monkeypatch):

@@ -6,7 +6,6 @@ second fits scaling and vocabularies on the training rows, and the third encodes
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,8 +22,9 @@ from shardfit.learning.seeds import derive_seed
 from shardfit.learning.targets import TARGET_FITTERS
 from shardfit.storage.blocks import write_block
 from shardfit.storage.cells import read_cells
+from shardfit.storage.census import Census
 from shardfit.storage.holdout import Holdout
-from shardfit.storage.layout import Census, Layout
+from shardfit.storage.layout import Layout
 from shardfit.storage.prepared import CHUNK_BYTES, Chunk, Index, Prepared
 from shardfit.storage.remarks import Remarks
 from shardfit.storage.rows import Rows, rows_per_block
@@ -43,10 +43,9 @@ class PrepareJob:
 
 
 def prepare(job: PrepareJob, device: torch.device) -> None:
-    with ExitStack() as scratch:
-        parsed, train, held_out = (scratch.enter_context(TableSpill()) for _ in range(3))
+    with TableSpill() as train, TableSpill() as held_out:
         preparation = _Preparation(job)
-        preparation.split(parsed, train, held_out)
+        preparation.split(train, held_out)
         schema = preparation.fit(train)
         chunks = {"dev": preparation.write_scored("dev", schema, held_out)}
         for split in sorted(job.files.splits.keys() - {"train"}):
@@ -73,15 +72,14 @@ class _Preparation:
         for split, remarks in self._remarks.items():
             yield from (f"In {split}, {sentence}" for sentence in remarks.sentences())
 
-    def split(self, parsed: TableSpill, train: TableSpill, held_out: TableSpill) -> None:
+    def split(self, train: TableSpill, held_out: TableSpill) -> None:
         """Settle the layout, and fill `train` and `held_out` with converted rows."""
-        with TableSpill() as marks:
-            places = list(self._survey(parsed, marks))
-            for table, mark, (origin, unit) in zip(parsed, marks, places, strict=True):
-                converted = self._layout.labelled(Rows(table, origin, unit, mark["position"].to_numpy()))
-                held = mark["held"].to_numpy()
-                train.append(converted.filter(~held))
-                held_out.append(converted.filter(held))
+        holdout = Holdout(0 if self._task.dev else self._task.dev_fraction)
+        for rows in self._labelled_rows("train", self._surveyed_rows()):
+            converted = self._layout.labelled(rows)
+            held = holdout.pick(converted.drop_columns(self._layout.target))
+            train.append(converted.filter(~held))
+            held_out.append(converted.filter(held))
         if not train.rows:
             raise InputError(
                 f"{self._files.key}.train has so few rows ({held_out.rows}) that all were held out. "
@@ -95,16 +93,7 @@ class _Preparation:
         for block in in_blocks(train, self._block_rows):
             fitter.add(block)
             self._target.add(block[layout.target])
-        target = self._target.target()
-        set_aside = fitter.set_aside(keep=self._task.categorical)
-        self._notices += [f"The column {name!r} is set aside: {why}." for name, why in set_aside.items()]
-        features = fitter.features(without=list(set_aside))
-        if not features.names:
-            raise InputError(
-                f"{self._files.key}.train has no column to learn from: {listed(list(set_aside))} hold ids, free "
-                f"text or one value. Add columns, or list these under {self._files.key}.categorical."
-            )
-        schema = TaskSchema(features=features, target=target)
+        schema = TaskSchema(features=fitter.features(), target=self._target.target())
         self._layout = Layout.of(schema, layout.read)
         return schema
 
@@ -116,13 +105,14 @@ class _Preparation:
         )
 
     def write_scored_files(self, split: str, schema: TaskSchema) -> tuple[Chunk, ...]:
-        chunks = self.write_scored(split, schema, map(self._layout.labelled, self._labelled_rows(split)))
+        blocks = self._labelled_rows(split, self._remarks[split].rows(self._files.splits[split]))
+        chunks = self.write_scored(split, schema, map(self._layout.labelled, blocks))
         self._remarks[split].require_a_known_label(schema, f"{self._files.key}.{split}")
         return chunks
 
     def write_shuffled(self, schema: TaskSchema, train: TableSpill) -> tuple[Chunk, ...]:
         """Deal each row to a random chunk. Every epoch shuffles within the chunks."""
-        row_bytes = 4 * len(schema.features.names) + 8
+        row_bytes = 4 * (len(schema.features.names) + sum(bool(each.edges) for each in schema.features.numbers)) + 8
         count = math.ceil(train.rows * row_bytes / CHUNK_BYTES)
         random = np.random.default_rng(derive_seed(self._job.config.seed, "deal"))
         hands: list[list[int]] = [[] for _ in range(count)]
@@ -139,31 +129,43 @@ class _Preparation:
                 for number, hand in enumerate(hands)
             )
 
-    def _survey(self, parsed: TableSpill, marks: TableSpill) -> Iterator[tuple[str, str]]:
-        """Spill the training files as parsed, with each row's position and side. Yield each block's origin."""
-        task, inputs = self._task, self._files.inputs
-        census = {name: Census() for name in inputs}
-        holdout = Holdout(0 if task.dev else task.dev_fraction)
-        for rows in self._labelled_rows("train"):
-            cells = {name: read_cells(rows, name, task.read) for name in inputs}
-            for name in inputs:
-                census[name].add(cells[name])
-            parsed.append(rows.table.select([*inputs, task.target]))
-            marks.append(pa.table({"position": rows.positions, "held": holdout.pick(cells)}))
-            yield rows.origin, rows.unit
-        numbers = [name for name in inputs if census[name].holds_numbers and name not in task.categorical]
-        categories = sorted(set(inputs) - set(numbers))
-        self._layout = replace(self._layout, numbers=numbers, categories=categories)
-        self._notices += [
-            f"The column {name!r} is read as categories, since {census[name].padded_example!r} has a leading zero."
-            for name in categories
-            if census[name].looks_numeric and name not in task.categorical
-        ]
+    def _surveyed_rows(self) -> Iterator[Rows]:
+        """The training rows, from scratch files, once a first pass over them all has settled the layout."""
+        census = {name: Census(name) for name in [*self._files.inputs, self._task.target]}
+        with TableSpill() as parsed, TableSpill() as positions:
+            places = []
+            for rows in self._remarks["train"].rows(self._files.splits["train"]):
+                for name, column in census.items():
+                    column.add(read_cells(rows, name, self._task.read))
+                parsed.append(rows.table.select(list(census)))
+                positions.append(pa.table({"position": rows.positions}))
+                places.append((rows.origin, rows.unit))
+            self._settle_layout(census)
+            for table, at, (origin, unit) in zip(parsed, positions, places, strict=True):
+                yield Rows(table, origin, unit, at["position"].to_numpy())
 
-    def _labelled_rows(self, split: str) -> Iterator[Rows]:
-        remarks = self._remarks[split]
-        blocks = remarks.rows(self._files.splits[split])
-        return remarks.labelled_rows(blocks, self._layout, drop_others=self._task.drop_unlabelled)
+    def _settle_layout(self, census: dict[str, Census]) -> None:
+        numbers, categories = [], []
+        for name in self._files.inputs:
+            if name in self._task.categorical:
+                categories.append(name)
+            elif reason := census[name].reason_to_set_aside():
+                self._notices.append(f"The column {name!r} is set aside: {reason}.")
+            else:
+                (numbers if census[name].holds_numbers else categories).append(name)
+                self._notices += [f"The column {name!r} {doubt}."] if (doubt := census[name].doubt()) else []
+        if not numbers + categories:
+            raise InputError(
+                f"{self._files.key}.train has no column to learn from: {listed(self._files.inputs)} hold ids, free "
+                f"text or one value. Add columns, or list these under {self._files.key}.categorical."
+            )
+        numbered = census[self._task.target].holds_only_numbers
+        self._layout = replace(self._layout, numbers=numbers, categories=categories, labels_are_numbers=numbered)
+
+    def _labelled_rows(self, split: str, blocks: Iterable[Rows]) -> Iterator[Rows]:
+        # The layout is looked up for each block, since reading the first may settle it.
+        drop = self._task.drop_unlabelled
+        return self._remarks[split].labelled_rows(blocks, lambda rows: self._layout.with_labels(rows, drop_others=drop))
 
     def _write_chunk(self, split: str, number: int, examples: Examples) -> Chunk:
         block = write_block(self._job.prepared.folder, f"{split}-{number:05d}", examples)

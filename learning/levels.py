@@ -1,0 +1,36 @@
+"""Counting the values of a text column in bounded memory."""
+
+import heapq
+from collections import Counter
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MISSING_CATEGORY = ""
+MOST_LEVELS = 10_000
+FEWEST_ROWS_TO_SPOT_IDS = 100
+
+
+class LevelCounts:
+    """How often each value of a text column occurs. Past a bound, the rarest are forgotten."""
+
+    def __init__(self, most: int = MOST_LEVELS) -> None:
+        self.rows, self._most = 0, most
+        self.counts: Counter[str] = Counter()
+
+    def add(self, values: pa.ChunkedArray | pa.Array) -> None:
+        found = pc.value_counts(values.fill_null(MISSING_CATEGORY))
+        self.counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
+        self.rows += len(values)
+        if len(self.counts) > 10 * self._most:
+            self.counts = Counter({level: self.counts[level] for level in self.commonest(2 * self._most)})
+
+    def commonest(self, most: int | None = None) -> list[str]:
+        return heapq.nsmallest(most or self._most, self.counts, key=lambda level: (-self.counts[level], level))
+
+    @property
+    def rarely_repeats(self) -> bool:
+        """Whether most rows hold a value of their own, as ids and free text do."""
+        filled = self.rows - self.counts[MISSING_CATEGORY]
+        repeated = sum(count for level, count in self.counts.items() if count > 1 and level != MISSING_CATEGORY)
+        return filled >= FEWEST_ROWS_TO_SPOT_IDS and repeated < filled / 2

@@ -1,0 +1,92 @@
+"""What a column holds over all of the training files, and so how it is to be read."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardfit.learning.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
+from shardfit.storage.cells import Cells
+
+# Amounts as people format them: 1,5 or 1,234.50 or $3 or 12%.
+_AMOUNT = r"^[+-]?[$€£]? ?(\d{1,3}([,.' ]\d{3})+|\d+)([.,]\d+)? ?[%$€£]?$"
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index)|row)|.*[a-z](Id|ID)")
+_STRAY_SHARE = 0.02
+_FEW_WORDS = 3
+_MANY_NUMBERS = 10
+
+
+class Census:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._numbers = self._amounts = self._blanks = self._rows = 0
+        self._words = LevelCounts()
+        self._some_numbers: set[float] = set()
+        self._padded_example: str | None = None
+        # Whether the numbers are whole, with no repeat within a block, and their range.
+        self._may_count_rows = True
+        self._lowest, self._highest = np.inf, -np.inf
+
+    def add(self, cells: Cells) -> None:
+        numbers = cells.numbers[~np.isnan(cells.numbers)]
+        self._rows += len(cells.numbers)
+        self._blanks += cells.values.null_count
+        if len(numbers):
+            self._add_numbers(numbers)
+        if len(words := cells.words):
+            plain = words.filter(pc.invert(pc.match_substring_regex(words, _AMOUNT)))
+            self._amounts += len(words) - len(plain)
+            self._words.add(plain)
+        if self._padded_example is None and len(numbers) and pa.types.is_string(cells.values.type):
+            zero_first = cells.values.filter(pc.starts_with(cells.values, "0")).unique()
+            padded = zero_first.filter(pc.match_substring_regex(zero_first, r"^0\d+$"))
+            self._padded_example = padded[0].as_py() if len(padded) else None
+
+    @property
+    def holds_numbers(self) -> bool:
+        """True even with a few stray words, which are then reported instead of making categories of it all."""
+        numeric, words = self._numbers + self._amounts, self._words.rows
+        few_markers = len(self._words.counts) <= _FEW_WORDS and len(self._some_numbers) > _MANY_NUMBERS
+        return numeric > 0 and not self._padded_example and (few_markers or words <= _STRAY_SHARE * (numeric + words))
+
+    @property
+    def holds_only_numbers(self) -> bool:
+        return self.holds_numbers and not self._amounts + self._words.rows
+
+    def reason_to_set_aside(self) -> str | None:
+        if self._counts_rows and (self._padded_example or _ID_NAME.fullmatch(self._name)):
+            return "it is an id, with a number of its own in each row"
+        if self.holds_numbers:
+            return None
+        if self._words.rarely_repeats and self._words.rows > self._numbers / 4:
+            return "its values rarely repeat, as in ids or free text"
+        one_word = self._words.rows == self._rows and len(self._words.counts) == 1
+        return "it holds one value throughout" if one_word or self._blanks == self._rows else None
+
+    def doubt(self) -> str | None:
+        """What the user should check about a column that is used."""
+        if self.holds_numbers:
+            is_consecutive = self._counts_rows and self._highest - self._lowest + 1 == self._rows
+            return "numbers the rows. If it is an id, list it under ignore" if is_consecutive else None
+        if self._padded_example and not self._words.rows:
+            return f"is read as categories, since {self._padded_example!r} has a leading zero"
+        if self._numbers > self._words.rows > 0 and len(self._some_numbers) > _MANY_NUMBERS:
+            return (
+                f"is mostly numbers, but words such as {self._words.commonest(1)[0][:60]!r} make it categories. "
+                "If they mean missing, list them under read.missing"
+            )
+        return None
+
+    @property
+    def _counts_rows(self) -> bool:
+        return self._may_count_rows and self._numbers == self._rows >= FEWEST_ROWS_TO_SPOT_IDS
+
+    def _add_numbers(self, numbers: NDArray[np.float64]) -> None:
+        self._numbers += len(numbers)
+        if self._may_count_rows or len(self._some_numbers) <= _MANY_NUMBERS:
+            distinct = np.unique(numbers)
+            self._some_numbers.update(distinct[: _MANY_NUMBERS + 1].tolist())
+            self._may_count_rows &= len(distinct) == len(numbers) and bool((distinct == np.floor(distinct)).all())
+            self._lowest, self._highest = min(self._lowest, distinct[0]), max(self._highest, distinct[-1])

@@ -1,0 +1,10 @@
+"""Dask imports this in each local worker as it starts, and calls `dask_setup`."""
+
+import signal
+
+import shardfit.tasks.work.shard  # noqa: F401  Imported now, while the other workers start too.
+
+
+def dask_setup(worker: object) -> None:
+    # A terminal sends Ctrl-C to every process, but it is for the flow to stop its workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
