@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from shardfit.flows.summary import TrainResult
     from shardfit.flows.train import train
     from shardfit.model import Model, load
+    from shardfit.task_manager import TaskManager
 
 __all__ = [
     "Config",
@@ -18,6 +19,7 @@ __all__ = [
     "Model",
     "ShardfitError",
     "StoreError",
+    "TaskManager",
     "TrainResult",
     "load",
     "load_config",
@@ -32,6 +34,7 @@ _HOMES = {
     "Model": "model",
     "ShardfitError": "configs.errors",
     "StoreError": "configs.errors",
+    "TaskManager": "task_manager",
     "TrainResult": "flows.summary",
     "load": "model",
     "load_config": "configs.loading",

@@ -10,8 +10,7 @@ from typing import Annotated
 import typer
 
 from shardfit.configs.errors import InputError, ShardfitError
-from shardfit.configs.locations import anchored
-from shardfit.terminal import NoticeHandler, show_commands, show_error, show_metrics, show_notice
+from shardfit.terminal import NoticeHandler, show_commands, show_error, show_metrics
 
 app = typer.Typer(
     help="Train PyTorch models in parallel with Prefect, and get the same weights after any crash.",
@@ -23,8 +22,12 @@ app = typer.Typer(
 )
 
 ModelFolder = Annotated[str, typer.Argument(metavar="MODEL", help="The model folder that train printed.")]
-Input = Annotated[str, typer.Argument(metavar="INPUT", help="A CSV, TSV, Parquet or JSON Lines file, URL or glob.")]
+Input = Annotated[str, typer.Argument(metavar="INPUT", help="A file, URL or glob, in a format that the task reads.")]
 Task = Annotated[str | None, typer.Option(metavar="NAME", help="The task, if the model has several.")]
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config, or a HOCON one of clulab's.")]
+TrustedFactory = Annotated[
+    str | None, typer.Option(metavar="MODULE:FUNCTION", help="Allow importing this, for a model that it built.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Prefect's log instead of the progress bar.")]
 Settings = Annotated[
@@ -53,7 +56,7 @@ def _options(
 
 @app.command()
 def train(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.")],
+    config: ConfigFile,
     settings: Settings = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
@@ -62,6 +65,14 @@ def train(
     from shardfit.launch import launch_training
 
     launch_training(config, settings or [], as_json=as_json, verbose=verbose)
+
+
+@app.command()
+def plan(config: ConfigFile, settings: Settings = None) -> None:
+    """Prepare the data, and show the tasks, shards, rounds and parameters without training."""
+    from shardfit.plan_command import show_plan
+
+    show_plan(config, settings or [])
 
 
 @app.command()
@@ -74,34 +85,32 @@ def predict(
     ] = None,
     task: Task = None,
     read: Reading = None,
+    factory: TrustedFactory = None,
     verbatim: Annotated[
         bool,
         typer.Option("--verbatim", help="Leave CSV cells that a spreadsheet would run as formulas as they are."),
     ] = False,
 ) -> None:
-    """Add predictions to rows, as CSV on standard output by default."""
+    """Add predictions to rows, on standard output by default."""
     from shardfit.model import load
-    from shardfit.storage.writers import TableWriter, refuse_to_overwrite
+    from shardfit.predict_command import write_predictions
 
-    tables, writer = load(model).predict_files(data, task, read or []), TableWriter(verbatim=verbatim)
-    if output is None:
-        writer.to_stream(tables, sys.stdout.buffer)
-    else:
-        refuse_to_overwrite(anchored(output, Path()), anchored(data, Path()))
-        writer.to_url(tables, anchored(output, Path()))
-    if writer.escaped:
-        show_notice(
-            f"Cells that a spreadsheet would run as formulas now start with an apostrophe: {writer.escaped:,}. "
-            "--verbatim leaves them as they are."
-        )
+    write_predictions(load(model, factory=factory), data, output, task, read or [], verbatim=verbatim)
 
 
 @app.command()
-def evaluate(model: ModelFolder, data: Input, task: Task = None, read: Reading = None, as_json: AsJson = False) -> None:
+def evaluate(
+    model: ModelFolder,
+    data: Input,
+    task: Task = None,
+    read: Reading = None,
+    factory: TrustedFactory = None,
+    as_json: AsJson = False,
+) -> None:
     """Score a model on labelled rows."""
     from shardfit.model import load
 
-    loaded = load(model)
+    loaded = load(model, factory=factory)
     metrics, task = loaded.evaluate(data, task, read or []), task or loaded.tasks[0]
     if as_json:
         print(json.dumps({"task": task, "metrics": metrics}))

@@ -4,7 +4,7 @@ import logging
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial, reduce
+from functools import reduce
 from pathlib import Path
 
 import pandas as pd
@@ -13,26 +13,43 @@ import pyarrow as pa
 from shardfit.configs.errors import InputError, did_you_mean, listed
 from shardfit.configs.loading import override_reading
 from shardfit.configs.locations import anchored
-from shardfit.learning.metrics import Metrics
-from shardfit.learning.network import Network
+from shardfit.configs.schema import SENTENCE_TYPES
+from shardfit.learning.metrics import Metrics, Tally
+from shardfit.learning.network import Factory, Network, checked_factory
+from shardfit.learning.user_code import import_function
 from shardfit.storage.frames import FrameTable
-from shardfit.storage.layout import Layout
-from shardfit.storage.model_folder import StoredModel, load_model
-from shardfit.storage.readers import open_tables
+from shardfit.storage.layout import layout_of
+from shardfit.storage.model_folder import StoredModel, load_network, read_description
 from shardfit.storage.remarks import Remarks
 from shardfit.storage.rows import Rows, Table
+from shardfit.storage.sentence_files import SentenceFile
 from shardfit.storage.sources import find_sources
 from shardfit.storage.store import Store
-from shardfit.storage.task_files import require_columns
+from shardfit.storage.task_files import open_files, require_columns
 
 logger = logging.getLogger("shardfit")
 
 Location = str | os.PathLike[str]
 
 
-def load(model: Location) -> "Model":
-    """Open a model folder, by its path or fsspec URL."""
-    return Model(*load_model(Store(anchored(model, Path()))))
+def load(model: Location, *, factory: str | Factory | None = None) -> "Model":
+    """Open a model folder, by its path or fsspec URL.
+
+    A model that was built by a factory runs that code, so it opens only if you pass the factory: the
+    function, or its name as package.module:function.
+    """
+    folder = Store(anchored(model, Path()))
+    stored = read_description(folder)
+    name = stored.network.factory
+    if name is None:
+        return Model(stored, load_network(folder, stored, None))
+    if factory is None:
+        raise InputError(
+            f"{folder} was built by the factory {name!r}, and a stored model never imports code by itself. "
+            f"If you trust that code, pass --factory {name}, or factory= in Python."
+        )
+    function = import_function(factory, "factory", str(Path.cwd())) if isinstance(factory, str) else factory
+    return Model(stored, load_network(folder, stored, checked_factory(function, name)))
 
 
 class Model:
@@ -55,7 +72,10 @@ class Model:
         return self._stored.weights_sha256
 
     def predict(self, frame: pd.DataFrame, task: str | None = None) -> pd.DataFrame:
-        """A copy of the frame with `prediction`, and for classes a `probability_LABEL` column each."""
+        """A copy of the frame with `prediction`, and for classes a `probability_LABEL` column each.
+
+        For tagging, the frame has a list or a spaced string in `tokens`, and for a dual task also `heads`.
+        """
         scorer = _Scorer(self._stored, self.network, task)
         table = FrameTable(frame, scorer.inputs)
         scorer.require([table], scorer.inputs)
@@ -67,7 +87,7 @@ class Model:
     def predict_files(self, data: Location, task: str | None = None, read: Sequence[str] = ()) -> Iterator[pa.Table]:
         """Stream the rows of a file or glob in order, a block at a time, with the same added columns."""
         scorer = _Scorer(self._stored, self.network, task, read)
-        files = scorer.open(data)
+        files = scorer.open(data, labelled=False)
         columns = list(dict.fromkeys(column for file in files for column in file.columns()))
         scorer.require(files, scorer.inputs)
         names = None
@@ -78,11 +98,23 @@ class Model:
             yield pa.table(kept + added.columns, names=names)
         scorer.warn()
 
+    def labels_tokens(self, task: str | None = None) -> bool:
+        return self._stored.tasks[_choose_task(self.tasks, task)].settings.type in SENTENCE_TYPES
+
+    def tag_files(self, data: Location, task: str | None = None, read: Sequence[str] = ()) -> Iterator[str]:
+        """Stream the text of CoNLL or plain files, with a predicted label for each token."""
+        scorer = _Scorer(self._stored, self.network, task, read)
+        for file in scorer.open(data, labelled=False):
+            if not isinstance(file, SentenceFile):
+                raise InputError("This task labels rows, not tokens. Use predict_files.")
+            scorer.require([file], scorer.inputs)
+            yield from file.written_with(lambda rows: scorer.predict(rows)["prediction"].to_pylist())
+
     def evaluate(self, data: pd.DataFrame | Location, task: str | None = None, read: Sequence[str] = ()) -> Metrics:
         """The metrics of a labelled frame, file or glob."""
         scorer = _Scorer(self._stored, self.network, task, read)
-        wanted = [*scorer.inputs, scorer.layout.target]
-        tables = [FrameTable(data, wanted)] if isinstance(data, pd.DataFrame) else scorer.open(data)
+        wanted = [*scorer.inputs, scorer.layout.target_column]
+        tables = [FrameTable(data, wanted)] if isinstance(data, pd.DataFrame) else scorer.open(data, labelled=True)
         scorer.require(tables, wanted)
         metrics = scorer.evaluate(tables)
         scorer.warn()
@@ -94,34 +126,34 @@ class _Scorer:
 
     def __init__(self, stored: StoredModel, network: Network, task: str | None, read: Sequence[str] = ()) -> None:
         self._network, self._task = network, _choose_task(list(stored.tasks), task)
-        self._schema, self._drops_unlabelled = stored.tasks[self._task], stored.drops_unlabelled[self._task]
-        self.layout = Layout.of(self._schema, override_reading(stored.reading[self._task], read))
-        self.inputs = self._schema.features.names
+        self._schema = schema = stored.tasks[self._task]
+        reading = override_reading(schema.settings.read, read)
+        self.layout = layout_of(schema, schema.settings.model_copy(update={"read": reading}))
+        self.inputs = self.layout.input_columns
         self.remarks = Remarks()
 
-    def open(self, data: Location) -> Sequence[Table]:
-        return open_tables(find_sources([anchored(data, Path())], "input"), self.layout.read, self.layout.target)
+    def open(self, data: Location, *, labelled: bool) -> Sequence[Table]:
+        return open_files(find_sources([anchored(data, Path())], "input"), self.layout.settings, labelled=labelled)
 
     def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
         for table in tables:
             require_columns(str(table), table.columns(), columns, "The model needs it, so add or rename it")
 
     def predict(self, rows: Rows) -> pa.Table:
-        examples = self.remarks.encode(self._schema, self.layout.inputs(rows))
-        return pa.table(self._schema.target.predictions(self._network.infer(self._task, examples)))
+        return pa.table(self._network.predict(self._task, self.remarks.encode(self._schema, self.layout.inputs(rows))))
 
     def evaluate(self, tables: Sequence[Table]) -> Metrics:
-        with_labels = partial(self.layout.with_labels, drop_others=self._drops_unlabelled)
-        blocks = self.remarks.labelled_rows(self.remarks.rows(tables), with_labels)
-        encoded = (self.remarks.encode_for_scoring(self._schema, self.layout.labelled(rows)) for rows in blocks)
-        tallies = (self._schema.target.tally(self._network.infer(self._task, each), each["target"]) for each in encoded)
-        pooled = reduce(operator.add, tallies)
+        pooled = reduce(operator.add, map(self._tally, self.remarks.labelled(self.remarks.rows(tables), self.layout)))
         self.remarks.require_a_known_label(self._schema, str(tables[0]))
         return pooled.metrics()
 
     def warn(self) -> None:
         for sentence in self.remarks.sentences():
             logger.warning("%s", sentence)
+
+    def _tally(self, table: pa.Table) -> Tally:
+        examples = self.remarks.encode_for_scoring(self._schema, table)
+        return self._network.tally(self._task, self._network.infer(self._task, examples), examples)
 
 
 def _choose_task(tasks: list[str], task: str | None) -> str:

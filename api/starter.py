@@ -16,10 +16,10 @@ from shardfit.configs.errors import InputError
 from shardfit.configs.keys import ANY_NAME, dotted_keys
 from shardfit.configs.loading import override_reading
 from shardfit.configs.locations import anchored, redacted
-from shardfit.configs.schema import ReadConfig, Section, TaskConfig, TaskType
+from shardfit.configs.schema import ReadConfig, TaskConfig, TaskType
+from shardfit.configs.section import Section
 from shardfit.storage.cells import read_cells
 from shardfit.storage.census import Census
-from shardfit.storage.remarks import Remarks
 from shardfit.storage.store import whole_file
 from shardfit.storage.task_files import find_task_files
 
@@ -30,7 +30,7 @@ _OPENING = "# A line that starts with `# key:` shows a default. Remove the `# ` 
 def write_starter(data: str, target: str, output: Path | None, read: Sequence[str]) -> tuple[Path, TaskType]:
     """Write a config for the file, never over another. Returns its path and the task type that was guessed."""
     reading, location = override_reading(ReadConfig(), read), anchored(data, Path())
-    task_type = _guess_type(TaskConfig(type="classification", train=(location,), target=target, read=reading))
+    task_type = _guess_type(TaskConfig(type="classification", train=(location,), target=target, read=reading), target)
     stem = Path(redacted(location).partition("?")[0]).name.partition(".")[0]
     name = re.sub(r"[\W_]+", "-", stem).strip("-")[:80] or "model"
     path = output or Path(f"{name}.yaml")
@@ -46,10 +46,13 @@ def write_starter(data: str, target: str, output: Path | None, read: Sequence[st
     return path, task_type
 
 
-def _guess_type(task: TaskConfig) -> TaskType:
+def _guess_type(task: TaskConfig, target: str) -> TaskType:
     """Regression if the first rows of the target are numbers, with fractions or with many values."""
-    rows = next(Remarks().rows(find_task_files(task.target, task).splits["train"]))
-    cells, census = read_cells(rows, task.target, task.read), Census(task.target)
+    files = find_task_files(target, task).splits["train"]
+    rows = next((rows for file in files for rows in file.blocks() if len(rows)), None)
+    if rows is None:
+        raise InputError(f"{files[0]} has column names but no rows. Add rows under them.")
+    cells, census = read_cells(rows, target, task.read), Census(target)
     census.add(cells)
     values = np.unique(cells.numbers[~np.isnan(cells.numbers)])
     is_amount = len(values) > _MOST_NUMBERED_CLASSES or (values != np.floor(values)).any()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 # Users' names and values stay text: no markup is read in them, and paths are not wrapped.
@@ -46,13 +46,24 @@ def show_metrics(metrics: Mapping[str, Mapping[str, Mapping[str, float]]]) -> No
     """A row for each task and split that has metrics."""
     rows = [(task, split, values) for task, splits in metrics.items() for split, values in splits.items() if values]
     names = list(dict.fromkeys(name for _, _, values in rows for name in values))
-    table = Table("task", "rows", box=box.SIMPLE_HEAD)
-    for name in names:
-        table.add_column(name, justify="right")
-    for task, split, values in rows:
-        table.add_row(Text(plain(task)), split, *(_figure(values[name]) if name in values else "" for name in names))
+    figures = [
+        [task, split, *(_figure(values[name]) if name in values else "" for name in names)]
+        for task, split, values in rows
+    ]
     if rows:
-        results.print(table)
+        show_table(["task", "rows"], names, figures)
+
+
+def show_table(words: Sequence[str], figures: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """The columns headed by `words` are aligned left, and those after them right."""
+    table = Table(
+        *words, *(Column(name, justify="right") for name in figures), box=box.SIMPLE_HEAD, collapse_padding=True
+    )
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    # A narrow screen may wrap the table, but must not cut digits off.
+    table.width = results.measure(table, options=results.options.update_width(1 << 12)).maximum
+    results.print(table, crop=False, soft_wrap=False)
 
 
 def waiting(text: str) -> AbstractContextManager[object]:

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from shardfit import load_config
+from shardfit.storage.ingredients import describe_model
 from shardfit.storage.prepared import locate_prepared
 from shardfit.storage.task_files import find_task_files
 from shardfit.tasks.work.prepare import PrepareJob, prepare
@@ -35,7 +36,7 @@ def measure(path: Path) -> tuple[float, float]:
     config = load_config({"name": "wide", "store": path.parent, "tasks": {"label": task}, "compute": {"device": "cpu"}})
     started = time.perf_counter()
     files = find_task_files("label", config.tasks["label"])
-    run_job(prepare, PrepareJob(config, files, locate_prepared(config, files)), config.compute)
+    run_job(prepare, PrepareJob(config, files, locate_prepared(config, files, describe_model(config))), config.compute)
     # getrusage would report the parent's peak if that is higher.
     peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
     return time.perf_counter() - started, int(peak) / 1024

@@ -5,7 +5,8 @@ from typing import get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from shardfit.configs.schema import Config, Section
+from shardfit.configs.schema import Config
+from shardfit.configs.section import Section
 
 ANY_NAME = "NAME"
 

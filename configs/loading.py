@@ -1,4 +1,4 @@
-"""From YAML, a mapping and `--set` to a checked Config, or to one clear error."""
+"""From YAML, HOCON, a mapping and `--set` to a checked Config, or to one clear error."""
 
 import difflib
 import os
@@ -11,10 +11,12 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from shardfit.configs import hocon
 from shardfit.configs.errors import InputError
 from shardfit.configs.keys import ANY_NAME, dotted_keys
 from shardfit.configs.locations import redacted
 from shardfit.configs.schema import Config, ReadConfig
+from shardfit.configs.section import Section
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -50,14 +52,34 @@ def override_reading(read: ReadConfig, overrides: Iterable[str]) -> ReadConfig:
         raise InputError(f"--read: {_explain(error)}") from None
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def hocon_values(source: ConfigSource) -> dict[str, Any]:
+    """A HOCON config's own values by dotted key, and nothing for any other kind of config."""
+    if isinstance(source, Config | Mapping) or Path(source).suffix.lower() not in hocon.SUFFIXES:
+        return {}
+    path = Path(source).expanduser()
     try:
-        content = path.read_bytes()
+        return hocon.read_hocon(path, _read_bytes(path).decode("utf-8-sig"))
+    except UnicodeError as error:
+        raise InputError(f"{path} is not HOCON text. Save the config as UTF-8.") from error
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
     except OSError as error:
         raise InputError(
             f"Cannot read the config {path}: {error.strerror}. "
             "Check the path, or write one with `shardfit init FILE --target COLUMN`."
         ) from error
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() in hocon.SUFFIXES:
+        nested: dict[str, Any] = {}
+        for key, value in hocon.translate(path, hocon_values(path)).items():
+            nested = _with_value(nested, key.split("."), value)
+        return nested
+    content = _read_bytes(path)
     settings = _parse_yaml(content, str(path))
     if not isinstance(settings, dict):
         raise InputError(
@@ -135,7 +157,7 @@ def _not_a_section(path: list[str], problem: ErrorDetails) -> str:
 
 def _wrong_value(path: list[str], problem: ErrorDetails) -> str:
     key, reason = ".".join(path), problem["msg"].removeprefix("Value error, ")
-    if isinstance(problem["input"], Mapping):
+    if isinstance(problem["input"], Mapping | Section):
         return f"{key}: {reason}."
     return f"{key} is {redacted(repr(problem['input']))}. {reason}."
 

@@ -1,16 +1,11 @@
 """Every setting, with its type, default and meaning."""
 
-import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
@@ -18,61 +13,26 @@ from pydantic import (
     model_validator,
 )
 
-from shardfit.configs.locations import anchored
+from shardfit.configs.encoder import EncoderConfig
+from shardfit.configs.section import ImportName, Location, Locations, Section, Share, Widths, Words, base_of
 
-
-def _anchor(value: Any, info: ValidationInfo) -> Any:
-    if value == "":
-        raise ValueError("Give a path or a URL")
-    base = (info.context or {}).get("base", Path())
-    return anchored(value, base) if isinstance(value, str | os.PathLike) else value
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-Location = Annotated[str, BeforeValidator(_anchor)]
-Locations = Annotated[tuple[Location, ...], BeforeValidator(_as_list), Field(min_length=1)]
-Words = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-TaskType = Literal["classification", "regression"]
+TaskType = Literal["classification", "regression", "text", "tagging", "dual"]
 TableFormat = Literal["csv", "tsv", "parquet", "jsonl"]
+SentenceFormat = Literal["conll", "conllu", "lines"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 
-
-class Section(BaseModel):
-    """A group of settings. It refuses keys that are unknown, or that would do nothing."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
-
-    # key -> (the key that it depends on, the values of that key under which it has an effect)
-    applies_when: ClassVar[Mapping[str, tuple[str, tuple[object, ...]]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_empty(cls, given: Any) -> Any:
-        # YAML reads a heading whose keys are all commented out as null.
-        return {} if given is None else given
-
-    @model_validator(mode="after")
-    def _refuse_idle_keys(self) -> Self:
-        for key, (switch, values) in self.applies_when.items():
-            value, choice = getattr(self, key), getattr(self, switch)
-            if value != type(self).model_fields[key].default and choice not in values:
-                wanted = " or ".join(map(str, values))
-                raise ValueError(
-                    f"{key} is {value!r}, but it does nothing while {switch} is {choice!r}. "
-                    f"Remove it, or set {switch} to {wanted}"
-                )
-        return self
+TABLE_TYPES = ("classification", "regression")
+SENTENCE_TYPES = ("tagging", "dual")
+METRICS = ("loss", "accuracy", "f1", "auc", "span_f1", "token_f1", "rmse", "mae", "r2")
 
 
 class ReadConfig(Section):
     """How a task's files are read."""
 
-    format: TableFormat | None = Field(
-        None, description="The format of files whose extension names none. Unset, they are read as CSV."
+    format: TableFormat | SentenceFormat | None = Field(
+        None,
+        description="The format of files whose extension names none. "
+        "Unset, it is csv for tables and conll for sentences.",
     )
     delimiter: str | None = Field(
         None,
@@ -104,11 +64,26 @@ class ReadConfig(Section):
 class TaskConfig(Section):
     """One thing to learn."""
 
-    applies_when = {"dev_fraction": ("dev", (None,))}
+    applies_when = {
+        "dev_fraction": ("dev", (None,)),
+        "text": ("type", ("text",)),
+        "ignore": ("type", TABLE_TYPES),
+        "categorical": ("type", TABLE_TYPES),
+        "drop_unlabelled": ("type", (*TABLE_TYPES, "text")),
+        "inference": ("type", SENTENCE_TYPES),
+    }
 
-    type: TaskType = Field(description="Whether the target is a class or a number.")
+    type: TaskType = Field(
+        description="What is predicted: a class or a number for a row of a table, a class for a text, a label for each "
+        "token (tagging, also called basic), or a label for each token given its head (dual)."
+    )
     train: Locations = Field(description="The training data: a path or fsspec URL, a glob, or a list of them.")
-    target: str = Field(description="The column to predict.")
+    target: str | None = Field(
+        None,
+        description="The column to predict. For CoNLL-U it is a field, such as upos or deprel. For CoNLL columns "
+        "it is a number, counted from 1, and may be left out.",
+    )
+    text: str | None = Field(None, description="The column that holds the text of a text task.")
     dev: Locations | None = Field(
         None, description="The data that picks the best epoch. Unset, a share of train is held out."
     )
@@ -128,10 +103,34 @@ class TaskConfig(Section):
     weight: PositiveFloat = Field(
         1.0, description="Multiplies this task's loss, and its share of the score that picks the best epoch."
     )
+    inference: Literal["greedy", "viterbi"] = Field(
+        "greedy", description="greedy labels each token on its own. viterbi adds a CRF, and takes its best path."
+    )
+    loss: ImportName | None = Field(
+        None,
+        description="Your own training loss, as package.module:function. It takes outputs and targets, and "
+        "returns their mean loss.",
+    )
     read: ReadConfig = Field(ReadConfig(), description="How the files are read.")
 
+    @field_validator("type", mode="before")
+    @classmethod
+    def _accept_basic(cls, name: Any) -> Any:
+        return "tagging" if name == "basic" else name
+
     @model_validator(mode="after")
-    def _keep_target(self) -> Self:
+    def _check_columns(self) -> Self:
+        is_sentences = self.type in SENTENCE_TYPES
+        if self.target is None and not is_sentences:
+            raise ValueError("target is missing. Add it, with the name of the column to predict")
+        if self.type == "text" and self.text in (None, self.target):
+            raise ValueError("a text task needs text. Add it, with the name of the column that holds the texts")
+        if self.loss and self.inference == "viterbi":
+            raise ValueError("loss cannot replace the loss of a CRF. Remove it, or set inference to greedy")
+        if self.read.format and is_sentences != (self.read.format in get_args(SentenceFormat)):
+            raise ValueError(f"read.format is {self.read.format!r}, which a {self.type} task cannot read. Remove it")
+        if is_sentences and (idle := set(self.read.changed_keys()) - {"format", "encoding"}):
+            raise ValueError(f"read.{min(idle)} does nothing for CoNLL files. Remove it")
         if self.target in self.ignore:
             raise ValueError(f"ignore lists the target {self.target!r}. Remove it from ignore")
         return self
@@ -145,19 +144,20 @@ class TaskConfig(Section):
 class ModelConfig(Section):
     """The network."""
 
-    applies_when = {"bins": ("numeric", ("bins",))}
+    applies_when = {"bins": ("numeric", ("bins",)), "hidden": ("factory", (None,)), "head_hidden": ("factory", (None,))}
 
-    hidden: Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_list)] = Field(
-        (256, 256), description="The width of each hidden layer. An empty list gives a linear model."
+    hidden: Widths = Field(
+        (256, 256), description="The width of each hidden layer for tables. An empty list gives a linear model."
     )
     activation: Literal["relu", "gelu", "silu", "elu", "tanh"] = Field(
         "relu", description="The function after each hidden layer."
     )
     dropout: Share = Field(0.3, description="The share of each hidden layer that is dropped in training.")
-    numeric: Literal["bins", "standard"] = Field(
+    numeric: Literal["bins", "standard", "raw"] = Field(
         "bins",
         description="standard gives one scaled input per number. bins adds piecewise-linear quantile "
-        "bins, which suit skewed columns, and a flag for missing values.",
+        "bins, which suit skewed columns, and a flag for missing values. raw leaves numbers unscaled. "
+        "With a factory, the default is standard.",
     )
     bins: int | None = Field(
         None,
@@ -166,6 +166,21 @@ class ModelConfig(Section):
         description="The most bins per column. Unset, it is 32, lowered to keep a table under 512 bins in all.",
     )
     embedding_size: PositiveInt = Field(8, description="The length of the learned vector of a category.")
+    head_hidden: NonNegativeInt = Field(
+        256, description="The width of the hidden layer in the head of a dual task. With 0, the head is linear."
+    )
+    factory: ImportName | None = Field(
+        None,
+        description="Your own network, as package.module:function. For each task it gets the input and output "
+        "sizes, and returns a torch.nn.Module.",
+    )
+    import_path: Location | None = Field(
+        None, description="A folder to look in for factory and loss. Unset, it is the config's folder."
+    )
+    init_from: Location | None = Field(
+        None, description="A model folder whose weights, scaling and vocabularies training starts from."
+    )
+    encoder: EncoderConfig = Field(EncoderConfig(), description="The encoder that text, tagging and dual tasks share.")
 
 
 class OptimizerConfig(Section):
@@ -230,6 +245,18 @@ class TrainingConfig(Section):
         description="The rows in one step of one replica. Unset, it is a power of two from 16 to 256 that "
         "grows with the training rows.",
     )
+    temperature: float = Field(
+        1.0,
+        ge=1,
+        le=100,
+        description="Above 1, smaller tasks are repeated within an epoch: a task with a share s of the largest "
+        "task's rows gets the share s^(1/temperature).",
+    )
+    monitor: str | None = Field(
+        None,
+        description="The dev metric that picks the best epoch, as METRIC or TASK.METRIC. Unset, it is the mean of "
+        "the tasks' scores, by weight.",
+    )
     optimizer: OptimizerConfig = Field(OptimizerConfig(), description="The optimizer of each replica.")
     schedule: ScheduleConfig = Field(ScheduleConfig(), description="The learning-rate schedule.")
 
@@ -291,6 +318,16 @@ class ComputeConfig(Section):
     device: Device = Field("auto", description="What to train on. auto takes cuda, then mps, then cpu.")
 
 
+TEXT_ADAM_RATE = 0.003
+TEXT_DEFAULTS = {"batch_size": 32, "max_epochs": 30, "patience": 5}
+PRETRAINED_DEFAULTS = {"batch_size": 32, "max_epochs": 5, "schedule": ScheduleConfig(name="linear", warmup_epochs=0.3)}
+
+_MODEL_KEYS_OF_TYPES = dict.fromkeys(("hidden", "numeric", "bins", "embedding_size"), TABLE_TYPES) | {
+    "encoder": ("text", *SENTENCE_TYPES),
+    "head_hidden": ("dual",),
+}
+
+
 class Config(Section):
     """A whole training job."""
 
@@ -302,8 +339,10 @@ class Config(Section):
     )
     seed: int = Field(0, description="Fixes the starting weights, the order of the rows and dropout.")
     tasks: dict[str, TaskConfig] = Field(min_length=1, description="What to learn, by name.")
-    model: ModelConfig = Field(ModelConfig(), description="The network.")
-    training: TrainingConfig = Field(TrainingConfig(), description="How long and how fast to train.")
+    model: ModelConfig = Field(ModelConfig(), validate_default=True, description="The network.")
+    training: TrainingConfig = Field(
+        TrainingConfig(), validate_default=True, description="How long and how fast to train."
+    )
     parallel: ParallelConfig = Field(ParallelConfig(), description="How the work is cut and folded together.")
     compute: ComputeConfig = Field(ComputeConfig(), description="Where the work runs.")
 
@@ -321,3 +360,42 @@ class Config(Section):
     def _sort_tasks(cls, tasks: dict[str, TaskConfig]) -> dict[str, TaskConfig]:
         # The order in which tasks are written must not reach the weights.
         return dict(sorted(tasks.items()))
+
+    @field_validator("model")
+    @classmethod
+    def _fit_model_to_tasks(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
+        tasks: dict[str, TaskConfig] = info.data.get("tasks", {})
+        for key, types in _MODEL_KEYS_OF_TYPES.items():
+            if tasks and key in model.changed_keys() and not any(task.type in types for task in tasks.values()):
+                raise ValueError(f"{key} does nothing without a task of type {' or '.join(types)}. Remove it")
+        if (model.factory or any(task.loss for task in tasks.values())) and model.import_path is None:
+            model = model.model_copy(update={"import_path": str(base_of(info).absolute())})
+        encoder, has_sentences = model.encoder, any(task.type in SENTENCE_TYPES for task in tasks.values())
+        only_ngrams = bool(tasks and encoder.ngram_size) and not (has_sentences or encoder.pretrained)
+        if only_ngrams and (idle := set(encoder.changed_keys()) - {"ngram_size"}):
+            raise ValueError(
+                f"encoder.{min(idle)} does nothing, since text tasks on their own use only n-grams. "
+                "Remove it, or set encoder.ngram_size to 0 to use the RNN"
+            )
+        has_table = any(task.type in TABLE_TYPES for task in tasks.values())
+        return model.with_defaults({"numeric": "standard"} if model.factory and has_table and not model.bins else {})
+
+    @field_validator("training")
+    @classmethod
+    def _fit_training_to_model(cls, training: TrainingConfig, info: ValidationInfo) -> TrainingConfig:
+        if not {"tasks", "model"} <= info.data.keys():
+            return training
+        task, _, metric = (training.monitor or METRICS[0]).rpartition(".")
+        if metric not in METRICS or task not in ("", *info.data["tasks"]):
+            raise ValueError(
+                f"monitor is {training.monitor!r}. Use one of {', '.join(METRICS)}, with a task's name and a dot "
+                "in front if it is to follow one task"
+            )
+        if info.data["model"].encoder.pretrained:
+            return training.with_defaults(PRETRAINED_DEFAULTS)
+        has_text = any(task.type not in TABLE_TYPES for task in info.data["tasks"].values())
+        if has_text and training.optimizer.name in ("adam", "adamw"):
+            training = training.model_copy(
+                update={"optimizer": training.optimizer.with_defaults({"lr": TEXT_ADAM_RATE})}
+            )
+        return training.with_defaults(TEXT_DEFAULTS if has_text else {})

@@ -52,7 +52,7 @@ class EpochDone:
 
     @property
     def dev_summary(self) -> str:
-        shown = ("accuracy", "auc", "rmse")
+        shown = ("span_f1", "accuracy", "auc", "rmse")
         return "  ".join(
             f"{task + ' ' if len(self.end.dev) > 1 else ''}dev {name} {metrics[name]:.4f}"
             for task, metrics in self.end.dev.items()

@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 from shardfit.configs.schema import Config
 from shardfit.flows.progress import EpochDone, Notice, Status, announce
 from shardfit.learning.metrics import Tally
+from shardfit.learning.stopping import epoch_score
 from shardfit.storage.prepared import Prepared, locate_prepared
 from shardfit.storage.run import Run
 from shardfit.storage.run_log import Delivery, EpochEnd, Start
@@ -19,8 +22,10 @@ from shardfit.tasks.work.prepare import PrepareJob
 from shardfit.tasks.work.setup import Setup
 
 
-def prepare_data(engine: Engine, config: Config, files: Mapping[str, TaskFiles]) -> dict[str, Prepared]:
-    data = {name: locate_prepared(config, task_files) for name, task_files in files.items()}
+def prepare_data(
+    engine: Engine, config: Config, files: Mapping[str, TaskFiles], model: Mapping[str, Any]
+) -> dict[str, Prepared]:
+    data = {name: locate_prepared(config, task_files, model) for name, task_files in files.items()}
     jobs = [PrepareJob(config, files[name], prepared) for name, prepared in data.items() if not prepared.exists()]
     announce(Status("Preparing the data" if jobs else "Using the data that was prepared earlier"))
     prepare_step.fan_out(engine, jobs)
@@ -34,9 +39,13 @@ def prepare_data(engine: Engine, config: Config, files: Mapping[str, TaskFiles])
     return data
 
 
-def begin_run(engine: Engine, setup: Setup, run: Run) -> None:
+def begin_run(engine: Engine, setup: Setup, run: Run) -> Setup:
+    """Commit the starting weights if the run has none, and return the setup with the run's frozen tensors."""
     if not run.started:
-        run.commit(Start(identity=run.identity, checkpoint=initialize_step(engine, setup)))
+        first = initialize_step(engine, setup)
+        run.commit(Start(identity=run.identity, checkpoint=first.checkpoint, constants=first.constants))
+        if first.inheritance:
+            announce(Status(first.inheritance))
     if run.verdict.finished:
         announce(Status(f"Run {run.name} has already finished"))
     elif run.rounds_done:
@@ -45,6 +54,7 @@ def begin_run(engine: Engine, setup: Setup, run: Run) -> None:
         pace = setup.pace
         sizes = f"replicas {pace.replicas}, shards per epoch {pace.shards_per_epoch}, batch size {pace.batch_size}"
         announce(Status(f"Starting run {run.name}: {sizes}"))
+    return replace(setup, constants=run.constants)
 
 
 def end_epoch(engine: Engine, setup: Setup, run: Run, epoch: int, started: float) -> None:
@@ -52,14 +62,12 @@ def end_epoch(engine: Engine, setup: Setup, run: Run, epoch: int, started: float
     seconds, manifests = time.perf_counter() - started, run.manifests_of(epoch)
     rows = [sum(manifest.examples.values()) for manifest in manifests]
     tallies = _evaluate(engine, setup, run, epoch, "dev")
-    scores = {task: tally.score() for task, tally in tallies.items()}
-    weights = [setup.config.tasks[task].weight for task in scores]
     end = EpochEnd(
         epoch=epoch,
         loss=fmean([manifest.loss for manifest in manifests], rows),
         rows_per_second=sum(rows) / seconds,
-        score=fmean(scores.values(), weights) if scores else None,
-        task_scores=scores,
+        score=epoch_score(tallies, setup.config),
+        task_scores={task: tally.score() for task, tally in tallies.items()},
         dev={task: tally.metrics() for task, tally in tallies.items()},
     )
     run.commit(end)

@@ -11,6 +11,7 @@ from shardfit.flows.hosting import hosted_flow
 from shardfit.flows.stages import begin_run, deliver_best, end_epoch, prepare_data
 from shardfit.flows.summary import TrainResult, announce_round, summarize
 from shardfit.learning.planning import Round
+from shardfit.storage.ingredients import describe_model
 from shardfit.storage.run import Run, open_run
 from shardfit.tasks.engines import Engine, open_engine
 from shardfit.tasks.steps import reduce_step, train_step
@@ -23,12 +24,11 @@ from shardfit.tasks.work.shard import shard_jobs
 def train(config: str | Path | dict[str, Any] | Config) -> TrainResult:
     """Train the model that a config describes, or go on from where its run stopped."""
     config = load_config(config)
-    files = check_job(config)
+    files, model = check_job(config), describe_model(config)
     with open_engine(config) as engine:
-        data = prepare_data(engine, config, files)
-        run = open_run(config, data)
-        setup = Setup(config, data, run.blocks)
-        begin_run(engine, setup, run)
+        data = prepare_data(engine, config, files, model)
+        run = open_run(config, data, model)
+        setup = begin_run(engine, Setup(config, data, run.blocks), run)
         while not run.verdict.finished:
             epoch = run.verdict.epochs + 1
             # After a resume, the epoch's clock goes on from its committed rounds.

@@ -1,15 +1,17 @@
 """A shard's rows as a stream of batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from shardfit.learning.examples import Examples, join, row_count, row_lengths, take
 from shardfit.learning.planning import Piece, Shard, batch_sizes
+from shardfit.learning.seeds import derive_seed
 
-Examples = dict[str, Tensor]
-"""Encoded rows: tensors that share their first dimension."""
+_BATCHES_SORTED_TOGETHER = 32
 
 
 @dataclass(frozen=True)
@@ -18,20 +20,7 @@ class Batch:
 
     task: str
     examples: Examples
-    rows: int
     progress: float
-
-
-def row_count(examples: Examples) -> int:
-    return len(next(iter(examples.values())))
-
-
-def take(examples: Examples, rows: Tensor) -> Examples:
-    return {name: tensor.index_select(0, rows) for name, tensor in examples.items()}
-
-
-def join(parts: Sequence[Examples]) -> Examples:
-    return parts[0] if len(parts) == 1 else {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 def shuffled_rows(count: int, seed: int) -> Tensor:
@@ -41,28 +30,33 @@ def shuffled_rows(count: int, seed: int) -> Tensor:
 def shard_batches(
     shard: Shard, batch_size: int, load_chunk: Callable[[str, int], Examples], device: torch.device
 ) -> Iterator[Batch]:
-    """Every task's batches, spread evenly through the shard. Each chunk goes to the device once."""
+    """Every task's batches, spread evenly through the shard.
 
-    def on_device(task: str, piece: Piece) -> tuple[Examples, Tensor]:
-        chunk = load_chunk(task, piece.chunk)
-        rows = shuffled_rows(row_count(chunk), piece.order_seed)[piece.start : piece.stop]
-        return {name: tensor.to(device) for name, tensor in chunk.items()}, rows.to(device)
+    A table's chunk goes to the device once. Sequences stay on the host, where their lengths can be
+    read without waiting for the device, and an encoder moves what it needs.
+    """
 
     def stream(task: str) -> Iterator[Examples]:
-        return _gather((on_device(task, piece) for piece in shard.pieces[task]), sizes[task])
+        pieces = (_rows_of(piece, load_chunk(task, piece.chunk)) for piece in shard.pieces[task])
+        first = next(pieces)
+        pieces = chain([first], pieces)  # type: ignore[assignment]
+        if row_lengths(first[0]) is not None:
+            return _by_length(pieces, sizes[task], shard.seed)
+        moved = (({name: each.to(device) for name, each in chunk.items()}, rows.to(device)) for chunk, rows in pieces)
+        return _gather(moved, sizes[task])
 
-    sizes = {task: batch_sizes(rows, batch_size) for task, rows in shard.rows.items()}
+    sizes = {task: batch_sizes(rows, batch_size) for task, rows in shard.rows.items() if rows}
     streams = {task: stream(task) for task in sizes}
-    steps = sorted(
-        ((step + 0.5) / len(of_task), task, rows)
-        for task, of_task in sizes.items()
-        for step, rows in enumerate(of_task)
-    )
-    for progress, task, rows in steps:
-        yield Batch(task, next(streams[task]), rows, progress)
+    steps = sorted(((step + 0.5) / len(each), task) for task, each in sizes.items() for step in range(len(each)))
+    for progress, task in steps:
+        yield Batch(task, next(streams[task]), progress)
 
 
-def _gather(pieces: Iterator[tuple[Examples, Tensor]], sizes: Iterable[int]) -> Iterator[Examples]:
+def _rows_of(piece: Piece, chunk: Examples) -> tuple[Examples, Tensor]:
+    return chunk, shuffled_rows(row_count(chunk), piece.order_seed)[piece.start : piece.stop]
+
+
+def _gather(pieces: Iterator[tuple[Examples, Tensor]], sizes: Sequence[int]) -> Iterator[Examples]:
     """Batches of the given sizes, which may straddle pieces."""
     chunk, rows = next(pieces)
     for wanted in sizes:
@@ -73,3 +67,16 @@ def _gather(pieces: Iterator[tuple[Examples, Tensor]], sizes: Iterable[int]) -> 
             chunk, rows = next(pieces)
         yield join([*parts, take(chunk, rows[:wanted])])
         rows = rows[wanted:]
+
+
+def _by_length(pieces: Iterator[tuple[Examples, Tensor]], sizes: Sequence[int], seed: int) -> Iterator[Examples]:
+    """Batches of rows of like length, so that padding costs little, in an order that is still random."""
+    pools = [
+        sizes[first : first + _BATCHES_SORTED_TOGETHER] for first in range(0, len(sizes), _BATCHES_SORTED_TOGETHER)
+    ]
+    for number, examples in enumerate(_gather(pieces, [sum(pool) for pool in pools])):
+        lengths = row_lengths(examples)
+        assert lengths is not None
+        batches = lengths.argsort(stable=True).split(list(pools[number]))
+        for position in shuffled_rows(len(batches), derive_seed(seed, "pool", number)).tolist():
+            yield take(examples, batches[position])

@@ -1,18 +1,17 @@
 """What was learnt about a table's input columns, and how that turns rows into tensors."""
 
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
-from shardfit.learning.batches import Examples
+from shardfit.learning.examples import Examples
 from shardfit.learning.levels import MISSING_CATEGORY
 from shardfit.learning.records import Record
-
-UNKNOWN_CATEGORY = 0
+from shardfit.learning.vocabulary import UNKNOWN, ids_in
 
 # Keeps a wild value at prediction from overflowing float32. Training rows stay far inside it.
 _MOST_DEVIATIONS = 1e6
@@ -48,14 +47,14 @@ class CategoryColumn(Record):
         return pa.array(self.levels, pa.string())
 
     def codes(self, values: pa.ChunkedArray) -> NDArray[np.int32]:
-        """Levels count from 1, since 0 stands for every value that training did not see."""
-        found = pc.index_in(values.fill_null(MISSING_CATEGORY), self._lookup)
-        return np.asarray(found.fill_null(UNKNOWN_CATEGORY - 1), dtype=np.int32) + 1
+        return ids_in(values.fill_null(MISSING_CATEGORY), self._lookup).numpy()
 
 
 class Features(Record):
     """A table's input columns."""
 
+    kind: Literal["table"] = "table"
+    scaled: bool = True
     numbers: tuple[NumberColumn, ...]
     categories: tuple[CategoryColumn, ...]
 
@@ -70,6 +69,8 @@ class Features(Record):
         deviations = np.array([column.deviation or np.inf for column in self.numbers])
         missing = np.isnan(raw)
         scaled = np.where(missing, 0, (raw - means) / deviations).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        if not self.scaled:
+            scaled = np.where(missing, means, raw)
         flags = missing[:, np.array([column.flags_missing for column in self.numbers], dtype=bool)]
         codes = np.empty((table.num_rows, len(self.categories)), dtype=np.int32)
         for position, column in enumerate(self.categories):
@@ -84,7 +85,7 @@ class Features(Record):
 
     def count_unknown(self, examples: Examples) -> dict[str, int]:
         """For each column that has any, how many values training did not see."""
-        counts = (examples["categories"] == UNKNOWN_CATEGORY).sum(dim=0).tolist()
+        counts = (examples["categories"] == UNKNOWN).sum(dim=0).tolist()
         return {column.name: count for column, count in zip(self.categories, counts, strict=True) if count}
 
 

@@ -57,7 +57,7 @@ class FeatureFitter:
         self._numbers = list(numbers)
         self._moments = Moments(len(numbers))
         self._levels = {name: LevelCounts() for name in categories}
-        self._binned = model.numeric == "bins"
+        self._binned, self._scaled = model.numeric == "bins", model.numeric != "raw"
         width = max(len(numbers), 1)
         self._bins = (model.bins or min(_DEFAULT_BINS, _DEFAULT_BINS_IN_ALL // width)) if self._binned else 0
         self._sample_share = max(_SAMPLE_CELLS / width, _FEWEST_SAMPLE_ROWS) / rows
@@ -75,6 +75,7 @@ class FeatureFitter:
     def features(self) -> Features:
         sample, deviations = np.concatenate(self._sample), self._moments.deviations
         return Features(
+            scaled=self._scaled,
             numbers=tuple(
                 self._number_column(position, deviations[position], sample[:, position])
                 for position in range(len(self._numbers))
@@ -84,6 +85,14 @@ class FeatureFitter:
                 for name, levels in self._levels.items()
             ),
         )
+
+    def grown(self, inherited: Features) -> Features:
+        """The features of an earlier model, with the new values of its categories added."""
+        categories = tuple(
+            CategoryColumn(name=old.name, levels=tuple(sorted({*old.levels, *self._levels[old.name].commonest()})))
+            for old in inherited.categories
+        )
+        return Features(scaled=inherited.scaled, numbers=inherited.numbers, categories=categories)
 
     def _number_column(self, position: int, deviation: float, sample: Floats) -> NumberColumn:
         mean, filled = self._moments.means[position], self._moments.counts[position]

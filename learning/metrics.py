@@ -37,13 +37,38 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class ClassTally(Tally):
+class LabelTally(Tally):
     actual: Integers
     predicted: Integers
     hits: Integers
-    # Labels that training never saw have negative ids. They can only be misses.
+    # Labels that training never saw have negative ids. They can only be misses, and have no loss.
     unseen: Counter[int]
-    log_loss: float
+    loss_sum: float
+    loss_rows: int
+
+    @staticmethod
+    def of_choices(choices: Integers, labels: Integers, classes: int, loss_sum: float, loss_rows: int) -> "LabelTally":
+        return LabelTally(
+            rows=len(labels),
+            actual=np.bincount(labels[labels >= 0], minlength=classes),
+            predicted=np.bincount(choices, minlength=classes),
+            hits=np.bincount(labels[choices == labels], minlength=classes),
+            unseen=Counter(labels[labels < 0].tolist()),
+            loss_sum=loss_sum,
+            loss_rows=loss_rows,
+        )
+
+    def metrics(self) -> Metrics:
+        mentions = self.actual + self.predicted
+        f1_sum = (2 * self.hits / np.maximum(mentions, 1)).sum()
+        return ({"loss": self.loss_sum / self.loss_rows} if self.loss_rows else {}) | {
+            "accuracy": int(self.hits.sum()) / self.rows,
+            "f1": float(f1_sum / (np.count_nonzero(mentions) + len(self.unseen))),
+        }
+
+
+@dataclass(frozen=True)
+class ClassTally(LabelTally):
     squared_error: float
     # With two classes: the probability of the second, for rows of the first and of the second.
     negatives: tuple[Floats, ...]
@@ -51,29 +76,20 @@ class ClassTally(Tally):
 
     @classmethod
     def of(cls, probabilities: Floats, labels: Integers) -> Self:
-        classes, known, choices = probabilities.shape[1], labels >= 0, probabilities.argmax(axis=1)
+        classes, known = probabilities.shape[1], labels >= 0
         of_truth = probabilities[known, labels[known]]
+        log_loss = float(-np.log(of_truth.clip(_LEAST_PROBABILITY)).sum())
         return cls(
-            rows=len(labels),
-            actual=np.bincount(labels[known], minlength=classes),
-            predicted=np.bincount(choices, minlength=classes),
-            hits=np.bincount(labels[choices == labels], minlength=classes),
-            unseen=Counter(labels[~known].tolist()),
-            log_loss=float(-np.log(of_truth.clip(_LEAST_PROBABILITY)).sum()),
+            **vars(LabelTally.of_choices(probabilities.argmax(axis=1), labels, classes, log_loss, len(of_truth))),
             squared_error=float((probabilities**2).sum() - 2 * of_truth.sum() + len(labels)),
             negatives=(probabilities[labels == 0, 1],) if classes == 2 else (),
             positives=(probabilities[labels == 1, 1],) if classes == 2 else (),
         )
 
     def metrics(self) -> Metrics:
-        known, mentions = int(self.actual.sum()), self.actual + self.predicted
-        f1_sum = (2 * self.hits / np.maximum(mentions, 1)).sum()
-        metrics = {"loss": self.log_loss / known} if known else {}
-        metrics["accuracy"] = int(self.hits.sum()) / self.rows
-        metrics["f1"] = float(f1_sum / (np.count_nonzero(mentions) + len(self.unseen)))
         if self.positives and self.actual.all():
-            metrics["auc"] = _auc(np.concatenate(self.negatives), np.concatenate(self.positives))
-        return metrics
+            return super().metrics() | {"auc": _auc(np.concatenate(self.negatives), np.concatenate(self.positives))}
+        return super().metrics()
 
     def score(self) -> float:
         # The Brier skill. Accuracy is blind on rare classes, and log loss turns up while accuracy still gains.

@@ -1,136 +1,123 @@
-"""The multilayer perceptron for tables."""
+"""The whole network: shared layers, and for each task a branch, a head and a decoder."""
 
-from collections.abc import Mapping
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from shardfit.configs.errors import InputError
 from shardfit.configs.schema import ModelConfig
-from shardfit.learning.batches import Examples, row_count
-from shardfit.learning.features import UNKNOWN_CATEGORY, Features, NumberColumn
-from shardfit.learning.records import Record
-from shardfit.learning.targets import Target
+from shardfit.learning.branches import BRANCHES, Shared
+from shardfit.learning.examples import Examples, row_count
+from shardfit.learning.metrics import Tally
+from shardfit.learning.pretrained import PretrainedEncoder
+from shardfit.learning.task_schema import TaskSchema
 
-ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "elu": nn.ELU, "tanh": nn.Tanh}
+Factory = Callable[[int, int], nn.Module]
+Loss = Callable[[Tensor, Tensor], Tensor]
 
-_EMBEDDING_DEVIATION = 0.3
-_INFERENCE_ROWS = 256
-
-
-class TaskSchema(Record):
-    """A task's inputs and target, as learnt from its training rows."""
-
-    features: Features
-    target: Target
+# An n-gram's vector gets a gradient in few steps, and a small one, since it is averaged with many.
+_NGRAM_RATE_SCALE = 3.0
 
 
-class Bins(nn.Module):
-    """Piecewise-linear encoding: a bin's input rises from 0 to 1 as the number crosses it, less its mean."""
+class TaskLayers(nn.Module):
+    """What one task has to itself. The user's factory, if there is one, builds the head."""
 
-    sources: Tensor
-    starts: Tensor
-    means: Tensor
-
-    def __init__(self, columns: list[NumberColumn]) -> None:
+    def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig, factory: Factory) -> None:
         super().__init__()
-        constants = {
-            "sources": [position for position, column in enumerate(columns) for _ in column.bin_means],
-            "starts": [float(start) for column in columns for start in range(len(column.bin_means))],
-            "means": [mean for column in columns for mean in column.bin_means],
-        }
-        for name, values in constants.items():
-            self.register_buffer(name, torch.tensor(values), persistent=False)
+        self._labels = task.target.keys.to_pylist()
+        self.branch = BRANCHES[task.settings.type](name, task, shared, config)
+        self.head = factory(self.branch.width, task.target.outputs)
+        self.decoder = task.target.decoder(viterbi=task.settings.inference == "viterbi")
 
-    def forward(self, ranks: Tensor) -> Tensor:
-        return ranks.index_select(1, self.sources).sub_(self.starts).clamp_(0, 1) - self.means
+    def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        outputs: Tensor = self.head(self.branch(examples, shared))
+        return outputs
 
-
-class Embeddings(nn.Module):
-    """One table for all category columns. An unknown value reads as zeros, and is never trained."""
-
-    offsets: Tensor
-
-    def __init__(self, levels: list[int], size: int) -> None:
-        super().__init__()
-        self.table = nn.Embedding(1 + sum(levels), size, padding_idx=UNKNOWN_CATEGORY)
-        with torch.no_grad():
-            self.table.weight.mul_(_EMBEDDING_DEVIATION)
-        offsets = torch.tensor([0, *accumulate(levels[:-1])], dtype=torch.int32)
-        self.register_buffer("offsets", offsets, persistent=False)
-
-    def forward(self, codes: Tensor) -> Tensor:
-        rows = torch.where(codes == UNKNOWN_CATEGORY, codes, codes + self.offsets)
-        vectors: Tensor = self.table(rows)
-        return vectors.flatten(1)
-
-
-class TableInput(nn.Module):
-    """One task's numbers, bins and embeddings, side by side."""
-
-    def __init__(self, features: Features, embedding_size: int) -> None:
-        super().__init__()
-        bins = sum(len(column.bin_means) for column in features.numbers)
-        flags = sum(column.flags_missing for column in features.numbers)
-        levels = [len(column.levels) for column in features.categories]
-        self.bins = Bins([column for column in features.numbers if column.edges]) if bins else None
-        self.embeddings = Embeddings(levels, embedding_size) if levels else None
-        self.width = len(features.numbers) + flags + bins + len(levels) * embedding_size
-
-    def forward(self, examples: Examples) -> Tensor:
-        parts = [examples["numbers"]]
-        if self.bins is not None:
-            parts.append(self.bins(examples["ranks"]))
-        if self.embeddings is not None:
-            parts.append(self.embeddings(examples["categories"]))
-        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+    def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
+        """The rows of the head's last linear layer belong to the labels."""
+        linear = [(name, each) for name, each in self.head.named_modules(prefix="head") if isinstance(each, nn.Linear)]
+        if not linear or linear[-1][1].out_features != len(self._labels):
+            return {}
+        return {f"{linear[-1][0]}.{tensor}": (self._labels,) for tensor in ("weight", "bias")}
 
 
 class Network(nn.Module):
-    """Each task has its own inputs, first hidden layer and head. The layers between are shared."""
-
-    def __init__(self, tasks: Mapping[str, TaskSchema], config: ModelConfig) -> None:
+    def __init__(self, tasks: Mapping[str, TaskSchema], config: ModelConfig, factory: Factory | None = None) -> None:
         super().__init__()
-        self.tasks = dict(tasks)
-        self._positions = {name: position for position, name in enumerate(tasks)}
-        inputs = [TableInput(task.features, config.embedding_size) for task in tasks.values()]
-        self.inputs = nn.ModuleList(inputs)
-        self.entries = nn.ModuleList(_layers([each.width, *config.hidden[:1]], config) for each in inputs)
-        self.trunk = _layers(list(config.hidden), config)
-        self.heads = nn.ModuleList(
-            nn.Linear((each.width, *config.hidden)[-1], task.target.outputs)
-            for each, task in zip(inputs, tasks.values(), strict=True)
-        )
+        self.tasks, self.config = dict(tasks), config
+        self.shared = Shared(tasks, config)
+        self._layers = {
+            name: TaskLayers(name, task, self.shared, config, factory or nn.Linear) for name, task in tasks.items()
+        }
+        # A list, since a task's name may hold characters that a module's may not.
+        self.own = nn.ModuleList(self._layers.values())
 
     def forward(self, task: str, examples: Examples) -> Tensor:
-        position = self._positions[task]
-        hidden = self.trunk(self.entries[position](self.inputs[position](examples)))
-        outputs: Tensor = self.heads[position](hidden)
+        outputs: Tensor = self._layers[task](examples, self.shared)
         return outputs
 
-    def loss(self, task: str, examples: Examples) -> Tensor:
-        """The mean loss of a batch."""
-        return self.tasks[task].target.loss(self(task, examples), examples["target"])
+    def loss(self, task: str, examples: Examples, custom: Loss | None = None) -> Tensor:
+        """The mean loss over a batch's targets."""
+        outputs = self(task, examples)
+        if custom is None:
+            return self._layers[task].decoder.loss(outputs, examples)
+        target = target_of(examples).to(outputs.device)
+        return custom(outputs.view_as(target) if target.is_floating_point() else outputs, target)
 
     @torch.no_grad()
     def infer(self, task: str, examples: Examples) -> Tensor:
-        """Outputs on the CPU, without dropout.
-
-        Matrix kernels round differently for different shapes. Every pass therefore has one shape, and
-        a row's outputs do not depend on the rows around it.
-        """
+        """Outputs on the CPU, without dropout."""
         self.eval()
-        rows, device = row_count(examples), next(self.parameters()).device
-        padding = (0, 0, 0, -rows % _INFERENCE_ROWS)
-        inputs = {name: examples[name] for name in examples.keys() - {"target"}}
-        blocks = [functional.pad(tensor, padding).to(device).split(_INFERENCE_ROWS) for tensor in inputs.values()]
-        outputs = [self(task, dict(zip(inputs, block, strict=True))) for block in zip(*blocks, strict=True)]
-        return torch.cat(outputs)[:rows].cpu()
+        if not row_count(examples):
+            return torch.empty(0, self.tasks[task].target.outputs)
+        passes, places = self._layers[task].branch.passes(examples, next(self.parameters()).device)
+        return torch.cat([self(task, each) for each in passes]).cpu()[places]
+
+    def tally(self, task: str, outputs: Tensor, examples: Examples) -> Tally:
+        return self._layers[task].decoder.tally(outputs, examples)
+
+    def predict(self, task: str, examples: Examples) -> dict[str, pa.Array]:
+        return self._layers[task].decoder.predictions(self.infer(task, examples), examples)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """The trainable parameters for an optimizer, by the share of the learning rate that they take."""
+        scales: dict[Tensor, float] = dict.fromkeys(self.parameters(), 1.0)
+        if self.shared.bag:
+            scales |= dict.fromkeys(self.shared.bag.parameters(), _NGRAM_RATE_SCALE)
+        if isinstance(encoder := self.shared.encoder, PretrainedEncoder):
+            scales |= dict.fromkeys(
+                encoder.parameters(), self.config.encoder.lr_scale or 0.2 * (384 / encoder.width) ** 2
+            )
+        trained = {parameter: scale for parameter, scale in scales.items() if parameter.requires_grad}
+        return [
+            {"params": [parameter for parameter in trained if trained[parameter] == scale], "rate_scale": scale}
+            for scale in sorted(set(trained.values()))
+        ]
 
 
-def _layers(widths: list[int], config: ModelConfig) -> nn.Sequential:
-    layers = nn.Sequential()
-    for inputs, outputs in pairwise(widths):
-        layers.extend([nn.Linear(inputs, outputs), ACTIVATIONS[config.activation](), nn.Dropout(config.dropout)])
-    return layers
+def target_of(examples: Examples) -> Tensor:
+    """A target for each row, or for each token."""
+    return examples["target"] if "target" in examples else examples["tokens.target"]
+
+
+def checked_factory(factory: Callable[..., object], name: str) -> Factory:
+    """The user's factory, with what it returns checked."""
+
+    def build(inputs: int, outputs: int) -> nn.Module:
+        wanted = f"It must return a torch.nn.Module that maps (rows, {inputs}) to (rows, {outputs})."
+        try:
+            module = factory(inputs, outputs)
+            result = module.eval()(torch.zeros(2, inputs)) if isinstance(module, nn.Module) else None
+        except Exception as error:  # The user's code may raise anything.
+            raise InputError(f"model.factory is {name!r}, which failed with {error!r}. {wanted}") from error
+        if not isinstance(module, nn.Module):
+            raise InputError(f"model.factory is {name!r}, which returned a {type(module).__name__}. {wanted}")
+        if not isinstance(result, Tensor) or result.shape != (2, outputs):
+            gave = f"the shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+            raise InputError(f"model.factory is {name!r}, whose module gave {gave} for 2 rows. {wanted}")
+        return module
+
+    return build

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn, optim
+from torch import Tensor, optim
 
 from shardfit.configs.schema import OptimizerConfig, ScheduleConfig, TrainingConfig
+from shardfit.learning.network import Network
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,12 @@ def learning_rate(training: TrainingConfig, epochs_done: float) -> float:
     return base_rate(training.optimizer) * warmth * shape
 
 
-def build_optimizer(network: nn.Module, config: OptimizerConfig, state: Mapping[str, Tensor]) -> optim.Optimizer:
+def build_optimizer(network: Network, config: OptimizerConfig, state: Mapping[str, Tensor]) -> optim.Optimizer:
     """An optimizer that goes on from `state`, which is empty or came from `optimizer_state`."""
     recipe = _RECIPES[config.name]
     options = {"weight_decay": config.weight_decay, "eps": config.eps} | recipe.options(config)
     chosen = {name: value for name, value in options.items() if value is not None}
-    optimizer = recipe.build(network.parameters(), lr=base_rate(config), **chosen)
+    optimizer = recipe.build(network.parameter_groups(), lr=base_rate(config), **chosen)
     by_position: dict[int, dict[str, Tensor]] = {}
     for name, tensor in state.items():
         position, slot = name.split(".")

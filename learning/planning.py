@@ -1,9 +1,9 @@
 """What each shard and round holds. Workers decide how fast a round ends, never what is in it."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from shardfit.configs.schema import Config
 from shardfit.learning.seeds import derive_seed
@@ -23,6 +23,7 @@ class Pace:
     batch_size: int
     shards_per_epoch: int
     replicas: int
+    temperature: float = 1.0
 
     @property
     def rounds_per_epoch(self) -> int:
@@ -69,22 +70,32 @@ class Round:
 def even_ranges(size: int, count: int) -> list[range]:
     """Cut `range(size)` into `count` ranges whose lengths differ by at most one, the longer ones first."""
     length, extra = divmod(size, count)
-    return [range(*ends) for ends in pairwise(part * length + min(part, extra) for part in range(count + 1))]
+    return [range(*ends) for ends in itertools.pairwise(part * length + min(part, extra) for part in range(count + 1))]
+
+
+def rows_per_epoch(chunk_rows: ChunkRows, temperature: float) -> dict[str, int]:
+    """Each task's rows, with the smaller tasks' raised by the temperature. None is ever lowered."""
+    sizes = {task: sum(chunks) for task, chunks in chunk_rows.items()}
+    largest = max(sizes.values())
+    return {task: rows and round(largest * (rows / largest) ** (1 / temperature)) for task, rows in sizes.items()}
 
 
 def settle_pace(config: Config, chunk_rows: ChunkRows) -> Pace:
-    rows = sum(sum(chunks) for chunks in chunk_rows.values())
+    rows = sum(rows_per_epoch(chunk_rows, config.training.temperature).values())
     replicas = config.parallel.replicas
     roomy = [size for size in _BATCH_SIZES if rows / size >= _FEWEST_STEPS_PER_EPOCH]
     batch_size = config.training.batch_size or max(roomy, default=_BATCH_SIZES[0])
     rounds = math.ceil(rows / (replicas * batch_size * _MOST_STEPS_PER_SHARD))
-    return Pace(batch_size, config.parallel.shards_per_epoch or rounds * replicas, replicas)
+    return Pace(
+        batch_size, config.parallel.shards_per_epoch or rounds * replicas, replicas, config.training.temperature
+    )
 
 
 def plan_epoch(chunk_rows: ChunkRows, pace: Pace, *, seed: int, epoch: int) -> list[Round]:
-    """The rounds of an epoch. Together they hold every row of every task once."""
+    """The rounds of an epoch. Together they hold every row once, and more only as the temperature asks."""
+    rows = rows_per_epoch(chunk_rows, pace.temperature)
     cuts = {
-        task: list(_cut(chunks, pace.shards_per_epoch, derive_seed(seed, "rows", epoch, position)))
+        task: list(_cut(chunks, rows[task], pace.shards_per_epoch, derive_seed(seed, "rows", epoch, position)))
         for position, (task, chunks) in enumerate(chunk_rows.items())
     }
     shards = [
@@ -115,17 +126,21 @@ def batch_sizes(rows: int, batch_size: int) -> list[int]:
     return [batch_size] * full + ([rest] if rest else [])
 
 
-def _cut(chunks: Sequence[int], shards: int, seed: int) -> Iterator[tuple[Piece, ...]]:
-    """Lay the chunks end to end in a seeded order, and cut that line into even shards."""
-    order = iter(sorted(range(len(chunks)), key=lambda chunk: derive_seed(seed, "order", chunk)))
-    chunk, start, left = 0, 0, 0
-    for share in even_ranges(sum(chunks), shards):
+def _cut(chunks: Sequence[int], rows: int, shards: int, seed: int) -> Iterator[tuple[Piece, ...]]:
+    """Lay the chunks end to end in a seeded order, again and again, and cut the first rows into even shards."""
+    line = (
+        (chunk, derive_seed(lap_seed, "within", chunk))
+        for lap_seed in itertools.count(seed)
+        for chunk in sorted(range(len(chunks)), key=lambda chunk: derive_seed(lap_seed, "order", chunk))
+    )
+    chunk, order_seed, start, left = 0, 0, 0, 0
+    for share in even_ranges(rows, shards):
         pieces, wanted = [], len(share)
         while wanted:
             while not left:
-                chunk = next(order)
+                chunk, order_seed = next(line)
                 start, left = 0, chunks[chunk]
             taken = min(wanted, left)
-            pieces.append(Piece(chunk, start, start + taken, derive_seed(seed, "within", chunk)))
+            pieces.append(Piece(chunk, start, start + taken, order_seed))
             start, left, wanted = start + taken, left - taken, wanted - taken
         yield tuple(pieces)

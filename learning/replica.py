@@ -7,16 +7,25 @@ import torch
 from torch import optim
 
 from shardfit.learning.batches import Batch
-from shardfit.learning.network import Network
+from shardfit.learning.network import Loss, Network, target_of
 from shardfit.learning.partitions import trainable
 
 
 @dataclass(frozen=True)
+class Objective:
+    """A task's weight, and the user's loss if it has one."""
+
+    weight: float
+    loss: Loss | None
+
+
+@dataclass(frozen=True)
 class Steps:
-    """Totals over a shard's steps."""
+    """Totals over a shard's steps. A target is a row, or a token where each token has a label."""
 
     loss_sum: float
-    # For each segment, the examples whose gradient reached it.
+    targets: int
+    # For each trainable parameter, the targets whose gradient reached it.
     reached: list[int]
 
 
@@ -24,23 +33,25 @@ def take_steps(
     network: Network,
     optimizer: optim.Optimizer,
     batches: Iterable[Batch],
-    task_weights: Mapping[str, float],
+    objectives: Mapping[str, Objective],
     rate_at: Callable[[float], float],
 ) -> Steps:
     """One step per batch. Nothing here waits for the device until the last step is queued."""
     network.train()
     parameters = trainable(network)
-    reached = [0] * len(parameters)
+    reached, total = [0] * len(parameters), 0
     loss_sum = torch.zeros((), device=parameters[0].device)
     for batch in batches:
         for group in optimizer.param_groups:
-            group["lr"] = rate_at(batch.progress)
-        loss = network.loss(batch.task, batch.examples) * task_weights[batch.task]
+            group["lr"] = rate_at(batch.progress) * group["rate_scale"]
+        objective, targets = objectives[batch.task], len(target_of(batch.examples))
+        loss = network.loss(batch.task, batch.examples, objective.loss) * objective.weight
         loss.backward()
         optimizer.step()
-        loss_sum.add_(loss.detach(), alpha=batch.rows)
+        loss_sum.add_(loss.detach(), alpha=targets)
+        total += targets
         for position, parameter in enumerate(parameters):
             if parameter.grad is not None:
-                reached[position] += batch.rows
+                reached[position] += targets
                 parameter.grad = None
-    return Steps(loss_sum.item(), reached)
+    return Steps(loss_sum.item(), total, reached)

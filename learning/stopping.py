@@ -1,9 +1,14 @@
 """Which epoch is best, and when to stop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
-from shardfit.configs.schema import TrainingConfig
+from shardfit.configs.errors import InputError, listed
+from shardfit.configs.schema import Config, TrainingConfig
+from shardfit.learning.metrics import Tally
+
+_LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,23 @@ class Verdict:
     epochs: int
     best_epoch: int
     finished: bool
+
+
+def epoch_score(tallies: Mapping[str, Tally], config: Config) -> float | None:
+    """The mean, by task weight, of the tasks' scores or of the monitored metric. Higher is better."""
+    if config.training.monitor is None:
+        scores = {task: tally.score() for task, tally in tallies.items()}
+    else:
+        chosen, _, metric = config.training.monitor.rpartition(".")
+        found = {task: tally.metrics() for task, tally in tallies.items() if chosen in ("", task)}
+        sign = -1 if metric in _LOWER_IS_BETTER else 1
+        scores = {task: sign * metrics[metric] for task, metrics in found.items() if metric in metrics}
+        if not scores:
+            raise InputError(
+                f"training.monitor is {config.training.monitor!r}, but the dev rows give no such metric. They give "
+                f"{listed([f'{task}.{name}' for task in tallies for name in tallies[task].metrics()]) or 'none'}."
+            )
+    return fmean(scores.values(), [config.tasks[task].weight for task in scores]) if scores else None
 
 
 def judge(scores: Sequence[float | None], training: TrainingConfig) -> Verdict:

@@ -20,21 +20,22 @@ def fold(
     weights: Tensor, state: OuterState, gradients: Iterable[GradientPartition], config: ParallelConfig
 ) -> tuple[Tensor, OuterState]:
     """The next weights and outer state. `gradients` must come in replica order, as float sums depend on it."""
-    mean, reached = _weighted_mean(gradients, len(weights))
+    mean, optimized = _weighted_mean(gradients, len(weights))
     step, moved = _OUTER_OPTIMIZERS[config.sync](mean, state, config)
-    if reached.all():
+    if optimized.all():
         return weights - step, moved
-    # A segment that no example reached stands still: momentum neither moves it nor fades.
-    kept = {name: torch.where(reached, tensor, state.get(name, 0.0)) for name, tensor in moved.items()}
-    return torch.where(reached, weights - step, weights), kept
+    # Buffers take the plain mean, since momentum could push a variance below zero. For a segment that
+    # no example reached that mean is zero, so it stands still, and its momentum does not fade.
+    kept = {name: torch.where(optimized, tensor, state.get(name, 0.0)) for name, tensor in moved.items()}
+    return weights - torch.where(optimized, step, mean), kept
 
 
 def _weighted_mean(gradients: Iterable[GradientPartition], size: int) -> tuple[Tensor, Tensor]:
-    """Each segment's mean, weighted by the examples that reached it, and where any did."""
+    """Each segment's mean, weighted by the examples that reached it, and where the outer optimizer applies."""
     total = torch.zeros(size, dtype=torch.float64)
-    lengths = examples = torch.zeros((), dtype=torch.int64)
+    lengths = examples = is_buffer = torch.zeros((), dtype=torch.int64)
     for gradient in gradients:
-        lengths, examples = gradient.lengths, examples + gradient.examples
+        lengths, is_buffer, examples = gradient.lengths, gradient.is_buffer, examples + gradient.examples
         cuts = lengths.tolist()
         for sums, values, count in zip(
             total.split(cuts), gradient.values.split(cuts), gradient.examples.tolist(), strict=True
@@ -43,7 +44,7 @@ def _weighted_mean(gradients: Iterable[GradientPartition], size: int) -> tuple[T
             sums.add_(values, alpha=count)
     for sums, count in zip(total.split(lengths.tolist()), examples.tolist(), strict=True):
         sums.div_(max(count, 1))
-    return total.float(), (examples > 0).repeat_interleave(lengths)
+    return total.float(), ((examples > 0) & ~is_buffer).repeat_interleave(lengths)
 
 
 def _average(mean: Tensor, state: OuterState, config: ParallelConfig) -> tuple[Tensor, OuterState]:

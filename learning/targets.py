@@ -2,18 +2,17 @@
 
 import re
 from functools import cached_property
-from typing import Annotated, ClassVar, Literal, Protocol
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
 from shardfit.configs.errors import InputError, listed
-from shardfit.configs.schema import TaskType
+from shardfit.learning.examples import Examples
 from shardfit.learning.fitting import Moments
 from shardfit.learning.levels import MOST_LEVELS, LevelCounts
 from shardfit.learning.metrics import ClassTally, Floats, NumberTally, Tally
@@ -29,49 +28,43 @@ class ClassTarget(Record):
     name: str
     labels: tuple[str, ...]
 
-    holds_numbers: ClassVar[bool] = False
-
     @property
     def outputs(self) -> int:
         return len(self.labels)
 
     @cached_property
-    def _keys(self) -> pa.Array:
+    def keys(self) -> pa.Array:
         return canonical(pa.array(self.labels, pa.string()))
 
     @cached_property
     def _typed_labels(self) -> pa.Array:
         """Whole numbers and booleans come back as such, so that they compare equal to a frame's column."""
-        keys = self._keys.to_pylist()
+        keys = self.keys.to_pylist()
         if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", key) for key in keys):
-            return self._keys.cast(pa.int64())
-        return self._keys.cast(pa.bool_()) if keys == ["false", "true"] else pa.array(self.labels, pa.string())
+            return self.keys.cast(pa.int64())
+        return self.keys.cast(pa.bool_()) if keys == ["false", "true"] else pa.array(self.labels, pa.string())
 
-    def unseen(self, values: pa.ChunkedArray) -> list[str]:
-        """The values that are no training label."""
-        known = pc.is_in(canonical(values.combine_chunks()), self._keys)
-        return list(values.filter(pc.invert(known)).to_pylist())
+    def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
+        """How many labels the rows have, and those that are no training label."""
+        known = pc.is_in(canonical(values.combine_chunks()), self.keys)
+        return len(values), list(values.filter(pc.invert(known)).to_pylist())
 
-    def for_scoring(self, values: pa.ChunkedArray) -> Tensor:
-        """Each label's position. An unseen label gets a negative id of its own, the same in every process."""
-        encoded = pc.dictionary_encode(canonical(values.combine_chunks()))
-        positions = pc.index_in(encoded.dictionary, self._keys).to_pylist()
-        ids = [
-            -1 - derive_seed(key) // 2 if position is None else position
-            for key, position in zip(encoded.dictionary.to_pylist(), positions, strict=True)
-        ]
-        return torch.from_numpy(np.array(ids, dtype=np.int64)[encoded.indices.to_numpy()])
+    def for_scoring(self, values: pa.ChunkedArray) -> Examples:
+        return {"target": label_ids(canonical(values.combine_chunks()), self.keys)}
 
-    def for_training(self, values: pa.ChunkedArray) -> Tensor:
+    def for_training(self, values: pa.ChunkedArray) -> Examples:
         return self.for_scoring(values)
 
-    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        return functional.cross_entropy(outputs, target)
+    def decoder(self, *, viterbi: bool) -> Self:
+        return self
 
-    def tally(self, outputs: Tensor, target: Tensor) -> Tally:
-        return ClassTally.of(_probabilities(outputs), target.numpy())
+    def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        return functional.cross_entropy(outputs, examples["target"].to(outputs.device))
 
-    def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
+    def tally(self, outputs: Tensor, examples: Examples) -> Tally:
+        return ClassTally.of(_probabilities(outputs), examples["target"].numpy())
+
+    def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
         probabilities = _probabilities(outputs)
         names = [f"probability_{label}" for label in self._typed_labels.cast(pa.string()).to_pylist()]
         columns = dict(zip(names, map(pa.array, probabilities.T), strict=True))
@@ -86,60 +79,48 @@ class NumberTarget(Record):
     mean: float
     deviation: float
 
-    holds_numbers: ClassVar[bool] = True
     labels: ClassVar[tuple[str, ...]] = ()
+    keys: ClassVar[pa.Array] = pa.array(["value"])
 
     @property
     def outputs(self) -> int:
         return 1
 
-    def unseen(self, values: pa.ChunkedArray) -> list[str]:
-        return []
+    def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
+        return len(values), []
 
-    def for_scoring(self, values: pa.ChunkedArray) -> Tensor:
-        return torch.tensor(values.to_numpy(), dtype=torch.float64)
+    def for_scoring(self, values: pa.ChunkedArray) -> Examples:
+        return {"target": torch.tensor(values.to_numpy(), dtype=torch.float64)}
 
-    def for_training(self, values: pa.ChunkedArray) -> Tensor:
-        return ((self.for_scoring(values) - self.mean) / self.deviation).float()
+    def for_training(self, values: pa.ChunkedArray) -> Examples:
+        return {"target": ((self.for_scoring(values)["target"] - self.mean) / self.deviation).float()}
 
-    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        return functional.mse_loss(outputs[:, 0], target)
+    def decoder(self, *, viterbi: bool) -> Self:
+        return self
 
-    def tally(self, outputs: Tensor, target: Tensor) -> Tally:
-        return NumberTally.of(self._unscaled(outputs), target.numpy(), self.mean)
+    def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        return functional.mse_loss(outputs[:, 0], examples["target"])
 
-    def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
+    def tally(self, outputs: Tensor, examples: Examples) -> Tally:
+        return NumberTally.of(self._unscaled(outputs), examples["target"].numpy(), self.mean)
+
+    def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
         return {"prediction": pa.array(self._unscaled(outputs))}
 
     def _unscaled(self, outputs: Tensor) -> Floats:
         return (outputs[:, 0].double() * self.deviation + self.mean).numpy()
 
 
-Target = Annotated[ClassTarget | NumberTarget, Field(discriminator="type")]
-
-
-class TargetFitter(Protocol):
-    """Learns a target from its column. `key` is the task's place in the config, for messages."""
-
-    holds_numbers: bool
-
-    def __init__(self, name: str, key: str) -> None: ...
-    def add(self, values: pa.ChunkedArray) -> None: ...
-    def target(self) -> Target: ...
-
-
 class ClassFitter:
-    holds_numbers = ClassTarget.holds_numbers
-
-    def __init__(self, name: str, key: str) -> None:
-        self._name, self._key = name, key
+    def __init__(self, name: str, key: str, inherited: ClassTarget | None) -> None:
+        self._name, self._key, self._inherited = name, key, inherited.labels if inherited else ()
         self._levels = LevelCounts()
 
     def add(self, values: pa.ChunkedArray) -> None:
         self._levels.add(values)
 
-    def target(self) -> Target:
-        written = list(self._levels.counts)
+    def target(self) -> ClassTarget:
+        written = [*self._inherited, *self._levels.counts]
         if len(written) > MOST_LEVELS or self._levels.rarely_repeats:
             raise InputError(
                 f"{self._key}.target is {self._name!r}, whose values are too varied to be classes: "
@@ -158,16 +139,16 @@ class ClassFitter:
 
 
 class NumberFitter:
-    holds_numbers = NumberTarget.holds_numbers
-
-    def __init__(self, name: str, key: str) -> None:
-        self._name, self._key = name, key
+    def __init__(self, name: str, key: str, inherited: NumberTarget | None) -> None:
+        self._name, self._key, self._inherited = name, key, inherited
         self._moments = Moments(1)
 
     def add(self, values: pa.ChunkedArray) -> None:
         self._moments.add(values.to_numpy()[:, None])
 
-    def target(self) -> Target:
+    def target(self) -> NumberTarget:
+        if self._inherited:
+            return self._inherited.model_copy(update={"name": self._name})
         mean, deviation = self._moments.means[0], self._moments.deviations[0]
         if not deviation:
             raise InputError(
@@ -177,10 +158,15 @@ class NumberFitter:
         return NumberTarget(name=self._name, mean=mean, deviation=deviation)
 
 
-TARGET_FITTERS: dict[TaskType, type[TargetFitter]] = {
-    "classification": ClassFitter,
-    "regression": NumberFitter,
-}
+def label_ids(labels: pa.Array, known: pa.Array) -> Tensor:
+    """Each label's position. An unseen label gets a negative id of its own, the same in every process."""
+    encoded = pc.dictionary_encode(labels)
+    positions = pc.index_in(encoded.dictionary, known).to_pylist()
+    ids = [
+        -1 - derive_seed(label) // 2 if position is None else position
+        for label, position in zip(encoded.dictionary.to_pylist(), positions, strict=True)
+    ]
+    return torch.from_numpy(np.array(ids, dtype=np.int64)[encoded.indices.to_numpy()])
 
 
 def _probabilities(outputs: Tensor) -> Floats:

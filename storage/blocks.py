@@ -31,7 +31,10 @@ def digest(value: Any) -> str:
 
 
 def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:
-    return safetensors.torch.save(dict(tensors), metadata={"format_version": str(FORMAT_VERSION)})
+    return safetensors.torch.save(
+        {name: tensor.contiguous() for name, tensor in tensors.items()},
+        metadata={"format_version": str(FORMAT_VERSION)},
+    )
 
 
 def write_block(store: Store, label: str, tensors: Mapping[str, Tensor]) -> Block:

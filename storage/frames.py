@@ -38,4 +38,7 @@ class FrameTable:
 def _as_array(column: pd.Series) -> pa.Array:
     if column.dtype != object:
         return pa.array(column, from_pandas=True)
-    return values_as_array(column.where(column.notna(), None).tolist())
+    values = column.where(column.notna(), None).tolist()
+    if any(isinstance(value, list | tuple | np.ndarray) for value in values):
+        return pa.array([None if value is None else list(map(str, value)) for value in values])
+    return values_as_array(values)

@@ -1,21 +1,24 @@
-"""Which columns hold numbers and which categories, and rows converted to match."""
+"""From rows as they were read to the plain columns that features and targets are fitted on."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.schema import ReadConfig
+from shardfit.configs.schema import TaskType
+from shardfit.learning.features import Features
 from shardfit.learning.spelling import canonical
+from shardfit.learning.task_schema import TaskSchema, TaskSettings
+from shardfit.learning.text_features import WordFeatures
 from shardfit.storage.cells import are_numbers, read_cells
 from shardfit.storage.rows import Rows
 
-if TYPE_CHECKING:  # `init` uses this module, and should not wait for PyTorch.
-    from shardfit.learning.network import TaskSchema
+TARGET = " target"
+"""The target's name among converted columns. No input has it, since names are trimmed."""
 
 # Its square, summed over any number of rows, is still finite.
 _LARGEST_NUMBER = 1e100
@@ -23,65 +26,144 @@ _LARGEST_NUMBER = 1e100
 
 @dataclass(frozen=True)
 class Layout:
-    """The columns that a task uses, by kind."""
+    """A table's columns, by kind."""
 
-    numbers: Sequence[str]
-    categories: Sequence[str]
-    target: str
-    target_holds_numbers: bool
-    read: ReadConfig
+    settings: TaskSettings
+    numbers: Sequence[str] = ()
+    categories: Sequence[str] = ()
     # Among classes such as 0 and 1, NA is a gap and not a third class.
     labels_are_numbers: bool = False
 
-    @classmethod
-    def of(cls, schema: "TaskSchema", read: ReadConfig) -> Self:
-        numbers = [column.name for column in schema.features.numbers]
-        categories = [column.name for column in schema.features.categories]
-        target = schema.target
-        return cls(numbers, categories, target.name, target.holds_numbers, read, are_numbers(target.labels))
+    @property
+    def input_columns(self) -> list[str]:
+        return [*self.numbers, *self.categories]
+
+    @property
+    def target_column(self) -> str:
+        assert self.settings.target is not None
+        return self.settings.target
 
     def inputs(self, rows: Rows) -> pa.Table:
         """Numbers as float64 with NaN for missing, and categories as canonical text."""
         advice = "add it to read.missing, or list the column under the task's categorical or ignore"
         numbers = {name: self._numbers(rows, name, advice) for name in self.numbers}
-        categories = {name: canonical(read_cells(rows, name, self.read).text) for name in self.categories}
+        categories = {name: canonical(read_cells(rows, name, self.settings.read).text) for name in self.categories}
         return pa.table(numbers | categories)
 
     def labelled(self, rows: Rows) -> pa.Table:
         """The inputs and the target."""
-        if self.target_holds_numbers:
-            advice = "or set the task's type to classification if the target is a class"
-            target = self._numbers(rows, self.target, advice)
-        else:
-            target = read_cells(rows, self.target, self.read).text
-        return self.inputs(rows).append_column(self.target, target)
+        return self.inputs(rows).append_column(TARGET, self._target(rows))
 
-    def with_labels(self, rows: Rows, *, drop_others: bool) -> Rows:
+    def with_labels(self, rows: Rows) -> Rows:
         """The rows that have a target. Unless the others may be dropped, the first of them is an error."""
-        cells = read_cells(rows, self.target, self.read)
-        blank = (
-            np.isnan(cells.numbers) & ~cells.is_word
-            if self.target_holds_numbers or self.labels_are_numbers
-            else cells.is_blank
-        )
-        if blank.any() and not drop_others:
+        cells = read_cells(rows, self.target_column, self.settings.read)
+        blank = np.isnan(cells.numbers) & ~cells.is_word if self.labels_are_numbers else cells.is_blank
+        if blank.any() and not self.settings.drop_unlabelled:
             raise InputError(
-                f"{rows.place(int(blank.argmax()))}: the target {self.target!r} has no value. Fill it in, remove "
-                "the row, or train with the task's drop_unlabelled set to true."
+                f"{rows.place(int(blank.argmax()))}: the target {self.target_column!r} has no value. Fill it in, "
+                "remove the row, or train with the task's drop_unlabelled set to true."
             )
         return rows.where(~blank) if blank.any() else rows
 
+    def _target(self, rows: Rows) -> pa.Array:
+        return read_cells(rows, self.target_column, self.settings.read).text
+
     def _numbers(self, rows: Rows, name: str, advice: str) -> pa.Array:
-        cells = read_cells(rows, name, self.read)
+        cells = read_cells(rows, name, self.settings.read)
         unusable = cells.is_word | (np.abs(cells.numbers) > _LARGEST_NUMBER)
         if not unusable.any():
             return pa.array(cells.numbers)
         row = int(unusable.argmax())
         value = cells.text[row].as_py()
-        if self.read.decimal == "." and re.fullmatch(r"[+-]?\d+,\d+", value):
+        if self.settings.read.decimal == "." and re.fullmatch(r"[+-]?\d+,\d+", value):
             advice = f'set read.decimal to "," if that is a decimal comma, {advice}'
         fault = "not a plain number" if cells.is_word[row] else "infinite or too large"
         raise InputError(
             f"{rows.place(row)}: the column {name!r} needs numbers, but {value[:60]!r} is {fault}. "
             f"Correct the value, {advice}."
         )
+
+
+class RegressionLayout(Layout):
+    def _target(self, rows: Rows) -> pa.Array:
+        advice = "or set the task's type to classification if the target is a class"
+        return self._numbers(rows, self.target_column, advice)
+
+
+class TextLayout(Layout):
+    @property
+    def input_columns(self) -> list[str]:
+        assert self.settings.text is not None
+        return [self.settings.text]
+
+    def inputs(self, rows: Rows) -> pa.Table:
+        return pa.table({"text": read_cells(rows, self.input_columns[0], self.settings.read).text.fill_null("")})
+
+
+class SentenceLayout(Layout):
+    """Its `categories` are the tags, of `pos` and `entities`, that the model takes as input."""
+
+    @property
+    def input_columns(self) -> list[str]:
+        return ["tokens", *self.categories, *(["heads"] if self.settings.type == "dual" else [])]
+
+    @property
+    def target_column(self) -> str:
+        return "labels"
+
+    def inputs(self, rows: Rows) -> pa.Table:
+        names = [name for name in ("tokens", "pos", "entities", "heads") if name in rows.table.column_names]
+        table = pa.table({name: self._per_token(rows, name) for name in names})
+        for name in self.categories:
+            if len(rows) and not pc.any(pc.not_equal(pc.list_flatten(table[name]), "")).as_py():
+                raise InputError(f"{rows.origin} has no {name} column, which the model takes as input. Add it.")
+        return table
+
+    def with_labels(self, rows: Rows) -> Rows:
+        return rows
+
+    def _target(self, rows: Rows) -> pa.Array:
+        return self._per_token(rows, "labels")
+
+    def _per_token(self, rows: Rows, name: str) -> pa.Array:
+        """A frame may hold a list or a string with spaces in each cell, and has not been through a reader's checks."""
+        column, tokens = _as_lists(rows.table[name]), _as_lists(rows.table["tokens"])
+        lengths = np.asarray(pc.list_value_length(tokens).fill_null(0))
+        wrong = (np.asarray(pc.list_value_length(column).fill_null(0)) != lengths) | (lengths == 0)
+        if name == "heads" and not wrong.any():
+            column = column.cast(pa.list_(pa.int64()))
+            wrong[
+                np.asarray(pc.list_parent_indices(column))[np.asarray(column.flatten()) >= lengths.repeat(lengths)]
+            ] = True
+        if wrong.any():
+            raise InputError(
+                f"{rows.place(int(wrong.argmax()))}: {name} must have one entry for each token, a sentence at least "
+                "one token, and a head must be a token's index or -1."
+            )
+        return column if name == "heads" else column.cast(pa.list_(pa.string()))
+
+
+def _as_lists(column: pa.ChunkedArray) -> pa.Array:
+    values = column.combine_chunks()
+    if pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
+        return values
+    return pc.utf8_split_whitespace(pc.utf8_trim_whitespace(values.cast(pa.string())))
+
+
+LAYOUTS: dict[TaskType, type[Layout]] = {
+    "classification": Layout,
+    "regression": RegressionLayout,
+    "text": TextLayout,
+    "tagging": SentenceLayout,
+    "dual": SentenceLayout,
+}
+
+
+def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
+    """How to convert rows for a fitted task, under settings that may differ from those of training."""
+    features, numbers, categories = schema.features, [], []
+    if isinstance(features, Features):
+        numbers, categories = ([column.name for column in kind] for kind in (features.numbers, features.categories))
+    if isinstance(features, WordFeatures):
+        categories = sorted(features.vocabularies.keys() & {"pos", "entities"})
+    return LAYOUTS[settings.type](settings, numbers, categories, are_numbers(schema.target.labels))

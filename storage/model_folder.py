@@ -6,9 +6,11 @@ import torch
 from pydantic import TypeAdapter
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.schema import ModelConfig, ReadConfig
-from shardfit.learning.network import Network, TaskSchema
+from shardfit.configs.schema import ModelConfig
+from shardfit.learning.network import Factory, Network
+from shardfit.learning.partitions import load_named, named_tensors
 from shardfit.learning.records import Record
+from shardfit.learning.task_schema import TaskSchema
 from shardfit.storage.blocks import Block, pack_record, pack_tensors, read_block, read_record
 from shardfit.storage.store import Store
 
@@ -16,42 +18,59 @@ _DESCRIPTION = "model.json"
 _WEIGHTS = "weights.safetensors"
 
 
-class ModelDescription(Record):
+class StoredModel(Record):
     name: str
     run: str
     epoch: int
+    weights_sha256: str
     network: ModelConfig
     tasks: dict[str, TaskSchema]
-    reading: dict[str, ReadConfig]
-    drops_unlabelled: dict[str, bool]
-
-
-class StoredModel(ModelDescription):
-    weights_sha256: str
 
 
 def holds_model(folder: Store) -> bool:
     return folder.exists(_DESCRIPTION) and folder.exists(_WEIGHTS)
 
 
-def save_model(folder: Store, description: ModelDescription, network: Network) -> str:
+def save_model(folder: Store, network: Network, *, name: str, run: str, epoch: int) -> str:
     """Write the folder, the description last, and return the hash of the weights."""
-    content = pack_tensors({name: tensor.cpu() for name, tensor in network.state_dict().items()})
-    stored = StoredModel(**dict(description), weights_sha256=hashlib.sha256(content).hexdigest())
+    content = pack_tensors(named_tensors(network))
+    # The model needs none of the files that it started from, and their URLs may hold credentials.
+    settings = network.config.model_dump(
+        exclude={"import_path": True, "init_from": True, "encoder": {"vectors", "vector_words"}}
+    )
+    stored = StoredModel(
+        name=name,
+        run=run,
+        epoch=epoch,
+        weights_sha256=hashlib.sha256(content).hexdigest(),
+        network=ModelConfig.model_validate(settings),
+        tasks=network.tasks,
+    )
     folder.write(_WEIGHTS, content)
     folder.write(_DESCRIPTION, pack_record(stored))
     return stored.weights_sha256
 
 
-def load_model(folder: Store) -> tuple[StoredModel, Network]:
+def read_description(folder: Store) -> StoredModel:
     if not holds_model(folder):
         raise InputError(
             f"{folder} is not a model folder: it lacks {_DESCRIPTION} or {_WEIGHTS}. "
             "Give the path that `shardfit train` prints at its end."
         )
-    stored = read_record(folder, _DESCRIPTION, TypeAdapter(StoredModel))
+    return read_record(folder, _DESCRIPTION, TypeAdapter(StoredModel))
+
+
+def load_network(folder: Store, stored: StoredModel, factory: Factory | None) -> Network:
+    """The caller supplies the factory, if the model has one. Nothing stored is ever imported."""
     # Building the layers draws random numbers, which the caller's generator should not feel.
     with torch.random.fork_rng(devices=[]):
-        network = Network(stored.tasks, stored.network)
-    network.load_state_dict(read_block(folder, Block(name=_WEIGHTS, sha256=stored.weights_sha256)))
-    return stored, network.eval()
+        network = Network(stored.tasks, stored.network, factory)
+    tensors, own = read_block(folder, Block(name=_WEIGHTS, sha256=stored.weights_sha256)), named_tensors(network)
+    for name in sorted(tensors.keys() | own.keys()):
+        if name not in tensors or name not in own or tensors[name].shape != own[name].shape:
+            raise InputError(
+                f"The weights in {folder} do not fit the network that was built for them, at {name}. Use the "
+                "version of the factory, or of transformers, that the model was trained with."
+            )
+    load_named(network, tensors)
+    return network.eval()

@@ -1,15 +1,18 @@
 """Prepared data in the store: chunks of encoded rows, and an index that is written last."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from pydantic import TypeAdapter
 
-from shardfit.configs.schema import Config
-from shardfit.learning.batches import Examples
-from shardfit.learning.network import TaskSchema
+from shardfit.configs.schema import TABLE_TYPES, Config
+from shardfit.learning.examples import Examples
 from shardfit.learning.records import Record
+from shardfit.learning.task_schema import TaskSchema
 from shardfit.storage.blocks import Block, digest, pack_record, read_block, read_record
+from shardfit.storage.ingredients import hash_memory
 from shardfit.storage.sources import content_hash
 from shardfit.storage.store import Store
 from shardfit.storage.task_files import TaskFiles
@@ -59,17 +62,19 @@ class Prepared:
         return _read_chunk(self.folder, self.chunks(split)[chunk].block)
 
 
-def locate_prepared(config: Config, files: TaskFiles) -> Prepared:
-    """Where this task's prepared data is, or will be. Paths have no part in it."""
+def locate_prepared(config: Config, files: TaskFiles, model: Mapping[str, Any]) -> Prepared:
+    """Where this task's prepared data is, or will be. `model` is from `describe_model`. Paths have no part in it."""
+    model_keys = ("numeric", "bins") if files.config.type in TABLE_TYPES else ("encoder",)
     home = Store(config.store) / config.name
     fingerprint = digest(
         {
             "files": {
-                split: [[file.format, content_hash(file.source, home / "hashes")] for file in of_split]
+                split: [[file.format, content_hash(file.source, hash_memory(config))] for file in of_split]
                 for split, of_split in files.splits.items()
             },
-            "task": files.config.model_dump(mode="json", exclude={"train", "dev", "test", "weight"}),
-            "model": config.model.model_dump(mode="json", include={"numeric", "bins"}),
+            "task": files.config.model_dump(mode="json", exclude={"train", "dev", "test", "weight", "loss"}),
+            "model": {key: model[key] for key in model_keys},
+            "parent": model["init_from"] and [model["init_from"], files.name, len(config.tasks)],
             "seed": config.seed,
         }
     )

@@ -9,17 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import PurePosixPath
 from typing import IO, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardfit.configs.errors import InputError
+from shardfit.configs.errors import InputError, listed
 from shardfit.configs.schema import ReadConfig, TableFormat
 from shardfit.storage.rows import Rows, column_names, rows_per_block
-from shardfit.storage.sources import COMPRESSIONS, Source
+from shardfit.storage.sources import Source, format_suffix
 
 Item = TypeVar("Item")
 
@@ -45,7 +44,7 @@ class TableFile:
     read: ReadConfig
     optional: str | None = None
 
-    format: ClassVar[TableFormat]
+    format: ClassVar[str]
 
     def __str__(self) -> str:
         return str(self.source)
@@ -74,7 +73,7 @@ class TableFile:
             ) from error
 
     @contextmanager
-    def _open_text(self) -> Iterator[IO[str]]:
+    def open_text(self) -> Iterator[IO[str]]:
         # utf-8-sig also reads files without a byte-order mark.
         encoding = "utf-8-sig" if self.read.encoding.lower() in ("utf-8", "utf8") else self.read.encoding
         with self._open() as file:
@@ -95,18 +94,25 @@ class _Record(NamedTuple):
         return any(map(str.strip, self.fields))
 
 
+def _swallows_rows(fields: list[str], extra_lines: int, delimiter: str) -> bool:
+    # Prose of two or three lines may well have the right number of commas by chance.
+    if extra_lines < (1 if delimiter == "\t" else 3):
+        return False
+    return "".join(fields).count(delimiter) == extra_lines * (len(fields) - 1) > 0
+
+
 class CsvFile(TableFile):
-    format: ClassVar[TableFormat] = "csv"
+    format = "csv"
     delimiters = ",;\t|"
 
     def columns(self) -> list[str]:
-        with self._open_text() as text:
+        with self.open_text() as text:
             return self._split_header(self._records(text))[0]
 
     def blocks(self) -> Iterator[Rows]:
-        with self._open_text() as text:
+        with self.open_text() as text:
             names, records = self._split_header(self._records(text))
-            for block in _in_lists(records, rows_per_block(len(names))):
+            for block in in_lists(records, rows_per_block(len(names))):
                 # In a table of one column, "" is how a missing value is written.
                 lines = [each for each in block if len(each.fields) > 1 or each.is_filled or len(names) == 1]
                 filled = [each for each in lines if each.is_filled or len(names) == 1]
@@ -131,11 +137,7 @@ class CsvFile(TableFile):
         try:
             for fields in reader:
                 if fields:
-                    extra_lines = reader.line_num - start
-                    swallows = (
-                        extra_lines > 0 and "".join(fields).count(delimiter) == extra_lines * (len(fields) - 1) > 0
-                    )
-                    yield _Record(start, fields, swallows)
+                    yield _Record(start, fields, _swallows_rows(fields, reader.line_num - start, delimiter))
                 start = reader.line_num + 1
         except csv.Error as error:
             raise InputError(
@@ -187,7 +189,7 @@ class JsonLinesFile(TableFile):
     def blocks(self) -> Iterator[Rows]:
         keys = self._keys()
         known, names = set(keys), column_names(keys, str(self))
-        for block in _in_lists(self._records(), rows_per_block(len(keys))):
+        for block in in_lists(self._records(), rows_per_block(len(keys))):
             for line, record in block:
                 if not record.keys() <= known:
                     raise InputError(
@@ -205,7 +207,7 @@ class JsonLinesFile(TableFile):
         return keys
 
     def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        with self._open_text() as text:
+        with self.open_text() as text:
             for number, line in enumerate(text, start=1):
                 if line.strip():
                     yield number, self._parse(line, number)
@@ -244,20 +246,19 @@ class ParquetFile(TableFile):
         return [name for name in parquet.schema_arrow.names if not name.startswith("__index_level_")]
 
 
-_READERS: dict[TableFormat, type[TableFile]] = {
+_READERS: dict[str, type[TableFile]] = {
     reader.format: reader for reader in (CsvFile, TsvFile, JsonLinesFile, ParquetFile)
 }
 
 
 def format_of(path: str) -> TableFormat | None:
-    """The format that a file's extension names, looking past one for compression."""
-    suffixes = PurePosixPath(path.partition("?")[0].lower()).suffixes
-    if suffixes and suffixes[-1] in COMPRESSIONS:
-        suffixes.pop()
-    return _EXTENSIONS.get(suffixes[-1]) if suffixes else None
+    """The format that a file's extension names."""
+    return _EXTENSIONS.get(format_suffix(path))
 
 
 def open_tables(sources: Iterable[Source], read: ReadConfig, optional: str | None = None) -> list[TableFile]:
+    if read.format not in (None, *_READERS):
+        raise InputError(f"read.format is {read.format!r}, but tables are read as {listed(list(_READERS))}.")
     return [_READERS[format_of(source.path) or read.format or "csv"](source, read, optional) for source in sources]
 
 
@@ -276,6 +277,6 @@ def _as_text(value: Any) -> str | None:
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
 
 
-def _in_lists(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
+def in_lists(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
     while block := list(islice(items, size)):
         yield block

@@ -1,13 +1,14 @@
 """Keeps count of what a user should hear about their rows, while those rows are read and encoded."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
 from shardfit.configs.errors import InputError, listed
-from shardfit.learning.batches import Examples
-from shardfit.learning.network import TaskSchema
+from shardfit.learning.examples import Examples
+from shardfit.learning.task_schema import TaskSchema
+from shardfit.storage.layout import TARGET, Layout
 from shardfit.storage.rows import Rows, Table
 
 _MOST_NAMED = 5
@@ -16,6 +17,7 @@ _MOST_NAMED = 5
 class Remarks:
     def __init__(self) -> None:
         self._empty_rows = self._unlabelled_rows = self._scored_rows = self._unseen_label_rows = 0
+        self._unit = "row"
         self._swallowing_lines: list[int] = []
         self._unseen_labels: list[str] = []
         self._unknown_categories: Counter[str] = Counter()
@@ -33,14 +35,15 @@ class Remarks:
         if not found:
             raise InputError(f"{files[0]} has column names but no rows. Add rows under them.")
 
-    def labelled_rows(self, blocks: Iterable[Rows], with_labels: Callable[[Rows], Rows]) -> Iterator[Rows]:
+    def labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[pa.Table]:
+        """The rows that have a target, converted."""
         origin, found = "", False
         for rows in blocks:
-            origin, labelled = rows.origin, with_labels(rows)
+            origin, labelled = rows.origin, layout.with_labels(rows)
             self._unlabelled_rows += len(rows) - len(labelled)
             if len(labelled):
                 found = True
-                yield labelled
+                yield layout.labelled(labelled)
         if not found:
             raise InputError(f"{origin} has no row with a value for the target. Fill it in.")
 
@@ -50,17 +53,18 @@ class Remarks:
         return examples
 
     def encode_for_scoring(self, schema: TaskSchema, table: pa.Table) -> Examples:
-        targets = table[schema.target.name]
-        unseen = schema.target.unseen(targets)
-        self._scored_rows += len(table)
+        targets = table[TARGET]
+        count, unseen = schema.target.unseen(targets)
+        self._unit = "row" if count == len(table) else "token"
+        self._scored_rows += count
         self._unseen_label_rows += len(unseen)
         self._unseen_labels = list(dict.fromkeys([*self._unseen_labels, *unseen]))[:_MOST_NAMED]
-        return self.encode(schema, table) | {"target": schema.target.for_scoring(targets)}
+        return self.encode(schema, table) | schema.target.for_scoring(targets)
 
     def require_a_known_label(self, schema: TaskSchema, origin: str) -> None:
         if self._unseen_label_rows == self._scored_rows:
             raise InputError(
-                f"{origin}: the labels in {schema.target.name!r}, such as {listed(self._unseen_labels)}, match no "
+                f"{origin}: the labels, such as {listed(self._unseen_labels)}, match no "
                 f"training label. Spell them as training does: {listed(schema.target.labels)}."
             )
 
@@ -77,12 +81,12 @@ class Remarks:
             yield f"{_rows(self._unlabelled_rows)} had no target, and got dropped."
         if self._unseen_label_rows:
             yield (
-                f"{_rows(self._unseen_label_rows)} had a label that training never saw, such as "
+                f"{_rows(self._unseen_label_rows, self._unit)} had a label that training never saw, such as "
                 f"{listed(self._unseen_labels)}. Each counts as a miss."
             )
         for column, count in self._unknown_categories.items():
             yield f"{_rows(count)} had a value of {column!r} that training never saw. It is read as unknown."
 
 
-def _rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"
+def _rows(count: int, unit: str = "row") -> str:
+    return f"{count:,} {unit}{'' if count == 1 else 's'}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardfit.configs.schema import Config
 from shardfit.learning.stopping import Verdict, judge
-from shardfit.storage.blocks import digest
+from shardfit.storage.blocks import Block, digest
 from shardfit.storage.model_folder import holds_model
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.run_log import (
@@ -43,6 +43,10 @@ class Run:
     @property
     def started(self) -> bool:
         return bool(self._entries)
+
+    @property
+    def constants(self) -> Block | None:
+        return next(entry for entry in self._entries if isinstance(entry, Start)).constants
 
     @property
     def manifests(self) -> list[Manifest]:
@@ -103,11 +107,12 @@ class Run:
         kept = [manifest.checkpoint for manifest in manifests[-_KEPT_ROUNDS:]]
         kept += [self.checkpoint_of(best)] if (best := self._best_epoch) else []
         needed = {block.name for checkpoint in kept for block in checkpoint.blocks()}
+        needed |= {self.constants.name} if self.constants else set()
         first_open = block_label(manifests[-1].round + 1, "")
         self.blocks.delete(name for name in self.blocks.names() if name < first_open and name not in needed)
 
 
-def open_run(config: Config, data: Mapping[str, Prepared]) -> Run:
+def open_run(config: Config, data: Mapping[str, Prepared], model: Mapping[str, Any]) -> Run:
     """The run that this config and data name, however far it has got.
 
     The limits are no part of its identity, so that raising them goes on with the same run. Only if
@@ -117,7 +122,8 @@ def open_run(config: Config, data: Mapping[str, Prepared]) -> Run:
     identity = {
         "tasks": {name: [data[name].fingerprint, task.weight] for name, task in config.tasks.items()},
         "training": config.training.model_dump(mode="json", exclude=limits),
-        **config.model_dump(mode="json", include={"seed", "model", "parallel"}),
+        "model": dict(model),
+        **config.model_dump(mode="json", include={"seed", "parallel"}),
     }
     run = Run(config, identity)
     if run.outran_its_limits:

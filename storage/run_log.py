@@ -29,6 +29,8 @@ class Start(Record):
 
     kind: Literal["start"] = "start"
     identity: dict[str, Any]
+    # Frozen tensors, which are written once for the whole run.
+    constants: Block | None
     checkpoint: Checkpoint
 
 

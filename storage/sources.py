@@ -56,6 +56,11 @@ def compression_of(path: str) -> str | None:
     return COMPRESSIONS.get(_suffix(path))
 
 
+def format_suffix(path: str) -> str:
+    """The file's extension, looking past one for compression."""
+    return _suffix(str(PurePosixPath(path.partition("?")[0]).with_suffix("")) if compression_of(path) else path)
+
+
 def _suffix(path: str) -> str:
     return PurePosixPath(path.partition("?")[0]).suffix.lower()
 

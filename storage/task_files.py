@@ -4,11 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from shardfit.configs.errors import InputError, did_you_mean, listed
-from shardfit.configs.schema import TaskConfig
+from shardfit.configs.schema import SENTENCE_TYPES, TaskConfig
 from shardfit.storage.readers import TableFile, open_tables
-from shardfit.storage.sources import find_sources
+from shardfit.storage.sentence_files import open_sentences
+from shardfit.storage.sources import Source, find_sources
+
+if TYPE_CHECKING:  # Checking headers should not wait for PyTorch.
+    from shardfit.learning.task_schema import TaskSettings
 
 _NAMELESS = re.compile(r"Unnamed: \d+")
 
@@ -37,17 +42,31 @@ class TaskFiles:
                 yield f"{file} is in both train and {split}, so the {split} scores flatter the model."
 
 
+def open_files(
+    sources: Sequence[Source], task: "TaskConfig | TaskSettings", *, labelled: bool = True
+) -> list[TableFile]:
+    """Readers for a task's kind of file. Unless `labelled`, the files may lack the target."""
+    if task.type not in SENTENCE_TYPES:
+        return open_tables(sources, task.read, None if labelled else task.target)
+    with_heads = task.type == "dual"
+    return [
+        open_sentences(source, task.read, task.target, with_heads=with_heads, labelled=labelled) for source in sources
+    ]
+
+
 def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
     """Look the files up, and check that each has the target and every input column."""
     key = f"tasks.{name}"
-    splits = {
-        split: open_tables(find_sources(locations, f"{key}.{split}"), task.read)
-        for split, locations in task.files().items()
-    }
+    splits = {split: open_files(find_sources(urls, f"{key}.{split}"), task) for split, urls in task.files().items()}
     headers = {file: file.columns() for files in splits.values() for file in files}
+    if task.type in SENTENCE_TYPES:
+        return TaskFiles(name, task, splits, [], [])
     for file, columns in headers.items():
-        if task.target not in columns:
-            raise _no_such_column(f"{key}.target is", task.target, str(file), columns)
+        for setting, column in {"target": task.target, "text": task.text}.items():
+            if column is not None and column not in columns:
+                raise _no_such_column(f"{key}.{setting} is", column, str(file), columns)
+    if task.text is not None:
+        return TaskFiles(name, task, splits, [task.text], [])
     seen = list(dict.fromkeys(column for file in splits["train"] for column in headers[file]))
     for setting, names in {"ignore": task.ignore, "categorical": task.categorical}.items():
         for column in names:

@@ -41,11 +41,8 @@ class TableWriter:
         """The extension chooses the format and any compression."""
         if (format_ := format_of(url)) is None:
             raise InputError(f"The output {redacted(url)} names no format. End it in .csv, .tsv, .jsonl or .parquet.")
-        try:
-            with _draft_of(url) as draft, LocalFileSystem().open(draft, "wb", compression=compression_of(url)) as file:
-                self.to_stream(tables, file, format_)
-        except OSError as error:
-            raise InputError(redacted(f"Cannot write {url}: {error}. Choose a file that you can write.")) from error
+        with output_file(url) as file:
+            self.to_stream(tables, file, format_)
 
     def to_stream(self, tables: Iterable[pa.Table], file: IO[bytes], format_: TableFormat = "csv") -> None:
         writers: dict[TableFormat, Callable[[], None]] = {
@@ -104,6 +101,18 @@ def _common_field(fields: Iterable[pa.Field]) -> pa.Field:
         return pa.unify_schemas(schemas, promote_options="permissive").field(0)
     except pa.ArrowTypeError:  # Numbers in one file and words in the next.
         return pa.field(schemas[0].names[0], pa.string())
+
+
+@contextmanager
+def output_file(url: str) -> Iterator[IO[bytes]]:
+    """A file that appears at the URL once it is complete, compressed if its extension says so."""
+    if Path(url).exists() and not Path(url).is_file():
+        raise InputError(f"The output {url} is a folder or a device. Name a file.")
+    try:
+        with _draft_of(url) as draft, LocalFileSystem().open(draft, "wb", compression=compression_of(url)) as file:
+            yield file
+    except OSError as error:
+        raise InputError(redacted(f"Cannot write {url}: {error}. Choose a file that you can write.")) from error
 
 
 @contextmanager

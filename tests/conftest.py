@@ -17,6 +17,7 @@ os.environ.update(
     DO_NOT_TRACK="1",
     PREFECT_HOME=_PREFECT_HOME.name,
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    HF_HUB_OFFLINE="1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
@@ -62,6 +63,23 @@ def train(prefect_url):
         run.events = []
         with listening(run.events.append):
             return shardfit.train(shardfit.load_config(settings, overrides))
+
+    return run
+
+
+@pytest.fixture
+def cli(prefect_url, monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, and returns its exit status, output and messages."""
+    from shardfit.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["shardfit", *map(str, arguments)])
+        monkeypatch.setattr(os, "environ", os.environ.copy())
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capsys.readouterr()
 
     return run
 

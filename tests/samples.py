@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from shardfit import load_config
+from shardfit.storage.ingredients import describe_model
 from shardfit.storage.prepared import locate_prepared
 from shardfit.storage.task_files import find_task_files
 from shardfit.tasks.work.prepare import PrepareJob, prepare
@@ -65,7 +66,7 @@ def prepared(settings, *overrides):
     """Prepare the task `main` without a flow."""
     config = load_config(settings, overrides)
     files = find_task_files("main", config.tasks["main"])
-    data = locate_prepared(config, files)
+    data = locate_prepared(config, files, describe_model(config))
     run_job(prepare, PrepareJob(config, files, data), config.compute)
     return data
 

@@ -45,7 +45,7 @@ def step(network, optimizer, inputs, labels):
 
 def assert_same_weights(result, network):
     saved = load_file(f"{result.model}/weights.safetensors")
-    names = ["entries.0.0.weight", "entries.0.0.bias", "heads.0.weight", "heads.0.bias"]
+    names = [f"own.0.{layer}.{tensor}" for layer in ("branch.entry.0", "head") for tensor in ("weight", "bias")]
     torch.testing.assert_close([saved[name] for name in names], list(network.state_dict().values()), rtol=0, atol=1e-5)
 
 

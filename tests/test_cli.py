@@ -13,24 +13,8 @@ import pytest
 from samples import settings_for, shapes, shapes_job, write, write_config
 
 import shardfit
-from shardfit.cli import main
 
 NEW = shapes(50, seed=1)
-
-
-@pytest.fixture
-def cli(prefect_url, monkeypatch, capsys, tmp_path):
-    """Runs the command in this process, and returns its exit status, output and messages."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["shardfit", *map(str, arguments)])
-        monkeypatch.setattr(os, "environ", os.environ.copy())
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
 
 
 def run_process(*arguments, python=(), api_url=None, **options):

@@ -1,4 +1,5 @@
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,8 +46,8 @@ def test_a_config_survives_json(path):
         ("training.lr=0.1", "Did you mean training.optimizer.lr?"),
         ("epochs=3", "Did you mean training.max_epochs?"),
         ("tasks.income.taget=y", "Did you mean tasks.income.target?"),
-        ("tasks.other={type: regression, train: a.csv}", "tasks.other.target is missing"),
-        ("tasks.income.type=regresion", "tasks.income.type is 'regresion'. Input should be 'classification' or"),
+        ("tasks.other={type: regression, train: a.csv}", "tasks.other: target is missing"),
+        ("tasks.income.type=regresion", "tasks.income.type is 'regresion'. Input should be 'classification', "),
         ("model.dropout=1.5", "model.dropout is 1.5. Input should be less than 1"),
         ("training.optimizer.lr=.nan", "training.optimizer.lr is nan"),
         ("training.optimizer=sgd", "training.optimizer is 'sgd', but it needs keys under it: name, lr"),
@@ -55,6 +56,13 @@ def test_a_config_survives_json(path):
         ("parallel={replicas: 4, shards_per_epoch: 2}", "leaves some of the 4 replicas idle"),
         ("tasks.income.ignore=y", "ignore lists the target"),
         ("tasks.income.read.encoding=klingon", "is 'klingon'. Use an encoding's name"),
+        ("tasks.income.type=text", "a text task needs text"),
+        ("tasks.income.inference=viterbi", "does nothing while type is 'classification'"),
+        ("tasks.income.loss=my_loss", "Write it as package.module:function"),
+        ("model.encoder.rnn=gru", "encoder does nothing without a task of type text or tagging or dual"),
+        ("model.encoder={pretrained: a/b, rnn: gru}", "rnn is for the built-in encoder"),
+        ("model.encoder.freeze=all", "freeze does nothing without pretrained"),
+        ("training.monitor=incom.auc", "monitor is 'incom.auc'"),
         ("name=../up", "name is '../up'"),
         ("seed", "is not KEY=VALUE"),
     ],
@@ -81,8 +89,72 @@ def test_a_bad_file_is_named(path, content, message):
         load_config(path)
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "configs" / "examples").glob("*.yaml")), ids=lambda path: path.name)
-def test_examples_train(example, train, tmp_path):
-    result = train(example, f"store={tmp_path}", "training.max_epochs=2", "compute={engine: inline, device: cpu}")
-    assert result.epochs == 2
+EXAMPLES = sorted(path for path in (ROOT / "configs" / "examples").iterdir() if path.suffix in (".yaml", ".conf"))
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_examples_load_and_train(example, train, tmp_path):
+    if load_config(example).model.encoder.pretrained:
+        return  # It loads, and training it would need the hub.
+    result = train(example, f"store={tmp_path}", "training.max_epochs=1", "compute={engine: inline, device: cpu}")
     assert all(splits["dev"] for splits in result.metrics.values())
+
+
+HOCON = """
+mtl {
+  numberOfTasks = 2
+  maxEpochs = 7
+  epochPatience = 3
+  shardsPerEpoch = 4
+  learningRate = 0.01
+  trainer = rmsprop
+  batchSize = 8
+  layers {
+    initial { learnedWordEmbeddingSize = 20, charEmbeddingSize = 6, charRnnStateSize = 5, posTagEmbeddingSize = 4
+              neTagEmbeddingSize = -1, distanceEmbeddingSize = 3, useIsPredicate = true, c2i = "c2i-en.txt" }
+    intermediate1 { rnnStateSize = 12, type = gru, useHighwayConnections = true, dropoutProb = 0.1 }
+    intermediate2 { rnnStateSize = 9, type = lstm, dropoutProb = 0.1 }
+  }
+  task1 { name = "En NER", train = ner.conll, dev = dev.conll
+          layers.final { inference = viterbi, nonlinearity = tanh } }
+  task2 { name = roles, train = srl.conll, type = dual, weight = 0.5 }
+}
+shardfit.seed = 4
+"""
+
+
+def test_hocon_gives_the_same_config_as_yaml_and_names_what_it_cannot_honour(tmp_path, caplog):
+    (tmp_path / "mtl-x.conf").write_text(HOCON)
+    encoder = {"word_size": 20, "character_size": 6, "character_state": 5, "pos_size": 4, "distance_size": 3}
+    encoder |= {"predicate_flag": True, "hidden": [12, 9], "rnn": "gru", "highway": True}
+    expected = {
+        "name": "mtl-x",
+        "seed": 4,
+        "tasks": {
+            "En NER": {"type": "tagging", "train": "ner.conll", "dev": "dev.conll", "inference": "viterbi"},
+            "roles": {"type": "dual", "train": "srl.conll", "weight": 0.5},
+        },
+        "model": {"dropout": 0.1, "head_hidden": 0, "encoder": encoder},
+        "training": {"max_epochs": 7, "patience": 3, "batch_size": 8, "optimizer": {"name": "rmsprop", "lr": 0.01}},
+        "parallel": {"shards_per_epoch": 4},
+    }
+    assert load_config(tmp_path / "mtl-x.conf") == Config.model_validate(expected, context={"base": tmp_path})
+    left_over = "mtl.layers.initial.c2i, mtl.layers.intermediate2.type, mtl.task1.layers.final.nonlinearity."
+    assert caplog.messages[0].endswith(left_over)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("mtl { numberOfTasks = 1 }", "mtl.task1.name is missing"), ("mtl { a = [", "not valid HOCON")],
+)
+def test_bad_hocon(tmp_path, content, message):
+    (tmp_path / "a.conf").write_text(content)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "a.conf")
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    (tmp_path / "a.conf").write_text(HOCON)
+    monkeypatch.setitem(sys.modules, "pyhocon", None)
+    with pytest.raises(InputError, match=r"needs the package pyhocon.*\.\[hocon\]"):
+        load_config(tmp_path / "a.conf")

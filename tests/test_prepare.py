@@ -11,8 +11,9 @@ from sklearn.preprocessing import StandardScaler
 
 from shardfit import InputError, load_config
 from shardfit.learning.fitting import Moments, quantile_edges
-from shardfit.learning.network import TableInput
+from shardfit.learning.table_input import TableInput
 from shardfit.storage import rows as rows_module
+from shardfit.storage.ingredients import describe_model
 from shardfit.storage.prepared import locate_prepared
 from shardfit.storage.sources import Source
 from shardfit.storage.task_files import find_task_files
@@ -28,7 +29,7 @@ def small_blocks(monkeypatch):
 
 def fingerprint(settings, *overrides):
     config = load_config(settings, overrides)
-    return locate_prepared(config, find_task_files("main", config.tasks["main"])).fingerprint
+    return locate_prepared(config, find_task_files("main", config.tasks["main"]), describe_model(config)).fingerprint
 
 
 def held_out_prices(frame, path, *overrides):
@@ -183,15 +184,15 @@ def test_a_link_follows_its_file(tmp_path):
 def test_an_unchanged_file_is_not_hashed_again(tmp_path, monkeypatch):
     config = load_config(shapes_job(tmp_path))
     files = find_task_files("main", config.tasks["main"])
-    first = locate_prepared(config, files)
+    first = locate_prepared(config, files, describe_model(config))
     monkeypatch.delattr(Source, "open")
-    assert locate_prepared(config, files) == first
+    assert locate_prepared(config, files, describe_model(config)) == first
 
 
 def test_a_file_that_changes_during_preparation_is_not_published(tmp_path):
     config = load_config(shapes_job(tmp_path))
     files = find_task_files("main", config.tasks["main"])
-    data = locate_prepared(config, files)
+    data = locate_prepared(config, files, describe_model(config))
     shapes_job(tmp_path, rows=300)
     with pytest.raises(InputError, match="changed while it was being read"):
         prepare_module.prepare(prepare_module.PrepareJob(config, files, data), torch.device("cpu"))

@@ -14,7 +14,12 @@ AVERAGE, DILOCO = ParallelConfig(sync="average"), ParallelConfig(sync="diloco", 
 
 def gradient(values, examples):
     """One segment per value."""
-    return GradientPartition(torch.tensor(values), torch.ones(len(values), dtype=torch.int64), torch.tensor(examples))
+    return GradientPartition(
+        torch.tensor(values),
+        torch.ones(len(values), dtype=torch.int64),
+        torch.tensor(examples),
+        torch.zeros(len(values), dtype=torch.bool),
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,7 +66,7 @@ def test_partitions_leave_no_trace_in_the_bits(partitions, seed):
     reached, momentum = torch.randint(0, 999, (3, 4)).tolist(), torch.randn(len(flatten(start)))
 
     def folded(count):
-        sent = [gradient_partitions(flatten(start), *each, count) for each in zip(replicas, reached, strict=True)]
+        sent = [gradient_partitions(flatten(start), *each, 1, count) for each in zip(replicas, reached, strict=True)]
         parts = zip(split_weights(flatten(start), count), split_weights(momentum, count), *sent, strict=True)
         return torch.cat([fold(weights, {"momentum": state}, rest, DILOCO)[0] for weights, state, *rest in parts])
 

@@ -57,10 +57,10 @@ def test_every_row_is_seen_once_per_epoch(train, tmp_path, monkeypatch):
     frame = pd.DataFrame({"x": np.arange(103) % 5, "id": np.arange(103)})
     seen, loss = [], Network.loss
 
-    def recording(network, task, examples):
+    def recording(network, task, examples, custom):
         target = network.tasks[task].target
         seen.extend((examples["target"] * target.deviation + target.mean).round().tolist())
-        return loss(network, task, examples)
+        return loss(network, task, examples, custom)
 
     monkeypatch.setattr(Network, "loss", recording)
     job = settings_for(str(write(frame, tmp_path / "a.csv")), "id", type="regression", dev_fraction=0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from shardfit.storage.blocks import Block
-from shardfit.storage.model_folder import ModelDescription, save_model
+from shardfit.storage.model_folder import save_model
 from shardfit.storage.store import Store
 from shardfit.tasks.work.setup import Setup
 
@@ -24,15 +24,5 @@ class DeliverJob:
 
 def deliver_model(job: DeliverJob, device: torch.device) -> str:
     """Returns the hash of the saved weights."""
-    config = job.setup.config
     network = job.setup.network_with(job.setup.read_weights(job.weights), torch.device("cpu"))
-    description = ModelDescription(
-        name=config.name,
-        run=job.run,
-        epoch=job.epoch,
-        network=config.model,
-        tasks=network.tasks,
-        reading={name: task.read for name, task in config.tasks.items()},
-        drops_unlabelled={name: task.drop_unlabelled for name, task in config.tasks.items()},
-    )
-    return save_model(job.folder, description, network)
+    return save_model(job.folder, network, name=job.setup.config.name, run=job.run, epoch=job.epoch)

@@ -45,7 +45,7 @@ def evaluate_chunks(job: EvaluateJob, device: torch.device) -> Tally:
         outputs = network.infer(job.task, examples)
         if not outputs.isfinite().all():
             raise diverged(job.setup.config, f"epoch {job.epoch}", f"the outputs on {job.split} are")
-        return network.tasks[job.task].target.tally(outputs, examples["target"])
+        return network.tally(job.task, outputs, examples)
 
     return reduce(operator.add, map(tally, job.chunks))
 

@@ -1,35 +1,44 @@
 """From a task's files to shuffled chunks of tensors, in bounded memory.
 
-The files are parsed once. Later passes read scratch files: the first settles each column's kind, the
-second fits scaling and vocabularies on the training rows, and the third encodes and shuffles.
+The files are parsed once. Later passes read scratch files: one converts the rows and holds some out, one
+fits scaling and vocabularies on the training rows, and one encodes and shuffles them.
 """
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import safetensors.torch
 import torch
 
-from shardfit.configs.errors import InputError, listed
-from shardfit.configs.schema import Config
-from shardfit.learning.batches import Examples, join, row_count, take
-from shardfit.learning.fitting import FeatureFitter
-from shardfit.learning.network import TaskSchema
+from shardfit.configs.errors import InputError
+from shardfit.configs.schema import Config, TaskType
+from shardfit.learning.examples import Examples, join, row_count, take
 from shardfit.learning.seeds import derive_seed
-from shardfit.learning.targets import TARGET_FITTERS
+from shardfit.learning.tagging import TagFitter
+from shardfit.learning.targets import ClassFitter, NumberFitter
+from shardfit.learning.task_schema import TaskSchema
 from shardfit.storage.blocks import write_block
-from shardfit.storage.cells import read_cells
-from shardfit.storage.census import Census
 from shardfit.storage.holdout import Holdout
-from shardfit.storage.layout import Layout
+from shardfit.storage.ingredients import inherited_schema
+from shardfit.storage.layout import TARGET, layout_of
 from shardfit.storage.prepared import CHUNK_BYTES, Chunk, Index, Prepared
 from shardfit.storage.remarks import Remarks
-from shardfit.storage.rows import Rows, rows_per_block
 from shardfit.storage.spill import Spill, TableSpill, in_blocks
 from shardfit.storage.task_files import TaskFiles
+from shardfit.tasks.work.corpora import CORPORA
+
+_TARGET_FITTERS: dict[TaskType, Any] = {
+    "classification": ClassFitter,
+    "regression": NumberFitter,
+    "text": ClassFitter,
+    "tagging": TagFitter,
+    "dual": TagFitter,
+}
 
 
 @dataclass(frozen=True)
@@ -57,27 +66,33 @@ def prepare(job: PrepareJob, device: torch.device) -> None:
     job.prepared.publish(Index(task=schema, chunks=chunks, notices=tuple(preparation.notices())))
 
 
+def read_training_rows(job: PrepareJob) -> pa.Table:
+    """All of a task's training rows in memory, before encoding. A chunk's `row` tensor points into them."""
+    with TableSpill() as train, TableSpill() as held_out:
+        _Preparation(job).split(train, held_out)
+        return pa.concat_tables(train)
+
+
 class _Preparation:
     def __init__(self, job: PrepareJob) -> None:
         self._job, self._files, self._task = job, job.files, job.files.config
-        self._target = TARGET_FITTERS[self._task.type](self._task.target, self._files.key)
-        # The kinds of the input columns are filled in as they become known.
-        self._layout = Layout((), (), self._task.target, self._target.holds_numbers, self._task.read)
-        self._block_rows = rows_per_block(len(self._files.inputs))
+        self._inherited = inherited_schema(job.config, job.files.name)
+        self._corpus = CORPORA[self._task.type](job.config, job.files, self._inherited)
         self._remarks = {split: Remarks() for split in ("train", "dev", "test")}
-        self._notices: list[str] = []
 
     def notices(self) -> Iterator[str]:
-        yield from self._notices
+        yield from self._corpus.notices
         for split, remarks in self._remarks.items():
             yield from (f"In {split}, {sentence}" for sentence in remarks.sentences())
 
     def split(self, train: TableSpill, held_out: TableSpill) -> None:
-        """Settle the layout, and fill `train` and `held_out` with converted rows."""
+        """Fill `train` and `held_out` with converted rows."""
+        corpus, remarks = self._corpus, self._remarks["train"]
         holdout = Holdout(0 if self._task.dev else self._task.dev_fraction)
-        for rows in self._labelled_rows("train", self._surveyed_rows()):
-            converted = self._layout.labelled(rows)
-            held = holdout.pick(converted.drop_columns(self._layout.target))
+        blocks = corpus.surveyed(remarks.rows(self._files.splits["train"]))
+        first = next(blocks)
+        for converted in remarks.labelled(chain([first], blocks), corpus.layout):
+            held = holdout.pick(corpus.identifying(converted))
             train.append(converted.filter(~held))
             held_out.append(converted.filter(held))
         if not train.rows:
@@ -87,41 +102,39 @@ class _Preparation:
             )
 
     def fit(self, train: TableSpill) -> TaskSchema:
-        config, layout = self._job.config, self._layout
-        seed = derive_seed(config.seed, "sample")
-        fitter = FeatureFitter(layout.numbers, layout.categories, config.model, rows=train.rows, seed=seed)
-        for block in in_blocks(train, self._block_rows):
-            fitter.add(block)
-            self._target.add(block[layout.target])
-        schema = TaskSchema(features=fitter.features(), target=self._target.target())
-        self._layout = Layout.of(schema, layout.read)
-        return schema
+        corpus, inherited = self._corpus, self._inherited and self._inherited.target
+        fitter = _TARGET_FITTERS[self._task.type](corpus.layout.target_column, self._files.key, inherited)
+        for block in in_blocks(train, corpus.block_rows):
+            fitter.add(block[TARGET])
+        target = fitter.target()
+        features = corpus.fit(in_blocks(train, corpus.block_rows), train.rows)
+        return TaskSchema(settings=corpus.layout.settings, features=features, target=target)
 
     def write_scored(self, split: str, schema: TaskSchema, tables: Iterable[pa.Table]) -> tuple[Chunk, ...]:
         """Write the chunks of dev or test, in the order of their rows."""
         return tuple(
             self._write_chunk(split, number, self._remarks[split].encode_for_scoring(schema, block))
-            for number, block in enumerate(in_blocks(tables, self._block_rows))
+            for number, block in enumerate(in_blocks(tables, self._corpus.block_rows))
         )
 
     def write_scored_files(self, split: str, schema: TaskSchema) -> tuple[Chunk, ...]:
-        blocks = self._labelled_rows(split, self._remarks[split].rows(self._files.splits[split]))
-        chunks = self.write_scored(split, schema, map(self._layout.labelled, blocks))
-        self._remarks[split].require_a_known_label(schema, f"{self._files.key}.{split}")
+        remarks = self._remarks[split]
+        tables = remarks.labelled(remarks.rows(self._files.splits[split]), layout_of(schema, schema.settings))
+        chunks = self.write_scored(split, schema, tables)
+        remarks.require_a_known_label(schema, f"{self._files.key}.{split}")
         return chunks
 
     def write_shuffled(self, schema: TaskSchema, train: TableSpill) -> tuple[Chunk, ...]:
         """Deal each row to a random chunk. Every epoch shuffles within the chunks."""
-        row_bytes = 4 * (len(schema.features.names) + sum(bool(each.edges) for each in schema.features.numbers)) + 8
-        count = math.ceil(train.rows * row_bytes / CHUNK_BYTES)
+        blocks = self._encoded(schema, train)
+        first = next(blocks)
+        row_bytes = sum(tensor.nbytes for tensor in first.values()) / row_count(first)
+        hands: list[list[int]] = [[] for _ in range(math.ceil(train.rows * row_bytes / CHUNK_BYTES))]
         random = np.random.default_rng(derive_seed(self._job.config.seed, "deal"))
-        hands: list[list[int]] = [[] for _ in range(count)]
         with Spill() as dealt:
-            for block in in_blocks(train, self._block_rows):
-                examples = schema.features.encode(block)
-                examples["target"] = schema.target.for_training(block[schema.target.name])
-                owners = torch.from_numpy(random.integers(count, size=len(block)))
-                shares = owners.argsort(stable=True).split(owners.bincount(minlength=count).tolist())
+            for examples in chain([first], blocks):
+                owners = torch.from_numpy(random.integers(len(hands), size=row_count(examples)))
+                shares = owners.argsort(stable=True).split(owners.bincount(minlength=len(hands)).tolist())
                 for hand, rows in zip(hands, shares, strict=True):
                     hand.append(dealt.put(safetensors.torch.save(take(examples, rows))))
             return tuple(
@@ -129,43 +142,11 @@ class _Preparation:
                 for number, hand in enumerate(hands)
             )
 
-    def _surveyed_rows(self) -> Iterator[Rows]:
-        """The training rows, from scratch files, once a first pass over them all has settled the layout."""
-        census = {name: Census(name) for name in [*self._files.inputs, self._task.target]}
-        with TableSpill() as parsed, TableSpill() as positions:
-            places = []
-            for rows in self._remarks["train"].rows(self._files.splits["train"]):
-                for name, column in census.items():
-                    column.add(read_cells(rows, name, self._task.read))
-                parsed.append(rows.table.select(list(census)))
-                positions.append(pa.table({"position": rows.positions}))
-                places.append((rows.origin, rows.unit))
-            self._settle_layout(census)
-            for table, at, (origin, unit) in zip(parsed, positions, places, strict=True):
-                yield Rows(table, origin, unit, at["position"].to_numpy())
-
-    def _settle_layout(self, census: dict[str, Census]) -> None:
-        numbers, categories = [], []
-        for name in self._files.inputs:
-            if name in self._task.categorical:
-                categories.append(name)
-            elif reason := census[name].reason_to_set_aside():
-                self._notices.append(f"The column {name!r} is set aside: {reason}.")
-            else:
-                (numbers if census[name].holds_numbers else categories).append(name)
-                self._notices += [f"The column {name!r} {doubt}."] if (doubt := census[name].doubt()) else []
-        if not numbers + categories:
-            raise InputError(
-                f"{self._files.key}.train has no column to learn from: {listed(self._files.inputs)} hold ids, free "
-                f"text or one value. Add columns, or list these under {self._files.key}.categorical."
-            )
-        numbered = census[self._task.target].holds_only_numbers
-        self._layout = replace(self._layout, numbers=numbers, categories=categories, labels_are_numbers=numbered)
-
-    def _labelled_rows(self, split: str, blocks: Iterable[Rows]) -> Iterator[Rows]:
-        # The layout is looked up for each block, since reading the first may settle it.
-        drop = self._task.drop_unlabelled
-        return self._remarks[split].labelled_rows(blocks, lambda rows: self._layout.with_labels(rows, drop_others=drop))
+    def _encoded(self, schema: TaskSchema, train: TableSpill) -> Iterator[Examples]:
+        size = self._corpus.block_rows
+        for number, block in enumerate(in_blocks(train, size)):
+            rows = {"row": torch.arange(len(block)) + number * size}
+            yield rows | schema.features.encode(block) | schema.target.for_training(block[TARGET])
 
     def _write_chunk(self, split: str, number: int, examples: Examples) -> Chunk:
         block = write_block(self._job.prepared.folder, f"{split}-{number:05d}", examples)

@@ -46,14 +46,15 @@ def reduce_jobs(setup: Setup, round_: Round, checkpoint: Checkpoint, shards: Seq
 
 def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
     """It stays on the CPU, and holds one gradient at a time."""
-    blocks = job.setup.blocks
+    blocks, before = job.setup.blocks, job.setup.read_weights([job.weights])
     weights, state = fold(
-        job.setup.read_weights([job.weights]),
+        before,
         read_block(blocks, job.outer_state) if job.outer_state else {},
         (GradientPartition(**read_block(blocks, gradient)) for gradient in job.gradients),
         job.setup.config.parallel,
     )
-    if not weights.isfinite().all():
+    # A module may hold a mask of infinities, which never moves.
+    if not (weights.isfinite() | (weights == before)).all():
         raise diverged(job.setup.config, str(job.round), "the weights are")
     number = job.round.number
     return ReduceResult(
@@ -80,7 +81,7 @@ def manifest_of(
             replica_states=tuple(stepped.get(replica, old) for replica, old in enumerate(before.replica_states)),
         ),
         examples=examples,
-        loss=sum(shard.loss_sum for shard in shards) / examples.total(),
+        loss=sum(shard.loss_sum for shard in shards) / sum(shard.targets for shard in shards),
         seconds=seconds,
         environments=tuple(sorted({shard.environment for shard in shards})),
     )

@@ -41,6 +41,7 @@ class ShardResult:
     optimizer_state: Block
     examples: dict[str, int]
     loss_sum: float
+    targets: int
     environment: str
 
 
@@ -59,17 +60,13 @@ def train_shard(job: ShardJob, device: torch.device) -> ShardResult:
     network = setup.network_with(weights, device)
     state = read_block(setup.blocks, job.optimizer_state) if job.optimizer_state else {}
     optimizer = build_optimizer(network, config.training.optimizer, state)
+    objectives = setup.objectives()
     torch.manual_seed(job.shard.seed)
     steps = take_steps(
         network,
         optimizer,
-        shard_batches(
-            job.shard,
-            setup.pace.batch_size,
-            lambda task, chunk: setup.data[task].load("train", chunk),
-            device,
-        ),
-        task_weights={name: task.weight for name, task in config.tasks.items()},
+        shard_batches(job.shard, setup.pace.batch_size, setup.load_chunk, device),
+        objectives,
         rate_at=lambda progress: learning_rate(config.training, first + (last - first) * progress),
     )
     if not math.isfinite(steps.loss_sum):
@@ -79,12 +76,15 @@ def train_shard(job: ShardJob, device: torch.device) -> ShardResult:
         replica=job.replica,
         gradients=tuple(
             write_block(setup.blocks, block_label(number, "gradient", job.replica, partition), vars(gradient))
-            for partition, gradient in enumerate(gradient_partitions(weights, network, steps.reached, len(job.weights)))
+            for partition, gradient in enumerate(
+                gradient_partitions(weights, network, steps.reached, steps.targets, len(job.weights))
+            )
         ),
         optimizer_state=write_block(
             setup.blocks, block_label(number, "optimizer", job.replica), optimizer_state(optimizer)
         ),
         examples=job.shard.rows,
         loss_sum=steps.loss_sum,
+        targets=steps.targets,
         environment=describe_environment(device),
     )

@@ -1,0 +1,40 @@
+"""What `shardfit plan` shows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from shardfit.task_manager import TaskManager
+from shardfit.terminal import show_notice, show_table, show_text
+
+
+def show_plan(config: Path, settings: Sequence[str]) -> None:
+    manager = TaskManager(config, settings)
+    tasks, pace, shards = manager.tasks, manager.pace, manager.shards
+    for task in tasks:
+        for notice in task.notices:
+            show_notice(f"{task.name}: {notice}")
+
+    def per_shard(task: str) -> str:
+        return "-".join(f"{size:,}" for size in sorted({shard.rows[task] for shard in shards}))
+
+    show_table(
+        ["task", "type"],
+        ["weight", "labels", "train", "dev", "test", "per epoch", "per shard"],
+        [
+            [
+                *(task.name, task.type, f"{task.weight:g}", str(len(task.labels) or "")),
+                *(f"{count:,}" for count in (*task.rows.values(), task.rows_per_epoch)),
+                per_shard(task.name),
+            ]
+            for task in tasks
+        ],
+    )
+    trained, frozen = manager.count_parameters()
+    figures = {
+        "Replicas": f"{pace.replicas}, with batches of {pace.batch_size}",
+        "Shards per epoch": str(pace.shards_per_epoch),
+        "Rounds per epoch": str(pace.rounds_per_epoch),
+        "Epochs": f"at most {manager.max_epochs}, with a patience of {manager.epoch_patience}",
+        "Parameters": f"{trained:,} trained, {frozen:,} frozen",
+    }
+    show_text("\n".join(f"{name + ':':<18}{figure}" for name, figure in figures.items()))

@@ -1,0 +1,171 @@
+"""A view of the plan that training follows: its tasks, shards and order of examples."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.loading import ConfigSource, hocon_values, load_config
+from shardfit.flows.checks import check_job
+from shardfit.learning.batches import shard_batches
+from shardfit.learning.planning import Pace, Shard, plan_epoch, rows_per_epoch
+from shardfit.storage.ingredients import describe_model
+from shardfit.storage.layout import TARGET
+from shardfit.storage.prepared import locate_prepared
+from shardfit.storage.store import Store
+from shardfit.tasks.work.prepare import PrepareJob, prepare, read_training_rows
+from shardfit.tasks.work.runner import run_job
+from shardfit.tasks.work.setup import Setup
+
+Value = TypeVar("Value")
+
+_ABSENT: Any = object()
+
+
+@dataclass(frozen=True)
+class LearningTask:
+    """One of a config's tasks. `rows` has a count for train, dev and test."""
+
+    index: int
+    name: str
+    type: str
+    weight: float
+    rows: Mapping[str, int]
+    rows_per_epoch: int
+    labels: tuple[str, ...]
+    notices: tuple[str, ...]
+
+
+class TaskManager:
+    """It prepares the data when first needed, into the store, where training then finds it. It trains nothing.
+
+    Tasks are in the order of their names.
+    """
+
+    def __init__(self, config: ConfigSource, overrides: Iterable[str] = ()) -> None:
+        self.config = load_config(config, overrides)
+        self._foreign_settings = hocon_values(config)
+
+    @property
+    def tasks(self) -> list[LearningTask]:
+        per_epoch = rows_per_epoch(self._setup.chunk_rows, self.config.training.temperature)
+        return [
+            LearningTask(
+                index=index,
+                name=name,
+                type=job.files.config.type,
+                weight=job.files.config.weight,
+                rows={split: job.prepared.rows(split) for split in ("train", "dev", "test")},
+                rows_per_epoch=per_epoch[name],
+                labels=job.prepared.index().task.target.labels,
+                notices=(*job.files.notices(), *job.prepared.index().notices),
+            )
+            for index, (name, job) in enumerate(self._jobs.items())
+        ]
+
+    @property
+    def task_count(self) -> int:
+        return len(self.config.tasks)
+
+    @property
+    def indices(self) -> range:
+        return range(self.task_count)
+
+    @property
+    def max_epochs(self) -> int:
+        return self.config.training.max_epochs
+
+    @property
+    def epoch_patience(self) -> int:
+        return self.config.training.patience
+
+    @property
+    def pace(self) -> Pace:
+        """The batch size, shards and rounds, as settled from the row counts."""
+        return self._setup.pace
+
+    @property
+    def shards_per_epoch(self) -> int:
+        return self.pace.shards_per_epoch
+
+    @property
+    def shards(self) -> list[Shard]:
+        """The first epoch's shards. Each has a slice of every task, whose size is in its `rows`."""
+        return self._shards(self.config.seed, epoch=1)
+
+    def count_parameters(self) -> tuple[int, int]:
+        """The trained parameters, and the frozen ones."""
+        with torch.random.fork_rng(devices=[]):
+            parameters = list(self._setup.new_network().parameters())
+        trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        return trained, sum(parameter.numel() for parameter in parameters) - trained
+
+    def sentences(self, seed: int | None = None, epoch: int = 1) -> Iterator[tuple[LearningTask, dict[str, Any]]]:
+        """Each (task, example) of an epoch, shard by shard. With the config's seed, it is the order of training.
+
+        An example holds its input columns and `target`. The training rows are read into memory.
+        """
+        tasks = {task.name: task for task in self.tasks}
+        tables = {name: read_training_rows(job) for name, job in self._jobs.items()}
+        for shard in self._shards(self.config.seed if seed is None else seed, epoch):
+            for batch in shard_batches(shard, self.pace.batch_size, self._setup.load_chunk, torch.device("cpu")):
+                for example in tables[batch.task].take(batch.examples["row"].numpy()).to_pylist():
+                    example["target"] = example.pop(TARGET)
+                    yield tasks[batch.task], example
+
+    def contains(self, key: str) -> bool:
+        return self._find(key) is not None
+
+    def get_int(self, key: str, default: int = _ABSENT) -> int:
+        return self._get(key, int, default)
+
+    def get_float(self, key: str, default: float = _ABSENT) -> float:
+        return self._get(key, float, default)
+
+    def get_bool(self, key: str, default: bool = _ABSENT) -> bool:
+        return self._get(key, bool, default)
+
+    def get_str(self, key: str, default: str = _ABSENT) -> str:
+        return self._get(key, str, default)
+
+    def get_strings(self, key: str, default: list[str] = _ABSENT) -> list[str]:
+        return self._get(key, list[str], default)
+
+    def _get(self, key: str, kind: type[Value], default: Value) -> Value:
+        value = self._find(key)
+        if value is None:
+            if default is _ABSENT:
+                raise InputError(f"{key} is not set. Set it, or pass a default.")
+            return default
+        try:
+            return TypeAdapter(kind).validate_python(value)
+        except ValidationError:
+            raise InputError(f"{key} is {value!r}. {TypeAdapter(kind).core_schema['type']} was asked for.") from None
+
+    def _find(self, key: str) -> Any:
+        value: Any = self.config.model_dump()
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return self._foreign_settings.get(key, value)
+
+    def _shards(self, seed: int, epoch: int) -> list[Shard]:
+        rounds = plan_epoch(self._setup.chunk_rows, self.pace, seed=seed, epoch=epoch)
+        return [shard for round_ in rounds for shard in round_.shards]
+
+    @cached_property
+    def _jobs(self) -> dict[str, PrepareJob]:
+        config = self.config.model_copy(update={"compute": type(self.config.compute)(engine="inline", device="cpu")})
+        found, model = check_job(config), describe_model(config)
+        jobs = {name: PrepareJob(config, files, locate_prepared(config, files, model)) for name, files in found.items()}
+        for job in jobs.values():
+            if not job.prepared.exists():
+                run_job(prepare, job, config.compute)
+        return jobs
+
+    @cached_property
+    def _setup(self) -> Setup:
+        return Setup(self.config, {name: job.prepared for name, job in self._jobs.items()}, Store(self.config.store))

@@ -1,0 +1,69 @@
+"""Importing the functions that a config names as package.module:function."""
+
+import hashlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.schema import Config
+
+# For each module, the hash of its source when this process last ran it.
+_loaded_sources: dict[str, str] = {}
+
+
+def import_function(name: str, key: str, folder: str | None) -> Callable[..., Any]:
+    """`key` names the setting for messages. `folder` is searched before the installed packages."""
+    module_name, _, function_name = name.partition(":")
+    try:
+        with _searching(folder):
+            function = getattr(_current_module(module_name), function_name)
+    except Exception as error:  # The user's module may raise anything.
+        raise InputError(
+            f"{key} is {name!r}, which cannot be imported: {error!r}. Put the module in {folder}, or install it."
+        ) from error
+    if not callable(function):
+        raise InputError(f"{key} is {name!r}, which is a {type(function).__name__}. Name a function.")
+    return function  # type: ignore[no-any-return]
+
+
+def source_hashes(config: Config) -> dict[str, str]:
+    """For each setting that names a function, a hash of its module's source. An edit there starts a new run."""
+    named = {"model.factory": config.model.factory} | {
+        f"tasks.{name}.loss": task.loss for name, task in config.tasks.items()
+    }
+    hashes = {}
+    for key, name in named.items():
+        if name is not None:
+            import_function(name, key, config.model.import_path)
+            hashes[key] = f"{name} {_loaded_sources[name.partition(':')[0]]}"
+    return hashes
+
+
+def _current_module(name: str) -> ModuleType:
+    """The module as its file is now, even in a worker or notebook that imported it before an edit."""
+    importlib.invalidate_caches()
+    module = importlib.import_module(name)
+    path = getattr(module, "__file__", None)
+    source = Path(path).read_bytes() if path else b""
+    source_hash = hashlib.sha256(source).hexdigest()
+    if _loaded_sources.get(name, source_hash) != source_hash:
+        # A reload would trust the cached bytecode of a file of the same size, saved within the same second.
+        exec(compile(source, str(path), "exec"), vars(module))
+    _loaded_sources[name] = source_hash
+    return module
+
+
+@contextmanager
+def _searching(folder: str | None) -> Iterator[None]:
+    added = [folder] if folder else []
+    sys.path[:0] = added
+    try:
+        yield
+    finally:
+        for each in added:
+            sys.path.remove(each)

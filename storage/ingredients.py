@@ -1,0 +1,77 @@
+"""What a model is made from besides its data: settings, code, and the weights that it starts from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.schema import TABLE_TYPES, Config, ModelConfig, TaskConfig
+from shardfit.learning.pretrained import revision_of
+from shardfit.learning.task_schema import TaskSchema
+from shardfit.learning.user_code import source_hashes
+from shardfit.storage.model_folder import StoredModel, read_description
+from shardfit.storage.sources import content_hash
+from shardfit.storage.store import Store
+from shardfit.storage.word_vectors import find_vectors
+
+_TABLE_SHAPE = ("hidden", "activation", "numeric", "bins", "embedding_size")
+_FREE_ENCODER_KEYS = {"freeze", "window", "lr_scale", "vectors", "vector_words"}
+
+
+def describe_model(config: Config) -> dict[str, Any]:
+    """The model's settings, with each name or path replaced by a hash of what it leads to.
+
+    Looking these up also checks them, before any training.
+    """
+    model, encoder = config.model, config.model.encoder
+    described = model.model_dump(mode="json", exclude={"import_path"}) | {"code": source_hashes(config)}
+    if encoder.pretrained:
+        described["encoder"]["pretrained"] = revision_of(encoder.pretrained)
+    if encoder.vectors:
+        described["encoder"]["vectors"] = content_hash(find_vectors(encoder.vectors), hash_memory(config))
+    if parent := parent_model(config):
+        _check_same_shape(config, parent)
+        described["init_from"] = parent.weights_sha256
+    return described
+
+
+def hash_memory(config: Config) -> Store:
+    return Store(config.store) / config.name / "hashes"
+
+
+def parent_model(config: Config) -> StoredModel | None:
+    return read_description(Store(config.model.init_from)) if config.model.init_from else None
+
+
+def ancestors_in(parent: StoredModel, tasks: Mapping[str, TaskConfig]) -> dict[str, str]:
+    """For each task, the parent's task of the same name and type. Two lone tasks need not share the name."""
+    pairs = zip(tasks, parent.tasks if len(tasks) == len(parent.tasks) == 1 else tasks, strict=True)
+    return {
+        new: old for new, old in pairs if old in parent.tasks and parent.tasks[old].settings.type == tasks[new].type
+    }
+
+
+def inherited_schema(config: Config, task: str) -> TaskSchema | None:
+    parent = parent_model(config)
+    ancestor = parent and ancestors_in(parent, config.tasks).get(task)
+    return parent.tasks[ancestor] if parent and ancestor else None
+
+
+def _check_same_shape(config: Config, parent: StoredModel) -> None:
+    new = _shape(config.model, [task.type for task in config.tasks.values()])
+    old = _shape(parent.network, [task.settings.type for task in parent.tasks.values()])
+    for key in sorted(new.keys() & old.keys()):
+        if new[key] != old[key]:
+            raise InputError(
+                f"model.{key} is {new[key]!r}, but the model in model.init_from has {old[key]!r}, so its weights "
+                "would not fit. Set the same value, or remove model.init_from."
+            )
+
+
+def _shape(model: ModelConfig, types: list[Any]) -> dict[str, Any]:
+    """The settings that fix what the weights of these types of task mean."""
+    settings = model.model_dump(mode="json")
+    keys = ["factory", *(_TABLE_SHAPE if set(types) & set(TABLE_TYPES) else ()), *["head_hidden"] * ("dual" in types)]
+    encoder = settings["encoder"] if set(types) - set(TABLE_TYPES) else {}
+    return {key: settings[key] for key in keys} | {
+        f"encoder.{key}": encoder[key] for key in encoder.keys() - _FREE_ENCODER_KEYS
+    }

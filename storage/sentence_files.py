@@ -1,0 +1,274 @@
+"""Streaming readers for CoNLL columns, CoNLL-U and plain lines, which can also write labels back.
+
+Each gives a row per example, with a list for each of `tokens`, `pos`, `entities`, `labels` and, for a dual
+task, `heads`. A tag that the file lacks is "", and the root's index is -1.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, islice, pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from shardfit.configs.errors import InputError, listed
+from shardfit.configs.schema import ReadConfig
+from shardfit.storage.readers import TableFile, in_lists
+from shardfit.storage.rows import Rows
+from shardfit.storage.sources import Source, format_suffix
+
+ROOT = -1
+
+_SENTENCES_PER_BLOCK = 2_000
+_BLANK = " \t\r\n"
+_CONLLU_FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_CONLLU_TARGETS = ("upos", "xpos", "deprel", "feats", "lemma")
+
+NumberedLines = list[tuple[int, str]]
+
+
+@dataclass
+class _Sentence:
+    """A run of lines. Comments and blank lines are kept too, so that the file can be written back."""
+
+    first_line: int
+    lines: list[list[str]]
+    separator: str = "\t"
+    # The lines that are tokens: the same lists as in `lines`.
+    tokens: list[list[str]] = field(default_factory=list)
+    examples: list[dict[str, Sequence[object]]] = field(default_factory=list)
+    label_columns: list[int] = field(default_factory=list)
+
+    def add_example(self, word: int, pos: int | None, entity: int | None, label: int, heads: list[int] | None) -> None:
+        """The arguments are columns, counted from 0."""
+        columns = {"tokens": word, "pos": pos, "entities": entity, "labels": label}
+        example: dict[str, Sequence[object]] = {
+            # The label must never double as an input.
+            name: ["" if at is None or (at == label and name != "labels") else fields[at] for fields in self.tokens]
+            for name, at in columns.items()
+        }
+        self.examples.append(example | ({} if heads is None else {"heads": heads}))
+        self.label_columns.append(label)
+
+    def written_with(self, labels: Iterator[list[str]]) -> str:
+        for column in self.label_columns:
+            for fields, label in zip(self.tokens, next(labels), strict=True):
+                fields[column] = label
+        return "".join(self.separator.join(fields) + "\n" for fields in self.lines)
+
+
+@dataclass(frozen=True)
+class SentenceFile(TableFile):
+    """`target` is the task's setting. Unless `labelled`, the file is for prediction and may lack its labels."""
+
+    target: str | None = None
+    with_heads: bool = False
+    labelled: bool = True
+
+    def columns(self) -> list[str]:
+        example = next((each for sentence in self._sentences() for each in sentence.examples), None)
+        if example is None:
+            raise InputError(f"{self} has no sentences. Give a file with a token on each line.")
+        return list(example)
+
+    def blocks(self) -> Iterator[Rows]:
+        return map(self._as_rows, in_lists(self._sentences(), _SENTENCES_PER_BLOCK))
+
+    def written_with(self, predict: Callable[[Rows], list[list[str]]]) -> Iterator[str]:
+        """The file's text, with the predicted labels in its label columns."""
+        for block in in_lists(self._sentences(), _SENTENCES_PER_BLOCK):
+            rows = self._as_rows(block)
+            labels = iter(predict(rows) if len(rows) else [])
+            yield "".join(sentence.written_with(labels) for sentence in block)
+
+    def _sentences(self) -> Iterator[_Sentence]:
+        ends_blank = True
+        for ends_blank, lines in self._runs():
+            yield _Sentence(lines[0][0], [[] for _ in lines]) if ends_blank else self._parse(lines)
+        if not ends_blank:
+            yield _Sentence(0, [[]])
+
+    def _runs(self) -> Iterator[tuple[bool, NumberedLines]]:
+        """Runs of blank lines and of other lines, in turn."""
+        with self.open_text() as text:
+            lines = ((number, line.strip(_BLANK)) for number, line in enumerate(text, start=1))
+            for is_blank, run in groupby(lines, key=lambda numbered: not numbered[1]):
+                yield is_blank, list(run)
+
+    def _parse(self, lines: NumberedLines) -> _Sentence:
+        raise NotImplementedError
+
+    def _as_rows(self, sentences: list[_Sentence]) -> Rows:
+        examples = [example for sentence in sentences for example in sentence.examples]
+        lines = [sentence.first_line for sentence in sentences for _ in sentence.examples]
+        return Rows(pa.Table.from_pylist(examples), str(self), "line", np.array(lines, dtype=np.int64))
+
+    def _head(self, line: int, value: str, length: int, *, first: int) -> int:
+        """`first` is the number that the format gives a sentence's first token."""
+        if not re.fullmatch(r"-?[0-9]+", value) or int(value) - first >= length:
+            raise InputError(
+                f"{self}, line {line}: the head {value!r} is no token of its sentence. "
+                f"Use {first} to {length - 1 + first}, or {first - 1} for the root."
+            )
+        return max(int(value) - first, ROOT)
+
+
+class ConlluFile(SentenceFile):
+    format = "conllu"
+
+    def _parse(self, lines: NumberedLines) -> _Sentence:
+        label, sentence = self._label_column(), _Sentence(lines[0][0], [line.split("\t") for _, line in lines])
+        numbers: list[int] = []
+        for (number, line), fields in zip(lines, sentence.lines, strict=True):
+            if not line.startswith("#") and self._is_word(number, fields, expected=len(numbers) + 1):
+                sentence.tokens.append(fields)
+                numbers.append(number)
+                if self.labelled and fields[label] == "_" and _CONLLU_FIELDS[label] in ("upos", "deprel"):
+                    raise InputError(f"{self}, line {number} has no {self.target}. Fill it in, or use a labelled file.")
+        if numbers:
+            pairs = zip(numbers, sentence.tokens, strict=True)
+            heads = [self._head(at, each[6], len(numbers), first=1) for at, each in pairs] if self.with_heads else None
+            sentence.add_example(word=1, pos=3, entity=None, label=label, heads=heads)
+        return sentence
+
+    def _label_column(self) -> int:
+        target = (self.target or "").lower()
+        if target not in _CONLLU_TARGETS:
+            raise InputError(
+                f"{self} is CoNLL-U, so the task's target must be one of {listed(_CONLLU_TARGETS)}, "
+                f"but it is {self.target!r}."
+            )
+        return _CONLLU_FIELDS.index(target)
+
+    def _is_word(self, line: int, fields: list[str], expected: int) -> bool:
+        """Ranges such as 2-3 and empty nodes such as 5.1 are no words."""
+        if len(fields) != len(_CONLLU_FIELDS):
+            raise InputError(f"{self}, line {line} has {len(fields)} fields. CoNLL-U has 10, with tabs between them.")
+        if fields[0] != str(expected) and not re.fullmatch(r"[0-9]+[-.][0-9]+", fields[0]):
+            raise InputError(
+                f"{self}, line {line} has the id {fields[0]!r} where {expected} is due. "
+                "Number the words from 1, and put a blank line between sentences."
+            )
+        return fields[0] == str(expected)
+
+
+class ColumnsFile(SentenceFile):
+    """Word and label; word, POS and label; word, POS, NE and label; or word, POS, NE and (label, head) pairs."""
+
+    format = "conll"
+
+    def _sentences(self) -> Iterator[_Sentence]:
+        # A lone line with the wrong fields would pass for a sentence of another layout.
+        usual = None
+        for sentence in super()._sentences():
+            if sentence.tokens and self.labelled:
+                width = len(sentence.tokens[0])
+                usual = usual or width
+                if min(width, 5) != min(usual, 5):
+                    raise self._ragged(sentence.first_line, width, usual)
+            yield sentence
+
+    def _parse(self, lines: NumberedLines) -> _Sentence:
+        separator = "\t" if "\t" in lines[-1][1] or " " not in lines[-1][1] else " "
+        split = [re.split(r" *\t[ \t]*" if "\t" in line else " +", line) for _, line in lines]
+        numbered = [(at, fields) for (at, _), fields in zip(lines, split, strict=True) if fields[0] != "-DOCSTART-"]
+        sentence = _Sentence(lines[0][0], split, separator, [fields for _, fields in numbered])
+        if not numbered:
+            return sentence
+        width = len(sentence.tokens[0])
+        for number, fields in numbered:
+            if len(fields) != width:
+                raise self._ragged(number, len(fields), width)
+        for label in self._label_columns(sentence, width):
+            heads = (
+                [self._head(at, each[label + 1], len(numbered), first=0) for at, each in numbered]
+                if self.with_heads
+                else None
+            )
+            now = len(sentence.tokens[0])
+            sentence.add_example(0, 1 if now > 2 else None, 2 if now > 3 else None, label, heads)
+        return sentence
+
+    def _label_columns(self, sentence: _Sentence, width: int) -> Sequence[int]:
+        """Where the labels are. In a file for prediction that has no such column, one is made."""
+        place = f"{self}, line {sentence.first_line} has {width} column{'s' * (width > 1)}"
+        has_pairs = width >= 5 and width % 2 == 1
+        if self.target is not None:
+            if self.with_heads or not re.fullmatch("[2-9]|[1-9][0-9]+", self.target):
+                raise InputError(
+                    f"{self} is read as CoNLL columns, but the task's target is {self.target!r}. Leave it out, give a "
+                    "tagging task a column's number from 2 on, or set read.format to conllu."
+                )
+            column, present = int(self.target) - 1, int(self.target) <= width
+        elif has_pairs:
+            return range(3, width, 2)
+        elif self.with_heads:
+            if self.labelled or width != 4:
+                raise InputError(f"{place}, but a dual task needs word, POS, NE and then pairs of label and head.")
+            column, present = 3, False
+        elif width > 4:
+            raise InputError(f"{place}. Set the task's target to the label's column, or read.format to conllu.")
+        else:
+            # Three columns with no labels are word, POS and NE.
+            present = width > 1 and (self.labelled or width != 3)
+            column = width - present
+        if not present and self.labelled:
+            raise InputError(
+                f"{place}, so it has no label in column {column + 1}. Add it, or correct the task's target."
+            )
+        if not present:
+            for fields in sentence.tokens:
+                fields.insert(column, "_")
+        return [min(column, len(sentence.tokens[0]) - 1)]
+
+    def _ragged(self, line: int, width: int, usual: int) -> InputError:
+        return InputError(
+            f"{self}, line {line} has {width} field{'s' * (width > 1)}, but the lines before it have {usual}. "
+            "Mend the line, or put tabs between fields that hold spaces."
+        )
+
+
+class LinesFile(SentenceFile):
+    """A sentence on each line, with spaces between its tokens. It is written back as two columns."""
+
+    format = "lines"
+
+    def _sentences(self) -> Iterator[_Sentence]:
+        if self.labelled or self.with_heads:
+            raise InputError(
+                f"{self} is plain text, which has no {'heads' if self.with_heads else 'labels'}. Give a CoNLL file."
+            )
+        for _, lines in self._runs():
+            for number, line in lines:
+                if tokens := [[token, "_"] for token in line.split()]:
+                    sentence = _Sentence(number, [*tokens, []], tokens=tokens)
+                    sentence.add_example(word=0, pos=None, entity=None, label=1, heads=None)
+                    yield sentence
+
+
+_READERS: dict[str, type[SentenceFile]] = {reader.format: reader for reader in (ConlluFile, ColumnsFile, LinesFile)}
+
+
+def open_sentences(
+    source: Source, read: ReadConfig, target: str | None, *, with_heads: bool, labelled: bool
+) -> SentenceFile:
+    """The reader that the extension, read.format or, for a .txt file to be tagged, its first lines call for."""
+    suffix = format_suffix(source.path)
+    name = "conllu" if suffix == ".conllu" else read.format
+    if name is None and suffix == ".txt" and not labelled:
+        name = "conll" if _looks_like_columns(ColumnsFile(source, read)) else "lines"
+    if name not in (None, *_READERS):
+        raise InputError(f"read.format is {name!r}, but sentences are read as {listed(list(_READERS))}.")
+    # A model trained on a field of CoNLL-U can still tag columns.
+    is_field = not labelled and name != "conllu" and (target or "").lower() in _CONLLU_TARGETS
+    return _READERS[name or "conll"](source, read, None, None if is_field else target, with_heads, labelled)
+
+
+def _looks_like_columns(file: SentenceFile) -> bool:
+    """Whether it has tabs, or runs of several lines that all have as many fields and end in a blank line."""
+    with file.open_text() as text:
+        lines = [line.strip(_BLANK) for line in islice(text, 500)]
+    widths = {len(line.split()) for line in lines if line and not line.startswith("-DOCSTART-")}
+    has_runs = any(all(pair) for pair in pairwise(lines)) and ("" in lines or widths == {1})
+    return any("\t" in line for line in lines) or (len(widths) == 1 and has_runs)

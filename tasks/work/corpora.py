@@ -1,0 +1,138 @@
+"""The part of preparation that differs between tables, texts and sentences."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfit.configs.errors import InputError, listed
+from shardfit.configs.schema import Config, TaskType
+from shardfit.learning.features import Features
+from shardfit.learning.fitting import FeatureFitter
+from shardfit.learning.pretrained import SubwordFeatures
+from shardfit.learning.seeds import derive_seed
+from shardfit.learning.task_schema import AnyFeatures, TaskSchema, TaskSettings
+from shardfit.learning.text_features import WordFeatures, WordFitter
+from shardfit.storage.cells import read_cells
+from shardfit.storage.census import Census
+from shardfit.storage.layout import LAYOUTS, layout_of
+from shardfit.storage.rows import Rows, rows_per_block
+from shardfit.storage.spill import TableSpill
+from shardfit.storage.task_files import TaskFiles, require_columns
+from shardfit.storage.word_vectors import VectorFile
+
+
+class Corpus:
+    """Sentences. `inherited` is the task's schema in the model that training starts from."""
+
+    # Small, so that even a small dev set is scored on several workers.
+    block_rows = 512
+
+    def __init__(self, config: Config, files: TaskFiles, inherited: TaskSchema | None) -> None:
+        self._config, self._files = config, files
+        self._inherited = inherited.features if inherited else None
+        self.layout = LAYOUTS[files.config.type](TaskSettings.of(files.config))
+        self.notices: list[str] = []
+
+    def surveyed(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
+        """The same training rows. The layout is settled by the time that the first of them comes out."""
+        return iter(blocks)
+
+    def identifying(self, converted: pa.Table) -> pa.Table:
+        """The columns that decide whether a row is held out. Tasks on the same sentences hold out the same ones."""
+        return pa.table({"tokens": pc.binary_join(converted["tokens"], " ")})
+
+    def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
+        encoder = self._config.model.encoder
+        if encoder.pretrained:
+            return SubwordFeatures.of(encoder.pretrained)
+        fitter = WordFitter(encoder, self._inherited if isinstance(self._inherited, WordFeatures) else None)
+        for block in blocks:
+            fitter.add(block)
+        found = VectorFile.at(encoder.vectors).vectors(fitter.words, encoder.vector_words) if encoder.vectors else ()
+        sizes = {word: len(vector) for word, vector in found}
+        return fitter.features(list(sizes), max(sizes.values(), default=0))
+
+
+class TextCorpus(Corpus):
+    def surveyed(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
+        columns = [*self.layout.input_columns, self.layout.target_column]
+        with TableSpill() as parsed, TableSpill() as positions:
+            census, places = {name: Census(name) for name in self._columns_to_survey()}, []
+            for rows in blocks:
+                for name, column in census.items():
+                    column.add(read_cells(rows, name, self._files.config.read))
+                parsed.append(rows.table.select(list(dict.fromkeys([*columns, *census]))))
+                positions.append(pa.table({"position": rows.positions}))
+                places.append((rows.origin, rows.unit))
+            self._settle_layout(census)
+            for table, at, (origin, unit) in zip(parsed, positions, places, strict=True):
+                yield Rows(table, origin, unit, at["position"].to_numpy())
+
+    def identifying(self, converted: pa.Table) -> pa.Table:
+        return converted.select(["text"])
+
+    def _columns_to_survey(self) -> list[str]:
+        return [self.layout.target_column]
+
+    def _settle_layout(self, census: dict[str, Census]) -> None:
+        numbered = self._files.config.type == "regression" or census[self.layout.target_column].holds_only_numbers
+        self.layout = replace(self.layout, labels_are_numbers=numbered)
+
+
+class TableCorpus(TextCorpus):
+    def __init__(self, config: Config, files: TaskFiles, inherited: TaskSchema | None) -> None:
+        super().__init__(config, files, inherited)
+        self.block_rows = rows_per_block(len(files.inputs))
+        if inherited:
+            self.layout = layout_of(inherited, self.layout.settings)
+            fix = "The model in model.init_from takes it as input, so add it or stop ignoring it"
+            require_columns(f"{files.key}.train", files.inputs, self.layout.input_columns, fix)
+
+    def identifying(self, converted: pa.Table) -> pa.Table:
+        return converted.select(self.layout.input_columns)
+
+    def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
+        config, layout = self._config, self.layout
+        fitter = FeatureFitter(
+            layout.numbers, layout.categories, config.model, rows=rows, seed=derive_seed(config.seed, "sample")
+        )
+        for block in blocks:
+            fitter.add(block)
+        return fitter.grown(self._inherited) if isinstance(self._inherited, Features) else fitter.features()
+
+    def _columns_to_survey(self) -> list[str]:
+        return [*([] if self._inherited else self._files.inputs), self.layout.target_column]
+
+    def _settle_layout(self, census: dict[str, Census]) -> None:
+        super()._settle_layout(census)
+        if self._inherited:
+            unused = sorted(set(self._files.inputs) - set(self.layout.input_columns))
+            self.notices += [f"The column {name!r} is set aside: the model in init_from lacks it." for name in unused]
+            return
+        numbers: list[str] = []
+        categories: list[str] = []
+        for name in self._files.inputs:
+            if name in self._files.config.categorical:
+                categories.append(name)
+            elif reason := census[name].reason_to_set_aside():
+                self.notices.append(f"The column {name!r} is set aside: {reason}.")
+            else:
+                (numbers if census[name].holds_numbers else categories).append(name)
+                self.notices += [f"The column {name!r} {doubt}."] if (doubt := census[name].doubt()) else []
+        if not numbers + categories:
+            raise InputError(
+                f"{self._files.key}.train has no column to learn from: {listed(self._files.inputs)} hold ids, free "
+                f"text or one value. Add columns, list these under {self._files.key}.categorical, or use the type text."
+            )
+        self.layout = replace(self.layout, numbers=numbers, categories=categories)
+
+
+CORPORA: dict[TaskType, type[Corpus]] = {
+    "classification": TableCorpus,
+    "regression": TableCorpus,
+    "text": TextCorpus,
+    "tagging": Corpus,
+    "dual": Corpus,
+}
