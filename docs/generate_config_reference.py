@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from shardfit.configs.keys import dotted_keys
-from shardfit.configs.schema import Section
+from shardfit.configs.section import Section
 
 PAGE = Path(__file__).with_name("config.md")
 MARK = "<!-- `make docs` writes everything below from the schema. -->\n"
