@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that --help answers at once."""
 
+import io
 import json
 import logging
 import os
@@ -161,6 +162,9 @@ def demo(
 def main() -> None:
     # Prefect reads this on import; its usage notice would be chatter.
     os.environ.setdefault("DO_NOT_TRACK", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks must not cost the user the result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("shardfit").addHandler(NoticeHandler())
     try:
         app(prog_name="shardfit")

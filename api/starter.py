@@ -24,6 +24,7 @@ from shardfit.storage.store import whole_file
 from shardfit.storage.task_files import find_task_files
 
 _MOST_NUMBERED_CLASSES = 20
+_TEXT_KEYS = {"text", "inference", "encoder", "head_hidden"}
 _OPENING = "# A line that starts with `# key:` shows a default. Remove the `# ` to change it."
 
 
@@ -60,8 +61,10 @@ def _guess_type(task: TaskConfig, target: str) -> TaskType:
 
 
 def _lines(given: dict[str, Any], task: str) -> Iterator[str]:
-    """Every key under its description: set if it is given, and else commented out at its default."""
+    """Every key for tables under its description: set if it is given, and else commented out at its default."""
     for key, field in dotted_keys():
+        if _TEXT_KEYS & set(key.split(".")):
+            continue
         indent, name = "  " * key.count("."), key.rpartition(".")[2]
         if not indent:
             yield ""

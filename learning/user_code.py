@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,7 +22,7 @@ def import_function(name: str, key: str, folder: str | None) -> Callable[..., An
     module_name, _, function_name = name.partition(":")
     try:
         with _searching(folder):
-            function = getattr(_current_module(module_name), function_name)
+            function = getattr(_current_module(module_name, folder), function_name)
     except Exception as error:  # The user's module may raise anything.
         raise InputError(
             f"{key} is {name!r}, which cannot be imported: {error!r}. Put the module in {folder}, or install it."
@@ -44,9 +45,11 @@ def source_hashes(config: Config) -> dict[str, str]:
     return hashes
 
 
-def _current_module(name: str) -> ModuleType:
+def _current_module(name: str, folder: str | None) -> ModuleType:
     """The module as its file is now, even in a worker or notebook that imported it before an edit."""
     importlib.invalidate_caches()
+    if name in _loaded_sources and folder:
+        _forget_namesake(name.partition(".")[0], folder)
     module = importlib.import_module(name)
     path = getattr(module, "__file__", None)
     source = Path(path).read_bytes() if path else b""
@@ -56,6 +59,14 @@ def _current_module(name: str) -> ModuleType:
         exec(compile(source, str(path), "exec"), vars(module))
     _loaded_sources[name] = source_hash
     return module
+
+
+def _forget_namesake(package: str, folder: str) -> None:
+    """Two projects may each have a module of this name, and an earlier run may have imported the other one."""
+    found, loaded = PathFinder.find_spec(package, [folder]), sys.modules.get(package)
+    if found and loaded and found.origin != getattr(loaded, "__file__", None):
+        for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+            del sys.modules[name]
 
 
 @contextmanager

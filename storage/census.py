@@ -11,7 +11,7 @@ from shardfit.learning.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
 from shardfit.storage.cells import Cells
 
 # Amounts as people format them: 1,5 or 1,234.50 or $3 or 12%.
-_AMOUNT = r"^[+-]?[$€£]? ?(\d{1,3}([,.' ]\d{3})+|\d+)([.,]\d+)? ?[%$€£]?$"
+_AMOUNT = r"^[+-]?[$€£]? ?(\p{Nd}{1,3}([,.'\p{Zs}]\p{Nd}{3})+|\p{Nd}+)([.,\x{FF0E}]\p{Nd}+)?\p{Zs}?[%$€£]?$"
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index)|row)|.*[a-z](Id|ID)")
 _STRAY_SHARE = 0.02
 _FEW_WORDS = 3
@@ -72,7 +72,7 @@ class Census:
             return "numbers the rows. If it is an id, list it under ignore" if is_consecutive else None
         if self._padded_example and not self._words.rows:
             return f"is read as categories, since {self._padded_example!r} has a leading zero"
-        if self._numbers > self._words.rows > 0 and len(self._some_numbers) > _MANY_NUMBERS:
+        if self._numbers > self._words.rows > 0:
             return (
                 f"is mostly numbers, but words such as {self._words.commonest(1)[0][:60]!r} make it categories. "
                 "If they mean missing, list them under read.missing"

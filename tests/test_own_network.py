@@ -140,6 +140,14 @@ def test_an_edit_to_the_module_starts_a_new_run_with_the_new_code(train, nets, t
     assert before.run != after.run and "0.running_mean" in saved(before).keys() - saved(after).keys()
 
 
+def test_two_projects_may_name_their_modules_alike(train, nets, tmp_path):
+    job, other = shapes_job(tmp_path), tmp_path / "other"
+    other.mkdir()
+    (other / f"{nets}.py").write_text(SOURCE.replace("BatchNorm1d", "LayerNorm"))
+    first, second = (saved(train(with_factory(job, folder, f"{nets}:normed"))) for folder in (tmp_path, other))
+    assert "0.running_mean" in first.keys() - second.keys()
+
+
 def test_a_custom_loss_is_what_training_minimises(train, nets, tmp_path):
     frame = pd.DataFrame({"x": np.arange(800) % 2, "y": np.random.default_rng(0).normal(size=800)})
     job = settings_for(str(write(frame, tmp_path / "a.csv")), "y", type="regression", dev_fraction=0)

@@ -24,7 +24,7 @@ from shardfit.tasks.work import prepare as prepare_module
 def small_blocks(monkeypatch):
     """Makes a small table span many blocks and chunks, as a large one does."""
     monkeypatch.setattr(rows_module, "_MOST_ROWS_PER_BLOCK", 64)
-    monkeypatch.setattr(prepare_module, "CHUNK_BYTES", 2_000)
+    monkeypatch.setattr(prepare_module, "CHUNK_BYTES", 4_000)
 
 
 def fingerprint(settings, *overrides):

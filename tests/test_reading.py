@@ -180,6 +180,7 @@ REFUSED = {
     "long row": ("a.csv", with_line(9, "1,2,red,big,5"), {}, "line 9 has 5 fields"),
     "open quote": ("a.csv", with_line(30, '1,2,red,"big'), {}, "line 30: cannot split the row"),
     "stray word": ("a.csv", with_line(70, "wide,2,red,big"), {}, "line 70: the column 'width' .* 'wide'"),
+    "spaced thousands": ("a.csv", "x;label\n1\xa0250,5;a\n2\xa0100,5;b\n", {}, "line 2: the column 'x' needs numbers"),
     "infinity": ("a.csv", with_line(5, "inf,2,red,big"), {}, "line 5: .*'inf' is infinite"),
     "decimal commas": ("a.csv", SAVED_AS["decimal commas"][0], {}, "set read.decimal"),
     "same name twice": ("a.csv", "x,x,label\n1,2,a\n", {}, "more than one column named 'x'"),

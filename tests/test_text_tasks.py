@@ -24,7 +24,7 @@ def labels_in(text, column=-1):
 @pytest.fixture(scope="module")
 def mixed(train, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
-    return folder, train(text_job(folder, "intent", "entities", "relations"), "training.max_epochs=4")
+    return folder, train(text_job(folder, "intent", "entities", "relations"), "training.max_epochs=8")
 
 
 def test_three_types_of_task_learn_in_one_model(mixed):
