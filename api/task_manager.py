@@ -12,14 +12,15 @@ from shardfit.configs.errors import InputError
 from shardfit.configs.loading import ConfigSource, hocon_values, load_config
 from shardfit.flows.checks import check_job
 from shardfit.learning.batches import shard_batches
-from shardfit.learning.planning import Pace, Shard, plan_epoch, rows_per_epoch
+from shardfit.learning.pace import Pace, rows_per_epoch
+from shardfit.learning.planning import EpochPlan, Shard
 from shardfit.storage.ingredients import describe_model
 from shardfit.storage.layout import TARGET
 from shardfit.storage.prepared import locate_prepared
 from shardfit.storage.store import Store
 from shardfit.tasks.work.prepare import PrepareJob, prepare, read_training_rows
 from shardfit.tasks.work.runner import run_job
-from shardfit.tasks.work.setup import Setup
+from shardfit.tasks.work.setup import NetworkSetup
 
 Value = TypeVar("Value")
 
@@ -52,7 +53,7 @@ class TaskManager:
 
     @property
     def tasks(self) -> list[LearningTask]:
-        per_epoch = rows_per_epoch(self._setup.chunk_rows, self.config.training.temperature)
+        per_epoch = rows_per_epoch(self._setup.chunk_rows, self.pace)
         return [
             LearningTask(
                 index=index,
@@ -112,7 +113,7 @@ class TaskManager:
         tasks = {task.name: task for task in self.tasks}
         tables = {name: read_training_rows(job) for name, job in self._jobs.items()}
         for shard in self._shards(self.config.seed if seed is None else seed, epoch):
-            for batch in shard_batches(shard, self.pace.batch_size, self._setup.load_chunk, torch.device("cpu")):
+            for batch in shard_batches(shard, self._setup.load_chunk, torch.device("cpu")):
                 for example in tables[batch.task].take(batch.examples["row"].numpy()).to_pylist():
                     example["target"] = example.pop(TARGET)
                     yield tasks[batch.task], example
@@ -153,7 +154,7 @@ class TaskManager:
         return self._foreign_settings.get(key, value)
 
     def _shards(self, seed: int, epoch: int) -> list[Shard]:
-        rounds = plan_epoch(self._setup.chunk_rows, self.pace, seed=seed, epoch=epoch)
+        rounds = EpochPlan(self._setup.chunk_rows, self.pace, seed=seed, epoch=epoch).rounds()
         return [shard for round_ in rounds for shard in round_.shards]
 
     @cached_property
@@ -167,5 +168,7 @@ class TaskManager:
         return jobs
 
     @cached_property
-    def _setup(self) -> Setup:
-        return Setup(self.config, {name: job.prepared for name, job in self._jobs.items()}, Store(self.config.store))
+    def _setup(self) -> NetworkSetup:
+        return NetworkSetup(
+            self.config, {name: job.prepared for name, job in self._jobs.items()}, Store(self.config.store)
+        )

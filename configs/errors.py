@@ -20,6 +20,10 @@ class StoreError(ShardfitError):
     """The store failed, or holds something other than what was written."""
 
 
+class LinkError(ShardfitError):
+    """A worker that others were stepping with is gone, so their round must start again."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or nothing if none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}

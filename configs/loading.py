@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Callable, Iterable, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -129,9 +130,9 @@ def _explain(error: ValidationError) -> str:
 
 
 def _keys_for(path: list[str]) -> dict[str, str]:
-    """Each known key and its description, spelt with the task name that the path uses."""
-    task = path[1] if path[0] == "tasks" and len(path) > 1 else ANY_NAME
-    return {key.replace(ANY_NAME, task): field.description or "" for key, field in dotted_keys()}
+    """Each known key and its description, spelt with the name of the task or part that the path uses."""
+    name = next((later for heading, later in pairwise(path) if heading in ("tasks", "parts")), ANY_NAME)
+    return {key.replace(ANY_NAME, name): field.description or "" for key, field in dotted_keys()}
 
 
 def _unknown_key(path: list[str], _problem: ErrorDetails) -> str:

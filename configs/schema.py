@@ -1,10 +1,9 @@
-"""Every setting, with its type, default and meaning."""
+"""A whole config, with its tasks and its model."""
 
 from typing import Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -14,12 +13,13 @@ from pydantic import (
 )
 
 from shardfit.configs.encoder import EncoderConfig
+from shardfit.configs.parallel import ComputeConfig, ParallelConfig
 from shardfit.configs.section import ImportName, Location, Locations, Section, Share, Widths, Words, base_of
+from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
 
 TaskType = Literal["classification", "regression", "text", "tagging", "dual"]
 TableFormat = Literal["csv", "tsv", "parquet", "jsonl"]
 SentenceFormat = Literal["conll", "conllu", "lines"]
-Device = Literal["auto", "cpu", "cuda", "mps"]
 
 TABLE_TYPES = ("classification", "regression")
 SENTENCE_TYPES = ("tagging", "dual")
@@ -149,9 +149,10 @@ class ModelConfig(Section):
     hidden: Widths = Field(
         (256, 256), description="The width of each hidden layer for tables. An empty list gives a linear model."
     )
-    activation: Literal["relu", "gelu", "silu", "elu", "tanh"] = Field(
-        "relu", description="The function after each hidden layer."
+    activation: Literal["relu", "gelu", "silu", "elu", "tanh", "maxout"] = Field(
+        "relu", description="The function after each hidden layer. maxout takes the larger of two linear pieces."
     )
+    input_dropout: Share = Field(0.0, description="The share of a table's inputs that is dropped in training.")
     dropout: Share = Field(0.3, description="The share of each hidden layer that is dropped in training.")
     numeric: Literal["bins", "standard", "raw"] = Field(
         "bins",
@@ -183,146 +184,11 @@ class ModelConfig(Section):
     encoder: EncoderConfig = Field(EncoderConfig(), description="The encoder that text, tagging and dual tasks share.")
 
 
-class OptimizerConfig(Section):
-    """The optimizer that each replica runs."""
-
-    applies_when = {
-        "momentum": ("name", ("sgd", "rmsprop")),
-        "betas": ("name", ("adam", "adamw")),
-        "rho": ("name", ("adadelta", "rmsprop")),
-        "eps": ("name", ("adam", "adamw", "adadelta", "rmsprop")),
-    }
-
-    name: Literal["adam", "adamw", "sgd", "adadelta", "rmsprop"] = Field(
-        "adam", description="Which of PyTorch's optimizers to use."
-    )
-    lr: PositiveFloat | None = Field(
-        None, description="The learning rate. Unset, it is 0.05 for sgd, 1 for adadelta and otherwise 0.001."
-    )
-    weight_decay: NonNegativeFloat | None = Field(
-        None, description="PyTorch's weight_decay. Unset, it is 0.01 for adamw and otherwise 0."
-    )
-    momentum: Share = Field(0.0, description="The momentum of sgd and rmsprop.")
-    betas: tuple[Share, Share] = Field((0.9, 0.999), description="The two decay rates of adam and adamw.")
-    rho: Share | None = Field(
-        None, description="The decay of the mean square. Unset, it is 0.9 for adadelta and 0.99 for rmsprop."
-    )
-    eps: PositiveFloat | None = Field(
-        None, description="Added to the divisor. Unset, it is 1e-6 for adadelta and otherwise 1e-8."
-    )
-
-
-class ScheduleConfig(Section):
-    """How the learning rate moves."""
-
-    applies_when = {
-        "decay": ("name", ("exponential",)),
-        "final_share": ("name", ("cosine", "linear")),
-    }
-
-    name: Literal["constant", "exponential", "cosine", "linear"] = Field(
-        "constant",
-        description="The shape. cosine and linear end at max_epochs, so changing max_epochs starts a new run.",
-    )
-    warmup_epochs: NonNegativeFloat = Field(
-        0.0, description="Epochs over which the rate rises from zero. It may be a fraction."
-    )
-    decay: float = Field(0.95, gt=0, le=1, description="What exponential multiplies the rate by each epoch.")
-    final_share: Share = Field(0.0, description="The share of the rate at which cosine and linear end.")
-
-    @property
-    def ends_at_max_epochs(self) -> bool:
-        return self.name in ("cosine", "linear")
-
-
-class TrainingConfig(Section):
-    """How long and how fast to train."""
-
-    max_epochs: PositiveInt = Field(100, description="The most passes over the training data.")
-    patience: PositiveInt = Field(10, description="Stop after this many epochs without a better dev score.")
-    batch_size: PositiveInt | None = Field(
-        None,
-        description="The rows in one step of one replica. Unset, it is a power of two from 16 to 256 that "
-        "grows with the training rows.",
-    )
-    temperature: float = Field(
-        1.0,
-        ge=1,
-        le=100,
-        description="Above 1, smaller tasks are repeated within an epoch: a task with a share s of the largest "
-        "task's rows gets the share s^(1/temperature).",
-    )
-    monitor: str | None = Field(
-        None,
-        description="The dev metric that picks the best epoch, as METRIC or TASK.METRIC. Unset, it is the mean of "
-        "the tasks' scores, by weight.",
-    )
-    optimizer: OptimizerConfig = Field(OptimizerConfig(), description="The optimizer of each replica.")
-    schedule: ScheduleConfig = Field(ScheduleConfig(), description="The learning-rate schedule.")
-
-
-class ParallelConfig(Section):
-    """How the work is cut and folded together. These settings are part of the maths."""
-
-    applies_when = {"outer_lr": ("sync", ("diloco",)), "outer_momentum": ("sync", ("diloco",))}
-
-    replicas: PositiveInt = Field(
-        2, description="Copies of the model that train side by side, each with its own optimizer state."
-    )
-    shards_per_epoch: PositiveInt | None = Field(
-        None,
-        description="Slices of the data per epoch; a round trains one on each replica. Unset, it is the "
-        "smallest multiple of replicas that keeps a shard within 500 steps.",
-    )
-    partitions: PositiveInt = Field(
-        1, description="Slices of the weights, each with its own reduce task. It does not change the result."
-    )
-    sync: Literal["average", "diloco"] = Field(
-        "average",
-        description="average takes the mean of the replicas, weighted by examples. diloco treats the change "
-        "in that mean as a gradient, and takes a Nesterov step.",
-    )
-    outer_lr: PositiveFloat = Field(0.7, description="The learning rate of diloco's step.")
-    outer_momentum: Share = Field(0.9, description="The momentum of diloco's step.")
-
-    @model_validator(mode="after")
-    def _give_each_replica_a_shard(self) -> Self:
-        if self.shards_per_epoch is not None and self.shards_per_epoch < self.replicas:
-            raise ValueError(
-                f"shards_per_epoch is {self.shards_per_epoch}, which leaves some of the {self.replicas} "
-                "replicas idle. Raise it, or lower replicas"
-            )
-        return self
-
-
-class ComputeConfig(Section):
-    """Where the work runs. Changing these settings never starts a new run."""
-
-    applies_when = {"address": ("engine", ("dask",)), "workers": ("address", (None,))}
-
-    engine: Literal["dask", "inline"] = Field(
-        "dask",
-        description="dask uses worker processes. inline works in the flow's process, one job at a time.",
-    )
-    workers: PositiveInt | None = Field(
-        None,
-        description="Dask worker processes to start. Unset, there is one per replica, up to what the cores or "
-        "GPUs allow.",
-    )
-    address: str | None = Field(
-        None, description="The scheduler of a running Dask cluster, to use instead of starting workers."
-    )
-    threads: PositiveInt = Field(
-        1, description="PyTorch threads per worker. Another value can change the last bits of the weights."
-    )
-    device: Device = Field("auto", description="What to train on. auto takes cuda, then mps, then cpu.")
-
-
 TEXT_ADAM_RATE = 0.003
 TEXT_DEFAULTS = {"batch_size": 32, "max_epochs": 30, "patience": 5}
 PRETRAINED_DEFAULTS = {"batch_size": 32, "max_epochs": 5, "schedule": ScheduleConfig(name="linear", warmup_epochs=0.3)}
 
-_MODEL_KEYS_OF_TYPES = dict.fromkeys(("hidden", "numeric", "bins", "embedding_size"), TABLE_TYPES) | {
+_MODEL_KEYS_OF_TYPES = dict.fromkeys(("hidden", "numeric", "bins", "embedding_size", "input_dropout"), TABLE_TYPES) | {
     "encoder": ("text", *SENTENCE_TYPES),
     "head_hidden": ("dual",),
 }
@@ -386,16 +252,26 @@ class Config(Section):
         if not {"tasks", "model"} <= info.data.keys():
             return training
         task, _, metric = (training.monitor or METRICS[0]).rpartition(".")
-        if metric not in METRICS or task not in ("", *info.data["tasks"]):
+        if training.monitor != LAST_EPOCH and (metric not in METRICS or task not in ("", *info.data["tasks"])):
             raise ValueError(
                 f"monitor is {training.monitor!r}. Use one of {', '.join(METRICS)}, with a task's name and a dot "
-                "in front if it is to follow one task"
+                f"in front if it is to follow one task, or {LAST_EPOCH}"
             )
+        sized = {"batch_size": None} if training.total_batch_size else {}
         if info.data["model"].encoder.pretrained:
-            return training.with_defaults(PRETRAINED_DEFAULTS)
+            return training.with_defaults(PRETRAINED_DEFAULTS | sized)
         has_text = any(task.type not in TABLE_TYPES for task in info.data["tasks"].values())
         if has_text and training.optimizer.name in ("adam", "adamw"):
             training = training.model_copy(
                 update={"optimizer": training.optimizer.with_defaults({"lr": TEXT_ADAM_RATE})}
             )
-        return training.with_defaults(TEXT_DEFAULTS if has_text else {})
+        return training.with_defaults(TEXT_DEFAULTS | sized if has_text else {})
+
+    @field_validator("compute")
+    @classmethod
+    def _fit_route_to_sync(cls, compute: ComputeConfig, info: ValidationInfo) -> ComputeConfig:
+        if compute.route != "auto" and "parallel" in info.data and info.data["parallel"].sync != "allreduce":
+            raise ValueError(
+                f"route is {compute.route!r}, but it does nothing unless parallel.sync is allreduce. Remove it"
+            )
+        return compute

@@ -68,7 +68,7 @@ class Section(BaseModel):
         for key, (switch, values) in self.applies_when.items():
             value, choice = getattr(self, key), getattr(self, switch)
             if key in self.changed_keys() and choice not in values:
-                wanted = " or ".join("null" if each is None else str(each) for each in values)
+                wanted = " or ".join("null" if each is None else str(each).lower() for each in values)
                 raise ValueError(
                     f"{key} is {value!r}, but it does nothing while {switch} is {choice!r}. "
                     f"Remove it, or set {switch} to {wanted}"

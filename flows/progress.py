@@ -9,6 +9,8 @@ from typing import ClassVar
 
 from prefect.logging import get_run_logger
 
+from shardfit.learning.replica import StepRecord
+from shardfit.storage.blocks import Block
 from shardfit.storage.run_log import EpochEnd
 
 
@@ -36,6 +38,8 @@ class RoundDone:
     max_epochs: int
     loss: float
     rows_per_second: float
+    # Each shard's steps, if they are traced.
+    records: tuple[list[StepRecord], ...]
     level: ClassVar[int] = logging.DEBUG
 
     def __str__(self) -> str:
@@ -48,6 +52,7 @@ class EpochDone:
     max_epochs: int
     is_best: bool
     seconds_left: float
+    weights: tuple[Block, ...]
     level: ClassVar[int] = logging.INFO
 
     @property

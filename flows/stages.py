@@ -39,11 +39,20 @@ def prepare_data(
     return data
 
 
-def begin_run(engine: Engine, setup: Setup, run: Run) -> Setup:
-    """Commit the starting weights if the run has none, and return the setup with the run's frozen tensors."""
+def begin_run(engine: Engine, setup: Setup, run: Run) -> tuple[Setup, Run]:
+    """Commit the starting weights if the run has none, and complete the setup from them."""
+    pace, untimely = setup.pace, setup.config.parallel.depends_on_timing
     if not run.started:
         first = initialize_step(engine, setup)
-        run.commit(Start(identity=run.identity, checkpoint=first.checkpoint, constants=first.constants))
+        run.commit(
+            Start(
+                identity=run.identity,
+                depends_on_timing=untimely,
+                size=first.size,
+                checkpoint=first.checkpoint,
+                constants=first.constants,
+            )
+        )
         if first.inheritance:
             announce(Status(first.inheritance))
     if run.verdict.finished:
@@ -51,10 +60,11 @@ def begin_run(engine: Engine, setup: Setup, run: Run) -> Setup:
     elif run.rounds_done:
         announce(Status(f"Resuming run {run.name} after round {run.rounds_done}"))
     else:
-        pace = setup.pace
         sizes = f"replicas {pace.replicas}, shards per epoch {pace.shards_per_epoch}, batch size {pace.batch_size}"
         announce(Status(f"Starting run {run.name}: {sizes}"))
-    return replace(setup, constants=run.constants)
+    if untimely:
+        announce(Notice(f"With {' and '.join(untimely)}, the weights depend on timing, so another run will differ."))
+    return replace(setup, size=run.start.size, constants=run.start.constants), run
 
 
 def end_epoch(engine: Engine, setup: Setup, run: Run, epoch: int, started: float) -> None:
@@ -73,7 +83,7 @@ def end_epoch(engine: Engine, setup: Setup, run: Run, epoch: int, started: float
     run.commit(end)
     verdict, max_epochs = run.verdict, setup.config.training.max_epochs
     seconds_left = 0 if verdict.finished else (max_epochs - epoch) * (time.perf_counter() - started)
-    announce(EpochDone(end, max_epochs, verdict.best_epoch == epoch, seconds_left))
+    announce(EpochDone(end, max_epochs, verdict.best_epoch == epoch, seconds_left, run.checkpoint_of(epoch).weights))
 
 
 def deliver_best(engine: Engine, setup: Setup, run: Run) -> None:

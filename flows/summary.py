@@ -1,5 +1,7 @@
 """Telling the user how a round, and then the whole run, went."""
 
+from collections import Counter
+from collections.abc import Sequence
 from statistics import median
 
 from shardfit.flows.progress import Notice, RoundDone, announce
@@ -8,6 +10,7 @@ from shardfit.learning.planning import Round
 from shardfit.learning.records import Record
 from shardfit.storage.run import Run
 from shardfit.tasks.work.setup import Setup
+from shardfit.tasks.work.shard import Report
 
 
 class TrainResult(Record):
@@ -19,11 +22,13 @@ class TrainResult(Record):
     best_epoch: int
     weights_sha256: str
     rows: dict[str, int]
+    dropped_rows: dict[str, int]
+    depends_on_timing: tuple[str, ...]
     rows_per_second: float
     metrics: dict[str, dict[str, Metrics]]
 
 
-def announce_round(setup: Setup, run: Run, round_: Round) -> None:
+def announce_round(setup: Setup, run: Run, round_: Round, reports: Sequence[Report]) -> None:
     *earlier, manifest = run.manifests
     seen = {environment for each in earlier for environment in each.environments}
     if (fresh := set(manifest.environments) - seen) and len(seen | fresh) > 1:
@@ -34,7 +39,8 @@ def announce_round(setup: Setup, run: Run, round_: Round) -> None:
             )
         )
     rate = sum(manifest.examples.values()) / manifest.seconds
-    announce(RoundDone(round_.epoch, round_.span[1], setup.config.training.max_epochs, manifest.loss, rate))
+    records, max_epochs = tuple(report.records for report in reports), setup.config.training.max_epochs
+    announce(RoundDone(round_.epoch, round_.epochs_done(1), max_epochs, manifest.loss, rate, records))
 
 
 def summarize(setup: Setup, run: Run) -> TrainResult:
@@ -50,6 +56,11 @@ def summarize(setup: Setup, run: Run) -> TrainResult:
                     "say something about the target, or try a lower training.optimizer.lr or more epochs."
                 )
             )
+    manifests = [manifest for manifest in run.manifests if manifest.epoch <= verdict.epochs]
+    dropped = sum((Counter(manifest.dropped) for manifest in manifests), Counter[str]())
+    for task, rows in dropped.items():
+        planned = rows + sum(manifest.examples.get(task, 0) for manifest in manifests)
+        announce(Notice(f"{task}: {rows:,} of the {planned:,} rows of all epochs were dropped with late shards."))
     return TrainResult(
         run=run.name,
         model=str(run.model_folder(best.epoch)),
@@ -57,6 +68,8 @@ def summarize(setup: Setup, run: Run) -> TrainResult:
         best_epoch=best.epoch,
         weights_sha256=delivery.weights_sha256,
         rows={task: prepared.rows("train") for task, prepared in setup.data.items()},
+        dropped_rows={task: dropped[task] for task in setup.data},
+        depends_on_timing=run.start.depends_on_timing,
         rows_per_second=median(epoch.rows_per_second for epoch in epochs),
         metrics={task: {"dev": best.dev.get(task, {}), "test": delivery.test.get(task, {})} for task in setup.data},
     )

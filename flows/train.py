@@ -1,21 +1,25 @@
 """The train flow: plan, fan out, reduce, commit."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
-from shardfit.flows.checks import check_job
+from shardfit.flows.asynchronous import AsyncEpochs
 from shardfit.flows.hosting import hosted_flow
-from shardfit.flows.stages import begin_run, deliver_best, end_epoch, prepare_data
-from shardfit.flows.summary import TrainResult, announce_round, summarize
+from shardfit.flows.lockstep import train_lockstep_round
+from shardfit.flows.recipes import recipe_of
+from shardfit.flows.rounds import commit_round, rounds_left, rows_in
+from shardfit.flows.stages import begin_run, deliver_best, end_epoch
+from shardfit.flows.stragglers import train_punctual_shards
+from shardfit.flows.summary import TrainResult, summarize
 from shardfit.learning.planning import Round
-from shardfit.storage.ingredients import describe_model
-from shardfit.storage.run import Run, open_run
+from shardfit.learning.sync import Fold
+from shardfit.storage.run import Run
 from shardfit.tasks.engines import Engine, open_engine
-from shardfit.tasks.steps import reduce_step, train_step
-from shardfit.tasks.work.reduce import manifest_of, reduce_jobs
+from shardfit.tasks.steps import reduce_step, states_step, train_step
+from shardfit.tasks.work.reduce import StatesJob, checkpoint_after, reduce_jobs
 from shardfit.tasks.work.setup import Setup
 from shardfit.tasks.work.shard import shard_jobs
 
@@ -23,30 +27,45 @@ from shardfit.tasks.work.shard import shard_jobs
 @hosted_flow
 def train(config: str | Path | dict[str, Any] | Config) -> TrainResult:
     """Train the model that a config describes, or go on from where its run stopped."""
-    config = load_config(config)
-    files, model = check_job(config), describe_model(config)
-    with open_engine(config) as engine:
-        data = prepare_data(engine, config, files, model)
-        run = open_run(config, data, model)
-        setup = begin_run(engine, Setup(config, data, run.blocks), run)
+    recipe = recipe_of(config)
+    with open_engine(recipe.config) as engine:
+        setup, run = begin_run(engine, *recipe.open(engine))
+        train_epoch = _epoch_trainer(engine, setup, run)
         while not run.verdict.finished:
             epoch = run.verdict.epochs + 1
             # After a resume, the epoch's clock goes on from its committed rounds.
             started = time.perf_counter() - sum(manifest.seconds for manifest in run.manifests_of(epoch))
-            for round_ in setup.plan(epoch):
-                if round_.number > run.rounds_done:
-                    train_round(engine, setup, run, round_)
+            train_epoch(epoch)
             end_epoch(engine, setup, run, epoch, started)
         deliver_best(engine, setup, run)
     return summarize(setup, run)
 
 
 def train_round(engine: Engine, setup: Setup, run: Run, round_: Round) -> None:
-    started, before = time.perf_counter(), run.checkpoint
+    started, before, parallel = time.perf_counter(), run.checkpoint, setup.config.parallel
     jobs = shard_jobs(setup, round_, before)
-    if not jobs:  # A table with fewer rows than shards leaves whole rounds empty.
-        return
-    shards = train_step.fan_out(engine, jobs)
-    partitions = reduce_step.fan_out(engine, reduce_jobs(setup, round_, before, shards))
-    run.commit(manifest_of(round_, before, shards, partitions, time.perf_counter() - started))
-    announce_round(setup, run, round_)
+    if parallel.drop_stragglers:
+        shards = train_punctual_shards(engine, run, jobs)
+    else:
+        shards = list(filter(None, train_step.fan_out(engine, jobs, engine.places([job.replica for job in jobs]))))
+    fold = Fold(parallel, is_first=not run.rounds_done)
+    partitions = reduce_step.fan_out(engine, reduce_jobs(setup, round_, before, shards, fold))
+    checkpoint, reports = checkpoint_after(before, shards, partitions), [shard.report for shard in shards]
+    if parallel.average_optimizer_state:
+        states = tuple((shard.optimizer_state, shard.report.targets) for shard in shards)
+        mean = states_step(engine, StatesJob(setup, round_, states))
+        checkpoint = checkpoint.model_copy(update={"replica_states": (mean,) * parallel.replicas})
+    dropped = rows_in(round_.shards) - rows_in(report.shard for report in reports)
+    commit_round(setup, run, round_, checkpoint, reports, started, dropped=dropped)
+
+
+def _epoch_trainer(engine: Engine, setup: Setup, run: Run) -> Callable[[int], None]:
+    sync = setup.config.parallel.sync
+    if sync == "async":
+        return AsyncEpochs(engine, setup, run)
+
+    def train_rounds(epoch: int) -> None:
+        for round_ in rounds_left(setup, run, epoch):
+            (train_lockstep_round if sync == "allreduce" else train_round)(engine, setup, run, round_)
+
+    return train_rounds

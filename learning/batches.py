@@ -1,14 +1,14 @@
 """A shard's rows as a stream of batches."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from shardfit.learning.examples import Examples, join, row_count, row_lengths, take
-from shardfit.learning.planning import Piece, Shard, batch_sizes
+from shardfit.learning.examples import Examples, join, row_count, row_lengths, take, target_of
+from shardfit.learning.planning import Piece, Shard, batch_sizes, step_order
 from shardfit.learning.seeds import derive_seed
 
 _BATCHES_SORTED_TOGETHER = 32
@@ -22,15 +22,30 @@ class Batch:
     examples: Examples
     progress: float
 
+    @property
+    def rows(self) -> int:
+        return row_count(self.examples) if self.examples else 0
+
+    @property
+    def target_count(self) -> int:
+        return len(target_of(self.examples))
+
+    def cut(self, rows: range) -> "Batch":
+        device = next(iter(self.examples.values())).device
+        return replace(self, examples=take(self.examples, torch.arange(rows.start, rows.stop, device=device)))
+
 
 def shuffled_rows(count: int, seed: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
 
 def shard_batches(
-    shard: Shard, batch_size: int, load_chunk: Callable[[str, int], Examples], device: torch.device
+    shard: Shard,
+    load_chunk: Callable[[str, int], Examples],
+    device: torch.device,
+    steps: Mapping[str, int] | None = None,
 ) -> Iterator[Batch]:
-    """Every task's batches, spread evenly through the shard.
+    """Every task's batches, spread evenly through the shard. Empty batches make up any further `steps`.
 
     A table's chunk goes to the device once. Sequences stay on the host, where their lengths can be
     read without waiting for the device, and an encoder moves what it needs.
@@ -45,11 +60,10 @@ def shard_batches(
         moved = (({name: each.to(device) for name, each in chunk.items()}, rows.to(device)) for chunk, rows in pieces)
         return _gather(moved, sizes[task])
 
-    sizes = {task: batch_sizes(rows, batch_size) for task, rows in shard.rows.items() if rows}
+    sizes = {task: batch_sizes(rows, shard.batch_size) for task, rows in shard.rows.items() if rows}
     streams = {task: stream(task) for task in sizes}
-    steps = sorted(((step + 0.5) / len(each), task) for task, each in sizes.items() for step in range(len(each)))
-    for progress, task in steps:
-        yield Batch(task, next(streams[task]), progress)
+    for progress, task in step_order(steps or shard.steps):
+        yield Batch(task, next(streams[task], {}) if task in streams else {}, progress)
 
 
 def _rows_of(piece: Piece, chunk: Examples) -> tuple[Examples, Tensor]:

@@ -16,7 +16,16 @@ from shardfit.learning.table_input import TableInput
 from shardfit.learning.task_schema import TaskSchema
 from shardfit.learning.text_features import WordFeatures
 
-_ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "elu": nn.ELU, "tanh": nn.Tanh}
+
+class Maxout(nn.Module):
+    """The larger of each pair of neighbouring inputs."""
+
+    def forward(self, pieces: Tensor) -> Tensor:
+        return torch.maximum(pieces[..., 0::2], pieces[..., 1::2])
+
+
+_ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "elu": nn.ELU, "tanh": nn.Tanh, "maxout": Maxout}
+_PIECES = {"maxout": 2}
 _TABLE_ROWS_PER_PASS = 256
 _SEQUENCES_PER_PASS = 64
 # The share of steps in which a text task that has a bag of n-grams does without the encoder.
@@ -26,7 +35,8 @@ _ENCODER_RESTS = 0.75
 def hidden_layers(widths: list[int], config: ModelConfig) -> nn.Sequential:
     layers = nn.Sequential()
     for inputs, outputs in pairwise(widths):
-        layers.extend([nn.Linear(inputs, outputs), _ACTIVATIONS[config.activation](), nn.Dropout(config.dropout)])
+        linear = nn.Linear(inputs, outputs * _PIECES.get(config.activation, 1))
+        layers.extend([linear, _ACTIVATIONS[config.activation](), nn.Dropout(config.dropout)])
     return layers
 
 
@@ -71,11 +81,12 @@ class TableBranch(Branch):
         super().__init__(name, task, shared, config)
         assert isinstance(task.features, Features)
         self.inputs = TableInput(task.features, config.embedding_size)
+        self.dropout = nn.Dropout(config.input_dropout)
         widths = [self.inputs.width, *(() if config.factory else config.hidden)]
         self.entry, self.width = hidden_layers(widths[:2], config), widths[-1]
 
     def forward(self, examples: Examples, shared: Shared) -> Tensor:
-        hidden: Tensor = shared.trunk(self.entry(self.inputs(examples)))
+        hidden: Tensor = shared.trunk(self.entry(self.dropout(self.inputs(examples))))
         return hidden
 
     def passes(self, examples: Examples, device: torch.device) -> tuple[list[Examples], Tensor]:

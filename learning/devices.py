@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.schema import ComputeConfig, Device
+from shardfit.configs.parallel import ComputeConfig, Device
 
 # In the order in which `auto` tries them.
 _IS_PRESENT: dict[str, Callable[[], bool]] = {
@@ -47,6 +47,13 @@ def computing(compute: ComputeConfig) -> Iterator[torch.device]:
             torch.use_deterministic_algorithms(True)
             undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
         yield device
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed what a step on this device draws from. `torch.manual_seed` is too slow to call at each step."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 def describe_environment(device: torch.device) -> str:

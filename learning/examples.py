@@ -23,6 +23,11 @@ def row_lengths(examples: Examples) -> Tensor | None:
     return examples.get("pieces.lengths", examples.get("tokens.lengths"))
 
 
+def target_of(examples: Examples) -> Tensor:
+    """A target for each row, or for each token."""
+    return examples["target"] if "target" in examples else examples["tokens.target"]
+
+
 def starts_of(lengths: Tensor) -> Tensor:
     return lengths.cumsum(0) - lengths
 

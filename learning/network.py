@@ -1,7 +1,6 @@
 """The whole network: shared layers, and for each task a branch, a head and a decoder."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import pyarrow as pa
 import torch
@@ -10,13 +9,13 @@ from torch import Tensor, nn
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import ModelConfig
 from shardfit.learning.branches import BRANCHES, Shared
-from shardfit.learning.examples import Examples, row_count
+from shardfit.learning.examples import Examples, row_count, target_of
+from shardfit.learning.learner import Learner, Loss
 from shardfit.learning.metrics import Tally
 from shardfit.learning.pretrained import PretrainedEncoder
 from shardfit.learning.task_schema import TaskSchema
 
 Factory = Callable[[int, int], nn.Module]
-Loss = Callable[[Tensor, Tensor], Tensor]
 
 # An n-gram's vector gets a gradient in few steps, and a small one, since it is averaged with many.
 _NGRAM_RATE_SCALE = 3.0
@@ -44,7 +43,7 @@ class TaskLayers(nn.Module):
         return {f"{linear[-1][0]}.{tensor}": (self._labels,) for tensor in ("weight", "bias")}
 
 
-class Network(nn.Module):
+class Network(Learner):
     def __init__(self, tasks: Mapping[str, TaskSchema], config: ModelConfig, factory: Factory | None = None) -> None:
         super().__init__()
         self.tasks, self.config = dict(tasks), config
@@ -59,9 +58,7 @@ class Network(nn.Module):
         outputs: Tensor = self._layers[task](examples, self.shared)
         return outputs
 
-    def loss(self, task: str, examples: Examples, custom: Loss | None = None) -> Tensor:
-        """The mean loss over a batch's targets."""
-        outputs = self(task, examples)
+    def loss(self, task: str, outputs: Tensor, examples: Examples, custom: Loss | None = None) -> Tensor:
         if custom is None:
             return self._layers[task].decoder.loss(outputs, examples)
         target = target_of(examples).to(outputs.device)
@@ -69,7 +66,6 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def infer(self, task: str, examples: Examples) -> Tensor:
-        """Outputs on the CPU, without dropout."""
         self.eval()
         if not row_count(examples):
             return torch.empty(0, self.tasks[task].target.outputs)
@@ -82,25 +78,19 @@ class Network(nn.Module):
     def predict(self, task: str, examples: Examples) -> dict[str, pa.Array]:
         return self._layers[task].decoder.predictions(self.infer(task, examples), examples)
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        """The trainable parameters for an optimizer, by the share of the learning rate that they take."""
-        scales: dict[Tensor, float] = dict.fromkeys(self.parameters(), 1.0)
+    def parameters_by_name(self) -> dict[str, nn.Parameter]:
+        owners = [("shared", self.shared), *self._layers.items()]
+        return {f"{owner}.{name}": each for owner, part in owners for name, each in part.named_parameters()}
+
+    def rate_scales(self) -> dict[Tensor, float]:
+        scales: dict[Tensor, float] = {}
         if self.shared.bag:
             scales |= dict.fromkeys(self.shared.bag.parameters(), _NGRAM_RATE_SCALE)
         if isinstance(encoder := self.shared.encoder, PretrainedEncoder):
             scales |= dict.fromkeys(
                 encoder.parameters(), self.config.encoder.lr_scale or 0.2 * (384 / encoder.width) ** 2
             )
-        trained = {parameter: scale for parameter, scale in scales.items() if parameter.requires_grad}
-        return [
-            {"params": [parameter for parameter in trained if trained[parameter] == scale], "rate_scale": scale}
-            for scale in sorted(set(trained.values()))
-        ]
-
-
-def target_of(examples: Examples) -> Tensor:
-    """A target for each row, or for each token."""
-    return examples["target"] if "target" in examples else examples["tokens.target"]
+        return scales
 
 
 def checked_factory(factory: Callable[..., object], name: str) -> Factory:

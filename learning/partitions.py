@@ -1,30 +1,15 @@
-"""The flat vector of all that training changes, its segments (one per tensor) and its partitions (even ranges).
+"""The flat vector of all that training changes, and its segments: one for each tensor.
 
 The trainable parameters come first, and then the buffers. A tied tensor appears once, and a frozen one never.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
 
-from shardfit.learning.planning import even_ranges
-
-
-@dataclass(frozen=True)
-class GradientPartition:
-    """One replica's `global - local` over one partition.
-
-    The partition crosses segments: `lengths` says how much of each, `examples` how many examples
-    reached each, and `is_buffer` which of them are no parameters.
-    """
-
-    values: Tensor
-    lengths: Tensor
-    examples: Tensor
-    is_buffer: Tensor
+from shardfit.learning.gradients import Gradient
 
 
 def trainable(network: nn.Module) -> list[nn.Parameter]:
@@ -60,8 +45,8 @@ def flatten(network: nn.Module) -> Tensor:
 @torch.no_grad()
 def load_flat(network: nn.Module, weights: Tensor) -> None:
     tensors = _segments(network)
-    for tensor, segment in zip(tensors, weights.split([tensor.numel() for tensor in tensors]), strict=True):
-        values = segment.view(tensor.shape).to(tensor.device)
+    for tensor, segment in zip(tensors, views_of(weights, tensors), strict=True):
+        values = segment.to(tensor.device)
         if tensor.dtype != torch.float32:
             # A counter stays an integer, and a value that never moved keeps the digits that float32 drops.
             moved = values if tensor.is_floating_point() else values.round()
@@ -69,32 +54,25 @@ def load_flat(network: nn.Module, weights: Tensor) -> None:
         tensor.copy_(values)
 
 
-def split_weights(weights: Tensor, partitions: int) -> list[Tensor]:
-    return [weights[part.start : part.stop] for part in even_ranges(len(weights), partitions)]
-
-
-def gradient_partitions(
-    start: Tensor, network: nn.Module, reached: Sequence[int], targets: int, partitions: int
-) -> Iterator[GradientPartition]:
-    """How far the network moved from the flat weights `start`, cut into partitions.
+def movement(start: Tensor, network: nn.Module, reached: Sequence[int], targets: int) -> Gradient:
+    """How far the network moved from the flat weights `start`.
 
     `reached` counts examples for each trainable parameter. A buffer that moved counts all `targets`.
     """
     end = flatten(network)
-    gradient = start - end
-    segments = list(pairwise(accumulate((tensor.numel() for tensor in _segments(network)), initial=0)))
-    counts = list(reached)
-    for first, stop in segments[len(reached) :]:
+    values, lengths, counts = start - end, [tensor.numel() for tensor in _segments(network)], list(reached)
+    for first, stop in list(pairwise(accumulate(lengths, initial=0)))[len(reached) :]:
         # A mask of infinities has not moved, though the difference is NaN.
         still = start[first:stop] == end[first:stop]
-        gradient[first:stop].masked_fill_(still, 0)
+        values[first:stop].masked_fill_(still, 0)
         counts.append(0 if still.all() else targets)
-    is_buffer = torch.arange(len(segments)) >= len(reached)
-    for part in even_ranges(len(gradient), partitions):
-        overlaps = torch.tensor([min(stop, part.stop) - max(first, part.start) for first, stop in segments])
-        inside = overlaps > 0
-        values = gradient[part.start : part.stop]
-        yield GradientPartition(values, overlaps[inside], torch.tensor(counts)[inside], is_buffer[inside])
+    return Gradient(values, torch.tensor(lengths), torch.tensor(counts), torch.arange(len(lengths)) >= len(reached))
+
+
+def views_of(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The start of a flat vector, in the shapes of these tensors."""
+    sizes = [tensor.numel() for tensor in tensors]
+    return [part.view(each.shape) for part, each in zip(flat[: sum(sizes)].split(sizes), tensors, strict=True)]
 
 
 def _segments(network: nn.Module) -> list[Tensor]:

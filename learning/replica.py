@@ -1,14 +1,20 @@
-"""The local steps that a replica takes on one shard."""
+"""A replica on one shard: its gradients step by step, and what it counts on the way."""
 
-from collections.abc import Callable, Iterable, Mapping
+import operator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
-from torch import optim
+from torch import Tensor
 
 from shardfit.learning.batches import Batch
-from shardfit.learning.network import Loss, Network, target_of
+from shardfit.learning.context import TrainingContext
+from shardfit.learning.learner import Learner, Loss
+from shardfit.learning.metrics import Tally
 from shardfit.learning.partitions import trainable
+from shardfit.learning.updates import Updater
 
 
 @dataclass(frozen=True)
@@ -20,38 +26,65 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Steps:
-    """Totals over a shard's steps. A target is a row, or a token where each token has a label."""
+class StepRecord:
+    """A step, for callbacks. `seconds` runs from the step before it."""
 
-    loss_sum: float
-    targets: int
-    # For each trainable parameter, the targets whose gradient reached it.
-    reached: list[int]
+    tally: Tally
+    seconds: float
 
 
-def take_steps(
-    network: Network,
-    optimizer: optim.Optimizer,
-    batches: Iterable[Batch],
-    objectives: Mapping[str, Objective],
-    rate_at: Callable[[float], float],
-) -> Steps:
-    """One step per batch. Nothing here waits for the device until the last step is queued."""
-    network.train()
-    parameters = trainable(network)
-    reached, total = [0] * len(parameters), 0
-    loss_sum = torch.zeros((), device=parameters[0].device)
-    for batch in batches:
-        for group in optimizer.param_groups:
-            group["lr"] = rate_at(batch.progress) * group["rate_scale"]
-        objective, targets = objectives[batch.task], len(target_of(batch.examples))
-        loss = network.loss(batch.task, batch.examples, objective.loss) * objective.weight
-        loss.backward()
-        optimizer.step()
-        loss_sum.add_(loss.detach(), alpha=targets)
-        total += targets
-        for position, parameter in enumerate(parameters):
+class Replica:
+    """A target is a row, or a token where each token has a label. Unless `traced`, nothing waits for the device."""
+
+    def __init__(
+        self,
+        network: Learner,
+        context: TrainingContext,
+        batches: Iterator[Batch],
+        objectives: Mapping[str, Objective],
+        *,
+        traced: bool = False,
+    ) -> None:
+        self.network, self.context, self.parameters = network.train(), context, trainable(network)
+        self._batches, self._objectives = batches, objectives
+        self.targets = 0
+        # For each trainable parameter, the targets whose gradient reached it.
+        self.reached = [0] * len(self.parameters)
+        self.loss_sum = torch.zeros((), device=self.parameters[0].device)
+        self.records: list[StepRecord] = []
+        self._tallies: list[Tally] | None = [] if traced else None
+        self._clock = time.perf_counter()
+
+    def backward(self) -> list[Batch]:
+        """Leave the next batch's gradient in the parameters, and return its parts."""
+        parts = self.context.fetch_batch(self._batches)
+        targets = sum(result.targets for result in self.context.train(parts, self._loss))
+        if targets:
+            self.loss_sum.add_(self.context.state["loss"], alpha=targets)
+            self.targets += targets
+        for position, parameter in enumerate(self.parameters):
             if parameter.grad is not None:
-                reached[position] += targets
-                parameter.grad = None
-    return Steps(loss_sum.item(), total, reached)
+                self.reached[position] += targets
+        if self._tallies:
+            before, self._clock = self._clock, time.perf_counter()
+            self.records.append(StepRecord(reduce(operator.add, self._tallies), self._clock - before))
+            self._tallies.clear()
+        return parts
+
+    def train_alone(
+        self, updater: Updater, epochs_done: Callable[[float], float], is_late: Callable[[float], bool]
+    ) -> bool:
+        """Step through the shard. Returns False if it gave up. Both functions take the share of the shard done."""
+        while not self.context.has_completed_all_samples():
+            progress = self.backward()[0].progress
+            updater.apply(self.context, epochs_done(progress))
+            if is_late(progress):
+                return self.context.has_completed_all_samples()
+        return True
+
+    def _loss(self, part: Batch) -> Tensor:
+        objective, outputs = self._objectives[part.task], self.network(part.task, part.examples)
+        if self._tallies is not None:
+            on_host = {name: tensor.cpu() for name, tensor in part.examples.items()}
+            self._tallies.append(self.network.tally(part.task, outputs.detach().cpu(), on_host))
+        return self.network.loss(part.task, outputs, part.examples, objective.loss) * objective.weight

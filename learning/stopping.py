@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from shardfit.configs.errors import InputError, listed
-from shardfit.configs.schema import Config, TrainingConfig
+from shardfit.configs.schema import Config
+from shardfit.configs.training import LAST_EPOCH, TrainingConfig
 from shardfit.learning.metrics import Tally
 
 _LOWER_IS_BETTER = ("loss", "rmse", "mae")
@@ -22,6 +23,8 @@ class Verdict:
 
 def epoch_score(tallies: Mapping[str, Tally], config: Config) -> float | None:
     """The mean, by task weight, of the tasks' scores or of the monitored metric. Higher is better."""
+    if config.training.monitor == LAST_EPOCH:
+        return None
     if config.training.monitor is None:
         scores = {task: tally.score() for task, tally in tallies.items()}
     else:
@@ -40,7 +43,7 @@ def epoch_score(tallies: Mapping[str, Tally], config: Config) -> float | None:
 def judge(scores: Sequence[float | None], training: TrainingConfig) -> Verdict:
     """Replay the stopping rule over each epoch's dev score, up to the epoch at which it stops.
 
-    An epoch with no score, for want of dev rows, counts as the best so far.
+    An epoch with no score counts as the best so far.
     """
     best_epoch, best_score = 0, None
     for epoch, score in enumerate(scores, start=1):

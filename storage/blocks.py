@@ -14,6 +14,7 @@ from shardfit.learning.records import Record
 from shardfit.storage.store import Store
 
 FORMAT_VERSION = 1
+_NAME_DIGITS = 16
 
 Stored = TypeVar("Stored")
 
@@ -37,12 +38,17 @@ def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:
     )
 
 
-def write_block(store: Store, label: str, tensors: Mapping[str, Tensor]) -> Block:
+def block_label(round_number: int, role: str, *position: int) -> str:
+    """A run's block has a name that starts with its round, which pruning goes by."""
+    return "-".join([f"{round_number:08d}", role, *map(str, position)])
+
+
+def write_block(store: Store, label: str, tensors: Mapping[str, Tensor], *, durable: bool = True) -> Block:
     """The name includes the hash, so it never stands for other content, and writing twice is harmless."""
     content = pack_tensors(tensors)
     sha256 = hashlib.sha256(content).hexdigest()
-    block = Block(name=f"{label}-{sha256[:16]}.safetensors", sha256=sha256)
-    store.write(block.name, content)
+    block = Block(name=f"{label}-{sha256[:_NAME_DIGITS]}.safetensors", sha256=sha256)
+    store.write(block.name, content, durable=durable)
     return block
 
 
@@ -51,7 +57,8 @@ def read_block(store: Store, block: Block) -> dict[str, Tensor]:
         content = store.read(block.name)
     except FileNotFoundError as error:
         raise _damaged(store, block.name, "is missing") from error
-    if hashlib.sha256(content).hexdigest() != block.sha256:
+    # A block that was found by listing is known only by the digits in its name.
+    if hashlib.sha256(content).hexdigest()[: max(len(block.sha256), _NAME_DIGITS)] != block.sha256:
         raise _damaged(store, block.name, "does not match its hash")
     return safetensors.torch.load(content)
 

@@ -3,15 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import TABLE_TYPES, Config, ModelConfig, TaskConfig
-from shardfit.learning.pretrained import revision_of
+from shardfit.learning.network import Factory, Network
+from shardfit.learning.pretrained import PretrainedEncoder, revision_of
+from shardfit.learning.recurrent import RecurrentEncoder
 from shardfit.learning.task_schema import TaskSchema
 from shardfit.learning.user_code import source_hashes
-from shardfit.storage.model_folder import StoredModel, read_description
+from shardfit.learning.warm_start import transfer_weights
+from shardfit.storage.model_folder import StoredModel, load_network, read_description
 from shardfit.storage.sources import content_hash
 from shardfit.storage.store import Store
-from shardfit.storage.word_vectors import find_vectors
+from shardfit.storage.word_vectors import VectorFile, find_vectors
 
 _TABLE_SHAPE = ("hidden", "activation", "numeric", "bins", "embedding_size")
 _FREE_ENCODER_KEYS = {"freeze", "window", "lr_scale", "vectors", "vector_words"}
@@ -23,7 +28,8 @@ def describe_model(config: Config) -> dict[str, Any]:
     Looking these up also checks them, before any training.
     """
     model, encoder = config.model, config.model.encoder
-    described = model.model_dump(mode="json", exclude={"import_path"}) | {"code": source_hashes(config)}
+    described = model.model_dump(mode="json", exclude={"import_path"}, exclude_defaults=True)
+    described |= {"code": source_hashes(config)}
     if encoder.pretrained:
         described["encoder"]["pretrained"] = revision_of(encoder.pretrained)
     if encoder.vectors:
@@ -32,6 +38,23 @@ def describe_model(config: Config) -> dict[str, Any]:
         _check_same_shape(config, parent)
         described["init_from"] = parent.weights_sha256
     return described
+
+
+def load_starting_weights(network: Network, config: Config, factory: Factory | None) -> str | None:
+    """Overlay drawn weights with pretrained ones, and those with inherited ones. Says what was inherited."""
+    encoder, settings = network.shared.encoder, config.model.encoder
+    if isinstance(encoder, PretrainedEncoder) and settings.pretrained:
+        encoder.fetch_weights(settings.pretrained)
+    if isinstance(encoder, RecurrentEncoder) and settings.vectors:
+        table = encoder.word_vectors
+        rows = {word: row for row, word in enumerate(table.keys)}
+        for word, vector in VectorFile.at(settings.vectors).vectors(rows):
+            table.weight[rows[word]] = torch.from_numpy(vector)
+    parent, location = parent_model(config), config.model.init_from
+    if parent is None or location is None:
+        return None
+    old = load_network(Store(location), parent, factory)
+    return f"From model.init_from: {transfer_weights(old, network, ancestors_in(parent, config.tasks))}"
 
 
 def hash_memory(config: Config) -> Store:

@@ -72,9 +72,11 @@ def locate_prepared(config: Config, files: TaskFiles, model: Mapping[str, Any]) 
                 split: [[file.format, content_hash(file.source, hash_memory(config))] for file in of_split]
                 for split, of_split in files.splits.items()
             },
-            "task": files.config.model_dump(mode="json", exclude={"train", "dev", "test", "weight", "loss"}),
-            "model": {key: model[key] for key in model_keys},
-            "parent": model["init_from"] and [model["init_from"], files.name, len(config.tasks)],
+            "task": files.config.model_dump(
+                mode="json", exclude={"train", "dev", "test", "weight", "loss"}, exclude_defaults=True
+            ),
+            "model": {key: model.get(key) for key in model_keys},
+            "parent": model.get("init_from") and [model["init_from"], files.name, len(config.tasks)],
             "seed": config.seed,
         }
     )

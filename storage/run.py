@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from shardfit.configs.errors import InputError
+from shardfit.configs.locations import redacted
 from shardfit.configs.schema import Config
 from shardfit.learning.stopping import Verdict, judge
-from shardfit.storage.blocks import Block, digest
+from shardfit.storage.blocks import block_label, digest
 from shardfit.storage.model_folder import holds_model
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.run_log import (
@@ -24,11 +26,6 @@ from shardfit.storage.store import Store
 _KEPT_ROUNDS = 2
 
 
-def block_label(round_number: int, role: str, *position: int) -> str:
-    """A block's name starts with its round, which pruning goes by."""
-    return "-".join([f"{round_number:08d}", role, *map(str, position)])
-
-
 class Run:
     """Reads the log once, and then follows its own commits."""
 
@@ -37,7 +34,7 @@ class Run:
         self.name = digest(identity)
         self.folder = Store(config.store) / config.name / "runs" / self.name
         self.blocks = self.folder / "blocks"
-        self._training = config.training
+        self._training, self._staleness = config.training, config.parallel.staleness
         self._entries = list(read_entries(self.folder / "log"))
 
     @property
@@ -45,8 +42,13 @@ class Run:
         return bool(self._entries)
 
     @property
-    def constants(self) -> Block | None:
-        return next(entry for entry in self._entries if isinstance(entry, Start)).constants
+    def start(self) -> Start:
+        return next(entry for entry in self._entries if isinstance(entry, Start))
+
+    @property
+    def replayed_stops(self) -> list[float]:
+        """Where in its epoch each round of `parallel.replay` ended."""
+        return list(self.identity.get("replay", ()))
 
     @property
     def manifests(self) -> list[Manifest]:
@@ -104,11 +106,13 @@ class Run:
         manifests = self.manifests
         if not manifests:
             return
-        kept = [manifest.checkpoint for manifest in manifests[-_KEPT_ROUNDS:]]
+        # Within an epoch of async, shards are still under way from the weights of earlier rounds.
+        lag = self._staleness if isinstance(self._entries[-1], Manifest) else 0
+        kept = [self.start.checkpoint, *(each.checkpoint for each in manifests)][-_KEPT_ROUNDS - lag :]
         kept += [self.checkpoint_of(best)] if (best := self._best_epoch) else []
         needed = {block.name for checkpoint in kept for block in checkpoint.blocks()}
-        needed |= {self.constants.name} if self.constants else set()
-        first_open = block_label(manifests[-1].round + 1, "")
+        needed |= {self.start.constants.name} if self.start.constants else set()
+        first_open = block_label(max(manifests[-1].round + 1 - lag, 0), "")
         self.blocks.delete(name for name in self.blocks.names() if name < first_open and name not in needed)
 
 
@@ -116,16 +120,31 @@ def open_run(config: Config, data: Mapping[str, Prepared], model: Mapping[str, A
     """The run that this config and data name, however far it has got.
 
     The limits are no part of its identity, so that raising them goes on with the same run. Only if
-    they were lowered past what it can still deliver do they name a run of their own.
+    they were lowered past what it can still deliver do they name a run of their own. Nor are keys at their
+    defaults, so that a release which adds a key still finds the runs of the one before.
     """
     limits = {"patience"} if config.training.schedule.ends_at_max_epochs else {"patience", "max_epochs"}
     identity = {
         "tasks": {name: [data[name].fingerprint, task.weight] for name, task in config.tasks.items()},
-        "training": config.training.model_dump(mode="json", exclude=limits),
+        "training": config.training.model_dump(mode="json", exclude=limits, exclude_defaults=True),
         "model": dict(model),
-        **config.model_dump(mode="json", include={"seed", "parallel"}),
+        "seed": config.seed,
+        "parallel": config.parallel.model_dump(mode="json", exclude={"replay"}, exclude_defaults=True),
+        **({"replay": _stops_of(config, config.parallel.replay)} if config.parallel.replay else {}),
     }
     run = Run(config, identity)
     if run.outran_its_limits:
         return Run(config, identity | {"training": config.training.model_dump(mode="json")})
     return run
+
+
+def _stops_of(config: Config, run: str) -> list[float]:
+    folder = Store(run) if "/" in run else Store(config.store) / config.name / "runs" / run
+    entries = list(read_entries(folder / "log"))
+    stops = [entry.span[1] for entry in entries if isinstance(entry, Manifest)]
+    if not (stops and isinstance(entries[0], Start) and entries[0].identity["parallel"].get("sync_fraction") == "auto"):
+        raise InputError(
+            f"parallel.replay is {redacted(run)!r}, but {folder} holds no rounds that were tuned by sync_fraction: "
+            "auto. Give the name that train printed for such a run, or its folder."
+        )
+    return stops

@@ -19,9 +19,11 @@ class Checkpoint(Record):
     weights: tuple[Block, ...]
     outer_states: tuple[Block | None, ...]
     replica_states: tuple[Block | None, ...]
+    # What a replica keeps beside its optimizer: its own weights with elastic, or what compression rounded away.
+    private_states: tuple[Block | None, ...]
 
     def blocks(self) -> Iterator[Block]:
-        return filter(None, (*self.weights, *self.outer_states, *self.replica_states))
+        return filter(None, (*self.weights, *self.outer_states, *self.replica_states, *self.private_states))
 
 
 class Start(Record):
@@ -29,6 +31,10 @@ class Start(Record):
 
     kind: Literal["start"] = "start"
     identity: dict[str, Any]
+    # The settings, if any, that keep the run from repeating.
+    depends_on_timing: tuple[str, ...]
+    # The length of the flat vector.
+    size: int
     # Frozen tensors, which are written once for the whole run.
     constants: Block | None
     checkpoint: Checkpoint
@@ -40,10 +46,21 @@ class Manifest(Record):
     kind: Literal["round"] = "round"
     round: int
     epoch: int
+    # The part of the epoch that it covers, and the numbers of the shards that it took in.
+    span: tuple[float, float]
+    shards: tuple[int, ...]
     checkpoint: Checkpoint
     examples: dict[str, int]
+    # The rows of stragglers.
+    dropped: dict[str, int] = Field(default_factory=dict)
+    # With async, the rounds since its shard started. With allreduce, how the workers were linked.
+    staleness: int = 0
+    route: str | None = None
     loss: float
     seconds: float
+    # The time that the busiest worker spent in steps, and each shard's time for one.
+    stepping_seconds: float
+    seconds_per_step: tuple[float, ...]
     environments: tuple[str, ...]
 
 

@@ -51,8 +51,9 @@ class Store:
         filesystem, root = open_filesystem(self.url)
         return sorted(path.rpartition("/")[2] for path in filesystem.find(root, maxdepth=1))
 
-    def write(self, name: str, content: bytes) -> None:
-        self._put(name, content, exclusive=False)
+    def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
+        """Unless `durable`, the file may not outlast a power cut."""
+        self._put(name, content, exclusive=False, durable=durable)
 
     def create(self, name: str, content: bytes) -> None:
         """Write a new file. Of several writers one wins, and the others get FileExistsError."""
@@ -82,11 +83,11 @@ class Store:
         filesystem, root = open_filesystem(self.url)
         return filesystem, f"{root.rstrip('/')}/{name}"
 
-    def _put(self, name: str, content: bytes, *, exclusive: bool) -> None:
+    def _put(self, name: str, content: bytes, *, exclusive: bool, durable: bool = True) -> None:
         filesystem, path = self._locate(name)
         try:
             if isinstance(filesystem, LocalFileSystem):
-                with whole_file(Path(path), exclusive=exclusive) as draft:
+                with whole_file(Path(path), exclusive=exclusive, durable=durable) as draft:
                     draft.write_bytes(content)
             else:
                 filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
@@ -100,8 +101,8 @@ class Store:
 
 
 @contextmanager
-def whole_file(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
-    """Yield a draft to write, which becomes `path` once it is complete and on disk.
+def whole_file(path: Path, *, exclusive: bool = False, durable: bool = True) -> Iterator[Path]:
+    """Yield a draft to write, which becomes `path` once it is complete and, if `durable`, on disk.
 
     fsspec's local writes are neither atomic nor exclusive.
     """
@@ -109,9 +110,11 @@ def whole_file(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
     draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.draft")
     try:
         yield draft
-        _flush(draft)
+        if durable:
+            _flush(draft)
         (os.link if exclusive else os.replace)(draft, path)
-        _flush(path.parent)
+        if durable:
+            _flush(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 

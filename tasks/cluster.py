@@ -13,6 +13,7 @@ import torch
 from dask.system import CPU_COUNT
 from distributed import LocalCluster
 
+from shardfit.configs.errors import InputError
 from shardfit.configs.schema import Config
 from shardfit.learning.devices import choose_device
 
@@ -38,7 +39,10 @@ def visible_gpus(config: Config) -> list[str]:
     if choose_device(config.compute.device).type != "cuda":
         return []
     count, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return chosen.split(",")[:count] if chosen else [str(gpu) for gpu in range(count)]
+    visible, wanted = chosen.split(",")[:count] if chosen else list(map(str, range(count))), config.compute.gpus
+    if wanted and max(wanted) >= count:
+        raise InputError(f"compute.gpus is {list(wanted)}, but PyTorch finds {count} here. Use from 0 to {count - 1}.")
+    return [visible[gpu] for gpu in wanted] if wanted else visible
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import signal
 
-import shardfit.tasks.work.shard  # noqa: F401  Imported now, while the other workers start too.
+import shardfit.tasks.work.lockstep  # noqa: F401  Imported now, while the other workers start too.
 
 
 def dask_setup(worker: object) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from shardfit import load_config
 from shardfit.learning.batches import shard_batches
 from shardfit.learning.seeds import derive_seed
-from shardfit.tasks.work.setup import Setup
+from shardfit.tasks.work.setup import NetworkSetup
 
 EPOCHS = 3
 PLAIN = ["model={hidden: [12], dropout: 0, numeric: standard}", f"training.max_epochs={EPOCHS}"]
@@ -26,15 +26,17 @@ def job(tmp_path):
 
 def starting_point(job, overrides):
     """A plain network with the run's first weights, and each round's batches by replica."""
-    setup = Setup(load_config(job, overrides), {"main": prepared(job, *overrides)}, blocks=None)
+    setup = NetworkSetup(load_config(job, overrides), {"main": prepared(job, *overrides)}, blocks=None)
     torch.manual_seed(derive_seed(0, "weights"))
     network = nn.Sequential(nn.Linear(3, 12), nn.ReLU(), nn.Linear(12, 2))
 
     def batches(shard):
-        stream = shard_batches(shard, 16, lambda _, chunk: setup.data["main"].load("train", chunk), "cpu")
+        stream = shard_batches(shard, lambda _, chunk: setup.data["main"].load("train", chunk), "cpu")
         return [(batch.examples["numbers"], batch.examples["target"]) for batch in stream]
 
-    return network, [list(map(batches, each.shards)) for epoch in range(EPOCHS) for each in setup.plan(epoch + 1)]
+    return network, [
+        list(map(batches, each.shards)) for epoch in range(EPOCHS) for each in setup.plan(epoch + 1).rounds()
+    ]
 
 
 def step(network, optimizer, inputs, labels):

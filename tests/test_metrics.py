@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as oracle
 
-from shardfit.configs.schema import TrainingConfig
+from shardfit.configs.training import TrainingConfig
 from shardfit.learning.metrics import ClassTally, NumberTally
 from shardfit.learning.stopping import Verdict, judge
 

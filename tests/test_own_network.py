@@ -106,7 +106,8 @@ def test_a_tied_weight_is_updated_once(train, nets, tmp_path):
     overrides = ["training={max_epochs: 1, optimizer: {name: sgd, lr: 0.1}}", "parallel.replicas=1"]
     setup = shardfit.TaskManager(job, overrides)._setup
     network = setup.new_network()
-    network.loss("main", setup.load_chunk("main", 0)).backward()
+    chunk = setup.load_chunk("main", 0)
+    network.loss("main", network("main", chunk), chunk).backward()
     tied = network.own[0].head.first.weight
     torch.testing.assert_close(saved(train(job, *overrides))["first.weight"], tied.detach() - 0.1 * tied.grad)
 

@@ -8,7 +8,8 @@ from samples import settings_for
 
 from shardfit import load_config
 from shardfit.learning.batches import shard_batches
-from shardfit.learning.planning import Pace, batch_sizes, even_ranges, plan_epoch, settle_pace
+from shardfit.learning.pace import Pace, even_ranges, settle_pace
+from shardfit.learning.planning import EpochPlan, batch_sizes
 
 
 def epoch_batches(chunk_rows, pace, seed=0, epoch=1):
@@ -17,11 +18,9 @@ def epoch_batches(chunk_rows, pace, seed=0, epoch=1):
     return [
         [
             (batch.task, batch.examples["id"].tolist())
-            for batch in shard_batches(
-                shard, pace.batch_size, lambda task, chunk: {"id": chunks[task][chunk]}, torch.device("cpu")
-            )
+            for batch in shard_batches(shard, lambda task, chunk: {"id": chunks[task][chunk]}, torch.device("cpu"))
         ]
-        for round_ in plan_epoch(chunk_rows, pace, seed=seed, epoch=epoch)
+        for round_ in EpochPlan(chunk_rows, pace, seed=seed, epoch=epoch).rounds()
         for shard in round_.shards
     ]
 
@@ -32,7 +31,9 @@ chunk_lists = st.lists(st.integers(0, 60), min_size=1, max_size=5)
 @given(chunk_lists, chunk_lists, st.integers(1, 20), st.integers(1, 9), st.integers(1, 4), st.integers())
 def test_an_epoch_holds_every_row_once(first, second, batch_size, shards, replicas, seed):
     chunk_rows = {"a": first, "b": second}
-    batches = [each for shard in epoch_batches(chunk_rows, Pace(batch_size, shards, replicas), seed) for each in shard]
+    batches = [
+        each for shard in epoch_batches(chunk_rows, Pace((batch_size,) * replicas, shards), seed) for each in shard
+    ]
     seen = Counter((task, row) for task, rows in batches for row in rows)
     assert seen == Counter((task, row) for task, rows in chunk_rows.items() for row in range(sum(rows)))
     assert all(0 < len(rows) <= batch_size for _, rows in batches)
@@ -40,14 +41,14 @@ def test_an_epoch_holds_every_row_once(first, second, batch_size, shards, replic
 
 def test_shards_change_members_with_the_epoch_and_the_seed():
     def first_shard(**position):
-        return {row for _, rows in epoch_batches({"a": [100]}, Pace(10, 2, 2), **position)[0] for row in rows}
+        return {row for _, rows in epoch_batches({"a": [100]}, Pace((10, 10), 2), **position)[0] for row in rows}
 
     assert first_shard() == first_shard()
     assert len({frozenset(first_shard(seed=seed, epoch=epoch)) for seed in (1, 2) for epoch in (1, 2)}) == 4
 
 
 def test_a_shard_interleaves_its_tasks():
-    (shard,) = epoch_batches({"large": [60], "small": [20]}, Pace(10, 1, 1))
+    (shard,) = epoch_batches({"large": [60], "small": [20]}, Pace((10,), 1))
     assert "".join(task[0] for task, _ in shard) == "llslllsl"
 
 
@@ -64,4 +65,4 @@ def test_no_step_is_taken_on_a_sliver(rows, sizes):
 def test_default_shards_are_a_multiple_of_the_replicas(rows, replicas):
     pace = settle_pace(load_config(settings_for("a.csv"), [f"parallel.replicas={replicas}"]), {"main": [rows]})
     assert pace.shards_per_epoch % replicas == 0
-    assert rows / pace.shards_per_epoch / pace.batch_size <= 500
+    assert rows / pace.shards_per_epoch / pace.batch_sizes[0] <= 500

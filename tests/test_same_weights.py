@@ -110,10 +110,10 @@ def test_dying_after_each_write_in_turn(train, tmp_path, monkeypatch):
     for survived in itertools.count():
         writes = itertools.count()
 
-        def mortal(store, name, content, *, exclusive, writes=writes, survived=survived):
+        def mortal(store, name, content, *, writes=writes, survived=survived, **options):
             number = next(writes)
             if number <= survived:
-                put(store, name, content, exclusive=exclusive)
+                put(store, name, content, **options)
             if number >= survived and not name.startswith(".probe"):
                 raise Death
 

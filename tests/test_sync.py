@@ -5,16 +5,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from shardfit.configs.schema import ParallelConfig
-from shardfit.learning.partitions import GradientPartition, flatten, gradient_partitions, split_weights
-from shardfit.learning.sync import fold
+from shardfit.configs.parallel import ParallelConfig
+from shardfit.learning.gradients import Gradient, weighted_mean
+from shardfit.learning.pace import even_ranges
+from shardfit.learning.partitions import flatten, movement
+from shardfit.learning.sync import Fold
 
 AVERAGE, DILOCO = ParallelConfig(sync="average"), ParallelConfig(sync="diloco", outer_lr=0.7, outer_momentum=0.9)
 
 
+def fold(weights, state, gradients, config):
+    return Fold(config).apply(weights, state, weighted_mean(gradients))
+
+
 def gradient(values, examples):
     """One segment per value."""
-    return GradientPartition(
+    return Gradient(
         torch.tensor(values),
         torch.ones(len(values), dtype=torch.int64),
         torch.tensor(examples),
@@ -59,15 +65,20 @@ def test_a_segment_is_weighed_only_by_the_examples_that_reached_it():
     assert (weights[2], state["momentum"][2]) == (1.0, 1.0)
 
 
-@given(st.integers(2, 40), st.integers(0, 1000))
-def test_partitions_leave_no_trace_in_the_bits(partitions, seed):
+@given(st.integers(2, 40), st.integers(0, 1000), st.sampled_from(["none", "bf16", "fp16", "int8"]))
+def test_partitions_leave_no_trace_in_the_bits(partitions, seed, compression):
     torch.manual_seed(seed)
-    start, *replicas = (nn.Sequential(nn.Linear(9, 11), nn.Linear(11, 3)) for _ in range(4))
+    start, *replicas = (nn.Sequential(nn.Linear(59, 11), nn.Linear(11, 3)) for _ in range(4))
     reached, momentum = torch.randint(0, 999, (3, 4)).tolist(), torch.randn(len(flatten(start)))
 
+    moves = [movement(flatten(start), *each, 1) for each in zip(replicas, reached, strict=True)]
+
+    def folded_part(part):
+        weights, state = (each[part.start : part.stop] for each in (flatten(start), momentum))
+        sent = [Gradient.unpack(move.pack(part, compression)) for move in moves]
+        return fold(weights, {"momentum": state}, sent, DILOCO)[0]
+
     def folded(count):
-        sent = [gradient_partitions(flatten(start), *each, 1, count) for each in zip(replicas, reached, strict=True)]
-        parts = zip(split_weights(flatten(start), count), split_weights(momentum, count), *sent, strict=True)
-        return torch.cat([fold(weights, {"momentum": state}, rest, DILOCO)[0] for weights, state, *rest in parts])
+        return torch.cat([folded_part(part) for part in even_ranges(len(momentum), count)])
 
     assert torch.equal(folded(partitions), folded(1))

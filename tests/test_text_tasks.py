@@ -128,7 +128,7 @@ def test_an_encoder_setting_changes_the_network_and_all_of_it_is_trained(tmp_pat
     job["tasks"]["roles"] = {"type": "dual", "train": str(tmp_path / "pairs.conll")}
     plain, changed = (shardfit.TaskManager(job, each) for each in ([], [f"model.encoder.{setting}"]))
     network = changed._setup.new_network()
-    sum(network.loss(task, changed._setup.load_chunk(task, 0)) for task in job["tasks"]).backward()
+    sum(first_loss(network, changed._setup, task) for task in job["tasks"]).backward()
     assert changed.count_parameters() != plain.count_parameters()
     assert [name for name, parameter in network.named_parameters() if not parameter.grad.any()] == []
 
@@ -137,7 +137,7 @@ def test_a_text_task_reads_the_rnn_beside_token_tasks_or_when_asked(tmp_path):
     def reaches_rnn(job, *overrides):
         setup = shardfit.TaskManager(job, overrides)._setup
         network = setup.new_network().eval()
-        network.loss("intent", setup.load_chunk("intent", 0)).backward()
+        first_loss(network, setup, "intent").backward()
         return any(each.grad is not None for name, each in network.named_parameters() if "encoder" in name)
 
     alone = text_job(tmp_path, "intent", count=30, encoder={})
@@ -188,3 +188,8 @@ def test_the_default_score_is_the_mean_by_weight(train, tmp_path):
     assert epoch["score"] == pytest.approx(
         (3 * epoch["task_scores"]["intent"] + epoch["dev"]["entities"]["span_f1"]) / 4
     )
+
+
+def first_loss(network, setup, task):
+    chunk = setup.load_chunk(task, 0)
+    return network.loss(task, network(task, chunk), chunk)

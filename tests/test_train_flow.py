@@ -55,14 +55,14 @@ def test_a_file_sorted_by_label_trains_as_well_as_a_mixed_one(train, tmp_path):
 def test_every_row_is_seen_once_per_epoch(train, tmp_path, monkeypatch):
     """103 numbered rows, batches of 10, 3 shards."""
     frame = pd.DataFrame({"x": np.arange(103) % 5, "id": np.arange(103)})
-    seen, loss = [], Network.loss
+    seen, forward = [], Network.forward
 
-    def recording(network, task, examples, custom):
+    def recording(network, task, examples):
         target = network.tasks[task].target
         seen.extend((examples["target"] * target.deviation + target.mean).round().tolist())
-        return loss(network, task, examples, custom)
+        return forward(network, task, examples)
 
-    monkeypatch.setattr(Network, "loss", recording)
+    monkeypatch.setattr(Network, "forward", recording)
     job = settings_for(str(write(frame, tmp_path / "a.csv")), "id", type="regression", dev_fraction=0)
     result = train(job, "training.batch_size=10", "parallel.shards_per_epoch=3")
     assert sorted(seen[:103]) == sorted(seen[103:]) == list(range(103))

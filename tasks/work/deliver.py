@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from shardfit.storage.blocks import Block
-from shardfit.storage.model_folder import save_model
 from shardfit.storage.store import Store
 from shardfit.tasks.work.setup import Setup
 
@@ -25,4 +24,4 @@ class DeliverJob:
 def deliver_model(job: DeliverJob, device: torch.device) -> str:
     """Returns the hash of the saved weights."""
     network = job.setup.network_with(job.setup.read_weights(job.weights), torch.device("cpu"))
-    return save_model(job.folder, network, name=job.setup.config.name, run=job.run, epoch=job.epoch)
+    return job.setup.save(network, job.folder, run=job.run, epoch=job.epoch)

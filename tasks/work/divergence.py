@@ -1,8 +1,16 @@
 """Stopping a run whose numbers are no longer finite."""
 
+from torch import Tensor
+
 from shardfit.configs.errors import DivergedError
 from shardfit.configs.schema import Config
 from shardfit.learning.optimizers import base_rate
+
+
+def require_finite(weights: Tensor, before: Tensor, config: Config, when: str) -> None:
+    # The sum is the quick test. A module may hold a mask of infinities, which never moves.
+    if not weights.sum().isfinite() and not (weights.isfinite() | (weights == before)).all():
+        raise diverged(config, when, "the weights are")
 
 
 def diverged(config: Config, when: str, what: str) -> DivergedError:

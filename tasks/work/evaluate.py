@@ -8,7 +8,7 @@ from functools import reduce
 import torch
 
 from shardfit.learning.metrics import Tally
-from shardfit.learning.planning import even_ranges
+from shardfit.learning.pace import even_ranges
 from shardfit.storage.blocks import Block
 from shardfit.tasks.work.divergence import diverged
 from shardfit.tasks.work.setup import Setup

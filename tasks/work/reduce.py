@@ -1,30 +1,31 @@
-"""Fold a round's gradients into one partition of the global weights, and describe the finished round."""
+"""Fold a round's gradients into one partition of the global weights, or its optimizer states into one."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from shardfit.learning.partitions import GradientPartition
 from shardfit.learning.planning import Round
-from shardfit.learning.sync import fold
-from shardfit.storage.blocks import Block, read_block, write_block
-from shardfit.storage.run import block_label
-from shardfit.storage.run_log import Checkpoint, Manifest
-from shardfit.tasks.work.divergence import diverged
+from shardfit.learning.sync import Fold, mean_state
+from shardfit.storage.blocks import Block, block_label, write_block
+from shardfit.storage.run_log import Checkpoint
+from shardfit.tasks.work.divergence import require_finite
 from shardfit.tasks.work.setup import Setup
 from shardfit.tasks.work.shard import ShardResult
 
 
 @dataclass(frozen=True)
 class ReduceJob:
+    """With async, other updates may have come since the shard started, from the weights `stale`."""
+
     setup: Setup
     round: Round
     partition: int
     weights: Block
     outer_state: Block | None
     gradients: tuple[Block, ...]
+    fold: Fold
+    stale: Block | None = None
 
     def __str__(self) -> str:
         return f"{self.round}, partition {self.partition + 1}"
@@ -36,52 +37,59 @@ class ReduceResult:
     outer_state: Block | None
 
 
-def reduce_jobs(setup: Setup, round_: Round, checkpoint: Checkpoint, shards: Sequence[ShardResult]) -> list[ReduceJob]:
-    """A job for each partition. `shards` is in replica order."""
+@dataclass(frozen=True)
+class StatesJob:
+    setup: Setup
+    round: Round
+    # Each replica's optimizer state, and its weight in the mean.
+    states: tuple[tuple[Block, int], ...]
+
+    def __str__(self) -> str:
+        return f"{self.round}, optimizer state"
+
+
+def reduce_jobs(
+    setup: Setup, round_: Round, checkpoint: Checkpoint, shards: Sequence[ShardResult], fold: Fold
+) -> list[ReduceJob]:
+    """A job for each partition."""
     return [
-        ReduceJob(setup, round_, partition, weights, state, tuple(shard.gradients[partition] for shard in shards))
+        ReduceJob(setup, round_, partition, weights, state, tuple(each.gradients[partition] for each in shards), fold)
         for partition, (weights, state) in enumerate(zip(checkpoint.weights, checkpoint.outer_states, strict=True))
     ]
 
 
 def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
     """It stays on the CPU, and holds one gradient at a time."""
-    blocks, before = job.setup.blocks, job.setup.read_weights([job.weights])
-    weights, state = fold(
-        before,
-        read_block(blocks, job.outer_state) if job.outer_state else {},
-        (GradientPartition(**read_block(blocks, gradient)) for gradient in job.gradients),
-        job.setup.config.parallel,
-    )
-    # A module may hold a mask of infinities, which never moves.
-    if not (weights.isfinite() | (weights == before)).all():
-        raise diverged(job.setup.config, str(job.round), "the weights are")
-    number = job.round.number
+    setup, partition, number = job.setup, job.partition, job.round.number
+    parameter = setup.parameter([job.weights, *job.gradients])
+    before = parameter.weight_partition(partition)
+    parameter.aggregate_gradient_partition(partition, number - job.fold.staleness, senders=len(job.gradients))
+    mean = parameter.aggregated(partition)
+    if job.stale and mean.is_buffer.any():
+        mean = mean.with_buffers_rebased(setup.parameter([job.stale]).weight_partition(partition), before)
+    weights, state = job.fold.apply(before, setup.read_state(job.outer_state), mean)
+    require_finite(weights, before, setup.config, str(job.round))
     return ReduceResult(
-        write_block(blocks, block_label(number, "weights", job.partition), {"weights": weights}),
-        write_block(blocks, block_label(number, "outer", job.partition), state) if state else None,
+        parameter.send_weight_partition(partition, weights, number),
+        write_block(setup.blocks, block_label(number, "outer", partition), state) if state else None,
     )
 
 
-def manifest_of(
-    round_: Round,
-    before: Checkpoint,
-    shards: Sequence[ShardResult],
-    partitions: Sequence[ReduceResult],
-    seconds: float,
-) -> Manifest:
-    stepped = {shard.replica: shard.optimizer_state for shard in shards}
-    examples = sum((Counter(shard.examples) for shard in shards), Counter[str]())
-    return Manifest(
-        round=round_.number,
-        epoch=round_.epoch,
-        checkpoint=Checkpoint(
-            weights=tuple(partition.weights for partition in partitions),
-            outer_states=tuple(partition.outer_state for partition in partitions),
-            replica_states=tuple(stepped.get(replica, old) for replica, old in enumerate(before.replica_states)),
-        ),
-        examples=examples,
-        loss=sum(shard.loss_sum for shard in shards) / sum(shard.targets for shard in shards),
-        seconds=seconds,
-        environments=tuple(sorted({shard.environment for shard in shards})),
+def average_states(job: StatesJob, device: torch.device) -> Block:
+    state = mean_state((job.setup.read_state(block), examples) for block, examples in job.states)
+    return write_block(job.setup.blocks, block_label(job.round.number, "optimizer"), state)
+
+
+def checkpoint_after(
+    before: Checkpoint, shards: Sequence[ShardResult], partitions: Sequence[ReduceResult]
+) -> Checkpoint:
+    """A replica that sat the round out keeps its state."""
+    optimizers, privates = list(before.replica_states), list(before.private_states)
+    for shard in shards:
+        optimizers[shard.replica], privates[shard.replica] = shard.optimizer_state, shard.private_state
+    return Checkpoint(
+        weights=tuple(partition.weights for partition in partitions),
+        outer_states=tuple(partition.outer_state for partition in partitions),
+        replica_states=tuple(optimizers),
+        private_states=tuple(privates),
     )

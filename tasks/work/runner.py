@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from shardfit.configs.schema import ComputeConfig
+from shardfit.configs.parallel import ComputeConfig
 from shardfit.learning.devices import computing
 
 Job = TypeVar("Job")

@@ -1,6 +1,7 @@
 """What every job of a run needs to know. It holds addresses and settings, never tensors."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -9,27 +10,56 @@ import torch
 from torch import Tensor
 
 from shardfit.configs.schema import Config
+from shardfit.learning.batches import shard_batches
+from shardfit.learning.context import TrainingContext
 from shardfit.learning.examples import Examples
+from shardfit.learning.learner import Learner
 from shardfit.learning.network import Factory, Network, checked_factory
+from shardfit.learning.pace import ChunkRows, Pace, rows_per_epoch, settle_pace
 from shardfit.learning.partitions import load_flat, load_named
-from shardfit.learning.planning import ChunkRows, Pace, Round, plan_epoch, settle_pace
-from shardfit.learning.replica import Objective
+from shardfit.learning.planning import EpochPlan, Round, Shard
+from shardfit.learning.replica import Objective, Replica
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.user_code import import_function
+from shardfit.storage.all_reduce import AllReduceParameter
 from shardfit.storage.blocks import Block, read_block
+from shardfit.storage.ingredients import load_starting_weights
+from shardfit.storage.model_folder import save_model
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.store import Store
 
 
 @dataclass(frozen=True)
-class Setup:
+class Setup(ABC):
+    """`size`, the length of the flat vector, and `constants` are known once the run has begun.
+
+    If `traced`, each step is recorded for callbacks.
+    """
+
     config: Config
-    data: dict[str, Prepared]
+    data: Mapping[str, Prepared]
     blocks: Store
+    size: int = 0
     constants: Block | None = None
+    traced: bool = False
 
     def __str__(self) -> str:
         return self.config.name
+
+    @abstractmethod
+    def objectives(self) -> dict[str, Objective]: ...
+
+    @abstractmethod
+    def new_network(self) -> Learner:
+        """It calls `_seed_weights` just before it builds anything."""
+
+    @abstractmethod
+    def start_weights(self, network: Learner) -> str | None:
+        """Overlay the drawn weights with any that the run starts from, and perhaps say what was done."""
+
+    @abstractmethod
+    def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
+        """Write a model folder, and return the hash of its weights."""
 
     @property
     def chunk_rows(self) -> ChunkRows:
@@ -39,11 +69,62 @@ class Setup:
     def pace(self) -> Pace:
         return settle_pace(self.config, self.chunk_rows)
 
-    def plan(self, epoch: int) -> list[Round]:
-        return plan_epoch(self.chunk_rows, self.pace, seed=self.config.seed, epoch=epoch)
+    @property
+    def steps_per_epoch(self) -> float:
+        return sum(rows_per_epoch(self.chunk_rows, self.pace).values()) / sum(self.pace.batch_sizes)
+
+    def plan(self, epoch: int) -> EpochPlan:
+        return EpochPlan(self.chunk_rows, self.pace, seed=self.config.seed, epoch=epoch)
 
     def load_chunk(self, task: str, chunk: int) -> Examples:
         return self.data[task].load("train", chunk)
+
+    def parameter(self, blocks: Iterable[Block]) -> AllReduceParameter:
+        """The run's flat vector, as far as these blocks hold it."""
+        parallel = self.config.parallel
+        return AllReduceParameter(
+            "model", parallel.partitions, self.size, self.blocks, compression=parallel.compression, blocks=blocks
+        )
+
+    def read_weights(self, partitions: Sequence[Block]) -> Tensor:
+        return self.parameter(partitions).get_weights().result()
+
+    def read_state(self, block: Block | None) -> dict[str, Tensor]:
+        return read_block(self.blocks, block) if block else {}
+
+    def network_on(self, device: torch.device) -> Learner:
+        """A network that lacks only its flat weights."""
+        network = self.new_network().to(device)
+        if self.constants:
+            load_named(network, _read_constants(self.blocks, self.constants))
+        return network
+
+    def network_with(self, weights: Tensor, device: torch.device) -> Learner:
+        network = self.network_on(device)
+        load_flat(network, weights)
+        return network
+
+    def replica(
+        self,
+        network: Learner,
+        round_: Round,
+        shard: Shard,
+        device: torch.device,
+        steps: Mapping[str, int] | None = None,
+    ) -> Replica:
+        context = TrainingContext(self.config.parallel.sub_models, sum(shard.rows.values()))
+        batches = shard_batches(shard, self.load_chunk, device, steps)
+        return Replica(
+            network, context.load_state({"epoch": round_.epoch}), batches, self.objectives(), traced=self.traced
+        )
+
+    def _seed_weights(self) -> None:
+        """A network is always drawn from one seed, so that whatever a user's module draws and does not save repeats."""
+        torch.manual_seed(derive_seed(self.config.seed, "weights"))
+
+
+class NetworkSetup(Setup):
+    """For a network that is built from the config."""
 
     def factory(self) -> Factory | None:
         name = self.config.model.factory
@@ -56,20 +137,17 @@ class Setup:
         }
 
     def new_network(self) -> Network:
-        """It is always drawn from the same seed, so that whatever a user's module draws and does not save repeats."""
         factory = self.factory()
-        torch.manual_seed(derive_seed(self.config.seed, "weights"))
+        self._seed_weights()
         return Network({task: data.index().task for task, data in self.data.items()}, self.config.model, factory)
 
-    def read_weights(self, partitions: Sequence[Block]) -> Tensor:
-        return torch.cat([read_block(self.blocks, block)["weights"] for block in partitions])
+    def start_weights(self, network: Learner) -> str | None:
+        assert isinstance(network, Network)
+        return load_starting_weights(network, self.config, self.factory())
 
-    def network_with(self, weights: Tensor, device: torch.device) -> Network:
-        network = self.new_network().to(device)
-        if self.constants:
-            load_named(network, _read_constants(self.blocks, self.constants))
-        load_flat(network, weights)
-        return network
+    def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
+        assert isinstance(network, Network)
+        return save_model(folder, network, name=self.config.name, run=run, epoch=epoch)
 
     def _import(self, name: str, key: str) -> Callable[..., Any]:
         return import_function(name, key, self.config.model.import_path)

@@ -1,37 +1,59 @@
 """Train one replica on one shard."""
 
 import math
+import os
+import socket
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from shardfit.learning.batches import shard_batches
 from shardfit.learning.devices import describe_environment
-from shardfit.learning.optimizers import build_optimizer, learning_rate, optimizer_state
-from shardfit.learning.partitions import gradient_partitions
+from shardfit.learning.optimizers import optimizer_state
+from shardfit.learning.partitions import flatten, load_flat, movement
 from shardfit.learning.planning import Round, Shard
-from shardfit.learning.replica import take_steps
-from shardfit.storage.blocks import Block, read_block, write_block
-from shardfit.storage.run import block_label
+from shardfit.learning.replica import Replica, StepRecord
+from shardfit.learning.updates import Updater
+from shardfit.storage.blocks import Block, block_label, write_block
 from shardfit.storage.run_log import Checkpoint
 from shardfit.tasks.work.divergence import diverged
 from shardfit.tasks.work.setup import Setup
 
+# A shard gives up once it is this share of its allowance behind, and never before the least seconds.
+_MOST_LAG = 0.25
+_LEAST_SECONDS = 0.5
+
 
 @dataclass(frozen=True)
 class ShardJob:
+    """With an `allowance` in seconds, the shard is dropped as soon as it clearly cannot keep to that."""
+
     setup: Setup
     round: Round
+    shard: Shard
     replica: int
     weights: tuple[Block, ...]
     optimizer_state: Block | None
-
-    @property
-    def shard(self) -> Shard:
-        return self.round.shards[self.replica]
+    private_state: Block | None
+    allowance: float | None = None
 
     def __str__(self) -> str:
         return f"{self.round}, shard {self.shard.number}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What training on a shard came to. `seconds` is the time that its steps took on `worker`."""
+
+    shard: Shard
+    loss_sum: float
+    targets: int
+    records: list[StepRecord]
+    seconds: float
+    worker: str
+    environment: str
 
 
 @dataclass(frozen=True)
@@ -39,52 +61,66 @@ class ShardResult:
     replica: int
     gradients: tuple[Block, ...]
     optimizer_state: Block
-    examples: dict[str, int]
-    loss_sum: float
-    targets: int
-    environment: str
+    private_state: Block | None
+    report: Report
+
+
+def shard_job(setup: Setup, round_: Round, shard: Shard, replica: int, checkpoint: Checkpoint) -> ShardJob:
+    states = checkpoint.replica_states[replica], checkpoint.private_states[replica]
+    return ShardJob(setup, round_, shard, replica, checkpoint.weights, *states)
 
 
 def shard_jobs(setup: Setup, round_: Round, checkpoint: Checkpoint) -> list[ShardJob]:
     """A job for each shard that has rows."""
     return [
-        ShardJob(setup, round_, replica, checkpoint.weights, checkpoint.replica_states[replica])
+        shard_job(setup, round_, shard, replica, checkpoint)
         for replica, shard in enumerate(round_.shards)
         if any(shard.rows.values())
     ]
 
 
-def train_shard(job: ShardJob, device: torch.device) -> ShardResult:
-    setup, config, (first, last) = job.setup, job.setup.config, job.round.span
-    weights = setup.read_weights(job.weights)
-    network = setup.network_with(weights, device)
-    state = read_block(setup.blocks, job.optimizer_state) if job.optimizer_state else {}
-    optimizer = build_optimizer(network, config.training.optimizer, state)
-    objectives = setup.objectives()
+def train_shard(job: ShardJob, device: torch.device) -> ShardResult | None:
+    """Returns None if the shard ran late and gave up."""
+    setup, parallel, number = job.setup, job.setup.config.parallel, job.round.number
+    parameter = setup.parameter(job.weights)
+    fetching, network = parameter.get_weights(), setup.network_on(device)
+    updater = Updater(network, setup.config.training, setup.read_state(job.optimizer_state))
+    weights, private = fetching.result(), setup.read_state(job.private_state)
+    load_flat(network, private.get("weights", weights))
+    if parallel.sync == "elastic":
+        updater.pull_towards(weights, parallel.elastic_pull)
+    replica = setup.replica(network, job.round, job.shard, device)
     torch.manual_seed(job.shard.seed)
-    steps = take_steps(
-        network,
-        optimizer,
-        shard_batches(job.shard, setup.pace.batch_size, setup.load_chunk, device),
-        objectives,
-        rate_at=lambda progress: learning_rate(config.training, first + (last - first) * progress),
-    )
-    if not math.isfinite(steps.loss_sum):
-        raise diverged(config, str(job), "the loss is")
-    number = job.round.number
+    started = time.perf_counter()
+    if not replica.train_alone(updater, job.round.epochs_done, _lateness(started, job.allowance)):
+        return None
+    report = report_on(setup, job.round, job.shard, replica, started)
+    gradient = movement(weights, network, replica.reached, replica.targets)
+    kept: dict[str, Tensor] = {"weights": flatten(network)} if parallel.sync == "elastic" else {}
+    if parallel.feeds_errors_back:
+        gradient, kept["residual"] = gradient.with_feedback(private.get("residual"), parallel.compression)
     return ShardResult(
-        replica=job.replica,
-        gradients=tuple(
-            write_block(setup.blocks, block_label(number, "gradient", job.replica, partition), vars(gradient))
-            for partition, gradient in enumerate(
-                gradient_partitions(weights, network, steps.reached, steps.targets, len(job.weights))
-            )
-        ),
-        optimizer_state=write_block(
-            setup.blocks, block_label(number, "optimizer", job.replica), optimizer_state(optimizer)
-        ),
-        examples=job.shard.rows,
-        loss_sum=steps.loss_sum,
-        targets=steps.targets,
-        environment=describe_environment(device),
+        job.replica,
+        parameter.put_gradients(gradient, job.replica, number),
+        write_block(setup.blocks, block_label(number, "optimizer", job.replica), optimizer_state(updater.segments)),
+        write_block(setup.blocks, block_label(number, "private", job.replica), kept) if kept else None,
+        report,
     )
+
+
+def report_on(setup: Setup, round_: Round, shard: Shard, replica: Replica, started: float) -> Report:
+    loss_sum = replica.loss_sum.item()
+    if not math.isfinite(loss_sum):
+        raise diverged(setup.config, f"{round_}, shard {shard.number}", "the loss is")
+    seconds, worker = time.perf_counter() - started, f"{socket.gethostname()}:{os.getpid()}"
+    environment = describe_environment(replica.loss_sum.device)
+    return Report(shard, loss_sum, replica.targets, replica.records, seconds, worker, environment)
+
+
+def _lateness(started: float, allowance: float | None) -> Callable[[float], bool]:
+    def is_late(progress: float) -> bool:
+        if allowance is None:
+            return False
+        return time.perf_counter() - started > max(allowance * min(progress + _MOST_LAG, 1), _LEAST_SECONDS)
+
+    return is_late

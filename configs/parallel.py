@@ -1,0 +1,206 @@
+"""The settings of how replicas are combined, and of where they run."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from shardfit.configs.locations import anchored
+from shardfit.configs.section import Section, Share, base_of
+
+Device = Literal["auto", "cpu", "cuda", "mps"]
+Sync = Literal["average", "diloco", "elastic", "allreduce", "async"]
+Compression = Literal["none", "bf16", "fp16", "int8"]
+Route = Literal["auto", "direct", "gloo", "store"]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+
+_BY_ROUND = ("average", "diloco", "elastic")
+_STALENESS_PER_REPLICA = 4
+
+
+class ParallelConfig(Section):
+    """How the work is cut and folded together. These settings are part of the maths."""
+
+    applies_when = {
+        "outer_lr": ("sync", ("diloco",)),
+        "outer_momentum": ("sync", ("diloco",)),
+        "moving_rate": ("sync", ("elastic",)),
+        "elastic_pull": ("sync", ("elastic",)),
+        "max_staleness": ("sync", ("async",)),
+        "average_optimizer_state": ("sync", _BY_ROUND),
+        "drop_stragglers": ("sync", _BY_ROUND),
+        "work_load": ("sync", (*_BY_ROUND, "allreduce")),
+        "min_share": ("drop_stragglers", (True,)),
+        "straggler_factor": ("drop_stragglers", (True,)),
+        "shards_per_epoch": ("sync_fraction", (None,)),
+        "communication_share": ("sync_fraction", ("auto",)),
+        "replay": ("sync_fraction", ("auto",)),
+        "error_feedback": ("compression", ("bf16", "fp16", "int8")),
+    }
+
+    replicas: PositiveInt = Field(
+        2, description="Copies of the model that train side by side, each with its own optimizer state."
+    )
+    replicate: bool = Field(
+        False, description="Let each replica pass over all training rows in an epoch, in an order of its own."
+    )
+    work_load: tuple[PositiveFloat, ...] | None = Field(
+        None, description="A number for each replica, in proportion to which they share the rows and each batch."
+    )
+    sub_models: PositiveInt = Field(
+        1, description="Parts that a replica cuts each batch into. Their gradients add up to one step."
+    )
+    shards_per_epoch: PositiveInt | None = Field(
+        None,
+        description="Slices of the data per epoch; a round trains one on each replica. Unset, it is the "
+        "smallest multiple of replicas that keeps a shard within 500 steps, or 50 with async.",
+    )
+    sync_fraction: Fraction | Literal["auto"] | None = Field(
+        None,
+        description="The share of an epoch that a round covers, in place of shards_per_epoch. auto tunes it to "
+        "communication_share.",
+    )
+    communication_share: float = Field(
+        0.05, gt=0, lt=1, description="The share of a round's time that auto aims to spend outside training steps."
+    )
+    replay: str | None = Field(
+        None, description="The name or folder of an earlier run, whose round lengths auto repeats instead of tuning."
+    )
+    partitions: PositiveInt = Field(
+        1, description="Slices of the weights, each with its own reduce task. It does not change the result."
+    )
+    sync: Sync = Field(
+        "average",
+        description="average takes the mean of the replicas, weighted by examples. diloco treats the change "
+        "in that mean as a gradient, and takes a Nesterov step. elastic lets each replica keep its own model, drawn "
+        "to a consensus. allreduce combines gradients at every step. async applies each shard as it arrives.",
+    )
+    outer_lr: PositiveFloat = Field(0.7, description="The learning rate of diloco's step.")
+    outer_momentum: Share = Field(0.9, description="The momentum of diloco's step.")
+    moving_rate: Fraction = Field(0.9, description="How far elastic moves the consensus to the replicas' mean.")
+    elastic_pull: NonNegativeFloat = Field(
+        0.001, description="elastic's regularisation: a gradient gains this times the distance from the consensus."
+    )
+    average_optimizer_state: bool = Field(False, description="Average the replicas' optimizer states after each round.")
+    max_staleness: NonNegativeInt | None = Field(
+        None,
+        description="The most updates that async applies while one shard is trained. Unset, it is 4 per replica.",
+    )
+    compression: Compression = Field("none", description="The number format in which replicas send their gradients.")
+    error_feedback: bool | None = Field(
+        None,
+        description="Add what compression rounded away to the replica's next gradient. Unset, only allreduce does.",
+    )
+    drop_stragglers: bool = Field(False, description="Let a round end without the shards that run late.")
+    min_share: float = Field(0.5, gt=0, lt=1, description="The least share of a round's shards that must arrive.")
+    straggler_factor: float = Field(
+        2.0, gt=1, description="A shard is late at this many times the pace at which min_share last arrived."
+    )
+
+    @field_validator("sync_fraction", mode="wrap")
+    @classmethod
+    def _explain_fraction(cls, value: Any, check: Any) -> Any:
+        try:
+            return check(value)
+        except ValueError:
+            raise ValueError("Use a share above 0 and up to 1, or auto") from None
+
+    @field_validator("replay")
+    @classmethod
+    def _find_folder(cls, run: str | None, info: ValidationInfo) -> str | None:
+        return anchored(run, base_of(info)) if run and "/" in run else run
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        shards, replicas = self.shards_per_epoch or self.replicas, self.replicas
+        if shards < replicas:
+            raise ValueError(
+                f"shards_per_epoch is {shards}, which leaves some of the {replicas} replicas idle. "
+                "Raise it, or lower replicas"
+            )
+        if self.work_load is not None and len(self.work_load) != replicas:
+            raise ValueError(
+                f"work_load is {list(self.work_load)}, but replicas is {replicas}. Give one number for each replica"
+            )
+        if shards % replicas and (self.replicate or self.work_load or self.sync == "allreduce"):
+            raise ValueError(
+                f"shards_per_epoch is {shards}, but replicate, work_load and allreduce need every replica in every "
+                f"round. Make it a multiple of replicas, which is {replicas}"
+            )
+        if self.sync == "async" and self.sync_fraction == "auto":
+            raise ValueError("sync_fraction is auto, but async has no rounds to time. Give a share, or another sync")
+        if self.sync == "elastic" and self.error_feedback:
+            raise ValueError("error_feedback does nothing with elastic, whose replicas keep exact weights. Remove it")
+        if self.drop_stragglers and self.min_share * replicas > replicas - 1:
+            raise ValueError(
+                f"drop_stragglers can drop none of {replicas} replicas while min_share is {self.min_share}. "
+                "Lower min_share, or raise replicas"
+            )
+        return self
+
+    @property
+    def staleness(self) -> int:
+        """The most commits that may come between a shard's start and its arrival."""
+        if self.sync != "async":
+            return 0
+        return _STALENESS_PER_REPLICA * self.replicas if self.max_staleness is None else self.max_staleness
+
+    @property
+    def feeds_errors_back(self) -> bool:
+        wanted = self.sync == "allreduce" if self.error_feedback is None else self.error_feedback
+        return wanted and self.compression != "none"
+
+    @property
+    def depends_on_timing(self) -> tuple[str, ...]:
+        """The settings under which the weights follow the clock, and so do not repeat."""
+        reasons = {
+            "sync: async": self.staleness > 0,
+            "sync_fraction: auto": self.sync_fraction == "auto" and not self.replay,
+            "drop_stragglers": self.drop_stragglers,
+        }
+        return tuple(reason for reason, holds in reasons.items() if holds)
+
+
+class ComputeConfig(Section):
+    """Where the work runs. Changing these settings never starts a new run."""
+
+    applies_when = {"address": ("engine", ("dask",)), "workers": ("address", (None,)), "gpus": ("device", ("cuda",))}
+
+    engine: Literal["dask", "inline"] = Field(
+        "dask",
+        description="dask uses worker processes. inline works in the flow's process, one job at a time.",
+    )
+    workers: PositiveInt | None = Field(
+        None,
+        description="Dask worker processes to start. Unset, there is one per replica, up to what the cores or "
+        "GPUs allow.",
+    )
+    address: str | None = Field(
+        None, description="The scheduler of a running Dask cluster, to use instead of starting workers."
+    )
+    threads: PositiveInt = Field(
+        1, description="PyTorch threads per worker. Another value can change the last bits of the weights."
+    )
+    device: Device = Field("auto", description="What to train on. auto takes cuda, then mps, then cpu.")
+    gpus: tuple[NonNegativeInt, ...] | None = Field(
+        None, min_length=1, description="The CUDA devices that local workers take in turn. Unset, they take all."
+    )
+    route: Route = Field(
+        "auto",
+        description="How allreduce's workers exchange gradients. direct uses NCCL between GPUs and else gloo. auto "
+        "is direct where the workers can reach each other, and else goes through the store.",
+    )
+
+    @model_validator(mode="after")
+    def _leave_gpus_to_local_workers(self) -> Self:
+        if self.gpus and (self.address or self.engine == "inline"):
+            raise ValueError("gpus does nothing without local workers. Remove it, and set CUDA_VISIBLE_DEVICES")
+        return self

@@ -1,0 +1,63 @@
+"""A round of allreduce: one task on each worker, and all of it again if one is lost."""
+
+import time
+import uuid
+
+from shardfit.configs.errors import LinkError, ShardfitError
+from shardfit.flows.progress import Notice, Status, announce
+from shardfit.flows.rounds import commit_round
+from shardfit.learning.planning import Round
+from shardfit.storage.blocks import block_label
+from shardfit.storage.mailbox import Mailbox
+from shardfit.storage.run import Run
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.steps import Arrivals, lockstep_step
+from shardfit.tasks.work.lockstep import LockstepJob, LockstepResult
+from shardfit.tasks.work.setup import Setup
+
+_ATTEMPTS = 5
+
+
+def train_lockstep_round(engine: Engine, setup: Setup, run: Run, round_: Round) -> None:
+    started = time.perf_counter()
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            results = _attempt(engine, setup, run, round_)
+            break
+        except LinkError as error:
+            if attempt == _ATTEMPTS:
+                raise ShardfitError(
+                    f"A worker was lost in each of {_ATTEMPTS} attempts at {round_}. {error} Free some memory, or set "
+                    "compute.route to store if the network is at fault, and the same command goes on."
+                ) from error
+            announce(Notice(f"A worker was lost, so {round_} starts again."))
+    route, checkpoint = results[0].route, results[0].checkpoint
+    assert checkpoint is not None
+    if route not in [last.route for last in run.manifests[-1:]]:
+        announce(Status(f"Gradients are combined by way of: {route}"))
+    reports = [report for result in results for report in result.reports]
+    commit_round(setup, run, round_, checkpoint, reports, started, route=route)
+
+
+def _attempt(engine: Engine, setup: Setup, run: Run, round_: Round) -> list[LockstepResult]:
+    workers = engine.workers()[: len(round_.shards)]
+    mailbox = Mailbox(setup.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))
+    arrivals, results, errors = Arrivals(lockstep_step, engine), {}, list[Exception]()
+    try:
+        for rank, worker in enumerate(workers):
+            job = LockstepJob(setup, round_, run.checkpoint, mailbox, rank, len(workers), worker.host)
+            arrivals.submit(job, worker.strictly())
+        while arrivals.pending:
+            try:
+                job, result = arrivals.wait()
+                results[job.rank] = result
+            except Exception as error:  # noqa: BLE001  Raised below, once the other workers are free.
+                errors.append(error)
+                mailbox.close()
+    except KeyboardInterrupt:
+        mailbox.close()
+        raise
+    if errors:
+        # One worker's failure breaks the link of all others, and it is the one to tell of.
+        raise min(errors, key=lambda error: isinstance(error, LinkError))
+    return [results[rank] for rank in sorted(results)]

@@ -1,0 +1,43 @@
+"""What a run is made from: a config's files and settings, or a module and data that a program hands over."""
+
+from typing import Any, Protocol
+
+from pydantic import Field
+
+from shardfit.configs.loading import ConfigSource, load_config
+from shardfit.configs.schema import Config
+from shardfit.flows.checks import check_job
+from shardfit.flows.stages import prepare_data
+from shardfit.storage.ingredients import describe_model
+from shardfit.storage.run import Run, open_run
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.work.setup import NetworkSetup, Setup
+
+
+class Recipe(Protocol):
+    @property
+    def config(self) -> Config: ...
+
+    def open(self, engine: Engine) -> tuple[Setup, Run]:
+        """Get the data ready, and find the run."""
+
+
+class _FileRecipe:
+    def __init__(self, config: Config) -> None:
+        self.config, self._files, self._model = config, check_job(config), describe_model(config)
+
+    def open(self, engine: Engine) -> tuple[Setup, Run]:
+        data = prepare_data(engine, self.config, self._files, self._model)
+        run = open_run(self.config, data, self._model)
+        return NetworkSetup(self.config, data, run.blocks), run
+
+
+class SuppliedConfig(Config):
+    """A config that brings its recipe. Prefect records only the settings."""
+
+    recipe: Any = Field(exclude=True, repr=False)
+
+
+def recipe_of(config: ConfigSource) -> Recipe:
+    recipe: Recipe = config.recipe if isinstance(config, SuppliedConfig) else _FileRecipe(load_config(config))
+    return recipe
