@@ -64,6 +64,14 @@ def hocon_values(source: ConfigSource) -> dict[str, Any]:
         raise InputError(f"{path} is not HOCON text. Save the config as UTF-8.") from error
 
 
+def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings by dotted key, as sections."""
+    settings: dict[str, Any] = {}
+    for key, value in dotted.items():
+        settings = _with_value(settings, key.split("."), value)
+    return settings
+
+
 def _read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
@@ -76,10 +84,7 @@ def _read_bytes(path: Path) -> bytes:
 
 def _read_file(path: Path) -> dict[str, Any]:
     if path.suffix.lower() in hocon.SUFFIXES:
-        nested: dict[str, Any] = {}
-        for key, value in hocon.translate(path, hocon_values(path)).items():
-            nested = _with_value(nested, key.split("."), value)
-        return nested
+        return nested(hocon.translate(path, hocon_values(path)))
     content = _read_bytes(path)
     settings = _parse_yaml(content, str(path))
     if not isinstance(settings, dict):

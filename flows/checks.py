@@ -1,5 +1,7 @@
 """The checks that come before any work. They are quick, and need neither Prefect nor Dask."""
 
+from collections.abc import Iterable
+
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import Config
 from shardfit.storage.store import Store
@@ -8,24 +10,28 @@ from shardfit.storage.task_files import TaskFiles, find_task_files
 
 def check_job(config: Config) -> dict[str, TaskFiles]:
     """Check the files' headers, the device and the store, and return each task's files."""
-    _check_shared(config)
+    for name, task in config.tasks.items():
+        for split, urls in task.files().items():
+            _require_shared(config, f"tasks.{name}.{split}", urls)
     files = {name: find_task_files(name, task) for name, task in config.tasks.items()}
+    check_places(config)
+    return files
+
+
+def check_places(config: Config) -> None:
+    """Check the device and the store."""
+    _require_shared(config, "store", [config.store])
     if config.compute.device not in ("auto", "cpu") and config.compute.address is None:
         # Importing PyTorch takes seconds, which no other check should wait for.
         from shardfit.learning.devices import choose_device
 
         choose_device(config.compute.device)
     (Store(config.store) / config.name).check_writable()
-    return files
 
 
-def _check_shared(config: Config) -> None:
-    locations = {"store": (config.store,)} | {
-        f"tasks.{name}.{split}": urls for name, task in config.tasks.items() for split, urls in task.files().items()
-    }
-    for key, urls in locations.items():
-        if config.compute.engine != "inline" and any(url.startswith("memory://") for url in urls):
-            raise InputError(
-                f"{key} is a memory:// URL, which worker processes cannot see. "
-                "Set compute.engine to inline, or use a folder."
-            )
+def _require_shared(config: Config, key: str, urls: Iterable[str]) -> None:
+    if config.compute.engine != "inline" and any(url.startswith("memory://") for url in urls):
+        raise InputError(
+            f"{key} is a memory:// URL, which worker processes cannot see. "
+            "Set compute.engine to inline, or use a folder."
+        )

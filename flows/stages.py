@@ -77,7 +77,7 @@ def end_epoch(engine: Engine, setup: Setup, run: Run, epoch: int, started: float
         loss=fmean([manifest.loss for manifest in manifests], rows),
         rows_per_second=sum(rows) / seconds,
         score=epoch_score(tallies, setup.config),
-        task_scores={task: tally.score() for task, tally in tallies.items()},
+        task_scores={task: tally.score() for task, tally in tallies.items() if tally.has_score},
         dev={task: tally.metrics() for task, tally in tallies.items()},
     )
     run.commit(end)

@@ -31,6 +31,10 @@ class Tally:
     def metrics(self) -> Metrics:
         raise NotImplementedError
 
+    @property
+    def has_score(self) -> bool:
+        return True
+
     def score(self) -> float:
         """Higher is better: 1 is perfect, and 0 is no better than the best constant prediction."""
         raise NotImplementedError

@@ -1,9 +1,10 @@
-"""A delivered model: weights.safetensors, and model.json with all else that prediction needs."""
+"""A delivered model: weights.safetensors, and a description with all else that prediction needs."""
 
 import hashlib
 
 import torch
 from pydantic import TypeAdapter
+from torch import nn
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import ModelConfig
@@ -15,6 +16,7 @@ from shardfit.storage.blocks import Block, pack_record, pack_tensors, read_block
 from shardfit.storage.store import Store
 
 _DESCRIPTION = "model.json"
+_MODULE_DESCRIPTION = "module.json"
 _WEIGHTS = "weights.safetensors"
 
 
@@ -27,8 +29,16 @@ class StoredModel(Record):
     tasks: dict[str, TaskSchema]
 
 
+class StoredModule(Record):
+    """Of a module that only its user can build. `columns` are its inputs, if it was trained on a table."""
+
+    epoch: int
+    weights_sha256: str
+    columns: tuple[str, ...] | None
+
+
 def holds_model(folder: Store) -> bool:
-    return folder.exists(_DESCRIPTION) and folder.exists(_WEIGHTS)
+    return folder.exists(_WEIGHTS) and (folder.exists(_DESCRIPTION) or folder.exists(_MODULE_DESCRIPTION))
 
 
 def save_model(folder: Store, network: Network, *, name: str, run: str, epoch: int) -> str:
@@ -52,6 +62,8 @@ def save_model(folder: Store, network: Network, *, name: str, run: str, epoch: i
 
 
 def read_description(folder: Store) -> StoredModel:
+    if folder.exists(_MODULE_DESCRIPTION):
+        raise InputError(f"{folder} holds the weights of a module. Open it with FeedForward.load(folder, module).")
     if not holds_model(folder):
         raise InputError(
             f"{folder} is not a model folder: it lacks {_DESCRIPTION} or {_WEIGHTS}. "
@@ -65,12 +77,39 @@ def load_network(folder: Store, stored: StoredModel, factory: Factory | None) ->
     # Building the layers draws random numbers, which the caller's generator should not feel.
     with torch.random.fork_rng(devices=[]):
         network = Network(stored.tasks, stored.network, factory)
-    tensors, own = read_block(folder, Block(name=_WEIGHTS, sha256=stored.weights_sha256)), named_tensors(network)
+    _load_weights(folder, stored.weights_sha256, network, "the version of the factory, or of transformers,")
+    return network.eval()
+
+
+def save_module(folder: Store, module: nn.Module, epoch: int, columns: tuple[str, ...] | None) -> str:
+    """Its weights keep their own names. Returns their hash."""
+    if folder.exists(_DESCRIPTION):
+        raise InputError(f"{folder} holds a model that was trained from a config. Save to another folder.")
+    content = pack_tensors({name: tensor.cpu() for name, tensor in named_tensors(module).items()})
+    stored = StoredModule(epoch=epoch, weights_sha256=hashlib.sha256(content).hexdigest(), columns=columns)
+    folder.write(_WEIGHTS, content)
+    folder.write(_MODULE_DESCRIPTION, pack_record(stored))
+    return stored.weights_sha256
+
+
+def load_module(folder: Store, module: nn.Module) -> StoredModule:
+    """Fill a module with stored weights."""
+    if not (folder.exists(_MODULE_DESCRIPTION) and holds_model(folder)):
+        raise InputError(
+            f"{folder} lacks {_MODULE_DESCRIPTION} or {_WEIGHTS}. Give a folder that FeedForward saved, and its epoch "
+            "if it was saved with one. A model that was trained from a config opens with shardfit.load."
+        )
+    stored = read_record(folder, _MODULE_DESCRIPTION, TypeAdapter(StoredModule))
+    _load_weights(folder, stored.weights_sha256, module, "the module")
+    return stored
+
+
+def _load_weights(folder: Store, sha256: str, network: nn.Module, maker: str) -> None:
+    tensors, own = read_block(folder, Block(name=_WEIGHTS, sha256=sha256)), named_tensors(network)
     for name in sorted(tensors.keys() | own.keys()):
         if name not in tensors or name not in own or tensors[name].shape != own[name].shape:
             raise InputError(
-                f"The weights in {folder} do not fit the network that was built for them, at {name}. Use the "
-                "version of the factory, or of transformers, that the model was trained with."
+                f"The weights in {folder} do not fit the network that was built for them, at {name}. Use "
+                f"{maker} that the model was trained with."
             )
     load_named(network, tensors)
-    return network.eval()

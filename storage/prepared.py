@@ -1,19 +1,26 @@
 """Prepared data in the store: chunks of encoded rows, and an index that is written last."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
+import numpy as np
+import safetensors.torch
+import torch
 from pydantic import TypeAdapter
 
 from shardfit.configs.schema import TABLE_TYPES, Config
-from shardfit.learning.examples import Examples
+from shardfit.learning.examples import Examples, join, row_count, take
 from shardfit.learning.records import Record
+from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import TaskSchema
-from shardfit.storage.blocks import Block, digest, pack_record, read_block, read_record
+from shardfit.storage.blocks import Block, digest, pack_record, read_block, read_record, write_block
 from shardfit.storage.ingredients import hash_memory
 from shardfit.storage.sources import content_hash
+from shardfit.storage.spill import Spill
 from shardfit.storage.store import Store
 from shardfit.storage.task_files import TaskFiles
 
@@ -27,12 +34,18 @@ class Chunk(Record):
     rows: int
 
 
-class Index(Record):
+class ChunkIndex(Record):
     """All that planning needs, so that it opens no chunk."""
 
-    task: TaskSchema
     chunks: dict[str, tuple[Chunk, ...]]
+
+
+class Index(ChunkIndex):
+    task: TaskSchema
     notices: tuple[str, ...]
+
+
+AnyIndex = TypeVar("AnyIndex", bound=ChunkIndex)
 
 
 @dataclass(frozen=True)
@@ -45,11 +58,33 @@ class Prepared:
     def exists(self) -> bool:
         return self.folder.exists(_INDEX)
 
-    def publish(self, index: Index) -> None:
+    def write_chunks(self, split: str, blocks: Iterable[Examples]) -> tuple[Chunk, ...]:
+        return tuple(
+            Chunk(block=write_block(self.folder, f"{split}-{number:05d}", examples), rows=row_count(examples))
+            for number, examples in enumerate(blocks)
+        )
+
+    def write_shuffled(self, blocks: Iterator[Examples], rows: int, seed: int) -> tuple[Chunk, ...]:
+        """Deal each training row to a random chunk. Every epoch shuffles within the chunks."""
+        first = next(blocks)
+        row_bytes = sum(tensor.nbytes for tensor in first.values()) / row_count(first)
+        hands: list[list[int]] = [[] for _ in range(math.ceil(rows * row_bytes / CHUNK_BYTES))]
+        random = np.random.default_rng(derive_seed(seed, "deal"))
+        with Spill() as dealt:
+            for examples in chain([first], blocks):
+                owners = torch.from_numpy(random.integers(len(hands), size=row_count(examples)))
+                shares = owners.argsort(stable=True).split(owners.bincount(minlength=len(hands)).tolist())
+                for hand, share in zip(hands, shares, strict=True):
+                    if len(share):
+                        hand.append(dealt.put(safetensors.torch.save(take(examples, share))))
+            chunks = (join([safetensors.torch.load(dealt.get(part)) for part in hand]) for hand in hands if hand)
+            return self.write_chunks("train", chunks)
+
+    def publish(self, index: ChunkIndex) -> None:
         self.folder.write(_INDEX, pack_record(index))
 
     def index(self) -> Index:
-        return _read_index(self.folder)
+        return read_index(self.folder, Index)
 
     def chunks(self, split: str) -> tuple[Chunk, ...]:
         return self.index().chunks.get(split, ())
@@ -84,8 +119,13 @@ def locate_prepared(config: Config, files: TaskFiles, model: Mapping[str, Any]) 
 
 
 @lru_cache(maxsize=64)
-def _read_index(folder: Store) -> Index:
-    return read_record(folder, _INDEX, TypeAdapter(Index))
+def _read_index(folder: Store, kind: type) -> Any:
+    return read_record(folder, _INDEX, TypeAdapter(kind))
+
+
+def read_index(folder: Store, kind: type[AnyIndex]) -> AnyIndex:
+    index: AnyIndex = _read_index(folder, kind)
+    return index
 
 
 _read_chunk = lru_cache(maxsize=_CACHED_CHUNKS)(read_block)

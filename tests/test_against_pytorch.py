@@ -1,54 +1,16 @@
-"""The flow against plain PyTorch loops. Only the batches and the starting weights come from shardfit."""
+"""The flow against plain PyTorch loops."""
 
 import copy
 import math
 
 import pytest
 import torch
-from safetensors.torch import load_file
-from samples import prepared, settings_for, shapes, write
-from torch import nn
-
-from shardfit import load_config
-from shardfit.learning.batches import shard_batches
-from shardfit.learning.seeds import derive_seed
-from shardfit.tasks.work.setup import NetworkSetup
-
-EPOCHS = 3
-PLAIN = ["model={hidden: [12], dropout: 0, numeric: standard}", f"training.max_epochs={EPOCHS}"]
+from oracles import EPOCHS, PLAIN, assert_same_weights, plain_job, starting_point, step
 
 
 @pytest.fixture
 def job(tmp_path):
-    frame = shapes(203).drop(columns="colour")
-    return settings_for(str(write(frame, tmp_path / "a.csv")), dev_fraction=0)
-
-
-def starting_point(job, overrides):
-    """A plain network with the run's first weights, and each round's batches by replica."""
-    setup = NetworkSetup(load_config(job, overrides), {"main": prepared(job, *overrides)}, blocks=None)
-    torch.manual_seed(derive_seed(0, "weights"))
-    network = nn.Sequential(nn.Linear(3, 12), nn.ReLU(), nn.Linear(12, 2))
-
-    def batches(shard):
-        stream = shard_batches(shard, lambda _, chunk: setup.data["main"].load("train", chunk), "cpu")
-        return [(batch.examples["numbers"], batch.examples["target"]) for batch in stream]
-
-    return network, [
-        list(map(batches, each.shards)) for epoch in range(EPOCHS) for each in setup.plan(epoch + 1).rounds()
-    ]
-
-
-def step(network, optimizer, inputs, labels):
-    optimizer.zero_grad()
-    nn.functional.cross_entropy(network(inputs), labels).backward()
-    optimizer.step()
-
-
-def assert_same_weights(result, network):
-    saved = load_file(f"{result.model}/weights.safetensors")
-    names = [f"own.0.{layer}.{tensor}" for layer in ("branch.entry.0", "head") for tensor in ("weight", "bias")]
-    torch.testing.assert_close([saved[name] for name in names], list(network.state_dict().values()), rtol=0, atol=1e-5)
+    return plain_job(tmp_path)
 
 
 OPTIMIZERS = {
@@ -118,4 +80,95 @@ def test_replicas_keep_their_optimizers_and_are_weighted_by_rows(train, job, syn
         for weights, *ends in zip(network.parameters(), *(each.parameters() for each in replicas), strict=True):
             weights.grad = (weights - sum(n * end for n, end in zip(rows, ends, strict=False)) / sum(rows)).detach()
         outer_optimizer.step()
+    assert_same_weights(train(job, *overrides), network)
+
+
+def test_clipping_penalties_the_norm_bound_and_an_optimizer_per_part(train, job):
+    """The head's range crosses a boundary of the seven partitions, and each batch is cut among three sub-models."""
+    training = (
+        f"training={{max_epochs: {EPOCHS}, optimizer: {{name: sgd}}, clip_value: 0.05, clip_norm: 0.15, l1: 0.01, "
+        "l2: 0.1, max_norm: 0.7, parts: {top: {parameters: main.head, optimizer: {name: adam, lr: 0.01}}}}"
+    )
+    overrides = [*PLAIN, training, "parallel={replicas: 1, partitions: 7, sub_models: 3}"]
+    network, rounds = starting_point(job, overrides)
+    optimizers = [torch.optim.SGD(network[0].parameters(), 0.05), torch.optim.Adam(network[2].parameters(), 0.01)]
+    matrices, bitten = [network[0].weight, network[2].weight], set()
+    for inputs, labels in (batch for (batches,) in rounds for batch in batches):
+        network.zero_grad()
+        torch.nn.functional.cross_entropy(network(inputs), labels).backward()
+        bitten |= {"value"} if max(each.grad.abs().max() for each in network.parameters()) > 0.05 else set()
+        torch.nn.utils.clip_grad_value_(network.parameters(), 0.05)
+        bitten |= {"norm"} if torch.nn.utils.clip_grad_norm_(network.parameters(), 0.15) > 0.15 else set()
+        sum(0.01 * each.abs().sum() + 0.05 * each.square().sum() for each in matrices).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        for each in matrices:
+            lengths = each.data.norm(dim=1, keepdim=True)
+            bitten |= {"bound"} if lengths.max() > 0.7 else set()
+            each.data *= (0.7 / lengths).clamp_max(1)
+    assert bitten == {"value", "norm", "bound"}
+    assert_same_weights(train(job, *overrides), network)
+
+
+def vector(network):
+    return torch.nn.utils.parameters_to_vector(network.parameters()).detach()
+
+
+def rows_of(batches):
+    return sum(len(labels) for _, labels in batches)
+
+
+def test_elastic_replicas_keep_their_own_models(train, job):
+    parallel = "parallel={sync: elastic, moving_rate: 0.6, elastic_pull: 0.5, shards_per_epoch: 4, partitions: 3}"
+    overrides = [*PLAIN, parallel, "training.optimizer.name=sgd"]
+    network, rounds = starting_point(job, overrides)
+    replicas, consensus = [copy.deepcopy(network) for _ in range(2)], vector(network)
+    for number, shards in enumerate(rounds):
+        for replica, batches in zip(replicas, shards, strict=True):
+            for inputs, labels in batches:
+                replica.zero_grad()
+                distance = torch.nn.utils.parameters_to_vector(replica.parameters()) - consensus
+                (torch.nn.functional.cross_entropy(replica(inputs), labels) + 0.25 * distance.square().sum()).backward()
+                torch.optim.SGD(replica.parameters(), 0.05).step()
+        rows = list(map(rows_of, shards))
+        mean = sum(count * vector(each) for count, each in zip(rows, replicas, strict=True)) / sum(rows)
+        consensus = 0.6 * mean + 0.4 * consensus if number else mean
+    torch.nn.utils.vector_to_parameters(consensus, network.parameters())
+    assert_same_weights(train(job, *overrides), network)
+
+
+def test_uneven_replicas_whose_optimizer_states_are_averaged(train, job):
+    parallel = "parallel={work_load: [3, 1], average_optimizer_state: true, sync_fraction: 0.4}"
+    overrides = [*PLAIN, parallel, "training.optimizer={name: sgd, momentum: 0.9}"]
+    network, rounds = starting_point(job, overrides)
+    assert [list(map(rows_of, shards)) for shards in rounds[:3]] == [[61, 20], [61, 20], [31, 10]]
+    weights, momentum = vector(network), 0
+    for shards in rounds:
+        ends = []
+        for batches in shards:
+            own, velocity = weights.clone(), momentum
+            for inputs, labels in batches:
+                torch.nn.utils.vector_to_parameters(own, network.parameters())
+                loss = torch.nn.functional.cross_entropy(network(inputs), labels)
+                velocity = 0.9 * velocity + torch.cat([g.flatten() for g in torch.autograd.grad(loss, network.parameters())])
+                own = own - 0.05 * velocity
+            ends.append(torch.stack([own, velocity]) * rows_of(batches))
+        weights, momentum = sum(ends) / sum(map(rows_of, shards))
+    torch.nn.utils.vector_to_parameters(weights, network.parameters())
+    assert_same_weights(train(job, *overrides), network)
+
+
+def test_compressed_moves_with_their_errors_fed_back(train, job):
+    parallel = "parallel={replicas: 1, shards_per_epoch: 2, compression: bf16, error_feedback: true}"
+    overrides = [*PLAIN, parallel, "training.optimizer={name: sgd, lr: 0.5}"]
+    network, rounds = starting_point(job, overrides)
+    residual = 0
+    for (batches,) in rounds:
+        before = vector(network)
+        for batch in batches:
+            step(network, torch.optim.SGD(network.parameters(), 0.5), *batch)
+        move = before - vector(network) + residual
+        residual = move - move.bfloat16().float()
+        torch.nn.utils.vector_to_parameters(before - move.bfloat16().float(), network.parameters())
+    assert residual.abs().max() > 1e-4
     assert_same_weights(train(job, *overrides), network)

@@ -4,31 +4,26 @@ The files are parsed once. Later passes read scratch files: one converts the row
 fits scaling and vocabularies on the training rows, and one encodes and shuffles them.
 """
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import safetensors.torch
 import torch
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import Config, TaskType
-from shardfit.learning.examples import Examples, join, row_count, take
-from shardfit.learning.seeds import derive_seed
+from shardfit.learning.examples import Examples
 from shardfit.learning.tagging import TagFitter
 from shardfit.learning.targets import ClassFitter, NumberFitter
 from shardfit.learning.task_schema import TaskSchema
-from shardfit.storage.blocks import write_block
 from shardfit.storage.holdout import Holdout
 from shardfit.storage.ingredients import inherited_schema
 from shardfit.storage.layout import TARGET, layout_of
-from shardfit.storage.prepared import CHUNK_BYTES, Chunk, Index, Prepared
+from shardfit.storage.prepared import Chunk, Index, Prepared
 from shardfit.storage.remarks import Remarks
-from shardfit.storage.spill import Spill, TableSpill, in_blocks
+from shardfit.storage.spill import TableSpill, in_blocks
 from shardfit.storage.task_files import TaskFiles
 from shardfit.tasks.work.corpora import CORPORA
 
@@ -112,10 +107,9 @@ class _Preparation:
 
     def write_scored(self, split: str, schema: TaskSchema, tables: Iterable[pa.Table]) -> tuple[Chunk, ...]:
         """Write the chunks of dev or test, in the order of their rows."""
-        return tuple(
-            self._write_chunk(split, number, self._remarks[split].encode_for_scoring(schema, block))
-            for number, block in enumerate(in_blocks(tables, self._corpus.block_rows))
-        )
+        blocks = in_blocks(tables, self._corpus.block_rows)
+        encoded = (self._remarks[split].encode_for_scoring(schema, block) for block in blocks)
+        return self._job.prepared.write_chunks(split, encoded)
 
     def write_scored_files(self, split: str, schema: TaskSchema) -> tuple[Chunk, ...]:
         remarks = self._remarks[split]
@@ -125,29 +119,10 @@ class _Preparation:
         return chunks
 
     def write_shuffled(self, schema: TaskSchema, train: TableSpill) -> tuple[Chunk, ...]:
-        """Deal each row to a random chunk. Every epoch shuffles within the chunks."""
-        blocks = self._encoded(schema, train)
-        first = next(blocks)
-        row_bytes = sum(tensor.nbytes for tensor in first.values()) / row_count(first)
-        hands: list[list[int]] = [[] for _ in range(math.ceil(train.rows * row_bytes / CHUNK_BYTES))]
-        random = np.random.default_rng(derive_seed(self._job.config.seed, "deal"))
-        with Spill() as dealt:
-            for examples in chain([first], blocks):
-                owners = torch.from_numpy(random.integers(len(hands), size=row_count(examples)))
-                shares = owners.argsort(stable=True).split(owners.bincount(minlength=len(hands)).tolist())
-                for hand, rows in zip(hands, shares, strict=True):
-                    hand.append(dealt.put(safetensors.torch.save(take(examples, rows))))
-            return tuple(
-                self._write_chunk("train", number, join([safetensors.torch.load(dealt.get(part)) for part in hand]))
-                for number, hand in enumerate(hands)
-            )
+        return self._job.prepared.write_shuffled(self._encoded(schema, train), train.rows, self._job.config.seed)
 
     def _encoded(self, schema: TaskSchema, train: TableSpill) -> Iterator[Examples]:
         size = self._corpus.block_rows
         for number, block in enumerate(in_blocks(train, size)):
             rows = {"row": torch.arange(len(block)) + number * size}
             yield rows | schema.features.encode(block) | schema.target.for_training(block[TARGET])
-
-    def _write_chunk(self, split: str, number: int, examples: Examples) -> Chunk:
-        block = write_block(self._job.prepared.folder, f"{split}-{number:05d}", examples)
-        return Chunk(block=block, rows=row_count(examples))

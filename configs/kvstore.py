@@ -1,0 +1,28 @@
+"""MXNet's names for the ways to combine devices, as settings."""
+
+from typing import Any, get_args
+
+from shardfit.configs.errors import InputError, did_you_mean, listed
+from shardfit.configs.parallel import Sync
+
+_ALLREDUCE = {"parallel.sync": "allreduce"}
+_TYPES: dict[str, dict[str, str]] = {
+    "local": _ALLREDUCE,
+    "local_update_cpu": _ALLREDUCE | {"compute.route": "gloo"},
+    "local_allreduce_cpu": _ALLREDUCE | {"compute.route": "gloo"},
+    "local_allreduce_device": _ALLREDUCE | {"compute.route": "direct"},
+    "dist_sync": _ALLREDUCE,
+    "dist_async": {"parallel.sync": "async"},
+} | {sync: {"parallel.sync": sync} for sync in get_args(Sync)}
+
+
+class KVStore:
+    """A kvstore's type or a value of `parallel.sync`, with any other keys of `parallel`."""
+
+    def __init__(self, type: str = "local", **parallel: Any) -> None:
+        if not isinstance(type, str) or type not in _TYPES:
+            raise InputError(
+                f"The kvstore is {type!r}.{did_you_mean(str(type), _TYPES)} Use one of {listed(list(_TYPES))}."
+            )
+        self.type = type
+        self.settings = _TYPES[type] | {f"parallel.{key}": value for key, value in parallel.items()}

@@ -1,0 +1,94 @@
+"""The recipe of a run whose module and data a program hands over."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from shardfit.configs.schema import Config
+from shardfit.flows.checks import check_places
+from shardfit.learning.blueprint import Blueprint, ModuleSource, build_module
+from shardfit.learning.examples import row_count, take
+from shardfit.learning.learner import Loss
+from shardfit.learning.metrics import Metrics
+from shardfit.learning.module_metrics import Metric
+from shardfit.learning.module_network import ModuleNetwork
+from shardfit.learning.module_trial import choose_goal, trial_step
+from shardfit.learning.optimizers import assign_parts
+from shardfit.learning.partitions import load_named
+from shardfit.storage.array_data import store_arrays
+from shardfit.storage.arrays import Arrays
+from shardfit.storage.blocks import Block, block_label, pack_tensors, write_block
+from shardfit.storage.run import Run, open_run
+from shardfit.storage.store import Store
+from shardfit.tasks.work.module_setup import ModuleSetup
+
+TASK = "main"
+_TRIAL_ROWS = 4
+
+
+class ModuleRecipe:
+    """Making one stores the data and tries the module on it, which needs neither Prefect nor a worker."""
+
+    def __init__(
+        self,
+        config: Config,
+        module: Blueprint[ModuleSource],
+        weights: Mapping[str, Tensor],
+        data: Mapping[str, Arrays],
+        *,
+        loss: Loss | None,
+        metrics: Mapping[str, Metric | None],
+        first_epoch: int,
+        traced: bool,
+    ) -> None:
+        check_places(config)
+        prepared, ranges = store_arrays(Store(config.store) / config.name, data, config.seed)
+        chunk = prepared.load("train", 0)
+        sample = take(chunk, torch.arange(_TRIAL_ROWS) % row_count(chunk))
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(config.seed)
+            trial = build_module(module)
+            load_named(trial, weights)
+            goal = Blueprint.of(choose_goal(trial, sample, ranges, loss, metrics), "The loss or a metric")
+            code = trial_step(trial, goal.build(), sample)
+        assign_parts(ModuleNetwork(trial, goal.build()), config.training)
+        columns = tuple(data["train"].columns or ()) or None
+        described = {
+            "code": code,
+            "weights": hashlib.sha256(pack_tensors(weights)).hexdigest(),
+            "frozen": [name for name, each in trial.named_parameters() if not each.requires_grad],
+            "metrics": list(metrics),
+            "columns": columns,
+            "first_epoch": first_epoch,
+        }
+        self.config, self.run = config, open_run(config, {TASK: prepared}, described)
+        start = None if self.run.started else write_block(self.run.blocks, block_label(0, "given"), weights)
+        self.setup = ModuleSetup(
+            config,
+            {TASK: prepared},
+            self.run.blocks,
+            traced=traced,
+            module=module,
+            goal=goal,
+            start=start,
+            columns=columns,
+            first_epoch=first_epoch,
+        )
+
+    def open(self, engine: object) -> tuple[ModuleSetup, Run]:
+        return self.setup, self.run
+
+    def history(self, epochs: int) -> dict[int, Metrics]:
+        """The dev metrics by the user's count of epochs, those from before a resume too."""
+        ends = self.run.epochs[:epochs]
+        return {self.setup.first_epoch + end.epoch - 1: end.dev[TASK] for end in ends if end.dev}
+
+    def module_at(self, partitions: tuple[Block, ...]) -> nn.Module:
+        """The module of a checkpoint, in this process."""
+        setup = replace(self.setup, size=self.run.start.size, constants=self.run.start.constants)
+        with torch.random.fork_rng(devices=[]):
+            network = setup.network_with(setup.read_weights(partitions), torch.device("cpu"))
+        return network.get_submodule("module").eval()

@@ -1,0 +1,89 @@
+"""How a user's module and functions reach the workers. They travel with each job, and are never stored."""
+
+import io
+import pickle
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+from shardfit.configs.errors import InputError
+from shardfit.learning.partitions import saved_buffers
+
+Thing = TypeVar("Thing")
+ModuleSource = nn.Module | Callable[[], nn.Module]
+
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+
+
+@dataclass(frozen=True, repr=False)
+class Blueprint(Generic[Thing]):
+    """An object less its weights, which go through the store. Code from a script or a notebook is copied in."""
+
+    content: bytes
+    setting: str
+
+    @staticmethod
+    def of(thing: Thing, setting: str) -> "Blueprint[Thing]":
+        weights = [*thing.parameters(), *saved_buffers(thing).values()] if isinstance(thing, nn.Module) else []
+        content = io.BytesIO()
+        try:
+            _Packer(content, weights).dump(thing)
+        except Exception as error:  # The user's classes may raise anything.
+            raise InputError(
+                f"{setting} cannot be sent to a worker: {error}. Leave out what cannot be pickled, or for a module "
+                "give a function that builds it."
+            ) from error
+        return Blueprint(content.getvalue(), setting)
+
+    def build(self) -> Thing:
+        """A fresh copy on the CPU, with zeros for weights."""
+        try:
+            thing: Thing = _Unpacker(io.BytesIO(self.content)).load()
+        except (ImportError, AttributeError) as error:
+            raise InputError(
+                f"A worker cannot rebuild {self.setting}: {error}. Install that code where the workers run, or "
+                "define it in your script."
+            ) from error
+        return thing
+
+
+def build_module(blueprint: Blueprint[ModuleSource]) -> nn.Module:
+    source = blueprint.build()
+    module = source if isinstance(source, nn.Module) else source()
+    if not isinstance(module, nn.Module):
+        raise InputError(f"The function for the module returned a {type(module).__name__}. Return a torch.nn.Module.")
+    return module.cpu()
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, weights: list[Tensor]) -> None:
+        super().__init__(file)
+        self._numbers = {id(tensor): number for number, tensor in enumerate(weights)}
+
+    def persistent_id(self, thing: Any) -> Any:
+        if id(thing) not in self._numbers:
+            return None
+        is_parameter = isinstance(thing, nn.Parameter)
+        return self._numbers[id(thing)], tuple(thing.shape), thing.dtype, is_parameter, thing.requires_grad
+
+    def reducer_override(self, thing: Any) -> Any:
+        return (_LOCKS[type(thing)], ()) if type(thing) in _LOCKS else super().reducer_override(thing)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        # By number, so that tied tensors stay one.
+        self._weights: dict[int, Tensor] = {}
+
+    def persistent_load(self, outline: Any) -> Tensor:
+        number, shape, dtype, is_parameter, requires_grad = outline
+        if number not in self._weights:
+            zeros = torch.zeros(shape, dtype=dtype)
+            self._weights[number] = nn.Parameter(zeros, requires_grad) if is_parameter else zeros
+        return self._weights[number]
