@@ -63,7 +63,7 @@ def _guess_type(task: TaskConfig, target: str) -> TaskType:
 def _lines(given: dict[str, Any], task: str) -> Iterator[str]:
     """Every key for tables under its description: set if it is given, and else commented out at its default."""
     for key, field in dotted_keys():
-        if _TEXT_KEYS & set(key.split(".")):
+        if _TEXT_KEYS & set(key.split(".")) or key.startswith("training.parts."):
             continue
         indent, name = "  " * key.count("."), key.rpartition(".")[2]
         if not indent:

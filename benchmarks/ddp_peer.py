@@ -1,4 +1,7 @@
-"""The reference workload under DistributedDataParallel, with every speed setting that shardfit uses."""
+"""The reference workload on two cores, with every speed setting that shardfit uses.
+
+Two processes run under DistributedDataParallel. One process is a plain loop with two threads.
+"""
 
 import json
 import os
@@ -16,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardfit.tasks.cluster import ALLOCATOR_SETTINGS
 
-PROCESSES, EPOCHS, BATCH_SIZE = 2, 10, 128
+CORES, EPOCHS, BATCH_SIZE = 2, 10, 128
 
 
 def load(path: Path) -> tuple[torch.Tensor, torch.Tensor]:
@@ -25,21 +28,21 @@ def load(path: Path) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.tensor(frame.to_numpy(), dtype=torch.float32).contiguous(), labels
 
 
-def work(rank: int, folder: Path, seed: int, rendezvous: str) -> None:
-    torch.set_num_threads(1)
+def work(rank: int, folder: Path, seed: int, processes: int, rendezvous: str) -> None:
+    torch.set_num_threads(CORES // processes)
     torch.set_flush_denormal(True)
     torch.manual_seed(seed)
-    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=PROCESSES)
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=processes)
     pixels, labels = load(folder / "train.parquet")
     mean, deviation = pixels.mean(dim=0), pixels.std(dim=0)
     pixels = (pixels - mean) / deviation
     network = nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
-    parallel = DistributedDataParallel(network, gradient_as_bucket_view=True)
+    parallel = DistributedDataParallel(network, gradient_as_bucket_view=True) if processes > 1 else network
     optimizer = torch.optim.Adam(parallel.parameters(), lr=1e-3, fused=True)
     rates = []
     for _ in range(EPOCHS):
         started = time.perf_counter()
-        for rows in torch.randperm(len(labels))[rank::PROCESSES].split(BATCH_SIZE):
+        for rows in torch.randperm(len(labels))[rank::processes].split(BATCH_SIZE):
             optimizer.zero_grad()
             nn.functional.cross_entropy(parallel(pixels.index_select(0, rows)), labels[rows]).backward()
             optimizer.step()
@@ -52,9 +55,9 @@ def work(rank: int, folder: Path, seed: int, rendezvous: str) -> None:
 
 
 if __name__ == "__main__":
-    os.environ.update(ALLOCATOR_SETTINGS, OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    folder, seed, processes = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    threads = str(CORES // processes)
+    os.environ.update(ALLOCATOR_SETTINGS, OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(
-            work, (Path(sys.argv[1]), int(sys.argv[2]), f"{scratch}/rendezvous"), nprocs=PROCESSES
-        )
+        torch.multiprocessing.spawn(work, (folder, seed, processes, f"{scratch}/rendezvous"), nprocs=processes)

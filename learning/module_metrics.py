@@ -53,9 +53,10 @@ def top_k(name: str) -> Metric | None:
     """The metric of a name such as top_5: the share of labels that are among the five highest outputs."""
     if not (match := re.fullmatch(r"top_([1-9]\d*)", name)):
         return None
+    count = int(match[1])
 
     def share(outputs: Tensor, targets: Tensor) -> Tensor:
-        highest = outputs.topk(min(int(match[1]), outputs.shape[1]), dim=1).indices
+        highest = outputs.topk(min(count, outputs.shape[1]), dim=1).indices
         return (highest == targets.unsqueeze(1)).any(dim=1)[targets >= 0].double().mean()
 
     return share

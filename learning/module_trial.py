@@ -75,7 +75,7 @@ def trial_step(module: nn.Module, goal: Goal, sample: Examples) -> str:
         raise InputError("set_loss has a loss with parameters, which would not be trained. Move them into the module.")
     if (reduction := getattr(goal.loss, "reduction", "mean")) not in ("mean", "batchmean"):
         raise InputError(f"set_loss has a loss whose reduction is {reduction!r}. Use 'mean'.")
-    trace = CodeTrace([*module.parameters(), *saved_buffers(module).values(), *sample.values()])
+    trace = CodeTrace([*module.parameters(), *saved_buffers(module).values(), sample["inputs"], sample["target"]])
     with trace:
         with blaming("The module failed in training mode", "It must take one tensor of rows"):
             outputs = network.train()("", sample)

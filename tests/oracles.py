@@ -43,8 +43,9 @@ def step(network, optimizer, inputs, labels):
 def assert_same_weights(result, network, within=1e-5):
     saved = load_file(f"{result.model}/weights.safetensors")
     names = [f"own.0.{layer}.{tensor}" for layer in ("branch.entry.0", "head") for tensor in ("weight", "bias")]
-    torch.testing.assert_close([saved[name] for name in names], list(network.state_dict().values()), rtol=0, atol=within)
-
+    torch.testing.assert_close(
+        [saved[name] for name in names], list(network.state_dict().values()), rtol=0, atol=within
+    )
 
 
 def on(cluster, **compute):

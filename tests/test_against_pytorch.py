@@ -7,6 +7,8 @@ import pytest
 import torch
 from oracles import EPOCHS, PLAIN, assert_same_weights, plain_job, starting_point, step
 
+import shardfit
+
 
 @pytest.fixture
 def job(tmp_path):
@@ -110,6 +112,27 @@ def test_clipping_penalties_the_norm_bound_and_an_optimizer_per_part(train, job)
     assert_same_weights(train(job, *overrides), network)
 
 
+def test_sub_models_cut_each_batch(train, job, monkeypatch):
+    rows, cross_entropy = [], torch.nn.functional.cross_entropy
+    monkeypatch.setattr(
+        torch.nn.functional, "cross_entropy", lambda *pair: rows.append(len(pair[1])) or cross_entropy(*pair)
+    )
+    train(job, "training={max_epochs: 1, batch_size: 125}", "parallel={replicas: 1, sub_models: 3}")
+    assert rows == [42, 42, 41, 26, 26, 26]
+
+
+def test_maxout_takes_the_larger_of_two_pieces_and_input_dropout_acts_only_in_training(train, job):
+    result = train(job, *PLAIN, "model.activation=maxout", "model.input_dropout=0.5")
+    network, inputs = shardfit.load(result.model).network, torch.randn(400, 3)
+    first, head = (each for each in network.modules() if isinstance(each, torch.nn.Linear))
+    expected = head(first(inputs).view(400, 12, 2).amax(dim=2))
+    torch.testing.assert_close(network.eval()("main", {"numbers": inputs}), expected)
+    seen = []
+    first.register_forward_pre_hook(lambda _, given: seen.extend(given))
+    network.train()("main", {"numbers": inputs})
+    assert (seen[0] == 0).float().mean() == pytest.approx(0.5, abs=0.08)
+
+
 def vector(network):
     return torch.nn.utils.parameters_to_vector(network.parameters()).detach()
 
@@ -150,7 +173,9 @@ def test_uneven_replicas_whose_optimizer_states_are_averaged(train, job):
             for inputs, labels in batches:
                 torch.nn.utils.vector_to_parameters(own, network.parameters())
                 loss = torch.nn.functional.cross_entropy(network(inputs), labels)
-                velocity = 0.9 * velocity + torch.cat([g.flatten() for g in torch.autograd.grad(loss, network.parameters())])
+                velocity = 0.9 * velocity + torch.cat(
+                    [g.flatten() for g in torch.autograd.grad(loss, network.parameters())]
+                )
                 own = own - 0.05 * velocity
             ends.append(torch.stack([own, velocity]) * rows_of(batches))
         weights, momentum = sum(ends) / sum(map(rows_of, shards))

@@ -52,7 +52,10 @@ def test_sorted_rows_are_dealt_to_chunks_and_none_is_lost(tmp_path, monkeypatch)
     monkeypatch.setattr("shardfit.storage.prepared.CHUNK_BYTES", 20_000)
     data, _ = store_arrays(Store(str(tmp_path)), {"train": Arrays("data", INPUTS, np.arange(5000))}, seed=0)
     rows = stacked(data, "train", "target")
-    assert sorted(rows.tolist()) == list(range(5000)) and stacked(data, "train", "inputs").tolist() == INPUTS[rows].tolist()
+    assert (
+        sorted(rows.tolist()) == list(range(5000))
+        and stacked(data, "train", "inputs").tolist() == INPUTS[rows].tolist()
+    )
     assert len(data.chunks("train")) == 4 and 2200 < data.load("train", 0)["target"].float().mean() < 2800
 
 
@@ -69,7 +72,9 @@ def test_random_transforms_repeat(tmp_path):
 
 
 def test_a_model_takes_its_columns_by_name(prefect_url, tmp_path):
-    job = FeedForward.builder(nn.Linear(2, 3)).set_workers("inline").set_num_epoch(1).set_train_data(FRAME[:50], "label")
+    job = (
+        FeedForward.builder(nn.Linear(2, 3)).set_workers("inline").set_num_epoch(1).set_train_data(FRAME[:50], "label")
+    )
     model = job.set_eval_data(FRAME[["label", "a", "b"]][:50], "label").build()
     loaded, expected = FeedForward.load(model.save(tmp_path / "m"), nn.Linear(2, 3)), model.predict(INPUTS)
     assert model.history[0]["accuracy"] == (expected.argmax(1) == LABELS)[:50].mean()

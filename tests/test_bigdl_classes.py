@@ -59,7 +59,9 @@ def test_misuse_is_refused(tmp_path):
         parameter.aggregate_gradient_partition(0)
 
 
-@pytest.mark.parametrize(("compression", "fewer", "error"), [("bf16", 2, 2**-8), ("fp16", 2, 2**-11), ("int8", 3.9, 1 / 254)])
+@pytest.mark.parametrize(
+    ("compression", "fewer", "error"), [("bf16", 2, 2**-8), ("fp16", 2, 2**-11), ("int8", 3.9, 1 / 254)]
+)
 def test_compression_shrinks_gradients_and_spares_the_weights(tmp_path, compression, fewer, error):
     values = torch.rand(100_000, generator=torch.Generator().manual_seed(0)) * 2 - 1
     parameter = AllReduceParameter("w", 1, len(values), tmp_path, compression=compression)

@@ -281,7 +281,9 @@ def test_given_parameters_and_buffers_win_over_the_initializer(recipe_of, tmp_pa
     job.set_arg_params({"3.bias": np.array([1.0, 2, 3]), "gone": 0}).set_aux_params({"0.running_mean": [7.0]})
     setup = recipe_of(job).setup
     start = setup.read_state(setup.start)
-    assert start["3.bias"].tolist() == [1, 2, 3] and start["0.running_mean"] == 7 and start["3.weight"].abs().max() < 0.01
+    assert (
+        start["3.bias"].tolist() == [1, 2, 3] and start["0.running_mean"] == 7 and start["3.weight"].abs().max() < 0.01
+    )
 
 
 MISTAKES = {
@@ -333,4 +335,4 @@ def test_a_class_that_has_no_file_reaches_a_worker(prefect_url, monkeypatch, tmp
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
     done = subprocess.run([sys.executable, "-"], input=SCRIPT, capture_output=True, text=True, cwd=tmp_path)
     assert done.stdout == "3\n", done.stderr
-    assert len(done.stderr.splitlines()) == 4 and not list(tmp_path.iterdir())
+    assert len(done.stderr.splitlines()) == 5 and not list(tmp_path.iterdir())

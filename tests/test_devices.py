@@ -37,6 +37,19 @@ def test_each_worker_sees_one_gpu_and_the_allocator_settings(monkeypatch):
     assert all(each.items() >= cluster_module.ALLOCATOR_SETTINGS.items() for each in environments)
 
 
+def test_workers_take_only_the_chosen_gpus(monkeypatch):
+    def gpus(chosen):
+        config = shardfit.load_config(settings_for("a.csv"), [f"compute={{device: cuda, gpus: {chosen}}}"])
+        return cluster_module.visible_gpus(config)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3,8")
+    assert gpus([2, 0]) == ["8", "5"]
+    with pytest.raises(shardfit.InputError, match=r"compute.gpus is \[3\]"):
+        gpus([3])
+
+
 def test_steps_never_read_a_value_back(train, tmp_path, monkeypatch):
     """Reading a tensor's value would make the host wait for a GPU. The count must not follow the steps."""
     reads = []

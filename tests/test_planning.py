@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import settings_for
 
-from shardfit import load_config
+from shardfit import InputError, load_config
 from shardfit.learning.batches import shard_batches
 from shardfit.learning.pace import Pace, even_ranges, settle_pace
 from shardfit.learning.planning import EpochPlan, batch_sizes
@@ -50,6 +50,44 @@ def test_shards_change_members_with_the_epoch_and_the_seed():
 def test_a_shard_interleaves_its_tasks():
     (shard,) = epoch_batches({"large": [60], "small": [20]}, Pace((10,), 1))
     assert "".join(task[0] for task, _ in shard) == "llslllsl"
+
+
+def rows_by_shard(pace, **position):
+    return [[row for _, rows in shard for row in rows] for shard in epoch_batches({"a": [30, 20]}, pace, **position)]
+
+
+def pace_of(*overrides):
+    return settle_pace(load_config(settings_for("a.csv"), overrides), {"a": [30, 20]})
+
+
+def test_replicated_replicas_each_pass_over_all_rows_in_their_own_order():
+    first, second = rows_by_shard(pace_of("parallel.replicate=true"))
+    assert sorted(first) == sorted(second) == list(range(50)) and first != second
+
+
+def test_epochs_of_a_set_size_go_on_where_the_last_one_stopped():
+    pace = pace_of("training={epoch_size: 2, batch_size: 5}")
+    epochs = [[row for shard in rows_by_shard(pace, epoch=epoch) for row in shard] for epoch in range(1, 6)]
+    assert list(map(len, epochs)) == [20] * 5 and len({*epochs[0], *epochs[1]}) == 40
+    assert Counter(row for rows in epochs for row in rows) == dict.fromkeys(range(50), 2)
+
+
+@pytest.mark.parametrize(("rows", "sizes"), [(10, (3, 3, 4)), (10, (3, 3, 3, 1)), (128, (43, 43, 42))])
+def test_a_batch_is_split_as_mxnet_splits_it(rows, sizes):
+    assert pace_of(f"training.total_batch_size={rows}", f"parallel.replicas={len(sizes)}").batch_sizes == sizes
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["training.total_batch_size=6", "parallel.replicas=4"], "leaves a replica with none"),
+        (["training.batch_size=2", "parallel.sub_models=3"], "parallel.sub_models is 3"),
+        (["parallel.sync_fraction=0.001"], "less than a row"),
+    ],
+)
+def test_shares_that_come_to_nothing_are_refused(overrides, message):
+    with pytest.raises(InputError, match=message):
+        pace_of(*overrides)
 
 
 def test_even_ranges():

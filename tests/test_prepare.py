@@ -17,14 +17,14 @@ from shardfit.storage.ingredients import describe_model
 from shardfit.storage.prepared import locate_prepared
 from shardfit.storage.sources import Source
 from shardfit.storage.task_files import find_task_files
-from shardfit.tasks.work import prepare as prepare_module
+from shardfit.tasks.work.prepare import PrepareJob, prepare
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Makes a small table span many blocks and chunks, as a large one does."""
     monkeypatch.setattr(rows_module, "_MOST_ROWS_PER_BLOCK", 64)
-    monkeypatch.setattr(prepare_module, "CHUNK_BYTES", 4_000)
+    monkeypatch.setattr("shardfit.storage.prepared.CHUNK_BYTES", 4_000)
 
 
 def fingerprint(settings, *overrides):
@@ -195,5 +195,5 @@ def test_a_file_that_changes_during_preparation_is_not_published(tmp_path):
     data = locate_prepared(config, files, describe_model(config))
     shapes_job(tmp_path, rows=300)
     with pytest.raises(InputError, match="changed while it was being read"):
-        prepare_module.prepare(prepare_module.PrepareJob(config, files, data), torch.device("cpu"))
+        prepare(PrepareJob(config, files, data), torch.device("cpu"))
     assert not data.exists()

@@ -1,8 +1,8 @@
 """The promise: kill any process, change the worker count, and get the same weights."""
 
-import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -50,7 +50,10 @@ def start_training(folder):
     job = restless_job(folder) | {"compute": {"workers": 2, "device": "cpu"}}
     command = [sys.executable, "-m", "shardfit", "train", write_config(job, folder / "job.yaml"), "--json"]
     rounds = len(log_entries(job["store"], "round"))
+    # A suite that runs in the background ignores SIGINT, and its children would too.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     flow = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    signal.signal(signal.SIGINT, inherited)
     while len(log_entries(job["store"], "round")) < rounds + 2:
         assert flow.poll() is None, flow.stderr.read()
         time.sleep(0.01)
@@ -100,35 +103,22 @@ def test_sigkill_of_a_worker_after_it_wrote_its_gradients(train, cluster, clean,
     assert result.weights_sha256 == clean.weights_sha256
 
 
-class Death(Exception):
-    pass
-
-
 def test_dying_after_each_write_in_turn(train, tmp_path, monkeypatch):
-    job, put = shapes_job(tmp_path, rows=100) | {"parallel": {"sync": "diloco"}}, Store._put
-    expected = train(job)
-    for survived in itertools.count():
-        writes = itertools.count()
+    """A copy of the store just after a write is all that a kill at that moment would leave."""
+    job, put, remains = shapes_job(tmp_path, rows=100) | {"parallel": {"sync": "diloco"}}, Store._put, []
 
-        def mortal(store, name, content, *, writes=writes, survived=survived, **options):
-            number = next(writes)
-            if number <= survived:
-                put(store, name, content, **options)
-            if number >= survived and not name.startswith(".probe"):
-                raise Death
+    def copying(store, name, content, **options):
+        put(store, name, content, **options)
+        remains.append(shutil.copytree(job["store"], tmp_path / str(len(remains))))
 
-        store = f"store={tmp_path / str(survived)}"
-        with monkeypatch.context() as patch:
-            patch.setattr(Store, "_put", mortal)
-            try:
-                train(job, store)
-                break
-            except Death:
-                assert next(writes) > survived
-        resumed = train(job, store)
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "_put", copying)
+        expected = train(job)
+    assert len(remains) > 20 and not log_entries(remains[0]) and not log_entries(remains[-2], "model")
+    for store in remains:
+        resumed = train(job, f"store={store}")
         assert (resumed.weights_sha256, resumed.metrics) == (expected.weights_sha256, expected.metrics)
         assert block_names(resumed) == block_names(expected)
-    assert survived > 20
 
 
 def block_names(result):

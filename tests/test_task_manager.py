@@ -46,9 +46,9 @@ def test_settings_are_typed(job):
 def test_sentences_are_every_example_once_in_the_order_of_training(job, train, monkeypatch):
     seen, loss = [], Network.loss
 
-    def recording(network, task, examples, custom):
+    def recording(network, task, outputs, examples, custom):
         seen.extend((task, row) for row in examples["row"].tolist())
-        return loss(network, task, examples, custom)
+        return loss(network, task, outputs, examples, custom)
 
     monkeypatch.setattr(Network, "loss", recording)
     train(job, "parallel.replicas=1")

@@ -91,17 +91,17 @@ def test_a_text_run_gives_one_hash_on_any_workers_and_after_a_break(train, clust
     assert run("inline").weights_sha256 == run("workers", on_workers).weights_sha256 == resumed.weights_sha256
 
 
-def test_shards_weigh_by_their_tokens(train, tmp_path):
-    """With one SGD step on each of two very unequal shards, the round equals one step on both together."""
-    (tmp_path / "a.conll").write_text("a x\nb y\n\n" + "a y\nb x\nc x\n" * 67 + "c y\n")
+@pytest.mark.parametrize("sync", ["average", "allreduce"])
+def test_shards_weigh_by_their_tokens(train, tmp_path, sync):
+    """With one SGD step on each of two shards, of 2 and 200 tokens, the round equals one step on both together."""
+    (tmp_path / "a.conll").write_text("a x\nb y\n\n" + "a y\nb x\nc x\n" * 66 + "c y\nb y\n")
     job = text_job(tmp_path, "entities", dropout=0)
     job["tasks"]["entities"] = {"type": "tagging", "train": str(tmp_path / "a.conll"), "dev_fraction": 0}
     apart, together = (
         load_file(
-            train(job, "training.optimizer={name: sgd, lr: 0.5}", f"parallel.replicas={count}").model
-            + "/weights.safetensors"
+            train(job, "training.optimizer={name: sgd, lr: 0.5}", f"parallel={parallel}").model + "/weights.safetensors"
         )
-        for count in (2, 1)
+        for parallel in ({"sync": sync}, {"replicas": 1})
     )
     torch.testing.assert_close(apart, together, rtol=0, atol=1e-6)
 
