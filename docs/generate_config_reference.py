@@ -24,7 +24,7 @@ def choices(annotation: object) -> list[str]:
 def row(key: str, field: FieldInfo) -> str:
     default = "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(field.default))}`"
     options = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
-    return f"| `{key}` | {default} | {field.description}{f' One of {options}.' if options else ''} |"
+    return f"| `{key}` | {default} | {field.description}{f' One of {options}.' if ',' in options else ''} |"
 
 
 def lines() -> Iterator[str]:

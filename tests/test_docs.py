@@ -3,6 +3,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from samples import shapes, write
 
 ROOT = Path(__file__).parent.parent
@@ -31,3 +32,16 @@ def test_the_readme_config_and_the_python_example_run(prefect_url, tmp_path, mon
     Path("income.yaml").write_text(first_block("README.md", "yaml") + quick)
     exec(first_block("docs/commands.md", "python"))
     assert "'accuracy': " in capsys.readouterr().out
+
+
+def test_the_builder_example_runs(prefect_url, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(first_block("docs/builder.md", "python").replace(".build()", ".set_workers('inline').build()"), {})
+    assert "[0 1 2 3 4]" in capsys.readouterr().out
+
+
+def test_the_own_loop_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    exec(first_block("docs/own-loop.md", "python"), {})
+    assert capsys.readouterr().out == "loss 0.00\n"
