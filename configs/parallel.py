@@ -1,5 +1,6 @@
 """The settings of how replicas are combined, and of where they run."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -24,6 +25,8 @@ Fraction = Annotated[float, Field(gt=0, le=1)]
 
 _BY_ROUND = ("average", "diloco", "elastic")
 _STALENESS_PER_REPLICA = 4
+# The mean of many replicas moves too little in a round, which diloco's momentum makes up for.
+_FEWEST_REPLICAS_FOR_DILOCO = 4
 
 
 class ParallelConfig(Section):
@@ -61,7 +64,8 @@ class ParallelConfig(Section):
     shards_per_epoch: PositiveInt | None = Field(
         None,
         description="Slices of the data per epoch; a round trains one on each replica. Unset, it is the "
-        "smallest multiple of replicas that keeps a shard within 500 steps, or 50 with async.",
+        "smallest multiple of replicas that keeps a shard within 500 steps, or 50 with async. "
+        "diloco takes a round for every 4 replicas at least, while a shard keeps 16 steps.",
     )
     sync_fraction: Fraction | Literal["auto"] | None = Field(
         None,
@@ -81,7 +85,8 @@ class ParallelConfig(Section):
         "average",
         description="average takes the mean of the replicas, weighted by examples. diloco treats the change "
         "in that mean as a gradient, and takes a Nesterov step. elastic lets each replica keep its own model, drawn "
-        "to a consensus. allreduce combines gradients at every step. async applies each shard as it arrives.",
+        "to a consensus. allreduce combines gradients at every step. async applies each shard as it arrives. "
+        "From 4 replicas on, the default is diloco.",
     )
     outer_lr: PositiveFloat = Field(0.7, description="The learning rate of diloco's step.")
     outer_momentum: Share = Field(0.9, description="The momentum of diloco's step.")
@@ -104,6 +109,13 @@ class ParallelConfig(Section):
     straggler_factor: float = Field(
         2.0, gt=1, description="A shard is late at this many times the pace at which min_share last arrived."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _choose_sync(cls, given: Any) -> Any:
+        replicas = str(given.get("replicas")) if isinstance(given, Mapping) else ""
+        is_many = replicas.isdecimal() and int(replicas) >= _FEWEST_REPLICAS_FOR_DILOCO
+        return {"sync": "diloco", **given} if is_many else given
 
     @field_validator("sync_fraction", mode="wrap")
     @classmethod

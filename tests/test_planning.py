@@ -90,6 +90,20 @@ def test_shares_that_come_to_nothing_are_refused(overrides, message):
         pace_of(*overrides)
 
 
+@pytest.mark.parametrize(
+    ("parallel", "rows", "sync", "rounds"),
+    [
+        ("replicas: 3", 54_000, "average", 1),
+        ("replicas: 8", 54_000, "diloco", 2),
+        ("replicas: 8", 9_000, "diloco", 1),
+        ("replicas: 8, sync: average", 54_000, "average", 1),
+    ],
+)
+def test_many_replicas_default_to_diloco_and_more_rounds(parallel, rows, sync, rounds):
+    config = load_config(settings_for("a.csv"), [f"parallel={{{parallel}}}", "training.batch_size=128"])
+    assert (config.parallel.sync, settle_pace(config, {"main": [rows]}).rounds_per_epoch) == (sync, rounds)
+
+
 def test_even_ranges():
     assert even_ranges(10, 3) == [range(4), range(4, 7), range(7, 10)]
 
