@@ -1,5 +1,6 @@
 """The setters of FeedForward. They only collect; all is checked together by `setup` and `build`."""
 
+import inspect
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ import torch
 
 from shardfit.callbacks import BatchEndCallback, EpochEndCallback
 from shardfit.choices import Choices
-from shardfit.configs.errors import InputError
+from shardfit.configs.errors import InputError, blaming
 from shardfit.configs.kvstore import KVStore
 from shardfit.learning.initializers import Initializer
 from shardfit.learning.learner import Loss
@@ -23,6 +24,8 @@ class _Trainable(Protocol):
 
 Model = TypeVar("Model", bound=_Trainable)
 Item = TypeVar("Item")
+
+_MXNET_KEYS = {"learning_rate": "lr", "wd": "weight_decay"}
 
 
 class Builder(Generic[Model]):
@@ -69,8 +72,15 @@ class Builder(Generic[Model]):
     def set_optimizer(self, name: str | Mapping[str, Mapping[str, Any]], **options: Any) -> Self:
         """A name and the keys of `training.optimizer`, or such keys for each layer, which must cover the module."""
         if not isinstance(name, Mapping):
-            return self._configure("set_optimizer", {"training.optimizer": {"name": name, **options}})
-        parts = {layer: {"parameters": layer, "optimizer": {**options, **own}} for layer, own in name.items()}
+            return self._configure("set_optimizer", {"training.optimizer": _our_keys({"name": name, **options})})
+        if not all(isinstance(own, Mapping) for own in name.values()):
+            raise InputError(
+                f"set_optimizer has {name!r}. Call it like set_optimizer('sgd', lr=0.1), or for each layer like "
+                "set_optimizer({'head': {'name': 'sgd', 'lr': 0.1}})."
+            )
+        parts = {
+            layer: {"parameters": layer, "optimizer": _our_keys({**options, **own})} for layer, own in name.items()
+        }
         return self._configure("set_optimizer", {"training.parts": parts})
 
     def set_initializer(self, initializer: Initializer) -> Self:
@@ -118,14 +128,21 @@ class Builder(Generic[Model]):
 
     def set_batch_end_callback(self, callbacks: BatchEndCallback | Sequence[BatchEndCallback]) -> Self:
         """Each gets the epoch, the batch's number from 1, and the running metrics."""
-        return self._choose(batch_end=[_function(each, "set_batch_end_callback") for each in _several(callbacks)])
+        return self._choose(
+            batch_end=[
+                _callback(each, "set_batch_end_callback", "epoch", "batch", "metrics") for each in _several(callbacks)
+            ]
+        )
 
     def set_epoch_end_callback(self, callbacks: EpochEndCallback | Sequence[EpochEndCallback]) -> Self:
         """Each gets the epoch, a copy of the module, and that copy's parameters and buffers by name."""
-        return self._choose(epoch_end=[_function(each, "set_epoch_end_callback") for each in _several(callbacks)])
+        described = "set_epoch_end_callback", "epoch", "module", "arg_params", "aux_params"
+        return self._choose(epoch_end=[_callback(each, *described) for each in _several(callbacks)])
 
     def set_logger(self, logger: logging.Logger) -> Self:
         """Where progress and notes go. Unset, they go to standard error."""
+        if not hasattr(logger, "log"):
+            raise InputError(f"set_logger has {logger!r}. Give a logging.Logger.")
         return self._choose(logger=logger)
 
     def set_loss(self, loss: Loss) -> Self:
@@ -170,6 +187,18 @@ def _function(given: Item, setter: str) -> Item:
     if not callable(given) or isinstance(given, type):
         raise InputError(f"{setter} has {given!r}. Give a function, or an instance that can be called.")
     return given
+
+
+def _callback(given: Any, setter: str, *arguments: str) -> Any:
+    with blaming(f"{setter} has a function that cannot be called", f"It must take {', '.join(arguments)}"):
+        # A built-in function, such as print, may have no signature.
+        if not inspect.isbuiltin(_function(given, setter)):
+            inspect.signature(given).bind(*arguments)
+    return given
+
+
+def _our_keys(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {_MXNET_KEYS.get(key, key): value for key, value in options.items()}
 
 
 def _named(metric: str | Metric) -> tuple[str, Metric | None]:

@@ -15,7 +15,7 @@ from shardfit.configs.errors import InputError
 from shardfit.configs.locations import anchored
 from shardfit.learning.metrics import Metrics, Tally
 from shardfit.learning.replica import StepRecord
-from shardfit.storage.model_folder import save_module
+from shardfit.storage.model_folder import Usage, save_module
 from shardfit.storage.store import Store
 from shardfit.terminal import show_status
 
@@ -44,9 +44,9 @@ class RunningMetrics(Mapping[str, float]):
 
 
 class EpochParams(dict[str, Tensor]):
-    """An epoch's parameters by name. It also knows the table columns that the module takes, if any."""
+    """An epoch's parameters by name. It also knows how the module is trained, which a checkpoint records."""
 
-    columns: tuple[str, ...] | None = None
+    usage = Usage()
 
 
 BatchEndCallback = Callable[[int, int, RunningMetrics], object]
@@ -104,7 +104,7 @@ class Checkpoint:
 
     def __call__(self, epoch: int, module: nn.Module, arg_params: EpochParams, aux_params: object) -> None:
         if (epoch + 1) % self.period == 0:
-            save_module(module_folder(self.prefix, epoch + 1), module, epoch + 1, arg_params.columns)
+            save_module(module_folder(self.prefix, epoch + 1), module, epoch + 1, arg_params.usage)
 
 
 def module_folder(prefix: str | os.PathLike[str], epoch: int | None) -> Store:

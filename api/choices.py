@@ -3,8 +3,9 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any, Self
 
 from shardfit.callbacks import BatchEndCallback, EpochEndCallback
 from shardfit.configs.errors import InputError
@@ -69,21 +70,30 @@ class Choices:
             setters = [name for name, keys in by_setter.items() if words & {key.rpartition(".")[2] for key in keys}]
             raise InputError(f"{', '.join(setters) or 'set_config'}: {message}") from None
 
+    def from_epoch(self, epoch: int, end: int | None) -> Self:
+        """For training on from `epoch`: up to `end`, or to the builder's end, or past that for as long again."""
+        if end is None:
+            planned = self.begin_epoch + self._epochs()
+            end = planned if epoch < planned else epoch + self._epochs()
+        return replace(self, begin_epoch=epoch, num_epoch=end)
+
     def monitored_metrics(self, config: Config) -> Mapping[str, Metric | None]:
         """The chosen metrics, and any other that picks the best epoch."""
         monitor = config.training.monitor
+        if monitor == LAST_EPOCH and "patience" in config.training.model_fields_set:
+            raise InputError("set_config: training.patience does nothing unless training.monitor names a metric.")
         if monitor != LAST_EPOCH and (monitor not in METRICS or self.eval_data is None):
             raise InputError(f"set_config: training.monitor is {monitor!r}. Name a metric, and call set_eval_data.")
         return self.metrics if monitor in (None, LAST_EPOCH) else {str(monitor): None, **self.metrics}
 
     def _epochs(self) -> int:
         first = self.begin_epoch
-        if not isinstance(first, int) or first < 0:
+        if not isinstance(first, Integral) or first < 0:
             raise InputError(f"set_begin_epoch is {first!r}. Give a whole number from 0.")
         end = first + _EPOCHS if self.num_epoch is None else self.num_epoch
-        if not isinstance(end, int) or end <= first:
+        if not isinstance(end, Integral) or end <= first:
             raise InputError(
-                f"set_num_epoch is {end!r}, but training begins at epoch {first} and ends before that one. "
+                f"num_epoch is {end!r}, but training begins at epoch {first} and ends before that one. "
                 f"Give a whole number above {first}."
             )
-        return end - first
+        return int(end - first)

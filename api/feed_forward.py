@@ -14,20 +14,20 @@ from torch import Tensor, nn
 from shardfit.builder import Builder
 from shardfit.callbacks import module_folder
 from shardfit.choices import Choices
-from shardfit.configs.errors import InputError, listed
+from shardfit.configs.errors import InputError, blaming, listed
 from shardfit.configs.schema import Config
 from shardfit.flows.module_recipe import ModuleRecipe
 from shardfit.learning.blueprint import Blueprint, ModuleSource, build_module
 from shardfit.learning.devices import choose_device
 from shardfit.learning.metrics import Metrics
 from shardfit.learning.module_network import outputs_of
-from shardfit.learning.module_trial import blaming, check_module
+from shardfit.learning.module_trial import check_module
 from shardfit.learning.module_weights import draw_weights, give_weights
 from shardfit.learning.optimizers import names_matching
 from shardfit.learning.partitions import load_named, named_tensors, saved_buffers
 from shardfit.learning.seeds import derive_seed
 from shardfit.storage.arrays import Arrays
-from shardfit.storage.model_folder import load_module, save_module
+from shardfit.storage.model_folder import Usage, load_module, save_module
 from shardfit.storage.store import Store
 
 if TYPE_CHECKING:
@@ -61,8 +61,7 @@ class FeedForward:
         give_weights(self.module, choices.aux_params, "set_aux_params", allow_extra=choices.allow_extra_params)
         if choices.has_optimizer_per_layer:
             _require_no_gap(self.module, config)
-        self.epoch = choices.begin_epoch
-        self.columns: tuple[str, ...] | None = None
+        self.epoch, self._usage, self._first_outline = choices.begin_epoch, Usage(), _outline(self.module)
         self.result: TrainResult | None = None
         self.history: dict[int, Metrics] = {}
 
@@ -74,10 +73,16 @@ class FeedForward:
     @classmethod
     def load(cls, location: Location, module: ModuleSource, epoch: int | None = None) -> Self:
         """Open what `save` wrote. A folder holds no code, so bring the module that its weights belong to."""
-        model = cls(module, Choices())
-        model._take(module_folder(location, epoch))
-        model._choices = Choices(begin_epoch=model.epoch)
-        return model
+        return cls.builder(module).setup().restore(location, epoch)
+
+    def restore(self, location: Location, epoch: int | None = None) -> Self:
+        """Take the weights and the epoch of a saved model, and keep the builder's settings."""
+        return self._take(module_folder(location, epoch))
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The inputs, if the module was trained on a table."""
+        return self._usage.columns
 
     @property
     def arg_params(self) -> dict[str, Tensor]:
@@ -90,13 +95,19 @@ class FeedForward:
     def fit(
         self, inputs: Any = None, targets: Any = None, *, eval_data: Any = None, num_epoch: int | None = None
     ) -> Self:
-        """Train from the present weights, with a fresh optimizer. What is left out is as the builder set it."""
+        """Train `module` as it is now, with a fresh optimizer. What is left out is as the builder set it."""
         given = {
             "train_data": None if inputs is None else (inputs, targets),
             "eval_data": None if eval_data is None else (eval_data, None),
-            "num_epoch": num_epoch,
         }
-        choices = replace(self._choices, **{key: value for key, value in given.items() if value is not None})  # type: ignore[arg-type]
+        choices = replace(
+            self._choices.from_epoch(self.epoch, num_epoch), **{key: value for key, value in given.items() if value}
+        )  # type: ignore[arg-type]
+        if self._usage.has_own_loss and choices.loss is None:
+            raise InputError(
+                "This model was trained with a loss of your own, which a folder cannot hold. Open it with "
+                "FeedForward.builder(module).set_loss(loss).setup().restore(location)."
+            )
         if choices.train_data is None:
             raise InputError("There is no data to train on. Call set_train_data, or give the data to fit.")
         data = {"train": Arrays("set_train_data", *choices.train_data, columns=self.columns)}
@@ -105,12 +116,12 @@ class FeedForward:
             config = choices.config(scratch)
             recipe = ModuleRecipe(
                 config,
-                self._blueprint,
+                self._blueprint_now(),
                 {name: tensor.cpu() for name, tensor in named_tensors(self.module).items()},
                 data,
                 loss=choices.loss,
                 metrics=choices.monitored_metrics(config),
-                first_epoch=choices.begin_epoch,
+                first_epoch=int(choices.begin_epoch),
                 traced=bool(choices.batch_end),
             )
             # Prefect takes seconds to import, which neither a check nor prediction should wait for.
@@ -118,7 +129,7 @@ class FeedForward:
 
             self.result = run_flow(recipe, choices)
             self._take(recipe.run.model_folder(self.result.best_epoch))
-        self.history = recipe.history(self.result.epochs)
+        self.history |= recipe.history(self.result.epochs)
         return self
 
     def predict(self, inputs: Any) -> NDArray[Any]:
@@ -140,12 +151,28 @@ class FeedForward:
     def save(self, location: Location, epoch: int | None = None) -> str:
         """Write the weights to a folder, named `location-0007` if an epoch is given, and return that."""
         folder = module_folder(location, epoch)
-        save_module(folder, self.module, self.epoch if epoch is None else epoch, self.columns)
+        save_module(folder, self.module, self.epoch if epoch is None else epoch, self._usage)
         return str(folder)
 
-    def _take(self, folder: Store) -> None:
+    def _take(self, folder: Store) -> Self:
         stored = load_module(folder, self.module)
-        self.epoch, self.columns = stored.epoch, stored.columns
+        self.epoch, self._usage = stored.epoch, stored.usage
+        return self
+
+    def _blueprint_now(self) -> Blueprint[ModuleSource]:
+        """Layers may have been frozen or replaced since the module was built."""
+        check_module(self.module)
+        try:
+            return Blueprint[ModuleSource].of(self.module, "The module")
+        except InputError:
+            if _outline(self.module) != self._first_outline:
+                raise
+            # It cannot be pickled, but the function that built it can.
+            return self._blueprint
+
+
+def _outline(module: nn.Module) -> tuple[str, list[bool]]:
+    return repr(module), [parameter.requires_grad for parameter in module.parameters()]
 
 
 def _require_no_gap(module: nn.Module, config: Config) -> None:

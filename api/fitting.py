@@ -45,7 +45,7 @@ class _Relay:
         for callback in self._choices.epoch_end:
             module = self._recipe.module_at(event.weights)
             parameters = EpochParams((name, each.detach()) for name, each in module.named_parameters())
-            parameters.columns = self._recipe.setup.columns
+            parameters.usage = self._recipe.setup.usage
             callback(epoch, module, parameters, saved_buffers(module))
 
     def _say(self, level: int, line: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+from shardfit.configs.errors import InputError
 from shardfit.configs.locations import anchored
 from shardfit.model import Model
 from shardfit.storage.readers import format_of
@@ -19,6 +20,10 @@ def write_predictions(
     if url:
         refuse_to_overwrite(url, anchored(data, Path()))
     if model.labels_tokens(task) and format_of(url or "") not in ("jsonl", "parquet"):
+        if format_of(url or "") == "csv":
+            raise InputError(
+                f"--output is {output!r}, but token labels have no CSV form. Use .conll, .jsonl or .parquet."
+            )
         with output_file(url) if url else nullcontext(sys.stdout.buffer) as file:
             file.writelines(text.encode() for text in model.tag_files(data, task, read))
         return

@@ -28,7 +28,7 @@ class EncoderConfig(Section):
     lr_scale: PositiveFloat | None = Field(
         None,
         description="A pretrained encoder's learning rate, as a share of the optimizer's. Unset, it is 0.2 for an "
-        "encoder of width 384, and falls with the square of the width.",
+        "encoder up to 384 wide, 0.1 up to 768, and else 0.02.",
     )
     rnn: Literal["lstm", "gru"] = Field("lstm", description="The cell of the built-in encoder.")
     hidden: Widths = Field((128,), description="The state size, per direction, of each bidirectional block.")

@@ -1,7 +1,8 @@
 """The failures that shardfit explains in one message."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 
 class ShardfitError(Exception):
@@ -35,3 +36,14 @@ def listed(values: Sequence[str], most: int = 12) -> str:
     """Quote values for a message, cutting long lists and long values."""
     shown = ", ".join(repr(value if len(value) <= 60 else f"{value[:57]}...") for value in values[:most])
     return shown if len(values) <= most else f"{shown} and {len(values) - most:,} more"
+
+
+@contextmanager
+def blaming(fault: str, fix: str) -> Iterator[None]:
+    """Whatever the user's code raises within is bad input."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{fault}, with {error!r}. {fix}.") from error

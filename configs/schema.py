@@ -187,6 +187,8 @@ class ModelConfig(Section):
 TEXT_ADAM_RATE = 0.003
 TEXT_DEFAULTS = {"batch_size": 32, "max_epochs": 30, "patience": 5}
 PRETRAINED_DEFAULTS = {"batch_size": 32, "max_epochs": 5, "schedule": ScheduleConfig(name="linear", warmup_epochs=0.3)}
+# A sentence has a label for each token, so a smaller batch is enough, and gives a small corpus more steps.
+_FOR_SENTENCES = {"batch_size": 16}
 
 _MODEL_KEYS_OF_TYPES = dict.fromkeys(("hidden", "numeric", "bins", "embedding_size", "input_dropout"), TABLE_TYPES) | {
     "encoder": ("text", *SENTENCE_TYPES),
@@ -259,7 +261,8 @@ class Config(Section):
             )
         sized = {"batch_size": None} if training.total_batch_size else {}
         if info.data["model"].encoder.pretrained:
-            return training.with_defaults(PRETRAINED_DEFAULTS | sized)
+            has_sentences = any(task.type in SENTENCE_TYPES for task in info.data["tasks"].values())
+            return training.with_defaults(PRETRAINED_DEFAULTS | (_FOR_SENTENCES if has_sentences else {}) | sized)
         has_text = any(task.type not in TABLE_TYPES for task in info.data["tasks"].values())
         if has_text and training.optimizer.name in ("adam", "adamw"):
             training = training.model_copy(

@@ -15,12 +15,14 @@ from shardfit.learning.learner import Loss
 from shardfit.learning.metrics import Metrics
 from shardfit.learning.module_metrics import Metric
 from shardfit.learning.module_network import ModuleNetwork
-from shardfit.learning.module_trial import choose_goal, trial_step
+from shardfit.learning.module_trial import choose_goal, trial_step, try_one_row
 from shardfit.learning.optimizers import assign_parts
+from shardfit.learning.pace import settle_pace
 from shardfit.learning.partitions import load_named
 from shardfit.storage.array_data import store_arrays
 from shardfit.storage.arrays import Arrays
 from shardfit.storage.blocks import Block, block_label, pack_tensors, write_block
+from shardfit.storage.model_folder import Usage
 from shardfit.storage.run import Run, open_run
 from shardfit.storage.store import Store
 from shardfit.tasks.work.module_setup import ModuleSetup
@@ -54,6 +56,9 @@ class ModuleRecipe:
             load_named(trial, weights)
             goal = Blueprint.of(choose_goal(trial, sample, ranges, loss, metrics), "The loss or a metric")
             code = trial_step(trial, goal.build(), sample)
+            pace = settle_pace(config, {TASK: [each.rows for each in prepared.chunks("train")]})
+            if min(pace.batch_sizes) // config.parallel.sub_models == 1:
+                try_one_row(trial, goal.build(), sample)
         assign_parts(ModuleNetwork(trial, goal.build()), config.training)
         columns = tuple(data["train"].columns or ()) or None
         described = {
@@ -74,7 +79,7 @@ class ModuleRecipe:
             module=module,
             goal=goal,
             start=start,
-            columns=columns,
+            usage=Usage(columns=columns, has_own_loss=loss is not None),
             first_epoch=first_epoch,
         )
 

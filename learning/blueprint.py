@@ -11,7 +11,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from shardfit.configs.errors import InputError
+from shardfit.configs.errors import InputError, blaming
 from shardfit.learning.partitions import saved_buffers
 
 Thing = TypeVar("Thing")
@@ -26,24 +26,28 @@ class Blueprint(Generic[Thing]):
 
     content: bytes
     setting: str
+    # Unpickling a class where it was defined would overwrite its methods, and freeze the globals that they see.
+    # So at home there is a second pickle, which only points to its classes.
+    at_home: tuple[bytes, list[type]] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[bytes, str]]:
+        return Blueprint, (self.content, self.setting)
 
     @staticmethod
     def of(thing: Thing, setting: str) -> "Blueprint[Thing]":
-        weights = [*thing.parameters(), *saved_buffers(thing).values()] if isinstance(thing, nn.Module) else []
-        content = io.BytesIO()
+        classes: list[type] = []
         try:
-            _Packer(content, weights).dump(thing)
+            return Blueprint(_pack(thing, None), setting, (_pack(thing, classes), classes))
         except Exception as error:  # The user's classes may raise anything.
             raise InputError(
                 f"{setting} cannot be sent to a worker: {error}. Leave out what cannot be pickled, or for a module "
-                "give a function that builds it."
+                "give a function that builds it as it is to be trained."
             ) from error
-        return Blueprint(content.getvalue(), setting)
 
     def build(self) -> Thing:
         """A fresh copy on the CPU, with zeros for weights."""
         try:
-            thing: Thing = _Unpacker(io.BytesIO(self.content)).load()
+            thing: Thing = _Unpacker(*self.at_home or (self.content, [])).load()
         except (ImportError, AttributeError) as error:
             raise InputError(
                 f"A worker cannot rebuild {self.setting}: {error}. Install that code where the workers run, or "
@@ -54,18 +58,32 @@ class Blueprint(Generic[Thing]):
 
 def build_module(blueprint: Blueprint[ModuleSource]) -> nn.Module:
     source = blueprint.build()
-    module = source if isinstance(source, nn.Module) else source()
+    with blaming("The function for the module failed", "Give one that takes no arguments, or the module itself"):
+        module = source if isinstance(source, nn.Module) else source()
     if not isinstance(module, nn.Module):
         raise InputError(f"The function for the module returned a {type(module).__name__}. Return a torch.nn.Module.")
     return module.cpu()
 
 
+def _pack(thing: object, classes: list[type] | None) -> bytes:
+    weights = [*thing.parameters(), *saved_buffers(thing).values()] if isinstance(thing, nn.Module) else []
+    content = io.BytesIO()
+    _Packer(content, weights, classes).dump(thing)
+    return content.getvalue()
+
+
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, weights: list[Tensor]) -> None:
+    """Given a list of `classes`, it adds each class to that instead of pickling it."""
+
+    def __init__(self, file: io.BytesIO, weights: list[Tensor], classes: list[type] | None) -> None:
         super().__init__(file)
+        self._classes = classes
         self._numbers = {id(tensor): number for number, tensor in enumerate(weights)}
 
     def persistent_id(self, thing: Any) -> Any:
+        if self._classes is not None and isinstance(thing, type):
+            self._classes.append(thing)
+            return len(self._classes) - 1
         if id(thing) not in self._numbers:
             return None
         is_parameter = isinstance(thing, nn.Parameter)
@@ -76,12 +94,15 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+    def __init__(self, content: bytes, classes: list[type]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._classes = classes
         # By number, so that tied tensors stay one.
         self._weights: dict[int, Tensor] = {}
 
-    def persistent_load(self, outline: Any) -> Tensor:
+    def persistent_load(self, outline: Any) -> Tensor | type:
+        if isinstance(outline, int):
+            return self._classes[outline]
         number, shape, dtype, is_parameter, requires_grad = outline
         if number not in self._weights:
             zeros = torch.zeros(shape, dtype=dtype)

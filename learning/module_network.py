@@ -78,6 +78,25 @@ class Numbers(Goal):
         return self.loss is functional.mse_loss
 
 
+class Flags(Goal):
+    """Each output is the logit of a yes, and each target is from 0 to 1."""
+
+    offered = ("loss", "accuracy", "f1", "auc")
+
+    def shaped(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return targets.float().view(outputs.shape)
+
+    def usual_tally(self, outputs: Tensor, targets: Tensor) -> Tally:
+        return class_tally(functional.pad(outputs.reshape(-1, 1), (1, 0)), (targets > 0.5).long())
+
+
+class ClassShares(Flags):
+    """Outputs are logits along their second dimension, and targets are one-hot or soft."""
+
+    def usual_tally(self, outputs: Tensor, targets: Tensor) -> Tally:
+        return class_tally(outputs, targets.argmax(dim=1))
+
+
 class ModuleNetwork(Learner):
     def __init__(self, module: nn.Module, goal: Goal) -> None:
         super().__init__()
@@ -116,7 +135,15 @@ def outputs_of(module: nn.Module, inputs: Tensor) -> Tensor:
     """In evaluation mode, a few rows at a time, and on the CPU wherever the module is."""
     device, takes_ids = next(module.parameters()).device, _takes_ids(module)
     module.eval()
-    return torch.cat([module(_typed(rows.to(device), takes_ids)).cpu() for rows in inputs.split(_ROWS_PER_PASS)])
+
+    def one_pass(rows: Tensor) -> Tensor:
+        # A lone row goes in twice, since a module that ends in squeeze() would lose the dimension of the rows.
+        if len(rows) == 1:
+            return one_pass(torch.cat([rows, rows]))[:1]
+        outputs: Tensor = module(_typed(rows.to(device), takes_ids))
+        return outputs.cpu()
+
+    return torch.cat(list(map(one_pass, inputs.split(_ROWS_PER_PASS))))
 
 
 def _takes_ids(module: nn.Module) -> bool:

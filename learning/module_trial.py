@@ -1,21 +1,29 @@
 """Trying a user's module, loss and metrics on a few rows, so that a misfit shows before any training."""
 
+import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from shardfit.configs.errors import InputError, did_you_mean, listed
+from shardfit.configs.errors import InputError, blaming, did_you_mean, listed
 from shardfit.learning.code_trace import CodeTrace
-from shardfit.learning.examples import Examples
+from shardfit.learning.examples import Examples, take
 from shardfit.learning.learner import Loss
 from shardfit.learning.module_metrics import Metric, top_k
-from shardfit.learning.module_network import Classes, Goal, ModuleNetwork, Numbers, outputs_of
+from shardfit.learning.module_network import Classes, ClassShares, Flags, Goal, ModuleNetwork, Numbers, outputs_of
 from shardfit.learning.partitions import saved_buffers, trainable
 from shardfit.learning.records import Record
+
+# With an output for each target, only the loss tells classes from amounts.
+_GOALS_OF_LOSSES: dict[object, type[Goal]] = {
+    nn.BCEWithLogitsLoss: Flags,
+    functional.binary_cross_entropy_with_logits: Flags,
+    nn.CrossEntropyLoss: ClassShares,
+    functional.cross_entropy: ClassShares,
+}
 
 
 class TargetRange(Record):
@@ -53,6 +61,8 @@ def choose_goal(
     if len(outputs) != len(targets):
         raise InputError(f"The module gave the shape {tuple(outputs.shape)} for {len(targets)} rows. Put rows first.")
     if _squeezed(outputs.shape) == _squeezed(targets.shape):
+        if loss and (kind := _GOALS_OF_LOSSES.get(loss if inspect.isfunction(loss) else type(loss))):
+            return _with_metrics(kind(loss), metrics, "accuracy")
         return _with_metrics(Numbers(loss or functional.mse_loss, centre=centre), metrics, "rmse")
     labels_fit = outputs.ndim > 1 and _squeezed(outputs[:, 0].shape) == _squeezed(targets.shape)
     misfit = next(_label_misfits(outputs.shape[1], ranges, may_ignore=bool(loss)), None) if labels_fit else None
@@ -87,12 +97,9 @@ def trial_step(module: nn.Module, goal: Goal, sample: Examples) -> str:
     return trace.hexdigest()
 
 
-@contextmanager
-def blaming(fault: str, fix: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The user's code may raise anything.
-        raise InputError(f"{fault}, with {error!r}. {fix}.") from error
+def try_one_row(module: nn.Module, goal: Goal, sample: Examples) -> None:
+    with blaming("The module failed on a step of one row", "Raise set_batch_size, so that each device gets more"):
+        ModuleNetwork(module, goal).train()("", take(sample, torch.tensor([0])))
 
 
 def _squeezed(shape: torch.Size) -> list[int]:

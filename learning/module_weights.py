@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from shardfit.configs.errors import InputError, did_you_mean, listed
+from shardfit.configs.errors import InputError, blaming, did_you_mean, listed
 from shardfit.learning.initializers import Initializer
 from shardfit.learning.seeds import derive_seed
 
@@ -23,7 +23,8 @@ def draw_weights(module: nn.Module, initializer: Initializer, seed: int) -> None
         for name, parameter in module.named_parameters():
             if parameter.requires_grad:
                 torch.default_generator.manual_seed(derive_seed(seed, "initializer", name))
-                initializer(name, parameter)
+                with blaming(f"set_initializer failed on {name!r}", "Give a function of a name and a tensor"):
+                    initializer(name, parameter)
     for row, values in paddings:
         row.copy_(values)
 
@@ -45,3 +46,27 @@ def give_weights(module: nn.Module, given: Mapping[str, Any], origin: str, *, al
                 f"{tuple(own[name].shape)}. Give that shape, or leave it out."
             )
         own[name].copy_(values)
+
+
+def unsaved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """What the state dict leaves out, though the outputs may depend on it, such as a fixed random projection."""
+    saved = module.state_dict().keys()
+    attributes = {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, layer in module.named_modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, Tensor)
+    }
+    return {
+        name: tensor
+        for name, tensor in (attributes | dict(module.named_buffers())).items()
+        if name not in saved and not (tensor.requires_grad or tensor.is_sparse or tensor.is_complex())
+    }
+
+
+def restore_unsaved(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """One that a fresh module lacks, or has in another shape, was only a cache."""
+    for name, own in unsaved_tensors(module).items():
+        if name in tensors and tensors[name].shape == own.shape:
+            layer, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(layer), attribute, tensors[name].to(own))

@@ -1,5 +1,6 @@
 """The whole network: shared layers, and for each task a branch, a head and a decoder."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import pyarrow as pa
@@ -19,6 +20,8 @@ Factory = Callable[[int, int], nn.Module]
 
 # An n-gram's vector gets a gradient in few steps, and a small one, since it is averaged with many.
 _NGRAM_RATE_SCALE = 3.0
+# By the most width that each holds for. Wide encoders diverge at the rates that narrow ones need.
+_PRETRAINED_RATE_SCALES = {384: 0.2, 768: 0.1, math.inf: 0.02}
 
 
 class TaskLayers(nn.Module):
@@ -87,9 +90,8 @@ class Network(Learner):
         if self.shared.bag:
             scales |= dict.fromkeys(self.shared.bag.parameters(), _NGRAM_RATE_SCALE)
         if isinstance(encoder := self.shared.encoder, PretrainedEncoder):
-            scales |= dict.fromkeys(
-                encoder.parameters(), self.config.encoder.lr_scale or 0.2 * (384 / encoder.width) ** 2
-            )
+            default = next(scale for widest, scale in _PRETRAINED_RATE_SCALES.items() if encoder.width <= widest)
+            scales |= dict.fromkeys(encoder.parameters(), self.config.encoder.lr_scale or default)
         return scales
 
 

@@ -67,6 +67,9 @@ class AllReduceParameter:
 
     def init(self, weights: Tensor, partition: int | None = None) -> tuple[Block, ...]:
         """Store the starting weights, given whole: every partition of them, or one."""
+        found = self._find("weights")
+        if any(max(found[each], default=0) for each in (self._all if partition is None else [partition])):
+            raise InputError(f"{self.store} already has later weights of {self.id!r}. Skip init, or use another id.")
         return self.send_weights(weights, 0, None if partition is None else [partition])
 
     def send_weights(self, weights: Tensor, step: int, partitions: Iterable[int] | None = None) -> tuple[Block, ...]:

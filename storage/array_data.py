@@ -1,6 +1,7 @@
 """A program's arrays as prepared data in the store, where workers find them."""
 
 import hashlib
+import random
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 
@@ -77,5 +78,7 @@ def _seed_transforms(stack: ExitStack, seed: int) -> None:
     """A Dataset with random transforms must give the same rows after a restart, or the run would not resume."""
     stack.enter_context(torch.random.fork_rng(devices=[]))
     stack.callback(np.random.set_state, np.random.get_state())
+    stack.callback(random.setstate, random.getstate())
+    random.seed(derive_seed(seed, "transforms"))
     torch.default_generator.manual_seed(derive_seed(seed, "transforms"))
     np.random.seed(derive_seed(seed, "transforms") % 2**32)

@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from shardfit.storage.task_files import require_columns
 _BLOCK_BYTES = 4 << 20
 _MOST_BLOCK_ROWS = 4096
 _KEPT_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_WIDENED_INTEGERS = (torch.uint16, torch.uint32, torch.uint64)
 
 # Inputs, and the targets if they came with them.
 _Blocks = Iterator[tuple[Tensor, Tensor | None]]
@@ -82,12 +83,14 @@ class Arrays:
             if format_suffix(sources[0].path) in (".npy", ".npz"):
                 return (block for source in sources for block in self._of_numpy_file(source))
             return self._of_tables(open_tables(sources, ReadConfig()))
-        if isinstance(data, np.ndarray | Tensor | pd.Series | list):
+        if isinstance(data, np.ndarray | Tensor | pd.Series | list) and not _lists_pairs(data):
             return self._of_arrays(data)
-        if isinstance(data, IterableDataset) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
+        is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+        # A sparse matrix has a length that raises.
+        if isinstance(data, IterableDataset | Mapping) or hasattr(data, "toarray") or not is_indexed:
             raise InputError(
-                f"{self.setting} is a {type(data).__name__}. Give an array, a tensor, a frame, a URL, or a Dataset "
-                "that has a length, such as a DataLoader's .dataset."
+                f"{self.setting} is a {type(data).__name__}. Give a dense array, a tensor, a frame, a URL, or a "
+                "Dataset that has a length, such as a DataLoader's .dataset."
             )
         return self._of_dataset(data)
 
@@ -141,6 +144,8 @@ class Arrays:
                 raise InputError(f"{table} has a column with no name ({odd[0]}). Save it with index=False.")
         for rows in (rows for table in tables for rows in table.blocks()):
             inputs = np.stack([_numbers(rows, name) for name in self.columns], axis=1)
+            are_whole = all(pa.types.is_integer(rows.table[name].type) for name in self.columns)
+            inputs = inputs.astype(np.int64) if are_whole and isinstance(self._inputs, pd.DataFrame) else inputs
             yield self._tensor(inputs), self._tensor(_numbers(rows, target)) if target else None
 
     def _wanted(self, present: Any) -> list[str]:
@@ -157,7 +162,8 @@ class Arrays:
     def _separate_targets(self) -> Tensor | None:
         if self._targets is None or self._target_name:
             return None
-        sources = self._sources(self._targets)
+        are_words = isinstance(self._targets, list) and not all(str(each).endswith(".npy") for each in self._targets)
+        sources = [] if are_words else self._sources(self._targets)
         return torch.cat([self._tensor(each) for each in (map(_read_numpy, sources) if sources else [self._targets])])
 
     def _sources(self, data: Any) -> list[Source]:
@@ -173,10 +179,11 @@ class Arrays:
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"{self.setting} holds something other than rows of numbers, all of one shape. Number any classes "
-                "from 0, and encode any text."
+                "from 0, encode any text, and give inputs and targets together only as a tuple."
             ) from error
         if not tensor.ndim or tensor.is_complex():
             raise InputError(f"{self.setting} is a {tensor.dtype} of the shape {tuple(tensor.shape)}. Give real rows.")
+        tensor = tensor.long() if tensor.dtype in _WIDENED_INTEGERS else tensor
         return (tensor if tensor.dtype in _KEPT_INTEGERS else tensor.float()).contiguous()
 
     def _finite(self, values: Tensor, what: str, first_row: int) -> Tensor:
@@ -186,6 +193,11 @@ class Arrays:
                 f"{self.setting} has a missing or infinite {what} in row {row:,}. Fill it, or drop the row."
             )
         return values
+
+
+def _lists_pairs(data: Any) -> bool:
+    first = data[0] if isinstance(data, list) and data else None
+    return isinstance(first, tuple) and len(first) == 2 and np.ndim(first[0]) > np.ndim(first[1])
 
 
 def _block_rows(row: Tensor) -> int:

@@ -8,11 +8,12 @@ from torch import nn
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import ModelConfig
+from shardfit.learning.module_weights import restore_unsaved, unsaved_tensors
 from shardfit.learning.network import Factory, Network
 from shardfit.learning.partitions import load_named, named_tensors
 from shardfit.learning.records import Record
 from shardfit.learning.task_schema import TaskSchema
-from shardfit.storage.blocks import Block, pack_record, pack_tensors, read_block, read_record
+from shardfit.storage.blocks import Block, pack_record, pack_tensors, read_block, read_record, write_block
 from shardfit.storage.store import Store
 
 _DESCRIPTION = "model.json"
@@ -29,12 +30,20 @@ class StoredModel(Record):
     tasks: dict[str, TaskSchema]
 
 
+class Usage(Record):
+    """How a module was trained. `columns` are its inputs, if that was on a table."""
+
+    columns: tuple[str, ...] | None = None
+    has_own_loss: bool = False
+
+
 class StoredModule(Record):
-    """Of a module that only its user can build. `columns` are its inputs, if it was trained on a table."""
+    """Of a module that only its user can build. `unsaved` holds any tensors outside its state dict."""
 
     epoch: int
     weights_sha256: str
-    columns: tuple[str, ...] | None
+    unsaved: Block | None
+    usage: Usage
 
 
 def holds_model(folder: Store) -> bool:
@@ -81,12 +90,14 @@ def load_network(folder: Store, stored: StoredModel, factory: Factory | None) ->
     return network.eval()
 
 
-def save_module(folder: Store, module: nn.Module, epoch: int, columns: tuple[str, ...] | None) -> str:
+def save_module(folder: Store, module: nn.Module, epoch: int, usage: Usage) -> str:
     """Its weights keep their own names. Returns their hash."""
     if folder.exists(_DESCRIPTION):
         raise InputError(f"{folder} holds a model that was trained from a config. Save to another folder.")
     content = pack_tensors({name: tensor.cpu() for name, tensor in named_tensors(module).items()})
-    stored = StoredModule(epoch=epoch, weights_sha256=hashlib.sha256(content).hexdigest(), columns=columns)
+    unsaved = {name: tensor.to("cpu", copy=True) for name, tensor in unsaved_tensors(module).items()}
+    block = write_block(folder, "unsaved", unsaved) if unsaved else None
+    stored = StoredModule(epoch=epoch, weights_sha256=hashlib.sha256(content).hexdigest(), unsaved=block, usage=usage)
     folder.write(_WEIGHTS, content)
     folder.write(_MODULE_DESCRIPTION, pack_record(stored))
     return stored.weights_sha256
@@ -101,6 +112,7 @@ def load_module(folder: Store, module: nn.Module) -> StoredModule:
         )
     stored = read_record(folder, _MODULE_DESCRIPTION, TypeAdapter(StoredModule))
     _load_weights(folder, stored.weights_sha256, module, "the module")
+    restore_unsaved(module, read_block(folder, stored.unsaved) if stored.unsaved else {})
     return stored
 
 

@@ -1,5 +1,7 @@
 """Every form of a module's data gives the same rows."""
 
+import random
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -35,6 +37,7 @@ FORMS = {
     "a frame and a series": lambda folder: (FRAME[["b", "a"]], FRAME.label),
     "a nameless frame": lambda folder: (pd.DataFrame(INPUTS), LABELS),
     "a dataset": lambda folder: (DATASET,),
+    "a list of pairs": lambda folder: (list(zip(INPUTS, LABELS, strict=True)),),
     "npy": lambda folder: (saved(folder) / "x.npy", str(folder / "y.npy")),
     "npz": lambda folder: (f"file://{saved(folder)}/both.npz", "y"),
     "tables": lambda folder: (f"{saved(folder)}/part-*", "label"),
@@ -59,13 +62,19 @@ def test_sorted_rows_are_dealt_to_chunks_and_none_is_lost(tmp_path, monkeypatch)
     assert len(data.chunks("train")) == 4 and 2200 < data.load("train", 0)["target"].float().mean() < 2800
 
 
+@pytest.mark.parametrize("ids", [pd.DataFrame({"a": [7], "b": [2]}), np.array([[7, 2]], np.uint16)])
+def test_integers_stay_integers(ids):
+    (block,) = Arrays("data", ids).inputs()
+    assert (block.dtype, block.tolist()) == (torch.int64, [[7, 2]])
+
+
 def test_random_transforms_repeat(tmp_path):
     class Augmented:
         def __len__(self):
             return 3
 
         def __getitem__(self, row):
-            return torch.rand(2) + np.random.rand(), row
+            return torch.rand(2) + np.random.rand() + random.random(), row
 
     first, second = (store_arrays(Store(str(tmp_path)), {"train": Arrays("data", Augmented())}, 0) for _ in range(2))
     assert first == second
@@ -104,6 +113,8 @@ MISTAKES = {
     "Number any classes": lambda folder: (INPUTS, LABELS.astype(str)),
     "position 0: 'a' is 'red'": lambda folder: (FRAME.assign(a="red"), "label"),
     "lacks the column 'lable'": lambda folder: (FRAME, "lable"),
+    "is a dict": lambda folder: ({"a": INPUTS}, LABELS),
+    "encode any text": lambda folder: (INPUTS, ["cat"] * 5000),
     "is a DataLoader": lambda folder: (DataLoader(DATASET),),
     "holds no arrays of numbers": pickled,
     "a column with no name": indexed,

@@ -37,6 +37,8 @@ def test_a_step_between_objects_that_share_only_a_store(request, place):
     names = owners[0].store.names()
     for block_id in owners[0].weight_block_id(2, 1), owners[0].gradient_block_id(1, 2, 1):
         assert sum(name.startswith(f"{block_id}-") for name in names) == 1
+    with pytest.raises(InputError, match="already has later weights"):
+        owners[0].init(weights)
     owners[0].prune(keep=1)
     with pytest.raises(InputError, match="no weights for step 0"):
         owners[0].get_weights(0).result()

@@ -93,7 +93,7 @@ def test_amounts_with_a_batch_split_as_mxnet_splits_it(tmp_path):
         .set_context(["cpu"] * 4)
         .set_batch_size(10)
         .set_epoch_size(7)
-        .set_optimizer("sgd", lr=0.2)
+        .set_optimizer("sgd", learning_rate=0.2)
         .set_store(tmp_path)
     )
     logger, lines = logging.Logger("lines"), []
@@ -174,6 +174,58 @@ def test_ids_a_label_per_position_and_tied_weights_through_setup_fit_save_and_lo
     assert sorted(path.name for path in (tmp_path / "tied").iterdir()) == ["module.json", "weights.safetensors"]
     with pytest.raises(InputError, match="do not fit"):
         FeedForward.load(tmp_path / "tied", network())
+
+
+def test_a_class_goes_on_seeing_its_globals():
+    notebook = {"__name__": "a notebook", "nn": nn}
+    exec("class Net(nn.Linear):\n  def forward(self, x): return super().forward(x.flatten(1)) * SCALE", notebook)
+    for notebook["SCALE"] in (1, 0):
+        model = builder(notebook["Net"](4, 3)).set_num_epoch(1).build()
+        assert type(model.module) is notebook["Net"] and model.predict(INPUTS).any() == notebook["SCALE"]
+
+
+class Projected(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.body, self.head = torch.randn(4, 4), nn.Linear(4, 4), nn.Linear(4, 1)
+        self.register_buffer("shift", torch.randn(4), persistent=False)
+
+    def forward(self, rows):
+        return self.head(self.body(rows.flatten(1) @ self.mix + self.shift)).squeeze()
+
+
+def test_load_freeze_and_train_on(tmp_path):
+    flags = LABELS > 0
+    job = builder(Projected).set_train_data(INPUTS, flags).set_eval_data(INPUTS, flags).set_seed(3)
+    first = job.set_loss(nn.BCEWithLogitsLoss()).set_eval_metric(["accuracy", "auc"]).build()
+    logits, folder = first.predict(INPUTS), first.save(tmp_path / "first")
+    assert first.history[1]["accuracy"] == sklearn.accuracy_score(flags, logits > 0)
+    assert first.history[1]["auc"] == pytest.approx(sklearn.roc_auc_score(flags, logits))
+    loaded = FeedForward.load(folder, Projected)
+    np.testing.assert_allclose(loaded.predict(INPUTS[:1]), logits[:1], rtol=1e-5)
+    with pytest.raises(InputError, match="a loss of your own"):
+        loaded.fit(INPUTS, flags)
+
+    tuned = job.setup().restore(folder)
+    tuned.module.body.requires_grad_(False)
+    tuned.module.head = nn.Sequential(nn.Tanh(), nn.Linear(4, 1))
+    before = tuned.arg_params["head.1.weight"].clone()
+    assert list(tuned.fit().fit(num_epoch=5).history) == [2, 3, 4] and tuned.epoch == 5
+    assert torch.equal(tuned.module.body.weight, first.module.body.weight)
+    assert not torch.equal(tuned.arg_params["head.1.weight"], before)
+
+
+def test_a_module_that_cannot_be_pickled_is_built_by_its_function():
+    def normed():
+        return nn.Sequential(nn.Flatten(), nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)))
+
+    one_hot = np.eye(3)[LABELS]
+    job = builder(normed).set_train_data(INPUTS, one_hot).set_eval_data(INPUTS, one_hot).set_num_epoch(1)
+    model = job.set_loss(nn.CrossEntropyLoss()).build()
+    assert model.history[0]["accuracy"] == sklearn.accuracy_score(LABELS, model.predict(INPUTS).argmax(1))
+    model.module[1].bias.requires_grad = False
+    with pytest.raises(InputError, match="cannot be sent to a worker"):
+        model.fit()
 
 
 class Stop(Exception):
@@ -296,13 +348,20 @@ MISTAKES = {
     "set_optimizer leaves a gap: no optimizer has '3.weight'": lambda: builder().set_optimizer({"1": {"lr": 1}}),
     "set_optimizer: training.optimizer.lr is -1": lambda: builder().set_optimizer("sgd", lr=-1),
     "set_batch_size: training.total_batch_size is 0": lambda: builder().set_batch_size(0),
-    "set_num_epoch is 2, but training begins at epoch 2": lambda: builder().set_begin_epoch(2),
+    "num_epoch is 2, but training begins at epoch 2": lambda: builder().set_begin_epoch(2),
     "set_context has 'gpu'": lambda: builder().set_context("gpu"),
     "kvstore is 'dist_snyc'. Did you mean 'dist_sync'": lambda: builder().set_kvstore("dist_snyc"),
     "call set_store": lambda: builder().set_workers("tcp://127.0.0.1:1"),
     "set_eval_metric has 'rmse'": lambda: builder().set_eval_metric("rmse"),
     "none of '3' matches '1.weight'": lambda: builder().set_initializer(Mixed({"3": Normal()})),
     "set_eval_data has targets from 1 to 3, but the module has 3": lambda: builder().set_eval_data(INPUTS, LABELS + 1),
+    "patience does nothing": lambda: builder().set_config({"training.patience": 1}),
+    "Call it like set_optimizer": lambda: builder().set_optimizer({"name": "sgd"}),
+    "set_initializer failed on '1.weight'": lambda: builder().set_initializer(nn.init.xavier_uniform_),
+    "function for the module failed": lambda: builder(nn.Linear),
+    "set_logger has": lambda: builder().set_logger(print),
+    "It must take epoch, module, ": lambda: builder().set_epoch_end_callback(lambda epoch: None),
+    "a step of one row": lambda: builder(network().append(nn.BatchNorm1d(3))).set_batch_size(2),
     "ends in a softmax": lambda: builder(network().append(nn.Softmax(dim=1))),
     "reduction is 'sum'": lambda: builder().set_loss(nn.CrossEntropyLoss(reduction="sum")),
     "The loss failed": lambda: builder().set_loss(lambda outputs, targets: outputs),

@@ -8,7 +8,7 @@ from shardfit.learning.module_network import Goal, ModuleNetwork
 from shardfit.learning.partitions import load_named
 from shardfit.learning.replica import Objective
 from shardfit.storage.blocks import Block
-from shardfit.storage.model_folder import save_module
+from shardfit.storage.model_folder import Usage, save_module
 from shardfit.storage.store import Store
 from shardfit.tasks.work.setup import Setup
 
@@ -20,7 +20,7 @@ class ModuleSetup(Setup):
     module: Blueprint[ModuleSource]
     goal: Blueprint[Goal]
     start: Block | None
-    columns: tuple[str, ...] | None
+    usage: Usage
     first_epoch: int
 
     def objectives(self) -> dict[str, Objective]:
@@ -34,4 +34,4 @@ class ModuleSetup(Setup):
         load_named(network.get_submodule("module"), self.read_state(self.start))
 
     def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
-        return save_module(folder, network.get_submodule("module"), self.first_epoch + epoch, self.columns)
+        return save_module(folder, network.get_submodule("module"), self.first_epoch + epoch, self.usage)
