@@ -96,13 +96,11 @@ class FeedForward:
         self, inputs: Any = None, targets: Any = None, *, eval_data: Any = None, num_epoch: int | None = None
     ) -> Self:
         """Train `module` as it is now, with a fresh optimizer. What is left out is as the builder set it."""
-        given = {
-            "train_data": None if inputs is None else (inputs, targets),
-            "eval_data": None if eval_data is None else (eval_data, None),
-        }
         choices = replace(
-            self._choices.from_epoch(self.epoch, num_epoch), **{key: value for key, value in given.items() if value}
-        )  # type: ignore[arg-type]
+            self._choices.from_epoch(self.epoch, num_epoch),
+            train_data=self._choices.train_data if inputs is None else (inputs, targets),
+            eval_data=self._choices.eval_data if eval_data is None else (eval_data, None),
+        )
         if self._usage.has_own_loss and choices.loss is None:
             raise InputError(
                 "This model was trained with a loss of your own, which a folder cannot hold. Open it with "
