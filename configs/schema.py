@@ -187,8 +187,9 @@ class ModelConfig(Section):
 TEXT_ADAM_RATE = 0.003
 TEXT_DEFAULTS = {"batch_size": 32, "max_epochs": 30, "patience": 5}
 PRETRAINED_DEFAULTS = {"batch_size": 32, "max_epochs": 5, "schedule": ScheduleConfig(name="linear", warmup_epochs=0.3)}
-# A sentence has a label for each token, so a smaller batch is enough, and gives a small corpus more steps.
-_FOR_SENTENCES = {"batch_size": 16}
+# A sentence has a label for each token, so a smaller batch is enough. One label is often nearly all of them, and
+# unclipped, the large first gradients towards it would hold Adam's steps down for epochs.
+_FOR_SENTENCES = {"batch_size": 16, "clip_norm": 1.0}
 
 _MODEL_KEYS_OF_TYPES = dict.fromkeys(("hidden", "numeric", "bins", "embedding_size", "input_dropout"), TABLE_TYPES) | {
     "encoder": ("text", *SENTENCE_TYPES),
