@@ -116,7 +116,7 @@ def test_a_head_trained_on_one_shard_of_four_is_not_diluted(train, tmp_path):
     job = shapes_job(tmp_path, dev_fraction=0) | {"model": {"hidden": []}}
     (tmp_path / "lone.conll").write_text("a x\nb y\na y\nb y\n")
     job["tasks"]["lone"] = {"type": "tagging", "train": str(tmp_path / "lone.conll"), "dev_fraction": 0}
-    overrides = ["training={max_epochs: 1, optimizer: {name: sgd}}", "model.dropout=0"]
+    overrides = ["training={max_epochs: 1, optimizer: {name: sgd}}", "model.dropout=0", "parallel.sync=average"]
     four, one = (saved(train(job, *overrides, f"parallel.replicas={count}")) for count in (4, 1))
     first = shardfit.TaskManager(job, overrides)._setup.new_network().own[0].head.state_dict()
     torch.testing.assert_close(four, one, rtol=0, atol=1e-7)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from oracles import on
 from samples import log_entries, shapes_job, write_config
 
 from shardfit.storage.store import Store
@@ -35,7 +36,7 @@ def clean(train, tmp_path_factory):
 def test_one_worker_two_workers_and_inline_agree(train, cluster, clean, tmp_path):
     environment = dict(os.environ)
     one = train(restless_job(tmp_path / "one"), "compute={workers: 1, device: cpu}")
-    two = train(restless_job(tmp_path / "two"), f"compute={{address: '{cluster.scheduler_address}', device: cpu}}")
+    two = train(restless_job(tmp_path / "two"), on(cluster))
     assert one.weights_sha256 == two.weights_sha256 == clean.weights_sha256
     assert one.metrics == two.metrics == clean.metrics
     assert dict(os.environ) == environment
@@ -98,7 +99,7 @@ def test_sigkill_of_a_worker_after_it_wrote_its_gradients(train, cluster, clean,
         return result
 
     monkeypatch.setattr(flow_module, "train_step", Step("train", dies_once))
-    result = train(restless_job(tmp_path), f"compute={{address: '{cluster.scheduler_address}', device: cpu}}")
+    result = train(restless_job(tmp_path), on(cluster))
     assert not psutil.pid_exists(int(witness.read_text()))
     assert result.weights_sha256 == clean.weights_sha256
 

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from corpus import as_columns, as_pairs, as_table, requests, text_job
+from oracles import on
 from safetensors.torch import load_file
 from samples import log_entries, said
 from seqeval.metrics import f1_score as span_f1
@@ -84,11 +85,10 @@ def test_a_text_run_gives_one_hash_on_any_workers_and_after_a_break(train, clust
         job = text_job(tmp_path / name, "intent", "entities", "relations", count=60)
         return train(job, "parallel.shards_per_epoch=4", "training.max_epochs=2", *overrides)
 
-    on_workers = f"compute={{address: '{cluster.scheduler_address}', device: cpu}}"
     run("broken", "training.max_epochs=1")
-    resumed = run("broken", on_workers)
+    resumed = run("broken", on(cluster))
     assert "Resuming" in said(train)
-    assert run("inline").weights_sha256 == run("workers", on_workers).weights_sha256 == resumed.weights_sha256
+    assert run("inline").weights_sha256 == run("workers", on(cluster)).weights_sha256 == resumed.weights_sha256
 
 
 @pytest.mark.parametrize("sync", ["average", "allreduce"])

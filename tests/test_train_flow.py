@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from oracles import on
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.sorting import FlowRunSort
@@ -25,17 +26,13 @@ def latest_flow_run():
         return client.read_flow_runs(sort=FlowRunSort.START_TIME_DESC, limit=1)[0]
 
 
-def on(cluster):
-    return f"compute={{address: '{cluster.scheduler_address}', device: cpu}}"
-
-
 def test_each_shard_and_partition_is_a_prefect_task(train, cluster, tmp_path):
     train(shapes_job(tmp_path), on(cluster), "parallel={shards_per_epoch: 4, partitions: 3}")
     expected = {"prepare": 1, "initialize": 1, "train": 8, "reduce": 12, "evaluate": 2, "deliver": 1}
     of_run, deadline = FlowRunFilter(id={"any_": [latest_flow_run().id]}), time.monotonic() + 60
     with get_client(sync_client=True) as client:
         while True:  # The server records task runs in the background.
-            names = [run.name for run in client.read_task_runs(flow_run_filter=of_run) if run.state.is_completed()]
+            names = [run.name for run in client.read_task_runs(flow_run_filter=of_run) if run.state_name == "Completed"]
             if len(names) >= sum(expected.values()) or time.monotonic() > deadline:
                 break
             time.sleep(0.5)
