@@ -10,6 +10,7 @@ from torch.nn import functional
 from shardfit.configs.schema import ModelConfig, TaskType
 from shardfit.learning.examples import Examples, entries_of, row_count, row_lengths, starts_of, take
 from shardfit.learning.features import Features
+from shardfit.learning.linear import Linear
 from shardfit.learning.pretrained import PretrainedEncoder, SubwordFeatures
 from shardfit.learning.recurrent import NgramBag, RecurrentEncoder
 from shardfit.learning.table_input import TableInput
@@ -35,7 +36,7 @@ _ENCODER_RESTS = 0.75
 def hidden_layers(widths: list[int], config: ModelConfig) -> nn.Sequential:
     layers = nn.Sequential()
     for inputs, outputs in pairwise(widths):
-        linear = nn.Linear(inputs, outputs * _PIECES.get(config.activation, 1))
+        linear = Linear(inputs, outputs * _PIECES.get(config.activation, 1))
         layers.extend([linear, _ACTIVATIONS[config.activation](), nn.Dropout(config.dropout)])
     return layers
 

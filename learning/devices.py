@@ -10,6 +10,7 @@ import torch
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.parallel import ComputeConfig, Device
+from shardfit.learning.linear import prefers_onednn
 
 # In the order in which `auto` tries them.
 _IS_PRESENT: dict[str, Callable[[], bool]] = {
@@ -59,7 +60,8 @@ def seed_device(device: torch.device, seed: int) -> None:
 def describe_environment(device: torch.device) -> str:
     """All that must stay the same, beside the data and the config, for the bits to stay the same."""
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    library = " with oneDNN" if prefers_onednn() else ""
     return (
-        f"{hardware} on {platform.machine()} {torch.backends.cpu.get_cpu_capability()}, "
+        f"{hardware} on {platform.machine()} {torch.backends.cpu.get_cpu_capability()}{library}, "
         f"threads {torch.get_num_threads()}, torch {torch.__version__}, numpy {np.__version__}"
     )

@@ -6,6 +6,7 @@ from distributed import Client
 from samples import settings_for, shapes_job
 
 import shardfit
+from shardfit.learning import linear
 from shardfit.learning.devices import choose_device
 from shardfit.tasks import cluster as cluster_module
 
@@ -65,6 +66,18 @@ def test_steps_never_read_a_value_back(train, tmp_path, monkeypatch):
         return len(reads)
 
     assert 0 < reads_with(8) == reads_with(64)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_layer_on_onednn_has_the_gradients_of_a_plain_one(monkeypatch):
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: True)
+    torch.manual_seed(0)
+    layer, inputs = linear.Linear(301, 257), torch.randn(131, 301, requires_grad=True)
+    outputs, expected = layer(inputs), inputs @ layer.weight.T + layer.bias
+    assert "Dense" in outputs.grad_fn.name()
+    upstream, leaves = torch.randn_like(outputs), [inputs, *layer.parameters()]
+    found, wanted = ([each, *torch.autograd.grad(each, leaves, upstream)] for each in (outputs, expected))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4)
 
 
 @pytest.mark.gpu

@@ -42,6 +42,12 @@ def test_one_worker_two_workers_and_inline_agree(train, cluster, clean, tmp_path
     assert dict(os.environ) == environment
 
 
+def test_layers_that_are_wide_enough_for_other_kernels_agree_too(train, cluster, tmp_path):
+    wide = ["model.hidden=[512, 512]", "training={max_epochs: 1, batch_size: 64}", "parallel={replicas: 2}"]
+    inline = train(restless_job(tmp_path / "inline"), *wide)
+    assert train(restless_job(tmp_path / "two"), *wide, on(cluster)).weights_sha256 == inline.weights_sha256
+
+
 def test_another_seed_gives_other_weights(train, clean, tmp_path):
     assert train(restless_job(tmp_path), "seed=1").weights_sha256 != clean.weights_sha256
 

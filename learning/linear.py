@@ -1,0 +1,28 @@
+"""A linear layer that trains on the quicker of PyTorch's two CPU libraries."""
+
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# Below this many multiplications, changing the layout costs more than oneDNN saves.
+_LEAST_PRODUCTS = 10_000_000
+
+
+@cache
+def prefers_onednn() -> bool:
+    """MKL, PyTorch's default, runs at half of oneDNN's speed on an AMD processor with AVX-512."""
+    # Older releases of PyTorch do not name the processor.
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return (
+        "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    )
+
+
+class Linear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        is_large = inputs.numel() * self.out_features >= _LEAST_PRODUCTS
+        if self.training and is_large and inputs.is_cpu and prefers_onednn():
+            return functional.linear(inputs.to_mkldnn(), self.weight, self.bias).to_dense()
+        return super().forward(inputs)
