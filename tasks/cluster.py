@@ -21,6 +21,14 @@ ALLOCATOR_SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRES
 """Dask's own setting hands freed memory back to the system at once, which nearly halves PyTorch's speed."""
 
 _PRE_SPAWN = "distributed.nanny.pre-spawn-environ"
+# Each time that Dask wakes to watch itself, it takes a core from a worker.
+_QUIET_SETTINGS = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.scheduler.active-memory-manager.start": False,
+}
 
 
 class _Cluster(LocalCluster):
@@ -51,7 +59,7 @@ def local_cluster(config: Config) -> Iterator[LocalCluster]:
     room = len(gpus) or max(CPU_COUNT // config.compute.threads, 1)
     environment = dask.config.get(_PRE_SPAWN) | ALLOCATOR_SETTINGS
     with (
-        dask.config.set({_PRE_SPAWN: environment, "distributed.worker.profile.enabled": False}),
+        dask.config.set({_PRE_SPAWN: environment, **_QUIET_SETTINGS}),
         _restoring_environment([*environment, "PYTHONHASHSEED"]),
         _without_rerunning_main(),
         _Cluster(

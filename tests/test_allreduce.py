@@ -2,6 +2,8 @@
 
 import os
 import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -109,3 +111,19 @@ def test_a_worker_that_is_killed_between_steps_restarts_the_round(train, cluster
     cluster.wait_for_workers(2)
     assert not psutil.pid_exists(int(witness.read_text())) and "round 2 starts again" in said(train)
     assert result.weights_sha256 == clean.weights_sha256
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduling policies")
+def test_only_the_threads_of_a_link_are_patient(monkeypatch):
+    def policy_of_a_new_thread():
+        with links.starting_patient_threads(), ThreadPoolExecutor() as pool:
+            return pool.submit(os.sched_getscheduler, 0).result()
+
+    def refuse(*arguments):
+        raise PermissionError
+
+    before = os.sched_getscheduler(0)
+    assert policy_of_a_new_thread() == (os.SCHED_BATCH if before == os.SCHED_OTHER else before)
+    assert os.sched_getscheduler(0) == before
+    monkeypatch.setattr(os, "sched_setscheduler", refuse)
+    assert policy_of_a_new_thread() == before

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import logging
+import os
 import socket
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -85,7 +88,7 @@ class DirectLink:
         # The group holds only the C++ half of this object.
         self._rendezvous = _Rendezvous(mailbox)
         backends: Any = dist
-        with _breaking():
+        with _breaking(), starting_patient_threads():
             if device.type == "cuda":
                 self._group = backends.ProcessGroupNCCL(self._rendezvous, rank, size)
             else:
@@ -123,6 +126,22 @@ class DirectLink:
         works += [self._group.send([rows[peer]], peer, tag) for peer in peers]
         arrived[self.rank] = rows[self.rank]
         return works
+
+
+@contextmanager
+def starting_patient_threads() -> Iterator[None]:
+    """On Linux, a thread that starts in here waits for its turn when it wakes, and interrupts no other.
+
+    gloo's thread would interrupt the one that holds its lock, and then spin on that lock for a whole time slice.
+    """
+    with ExitStack() as undo:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            try:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+            except OSError as error:  # Some sandboxes refuse, which only costs speed.
+                logging.getLogger(__name__).info("gloo's thread keeps the usual scheduling policy: %s", error)
+        yield
 
 
 @contextmanager
