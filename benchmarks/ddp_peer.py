@@ -1,6 +1,7 @@
-"""The reference workload on two cores, with every speed setting that shardfit uses.
+"""The reference workload on two cores, with shardfit's layers, optimizer and allocator settings.
 
-Two processes run under DistributedDataParallel. One process is a plain loop with two threads.
+`DDP` is two processes under DistributedDataParallel. `DDP-tuned` also schedules gloo's threads as shardfit's allreduce
+does. `plain` is one process with two threads.
 """
 
 import json
@@ -8,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 
@@ -17,9 +19,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardfit.learning.linear import Linear
 from shardfit.tasks.cluster import ALLOCATOR_SETTINGS
+from shardfit.tasks.work.links import starting_patient_threads
 
 CORES, EPOCHS, BATCH_SIZE = 2, 10, 128
+PROCESSES = {"DDP": 2, "DDP-tuned": 2, "plain": 1}
 
 
 def load(path: Path) -> tuple[torch.Tensor, torch.Tensor]:
@@ -28,15 +33,17 @@ def load(path: Path) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.tensor(frame.to_numpy(), dtype=torch.float32).contiguous(), labels
 
 
-def work(rank: int, folder: Path, seed: int, processes: int, rendezvous: str) -> None:
+def work(rank: int, folder: Path, seed: int, peer: str, rendezvous: str) -> None:
+    processes = PROCESSES[peer]
     torch.set_num_threads(CORES // processes)
     torch.set_flush_denormal(True)
     torch.manual_seed(seed)
-    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=processes)
+    with starting_patient_threads() if peer == "DDP-tuned" else nullcontext():
+        dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=processes)
     pixels, labels = load(folder / "train.parquet")
     mean, deviation = pixels.mean(dim=0), pixels.std(dim=0)
     pixels = (pixels - mean) / deviation
-    network = nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
+    network = nn.Sequential(Linear(784, 512), nn.ReLU(), Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
     parallel = DistributedDataParallel(network, gradient_as_bucket_view=True) if processes > 1 else network
     optimizer = torch.optim.Adam(parallel.parameters(), lr=1e-3, fused=True)
     rates = []
@@ -55,9 +62,9 @@ def work(rank: int, folder: Path, seed: int, processes: int, rendezvous: str) ->
 
 
 if __name__ == "__main__":
-    folder, seed, processes = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    threads = str(CORES // processes)
+    folder, seed, peer = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    threads = str(CORES // PROCESSES[peer])
     os.environ.update(ALLOCATOR_SETTINGS, OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(work, (folder, seed, processes, f"{scratch}/rendezvous"), nprocs=processes)
+        torch.multiprocessing.spawn(work, (folder, seed, peer, f"{scratch}/rendezvous"), nprocs=PROCESSES[peer])

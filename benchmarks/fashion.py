@@ -49,7 +49,7 @@ def run_shardfit(folder: Path, seed: int, *settings: str) -> tuple[float, float]
     return result["rows_per_second"], result["metrics"]["item"]["test"]["accuracy"]
 
 
-def run_peer(folder: Path, seed: int, processes: int) -> tuple[float, float]:
-    command = [sys.executable, str(Path(__file__).with_name("ddp_peer.py")), *map(str, (folder, seed, processes))]
+def run_peer(folder: Path, seed: int, peer: str) -> tuple[float, float]:
+    command = [sys.executable, str(Path(__file__).with_name("ddp_peer.py")), *map(str, (folder, seed, peer))]
     result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     return result["rows_per_second"], result["accuracy"]

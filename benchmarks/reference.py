@@ -3,11 +3,11 @@
 import argparse
 from collections import defaultdict
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 from fashion import DATA_HELP, run_peer, run_shardfit, workload
 
-PEERS = {"DDP": 2, "plain": 1}
+BASELINES = ["DDP", "DDP-tuned"]
 MODES = {
     "average": [],
     "diloco": ["parallel.sync=diloco"],
@@ -27,16 +27,19 @@ def main() -> None:
     arguments, results = parser.parse_args(), defaultdict(list)
     with workload(arguments.data) as folder:
         for seed in range(arguments.seeds):
-            for name in ["DDP", *arguments.runs]:
-                run = run_peer(folder, seed, PEERS[name]) if name in PEERS else run_shardfit(folder, seed, *MODES[name])
+            for name in [*BASELINES, *arguments.runs]:
+                run = run_shardfit(folder, seed, *MODES[name]) if name in MODES else run_peer(folder, seed, name)
                 results[name].append(run)
                 print(f"{name}, seed {seed}: {run[0]:,.0f} rows/s, accuracy {run[1]:.4f}", flush=True)
     rates = {name: median(rate for rate, _ in runs) for name, runs in results.items()}
-    print("\n| run | rows/s | against DDP | test accuracy by seed | median |\n|---|---|---|---|---|")
+    print("\n| run | rows/s | range | against DDP | against DDP-tuned | test accuracy by seed | mean |")
+    print("|---" * 7 + "|")
     for name, runs in results.items():
-        scores = [accuracy for _, accuracy in runs]
-        speed, each = f"{rates[name]:,.0f} | {rates[name] / rates['DDP']:.2f}", ", ".join(map("{:.4f}".format, scores))
-        print(f"| {name} | {speed} | {each} | {median(scores):.4f} |")
+        speeds, scores = zip(*runs, strict=True)
+        cells = [name, f"{rates[name]:,.0f}", f"{min(speeds):,.0f}-{max(speeds):,.0f}"]
+        cells += [f"{rates[name] / rates[baseline]:.2f}" for baseline in BASELINES]
+        cells += [", ".join(map("{:.4f}".format, scores)), f"{fmean(scores):.4f}"]
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
