@@ -1,6 +1,7 @@
 """Test accuracy, and the gradient bytes that reach the store, for each compression on the reference workload."""
 
 import argparse
+import os
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -34,6 +35,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help=DATA_HELP)
     parser.add_argument("--seeds", type=int, default=3)
     arguments, sizes = parser.parse_args(), {}
+    os.environ["PREFECT_LOGGING_LEVEL"] = "WARNING"
     fsspec.register_implementation("memory", CountingStore, clobber=True)
     print(
         "| compression | gradient bytes an epoch | times fewer | test accuracy by seed | mean |\n|---|---|---|---|---|"
