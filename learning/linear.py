@@ -14,7 +14,7 @@ _LEAST_PRODUCTS = 10_000_000
 def prefers_onednn() -> bool:
     """MKL, PyTorch's default, runs at half of oneDNN's speed on an AMD processor with AVX-512."""
     # Older releases of PyTorch do not name the processor.
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     return (
         "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
     )
