@@ -29,6 +29,8 @@ _QUIET_SETTINGS = {
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.scheduler.active-memory-manager.start": False,
 }
+# Dask would give up for good on a worker that takes 15 seconds to restart, as importing PyTorch can.
+_PATIENCE = {"distributed.deploy.lost-worker-timeout": "52 weeks"}
 
 
 class _Cluster(LocalCluster):
@@ -59,7 +61,7 @@ def local_cluster(config: Config) -> Iterator[LocalCluster]:
     room = len(gpus) or max(CPU_COUNT // config.compute.threads, 1)
     environment = dask.config.get(_PRE_SPAWN) | ALLOCATOR_SETTINGS
     with (
-        dask.config.set({_PRE_SPAWN: environment, **_QUIET_SETTINGS}),
+        dask.config.set({_PRE_SPAWN: environment, **_QUIET_SETTINGS, **_PATIENCE}),
         _restoring_environment([*environment, "PYTHONHASHSEED"]),
         _without_rerunning_main(),
         _Cluster(

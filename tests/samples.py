@@ -1,6 +1,7 @@
 """Tables and settings for tests, and ways to look at what shardfit stored."""
 
 import json
+import time
 from pathlib import Path
 
 import numpy as np
@@ -86,3 +87,10 @@ def log_entries(store, kind=None):
 
 def said(train):
     return "\n".join(map(str, train.events))
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return condition()

@@ -1,9 +1,11 @@
 import os
+import signal
 
+import dask
 import pytest
 import torch
 from distributed import Client
-from samples import settings_for, shapes_job
+from samples import eventually, settings_for, shapes_job
 
 import shardfit
 from shardfit.learning import linear
@@ -27,12 +29,22 @@ def test_an_absent_device_is_an_error_not_a_fallback(train, tmp_path, monkeypatc
     assert not (tmp_path / "store").exists()
 
 
-def test_each_worker_sees_one_gpu_and_the_allocator_settings(monkeypatch):
+def test_each_worker_sees_one_gpu_and_the_allocator_settings_even_after_a_slow_restart(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
     config = shardfit.load_config(settings_for("a.csv"), ["compute={}", "parallel.replicas=4"])
-    with cluster_module.local_cluster(config) as cluster, Client(cluster, set_as_default=False) as client:
+    with (
+        # With this little patience, any restart is slow.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "100ms"}),
+        cluster_module.local_cluster(config) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        address, victim = client.run(os.getpid).popitem()
+        os.kill(victim, signal.SIGKILL)
+        assert eventually(lambda: len(client.nthreads().keys() - {address}) == 2, seconds=120)
+        # A worker that the cluster has given up still shows for a moment.
+        assert len(cluster.workers) == 2
         environments = client.run(lambda: dict(os.environ)).values()
     assert sorted(each["CUDA_VISIBLE_DEVICES"] for each in environments) == ["3", "5"]
     assert all(each.items() >= cluster_module.ALLOCATOR_SETTINGS.items() for each in environments)

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from oracles import on
-from samples import log_entries, shapes_job, write_config
+from samples import eventually, log_entries, shapes_job, write_config
 
 from shardfit.storage.store import Store
 from shardfit.tasks.work.shard import train_shard
@@ -106,6 +106,7 @@ def test_sigkill_of_a_worker_after_it_wrote_its_gradients(train, cluster, clean,
 
     monkeypatch.setattr(flow_module, "train_step", Step("train", dies_once))
     result = train(restless_job(tmp_path), on(cluster))
+    cluster.wait_for_workers(2, timeout=120)
     assert not psutil.pid_exists(int(witness.read_text()))
     assert result.weights_sha256 == clean.weights_sha256
 
@@ -130,13 +131,6 @@ def test_dying_after_each_write_in_turn(train, tmp_path, monkeypatch):
 
 def block_names(result):
     return sorted(path.name for path in Path(result.model).parent.parent.glob("blocks/*"))
-
-
-def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return condition()
 
 
 def has_ended(process):
