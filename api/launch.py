@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+from shardfit.configs.imports import importing_for_good
 from shardfit.configs.loading import load_config
 from shardfit.flows.checks import check_job
 from shardfit.terminal import short_path, show_metrics, show_status, show_text, waiting
@@ -17,7 +18,7 @@ def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbo
     if not verbose:
         # Prefect reads this on import. Its server still gets the log.
         os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
-    with waiting("Starting"):
+    with waiting("Starting"), importing_for_good():
         from shardfit.flows.hosting import start_server_early
 
         start_server_early()

@@ -12,6 +12,8 @@ import sys
 import threading
 from typing import TextIO
 
+from shardfit.configs.imports import importing_for_good
+
 
 def main() -> None:
     descriptor, home = int(sys.argv[1]), sys.argv[2]
@@ -35,10 +37,11 @@ def main() -> None:
 
 async def _serve(listener: socket.socket, announcements: TextIO) -> None:
     # Prefect reads its settings on import.
-    import uvicorn
-    from prefect.server.api.server import create_app
-    from prefect.server.database import provide_database_interface
-    from sqlalchemy.schema import CreateIndex, CreateTable
+    with importing_for_good():
+        import uvicorn
+        from prefect.server.api.server import create_app
+        from prefect.server.database import provide_database_interface
+        from sqlalchemy.schema import CreateIndex, CreateTable
 
     # An empty database needs only its tables; replaying Prefect's migrations would take several seconds.
     database = provide_database_interface()

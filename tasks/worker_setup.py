@@ -2,7 +2,10 @@
 
 import signal
 
-import shardfit.tasks.work.lockstep  # noqa: F401  Imported now, while the other workers start too.
+from shardfit.configs.imports import importing_for_good
+
+with importing_for_good():
+    import shardfit.tasks.work.lockstep  # noqa: F401  Imported now, while the other workers start too.
 
 
 def dask_setup(worker: object) -> None:
