@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import subprocess
@@ -17,6 +18,11 @@ os.environ.update(
     DO_NOT_TRACK="1",
     PREFECT_HOME=_PREFECT_HOME.name,
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    # What no test reads would take more CPU on the server than the tests do.
+    PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
+    PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED="false",
+    PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED="false",
+    PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE="500",
     HF_HUB_OFFLINE="1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
@@ -29,6 +35,11 @@ os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{_S3_PORT}"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Hypothesis and Python would search all that the imports made at every full collection.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
