@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from shardfit.configs.loading import load_config
     from shardfit.configs.schema import Config
     from shardfit.feed_forward import FeedForward
-    from shardfit.flows.summary import TrainResult
+    from shardfit.storage.results import TrainResult
     from shardfit.flows.train import train
     from shardfit.learning.context import TrainingContext
     from shardfit.learning.initializers import Mixed, Normal, Uniform, Xavier
@@ -63,7 +63,7 @@ _HOMES = {
     "Speedometer": "callbacks",
     "StoreError": "configs.errors",
     "TaskManager": "task_manager",
-    "TrainResult": "flows.summary",
+    "TrainResult": "storage.results",
     "TrainingContext": "learning.context",
     "Uniform": "learning.initializers",
     "Xavier": "learning.initializers",

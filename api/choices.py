@@ -60,6 +60,7 @@ class Choices:
             f"tasks.{TASK}": {"type": "classification", "train": "memory", "target": "target"},
             "training.max_epochs": self._epochs(),
             "training.monitor": LAST_EPOCH,
+            "tracking.report": False,
             "training.total_batch_size": None if "training.batch_size" in given else _BATCH_SIZE,
         }
         try:

@@ -31,7 +31,7 @@ from shardfit.storage.model_folder import Usage, load_module, save_module
 from shardfit.storage.store import Store
 
 if TYPE_CHECKING:
-    from shardfit.flows.summary import TrainResult
+    from shardfit.storage.results import TrainResult
 
 Location = str | os.PathLike[str]
 

@@ -1,7 +1,7 @@
 """The schema as a flat list of dotted keys."""
 
 from collections.abc import Iterator
-from typing import get_args, get_origin
+from typing import TypeGuard, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -16,7 +16,11 @@ def dotted_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[t
     for name, field in section.model_fields.items():
         key, kind = prefix + name, field.annotation
         yield key, field
-        if get_origin(kind) is dict:
+        if get_origin(kind) is dict and _is_section(get_args(kind)[1]):
             yield from dotted_keys(get_args(kind)[1], f"{key}.{ANY_NAME}.")
-        elif isinstance(kind, type) and issubclass(kind, Section):
+        elif _is_section(kind):
             yield from dotted_keys(kind, f"{key}.")
+
+
+def _is_section(kind: object) -> TypeGuard[type[Section]]:
+    return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section)

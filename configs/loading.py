@@ -2,8 +2,9 @@
 
 import difflib
 import os
-from collections.abc import Callable, Iterable, Mapping
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,18 @@ from shardfit.configs.section import Section
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
+_forced: list[Sequence[str]] = []
+
+
+@contextmanager
+def forcing(overrides: Sequence[str]) -> Iterator[None]:
+    """Within it, these overrides have the last word on every config that this process loads."""
+    _forced.append(overrides)
+    try:
+        yield
+    finally:
+        _forced.pop()
+
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     """Check a config, after applying overrides of the form `a.b=VALUE`.
@@ -34,8 +47,9 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     else:
         path = Path(source).expanduser()
         settings, base, origin = _read_file(path), path.parent, str(source)
+    settings = _overridden(settings, chain(overrides, *_forced), _parse_yaml)
     try:
-        return Config.model_validate(_overridden(settings, overrides, _parse_yaml), context={"base": base})
+        return Config.model_validate(settings, context={"base": base})
     except ValidationError as error:
         raise InputError(f"{origin}: {_explain(error)}") from None
 
@@ -158,6 +172,8 @@ def _not_a_section(path: list[str], problem: ErrorDetails) -> str:
     key = ".".join(path)
     members = [known.rpartition(".")[2] for known in _keys_for(path) if known.rpartition(".")[0] == key]
     shape = f"keys under it: {', '.join(members)}" if members else "a name for each entry, with its keys under it"
+    if path[:2] == ["retrain", "floors"]:
+        shape = "a task, a metric and a number, as in floors: {TASK: {accuracy: 0.8}}"
     return f"{key} is {redacted(repr(problem['input']))}, but it needs {shape}."
 
 

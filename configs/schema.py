@@ -13,7 +13,9 @@ from pydantic import (
 )
 
 from shardfit.configs.encoder import EncoderConfig
+from shardfit.configs.errors import did_you_mean
 from shardfit.configs.parallel import ComputeConfig, ParallelConfig
+from shardfit.configs.retraining import RetrainConfig, TrackingConfig
 from shardfit.configs.section import ImportName, Location, Locations, Section, Share, Widths, Words, base_of
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
 
@@ -206,6 +208,12 @@ class Config(Section):
         validate_default=True,
         description="The folder or fsspec URL that holds prepared data, checkpoints and models.",
     )
+    credentials: str | None = Field(
+        None,
+        pattern=r"^[a-z0-9-]+$",
+        description="The name of a Prefect Secret block that holds the store's credentials, as a JSON object of "
+        "environment variables. Unset, they come from the environment.",
+    )
     seed: int = Field(0, description="Fixes the starting weights, the order of the rows and dropout.")
     tasks: dict[str, TaskConfig] = Field(min_length=1, description="What to learn, by name.")
     model: ModelConfig = Field(ModelConfig(), validate_default=True, description="The network.")
@@ -214,6 +222,8 @@ class Config(Section):
     )
     parallel: ParallelConfig = Field(ParallelConfig(), description="How the work is cut and folded together.")
     compute: ComputeConfig = Field(ComputeConfig(), description="Where the work runs.")
+    retrain: RetrainConfig = Field(RetrainConfig(), description="When a new model replaces the one in use.")
+    tracking: TrackingConfig = Field(TrackingConfig(), description="Where a run is shown.")
 
     @field_validator("name")
     @classmethod
@@ -254,12 +264,8 @@ class Config(Section):
     def _fit_training_to_model(cls, training: TrainingConfig, info: ValidationInfo) -> TrainingConfig:
         if not {"tasks", "model"} <= info.data.keys():
             return training
-        task, _, metric = (training.monitor or METRICS[0]).rpartition(".")
-        if training.monitor != LAST_EPOCH and (metric not in METRICS or task not in ("", *info.data["tasks"])):
-            raise ValueError(
-                f"monitor is {training.monitor!r}. Use one of {', '.join(METRICS)}, with a task's name and a dot "
-                f"in front if it is to follow one task, or {LAST_EPOCH}"
-            )
+        if training.monitor not in (None, LAST_EPOCH):
+            _check_metric("monitor", training.monitor, info.data["tasks"], f", or {LAST_EPOCH}")
         sized = {"batch_size": None} if training.total_batch_size else {}
         if info.data["model"].encoder.pretrained:
             has_sentences = any(task.type in SENTENCE_TYPES for task in info.data["tasks"].values())
@@ -279,3 +285,26 @@ class Config(Section):
                 f"route is {compute.route!r}, but it does nothing unless parallel.sync is allreduce. Remove it"
             )
         return compute
+
+    @field_validator("retrain")
+    @classmethod
+    def _fit_gate_to_tasks(cls, retrain: RetrainConfig, info: ValidationInfo) -> RetrainConfig:
+        if not (tasks := info.data.get("tasks")):
+            return retrain
+        if retrain.metric is not None:
+            _check_metric("metric", retrain.metric, tasks)
+        for task, floors in retrain.floors.items():
+            if task not in tasks:
+                raise ValueError(f"floors names {task!r}, which is no task.{did_you_mean(task, tasks)} Name a task")
+            if unknown := floors.keys() - set(METRICS):
+                raise ValueError(f"floors.{task} names {min(unknown)!r}. Use one of {', '.join(METRICS)}")
+        return retrain
+
+
+def _check_metric(key: str, name: str | None, tasks: dict[str, TaskConfig], other_choices: str = "") -> None:
+    task, _, metric = (name or "").rpartition(".")
+    if metric not in METRICS or task not in ("", *tasks):
+        raise ValueError(
+            f"{key} is {name!r}. Use one of {', '.join(METRICS)}, with a task's name and a dot "
+            f"in front if it is to follow one task{other_choices}"
+        )

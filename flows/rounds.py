@@ -9,7 +9,7 @@ from shardfit.flows.summary import announce_round
 from shardfit.learning.pace import tuned_fraction
 from shardfit.learning.planning import Round, Shard
 from shardfit.storage.run import Run
-from shardfit.storage.run_log import Checkpoint, Manifest
+from shardfit.storage.run_log import Checkpoint, Manifest, Stint
 from shardfit.tasks.work.setup import Setup
 from shardfit.tasks.work.shard import Report
 
@@ -52,6 +52,7 @@ def commit_round(
         stepping_seconds=max(by_worker.values()),
         seconds_per_step=tuple(report.seconds / max(steps[report.shard.number], 1) for report in reports),
         environments=tuple(sorted({report.environment for report in reports})),
+        stints=tuple(Stint(worker=report.worker, began=report.began, seconds=report.seconds) for report in reports),
         **facts,
     )
     run.commit(manifest)

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardfit.configs.schema import Config
 from shardfit.flows.progress import EpochDone, Notice, Status, announce
+from shardfit.learning.findings import Findings, TaskFindings
 from shardfit.learning.metrics import Tally
 from shardfit.learning.stopping import epoch_score
 from shardfit.storage.prepared import Prepared, locate_prepared
@@ -80,7 +81,7 @@ def end_epoch(engine: Engine, setup: Setup, run: Run, epoch: int, started: float
         task_scores={task: tally.score() for task, tally in tallies.items() if tally.has_score},
         dev={task: tally.metrics() for task, tally in tallies.items()},
     )
-    run.commit(end)
+    run.end_epoch(end, Findings(tasks={task: TaskFindings.of(tally) for task, tally in tallies.items()}))
     verdict, max_epochs = run.verdict, setup.config.training.max_epochs
     seconds_left = 0 if verdict.finished else (max_epochs - epoch) * (time.perf_counter() - started)
     announce(EpochDone(end, max_epochs, verdict.best_epoch == epoch, seconds_left, run.checkpoint_of(epoch).weights))

@@ -8,24 +8,10 @@ from shardfit.flows.progress import Notice, RoundDone, announce
 from shardfit.learning.metrics import Metrics
 from shardfit.learning.planning import Round
 from shardfit.learning.records import Record
+from shardfit.storage.results import TrainResult
 from shardfit.storage.run import Run
 from shardfit.tasks.work.setup import Setup
 from shardfit.tasks.work.shard import Report
-
-
-class TrainResult(Record):
-    """What `train` returns, and what `--json` prints."""
-
-    run: str
-    model: str
-    epochs: int
-    best_epoch: int
-    weights_sha256: str
-    rows: dict[str, int]
-    dropped_rows: dict[str, int]
-    depends_on_timing: tuple[str, ...]
-    rows_per_second: float
-    metrics: dict[str, dict[str, Metrics]]
 
 
 def announce_round(setup: Setup, run: Run, round_: Round, reports: Sequence[Report]) -> None:

@@ -13,7 +13,8 @@ from shardfit.flows.recipes import recipe_of
 from shardfit.flows.rounds import commit_round, rounds_left, rows_in
 from shardfit.flows.stages import begin_run, deliver_best, end_epoch
 from shardfit.flows.stragglers import train_punctual_shards
-from shardfit.flows.summary import TrainResult, summarize
+from shardfit.flows.summary import summarize
+from shardfit.storage.results import TrainResult
 from shardfit.learning.planning import Round
 from shardfit.learning.sync import Fold
 from shardfit.storage.run import Run

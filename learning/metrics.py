@@ -5,11 +5,13 @@ Nothing is divided until every part is in, so a metric does not depend on how th
 
 import math
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from shardfit.learning.records import Record
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -17,6 +19,46 @@ Metrics = dict[str, float]
 
 # scikit-learn's floor, so that a confident miss costs the same here as there.
 _LEAST_PROBABILITY = np.finfo(np.float64).eps
+_SAMPLED_ROWS = 600
+
+LOWER_IS_BETTER = ("loss", "rmse", "mae")
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Sums for the correlation of predictions with targets. A class is a vector with a single 1."""
+
+    predictions: Floats
+    targets: Floats
+    squared_predictions: float
+    squared_targets: float
+    products: float
+
+    @classmethod
+    def of(cls, predictions: Floats, targets: Floats) -> Self:
+        products = (float((a * b).sum()) for a, b in [(predictions,) * 2, (targets,) * 2, (predictions, targets)])
+        return cls(predictions.sum(axis=0), targets.sum(axis=0), *products)
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(own + others for own, others in zip(astuple(self), astuple(other), strict=True)))
+
+    def evidence(self, rows: int) -> float:
+        """The correlation in standard errors. For predictions that know nothing, it seldom passes 3."""
+        spread_of_predictions = self.squared_predictions - np.dot(self.predictions, self.predictions) / rows
+        spread_of_targets = self.squared_targets - np.dot(self.targets, self.targets) / rows
+        if spread_of_predictions <= 1e-12 * self.squared_predictions or spread_of_targets <= 0:
+            return 0.0
+        covariance = self.products - np.dot(self.predictions, self.targets) / rows
+        return float(covariance * math.sqrt((rows - 1) / (spread_of_predictions * spread_of_targets)))
+
+
+class Mistakes(Record):
+    """Where a model goes wrong. Labels are given by their positions, and -1 stands for any that training never saw."""
+
+    # (actual, predicted, how often)
+    confusion: tuple[tuple[int, int, int], ...] = ()
+    # (actual, predicted) for rows that are spread evenly over the data
+    pairs: tuple[tuple[float, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,8 +78,15 @@ class Tally:
         return True
 
     def score(self) -> float:
-        """Higher is better: 1 is perfect, and 0 is no better than the best constant prediction."""
+        """The skill: 1 is perfect, and 0 is no better than the best constant prediction."""
         raise NotImplementedError
+
+    def evidence(self) -> float:
+        """How surely the predictions follow the targets, in standard errors."""
+        return 0.0
+
+    def mistakes(self) -> Mistakes:
+        return Mistakes()
 
 
 @dataclass(frozen=True)
@@ -49,6 +98,7 @@ class LabelTally(Tally):
     unseen: Counter[int]
     loss_sum: float
     loss_rows: int
+    confusion: Counter[tuple[int, int]]
 
     @staticmethod
     def of_choices(choices: Integers, labels: Integers, classes: int, loss_sum: float, loss_rows: int) -> "LabelTally":
@@ -60,7 +110,15 @@ class LabelTally(Tally):
             unseen=Counter(labels[labels < 0].tolist()),
             loss_sum=loss_sum,
             loss_rows=loss_rows,
+            confusion=Counter(zip(labels.clip(-1).tolist(), choices.tolist(), strict=True)),
         )
+
+    def evidence(self) -> float:
+        sums = (self.predicted.astype(np.float64), self.actual.astype(np.float64))
+        return Agreement(*sums, self.rows, int(self.actual.sum()), int(self.hits.sum())).evidence(self.rows)
+
+    def mistakes(self) -> Mistakes:
+        return Mistakes(confusion=tuple((*cell, count) for cell, count in sorted(self.confusion.items())))
 
     def metrics(self) -> Metrics:
         mentions = self.actual + self.predicted
@@ -77,15 +135,19 @@ class ClassTally(LabelTally):
     # With two classes: the probability of the second, for rows of the first and of the second.
     negatives: tuple[Floats, ...]
     positives: tuple[Floats, ...]
+    agreement: Agreement
 
     @classmethod
     def of(cls, probabilities: Floats, labels: Integers) -> Self:
         classes, known = probabilities.shape[1], labels >= 0
         of_truth = probabilities[known, labels[known]]
         log_loss = float(-np.log(of_truth.clip(_LEAST_PROBABILITY)).sum())
+        counts = LabelTally.of_choices(probabilities.argmax(axis=1), labels, classes, log_loss, len(of_truth))
+        squares, products = float((probabilities**2).sum()), float(of_truth.sum())
         return cls(
-            **vars(LabelTally.of_choices(probabilities.argmax(axis=1), labels, classes, log_loss, len(of_truth))),
-            squared_error=float((probabilities**2).sum() - 2 * of_truth.sum() + len(labels)),
+            **vars(counts),
+            squared_error=squares - 2 * products + len(labels),
+            agreement=Agreement(probabilities.sum(axis=0), counts.actual * 1.0, squares, len(of_truth), products),
             negatives=(probabilities[labels == 0, 1],) if classes == 2 else (),
             positives=(probabilities[labels == 1, 1],) if classes == 2 else (),
         )
@@ -100,6 +162,9 @@ class ClassTally(LabelTally):
         counts = [*self.actual.tolist(), *self.unseen.values()]
         return _skill(self.squared_error, self.rows - sum(count**2 for count in counts) / self.rows, self.rows)
 
+    def evidence(self) -> float:
+        return self.agreement.evidence(self.rows)
+
 
 @dataclass(frozen=True)
 class NumberTally(Tally):
@@ -107,13 +172,17 @@ class NumberTally(Tally):
     squared_error: float
     offsets: float
     squared_offsets: float
+    agreement: Agreement
+    samples: tuple[Floats, ...]
 
     @classmethod
     def of(cls, predictions: Floats, targets: Floats, centre: float) -> Self:
         """`centre` lies near the targets, so that their variance survives a large mean."""
         errors, offsets = predictions - targets, targets - centre
         sums = (np.abs(errors), errors**2, offsets, offsets**2)
-        return cls(len(targets), *(float(values.sum()) for values in sums))
+        absolute, squared, offset, squared_offset = (float(values.sum()) for values in sums)
+        agreement, sample = Agreement.of(predictions - centre, offsets), np.column_stack([targets, predictions])
+        return cls(len(targets), absolute, squared, offset, squared_offset, agreement, (_thinned(sample),))
 
     @property
     def _spread(self) -> float:
@@ -127,6 +196,16 @@ class NumberTally(Tally):
 
     def score(self) -> float:
         return _skill(self.squared_error, self._spread, self.rows)
+
+    def evidence(self) -> float:
+        return self.agreement.evidence(self.rows) if self._spread else 0.0
+
+    def mistakes(self) -> Mistakes:
+        return Mistakes(pairs=_thinned(np.concatenate(self.samples)).tolist())
+
+
+def _thinned(rows: Floats) -> Floats:
+    return rows[np.linspace(0, len(rows) - 1, min(len(rows), _SAMPLED_ROWS)).astype(int)]
 
 
 def _skill(error: float, error_of_constant: float, rows: int) -> float:

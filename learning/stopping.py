@@ -7,9 +7,7 @@ from statistics import fmean
 from shardfit.configs.errors import InputError, listed
 from shardfit.configs.schema import Config
 from shardfit.configs.training import LAST_EPOCH, TrainingConfig
-from shardfit.learning.metrics import Tally
-
-_LOWER_IS_BETTER = ("loss", "rmse", "mae")
+from shardfit.learning.metrics import LOWER_IS_BETTER, Tally
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ def epoch_score(tallies: Mapping[str, Tally], config: Config) -> float | None:
     else:
         chosen, _, metric = config.training.monitor.rpartition(".")
         found = {task: tally.metrics() for task, tally in tallies.items() if chosen in ("", task)}
-        sign = -1 if metric in _LOWER_IS_BETTER else 1
+        sign = -1 if metric in LOWER_IS_BETTER else 1
         scores = {task: sign * metrics[metric] for task, metrics in found.items() if metric in metrics}
         if not scores:
             raise InputError(

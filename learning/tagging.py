@@ -56,6 +56,11 @@ class TagTarget(Record):
     def outputs(self) -> int:
         return len(self.labels)
 
+    @property
+    def metric_names(self) -> list[str]:
+        of_spans = {"span_f1": marks_spans(self.labels), "token_f1": OUTSIDE in self.labels}
+        return ["loss", "accuracy", "f1", *(name for name, applies in of_spans.items() if applies)]
+
     @cached_property
     def keys(self) -> pa.Array:
         return pa.array(self.labels, pa.string())

@@ -32,6 +32,10 @@ class ClassTarget(Record):
     def outputs(self) -> int:
         return len(self.labels)
 
+    @property
+    def metric_names(self) -> list[str]:
+        return ["loss", "accuracy", "f1", *(["auc"] if len(self.labels) == 2 else [])]
+
     @cached_property
     def keys(self) -> pa.Array:
         return canonical(pa.array(self.labels, pa.string()))
@@ -81,6 +85,7 @@ class NumberTarget(Record):
 
     labels: ClassVar[tuple[str, ...]] = ()
     keys: ClassVar[pa.Array] = pa.array(["value"])
+    metric_names: ClassVar[list[str]] = ["loss", "rmse", "mae", "r2"]
 
     @property
     def outputs(self) -> int:

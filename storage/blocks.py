@@ -53,6 +53,10 @@ def write_block(store: Store, label: str, tensors: Mapping[str, Tensor], *, dura
 
 
 def read_block(store: Store, block: Block) -> dict[str, Tensor]:
+    return safetensors.torch.load(read_verified(store, block))
+
+
+def read_verified(store: Store, block: Block) -> bytes:
     try:
         content = store.read(block.name)
     except FileNotFoundError as error:
@@ -60,7 +64,7 @@ def read_block(store: Store, block: Block) -> dict[str, Tensor]:
     # A block that was found by listing is known only by the digits in its name.
     if hashlib.sha256(content).hexdigest()[: max(len(block.sha256), _NAME_DIGITS)] != block.sha256:
         raise _damaged(store, block.name, "does not match its hash")
-    return safetensors.torch.load(content)
+    return content
 
 
 def pack_record(record: Record) -> bytes:

@@ -1,17 +1,41 @@
 """Which training rows are held out when a task has no dev file."""
 
+from typing import Self
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 from pandas.util import hash_array
 
+from shardfit.learning.features import Features
+from shardfit.learning.records import Record
 from shardfit.learning.seeds import derive_seed
+from shardfit.learning.task_schema import TaskSettings
+from shardfit.storage.layout import Layout
 
 Hashes = NDArray[np.uint64]
 
 _COPIES_KEPT_TOGETHER = 16
 _MOST_COUNTED_ROWS = 100_000
+
+
+class HoldoutKey(Record):
+    """The columns of a table by whose values rows are held out.
+
+    They follow from what the columns hold, which new data can change. So a challenger keeps its champion's.
+    """
+
+    numbers: tuple[str, ...]
+    categories: tuple[str, ...]
+
+    @classmethod
+    def of(cls, features: Features) -> Self:
+        numbers, categories = ([column.name for column in kind] for kind in (features.numbers, features.categories))
+        return cls(numbers=numbers, categories=categories)
+
+    def layout(self, settings: TaskSettings) -> Layout:
+        return Layout(settings, self.numbers, self.categories)
 
 
 class Holdout:

@@ -16,6 +16,7 @@ from shardfit.learning.warm_start import transfer_weights
 from shardfit.storage.model_folder import StoredModel, load_network, read_description
 from shardfit.storage.sources import content_hash
 from shardfit.storage.store import Store
+from shardfit.storage.task_files import Splits
 from shardfit.storage.word_vectors import VectorFile, find_vectors
 
 _TABLE_SHAPE = ("hidden", "activation", "numeric", "bins", "embedding_size")
@@ -35,7 +36,11 @@ def describe_model(config: Config) -> dict[str, Any]:
     if encoder.vectors:
         described["encoder"]["vectors"] = content_hash(find_vectors(encoder.vectors), hash_memory(config))
     if parent := parent_model(config):
-        _check_same_shape(config, parent)
+        if misfit := shape_misfit(config, parent):
+            raise InputError(
+                f"{misfit} in model.init_from, so its weights would not fit. Set the same value, or remove "
+                "model.init_from."
+            )
         described["init_from"] = parent.weights_sha256
     return described
 
@@ -61,6 +66,11 @@ def hash_memory(config: Config) -> Store:
     return Store(config.store) / config.name / "hashes"
 
 
+def hashes_of(splits: Splits, config: Config) -> dict[str, list[list[str]]]:
+    memory = hash_memory(config)
+    return {split: [[file.format, content_hash(file.source, memory)] for file in each] for split, each in splits.items()}
+
+
 def parent_model(config: Config) -> StoredModel | None:
     return read_description(Store(config.model.init_from)) if config.model.init_from else None
 
@@ -79,15 +89,12 @@ def inherited_schema(config: Config, task: str) -> TaskSchema | None:
     return parent.tasks[ancestor] if parent and ancestor else None
 
 
-def _check_same_shape(config: Config, parent: StoredModel) -> None:
+def shape_misfit(config: Config, parent: StoredModel) -> str | None:
+    """The start of a sentence on the first setting, if any, that keeps the parent's weights from being used."""
     new = _shape(config.model, [task.type for task in config.tasks.values()])
     old = _shape(parent.network, [task.settings.type for task in parent.tasks.values()])
-    for key in sorted(new.keys() & old.keys()):
-        if new[key] != old[key]:
-            raise InputError(
-                f"model.{key} is {new[key]!r}, but the model in model.init_from has {old[key]!r}, so its weights "
-                "would not fit. Set the same value, or remove model.init_from."
-            )
+    differing = sorted(key for key in new.keys() & old.keys() if new[key] != old[key])
+    return next((f"model.{key} is {new[key]!r}, but it is {old[key]!r}" for key in differing), None)
 
 
 def _shape(model: ModelConfig, types: list[Any]) -> dict[str, Any]:

@@ -54,6 +54,10 @@ class Layout:
         """The inputs and the target."""
         return self.inputs(rows).append_column(TARGET, self._target(rows))
 
+    def identifying(self, converted: pa.Table) -> pa.Table:
+        """The columns that decide whether a row is held out."""
+        return converted.select(self.input_columns)
+
     def with_labels(self, rows: Rows) -> Rows:
         """The rows that have a target. Unless the others may be dropped, the first of them is an error."""
         cells = read_cells(rows, self.target_column, self.settings.read)
@@ -99,6 +103,9 @@ class TextLayout(Layout):
     def inputs(self, rows: Rows) -> pa.Table:
         return pa.table({"text": read_cells(rows, self.input_columns[0], self.settings.read).text.fill_null("")})
 
+    def identifying(self, converted: pa.Table) -> pa.Table:
+        return converted.select(["text"])
+
 
 class SentenceLayout(Layout):
     """Its `categories` are the tags, of `pos` and `entities`, that the model takes as input."""
@@ -118,6 +125,10 @@ class SentenceLayout(Layout):
             if len(rows) and not pc.any(pc.not_equal(pc.list_flatten(table[name]), "")).as_py():
                 raise InputError(f"{rows.origin} has no {name} column, which the model takes as input. Add it.")
         return table
+
+    def identifying(self, converted: pa.Table) -> pa.Table:
+        """Tasks on the same sentences hold out the same ones."""
+        return pa.table({"tokens": pc.binary_join(converted["tokens"], " ")})
 
     def with_labels(self, rows: Rows) -> Rows:
         return rows

@@ -13,7 +13,7 @@ from shardfit.learning.network import Factory, Network
 from shardfit.learning.partitions import load_named, named_tensors
 from shardfit.learning.records import Record
 from shardfit.learning.task_schema import TaskSchema
-from shardfit.storage.blocks import Block, pack_record, pack_tensors, read_block, read_record, write_block
+from shardfit.storage.blocks import Block, pack_record, pack_tensors, read_block, read_record, read_verified, write_block
 from shardfit.storage.store import Store
 
 _DESCRIPTION = "model.json"
@@ -79,6 +79,16 @@ def read_description(folder: Store) -> StoredModel:
             "Give the path that `shardfit train` prints at its end."
         )
     return read_record(folder, _DESCRIPTION, TypeAdapter(StoredModel))
+
+
+def verified_weights(folder: Store, stored: StoredModel) -> bytes:
+    return read_verified(folder, Block(name=_WEIGHTS, sha256=stored.weights_sha256))
+
+
+def copy_model(source: Store, target: Store) -> None:
+    stored = read_description(source)
+    target.write(_WEIGHTS, verified_weights(source, stored))
+    target.write(_DESCRIPTION, pack_record(stored))
 
 
 def load_network(folder: Store, stored: StoredModel, factory: Factory | None) -> Network:

@@ -18,15 +18,16 @@ from shardfit.learning.records import Record
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import TaskSchema
 from shardfit.storage.blocks import Block, digest, pack_record, read_block, read_record, write_block
-from shardfit.storage.ingredients import hash_memory
-from shardfit.storage.sources import content_hash
+from shardfit.storage.ingredients import hashes_of
+from shardfit.storage.holdout import HoldoutKey
+from shardfit.learning.profiles import Profile
 from shardfit.storage.spill import Spill
 from shardfit.storage.store import Store
 from shardfit.storage.task_files import TaskFiles
 
 CHUNK_BYTES = 16 << 20
 _CACHED_CHUNKS = 16
-_INDEX = "index.json"
+_INDEX, _PROFILE = "index.json", "profile.json"
 
 
 class Chunk(Record):
@@ -54,6 +55,7 @@ class Prepared:
 
     folder: Store
     fingerprint: str
+    holdout_key: HoldoutKey | None = None
 
     def exists(self) -> bool:
         return self.folder.exists(_INDEX)
@@ -83,6 +85,17 @@ class Prepared:
     def publish(self, index: ChunkIndex) -> None:
         self.folder.write(_INDEX, pack_record(index))
 
+    def write_profile(self, profile: Profile) -> None:
+        self.folder.write(_PROFILE, pack_record(profile))
+
+    def profile(self) -> Profile | None:
+        return read_record(self.folder, _PROFILE, TypeAdapter(Profile)) if self.folder.exists(_PROFILE) else None
+
+    def delete(self) -> None:
+        # With the index gone first, what a crash leaves is not taken for whole.
+        self.folder.delete([_INDEX] if self.exists() else [])
+        self.folder.delete_all()
+
     def index(self) -> Index:
         return read_index(self.folder, Index)
 
@@ -97,25 +110,23 @@ class Prepared:
         return _read_chunk(self.folder, self.chunks(split)[chunk].block)
 
 
-def locate_prepared(config: Config, files: TaskFiles, model: Mapping[str, Any]) -> Prepared:
+def locate_prepared(config: Config, files: TaskFiles, model: Mapping[str, Any], holdout_key: HoldoutKey | None = None) -> Prepared:
     """Where this task's prepared data is, or will be. `model` is from `describe_model`. Paths have no part in it."""
     model_keys = ("numeric", "bins") if files.config.type in TABLE_TYPES else ("encoder",)
     home = Store(config.store) / config.name
     fingerprint = digest(
         {
-            "files": {
-                split: [[file.format, content_hash(file.source, hash_memory(config))] for file in of_split]
-                for split, of_split in files.splits.items()
-            },
+            "files": hashes_of(files.splits, config),
             "task": files.config.model_dump(
                 mode="json", exclude={"train", "dev", "test", "weight", "loss"}, exclude_defaults=True
             ),
             "model": {key: model.get(key) for key in model_keys},
             "parent": model.get("init_from") and [model["init_from"], files.name, len(config.tasks)],
             "seed": config.seed,
+            **({"holdout": holdout_key.model_dump(mode="json")} if holdout_key else {}),
         }
     )
-    return Prepared(home / "prepared" / fingerprint, fingerprint)
+    return Prepared(home / "prepared" / fingerprint, fingerprint, holdout_key)
 
 
 @lru_cache(maxsize=64)

@@ -37,13 +37,16 @@ class Remarks:
 
     def labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[pa.Table]:
         """The rows that have a target, converted."""
+        return map(layout.labelled, self.with_labels(blocks, layout))
+
+    def with_labels(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[Rows]:
         origin, found = "", False
         for rows in blocks:
             origin, labelled = rows.origin, layout.with_labels(rows)
             self._unlabelled_rows += len(rows) - len(labelled)
             if len(labelled):
                 found = True
-                yield layout.labelled(labelled)
+                yield labelled
         if not found:
             raise InputError(f"{origin} has no row with a value for the target. Fill it in.")
 

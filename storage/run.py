@@ -4,59 +4,32 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from shardfit.configs.errors import InputError
+from shardfit.configs.errors import InputError, StoreError
 from shardfit.configs.locations import redacted
 from shardfit.configs.schema import Config
+from shardfit.learning.findings import Findings
 from shardfit.learning.stopping import Verdict, judge
-from shardfit.storage.blocks import block_label, digest
-from shardfit.storage.model_folder import holds_model
+from shardfit.storage.blocks import block_label, digest, pack_record
 from shardfit.storage.prepared import Prepared
-from shardfit.storage.run_log import (
-    Checkpoint,
-    Delivery,
-    Entry,
-    EpochEnd,
-    Manifest,
-    Start,
-    create_entry,
-    read_entries,
-)
+from shardfit.storage.run_history import RunHistory
+from shardfit.storage.run_log import Checkpoint, Entry, EpochEnd, Manifest, Start
 from shardfit.storage.store import Store
 
 _KEPT_ROUNDS = 2
 
 
-class Run:
+class Run(RunHistory):
     """Reads the log once, and then follows its own commits."""
 
     def __init__(self, config: Config, identity: dict[str, Any]) -> None:
-        self.identity = identity
-        self.name = digest(identity)
-        self.folder = Store(config.store) / config.name / "runs" / self.name
-        self.blocks = self.folder / "blocks"
+        super().__init__(Store(config.store) / config.name / "runs" / digest(identity))
+        self.identity, self.blocks = identity, self.folder / "blocks"
         self._training, self._staleness = config.training, config.parallel.staleness
-        self._entries = list(read_entries(self.folder / "log"))
-
-    @property
-    def started(self) -> bool:
-        return bool(self._entries)
-
-    @property
-    def start(self) -> Start:
-        return next(entry for entry in self._entries if isinstance(entry, Start))
 
     @property
     def replayed_stops(self) -> list[float]:
         """Where in its epoch each round of `parallel.replay` ended."""
         return list(self.identity.get("replay", ()))
-
-    @property
-    def manifests(self) -> list[Manifest]:
-        return [entry for entry in self._entries if isinstance(entry, Manifest)]
-
-    @property
-    def epochs(self) -> list[EpochEnd]:
-        return [entry for entry in self._entries if isinstance(entry, EpochEnd)]
 
     @property
     def verdict(self) -> Verdict:
@@ -76,14 +49,6 @@ class Run:
     def checkpoint_of(self, epoch: int) -> Checkpoint:
         return self.manifests_of(epoch)[-1].checkpoint
 
-    def model_folder(self, epoch: int) -> Store:
-        return self.folder / "models" / f"epoch-{epoch:04d}"
-
-    def delivery_of(self, epoch: int) -> Delivery | None:
-        """The record of this epoch's model, if that model is still there."""
-        found = [entry for entry in self._entries if isinstance(entry, Delivery) and entry.epoch == epoch]
-        return found[-1] if found and holds_model(self.model_folder(epoch)) else None
-
     @property
     def outran_its_limits(self) -> bool:
         """Whether, under wider limits, the run went on and pruned the epoch that these limits deliver."""
@@ -91,9 +56,17 @@ class Run:
         return wanted != self._best_epoch and self.delivery_of(wanted) is None
 
     def commit(self, entry: Entry) -> None:
-        create_entry(self.folder / "log", len(self._entries), entry)
-        self._entries.append(entry)
+        if not self._log.append(entry):
+            raise StoreError(
+                f"Another process is training this run: it wrote the next entry of {self.folder / 'log'} first. "
+                "Let it finish, then run this command again for the result."
+            )
         self._prune()
+
+    def end_epoch(self, end: EpochEnd, findings: Findings) -> None:
+        if judge([epoch.score for epoch in (*self.epochs, end)], self._training).best_epoch == end.epoch:
+            self.folder.write(self._findings_name(end.epoch), pack_record(findings))
+        self.commit(end)
 
     @property
     def _best_epoch(self) -> int:
@@ -140,9 +113,9 @@ def open_run(config: Config, data: Mapping[str, Prepared], model: Mapping[str, A
 
 def _stops_of(config: Config, run: str) -> list[float]:
     folder = Store(run) if "/" in run else Store(config.store) / config.name / "runs" / run
-    entries = list(read_entries(folder / "log"))
-    stops = [entry.span[1] for entry in entries if isinstance(entry, Manifest)]
-    if not (stops and isinstance(entries[0], Start) and entries[0].identity["parallel"].get("sync_fraction") == "auto"):
+    history = RunHistory(folder)
+    stops = [manifest.span[1] for manifest in history.manifests]
+    if not (stops and history.start.identity["parallel"].get("sync_fraction") == "auto"):
         raise InputError(
             f"parallel.replay is {redacted(run)!r}, but {folder} holds no rounds that were tuned by sync_fraction: "
             "auto. Give the name that train printed for such a run, or its folder."

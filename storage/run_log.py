@@ -1,15 +1,14 @@
 """A run's log: numbered entries that are never replaced. Adding one is the only way to change a run."""
 
-import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
-from shardfit.configs.errors import StoreError
 from shardfit.learning.metrics import Metrics
 from shardfit.learning.records import Record
-from shardfit.storage.blocks import Block, pack_record, read_record
+from shardfit.storage.blocks import Block
+from shardfit.storage.numbered_log import Dated, NumberedLog
 from shardfit.storage.store import Store
 
 
@@ -26,7 +25,7 @@ class Checkpoint(Record):
         return filter(None, (*self.weights, *self.outer_states, *self.replica_states, *self.private_states))
 
 
-class Start(Record):
+class Start(Dated):
     """The first entry: what the run is, and its starting weights."""
 
     kind: Literal["start"] = "start"
@@ -40,7 +39,15 @@ class Start(Record):
     checkpoint: Checkpoint
 
 
-class Manifest(Record):
+class Stint(Record):
+    """When a worker stepped through a shard, in seconds of Unix time by its own clock."""
+
+    worker: str
+    began: float
+    seconds: float
+
+
+class Manifest(Dated):
     """One committed round."""
 
     kind: Literal["round"] = "round"
@@ -62,9 +69,10 @@ class Manifest(Record):
     stepping_seconds: float
     seconds_per_step: tuple[float, ...]
     environments: tuple[str, ...]
+    stints: tuple[Stint, ...] = ()
 
 
-class EpochEnd(Record):
+class EpochEnd(Dated):
     """An epoch's scores. `score` is None where no task has dev rows."""
 
     kind: Literal["epoch"] = "epoch"
@@ -76,7 +84,7 @@ class EpochEnd(Record):
     dev: dict[str, Metrics]
 
 
-class Delivery(Record):
+class Delivery(Dated):
     """An epoch that was saved as a model, and its test metrics."""
 
     kind: Literal["model"] = "model"
@@ -89,23 +97,5 @@ Entry = Start | Manifest | EpochEnd | Delivery
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="kind")])
 
 
-def _name(number: int) -> str:
-    return f"{number:08d}.json"
-
-
-def read_entries(folder: Store) -> Iterator[Entry]:
-    names = [name for name in folder.names() if re.fullmatch(r"\d{8}\.json", name)]
-    for number, name in enumerate(names):
-        if name != _name(number):
-            raise StoreError(f"{folder / _name(number)} is missing. Restore it, or delete the run and train again.")
-        yield read_record(folder, name, _ENTRY)
-
-
-def create_entry(folder: Store, number: int, entry: Entry) -> None:
-    try:
-        folder.create(_name(number), pack_record(entry))
-    except FileExistsError as error:
-        raise StoreError(
-            f"Another process is training this run: it wrote {folder / _name(number)} first. "
-            "Let it finish, then run this command again for the result."
-        ) from error
+def open_log(run: Store) -> NumberedLog[Entry]:
+    return NumberedLog(run / "log", _ENTRY)

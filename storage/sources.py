@@ -72,16 +72,21 @@ def find_sources(locations: Iterable[str], key: str) -> list[Source]:
 
 def content_hash(source: Source, memory: Store) -> str:
     """The file's SHA-256, remembered in `memory` so that an unchanged file is not read again."""
-    name = hashlib.sha256(f"{source}\n{source.stamp}".encode()).hexdigest()
-    if source.stamp and memory.exists(name):
-        return memory.read(name).decode()
+    # One note per file, however often it changes.
+    name = hashlib.sha256(str(source).encode()).hexdigest()
+    known, _, stamp = (memory.read(name).decode() if memory.exists(name) else "").partition(" ")
+    if source.stamp and stamp == source.stamp:
+        return known
     sha256 = hashlib.sha256()
-    with source.open(unpack=False) as file:
-        while block := file.read(1 << 22):
-            sha256.update(block)
+    try:
+        with source.open(unpack=False) as file:
+            while block := file.read(1 << 22):
+                sha256.update(block)
+    except OSError as error:
+        raise InputError(redacted(f"Cannot read {source}: {error}. Check that you have access to it.")) from error
     source.check_unchanged()
     if source.stamp:
-        memory.write(name, sha256.hexdigest().encode())
+        memory.write(name, f"{sha256.hexdigest()} {source.stamp}".encode())
     return sha256.hexdigest()
 
 

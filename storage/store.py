@@ -1,6 +1,7 @@
 """A folder on any fsspec filesystem, in which a file appears whole or not at all."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -51,6 +52,12 @@ class Store:
         filesystem, root = open_filesystem(self.url)
         return sorted(path.rpartition("/")[2] for path in filesystem.find(root, maxdepth=1))
 
+    def folders(self) -> list[str]:
+        """The folders directly in this folder, sorted."""
+        filesystem, root = open_filesystem(self.url)
+        found = filesystem.ls(root, detail=True) if filesystem.exists(root) else []
+        return sorted(each["name"].rstrip("/").rpartition("/")[2] for each in found if each["type"] == "directory")
+
     def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
         """Unless `durable`, the file may not outlast a power cut."""
         self._put(name, content, exclusive=False, durable=durable)
@@ -63,6 +70,15 @@ class Store:
         for filesystem, path in map(self._locate, names):
             # `rm` would read brackets in the store's path as a glob.
             filesystem.rm_file(path)
+
+    def delete_all(self) -> None:
+        """Delete this folder with all that is in it, if it is there."""
+        filesystem, root = open_filesystem(self.url)
+        if not isinstance(filesystem, LocalFileSystem):
+            for path in filesystem.find(root):
+                filesystem.rm_file(path)
+        elif filesystem.exists(root):
+            shutil.rmtree(root)
 
     def check_writable(self) -> None:
         probe = f".probe-{uuid.uuid4().hex}"

@@ -15,6 +15,8 @@ from shardfit.storage.sources import Source, find_sources
 if TYPE_CHECKING:  # Checking headers should not wait for PyTorch.
     from shardfit.learning.task_schema import TaskSettings
 
+Splits = dict[str, list[TableFile]]
+
 _NAMELESS = re.compile(r"Unnamed: \d+")
 
 
@@ -24,7 +26,7 @@ class TaskFiles:
 
     name: str
     config: TaskConfig
-    splits: dict[str, list[TableFile]]
+    splits: Splits
     # Sorted, so that the order of the columns in a file leaves no trace.
     inputs: list[str]
     nameless: list[str]
@@ -54,10 +56,14 @@ def open_files(
     ]
 
 
+def look_up_splits(name: str, task: TaskConfig) -> Splits:
+    """The files of each split, none of which is opened."""
+    return {split: open_files(find_sources(urls, f"tasks.{name}.{split}"), task) for split, urls in task.files().items()}
+
+
 def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
     """Look the files up, and check that each has the target and every input column."""
-    key = f"tasks.{name}"
-    splits = {split: open_files(find_sources(urls, f"{key}.{split}"), task) for split, urls in task.files().items()}
+    key, splits = f"tasks.{name}", look_up_splits(name, task)
     headers = {file: file.columns() for files in splits.values() for file in files}
     if task.type in SENTENCE_TYPES:
         return TaskFiles(name, task, splits, [], [])

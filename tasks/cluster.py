@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
-from typing import Any
+from typing import Any, Protocol
 
 import dask
 import torch
@@ -14,7 +14,7 @@ from dask.system import CPU_COUNT
 from distributed import LocalCluster
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.schema import Config
+from shardfit.configs.parallel import ComputeConfig, ParallelConfig
 from shardfit.learning.devices import choose_device
 
 ALLOCATOR_SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
@@ -33,6 +33,16 @@ _QUIET_SETTINGS = {
 _PATIENCE = {"distributed.deploy.lost-worker-timeout": "52 weeks"}
 
 
+class Workforce(Protocol):
+    """The part of a config that says which workers are wanted."""
+
+    @property
+    def compute(self) -> ComputeConfig: ...
+
+    @property
+    def parallel(self) -> ParallelConfig: ...
+
+
 class _Cluster(LocalCluster):
     """Shows each worker one of the GPUs. A worker that is restarted keeps its own."""
 
@@ -44,7 +54,7 @@ class _Cluster(LocalCluster):
         return {name: spec | {"options": spec["options"] | {"env": env}}}
 
 
-def visible_gpus(config: Config) -> list[str]:
+def visible_gpus(config: Workforce) -> list[str]:
     """The ids of the GPUs to train on, as CUDA_VISIBLE_DEVICES spells them."""
     if choose_device(config.compute.device).type != "cuda":
         return []
@@ -56,7 +66,7 @@ def visible_gpus(config: Config) -> list[str]:
 
 
 @contextmanager
-def local_cluster(config: Config) -> Iterator[LocalCluster]:
+def local_cluster(config: Workforce) -> Iterator[LocalCluster]:
     gpus = visible_gpus(config)
     room = len(gpus) or max(CPU_COUNT // config.compute.threads, 1)
     environment = dask.config.get(_PRE_SPAWN) | ALLOCATOR_SETTINGS

@@ -11,8 +11,7 @@ from distributed.comm.addressing import get_address_host
 
 from shardfit.configs.errors import InputError, LinkError, ShardfitError
 from shardfit.configs.locations import redacted
-from shardfit.configs.schema import Config
-from shardfit.tasks.cluster import local_cluster
+from shardfit.tasks.cluster import Workforce, local_cluster
 from shardfit.tasks.work.runner import Job, Result, Work, run_job
 
 _CONNECT_SECONDS = 10
@@ -46,7 +45,7 @@ class InlineEngine:
     # Threads share PyTorch's generator, so they take turns.
     _turn = threading.Lock()
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Workforce) -> None:
         self._compute = config.compute
 
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None = None) -> Result:
@@ -66,7 +65,7 @@ class InlineEngine:
 class DaskEngine:
     """Starts or joins its cluster at the first job, so that a finished run starts no worker."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Workforce) -> None:
         self._config = config
         self._lock = threading.Lock()
         self._resources = ExitStack()
@@ -141,8 +140,8 @@ def _wait_while_present(client: Client, future: "Future[Any]", worker: Worker) -
                 raise LinkError(f"The worker at {worker.address} is gone.") from None
 
 
-_ENGINES: dict[str, Callable[[Config], Engine]] = {"dask": DaskEngine, "inline": InlineEngine}
+_ENGINES: dict[str, Callable[[Workforce], Engine]] = {"dask": DaskEngine, "inline": InlineEngine}
 
 
-def open_engine(config: Config) -> closing[Engine]:
+def open_engine(config: Workforce) -> closing[Engine]:
     return closing(_ENGINES[config.compute.engine](config))

@@ -1,10 +1,9 @@
 """The part of preparation that differs between tables, texts and sentences."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardfit.configs.errors import InputError, listed
 from shardfit.configs.schema import Config, TaskType
@@ -35,13 +34,12 @@ class Corpus:
         self.layout = LAYOUTS[files.config.type](TaskSettings.of(files.config))
         self.notices: list[str] = []
 
-    def surveyed(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
-        """The same training rows. The layout is settled by the time that the first of them comes out."""
-        return iter(blocks)
+    def surveyed(self, blocks: Iterable[Rows], spare_columns: Sequence[str]) -> Iterator[Rows]:
+        """The same training rows, with the columns that are used and the spare ones.
 
-    def identifying(self, converted: pa.Table) -> pa.Table:
-        """The columns that decide whether a row is held out. Tasks on the same sentences hold out the same ones."""
-        return pa.table({"tokens": pc.binary_join(converted["tokens"], " ")})
+        The layout is settled by the time that the first of them comes out.
+        """
+        return iter(blocks)
 
     def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
         encoder = self._config.model.encoder
@@ -56,8 +54,8 @@ class Corpus:
 
 
 class TextCorpus(Corpus):
-    def surveyed(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
-        columns = [*self.layout.input_columns, self.layout.target_column]
+    def surveyed(self, blocks: Iterable[Rows], spare_columns: Sequence[str]) -> Iterator[Rows]:
+        columns = [*self.layout.input_columns, self.layout.target_column, *spare_columns]
         with TableSpill() as parsed, TableSpill() as positions:
             census, places = {name: Census(name) for name in self._columns_to_survey()}, []
             for rows in blocks:
@@ -69,9 +67,6 @@ class TextCorpus(Corpus):
             self._settle_layout(census)
             for table, at, (origin, unit) in zip(parsed, positions, places, strict=True):
                 yield Rows(table, origin, unit, at["position"].to_numpy())
-
-    def identifying(self, converted: pa.Table) -> pa.Table:
-        return converted.select(["text"])
 
     def _columns_to_survey(self) -> list[str]:
         return [self.layout.target_column]
@@ -89,9 +84,6 @@ class TableCorpus(TextCorpus):
             self.layout = layout_of(inherited, self.layout.settings)
             fix = "The model in model.init_from takes it as input, so add it or stop ignoring it"
             require_columns(f"{files.key}.train", files.inputs, self.layout.input_columns, fix)
-
-    def identifying(self, converted: pa.Table) -> pa.Table:
-        return converted.select(self.layout.input_columns)
 
     def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
         config, layout = self._config, self.layout

@@ -66,7 +66,8 @@ def train_in_lockstep(job: LockstepJob, device: torch.device) -> LockstepResult:
         weights = lockstep.final_weights(start)
     reports = [report_on(setup, round_, *pair, started) for pair in zip(shards, replicas, strict=True)]
     # The replicas took turns, so each had a share of the time.
-    reports = [replace(report, seconds=report.seconds / len(reports)) for report in reports]
+    share = reports[0].seconds / len(reports)
+    reports = [replace(each, began=each.began + turn * share, seconds=share) for turn, each in enumerate(reports)]
     if job.rank:
         return LockstepResult(reports, route, None)
     require_finite(weights, start, config, str(round_))

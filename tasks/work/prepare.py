@@ -13,8 +13,10 @@ import pyarrow as pa
 import torch
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.schema import Config, TaskType
+from shardfit.configs.schema import TABLE_TYPES, Config, TaskType
 from shardfit.learning.examples import Examples
+from shardfit.learning.profiles import Profiler
+from shardfit.learning.seeds import derive_seed
 from shardfit.learning.tagging import TagFitter
 from shardfit.learning.targets import ClassFitter, NumberFitter
 from shardfit.learning.task_schema import TaskSchema
@@ -84,10 +86,12 @@ class _Preparation:
         """Fill `train` and `held_out` with converted rows."""
         corpus, remarks = self._corpus, self._remarks["train"]
         holdout = Holdout(0 if self._task.dev else self._task.dev_fraction)
-        blocks = corpus.surveyed(remarks.rows(self._files.splits["train"]))
+        keyed = (key := self._job.prepared.holdout_key) and key.layout(corpus.layout.settings)
+        blocks = corpus.surveyed(remarks.rows(self._files.splits["train"]), keyed.input_columns if keyed else ())
         first = next(blocks)
-        for converted in remarks.labelled(chain([first], blocks), corpus.layout):
-            held = holdout.pick(corpus.identifying(converted))
+        for rows in remarks.with_labels(chain([first], blocks), corpus.layout):
+            converted = corpus.layout.labelled(rows)
+            held = holdout.pick(keyed.inputs(rows) if keyed else corpus.layout.identifying(converted))
             train.append(converted.filter(~held))
             held_out.append(converted.filter(held))
         if not train.rows:
@@ -99,9 +103,12 @@ class _Preparation:
     def fit(self, train: TableSpill) -> TaskSchema:
         corpus, inherited = self._corpus, self._inherited and self._inherited.target
         fitter = _TARGET_FITTERS[self._task.type](corpus.layout.target_column, self._files.key, inherited)
+        profiler = Profiler(train.rows, derive_seed(self._job.config.seed, "profile"))
         for block in in_blocks(train, corpus.block_rows):
             fitter.add(block[TARGET])
+            profiler.add(block)
         target = fitter.target()
+        self._job.prepared.write_profile(profiler.profile(TARGET, is_text=self._task.type not in TABLE_TYPES))
         features = corpus.fit(in_blocks(train, corpus.block_rows), train.rows)
         return TaskSchema(settings=corpus.layout.settings, features=features, target=target)
 

@@ -45,12 +45,13 @@ class ShardJob:
 
 @dataclass(frozen=True)
 class Report:
-    """What training on a shard came to. `seconds` is the time that its steps took on `worker`."""
+    """What training on a shard came to. Its steps `began` at a Unix time, and took `seconds` on `worker`."""
 
     shard: Shard
     loss_sum: float
     targets: int
     records: list[StepRecord]
+    began: float
     seconds: float
     worker: str
     environment: str
@@ -114,7 +115,7 @@ def report_on(setup: Setup, round_: Round, shard: Shard, replica: Replica, start
         raise diverged(setup.config, f"{round_}, shard {shard.number}", "the loss is")
     seconds, worker = time.perf_counter() - started, f"{socket.gethostname()}:{os.getpid()}"
     environment = describe_environment(replica.loss_sum.device)
-    return Report(shard, loss_sum, replica.targets, replica.records, seconds, worker, environment)
+    return Report(shard, loss_sum, replica.targets, replica.records, time.time() - seconds, seconds, worker, environment)
 
 
 def _lateness(started: float, allowance: float | None) -> Callable[[float], bool]:

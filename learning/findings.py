@@ -1,0 +1,29 @@
+"""All that is kept of how a model did on one task's rows."""
+
+from typing import Self
+
+from shardfit.learning.metrics import Metrics, Mistakes, Tally
+from shardfit.learning.records import Record
+
+SKILL = "skill"
+
+
+class TaskFindings(Record):
+    """For a task that labels tokens, `rows` counts tokens. `metrics` includes the skill."""
+
+    rows: int
+    metrics: Metrics
+    evidence: float
+    mistakes: Mistakes = Mistakes()
+
+    @classmethod
+    def of(cls, tally: Tally) -> Self:
+        metrics = tally.metrics() | ({SKILL: tally.score()} if tally.has_score else {})
+        return cls(rows=tally.rows, metrics=metrics, evidence=tally.evidence(), mistakes=tally.mistakes())
+
+    def in_brief(self) -> Self:
+        return self.model_copy(update={"mistakes": Mistakes()})
+
+
+class Findings(Record):
+    tasks: dict[str, TaskFindings]

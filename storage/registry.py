@@ -1,0 +1,185 @@
+"""A model's versions, and the log whose next entry is the only way to move its champion."""
+
+import uuid
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from shardfit.configs.errors import InputError, StoreError
+from shardfit.configs.schema import Config
+from shardfit.learning.findings import TaskFindings
+from shardfit.learning.profiles import Profile
+from shardfit.learning.records import Record
+from shardfit.storage.model_folder import read_description, verified_weights
+from shardfit.storage.numbered_log import Dated, NumberedLog
+from shardfit.storage.store import Store
+from shardfit.storage.versions import Version, holds_version, read_version, write_version
+
+
+class Fingerprints(Record):
+    """Of what a retrain is given. The gate's settings are apart, since they change no weights."""
+
+    data: str
+    settings: str
+    gate: str
+
+
+class Attempt(Dated):
+    """A run that retrain began, and may therefore remove."""
+
+    kind: Literal["attempt"] = "attempt"
+    run: str
+    prepared: tuple[str, ...]
+
+
+class Decision(Dated):
+    """A challenger that was judged `against` a version. One that was promoted has a `version` and its `folder`."""
+
+    kind: Literal["decision"] = "decision"
+    fingerprints: Fingerprints
+    run: str
+    epoch: int
+    weights_sha256: str
+    against: int | None
+    reason: str
+    challenger: dict[str, TaskFindings]
+    champion: dict[str, TaskFindings]
+    version: int | None = None
+    folder: str | None = None
+
+    @property
+    def outcome(self) -> Literal["promoted", "rejected"]:
+        return "promoted" if self.version else "rejected"
+
+
+class Rollback(Dated):
+    kind: Literal["rollback"] = "rollback"
+    version: int
+    replaced: int
+
+
+Entry = Attempt | Decision | Rollback
+_ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="kind")])
+
+
+@dataclass(frozen=True)
+class Registered:
+    folder: Store
+    version: Version
+
+
+class Registry:
+    """It reads the log once, and again only when it finds that another process has written to it."""
+
+    def __init__(self, config: Config) -> None:
+        self.name, self.home = config.name, Store(config.store) / config.name
+        self.folders = self.home / "registry" / "versions"
+        self._log = NumberedLog(self.home / "registry" / "log", _ENTRY)
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [entry for entry in self._log.entries if isinstance(entry, Attempt)]
+
+    @property
+    def decisions(self) -> list[Decision]:
+        return [entry for entry in self._log.entries if isinstance(entry, Decision)]
+
+    @property
+    def promotions(self) -> dict[int, Decision]:
+        return {decision.version: decision for decision in self.decisions if decision.version}
+
+    @property
+    def champion_number(self) -> int | None:
+        moves = [entry.version for entry in self._log.entries if not isinstance(entry, Attempt) and entry.version]
+        return moves[-1] if moves else None
+
+    @property
+    def withdrawn(self) -> set[int]:
+        """The versions that a rollback passed over, and none has returned to."""
+        numbers: set[int] = set()
+        for entry in self._log.entries:
+            if isinstance(entry, Rollback):
+                numbers = (numbers | {entry.replaced, *range(entry.version, entry.replaced)}) - {entry.version}
+        return numbers
+
+    @property
+    def next_number(self) -> int:
+        return len(self.promotions) + 1
+
+    def kept(self) -> list[int]:
+        """The numbers of the versions that retention has left."""
+        present = set(self.folders.folders())
+        listed = (number for number, decision in self.promotions.items() if decision.folder in present)
+        return [number for number in listed if holds_version(self._folder_of(number))]
+
+    def champion(self) -> Registered | None:
+        return self.find(self.champion_number) if self.champion_number else None
+
+    def find(self, number: int | None = None) -> Registered:
+        """A version, by default the champion."""
+        number = self.champion_number if number is None else number
+        if number is None or not self.promotions:
+            raise InputError(
+                f"The model {self.name!r} has no champion yet in {self.home}. Run `shardfit retrain` on its config "
+                "until a model is promoted, or give the model folder that `shardfit train` printed."
+            )
+        if number not in self.promotions or not holds_version(self._folder_of(number)):
+            fate = "no longer has" if number in self.promotions else "has no"
+            kept = ", ".join(map(str, self.kept())) or "none, so restore the folder or delete the registry"
+            raise InputError(f"The model {self.name!r} {fate} version {number}. It has {kept}.")
+        return Registered(self._folder_of(number), read_version(self._folder_of(number)))
+
+    def ruling_on(self, fingerprints: Fingerprints) -> Decision | None:
+        """The decision that stands for this data and these settings. A new gate reopens only a rejection."""
+        regardless = {"gate": fingerprints.gate}
+        standing = (
+            decision
+            for decision in reversed(self.decisions)
+            if decision.fingerprints.model_copy(update=regardless if decision.version else {}) == fingerprints
+        )
+        return next(standing, None)
+
+    def note(self, attempt: Attempt) -> None:
+        while not self._log.append(attempt):
+            self._log.catch_up()
+
+    def reject(self, decision: Decision) -> Decision:
+        self._commit(decision)
+        return decision
+
+    def promote(self, decision: Decision, model: Store, version: Version, profiles: dict[str, Profile]) -> Decision:
+        # A name of its own, so that a writer who goes on to lose cannot change the winner's files.
+        folder = f"{version.number:04d}-{uuid.uuid4().hex[:8]}"
+        write_version(self.folders / folder, model, version, profiles)
+        promoted = decision.model_copy(update={"version": version.number, "folder": folder})
+        self._commit(promoted)
+        return promoted
+
+    def roll_back(self, number: int | None = None) -> Rollback:
+        """Make an earlier version the champion, by default the one that the champion replaced."""
+        current = self.champion_number or self.find().version.number
+        number = self.promotions[current].against if number is None else number
+        if number is None:
+            raise InputError(f"The champion of {self.name!r}, version {current}, replaced none. Name one with --to.")
+        if number == current:
+            raise InputError(f"Version {number} already is the champion of {self.name!r}.")
+        folder = self.find(number).folder
+        verified_weights(folder, read_description(folder))
+        entry = Rollback(version=number, replaced=current)
+        self._commit(entry)
+        return entry
+
+    def _folder_of(self, number: int) -> Store:
+        return self.folders / str(self.promotions[number].folder)
+
+    def _commit(self, entry: Decision | Rollback) -> None:
+        """An entry holds only for the champion that its writer saw."""
+        seen = self.champion_number, self.next_number
+        while not self._log.append(entry):
+            self._log.catch_up()
+            if (self.champion_number, self.next_number) != seen:
+                raise StoreError(
+                    f"Another process made version {self.champion_number} the champion of {self.name!r} meanwhile, "
+                    "so nothing was changed. Run the same command again."
+                )

@@ -1,0 +1,85 @@
+"""A run's folder as any reader sees it, with no config at hand."""
+
+from datetime import datetime
+
+from pydantic import TypeAdapter
+
+from shardfit.learning.findings import Findings, TaskFindings
+from shardfit.storage.blocks import read_record
+from shardfit.storage.model_folder import holds_model
+from shardfit.storage.run_log import Delivery, EpochEnd, Manifest, Start, open_log
+from shardfit.storage.store import Store
+
+REPORT = "report.html"
+
+
+class RunHistory:
+    def __init__(self, folder: Store) -> None:
+        self.folder, self.name = folder, folder.url.rpartition("/")[2]
+        self._log = open_log(folder)
+        self._entries = self._log.entries
+
+    @property
+    def started(self) -> bool:
+        return bool(self._entries)
+
+    @property
+    def start(self) -> Start:
+        return next(entry for entry in self._entries if isinstance(entry, Start))
+
+    @property
+    def prepared(self) -> dict[str, str]:
+        """The fingerprint of each task's prepared data."""
+        return {task: fingerprint for task, (fingerprint, _) in self.start.identity["tasks"].items()}
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [entry for entry in self._entries if isinstance(entry, Manifest)]
+
+    @property
+    def epochs(self) -> list[EpochEnd]:
+        return [entry for entry in self._entries if isinstance(entry, EpochEnd)]
+
+    @property
+    def deliveries(self) -> list[Delivery]:
+        return [entry for entry in self._entries if isinstance(entry, Delivery)]
+
+    @property
+    def is_delivered(self) -> bool:
+        """Whether it has a model, and has not gone on training since."""
+        return isinstance(self._entries[-1], Delivery)
+
+    @property
+    def last_commit(self) -> datetime:
+        return self._entries[-1].at
+
+    def model_folder(self, epoch: int) -> Store:
+        return self.folder / "models" / f"epoch-{epoch:04d}"
+
+    def delivery_of(self, epoch: int) -> Delivery | None:
+        """The record of this epoch's model, if that model is still there."""
+        found = [delivery for delivery in self.deliveries if delivery.epoch == epoch]
+        return found[-1] if found and holds_model(self.model_folder(epoch)) else None
+
+    def findings_of(self, epoch: int) -> dict[str, TaskFindings]:
+        """How an epoch did on dev. They are kept for each epoch that was the best so far."""
+        name = self._findings_name(epoch)
+        return read_record(self.folder, name, TypeAdapter(Findings)).tasks if self.folder.exists(name) else {}
+
+    def delete(self) -> None:
+        """The log goes last, and from its end, so that readers never find a gap in it."""
+        for part in ("models", "findings", "blocks"):
+            (self.folder / part).delete_all()
+        log = self.folder / "log"
+        log.delete(reversed(log.names()))
+        self.folder.delete_all()
+
+    @staticmethod
+    def _findings_name(epoch: int) -> str:
+        return f"findings/epoch-{epoch:04d}.json"
+
+
+def runs_in(home: Store) -> list[RunHistory]:
+    """A model's runs, with the one that committed last at the end."""
+    runs = (RunHistory(home / "runs" / name) for name in (home / "runs").folders())
+    return sorted((run for run in runs if run.started), key=lambda run: run.last_commit)

@@ -1,0 +1,65 @@
+"""A version: a model folder in the registry that also says where the model came from. It never changes."""
+
+from importlib import metadata
+from platform import python_version
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from shardfit.learning.profiles import Profile
+from shardfit.learning.records import Record
+from shardfit.storage.blocks import pack_record, read_record
+from shardfit.storage.holdout import HoldoutKey
+from shardfit.storage.model_folder import copy_model
+from shardfit.storage.numbered_log import Dated
+from shardfit.storage.results import TrainResult
+from shardfit.storage.store import Store
+
+_VERSION, _PROFILES = "version.json", "profiles.json"
+_LIBRARIES = ("shardfit", "torch", "numpy", "pandas", "pyarrow", "prefect", "distributed", "transformers")
+
+
+class Version(Dated):
+    """`parent` is the champion that it replaced, and with `warm_start` also gave its starting weights."""
+
+    number: int
+    parent: int | None
+    warm_start: bool
+    data_fingerprint: str
+    config: dict[str, Any]
+    result: TrainResult
+    libraries: dict[str, str]
+    holdout_keys: dict[str, HoldoutKey]
+
+
+class Profiles(Record):
+    tasks: dict[str, Profile]
+
+
+def library_versions() -> dict[str, str]:
+    found = {name: each.version for name in _LIBRARIES for each in metadata.distributions(name=name)}
+    return {"python": python_version(), **found}
+
+
+def write_version(folder: Store, model: Store, version: Version, profiles: dict[str, Profile]) -> None:
+    copy_model(model, folder)
+    folder.write(_PROFILES, pack_record(Profiles(tasks=profiles)))
+    folder.write(_VERSION, pack_record(version))
+
+
+def holds_version(folder: Store) -> bool:
+    return folder.exists(_VERSION)
+
+
+def read_version(folder: Store) -> Version:
+    return read_record(folder, _VERSION, TypeAdapter(Version))
+
+
+def read_profiles(folder: Store) -> dict[str, Profile]:
+    return read_record(folder, _PROFILES, TypeAdapter(Profiles)).tasks
+
+
+def delete_version(folder: Store) -> None:
+    # With this gone first, what a crash leaves is not taken for a version.
+    folder.delete([_VERSION] if holds_version(folder) else [])
+    folder.delete_all()
