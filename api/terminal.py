@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from shardfit.configs.figures import figure
+
 # Users' names and values stay text: no markup is read in them, and paths are not wrapped.
 results = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 messages = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
@@ -47,7 +49,7 @@ def show_metrics(metrics: Mapping[str, Mapping[str, Mapping[str, float]]]) -> No
     rows = [(task, split, values) for task, splits in metrics.items() for split, values in splits.items() if values]
     names = list(dict.fromkeys(name for _, _, values in rows for name in values))
     figures = [
-        [task, split, *(_figure(values[name]) if name in values else "" for name in names)]
+        [task, split, *(figure(values.get(name)) for name in names)]
         for task, split, values in rows
     ]
     if rows:
@@ -75,10 +77,6 @@ def short_path(location: str) -> str:
     """A path relative to the working directory if it lies within it."""
     path = Path(location)
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else location
-
-
-def _figure(value: float) -> str:
-    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e6 or not value else f"{value:.3e}"
 
 
 class NoticeHandler(logging.Handler):

@@ -13,6 +13,10 @@ class InputError(ShardfitError, ValueError):
     """A config, file or store that cannot be used as it is."""
 
 
+class NoRowsError(InputError):
+    """A file that has its header and nothing else."""
+
+
 class DivergedError(ShardfitError):
     """Training produced numbers that are not finite."""
 

@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*(://|::)")
 _USER_INFO = re.compile(r"(?<=://)([^/\s]*|[^/\s]*:\S*)@")
@@ -22,3 +23,12 @@ def redacted(text: str) -> str:
     if "://" not in text:
         return text
     return _QUERY.sub("?***", _USER_INFO.sub("***@", text))
+
+
+def redacted_within(value: Any) -> Any:
+    """A JSON value with every text in it redacted."""
+    if isinstance(value, dict):
+        return {key: redacted_within(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [redacted_within(member) for member in value]
+    return redacted(value) if isinstance(value, str) else value

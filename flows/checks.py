@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from shardfit.configs.errors import InputError
+from shardfit.configs.parallel import ComputeConfig
 from shardfit.configs.schema import Config
 from shardfit.storage.store import Store
 from shardfit.storage.task_files import TaskFiles, find_task_files
@@ -12,7 +13,7 @@ def check_job(config: Config) -> dict[str, TaskFiles]:
     """Check the files' headers, the device and the store, and return each task's files."""
     for name, task in config.tasks.items():
         for split, urls in task.files().items():
-            _require_shared(config, f"tasks.{name}.{split}", urls)
+            require_shared(config.compute, f"tasks.{name}.{split}", urls)
     files = {name: find_task_files(name, task) for name, task in config.tasks.items()}
     check_places(config)
     return files
@@ -20,7 +21,7 @@ def check_job(config: Config) -> dict[str, TaskFiles]:
 
 def check_places(config: Config) -> None:
     """Check the device and the store."""
-    _require_shared(config, "store", [config.store])
+    require_shared(config.compute, "store", [config.store])
     if config.compute.device not in ("auto", "cpu") and config.compute.address is None:
         # Importing PyTorch takes seconds, which no other check should wait for.
         from shardfit.learning.devices import choose_device
@@ -29,8 +30,8 @@ def check_places(config: Config) -> None:
     (Store(config.store) / config.name).check_writable()
 
 
-def _require_shared(config: Config, key: str, urls: Iterable[str]) -> None:
-    if config.compute.engine != "inline" and any(url.startswith("memory://") for url in urls):
+def require_shared(compute: ComputeConfig, key: str, urls: Iterable[str]) -> None:
+    if compute.engine != "inline" and any(url.startswith("memory://") for url in urls):
         raise InputError(
             f"{key} is a memory:// URL, which worker processes cannot see. "
             "Set compute.engine to inline, or use a folder."

@@ -80,19 +80,19 @@ class EpochDone:
 
 Event = Status | RoundDone | EpochDone
 
-_listener: ContextVar[Callable[[Event], None] | None] = ContextVar("listener", default=None)
+_listeners: ContextVar[tuple[Callable[[Event], None], ...]] = ContextVar("listeners", default=())
 
 
 @contextmanager
 def listening(listener: Callable[[Event], None]) -> Iterator[None]:
-    token = _listener.set(listener)
+    token = _listeners.set((*_listeners.get(), listener))
     try:
         yield
     finally:
-        _listener.reset(token)
+        _listeners.reset(token)
 
 
 def announce(event: Event) -> None:
     get_run_logger().log(event.level, "%s", event)
-    if listener := _listener.get():
+    for listener in _listeners.get():
         listener(event)

@@ -1,5 +1,6 @@
 """What a run is made from: a config's files and settings, or a module and data that a program hands over."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from pydantic import Field
@@ -9,6 +10,7 @@ from shardfit.configs.schema import Config
 from shardfit.flows.checks import check_job
 from shardfit.flows.stages import prepare_data
 from shardfit.storage.ingredients import describe_model
+from shardfit.storage.prepared import locate_prepared
 from shardfit.storage.run import Run, open_run
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.work.setup import NetworkSetup, Setup
@@ -27,7 +29,8 @@ class _FileRecipe:
         self.config, self._files, self._model = config, check_job(config), describe_model(config)
 
     def open(self, engine: Engine) -> tuple[Setup, Run]:
-        data = prepare_data(engine, self.config, self._files, self._model)
+        data = {name: locate_prepared(self.config, files, self._model) for name, files in self._files.items()}
+        prepare_data(engine, self.config, self._files, data)
         run = open_run(self.config, data, self._model)
         return NetworkSetup(self.config, data, run.blocks), run
 
@@ -38,6 +41,10 @@ class SuppliedConfig(Config):
     recipe: Any = Field(exclude=True, repr=False)
 
 
-def recipe_of(config: ConfigSource) -> Recipe:
-    recipe: Recipe = config.recipe if isinstance(config, SuppliedConfig) else _FileRecipe(load_config(config))
+def settings_of(config: ConfigSource, overrides: Sequence[str]) -> Config:
+    return config if isinstance(config, SuppliedConfig) else load_config(config, overrides)
+
+
+def recipe_of(config: Config) -> Recipe:
+    recipe: Recipe = config.recipe if isinstance(config, SuppliedConfig) else _FileRecipe(config)
     return recipe

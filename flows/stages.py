@@ -4,14 +4,13 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
 from shardfit.configs.schema import Config
 from shardfit.flows.progress import EpochDone, Notice, Status, announce
 from shardfit.learning.findings import Findings, TaskFindings
 from shardfit.learning.metrics import Tally
 from shardfit.learning.stopping import epoch_score
-from shardfit.storage.prepared import Prepared, locate_prepared
+from shardfit.storage.prepared import Prepared
 from shardfit.storage.run import Run
 from shardfit.storage.run_log import Delivery, EpochEnd, Start
 from shardfit.storage.task_files import TaskFiles
@@ -23,10 +22,7 @@ from shardfit.tasks.work.prepare import PrepareJob
 from shardfit.tasks.work.setup import Setup
 
 
-def prepare_data(
-    engine: Engine, config: Config, files: Mapping[str, TaskFiles], model: Mapping[str, Any]
-) -> dict[str, Prepared]:
-    data = {name: locate_prepared(config, task_files, model) for name, task_files in files.items()}
+def prepare_data(engine: Engine, config: Config, files: Mapping[str, TaskFiles], data: Mapping[str, Prepared]) -> None:
     jobs = [PrepareJob(config, files[name], prepared) for name, prepared in data.items() if not prepared.exists()]
     announce(Status("Preparing the data" if jobs else "Using the data that was prepared earlier"))
     prepare_step.fan_out(engine, jobs)
@@ -37,7 +33,6 @@ def prepare_data(
             announce(Notice(f"{name}: {notice}"))
     if not any(prepared.rows("dev") for prepared in data.values()):
         announce(Notice("There are no dev rows, so training runs to max_epochs and delivers the last epoch."))
-    return data
 
 
 def begin_run(engine: Engine, setup: Setup, run: Run) -> tuple[Setup, Run]:

@@ -10,6 +10,7 @@ from shardfit.learning.planning import Round
 from shardfit.learning.records import Record
 from shardfit.storage.results import TrainResult
 from shardfit.storage.run import Run
+from shardfit.storage.run_history import REPORT
 from shardfit.tasks.work.setup import Setup
 from shardfit.tasks.work.shard import Report
 
@@ -58,4 +59,5 @@ def summarize(setup: Setup, run: Run) -> TrainResult:
         depends_on_timing=run.start.depends_on_timing,
         rows_per_second=median(epoch.rows_per_second for epoch in epochs),
         metrics={task: {"dev": best.dev.get(task, {}), "test": delivery.test.get(task, {})} for task in setup.data},
+        report=str(run.folder / REPORT) if setup.config.tracking.report else None,
     )

@@ -1,7 +1,7 @@
 """The train flow: plan, fan out, reduce, commit."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,13 @@ from shardfit.configs.schema import Config
 from shardfit.flows.asynchronous import AsyncEpochs
 from shardfit.flows.hosting import hosted_flow
 from shardfit.flows.lockstep import train_lockstep_round
-from shardfit.flows.recipes import recipe_of
+from shardfit.flows.recipes import recipe_of, settings_of
+from shardfit.flows.credentials import store_credentials
+from shardfit.flows.progress import Notice, announce
+from shardfit.flows.run_page import RunPage
+from shardfit.reports.page import store_report
+from shardfit.reports.trackers import Trackers
+from shardfit.storage.run_history import REPORT
 from shardfit.flows.rounds import commit_round, rounds_left, rows_in
 from shardfit.flows.stages import begin_run, deliver_best, end_epoch
 from shardfit.flows.stragglers import train_punctual_shards
@@ -26,20 +32,44 @@ from shardfit.tasks.work.shard import shard_jobs
 
 
 @hosted_flow
-def train(config: str | Path | dict[str, Any] | Config) -> TrainResult:
-    """Train the model that a config describes, or go on from where its run stopped."""
-    recipe = recipe_of(config)
-    with open_engine(recipe.config) as engine:
-        setup, run = begin_run(engine, *recipe.open(engine))
-        train_epoch = _epoch_trainer(engine, setup, run)
+def train(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] = ()) -> TrainResult:
+    """Train the model that a config describes, or go on from where its run stopped.
+
+    Args:
+        config: The path of a config file, or its settings.
+        overrides: Settings to change, each as KEY=VALUE, such as training.max_epochs=5.
+    """
+    settings = settings_of(config, overrides)
+    page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
+    with store_credentials(settings):
+        recipe, trackers = recipe_of(settings), Trackers(settings)
+        with open_engine(settings) as engine:
+            setup, run = recipe.open(engine)
+            had_model = run.verdict.finished and run.delivery_of(run.verdict.best_epoch)
+            result = train_to_the_end(engine, setup, run, page, trackers)
+        if result.report and not (had_model and run.folder.exists(REPORT)):
+            store_report(settings, run, result.best_epoch)
+    return result
+
+
+def train_to_the_end(engine: Engine, setup: Setup, run: Run, page: RunPage, trackers: Trackers) -> TrainResult:
+    page.name(f"run {run.name}")
+    setup, run = begin_run(engine, setup, run)
+    train_epoch = _epoch_trainer(engine, setup, run)
+    with page.showing_progress():
         while not run.verdict.finished:
             epoch = run.verdict.epochs + 1
             # After a resume, the epoch's clock goes on from its committed rounds.
             started = time.perf_counter() - sum(manifest.seconds for manifest in run.manifests_of(epoch))
             train_epoch(epoch)
             end_epoch(engine, setup, run, epoch, started)
+            trackers.log_epochs(run)
         deliver_best(engine, setup, run)
-    return summarize(setup, run)
+    result = summarize(setup, run)
+    page.show_metrics(result)
+    for failure in trackers.finish(run, result):
+        announce(Notice(failure))
+    return result
 
 
 def train_round(engine: Engine, setup: Setup, run: Run, round_: Round) -> None:

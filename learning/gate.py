@@ -40,7 +40,7 @@ def rule_on(challenger: ByTask, champion: ByTask, config: Config) -> Ruling:
     for objection in _objections(challenger, champion, config):
         return Ruling(False, objection)
     if not champion:
-        return Ruling(True, "It is clearly better than a constant prediction, and has no champion to beat.")
+        return Ruling(True, "It is clearly better than a constant prediction, and was compared with no champion.")
     chosen, _, metric = (config.retrain.metric or SKILL).rpartition(".")
     tasks = [task for task in champion if chosen in ("", task) and _both_have(metric, challenger[task], champion[task])]
     if not tasks:

@@ -1,5 +1,7 @@
 """Which training rows are held out when a task has no dev file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import numpy as np
@@ -8,11 +10,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pandas.util import hash_array
 
+from shardfit.configs.errors import InputError
 from shardfit.learning.features import Features
 from shardfit.learning.records import Record
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import TaskSettings
 from shardfit.storage.layout import Layout
+from shardfit.storage.rows import Rows
 
 Hashes = NDArray[np.uint64]
 
@@ -34,8 +38,25 @@ class HoldoutKey(Record):
         numbers, categories = ([column.name for column in kind] for kind in (features.numbers, features.categories))
         return cls(numbers=numbers, categories=categories)
 
-    def layout(self, settings: TaskSettings) -> Layout:
-        return Layout(settings, self.numbers, self.categories)
+    @property
+    def columns(self) -> list[str]:
+        return [*self.numbers, *self.categories]
+
+    def values_in(self, rows: Rows, settings: TaskSettings) -> pa.Table:
+        with for_the_champion():
+            return Layout(settings, self.numbers, self.categories).inputs(rows)
+
+
+@contextmanager
+def for_the_champion() -> Iterator[None]:
+    """Within it, bad input is input that only the champion cannot take."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(
+            f"The champion cannot be scored on this data. {error} "
+            "If the change is meant, retrain once with --ignore-champion."
+        ) from error
 
 
 class Holdout:

@@ -50,6 +50,11 @@ def holds_model(folder: Store) -> bool:
     return folder.exists(_WEIGHTS) and (folder.exists(_DESCRIPTION) or folder.exists(_MODULE_DESCRIPTION))
 
 
+def holds_network(folder: Store) -> bool:
+    """Whether it has a model that was trained from a config."""
+    return folder.exists(_WEIGHTS) and folder.exists(_DESCRIPTION)
+
+
 def save_model(folder: Store, network: Network, *, name: str, run: str, epoch: int) -> str:
     """Write the folder, the description last, and return the hash of the weights."""
     content = pack_tensors(named_tensors(network))

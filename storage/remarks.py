@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
-from shardfit.configs.errors import InputError, listed
+from shardfit.configs.errors import InputError, NoRowsError, listed
 from shardfit.learning.examples import Examples
 from shardfit.learning.task_schema import TaskSchema
 from shardfit.storage.layout import TARGET, Layout
@@ -33,7 +33,7 @@ class Remarks:
                     found = True
                     yield rows
         if not found:
-            raise InputError(f"{files[0]} has column names but no rows. Add rows under them.")
+            raise NoRowsError(f"{files[0]} has column names but no rows. Add rows under them.")
 
     def labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[pa.Table]:
         """The rows that have a target, converted."""

@@ -56,6 +56,11 @@ class RunHistory:
     def model_folder(self, epoch: int) -> Store:
         return self.folder / "models" / f"epoch-{epoch:04d}"
 
+    @property
+    def champion_folder(self) -> Store:
+        """For what the report needs to know of the champion, which retention may remove."""
+        return self.folder / "champion"
+
     def delivery_of(self, epoch: int) -> Delivery | None:
         """The record of this epoch's model, if that model is still there."""
         found = [delivery for delivery in self.deliveries if delivery.epoch == epoch]

@@ -80,7 +80,7 @@ class Store:
         elif filesystem.exists(root):
             shutil.rmtree(root)
 
-    def check_writable(self) -> None:
+    def check_writable(self, key: str = "store") -> None:
         probe = f".probe-{uuid.uuid4().hex}"
         try:
             self.create(probe, b"probe")
@@ -90,8 +90,8 @@ class Store:
         except Exception as error:  # Each filesystem library has exceptions of its own.
             raise InputError(
                 redacted(
-                    f"store: cannot write to {self}: {error.__cause__ or error}. "
-                    "Set store to a folder or URL that you can write to."
+                    f"{key}: cannot write to {self}: {error.__cause__ or error}. "
+                    "Set it to a folder or URL that you can write to."
                 )
             ) from error
 

@@ -43,7 +43,7 @@ def library_versions() -> dict[str, str]:
 
 def write_version(folder: Store, model: Store, version: Version, profiles: dict[str, Profile]) -> None:
     copy_model(model, folder)
-    folder.write(_PROFILES, pack_record(Profiles(tasks=profiles)))
+    write_profiles(folder, profiles)
     folder.write(_VERSION, pack_record(version))
 
 
@@ -55,8 +55,12 @@ def read_version(folder: Store) -> Version:
     return read_record(folder, _VERSION, TypeAdapter(Version))
 
 
+def write_profiles(folder: Store, profiles: dict[str, Profile]) -> None:
+    folder.write(_PROFILES, pack_record(Profiles(tasks=profiles)))
+
+
 def read_profiles(folder: Store) -> dict[str, Profile]:
-    return read_record(folder, _PROFILES, TypeAdapter(Profiles)).tasks
+    return read_record(folder, _PROFILES, TypeAdapter(Profiles)).tasks if folder.exists(_PROFILES) else {}
 
 
 def delete_version(folder: Store) -> None:

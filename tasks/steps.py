@@ -11,6 +11,8 @@ from prefect.futures import PrefectFuture
 from prefect.utilities.annotations import quote
 
 from shardfit.tasks.engines import Engine, Worker
+from shardfit.tasks.work.champion import score_champion
+from shardfit.tasks.work.predict import predict_file
 from shardfit.tasks.work.deliver import deliver_model
 from shardfit.tasks.work.evaluate import evaluate_chunks
 from shardfit.tasks.work.initialize import initialize
@@ -72,4 +74,6 @@ reduce_step = Step("reduce", reduce_partition)
 states_step = Step("reduce", average_states)
 lockstep_step = Step("train", train_in_lockstep)
 evaluate_step = Step("evaluate", evaluate_chunks)
+champion_step = Step("evaluate", score_champion)
+predict_step = Step("predict", predict_file)
 deliver_step = Step("deliver", deliver_model)

@@ -84,7 +84,7 @@ def test_sigkill_of_the_flow_then_ctrl_c_then_sigkill_of_the_server(clean, tmp_p
     assert eventually(lambda: all(map(has_ended, children)))
 
     flow, children = start_training(tmp_path)
-    (server,) = (child for child in children if "shardfit.flows.temporary_server" in child.cmdline())
+    (server,) = (child for child in children if "shardfit.flows.server_process" in child.cmdline())
     server.kill()
     output, messages = flow.communicate(timeout=120)
     assert json.loads(output)["weights_sha256"] == clean.weights_sha256

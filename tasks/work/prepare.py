@@ -86,12 +86,12 @@ class _Preparation:
         """Fill `train` and `held_out` with converted rows."""
         corpus, remarks = self._corpus, self._remarks["train"]
         holdout = Holdout(0 if self._task.dev else self._task.dev_fraction)
-        keyed = (key := self._job.prepared.holdout_key) and key.layout(corpus.layout.settings)
-        blocks = corpus.surveyed(remarks.rows(self._files.splits["train"]), keyed.input_columns if keyed else ())
+        key, settings = self._job.prepared.holdout_key, corpus.layout.settings
+        blocks = corpus.surveyed(remarks.rows(self._files.splits["train"]), key.columns if key else ())
         first = next(blocks)
         for rows in remarks.with_labels(chain([first], blocks), corpus.layout):
             converted = corpus.layout.labelled(rows)
-            held = holdout.pick(keyed.inputs(rows) if keyed else corpus.layout.identifying(converted))
+            held = holdout.pick(key.values_in(rows, settings) if key else corpus.layout.identifying(converted))
             train.append(converted.filter(~held))
             held_out.append(converted.filter(held))
         if not train.rows:

@@ -1,0 +1,52 @@
+"""A Prefect server on loopback that lives as long as this process."""
+
+import socket
+import sys
+import tempfile
+import threading
+from concurrent.futures import Future
+from subprocess import PIPE, Popen
+
+from shardfit.configs.errors import ShardfitError
+
+
+class LocalServer:
+    """It boots while the caller goes on. One that is `lasting` has a UI and a scheduler, and keeps its folder.
+
+    This process keeps the port and the folder, so a server that is killed comes back as the same one.
+    """
+
+    def __init__(self, listener: socket.socket, home: str, *, lasting: bool = False) -> None:
+        self._listener, self._arguments = listener, [home, *["--lasting"] * lasting]
+        self._url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        self._booted: Future[None] = Future()
+        threading.Thread(target=self._keep_running, daemon=True).start()
+
+    @property
+    def api_url(self) -> str:
+        self._booted.result()
+        return self._url
+
+    def _keep_running(self) -> None:
+        port = self._listener.fileno()
+        # -P keeps the user's folder, and any flows/ or tasks/ in it, off the import path.
+        command = [sys.executable, "-P", "-m", "shardfit.flows.server_process", str(port), *self._arguments]
+        with tempfile.TemporaryFile() as log:
+            status = -1
+            while status < 0:
+                # In a session of its own, it misses the Ctrl-C that the flow still needs it to record.
+                with Popen(
+                    command, stdin=PIPE, stdout=PIPE, stderr=log, pass_fds=[port], start_new_session=True
+                ) as server:
+                    if server.stdout and server.stdout.readline() and not self._booted.done():
+                        self._booted.set_result(None)
+                    status = server.wait()
+            self._listener.close()
+            log.seek(0)
+            if not self._booted.done():
+                self._booted.set_exception(
+                    ShardfitError(
+                        "The local Prefect server did not start. Set PREFECT_API_URL to a running server, or "
+                        f"mend this:\n{log.read().decode(errors='replace')[-2000:]}"
+                    )
+                )

@@ -1,0 +1,149 @@
+"""The predict flow: score many files side by side, and skip those that are done."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from pydantic import ValidationError
+
+from shardfit.configs.errors import InputError, listed
+from shardfit.configs.locations import anchored
+from shardfit.configs.parallel import ComputeConfig, ParallelConfig
+from shardfit.configs.schema import Config
+from shardfit.flows.checks import require_shared
+from shardfit.flows.hosting import hosted_flow
+from shardfit.flows.progress import Notice, Status, announce
+from shardfit.flows.references import Reference, reaching
+from shardfit.flows.run_page import RunPage
+from shardfit.storage.batch_folder import BatchFolder, PredictResult, Receipt
+from shardfit.storage.blocks import digest
+from shardfit.storage.model_folder import read_description
+from shardfit.storage.predictions import Request
+from shardfit.storage.sources import find_sources
+from shardfit.storage.trained_model import choose_task
+from shardfit.tasks.engines import open_engine
+from shardfit.tasks.steps import Arrivals, predict_step
+from shardfit.tasks.work.predict import PredictJob
+
+OutputFormat = Literal["csv", "tsv", "jsonl", "parquet", "conll"]
+
+# Each task run that waits for a worker holds a thread.
+_MOST_PENDING = 32
+
+
+@hosted_flow
+def predict(
+    model: str | Path | dict[str, Any] | Config,
+    data: str | Path | Sequence[str],
+    into: str | Path,
+    task: str | None = None,
+    output_format: OutputFormat | None = None,
+    read: Sequence[str] = (),
+    overrides: Sequence[str] = (),
+    factory: str | None = None,
+    verbatim: bool = False,
+    compute: ComputeConfig | None = None,
+) -> PredictResult:
+    """Write a file of predictions for each input file. A second run scores only what is new or unfinished.
+
+    Args:
+        model: A config file for its champion, CONFIG@3 for a version, or a model folder.
+        data: The input files: a path, URL or glob, or a list of them.
+        into: The folder or URL to write to.
+        task: The task, if the model has several.
+        output_format: The format of the outputs. Unset, each has that of its input.
+        read: Reading settings to change, each as KEY=VALUE, such as delimiter=;.
+        overrides: Settings of the config to change, each as KEY=VALUE.
+        factory: The package.module:function that may be imported, for a model folder that it built.
+        verbatim: Leave CSV cells that a spreadsheet would run as formulas as they are.
+        compute: Where the work runs. Unset, it is where the config trains, or on local workers.
+    """
+    locations = [anchored(each, Path()) for each in ([data] if isinstance(data, str | Path) else data)]
+    folder = BatchFolder(anchored(into, Path()))
+    with reaching(model, overrides, factory) as reference:
+        stored, workers = read_description(reference.address.folder), _compute_for(reference, compute)
+        require_shared(workers, "The model, an input or the output", [reference.address.folder.url, *locations, str(into)])
+        request = Request(choose_task(list(stored.tasks), task), tuple(read), verbatim)
+        page = RunPage(stored.name, artifacts=not reference.config or reference.config.tracking.artifacts)
+        page.name(f"predict with version {reference.version}" if reference.version else "predict")
+        jobs = _plan(reference, request, locations, folder, output_format)
+        receipts = {job.output: found for job in jobs if (found := folder.finished(job.output, job.made_from))}
+        reused = len(receipts)
+        announce(Status(f"Scoring {len(jobs) - reused:,} of {len(jobs):,} files" + (": the others are done" * bool(reused))))
+        folder.reopen()
+        with page.showing_progress():
+            for receipt in _fan_out([job for job in jobs if job.output not in receipts], workers):
+                receipts[receipt.output] = receipt
+                page.advance(len(receipts) / len(jobs))
+        _pass_on_notices([receipts[job.output] for job in jobs], folder)
+        result = PredictResult(
+            model=str(reference.address.folder),
+            version=reference.version,
+            weights_sha256=stored.weights_sha256,
+            task=request.task,
+            into=str(folder.store),
+            outputs={str(job.source): job.output if receipts[job.output].has_rows else None for job in jobs},
+            reused=reused,
+        )
+        folder.close(result)
+    page.show_predictions(result)
+    return result
+
+
+@dataclass(frozen=True)
+class _Workforce:
+    compute: ComputeConfig
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+
+
+def _compute_for(reference: Reference, given: ComputeConfig | None) -> ComputeConfig:
+    try:
+        chosen = ComputeConfig.model_validate(given or (reference.config.compute if reference.config else {}))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{'.'.join(['compute', *map(str, problem['loc'])])}: {problem['msg']}.") from None
+    return chosen.model_copy(update={"device": "cpu", "gpus": None})
+
+
+def _plan(
+    reference: Reference, request: Request, locations: Sequence[str], folder: BatchFolder, extension: str | None
+) -> list[PredictJob]:
+    """A job for each input, once every header has been checked."""
+    if not locations:
+        raise InputError("data is an empty list. Name the files to score.")
+    model = reference.address.open()
+    tags = model.labels_tokens(request.task)
+    formats = ["conll", "jsonl", "parquet"] if tags else [each for each in get_args(OutputFormat) if each != "conll"]
+    if extension not in (None, *formats):
+        raise InputError(f"The output format is {extension!r}, but this task can write {listed(formats)}. Use one.")
+    outputs = folder.name_outputs(find_sources(locations, "input"), extension, "" if tags else ".csv")
+    folder.store.check_writable("The output folder")
+    jobs = []
+    for output, source in outputs.items():
+        model.check_columns(source, request.task, request.read)
+        # Where the filesystem does not tell when a file changed, no output is ever taken for current.
+        made_from = digest([model.weights_sha256, astuple(request), str(source), source.stamp or uuid.uuid4().hex])
+        jobs.append(PredictJob(reference.address, request, source, folder, output, made_from))
+    return jobs
+
+
+def _fan_out(jobs: Sequence[PredictJob], compute: ComputeConfig) -> Iterator[Receipt]:
+    # The engine starts a worker for each replica, as far as the cores allow.
+    with open_engine(_Workforce(compute, ParallelConfig(replicas=max(len(jobs), 1)))) as engine:
+        arrivals = Arrivals(predict_step, engine)
+        for job in jobs:
+            if len(arrivals.pending) >= max(_MOST_PENDING, 2 * (compute.workers or 0)):
+                yield arrivals.wait()[1]
+            arrivals.submit(job)
+        while arrivals.pending:
+            yield arrivals.wait()[1]
+
+
+def _pass_on_notices(receipts: Sequence[Receipt], folder: BatchFolder) -> None:
+    for receipt in receipts:
+        for notice in receipt.notices:
+            announce(Notice(f"{receipt.output}: {notice}"))
+    if leftovers := folder.leftovers([receipt.output for receipt in receipts]):
+        announce(Notice(f"{folder.store} also holds {listed(leftovers, 3)}, which an earlier run wrote for other inputs."))

@@ -1,0 +1,74 @@
+"""The retrain flow: skip, or train a challenger and then promote or reject it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shardfit.configs.loading import load_config
+from shardfit.configs.schema import Config
+from shardfit.flows.challenge import Challenge
+from shardfit.flows.checks import check_places
+from shardfit.flows.credentials import store_credentials
+from shardfit.flows.hosting import hosted_flow
+from shardfit.flows.progress import Status, announce
+from shardfit.flows.run_page import RunPage
+from shardfit.reports.page import store_report
+from shardfit.storage.fingerprints import fingerprints_of
+from shardfit.storage.ingredients import describe_model
+from shardfit.storage.registry import Decision, Registry
+from shardfit.storage.results import RetrainResult
+from shardfit.storage.retention import apply_retention
+from shardfit.storage.run_history import REPORT
+from shardfit.storage.task_files import look_up_splits
+
+
+@hosted_flow
+def retrain(
+    config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] = (), ignore_champion: bool = False
+) -> RetrainResult:
+    """Train on new data or settings, and replace the champion if the new model is at least as good.
+
+    Args:
+        config: The path of a config file, or its settings.
+        overrides: Settings to change, each as KEY=VALUE, such as training.max_epochs=5.
+        ignore_champion: Judge the new model on its own, after a change that the champion cannot be scored under.
+    """
+    settings = load_config(config, overrides)
+    page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
+    page.name("retrain")
+    with store_credentials(settings):
+        check_places(settings)
+        registry = Registry(settings)
+        splits = {name: look_up_splits(name, task) for name, task in settings.tasks.items()}
+        earlier = registry.ruling_on(fingerprints_of(settings, splits, describe_model(settings)))
+        if earlier and not (ignore_champion and earlier.outcome == "rejected" and earlier.champion):
+            result = _result(registry, decision="skipped", reason=_reason_to_skip(earlier, registry))
+            page.show_decision(result, None)
+        else:
+            challenge = Challenge(settings, registry, ignore_champion=ignore_champion)
+            decision, challenger = challenge.hold(page)
+            result = _result(registry, decision=decision.outcome, reason=decision.reason, challenger=challenger)
+            page.show_decision(result, decision)
+            if challenger.report:
+                store_report(settings, challenge.run, challenger.best_epoch)
+        announce(Status(f"{result.headline}. {result.reason}"))
+        apply_retention(registry, settings.retrain.keep)
+    return result
+
+
+def _reason_to_skip(earlier: Decision, registry: Registry) -> str:
+    same = f"The data and the settings are the same as on {earlier.at:%Y-%m-%d at %H:%M} UTC, when"
+    if earlier.version is None:
+        return f"{same} their model was rejected. {earlier.reason}"
+    return f"{same} they gave version {earlier.version}{', since rolled back' * (earlier.version in registry.withdrawn)}."
+
+
+def _result(registry: Registry, **outcome: Any) -> RetrainResult:
+    champion = registry.champion()
+    if champion is None:
+        return RetrainResult(**outcome)
+    trained = champion.version.result
+    # The store may have moved since the version was written.
+    report = trained.report and str(registry.home / "runs" / trained.run / REPORT)
+    in_use = dict(trained) | {"model": str(champion.folder), "report": report}
+    return RetrainResult(**outcome, **in_use, version=champion.version.number)

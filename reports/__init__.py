@@ -1,0 +1,1 @@
+"""Showing a run to people and to other tools."""

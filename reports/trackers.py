@@ -1,0 +1,165 @@
+"""Logging a run to MLflow and TensorBoard. Each has a thread of its own, so that none can hold up or fail a run."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+from shardfit.configs.extras import import_extra
+from shardfit.configs.locations import redacted, redacted_within
+from shardfit.configs.schema import Config
+from shardfit.storage.results import TrainResult
+from shardfit.storage.run_history import RunHistory
+from shardfit.storage.run_log import EpochEnd
+from shardfit.storage.store import Store
+
+_MOST_SECONDS_TO_WAIT = 30
+_MLFLOW_BATCH = 100
+
+
+class Tracker(Protocol):
+    def log_epochs(self, run: str, epochs: Sequence[EpochEnd]) -> None:
+        """It is given every epoch so far, and adds those that it lacks."""
+
+    def finish(self, result: TrainResult) -> None: ...
+
+
+class Trackers:
+    """The run's log is the source, so a tracker that missed a run catches up when the command is run again."""
+
+    def __init__(self, config: Config) -> None:
+        kinds: dict[str, Callable[[Config], Tracker]] = {"mlflow": _MLflow, "tensorboard": _TensorBoard}
+        self._couriers = [_Courier(key, kind(config)) for key, kind in kinds.items() if getattr(config.tracking, key)]
+
+    def log_epochs(self, run: RunHistory) -> None:
+        epochs = run.epochs
+        for courier in self._couriers:
+            courier.send(lambda tracker: tracker.log_epochs(run.name, epochs))
+
+    def finish(self, run: RunHistory, result: TrainResult) -> list[str]:
+        """Returns a sentence for each tracker that did not get it all."""
+        self.log_epochs(run)
+        for courier in self._couriers:
+            courier.send(lambda tracker: tracker.finish(result))
+        deadline = time.monotonic() + _MOST_SECONDS_TO_WAIT
+        return [failure for courier in self._couriers if (failure := courier.wait_until(deadline))]
+
+
+class _Courier:
+    def __init__(self, key: str, tracker: Tracker) -> None:
+        self._key, self._tracker, self._failure = key, tracker, ""
+        self._calls = SimpleQueue[Callable[[Tracker], None] | None]()
+        self._thread = threading.Thread(target=self._deliver, daemon=True)
+
+    def send(self, call: Callable[[Tracker], None]) -> None:
+        self._calls.put(call)
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def wait_until(self, deadline: float) -> str | None:
+        self._calls.put(None)
+        self._thread.join(max(deadline - time.monotonic(), 0))
+        failure = "it does not answer" if self._thread.is_alive() else self._failure
+        advice = "The model is not affected, and `shardfit train` logs a finished run again."
+        return f"The run was not fully logged to tracking.{self._key}: {failure}. {advice}" if failure else None
+
+    def _deliver(self) -> None:
+        try:
+            for call in iter(self._calls.get, None):
+                call(self._tracker)
+        except Exception as error:  # Each tracker and database driver has exceptions of its own.
+            self._failure = redacted(repr(error))[:300]
+
+
+class _MLflow:
+    """An experiment for each model, and one MLflow run for a run however often it is resumed."""
+
+    def __init__(self, config: Config) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        # Its links to the run would go to standard output, where --json allows nothing else.
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        self._mlflow: Any = import_extra("mlflow", extra="mlflow", needed_by="tracking.mlflow")
+        self._config, self._id, self._logged = config, "", 0
+
+    def log_epochs(self, run: str, epochs: Sequence[EpochEnd]) -> None:
+        self._id = self._id or self._find_or_create(run)
+        for end in epochs[self._logged :]:
+            self._log(_scalars(end), end.epoch, end.at.timestamp())
+        self._logged = len(epochs)
+
+    def finish(self, result: TrainResult) -> None:
+        self._log(_test_scalars(result), result.best_epoch, time.time())
+        for tag in ("model", "weights_sha256", "best_epoch"):
+            self._client.set_tag(self._id, f"shardfit.{tag}", getattr(result, tag))
+        self._client.set_terminated(self._id)
+
+    @cached_property
+    def _client(self) -> Any:
+        return self._mlflow.MlflowClient(self._config.tracking.mlflow)
+
+    def _find_or_create(self, run: str) -> str:
+        client, name = self._client, self._config.name
+        found = client.get_experiment_by_name(name)
+        experiment = found.experiment_id if found else client.create_experiment(name)
+        for earlier in client.search_runs([experiment], f"tags.`shardfit.run` = '{run}'"):
+            self._logged = len(client.get_metric_history(earlier.info.run_id, "train/loss"))
+            return str(earlier.info.run_id)
+        created = client.create_run(experiment, tags={"shardfit.run": run}, run_name=run).info.run_id
+        settings = self._config.model_dump(mode="json", include={"seed", "tasks", "model", "training", "parallel"})
+        params = [self._mlflow.entities.Param(_mlflow_key(key), text) for key, text in _flat(redacted_within(settings))]
+        for start in range(0, len(params), _MLFLOW_BATCH):
+            client.log_batch(created, params=params[start : start + _MLFLOW_BATCH])
+        return str(created)
+
+    def _log(self, scalars: dict[str, float], step: int, seconds: float) -> None:
+        metric = self._mlflow.entities.Metric
+        metrics = [metric(_mlflow_key(key), value, round(1000 * seconds), step) for key, value in scalars.items()]
+        self._client.log_batch(self._id, metrics=metrics)
+
+
+class _TensorBoard:
+    def __init__(self, config: Config) -> None:
+        import_extra("tensorboard", extra="tensorboard", needed_by="tracking.tensorboard")
+        self._folder, self._logged = Store(str(config.tracking.tensorboard)) / config.name, 0
+        self._writer: Any = None
+
+    def log_epochs(self, run: str, epochs: Sequence[EpochEnd]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # purge_step tells TensorBoard that this file replaces what was logged before a resume.
+        self._writer = self._writer or SummaryWriter((self._folder / run).url, purge_step=0)
+        for end in epochs[self._logged :]:
+            for key, value in _scalars(end).items():
+                self._writer.add_scalar(key, value, end.epoch, end.at.timestamp())
+        self._logged = len(epochs)
+        self._writer.flush()
+
+    def finish(self, result: TrainResult) -> None:
+        for key, value in _test_scalars(result).items():
+            self._writer.add_scalar(key, value, result.best_epoch)
+        self._writer.close()
+
+
+def _scalars(end: EpochEnd) -> dict[str, float]:
+    dev = {f"{task}/dev_{name}": value for task, metrics in end.dev.items() for name, value in metrics.items()}
+    return {"train/loss": end.loss, "train/rows_per_second": end.rows_per_second, **dev}
+
+
+def _test_scalars(result: TrainResult) -> dict[str, float]:
+    return {f"{task}/test_{name}": value for task, of in result.metrics.items() for name, value in of["test"].items()}
+
+
+def _mlflow_key(key: str) -> str:
+    """MLflow refuses most punctuation in a key."""
+    return "".join(character if character.isalnum() or character in "_-. /" else "_" for character in key)
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", str(value)[:500]

@@ -1,0 +1,94 @@
+"""The folder that batch scoring fills: an output for each input, a receipt for each, and a manifest last."""
+
+import hashlib
+import posixpath
+from collections.abc import Sequence
+
+from pydantic import TypeAdapter
+
+from shardfit.configs.errors import InputError
+from shardfit.learning.records import Record
+from shardfit.storage.blocks import pack_record, read_record
+from shardfit.storage.readers import format_of
+from shardfit.storage.sources import Source, format_suffix
+from shardfit.storage.store import Store, open_filesystem
+
+# Spark and Arrow pass over names that start with an underscore when they read a folder.
+_MANIFEST, _RECEIPTS = "_predictions.json", "_receipts"
+
+
+class Receipt(Record):
+    """It claims a name for this folder's own use. `made_from` is set once the output is whole."""
+
+    output: str
+    made_from: str | None = None
+    has_rows: bool = True
+    notices: tuple[str, ...] = ()
+
+
+class PredictResult(Record):
+    """What `predict` returns, and what _predictions.json holds. An input with no rows has no output."""
+
+    model: str
+    version: int | None
+    weights_sha256: str
+    task: str
+    into: str
+    outputs: dict[str, str | None]
+    # How many of the inputs an earlier run had already scored.
+    reused: int
+
+
+class BatchFolder:
+    def __init__(self, url: str) -> None:
+        self.store, self._receipts = Store(url), Store(url) / _RECEIPTS
+
+    def name_outputs(self, sources: Sequence[Source], extension: str | None, fallback: str) -> dict[str, Source]:
+        """Each input's path below the folder that they share. `fallback` is for files whose names tell no format."""
+        shared = posixpath.commonpath([posixpath.dirname(source.path).lstrip("/") for source in sources])
+        own, named = open_filesystem(self.store.url)[1].rstrip("/"), dict[str, Source]()
+        for source in sources:
+            if source.path.startswith(f"{own}/"):
+                raise InputError(f"The input {source} lies in the output folder {self.store}. Choose another folder.")
+            name = source.path.partition("?")[0].lstrip("/").removeprefix(shared).lstrip("/")
+            if extension and (suffix := format_suffix(name)):
+                name = name[: name.lower().rindex(suffix)]
+            name += f".{extension}" if extension else "" if format_of(name) else fallback
+            if str(other := named.setdefault(name, source)) != str(source):
+                raise InputError(f"{other} and {source} would both be written to {name}. Rename one of them.")
+        return named
+
+    def receipt_of(self, output: str) -> Receipt | None:
+        if self._receipts.exists(_receipt_name(output)):
+            return read_record(self._receipts, _receipt_name(output), TypeAdapter(Receipt))
+        if self.store.exists(output):
+            raise InputError(
+                f"{self.store / output} is there already, and predict did not write it. Move it, or choose another "
+                "output folder."
+            )
+        return None
+
+    def finished(self, output: str, made_from: str) -> Receipt | None:
+        receipt = self.receipt_of(output)
+        is_current = receipt and receipt.made_from == made_from and self.store.exists(output) == receipt.has_rows
+        return receipt if is_current else None
+
+    def file(self, receipt: Receipt) -> None:
+        self._receipts.write(_receipt_name(receipt.output), pack_record(receipt))
+
+    def leftovers(self, outputs: Sequence[str]) -> list[str]:
+        """What earlier runs wrote for inputs that this one lacks."""
+        others = set(self._receipts.names()) - set(map(_receipt_name, outputs))
+        receipts = (read_record(self._receipts, name, TypeAdapter(Receipt)) for name in others if name.endswith("json"))
+        return sorted(receipt.output for receipt in receipts if self.store.exists(receipt.output))
+
+    def reopen(self) -> None:
+        """While there is a manifest, every output that it lists is of the model that it names."""
+        self.store.delete([_MANIFEST] if self.store.exists(_MANIFEST) else [])
+
+    def close(self, result: PredictResult) -> None:
+        self.store.write(_MANIFEST, pack_record(result))
+
+
+def _receipt_name(output: str) -> str:
+    return f"{hashlib.sha256(output.encode()).hexdigest()[:32]}.json"

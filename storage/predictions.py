@@ -1,0 +1,45 @@
+"""Writing a model's predictions for some files."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.locations import redacted
+from shardfit.storage.readers import format_of
+from shardfit.storage.sources import Source
+from shardfit.storage.trained_model import Model
+from shardfit.storage.writers import TableWriter, output_file
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to predict, how to read the input, and whether to leave cells that look like formulas as they are."""
+
+    task: str | None
+    read: Sequence[str]
+    verbatim: bool
+
+
+def write_predictions(model: Model, data: str | Source, url: str | None, request: Request) -> None:
+    """With no URL, they go to standard output."""
+    task, read = request.task, request.read
+    if model.labels_tokens(task) and format_of(url or "") not in ("jsonl", "parquet"):
+        if url and format_of(url) == "csv":
+            raise InputError(
+                f"The output is {redacted(url)}, but token labels have no CSV form. Use .conll, .jsonl or .parquet."
+            )
+        with output_file(url) if url else nullcontext(sys.stdout.buffer) as file:
+            file.writelines(text.encode() for text in model.tag_files(data, task, read))
+        return
+    tables, writer = model.predict_files(data, task, read), TableWriter(verbatim=request.verbatim)
+    if url:
+        writer.to_url(tables, url)
+    else:
+        writer.to_stream(tables, sys.stdout.buffer)
+    if writer.escaped:
+        model.warn(
+            f"Cells that a spreadsheet would run as formulas now start with an apostrophe: {writer.escaped:,}. "
+            "--verbatim leaves them as they are."
+        )

@@ -1,0 +1,188 @@
+"""A trained model, for predicting and scoring. It needs its folder, and neither Prefect nor Dask."""
+
+import logging
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+
+from shardfit.configs.errors import InputError, did_you_mean, listed
+from shardfit.configs.loading import override_reading
+from shardfit.configs.locations import anchored
+from shardfit.configs.schema import SENTENCE_TYPES
+from shardfit.learning.metrics import Metrics, Tally
+from shardfit.learning.network import Factory, Network, checked_factory
+from shardfit.learning.user_code import import_function
+from shardfit.storage.frames import FrameTable
+from shardfit.storage.layout import layout_of
+from shardfit.storage.model_folder import StoredModel, load_network, read_description
+from shardfit.storage.remarks import Remarks
+from shardfit.storage.rows import Rows, Table
+from shardfit.storage.sentence_files import SentenceFile
+from shardfit.storage.sources import Source, find_sources
+from shardfit.storage.store import Store
+from shardfit.storage.task_files import open_files, require_columns
+
+logger = logging.getLogger("shardfit")
+
+Location = str | os.PathLike[str]
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class ModelAddress:
+    """A model folder, and the factory that its user trusts. A factory's name is looked up from `import_path`."""
+
+    folder: Store
+    factory: str | Factory | None = None
+    import_path: str | None = None
+
+    def open(self, warn: Warn = logger.warning) -> "Model":
+        stored = read_description(self.folder)
+        return Model(stored, load_network(self.folder, stored, self._trusted(stored.network.factory)), warn)
+
+    def _trusted(self, name: str | None) -> Factory | None:
+        if name is None:
+            return None
+        if (factory := self.factory) is None:
+            raise InputError(
+                f"{self.folder} was built by the factory {name!r}, and a stored model never imports code by itself. "
+                f"If you trust that code, pass --factory {name}, or factory= in Python."
+            )
+        function = import_function(factory, "factory", self.import_path) if isinstance(factory, str) else factory
+        return checked_factory(function, name)
+
+
+class Model:
+    """What is odd about the rows, such as unknown categories, is counted in warnings on the `shardfit` logger.
+
+    `task` may be left out for a model with one task. `read` overrides the stored reading settings, as in
+    `["delimiter=;"]`.
+    """
+
+    def __init__(self, stored: StoredModel, network: Network, warn: Warn = logger.warning) -> None:
+        self._stored, self.warn = stored, warn
+        self.network = network
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self._stored.tasks)
+
+    @property
+    def weights_sha256(self) -> str:
+        return self._stored.weights_sha256
+
+    def predict(self, frame: pd.DataFrame, task: str | None = None) -> pd.DataFrame:
+        """A copy of the frame with `prediction`, and for classes a `probability_LABEL` column each.
+
+        For tagging, the frame has a list or a spaced string in `tokens`, and for a dual task also `heads`.
+        """
+        scorer = _Scorer(self._stored, self.network, task)
+        table = FrameTable(frame, scorer.inputs)
+        scorer.require([table], scorer.inputs)
+        added = pa.concat_tables(map(scorer.predict, table.blocks())).to_pandas().set_axis(frame.index)
+        self._pass_on(scorer.remarks)
+        names = _names_beside(list(frame.columns), list(added.columns), self.warn)
+        return pd.concat([frame.set_axis(names, axis="columns"), added], axis="columns")
+
+    def predict_files(self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()) -> Iterator[pa.Table]:
+        """Stream the rows of a file or glob in order, a block at a time, with the same added columns."""
+        scorer = _Scorer(self._stored, self.network, task, read)
+        files = scorer.open(data, labelled=False)
+        columns = list(dict.fromkeys(column for file in files for column in file.columns()))
+        scorer.require(files, scorer.inputs)
+        names = None
+        for rows in scorer.remarks.rows(files):
+            added, present = scorer.predict(rows), set(rows.table.column_names)
+            kept = [rows.table[name] if name in present else pa.nulls(len(rows)) for name in columns]
+            names = names or _names_beside(columns, added.column_names, self.warn) + added.column_names
+            yield pa.table(kept + added.columns, names=names)
+        self._pass_on(scorer.remarks)
+
+    def labels_tokens(self, task: str | None = None) -> bool:
+        return self._stored.tasks[choose_task(self.tasks, task)].settings.type in SENTENCE_TYPES
+
+    def tag_files(self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()) -> Iterator[str]:
+        """Stream the text of CoNLL or plain files, with a predicted label for each token."""
+        scorer = _Scorer(self._stored, self.network, task, read)
+        for file in scorer.open(data, labelled=False):
+            if not isinstance(file, SentenceFile):
+                raise InputError("This task labels rows, not tokens. Use predict_files.")
+            scorer.require([file], scorer.inputs)
+            yield from file.written_with(lambda rows: scorer.predict(rows)["prediction"].to_pylist())
+
+    def evaluate(self, data: pd.DataFrame | Location, task: str | None = None, read: Sequence[str] = ()) -> Metrics:
+        """The metrics of a labelled frame, file or glob."""
+        scorer = _Scorer(self._stored, self.network, task, read)
+        wanted = [*scorer.inputs, scorer.layout.target_column]
+        tables = [FrameTable(data, wanted)] if isinstance(data, pd.DataFrame) else scorer.open(data, labelled=True)
+        scorer.require(tables, wanted)
+        metrics = scorer.evaluate(tables)
+        self._pass_on(scorer.remarks)
+        return metrics
+
+    def check_columns(self, source: Source, task: str | None = None, read: Sequence[str] = ()) -> None:
+        """Refuse a file whose header lacks an input."""
+        scorer = _Scorer(self._stored, self.network, task, read)
+        scorer.require(scorer.open(source, labelled=False), scorer.inputs)
+
+    def _pass_on(self, remarks: Remarks) -> None:
+        for sentence in remarks.sentences():
+            self.warn(sentence)
+
+
+class _Scorer:
+    """One task of a model, for one pass over some rows."""
+
+    def __init__(self, stored: StoredModel, network: Network, task: str | None, read: Sequence[str] = ()) -> None:
+        self._network, self._task = network, choose_task(list(stored.tasks), task)
+        self._schema = schema = stored.tasks[self._task]
+        reading = override_reading(schema.settings.read, read)
+        self.layout = layout_of(schema, schema.settings.model_copy(update={"read": reading}))
+        self.inputs = self.layout.input_columns
+        self.remarks = Remarks()
+
+    def open(self, data: Location | Source, *, labelled: bool) -> Sequence[Table]:
+        sources = [data] if isinstance(data, Source) else find_sources([anchored(data, Path())], "input")
+        return open_files(sources, self.layout.settings, labelled=labelled)
+
+    def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
+        for table in tables:
+            require_columns(str(table), table.columns(), columns, "The model needs it, so add or rename it")
+
+    def predict(self, rows: Rows) -> pa.Table:
+        return pa.table(self._network.predict(self._task, self.remarks.encode(self._schema, self.layout.inputs(rows))))
+
+    def evaluate(self, tables: Sequence[Table]) -> Metrics:
+        pooled = reduce(operator.add, map(self._tally, self.remarks.labelled(self.remarks.rows(tables), self.layout)))
+        self.remarks.require_a_known_label(self._schema, str(tables[0]))
+        return pooled.metrics()
+
+    def _tally(self, table: pa.Table) -> Tally:
+        examples = self.remarks.encode_for_scoring(self._schema, table)
+        return self._network.tally(self._task, self._network.infer(self._task, examples), examples)
+
+
+def choose_task(tasks: list[str], task: str | None) -> str:
+    if task is None and len(tasks) > 1:
+        raise InputError(f"The model has the tasks {listed(tasks)}. Name one, with --task or task=.")
+    if task is not None and task not in tasks:
+        raise InputError(f"The model has no task {task!r}, only {listed(tasks)}.{did_you_mean(task, tasks)}")
+    return task or tasks[0]
+
+
+def _names_beside(columns: list[str], added: list[str], warn: Warn) -> list[str]:
+    """The input's column names, with `input_` before any that an added column takes."""
+    names = list(columns)
+    for position, name in enumerate(columns):
+        if name in added:
+            while name in added or name in names:
+                name = f"input_{name}"
+            warn(f"The input's column {columns[position]!r} is kept as {name!r}.")
+            names[position] = name
+    return names

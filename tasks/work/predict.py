@@ -1,0 +1,40 @@
+"""Score one file of a batch."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardfit.configs.errors import NoRowsError
+from shardfit.storage.batch_folder import BatchFolder, Receipt
+from shardfit.storage.predictions import Request, write_predictions
+from shardfit.storage.sources import Source
+from shardfit.storage.trained_model import ModelAddress
+
+
+@dataclass(frozen=True)
+class PredictJob:
+    model: ModelAddress
+    request: Request
+    source: Source
+    folder: BatchFolder
+    output: str
+    made_from: str
+
+    def __str__(self) -> str:
+        return self.output
+
+
+def predict_file(job: PredictJob, device: torch.device) -> Receipt:
+    """It runs on the CPU, as `shardfit predict` does, so that both give the same figures."""
+    notices: list[str] = []
+    folder, has_rows = job.folder, True
+    folder.file(Receipt(output=job.output))
+    try:
+        write_predictions(job.model.open(notices.append), job.source, (folder.store / job.output).url, job.request)
+    except NoRowsError:
+        folder.store.delete([job.output] if folder.store.exists(job.output) else [])
+        notices, has_rows = ["The input has no rows, so there is no output."], False
+    job.source.check_unchanged()
+    receipt = Receipt(output=job.output, made_from=job.made_from, has_rows=has_rows, notices=tuple(notices))
+    folder.file(receipt)
+    return receipt
