@@ -9,14 +9,18 @@ if TYPE_CHECKING:
     from shardfit.configs.kvstore import KVStore
     from shardfit.configs.loading import load_config
     from shardfit.configs.schema import Config
+    from shardfit.export import export_onnx
     from shardfit.feed_forward import FeedForward
-    from shardfit.storage.results import TrainResult
+    from shardfit.flows.predict import predict
+    from shardfit.flows.retrain import retrain
     from shardfit.flows.train import train
     from shardfit.learning.context import TrainingContext
     from shardfit.learning.initializers import Mixed, Normal, Uniform, Xavier
     from shardfit.learning.segments import Segment, Segments
     from shardfit.model import Model, load
     from shardfit.storage.all_reduce import AllReduceParameter
+    from shardfit.storage.batch_folder import PredictResult
+    from shardfit.storage.results import RetrainResult, TrainResult
     from shardfit.task_manager import TaskManager
 
 __all__ = [
@@ -30,6 +34,8 @@ __all__ = [
     "Mixed",
     "Model",
     "Normal",
+    "PredictResult",
+    "RetrainResult",
     "Segment",
     "Segments",
     "ShardfitError",
@@ -40,8 +46,11 @@ __all__ = [
     "TrainingContext",
     "Uniform",
     "Xavier",
+    "export_onnx",
     "load",
     "load_config",
+    "predict",
+    "retrain",
     "train",
 ]
 
@@ -57,6 +66,8 @@ _HOMES = {
     "Mixed": "learning.initializers",
     "Model": "model",
     "Normal": "learning.initializers",
+    "PredictResult": "storage.batch_folder",
+    "RetrainResult": "storage.results",
     "Segment": "learning.segments",
     "Segments": "learning.segments",
     "ShardfitError": "configs.errors",
@@ -67,8 +78,11 @@ _HOMES = {
     "TrainingContext": "learning.context",
     "Uniform": "learning.initializers",
     "Xavier": "learning.initializers",
+    "export_onnx": "export",
     "load": "model",
     "load_config": "configs.loading",
+    "predict": "flows.predict",
+    "retrain": "flows.retrain",
     "train": "flows.train",
 }
 

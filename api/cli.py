@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,8 @@ from typing import Annotated
 import typer
 
 from shardfit.configs.errors import InputError, ShardfitError
-from shardfit.terminal import NoticeHandler, show_commands, show_error, show_metrics
+from shardfit.configs.locations import redacted
+from shardfit.terminal import NoticeHandler, show_commands, show_error, show_metrics, show_text, waiting
 
 app = typer.Typer(
     help="Train PyTorch models in parallel with Prefect, and get the same weights after any crash.",
@@ -22,7 +24,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-ModelFolder = Annotated[str, typer.Argument(metavar="MODEL", help="The model folder that train printed.")]
+ModelReference = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A model folder, a config for its champion, or CONFIG@3 for a version.")
+]
 Input = Annotated[str, typer.Argument(metavar="INPUT", help="A file, URL or glob, in a format that the task reads.")]
 Task = Annotated[str | None, typer.Option(metavar="NAME", help="The task, if the model has several.")]
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config, or a HOCON one of clulab's.")]
@@ -69,6 +73,86 @@ def train(
 
 
 @app.command()
+def retrain(
+    config: ConfigFile,
+    settings: Settings = None,
+    ignore_champion: Annotated[
+        bool, typer.Option("--ignore-champion", help="Judge the new model on its own, as if it were the first.")
+    ] = False,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Train if the data or settings changed, and replace the champion if the new model is at least as good."""
+    from shardfit.launch import launch_retraining
+
+    launch_retraining(config, settings or [], ignore_champion=ignore_champion, as_json=as_json, verbose=verbose)
+
+
+@app.command()
+def serve(
+    config: ConfigFile,
+    cron: Annotated[str | None, typer.Option(metavar="EXPR", help='When to run, as in "0 2 * * *".')] = None,
+    interval: Annotated[str | None, typer.Option(metavar="TIME", help="How often, as in 90, 30m, 6h or 1d.")] = None,
+    timezone: Annotated[str, typer.Option(metavar="ZONE", help="The time zone, as in Europe/Paris.")] = "UTC",
+    now: Annotated[bool, typer.Option("--now", help="Also run once right away.")] = False,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="For the server that it starts. By default 4200, if it is free."),
+    ] = None,
+    settings: Settings = None,
+) -> None:
+    """Retrain on a schedule. With no Prefect server configured, start one with its UI on this machine."""
+    from shardfit.serve_command import Timing, serve_config
+
+    serve_config(config, settings or [], Timing(cron, interval, timezone, now), port)
+
+
+@app.command()
+def models(config: ConfigFile, settings: Settings = None, as_json: AsJson = False) -> None:
+    """List a model's versions, and show which is the champion."""
+    from shardfit.history import show_models
+
+    show_models(config, settings or [], as_json=as_json)
+
+
+@app.command()
+def runs(config: ConfigFile, settings: Settings = None, as_json: AsJson = False) -> None:
+    """List a model's runs, and what became of each."""
+    from shardfit.history import show_runs
+
+    show_runs(config, settings or [], as_json=as_json)
+
+
+@app.command()
+def rollback(
+    config: ConfigFile,
+    to: Annotated[
+        int | None, typer.Option(metavar="VERSION", help="By default, the version that the champion replaced.")
+    ] = None,
+    settings: Settings = None,
+) -> None:
+    """Make another version the champion."""
+    from shardfit.history import roll_back
+
+    roll_back(config, settings or [], to)
+
+
+@app.command()
+def report(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A config, or CONFIG@3 for the run of a version.")],
+    run: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the run that trained last.")] = None,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="By default, NAME-report.html.")
+    ] = None,
+    settings: Settings = None,
+) -> None:
+    """Write a run's report, as one HTML page."""
+    from shardfit.history import write_report
+
+    write_report(config, settings or [], run, output)
+
+
+@app.command()
 def plan(config: ConfigFile, settings: Settings = None) -> None:
     """Prepare the data, and show the tasks, shards, rounds and parameters without training."""
     from shardfit.plan_command import show_plan
@@ -78,14 +162,21 @@ def plan(config: ConfigFile, settings: Settings = None) -> None:
 
 @app.command()
 def predict(
-    model: ModelFolder,
+    model: ModelReference,
     data: Input,
     output: Annotated[
         str | None,
         typer.Option("--output", "-o", metavar="FILE", help="Write here, in the format of the extension."),
     ] = None,
+    into: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Score the files side by side, and write one output for each.")
+    ] = None,
+    output_format: Annotated[
+        str | None, typer.Option("--format", metavar="FORMAT", help="With --into: csv, tsv, jsonl, parquet or conll.")
+    ] = None,
     task: Task = None,
     read: Reading = None,
+    settings: Settings = None,
     factory: TrustedFactory = None,
     verbatim: Annotated[
         bool,
@@ -93,26 +184,39 @@ def predict(
     ] = False,
 ) -> None:
     """Add predictions to rows, on standard output by default."""
-    from shardfit.model import load
-    from shardfit.predict_command import write_predictions
+    if output and into:
+        raise InputError("--output names one file, and --into a folder with a file for each input. Give one of them.")
+    if into:
+        from shardfit.launch import launch_scoring
 
-    write_predictions(load(model, factory=factory), data, output, task, read or [], verbatim=verbatim)
+        options = {"task": task, "read": read or [], "overrides": settings or [], "factory": factory}
+        launch_scoring(model=model, data=data, into=into, output_format=output_format, verbatim=verbatim, **options)
+        return
+    if output_format:
+        raise InputError("--format goes with --into. For one file, give --output a name with that extension.")
+    from shardfit.flows.references import reaching
+    from shardfit.storage.predictions import Request, write_to_file
+
+    with reaching(model, settings or [], factory) as reference:
+        write_to_file(reference.address.open(), data, output, Request(task, read or [], verbatim))
 
 
 @app.command()
 def evaluate(
-    model: ModelFolder,
+    model: ModelReference,
     data: Input,
     task: Task = None,
     read: Reading = None,
+    settings: Settings = None,
     factory: TrustedFactory = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model on labelled rows."""
-    from shardfit.model import load
+    from shardfit.flows.references import reaching
 
-    loaded = load(model, factory=factory)
-    metrics, task = loaded.evaluate(data, task, read or []), task or loaded.tasks[0]
+    with reaching(model, settings or [], factory) as reference:
+        loaded = reference.address.open()
+        metrics, task = loaded.evaluate(data, task, read or []), task or loaded.tasks[0]
     if as_json:
         print(json.dumps({"task": task, "metrics": metrics}))
     else:
@@ -120,20 +224,59 @@ def evaluate(
 
 
 @app.command()
+def export(
+    model: ModelReference,
+    onnx: Annotated[bool, typer.Option("--onnx", help="The format, and so far the only one.")] = True,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="By default, NAME.onnx or NAME-TASK.onnx.")
+    ] = None,
+    task: Task = None,
+    settings: Settings = None,
+    factory: TrustedFactory = None,
+) -> None:
+    """Write a model as an ONNX file, with its preprocessing described beside it."""
+    from shardfit.export import export_onnx
+    from shardfit.flows.references import reaching
+
+    with reaching(model, settings or [], factory) as reference, waiting("Exporting"):
+        loaded = reference.address.open()
+        output = output or re.sub(r"[^\w.-]+", "-", "-".join(filter(None, [loaded.name, task]))) + ".onnx"
+        gap = export_onnx(loaded, output, task)
+    show_text(
+        redacted(f"Wrote {output} and {output}.json. On made-up rows, ONNX Runtime is within {gap:.0e} of the model.")
+    )
+
+
+@app.command()
 def init(
-    data: Annotated[str, typer.Argument(metavar="FILE", help="The training data.")],
-    target: Annotated[str, typer.Option(metavar="COLUMN", help="The column to predict.")],
+    data: Annotated[str, typer.Argument(metavar="FILE", help="The training data, or with --prefect alone a config.")],
+    target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="CONFIG", help="By default, FILE's name with .yaml."),
     ] = None,
     read: Reading = None,
+    prefect: Annotated[bool, typer.Option("--prefect", help="Write a prefect.yaml with deployments.")] = False,
 ) -> None:
-    """Write a commented config for a data file."""
-    from shardfit.starter import write_starter
+    """Write a commented config for a data file, Prefect deployments for a config, or both."""
+    from shardfit.flows.references import is_config_file
+    from shardfit.starter import DEPLOYMENTS, write_deployments, write_starter
 
-    path, task_type = write_starter(data, target, output, read or [])
-    show_commands(f"Wrote {path}, for {task_type}. Train it with:", ["shardfit", "train", str(path)])
+    path = Path(data)
+    if target is not None:
+        path, task_type = write_starter(data, target, output, read or [])
+        show_commands(f"Wrote {path}, for {task_type}. Train it with:", ["shardfit", "train", str(path)])
+    elif not (prefect and is_config_file(data)) or output or read:
+        raise InputError("Name the column to predict with --target, or give a config and --prefect alone.")
+    if prefect:
+        name = write_deployments(path)
+        show_commands(
+            f"Wrote {DEPLOYMENTS}. With PREFECT_API_URL set to your server, go on with:",
+            ["prefect", "work-pool", "create", "shardfit", "--type", "process"],
+            ["prefect", "deploy", "--all"],
+            ["prefect", "worker", "start", "--pool", "shardfit"],
+            ["prefect", "deployment", "run", f"retrain/{name}"],
+        )
 
 
 @app.command()

@@ -9,9 +9,9 @@ from shardfit.choices import Choices
 from shardfit.flows.module_recipe import TASK, ModuleRecipe
 from shardfit.flows.progress import EpochDone, Event, RoundDone, listening
 from shardfit.flows.recipes import SuppliedConfig
-from shardfit.storage.results import TrainResult
 from shardfit.flows.train import train
 from shardfit.learning.partitions import saved_buffers
+from shardfit.storage.results import TrainResult
 from shardfit.terminal import show_notice, show_status
 
 

@@ -1,40 +1,96 @@
-"""Running the train flow from a terminal: quick checks first, slow imports after, and a quiet log."""
+"""Running a flow from a terminal: quick checks first, slow imports after, and a quiet log."""
 
 import os
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from shardfit.configs.imports import importing_for_good
 from shardfit.configs.loading import load_config
-from shardfit.flows.checks import check_job
+from shardfit.flows.checks import check_job, check_places
+from shardfit.flows.credentials import store_credentials
 from shardfit.terminal import short_path, show_metrics, show_status, show_text, waiting
+
+if TYPE_CHECKING:
+    from shardfit.storage.results import RetrainResult, TrainResult
+
+_ROUNDS_RESUME = "from the last round that was committed"
 
 
 def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbose: bool) -> str:
     """Train, show the result, and return the model's path."""
     config = load_config(path, settings)
-    check_job(config)
+    _choose_log(verbose)
+    with store_credentials(config):
+        check_job(config)
+    with _running("train", _ROUNDS_RESUME, verbose) as train:
+        result: TrainResult = train(config)
+    if as_json:
+        print(result.model_dump_json())
+    else:
+        _show_trained(result)
+        _show_places(Weights=result.weights_sha256, Model=result.model, Report=result.report)
+    return short_path(result.model)
+
+
+def launch_retraining(
+    path: Path, settings: Sequence[str], *, ignore_champion: bool, as_json: bool, verbose: bool
+) -> None:
+    config = load_config(path, settings)
+    _choose_log(verbose)
+    with store_credentials(config):
+        check_places(config)
+    with _running("retrain", _ROUNDS_RESUME, verbose) as retrain:
+        result: RetrainResult = retrain(config, ignore_champion=ignore_champion)
+    if as_json:
+        print(result.model_dump_json())
+        return
+    if result.challenger:
+        _show_trained(result.challenger)
+    show_text(f"{result.headline}. {result.reason}")
+    _show_places(Model=result.model, Report=result.challenger.report if result.challenger else None)
+
+
+def launch_scoring(**parameters: Any) -> None:
+    _choose_log(verbose=False)
+    with _running("predict", "with the files that are not done", verbose=False) as predict:
+        result = predict(**parameters)
+    model = f"version {result.version}" if result.version else short_path(result.model)
+    show_text(f"{short_path(result.into)} has the predictions of {model}. Input files: {len(result.outputs):,}.")
+
+
+def _choose_log(verbose: bool) -> None:
     if not verbose:
         # Prefect reads this on import. Its server still gets the log.
         os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
+
+
+@contextmanager
+def _running(name: str, resumes: str, verbose: bool) -> Iterator[Any]:
+    """Yields the flow of that name."""
     with waiting("Starting"), importing_for_good():
         from shardfit.flows.hosting import start_server_early
 
         start_server_early()
-        from shardfit.flows.train import train
+        flow = getattr(import_module(f"shardfit.flows.{name}"), name)
         from shardfit.progress_bar import showing_progress
 
     try:
         with nullcontext() if verbose else showing_progress():
-            result = train(config)
+            yield flow
     except KeyboardInterrupt:
-        show_status("Stopped. The same command goes on from the last round that was committed.")
+        show_status(f"Stopped. The same command goes on {resumes}.")
         raise
-    if as_json:
-        print(result.model_dump_json())
-    else:
-        show_metrics(result.metrics)
-        show_text(f"Delivered epoch {result.best_epoch} of {result.epochs}, at {result.rows_per_second:,.0f} rows/s.")
-        show_text(f"Weights: {result.weights_sha256}\nModel:   {short_path(result.model)}")
-    return short_path(result.model)
+
+
+def _show_trained(result: "TrainResult") -> None:
+    show_metrics(result.metrics)
+    show_text(f"Delivered epoch {result.best_epoch} of {result.epochs}, at {result.rows_per_second:,.0f} rows/s.")
+
+
+def _show_places(**places: str | None) -> None:
+    for name, place in places.items():
+        if place:
+            show_text(f"{name + ':':<9}{short_path(place)}")

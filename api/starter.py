@@ -1,11 +1,13 @@
-"""The commented config that `shardfit init` writes."""
+"""The files that `shardfit init` writes: a commented config, and Prefect deployments for it."""
 
 import io
 import os
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
+from importlib import resources
 from pathlib import Path
+from string import Template
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from ruamel.yaml import YAML
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.keys import ANY_NAME, dotted_keys
-from shardfit.configs.loading import override_reading
+from shardfit.configs.loading import load_config, override_reading
 from shardfit.configs.locations import anchored, redacted
 from shardfit.configs.schema import ReadConfig, TaskConfig, TaskType
 from shardfit.configs.section import Section
@@ -22,6 +24,8 @@ from shardfit.storage.cells import read_cells
 from shardfit.storage.census import Census
 from shardfit.storage.store import whole_file
 from shardfit.storage.task_files import find_task_files
+
+DEPLOYMENTS = Path("prefect.yaml")
 
 _MOST_NUMBERED_CLASSES = 20
 _TEXT_KEYS = {"text", "inference", "encoder", "head_hidden"}
@@ -39,12 +43,32 @@ def write_starter(data: str, target: str, output: Path | None, read: Sequence[st
     task = f"tasks.{ANY_NAME}"
     given = {"name": name, f"{task}.type": task_type, f"{task}.train": train, f"{task}.target": target}
     given |= {f"{task}.read.{key}": value for key, value in reading.model_dump(exclude_defaults=True).items()}
+    _write_new(path, "\n".join([_OPENING, *_lines(given, target), ""]), "Name another file with --output")
+    return path, task_type
+
+
+def write_deployments(path: Path) -> str:
+    """Write prefect.yaml into the working directory, never over another. Returns the deployments' name."""
+    config = load_config(path)
+    task, settings = next(iter(config.tasks.items()))
+    data = [redacted(url) if "://" in url else os.path.relpath(url) for url in settings.test or settings.train]
+    values = {"name": config.name, "config": os.path.relpath(path.expanduser()), "task": task, "data": data}
+    written = {key: _as_yaml(value) for key, value in values.items()}
+    for key, text in written.items():
+        if "{{" in text:
+            raise InputError(f"The {key} {text} holds {{{{, which Prefect would read as a placeholder. Rename it.")
+    template = Template(resources.files("shardfit").joinpath("deployments.yaml").read_text("utf-8"))
+    content = template.substitute(written, retrain_path=f"retrain/{config.name}")
+    _write_new(DEPLOYMENTS, content, "Run this in an empty folder, and copy the deployments over")
+    return config.name
+
+
+def _write_new(path: Path, text: str, fix: str) -> None:
     try:
         with whole_file(path, exclusive=True) as draft:
-            draft.write_text("\n".join([_OPENING, *_lines(given, target), ""]), encoding="utf-8")
+            draft.write_text(text, encoding="utf-8")
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from error
-    return path, task_type
+        raise InputError(f"Cannot write {path}: {error.strerror}. {fix}.") from error
 
 
 def _guess_type(task: TaskConfig, target: str) -> TaskType:

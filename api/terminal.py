@@ -48,10 +48,7 @@ def show_metrics(metrics: Mapping[str, Mapping[str, Mapping[str, float]]]) -> No
     """A row for each task and split that has metrics."""
     rows = [(task, split, values) for task, splits in metrics.items() for split, values in splits.items() if values]
     names = list(dict.fromkeys(name for _, _, values in rows for name in values))
-    figures = [
-        [task, split, *(figure(values.get(name)) for name in names)]
-        for task, split, values in rows
-    ]
+    figures = [[task, split, *(figure(values.get(name)) for name in names)] for task, split, values in rows]
     if rows:
         show_table(["task", "rows"], names, figures)
 

@@ -64,14 +64,18 @@ def predict(
     folder = BatchFolder(anchored(into, Path()))
     with reaching(model, overrides, factory) as reference:
         stored, workers = read_description(reference.address.folder), _compute_for(reference, compute)
-        require_shared(workers, "The model, an input or the output", [reference.address.folder.url, *locations, str(into)])
+        require_shared(
+            workers, "The model, an input or the output", [reference.address.folder.url, *locations, str(into)]
+        )
         request = Request(choose_task(list(stored.tasks), task), tuple(read), verbatim)
         page = RunPage(stored.name, artifacts=not reference.config or reference.config.tracking.artifacts)
         page.name(f"predict with version {reference.version}" if reference.version else "predict")
         jobs = _plan(reference, request, locations, folder, output_format)
         receipts = {job.output: found for job in jobs if (found := folder.finished(job.output, job.made_from))}
         reused = len(receipts)
-        announce(Status(f"Scoring {len(jobs) - reused:,} of {len(jobs):,} files" + (": the others are done" * bool(reused))))
+        announce(
+            Status(f"Scoring {len(jobs) - reused:,} of {len(jobs):,} files" + (": the others are done" * bool(reused)))
+        )
         folder.reopen()
         with page.showing_progress():
             for receipt in _fan_out([job for job in jobs if job.output not in receipts], workers):
@@ -146,4 +150,6 @@ def _pass_on_notices(receipts: Sequence[Receipt], folder: BatchFolder) -> None:
         for notice in receipt.notices:
             announce(Notice(f"{receipt.output}: {notice}"))
     if leftovers := folder.leftovers([receipt.output for receipt in receipts]):
-        announce(Notice(f"{folder.store} also holds {listed(leftovers, 3)}, which an earlier run wrote for other inputs."))
+        announce(
+            Notice(f"{folder.store} also holds {listed(leftovers, 3)}, which an earlier run wrote for other inputs.")
+        )

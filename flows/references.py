@@ -35,7 +35,7 @@ def reaching(
 ) -> Iterator[Reference]:
     """Within it, a config's credentials hold. A config vouches for the factory that it names."""
     source, number = split_version(model)
-    if isinstance(source, str | os.PathLike) and not _is_config_file(source):
+    if isinstance(source, str | os.PathLike) and not is_config_file(source):
         if overrides:
             raise InputError(f"--set changes a config, but {redacted(str(source))} is a model folder. Remove it.")
         folder = Store(anchored(source, Path()))
@@ -58,14 +58,14 @@ def split_version(model: ConfigSource) -> tuple[ConfigSource, int | None]:
     if isinstance(model, Config | Mapping):
         return model, None
     path, _, number = os.fspath(model).rpartition("@")
-    if not _is_config_file(path) or _is_config_file(model) or "/" in number:
+    if not is_config_file(path) or is_config_file(model) or "/" in number:
         return model, None
     if not number.isdecimal():
         raise InputError(f"{model} names the version {number!r}. Write its number, as in {path}@3.")
     return path, int(number)
 
 
-def _is_config_file(location: str | os.PathLike[str]) -> bool:
+def is_config_file(location: str | os.PathLike[str]) -> bool:
     path = Path(location).expanduser()
     is_local = "://" not in os.fspath(location)
     return is_local and path.suffix.lower() in _CONFIG_SUFFIXES and path.name != "model.json" and not path.is_dir()

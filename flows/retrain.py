@@ -11,8 +11,8 @@ from shardfit.flows.checks import check_places
 from shardfit.flows.credentials import store_credentials
 from shardfit.flows.hosting import hosted_flow
 from shardfit.flows.progress import Status, announce
+from shardfit.flows.reporting import store_report
 from shardfit.flows.run_page import RunPage
-from shardfit.reports.page import store_report
 from shardfit.storage.fingerprints import fingerprints_of
 from shardfit.storage.ingredients import describe_model
 from shardfit.storage.registry import Decision, Registry
@@ -60,7 +60,9 @@ def _reason_to_skip(earlier: Decision, registry: Registry) -> str:
     same = f"The data and the settings are the same as on {earlier.at:%Y-%m-%d at %H:%M} UTC, when"
     if earlier.version is None:
         return f"{same} their model was rejected. {earlier.reason}"
-    return f"{same} they gave version {earlier.version}{', since rolled back' * (earlier.version in registry.withdrawn)}."
+    return (
+        f"{same} they gave version {earlier.version}{', since rolled back' * (earlier.version in registry.withdrawn)}."
+    )
 
 
 def _result(registry: Registry, **outcome: Any) -> RetrainResult:

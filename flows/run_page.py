@@ -16,10 +16,10 @@ from prefect.artifacts import (
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
 
+from shardfit.configs.figures import figure
 from shardfit.configs.locations import redacted
 from shardfit.flows.hosting import server_is_temporary
 from shardfit.flows.progress import Event, Notice, RoundDone, announce, listening
-from shardfit.configs.figures import figure
 from shardfit.reports.comparison import compared_metrics
 from shardfit.storage.batch_folder import PredictResult
 from shardfit.storage.blocks import digest
@@ -78,7 +78,10 @@ class RunPage:
         self.name(f"promoted version {result.version}" if result.decision == "promoted" else result.decision)
         parts = [f"### {result.headline}", _as_text(result.reason)]
         if decision:
-            rows = [(row.task, row.metric, figure(row.challenger), figure(row.champion)) for row in compared_metrics(decision)]
+            rows = [
+                (row.task, row.metric, figure(row.challenger), figure(row.champion))
+                for row in compared_metrics(decision)
+            ]
             parts.append(_table(["task", "metric", "challenger", "champion"], rows))
             if self._is_seen:
                 self._emit(result, decision)

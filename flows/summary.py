@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from shardfit.flows.progress import Notice, RoundDone, announce
-from shardfit.learning.metrics import Metrics
 from shardfit.learning.planning import Round
-from shardfit.learning.records import Record
 from shardfit.storage.results import TrainResult
 from shardfit.storage.run import Run
 from shardfit.storage.run_history import REPORT

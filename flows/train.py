@@ -7,23 +7,23 @@ from typing import Any
 
 from shardfit.configs.schema import Config
 from shardfit.flows.asynchronous import AsyncEpochs
+from shardfit.flows.credentials import store_credentials
 from shardfit.flows.hosting import hosted_flow
 from shardfit.flows.lockstep import train_lockstep_round
-from shardfit.flows.recipes import recipe_of, settings_of
-from shardfit.flows.credentials import store_credentials
 from shardfit.flows.progress import Notice, announce
-from shardfit.flows.run_page import RunPage
-from shardfit.reports.page import store_report
-from shardfit.reports.trackers import Trackers
-from shardfit.storage.run_history import REPORT
+from shardfit.flows.recipes import recipe_of, settings_of
+from shardfit.flows.reporting import store_report
 from shardfit.flows.rounds import commit_round, rounds_left, rows_in
+from shardfit.flows.run_page import RunPage
 from shardfit.flows.stages import begin_run, deliver_best, end_epoch
 from shardfit.flows.stragglers import train_punctual_shards
 from shardfit.flows.summary import summarize
-from shardfit.storage.results import TrainResult
 from shardfit.learning.planning import Round
 from shardfit.learning.sync import Fold
+from shardfit.reports.trackers import Trackers
+from shardfit.storage.results import TrainResult
 from shardfit.storage.run import Run
+from shardfit.storage.run_history import REPORT
 from shardfit.tasks.engines import Engine, open_engine
 from shardfit.tasks.steps import reduce_step, states_step, train_step
 from shardfit.tasks.work.reduce import StatesJob, checkpoint_after, reduce_jobs

@@ -151,6 +151,10 @@ class DualBranch(TagBranch):
     def forward(self, examples: Examples, shared: Shared) -> Tensor:
         states, heads, lengths = super().forward(examples, shared), examples["tokens.heads"], examples["tokens.lengths"]
         places = torch.where(heads < 0, len(states), heads + starts_of(lengths).repeat_interleave(lengths))
+        return self.beside_heads(states, places)
+
+    def beside_heads(self, states: Tensor, places: Tensor) -> Tensor:
+        """The root's place is the one after the last state."""
         of_heads = torch.cat([states, self.root]).index_select(0, places.to(states.device))
         hidden: Tensor = self.pair(torch.cat([states, of_heads], dim=1))
         return hidden

@@ -14,7 +14,7 @@ from shardfit.learning.records import Record
 from shardfit.learning.vocabulary import UNKNOWN, ids_in
 
 # Keeps a wild value at prediction from overflowing float32. Training rows stay far inside it.
-_MOST_DEVIATIONS = 1e6
+MOST_DEVIATIONS = 1e6
 
 
 class NumberColumn(Record):
@@ -68,7 +68,7 @@ class Features(Record):
         means = np.array([column.mean for column in self.numbers])
         deviations = np.array([column.deviation or np.inf for column in self.numbers])
         missing = np.isnan(raw)
-        scaled = np.where(missing, 0, (raw - means) / deviations).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        scaled = np.where(missing, 0, (raw - means) / deviations).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
         if not self.scaled:
             scaled = np.where(missing, means, raw)
         flags = missing[:, np.array([column.flags_missing for column in self.numbers], dtype=bool)]

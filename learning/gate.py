@@ -32,7 +32,9 @@ def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
     wanted = {f"floors.{task}.{name}": f"{task}.{name}" for task, floors in gate.floors.items() for name in floors}
     for key, name in (wanted | ({"metric": gate.metric} if gate.metric else {})).items():
         if not any(name in (each, each.rpartition(".")[2]) for each in offered):
-            raise InputError(f"retrain.{key} asks for {name!r}, but the tasks give {listed(offered)}. Use one of those.")
+            raise InputError(
+                f"retrain.{key} asks for {name!r}, but the tasks give {listed(offered)}. Use one of those."
+            )
 
 
 def rule_on(challenger: ByTask, champion: ByTask, config: Config) -> Ruling:

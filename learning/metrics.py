@@ -24,6 +24,11 @@ _SAMPLED_ROWS = 600
 LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
 
+def headline_of(metrics: Metrics) -> str | None:
+    """The one metric to show where there is room for no more."""
+    return next((name for name in ("span_f1", "accuracy", "rmse", *sorted(metrics)) if name in metrics), None)
+
+
 @dataclass(frozen=True)
 class Agreement:
     """Sums for the correlation of predictions with targets. A class is a vector with a single 1."""

@@ -61,6 +61,9 @@ class Network(Learner):
         outputs: Tensor = self._layers[task](examples, self.shared)
         return outputs
 
+    def layers_of(self, task: str) -> TaskLayers:
+        return self._layers[task]
+
     def loss(self, task: str, outputs: Tensor, examples: Examples, custom: Loss | None = None) -> Tensor:
         if custom is None:
             return self._layers[task].decoder.loss(outputs, examples)

@@ -147,7 +147,7 @@ class PretrainedEncoder(nn.Module):
         self.transformer.get_input_embeddings().requires_grad_(config.freeze == "none")
         self.width: int = architecture.hidden_size
         self._features, self._padding = features, getattr(architecture, "pad_token_id", None) or 0
-        self._window = min(config.window or _DEFAULT_WINDOW, features.most_pieces)
+        self.window = min(config.window or _DEFAULT_WINDOW, features.most_pieces)
 
     def fetch_weights(self, name: str) -> None:
         with _loading(name) as transformers:
@@ -163,15 +163,20 @@ class PretrainedEncoder(nn.Module):
         """A state for each row."""
         return mean_per_row(self._piece_states(examples), examples["pieces.lengths"])
 
-    def _piece_states(self, examples: Examples) -> Tensor:
+    def windows(self, examples: Examples) -> tuple[list[Tensor], list[tuple[int, int]]]:
+        """The ids of each window, and for each piece the window and the position that its state is read from."""
         opening, closing = self._features.opening, self._features.closing
         inputs: list[Tensor] = []
         kept: list[tuple[int, int]] = []
         for row in examples["pieces.ids"].split(examples["pieces.lengths"].tolist()):
             pieces = row.tolist()
-            for seen, used in windows_over(len(pieces), self._window):
+            for seen, used in windows_over(len(pieces), self.window):
                 kept += [(len(inputs), len(opening) + piece - seen.start) for piece in used]
                 inputs.append(torch.tensor([*opening, *pieces[seen.start : seen.stop], *closing]))
+        return inputs, kept
+
+    def _piece_states(self, examples: Examples) -> Tensor:
+        inputs, kept = self.windows(examples)
         ids = nn.utils.rnn.pad_sequence(inputs, batch_first=True, padding_value=self._padding)
         mask = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, inputs)))[:, None]
         device = self.transformer.device

@@ -64,15 +64,15 @@ class Placement(nn.Module):
         self.distances = nn.Embedding(2 * self._reach + 1, config.distance_size) if config.distance_size else None
         self.width = config.position_size + config.distance_size + self._flags
 
-    def forward(self, examples: Examples, device: torch.device) -> list[Tensor]:
-        positions, has_heads = positions_within(examples["tokens.lengths"]), "tokens.heads" in examples
-        distances = (positions - examples.get("tokens.heads", positions)).to(device)
-        parts = [(distances == 0).float()[:, None] * has_heads] * self._flags
+    def forward(self, positions: Tensor, heads: Tensor | None, device: torch.device) -> list[Tensor]:
+        has_heads = heads is not None
+        distances = (positions - (positions if heads is None else heads)).to(device)
+        parts = [(distances == 0).float()[:, None] * float(has_heads)] * self._flags
         if self.positions is not None:
             parts.append(self.positions(positions.clamp(max=_LAST_POSITION).to(device)))
         if self.distances is not None:
             rows = distances.clamp(-self._reach, self._reach) + self._reach
-            zeros = torch.zeros(len(rows), self.distances.embedding_dim, device=device)
+            zeros = torch.zeros(rows.shape[0], self.distances.embedding_dim, device=device)
             parts.append(self.distances(rows) if has_heads else zeros)
         return parts
 
@@ -83,7 +83,7 @@ class RecurrentEncoder(nn.Module):
     def __init__(self, tasks: Mapping[str, WordFeatures], config: EncoderConfig, dropout: float) -> None:
         super().__init__()
         self._repeated_words = {task: features.repeated_words for task, features in tasks.items()}
-        self._highway = config.highway
+        self.highway = config.highway
         sizes = {"words": config.word_size, "pos": config.pos_size, "entities": config.entity_size}
         sizes["vectors"] = max(features.vector_size for features in tasks.values())
         self.tables = nn.ModuleDict(
@@ -119,10 +119,11 @@ class RecurrentEncoder(nn.Module):
         parts = [table(task, ids.get(f"tokens.{name}", unknown)) for name, table in self.tables.items()]
         if self.spelling is not None:
             parts.append(self.spelling(task, examples["tokens.characters"]))
-        states: Tensor = torch.cat(parts + self.placement(examples, parts[0].device), dim=1)
+        parts += self.placement(positions_within(examples["tokens.lengths"]), ids.get("tokens.heads"), parts[0].device)
+        states: Tensor = torch.cat(parts, dim=1)
         for block in self.blocks:
             both_ways = block(self.dropout(states), examples["tokens.lengths"])
-            states = torch.cat([*both_ways, states] if self._highway else both_ways, dim=1)
+            states = torch.cat([*both_ways, states] if self.highway else both_ways, dim=1)
         return states
 
     def summary(self, task: str, examples: Examples) -> Tensor:

@@ -25,9 +25,9 @@ from shardfit.learning.vocabulary import UNKNOWN, ids_in
 # A longer word is spelt by its first and last characters.
 SPELLING_LENGTH = 16
 NO_CHARACTER = -1
+WORD = re.compile(r"\w+|[^\w\s]")
+CHARACTERS_PER_NGRAM = 4
 
-_WORD = re.compile(r"\w+|[^\w\s]")
-_CHARACTERS_PER_NGRAM = 4
 _MOST_ENTRIES = {"words": 100_000, "characters": 2_000, "ngrams": 200_000, "pos": 1_000, "entities": 1_000}
 
 
@@ -48,7 +48,7 @@ def sentence_structure(table: pa.Table) -> Examples:
 def _with_tokens(table: pa.Table) -> pa.Table:
     if "tokens" in table.column_names:
         return table
-    tokens = [_WORD.findall(text) or [""] for text in table["text"].to_pylist()]
+    tokens = [WORD.findall(text) or [""] for text in table["text"].to_pylist()]
     return table.append_column("tokens", pa.array(tokens, pa.list_(pa.string())))
 
 
@@ -58,10 +58,10 @@ def _ngrams(table: pa.Table) -> pa.Array:
     def of_words(words: list[str]) -> list[str]:
         marked = [f"<{word.lower()}>" for word in words]
         runs = [
-            word[start : start + _CHARACTERS_PER_NGRAM]
+            word[start : start + CHARACTERS_PER_NGRAM]
             for word in marked
-            if len(word) > _CHARACTERS_PER_NGRAM
-            for start in range(len(word) - _CHARACTERS_PER_NGRAM + 1)
+            if len(word) > CHARACTERS_PER_NGRAM
+            for start in range(len(word) - CHARACTERS_PER_NGRAM + 1)
         ]
         return [*marked, *map("".join, pairwise(marked)), *runs]
 

@@ -68,7 +68,9 @@ def hash_memory(config: Config) -> Store:
 
 def hashes_of(splits: Splits, config: Config) -> dict[str, list[list[str]]]:
     memory = hash_memory(config)
-    return {split: [[file.format, content_hash(file.source, memory)] for file in each] for split, each in splits.items()}
+    return {
+        split: [[file.format, content_hash(file.source, memory)] for file in each] for split, each in splits.items()
+    }
 
 
 def parent_model(config: Config) -> StoredModel | None:

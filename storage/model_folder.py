@@ -13,7 +13,15 @@ from shardfit.learning.network import Factory, Network
 from shardfit.learning.partitions import load_named, named_tensors
 from shardfit.learning.records import Record
 from shardfit.learning.task_schema import TaskSchema
-from shardfit.storage.blocks import Block, pack_record, pack_tensors, read_block, read_record, read_verified, write_block
+from shardfit.storage.blocks import (
+    Block,
+    pack_record,
+    pack_tensors,
+    read_block,
+    read_record,
+    read_verified,
+    write_block,
+)
 from shardfit.storage.store import Store
 
 _DESCRIPTION = "model.json"

@@ -4,13 +4,14 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.locations import redacted
+from shardfit.configs.locations import anchored, redacted
 from shardfit.storage.readers import format_of
 from shardfit.storage.sources import Source
 from shardfit.storage.trained_model import Model
-from shardfit.storage.writers import TableWriter, output_file
+from shardfit.storage.writers import TableWriter, output_file, refuse_to_overwrite
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,14 @@ class Request:
     task: str | None
     read: Sequence[str]
     verbatim: bool
+
+
+def write_to_file(model: Model, data: str, output: str | None, request: Request) -> None:
+    """For paths as a user types them."""
+    url = anchored(output, Path()) if output else None
+    if url:
+        refuse_to_overwrite(url, anchored(data, Path()))
+    write_predictions(model, data, url, request)
 
 
 def write_predictions(model: Model, data: str | Source, url: str | None, request: Request) -> None:

@@ -14,13 +14,13 @@ from pydantic import TypeAdapter
 
 from shardfit.configs.schema import TABLE_TYPES, Config
 from shardfit.learning.examples import Examples, join, row_count, take
+from shardfit.learning.profiles import Profile
 from shardfit.learning.records import Record
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import TaskSchema
 from shardfit.storage.blocks import Block, digest, pack_record, read_block, read_record, write_block
-from shardfit.storage.ingredients import hashes_of
 from shardfit.storage.holdout import HoldoutKey
-from shardfit.learning.profiles import Profile
+from shardfit.storage.ingredients import hashes_of
 from shardfit.storage.spill import Spill
 from shardfit.storage.store import Store
 from shardfit.storage.task_files import TaskFiles
@@ -110,7 +110,9 @@ class Prepared:
         return _read_chunk(self.folder, self.chunks(split)[chunk].block)
 
 
-def locate_prepared(config: Config, files: TaskFiles, model: Mapping[str, Any], holdout_key: HoldoutKey | None = None) -> Prepared:
+def locate_prepared(
+    config: Config, files: TaskFiles, model: Mapping[str, Any], holdout_key: HoldoutKey | None = None
+) -> Prepared:
     """Where this task's prepared data is, or will be. `model` is from `describe_model`. Paths have no part in it."""
     model_keys = ("numeric", "bins") if files.config.type in TABLE_TYPES else ("encoder",)
     home = Store(config.store) / config.name

@@ -140,6 +140,9 @@ class Registry:
         )
         return next(standing, None)
 
+    def decision_on(self, run: str, epoch: int) -> Decision | None:
+        return next((each for each in reversed(self.decisions) if (each.run, each.epoch) == (run, epoch)), None)
+
     def note(self, attempt: Attempt) -> None:
         while not self._log.append(attempt):
             self._log.catch_up()

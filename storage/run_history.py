@@ -50,6 +50,14 @@ class RunHistory:
         return isinstance(self._entries[-1], Delivery)
 
     @property
+    def chosen_epoch(self) -> int:
+        """The epoch that it delivered. While it trains, that is the best so far, and 0 before the first."""
+        if self.is_delivered:
+            return self.deliveries[-1].epoch
+        ranked = sorted(self.epochs, key=lambda end: end.epoch if end.score is None else end.score, reverse=True)
+        return ranked[0].epoch if ranked else 0
+
+    @property
     def last_commit(self) -> datetime:
         return self._entries[-1].at
 

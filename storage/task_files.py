@@ -58,7 +58,9 @@ def open_files(
 
 def look_up_splits(name: str, task: TaskConfig) -> Splits:
     """The files of each split, none of which is opened."""
-    return {split: open_files(find_sources(urls, f"tasks.{name}.{split}"), task) for split, urls in task.files().items()}
+    return {
+        split: open_files(find_sources(urls, f"tasks.{name}.{split}"), task) for split, urls in task.files().items()
+    }
 
 
 def find_task_files(name: str, task: TaskConfig) -> TaskFiles:

@@ -70,6 +70,10 @@ class Model:
         self.network = network
 
     @property
+    def name(self) -> str:
+        return self._stored.name
+
+    @property
     def tasks(self) -> list[str]:
         return list(self._stored.tasks)
 
@@ -90,7 +94,9 @@ class Model:
         names = _names_beside(list(frame.columns), list(added.columns), self.warn)
         return pd.concat([frame.set_axis(names, axis="columns"), added], axis="columns")
 
-    def predict_files(self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()) -> Iterator[pa.Table]:
+    def predict_files(
+        self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()
+    ) -> Iterator[pa.Table]:
         """Stream the rows of a file or glob in order, a block at a time, with the same added columns."""
         scorer = _Scorer(self._stored, self.network, task, read)
         files = scorer.open(data, labelled=False)

@@ -12,11 +12,11 @@ from prefect.utilities.annotations import quote
 
 from shardfit.tasks.engines import Engine, Worker
 from shardfit.tasks.work.champion import score_champion
-from shardfit.tasks.work.predict import predict_file
 from shardfit.tasks.work.deliver import deliver_model
 from shardfit.tasks.work.evaluate import evaluate_chunks
 from shardfit.tasks.work.initialize import initialize
 from shardfit.tasks.work.lockstep import train_in_lockstep
+from shardfit.tasks.work.predict import predict_file
 from shardfit.tasks.work.prepare import prepare
 from shardfit.tasks.work.reduce import average_states, reduce_partition
 from shardfit.tasks.work.runner import Job, Result, Work

@@ -43,13 +43,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session")
-def prefect_url():
+def prefect_url(shardfit_server):
     """The one Prefect server of the suite."""
-    from prefect.settings import PREFECT_API_URL
-    from prefect.testing.utilities import prefect_test_harness
-
-    with prefect_test_harness(server_startup_timeout=180):
-        yield PREFECT_API_URL.value()
+    return shardfit_server
 
 
 @pytest.fixture(scope="session")

@@ -51,6 +51,7 @@ def settings_for(train, target="label", **task):
         "model": {"hidden": [16, 16]},
         "training": {"max_epochs": 2},
         "compute": {"engine": "inline", "device": "cpu"},
+        "tracking": {"report": False, "artifacts": False},
     }
 
 

@@ -189,9 +189,7 @@ def test_a_warm_start_keeps_weights_and_scaling_and_grows_categories_and_labels(
     )
     old, new = (shardfit.load(result.model).predict(shapes(50, seed=3)) for result in (parent, child))
     np.testing.assert_allclose(new.probability_big / (1 - new.probability_average), old.probability_big, atol=1e-5)
-    with pytest.raises(
-        shardfit.InputError, match=r"model\.hidden is \[5\], but it is \[16, 16\] in model\.init_from"
-    ):
+    with pytest.raises(shardfit.InputError, match=r"model\.hidden is \[5\], but it is \[16, 16\] in model\.init_from"):
         train(job, f"model.init_from={parent.model}", "model.hidden=[5]")
 
 

@@ -115,7 +115,9 @@ def report_on(setup: Setup, round_: Round, shard: Shard, replica: Replica, start
         raise diverged(setup.config, f"{round_}, shard {shard.number}", "the loss is")
     seconds, worker = time.perf_counter() - started, f"{socket.gethostname()}:{os.getpid()}"
     environment = describe_environment(replica.loss_sum.device)
-    return Report(shard, loss_sum, replica.targets, replica.records, time.time() - seconds, seconds, worker, environment)
+    return Report(
+        shard, loss_sum, replica.targets, replica.records, time.time() - seconds, seconds, worker, environment
+    )
 
 
 def _lateness(started: float, allowance: float | None) -> Callable[[float], bool]:

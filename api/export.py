@@ -1,0 +1,115 @@
+"""Exporting a task of a model to ONNX. A file is written only if ONNX Runtime agrees with the model."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from shardfit.configs.errors import InputError, ShardfitError
+from shardfit.configs.extras import import_extra
+from shardfit.configs.locations import anchored
+from shardfit.learning.features import Features
+from shardfit.learning.network import Network
+from shardfit.learning.onnx_graphs import Graph, graph_of
+from shardfit.learning.onnx_notes import describe
+from shardfit.learning.task_schema import TaskSchema
+from shardfit.storage.trained_model import Model, choose_task
+from shardfit.storage.writers import output_file
+
+_TOLERANCE = 1e-4
+_OPSET = 18
+_PROBE_WORDS = ("the", "Report", "of", "3", "March", "was", "late", ",", "uncharacteristically", "so", "it", "?")
+
+
+def export_onnx(model: Model, output: str | os.PathLike[str], task: str | None = None) -> float:
+    """Write the graph to `output`, and a description of its inputs and output to the same name plus `.json`.
+
+    Returns how far ONNX Runtime was from the model on made-up rows; for a number, in the target's deviations.
+    """
+    runtime, _ = (import_extra(name, extra="onnx", needed_by="Export") for name in ("onnxruntime", "onnxscript"))
+    graph = graph_of(model.network, choose_task(model.tasks, task))
+    # The sizes differ, so that a size which got fixed in the graph shows.
+    probes = [_made_up_rows(graph.schema, size) for size in (700, 37, 1)]
+    content = _traced(graph, probes[0])
+    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    gaps = []
+    for rows in probes:
+        found = session.run(None, {name: each.numpy() for name, each in graph.feeds(rows).items()})[0]
+        gaps.append(_gap(found, graph, model.network, rows))
+    if not (gap := float(np.max(gaps))) <= _TOLERANCE:
+        raise ShardfitError(
+            f"ONNX Runtime's outputs differ from the model's by {gap:.2g}, so nothing was written. A factory's module "
+            "must not branch on the values or the number of its rows."
+        )
+    url, notes = anchored(output, Path()), {"weights_sha256": model.weights_sha256, **describe(graph)}
+    with output_file(url) as file, output_file(f"{url}.json") as beside:
+        file.write(content)
+        beside.write(json.dumps(notes, ensure_ascii=False, indent=1).encode())
+    return gap
+
+
+def _traced(graph: Graph, rows: pa.Table) -> bytes:
+    try:
+        with _quiet():
+            program = torch.onnx.export(
+                graph,
+                tuple(graph.feeds(rows).values()),
+                input_names=list(graph.axes),
+                output_names=[graph.output],
+                dynamic_shapes=(tuple(graph.axes.values()),),
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.errors.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(f"PyTorch cannot export this network: {cause} Use layers that ONNX has.") from error
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        # They hold stack traces, with this machine's paths.
+        node.metadata_props.clear()
+    return bytes(program.model_proto.SerializeToString())
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own internals. What counts is checked on its result."""
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _gap(found: np.ndarray, graph: Graph, network: Network, rows: pa.Table) -> float:
+    outputs = network.infer(graph.task, graph.schema.features.encode(rows))
+    unit = getattr(graph.schema.target, "deviation", 1.0)
+    expected = graph.finish(outputs).numpy()
+    return float(np.abs(found - expected).max() / unit) if found.shape == expected.shape else np.inf
+
+
+def _made_up_rows(schema: TaskSchema, size: int) -> pa.Table:
+    """That many rows of a table, or one row with that many words."""
+    random, features = np.random.default_rng(size), schema.features
+    if isinstance(features, Features):
+        gaps = np.where(random.random((len(features.numbers), size)) < 0.1, np.nan, 0)
+        numbers = {
+            column.name: random.normal(column.mean, column.deviation, size) + gap
+            for column, gap in zip(features.numbers, gaps, strict=True)
+        }
+        return pa.table(numbers | {each.name: random.choice([*each.levels, "?"], size) for each in features.categories})
+    known = getattr(features, "vocabularies", {})
+    words = random.choice([*_PROBE_WORDS, *known.get("words", ())[:100]], size).tolist()
+    if schema.settings.text:
+        return pa.table({"text": [" ".join(words)]})
+    tags = {name: [random.choice(known[name], size).tolist()] for name in known.keys() & {"pos", "entities"}}
+    heads = {"heads": [random.integers(-1, size, size).tolist()]} if schema.settings.type == "dual" else {}
+    return pa.table({"tokens": [words], **tags, **heads})

@@ -1,0 +1,48 @@
+"""Fixtures for testing a config, or a flow that calls shardfit. pytest finds them wherever shardfit is installed.
+
+pytest imports this module at every start, so all else is imported only when a fixture is used.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+# What would let a test reach the team's own systems.
+_CUT_OFF = ("credentials", "compute.address", "tracking.mlflow", "tracking.tensorboard")
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """While it lasts, every config that this process loads has `store` as its store."""
+
+    api_url: str
+    store: Path
+    overrides: list[str] = field(default_factory=list)
+
+    def set(self, *overrides: str) -> None:
+        """Change more settings of every config, as `--set` does."""
+        self.overrides.extend(overrides)
+
+
+@pytest.fixture(scope="session")
+def shardfit_server() -> Iterator[str]:
+    """The API's URL of a temporary Prefect server, which all flows report to from then on."""
+    from prefect.settings import PREFECT_API_URL
+    from prefect.testing.utilities import prefect_test_harness
+
+    with prefect_test_harness(server_startup_timeout=180):
+        yield PREFECT_API_URL.value()
+
+
+@pytest.fixture
+def shardfit_sandbox(shardfit_server: str, tmp_path: Path) -> Iterator[Sandbox]:
+    """The temporary Prefect server, and an empty store in place of the config's own."""
+    from shardfit.configs.loading import forcing
+
+    sandbox = Sandbox(shardfit_server, tmp_path / "shardfit-store")
+    sandbox.set(f"store={json.dumps(str(sandbox.store))}", *(f"{key}=null" for key in _CUT_OFF))
+    with forcing(sandbox.overrides):
+        yield sandbox

@@ -1,0 +1,99 @@
+"""`retrain` as a scheduled deployment that this process runs."""
+
+import fcntl
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.deployments.runner import RunnerDeployment
+from prefect.schedules import Schedule
+from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, temporary_settings
+from prefect.states import Crashed
+from prefect.types.entrypoint import EntrypointType
+
+from shardfit.configs.errors import InputError
+from shardfit.flows.hosting import check_reachable
+from shardfit.flows.local_server import LocalServer
+from shardfit.flows.retrain import retrain
+
+_USUAL_PORT = 4200
+
+
+@contextmanager
+def serving_api(home: Path, port: int | None) -> Iterator[bool]:
+    """Within it there is a Prefect server: the configured one, or our own, which keeps its history in `home`.
+
+    It yields whether the server is our own.
+    """
+    if url := PREFECT_API_URL.value():
+        if port is not None:
+            raise InputError(f"--port is {port}, but PREFECT_API_URL names a server to use. Remove one of them.")
+        check_reachable(url)
+        yield False
+        return
+    with _alone_in(home):
+        url = LocalServer(_listen(port), str(home), lasting=True).api_url
+        with temporary_settings({PREFECT_API_URL: url, PREFECT_UI_URL: url.removesuffix("/api")}):
+            _close_stale_runs()
+            yield True
+
+
+def deploy_retrain(
+    name: str, config: Path, overrides: Sequence[str], schedule: Schedule, *, is_alone: bool
+) -> tuple[RunnerDeployment, UUID]:
+    deployment: RunnerDeployment = retrain.to_deployment(  # type: ignore[assignment]
+        name,
+        schedule=schedule,
+        parameters={"config": str(config.expanduser().absolute()), "overrides": list(overrides)},
+        # Alone, the runner's own limit is enough, and unlike a slot on the server it ends with a killed process.
+        concurrency_limit=None if is_alone else 1,
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )
+    identifier: UUID = deployment.apply()  # type: ignore[assignment]
+    return deployment, identifier
+
+
+def queue_run(deployment: UUID) -> None:
+    with get_client(sync_client=True) as client:
+        client.create_flow_run_from_deployment(deployment)
+
+
+@contextmanager
+def _alone_in(home: Path) -> Iterator[None]:
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        (home / ".gitignore").write_text("*\n")
+        lock = (home / "lock").open("w")
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep Prefect's history in {home}: {error.strerror}. Move the config to a folder that you can "
+            "write to, or set PREFECT_API_URL."
+        ) from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise InputError(f"Another `shardfit serve` already serves {home.name!r}. Stop that one first.") from error
+        yield
+
+
+def _listen(port: int | None) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", _USUAL_PORT if port is None else port))
+    except OSError as error:
+        if port is None:
+            return _listen(0)
+        raise InputError(f"--port is {port}, which cannot be used: {error.strerror}. Choose another.") from error
+
+
+def _close_stale_runs() -> None:
+    """No process is left of a run that our own server still takes for alive."""
+    alive = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}})
+    with get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(flow_run_filter=alive):
+            state = Crashed(message="shardfit serve ended during this run. The next run goes on from its last round.")
+            client.set_flow_run_state(run.id, state, force=True)

@@ -1,0 +1,82 @@
+"""How training went: the learning curves, and when each worker was busy."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from shardfit.learning.metrics import headline_of
+from shardfit.reports.drawing import ACCENT, OTHER, OWN, WIDTH, chart, shortened
+from shardfit.storage.run_log import EpochEnd, Manifest, Stint
+
+_PANELS_PER_ROW = 3
+_MOST_SHAPES = 2_000
+_LEAST_PAUSE_SECONDS = 30
+
+
+@chart
+def learning_curves(figure: Figure, rounds: Sequence[Manifest], epochs: Sequence[EpochEnd], delivered: int) -> None:
+    curves = list(_dev_curves(epochs))
+    columns, rows = min(len(curves) + 1, _PANELS_PER_ROW), len(curves) // _PANELS_PER_ROW + 1
+    figure.set_size_inches(WIDTH * max(columns, 2) / _PANELS_PER_ROW, 2.4 * rows)
+    first, *others = (figure.add_subplot(rows, columns, place + 1) for place in range(len(curves) + 1))
+    places = [each.epoch - 1 + each.span[1] for each in rounds]
+    first.plot(places, [each.loss for each in rounds], color=OTHER, linewidth=0.8, label="by round")
+    _plot_by_epoch(first, "training loss", {end.epoch: end.loss for end in epochs}, delivered)
+    first.legend()
+    for axes, (title, values) in zip(others, curves, strict=True):
+        _plot_by_epoch(axes, title, values, delivered)
+
+
+def _dev_curves(epochs: Sequence[EpochEnd]) -> Iterator[tuple[str, dict[int, float]]]:
+    tasks = epochs[-1].dev
+    for task, metrics in tasks.items():
+        for name in [name for name in metrics if name in ("loss", headline_of(metrics))]:
+            title = f"{shortened(task)}: dev {name}" if len(tasks) > 1 else f"dev {name}"
+            yield title, {end.epoch: end.dev[task][name] for end in epochs if name in end.dev.get(task, {})}
+
+
+def _plot_by_epoch(axes: Axes, title: str, values: dict[int, float], delivered: int) -> None:
+    axes.plot(list(values), list(values.values()), color=OWN, marker="o", markersize=3, label="by epoch")
+    axes.axvline(delivered, color=ACCENT, linestyle="--", linewidth=1, label="delivered")
+    axes.set(title=title, xlabel="epoch")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+
+
+@chart
+def timeline(figure: Figure, rounds: Sequence[Manifest]) -> None:
+    stints = sorted(((stint, each.epoch) for each in rounds for stint in each.stints), key=lambda pair: pair[0].began)
+    starts, pauses = _without_pauses([stint for stint, _ in stints])
+    lanes: dict[str, list[tuple[float, float, int]]] = defaultdict(list)
+    for start, (stint, epoch) in zip(starts, stints, strict=True):
+        lanes[stint.worker].append((start, stint.seconds, epoch))
+    figure.set_size_inches(WIDTH, 0.8 + min(0.32 * len(lanes), 8))
+    axes = figure.add_subplot()
+    for lane, bars in enumerate(lanes.values()):
+        axes.broken_barh(
+            [(start, seconds) for start, seconds, _ in bars],
+            (lane - 0.35, 0.7),
+            facecolors=[OWN if epoch % 2 else "#7fb0e0" for _, _, epoch in bars],
+            rasterized=len(stints) > _MOST_SHAPES,
+        )
+    for pause in pauses:
+        axes.axvline(pause, color=ACCENT, linestyle=":")
+    axes.set_yticks(range(len(lanes)), [shortened(worker, 30) for worker in lanes])
+    axes.set(xlabel="seconds", xlim=(0, None), ylim=(len(lanes) - 0.5, -0.5))
+
+
+def _without_pauses(stints: Sequence[Stint]) -> tuple[list[float], list[float]]:
+    """When each stint starts once the long pauses, as before a resume, are cut out, and where the cuts are."""
+    longest_gap = max(_LEAST_PAUSE_SECONDS, 10 * median(stint.seconds for stint in stints))
+    origin = busy_until = stints[0].began
+    starts, pauses = [], []
+    for stint in stints:
+        if stint.began - busy_until > longest_gap:
+            pauses.append(busy_until - origin)
+            origin += stint.began - busy_until
+        starts.append(stint.began - origin)
+        busy_until = max(busy_until, stint.began + stint.seconds)
+    return starts, pauses

@@ -1,0 +1,72 @@
+"""A run's report: one HTML page that needs nothing else, made from what the store holds."""
+
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.figures import figure
+from shardfit.configs.schema import Config
+from shardfit.reports import curves, drift, mistakes
+from shardfit.reports.comparison import compared_metrics
+from shardfit.storage.model_folder import holds_network, read_description
+from shardfit.storage.prepared import Prepared
+from shardfit.storage.registry import Registry
+from shardfit.storage.run_history import RunHistory
+from shardfit.storage.store import Store
+from shardfit.storage.versions import read_profiles
+
+_DRAWN_COLUMNS = 6
+
+
+def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> str:
+    """It describes `epoch`: by default the last that was delivered, or the best so far."""
+    if not run.epochs:
+        raise InputError(f"The run {run.name} has not finished an epoch, so there is nothing to show. Let it train.")
+    registry, epoch = Registry(config), epoch or run.chosen_epoch
+    decision = registry.decision_on(run.name, epoch)
+    delivery, dev = run.delivery_of(epoch), run.epochs[epoch - 1].dev
+    splits = [("dev", dev), ("test", delivery.test if delivery else {})]
+    scores = [(task, split, of[task]) for task in run.prepared for split, of in splits if of.get(task)]
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"figure": figure, "thousands": "{:,.0f}".format}
+    template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
+    return template.render(
+        name=config.name,
+        run=run,
+        epoch=epoch,
+        delivery=delivery,
+        decision=decision,
+        comparisons=compared_metrics(decision) if decision else [],
+        scores=scores,
+        metric_names=list(dict.fromkeys(name for _, _, metrics in scores for name in metrics)),
+        curves=curves.learning_curves(run.manifests, run.epochs, epoch),
+        mistakes=_mistakes(run, epoch),
+        drifts=_drifts(run, registry.home / "prepared") if decision else {},
+        timeline=any(each.stints for each in run.manifests) and curves.timeline(run.manifests),
+    )
+
+
+def _mistakes(run: RunHistory, epoch: int) -> dict[str, dict[str, Any]]:
+    folder = run.model_folder(epoch)
+    schemas = read_description(folder).tasks if holds_network(folder) else {}
+    sections: dict[str, dict[str, Any]] = {}
+    for task, found in run.findings_of(epoch).items():
+        labels = schemas[task].target.labels if task in schemas else ()
+        if found.mistakes.confusion:
+            scores = mistakes.label_scores(found.mistakes, labels)
+            sections[task] = {"chart": mistakes.confusion_matrix(found.mistakes, labels), "labels": scores}
+        elif found.mistakes.pairs:
+            sections[task] = {"chart": mistakes.residuals(found.mistakes), "labels": []}
+    return sections
+
+
+def _drifts(run: RunHistory, prepared: Store) -> dict[str, dict[str, Any]]:
+    sections = {}
+    for task, before in read_profiles(run.champion_folder).items():
+        if now := Prepared(prepared / run.prepared[task], run.prepared[task]).profile():
+            shifts = drift.shifts_between(before, now)
+            chart = drift.distributions(shifts[:_DRAWN_COLUMNS])
+            sections[task] = {"before": before, "now": now, "shifts": shifts, "chart": chart}
+    return sections
