@@ -26,6 +26,8 @@ SentenceFormat = Literal["conll", "conllu", "lines"]
 TABLE_TYPES = ("classification", "regression")
 SENTENCE_TYPES = ("tagging", "dual")
 METRICS = ("loss", "accuracy", "f1", "auc", "span_f1", "token_f1", "rmse", "mae", "r2")
+SKILL = "skill"
+GATE_METRICS = (*METRICS, SKILL)
 
 
 class ReadConfig(Section):
@@ -265,7 +267,7 @@ class Config(Section):
         if not {"tasks", "model"} <= info.data.keys():
             return training
         if training.monitor not in (None, LAST_EPOCH):
-            _check_metric("monitor", training.monitor, info.data["tasks"], f", or {LAST_EPOCH}")
+            _check_metric("monitor", training.monitor, info.data["tasks"], METRICS, f", or {LAST_EPOCH}")
         sized = {"batch_size": None} if training.total_batch_size else {}
         if info.data["model"].encoder.pretrained:
             has_sentences = any(task.type in SENTENCE_TYPES for task in info.data["tasks"].values())
@@ -292,19 +294,21 @@ class Config(Section):
         if not (tasks := info.data.get("tasks")):
             return retrain
         if retrain.metric is not None:
-            _check_metric("metric", retrain.metric, tasks)
+            _check_metric("metric", retrain.metric, tasks, GATE_METRICS)
         for task, floors in retrain.floors.items():
             if task not in tasks:
                 raise ValueError(f"floors names {task!r}, which is no task.{did_you_mean(task, tasks)} Name a task")
-            if unknown := floors.keys() - set(METRICS):
-                raise ValueError(f"floors.{task} names {min(unknown)!r}. Use one of {', '.join(METRICS)}")
+            if unknown := floors.keys() - set(GATE_METRICS):
+                raise ValueError(f"floors.{task} names {min(unknown)!r}. Use one of {', '.join(GATE_METRICS)}")
         return retrain
 
 
-def _check_metric(key: str, name: str | None, tasks: dict[str, TaskConfig], other_choices: str = "") -> None:
+def _check_metric(
+    key: str, name: str | None, tasks: dict[str, TaskConfig], known: tuple[str, ...], other_choices: str = ""
+) -> None:
     task, _, metric = (name or "").rpartition(".")
-    if metric not in METRICS or task not in ("", *tasks):
+    if metric not in known or task not in ("", *tasks):
         raise ValueError(
-            f"{key} is {name!r}. Use one of {', '.join(METRICS)}, with a task's name and a dot "
+            f"{key} is {name!r}. Use one of {', '.join(known)}, with a task's name and a dot "
             f"in front if it is to follow one task{other_choices}"
         )

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import fsspec
 from pydantic import Json, TypeAdapter, ValidationError
@@ -47,7 +48,7 @@ def _read_block(name: str) -> dict[str, str]:
         )
     check_reachable(url)
     try:
-        block: Secret[object] = Secret.load(name, _sync=True)  # type: ignore[assignment, call-arg]
+        block: Secret[Any] = Secret.load(name, _sync=True)  # type: ignore[assignment, call-arg]
     except ValueError as error:
         raise InputError(
             f"credentials is {name!r}, but the Prefect server at {redacted(url)} has no Secret block of that name. "

@@ -95,5 +95,5 @@ def _close_stale_runs() -> None:
     alive = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}})
     with get_client(sync_client=True) as client:
         for run in client.read_flow_runs(flow_run_filter=alive):
-            state = Crashed(message="shardfit serve ended during this run. The next run goes on from its last round.")
-            client.set_flow_run_state(run.id, state, force=True)
+            message = "shardfit serve ended during this run. The next run goes on from its last round."
+            client.set_flow_run_state(run.id, Crashed(message=message), force=True)

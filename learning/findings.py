@@ -2,10 +2,9 @@
 
 from typing import Self
 
+from shardfit.configs.schema import SKILL
 from shardfit.learning.metrics import Metrics, Mistakes, Tally
 from shardfit.learning.records import Record
-
-SKILL = "skill"
 
 
 class TaskFindings(Record):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from shardfit.configs.errors import InputError, listed
-from shardfit.configs.schema import Config
-from shardfit.learning.findings import SKILL, TaskFindings
+from shardfit.configs.schema import SKILL, Config
+from shardfit.learning.findings import TaskFindings
 from shardfit.learning.metrics import LOWER_IS_BETTER
 from shardfit.learning.task_schema import TaskSchema
 
@@ -27,7 +27,7 @@ class Ruling:
 
 def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
     """Refuse a metric that the tasks will not give, before training is spent on them."""
-    offered = [f"{task}.{name}" for task, schema in schemas.items() for name in schema.target.metric_names]
+    offered = [f"{task}.{name}" for task, schema in schemas.items() for name in (*schema.target.metric_names, SKILL)]
     gate = config.retrain
     wanted = {f"floors.{task}.{name}": f"{task}.{name}" for task, floors in gate.floors.items() for name in floors}
     for key, name in (wanted | ({"metric": gate.metric} if gate.metric else {})).items():
@@ -68,7 +68,8 @@ def _objections(challenger: ByTask, champion: ByTask, config: Config) -> Iterato
             advice = " The champion fails on them too, so check the new labels." if champion_fails else ""
             yield f"{doubt} on {rows}, and retrain.min_skill is {gate.min_skill:g}.{advice}"
         if found.evidence < needed:
-            yield f"{doubt}, which could be luck on {rows} ({found.evidence:.1f} standard errors, of {needed:g} needed)."
+            evidence = f"{found.evidence:.1f} standard errors, of {needed:g} needed"
+            yield f"{doubt}, which could be luck on {rows} ({evidence})."
         for metric, floor in gate.floors.get(task, {}).items():
             value = found.metrics.get(metric, math.nan)
             if not _lead(metric, value, floor) >= 0:

@@ -152,7 +152,9 @@ class ClassTally(LabelTally):
         return cls(
             **vars(counts),
             squared_error=squares - 2 * products + len(labels),
-            agreement=Agreement(probabilities.sum(axis=0), counts.actual * 1.0, squares, len(of_truth), products),
+            agreement=Agreement(
+                probabilities.sum(axis=0), counts.actual.astype(float), squares, len(of_truth), products
+            ),
             negatives=(probabilities[labels == 0, 1],) if classes == 2 else (),
             positives=(probabilities[labels == 1, 1],) if classes == 2 else (),
         )
@@ -210,7 +212,8 @@ class NumberTally(Tally):
 
 
 def _thinned(rows: Floats) -> Floats:
-    return rows[np.linspace(0, len(rows) - 1, min(len(rows), _SAMPLED_ROWS)).astype(int)]
+    kept: Integers = np.linspace(0, len(rows) - 1, min(len(rows), _SAMPLED_ROWS)).astype(int)
+    return rows[kept]
 
 
 def _skill(error: float, error_of_constant: float, rows: int) -> float:

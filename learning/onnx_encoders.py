@@ -11,10 +11,10 @@ from shardfit.learning.recurrent import BothWays, NgramBag, RecurrentEncoder
 from shardfit.learning.text_features import NO_CHARACTER
 from shardfit.learning.vocabulary import UNKNOWN
 
-# ONNX's operator for each kind of RNN, where its gates lie among PyTorch's, and what makes the two agree.
-_OPERATORS: dict[type, tuple[str, list[int], dict[str, int]]] = {
-    nn.LSTM: ("LSTM", [0, 3, 1, 2], {}),
-    nn.GRU: ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
+# For each of ONNX's RNN operators, where its gates lie among PyTorch's, and what makes the two agree.
+_OPERATORS: dict[str, tuple[list[int], dict[str, int]]] = {
+    "LSTM": ([0, 3, 1, 2], {}),
+    "GRU": ([1, 0, 2], {"linear_before_reset": 1}),
 }
 
 
@@ -80,12 +80,12 @@ def _both_ways(rnn: BothWays, steps: Tensor, lengths: Tensor | None) -> list[tup
 
 def _run(stack: Any, direction: str, steps: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     """The top layer's state at every step, and its last. PyTorch's own export would fix the number of steps."""
-    operator, gates, attributes = _OPERATORS[type(stack)]
+    gates, attributes = _OPERATORS[stack.mode]
     size, (length, rows, _) = stack.hidden_size, steps.shape
     for layer in stack.all_weights:
         inner, recurrent, *biases = (each.unflatten(0, (-1, size))[gates].flatten(0, 1)[None] for each in layer)
         states, last = torch.onnx.ops.symbolic_multi_out(
-            f"::{operator}",
+            f"::{stack.mode}",
             [steps, inner, recurrent, torch.cat(biases, dim=1), *([] if lengths is None else [lengths])],
             {"hidden_size": size, "direction": direction, **attributes},
             dtypes=[torch.float32] * 2,

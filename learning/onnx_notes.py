@@ -60,8 +60,13 @@ def describe(graph: Graph) -> dict[str, Any]:
 
 
 @singledispatch
-def _details(features: Features, graph: Graph) -> dict[str, Any]:
+def _details(features: object, graph: Graph) -> dict[str, Any]:
     """How rows are passed, and for each input what its description refers to."""
+    raise TypeError(f"{type(features).__name__} has no description.")
+
+
+@_details.register
+def _(features: Features, graph: Graph) -> dict[str, Any]:
     return {
         "rows": {
             "holds": "A call takes any number of rows. Values in `missing` count as missing.",

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import Field
 
 from shardfit.learning.levels import MISSING_CATEGORY, LevelCounts
 from shardfit.learning.records import Record
@@ -22,7 +23,7 @@ class Distribution(Record):
 
     missing: float
     quantiles: tuple[float, ...] = ()
-    shares: dict[str, float] = {}
+    shares: dict[str, float] = Field(default_factory=dict)
 
     @classmethod
     def of(cls, column: pa.ChunkedArray) -> Self:

@@ -70,11 +70,9 @@ def confusion_matrix(figure: Figure, mistakes: Mistakes, labels: Sequence[str]) 
     axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1.1, edgecolors="white", linewidth=0.5)
     for (row, column), count in np.ndenumerate(counts):
         if count:
-            text, colour = (
-                f"{count}" if count < 10_000 else f"{count / 1000:.0f}k",
-                "white" * (shares[row, column] > 0.6),
-            )
-            axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", size=8, color=colour or "black")
+            text = f"{count}" if count < 10_000 else f"{count / 1000:.0f}k"
+            colour = "white" if shares[row, column] > 0.6 else "black"
+            axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", size=8, color=colour)
     middles = np.arange(len(names)) + 0.5
     axes.set_xticks(middles, names, rotation=90 if longest * len(names) > 24 else 0)
     axes.set_yticks(middles, names)

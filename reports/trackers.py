@@ -70,7 +70,8 @@ class _Courier:
         try:
             for call in iter(self._calls.get, None):
                 call(self._tracker)
-        except Exception as error:  # Each tracker and database driver has exceptions of its own.
+        # Each tracker and database driver has exceptions of its own. `wait_until` passes the failure on.
+        except Exception as error:  # noqa: BLE001
             self._failure = redacted(repr(error))[:300]
 
 

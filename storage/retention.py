@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from shardfit.storage.prepared import Prepared
-from shardfit.storage.registry import Registry
+from shardfit.storage.registry import Attempt, Decision, Registry
 from shardfit.storage.run_history import RunHistory, runs_in
 from shardfit.storage.versions import delete_version
 
@@ -21,7 +21,7 @@ def apply_retention(registry: Registry, keep: int) -> None:
         # A folder with a later number is a promotion that another process has under way.
         if name.partition("-")[0].isdigit() and int(name.partition("-")[0]) < registry.next_number:
             delete_version(registry.folders / name)
-    newest = [*registry.attempts[-keep:], *registry.decisions[-1:], *kept]
+    newest: list[Attempt | Decision] = [*registry.attempts[-keep:], *registry.decisions[-1:], *kept]
     _remove_runs(registry, {attempt.run for attempt in registry.attempts} - {each.run for each in newest})
 
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -89,6 +90,38 @@ def cli(prefect_url, monkeypatch, capsys, tmp_path):
         return exit_.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """A tiny BERT that sees 12 pieces at most, and splits some words."""
+    import torch
+    import transformers
+    from corpus import CITIES, DAYS, VERBS
+
+    folder = tmp_path_factory.mktemp("bert")
+    others = ["from", "to", "via", "flight", "train", "seat", "##s"]
+    words = [*VERBS, *DAYS, *" ".join(CITIES).lower().split(), *others]
+    vocabulary = {word: row for row, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+    sizes = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    torch.manual_seed(0)
+    transformers.BertModel(
+        transformers.BertConfig(vocab_size=len(vocabulary), max_position_embeddings=16, **sizes)
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Headless Chromium, which can resolve no host but this one."""
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not on the PATH")
+    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=flags)
 
 
 @pytest.fixture(scope="session")

@@ -92,6 +92,7 @@ def text_job(folder, *names, count=160, **model):
         "model": {"encoder": {"hidden": [16], "word_size": 16, "character_state": 4, "ngram_size": 16}} | model,
         "training": {"max_epochs": 1, "batch_size": 16, "optimizer": {"lr": 0.02}},
         "compute": {"engine": "inline", "device": "cpu"},
+        "tracking": {"report": False, "artifacts": False},
     }
 
 

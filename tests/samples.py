@@ -8,9 +8,12 @@ import numpy as np
 import pandas as pd
 import torch
 
+import shardfit
 from shardfit import load_config
+from shardfit.flows.progress import listening
 from shardfit.storage.ingredients import describe_model
 from shardfit.storage.prepared import locate_prepared
+from shardfit.storage.registry import Registry
 from shardfit.storage.task_files import find_task_files
 from shardfit.tasks.work.prepare import PrepareJob, prepare
 from shardfit.tasks.work.runner import run_job
@@ -95,3 +98,34 @@ def eventually(condition, seconds=30):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.1)
     return condition()
+
+
+class Project:
+    """A folder with a config that trains on every file in its data/, as a team that retrains would have."""
+
+    def __init__(self, folder, has_dev=False):
+        self.folder, self.data, self.store, self.events = folder, folder / "data", folder / "store", []
+        self.data.mkdir(parents=True, exist_ok=True)
+        job = settings_for("data/*.csv") | {"store": "store", "parallel": {"replicas": 1, "shards_per_epoch": 1}}
+        job["training"] |= {"batch_size": 32, "optimizer": {"lr": 0.01}}
+        if has_dev:
+            job["tasks"]["main"]["dev"] = write(shapes(300, seed=99).drop(columns="price"), folder / "dev.csv").name
+        self.config = write_config(job, folder / "sample.yaml")
+
+    @property
+    def registry(self):
+        return Registry(load_config(self.config))
+
+    def add_rows(self, rows):
+        number = len(list(self.data.iterdir()))
+        write(shapes(rows, seed=number).drop(columns="price"), self.data / f"{number}.csv")
+
+    def shuffle_labels(self):
+        for path in self.data.iterdir():
+            frame = pd.read_csv(path)
+            write(frame.assign(label=np.random.default_rng(0).permutation(frame.label)), path)
+
+    def retrain(self, *overrides):
+        self.events.clear()
+        with listening(self.events.append):
+            return shardfit.retrain(self.config, overrides)

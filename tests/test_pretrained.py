@@ -5,40 +5,12 @@ from itertools import chain
 import pandas as pd
 import pytest
 import torch
-from corpus import CITIES, DAYS, VERBS, as_frame, as_table, requests, text_job
+from corpus import as_frame, as_table, requests, text_job
 from safetensors.torch import load_file
 
 import shardfit
 
 TEST = requests(40, seed=1)
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    """A tiny BERT that sees 12 pieces at most, and splits some words."""
-    import transformers
-
-    folder = tmp_path_factory.mktemp("bert")
-    words = [
-        *VERBS,
-        *DAYS,
-        *" ".join(CITIES).lower().split(),
-        "from",
-        "to",
-        "via",
-        "flight",
-        "train",
-        "seat",
-        "##s",
-    ]
-    vocabulary = {word: row for row, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
-    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
-    sizes = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    torch.manual_seed(0)
-    transformers.BertModel(
-        transformers.BertConfig(vocab_size=len(vocabulary), max_position_embeddings=16, **sizes)
-    ).save_pretrained(folder)
-    return folder
 
 
 def pretrained_job(folder, pretrained, *tasks, **encoder):
