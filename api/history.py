@@ -45,6 +45,7 @@ def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
             for version in (each.version for each in kept)
         ]
         show_table(["version", "state", "promoted (UTC)", "run"], ["parent", "rows", "dev"], rows)
+        show_text("Each score is on the dev rows of its day. `shardfit report` compares on the same rows.")
 
 
 def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -58,7 +59,7 @@ def write_deployments(path: Path) -> str:
         if "{{" in text:
             raise InputError(f"The {key} {text} holds {{{{, which Prefect would read as a placeholder. Rename it.")
     template = Template(resources.files("shardfit").joinpath("deployments.yaml").read_text("utf-8"))
-    content = template.substitute(written, retrain_path=f"retrain/{config.name}")
+    content = template.substitute(written, retrain_path=shlex.quote(f"retrain/{config.name}"))
     _write_new(DEPLOYMENTS, content, "Run this in an empty folder, and copy the deployments over")
     return config.name
 

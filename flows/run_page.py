@@ -28,6 +28,8 @@ from shardfit.storage.results import RetrainResult, TrainResult
 
 _SECONDS_BETWEEN_UPDATES = 5
 _MOST_LISTED_FILES = 100
+# An underscore within a word is no markup, and one of Prefect's UIs would show its escape in a table.
+_MARKUP = r"[\\`*\[\]<>|#&~!$:@]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\."
 
 
 class RunPage:
@@ -65,7 +67,7 @@ class RunPage:
         scored = [(task, split, each) for task, splits in result.metrics.items() for split, each in splits.items()]
         names = list(dict.fromkeys(name for _, _, metrics in scored for name in metrics))
         rows = [
-            {"task": _as_text(task), "rows": split, **{name: metrics.get(name) for name in names}}
+            {"task": _as_text(task), "rows": split, **{name: _rounded(metrics.get(name)) for name in names}}
             for task, split, metrics in scored
             if metrics
         ]
@@ -145,7 +147,11 @@ def _optional(topic: str) -> Iterator[None]:
 
 def _as_text(text: str) -> str:
     """Markdown that shows the text as it is, with no link, image or tag."""
-    return re.sub(r"[\\`*_\[\]<>|#&~!$:@]|(?<=www)\.", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(_MARKUP, r"\\\g<0>", " ".join(text.split()))
+
+
+def _rounded(value: float | None) -> float | None:
+    return value and float(f"{value:.5g}")
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -23,10 +23,11 @@ def learning_curves(figure: Figure, rounds: Sequence[Manifest], epochs: Sequence
     columns, rows = min(len(curves) + 1, _PANELS_PER_ROW), len(curves) // _PANELS_PER_ROW + 1
     figure.set_size_inches(WIDTH * max(columns, 2) / _PANELS_PER_ROW, 2.4 * rows)
     first, *others = (figure.add_subplot(rows, columns, place + 1) for place in range(len(curves) + 1))
-    places = [each.epoch - 1 + each.span[1] for each in rounds]
-    first.plot(places, [each.loss for each in rounds], color=OTHER, linewidth=0.8, label="by round")
+    if len(rounds) > len(epochs):
+        places = [each.epoch - 1 + each.span[1] for each in rounds]
+        first.plot(places, [each.loss for each in rounds], color=OTHER, linewidth=0.8, label="by round")
     _plot_by_epoch(first, "training loss", {end.epoch: end.loss for end in epochs}, delivered)
-    first.legend()
+    first.legend(frameon=True, edgecolor="none", framealpha=0.9)
     for axes, (title, values) in zip(others, curves, strict=True):
         _plot_by_epoch(axes, title, values, delivered)
 

@@ -74,6 +74,7 @@ def local_cluster(config: Workforce) -> Iterator[LocalCluster]:
         dask.config.set({_PRE_SPAWN: environment, **_QUIET_SETTINGS, **_PATIENCE}),
         _restoring_environment([*environment, "PYTHONHASHSEED"]),
         _without_rerunning_main(),
+        _without_dasks_log(),
         _Cluster(
             n_workers=0,
             threads_per_worker=1,
@@ -108,6 +109,18 @@ def _restoring_environment(names: Sequence[str]) -> Iterator[None]:
         for name in names:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+@contextmanager
+def _without_dasks_log() -> Iterator[None]:
+    """`silence_logs` misses the handler that Prefect puts on the root logger."""
+    logger = logging.getLogger("distributed")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 @contextmanager

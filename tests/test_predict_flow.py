@@ -1,6 +1,7 @@
 import json
 import os
 
+import fsspec
 import pandas as pd
 import pytest
 from corpus import text_job
@@ -76,8 +77,6 @@ def test_a_users_own_file_is_never_overwritten(project, inputs, tmp_path):
 
 
 def test_sentence_files_are_scored_into_s3(train, cli, bucket, tmp_path):
-    import fsspec
-
     model = train(text_job(tmp_path, "entities")).model
     compute = {"engine": "inline"}
     shardfit.predict(model, str(tmp_path / "*.conll"), f"{bucket}/out", compute=compute)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def test_a_version_says_where_it_came_from(project, cli):
     assert torch.__version__.startswith(versions[0]["libraries"]["torch"])
     assert versions[0]["config"]["tasks"]["main"]["target"] == "label"
     assert shardfit.load(versions[1]["model"]).weights_sha256 == versions[1]["result"]["weights_sha256"]
-    assert "champion" in cli("models", project.config)[1].splitlines()[-1]
+    assert re.search(r"^ *3 +champion ", cli("models", project.config)[1], re.MULTILINE)
 
 
 def test_runs_say_what_became_of_them(project, cli):

@@ -1,0 +1,19 @@
+"""Reading a Prefect server back over HTTP."""
+
+import httpx
+
+
+def search(api, kind, **filters):
+    return httpx.post(f"{api}/{kind}/filter", json=filters, timeout=30).raise_for_status().json()
+
+
+def flow_runs(api, deployment, *states):
+    """In the order in which they were due."""
+    chosen = {"state": {"type": {"any_": states}}}
+    named = {"name": {"any_": [deployment]}}
+    return search(api, "flow_runs", deployments=named, flow_runs=chosen, sort="EXPECTED_START_TIME_ASC")
+
+
+def artifacts_of(api, run):
+    found = search(api, "artifacts", flow_runs={"id": {"any_": [run["id"]]}})
+    return {artifact["key"]: artifact["data"] for artifact in found}
