@@ -34,6 +34,15 @@ def test_the_readme_config_and_the_python_example_run(prefect_url, tmp_path, mon
     assert "'accuracy': " in capsys.readouterr().out
 
 
+def test_the_example_of_a_users_test_passes_and_spares_the_real_store(shardfit_sandbox, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(shapes(2000).rename(columns={"label": "income"}), tmp_path / "income.csv")
+    Path("income.yaml").write_text(first_block("README.md", "yaml") + "credentials: production\n")
+    exec(first_block("docs/scheduling.md", "python"), module := {})
+    module["test_the_nightly_retrain"](shardfit_sandbox)
+    assert list(shardfit_sandbox.store.glob("income/registry/versions/*")) and not Path("runs").exists()
+
+
 def test_the_builder_example_runs(prefect_url, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(first_block("docs/builder.md", "python").replace(".build()", ".set_workers('inline').build()"), {})

@@ -40,7 +40,8 @@ def test_a_block_gives_the_store_its_credentials_and_shows_them_nowhere(prefect_
     assert result.decision == "promoted" and signed == {SECRET} and os.environ["AWS_SECRET_ACCESS_KEY"] == "testing"
 
     run = last_run(prefect_url)
-    stored = fsspec.filesystem("s3", use_listings_cache=False).cat(bucket, recursive=True)
+    s3 = fsspec.filesystem("s3", use_listings_cache=False)
+    stored = s3.cat(s3.find(bucket))
     assert SECRET not in f"{run} {artifacts_of(prefect_url, run)} {said(project)} {stored}"
     assert len(shardfit.load(shardfit.load_config(project.config, [f"store={bucket}"])).tasks) == 1
 
