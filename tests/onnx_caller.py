@@ -1,5 +1,6 @@
 """A program that uses an exported model by its description alone, and knows nothing of shardfit."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -58,7 +59,7 @@ class Exported:
         ids, size = encoded.ids or [notes["filler"]], min(notes["window"], max(len(encoded.ids), 1))
         starts = [*range(0, len(ids) - size, notes["stride"]), len(ids) - size]
         windows = np.array([[*notes["opening"], *ids[start : start + size], *notes["closing"]] for start in starts])
-        takes_over = [(start + before + size) // 2 for before, start in zip(starts, starts[1:], strict=False)]
+        takes_over = [(start + before + size) // 2 for before, start in itertools.pairwise(starts)]
         owners = np.searchsorted(takes_over, np.arange(len(ids)), "right")
         kept = owners * windows.shape[1] + len(notes["opening"]) + np.arange(len(ids)) - np.array(starts)[owners]
         if tokens:

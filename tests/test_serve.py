@@ -4,7 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import pandas as pd
 import pytest
@@ -77,7 +77,7 @@ def test_a_schedule_promotes_skips_rejects_and_respects_a_rollback(tmp_path):
         outcomes = [key for key, _ in groupby(run["name"].removeprefix(f"{name}: ") for run in runs)]
         assert outcomes == ["promoted version 1", "skipped", "promoted version 2", "rejected", "skipped"]
         assert {run["state_type"] for run in runs} == {"COMPLETED"}
-        assert all(one["end_time"] <= two["start_time"] for one, two in zip(runs, runs[1:], strict=False))
+        assert all(one["end_time"] <= two["start_time"] for one, two in pairwise(runs))
         announced = [each["event"] for each in events if each["resource"]["prefect.resource.name"] == name]
         assert announced == [f"shardfit.model.{outcome}" for outcome in ("promoted", "promoted", "rejected")]
     # The five runs that trained once were a backlog: all were due before the second began.
