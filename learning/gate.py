@@ -69,7 +69,8 @@ def _objections(challenger: ByTask, champion: ByTask, config: Config) -> Iterato
             yield f"{doubt} on {rows}, and retrain.min_skill is {gate.min_skill:g}.{advice}"
         if found.evidence < needed:
             evidence = f"{found.evidence:.1f} standard errors, of {needed:g} needed"
-            yield f"{doubt}, which could be luck on {rows} ({evidence})."
+            advice = "Check the new labels." if champion_fails else "More held-out rows would settle it."
+            yield f"{doubt}, which could be luck on {rows} ({evidence}). {advice}"
         for metric, floor in gate.floors.get(task, {}).items():
             value = found.metrics.get(metric, math.nan)
             if not _lead(metric, value, floor) >= 0:

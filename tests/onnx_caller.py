@@ -44,14 +44,17 @@ class Exported:
         marked = [f"<{token.lower()}>" for token in tokens]
         ngrams = [*marked, *map(str.__add__, marked, marked[1:])]
         ngrams += [word[at : at + 4] for word in marked if len(word) > 4 for at in range(len(word) - 3)]
-        length = int(re.search(r"tokens, (\d+)", self.inputs["characters"]["holds"])[1])
-        spelled = [each if len(each) <= length else each[: length // 2] + each[-length // 2 :] for each in tokens]
-        characters = [_ids(known["characters"], each or " ") for each in spelled]
         return {
-            "words": _ids(known["words"], map(str.lower, tokens)),
+            "words": _ids(known.get("words", []), map(str.lower, tokens)),
             "ngrams": _ids(known.get("ngrams", []), ngrams),
-            "characters": np.stack([np.pad(each, (0, length - len(each)), constant_values=-1) for each in characters]),
+            "characters": self._characters(tokens, **self.inputs["characters"]) if "characters" in known else None,
         }
+
+    def _characters(self, tokens, holds, vocabulary):
+        length = int(re.search(r"tokens, (\d+)", holds)[1])
+        spelled = [each if len(each) <= length else each[: length // 2] + each[-length // 2 :] for each in tokens]
+        characters = [_ids(vocabulary, each or " ") for each in spelled]
+        return np.stack([np.pad(each, (0, length - len(each)), constant_values=-1) for each in characters])
 
     def _pieces(self, text, tokens):
         notes = self.inputs["pieces"]
