@@ -163,7 +163,7 @@ def plan(config: ConfigFile, settings: Settings = None) -> None:
 @app.command()
 def predict(
     model: ModelReference,
-    data: Input,
+    data: Annotated[list[str], typer.Argument(metavar="INPUT", help="A file, URL or glob; with --into, several.")],
     output: Annotated[
         str | None,
         typer.Option("--output", "-o", metavar="FILE", help="Write here, in the format of the extension."),
@@ -194,11 +194,13 @@ def predict(
         return
     if output_format:
         raise InputError("--format goes with --into. For one file, give --output a name with that extension.")
+    if len(data) > 1:
+        raise InputError(f"There are {len(data)} inputs. Put a glob in quotes for one output, or add --into FOLDER.")
     from shardfit.flows.references import reaching
     from shardfit.storage.predictions import Request, write_to_file
 
     with reaching(model, settings or [], factory) as reference:
-        write_to_file(reference.address.open(), data, output, Request(task, read or [], verbatim))
+        write_to_file(reference.address.open(), data[0], output, Request(task, read or [], verbatim))
 
 
 @app.command()
@@ -242,8 +244,9 @@ def export(
         loaded = reference.address.open()
         output = output or re.sub(r"[^\w.-]+", "-", "-".join(filter(None, [loaded.name, task]))) + ".onnx"
         gap = export_onnx(loaded, output, task)
+    source = f"version {reference.version}" if reference.version else "the model"
     show_text(
-        redacted(f"Wrote {output} and {output}.json. On made-up rows, ONNX Runtime is within {gap:.0e} of the model.")
+        redacted(f"Wrote {output} and {output}.json. On made-up rows, ONNX Runtime is within {gap:.0e} of {source}.")
     )
 
 

@@ -21,7 +21,7 @@ from shardfit.learning.onnx_graphs import Graph, graph_of
 from shardfit.learning.onnx_notes import describe
 from shardfit.learning.task_schema import TaskSchema
 from shardfit.storage.trained_model import Model, choose_task
-from shardfit.storage.writers import output_file
+from shardfit.storage.writers import output_file, require_suffix
 
 _TOLERANCE = 1e-4
 _OPSET = 18
@@ -33,6 +33,7 @@ def export_onnx(model: Model, output: str | os.PathLike[str], task: str | None =
 
     Returns how far ONNX Runtime was from the model on made-up rows; for a number, in the target's deviations.
     """
+    require_suffix(os.fspath(output), ".onnx")
     runtime, _ = (import_extra(name, extra="onnx", needed_by="Export") for name in ("onnxruntime", "onnxscript"))
     graph = graph_of(model.network, choose_task(model.tasks, task))
     # The sizes differ, so that a size which got fixed in the graph shows.

@@ -18,7 +18,7 @@ from shardfit.learning.metrics import Metrics, headline_of
 from shardfit.storage.registry import Registry
 from shardfit.storage.run_history import REPORT, RunHistory, runs_in
 from shardfit.storage.store import Store
-from shardfit.storage.writers import output_file
+from shardfit.storage.writers import output_file, require_suffix
 from shardfit.terminal import short_path, show_table, show_text
 
 
@@ -88,6 +88,7 @@ def write_report(source: str, settings: Sequence[str], run_name: str | None, out
     path, number = split_version(source)
     if number is not None and run_name:
         raise InputError(f"{source} names a version, and --run a run. Give one of them.")
+    require_suffix(output, ".html", ".htm")
     with _opened(path, settings) as (config, registry):
         result = None if number is None else registry.find(number).version.result
         run = _find_run(registry.home, result.run if result else run_name)

@@ -48,9 +48,10 @@ def launch_retraining(
         print(result.model_dump_json())
         return
     if result.challenger:
+        show_text("The challenger:")
         _show_trained(result.challenger)
     show_text(f"{result.headline}. {result.reason}")
-    _show_places(Model=result.model, Report=result.challenger.report if result.challenger else None)
+    _show_places(Champion=result.model, Report=result.challenger.report if result.challenger else None)
 
 
 def launch_scoring(**parameters: Any) -> None:
@@ -91,6 +92,7 @@ def _show_trained(result: "TrainResult") -> None:
 
 
 def _show_places(**places: str | None) -> None:
+    width = max(map(len, places)) + 2
     for name, place in places.items():
         if place:
-            show_text(f"{name + ':':<9}{short_path(place)}")
+            show_text(f"{name + ':':<{width}}{short_path(place)}")

@@ -28,6 +28,7 @@ SENTENCE_TYPES = ("tagging", "dual")
 METRICS = ("loss", "accuracy", "f1", "auc", "span_f1", "token_f1", "rmse", "mae", "r2")
 SKILL = "skill"
 GATE_METRICS = (*METRICS, SKILL)
+LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
 
 class ReadConfig(Section):
@@ -300,6 +301,9 @@ class Config(Section):
                 raise ValueError(f"floors names {task!r}, which is no task.{did_you_mean(task, tasks)} Name a task")
             if unknown := floors.keys() - set(GATE_METRICS):
                 raise ValueError(f"floors.{task} names {min(unknown)!r}. Use one of {', '.join(GATE_METRICS)}")
+            for name in floors.keys() - set(LOWER_IS_BETTER):
+                if floors[name] > 1:
+                    raise ValueError(f"floors.{task}.{name} is {floors[name]:g}, and 1 is the best. Write 90% as 0.9")
         return retrain
 
 

@@ -53,14 +53,30 @@ class Champion:
         return config.model_copy(update={"model": config.model.model_copy(update={"init_from": self._folder.url})})
 
     def score(self, engine: Engine, data: Mapping[str, Prepared]) -> dict[str, TaskFindings]:
+        gains = {task: self._labels_gained(task, data[task]) for task in self._tasks}
         announce(Status(f"Scoring the champion, version {self._version.number}, on the held-out rows"))
         address = vouched_for(self._folder, self._config)
         jobs = [ChampionJob(address, old, self._files[new], data[new]) for new, old in self._tasks.items()]
-        return dict(zip(self._tasks, champion_step.fan_out(engine, jobs), strict=True))
+        findings = zip(self._tasks, champion_step.fan_out(engine, jobs), strict=True)
+        # These two pass over rows whose label a model lacks, so they would not be on the same rows.
+        return {task: found.without("loss", "auc") if gains[task] else found for task, found in findings}
 
     def profiles(self) -> dict[str, Profile]:
         stored = read_profiles(self._folder)
         return {new: stored[old] for new, old in self._tasks.items() if old in stored}
+
+    def _labels_gained(self, task: str, prepared: Prepared) -> list[str]:
+        """The champion misses every row of such a label, so a mere change of spelling would beat it."""
+        known = self._stored.tasks[self._tasks[task]].target.labels
+        gained = sorted(set(prepared.index().task.target.labels) - set(known))
+        spellings = {_bare(label): label for label in known}
+        with for_the_champion():
+            for label in gained:
+                if twin := spellings.get(_bare(label)):
+                    raise InputError(f"tasks.{task}.train has the label {label!r}, which it spells {twin!r}. Use that.")
+        if gained:
+            announce(Notice(f"{task}: the champion lacks the label {listed(gained)}, and misses every such row."))
+        return gained
 
     def _columns_of(self, task: str) -> list[str]:
         features = self._stored.tasks[self._tasks[task]].features
@@ -94,3 +110,7 @@ class Champion:
                         "wins for that reason, retrain once with --ignore-champion."
                     )
                 )
+
+
+def _bare(label: str) -> str:
+    return label.casefold().rstrip(".").replace(" ", "_")

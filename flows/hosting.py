@@ -1,5 +1,6 @@
 """Flows that bring their own Prefect server when none is configured."""
 
+import logging
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
@@ -51,6 +52,18 @@ def check_reachable(url: str) -> None:
             redacted(f"PREFECT_API_URL is {url!r}, but no Prefect server answers there ({error}). ")
             + "Start it, or unset the variable to use a temporary one."
         ) from error
+
+
+def _without_a_traceback_for_bad_input(record: logging.LogRecord) -> bool:
+    """Its message says it all, and Prefect would print the traceback once for each level that it passes."""
+    if record.exc_info and isinstance(record.exc_info[1], InputError):
+        record.exc_info = None
+        return record.name != "prefect.engine"
+    return True
+
+
+for _name in ("prefect.engine", "prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_name).addFilter(_without_a_traceback_for_bad_input)
 
 
 class HostedFlow(Flow[Parameters, Returned]):

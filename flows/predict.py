@@ -73,9 +73,7 @@ def predict(
         jobs = _plan(reference, request, locations, folder, output_format)
         receipts = {job.output: found for job in jobs if (found := folder.finished(job.output, job.made_from))}
         reused = len(receipts)
-        announce(
-            Status(f"Scoring {len(jobs) - reused:,} of {len(jobs):,} files" + (": the others are done" * bool(reused)))
-        )
+        announce(Status(f"Files to score: {len(jobs) - reused:,}" + f". Done before: {reused:,}" * bool(reused)))
         folder.reopen()
         with page.showing_progress():
             for receipt in _fan_out([job for job in jobs if job.output not in receipts], workers):

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from prefect import get_run_logger
+
 from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
 from shardfit.flows.challenge import Challenge
@@ -13,8 +15,10 @@ from shardfit.flows.hosting import hosted_flow
 from shardfit.flows.progress import Status, announce
 from shardfit.flows.reporting import store_report
 from shardfit.flows.run_page import RunPage
+from shardfit.learning.gate import check_gate
 from shardfit.storage.fingerprints import fingerprints_of
 from shardfit.storage.ingredients import describe_model
+from shardfit.storage.model_folder import read_description
 from shardfit.storage.registry import Decision, Registry
 from shardfit.storage.results import RetrainResult
 from shardfit.storage.retention import apply_retention
@@ -42,6 +46,9 @@ def retrain(
         splits = {name: look_up_splits(name, task) for name, task in settings.tasks.items()}
         earlier = registry.ruling_on(fingerprints_of(settings, splits, describe_model(settings)))
         if earlier and not (ignore_champion and earlier.outcome == "rejected" and earlier.champion):
+            if earlier.version in registry.kept():
+                # A new gate is not tried until there is new data, but its typing errors should show today.
+                check_gate(settings, read_description(registry.find(earlier.version).folder).tasks)
             result = _result(registry, decision="skipped", reason=_reason_to_skip(earlier, registry))
             page.show_decision(result, None)
         else:
@@ -51,8 +58,9 @@ def retrain(
             page.show_decision(result, decision)
             if challenger.report:
                 store_report(settings, challenge.run, challenger.best_epoch)
-        announce(Status(f"{result.headline}. {result.reason}"))
-        apply_retention(registry, settings.retrain.keep)
+        for number in apply_retention(registry, settings.retrain.keep):
+            announce(Status(f"Removed version {number}, since retrain.keep is {settings.retrain.keep}"))
+    get_run_logger().info("%s. %s", result.headline, result.reason)
     return result
 
 

@@ -20,6 +20,11 @@ class TaskFindings(Record):
         metrics = tally.metrics() | ({SKILL: tally.score()} if tally.has_score else {})
         return cls(rows=tally.rows, metrics=metrics, evidence=tally.evidence(), mistakes=tally.mistakes())
 
+    def without(self, *names: str) -> Self:
+        return self.model_copy(
+            update={"metrics": {key: each for key, each in self.metrics.items() if key not in names}}
+        )
+
     def in_brief(self) -> Self:
         return self.model_copy(update={"mistakes": Mistakes()})
 

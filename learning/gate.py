@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from shardfit.configs.errors import InputError, listed
-from shardfit.configs.schema import SKILL, Config
+from shardfit.configs.schema import LOWER_IS_BETTER, SKILL, Config
 from shardfit.learning.findings import TaskFindings
-from shardfit.learning.metrics import LOWER_IS_BETTER
 from shardfit.learning.task_schema import TaskSchema
 
 ByTask = Mapping[str, TaskFindings]
@@ -46,7 +45,7 @@ def rule_on(challenger: ByTask, champion: ByTask, config: Config) -> Ruling:
     chosen, _, metric = (config.retrain.metric or SKILL).rpartition(".")
     tasks = [task for task in champion if chosen in ("", task) and _both_have(metric, challenger[task], champion[task])]
     if not tasks:
-        # As when the champion has two classes and the challenger three, which leaves it no AUC.
+        # As when the champion has two classes and the challenger three, which leaves no AUC or loss to compare.
         metric, tasks = SKILL, list(champion)
     weights = [config.tasks[task].weight for task in tasks]
     new, old = (fmean([model[task].metrics[metric] for task in tasks], weights) for model in (challenger, champion))

@@ -21,8 +21,6 @@ Metrics = dict[str, float]
 _LEAST_PROBABILITY = np.finfo(np.float64).eps
 _SAMPLED_ROWS = 600
 
-LOWER_IS_BETTER = ("loss", "rmse", "mae")
-
 
 def headline_of(metrics: Metrics) -> str | None:
     """The one metric to show where there is room for no more."""

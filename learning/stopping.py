@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from shardfit.configs.errors import InputError, listed
-from shardfit.configs.schema import Config
+from shardfit.configs.schema import LOWER_IS_BETTER, Config
 from shardfit.configs.training import LAST_EPOCH, TrainingConfig
-from shardfit.learning.metrics import LOWER_IS_BETTER, Tally
+from shardfit.learning.metrics import Tally
 
 
 @dataclass(frozen=True)

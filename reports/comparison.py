@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardfit.learning.metrics import LOWER_IS_BETTER
+from shardfit.configs.schema import LOWER_IS_BETTER
 from shardfit.storage.registry import Decision
 
 

@@ -10,7 +10,7 @@ from shardfit.configs.errors import InputError
 from shardfit.learning.records import Record
 from shardfit.storage.blocks import pack_record, read_record
 from shardfit.storage.readers import format_of
-from shardfit.storage.sources import Source, format_suffix
+from shardfit.storage.sources import Source, find_sources, format_suffix
 from shardfit.storage.store import Store, open_filesystem
 
 # Spark and Arrow pass over names that start with an underscore when they read a folder.
@@ -18,10 +18,11 @@ _MANIFEST, _RECEIPTS = "_predictions.json", "_receipts"
 
 
 class Receipt(Record):
-    """It claims a name for this folder's own use. `made_from` is set once the output is whole."""
+    """It claims a name for this folder's own use. `made_from` and the output's `stamp` are set once it is whole."""
 
     output: str
     made_from: str | None = None
+    stamp: str | None = None
     has_rows: bool = True
     notices: tuple[str, ...] = ()
 
@@ -70,8 +71,12 @@ class BatchFolder:
 
     def finished(self, output: str, made_from: str) -> Receipt | None:
         receipt = self.receipt_of(output)
-        is_current = receipt and receipt.made_from == made_from and self.store.exists(output) == receipt.has_rows
+        is_current = receipt and (receipt.made_from, receipt.stamp) == (made_from, self.stamp_of(output))
         return receipt if is_current else None
+
+    def stamp_of(self, output: str) -> str | None:
+        """It changes when the output does."""
+        return find_sources([(self.store / output).url], "into")[0].stamp if self.store.exists(output) else None
 
     def file(self, receipt: Receipt) -> None:
         self._receipts.write(_receipt_name(receipt.output), pack_record(receipt))

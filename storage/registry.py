@@ -127,7 +127,8 @@ class Registry:
         if number not in self.promotions or not holds_version(self._folder_of(number)):
             fate = "no longer has" if number in self.promotions else "has no"
             kept = ", ".join(map(str, self.kept())) or "none, so restore the folder or delete the registry"
-            raise InputError(f"The model {self.name!r} {fate} version {number}. It has {kept}.")
+            why = " retrain.keep says how many stay." if number in self.promotions else ""
+            raise InputError(f"The model {self.name!r} {fate} version {number}. It has {kept}.{why}")
         return Registered(self._folder_of(number), read_version(self._folder_of(number)))
 
     def ruling_on(self, fingerprints: Fingerprints) -> Decision | None:

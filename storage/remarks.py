@@ -20,20 +20,24 @@ class Remarks:
         self._unit = "row"
         self._swallowing_lines: list[int] = []
         self._unseen_labels: list[str] = []
+        self._empty_files: list[str] = []
         self._unknown_categories: Counter[str] = Counter()
 
     def rows(self, files: Sequence[Table]) -> Iterator[Rows]:
         """Every block that has rows. Files with no row between them are an error."""
-        found = False
+        empty = []
         for file in files:
+            found = False
             for rows in file.blocks():
                 self._empty_rows += rows.empty_rows
                 self._swallowing_lines += rows.swallowing_lines[: _MOST_NAMED - len(self._swallowing_lines)]
                 if len(rows):
                     found = True
                     yield rows
-        if not found:
+            empty += [] if found else [str(file).rpartition("/")[2]]
+        if len(empty) == len(files):
             raise NoRowsError(f"{files[0]} has column names but no rows. Add rows under them.")
+        self._empty_files = empty
 
     def labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[pa.Table]:
         """The rows that have a target, converted."""
@@ -73,6 +77,8 @@ class Remarks:
 
     def sentences(self) -> Iterator[str]:
         """Each starts with a count, so that it can follow other words."""
+        if self._empty_files:
+            yield f"{_rows(len(self._empty_files), 'file')} had no rows: {listed(self._empty_files, _MOST_NAMED)}."
         if self._empty_rows:
             yield f"{_rows(self._empty_rows)} held nothing but separators, and did not count as data."
         for line in self._swallowing_lines:

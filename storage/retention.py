@@ -11,18 +11,20 @@ from shardfit.storage.versions import delete_version
 _ABANDONED_AFTER = timedelta(days=3)
 
 
-def apply_retention(registry: Registry, keep: int) -> None:
-    """Each step may be cut short by a crash, and the next call finishes it."""
+def apply_retention(registry: Registry, keep: int) -> list[int]:
+    """Returns the versions that it removed. Each step may be cut short by a crash, and the next call finishes it."""
     promotions, champion = registry.promotions, registry.champion_number
     # The champion's parent stays too, so that one rollback is always possible.
     wanted = {*list(promotions)[-keep:], champion, champion and promotions[champion].against}
     kept = [decision for number, decision in promotions.items() if number in wanted]
-    for name in set(registry.folders.folders()) - {decision.folder for decision in kept}:
+    spare = set(registry.folders.folders()) - {decision.folder for decision in kept}
+    for name in spare:
         # A folder with a later number is a promotion that another process has under way.
         if name.partition("-")[0].isdigit() and int(name.partition("-")[0]) < registry.next_number:
             delete_version(registry.folders / name)
     newest: list[Attempt | Decision] = [*registry.attempts[-keep:], *registry.decisions[-1:], *kept]
     _remove_runs(registry, {attempt.run for attempt in registry.attempts} - {each.run for each in newest})
+    return [number for number, decision in promotions.items() if decision.folder in spare]
 
 
 def _remove_runs(registry: Registry, old: set[str]) -> None:

@@ -94,7 +94,7 @@ def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], 
     present = set(columns)
     if absent := [column for column in wanted if column not in present]:
         spare = sorted(present - set(wanted))
-        hint = did_you_mean(absent[0], spare) or (f" Its other columns are {listed(spare, 5)}." if spare else "")
+        hint = did_you_mean(absent[0], spare) or f" It has {listed(list(columns), 5)}."
         raise InputError(f"{origin} lacks the column {listed(absent, 5)}.{hint} {fix}.")
 
 

@@ -127,6 +127,12 @@ def _draft_of(url: str) -> Iterator[Path]:
             filesystem.put_file(str(Path(folder, "draft")), path)
 
 
+def require_suffix(output: str | None, *suffixes: str) -> None:
+    """So that a slip cannot replace a data file or a config."""
+    if output and not output.lower().endswith(suffixes):
+        raise InputError(f"The output is {redacted(output)}. End its name in {suffixes[0]}.")
+
+
 def refuse_to_overwrite(output: str, data: str) -> None:
     filesystem, path = open_filesystem(output)
     for source in find_sources([data], "input"):

@@ -89,3 +89,10 @@ def test_the_command(project, inputs, cli):
         "out has the predictions of version 2. Input files: 3."
         in cli("predict", project.config, inputs, "--into", "out")[1]
     )
+
+
+def test_an_output_that_was_changed_is_written_again(project, inputs, tmp_path):
+    shardfit.predict(project.config, inputs, tmp_path / "out")
+    whole = (output := tmp_path / "out" / "mon" / "a.csv").read_text()
+    output.write_text(whole[:100])
+    assert shardfit.predict(project.config, inputs, tmp_path / "out").reused == 2 and output.read_text() == whole

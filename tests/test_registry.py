@@ -119,6 +119,9 @@ def test_retention_spares_a_run_in_progress(project, monkeypatch):
         (["predict", "sample.yaml", "data/0.csv", "--set", "store=elsewhere"], "has no champion yet"),
         (["rollback", "sample.yaml", "--set", "store=elsewhere"], "has no champion yet"),
         (["export", "sample.yaml", "--onnx", "--set", "store=elsewhere"], "has no champion yet"),
+        (["report", "sample.yaml", "-o", "data/0.csv"], "End its name in .html"),
+        (["export", "sample.yaml", "-o", "data/0.csv"], "End its name in .onnx"),
+        (["predict", "sample.yaml", "data/0.csv", "data/1.csv"], "Put a glob in quotes"),
         (["report", "sample.yaml", "--run", "nope"], "has no run named 'nope'"),
     ],
 )

@@ -191,3 +191,22 @@ def test_the_command_prints_the_decision(project, cli):
     assert (status, printed["decision"], printed["version"]) == (0, "promoted", 1)
     assert printed.keys() >= {"run", "model", "epochs", "weights_sha256", "rows", "rows_per_second", "metrics"}
     assert "Skipped: version 1 stays the champion. The data and the settings" in cli("retrain", project.config)[1]
+
+
+def test_a_respelled_label_cannot_win_and_a_new_one_is_named(promoted):
+    frame = shapes(300, seed=5).drop(columns="price")
+    write(frame.assign(label=frame.label.str.title()), promoted.data / "1.csv")
+    with pytest.raises(InputError, match="has the label 'Big', which it spells 'big'"):
+        promoted.retrain()
+    write(frame.assign(label=frame.label.where(frame.width < 0.5, "huge")), promoted.data / "1.csv")
+    write(frame[:0], promoted.data / "2.csv")
+    result = promoted.retrain("retrain.metric=loss")
+    assert "the champion lacks the label 'huge'" in said(promoted) and "1 file had no rows: '2.csv'" in said(promoted)
+    assert "its skill is" in result.reason and "loss" not in promoted.registry.decisions[-1].champion["main"].metrics
+
+
+def test_a_gate_that_cannot_work_is_refused_though_nothing_is_new(promoted):
+    with pytest.raises(InputError, match="asks for 'rmse'"):
+        promoted.retrain("retrain.metric=rmse")
+    with pytest.raises(InputError, match=r"Write 90% as 0\.9"):
+        promoted.retrain("retrain.floors={main: {accuracy: 90}}")

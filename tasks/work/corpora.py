@@ -115,8 +115,9 @@ class TableCorpus(TextCorpus):
                 self.notices += [f"The column {name!r} {doubt}."] if (doubt := census[name].doubt()) else []
         if not numbers + categories:
             raise InputError(
-                f"{self._files.key}.train has no column to learn from: {listed(self._files.inputs)} hold ids, free "
-                f"text or one value. Add columns, list these under {self._files.key}.categorical, or use the type text."
+                f"{self._files.key}.train has no column to learn from, only ids, free text or one value: "
+                f"{listed(self._files.inputs)}. Add columns, list these under {self._files.key}.categorical, or set "
+                f"{self._files.key}.type to text and {self._files.key}.text to the column."
             )
         self.layout = replace(self.layout, numbers=numbers, categories=categories)
 

@@ -35,6 +35,7 @@ def predict_file(job: PredictJob, device: torch.device) -> Receipt:
         folder.store.delete([job.output] if folder.store.exists(job.output) else [])
         notices, has_rows = ["The input has no rows, so there is no output."], False
     job.source.check_unchanged()
-    receipt = Receipt(output=job.output, made_from=job.made_from, has_rows=has_rows, notices=tuple(notices))
+    stamp = folder.stamp_of(job.output)
+    receipt = Receipt(output=job.output, made_from=job.made_from, stamp=stamp, has_rows=has_rows, notices=notices)
     folder.file(receipt)
     return receipt
