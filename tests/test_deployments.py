@@ -39,7 +39,8 @@ class Shell:
             try:
                 yield
             finally:
-                worker.terminate()
+                # It turns SIGTERM into SIGINT, which a suite that runs in the background ignores.
+                worker.kill()
 
     def run_deployment(self, flow, name, **parameters):
         def ended():
