@@ -9,7 +9,7 @@ demo: $(VENV)/installed
 	$(BIN)/shardfit demo
 
 test: $(VENV)/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # mypy and import-linter cannot follow an editable install of this layout, so they read a built tree.
 lint: $(VENV)/installed

@@ -38,6 +38,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    # The longest files go first, so that two test processes end at about the same time.
+    longest = {"test_serve.py": 2, "test_same_weights.py": 1, "test_deployments.py": 1}
+    items.sort(key=lambda item: -longest.get(item.path.name, 0))
+
+
 def pytest_collection_finish():
     # Hypothesis and Python would search all that the imports made at every full collection.
     gc.freeze()
