@@ -1,12 +1,14 @@
 """Running a flow from a terminal: quick checks first, slow imports after, and a quiet log."""
 
 import os
+import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shardfit.configs.errors import StoppedError
 from shardfit.configs.imports import importing_for_good
 from shardfit.configs.loading import load_config
 from shardfit.flows.checks import check_job, check_places
@@ -76,14 +78,26 @@ def _running(name: str, resumes: str, verbose: bool) -> Iterator[Any]:
 
         start_server_early()
         flow = getattr(import_module(f"shardfit.flows.{name}"), name)
+        from prefect.exceptions import CancelledRun
+
         from shardfit.progress_bar import showing_progress
 
+    # Prefect ends the flow first, and then hands the signal on to this handler.
+    before = signal.signal(signal.SIGTERM, _exit_on_signal)
     try:
         with nullcontext() if verbose else showing_progress():
             yield flow
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):
         show_status(f"Stopped. The same command goes on {resumes}.")
         raise
+    except CancelledRun:
+        raise StoppedError(f"The run was cancelled in Prefect. The same command goes on {resumes}.") from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _exit_on_signal(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)
 
 
 def _show_trained(result: "TrainResult") -> None:

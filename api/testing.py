@@ -11,7 +11,14 @@ from pathlib import Path
 import pytest
 
 # What would let a test reach the team's own systems.
-_CUT_OFF = ("credentials", "compute.address", "tracking.mlflow", "tracking.tensorboard")
+_CUT_OFF = (
+    "credentials",
+    "compute.address",
+    "compute.resources",
+    "compute.tls",
+    "tracking.mlflow",
+    "tracking.tensorboard",
+)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,43 @@ class StoreError(ShardfitError):
     """The store failed, or holds something other than what was written."""
 
 
+class RequestError(StoreError):
+    """The store refused a request, or failed at it for too long."""
+
+    def __init__(self, request: str, reason: str, fix: str) -> None:
+        super().__init__(request, reason, fix)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return "Cannot {}: {}. {}, and the same command goes on.".format(*self.args)
+
+
+class DamageError(StoreError):
+    """The file `name` in `folder` is missing, or is not what was written."""
+
+    def __init__(self, folder: str, name: str, fault: str) -> None:
+        super().__init__(folder, name, fault)
+        self.folder, self.name, self.finding = folder, name, f"{folder}/{name} {fault}."
+
+    def __str__(self) -> str:
+        return (
+            f"{self.finding} Restore it from a copy, or delete the folder of the run, prepared data or model that "
+            "it belongs to and train again."
+        )
+
+
+class LeaseError(StoreError):
+    """Another process is the one writer of this run or registry."""
+
+
+class StoppedError(ShardfitError):
+    """The run was cancelled, or had ended before this work did."""
+
+
+class WorkerLostError(ShardfitError):
+    """A job's worker died, hung or left, so the job may be tried on another."""
+
+
 class LinkError(ShardfitError):
     """A worker that others were stepping with is gone, so their round must start again."""
 

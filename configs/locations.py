@@ -7,6 +7,7 @@ from typing import Any
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*(://|::)")
 _USER_INFO = re.compile(r"(?<=://)([^/\s]*|[^/\s]*:\S*)@")
+_SHORTEST_SECRET = 4
 _QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
 
 
@@ -18,8 +19,16 @@ def anchored(location: str | os.PathLike[str], base: Path) -> str:
     return os.path.normpath(base.absolute() / Path(text).expanduser())
 
 
-def redacted(text: str) -> str:
-    """The text without the parts of a URL that can hold credentials."""
+def redacted(text: str, url: str = "") -> str:
+    """The text without the parts of a URL that can hold credentials, nor any piece of those of `url`.
+
+    A library's error may quote such a piece, as the name of a bucket or a host.
+    """
+    passwords = (user_info.rpartition(":")[2] for user_info in _USER_INFO.findall(url))
+    values = (value for query in _QUERY.findall(url) for value in re.findall(r"=([^&]*)", query))
+    pieces = {piece for secret in (*passwords, *values) for piece in re.split(r"[/@]", secret)}
+    for piece in sorted((each for each in pieces if len(each) >= _SHORTEST_SECRET), key=len, reverse=True):
+        text = text.replace(piece, "***")
     if "://" not in text:
         return text
     return _QUERY.sub("?***", _USER_INFO.sub("***@", text))

@@ -1,4 +1,4 @@
-"""The settings of how replicas are combined, and of where they run."""
+"""The settings of how replicas are combined."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -17,10 +17,8 @@ from pydantic import (
 from shardfit.configs.locations import anchored
 from shardfit.configs.section import Section, Share, base_of
 
-Device = Literal["auto", "cpu", "cuda", "mps"]
 Sync = Literal["average", "diloco", "elastic", "allreduce", "async"]
 Compression = Literal["none", "bf16", "fp16", "int8"]
-Route = Literal["auto", "direct", "gloo", "store"]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
 _BY_ROUND = ("average", "diloco", "elastic")
@@ -179,40 +177,3 @@ class ParallelConfig(Section):
             "drop_stragglers": self.drop_stragglers,
         }
         return tuple(reason for reason, holds in reasons.items() if holds)
-
-
-class ComputeConfig(Section):
-    """Where the work runs. Changing these settings never starts a new run."""
-
-    applies_when = {"address": ("engine", ("dask",)), "workers": ("address", (None,)), "gpus": ("device", ("cuda",))}
-
-    engine: Literal["dask", "inline"] = Field(
-        "dask",
-        description="dask uses worker processes. inline works in the flow's process, one job at a time.",
-    )
-    workers: PositiveInt | None = Field(
-        None,
-        description="Dask worker processes to start. Unset, there is one per replica, up to what the cores or "
-        "GPUs allow.",
-    )
-    address: str | None = Field(
-        None, description="The scheduler of a running Dask cluster, to use instead of starting workers."
-    )
-    threads: PositiveInt = Field(
-        1, description="PyTorch threads per worker. Another value can change the last bits of the weights."
-    )
-    device: Device = Field("auto", description="What to train on. auto takes cuda, then mps, then cpu.")
-    gpus: tuple[NonNegativeInt, ...] | None = Field(
-        None, min_length=1, description="The CUDA devices that local workers take in turn. Unset, they take all."
-    )
-    route: Route = Field(
-        "auto",
-        description="How allreduce's workers exchange gradients. direct uses NCCL between GPUs and else gloo. auto "
-        "is direct where the workers can reach each other, and else goes through the store.",
-    )
-
-    @model_validator(mode="after")
-    def _leave_gpus_to_local_workers(self) -> Self:
-        if self.gpus and (self.address or self.engine == "inline"):
-            raise ValueError("gpus does nothing without local workers. Remove it, and set CUDA_VISIBLE_DEVICES")
-        return self

@@ -12,9 +12,10 @@ from pydantic import (
     model_validator,
 )
 
+from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.encoder import EncoderConfig
 from shardfit.configs.errors import did_you_mean
-from shardfit.configs.parallel import ComputeConfig, ParallelConfig
+from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.retraining import RetrainConfig, TrackingConfig
 from shardfit.configs.section import ImportName, Location, Locations, Section, Share, Widths, Words, base_of
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig

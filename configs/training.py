@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from shardfit.configs.section import Section, Share, Words
 
 LAST_EPOCH = "last"
+Precision = Literal["float32", "bf16"]
 
 
 class OptimizerConfig(Section):
@@ -102,6 +103,11 @@ class TrainingConfig(Section):
         None,
         description="The dev metric that picks the best epoch, as METRIC or TASK.METRIC, or last to deliver the last "
         "epoch. Unset, it is the mean of the tasks' scores, by weight.",
+    )
+    precision: Precision = Field(
+        "float32",
+        description="bf16 runs the forward pass of training in mixed precision. Weights, the loss and the optimizer "
+        "stay float32, and so do evaluation and prediction.",
     )
     optimizer: OptimizerConfig = Field(OptimizerConfig(), description="The optimizer of each replica.")
     schedule: ScheduleConfig = Field(ScheduleConfig(), description="The learning-rate schedule.")

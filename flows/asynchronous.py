@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from shardfit.flows.rounds import commit_round, rows_in
 from shardfit.learning.sync import Fold
 from shardfit.storage.run import Run
-from shardfit.tasks.engines import Engine, Worker
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.roster import Worker
 from shardfit.tasks.steps import Arrivals, reduce_step, train_step
 from shardfit.tasks.work.reduce import checkpoint_after, reduce_jobs
 from shardfit.tasks.work.setup import Setup

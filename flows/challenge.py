@@ -1,12 +1,14 @@
 """Train a challenger, judge it against the champion, and commit the decision."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.locations import redacted_within
 from shardfit.configs.schema import Config
 from shardfit.flows.champion import Champion
 from shardfit.flows.checks import check_job
+from shardfit.flows.compute import engine_for
 from shardfit.flows.run_page import RunPage
 from shardfit.flows.stages import prepare_data
 from shardfit.flows.train import train_to_the_end
@@ -22,7 +24,6 @@ from shardfit.storage.registry import Attempt, Decision, Registry
 from shardfit.storage.results import TrainResult
 from shardfit.storage.run import open_run
 from shardfit.storage.versions import Version, library_versions, write_profiles
-from shardfit.tasks.engines import open_engine
 from shardfit.tasks.work.setup import NetworkSetup
 
 
@@ -39,6 +40,7 @@ class Challenge:
                 )
         splits = {name: files.splits for name, files in self._files.items()}
         self._fingerprints = fingerprints_of(config, splits, describe_model(config))
+        self._against = registry.champion_number
         registered = None if ignore_champion else registry.champion()
         self._champion = registered and Champion(registered, config, self._files)
         self._keys = self._champion.holdout_keys if self._champion else {}
@@ -50,17 +52,20 @@ class Challenge:
             for name, files in self._files.items()
         }
         self.run = open_run(self._trained_with, self._data, model)
+        self.run.outer_leases.append(registry.lease)
 
     def hold(self, page: RunPage) -> tuple[Decision, TrainResult]:
         config, run, trackers = self._trained_with, self.run, Trackers(self._config)
         if not run.started and run.name not in [attempt.run for attempt in self._registry.attempts[-1:]]:
             self._registry.note(Attempt(run=run.name, prepared=[each.fingerprint for each in self._data.values()]))
-        with open_engine(config) as engine:
-            prepare_data(engine, config, self._files, self._data)
+        with engine_for(config) as engine:
+            prepare = partial(prepare_data, engine, config, self._files, self._data)
+            prepare()
             self._check_held_out_rows()
             # First, since a champion that cannot read the new data should not cost a training.
             champion = self._champion.score(engine, self._data) if self._champion else {}
-            result = train_to_the_end(engine, NetworkSetup(config, self._data, run.blocks), run, page, trackers)
+            setup = NetworkSetup(config, self._data, run.blocks)
+            result = train_to_the_end(engine, setup, run, prepare, page, trackers)
         write_profiles(run.champion_folder, self._champion.profiles() if self._champion else {})
         return self._decide(result, champion), result
 
@@ -83,7 +88,7 @@ class Challenge:
             run=result.run,
             epoch=result.best_epoch,
             weights_sha256=result.weights_sha256,
-            against=self._registry.champion_number,
+            against=self._against,
             reason=ruling.reason,
             challenger=challenger,
             champion=dict(champion),
@@ -107,7 +112,7 @@ class Challenge:
         own_keys = {name: HoldoutKey.of(each) for name, each in features.items() if isinstance(each, Features)}
         return Version(
             number=self._registry.next_number,
-            parent=self._registry.champion_number,
+            parent=self._against,
             warm_start=bool(self._warm_start),
             data_fingerprint=self._fingerprints.data,
             config=redacted_within(self._config.model_dump(mode="json")),

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.errors import InputError
-from shardfit.configs.parallel import ComputeConfig
 from shardfit.configs.schema import Config
 from shardfit.storage.store import Store
 from shardfit.storage.task_files import TaskFiles, find_task_files

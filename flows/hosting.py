@@ -13,6 +13,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.locations import redacted, redacted_within
+from shardfit.flows.cancelling import heeding_cancel
 from shardfit.flows.local_server import LocalServer
 
 Parameters = ParamSpec("Parameters")
@@ -85,4 +86,5 @@ class HostedFlow(Flow[Parameters, Returned]):
 
 def hosted_flow(body: Callable[Parameters, Returned]) -> HostedFlow[Parameters, Returned]:
     # A flow checks its config itself, with better messages than Prefect's validation gives.
-    return HostedFlow(body, validate_parameters=False, persist_result=False)
+    heeding = heeding_cancel(body, lambda: not server_is_temporary())
+    return HostedFlow(heeding, validate_parameters=False, persist_result=False)

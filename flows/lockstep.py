@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from queue import Empty
 
 from shardfit.configs.errors import LinkError, ShardfitError
 from shardfit.flows.progress import Notice, Status, announce
@@ -15,22 +16,20 @@ from shardfit.tasks.steps import Arrivals, lockstep_step
 from shardfit.tasks.work.lockstep import LockstepJob, LockstepResult
 from shardfit.tasks.work.setup import Setup
 
-_ATTEMPTS = 5
-
 
 def train_lockstep_round(engine: Engine, setup: Setup, run: Run, round_: Round) -> None:
-    started = time.perf_counter()
-    for attempt in range(1, _ATTEMPTS + 1):
+    started, attempts = time.perf_counter(), setup.config.compute.retries + 1
+    for attempt in range(1, attempts + 1):
         try:
             results = _attempt(engine, setup, run, round_)
             break
         except LinkError as error:
-            if attempt == _ATTEMPTS:
+            if attempt == attempts:
                 raise ShardfitError(
-                    f"A worker was lost in each of {_ATTEMPTS} attempts at {round_}. {error} Free some memory, or set "
+                    f"A worker was lost in each of {attempts} attempts at {round_}. {error} Free some memory, or set "
                     "compute.route to store if the network is at fault, and the same command goes on."
                 ) from error
-            announce(Notice(f"A worker was lost, so {round_} starts again."))
+            announce(Notice(f"A worker was lost, so {round_} starts again. {error}"))
     route, checkpoint = results[0].route, results[0].checkpoint
     assert checkpoint is not None
     if route not in [last.route for last in run.manifests[-1:]]:
@@ -43,20 +42,20 @@ def _attempt(engine: Engine, setup: Setup, run: Run, round_: Round) -> list[Lock
     workers = engine.workers()[: len(round_.shards)]
     mailbox = Mailbox(setup.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))
     arrivals, results, errors = Arrivals(lockstep_step, engine), {}, list[Exception]()
-    try:
-        for rank, worker in enumerate(workers):
-            job = LockstepJob(setup, round_, run.checkpoint, mailbox, rank, len(workers), worker.host)
-            arrivals.submit(job, worker.strictly())
-        while arrivals.pending:
-            try:
-                job, result = arrivals.wait()
-                results[job.rank] = result
-            except Exception as error:  # noqa: BLE001  Raised below, once the other workers are free.
-                errors.append(error)
-                mailbox.close()
-    except KeyboardInterrupt:
-        mailbox.close()
-        raise
+    for rank, worker in enumerate(workers):
+        job = LockstepJob(setup, round_, run.checkpoint, mailbox, rank, len(workers), worker.host)
+        arrivals.submit(job, worker.strictly())
+    while arrivals.pending:
+        try:
+            job, result = arrivals.wait(setup.config.compute.silence_seconds if errors else None)
+            results[job.rank] = result
+        except Empty:
+            # No link breaks when a peer's machine just vanishes.
+            for stuck in arrivals.pending:
+                engine.replace(workers[stuck.rank], "still waited for a lost worker")
+        except Exception as error:  # noqa: BLE001  Raised below, once the other workers are free.
+            errors.append(error)
+            mailbox.close()
     if errors:
         # One worker's failure breaks the link of all others, and it is the one to tell of.
         raise min(errors, key=lambda error: isinstance(error, LinkError))

@@ -1,6 +1,5 @@
 """The recipe of a run whose module and data a program hands over."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -21,7 +20,7 @@ from shardfit.learning.pace import settle_pace
 from shardfit.learning.partitions import load_named
 from shardfit.storage.array_data import store_arrays
 from shardfit.storage.arrays import Arrays
-from shardfit.storage.blocks import Block, block_label, pack_tensors, write_block
+from shardfit.storage.blocks import Block, block_for, block_label, pack_tensors, write_block
 from shardfit.storage.model_folder import Usage
 from shardfit.storage.run import Run, open_run
 from shardfit.storage.store import Store
@@ -29,6 +28,7 @@ from shardfit.tasks.work.module_setup import ModuleSetup
 
 TASK = "main"
 _TRIAL_ROWS = 4
+_GIVEN = block_label(0, "given")
 
 
 class ModuleRecipe:
@@ -61,16 +61,17 @@ class ModuleRecipe:
                 try_one_row(trial, goal.build(), sample)
         assign_parts(ModuleNetwork(trial, goal.build()), config.training)
         columns = tuple(data["train"].columns or ()) or None
+        start = block_for(_GIVEN, pack_tensors(weights))
         described = {
             "code": code,
-            "weights": hashlib.sha256(pack_tensors(weights)).hexdigest(),
+            "weights": start.sha256,
             "frozen": [name for name, each in trial.named_parameters() if not each.requires_grad],
             "metrics": list(metrics),
             "columns": columns,
             "first_epoch": first_epoch,
         }
         self.config, self.run = config, open_run(config, {TASK: prepared}, described)
-        start = None if self.run.started else write_block(self.run.blocks, block_label(0, "given"), weights)
+        self._data, self._weights = data, weights
         self.setup = ModuleSetup(
             config,
             {TASK: prepared},
@@ -84,7 +85,14 @@ class ModuleRecipe:
         )
 
     def open(self, engine: object) -> tuple[ModuleSetup, Run]:
+        if not self.run.started:
+            write_block(self.run.blocks, _GIVEN, self._weights)
         return self.setup, self.run
+
+    def restore(self, engine: object) -> None:
+        if not self.setup.data[TASK].exists():
+            store_arrays(self.run.home, self._data, self.config.seed)
+        self.open(engine)
 
     def history(self, epochs: int) -> dict[int, Metrics]:
         """The dev metrics by the user's count of epochs, those from before a resume too."""

@@ -8,11 +8,13 @@ from typing import Any, Literal, get_args
 
 from pydantic import ValidationError
 
+from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.errors import InputError, listed
 from shardfit.configs.locations import anchored
-from shardfit.configs.parallel import ComputeConfig, ParallelConfig
+from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.schema import Config
 from shardfit.flows.checks import require_shared
+from shardfit.flows.compute import engine_for
 from shardfit.flows.hosting import hosted_flow
 from shardfit.flows.progress import Notice, Status, announce
 from shardfit.flows.references import Reference, reaching
@@ -23,7 +25,6 @@ from shardfit.storage.model_folder import read_description
 from shardfit.storage.predictions import Request
 from shardfit.storage.sources import find_sources
 from shardfit.storage.trained_model import choose_task
-from shardfit.tasks.engines import open_engine
 from shardfit.tasks.steps import Arrivals, predict_step
 from shardfit.tasks.work.predict import PredictJob
 
@@ -76,7 +77,7 @@ def predict(
         announce(Status(f"Files to score: {len(jobs) - reused:,}" + f". Done before: {reused:,}" * bool(reused)))
         folder.reopen()
         with page.showing_progress():
-            for receipt in _fan_out([job for job in jobs if job.output not in receipts], workers):
+            for receipt in _fan_out([job for job in jobs if job.output not in receipts], folder, workers):
                 receipts[receipt.output] = receipt
                 page.advance(len(receipts) / len(jobs))
         _pass_on_notices([receipts[job.output] for job in jobs], folder)
@@ -96,6 +97,7 @@ def predict(
 
 @dataclass(frozen=True)
 class _Workforce:
+    store: str
     compute: ComputeConfig
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
 
@@ -121,7 +123,7 @@ def _plan(
     if extension not in (None, *formats):
         raise InputError(f"The output format is {extension!r}, but this task can write {listed(formats)}. Use one.")
     outputs = folder.name_outputs(find_sources(locations, "input"), extension, "" if tags else ".csv")
-    folder.store.check_writable("The output folder")
+    folder.store.check_writable("The output folder", exclusive=False)
     jobs = []
     for output, source in outputs.items():
         model.check_columns(source, request.task, request.read)
@@ -131,9 +133,9 @@ def _plan(
     return jobs
 
 
-def _fan_out(jobs: Sequence[PredictJob], compute: ComputeConfig) -> Iterator[Receipt]:
+def _fan_out(jobs: Sequence[PredictJob], folder: BatchFolder, compute: ComputeConfig) -> Iterator[Receipt]:
     # The engine starts a worker for each replica, as far as the cores allow.
-    with open_engine(_Workforce(compute, ParallelConfig(replicas=max(len(jobs), 1)))) as engine:
+    with engine_for(_Workforce(folder.store.url, compute, ParallelConfig(replicas=max(len(jobs), 1)))) as engine:
         arrivals = Arrivals(predict_step, engine)
         for job in jobs:
             if len(arrivals.pending) >= max(_MOST_PENDING, 2 * (compute.workers or 0)):

@@ -23,16 +23,22 @@ class Recipe(Protocol):
     def open(self, engine: Engine) -> tuple[Setup, Run]:
         """Get the data ready, and find the run."""
 
+    def restore(self, engine: Engine) -> None:
+        """Write again whatever the store lacks of the data and the starting weights."""
+
 
 class _FileRecipe:
     def __init__(self, config: Config) -> None:
         self.config, self._files, self._model = config, check_job(config), describe_model(config)
+        self._data = {name: locate_prepared(config, files, self._model) for name, files in self._files.items()}
 
     def open(self, engine: Engine) -> tuple[Setup, Run]:
-        data = {name: locate_prepared(self.config, files, self._model) for name, files in self._files.items()}
-        prepare_data(engine, self.config, self._files, data)
-        run = open_run(self.config, data, self._model)
-        return NetworkSetup(self.config, data, run.blocks), run
+        self.restore(engine)
+        run = open_run(self.config, self._data, self._model)
+        return NetworkSetup(self.config, self._data, run.blocks), run
+
+    def restore(self, engine: Engine) -> None:
+        prepare_data(engine, self.config, self._files, self._data)
 
 
 class SuppliedConfig(Config):

@@ -11,6 +11,7 @@ from shardfit.configs.schema import Config
 from shardfit.flows.challenge import Challenge
 from shardfit.flows.checks import check_places
 from shardfit.flows.credentials import store_credentials
+from shardfit.flows.custody import holding
 from shardfit.flows.hosting import hosted_flow
 from shardfit.flows.progress import Status, announce
 from shardfit.flows.reporting import store_report
@@ -21,7 +22,7 @@ from shardfit.storage.ingredients import describe_model
 from shardfit.storage.model_folder import read_description
 from shardfit.storage.registry import Decision, Registry
 from shardfit.storage.results import RetrainResult
-from shardfit.storage.retention import apply_retention
+from shardfit.storage.retention import apply_retention, exceeds_retention
 from shardfit.storage.run_history import REPORT
 from shardfit.storage.task_files import look_up_splits
 
@@ -42,25 +43,41 @@ def retrain(
     page.name("retrain")
     with store_credentials(settings):
         check_places(settings)
-        registry = Registry(settings)
-        splits = {name: look_up_splits(name, task) for name, task in settings.tasks.items()}
-        earlier = registry.ruling_on(fingerprints_of(settings, splits, describe_model(settings)))
-        if earlier and not (ignore_champion and earlier.outcome == "rejected" and earlier.champion):
-            if earlier.version in registry.kept():
-                # A new gate is not tried until there is new data, but its typing errors should show today.
-                check_gate(settings, read_description(registry.find(earlier.version).folder).tasks)
-            result = _result(registry, decision="skipped", reason=_reason_to_skip(earlier, registry))
-            page.show_decision(result, None)
-        else:
-            challenge = Challenge(settings, registry, ignore_champion=ignore_champion)
-            decision, challenger = challenge.hold(page)
-            result = _result(registry, decision=decision.outcome, reason=decision.reason, challenger=challenger)
-            page.show_decision(result, decision)
-            if challenger.report:
-                store_report(settings, challenge.run, challenger.best_epoch)
-        for number in apply_retention(registry, settings.retrain.keep):
-            announce(Status(f"Removed version {number}, since retrain.keep is {settings.retrain.keep}"))
+        registry, keep = Registry(settings), settings.retrain.keep
+        # A night with nothing to do takes no lease, and so adds nothing to the registry's log.
+        result = None if exceeds_retention(registry, keep) else _skip(settings, registry, page, ignore_champion)
+        if result is None:
+            with holding(registry.lease, settings.compute):
+                # The last holder may have settled it.
+                result = _skip(settings, registry, page, ignore_champion)
+                result = result or _challenge(settings, registry, page, ignore_champion)
+                for number in apply_retention(registry, keep, settings.compute.silence_seconds):
+                    announce(Status(f"Removed version {number}, since retrain.keep is {keep}"))
     get_run_logger().info("%s. %s", result.headline, result.reason)
+    return result
+
+
+def _skip(settings: Config, registry: Registry, page: RunPage, ignore_champion: bool) -> RetrainResult | None:
+    """The result, if a decision on this data and these settings still stands."""
+    splits = {name: look_up_splits(name, task) for name, task in settings.tasks.items()}
+    earlier = registry.ruling_on(fingerprints_of(settings, splits, describe_model(settings)))
+    if not earlier or (ignore_champion and earlier.outcome == "rejected" and earlier.champion):
+        return None
+    if earlier.version in registry.kept():
+        # A new gate is not tried until there is new data, but its typing errors should show today.
+        check_gate(settings, read_description(registry.find(earlier.version).folder).tasks)
+    result = _result(registry, decision="skipped", reason=_reason_to_skip(earlier, registry))
+    page.show_decision(result, None)
+    return result
+
+
+def _challenge(settings: Config, registry: Registry, page: RunPage, ignore_champion: bool) -> RetrainResult:
+    challenge = Challenge(settings, registry, ignore_champion=ignore_champion)
+    decision, challenger = challenge.hold(page)
+    result = _result(registry, decision=decision.outcome, reason=decision.reason, challenger=challenger)
+    page.show_decision(result, decision)
+    if challenger.report:
+        store_report(settings, challenge.run, challenger.best_epoch)
     return result
 
 

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from statistics import fmean
 
+from shardfit.configs.errors import DamageError
 from shardfit.configs.schema import Config
 from shardfit.flows.progress import EpochDone, Notice, Status, announce
 from shardfit.learning.findings import Findings, TaskFindings
 from shardfit.learning.metrics import Tally
 from shardfit.learning.stopping import epoch_score
+from shardfit.storage.model_folder import holds_whole_model
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.run import Run
 from shardfit.storage.run_log import Delivery, EpochEnd, Start
@@ -23,7 +25,7 @@ from shardfit.tasks.work.setup import Setup
 
 
 def prepare_data(engine: Engine, config: Config, files: Mapping[str, TaskFiles], data: Mapping[str, Prepared]) -> None:
-    jobs = [PrepareJob(config, files[name], prepared) for name, prepared in data.items() if not prepared.exists()]
+    jobs = [PrepareJob(config, files[name], prepared) for name, prepared in data.items() if not _is_ready(prepared)]
     announce(Status("Preparing the data" if jobs else "Using the data that was prepared earlier"))
     prepare_step.fan_out(engine, jobs)
     for name, prepared in data.items():
@@ -35,7 +37,22 @@ def prepare_data(engine: Engine, config: Config, files: Mapping[str, TaskFiles],
         announce(Notice("There are no dev rows, so training runs to max_epochs and delivers the last epoch."))
 
 
-def begin_run(engine: Engine, setup: Setup, run: Run) -> tuple[Setup, Run]:
+def _is_ready(prepared: Prepared) -> bool:
+    try:
+        return prepared.exists() and bool(prepared.index())
+    except DamageError as damage:
+        announce(Notice(f"{damage.finding} The data is prepared again."))
+        return False
+
+
+def is_done(run: Run) -> bool:
+    """Whether it has finished, and its model is whole."""
+    epoch = run.verdict.best_epoch
+    delivery = run.verdict.finished and not run.damage and run.delivery_of(epoch)
+    return bool(delivery and holds_whole_model(run.model_folder(epoch), delivery.weights_sha256))
+
+
+def begin_run(engine: Engine, setup: Setup, run: Run) -> Setup:
     """Commit the starting weights if the run has none, and complete the setup from them."""
     pace, untimely = setup.pace, setup.config.parallel.depends_on_timing
     if not run.started:
@@ -58,9 +75,11 @@ def begin_run(engine: Engine, setup: Setup, run: Run) -> tuple[Setup, Run]:
     else:
         sizes = f"replicas {pace.replicas}, shards per epoch {pace.shards_per_epoch}, batch size {pace.batch_size}"
         announce(Status(f"Starting run {run.name}: {sizes}"))
+    if not setup.config.compute.deterministic:
+        announce(Notice("compute.deterministic is false, so on CUDA another run will give other weights."))
     if untimely:
         announce(Notice(f"With {' and '.join(untimely)}, the weights depend on timing, so another run will differ."))
-    return replace(setup, size=run.start.size, constants=run.start.constants), run
+    return replace(setup, size=run.start.size, constants=run.start.constants)
 
 
 def end_epoch(engine: Engine, setup: Setup, run: Run, epoch: int, started: float) -> None:
@@ -84,7 +103,9 @@ def end_epoch(engine: Engine, setup: Setup, run: Run, epoch: int, started: float
 
 def deliver_best(engine: Engine, setup: Setup, run: Run) -> None:
     epoch = run.verdict.best_epoch
-    if run.delivery_of(epoch) is None:
+    if not is_done(run):
+        if run.delivery_of(epoch):
+            announce(Notice(f"{run.model_folder(epoch)} is damaged, so it is written again."))
         job = DeliverJob(setup, run.name, epoch, run.checkpoint_of(epoch).weights, run.model_folder(epoch))
         weights_sha256 = deliver_step(engine, job)
         test = {task: tally.metrics() for task, tally in _evaluate(engine, setup, run, epoch, "test").items()}

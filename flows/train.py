@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from shardfit.configs.schema import Config
 from shardfit.flows.asynchronous import AsyncEpochs
+from shardfit.flows.compute import engine_for
 from shardfit.flows.credentials import store_credentials
+from shardfit.flows.custody import despite_damage, writing
 from shardfit.flows.hosting import hosted_flow
 from shardfit.flows.lockstep import train_lockstep_round
 from shardfit.flows.progress import Notice, announce
@@ -15,7 +18,7 @@ from shardfit.flows.recipes import recipe_of, settings_of
 from shardfit.flows.reporting import store_report
 from shardfit.flows.rounds import commit_round, rounds_left, rows_in
 from shardfit.flows.run_page import RunPage
-from shardfit.flows.stages import begin_run, deliver_best, end_epoch
+from shardfit.flows.stages import begin_run, deliver_best, end_epoch, is_done
 from shardfit.flows.stragglers import train_punctual_shards
 from shardfit.flows.summary import summarize
 from shardfit.learning.planning import Round
@@ -24,7 +27,7 @@ from shardfit.reports.trackers import Trackers
 from shardfit.storage.results import TrainResult
 from shardfit.storage.run import Run
 from shardfit.storage.run_history import REPORT
-from shardfit.tasks.engines import Engine, open_engine
+from shardfit.tasks.engines import Engine
 from shardfit.tasks.steps import reduce_step, states_step, train_step
 from shardfit.tasks.work.reduce import StatesJob, checkpoint_after, reduce_jobs
 from shardfit.tasks.work.setup import Setup
@@ -43,33 +46,44 @@ def train(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str]
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
     with store_credentials(settings):
         recipe, trackers = recipe_of(settings), Trackers(settings)
-        with open_engine(settings) as engine:
+        with engine_for(settings) as engine:
             setup, run = recipe.open(engine)
-            had_model = run.verdict.finished and run.delivery_of(run.verdict.best_epoch)
-            result = train_to_the_end(engine, setup, run, page, trackers)
+            had_model = is_done(run)
+            result = train_to_the_end(engine, setup, run, partial(recipe.restore, engine), page, trackers)
         if result.report and not (had_model and run.folder.exists(REPORT)):
             store_report(settings, run, result.best_epoch)
     return result
 
 
-def train_to_the_end(engine: Engine, setup: Setup, run: Run, page: RunPage, trackers: Trackers) -> TrainResult:
+def train_to_the_end(
+    engine: Engine, setup: Setup, run: Run, restore: Callable[[], None], page: RunPage, trackers: Trackers
+) -> TrainResult:
+    """`restore` writes again what the run is made from. A run that is done is only read, and needs no lease."""
     page.name(f"run {run.name}")
-    setup, run = begin_run(engine, setup, run)
-    train_epoch = _epoch_trainer(engine, setup, run)
     with page.showing_progress():
-        while not run.verdict.finished:
-            epoch = run.verdict.epochs + 1
-            # After a resume, the epoch's clock goes on from its committed rounds.
-            started = time.perf_counter() - sum(manifest.seconds for manifest in run.manifests_of(epoch))
-            train_epoch(epoch)
-            end_epoch(engine, setup, run, epoch, started)
-            trackers.log_epochs(run)
-        deliver_best(engine, setup, run)
+        if is_done(run):
+            begin_run(engine, setup, run)
+        else:
+            with writing(run, setup.config.compute):
+                despite_damage(lambda: train_epochs(engine, setup, run, trackers), setup, run, restore)
     result = summarize(setup, run)
     page.show_metrics(result)
     for failure in trackers.finish(run, result):
         announce(Notice(failure))
     return result
+
+
+def train_epochs(engine: Engine, setup: Setup, run: Run, trackers: Trackers) -> None:
+    setup = begin_run(engine, setup, run)
+    train_epoch = _epoch_trainer(engine, setup, run)
+    while not run.verdict.finished:
+        epoch = run.verdict.epochs + 1
+        # After a resume, the epoch's clock goes on from its committed rounds.
+        started = time.perf_counter() - sum(manifest.seconds for manifest in run.manifests_of(epoch))
+        train_epoch(epoch)
+        end_epoch(engine, setup, run, epoch, started)
+        trackers.log_epochs(run)
+    deliver_best(engine, setup, run)
 
 
 def train_round(engine: Engine, setup: Setup, run: Run, round_: Round) -> None:

@@ -7,6 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from shardfit.learning.devices import moved
 from shardfit.learning.examples import Examples, join, row_count, row_lengths, take, target_of
 from shardfit.learning.planning import Piece, Shard, batch_sizes, step_order
 from shardfit.learning.seeds import derive_seed
@@ -57,8 +58,8 @@ def shard_batches(
         pieces = chain([first], pieces)  # type: ignore[assignment]
         if row_lengths(first[0]) is not None:
             return _by_length(pieces, sizes[task], shard.seed)
-        moved = (({name: each.to(device) for name, each in chunk.items()}, rows.to(device)) for chunk, rows in pieces)
-        return _gather(moved, sizes[task])
+        there = (({name: moved(t, device) for name, t in chunk.items()}, moved(rows, device)) for chunk, rows in pieces)
+        return _gather(there, sizes[task])
 
     sizes = {task: batch_sizes(rows, shard.batch_size) for task, rows in shard.rows.items() if rows}
     streams = {task: stream(task) for task in sizes}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardfit.configs.schema import ModelConfig, TaskType
+from shardfit.learning.devices import moved
 from shardfit.learning.examples import Examples, entries_of, row_count, row_lengths, starts_of, take
 from shardfit.learning.features import Features
 from shardfit.learning.linear import Linear
@@ -155,7 +156,7 @@ class DualBranch(TagBranch):
 
     def beside_heads(self, states: Tensor, places: Tensor) -> Tensor:
         """The root's place is the one after the last state."""
-        of_heads = torch.cat([states, self.root]).index_select(0, places.to(states.device))
+        of_heads = torch.cat([states, self.root]).index_select(0, moved(places, states.device))
         hidden: Tensor = self.pair(torch.cat([states, of_heads], dim=1))
         return hidden
 

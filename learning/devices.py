@@ -7,9 +7,10 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from shardfit.configs.compute import ComputeConfig, Device
 from shardfit.configs.errors import InputError
-from shardfit.configs.parallel import ComputeConfig, Device
 from shardfit.learning.linear import prefers_onednn
 
 # In the order in which `auto` tries them.
@@ -43,11 +44,30 @@ def computing(compute: ComputeConfig) -> Iterator[torch.device]:
         torch.set_flush_denormal(True)
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         if device.type == "cuda":
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
-            torch.use_deterministic_algorithms(True)
+            undo.enter_context(cuda_kernels(deterministic=compute.deterministic))
             undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
         yield device
+
+
+@contextmanager
+def cuda_kernels(*, deterministic: bool) -> Iterator[None]:
+    """cuDNN's benchmark picks kernels by the clock, so it goes with the kernels that do not repeat."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    torch.use_deterministic_algorithms(deterministic)
+    torch.backends.cudnn.benchmark = not deterministic
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        torch.backends.cudnn.benchmark = before[1]
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy to a GPU leaves from pinned memory, so that the host need not wait for the steps that are queued."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def seed_device(device: torch.device, seed: int) -> None:
@@ -60,6 +80,8 @@ def seed_device(device: torch.device, seed: int) -> None:
 def describe_environment(device: torch.device) -> str:
     """All that must stay the same, beside the data and the config, for the bits to stay the same."""
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    if device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+        hardware += " with kernels that do not repeat"
     library = " with oneDNN" if prefers_onednn() else ""
     return (
         f"{hardware} on {platform.machine()} {torch.backends.cpu.get_cpu_capability()}{library}, "

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shardfit.learning.devices import moved
+
 Examples = dict[str, Tensor]
 
 _LENGTHS = ".lengths"
@@ -64,7 +66,7 @@ def pad_rows(entries: Tensor, lengths: Tensor, *, reverse: bool = False) -> tupl
     `padded.flatten(0, 1)[places]` gives the entries back. `lengths` is on the host, so nothing waits for a device.
     """
     steps, rows = positions_within(lengths), torch.arange(len(lengths)).repeat_interleave(lengths)
-    places = ((lengths[rows] - 1 - steps if reverse else steps) * len(lengths) + rows).to(entries.device)
+    places = moved((lengths[rows] - 1 - steps if reverse else steps) * len(lengths) + rows, entries.device)
     shape = (int(lengths.max()), len(lengths))
     padded = entries.new_zeros((shape[0] * shape[1], *entries.shape[1:])).index_copy(0, places, entries)
     return padded.unflatten(0, shape), places

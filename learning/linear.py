@@ -23,6 +23,6 @@ def prefers_onednn() -> bool:
 class Linear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         is_large = inputs.numel() * self.out_features >= _LEAST_PRODUCTS
-        if self.training and is_large and inputs.is_cpu and prefers_onednn():
+        if self.training and is_large and inputs.is_cpu and prefers_onednn() and not torch.is_autocast_enabled("cpu"):
             return functional.linear(inputs.to_mkldnn(), self.weight, self.bias).to_dense()
         return super().forward(inputs)

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from shardfit.configs.encoder import EncoderConfig
 from shardfit.configs.errors import InputError
 from shardfit.configs.extras import import_extra
+from shardfit.learning.devices import moved
 from shardfit.learning.examples import Examples, starts_of
 from shardfit.learning.records import Record
 from shardfit.learning.recurrent import mean_per_row
@@ -157,7 +158,7 @@ class PretrainedEncoder(nn.Module):
     def forward(self, task: str, examples: Examples) -> Tensor:
         states = self._piece_states(examples)
         firsts = starts_of(examples["pieces.lengths"]).repeat_interleave(examples["tokens.lengths"])
-        return states.index_select(0, (firsts + examples["tokens.pieces"]).to(states.device))
+        return states.index_select(0, moved(firsts + examples["tokens.pieces"], states.device))
 
     def summary(self, task: str, examples: Examples) -> Tensor:
         """A state for each row."""
@@ -180,6 +181,8 @@ class PretrainedEncoder(nn.Module):
         ids = nn.utils.rnn.pad_sequence(inputs, batch_first=True, padding_value=self._padding)
         mask = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, inputs)))[:, None]
         device = self.transformer.device
-        states: Tensor = self.transformer(input_ids=ids.to(device), attention_mask=mask.to(device)).last_hidden_state
+        states: Tensor = self.transformer(
+            input_ids=moved(ids, device), attention_mask=moved(mask, device)
+        ).last_hidden_state
         places = torch.tensor([window * ids.shape[1] + position for window, position in kept])
-        return states.flatten(0, 1).index_select(0, places.to(device))
+        return states.flatten(0, 1).index_select(0, moved(places, device))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardfit.configs.encoder import EncoderConfig
+from shardfit.learning.devices import moved
 from shardfit.learning.examples import Examples, pad_rows, positions_within, starts_of
 from shardfit.learning.text_features import NO_CHARACTER, WordFeatures
 from shardfit.learning.vocabulary import UNKNOWN, SharedEmbedding
@@ -51,7 +52,9 @@ class Spelling(nn.Module):
         ahead, back = self.rnn(self.characters(task, distinct[present].long()), lengths)
         firsts = starts_of(lengths)[of_token]
         lasts = firsts + lengths[of_token] - 1
-        return torch.cat([ahead.index_select(0, lasts.to(device)), back.index_select(0, firsts.to(device))], dim=1)
+        return torch.cat(
+            [ahead.index_select(0, moved(lasts, device)), back.index_select(0, moved(firsts, device))], dim=1
+        )
 
 
 class Placement(nn.Module):
@@ -66,10 +69,10 @@ class Placement(nn.Module):
 
     def forward(self, positions: Tensor, heads: Tensor | None, device: torch.device) -> list[Tensor]:
         has_heads = heads is not None
-        distances = (positions - (positions if heads is None else heads)).to(device)
+        distances = moved(positions - (positions if heads is None else heads), device)
         parts = [(distances == 0).float()[:, None] * float(has_heads)] * self._flags
         if self.positions is not None:
-            parts.append(self.positions(positions.clamp(max=_LAST_POSITION).to(device)))
+            parts.append(self.positions(moved(positions.clamp(max=_LAST_POSITION), device)))
         if self.distances is not None:
             rows = distances.clamp(-self._reach, self._reach) + self._reach
             zeros = torch.zeros(rows.shape[0], self.distances.embedding_dim, device=device)
@@ -143,13 +146,13 @@ class NgramBag(nn.Module):
         ids, device = examples["ngrams.ids"], self.ngrams.weight.device
         if self.training:
             ids = ids.masked_fill(torch.rand(len(ids)) < self._dropout, UNKNOWN)
-        firsts = starts_of(examples["ngrams.lengths"]).to(device)
+        firsts = moved(starts_of(examples["ngrams.lengths"]), device)
         rows = self.ngrams.rows(task, ids)
         return functional.embedding_bag(rows, self.ngrams.weight, firsts, mode="mean", padding_idx=UNKNOWN)
 
 
 def mean_per_row(entries: Tensor, lengths: Tensor) -> Tensor:
-    return pad_rows(entries, lengths)[0].sum(dim=0) / lengths[:, None].to(entries.device)
+    return pad_rows(entries, lengths)[0].sum(dim=0) / moved(lengths[:, None], entries.device)
 
 
 def _vocabularies(tasks: Mapping[str, WordFeatures], name: str) -> dict[str, tuple[str, ...]]:

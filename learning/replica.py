@@ -9,6 +9,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from shardfit.configs.cancellation import stop_if_cancelled
+from shardfit.configs.training import Precision
 from shardfit.learning.batches import Batch
 from shardfit.learning.context import TrainingContext
 from shardfit.learning.learner import Learner, Loss
@@ -44,9 +46,10 @@ class Replica:
         objectives: Mapping[str, Objective],
         *,
         traced: bool = False,
+        precision: Precision = "float32",
     ) -> None:
         self.network, self.context, self.parameters = network.train(), context, trainable(network)
-        self._batches, self._objectives = batches, objectives
+        self._batches, self._objectives, self._is_mixed = batches, objectives, precision == "bf16"
         self.targets = 0
         # For each trainable parameter, the targets whose gradient reached it.
         self.reached = [0] * len(self.parameters)
@@ -57,6 +60,7 @@ class Replica:
 
     def backward(self) -> list[Batch]:
         """Leave the next batch's gradient in the parameters, and return its parts."""
+        stop_if_cancelled()
         parts = self.context.fetch_batch(self._batches)
         targets = sum(result.targets for result in self.context.train(parts, self._loss))
         if targets:
@@ -82,8 +86,16 @@ class Replica:
                 return self.context.has_completed_all_samples()
         return True
 
+    def _outputs(self, part: Batch) -> Tensor:
+        if not self._is_mixed:
+            outputs: Tensor = self.network(part.task, part.examples)
+            return outputs
+        with torch.autocast(self.loss_sum.device.type, torch.bfloat16):
+            outputs = self.network(part.task, part.examples)
+        return outputs.float()
+
     def _loss(self, part: Batch) -> Tensor:
-        objective, outputs = self._objectives[part.task], self.network(part.task, part.examples)
+        objective, outputs = self._objectives[part.task], self._outputs(part)
         if self._tallies is not None:
             on_host = {name: tensor.cpu() for name, tensor in part.examples.items()}
             self._tallies.append(self.network.tally(part.task, outputs.detach().cpu(), on_host))

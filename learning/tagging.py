@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from shardfit.configs.errors import InputError, listed
 from shardfit.learning.crf import Crf
+from shardfit.learning.devices import moved
 from shardfit.learning.examples import Examples, positions_within
 from shardfit.learning.levels import MOST_LEVELS, LevelCounts
 from shardfit.learning.metrics import LabelTally, Metrics
@@ -92,7 +93,7 @@ class Tagger(nn.Module):
     def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
         labels = examples["tokens.target"]
         if self.crf is None:
-            return functional.cross_entropy(outputs, labels.to(outputs.device))
+            return functional.cross_entropy(outputs, moved(labels, outputs.device))
         scores = outputs.to(self.crf.first.device)
         return -self.crf.log_likelihood(scores, labels, examples["tokens.lengths"]) / len(labels)
 

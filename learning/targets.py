@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardfit.configs.errors import InputError, listed
+from shardfit.learning.devices import moved
 from shardfit.learning.examples import Examples
 from shardfit.learning.fitting import Moments
 from shardfit.learning.levels import MOST_LEVELS, LevelCounts
@@ -63,7 +64,7 @@ class ClassTarget(Record):
         return self
 
     def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
-        return functional.cross_entropy(outputs, examples["target"].to(outputs.device))
+        return functional.cross_entropy(outputs, moved(examples["target"], outputs.device))
 
     def tally(self, outputs: Tensor, examples: Examples) -> Tally:
         return ClassTally.of(_probabilities(outputs), examples["target"].numpy())

@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor, nn
 
+from shardfit.learning.devices import moved
+
 UNKNOWN = 0
 
 
@@ -30,7 +32,7 @@ class SharedEmbedding(nn.Module):
         self.weight = nn.Parameter(torch.randn(len(self.keys), size) * deviation)
 
     def rows(self, task: str, ids: Tensor) -> Tensor:
-        return self._rows[ids + self._firsts[task]].to(self.weight.device)
+        return moved(self._rows[ids + self._firsts[task]], self.weight.device)
 
     def forward(self, task: str, ids: Tensor) -> Tensor:
         return nn.functional.embedding(self.rows(task, ids), self.weight)

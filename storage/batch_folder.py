@@ -9,9 +9,10 @@ from pydantic import TypeAdapter
 from shardfit.configs.errors import InputError
 from shardfit.learning.records import Record
 from shardfit.storage.blocks import pack_record, read_record
+from shardfit.storage.filesystems import open_filesystem
 from shardfit.storage.readers import format_of
 from shardfit.storage.sources import Source, find_sources, format_suffix
-from shardfit.storage.store import Store, open_filesystem
+from shardfit.storage.store import Store
 
 # Spark and Arrow pass over names that start with an underscore when they read a folder.
 _MANIFEST, _RECEIPTS = "_predictions.json", "_receipts"

@@ -9,7 +9,7 @@ import safetensors.torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from shardfit.configs.errors import InputError, StoreError
+from shardfit.configs.errors import DamageError, InputError
 from shardfit.learning.records import Record
 from shardfit.storage.store import Store
 
@@ -43,11 +43,15 @@ def block_label(round_number: int, role: str, *position: int) -> str:
     return "-".join([f"{round_number:08d}", role, *map(str, position)])
 
 
-def write_block(store: Store, label: str, tensors: Mapping[str, Tensor], *, durable: bool = True) -> Block:
+def block_for(label: str, content: bytes) -> Block:
     """The name includes the hash, so it never stands for other content, and writing twice is harmless."""
-    content = pack_tensors(tensors)
     sha256 = hashlib.sha256(content).hexdigest()
-    block = Block(name=f"{label}-{sha256[:_NAME_DIGITS]}.safetensors", sha256=sha256)
+    return Block(name=f"{label}-{sha256[:_NAME_DIGITS]}.safetensors", sha256=sha256)
+
+
+def write_block(store: Store, label: str, tensors: Mapping[str, Tensor], *, durable: bool = True) -> Block:
+    content = pack_tensors(tensors)
+    block = block_for(label, content)
     store.write(block.name, content, durable=durable)
     return block
 
@@ -57,37 +61,47 @@ def read_block(store: Store, block: Block) -> dict[str, Tensor]:
 
 
 def read_verified(store: Store, block: Block) -> bytes:
+    # Twice, since the damage may have happened on the way.
+    for _ in range(2):
+        try:
+            content = store.read(block.name)
+        except FileNotFoundError:
+            raise DamageError(str(store), block.name, "is missing") from None
+        # A block that was found by listing is known only by the digits in its name.
+        if hashlib.sha256(content).hexdigest()[: max(len(block.sha256), _NAME_DIGITS)] == block.sha256:
+            return content
+    raise DamageError(str(store), block.name, "does not match its hash")
+
+
+def is_intact(store: Store, block: Block) -> bool:
     try:
-        content = store.read(block.name)
-    except FileNotFoundError as error:
-        raise _damaged(store, block.name, "is missing") from error
-    # A block that was found by listing is known only by the digits in its name.
-    if hashlib.sha256(content).hexdigest()[: max(len(block.sha256), _NAME_DIGITS)] != block.sha256:
-        raise _damaged(store, block.name, "does not match its hash")
-    return content
+        return store.sha256(block.name) == block.sha256
+    except FileNotFoundError:
+        return False
 
 
 def pack_record(record: Record) -> bytes:
-    return json.dumps({"format_version": FORMAT_VERSION, **record.model_dump(mode="json")}, indent=1).encode()
+    fields = record.model_dump(mode="json")
+    return json.dumps({"format_version": FORMAT_VERSION, **fields, "checksum": _checksum(fields)}, indent=1).encode()
 
 
 def read_record(store: Store, name: str, kind: TypeAdapter[Stored]) -> Stored:
     content = store.read(name)
     try:
         fields = dict(json.loads(content))
-        version = fields.pop("format_version")
+        version, checksum = fields.pop("format_version"), fields.pop("checksum", None)
         if version <= FORMAT_VERSION:
+            if checksum != _checksum(fields):
+                raise DamageError(str(store), name, "does not match its checksum")
             return kind.validate_python(fields)
     except (ValueError, KeyError, TypeError) as error:
-        raise _damaged(store, name, "is not what shardfit writes") from error
+        raise DamageError(str(store), name, "is not what shardfit writes") from error
     raise InputError(
         f"{store / name} has format version {version}, and this shardfit reads up to {FORMAT_VERSION}. "
         "Upgrade shardfit."
     )
 
 
-def _damaged(store: Store, name: str, fault: str) -> StoreError:
-    return StoreError(
-        f"{store / name} {fault}. Restore it from a copy, or delete the folder of the run, prepared data "
-        "or model that it belongs to and train again."
-    )
+def _checksum(fields: Mapping[str, Any]) -> str:
+    """Of the values, so that a tool which only changes spaces or line ends does no harm."""
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:_NAME_DIGITS]

@@ -4,7 +4,8 @@ import hashlib
 import time
 from dataclasses import dataclass
 
-from shardfit.configs.errors import LinkError, StoreError
+from shardfit.configs.cancellation import stop_if_cancelled
+from shardfit.configs.errors import DamageError, LinkError
 from shardfit.storage.store import Store
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _PAUSE_GROWTH = 0.0002, 0.05, 1.3
@@ -28,12 +29,13 @@ class Mailbox:
         while not self.store.exists(self._file(name)):
             if self.store.exists(self._file(_CLOSED)):
                 raise LinkError("Another worker left the round.")
+            stop_if_cancelled()
             time.sleep(pause)
             pause = min(pause * _PAUSE_GROWTH, _LONGEST_PAUSE)
         sealed = self.store.read(self._file(name))
         content = sealed[:-_HASH_BYTES]
         if hashlib.sha256(content).digest() != sealed[-_HASH_BYTES:]:
-            raise StoreError(f"{self.store / self._file(name)} does not match its hash. The same command goes on.")
+            raise DamageError(str(self.store), self._file(name), "does not match its hash")
         return content
 
     def discard(self, names: list[str]) -> None:

@@ -6,7 +6,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import nn
 
-from shardfit.configs.errors import InputError
+from shardfit.configs.errors import DamageError, InputError
 from shardfit.configs.schema import ModelConfig
 from shardfit.learning.module_weights import restore_unsaved, unsaved_tensors
 from shardfit.learning.network import Factory, Network
@@ -15,6 +15,7 @@ from shardfit.learning.records import Record
 from shardfit.learning.task_schema import TaskSchema
 from shardfit.storage.blocks import (
     Block,
+    is_intact,
     pack_record,
     pack_tensors,
     read_block,
@@ -56,6 +57,16 @@ class StoredModule(Record):
 
 def holds_model(folder: Store) -> bool:
     return folder.exists(_WEIGHTS) and (folder.exists(_DESCRIPTION) or folder.exists(_MODULE_DESCRIPTION))
+
+
+def holds_whole_model(folder: Store, weights_sha256: str) -> bool:
+    """Whether it has these weights, and a description that is not damaged."""
+    described = _MODULE_DESCRIPTION if folder.exists(_MODULE_DESCRIPTION) else _DESCRIPTION
+    try:
+        read_record(folder, described, TypeAdapter(dict))
+    except (DamageError, FileNotFoundError):
+        return False
+    return is_intact(folder, Block(name=_WEIGHTS, sha256=weights_sha256))
 
 
 def holds_network(folder: Store) -> bool:

@@ -3,11 +3,11 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from pydantic import Field, TypeAdapter
 
-from shardfit.configs.errors import StoreError
+from shardfit.configs.errors import DamageError, StoreError
 from shardfit.learning.records import Record
 from shardfit.storage.blocks import pack_record, read_record
 from shardfit.storage.store import Store
@@ -19,17 +19,42 @@ class Dated(Record):
     at: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
 
+class Claim(Dated):
+    """A process took the lease. The entry's number is its fencing token: all earlier writers find that taken.
+
+    `machine` is the same only for processes that can see each other, and `born` tells a reused process id.
+    """
+
+    kind: Literal["lease"] = "lease"
+    id: str
+    host: str
+    machine: str
+    pid: int
+    born: float
+    seconds: float
+
+    @property
+    def holder(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+
 Entry = TypeVar("Entry", bound=Dated)
 
 
 class NumberedLog(Generic[Entry]):
-    def __init__(self, folder: Store, kind: TypeAdapter[Entry]) -> None:
-        self._folder, self._kind = folder, kind
-        self.entries: list[Entry] = []
+    """If it `bears_damage`, an entry that cannot be read stands as the error that reading it gave."""
+
+    def __init__(self, folder: Store, kind: TypeAdapter[Entry], *, bears_damage: bool = False) -> None:
+        self._folder, self._kind, self._bears_damage = folder, kind, bears_damage
+        self.entries: list[Entry | Claim | DamageError] = []
         self.catch_up()
 
+    @property
+    def last_claim(self) -> Claim | None:
+        return next((entry for entry in reversed(self.entries) if isinstance(entry, Claim)), None)
+
     def catch_up(self) -> None:
-        """Read what others have added."""
+        """Read what others have added, or all of it again if they have deleted the log."""
         names = [name for name in self._folder.names() if re.fullmatch(r"\d{8}\.json", name)]
         for number, name in enumerate(names):
             if name != _name(number):
@@ -37,11 +62,12 @@ class NumberedLog(Generic[Entry]):
                     f"{self._folder / _name(number)} is missing. Restore it, or delete the run or registry that it "
                     "belongs to and train again."
                 )
+        if len(names) < len(self.entries):
+            self.entries.clear()
         with ThreadPoolExecutor(_READERS) as pool:
-            fresh = names[len(self.entries) :]
-            self.entries += pool.map(lambda name: read_record(self._folder, name, self._kind), fresh)
+            self.entries += pool.map(self._read, names[len(self.entries) :])
 
-    def append(self, entry: Entry) -> bool:
+    def append(self, entry: Entry | Claim) -> bool:
         """Whether it was added. If not, another writer took its number."""
         try:
             self._folder.create(_name(len(self.entries)), pack_record(entry))
@@ -49,6 +75,14 @@ class NumberedLog(Generic[Entry]):
             return False
         self.entries.append(entry)
         return True
+
+    def _read(self, name: str) -> Entry | DamageError:
+        try:
+            return read_record(self._folder, name, self._kind)
+        except DamageError as damage:
+            if self._bears_damage:
+                return damage
+            raise
 
 
 def _name(number: int) -> str:

@@ -12,13 +12,16 @@ import safetensors.torch
 import torch
 from pydantic import TypeAdapter
 
+from shardfit.configs.cancellation import stop_if_cancelled
+from shardfit.configs.errors import DamageError
 from shardfit.configs.schema import TABLE_TYPES, Config
 from shardfit.learning.examples import Examples, join, row_count, take
 from shardfit.learning.profiles import Profile
 from shardfit.learning.records import Record
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import TaskSchema
-from shardfit.storage.blocks import Block, digest, pack_record, read_block, read_record, write_block
+from shardfit.storage.blocks import Block, digest, pack_record, read_record, write_block
+from shardfit.storage.chunk_cache import read_chunk
 from shardfit.storage.holdout import HoldoutKey
 from shardfit.storage.ingredients import hashes_of
 from shardfit.storage.spill import Spill
@@ -91,9 +94,13 @@ class Prepared:
     def profile(self) -> Profile | None:
         return read_record(self.folder, _PROFILE, TypeAdapter(Profile)) if self.folder.exists(_PROFILE) else None
 
+    def withdraw(self) -> None:
+        """From now on it counts as not prepared."""
+        self.folder.delete([_INDEX])
+
     def delete(self) -> None:
         # With the index gone first, what a crash leaves is not taken for whole.
-        self.folder.delete([_INDEX] if self.exists() else [])
+        self.withdraw()
         self.folder.delete_all()
 
     def index(self) -> Index:
@@ -107,6 +114,7 @@ class Prepared:
 
     def load(self, split: str, chunk: int) -> Examples:
         """The tensors are shared with later calls, so they must not be changed."""
+        stop_if_cancelled()
         return _read_chunk(self.folder, self.chunks(split)[chunk].block)
 
 
@@ -133,7 +141,10 @@ def locate_prepared(
 
 @lru_cache(maxsize=64)
 def _read_index(folder: Store, kind: type) -> Any:
-    return read_record(folder, _INDEX, TypeAdapter(kind))
+    try:
+        return read_record(folder, _INDEX, TypeAdapter(kind))
+    except FileNotFoundError:
+        raise DamageError(str(folder), _INDEX, "is missing") from None
 
 
 def read_index(folder: Store, kind: type[AnyIndex]) -> AnyIndex:
@@ -141,4 +152,6 @@ def read_index(folder: Store, kind: type[AnyIndex]) -> AnyIndex:
     return index
 
 
-_read_chunk = lru_cache(maxsize=_CACHED_CHUNKS)(read_block)
+@lru_cache(maxsize=_CACHED_CHUNKS)
+def _read_chunk(folder: Store, block: Block) -> Examples:
+    return safetensors.torch.load(read_chunk(folder, block))

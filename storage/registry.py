@@ -11,8 +11,9 @@ from shardfit.configs.schema import Config
 from shardfit.learning.findings import TaskFindings
 from shardfit.learning.profiles import Profile
 from shardfit.learning.records import Record
+from shardfit.storage.lease import Lease
 from shardfit.storage.model_folder import read_description, verified_weights
-from shardfit.storage.numbered_log import Dated, NumberedLog
+from shardfit.storage.numbered_log import Claim, Dated, NumberedLog
 from shardfit.storage.store import Store
 from shardfit.storage.versions import Version, holds_version, read_version, write_version
 
@@ -60,7 +61,7 @@ class Rollback(Dated):
 
 
 Entry = Attempt | Decision | Rollback
-_ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="kind")])
+_ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry | Claim, Field(discriminator="kind")])
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Registry:
         self.name, self.home = config.name, Store(config.store) / config.name
         self.folders = self.home / "registry" / "versions"
         self._log = NumberedLog(self.home / "registry" / "log", _ENTRY)
+        # A retrain holds it. A rollback does not wait for it, since it may be urgent.
+        self.lease = Lease(self._log, self.home, "registry", f"the model {self.name!r}")
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -91,7 +94,9 @@ class Registry:
 
     @property
     def champion_number(self) -> int | None:
-        moves = [entry.version for entry in self._log.entries if not isinstance(entry, Attempt) and entry.version]
+        moves = [
+            entry.version for entry in self._log.entries if isinstance(entry, Decision | Rollback) and entry.version
+        ]
         return moves[-1] if moves else None
 
     @property
@@ -145,8 +150,9 @@ class Registry:
         return next((each for each in reversed(self.decisions) if (each.run, each.epoch) == (run, epoch)), None)
 
     def note(self, attempt: Attempt) -> None:
+        self.lease.check()
         while not self._log.append(attempt):
-            self._log.catch_up()
+            self.lease.confirm()
 
     def reject(self, decision: Decision) -> Decision:
         self._commit(decision)
@@ -178,12 +184,14 @@ class Registry:
         return self.folders / str(self.promotions[number].folder)
 
     def _commit(self, entry: Decision | Rollback) -> None:
-        """An entry holds only for the champion that its writer saw."""
-        seen = self.champion_number, self.next_number
-        while not self._log.append(entry):
-            self._log.catch_up()
-            if (self.champion_number, self.next_number) != seen:
-                raise StoreError(
-                    f"Another process made version {self.champion_number} the champion of {self.name!r} meanwhile, "
-                    "so nothing was changed. Run the same command again."
-                )
+        """An entry holds only for the champion that its writer saw, and a decision only under its writer's lease."""
+        seen = entry.against if isinstance(entry, Decision) else entry.replaced
+        self.lease.check()
+        while self.champion_number == seen and (isinstance(entry, Rollback) or entry.version not in self.promotions):
+            if self._log.append(entry):
+                return
+            self.lease.confirm()
+        raise StoreError(
+            f"Another process made version {self.champion_number} the champion of {self.name!r} meanwhile, "
+            "so nothing was changed. Run the same command again."
+        )

@@ -1,43 +1,60 @@
 """Removing old versions, and the runs and prepared data that retrain made. What `train` made is left alone."""
 
-from datetime import UTC, datetime, timedelta
+from contextlib import suppress
 
+from shardfit.configs.errors import LeaseError
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.registry import Attempt, Decision, Registry
 from shardfit.storage.run_history import RunHistory, runs_in
 from shardfit.storage.versions import delete_version
 
-# An unfinished run that has committed nothing for this long is taken for dead.
-_ABANDONED_AFTER = timedelta(days=3)
+
+def exceeds_retention(registry: Registry, keep: int) -> bool:
+    old = _old_runs(registry, keep)
+    return bool(
+        set(registry.folders.folders()) - {decision.folder for decision in _kept(registry, keep)}
+        or old & set((registry.home / "runs").folders())
+        or _spare_data(registry, old)
+    )
 
 
-def apply_retention(registry: Registry, keep: int) -> list[int]:
-    """Returns the versions that it removed. Each step may be cut short by a crash, and the next call finishes it."""
+def apply_retention(registry: Registry, keep: int, lease_seconds: float) -> list[int]:
+    """Returns the versions that it removed. Each step may be cut short by a crash, and the next call finishes it.
+
+    The caller holds the registry's lease, which is confirmed between each listing and its deletions.
+    """
+    folders, runs = set(registry.folders.folders()), registry.home / "runs"
+    registry.lease.confirm()
+    spare, old = folders - {decision.folder for decision in _kept(registry, keep)}, _old_runs(registry, keep)
+    for name in spare:
+        if name.partition("-")[0].isdigit():
+            registry.lease.check()
+            delete_version(registry.folders / name)
+    for name in old & set(runs.folders()):
+        # One that `train` is working on stays.
+        with suppress(LeaseError), (run := RunHistory(runs / name)).lease.held(lease_seconds):
+            registry.lease.check()
+            run.delete()
+    for fingerprint in _spare_data(registry, old):
+        registry.lease.confirm()
+        Prepared(registry.home / "prepared" / fingerprint, fingerprint).delete()
+    return [number for number, decision in registry.promotions.items() if decision.folder in spare]
+
+
+def _kept(registry: Registry, keep: int) -> list[Decision]:
     promotions, champion = registry.promotions, registry.champion_number
     # The champion's parent stays too, so that one rollback is always possible.
     wanted = {*list(promotions)[-keep:], champion, champion and promotions[champion].against}
-    kept = [decision for number, decision in promotions.items() if number in wanted]
-    spare = set(registry.folders.folders()) - {decision.folder for decision in kept}
-    for name in spare:
-        # A folder with a later number is a promotion that another process has under way.
-        if name.partition("-")[0].isdigit() and int(name.partition("-")[0]) < registry.next_number:
-            delete_version(registry.folders / name)
-    newest: list[Attempt | Decision] = [*registry.attempts[-keep:], *registry.decisions[-1:], *kept]
-    _remove_runs(registry, {attempt.run for attempt in registry.attempts} - {each.run for each in newest})
-    return [number for number, decision in promotions.items() if decision.folder in spare]
+    return [decision for number, decision in promotions.items() if number in wanted]
 
 
-def _remove_runs(registry: Registry, old: set[str]) -> None:
-    runs, prepared = registry.home / "runs", registry.home / "prepared"
-    for name in old & set(runs.folders()):
-        if not _is_in_progress(history := RunHistory(runs / name)):
-            history.delete()
+def _old_runs(registry: Registry, keep: int) -> set[str]:
+    newest: list[Attempt | Decision] = [*registry.attempts[-keep:], *registry.decisions[-1:], *_kept(registry, keep)]
+    return {attempt.run for attempt in registry.attempts} - {each.run for each in newest}
+
+
+def _spare_data(registry: Registry, old: set[str]) -> set[str]:
     made = {each for attempt in registry.attempts if attempt.run in old for each in attempt.prepared}
     made -= {each for attempt in registry.attempts if attempt.run not in old for each in attempt.prepared}
-    if spare := made & set(prepared.folders()):
-        for fingerprint in spare - {each for run in runs_in(registry.home) for each in run.prepared.values()}:
-            Prepared(prepared / fingerprint, fingerprint).delete()
-
-
-def _is_in_progress(run: RunHistory) -> bool:
-    return run.started and not run.is_delivered and datetime.now(UTC) - run.last_commit < _ABANDONED_AFTER
+    spare = made & set((registry.home / "prepared").folders())
+    return spare and spare - {each for run in runs_in(registry.home) for each in run.prepared.values()}

@@ -4,15 +4,16 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from shardfit.configs.errors import InputError, StoreError
+from shardfit.configs.errors import DamageError, InputError, LeaseError
 from shardfit.configs.locations import redacted
 from shardfit.configs.schema import Config
 from shardfit.learning.findings import Findings
 from shardfit.learning.stopping import Verdict, judge
-from shardfit.storage.blocks import block_label, digest, pack_record
+from shardfit.storage.blocks import block_label, digest, is_intact, pack_record
+from shardfit.storage.lease import Lease
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.run_history import RunHistory
-from shardfit.storage.run_log import Checkpoint, Entry, EpochEnd, Manifest, Start
+from shardfit.storage.run_log import Checkpoint, Entry, EpochEnd, Manifest, Rewind, Start, standing_entries
 from shardfit.storage.store import Store
 
 _KEPT_ROUNDS = 2
@@ -23,7 +24,9 @@ class Run(RunHistory):
 
     def __init__(self, config: Config, identity: dict[str, Any]) -> None:
         super().__init__(Store(config.store) / config.name / "runs" / digest(identity))
-        self.identity, self.blocks = identity, self.folder / "blocks"
+        self.identity = identity
+        # Those that must hold too for a commit, as the registry's does in a retrain.
+        self.outer_leases: list[Lease] = []
         self._training, self._staleness = config.training, config.parallel.staleness
 
     @property
@@ -55,13 +58,30 @@ class Run(RunHistory):
         wanted = self.verdict.best_epoch
         return wanted != self._best_epoch and self.delivery_of(wanted) is None
 
+    @property
+    def damage(self) -> DamageError | None:
+        """What is wrong with an entry of the log, until a rewind has passed it."""
+        broken = standing_entries(self._log)[1]
+        return broken and broken[1]
+
     def commit(self, entry: Entry) -> None:
-        if not self._log.append(entry):
-            raise StoreError(
-                f"Another process is training this run: it wrote the next entry of {self.folder / 'log'} first. "
-                "Let it finish, then run this command again for the result."
-            )
+        self._append(entry)
         self._prune()
+
+    def rewind(self, damage: DamageError) -> None:
+        """Go back to the newest checkpoint that is whole, if the damage is to the log or to a block that it names."""
+        records = {number: entry for number, entry in self._numbered.items() if isinstance(entry, Start | Manifest)}
+        naming = [number for number, entry in records.items() if damage.name in (b.name for b in entry.blocks())]
+        broken = standing_entries(self._log)[1]
+        if not (naming or broken):
+            return
+        to, present = min(naming + ([broken[0]] if broken else [])), set(self.blocks.names())
+        for number in sorted((each for each in records if each < to), reverse=True):
+            blocks = list(records[number].blocks())
+            if all(each.name in present for each in blocks) and all(is_intact(self.blocks, each) for each in blocks):
+                break
+            to = number
+        self._append(Rewind(to=to, reason=damage.finding))
 
     def end_epoch(self, end: EpochEnd, findings: Findings) -> None:
         if judge([epoch.score for epoch in (*self.epochs, end)], self._training).best_epoch == end.epoch:
@@ -73,6 +93,16 @@ class Run(RunHistory):
         """The best of all epochs in the log, whatever the limits are now."""
         unlimited = self._training.model_copy(update={"max_epochs": math.inf, "patience": math.inf})
         return judge([epoch.score for epoch in self.epochs], unlimited).best_epoch
+
+    def _append(self, entry: Entry | Rewind) -> None:
+        self._check_leases()
+        if not self._log.append(entry):
+            self.lease.confirm()
+            raise LeaseError(f"Another process wrote to {self.folder / 'log'} without its lease. Run again.")
+
+    def _check_leases(self) -> None:
+        for lease in (self.lease, *self.outer_leases):
+            lease.check()
 
     def _prune(self) -> None:
         """Delete what committed rounds left and no checkpoint needs, leftovers of a crash included."""
@@ -86,7 +116,9 @@ class Run(RunHistory):
         needed = {block.name for checkpoint in kept for block in checkpoint.blocks()}
         needed |= {self.start.constants.name} if self.start.constants else set()
         first_open = block_label(max(manifests[-1].round + 1 - lag, 0), "")
-        self.blocks.delete(name for name in self.blocks.names() if name < first_open and name not in needed)
+        spare = [name for name in self.blocks.names() if name < first_open and name not in needed]
+        self._check_leases()
+        self.blocks.delete(spare)
 
 
 def open_run(config: Config, data: Mapping[str, Prepared], model: Mapping[str, Any]) -> Run:

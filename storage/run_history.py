@@ -6,8 +6,9 @@ from pydantic import TypeAdapter
 
 from shardfit.learning.findings import Findings, TaskFindings
 from shardfit.storage.blocks import read_record
+from shardfit.storage.lease import Lease
 from shardfit.storage.model_folder import holds_model
-from shardfit.storage.run_log import Delivery, EpochEnd, Manifest, Start, open_log
+from shardfit.storage.run_log import Delivery, Entry, EpochEnd, Manifest, Start, open_log, standing_entries
 from shardfit.storage.store import Store
 
 REPORT = "report.html"
@@ -16,8 +17,21 @@ REPORT = "report.html"
 class RunHistory:
     def __init__(self, folder: Store) -> None:
         self.folder, self.name = folder, folder.url.rpartition("/")[2]
+        self.home, self.blocks = Store(folder.url.rsplit("/", 2)[0]), folder / "blocks"
         self._log = open_log(folder)
-        self._entries = self._log.entries
+        self.lease = Lease(self._log, self.home, self.name, f"run {self.name}")
+        self._standing: dict[int, Entry] = {}
+        self._read_entries = 0
+
+    @property
+    def _numbered(self) -> dict[int, Entry]:
+        if self._read_entries != len(self._log.entries):
+            self._standing, self._read_entries = standing_entries(self._log)[0], len(self._log.entries)
+        return self._standing
+
+    @property
+    def _entries(self) -> list[Entry]:
+        return list(self._numbered.values())
 
     @property
     def started(self) -> bool:
@@ -78,6 +92,15 @@ class RunHistory:
         """How an epoch did on dev. They are kept for each epoch that was the best so far."""
         name = self._findings_name(epoch)
         return read_record(self.folder, name, TypeAdapter(Findings)).tasks if self.folder.exists(name) else {}
+
+    def sweep(self) -> None:
+        """Delete what no entry names: an open round's blocks, and drafts. The caller holds the lease."""
+        records = (entry for entry in self._log.entries if isinstance(entry, Start | Manifest))
+        named = {block.name for entry in records for block in entry.blocks()}
+        spare = [f"blocks/{name}" for name in self.blocks.names() if name not in named] + self.folder.drafts()
+        # After the listing, so that nothing in it can be a later holder's.
+        self.lease.check()
+        self.folder.delete(spare)
 
     def delete(self) -> None:
         """The log goes last, and from its end, so that readers never find a gap in it."""

@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from shardfit.configs.errors import DamageError
 from shardfit.learning.metrics import Metrics
 from shardfit.learning.records import Record
 from shardfit.storage.blocks import Block
-from shardfit.storage.numbered_log import Dated, NumberedLog
+from shardfit.storage.numbered_log import Claim, Dated, NumberedLog
 from shardfit.storage.store import Store
 
 
@@ -37,6 +38,9 @@ class Start(Dated):
     # Frozen tensors, which are written once for the whole run.
     constants: Block | None
     checkpoint: Checkpoint
+
+    def blocks(self) -> Iterator[Block]:
+        return filter(None, (*self.checkpoint.blocks(), self.constants))
 
 
 class Stint(Record):
@@ -71,6 +75,9 @@ class Manifest(Dated):
     environments: tuple[str, ...]
     stints: tuple[Stint, ...] = ()
 
+    def blocks(self) -> Iterator[Block]:
+        return self.checkpoint.blocks()
+
 
 class EpochEnd(Dated):
     """An epoch's scores. `score` is None where no task has dev rows."""
@@ -93,9 +100,32 @@ class Delivery(Dated):
     test: dict[str, Metrics]
 
 
+class Rewind(Dated):
+    """After damage: of the entries before this one, only those numbered below `to` still count."""
+
+    kind: Literal["rewind"] = "rewind"
+    to: int
+    reason: str
+
+
 Entry = Start | Manifest | EpochEnd | Delivery
-_ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="kind")])
+RunLog = NumberedLog[Entry | Rewind]
+_ENTRY: TypeAdapter[Any] = TypeAdapter(Annotated[Entry | Rewind | Claim, Field(discriminator="kind")])
 
 
-def open_log(run: Store) -> NumberedLog[Entry]:
-    return NumberedLog(run / "log", _ENTRY)
+def open_log(run: Store) -> RunLog:
+    return NumberedLog(run / "log", _ENTRY, bears_damage=True)
+
+
+def standing_entries(log: RunLog) -> tuple[dict[int, Entry], tuple[int, DamageError] | None]:
+    """The entries that count, by number, and the damaged one at which they end if no rewind has passed it."""
+    standing: dict[int, Entry] = {}
+    broken = None
+    for number, entry in enumerate(log.entries):
+        if isinstance(entry, Rewind) and (broken is None or entry.to <= broken[0]):
+            standing, broken = {each: standing[each] for each in standing if each < entry.to}, None
+        elif isinstance(entry, DamageError):
+            broken = broken or (number, entry)
+        elif broken is None and isinstance(entry, Entry):
+            standing[number] = entry
+    return standing, broken

@@ -2,24 +2,42 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import re
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from glob import has_magic
 from pathlib import PurePosixPath
 from typing import IO, Any
 
 from fsspec import AbstractFileSystem
+from fsspec.compression import compr
+from fsspec.spec import AbstractBufferedFile
+from fsspec.utils import glob_translate
+from pydantic import TypeAdapter
 
-from shardfit.configs.errors import InputError
+from shardfit.configs.cancellation import stop_if_cancelled
+from shardfit.configs.errors import DamageError, InputError, ShardfitError
 from shardfit.configs.locations import redacted
-from shardfit.storage.store import Store, open_filesystem
+from shardfit.learning.records import Record
+from shardfit.storage.blocks import pack_record, read_record
+from shardfit.storage.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
+from shardfit.storage.store import Store
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 
 # What filesystems call the facts that change when a file does. `created` is the local ctime, which
 # moves even when a copy keeps the size and the modification time.
-_CHANGE_MARKS = ("mtime", "created", "ino", "ETag", "etag", "LastModified", "last_modified", "generation")
+_CHANGE_MARKS = ("mtime", "created", "ino", "etag", "LastModified", "last_modified", "generation")
+
+
+class _Note(Record):
+    stamp: str
+    content_sha256: str
+
+
+_NOTE = TypeAdapter(_Note)
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,13 +61,40 @@ class Source:
     def open(self, *, unpack: bool = True) -> Iterator[IO[bytes]]:
         if _suffix(self.path) in (".zip", ".tar", ".xlsx", ".xls"):
             raise InputError(f"{self} is an archive or a workbook. Unpack it or save it as CSV, and name that file.")
-        compression = compression_of(self.path) if unpack else None
-        with self._filesystem.open(self.path, "rb", compression=compression) as file:
-            yield file
+        with self._ask(lambda: self._filesystem.open(self.path, "rb")) as raw:
+            # An open file on S3 keeps to the version that it found, so this pins the one that was listed.
+            self.check_unchanged()
+            if isinstance(raw, AbstractBufferedFile):
+                fetch = raw.cache.fetcher
+                raw.cache.fetcher = lambda start, end: self._ask(lambda: self._pinned(lambda: fetch(start, end)))
+            compression = compression_of(self.path) if unpack else None
+            with compr[compression](raw, mode="rb") as file:
+                yield file
 
     def check_unchanged(self) -> None:
-        if _stamp(self._filesystem.info(self.path)) != self.stamp:
+        if _stamp(self._ask(lambda: self._filesystem.info(self.path))) != self.stamp:
             raise InputError(f"{self} changed while it was being read. Run again once it is fully written.")
+
+    def _pinned(self, fetch: Callable[[], bytes]) -> bytes:
+        try:
+            return fetch()
+        except OSError:
+            self.check_unchanged()
+            raise
+
+    def _ask(self, request: Callable[[], Answer]) -> Answer:
+        try:
+            return patiently(self.location, request)
+        except FileNotFoundError:
+            raise InputError(
+                f"{self} does not exist on {socket.gethostname()}. Workers read the input themselves, so keep it "
+                "where each of them finds it until the run ends."
+            ) from None
+        except ShardfitError:
+            raise
+        except Exception as error:  # noqa: BLE001  Each filesystem library has exceptions of its own.
+            message = f"Cannot read {self}: {error}. Check that you have access to it."
+            raise InputError(redacted(message, self.location)) from None
 
 
 def compression_of(path: str) -> str | None:
@@ -74,39 +119,43 @@ def content_hash(source: Source, memory: Store) -> str:
     """The file's SHA-256, remembered in `memory` so that an unchanged file is not read again."""
     # One note per file, however often it changes.
     name = hashlib.sha256(str(source).encode()).hexdigest()
-    known, _, stamp = (memory.read(name).decode() if memory.exists(name) else "").partition(" ")
-    if source.stamp and stamp == source.stamp:
-        return known
+    # A note that is damaged is as good as none.
+    with suppress(FileNotFoundError, DamageError):
+        note = read_record(memory, name, _NOTE)
+        if source.stamp and note.stamp == source.stamp:
+            return note.content_sha256
     sha256 = hashlib.sha256()
-    try:
-        with source.open(unpack=False) as file:
-            while block := file.read(1 << 22):
-                sha256.update(block)
-    except OSError as error:
-        raise InputError(redacted(f"Cannot read {source}: {error}. Check that you have access to it.")) from error
+    with source.open(unpack=False) as file:
+        while block := file.read(1 << 22):
+            stop_if_cancelled()
+            sha256.update(block)
     source.check_unchanged()
     if source.stamp:
-        memory.write(name, f"{sha256.hexdigest()} {source.stamp}".encode())
+        memory.write(name, pack_record(_Note(stamp=source.stamp, content_sha256=sha256.hexdigest())))
     return sha256.hexdigest()
 
 
 def _expand(location: str, key: str) -> list[Source]:
     filesystem, path = open_filesystem(location)
-    try:
+
+    def look_up() -> tuple[bool, dict[str, Any]]:
         # A file whose name merely looks like a glob wins.
         is_glob = has_magic(path) and not filesystem.exists(path)
-        found = filesystem.glob(path, detail=True) if is_glob else {path: filesystem.info(path)}
+        found = _glob(filesystem, path) if is_glob else {path: filesystem.info(path)}
         # Listings describe a link itself, and a link does not change when its file does.
-        found = {name: filesystem.info(name) if info.get("islink") else info for name, info in found.items()}
-    except FileNotFoundError as error:
+        return is_glob, {name: filesystem.info(name) if info.get("islink") else info for name, info in found.items()}
+
+    try:
+        is_glob, found = patiently(location, look_up, FIRST_PATIENCE_SECONDS)
+    except FileNotFoundError:
         raise InputError(
             f"{key}: {redacted(location)} does not exist. Check the path; in a config, a relative one "
             "starts at the config file."
-        ) from error
-    except Exception as error:  # Each filesystem library has exceptions of its own.
+        ) from None
+    except Exception as error:  # noqa: BLE001  Each filesystem library has exceptions of its own.
         raise InputError(
-            redacted(f"{key}: cannot reach {location}: {error}. Check the address and your access to it.")
-        ) from error
+            redacted(f"{key}: cannot reach {location}: {error}. Check the address and your access to it.", location)
+        ) from None
     files = sorted(name for name, info in found.items() if info["type"] != "directory")
     if not files:
         problem = "matches no file. Check the pattern" if is_glob else "is a folder. Add a glob such as /*.parquet"
@@ -114,6 +163,18 @@ def _expand(location: str, key: str) -> list[Source]:
     return [Source(location, name, _stamp(found[name])) for name in files]
 
 
+def _glob(filesystem: AbstractFileSystem, pattern: str) -> dict[str, Any]:
+    """fsspec's own glob takes a folder on S3 that it failed to list for an empty one, which would lose its rows."""
+    if "s3" not in filesystem.protocol:
+        return dict(filesystem.glob(pattern, detail=True))
+    root = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+    limits = {} if "**" in pattern else {"maxdepth": pattern[len(root) :].count("/"), "on_error": "raise"}
+    found, matches = filesystem.find(root, detail=True, **limits), re.compile(glob_translate(pattern)).match
+    return {name: info for name, info in found.items() if matches(name)}
+
+
 def _stamp(info: dict[str, Any]) -> str:
-    marks = {mark: str(info[mark]) for mark in _CHANGE_MARKS if info.get(mark) is not None}
+    # An ETag says it all, and a listing gives the time to another precision than a look at one file does.
+    wanted = ("ETag",) if info.get("ETag") else _CHANGE_MARKS
+    marks = {mark: str(info[mark]) for mark in wanted if info.get(mark) is not None}
     return json.dumps([info["size"], marks]) if marks else ""

@@ -7,6 +7,8 @@ from typing import Self
 
 import pyarrow as pa
 
+from shardfit.configs.cancellation import stop_if_cancelled
+
 
 class Spill:
     """Numbered byte strings in one nameless file, which not even a killed process leaves behind."""
@@ -22,11 +24,13 @@ class Spill:
         self._file.close()
 
     def put(self, content: bytes) -> int:
+        stop_if_cancelled()
         self._file.seek(0, io.SEEK_END)
         self._ends.append(self._ends[-1] + self._file.write(content))
         return len(self._ends) - 2
 
     def get(self, number: int) -> bytes:
+        stop_if_cancelled()
         self._file.seek(self._ends[number])
         return self._file.read(self._ends[number + 1] - self._ends[number])
 

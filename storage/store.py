@@ -1,30 +1,28 @@
 """A folder on any fsspec filesystem, in which a file appears whole or not at all."""
 
+import errno
+import hashlib
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import fsspec
+from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from shardfit.configs.errors import InputError, StoreError
+from shardfit.configs.errors import InputError, RequestError, ShardfitError
 from shardfit.configs.locations import redacted
+from shardfit.storage.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
 
+PROBE, DRAFT = ".probe-", ".draft"
 
-def open_filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The filesystem behind a URL, and the path on it."""
-    try:
-        # A cached listing would hide what other processes wrote.
-        filesystem, path = fsspec.url_to_fs(url, use_listings_cache=False)
-    except (ImportError, ValueError, OSError) as error:
-        raise InputError(
-            redacted(f"Cannot open {url}: {error}. Check the URL, or install the package for its protocol.")
-        ) from error
-    return filesystem, path
+_HASHED_BYTES = 8 << 20
+_proven_exclusive: set[str] = set()
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,81 +37,162 @@ class Store:
     def __truediv__(self, name: str) -> "Store":
         return Store(f"{self.url.rstrip('/')}/{name}")
 
+    @property
+    def is_local(self) -> bool:
+        return isinstance(open_filesystem(self.url)[0], LocalFileSystem)
+
     def exists(self, name: str) -> bool:
-        filesystem, path = self._locate(name)
-        return bool(filesystem.isfile(path))
+        # fsspec's `isfile` and `find` take a request that failed for a file that is absent.
+        with suppress(FileNotFoundError):
+            return bool(self._ask("look up", name, lambda filesystem, path: filesystem.info(path))["type"] == "file")
+        return False
 
     def read(self, name: str) -> bytes:
-        filesystem, path = self._locate(name)
-        return bytes(filesystem.cat_file(path))
+        return bytes(self._ask("read", name, lambda filesystem, path: filesystem.cat_file(path)))
+
+    def sha256(self, name: str) -> str:
+        """A file's hash, in little memory."""
+
+        def hashed(filesystem: AbstractFileSystem, path: str) -> str:
+            sha256 = hashlib.sha256()
+            with filesystem.open(path, "rb", cache_type="none") as file:
+                while part := file.read(_HASHED_BYTES):
+                    sha256.update(part)
+            return sha256.hexdigest()
+
+        return self._ask("read", name, hashed)
 
     def names(self) -> list[str]:
         """The files directly in this folder, sorted."""
-        filesystem, root = open_filesystem(self.url)
-        return sorted(path.rpartition("/")[2] for path in filesystem.find(root, maxdepth=1))
+        return [name for name, facts in self._listing().items() if facts["type"] != "directory"]
 
     def folders(self) -> list[str]:
         """The folders directly in this folder, sorted."""
-        filesystem, root = open_filesystem(self.url)
-        found = filesystem.ls(root, detail=True) if filesystem.exists(root) else []
-        return sorted(each["name"].rstrip("/").rpartition("/")[2] for each in found if each["type"] == "directory")
+        return [name for name, facts in self._listing().items() if facts["type"] == "directory"]
+
+    def age(self, name: str) -> float:
+        """The seconds since a file was written. It is 0 if the file is gone, or the filesystem does not tell."""
+
+        def seconds(filesystem: AbstractFileSystem, path: str) -> float:
+            with suppress(FileNotFoundError, NotImplementedError):
+                return float(time.time() - filesystem.modified(path).timestamp())
+            return 0.0
+
+        return self._ask("look up", name, seconds)
+
+    def drafts(self) -> list[str]:
+        """The files, at any depth, of writes that are under way or were killed. Only a local folder has them."""
+        root = Path(open_filesystem(self.url)[1])
+        walked = os.walk(root) if self.is_local else ()
+        paths = (Path(folder, name) for folder, _, names in walked for name in names if name.endswith(DRAFT))
+        return [str(path.relative_to(root)) for path in paths]
 
     def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
         """Unless `durable`, the file may not outlast a power cut."""
         self._put(name, content, exclusive=False, durable=durable)
 
     def create(self, name: str, content: bytes) -> None:
-        """Write a new file. Of several writers one wins, and the others get FileExistsError."""
+        """Write a new file. Of writers with different contents one wins, and the others get FileExistsError."""
         self._put(name, content, exclusive=True)
 
     def delete(self, names: Iterable[str]) -> None:
-        for filesystem, path in map(self._locate, names):
-            # `rm` would read brackets in the store's path as a glob.
-            filesystem.rm_file(path)
+        """Delete those of the files that are there."""
+        for name in names:
+            with suppress(FileNotFoundError):
+                # `rm` would read brackets in the store's path as a glob.
+                self._ask("delete", name, lambda filesystem, path: filesystem.rm_file(path))
 
     def delete_all(self) -> None:
         """Delete this folder with all that is in it, if it is there."""
-        filesystem, root = open_filesystem(self.url)
-        if not isinstance(filesystem, LocalFileSystem):
-            for path in filesystem.find(root):
-                filesystem.rm_file(path)
-        elif filesystem.exists(root):
-            shutil.rmtree(root)
+        if self.is_local:
+            with suppress(FileNotFoundError):
+                self._ask("delete", "", lambda _, path: shutil.rmtree(path))
+            return
+        for name in self.folders():
+            (self / name).delete_all()
+        self.delete(self.names())
 
-    def check_writable(self, key: str = "store") -> None:
-        probe = f".probe-{uuid.uuid4().hex}"
+    def check_writable(self, key: str = "store", *, exclusive: bool = True) -> None:
+        """With `exclusive`, the first check in a process also proves that the store refuses a second writer."""
+        probe, wants_proof = f"{PROBE}{uuid.uuid4().hex}", exclusive and self.url not in _proven_exclusive
         try:
-            self.create(probe, b"probe")
+            self._put(probe, b"first", exclusive=exclusive, patience=FIRST_PATIENCE_SECONDS)
+            if wants_proof:
+                with suppress(FileExistsError):
+                    self.create(probe, b"second")
+            is_kept = not wants_proof or self.read(probe) == b"first"
             self.delete([probe])
-        except InputError:
-            raise
-        except Exception as error:  # Each filesystem library has exceptions of its own.
+        except RequestError as error:
             raise InputError(
-                redacted(
-                    f"{key}: cannot write to {self}: {error.__cause__ or error}. "
-                    "Set it to a folder or URL that you can write to."
-                )
-            ) from error
+                f"{key}: cannot write to {self}: {error.reason}. Set it to a folder or URL that you can write to, "
+                "and put any credentials in the environment."
+            ) from None
+        if not is_kept:
+            raise InputError(
+                f"{key}: {self} let a second writer replace a file that it had to refuse, so two runs could corrupt "
+                "each other there. Use a store that honours exclusive writes, which S3 calls If-None-Match."
+            )
+        if exclusive:
+            _proven_exclusive.add(self.url)
 
-    def _locate(self, name: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    def _listing(self) -> dict[str, dict[str, Any]]:
+        def below(filesystem: AbstractFileSystem, path: str) -> dict[str, dict[str, Any]]:
+            found = {each["name"].rstrip("/"): each for each in filesystem.ls(path.rstrip("/"), detail=True)}
+            # S3's console makes a folder by an empty file of the folder's own name.
+            return {name.rpartition("/")[2]: found[name] for name in sorted(found) if name != path.rstrip("/")}
+
+        with suppress(FileNotFoundError):
+            return self._ask("list", "", below)
+        return {}
+
+    def _put(
+        self, name: str, content: bytes, *, exclusive: bool, durable: bool = True, patience: float | None = None
+    ) -> None:
+        def put(filesystem: AbstractFileSystem, path: str) -> None:
+            try:
+                if isinstance(filesystem, LocalFileSystem):
+                    with whole_file(Path(path), exclusive=exclusive, durable=durable) as draft:
+                        draft.write_bytes(content)
+                else:
+                    _upload(filesystem, path, content, exclusive)
+            except (FileNotFoundError, FileExistsError, NotADirectoryError) as error:
+                if exclusive and isinstance(error, FileExistsError) and self.exists(name):
+                    raise
+                # These speak of the bucket or a folder, and callers would take them for news of the file.
+                raise PermissionError(str(error)) from None
+
+        self._ask("write", name, put, patience)
+
+    def _ask(
+        self, verb: str, name: str, request: Callable[[AbstractFileSystem, str], Answer], patience: float | None = None
+    ) -> Answer:
+        """It raises FileNotFoundError and FileExistsError, and for all else a StoreError without credentials."""
         filesystem, root = open_filesystem(self.url)
-        return filesystem, f"{root.rstrip('/')}/{name}"
-
-    def _put(self, name: str, content: bytes, *, exclusive: bool, durable: bool = True) -> None:
-        filesystem, path = self._locate(name)
         try:
-            if isinstance(filesystem, LocalFileSystem):
-                with whole_file(Path(path), exclusive=exclusive, durable=durable) as draft:
-                    draft.write_bytes(content)
-            else:
-                filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-                filesystem.pipe_file(path, content, mode="create" if exclusive else "overwrite")
-        except OSError as error:
-            if exclusive and isinstance(error, FileExistsError) and self.exists(name):
-                raise
-            raise StoreError(
-                redacted(f"Cannot write {name} to {self}: {error}. Mend that, and the same command goes on.")
-            ) from error
+            return patiently(self.url, lambda: request(filesystem, f"{root.rstrip('/')}/{name}"), patience)
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(str(self / name)) from None
+        except (FileExistsError, ShardfitError, MemoryError):
+            raise
+        except Exception as error:  # noqa: BLE001  Each filesystem library has exceptions of its own.
+            reason = redacted(str(error) or repr(error), self.url).rstrip(".")
+            is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            fix = "The disk is full. Free some space" if is_full else "Mend that"
+            raise RequestError(f"{verb} {self / name}", reason, fix) from None
+
+
+def _upload(filesystem: AbstractFileSystem, path: str, content: bytes, exclusive: bool) -> None:
+    if not filesystem.async_impl:
+        # Object stores have no folders, and would make a bucket out of a typing error.
+        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+    try:
+        filesystem.pipe_file(path, content, mode="create" if exclusive else "overwrite")
+    except OSError as error:
+        # Servers word a refusal differently, and a write whose answer was lost is refused when it is sent again.
+        if not exclusive or isinstance(error, PermissionError) or not filesystem.exists(path):
+            raise
+        if filesystem.cat_file(path) != content:
+            raise FileExistsError(path.rpartition("/")[2]) from None
 
 
 @contextmanager
@@ -123,7 +202,7 @@ def whole_file(path: Path, *, exclusive: bool = False, durable: bool = True) -> 
     fsspec's local writes are neither atomic nor exclusive.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.draft")
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}{DRAFT}")
     try:
         yield draft
         if durable:

@@ -65,5 +65,5 @@ def read_profiles(folder: Store) -> dict[str, Profile]:
 
 def delete_version(folder: Store) -> None:
     # With this gone first, what a crash leaves is not taken for a version.
-    folder.delete([_VERSION] if holds_version(folder) else [])
+    folder.delete([_VERSION])
     folder.delete_all()

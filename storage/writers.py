@@ -17,10 +17,11 @@ from fsspec.implementations.local import LocalFileSystem
 from shardfit.configs.errors import InputError
 from shardfit.configs.locations import redacted
 from shardfit.configs.schema import TableFormat
+from shardfit.storage.filesystems import open_filesystem, patiently
 from shardfit.storage.readers import format_of
 from shardfit.storage.sources import compression_of, find_sources
 from shardfit.storage.spill import TableSpill
-from shardfit.storage.store import open_filesystem, whole_file
+from shardfit.storage.store import whole_file
 
 _FORMULA = r"^\s*(=|[+@-].)"
 _SIGNED_NUMBER = r"^\s*[+-][\d.,]+([eE][+-]?\d+)?\s*$"
@@ -112,7 +113,7 @@ def output_file(url: str) -> Iterator[IO[bytes]]:
         with _draft_of(url) as draft, LocalFileSystem().open(draft, "wb", compression=compression_of(url)) as file:
             yield file
     except OSError as error:
-        raise InputError(redacted(f"Cannot write {url}: {error}. Choose a file that you can write.")) from error
+        raise InputError(redacted(f"Cannot write {url}: {error}. Choose a file that you can write.", url)) from None
 
 
 @contextmanager
@@ -124,7 +125,7 @@ def _draft_of(url: str) -> Iterator[Path]:
     else:
         with tempfile.TemporaryDirectory(prefix="shardfit-") as folder:
             yield Path(folder, "draft")
-            filesystem.put_file(str(Path(folder, "draft")), path)
+            patiently(url, lambda: filesystem.put_file(str(Path(folder, "draft")), path))
 
 
 def require_suffix(output: str | None, *suffixes: str) -> None:

@@ -13,8 +13,9 @@ import torch
 from dask.system import CPU_COUNT
 from distributed import LocalCluster
 
+from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.errors import InputError
-from shardfit.configs.parallel import ComputeConfig, ParallelConfig
+from shardfit.configs.parallel import ParallelConfig
 from shardfit.learning.devices import choose_device
 
 ALLOCATOR_SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
@@ -35,6 +36,10 @@ _PATIENCE = {"distributed.deploy.lost-worker-timeout": "52 weeks"}
 
 class Workforce(Protocol):
     """The part of a config that says which workers are wanted."""
+
+    @property
+    def store(self) -> str:
+        """Where they write."""
 
     @property
     def compute(self) -> ComputeConfig: ...

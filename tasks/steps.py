@@ -1,16 +1,20 @@
 """The Prefect tasks. Each runs on a thread of the flow's process and hands one job to the engine."""
 
 from collections.abc import Iterable
+from functools import cache
 from itertools import zip_longest
 from queue import SimpleQueue
-from typing import Generic
+from typing import Any, Generic
 
-from prefect import task
+from distributed import KilledWorker
+from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
 from prefect.utilities.annotations import quote
 
-from shardfit.tasks.engines import Engine, Worker
+from shardfit.configs.errors import ShardfitError, WorkerLostError
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.roster import Worker
 from shardfit.tasks.work.champion import score_champion
 from shardfit.tasks.work.deliver import deliver_model
 from shardfit.tasks.work.evaluate import evaluate_chunks
@@ -24,27 +28,53 @@ from shardfit.tasks.work.shard import train_shard
 
 
 class Step(Generic[Job, Result]):
-    """A work function as a Prefect task."""
+    """A work function as a Prefect task. It has no deadline unless it `is_timed`, as some take as long as the data is."""
 
-    def __init__(self, name: str, work: Work[Job, Result]) -> None:
-        # The store is the cache, so Prefect need not hash arguments or keep results.
-        @task(name=name, task_run_name=f"{name} {{job}}", cache_policy=NO_CACHE, persist_result=False)
+    def __init__(self, name: str, work: Work[Job, Result], *, is_timed: bool = True) -> None:
         def run(engine: Engine, job: Job, worker: Worker | None) -> Result:
-            return engine.run(work, job, worker)
+            return engine.run(work, job, worker, is_timed=is_timed)
 
-        self.task = run
+        @cache
+        def task_with(retries: int) -> Task[..., Result]:
+            # The store is the cache, so Prefect need not hash arguments or keep results.
+            return Task(
+                run,
+                name=name,
+                task_run_name=f"{name} {{job}}",
+                cache_policy=NO_CACHE,
+                persist_result=False,
+                retries=retries,
+                retry_condition_fn=_lost_its_worker,
+            )
+
+        self._name, self._task_with = name, task_with
 
     def __call__(self, engine: Engine, job: Job) -> Result:
-        return self.submit(engine, job).result()
+        return self.result_of(job, self.submit(engine, job))
 
     def submit(self, engine: Engine, job: Job, worker: Worker | None = None) -> PrefectFuture[Result]:
         # quote keeps Prefect from searching each job for futures.
-        return self.task.submit(engine, quote(job), worker)  # type: ignore[arg-type]
+        return self._task_with(engine.compute.retries).submit(engine, quote(job), worker)
+
+    def result_of(self, job: Job, future: PrefectFuture[Result]) -> Result:
+        try:
+            return future.result()
+        # The second comes from prefect-dask's task runner.
+        except (WorkerLostError, KilledWorker) as error:
+            raise ShardfitError(
+                f"{self._name} {job} lost its worker each time that it was tried. {str(error).rstrip('.')}. A worker "
+                "that dies most likely lacks memory, and one that is too slow needs a higher "
+                "compute.deadline_seconds. Mend that, and the same command goes on."
+            ) from None
 
     def fan_out(self, engine: Engine, jobs: Iterable[Job], workers: Iterable[Worker | None] = ()) -> list[Result]:
         """One task run per job, side by side. The results are in the order of the jobs."""
-        futures = [self.submit(engine, job, worker) for job, worker in zip_longest(jobs, workers)]
-        return [future.result() for future in futures]
+        futures = [(job, self.submit(engine, job, worker)) for job, worker in zip_longest(jobs, workers)]
+        return [self.result_of(job, future) for job, future in futures]
+
+
+def _lost_its_worker(task: object, task_run: object, state: State[Any]) -> bool:
+    return isinstance(state.data, WorkerLostError)
 
 
 class Arrivals(Generic[Job, Result]):
@@ -64,16 +94,16 @@ class Arrivals(Generic[Job, Result]):
         """The next job to end, and its result. It raises what the job raised, or `queue.Empty` after `seconds`."""
         job, future = self._ended.get(timeout=seconds)
         self.pending = [each for each in self.pending if each is not job]
-        return job, future.result()
+        return job, self._step.result_of(job, future)
 
 
-prepare_step = Step("prepare", prepare)
-initialize_step = Step("initialize", initialize)
+prepare_step = Step("prepare", prepare, is_timed=False)
+initialize_step = Step("initialize", initialize, is_timed=False)
 train_step = Step("train", train_shard)
 reduce_step = Step("reduce", reduce_partition)
 states_step = Step("reduce", average_states)
 lockstep_step = Step("train", train_in_lockstep)
 evaluate_step = Step("evaluate", evaluate_chunks)
-champion_step = Step("evaluate", score_champion)
-predict_step = Step("predict", predict_file)
+champion_step = Step("evaluate", score_champion, is_timed=False)
+predict_step = Step("predict", predict_file, is_timed=False)
 deliver_step = Step("deliver", deliver_model)

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardfit.configs.compute import Route
 from shardfit.configs.errors import InputError, LinkError
-from shardfit.configs.parallel import Route
 from shardfit.learning.lockstep import Alone, Link
 from shardfit.storage.mailbox import Mailbox
 

@@ -19,7 +19,7 @@ class ModuleSetup(Setup):
 
     module: Blueprint[ModuleSource]
     goal: Blueprint[Goal]
-    start: Block | None
+    start: Block
     usage: Usage
     first_epoch: int
 

@@ -114,9 +114,9 @@ class Setup(ABC):
     ) -> Replica:
         context = TrainingContext(self.config.parallel.sub_models, sum(shard.rows.values()))
         batches = shard_batches(shard, self.load_chunk, device, steps)
-        return Replica(
-            network, context.load_state({"epoch": round_.epoch}), batches, self.objectives(), traced=self.traced
-        )
+        context.load_state({"epoch": round_.epoch})
+        precision = self.config.training.precision
+        return Replica(network, context, batches, self.objectives(), traced=self.traced, precision=precision)
 
     def _seed_weights(self) -> None:
         """A network is always drawn from one seed, so that whatever a user's module draws and does not save repeats."""

@@ -16,7 +16,8 @@ from shardfit.learning.partitions import flatten, load_flat, movement
 from shardfit.learning.planning import Round, Shard
 from shardfit.learning.replica import Replica, StepRecord
 from shardfit.learning.updates import Updater
-from shardfit.storage.blocks import Block, block_label, write_block
+from shardfit.storage.blocks import Block, block_label, digest, write_block
+from shardfit.storage.receipts import Receipt, find_receipt, write_receipt
 from shardfit.storage.run_log import Checkpoint
 from shardfit.tasks.work.divergence import diverged
 from shardfit.tasks.work.setup import Setup
@@ -24,6 +25,7 @@ from shardfit.tasks.work.setup import Setup
 # A shard gives up once it is this share of its allowance behind, and never before the least seconds.
 _MOST_LAG = 0.25
 _LEAST_SECONDS = 0.5
+_REPORTED = {"loss_sum", "targets", "began", "seconds", "worker", "environment"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,13 @@ class ShardJob:
 
     def __str__(self) -> str:
         return f"{self.round}, shard {self.shard.number}"
+
+    @property
+    def receipt_name(self) -> str:
+        """Within a run, the same place and the same starting blocks give the same result."""
+        blocks = [block and block.sha256 for block in (*self.weights, self.optimizer_state, self.private_state)]
+        inputs = digest([self.round.epoch, self.round.span, self.shard.number, blocks])
+        return f"{block_label(self.round.number, 'receipt', self.replica)}-{inputs}.json"
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,19 @@ def shard_jobs(setup: Setup, round_: Round, checkpoint: Checkpoint) -> list[Shar
 
 
 def train_shard(job: ShardJob, device: torch.device) -> ShardResult | None:
-    """Returns None if the shard ran late and gave up."""
+    """Returns None if the shard ran late and gave up. A traced shard is always trained, since its steps are wanted."""
+    blocks = job.setup.blocks
+    if not job.setup.traced and (found := find_receipt(blocks, job.receipt_name)):
+        report = Report(job.shard, records=[], **found.model_dump(include=_REPORTED))
+        return ShardResult(job.replica, found.gradients, found.optimizer_state, found.private_state, report)
+    if result := _train(job, device):
+        facts = {name: getattr(result.report, name) for name in _REPORTED}
+        states = {"optimizer_state": result.optimizer_state, "private_state": result.private_state}
+        write_receipt(blocks, job.receipt_name, Receipt(gradients=result.gradients, **states, **facts))
+    return result
+
+
+def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
     setup, parallel, number = job.setup, job.setup.config.parallel, job.round.number
     parameter = setup.parameter(job.weights)
     fetching, network = parameter.get_weights(), setup.network_on(device)

@@ -1,0 +1,24 @@
+"""The engine that a flow run's tasks hand their jobs to."""
+
+from contextlib import closing
+from contextvars import copy_context
+
+from prefect.context import FlowRunContext
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from shardfit.configs.errors import InputError
+from shardfit.flows.progress import Notice, announce
+from shardfit.tasks.cluster import Workforce
+from shardfit.tasks.engines import Engine, open_engine
+
+
+def engine_for(config: Workforce) -> closing[Engine]:
+    """Under a task runner that has workers of its own, each task does its job where it runs."""
+    flow_run, context = FlowRunContext.get(), copy_context()
+    runner = flow_run and flow_run.task_runner
+    is_users = not isinstance(runner, ThreadPoolTaskRunner)
+    if is_users and config.compute.address:
+        raise InputError(
+            f"compute.address is set, but the flow's {type(runner).__name__} brings its own workers. Remove one of them."
+        )
+    return open_engine(config, lambda text: context.copy().run(announce, Notice(text)), "inline" if is_users else None)

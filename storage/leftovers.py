@@ -1,0 +1,29 @@
+"""Collecting what killed and failed processes left in a model's folder. Nothing that a log names is touched."""
+
+from contextlib import suppress
+
+from shardfit.configs.errors import LeaseError
+from shardfit.storage.lease import LEASES, subject_of
+from shardfit.storage.prepared import Prepared
+from shardfit.storage.run_history import RunHistory
+from shardfit.storage.store import PROBE, Store
+
+# No lease covers these, so only their age tells that nobody is at work on them.
+_STALE_SECONDS = 24 * 3600
+
+
+def collect_leftovers(home: Store, lease_seconds: float) -> None:
+    heartbeats = home / LEASES
+    names = heartbeats.names()
+    for subject in set(map(subject_of, names)) & set((home / "runs").folders()):
+        run = RunHistory(home / "runs" / subject)
+        with suppress(LeaseError), run.lease.held(lease_seconds):
+            run.sweep()
+            heartbeats.delete(name for name in names if subject_of(name) == subject)
+    probes = (name for name in home.names() if name.startswith(PROBE))
+    loose = [*home.drafts(), *probes, *(f"{LEASES}/{name}" for name in names)]
+    home.delete(name for name in loose if home.age(name) > _STALE_SECONDS)
+    for fingerprint in (home / "prepared").folders():
+        data = Prepared(home / "prepared" / fingerprint, fingerprint)
+        if not data.exists() and min(map(data.folder.age, data.folder.names()), default=0) > _STALE_SECONDS:
+            data.delete()

@@ -1,0 +1,107 @@
+"""Running jobs on Dask workers, one on each at a time.
+
+A job is bound to its worker. Dask would otherwise run it again in silence, and blame each death on every job that
+waited there.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, wait
+from typing import Any
+
+from distributed import Client, Future, KilledWorker
+from distributed.client import ClosedClientError
+
+from shardfit.configs.cancellation import stop_if_cancelled
+from shardfit.configs.errors import LinkError, StoppedError, WorkerLostError
+from shardfit.tasks.cluster import Workforce
+from shardfit.tasks.dask_job import submit_job
+from shardfit.tasks.deadlines import Deadlines
+from shardfit.tasks.roster import Member, Notify, Roster, Worker
+from shardfit.tasks.work.runner import Job, Result, Work
+
+_WATCH_SECONDS = 0.1
+
+
+class DaskEngine:
+    """Starts or joins its cluster at the first job, so that a finished run starts no worker."""
+
+    def __init__(self, config: Workforce, notify: Notify) -> None:
+        self.compute, self._config, self._notify = config.compute, config, notify
+        self._deadlines, self._lock = Deadlines(config.compute.deadline_seconds), threading.Lock()
+        self._roster: Roster | None = None
+        self._is_closed = False
+
+    def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, *, is_timed: bool) -> Result:
+        with self._joined().lending(worker) as member:
+            deadline, started = self._deadlines.of(work) if is_timed else None, time.monotonic()
+            try:
+                result: Result = self._attempt(member, work, job, deadline)
+            except WorkerLostError as error:
+                fate = str(error)
+                if deadline and time.monotonic() - started >= deadline:
+                    self._deadlines.missed(work, deadline)
+                    fate = f"was ended at its deadline of {deadline:g} seconds"
+                news = f"The worker {member.name} at {member.worker.address} {fate}"
+                if worker and worker.is_strict:
+                    raise LinkError(f"{news}.") from None
+                self._notify(f"{news}, and left {job} undone.")
+                raise WorkerLostError(f"{news}.") from None
+            self._deadlines.met(work, time.monotonic() - started)
+            return result
+
+    def workers(self) -> list[Worker]:
+        return self._joined().workers()
+
+    def places(self, replicas: Sequence[int]) -> list[Worker | None]:
+        """Uneven shares only help if each lands on the device that it was meant for."""
+        if self._config.parallel.work_load is None:
+            return [None] * len(replicas)
+        workers = self.workers()
+        return [workers[replica % len(workers)] for replica in replicas]
+
+    def replace(self, worker: Worker, reason: str) -> None:
+        self._joined().replace(worker, reason)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        if self._roster:
+            self._roster.close()
+
+    def _joined(self) -> Roster:
+        with self._lock:
+            if self._is_closed:
+                raise StoppedError("The run ended before this job began.")
+            self._roster = self._roster or Roster(self._config, self._notify)
+            return self._roster
+
+    def _attempt(self, member: Member, work: Work[Job, Result], job: Job, deadline: float | None) -> Any:
+        try:
+            future = submit_job(member.client, member.worker.address, work, job, self.compute, deadline)
+            fetching = asyncio.run_coroutine_threadsafe(_fetch(member.client, future), member.client.loop.asyncio_loop)
+            try:
+                while not wait([fetching], _WATCH_SECONDS).done:
+                    stop_if_cancelled()
+                    if self._is_closed:
+                        raise StoppedError("The run ended before this job did.")
+                    if member.fate:
+                        raise WorkerLostError(member.fate)
+                return fetching.result()
+            finally:
+                fetching.cancel()
+                # A job that is still running sees this, and gives up.
+                future.release()
+        except KilledWorker:
+            raise WorkerLostError("died") from None
+        except (CancelledError, ClosedClientError):
+            if self._is_closed:
+                raise StoppedError("The run ended before this job did.") from None
+            self._joined().forget(member, "was cut off with the scheduler")
+            raise WorkerLostError(member.fate) from None
+
+
+async def _fetch(client: Client, future: "Future[Any]") -> Any:
+    return await client.gather(future, asynchronous=True)

@@ -1,0 +1,21 @@
+"""How long a job may take before it counts as hung."""
+
+_FIRST_SECONDS = 2 * 3600.0
+_LEAST_SECONDS = 300.0
+_TIMES_THE_SLOWEST = 10
+
+
+class Deadlines:
+    """Unless they are `fixed`, they follow the slowest job of each kind, so that a slow worker still gets through."""
+
+    def __init__(self, fixed: float | None) -> None:
+        self._fixed, self._allowed = fixed, dict[object, float]()
+
+    def of(self, kind: object) -> float:
+        return self._fixed or self._allowed.get(kind, _FIRST_SECONDS)
+
+    def met(self, kind: object, seconds: float) -> None:
+        self._allowed[kind] = max(self._allowed.get(kind, _LEAST_SECONDS), round(_TIMES_THE_SLOWEST * seconds))
+
+    def missed(self, kind: object, deadline: float) -> None:
+        self._allowed[kind] = max(self._allowed.get(kind, 0.0), 2 * deadline)

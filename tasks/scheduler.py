@@ -1,0 +1,73 @@
+"""Reaching a Dask scheduler, and the few things that are asked of it."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from distributed import Client, Security
+
+from shardfit.configs.compute import ComputeConfig
+from shardfit.configs.errors import InputError
+from shardfit.configs.locations import redacted
+
+_CONNECT_SECONDS = 10
+_CLOSE_SECONDS = 2
+_RESTART_SECONDS = 15
+
+
+@contextmanager
+def connected(address: str, compute: ComputeConfig) -> Iterator[Client]:
+    """Without compute.tls, a tls:// address takes its keys from Dask's own settings."""
+    tls = compute.tls
+    try:
+        security = tls and Security(
+            require_encryption=True, tls_ca_file=tls.ca, tls_client_cert=tls.cert, tls_client_key=tls.key
+        )
+        client = Client(address, security=security, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        is_encrypted = tls or address.startswith("tls://")
+        raise InputError(
+            f"compute.address is {redacted(address)!r}, but no Dask scheduler answers there "
+            f"({redacted(str(error.__cause__ or error))}). "
+            + (
+                "Check it and compute.tls."
+                if is_encrypted
+                else "Start one, or remove the setting to use local workers."
+            )
+        ) from error
+    try:
+        yield client
+    finally:
+        try:
+            client.close(_CLOSE_SECONDS)
+        except OSError as error:
+            logging.getLogger(__name__).info("The scheduler did not take our leave: %r", error)
+
+
+def workers_of(client: Client, seconds: float) -> dict[str, dict[str, Any]]:
+    """What the scheduler knows of each worker, by address. `scheduler_info` would hide that it has gone."""
+    if client.status != "running" or client.scheduler is None:
+        raise ConnectionError(f"The client is {client.status}")
+    return dict(client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=seconds)["workers"])
+
+
+def restart_worker(client: Client, address: str) -> None:
+    """Its nanny kills it and starts another. One with no nanny is taken off the cluster. This does not wait."""
+
+    async def restart() -> None:
+        try:
+            assert client.scheduler is not None
+            await client.scheduler.restart_workers(
+                workers=[address],
+                timeout=_RESTART_SECONDS,
+                wait_for_workers=False,
+                on_error="return",
+                stimulus_id=f"shardfit-{uuid.uuid4().hex}",
+            )
+        except OSError as error:  # Its whole machine may be gone.
+            logging.getLogger(__name__).info("The worker at %s was not restarted: %r", address, error)
+
+    asyncio.run_coroutine_threadsafe(restart(), client.loop.asyncio_loop)
