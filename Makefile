@@ -3,13 +3,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TREE := build/tree
 
-.PHONY: demo test lint format docs
+.PHONY: demo test faults chaos lint format docs
 
 demo: $(VENV)/installed
 	$(BIN)/shardfit demo
 
 test: $(VENV)/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# FAULTS=13 is one of each kind. CHAOS takes further options, such as --seed 1.
+FAULTS ?= 104
+faults: $(VENV)/installed
+	PYTHONPATH=tests $(BIN)/python -m chaos --faults $(FAULTS) $(CHAOS)
+
+chaos: faults
+	$(BIN)/pytest -m thorough
 
 # mypy and import-linter cannot follow an editable install of this layout, so they read a built tree.
 lint: $(VENV)/installed

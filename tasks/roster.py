@@ -19,7 +19,7 @@ from shardfit.tasks.scheduler import connected, restart_worker, workers_of
 
 Notify = Callable[[str], None]
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 0.5
 _WAIT_SLICE = 0.25
 # A new worker's first job imports PyTorch, during which it may not answer.
 _INSPECTION_SECONDS = 60.0
@@ -145,7 +145,6 @@ class Roster:
         """For as long as one connection to the scheduler lasts."""
         try:
             with connected(address, self._compute) as client:
-                client.subscribe_topic("all", lambda _: self._news.set())
                 while not self._is_closed:
                     self._news.clear()
                     began = time.monotonic()
@@ -153,7 +152,7 @@ class Roster:
                     self._take_in(client, present)
                     self._news.wait(_POLL_SECONDS)
                     # Capped, since time in which this process was stopped says nothing of a worker.
-                    self._count_silence(min(time.monotonic() - began, 2 * _POLL_SECONDS))
+                    self._count_silence(min(time.monotonic() - began, 4 * _POLL_SECONDS))
         except (OSError, InputError):
             if not self._is_open:
                 raise

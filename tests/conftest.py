@@ -1,15 +1,15 @@
 import gc
 import os
 import shutil
-import socket
-import subprocess
 import sys
 import tempfile
-import time
 import uuid
 
 import pytest
+from faulty_s3 import Proxy
 from hypothesis import settings
+from servers import Processes, free_port
+from trap import Trap
 
 # Prefect reads these on import. They keep the suite on loopback and out of the user's own Prefect home.
 _PREFECT_HOME = tempfile.TemporaryDirectory(prefix="shardfit-tests-")
@@ -28,10 +28,11 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
-    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_SECRET_ACCESS_KEY="testing-secret",
+    # botocore would otherwise absorb most errors before shardfit saw them.
+    AWS_MAX_ATTEMPTS="1",
 )
-with socket.create_server(("127.0.0.1", 0)) as _probe:
-    _S3_PORT = _probe.getsockname()[1]
+_S3_PORT = free_port()
 # Set before any worker starts, so that workers inherit it.
 os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{_S3_PORT}"
 
@@ -132,17 +133,19 @@ def browser():
 
 
 @pytest.fixture(scope="session")
-def s3_server():
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(_S3_PORT)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            deadline = time.monotonic() + 60
-            while not _accepts_connections(_S3_PORT):
-                assert server.poll() is None and time.monotonic() < deadline, "moto did not start"
-                time.sleep(0.1)
-            yield
-        finally:
-            server.terminate()
+def s3_server(tmp_path_factory):
+    """moto, behind a proxy that can make requests go wrong."""
+    with Processes(tmp_path_factory.mktemp("s3")) as processes, Proxy(_S3_PORT, port := free_port()) as proxy:
+        processes.moto(port)
+        yield proxy
+        proxy.shutdown()
+
+
+@pytest.fixture
+def proxy(s3_server):
+    s3_server.seen.clear()
+    yield s3_server
+    s3_server.rules.clear()
 
 
 @pytest.fixture
@@ -154,6 +157,8 @@ def bucket(s3_server):
     return f"s3://{name}"
 
 
-def _accepts_connections(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+@pytest.fixture
+def trap(tmp_path):
+    trap = Trap(tmp_path / "trap")
+    yield trap
+    trap.let_go()

@@ -26,7 +26,7 @@ def starting_point(job, overrides):
     network = nn.Sequential(nn.Linear(3, 12), nn.ReLU(), nn.Linear(12, 2))
 
     def batches(shard):
-        stream = shard_batches(shard, lambda _, chunk: setup.data["main"].load("train", chunk), "cpu")
+        stream = shard_batches(shard, lambda _, chunk: setup.data["main"].load("train", chunk), torch.device("cpu"))
         return [(batch.examples["numbers"], batch.examples["target"]) for batch in stream]
 
     return network, [

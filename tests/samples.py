@@ -1,16 +1,20 @@
 """Tables and settings for tests, and ways to look at what shardfit stored."""
 
 import json
-import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import copy_context
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 
 import shardfit
 from shardfit import load_config
-from shardfit.flows.progress import listening
+from shardfit.flows.progress import RoundDone, listening
 from shardfit.storage.ingredients import describe_model
 from shardfit.storage.prepared import locate_prepared
 from shardfit.storage.registry import Registry
@@ -93,11 +97,38 @@ def said(train):
     return "\n".join(map(str, train.events))
 
 
-def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return condition()
+def restless_job(folder, trap=None):
+    """Dropout, shuffling, a schedule, outer momentum and several rounds an epoch are all on."""
+    folder.mkdir(exist_ok=True)
+    return shapes_job(folder, rows=600) | {
+        "model": {"hidden": [32, 32], "dropout": 0.3, **(trap.model if trap else {})},
+        "training": {"max_epochs": 3, "schedule": {"name": "cosine", "warmup_epochs": 1}},
+        "parallel": {"replicas": 3, "shards_per_epoch": 6, "partitions": 2, "sync": "diloco"},
+    }
+
+
+class Interrupted(Exception):
+    pass
+
+
+def after_round(number, deed):
+    """Within it, the deed is done once, when the flow has committed that many rounds."""
+    rounds = count(1)
+    return listening(lambda event: isinstance(event, RoundDone) and next(rounds) == number and deed())
+
+
+@contextmanager
+def interrupted_after_round(number):
+    def interrupt():
+        raise Interrupted
+
+    with pytest.raises(Interrupted), after_round(number, interrupt):
+        yield
+
+
+def in_background(function, *arguments):
+    """On a thread that sees this one's Prefect server."""
+    return ThreadPoolExecutor(1).submit(copy_context().run, function, *arguments)
 
 
 class Project:

@@ -10,7 +10,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from prefect_api import artifacts_of, flow_runs, search
-from samples import eventually, shapes, write
+from samples import shapes, write
+from servers import eventually
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ["api", "configs", "flows", "learning", "reports", "storage", "tasks"]

@@ -5,7 +5,8 @@ import dask
 import pytest
 import torch
 from distributed import Client
-from samples import eventually, settings_for, shapes_job
+from samples import settings_for, shapes_job
+from servers import eventually
 
 import shardfit
 from shardfit.learning import linear

@@ -1,31 +1,15 @@
 """The promise: kill any process, change the worker count, and get the same weights."""
 
-import json
 import os
-import shutil
-import signal
-import subprocess
-import sys
-import time
-from pathlib import Path
+import threading
+from contextlib import contextmanager
 
-import psutil
 import pytest
 from oracles import on
-from samples import eventually, log_entries, shapes_job, write_config
+from samples import Project, interrupted_after_round, log_entries, restless_job, shapes_job
 
+import shardfit
 from shardfit.storage.store import Store
-from shardfit.tasks.work.shard import train_shard
-
-
-def restless_job(folder):
-    """Dropout, shuffling, a schedule, outer momentum and several rounds an epoch are all on."""
-    folder.mkdir(exist_ok=True)
-    return shapes_job(folder, rows=600) | {
-        "model": {"hidden": [32, 32], "dropout": 0.3},
-        "training": {"max_epochs": 6, "schedule": {"name": "cosine", "warmup_epochs": 1}},
-        "parallel": {"replicas": 3, "shards_per_epoch": 6, "partitions": 2, "sync": "diloco"},
-    }
 
 
 @pytest.fixture(scope="module")
@@ -52,89 +36,85 @@ def test_another_seed_gives_other_weights(train, clean, tmp_path):
     assert train(restless_job(tmp_path), "seed=1").weights_sha256 != clean.weights_sha256
 
 
-def start_training(folder):
-    """The command, with no Prefect server set, so that it starts its own. Returns two rounds later."""
-    job = restless_job(folder) | {"compute": {"workers": 2, "device": "cpu"}}
-    command = [sys.executable, "-m", "shardfit", "train", write_config(job, folder / "job.yaml"), "--json"]
-    rounds = len(log_entries(job["store"], "round"))
-    # A suite that runs in the background ignores SIGINT, and its children would too.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    flow = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
-    signal.signal(signal.SIGINT, inherited)
-    while len(log_entries(job["store"], "round")) < rounds + 2:
-        assert flow.poll() is None, flow.stderr.read()
-        time.sleep(0.01)
-    return flow, psutil.Process(flow.pid).children(recursive=True)
+def test_a_resumed_run_stops_at_the_same_epoch_on_other_workers(train, cluster, tmp_path):
+    """Cut short within an epoch, and then between an epoch's last round and its scores."""
+    stopping = ["training={max_epochs: 30, patience: 2, optimizer: {lr: 0.05}, schedule: {name: exponential}}"]
+    unbroken, job = train(restless_job(tmp_path / "unbroken"), *stopping), restless_job(tmp_path)
+    with interrupted_after_round(3):
+        train(job, *stopping)
+    with interrupted_after_round(1):
+        train(job, *stopping, on(cluster))
+    assert [len(log_entries(job["store"], kind)) for kind in ("round", "epoch")] == [4, 1]
+    resumed = train(job, *stopping)
+    assert 2 < unbroken.epochs < 30
+    assert (resumed.weights_sha256, resumed.epochs) == (unbroken.weights_sha256, unbroken.epochs)
 
 
-def test_sigkill_of_the_flow_then_ctrl_c_then_sigkill_of_the_server(clean, tmp_path):
-    flow, children = start_training(tmp_path)
-    sockets = [each for process in [psutil.Process(flow.pid), *children] for each in process.net_connections()]
-    flow.kill()
-    flow.communicate()
-    committed = log_entries(tmp_path / "store")
-    assert flow.returncode == -signal.SIGKILL and "model" not in [entry["kind"] for entry in committed]
-    assert len(children) >= 3 and {each.laddr.ip for each in sockets} == {"127.0.0.1"}
-    assert eventually(lambda: all(map(has_ended, children)))
-
-    flow, children = start_training(tmp_path)
-    os.killpg(flow.pid, signal.SIGINT)
-    messages = flow.communicate(timeout=60)[1]
-    assert flow.returncode == 130 and "Stopped." in messages and "Traceback" not in messages
-    assert eventually(lambda: all(map(has_ended, children)))
-
-    flow, children = start_training(tmp_path)
-    (server,) = (child for child in children if "shardfit.flows.server_process" in child.cmdline())
-    server.kill()
-    output, messages = flow.communicate(timeout=120)
-    assert json.loads(output)["weights_sha256"] == clean.weights_sha256
-    assert "Resuming" in messages and log_entries(tmp_path / "store")[: len(committed)] == committed
+def copy_of(files, url):
+    for name, content in files.items():
+        Store(url).write(name, content, durable=False)
+    return url
 
 
-def test_sigkill_of_a_worker_after_it_wrote_its_gradients(train, cluster, clean, tmp_path, monkeypatch):
-    from shardfit.flows import train as flow_module
-    from shardfit.tasks.steps import Step
+@contextmanager
+def remains_after_each_write(store, files, monkeypatch):
+    """What a store holds just after a write is all that a kill at that moment would leave."""
+    put, delete, remains, lock = Store._put, Store.delete, [], threading.Lock()
 
-    witness = tmp_path / "killed"
+    def writing(folder, name, content, **options):
+        with lock:
+            put(folder, name, content, **options)
+            files[(folder / name).url.removeprefix(f"{store}/")] = content
+            remains.append(dict(files))
 
-    def dies_once(job, device):
-        result = train_shard(job, device)
-        if (job.round.number, job.replica) == (4, 1) and not witness.exists():
-            witness.write_text(str(os.getpid()))
-            os.kill(os.getpid(), signal.SIGKILL)
-        return result
-
-    monkeypatch.setattr(flow_module, "train_step", Step("train", dies_once))
-    result = train(restless_job(tmp_path), on(cluster))
-    cluster.wait_for_workers(2, timeout=120)
-    assert not psutil.pid_exists(int(witness.read_text()))
-    assert result.weights_sha256 == clean.weights_sha256
-
-
-def test_dying_after_each_write_in_turn(train, tmp_path, monkeypatch):
-    """A copy of the store just after a write is all that a kill at that moment would leave."""
-    job, put, remains = shapes_job(tmp_path, rows=100) | {"parallel": {"sync": "diloco"}}, Store._put, []
-
-    def copying(store, name, content, **options):
-        put(store, name, content, **options)
-        remains.append(shutil.copytree(job["store"], tmp_path / str(len(remains))))
+    def deleting(folder, names):
+        for name in names:
+            with lock:
+                delete(folder, [name])
+                files.pop((folder / name).url.removeprefix(f"{store}/"), None)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Store, "_put", copying)
+        patch.setattr(Store, "_put", writing)
+        patch.setattr(Store, "delete", deleting)
+        yield remains
+
+
+def blocks_in(store, result):
+    return (Store(store) / "sample" / "runs" / result.run / "blocks").names()
+
+
+@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.thorough)])
+def place(request, tmp_path):
+    return str(tmp_path) if request.param == "local" else request.getfixturevalue("bucket")
+
+
+def test_dying_after_each_write_of_train(train, place, tmp_path, monkeypatch):
+    job = shapes_job(tmp_path, rows=100) | {"parallel": {"sync": "diloco"}, "store": f"{place}/clean"}
+    with remains_after_each_write(job["store"], {}, monkeypatch) as remains:
         expected = train(job)
-    assert len(remains) > 20 and not log_entries(remains[0]) and not log_entries(remains[-2], "model")
-    for store in remains:
+    assert len(remains) > 30 and not any("/log/" in name for name in remains[0])
+    for number, files in enumerate(remains):
+        store = copy_of(files, f"{place}/{number}")
         resumed = train(job, f"store={store}")
         assert (resumed.weights_sha256, resumed.metrics) == (expected.weights_sha256, expected.metrics)
-        assert block_names(resumed) == block_names(expected)
+        assert blocks_in(store, resumed) == blocks_in(job["store"], expected)
+    print(f"{len(remains)} writes")
 
 
-def block_names(result):
-    return sorted(path.name for path in Path(result.model).parent.parent.glob("blocks/*"))
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+def test_dying_after_each_write_of_retrain(prefect_url, place, tmp_path, monkeypatch):
+    """The second night, which starts from the champion's weights and replaces it."""
+    project, files, clean = Project(tmp_path, has_dev=True), {}, f"{place}/clean"
+    settings = ["training.max_epochs=1", "retrain={warm_start: true, margin: -1}"]
+    project.add_rows(300)
+    with remains_after_each_write(clean, files, monkeypatch):
+        project.retrain(f"store={clean}", *settings)
+    project.add_rows(200)
+    with remains_after_each_write(clean, files, monkeypatch) as remains:
+        expected = project.retrain(f"store={clean}", *settings)
+    assert len(remains) > 25 and expected.version == 2
+    for number, files in enumerate(remains):
+        store = copy_of(files, f"{place}/{number}")
+        resumed = project.retrain(f"store={store}", *settings)
+        assert (resumed.version, shardfit.load(resumed.model).weights_sha256) == (2, expected.weights_sha256)
+        assert len((Store(store) / "sample/registry/versions").folders()) == 2
+    print(f"{len(remains)} writes")

@@ -9,7 +9,8 @@ from itertools import groupby, pairwise
 import pandas as pd
 import pytest
 from prefect_api import artifacts_of, flow_runs, search
-from samples import Project, eventually, log_entries, shapes, write
+from samples import Project, log_entries, shapes, write
+from servers import eventually
 
 import shardfit
 

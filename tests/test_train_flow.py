@@ -15,8 +15,7 @@ from samples import log_entries, said, settings_for, shapes, shapes_job, write
 
 import shardfit
 from shardfit.learning.network import Network
-from shardfit.storage.run import Run
-from shardfit.tasks import engines
+from shardfit.tasks import roster
 
 FAST = "training.optimizer.lr=0.01"
 
@@ -110,7 +109,7 @@ def test_only_the_best_epoch_and_the_last_two_rounds_keep_their_blocks(overfit):
 
 def test_a_finished_run_returns_without_a_worker(train, overfit, monkeypatch):
     job, result = overfit
-    monkeypatch.delattr(engines, "local_cluster")
+    monkeypatch.delattr(roster, "local_cluster")
     assert train(job, "compute.engine=dask") == result
     assert "already finished" in said(train)
 
@@ -205,21 +204,6 @@ def test_inline_training_leaves_the_callers_generator_alone(train, tmp_path):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_a_second_writer_loses_and_harms_nothing(train, tmp_path, monkeypatch):
-    job, commit, rivals = shapes_job(tmp_path), Run.commit, []
-
-    def overtaken(run, entry):
-        if entry.kind == "round":
-            monkeypatch.undo()
-            rivals.append(shardfit.train(job))
-        commit(run, entry)
-
-    monkeypatch.setattr(Run, "commit", overtaken)
-    with pytest.raises(shardfit.StoreError, match="Another process is training this run"):
-        train(job)
-    assert [train(job)] == rivals
-
-
 def test_two_tasks_share_one_model(train, tmp_path):
     job = shapes_job(tmp_path, rows=800)
     prices = write(shapes(500, seed=1).drop(columns="label"), tmp_path / "prices.csv")
@@ -230,14 +214,6 @@ def test_two_tasks_share_one_model(train, tmp_path):
     assert model.predict(shapes(50), task="price").prediction.between(700, 1300).all()
     with pytest.raises(shardfit.InputError, match="Name one"):
         model.predict(shapes(50))
-
-
-def test_input_store_and_model_on_s3(train, cluster, bucket, tmp_path):
-    job = shapes_job(tmp_path)
-    write(pd.read_csv(tmp_path / "train.csv"), f"{bucket}/data/part-0.csv.gz")
-    remote = train(job, on(cluster), f"store={bucket}/store", f"tasks.main.train={bucket}/data/*.gz")
-    assert remote.model.startswith(bucket)
-    assert shardfit.load(remote.model).weights_sha256 == train(job).weights_sha256
 
 
 def test_a_password_in_a_url_reaches_neither_the_error_nor_prefect(prefect_url, tmp_path):

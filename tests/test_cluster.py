@@ -1,0 +1,101 @@
+"""A cluster that was started by Dask's own commands, and a task runner of the user's own."""
+
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+from distributed import Client, Security
+from oracles import on
+from prefect.settings import PREFECT_RESULTS_PERSIST_BY_DEFAULT, temporary_settings
+from prefect_dask import DaskTaskRunner
+from samples import in_background, log_entries, restless_job, said, shapes_job
+from servers import Processes, eventually, free_port, has_ended, kill_all_of
+
+import shardfit
+from shardfit.flows import train as flow_module
+from shardfit.tasks import inspection, roster
+from shardfit.tasks.steps import Step
+from shardfit.tasks.work.shard import train_shard
+
+
+def test_workers_join_and_leave_a_cluster_under_tls_and_are_chosen_by_resources(train, trap, tmp_path):
+    job, security = restless_job(tmp_path, trap), Security.temporary()
+    clean = train(job, f"store={tmp_path / 'clean'}")
+    cert, key, address = tmp_path / "cert.pem", tmp_path / "key.pem", f"tls://127.0.0.1:{(port := free_port())}"
+    cert.write_text(security.tls_client_cert)
+    key.write_text(security.tls_client_key)
+    keys = ["--tls-ca-file", cert, "--tls-cert", cert, "--tls-key", key, "--protocol", "tls"]
+    tls = {"ca": str(cert), "cert": str(cert), "key": str(key)}
+    compute = f"compute={ {'address': address, 'device': 'cpu', 'tls': tls, 'resources': {'GPU': 1}} }"
+    with Processes(tmp_path) as processes:
+        # The scheduler has no need of shardfit.
+        (tmp_path / "blocked").mkdir()
+        (tmp_path / "blocked/shardfit.py").write_text("raise ImportError('No shardfit here')")
+        processes.scheduler(port, *keys, PYTHONPATH=str(tmp_path / "blocked"))
+        processes.worker(address, *keys, "--name", "plain", "--no-nanny", PYTHONPATH=str(tmp_path / "blocked"))
+        with Client(address, security=security, set_as_default=False) as client:
+            client.wait_for_workers(1)
+            with pytest.raises(shardfit.InputError, match="--resources GPU=1"):
+                train(job, compute)
+            with pytest.raises(shardfit.InputError, match=r"worker plain .* cannot work: No shardfit here"):
+                train(job, compute, "compute.resources={}")
+            untuned = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "True", "MALLOC_TRIM_THRESHOLD_": "65536"}
+            leaver = processes.worker(address, *keys, "--resources", "GPU=1", "--no-nanny", **untuned)
+            client.wait_for_workers(2)
+        trap.bait()
+        running = in_background(train, job, compute)
+        assert trap.caught() == leaver.pid
+        joiner = processes.worker(address, *keys, "--resources", "GPU=1", "--no-nanny")
+        kill_all_of(leaver)
+        assert running.result(180).weights_sha256 == clean.weights_sha256
+    assert "can halve PyTorch's speed" in said(train) and "profiler slows" in said(train)
+    last = log_entries(job["store"], "round")[-1]["stints"]
+    assert {stint["worker"].rpartition(":")[2] for stint in last} == {str(joiner.pid)}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda found: {"versions": found.versions | {"torch": "1.0"}}, r"has torch 1\.0, but the flow has 2"),
+        (lambda found: {"versions": found.versions | {"model.factory's code": "x"}}, "has model.factory's code x"),
+        (lambda found: {"probe": ".probe-on-another-disk"}, r"has a .*store of its own"),
+    ],
+)
+def test_an_unfit_worker_is_refused_before_training(train, cluster, trap, tmp_path, monkeypatch, change, message):
+    def inspect_worker(config, device):
+        found = inspection.inspect_worker(config, device)
+        return replace(found, **change(found))
+
+    monkeypatch.setattr(roster, "inspect_worker", inspect_worker)
+    with pytest.raises(shardfit.InputError, match=message):
+        train(restless_job(tmp_path, trap), on(cluster))
+    assert not log_entries(tmp_path / "store")
+
+
+def test_prefect_dask_with_persisted_results_and_a_module_that_holds_a_lock(
+    train, cluster, trap, tmp_path, monkeypatch
+):
+    """One shard's worker dies once the shard is done, and the retry finds that."""
+    job, witness = restless_job(tmp_path, trap), tmp_path / "killed"
+    job["training"]["max_epochs"] = 1
+    clean, steps = train(job, f"store={tmp_path / 'clean'}"), trap.steps
+
+    def dies_once(job, device):
+        result = train_shard(job, device)
+        if (job.round.number, job.replica) == (2, 2) and not witness.exists():
+            witness.write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    monkeypatch.setattr(flow_module, "train_step", Step("train", dies_once))
+    own = shardfit.train.with_options(task_runner=DaskTaskRunner(address=cluster.scheduler_address))
+    with temporary_settings({PREFECT_RESULTS_PERSIST_BY_DEFAULT: True}):
+        result = own(job | {"compute": {"device": "cpu"}})
+    cluster.wait_for_workers(2, timeout=120)
+    assert (result.weights_sha256, trap.steps) == (clean.weights_sha256, 2 * steps)
+    assert eventually(lambda: has_ended(int(witness.read_text())))
+    workers = {stint["worker"] for each in log_entries(job["store"], "round") for stint in each["stints"]}
+    assert not any(worker.endswith(f":{os.getpid()}") for worker in workers)
+    with pytest.raises(shardfit.InputError, match="brings its own workers"):
+        own(shapes_job(tmp_path), [on(cluster)])

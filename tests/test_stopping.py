@@ -1,0 +1,82 @@
+"""A stop does not wait for the shard that is being trained, leaves no process, and loses no finished work."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+from oracles import on
+from prefect.exceptions import CancelledRun
+from prefect_api import search
+from samples import in_background, log_entries, restless_job, write_config
+from servers import eventually, has_ended
+
+
+def start_training(job, folder, trap):
+    """The command, with no Prefect server set, so that it starts its own. Returns a round later, in mid-shard."""
+    config = write_config(
+        job | {"compute": {"workers": 2, "device": "cpu", "silence_seconds": 3600}}, folder / "job.yaml"
+    )
+    rounds = len(log_entries(job["store"], "round"))
+    # A suite that runs in the background ignores SIGINT, and its children would too.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    command = [sys.executable, "-m", "shardfit", "train", config, "--json"]
+    flow = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    signal.signal(signal.SIGINT, inherited)
+    eventually(lambda: len(log_entries(job["store"], "round")) > rounds or flow.poll() is not None, 180)
+    trap.bait()
+    assert trap.caught(unless=lambda: flow.poll() is not None), flow.stderr.read()
+    return flow, psutil.Process(flow.pid).children(recursive=True)
+
+
+def test_sigkill_then_ctrl_c_then_sigterm_then_sigkill_of_the_server(train, trap, tmp_path):
+    """The lease of the killed flow would last an hour, were it waited for."""
+    job = restless_job(tmp_path, trap)
+    job["training"]["max_epochs"] = 6
+    clean = train(job, f"store={tmp_path / 'clean'}")
+    trap.slow_down(0.02)
+    flow, children = start_training(job, tmp_path, trap)
+    sockets = [each for process in [psutil.Process(flow.pid), *children] for each in process.net_connections()]
+    flow.kill()
+    flow.communicate()
+    committed = log_entries(job["store"])
+    assert len(children) >= 3 and {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+    assert eventually(lambda: all(map(has_ended, children)))
+
+    for sent, send in [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)]:
+        flow, children = start_training(job, tmp_path, trap)
+        send(flow.pid, sent)
+        messages = flow.communicate(timeout=60)[1]
+        assert flow.returncode == 128 + sent and "Stopped." in messages, messages
+        assert "Traceback" not in messages and "lease" not in messages
+        assert eventually(lambda: all(map(has_ended, children)))
+
+    flow, children = start_training(job, tmp_path, trap)
+    (server,) = (child for child in children if "shardfit.flows.server_process" in child.cmdline())
+    server.kill()
+    trap.slow_down(0)
+    trap.let_go()
+    output, messages = flow.communicate(timeout=120)
+    assert json.loads(output)["weights_sha256"] == clean.weights_sha256
+    assert "Resuming" in messages and log_entries(job["store"])[: len(committed)] == committed
+
+
+def test_cancel_in_prefect_ends_the_run_and_the_shard_on_the_cluster(train, prefect_url, cluster, trap, tmp_path):
+    job = restless_job(tmp_path, trap)
+    clean = train(job, f"store={tmp_path / 'clean'}")
+    trap.bait()
+    running = in_background(train, job, on(cluster))
+    assert trap.caught()
+    (run,) = search(prefect_url, "flow_runs", limit=1, sort="START_TIME_DESC")
+    httpx.post(f"{prefect_url}/flow_runs/{run['id']}/set_state", json={"state": {"type": "CANCELLING"}})
+    with pytest.raises(CancelledRun):
+        running.result(60)
+    assert httpx.get(f"{prefect_url}/flow_runs/{run['id']}").json()["state_type"] == "CANCELLED"
+    steps = trap.steps
+    trap.let_go()
+    assert not eventually(lambda: trap.steps > steps, 0.5)
+    assert train(job).weights_sha256 == clean.weights_sha256
