@@ -31,7 +31,9 @@ class BothWays(nn.Module):
     def forward(self, entries: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         def run(stack: nn.Module, *, reverse: bool) -> Tensor:
             padded, places = pad_rows(entries, lengths, reverse=reverse)
-            states: Tensor = stack(padded)[0]
+            # Mixed precision would fail on a processor without bf16, and let rounding build up along the sentence.
+            with torch.autocast(padded.device.type, enabled=False):
+                states: Tensor = stack(padded.float())[0]
             return states.flatten(0, 1).index_select(0, places)
 
         return run(self.ahead, reverse=False), run(self.back, reverse=True)

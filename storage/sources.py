@@ -168,8 +168,14 @@ def _glob(filesystem: AbstractFileSystem, pattern: str) -> dict[str, Any]:
     if "s3" not in filesystem.protocol:
         return dict(filesystem.glob(pattern, detail=True))
     root = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
-    limits = {} if "**" in pattern else {"maxdepth": pattern[len(root) :].count("/"), "on_error": "raise"}
-    found, matches = filesystem.find(root, detail=True, **limits), re.compile(glob_translate(pattern)).match
+    if "**" in pattern:
+        found = filesystem.find(root, detail=True)
+    else:
+        found = {root: {"type": "directory"}}
+        for _ in range(pattern[len(root) :].count("/")):
+            folders = [name for name, info in found.items() if info["type"] == "directory"]
+            found = {info["name"]: info for folder in folders for info in filesystem.ls(folder, detail=True)}
+    matches = re.compile(glob_translate(pattern)).match
     return {name: info for name, info in found.items() if matches(name)}
 
 

@@ -10,7 +10,6 @@ from distributed import KilledWorker
 from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
-from prefect.utilities.annotations import quote
 
 from shardfit.configs.errors import ShardfitError, WorkerLostError
 from shardfit.tasks.engines import Engine
@@ -27,12 +26,19 @@ from shardfit.tasks.work.runner import Job, Result, Work
 from shardfit.tasks.work.shard import train_shard
 
 
+class _Order(Generic[Job]):
+    """A plain class, since Prefect and Dask would search a dataclass or a tuple for futures, and rebuild it."""
+
+    def __init__(self, engine: Engine, job: Job, worker: Worker | None) -> None:
+        self.engine, self.job, self.worker = engine, job, worker
+
+
 class Step(Generic[Job, Result]):
     """A work function as a Prefect task. It has no deadline unless it `is_timed`, as some take as long as the data is."""
 
     def __init__(self, name: str, work: Work[Job, Result], *, is_timed: bool = True) -> None:
-        def run(engine: Engine, job: Job, worker: Worker | None) -> Result:
-            return engine.run(work, job, worker, is_timed=is_timed)
+        def run(order: _Order[Job]) -> Result:
+            return order.engine.run(work, order.job, order.worker, is_timed=is_timed)
 
         @cache
         def task_with(retries: int) -> Task[..., Result]:
@@ -40,7 +46,7 @@ class Step(Generic[Job, Result]):
             return Task(
                 run,
                 name=name,
-                task_run_name=f"{name} {{job}}",
+                task_run_name=f"{name} {{order.job}}",
                 cache_policy=NO_CACHE,
                 persist_result=False,
                 retries=retries,
@@ -53,8 +59,7 @@ class Step(Generic[Job, Result]):
         return self.result_of(job, self.submit(engine, job))
 
     def submit(self, engine: Engine, job: Job, worker: Worker | None = None) -> PrefectFuture[Result]:
-        # quote keeps Prefect from searching each job for futures.
-        return self._task_with(engine.compute.retries).submit(engine, quote(job), worker)
+        return self._task_with(engine.compute.retries).submit(_Order(engine, job, worker))
 
     def result_of(self, job: Job, future: PrefectFuture[Result]) -> Result:
         try:

@@ -1,9 +1,7 @@
 """Tables and settings for tests, and ways to look at what shardfit stored."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import copy_context
 from itertools import count
 from pathlib import Path
 
@@ -101,7 +99,7 @@ def restless_job(folder, trap=None):
     """Dropout, shuffling, a schedule, outer momentum and several rounds an epoch are all on."""
     folder.mkdir(exist_ok=True)
     return shapes_job(folder, rows=600) | {
-        "model": {"hidden": [32, 32], "dropout": 0.3, **(trap.model if trap else {})},
+        "model": trap.model if trap else {"hidden": [32, 32], "dropout": 0.3},
         "training": {"max_epochs": 3, "schedule": {"name": "cosine", "warmup_epochs": 1}},
         "parallel": {"replicas": 3, "shards_per_epoch": 6, "partitions": 2, "sync": "diloco"},
     }
@@ -124,11 +122,6 @@ def interrupted_after_round(number):
 
     with pytest.raises(Interrupted), after_round(number, interrupt):
         yield
-
-
-def in_background(function, *arguments):
-    """On a thread that sees this one's Prefect server."""
-    return ThreadPoolExecutor(1).submit(copy_context().run, function, *arguments)
 
 
 class Project:

@@ -6,7 +6,9 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 
 import psutil
 
@@ -24,6 +26,11 @@ def eventually(condition, seconds=30):
     while not (outcome := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)
     return outcome
+
+
+def in_background(function, *arguments):
+    """On a thread that sees this one's Prefect server."""
+    return ThreadPoolExecutor(1).submit(copy_context().run, function, *arguments)
 
 
 def free_port():

@@ -1,15 +1,20 @@
 """A cluster that was started by Dask's own commands, and a task runner of the user's own."""
 
+import json
 import os
+import shutil
 import signal
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from distributed import Client, Security
 from oracles import on
 from prefect.settings import PREFECT_RESULTS_PERSIST_BY_DEFAULT, temporary_settings
 from prefect_dask import DaskTaskRunner
-from samples import in_background, log_entries, restless_job, said, shapes_job
+from samples import log_entries, restless_job, said, shapes_job, write_config
 from servers import Processes, eventually, free_port, has_ended, kill_all_of
 
 import shardfit
@@ -43,9 +48,8 @@ def test_workers_join_and_leave_a_cluster_under_tls_and_are_chosen_by_resources(
             untuned = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "True", "MALLOC_TRIM_THRESHOLD_": "65536"}
             leaver = processes.worker(address, *keys, "--resources", "GPU=1", "--no-nanny", **untuned)
             client.wait_for_workers(2)
-        trap.bait()
-        running = in_background(train, job, compute)
-        assert trap.caught() == leaver.pid
+        running, caught = trap.catch(train, job, compute)
+        assert caught == leaver.pid
         joiner = processes.worker(address, *keys, "--resources", "GPU=1", "--no-nanny")
         kill_all_of(leaver)
         assert running.result(180).weights_sha256 == clean.weights_sha256
@@ -99,3 +103,18 @@ def test_prefect_dask_with_persisted_results_and_a_module_that_holds_a_lock(
     assert not any(worker.endswith(f":{os.getpid()}") for worker in workers)
     with pytest.raises(shardfit.InputError, match="brings its own workers"):
         own(shapes_job(tmp_path), [on(cluster)])
+
+
+@pytest.mark.thorough
+def test_machines_that_share_nothing_but_a_bucket_give_the_weights_of_one(train, tmp_path):
+    apart = ["unshare", "--net", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*apart, "true"]).returncode:
+        pytest.skip("needs iproute2, and leave to make network namespaces")
+    jobs = [restless_job(tmp_path) | changes for changes in ({}, {"parallel": {"sync": "allreduce"}})]
+    configs = [write_config(job, tmp_path / f"{number}.yaml") for number, job in enumerate(jobs)]
+    script = Path(__file__).with_name("network_namespaces.py")
+    done = subprocess.run([*apart, sys.executable, script, tmp_path, *configs], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    results = list(map(json.loads, done.stdout.splitlines()))
+    assert [result["weights_sha256"] for result in results] == [train(job).weights_sha256 for job in jobs]
+    assert "by way of: store" in results[1]["said"]

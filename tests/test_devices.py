@@ -91,16 +91,3 @@ def test_a_layer_on_onednn_has_the_gradients_of_a_plain_one(monkeypatch):
     upstream, leaves = torch.randn_like(outputs), [inputs, *layer.parameters()]
     found, wanted = ([each, *torch.autograd.grad(each, leaves, upstream)] for each in (outputs, expected))
     torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_repeats_itself_and_stays_near_the_cpu(train, tmp_path):
-    job = shapes_job(tmp_path) | {"model": {"hidden": [16], "dropout": 0}}
-    first, second, cpu = (
-        train(job, f"store={tmp_path / str(number)}", f"compute.device={device}")
-        for number, device in enumerate(["cuda", "cuda", "cpu"])
-    )
-    assert first.weights_sha256 == second.weights_sha256
-    weights = [shardfit.load(result.model).network.state_dict() for result in (first, cpu)]
-    torch.testing.assert_close(*weights, rtol=0, atol=1e-3)

@@ -8,8 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from samples import Project, in_background, log_entries, restless_job, said
-from servers import Processes, eventually
+from samples import Project, log_entries, restless_job, said
+from servers import Processes, eventually, in_background
 
 import shardfit
 from shardfit.configs.errors import LeaseError
@@ -27,9 +27,7 @@ def files_in(folder):
 
 def test_a_second_run_exits_with_the_holders_name_or_waits_for_its_result(train, trap, tmp_path):
     job, heard = restless_job(tmp_path, trap), []
-    trap.bait()
-    first = in_background(train, job)
-    assert trap.caught()
+    first, _ = trap.catch(train, job)
     with pytest.raises(shardfit.StoreError, match=f"held by process {os.getpid()} on .*compute.when_busy"):
         shardfit.train(job, ["compute.when_busy=exit"])
     with listening(heard.append):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from oracles import on
-from samples import after_round, in_background, log_entries, restless_job, said, shapes_job
+from samples import after_round, log_entries, restless_job, said, shapes_job
 from servers import eventually, has_ended
 from trap import Trap
 
@@ -43,8 +43,7 @@ def train_with(monkeypatch, work):
 
 
 def test_one_of_four_workers_killed_four_times_loses_only_its_own_shard(train, clean, trap, tmp_path):
-    trap.bait()
-    running = in_background(train, restless_job(tmp_path, trap), "compute={workers: 4, device: cpu}")
+    running, _ = trap.catch(train, restless_job(tmp_path, trap), "compute={workers: 4, device: cpu}")
     for kills in range(1, 5):
         victim = trap.caught()
         os.kill(victim, signal.SIGSTOP)
@@ -81,9 +80,7 @@ def test_a_shard_whose_worker_dies_before_it_answers_counts_once_and_is_not_trai
     ids=["stopped", "hung"],
 )
 def test_a_stuck_worker_is_replaced(train, workers, clean, trap, tmp_path, sent, limit, news):
-    trap.bait()
-    running = in_background(train, restless_job(tmp_path, trap), on(workers, **limit))
-    victim = trap.caught()
+    running, victim = trap.catch(train, restless_job(tmp_path, trap), on(workers, **limit))
     if sent:
         os.kill(victim, sent)
     assert running.result(120).weights_sha256 == clean[0]

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from samples import Project, log_entries, shapes
+from samples import Project, shapes
 
 import shardfit
 from shardfit import InputError, StoreError
+from shardfit.storage.run_history import RunHistory
 
 ANY_IS_BETTER = "retrain.margin=-1"
 
@@ -99,14 +100,16 @@ def test_retention_keeps_the_champion_and_what_train_made(project):
         shardfit.load(f"{project.config}@2")
 
 
-def test_retention_spares_a_run_in_progress(project, monkeypatch):
+def test_retention_spares_a_run_in_progress_but_not_a_dead_one(project, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("shardfit.flows.train.deliver_best", lambda *_: 1 / 0)
         project.retrain("seed=1")
-    project.retrain("seed=2", "retrain.keep=1")
-    rounds = len(log_entries(project.store, "round"))
-    project.retrain("seed=1", "retrain.keep=9")
-    assert len(log_entries(project.store, "round")) == rounds
+    unfinished = RunHistory(project.registry.home / "runs" / project.registry.attempts[-1].run)
+    with unfinished.lease.held(60):
+        project.retrain("seed=2", "retrain.keep=1")
+    assert unfinished.blocks.names()
+    assert project.retrain("seed=2", "retrain.keep=1").decision == "skipped"
+    assert not Path(unfinished.folder.url).exists()
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def test_the_disk_cache_is_by_hash_and_within_its_bound(bucket, proxy, tmp_path)
     def downloads(*numbers):
         proxy.seen.clear()
         contents = [cache.read(store, blocks[each]) for each in numbers]
-        count = len(proxy.seen)
+        count = sum(line.startswith("GET") for line in proxy.seen)
         assert contents == [store.read(blocks[each].name) for each in numbers]
         assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 9000
         return count

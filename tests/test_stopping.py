@@ -12,7 +12,7 @@ import pytest
 from oracles import on
 from prefect.exceptions import CancelledRun
 from prefect_api import search
-from samples import in_background, log_entries, restless_job, write_config
+from samples import log_entries, restless_job, write_config
 from servers import eventually, has_ended
 
 
@@ -68,9 +68,7 @@ def test_sigkill_then_ctrl_c_then_sigterm_then_sigkill_of_the_server(train, trap
 def test_cancel_in_prefect_ends_the_run_and_the_shard_on_the_cluster(train, prefect_url, cluster, trap, tmp_path):
     job = restless_job(tmp_path, trap)
     clean = train(job, f"store={tmp_path / 'clean'}")
-    trap.bait()
-    running = in_background(train, job, on(cluster))
-    assert trap.caught()
+    running, _ = trap.catch(train, job, on(cluster))
     (run,) = search(prefect_url, "flow_runs", limit=1, sort="START_TIME_DESC")
     httpx.post(f"{prefect_url}/flow_runs/{run['id']}/set_state", json={"state": {"type": "CANCELLING"}})
     with pytest.raises(CancelledRun):

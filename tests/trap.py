@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from servers import eventually
+from servers import eventually, in_background
 
 
 class Trap:
@@ -29,6 +29,14 @@ class Trap:
         """The id of the process that took the bait."""
         eventually(lambda: any(self.folder.glob("caught-*")) or unless(), seconds)
         return next((int(path.name.partition("-")[2]) for path in self.folder.glob("caught-*")), None)
+
+    def catch(self, function, *arguments):
+        """Call it in the background. Returns its future, and the id of the process that took the bait."""
+        self.bait()
+        running = in_background(function, *arguments)
+        caught = self.caught(unless=running.done)
+        assert caught, running.result(0)
+        return running, caught
 
     def let_go(self):
         for path in [self.folder / "bait", *self.folder.glob("caught-*")]:

@@ -14,9 +14,9 @@ from torch import nn
 FOLDER = Path(__file__).parent
 
 
-class Trapped(nn.Linear):
+class Trapped(nn.Sequential):
     def __init__(self, inputs, outputs):
-        super().__init__(inputs, outputs)
+        super().__init__(nn.Linear(inputs, 32), nn.ReLU(), nn.Dropout(0.3), nn.Linear(32, outputs))
         self.lock = threading.Lock()
 
     def forward(self, inputs):

@@ -41,7 +41,7 @@ def job_for(rig, number, seed):
         "store": f"s3://{BUCKET}/store",
         "seed": seed + number,
         "tasks": {"main": {"type": "classification", "train": f"s3://{BUCKET}/data/{number}.csv", "target": "label"}},
-        "model": {"hidden": [32, 32], "dropout": 0.2, **rig.trap.model},
+        "model": rig.trap.model,
         "training": {"max_epochs": 12, "batch_size": 16, "optimizer": {"lr": 0.01}, "schedule": {"name": "cosine"}},
         "parallel": {"replicas": 3, "shards_per_epoch": 12, **MODES[number % len(MODES)]},
         "compute": {"address": rig.address, "device": "cpu", "silence_seconds": 4, "deadline_seconds": 12},
