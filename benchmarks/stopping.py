@@ -1,0 +1,57 @@
+"""The seconds from a stop until the command and all its processes have ended, with both workers in mid-shard."""
+
+import argparse
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+from command import command_for, entries_in, wait_for
+from fashion import CONFIG, DATA_HELP, workload
+
+from shardfit.flows.local_server import LocalServer
+
+
+def cancel(api: str) -> None:
+    (run,) = httpx.post(f"{api}/flow_runs/filter", json={"limit": 1, "sort": "START_TIME_DESC"}).json()
+    httpx.post(f"{api}/flow_runs/{run['id']}/set_state", json={"state": {"type": "CANCELLING"}}).raise_for_status()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help=DATA_HELP)
+    data = parser.parse_args().data
+    api = LocalServer(socket.create_server(("127.0.0.1", 0)), tempfile.mkdtemp()).api_url
+    stops = {
+        "Ctrl-C": lambda flow: os.killpg(flow.pid, signal.SIGINT),
+        "SIGTERM": lambda flow: flow.terminate(),
+        "Cancel": lambda flow: cancel(api),
+        "SIGKILL": lambda flow: flow.kill(),
+    }
+    # A shell's background job ignores SIGINT, and its children would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with workload(data) as folder:
+        for name, stop in stops.items():
+            # One row a step makes a shard last for minutes.
+            command = command_for(folder, CONFIG, "training.batch_size=1", "parallel.shards_per_epoch=2")
+            environment = os.environ | ({"PREFECT_API_URL": api} if name == "Cancel" else {})
+            claims = len(entries_in(folder / "runs", "lease"))
+            flow = subprocess.Popen(command, stderr=subprocess.DEVNULL, env=environment, start_new_session=True)
+            wait_for(lambda claims=claims: len(entries_in(folder / "runs", "lease")) > claims, flow)
+            time.sleep(20)
+            children, started = psutil.Process(flow.pid).children(recursive=True), time.perf_counter()
+            stop(flow)
+            status, ended = flow.wait(), time.perf_counter() - started
+            psutil.wait_procs(children)
+            print(
+                f"{name}: status {status} after {ended:.1f} s, no process after {time.perf_counter() - started:.1f} s"
+            )
+
+
+if __name__ == "__main__":
+    main()
