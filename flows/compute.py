@@ -19,6 +19,6 @@ def engine_for(config: Workforce) -> closing[Engine]:
     is_users = not isinstance(runner, ThreadPoolTaskRunner)
     if is_users and config.compute.address:
         raise InputError(
-            f"compute.address is set, but the flow's {type(runner).__name__} brings its own workers. Remove one of them."
+            f"compute.address is set, but the flow's {type(runner).__name__} brings its own workers. Remove either."
         )
     return open_engine(config, lambda text: context.copy().run(announce, Notice(text)), "inline" if is_users else None)

@@ -3,6 +3,7 @@
 import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
 
@@ -87,12 +88,9 @@ class Replica:
         return True
 
     def _outputs(self, part: Batch) -> Tensor:
-        if not self._is_mixed:
+        with torch.autocast(self.loss_sum.device.type, torch.bfloat16) if self._is_mixed else nullcontext():
             outputs: Tensor = self.network(part.task, part.examples)
-            return outputs
-        with torch.autocast(self.loss_sum.device.type, torch.bfloat16):
-            outputs = self.network(part.task, part.examples)
-        return outputs.float()
+        return outputs.float() if self._is_mixed else outputs
 
     def _loss(self, part: Batch) -> Tensor:
         objective, outputs = self._objectives[part.task], self._outputs(part)

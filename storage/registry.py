@@ -61,7 +61,7 @@ class Rollback(Dated):
 
 
 Entry = Attempt | Decision | Rollback
-_ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry | Claim, Field(discriminator="kind")])
+_ENTRY: TypeAdapter[Entry | Claim] = TypeAdapter(Annotated[Entry | Claim, Field(discriminator="kind")])
 
 
 @dataclass(frozen=True)

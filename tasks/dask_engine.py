@@ -4,14 +4,13 @@ A job is bound to its worker. Dask would otherwise run it again in silence, and 
 waited there.
 """
 
-import asyncio
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, wait
 from typing import Any
 
-from distributed import Client, Future, KilledWorker
+from distributed import KilledWorker
 from distributed.client import ClosedClientError
 
 from shardfit.configs.cancellation import stop_if_cancelled
@@ -20,6 +19,7 @@ from shardfit.tasks.cluster import Workforce
 from shardfit.tasks.dask_job import submit_job
 from shardfit.tasks.deadlines import Deadlines
 from shardfit.tasks.roster import Member, Notify, Roster, Worker
+from shardfit.tasks.scheduler import fetch
 from shardfit.tasks.work.runner import Job, Result, Work
 
 _WATCH_SECONDS = 0.1
@@ -81,7 +81,7 @@ class DaskEngine:
     def _attempt(self, member: Member, work: Work[Job, Result], job: Job, deadline: float | None) -> Any:
         try:
             future = submit_job(member.client, member.worker.address, work, job, self.compute, deadline)
-            fetching = asyncio.run_coroutine_threadsafe(_fetch(member.client, future), member.client.loop.asyncio_loop)
+            fetching = fetch(member.client, future)
             try:
                 while not wait([fetching], _WATCH_SECONDS).done:
                     stop_if_cancelled()
@@ -101,7 +101,3 @@ class DaskEngine:
                 raise StoppedError("The run ended before this job did.") from None
             self._joined().forget(member, "was cut off with the scheduler")
             raise WorkerLostError(member.fate) from None
-
-
-async def _fetch(client: Client, future: "Future[Any]") -> Any:
-    return await client.gather(future, asynchronous=True)

@@ -63,7 +63,7 @@ class Member:
 
 
 class Roster:
-    """No job starts until the workers that were there at first have been inspected, and one unfit among them is fatal."""
+    """No job starts until the first workers have been inspected, and an unfit one among them is fatal."""
 
     def __init__(self, config: Workforce, notify: Notify) -> None:
         self._config, self._compute, self._notify = config, config.compute, notify

@@ -1,13 +1,14 @@
 """Reaching a Dask scheduler, and the few things that are asked of it."""
 
 import asyncio
+import concurrent.futures
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from distributed import Client, Security
+from distributed import Client, Future, Security
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.errors import InputError
@@ -70,4 +71,18 @@ def restart_worker(client: Client, address: str) -> None:
         except OSError as error:  # Its whole machine may be gone.
             logging.getLogger(__name__).info("The worker at %s was not restarted: %r", address, error)
 
-    asyncio.run_coroutine_threadsafe(restart(), client.loop.asyncio_loop)
+    _start(client, restart())
+
+
+def fetch(client: Client, task: "Future[Any]") -> concurrent.futures.Future[Any]:
+    """A task's result, as a future that can be waited for in slices without breaking off the transfer."""
+
+    async def gather() -> Any:
+        return await client.gather(task, asynchronous=True)
+
+    return _start(client, gather())
+
+
+def _start(client: Client, work: Coroutine[Any, Any, Any]) -> concurrent.futures.Future[Any]:
+    loop: Any = client.loop
+    return asyncio.run_coroutine_threadsafe(work, loop.asyncio_loop)

@@ -34,7 +34,7 @@ class _Order(Generic[Job]):
 
 
 class Step(Generic[Job, Result]):
-    """A work function as a Prefect task. It has no deadline unless it `is_timed`, as some take as long as the data is."""
+    """A work function as a Prefect task. One whose time grows with the data is not timed, and has no deadline."""
 
     def __init__(self, name: str, work: Work[Job, Result], *, is_timed: bool = True) -> None:
         def run(order: _Order[Job]) -> Result:

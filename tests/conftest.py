@@ -42,7 +42,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     # The longest files go first, so that two test processes end at about the same time.
-    longest = {"test_serve.py": 2, "test_same_weights.py": 1, "test_deployments.py": 1}
+    longest = {"test_serve.py": 2, "test_stopping.py": 1, "test_same_weights.py": 1, "test_deployments.py": 1}
     items.sort(key=lambda item: -longest.get(item.path.name, 0))
 
 

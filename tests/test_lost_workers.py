@@ -42,6 +42,7 @@ def train_with(monkeypatch, work):
     monkeypatch.setattr(flow_module, "train_step", Step("train", work))
 
 
+@pytest.mark.thorough
 def test_one_of_four_workers_killed_four_times_loses_only_its_own_shard(train, clean, trap, tmp_path):
     running, _ = trap.catch(train, restless_job(tmp_path, trap), "compute={workers: 4, device: cpu}")
     for kills in range(1, 5):

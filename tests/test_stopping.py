@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from subprocess import PIPE
 
 import httpx
 import psutil
@@ -16,16 +17,17 @@ from samples import log_entries, restless_job, write_config
 from servers import eventually, has_ended
 
 
-def start_training(job, folder, trap):
-    """The command, with no Prefect server set, so that it starts its own. Returns a round later, in mid-shard."""
-    config = write_config(
-        job | {"compute": {"workers": 2, "device": "cpu", "silence_seconds": 3600}}, folder / "job.yaml"
-    )
+def start_training(job, folder, trap, **environment):
+    """The command, which starts its own Prefect server unless one is set. Returns a round later, in mid-shard."""
+    compute = {"workers": 1, "device": "cpu", "silence_seconds": 3600}
+    config = write_config(job | {"compute": compute}, folder / "job.yaml")
     rounds = len(log_entries(job["store"], "round"))
     # A suite that runs in the background ignores SIGINT, and its children would too.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     command = [sys.executable, "-m", "shardfit", "train", config, "--json"]
-    flow = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    flow = subprocess.Popen(
+        command, stdout=PIPE, stderr=PIPE, text=True, start_new_session=True, env=os.environ | environment
+    )
     signal.signal(signal.SIGINT, inherited)
     eventually(lambda: len(log_entries(job["store"], "round")) > rounds or flow.poll() is not None, 180)
     trap.bait()
@@ -33,7 +35,11 @@ def start_training(job, folder, trap):
     return flow, psutil.Process(flow.pid).children(recursive=True)
 
 
-def test_sigkill_then_ctrl_c_then_sigterm_then_sigkill_of_the_server(train, trap, tmp_path):
+def all_end(processes):
+    return eventually(lambda: all(map(has_ended, processes)))
+
+
+def test_sigkill_then_ctrl_c_then_sigterm_then_sigkill_of_the_server(train, prefect_url, trap, tmp_path):
     """The lease of the killed flow would last an hour, were it waited for."""
     job = restless_job(tmp_path, trap)
     job["training"]["max_epochs"] = 6
@@ -45,15 +51,15 @@ def test_sigkill_then_ctrl_c_then_sigterm_then_sigkill_of_the_server(train, trap
     flow.communicate()
     committed = log_entries(job["store"])
     assert len(children) >= 3 and {each.laddr.ip for each in sockets} == {"127.0.0.1"}
-    assert eventually(lambda: all(map(has_ended, children)))
+    assert all_end(children)
 
     for sent, send in [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)]:
-        flow, children = start_training(job, tmp_path, trap)
+        flow, children = start_training(job, tmp_path, trap, PREFECT_API_URL=prefect_url)
         send(flow.pid, sent)
         messages = flow.communicate(timeout=60)[1]
         assert flow.returncode == 128 + sent and "Stopped." in messages, messages
         assert "Traceback" not in messages and "lease" not in messages
-        assert eventually(lambda: all(map(has_ended, children)))
+        assert all_end(children)
 
     flow, children = start_training(job, tmp_path, trap)
     (server,) = (child for child in children if "shardfit.flows.server_process" in child.cmdline())
