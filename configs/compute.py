@@ -66,7 +66,8 @@ class ComputeConfig(Section):
     deadline_seconds: PositiveFloat | None = Field(
         None,
         description="How long a worker may take over one shard, reduce or evaluation before it is replaced. Unset, "
-        "it is ten times the slowest so far and 5 minutes at least, 2 hours at first, and doubles after a miss.",
+        "it is ten times the slowest so far and 5 minutes at least, 2 hours at first, and doubles after a miss, "
+        "up to 8 hours.",
     )
     silence_seconds: float = Field(
         60.0, ge=1, description="How long a worker, or the holder of a lease, may be silent before it counts as dead."

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
+from shardfit.configs.cancellation import stop_if_cancelled
 from shardfit.configs.errors import InputError
 from shardfit.configs.locations import redacted_within
 from shardfit.configs.schema import Config
@@ -64,9 +65,10 @@ class Challenge:
             self._check_held_out_rows()
             # First, since a champion that cannot read the new data should not cost a training.
             champion = self._champion.score(engine, self._data) if self._champion else {}
-            setup = NetworkSetup(config, self._data, run.blocks)
+            setup = NetworkSetup(config, self._data, run.blocks, code=run.identity["model"]["code"])
             result = train_to_the_end(engine, setup, run, prepare, page, trackers)
         write_profiles(run.champion_folder, self._champion.profiles() if self._champion else {})
+        stop_if_cancelled()
         return self._decide(result, champion), result
 
     def _check_held_out_rows(self) -> None:

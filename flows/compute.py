@@ -1,5 +1,6 @@
 """The engine that a flow run's tasks hand their jobs to."""
 
+import sys
 from contextlib import closing
 from contextvars import copy_context
 
@@ -22,3 +23,9 @@ def engine_for(config: Workforce) -> closing[Engine]:
             f"compute.address is set, but the flow's {type(runner).__name__} brings its own workers. Remove either."
         )
     return open_engine(config, lambda text: context.copy().run(announce, Notice(text)), "inline" if is_users else None)
+
+
+def tasks_at_once() -> int:
+    """Tasks that wait for each other must not outnumber the task runner's threads."""
+    flow_run = FlowRunContext.get()
+    return int(getattr(flow_run and flow_run.task_runner, "_max_workers", sys.maxsize))

@@ -27,7 +27,8 @@ def writing(run: Run, compute: ComputeConfig) -> Iterator[None]:
             raise LeaseError(f"Another process took run {run.name} past these limits. Run the same command again.")
         yield
         run.sweep()
-    collect_leftovers(run.home, compute.silence_seconds)
+    for failure in collect_leftovers(run.home, compute.silence_seconds):
+        announce(Notice(failure))
 
 
 def despite_damage(work: Callable[[], None], setup: Setup, run: Run, restore: Callable[[], None]) -> None:

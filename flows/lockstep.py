@@ -5,6 +5,7 @@ import uuid
 from queue import Empty
 
 from shardfit.configs.errors import LinkError, ShardfitError
+from shardfit.flows.compute import tasks_at_once
 from shardfit.flows.progress import Notice, Status, announce
 from shardfit.flows.rounds import commit_round
 from shardfit.learning.planning import Round
@@ -39,7 +40,7 @@ def train_lockstep_round(engine: Engine, setup: Setup, run: Run, round_: Round) 
 
 
 def _attempt(engine: Engine, setup: Setup, run: Run, round_: Round) -> list[LockstepResult]:
-    workers = engine.workers()[: len(round_.shards)]
+    workers = engine.workers()[: min(len(round_.shards), tasks_at_once())]
     mailbox = Mailbox(setup.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))
     arrivals, results, errors = Arrivals(lockstep_step, engine), {}, list[Exception]()
     for rank, worker in enumerate(workers):

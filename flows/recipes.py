@@ -35,7 +35,7 @@ class _FileRecipe:
     def open(self, engine: Engine) -> tuple[Setup, Run]:
         self.restore(engine)
         run = open_run(self.config, self._data, self._model)
-        return NetworkSetup(self.config, self._data, run.blocks), run
+        return NetworkSetup(self.config, self._data, run.blocks, code=self._model["code"]), run
 
     def restore(self, engine: Engine) -> None:
         prepare_data(engine, self.config, self._files, self._data)

@@ -4,14 +4,16 @@ import hashlib
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
+from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import Config
+from shardfit.learning.own_files import own_files
 
 # For each module, the hash of its source when this process last ran it.
 _loaded_sources: dict[str, str] = {}
@@ -33,7 +35,7 @@ def import_function(name: str, key: str, folder: str | None) -> Callable[..., An
 
 
 def source_hashes(config: Config) -> dict[str, str]:
-    """For each setting that names a function, a hash of its module's source. An edit there starts a new run."""
+    """For each setting that names a function, a hash of its source. An edit there starts a new run."""
     named = {"model.factory": config.model.factory} | {
         f"tasks.{name}.loss": task.loss for name, task in config.tasks.items()
     }
@@ -41,22 +43,30 @@ def source_hashes(config: Config) -> dict[str, str]:
     for key, name in named.items():
         if name is not None:
             import_function(name, key, config.model.import_path)
-            hashes[key] = f"{name} {_loaded_sources[name.partition(':')[0]]}"
+            hashes[key] = loaded_source(name)
     return hashes
 
 
+def loaded_source(name: str) -> str:
+    """What stands for a function as `import_function` last found it."""
+    return f"{name} {_loaded_sources[name.partition(':')[0]]}"
+
+
 def _current_module(name: str, folder: str | None) -> ModuleType:
-    """The module as its file is now, even in a worker or notebook that imported it before an edit."""
+    """The module as its files are now, even in a worker or notebook that imported it before an edit."""
     importlib.invalidate_caches()
     if name in _loaded_sources and folder:
         _forget_namesake(name.partition(".")[0], folder)
     module = importlib.import_module(name)
-    path = getattr(module, "__file__", None)
-    source = Path(path).read_bytes() if path else b""
-    source_hash = hashlib.sha256(source).hexdigest()
+    files = own_files(module, folder)
+    source_hash = hashlib.sha256(b"".join(files[each].read_bytes() for each in sorted(files))).hexdigest()
     if _loaded_sources.get(name, source_hash) != source_hash:
-        # A reload would trust the cached bytecode of a file of the same size, saved within the same second.
-        exec(compile(source, str(path), "exec"), vars(module))
+        for each, path in files.items():
+            sys.modules.pop(each, None)
+            # Python would trust the cached bytecode of a file of the same size, saved within the same second.
+            with suppress(OSError):
+                Path(cache_from_source(str(path))).unlink()
+        module = importlib.import_module(name)
     _loaded_sources[name] = source_hash
     return module
 

@@ -1,6 +1,7 @@
 """A program's arrays as prepared data in the store, where workers find them."""
 
 import hashlib
+import logging
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from shardfit.configs.errors import InputError
+from shardfit.configs.errors import DamageError, InputError
 from shardfit.learning.examples import Examples
 from shardfit.learning.module_trial import TargetRange
 from shardfit.learning.seeds import derive_seed
@@ -25,6 +26,14 @@ class ArrayData(Prepared):
 
     def chunks(self, split: str) -> tuple[Chunk, ...]:
         return read_index(self.folder, ChunkIndex).chunks.get(split, ())
+
+    def is_usable(self) -> bool:
+        """The module is tried on the first chunk before the flow starts, which would mend any other."""
+        try:
+            return self.exists() and bool(self.load("train", 0))
+        except DamageError as damage:
+            logging.getLogger(__name__).warning("%s The data is prepared again.", damage.finding)
+            return False
 
 
 class _Split(Spill):
@@ -68,7 +77,7 @@ def store_arrays(home: Store, given: Mapping[str, Arrays], seed: int) -> tuple[A
                 )
         fingerprint = digest({"arrays": {name: split.content for name, split in splits.items()}, "seed": seed})
         data = ArrayData(home / "prepared" / fingerprint, fingerprint)
-        if not data.exists():
+        if not data.is_usable():
             chunks = {"train": data.write_shuffled(iter(splits["train"]), splits["train"].rows, seed)}
             data.publish(ChunkIndex(chunks=chunks | {"dev": data.write_chunks("dev", splits.get("dev", ()))}))
         return data, {given[name].setting: split.range for name, split in splits.items()}

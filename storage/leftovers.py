@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from shardfit.configs.errors import LeaseError
+from shardfit.configs.errors import InputError, LeaseError, StoreError
 from shardfit.storage.lease import LEASES, subject_of
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.run_history import RunHistory
@@ -12,14 +12,18 @@ from shardfit.storage.store import PROBE, Store
 _STALE_SECONDS = 24 * 3600
 
 
-def collect_leftovers(home: Store, lease_seconds: float) -> None:
-    heartbeats = home / LEASES
+def collect_leftovers(home: Store, lease_seconds: float) -> list[str]:
+    """Returns what went wrong with dead runs, which must not fail the run that tidies up after them."""
+    heartbeats, failures = home / LEASES, []
     names = heartbeats.names()
     for subject in set(map(subject_of, names)) & set((home / "runs").folders()):
-        run = RunHistory(home / "runs" / subject)
-        with suppress(LeaseError), run.lease.held(lease_seconds):
-            run.sweep()
-            heartbeats.delete(name for name in names if subject_of(name) == subject)
+        try:
+            run = RunHistory(home / "runs" / subject)
+            with suppress(LeaseError), run.lease.held(lease_seconds):
+                run.sweep()
+                heartbeats.delete(name for name in names if subject_of(name) == subject)
+        except (StoreError, InputError) as error:
+            failures.append(f"The leftovers of run {subject} were not collected. {error}")
     probes = (name for name in home.names() if name.startswith(PROBE))
     loose = [*home.drafts(), *probes, *(f"{LEASES}/{name}" for name in names)]
     home.delete(name for name in loose if home.age(name) > _STALE_SECONDS)
@@ -27,3 +31,4 @@ def collect_leftovers(home: Store, lease_seconds: float) -> None:
         data = Prepared(home / "prepared" / fingerprint, fingerprint)
         if not data.exists() and min(map(data.folder.age, data.folder.names()), default=0) > _STALE_SECONDS:
             data.delete()
+    return failures

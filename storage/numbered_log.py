@@ -1,12 +1,14 @@
 """Numbered entries that are never replaced. Of two writers who know the same entries, only one adds the next."""
 
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Generic, Literal, TypeVar
 
 from pydantic import Field, TypeAdapter
 
+from shardfit.configs.cancellation import cancellable
 from shardfit.configs.errors import DamageError, StoreError
 from shardfit.learning.records import Record
 from shardfit.storage.blocks import pack_record, read_record
@@ -47,6 +49,8 @@ class NumberedLog(Generic[Entry]):
     def __init__(self, folder: Store, kind: TypeAdapter[Entry], *, bears_damage: bool = False) -> None:
         self._folder, self._kind, self._bears_damage = folder, kind, bears_damage
         self.entries: list[Entry | Claim | DamageError] = []
+        # It rises whenever the entries may have changed.
+        self.changes = 0
         self.catch_up()
 
     @property
@@ -54,7 +58,7 @@ class NumberedLog(Generic[Entry]):
         return next((entry for entry in reversed(self.entries) if isinstance(entry, Claim)), None)
 
     def catch_up(self) -> None:
-        """Read what others have added, or all of it again if they have deleted the log."""
+        """Read what others have added, or all of it again if they have deleted the log and perhaps begun it anew."""
         names = [name for name in self._folder.names() if re.fullmatch(r"\d{8}\.json", name)]
         for number, name in enumerate(names):
             if name != _name(number):
@@ -62,10 +66,21 @@ class NumberedLog(Generic[Entry]):
                     f"{self._folder / _name(number)} is missing. Restore it, or delete the run or registry that it "
                     "belongs to and train again."
                 )
-        if len(names) < len(self.entries):
+        claim = self.last_claim
+        if len(names) < len(self.entries) or (claim and self._read(names[self.entries.index(claim)]) != claim):
             self.entries.clear()
+        self.changes += 1
+        is_over = threading.Event()
+
+        def read(name: str) -> Entry | DamageError:
+            with cancellable(is_over.is_set):
+                return self._read(name)
+
         with ThreadPoolExecutor(_READERS) as pool:
-            self.entries += pool.map(self._read, names[len(self.entries) :])
+            try:
+                self.entries += pool.map(read, names[len(self.entries) :])
+            finally:
+                is_over.set()
 
     def append(self, entry: Entry | Claim) -> bool:
         """Whether it was added. If not, another writer took its number."""
@@ -74,6 +89,7 @@ class NumberedLog(Generic[Entry]):
         except FileExistsError:
             return False
         self.entries.append(entry)
+        self.changes += 1
         return True
 
     def _read(self, name: str) -> Entry | DamageError:

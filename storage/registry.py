@@ -60,7 +60,14 @@ class Rollback(Dated):
     replaced: int
 
 
-Entry = Attempt | Decision | Rollback
+class Removal(Dated):
+    """It comes before the files go, so that no rollback can land on one of these versions."""
+
+    kind: Literal["removal"] = "removal"
+    versions: tuple[int, ...]
+
+
+Entry = Attempt | Decision | Rollback | Removal
 _ENTRY: TypeAdapter[Entry | Claim] = TypeAdapter(Annotated[Entry | Claim, Field(discriminator="kind")])
 
 
@@ -109,6 +116,10 @@ class Registry:
         return numbers
 
     @property
+    def removed(self) -> set[int]:
+        return {number for entry in self._log.entries if isinstance(entry, Removal) for number in entry.versions}
+
+    @property
     def next_number(self) -> int:
         return len(self.promotions) + 1
 
@@ -116,7 +127,7 @@ class Registry:
         """The numbers of the versions that retention has left."""
         present = set(self.folders.folders())
         listed = (number for number, decision in self.promotions.items() if decision.folder in present)
-        return [number for number in listed if holds_version(self._folder_of(number))]
+        return [number for number in listed if self._has(number)]
 
     def champion(self) -> Registered | None:
         return self.find(self.champion_number) if self.champion_number else None
@@ -129,7 +140,7 @@ class Registry:
                 f"The model {self.name!r} has no champion yet in {self.home}. Run `shardfit retrain` on its config "
                 "until a model is promoted, or give the model folder that `shardfit train` printed."
             )
-        if number not in self.promotions or not holds_version(self._folder_of(number)):
+        if number not in self.promotions or not self._has(number):
             fate = "no longer has" if number in self.promotions else "has no"
             kept = ", ".join(map(str, self.kept())) or "none, so restore the folder or delete the registry"
             why = " retrain.keep says how many stay." if number in self.promotions else ""
@@ -153,6 +164,14 @@ class Registry:
         self.lease.check()
         while not self._log.append(attempt):
             self.lease.confirm()
+
+    def give_up(self, numbers: set[int]) -> bool:
+        """Whether these versions may now be deleted. If not, the log had news, which may spare some."""
+        fresh = sorted(numbers - self.removed)
+        if fresh and not self._log.append(Removal(versions=fresh)):
+            self.lease.confirm()
+            return False
+        return True
 
     def reject(self, decision: Decision) -> Decision:
         self._commit(decision)
@@ -180,6 +199,9 @@ class Registry:
         self._commit(entry)
         return entry
 
+    def _has(self, number: int) -> bool:
+        return number not in self.removed and holds_version(self._folder_of(number))
+
     def _folder_of(self, number: int) -> Store:
         return self.folders / str(self.promotions[number].folder)
 
@@ -188,6 +210,8 @@ class Registry:
         seen = entry.against if isinstance(entry, Decision) else entry.replaced
         self.lease.check()
         while self.champion_number == seen and (isinstance(entry, Rollback) or entry.version not in self.promotions):
+            if isinstance(entry, Rollback):
+                self.find(entry.version)
             if self._log.append(entry):
                 return
             self.lease.confirm()

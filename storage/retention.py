@@ -12,7 +12,7 @@ from shardfit.storage.versions import delete_version
 def exceeds_retention(registry: Registry, keep: int) -> bool:
     old = _old_runs(registry, keep)
     return bool(
-        set(registry.folders.folders()) - {decision.folder for decision in _kept(registry, keep)}
+        _spare_versions(registry, keep, set(registry.folders.folders()))
         or old & set((registry.home / "runs").folders())
         or _spare_data(registry, old)
     )
@@ -25,27 +25,36 @@ def apply_retention(registry: Registry, keep: int, lease_seconds: float) -> list
     """
     folders, runs = set(registry.folders.folders()), registry.home / "runs"
     registry.lease.confirm()
-    spare, old = folders - {decision.folder for decision in _kept(registry, keep)}, _old_runs(registry, keep)
+    while True:
+        spare = _spare_versions(registry, keep, folders)
+        numbers = [number for number, decision in registry.promotions.items() if decision.folder in spare]
+        if registry.give_up(set(numbers)):
+            break
     for name in spare:
-        if name.partition("-")[0].isdigit():
-            registry.lease.check()
-            delete_version(registry.folders / name)
+        delete_version(registry.folders / name)
+    old = _old_runs(registry, keep)
     for name in old & set(runs.folders()):
         # One that `train` is working on stays.
         with suppress(LeaseError), (run := RunHistory(runs / name)).lease.held(lease_seconds):
-            registry.lease.check()
+            registry.lease.confirm()
             run.delete()
     for fingerprint in _spare_data(registry, old):
         registry.lease.confirm()
         Prepared(registry.home / "prepared" / fingerprint, fingerprint).delete()
-    return [number for number, decision in registry.promotions.items() if decision.folder in spare]
+    return numbers
+
+
+def _spare_versions(registry: Registry, keep: int, folders: set[str]) -> set[str]:
+    """Those of promotions that were killed too."""
+    ours = {name for name in folders if name.partition("-")[0].isdigit()}
+    return ours - {decision.folder for decision in _kept(registry, keep)}
 
 
 def _kept(registry: Registry, keep: int) -> list[Decision]:
     promotions, champion = registry.promotions, registry.champion_number
     # The champion's parent stays too, so that one rollback is always possible.
     wanted = {*list(promotions)[-keep:], champion, champion and promotions[champion].against}
-    return [decision for number, decision in promotions.items() if number in wanted]
+    return [decision for number, decision in promotions.items() if number in wanted - registry.removed]
 
 
 def _old_runs(registry: Registry, keep: int) -> set[str]:

@@ -21,12 +21,12 @@ class RunHistory:
         self._log = open_log(folder)
         self.lease = Lease(self._log, self.home, self.name, f"run {self.name}")
         self._standing: dict[int, Entry] = {}
-        self._read_entries = 0
+        self._changes = 0
 
     @property
     def _numbered(self) -> dict[int, Entry]:
-        if self._read_entries != len(self._log.entries):
-            self._standing, self._read_entries = standing_entries(self._log)[0], len(self._log.entries)
+        if self._changes != self._log.changes:
+            self._standing, self._changes = standing_entries(self._log)[0], self._log.changes
         return self._standing
 
     @property
@@ -99,7 +99,7 @@ class RunHistory:
         named = {block.name for entry in records for block in entry.blocks()}
         spare = [f"blocks/{name}" for name in self.blocks.names() if name not in named] + self.folder.drafts()
         # After the listing, so that nothing in it can be a later holder's.
-        self.lease.check()
+        self.lease.confirm()
         self.folder.delete(spare)
 
     def delete(self) -> None:

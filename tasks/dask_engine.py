@@ -20,7 +20,7 @@ from shardfit.tasks.dask_job import submit_job
 from shardfit.tasks.deadlines import Deadlines
 from shardfit.tasks.roster import Member, Notify, Roster, Worker
 from shardfit.tasks.scheduler import fetch
-from shardfit.tasks.work.runner import Job, Result, Work
+from shardfit.tasks.work.runner import Effort, Job, Result, Work
 
 _WATCH_SECONDS = 0.1
 
@@ -34,9 +34,9 @@ class DaskEngine:
         self._roster: Roster | None = None
         self._is_closed = False
 
-    def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, *, is_timed: bool) -> Result:
+    def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
         with self._joined().lending(worker) as member:
-            deadline, started = self._deadlines.of(work) if is_timed else None, time.monotonic()
+            deadline, started = self._deadlines.of(work) if effort else None, time.monotonic()
             try:
                 result: Result = self._attempt(member, work, job, deadline)
             except WorkerLostError as error:
@@ -49,7 +49,8 @@ class DaskEngine:
                     raise LinkError(f"{news}.") from None
                 self._notify(f"{news}, and left {job} undone.")
                 raise WorkerLostError(f"{news}.") from None
-            self._deadlines.met(work, time.monotonic() - started)
+            if effort:
+                self._deadlines.met(work, max(time.monotonic() - started, effort(result)))
             return result
 
     def workers(self) -> list[Worker]:

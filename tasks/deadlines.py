@@ -2,6 +2,7 @@
 
 _FIRST_SECONDS = 2 * 3600.0
 _LEAST_SECONDS = 300.0
+_MOST_BY_DOUBLING = 8 * 3600.0
 _TIMES_THE_SLOWEST = 10
 
 
@@ -18,4 +19,4 @@ class Deadlines:
         self._allowed[kind] = max(self._allowed.get(kind, _LEAST_SECONDS), round(_TIMES_THE_SLOWEST * seconds))
 
     def missed(self, kind: object, deadline: float) -> None:
-        self._allowed[kind] = max(self._allowed.get(kind, 0.0), 2 * deadline)
+        self._allowed[kind] = max(self._allowed.get(kind, 0.0), min(2 * deadline, _MOST_BY_DOUBLING))

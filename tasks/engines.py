@@ -9,14 +9,14 @@ from shardfit.configs.compute import ComputeConfig
 from shardfit.tasks.cluster import Workforce
 from shardfit.tasks.dask_engine import DaskEngine
 from shardfit.tasks.roster import Notify, Worker
-from shardfit.tasks.work.runner import Job, Result, Work, run_job
+from shardfit.tasks.work.runner import Effort, Job, Result, Work, run_job
 
 
 class Engine(Protocol):
     compute: ComputeConfig
 
-    def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, *, is_timed: bool) -> Result:
-        """One attempt. A job that `is_timed` has a deadline."""
+    def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
+        """One attempt. A job has a deadline if its result tells its `effort`."""
 
     def workers(self) -> list[Worker]:
         """Those that are there now, at least one, in the order of their names."""
@@ -36,7 +36,7 @@ class InlineEngine:
     def __init__(self, config: Workforce, notify: Notify) -> None:
         self.compute, self._is_closed = config.compute, False
 
-    def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, *, is_timed: bool) -> Result:
+    def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
         with cancellable(lambda: self._is_closed):
             return run_job(work, job, self.compute)
 

@@ -169,12 +169,15 @@ class Roster:
             for address, facts in present.items()
             if all(facts["resources"].get(name, 0) >= amount for name, amount in wanted.items())
         }
-        if present and not suited and not self._is_open:
+        if present and not suited:
             offer = ",".join(f"{name}={amount:g}" for name, amount in wanted.items())
-            raise InputError(
-                f"None of the cluster's {len(present)} workers offers the resources {offer}. Start some with "
+            lack = (
+                f"None of the cluster's workers offers the resources {offer}. Start some with "
                 f"`dask worker --resources {offer}`, or change compute.resources."
             )
+            if not self._is_open:
+                raise InputError(lack)
+            self._say_once(lack)
         for address, member in list(self._members.items()):
             if address not in suited or (member.fate and time.monotonic() - member.since > _GRUDGE_SECONDS):
                 self.forget(member, "died or left")

@@ -11,6 +11,7 @@ from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
 
+from shardfit.configs.cancellation import stop_if_cancelled
 from shardfit.configs.errors import ShardfitError, WorkerLostError
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.roster import Worker
@@ -22,7 +23,7 @@ from shardfit.tasks.work.lockstep import train_in_lockstep
 from shardfit.tasks.work.predict import predict_file
 from shardfit.tasks.work.prepare import prepare
 from shardfit.tasks.work.reduce import average_states, reduce_partition
-from shardfit.tasks.work.runner import Job, Result, Work
+from shardfit.tasks.work.runner import Effort, Job, Result, Work
 from shardfit.tasks.work.shard import train_shard
 
 
@@ -34,11 +35,15 @@ class _Order(Generic[Job]):
 
 
 class Step(Generic[Job, Result]):
-    """A work function as a Prefect task. One whose time grows with the data is not timed, and has no deadline."""
+    """A work function as a Prefect task.
 
-    def __init__(self, name: str, work: Work[Job, Result], *, is_timed: bool = True) -> None:
+    `effort` says how many seconds of work a result stands for, where that can be more than it took to fetch. Deadlines
+    follow it. A step whose time grows with the data has None, and no deadline.
+    """
+
+    def __init__(self, name: str, work: Work[Job, Result], effort: Effort[Result] | None = lambda _: 0.0) -> None:
         def run(order: _Order[Job]) -> Result:
-            return order.engine.run(work, order.job, order.worker, is_timed=is_timed)
+            return order.engine.run(work, order.job, order.worker, effort)
 
         @cache
         def task_with(retries: int) -> Task[..., Result]:
@@ -59,6 +64,7 @@ class Step(Generic[Job, Result]):
         return self.result_of(job, self.submit(engine, job))
 
     def submit(self, engine: Engine, job: Job, worker: Worker | None = None) -> PrefectFuture[Result]:
+        stop_if_cancelled()
         return self._task_with(engine.compute.retries).submit(_Order(engine, job, worker))
 
     def result_of(self, job: Job, future: PrefectFuture[Result]) -> Result:
@@ -102,13 +108,13 @@ class Arrivals(Generic[Job, Result]):
         return job, self._step.result_of(job, future)
 
 
-prepare_step = Step("prepare", prepare, is_timed=False)
-initialize_step = Step("initialize", initialize, is_timed=False)
-train_step = Step("train", train_shard)
+prepare_step = Step("prepare", prepare, effort=None)
+initialize_step = Step("initialize", initialize, effort=None)
+train_step = Step("train", train_shard, lambda result: result.report.seconds if result else 0.0)
 reduce_step = Step("reduce", reduce_partition)
 states_step = Step("reduce", average_states)
 lockstep_step = Step("train", train_in_lockstep)
 evaluate_step = Step("evaluate", evaluate_chunks)
-champion_step = Step("evaluate", score_champion, is_timed=False)
-predict_step = Step("predict", predict_file, is_timed=False)
+champion_step = Step("evaluate", score_champion, effort=None)
+predict_step = Step("predict", predict_file, effort=None)
 deliver_step = Step("deliver", deliver_model)

@@ -9,9 +9,11 @@ import psutil
 import pytest
 import torch
 from oracles import PLAIN, assert_same_weights, on, plain_job, starting_point, step
+from prefect.task_runners import ThreadPoolTaskRunner
 from samples import log_entries, said, shapes_job
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import shardfit
 from shardfit.tasks.work import links
 from shardfit.tasks.work.lockstep import train_in_lockstep
 
@@ -127,3 +129,9 @@ def test_only_the_threads_of_a_link_are_patient(monkeypatch):
     assert os.sched_getscheduler(0) == before
     monkeypatch.setattr(os, "sched_setscheduler", refuse)
     assert policy_of_a_new_thread() == before
+
+
+def test_a_task_runner_with_one_thread_gets_one_worker(prefect_url, cluster, tmp_path):
+    narrow = shardfit.train.with_options(task_runner=ThreadPoolTaskRunner(max_workers=1))
+    narrow(shapes_job(tmp_path), ["parallel.sync=allreduce", on(cluster, deadline_seconds=30, retries=0)])
+    assert {entry["route"] for entry in log_entries(tmp_path / "store", "round")} == {"one worker"}

@@ -14,6 +14,7 @@ from torch import nn
 
 import shardfit
 from shardfit.flows import train as flow_module
+from shardfit.storage import prepared
 from shardfit.tasks.steps import Step
 from shardfit.tasks.work.reduce import reduce_partition
 
@@ -108,7 +109,8 @@ def test_the_builder_starts_over_too(prefect_url, tmp_path):
 
     with interrupted_after_round(2):
         fit("cut")
-    for block in (blocks := list(tmp_path.glob("cut/*/runs/*/blocks/*-weights-*"))):
+    prepared._read_chunk.cache_clear()
+    for block in (blocks := [*tmp_path.glob("cut/*/runs/*/blocks/*-weights-*"), *tmp_path.glob("cut/**/train-*")]):
         spoil(block, torn)
     assert blocks and fit("cut") == fit("clean")
 
@@ -138,3 +140,9 @@ def test_the_next_run_collects_what_a_dead_one_left(train, runs, store):
     assert [path for path in [*left, *stale, *(home / "leases").iterdir()] if path.exists()] == []
     assert under_way.exists() and {path.name for path in (dead / "blocks").iterdir()} == kept
     assert train(job, f"store={store}").weights_sha256 == clean.weights_sha256 and "after round 5" in said(train)
+
+
+def test_a_dead_run_that_cannot_be_read_does_not_fail_another(train, runs, store):
+    newest(store, "runs/*/log/00000002.json").unlink()
+    assert train(runs[0], f"store={store}", "seed=1", "training.max_epochs=1").epochs == 1
+    assert "were not collected" in said(train)

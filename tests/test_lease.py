@@ -129,3 +129,25 @@ def test_a_stale_holder_of_the_registry_neither_decides_nor_removes(prefect_url,
             with pytest.raises(LeaseError):
                 apply_retention(stale, 1, 60)
     assert under_way.exists() and len(project.registry.decisions) == 1
+
+
+def test_a_log_that_was_deleted_and_begun_anew_still_fences_its_old_holder(tmp_path):
+    old, new = (RunHistory(Store(f"{tmp_path}/runs/a")) for _ in range(2))
+    with old.lease.held(60):
+        new.delete()
+        with new.lease.held(60), pytest.raises(LeaseError):
+            old.sweep()
+
+
+def test_a_rollback_cannot_land_on_a_version_that_retention_is_removing(prefect_url, tmp_path, monkeypatch):
+    project = Project(tmp_path, has_dev=True)
+    for _ in range(3):
+        project.add_rows(300)
+        project.retrain("retrain.margin=-1", "training.max_epochs=1")
+    # Retention comes between the rollback's look at the weights and its commit.
+    monkeypatch.setattr(
+        "shardfit.storage.registry.verified_weights", lambda *_: apply_retention(project.registry, 1, 60)
+    )
+    with pytest.raises(shardfit.InputError, match="no longer has version 1"):
+        project.registry.roll_back(1)
+    assert project.registry.champion().version.number == 3

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pytest
 import torch
 from corpus import as_columns, requests, text_job
+from oracles import on
 from safetensors.torch import load_file
-from samples import log_entries, said, settings_for, shapes, shapes_job, write
+from samples import after_round, log_entries, said, settings_for, shapes, shapes_job, write
 
 import shardfit
 
@@ -206,3 +207,20 @@ def test_a_warm_start_of_text_grows_vocabularies_and_takes_on_a_task(train, tmp_
     torch.testing.assert_close(new[:, 1:], old, rtol=0, atol=1e-5)
     old, new = (each.own[-1].decoder.crf.transitions for each in networks)
     torch.testing.assert_close(new[1:, 1:], old)
+
+
+def test_an_edit_in_mid_run_stops_it_and_an_edited_helper_reaches_workers_that_stay(train, cluster, tmp_path):
+    (tmp_path / "edited_net.py").write_text("from edited_parts.layers import build\n")
+    (tmp_path / "edited_parts").mkdir()
+    (tmp_path / "edited_parts/__init__.py").touch()
+    (tmp_path / "edited_parts/layers.py").write_text(
+        "from torch import nn\nfrom .sizes import WIDTH\n"
+        "def build(a, b): return nn.Sequential(nn.Linear(a, WIDTH), nn.Linear(WIDTH, b))\n"
+    )
+    (sizes := tmp_path / "edited_parts/sizes.py").write_text("WIDTH = 3")
+    job = shapes_job(tmp_path) | {"model": {"factory": "edited_net:build", "import_path": str(tmp_path)}}
+    with after_round(1, lambda: sizes.write_text("WIDTH = 4")), pytest.raises(shardfit.InputError, match="has changed"):
+        train(job, on(cluster))
+    wider = train(job, on(cluster))
+    assert len(log_entries(job["store"], "start")) == 2
+    assert load_file(f"{wider.model}/weights.safetensors")["own.0.head.0.bias"].shape == (4,)

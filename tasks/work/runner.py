@@ -19,6 +19,7 @@ from shardfit.storage.chunk_cache import caching_chunks
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 Work = Callable[[Job, torch.device], Result]
+Effort = Callable[[Result], float]
 
 # Threads share PyTorch's generator, so they take turns.
 _turn = threading.Lock()

@@ -1,14 +1,16 @@
 """What every job of a run needs to know. It holds addresses and settings, never tensors."""
 
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardfit.configs.errors import InputError
 from shardfit.configs.schema import Config
 from shardfit.learning.batches import shard_batches
 from shardfit.learning.context import TrainingContext
@@ -20,7 +22,7 @@ from shardfit.learning.partitions import load_flat, load_named
 from shardfit.learning.planning import EpochPlan, Round, Shard
 from shardfit.learning.replica import Objective, Replica
 from shardfit.learning.seeds import derive_seed
-from shardfit.learning.user_code import import_function
+from shardfit.learning.user_code import import_function, loaded_source
 from shardfit.storage.all_reduce import AllReduceParameter
 from shardfit.storage.blocks import Block, read_block
 from shardfit.storage.ingredients import load_starting_weights
@@ -123,8 +125,11 @@ class Setup(ABC):
         torch.manual_seed(derive_seed(self.config.seed, "weights"))
 
 
+@dataclass(frozen=True)
 class NetworkSetup(Setup):
-    """For a network that is built from the config."""
+    """For a network that is built from the config. `code` has the hashes of the user's functions that name the run."""
+
+    code: Mapping[str, str] = field(default_factory=dict)
 
     def factory(self) -> Factory | None:
         name = self.config.model.factory
@@ -150,7 +155,13 @@ class NetworkSetup(Setup):
         return save_model(folder, network, name=self.config.name, run=run, epoch=epoch)
 
     def _import(self, name: str, key: str) -> Callable[..., Any]:
-        return import_function(name, key, self.config.model.import_path)
+        function = import_function(name, key, self.config.model.import_path)
+        if self.code.get(key, loaded_source(name)) != loaded_source(name):
+            raise InputError(
+                f"{key} is {name!r}, whose code on {socket.gethostname()} has changed since the run began. Put it "
+                "back, and the same command goes on; or leave it, and that starts a new run."
+            )
+        return function
 
 
 _read_constants = lru_cache(maxsize=1)(read_block)
