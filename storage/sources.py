@@ -15,13 +15,10 @@ from fsspec import AbstractFileSystem
 from fsspec.compression import compr
 from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import glob_translate
-from pydantic import TypeAdapter
 
 from shardfit.configs.cancellation import stop_if_cancelled
-from shardfit.configs.errors import DamageError, InputError, ShardfitError
+from shardfit.configs.errors import InputError, ShardfitError
 from shardfit.configs.locations import redacted
-from shardfit.learning.records import Record
-from shardfit.storage.blocks import pack_record, read_record
 from shardfit.storage.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
 from shardfit.storage.store import Store
 
@@ -30,14 +27,6 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 # What filesystems call the facts that change when a file does. `created` is the local ctime, which
 # moves even when a copy keeps the size and the modification time.
 _CHANGE_MARKS = ("mtime", "created", "ino", "etag", "LastModified", "last_modified", "generation")
-
-
-class _Note(Record):
-    stamp: str
-    content_sha256: str
-
-
-_NOTE = TypeAdapter(_Note)
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,11 +108,11 @@ def content_hash(source: Source, memory: Store) -> str:
     """The file's SHA-256, remembered in `memory` so that an unchanged file is not read again."""
     # One note per file, however often it changes.
     name = hashlib.sha256(str(source).encode()).hexdigest()
-    # A note that is damaged is as good as none.
-    with suppress(FileNotFoundError, DamageError):
-        note = read_record(memory, name, _NOTE)
-        if source.stamp and note.stamp == source.stamp:
-            return note.content_sha256
+    with suppress(FileNotFoundError):
+        note = memory.read(name)
+        known = note.partition(b" ")[0].decode(errors="replace")
+        if source.stamp and note == _note(known, source.stamp):
+            return known
     sha256 = hashlib.sha256()
     with source.open(unpack=False) as file:
         while block := file.read(1 << 22):
@@ -131,8 +120,13 @@ def content_hash(source: Source, memory: Store) -> str:
             sha256.update(block)
     source.check_unchanged()
     if source.stamp:
-        memory.write(name, pack_record(_Note(stamp=source.stamp, content_sha256=sha256.hexdigest())))
+        memory.write(name, _note(sha256.hexdigest(), source.stamp))
     return sha256.hexdigest()
+
+
+def _note(sha256: str, stamp: str) -> bytes:
+    """The second word depends on both, so a note that is damaged counts as stale."""
+    return f"{sha256} {hashlib.sha256(f'{sha256} {stamp}'.encode()).hexdigest()}".encode()
 
 
 def _expand(location: str, key: str) -> list[Source]:

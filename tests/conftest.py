@@ -32,6 +32,7 @@ os.environ.update(
     # botocore would otherwise absorb most errors before shardfit saw them.
     AWS_MAX_ATTEMPTS="1",
 )
+_TASK_REPORTER = "prefect.task_engine.emit_task_run_state_change_event"
 _S3_PORT = free_port()
 # Set before any worker starts, so that workers inherit it.
 os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{_S3_PORT}"
@@ -53,8 +54,17 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 def prefect_url(shardfit_server):
-    """The one Prefect server of the suite."""
-    return shardfit_server
+    """The one Prefect server of the suite. Recording task runs is slow, so it only does with `recorded_tasks`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_TASK_REPORTER, lambda *_, **__: None)
+        yield shardfit_server
+
+
+@pytest.fixture
+def recorded_tasks(prefect_url, monkeypatch):
+    from prefect.utilities.engine import emit_task_run_state_change_event
+
+    monkeypatch.setattr(_TASK_REPORTER, emit_task_run_state_change_event)
 
 
 @pytest.fixture(scope="session")

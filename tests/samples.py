@@ -88,7 +88,7 @@ def chunk_hashes(data):
 
 def log_entries(store, kind=None):
     entries = [json.loads(path.read_text()) for path in sorted(Path(store).glob("*/runs/*/log/*.json"))]
-    return [entry for entry in entries if kind in (None, entry["kind"])]
+    return [entry for entry in entries if entry["kind"] == kind or (kind is None and entry["kind"] != "lease")]
 
 
 def said(train):

@@ -331,7 +331,7 @@ def test_initializers(initializer, deviation, bound):
 def test_given_parameters_and_buffers_win_over_the_initializer(recipe_of, tmp_path):
     job = builder(normalised).set_initializer(Uniform(0.01)).set_allow_extra_params(True).set_store(tmp_path)
     job.set_arg_params({"3.bias": np.array([1.0, 2, 3]), "gone": 0}).set_aux_params({"0.running_mean": [7.0]})
-    setup = recipe_of(job).setup
+    setup, _ = recipe_of(job).open(None)
     start = setup.read_state(setup.start)
     assert (
         start["3.bias"].tolist() == [1, 2, 3] and start["0.running_mean"] == 7 and start["3.weight"].abs().max() < 0.01

@@ -37,7 +37,9 @@ def test_a_block_gives_the_store_its_credentials_and_shows_them_nowhere(prefect_
         sign = SigV4Auth.add_auth
         patch.setattr(SigV4Auth, "add_auth", lambda *a: signed.add(a[0].credentials.secret_key) or sign(*a))
         result = project.retrain(f"store={bucket}", "credentials=store-keys", "tracking={artifacts: true}")
-    assert result.decision == "promoted" and signed == {SECRET} and os.environ["AWS_SECRET_ACCESS_KEY"] == "testing"
+    assert (
+        result.decision == "promoted" and signed == {SECRET} and os.environ["AWS_SECRET_ACCESS_KEY"] == "testing-secret"
+    )
 
     run = last_run(prefect_url)
     s3 = fsspec.filesystem("s3", use_listings_cache=False)

@@ -189,7 +189,7 @@ class Vault(MemoryFileSystem):
 
 
 def test_a_secret_in_the_url_or_the_options_is_written_nowhere(
-    prefect_url, cluster, bucket, proxy, tmp_path, caplog, capfd, monkeypatch
+    prefect_url, recorded_tasks, cluster, bucket, proxy, tmp_path, caplog, capfd, monkeypatch
 ):
     caplog.set_level(logging.INFO)
     fsspec.register_implementation("vault", Vault, clobber=True)

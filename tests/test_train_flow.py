@@ -25,7 +25,7 @@ def latest_flow_run():
         return client.read_flow_runs(sort=FlowRunSort.START_TIME_DESC, limit=1)[0]
 
 
-def test_each_shard_and_partition_is_a_prefect_task(train, cluster, tmp_path):
+def test_each_shard_and_partition_is_a_prefect_task(train, recorded_tasks, cluster, tmp_path):
     train(shapes_job(tmp_path), on(cluster), "parallel={shards_per_epoch: 4, partitions: 3}")
     expected = {"prepare": 1, "initialize": 1, "train": 8, "reduce": 12, "evaluate": 2, "deliver": 1}
     of_run, deadline = FlowRunFilter(id={"any_": [latest_flow_run().id]}), time.monotonic() + 60
