@@ -35,7 +35,7 @@ spec:
           image: shardfit:latest
           args: [dask, worker, --name, $(DASK_WORKER_NAME), --nthreads, "1", --memory-limit, "0"]
           env:
-            - {name: DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_TRIM_THRESHOLD_, value: "1073741824"}
+            - {name: MALLOC_TRIM_THRESHOLD_, value: "1073741824"}
             - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
             - {name: DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED, value: "False"}
           envFrom:
@@ -59,7 +59,7 @@ spec:
           image: shardfit:latest
           args: [dask, worker, --name, $(DASK_WORKER_NAME), --nthreads, "1", --memory-limit, "0", --resources, GPU=1]
           env:
-            - {name: DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_TRIM_THRESHOLD_, value: "1073741824"}
+            - {name: MALLOC_TRIM_THRESHOLD_, value: "1073741824"}
             - {name: DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED, value: "False"}
           envFrom:
             - secretRef: {name: store-keys}

@@ -44,7 +44,7 @@ class DaskEngine:
                 if deadline and time.monotonic() - started >= deadline:
                     self._deadlines.missed(work, deadline)
                     fate = f"was ended at its deadline of {deadline:g} seconds"
-                news = f"The worker {member.name} at {member.worker.address} {fate}"
+                news = f"The worker {member} {fate}"
                 if worker and worker.is_strict:
                     raise LinkError(f"{news}.") from None
                 self._notify(f"{news}, and left {job} undone.")

@@ -83,10 +83,7 @@ def _code_hash() -> str:
 def _hindrances() -> Iterator[str]:
     trim = os.environ.get(_TRIM, "")
     if trim.isdecimal() and int(trim) < int(ALLOCATOR_SETTINGS[_TRIM]):
-        yield (
-            f"{_TRIM} is {trim}, which can halve PyTorch's speed on a CPU. Start workers with "
-            f"DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__{_TRIM}={ALLOCATOR_SETTINGS[_TRIM]} and "
-            f"MALLOC_MMAP_THRESHOLD_={ALLOCATOR_SETTINGS['MALLOC_MMAP_THRESHOLD_']}."
-        )
+        wanted = " and ".join(f"{name}={value}" for name, value in ALLOCATOR_SETTINGS.items())
+        yield f"{_TRIM} is {trim}, which can halve PyTorch's speed on a CPU. Start workers with {wanted}."
     if dask.config.get("distributed.worker.profile.enabled"):
         yield "Dask's profiler slows training. Start workers with DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED=False."

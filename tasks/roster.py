@@ -57,6 +57,10 @@ class Member:
     silent_seconds: float = 0.0
     since: float = field(default_factory=time.monotonic)
 
+    def __str__(self) -> str:
+        # Unless it is given one, a worker's name is its address.
+        return f"{self.name} at {self.worker.address}".removeprefix(f"{self.worker.address} ")
+
     @property
     def is_usable(self) -> bool:
         return self.is_fit and self.is_taking_work and not self.fate and self.client.status == "running"
@@ -228,9 +232,9 @@ class Roster:
             for hindrance in () if objection else findings.hindrances:
                 self._say_once(f"On a worker, {hindrance}")
         if objection and not self._is_open:
-            raise InputError(f"compute.address: the worker {member.name} at {member.worker.address} {objection}")
+            raise InputError(f"compute.address: the worker {member} {objection}")
         if objection:
-            self._notify(f"The worker {member.name} at {member.worker.address} gets no work, since it {objection}")
+            self._notify(f"The worker {member} gets no work, since it {objection}")
         member.is_fit = not objection
 
     def _count_silence(self, seconds: float) -> None:
@@ -238,7 +242,7 @@ class Roster:
         for member in list(self._members.values()):
             if member.silent_seconds > (max(limit, _INSPECTION_SECONDS) if member.inspection else limit):
                 if not (member.is_busy or member.fate):
-                    self._notify(f"The worker {member.name} at {member.worker.address} is silent, and is replaced.")
+                    self._notify(f"The worker {member} is silent, and is replaced.")
                 self.replace(member.worker, f"was silent for {limit:g} seconds")
             member.silent_seconds += seconds
 

@@ -75,6 +75,7 @@ def run_once(rig, number, seed, faults, random):
     assert found == clean, f"The weights are {found}, but the clean run's are {clean}."
     left = [path for path in rig.s3.find(f"{BUCKET}/store") if "gradient" in path or "receipt" in path]
     assert not left, f"Left behind: {left}"
+    assert "On a worker" not in rig.said, "The settings that the manual gives for workers draw a note."
     print(f"  the clean hash, {clean[:16]}", flush=True)
     return fired
 

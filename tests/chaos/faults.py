@@ -119,7 +119,7 @@ def flip_a_bit_in_a_block(rig, random):
 
 
 def _file_of(rule):
-    return rule.fired[0].rpartition("/")[2][:70]
+    return rule.fired[0].partition("&")[0].rstrip("/").rpartition("/")[2]
 
 
 FAULTS = [
