@@ -16,6 +16,8 @@ from fashion import CONFIG, DATA_HELP, workload
 
 from shardfit.flows.local_server import LocalServer
 
+EARLY = "SIGTERM while the workers start"
+
 
 def cancel(api: str) -> None:
     (run,) = httpx.post(f"{api}/flow_runs/filter", json={"limit": 1, "sort": "START_TIME_DESC"}).json()
@@ -32,6 +34,7 @@ def main() -> None:
         "SIGTERM": lambda flow: flow.terminate(),
         "Cancel": lambda flow: cancel(api),
         "SIGKILL": lambda flow: flow.kill(),
+        EARLY: lambda flow: flow.terminate(),
     }
     # A shell's background job ignores SIGINT, and its children would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -43,7 +46,7 @@ def main() -> None:
             claims = len(entries_in(folder / "runs", "lease"))
             flow = subprocess.Popen(command, stderr=subprocess.DEVNULL, env=environment, start_new_session=True)
             wait_for(lambda claims=claims: len(entries_in(folder / "runs", "lease")) > claims, flow)
-            time.sleep(20)
+            time.sleep(0.5 if name == EARLY else 20)
             children, started = psutil.Process(flow.pid).children(recursive=True), time.perf_counter()
             stop(flow)
             status, ended = flow.wait(), time.perf_counter() - started

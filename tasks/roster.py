@@ -130,7 +130,8 @@ class Roster:
                 return sorted(usable, key=lambda each: (len(each.name), each.name))
             if time.monotonic() - started > _LONGEST_WAIT:
                 raise ShardfitError("No worker has come for an hour. Start some, and the same command goes on.")
-            if time.monotonic() - started > _QUIET_WAIT and self._compute.address:
+            is_one_coming = any(each.inspection for each in self._members.values())
+            if time.monotonic() - started > _QUIET_WAIT and self._compute.address and not is_one_coming:
                 self._say_once("Waiting for a worker to join the cluster.")
             self._changed.wait(_WAIT_SLICE)
 
