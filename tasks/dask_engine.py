@@ -92,8 +92,7 @@ class DaskEngine:
                         raise WorkerLostError(member.fate)
                 return fetching.result()
             finally:
-                fetching.cancel()
-                # A job that is still running sees this, and gives up.
+                # That ends the fetching too. A job that is still running sees it, and gives up.
                 future.release()
         except KilledWorker:
             raise WorkerLostError("died") from None

@@ -54,3 +54,11 @@ def test_the_own_loop_example_runs(tmp_path, monkeypatch, capsys):
     torch.manual_seed(0)
     exec(first_block("docs/own-loop.md", "python"), {})
     assert capsys.readouterr().out == "loss 0.00\n"
+
+
+def test_each_guarantee_names_tests_that_exist():
+    page = (ROOT / "docs" / "guarantees.md").read_text()
+    cited = re.findall(r"`(\w+)`: (`\w+`(?:, `\w+`)*)", page)
+    wanted = [(file, f"def test_{name.strip('`')}") for file, names in cited for name in names.split(", ")]
+    assert len(wanted) > 25
+    assert [each for each in wanted if each[1] not in (ROOT / "tests" / f"test_{each[0]}.py").read_text()] == []

@@ -1,9 +1,12 @@
 import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
 from shardfit import InputError, StoreError
@@ -80,3 +83,14 @@ def test_a_newer_format_is_refused_by_number(tmp_path):
 def test_credentials_are_hidden(url):
     assert "ter2" not in redacted(f"cannot open {url} today")
     assert "ter2" not in f"{Store(url)} {Store(url)!r}"
+
+
+@given(place=st.integers(0, 10**6), bit=st.integers(0, 7), name=st.text(max_size=8))
+@settings(max_examples=300)
+def test_a_flipped_bit_never_gives_another_record(place, bit, name):
+    store, record = Store("memory://flipped"), Block(name=name, sha256="0123")
+    content = bytearray(pack_record(record))
+    content[place % len(content)] ^= 1 << bit
+    store.write("record", bytes(content))
+    with suppress(InputError, StoreError):
+        assert read_record(store, "record", TypeAdapter(Block)) == record

@@ -66,7 +66,7 @@ def kill_the_scheduler(rig, random):
     time.sleep(random.random())
     kill_all_of(rig.dask)
     rig.start_cluster(len(rig.workers))
-    return rig.hears("scheduler", since) and "the flow missed it"
+    return rig.hears("scheduler", since) and "the flow reported it"
 
 
 def restart_prefect(rig, random):
