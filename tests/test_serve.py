@@ -3,10 +3,11 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby, pairwise
 
 import pandas as pd
+import psutil
 import pytest
 from prefect_api import artifacts_of, flow_runs, search
 from samples import Project, log_entries, shapes, write
@@ -27,7 +28,12 @@ def serving(project, name, *options, **environment):
             found = eventually(lambda: re.search(r"UI: (http://127\.0\.0\.1:\d+)\n", log.read_text()), 180)
             yield f"{found[1]}/api"
         finally:
+            family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
             process.terminate()
+            # A shutdown that hangs must not hang the suite.
+            for stuck in psutil.wait_procs(family[:1], 60)[1] and family:
+                with suppress(psutil.NoSuchProcess):
+                    stuck.kill()
 
 
 def live_through_the_nights(api, project, name, quiet_nights):
