@@ -17,6 +17,7 @@ from shardfit.configs.extras import import_extra
 from shardfit.configs.locations import anchored
 from shardfit.learning.features import Features
 from shardfit.learning.network import Network
+from shardfit.learning.number_matrix import as_column
 from shardfit.learning.onnx_graphs import Graph, graph_of
 from shardfit.learning.onnx_notes import describe
 from shardfit.learning.task_schema import TaskSchema
@@ -101,11 +102,9 @@ def _made_up_rows(schema: TaskSchema, size: int) -> pa.Table:
     """That many rows of a table, or one row with that many words."""
     random, features = np.random.default_rng(size), schema.features
     if isinstance(features, Features):
-        gaps = np.where(random.random((len(features.numbers), size)) < 0.1, np.nan, 0)
-        numbers = {
-            column.name: random.normal(column.mean, column.deviation, size) + gap
-            for column, gap in zip(features.numbers, gaps, strict=True)
-        }
+        means, deviations = [each.mean for each in features.numbers], [each.deviation for each in features.numbers]
+        values = random.normal(means, deviations, (size, len(means)))
+        numbers = as_column(np.where(random.random(values.shape) < 0.1, np.nan, values))
         return pa.table(numbers | {each.name: random.choice([*each.levels, "?"], size) for each in features.categories})
     known = getattr(features, "vocabularies", {})
     words = random.choice([*_PROBE_WORDS, *known.get("words", ())[:100]], size).tolist()

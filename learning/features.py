@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardfit.learning.examples import Examples
 from shardfit.learning.levels import MISSING_CATEGORY
+from shardfit.learning.number_matrix import number_matrix
 from shardfit.learning.records import Record
 from shardfit.learning.vocabulary import UNKNOWN, ids_in
 
@@ -64,21 +65,16 @@ class Features(Record):
 
     def encode(self, table: pa.Table) -> Examples:
         """Scaled numbers followed by their missing flags, the ranks of binned numbers, and category codes."""
-        raw = number_matrix(table, [column.name for column in self.numbers])
-        means = np.array([column.mean for column in self.numbers])
-        deviations = np.array([column.deviation or np.inf for column in self.numbers])
+        raw = number_matrix(table)
         missing = np.isnan(raw)
-        scaled = np.where(missing, 0, (raw - means) / deviations).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
-        if not self.scaled:
-            scaled = np.where(missing, means, raw)
         flags = missing[:, np.array([column.flags_missing for column in self.numbers], dtype=bool)]
         codes = np.empty((table.num_rows, len(self.categories)), dtype=np.int32)
         for position, column in enumerate(self.categories):
             codes[:, position] = column.codes(table[column.name])
-        numbers = np.ascontiguousarray(np.hstack([scaled, flags]), dtype=np.float32)
+        numbers = np.hstack([self._inputs(raw, missing), flags], dtype=np.float32)
         ranks = [column.ranks(values) for column, values in zip(self.numbers, raw.T, strict=True) if column.edges]
         return {
-            "numbers": torch.from_numpy(numbers),
+            "numbers": torch.from_numpy(np.ascontiguousarray(numbers)),
             "ranks": torch.from_numpy(np.column_stack([raw[:, :0], *ranks]).astype(np.float32, order="C")),
             "categories": torch.from_numpy(codes),
         }
@@ -88,10 +84,12 @@ class Features(Record):
         counts = (examples["categories"] == UNKNOWN).sum(dim=0).tolist()
         return {column.name: count for column, count in zip(self.categories, counts, strict=True) if count}
 
-
-def number_matrix(table: pa.Table, names: list[str]) -> NDArray[np.float64]:
-    """Rows by columns, with NaN for missing."""
-    matrix = np.empty((table.num_rows, len(names)), order="F")
-    for position, name in enumerate(names):
-        matrix[:, position] = table[name].to_numpy()
-    return matrix
+    def _inputs(self, raw: NDArray[np.float64], missing: NDArray[np.bool_]) -> NDArray[np.float64]:
+        means = np.array([column.mean for column in self.numbers])
+        if not self.scaled:
+            return np.where(missing, means, raw)
+        scaled: NDArray[np.float64] = raw - means
+        scaled /= np.array([column.deviation or np.inf for column in self.numbers])
+        scaled[missing] = 0
+        np.clip(scaled, -MOST_DEVIATIONS, MOST_DEVIATIONS, out=scaled)
+        return scaled

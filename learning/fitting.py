@@ -7,8 +7,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardfit.configs.schema import ModelConfig
-from shardfit.learning.features import CategoryColumn, Features, NumberColumn, number_matrix
+from shardfit.learning.features import CategoryColumn, Features, NumberColumn
 from shardfit.learning.levels import LevelCounts
+from shardfit.learning.number_matrix import number_matrix
 
 Floats = NDArray[np.float64]
 
@@ -30,11 +31,15 @@ class Moments:
         self._highest = np.full(columns, -np.inf)
 
     def add(self, matrix: Floats) -> None:
-        counts = (~np.isnan(matrix)).sum(axis=0)
-        means = np.nansum(matrix, axis=0) / np.maximum(counts, 1)
+        missing = np.isnan(matrix)
+        has_gaps = missing.any()
+        counts = len(matrix) - (missing.sum(axis=0) if has_gaps else 0)
+        means = (np.nansum if has_gaps else np.sum)(matrix, axis=0) / np.maximum(counts, 1)
+        distances = matrix - means
+        distances[missing] = 0
         share = counts / np.maximum(self.counts + counts, 1)
         shift = means - self.means
-        self._squares += np.nansum((matrix - means) ** 2, axis=0) + shift**2 * self.counts * share
+        self._squares += np.square(distances, out=distances).sum(axis=0) + shift**2 * self.counts * share
         self.means += shift * share
         self.counts += counts
         self.rows += len(matrix)
@@ -65,7 +70,7 @@ class FeatureFitter:
         self._random = np.random.default_rng(seed)
 
     def add(self, table: pa.Table) -> None:
-        matrix = number_matrix(table, self._numbers)
+        matrix = number_matrix(table)
         self._moments.add(matrix)
         if self._bins > 1:
             self._sample.append(matrix[self._random.random(len(matrix)) < self._sample_share])

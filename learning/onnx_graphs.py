@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from shardfit.learning.branches import DualBranch
 from shardfit.learning.examples import Examples
-from shardfit.learning.features import MOST_DEVIATIONS, Features, number_matrix
+from shardfit.learning.features import MOST_DEVIATIONS, Features
 from shardfit.learning.network import Network
+from shardfit.learning.number_matrix import number_matrix
 from shardfit.learning.onnx_encoders import OneBag, OneSentence, OneText
 from shardfit.learning.pretrained import PretrainedEncoder
 from shardfit.learning.recurrent import RecurrentEncoder
@@ -62,9 +63,8 @@ class TableGraph(Graph):
         self.axes = {name: {0: "rows"} for name, columns in kinds.items() if columns}
 
     def feeds(self, table: pa.Table) -> Feeds:
-        numbers = number_matrix(table, [column.name for column in self._features.numbers])
         feeds = {
-            "numbers": torch.tensor(numbers).contiguous(),
+            "numbers": torch.tensor(number_matrix(table)),
             "categories": self._features.encode(table)["categories"].long(),
         }
         return {name: feeds[name] for name in self.axes}

@@ -1,6 +1,7 @@
 """How a task's training data is distributed, and how far two such profiles are apart."""
 
 import math
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 from pydantic import Field
 
 from shardfit.learning.levels import MISSING_CATEGORY, LevelCounts
+from shardfit.learning.number_matrix import with_named_numbers
 from shardfit.learning.records import Record
 from shardfit.learning.spelling import canonical
 
@@ -65,17 +67,18 @@ class Profile(Record):
 class Profiler:
     """Feed it the training rows in blocks. It keeps a random sample of a bounded size."""
 
-    def __init__(self, rows: int, seed: int) -> None:
-        self._rows, self._random = rows, np.random.default_rng(seed)
+    def __init__(self, rows: int, numbers: Sequence[str], seed: int) -> None:
+        self._rows, self._numbers, self._random = rows, numbers, np.random.default_rng(seed)
         self._sample: list[pa.Table] = []
 
     def add(self, block: pa.Table) -> None:
-        share = min(_MOST_ROWS, _MOST_CELLS // block.num_columns) / self._rows
+        columns = block.num_columns + max(len(self._numbers) - 1, 0)
+        share = min(_MOST_ROWS, _MOST_CELLS // columns) / self._rows
         self._sample.append(block.filter(self._random.random(len(block)) < share))
 
     def profile(self, target: str, *, is_text: bool) -> Profile:
         """Of texts and sentences, it describes the words and the lengths."""
-        sample = pa.concat_tables(self._sample)
+        sample = with_named_numbers(pa.concat_tables(self._sample), self._numbers)
         labels, inputs = sample[target], sample.drop_columns(target)
         columns = dict(zip(inputs.column_names, inputs.columns, strict=True))
         if is_text:

@@ -1,7 +1,8 @@
 """What the values of a column mean, the same whichever format held them."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import ReadConfig
 from shardfit.storage.rows import Rows
+
+Matrix = NDArray[np.float64]
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 # These mean missing only in a column of numbers. Elsewhere they are categories like any other.
@@ -63,6 +66,21 @@ def read_cells(rows: Rows, name: str, read: ReadConfig) -> Cells:
             f"{rows.origin}: the column {name!r} holds {column.type}, which is neither a number nor a category. "
             "Split it into plain columns, or list it under the task's ignore."
         ) from error
+
+
+def typed_numbers(rows: Rows, names: Sequence[str], read: ReadConfig) -> Iterator[tuple[list[int], Matrix]]:
+    """The columns that a file stores as numbers, a type at a time: their positions in `names`, and their values."""
+    types = dict(zip(rows.table.column_names, rows.table.schema.types, strict=True))
+    groups = defaultdict[pa.DataType, list[int]](list)
+    for position, name in enumerate(names):
+        groups[types[name]].append(position)
+    for kind, positions in groups.items():
+        if len(rows) and (pa.types.is_integer(kind) or kind in (pa.float32(), pa.float64())):
+            (batch,) = rows.table.select([names[each] for each in positions]).combine_chunks().to_batches()
+            # Narrow integers are turned from columns to rows before they are widened, which is quicker.
+            stored = batch.to_tensor(null_to_nan=any(each.null_count for each in batch.columns), row_major=False)
+            matrix = np.ascontiguousarray(stored.to_numpy()).astype(np.float64, copy=False)
+            yield positions, np.where(_listed_as_missing(matrix, read), np.nan, matrix) if read.missing else matrix
 
 
 def are_numbers(words: Sequence[str]) -> bool:

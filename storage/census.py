@@ -1,14 +1,17 @@
 """What a column holds over all of the training files, and so how it is to be read."""
 
 import re
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shardfit.configs.schema import ReadConfig
 from shardfit.learning.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
-from shardfit.storage.cells import Cells
+from shardfit.storage.cells import Cells, read_cells, typed_numbers
+from shardfit.storage.rows import Rows
 
 # Amounts as people format them: 1,5 or 1,234.50 or $3 or 12%.
 _AMOUNT = r"^[+-]?[$€£]? ?(\p{Nd}{1,3}([,.'\p{Zs}]\p{Nd}{3})+|\p{Nd}+)([.,\x{FF0E}]\p{Nd}+)?\p{Zs}?[%$€£]?$"
@@ -43,6 +46,13 @@ class Census:
             zero_first = cells.values.filter(pc.starts_with(cells.values, "0")).unique()
             padded = zero_first.filter(pc.match_substring_regex(zero_first, r"^0\d+$"))
             self._padded_example = padded[0].as_py() if len(padded) else None
+
+    def add_typed(self, values: NDArray[np.float64], blanks: int) -> None:
+        """For a column that its file stores as numbers, with NaN for each of the `blanks`."""
+        self._rows += len(values)
+        self._blanks += blanks
+        if blanks < len(values):
+            self._add_numbers(values[~np.isnan(values)] if blanks else values)
 
     @property
     def holds_numbers(self) -> bool:
@@ -90,3 +100,13 @@ class Census:
             self._some_numbers.update(distinct[: _MANY_NUMBERS + 1].tolist())
             self._may_count_rows &= len(distinct) == len(numbers) and bool((distinct == np.floor(distinct)).all())
             self._lowest, self._highest = min(self._lowest, distinct[0]), max(self._highest, distinct[-1])
+
+
+def survey(rows: Rows, columns: Mapping[str, Census], read: ReadConfig) -> None:
+    """Add a block to each column's census."""
+    names, others = list(columns), dict(columns)
+    for positions, matrix in typed_numbers(rows, names, read):
+        for position, values, blanks in zip(positions, matrix.T, np.isnan(matrix).sum(axis=0).tolist(), strict=True):
+            others.pop(names[position]).add_typed(values, blanks)
+    for name, census in others.items():
+        census.add(read_cells(rows, name, read))

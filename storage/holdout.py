@@ -1,6 +1,6 @@
 """Which training rows are held out when a task has no dev file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
 
@@ -12,6 +12,7 @@ from pandas.util import hash_array
 
 from shardfit.configs.errors import InputError
 from shardfit.learning.features import Features
+from shardfit.learning.number_matrix import NUMBERS, number_matrix
 from shardfit.learning.records import Record
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import TaskSettings
@@ -22,6 +23,7 @@ Hashes = NDArray[np.uint64]
 
 _COPIES_KEPT_TOGETHER = 16
 _MOST_COUNTED_ROWS = 100_000
+_CELLS_IN_CACHE = 16_000
 
 
 class HoldoutKey(Record):
@@ -67,15 +69,22 @@ class Holdout:
     would hide that case from training, so each later copy is picked on its own.
     """
 
-    def __init__(self, share: float) -> None:
-        self._share = share
+    def __init__(self, share: float, numbers: Sequence[str]) -> None:
+        """`numbers` names the entries of the rows' vectors."""
+        self._share, self._salts = share, np.array([derive_seed(name) for name in numbers], dtype=np.uint64)
         self._copies = pd.Series([], index=pd.Index([], dtype="uint64"), dtype="int64")
 
-    def pick(self, inputs: pa.Table) -> NDArray[np.bool_]:
-        """Call it on each block in order."""
-        keys = np.zeros(len(inputs), dtype=np.uint64)
-        for name in inputs.column_names:
-            keys += _hashes(name, inputs[name].combine_chunks())
+    def keys(self, inputs: pa.Table) -> Hashes:
+        """A hash of each row. Any thread may call it."""
+        if not self._share:
+            return np.zeros(len(inputs), dtype=np.uint64)
+        keys = _number_keys(number_matrix(inputs), self._salts)
+        for name in set(inputs.column_names) - {NUMBERS}:
+            keys += _text_keys(name, inputs[name].combine_chunks())
+        return keys
+
+    def pick(self, keys: Hashes) -> NDArray[np.bool_]:
+        """Call it on each block's keys in order."""
         copy = self._count_copies(pd.Series(keys))
         draws: Hashes = hash_array(keys + np.where(copy < _COPIES_KEPT_TOGETHER, 0, copy).astype(np.uint64))
         return draws < np.uint64(self._share * 2**64)
@@ -89,9 +98,17 @@ class Holdout:
         return np.asarray((keys.map(before) + keys.groupby(keys).cumcount()).fillna(0), dtype=np.int64)
 
 
-def _hashes(name: str, column: pa.Array) -> Hashes:
+def _number_keys(matrix: NDArray[np.float64], salts: Hashes) -> Hashes:
     """A missing value adds nothing, so neither does a column that old rows lack."""
-    present = ~np.asarray(column.is_null(nan_is_null=True))
-    # Adding zero turns -0.0 into 0.0.
-    values = np.asarray(column) + 0.0 if pa.types.is_floating(column.type) else np.asarray(column.fill_null(""))
-    return np.where(present, hash_array(hash_array(values) ^ np.uint64(derive_seed(name))), np.uint64(0))
+    keys = []
+    for part in np.array_split(matrix, matrix.size // _CELLS_IN_CACHE + 1):
+        # Adding zero turns -0.0 into 0.0.
+        salted = hash_array((part + 0.0).view(np.uint64).ravel()).reshape(part.shape) ^ salts
+        keys.append(hash_array(salted.ravel()).reshape(part.shape).sum(axis=1, where=~np.isnan(part)))
+    return np.concatenate(keys)
+
+
+def _text_keys(name: str, column: pa.Array) -> Hashes:
+    distinct = column.fill_null("").dictionary_encode()
+    keys = hash_array(hash_array(np.asarray(distinct.dictionary)) ^ np.uint64(derive_seed(name)))
+    return np.where(np.asarray(column.is_valid()), keys[np.asarray(distinct.indices)], np.uint64(0))

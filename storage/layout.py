@@ -7,14 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import TaskType
 from shardfit.learning.features import Features
+from shardfit.learning.number_matrix import as_column
 from shardfit.learning.spelling import canonical
 from shardfit.learning.task_schema import TaskSchema, TaskSettings
 from shardfit.learning.text_features import WordFeatures
-from shardfit.storage.cells import are_numbers, read_cells
+from shardfit.storage.cells import Matrix, are_numbers, read_cells, typed_numbers
 from shardfit.storage.rows import Rows
 
 TARGET = " target"
@@ -44,9 +46,8 @@ class Layout:
         return self.settings.target
 
     def inputs(self, rows: Rows) -> pa.Table:
-        """Numbers as float64 with NaN for missing, and categories as canonical text."""
-        advice = "add it to read.missing, or list the column under the task's categorical or ignore"
-        numbers = {name: self._numbers(rows, name, advice) for name in self.numbers}
+        """Numbers as one column of vectors with NaN for missing, and categories as canonical text."""
+        numbers = as_column(self._number_matrix(rows))
         categories = {name: canonical(read_cells(rows, name, self.settings.read).text) for name in self.categories}
         return pa.table(numbers | categories)
 
@@ -56,7 +57,7 @@ class Layout:
 
     def identifying(self, converted: pa.Table) -> pa.Table:
         """The columns that decide whether a row is held out."""
-        return converted.select(self.input_columns)
+        return converted.select([name for name in converted.column_names if name != TARGET])
 
     def with_labels(self, rows: Rows) -> Rows:
         """The rows that have a target. Unless the others may be dropped, the first of them is an error."""
@@ -72,11 +73,26 @@ class Layout:
     def _target(self, rows: Rows) -> pa.Array:
         return read_cells(rows, self.target_column, self.settings.read).text
 
-    def _numbers(self, rows: Rows, name: str, advice: str) -> pa.Array:
+    def _number_matrix(self, rows: Rows) -> Matrix:
+        matrix, done = np.empty((len(rows), len(self.numbers))), set[int]()
+        for positions, values in typed_numbers(rows, self.numbers, self.settings.read):
+            # A value that is too large is left to the slower way, which names it.
+            if not ((values > _LARGEST_NUMBER).any() or (values < -_LARGEST_NUMBER).any()):
+                if len(positions) == len(self.numbers):
+                    return values
+                matrix[:, positions] = values
+                done.update(positions)
+        advice = "add it to read.missing, or list the column under the task's categorical or ignore"
+        for position, name in enumerate(self.numbers):
+            if position not in done:
+                matrix[:, position] = self._numbers(rows, name, advice)
+        return matrix
+
+    def _numbers(self, rows: Rows, name: str, advice: str) -> NDArray[np.float64]:
         cells = read_cells(rows, name, self.settings.read)
         unusable = cells.is_word | (np.abs(cells.numbers) > _LARGEST_NUMBER)
         if not unusable.any():
-            return pa.array(cells.numbers)
+            return cells.numbers
         row = int(unusable.argmax())
         value = cells.text[row].as_py()
         if self.settings.read.decimal == "." and re.fullmatch(r"[+-]?\d+,\d+", value):
@@ -91,7 +107,7 @@ class Layout:
 class RegressionLayout(Layout):
     def _target(self, rows: Rows) -> pa.Array:
         advice = "or set the task's type to classification if the target is a class"
-        return self._numbers(rows, self.target_column, advice)
+        return pa.array(self._numbers(rows, self.target_column, advice))
 
 
 class TextLayout(Layout):

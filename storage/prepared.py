@@ -24,6 +24,7 @@ from shardfit.storage.blocks import Block, digest, pack_record, read_record, wri
 from shardfit.storage.chunk_cache import read_chunk
 from shardfit.storage.holdout import HoldoutKey
 from shardfit.storage.ingredients import hashes_of
+from shardfit.storage.overlap import overlapped
 from shardfit.storage.spill import Spill
 from shardfit.storage.store import Store
 from shardfit.storage.task_files import TaskFiles
@@ -64,10 +65,13 @@ class Prepared:
         return self.folder.exists(_INDEX)
 
     def write_chunks(self, split: str, blocks: Iterable[Examples]) -> tuple[Chunk, ...]:
-        return tuple(
-            Chunk(block=write_block(self.folder, f"{split}-{number:05d}", examples), rows=row_count(examples))
-            for number, examples in enumerate(blocks)
-        )
+        """Each is hashed and written while the next one is made."""
+
+        def write(numbered: tuple[int, Examples]) -> Chunk:
+            number, examples = numbered
+            return Chunk(block=write_block(self.folder, f"{split}-{number:05d}", examples), rows=row_count(examples))
+
+        return tuple(overlapped(write, enumerate(blocks), threads=2))
 
     def write_shuffled(self, blocks: Iterator[Examples], rows: int, seed: int) -> tuple[Chunk, ...]:
         """Deal each training row to a random chunk. Every epoch shuffles within the chunks."""

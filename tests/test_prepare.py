@@ -2,6 +2,9 @@ import os
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv as pa_csv
+import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given
@@ -44,6 +47,27 @@ def test_scaling_equals_scikit_learn_and_comes_from_training_rows_only(tmp_path,
     columns = ["mass", "price", "width"]
     expected = np.nan_to_num(StandardScaler().fit(frame[columns]).transform(pd.read_csv(dev)[columns]))
     np.testing.assert_allclose(stacked(data, "dev", "numbers"), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("gaps", [0, 0.2])
+def test_every_type_of_number_in_a_parquet_file_reads_as_its_text_does(tmp_path, small_blocks, gaps):
+    random = np.random.default_rng(0)
+    # float32 cannot hold the low digits of the wider ones.
+    starts = {"int8": -99, "uint8": 0, "int16": -30_000, "int32": 2**30, "uint32": 2**31, "int64": 2**52}
+    starts |= {"uint64": 2**52, "float32": 0.25, "float64": 0.1}
+    columns = {
+        f"{name} {kind}": pa.array((start + random.integers(90, size=300)).astype(kind), mask=random.random(300) < gaps)
+        for name in "ab"
+        for kind, start in starts.items()
+    }
+    table = pa.table(columns | {"label": random.integers(2, size=300)})
+    pq.write_table(table, tmp_path / "a.parquet")
+    pa_csv.write_csv(table, tmp_path / "a.csv")
+    typed, text = (
+        prepared(settings_for(str(tmp_path / name), read={"missing": ["7"]})) for name in ("a.parquet", "a.csv")
+    )
+    assert chunk_hashes(typed) == chunk_hashes(text) and typed.index().task == text.index().task
+    assert len(typed.index().task.features.numbers) == len(columns)
 
 
 def test_held_out_rows_do_not_reach_the_scaling(tmp_path):

@@ -57,10 +57,11 @@ def score_champion(job: ChampionJob, device: torch.device) -> TaskFindings:
 
 def _held_out_rows(files: TaskFiles, prepared: Prepared) -> Iterator[Rows]:
     schema, key, remarks = prepared.index().task, prepared.holdout_key, Remarks()
-    layout, holdout = layout_of(schema, schema.settings), Holdout(files.config.dev_fraction)
+    layout = layout_of(schema, schema.settings)
+    holdout = Holdout(files.config.dev_fraction, (key or layout).numbers)
     for rows in remarks.with_labels(remarks.rows(files.splits.get("dev", files.splits["train"])), layout):
         if "dev" in files.splits:
             yield rows
         else:
             values = key.values_in(rows, schema.settings) if key else layout.identifying(layout.inputs(rows))
-            yield rows.where(holdout.pick(values))
+            yield rows.where(holdout.pick(holdout.keys(values)))

@@ -13,9 +13,9 @@ from shardfit.learning.pretrained import SubwordFeatures
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import AnyFeatures, TaskSchema, TaskSettings
 from shardfit.learning.text_features import WordFeatures, WordFitter
-from shardfit.storage.cells import read_cells
-from shardfit.storage.census import Census
+from shardfit.storage.census import Census, survey
 from shardfit.storage.layout import LAYOUTS, layout_of
+from shardfit.storage.overlap import overlapped
 from shardfit.storage.rows import Rows, rows_per_block
 from shardfit.storage.spill import TableSpill
 from shardfit.storage.task_files import TaskFiles, require_columns
@@ -58,9 +58,12 @@ class TextCorpus(Corpus):
         columns = [*self.layout.input_columns, self.layout.target_column, *spare_columns]
         with TableSpill() as parsed, TableSpill() as positions:
             census, places = {name: Census(name) for name in self._columns_to_survey()}, []
-            for rows in blocks:
-                for name, column in census.items():
-                    column.add(read_cells(rows, name, self._files.config.read))
+
+            def counted(rows: Rows) -> Rows:
+                survey(rows, census, self._files.config.read)
+                return rows
+
+            for rows in overlapped(counted, blocks):
                 parsed.append(rows.table.select(list(dict.fromkeys([*columns, *census]))))
                 positions.append(pa.table({"position": rows.positions}))
                 places.append((rows.origin, rows.unit))

@@ -4,7 +4,7 @@ The files are parsed once. Later passes read scratch files: one converts the row
 fits scaling and vocabularies on the training rows, and one encodes and shuffles them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -14,17 +14,20 @@ import torch
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import TABLE_TYPES, Config, TaskType
-from shardfit.learning.examples import Examples
+from shardfit.learning.examples import Examples, row_count
+from shardfit.learning.number_matrix import with_named_numbers
 from shardfit.learning.profiles import Profiler
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.tagging import TagFitter
 from shardfit.learning.targets import ClassFitter, NumberFitter
 from shardfit.learning.task_schema import TaskSchema
-from shardfit.storage.holdout import Holdout
+from shardfit.storage.holdout import Hashes, Holdout
 from shardfit.storage.ingredients import inherited_schema
 from shardfit.storage.layout import TARGET, layout_of
+from shardfit.storage.overlap import overlapped
 from shardfit.storage.prepared import Chunk, Index, Prepared
 from shardfit.storage.remarks import Remarks
+from shardfit.storage.rows import Rows
 from shardfit.storage.spill import TableSpill, in_blocks
 from shardfit.storage.task_files import TaskFiles
 from shardfit.tasks.work.corpora import CORPORA
@@ -66,8 +69,9 @@ def prepare(job: PrepareJob, device: torch.device) -> None:
 def read_training_rows(job: PrepareJob) -> pa.Table:
     """All of a task's training rows in memory, before encoding. A chunk's `row` tensor points into them."""
     with TableSpill() as train, TableSpill() as held_out:
-        _Preparation(job).split(train, held_out)
-        return pa.concat_tables(train)
+        preparation = _Preparation(job)
+        preparation.split(train, held_out)
+        return with_named_numbers(pa.concat_tables(train), preparation.numbers)
 
 
 class _Preparation:
@@ -77,6 +81,10 @@ class _Preparation:
         self._corpus = CORPORA[self._task.type](job.config, job.files, self._inherited)
         self._remarks = {split: Remarks() for split in ("train", "dev", "test")}
 
+    @property
+    def numbers(self) -> Sequence[str]:
+        return self._corpus.layout.numbers
+
     def notices(self) -> Iterator[str]:
         yield from self._corpus.notices
         for split, remarks in self._remarks.items():
@@ -85,13 +93,17 @@ class _Preparation:
     def split(self, train: TableSpill, held_out: TableSpill) -> None:
         """Fill `train` and `held_out` with converted rows."""
         corpus, remarks = self._corpus, self._remarks["train"]
-        holdout = Holdout(0 if self._task.dev else self._task.dev_fraction)
         key, settings = self._job.prepared.holdout_key, corpus.layout.settings
         blocks = corpus.surveyed(remarks.rows(self._files.splits["train"]), key.columns if key else ())
         first = next(blocks)
-        for rows in remarks.with_labels(chain([first], blocks), corpus.layout):
-            converted = corpus.layout.labelled(rows)
-            held = holdout.pick(key.values_in(rows, settings) if key else corpus.layout.identifying(converted))
+        holdout = Holdout(0 if self._task.dev else self._task.dev_fraction, (key or corpus.layout).numbers)
+
+        def convert(rows: Rows) -> tuple[pa.Table, Hashes]:
+            table = corpus.layout.labelled(rows)
+            return table, holdout.keys(key.values_in(rows, settings) if key else corpus.layout.identifying(table))
+
+        for converted, keys in overlapped(convert, remarks.with_labels(chain([first], blocks), corpus.layout), 2):
+            held = holdout.pick(keys)
             train.append(converted.filter(~held))
             held_out.append(converted.filter(held))
         if not train.rows:
@@ -103,7 +115,7 @@ class _Preparation:
     def fit(self, train: TableSpill) -> TaskSchema:
         corpus, inherited = self._corpus, self._inherited and self._inherited.target
         fitter = _TARGET_FITTERS[self._task.type](corpus.layout.target_column, self._files.key, inherited)
-        profiler = Profiler(train.rows, derive_seed(self._job.config.seed, "profile"))
+        profiler = Profiler(train.rows, self.numbers, derive_seed(self._job.config.seed, "profile"))
         for block in in_blocks(train, corpus.block_rows):
             fitter.add(block[TARGET])
             profiler.add(block)
@@ -130,6 +142,9 @@ class _Preparation:
 
     def _encoded(self, schema: TaskSchema, train: TableSpill) -> Iterator[Examples]:
         size = self._corpus.block_rows
-        for number, block in enumerate(in_blocks(train, size)):
-            rows = {"row": torch.arange(len(block)) + number * size}
-            yield rows | schema.features.encode(block) | schema.target.for_training(block[TARGET])
+
+        def encode(block: pa.Table) -> Examples:
+            return schema.features.encode(block) | schema.target.for_training(block[TARGET])
+
+        for number, examples in enumerate(overlapped(encode, in_blocks(train, size))):
+            yield {"row": torch.arange(row_count(examples)) + number * size} | examples
