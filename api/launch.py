@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from shardfit.configs.imports import importing_for_good
 from shardfit.configs.loading import load_config
 from shardfit.flows.checks import check_job, check_places
 from shardfit.flows.credentials import store_credentials
+from shardfit.tasks.worker_template import worker_template
 from shardfit.terminal import short_path, show_metrics, show_status, show_text, waiting
 
 if TYPE_CHECKING:
@@ -25,10 +26,11 @@ def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbo
     """Train, show the result, and return the model's path."""
     config = load_config(path, settings)
     _choose_log(verbose)
-    with store_credentials(config):
-        check_job(config)
-    with _running("train", _ROUNDS_RESUME, verbose) as train:
-        result: TrainResult = train(config)
+    with ExitStack() as stack:
+        with store_credentials(config):
+            check_job(config)
+            stack.enter_context(worker_template.offered(config.compute))
+        result: TrainResult = stack.enter_context(_running("train", _ROUNDS_RESUME, verbose))(config)
     if as_json:
         print(result.model_dump_json())
     else:

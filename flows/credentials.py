@@ -1,6 +1,5 @@
 """The store's credentials from a Prefect block. Prefect is imported only if a config names one."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import Any
 import fsspec
 from pydantic import Json, TypeAdapter, ValidationError
 
+from shardfit.configs.environment import environment_with
 from shardfit.configs.errors import InputError
 from shardfit.configs.locations import redacted
 from shardfit.configs.schema import Config
@@ -22,17 +22,12 @@ def store_credentials(config: Config) -> Iterator[None]:
     if config.credentials is None:
         yield
         return
-    variables = _read_block(config.credentials)
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    _forget_filesystems()
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)
+    with environment_with(_read_block(config.credentials)):
         _forget_filesystems()
+        try:
+            yield
+        finally:
+            _forget_filesystems()
 
 
 def _read_block(name: str) -> dict[str, str]:

@@ -14,12 +14,11 @@ from dask.system import CPU_COUNT
 from distributed import LocalCluster
 
 from shardfit.configs.compute import ComputeConfig
+from shardfit.configs.environment import restoring_environment
 from shardfit.configs.errors import InputError
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.learning.devices import choose_device
-
-ALLOCATOR_SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
-"""Dask's own setting hands freed memory back to the system at once, which nearly halves PyTorch's speed."""
+from shardfit.tasks.worker_template import ALLOCATOR_SETTINGS, worker_template
 
 _PRE_SPAWN = "distributed.nanny.pre-spawn-environ"
 # Each time that Dask wakes to watch itself, it takes a core from a worker.
@@ -32,6 +31,7 @@ _QUIET_SETTINGS = {
 }
 # Dask would give up for good on a worker that takes 15 seconds to restart, as importing PyTorch can.
 _PATIENCE = {"distributed.deploy.lost-worker-timeout": "52 weeks"}
+_FORKING = {"distributed.worker.multiprocessing-method": "forkserver"}
 
 
 class Workforce(Protocol):
@@ -75,9 +75,11 @@ def local_cluster(config: Workforce) -> Iterator[LocalCluster]:
     gpus = visible_gpus(config)
     room = len(gpus) or max(CPU_COUNT // config.compute.threads, 1)
     environment = dask.config.get(_PRE_SPAWN) | ALLOCATOR_SETTINGS
+    forking = _FORKING if worker_template.is_offered and not gpus else {}
     with (
-        dask.config.set({_PRE_SPAWN: environment, **_QUIET_SETTINGS, **_PATIENCE}),
-        _restoring_environment([*environment, "PYTHONHASHSEED"]),
+        dask.config.set({_PRE_SPAWN: environment, **_QUIET_SETTINGS, **_PATIENCE, **forking}),
+        # Dask passes settings to workers by changing this process's environment, and leaves them there.
+        restoring_environment([*environment, "PYTHONHASHSEED"]),
         _without_rerunning_main(),
         _without_dasks_log(),
         _Cluster(
@@ -102,18 +104,6 @@ def local_cluster(config: Workforce) -> Iterator[LocalCluster]:
 
 async def _started(cluster: LocalCluster) -> None:
     await cluster
-
-
-@contextmanager
-def _restoring_environment(names: Sequence[str]) -> Iterator[None]:
-    """Dask passes settings to workers by changing this process's environment, and leaves them there."""
-    before = {name: os.environ[name] for name in names if name in os.environ}
-    try:
-        yield
-    finally:
-        for name in names:
-            os.environ.pop(name, None)
-        os.environ.update(before)
 
 
 @contextmanager

@@ -17,7 +17,8 @@ import torch
 from shardfit.configs.schema import Config
 from shardfit.learning.user_code import source_hashes
 from shardfit.storage.store import PROBE, Store
-from shardfit.tasks.cluster import ALLOCATOR_SETTINGS, Workforce
+from shardfit.tasks.cluster import Workforce
+from shardfit.tasks.worker_template import ALLOCATOR_SETTINGS
 
 _THIS_PROCESS = uuid.uuid4().hex
 _WORKERS_CODE = ("configs", "learning", "storage", "tasks.work")

@@ -1,0 +1,23 @@
+"""Environment variables that hold for a while."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+
+@contextmanager
+def restoring_environment(names: Collection[str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextmanager
+def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
+    with restoring_environment(variables):
+        os.environ.update(variables)
+        yield
