@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from shardfit.task_manager import TaskManager
 from shardfit.terminal import show_notice, show_table, show_text
 
@@ -30,11 +32,15 @@ def show_plan(config: Path, settings: Sequence[str]) -> None:
         ],
     )
     trained, frozen = manager.count_parameters()
+    traffic, is_lockstep = manager.round_traffic(), manager.config.parallel.sync == "allreduce"
     figures = {
         "Replicas": f"{pace.replicas}, with batches of {pace.batch_size}",
         "Shards per epoch": str(pace.shards_per_epoch),
         "Rounds per epoch": str(pace.rounds_per_epoch),
         "Epochs": f"at most {manager.max_epochs}, with a patience of {manager.epoch_patience}",
         "Parameters": f"{trained:,} trained, {frozen:,} frozen",
+        "Bytes per round": f"{decimal(round(traffic.read_bytes))} read, {decimal(round(traffic.written_bytes))} written"
+        + ", and the gradients of each step between the workers" * is_lockstep,
+        "Requests per round": f"{traffic.reads:,} reads, {traffic.writes:,} writes, {traffic.others:,} others",
     }
-    show_text("\n".join(f"{name + ':':<18}{figure}" for name, figure in figures.items()))
+    show_text("\n".join(f"{name + ':':<20}{figure}" for name, figure in figures.items()))

@@ -12,12 +12,16 @@ from shardfit.configs.errors import InputError
 from shardfit.configs.loading import ConfigSource, hocon_values, load_config
 from shardfit.flows.checks import check_job
 from shardfit.learning.batches import shard_batches
+from shardfit.learning.network import Network
+from shardfit.learning.optimizers import optimizer_state_bytes
 from shardfit.learning.pace import Pace, rows_per_epoch
+from shardfit.learning.partitions import flatten
 from shardfit.learning.planning import EpochPlan, Shard
 from shardfit.storage.ingredients import describe_model
 from shardfit.storage.layout import TARGET
 from shardfit.storage.prepared import locate_prepared
 from shardfit.storage.store import Store
+from shardfit.storage.traffic import Traffic, round_traffic
 from shardfit.tasks.work.prepare import PrepareJob, prepare, read_training_rows
 from shardfit.tasks.work.runner import run_job
 from shardfit.tasks.work.setup import NetworkSetup
@@ -100,10 +104,16 @@ class TaskManager:
 
     def count_parameters(self) -> tuple[int, int]:
         """The trained parameters, and the frozen ones."""
-        with torch.random.fork_rng(devices=[]):
-            parameters = list(self._setup.new_network().parameters())
+        parameters = list(self._network.parameters())
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         return trained, sum(parameter.numel() for parameter in parameters) - trained
+
+    def round_traffic(self) -> Traffic:
+        """The requests and bytes that one round costs the store."""
+        config, network = self.config, self._network
+        workers = min(config.compute.workers or config.parallel.replicas, config.parallel.replicas)
+        state_bytes = optimizer_state_bytes(network, config.training)
+        return round_traffic(config.parallel, flatten(network).nbytes, state_bytes, workers)
 
     def sentences(self, seed: int | None = None, epoch: int = 1) -> Iterator[tuple[LearningTask, dict[str, Any]]]:
         """Each (task, example) of an epoch, shard by shard. With the config's seed, it is the order of training.
@@ -172,3 +182,8 @@ class TaskManager:
         return NetworkSetup(
             self.config, {name: job.prepared for name, job in self._jobs.items()}, Store(self.config.store)
         )
+
+    @cached_property
+    def _network(self) -> Network:
+        with torch.random.fork_rng(devices=[]):
+            return self._setup.new_network()

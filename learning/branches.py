@@ -34,11 +34,15 @@ _SEQUENCES_PER_PASS = 64
 _ENCODER_RESTS = 0.75
 
 
+def _dropout(share: float) -> nn.Module:
+    return nn.Dropout(share) if share else nn.Identity()
+
+
 def hidden_layers(widths: list[int], config: ModelConfig) -> nn.Sequential:
     layers = nn.Sequential()
     for inputs, outputs in pairwise(widths):
         linear = Linear(inputs, outputs * _PIECES.get(config.activation, 1))
-        layers.extend([linear, _ACTIVATIONS[config.activation](), nn.Dropout(config.dropout)])
+        layers.extend([linear, _ACTIVATIONS[config.activation](), _dropout(config.dropout)])
     return layers
 
 
@@ -83,7 +87,7 @@ class TableBranch(Branch):
         super().__init__(name, task, shared, config)
         assert isinstance(task.features, Features)
         self.inputs = TableInput(task.features, config.embedding_size)
-        self.dropout = nn.Dropout(config.input_dropout)
+        self.dropout = _dropout(config.input_dropout)
         widths = [self.inputs.width, *(() if config.factory else config.hidden)]
         self.entry, self.width = hidden_layers(widths[:2], config), widths[-1]
 

@@ -83,7 +83,9 @@ class TrainingContext:
             loss = model(part) if criterion is None else criterion(model(part.inputs), part.targets)
             (loss if len(parts) == 1 else loss * (part.target_count / total)).backward()
             results.append(SubModelResult(index, loss.detach(), part.target_count, time.perf_counter() - started))
-        if results:
+        if len(results) == 1:
+            self.state["loss"] = results[0].loss
+        elif results:
             self.state["loss"] = self.aggregate(each.loss * (each.targets / total) for each in results)
         self.state["samples_done"] += sum(part.rows for part in parts)
         return results

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, optim
 
 from shardfit.configs.errors import InputError, did_you_mean, listed
@@ -82,9 +83,8 @@ def assign_parts(network: Learner, training: TrainingConfig) -> dict[str, str | 
 def build_segments(network: Learner, training: TrainingConfig, state: Mapping[str, Tensor]) -> Segments:
     """An optimizer for each part, going on from `state`, which is empty or came from `optimizer_state`."""
     parameters, parts, scales = _trainable_by_name(network), assign_parts(network, training), network.rate_scales()
-    configs = {None: training.optimizer} | {part: training.parts[part].optimizer for part in sorted(training.parts)}
     optimizers = []
-    for part, config in configs.items():
+    for part, config in _optimizers_by_part(training).items():
         if own := [parameters[name] for name in parts if parts[name] == part]:
             # A part's rate is taken as it is written.
             optimizers.append(_build_optimizer(own, config, scales if part is None else {}))
@@ -106,6 +106,24 @@ def optimizer_state(segments: Segments) -> dict[str, Tensor]:
         for slot, tensor in slots.items()
         if tensor is not None
     }
+
+
+def optimizer_state_bytes(network: Learner, training: TrainingConfig) -> int:
+    """Each optimizer shows on two numbers how much it keeps for one."""
+
+    def kept_for_one(config: OptimizerConfig) -> int:
+        sample = torch.zeros(2)
+        sample.grad, optimizer = torch.zeros(2), _build_optimizer([sample], config, {})
+        optimizer.step()
+        return sum(each.nbytes // 2 for each in optimizer.state[sample].values() if each is not None and each.ndim)
+
+    kept = {part: kept_for_one(config) for part, config in _optimizers_by_part(training).items()}
+    parameters = _trainable_by_name(network)
+    return sum(parameters[name].numel() * kept[part] for name, part in assign_parts(network, training).items())
+
+
+def _optimizers_by_part(training: TrainingConfig) -> dict[str | None, OptimizerConfig]:
+    return {None: training.optimizer} | {part: training.parts[part].optimizer for part in sorted(training.parts)}
 
 
 def _trainable_by_name(network: Learner) -> dict[str, Tensor]:

@@ -97,4 +97,5 @@ class Replica:
         if self._tallies is not None:
             on_host = {name: tensor.cpu() for name, tensor in part.examples.items()}
             self._tallies.append(self.network.tally(part.task, outputs.detach().cpu(), on_host))
-        return self.network.loss(part.task, outputs, part.examples, objective.loss) * objective.weight
+        loss = self.network.loss(part.task, outputs, part.examples, objective.loss)
+        return loss if objective.weight == 1 else loss * objective.weight

@@ -3,8 +3,9 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -17,6 +18,7 @@ from shardfit.configs.parallel import Compression
 from shardfit.learning.gradients import Gradient, weighted_mean
 from shardfit.learning.pace import even_ranges
 from shardfit.storage.blocks import Block, block_label, read_block, write_block
+from shardfit.storage.overlap import overlapped, requests_at_once
 from shardfit.storage.store import Store
 
 # For each partition and step, the blocks by sender. Weights have one sender, 0.
@@ -97,16 +99,12 @@ class AllReduceParameter:
         if sender < 0 or examples < 0:
             raise InputError(f"sender is {sender} and examples is {examples}. Use 0 or more.")
         step = self._next_step(step)
-        # A gradient is used once and can be made again, so it need not outlast a power cut.
-        return tuple(
-            write_block(
-                self.store,
-                self.gradient_block_id(sender, partition, step),
-                gradient.pack(part, self.compression),
-                durable=False,
-            )
+        packed = (
+            (self.gradient_block_id(sender, partition, step), gradient.pack(part, self.compression))
             for partition, part in enumerate(self._ranges)
         )
+        # A gradient is used once and can be made again, so it need not outlast a power cut.
+        return tuple(overlapped(lambda each: write_block(self.store, *each, durable=False), packed, self._at_once))
 
     def aggregate_gradient_partition(
         self, partition: int, step: int | None = None, *, senders: int | None = None
@@ -119,7 +117,7 @@ class AllReduceParameter:
                 f"Partition {partition} of {self.id!r} has {len(arrived)} of {senders or 1} gradients for step {step}. "
                 "Wait for each sender's put_gradients."
             )
-        mean = weighted_mean(Gradient.unpack(read_block(self.store, arrived[sender])) for sender in sorted(arrived))
+        mean = weighted_mean(map(Gradient.unpack, self._read([arrived[sender] for sender in sorted(arrived)])))
         self._aggregated[partition] = mean
         return _checked(mean.values, size, "stored gradient")
 
@@ -154,15 +152,26 @@ class AllReduceParameter:
     def _all(self) -> range:
         return range(self.partitions)
 
-    def _read_weights(self, partitions: Iterable[int], step: int) -> Tensor:
-        found, parts = self._find("weights"), []
+    @property
+    def _at_once(self) -> int:
+        return requests_at_once(4 * self.size / self.partitions)
+
+    def _read(self, blocks: Iterable[Block]) -> Iterator[dict[str, Tensor]]:
+        return overlapped(partial(read_block, self.store), blocks, self._at_once)
+
+    def _read_weights(self, partitions: Sequence[int], step: int) -> Tensor:
+        found = self._find("weights")
         for partition in partitions:
             if not found[partition][step]:
                 raise InputError(
                     f"Partition {partition} of {self.id!r} has no weights for step {step} in {self.store}."
                 )
-            values = read_block(self.store, found[partition][step][0])["weights"]
-            parts.append(_checked(values, len(self._ranges[partition]), f"stored partition {partition}"))
+        parts = [
+            _checked(block["weights"], len(self._ranges[partition]), f"stored partition {partition}")
+            for partition, block in zip(
+                partitions, self._read(found[each][step][0] for each in partitions), strict=True
+            )
+        ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _next_step(self, step: int | None) -> int:

@@ -18,6 +18,7 @@ from fsspec.implementations.local import LocalFileSystem
 from shardfit.configs.errors import InputError, RequestError, ShardfitError
 from shardfit.configs.locations import redacted
 from shardfit.storage.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
+from shardfit.storage.overlap import MOST_REQUESTS, overlapped
 
 PROBE, DRAFT = ".probe-", ".draft"
 
@@ -96,11 +97,16 @@ class Store:
         self._put(name, content, exclusive=True)
 
     def delete(self, names: Iterable[str]) -> None:
-        """Delete those of the files that are there."""
-        for name in names:
+        """Delete those of the files that are there, in any order."""
+
+        def delete_one(name: str) -> None:
             with suppress(FileNotFoundError):
                 # `rm` would read brackets in the store's path as a glob.
                 self._ask("delete", name, lambda filesystem, path: filesystem.rm_file(path))
+
+        wanted = list(names)
+        is_slow = len(wanted) > 1 and not self.is_local
+        list(overlapped(delete_one, wanted, MOST_REQUESTS) if is_slow else map(delete_one, wanted))
 
     def delete_all(self) -> None:
         """Delete this folder with all that is in it, if it is there."""

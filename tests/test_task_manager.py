@@ -79,5 +79,7 @@ def test_plan_prints_it_without_training(job, cli, tmp_path):
     assert status == 0 and ["intent", "text", "1", "3", "400", "0", "40", "400", "100"] in map(
         str.split, output.splitlines()
     )
-    assert "Rounds per epoch: 2" in output and f"{shardfit.TaskManager(job).count_parameters()[0]:,} trained" in output
+    assert f"{shardfit.TaskManager(job).count_parameters()[0]:,} trained" in output
+    for line in ("Rounds per epoch: 2", "kB read", "Requests per round: 7 reads, 8 writes, 10 others"):
+        assert line in " ".join(output.split())
     assert log_entries(job["store"]) == []

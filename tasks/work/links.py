@@ -2,12 +2,9 @@
 
 import hashlib
 import json
-import logging
-import os
 import socket
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -20,6 +17,7 @@ from shardfit.configs.compute import Route
 from shardfit.configs.errors import InputError, LinkError
 from shardfit.learning.lockstep import Alone, Link
 from shardfit.storage.mailbox import Mailbox
+from shardfit.tasks.work.threads import starting_patient_threads
 
 _PROBE_SECONDS = 3
 _LONGEST_STEP = timedelta(minutes=30)
@@ -126,22 +124,6 @@ class DirectLink:
         works += [self._group.send([rows[peer]], peer, tag) for peer in peers]
         arrived[self.rank] = rows[self.rank]
         return works
-
-
-@contextmanager
-def starting_patient_threads() -> Iterator[None]:
-    """On Linux, a thread that starts in here waits for its turn when it wakes, and interrupts no other.
-
-    gloo's thread would interrupt the one that holds its lock, and then spin on that lock for a whole time slice.
-    """
-    with ExitStack() as undo:
-        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-            try:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-            except OSError as error:  # Some sandboxes refuse, which only costs speed.
-                logging.getLogger(__name__).info("gloo's thread keeps the usual scheduling policy: %s", error)
-        yield
 
 
 @contextmanager

@@ -59,7 +59,7 @@ def reduce_jobs(
 
 
 def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
-    """It stays on the CPU, and holds one gradient at a time."""
+    """It stays on the CPU, and holds only a few gradients at a time."""
     setup, partition, number = job.setup, job.partition, job.round.number
     parameter = setup.parameter([job.weights, *job.gradients])
     before = parameter.weight_partition(partition)

@@ -17,6 +17,7 @@ from shardfit.learning.planning import Round, Shard
 from shardfit.learning.replica import Replica, StepRecord
 from shardfit.learning.updates import Updater
 from shardfit.storage.blocks import Block, block_label, digest, write_block
+from shardfit.storage.overlap import meanwhile
 from shardfit.storage.receipts import Receipt, find_receipt, write_receipt
 from shardfit.storage.run_log import Checkpoint
 from shardfit.tasks.work.divergence import diverged
@@ -121,13 +122,11 @@ def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
     kept: dict[str, Tensor] = {"weights": flatten(network)} if parallel.sync == "elastic" else {}
     if parallel.feeds_errors_back:
         gradient, kept["residual"] = gradient.with_feedback(private.get("residual"), parallel.compression)
-    return ShardResult(
-        job.replica,
-        parameter.put_gradients(gradient, job.replica, number),
-        write_block(setup.blocks, block_label(number, "optimizer", job.replica), optimizer_state(updater.segments)),
-        write_block(setup.blocks, block_label(number, "private", job.replica), kept) if kept else None,
-        report,
-    )
+    label, state = block_label(number, "optimizer", job.replica), optimizer_state(updater.segments)
+    with meanwhile(lambda: write_block(setup.blocks, label, state)) as written_state:
+        gradients = parameter.put_gradients(gradient, job.replica, number)
+        private_state = write_block(setup.blocks, block_label(number, "private", job.replica), kept) if kept else None
+    return ShardResult(job.replica, gradients, written_state.result(), private_state, report)
 
 
 def report_on(setup: Setup, round_: Round, shard: Shard, replica: Replica, started: float) -> Report:
