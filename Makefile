@@ -3,7 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TREE := build/tree
 
-.PHONY: demo test faults chaos lint format docs
+# Each process that a test or a benchmark starts would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test faults chaos bench lint format docs
 
 demo: $(VENV)/installed
 	$(BIN)/shardfit demo
@@ -18,6 +21,10 @@ faults: $(VENV)/installed
 
 chaos: faults
 	$(BIN)/pytest -m thorough
+
+# BENCH takes further options, such as --sections reference text.
+bench: $(VENV)/peers
+	$(BIN)/python benchmarks/bench.py $(if $(DATA),--data $(DATA)) $(BENCH)
 
 # mypy and import-linter cannot follow an editable install of this layout, so they read a built tree.
 lint: $(VENV)/installed
@@ -38,4 +45,8 @@ docs: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(VENV)/peers: $(VENV)/installed
+	$(BIN)/pip install --constraint constraints.txt --editable '.[bench]'
 	touch $@

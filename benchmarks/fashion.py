@@ -1,9 +1,6 @@
 """The reference workload: Fashion-MNIST with a 784-512-512-10 MLP."""
 
 import gzip
-import json
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,9 +44,3 @@ def run_shardfit(folder: Path, seed: int, *settings: str) -> tuple[float, float]
     """Rows per second, and test accuracy."""
     result = train(folder, CONFIG, f"seed={seed}", *settings)
     return result["rows_per_second"], result["metrics"]["item"]["test"]["accuracy"]
-
-
-def run_peer(folder: Path, seed: int, peer: str) -> tuple[float, float]:
-    command = [sys.executable, str(Path(__file__).with_name("ddp_peer.py")), *map(str, (folder, seed, peer))]
-    result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    return result["rows_per_second"], result["accuracy"]

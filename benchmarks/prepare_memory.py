@@ -5,6 +5,7 @@ import multiprocessing
 import re
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,14 +21,18 @@ from shardfit.tasks.work.runner import run_job
 ROWS_PER_WRITE = 100_000
 
 
-def write_table(path: Path, rows: int) -> None:
+def mixed_rows(rows: int) -> Iterator[pd.DataFrame]:
     random = np.random.default_rng(0)
     for start in range(0, rows, ROWS_PER_WRITE):
         size = min(ROWS_PER_WRITE, rows - start)
         numbers = {f"number{i}": random.lognormal(size=size).round(i % 5) for i in range(14)}
         words = {f"word{i}": np.char.add("w", random.integers(4**i + 1, size=size).astype(str)) for i in range(6)}
-        frame = pd.DataFrame(numbers | words | {"label": random.integers(2, size=size)})
-        frame.to_csv(path, mode="a", header=start == 0, index=False)
+        yield pd.DataFrame(numbers | words | {"label": random.integers(2, size=size)})
+
+
+def write_table(path: Path, rows: int) -> None:
+    for number, frame in enumerate(mixed_rows(rows)):
+        frame.to_csv(path, mode="a", header=number == 0, index=False)
 
 
 def measure(path: Path) -> tuple[float, float]:

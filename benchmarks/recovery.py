@@ -9,7 +9,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from datetime import datetime
@@ -18,6 +17,9 @@ from statistics import median
 
 from command import command_for, entries_in, wait_for
 from fashion import CONFIG, DATA_HELP, workload
+from peers.trial import Trial
+
+from shardfit.tasks.worker_template import ALLOCATOR_SETTINGS
 
 BEFORE, LAST = 3, 10
 
@@ -46,14 +48,14 @@ def run_ddp(folder: Path, kills: bool) -> float:
         def end(epoch: int) -> float:
             return Path(saves, f"epoch-{epoch}").stat().st_mtime
 
-        command = [sys.executable, str(Path(__file__).with_name("ddp_peer.py")), str(folder), "0", "DDP", saves]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as peer:
+        command = Trial(str(folder), saves, resumes=True).command("by_torch")
+        with subprocess.Popen(command, env=os.environ | ALLOCATOR_SETTINGS, stderr=subprocess.DEVNULL) as peer:
             wait_for(Path(saves, f"epoch-{BEFORE}").exists, peer)
-            victim = int(Path(saves, "rank-1").read_text())
+            victim = int(Path(saves, "pid-1").read_text())
             if kills:
                 time.sleep((end(BEFORE) - end(BEFORE - 1)) / 2)
                 os.kill(victim, signal.SIGKILL)
-        assert (int(Path(saves, "rank-1").read_text()) != victim) == kills
+        assert (int(Path(saves, "pid-1").read_text()) != victim) == kills
         return end(LAST) - end(BEFORE)
 
 

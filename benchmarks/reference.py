@@ -5,9 +5,10 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean, median
 
-from fashion import DATA_HELP, run_peer, run_shardfit, workload
+from fashion import DATA_HELP, run_shardfit, workload
+from speed import outcomes
 
-BASELINES = ["DDP", "DDP-tuned"]
+BASELINES = ["DDP", "tuned DDP"]
 MODES = {
     "average": [],
     "diloco": ["parallel.sync=diloco"],
@@ -19,11 +20,16 @@ MODES = {
 }
 
 
+def run_peer(folder: Path, seed: int, mode: str) -> tuple[float, float]:
+    outcome = outcomes.run_peer(folder, seed=seed, mode=mode)
+    return outcome.rate, outcome.accuracy
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help=DATA_HELP)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--runs", nargs="+", choices=[*MODES, "plain"], default=[*MODES, "plain"])
+    parser.add_argument("--runs", nargs="+", choices=[*MODES, "plain loop"], default=[*MODES, "plain loop"])
     arguments, results = parser.parse_args(), defaultdict(list)
     with workload(arguments.data) as folder:
         for seed in range(arguments.seeds):
@@ -32,7 +38,7 @@ def main() -> None:
                 results[name].append(run)
                 print(f"{name}, seed {seed}: {run[0]:,.0f} rows/s, accuracy {run[1]:.4f}", flush=True)
     rates = {name: median(rate for rate, _ in runs) for name, runs in results.items()}
-    print("\n| run | rows/s | range | against DDP | against DDP-tuned | test accuracy by seed | mean |")
+    print("\n| run | rows/s | range | against DDP | against tuned DDP | test accuracy by seed | mean |")
     print("|---" * 7 + "|")
     for name, runs in results.items():
         speeds, scores = zip(*runs, strict=True)

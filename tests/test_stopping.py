@@ -47,8 +47,10 @@ def test_sigkill_then_ctrl_c_then_sigterm_then_sigkill_of_the_server(train, pref
     trap.slow_down(0.02)
     flow, children = start_training(job, tmp_path, trap)
     sockets = [each for process in [psutil.Process(flow.pid), *children] for each in process.net_connections()]
+    is_forked = any(child.ppid() != flow.pid for child in children)
     flow.kill()
     flow.communicate()
+    assert is_forked == (sys.platform == "linux")
     committed = log_entries(job["store"])
     assert len(children) >= 3 and {each.laddr.ip for each in sockets} == {"127.0.0.1"}
     assert all_end(children)

@@ -1,0 +1,74 @@
+"""Measures the sections of docs/speed.md, and writes their figures into it. It needs Linux and iproute2."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+from fashion import DATA_HELP, workload
+from peers.isolation import require_loopback_alone
+from speed.options import NotMeasurable, Options
+from speed.page import PAGE, write_section
+
+SECTIONS = {
+    "peers_side_by_side": ["reference", "h2o", "start"],
+    "other_conditions": ["text", "slow_link", "bf16", "cuda"],
+    "growth": ["rows", "large_model", "replicas"],
+    "slowed_store": ["costs"],
+}
+_APART = "SHARDFIT_BENCH_IS_APART"
+
+
+def main() -> None:
+    modules = {section: module for module, sections in SECTIONS.items() for section in sections}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=modules, default=list(modules))
+    parser.add_argument("--fashion", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), help=DATA_HELP)
+    parser.add_argument("--data", type=Path, help="a folder with ud_english_atis/")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--rows", type=int, default=1_000_000, help="the smaller of two tables")
+    parser.add_argument("--page", type=Path, default=PAGE)
+    given = parser.parse_args()
+    if not given.fashion.is_dir():
+        parser.error(f"{given.fashion} is no folder. Install Debian's dataset-fashion-mnist, or give --fashion.")
+    _enter_own_network()
+    with tempfile.TemporaryDirectory() as home, workload(given.fashion) as folder:
+        _keep_to_ourselves(home)
+        options = Options(
+            folder, given.data and given.data.absolute(), given.repeats, given.epochs, given.rows, given.page
+        )
+        for section in given.sections:
+            print(f"\n# {section}", flush=True)
+            try:
+                parts = getattr(import_module(f"speed.{modules[section]}"), section)(options)
+            except NotMeasurable as lack:
+                print(f"It is left as it was: {lack}.")
+                continue
+            print(*parts, sep="\n\n", flush=True)
+            write_section(section, parts, 1 if modules[section] == "growth" else given.repeats, given.page)
+
+
+def _enter_own_network() -> None:
+    """Start again in a network namespace with nothing but loopback."""
+    if _APART not in os.environ:
+        apart = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+        os.execvpe(apart[0], [*apart, sys.executable, *sys.argv], os.environ | {_APART: "1"})
+    require_loopback_alone()
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+def _keep_to_ourselves(home: str) -> None:
+    """Prefect reads these on import, which is why the sections are imported late."""
+    for name in [name for name in os.environ if name.upper().startswith(("PREFECT_", "AWS_", "HTTP_P", "HTTPS_P"))]:
+        del os.environ[name]
+    os.environ.update(
+        DO_NOT_TRACK="1", PREFECT_HOME=home, PREFECT_SERVER_ANALYTICS_ENABLED="false", AWS_EC2_METADATA_DISABLED="true"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Text, a slow link, mixed precision and a GPU."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+import s3fs
+import torch
+from command import command_for
+from fashion import CONFIG
+from peers.isolation import require_loopback_alone
+from text import tasks_in
+
+from speed.options import NotMeasurable, Options
+from speed.outcomes import Field, Outcome, outcome_of, run_peer, run_shardfit
+from speed.outside import watch
+from speed.page import goals, middle, processor, spread, table
+from speed.peers_side_by_side import OURS, SAME_WORK, run_reference
+from speed.services import s3_environment, s3_server
+
+_FEW_EPOCHS = 3
+
+
+def text(options: Options) -> list[str]:
+    if options.data is None:
+        raise NotMeasurable("DATA must name the folder that has ud_english_atis/")
+    task = tasks_in(options.data)["upos"] | {"test": None}
+    training = {"max_epochs": _FEW_EPOCHS, "batch_size": 32, "optimizer": {"name": "adam", "lr": 0.001}}
+    config = {"name": "atis", "tasks": {"upos": task}, "training": training, "compute": CONFIG["compute"]}
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def peer(mode: str) -> object:
+            return lambda seed: run_peer(Path(scratch, "atis.yaml"), seed=seed, epochs=_FEW_EPOCHS, mode=mode)
+
+        ours = {OURS: lambda seed: run_shardfit(Path(scratch), config, f"seed={seed}")}
+        peers = {"ceiling": peer("ceiling"), "DDP": peer("tuned DDP"), "plain loop": peer("plain loop")}
+        field = Field(ours | peers, options.repeats)
+    held = goals(("sentences/s against the ceiling", field.ratio("rate", OURS, "ceiling"), "at least", 0.9))
+    return [_speeds(field, "sentences/s"), held]
+
+
+def slow_link(options: Options) -> list[str]:
+    def ours(seed: int) -> Outcome:
+        with s3_server() as port, tempfile.TemporaryDirectory() as cache:
+            own = [f"seed={seed}", f"training.max_epochs={_FEW_EPOCHS + 2}", "store=s3://bench/runs"]
+            command = command_for(options.fashion, CONFIG, *SAME_WORK, *own, f"compute.cache_dir={cache}")
+            watched = watch(command, environment := s3_environment(port))
+            bucket = s3fs.S3FileSystem(key="bench", secret="bench", endpoint_url=environment["AWS_ENDPOINT_URL"])
+            log = [json.loads(bucket.cat_file(path)) for path in bucket.glob("bench/runs/*/runs/*/log/*.json")]
+        return outcome_of(watched, *([each for each in log if each["kind"] == kind] for kind in ("round", "epoch")))
+
+    def ddp(seed: int) -> Outcome:
+        return run_peer(options.fashion, seed=seed, epochs=_FEW_EPOCHS, mode="tuned DDP")
+
+    with _loopback_at("1gbit"):
+        field = Field({OURS: ours, "DDP": ddp}, options.repeats)
+    held = goals(("rows/s against DDP", field.ratio("rate", OURS, "DDP"), "at least", 4))
+    return [_speeds(field, "rows/s", megabytes_per_epoch="MB on the link in an epoch"), held]
+
+
+def bf16(options: Options) -> list[str]:
+    if not {"avx512_bf16", "amx_bf16"} & set(processor().get("flags", "").split()):
+        raise NotMeasurable("the processor has neither avx512_bf16 nor amx_bf16")
+
+    def at(precision: str) -> object:
+        return lambda seed: run_reference(options, seed, f"training.precision={precision}")
+
+    field = Field({precision: at(precision) for precision in ("float32", "bf16")}, options.repeats)
+    lost = median(field.values("float32", "accuracy")) - median(field.values("bf16", "accuracy"))
+    gain = ("rows/s against float32", field.ratio("rate", "bf16", "float32"), "at least", 1.4)
+    return [_speeds(field, "rows/s"), goals(gain, ("accuracy lost", lost, "at most", 0.003))]
+
+
+def cuda(options: Options) -> list[str]:
+    if not torch.cuda.is_available():
+        raise NotMeasurable("PyTorch finds no CUDA device")
+    return [*on_one_device(options, "cuda"), f"The GPU was an {torch.cuda.get_device_name()}."]
+
+
+def on_one_device(options: Options, device: str) -> list[str]:
+    def ours(seed: int) -> Outcome:
+        return run_reference(options, seed, "parallel.replicas=1", f"compute={{device: {device}}}")
+
+    def plain(seed: int) -> Outcome:
+        return run_peer(options.fashion, seed=seed, epochs=options.epochs, mode="plain loop", device=device)
+
+    field = Field({OURS: ours, "plain loop": plain}, options.repeats)
+    return [_speeds(field, "rows/s"), f"That is {field.ratio('rate', OURS, 'plain loop'):.2f} of the plain loop."]
+
+
+def _speeds(field: Field, unit: str, **more: str) -> str:
+    rows = [
+        (
+            name,
+            spread(field.values(name, "rate"), ",.0f"),
+            len(runs[0].epochs),
+            middle(field.values(name, "accuracy"), ".4f"),
+            *(middle(field.values(name, figure), ",.0f") for figure in more),
+        )
+        for name, runs in field.runs.items()
+    ]
+    return table(["run", unit, "epochs", "accuracy", *more.values()], rows)
+
+
+@contextmanager
+def _loopback_at(rate: str) -> Iterator[None]:
+    """The benchmark has a network namespace to itself."""
+    require_loopback_alone()
+    shaping = ["dev", "lo", "root", "tbf", "rate", rate, "burst", "512kb", "latency", "50ms"]
+    subprocess.run(["tc", "qdisc", "add", *shaping], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["tc", "qdisc", "delete", *shaping], check=True)
