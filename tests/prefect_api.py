@@ -2,9 +2,12 @@
 
 import httpx
 
+# A new client for each request would load all certificates again. The server closes connections that idle.
+_CLIENT = httpx.Client(timeout=30, headers={"Connection": "close"})
+
 
 def search(api, kind, **filters):
-    return httpx.post(f"{api}/{kind}/filter", json=filters, timeout=30).raise_for_status().json()
+    return _CLIENT.post(f"{api}/{kind}/filter", json=filters).raise_for_status().json()
 
 
 def flow_runs(api, deployment, *states):

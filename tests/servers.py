@@ -21,10 +21,10 @@ WORKER_SETTINGS = {
 }
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=30, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (outcome := condition()) and time.monotonic() < deadline:
-        time.sleep(0.05)
+        time.sleep(pause)
     return outcome
 
 

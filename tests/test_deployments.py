@@ -49,7 +49,7 @@ class Shell:
 
         before = len(ended())
         self("prefect", "deployment", "run", f"{flow}/{name}", "--params", json.dumps(parameters))
-        assert eventually(lambda: len(ended()) > before, 120)
+        assert eventually(lambda: len(ended()) > before, 300, pause=0.5)
         run = ended()[-1]
         assert run["state_type"] == "COMPLETED", run["state"]["message"]
         return artifacts_of(self.api, run)

@@ -42,14 +42,18 @@ def live_through_the_nights(api, project, name, quiet_nights):
     def ended():
         return flow_runs(api, name, "COMPLETED", "FAILED", "CRASHED")
 
+    def in_time(condition):
+        """Asking more often would take the cores from the runs."""
+        return eventually(condition, 600, pause=0.7)
+
     def next_run():
         count = len(ended())
-        assert eventually(lambda: len(ended()) > count, 180)
+        assert in_time(lambda: len(ended()) > count)
 
     def in_use():
         return shardfit.load(shardfit.load_config(project.config, [f"name={name}"]))
 
-    assert eventually(lambda: len(ended()) > quiet_nights, 300)
+    assert in_time(lambda: len(ended()) > quiet_nights)
     assert len(log_entries(project.store, "start")) == 1
     first, probe = in_use(), shapes(50, seed=9)
     write(shapes(2000).drop(columns="price"), project.data / "0.csv")
@@ -62,7 +66,7 @@ def live_through_the_nights(api, project, name, quiet_nights):
     # Back to the data that gave version 2, which must not return.
     write(shapes(2000).drop(columns="price"), project.data / "0.csv")
     subprocess.run([sys.executable, "-m", "shardfit", "rollback", project.config, f"--set=name={name}"], check=True)
-    assert eventually(lambda: "version 1 stays" in artifacts_of(api, ended()[-1]).get(f"{name}-decision", ""), 180)
+    assert in_time(lambda: "version 1 stays" in artifacts_of(api, ended()[-1]).get(f"{name}-decision", ""))
     assert in_use().weights_sha256 == first.weights_sha256
     return sorted(ended(), key=lambda run: run["start_time"])
 

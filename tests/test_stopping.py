@@ -40,7 +40,7 @@ def all_end(processes):
 
 
 def test_sigkill_then_ctrl_c_then_sigterm_then_sigkill_of_the_server(train, prefect_url, trap, tmp_path):
-    """The lease of the killed flow would last an hour, were it waited for."""
+    """The lease of the killed flow would last an hour, were it waited for. The workers' template dies last."""
     job = restless_job(tmp_path, trap)
     job["training"]["max_epochs"] = 6
     clean = train(job, f"store={tmp_path / 'clean'}")
@@ -66,10 +66,12 @@ def test_sigkill_then_ctrl_c_then_sigterm_then_sigkill_of_the_server(train, pref
     flow, children = start_training(job, tmp_path, trap)
     (server,) = (child for child in children if "shardfit.flows.server_process" in child.cmdline())
     server.kill()
+    for template in {child.parent() for child in children} - {psutil.Process(flow.pid)}:
+        template.kill()
     trap.slow_down(0)
     trap.let_go()
     output, messages = flow.communicate(timeout=120)
-    assert json.loads(output)["weights_sha256"] == clean.weights_sha256
+    assert json.loads(output)["weights_sha256"] == clean.weights_sha256 and all_end(children)
     assert "Resuming" in messages and log_entries(job["store"])[: len(committed)] == committed
 
 
