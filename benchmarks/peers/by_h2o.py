@@ -11,7 +11,8 @@ def main(trial: Trial) -> None:
     import h2o
     from h2o.estimators import H2ODeepLearningEstimator
 
-    h2o.init(ip="127.0.0.1", nthreads=2, max_mem_size="4G", log_dir=trial.results, ice_root=trial.results)
+    folders = {"log_dir": trial.results, "ice_root": trial.results}
+    h2o.init(ip="127.0.0.1", nthreads=2, max_mem_size="4G", enable_assertions=False, **folders)
     try:
         train, test = (h2o.import_file(f"{trial.data}/{split}.parquet") for split in ("train", "test"))
         for frame in (train, test):

@@ -22,7 +22,7 @@ def middle(values: Sequence[float], style: str) -> str:
 
 
 def spread(values: Sequence[float], style: str) -> str:
-    return f"{middle(values, style)} ({min(values):{style}}-{max(values):{style}})"
+    return middle(values, style) + f" ({min(values):{style}}-{max(values):{style}})" * (len(values) > 1)
 
 
 def goals(*rows: tuple[str, float, str, float]) -> str:
