@@ -71,6 +71,10 @@ def live_through_the_nights(api, project, name, quiet_nights):
     return sorted(ended(), key=lambda run: run["start_time"])
 
 
+def decisions_announced(api):
+    return search(api, "events", filter={"event": {"prefix": ["shardfit."]}, "order": "ASC"})["events"]
+
+
 def test_a_schedule_promotes_skips_rejects_and_respects_a_rollback(tmp_path):
     """One command brings its own server. The other is given that server, and has a dev file."""
     own, guest = Project(tmp_path / "own"), Project(tmp_path / "guest", has_dev=True)
@@ -82,7 +86,8 @@ def test_a_schedule_promotes_skips_rejects_and_respects_a_rollback(tmp_path):
         ThreadPoolExecutor() as pool,
     ):
         histories = list(pool.map(live_through_the_nights, [api] * 2, [own, guest], ["own", "guest"], [4, 1]))
-        events = search(api, "events", filter={"event": {"prefix": ["shardfit."]}, "order": "ASC"})["events"]
+        # A busy server stores an event well after it took it.
+        events = eventually(lambda: len(found := decisions_announced(api)) >= 6 and found, 300, pause=2)
 
     for runs, name in zip(histories, ["own", "guest"], strict=True):
         outcomes = [key for key, _ in groupby(run["name"].removeprefix(f"{name}: ") for run in runs)]
