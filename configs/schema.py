@@ -21,7 +21,8 @@ from shardfit.configs.section import ImportName, Location, Locations, Section, S
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
 
 TaskType = Literal["classification", "regression", "text", "tagging", "dual"]
-TableFormat = Literal["csv", "tsv", "parquet", "jsonl"]
+TableFormat = Literal["csv", "tsv", "parquet", "jsonl", "xlsx"]
+DateOrder = Literal["day_first", "month_first"]
 SentenceFormat = Literal["conll", "conllu", "lines"]
 
 TABLE_TYPES = ("classification", "regression")
@@ -44,18 +45,54 @@ class ReadConfig(Section):
         None,
         min_length=1,
         max_length=1,
-        description="The character between fields. Unset, it is a tab for TSV, and for CSV the comma, "
-        "semicolon, tab or bar that the first line uses.",
+        description="The character between fields. Unset, it is the comma, semicolon, tab or bar that each file uses.",
     )
-    quotes: bool = Field(True, description="Whether double quotes enclose values in CSV and TSV files.")
-    decimal: Literal[".", ","] = Field(".", description="The decimal mark of numbers that are written as text.")
+    quotes: bool | None = Field(
+        None,
+        description="Whether double quotes enclose values. Unset, they do, except in a tab-separated file that "
+        "has them loose in its text.",
+    )
+    decimal: Literal[".", ","] | None = Field(
+        None, description="The decimal mark of numbers that are written as text. Unset, it is the one that a file shows."
+    )
+    dates: DateOrder | None = Field(
+        None, description="How to read a date such as 01/02/2024. Unset, it is the order that its column shows."
+    )
     encoding: str = Field("utf-8", description="The encoding of text files.")
-    columns: Words | None = Field(None, description="The column names, for CSV or TSV files with no header.")
+    columns: Words | None = Field(None, description="The column names, for files with no header.")
+    skip_lines: int = Field(
+        0, ge=0, description="Lines to pass over at the top of each file. A title above the header needs no setting."
+    )
+    sheet: str | None = Field(
+        None, description="The sheet of a workbook. Unset, it is the only one that has the task's columns."
+    )
+    duplicates: Literal["copies", "numbered"] = Field(
+        "copies",
+        description="Columns with the same name are copies, which must agree, or are numbered as x, x.1 and x.2.",
+    )
+    labels: dict[str, str] = Field(
+        {}, description='Labels to read as others, such as {">50K.": ">50K"}, in every file of the task.'
+    )
     missing: Words = Field(
         (),
         description="Values that mean missing in any column. Empty cells always do, and so do NA, null, "
         "None, nan and ? in a column of numbers.",
     )
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _accept_names_for_a_tab(cls, given: object) -> object:
+        return "\t" if given in ("tab", "\\t") else given
+
+    @field_validator("delimiter")
+    @classmethod
+    def _check_delimiter(cls, character: str | None) -> str | None:
+        if character in ('"', "\r", "\n"):
+            raise ValueError("Use a character other than a quote or a line's end")
+        return character
 
     @field_validator("encoding")
     @classmethod
@@ -135,6 +172,8 @@ class TaskConfig(Section):
             raise ValueError("loss cannot replace the loss of a CRF. Remove it, or set inference to greedy")
         if self.read.format and is_sentences != (self.read.format in get_args(SentenceFormat)):
             raise ValueError(f"read.format is {self.read.format!r}, which a {self.type} task cannot read. Remove it")
+        if self.read.labels and self.type == "regression":
+            raise ValueError("read.labels does nothing for regression. Remove it")
         if is_sentences and (idle := set(self.read.changed_keys()) - {"format", "encoding"}):
             raise ValueError(f"read.{min(idle)} does nothing for CoNLL files. Remove it")
         if self.target in self.ignore:

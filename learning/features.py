@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from shardfit.learning.examples import Examples
 from shardfit.learning.levels import MISSING_CATEGORY
 from shardfit.learning.number_matrix import number_matrix
+from shardfit.learning.readings import Readings
 from shardfit.learning.records import Record
 from shardfit.learning.vocabulary import UNKNOWN, ids_in
 
@@ -58,6 +59,7 @@ class Features(Record):
     scaled: bool = True
     numbers: tuple[NumberColumn, ...]
     categories: tuple[CategoryColumn, ...]
+    readings: Readings = Readings()
 
     @property
     def names(self) -> list[str]:

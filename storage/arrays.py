@@ -78,11 +78,12 @@ class Arrays:
     def _blocks(self) -> _Blocks:
         data = self._inputs
         if isinstance(data, pd.DataFrame):
-            return self._of_tables([FrameTable(data, [str(name).strip() for name in self._wanted(data.columns)])])
+            wanted = [str(name).strip() for name in self._wanted(data.columns)]
+            return self._of_tables([FrameTable(data, wanted, ReadConfig())])
         if sources := self._sources(data):
             if format_suffix(sources[0].path) in (".npy", ".npz"):
                 return (block for source in sources for block in self._of_numpy_file(source))
-            return self._of_tables(open_tables(sources, ReadConfig()))
+            return self._of_tables(open_tables(sources, ReadConfig(), wanted=self._wanted(())))
         if isinstance(data, np.ndarray | Tensor | pd.Series | list) and not _lists_pairs(data):
             return self._of_arrays(data)
         is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")

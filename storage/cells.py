@@ -1,6 +1,6 @@
 """What the values of a column mean, the same whichever format held them."""
 
-import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import ReadConfig
+from shardfit.storage.number_forms import Mark, parse_numbers, plain_numbers
 from shardfit.storage.rows import Rows
 
 Matrix = NDArray[np.float64]
 
-_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 # These mean missing only in a column of numbers. Elsewhere they are categories like any other.
-_MISSING_WORDS = pa.array(["na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?"])
+_MISSING_WORDS = pa.array(["na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nat", "\\n", "?"])
 _NO_TEXT = pa.scalar(None, pa.string())
 
 
@@ -58,9 +58,9 @@ def read_cells(rows: Rows, name: str, read: ReadConfig) -> Cells:
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
         return _from_numbers(column, read)
     if pa.types.is_decimal(column.type):
-        return _from_text(column.cast(pa.string()), read.model_copy(update={"decimal": "."}))
+        return _from_text(column.cast(pa.string()), read, None)
     try:
-        return _from_text(column.cast(pa.string()), read)
+        return _from_text(column.cast(pa.string()), read, rows.notation.marks.get(name))
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
         raise InputError(
             f"{rows.origin}: the column {name!r} holds {column.type}, which is neither a number nor a category. "
@@ -84,7 +84,7 @@ def typed_numbers(rows: Rows, names: Sequence[str], read: ReadConfig) -> Iterato
 
 
 def are_numbers(words: Sequence[str]) -> bool:
-    return all(re.fullmatch(_NUMBER, word) for word in words)
+    return not np.isnan(parse_numbers(pa.array(words, pa.string()))).any()
 
 
 def _from_numbers(column: pa.Array, read: ReadConfig) -> Cells:
@@ -95,26 +95,27 @@ def _from_numbers(column: pa.Array, read: ReadConfig) -> Cells:
     return Cells(column, numbers, np.zeros(len(column), dtype=bool))
 
 
-def _from_text(column: pa.Array, read: ReadConfig) -> Cells:
+def _from_text(column: pa.Array, read: ReadConfig, mark: Mark | None) -> Cells:
     # Most columns repeat their values, so each distinct one is parsed once.
     encoded = pc.dictionary_encode(column.fill_null(""))
-    distinct, codes = pc.utf8_trim_whitespace(encoded.dictionary), encoded.indices.to_numpy()
-    numbers = _parse_numbers(distinct, read.decimal)
+    distinct, codes = _composed(pc.utf8_trim_whitespace(encoded.dictionary)), encoded.indices.to_numpy()
+    plain = plain_numbers(distinct, mark)
+    numbers = np.asarray(plain.cast(pa.float64()))
     missing = np.asarray(pc.is_in(distinct, pa.array(["", *read.missing]))) | _listed_as_missing(numbers, read)
     is_word = np.isnan(numbers) & ~missing & ~np.asarray(pc.is_in(pc.ascii_lower(distinct), _MISSING_WORDS))
-    values = pc.if_else(missing, _NO_TEXT, distinct).take(codes)
+    values = pc.if_else(missing, _NO_TEXT, pc.coalesce(plain, distinct) if mark == "," else distinct).take(codes)
     return Cells(values, np.where(missing, np.nan, numbers)[codes], is_word[codes])
 
 
-def _parse_numbers(text: pa.Array, decimal: str) -> NDArray[np.float64]:
-    if decimal != ".":
-        # Beside a decimal comma a point groups thousands, and must not pass for a decimal point.
-        text = pc.replace_substring(pc.replace_substring(text, ".", "_"), decimal, ".")
-    return np.asarray(pc.if_else(pc.match_substring_regex(text, _NUMBER), text, _NO_TEXT).cast(pa.float64()))
+def _composed(text: pa.Array) -> pa.Array:
+    """An accent may be saved as a character of its own. Arrow's utf8_normalize does not join it to its letter."""
+    foreign = pc.invert(pc.string_is_ascii(text))
+    composed = [unicodedata.normalize("NFC", each) for each in text.filter(foreign).to_pylist()]
+    return pc.replace_with_mask(text, foreign, pa.array(composed, pa.string())) if composed else text
 
 
 def _listed_as_missing(numbers: NDArray[np.float64], read: ReadConfig) -> NDArray[np.bool_]:
     """A marker such as -999 is matched by value, so that -999.0 is missing too."""
     if not read.missing:
         return np.zeros(len(numbers), dtype=bool)
-    return np.isin(numbers, _parse_numbers(pa.array(read.missing), "."))
+    return np.isin(numbers, parse_numbers(pa.array(read.missing)))

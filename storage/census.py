@@ -8,9 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardfit.configs.schema import ReadConfig
+from shardfit.configs.schema import DateOrder, ReadConfig
 from shardfit.learning.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
 from shardfit.storage.cells import Cells, read_cells, typed_numbers
+from shardfit.storage.dates import look_like_dates, orders_shown
+from shardfit.storage.number_forms import TRUTHS, are_truths
 from shardfit.storage.rows import Rows
 
 # Amounts as people format them: 1,5 or 1,234.50 or $3 or 12%.
@@ -18,13 +20,15 @@ _AMOUNT = r"^[+-]?[$€£]? ?(\p{Nd}{1,3}([,.'\p{Zs}]\p{Nd}{3})+|\p{Nd}+)([.,\x{
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index)|row)|.*[a-z](Id|ID)")
 _STRAY_SHARE = 0.02
 _FEW_WORDS = 3
+_MOST_SPELLINGS = 30
 _MANY_NUMBERS = 10
 
 
 class Census:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._numbers = self._amounts = self._blanks = self._rows = 0
+        self._numbers = self._amounts = self._dates = self._blanks = self._rows = 0
+        self._date_orders: set[DateOrder] = set()
         self._words = LevelCounts()
         self._some_numbers: set[float] = set()
         self._padded_example: str | None = None
@@ -42,6 +46,7 @@ class Census:
             plain = words.filter(pc.invert(pc.match_substring_regex(words, _AMOUNT)))
             self._amounts += len(words) - len(plain)
             self._words.add(plain)
+            self._add_dates(words)
         if self._padded_example is None and len(numbers) and pa.types.is_string(cells.values.type):
             zero_first = cells.values.filter(pc.starts_with(cells.values, "0")).unique()
             padded = zero_first.filter(pc.match_substring_regex(zero_first, r"^0\d+$"))
@@ -65,10 +70,34 @@ class Census:
     def holds_only_numbers(self) -> bool:
         return self.holds_numbers and not self._amounts + self._words.rows
 
+    @property
+    def holds_dates(self) -> bool:
+        others = self._numbers + self._amounts + self._words.rows - self._dates
+        return self._dates > 0 and others <= max(_STRAY_SHARE * self._dates, min(_FEW_WORDS, self._dates / _MANY_NUMBERS))
+
+    @property
+    def date_order(self) -> DateOrder | None:
+        return min(self._date_orders) if len(self._date_orders) == 1 else None
+
+    @property
+    def truth_words(self) -> tuple[str, str] | None:
+        """The commonest spellings of false and of true, if the column holds both and nothing else."""
+        if self._amounts or len(self._words.counts) > _MOST_SPELLINGS or not self._some_numbers <= {0, 1}:
+            return None
+        words = [*self._words.commonest(), *(f"{number:.0f}" for number in self._some_numbers)]
+        if self._padded_example or not are_truths(words):
+            return None
+        false, true = (next(word for word in words if TRUTHS[word.lower()] == truth) for truth in (0, 1))
+        return false, true
+
+    @property
+    def holds_missing_words(self) -> bool:
+        return self._rows > self._blanks + self._numbers + self._amounts + self._words.rows
+
     def reason_to_set_aside(self) -> str | None:
         if self._counts_rows and (self._padded_example or _ID_NAME.fullmatch(self._name)):
             return "it is an id, with a number of its own in each row"
-        if self.holds_numbers:
+        if self.holds_numbers or self.holds_dates:
             return None
         if self._words.rarely_repeats and self._words.rows > self._numbers / 4:
             return "its values rarely repeat, as in ids or free text"
@@ -92,6 +121,13 @@ class Census:
     @property
     def _counts_rows(self) -> bool:
         return self._may_count_rows and self._numbers == self._rows >= FEWEST_ROWS_TO_SPOT_IDS
+
+    def _add_dates(self, words: pa.Array) -> None:
+        # A column whose words so far were mostly no dates is spared the search.
+        if 2 * self._dates + _MOST_SPELLINGS >= self._words.rows - len(words):
+            dates = words.filter(look_like_dates(words))
+            self._dates += len(dates)
+            self._date_orders |= orders_shown(dates)
 
     def _add_numbers(self, numbers: NDArray[np.float64]) -> None:
         self._numbers += len(numbers)

@@ -7,18 +7,22 @@ import pandas as pd
 import pyarrow as pa
 
 from shardfit.configs.errors import InputError
+from shardfit.configs.schema import ReadConfig
+from shardfit.storage.headers import Header
+from shardfit.storage.notation import with_notation
 from shardfit.storage.readers import values_as_array
-from shardfit.storage.rows import Rows, column_names, rows_per_block
+from shardfit.storage.rows import Rows, rows_per_block
 
 
 class FrameTable:
     """Only the `wanted` columns are converted, so the others may hold anything."""
 
-    def __init__(self, frame: pd.DataFrame, wanted: Sequence[str]) -> None:
+    def __init__(self, frame: pd.DataFrame, wanted: Sequence[str], read: ReadConfig) -> None:
         if not isinstance(frame, pd.DataFrame):
             raise InputError(f"Expected a pandas DataFrame, not {type(frame).__name__}. Wrap it in pd.DataFrame.")
-        self._frame = frame.set_axis(column_names(frame.columns, str(self)), axis="columns")
-        self._wanted = list(wanted)
+        self._header = Header.of(frame.columns, str(self), wanted, read)
+        self._frame = frame.set_axis(self._header.names, axis="columns")
+        self._wanted, self._read = list(wanted), read
 
     def __str__(self) -> str:
         return "The frame"
@@ -28,11 +32,17 @@ class FrameTable:
 
     def blocks(self) -> Iterator[Rows]:
         """An empty frame gives one empty block."""
-        size = rows_per_block(len(self._wanted))
+        return with_notation(self._blocks(), self._read)
+
+    def _blocks(self) -> Iterator[Rows]:
+        names = [*self._wanted, *(copy for copy, first in self._header.copies.items() if first in self._wanted)]
+        size = rows_per_block(len(names))
         for start in range(0, max(len(self._frame), 1), size):
             part = self._frame.iloc[start : start + size]
-            table = pa.table({name: _as_array(part[name]) for name in self._wanted})
-            yield Rows(table, str(self), "position", np.arange(start, start + len(part)))
+            table = pa.table({name: _as_array(part[name]) for name in names})
+            rows = Rows(table, str(self), "position", np.arange(start, start + len(part)))
+            self._header.check_copies(rows, self._wanted)
+            yield rows
 
 
 def _as_array(column: pd.Series) -> pa.Array:

@@ -13,6 +13,7 @@ from pandas.util import hash_array
 from shardfit.configs.errors import InputError
 from shardfit.learning.features import Features
 from shardfit.learning.number_matrix import NUMBERS, number_matrix
+from shardfit.learning.readings import Readings
 from shardfit.learning.records import Record
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import TaskSettings
@@ -34,19 +35,20 @@ class HoldoutKey(Record):
 
     numbers: tuple[str, ...]
     categories: tuple[str, ...]
+    readings: Readings = Readings()
 
     @classmethod
     def of(cls, features: Features) -> Self:
         numbers, categories = ([column.name for column in kind] for kind in (features.numbers, features.categories))
-        return cls(numbers=numbers, categories=categories)
+        return cls(numbers=numbers, categories=categories, readings=features.readings)
 
     @property
     def columns(self) -> list[str]:
-        return [*self.numbers, *self.categories]
+        return [*self.readings.sources(self.numbers), *self.categories]
 
     def values_in(self, rows: Rows, settings: TaskSettings) -> pa.Table:
         with for_the_champion():
-            return Layout(settings, self.numbers, self.categories).inputs(rows)
+            return Layout(settings, self.numbers, self.categories, self.readings).inputs(rows)
 
 
 @contextmanager

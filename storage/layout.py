@@ -1,29 +1,28 @@
 """From rows as they were read to the plain columns that features and targets are fitted on."""
 
-import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import TaskType
 from shardfit.learning.features import Features
 from shardfit.learning.number_matrix import as_column
+from shardfit.learning.readings import Readings
 from shardfit.learning.spelling import canonical
 from shardfit.learning.task_schema import TaskSchema, TaskSettings
 from shardfit.learning.text_features import WordFeatures
-from shardfit.storage.cells import Matrix, are_numbers, read_cells, typed_numbers
+from shardfit.storage.cells import are_numbers, read_cells
+from shardfit.storage.number_columns import NumberColumns
+from shardfit.storage.number_forms import TRUTHS, are_truths
 from shardfit.storage.rows import Rows
 
 TARGET = " target"
 """The target's name among converted columns. No input has it, since names are trimmed."""
-
-# Its square, summed over any number of rows, is still finite.
-_LARGEST_NUMBER = 1e100
 
 
 @dataclass(frozen=True)
@@ -33,27 +32,36 @@ class Layout:
     settings: TaskSettings
     numbers: Sequence[str] = ()
     categories: Sequence[str] = ()
+    readings: Readings = field(default_factory=Readings)
     # Among classes such as 0 and 1, NA is a gap and not a third class.
     labels_are_numbers: bool = False
+    # The labels for false and true, which then stand for every spelling of them.
+    truth_labels: tuple[str, str] | None = None
 
     @property
     def input_columns(self) -> list[str]:
-        return [*self.numbers, *self.categories]
+        return [*self.readings.sources(self.numbers), *self.categories]
 
     @property
     def target_column(self) -> str:
         assert self.settings.target is not None
         return self.settings.target
 
-    def inputs(self, rows: Rows) -> pa.Table:
-        """Numbers as one column of vectors with NaN for missing, and categories as canonical text."""
-        numbers = as_column(self._number_matrix(rows))
+    def inputs(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
+        """Numbers as one column of vectors with NaN for missing, and categories as canonical text.
+
+        An infinite value is missing too, and is counted by column in `infinite`.
+        """
+        columns = NumberColumns(rows, self.settings.read)
+        numbers = as_column(columns.matrix(self.numbers, self.readings))
+        if infinite is not None:
+            infinite.update(columns.infinite)
         categories = {name: canonical(read_cells(rows, name, self.settings.read).text) for name in self.categories}
         return pa.table(numbers | categories)
 
-    def labelled(self, rows: Rows) -> pa.Table:
+    def labelled(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
         """The inputs and the target."""
-        return self.inputs(rows).append_column(TARGET, self._target(rows))
+        return self.inputs(rows, infinite).append_column(TARGET, self._target(rows))
 
     def identifying(self, converted: pa.Table) -> pa.Table:
         """The columns that decide whether a row is held out."""
@@ -71,43 +79,22 @@ class Layout:
         return rows.where(~blank) if blank.any() else rows
 
     def _target(self, rows: Rows) -> pa.Array:
-        return read_cells(rows, self.target_column, self.settings.read).text
+        labels = read_cells(rows, self.target_column, self.settings.read).text
+        if not self.settings.read.labels and not self.truth_labels:
+            return labels
+        encoded = pc.dictionary_encode(labels)
+        spellings = zip(encoded.dictionary.to_pylist(), canonical(encoded.dictionary).to_pylist(), strict=True)
+        return pa.array([self._renamed(*each) for each in spellings], pa.string()).take(encoded.indices)
 
-    def _number_matrix(self, rows: Rows) -> Matrix:
-        matrix, done = np.empty((len(rows), len(self.numbers))), set[int]()
-        for positions, values in typed_numbers(rows, self.numbers, self.settings.read):
-            # A value that is too large is left to the slower way, which names it.
-            if not ((values > _LARGEST_NUMBER).any() or (values < -_LARGEST_NUMBER).any()):
-                if len(positions) == len(self.numbers):
-                    return values
-                matrix[:, positions] = values
-                done.update(positions)
-        advice = "add it to read.missing, or list the column under the task's categorical or ignore"
-        for position, name in enumerate(self.numbers):
-            if position not in done:
-                matrix[:, position] = self._numbers(rows, name, advice)
-        return matrix
-
-    def _numbers(self, rows: Rows, name: str, advice: str) -> NDArray[np.float64]:
-        cells = read_cells(rows, name, self.settings.read)
-        unusable = cells.is_word | (np.abs(cells.numbers) > _LARGEST_NUMBER)
-        if not unusable.any():
-            return cells.numbers
-        row = int(unusable.argmax())
-        value = cells.text[row].as_py()
-        if self.settings.read.decimal == "." and re.fullmatch(r"[+-]?\d+,\d+", value):
-            advice = f'set read.decimal to "," if that is a decimal comma, {advice}'
-        fault = "not a plain number" if cells.is_word[row] else "infinite or too large"
-        raise InputError(
-            f"{rows.place(row)}: the column {name!r} needs numbers, but {value[:60]!r} is {fault}. "
-            f"Correct the value, {advice}."
-        )
+    def _renamed(self, written: str, usual: str) -> str:
+        renames = self.settings.read.labels
+        label = renames.get(written, renames.get(usual, usual))
+        return self.truth_labels[TRUTHS[label.lower()]] if self.truth_labels and label.lower() in TRUTHS else label
 
 
 class RegressionLayout(Layout):
     def _target(self, rows: Rows) -> pa.Array:
-        advice = "or set the task's type to classification if the target is a class"
-        return pa.array(self._numbers(rows, self.target_column, advice))
+        return pa.array(NumberColumns(rows, self.settings.read).target(self.target_column))
 
 
 class TextLayout(Layout):
@@ -116,7 +103,7 @@ class TextLayout(Layout):
         assert self.settings.text is not None
         return [self.settings.text]
 
-    def inputs(self, rows: Rows) -> pa.Table:
+    def inputs(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
         return pa.table({"text": read_cells(rows, self.input_columns[0], self.settings.read).text.fill_null("")})
 
     def identifying(self, converted: pa.Table) -> pa.Table:
@@ -134,7 +121,7 @@ class SentenceLayout(Layout):
     def target_column(self) -> str:
         return "labels"
 
-    def inputs(self, rows: Rows) -> pa.Table:
+    def inputs(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
         names = [name for name in ("tokens", "pos", "entities", "heads") if name in rows.table.column_names]
         table = pa.table({name: self._per_token(rows, name) for name in names})
         for name in self.categories:
@@ -188,9 +175,13 @@ LAYOUTS: dict[TaskType, type[Layout]] = {
 
 def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
     """How to convert rows for a fitted task, under settings that may differ from those of training."""
-    features, numbers, categories = schema.features, [], []
+    features, numbers, categories, readings = schema.features, [], [], Readings()
     if isinstance(features, Features):
         numbers, categories = ([column.name for column in kind] for kind in (features.numbers, features.categories))
+        readings = features.readings
     if isinstance(features, WordFeatures):
         categories = sorted(features.vocabularies.keys() & {"pos", "entities"})
-    return LAYOUTS[settings.type](settings, numbers, categories, are_numbers(schema.target.labels))
+    labels, truths = schema.target.labels, None
+    if len(labels) == 2 and are_truths(labels):
+        truths = (labels[1], labels[0]) if TRUTHS[labels[0].lower()] else (labels[0], labels[1])
+    return LAYOUTS[settings.type](settings, numbers, categories, readings, are_numbers(labels), truths)

@@ -1,15 +1,19 @@
 """Keeps count of what a user should hear about their rows, while those rows are read and encoded."""
 
+import json
+import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from difflib import get_close_matches
 
 import pyarrow as pa
 
 from shardfit.configs.errors import InputError, NoRowsError, listed
+from shardfit.configs.schema import SENTENCE_TYPES
 from shardfit.learning.examples import Examples
 from shardfit.learning.task_schema import TaskSchema
 from shardfit.storage.layout import TARGET, Layout
-from shardfit.storage.rows import Rows, Table
+from shardfit.storage.rows import Rows, Table, counted
 
 _MOST_NAMED = 5
 
@@ -18,7 +22,9 @@ class Remarks:
     def __init__(self) -> None:
         self._empty_rows = self._unlabelled_rows = self._scored_rows = self._unseen_label_rows = 0
         self._unit = "row"
-        self._swallowing_lines: list[int] = []
+        self._notes: dict[str, None] = {}
+        self._infinite: Counter[str] = Counter()
+        self._counting = threading.Lock()
         self._unseen_labels: list[str] = []
         self._empty_files: list[str] = []
         self._unknown_categories: Counter[str] = Counter()
@@ -30,18 +36,26 @@ class Remarks:
             found = False
             for rows in file.blocks():
                 self._empty_rows += rows.empty_rows
-                self._swallowing_lines += rows.swallowing_lines[: _MOST_NAMED - len(self._swallowing_lines)]
+                self._notes |= {f"{_name_of(file)}: {note}": None for note in rows.notes}
                 if len(rows):
                     found = True
                     yield rows
-            empty += [] if found else [str(file).rpartition("/")[2]]
+            empty += [] if found else [_name_of(file)]
         if len(empty) == len(files):
             raise NoRowsError(f"{files[0]} has column names but no rows. Add rows under them.")
         self._empty_files = empty
 
     def labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[pa.Table]:
         """The rows that have a target, converted."""
-        return map(layout.labelled, self.with_labels(blocks, layout))
+        return (self.converted(layout.labelled, rows) for rows in self.with_labels(blocks, layout))
+
+    def converted(self, convert: Callable[[Rows, Counter[str]], pa.Table], rows: Rows) -> pa.Table:
+        """Any thread may call it."""
+        infinite = Counter[str]()
+        table = convert(rows, infinite)
+        with self._counting:
+            self._infinite += infinite
+        return table
 
     def with_labels(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[Rows]:
         origin, found = "", False
@@ -70,32 +84,36 @@ class Remarks:
 
     def require_a_known_label(self, schema: TaskSchema, origin: str) -> None:
         if self._unseen_label_rows == self._scored_rows:
+            known, fix = schema.target.labels, ""
+            if schema.settings.type not in SENTENCE_TYPES:
+                nearest = {each: get_close_matches(each, known, 1, cutoff=0)[0] for each in self._unseen_labels}
+                fix = f" Or map them with read.labels, as in {json.dumps(nearest, ensure_ascii=False)}."
             raise InputError(
                 f"{origin}: the labels, such as {listed(self._unseen_labels)}, match no "
-                f"training label. Spell them as training does: {listed(schema.target.labels)}."
+                f"training label. Spell them as training does: {listed(known)}.{fix}"
             )
 
     def sentences(self) -> Iterator[str]:
-        """Each starts with a count, so that it can follow other words."""
+        """Each starts with a count or a file's name, so that it can follow other words."""
+        yield from list(self._notes)[:_MOST_NAMED]
+        if len(self._notes) > _MOST_NAMED:
+            yield f"{counted(len(self._notes) - _MOST_NAMED, 'further remark')} of this kind are left out."
         if self._empty_files:
-            yield f"{_rows(len(self._empty_files), 'file')} had no rows: {listed(self._empty_files, _MOST_NAMED)}."
+            yield f"{counted(len(self._empty_files), 'file')} had no rows: {listed(self._empty_files, _MOST_NAMED)}."
         if self._empty_rows:
-            yield f"{_rows(self._empty_rows)} held nothing but separators, and did not count as data."
-        for line in self._swallowing_lines:
-            yield (
-                f"1 quoted value, from line {line}, runs over lines that look like rows of their own. "
-                "If quotes are plain text in this file, set read.quotes to false."
-            )
+            yield f"{counted(self._empty_rows)} held nothing but separators, and did not count as data."
+        for column, count in sorted(self._infinite.items()):
+            yield f"{counted(count)} had an infinite value of {column!r}. It is read as missing."
         if self._unlabelled_rows:
-            yield f"{_rows(self._unlabelled_rows)} had no target, and got dropped."
+            yield f"{counted(self._unlabelled_rows)} had no target, and got dropped."
         if self._unseen_label_rows:
             yield (
-                f"{_rows(self._unseen_label_rows, self._unit)} had a label that training never saw, such as "
+                f"{counted(self._unseen_label_rows, self._unit)} had a label that training never saw, such as "
                 f"{listed(self._unseen_labels)}. Each counts as a miss."
             )
         for column, count in self._unknown_categories.items():
-            yield f"{_rows(count)} had a value of {column!r} that training never saw. It is read as unknown."
+            yield f"{counted(count)} had a value of {column!r} that training never saw. It is read as unknown."
 
 
-def _rows(count: int, unit: str = "row") -> str:
-    return f"{count:,} {unit}{'' if count == 1 else 's'}"
+def _name_of(file: Table) -> str:
+    return str(file).rpartition("/")[2]

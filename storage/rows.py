@@ -1,19 +1,27 @@
 """Rows as they were read, and where each came from."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardfit.configs.errors import InputError, listed
+from shardfit.configs.schema import DateOrder
+from shardfit.storage.number_forms import Mark
 
 _CELLS_PER_BLOCK = 2_000_000
 _MOST_ROWS_PER_BLOCK = 50_000
 _FEWEST_ROWS_PER_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Notation:
+    """By column, the decimal mark of its numbers and the order of its dates, where its file shows them."""
+
+    marks: Mapping[str, Mark] = field(default_factory=dict)
+    orders: Mapping[str, DateOrder] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -26,8 +34,9 @@ class Rows:
     positions: NDArray[np.int64]
     # Lines with nothing but separators, which were passed over on the way to these rows.
     empty_rows: int = 0
-    # Where a quoted value starts that may have swallowed the rows after it.
-    swallowing_lines: tuple[int, ...] = ()
+    # Sentences for the user about how these rows were read.
+    notes: tuple[str, ...] = ()
+    notation: Notation = field(default_factory=Notation)
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -51,12 +60,5 @@ def rows_per_block(columns: int) -> int:
     return min(max(_CELLS_PER_BLOCK // max(columns, 1), _FEWEST_ROWS_PER_BLOCK), _MOST_ROWS_PER_BLOCK)
 
 
-def column_names(header: Sequence[object], origin: str) -> list[str]:
-    """Trimmed names. A nameless column, such as the index that pandas saves, is named as pandas names it."""
-    names = [str(name).strip() or f"Unnamed: {position}" for position, name in enumerate(header)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(
-            f"{origin} has more than one column named {listed(repeated)}. Rename them, or set read.columns "
-            "if the first line is data and not a header."
-        )
-    return names
+def counted(count: int, unit: str = "row") -> str:
+    return f"{count:,} {unit}{'' if count == 1 else 's'}"

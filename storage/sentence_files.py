@@ -13,10 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from shardfit.configs.errors import InputError, listed
+from shardfit.configs.limits import LONGEST_SENTENCE
 from shardfit.configs.schema import ReadConfig
-from shardfit.storage.readers import TableFile, in_lists
+from shardfit.storage.headers import Header
 from shardfit.storage.rows import Rows
 from shardfit.storage.sources import Source, format_suffix
+from shardfit.storage.table_file import TableFile, in_lists
 
 ROOT = -1
 
@@ -66,11 +68,11 @@ class SentenceFile(TableFile):
     with_heads: bool = False
     labelled: bool = True
 
-    def columns(self) -> list[str]:
+    def header(self) -> Header:
         example = next((each for sentence in self._sentences() for each in sentence.examples), None)
         if example is None:
             raise InputError(f"{self} has no sentences. Give a file with a token on each line.")
-        return list(example)
+        return Header(list(example), list(example))
 
     def blocks(self) -> Iterator[Rows]:
         return map(self._as_rows, in_lists(self._sentences(), _SENTENCES_PER_BLOCK))
@@ -94,7 +96,17 @@ class SentenceFile(TableFile):
         with self.open_text() as text:
             lines = ((number, line.strip(_BLANK)) for number, line in enumerate(text, start=1))
             for is_blank, run in groupby(lines, key=lambda numbered: not numbered[1]):
-                yield is_blank, list(run)
+                while part := list(islice(run, LONGEST_SENTENCE + 1)):
+                    if not is_blank:
+                        self._check_length(part[0][0], len(part))
+                    yield is_blank, part
+
+    def _check_length(self, line: int, tokens: int) -> None:
+        if tokens > LONGEST_SENTENCE:
+            raise InputError(
+                f"{self}, line {line}: the sentence is longer than the limit of {LONGEST_SENTENCE:,} tokens. "
+                "Split it, and check that the file marks where each sentence ends."
+            )
 
     def _parse(self, lines: NumberedLines) -> _Sentence:
         raise NotImplementedError

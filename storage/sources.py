@@ -19,6 +19,7 @@ from fsspec.utils import glob_translate
 from shardfit.configs.cancellation import stop_if_cancelled
 from shardfit.configs.errors import InputError, ShardfitError
 from shardfit.configs.locations import redacted
+from shardfit.storage.bounded import Unpacked
 from shardfit.storage.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
 from shardfit.storage.store import Store
 
@@ -48,8 +49,10 @@ class Source:
 
     @contextmanager
     def open(self, *, unpack: bool = True) -> Iterator[IO[bytes]]:
-        if _suffix(self.path) in (".zip", ".tar", ".xlsx", ".xls"):
-            raise InputError(f"{self} is an archive or a workbook. Unpack it or save it as CSV, and name that file.")
+        if _suffix(self.path) in (".zip", ".tar", ".tgz", ".7z") or format_suffix(self.path) == ".tar":
+            raise InputError(f"{self} is an archive. Unpack it, and name the files in it.")
+        if _suffix(self.path) in (".xls", ".xlsb", ".ods", ".numbers"):
+            raise InputError(f"{self} is a kind of workbook that cannot be read. Save it as .xlsx or CSV.")
         with self._ask(lambda: self._filesystem.open(self.path, "rb")) as raw:
             # An open file on S3 keeps to the version that it found, so this pins the one that was listed.
             self.check_unchanged()
@@ -58,7 +61,7 @@ class Source:
                 raw.cache.fetcher = lambda start, end: self._ask(lambda: self._pinned(lambda: fetch(start, end)))
             compression = compression_of(self.path) if unpack else None
             with compr[compression](raw, mode="rb") as file:
-                yield file
+                yield Unpacked(file, str(self), raw).buffered() if compression else file
 
     def check_unchanged(self) -> None:
         if _stamp(self._ask(lambda: self._filesystem.info(self.path))) != self.stamp:

@@ -1,23 +1,22 @@
 """A task's input files, and the checks that their headers allow."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from shardfit.configs.errors import InputError, did_you_mean, listed
-from shardfit.configs.schema import SENTENCE_TYPES, TaskConfig
-from shardfit.storage.readers import TableFile, open_tables
+from shardfit.configs.schema import SENTENCE_TYPES, TABLE_TYPES, TaskConfig
+from shardfit.storage.headers import NAMELESS
+from shardfit.storage.readers import open_tables
 from shardfit.storage.sentence_files import open_sentences
 from shardfit.storage.sources import Source, find_sources
+from shardfit.storage.table_file import TableFile
 
 if TYPE_CHECKING:  # Checking headers should not wait for PyTorch.
     from shardfit.learning.task_schema import TaskSettings
 
 Splits = dict[str, list[TableFile]]
-
-_NAMELESS = re.compile(r"Unnamed: \d+")
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,12 @@ class TaskFiles:
 
 
 def open_files(
-    sources: Sequence[Source], task: "TaskConfig | TaskSettings", *, labelled: bool = True
+    sources: Sequence[Source], task: "TaskConfig | TaskSettings", *, labelled: bool = True, inputs: Sequence[str] = ()
 ) -> list[TableFile]:
     """Readers for a task's kind of file. Unless `labelled`, the files may lack the target."""
     if task.type not in SENTENCE_TYPES:
-        return open_tables(sources, task.read, None if labelled else task.target)
+        wanted = [*inputs, *filter(None, [task.text, task.target if labelled else None])]
+        return open_tables(sources, task.read, None if labelled else task.target, wanted)
     with_heads = task.type == "dual"
     return [
         open_sentences(source, task.read, task.target, with_heads=with_heads, labelled=labelled) for source in sources
@@ -66,7 +66,16 @@ def look_up_splits(name: str, task: TaskConfig) -> Splits:
 def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
     """Look the files up, and check that each has the target and every input column."""
     key, splits = f"tasks.{name}", look_up_splits(name, task)
-    headers = {file: file.columns() for files in splits.values() for file in files}
+    if task.type in TABLE_TYPES:
+        # The first file shows how the columns are spelled, and the rest may differ from it in letter case.
+        named = [*splits["train"][0].wanted, *task.categorical, *task.ignore]
+        first = replace(splits["train"][0], wanted=tuple(named)).header()
+        wanted = tuple(name for name in first.names if name not in first.copies and not name.startswith(NAMELESS))
+        splits = {
+            split: [replace(file, wanted=wanted, ignored=task.ignore) for file in files] for split, files in splits.items()
+        }
+    found = {file: file.header() for files in splits.values() for file in files}
+    headers = {file: [name for name in each.names if name not in each.copies] for file, each in found.items()}
     if task.type in SENTENCE_TYPES:
         return TaskFiles(name, task, splits, [], [])
     for file, columns in headers.items():
@@ -81,7 +90,7 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
             if column not in seen:
                 raise _no_such_column(f"{key}.{setting} lists", column, f"{key}.train", seen)
     offered = sorted(set(seen) - {task.target, *task.ignore})
-    nameless = [column for column in offered if _NAMELESS.fullmatch(column) and column not in task.categorical]
+    nameless = [column for column in offered if column.startswith(NAMELESS) and column not in task.categorical]
     inputs = [column for column in offered if column not in nameless]
     if not inputs:
         raise InputError(f"{key}.train has no column to learn from besides the target. Add one, or ignore fewer.")
@@ -99,5 +108,7 @@ def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], 
 
 
 def _no_such_column(setting: str, column: str, origin: str, columns: Sequence[str]) -> InputError:
-    fix = did_you_mean(column, columns) or " Name one of them, or set read.columns if the first line is no header."
+    fix = did_you_mean(column, columns) or (
+        " Name one of them. If they are no header, set read.columns, read.skip_lines or read.delimiter."
+    )
     return InputError(f"{setting} {column!r}, but the columns of {origin} are {listed(columns)}.{fix}")

@@ -26,12 +26,15 @@ from shardfit.storage.rows import Rows, Table
 from shardfit.storage.sentence_files import SentenceFile
 from shardfit.storage.sources import Source, find_sources
 from shardfit.storage.store import Store
+from shardfit.storage.table_file import TableFile
 from shardfit.storage.task_files import open_files, require_columns
 
 logger = logging.getLogger("shardfit")
 
 Location = str | os.PathLike[str]
 Warn = Callable[[str], None]
+
+_NEEDED = "The model needs it, so add or rename it, or set read.columns if there is no header"
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ class Model:
         For tagging, the frame has a list or a spaced string in `tokens`, and for a dual task also `heads`.
         """
         scorer = _Scorer(self._stored, self.network, task)
-        table = FrameTable(frame, scorer.inputs)
+        table = FrameTable(frame, scorer.inputs, scorer.read)
         scorer.require([table], scorer.inputs)
         added = pa.concat_tables(map(scorer.predict, table.blocks())).to_pandas().set_axis(frame.index)
         self._pass_on(scorer.remarks)
@@ -100,13 +103,16 @@ class Model:
         """Stream the rows of a file or glob in order, a block at a time, with the same added columns."""
         scorer = _Scorer(self._stored, self.network, task, read)
         files = scorer.open(data, labelled=False)
-        columns = list(dict.fromkeys(column for file in files for column in file.columns()))
+        columns: dict[str, str] = {}
+        for header in (file.header() for file in files):
+            for name, written in zip(header.names, header.written, strict=True):
+                columns.setdefault(name, written)
         scorer.require(files, scorer.inputs)
         names = None
         for rows in scorer.remarks.rows(files):
             added, present = scorer.predict(rows), set(rows.table.column_names)
             kept = [rows.table[name] if name in present else pa.nulls(len(rows)) for name in columns]
-            names = names or _names_beside(columns, added.column_names, self.warn) + added.column_names
+            names = names or _names_beside(list(columns.values()), added.column_names, self.warn) + added.column_names
             yield pa.table(kept + added.columns, names=names)
         self._pass_on(scorer.remarks)
 
@@ -126,7 +132,11 @@ class Model:
         """The metrics of a labelled frame, file or glob."""
         scorer = _Scorer(self._stored, self.network, task, read)
         wanted = [*scorer.inputs, scorer.layout.target_column]
-        tables = [FrameTable(data, wanted)] if isinstance(data, pd.DataFrame) else scorer.open(data, labelled=True)
+        tables: Sequence[Table] = (
+            [FrameTable(data, wanted, scorer.read)]
+            if isinstance(data, pd.DataFrame)
+            else scorer.open(data, labelled=True)
+        )
         scorer.require(tables, wanted)
         metrics = scorer.evaluate(tables)
         self._pass_on(scorer.remarks)
@@ -148,21 +158,22 @@ class _Scorer:
     def __init__(self, stored: StoredModel, network: Network, task: str | None, read: Sequence[str] = ()) -> None:
         self._network, self._task = network, choose_task(list(stored.tasks), task)
         self._schema = schema = stored.tasks[self._task]
-        reading = override_reading(schema.settings.read, read)
-        self.layout = layout_of(schema, schema.settings.model_copy(update={"read": reading}))
+        self.read = override_reading(schema.settings.read, read)
+        self.layout = layout_of(schema, schema.settings.model_copy(update={"read": self.read}))
         self.inputs = self.layout.input_columns
         self.remarks = Remarks()
 
-    def open(self, data: Location | Source, *, labelled: bool) -> Sequence[Table]:
+    def open(self, data: Location | Source, *, labelled: bool) -> Sequence[TableFile]:
         sources = [data] if isinstance(data, Source) else find_sources([anchored(data, Path())], "input")
-        return open_files(sources, self.layout.settings, labelled=labelled)
+        return open_files(sources, self.layout.settings, labelled=labelled, inputs=self.inputs)
 
     def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
         for table in tables:
-            require_columns(str(table), table.columns(), columns, "The model needs it, so add or rename it")
+            require_columns(str(table), table.columns(), columns, _NEEDED)
 
     def predict(self, rows: Rows) -> pa.Table:
-        return pa.table(self._network.predict(self._task, self.remarks.encode(self._schema, self.layout.inputs(rows))))
+        inputs = self.remarks.converted(self.layout.inputs, rows)
+        return pa.table(self._network.predict(self._task, self.remarks.encode(self._schema, inputs)))
 
     def evaluate(self, tables: Sequence[Table]) -> Metrics:
         pooled = reduce(operator.add, map(self._tally, self.remarks.labelled(self.remarks.rows(tables), self.layout)))

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import ReadConfig
-from shardfit.storage.readers import TableFile
 from shardfit.storage.sources import Source, find_sources
+from shardfit.storage.table_file import TableFile
 
 
 def find_vectors(location: str) -> Source:

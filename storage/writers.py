@@ -40,8 +40,10 @@ class TableWriter:
 
     def to_url(self, tables: Iterable[pa.Table], url: str) -> None:
         """The extension chooses the format and any compression."""
-        if (format_ := format_of(url)) is None:
-            raise InputError(f"The output {redacted(url)} names no format. End it in .csv, .tsv, .jsonl or .parquet.")
+        if (format_ := format_of(url)) in (None, "xlsx"):
+            raise InputError(
+                f"The output {redacted(url)} names no format that is written. End it in .csv, .tsv, .jsonl or .parquet."
+            )
         with output_file(url) as file:
             self.to_stream(tables, file, format_)
 

@@ -10,6 +10,7 @@ from shardfit.configs.schema import Config, TaskType
 from shardfit.learning.features import Features
 from shardfit.learning.fitting import FeatureFitter
 from shardfit.learning.pretrained import SubwordFeatures
+from shardfit.learning.readings import DateColumn, Readings
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import AnyFeatures, TaskSchema, TaskSettings
 from shardfit.learning.text_features import WordFeatures, WordFitter
@@ -66,17 +67,21 @@ class TextCorpus(Corpus):
             for rows in overlapped(counted, blocks):
                 parsed.append(rows.table.select(list(dict.fromkeys([*columns, *census]))))
                 positions.append(pa.table({"position": rows.positions}))
-                places.append((rows.origin, rows.unit))
+                places.append((rows.origin, rows.unit, rows.notation))
             self._settle_layout(census)
-            for table, at, (origin, unit) in zip(parsed, positions, places, strict=True):
-                yield Rows(table, origin, unit, at["position"].to_numpy())
+            for table, at, (origin, unit, notation) in zip(parsed, positions, places, strict=True):
+                yield Rows(table, origin, unit, at["position"].to_numpy(), notation=notation)
 
     def _columns_to_survey(self) -> list[str]:
         return [self.layout.target_column]
 
     def _settle_layout(self, census: dict[str, Census]) -> None:
-        numbered = self._files.config.type == "regression" or census[self.layout.target_column].holds_only_numbers
-        self.layout = replace(self.layout, labels_are_numbers=numbered)
+        task, target = self._files.config, census[self.layout.target_column]
+        # Beside yes and no, a label such as None is a third class.
+        is_pair = not task.read.labels and not target.holds_missing_words
+        truths = self.layout.truth_labels or (target.truth_words if is_pair else None)
+        numbered = task.type == "regression" or target.holds_only_numbers
+        self.layout = replace(self.layout, labels_are_numbers=numbered, truth_labels=truths)
 
 
 class TableCorpus(TextCorpus):
@@ -95,7 +100,8 @@ class TableCorpus(TextCorpus):
         )
         for block in blocks:
             fitter.add(block)
-        return fitter.grown(self._inherited) if isinstance(self._inherited, Features) else fitter.features()
+        features = fitter.grown(self._inherited) if isinstance(self._inherited, Features) else fitter.features()
+        return features.model_copy(update={"readings": layout.readings})
 
     def _columns_to_survey(self) -> list[str]:
         return [*([] if self._inherited else self._files.inputs), self.layout.target_column]
@@ -108,11 +114,18 @@ class TableCorpus(TextCorpus):
             return
         numbers: list[str] = []
         categories: list[str] = []
+        booleans, dates = [], []
         for name in self._files.inputs:
             if name in self._files.config.categorical:
                 categories.append(name)
             elif reason := census[name].reason_to_set_aside():
                 self.notices.append(f"The column {name!r} is set aside: {reason}.")
+            elif census[name].truth_words:
+                numbers.append(name)
+                booleans.append(name)
+            elif census[name].holds_dates:
+                dates.append(DateColumn(name=name, order=census[name].date_order))
+                numbers += self._free(dates[-1].parts)
             else:
                 (numbers if census[name].holds_numbers else categories).append(name)
                 self.notices += [f"The column {name!r} {doubt}."] if (doubt := census[name].doubt()) else []
@@ -122,7 +135,16 @@ class TableCorpus(TextCorpus):
                 f"{listed(self._files.inputs)}. Add columns, list these under {self._files.key}.categorical, or set "
                 f"{self._files.key}.type to text and {self._files.key}.text to the column."
             )
-        self.layout = replace(self.layout, numbers=numbers, categories=categories)
+        readings = Readings(booleans=booleans, dates=dates)
+        self.layout = replace(self.layout, numbers=numbers, categories=categories, readings=readings)
+
+    def _free(self, parts: list[str]) -> list[str]:
+        if taken := [name for name in parts if name in self._files.inputs]:
+            raise InputError(
+                f"{self._files.key}.train has the column {listed(taken)}, which is also the name for a part of a "
+                f"date. Rename it, or list it under {self._files.key}.ignore."
+            )
+        return parts
 
 
 CORPORA: dict[TaskType, type[Corpus]] = {

@@ -99,7 +99,7 @@ class _Preparation:
         holdout = Holdout(0 if self._task.dev else self._task.dev_fraction, (key or corpus.layout).numbers)
 
         def convert(rows: Rows) -> tuple[pa.Table, Hashes]:
-            table = corpus.layout.labelled(rows)
+            table = remarks.converted(corpus.layout.labelled, rows)
             return table, holdout.keys(key.values_in(rows, settings) if key else corpus.layout.identifying(table))
 
         for converted, keys in overlapped(convert, remarks.with_labels(chain([first], blocks), corpus.layout), 2):

@@ -1,0 +1,14 @@
+"""The sizes past which input is refused. Each is far above real use, and keeps a wrong file from filling memory."""
+
+MOST_COLUMNS = 100_000
+LONGEST_VALUE = 16 << 20
+LONGEST_LINE = 64 << 20
+LONGEST_SENTENCE = 10_000
+
+# A compressed file may pass one of these, but not both.
+FREE_EXPANSION = 32 << 20
+MOST_EXPANSION = 500
+
+LARGEST_CONFIG = 1 << 20
+DEEPEST_CONFIG = 32
+MOST_CONFIG_VALUES = 100_000

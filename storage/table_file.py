@@ -1,0 +1,99 @@
+"""What all readers share. They split files into rows and judge no value."""
+
+import io
+import lzma
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import IO, ClassVar, TypeVar
+
+import pyarrow as pa
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.schema import ReadConfig
+from shardfit.storage.bounded import ShortLines
+from shardfit.storage.headers import Header
+from shardfit.storage.notation import with_notation
+from shardfit.storage.rows import Rows
+from shardfit.storage.sources import Source
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class TableFile:
+    """A file of rows. One with no header may lack the column `optional`.
+
+    `wanted` are the columns that the caller expects. They show which line is the header, and match in any letter
+    case. Columns that share one of these names must agree, unless it is `ignored`.
+    """
+
+    source: Source
+    read: ReadConfig
+    optional: str | None = None
+    wanted: tuple[str, ...] = field(default=(), kw_only=True)
+    ignored: tuple[str, ...] = field(default=(), kw_only=True)
+
+    format: ClassVar[str]
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+    def header(self) -> Header:
+        """Read from the start of the file alone."""
+        raise NotImplementedError
+
+    def columns(self) -> list[str]:
+        return self.header().names
+
+    def blocks(self) -> Iterator[Rows]:
+        return with_notation(self._blocks(), self.read)
+
+    def _blocks(self) -> Iterator[Rows]:
+        raise NotImplementedError
+
+    @property
+    def used(self) -> set[str]:
+        return set(self.wanted) - set(self.ignored)
+
+    def _header_of(self, cells: list[str]) -> Header:
+        return Header.of(cells, str(self), self.wanted, self.read)
+
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        try:
+            with self.source.open() as file:
+                yield file
+        except UnicodeError as error:
+            raise self._not_text() from error
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+            raise self._unreadable(error) from error
+
+    @contextmanager
+    def open_text(self) -> Iterator[IO[str]]:
+        # utf-8-sig also reads files without a byte-order mark.
+        encoding = "utf-8-sig" if self.read.encoding.lower() in ("utf-8", "utf8") else self.read.encoding
+        with self._open() as file:
+            yield io.TextIOWrapper(ShortLines(file, str(self)).buffered(), encoding=encoding, newline="")
+
+    def _not_text(self) -> InputError:
+        return InputError(
+            f"{self} is not {self.read.encoding} text. Set read.encoding to its encoding, such as cp1252 "
+            "or utf-16, or save it as CSV, TSV, JSON Lines, Parquet or .xlsx."
+        )
+
+    def _unreadable(self, error: Exception) -> InputError:
+        return InputError(
+            f"Cannot read {self} as {self.format}: {str(error).rstrip('.')}. Check that it is complete, and "
+            "that its extension matches its content."
+        )
+
+    def _empty(self) -> InputError:
+        return InputError(f"{self} is empty. Give a file with column names and rows.")
+
+
+def in_lists(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
+    while block := list(islice(items, size)):
+        yield block
