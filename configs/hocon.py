@@ -8,6 +8,7 @@ from typing import Any
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.extras import import_extra
+from shardfit.configs.files import too_deep
 
 logger = logging.getLogger("shardfit")
 
@@ -34,6 +35,8 @@ def read_hocon(path: Path, text: str) -> dict[str, Any]:
     pyparsing = import_extra("pyparsing", extra="hocon", needed_by=f"The HOCON config {path}")
     try:
         return dict(_flatten(pyhocon.ConfigFactory.parse_string(text, basedir=str(path.parent))))
+    except RecursionError:
+        raise too_deep(str(path)) from None
     except (pyhocon.ConfigException, pyparsing.ParseBaseException, OSError) as error:
         raise InputError(
             f"{path} is not valid HOCON: {str(error).rstrip('.')}. Check its braces and quotes."

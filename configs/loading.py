@@ -1,4 +1,4 @@
-"""From YAML, HOCON, a mapping and `--set` to a checked Config, or to one clear error."""
+"""From a file, a mapping and `--set` to a checked Config, or to one clear error."""
 
 import difflib
 import os
@@ -10,11 +10,10 @@ from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from shardfit.configs import hocon
 from shardfit.configs.errors import InputError
+from shardfit.configs.files import parse_value, read_settings, read_text
 from shardfit.configs.keys import ANY_NAME, dotted_keys
 from shardfit.configs.locations import redacted
 from shardfit.configs.schema import Config, ReadConfig
@@ -47,7 +46,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     else:
         path = Path(source).expanduser()
         settings, base, origin = _read_file(path), path.parent, str(source)
-    settings = _overridden(settings, chain(overrides, *_forced), _parse_yaml)
+    settings = _overridden(settings, chain(overrides, *_forced), parse_value)
     try:
         return Config.model_validate(settings, context={"base": base})
     except ValidationError as error:
@@ -59,7 +58,7 @@ def override_reading(read: ReadConfig, overrides: Iterable[str]) -> ReadConfig:
 
     def parse(text: str, origin: str) -> Any:
         # These values are mostly punctuation, which YAML would take for syntax.
-        return _parse_yaml(text, origin) if text.startswith("[") or text == "null" else text.replace("\\t", "\t")
+        return parse_value(text, origin) if text.startswith(("[", "{")) or text == "null" else text.replace("\\t", "\t")
 
     try:
         return ReadConfig.model_validate(_overridden(read.model_dump(), overrides, parse))
@@ -72,10 +71,7 @@ def hocon_values(source: ConfigSource) -> dict[str, Any]:
     if isinstance(source, Config | Mapping) or Path(source).suffix.lower() not in hocon.SUFFIXES:
         return {}
     path = Path(source).expanduser()
-    try:
-        return hocon.read_hocon(path, _read_bytes(path).decode("utf-8-sig"))
-    except UnicodeError as error:
-        raise InputError(f"{path} is not HOCON text. Save the config as UTF-8.") from error
+    return hocon.read_hocon(path, read_text(path))
 
 
 def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,41 +82,10 @@ def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(
-            f"Cannot read the config {path}: {error.strerror}. "
-            "Check the path, or write one with `shardfit init FILE --target COLUMN`."
-        ) from error
-
-
 def _read_file(path: Path) -> dict[str, Any]:
     if path.suffix.lower() in hocon.SUFFIXES:
         return nested(hocon.translate(path, hocon_values(path)))
-    content = _read_bytes(path)
-    settings = _parse_yaml(content, str(path))
-    if not isinstance(settings, dict):
-        raise InputError(
-            f"{path} holds no settings. A config is a YAML file with `name:` and `tasks:`; "
-            "`shardfit init FILE --target COLUMN` writes one."
-        )
-    return settings
-
-
-def _parse_yaml(content: bytes | str, origin: str) -> Any:
-    try:
-        return YAML(typ="safe", pure=True).load(content)
-    except MarkedYAMLError as error:
-        # The library's own message quotes the line, which may hold a credential.
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(
-            f"{origin}{line} is not valid YAML: {redacted(str(error.problem))}. "
-            "Indent with spaces, give each key once, and quote values that hold punctuation."
-        ) from None
-    except YAMLError as error:
-        raise InputError(f"{origin} is not YAML text. Save the config as UTF-8.") from error
+    return read_settings(path)
 
 
 def _overridden(

@@ -17,7 +17,7 @@ from shardfit.configs.encoder import EncoderConfig
 from shardfit.configs.errors import did_you_mean
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.retraining import RetrainConfig, TrackingConfig
-from shardfit.configs.section import ImportName, Location, Locations, Section, Share, Widths, Words, base_of
+from shardfit.configs.section import ImportName, Location, Locations, Section, Share, Widths, Word, Words, base_of
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
 
 TaskType = Literal["classification", "regression", "text", "tagging", "dual"]
@@ -53,7 +53,8 @@ class ReadConfig(Section):
         "has them loose in its text.",
     )
     decimal: Literal[".", ","] | None = Field(
-        None, description="The decimal mark of numbers that are written as text. Unset, it is the one that a file shows."
+        None,
+        description="The decimal mark of numbers that are written as text. Unset, it is the one that a file shows.",
     )
     dates: DateOrder | None = Field(
         None, description="How to read a date such as 01/02/2024. Unset, it is the order that its column shows."
@@ -70,7 +71,7 @@ class ReadConfig(Section):
         "copies",
         description="Columns with the same name are copies, which must agree, or are numbered as x, x.1 and x.2.",
     )
-    labels: dict[str, str] = Field(
+    labels: dict[Word, Word] = Field(
         {}, description='Labels to read as others, such as {">50K.": ">50K"}, in every file of the task.'
     )
     missing: Words = Field(

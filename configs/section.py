@@ -1,7 +1,9 @@
 """What the sections of the schema are built from."""
 
+import json
 import os
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -31,7 +33,14 @@ def _anchor(value: Any, info: ValidationInfo) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+def _as_word(value: Any) -> Any:
+    """YAML makes other things of the words true and null and of a date, where the user meant text."""
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    return value.isoformat() if isinstance(value, date) else value
 
 
 def _check_import_name(name: str) -> str:
@@ -43,7 +52,8 @@ def _check_import_name(name: str) -> str:
 
 Location = Annotated[str, BeforeValidator(_anchor)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_as_list), Field(min_length=1)]
-Words = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Word = Annotated[str, BeforeValidator(_as_word)]
+Words = Annotated[tuple[Word, ...], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Widths = Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_list)]
 ImportName = Annotated[str, AfterValidator(_check_import_name)]

@@ -7,14 +7,17 @@ from typing import Any
 from shardfit.learning.features import Features
 from shardfit.learning.onnx_graphs import Graph
 from shardfit.learning.pretrained import SubwordFeatures
+from shardfit.learning.readings import DATE_PARTS
 from shardfit.learning.tagging import Tagger
 from shardfit.learning.text_features import CHARACTERS_PER_NGRAM, SPELLING_LENGTH, WORD, WordFeatures
 
 _ID = "An id is the place in `vocabulary`, counted from 1, and 0 for what it lacks."
 _INPUTS = {
-    "numbers": "float64 [rows, columns]: the values of `columns` as they are, with NaN where one is missing.",
+    "numbers": "float64 [rows, columns]: the values of `columns` as they are, with NaN where one is missing "
+    "or infinite. Those in `booleans` are 1 for true and 0 for false. Each column of `dates` gives one for each of "
+    "`date_parts`, named as in `sold (month)`, by the clock that is written and whatever the time zone.",
     "categories": "int64 [rows, columns]: for each of `columns`, the value's place in its `levels`, counted from 1, "
-    "and 0 for what they lack. First trim the value, write a missing one as the empty text, a whole number without "
+    "and 0 for what they lack. First trim the value, compose its accents (NFC), write a missing one as the empty text, a whole number without "
     "a fraction (1.0 is 1), and True, TRUE, False and FALSE in lower case.",
     "words": f"int64 [tokens]: the id of each token in lower case. {_ID}",
     "vectors": f"int64 [tokens]: the id of each token as it is, or if that is 0, in lower case. {_ID}",
@@ -72,7 +75,12 @@ def _(features: Features, graph: Graph) -> dict[str, Any]:
             "holds": "A call takes any number of rows. Values in `missing` count as missing.",
             "missing": graph.schema.settings.read.missing,
         },
-        "numbers": {"columns": [column.name for column in features.numbers]},
+        "numbers": {
+            "columns": [column.name for column in features.numbers],
+            "booleans": features.readings.booleans,
+            "dates": [column.name for column in features.readings.dates],
+            "date_parts": DATE_PARTS,
+        },
         "categories": {"columns": [{"name": each.name, "levels": each.levels} for each in features.categories]},
     }
 
@@ -96,5 +104,5 @@ def _(features: SubwordFeatures, graph: Graph) -> dict[str, Any]:
 
 def _one_at_a_time(graph: Graph) -> dict[str, str]:
     if column := graph.schema.settings.text:
-        return {"holds": "A call takes one text, trimmed, from `column`.", "column": column}
+        return {"holds": "A call takes one text, trimmed and in NFC, from `column`.", "column": column}
     return {"holds": "A call takes the tokens of one sentence."}

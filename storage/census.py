@@ -73,7 +73,9 @@ class Census:
     @property
     def holds_dates(self) -> bool:
         others = self._numbers + self._amounts + self._words.rows - self._dates
-        return self._dates > 0 and others <= max(_STRAY_SHARE * self._dates, min(_FEW_WORDS, self._dates / _MANY_NUMBERS))
+        return self._dates > 0 and others <= max(
+            _STRAY_SHARE * self._dates, min(_FEW_WORDS, self._dates / _MANY_NUMBERS)
+        )
 
     @property
     def date_order(self) -> DateOrder | None:

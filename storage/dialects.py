@@ -57,8 +57,8 @@ def choose_delimiter(top: list[str], usual: Dialect, wanted: Collection[str], gi
 
 
 def _sniffed(top: list[str], rivals: list[Dialect]) -> Dialect:
-    from clevercsv.consistency import ConsistencyDetector  # noqa: PLC0415  Few files need it.
-    from clevercsv.dialect import SimpleDialect  # noqa: PLC0415
+    from clevercsv.consistency import ConsistencyDetector
+    from clevercsv.dialect import SimpleDialect
 
     candidates = {SimpleDialect(each.delimiter, '"' if each.quotes else "", ""): each for each in rivals}
     sample = "".join(top)[:_SNIFFED_CHARACTERS]

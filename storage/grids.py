@@ -116,7 +116,9 @@ class Grid:
             self._width = columns if overflows[0] or (sizes[0] < columns and lacks_named) else int(sizes[0])
         if (wrong := overflows | (sizes != self._width)).any():
             row = wrong.argmax()
-            expected = f"the table has {columns} columns" if sizes[row] != columns else f"the first row has {self._width}"
+            expected = (
+                f"the table has {columns} columns" if sizes[row] != columns else f"the first row has {self._width}"
+            )
             raise InputError(
                 f"{self.file}, {self.unit} {lines[row]} has {counted(sizes[row], 'field')}, but {expected}. Mend "
                 f"the {self.unit}, quote values that hold the separator, or set read.delimiter or read.skip_lines."

@@ -77,7 +77,9 @@ class NumberColumns:
             value = cells.text.slice(unread.argmax(), 1)
             fault, fix = "no date", f"Write it as 2024-01-31, {_OTHER_WAYS}"
             if not all(np.isnan(parse_dates(value, each)[0]) for each in ("day_first", "month_first")):
-                fault = "in another order than the rest" if order else "a different date if the day or the month is first"
+                fault = (
+                    "in another order than the rest" if order else "a different date if the day or the month is first"
+                )
                 fix = "Set read.dates to day_first or month_first, and write all of them that way"
             self._refuse(column.name, cells, unread, "dates", fault, fix)
         return seconds

@@ -87,19 +87,17 @@ class SentenceFile(TableFile):
     def _sentences(self) -> Iterator[_Sentence]:
         ends_blank = True
         for ends_blank, lines in self._runs():
+            self._check_length(lines[0][0], 0 if ends_blank else len(lines))
             yield _Sentence(lines[0][0], [[] for _ in lines]) if ends_blank else self._parse(lines)
         if not ends_blank:
             yield _Sentence(0, [[]])
 
     def _runs(self) -> Iterator[tuple[bool, NumberedLines]]:
-        """Runs of blank lines and of other lines, in turn."""
+        """Runs of blank lines and of other lines, in turn. A run that is too long for a sentence comes in parts."""
         with self.open_text() as text:
             lines = ((number, line.strip(_BLANK)) for number, line in enumerate(text, start=1))
             for is_blank, run in groupby(lines, key=lambda numbered: not numbered[1]):
-                while part := list(islice(run, LONGEST_SENTENCE + 1)):
-                    if not is_blank:
-                        self._check_length(part[0][0], len(part))
-                    yield is_blank, part
+                yield from ((is_blank, part) for part in in_lists(run, LONGEST_SENTENCE + 1))
 
     def _check_length(self, line: int, tokens: int) -> None:
         if tokens > LONGEST_SENTENCE:
@@ -253,7 +251,8 @@ class LinesFile(SentenceFile):
             )
         for _, lines in self._runs():
             for number, line in lines:
-                if tokens := [[token, "_"] for token in line.split()]:
+                self._check_length(number, len(words := line.split(maxsplit=LONGEST_SENTENCE)))
+                if tokens := [[word, "_"] for word in words]:
                     sentence = _Sentence(number, [*tokens, []], tokens=tokens)
                     sentence.add_example(word=0, pos=None, entity=None, label=1, heads=None)
                     yield sentence

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from glob import has_magic
+from glob import escape, has_magic
 from pathlib import PurePosixPath
 from typing import IO, Any
 
@@ -138,7 +138,7 @@ def _expand(location: str, key: str) -> list[Source]:
     def look_up() -> tuple[bool, dict[str, Any]]:
         # A file whose name merely looks like a glob wins.
         is_glob = has_magic(path) and not filesystem.exists(path)
-        found = _glob(filesystem, path) if is_glob else {path: filesystem.info(path)}
+        found = _glob(filesystem, _with_literal_folders(filesystem, path)) if is_glob else {path: filesystem.info(path)}
         # Listings describe a link itself, and a link does not change when its file does.
         return is_glob, {name: filesystem.info(name) if info.get("islink") else info for name, info in found.items()}
 
@@ -158,6 +158,14 @@ def _expand(location: str, key: str) -> list[Source]:
         problem = "matches no file. Check the pattern" if is_glob else "is a folder. Add a glob such as /*.parquet"
         raise InputError(f"{key}: {redacted(location)} {problem}.")
     return [Source(location, name, _stamp(found[name])) for name in files]
+
+
+def _with_literal_folders(filesystem: AbstractFileSystem, pattern: str) -> str:
+    """A folder such as `data [old]` is no part of the pattern, if it exists."""
+    for end in reversed([slash.start() for slash in re.finditer("/", pattern)]):
+        if "[" in pattern[:end] and filesystem.isdir(pattern[:end]):
+            return escape(pattern[:end]) + pattern[end:]
+    return pattern
 
 
 def _glob(filesystem: AbstractFileSystem, pattern: str) -> dict[str, Any]:

@@ -72,7 +72,8 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
         first = replace(splits["train"][0], wanted=tuple(named)).header()
         wanted = tuple(name for name in first.names if name not in first.copies and not name.startswith(NAMELESS))
         splits = {
-            split: [replace(file, wanted=wanted, ignored=task.ignore) for file in files] for split, files in splits.items()
+            split: [replace(file, wanted=wanted, ignored=task.ignore) for file in files]
+            for split, files in splits.items()
         }
     found = {file: file.header() for files in splits.values() for file in files}
     headers = {file: [name for name in each.names if name not in each.copies] for file, each in found.items()}

@@ -38,7 +38,11 @@ class WorkbookFile(TableFile):
             first, below = opening[start.position], opening[start.position + start.is_header :]
             # A sheet does not store the empty cells at the end of a row.
             first = self._fitted(first, max(len(record.fields) for record in [first, *below]))
-            yield Grid.of(self, "row", first, is_header=start.is_header), chain(below, records), opening[: start.position]
+            yield (
+                Grid.of(self, "row", first, is_header=start.is_header),
+                chain(below, records),
+                opening[: start.position],
+            )
 
     def _fitted(self, record: Record, width: int) -> Record:
         if len(record.fields) > width:
@@ -55,7 +59,9 @@ class WorkbookFile(TableFile):
             raise InputError(f"{self} has no sheet {name!r}. Set read.sheet to one of {listed(list(sheets))}.")
         shown = [title for title, sheet in sheets.items() if sheet.sheet_state == "visible"] if name is None else [name]
         openings = {title: list(islice(self._records(sheets[title], None), OPENING_RECORDS)) for title in shown}
-        fits = {title: find_start(top, self.wanted, self.read.columns).matches for title, top in openings.items() if top}
+        fits = {
+            title: find_start(top, self.wanted, self.read.columns).matches for title, top in openings.items() if top
+        }
         if not fits:
             raise self._empty()
         best = [title for title, fit in fits.items() if fit == max(fits.values())]
@@ -69,7 +75,7 @@ class WorkbookFile(TableFile):
         for number, cells in self._cells(sheet):
             if file and any(cell.data_type == "f" for cell in cells):
                 results = results or self._cells(self._load(file, computed=True)[sheet.title])
-                cells = self._computed(cells, next(found for at, found in results if at == number))  # noqa: PLW2901
+                cells = self._computed(cells, next(found for at, found in results if at == number))
             fields = [self._as_text(cell.value) for cell in cells]
             while fields and not fields[-1].strip():
                 fields.pop()
@@ -92,7 +98,7 @@ class WorkbookFile(TableFile):
             yield from islice(enumerate(sheet.iter_rows(), start=1), self.read.skip_lines, None)
 
     def _load(self, file: IO[bytes], *, computed: bool) -> Any:
-        import openpyxl  # noqa: PLC0415  Few runs need it.
+        import openpyxl
 
         with self._parsing(), warnings.catch_warnings():
             parts = zipfile.ZipFile(file).infolist()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import tokenizers
 
 
@@ -19,6 +20,8 @@ class Exported:
     def on_table(self, frame):
         feeds = {}
         if numbers := self.inputs.get("numbers"):
+            for name in numbers["dates"]:
+                frame = frame.assign(**_date_parts(name, pd.to_datetime(frame[name])))
             feeds["numbers"] = frame[numbers["columns"]].to_numpy(float)
         if categories := self.inputs.get("categories"):
             ids = [_ids(each["levels"], frame[each["name"]].fillna("").str.strip()) for each in categories["columns"]]
@@ -69,6 +72,17 @@ class Exported:
             offsets = np.cumsum([0, *(len(token) + 1 for token in tokens[:-1])])
             kept = kept[[encoded.char_to_token(offset) for offset in offsets]]
         return {"pieces": windows, "kept": kept}
+
+
+def _date_parts(name, moments):
+    parts = {
+        "days": (moments - pd.Timestamp(0)) / pd.Timedelta(days=1),
+        "month": moments.dt.month,
+        "day": moments.dt.day,
+        "weekday": moments.dt.weekday,
+        "hour": (moments - moments.dt.normalize()) / pd.Timedelta(hours=1),
+    }
+    return {f"{name} ({part})": values for part, values in parts.items()}
 
 
 def _ids(entries, values):

@@ -153,3 +153,8 @@ class Project:
         self.events.clear()
         with listening(self.events.append):
             return shardfit.retrain(self.config, overrides)
+
+
+def from_text(folder, content, name="train.csv", **task):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return prepared(settings_for(str(folder / name), **task))

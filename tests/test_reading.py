@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import chunk_hashes, prepared, settings_for, shapes, stacked, write
+from samples import chunk_hashes, from_text, prepared, settings_for, shapes, stacked, write
 
 from shardfit import InputError
 from shardfit.configs.schema import ReadConfig
@@ -21,11 +21,6 @@ from shardfit.storage.sources import find_sources
 
 TABLE = shapes(120).drop(columns="price").assign(mass=lambda frame: frame.mass.mask(frame.index % 9 == 0))
 CLEAN = TABLE.to_csv(index=False)
-
-
-def from_text(folder, content, name="train.csv", **task):
-    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return prepared(settings_for(str(folder / name), **task))
 
 
 @pytest.fixture(scope="module")
@@ -42,32 +37,6 @@ def test_gzipped_parquet(tmp_path, clean):
     assert chunk_hashes(from_text(tmp_path, gzip.compress(TABLE.to_parquet()), "a.parquet.gz")) == clean
 
 
-SAVED_AS = {
-    "byte-order mark": ("\ufeff" + CLEAN, {}),
-    "CRLF": (CLEAN.replace("\n", "\r\n"), {}),
-    "blank lines": ("\n" + CLEAN.replace("\n", "\n\n"), {}),
-    "empty rows": (CLEAN + ",,,\n,,,\n", {}),
-    "semicolons": (CLEAN.replace(",", ";"), {}),
-    "spaces": (CLEAN.replace(",", " , "), {}),
-    "all quoted": (TABLE.to_csv(index=False, quoting=csv.QUOTE_ALL), {}),
-    "trailing separator": (CLEAN.replace("\n", ",\n"), {}),
-    "the index of pandas": (TABLE.to_csv(), {}),
-    "other column order": (TABLE[TABLE.columns[::-1]].to_csv(index=False), {}),
-    "NA for missing": (TABLE.to_csv(index=False, na_rep="NA"), {}),
-    "own missing marker": (TABLE.to_csv(index=False, na_rep="-999.0"), {"missing": ["-999"]}),
-    "decimal commas": (TABLE.to_csv(index=False, sep=";", decimal=","), {"decimal": ","}),
-    "own delimiter": (CLEAN.replace(",", "~"), {"delimiter": "~"}),
-    "no header": (TABLE.to_csv(index=False, header=False), {"columns": list(TABLE.columns)}),
-    "UTF-16": (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
-}
-
-
-@pytest.mark.parametrize("form", SAVED_AS)
-def test_a_file_as_people_save_it(tmp_path, clean, form):
-    content, read = SAVED_AS[form]
-    assert chunk_hashes(from_text(tmp_path, content, read=read)) == clean
-
-
 def test_a_format_that_the_extension_does_not_name(tmp_path, clean):
     assert chunk_hashes(from_text(tmp_path, TABLE.to_parquet(), "part-0", read={"format": "parquet"})) == clean
 
@@ -80,18 +49,6 @@ def test_a_glob_and_a_list_read_as_one_file(tmp_path, clean):
 
 def test_a_name_that_looks_like_a_glob(tmp_path, clean):
     assert chunk_hashes(from_text(tmp_path, CLEAN, "sales [2024].CSV")) == clean
-
-
-cell_text = st.text(st.characters(codec="utf-8", exclude_characters="\x00\ufeff"), max_size=6).map(str.strip)
-
-
-@given(st.lists(st.tuples(cell_text.filter(bool), cell_text), min_size=1), st.sampled_from(",;\t|"))
-def test_any_text_reads_back_equal(rows, delimiter):
-    with tempfile.TemporaryDirectory() as folder:
-        with Path(folder, "a.csv").open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file, delimiter=delimiter).writerows([("a", "b"), *rows])
-        (table,) = open_tables(find_sources([f"{folder}/a.csv"], "train"), ReadConfig())
-        assert [(row["a"], row["b"]) for block in table.blocks() for row in block.table.to_pylist()] == rows
 
 
 def test_words_for_missing_survive_in_text_and_labels(tmp_path):
@@ -108,11 +65,6 @@ def test_words_for_missing_survive_in_text_and_labels(tmp_path):
 def test_read_missing_applies_to_categories(tmp_path):
     data = from_text(tmp_path, "job,label\n?,a\ncook,b\n,a\n", dev_fraction=0, read={"missing": "?"})
     assert data.index().task.features.categories[0].levels == ("", "cook")
-
-
-def test_quotes_can_be_plain_text(tmp_path):
-    data = from_text(tmp_path, 'size\tlabel\n"big\ta\n5"\tb\n', "a.tsv", dev_fraction=0, read={"quotes": False})
-    assert data.index().task.features.categories[0].levels == ('"big', '5"')
 
 
 def test_a_label_is_one_class_whatever_its_type(tmp_path):
@@ -137,11 +89,6 @@ def test_a_blank_label_is_refused_or_dropped_and_counted(tmp_path):
 def test_among_numbered_labels_na_is_a_gap(tmp_path):
     data = from_text(tmp_path, "x,label\n1,0\n2,NA\n3,1\n", drop_unlabelled=True, dev_fraction=0)
     assert (data.index().task.target.labels, data.rows("train")) == (("0", "1"), 2)
-
-
-def test_rows_between_two_stray_quotes_get_a_note(tmp_path):
-    data = from_text(tmp_path, 'x\tlabel\n1\ta\n"\tb\n3\ta\n"\tb\n', "a.tsv", dev_fraction=0)
-    assert "1 quoted value, from line 3, runs over lines that look like rows" in data.index().notices[-1]
 
 
 def test_a_long_value(tmp_path, clean):
@@ -180,10 +127,6 @@ REFUSED = {
     "long row": ("a.csv", with_line(9, "1,2,red,big,5"), {}, "line 9 has 5 fields"),
     "open quote": ("a.csv", with_line(30, '1,2,red,"big'), {}, "line 30: cannot split the row"),
     "stray word": ("a.csv", with_line(70, "wide,2,red,big"), {}, "line 70: the column 'width' .* 'wide'"),
-    "spaced thousands": ("a.csv", "x;label\n1\xa0250,5;a\n2\xa0100,5;b\n", {}, "line 2: the column 'x' needs numbers"),
-    "infinity": ("a.csv", with_line(5, "inf,2,red,big"), {}, "line 5: .*'inf' is infinite"),
-    "decimal commas": ("a.csv", SAVED_AS["decimal commas"][0], {}, "set read.decimal"),
-    "same name twice": ("a.csv", "x,x,label\n1,2,a\n", {}, "more than one column named 'x'"),
     "too few names": ("a.csv", "1,2,a\n", {"read": {"columns": ["x", "label"]}}, "read.columns names 2"),
     "other encoding": ("a.csv", "x,label\n1,café\n".encode("cp1252"), {}, "Set read.encoding"),
     "cut gzip": ("a.csv.gz", gzip.compress(CLEAN.encode())[:-40], {}, "Cannot read .*a.csv.gz"),

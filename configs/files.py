@@ -1,0 +1,127 @@
+"""From a config file in YAML, JSON or TOML to plain values."""
+
+import json
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.limits import DEEPEST_CONFIG, LARGEST_CONFIG, MOST_CONFIG_VALUES
+from shardfit.configs.locations import redacted
+
+_TABS_AS_SPACE = re.compile(r"^\t+|(?<=[:-])\t+(?![\"'](\s|$))|\t+(?=#|\r?$)", re.MULTILINE)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_CONFIG + 1)
+        if len(content) > LARGEST_CONFIG:
+            raise InputError(
+                f"{path} is larger than the limit of {LARGEST_CONFIG >> 20} MiB for a config. If it is data, "
+                "write a config for it with `shardfit init FILE --target COLUMN`."
+            )
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the config {path}: {error.strerror}. "
+            "Check the path, or write one with `shardfit init FILE --target COLUMN`."
+        ) from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save the config as UTF-8.") from error
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    settings = _within_limits(_PARSERS.get(path.suffix.lower(), _yaml_file), read_text(path), str(path))
+    if not isinstance(settings, dict):
+        raise InputError(
+            f"{path} holds no settings. A config is a YAML, JSON or TOML file with `name` and `tasks`; "
+            "`shardfit init FILE --target COLUMN` writes one."
+        )
+    return settings
+
+
+def parse_value(text: str, origin: str) -> Any:
+    return _within_limits(_yaml, text, origin)
+
+
+def too_deep(origin: str) -> InputError:
+    return InputError(f"{origin} is nested deeper than the limit of {DEEPEST_CONFIG} levels. Check its brackets.")
+
+
+def check_size(settings: object, origin: str) -> None:
+    """A few lines of YAML can refer to each other so often that they stand for billions of values."""
+    level, values = [settings], 0
+    for _ in range(DEEPEST_CONFIG):
+        groups = [
+            each.values() if isinstance(each, Mapping) else each for each in level if isinstance(each, Mapping | list)
+        ]
+        if (values := values + sum(map(len, groups))) > MOST_CONFIG_VALUES:
+            raise InputError(
+                f"{origin} holds more than the limit of {MOST_CONFIG_VALUES:,} values. Use a glob for many files."
+            )
+        if not (level := [member for group in groups for member in group]):
+            return
+    raise too_deep(origin)
+
+
+def _within_limits(parse: Callable[[str, str], Any], text: str, origin: str) -> Any:
+    try:
+        settings = parse(text, origin)
+    except RecursionError:
+        raise too_deep(origin) from None
+    check_size(settings, origin)
+    return settings
+
+
+def _yaml_file(text: str, origin: str) -> Any:
+    # Beside lines that are indented with spaces, the width of a tab is anyone's guess.
+    is_mixed = re.search(r"^\t* +[^\s#]", text, re.MULTILINE) and re.search(r"^ *\t+ *[^\s#]", text, re.MULTILINE)
+    return _yaml(text if is_mixed else _TABS_AS_SPACE.sub(lambda tabs: "  " * len(tabs[0]), text), origin)
+
+
+def _yaml(text: str, origin: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
+        # The library's own message quotes the line, which may hold a credential.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{origin}{line} is not valid YAML: {redacted(str(error.problem))}. "
+            "Indent with spaces, give each key once, and quote values that hold punctuation."
+        ) from None
+    except YAMLError as error:
+        raise InputError(f"{origin} is not YAML text. Save the config as UTF-8.") from error
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{origin} has a value that is not what it looks like: {error}. Quote it.") from None
+
+
+def _json(text: str, origin: str) -> Any:
+    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise InputError(f"{origin} has the duplicate key {repeated[0]!r}. Give each key once.")
+        return dict(pairs)
+
+    try:
+        return json.loads(text, object_pairs_hook=once_each)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{origin}, line {error.lineno} is not valid JSON: {error.msg}. Use double quotes, and no comments or "
+            "commas before a closing bracket."
+        ) from None
+
+
+def _toml(text: str, origin: str) -> Any:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{origin} is not valid TOML: {error}. Quote all text, and give each key once.") from None
+
+
+_PARSERS = {".json": _json, ".toml": _toml}
