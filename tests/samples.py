@@ -1,6 +1,7 @@
 """Tables and settings for tests, and ways to look at what shardfit stored."""
 
 import json
+import os
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -19,6 +20,11 @@ from shardfit.storage.registry import Registry
 from shardfit.storage.task_files import find_task_files
 from shardfit.tasks.work.prepare import PrepareJob, prepare
 from shardfit.tasks.work.runner import run_job
+
+REAL_DATA = Path(os.environ.get("SHARDFIT_DATA", "/nowhere")).absolute()
+needs_real_data = pytest.mark.skipif(
+    not REAL_DATA.is_dir(), reason="needs SHARDFIT_DATA, a folder with the data sets of docs/benchmarks.md"
+)
 
 
 def shapes(rows=400, seed=0):

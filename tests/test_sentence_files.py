@@ -1,14 +1,16 @@
-import os
+import re
+import tempfile
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from samples import REAL_DATA, needs_real_data
 
 from shardfit import InputError
 from shardfit.configs.schema import TaskConfig
 from shardfit.storage.sources import find_sources
 from shardfit.storage.task_files import open_files
-
-DATA = Path(os.environ.get("SHARDFIT_DATA", "/nowhere"))
 
 
 def opened(path, labelled=True, **task):
@@ -130,7 +132,7 @@ def test_conllu_is_written_back_with_all_else_as_it_was(tmp_path):
     assert written(tmp_path, CONLLU.replace("VERB", "_"), "a.conllu", target="upos") == expected
 
 
-@pytest.mark.skipif(not DATA.is_dir(), reason="needs SHARDFIT_DATA, a folder with the data sets of docs/benchmarks.md")
+@needs_real_data
 @pytest.mark.parametrize(
     ("name", "sentences", "tokens"),
     [
@@ -143,6 +145,37 @@ def test_conllu_is_written_back_with_all_else_as_it_was(tmp_path):
     ],
 )
 def test_published_counts(name, sentences, tokens):
-    file = opened(DATA / name, target="upos" if name.endswith("conllu") else None)
+    file = opened(REAL_DATA / name, target="upos" if name.endswith("conllu") else None)
     lengths = [len(each) for rows in file.blocks() for each in rows.table["tokens"].to_pylist()]
     assert (len(lengths), sum(lengths)) == (sentences, tokens)
+
+
+ORIGINALS = [
+    ("a.conll", "Anna\tB-PER\nsings\tO\n\nin\tO\nBonn\tB-LOC\n", {}),
+    ("a.conll", "-DOCSTART- -X- O\n\nAnna NNP B-PER\nsings VBZ O\n", {}),
+    ("a.conll", "go\troot\t-1\nhome\tobl\t0\n\nnow\troot\t-1\n", {"type": "dual"}),
+    ("a.conllu", CONLLU, {"target": "upos"}),
+    ("a.conllu", CONLLU, {"type": "dual", "target": "deprel"}),
+]
+insertions = st.text("\t\n\r #_-.019²a\xa0\x00\"", max_size=3) | st.just("9" * 5000)
+edits = st.lists(st.tuples(st.integers(0, 300), st.integers(0, 4), insertions), min_size=1, max_size=3)
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(ORIGINALS), edits)
+def test_a_mutated_file_parses_or_is_refused_with_a_line(original, edits):
+    name, content, task = original
+    for place, cut, inserted in edits:
+        at = place % (len(content) + 1)
+        content = content[:at] + inserted + content[at + cut :]
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            sentences = read(Path(folder), content, name, **task)
+        except InputError as error:
+            refusal, sentences = str(error), None
+    if sentences is None:
+        assert 1 <= int(re.search(r"line (\d+)", refusal)[1]) <= len(re.split("\r\n|\r|\n", content))
+    for sentence in sentences or ():
+        assert len(sentence["tokens"]) == len(sentence["labels"]) > 0
+        assert all(word in content for word in sentence["tokens"] + sentence["labels"])
+        assert all(-1 <= head < len(sentence["tokens"]) for head in sentence.get("heads", ()))
