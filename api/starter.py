@@ -107,8 +107,8 @@ def _lines(given: dict[str, Any], task: str) -> Iterator[str]:
 
 
 def _as_yaml(value: Any) -> str:
-    """One line. It is written as the member of a list, since YAML marks the end of a bare value."""
+    """One line, without the dots by which YAML marks the end of a bare value."""
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style, yaml.width = True, 1 << 20
-    yaml.dump([to_jsonable_python(value)], text)
-    return text.getvalue().strip()[1:-1]
+    yaml.dump(to_jsonable_python(value), text)
+    return text.getvalue().removesuffix("...\n").strip()

@@ -130,8 +130,8 @@ class ClassFitter:
         if len(written) > MOST_LEVELS or self._levels.rarely_repeats:
             raise InputError(
                 f"{self._key}.target is {self._name!r}, whose values are too varied to be classes: "
-                f"{listed(written, 4)}. Set {self._key}.type to regression if they are amounts, or name "
-                "another column."
+                f"{listed(written, 4)}. Classes must repeat, and the limit is {MOST_LEVELS:,}. Set {self._key}.type "
+                "to regression if they are amounts, or name another column."
             )
         spellings: dict[str, str] = {}
         for key, spelling in zip(canonical(pa.array(written, pa.string())).to_pylist(), written, strict=True):

@@ -133,9 +133,10 @@ class _Splitter:
 
     def _without_padding(self, lines: list[str], line: int, error: csv.Error) -> list[str]:
         """The csv module takes spaces before a quoted value, but not after one."""
-        padding = re.compile(rf'(?<!")((?:"")*") +(?={re.escape(self.dialect.delimiter)}|[\r\n]|$)')
+        end = rf"(?:{re.escape(self.dialect.delimiter)}|[\r\n]|$)"
+        padding = re.compile(rf'(?:^|(?<={re.escape(self.dialect.delimiter)})) *+("(?:[^"]|"")*+") *(?={end})')
         try:
-            (fields,) = self.dialect.reader([*lines[:-1], padding.sub(r"\1", lines[-1])])
+            (fields,) = self.dialect.reader([padding.sub(r"\1", "".join(lines))])
         except (csv.Error, ValueError):
             fault = f"a value passes the limit of {LONGEST_VALUE:,} characters" if "limit" in str(error) else error
             raise InputError(

@@ -79,7 +79,7 @@ def _date_parts(name, moments):
         "days": (moments - pd.Timestamp(0)) / pd.Timedelta(days=1),
         "month": moments.dt.month,
         "day": moments.dt.day,
-        "weekday": moments.dt.weekday,
+        "weekday": moments.dt.day_of_week,
         "hour": (moments - moments.dt.normalize()) / pd.Timedelta(hours=1),
     }
     return {f"{name} ({part})": values for part, values in parts.items()}

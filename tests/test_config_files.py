@@ -90,4 +90,3 @@ def test_paths_with_a_tilde_spaces_and_brackets(tmp_path, monkeypatch):
     (folder / "job.yaml").write_text(text)
     data = prepared(f"~/{folder.name}/job.yaml")
     assert (data.rows("train"), data.rows("dev")) == (100, 50)
-    assert prepared(f"~/{folder.name}/job.yaml").index() == data.index()

@@ -26,7 +26,7 @@ def read_back(content, name="a.csv", wanted=("label",), **read):
         return [[cell.strip() for cell in row.values()] for block in table.blocks() for row in block.table.to_pylist()]
 
 
-letters = st.characters(codec="utf-8", exclude_characters="\x00\ufeff") | st.sampled_from(',;|\t"\' 1')
+letters = st.characters(codec="utf-8", exclude_characters="\x00\ufeff") | st.sampled_from(",;|\t\"' 1")
 cells = st.text(letters, max_size=6).map(str.strip)
 tables = st.integers(2, 5).flatmap(
     lambda width: st.lists(st.lists(cells, min_size=width, max_size=width).filter(any), min_size=1)
@@ -42,7 +42,7 @@ tables = st.integers(2, 5).flatmap(
     st.sampled_from(["", "\ufeff", "\n", "Report\n", "\ufeffReport\r\n\r\n"]),
     st.booleans(),
 )
-def test_a_random_table_in_any_dialect_reads_back_equal(rows, delimiter, line_end, quoting, top, trailing):  # noqa: PLR0917
+def test_a_random_table_in_any_dialect_reads_back_equal(rows, delimiter, line_end, quoting, top, trailing):
     text = io.StringIO()
     # With this line end, the csv module quotes both kinds of line break.
     writer = csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator="\r\n")

@@ -57,8 +57,8 @@ def test_a_decimal_mark_in_doubt_is_named(tmp_path, values, read):
 
 def test_rows_that_belie_the_first_ones_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "_MOST_ROWS_PER_BLOCK", 4)
-    with pytest.raises(InputError, match=r"line 10: .*'2,5'.* Set read\.decimal"):
-        features(tmp_path, with_column(["1.234"] * 8 + ["2,5"], "|"))
+    with pytest.raises(InputError, match=r"line 82: .*'2,5'.* Set read\.decimal"):
+        features(tmp_path, with_column([f"1.{200 + n}" for n in range(80)] + ["2,5"], "|"))
     with pytest.raises(InputError, match=r"line 10: .*'01/13/2024' is in another order"):
         features(tmp_path, with_column(["13/01/2024"] * 8 + ["01/13/2024"]))
 
@@ -108,11 +108,16 @@ def test_lookalikes_stay_categories(tmp_path, values):
 
 def test_a_model_learns_weekends_and_remembers_the_order_of_its_dates(tmp_path, train):
     days = pd.date_range("2019-01-01", periods=2_000)
-    frame = pd.DataFrame({"x": days.strftime("%d/%m/%Y"), "label": np.where(days.weekday > 4, "weekend", "weekday")})
+    frame = pd.DataFrame(
+        {"x": days.strftime("%d/%m/%Y"), "label": np.where(days.day_of_week > 4, "weekend", "weekday")}
+    )
     settings = settings_for(str(write(frame, tmp_path / "a.csv")))
     model = shardfit.load(train(settings, "training.max_epochs=4", "training.optimizer.lr=0.02").model)
-    # A Saturday and a Monday, which with the month first are a Wednesday and a Saturday.
-    assert model.predict(pd.DataFrame({"x": ["01/05/2021", "03/06/2023"]})).prediction.tolist()[0] == "weekend"
+    # A Saturday and a Monday, which with the month first are a Tuesday and a Saturday.
+    assert model.predict(pd.DataFrame({"x": ["01/05/2021", "03/04/2023"]})).prediction.tolist() == [
+        "weekend",
+        "weekday",
+    ]
     assert model.evaluate(frame.assign(x=days))["accuracy"] > 0.99
 
 

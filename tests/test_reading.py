@@ -1,23 +1,15 @@
 """Files as users save them give the same prepared data as clean ones, or a message that names the cause."""
 
-import csv
 import gzip
 import re
-import tempfile
-from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from samples import chunk_hashes, from_text, prepared, settings_for, shapes, stacked, write
 
 from shardfit import InputError
-from shardfit.configs.schema import ReadConfig
-from shardfit.storage.readers import open_tables
-from shardfit.storage.sources import find_sources
 
 TABLE = shapes(120).drop(columns="price").assign(mass=lambda frame: frame.mass.mask(frame.index % 9 == 0))
 CLEAN = TABLE.to_csv(index=False)

@@ -35,9 +35,10 @@ def test_a_form_leaves_no_trace(tmp_path, clean, form):
     assert predictions(model, path, flags) == predictions(model, clean_path)
     assert model.evaluate(path, read=flags) == model.evaluate(clean_path)
     config, _ = write_starter(str(path), "label", tmp_path / "new.yaml", flags)
-    assert shardfit.load_config(config).tasks["label"] == shardfit.load_config(
-        settings_for(str(path), read=read)
-    ).tasks["main"]
+    assert (
+        shardfit.load_config(config).tasks["label"]
+        == shardfit.load_config(settings_for(str(path), read=read)).tasks["main"]
+    )
 
 
 def test_the_same_prepared_data_trains_to_the_same_weights(tmp_path, clean, train):

@@ -157,7 +157,7 @@ ORIGINALS = [
     ("a.conllu", CONLLU, {"target": "upos"}),
     ("a.conllu", CONLLU, {"type": "dual", "target": "deprel"}),
 ]
-insertions = st.text("\t\n\r #_-.019²a\xa0\x00\"", max_size=3) | st.just("9" * 5000)
+insertions = st.text('\t\n\r #_-.019²a\xa0\x00"', max_size=3) | st.just("9" * 5000)
 edits = st.lists(st.tuples(st.integers(0, 300), st.integers(0, 4), insertions), min_size=1, max_size=3)
 
 
