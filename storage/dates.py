@@ -26,7 +26,7 @@ _ZONE = r" ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _MOMENT = rf"(?i)^{_WEEKDAY}(?P<day>{'|'.join(_DAYS)})(?:(?:t|,? +){_TIME}{_ZONE})?$"
 
-_CLEAR = ("%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y")
+_CLEAR: tuple[str, ...] = ("%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y")
 _CLEAR += tuple(form.replace("%b", month) for form in ("%d-%b-%Y", "%d-%b-%y", "%b-%d-%Y") for month in ("%b", "%B"))
 _ORDERED: dict[DateOrder, tuple[str, ...]] = {
     "day_first": ("%d-%m-%Y", "%d-%m-%y"),

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.limits import LONGEST_LINE, LONGEST_VALUE
+from shardfit.configs.limits import LONGEST_LINE, LONGEST_VALUE, MOST_COLUMNS
 from shardfit.storage.dialects import Dialect, choose_delimiter, opening_records, quotes_are_text
 from shardfit.storage.grids import OPENING_RECORDS, Grid, Piece, Record, find_start
 from shardfit.storage.headers import Header
@@ -123,6 +123,11 @@ class _Splitter:
                 fields = next(reader)
             except csv.Error as error:
                 fields = self._without_padding(lines[done : reader.line_num], self._line + done, error)
+            if len(fields) > MOST_COLUMNS + 1:
+                raise InputError(
+                    f"{self._file}, line {self._line + done} has {len(fields):,} fields, and the limit is "
+                    f"{MOST_COLUMNS:,}. Put each row on a line of its own, or remove columns."
+                )
             if reader.line_num > done + 1 and self._file.read.quotes is None:
                 self._check_swallowing(lines[done : reader.line_num], fields, self._line + done)
             if fields:

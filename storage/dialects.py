@@ -4,8 +4,9 @@ import csv
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+from shardfit.configs.limits import MOST_COLUMNS
 from shardfit.storage.grids import Record, find_start
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class Dialect:
     quotes: bool
 
     def reader(self, lines: Iterable[str], *, strict: bool = True) -> "Reader":
-        quoting = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
         return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
 
 
@@ -32,7 +33,7 @@ def opening_records(lines: Sequence[str], dialect: Dialect, first_line: int = 1)
     reader, records, done = dialect.reader(lines, strict=False), [], 0
     try:
         for fields in reader:
-            records.append(Record(first_line + done, fields))
+            records.append(Record(first_line + done, fields[: MOST_COLUMNS + 1]))
             done = reader.line_num
     except csv.Error:
         records.append(Record(first_line + done, [lines[done][:100]]))

@@ -136,9 +136,9 @@ class Grid:
         return [at for at, fields in rows if fields[1:] == header[1:] and fields[0].strip('\ufeff"') == header[0]]
 
     def _totals(self, table: pa.Table, lines: NDArray[np.int64]) -> Iterator[str]:
-        if len(table) and (word := table[0][-1].as_py()).strip().lower() in _TOTALS:
-            if pc.sum(pc.equal(table[0], word)).as_py() == 1:
-                yield f"The {self.unit} {lines[-1]} starts with {word!r} and counts as data. Remove it if it is a total."
+        word = table[0][-1].as_py() if len(table) else ""
+        if word.strip().lower() in _TOTALS and pc.sum(pc.equal(table[0], word)).as_py() == 1:
+            yield f"The {self.unit} {lines[-1]} starts with {word!r} and counts as data. Remove it if it is a total."
 
 
 def _given_names(file: TableFile, first: Record, unit: str) -> list[str]:

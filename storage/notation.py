@@ -16,7 +16,7 @@ _TELLING = r"\d,|^\s*,\d|\d\.\d+\.\d|^\s*\d\d?[-/]\d\d?[-/]"
 
 
 def with_notation(blocks: Iterable[Rows], read: ReadConfig, delimiter: str | None = None) -> Iterator[Rows]:
-    """One program wrote all of a file that has a `delimiter`, so there one column's decimal mark speaks for the rest."""
+    """One program wrote all of a file with a `delimiter`, so there one column's decimal mark speaks for the rest."""
     notation = None
     for rows in blocks:
         if notation is None and len(rows):
@@ -41,7 +41,7 @@ def _notation_of(table: pa.Table, read: ReadConfig, delimiter: str | None) -> No
         # A few words are for missing values, and more make it a column of text.
         if len(values) - numbers <= max(numbers, 2):
             shown[name] = marks
-        elif len(found := orders_shown(values.filter(look_like_dates(values)))) == 1:
+        if len(found := orders_shown(values.filter(look_like_dates(values)))) == 1:
             orders[name] = found.pop()
     if read.decimal:
         return Notation(dict.fromkeys(shown, read.decimal), orders)

@@ -12,12 +12,13 @@ Mark = Literal[".", ",", "unsure"]
 """A column's decimal mark. If unsure, 1.234 is no number, since the point may group thousands."""
 
 _NO_TEXT = pa.scalar(None, pa.string())
-_SPACES = r"\p{Zs}'’"
+_SPACES = r"\p{Zs}'" "\N{RIGHT SINGLE QUOTATION MARK}"
+_MINUS = "\N{MINUS SIGN}"
 
 
 def _form(point: str, grouping: str = "") -> str:
     whole = rf"(\d+|[1-9]\d{{0,2}}([{grouping}{_SPACES}]\d{{3}})+)"
-    return rf"(?i)^[+\-−]?(({whole}({point}\d*)?|{point}\d+)(e[+-]?\d+)?|inf|infinity|∞)$"
+    return rf"(?i)^[+\-{_MINUS}]?(({whole}({point}\d*)?|{point}\d+)(e[+-]?\d+)?|inf|infinity|∞)$"
 
 
 _PLAIN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
@@ -35,11 +36,11 @@ def plain_numbers(text: pa.Array, mark: Mark | None) -> pa.Array:
     """Each number as a program would write it, and null for the rest."""
     is_number = pc.match_substring_regex(text, _FORMS[mark])
     if mark == "unsure":
-        is_number = pc.and_not(is_number, pc.match_substring_regex(text, r"^[+\-−]?[1-9]\d{0,2}\.\d{3}$"))
+        is_number = pc.and_not(is_number, pc.match_substring_regex(text, rf"^[+\-{_MINUS}]?[1-9]\d?\d?\.\d\d\d$"))
     numbers = pc.if_else(is_number, text, _NO_TEXT)
     if mark == "," or not pc.all(pc.match_substring_regex(numbers, _PLAIN), min_count=0).as_py():
         numbers = pc.replace_substring_regex(numbers, f"[{'.' if mark == ',' else ','}{_SPACES}]", "")
-        for written, plain in ((",", "."), ("−", "-"), ("∞", "inf")):
+        for written, plain in ((",", "."), (_MINUS, "-"), ("∞", "inf")):
             numbers = pc.replace_substring(numbers, written, plain)
     return numbers
 

@@ -56,7 +56,7 @@ DATA = {
     "value.csv": (lambda: b"x,label\n" + b"a" * (17 << 20) + b",b\n", "line 2: .* limit of 16,777,216 characters"),
     "unclosed.csv": (lambda: b'x,label\n"' + b"words and more,b\n" * (1 << 21), "line 2: .* limit of 16,777,216"),
     "line.csv": (lambda: b"x,label\n" + b"a" * (65 << 20), "longer than the limit of 64 MiB"),
-    "fields.csv": (lambda: b"x,label\n1,a\n" + b"1," * (30 << 20) + b"\n", "line 3 has 31,457,281 fields"),
+    "fields.csv": (lambda: b"x,label\n1,a\n" + b"1," * (30 << 20) + b"\n", "line 3 .* the limit is 100,000"),
     "deep.jsonl": (lambda: b'{"label": ' + b"[" * 100_000, "line 1 .* too many levels"),
     "bomb.csv.bz2": (lambda: bomb(b"x,label\n", b"1" * 61 + b",a\n", 50_000), "limit of 500 times its size"),
     "bomb.parquet.bz2": (lambda: bomb(b"PAR1", b"\0", 50_000), "limit of 500 times its size"),

@@ -35,7 +35,7 @@ def features(folder, content, **read):
         (["1.234", "0,5"], {}, 617.25),
         (["1,234", "0.5"], {}, 617.25),
         (["1.234", "1.234.000"], {}, 617_617),
-        (["1'234", "−2"], {}, 616),
+        (["1'234", "\N{MINUS SIGN}2"], {}, 616),
         (["1,5E+03", "NA", "2"], {}, 751),
         (["1,234", "2"], {"decimal": ","}, 1.617),
         (["1,234", "2"], {"decimal": "."}, 618),
@@ -65,13 +65,13 @@ def test_rows_that_belie_the_first_ones_are_refused(tmp_path, monkeypatch):
 
 def test_stray_words_are_reported_with_their_rows(tmp_path):
     values = [{20: "see note", 50: "tbd", 90: "tbd"}.get(line, line / 2) for line in range(2, 200)]
-    with pytest.raises(InputError, match="line 20: .*'see note'.* 'tbd' in line 50, 'tbd' in line 90.*read.missing"):
+    with pytest.raises(InputError, match=r"line 20: .*'see note'.* 'tbd' in line 50, 'tbd' in line 90.*read.missing"):
         features(tmp_path, with_column(values))
     assert len(features(tmp_path, with_column(values), missing=["tbd", "see note"]).numbers) == 1
 
 
 def test_an_infinite_target_is_refused(tmp_path):
-    with pytest.raises(InputError, match="line 3: the column 'label' .*'inf' is infinite"):
+    with pytest.raises(InputError, match=r"line 3: the column 'label' .*'inf' is infinite"):
         from_text(tmp_path, "x,label\n1,2\n2,inf\n", type="regression")
 
 
