@@ -6,23 +6,38 @@ import pytest
 import torch
 from samples import shapes, write
 
+import shardfit
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def first_block(page, language):
     return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
-def test_the_config_reference_is_current():
-    generator = runpy.run_path(str(ROOT / "docs" / "generate_config_reference.py"))
-    assert generator["PAGE"].read_text() == generator["render"](), "Run `make docs`."
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_the_references_are_current():
+    for page, text in runpy.run_path(str(ROOT / "docs" / "generate_references.py"))["pages"]().items():
+        assert page.read_text() == text, "Run `make docs`."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    sections = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text())
+    assert [each for each in sections if each[1] not in anchors(page.parent / (each[0] or page.name))] == []
+
+
+def test_the_public_names_exist_and_are_documented():
+    page = (ROOT / "docs" / "python.md").read_text()
+    assert all(getattr(shardfit, name) for name in shardfit.__all__)
+    assert [name for name in shardfit.__all__ if not re.search(rf"`{name}\b", page)] == []
 
 
 def test_the_readme_config_and_the_python_example_run(prefect_url, tmp_path, monkeypatch, capsys):
@@ -30,7 +45,7 @@ def test_the_readme_config_and_the_python_example_run(prefect_url, tmp_path, mon
     write(shapes().rename(columns={"label": "income"}), tmp_path / "income.csv")
     quick = "training: {max_epochs: 2}\ncompute: {engine: inline}\n"
     Path("income.yaml").write_text(first_block("README.md", "yaml") + quick)
-    exec(first_block("docs/commands.md", "python"))
+    exec(first_block("docs/python.md", "python"))
     assert "'accuracy': " in capsys.readouterr().out
 
 
