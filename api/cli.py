@@ -29,7 +29,9 @@ ModelReference = Annotated[
 ]
 Input = Annotated[str, typer.Argument(metavar="INPUT", help="A file, URL or glob, in a format that the task reads.")]
 Task = Annotated[str | None, typer.Option(metavar="NAME", help="The task, if the model has several.")]
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config, or a HOCON one of clulab's.")]
+ConfigFile = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="A config in YAML, JSON or TOML, or one of clulab's in HOCON.")
+]
 TrustedFactory = Annotated[
     str | None, typer.Option(metavar="MODULE:FUNCTION", help="Allow importing this, for a model that it built.")
 ]
@@ -97,7 +99,9 @@ def serve(
     now: Annotated[bool, typer.Option("--now", help="Also run once right away.")] = False,
     port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, help="For the server that it starts. By default 4200, if it is free."),
+        typer.Option(
+            metavar="NUMBER", min=0, max=65535, help="For the server that it starts. By default 4200, if it is free."
+        ),
     ] = None,
     settings: Settings = None,
 ) -> None:

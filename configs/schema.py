@@ -1,5 +1,6 @@
 """A whole config, with its tasks and its model."""
 
+import unicodedata
 from typing import Any, Literal, Self, get_args
 
 from pydantic import (
@@ -272,6 +273,7 @@ class Config(Section):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
+        name = unicodedata.normalize("NFC", name)
         if not (name[:1].isalnum() and len(name) <= 80 and all(c.isalnum() or c in " ._-" for c in name)):
             raise ValueError(
                 "Use up to 80 letters, digits, spaces, dots, dashes and underscores, with a letter or digit first"

@@ -17,9 +17,9 @@ _INPUTS = {
     "or infinite. Those in `booleans` are 1 for true and 0 for false. Each column of `dates` gives one for each of "
     "`date_parts`, named as in `sold (month)`, by the clock that is written and whatever the time zone.",
     "categories": "int64 [rows, columns]: for each of `columns`, the value's place in its `levels`, counted from 1, "
-    "and 0 for what they lack. First trim the value, compose its accents (NFC), write a missing one as "
-    "the empty text, a whole number without "
-    "a fraction (1.0 is 1), and True, TRUE, False and FALSE in lower case.",
+    "and 0 for what they lack. First trim the value, compose its accents (NFC), write a missing one as the empty "
+    "text, a no-break space as a space, a whole number without a fraction (1.0 is 1), and True, TRUE, False and "
+    "FALSE in lower case.",
     "words": f"int64 [tokens]: the id of each token in lower case. {_ID}",
     "vectors": f"int64 [tokens]: the id of each token as it is, or if that is 0, in lower case. {_ID}",
     "characters": f"int64 [tokens, {SPELLING_LENGTH}]: the ids of each token's characters, filled up with -1. Of a "

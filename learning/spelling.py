@@ -7,9 +7,10 @@ import pyarrow.compute as pc
 def canonical(values: pa.Array) -> pa.Array:
     """Text as it is compared, so that the file's format leaves no trace.
 
-    `1.0` is `1`, and `True` and `TRUE` are `true`. Everything else, `007` included, stays as written.
+    `1.0` is `1`, `True` and `TRUE` are `true`, and a no-break space is a space. All else, `007` too, stays as written.
     """
     encoded = pc.dictionary_encode(values)
     words = pc.replace_substring_regex(encoded.dictionary, r"^(-?(?:0|[1-9]\d*))\.0+$", r"\1")
+    words = pc.replace_substring(words, "\N{NO-BREAK SPACE}", " ")
     is_boolean = pc.is_in(words, pa.array(["True", "TRUE", "False", "FALSE"]))
     return pc.if_else(is_boolean, pc.utf8_lower(words), words).take(encoded.indices)

@@ -27,8 +27,8 @@ class Block(Record):
 
 
 def digest(value: Any) -> str:
-    """A short, stable name for a JSON value."""
-    return hashlib.sha256(json.dumps([FORMAT_VERSION, value], sort_keys=True).encode()).hexdigest()[:16]
+    """A short name for a JSON value. Stored runs are found by it, so it must outlast format versions."""
+    return hashlib.sha256(json.dumps([1, value], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:

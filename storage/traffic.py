@@ -29,10 +29,6 @@ class Traffic:
     def requests(self) -> int:
         return self.reads + self.writes + self.others
 
-    @property
-    def bytes(self) -> float:
-        return self.read_bytes + self.written_bytes
-
 
 def round_traffic(parallel: ParallelConfig, weight_bytes: int, state_bytes: int, workers: int) -> Traffic:
     """Of a full round after the first two, with no fault, once the workers hold the prepared data.

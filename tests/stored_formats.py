@@ -73,7 +73,9 @@ def write_fixture(scratch):
     with interrupted_after_round(2):
         shardfit.train(config, UNFINISHED)
     shutil.copytree(shardfit.train(TEXT_JOB | {"store": scratch}).model, "text-model")
-    builder = shardfit.FeedForward.builder(network).set_train_data(POINTS, (POINTS[:, 0] > 0).astype(int)).set_num_epoch(1)
+    builder = (
+        shardfit.FeedForward.builder(network).set_train_data(POINTS, (POINTS[:, 0] > 0).astype(int)).set_num_epoch(1)
+    )
     builder.set_workers("inline").set_store(scratch).build().save("module")
     # These remember files by their paths on this machine.
     shutil.rmtree("store/table/hashes", ignore_errors=True)

@@ -88,7 +88,7 @@ def test_a_bad_setting_is_named_with_its_fix(path, override, message):
         (b"", "holds no settings"),
         (b"a,b\n1,2\n", "holds no settings"),
         (FIVE_LINES.encode() + b"name: again\n", "line 7 is not valid YAML: found duplicate key"),
-        (b"name: a\ntasks:\n\tx: 1\n", "line 3 is not valid YAML"),
+        (b"name: a\ntasks:\n\tx: 1\n  y: 1\n", "line 3 is not valid YAML"),
         (b"name: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
         (b"name: caf\xe9\n", "Save the config as UTF-8"),
     ],

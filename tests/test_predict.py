@@ -127,7 +127,7 @@ def test_a_column_that_a_prediction_would_replace_is_kept(model):
 @pytest.mark.parametrize(
     ("frame", "message"),
     [
-        (NEW.rename(columns={"mass": "Mass"}), "lacks the column 'mass'. Did you mean 'Mass'"),
+        (NEW.rename(columns={"mass": "mas"}), "lacks the column 'mass'. Did you mean 'mas'"),
         (NEW[:2].assign(mass=[1, "heavy"]), "position 1: the column 'mass' needs numbers, but 'heavy'"),
         (NEW.to_numpy(), "Expected a pandas DataFrame"),
     ],
