@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from shardfit.configs.schema import ModelConfig, TaskType
 from shardfit.learning.devices import moved
@@ -98,9 +97,14 @@ class TableBranch(Branch):
     def passes(self, examples: Examples, device: torch.device) -> tuple[list[Examples], Tensor]:
         """Matrix kernels round by shape. With one shape, a row's outputs do not depend on the rows around it."""
         rows, names = row_count(examples), ("numbers", "ranks", "categories")
-        padding = (0, 0, 0, -rows % _TABLE_ROWS_PER_PASS)
-        blocks = [functional.pad(examples[name], padding).to(device).split(_TABLE_ROWS_PER_PASS) for name in names]
+        padded = (_with_zero_rows(examples[name], -rows % _TABLE_ROWS_PER_PASS) for name in names)
+        blocks = [matrix.to(device).split(_TABLE_ROWS_PER_PASS) for matrix in padded]
         return [dict(zip(names, block, strict=True)) for block in zip(*blocks, strict=True)], torch.arange(rows)
+
+
+def _with_zero_rows(matrix: Tensor, count: int) -> Tensor:
+    # PyTorch 2.6 cannot pad a matrix that has no columns.
+    return torch.cat([matrix, matrix.new_zeros(count, matrix.shape[1])])
 
 
 class TextBranch(Branch):
