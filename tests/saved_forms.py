@@ -84,7 +84,7 @@ FORMS = {
         "no-break spaces": CLEAN.replace(",", "\xa0,\xa0"),
         "all quoted": saved(quoting=csv.QUOTE_ALL),
         "spaces round quotes": saved(quoting=csv.QUOTE_ALL).replace(",", " , "),
-        "no-break spaces": saved().replace("St. Ives", "St.\N{NO-BREAK SPACE}Ives", 9),
+        "no-break spaces inside values": saved().replace("St. Ives", "St.\N{NO-BREAK SPACE}Ives", 9),
         "trailing separator": CLEAN.replace("\n", ",\n"),
         "trailing separator on the header": f"{HEADER},\n{BODY}",
         "trailing separator on the rows": HEADER + "\n" + BODY.replace("\n", ",\n"),
