@@ -16,7 +16,7 @@ from speed.page import PAGE, write_section
 SECTIONS = {
     "peers_side_by_side": ["reference", "h2o", "start"],
     "other_conditions": ["text", "slow_link", "bf16", "cuda"],
-    "growth": ["rows", "large_model", "replicas"],
+    "growth": ["rows", "preparing", "large_model", "replicas"],
     "slowed_store": ["costs"],
 }
 _APART = "SHARDFIT_BENCH_IS_APART"

@@ -1,4 +1,4 @@
-"""The reader for each format, and those for JSON Lines and Parquet."""
+"""The reader for each format, and those for JSON Lines, Parquet and plain lines."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -106,8 +106,30 @@ class ParquetFile(TableFile):
         return {position: name for position, name in names if not name.startswith("__index_level_")}
 
 
+class TextsFile(TableFile):
+    """A text on each line, whatever commas and quotes it has, for a model that takes one column."""
+
+    format = "lines"
+
+    def header(self) -> Header:
+        if len(names := list(dict.fromkeys(self.wanted))) != 1:
+            raise InputError(
+                f"read.format is 'lines', which gives {self} one column, but {listed(names, 5)} are needed. "
+                "Save it as a table, and leave read.format out."
+            )
+        return self._header_of(names)
+
+    def _blocks(self) -> Iterator[Rows]:
+        names = self.columns()
+        with self.open_text() as text:
+            lines = islice(enumerate(map(str.strip, text), start=1), self.read.skip_lines, None)
+            for block in in_lists((each for each in lines if each[1]), rows_per_block(1)):
+                numbers, texts = zip(*block, strict=True)
+                yield Rows(pa.table([pa.array(texts)], names=names), str(self), "line", np.array(numbers))
+
+
 _READERS: dict[str, type[TableFile]] = {
-    reader.format: reader for reader in (CsvFile, TsvFile, JsonLinesFile, ParquetFile, WorkbookFile)
+    reader.format: reader for reader in (CsvFile, TsvFile, JsonLinesFile, ParquetFile, WorkbookFile, TextsFile)
 }
 
 

@@ -169,7 +169,9 @@ class _Scorer:
 
     def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
         for table in tables:
-            require_columns(str(table), table.columns(), columns, _NEEDED)
+            may_be_lines = len(columns) == 1 and isinstance(table, TableFile)
+            fix = f"{_NEEDED}, or read.format to lines if each line is one text" if may_be_lines else _NEEDED
+            require_columns(str(table), table.columns(), columns, fix)
 
     def predict(self, rows: Rows) -> pa.Table:
         inputs = self.remarks.converted(self.layout.inputs, rows)

@@ -72,6 +72,18 @@ def test_a_dual_task_follows_the_heads_it_is_given(mixed, cli, tmp_path):
         model.predict(frame.assign(heads=[[-1, 0, 3, 1], [4, 0, 0, 0]]), "relations")
 
 
+def test_plain_lines_are_labelled_as_the_same_texts_in_a_table(mixed, cli, tmp_path):
+    texts = ["cancel seats, to Oslo", 'book "seats', "to; Oslo\tplease"]
+    pd.DataFrame({"message": texts}).to_csv("new.csv", index=False)
+    Path("new.txt").write_text("\r\n\r\n".join(texts), encoding="utf-8-sig")
+    task = [mixed[1].model, "new.txt", "--task", "intent"]
+    assert "read.format to lines" in cli("predict", *task)[2]
+    status, output, _ = cli("predict", *task, "--read", "format=lines")
+    assert (status, output) == cli("predict", mixed[1].model, "new.csv", "--task", "intent")[:2]
+    assert pd.read_csv(io.StringIO(output)).message.tolist() == texts
+    assert "'message', 'intent' are needed" in cli("evaluate", *task, "--read", "format=lines")[2]
+
+
 def test_texts_that_are_empty_or_new_get_a_prediction(mixed, cli, tmp_path):
     pd.DataFrame({"id": [1, 2, 3, 4], "message": ["cancel seats to Oslo", "", "null", "ζζζ"]}).to_csv(
         "new.csv", index=False

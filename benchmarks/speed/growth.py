@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from command import command_for, entries_in
-from prepare_memory import mixed_rows
+from prepare_memory import mixed_rows, write_table
 
 from shardfit import TaskManager
 from shardfit.learning.gradients import Gradient
@@ -23,6 +23,7 @@ from shardfit.learning.sync import Fold
 from shardfit.storage.blocks import write_block
 from shardfit.tasks.work.reduce import ReduceJob, reduce_partition
 from speed.options import Options
+from speed.outcomes import run_shardfit
 from speed.outside import Watched, memory_of, watch
 from speed.page import goals, table
 from speed.peers_side_by_side import run_reference
@@ -72,6 +73,26 @@ def _stages_on(count: int) -> dict[str, Watched]:
         assert pq.ParquetFile(folder / "o.parquet").metadata.num_rows == count
     print(f"{count:,} rows:", {stage: round(watched.seconds) for stage, watched in stages.items()}, flush=True)
     return stages
+
+
+def preparing(options: Options) -> list[str]:
+    def task(train: str) -> dict[str, str]:
+        return {"type": "classification", "train": train, "target": "label"}
+
+    def first_step(tasks: dict[str, dict[str, str]], workers: int) -> float:
+        training = {"max_epochs": 1, "epoch_size": 10}
+        config = {"name": "long", "tasks": tasks, "training": training, "compute": {"device": "cpu"}}
+        return run_shardfit(Path(scratch), config, f"compute.workers={workers}", "tracking.report=false").first_step
+
+    jobs = {"one task": {"both": task("*.csv")}, "two tasks": {"a": task("a.csv"), "b": task("b.csv")}}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in ("a.csv", "b.csv"):
+            write_table(Path(scratch, name), options.rows)
+        seconds = {name: [first_step(tasks, workers) for workers in (1, 2)] for name, tasks in jobs.items()}
+    heads = [f"{2 * options.rows:,} rows in", "seconds, one worker", "seconds, two workers", "times sooner"]
+    return [
+        table(heads, [(name, f"{one:.1f}", f"{two:.1f}", f"{one / two:.2f}") for name, (one, two) in seconds.items()])
+    ]
 
 
 def large_model(options: Options) -> list[str]:
