@@ -120,8 +120,9 @@ def encoder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bert")
     others = ["from", "to", "via", "flight", "train", "seat", "##s"]
     words = [*VERBS, *DAYS, *" ".join(CITIES).lower().split(), *others]
-    vocabulary = {word: row for row, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
-    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+    (folder / "vocab.txt").write_text("\n".join(vocabulary))
+    transformers.BertTokenizer.from_pretrained(folder).save_pretrained(folder)
     sizes = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     torch.manual_seed(0)
     transformers.BertModel(
