@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import os
 import re
 import statistics
 import subprocess
@@ -52,6 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=1.0)
     size = parser.parse_args().gigabytes * 1e9
+    os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
     with tempfile.TemporaryDirectory() as scratch, prefect_test_harness(server_startup_timeout=180):
         files, config = write_input(Path(scratch, "data"), size), Path(scratch, "nightly.yaml")
         config.write_text(CONFIG)

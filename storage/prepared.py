@@ -30,7 +30,7 @@ from shardfit.storage.store import Store
 from shardfit.storage.task_files import TaskFiles
 
 CHUNK_BYTES = 16 << 20
-_CACHED_CHUNKS = 16
+_RESIDENT_CHUNKS, _PASSING_CHUNKS = 16, 3
 _INDEX, _PROFILE = "index.json", "profile.json"
 
 
@@ -119,7 +119,9 @@ class Prepared:
     def load(self, split: str, chunk: int) -> Examples:
         """The tensors are shared with later calls, so they must not be changed."""
         stop_if_cancelled()
-        return _read_chunk(self.folder, self.chunks(split)[chunk].block)
+        chunks = self.chunks(split)
+        read = _read_resident if len(chunks) <= _RESIDENT_CHUNKS else _read_passing
+        return read(self.folder, chunks[chunk].block)
 
 
 def locate_prepared(
@@ -156,6 +158,10 @@ def read_index(folder: Store, kind: type[AnyIndex]) -> AnyIndex:
     return index
 
 
-@lru_cache(maxsize=_CACHED_CHUNKS)
 def _read_chunk(folder: Store, block: Block) -> Examples:
     return safetensors.torch.load(read_chunk(folder, block))
+
+
+# A split that fits stays in memory between epochs. Of a longer one, only the chunks just read come round again soon.
+_read_resident = lru_cache(maxsize=_RESIDENT_CHUNKS)(_read_chunk)
+_read_passing = lru_cache(maxsize=_PASSING_CHUNKS)(_read_chunk)

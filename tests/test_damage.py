@@ -109,7 +109,7 @@ def test_the_builder_starts_over_too(prefect_url, tmp_path):
 
     with interrupted_after_round(2):
         fit("cut")
-    prepared._read_chunk.cache_clear()
+    prepared._read_resident.cache_clear()
     for block in (blocks := [*tmp_path.glob("cut/*/runs/*/blocks/*-weights-*"), *tmp_path.glob("cut/**/train-*")]):
         spoil(block, torn)
     assert blocks and fit("cut") == fit("clean")

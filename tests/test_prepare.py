@@ -95,6 +95,14 @@ def test_a_file_sorted_by_label_is_mixed_across_all_chunks(tmp_path, small_block
     assert max(abs(share - (frame.label == "small").mean()) for share in shares) < 0.2
 
 
+@pytest.mark.parametrize(("rows", "stays"), [(600, True), (6_000, False)])
+def test_only_data_that_fits_stays_in_memory(tmp_path, small_blocks, rows, stays):
+    data = prepared(settings_for(str(write(shapes(rows), tmp_path / "a.csv"))))
+    loaded = [data.load("train", number) for number in range(len(data.chunks("train")))]
+    assert len(loaded) > 5 and data.load("train", len(loaded) - 1) is loaded[-1]
+    assert (data.load("train", len(loaded) - 5) is loaded[-5]) == stays
+
+
 def test_where_files_begin_and_end_leaves_no_trace(tmp_path, small_blocks):
     frame = shapes(700)
     for number, (start, stop) in enumerate([(0, 1), (1, 130), (130, 700)]):
