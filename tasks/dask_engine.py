@@ -12,6 +12,7 @@ from typing import Any
 
 from distributed import KilledWorker
 from distributed.client import ClosedClientError
+from distributed.comm import CommClosedError
 
 from shardfit.configs.cancellation import stop_if_cancelled
 from shardfit.configs.errors import LinkError, StoppedError, WorkerLostError
@@ -96,7 +97,7 @@ class DaskEngine:
                 future.release()
         except KilledWorker:
             raise WorkerLostError("died") from None
-        except (CancelledError, ClosedClientError):
+        except (CancelledError, ClosedClientError, CommClosedError):
             if self._is_closed:
                 raise StoppedError("The run ended before this job did.") from None
             self._joined().forget(member, "was cut off with the scheduler")

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from distributed import Client, Future, Security
+from distributed.comm import CommClosedError
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.errors import InputError
@@ -78,7 +79,12 @@ def fetch(client: Client, task: "Future[Any]") -> concurrent.futures.Future[Any]
     """A task's result, as a future that can be waited for in slices without breaking off the transfer."""
 
     async def gather() -> Any:
-        return await client.gather(task, asynchronous=True)
+        try:
+            return await client.gather(task, asynchronous=True)
+        except OSError as error:
+            if task.status == "error":  # The job's own.
+                raise
+            raise CommClosedError(f"The result could not be fetched: {error}") from error
 
     return _start(client, gather())
 
