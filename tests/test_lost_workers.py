@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from distributed import Client
+from distributed.comm import CommClosedError
 from oracles import on
 from samples import after_round, log_entries, restless_job, said, shapes_job
 from servers import eventually, has_ended
@@ -55,6 +57,19 @@ def test_one_of_four_workers_killed_four_times_loses_only_its_own_shard(train, c
     assert running.result(180).weights_sha256 == weights_sha256
     assert said(train).count("died or left") == 4
     assert steps + 4 <= trap.steps <= steps + 4 * clean[2]
+
+
+def test_a_result_that_is_cut_off_on_its_way_is_asked_for_again(train, clean, workers, trap, tmp_path, monkeypatch):
+    faults, gather = [CommClosedError("reset"), OSError("Timed out trying to connect")], Client._gather_remote
+
+    async def cut_off(*arguments):
+        if faults and trap.steps:
+            raise faults.pop()
+        return await gather(*arguments)
+
+    monkeypatch.setattr(Client, "_gather_remote", cut_off)
+    assert train(restless_job(tmp_path, trap), on(workers)).weights_sha256 == clean[0]
+    assert not faults and "cut off with the scheduler" in said(train)
 
 
 def test_a_shard_whose_worker_dies_before_it_answers_counts_once_and_is_not_trained_again(
