@@ -12,7 +12,7 @@ from typing import Any
 
 from distributed import KilledWorker
 from distributed.client import ClosedClientError
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 
 from shardfit.configs.cancellation import stop_if_cancelled
 from shardfit.configs.errors import LinkError, StoppedError, WorkerLostError

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from distributed import Client, Future, Security
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.errors import InputError

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from distributed import Client
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 from oracles import on
 from samples import after_round, log_entries, restless_job, said, shapes_job
 from servers import eventually, has_ended
