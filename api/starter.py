@@ -19,7 +19,8 @@ from shardfit.configs.errors import InputError
 from shardfit.configs.keys import ANY_NAME, dotted_keys
 from shardfit.configs.loading import load_config, override_reading
 from shardfit.configs.locations import anchored, redacted
-from shardfit.configs.schema import ReadConfig, TaskConfig, TaskType
+from shardfit.configs.reading import ReadConfig
+from shardfit.configs.schema import TaskConfig, TaskType
 from shardfit.configs.section import Section
 from shardfit.storage.cells import read_cells
 from shardfit.storage.census import Census
@@ -77,7 +78,7 @@ def _guess_type(task: TaskConfig, target: str) -> TaskType:
     files = find_task_files(target, task).splits["train"]
     rows = next((rows for file in files for rows in file.blocks() if len(rows)), None)
     if rows is None:
-        raise InputError(f"{files[0]} has column names but no rows. Add rows under them.")
+        raise InputError(f"{files[0]} has no rows of data. Add some.")
     cells, census = read_cells(rows, target, task.read), Census(target)
     census.add(cells)
     values = np.unique(cells.numbers[~np.isnan(cells.numbers)])

@@ -16,7 +16,8 @@ from shardfit.configs.errors import InputError
 from shardfit.configs.files import parse_value, read_settings, read_text
 from shardfit.configs.keys import ANY_NAME, dotted_keys
 from shardfit.configs.locations import redacted
-from shardfit.configs.schema import Config, ReadConfig
+from shardfit.configs.reading import TABLE_KEYS, ReadConfig
+from shardfit.configs.schema import Config
 from shardfit.configs.section import Section
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -53,7 +54,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
         raise InputError(f"{origin}: {_explain(error)}") from None
 
 
-def override_reading(read: ReadConfig, overrides: Iterable[str]) -> ReadConfig:
+def override_reading(read: ReadConfig, overrides: Sequence[str], *, is_sentences: bool = False) -> ReadConfig:
     """Reading settings with overrides of the form `delimiter=VALUE` applied."""
 
     def parse(text: str, origin: str) -> Any:
@@ -61,9 +62,14 @@ def override_reading(read: ReadConfig, overrides: Iterable[str]) -> ReadConfig:
         return parse_value(text, origin) if text.startswith(("[", "{")) or text == "null" else text.replace("\\t", "\t")
 
     try:
-        return ReadConfig.model_validate(_overridden(read.model_dump(), overrides, parse))
+        is_lines = _overridden({}, overrides, parse).get("format") == "lines"
+        inherited = read.model_dump(exclude=TABLE_KEYS if is_lines else None)
+        read = ReadConfig.model_validate(_overridden(inherited, overrides, parse))
     except ValidationError as error:
         raise InputError(f"--read: {_explain(error)}") from None
+    if fault := read.idle_setting(is_sentences=is_sentences):
+        raise InputError(f"--read: {fault}.")
+    return read
 
 
 def hocon_values(source: ConfigSource) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shardfit.configs.schema import DateOrder
+from shardfit.configs.reading import DateOrder
 from shardfit.learning.records import Record
 
 SECONDS_PER_DAY = 86_400

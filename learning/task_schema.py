@@ -4,7 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from shardfit.configs.schema import ReadConfig, TaskConfig, TaskType
+from shardfit.configs.reading import ReadConfig
+from shardfit.configs.schema import TaskConfig, TaskType
 from shardfit.learning.features import Features
 from shardfit.learning.pretrained import SubwordFeatures
 from shardfit.learning.records import Record

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 
 from shardfit.configs.errors import InputError, listed
 from shardfit.configs.locations import anchored
-from shardfit.configs.schema import ReadConfig
+from shardfit.configs.reading import ReadConfig
 from shardfit.learning.examples import Examples
 from shardfit.storage.cells import read_cells
 from shardfit.storage.frames import FrameTable

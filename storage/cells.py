@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.schema import ReadConfig
+from shardfit.configs.reading import ReadConfig
 from shardfit.storage.number_forms import Mark, parse_numbers, plain_numbers
 from shardfit.storage.rows import Rows
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardfit.configs.schema import DateOrder, ReadConfig
+from shardfit.configs.reading import DateOrder, ReadConfig
 from shardfit.learning.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
 from shardfit.storage.cells import Cells, read_cells, typed_numbers
 from shardfit.storage.dates import look_like_dates, orders_shown

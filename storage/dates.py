@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardfit.configs.schema import DateOrder
+from shardfit.configs.reading import DateOrder
 from shardfit.learning.readings import SECONDS_PER_DAY
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"

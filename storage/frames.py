@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.schema import ReadConfig
+from shardfit.configs.reading import ReadConfig
 from shardfit.storage.headers import Header
 from shardfit.storage.notation import with_notation
 from shardfit.storage.readers import values_as_array

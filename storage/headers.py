@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.limits import MOST_COLUMNS
-from shardfit.configs.schema import ReadConfig
+from shardfit.configs.reading import ReadConfig
 from shardfit.storage.rows import Rows
 
 NAMELESS = "Unnamed: "

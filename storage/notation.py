@@ -6,7 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardfit.configs.schema import ReadConfig
+from shardfit.configs.reading import ReadConfig
 from shardfit.storage.dates import look_like_dates, orders_shown
 from shardfit.storage.number_forms import Mark, marks_shown
 from shardfit.storage.rows import Notation, Rows

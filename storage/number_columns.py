@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.schema import ReadConfig
+from shardfit.configs.reading import ReadConfig
 from shardfit.learning.readings import DateColumn, Readings
 from shardfit.storage.cells import Cells, Matrix, read_cells, typed_numbers
 from shardfit.storage.dates import parse_dates

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardfit.configs.errors import InputError, listed
-from shardfit.configs.schema import ReadConfig, TableFormat
+from shardfit.configs.reading import ReadConfig, TableFormat
 from shardfit.storage.delimited import CsvFile, TsvFile
 from shardfit.storage.headers import Header
 from shardfit.storage.rows import Rows, rows_per_block

@@ -42,7 +42,7 @@ class Remarks:
                     yield rows
             empty += [] if found else [_name_of(file)]
         if len(empty) == len(files):
-            raise NoRowsError(f"{files[0]} has column names but no rows. Add rows under them.")
+            raise NoRowsError(f"{files[0]} has no rows of data. Add some.")
         self._empty_files = empty
 
     def labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[pa.Table]:

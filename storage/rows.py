@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardfit.configs.schema import DateOrder
+from shardfit.configs.reading import DateOrder
 from shardfit.storage.number_forms import Mark
 
 _CELLS_PER_BLOCK = 2_000_000

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from shardfit.configs.errors import InputError, listed
 from shardfit.configs.limits import LONGEST_SENTENCE
-from shardfit.configs.schema import ReadConfig
+from shardfit.configs.reading import ReadConfig
 from shardfit.storage.headers import Header
 from shardfit.storage.rows import Rows
 from shardfit.storage.sources import Source, format_suffix

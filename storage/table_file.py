@@ -12,7 +12,7 @@ from typing import IO, ClassVar, TypeVar
 import pyarrow as pa
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.schema import ReadConfig
+from shardfit.configs.reading import ReadConfig
 from shardfit.storage.bounded import ShortLines
 from shardfit.storage.headers import Header
 from shardfit.storage.notation import with_notation

@@ -18,9 +18,11 @@ from shardfit.configs.schema import SENTENCE_TYPES
 from shardfit.learning.metrics import Metrics, Tally
 from shardfit.learning.network import Factory, Network, checked_factory
 from shardfit.learning.user_code import import_function
+from shardfit.storage.delimited import CsvFile
 from shardfit.storage.frames import FrameTable
 from shardfit.storage.layout import layout_of
 from shardfit.storage.model_folder import StoredModel, load_network, read_description
+from shardfit.storage.readers import format_of
 from shardfit.storage.remarks import Remarks
 from shardfit.storage.rows import Rows, Table
 from shardfit.storage.sentence_files import SentenceFile
@@ -158,7 +160,7 @@ class _Scorer:
     def __init__(self, stored: StoredModel, network: Network, task: str | None, read: Sequence[str] = ()) -> None:
         self._network, self._task = network, choose_task(list(stored.tasks), task)
         self._schema = schema = stored.tasks[self._task]
-        self.read = override_reading(schema.settings.read, read)
+        self.read = override_reading(schema.settings.read, read, is_sentences=schema.settings.type in SENTENCE_TYPES)
         self.layout = layout_of(schema, schema.settings.model_copy(update={"read": self.read}))
         self.inputs = self.layout.input_columns
         self.remarks = Remarks()
@@ -169,7 +171,7 @@ class _Scorer:
 
     def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
         for table in tables:
-            may_be_lines = len(columns) == 1 and isinstance(table, TableFile)
+            may_be_lines = len(columns) == 1 and isinstance(table, CsvFile) and not format_of(table.source.path)
             fix = f"{_NEEDED}, or read.format to lines if each line is one text" if may_be_lines else _NEEDED
             require_columns(str(table), table.columns(), columns, fix)
 

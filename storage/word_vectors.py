@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.schema import ReadConfig
+from shardfit.configs.reading import ReadConfig
 from shardfit.storage.sources import Source, find_sources
 from shardfit.storage.table_file import TableFile
 

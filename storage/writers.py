@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.locations import redacted
-from shardfit.configs.schema import TableFormat
+from shardfit.configs.reading import TableFormat
 from shardfit.storage.filesystems import open_filesystem, patiently
 from shardfit.storage.readers import format_of
 from shardfit.storage.sources import compression_of, find_sources

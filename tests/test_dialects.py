@@ -13,7 +13,7 @@ from samples import from_text
 from saved_forms import CELLS, workbook
 
 from shardfit import InputError
-from shardfit.configs.schema import ReadConfig
+from shardfit.configs.reading import ReadConfig
 from shardfit.storage import rows as blocks
 from shardfit.storage.readers import open_tables
 from shardfit.storage.sources import find_sources

@@ -107,7 +107,7 @@ def with_line(number, text):
 
 REFUSED = {
     "empty": ("a.csv", "", {}, "a.csv is empty"),
-    "header only": ("a.csv", "x,label\n", {}, "a.csv has column names but no rows"),
+    "header only": ("a.csv", "x,label\n", {}, "a.csv has no rows of data"),
     "wrong target": ("a.csv", CLEAN, {"target": "Labl"}, "tasks.main.target is 'Labl'.* Did you mean 'label'"),
     "wrong ignore": ("a.csv", CLEAN, {"ignore": ["color"]}, "ignore lists 'color'.* Did you mean 'colour'"),
     "only a target": ("a.csv", "label\na\nb\n", {}, "no column to learn from"),

@@ -12,6 +12,8 @@ from samples import log_entries, said
 from seqeval.metrics import f1_score as span_f1
 
 import shardfit
+from shardfit.configs.loading import override_reading
+from shardfit.configs.reading import ReadConfig
 
 TEST = requests(40, seed=1)
 
@@ -82,6 +84,17 @@ def test_plain_lines_are_labelled_as_the_same_texts_in_a_table(mixed, cli, tmp_p
     assert (status, output) == cli("predict", mixed[1].model, "new.csv", "--task", "intent")[:2]
     assert pd.read_csv(io.StringIO(output)).message.tolist() == texts
     assert "'message', 'intent' are needed" in cli("evaluate", *task, "--read", "format=lines")[2]
+    assert "read.delimiter does nothing" in cli("predict", *task, "--read", "format=lines", "--read", "delimiter=;")[2]
+    Path("new.txt").rename("texts.csv")
+    assert "read.format" not in cli("predict", mixed[1].model, "texts.csv", "--task", "intent")[2]
+
+
+def test_plain_lines_do_not_inherit_how_the_training_table_was_laid_out():
+    stored = ReadConfig(skip_lines=2, delimiter=";", encoding="cp1252")
+    assert override_reading(stored, ["format=lines"]) == ReadConfig(format="lines", encoding="cp1252")
+    assert override_reading(stored, ["format=lines", "skip_lines=1"]).skip_lines == 1
+    with pytest.raises(shardfit.InputError, match=r"read\.columns does nothing for CoNLL"):
+        override_reading(ReadConfig(), ["columns=a"], is_sentences=True)
 
 
 def test_texts_that_are_empty_or_new_get_a_prediction(mixed, cli, tmp_path):
