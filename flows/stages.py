@@ -1,8 +1,9 @@
 """The stages of the train flow around its rounds. Each skips what the store already holds."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from statistics import fmean
 
 from shardfit.configs.errors import DamageError
@@ -12,12 +13,14 @@ from shardfit.learning.findings import Findings, TaskFindings
 from shardfit.learning.metrics import Tally
 from shardfit.learning.stopping import epoch_score
 from shardfit.storage.model_folder import holds_whole_model
+from shardfit.storage.parts import in_parts
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.run import Run
 from shardfit.storage.run_log import Delivery, EpochEnd, Start
 from shardfit.storage.task_files import TaskFiles
 from shardfit.tasks.engines import Engine
-from shardfit.tasks.steps import deliver_step, evaluate_step, initialize_step, prepare_step
+from shardfit.tasks.steps import convert_step, deliver_step, evaluate_step, initialize_step, prepare_step
+from shardfit.tasks.work.conversion import ConvertJob
 from shardfit.tasks.work.deliver import DeliverJob
 from shardfit.tasks.work.evaluate import evaluate_jobs, pool
 from shardfit.tasks.work.prepare import PrepareJob
@@ -27,7 +30,7 @@ from shardfit.tasks.work.setup import Setup
 def prepare_data(engine: Engine, config: Config, files: Mapping[str, TaskFiles], data: Mapping[str, Prepared]) -> None:
     jobs = [PrepareJob(config, files[name], prepared) for name, prepared in data.items() if not _is_ready(prepared)]
     announce(Status("Preparing the data" if jobs else "Using the data that was prepared earlier"))
-    prepare_step.fan_out(engine, jobs)
+    prepare_step.fan_out(engine, _with_converted_parts(engine, jobs))
     for name, prepared in data.items():
         counts = [f"{prepared.rows(split):,} {split}" for split in ("train", "dev", "test") if prepared.rows(split)]
         announce(Status(f"{name}: {', '.join(counts)} rows"))
@@ -35,6 +38,21 @@ def prepare_data(engine: Engine, config: Config, files: Mapping[str, TaskFiles],
             announce(Notice(f"{name}: {notice}"))
     if not any(prepared.rows("dev") for prepared in data.values()):
         announce(Notice("There are no dev rows, so training runs to max_epochs and delivers the last epoch."))
+
+
+def _with_converted_parts(engine: Engine, jobs: Sequence[PrepareJob]) -> list[PrepareJob]:
+    """Parts travel through the store, which pays only if there are several, and several workers to share them."""
+    counts = [len(in_parts(job.files.splits["train"])) for job in jobs]
+    if max(counts, default=0) < 2 or len(engine.workers()) < 2:
+        return list(jobs)
+    shared = [range(count if count > 1 else 0) for count in counts]
+    wanted = [
+        ConvertJob(job.config, job.files, job.prepared, part)
+        for job, parts in zip(jobs, shared, strict=True)
+        for part in parts
+    ]
+    done = iter(convert_step.fan_out(engine, wanted))
+    return [replace(job, parts=tuple(islice(done, len(parts)))) for job, parts in zip(jobs, shared, strict=True)]
 
 
 def _is_ready(prepared: Prepared) -> bool:

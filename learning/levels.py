@@ -2,6 +2,8 @@
 
 import heapq
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,22 +13,26 @@ MOST_LEVELS = 10_000
 FEWEST_ROWS_TO_SPOT_IDS = 100
 
 
+@dataclass
 class LevelCounts:
     """How often each value of a text column occurs. Past a bound, the rarest are forgotten."""
 
-    def __init__(self, most: int = MOST_LEVELS) -> None:
-        self.rows, self._most = 0, most
-        self.counts: Counter[str] = Counter()
+    most: int = MOST_LEVELS
+    rows: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
 
     def add(self, values: pa.ChunkedArray | pa.Array) -> None:
         found = pc.value_counts(values.fill_null(MISSING_CATEGORY))
-        self.counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
-        self.rows += len(values)
-        if len(self.counts) > 10 * self._most:
-            self.counts = Counter({level: self.counts[level] for level in self.commonest(2 * self._most)})
+        self.add_counts(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)), len(values))
+
+    def add_counts(self, counts: Mapping[str, int], rows: int) -> None:
+        self.counts.update(counts)
+        self.rows += rows
+        if len(self.counts) > 10 * self.most:
+            self.counts = Counter({level: self.counts[level] for level in self.commonest(2 * self.most)})
 
     def commonest(self, most: int | None = None) -> list[str]:
-        return heapq.nsmallest(most or self._most, self.counts, key=lambda level: (-self.counts[level], level))
+        return heapq.nsmallest(most or self.most, self.counts, key=lambda level: (-self.counts[level], level))
 
     @property
     def rarely_repeats(self) -> bool:

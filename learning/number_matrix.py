@@ -1,6 +1,7 @@
 """A table's numbers as one column of vectors, so that a wide table costs no call for each of its columns."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ NUMBERS = " numbers"
 """That column's name. No input has it, since names are trimmed."""
 
 
-def as_column(matrix: NDArray[np.float64]) -> dict[str, pa.Array]:
+def as_column(matrix: NDArray[Any]) -> dict[str, pa.Array]:
     """No column at all, if the rows have no numbers."""
     width = matrix.shape[1]
     return {NUMBERS: pa.FixedSizeListArray.from_arrays(matrix.ravel(), width)} if width else {}
@@ -23,6 +24,31 @@ def number_matrix(table: pa.Table) -> NDArray[np.float64]:
     column = table[NUMBERS]
     vectors = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     return np.asarray(vectors.flatten()).reshape(-1, column.type.list_size)
+
+
+def narrowed(table: pa.Table) -> pa.Table:
+    """The same table for a scratch file: its numbers are of a smaller type, if one holds every bit of them."""
+    matrix = number_matrix(table)
+    for kind in (np.uint8, np.float32):
+        # The first row rules most tables out.
+        if matrix.size and _survives(matrix[:1], kind) and _survives(matrix, kind):
+            return _with_matrix(table, matrix.astype(kind))
+    return table
+
+
+def widened(table: pa.Table) -> pa.Table:
+    """Undoes `narrowed`."""
+    matrix = number_matrix(table)
+    return table if matrix.dtype == np.float64 else _with_matrix(table, matrix.astype(np.float64))
+
+
+def _survives(matrix: NDArray[np.float64], kind: type[np.number[Any]]) -> bool:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.array_equal(matrix.astype(kind).astype(np.float64).view(np.uint64), matrix.view(np.uint64))
+
+
+def _with_matrix(table: pa.Table, matrix: NDArray[Any]) -> pa.Table:
+    return table.set_column(table.column_names.index(NUMBERS), NUMBERS, as_column(matrix)[NUMBERS])
 
 
 def with_named_numbers(table: pa.Table, names: Sequence[str]) -> pa.Table:

@@ -43,10 +43,10 @@ def block_label(round_number: int, role: str, *position: int) -> str:
     return "-".join([f"{round_number:08d}", role, *map(str, position)])
 
 
-def block_for(label: str, content: bytes) -> Block:
+def block_for(label: str, content: bytes, suffix: str = ".safetensors") -> Block:
     """The name includes the hash, so it never stands for other content, and writing twice is harmless."""
     sha256 = hashlib.sha256(content).hexdigest()
-    return Block(name=f"{label}-{sha256[:_NAME_DIGITS]}.safetensors", sha256=sha256)
+    return Block(name=f"{label}-{sha256[:_NAME_DIGITS]}{suffix}", sha256=sha256)
 
 
 def write_block(store: Store, label: str, tensors: Mapping[str, Tensor], *, durable: bool = True) -> Block:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -24,120 +25,134 @@ _MOST_SPELLINGS = 30
 _MANY_NUMBERS = 10
 
 
+@dataclass
 class Census:
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._numbers = self._amounts = self._dates = self._blanks = self._rows = 0
-        self._date_orders: set[DateOrder] = set()
-        self._words = LevelCounts()
-        self._some_numbers: set[float] = set()
-        self._padded_example: str | None = None
-        # Whether the numbers are whole, with no repeat within a block, and their range.
-        self._may_count_rows = True
-        self._lowest, self._highest = np.inf, -np.inf
+    name: str
+    rows: int = 0
+    blanks: int = 0
+    numbers: int = 0
+    amounts: int = 0
+    dates: int = 0
+    date_orders: set[DateOrder] = field(default_factory=set)
+    words: LevelCounts = field(default_factory=LevelCounts)
+    some_numbers: set[float] = field(default_factory=set)
+    padded_example: str | None = None
+    # Whether the numbers are whole, with no repeat within a block, and their range.
+    may_count_rows: bool = True
+    lowest: float = np.inf
+    highest: float = -np.inf
 
     def add(self, cells: Cells) -> None:
         numbers = cells.numbers[~np.isnan(cells.numbers)]
-        self._rows += len(cells.numbers)
-        self._blanks += cells.values.null_count
+        self.rows += len(cells.numbers)
+        self.blanks += cells.values.null_count
         if len(numbers):
             self._add_numbers(numbers)
         if len(words := cells.words):
             plain = words.filter(pc.invert(pc.match_substring_regex(words, _AMOUNT)))
-            self._amounts += len(words) - len(plain)
-            self._words.add(plain)
+            self.amounts += len(words) - len(plain)
+            self.words.add(plain)
             self._add_dates(words)
-        if self._padded_example is None and len(numbers) and pa.types.is_string(cells.values.type):
-            zero_first = cells.values.filter(pc.starts_with(cells.values, "0")).unique()
-            padded = zero_first.filter(pc.match_substring_regex(zero_first, r"^0\d+$"))
-            self._padded_example = padded[0].as_py() if len(padded) else None
+        if self.padded_example is None and len(numbers) and pa.types.is_string(cells.values.type):
+            digits = cells.values.filter(pc.and_(pc.starts_with(cells.values, "0"), pc.ascii_is_decimal(cells.values)))
+            padded = digits.filter(pc.not_equal(digits, "0"))
+            self.padded_example = padded[0].as_py() if len(padded) else None
 
     def add_typed(self, values: NDArray[np.float64], blanks: int) -> None:
         """For a column that its file stores as numbers, with NaN for each of the `blanks`."""
-        self._rows += len(values)
-        self._blanks += blanks
+        self.rows += len(values)
+        self.blanks += blanks
         if blanks < len(values):
             self._add_numbers(values[~np.isnan(values)] if blanks else values)
+
+    def merge(self, later: "Census") -> None:
+        """Take in the census of the rows that follow."""
+        for count in ("rows", "blanks", "numbers", "amounts", "dates"):
+            setattr(self, count, getattr(self, count) + getattr(later, count))
+        self.date_orders |= later.date_orders
+        self.words.add_counts(later.words.counts, later.words.rows)
+        self.some_numbers |= later.some_numbers
+        self.padded_example = self.padded_example or later.padded_example
+        self.may_count_rows &= later.may_count_rows
+        self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
 
     @property
     def holds_numbers(self) -> bool:
         """True even with a few stray words, which are then reported instead of making categories of it all."""
-        numeric, words = self._numbers + self._amounts, self._words.rows
-        few_markers = len(self._words.counts) <= _FEW_WORDS and len(self._some_numbers) > _MANY_NUMBERS
-        return numeric > 0 and not self._padded_example and (few_markers or words <= _STRAY_SHARE * (numeric + words))
+        numeric, words = self.numbers + self.amounts, self.words.rows
+        few_markers = len(self.words.counts) <= _FEW_WORDS and len(self.some_numbers) > _MANY_NUMBERS
+        return numeric > 0 and not self.padded_example and (few_markers or words <= _STRAY_SHARE * (numeric + words))
 
     @property
     def holds_only_numbers(self) -> bool:
-        return self.holds_numbers and not self._amounts + self._words.rows
+        return self.holds_numbers and not self.amounts + self.words.rows
 
     @property
     def holds_dates(self) -> bool:
-        others = self._numbers + self._amounts + self._words.rows - self._dates
-        return self._dates > 0 and others <= max(
-            _STRAY_SHARE * self._dates, min(_FEW_WORDS, self._dates / _MANY_NUMBERS)
-        )
+        others = self.numbers + self.amounts + self.words.rows - self.dates
+        return self.dates > 0 and others <= max(_STRAY_SHARE * self.dates, min(_FEW_WORDS, self.dates / _MANY_NUMBERS))
 
     @property
     def date_order(self) -> DateOrder | None:
-        return min(self._date_orders) if len(self._date_orders) == 1 else None
+        return min(self.date_orders) if len(self.date_orders) == 1 else None
 
     @property
     def truth_words(self) -> tuple[str, str] | None:
         """The commonest spellings of false and of true, if the column holds both and nothing else."""
-        if self._amounts or len(self._words.counts) > _MOST_SPELLINGS or not self._some_numbers <= {0, 1}:
+        if self.amounts or len(self.words.counts) > _MOST_SPELLINGS or not self.some_numbers <= {0, 1}:
             return None
-        words = [*self._words.commonest(), *(f"{number:.0f}" for number in self._some_numbers)]
-        if self._padded_example or not are_truths(words):
+        words = [*self.words.commonest(), *(f"{number:.0f}" for number in self.some_numbers)]
+        if self.padded_example or not are_truths(words):
             return None
         false, true = (next(word for word in words if TRUTHS[word.lower()] == truth) for truth in (0, 1))
         return false, true
 
     @property
     def holds_missing_words(self) -> bool:
-        return self._rows > self._blanks + self._numbers + self._amounts + self._words.rows
+        return self.rows > self.blanks + self.numbers + self.amounts + self.words.rows
 
     def reason_to_set_aside(self) -> str | None:
-        if self._counts_rows and (self._padded_example or _ID_NAME.fullmatch(self._name)):
+        if self._counts_rows and (self.padded_example or _ID_NAME.fullmatch(self.name)):
             return "it is an id, with a number of its own in each row"
         if self.holds_numbers or self.holds_dates:
             return None
-        if self._words.rarely_repeats and self._words.rows > self._numbers / 4:
+        if self.words.rarely_repeats and self.words.rows > self.numbers / 4:
             return "its values rarely repeat, as in ids or free text"
-        one_word = self._words.rows == self._rows and len(self._words.counts) == 1
-        return "it holds one value throughout" if one_word or self._blanks == self._rows else None
+        one_word = self.words.rows == self.rows and len(self.words.counts) == 1
+        return "it holds one value throughout" if one_word or self.blanks == self.rows else None
 
     def doubt(self) -> str | None:
         """What the user should check about a column that is used."""
         if self.holds_numbers:
-            is_consecutive = self._counts_rows and self._highest - self._lowest + 1 == self._rows
+            is_consecutive = self._counts_rows and self.highest - self.lowest + 1 == self.rows
             return "numbers the rows. If it is an id, list it under ignore" if is_consecutive else None
-        if self._padded_example and not self._words.rows:
-            return f"is read as categories, since {self._padded_example!r} has a leading zero"
-        if self._numbers > self._words.rows > 0:
+        if self.padded_example and not self.words.rows:
+            return f"is read as categories, since {self.padded_example!r} has a leading zero"
+        if self.numbers > self.words.rows > 0:
             return (
-                f"is mostly numbers, but words such as {self._words.commonest(1)[0][:60]!r} make it categories. "
+                f"is mostly numbers, but words such as {self.words.commonest(1)[0][:60]!r} make it categories. "
                 "If they mean missing, list them under read.missing"
             )
         return None
 
     @property
     def _counts_rows(self) -> bool:
-        return self._may_count_rows and self._numbers == self._rows >= FEWEST_ROWS_TO_SPOT_IDS
+        return self.may_count_rows and self.numbers == self.rows >= FEWEST_ROWS_TO_SPOT_IDS
 
     def _add_dates(self, words: pa.Array) -> None:
         # A column whose words so far were mostly no dates is spared the search.
-        if 2 * self._dates + _MOST_SPELLINGS >= self._words.rows - len(words):
+        if 2 * self.dates + _MOST_SPELLINGS >= self.words.rows - len(words):
             dates = words.filter(look_like_dates(words))
-            self._dates += len(dates)
-            self._date_orders |= orders_shown(dates)
+            self.dates += len(dates)
+            self.date_orders |= orders_shown(dates)
 
     def _add_numbers(self, numbers: NDArray[np.float64]) -> None:
-        self._numbers += len(numbers)
-        if self._may_count_rows or len(self._some_numbers) <= _MANY_NUMBERS:
+        self.numbers += len(numbers)
+        if self.may_count_rows or len(self.some_numbers) <= _MANY_NUMBERS:
             distinct = np.unique(numbers)
-            self._some_numbers.update(distinct[: _MANY_NUMBERS + 1].tolist())
-            self._may_count_rows &= len(distinct) == len(numbers) and bool((distinct == np.floor(distinct)).all())
-            self._lowest, self._highest = min(self._lowest, distinct[0]), max(self._highest, distinct[-1])
+            self.some_numbers.update(distinct[: _MANY_NUMBERS + 1].tolist())
+            self.may_count_rows &= len(distinct) == len(numbers) and bool((distinct == np.floor(distinct)).all())
+            self.lowest, self.highest = min(self.lowest, distinct[0]), max(self.highest, distinct[-1])
 
 
 def survey(rows: Rows, columns: Mapping[str, Census], read: ReadConfig) -> None:

@@ -87,6 +87,8 @@ class Holdout:
 
     def pick(self, keys: Hashes) -> NDArray[np.bool_]:
         """Call it on each block's keys in order."""
+        if not self._share:
+            return np.zeros(len(keys), dtype=bool)
         copy = self._count_copies(pd.Series(keys))
         draws: Hashes = hash_array(keys + np.where(copy < _COPIES_KEPT_TOGETHER, 0, copy).astype(np.uint64))
         return draws < np.uint64(self._share * 2**64)

@@ -16,6 +16,8 @@ from shardfit.storage.layout import TARGET, Layout
 from shardfit.storage.rows import Rows, Table, counted
 
 _MOST_NAMED = 5
+# Not on the instance, which must pickle.
+_counting = threading.Lock()
 
 
 class Remarks:
@@ -24,26 +26,43 @@ class Remarks:
         self._unit = "row"
         self._notes: dict[str, None] = {}
         self._infinite: Counter[str] = Counter()
-        self._counting = threading.Lock()
+        self._has_rows = self._has_labels = False
+        self._first_file = self._last_origin = ""
         self._unseen_labels: list[str] = []
         self._empty_files: list[str] = []
         self._unknown_categories: Counter[str] = Counter()
 
     def rows(self, files: Sequence[Table]) -> Iterator[Rows]:
         """Every block that has rows. Files with no row between them are an error."""
-        empty = []
+        yield from self.blocks(files)
+        self.require_rows()
+
+    def blocks(self, files: Sequence[Table]) -> Iterator[Rows]:
         for file in files:
-            found = False
+            self._first_file, found = self._first_file or str(file), False
             for rows in file.blocks():
                 self._empty_rows += rows.empty_rows
                 self._notes |= {f"{_name_of(file)}: {note}": None for note in rows.notes}
                 if len(rows):
-                    found = True
+                    found = self._has_rows = True
                     yield rows
-            empty += [] if found else [_name_of(file)]
-        if len(empty) == len(files):
-            raise NoRowsError(f"{files[0]} has no rows of data. Add some.")
-        self._empty_files = empty
+            self._empty_files += [] if found else [_name_of(file)]
+
+    def require_rows(self) -> None:
+        if not self._has_rows:
+            raise NoRowsError(f"{self._first_file} has no rows of data. Add some.")
+
+    def merge(self, later: "Remarks") -> None:
+        """Take in what was noted while later files were read and converted."""
+        self._first_file = self._first_file or later._first_file
+        self._last_origin = later._last_origin or self._last_origin
+        self._has_rows |= later._has_rows
+        self._has_labels |= later._has_labels
+        self._empty_files += later._empty_files
+        self._empty_rows += later._empty_rows
+        self._unlabelled_rows += later._unlabelled_rows
+        self._notes |= later._notes
+        self._infinite += later._infinite
 
     def labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[pa.Table]:
         """The rows that have a target, converted."""
@@ -53,20 +72,26 @@ class Remarks:
         """Any thread may call it."""
         infinite = Counter[str]()
         table = convert(rows, infinite)
-        with self._counting:
+        with _counting:
             self._infinite += infinite
         return table
 
     def with_labels(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[Rows]:
-        origin, found = "", False
+        """The rows that have a target, of which there must be one."""
+        yield from self.only_labelled(blocks, layout)
+        self.require_labels()
+
+    def only_labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[Rows]:
         for rows in blocks:
-            origin, labelled = rows.origin, layout.with_labels(rows)
+            self._last_origin, labelled = rows.origin, layout.with_labels(rows)
             self._unlabelled_rows += len(rows) - len(labelled)
             if len(labelled):
-                found = True
+                self._has_labels = True
                 yield labelled
-        if not found:
-            raise InputError(f"{origin} has no row with a value for the target. Fill it in.")
+
+    def require_labels(self) -> None:
+        if not self._has_labels:
+            raise InputError(f"{self._last_origin} has no row with a value for the target. Fill it in.")
 
     def encode(self, schema: TaskSchema, table: pa.Table) -> Examples:
         examples = schema.features.encode(table)

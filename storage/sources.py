@@ -38,6 +38,7 @@ class Source:
     path: str
     # Empty where the filesystem does not tell when a file changed.
     stamp: str
+    size: int
 
     def __repr__(self) -> str:
         filesystem = self._filesystem
@@ -157,7 +158,7 @@ def _expand(location: str, key: str) -> list[Source]:
     if not files:
         problem = "matches no file. Check the pattern" if is_glob else "is a folder. Add a glob such as /*.parquet"
         raise InputError(f"{key}: {redacted(location)} {problem}.")
-    return [Source(location, name, _stamp(found[name])) for name in files]
+    return [Source(location, name, _stamp(found[name]), found[name]["size"] or 0) for name in files]
 
 
 def _with_literal_folders(filesystem: AbstractFileSystem, pattern: str) -> str:

@@ -5,9 +5,11 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 
 from shardfit.configs.cancellation import stop_if_cancelled
+from shardfit.storage.rows import Notation, Rows
 
 
 class Spill:
@@ -41,15 +43,39 @@ class TableSpill(Spill):
     rows = 0
 
     def append(self, table: pa.Table) -> None:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table)
-        self.put(sink.getvalue())
+        self.put(pack_table(table))
         self.rows += table.num_rows
 
     def __iter__(self) -> Iterator[pa.Table]:
-        for number in range(len(self._ends) - 1):
-            yield pa.ipc.open_stream(self.get(number)).read_all()
+        return (unpack_table(self.get(number)) for number in range(len(self._ends) - 1))
+
+
+class RowsSpill(Spill):
+    """Blocks of rows with their places in the files, but without their notes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: list[tuple[int, int, str, str, Notation]] = []
+
+    def add(self, rows: Rows) -> None:
+        numbers = self.put(pack_table(rows.table)), self.put(rows.positions.astype(np.int64).tobytes())
+        self._blocks.append((*numbers, rows.origin, rows.unit, rows.notation))
+
+    def blocks(self) -> Iterator[Rows]:
+        for table, positions, origin, unit, notation in self._blocks:
+            places = np.frombuffer(self.get(positions), np.int64)
+            yield Rows(unpack_table(self.get(table)), origin, unit, places, notation=notation)
+
+
+def pack_table(table: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def unpack_table(content: bytes) -> pa.Table:
+    return pa.ipc.open_stream(content).read_all()
 
 
 def in_blocks(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:

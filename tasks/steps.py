@@ -16,6 +16,7 @@ from shardfit.configs.errors import ShardfitError, WorkerLostError
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.roster import Worker
 from shardfit.tasks.work.champion import score_champion
+from shardfit.tasks.work.conversion import convert_part
 from shardfit.tasks.work.deliver import deliver_model
 from shardfit.tasks.work.evaluate import evaluate_chunks
 from shardfit.tasks.work.initialize import initialize
@@ -108,6 +109,7 @@ class Arrivals(Generic[Job, Result]):
         return job, self._step.result_of(job, future)
 
 
+convert_step = Step("prepare", convert_part, effort=None)
 prepare_step = Step("prepare", prepare, effort=None)
 initialize_step = Step("initialize", initialize, effort=None)
 train_step = Step("train", train_shard, lambda result: result.report.seconds if result else 0.0)

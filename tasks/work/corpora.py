@@ -1,6 +1,6 @@
 """The part of preparation that differs between tables, texts and sentences."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -14,11 +14,9 @@ from shardfit.learning.readings import DateColumn, Readings
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import AnyFeatures, TaskSchema, TaskSettings
 from shardfit.learning.text_features import WordFeatures, WordFitter
-from shardfit.storage.census import Census, survey
+from shardfit.storage.census import Census
 from shardfit.storage.layout import LAYOUTS, layout_of
-from shardfit.storage.overlap import overlapped
 from shardfit.storage.rows import Rows, rows_per_block
-from shardfit.storage.spill import TableSpill
 from shardfit.storage.task_files import TaskFiles, require_columns
 from shardfit.storage.word_vectors import VectorFile
 
@@ -35,12 +33,16 @@ class Corpus:
         self.layout = LAYOUTS[files.config.type](TaskSettings.of(files.config))
         self.notices: list[str] = []
 
-    def surveyed(self, blocks: Iterable[Rows], spare_columns: Sequence[str]) -> Iterator[Rows]:
-        """The same training rows, with the columns that are used and the spare ones.
+    @property
+    def columns_to_survey(self) -> list[str]:
+        return []
 
-        The layout is settled by the time that the first of them comes out.
-        """
-        return iter(blocks)
+    def needed(self, rows: Rows, spare_columns: Sequence[str]) -> Rows:
+        """The same training rows, with the columns that may be used and the spare ones."""
+        return rows
+
+    def settle(self, census: dict[str, Census]) -> None:
+        """Complete the layout from what the columns hold."""
 
     def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
         encoder = self._config.model.encoder
@@ -55,27 +57,15 @@ class Corpus:
 
 
 class TextCorpus(Corpus):
-    def surveyed(self, blocks: Iterable[Rows], spare_columns: Sequence[str]) -> Iterator[Rows]:
-        columns = [*self.layout.input_columns, self.layout.target_column, *spare_columns]
-        with TableSpill() as parsed, TableSpill() as positions:
-            census, places = {name: Census(name) for name in self._columns_to_survey()}, []
-
-            def counted(rows: Rows) -> Rows:
-                survey(rows, census, self._files.config.read)
-                return rows
-
-            for rows in overlapped(counted, blocks):
-                parsed.append(rows.table.select(list(dict.fromkeys([*columns, *census]))))
-                positions.append(pa.table({"position": rows.positions}))
-                places.append((rows.origin, rows.unit, rows.notation))
-            self._settle_layout(census)
-            for table, at, (origin, unit, notation) in zip(parsed, positions, places, strict=True):
-                yield Rows(table, origin, unit, at["position"].to_numpy(), notation=notation)
-
-    def _columns_to_survey(self) -> list[str]:
+    @property
+    def columns_to_survey(self) -> list[str]:
         return [self.layout.target_column]
 
-    def _settle_layout(self, census: dict[str, Census]) -> None:
+    def needed(self, rows: Rows, spare_columns: Sequence[str]) -> Rows:
+        columns = [*self.layout.input_columns, *spare_columns, *self.columns_to_survey]
+        return replace(rows, table=rows.table.select(list(dict.fromkeys(columns))))
+
+    def settle(self, census: dict[str, Census]) -> None:
         task, target = self._files.config, census[self.layout.target_column]
         # Beside yes and no, a label such as None is a third class.
         is_pair = not task.read.labels and not target.holds_missing_words
@@ -103,11 +93,12 @@ class TableCorpus(TextCorpus):
         features = fitter.grown(self._inherited) if isinstance(self._inherited, Features) else fitter.features()
         return features.model_copy(update={"readings": layout.readings})
 
-    def _columns_to_survey(self) -> list[str]:
+    @property
+    def columns_to_survey(self) -> list[str]:
         return [*([] if self._inherited else self._files.inputs), self.layout.target_column]
 
-    def _settle_layout(self, census: dict[str, Census]) -> None:
-        super()._settle_layout(census)
+    def settle(self, census: dict[str, Census]) -> None:
+        super().settle(census)
         if self._inherited:
             unused = sorted(set(self._files.inputs) - set(self.layout.input_columns))
             self.notices += [f"The column {name!r} is set aside: the model in init_from lacks it." for name in unused]

@@ -15,22 +15,20 @@ import torch
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import TABLE_TYPES, Config, TaskType
 from shardfit.learning.examples import Examples, row_count
-from shardfit.learning.number_matrix import with_named_numbers
+from shardfit.learning.number_matrix import widened, with_named_numbers
 from shardfit.learning.profiles import Profiler
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.tagging import TagFitter
 from shardfit.learning.targets import ClassFitter, NumberFitter
 from shardfit.learning.task_schema import TaskSchema
-from shardfit.storage.holdout import Hashes, Holdout
-from shardfit.storage.ingredients import inherited_schema
 from shardfit.storage.layout import TARGET, layout_of
 from shardfit.storage.overlap import overlapped
+from shardfit.storage.parts import PartFiles
 from shardfit.storage.prepared import Chunk, Index, Prepared
 from shardfit.storage.remarks import Remarks
-from shardfit.storage.rows import Rows
 from shardfit.storage.spill import TableSpill, in_blocks
 from shardfit.storage.task_files import TaskFiles
-from shardfit.tasks.work.corpora import CORPORA
+from shardfit.tasks.work.conversion import KEYS, Conversion, ConvertedPart
 
 _TARGET_FITTERS: dict[TaskType, Any] = {
     "classification": ClassFitter,
@@ -46,6 +44,8 @@ class PrepareJob:
     config: Config
     files: TaskFiles
     prepared: Prepared
+    # If other jobs have converted the training files.
+    parts: tuple[ConvertedPart, ...] = ()
 
     def __str__(self) -> str:
         return self.files.name
@@ -60,6 +60,7 @@ def prepare(job: PrepareJob, device: torch.device) -> None:
         for split in sorted(job.files.splits.keys() - {"train"}):
             chunks[split] = preparation.write_scored_files(split, schema)
         chunks["train"] = preparation.write_shuffled(schema, train)
+    PartFiles(job.prepared.folder).delete()
     for files in job.files.splits.values():
         for file in files:
             file.source.check_unchanged()
@@ -71,14 +72,14 @@ def read_training_rows(job: PrepareJob) -> pa.Table:
     with TableSpill() as train, TableSpill() as held_out:
         preparation = _Preparation(job)
         preparation.split(train, held_out)
-        return with_named_numbers(pa.concat_tables(train), preparation.numbers)
+        return with_named_numbers(pa.concat_tables(map(widened, train)), preparation.numbers)
 
 
 class _Preparation:
     def __init__(self, job: PrepareJob) -> None:
         self._job, self._files, self._task = job, job.files, job.files.config
-        self._inherited = inherited_schema(job.config, job.files.name)
-        self._corpus = CORPORA[self._task.type](job.config, job.files, self._inherited)
+        self._conversion = Conversion(job.config, job.files, job.prepared)
+        self._corpus, self._inherited = self._conversion.corpus, self._conversion.inherited
         self._remarks = {split: Remarks() for split in ("train", "dev", "test")}
 
     @property
@@ -92,19 +93,12 @@ class _Preparation:
 
     def split(self, train: TableSpill, held_out: TableSpill) -> None:
         """Fill `train` and `held_out` with converted rows."""
-        corpus, remarks = self._corpus, self._remarks["train"]
-        key, settings = self._job.prepared.holdout_key, corpus.layout.settings
-        blocks = corpus.surveyed(remarks.rows(self._files.splits["train"]), key.columns if key else ())
-        first = next(blocks)
-        holdout = Holdout(0 if self._task.dev else self._task.dev_fraction, (key or corpus.layout).numbers)
-
-        def convert(rows: Rows) -> tuple[pa.Table, Hashes]:
-            table = remarks.converted(corpus.layout.labelled, rows)
-            return table, holdout.keys(key.values_in(rows, settings) if key else corpus.layout.identifying(table))
-
-        for converted, keys in overlapped(convert, remarks.with_labels(chain([first], blocks), corpus.layout), 2):
-            held = holdout.pick(keys)
-            train.append(converted.filter(~held))
+        tables = self._conversion.gather(self._job.parts, self._remarks["train"])
+        first = next(tables)
+        holdout = self._conversion.holdout()
+        for table in chain([first], tables):
+            held, converted = holdout.pick(table[KEYS].to_numpy()), table.drop_columns(KEYS)
+            train.append(converted.filter(~held) if held.any() else converted)
             held_out.append(converted.filter(held))
         if not train.rows:
             raise InputError(
@@ -116,17 +110,17 @@ class _Preparation:
         corpus, inherited = self._corpus, self._inherited and self._inherited.target
         fitter = _TARGET_FITTERS[self._task.type](corpus.layout.target_column, self._files.key, inherited)
         profiler = Profiler(train.rows, self.numbers, derive_seed(self._job.config.seed, "profile"))
-        for block in in_blocks(train, corpus.block_rows):
+        for block in self._blocks(train):
             fitter.add(block[TARGET])
             profiler.add(block)
         target = fitter.target()
         self._job.prepared.write_profile(profiler.profile(TARGET, is_text=self._task.type not in TABLE_TYPES))
-        features = corpus.fit(in_blocks(train, corpus.block_rows), train.rows)
+        features = corpus.fit(self._blocks(train), train.rows)
         return TaskSchema(settings=corpus.layout.settings, features=features, target=target)
 
     def write_scored(self, split: str, schema: TaskSchema, tables: Iterable[pa.Table]) -> tuple[Chunk, ...]:
         """Write the chunks of dev or test, in the order of their rows."""
-        blocks = in_blocks(tables, self._corpus.block_rows)
+        blocks = self._blocks(tables)
         encoded = (self._remarks[split].encode_for_scoring(schema, block) for block in blocks)
         return self._job.prepared.write_chunks(split, encoded)
 
@@ -146,5 +140,8 @@ class _Preparation:
         def encode(block: pa.Table) -> Examples:
             return schema.features.encode(block) | schema.target.for_training(block[TARGET])
 
-        for number, examples in enumerate(overlapped(encode, in_blocks(train, size))):
+        for number, examples in enumerate(overlapped(encode, self._blocks(train))):
             yield {"row": torch.arange(row_count(examples)) + number * size} | examples
+
+    def _blocks(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        return in_blocks(map(widened, tables), self._corpus.block_rows)

@@ -1,0 +1,144 @@
+"""From a task's training files to converted rows, on one worker or on several.
+
+What a column holds is known only once every file is read. So a worker converts its part as that part alone suggests,
+and the job that gathers the parts converts again any for which the whole says otherwise.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+
+import pyarrow as pa
+import torch
+
+from shardfit.configs.errors import DamageError, InputError
+from shardfit.configs.schema import Config
+from shardfit.learning.number_matrix import narrowed
+from shardfit.storage.blocks import Block
+from shardfit.storage.census import Census, survey
+from shardfit.storage.holdout import Holdout
+from shardfit.storage.ingredients import inherited_schema
+from shardfit.storage.layout import Layout
+from shardfit.storage.overlap import overlapped
+from shardfit.storage.parts import PartFiles, in_parts
+from shardfit.storage.prepared import Prepared
+from shardfit.storage.remarks import Remarks
+from shardfit.storage.rows import Rows
+from shardfit.storage.spill import RowsSpill
+from shardfit.storage.table_file import TableFile
+from shardfit.storage.task_files import TaskFiles
+from shardfit.tasks.work.corpora import CORPORA
+
+KEYS = " keys"
+"""The converted column by which rows are held out. No input has its name, since names are trimmed."""
+
+
+@dataclass(frozen=True)
+class ConvertJob:
+    config: Config
+    files: TaskFiles
+    prepared: Prepared
+    part: int
+
+    def __str__(self) -> str:
+        return f"{self.files.name}, part {self.part + 1}"
+
+
+@dataclass(frozen=True)
+class ConvertedPart:
+    """`layout` is None if the part could not be converted on its own."""
+
+    census: Block
+    reading: Remarks
+    layout: Layout | None = None
+    tables: tuple[Block, ...] = ()
+    converting: Remarks | None = None
+
+
+def convert_part(job: ConvertJob, device: torch.device) -> ConvertedPart:
+    conversion, scratch = Conversion(job.config, job.files, job.prepared), PartFiles(job.prepared.folder)
+    reading, converting = Remarks(), Remarks()
+    with RowsSpill() as parsed:
+        census = conversion.survey(conversion.parts[job.part], reading, parsed)
+        stored = scratch.write_census(census)
+        # If the fault is real, the gathering job meets it too, and reports it.
+        with suppress(InputError):
+            conversion.corpus.settle(census)
+            tables = tuple(overlapped(scratch.write_table, conversion.convert(parsed.blocks(), converting)))
+            return ConvertedPart(stored, reading, conversion.corpus.layout, tables, converting)
+    return ConvertedPart(stored, reading)
+
+
+class Conversion:
+    def __init__(self, config: Config, files: TaskFiles, prepared: Prepared) -> None:
+        self.inherited = inherited_schema(config, files.name)
+        self.corpus = CORPORA[files.config.type](config, files, self.inherited)
+        self.parts = in_parts(files.splits["train"])
+        self._task, self._key, self._scratch = files.config, prepared.holdout_key, PartFiles(prepared.folder)
+
+    def holdout(self) -> Holdout:
+        """Once the layout is settled."""
+        return Holdout(0 if self._task.dev else self._task.dev_fraction, (self._key or self.corpus.layout).numbers)
+
+    def gather(self, done: Sequence[ConvertedPart], remarks: Remarks) -> Iterator[pa.Table]:
+        """Every part's converted rows, the same whether or not other jobs have `done` the parts."""
+        with ExitStack() as stack:
+            census, spills = self._blank_census(), []
+            for files, part in zip_longest(self.parts, done):
+                found, parsed = self._census_of(part, remarks), None
+                if found is None:
+                    found = self.survey(files, remarks, parsed := stack.enter_context(RowsSpill()))
+                for name in census:
+                    census[name].merge(found[name])
+                spills.append(parsed)
+            remarks.require_rows()
+            self.corpus.settle(census)
+            for files, part, parsed in zip_longest(self.parts, done, spills):
+                yield from self._tables_of(part, parsed.blocks() if parsed else Remarks().blocks(files), remarks)
+            remarks.require_labels()
+
+    def survey(self, files: Sequence[TableFile], remarks: Remarks, parsed: RowsSpill) -> dict[str, Census]:
+        """Parse the files into `parsed`, with the columns that are needed."""
+        census = self._blank_census()
+
+        def counted(rows: Rows) -> Rows:
+            survey(rows, census, self._task.read)
+            return rows
+
+        for rows in overlapped(counted, remarks.blocks(files)):
+            parsed.add(self.corpus.needed(rows, self._key.columns if self._key else ()))
+        return census
+
+    def convert(self, blocks: Iterable[Rows], remarks: Remarks) -> Iterator[pa.Table]:
+        layout, key, holdout = self.corpus.layout, self._key, self.holdout()
+
+        def convert(rows: Rows) -> pa.Table:
+            table = remarks.converted(layout.labelled, rows)
+            keys = holdout.keys(key.values_in(rows, layout.settings) if key else layout.identifying(table))
+            return narrowed(table).append_column(KEYS, pa.array(keys))
+
+        return overlapped(convert, remarks.only_labelled(blocks, layout), 2)
+
+    def _blank_census(self) -> dict[str, Census]:
+        return {name: Census(name) for name in self.corpus.columns_to_survey}
+
+    def _census_of(self, part: ConvertedPart | None, remarks: Remarks) -> dict[str, Census] | None:
+        if part:
+            with suppress(DamageError):
+                census = self._scratch.read_census(part.census)
+                remarks.merge(part.reading)
+                return census
+        return None
+
+    def _tables_of(self, part: ConvertedPart | None, blocks: Iterable[Rows], remarks: Remarks) -> Iterator[pa.Table]:
+        """What the store lacks of them is made from `blocks`."""
+        taken = 0
+        if part and part.converting and part.layout == self.corpus.layout:
+            with suppress(DamageError):
+                for table in overlapped(self._scratch.read_table, part.tables):
+                    taken += 1
+                    yield table
+                remarks.merge(part.converting)
+                return
+        yield from islice(self.convert(blocks, remarks), taken, None)

@@ -1,0 +1,144 @@
+"""One task's files, read by several workers, give what one worker gives."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from oracles import on
+from samples import chunk_hashes, prepared, settings_for, shapes, write
+
+from shardfit import InputError, load_config
+from shardfit.learning.number_matrix import NUMBERS, as_column, narrowed, number_matrix, widened
+from shardfit.storage import parts as parts_module
+from shardfit.storage import rows as rows_module
+from shardfit.storage.ingredients import describe_model
+from shardfit.storage.prepared import locate_prepared
+from shardfit.storage.sources import Source
+from shardfit.storage.task_files import find_task_files
+from shardfit.tasks.work.conversion import ConvertJob, convert_part
+from shardfit.tasks.work.prepare import PrepareJob, prepare
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def a_part_for_each_file(monkeypatch):
+    monkeypatch.setattr(parts_module, "LEAST_PART_BYTES", 1)
+    monkeypatch.setattr(rows_module, "_MOST_ROWS_PER_BLOCK", 64)
+
+
+def job_of(folder, frames, **task):
+    for number, frame in enumerate(frames):
+        write(frame, folder / f"{number}.csv")
+    return settings_for(str(folder / "*.csv"), **task)
+
+
+def converted(settings):
+    config = load_config(settings, [f"store={settings['store']}-shared"])
+    files = find_task_files("main", config.tasks["main"])
+    data = locate_prepared(config, files, describe_model(config))
+    parts = [convert_part(ConvertJob(config, files, data, part), CPU) for part in range(len(files.splits["train"]))]
+    return PrepareJob(config, files, data, tuple(parts))
+
+
+def files_opened_by(job, monkeypatch):
+    opened, open_source = set(), Source.open
+    with monkeypatch.context() as patch:
+        patch.setattr(Source, "open", lambda source: opened.add(source.path[-5:]) or open_source(source))
+        prepare(job, CPU)
+    return opened
+
+
+def assert_same(job, alone):
+    assert (job.prepared.index(), job.prepared.profile()) == (alone.index(), alone.profile())
+    assert job.prepared.folder.names() == alone.folder.names()
+
+
+def thirds(**columns):
+    """Each column has a list of values for each third."""
+    frames = [shapes(200, seed=seed) for seed in range(3)]
+    return [
+        frame.assign(**{name: np.resize(np.array(values[third], object), 200) for name, values in columns.items()})
+        for third, frame in enumerate(frames)
+    ]
+
+
+# The thirds, and which of them the gathering job must read again.
+TABLES = {
+    "parts that agree": (thirds(), ""),
+    "infinite values": (thirds(x=[[1, 2, "inf"], [3, 4], ["-inf", 5]]), ""),
+    "a column that starts late": (thirds(x=[[None], [2, 3], [4, 5]]), "0"),
+    "numbers that turn out to be codes": (thirds(x=[[12, 34], ["007", "56"], [12, 56]]), "02"),
+    "numbers that turn out to be categories": (thirds(x=[[1, 2], [2, 3], ["a", "b"]]), "01"),
+    "each truth value in a part of its own": (thirds(x=[["yes"], ["no"], ["yes", "no"]]), "01"),
+    "a part that cannot tell day from month": (thirds(x=[["01/02/2024"], ["25/02/2024"], ["26/03/2024"]]), "0"),
+    "a part with no rows": ([shapes(200), shapes(200)[:0], shapes(200, seed=1)], "1"),
+    "a part with no labels": (thirds(label=[["a", "b"], [None], ["a", "b", None]]), ""),
+}
+
+
+@pytest.mark.parametrize(("frames", "again"), TABLES.values(), ids=TABLES)
+def test_parts_give_what_one_job_gives(tmp_path, a_part_for_each_file, monkeypatch, frames, again):
+    settings = job_of(tmp_path, frames, drop_unlabelled=True)
+    job = converted(settings)
+    assert files_opened_by(job, monkeypatch) == {f"{number}.csv" for number in again}
+    assert_same(job, prepared(settings))
+    write(pd.concat(frames), tmp_path / "whole.tsv")
+    whole = prepared(settings, f"tasks.main.train={tmp_path}/whole.tsv")
+    assert (chunk_hashes(job.prepared), job.prepared.index().task) == (chunk_hashes(whole), whole.index().task)
+
+
+def test_scratch_files_that_are_lost_or_damaged_are_made_again(tmp_path, a_part_for_each_file, monkeypatch):
+    settings = job_of(tmp_path, thirds(x=[[1, "inf", 2]] * 3))
+    job = converted(settings)
+    job.prepared.folder.delete([job.parts[0].census.name])
+    job.prepared.folder.write(job.parts[2].tables[2].name, b"damaged")
+    assert files_opened_by(job, monkeypatch) == {"0.csv", "2.csv"}
+    assert_same(job, prepared(settings))
+
+
+@pytest.mark.parametrize(
+    ("frames", "message"),
+    [
+        (thirds(x=[range(200), [*range(199), "oops"], range(200)]), "1.csv, line 201: the column 'x' needs numbers"),
+        (thirds(label=[["a", "b"], ["a", "b"], ["a", None]]), "2.csv, line 3"),
+        ([shapes(5)[:0]] * 3, "0.csv has no rows"),
+    ],
+)
+def test_bad_input_gets_the_message_that_one_job_gives(tmp_path, a_part_for_each_file, frames, message):
+    settings = job_of(tmp_path, frames)
+    with pytest.raises(InputError, match=re.escape(message)) as alone:
+        prepared(settings)
+    with pytest.raises(InputError) as shared:
+        prepare(converted(settings), CPU)
+    assert str(shared.value) == str(alone.value)
+
+
+def test_two_workers_share_large_files_and_give_the_weights_of_one(train, cluster, tmp_path, monkeypatch):
+    """Each file's bulk is a column that is ignored."""
+    bulk = "x" * (parts_module.LEAST_PART_BYTES // 200)
+    settings = job_of(tmp_path, [frame.assign(bulk=bulk) for frame in thirds()[:2]], ignore="bulk")
+    gathered = []
+    monkeypatch.setattr(
+        "shardfit.flows.stages.replace", lambda *job, **new: gathered.append(new) or replace(*job, **new)
+    )
+    two = train(settings, "training.max_epochs=1", on(cluster))
+    assert [len(part.tables) > 0 for part in gathered[0]["parts"]] == [True, True]
+    one = train(settings, "training.max_epochs=1", f"store={tmp_path / 'other'}")
+    assert two.weights_sha256 == one.weights_sha256
+    assert not list(tmp_path.rglob("*.part"))
+
+
+@given(st.lists(st.sampled_from([0.0, -0.0, 1, 255, 256, -1, 0.5, 0.1, 2**24 + 1, 1e99, np.nan]), min_size=1))
+def test_narrow_scratch_numbers_keep_every_bit(values):
+    matrix = np.array(values, np.float64).reshape(-1, 1)
+    narrow = narrowed(pa.table(as_column(matrix)))
+    assert number_matrix(widened(narrow)).tobytes() == matrix.tobytes()
+    if {*map(str, values)} <= {"0.0", "1", "255"}:
+        assert narrow[NUMBERS].type.value_type == pa.uint8()
