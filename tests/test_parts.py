@@ -30,6 +30,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def a_part_for_each_file(monkeypatch):
     monkeypatch.setattr(parts_module, "LEAST_PART_BYTES", 1)
+    monkeypatch.setattr(parts_module, "_MOST_PARTS", 10**6)
     monkeypatch.setattr(rows_module, "_MOST_ROWS_PER_BLOCK", 64)
 
 
