@@ -15,10 +15,12 @@ from speed.page import PAGE, write_section
 
 SECTIONS = {
     "peers_side_by_side": ["reference", "h2o", "start"],
+    "turns": ["turns"],
     "other_conditions": ["text", "slow_link", "bf16", "cuda"],
     "growth": ["rows", "preparing", "large_model", "replicas"],
     "slowed_store": ["costs"],
 }
+_RUN_ONCE = {"rows", "large_model", "replicas"}
 _APART = "SHARDFIT_BENCH_IS_APART"
 
 
@@ -49,7 +51,7 @@ def main() -> None:
                 print(f"It is left as it was: {lack}.")
                 continue
             print(*parts, sep="\n\n", flush=True)
-            write_section(section, parts, 1 if modules[section] == "growth" else given.repeats, given.page)
+            write_section(section, parts, 1 if section in _RUN_ONCE else given.repeats, given.page)
 
 
 def _enter_own_network() -> None:
@@ -66,7 +68,11 @@ def _keep_to_ourselves(home: str) -> None:
     for name in [name for name in os.environ if name.upper().startswith(("PREFECT_", "AWS_", "HTTP_P", "HTTPS_P"))]:
         del os.environ[name]
     os.environ.update(
-        DO_NOT_TRACK="1", PREFECT_HOME=home, PREFECT_SERVER_ANALYTICS_ENABLED="false", AWS_EC2_METADATA_DISABLED="true"
+        DO_NOT_TRACK="1",
+        PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL",
+        PREFECT_HOME=home,
+        PREFECT_SERVER_ANALYTICS_ENABLED="false",
+        AWS_EC2_METADATA_DISABLED="true",
     )
 
 

@@ -9,6 +9,9 @@ from torch import Tensor
 from shardfit.configs.parallel import Compression
 from shardfit.learning.compression import BLOCK, decode, encode
 
+# PyTorch copies what it adds to float64 first.
+_WIDENED_AT_ONCE = 1 << 17
+
 
 @dataclass(frozen=True)
 class Gradient:
@@ -101,7 +104,8 @@ def weighted_mean(gradients: Iterable[Gradient]) -> Gradient:
             total.values.split(cuts), gradient.values.split(cuts), gradient.examples.tolist(), strict=True
         ):
             # A float32 times a row count is exact in float64, fused with the addition or not.
-            sums.add_(values, alpha=count)
+            for part, added in zip(sums.split(_WIDENED_AT_ONCE), values.split(_WIDENED_AT_ONCE), strict=True):
+                part.add_(added, alpha=count)
         total.examples.add_(gradient.examples)
     assert total is not None
     for sums, count in zip(total.values.split(cuts), total.examples.tolist(), strict=True):

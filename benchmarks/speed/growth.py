@@ -25,7 +25,7 @@ from shardfit.tasks.work.reduce import ReduceJob, reduce_partition
 from speed.options import Options
 from speed.outcomes import run_shardfit
 from speed.outside import Watched, memory_of, watch
-from speed.page import goals, table
+from speed.page import goals, spread, table
 from speed.peers_side_by_side import run_reference
 
 _STAGES = ("prepare", "train", "predict")
@@ -76,22 +76,23 @@ def _stages_on(count: int) -> dict[str, Watched]:
 
 
 def preparing(options: Options) -> list[str]:
-    def task(train: str) -> dict[str, str]:
-        return {"type": "classification", "train": train, "target": "label"}
-
-    def first_step(tasks: dict[str, dict[str, str]], workers: int) -> float:
-        training = {"max_epochs": 1, "epoch_size": 10}
-        config = {"name": "long", "tasks": tasks, "training": training, "compute": {"device": "cpu"}}
+    def first_step(workers: int) -> float:
         return run_shardfit(Path(scratch), config, f"compute.workers={workers}", "tracking.report=false").first_step
 
-    jobs = {"one task": {"both": task("*.csv")}, "two tasks": {"a": task("a.csv"), "b": task("b.csv")}}
+    task, training = (
+        {"type": "classification", "train": "*.csv", "target": "label"},
+        {"max_epochs": 1, "epoch_size": 10},
+    )
+    config = {"name": "long", "tasks": {"label": task}, "training": training, "compute": {"device": "cpu"}}
+    seconds = {1: [], 2: []}
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("a.csv", "b.csv"):
             write_table(Path(scratch, name), options.rows)
-        seconds = {name: [first_step(tasks, workers) for workers in (1, 2)] for name, tasks in jobs.items()}
-    heads = [f"{2 * options.rows:,} rows in", "seconds, one worker", "seconds, two workers", "times sooner"]
+        for workers in [*seconds] * options.repeats:
+            seconds[workers].append(first_step(workers))
     return [
-        table(heads, [(name, f"{one:.1f}", f"{two:.1f}", f"{one / two:.2f}") for name, (one, two) in seconds.items()])
+        table(["workers", f"seconds, {2 * options.rows:,} rows"], [(n, spread(seconds[n], ".1f")) for n in seconds]),
+        goals(("times sooner with two workers", median(seconds[1]) / median(seconds[2]), "at least", 1)),
     ]
 
 

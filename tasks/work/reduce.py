@@ -62,9 +62,8 @@ def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
     """It stays on the CPU, and holds only a few gradients at a time."""
     setup, partition, number = job.setup, job.partition, job.round.number
     parameter = setup.parameter([job.weights, *job.gradients])
-    before = parameter.weight_partition(partition)
     parameter.aggregate_gradient_partition(partition, number - job.fold.staleness, senders=len(job.gradients))
-    mean = parameter.aggregated(partition)
+    before, mean = parameter.weight_partition(partition), parameter.aggregated(partition)
     if job.stale and mean.is_buffer.any():
         mean = mean.with_buffers_rebased(setup.parameter([job.stale]).weight_partition(partition), before)
     weights, state = job.fold.apply(before, setup.read_state(job.outer_state), mean)

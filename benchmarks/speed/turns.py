@@ -1,0 +1,81 @@
+"""What separates shardfit from the ceiling. They take turns epoch by epoch, so the machine's drift hits both alike."""
+
+import multiprocessing
+import shutil
+import tempfile
+from multiprocessing.connection import Connection
+from statistics import fmean, median
+
+from command import command_for, entries_in
+from fashion import CONFIG
+from peers.loop import Loop
+from peers.trial import Trial
+
+import shardfit
+from shardfit.configs.environment import environment_with
+from shardfit.flows.progress import EpochDone, listening
+from shardfit.tasks.worker_template import ALLOCATOR_SETTINGS
+from speed.options import Options
+from speed.page import spread, table
+from speed.peers_side_by_side import SAME_WORK
+
+_EARLY_EPOCHS = 4
+
+
+def turns(options: Options) -> list[str]:
+    runs = [_shares(options, seed) for seed in range(options.repeats)]
+    spans = {f"1 to {_EARLY_EPOCHS}": slice(_EARLY_EPOCHS), "later": slice(_EARLY_EPOCHS, None)}
+    rows = [
+        (name, *(spread([median(epoch[part] for epoch in run[span]) for run in runs], ".2f") for part in range(4)))
+        for name, span in spans.items()
+    ]
+    return [table(["epochs", "steps", "waiting", "the rest of a round", "in all, against the ceiling"], rows)]
+
+
+def _shares(options: Options, seed: int) -> list[tuple[float, ...]]:
+    """For each epoch, the share of the speed that each cause leaves, and their product."""
+    folder, epochs, spawning = options.fashion, 2 * options.epochs, multiprocessing.get_context("spawn")
+    shutil.rmtree(folder / "runs", ignore_errors=True)
+    command_for(folder, CONFIG)
+    config = shardfit.load_config(
+        folder / "fashion.yaml", [*SAME_WORK, f"seed={seed}", f"training.max_epochs={epochs}"]
+    )
+    with tempfile.TemporaryDirectory() as results:
+        trial, pipes = Trial(str(folder), results, seed, epochs), [spawning.Pipe() for _ in range(2)]
+        peers = [spawning.Process(target=_on_cue, args=(trial, rank, pipes[rank][1]), daemon=True) for rank in range(2)]
+        with environment_with(ALLOCATOR_SETTINGS | {"OMP_NUM_THREADS": "1"}):
+            for peer in peers:
+                peer.start()
+
+        def take_turn(event: object) -> None:
+            if isinstance(event, EpochDone):
+                for ours, _ in pipes:
+                    ours.send(None)
+                for ours, _ in pipes:
+                    ours.recv()
+
+        for ours, theirs in pipes:
+            theirs.close()
+            ours.recv()
+        with listening(take_turn):
+            shardfit.train(config)
+        for peer in peers:
+            peer.join()
+        ceiling = [epoch.rows_per_second for epoch in trial.reported()[1]]
+    shares = []
+    for round_, rate in zip(entries_in(folder / "runs", "round"), ceiling, strict=True):
+        rows, slowest = sum(round_["examples"].values()), round_["stepping_seconds"]
+        stepping = fmean(rows / stint["seconds"] for stint in round_["stints"])
+        whole = rows / round_["seconds"]
+        shares.append((stepping / rate, rows / slowest / stepping, slowest / round_["seconds"], whole / rate))
+    return shares
+
+
+def _on_cue(trial: Trial, rank: int, pipe: Connection) -> None:
+    loop = Loop(trial, rank, processes=2, threads=1)
+    pipe.send(0)
+    pipe.recv()
+    for epoch in loop.epochs():
+        pipe.send(epoch)
+        if epoch < trial.epochs:
+            pipe.recv()
