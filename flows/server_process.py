@@ -30,6 +30,8 @@ def main() -> None:
         PREFECT_SERVER_ANALYTICS_ENABLED="false",
         PREFECT_SERVER_DATABASE_MIGRATE_ON_START=str(lasting),
         PREFECT_SERVER_REGISTER_BLOCKS_ON_START=str(lasting),
+        # Up to Prefect 3.9.4, marking a backlog of runs as late fails on SQLite's lock and stalls the server.
+        PREFECT_SERVER_SERVICES_LATE_RUNS_ENABLED="false",
         # Prefect would otherwise copy its UI into site-packages.
         PREFECT_SERVER_UI_STATIC_DIRECTORY=f"{home}/ui",
         PREFECT_SERVER_UI_API_URL="/api",
