@@ -11,7 +11,7 @@ DateOrder = Literal["day_first", "month_first"]
 SentenceFormat = Literal["conll", "conllu", "lines"]
 
 # They describe a table, and so are not handed on to a file of plain lines.
-TABLE_KEYS = {"delimiter", "quotes", "decimal", "dates", "columns", "skip_lines", "sheet", "duplicates"}
+TABLE_KEYS = {"delimiter", "quotes", "columns", "skip_lines", "sheet", "duplicates"}
 
 
 class ReadConfig(Section):
@@ -68,7 +68,7 @@ class ReadConfig(Section):
         """What to say, if a key is set that the files' format has no use for."""
         changed = set(self.changed_keys())
         if is_sentences and (idle := changed - {"format", "encoding"}):
-            return f"read.{min(idle)} does nothing for CoNLL files. Remove it"
+            return f"read.{min(idle)} does nothing for files of sentences. Remove it"
         if self.format == "lines" and (idle := changed & TABLE_KEYS - {"skip_lines"}):
             return f"read.{min(idle)} does nothing while read.format is 'lines'. Remove one of them"
         return None

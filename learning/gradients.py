@@ -9,7 +9,7 @@ from torch import Tensor
 from shardfit.configs.parallel import Compression
 from shardfit.learning.compression import BLOCK, decode, encode
 
-# PyTorch copies what it adds to float64 first.
+# PyTorch first copies what it adds to float64, and this bounds that copy.
 _WIDENED_AT_ONCE = 1 << 17
 
 

@@ -20,7 +20,7 @@ Stored = TypeVar("Stored")
 
 
 class Block(Record):
-    """The address of an immutable file of tensors."""
+    """The address of an immutable file, as a rule of tensors."""
 
     name: str
     sha256: str

@@ -140,10 +140,9 @@ class Census:
         return self.may_count_rows and self.numbers == self.rows >= FEWEST_ROWS_TO_SPOT_IDS
 
     def _add_dates(self, words: pa.Array) -> None:
-        # A column whose words so far were mostly no dates is spared the search.
-        if 2 * self.dates + _MOST_SPELLINGS >= self.words.rows - len(words):
-            dates = words.filter(look_like_dates(words))
-            self.dates += len(dates)
+        distinct = words.unique()
+        if len(dates := distinct.filter(look_like_dates(distinct))):
+            self.dates += pc.sum(pc.is_in(words, dates)).as_py()
             self.date_orders |= orders_shown(dates)
 
     def _add_numbers(self, numbers: NDArray[np.float64]) -> None:

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from shardfit.configs.errors import InputError, LeaseError, StoreError
 from shardfit.storage.lease import LEASES, subject_of
+from shardfit.storage.parts import PartFiles
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.run_history import RunHistory
 from shardfit.storage.store import PROBE, Store
@@ -29,6 +30,10 @@ def collect_leftovers(home: Store, lease_seconds: float) -> list[str]:
     home.delete(name for name in loose if home.age(name) > _STALE_SECONDS)
     for fingerprint in (home / "prepared").folders():
         data = Prepared(home / "prepared" / fingerprint, fingerprint)
-        if not data.exists() and min(map(data.folder.age, data.folder.names()), default=0) > _STALE_SECONDS:
+        if data.exists():
+            data.folder.delete(
+                name for name in PartFiles(data.folder).names() if data.folder.age(name) > _STALE_SECONDS
+            )
+        elif min(map(data.folder.age, data.folder.names()), default=0) > _STALE_SECONDS:
             data.delete()
     return failures

@@ -48,9 +48,12 @@ class PartFiles:
     def read_table(self, block: Block) -> pa.Table:
         return unpack_table(read_verified(self.folder, block))
 
-    def delete(self) -> None:
+    def names(self) -> list[str]:
         """Those of killed attempts too."""
-        self.folder.delete(name for name in self.folder.names() if name.endswith(_SUFFIX))
+        return [name for name in self.folder.names() if name.endswith(_SUFFIX)]
+
+    def delete(self) -> None:
+        self.folder.delete(self.names())
 
     def _write(self, label: str, content: bytes) -> Block:
         block = block_for(label, content, _SUFFIX)

@@ -1,7 +1,7 @@
 """The reader for each format, and those for JSON Lines, Parquet and plain lines."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -139,10 +139,15 @@ def format_of(path: str) -> TableFormat | None:
 
 
 def open_tables(
-    sources: Iterable[Source], read: ReadConfig, optional: str | None = None, wanted: Sequence[str] = ()
+    sources: Sequence[Source], read: ReadConfig, optional: str | None = None, wanted: Sequence[str] = ()
 ) -> list[TableFile]:
     if read.format not in (None, *_READERS):
         raise InputError(f"read.format is {read.format!r}, but tables are read as {listed(list(_READERS))}.")
+    if read.format == "lines" and (tables := [source for source in sources if format_of(source.path)]):
+        raise InputError(
+            f"read.format is 'lines', but {tables[0]} has the extension of a table. Rename it to .txt, or leave "
+            "read.format out."
+        )
     return [
         _READERS[format_of(source.path) or read.format or "csv"](source, read, optional, wanted=tuple(wanted))
         for source in sources

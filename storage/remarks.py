@@ -38,6 +38,7 @@ class Remarks:
         self.require_rows()
 
     def blocks(self, files: Sequence[Table]) -> Iterator[Rows]:
+        """The same for some of the files, so the caller must `require_rows` in the end."""
         for file in files:
             self._first_file, found = self._first_file or str(file), False
             for rows in file.blocks():
@@ -53,7 +54,7 @@ class Remarks:
             raise NoRowsError(f"{self._first_file} has no rows of data. Add some.")
 
     def merge(self, later: "Remarks") -> None:
-        """Take in what was noted while later files were read and converted."""
+        """Take in what was noted while later files were read and converted, which leaves scoring out."""
         self._first_file = self._first_file or later._first_file
         self._last_origin = later._last_origin or self._last_origin
         self._has_rows |= later._has_rows
@@ -82,6 +83,7 @@ class Remarks:
         self.require_labels()
 
     def only_labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[Rows]:
+        """The same for some of the blocks, so the caller must `require_labels` in the end."""
         for rows in blocks:
             self._last_origin, labelled = rows.origin, layout.with_labels(rows)
             self._unlabelled_rows += len(rows) - len(labelled)

@@ -1,5 +1,6 @@
 """One task's files, read by several workers, give what one worker gives."""
 
+import os
 import re
 from dataclasses import replace
 
@@ -18,8 +19,10 @@ from shardfit.learning.number_matrix import NUMBERS, as_column, narrowed, number
 from shardfit.storage import parts as parts_module
 from shardfit.storage import rows as rows_module
 from shardfit.storage.ingredients import describe_model
+from shardfit.storage.leftovers import collect_leftovers
 from shardfit.storage.prepared import locate_prepared
 from shardfit.storage.sources import Source
+from shardfit.storage.store import Store
 from shardfit.storage.task_files import find_task_files
 from shardfit.tasks.work.conversion import ConvertJob, convert_part
 from shardfit.tasks.work.prepare import PrepareJob, prepare
@@ -109,6 +112,11 @@ def test_scratch_files_that_are_lost_or_damaged_are_made_again(tmp_path, a_part_
     [
         (thirds(x=[range(200), [*range(199), "oops"], range(200)]), "1.csv, line 201: the column 'x' needs numbers"),
         (thirds(label=[["a", "b"], ["a", "b"], ["a", None]]), "2.csv, line 3"),
+        (
+            [frame.assign(x="2024-01-31") for frame in [shapes(3000)] * 2]
+            + [shapes(200).assign(x=["TBD"] * 64 + ["2024-02-01"] * 136)],
+            "2.csv, line 2: the column 'x' needs dates",
+        ),
         ([shapes(5)[:0]] * 3, "0.csv has no rows"),
     ],
 )
@@ -119,6 +127,34 @@ def test_bad_input_gets_the_message_that_one_job_gives(tmp_path, a_part_for_each
     with pytest.raises(InputError) as shared:
         prepare(converted(settings), CPU)
     assert str(shared.value) == str(alone.value)
+
+
+def test_a_file_that_cannot_be_parsed_is_reported_by_the_gathering_job(tmp_path, a_part_for_each_file):
+    settings = job_of(tmp_path, thirds())
+    (tmp_path / "1.csv").write_text((tmp_path / "1.csv").read_text() + "1,2\n")
+    job = converted(settings)
+    assert [part is None for part in job.parts] == [False, True, False]
+    with pytest.raises(InputError, match=r"1\.csv, line 202"):
+        prepare(job, CPU)
+
+
+def test_sentences_in_parts_give_what_one_job_gives(tmp_path, a_part_for_each_file, monkeypatch):
+    for number in range(3):
+        (tmp_path / f"{number}.conll").write_text("".join(f"to O\nw{number}{n} B-X\n\n" for n in range(90)))
+    settings = settings_for(str(tmp_path / "*.conll"), None, type="tagging") | {"model": {}}
+    assert not files_opened_by(job := converted(settings), monkeypatch)
+    assert_same(job, prepared(settings))
+
+
+def test_parts_that_a_killed_rival_left_beside_whole_data_go_after_a_day(tmp_path, a_part_for_each_file):
+    settings = job_of(tmp_path, thirds())
+    prepare(job := converted(settings), CPU)
+    whole, (stale, fresh, _) = job.prepared.folder.names(), converted(settings).parts
+    for name in set(job.prepared.folder.names()) - {fresh.census.name}:
+        os.utime((job.prepared.folder / name).url, (0, 0))
+    assert job.prepared.folder.exists(stale.census.name)
+    assert not collect_leftovers(Store(job.config.store) / job.config.name, 10)
+    assert set(job.prepared.folder.names()) == {*whole, fresh.census.name}
 
 
 def test_two_workers_share_large_files_and_give_the_weights_of_one(train, cluster, tmp_path, monkeypatch):

@@ -87,13 +87,14 @@ def test_plain_lines_are_labelled_as_the_same_texts_in_a_table(mixed, cli, tmp_p
     assert "read.delimiter does nothing" in cli("predict", *task, "--read", "format=lines", "--read", "delimiter=;")[2]
     Path("new.txt").rename("texts.csv")
     assert "read.format" not in cli("predict", mixed[1].model, "texts.csv", "--task", "intent")[2]
+    assert "Rename it" in cli("predict", mixed[1].model, "texts.csv", "--task", "intent", "--read", "format=lines")[2]
 
 
 def test_plain_lines_do_not_inherit_how_the_training_table_was_laid_out():
-    stored = ReadConfig(skip_lines=2, delimiter=";", encoding="cp1252")
-    assert override_reading(stored, ["format=lines"]) == ReadConfig(format="lines", encoding="cp1252")
+    stored = ReadConfig(skip_lines=2, delimiter=";", dates="day_first")
+    assert override_reading(stored, ["format=lines"]) == ReadConfig(format="lines", dates="day_first")
     assert override_reading(stored, ["format=lines", "skip_lines=1"]).skip_lines == 1
-    with pytest.raises(shardfit.InputError, match=r"read\.columns does nothing for CoNLL"):
+    with pytest.raises(shardfit.InputError, match=r"read\.columns does nothing for files of sentences"):
         override_reading(ReadConfig(), ["columns=a"], is_sentences=True)
 
 

@@ -5,9 +5,9 @@ and the job that gathers the parts converts again any for which the whole says o
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from itertools import islice, zip_longest
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice, zip_longest
 
 import pyarrow as pa
 import torch
@@ -56,18 +56,17 @@ class ConvertedPart:
     converting: Remarks | None = None
 
 
-def convert_part(job: ConvertJob, device: torch.device) -> ConvertedPart:
+def convert_part(job: ConvertJob, device: torch.device) -> ConvertedPart | None:
+    """It goes as far as the input lets it. If a fault is real, the gathering job meets it too, and reports it."""
     conversion, scratch = Conversion(job.config, job.files, job.prepared), PartFiles(job.prepared.folder)
-    reading, converting = Remarks(), Remarks()
-    with RowsSpill() as parsed:
-        census = conversion.survey(conversion.parts[job.part], reading, parsed)
-        stored = scratch.write_census(census)
-        # If the fault is real, the gathering job meets it too, and reports it.
-        with suppress(InputError):
-            conversion.corpus.settle(census)
-            tables = tuple(overlapped(scratch.write_table, conversion.convert(parsed.blocks(), converting)))
-            return ConvertedPart(stored, reading, conversion.corpus.layout, tables, converting)
-    return ConvertedPart(stored, reading)
+    reading, converting, part = Remarks(), Remarks(), None
+    with RowsSpill() as parsed, suppress(InputError):
+        census = conversion.parse(conversion.parts[job.part], reading, parsed)
+        part = ConvertedPart(scratch.write_census(census), reading)
+        conversion.corpus.settle(census)
+        tables = tuple(overlapped(scratch.write_table, conversion.converted(parsed.blocks(), converting)))
+        return replace(part, layout=conversion.corpus.layout, tables=tables, converting=converting)
+    return part
 
 
 class Conversion:
@@ -81,25 +80,28 @@ class Conversion:
         """Once the layout is settled."""
         return Holdout(0 if self._task.dev else self._task.dev_fraction, (self._key or self.corpus.layout).numbers)
 
-    def gather(self, done: Sequence[ConvertedPart], remarks: Remarks) -> Iterator[pa.Table]:
-        """Every part's converted rows, the same whether or not other jobs have `done` the parts."""
-        with ExitStack() as stack:
-            census, spills = self._blank_census(), []
+    @contextmanager
+    def gathering(self, done: Sequence[ConvertedPart | None], remarks: Remarks) -> Iterator[Iterator[pa.Table]]:
+        """Settle the layout, and yield all converted rows. They are the same whichever parts other jobs have `done`."""
+        with ExitStack() as spills:
+            census, tables = self._blank_census(), []
             for files, part in zip_longest(self.parts, done):
-                found, parsed = self._census_of(part, remarks), None
-                if found is None:
-                    found = self.survey(files, remarks, parsed := stack.enter_context(RowsSpill()))
+                if (own_census := self._census_of(part, remarks)) is None:
+                    parsed = spills.enter_context(RowsSpill())
+                    own_census, blocks = self.parse(files, remarks, parsed), parsed.blocks()
+                else:
+                    # Read only if the part must be converted again. Its remarks have been counted.
+                    blocks = Remarks().blocks(files)
                 for name in census:
-                    census[name].merge(found[name])
-                spills.append(parsed)
+                    census[name].merge(own_census[name])
+                tables.append(self._tables_of(part, blocks, remarks))
             remarks.require_rows()
             self.corpus.settle(census)
-            for files, part, parsed in zip_longest(self.parts, done, spills):
-                yield from self._tables_of(part, parsed.blocks() if parsed else Remarks().blocks(files), remarks)
+            yield chain.from_iterable(tables)
             remarks.require_labels()
 
-    def survey(self, files: Sequence[TableFile], remarks: Remarks, parsed: RowsSpill) -> dict[str, Census]:
-        """Parse the files into `parsed`, with the columns that are needed."""
+    def parse(self, files: Sequence[TableFile], remarks: Remarks, parsed: RowsSpill) -> dict[str, Census]:
+        """Fill `parsed` with the columns that are needed, and return their census."""
         census = self._blank_census()
 
         def counted(rows: Rows) -> Rows:
@@ -110,7 +112,7 @@ class Conversion:
             parsed.add(self.corpus.needed(rows, self._key.columns if self._key else ()))
         return census
 
-    def convert(self, blocks: Iterable[Rows], remarks: Remarks) -> Iterator[pa.Table]:
+    def converted(self, blocks: Iterable[Rows], remarks: Remarks) -> Iterator[pa.Table]:
         layout, key, holdout = self.corpus.layout, self._key, self.holdout()
 
         def convert(rows: Rows) -> pa.Table:
@@ -141,4 +143,4 @@ class Conversion:
                     yield table
                 remarks.merge(part.converting)
                 return
-        yield from islice(self.convert(blocks, remarks), taken, None)
+        yield from islice(self.converted(blocks, remarks), taken, None)

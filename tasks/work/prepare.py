@@ -6,7 +6,6 @@ fits scaling and vocabularies on the training rows, and one encodes and shuffles
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -45,7 +44,7 @@ class PrepareJob:
     files: TaskFiles
     prepared: Prepared
     # If other jobs have converted the training files.
-    parts: tuple[ConvertedPart, ...] = ()
+    parts: tuple[ConvertedPart | None, ...] = ()
 
     def __str__(self) -> str:
         return self.files.name
@@ -93,13 +92,12 @@ class _Preparation:
 
     def split(self, train: TableSpill, held_out: TableSpill) -> None:
         """Fill `train` and `held_out` with converted rows."""
-        tables = self._conversion.gather(self._job.parts, self._remarks["train"])
-        first = next(tables)
-        holdout = self._conversion.holdout()
-        for table in chain([first], tables):
-            held, converted = holdout.pick(table[KEYS].to_numpy()), table.drop_columns(KEYS)
-            train.append(converted.filter(~held) if held.any() else converted)
-            held_out.append(converted.filter(held))
+        with self._conversion.gathering(self._job.parts, self._remarks["train"]) as tables:
+            holdout = self._conversion.holdout()
+            for table in tables:
+                held, converted = holdout.pick(table[KEYS].to_numpy()), table.drop_columns(KEYS)
+                train.append(converted.filter(~held) if held.any() else converted)
+                held_out.append(converted.filter(held))
         if not train.rows:
             raise InputError(
                 f"{self._files.key}.train has so few rows ({held_out.rows}) that all were held out. "
