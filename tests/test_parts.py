@@ -142,7 +142,8 @@ def test_sentences_in_parts_give_what_one_job_gives(tmp_path, a_part_for_each_fi
     for number in range(3):
         (tmp_path / f"{number}.conll").write_text("".join(f"to O\nw{number}{n} B-X\n\n" for n in range(90)))
     settings = settings_for(str(tmp_path / "*.conll"), None, type="tagging") | {"model": {}}
-    assert not files_opened_by(job := converted(settings), monkeypatch)
+    job = converted(settings)
+    assert not files_opened_by(job, monkeypatch)
     assert_same(job, prepared(settings))
 
 
