@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 
 import torch
@@ -46,19 +45,15 @@ def shard_batches(
     load_chunk: Callable[[str, int], Examples],
     device: torch.device,
     steps: Mapping[str, int] | None = None,
-    *,
-    mapping: Callable[..., Iterator[Examples]] = map,
 ) -> Iterator[Batch]:
     """Every task's batches, spread evenly through the shard. Empty batches make up any further `steps`.
 
     A table's chunk goes to the device once. Sequences stay on the host, where their lengths can be
-    read without waiting for the device, and an encoder moves what it needs. The chunks are loaded
-    through `mapping`, which may read ahead.
+    read without waiting for the device, and an encoder moves what it needs.
     """
 
     def stream(task: str) -> Iterator[Examples]:
-        chunks = mapping(partial(load_chunk, task), [piece.chunk for piece in shard.pieces[task]])
-        pieces = map(_rows_of, shard.pieces[task], chunks)
+        pieces = (_rows_of(piece, load_chunk(task, piece.chunk)) for piece in shard.pieces[task])
         first = next(pieces)
         pieces = chain([first], pieces)  # type: ignore[assignment]
         if row_lengths(first[0]) is not None:

@@ -1,6 +1,4 @@
 import os
-from dataclasses import replace
-from queue import SimpleQueue
 
 import numpy as np
 import pandas as pd
@@ -23,7 +21,6 @@ from shardfit.storage.prepared import locate_prepared
 from shardfit.storage.sources import Source
 from shardfit.storage.task_files import find_task_files
 from shardfit.tasks.work.prepare import PrepareJob, prepare
-from shardfit.tasks.work.setup import NetworkSetup
 
 
 @pytest.fixture
@@ -232,15 +229,3 @@ def test_a_file_that_changes_during_preparation_is_not_published(tmp_path):
     with pytest.raises(InputError, match="changed while it was being read"):
         prepare(PrepareJob(config, files, data), torch.device("cpu"))
     assert not data.exists()
-
-
-def test_a_shard_loads_its_next_chunk_while_it_trains_on_this_one(tmp_path, small_blocks, monkeypatch):
-    settings = settings_for(str(write(shapes(2000), tmp_path / "a.csv")))
-    setup, loaded = NetworkSetup(load_config(settings), {"main": prepared(settings)}, None), SimpleQueue()
-    load, round_ = NetworkSetup.load_chunk, setup.plan(1).rounds()[0]
-    monkeypatch.setattr(NetworkSetup, "load_chunk", lambda *given: loaded.put(given[2]) or load(*given))
-    shard = replace(round_.shards[0], batch_size=1)
-    replica = setup.replica(setup.new_network(), round_, shard, torch.device("cpu"))
-    replica.backward()
-    assert [loaded.get(timeout=60) for _ in range(2)] == [piece.chunk for piece in shard.pieces["main"][:2]]
-    assert len(shard.pieces["main"]) > 2 and loaded.empty()

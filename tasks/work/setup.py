@@ -27,7 +27,6 @@ from shardfit.storage.all_reduce import AllReduceParameter
 from shardfit.storage.blocks import Block, read_block
 from shardfit.storage.ingredients import load_starting_weights
 from shardfit.storage.model_folder import save_model
-from shardfit.storage.overlap import overlapped
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.store import Store
 
@@ -116,7 +115,7 @@ class Setup(ABC):
         steps: Mapping[str, int] | None = None,
     ) -> Replica:
         context = TrainingContext(self.config.parallel.sub_models, sum(shard.rows.values()))
-        batches = shard_batches(shard, self.load_chunk, device, steps, mapping=overlapped)
+        batches = shard_batches(shard, self.load_chunk, device, steps)
         context.load_state({"epoch": round_.epoch})
         precision = self.config.training.precision
         return Replica(network, context, batches, self.objectives(), traced=self.traced, precision=precision)
