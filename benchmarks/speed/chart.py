@@ -21,5 +21,7 @@ def draw(field: Field, path: Path) -> None:
         axes.bar_label(bars, fmt="{:,.0f}", padding=4)
         axes.set_title(title, loc="left", fontsize=11)
         axes.margins(x=0.15)
+        axes.locator_params(axis="x", nbins=5)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
