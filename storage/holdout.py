@@ -73,7 +73,7 @@ class Holdout:
 
     def __init__(self, share: float, numbers: Sequence[str]) -> None:
         """`numbers` names the entries of the rows' vectors."""
-        self._share, self._salts = share, np.array([derive_seed(name) for name in numbers], dtype=np.uint64)
+        self._share, self._salts = share, np.array([_salt(name) for name in numbers], dtype=np.uint64)
         self._copies = pd.Series([], index=pd.Index([], dtype="uint64"), dtype="int64")
 
     def keys(self, inputs: pa.Table) -> Hashes:
@@ -102,6 +102,11 @@ class Holdout:
         return np.asarray((keys.map(before) + keys.groupby(keys).cumcount()).fillna(0), dtype=np.int64)
 
 
+def _salt(name: str) -> np.uint64:
+    """A header in another letter case holds out the same rows."""
+    return np.uint64(derive_seed(name.casefold()))
+
+
 def _number_keys(matrix: NDArray[np.float64], salts: Hashes) -> Hashes:
     """A missing value adds nothing, so neither does a column that old rows lack."""
     keys = []
@@ -114,5 +119,5 @@ def _number_keys(matrix: NDArray[np.float64], salts: Hashes) -> Hashes:
 
 def _text_keys(name: str, column: pa.Array) -> Hashes:
     distinct = column.fill_null("").dictionary_encode()
-    keys = hash_array(hash_array(np.asarray(distinct.dictionary)) ^ np.uint64(derive_seed(name)))
+    keys = hash_array(hash_array(np.asarray(distinct.dictionary)) ^ _salt(name))
     return np.where(np.asarray(column.is_valid()), keys[np.asarray(distinct.indices)], np.uint64(0))

@@ -26,7 +26,7 @@ class TaskFiles:
     name: str
     config: TaskConfig
     splits: Splits
-    # Sorted, so that the order of the columns in a file leaves no trace.
+    # Sorted, so that neither the order of the columns in a file nor their letter case leaves a trace.
     inputs: list[str]
     nameless: list[str]
 
@@ -90,7 +90,7 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
         for column in names:
             if column not in seen:
                 raise _no_such_column(f"{key}.{setting} lists", column, f"{key}.train", seen)
-    offered = sorted(set(seen) - {task.target, *task.ignore})
+    offered = sorted(set(seen) - {task.target, *task.ignore}, key=lambda column: (column.casefold(), column))
     nameless = [column for column in offered if column.startswith(NAMELESS) and column not in task.categorical]
     inputs = [column for column in offered if column not in nameless]
     if not inputs:
