@@ -16,8 +16,9 @@ from shardfit.storage.dates import look_like_dates, orders_shown
 from shardfit.storage.number_forms import TRUTHS, are_truths
 from shardfit.storage.rows import Rows
 
-# Amounts as people format them: 1,5 or 1,234.50 or $3 or 12%.
-_AMOUNT = r"^[+-]?[$€£]? ?(\p{Nd}{1,3}([,.'\p{Zs}]\p{Nd}{3})+|\p{Nd}+)([.,\x{FF0E}]\p{Nd}+)?\p{Zs}?[%$€£]?$"
+# Amounts as people format them: 1,5 or 1,234.50 or $3 or 12%, and a ledger's negative ones, (3) or 3-.
+_UNSIGNED = r"[$€£]? ?(\p{Nd}{1,3}([,.'\p{Zs}]\p{Nd}{3})+|\p{Nd}+)([.,\x{FF0E}]\p{Nd}+)?\p{Zs}?[%$€£]?"
+_AMOUNT = rf"^([+-]?{_UNSIGNED}|[$€£]? ?\({_UNSIGNED}\)|{_UNSIGNED}-)$"
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index)|row)|.*[a-z](Id|ID)")
 _STRAY_SHARE = 0.02
 _FEW_WORDS = 3

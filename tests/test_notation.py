@@ -55,6 +55,13 @@ def test_a_decimal_mark_in_doubt_is_named(tmp_path, values, read):
         features(tmp_path, with_column(values), **read)
 
 
+@pytest.mark.parametrize("negative", ["({}.5)", "{}.5-", "(${})", "$ ({})"])
+def test_negative_amounts_of_a_ledger_are_refused_instead_of_becoming_categories(tmp_path, negative):
+    values = [negative.format(number) if number % 2 else number for number in range(40)]
+    with pytest.raises(InputError, match=r"line 3: the column 'x' needs numbers, but .* is not a plain number"):
+        features(tmp_path, with_column(values))
+
+
 def test_rows_that_belie_the_first_ones_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "_MOST_ROWS_PER_BLOCK", 4)
     with pytest.raises(InputError, match=r"line 82: .*'2,5'.* Set read\.decimal"):
