@@ -1,5 +1,8 @@
 """When two spellings of a category or label mean the same."""
 
+import unicodedata
+from collections.abc import Iterable
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,3 +17,13 @@ def canonical(values: pa.Array) -> pa.Array:
     words = pc.replace_substring(words, "\N{NO-BREAK SPACE}", " ")
     is_boolean = pc.is_in(words, pa.array(["True", "TRUE", "False", "FALSE"]))
     return pc.if_else(is_boolean, pc.utf8_lower(words), words).take(encoded.indices)
+
+
+def look_alikes(commonest_first: Iterable[str]) -> dict[str, str]:
+    """Each label that differs from a commoner one only by letter case, letter width or a full stop, with that one."""
+    first: dict[str, str] = {}
+    return {
+        label: usual
+        for label in commonest_first
+        if (usual := first.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)) != label
+    }

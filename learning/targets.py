@@ -19,7 +19,7 @@ from shardfit.learning.levels import MOST_LEVELS, LevelCounts
 from shardfit.learning.metrics import ClassTally, Floats, NumberTally, Tally
 from shardfit.learning.records import Record
 from shardfit.learning.seeds import derive_seed
-from shardfit.learning.spelling import canonical
+from shardfit.learning.spelling import canonical, look_alikes
 
 
 class ClassTarget(Record):
@@ -142,6 +142,10 @@ class ClassFitter:
                 f"{written[0]!r}. Add rows of another class, or name another column."
             )
         return ClassTarget(name=self._name, labels=tuple(spellings[key] for key in sorted(spellings)))
+
+    def likely_slips(self) -> dict[str, str]:
+        """Classes that may be another one mistyped, each with that other one."""
+        return look_alikes(canonical(pa.array(self._levels.commonest(), pa.string())).to_pylist())
 
 
 class NumberFitter:

@@ -3,8 +3,9 @@
 import json
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from itertools import islice
 
 import pyarrow as pa
 
@@ -29,6 +30,7 @@ class Remarks:
         self._has_rows = self._has_labels = False
         self._first_file = self._last_origin = ""
         self._unseen_labels: list[str] = []
+        self._slips: dict[str, str] = {}
         self._empty_files: list[str] = []
         self._unknown_categories: Counter[str] = Counter()
 
@@ -95,6 +97,10 @@ class Remarks:
         if not self._has_labels:
             raise InputError(f"{self._last_origin} has no row with a value for the target. Fill it in.")
 
+    def note_slips(self, meant: Mapping[str, str]) -> None:
+        """`meant` has, for each label that looks mistyped, the one that it resembles."""
+        self._slips = dict(meant)
+
     def encode(self, schema: TaskSchema, table: pa.Table) -> Examples:
         examples = schema.features.encode(table)
         self._unknown_categories.update(schema.features.count_unknown(examples))
@@ -133,6 +139,12 @@ class Remarks:
             yield f"{counted(count)} had an infinite value of {column!r}. It is read as missing."
         if self._unlabelled_rows:
             yield f"{counted(self._unlabelled_rows)} had no target, and got dropped."
+        if self._slips:
+            fix = json.dumps(dict(islice(self._slips.items(), _MOST_NAMED)), ensure_ascii=False)
+            yield (
+                f"{counted(len(self._slips), 'label')} had nearly the spelling of another. Each is a class of its own. "
+                f"If they mean the same, map them with read.labels, as in {fix}."
+            )
         if self._unseen_label_rows:
             yield (
                 f"{counted(self._unseen_label_rows, self._unit)} had a label that training never saw, such as "

@@ -62,6 +62,23 @@ def test_training_files_may_differ_in_the_case_of_their_names(tmp_path, clean):
     assert chunk_hashes(prepared(settings_for(str(tmp_path / "?.csv")))) == chunk_hashes(clean[1])
 
 
+@pytest.mark.parametrize("names", [{name: name.upper() for name in NAMES}, {"width": "Width"}])
+def test_the_case_of_the_header_changes_neither_the_dev_rows_nor_the_weights(tmp_path, clean, train, names):
+    (tmp_path / "a.csv").write_text(saved(TABLE.rename(columns=names)))
+    assert train(settings_for(str(tmp_path / "a.csv"))).weights_sha256 == clean[2].weights_sha256
+
+
+@pytest.mark.parametrize("slip", ["KEPT", "kept.", "\N{FULLWIDTH LATIN SMALL LETTER K}ept"])
+def test_a_mistyped_label_gets_a_note_whose_fix_works(tmp_path, slip):
+    right = saved(TABLE.assign(label=TABLE.label.map({"yes": "kept", "no": "kept+"})))
+    typed = right.replace(",kept\n", f",{slip}\n", 5)
+    (note,) = from_text(tmp_path, typed, "typed.csv").index().notices
+    fix = json.loads(note.partition("as in ")[2].rstrip("."))
+    assert fix == {slip: "kept"}
+    mended = from_text(tmp_path, typed, "typed.csv", read={"labels": fix})
+    assert (chunk_hashes(mended), mended.index().notices) == (chunk_hashes(from_text(tmp_path, right)), ())
+
+
 def test_two_spellings_of_a_name_are_not_chosen_between(clean):
     with pytest.raises(InputError, match="lacks the column 'width'"):
         clean[2].predict(TABLE.rename(columns={"width": "Width"}).assign(WIDTH=0))

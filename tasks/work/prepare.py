@@ -112,6 +112,8 @@ class _Preparation:
             fitter.add(block[TARGET])
             profiler.add(block)
         target = fitter.target()
+        if isinstance(fitter, ClassFitter):
+            self._remarks["train"].note_slips(fitter.likely_slips())
         self._job.prepared.write_profile(profiler.profile(TARGET, is_text=self._task.type not in TABLE_TYPES))
         features = corpus.fit(self._blocks(train), train.rows)
         return TaskSchema(settings=corpus.layout.settings, features=features, target=target)
