@@ -15,7 +15,7 @@ from speed.page import PAGE, write_section
 
 SECTIONS = {
     "peers_side_by_side": ["reference", "h2o", "start"],
-    "turns": ["turns"],
+    "turns": ["turns", "text_turns"],
     "other_conditions": ["text", "slow_link", "bf16", "cuda"],
     "growth": ["rows", "preparing", "large_model", "replicas"],
     "slowed_store": ["costs"],

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import s3fs
 import torch
@@ -25,12 +26,16 @@ from speed.services import s3_environment, s3_server
 _FEW_EPOCHS = 3
 
 
-def text(options: Options) -> list[str]:
+def atis_config(options: Options) -> dict[str, Any]:
     if options.data is None:
         raise NotMeasurable("DATA must name the folder that has ud_english_atis/")
     task = tasks_in(options.data)["upos"] | {"test": None}
     training = {"max_epochs": _FEW_EPOCHS, "batch_size": 32, "optimizer": {"name": "adam", "lr": 0.001}}
-    config = {"name": "atis", "tasks": {"upos": task}, "training": training, "compute": CONFIG["compute"]}
+    return {"name": "atis", "tasks": {"upos": task}, "training": training, "compute": CONFIG["compute"]}
+
+
+def text(options: Options) -> list[str]:
+    config = atis_config(options)
     with tempfile.TemporaryDirectory() as scratch:
 
         def peer(mode: str) -> object:

@@ -3,7 +3,9 @@
 import multiprocessing
 import shutil
 import tempfile
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from statistics import fmean, median
 
 from command import command_for, entries_in
@@ -16,6 +18,7 @@ from shardfit.configs.environment import environment_with
 from shardfit.flows.progress import EpochDone, listening
 from shardfit.tasks.worker_template import ALLOCATOR_SETTINGS
 from speed.options import Options
+from speed.other_conditions import atis_config
 from speed.page import spread, table
 from speed.peers_side_by_side import SAME_WORK
 
@@ -23,7 +26,19 @@ _EARLY_EPOCHS = 4
 
 
 def turns(options: Options) -> list[str]:
-    runs = [_shares(options, seed) for seed in range(options.repeats)]
+    command_for(options.fashion, CONFIG)
+    return _causes(options, options.fashion / "fashion.yaml", options.fashion, *SAME_WORK)
+
+
+def text_turns(options: Options) -> list[str]:
+    with tempfile.TemporaryDirectory() as scratch:
+        command_for(Path(scratch), atis_config(options))
+        config = Path(scratch, "atis.yaml")
+        return _causes(options, config, config, "training.patience=100")
+
+
+def _causes(options: Options, config: Path, peers_data: Path, *settings: str) -> list[str]:
+    runs = [_shares(config, peers_data, settings, 2 * options.epochs, seed) for seed in range(options.repeats)]
     spans = {f"1 to {_EARLY_EPOCHS}": slice(_EARLY_EPOCHS), "later": slice(_EARLY_EPOCHS, None)}
     rows = [
         (name, *(spread([median(epoch[part] for epoch in run[span]) for run in runs], ".2f") for part in range(4)))
@@ -32,16 +47,13 @@ def turns(options: Options) -> list[str]:
     return [table(["epochs", "steps", "waiting", "the rest of a round", "in all, against the ceiling"], rows)]
 
 
-def _shares(options: Options, seed: int) -> list[tuple[float, ...]]:
+def _shares(path: Path, peers_data: Path, settings: Sequence[str], epochs: int, seed: int) -> list[tuple[float, ...]]:
     """For each epoch, the share of the speed that each cause leaves, and their product."""
-    folder, epochs, spawning = options.fashion, 2 * options.epochs, multiprocessing.get_context("spawn")
+    folder, spawning = path.parent, multiprocessing.get_context("spawn")
     shutil.rmtree(folder / "runs", ignore_errors=True)
-    command_for(folder, CONFIG)
-    config = shardfit.load_config(
-        folder / "fashion.yaml", [*SAME_WORK, f"seed={seed}", f"training.max_epochs={epochs}"]
-    )
+    config = shardfit.load_config(path, [*settings, f"seed={seed}", f"training.max_epochs={epochs}"])
     with tempfile.TemporaryDirectory() as results:
-        trial, pipes = Trial(str(folder), results, seed, epochs), [spawning.Pipe() for _ in range(2)]
+        trial, pipes = Trial(str(peers_data), results, seed, epochs), [spawning.Pipe() for _ in range(2)]
         peers = [spawning.Process(target=_on_cue, args=(trial, rank, pipes[rank][1]), daemon=True) for rank in range(2)]
         with environment_with(ALLOCATOR_SETTINGS | {"OMP_NUM_THREADS": "1"}):
             for peer in peers:
