@@ -16,6 +16,7 @@ _DELIMITERS = ",;\t|"
 _SNIFFED_CHARACTERS = 20_000
 _QUOTED_LINES_TO_JUDGE = 1_000
 _ENCLOSED = re.compile(r'\s*"[^"]*(""[^"]*)*"\s*')
+_ENCLOSED_IN_LINE = re.compile(r'(?<![^\t]) *+"(?:[^"]|"")*+" *+(?![^\t\r\n])')
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ def quotes_are_text(lines: Iterable[str]) -> bool:
         if not tabs or line.count("\t") < tabs:
             return False
         if '"' in line:
-            has_stray |= any('"' in field and not _ENCLOSED.fullmatch(field) for field in line.split("\t"))
+            # Quotes may enclose a tab, if the row is still whole without it.
+            bare = _ENCLOSED_IN_LINE.sub("", line)
+            fields = (bare if bare.count("\t") >= tabs else line).split("\t")
+            has_stray |= any('"' in field and not _ENCLOSED.fullmatch(field) for field in fields)
             if (quoted_lines := quoted_lines + 1) >= _QUOTED_LINES_TO_JUDGE:
                 break
     return has_stray

@@ -81,6 +81,9 @@ def test_a_quoted_value_may_cross_the_end_of_a_block(monkeypatch):
 
 READ_AS = {
     "quotes that enclose": ('x\tlabel\n"a ""b"""\tc\n"d\ne"\tf\n', {}, [['a "b"', "c"], ["d\ne", "f"]]),
+    "quotes that enclose a tab": ('x\tlabel\n"a\tb"\tc\nd\te\n', {}, [["a\tb", "c"], ["d", "e"]]),
+    "an enclosed tab before a missing value": ('x\tlabel\n"a\tb"\t\n', {}, [["a\tb", ""]]),
+    "stray quotes at both ends of a row": ('x\tlabel\n"a\tb"\nc\td\n', {}, [['"a', 'b"'], ["c", "d"]]),
     "two stray quotes": ('x\tlabel\n"\tb\n3\ta\n"\tb\n', {}, [['"', "b"], ["3", "a"], ['"', "b"]]),
     "a quotation": ('x\tlabel\n"Go"\ta\n"Go" he said\tb\n', {}, [['"Go"', "a"], ['"Go" he said', "b"]]),
     "quotes turned off": ('x,label\n"big,a\n5",b\n', {"quotes": False}, [['"big', "a"], ['5"', "b"]]),
