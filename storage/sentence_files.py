@@ -116,7 +116,7 @@ class SentenceFile(TableFile):
 
     def _head(self, line: int, value: str, length: int, *, first: int) -> int:
         """`first` is the number that the format gives a sentence's first token."""
-        if not re.fullmatch(r"-?[0-9]+", value) or int(value) - first >= length:
+        if not re.fullmatch(r"-?[0-9]{1,18}", value) or int(value) - first >= length:
             raise InputError(
                 f"{self}, line {line}: the head {value!r} is no token of its sentence. "
                 f"Use {first} to {length - 1 + first}, or {first - 1} for the root."

@@ -3,7 +3,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from samples import REAL_DATA, needs_real_data
 
@@ -163,6 +163,7 @@ edits = st.lists(st.tuples(st.integers(0, 300), st.integers(0, 4), insertions), 
 
 @settings(max_examples=400)
 @given(st.sampled_from(ORIGINALS), edits)
+@example(ORIGINALS[4], [(CONLLU.index("3\tcase"), 0, "9" * 5000)])
 def test_a_mutated_file_parses_or_is_refused_with_a_line(original, edits):
     name, content, task = original
     for place, cut, inserted in edits:
@@ -173,7 +174,9 @@ def test_a_mutated_file_parses_or_is_refused_with_a_line(original, edits):
             sentences = read(Path(folder), content, name, **task)
         except InputError as error:
             refusal, sentences = str(error), None
-    if sentences is None:
+    if sentences is None and "has no sentences" in refusal:
+        assert all(line.startswith("-DOCSTART-") for line in map(str.strip, content.splitlines()) if line)
+    elif sentences is None:
         assert 1 <= int(re.search(r"line (\d+)", refusal)[1]) <= len(re.split("\r\n|\r|\n", content))
     for sentence in sentences or ():
         assert len(sentence["tokens"]) == len(sentence["labels"]) > 0
