@@ -110,7 +110,8 @@ def test_a_retrain_that_is_suspended_past_its_lease_cannot_move_the_champion(pre
         trap.let_go()
         sleeper.send_signal(signal.SIGCONT)
         assert sleeper.wait(60) == 1 and "lost its lease" in processes.log_of("sleeper")
-    assert f"held by process {sleeper.pid}" in "\n".join(map(str, project.events))
+    holders = [entry.pid for entry in project.registry._log.entries if entry.kind == "lease"]
+    assert holders == [sleeper.pid, os.getpid()]
     assert {path: content for path, content in files_in(project.store).items() if "log" in path.parts} == logs
     assert (winner.decision, project.registry.champion().version.result.run) == ("promoted", winner.run)
 
