@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.limits import LONGEST_LINE, LONGEST_VALUE, MOST_COLUMNS
-from shardfit.storage.dialects import Dialect, choose_delimiter, opening_records, quotes_are_text
+from shardfit.storage.dialects import QUOTED_VALUE, Dialect, choose_delimiter, opening_records, quotes_are_text
 from shardfit.storage.grids import OPENING_RECORDS, Grid, Piece, Record, find_start
 from shardfit.storage.headers import Header
 from shardfit.storage.notation import with_notation
@@ -139,7 +139,7 @@ class _Splitter:
     def _without_padding(self, lines: list[str], line: int, error: csv.Error) -> list[str]:
         """The csv module takes spaces before a quoted value, but not after one."""
         end = rf"(?:{re.escape(self.dialect.delimiter)}|[\r\n]|$)"
-        padding = re.compile(rf'(?:^|(?<={re.escape(self.dialect.delimiter)})) *+("(?:[^"]|"")*+") *(?={end})')
+        padding = re.compile(rf"(?:^|(?<={re.escape(self.dialect.delimiter)})) *+({QUOTED_VALUE}) *(?={end})")
         try:
             (fields,) = self.dialect.reader([padding.sub(r"\1", "".join(lines))])
         except (csv.Error, ValueError):

@@ -12,11 +12,13 @@ from shardfit.storage.grids import Record, find_start
 if TYPE_CHECKING:
     from _csv import Reader
 
+QUOTED_VALUE = r'"(?:[^"]|"")*+"'
+
 _DELIMITERS = ",;\t|"
 _SNIFFED_CHARACTERS = 20_000
 _QUOTED_LINES_TO_JUDGE = 1_000
-_ENCLOSED = re.compile(r'\s*"[^"]*(""[^"]*)*"\s*')
-_ENCLOSED_IN_LINE = re.compile(r'(?<![^\t]) *+"(?:[^"]|"")*+" *+(?![^\t\r\n])')
+_ENCLOSED = re.compile(rf"\s*{QUOTED_VALUE}\s*")
+_ENCLOSED_IN_LINE = re.compile(rf"(?<![^\t]) *+{QUOTED_VALUE} *+(?![^\t\r\n])")
 
 
 @dataclass(frozen=True)
