@@ -105,11 +105,11 @@ class Model:
         """Stream the rows of a file or glob in order, a block at a time, with the same added columns."""
         scorer = _Scorer(self._stored, self.network, task, read)
         files = scorer.open(data, labelled=False)
+        scorer.require(files, scorer.inputs)
         columns: dict[str, str] = {}
         for header in (file.header() for file in files):
             for name, written in zip(header.names, header.written, strict=True):
                 columns.setdefault(name, written)
-        scorer.require(files, scorer.inputs)
         names = None
         for rows in scorer.remarks.rows(files):
             added, present = scorer.predict(rows), set(rows.table.column_names)
@@ -171,9 +171,12 @@ class _Scorer:
 
     def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
         for table in tables:
-            may_be_lines = len(columns) == 1 and isinstance(table, CsvFile) and not format_of(table.source.path)
-            fix = f"{_NEEDED}, or read.format to lines if each line is one text" if may_be_lines else _NEEDED
-            require_columns(str(table), table.columns(), columns, fix)
+            try:
+                require_columns(str(table), table.columns(), columns, _NEEDED)
+            except InputError as error:
+                if len(columns) == 1 and isinstance(table, CsvFile) and not format_of(table.source.path):
+                    raise InputError(f"{error} If each line is one text, set read.format to lines.") from error
+                raise
 
     def predict(self, rows: Rows) -> pa.Table:
         inputs = self.remarks.converted(self.layout.inputs, rows)

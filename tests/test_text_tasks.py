@@ -80,6 +80,8 @@ def test_plain_lines_are_labelled_as_the_same_texts_in_a_table(mixed, cli, tmp_p
     Path("new.txt").write_text("\r\n\r\n".join(texts), encoding="utf-8-sig")
     task = [mixed[1].model, "new.txt", "--task", "intent"]
     assert "read.format to lines" in cli("predict", *task)[2]
+    Path("quoted.txt").write_text('book seats\ncancel, "please"!\n')
+    assert "read.format to lines" in cli("predict", mixed[1].model, "quoted.txt", "--task", "intent")[2]
     status, output, _ = cli("predict", *task, "--read", "format=lines")
     assert (status, output) == cli("predict", mixed[1].model, "new.csv", "--task", "intent")[:2]
     assert pd.read_csv(io.StringIO(output)).message.tolist() == texts
