@@ -9,8 +9,8 @@ import pyarrow as pa
 from shardfit.configs.errors import InputError
 from shardfit.configs.reading import ReadConfig
 from shardfit.storage.headers import Header
+from shardfit.storage.json_tables import values_as_array
 from shardfit.storage.notation import with_notation
-from shardfit.storage.readers import values_as_array
 from shardfit.storage.rows import Rows, rows_per_block
 
 

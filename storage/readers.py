@@ -1,9 +1,7 @@
-"""The reader for each format, and those for JSON Lines, Parquet and plain lines."""
+"""The reader for each format, and those for Parquet and plain lines."""
 
-import json
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +11,7 @@ from shardfit.configs.errors import InputError, listed
 from shardfit.configs.reading import ReadConfig, TableFormat
 from shardfit.storage.delimited import CsvFile, TsvFile
 from shardfit.storage.headers import Header
+from shardfit.storage.json_tables import JsonFile
 from shardfit.storage.rows import Rows, rows_per_block
 from shardfit.storage.sources import Source, format_suffix
 from shardfit.storage.table_file import TableFile, in_lists
@@ -30,53 +29,6 @@ _EXTENSIONS: dict[str, TableFormat] = {
     ".xlsx": "xlsx",
     ".xlsm": "xlsx",
 }
-_LINES_THAT_NAME_KEYS = 10_000
-
-
-class JsonLinesFile(TableFile):
-    format = "jsonl"
-
-    def header(self) -> Header:
-        return self._header_of(self._keys())
-
-    def _blocks(self) -> Iterator[Rows]:
-        keys = self._keys()
-        known, header = set(keys), self._header_of(keys)
-        for block in in_lists(self._records(), rows_per_block(len(keys))):
-            for line, record in block:
-                if not record.keys() <= known:
-                    raise InputError(
-                        f"{self}, line {line} has the key {min(record.keys() - known)!r}, which the first "
-                        f"{_LINES_THAT_NAME_KEYS:,} lines lack. Add it to the first line, as null."
-                    )
-            columns = [values_as_array([record.get(key) for _, record in block]) for key in keys]
-            rows = Rows(pa.table(columns, names=header.names), str(self), "line", np.array([at for at, _ in block]))
-            header.check_copies(rows, self.used)
-            yield rows
-
-    def _keys(self) -> list[str]:
-        records = islice(self._records(), _LINES_THAT_NAME_KEYS)
-        keys = list(dict.fromkeys(key for _, record in records for key in record))
-        if not keys:
-            raise self._empty()
-        return keys
-
-    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        with self.open_text() as text:
-            for number, line in enumerate(text, start=1):
-                if line.strip():
-                    yield number, self._parse(line, number)
-
-    def _parse(self, line: str, number: int) -> dict[str, Any]:
-        advice = 'JSON Lines has one whole object on each line, such as {"age": 39}.'
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            fault = error.msg if isinstance(error, json.JSONDecodeError) else "it has too many levels or digits"
-            raise InputError(f"{self}, line {number} is not valid JSON: {fault}. {advice}") from error
-        if not isinstance(record, dict):
-            raise InputError(f"{self}, line {number} is not an object. {advice}")
-        return record
 
 
 class ParquetFile(TableFile):
@@ -129,7 +81,7 @@ class TextsFile(TableFile):
 
 
 _READERS: dict[str, type[TableFile]] = {
-    reader.format: reader for reader in (CsvFile, TsvFile, JsonLinesFile, ParquetFile, WorkbookFile, TextsFile)
+    reader.format: reader for reader in (CsvFile, TsvFile, JsonFile, ParquetFile, WorkbookFile, TextsFile)
 }
 
 
@@ -152,18 +104,3 @@ def open_tables(
         _READERS[format_of(source.path) or read.format or "csv"](source, read, optional, wanted=tuple(wanted))
         for source in sources
     ]
-
-
-def values_as_array(values: Sequence[Any]) -> pa.Array:
-    """Python values as one column. Values of several types become the text that a CSV file would hold."""
-    kinds = set(map(type, values)) - {type(None)}
-    fits_a_float = kinds <= {int, float} and all(abs(value) < 2**53 for value in values if type(value) is int)
-    if fits_a_float or kinds == {str} or kinds == {bool}:
-        return pa.array(values)
-    return pa.array(list(map(_as_text, values)), pa.string())
-
-
-def _as_text(value: Any) -> str | None:
-    if value is None or value != value:  # NaN
-        return None
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)

@@ -114,6 +114,8 @@ FORMS = {
     "upper-case extension": ("A.TSV", saved(sep="\t"), {}),
     "a text file": ("a.txt", saved(sep=";"), {}),
     "JSON Lines": ("a.jsonl", TABLE.to_json(orient="records", lines=True, date_format="iso"), {}),
+    "JSON array": ("a.json", TABLE.to_json(orient="records", date_format="iso"), {}),
+    "indented JSON array": ("a.json", "\r\n" + TABLE.to_json(orient="records", indent=2, date_format="iso"), {}),
     "Parquet": ("a.parquet", TABLE.to_parquet(), {}),
     "a workbook": ("a.xlsx", workbook(("Orders", CELLS)), {}),
     "a workbook with a title and notes": (

@@ -58,6 +58,7 @@ DATA = {
     "line.csv": (lambda: b"x,label\n" + b"a" * (65 << 20), "longer than the limit of 64 MiB"),
     "fields.csv": (lambda: b"x,label\n1,a\n" + b"1," * (30 << 20) + b"\n", "line 3 .* the limit is 100,000"),
     "deep.jsonl": (lambda: b'{"label": ' + b"[" * 100_000, "line 1 .* too many levels"),
+    "array.json": (lambda: b"[" + b'{"label": 1},\n' * 3_000_000, "limit of 33,554,432 characters.* JSON Lines"),
     "bomb.csv.bz2": (lambda: bomb(b"x,label\n", b"1" * 61 + b",a\n", 50_000), "limit of 500 times its size"),
     "bomb.parquet.bz2": (lambda: bomb(b"PAR1", b"\0", 50_000), "limit of 500 times its size"),
     "bomb.xlsx": (swollen_workbook, "limit of 500 times its size"),

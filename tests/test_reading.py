@@ -127,7 +127,9 @@ REFUSED = {
     "not Parquet": ("a.parquet", CLEAN, {}, "Cannot read .*a.parquet as parquet"),
     "nested Parquet": ("a.parquet", TABLE.assign(v=[[1]] * 120).to_parquet(), {}, "column 'v' holds list"),
     "broken JSON": ("a.jsonl", '{"x": 1, "label": "a"}\n{"x": \n', {}, "line 2 is not valid JSON"),
-    "JSON array": ("a.json", '[{"x": 1, "label": "a"}]', {}, "line 1 is not an object"),
+    "broken JSON array": ("a.json", '[\n{"x": 1, "label": "a"},\n{"x": }]', {}, "line 3 is not valid JSON"),
+    "JSON array of lists": ("a.json", '[{"x": 1, "label": "a"}, [2, "b"]]', {}, "row 2 is not an object"),
+    "JSON by columns": ("a.json", '{"x": {"0": 1}, "label": {"0": "a"}}', {}, "holds whole columns"),
     "late JSON key": ("a.jsonl", '{"x": 1, "label": "a"}\n' * 10_000 + '{"z": 1}', {}, "line 10001 has the key 'z'"),
 }
 

@@ -1,0 +1,106 @@
+"""Tables in JSON: an object on each line, or one array of objects."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardfit.configs.errors import InputError
+from shardfit.configs.limits import LARGEST_JSON_ARRAY
+from shardfit.storage.headers import Header
+from shardfit.storage.rows import Rows, rows_per_block
+from shardfit.storage.table_file import TableFile, in_lists
+
+_ROWS_THAT_NAME_KEYS = 10_000
+_ADVICE = 'Give each row as an object such as {"age": 39}: one on each line, or all in one array.'
+
+
+class JsonFile(TableFile):
+    format = "jsonl"
+
+    def header(self) -> Header:
+        return self._header_of(self._keys())
+
+    def _blocks(self) -> Iterator[Rows]:
+        keys, unit = self._keys(), self._unit()
+        known, header = set(keys), self._header_of(keys)
+        for block in in_lists(self._records(), rows_per_block(len(keys))):
+            for number, record in block:
+                if not record.keys() <= known:
+                    raise InputError(
+                        f"{self}, {unit} {number} has the key {min(record.keys() - known)!r}, which the first "
+                        f"{_ROWS_THAT_NAME_KEYS:,} {unit}s lack. Add it to the first {unit}, as null."
+                    )
+            columns = [values_as_array([record.get(key) for _, record in block]) for key in keys]
+            rows = Rows(pa.table(columns, names=header.names), str(self), unit, np.array([at for at, _ in block]))
+            header.check_copies(rows, self.used)
+            yield rows
+
+    def _keys(self) -> list[str]:
+        keys: dict[str, None] = {}
+        for _, record in islice(self._records(), _ROWS_THAT_NAME_KEYS):
+            # pandas saves a table so by default. It would otherwise pass for a single row.
+            if not keys and record and all(isinstance(value, list | dict) for value in record.values()):
+                raise InputError(f"{self} holds whole columns or tables under its keys. {_ADVICE}")
+            keys |= dict.fromkeys(record)
+        if not keys:
+            raise self._empty()
+        return list(keys)
+
+    def _is_array(self) -> bool:
+        with self.open_text() as text:
+            return next(filter(None, map(str.lstrip, text)), "").startswith("[")
+
+    def _unit(self) -> str:
+        return "row" if self._is_array() else "line"
+
+    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, record in self._items() if self._is_array() else self._lines():
+            if not isinstance(record, dict):
+                raise InputError(f"{self}, {self._unit()} {number} is not an object. {_ADVICE}")
+            yield number, record
+
+    def _lines(self) -> Iterator[tuple[int, Any]]:
+        with self.open_text() as text:
+            for number, line in enumerate(text, start=1):
+                if line.strip():
+                    yield number, self._parse(line.rstrip(), number)
+
+    def _items(self) -> Iterator[tuple[int, Any]]:
+        with self.open_text() as text:
+            whole = text.read(LARGEST_JSON_ARRAY + 1)
+        if len(whole) > LARGEST_JSON_ARRAY:
+            raise InputError(
+                f"{self} is a JSON array, which is read whole, and passes the limit of {LARGEST_JSON_ARRAY:,} "
+                "characters. Save it as JSON Lines, with one object on each line."
+            )
+        return enumerate(self._parse(whole, 1), start=1)
+
+    def _parse(self, text: str, first_line: int) -> Any:
+        try:
+            return json.loads(text)
+        except json.JSONDecodeError as error:
+            line = first_line + error.lineno - 1
+            raise InputError(f"{self}, line {line} is not valid JSON: {error.msg}. {_ADVICE}") from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{self}, line {first_line} is not valid JSON: it has too many levels or digits. {_ADVICE}"
+            ) from error
+
+
+def values_as_array(values: Sequence[Any]) -> pa.Array:
+    """Python values as one column. Values of several types become the text that a CSV file would hold."""
+    kinds = set(map(type, values)) - {type(None)}
+    fits_a_float = kinds <= {int, float} and all(abs(value) < 2**53 for value in values if type(value) is int)
+    if fits_a_float or kinds == {str} or kinds == {bool}:
+        return pa.array(values)
+    return pa.array(list(map(_as_text, values)), pa.string())
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None or value != value:  # NaN
+        return None
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
