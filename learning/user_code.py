@@ -11,12 +11,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import Config
-from shardfit.learning.own_files import own_files
+from shardfit.learning.factory_files import hash_files, noting_reads
+from shardfit.learning.own_files import named_files, own_files
 
 # For each module, the hash of its source when this process last ran it.
 _loaded_sources: dict[str, str] = {}
+# The data files that it read as it ran, and their hash.
+_loaded_data: dict[str, tuple[set[Path], str]] = {}
+_TRIAL_SIZES = (8, 2)
 
 
 def import_function(name: str, key: str, folder: str | None) -> Callable[..., Any]:
@@ -36,15 +42,29 @@ def import_function(name: str, key: str, folder: str | None) -> Callable[..., An
 
 def source_hashes(config: Config) -> dict[str, str]:
     """For each setting that names a function, a hash of its source. An edit there starts a new run."""
-    named = {"model.factory": config.model.factory} | {
-        f"tasks.{name}.loss": task.loss for name, task in config.tasks.items()
-    }
     hashes = {}
-    for key, name in named.items():
-        if name is not None:
-            import_function(name, key, config.model.import_path)
-            hashes[key] = loaded_source(name)
+    for key, name in _named_functions(config).items():
+        import_function(name, key, config.model.import_path)
+        hashes[key] = loaded_source(name)
     return hashes
+
+
+def data_hash(config: Config) -> str:
+    """A hash of the files that the config's functions read, as far as importing them and building a network shows."""
+    paths = set[Path]()
+    for key, name in _named_functions(config).items():
+        function = import_function(name, key, config.model.import_path)
+        paths |= _loaded_data[name.partition(":")[0]][0]
+        if key == "model.factory":
+            # A factory may refuse these sizes. If it fails on the real ones too, that is reported then.
+            with noting_reads(paths), torch.random.fork_rng(devices=[]), suppress(Exception):
+                function(*_TRIAL_SIZES)
+    return hash_files(paths)
+
+
+def _named_functions(config: Config) -> dict[str, str]:
+    losses = {f"tasks.{name}.loss": task.loss for name, task in config.tasks.items()}
+    return {key: name for key, name in ({"model.factory": config.model.factory} | losses).items() if name}
 
 
 def loaded_source(name: str) -> str:
@@ -57,17 +77,22 @@ def _current_module(name: str, folder: str | None) -> ModuleType:
     importlib.invalidate_caches()
     if name in _loaded_sources and folder:
         _forget_namesake(name.partition(".")[0], folder)
-    module = importlib.import_module(name)
-    files = own_files(module, folder)
+    read, data = _loaded_data.get(name, (set(), ""))
+    is_stale = hash_files(read) != data
+    with noting_reads(read):
+        module = importlib.import_module(name)
+    files = own_files(module)
     source_hash = hashlib.sha256(b"".join(files[each].read_bytes() for each in sorted(files))).hexdigest()
-    if _loaded_sources.get(name, source_hash) != source_hash:
+    if is_stale or _loaded_sources.get(name, source_hash) != source_hash:
         for each, path in files.items():
             sys.modules.pop(each, None)
             # Python would trust the cached bytecode of a file of the same size, saved within the same second.
             with suppress(OSError):
                 Path(cache_from_source(str(path))).unlink()
-        module = importlib.import_module(name)
-    _loaded_sources[name] = source_hash
+        with noting_reads(read := set()):
+            module = importlib.import_module(name)
+    read.update(named_files(files.values()))
+    _loaded_sources[name], _loaded_data[name] = source_hash, (read, hash_files(read))
     return module
 
 

@@ -11,7 +11,7 @@ from shardfit.learning.network import Factory, Network
 from shardfit.learning.pretrained import PretrainedEncoder, revision_of
 from shardfit.learning.recurrent import RecurrentEncoder
 from shardfit.learning.task_schema import TaskSchema
-from shardfit.learning.user_code import source_hashes
+from shardfit.learning.user_code import data_hash, source_hashes
 from shardfit.learning.warm_start import transfer_weights
 from shardfit.storage.model_folder import StoredModel, load_network, read_description
 from shardfit.storage.sources import content_hash
@@ -31,6 +31,8 @@ def describe_model(config: Config) -> dict[str, Any]:
     model, encoder = config.model, config.model.encoder
     described = model.model_dump(mode="json", exclude={"import_path"}, exclude_defaults=True)
     described |= {"code": source_hashes(config)}
+    if files := data_hash(config):
+        described["files"] = files
     if encoder.pretrained:
         described["encoder"]["pretrained"] = revision_of(encoder.pretrained)
     if encoder.vectors:
