@@ -15,7 +15,7 @@ from shardfit.learning.readings import Readings
 from shardfit.learning.records import Record
 from shardfit.learning.vocabulary import UNKNOWN, ids_in
 
-# Keeps a wild value at prediction from overflowing float32. Training rows stay far inside it.
+# Keeps a wild value from overflowing float32 in a column that has no limits. Training rows stay far inside it.
 MOST_DEVIATIONS = 1e6
 
 
@@ -29,6 +29,8 @@ class NumberColumn(Record):
     flags_missing: bool = False
     edges: tuple[float, ...] = ()
     bin_means: tuple[float, ...] = ()
+    # A value beyond these is read as the nearer one, so that one wild value cannot throw a prediction far.
+    limits: tuple[float, float] | None = None
 
     def ranks(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """How many bins lie below each value, with fractions. A missing value stands in the middle.
@@ -65,6 +67,11 @@ class Features(Record):
     def names(self) -> list[str]:
         return [column.name for column in self.numbers] + [column.name for column in self.categories]
 
+    @cached_property
+    def limits(self) -> NDArray[np.float64]:
+        """The lowest value of each number, and then the highest."""
+        return np.array([column.limits or (-np.inf, np.inf) for column in self.numbers]).reshape(-1, 2).T
+
     def encode(self, table: pa.Table) -> Examples:
         """Scaled numbers followed by their missing flags, the ranks of binned numbers, and category codes."""
         raw = number_matrix(table)
@@ -88,9 +95,10 @@ class Features(Record):
 
     def _inputs(self, raw: NDArray[np.float64], missing: NDArray[np.bool_]) -> NDArray[np.float64]:
         means = np.array([column.mean for column in self.numbers])
+        scaled: NDArray[np.float64] = raw.clip(*self.limits)
         if not self.scaled:
-            return np.where(missing, means, raw)
-        scaled: NDArray[np.float64] = raw - means
+            return np.where(missing, means, scaled)
+        scaled -= means
         scaled /= np.array([column.deviation or np.inf for column in self.numbers])
         scaled[missing] = 0
         np.clip(scaled, -MOST_DEVIATIONS, MOST_DEVIATIONS, out=scaled)

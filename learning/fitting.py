@@ -17,6 +17,7 @@ _DEFAULT_BINS = 32
 _DEFAULT_BINS_IN_ALL = 512
 _SAMPLE_CELLS = 2_000_000
 _FEWEST_SAMPLE_ROWS = 2_000
+_INPUT_MARGIN = 1.0
 
 
 class Moments:
@@ -51,6 +52,12 @@ class Moments:
         # Rounding leaves a constant column such as 0.1 with a tiny deviation, which would blow it up.
         varies = self._highest > self._lowest
         return np.where(varies, np.sqrt(self._squares / np.maximum(self.counts, 1)), 0)
+
+    def limits(self, column: int, margin: float, inherited: Sequence[float] = ()) -> tuple[float, float]:
+        """A column's range, widened on each side by `margin` times its width, and as far as the `inherited` limits."""
+        low, high = (self._lowest[column], self._highest[column]) if self.counts[column] else (0.0, 0.0)
+        room = margin * (high - low)
+        return min([low - room, *inherited]), max([high + room, *inherited])
 
 
 class FeatureFitter:
@@ -92,12 +99,20 @@ class FeatureFitter:
         )
 
     def grown(self, inherited: Features) -> Features:
-        """The features of an earlier model, with the new values of its categories added."""
+        """The features of an earlier model, with the new values of its categories and the new range of its numbers."""
+        numbers = tuple(self._grown_number(position, old) for position, old in enumerate(inherited.numbers))
         categories = tuple(
             CategoryColumn(name=old.name, levels=tuple(sorted({*old.levels, *self._levels[old.name].commonest()})))
             for old in inherited.categories
         )
-        return Features(scaled=inherited.scaled, numbers=inherited.numbers, categories=categories)
+        return Features(scaled=inherited.scaled, numbers=numbers, categories=categories)
+
+    def _grown_number(self, position: int, old: NumberColumn) -> NumberColumn:
+        update: dict[str, object] = {"limits": self._moments.limits(position, _INPUT_MARGIN, old.limits or ())}
+        if not old.deviation and (deviation := self._moments.deviations[position]):
+            # The old scaling would keep its input at zero for good.
+            update |= {"mean": float(self._moments.means[position]), "deviation": float(deviation)}
+        return NumberColumn.model_validate(dict(old) | update)
 
     def _number_column(self, position: int, deviation: float, sample: Floats) -> NumberColumn:
         mean, filled = self._moments.means[position], self._moments.counts[position]
@@ -111,6 +126,7 @@ class FeatureFitter:
             flags_missing=bool(self._binned and 0 < filled < self._moments.rows),
             edges=tuple(edges.tolist()),
             bin_means=tuple((bins.sum(axis=0) / max(len(bins), 1)).tolist()),
+            limits=self._moments.limits(position, _INPUT_MARGIN),
         )
 
 

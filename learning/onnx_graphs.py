@@ -48,7 +48,7 @@ class Graph(nn.Module):
 
     def finish(self, outputs: Tensor) -> Tensor:
         if isinstance(target := self.schema.target, NumberTarget):
-            return outputs[:, 0].double() * _doubles(target.deviation) + _doubles(target.mean)
+            return target.in_units(outputs)
         return outputs.softmax(dim=1) if isinstance(target, ClassTarget) else outputs
 
 
@@ -81,7 +81,7 @@ class TableGraph(Graph):
     def _scaled(self, raw: Tensor) -> Tensor:
         columns, missing = self._features.numbers, raw.isnan()
         means = _doubles([column.mean for column in columns])
-        values = torch.where(missing, means, raw)
+        values = torch.where(missing, means, raw.clamp(*map(_doubles, self._features.limits)))
         if self._features.scaled:
             deviations = _doubles([column.deviation or np.inf for column in columns])
             values = ((values - means) / deviations).clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS)

@@ -21,6 +21,8 @@ from shardfit.learning.records import Record
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.spelling import canonical, look_alikes
 
+_TARGET_MARGIN = 0.5
+
 
 class ClassTarget(Record):
     """One of a fixed set of labels, each spelt as the training data first spelt it."""
@@ -83,6 +85,8 @@ class NumberTarget(Record):
     name: str
     mean: float
     deviation: float
+    # No prediction lies outside them.
+    limits: tuple[float, float] | None = None
 
     labels: ClassVar[tuple[str, ...]] = ()
     keys: ClassVar[pa.Array] = pa.array(["value"])
@@ -113,8 +117,14 @@ class NumberTarget(Record):
     def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
         return {"prediction": pa.array(self._unscaled(outputs))}
 
+    def in_units(self, outputs: Tensor) -> Tensor:
+        # As tensors, since ONNX would round a plain number to float32.
+        deviation, mean, *limits = torch.tensor([self.deviation, self.mean, *(self.limits or ())], dtype=torch.float64)
+        values = outputs[:, 0].double() * deviation + mean
+        return values.clamp(*limits) if limits else values
+
     def _unscaled(self, outputs: Tensor) -> Floats:
-        return (outputs[:, 0].double() * self.deviation + self.mean).numpy()
+        return self.in_units(outputs).numpy()
 
 
 class ClassFitter:
@@ -158,14 +168,21 @@ class NumberFitter:
 
     def target(self) -> NumberTarget:
         if self._inherited:
-            return self._inherited.model_copy(update={"name": self._name})
+            return self._inherited.model_copy(update={"name": self._name, "limits": self._limits()})
         mean, deviation = self._moments.means[0], self._moments.deviations[0]
         if not deviation:
             raise InputError(
                 f"{self._key}.target is {self._name!r}, but every training row has the one value {mean:g}. "
                 "Add rows with other values, or name another column."
             )
-        return NumberTarget(name=self._name, mean=mean, deviation=deviation)
+        return NumberTarget(name=self._name, mean=mean, deviation=deviation, limits=self._limits())
+
+    def _limits(self) -> tuple[float, float]:
+        """They leave room for growth, but never for a change of sign."""
+        (lowest, highest), (low, high) = (self._moments.limits(0, margin) for margin in (0, _TARGET_MARGIN))
+        low, high = max(low, lowest / 2) if lowest >= 0 else low, min(high, highest / 2) if highest <= 0 else high
+        inherited = (self._inherited and self._inherited.limits) or ()
+        return float(min([low, *inherited])), float(max([high, *inherited]))
 
 
 def label_ids(labels: pa.Array, known: pa.Array) -> Tensor:

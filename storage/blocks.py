@@ -13,7 +13,7 @@ from shardfit.configs.errors import DamageError, InputError
 from shardfit.learning.records import Record
 from shardfit.storage.store import Store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NAME_DIGITS = 16
 
 Stored = TypeVar("Stored")
