@@ -81,13 +81,17 @@ def retrain(
     ignore_champion: Annotated[
         bool, typer.Option("--ignore-champion", help="Judge the new model on its own, as if it were the first.")
     ] = False,
+    accept_data: Annotated[
+        bool, typer.Option("--accept-data", help="Train on this data though the data checks would stop it.")
+    ] = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
     """Train if the data or settings changed, and replace the champion if the new model is at least as good."""
     from shardfit.launch import launch_retraining
 
-    launch_retraining(config, settings or [], ignore_champion=ignore_champion, as_json=as_json, verbose=verbose)
+    waivers = {"ignore_champion": ignore_champion, "accept_data": accept_data}
+    launch_retraining(config, settings or [], waivers, as_json=as_json, verbose=verbose)
 
 
 @app.command()
@@ -186,6 +190,9 @@ def predict(
         bool,
         typer.Option("--verbatim", help="Leave CSV cells that a spreadsheet would run as formulas as they are."),
     ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail on input that looks unlike the training data, instead of warning.")
+    ] = False,
 ) -> None:
     """Add predictions to rows, on standard output by default."""
     if output and into:
@@ -193,7 +200,7 @@ def predict(
     if into:
         from shardfit.launch import launch_scoring
 
-        options = {"task": task, "read": read or [], "overrides": settings or [], "factory": factory}
+        options = {"task": task, "read": read or [], "overrides": settings or [], "factory": factory, "strict": strict}
         launch_scoring(model=model, data=data, into=into, output_format=output_format, verbatim=verbatim, **options)
         return
     if output_format:
@@ -204,7 +211,7 @@ def predict(
     from shardfit.storage.predictions import Request, write_to_file
 
     with reaching(model, settings or [], factory) as reference:
-        write_to_file(reference.address.open(), data[0], output, Request(task, read or [], verbatim))
+        write_to_file(reference.address.open(), data[0], output, Request(task, read or [], verbatim, strict))
 
 
 @app.command()
@@ -271,7 +278,11 @@ def init(
 
     path = Path(data)
     if target is not None:
-        path, task_type = write_starter(data, target, output, read or [])
+        path, task_type, date = write_starter(data, target, output, read or [])
+        if date:
+            show_text(
+                f"{date!r} holds dates. To score the model on the newest rows, turn on the line `time:` in {path}."
+            )
         show_commands(f"Wrote {path}, for {task_type}. Train it with:", ["shardfit", "train", str(path)])
     elif not (prefect and is_config_file(data)) or output or read:
         raise InputError("Name the column to predict with --target, or give a config and --prefect alone.")

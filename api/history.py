@@ -28,7 +28,7 @@ def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
     states = dict.fromkeys(registry.withdrawn, "rolled back") | {registry.champion_number or 0: "champion"}
     if as_json:
         versions = [
-            each.version.model_dump(mode="json", exclude={"holdout_keys", "format"})
+            each.version.model_dump(mode="json", exclude={"format"})
             | {"model": str(each.folder), "rolled_back": each.version.number in registry.withdrawn}
             for each in kept
         ]
@@ -115,16 +115,20 @@ def _find_run(home: Store, name: str | None) -> RunHistory:
     if len(found) != 1:
         names = listed([run.name for run in found or runs[::-1]])
         raise InputError(f"{home} has {'several runs' if found else 'no run'} named {name!r}. Give one of {names}.")
-    return found[0]
+    parent = next((run for run in runs if run.name == found[0].refit_of), None)
+    # A refit has no dev rows, so the scores and the decision are in the report of the run before it.
+    return parent if parent and not name else found[0]
 
 
 def _facts_of(run: RunHistory, registry: Registry) -> dict[str, Any]:
     epoch = run.chosen_epoch
     decision = registry.decision_on(run.name, epoch) if run.is_delivered else None
+    done = "refitted" if run.refit_of else "trained"
     return {
         "run": run.name,
         "at": run.last_commit,
-        "state": decision.outcome if decision else "trained" if run.is_delivered else "unfinished",
+        "state": decision.outcome if decision else done if run.is_delivered else "unfinished",
+        "refit_of": run.refit_of,
         "version": decision and decision.version,
         "reason": decision and decision.reason,
         "epochs": len(run.epochs),

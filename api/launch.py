@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
@@ -40,17 +40,24 @@ def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbo
 
 
 def launch_retraining(
-    path: Path, settings: Sequence[str], *, ignore_champion: bool, as_json: bool, verbose: bool
+    path: Path, settings: Sequence[str], waivers: Mapping[str, bool], *, as_json: bool, verbose: bool
 ) -> None:
     config = load_config(path, settings)
     _choose_log(verbose)
     with store_credentials(config):
         check_places(config)
     with _running("retrain", _ROUNDS_RESUME, verbose) as retrain:
-        result: RetrainResult = retrain(config, ignore_champion=ignore_champion)
+        result: RetrainResult = retrain(config, **waivers)
     if as_json:
         print(result.model_dump_json())
         return
+    if later := result.champion_on_new_rows:
+        show_text("The champion so far, on its own dev rows and on the rows that came after it:")
+        promised = result.champion_promised or {}
+        found = {task: {name: each[name] for name in promised[task] if name in each} for task, each in later.items()}
+        show_metrics(
+            {task: {"promised": promised[task], f"{later[task]['rows']:,} new": found[task]} for task in later}
+        )
     if result.challenger:
         show_text("The challenger:")
         _show_trained(result.challenger)
@@ -105,6 +112,8 @@ def _exit_on_signal(number: int, frame: object) -> None:
 def _show_trained(result: "TrainResult") -> None:
     show_metrics(result.metrics)
     show_text(f"Delivered epoch {result.best_epoch} of {result.epochs}, at {result.rows_per_second:,.0f} rows/s.")
+    if result.refit_run:
+        show_text("The model was then refitted on all rows. The dev scores are from before that.")
 
 
 def _show_places(**places: str | None) -> None:

@@ -12,6 +12,7 @@ from string import Template
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from pydantic_core import to_jsonable_python
 from ruamel.yaml import YAML
 
@@ -23,21 +24,27 @@ from shardfit.configs.reading import ReadConfig
 from shardfit.configs.schema import TaskConfig, TaskType
 from shardfit.configs.section import Section
 from shardfit.storage.cells import read_cells
-from shardfit.storage.census import Census
+from shardfit.storage.census import Census, survey
+from shardfit.storage.rows import Rows
 from shardfit.storage.store import whole_file
-from shardfit.storage.task_files import find_task_files
+from shardfit.storage.task_files import TaskFiles, find_task_files
 
 DEPLOYMENTS = Path("prefect.yaml")
 
 _MOST_NUMBERED_CLASSES = 20
+_BIRTH = re.compile(r"(?i)birth|born|\bdob\b")
 _TEXT_KEYS = {"text", "inference", "encoder", "head_hidden"}
 _OPENING = "# A line that starts with `# key:` shows a default. Remove the `# ` to change it."
 
 
-def write_starter(data: str, target: str, output: Path | None, read: Sequence[str]) -> tuple[Path, TaskType]:
-    """Write a config for the file, never over another. Returns its path and the task type that was guessed."""
+def write_starter(
+    data: str, target: str, output: Path | None, read: Sequence[str]
+) -> tuple[Path, TaskType, str | None]:
+    """Write a config for the file, never over another. Returns its path, the guessed task type and any date column."""
     reading, location = override_reading(ReadConfig(), read), anchored(data, Path())
-    task_type = _guess_type(TaskConfig(type="classification", train=(location,), target=target, read=reading), target)
+    files = find_task_files(target, TaskConfig(type="classification", train=(location,), target=target, read=reading))
+    rows = _first_rows(files)
+    task_type, dates = _guess_type(rows, target, reading), _date_columns(rows, files)
     stem = Path(redacted(location).partition("?")[0]).name.partition(".")[0]
     name = re.sub(r"[\W_]+", "-", stem).strip("-")[:80] or "model"
     path = output or Path(f"{name}.yaml")
@@ -45,8 +52,8 @@ def write_starter(data: str, target: str, output: Path | None, read: Sequence[st
     task = f"tasks.{ANY_NAME}"
     given = {"name": name, f"{task}.type": task_type, f"{task}.train": train, f"{task}.target": target}
     given |= {f"{task}.read.{key}": value for key, value in reading.model_dump(exclude_defaults=True).items()}
-    _write_new(path, "\n".join([_OPENING, *_lines(given, target), ""]), "Name another file with --output")
-    return path, task_type
+    _write_new(path, "\n".join([_OPENING, *_lines(given, target, dates), ""]), "Name another file with --output")
+    return path, task_type, next(iter(dates), None)
 
 
 def write_deployments(path: Path) -> str:
@@ -73,20 +80,31 @@ def _write_new(path: Path, text: str, fix: str) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}. {fix}.") from error
 
 
-def _guess_type(task: TaskConfig, target: str) -> TaskType:
-    """Regression if the first rows of the target are numbers, with fractions or with many values."""
-    files = find_task_files(target, task).splits["train"]
-    rows = next((rows for file in files for rows in file.blocks() if len(rows)), None)
+def _first_rows(files: TaskFiles) -> Rows:
+    rows = next((rows for file in files.splits["train"] for rows in file.blocks() if len(rows)), None)
     if rows is None:
-        raise InputError(f"{files[0]} has no rows of data. Add some.")
-    cells, census = read_cells(rows, target, task.read), Census(target)
+        raise InputError(f"{files.splits['train'][0]} has no rows of data. Add some.")
+    return rows
+
+
+def _date_columns(rows: Rows, files: TaskFiles) -> list[str]:
+    """In the file's order, without dates of birth and those that are the same in all rows."""
+    names = [name for name in rows.table.column_names if name in files.inputs and not _BIRTH.search(name)]
+    census = {name: Census(name) for name in names if not pa.types.is_nested(rows.table[name].type)}
+    survey(rows, census, files.config.read)
+    return [name for name, each in census.items() if each.holds_dates and len(rows.table[name].unique()) > 1]
+
+
+def _guess_type(rows: Rows, target: str, read: ReadConfig) -> TaskType:
+    """Regression if the first rows of the target are numbers, with fractions or with many values."""
+    cells, census = read_cells(rows, target, read), Census(target)
     census.add(cells)
     values = np.unique(cells.numbers[~np.isnan(cells.numbers)])
     is_amount = len(values) > _MOST_NUMBERED_CLASSES or (values != np.floor(values)).any()
     return "regression" if census.holds_numbers and is_amount else "classification"
 
 
-def _lines(given: dict[str, Any], task: str) -> Iterator[str]:
+def _lines(given: dict[str, Any], task: str, dates: Sequence[str]) -> Iterator[str]:
     """Every key for tables under its description: set if it is given, and else commented out at its default."""
     for key, field in dotted_keys():
         if _TEXT_KEYS & set(key.split(".")) or key.startswith("training.parts."):
@@ -103,6 +121,9 @@ def _lines(given: dict[str, Any], task: str) -> Iterator[str]:
             yield f"{indent}{name}:"
         elif key in given:
             yield f"{indent}{name}: {_as_yaml(given[key])}"
+        elif key == f"tasks.{ANY_NAME}.time" and dates:
+            yield f"{indent}## This file has dates. If the model is to predict later rows, remove the `# ` below."
+            yield f"{indent}# {name}: {_as_yaml(dates[0])}"
         else:
             yield f"{indent}# {name}: {_as_yaml(field.default)}"
 

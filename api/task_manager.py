@@ -17,8 +17,8 @@ from shardfit.learning.optimizers import optimizer_state_bytes
 from shardfit.learning.pace import Pace, rows_per_epoch
 from shardfit.learning.partitions import flatten
 from shardfit.learning.planning import EpochPlan, Shard
+from shardfit.learning.profiles import TARGET
 from shardfit.storage.ingredients import describe_model
-from shardfit.storage.layout import TARGET
 from shardfit.storage.prepared import locate_prepared
 from shardfit.storage.store import Store
 from shardfit.storage.traffic import Traffic, round_traffic

@@ -17,6 +17,10 @@ class NoRowsError(InputError):
     """A file that has its header and nothing else."""
 
 
+class MisfitError(InputError):
+    """Stored weights that do not fit the network which today's code builds."""
+
+
 class DivergedError(ShardfitError):
     """Training produced numbers that are not finite."""
 

@@ -2,11 +2,11 @@
 
 from pydantic import Field, PositiveInt
 
-from shardfit.configs.section import Location, Section, Share
+from shardfit.configs.section import Location, Section, Share, Words
 
 
 class RetrainConfig(Section):
-    """How `retrain` decides. `train` reads none of it."""
+    """How `retrain` decides. `predict` uses the limits of the data checks too, and `train` reads none of it."""
 
     warm_start: bool = Field(False, description="Start from the champion's weights instead of from scratch.")
     metric: str | None = Field(
@@ -23,6 +23,29 @@ class RetrainConfig(Section):
         "that is the most.",
     )
     min_skill: Share = Field(0.01, description="The least skill that counts as better than a constant prediction.")
+    min_kept_fit: Share = Field(
+        0.5,
+        description="On the rows that the champion was judged on, the least share of its squared correlation with the "
+        "target that a challenger must keep. 0 turns that test off.",
+    )
+    min_kept_rows: Share = Field(0.5, description="The data must have at least this share of the champion's rows.")
+    max_scale_change: float = Field(
+        1.8, gt=1, description="The factor by which a column's values may grow or shrink, if they were steady so far."
+    )
+    max_seasonal_change: float = Field(
+        8.0, gt=1, description="The same for a column that follows a season or a trend, and for any single value."
+    )
+    max_target_change: float = Field(
+        3.0, gt=1, description="The factor by which such a target may differ from the champion's predictions."
+    )
+    max_missing_rise: float = Field(0.4, gt=0, le=1, description="How far a column's share of missing values may rise.")
+    max_unseen_share: float = Field(
+        0.8, gt=0, le=1, description="The share of a file's categories or words that may be unlike the champion's."
+    )
+    max_column_skill: float = Field(
+        0.75, gt=0, le=1, description="The skill above which one new or rewritten column counts as a leak."
+    )
+    unchecked: Words = Field((), description="Columns that the data checks pass over.")
     keep: PositiveInt = Field(
         5, description="How many of the newest versions, and of retrain's runs, stay in the store."
     )

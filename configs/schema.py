@@ -19,7 +19,7 @@ from shardfit.configs.errors import did_you_mean
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.reading import ReadConfig, SentenceFormat
 from shardfit.configs.retraining import RetrainConfig, TrackingConfig
-from shardfit.configs.section import ImportName, Location, Locations, Section, Share, Widths, Words, base_of
+from shardfit.configs.section import ImportName, Location, Locations, Section, Share, Widths, Word, Words, base_of
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
 
 TaskType = Literal["classification", "regression", "text", "tagging", "dual"]
@@ -37,6 +37,8 @@ class TaskConfig(Section):
 
     applies_when = {
         "dev_fraction": ("dev", (None,)),
+        "group": ("type", (*TABLE_TYPES, "text")),
+        "time": ("type", (*TABLE_TYPES, "text")),
         "text": ("type", ("text",)),
         "ignore": ("type", TABLE_TYPES),
         "categorical": ("type", TABLE_TYPES),
@@ -63,6 +65,16 @@ class TaskConfig(Section):
         0.1,
         description="The share of train to hold out when there is no dev file. With 0, every row is "
         "trained on and the last epoch is delivered.",
+    )
+    group: Word | None = Field(
+        None,
+        description="A column, such as a customer's id, whose rows are all trained on or all held out. It is no input. "
+        "Unset, it is an id column whose values repeat, if there is one.",
+    )
+    time: Word | None = Field(
+        None,
+        description="A column of dates or numbers. The newest rows are held out, and once they have picked the best "
+        "epoch, the model is refitted on all rows.",
     )
     ignore: Words = Field((), description="Columns that the model must not see.")
     categorical: Words = Field(
@@ -104,9 +116,28 @@ class TaskConfig(Section):
             raise ValueError("read.labels does nothing for regression. Remove it")
         if fault := self.read.idle_setting(is_sentences=is_sentences):
             raise ValueError(fault)
+        for key, column in {"group": self.group, "time": self.time}.items():
+            if column is not None and column == self.target:
+                raise ValueError(f"{key} is the target {column!r}. Name another column")
+            if column is not None and self.dev:
+                raise ValueError(f"{key} chooses the rows to hold out, so it does nothing beside dev. Remove either")
         if self.target in self.ignore:
             raise ValueError(f"ignore lists the target {self.target!r}. Remove it from ignore")
         return self
+
+    @property
+    def named_columns(self) -> dict[str, str]:
+        """By key, for tables and texts."""
+        named = {"target": self.target, "text": self.text, "group": self.group, "time": self.time}
+        return {key: column for key, column in named.items() if column is not None}
+
+    @property
+    def holds_rows_out(self) -> bool:
+        return bool(self.dev_fraction) and not self.dev
+
+    def holdout_columns(self, split: str) -> list[str]:
+        """The columns by which that split's rows are held out."""
+        return [column for column in (self.group, self.time) if column is not None and split == "train"]
 
     def files(self) -> dict[str, tuple[str, ...]]:
         """The locations of each split that is set."""

@@ -1,37 +1,44 @@
-"""Train a challenger, judge it against the champion, and commit the decision."""
+"""Check the data, train a challenger, judge it against the champion, and commit the decision."""
 
 from collections.abc import Mapping
-from functools import partial
 
 from shardfit.configs.cancellation import stop_if_cancelled
 from shardfit.configs.errors import InputError
 from shardfit.configs.locations import redacted_within
 from shardfit.configs.schema import Config
-from shardfit.flows.champion import Champion
+from shardfit.flows.champion import Champion, Standing
 from shardfit.flows.checks import check_job
 from shardfit.flows.compute import engine_for
+from shardfit.flows.progress import Notice, announce
+from shardfit.flows.recipes import FileRecipe
+from shardfit.flows.references import vouched_for
 from shardfit.flows.run_page import RunPage
-from shardfit.flows.stages import prepare_data
 from shardfit.flows.train import train_to_the_end
-from shardfit.learning.features import Features
 from shardfit.learning.findings import TaskFindings
-from shardfit.learning.gate import Ruling, check_gate, rule_on
+from shardfit.learning.gate import Ruling, check_gate, collapse, rule_on
+from shardfit.learning.optimism import less_optimism
 from shardfit.reports.trackers import Trackers
 from shardfit.storage.fingerprints import fingerprints_of
-from shardfit.storage.holdout import HoldoutKey
 from shardfit.storage.ingredients import describe_model
-from shardfit.storage.prepared import locate_prepared
+from shardfit.storage.model_folder import read_profiles, write_profiles
+from shardfit.storage.prepared import Prepared, profiles_in
 from shardfit.storage.registry import Attempt, Decision, Registry
 from shardfit.storage.results import TrainResult
-from shardfit.storage.run import open_run
-from shardfit.storage.versions import Version, library_versions, write_profiles
-from shardfit.tasks.work.setup import NetworkSetup
+from shardfit.storage.run import Run
+from shardfit.storage.store import Store
+from shardfit.storage.versions import Version, library_versions
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.steps import compare_step
+from shardfit.tasks.work.champion import CompareJob
+from shardfit.tasks.work.review import Review
+
+_NO_STANDING = Standing({}, [], {})
 
 
 class Challenge:
     """The files are looked up once, so that the decision is recorded for the data that was trained on."""
 
-    def __init__(self, config: Config, registry: Registry, *, ignore_champion: bool) -> None:
+    def __init__(self, config: Config, registry: Registry, *, ignore_champion: bool, accept_data: bool) -> None:
         self._config, self._registry, self._files = config, registry, check_job(config)
         for name, task in config.tasks.items():
             if not (task.dev or task.dev_fraction):
@@ -41,50 +48,84 @@ class Challenge:
                 )
         splits = {name: files.splits for name, files in self._files.items()}
         self._fingerprints = fingerprints_of(config, splits, describe_model(config))
-        self._against = registry.champion_number
+        self._against, self._ignores_champion = registry.champion_number, ignore_champion
         registered = None if ignore_champion else registry.champion()
-        self._champion = registered and Champion(registered, config, self._files)
-        self._keys = self._champion.holdout_keys if self._champion else {}
-        self._warm_start = self._champion and self._champion.as_starting_point()
-        self._trained_with = self._warm_start or config
-        model = describe_model(self._trained_with)
-        self._data = {
-            name: locate_prepared(self._trained_with, files, model, None if files.config.dev else self._keys.get(name))
-            for name, files in self._files.items()
-        }
-        self.run = open_run(self._trained_with, self._data, model)
-        self.run.outer_leases.append(registry.lease)
+        self._champion = registered and Champion(registered, registry, config, self._files)
+        if self._champion and accept_data:
+            registry.accept(self._fingerprints.data)
+        self._is_accepted = registry.has_accepted(self._fingerprints.data)
 
-    def hold(self, page: RunPage) -> tuple[Decision, TrainResult]:
-        config, run, trackers = self._trained_with, self.run, Trackers(self._config)
-        if not run.started and run.name not in [attempt.run for attempt in self._registry.attempts[-1:]]:
-            self._registry.note(Attempt(run=run.name, prepared=[each.fingerprint for each in self._data.values()]))
-        with engine_for(config) as engine:
-            prepare = partial(prepare_data, engine, config, self._files, self._data)
-            prepare()
-            self._check_held_out_rows()
-            # First, since a champion that cannot read the new data should not cost a training.
-            champion = self._champion.score(engine, self._data) if self._champion else {}
-            setup = NetworkSetup(config, self._data, run.blocks, code=run.identity["model"]["code"])
-            result = train_to_the_end(engine, setup, run, prepare, page, trackers)
-        write_profiles(run.champion_folder, self._champion.profiles() if self._champion else {})
+    def hold(self, page: RunPage) -> tuple[Decision, TrainResult, Run]:
+        champion, trackers = self._champion, Trackers(self._config)
+        with engine_for(self._config) as engine:
+            reviews = champion.review(engine) if champion else {}
+            self._stop_at_broken_data(reviews)
+            warm_start = champion and champion.as_starting_point()
+            pasts = {task: review.pasts for task, review in reviews.items()}
+            recipe = FileRecipe(warm_start or self._config, self._files, pasts, self._claim)
+            setup, run = recipe.open(engine)
+            self._check_held_out_rows(recipe.data)
+            standing = champion.score(engine, recipe.data, self._fingerprints.data) if champion else _NO_STANDING
+            result = train_to_the_end(engine, recipe, setup, run, page, trackers)
+            decision, passes = self._judge(engine, run, result, recipe.data, standing)
+        write_profiles(run.champion_folder, champion.profiles() if champion else {})
         stop_if_cancelled()
-        return self._decide(result, champion), result
+        if not passes:
+            return self._registry.reject(decision), result, run
+        version = Version(
+            number=self._registry.next_number,
+            parent=self._against,
+            warm_start=bool(warm_start),
+            data_fingerprint=self._fingerprints.data,
+            config=redacted_within(self._config.model_dump(mode="json")),
+            result=result,
+            libraries=library_versions(),
+        )
+        model = _model_of(run, result)
+        # A model that an earlier release delivered has no profiles in its folder.
+        profiles = read_profiles(model) or profiles_in(recipe.data)
+        return self._registry.promote(decision, model, version, profiles), result, run
 
-    def _check_held_out_rows(self) -> None:
-        check_gate(self._config, {name: prepared.index().task for name, prepared in self._data.items()})
-        for name, prepared in self._data.items():
+    def _stop_at_broken_data(self, reviews: Mapping[str, Review]) -> None:
+        faults = [fault for review in reviews.values() for fault in review.faults]
+        if faults and not self._is_accepted:
+            raise InputError(
+                "\n  ".join([f"The data looks broken, so version {self._against} stays the champion.", *faults])
+                + "\nRepair the data. If the change is meant, retrain once with --accept-data."
+            )
+        for fault in faults:
+            announce(Notice(f"Accepted: {fault}"))
+
+    def _claim(self, run: Run, data: Mapping[str, Prepared]) -> None:
+        """Retention may remove what retrain began, and only that."""
+        run.outer_leases.append(self._registry.lease)
+        if not run.started and run.name not in [attempt.run for attempt in self._registry.attempts[-1:]]:
+            prepared = [each.fingerprint for each in data.values()]
+            self._registry.note(Attempt(run=run.name, prepared=prepared, refit_of=run.identity.get("refit_of")))
+
+    def _check_held_out_rows(self, data: Mapping[str, Prepared]) -> None:
+        check_gate(self._config, {name: prepared.index().task for name, prepared in data.items()})
+        for name, prepared in data.items():
             if not prepared.rows("dev"):
                 raise InputError(
                     f"tasks.{name}.train has so few rows ({prepared.rows('train')}) that none was held out to judge a "
                     f"challenger on. Add rows, or set tasks.{name}.dev."
                 )
 
-    def _decide(self, result: TrainResult, champion: Mapping[str, TaskFindings]) -> Decision:
-        challenger = {task: found.in_brief() for task, found in self.run.findings_of(result.best_epoch).items()}
-        if challenger.keys() != self._data.keys():
-            raise InputError(f"{self.run.folder} lacks the scores of its best epoch. Delete that folder and run again.")
-        ruling = self._ruling(result, challenger, champion)
+    def _judge(
+        self, engine: Engine, run: Run, result: TrainResult, data: Mapping[str, Prepared], standing: Standing
+    ) -> tuple[Decision, bool]:
+        own = {task: found.in_brief() for task, found in run.findings_of(result.best_epoch).items()}
+        if own.keys() != data.keys():
+            raise InputError(f"{run.folder} lacks the scores of its best epoch. Delete that folder and run again.")
+        address = vouched_for(run.model_folder(result.best_epoch), self._config)
+        jobs = [CompareJob(address, task, self._files[task], data[task]) for task in standing.partial]
+        compared = own | dict(zip(standing.partial, compare_step.fan_out(engine, jobs), strict=True))
+        ruling = self._repeats_a_rollback(result) or self._ruling(run, result, own, compared, standing)
+        if ruling.passes and self._champion and not self._is_accepted:
+            ruling = (
+                collapse(self._champion.against_earlier_rows(engine, _model_of(run, result)), self._config) or ruling
+            )
         decision = Decision(
             fingerprints=self._fingerprints,
             run=result.run,
@@ -92,33 +133,34 @@ class Challenge:
             weights_sha256=result.weights_sha256,
             against=self._against,
             reason=ruling.reason,
-            challenger=challenger,
-            champion=dict(champion),
+            challenger=compared,
+            champion=standing.findings,
+            champion_on_new_rows=self._champion.on_new_rows() if self._champion else {},
+            waived="champion" if self._ignores_champion else "data checks" if self._is_accepted else None,
         )
-        if not ruling.passes:
-            return self._registry.reject(decision)
-        profiles = {name: profile for name, prepared in self._data.items() if (profile := prepared.profile())}
-        model = self.run.model_folder(result.best_epoch)
-        return self._registry.promote(decision, model, self._version(result), profiles)
+        return decision, ruling.passes
 
     def _ruling(
-        self, result: TrainResult, challenger: Mapping[str, TaskFindings], champion: Mapping[str, TaskFindings]
+        self,
+        run: Run,
+        result: TrainResult,
+        own: Mapping[str, TaskFindings],
+        compared: Mapping[str, TaskFindings],
+        standing: Standing,
     ) -> Ruling:
-        for number in sorted(self._registry.withdrawn):
+        optimism = run.optimism(result.epochs, result.best_epoch)
+        allowed = {
+            task: less_optimism(found, optimism.get(task, {}), standing.optimism.get(task, {}))
+            for task, found in compared.items()
+        }
+        return rule_on(compared, standing.findings, self._config, on_all_rows=own, allowed=allowed)
+
+    def _repeats_a_rollback(self, result: TrainResult) -> Ruling | None:
+        for number in sorted(self._registry.barred(ignore_champion=self._ignores_champion)):
             if self._registry.promotions[number].weights_sha256 == result.weights_sha256:
                 return Ruling(False, f"It has the very weights of version {number}, which was rolled back.")
-        return rule_on(challenger, champion, self._config)
+        return None
 
-    def _version(self, result: TrainResult) -> Version:
-        features = {name: prepared.index().task.features for name, prepared in self._data.items()}
-        own_keys = {name: HoldoutKey.of(each) for name, each in features.items() if isinstance(each, Features)}
-        return Version(
-            number=self._registry.next_number,
-            parent=self._against,
-            warm_start=bool(self._warm_start),
-            data_fingerprint=self._fingerprints.data,
-            config=redacted_within(self._config.model_dump(mode="json")),
-            result=result,
-            libraries=library_versions(),
-            holdout_keys=own_keys | self._keys,
-        )
+
+def _model_of(run: Run, result: TrainResult) -> Store:
+    return run.sibling(result.refit_run or run.name).model_folder(result.best_epoch)

@@ -94,6 +94,9 @@ class ModuleRecipe:
             store_arrays(self.run.home, self._data, self.config.seed)
         self.open(engine)
 
+    def refit(self, run: Run) -> None:
+        """Its dev rows are given, never held out."""
+
     def history(self, epochs: int) -> dict[int, Metrics]:
         """The dev metrics by the user's count of epochs, those from before a resume too."""
         ends = self.run.epochs[:epochs]

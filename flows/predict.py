@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -24,7 +24,7 @@ from shardfit.storage.blocks import digest
 from shardfit.storage.model_folder import read_description
 from shardfit.storage.predictions import Request
 from shardfit.storage.sources import find_sources
-from shardfit.storage.trained_model import choose_task
+from shardfit.storage.trained_model import choose_task, refuse_faults
 from shardfit.tasks.steps import Arrivals, predict_step
 from shardfit.tasks.work.predict import PredictJob
 
@@ -46,6 +46,7 @@ def predict(
     factory: str | None = None,
     verbatim: bool = False,
     compute: ComputeConfig | None = None,
+    strict: bool = False,
 ) -> PredictResult:
     """Write a file of predictions for each input file. A second run scores only what is new or unfinished.
 
@@ -60,6 +61,7 @@ def predict(
         factory: The package.module:function that may be imported, for a model folder that it built.
         verbatim: Leave CSV cells that a spreadsheet would run as formulas as they are.
         compute: Where the work runs. Unset, it is where the config trains, or on local workers.
+        strict: Fail on an input that looks unlike the training data, instead of warning.
     """
     locations = [anchored(each, Path()) for each in ([data] if isinstance(data, str | Path) else data)]
     folder = BatchFolder(anchored(into, Path()))
@@ -68,12 +70,13 @@ def predict(
         require_shared(
             workers, "The model, an input or the output", [reference.address.folder.url, *locations, str(into)]
         )
-        request = Request(choose_task(list(stored.tasks), task), tuple(read), verbatim)
+        request = Request(choose_task(list(stored.tasks), task), tuple(read), verbatim, strict)
         page = RunPage(stored.name, artifacts=not reference.config or reference.config.tracking.artifacts)
         page.name(f"predict with version {reference.version}" if reference.version else "predict")
         jobs = _plan(reference, request, locations, folder, output_format)
         receipts = {job.output: found for job in jobs if (found := folder.finished(job.output, job.made_from))}
         reused = len(receipts)
+        refuse_faults([fault for receipt in receipts.values() for fault in receipt.faults] if strict else [])
         announce(Status(f"Files to score: {len(jobs) - reused:,}" + f". Done before: {reused:,}" * bool(reused)))
         folder.reopen()
         with page.showing_progress():
@@ -89,6 +92,7 @@ def predict(
             into=str(folder.store),
             outputs={str(job.source): job.output if receipts[job.output].has_rows else None for job in jobs},
             reused=reused,
+            warnings={str(job.source): faults for job in jobs if (faults := receipts[job.output].faults)},
         )
         folder.close(result)
     page.show_predictions(result)
@@ -124,11 +128,11 @@ def _plan(
         raise InputError(f"The output format is {extension!r}, but this task can write {listed(formats)}. Use one.")
     outputs = folder.name_outputs(find_sources(locations, "input"), extension, "" if tags else ".csv")
     folder.store.check_writable("The output folder", exclusive=False)
-    jobs = []
+    jobs, scoring = [], [reference.address.fingerprint(), request.task, request.read, request.verbatim]
     for output, source in outputs.items():
         model.check_columns(source, request.task, request.read)
         # Where the filesystem does not tell when a file changed, no output is ever taken for current.
-        made_from = digest([model.weights_sha256, astuple(request), str(source), source.stamp or uuid.uuid4().hex])
+        made_from = digest([scoring, str(source), source.stamp or uuid.uuid4().hex])
         jobs.append(PredictJob(reference.address, request, source, folder, output, made_from))
     return jobs
 
@@ -148,7 +152,7 @@ def _fan_out(jobs: Sequence[PredictJob], folder: BatchFolder, compute: ComputeCo
 def _pass_on_notices(receipts: Sequence[Receipt], folder: BatchFolder) -> None:
     for receipt in receipts:
         for notice in receipt.notices:
-            announce(Notice(f"{receipt.output}: {notice}"))
+            announce(Notice(notice if notice in receipt.faults else f"{receipt.output}: {notice}"))
     if leftovers := folder.leftovers([receipt.output for receipt in receipts]):
         announce(
             Notice(f"{folder.store} also holds {listed(leftovers, 3)}, which an earlier run wrote for other inputs.")

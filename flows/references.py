@@ -51,7 +51,7 @@ def reaching(
 
 def vouched_for(folder: Store, config: Config) -> ModelAddress:
     is_same = read_description(folder).network.factory == config.model.factory
-    return ModelAddress(folder, config.model.factory if is_same else None, config.model.import_path)
+    return ModelAddress(folder, config.model.factory if is_same else None, config.model.import_path, config.retrain)
 
 
 def split_version(model: ConfigSource) -> tuple[ConfigSource, int | None]:

@@ -1,6 +1,7 @@
 """The retrain flow: skip, or train a challenger and then promote or reject it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,24 @@ from shardfit.storage.run_history import REPORT
 from shardfit.storage.task_files import look_up_splits
 
 
+@dataclass(frozen=True)
+class _Waivers:
+    ignore_champion: bool
+    accept_data: bool
+
+    def reopen(self, earlier: Decision) -> bool:
+        """A rejection may have come from a test that is waived now."""
+        if earlier.version or earlier.against is None or earlier.waived == "champion":
+            return False
+        return self.ignore_champion or (self.accept_data and not earlier.waived)
+
+
 @hosted_flow
 def retrain(
-    config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] = (), ignore_champion: bool = False
+    config: str | Path | dict[str, Any] | Config,
+    overrides: Sequence[str] = (),
+    ignore_champion: bool = False,
+    accept_data: bool = False,
 ) -> RetrainResult:
     """Train on new data or settings, and replace the champion if the new model is at least as good.
 
@@ -37,31 +53,34 @@ def retrain(
         config: The path of a config file, or its settings.
         overrides: Settings to change, each as KEY=VALUE, such as training.max_epochs=5.
         ignore_champion: Judge the new model on its own, after a change that the champion cannot be scored under.
+        accept_data: Train on this data though the data checks would stop it, after a change that is meant.
     """
     settings = load_config(config, overrides)
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
     page.name("retrain")
-    with store_credentials(settings):
+    waivers = _Waivers(ignore_champion, accept_data)
+    with page.showing_a_stop(), store_credentials(settings):
         check_places(settings)
         registry, keep = Registry(settings), settings.retrain.keep
         # A night with nothing to do takes no lease, and so adds nothing to the registry's log.
-        result = None if exceeds_retention(registry, keep) else _skip(settings, registry, page, ignore_champion)
+        result = None if exceeds_retention(registry, keep) else _skip(settings, registry, page, waivers)
         if result is None:
             with holding(registry.lease, settings.compute):
                 # The last holder may have settled it.
-                result = _skip(settings, registry, page, ignore_champion)
-                result = result or _challenge(settings, registry, page, ignore_champion)
+                result = _skip(settings, registry, page, waivers)
+                result = result or _challenge(settings, registry, page, waivers)
                 for number in apply_retention(registry, keep, settings.compute.silence_seconds):
                     announce(Status(f"Removed version {number}, since retrain.keep is {keep}"))
     get_run_logger().info("%s. %s", result.headline, result.reason)
     return result
 
 
-def _skip(settings: Config, registry: Registry, page: RunPage, ignore_champion: bool) -> RetrainResult | None:
+def _skip(settings: Config, registry: Registry, page: RunPage, waivers: _Waivers) -> RetrainResult | None:
     """The result, if a decision on this data and these settings still stands."""
     splits = {name: look_up_splits(name, task) for name, task in settings.tasks.items()}
-    earlier = registry.ruling_on(fingerprints_of(settings, splits, describe_model(settings)))
-    if not earlier or (ignore_champion and earlier.outcome == "rejected" and earlier.champion):
+    fingerprints = fingerprints_of(settings, splits, describe_model(settings))
+    earlier = registry.ruling_on(fingerprints, ignore_champion=waivers.ignore_champion)
+    if not earlier or waivers.reopen(earlier):
         return None
     if earlier.version in registry.kept():
         # A new gate is not tried until there is new data, but its typing errors should show today.
@@ -71,13 +90,21 @@ def _skip(settings: Config, registry: Registry, page: RunPage, ignore_champion: 
     return result
 
 
-def _challenge(settings: Config, registry: Registry, page: RunPage, ignore_champion: bool) -> RetrainResult:
-    challenge = Challenge(settings, registry, ignore_champion=ignore_champion)
-    decision, challenger = challenge.hold(page)
-    result = _result(registry, decision=decision.outcome, reason=decision.reason, challenger=challenger)
+def _challenge(settings: Config, registry: Registry, page: RunPage, waivers: _Waivers) -> RetrainResult:
+    challenge = Challenge(settings, registry, ignore_champion=waivers.ignore_champion, accept_data=waivers.accept_data)
+    decision, challenger, run = challenge.hold(page)
+    later = decision.champion_on_new_rows
+    result = _result(
+        registry,
+        decision=decision.outcome,
+        reason=decision.reason,
+        challenger=challenger,
+        champion_on_new_rows={task: {"rows": each.rows, **each.metrics} for task, each in later.items()} or None,
+        champion_promised={task: each.promised for task, each in later.items()} or None,
+    )
     page.show_decision(result, decision)
     if challenger.report:
-        store_report(settings, challenge.run, challenger.best_epoch)
+        store_report(settings, run, challenger.best_epoch)
     return result
 
 

@@ -16,11 +16,12 @@ from prefect.artifacts import (
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
 
+from shardfit.configs.errors import InputError
 from shardfit.configs.figures import figure
 from shardfit.configs.locations import redacted
 from shardfit.flows.hosting import server_is_temporary
 from shardfit.flows.progress import Event, Notice, RoundDone, announce, listening
-from shardfit.reports.comparison import compared_metrics
+from shardfit.reports.comparison import compared_metrics, new_row_metrics
 from shardfit.storage.batch_folder import PredictResult
 from shardfit.storage.blocks import digest
 from shardfit.storage.registry import Decision
@@ -85,11 +86,36 @@ class RunPage:
                 for row in compared_metrics(decision)
             ]
             parts.append(_table(["task", "metric", "challenger", "champion"], rows))
-            if self._is_seen:
-                self._emit(result, decision)
+            if later := new_row_metrics(decision):
+                parts.append(f"Version {decision.against} on the rows that came after it:")
+                cells = [
+                    (row.task, f"{row.rows:,}", row.metric, figure(row.promised), figure(row.found)) for row in later
+                ]
+                parts.append(_table(["task", "new rows", "metric", "promised", "on the new rows"], cells))
+            self._emit(
+                decision.outcome,
+                reason=decision.reason,
+                version=result.version,
+                model=result.model,
+                run=decision.run,
+                challenger={task: found.metrics for task, found in decision.challenger.items()},
+                champion={task: found.metrics for task, found in decision.champion.items()},
+                champion_on_new_rows=result.champion_on_new_rows,
+            )
         if result.challenger and result.challenger.report:
             parts.append(f"Report: {_as_text(result.challenger.report)}")
         self._show_markdown("decision", parts, result.headline)
+
+    @contextmanager
+    def showing_a_stop(self) -> Iterator[None]:
+        """Bad input within it is shown as a decision is, and then fails the run."""
+        try:
+            yield
+        except InputError as error:
+            self.name("stopped")
+            self._show_markdown("decision", ["### Stopped", *map(_as_text, str(error).splitlines())], "Stopped")
+            self._emit("stopped", reason=str(error))
+            raise
 
     def show_predictions(self, result: PredictResult) -> None:
         rows = [(source, output or "none: it has no rows") for source, output in result.outputs.items()]
@@ -99,21 +125,14 @@ class RunPage:
             f"They are in {_as_text(result.into)}, whose `_predictions.json` lists them all.",
             _table(["input", "output"], rows[:_MOST_LISTED_FILES]),
         ]
+        if warnings := [(source, each) for source, found in result.warnings.items() for each in found]:
+            parts[1:1] = ["### Some input looks broken", _table(["input", "warning"], warnings[:_MOST_LISTED_FILES])]
         self._show_markdown("predictions", parts, "Predictions")
 
-    def _emit(self, result: RetrainResult, decision: Decision) -> None:
-        emit_event(
-            f"shardfit.model.{decision.outcome}",
-            resource={"prefect.resource.id": f"shardfit.model.{self._slug}", "prefect.resource.name": self._model},
-            payload={
-                "reason": decision.reason,
-                "version": result.version,
-                "model": result.model,
-                "run": decision.run,
-                "challenger": {task: found.metrics for task, found in decision.challenger.items()},
-                "champion": {task: found.metrics for task, found in decision.champion.items()},
-            },
-        )
+    def _emit(self, outcome: str, **payload: Any) -> None:
+        if self._is_seen:
+            resource = {"prefect.resource.id": f"shardfit.model.{self._slug}", "prefect.resource.name": self._model}
+            emit_event(f"shardfit.model.{outcome}", resource=resource, payload=payload)
 
     def _show_markdown(self, topic: str, paragraphs: Sequence[str], description: str) -> None:
         if self._has_artifacts:

@@ -7,11 +7,9 @@ from itertools import islice
 from statistics import fmean
 
 from shardfit.configs.errors import DamageError
-from shardfit.configs.schema import Config
 from shardfit.flows.progress import EpochDone, Notice, Status, announce
 from shardfit.learning.findings import Findings, TaskFindings
-from shardfit.learning.metrics import Tally
-from shardfit.learning.stopping import epoch_score
+from shardfit.learning.stopping import epoch_score, half_scores
 from shardfit.storage.model_folder import holds_whole_model
 from shardfit.storage.parts import in_parts
 from shardfit.storage.prepared import Prepared
@@ -22,15 +20,18 @@ from shardfit.tasks.engines import Engine
 from shardfit.tasks.steps import convert_step, deliver_step, evaluate_step, initialize_step, prepare_step
 from shardfit.tasks.work.conversion import ConvertJob
 from shardfit.tasks.work.deliver import DeliverJob
-from shardfit.tasks.work.evaluate import evaluate_jobs, pool
+from shardfit.tasks.work.evaluate import EvaluateJob, Parts, evaluate_jobs, pool
 from shardfit.tasks.work.prepare import PrepareJob
 from shardfit.tasks.work.setup import Setup
 
 
-def prepare_data(engine: Engine, config: Config, files: Mapping[str, TaskFiles], data: Mapping[str, Prepared]) -> None:
-    jobs = [PrepareJob(config, files[name], prepared) for name, prepared in data.items() if not _is_ready(prepared)]
-    announce(Status("Preparing the data" if jobs else "Using the data that was prepared earlier"))
-    prepare_step.fan_out(engine, _with_converted_parts(engine, jobs))
+def prepare_data(engine: Engine, jobs: Sequence[PrepareJob]) -> None:
+    wanted = [job for job in jobs if not _is_ready(job.prepared)]
+    announce(Status("Preparing the data" if wanted else "Using the data that was prepared earlier"))
+    prepare_step.fan_out(engine, _with_converted_parts(engine, wanted))
+
+
+def describe_data(files: Mapping[str, TaskFiles], data: Mapping[str, Prepared]) -> None:
     for name, prepared in data.items():
         counts = [f"{prepared.rows(split):,} {split}" for split in ("train", "dev", "test") if prepared.rows(split)]
         announce(Status(f"{name}: {', '.join(counts)} rows"))
@@ -104,7 +105,8 @@ def end_epoch(engine: Engine, setup: Setup, run: Run, epoch: int, started: float
     """Score the epoch on dev and commit that. `started` is when its first shard was dispatched."""
     seconds, manifests = time.perf_counter() - started, run.manifests_of(epoch)
     rows = [sum(manifest.examples.values()) for manifest in manifests]
-    tallies = _evaluate(engine, setup, run, epoch, "dev")
+    scored = _evaluate(engine, setup, run, epoch, "dev")
+    tallies, halves = pool(*scored), [pool(*scored, half) for half in (False, True)]
     end = EpochEnd(
         epoch=epoch,
         loss=fmean([manifest.loss for manifest in manifests], rows),
@@ -112,6 +114,7 @@ def end_epoch(engine: Engine, setup: Setup, run: Run, epoch: int, started: float
         score=epoch_score(tallies, setup.config),
         task_scores={task: tally.score() for task, tally in tallies.items() if tally.has_score},
         dev={task: tally.metrics() for task, tally in tallies.items()},
+        halves=tuple(half_scores(half, setup.config) for half in halves if half),
     )
     run.end_epoch(end, Findings(tasks={task: TaskFindings.of(tally) for task, tally in tallies.items()}))
     verdict, max_epochs = run.verdict, setup.config.training.max_epochs
@@ -126,10 +129,10 @@ def deliver_best(engine: Engine, setup: Setup, run: Run) -> None:
             announce(Notice(f"{run.model_folder(epoch)} is damaged, so it is written again."))
         job = DeliverJob(setup, run.name, epoch, run.checkpoint_of(epoch).weights, run.model_folder(epoch))
         weights_sha256 = deliver_step(engine, job)
-        test = {task: tally.metrics() for task, tally in _evaluate(engine, setup, run, epoch, "test").items()}
+        test = {task: tally.metrics() for task, tally in pool(*_evaluate(engine, setup, run, epoch, "test")).items()}
         run.commit(Delivery(epoch=epoch, weights_sha256=weights_sha256, test=test))
 
 
-def _evaluate(engine: Engine, setup: Setup, run: Run, epoch: int, split: str) -> dict[str, Tally]:
+def _evaluate(engine: Engine, setup: Setup, run: Run, epoch: int, split: str) -> tuple[list[EvaluateJob], list[Parts]]:
     jobs = evaluate_jobs(setup, epoch, run.checkpoint_of(epoch).weights, split)
-    return pool(jobs, evaluate_step.fan_out(engine, jobs))
+    return jobs, evaluate_step.fan_out(engine, jobs)

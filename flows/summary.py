@@ -59,3 +59,10 @@ def summarize(setup: Setup, run: Run) -> TrainResult:
         metrics={task: {"dev": best.dev.get(task, {}), "test": delivery.test.get(task, {})} for task in setup.data},
         report=str(run.folder / REPORT) if setup.config.tracking.report else None,
     )
+
+
+def with_refit(first: TrainResult, refit: TrainResult) -> TrainResult:
+    """The refitted model, with the dev scores from before it trained on those rows."""
+    metrics = {task: refit.metrics[task] | {"dev": splits["dev"]} for task, splits in first.metrics.items()}
+    own = refit.model_dump(include={"model", "weights_sha256", "rows", "dropped_rows"})
+    return first.model_copy(update=own | {"metrics": metrics, "refit_run": refit.run})

@@ -13,14 +13,14 @@ from shardfit.flows.credentials import store_credentials
 from shardfit.flows.custody import despite_damage, writing
 from shardfit.flows.hosting import hosted_flow
 from shardfit.flows.lockstep import train_lockstep_round
-from shardfit.flows.progress import Notice, announce
-from shardfit.flows.recipes import recipe_of, settings_of
+from shardfit.flows.progress import Notice, Status, announce
+from shardfit.flows.recipes import Recipe, recipe_of, settings_of
 from shardfit.flows.reporting import store_report
 from shardfit.flows.rounds import commit_round, rounds_left, rows_in
 from shardfit.flows.run_page import RunPage
 from shardfit.flows.stages import begin_run, deliver_best, end_epoch, is_done
 from shardfit.flows.stragglers import train_punctual_shards
-from shardfit.flows.summary import summarize
+from shardfit.flows.summary import summarize, with_refit
 from shardfit.learning.planning import Round
 from shardfit.learning.sync import Fold
 from shardfit.reports.trackers import Trackers
@@ -48,32 +48,41 @@ def train(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str]
         recipe, trackers = recipe_of(settings), Trackers(settings)
         with engine_for(settings) as engine:
             setup, run = recipe.open(engine)
+            run.keep()
             had_model = is_done(run)
-            result = train_to_the_end(engine, setup, run, partial(recipe.restore, engine), page, trackers)
+            result = train_to_the_end(engine, recipe, setup, run, page, trackers)
         if result.report and not (had_model and run.folder.exists(REPORT)):
             store_report(settings, run, result.best_epoch)
     return result
 
 
 def train_to_the_end(
-    engine: Engine, setup: Setup, run: Run, restore: Callable[[], None], page: RunPage, trackers: Trackers
+    engine: Engine, recipe: Recipe, setup: Setup, run: Run, page: RunPage, trackers: Trackers
 ) -> TrainResult:
-    """`restore` writes again what the run is made from. A run that is done is only read, and needs no lease."""
     page.name(f"run {run.name}")
     with page.showing_progress():
-        if is_done(run):
-            begin_run(engine, setup, run)
-        else:
-            with writing(run, setup.config.compute):
-                despite_damage(lambda: train_epochs(engine, setup, run, trackers), setup, run, restore)
-    result = summarize(setup, run)
+        result = _finish(engine, recipe, setup, run, trackers.log_epochs)
+        if refit := recipe.refit(run):
+            announce(Status(f"Refitting on all rows, up to epoch {result.best_epoch}"))
+            result = with_refit(result, _finish(engine, refit, *refit.open(engine), lambda run: None))
     page.show_metrics(result)
     for failure in trackers.finish(run, result):
         announce(Notice(failure))
     return result
 
 
-def train_epochs(engine: Engine, setup: Setup, run: Run, trackers: Trackers) -> None:
+def _finish(engine: Engine, recipe: Recipe, setup: Setup, run: Run, on_epoch: Callable[[Run], None]) -> TrainResult:
+    """A run that is done is only read, and needs no lease."""
+    if is_done(run):
+        begin_run(engine, setup, run)
+    else:
+        with writing(run, setup.config.compute):
+            work = partial(train_epochs, engine, setup, run, on_epoch)
+            despite_damage(work, setup, run, partial(recipe.restore, engine))
+    return summarize(setup, run)
+
+
+def train_epochs(engine: Engine, setup: Setup, run: Run, on_epoch: Callable[[Run], None]) -> None:
     setup = begin_run(engine, setup, run)
     train_epoch = _epoch_trainer(engine, setup, run)
     while not run.verdict.finished:
@@ -82,7 +91,7 @@ def train_epochs(engine: Engine, setup: Setup, run: Run, trackers: Trackers) -> 
         started = time.perf_counter() - sum(manifest.seconds for manifest in run.manifests_of(epoch))
         train_epoch(epoch)
         end_epoch(engine, setup, run, epoch, started)
-        trackers.log_epochs(run)
+        on_epoch(run)
     deliver_best(engine, setup, run)
 
 

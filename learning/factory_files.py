@@ -21,7 +21,8 @@ _SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr/share")
 def noting_reads(paths: set[Path]) -> Iterator[None]:
     """Add to `paths` each file of the user's that this thread opens within, and does not write."""
     _listen()
-    token = _opened.set(opened := {})
+    opened: dict[Path, bool] = {}
+    token = _opened.set(opened)
     try:
         yield
     finally:

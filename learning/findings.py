@@ -1,5 +1,6 @@
 """All that is kept of how a model did on one task's rows."""
 
+import math
 from typing import Self
 
 from shardfit.configs.schema import SKILL
@@ -19,6 +20,11 @@ class TaskFindings(Record):
     def of(cls, tally: Tally) -> Self:
         metrics = tally.metrics() | ({SKILL: tally.score()} if tally.has_score else {})
         return cls(rows=tally.rows, metrics=metrics, evidence=tally.evidence(), mistakes=tally.mistakes())
+
+    @property
+    def correlation(self) -> float:
+        """Of the predictions with the targets."""
+        return self.evidence / math.sqrt(max(self.rows - 1, 1))
 
     def without(self, *names: str) -> Self:
         return self.model_copy(

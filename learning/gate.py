@@ -36,9 +36,20 @@ def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
             )
 
 
-def rule_on(challenger: ByTask, champion: ByTask, config: Config) -> Ruling:
-    """`champion` has the tasks that both models have, and is empty if there is none."""
-    for objection in _objections(challenger, champion, config):
+def rule_on(
+    challenger: ByTask,
+    champion: ByTask,
+    config: Config,
+    *,
+    on_all_rows: ByTask | None = None,
+    allowed: ByTask | None = None,
+) -> Ruling:
+    """`champion` has the tasks on which both were scored, and is empty if there is none.
+
+    The challenger may have more dev rows than those, which `on_all_rows` covers. `allowed` is `challenger` less its
+    optimism.
+    """
+    for objection in _objections(on_all_rows or challenger, champion, config):
         return Ruling(False, objection)
     if not champion:
         return Ruling(True, "It is clearly better than a constant prediction, and was compared with no champion.")
@@ -48,12 +59,36 @@ def rule_on(challenger: ByTask, champion: ByTask, config: Config) -> Ruling:
         # As when the champion has two classes and the challenger three, which leaves no AUC or loss to compare.
         metric, tasks = SKILL, list(champion)
     weights = [config.tasks[task].weight for task in tasks]
-    new, old = (fmean([model[task].metrics[metric] for task in tasks], weights) for model in (challenger, champion))
+    models = (challenger, allowed or challenger, champion)
+    new, fair, old = (fmean([model[task].metrics[metric] for task in tasks], weights) for model in models)
     margin = config.retrain.margin
-    passes = _lead(metric, new, old) >= margin - _ROUNDING * max(abs(old), 1)
+    passes = _lead(metric, fair, old) >= margin - _ROUNDING * max(abs(old), 1)
     name = metric if len(challenger) == 1 else f"{metric} on {listed(tasks)}"
-    demand = f" A lead of {margin:g} is asked for." if margin else ""
-    return Ruling(passes, f"On the same held-out rows its {name} is {new:.4g}, and the champion's {old:.4g}.{demand}")
+    reason = f"On the same held-out rows its {name} is {new:.4g}, and the champion's {old:.4g}."
+    if f"{fair:.4g}" != f"{new:.4g}":
+        reason += f" Its best epoch was picked on those rows, so it counts as {fair:.4g}."
+    return Ruling(passes, reason + (f" A lead of {margin:g} is asked for." if margin else ""))
+
+
+def collapse(scores: Mapping[str, tuple[TaskFindings, TaskFindings]], config: Config) -> Ruling | None:
+    """`scores` has the challenger's and the champion's on the rows that the champion was judged on.
+
+    A correlation forgives a model that has followed a target's level, as through a season. Its error must then be
+    many times the champion's to count.
+    """
+    gate = config.retrain
+    for task, (new, old) in scores.items() if gate.min_kept_fit else ():
+        noise = 2 * (1 - new.correlation**2) / math.sqrt(new.rows)
+        has_lost_its_fit = new.correlation + noise < math.sqrt(gate.min_kept_fit) * old.correlation
+        is_far_off = 1 - new.metrics[SKILL] > gate.max_seasonal_change**2 * max(1 - old.metrics[SKILL], 0.1)
+        if old.evidence >= _CLEAR_EVIDENCE and (has_lost_its_fit or is_far_off):
+            return Ruling(
+                False,
+                f"On {task!r} it collapses on the rows that the champion was judged on: its skill there is "
+                f"{new.metrics[SKILL]:.3g}, and the champion's {old.metrics[SKILL]:.3g}. Check the new data. If the "
+                "change is meant, retrain once with --accept-data.",
+            )
+    return None
 
 
 def _objections(challenger: ByTask, champion: ByTask, config: Config) -> Iterator[str]:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from shardfit.configs.errors import InputError, listed
-from shardfit.configs.schema import LOWER_IS_BETTER, Config
+from shardfit.configs.schema import LOWER_IS_BETTER, SKILL, Config
 from shardfit.configs.training import LAST_EPOCH, TrainingConfig
 from shardfit.learning.metrics import Tally
+from shardfit.learning.optimism import HalfScores
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,21 @@ class Verdict:
 
 def epoch_score(tallies: Mapping[str, Tally], config: Config) -> float | None:
     """The mean, by task weight, of the tasks' scores or of the monitored metric. Higher is better."""
+    score = _score(tallies, config)
+    if score is None and config.training.monitor not in (None, LAST_EPOCH):
+        raise InputError(
+            f"training.monitor is {config.training.monitor!r}, but the dev rows give no such metric. They give "
+            f"{listed([f'{task}.{name}' for task in tallies for name in tallies[task].metrics()]) or 'none'}."
+        )
+    return score
+
+
+def half_scores(tallies: Mapping[str, Tally], config: Config) -> HalfScores:
+    metrics = {task: tally.metrics() | {SKILL: tally.score()} for task, tally in tallies.items()}
+    return HalfScores(score=_score(tallies, config), metrics=metrics)
+
+
+def _score(tallies: Mapping[str, Tally], config: Config) -> float | None:
     if config.training.monitor == LAST_EPOCH:
         return None
     if config.training.monitor is None:
@@ -30,11 +46,6 @@ def epoch_score(tallies: Mapping[str, Tally], config: Config) -> float | None:
         found = {task: tally.metrics() for task, tally in tallies.items() if chosen in ("", task)}
         sign = -1 if metric in LOWER_IS_BETTER else 1
         scores = {task: sign * metrics[metric] for task, metrics in found.items() if metric in metrics}
-        if not scores:
-            raise InputError(
-                f"training.monitor is {config.training.monitor!r}, but the dev rows give no such metric. They give "
-                f"{listed([f'{task}.{name}' for task in tallies for name in tallies[task].metrics()]) or 'none'}."
-            )
     return fmean(scores.values(), [config.tasks[task].weight for task in scores]) if scores else None
 
 

@@ -120,7 +120,7 @@ class NumberTarget(Record):
     def in_units(self, outputs: Tensor) -> Tensor:
         # As tensors, since ONNX would round a plain number to float32.
         deviation, mean, *limits = torch.tensor([self.deviation, self.mean, *(self.limits or ())], dtype=torch.float64)
-        values = outputs[:, 0].double() * deviation + mean
+        values: Tensor = outputs[:, 0].double() * deviation + mean
         return values.clamp(*limits) if limits else values
 
     def _unscaled(self, outputs: Tensor) -> Floats:

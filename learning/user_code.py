@@ -51,15 +51,23 @@ def source_hashes(config: Config) -> dict[str, str]:
 
 def data_hash(config: Config) -> str:
     """A hash of the files that the config's functions read, as far as importing them and building a network shows."""
-    paths = set[Path]()
-    for key, name in _named_functions(config).items():
-        function = import_function(name, key, config.model.import_path)
-        paths |= _loaded_data[name.partition(":")[0]][0]
-        if key == "model.factory":
-            # A factory may refuse these sizes. If it fails on the real ones too, that is reported then.
-            with noting_reads(paths), torch.random.fork_rng(devices=[]), suppress(Exception):
-                function(*_TRIAL_SIZES)
-    return hash_files(paths)
+    functions = _named_functions(config).items()
+    return hash_files({path for key, name in functions for path in _files_read(name, key, config.model.import_path)})
+
+
+def factory_hashes(name: str, folder: str | None) -> tuple[str, str]:
+    """Of the files that it reads, and of its source."""
+    return hash_files(_files_read(name, "model.factory", folder)), loaded_source(name)
+
+
+def _files_read(name: str, key: str, folder: str | None) -> set[Path]:
+    function = import_function(name, key, folder)
+    paths = set(_loaded_data[name.partition(":")[0]][0])
+    if key == "model.factory":
+        # A factory may refuse these sizes. If it fails on the real ones too, that is reported then.
+        with noting_reads(paths), torch.random.fork_rng(devices=[]), suppress(Exception):
+            function(*_TRIAL_SIZES)
+    return paths
 
 
 def _named_functions(config: Config) -> dict[str, str]:

@@ -27,3 +27,23 @@ def compared_metrics(decision: Decision) -> list[Comparison]:
         for task, found in decision.challenger.items()
         for metric, value in found.metrics.items()
     ]
+
+
+@dataclass(frozen=True)
+class Promise:
+    """A metric of the champion's: on its dev rows, and as it was `found` on the rows that came later."""
+
+    task: str
+    rows: int
+    metric: str
+    promised: float
+    found: float
+
+
+def new_row_metrics(decision: Decision) -> list[Promise]:
+    return [
+        Promise(task, later.rows, metric, promised, later.metrics[metric])
+        for task, later in decision.champion_on_new_rows.items()
+        for metric, promised in later.promised.items()
+        if metric in later.metrics
+    ]

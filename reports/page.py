@@ -8,14 +8,13 @@ import jinja2
 from shardfit.configs.errors import InputError
 from shardfit.configs.figures import figure
 from shardfit.configs.schema import Config
-from shardfit.reports import curves, drift, mistakes
-from shardfit.reports.comparison import compared_metrics
-from shardfit.storage.model_folder import holds_network, read_description
+from shardfit.reports import curves, drift, mistakes, versions
+from shardfit.reports.comparison import compared_metrics, new_row_metrics
+from shardfit.storage.model_folder import holds_network, read_description, read_profiles
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.registry import Registry
 from shardfit.storage.run_history import RunHistory
 from shardfit.storage.store import Store
-from shardfit.storage.versions import read_profiles
 
 _DRAWN_COLUMNS = 6
 
@@ -29,6 +28,7 @@ def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> 
     delivery, dev = run.delivery_of(epoch), run.epochs[epoch - 1].dev
     splits = [("dev", dev), ("test", delivery.test if delivery else {})]
     scores = [(task, split, of[task]) for task in run.prepared for split, of in splits if of.get(task)]
+    records = versions.track_records(registry.decisions[: registry.decisions.index(decision) + 1] if decision else [])
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"figure": figure, "thousands": "{:,.0f}".format}
     template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
@@ -39,6 +39,10 @@ def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> 
         delivery=delivery,
         decision=decision,
         comparisons=compared_metrics(decision) if decision else [],
+        promises=new_row_metrics(decision) if decision else [],
+        track_record=records and versions.track_record_lines(records),
+        is_refitted=holds_network(run.model_folder(epoch))
+        and any(_needs_refit(registry.home / "prepared" / each) for each in run.prepared.values()),
         scores=scores,
         metric_names=list(dict.fromkeys(name for _, _, metrics in scores for name in metrics)),
         curves=curves.learning_curves(run.manifests, run.epochs, epoch),
@@ -46,6 +50,11 @@ def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> 
         drifts=_drifts(run, registry.home / "prepared") if decision else {},
         timeline=any(each.stints for each in run.manifests) and curves.timeline(run.manifests),
     )
+
+
+def _needs_refit(folder: Store) -> bool:
+    prepared = Prepared(folder, "")
+    return prepared.exists() and prepared.index().needs_refit
 
 
 def _mistakes(run: RunHistory, epoch: int) -> dict[str, dict[str, Any]]:

@@ -4,7 +4,7 @@ import hashlib
 import posixpath
 from collections.abc import Sequence
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from shardfit.configs.errors import InputError
 from shardfit.learning.records import Record
@@ -26,6 +26,8 @@ class Receipt(Record):
     stamp: str | None = None
     has_rows: bool = True
     notices: tuple[str, ...] = ()
+    # The notices that came from the data checks.
+    faults: tuple[str, ...] = ()
 
 
 class PredictResult(Record):
@@ -39,6 +41,8 @@ class PredictResult(Record):
     outputs: dict[str, str | None]
     # How many of the inputs an earlier run had already scored.
     reused: int
+    # What the data checks found, by input.
+    warnings: dict[str, tuple[str, ...]] = Field(default_factory=dict)
 
 
 class BatchFolder:

@@ -12,6 +12,7 @@ from shardfit.configs.errors import InputError
 from shardfit.configs.schema import TaskType
 from shardfit.learning.features import Features
 from shardfit.learning.number_matrix import as_column
+from shardfit.learning.profiles import TARGET
 from shardfit.learning.readings import Readings
 from shardfit.learning.spelling import canonical
 from shardfit.learning.task_schema import TaskSchema, TaskSettings
@@ -20,9 +21,6 @@ from shardfit.storage.cells import are_numbers, read_cells
 from shardfit.storage.number_columns import NumberColumns
 from shardfit.storage.number_forms import TRUTHS, are_truths
 from shardfit.storage.rows import Rows
-
-TARGET = " target"
-"""The target's name among converted columns. No input has it, since names are trimmed."""
 
 
 @dataclass(frozen=True)

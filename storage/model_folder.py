@@ -6,11 +6,12 @@ import torch
 from pydantic import TypeAdapter
 from torch import nn
 
-from shardfit.configs.errors import DamageError, InputError
+from shardfit.configs.errors import DamageError, InputError, MisfitError
 from shardfit.configs.schema import ModelConfig
 from shardfit.learning.module_weights import restore_unsaved, unsaved_tensors
 from shardfit.learning.network import Factory, Network
 from shardfit.learning.partitions import load_named, named_tensors
+from shardfit.learning.profiles import Profile
 from shardfit.learning.records import Record
 from shardfit.learning.task_schema import TaskSchema
 from shardfit.storage.blocks import (
@@ -23,11 +24,13 @@ from shardfit.storage.blocks import (
     read_verified,
     write_block,
 )
+from shardfit.storage.migrations import profile_from_features
 from shardfit.storage.store import Store
 
 _DESCRIPTION = "model.json"
 _MODULE_DESCRIPTION = "module.json"
 _WEIGHTS = "weights.safetensors"
+_PROFILES = "profiles.json"
 
 
 class StoredModel(Record):
@@ -37,6 +40,10 @@ class StoredModel(Record):
     weights_sha256: str
     network: ModelConfig
     tasks: dict[str, TaskSchema]
+
+
+class Profiles(Record):
+    tasks: dict[str, Profile]
 
 
 class Usage(Record):
@@ -115,6 +122,20 @@ def copy_model(source: Store, target: Store) -> None:
     target.write(_DESCRIPTION, pack_record(stored))
 
 
+def write_profiles(folder: Store, profiles: dict[str, Profile]) -> None:
+    folder.write(_PROFILES, pack_record(Profiles(tasks=profiles)))
+
+
+def read_profiles(folder: Store) -> dict[str, Profile]:
+    return read_record(folder, _PROFILES, TypeAdapter(Profiles)).tasks if folder.exists(_PROFILES) else {}
+
+
+def profiles_of(folder: Store, stored: StoredModel) -> dict[str, Profile]:
+    """What a model was trained on, as far as its folder tells."""
+    estimated = ((name, profile_from_features(task)) for name, task in stored.tasks.items())
+    return read_profiles(folder) or {name: profile for name, profile in estimated if profile}
+
+
 def load_network(folder: Store, stored: StoredModel, factory: Factory | None) -> Network:
     """The caller supplies the factory, if the model has one. Nothing stored is ever imported."""
     # Building the layers draws random numbers, which the caller's generator should not feel.
@@ -154,7 +175,7 @@ def _load_weights(folder: Store, sha256: str, network: nn.Module, maker: str) ->
     tensors, own = read_block(folder, Block(name=_WEIGHTS, sha256=sha256)), named_tensors(network)
     for name in sorted(tensors.keys() | own.keys()):
         if name not in tensors or name not in own or tensors[name].shape != own[name].shape:
-            raise InputError(
+            raise MisfitError(
                 f"The weights in {folder} do not fit the network that was built for them, at {name}. Use "
                 f"{maker} that the model was trained with."
             )

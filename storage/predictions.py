@@ -16,11 +16,15 @@ from shardfit.storage.writers import TableWriter, output_file, refuse_to_overwri
 
 @dataclass(frozen=True)
 class Request:
-    """What to predict, how to read the input, and whether to leave cells that look like formulas as they are."""
+    """What to predict, how to read the input, and whether to leave cells that look like formulas as they are.
+
+    If `strict`, input that fails the data checks is refused.
+    """
 
     task: str | None
     read: Sequence[str]
     verbatim: bool
+    strict: bool = False
 
 
 def write_to_file(model: Model, data: str, output: str | None, request: Request) -> None:
@@ -34,6 +38,8 @@ def write_to_file(model: Model, data: str, output: str | None, request: Request)
 def write_predictions(model: Model, data: str | Source, url: str | None, request: Request) -> None:
     """With no URL, they go to standard output."""
     task, read = request.task, request.read
+    if request.strict:
+        model.require_sound_input(data, task, read)
     if model.labels_tokens(task) and format_of(url or "") not in ("jsonl", "parquet"):
         if url and format_of(url) == "csv":
             raise InputError(

@@ -1,5 +1,8 @@
 """Prepared data in the store: chunks of encoded rows, and an index that is written last."""
 
+import gzip
+import hashlib
+import io
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,8 +11,10 @@ from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from shardfit.configs.cancellation import stop_if_cancelled
@@ -20,12 +25,12 @@ from shardfit.learning.profiles import Profile
 from shardfit.learning.records import Record
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import TaskSchema
-from shardfit.storage.blocks import Block, digest, pack_record, read_record, write_block
+from shardfit.storage.blocks import Block, block_for, digest, pack_record, read_record, read_verified, write_block
 from shardfit.storage.chunk_cache import read_chunk
-from shardfit.storage.holdout import HoldoutKey
 from shardfit.storage.ingredients import hashes_of
+from shardfit.storage.migrations import decoded
 from shardfit.storage.overlap import overlapped
-from shardfit.storage.spill import Spill
+from shardfit.storage.spill import Spill, pack_table, unpack_table
 from shardfit.storage.store import Store
 from shardfit.storage.task_files import TaskFiles
 
@@ -48,6 +53,10 @@ class ChunkIndex(Record):
 class Index(ChunkIndex):
     task: TaskSchema
     notices: tuple[str, ...]
+    # Some dev rows as they were before encoding, for a later model to be scored on.
+    dev_sample: Block | None = None
+    # Whether the model would be the poorer for never training on the dev rows.
+    needs_refit: bool = False
 
 
 AnyIndex = TypeVar("AnyIndex", bound=ChunkIndex)
@@ -59,7 +68,6 @@ class Prepared:
 
     folder: Store
     fingerprint: str
-    holdout_key: HoldoutKey | None = None
 
     def exists(self) -> bool:
         return self.folder.exists(_INDEX)
@@ -98,6 +106,28 @@ class Prepared:
     def profile(self) -> Profile | None:
         return read_record(self.folder, _PROFILE, TypeAdapter(Profile)) if self.folder.exists(_PROFILE) else None
 
+    def write_sample(self, rows: pa.Table) -> Block:
+        content = pack_table(rows).to_pybytes()
+        block = block_for("dev-sample", content, ".arrow")
+        self.folder.write(block.name, content)
+        return block
+
+    def dev_sample(self) -> pa.Table | None:
+        """Converted rows, with their numbers named."""
+        if block := self.index().dev_sample:
+            return unpack_table(read_verified(self.folder, block))
+        return next((decoded(self.index().task, examples) for examples in self.stream("dev")), None)
+
+    def fair_rows(self) -> Iterator[NDArray[np.int64]]:
+        """The dev rows that the champion never trained on, by their places among the labelled rows of their files."""
+        return (examples["row"][examples["fair"]].numpy() for examples in self.stream("dev"))
+
+    def stream(self, split: str) -> Iterator[Examples]:
+        """Each chunk, with none kept in memory."""
+        for chunk in self.chunks(split):
+            stop_if_cancelled()
+            yield _read_chunk(self.folder, chunk.block)
+
     def withdraw(self) -> None:
         """From now on it counts as not prepared."""
         self.folder.delete([_INDEX])
@@ -125,7 +155,7 @@ class Prepared:
 
 
 def locate_prepared(
-    config: Config, files: TaskFiles, model: Mapping[str, Any], holdout_key: HoldoutKey | None = None
+    config: Config, files: TaskFiles, model: Mapping[str, Any], pasts: Mapping[str, bytes] | None = None
 ) -> Prepared:
     """Where this task's prepared data is, or will be. `model` is from `describe_model`. Paths have no part in it."""
     model_keys = ("numeric", "bins") if files.config.type in TABLE_TYPES else ("encoder",)
@@ -139,10 +169,18 @@ def locate_prepared(
             "model": {key: model.get(key) for key in model_keys},
             "parent": model.get("init_from") and [model["init_from"], files.name, len(config.tasks)],
             "seed": config.seed,
-            **({"holdout": holdout_key.model_dump(mode="json")} if holdout_key else {}),
+            **({} if pasts is None else {"pasts": {split: _unzipped_hash(each) for split, each in pasts.items()}}),
         }
     )
-    return Prepared(home / "prepared" / fingerprint, fingerprint, holdout_key)
+    return Prepared(home / "prepared" / fingerprint, fingerprint)
+
+
+def profiles_in(data: Mapping[str, Prepared]) -> dict[str, Profile]:
+    return {name: profile for name, prepared in data.items() if (profile := prepared.profile())}
+
+
+def _unzipped_hash(packed: bytes) -> str:
+    return hashlib.file_digest(gzip.GzipFile(fileobj=io.BytesIO(packed)), "sha256").hexdigest()
 
 
 @lru_cache(maxsize=64)

@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
@@ -9,13 +10,14 @@ from pydantic import Field, TypeAdapter
 from shardfit.configs.errors import InputError, StoreError
 from shardfit.configs.schema import Config
 from shardfit.learning.findings import TaskFindings
+from shardfit.learning.metrics import Metrics
 from shardfit.learning.profiles import Profile
 from shardfit.learning.records import Record
 from shardfit.storage.lease import Lease
 from shardfit.storage.model_folder import read_description, verified_weights
 from shardfit.storage.numbered_log import Claim, Dated, NumberedLog
 from shardfit.storage.store import Store
-from shardfit.storage.versions import Version, holds_version, read_version, write_version
+from shardfit.storage.versions import Version, delete_version, holds_version, read_version, write_version
 
 
 class Fingerprints(Record):
@@ -32,6 +34,22 @@ class Attempt(Dated):
     kind: Literal["attempt"] = "attempt"
     run: str
     prepared: tuple[str, ...]
+    refit_of: str | None = None
+
+
+class Acceptance(Dated):
+    """The data of this fingerprint passes the data checks, whatever they find, until the champion moves."""
+
+    kind: Literal["acceptance"] = "acceptance"
+    data: str
+
+
+class NewRows(Record):
+    """How a champion did on the rows that came after it, and the dev scores that it was promoted with."""
+
+    rows: int
+    metrics: Metrics
+    promised: Metrics
 
 
 class Decision(Dated):
@@ -46,6 +64,8 @@ class Decision(Dated):
     reason: str
     challenger: dict[str, TaskFindings]
     champion: dict[str, TaskFindings]
+    champion_on_new_rows: dict[str, NewRows] = Field(default_factory=dict)
+    waived: Literal["data checks", "champion"] | None = None
     version: int | None = None
     folder: str | None = None
 
@@ -67,7 +87,7 @@ class Removal(Dated):
     versions: tuple[int, ...]
 
 
-Entry = Attempt | Decision | Rollback | Removal
+Entry = Attempt | Acceptance | Decision | Rollback | Removal
 _ENTRY: TypeAdapter[Entry | Claim] = TypeAdapter(Annotated[Entry | Claim, Field(discriminator="kind")])
 
 
@@ -147,23 +167,40 @@ class Registry:
             raise InputError(f"The model {self.name!r} {fate} version {number}. It has {kept}.{why}")
         return Registered(self._folder_of(number), read_version(self._folder_of(number)))
 
-    def ruling_on(self, fingerprints: Fingerprints) -> Decision | None:
-        """The decision that stands for this data and these settings. A new gate reopens only a rejection."""
-        regardless = {"gate": fingerprints.gate}
-        standing = (
-            decision
-            for decision in reversed(self.decisions)
-            if decision.fingerprints.model_copy(update=regardless if decision.version else {}) == fingerprints
-        )
-        return next(standing, None)
+    def ruling_on(self, fingerprints: Fingerprints, *, ignore_champion: bool = False) -> Decision | None:
+        """The decision that stands for this data and these settings. A new gate reopens only a rejection.
+
+        A later promotion reopens either, since data that was restored must be able to win again.
+        """
+        regardless, is_overtaken = {"gate": fingerprints.gate}, False
+        barred = self.barred(ignore_champion=ignore_champion)
+        for decision in reversed(self.decisions):
+            if decision.fingerprints.model_copy(update=regardless if decision.version else {}) == fingerprints:
+                if decision.version:
+                    return decision if decision.version in {self.champion_number, *barred} else None
+                return None if is_overtaken else decision
+            is_overtaken |= bool(decision.version)
+        return None
 
     def decision_on(self, run: str, epoch: int) -> Decision | None:
         return next((each for each in reversed(self.decisions) if (each.run, each.epoch) == (run, epoch)), None)
 
-    def note(self, attempt: Attempt) -> None:
+    def barred(self, *, ignore_champion: bool) -> set[int]:
+        """The versions that may not come back by a retrain. Once no rollback can reach one, that is the only way."""
+        return self.withdrawn - (self.removed if ignore_champion else set())
+
+    def note(self, entry: Attempt | Acceptance) -> None:
         self.lease.check()
-        while not self._log.append(attempt):
+        while not self._log.append(entry):
             self.lease.confirm()
+
+    def accept(self, data: str) -> None:
+        if not self.has_accepted(data):
+            self.note(Acceptance(data=data))
+
+    def has_accepted(self, data: str) -> bool:
+        recent = takewhile(lambda entry: not getattr(entry, "version", None), reversed(self._log.entries))
+        return any(isinstance(entry, Acceptance) and entry.data == data for entry in recent)
 
     def give_up(self, numbers: set[int]) -> bool:
         """Whether these versions may now be deleted. If not, the log had news, which may spare some."""
@@ -180,9 +217,17 @@ class Registry:
     def promote(self, decision: Decision, model: Store, version: Version, profiles: dict[str, Profile]) -> Decision:
         # A name of its own, so that a writer who goes on to lose cannot change the winner's files.
         folder = f"{version.number:04d}-{uuid.uuid4().hex[:8]}"
-        write_version(self.folders / folder, model, version, profiles)
-        promoted = decision.model_copy(update={"version": version.number, "folder": folder})
-        self._commit(promoted)
+        promoted, may_yet_land = decision.model_copy(update={"version": version.number, "folder": folder}), False
+        try:
+            write_version(self.folders / folder, model, version, profiles)
+            # A request to a remote store can take effect after it has failed.
+            may_yet_land = not self.home.is_local
+            self._commit(promoted)
+        except StoreError:
+            self._log.catch_up()
+            if not may_yet_land and folder not in [each.folder for each in self.decisions]:
+                delete_version(self.folders / folder)
+            raise
         return promoted
 
     def roll_back(self, number: int | None = None) -> Rollback:

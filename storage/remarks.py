@@ -12,8 +12,9 @@ import pyarrow as pa
 from shardfit.configs.errors import InputError, NoRowsError, listed
 from shardfit.configs.schema import SENTENCE_TYPES
 from shardfit.learning.examples import Examples
+from shardfit.learning.profiles import TARGET
 from shardfit.learning.task_schema import TaskSchema
-from shardfit.storage.layout import TARGET, Layout
+from shardfit.storage.layout import Layout
 from shardfit.storage.rows import Rows, Table, counted
 
 _MOST_NAMED = 5
@@ -33,6 +34,10 @@ class Remarks:
         self._slips: dict[str, str] = {}
         self._empty_files: list[str] = []
         self._unknown_categories: Counter[str] = Counter()
+
+    @property
+    def unlabelled_rows(self) -> int:
+        return self._unlabelled_rows
 
     def rows(self, files: Sequence[Table]) -> Iterator[Rows]:
         """Every block that has rows. Files with no row between them are an error."""

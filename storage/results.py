@@ -22,6 +22,7 @@ class TrainResult(Record):
     rows_per_second: float
     metrics: dict[str, dict[str, Metrics]]
     report: str | None = None
+    refit_run: str | None = None
 
 
 class RetrainResult(Record):
@@ -31,6 +32,8 @@ class RetrainResult(Record):
     reason: str
     version: int | None = None
     challenger: TrainResult | None = None
+    champion_on_new_rows: dict[str, dict[str, int | float]] | None = None
+    champion_promised: dict[str, Metrics] | None = None
     run: str | None = None
     model: str | None = None
     epochs: int | None = None
@@ -42,6 +45,7 @@ class RetrainResult(Record):
     rows_per_second: float | None = None
     metrics: dict[str, dict[str, Metrics]] = Field(default_factory=dict)
     report: str | None = None
+    refit_run: str | None = None
 
     @property
     def headline(self) -> str:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from shardfit.configs.errors import LeaseError
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.registry import Attempt, Decision, Registry
-from shardfit.storage.run_history import RunHistory, runs_in
+from shardfit.storage.run_history import RunHistory, is_kept, runs_in
 from shardfit.storage.versions import delete_version
 
 
@@ -58,8 +58,12 @@ def _kept(registry: Registry, keep: int) -> list[Decision]:
 
 
 def _old_runs(registry: Registry, keep: int) -> set[str]:
-    newest: list[Attempt | Decision] = [*registry.attempts[-keep:], *registry.decisions[-1:], *_kept(registry, keep)]
-    return {attempt.run for attempt in registry.attempts} - {each.run for each in newest}
+    """A refit goes with the run that it follows."""
+    attempts = [attempt for attempt in registry.attempts if not attempt.refit_of]
+    newest: list[Attempt | Decision] = [*attempts[-keep:], *registry.decisions[-1:], *_kept(registry, keep)]
+    runs, old = registry.home / "runs", {attempt.run for attempt in attempts} - {each.run for each in newest}
+    old -= {name for name in old & set(runs.folders()) if is_kept(runs / name)}
+    return old | {attempt.run for attempt in registry.attempts if attempt.refit_of in old}
 
 
 def _spare_data(registry: Registry, old: set[str]) -> set[str]:

@@ -121,7 +121,9 @@ class Run(RunHistory):
         self.blocks.delete(spare)
 
 
-def open_run(config: Config, data: Mapping[str, Prepared], model: Mapping[str, Any]) -> Run:
+def open_run(
+    config: Config, data: Mapping[str, Prepared], model: Mapping[str, Any], refit_of: str | None = None
+) -> Run:
     """The run that this config and data name, however far it has got.
 
     The limits are no part of its identity, so that raising them goes on with the same run. Only if
@@ -136,6 +138,7 @@ def open_run(config: Config, data: Mapping[str, Prepared], model: Mapping[str, A
         "seed": config.seed,
         "parallel": config.parallel.model_dump(mode="json", exclude={"replay"}, exclude_defaults=True),
         **({"replay": _stops_of(config, config.parallel.replay)} if config.parallel.replay else {}),
+        **({"refit_of": refit_of} if refit_of else {}),
     }
     run = Run(config, identity)
     if run.outran_its_limits:

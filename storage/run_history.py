@@ -5,6 +5,7 @@ from datetime import datetime
 from pydantic import TypeAdapter
 
 from shardfit.learning.findings import Findings, TaskFindings
+from shardfit.learning.optimism import Optimism, optimism_of
 from shardfit.storage.blocks import read_record
 from shardfit.storage.lease import Lease
 from shardfit.storage.model_folder import holds_model
@@ -12,6 +13,7 @@ from shardfit.storage.run_log import Delivery, Entry, EpochEnd, Manifest, Start,
 from shardfit.storage.store import Store
 
 REPORT = "report.html"
+_KEPT = "kept"
 
 
 class RunHistory:
@@ -75,6 +77,22 @@ class RunHistory:
     def last_commit(self) -> datetime:
         return self._entries[-1].at
 
+    @property
+    def refit_of(self) -> str | None:
+        """The run whose best epoch this one trained for again, on all rows."""
+        return self.start.identity.get("refit_of")
+
+    def sibling(self, name: str) -> "RunHistory":
+        return self if name == self.name else RunHistory(self.home / "runs" / name)
+
+    def optimism(self, epochs: int, best_epoch: int) -> Optimism:
+        return optimism_of([end.halves for end in self.epochs[:epochs]], best_epoch)
+
+    def keep(self) -> None:
+        """Retention leaves it alone from now on, even if retrain began it."""
+        if not is_kept(self.folder):
+            self.folder.write(_KEPT, b"This run was used by train.")
+
     def model_folder(self, epoch: int) -> Store:
         return self.folder / "models" / f"epoch-{epoch:04d}"
 
@@ -113,6 +131,10 @@ class RunHistory:
     @staticmethod
     def _findings_name(epoch: int) -> str:
         return f"findings/epoch-{epoch:04d}.json"
+
+
+def is_kept(run: Store) -> bool:
+    return run.exists(_KEPT)
 
 
 def runs_in(home: Store) -> list[RunHistory]:

@@ -7,6 +7,7 @@ from pydantic import Field, TypeAdapter
 
 from shardfit.configs.errors import DamageError
 from shardfit.learning.metrics import Metrics
+from shardfit.learning.optimism import HalfScores
 from shardfit.learning.records import Record
 from shardfit.storage.blocks import Block
 from shardfit.storage.numbered_log import Claim, Dated, NumberedLog
@@ -89,6 +90,7 @@ class EpochEnd(Dated):
     score: float | None
     task_scores: dict[str, float]
     dev: dict[str, Metrics]
+    halves: tuple[HalfScores, ...] = ()
 
 
 class Delivery(Dated):

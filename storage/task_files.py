@@ -59,7 +59,8 @@ def open_files(
 def look_up_splits(name: str, task: TaskConfig) -> Splits:
     """The files of each split, none of which is opened."""
     return {
-        split: open_files(find_sources(urls, f"tasks.{name}.{split}"), task) for split, urls in task.files().items()
+        split: open_files(find_sources(urls, f"tasks.{name}.{split}"), task, inputs=task.holdout_columns(split))
+        for split, urls in task.files().items()
     }
 
 
@@ -80,8 +81,8 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
     if task.type in SENTENCE_TYPES:
         return TaskFiles(name, task, splits, [], [])
     for file, columns in headers.items():
-        for setting, column in {"target": task.target, "text": task.text}.items():
-            if column is not None and column not in columns:
+        for setting, column in task.named_columns.items():
+            if column not in columns and (file in splits["train"] or column not in task.holdout_columns("train")):
                 raise _no_such_column(f"{key}.{setting} is", column, str(file), columns)
     if task.text is not None:
         return TaskFiles(name, task, splits, [task.text], [])
@@ -90,7 +91,8 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
         for column in names:
             if column not in seen:
                 raise _no_such_column(f"{key}.{setting} lists", column, f"{key}.train", seen)
-    offered = sorted(set(seen) - {task.target, *task.ignore}, key=lambda column: (column.casefold(), column))
+    unused = {task.target, *task.ignore, *({task.group} - set(task.categorical))}
+    offered = sorted(set(seen) - unused, key=lambda column: (column.casefold(), column))
     nameless = [column for column in offered if column.startswith(NAMELESS) and column not in task.categorical]
     inputs = [column for column in offered if column not in nameless]
     if not inputs:

@@ -3,8 +3,8 @@
 import logging
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 
@@ -14,14 +14,18 @@ import pyarrow as pa
 from shardfit.configs.errors import InputError, did_you_mean, listed
 from shardfit.configs.loading import override_reading
 from shardfit.configs.locations import anchored
+from shardfit.configs.retraining import RetrainConfig
 from shardfit.configs.schema import SENTENCE_TYPES
+from shardfit.learning.batch_checks import BatchChecks
+from shardfit.learning.data_checks import DataChecks
 from shardfit.learning.metrics import Metrics, Tally
 from shardfit.learning.network import Factory, Network, checked_factory
-from shardfit.learning.user_code import import_function
+from shardfit.learning.user_code import factory_hashes, import_function
+from shardfit.storage.blocks import digest
 from shardfit.storage.delimited import CsvFile
 from shardfit.storage.frames import FrameTable
 from shardfit.storage.layout import layout_of
-from shardfit.storage.model_folder import StoredModel, load_network, read_description
+from shardfit.storage.model_folder import StoredModel, load_network, profiles_of, read_description
 from shardfit.storage.readers import format_of
 from shardfit.storage.remarks import Remarks
 from shardfit.storage.rows import Rows, Table
@@ -46,10 +50,27 @@ class ModelAddress:
     folder: Store
     factory: str | Factory | None = None
     import_path: str | None = None
+    limits: RetrainConfig = field(default_factory=RetrainConfig)
 
     def open(self, warn: Warn = logger.warning) -> "Model":
         stored = read_description(self.folder)
-        return Model(stored, load_network(self.folder, stored, self._trusted(stored.network.factory)), warn)
+        network = load_network(self.folder, stored, self._trusted(stored.network.factory))
+        profiles = profiles_of(self.folder, stored)
+        checks = {task: DataChecks(stored.tasks[task], profile, self.limits) for task, profile in profiles.items()}
+        return Model(stored, network, warn, checks)
+
+    def fingerprint(self) -> str:
+        """Of all that predictions and their warnings depend on. The same weights may come with another scaling."""
+        stored = read_description(self.folder)
+        code = (
+            factory_hashes(self.factory, self.import_path)
+            if stored.network.factory and isinstance(self.factory, str)
+            else None
+        )
+        profiles = {task: each.model_dump(mode="json") for task, each in profiles_of(self.folder, stored).items()}
+        return digest(
+            [stored.model_dump(mode="json", exclude={"run"}), code, profiles, self.limits.model_dump(mode="json")]
+        )
 
     def _trusted(self, name: str | None) -> Factory | None:
         if name is None:
@@ -64,14 +85,16 @@ class ModelAddress:
 
 
 class Model:
-    """What is odd about the rows, such as unknown categories, is counted in warnings on the `shardfit` logger.
+    """What is odd about the rows, such as unknown categories or a new unit, gets warnings on the `shardfit` logger.
 
     `task` may be left out for a model with one task. `read` overrides the stored reading settings, as in
     `["delimiter=;"]`.
     """
 
-    def __init__(self, stored: StoredModel, network: Network, warn: Warn = logger.warning) -> None:
-        self._stored, self.warn = stored, warn
+    def __init__(self, stored: StoredModel, network: Network, warn: Warn, checks: Mapping[str, DataChecks]) -> None:
+        self._stored, self.warn, self._checks = stored, warn, checks
+        # What the data checks found in the rows of the last prediction.
+        self.faults: list[str] = []
         self.network = network
 
     @property
@@ -91,11 +114,11 @@ class Model:
 
         For tagging, the frame has a list or a spaced string in `tokens`, and for a dual task also `heads`.
         """
-        scorer = _Scorer(self._stored, self.network, task)
+        scorer = self._checking_scorer(task)
         table = FrameTable(frame, scorer.inputs, scorer.read)
         scorer.require([table], scorer.inputs)
         added = pa.concat_tables(map(scorer.predict, table.blocks())).to_pandas().set_axis(frame.index)
-        self._pass_on(scorer.remarks)
+        self._pass_on(scorer)
         names = _names_beside(list(frame.columns), list(added.columns), self.warn)
         return pd.concat([frame.set_axis(names, axis="columns"), added], axis="columns")
 
@@ -103,7 +126,7 @@ class Model:
         self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()
     ) -> Iterator[pa.Table]:
         """Stream the rows of a file or glob in order, a block at a time, with the same added columns."""
-        scorer = _Scorer(self._stored, self.network, task, read)
+        scorer = self._checking_scorer(task, read)
         files = scorer.open(data, labelled=False)
         scorer.require(files, scorer.inputs)
         columns: dict[str, str] = {}
@@ -116,19 +139,28 @@ class Model:
             kept = [rows.table[name] if name in present else pa.nulls(len(rows)) for name in columns]
             names = names or _names_beside(list(columns.values()), added.column_names, self.warn) + added.column_names
             yield pa.table(kept + added.columns, names=names)
-        self._pass_on(scorer.remarks)
+        self._pass_on(scorer)
 
     def labels_tokens(self, task: str | None = None) -> bool:
         return self._stored.tasks[choose_task(self.tasks, task)].settings.type in SENTENCE_TYPES
 
     def tag_files(self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()) -> Iterator[str]:
         """Stream the text of CoNLL or plain files, with a predicted label for each token."""
-        scorer = _Scorer(self._stored, self.network, task, read)
+        scorer = self._checking_scorer(task, read)
         for file in scorer.open(data, labelled=False):
             if not isinstance(file, SentenceFile):
                 raise InputError("This task labels rows, not tokens. Use predict_files.")
             scorer.require([file], scorer.inputs)
             yield from file.written_with(lambda rows: scorer.predict(rows)["prediction"].to_pylist())
+        self._pass_on(scorer)
+
+    def require_sound_input(self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()) -> None:
+        """Refuse files that fail the data checks, without predicting."""
+        scorer = self._checking_scorer(task, read)
+        scorer.require(files := scorer.open(data, labelled=False), scorer.inputs)
+        for rows in scorer.remarks.rows(files):
+            scorer.convert(rows)
+        refuse_faults(scorer.checks.faults() if scorer.checks else [])
 
     def evaluate(self, data: pd.DataFrame | Location, task: str | None = None, read: Sequence[str] = ()) -> Metrics:
         """The metrics of a labelled frame, file or glob."""
@@ -141,7 +173,7 @@ class Model:
         )
         scorer.require(tables, wanted)
         metrics = scorer.evaluate(tables)
-        self._pass_on(scorer.remarks)
+        self._pass_on(scorer)
         return metrics
 
     def check_columns(self, source: Source, task: str | None = None, read: Sequence[str] = ()) -> None:
@@ -149,8 +181,15 @@ class Model:
         scorer = _Scorer(self._stored, self.network, task, read)
         scorer.require(scorer.open(source, labelled=False), scorer.inputs)
 
-    def _pass_on(self, remarks: Remarks) -> None:
-        for sentence in remarks.sentences():
+    def _checking_scorer(self, task: str | None, read: Sequence[str] = ()) -> "_Scorer":
+        scorer = _Scorer(self._stored, self.network, task, read)
+        if checks := self._checks.get(choose_task(self.tasks, task)):
+            scorer.checks = BatchChecks(checks, scorer.layout.numbers)
+        return scorer
+
+    def _pass_on(self, scorer: "_Scorer") -> None:
+        self.faults = scorer.checks.faults() if scorer.checks else []
+        for sentence in (*scorer.remarks.sentences(), *(scorer.checks.notes() if scorer.checks else ()), *self.faults):
             self.warn(sentence)
 
 
@@ -164,6 +203,7 @@ class _Scorer:
         self.layout = layout_of(schema, schema.settings.model_copy(update={"read": self.read}))
         self.inputs = self.layout.input_columns
         self.remarks = Remarks()
+        self.checks: BatchChecks | None = None
 
     def open(self, data: Location | Source, *, labelled: bool) -> Sequence[TableFile]:
         sources = [data] if isinstance(data, Source) else find_sources([anchored(data, Path())], "input")
@@ -178,8 +218,14 @@ class _Scorer:
                     raise InputError(f"{error} If each line is one text, set read.format to lines.") from error
                 raise
 
-    def predict(self, rows: Rows) -> pa.Table:
+    def convert(self, rows: Rows) -> pa.Table:
         inputs = self.remarks.converted(self.layout.inputs, rows)
+        if self.checks:
+            self.checks.add(rows.origin, inputs)
+        return inputs
+
+    def predict(self, rows: Rows) -> pa.Table:
+        inputs = self.convert(rows)
         return pa.table(self._network.predict(self._task, self.remarks.encode(self._schema, inputs)))
 
     def evaluate(self, tables: Sequence[Table]) -> Metrics:
@@ -190,6 +236,14 @@ class _Scorer:
     def _tally(self, table: pa.Table) -> Tally:
         examples = self.remarks.encode_for_scoring(self._schema, table)
         return self._network.tally(self._task, self._network.infer(self._task, examples), examples)
+
+
+def refuse_faults(faults: Sequence[str]) -> None:
+    if faults:
+        raise InputError(
+            "\n  ".join(["The input looks unlike the model's training data.", *faults])
+            + "\nRepair it. If it is right, predict without --strict."
+        )
 
 
 def choose_task(tasks: list[str], task: str | None) -> str:

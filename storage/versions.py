@@ -4,18 +4,17 @@ from importlib import metadata
 from platform import python_version
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, model_validator
 
 from shardfit.learning.profiles import Profile
-from shardfit.learning.records import Record
 from shardfit.storage.blocks import pack_record, read_record
-from shardfit.storage.holdout import HoldoutKey
-from shardfit.storage.model_folder import copy_model
+from shardfit.storage.migrations import without_holdout_keys
+from shardfit.storage.model_folder import copy_model, write_profiles
 from shardfit.storage.numbered_log import Dated
 from shardfit.storage.results import TrainResult
 from shardfit.storage.store import Store
 
-_VERSION, _PROFILES = "version.json", "profiles.json"
+_VERSION = "version.json"
 _LIBRARIES = ("shardfit", "torch", "numpy", "pandas", "pyarrow", "prefect", "distributed", "transformers")
 
 
@@ -29,11 +28,8 @@ class Version(Dated):
     config: dict[str, Any]
     result: TrainResult
     libraries: dict[str, str]
-    holdout_keys: dict[str, HoldoutKey]
 
-
-class Profiles(Record):
-    tasks: dict[str, Profile]
+    _migrate = model_validator(mode="before")(without_holdout_keys)
 
 
 def library_versions() -> dict[str, str]:
@@ -53,14 +49,6 @@ def holds_version(folder: Store) -> bool:
 
 def read_version(folder: Store) -> Version:
     return read_record(folder, _VERSION, TypeAdapter(Version))
-
-
-def write_profiles(folder: Store, profiles: dict[str, Profile]) -> None:
-    folder.write(_PROFILES, pack_record(Profiles(tasks=profiles)))
-
-
-def read_profiles(folder: Store) -> dict[str, Profile]:
-    return read_record(folder, _PROFILES, TypeAdapter(Profiles)).tasks if folder.exists(_PROFILES) else {}
 
 
 def delete_version(folder: Store) -> None:

@@ -15,7 +15,7 @@ from shardfit.configs.cancellation import stop_if_cancelled
 from shardfit.configs.errors import ShardfitError, WorkerLostError
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.roster import Worker
-from shardfit.tasks.work.champion import score_champion
+from shardfit.tasks.work.champion import is_as_it_was, score_earlier_rows, score_fair_rows
 from shardfit.tasks.work.conversion import convert_part
 from shardfit.tasks.work.deliver import deliver_model
 from shardfit.tasks.work.evaluate import evaluate_chunks
@@ -24,6 +24,7 @@ from shardfit.tasks.work.lockstep import train_in_lockstep
 from shardfit.tasks.work.predict import predict_file
 from shardfit.tasks.work.prepare import prepare
 from shardfit.tasks.work.reduce import average_states, reduce_partition
+from shardfit.tasks.work.review import review_data
 from shardfit.tasks.work.runner import Effort, Job, Result, Work
 from shardfit.tasks.work.shard import train_shard
 
@@ -117,6 +118,9 @@ reduce_step = Step("reduce", reduce_partition)
 states_step = Step("reduce", average_states)
 lockstep_step = Step("train", train_in_lockstep)
 evaluate_step = Step("evaluate", evaluate_chunks)
-champion_step = Step("evaluate", score_champion, effort=None)
+rebuild_step = Step("check", is_as_it_was, effort=None)
+review_step = Step("check", review_data, effort=None)
+compare_step = Step("evaluate", score_fair_rows, effort=None)
+recall_step = Step("evaluate", score_earlier_rows, effort=None)
 predict_step = Step("predict", predict_file, effort=None)
 deliver_step = Step("deliver", deliver_model)

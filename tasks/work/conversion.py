@@ -17,21 +17,18 @@ from shardfit.configs.schema import Config
 from shardfit.learning.number_matrix import narrowed
 from shardfit.storage.blocks import Block
 from shardfit.storage.census import Census, survey
-from shardfit.storage.holdout import Holdout
 from shardfit.storage.ingredients import inherited_schema
 from shardfit.storage.layout import Layout
 from shardfit.storage.overlap import overlapped
 from shardfit.storage.parts import PartFiles, in_parts
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.remarks import Remarks
+from shardfit.storage.row_keys import row_keys
 from shardfit.storage.rows import Rows
 from shardfit.storage.spill import RowsSpill
 from shardfit.storage.table_file import TableFile
 from shardfit.storage.task_files import TaskFiles
 from shardfit.tasks.work.corpora import CORPORA
-
-KEYS = " keys"
-"""The converted column by which rows are held out. No input has its name, since names are trimmed."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +44,11 @@ class ConvertJob:
 
 @dataclass(frozen=True)
 class ConvertedPart:
-    """`layout` is None if the part could not be converted on its own."""
+    """`layouts` is None if the part could not be converted on its own."""
 
     census: Block
     reading: Remarks
-    layout: Layout | None = None
+    layouts: tuple[Layout, Layout | None] | None = None
     tables: tuple[Block, ...] = ()
     converting: Remarks | None = None
 
@@ -65,7 +62,7 @@ def convert_part(job: ConvertJob, device: torch.device) -> ConvertedPart | None:
         part = ConvertedPart(scratch.write_census(census), reading)
         conversion.corpus.settle(census)
         tables = tuple(overlapped(scratch.write_table, conversion.converted(parsed.blocks(), converting)))
-        return replace(part, layout=conversion.corpus.layout, tables=tables, converting=converting)
+        return replace(part, layouts=conversion.corpus.layouts, tables=tables, converting=converting)
     return part
 
 
@@ -74,11 +71,7 @@ class Conversion:
         self.inherited = inherited_schema(config, files.name)
         self.corpus = CORPORA[files.config.type](config, files, self.inherited)
         self.parts = in_parts(files.splits["train"])
-        self._task, self._key, self._scratch = files.config, prepared.holdout_key, PartFiles(prepared.folder)
-
-    def holdout(self) -> Holdout:
-        """Once the layout is settled."""
-        return Holdout(0 if self._task.dev else self._task.dev_fraction, (self._key or self.corpus.layout).numbers)
+        self._task, self._scratch = files.config, PartFiles(prepared.folder)
 
     @contextmanager
     def gathering(self, done: Sequence[ConvertedPart | None], remarks: Remarks) -> Iterator[Iterator[pa.Table]]:
@@ -109,16 +102,17 @@ class Conversion:
             return rows
 
         for rows in overlapped(counted, remarks.blocks(files)):
-            parsed.add(self.corpus.needed(rows, self._key.columns if self._key else ()))
+            parsed.add(self.corpus.needed(rows))
         return census
 
     def converted(self, blocks: Iterable[Rows], remarks: Remarks) -> Iterator[pa.Table]:
-        layout, key, holdout = self.corpus.layout, self._key, self.holdout()
+        layout, ids, clock = self.corpus.layout, self.corpus.id_columns, self.corpus.clock
 
         def convert(rows: Rows) -> pa.Table:
             table = remarks.converted(layout.labelled, rows)
-            keys = holdout.keys(key.values_in(rows, layout.settings) if key else layout.identifying(table))
-            return narrowed(table).append_column(KEYS, pa.array(keys))
+            keys = row_keys(rows, table, layout, ids, clock) if self._task.holds_rows_out else {}
+            table = narrowed(table)
+            return pa.table([*table.columns, *keys.values()], names=[*table.column_names, *keys])
 
         return overlapped(convert, remarks.only_labelled(blocks, layout), 2)
 
@@ -136,7 +130,7 @@ class Conversion:
     def _tables_of(self, part: ConvertedPart | None, blocks: Iterable[Rows], remarks: Remarks) -> Iterator[pa.Table]:
         """What the store lacks of them is made from `blocks`."""
         taken = 0
-        if part and part.converting and part.layout == self.corpus.layout:
+        if part and part.converting and part.layouts == self.corpus.layouts:
             with suppress(DamageError):
                 for table in overlapped(self._scratch.read_table, part.tables):
                     taken += 1

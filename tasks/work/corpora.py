@@ -1,12 +1,13 @@
 """The part of preparation that differs between tables, texts and sentences."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 import pyarrow as pa
 
 from shardfit.configs.errors import InputError, listed
-from shardfit.configs.schema import Config, TaskType
+from shardfit.configs.schema import SENTENCE_TYPES, Config, TaskType
+from shardfit.learning.data_checks import names_an_id
 from shardfit.learning.features import Features
 from shardfit.learning.fitting import FeatureFitter
 from shardfit.learning.pretrained import SubwordFeatures
@@ -15,7 +16,7 @@ from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import AnyFeatures, TaskSchema, TaskSettings
 from shardfit.learning.text_features import WordFeatures, WordFitter
 from shardfit.storage.census import Census
-from shardfit.storage.layout import LAYOUTS, layout_of
+from shardfit.storage.layout import LAYOUTS, Layout, layout_of
 from shardfit.storage.rows import Rows, rows_per_block
 from shardfit.storage.task_files import TaskFiles, require_columns
 from shardfit.storage.word_vectors import VectorFile
@@ -32,13 +33,20 @@ class Corpus:
         self._inherited = inherited.features if inherited else None
         self.layout = LAYOUTS[files.config.type](TaskSettings.of(files.config))
         self.notices: list[str] = []
+        # The columns that may tell which rows belong together, and the layout of the time column alone.
+        self.id_columns = _id_columns(files)
+        self.clock: Layout | None = None
+
+    @property
+    def layouts(self) -> tuple[Layout, Layout | None]:
+        return self.layout, self.clock
 
     @property
     def columns_to_survey(self) -> list[str]:
         return []
 
-    def needed(self, rows: Rows, spare_columns: Sequence[str]) -> Rows:
-        """The same training rows, with the columns that may be used and the spare ones."""
+    def needed(self, rows: Rows) -> Rows:
+        """The same training rows, with the columns that may be used."""
         return rows
 
     def settle(self, census: dict[str, Census]) -> None:
@@ -59,10 +67,11 @@ class Corpus:
 class TextCorpus(Corpus):
     @property
     def columns_to_survey(self) -> list[str]:
-        return [self.layout.target_column]
+        return [self.layout.target_column, *filter(None, [self._files.config.time])]
 
-    def needed(self, rows: Rows, spare_columns: Sequence[str]) -> Rows:
-        columns = [*self.layout.input_columns, *spare_columns, *self.columns_to_survey]
+    def needed(self, rows: Rows) -> Rows:
+        ids = [name for name in self.id_columns if name in rows.table.column_names]
+        columns = [*self.layout.input_columns, *ids, *self.columns_to_survey]
         return replace(rows, table=rows.table.select(list(dict.fromkeys(columns))))
 
     def settle(self, census: dict[str, Census]) -> None:
@@ -72,6 +81,7 @@ class TextCorpus(Corpus):
         truths = self.layout.truth_labels or (target.truth_words if is_pair else None)
         numbered = task.type == "regression" or target.holds_only_numbers
         self.layout = replace(self.layout, labels_are_numbers=numbered, truth_labels=truths)
+        self.clock = _clock(census[task.time], self.layout.settings) if task.time else None
 
 
 class TableCorpus(TextCorpus):
@@ -95,7 +105,7 @@ class TableCorpus(TextCorpus):
 
     @property
     def columns_to_survey(self) -> list[str]:
-        return [*([] if self._inherited else self._files.inputs), self.layout.target_column]
+        return [*([] if self._inherited else self._files.inputs), *super().columns_to_survey]
 
     def settle(self, census: dict[str, Census]) -> None:
         super().settle(census)
@@ -136,6 +146,22 @@ class TableCorpus(TextCorpus):
                 f"date. Rename it, or list it under {self._files.key}.ignore."
             )
         return parts
+
+
+def _id_columns(files: TaskFiles) -> list[str]:
+    """A column that is listed as categorical is meant to be learnt, and with `time` so are the same customers."""
+    task = files.config
+    if task.group or task.time or not task.holds_rows_out or task.type in SENTENCE_TYPES:
+        return [task.group] if task.group else []
+    taken = {task.target, task.text, *task.categorical}
+    return [name for name in files.splits["train"][0].columns() if names_an_id(name) and name not in taken]
+
+
+def _clock(census: Census, settings: TaskSettings) -> Layout:
+    if census.holds_dates:
+        dates = DateColumn(name=census.name, order=census.date_order)
+        return Layout(settings, dates.parts[:1], readings=Readings(dates=[dates]))
+    return Layout(settings, [census.name]) if census.holds_numbers else Layout(settings, (), [census.name])
 
 
 CORPORA: dict[TaskType, type[Corpus]] = {

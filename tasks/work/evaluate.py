@@ -1,17 +1,19 @@
 """Score weights on part of a dev or test split."""
 
-import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import reduce
 
 import torch
 
+from shardfit.learning.examples import Examples, take
 from shardfit.learning.metrics import Tally
 from shardfit.learning.pace import even_ranges
 from shardfit.storage.blocks import Block
 from shardfit.tasks.work.divergence import diverged
 from shardfit.tasks.work.setup import Setup
+
+Parts = dict[bool | None, Tally]
+"""The tally of each half of the rows, or under None of rows that have no halves."""
 
 
 @dataclass(frozen=True)
@@ -37,21 +39,32 @@ def evaluate_jobs(setup: Setup, epoch: int, weights: tuple[Block, ...], split: s
     ]
 
 
-def evaluate_chunks(job: EvaluateJob, device: torch.device) -> Tally:
+def evaluate_chunks(job: EvaluateJob, device: torch.device) -> Parts:
     network = job.setup.network_with(job.setup.read_weights(job.weights), device)
+    parts: Parts = {}
+    for chunk in job.chunks:
+        for half, examples in _halves(job.setup.data[job.task].load(job.split, chunk)):
+            outputs = network.infer(job.task, examples)
+            if not outputs.isfinite().all():
+                raise diverged(job.setup.config, f"epoch {job.epoch}", f"the outputs on {job.split} are")
+            tally = network.tally(job.task, outputs, examples)
+            parts[half] = parts[half] + tally if half in parts else tally
+    return parts
 
-    def tally(chunk: int) -> Tally:
-        examples = job.setup.data[job.task].load(job.split, chunk)
-        outputs = network.infer(job.task, examples)
-        if not outputs.isfinite().all():
-            raise diverged(job.setup.config, f"epoch {job.epoch}", f"the outputs on {job.split} are")
-        return network.tally(job.task, outputs, examples)
 
-    return reduce(operator.add, map(tally, job.chunks))
-
-
-def pool(jobs: Iterable[EvaluateJob], tallies: Iterable[Tally]) -> dict[str, Tally]:
+def pool(jobs: Iterable[EvaluateJob], results: Iterable[Parts], half: bool | None = None) -> dict[str, Tally]:
+    """Each task's tally of all rows, or of one half of them."""
     pooled: dict[str, Tally] = {}
-    for job, tally in zip(jobs, tallies, strict=True):
-        pooled[job.task] = pooled[job.task] + tally if job.task in pooled else tally
+    for job, parts in zip(jobs, results, strict=True):
+        for tally in (each for part, each in parts.items() if half in (None, part)):
+            pooled[job.task] = pooled[job.task] + tally if job.task in pooled else tally
     return pooled
+
+
+def _halves(examples: Examples) -> Iterator[tuple[bool | None, Examples]]:
+    if "half" not in examples:
+        yield None, examples
+        return
+    for half in (False, True):
+        if len(rows := (examples["half"] == half).nonzero()[:, 0]):
+            yield half, take(examples, rows)

@@ -29,13 +29,16 @@ def predict_file(job: PredictJob, device: torch.device) -> Receipt:
     notices: list[str] = []
     folder, has_rows = job.folder, True
     folder.file(Receipt(output=job.output))
+    model = job.model.open(notices.append)
     try:
-        write_predictions(job.model.open(notices.append), job.source, (folder.store / job.output).url, job.request)
+        write_predictions(model, job.source, (folder.store / job.output).url, job.request)
     except NoRowsError:
         folder.store.delete([job.output] if folder.store.exists(job.output) else [])
         notices, has_rows = ["The input has no rows, so there is no output."], False
     job.source.check_unchanged()
     stamp = folder.stamp_of(job.output)
-    receipt = Receipt(output=job.output, made_from=job.made_from, stamp=stamp, has_rows=has_rows, notices=notices)
+    receipt = Receipt(
+        output=job.output, made_from=job.made_from, stamp=stamp, has_rows=has_rows, notices=notices, faults=model.faults
+    )
     folder.file(receipt)
     return receipt

@@ -4,30 +4,36 @@ The files are parsed once. Later passes read scratch files: one converts the row
 fits scaling and vocabularies on the training rows, and one encodes and shuffles them.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import gzip
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import TABLE_TYPES, Config, TaskType
 from shardfit.learning.examples import Examples, row_count
 from shardfit.learning.number_matrix import widened, with_named_numbers
-from shardfit.learning.profiles import Profiler
+from shardfit.learning.profiles import TARGET, Profiler
+from shardfit.learning.row_sample import RowSample
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.tagging import TagFitter
 from shardfit.learning.targets import ClassFitter, NumberFitter
 from shardfit.learning.task_schema import TaskSchema
-from shardfit.storage.layout import TARGET, layout_of
+from shardfit.storage.holdout import Holdout, Past, Sides
+from shardfit.storage.layout import layout_of
 from shardfit.storage.overlap import overlapped
 from shardfit.storage.parts import PartFiles
 from shardfit.storage.prepared import Chunk, Index, Prepared
 from shardfit.storage.remarks import Remarks
 from shardfit.storage.spill import TableSpill, in_blocks
 from shardfit.storage.task_files import TaskFiles
-from shardfit.tasks.work.conversion import KEYS, Conversion, ConvertedPart
+from shardfit.tasks.work.conversion import Conversion, ConvertedPart
 
 _TARGET_FITTERS: dict[TaskType, Any] = {
     "classification": ClassFitter,
@@ -36,6 +42,8 @@ _TARGET_FITTERS: dict[TaskType, Any] = {
     "tagging": TagFitter,
     "dual": TagFitter,
 }
+# What a dev chunk says of each row: its place in the files, and the `fair` and `half` of its `Sides`.
+_MARKS = (" row", " fair", " half")
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,8 @@ class PrepareJob:
     prepared: Prepared
     # If other jobs have converted the training files.
     parts: tuple[ConvertedPart | None, ...] = ()
+    # For train and dev, what a champion did with each labelled row: a byte of `Past` each, gzipped.
+    pasts: Mapping[str, bytes] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return self.files.name
@@ -63,7 +73,7 @@ def prepare(job: PrepareJob, device: torch.device) -> None:
     for files in job.files.splits.values():
         for file in files:
             file.source.check_unchanged()
-    job.prepared.publish(Index(task=schema, chunks=chunks, notices=tuple(preparation.notices())))
+    job.prepared.publish(preparation.index(schema, chunks))
 
 
 def read_training_rows(job: PrepareJob) -> pa.Table:
@@ -80,24 +90,50 @@ class _Preparation:
         self._conversion = Conversion(job.config, job.files, job.prepared)
         self._corpus, self._inherited = self._conversion.corpus, self._conversion.inherited
         self._remarks = {split: Remarks() for split in ("train", "dev", "test")}
+        self._pasts = {split: gzip.GzipFile(fileobj=io.BytesIO(packed)) for split, packed in job.pasts.items()}
+        self._dev_sample, self._group = RowSample(), self._task.group
 
     @property
     def numbers(self) -> Sequence[str]:
         return self._corpus.layout.numbers
 
-    def notices(self) -> Iterator[str]:
+    def index(self, schema: TaskSchema, chunks: dict[str, tuple[Chunk, ...]]) -> Index:
+        sample = self._dev_sample.count and with_named_numbers(self._dev_sample.rows, self.numbers)
+        # A model would never learn the latest trend, or the ids that were held out.
+        is_poorer = self._task.time or self._group in self._corpus.layout.input_columns
+        return Index(
+            task=schema,
+            chunks=chunks,
+            notices=tuple(self._notices()),
+            dev_sample=self._job.prepared.write_sample(sample) if sample else None,
+            needs_refit=bool(is_poorer and chunks["dev"]),
+        )
+
+    def _notices(self) -> Iterator[str]:
         yield from self._corpus.notices
+        if self._group != self._task.group:
+            yield (
+                f"Rows with the same {self._group!r} are held out together, so the dev scores are for new ones. To "
+                f"hold out single rows, list it under {self._files.key}.categorical."
+            )
         for split, remarks in self._remarks.items():
             yield from (f"In {split}, {sentence}" for sentence in remarks.sentences())
 
     def split(self, train: TableSpill, held_out: TableSpill) -> None:
         """Fill `train` and `held_out` with converted rows."""
-        with self._conversion.gathering(self._job.parts, self._remarks["train"]) as tables:
-            holdout = self._conversion.holdout()
-            for table in tables:
-                held, converted = holdout.pick(table[KEYS].to_numpy()), table.drop_columns(KEYS)
-                train.append(converted.filter(~held) if held.any() else converted)
-                held_out.append(converted.filter(held))
+        with TableSpill() as converted, TableSpill() as keys:
+            holdout, start = Holdout(self._task, self._files.key, keys), 0
+            with self._conversion.gathering(self._job.parts, self._remarks["train"]) as tables:
+                for table in tables:
+                    if self._task.holds_rows_out:
+                        converted.append(holdout.add(table, self._past_of("train", len(table))))
+                    else:
+                        train.append(table)
+            for table, sides in zip(converted, holdout.sides(), strict=False):
+                train.append(table.filter(~sides.held))
+                held_out.append(_marked(table, sides, start))
+                start += len(table)
+            self._group = holdout.group or self._group
         if not train.rows:
             raise InputError(
                 f"{self._files.key}.train has so few rows ({held_out.rows}) that all were held out. "
@@ -107,29 +143,53 @@ class _Preparation:
     def fit(self, train: TableSpill) -> TaskSchema:
         corpus, inherited = self._corpus, self._inherited and self._inherited.target
         fitter = _TARGET_FITTERS[self._task.type](corpus.layout.target_column, self._files.key, inherited)
-        profiler = Profiler(train.rows, self.numbers, derive_seed(self._job.config.seed, "profile"))
+        seed, is_text = derive_seed(self._job.config.seed, "profile"), self._task.type not in TABLE_TYPES
+        profiler = Profiler(train.rows, self.numbers, seed, is_text=is_text)
         for block in self._blocks(train):
             fitter.add(block[TARGET])
             profiler.add(block)
         target = fitter.target()
         if isinstance(fitter, ClassFitter):
             self._remarks["train"].note_slips(fitter.likely_slips())
-        self._job.prepared.write_profile(profiler.profile(TARGET, is_text=self._task.type not in TABLE_TYPES))
+        self._job.prepared.write_profile(profiler.profile(self._remarks["train"].unlabelled_rows))
         features = corpus.fit(self._blocks(train), train.rows)
         return TaskSchema(settings=corpus.layout.settings, features=features, target=target)
 
     def write_scored(self, split: str, schema: TaskSchema, tables: Iterable[pa.Table]) -> tuple[Chunk, ...]:
         """Write the chunks of dev or test, in the order of their rows."""
-        blocks = self._blocks(tables)
-        encoded = (self._remarks[split].encode_for_scoring(schema, block) for block in blocks)
-        return self._job.prepared.write_chunks(split, encoded)
+
+        def encode(block: pa.Table) -> Examples:
+            marks = [name for name in _MARKS if name in block.column_names]
+            if split == "dev":
+                self._dev_sample.add(block.drop_columns(marks))
+            examples = self._remarks[split].encode_for_scoring(schema, block)
+            return examples | {name.strip(): torch.tensor(block[name].to_numpy()) for name in marks}
+
+        return self._job.prepared.write_chunks(split, map(encode, self._blocks(tables)))
 
     def write_scored_files(self, split: str, schema: TaskSchema) -> tuple[Chunk, ...]:
         remarks = self._remarks[split]
         tables = remarks.labelled(remarks.rows(self._files.splits[split]), layout_of(schema, schema.settings))
-        chunks = self.write_scored(split, schema, tables)
+        chunks = self.write_scored(split, schema, self._marked_dev_rows(tables) if split == "dev" else tables)
         remarks.require_a_known_label(schema, f"{self._files.key}.{split}")
         return chunks
+
+    def _marked_dev_rows(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        start = 0
+        for table in tables:
+            fair, half = self._past_of("dev", len(table)) != Past.TRAINED, (np.arange(len(table)) + start) % 2 == 1
+            yield _marked(table, Sides(np.ones(len(table), dtype=bool), fair, half), start)
+            start += len(table)
+
+    def _past_of(self, split: str, count: int) -> NDArray[np.int8]:
+        if split not in self._pasts:
+            return np.zeros(count, np.int8)
+        if len(past := np.frombuffer(self._pasts[split].read(count), np.int8)) < count:
+            raise InputError(
+                f"{self._files.key}.{split} has labels that the champion takes for missing ones. If the change is "
+                "meant, retrain once with --ignore-champion."
+            )
+        return past
 
     def write_shuffled(self, schema: TaskSchema, train: TableSpill) -> tuple[Chunk, ...]:
         return self._job.prepared.write_shuffled(self._encoded(schema, train), train.rows, self._job.config.seed)
@@ -145,3 +205,9 @@ class _Preparation:
 
     def _blocks(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         return in_blocks(map(widened, tables), self._corpus.block_rows)
+
+
+def _marked(table: pa.Table, sides: Sides, start: int) -> pa.Table:
+    """The rows that are held out, with `_MARKS`."""
+    marks = (np.arange(len(table)) + start, sides.fair, sides.half)
+    return pa.table([*table.columns, *marks], names=[*table.column_names, *_MARKS]).filter(sides.held)

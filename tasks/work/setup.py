@@ -26,8 +26,8 @@ from shardfit.learning.user_code import import_function, loaded_source
 from shardfit.storage.all_reduce import AllReduceParameter
 from shardfit.storage.blocks import Block, read_block
 from shardfit.storage.ingredients import load_starting_weights
-from shardfit.storage.model_folder import save_model
-from shardfit.storage.prepared import Prepared
+from shardfit.storage.model_folder import save_model, write_profiles
+from shardfit.storage.prepared import Prepared, profiles_in
 from shardfit.storage.store import Store
 
 
@@ -152,6 +152,7 @@ class NetworkSetup(Setup):
 
     def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
         assert isinstance(network, Network)
+        write_profiles(folder, profiles_in(self.data))
         return save_model(folder, network, name=self.config.name, run=run, epoch=epoch)
 
     def _import(self, name: str, key: str) -> Callable[..., Any]:

@@ -1,0 +1,111 @@
+"""The data checks of a retrain, over each changed file, over its new rows, and over the data as a whole."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfit.configs.errors import listed
+from shardfit.learning.data_checks import Column, DataChecks, Fault
+from shardfit.learning.label_checks import LabelChecks, column_skill
+from shardfit.learning.profiles import TARGET
+
+# These go before the name of a column that the champion does not take, which may hold words or numbers.
+AS_TEXT, AS_NUMBER = " text ", " number "
+
+_MOST_SHOWN = 6
+_COMMON_LABEL = 0.05
+
+
+@dataclass
+class DataReview:
+    """Give it samples of converted rows whose numbers are named. `unlearnt` columns were constant in training."""
+
+    data: DataChecks
+    labels: LabelChecks | None
+    unlearnt: Collection[str]
+    _found: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
+    _spares_the_target: bool = False
+
+    def begin(self, whole: pa.Table, rewritten: Collection[str]) -> None:
+        """`rewritten` are the columns that have changed in old rows, and include the target if most rows are old."""
+        if self.labels and TARGET in rewritten:
+            is_noise = abs(self.labels.score(whole).evidence) < 3 and len(rewritten) == 1
+            # A challenger learns nothing from labels that are noise throughout, so the gate rejects it. And where
+            # inputs were joined to the wrong rows, the whole data names them.
+            columns = self.data.columns(whole, rewritten)
+            self._spares_the_target = is_noise or any(self.labels.misjoined(whole, columns))
+
+    def check_file(self, place: str, rows: pa.Table) -> None:
+        self.note(place, self._faults(rows, ()))
+
+    def check_pooled(self, place: str, rows: pa.Table, rewritten: Collection[str] = ()) -> None:
+        """For rows of several files, which add only what no file has shown."""
+        self.note(place, [fault for fault in self._faults(rows, rewritten) if fault.column not in self._found])
+
+    def check_labels_remain(self, place: str, whole: pa.Table) -> None:
+        if (target := self.data.columns(whole).get(TARGET)) and TARGET not in self._found:
+            self.note(place, _vanished_labels(target))
+
+    def note(self, place: str, faults: Iterable[Fault]) -> None:
+        for fault in faults:
+            places = self._found.setdefault(fault.column, (fault.text, []))[1]
+            places += [] if place in places else [place]
+
+    def sentences(self) -> list[str]:
+        """One for each column, with the first place that showed it."""
+        found = [
+            f"{places[0]}{f' and {len(places) - 1:,} more' * (len(places) > 1)}: {text}"
+            for text, places in self._found.values()
+        ]
+        rest = len(found) - _MOST_SHOWN
+        return found[:_MOST_SHOWN] + [f"{rest:,} more columns are left out here."] * (rest > 0)
+
+    def _faults(self, rows: pa.Table, rewritten: Collection[str]) -> list[Fault]:
+        columns = self.data.columns(rows, rewritten)
+        # A broken column also breaks the champion's predictions, which would then blame the target.
+        found = list(self.data.faults(columns))
+        if self.labels and not found:
+            found = list(self.labels.faults(rows, columns))
+        if self.labels and not found:
+            found = list((self.labels.misjoined if self._spares_the_target else self.labels.unrelated)(rows, columns))
+        return [*self._leaks(rows, rewritten), *found]
+
+    def _leaks(self, rows: pa.Table, rewritten: Collection[str]) -> Iterator[Fault]:
+        """A column is a leak if it says far more about the target than any that the champion had."""
+        changed = {*self.unlearnt, *rewritten} - {TARGET}
+        suspects = {name: rows[name] for name in rows.column_names if name in changed} | _further_columns(rows)
+        limit = self.data.limits.max_column_skill
+        for name, values in suspects.items():
+            if name not in self.data.limits.unchecked and (skill := column_skill(values, rows[TARGET])) > limit:
+                others = (each for each in rows.column_names if each not in changed and not each.startswith(" "))
+                best = max((column_skill(rows[each], rows[TARGET]) for each in others), default=0.0)
+                best = max(best, self.labels.promised.correlation**2 if self.labels and name in rewritten else 0.0)
+                if 1 - skill < (1 - best) / 2:
+                    yield Fault(
+                        name,
+                        f"the {'column' if name in changed else 'new column'} {name!r} all but gives away the target: "
+                        f"alone it has a skill of {skill:.2f}, and the best column so far had {best:.2f}. If it is "
+                        "filled in only once the target is known, list it under the task's ignore.",
+                    )
+
+
+def _further_columns(rows: pa.Table) -> dict[str, pa.ChunkedArray]:
+    found = {}
+    for name in (each.removeprefix(AS_TEXT) for each in rows.column_names if each.startswith(AS_TEXT)):
+        text, numbers = rows[AS_TEXT + name], rows[AS_NUMBER + name]
+        is_numeric = np.isfinite(numbers.to_numpy()).sum() > 0.9 * pc.count(text).as_py()
+        found[name] = numbers if is_numeric else text
+    return found
+
+
+def _vanished_labels(target: Column) -> Iterator[Fault]:
+    shares, listed_share = target.before.shares, sum(target.now.shares.values())
+    least = max(_COMMON_LABEL, 20 / len(target.values))
+    gone = [label for label, share in shares.items() if share > least and label not in target.now.shares]
+    if gone and listed_share > 1 - _COMMON_LABEL:
+        yield target.fault(
+            f"was {listed(gone, 3)} in {sum(map(shares.__getitem__, gone)):.0%} of the rows, and is in none"
+        )

@@ -1,0 +1,181 @@
+"""The data checks that need labels: whether rows still relate to their target as the champion learnt."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfit.configs.retraining import RetrainConfig
+from shardfit.configs.schema import SKILL
+from shardfit.learning.data_checks import (
+    FEWEST_ROWS,
+    Column,
+    Fault,
+    Floats,
+    is_beyond,
+    most_shifted,
+    scale_factor,
+    swap_fault,
+)
+from shardfit.learning.findings import TaskFindings
+from shardfit.learning.profiles import TARGET
+
+_MANY_ROWS = 100
+_FEWEST_ROWS_TO_CORRELATE = 30
+_ROWS_PER_TRIAL = 1_000
+_LEAK_BINS = 32
+
+
+@dataclass(frozen=True)
+class LabelChecks:
+    """`score` has the champion score rows whose numbers are named. `promised` is how it did on its own dev rows."""
+
+    score: Callable[[pa.Table], TaskFindings]
+    promised: TaskFindings
+    limits: RetrainConfig
+
+    def faults(self, rows: pa.Table, columns: Mapping[str, Column]) -> Iterator[Fault]:
+        if len(rows) < FEWEST_ROWS or TARGET not in columns:
+            return
+        found, target = self.score(rows), columns[TARGET]
+        if found.mistakes.pairs and (fault := self._rescaled_target(target, found)):
+            yield fault
+        elif len(rows) >= _FEWEST_ROWS_TO_CORRELATE and self._is_worse(found):
+            trial = rows.take(np.linspace(0, len(rows) - 1, min(len(rows), _ROWS_PER_TRIAL)).astype(int))
+            yield from self._mended_by_undoing(trial, columns)
+
+    def misjoined(self, rows: pa.Table, columns: Mapping[str, Column]) -> Iterator[Fault]:
+        """Columns whose values were rewritten in old rows, and no longer belong to them."""
+        inputs = (each for each in columns.values() if each.name != TARGET and not each.is_date)
+        if len(rows) < _FEWEST_ROWS_TO_CORRELATE or not (suspects := [each for each in inputs if each.is_rewritten]):
+            return
+        found, promised = self.score(rows), self.promised.correlation
+        has_lost_much = 1 - found.correlation**2 > 1.5 * (1 - promised**2) or found.correlation < 0.7 * promised
+        if self._is_worse(found) and has_lost_much:
+            others = "".join(f"or {each.title} " for each in suspects[1:4])
+            yield suspects[0].fault(f"{others}has values in old rows that do not fit them: {self._figures(found)}")
+
+    def unrelated(self, rows: pa.Table, columns: Mapping[str, Column]) -> Iterator[Fault]:
+        """Labels that were shuffled or flipped."""
+        if len(rows) < _FEWEST_ROWS_TO_CORRELATE or TARGET not in columns:
+            return
+        found, promised = self.score(rows), self.promised
+        # A file of one price range or one label has little to correlate, but is predicted well.
+        is_missed = found.metrics[SKILL] < 0 and found.metrics.get("loss", 0) > promised.metrics.get("loss", 0)
+        is_unrelated = found.correlation < min(
+            0.25 * promised.correlation, 0.6 * promised.correlation - 3 / math.sqrt(found.rows)
+        )
+        if is_missed and is_unrelated and found.evidence and not _has_new_labels(columns[TARGET]):
+            yield columns[TARGET].fault(f"no longer follows the inputs: {self._figures(found)}")
+
+    def _figures(self, found: TaskFindings) -> str:
+        return (
+            f"the correlation of the champion's predictions with the target was {self.promised.correlation:.2f}, and "
+            f"is now {found.correlation:.2f}"
+        )
+
+    def _rescaled_target(self, target: Column, found: TaskFindings) -> Fault | None:
+        """A season or a segment moves the target too, but then the champion foresees most of that."""
+        limits, (actual, predicted) = self.limits, np.array(found.mistakes.pairs).T
+        seasonal = limits.max_target_change if len(actual) >= _MANY_ROWS else limits.max_seasonal_change
+        limit = seasonal if target.trends else limits.max_scale_change
+        unforeseen = float(np.abs(actual).mean() / max(np.abs(predicted).mean(), 1e-300))
+        is_same_way = (unforeseen > 1) == (target.factor > 1)
+        has_moved = is_beyond(target.factor, min(limit, limits.max_scale_change)) and target.shift > 0
+        # The mean of a long tail can stray on its own, so the quantiles must agree.
+        is_missed = is_beyond(unforeseen, limit) and is_beyond(scale_factor(predicted, actual), math.sqrt(limit))
+        if has_moved and is_missed and is_same_way:
+            return target.fault(f"has changed its scale: {target.medians}")
+        if np.mean(np.sign(actual) == -np.sign(predicted)) > 0.9:
+            return target.fault(f"has changed its sign: {target.medians}")
+        return None
+
+    def _is_worse(self, found: TaskFindings) -> bool:
+        return _lead(self.promised, found) > 3 and found.correlation < 0.95 * self.promised.correlation
+
+    def _mended_by_undoing(self, rows: pa.Table, columns: Mapping[str, Column]) -> Iterator[Fault]:
+        """A change that no season explains is one whose undoing brings the champion's predictions back."""
+        before = self.score(rows)
+        trials = ((self.score(undone), fault) for undone, fault in self._undoings(rows, columns))
+        best, fault = max(trials, key=lambda trial: trial[0].correlation, default=(before, None))
+        regained = best.correlation - before.correlation > (self.promised.correlation - before.correlation) * 0.6
+        if fault and regained and _lead(best, before) > 3:
+            yield fault
+
+    def _undoings(self, rows: pa.Table, columns: Mapping[str, Column]) -> Iterator[tuple[pa.Table, Fault]]:
+        inputs = set(rows.column_names) - {TARGET}
+        suspects = most_shifted({name: each for name, each in columns.items() if name in inputs})
+        for first, second in combinations(suspects, 2):
+            if first.values.type == second.values.type and (first.before.quantiles or _share_values(first, second)):
+                swapped = _with(_with(rows, first.name, rows[second.name]), second.name, rows[first.name])
+                yield swapped, swap_fault(first, second)
+        for column in suspects:
+            if len(column.numbers) and is_beyond(column.factor, math.sqrt(2)):
+                values = rows[column.name].to_numpy()
+                fault = column.fault(f"has changed its unit: {column.medians}")
+                yield _with(rows, column.name, pa.array(values / column.factor)), fault
+                if spread := column.numbers.std():
+                    scores = (values - column.numbers.mean()) / spread
+                    usual = np.array(column.before.quantiles)
+                    yield _with(rows, column.name, pa.array(scores * usual.std() + usual.mean())), fault
+
+
+def column_skill(values: pa.ChunkedArray, target: pa.ChunkedArray) -> float:
+    """The skill of predicting each row's target from the other rows with the same value, or in the same bin."""
+    if len(values) < _FEWEST_ROWS_TO_CORRELATE or pa.types.is_list(target.type):
+        return 0.0
+    cells = _cells(values)
+    sizes = np.bincount(cells)[cells]
+    if pa.types.is_string(target.type):
+        labels = _cells(target)
+        # The commonest classes stand for all.
+        truth = (labels[:, None] == np.argsort(-np.bincount(labels), kind="stable")[:_LEAK_BINS]).astype(np.float64)
+    else:
+        truth = target.to_numpy()[:, None]
+    truth = truth - truth.mean(axis=0)
+    sums = np.stack([np.bincount(cells, each) for each in truth.T], axis=1)
+    predicted = (sums[cells] - truth) / np.maximum(sizes - 1, 1)[:, None]
+    if not (spread := float((truth**2).sum())):
+        return 0.0
+    return max(1 - float(((truth - predicted) ** 2).sum()) / spread, _rank_fit(values, target))
+
+
+def _rank_fit(values: pa.ChunkedArray, target: pa.ChunkedArray) -> float:
+    """Bins blur a column that follows a long-tailed target exactly."""
+    if pa.types.is_string(values.type) or pa.types.is_string(target.type) or np.isnan(values.to_numpy()).mean() > 0.1:
+        return 0.0
+    ranks = [np.searchsorted(np.sort(each), each) for each in (values.to_numpy(), target.to_numpy())]
+    return float(np.corrcoef(*ranks)[0, 1] ** 2) if all(each.any() for each in ranks) else 0.0
+
+
+def _cells(values: pa.ChunkedArray) -> np.ndarray:
+    if pa.types.is_string(values.type):
+        return np.asarray(pc.dictionary_encode(values.combine_chunks().fill_null("")).indices)
+    numbers: Floats = values.to_numpy()
+    present = np.sort(numbers[~np.isnan(numbers)])
+    edges = np.unique(present[:: max(len(present) // _LEAK_BINS, 5)])
+    # A common value, such as 0, gets a cell of its own.
+    cells = np.searchsorted(edges, numbers, "left") + np.searchsorted(edges, numbers, "right")
+    return np.where(np.isnan(numbers), 0, cells + 1)
+
+
+def _lead(better: TaskFindings, worse: TaskFindings) -> float:
+    """How far one correlation is above another, in standard errors of Fisher's transformation."""
+    first, second = (math.atanh(max(min(each.correlation, 0.99), -0.99)) for each in (better, worse))
+    return (first - second) / math.sqrt(sum(1 / max(each.rows - 3, 1) for each in (better, worse)))
+
+
+def _has_new_labels(target: Column) -> bool:
+    return sum(share for label, share in target.now.shares.items() if label not in target.before.shares) > 0.3
+
+
+def _share_values(first: Column, second: Column) -> bool:
+    return bool(first.now.shares.keys() & second.before.shares.keys())
+
+
+def _with(rows: pa.Table, name: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:
+    return rows.set_column(rows.column_names.index(name), name, values)
