@@ -30,13 +30,16 @@ class RetrainConfig(Section):
     )
     min_kept_rows: Share = Field(0.5, description="The data must have at least this share of the champion's rows.")
     max_scale_change: float = Field(
-        1.8, gt=1, description="The factor by which a column's values may grow or shrink, if they were steady so far."
+        1.8, gt=1, description="The factor by which a column or the target may grow or shrink, if it was steady so far."
     )
     max_seasonal_change: float = Field(
-        8.0, gt=1, description="The same for a column that follows a season or a trend, and for any single value."
+        8.0,
+        gt=1,
+        description="The same for a column that follows a season or a trend. A value counts as wild if it is this many "
+        "times the largest so far.",
     )
-    max_target_change: float = Field(
-        3.0, gt=1, description="The factor by which such a target may differ from the champion's predictions."
+    max_seasonal_target_change: float = Field(
+        3.0, gt=1, description="The factor by which a seasonal target may differ from the champion's predictions."
     )
     max_missing_rise: float = Field(0.4, gt=0, le=1, description="How far a column's share of missing values may rise.")
     max_unseen_share: float = Field(

@@ -25,7 +25,7 @@ from shardfit.learning.task_schema import TaskSchema
 
 Floats = NDArray[np.float64]
 
-FEWEST_ROWS = 10
+FEWEST_ROWS, MANY_ROWS = 10, 100
 # As the negative log of a chance. Many columns are checked in many files, night after night.
 _CLEAR_EVIDENCE = 14.0
 _TRENDING, _BLOCKWISE = 0.3, 0.9
@@ -83,7 +83,7 @@ class Column:
 
     @property
     def trends(self) -> bool:
-        return self.order.trend > _TRENDING
+        return max(self.order.trend, self.order.repeats) > _TRENDING
 
     @property
     def extremes(self) -> tuple[float, ...]:
@@ -190,7 +190,10 @@ class DataChecks:
             return None
         low, high = column.extremes
         outside = np.mean((values < low - (high - low) / 2) | (values > high + (high - low) / 2))
-        has_left = outside > 0.5 and abs(column.now.median - column.before.median) > abs(column.before.median) / 2
+        # No season takes most values that far, but an offset does, as from Celsius to Fahrenheit.
+        has_left = outside > 0.5 and is_beyond(
+            column.now.median / (column.before.median or 1e-300), limits.max_scale_change
+        )
         limit = limits.max_seasonal_change if column.trends or column.name == LENGTH else limits.max_scale_change
         has_moved = is_beyond(column.factor, limit) or (has_left and len(np.unique(values)) >= FEWEST_ROWS / 2)
         if has_moved and high > low and column.shift > 0:
@@ -239,8 +242,9 @@ class DataChecks:
         moved = [each for each in most_shifted(columns) if each.shift > 0.25]
         for first, second in combinations(moved, 2):
             pairs = ((first, second), (second, first))
-            # Two flags that each hold for a day or a month look swapped whenever both have flipped.
-            is_plain = not (_is_calendar(first) and _is_calendar(second))
+            # Two columns that each hold for a day or a month can look swapped by chance.
+            is_varied = len(first.values) >= MANY_ROWS and not (_is_calendar(first) or _is_calendar(second))
+            is_plain = is_varied or not (first.trends and second.trends)
             if is_plain and all(own.now.shift_from(other.before) - own.noise < own.shift / 3 for own, other in pairs):
                 yield first, second
 
@@ -275,11 +279,14 @@ def _constant(column: Column) -> Fault | None:
             return None
         now, usual = column.now.shares[level] / (1 - column.now.missing), before.shares[level] / (1 - before.missing)
         commonest, shown = 1.0, listed([level])
-    has_taken_over = 1 - now < (1 - usual) / 10 or (commonest < 0.2 and now > 0.5)
+    # On a foggy day, most hours have one humidity.
+    has_taken_half = commonest < 0.2 and now > 0.5 and (filled >= MANY_ROWS or not column.trends)
+    has_taken_over = 1 - now < (1 - usual) / 10 or has_taken_half
     # Quantiles give a share only to within their spacing.
     evidence = _evidence(min(usual + 0.02, 1) if before.quantiles else usual, now, filled)
-    # An export's date is the same in all of its rows.
-    may_be_constant = (before.quantiles and commonest == 1) or (column.is_date and not column.is_rewritten)
+    # A flag for a season may have been off for months before, and an export's date is the same in all of its rows.
+    has_been_so = (before.quantiles and commonest == 1) or (usual > 0.5 and column.order.longest_run > filled / 8)
+    may_be_constant = has_been_so or (column.is_date and not column.is_rewritten)
     if has_taken_over and not may_be_constant and evidence * (1 - column.order.repeats) ** 2 > _CLEAR_EVIDENCE:
         return column.fault(f"has gone constant: {shown} was in {usual:.0%} of the rows, and now is in {now:.0%}")
     return None

@@ -13,6 +13,7 @@ from shardfit.configs.retraining import RetrainConfig
 from shardfit.configs.schema import SKILL
 from shardfit.learning.data_checks import (
     FEWEST_ROWS,
+    MANY_ROWS,
     Column,
     Fault,
     Floats,
@@ -24,8 +25,7 @@ from shardfit.learning.data_checks import (
 from shardfit.learning.findings import TaskFindings
 from shardfit.learning.profiles import TARGET
 
-_MANY_ROWS = 100
-_FEWEST_ROWS_TO_CORRELATE = 30
+_FEWEST_ROWS_TO_CORRELATE = 50
 _ROWS_PER_TRIAL = 1_000
 _LEAK_BINS = 32
 
@@ -81,7 +81,7 @@ class LabelChecks:
     def _rescaled_target(self, target: Column, found: TaskFindings) -> Fault | None:
         """A season or a segment moves the target too, but then the champion foresees most of that."""
         limits, (actual, predicted) = self.limits, np.array(found.mistakes.pairs).T
-        seasonal = limits.max_target_change if len(actual) >= _MANY_ROWS else limits.max_seasonal_change
+        seasonal = limits.max_seasonal_target_change if len(actual) >= MANY_ROWS else limits.max_seasonal_change
         limit = seasonal if target.trends else limits.max_scale_change
         unforeseen = float(np.abs(actual).mean() / max(np.abs(predicted).mean(), 1e-300))
         is_same_way = (unforeseen > 1) == (target.factor > 1)

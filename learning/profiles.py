@@ -36,9 +36,12 @@ class RowOrder(Record):
     # The correlation of their ranks.
     trend: float = 0.0
     counts_rows: bool = False
+    # The most rows on end that had one value.
+    longest_run: int = 0
 
     @classmethod
-    def of(cls, earlier: pa.ChunkedArray, later: pa.ChunkedArray) -> Self:
+    def of(cls, earlier: pa.ChunkedArray, later: pa.ChunkedArray, rows: int) -> Self:
+        """`later` is a sample of so many `rows`, in their order, and `earlier` has the row before each."""
         both = pa.concat_arrays([earlier.combine_chunks(), later.combine_chunks()])
         missing = np.asarray(both.is_null(nan_is_null=True)).reshape(2, -1)
         filled = ~missing.any(axis=0)
@@ -46,15 +49,25 @@ class RowOrder(Record):
             return cls(gaps=_kappa(missing))
         if pa.types.is_string(both.type):
             codes = np.asarray(both.fill_null("").dictionary_encode().indices).reshape(2, -1)
-            return cls(repeats=_kappa(codes[:, filled]), gaps=_kappa(missing))
+            run = _longest_run(codes[1, filled]) * rows // len(later)
+            return cls(repeats=_kappa(codes[:, filled]), gaps=_kappa(missing), longest_run=run)
         values = np.asarray(both).reshape(2, -1)[:, filled]
         ranks = np.searchsorted(np.sort(values, axis=None), values)
         return cls(
             repeats=_kappa(ranks),
+            longest_run=_longest_run(ranks[1]) * rows // len(later),
             gaps=_kappa(missing),
             trend=max(1 - np.mean((ranks[1] - ranks[0]) ** 2) / (2 * ranks.var()), 0) if ranks.any() else 1.0,
             counts_rows=bool(np.mean(values[1] - values[0] == 1) > 0.7 and len(np.unique(ranks)) > _QUANTILES * 2),
         )
+
+
+def _longest_run(values: NDArray[np.generic]) -> int:
+    """It is 0 unless it is too long to be chance."""
+    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))
+    longest = np.diff(starts).argmax()
+    length, share = int(np.diff(starts)[longest]), np.mean(values == values[starts[longest]])
+    return length if len(values) * share**length < 1e-6 else 0
 
 
 def _kappa(pairs: NDArray[np.generic]) -> float:
@@ -164,7 +177,9 @@ class Profiler:
         rows = sum(map(len, self._sample))
         # A sentence's tags hang together.
         orders = {
-            name: RowOrder.of(earlier[name], each) if len(each) == len(earlier[name]) == rows else RowOrder(repeats=0.5)
+            name: RowOrder.of(earlier[name], each, self._rows)
+            if len(each) == len(earlier[name]) == rows
+            else RowOrder(repeats=0.5)
             for name, each in sample.items()
         }
         inputs = {name: Distribution.of(column, orders[name]) for name, column in sample.items()}

@@ -17,7 +17,7 @@ Matrix = NDArray[np.float32]
 
 # In standard deviations. Two values this close are one value, saved with less precision.
 _TOLERANCE = 0.02
-_LEAST_GRID = 1e-3
+_LEAST_GRID, _GRID_PER_NOISE = 1e-3, 40
 # A value near a grid line may be rounded across it, so rounded columns are matched on several shifted grids.
 _GRIDS = 4
 _CELLS_AT_ONCE = 1 << 20
@@ -102,7 +102,7 @@ def find_matcher(
     # Not the largest gap, which may be to a row that only looks alike.
     noise = np.quantile(gaps[is_match] if is_match.any() else np.zeros_like(gaps), 0.8, axis=0).astype(np.float64)
     # A column in which the sample shows no rounding may have some in rarer values.
-    own = np.maximum(4 * _GRIDS * noise, _LEAST_GRID)
+    own = np.maximum(_GRID_PER_NOISE * noise, _LEAST_GRID)
     own[ranking[:count]] = np.inf
     grids = exact.grids.copy()
     grids[compared] = own

@@ -29,6 +29,8 @@ class TaskFiles:
     # Sorted, so that neither the order of the columns in a file nor their letter case leaves a trace.
     inputs: list[str]
     nameless: list[str]
+    # Every column of the first training file, if it is a table.
+    columns: Sequence[str] = ()
 
     @property
     def key(self) -> str:
@@ -85,7 +87,7 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
             if column not in columns and (file in splits["train"] or column not in task.holdout_columns("train")):
                 raise _no_such_column(f"{key}.{setting} is", column, str(file), columns)
     if task.text is not None:
-        return TaskFiles(name, task, splits, [task.text], [])
+        return TaskFiles(name, task, splits, [task.text], [], headers[splits["train"][0]])
     seen = list(dict.fromkeys(column for file in splits["train"] for column in headers[file]))
     for setting, names in {"ignore": task.ignore, "categorical": task.categorical}.items():
         for column in names:
@@ -99,7 +101,7 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
         raise InputError(f"{key}.train has no column to learn from besides the target. Add one, or ignore fewer.")
     for file, columns in headers.items():
         require_columns(str(file), columns, inputs, f"Add it to the file, or list it under {key}.ignore")
-    return TaskFiles(name, task, splits, inputs, nameless)
+    return TaskFiles(name, task, splits, inputs, nameless, headers[splits["train"][0]])
 
 
 def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], fix: str) -> None:

@@ -155,10 +155,10 @@ class Project:
             frame = pd.read_csv(path)
             write(frame.assign(label=np.random.default_rng(0).permutation(frame.label)), path)
 
-    def retrain(self, *overrides):
+    def retrain(self, *overrides, **waivers):
         self.events.clear()
         with listening(self.events.append):
-            return shardfit.retrain(self.config, overrides)
+            return shardfit.retrain(self.config, overrides, **waivers)
 
 
 def from_text(folder, content, name="train.csv", **task):

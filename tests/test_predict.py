@@ -140,7 +140,7 @@ def test_rows_that_the_model_cannot_read(model, frame, message):
 def test_the_folder_alone_is_the_model_and_damage_is_noticed(result, model, tmp_path):
     folder = Path(shutil.copytree(result.model, tmp_path / "copy"))
     weights = folder / "weights.safetensors"
-    assert sorted(path.name for path in folder.iterdir()) == ["model.json", "weights.safetensors"]
+    assert sorted(path.name for path in folder.iterdir()) == ["model.json", "profiles.json", "weights.safetensors"]
     assert hashlib.sha256(weights.read_bytes()).hexdigest() == result.weights_sha256
     pd.testing.assert_frame_equal(shardfit.load(folder).predict(NEW), model.predict(NEW))
     weights.write_bytes(weights.read_bytes()[:-4] + b"oops")

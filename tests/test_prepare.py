@@ -42,7 +42,7 @@ def held_out_prices(frame, path, *overrides):
 
 def test_scaling_equals_scikit_learn_and_comes_from_training_rows_only(tmp_path, small_blocks):
     frame = shapes(500).assign(mass=lambda frame: frame.mass.mask(frame.index % 7 == 0))
-    dev = write(frame.assign(width=frame.width + 100), tmp_path / "dev.csv")
+    dev = write(frame.assign(width=frame.width + 3), tmp_path / "dev.csv")
     data = prepared(settings_for(str(write(frame, tmp_path / "a.csv")), dev=str(dev)), "model.numeric=standard")
     columns = ["mass", "price", "width"]
     expected = np.nan_to_num(StandardScaler().fit(frame[columns]).transform(pd.read_csv(dev)[columns]))

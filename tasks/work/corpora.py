@@ -154,7 +154,7 @@ def _id_columns(files: TaskFiles) -> list[str]:
     if task.group or task.time or not task.holds_rows_out or task.type in SENTENCE_TYPES:
         return [task.group] if task.group else []
     taken = {task.target, task.text, *task.categorical}
-    return [name for name in files.splits["train"][0].columns() if names_an_id(name) and name not in taken]
+    return [name for name in files.columns if names_an_id(name) and name not in taken]
 
 
 def _clock(census: Census, settings: TaskSettings) -> Layout:
