@@ -20,6 +20,8 @@ _TOLERANCE = 0.02
 _LEAST_GRID, _GRID_PER_NOISE = 1e-3, 40
 # A value near a grid line may be rounded across it, so rounded columns are matched on several shifted grids.
 _GRIDS = 4
+# As shares of the lost rows that are found again.
+_LEAST_GAIN, _COST_OF_ALL_COLUMNS = 0.1, 0.25
 _CELLS_AT_ONCE = 1 << 20
 
 
@@ -95,8 +97,10 @@ def find_matcher(
     confused, others = _columns_to_leave_out(lost, blocks(old), ranking, has_self=True)
     counts = np.arange(len(ranking))[:, None]
     gains = (found <= counts).mean(axis=1) - 2 * max(candidates / others, 1) * (confused <= counts).mean(axis=1)
+    # With most columns left out, some rows agree by chance.
+    gains -= _COST_OF_ALL_COLUMNS * counts[:, 0] / len(ranking)
     count = int(gains.argmax())
-    if gains[count] < 0.15:
+    if gains[count] < _LEAST_GAIN:
         return exact
     is_match = (gaps[:, ranking[count:]] <= _TOLERANCE).all(axis=1)
     # Not the largest gap, which may be to a row that only looks alike.
