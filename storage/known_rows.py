@@ -95,6 +95,16 @@ class KnownRows:
         has_arrived = (trained + held == 0) | (differs & is_by_chance & (self._matcher is self._exact))
         return Recognised(past.astype(np.int8), has_arrived, differs)
 
+    def copies_among(self, signatures: Iterable[Matrix]) -> Callable[[Matrix], Flags]:
+        """A test for whether a row is one of these. Equal rows of a table of a few categories are not one row."""
+        index = KeyIndex(self._exact.keys(rows)[0] for rows in signatures)
+
+        def is_copy(rows: Matrix) -> Flags:
+            counts = index.counts(self._exact.keys(rows)[0])
+            return (counts > 0) & (counts < COPIES_KEPT_TOGETHER) & self._is_distinct
+
+        return is_copy
+
     def signature(self, examples: Examples) -> Matrix:
         return signature(self._schema, examples)
 

@@ -100,6 +100,19 @@ def test_rows_of_a_dev_file_that_the_champion_trained_on_do_not_count(project):
     assert dev_rows(project.registry)[1] == {row for row in held if row < 100} | set(range(100, 150))
 
 
+def test_nor_do_those_that_the_challenger_trains_on(prefect_url, tmp_path):
+    project = Project(tmp_path, has_dev=True)
+    project.add_rows(300)
+    project.retrain()
+    dev = pd.read_csv(tmp_path / "dev.csv")
+    write(dev, project.data / "1.csv")
+    with pytest.raises(InputError, match=r"Every row of tasks\.main\.dev is in tasks\.main\.train too"):
+        project.retrain()
+    write(dev[:100], project.data / "1.csv")
+    project.retrain()
+    assert dev_rows(project.registry)[1] == set(range(100, 300))
+
+
 def test_ignoring_a_leak_takes_it_from_the_champion_too(project):
     rows = shapes(600).drop(columns="price")
     write(rows.assign(reason=rows.label.map({"big": "size", "small": "none"})), project.data / "0.csv")

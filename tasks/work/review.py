@@ -4,7 +4,7 @@ import gzip
 import io
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import numpy as np
@@ -131,6 +131,8 @@ class _Reviewer:
             self._read(split)
         if self._known:
             self._known.settle(lambda: (_signature(each.filter(each[_DIFFERS])) for each in self._signatures))
+            if self._task.dev:
+                self._find_dev_rows_in_train(self._known)
         whole, pasts = self._take_stock()
         earlier = self._network and self._earlier and self._earlier.dev_sample()
         on_earlier = earlier and self._score(
@@ -183,13 +185,35 @@ class _Reviewer:
                 if twin := spellings.get(_bare(label)):
                     raise InputError(f"{rows.origin} has the label {label!r}, which it spells {twin!r}. Use that.")
 
+    def _find_dev_rows_in_train(self, known: KnownRows) -> None:
+        def signatures(split: str) -> Iterator[Matrix]:
+            blocks = zip(self._origins, self._signatures, strict=True)
+            return (_signature(signed) for origin, signed in blocks if origin[0] == split)
+
+        self._is_in_train = known.copies_among(signatures("train"))
+        if all(self._is_in_train(rows).all() for rows in signatures("dev")):
+            key = self._job.files.key
+            raise InputError(
+                f"Every row of {key}.dev is in {key}.train too, so a challenger cannot be judged on them. Take those "
+                f"rows out of train, or remove {key}.dev."
+            )
+
     def _blocks(self) -> Iterator[tuple[tuple[str, str], pa.Table, Recognised]]:
         task = self._task
         for origin, table, signed in zip(self._origins, self._converted, self._signatures, strict=True):
             differs = signed[_DIFFERS].to_numpy()
             if self._known:
                 by_values = not (task.dev or task.time or task.group)
-                yield origin, table, self._known.recognise(_signature(signed), differs, by_values=by_values)
+                found = self._known.recognise(_signature(signed), differs, by_values=by_values)
+                if origin[0] == "dev":
+                    # The challenger must not be scored on its own training rows either.
+                    is_copy = self._is_in_train(_signature(signed))
+                    found = replace(
+                        found,
+                        past=np.where(is_copy, np.int8(Past.TRAINED), found.past),
+                        has_arrived=found.has_arrived & ~is_copy,
+                    )
+                yield origin, table, found
             else:
                 yield origin, table, Recognised(differs.astype(np.int8), differs, ~differs)
 
