@@ -1,0 +1,96 @@
+"""What the data checks add to a retrain of Adult, and their memory at two sizes ten times apart."""
+
+import argparse
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+os.environ.update(DO_NOT_TRACK="1", PREFECT_LOGGING_LEVEL="CRITICAL")
+
+import numpy as np
+import pandas as pd
+from quality import adult
+
+import shardfit
+from shardfit.flows.challenge import Challenge
+from shardfit.flows.champion import Champion
+
+
+def config(folder: Path, target: str) -> dict:
+    task = {"type": "classification", "train": str(folder / "*.csv"), "target": target}
+    return {"name": "nightly", "store": str(folder / "runs"), "tasks": {"task": task}}
+
+
+def share_of_adult(data: Path) -> None:
+    """The workers have started before the clock of the checks does, since a retrain needs them anyway."""
+    seconds = Counter[str]()
+
+    def timed(name: str) -> None:
+        method = getattr(Champion, name)
+
+        def run(self: Champion, engine, *arguments):
+            engine.workers()
+            started, result = time.perf_counter(), method(self, engine, *arguments)
+            seconds[name] += time.perf_counter() - started
+            return result
+
+        setattr(Champion, name, run)
+
+    timed("review"), timed("against_earlier_rows")
+    rows = adult(data)[0]
+    with tempfile.TemporaryDirectory() as scratch:
+        rows[:30_000].to_csv(Path(scratch, "old.csv"), index=False)
+        shardfit.retrain(config(Path(scratch), "income"))
+        nights = {
+            "a new file": ("new.csv", rows[30_000:]),
+            "every age one higher": ("old.csv", rows[:30_000].eval("age = age + 1")),
+        }
+        for night, (name, changed) in nights.items():
+            changed.to_csv(Path(scratch, name), index=False)
+            seconds.clear()
+            started = time.perf_counter()
+            shardfit.retrain(config(Path(scratch), "income"), ["retrain.margin=-1"])
+            whole, checks = time.perf_counter() - started, sum(seconds.values())
+            print(f"{night}: {checks:.1f} s of {whole:.1f} s, which adds {checks / (whole - checks):.1%}", flush=True)
+
+
+def first_night(folder: Path, rows: int) -> None:
+    for part in range(11):
+        frame = pd.DataFrame(np.random.default_rng(part).normal(size=(rows // 10, 12)).round(3)).add_prefix("x")
+        frame.assign(label=frame.x0 > frame.x1).to_csv(folder / f"{part}.{'csv' if part else 'new'}", index=False)
+    shardfit.retrain(config(folder, "label"), ["training={max_epochs: 1, batch_size: 2048}", "compute.engine=inline"])
+    (folder / "0.new").rename(folder / "0.csv")
+
+
+def checks_alone(folder: Path) -> float:
+    """The peak resident memory in MiB (on Linux) of a retrain that ends after its checks."""
+
+    def stop(*_: object) -> None:
+        raise StopIteration
+
+    Challenge._claim = stop
+    try:
+        shardfit.retrain(config(folder, "label"), ["compute.engine=inline"])
+    except StopIteration:
+        return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+    raise RuntimeError("The night was skipped.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with adult/")
+    parser.add_argument("--rows", type=int, default=200_000, help="the smaller size")
+    given = parser.parse_args()
+    share_of_adult(given.data)
+    for rows in (given.rows, 10 * given.rows):
+        with tempfile.TemporaryDirectory() as scratch, multiprocessing.get_context("spawn").Pool(1) as fresh:
+            first_night(Path(scratch), rows)
+            print(f"{rows:,} rows: {fresh.apply(checks_alone, [Path(scratch)]):.0f} MiB", flush=True)
+
+
+if __name__ == "__main__":
+    main()
