@@ -4,15 +4,16 @@ import json
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import Node
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.limits import DEEPEST_CONFIG, LARGEST_CONFIG, MOST_CONFIG_VALUES
+from shardfit.configs.limits import DEEPEST_CONFIG, LARGEST_CONFIG, MOST_CONFIG_TEXT, MOST_CONFIG_VALUES
 from shardfit.configs.locations import redacted
 
 _TABS_AS_SPACE = re.compile(r"^\t+|(?<=[:-])\t+(?![\"'](\s|$))|\t+(?=#|\r?$)", re.MULTILINE)
@@ -55,20 +56,45 @@ def too_deep(origin: str) -> InputError:
     return InputError(f"{origin} is nested deeper than the limit of {DEEPEST_CONFIG} levels. Check its brackets.")
 
 
+class Allowance:
+    """A few lines of a config can refer to each other so often that they stand for billions of values."""
+
+    def __init__(self, origin: str) -> None:
+        self._origin, self._values, self._characters = origin, 0, 0
+
+    def spend(self, settings: object) -> None:
+        level = [_plain(settings)]
+        for _ in range(DEEPEST_CONFIG):
+            groups = [each for each in level if isinstance(each, Mapping | list)]
+            self._values += sum(map(len, groups))
+            self._characters += sum(len(each) for each in level if isinstance(each, str))
+            if self._values > MOST_CONFIG_VALUES:
+                raise InputError(
+                    f"{self._origin} holds more than the limit of {MOST_CONFIG_VALUES:,} values. Use a glob for many "
+                    "files."
+                )
+            if self._characters > MOST_CONFIG_TEXT:
+                raise InputError(
+                    f"{self._origin} stands for more than the limit of {MOST_CONFIG_TEXT >> 20} MiB of text. Refer to "
+                    "long values less often."
+                )
+            if not (level := [_plain(member) for group in groups for member in _members(group)]):
+                return
+        raise too_deep(self._origin)
+
+
 def check_size(settings: object, origin: str) -> None:
-    """A few lines of YAML can refer to each other so often that they stand for billions of values."""
-    level, values = [settings], 0
-    for _ in range(DEEPEST_CONFIG):
-        groups = [
-            each.values() if isinstance(each, Mapping) else each for each in level if isinstance(each, Mapping | list)
-        ]
-        if (values := values + sum(map(len, groups))) > MOST_CONFIG_VALUES:
-            raise InputError(
-                f"{origin} holds more than the limit of {MOST_CONFIG_VALUES:,} values. Use a glob for many files."
-            )
-        if not (level := [member for group in groups for member in group]):
-            return
-    raise too_deep(origin)
+    Allowance(origin).spend(settings)
+
+
+def _plain(value: object) -> object:
+    return value.value if isinstance(value, Node) else value
+
+
+def _members(group: Mapping[Any, Any] | list[Any]) -> Iterator[object]:
+    """Keys count too. A YAML node holds them in pairs."""
+    for member in group.items() if isinstance(group, Mapping) else group:
+        yield from member if isinstance(member, tuple) else [member]
 
 
 def _within_limits(parse: Callable[[str, str], Any], text: str, origin: str) -> Any:
@@ -88,7 +114,12 @@ def _yaml_file(text: str, origin: str) -> Any:
 
 def _yaml(text: str, origin: str) -> Any:
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        yaml = YAML(typ="safe", pure=True)
+        # Merge keys are multiplied out as the values are built, so the nodes are counted first.
+        check_size(document := yaml.compose(text), origin)
+        return document and yaml.constructor.construct_document(document)
+    except InputError:
+        raise
     except MarkedYAMLError as error:
         # The library's own message quotes the line, which may hold a credential.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

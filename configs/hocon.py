@@ -8,7 +8,7 @@ from typing import Any
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.extras import import_extra
-from shardfit.configs.files import too_deep
+from shardfit.configs.files import Allowance, too_deep
 
 logger = logging.getLogger("shardfit")
 
@@ -33,8 +33,17 @@ def read_hocon(path: Path, text: str) -> dict[str, Any]:
     """Every value of the file, by dotted key."""
     pyhocon = import_extra("pyhocon", extra="hocon", needed_by=f"The HOCON config {path}")
     pyparsing = import_extra("pyparsing", extra="hocon", needed_by=f"The HOCON config {path}")
+    allowance = Allowance(str(path))
+
+    class Parser(pyhocon.ConfigParser):  # type: ignore[name-defined, misc]
+        @classmethod
+        def _do_substitute(cls, substitution: object, value: object, *rest: Any) -> Any:
+            # Each ${reference} is copied as the file is parsed.
+            allowance.spend(value)
+            return super()._do_substitute(substitution, value, *rest)
+
     try:
-        return dict(_flatten(pyhocon.ConfigFactory.parse_string(text, basedir=str(path.parent))))
+        return dict(_flatten(Parser.parse(text, basedir=str(path.parent))))
     except RecursionError:
         raise too_deep(str(path)) from None
     except (pyhocon.ConfigException, pyparsing.ParseBaseException, OSError) as error:

@@ -46,6 +46,11 @@ def swollen_workbook():
     return packed.getvalue()
 
 
+def ninefold(first, line, reference):
+    """Each line refers to the one before it nine times."""
+    return "\n".join([first, *(line.format(n=n, nine=reference.format(last=n - 1) * 9) for n in range(1, 12))])
+
+
 def laughs():
     return "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 25))
 
@@ -72,6 +77,11 @@ CONFIGS = {
     "deep.conf": ("a { " * 5_000, "deeper than the limit of 32 levels"),
     "loop.yaml": ("tasks: &loop {main: *loop}", "deeper than the limit of 32 levels"),
     "laughs.yaml": (laughs(), "limit of 100,000 values"),
+    "merges.yaml": (ninefold("a0: &a0 {k: 1}", "a{n}: &a{n} {{<<: [{nine}]}}", "*a{last},"), "of 100,000 values"),
+    "keys.yaml": (ninefold("? &a0 [1]\n: 0", "? &a{n} [{nine}]\n: 0", "*a{last},"), "limit of 100,000 values"),
+    "text.yaml": (f"a: &a {'x' * 20_000}\nb: [{'*a,' * 1000}]", "limit of 16 MiB of text"),
+    "lists.conf": (ninefold("a0 = [1]", "a{n} = [{nine}]", "${{a{last}}},"), "limit of 100,000 values"),
+    "text.conf": (ninefold("a0 = x", "a{n} = {nine}", "${{a{last}}}"), "limit of 16 MiB of text"),
 }
 
 
