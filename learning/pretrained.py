@@ -5,8 +5,9 @@ The tokenizer and the architecture are kept in the task's schema, so workers and
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -14,10 +15,11 @@ from typing import Any, Literal
 
 import pyarrow as pa
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from shardfit.configs.encoder import EncoderConfig
-from shardfit.configs.errors import InputError
+from shardfit.configs.errors import InputError, listed
 from shardfit.configs.extras import import_extra
 from shardfit.learning.devices import moved
 from shardfit.learning.examples import Examples, starts_of
@@ -29,10 +31,20 @@ _DEFAULT_WINDOW = 256
 
 
 def _transformers() -> Any:
-    transformers = import_extra("transformers", extra="pretrained", needed_by="model.encoder.pretrained")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
+    return import_extra("transformers", extra="pretrained", needed_by="model.encoder.pretrained")
+
+
+@contextmanager
+def _quietly(transformers: Any) -> Iterator[None]:
+    """For one call. What its report would say of the checkpoint is checked, and the rest is of heads that we drop."""
+    log, library = transformers.logging, logging.getLogger("transformers")
+    with ExitStack() as undo:
+        undo.callback(library.setLevel, library.level)
+        library.setLevel(logging.ERROR)
+        if log.is_progress_bar_enabled():
+            undo.callback(log.enable_progress_bar)
+            log.disable_progress_bar()
+        yield
 
 
 @contextmanager
@@ -40,7 +52,7 @@ def _loading(name: str) -> Iterator[Any]:
     transformers = _transformers()
     try:
         yield transformers
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise InputError(
             f"model.encoder.pretrained is {name!r}, which cannot be loaded: {str(error).splitlines()[0].rstrip('.')}. "
             "Give the name of an encoder on the Hugging Face hub, or a folder, with safetensors weights."
@@ -79,13 +91,19 @@ class SubwordFeatures(Record):
             wrapped = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             if config.is_encoder_decoder or not hasattr(wrapped, "backend_tokenizer"):
                 raise ValueError("it is not a plain encoder with a fast tokenizer")
+            # For a folder without a tokenizer's files, transformers makes one that knows no word.
+            if len(wrapped) <= len(wrapped.all_special_ids) + 1:
+                raise ValueError("its tokenizer has no vocabulary")
+            if len(wrapped) > getattr(config, "vocab_size", len(wrapped)):
+                raise ValueError(f"its tokenizer has {len(wrapped):,} pieces, but its model {config.vocab_size:,}")
         tokenizer = wrapped.backend_tokenizer
         tokenizer.no_padding()
         tokenizer.no_truncation()
         sample = tokenizer.encode("a")
         first, count = sample.special_tokens_mask.index(0), sample.special_tokens_mask.count(0)
-        # RoBERTa and its kin keep two positions for padding.
-        positions = min(wrapped.model_max_length, getattr(config, "max_position_embeddings", 1 << 20) - 2)
+        # XLNet has no limit, which it gives as -1. RoBERTa and its kin keep two positions for padding.
+        limit = getattr(config, "max_position_embeddings", -1)
+        positions = min(wrapped.model_max_length, (limit if limit > 0 else 1 << 20) - 2)
         return cls(
             architecture=json.loads(config.to_json_string(use_diff=False)) | {"_name_or_path": ""},
             tokenizer=tokenizer.to_str(),
@@ -151,8 +169,23 @@ class PretrainedEncoder(nn.Module):
         self.window = min(config.window or _DEFAULT_WINDOW, features.most_pieces)
 
     def fetch_weights(self, name: str) -> None:
-        with _loading(name) as transformers:
-            source = transformers.AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
+        """transformers draws at random whatever the checkpoint lacks. Only the pooler may be, since we never use it."""
+        with _loading(name) as transformers, _quietly(transformers):
+            source, report = transformers.AutoModel.from_pretrained(
+                name,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+        # With their shapes, in most releases.
+        misshapen = (each if isinstance(each, str) else each[0] for each in report["mismatched_keys"])
+        if drawn := sorted(key for key in {*report["missing_keys"], *misshapen} if "pooler" not in key.split(".")):
+            raise InputError(
+                f"model.encoder.pretrained is {name!r}, whose weights do not fit its config.json. These are missing or "
+                f"of another shape, and would start at random: {listed(drawn, 3)}. Save the encoder again with "
+                "save_pretrained, or name another."
+            )
         self.transformer.load_state_dict(source.state_dict())
 
     def forward(self, task: str, examples: Examples) -> Tensor:
@@ -182,7 +215,7 @@ class PretrainedEncoder(nn.Module):
         mask = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, inputs)))[:, None]
         device = self.transformer.device
         states: Tensor = self.transformer(
-            input_ids=moved(ids, device), attention_mask=moved(mask, device)
+            input_ids=moved(ids, device), attention_mask=moved(mask.long(), device)
         ).last_hidden_state
         places = torch.tensor([window * ids.shape[1] + position for window, position in kept])
         return states.flatten(0, 1).index_select(0, moved(places, device))

@@ -1,3 +1,4 @@
+import json
 import shutil
 import sys
 from itertools import chain
@@ -6,7 +7,8 @@ import pandas as pd
 import pytest
 import torch
 from corpus import as_frame, as_table, requests, text_job
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from samples import log_entries
 
 import shardfit
 
@@ -59,3 +61,69 @@ def test_a_name_that_is_not_there_or_a_missing_extra(train, tmp_path, monkeypatc
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(shardfit.InputError, match=r"needs the package transformers.*\[pretrained\]"):
         train(job)
+
+
+def with_weights(change):
+    def spoil(folder):
+        path = folder / "model.safetensors"
+        save_file({name: each.clone() for name, each in change(load_file(path)).items()}, folder / "new")
+        (folder / "new").replace(path)
+
+    return spoil
+
+
+def with_settings(**changes):
+    def spoil(folder):
+        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+    return spoil
+
+
+SPOILT = {
+    "other names": (with_weights(lambda all_: {f"net.{name}": each for name, each in all_.items()}), "at random"),
+    "more layers": (with_settings(num_hidden_layers=2), "at random: 'encoder.layer.1"),
+    "other shapes": (with_settings(intermediate_size=48), "at random: 'encoder.layer.0.intermediate"),
+    "cut short": (lambda folder: (folder / "model.safetensors").write_bytes(b"12345678"), "cannot be loaded"),
+    "another tokenizer": (with_settings(vocab_size=10), "its tokenizer has .* pieces"),
+    "no tokenizer": (
+        lambda folder: [each.unlink() for each in [*folder.glob("tokenizer*"), folder / "vocab.txt"]],
+        "cannot be loaded",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", SPOILT)
+def test_a_checkpoint_that_does_not_fit_is_refused_before_training(train, encoder, tmp_path, fault):
+    spoil, message = SPOILT[fault]
+    spoil(copy := shutil.copytree(encoder, tmp_path / "bert"))
+    job = pretrained_job(tmp_path, copy, "intent")
+    with pytest.raises(shardfit.InputError, match=f"model.encoder.pretrained is .*{message}"):
+        train(job)
+    assert not log_entries(job["store"])
+
+
+def test_a_pooler_may_be_missing_and_the_librarys_log_is_left_alone(train, encoder, tmp_path):
+    from transformers import logging
+
+    copy = shutil.copytree(encoder, tmp_path / "bert")
+    with_weights(lambda all_: {name: each for name, each in all_.items() if "pooler" not in name})(copy)
+    logging.set_verbosity_warning()
+    logging.enable_progress_bar()
+    assert train(pretrained_job(tmp_path, copy, "intent"), "training.max_epochs=1").epochs == 1
+    assert (logging.get_verbosity(), logging.is_progress_bar_enabled()) == (logging.WARNING, True)
+
+
+def test_xlnet_which_has_no_limit_of_positions_and_subtracts_its_mask(train, encoder, tmp_path):
+    import transformers
+
+    tokenizer, folder = transformers.AutoTokenizer.from_pretrained(encoder), tmp_path / "xlnet"
+    tokenizer.save_pretrained(folder)
+    sizes = {"d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16}
+    original = transformers.XLNetModel(transformers.XLNetConfig(vocab_size=len(tokenizer), **sizes)).eval()
+    original.save_pretrained(folder)
+    result = train(pretrained_job(tmp_path, folder, "entities", freeze="all"), "training.max_epochs=1")
+    network = shardfit.load(result.model).network
+    frame = pd.DataFrame({"tokens": ["book to Oslo", "seat"], "heads": [[0] * 3, [0]]})
+    states = network.shared.encoder("entities", network.tasks["entities"].features.encode(as_table(frame)))
+    alone = [original(torch.tensor([tokenizer.encode(text)])).last_hidden_state[0, 1:-1] for text in frame.tokens]
+    torch.testing.assert_close(states, torch.cat(alone), atol=1e-5, rtol=0)
