@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,13 +14,16 @@ import torch
 
 from shardfit.configs.errors import InputError, ShardfitError
 from shardfit.configs.extras import import_extra
+from shardfit.configs.loading import ConfigSource
 from shardfit.configs.locations import anchored
+from shardfit.configs.schema import Config
 from shardfit.learning.features import Features
 from shardfit.learning.network import Network
 from shardfit.learning.number_matrix import as_column
 from shardfit.learning.onnx_graphs import Graph, graph_of
 from shardfit.learning.onnx_notes import describe
 from shardfit.learning.task_schema import TaskSchema
+from shardfit.model import load
 from shardfit.storage.trained_model import Model, choose_task
 from shardfit.storage.writers import output_file, require_suffix
 
@@ -29,13 +32,20 @@ _OPSET = 18
 _PROBE_WORDS = ("the", "Report", "of", "3", "March", "was", "late", ",", "uncharacteristically", "so", "it", "?")
 
 
-def export_onnx(model: Model, output: str | os.PathLike[str], task: str | None = None) -> float:
+def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], task: str | None = None) -> float:
     """Write the graph to `output`, and a description of its inputs and output to the same name plus `.json`.
 
-    Returns how far ONNX Runtime was from the model on made-up rows; for a number, in the target's deviations.
+    `model` is an open model, or whatever `load` takes. Returns how far ONNX Runtime was from the model on made-up rows;
+    for a number, in the target's deviations.
     """
     require_suffix(os.fspath(output), ".onnx")
     runtime, _ = (import_extra(name, extra="onnx", needed_by="Export") for name in ("onnxruntime", "onnxscript"))
+    if not isinstance(model, Model | Config | Mapping | str | os.PathLike):
+        raise InputError(
+            f"export_onnx was given a {type(model).__name__}. Give it a model from shardfit.load, a model folder or a "
+            "config. For a module of your own, use torch.onnx.export."
+        )
+    model = model if isinstance(model, Model) else load(model)
     graph = graph_of(model.network, choose_task(model.tasks, task))
     # The sizes differ, so that a size which got fixed in the graph shows.
     probes = [_made_up_rows(graph.schema, size) for size in (700, 37, 1)]
@@ -83,12 +93,13 @@ def _traced(graph: Graph, rows: pa.Table) -> bytes:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """The exporter warns of its own internals. What counts is checked on its result."""
-    logging.disable(logging.ERROR)
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.ERROR))
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)
 
 
 def _gap(found: np.ndarray, graph: Graph, network: Network, rows: pa.Table) -> float:

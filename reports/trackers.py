@@ -82,6 +82,8 @@ class _MLflow:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         # Its links to the run would go to standard output, where --json allows nothing else.
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        # From 3.19 on, MLflow refuses a folder such as ./mlruns without this.
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
         self._mlflow: Any = import_extra("mlflow", extra="mlflow", needed_by="tracking.mlflow")
         self._config, self._id, self._logged = config, "", 0
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from corpus import as_frame, requests, text_job
 from onnx_caller import Exported
-from samples import settings_for, shapes, write
+from samples import Project, settings_for, shapes, write
 
 import shardfit
 
@@ -72,6 +72,16 @@ def test_a_pretrained_encoder(train, encoder, tmp_path):
     result = train(text_job(tmp_path, "intent", "entities", encoder={"pretrained": str(encoder), "lr_scale": 0.3}))
     assert_same_on_texts(*exported(result, "intent", tmp_path))
     assert_same_on_tokens(*exported(result, "entities", tmp_path), "entities")
+
+
+def test_whatever_load_takes_is_exported_and_anything_else_is_named(prefect_url, tmp_path):
+    project = Project(tmp_path)
+    project.add_rows(200)
+    champion = project.retrain()
+    shardfit.export_onnx(project.config, tmp_path / "a.onnx")
+    assert champion.weights_sha256 in (tmp_path / "a.onnx.json").read_text()
+    with pytest.raises(shardfit.InputError, match="given a RetrainResult"):
+        shardfit.export_onnx(champion, tmp_path / "b.onnx")
 
 
 def test_a_network_that_onnx_would_get_wrong_is_not_written(train, tmp_path, monkeypatch):

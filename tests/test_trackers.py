@@ -8,8 +8,9 @@ def test_each_epoch_is_logged_once_across_a_resume(train, tmp_path, monkeypatch)
     import mlflow
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    job, uri = shapes_job(tmp_path), (tmp_path / "mlruns").as_uri()
+    monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE", raising=False)
+    monkeypatch.chdir(tmp_path)
+    job, uri = shapes_job(tmp_path), "./mlruns"
     job["tracking"] |= {"mlflow": uri, "tensorboard": str(tmp_path / "board")}
     train(job)
     result = train(job, "training.max_epochs=3")
