@@ -28,12 +28,13 @@ Answer = TypeVar("Answer")
 def open_filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     """The filesystem behind a URL, and the path on it."""
     try:
-        # A cached listing would hide what other processes wrote.
-        filesystem, path = fsspec.url_to_fs(url, use_listings_cache=False)
-    except (ImportError, ValueError, OSError) as error:
-        raise InputError(
-            redacted(f"Cannot open {url}: {error}. Check the URL, or install the package for its protocol.", url)
-        ) from None
+        filesystem, path = fsspec.url_to_fs(url)
+    except Exception as error:  # noqa: BLE001  Some log in here, and each library has exceptions of its own.
+        reason, fix = str(error).rstrip("."), "Check the URL and its login, or install the package for its protocol"
+        raise InputError(redacted(f"Cannot open {url}: {reason}. {fix}.", url)) from None
+    # A cached listing would hide what other processes wrote. As an option, some would hand this on to their client.
+    filesystem.dircache.use_listings_cache = False
+    filesystem.dircache.clear()
     return filesystem, path
 
 

@@ -4,16 +4,18 @@ import errno
 import hashlib
 import os
 import shutil
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
 
 from shardfit.configs.errors import InputError, RequestError, ShardfitError
 from shardfit.configs.locations import redacted
@@ -23,7 +25,10 @@ from shardfit.storage.overlap import MOST_REQUESTS, overlapped
 PROBE, DRAFT = ".probe-", ".draft"
 
 _HASHED_BYTES = 8 << 20
+# Elsewhere fsspec makes an exclusive write of a look and a write. That passes any probe, and loses a race.
+_ATOMIC_PROTOCOLS = {"file", "memory", "s3", "gs", "abfs"}
 _proven_exclusive: set[str] = set()
+_memory_lock = threading.Lock()
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +46,10 @@ class Store:
     @property
     def is_local(self) -> bool:
         return isinstance(open_filesystem(self.url)[0], LocalFileSystem)
+
+    @property
+    def local_path(self) -> Path | None:
+        return Path(open_filesystem(self.url)[1]) if self.is_local else None
 
     def exists(self, name: str) -> bool:
         # fsspec's `isfile` and `find` take a request that failed for a file that is absent.
@@ -94,6 +103,7 @@ class Store:
 
     def create(self, name: str, content: bytes) -> None:
         """Write a new file. Of writers with different contents one wins, and the others get FileExistsError."""
+        self._require_atomic("store")
         self._put(name, content, exclusive=True)
 
     def delete(self, names: Iterable[str]) -> None:
@@ -120,6 +130,8 @@ class Store:
 
     def check_writable(self, key: str = "store", *, exclusive: bool = True) -> None:
         """With `exclusive`, the first check in a process also proves that the store refuses a second writer."""
+        if exclusive:
+            self._require_atomic(key)
         probe, wants_proof = f"{PROBE}{uuid.uuid4().hex}", exclusive and self.url not in _proven_exclusive
         try:
             self._put(probe, b"first", exclusive=exclusive, patience=FIRST_PATIENCE_SECONDS)
@@ -140,6 +152,15 @@ class Store:
             )
         if exclusive:
             _proven_exclusive.add(self.url)
+
+    def _require_atomic(self, key: str) -> None:
+        # A subclass counts as its base, and a wrapper, which may cache, does not count as what it wraps.
+        named = (vars(kind).get("protocol", ()) for kind in type(open_filesystem(self.url)[0]).__mro__)
+        if not any(_ATOMIC_PROTOCOLS.intersection([each] if isinstance(each, str) else each) for each in named):
+            raise InputError(
+                f"{key}: {self} is on a filesystem where two writers can both create one file, so two runs could "
+                "corrupt each other there. Use a local folder, S3, GCS or Azure. Input files may stay where they are."
+            )
 
     def _listing(self) -> dict[str, dict[str, Any]]:
         def below(filesystem: AbstractFileSystem, path: str) -> dict[str, dict[str, Any]]:
@@ -192,7 +213,8 @@ def _upload(filesystem: AbstractFileSystem, path: str, content: bytes, exclusive
         # Object stores have no folders, and would make a bucket out of a typing error.
         filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
     try:
-        filesystem.pipe_file(path, content, mode="create" if exclusive else "overwrite")
+        with _memory_lock if exclusive and isinstance(filesystem, MemoryFileSystem) else nullcontext():
+            filesystem.pipe_file(path, content, mode="create" if exclusive else "overwrite")
     except OSError as error:
         # Servers word a refusal differently, and a write whose answer was lost is refused when it is sent again.
         if not exclusive or isinstance(error, PermissionError) or not filesystem.exists(path):
@@ -213,11 +235,20 @@ def whole_file(path: Path, *, exclusive: bool = False, durable: bool = True) -> 
         yield draft
         if durable:
             _flush(draft)
-        (os.link if exclusive else os.replace)(draft, path)
+        (_link if exclusive else os.replace)(draft, path)
         if durable:
             _flush(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _link(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)
+    except OSError:
+        # NFS sends a request again if its answer was lost, and then reports the first one's link as a rival's.
+        if draft.stat().st_nlink == 1 and not (path.exists() and path.samefile(draft)):
+            raise
 
 
 def _flush(path: Path) -> None:

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -44,8 +46,24 @@ def test_create_never_replaces(store):
     assert store.read("entry") == b"first"
 
 
-def test_a_local_race_has_one_winner(tmp_path):
-    store = Store(str(tmp_path))
+@pytest.mark.parametrize("code", [errno.EEXIST, errno.EIO])
+def test_a_link_whose_answer_nfs_lost_is_our_own(tmp_path, monkeypatch, code):
+    link, store = os.link, Store(str(tmp_path))
+
+    def answered_wrongly(draft, path):
+        link(draft, path)
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "link", answered_wrongly)
+    store.create("entry", b"same")
+    with pytest.raises(FileExistsError):
+        store.create("entry", b"same")
+    assert store.names() == ["entry"]
+
+
+@pytest.mark.parametrize("scheme", ["file://", "memory://"])
+def test_a_race_has_one_winner(tmp_path, scheme):
+    store = Store(f"{scheme}{tmp_path}")
     with ThreadPoolExecutor(4) as threads:
         for race in range(40):
             tries = [threads.submit(store.create, str(race), bytes([racer])) for racer in range(4)]

@@ -15,7 +15,8 @@ _LOCAL = LocalFileSystem()
 class SlowedFileSystem(fsspec.AbstractFileSystem):
     """Each request waits for the latency, and its bytes for their turn on this process's link."""
 
-    protocol, root_marker = "slowed", "/"
+    # It stands in for S3, and has one writer.
+    protocol, root_marker = ("slowed", "s3"), "/"
     link, _turn = Link(), threading.Lock()
 
     def cat_file(self, path: str, **options: Any) -> bytes:
