@@ -19,6 +19,10 @@ def anchored(location: str | os.PathLike[str], base: Path) -> str:
     return os.path.normpath(base.absolute() / Path(text).expanduser())
 
 
+def is_local(location: str) -> bool:
+    return not _URL.match(location) or location.startswith(("file://", "local://"))
+
+
 def redacted(text: str, url: str = "") -> str:
     """The text without the parts of a URL that can hold credentials, nor any piece of those of `url`.
 

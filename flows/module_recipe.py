@@ -46,7 +46,7 @@ class ModuleRecipe:
         first_epoch: int,
         traced: bool,
     ) -> None:
-        check_places(config)
+        check_places(config, has_files=False)
         prepared, ranges = store_arrays(Store(config.store) / config.name, data, config.seed)
         chunk = prepared.load("train", 0)
         sample = take(chunk, torch.arange(_TRIAL_ROWS) % row_count(chunk))

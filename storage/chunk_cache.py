@@ -52,6 +52,7 @@ class ChunkCache:
             if total > self.most_bytes:
                 each.unlink(missing_ok=True)
         with whole_file(path, durable=False) as draft:
+            draft.touch(0o600)
             draft.write_bytes(content)
 
 

@@ -18,6 +18,7 @@ from shardfit.configs.errors import InputError
 from shardfit.configs.locations import redacted
 from shardfit.configs.reading import TableFormat
 from shardfit.storage.filesystems import open_filesystem, patiently
+from shardfit.storage.permissions import taking_the_place_of
 from shardfit.storage.readers import format_of
 from shardfit.storage.sources import compression_of, find_sources
 from shardfit.storage.spill import TableSpill
@@ -122,7 +123,7 @@ def output_file(url: str) -> Iterator[IO[bytes]]:
 def _draft_of(url: str) -> Iterator[Path]:
     filesystem, path = open_filesystem(url)
     if isinstance(filesystem, LocalFileSystem):
-        with whole_file(Path(path)) as draft:
+        with whole_file(Path(path)) as draft, taking_the_place_of(Path(path), draft):
             yield draft
     else:
         with tempfile.TemporaryDirectory(prefix="shardfit-") as folder:

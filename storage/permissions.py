@@ -1,0 +1,64 @@
+"""Keeping what is written on a local disk no more open than what it was made from, or what it replaces."""
+
+import os
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_GROUP, _OTHERS = stat.S_IRWXG, stat.S_IRWXO
+_READ, _ENTER = stat.S_IROTH, stat.S_IXOTH
+
+
+def close_like(folder: Path, files: Iterable[Path]) -> None:
+    """Close a folder to its group, and to all others, unless they can read every one of the files."""
+    facts, above = folder.stat(), set(folder.resolve().parents)
+    # A folder that is above both keeps people from both.
+    gates = {
+        gate: _READ if gate == file else _ENTER
+        for file in map(Path.resolve, files)
+        for gate in (file, *file.parents)
+        if gate not in above
+    }
+    shut = 0
+    for gate, right in gates.items():
+        shut |= _shut_out(gate, right, facts.st_gid)
+    if facts.st_mode & shut:
+        folder.chmod(stat.S_IMODE(facts.st_mode) & ~shut)
+
+
+def _shut_out(path: Path, right: int, group: int) -> int:
+    """The bits of those who may lack a right to the path: the members of `group`, and the others."""
+    facts = path.stat()
+    if facts.st_mode & right and facts.st_mode & right << 3:
+        return 0
+    # With an access list, the group's bits only bound what the list grants.
+    is_granted = facts.st_gid == group and facts.st_mode & right << 3 and not _has_access_list(path)
+    return _OTHERS if is_granted else _GROUP | _OTHERS
+
+
+def _has_access_list(path: Path) -> bool:
+    with suppress(AttributeError, OSError):  # Only Linux has them, and not on every disk.
+        return "system.posix_acl_access" in os.listxattr(path)
+    return False
+
+
+@contextmanager
+def taking_the_place_of(old: Path, draft: Path) -> Iterator[None]:
+    """If there is an old file, the draft is private while it is written, and then gets that file's owner and mode."""
+    if not old.exists():
+        yield
+        return
+    facts = old.stat()
+    draft.touch(0o600, exist_ok=False)
+    yield
+    # Only root gives a file away, and only a member gives it to a group.
+    for owner, group in ((facts.st_uid, -1), (-1, facts.st_gid)):
+        with suppress(OSError):
+            os.chown(draft, owner, group)
+    with suppress(FileNotFoundError, PermissionError):  # It stays private, or its disk has no modes.
+        shutil.copystat(old, draft)
+        os.utime(draft)
+        if draft.stat().st_gid != facts.st_gid and not facts.st_mode & _READ:
+            draft.chmod(stat.S_IMODE(facts.st_mode) & ~_GROUP)
