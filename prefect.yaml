@@ -2,7 +2,7 @@
 #
 #   prefect work-pool create shardfit --type process
 #   prefect deploy --all
-#   prefect worker start --pool shardfit
+#   prefect worker start --pool shardfit --limit 3
 #   prefect deployment run retrain/flats-sold
 #
 # The worker needs shardfit installed, and this folder at the same path. For a worker on another machine, replace
@@ -21,7 +21,6 @@ deployments:
     entrypoint: shardfit.flows.train.train
     parameters:
       config: configs/examples/classification.yaml
-    concurrency_limit: 1
     work_pool:
       name: shardfit
 
@@ -29,8 +28,7 @@ deployments:
     entrypoint: shardfit.flows.retrain.retrain
     parameters:
       config: configs/examples/classification.yaml
-    # Runs wait their turn, and those that then find nothing new are skipped.
-    concurrency_limit: 1
+    # Runs take turns by a lease in the store, and those that then find nothing new are skipped.
     # schedules:
     #   - cron: "0 2 * * *"
     #     timezone: UTC
@@ -45,6 +43,7 @@ deployments:
       # Name the files to score here, or for one run with --param data=GLOB.
       data: [configs/examples/flats.csv]
       into: predictions
+    # Scoring holds no lease, so this keeps two runs from writing into one folder.
     concurrency_limit: 1
     work_pool:
       name: shardfit

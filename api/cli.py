@@ -292,7 +292,7 @@ def init(
             f"Wrote {DEPLOYMENTS}. With PREFECT_API_URL set to your server, go on with:",
             ["prefect", "work-pool", "create", "shardfit", "--type", "process"],
             ["prefect", "deploy", "--all"],
-            ["prefect", "worker", "start", "--pool", "shardfit"],
+            ["prefect", "worker", "start", "--pool", "shardfit", "--limit", "3"],
             ["prefect", "deployment", "run", f"retrain/{name}"],
         )
 

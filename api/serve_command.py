@@ -43,13 +43,15 @@ def serve_config(path: Path, settings: Sequence[str], timing: Timing, port: int 
         _check_what_is_there(config)
         from shardfit.flows.serving import deploy_retrain, queue_run, serving_api
 
-    with serving_api(path.expanduser().absolute().parent / ".shardfit-prefect" / config.name, port) as is_own:
-        deployment, identifier = deploy_retrain(config.name, path, settings, schedule, is_alone=is_own)
+    with serving_api(path.expanduser().absolute().parent / ".shardfit-prefect" / config.name, port) as password_place:
+        deployment, identifier = deploy_retrain(config.name, path, settings, schedule)
         if timing.now:
             queue_run(identifier)
         first = f"{due.astimezone(ZoneInfo(timing.timezone)):%Y-%m-%d %H:%M:%S} {timing.timezone}"
         show_text(f"Serving retrain/{config.name}. It runs {'now, and then ' * timing.now}at {first}. Ctrl-C stops it.")
         show_text(f"Prefect's UI: {redacted(PREFECT_UI_URL.value())}")
+        if password_place:
+            show_text(f"Its password is in {password_place}")
         prefect.serve(deployment, limit=1, print_starting_message=False)
 
 

@@ -36,11 +36,27 @@ class Sandbox:
 
 @pytest.fixture(scope="session")
 def shardfit_server() -> Iterator[str]:
-    """The API's URL of a temporary Prefect server, which all flows report to from then on."""
-    from prefect.settings import PREFECT_API_URL
+    """The API's URL of a temporary Prefect server, which all flows report to from then on.
+
+    Its password is in PREFECT_API_AUTH_STRING, where the processes that a test starts find it too.
+    """
+    from prefect.settings import (
+        PREFECT_API_AUTH_STRING,
+        PREFECT_API_URL,
+        PREFECT_SERVER_API_AUTH_STRING,
+        temporary_settings,
+    )
     from prefect.testing.utilities import prefect_test_harness
 
-    with prefect_test_harness(server_startup_timeout=180):
+    from shardfit.configs.environment import environment_with
+    from shardfit.flows.local_server import new_password
+
+    password = new_password()
+    with (
+        environment_with({"PREFECT_API_AUTH_STRING": password}),
+        temporary_settings({PREFECT_API_AUTH_STRING: password, PREFECT_SERVER_API_AUTH_STRING: password}),
+        prefect_test_harness(server_startup_timeout=180),
+    ):
         yield PREFECT_API_URL.value()
 
 

@@ -14,25 +14,27 @@ import psutil
 from command import command_for, entries_in, wait_for
 from fashion import CONFIG, DATA_HELP, workload
 
-from shardfit.flows.local_server import LocalServer
+from shardfit.flows.local_server import LocalServer, new_password
 
 EARLY = "SIGTERM while the workers start"
 
 
-def cancel(api: str) -> None:
-    (run,) = httpx.post(f"{api}/flow_runs/filter", json={"limit": 1, "sort": "START_TIME_DESC"}).json()
-    httpx.post(f"{api}/flow_runs/{run['id']}/set_state", json={"state": {"type": "CANCELLING"}}).raise_for_status()
+def cancel(api: str, password: str) -> None:
+    with httpx.Client(base_url=api, auth=httpx.BasicAuth(*password.split(":"))) as server:
+        (run,) = server.post("flow_runs/filter", json={"limit": 1, "sort": "START_TIME_DESC"}).json()
+        server.post(f"flow_runs/{run['id']}/set_state", json={"state": {"type": "CANCELLING"}}).raise_for_status()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help=DATA_HELP)
     data = parser.parse_args().data
-    api = LocalServer(socket.create_server(("127.0.0.1", 0)), tempfile.mkdtemp()).api_url
+    api = LocalServer(socket.create_server(("127.0.0.1", 0)), tempfile.mkdtemp(), password := new_password()).api_url
+    server = {"PREFECT_API_URL": api, "PREFECT_API_AUTH_STRING": password}
     stops = {
         "Ctrl-C": lambda flow: os.killpg(flow.pid, signal.SIGINT),
         "SIGTERM": lambda flow: flow.terminate(),
-        "Cancel": lambda flow: cancel(api),
+        "Cancel": lambda flow: cancel(api, password),
         "SIGKILL": lambda flow: flow.kill(),
         EARLY: lambda flow: flow.terminate(),
     }
@@ -42,7 +44,7 @@ def main() -> None:
         for name, stop in stops.items():
             # One row a step makes a shard last for minutes.
             command = command_for(folder, CONFIG, "training.batch_size=1", "parallel.shards_per_epoch=2")
-            environment = os.environ | ({"PREFECT_API_URL": api} if name == "Cancel" else {})
+            environment = os.environ | (server if name == "Cancel" else {})
             claims = len(entries_in(folder / "runs", "lease"))
             flow = subprocess.Popen(command, stderr=subprocess.DEVNULL, env=environment, start_new_session=True)
             wait_for(lambda claims=claims: len(entries_in(folder / "runs", "lease")) > claims, flow)

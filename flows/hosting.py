@@ -6,15 +6,18 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from http import HTTPStatus
 from typing import Any, ParamSpec, TypeVar
 
+from httpx import HTTPStatusError
 from prefect import Flow, get_client
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.locations import redacted, redacted_within
 from shardfit.flows.cancelling import heeding_cancel
-from shardfit.flows.local_server import LocalServer
+from shardfit.flows.local_server import LocalServer, new_password
+from shardfit.flows.slots import outlive_lost_slots
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
@@ -22,7 +25,8 @@ Returned = TypeVar("Returned")
 
 @cache
 def _temporary_server() -> LocalServer:
-    return LocalServer(socket.create_server(("127.0.0.1", 0)), tempfile.mkdtemp(prefix="shardfit-prefect-"))
+    home = tempfile.mkdtemp(prefix="shardfit-prefect-")
+    return LocalServer(socket.create_server(("127.0.0.1", 0)), home, new_password())
 
 
 def server_is_temporary() -> bool:
@@ -41,18 +45,25 @@ def _prefect_api() -> Iterator[None]:
         check_reachable(url)
         yield
     else:
-        with temporary_settings({PREFECT_API_URL: _temporary_server().api_url}):
+        with temporary_settings(_temporary_server().client_settings):
             yield
 
 
 def check_reachable(url: str) -> None:
     with get_client(sync_client=True) as client:
-        error = client.api_healthcheck()
-    if error is not None:
-        raise InputError(
-            redacted(f"PREFECT_API_URL is {url!r}, but no Prefect server answers there ({error}). ")
-            + "Start it, or unset the variable to use a temporary one."
-        ) from error
+        try:
+            # Unlike the health check, this needs the server's password.
+            client.hello()
+        except Exception as error:  # Prefect adds classes of its own to those of httpx.
+            if isinstance(error, HTTPStatusError) and error.response.status_code == HTTPStatus.UNAUTHORIZED:
+                raise InputError(
+                    f"PREFECT_API_URL is {redacted(url)!r}, but that server wants a login, or refuses this one. Set "
+                    "PREFECT_API_AUTH_STRING to its password, or PREFECT_API_KEY for Prefect Cloud."
+                ) from None
+            raise InputError(
+                redacted(f"PREFECT_API_URL is {url!r}, but no Prefect server answers there ({error}). ")
+                + "Start it, or unset the variable to use a temporary one."
+            ) from error
 
 
 def _without_a_traceback_for_bad_input(record: logging.LogRecord) -> bool:
@@ -82,6 +93,9 @@ class HostedFlow(Flow[Parameters, Returned]):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """What Prefect records of a call, less any credentials in its URLs."""
         return dict(redacted_within(super().serialize_parameters(parameters)))
+
+
+outlive_lost_slots(HostedFlow)
 
 
 def hosted_flow(body: Callable[Parameters, Returned]) -> HostedFlow[Parameters, Returned]:

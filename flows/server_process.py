@@ -20,9 +20,6 @@ def main() -> None:
     threading.Thread(target=_exit_with_parent, args=(home, lasting), daemon=True).start()
     announcements = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    # The user's Prefect settings describe their own server and database, which this one must not touch.
-    for name in [name for name in os.environ if name.startswith("PREFECT_")]:
-        del os.environ[name]
     os.chdir(home)
     os.environ.update(
         DO_NOT_TRACK="1",

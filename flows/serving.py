@@ -1,7 +1,9 @@
 """`retrain` as a scheduled deployment that this process runs."""
 
 import fcntl
+import os
 import socket
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,46 +13,48 @@ from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.deployments.runner import RunnerDeployment
 from prefect.schedules import Schedule
-from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, temporary_settings
+from prefect.settings import PREFECT_API_URL, PREFECT_SERVER_API_AUTH_STRING, PREFECT_UI_URL, temporary_settings
 from prefect.states import Crashed
 from prefect.types.entrypoint import EntrypointType
 
 from shardfit.configs.errors import InputError
 from shardfit.flows.hosting import check_reachable
-from shardfit.flows.local_server import LocalServer
+from shardfit.flows.local_server import LocalServer, new_password
 from shardfit.flows.retrain import retrain
+from shardfit.storage.store import whole_file
 
 _USUAL_PORT = 4200
 
 
 @contextmanager
-def serving_api(home: Path, port: int | None) -> Iterator[bool]:
+def serving_api(home: Path, port: int | None) -> Iterator[str | None]:
     """Within it there is a Prefect server: the configured one, or our own, which keeps its history in `home`.
 
-    It yields whether the server is our own.
+    Of our own, it yields where its password is.
     """
     if url := PREFECT_API_URL.value():
         if port is not None:
             raise InputError(f"--port is {port}, but PREFECT_API_URL names a server to use. Remove one of them.")
         check_reachable(url)
-        yield False
+        yield None
         return
     with _alone_in(home):
-        url = LocalServer(_listen(port), str(home), lasting=True).api_url
-        with temporary_settings({PREFECT_API_URL: url, PREFECT_UI_URL: url.removesuffix("/api")}):
+        given, file = PREFECT_SERVER_API_AUTH_STRING.value(), home / "password"
+        server = LocalServer(_listen(port), str(home), given or _password_in(file), lasting=True)
+        with temporary_settings(server.client_settings | {PREFECT_UI_URL: server.api_url.removesuffix("/api")}):
             _close_stale_runs()
-            yield True
+            yield "PREFECT_SERVER_API_AUTH_STRING" if given else str(file)
 
 
 def deploy_retrain(
-    name: str, config: Path, overrides: Sequence[str], schedule: Schedule, *, is_alone: bool
+    name: str, config: Path, overrides: Sequence[str], schedule: Schedule
 ) -> tuple[RunnerDeployment, UUID]:
     deployment: RunnerDeployment = retrain.to_deployment(  # type: ignore[assignment]
         name,
         schedule=schedule,
         parameters={"config": str(config.expanduser().absolute()), "overrides": list(overrides)},
-        # Alone, the runner's own limit is enough, and unlike a slot on the server it ends with a killed process.
-        concurrency_limit=None if is_alone else 1,
+        # The runner's own limit and the registry's lease are enough. Unlike a slot, they end with a killed process.
+        concurrency_limit=None,
         entrypoint_type=EntrypointType.MODULE_PATH,
     )
     identifier: UUID = deployment.apply()  # type: ignore[assignment]
@@ -66,6 +70,7 @@ def queue_run(deployment: UUID) -> None:
 def _alone_in(home: Path) -> Iterator[None]:
     try:
         home.mkdir(parents=True, exist_ok=True)
+        home.chmod(0o700)
         (home / ".gitignore").write_text("*\n")
         lock = (home / "lock").open("w")
     except OSError as error:
@@ -79,6 +84,19 @@ def _alone_in(home: Path) -> Iterator[None]:
         except BlockingIOError as error:
             raise InputError(f"Another `shardfit serve` already serves {home.name!r}. Stop that one first.") from error
         yield
+
+
+def _password_in(file: Path) -> str:
+    """It outlasts a restart, unless someone else may have seen it."""
+    if file.exists():
+        facts = file.stat()
+        is_private = facts.st_uid == os.geteuid() and not facts.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+        if is_private and (kept := file.read_text().strip()):
+            return kept
+    with whole_file(file) as draft:
+        draft.touch(0o600)
+        draft.write_text(f"{(password := new_password())}\n")
+    return password
 
 
 def _listen(port: int | None) -> socket.socket:

@@ -1,13 +1,26 @@
 """Reading a Prefect server back over HTTP."""
 
+import os
+
 import httpx
 
 # A new client for each request would load all certificates again. The server closes connections that idle.
 _CLIENT = httpx.Client(timeout=30, headers={"Connection": "close"})
+# By the API's URL, for servers other than the suite's.
+PASSWORDS = {}
+
+
+def request(method, api, path, body=None):
+    password = PASSWORDS.get(api) or os.environ["PREFECT_API_AUTH_STRING"]
+    return _CLIENT.request(method, f"{api}/{path}", json=body, auth=tuple(password.split(":", 1))).raise_for_status()
+
+
+def status_without_a_password(api):
+    return _CLIENT.post(f"{api}/flow_runs/filter").status_code
 
 
 def search(api, kind, **filters):
-    return _CLIENT.post(f"{api}/{kind}/filter", json=filters).raise_for_status().json()
+    return request("POST", api, f"{kind}/filter", filters).json()
 
 
 def flow_runs(api, deployment, *states):

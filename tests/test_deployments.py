@@ -9,9 +9,15 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from prefect_api import artifacts_of, flow_runs, search
-from samples import shapes, write
+from prefect import get_client
+from prefect.concurrency import _leases
+from prefect.flow_engine import run_flow
+from prefect.states import Pending
+from prefect_api import artifacts_of, flow_runs, request, search
+from samples import after_round, shapes, shapes_job, write
 from servers import eventually
+
+import shardfit
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ["api", "configs", "flows", "learning", "reports", "storage", "tasks"]
@@ -100,7 +106,7 @@ def test_the_repositorys_deployments(api, tmp_path, cli):
     for deployment in search(api, "deployments", deployments={"name": {"any_": ["flats-sold"]}}):
         form = deployment["parameter_openapi_schema"]["properties"]
         assert form["overrides"]["type"] == "array" and all(field["description"] for field in form.values())
-        assert deployment["global_concurrency_limit"]["limit"] == 1
+        assert bool(deployment["global_concurrency_limit"]) == deployment["entrypoint"].endswith("predict")
 
 
 def test_a_users_own_project_with_the_wheel(api, installed_wheel, tmp_path):
@@ -117,3 +123,23 @@ def test_a_users_own_project_with_the_wheel(api, installed_wheel, tmp_path):
     assert list(folder.glob("runs/shapes/runs/*/report.html"))
     names = [run["name"] for run in search(api, "task_runs", deployments={"name": {"any_": ["shapes"]}})]
     assert "train epoch 1, round 1, shard 1" in names
+
+
+def test_a_run_outlives_a_slot_that_the_server_has_forgotten(prefect_url, tmp_path, monkeypatch, caplog):
+    """A restart loses the slot's lease in the same way. Prefect would find out at a renewal, minutes later."""
+    monkeypatch.setattr(_leases, "_RENEWAL_FRACTION", 0.0005)
+    monkeypatch.setattr(_leases, "_RENEWAL_MAX_ATTEMPTS", 1)
+    with get_client(sync_client=True) as client:
+        deployment = client.create_deployment(client.create_flow(shardfit.train), "limited", concurrency_limit=1)
+        run = client.create_flow_run_from_deployment(deployment)
+        run.state = client.set_flow_run_state(run.id, Pending()).state
+
+    def forget():
+        lease = {"lease_id": str(run.state.state_details.deployment_concurrency_lease_id)}
+        request("POST", prefect_url, "v2/concurrency_limits/decrement-with-lease", lease)
+        assert eventually(lambda: "lease renewal failed" in caplog.text)
+
+    with after_round(1, forget):
+        result = run_flow(shardfit.train, run, {"config": shapes_job(tmp_path)})
+    assert "Execution will continue" in caplog.text
+    assert result.epochs == 2 and flow_runs(prefect_url, "limited", "COMPLETED")

@@ -5,15 +5,24 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import groupby, pairwise
+from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import psutil
 import pytest
-from prefect_api import artifacts_of, flow_runs, search
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    PREFECT_SERVER_API_AUTH_STRING,
+    temporary_settings,
+)
+from prefect_api import PASSWORDS, artifacts_of, flow_runs, search, status_without_a_password
 from samples import Project, log_entries, shapes, write
 from servers import eventually
 
 import shardfit
+from shardfit.flows import serving as serving_module
 
 
 @contextmanager
@@ -26,6 +35,11 @@ def serving(project, name, *options, **environment):
     with log.open("w") as output, subprocess.Popen(command, stdout=output, env=os.environ | environment) as process:
         try:
             found = eventually(lambda: re.search(r"UI: (http://127\.0\.0\.1:\d+)\n", log.read_text()), 180)
+            if "PREFECT_API_URL" not in environment:
+                file = Path(eventually(lambda: re.search("password is in (.*)\n", log.read_text()))[1])
+                assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+                PASSWORDS[f"{found[1]}/api"] = file.read_text().strip()
+                assert status_without_a_password(f"{found[1]}/api") == 401
             yield f"{found[1]}/api"
         finally:
             family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
@@ -82,13 +96,14 @@ def test_a_schedule_promotes_skips_rejects_and_respects_a_rollback(tmp_path):
     guest.add_rows(300)
     with (
         serving(own, "own", "--port", "0") as api,
-        serving(guest, "guest", PREFECT_API_URL=api),
+        serving(guest, "guest", PREFECT_API_URL=api, PREFECT_API_AUTH_STRING=PASSWORDS[api]),
         ThreadPoolExecutor() as pool,
     ):
         histories = list(pool.map(live_through_the_nights, [api] * 2, [own, guest], ["own", "guest"], [4, 1]))
         # A busy server stores an event well after it took it.
         events = eventually(lambda: len(found := decisions_announced(api)) >= 6 and found, 300, pause=2)
 
+    assert PASSWORDS[api] not in (own.folder / "serve.log").read_text()
     for runs, name in zip(histories, ["own", "guest"], strict=True):
         outcomes = [key for key, _ in groupby(run["name"].removeprefix(f"{name}: ") for run in runs)]
         assert outcomes == ["promoted version 1", "skipped", "promoted version 2", "rejected", "skipped"]
@@ -118,8 +133,31 @@ def test_a_bad_schedule_gets_one_message(cli, tmp_path, options, message):
 
 
 def test_an_unreachable_server_gets_one_message(cli, tmp_path):
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
     with temporary_settings({PREFECT_API_URL: "http://127.0.0.1:1/api"}):
         status, _, err = cli("serve", Project(tmp_path).config, "--interval", "1h")
     assert status == 2 and "no Prefect server answers there" in " ".join(err.split())
+
+
+def test_a_wrong_password_gets_one_message(cli, prefect_url, tmp_path):
+    assert status_without_a_password(prefect_url) == 401
+    with temporary_settings({PREFECT_API_AUTH_STRING: "me:hunter2"}):
+        status, _, err = cli("serve", Project(tmp_path).config, "--interval", "1h")
+    assert status == 2 and "Set PREFECT_API_AUTH_STRING" in " ".join(err.split()) and "hunter2" not in err
+
+
+def test_the_password_is_the_users_own_or_is_kept_while_it_stays_private(tmp_path, monkeypatch):
+    monkeypatch.setattr(serving_module, "LocalServer", server := Mock())
+    monkeypatch.setattr(serving_module, "_close_stale_runs", Mock())
+    server.return_value.configure_mock(client_settings={}, api_url="http://127.0.0.1:1/api")
+
+    def password(given=""):
+        settings = {PREFECT_API_URL: "", PREFECT_SERVER_API_AUTH_STRING: given}
+        with temporary_settings(settings), serving_module.serving_api(tmp_path, 0):
+            listener, _, chosen = server.call_args.args
+            listener.close()
+            return chosen
+
+    first = password()
+    assert password() == first and password("me:own") == "me:own"
+    (tmp_path / "password").chmod(0o644)
+    assert password() != first and (tmp_path / "password").stat().st_mode & 0o777 == 0o600
