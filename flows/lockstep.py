@@ -1,5 +1,6 @@
 """A round of allreduce: one task on each worker, and all of it again if one is lost."""
 
+import secrets
 import time
 import uuid
 from queue import Empty
@@ -27,7 +28,7 @@ def train_lockstep_round(engine: Engine, setup: Setup, run: Run, round_: Round) 
         except LinkError as error:
             if attempt == attempts:
                 raise ShardfitError(
-                    f"A worker was lost in each of {attempts} attempts at {round_}. {error} Free some memory, or set "
+                    f"A worker was lost in each of {attempts} attempts at {round_}. {error} Mend that, or set "
                     "compute.route to store if the network is at fault, and the same command goes on."
                 ) from error
             announce(Notice(f"A worker was lost, so {round_} starts again. {error}"))
@@ -40,11 +41,12 @@ def train_lockstep_round(engine: Engine, setup: Setup, run: Run, round_: Round) 
 
 
 def _attempt(engine: Engine, setup: Setup, run: Run, round_: Round) -> list[LockstepResult]:
-    workers = engine.workers()[: min(len(round_.shards), tasks_at_once())]
+    workers = engine.workers(min(len(round_.shards), tasks_at_once()))
     mailbox = Mailbox(setup.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))
+    secret = secrets.token_bytes()
     arrivals, results, errors = Arrivals(lockstep_step, engine), {}, list[Exception]()
     for rank, worker in enumerate(workers):
-        job = LockstepJob(setup, round_, run.checkpoint, mailbox, rank, len(workers), worker.host)
+        job = LockstepJob(setup, round_, run.checkpoint, mailbox, rank, len(workers), worker.host, secret)
         arrivals.submit(job, worker.strictly())
     while arrivals.pending:
         try:

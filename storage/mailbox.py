@@ -23,11 +23,14 @@ class Mailbox:
     def post(self, name: str, content: bytes) -> None:
         self.store.write(self._file(name), content + hashlib.sha256(content).digest(), durable=False)
 
+    def holds(self, name: str) -> bool:
+        return self.store.exists(self._file(name))
+
     def receive(self, name: str) -> bytes:
         """Wait for a message, for as long as the mailbox is open."""
         pause = _FIRST_PAUSE
-        while not self.store.exists(self._file(name)):
-            if self.store.exists(self._file(_CLOSED)):
+        while not self.holds(name):
+            if self.holds(_CLOSED):
                 raise LinkError("Another worker left the round.")
             stop_if_cancelled()
             time.sleep(pause)

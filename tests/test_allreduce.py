@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -14,6 +16,9 @@ from samples import log_entries, said, shapes_job
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import shardfit
+from shardfit.configs.errors import LinkError
+from shardfit.storage.mailbox import Mailbox
+from shardfit.storage.store import Store
 from shardfit.tasks.work import links
 from shardfit.tasks.work.lockstep import train_in_lockstep
 
@@ -135,3 +140,39 @@ def test_a_task_runner_with_one_thread_gets_one_worker(prefect_url, cluster, tmp
     narrow = shardfit.train.with_options(task_runner=ThreadPoolTaskRunner(max_workers=1))
     narrow(shapes_job(tmp_path), ["parallel.sync=allreduce", on(cluster, deadline_seconds=30, retries=0)])
     assert {entry["route"] for entry in log_entries(tmp_path / "store", "round")} == {"one worker"}
+
+
+def seat_in(folder, rank, secret=b"ours"):
+    return links.Seat(Mailbox(Store(str(folder)), "mail"), rank, 2, "127.0.0.1", secret)
+
+
+def test_a_peer_without_the_rounds_secret_gets_no_gradient(tmp_path):
+    def join(rank, secret):
+        with links.open_link(seat_in(tmp_path, rank, secret), "direct", torch.device("cpu")):
+            pytest.fail("The link was opened")
+
+    with ThreadPoolExecutor(2) as pool:
+        errors = [each.exception() for each in [pool.submit(join, 0, b"ours"), pool.submit(join, 1, b"other")]]
+    assert all(isinstance(each, LinkError) for each in errors) and "no worker of this run" in str(errors)
+
+
+def test_the_rendezvous_answers_what_nccl_asks_from_cpp(tmp_path):
+    rendezvous = links._Rendezvous(seat_in(tmp_path, 0).mailbox)
+    store = torch.distributed.PrefixStore("group", rendezvous)
+    assert not store.check(["dump"])
+    store.clone().set("dump", "1")
+    assert store.check(["dump"]) and not store.check(["dump", "other"]) and store.get("dump") == b"1"
+
+
+@pytest.mark.parametrize(("fails", "ending"), [(False, "shutdown"), (True, "abort")])
+def test_an_nccl_group_is_shut_down_and_only_a_failed_one_aborted(tmp_path, monkeypatch, fails, ending):
+    """NCCL needs GPUs, so only the calls are checked, against those that PyTorch's backends have."""
+    group = Mock(torch._C._distributed_c10d.Backend)
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Mock(return_value=group), raising=False)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(links, "_meet", lambda seat, device: ["gpu-0", "gpu-1"])
+    monkeypatch.setattr(links.DirectLink, "authenticate", Mock())
+    with suppress(LinkError), links.open_link(seat_in(tmp_path, 0), "auto", torch.device("cuda")):
+        if fails:
+            raise LinkError
+    assert [name for name, *_ in group.method_calls] == [ending]

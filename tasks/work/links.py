@@ -1,10 +1,13 @@
 """The routes between allreduce's workers: torch.distributed, or the store. They meet in the store either way."""
 
 import hashlib
+import hmac
 import json
+import logging
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -14,13 +17,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardfit.configs.compute import Route
-from shardfit.configs.errors import InputError, LinkError
+from shardfit.configs.errors import InputError, LinkError, StoreError
 from shardfit.learning.lockstep import Alone, Link
 from shardfit.storage.mailbox import Mailbox
 from shardfit.tasks.work.threads import starting_patient_threads
 
 _PROBE_SECONDS = 3
 _LONGEST_STEP = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place among `size`. It listens at `host`. The `secret` came with its job, and is not in the store."""
+
+    mailbox: Mailbox
+    rank: int
+    size: int
+    host: str
+    secret: bytes = field(repr=False)
 
 
 class StoreLink:
@@ -73,6 +87,18 @@ class _Rendezvous(dist.Store):  # type: ignore[name-defined, misc]
         for key in keys:
             self.get(key)
 
+    def check(self, keys: list[str]) -> bool:
+        """NCCL's monitor polls it, from a thread where an error would end the process."""
+        try:
+            return all(self._mailbox.holds(_key_name(key)) for key in keys)
+        except StoreError as error:
+            logging.getLogger(__name__).warning("NCCL's monitor got no answer from the store. %s", error)
+            return False
+
+    def clone(self) -> "_Rendezvous":
+        """It holds no connection, so threads may share it."""
+        return self
+
 
 def _key_name(key: str) -> str:
     return f"key-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
@@ -81,18 +107,20 @@ def _key_name(key: str) -> str:
 class DirectLink:
     """A process group of its own, so that any default group of the user's is left alone."""
 
-    def __init__(self, mailbox: Mailbox, rank: int, size: int, host: str, device: torch.device) -> None:
-        self.rank, self.size, self._device = rank, size, device
+    def __init__(self, seat: Seat, device: torch.device) -> None:
+        self.rank, self.size, self._device = seat.rank, seat.size, device
         # The group holds only the C++ half of this object.
-        self._rendezvous = _Rendezvous(mailbox)
+        self._rendezvous = _Rendezvous(seat.mailbox)
         backends: Any = dist
         with _breaking(), starting_patient_threads():
             if device.type == "cuda":
-                self._group = backends.ProcessGroupNCCL(self._rendezvous, rank, size)
+                options = backends.ProcessGroupNCCL.Options()
+                options._timeout = _LONGEST_STEP
+                self._group = backends.ProcessGroupNCCL(self._rendezvous, self.rank, self.size, options)
             else:
                 options = backends.ProcessGroupGloo._Options()
-                options._devices, options._timeout = [backends.ProcessGroupGloo.create_device(host)], _LONGEST_STEP
-                self._group = backends.ProcessGroupGloo(self._rendezvous, rank, size, options)
+                options._devices, options._timeout = [backends.ProcessGroupGloo.create_device(seat.host)], _LONGEST_STEP
+                self._group = backends.ProcessGroupGloo(self._rendezvous, self.rank, self.size, options)
 
     def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._exchange(tensors, lambda tensor, peer: tensor[peer])
@@ -100,9 +128,25 @@ class DirectLink:
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._exchange(tensors, lambda tensor, peer: tensor)
 
-    def close(self) -> None:
+    def authenticate(self, secret: bytes) -> None:
+        """gloo takes whoever connects first for the peer. Each proof is for one direction, so an echo is none."""
+
+        def proofs(pairs: Iterable[tuple[int, int]]) -> Tensor:
+            return torch.tensor([list(hmac.digest(secret, b"%d>%d" % pair, "sha256")) for pair in pairs])
+
+        arrived = self.swap({"proof": proofs((self.rank, peer) for peer in range(self.size))})["proof"]
+        if not torch.equal(arrived, proofs((peer, self.rank) for peer in range(self.size))):
+            raise LinkError("A process that is no worker of this run connected in a worker's place.")
+
+    def close(self, *, is_done: bool) -> None:
         """Its sockets close with it, which frees any peer that still waits."""
+        group = self._group
         del self._group
+        if self._device.type == "cuda":
+            # Dropping the group would abort it, and with it what a slower peer has yet to receive. After a failure,
+            # though, a shutdown would wait for the peer that is gone. PyTorch 2.6 has it under a private name.
+            with _breaking():
+                (getattr(group, "shutdown", None) or group._shutdown)() if is_done else group.abort()
 
     def _exchange(self, tensors: Mapping[str, Tensor], meant_for: Callable[[Tensor, int], Tensor]) -> dict[str, Tensor]:
         arrived, works = {}, []
@@ -135,30 +179,32 @@ def _breaking() -> Iterator[None]:
 
 
 @contextmanager
-def open_link(
-    mailbox: Mailbox, rank: int, size: int, host: str, route: Route, device: torch.device
-) -> Iterator[tuple[Link, str]]:
-    """The link, and the name of the route that it takes. `host` is the address at which this worker listens."""
-    if size == 1:
+def open_link(seat: Seat, route: Route, device: torch.device) -> Iterator[tuple[Link, str]]:
+    """The link, and the name of the route that it takes."""
+    if seat.size == 1:
         yield Alone(), "one worker"
         return
-    gpus = None if route == "store" else _meet(mailbox, rank, size, host, device)
+    gpus = None if route == "store" else _meet(seat, device)
     if gpus is None:
         if route not in ("auto", "store"):
             raise InputError(f"compute.route is {route!r}, but the workers cannot reach each other. Set it to auto.")
-        yield StoreLink(mailbox, rank, size), "store"
+        yield StoreLink(seat.mailbox, seat.rank, seat.size), "store"
         return
     # NCCL needs a GPU for each worker.
-    by_nccl = route != "gloo" and len(set(gpus) - {""}) == size and dist.is_nccl_available()
-    link = DirectLink(mailbox, rank, size, host, device if by_nccl else torch.device("cpu"))
+    by_nccl = route != "gloo" and len(set(gpus) - {""}) == seat.size and dist.is_nccl_available()
+    link = DirectLink(seat, device if by_nccl else torch.device("cpu"))
     try:
+        link.authenticate(seat.secret)
         yield link, "nccl" if by_nccl else "gloo"
-    finally:
-        link.close()
+    except BaseException:
+        link.close(is_done=False)
+        raise
+    link.close(is_done=True)
 
 
-def _meet(mailbox: Mailbox, rank: int, size: int, host: str, device: torch.device) -> list[str] | None:
+def _meet(seat: Seat, device: torch.device) -> list[str] | None:
     """Each worker's GPU, if all can connect to all."""
+    mailbox, rank, size, host = seat.mailbox, seat.rank, seat.size, seat.host
 
     def tell_all(subject: str, news: Any) -> list[Any]:
         mailbox.post(f"{subject}-{rank}", json.dumps(news).encode())

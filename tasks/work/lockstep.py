@@ -1,7 +1,7 @@
 """One worker's part in a round of allreduce."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -15,14 +15,14 @@ from shardfit.storage.blocks import block_label, write_block
 from shardfit.storage.mailbox import Mailbox
 from shardfit.storage.run_log import Checkpoint
 from shardfit.tasks.work.divergence import require_finite
-from shardfit.tasks.work.links import open_link
+from shardfit.tasks.work.links import Seat, open_link
 from shardfit.tasks.work.setup import Setup
 from shardfit.tasks.work.shard import Report, report_on
 
 
 @dataclass(frozen=True)
 class LockstepJob:
-    """`host` is the address at which the other workers may reach this one."""
+    """`host` is the address at which the other workers may reach this one, and they share the `secret`."""
 
     setup: Setup
     round: Round
@@ -31,6 +31,7 @@ class LockstepJob:
     rank: int
     workers: int
     host: str
+    secret: bytes = field(repr=False)
 
     @property
     def replicas(self) -> range:
@@ -56,7 +57,8 @@ def train_in_lockstep(job: LockstepJob, device: torch.device) -> LockstepResult:
     first = setup.network_with(start, device)
     networks = [first, *(_sharing_parameters(setup.network_with(start, device), first) for _ in shards[1:])]
     updater = Updater(first, config.training, setup.read_state(job.checkpoint.replica_states[0]))
-    with open_link(job.mailbox, job.rank, job.workers, job.host, config.compute.route, device) as (link, route):
+    seat = Seat(job.mailbox, job.rank, job.workers, job.host, job.secret)
+    with open_link(seat, config.compute.route, device) as (link, route):
         replicas = [
             setup.replica(network, round_, shard, device, round_.common_steps)
             for network, shard in zip(networks, shards, strict=True)
