@@ -48,7 +48,7 @@ class Crf(nn.Module):
         path = [(best + self.last).argmax(dim=1)]
         for origin in reversed(origins):
             path.append(origin.gather(1, path[-1][:, None])[:, 0])
-        return torch.stack(path[::-1], dim=1)[going[:, :, 0].T]
+        return torch.stack(path[::-1], dim=1)[torch.arange(len(steps)) < lengths[:, None]]
 
     def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
         return {"transitions": (self._labels, self._labels), "first": (self._labels,), "last": (self._labels,)}
