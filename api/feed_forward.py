@@ -18,7 +18,7 @@ from shardfit.configs.errors import InputError, blaming, listed
 from shardfit.configs.schema import Config
 from shardfit.flows.module_recipe import ModuleRecipe
 from shardfit.learning.blueprint import Blueprint, ModuleSource, build_module
-from shardfit.learning.devices import choose_device
+from shardfit.learning.devices import choose_device, full_float32
 from shardfit.learning.metrics import Metrics
 from shardfit.learning.module_network import outputs_of
 from shardfit.learning.module_trial import check_module
@@ -138,9 +138,8 @@ class FeedForward:
         outputs = []
         try:
             for block in Arrays("The data to predict", inputs, columns=self.columns).inputs():
-                with blaming(
-                    f"The module failed on rows of the shape {tuple(block.shape[1:])}", "Shape them as before"
-                ):
+                fault = f"The module failed on rows of the shape {tuple(block.shape[1:])}"
+                with blaming(fault, "Shape them as before"), full_float32():
                     outputs.append(outputs_of(self.module, block).numpy())
         finally:
             self.module.cpu()

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from command import setting_to_join
 from distributed import Client
 from fashion import CONFIG, DATA_HELP, run_shardfit, workload
 
@@ -43,7 +44,7 @@ def main() -> None:
     data, rates = parser.parse_args().data, []
     print("| run | rows/s that reach the model | against waiting | test accuracy |\n|---|---|---|---|")
     with workload(data) as folder, local_cluster(load_config(CONFIG)) as cluster, Client(cluster) as client:
-        compute = f"compute={{address: '{cluster.scheduler_address}', device: cpu}}"
+        compute = setting_to_join(cluster, folder)
         # One epoch at full speed prepares the data, and lets the workers finish their imports.
         run_shardfit(folder, 0, compute, "training.max_epochs=1", "parallel.sync=diloco")
         with slowed(max(client.run(os.getpid).values())):

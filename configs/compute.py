@@ -43,7 +43,11 @@ class ComputeConfig(Section):
     threads: PositiveInt = Field(
         1, description="PyTorch threads per worker. Another value can change the last bits of the weights."
     )
-    device: Device = Field("auto", description="What to train on. auto takes cuda, then mps, then cpu.")
+    device: Device = Field(
+        "auto",
+        description="What to train on. auto takes cuda if this machine has it, and else cpu. On a cluster it takes "
+        "cpu, unless resources has GPU.",
+    )
     gpus: tuple[NonNegativeInt, ...] | None = Field(
         None, min_length=1, description="The CUDA devices that local workers take in turn. Unset, they take all."
     )

@@ -44,7 +44,7 @@ spec:
             requests: {cpu: "1", memory: 4Gi}
             limits: {memory: 4Gi}
 ---
-# Workers for compute.device: cuda. The image needs a CUDA build of PyTorch.
+# Workers for compute.device: cuda; auto uses only CPUs. The image needs a CUDA build of PyTorch.
 apiVersion: kubernetes.dask.org/v1
 kind: DaskWorkerGroup
 metadata:

@@ -22,7 +22,7 @@ def engine_for(config: Workforce) -> closing[Engine]:
         raise InputError(
             f"compute.address is set, but the flow's {type(runner).__name__} brings its own workers. Remove either."
         )
-    return open_engine(config, lambda text: context.copy().run(announce, Notice(text)), "inline" if is_users else None)
+    return open_engine(config, lambda text: context.copy().run(announce, Notice(text)), has_runner=is_users)
 
 
 def tasks_at_once() -> int:

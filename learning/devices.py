@@ -3,7 +3,8 @@
 import os
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from shardfit.configs.compute import ComputeConfig, Device
 from shardfit.configs.errors import InputError
 from shardfit.learning.linear import prefers_onednn
 
-# In the order in which `auto` tries them.
 _IS_PRESENT: dict[str, Callable[[], bool]] = {
     "cuda": lambda: torch.cuda.is_available(),
     "mps": lambda: torch.backends.mps.is_available(),
@@ -23,7 +23,8 @@ _IS_PRESENT: dict[str, Callable[[], bool]] = {
 
 def choose_device(wanted: Device) -> torch.device:
     if wanted == "auto":
-        return torch.device(next(name for name, is_present in _IS_PRESENT.items() if is_present()))
+        # MPS has gradients that do not repeat, so it is used only by name.
+        return torch.device("cuda" if _IS_PRESENT["cuda"]() else "cpu")
     if not _IS_PRESENT[wanted]():
         raise InputError(
             f"compute.device is {wanted!r}, but PyTorch {torch.__version__} finds no such device here. "
@@ -43,10 +44,35 @@ def computing(compute: ComputeConfig) -> Iterator[torch.device]:
         undo.callback(torch.set_flush_denormal, False)
         torch.set_flush_denormal(True)
         undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.enter_context(full_float32())
         if device.type == "cuda":
             undo.enter_context(cuda_kernels(deterministic=compute.deterministic))
             undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
         yield device
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """cuDNN rounds float32 to TF32 by default, and the caller may have asked the same of matrix products."""
+    backends: Any = torch.backends
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    # PyTorch 2.9 added a switch for each kind of kernel. Reading one of the older two raises if those disagree.
+    has_switches = hasattr(backends, "fp32_precision")
+    switches = (
+        [backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv, onednn.rnn] if has_switches else []
+    )
+    with ExitStack() as undo:
+        for each in switches:
+            undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        for each in switches:
+            each.fp32_precision = "ieee"
+        yield
 
 
 @contextmanager

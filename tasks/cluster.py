@@ -1,10 +1,10 @@
-"""A Dask cluster on loopback, set up for PyTorch."""
+"""A Dask cluster on loopback, set up for PyTorch, that answers only this process."""
 
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from typing import Any, Protocol
 
@@ -18,6 +18,7 @@ from shardfit.configs.environment import restoring_environment
 from shardfit.configs.errors import InputError
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.learning.devices import choose_device
+from shardfit.tasks.keys import temporary_keys
 from shardfit.tasks.worker_template import ALLOCATOR_SETTINGS, worker_template
 
 _PRE_SPAWN = "distributed.nanny.pre-spawn-environ"
@@ -31,6 +32,10 @@ _QUIET_SETTINGS = {
 }
 # Dask would give up for good on a worker that takes 15 seconds to restart, as importing PyTorch can.
 _PATIENCE = {"distributed.deploy.lost-worker-timeout": "52 weeks"}
+# Dask's HTTP servers ask for no key. They would show its log, and pass requests on to other ports.
+_NO_PAGES: dict[str, list[str]] = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
+# NCCL would listen on the machine's network, and for status queries from any user.
+_NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_RAS_ENABLE": "0"}
 _FORKING = {"distributed.worker.multiprocessing-method": "forkserver"}
 
 
@@ -55,7 +60,7 @@ class _Cluster(LocalCluster):
 
     def new_worker_spec(self) -> dict[Any, Any]:
         ((name, spec),) = super().new_worker_spec().items()
-        env = {"CUDA_VISIBLE_DEVICES": self.gpus[name % len(self.gpus)]} if self.gpus else {}
+        env = {"CUDA_VISIBLE_DEVICES": self.gpus[name % len(self.gpus)]} | _NCCL_ON_LOOPBACK if self.gpus else {}
         return {name: spec | {"options": spec["options"] | {"env": env}}}
 
 
@@ -67,6 +72,9 @@ def visible_gpus(config: Workforce) -> list[str]:
     visible, wanted = chosen.split(",")[:count] if chosen else list(map(str, range(count))), config.compute.gpus
     if wanted and max(wanted) >= count:
         raise InputError(f"compute.gpus is {list(wanted)}, but PyTorch finds {count} here. Use from 0 to {count - 1}.")
+    if config.compute.device == "auto":
+        # Another model of GPU would give other bits.
+        wanted = tuple(gpu for gpu in range(count) if torch.cuda.get_device_name(gpu) == torch.cuda.get_device_name(0))
     return [visible[gpu] for gpu in wanted] if wanted else visible
 
 
@@ -77,7 +85,7 @@ def local_cluster(config: Workforce) -> Iterator[LocalCluster]:
     environment = dask.config.get(_PRE_SPAWN) | ALLOCATOR_SETTINGS
     forking = _FORKING if worker_template.is_offered and not gpus else {}
     with (
-        dask.config.set({_PRE_SPAWN: environment, **_QUIET_SETTINGS, **_PATIENCE, **forking}),
+        dask.config.set({_PRE_SPAWN: environment, **_QUIET_SETTINGS, **_PATIENCE, **_NO_PAGES, **forking}),
         # Dask passes settings to workers by changing this process's environment, and leaves them there.
         restoring_environment([*environment, "PYTHONHASHSEED"]),
         _without_rerunning_main(),
@@ -86,6 +94,7 @@ def local_cluster(config: Workforce) -> Iterator[LocalCluster]:
             n_workers=0,
             threads_per_worker=1,
             host="127.0.0.1",
+            security=temporary_keys(),
             dashboard_address="127.0.0.1:0",
             scheduler_kwargs={"dashboard": False},
             # Dask's limit would pause or kill a worker for memory that Dask does not manage.
@@ -108,14 +117,18 @@ async def _started(cluster: LocalCluster) -> None:
 
 @contextmanager
 def _without_dasks_log() -> Iterator[None]:
-    """`silence_logs` misses the handler that Prefect puts on the root logger."""
-    logger = logging.getLogger("distributed")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
+    """`silence_logs` misses the handler that Prefect puts on the root logger.
+
+    The nannies still keep their own log, which says how a worker ended.
+    """
+    with ExitStack() as undo:
+        for name, level in {"distributed": logging.CRITICAL, "distributed.nanny": logging.INFO}.items():
+            logger = logging.getLogger(name)
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(level)
+        undo.callback(setattr, logger, "propagate", logger.propagate)
+        logger.propagate = False
         yield
-    finally:
-        logger.setLevel(level)
 
 
 @contextmanager

@@ -15,11 +15,12 @@ from distributed.client import ClosedClientError
 from distributed.comm.core import CommClosedError
 
 from shardfit.configs.cancellation import stop_if_cancelled
+from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.errors import LinkError, StoppedError, WorkerLostError
 from shardfit.tasks.cluster import Workforce
 from shardfit.tasks.dask_job import submit_job
 from shardfit.tasks.deadlines import Deadlines
-from shardfit.tasks.roster import Member, Notify, Roster, Worker
+from shardfit.tasks.roster import DIED, Member, Notify, Roster, Worker
 from shardfit.tasks.scheduler import fetch
 from shardfit.tasks.work.runner import Effort, Job, Result, Work
 
@@ -29,8 +30,8 @@ _WATCH_SECONDS = 0.1
 class DaskEngine:
     """Starts or joins its cluster at the first job, so that a finished run starts no worker."""
 
-    def __init__(self, config: Workforce, notify: Notify) -> None:
-        self.compute, self._config, self._notify = config.compute, config, notify
+    def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
+        self.compute, self._config, self._notify = compute, config, notify
         self._deadlines, self._lock = Deadlines(config.compute.deadline_seconds), threading.Lock()
         self._roster: Roster | None = None
         self._is_closed = False
@@ -41,21 +42,25 @@ class DaskEngine:
             try:
                 result: Result = self._attempt(member, work, job, deadline)
             except WorkerLostError as error:
-                fate = str(error)
+                fate, cause = str(error), ""
                 if deadline and time.monotonic() - started >= deadline:
                     self._deadlines.missed(work, deadline)
                     fate = f"was ended at its deadline of {deadline:g} seconds"
+                    cause = " If it is only slow, raise compute.deadline_seconds."
+                elif fate == DIED:
+                    found = member.cause_of_death()
+                    cause = f" It {found}." if found else " No nanny told why, so see the log of its machine."
                 news = f"The worker {member} {fate}"
                 if worker and worker.is_strict:
-                    raise LinkError(f"{news}.") from None
-                self._notify(f"{news}, and left {job} undone.")
-                raise WorkerLostError(f"{news}.") from None
+                    raise LinkError(f"{news}.{cause}") from None
+                self._notify(f"{news}, and left {job} undone.{cause}")
+                raise WorkerLostError(f"{news}.{cause}") from None
             if effort:
                 self._deadlines.met(work, max(time.monotonic() - started, effort(result)))
             return result
 
-    def workers(self) -> list[Worker]:
-        return self._joined().workers()
+    def workers(self, most: int | None = None) -> list[Worker]:
+        return self._joined().workers(most)
 
     def places(self, replicas: Sequence[int]) -> list[Worker | None]:
         """Uneven shares only help if each lands on the device that it was meant for."""
@@ -77,7 +82,7 @@ class DaskEngine:
         with self._lock:
             if self._is_closed:
                 raise StoppedError("The run ended before this job began.")
-            self._roster = self._roster or Roster(self._config, self._notify)
+            self._roster = self._roster or Roster(self._config, self.compute, self._notify)
             return self._roster
 
     def _attempt(self, member: Member, work: Work[Job, Result], job: Job, deadline: float | None) -> Any:
@@ -96,7 +101,7 @@ class DaskEngine:
                 # That ends the fetching too. A job that is still running sees it, and gives up.
                 future.release()
         except KilledWorker:
-            raise WorkerLostError("died") from None
+            raise WorkerLostError(DIED) from None
         except (CancelledError, ClosedClientError, CommClosedError):
             if self._is_closed:
                 raise StoppedError("The run ended before this job did.") from None

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from shardfit.configs.cancellation import cancellable
 from shardfit.configs.compute import ComputeConfig
+from shardfit.learning.devices import choose_device
 from shardfit.tasks.cluster import Workforce
 from shardfit.tasks.dask_engine import DaskEngine
 from shardfit.tasks.roster import Notify, Worker
@@ -18,8 +19,8 @@ class Engine(Protocol):
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
         """One attempt. A job has a deadline if its result tells its `effort`."""
 
-    def workers(self) -> list[Worker]:
-        """Those that are there now, at least one, in the order of their names."""
+    def workers(self, most: int | None = None) -> list[Worker]:
+        """Those that are there now, or the `most` that are least busy. At least one, in the order of their names."""
 
     def places(self, replicas: Sequence[int]) -> list[Worker | None]:
         """For each replica, the worker that it should run on, if it matters."""
@@ -33,14 +34,14 @@ class Engine(Protocol):
 class InlineEngine:
     """It can be pickled, so it also serves the tasks of a task runner that has processes of its own."""
 
-    def __init__(self, config: Workforce, notify: Notify) -> None:
-        self.compute, self._is_closed = config.compute, False
+    def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
+        self.compute, self._is_closed = compute, False
 
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
         with cancellable(lambda: self._is_closed):
             return run_job(work, job, self.compute)
 
-    def workers(self) -> list[Worker]:
+    def workers(self, most: int | None = None) -> list[Worker]:
         return [Worker("inline", "127.0.0.1")]
 
     def places(self, replicas: Sequence[int]) -> list[Worker | None]:
@@ -53,9 +54,18 @@ class InlineEngine:
         self._is_closed = True
 
 
-_ENGINES: dict[str, Callable[[Workforce, Notify], Engine]] = {"dask": DaskEngine, "inline": InlineEngine}
+_ENGINES: dict[str, Callable[[Workforce, ComputeConfig, Notify], Engine]] = {"dask": DaskEngine, "inline": InlineEngine}
 
 
-def open_engine(config: Workforce, notify: Notify, kind: str | None = None) -> closing[Engine]:
-    """`notify` is told of lost and unfit workers, from any thread. `kind` overrules compute.engine."""
-    return closing(_ENGINES[kind or config.compute.engine](config, notify))
+def open_engine(config: Workforce, notify: Notify, *, has_runner: bool = False) -> closing[Engine]:
+    """`notify` is told of lost and unfit workers, from any thread. A task runner brings its own workers."""
+    compute = _on_one_device(config.compute, is_remote=has_runner or bool(config.compute.address))
+    return closing(_ENGINES["inline" if has_runner else compute.engine](config, compute, notify))
+
+
+def _on_one_device(compute: ComputeConfig, *, is_remote: bool) -> ComputeConfig:
+    """`auto` is settled once for all workers. A cluster's come and go, so there the config alone decides."""
+    if compute.device != "auto":
+        return compute
+    remote = "cuda" if "GPU" in compute.wanted_resources else "cpu"
+    return compute.model_copy(update={"device": remote if is_remote else choose_device("auto").type})

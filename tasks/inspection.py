@@ -38,7 +38,7 @@ def inspect_worker(config: Workforce, device: torch.device) -> Findings:
     probe = f"{PROBE}{uuid.uuid4().hex}"
     _shared_folder(config).write(probe, b"probe", durable=False)
     _shared_folder(config).read(probe)
-    return Findings(_THIS_PROCESS, _versions(config), probe, tuple(_hindrances()))
+    return Findings(_THIS_PROCESS, _versions(config), probe, tuple(_hindrances(config, device)))
 
 
 def objection_to(findings: Findings, config: Workforce) -> str | None:
@@ -81,7 +81,9 @@ def _code_hash() -> str:
     return hashlib.sha256(source).hexdigest()[:12]
 
 
-def _hindrances() -> Iterator[str]:
+def _hindrances(config: Workforce, device: torch.device) -> Iterator[str]:
+    if config.compute.device == "auto" and device.type == "cpu" and torch.cuda.is_available():
+        yield "a GPU stays idle, since auto takes a cluster's CPUs. Set compute.device to cuda to train on GPUs alone."
     trim = os.environ.get(_TRIM, "")
     if trim.isdecimal() and int(trim) < int(ALLOCATOR_SETTINGS[_TRIM]):
         wanted = " and ".join(f"{name}={value}" for name, value in ALLOCATOR_SETTINGS.items())

@@ -1,5 +1,7 @@
 """Which workers are there, fit and free. A thread follows them as they join, leave and fall silent."""
 
+import concurrent.futures
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -7,15 +9,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from distributed import Client, Future
+from distributed import Client, Future, Security
 from distributed.comm.addressing import get_address_host
 
 from shardfit.configs.cancellation import stop_if_cancelled
+from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.errors import InputError, LinkError, ShardfitError, StoppedError
 from shardfit.tasks.cluster import Workforce, local_cluster
 from shardfit.tasks.dask_job import submit_job
 from shardfit.tasks.inspection import inspect_worker, objection_to
-from shardfit.tasks.scheduler import connected, restart_worker, workers_of
+from shardfit.tasks.post_mortem import Process, cause_of_death
+from shardfit.tasks.scheduler import connected, jobs_on_workers, process_id, restart_worker, workers_of
 
 Notify = Callable[[str], None]
 
@@ -27,6 +31,8 @@ _INSPECTION_SECONDS = 60.0
 _GRUDGE_SECONDS = 20.0
 _QUIET_WAIT, _LONGEST_WAIT = 10.0, 3600.0
 _CLOSE_SECONDS = 8.0
+
+DIED = "died or left"
 
 
 @dataclass(frozen=True)
@@ -43,11 +49,13 @@ class Worker:
 
 @dataclass
 class Member:
-    """`fate` ends a sentence on how it was lost."""
+    """`fate` ends a sentence on how it was lost. Of equally free workers, the one most in `favour` gets a job."""
 
     client: Client
     worker: Worker
     name: str
+    nanny: str | None
+    pid: concurrent.futures.Future[int]
     inspection: "Future[Any] | None"
     is_fit: bool
     is_taking_work: bool = True
@@ -56,6 +64,8 @@ class Member:
     heartbeat: float = 0.0
     silent_seconds: float = 0.0
     since: float = field(default_factory=time.monotonic)
+    # It starts by chance, so that flows which share a cluster settle on different workers.
+    favour: float = field(default_factory=lambda: -random.SystemRandom().random())
 
     def __str__(self) -> str:
         # Unless it is given one, a worker's name is its address.
@@ -65,12 +75,16 @@ class Member:
     def is_usable(self) -> bool:
         return self.is_fit and self.is_taking_work and not self.fate and self.client.status == "running"
 
+    def cause_of_death(self) -> str | None:
+        pid = self.pid.result() if self.pid.done() and not (self.pid.cancelled() or self.pid.exception()) else None
+        return cause_of_death(self.client, Process(self.worker.address, self.nanny, pid))
+
 
 class Roster:
     """No job starts until the first workers have been inspected, and an unfit one among them is fatal."""
 
-    def __init__(self, config: Workforce, notify: Notify) -> None:
-        self._config, self._compute, self._notify = config, config.compute, notify
+    def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
+        self._config, self._compute, self._notify = config, compute, notify
         self._members: dict[str, Member] = {}
         self._changed, self._news = threading.Condition(), threading.Event()
         self._failure: Exception | None = None
@@ -78,23 +92,27 @@ class Roster:
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
-    def workers(self) -> list[Worker]:
+    def workers(self, most: int | None) -> list[Worker]:
+        preference = self._preference()
         with self._changed:
-            return [member.worker for member in self._usable()]
+            usable = self._usable()
+            chosen = {member.worker for member in sorted(usable, key=preference)[:most]}
+            return [member.worker for member in usable if member.worker in chosen]
 
     @contextmanager
     def lending(self, wish: Worker | None) -> Iterator[Member]:
         """Wait for a free worker, and keep it for one job."""
+        preference = self._preference()
         with self._changed:
             while True:
                 usable = self._usable()
                 wished = [each for each in usable if wish and each.worker.address == wish.address]
                 if wish and wish.is_strict and not wished:
                     raise LinkError(f"The worker at {wish.address} is gone.")
-                if member := next((each for each in wished or usable if not each.is_busy), None):
+                if member := min((each for each in wished or usable if not each.is_busy), key=preference, default=None):
                     break
                 self._changed.wait(_WAIT_SLICE)
-            member.is_busy = True
+            member.is_busy, member.favour = True, time.monotonic()
         try:
             yield member
         finally:
@@ -119,6 +137,13 @@ class Roster:
         # A scheduler that does not answer must not hold up a stop. Local workers are always waited for.
         self._watcher.join(_CLOSE_SECONDS if self._compute.address else None)
 
+    def _preference(self) -> Callable[[Member], tuple[int, float]]:
+        """Workers that no other flow is using come first, and of those the last used, whose caches are warm."""
+        free = [each for each in list(self._members.values()) if each.is_usable and not each.is_busy]
+        jobs = jobs_on_workers(free[0].client) if self._compute.address and len(free) > 1 else {}
+        others = {each.worker.address: jobs.get(each.worker.address, 0) for each in free}
+        return lambda member: (others.get(member.worker.address, 0), -member.favour)
+
     def _usable(self) -> list[Member]:
         """At least one, with shorter names first, so that 10 follows 9."""
         started = time.monotonic()
@@ -138,18 +163,21 @@ class Roster:
     def _watch(self) -> None:
         try:
             with ExitStack() as stack:
-                address = self._compute.address or stack.enter_context(local_cluster(self._config)).scheduler_address
+                address, keys = self._compute.address, None
+                if not address:
+                    cluster = stack.enter_context(local_cluster(self._config))
+                    address, keys = cluster.scheduler_address, cluster.security
                 while not self._is_closed:
-                    self._follow(address)
+                    self._follow(address, keys)
         except Exception as error:  # noqa: BLE001  Raised in each thread that wants a worker.
             self._failure = error
         for member in list(self._members.values()):
             self.forget(member, "was cut off")
 
-    def _follow(self, address: str) -> None:
+    def _follow(self, address: str, keys: Security | None) -> None:
         """For as long as one connection to the scheduler lasts."""
         try:
-            with connected(address, self._compute) as client:
+            with connected(address, self._compute, keys) as client:
                 while not self._is_closed:
                     self._news.clear()
                     began = time.monotonic()
@@ -185,7 +213,7 @@ class Roster:
             self._say_once(lack)
         for address, member in list(self._members.items()):
             if address not in suited or (member.fate and time.monotonic() - member.since > _GRUDGE_SECONDS):
-                self.forget(member, "died or left")
+                self.forget(member, DIED)
         for address, facts in suited.items():
             member = self._members.get(address) or self._greet(client, address, facts)
             member.is_taking_work = facts["status"] == "running"
@@ -208,9 +236,8 @@ class Roster:
             inspection.add_done_callback(lambda _: self._news.set())
         if facts["nthreads"] > 1:
             self._say_once("A worker trains one shard at a time. Start one for each core, with --nthreads 1.")
-        member = Member(
-            client, Worker(address, get_address_host(address)), str(facts["name"]), inspection, not inspection
-        )
+        worker, pid = Worker(address, get_address_host(address)), process_id(client, address)
+        member = Member(client, worker, str(facts["name"]), facts["nanny"], pid, inspection, not inspection)
         with self._changed:
             self._members[address] = member
         return member
@@ -227,7 +254,7 @@ class Roster:
             try:
                 findings = inspection.result(_INSPECTION_SECONDS / 10)
             except TimeoutError:
-                self.forget(member, "died or left")
+                self.forget(member, DIED)
                 return
             objection = objection_to(findings, self._config)
             for hindrance in () if objection else findings.hindrances:

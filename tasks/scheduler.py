@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import logging
+import os
 import uuid
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
@@ -18,17 +19,19 @@ from shardfit.configs.locations import redacted
 _CONNECT_SECONDS = 10
 _CLOSE_SECONDS = 2
 _RESTART_SECONDS = 15
+_LOAD_SECONDS = 1
 
 
 @contextmanager
-def connected(address: str, compute: ComputeConfig) -> Iterator[Client]:
-    """Without compute.tls, a tls:// address takes its keys from Dask's own settings."""
+def connected(address: str, compute: ComputeConfig, keys: Security | None) -> Iterator[Client]:
+    """`keys` are those of a local cluster. Without them or compute.tls, Dask's own settings apply."""
     tls = compute.tls
     try:
-        security = tls and Security(
-            require_encryption=True, tls_ca_file=tls.ca, tls_client_cert=tls.cert, tls_client_key=tls.key
-        )
-        client = Client(address, security=security, timeout=_CONNECT_SECONDS, set_as_default=False)
+        if tls:
+            keys = Security(
+                require_encryption=True, tls_ca_file=tls.ca, tls_client_cert=tls.cert, tls_client_key=tls.key
+            )
+        client = Client(address, security=keys, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         is_encrypted = tls or address.startswith("tls://")
         raise InputError(
@@ -54,6 +57,25 @@ def workers_of(client: Client, seconds: float) -> dict[str, dict[str, Any]]:
     if client.status != "running" or client.scheduler is None:
         raise ConnectionError(f"The client is {client.status}")
     return dict(client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=seconds)["workers"])
+
+
+def jobs_on_workers(client: Client) -> dict[str, int]:
+    """How many tasks of any client each worker has now, by address. It is empty if the scheduler does not say."""
+    try:
+        if client.status == "running" and client.scheduler is not None:
+            tasks = client.sync(client.scheduler.processing, callback_timeout=_LOAD_SECONDS)
+            return {address: len(keys) for address, keys in tasks.items()}
+    except (OSError, RuntimeError) as error:
+        logging.getLogger(__name__).info("The scheduler did not say which workers are busy: %r", error)
+    return {}
+
+
+def process_id(client: Client, address: str) -> concurrent.futures.Future[int]:
+    async def ask() -> int:
+        # On its own loop, a client answers with a coroutine.
+        return int((await client.run(os.getpid, workers=[address]))[address])
+
+    return _start(client, ask())
 
 
 def restart_worker(client: Client, address: str) -> None:

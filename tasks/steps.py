@@ -75,9 +75,8 @@ class Step(Generic[Job, Result]):
         # The second comes from prefect-dask's task runner.
         except (WorkerLostError, KilledWorker) as error:
             raise ShardfitError(
-                f"{self._name} {job} lost its worker each time that it was tried. {str(error).rstrip('.')}. A worker "
-                "that dies most likely lacks memory, and one that is too slow needs a higher "
-                "compute.deadline_seconds. Mend that, and the same command goes on."
+                f"{self._name} {job} lost its worker each time that it was tried. {str(error).rstrip('.')}. "
+                "Mend that, and the same command goes on."
             ) from None
 
     def fan_out(self, engine: Engine, jobs: Iterable[Job], workers: Iterable[Worker | None] = ()) -> list[Result]:

@@ -1,5 +1,6 @@
 """Dask imports this in each local worker as it starts, and calls `dask_setup`."""
 
+import faulthandler
 import signal
 
 from shardfit.configs.imports import importing_for_good
@@ -11,3 +12,5 @@ with importing_for_good():
 def dask_setup(worker: object) -> None:
     # A terminal sends Ctrl-C to every process, but it is for the flow to stop its workers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A crash in native code then says where it happened.
+    faulthandler.enable(all_threads=False)

@@ -69,14 +69,18 @@ def recorded_tasks(prefect_url, monkeypatch):
 
 @pytest.fixture(scope="session")
 def cluster():
-    """Two real worker processes, shared by the suite."""
+    """Two real worker processes, shared by the suite. Its keys are in Dask's settings, for any tls:// address."""
+    import dask
     from samples import settings_for
 
     from shardfit import load_config
     from shardfit.tasks.cluster import local_cluster
 
     with local_cluster(load_config(settings_for("unused.csv"), ["compute={workers: 2, device: cpu}"])) as started:
-        yield started
+        keys = started.security
+        own = {"cert": keys.tls_client_cert, "key": keys.tls_client_key}
+        with dask.config.set({"distributed.comm.tls.ca-file": keys.tls_ca_file, "distributed.comm.tls.client": own}):
+            yield started
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """A cluster that was started by Dask's own commands, and a task runner of the user's own."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -10,7 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from distributed import Client, Security
+from distributed import Client, Event, Security, rpc
+from distributed.comm.core import CommClosedError
 from oracles import on
 from prefect.settings import PREFECT_RESULTS_PERSIST_BY_DEFAULT, temporary_settings
 from prefect_dask import DaskTaskRunner
@@ -20,6 +22,8 @@ from servers import Processes, eventually, free_port, has_ended, kill_all_of
 import shardfit
 from shardfit.flows import train as flow_module
 from shardfit.tasks import inspection, roster
+from shardfit.tasks.engines import open_engine
+from shardfit.tasks.keys import temporary_keys
 from shardfit.tasks.steps import Step
 from shardfit.tasks.work.shard import train_shard
 
@@ -75,6 +79,40 @@ def test_an_unfit_worker_is_refused_before_training(train, cluster, trap, tmp_pa
     with pytest.raises(shardfit.InputError, match=message):
         train(restless_job(tmp_path, trap), on(cluster))
     assert not log_entries(tmp_path / "store")
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "tls"])
+def test_a_local_cluster_answers_only_to_its_own_key(cluster, scheme):
+    async def ask(address, keys):
+        async with rpc(address, timeout=1, connection_args=keys) as server:
+            return (await server.identity())["type"]
+
+    # The stranger trusts the cluster, so it is the cluster that refuses.
+    stranger = temporary_keys()
+    stranger.tls_ca_file = cluster.security.tls_ca_file
+    assert asyncio.run(ask(cluster.scheduler_address, cluster.security.get_connection_args("client"))) == "Scheduler"
+    keys = stranger.get_connection_args("client") if scheme == "tls" else {}
+    with pytest.raises((OSError, CommClosedError)):
+        asyncio.run(ask(cluster.scheduler_address.replace("tls", scheme), keys))
+
+
+def test_a_job_avoids_the_worker_that_another_flow_is_using(cluster, tmp_path):
+    def own_address(job, device):
+        from distributed import get_worker
+
+        return get_worker().address
+
+    cluster.wait_for_workers(2, timeout=120)
+    config = shardfit.load_config(shapes_job(tmp_path), [on(cluster)])
+    with open_engine(config, print) as engine, Client(cluster, set_as_default=False) as other:
+        for turn in range(2):
+            usual, done = engine.run(own_address, None, None, None), Event(f"done-{turn}", client=other)
+            assert engine.run(own_address, None, None, None) == usual
+            busy = other.submit(lambda name: Event(name).wait(30), done.name, workers=[usual], pure=False)
+            assert eventually(lambda usual=usual: other.processing()[usual])
+            chosen = [engine.workers(1)[0].address, engine.run(own_address, None, None, None)]
+            done.set()
+            assert busy.result() and usual not in chosen
 
 
 def test_prefect_dask_with_persisted_results_and_a_module_that_holds_a_lock(

@@ -5,20 +5,78 @@ import dask
 import pytest
 import torch
 from distributed import Client
-from samples import settings_for, shapes_job
+from oracles import on
+from samples import log_entries, said, settings_for, shapes_job
 from servers import eventually
 
 import shardfit
 from shardfit.learning import linear
-from shardfit.learning.devices import choose_device
+from shardfit.learning.devices import choose_device, computing
 from shardfit.tasks import cluster as cluster_module
+from shardfit.tasks.engines import open_engine
 
 
-@pytest.mark.parametrize(("cuda", "mps", "chosen"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")])
-def test_auto_takes_the_first_device_present(monkeypatch, cuda, mps, chosen):
+@pytest.mark.parametrize(("cuda", "mps", "chosen"), [(True, True, "cuda"), (False, True, "cpu"), (False, False, "cpu")])
+def test_auto_takes_only_a_device_that_repeats(monkeypatch, cuda, mps, chosen):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     assert choose_device("auto").type == chosen
+
+
+def test_auto_does_not_mix_a_clusters_cpus_and_gpus(train, cluster, tmp_path):
+    def claim_a_gpu():
+        torch.cuda.real, torch.cuda.is_available = torch.cuda.is_available, lambda: True
+
+    def own_up():
+        torch.cuda.is_available = torch.cuda.real
+
+    job = shapes_job(tmp_path)
+    cluster.wait_for_workers(2, timeout=120)
+    with Client(cluster, set_as_default=False) as client:
+        # The first optimizer imports what would take the claim at its word.
+        client.run(lambda: torch.optim.SGD([torch.zeros(1)]).step())
+        client.run(claim_a_gpu, workers=(chosen := list(client.nthreads())[:1]))
+        try:
+            mixed = train(job, on(cluster, device="auto"), "training.optimizer.name=sgd")
+        finally:
+            client.run(own_up, workers=chosen)
+    assert "a GPU stays idle" in said(train)
+    assert len({stint["worker"] for each in log_entries(job["store"], "round") for stint in each["stints"]}) == 2
+    assert mixed.weights_sha256 == train(job, "training.optimizer.name=sgd", f"store={tmp_path / 'b'}").weights_sha256
+
+
+@pytest.mark.parametrize(
+    ("compute", "has_runner", "device"),
+    [
+        ({}, False, "cuda"),
+        ({}, True, "cpu"),
+        ({"address": "tcp://127.0.0.1:1"}, False, "cpu"),
+        ({"address": "tcp://127.0.0.1:1", "resources": {"GPU": 1}}, False, "cuda"),
+    ],
+)
+def test_auto_is_settled_once_for_all_workers(monkeypatch, compute, has_runner, device):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    config = shardfit.load_config(settings_for("a.csv") | {"compute": compute})
+    with open_engine(config, print, has_runner=has_runner) as engine:
+        assert engine.compute.device == device
+
+
+@pytest.mark.parametrize("by_the_old_switch", [True, False])
+def test_float32_is_not_rounded_to_tf32_and_the_callers_choice_comes_back(by_the_old_switch):
+    backends, compute = torch.backends, shardfit.load_config(settings_for("a.csv")).compute
+    kernels = [backends.cudnn.rnn, backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.matmul]
+    try:
+        if by_the_old_switch:
+            torch.set_float32_matmul_precision("medium")
+        else:
+            backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision = "tf32", "bf16"
+        with computing(compute):
+            assert [each.fp32_precision for each in kernels] == ["ieee"] * 4
+            assert not backends.cudnn.allow_tf32 and torch.get_float32_matmul_precision() == "highest"
+        assert [each.fp32_precision for each in kernels] == ["tf32", "tf32", "tf32", "bf16"]
+        assert backends.cudnn.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
@@ -32,8 +90,9 @@ def test_an_absent_device_is_an_error_not_a_fallback(train, tmp_path, monkeypatc
 
 def test_each_worker_sees_one_gpu_and_the_allocator_settings_even_after_a_slow_restart(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_name", ["H100", "T4", "H100"].__getitem__)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,4,3")
     config = shardfit.load_config(settings_for("a.csv"), ["compute={}", "parallel.replicas=4"])
     with (
         # With this little patience, any restart is slow.
@@ -49,6 +108,7 @@ def test_each_worker_sees_one_gpu_and_the_allocator_settings_even_after_a_slow_r
         environments = client.run(lambda: dict(os.environ)).values()
     assert sorted(each["CUDA_VISIBLE_DEVICES"] for each in environments) == ["3", "5"]
     assert all(each.items() >= cluster_module.ALLOCATOR_SETTINGS.items() for each in environments)
+    assert {each["NCCL_SOCKET_IFNAME"] for each in environments} == {"=lo"}
 
 
 def test_workers_take_only_the_chosen_gpus(monkeypatch):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import signal
 import tempfile
 from pathlib import Path
@@ -55,7 +56,7 @@ def test_one_of_four_workers_killed_four_times_loses_only_its_own_shard(train, c
         assert eventually(lambda victim=victim: has_ended(victim))
     weights_sha256, steps, _ = clean
     assert running.result(180).weights_sha256 == weights_sha256
-    assert said(train).count("died or left") == 4
+    assert said(train).count("died or left") == said(train).count("killed by SIGKILL") == 4
     assert steps + 4 <= trap.steps <= steps + 4 * clean[2]
 
 
@@ -87,6 +88,7 @@ def test_a_shard_whose_worker_dies_before_it_answers_counts_once_and_is_not_trai
     train_with(monkeypatch, dies_once)
     result = train(restless_job(tmp_path, trap), on(workers))
     assert has_ended(int(witness.read_text())) and "left epoch 2, round 4, shard 5 undone" in said(train)
+    assert "It was killed by SIGKILL" in said(train)
     assert (result.weights_sha256, trap.steps) == clean[:2]
 
 
@@ -110,14 +112,17 @@ def test_a_shard_that_always_dies_fails_by_name_and_the_finished_ones_are_kept(
         if (job.round.number, job.replica) == (2, 2):
             eventually(lambda: len(list(Path(job.setup.blocks.url).glob("00000002-receipt-*.json"))) == 2, 60)
             (tmp_path / f"death-{os.getpid()}").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os._exit(7) if len(list(tmp_path.glob("death-*"))) == 1 else os.kill(os.getpid(), signal.SIGSEGV)
         return train_shard(job, device)
 
     job = restless_job(tmp_path, trap)
     with monkeypatch.context() as patch:
         train_with(patch, always_dies)
-        with pytest.raises(shardfit.ShardfitError, match="epoch 1, round 2, shard 6 lost its worker each time"):
+        with pytest.raises(shardfit.ShardfitError, match="epoch 1, round 2, shard 6 lost its worker each time") as end:
             train(job, on(workers, retries=1))
+    assert "It exited with status 7" in said(train)
+    assert "killed by SIGSEGV" in str(end.value) and "memory" not in str(end.value)
     assert len(list(tmp_path.glob("death-*"))) == 2
     assert (train(job).weights_sha256, trap.steps) == clean[:2]
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from oracles import on
 from prefect.exceptions import CancelledRun
-from prefect_api import search
+from prefect_api import request, search, status_without_a_password
 from samples import log_entries, restless_job, write_config
 from servers import eventually, has_ended
 
@@ -35,6 +35,14 @@ def start_training(job, folder, trap, **environment):
     return flow, psutil.Process(flow.pid).children(recursive=True)
 
 
+def answer_to_a_stranger(port):
+    try:
+        status = status_without_a_password(f"http://127.0.0.1:{port}/api")
+        return status if status == 401 else httpx.get(f"http://127.0.0.1:{port}/health").status_code
+    except httpx.TransportError:
+        return "hangs up"
+
+
 def all_end(processes):
     return eventually(lambda: all(map(has_ended, processes)))
 
@@ -47,9 +55,12 @@ def test_sigkill_then_ctrl_c_then_sigterm_then_sigkill_of_the_server(train, pref
     trap.slow_down(0.02)
     flow, children = start_training(job, tmp_path, trap)
     sockets = [each for process in [psutil.Process(flow.pid), *children] for each in process.net_connections()]
+    answers = [answer_to_a_stranger(each.laddr.port) for each in sockets if each.status == "LISTEN"]
     is_forked = any(child.ppid() != flow.pid for child in children)
     flow.kill()
     flow.communicate()
+    # Prefect, Dask's pages, and its scheduler, nanny and worker.
+    assert set(answers) == {401, 404, "hangs up"} and answers.count("hangs up") == 3
     assert is_forked == (sys.platform == "linux")
     committed = log_entries(job["store"])
     assert len(children) >= 3 and {each.laddr.ip for each in sockets} == {"127.0.0.1"}
@@ -72,6 +83,7 @@ def test_sigkill_then_ctrl_c_then_sigterm_then_sigkill_of_the_server(train, pref
     trap.let_go()
     output, messages = flow.communicate(timeout=120)
     assert json.loads(output)["weights_sha256"] == clean.weights_sha256 and all_end(children)
+    assert "401" not in messages.split() and "shardfit:" not in messages
     assert "Resuming" in messages and log_entries(job["store"])[: len(committed)] == committed
 
 
@@ -80,10 +92,10 @@ def test_cancel_in_prefect_ends_the_run_and_the_shard_on_the_cluster(train, pref
     clean = train(job, f"store={tmp_path / 'clean'}")
     running, _ = trap.catch(train, job, on(cluster))
     (run,) = search(prefect_url, "flow_runs", limit=1, sort="START_TIME_DESC")
-    httpx.post(f"{prefect_url}/flow_runs/{run['id']}/set_state", json={"state": {"type": "CANCELLING"}})
+    request("POST", prefect_url, f"flow_runs/{run['id']}/set_state", {"state": {"type": "CANCELLING"}})
     with pytest.raises(CancelledRun):
         running.result(60)
-    assert httpx.get(f"{prefect_url}/flow_runs/{run['id']}").json()["state_type"] == "CANCELLED"
+    assert request("GET", prefect_url, f"flow_runs/{run['id']}").json()["state_type"] == "CANCELLED"
     steps = trap.steps
     trap.let_go()
     assert not eventually(lambda: trap.steps > steps, 0.5)

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 import pandas as pd
-from command import entries_in
+from command import entries_in, setting_to_join
 from distributed import Client
 from fashion import CONFIG
 
@@ -42,9 +42,9 @@ def costs(options: Options) -> list[str]:
         def measure(sizes: tuple[int, int, int], link: Link) -> tuple[Shape, float]:
             slow_down(link)
             client.run(slow_down, link)
-            compute = f"compute={{address: '{cluster.scheduler_address}', cache_dir: {options.fashion}/cache}}"
+            compute = [setting_to_join(cluster, options.fashion), f"compute.cache_dir={options.fashion}/cache"]
             shutil.rmtree(store / config.name / "runs", ignore_errors=True)
-            shape, seconds = _overhead(shardfit.load_config(config, [compute, f"store=slowed://{store}"]), *sizes)
+            shape, seconds = _overhead(shardfit.load_config(config, [*compute, f"store=slowed://{store}"]), *sizes)
             print(f"{shape}, {link}: {seconds:.2f} s", flush=True)
             return shape, seconds
 

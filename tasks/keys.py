@@ -1,0 +1,28 @@
+"""The TLS key of a cluster that shardfit starts. Whoever lacks it cannot reach the scheduler or a worker."""
+
+from datetime import UTC, datetime
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from distributed import Security
+
+_ROLES = ("client", "scheduler", "worker")
+# The key ends with its process. Dates could only lock a worker out of a long run, or after the clock is set back.
+_ALWAYS = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
+
+
+def temporary_keys() -> Security:
+    """Like `Security.temporary`, whose RSA key can take half a second to find."""
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=shardfit")
+    unsigned = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+    signed = unsigned.not_valid_before(_ALWAYS[0]).not_valid_after(_ALWAYS[1]).sign(key, hashes.SHA256())
+    certificate = signed.public_bytes(Encoding.PEM).decode()
+    secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()
+    return Security(
+        require_encryption=True,
+        tls_ca_file=certificate,
+        **{f"tls_{role}_cert": certificate for role in _ROLES},
+        **{f"tls_{role}_key": secret for role in _ROLES},
+    )

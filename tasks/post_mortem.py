@@ -1,0 +1,57 @@
+"""Why a worker ended, as its nanny and the scheduler saw it."""
+
+import asyncio
+import logging
+import re
+import signal
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import Client
+
+_PATIENCE_SECONDS, _PAUSE_SECONDS = 2.0, 0.02
+_CRASH = ", a crash in native code"
+_MEANINGS = {
+    "SIGKILL": ", which is also how the kernel ends a process when memory runs out",
+    **dict.fromkeys(["SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE"], _CRASH),
+    "SIGILL": ", for an instruction that its processor lacks",
+}
+_SIGNALS = {each.value: each.name for each in signal.Signals}
+
+
+@dataclass(frozen=True)
+class Process:
+    """`nanny` is the address of the one that started it, which alone learns how it ends."""
+
+    address: str
+    nanny: str | None
+    pid: int | None
+
+
+def cause_of_death(client: Client, process: Process) -> str | None:
+    """The end of a sentence that starts with "it", if anyone knows."""
+    try:
+        cause: str | None = client.sync(_inquire, client.scheduler, process, callback_timeout=_PATIENCE_SECONDS)
+    except (OSError, RuntimeError) as error:  # Its whole machine may be gone.
+        logging.getLogger(__name__).info("Nobody tells how the worker at %s ended: %r", process.address, error)
+        return None
+    return cause
+
+
+async def _inquire(scheduler: Any, process: Process) -> str | None:
+    for _, event in await scheduler.events(topic=process.address):
+        if isinstance(event, dict) and event.get("action") == "closing-worker":
+            return f"was closed by Dask, for the reason {event.get('reason')!r}"
+    # The scheduler misses a worker a moment before the nanny does.
+    while process.nanny and process.pid:
+        # By way of the scheduler, since the flow may have no link to the nanny.
+        for _, line in await scheduler.proxy(msg={"op": "get_logs"}, worker=process.nanny):
+            if found := re.search(rf"Worker process {process.pid} ((?:was killed|exited) .*)", line):
+                return re.sub(r"signal (\d+)", _named, found[1])
+        await asyncio.sleep(_PAUSE_SECONDS)
+    return None
+
+
+def _named(found: re.Match[str]) -> str:
+    name = _SIGNALS.get(int(found[1]), found[0])
+    return name + _MEANINGS.get(name, "")
