@@ -70,6 +70,10 @@ class LinkError(ShardfitError):
     """A worker that others were stepping with is gone, so their round must start again."""
 
 
+class LostPeerError(LinkError):
+    """The loss itself, as against the broken links by which the other workers learn of it."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or nothing if none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -51,19 +51,20 @@ def _prefect_api() -> Iterator[None]:
 
 def check_reachable(url: str) -> None:
     with get_client(sync_client=True) as client:
-        try:
-            # Unlike the health check, this needs the server's password.
-            client.hello()
-        except Exception as error:  # Prefect adds classes of its own to those of httpx.
-            if isinstance(error, HTTPStatusError) and error.response.status_code == HTTPStatus.UNAUTHORIZED:
-                raise InputError(
-                    f"PREFECT_API_URL is {redacted(url)!r}, but that server wants a login, or refuses this one. Set "
-                    "PREFECT_API_AUTH_STRING to its password, or PREFECT_API_KEY for Prefect Cloud."
-                ) from None
+        if (error := client.api_healthcheck()) is not None:
             raise InputError(
                 redacted(f"PREFECT_API_URL is {url!r}, but no Prefect server answers there ({error}). ")
                 + "Start it, or unset the variable to use a temporary one."
             ) from error
+        try:
+            # Unlike the health check, this needs the server's password.
+            client.hello()
+        except HTTPStatusError as refusal:
+            if refusal.response.status_code == HTTPStatus.UNAUTHORIZED:
+                raise InputError(
+                    f"PREFECT_API_URL is {redacted(url)!r}, but that server wants a password, or refuses this one. Set "
+                    "PREFECT_API_AUTH_STRING. For `shardfit serve`, it is in .shardfit-prefect/NAME/password."
+                ) from None
 
 
 def _without_a_traceback_for_bad_input(record: logging.LogRecord) -> bool:

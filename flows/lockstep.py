@@ -5,7 +5,7 @@ import time
 import uuid
 from queue import Empty
 
-from shardfit.configs.errors import LinkError, ShardfitError
+from shardfit.configs.errors import LinkError, LostPeerError, ShardfitError
 from shardfit.flows.compute import tasks_at_once
 from shardfit.flows.progress import Notice, Status, announce
 from shardfit.flows.rounds import commit_round
@@ -61,5 +61,5 @@ def _attempt(engine: Engine, setup: Setup, run: Run, round_: Round) -> list[Lock
             mailbox.close()
     if errors:
         # One worker's failure breaks the link of all others, and it is the one to tell of.
-        raise min(errors, key=lambda error: isinstance(error, LinkError))
+        raise min(errors, key=lambda error: (isinstance(error, LinkError), not isinstance(error, LostPeerError)))
     return [results[rank] for rank in sorted(results)]

@@ -94,8 +94,8 @@ class SubwordFeatures(Record):
             # For a folder without a tokenizer's files, transformers makes one that knows no word.
             if len(wrapped) <= len(wrapped.all_special_ids) + 1:
                 raise ValueError("its tokenizer has no vocabulary")
-            if len(wrapped) > getattr(config, "vocab_size", len(wrapped)):
-                raise ValueError(f"its tokenizer has {len(wrapped):,} pieces, but its model {config.vocab_size:,}")
+            if (pieces := wrapped.vocab_size) > getattr(config, "vocab_size", pieces):
+                raise ValueError(f"its tokenizer has {pieces:,} pieces, but its model {config.vocab_size:,}")
         tokenizer = wrapped.backend_tokenizer
         tokenizer.no_padding()
         tokenizer.no_truncation()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import fsspec
+from fsspec.dircache import DirCache
 from fsspec.implementations.local import LocalFileSystem
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
 
@@ -33,8 +34,9 @@ def open_filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
         reason, fix = str(error).rstrip("."), "Check the URL and its login, or install the package for its protocol"
         raise InputError(redacted(f"Cannot open {url}: {reason}. {fix}.", url)) from None
     # A cached listing would hide what other processes wrote. As an option, some would hand this on to their client.
-    filesystem.dircache.use_listings_cache = False
-    filesystem.dircache.clear()
+    if isinstance(listings := filesystem.dircache, DirCache) and listings.use_listings_cache:
+        listings.use_listings_cache = False
+        listings.clear()
     return filesystem, path
 
 

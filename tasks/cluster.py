@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
@@ -90,13 +91,16 @@ def local_cluster(config: Workforce) -> Iterator[LocalCluster]:
         restoring_environment([*environment, "PYTHONHASHSEED"]),
         _without_rerunning_main(),
         _without_dasks_log(),
+        # Dask puts this folder first on the import path. Its default is one that another user may have made.
+        tempfile.TemporaryDirectory(prefix="shardfit-dask-", ignore_cleanup_errors=True) as scratch,
         _Cluster(
             n_workers=0,
             threads_per_worker=1,
             host="127.0.0.1",
             security=temporary_keys(),
             dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
+            scheduler_kwargs={"dashboard": False, "local_directory": scratch},
+            local_directory=scratch,
             # Dask's limit would pause or kill a worker for memory that Dask does not manage.
             memory_limit=0,
             silence_logs=logging.CRITICAL,

@@ -16,7 +16,7 @@ from distributed.comm.core import CommClosedError
 
 from shardfit.configs.cancellation import stop_if_cancelled
 from shardfit.configs.compute import ComputeConfig
-from shardfit.configs.errors import LinkError, StoppedError, WorkerLostError
+from shardfit.configs.errors import LostPeerError, StoppedError, WorkerLostError
 from shardfit.tasks.cluster import Workforce
 from shardfit.tasks.dask_job import submit_job
 from shardfit.tasks.deadlines import Deadlines
@@ -52,7 +52,7 @@ class DaskEngine:
                     cause = f" It {found}." if found else " No nanny told why, so see the log of its machine."
                 news = f"The worker {member} {fate}"
                 if worker and worker.is_strict:
-                    raise LinkError(f"{news}.{cause}") from None
+                    raise LostPeerError(f"{news}.{cause}") from None
                 self._notify(f"{news}, and left {job} undone.{cause}")
                 raise WorkerLostError(f"{news}.{cause}") from None
             if effort:

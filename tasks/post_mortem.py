@@ -21,11 +21,15 @@ _SIGNALS = {each.value: each.name for each in signal.Signals}
 
 @dataclass(frozen=True)
 class Process:
-    """`nanny` is the address of the one that started it, which alone learns how it ends."""
+    """`nanny` is the address of the one that started it, which alone learns how it ends.
+
+    It was `seen` alive at that time of the scheduler's, and earlier events at its address are another's.
+    """
 
     address: str
     nanny: str | None
     pid: int | None
+    seen: float
 
 
 def cause_of_death(client: Client, process: Process) -> str | None:
@@ -39,8 +43,8 @@ def cause_of_death(client: Client, process: Process) -> str | None:
 
 
 async def _inquire(scheduler: Any, process: Process) -> str | None:
-    for _, event in await scheduler.events(topic=process.address):
-        if isinstance(event, dict) and event.get("action") == "closing-worker":
+    for moment, event in await scheduler.events(topic=process.address):
+        if moment >= process.seen and isinstance(event, dict) and event.get("action") == "closing-worker":
             return f"was closed by Dask, for the reason {event.get('reason')!r}"
     # The scheduler misses a worker a moment before the nanny does.
     while process.nanny and process.pid:

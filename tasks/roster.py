@@ -55,6 +55,7 @@ class Member:
     worker: Worker
     name: str
     nanny: str | None
+    first_seen: float
     pid: concurrent.futures.Future[int]
     inspection: "Future[Any] | None"
     is_fit: bool
@@ -77,7 +78,7 @@ class Member:
 
     def cause_of_death(self) -> str | None:
         pid = self.pid.result() if self.pid.done() and not (self.pid.cancelled() or self.pid.exception()) else None
-        return cause_of_death(self.client, Process(self.worker.address, self.nanny, pid))
+        return cause_of_death(self.client, Process(self.worker.address, self.nanny, pid, self.first_seen))
 
 
 class Roster:
@@ -237,7 +238,8 @@ class Roster:
         if facts["nthreads"] > 1:
             self._say_once("A worker trains one shard at a time. Start one for each core, with --nthreads 1.")
         worker, pid = Worker(address, get_address_host(address)), process_id(client, address)
-        member = Member(client, worker, str(facts["name"]), facts["nanny"], pid, inspection, not inspection)
+        name, nanny, seen = str(facts["name"]), facts["nanny"], facts["last_seen"]
+        member = Member(client, worker, name, nanny, seen, pid, inspection, not inspection)
         with self._changed:
             self._members[address] = member
         return member

@@ -117,6 +117,7 @@ def test_a_worker_that_is_killed_between_steps_restarts_the_round(train, cluster
     result = train(restless_job(tmp_path / "a"), on(cluster, route=route))
     cluster.wait_for_workers(2, timeout=120)
     assert not psutil.pid_exists(int(witness.read_text())) and "round 2 starts again" in said(train)
+    assert "killed by SIGKILL" in said(train)
     assert result.weights_sha256 == clean.weights_sha256
 
 

@@ -96,6 +96,13 @@ def test_a_local_cluster_answers_only_to_its_own_key(cluster, scheme):
         asyncio.run(ask(cluster.scheduler_address.replace("tls", scheme), keys))
 
 
+def test_no_other_user_can_put_a_module_on_a_local_clusters_import_path(cluster):
+    with Client(cluster, set_as_default=False) as client:
+        paths = [*sys.path, *(path for each in client.run(lambda: sys.path).values() for path in each)]
+    scratch = [Path(path.partition("dask-scratch-space")[0]) for path in paths if "dask-scratch-space" in path]
+    assert scratch and {folder.stat().st_mode & 0o777 for folder in scratch} == {0o700}
+
+
 def test_a_job_avoids_the_worker_that_another_flow_is_using(cluster, tmp_path):
     def own_address(job, device):
         from distributed import get_worker

@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager
 
 import asyncssh
+import fsspec
 import pytest
 from pyftpdlib.authorizers import DummyAuthorizer
 from pyftpdlib.handlers import FTPHandler
@@ -81,3 +82,8 @@ def test_it_is_refused_as_a_store_before_anything_is_written(train, url, tmp_pat
 def test_a_cache_in_front_of_an_atomic_store_is_refused(tmp_path):
     with pytest.raises(shardfit.InputError, match="two writers"):
         Store(f"simplecache::file://{tmp_path}").create("entry", b"first")
+
+
+def test_a_filesystem_whose_listings_are_its_index_keeps_them(monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "reference", {"fo": {"folder/a.csv": "x,y\n1,2\n"}})
+    assert Store("reference://folder").names() == Store("reference://folder").names() == ["a.csv"]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from distributed import Client
+from distributed import Client, get_worker
 from distributed.comm.core import CommClosedError
 from oracles import on
 from samples import after_round, log_entries, restless_job, said, shapes_job
@@ -125,6 +125,18 @@ def test_a_shard_that_always_dies_fails_by_name_and_the_finished_ones_are_kept(
     assert "killed by SIGSEGV" in str(end.value) and "memory" not in str(end.value)
     assert len(list(tmp_path.glob("death-*"))) == 2
     assert (train(job).weights_sha256, trap.steps) == clean[:2]
+
+
+@pytest.mark.thorough
+def test_a_worker_that_dask_closes_is_reported_with_its_reason(train, tmp_path, monkeypatch):
+    def closes(job, device):
+        worker = get_worker()
+        worker.loop.add_callback(worker.close, reason="made-up-fault", executor_wait=False)
+        eventually(lambda: False)
+
+    train_with(monkeypatch, closes)
+    with pytest.raises(shardfit.ShardfitError, match="closed by Dask, for the reason 'made-up-fault'"):
+        train(shapes_job(tmp_path), "compute={workers: 1, device: cpu, retries: 0}", "parallel.replicas=1")
 
 
 def test_a_deadline_follows_the_slowest_job_of_its_kind():
