@@ -52,7 +52,8 @@ def _loading(name: str) -> Iterator[Any]:
     transformers = _transformers()
     try:
         yield transformers
-    except (OSError, ValueError, SafetensorError) as error:
+    # Older releases meet a missing vocabulary with a TypeError.
+    except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise InputError(
             f"model.encoder.pretrained is {name!r}, which cannot be loaded: {str(error).splitlines()[0].rstrip('.')}. "
             "Give the name of an encoder on the Hugging Face hub, or a folder, with safetensors weights."

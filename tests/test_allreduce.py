@@ -161,10 +161,11 @@ def test_the_rendezvous_answers_what_nccl_asks_from_cpp(tmp_path):
     rendezvous = links._Rendezvous(seat_in(tmp_path, 0).mailbox)
     store = torch.distributed.PrefixStore("group", rendezvous)
     assert not store.check(["dump"])
-    store.clone().set("dump", "1")
+    (store.clone() if hasattr(store, "clone") else store).set("dump", "1")
     assert store.check(["dump"]) and not store.check(["dump", "other"]) and store.get("dump") == b"1"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="before, only a CUDA build has these calls")
 @pytest.mark.parametrize(("fails", "ending"), [(False, "shutdown"), (True, "abort")])
 def test_an_nccl_group_is_shut_down_and_only_a_failed_one_aborted(tmp_path, monkeypatch, fails, ending):
     """NCCL needs GPUs, so only the calls are checked, against those that PyTorch's backends have."""

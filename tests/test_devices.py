@@ -61,6 +61,7 @@ def test_auto_is_settled_once_for_all_workers(monkeypatch, compute, has_runner, 
         assert engine.compute.device == device
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="needs the switches for each kind of kernel")
 @pytest.mark.parametrize("by_the_old_switch", [True, False])
 def test_float32_is_not_rounded_to_tf32_and_the_callers_choice_comes_back(by_the_old_switch):
     backends, compute = torch.backends, shardfit.load_config(settings_for("a.csv")).compute
