@@ -161,4 +161,4 @@ def _row_hashes(examples: Examples, name: str) -> Hashes:
     lengths = examples[f"{name.partition('.')[0]}.lengths"]
     entries = hash_array(hash_array(examples[name].long().numpy()) + positions_within(lengths).numpy().view(np.uint64))
     sums = np.concatenate([np.zeros(1, np.uint64), entries.cumsum()])
-    return np.diff(sums[np.concatenate([[0], lengths.cumsum(0).numpy()])]).astype(np.uint64)
+    return np.asarray(np.diff(sums[np.concatenate([[0], lengths.cumsum(0).numpy()])]), dtype=np.uint64)
