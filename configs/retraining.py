@@ -39,7 +39,7 @@ class RetrainConfig(Section):
         "times the largest so far.",
     )
     max_seasonal_target_change: float = Field(
-        3.0, gt=1, description="The factor by which a seasonal target may differ from the champion's predictions."
+        2.0, gt=1, description="The factor by which a seasonal target may differ from the champion's predictions."
     )
     max_missing_rise: float = Field(0.4, gt=0, le=1, description="How far a column's share of missing values may rise.")
     max_unseen_share: float = Field(

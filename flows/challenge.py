@@ -15,7 +15,7 @@ from shardfit.flows.references import vouched_for
 from shardfit.flows.run_page import RunPage
 from shardfit.flows.train import train_to_the_end
 from shardfit.learning.findings import TaskFindings
-from shardfit.learning.gate import Ruling, check_gate, collapse, rule_on
+from shardfit.learning.gate import Ruling, check_gate, collapse, joint_leak, rule_on
 from shardfit.learning.optimism import less_optimism
 from shardfit.reports.trackers import Trackers
 from shardfit.storage.fingerprints import fingerprints_of
@@ -122,9 +122,10 @@ class Challenge:
         jobs = [CompareJob(address, task, self._files[task], data[task]) for task in standing.partial]
         compared = own | dict(zip(standing.partial, compare_step.fan_out(engine, jobs), strict=True))
         ruling = self._repeats_a_rollback(result) or self._ruling(run, result, own, compared, standing)
-        if ruling.passes and self._champion and not self._is_accepted:
+        if ruling.passes and (champion := self._champion) and not self._is_accepted:
+            leak = joint_leak(compared, standing.findings, champion.further_columns, self._config)
             ruling = (
-                collapse(self._champion.against_earlier_rows(engine, _model_of(run, result)), self._config) or ruling
+                leak or collapse(champion.against_earlier_rows(engine, _model_of(run, result)), self._config) or ruling
             )
         decision = Decision(
             fingerprints=self._fingerprints,

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from statistics import fmean
 
 from shardfit.configs.errors import InputError, listed
 from shardfit.configs.schema import Config
 from shardfit.flows.progress import Notice, Status, announce
 from shardfit.flows.references import vouched_for
 from shardfit.learning.findings import TaskFindings
+from shardfit.learning.gate import Recall
+from shardfit.learning.label_checks import lead_of
 from shardfit.learning.metrics import Metrics
 from shardfit.learning.optimism import Optimism
 from shardfit.learning.profiles import Profile
@@ -25,6 +28,7 @@ from shardfit.tasks.work.review import Review, ReviewJob
 
 # Where only some of the dev rows are new to the champion, fewer than these decide nothing.
 _FEWEST_FAIR_ROWS = 20
+_MOST_ROWS = 0.7
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class Champion:
         return {
             task: NewRows(rows=review.new_rows, metrics=found.metrics, promised=promised[self._tasks[task]]["dev"])
             for task, review in self._reviews.items()
-            if (found := review.on_new_rows)
+            if (found := review.on_new_rows) and not _knows_the_rows(review)
         }
 
     def as_starting_point(self) -> Config | None:
@@ -107,14 +111,21 @@ class Champion:
         address = vouched_for(self._start, self._config)
         jobs = [CompareJob(address, self._tasks[task], self._files[task], data[task]) for task in tasks]
         findings = dict(zip(tasks, compare_step.fan_out(engine, jobs), strict=True))
+        for task in (task for task in tasks if _knows_the_rows(self._reviews[task])):
+            announce(
+                Notice(
+                    f"{task}: the champion's rows seem to be here in a form that cannot be recognised, since it "
+                    "does far better than it promised. So its stored dev scores are compared."
+                )
+            )
+            findings[task] = self._promised(task)
         for task in (task for task in tasks if self._labels_gained(task, data[task])):
             # These two pass over rows whose label a model lacks, so they would not be on the same rows.
             findings[task] = findings[task].without("loss", "auc")
         optimism = {task: self._optimism(task, findings[task]) for task in tasks}
         return Standing(findings, [task for task in tasks if fair[task] < data[task].rows("dev")], optimism)
 
-    def against_earlier_rows(self, engine: Engine, model: Store) -> dict[str, tuple[TaskFindings, TaskFindings]]:
-        """How a challenger, and then the champion, do on the rows that the champion was judged on."""
+    def against_earlier_rows(self, engine: Engine, model: Store) -> dict[str, Recall]:
         address, before, now = vouched_for(model, self._config), self.profiles(), read_profiles(model)
         own = {task: each.on_earlier_rows or self._promised(task) for task, each in self._reviews.items()}
         jobs = [
@@ -123,7 +134,20 @@ class Champion:
             if task in now and (data := self._earlier(task))
         ]
         scored = zip(jobs, recall_step.fan_out(engine, jobs), strict=True)
-        return {job.task: (found, own[job.task]) for job, found in scored if found}
+        levels = {task: fmean(map(abs, profile.target.quantiles or [0])) for task, profile in before.items()}
+        return {
+            job.task: Recall(found, own[job.task], levels[job.task], self._reviews[job.task].kept_share > _MOST_ROWS)
+            for job, found in scored
+            if found
+        }
+
+    @property
+    def further_columns(self) -> dict[str, list[str]]:
+        unchecked = self._config.retrain.unchecked
+        return {
+            task: [name for name in each.further_columns if name not in unchecked]
+            for task, each in self._reviews.items()
+        }
 
     def profiles(self) -> dict[str, Profile]:
         stored = read_profiles(self._folder)
@@ -239,3 +263,9 @@ class Champion:
             wanted = [column for column in reader.layout.input_columns if column not in reader.ignored_columns]
             for file in (*splits["train"], *splits.get("dev", ())):
                 require_columns(str(file), file.columns(), wanted, "Add it to the file")
+
+
+def _knows_the_rows(review: Review) -> bool:
+    """After an export that changes every text or most columns, old rows pass for new ones."""
+    new, earlier = review.on_new_rows, review.on_earlier_rows
+    return bool(review.kept_share < 1 - _MOST_ROWS and new and earlier and lead_of(new, earlier) > 2)

@@ -30,9 +30,11 @@ FEWEST_ROWS, MANY_ROWS = 10, 100
 _CLEAR_EVIDENCE = 14.0
 _TRENDING, _BLOCKWISE = 0.3, 0.9
 _WILD_SHARE = 0.05
+_FIVE_YEARS = 1826
 _MOST_PAIRED_COLUMNS = 12
 _PLACEHOLDERS = {"unknown", "null", "none", "nan", "na", "n/a", "#n/a", "undefined", "missing", "?", "-", "\\n"}
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid|key))|.*[a-z](Id|ID|Key)")
+_NUMBER_NAME = re.compile(r"(?i:.*[\W_](no\.?|nr\.?|num|number|ref))|.*[a-z](No|Nr|Number|Ref)")
 _PERSON_NAME = re.compile(
     r"(?i)(customer|cust|client|user|patient|member|account|subscriber|subject|student|employee|household|person)"
     r"[\W_]?(id|no\.?|nr\.?|num|number|code|key|uuid)?"
@@ -41,6 +43,10 @@ _PERSON_NAME = re.compile(
 
 def names_a_person(column: str) -> bool:
     return bool(_PERSON_NAME.fullmatch(column))
+
+
+def may_name_a_group(column: str) -> bool:
+    return names_an_id(column) or bool(_NUMBER_NAME.fullmatch(column))
 
 
 def names_an_id(column: str) -> bool:
@@ -169,7 +175,7 @@ class DataChecks:
             return None if target and _unseen_share(target) > 0.5 else self._other_words(column)
         if names_an_id(column.name):
             return self._emptied(column)
-        checks = (self._emptied, self._rescaled, self._wild, _constant, self._recoded)
+        checks = (self._emptied, _misdated, self._rescaled, self._wild, _constant, self._recoded)
         return next(filter(None, (check(column) for check in checks)), None)
 
     def _emptied(self, column: Column) -> Fault | None:
@@ -177,8 +183,8 @@ class DataChecks:
         stand_ins = {level for level in column.now.shares if level.casefold() in _PLACEHOLDERS}
         stand_ins -= column.now.shares.keys() if column.name == TARGET else column.before.shares.keys()
         now += sum(column.now.shares[level] for level in stand_ins)
-        evidence = _evidence(before, now, len(column.values) * (1 - column.order.gaps) ** 2)
-        if now - before > self.limits.max_missing_rise and evidence > _CLEAR_EVIDENCE:
+        rows = len(column.values) * (1 - column.order.gaps) ** 2
+        if now - before > self.limits.max_missing_rise and is_clear_rise(before, now, rows):
             empty = f"empty or {listed(sorted(stand_ins))}" if stand_ins else "empty"
             subject = replace(column, title=column.title.removeprefix("the length of "))
             return subject.fault(f"was {empty} in {before:.0%} of the rows, and now is in {now:.0%}")
@@ -262,6 +268,18 @@ def swap_fault(first: Column, second: Column) -> Fault:
     return first.fault(f"has traded places with {second.title}: typical values were {then}, and are now {now}")
 
 
+def _misdated(column: Column) -> Fault | None:
+    """Dates that were not parsed often become 1970, and those with a wrong year land in the future."""
+    if not (column.is_date and len(column.numbers)):
+        return None
+    low, high = column.extremes
+    room = max(high - low, _FIVE_YEARS)
+    if np.mean((column.numbers < low - 2 * room) | (column.numbers > high + room)) > 0.5:
+        first, last, now = (np.datetime64(int(day), "D") for day in (low, high, column.now.median))
+        return column.fault(f"lay between {first} and {last}, and now has dates such as {now}")
+    return None
+
+
 def _constant(column: Column) -> Fault | None:
     """One value has taken over."""
     before, filled = column.before, round(len(column.values) * (1 - column.now.missing))
@@ -283,11 +301,11 @@ def _constant(column: Column) -> Fault | None:
     has_taken_half = commonest < 0.2 and now > 0.5 and (filled >= MANY_ROWS or not column.trends)
     has_taken_over = 1 - now < (1 - usual) / 10 or has_taken_half
     # Quantiles give a share only to within their spacing.
-    evidence = _evidence(min(usual + 0.02, 1) if before.quantiles else usual, now, filled)
+    is_clear = is_clear_rise(usual + 0.02 * bool(before.quantiles), now, filled * (1 - column.order.repeats) ** 2)
     # A flag for a season may have been off for months before, and an export's date is the same in all of its rows.
     has_been_so = (before.quantiles and commonest == 1) or (usual > 0.5 and column.order.longest_run > filled / 8)
     may_be_constant = has_been_so or (column.is_date and not column.is_rewritten)
-    if has_taken_over and not may_be_constant and evidence * (1 - column.order.repeats) ** 2 > _CLEAR_EVIDENCE:
+    if has_taken_over and not may_be_constant and is_clear:
         return column.fault(f"has gone constant: {shown} was in {usual:.0%} of the rows, and now is in {now:.0%}")
     return None
 
@@ -302,9 +320,9 @@ def _unseen_share(column: Column) -> float:
     return 1 - column.now.missing - seen if column.before.shares else 0.0
 
 
-def _evidence(before: float, now: float, rows: float) -> float:
-    """The negative log of the chance that a share rises this far in so many rows, by Chernoff's bound."""
+def is_clear_rise(before: float, now: float, rows: float) -> bool:
+    """Whether a share could hardly rise this far by chance in so many rows, by Chernoff's bound."""
     before, now = min(max(before, 1e-3), 1 - 1e-3), min(now, 1 - 1e-9)
     if now <= before:
-        return 0.0
-    return rows * (now * math.log(now / before) + (1 - now) * math.log((1 - now) / (1 - before)))
+        return False
+    return rows * (now * math.log(now / before) + (1 - now) * math.log((1 - now) / (1 - before))) > _CLEAR_EVIDENCE

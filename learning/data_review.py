@@ -27,26 +27,28 @@ class DataReview:
     labels: LabelChecks | None
     unlearnt: Collection[str]
     _found: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
+    _misjoined: list[tuple[str, Fault]] = field(default_factory=list)
     _spares_the_target: bool = False
 
-    def begin(self, whole: pa.Table, rewritten: Collection[str]) -> None:
-        """`rewritten` are the columns that have changed in old rows, and include the target if most rows are old."""
-        if self.labels and TARGET in rewritten:
-            is_noise = abs(self.labels.score(whole).evidence) < 3 and len(rewritten) == 1
-            # A challenger learns nothing from labels that are noise throughout, so the gate rejects it. And where
-            # inputs were joined to the wrong rows, the whole data names them.
-            columns = self.data.columns(whole, rewritten)
-            self._spares_the_target = is_noise or any(self.labels.misjoined(whole, columns))
+    def check_old_rows(self, place: str, rows: pa.Table, rewritten: Collection[str]) -> None:
+        """First of all, and only if most rows are old. `rewritten` are the inputs that have changed in them."""
+        if self.labels:
+            misjoined = list(self.labels.misjoined(rows, self.data.columns(rows, rewritten)))
+            self._misjoined = [(place, fault) for fault in misjoined]
+            # A challenger learns nothing from labels that are noise throughout, so the gate rejects it.
+            self._spares_the_target = bool(misjoined) or (abs(self.labels.score(rows).evidence) < 3 and not rewritten)
 
-    def check_file(self, place: str, rows: pa.Table) -> None:
-        self.note(place, self._faults(rows, ()))
+    def check(self, place: str, rows: pa.Table, *, spared: Collection[str] = ()) -> bool:
+        """Whether the rows are sound. The `spared` columns may well be unlike the champion's in them."""
+        self.note(place, faults := self._faults(rows, (), spared))
+        return not faults
 
-    def check_pooled(self, place: str, rows: pa.Table, rewritten: Collection[str] = ()) -> None:
-        """For rows of several files, which add only what no file has shown."""
-        self.note(place, [fault for fault in self._faults(rows, rewritten) if fault.column not in self._found])
-
-    def check_labels_remain(self, place: str, whole: pa.Table) -> None:
-        if (target := self.data.columns(whole).get(TARGET)) and TARGET not in self._found:
+    def check_whole(self, place: str, rows: pa.Table, rewritten: Collection[str]) -> None:
+        """Last, since it adds only what no file has shown."""
+        self.note(place, [fault for fault in self._faults(rows, rewritten, ()) if fault.column not in self._found])
+        for where, fault in self._misjoined if not self._found else ():
+            self.note(where, [fault])
+        if (target := self.data.columns(rows).get(TARGET)) and TARGET not in self._found:
             self.note(place, _vanished_labels(target))
 
     def note(self, place: str, faults: Iterable[Fault]) -> None:
@@ -63,14 +65,13 @@ class DataReview:
         rest = len(found) - _MOST_SHOWN
         return found[:_MOST_SHOWN] + [f"{rest:,} more columns are left out here."] * (rest > 0)
 
-    def _faults(self, rows: pa.Table, rewritten: Collection[str]) -> list[Fault]:
+    def _faults(self, rows: pa.Table, rewritten: Collection[str], spared: Collection[str]) -> list[Fault]:
         columns = self.data.columns(rows, rewritten)
         # A broken column also breaks the champion's predictions, which would then blame the target.
-        found = list(self.data.faults(columns))
-        if self.labels and not found:
-            found = list(self.labels.faults(rows, columns))
-        if self.labels and not found:
-            found = list((self.labels.misjoined if self._spares_the_target else self.labels.unrelated)(rows, columns))
+        found = list(self.data.faults({name: each for name, each in columns.items() if name not in spared}))
+        if self.labels and not found and not self._found:
+            found = list(self.labels.faults(rows, {name: each for name, each in columns.items() if name not in spared}))
+            found = found or ([] if self._spares_the_target else list(self.labels.unrelated(rows, columns)))
         return [*self._leaks(rows, rewritten), *found]
 
     def _leaks(self, rows: pa.Table, rewritten: Collection[str]) -> Iterator[Fault]:

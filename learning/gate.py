@@ -1,7 +1,7 @@
 """Whether a challenger may replace the champion, from how both did on the same rows."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -16,12 +16,25 @@ ByTask = Mapping[str, TaskFindings]
 _CLEAR_EVIDENCE, _EVIDENCE_UNDER_SUSPICION = 3.0, 4.0
 # The same weights must tie, though their sums were taken in another order.
 _ROUNDING = 1e-9
+_LEAKING_SKILL, _LEAKING_ERROR = 0.97, 0.15
+_IF_MEANT = "If the change is meant, retrain once with --accept-data."
 
 
 @dataclass(frozen=True)
 class Ruling:
     passes: bool
     reason: str
+
+
+@dataclass(frozen=True)
+class Recall:
+    """How both models do on the rows that the champion was judged on. `level` is the size of a numeric target."""
+
+    challenger: TaskFindings
+    champion: TaskFindings
+    level: float
+    # Whether the challenger's data has most of the champion's rows.
+    has_its_rows: bool
 
 
 def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
@@ -64,29 +77,45 @@ def rule_on(
     margin = config.retrain.margin
     passes = _lead(metric, fair, old) >= margin - _ROUNDING * max(abs(old), 1)
     name = metric if len(challenger) == 1 else f"{metric} on {listed(tasks)}"
-    reason = f"On the same held-out rows its {name} is {new:.4g}, and the champion's {old:.4g}."
+    reason = f"On the held-out rows its {name} is {new:.4g}, and the champion's {old:.4g}."
     if f"{fair:.4g}" != f"{new:.4g}":
         reason += f" Its best epoch was picked on those rows, so it counts as {fair:.4g}."
     return Ruling(passes, reason + (f" A lead of {margin:g} is asked for." if margin else ""))
 
 
-def collapse(scores: Mapping[str, tuple[TaskFindings, TaskFindings]], config: Config) -> Ruling | None:
-    """`scores` has the challenger's and the champion's on the rows that the champion was judged on.
-
-    A correlation forgives a model that has followed a target's level, as through a season. Its error must then be
-    many times the champion's to count.
-    """
+def collapse(recalls: Mapping[str, Recall], config: Config) -> Ruling | None:
+    """A correlation forgives a model that has followed a target's level, as through a season."""
     gate = config.retrain
-    for task, (new, old) in scores.items() if gate.min_kept_fit else ():
+    for task, recall in recalls.items() if gate.min_kept_fit else ():
+        new, old = recall.challenger, recall.champion
         noise = 2 * (1 - new.correlation**2) / math.sqrt(new.rows)
         has_lost_its_fit = new.correlation + noise < math.sqrt(gate.min_kept_fit) * old.correlation
         is_far_off = 1 - new.metrics[SKILL] > gate.max_seasonal_change**2 * max(1 - old.metrics[SKILL], 0.1)
-        if old.evidence >= _CLEAR_EVIDENCE and (has_lost_its_fit or is_far_off):
+        # Where it has the champion's rows to learn from, only a level that has moved a little excuses it.
+        has_lost_its_skill = new.metrics[SKILL] < min(gate.min_kept_fit * old.metrics[SKILL], old.metrics[SKILL] - 0.3)
+        is_worse = recall.has_its_rows and has_lost_its_skill and new.metrics.get("rmse", 0) > recall.level / 4 > 0
+        if old.evidence >= _CLEAR_EVIDENCE and (has_lost_its_fit or is_far_off or is_worse):
             return Ruling(
                 False,
                 f"On {task!r} it collapses on the rows that the champion was judged on: its skill there is "
-                f"{new.metrics[SKILL]:.3g}, and the champion's {old.metrics[SKILL]:.3g}. Check the new data. If the "
-                "change is meant, retrain once with --accept-data.",
+                f"{new.metrics[SKILL]:.3g}, and the champion's {old.metrics[SKILL]:.3g}. Check the new data. "
+                f"{_IF_MEANT}",
+            )
+    return None
+
+
+def joint_leak(
+    challenger: ByTask, champion: ByTask, columns: Mapping[str, Sequence[str]], config: Config
+) -> Ruling | None:
+    """A new column may give the target away only beside an old one, as a price per carat does. Training shows it."""
+    for task in (task for task in champion if columns.get(task)):
+        new, old = (model[task].metrics[SKILL] for model in (challenger, champion))
+        if new > max(_LEAKING_SKILL, config.retrain.max_column_skill) and 1 - new < _LEAKING_ERROR * (1 - old):
+            return Ruling(
+                False,
+                f"On {task!r} the new column {listed(columns[task], 5)} all but gives away the target: its skill is "
+                f"{new:.4g}, and the champion's {old:.4g}. If it is filled in only once the target is known, list it "
+                f"under the task's ignore. {_IF_MEANT}",
             )
     return None
 

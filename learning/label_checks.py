@@ -13,11 +13,11 @@ from shardfit.configs.retraining import RetrainConfig
 from shardfit.configs.schema import SKILL
 from shardfit.learning.data_checks import (
     FEWEST_ROWS,
-    MANY_ROWS,
     Column,
     Fault,
     Floats,
     is_beyond,
+    is_clear_rise,
     most_shifted,
     scale_factor,
     swap_fault,
@@ -26,6 +26,7 @@ from shardfit.learning.findings import TaskFindings
 from shardfit.learning.profiles import TARGET
 
 _FEWEST_ROWS_TO_CORRELATE = 50
+_ROWS_OF_A_SEASON = 200
 _ROWS_PER_TRIAL = 1_000
 _LEAK_BINS = 32
 
@@ -39,10 +40,12 @@ class LabelChecks:
     limits: RetrainConfig
 
     def faults(self, rows: pa.Table, columns: Mapping[str, Column]) -> Iterator[Fault]:
-        if len(rows) < FEWEST_ROWS or TARGET not in columns:
+        if TARGET not in columns:
             return
         found, target = self.score(rows), columns[TARGET]
-        if found.mistakes.pairs and (fault := self._rescaled_target(target, found)):
+        if found.mistakes.pairs and (
+            fault := self._rescaled_target(target, found) or self._partly_rescaled(target, found)
+        ):
             yield fault
         elif len(rows) >= _FEWEST_ROWS_TO_CORRELATE and self._is_worse(found):
             trial = rows.take(np.linspace(0, len(rows) - 1, min(len(rows), _ROWS_PER_TRIAL)).astype(int))
@@ -81,21 +84,41 @@ class LabelChecks:
     def _rescaled_target(self, target: Column, found: TaskFindings) -> Fault | None:
         """A season or a segment moves the target too, but then the champion foresees most of that."""
         limits, (actual, predicted) = self.limits, np.array(found.mistakes.pairs).T
-        seasonal = limits.max_seasonal_target_change if len(actual) >= MANY_ROWS else limits.max_seasonal_change
+        if len(actual) < FEWEST_ROWS:
+            return None
+        seasonal = limits.max_seasonal_target_change if len(actual) >= _ROWS_OF_A_SEASON else limits.max_seasonal_change
         limit = seasonal if target.trends else limits.max_scale_change
         unforeseen = float(np.abs(actual).mean() / max(np.abs(predicted).mean(), 1e-300))
-        is_same_way = (unforeseen > 1) == (target.factor > 1)
-        has_moved = is_beyond(target.factor, min(limit, limits.max_scale_change)) and target.shift > 0
         # The mean of a long tail can stray on its own, so the quantiles must agree.
         is_missed = is_beyond(unforeseen, limit) and is_beyond(scale_factor(predicted, actual), math.sqrt(limit))
-        if has_moved and is_missed and is_same_way:
-            return target.fault(f"has changed its scale: {target.medians}")
+        # A weak model predicts little more than the mean, so then the target's own past must agree too.
+        has_moved = is_beyond(target.factor, min(limit, limits.max_scale_change)) and target.shift > 0
+        is_sure = self.promised.metrics[SKILL] > 0.7 and len(actual) >= _ROWS_OF_A_SEASON
+        if is_missed and (is_sure or (has_moved and (unforeseen > 1) == (target.factor > 1))):
+            return target.fault(f"has changed its scale: {target.medians}, {_against(unforeseen)}")
         if np.mean(np.sign(actual) == -np.sign(predicted)) > 0.9:
             return target.fault(f"has changed its sign: {target.medians}")
         return None
 
+    def _partly_rescaled(self, target: Column, found: TaskFindings) -> Fault | None:
+        """A unit that changes within a file leaves its quantiles nearly as they were."""
+        if not self.promised.mistakes.pairs:
+            return None
+        limit = max(self.limits.max_seasonal_change * 5 / 8, self.limits.max_scale_change)
+        before, now = (_factors(each, self.promised.metrics["rmse"]) for each in (self.promised, found))
+        # A storm or a holiday can empty a whole day, which counts as one event.
+        for sign, rows in ((1, len(now)), (-1, len(now) * (1 - target.order.trend))):
+            usual, share = (float(np.mean(each**sign > limit)) for each in (before, now))
+            if share > 0.05 and is_clear_rise(usual + 2 / len(before), share, rows):
+                factor = float(np.median(now[now**sign > limit]))
+                return target.fault(
+                    f"has changed its scale in {share:.0%} of the rows, where it is {_against(factor)}. Before, "
+                    f"{usual:.0%} were that far off"
+                )
+        return None
+
     def _is_worse(self, found: TaskFindings) -> bool:
-        return _lead(self.promised, found) > 3 and found.correlation < 0.95 * self.promised.correlation
+        return lead_of(self.promised, found) > 3 and found.correlation < 0.95 * self.promised.correlation
 
     def _mended_by_undoing(self, rows: pa.Table, columns: Mapping[str, Column]) -> Iterator[Fault]:
         """A change that no season explains is one whose undoing brings the champion's predictions back."""
@@ -103,14 +126,14 @@ class LabelChecks:
         trials = ((self.score(undone), fault) for undone, fault in self._undoings(rows, columns))
         best, fault = max(trials, key=lambda trial: trial[0].correlation, default=(before, None))
         regained = best.correlation - before.correlation > (self.promised.correlation - before.correlation) * 0.6
-        if fault and regained and _lead(best, before) > 3:
+        if fault and regained and lead_of(best, before) > 3:
             yield fault
 
     def _undoings(self, rows: pa.Table, columns: Mapping[str, Column]) -> Iterator[tuple[pa.Table, Fault]]:
         inputs = set(rows.column_names) - {TARGET}
         suspects = most_shifted({name: each for name, each in columns.items() if name in inputs})
         for first, second in combinations(suspects, 2):
-            if first.values.type == second.values.type and (first.before.quantiles or _share_values(first, second)):
+            if _could_hold(first, second) and _could_hold(second, first):
                 swapped = _with(_with(rows, first.name, rows[second.name]), second.name, rows[first.name])
                 yield swapped, swap_fault(first, second)
         for column in suspects:
@@ -128,7 +151,12 @@ def column_skill(values: pa.ChunkedArray, target: pa.ChunkedArray) -> float:
     """The skill of predicting each row's target from the other rows with the same value, or in the same bin."""
     if len(values) < _FEWEST_ROWS_TO_CORRELATE or pa.types.is_list(target.type):
         return 0.0
-    cells = _cells(values)
+    # An id or a date has a cell for each row, but may be filled in only for one class.
+    is_empty = np.asarray(values.is_null(nan_is_null=True)).astype(np.int64)
+    return max(_cell_skill(_cells(values), target), _cell_skill(is_empty, target), _rank_fit(values, target))
+
+
+def _cell_skill(cells: np.ndarray, target: pa.ChunkedArray) -> float:
     sizes = np.bincount(cells)[cells]
     if pa.types.is_string(target.type):
         labels = _cells(target)
@@ -141,7 +169,7 @@ def column_skill(values: pa.ChunkedArray, target: pa.ChunkedArray) -> float:
     predicted = (sums[cells] - truth) / np.maximum(sizes - 1, 1)[:, None]
     if not (spread := float((truth**2).sum())):
         return 0.0
-    return max(1 - float(((truth - predicted) ** 2).sum()) / spread, _rank_fit(values, target))
+    return 1 - float(((truth - predicted) ** 2).sum()) / spread
 
 
 def _rank_fit(values: pa.ChunkedArray, target: pa.ChunkedArray) -> float:
@@ -163,7 +191,17 @@ def _cells(values: pa.ChunkedArray) -> np.ndarray:
     return np.where(np.isnan(numbers), 0, cells + 1)
 
 
-def _lead(better: TaskFindings, worse: TaskFindings) -> float:
+def _factors(found: TaskFindings, error: float) -> Floats:
+    """Each target's size against its prediction's. The usual error is added to both, so small values do not count."""
+    actual, predicted = np.abs(np.array(found.mistakes.pairs)).T
+    return np.where(actual > 0, (actual + error / 2) / np.maximum(predicted + error / 2, 1e-300), 1)
+
+
+def _against(factor: float) -> str:
+    return f"{factor:.2g} times what the champion predicts"
+
+
+def lead_of(better: TaskFindings, worse: TaskFindings) -> float:
     """How far one correlation is above another, in standard errors of Fisher's transformation."""
     first, second = (math.atanh(max(min(each.correlation, 0.99), -0.99)) for each in (better, worse))
     return (first - second) / math.sqrt(sum(1 / max(each.rows - 3, 1) for each in (better, worse)))
@@ -173,7 +211,10 @@ def _has_new_labels(target: Column) -> bool:
     return sum(share for label, share in target.now.shares.items() if label not in target.before.shares) > 0.3
 
 
-def _share_values(first: Column, second: Column) -> bool:
+def _could_hold(first: Column, second: Column) -> bool:
+    """Whether the first column's values could be the second's."""
+    if first.now.quantiles and second.before.quantiles:
+        return second.extremes[0] <= first.now.median <= second.extremes[1]
     return bool(first.now.shares.keys() & second.before.shares.keys())
 
 

@@ -6,13 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from corpus import as_columns, as_frame, requests, text_job
 from samples import Project, log_entries, said, write
 
 import shardfit
 from shardfit import InputError
+from shardfit.configs.retraining import RetrainConfig
 from shardfit.flows.challenge import Challenge
+from shardfit.learning.data_checks import Column
+from shardfit.learning.findings import TaskFindings
+from shardfit.learning.label_checks import LabelChecks
+from shardfit.learning.metrics import NumberTally
+from shardfit.learning.profiles import TARGET, Distribution, RowOrder
 
 
 def month(number, rows=200):
@@ -94,6 +101,8 @@ BROKEN = {
     "misjoined": (ALL, lambda f: f.assign(price=mixed(f.price)), "'price' has values in old rows that do not fit"),
     "shuffled labels": (NEWEST, lambda f: f.assign(sales=mixed(f.sales)), "'sales' no longer follows the inputs"),
     "leak": (ALL, lambda f: f.eval("tax = sales * 0.2"), "the new column 'tax' all but gives away the target"),
+    "partway": (NEWEST, lambda f: f.assign(sales=f.sales * np.where(f.index < 150, 1, 7)), "scale in 2.% of the rows"),
+    "1970": (NEWEST, lambda f: f.assign(day="1970-01-01"), "'day' lay between 2023-01-15 and 2023-05-15"),
     "three rows": (NEWEST, lambda f: f[:3].eval("sales = sales * 100"), r"06\.csv: the target 'sales'"),
     "end of a file": ([5], lambda f: pd.concat([f, month(6, 30).assign(stock=np.nan)]), "30 new rows: .*'stock' was"),
 }
@@ -143,7 +152,6 @@ def test_a_window_may_slide_but_not_shrink_to_a_fraction(shop, no_training):
         ("recoded", "max_unseen_share=1"),
         ("leak", "max_column_skill=1"),
         ("constant", "unchecked=stock"),
-        ("target / 10", "max_scale_change=20"),
     ],
 )
 def test_a_limit_can_be_widened(shop, no_training, case, setting):
@@ -151,6 +159,16 @@ def test_a_limit_can_be_widened(shop, no_training, case, setting):
     shop.export(months, lambda rows: change(rows) if case != "empty" else rows.assign(stock=np.nan))
     with pytest.raises(PassedTheChecks):
         shop.retrain(f"retrain.{setting}")
+
+
+@pytest.mark.parametrize(("factor", "limit", "stops"), [(1.7, 2, False), (1 / 3, 2, True), (1 / 3, 4, False)])
+def test_a_seasonal_target_may_stray_only_so_far_from_the_predictions(factor, limit, stops):
+    predicted = np.random.default_rng(0).uniform(50, 300, 400)
+    promised, found = (TaskFindings.of(NumberTally.of(predicted + 9, predicted * each, 0)) for each in (1, factor))
+    before = Distribution.of(pa.chunked_array([predicted]), RowOrder(trend=0.9))
+    rows = pa.table({TARGET: predicted * factor})
+    checks = LabelChecks(lambda _: found, promised, RetrainConfig(max_seasonal_target_change=limit))
+    assert any(checks.faults(rows, {TARGET: Column(TARGET, "the target", before, rows[TARGET])})) == stops
 
 
 def test_a_file_that_loses_its_targets_is_not_dropped_quietly(shop):
@@ -177,6 +195,33 @@ def test_a_challenger_that_collapses_on_the_champions_rows_is_rejected(shop):
     result = shop.retrain("retrain.unchecked=sales", "training.max_epochs=5")
     assert result.decision == "rejected" and "collapses on the rows that the champion was judged on" in result.reason
     assert shop.retrain("retrain.unchecked=sales", "training.max_epochs=5", accept_data=True).decision == "promoted"
+
+
+def test_the_new_rows_of_a_snapshot_are_checked_on_their_own(shop):
+    shop.export(range(1, 5), lambda rows: rows.eval("stock = stock + 1"))
+    write(pd.concat([month(5).eval("stock = stock + 1"), month(6, 40).assign(price=np.nan)]), shop.data / "05.csv")
+    with pytest.raises(InputError, match=r"05\.csv, in its 40 new rows: the column 'price' was empty"):
+        shop.retrain()
+
+
+def test_an_id_that_only_one_class_has_is_a_leak(prefect_url, tmp_path):
+    project = Project(tmp_path)
+    project.add_rows(300)
+    project.retrain()
+    rows = pd.read_csv(project.data / "0.csv")
+    write(rows.assign(case_id=rows.index.where(rows.label == "big")), project.data / "0.csv")
+    with pytest.raises(InputError, match="the new column 'case_id' all but gives away"):
+        project.retrain()
+
+
+def test_a_leak_that_needs_two_columns_is_rejected(prefect_url, tmp_path):
+    shop, settings = Shop(tmp_path), ["training.max_epochs=12", "model={hidden: [], dropout: 0, numeric: standard}"]
+    rows = month(1, 1500).assign(sales=lambda f: 100 + 10 * f.price + np.random.default_rng(0).normal(0, 25, 1500))
+    write(rows, shop.data / "a.csv")
+    shop.retrain(*settings)
+    write(rows.eval("margin = sales - 10 * price"), shop.data / "a.csv")
+    result = shop.retrain(*settings)
+    assert result.decision == "rejected" and "the new column 'margin' all but gives away" in result.reason
 
 
 def test_texts_and_sentences_are_checked_too(prefect_url, tmp_path):

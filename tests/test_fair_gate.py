@@ -73,6 +73,21 @@ def test_so_they_do_against_a_champion_of_format_1(prefect_url, tmp_path, monkey
     assert decision["champion"]["main"]["metrics"]["loss"] == pytest.approx(promised["loss"], rel=1e-4)
 
 
+def test_a_champion_that_knows_rows_which_cannot_be_recognised_is_held_to_its_stored_scores(project):
+    random, settings = (
+        np.random.default_rng(0),
+        ["model={hidden: [256], dropout: 0}", "training={max_epochs: 8, monitor: last}"],
+    )
+    rows = pd.DataFrame(random.normal(size=(600, 20))).add_prefix("x")
+    rows["label"] = np.where(rows.x0 + rows.x1 + random.normal(size=600) > 0, "big", "small")
+    write(rows, project.data / "0.csv")
+    first = project.retrain(*settings, "tasks.main.dev_fraction=0.3")
+    write(rows.assign(**rows.drop(columns="label") + random.normal(0, 0.05, (600, 20))), project.data / "0.csv")
+    result = project.retrain(*settings, "tasks.main.dev_fraction=0.3")
+    assert result.champion_on_new_rows is None and "cannot be recognised" in said(project)
+    assert project.registry.decisions[-1].champion["main"].metrics["loss"] == first.metrics["main"]["dev"]["loss"]
+
+
 def test_a_larger_holdout_takes_old_rows_for_the_best_epoch_but_not_for_the_gate(project):
     project.add_rows(600)
     project.retrain()

@@ -41,6 +41,13 @@ def test_a_few_shops_or_a_listed_category_are_no_groups(tmp_path, column, count,
     assert set(frame[column][held]) <= set(frame[column][~held])
 
 
+@pytest.mark.parametrize(("column", "form"), [("loan_no", "{}"), ("contract", "K-{:05}")])
+def test_an_id_is_known_by_its_name_or_its_values(tmp_path, column, form):
+    frame = shapes(600).assign(**{column: [form.format(each % 150) for each in range(600)]})
+    held, _ = held_out(frame, tmp_path)
+    assert held.any() and not set(frame[column][held]) & set(frame[column][~held])
+
+
 def test_one_of_three_groups_is_held_out_and_one_group_is_refused(tmp_path):
     frame = shapes(300).assign(site=["a", "b", "c"] * 100)
     assert held_out(frame, tmp_path, group="site")[0].sum() in (100, 200)

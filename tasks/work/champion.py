@@ -168,7 +168,7 @@ def score_earlier_rows(job: RecallJob, device: torch.device) -> TaskFindings | N
     before, now = job.before.columns, job.now.columns
     for position, name in enumerate(rows.column_names):
         if name in before and name in now and before[name].quantiles and now[name].quantiles:
-            old, new = (np.abs(each[name].quantiles).mean() for each in (before, now))
+            old, new = (float(np.median(np.abs(each[name].quantiles))) for each in (before, now))
             is_whole = not (np.array([before[name].quantiles, now[name].quantiles]) % 1).any() and old < 50
             if old / _ORDINARY_CHANGE < new < old * _ORDINARY_CHANGE and not is_whole and not name.endswith(")"):
                 rows = rows.set_column(position, name, pc.multiply(rows[name], new / old))

@@ -18,7 +18,6 @@ from shardfit.learning.number_matrix import narrowed
 from shardfit.storage.blocks import Block
 from shardfit.storage.census import Census, survey
 from shardfit.storage.ingredients import inherited_schema
-from shardfit.storage.layout import Layout
 from shardfit.storage.overlap import overlapped
 from shardfit.storage.parts import PartFiles, in_parts
 from shardfit.storage.prepared import Prepared
@@ -48,7 +47,7 @@ class ConvertedPart:
 
     census: Block
     reading: Remarks
-    layouts: tuple[Layout, Layout | None] | None = None
+    layouts: tuple[object, ...] | None = None
     tables: tuple[Block, ...] = ()
     converting: Remarks | None = None
 

@@ -1,13 +1,14 @@
 """The part of preparation that differs between tables, texts and sentences."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 
 import pyarrow as pa
 
 from shardfit.configs.errors import InputError, listed
-from shardfit.configs.schema import SENTENCE_TYPES, Config, TaskType
-from shardfit.learning.data_checks import names_an_id
+from shardfit.configs.schema import Config, TaskType
+from shardfit.learning.data_checks import may_name_a_group
 from shardfit.learning.features import Features
 from shardfit.learning.fitting import FeatureFitter
 from shardfit.learning.pretrained import SubwordFeatures
@@ -20,6 +21,9 @@ from shardfit.storage.layout import LAYOUTS, Layout, layout_of
 from shardfit.storage.rows import Rows, rows_per_block
 from shardfit.storage.task_files import TaskFiles, require_columns
 from shardfit.storage.word_vectors import VectorFile
+
+# An id such as L-00123 or 7590-VHVEG, whatever its column is called.
+_CODE = re.compile(r"(?=.*\d{3})[\w-]{4,}")
 
 
 class Corpus:
@@ -38,8 +42,8 @@ class Corpus:
         self.clock: Layout | None = None
 
     @property
-    def layouts(self) -> tuple[Layout, Layout | None]:
-        return self.layout, self.clock
+    def layouts(self) -> tuple[object, ...]:
+        return self.layout, self.clock, self.id_columns
 
     @property
     def columns_to_survey(self) -> list[str]:
@@ -130,6 +134,13 @@ class TableCorpus(TextCorpus):
             else:
                 (numbers if census[name].holds_numbers else categories).append(name)
                 self.notices += [f"The column {name!r} {doubt}."] if (doubt := census[name].doubt()) else []
+        if _looks_for_a_group(self._files):
+            coded = (name for name in categories if all(map(_CODE.fullmatch, census[name].words.commonest(20) or [""])))
+            self.id_columns = list(
+                dict.fromkeys(
+                    [*self.id_columns, *(each for each in coded if each not in self._files.config.categorical)]
+                )
+            )
         if not numbers + categories:
             raise InputError(
                 f"{self._files.key}.train has no column to learn from, only ids, free text or one value: "
@@ -148,13 +159,18 @@ class TableCorpus(TextCorpus):
         return parts
 
 
+def _looks_for_a_group(files: TaskFiles) -> bool:
+    """With `time`, the model is meant for later rows of the same customers."""
+    return files.config.holds_rows_out and not (files.config.group or files.config.time)
+
+
 def _id_columns(files: TaskFiles) -> list[str]:
-    """A column that is listed as categorical is meant to be learnt, and with `time` so are the same customers."""
+    """A column that is listed as categorical is meant to be learnt."""
     task = files.config
-    if task.group or task.time or not task.holds_rows_out or task.type in SENTENCE_TYPES:
+    if not _looks_for_a_group(files):
         return [task.group] if task.group else []
     taken = {task.target, task.text, *task.categorical}
-    return [name for name in files.columns if names_an_id(name) and name not in taken]
+    return [name for name in files.columns if may_name_a_group(name) and name not in taken]
 
 
 def _clock(census: Census, settings: TaskSettings) -> Layout:

@@ -14,7 +14,7 @@ import torch
 
 from shardfit.configs.errors import DamageError, InputError, listed
 from shardfit.configs.retraining import RetrainConfig
-from shardfit.learning.data_checks import FEWEST_ROWS, DataChecks, Fault, names_an_id
+from shardfit.learning.data_checks import FEWEST_ROWS, DataChecks, Fault, may_name_a_group
 from shardfit.learning.data_review import AS_NUMBER, AS_TEXT, DataReview
 from shardfit.learning.features import Features
 from shardfit.learning.findings import TaskFindings
@@ -78,6 +78,8 @@ class Review:
     on_earlier_rows: TaskFindings | None
     # Those that a model from scratch would learn from, and the champion lacks.
     further_columns: list[str]
+    # The share of the champion's rows that were found again.
+    kept_share: float
 
 
 def review_data(job: ReviewJob, device: torch.device) -> Review:
@@ -99,10 +101,12 @@ def _review(job: ReviewJob, network: Network | None, earlier: Prepared | None) -
 class _Samples:
     whole: RowSample = field(default_factory=RowSample)
     new: RowSample = field(default_factory=RowSample)
+    old: RowSample = field(default_factory=RowSample)
 
     def add(self, table: pa.Table, found: Recognised) -> None:
         self.whole.add(table)
         self.new.add(table.filter(found.has_arrived))
+        self.old.add(table.filter(~found.has_arrived))
 
 
 class _Reviewer:
@@ -140,6 +144,7 @@ class _Reviewer:
         )
         return Review(
             pasts=pasts if self._known else {},
+            kept_share=min(whole.old.count / self._job.rows, 1.0),
             faults=self._faults(whole, on_earlier or self._job.promised),
             new_rows=self._new_rows,
             on_new_rows=next((TaskFindings.of(each).in_brief() for each in self._on_new_rows), None),
@@ -171,10 +176,12 @@ class _Reviewer:
     def _further_values(self, rows: Rows) -> dict[str, pa.Array]:
         survey(rows, self._further, self._task.read)
         found = {}
-        for name in (name for name in self._further if not names_an_id(name)):
+        for name in self._further:
             cells = read_cells(rows, name, self._task.read)
-            found[AS_TEXT + name] = pc.utf8_slice_codeunits(cells.text, 0, _LONGEST_VALUE)
-            found[AS_NUMBER + name] = pa.array(cells.numbers)
+            # An id that repeats tells its customer's label, but is no leak. Only whether it is filled in counts.
+            is_id = may_name_a_group(name)
+            found[AS_TEXT + name] = pc.utf8_slice_codeunits(cells.text, 0, 0 if is_id else _LONGEST_VALUE)
+            found[AS_NUMBER + name] = pa.array(np.where(is_id, np.nan, cells.numbers))
         return found
 
     def _refuse_respelled_labels(self, table: pa.Table, rows: Rows) -> None:
@@ -252,23 +259,22 @@ class _Reviewer:
         is_mostly_old = self._known and whole.whole.count - whole.new.count > _MOSTLY_OLD * max(
             whole.whole.count, job.rows
         )
-        review.begin(self._named(whole.whole), same_rows := [*rewritten, TARGET] if is_mostly_old else [])
+        if is_mostly_old:
+            review.check_old_rows(self._all_files, self._named(whole.old), rewritten)
+        # In a snapshot, the new rows are the new customers: none has left yet, and their tenures are short.
+        spared = [*rewritten, *[TARGET] * bool(rewritten and self._schema.target.labels)]
         for (_, origin), blocks in groupby(self._blocks(), key=lambda block: block[0]):
             samples, has_changed = _Samples(), False
             for _, table, found in blocks:
                 samples.add(table, found)
                 has_changed |= bool(found.differs.any())
-            if has_changed:
-                review.check_file(origin, self._named(samples.whole))
-            # In a snapshot of customers, the new rows are the new customers, who are unlike the rest.
-            if 0 < samples.new.count < 0.9 * samples.whole.count and not rewritten:
-                review.check_pooled(
-                    f"{origin}, in its {counted(samples.new.count, 'new row')}", self._named(samples.new)
-                )
-        if whole.new.count and not rewritten:
-            review.check_pooled(f"The new rows of {key}", self._named(whole.new))
-        review.check_pooled(self._all_files, self._named(whole.whole), same_rows)
-        review.check_labels_remain(self._all_files, self._named(whole.whole))
+            place = f"{origin}, in its {counted(samples.new.count, 'new row')}"
+            has_a_tail = 0 < samples.new.count < 0.9 * samples.whole.count
+            if has_changed and (not has_a_tail or review.check(place, self._named(samples.new), spared=spared)):
+                review.check(origin, self._named(samples.whole))
+        if whole.new.count and not review.sentences():
+            review.check(f"The new rows of {key}", self._named(whole.new), spared=spared)
+        review.check_whole(self._all_files, self._named(whole.whole), [*rewritten, TARGET] if is_mostly_old else [])
         return review.sentences()
 
     @property
@@ -292,7 +298,7 @@ class _Reviewer:
 
     def _profile(self, rows: int) -> Profile:
         """One of format 1 does not tell how its rows were ordered, but tonight's old rows do."""
-        profile, ignored = self._job.profile, self._reader.ignored_inputs | {self._task.group, self._task.time}
+        profile, ignored = self._job.profile, self._reader.ignored_inputs | {self._task.group}
         if profile.target.order is None and rows:
             profiler = Profiler(
                 rows, self._reader.layout.numbers, 0, is_text=not isinstance(self._schema.features, Features)
