@@ -5,6 +5,7 @@ LONGEST_VALUE = 16 << 20
 LONGEST_LINE = 64 << 20
 LARGEST_JSON_ARRAY = 32 << 20
 LONGEST_SENTENCE = 10_000
+LONGEST_TEXT = 1_000_000
 
 # A compressed file may pass one of these, but not both.
 FREE_EXPANSION = 32 << 20

@@ -1,12 +1,13 @@
 """The settings for reading a task's files."""
 
+import zoneinfo
 from typing import Literal
 
 from pydantic import Field, field_validator
 
 from shardfit.configs.section import Section, Word, Words
 
-TableFormat = Literal["csv", "tsv", "parquet", "jsonl", "xlsx"]
+TableFormat = Literal["csv", "tsv", "parquet", "jsonl", "xlsx", "xls", "ods"]
 DateOrder = Literal["day_first", "month_first"]
 SentenceFormat = Literal["conll", "conllu", "lines"]
 
@@ -35,10 +36,21 @@ class ReadConfig(Section):
     )
     decimal: Literal[".", ","] | None = Field(
         None,
-        description="The decimal mark of numbers that are written as text. Unset, it is the one that a file shows.",
+        description="The decimal mark of numbers that are written as text. Unset, it is the one that training showed.",
     )
     dates: DateOrder | None = Field(
         None, description="How to read a date such as 01/02/2024. Unset, it is the order that its column shows."
+    )
+    first_year: int | None = Field(
+        None,
+        ge=1000,
+        le=9000,
+        description="The earliest year that two digits stand for. Unset, it follows from the years in training.",
+    )
+    timezone: str | None = Field(
+        None,
+        description="The zone, such as Europe/Paris, of times that name none. Others are converted to it. "
+        "Unset, it is the commonest zone in training.",
     )
     encoding: str = Field("utf-8", description="The encoding of text files.")
     columns: Words | None = Field(None, description="The column names, for files with no header.")
@@ -84,6 +96,14 @@ class ReadConfig(Section):
         if character in ('"', "\r", "\n"):
             raise ValueError("Use a character other than a quote or a line's end")
         return character
+
+    @field_validator("timezone")
+    @classmethod
+    def _check_timezone(cls, name: str | None) -> str | None:
+        try:
+            return name and zoneinfo.ZoneInfo(name).key
+        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError) as error:
+            raise ValueError("Use a zone's name, such as UTC or America/New_York") from error
 
     @field_validator("encoding")
     @classmethod

@@ -55,7 +55,7 @@ def predict(
         data: The input files: a path, URL or glob, or a list of them.
         into: The folder or URL to write to.
         task: The task, if the model has several.
-        output_format: The format of the outputs. Unset, each has that of its input.
+        output_format: The format of the outputs. Unset, each has that of its input, and a workbook gives CSV.
         read: Reading settings to change, each as KEY=VALUE, such as delimiter=;.
         overrides: Settings of the config to change, each as KEY=VALUE.
         factory: The package.module:function that may be imported, for a model folder that it built.

@@ -7,19 +7,22 @@ from typing import Any
 from shardfit.learning.features import Features
 from shardfit.learning.onnx_graphs import Graph
 from shardfit.learning.pretrained import SubwordFeatures
-from shardfit.learning.readings import DATE_PARTS
+from shardfit.learning.readings import DATE_PARTS, NO_ZONE
 from shardfit.learning.tagging import Tagger
-from shardfit.learning.text_features import CHARACTERS_PER_NGRAM, SPELLING_LENGTH, WORD, WordFeatures
+from shardfit.learning.text_features import CHARACTERS_PER_NGRAM, SPELLING_LENGTH, WordFeatures
 
 _ID = "An id is the place in `vocabulary`, counted from 1, and 0 for what it lacks."
 _INPUTS = {
     "numbers": "float64 [rows, columns]: the values of `columns` as they are, with NaN where one is missing "
     "or infinite. Those in `booleans` are 1 for true and 0 for false. Each column of `dates` gives one for each of "
-    "`date_parts`, named as in `sold (month)`, by the clock that is written and whatever the time zone.",
+    "`date_parts`, named as in `sold (month)`, on the clock of its zone in `zones`. A time with no zone, and "
+    "any in a column that `zones` lacks, is taken as it is written. Those in `durations` are in seconds, a time of day "
+    "since midnight. 12% is 0.12.",
     "categories": "int64 [rows, columns]: for each of `columns`, the value's place in its `levels`, counted from 1, "
     "and 0 for what they lack. First trim the value, compose its accents (NFC), write a missing one as the empty "
-    "text, a no-break space as a space, a whole number without a fraction (1.0 is 1), and True, TRUE, False and "
-    "FALSE in lower case.",
+    "text, a no-break space as a space, a number in its shortest form (1.0 and +1 are 1, 1.50 is 1.5), a date without "
+    "midnight, and True, TRUE, False and FALSE in lower case. A number that `levels` lack takes the place of the only "
+    "one that equals it, as 1001 does of 01001.",
     "words": f"int64 [tokens]: the id of each token in lower case. {_ID}",
     "vectors": f"int64 [tokens]: the id of each token as it is, or if that is 0, in lower case. {_ID}",
     "characters": f"int64 [tokens, {SPELLING_LENGTH}]: the ids of each token's characters, filled up with -1. Of a "
@@ -71,6 +74,7 @@ def _details(features: object, graph: Graph) -> dict[str, Any]:
 
 @_details.register
 def _(features: Features, graph: Graph) -> dict[str, Any]:
+    zones = {each.name: graph.schema.settings.read.timezone or each.zone for each in features.readings.dates}
     return {
         "rows": {
             "holds": "A call takes any number of rows. Values in `missing` count as missing.",
@@ -81,6 +85,8 @@ def _(features: Features, graph: Graph) -> dict[str, Any]:
             "booleans": features.readings.booleans,
             "dates": [column.name for column in features.readings.dates],
             "date_parts": DATE_PARTS,
+            "zones": {name: zone for name, zone in zones.items() if zone not in (None, NO_ZONE)},
+            "durations": [name for name in features.readings.durations if name in features.names],
         },
         "categories": {"columns": [{"name": each.name, "levels": each.levels} for each in features.categories]},
     }
@@ -91,7 +97,7 @@ def _(features: WordFeatures, graph: Graph) -> dict[str, Any]:
     rows = _one_at_a_time(graph)
     if graph.schema.settings.text:
         rows["holds"] += " Its tokens are the Unicode matches of `pattern`, or one empty token if there are none."
-        rows["pattern"] = WORD.pattern
+        rows["pattern"] = features.word.pattern
     return {"rows": rows, **{name: {"vocabulary": entries} for name, entries in features.vocabularies.items()}}
 
 
@@ -106,4 +112,6 @@ def _(features: SubwordFeatures, graph: Graph) -> dict[str, Any]:
 def _one_at_a_time(graph: Graph) -> dict[str, str]:
     if column := graph.schema.settings.text:
         return {"holds": "A call takes one text, trimmed and in NFC, from `column`.", "column": column}
-    return {"holds": "A call takes the tokens of one sentence."}
+    features = graph.schema.features
+    is_composed = not isinstance(features, WordFeatures) or features.has_composed_words
+    return {"holds": f"A call takes the tokens of one sentence{', in NFC' * is_composed}."}

@@ -1,13 +1,21 @@
-"""The columns that a model takes as numbers, though a file may hold words or dates in them."""
+"""What a model knows of how its columns are written: as numbers, truth values, dates or durations."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from shardfit.configs.reading import DateOrder
 from shardfit.learning.records import Record
 
+Mark = Literal[".", ","]
+
+MARKS: tuple[Mark, Mark] = (".", ",")
+NO_ZONE = "none"
+USUAL_FIRST_YEAR = 1969
 SECONDS_PER_DAY = 86_400
 DATE_PARTS = {
     "days": "the days since 1970-01-01, with the time of day as a fraction",
@@ -18,11 +26,40 @@ DATE_PARTS = {
 }
 
 
-class DateColumn(Record):
-    """A column of dates, which becomes a column of numbers for each part. `order` is what training's files showed."""
+class _Stable(Record):
+    """Fingerprints cover these records, so all but the `always` fields are left out while they have their defaults."""
+
+    always: ClassVar[tuple[str, ...]]
+
+    @model_serializer(mode="wrap")
+    def _without_defaults(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = type(self).model_fields
+        idle = {key for key, field in fields.items() if key not in self.always and getattr(self, key) == field.default}
+        return {key: value for key, value in serialize(self).items() if key not in idle}
+
+
+class NumberForm(Record):
+    """How the training files wrote a column's numbers. `decimal` is unsure if they left it open or disagreed."""
+
+    name: str
+    decimal: Mark | Literal["unsure"] | None
+    # The signs that came before a last group of three digits, as in 1.234 or 1,234.
+    met: tuple[Mark, ...] = ()
+    # A currency, or a percent sign.
+    unit: str = ""
+
+
+class DateColumn(_Stable):
+    """A column of dates, which becomes a column of numbers for each part. The fields are what training showed."""
+
+    always = ("name", "order")
 
     name: str
     order: DateOrder | None = None
+    # A year of two digits is the first from this one on that ends in them.
+    first_year: int = USUAL_FIRST_YEAR
+    # On whose clock the parts are read, or NO_ZONE if training named none. Unset, it is any clock that is written.
+    zone: str | None = None
 
     @property
     def parts(self) -> list[str]:
@@ -42,11 +79,24 @@ class DateColumn(Record):
         return {name: np.where(np.isnan(seconds), np.nan, each) for name, each in zip(self.parts, values, strict=True)}
 
 
-class Readings(Record):
-    """`booleans` are 0 for false and 1 for true."""
+class Readings(_Stable):
+    """`booleans` are 0 for false and 1 for true. `durations` are in seconds, and a time of day counts from midnight."""
+
+    always = ("booleans", "dates")
 
     booleans: tuple[str, ...] = ()
     dates: tuple[DateColumn, ...] = ()
+    durations: tuple[str, ...] = ()
+    # The decimal mark of the columns that have no entry in `forms`. Unset, each file must show it.
+    decimal: Mark | None = None
+    forms: tuple[NumberForm, ...] = ()
+
+    def form_of(self, name: str) -> NumberForm:
+        return self.forms_by_name.get(name) or NumberForm(name=name, decimal=self.decimal)
+
+    @cached_property
+    def forms_by_name(self) -> dict[str, NumberForm]:
+        return {form.name: form for form in self.forms}
 
     def sources(self, numbers: Sequence[str]) -> list[str]:
         """The columns of a file from which these columns of numbers are made."""

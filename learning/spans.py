@@ -1,4 +1,4 @@
-"""Entity spans in IOB or IOBES labels, by the rules of the CoNLL shared tasks' scorer."""
+"""Entity spans in IOB, IOBES or BILOU labels, by the rules of the CoNLL shared tasks' scorer."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,9 @@ OUTSIDE = "O"
 
 
 def marks_spans(labels: Sequence[str]) -> bool:
-    return all(label == OUTSIDE or re.fullmatch("[BIES](-.+)?", label) for label in labels)
+    """BILOU's L and U are IOBES's E and S. With no type and no B beside them, they could be anything."""
+    form = "[BIESLU](-.+)?" if "B" in labels else "[BIES](-.+)?|[LU]-.+"
+    return all(label == OUTSIDE or re.fullmatch(form, label) for label in labels)
 
 
 def span_codes(labels: Sequence[str]) -> Integers:
@@ -32,6 +34,6 @@ def find_spans(codes: Integers, is_first: NDArray[np.bool_]) -> set[Span]:
         return np.isin(prefixes, [ord(letter) for letter in letters])
 
     inside = ~among(OUTSIDE)
-    breaks_before = is_first | among("BSO") | np.roll(among("ESO"), 1) | (types != np.roll(types, 1))
+    breaks_before = is_first | among("BSUO") | np.roll(among("ELSUO"), 1) | (types != np.roll(types, 1))
     firsts, lasts = np.flatnonzero(inside & breaks_before), np.flatnonzero(inside & np.roll(breaks_before, -1))
     return set(zip(firsts.tolist(), lasts.tolist(), types[firsts].tolist(), strict=True))

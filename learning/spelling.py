@@ -1,22 +1,94 @@
 """When two spellings of a category or label mean the same."""
 
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+_NUMBER = r"(?i)^[+-]?((0|[1-9]\d{0,99})(\.\d*)?|\.\d+)(e[+-]?\d\d?)?$"
+_SHORTEST_NUMBER = r"^(0|-?[1-9]\d*)$"
+_DIGITS = r"^[+-]?\d[\d.,]{0,40}$"
+_FEWEST_ENDINGS_OF_LISTS = 11
 
 
 def canonical(values: pa.Array) -> pa.Array:
     """Text as it is compared, so that the file's format leaves no trace.
 
-    `1.0` is `1`, `True` and `TRUE` are `true`, and a no-break space is a space. All else, `007` too, stays as written.
+    `1.0`, `+1` and `1e0` are `1`, `True` and `TRUE` are `true`, a no-break space is a space, and a date has no
+    midnight after it. All else, `007` too, stays as written.
     """
     encoded = pc.dictionary_encode(values)
-    words = pc.replace_substring_regex(encoded.dictionary, r"^(-?(?:0|[1-9]\d*))\.0+$", r"\1")
-    words = pc.replace_substring(words, "\N{NO-BREAK SPACE}", " ")
+    words = pc.replace_substring(encoded.dictionary, "\N{NO-BREAK SPACE}", " ")
+    words = pc.replace_substring_regex(words, r"^((?:\d{4}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d)\.0+$", r"\1")
+    words = pc.replace_substring_regex(words, r"^(\d{4}-\d\d-\d\d)[ T]00:00:00$", r"\1")
+    is_spelt = pc.and_not(pc.match_substring_regex(words, _NUMBER), pc.match_substring_regex(words, _SHORTEST_NUMBER))
+    words = _rewritten(words, is_spelt, _shortest)
     is_boolean = pc.is_in(words, pa.array(["True", "TRUE", "False", "FALSE"]))
     return pc.if_else(is_boolean, pc.utf8_lower(words), words).take(encoded.indices)
+
+
+def composed(text: pa.Array) -> pa.Array:
+    """An accent may be saved as a character of its own. Arrow's utf8_normalize does not join it to its letter."""
+    return _rewritten(text, pc.invert(pc.string_is_ascii(text)), lambda each: unicodedata.normalize("NFC", each))
+
+
+def spelt_as(values: pa.Array, known: pa.Array) -> pa.Array:
+    """Each value as the one in `known` that it stands for, or in its canonical form if there is none."""
+    encoded = pc.dictionary_encode(values)
+    written, keys = encoded.dictionary, canonical(encoded.dictionary)
+    found = pc.coalesce(known.take(pc.index_in(written, known)), known.take(pc.index_in(keys, known)))
+    if found.null_count and len(known):
+        found = pc.coalesce(found, known.take(pc.index_in(keys, canonical(known))))
+        if (open_ := pc.and_(found.is_null(), pc.match_substring_regex(written, _DIGITS))).true_count:
+            found = pc.replace_with_mask(found, open_, _equal_numbers(written.filter(open_), known))
+    return pc.coalesce(found, keys).take(encoded.indices)
+
+
+def lists_of_labels(labels: Collection[str]) -> list[str]:
+    """The labels such as 3,17 that list others, unless all could be numbers with a decimal comma."""
+    own = set(labels)
+    lists = [label for label in labels if re.fullmatch(r"\d+(,\d+)+", label) and own.issuperset(label.split(","))]
+    endings = {label.partition(",")[2] for label in lists}
+    return lists if len(endings) >= _FEWEST_ENDINGS_OF_LISTS or any("," in each for each in endings) else []
+
+
+def _equal_numbers(values: pa.Array, known: pa.Array) -> pa.Array:
+    """For each value, the only known one that may be the same number, as 01001 is 1001 and 1,5 is 1.5."""
+    owners = defaultdict[str, set[str]](set)
+    for level in known.filter(pc.match_substring_regex(known, _DIGITS)).to_pylist():
+        for number in _readings(level):
+            owners[number].add(level)
+
+    def match(value: str) -> str | None:
+        found = {level for number in _readings(value) for level in owners.get(number, ())}
+        # Two that both have a comma may be lists, as 3,1 and 3,10 are.
+        return level if len(found) == 1 and not ("," in (level := found.pop()) and "," in value) else None
+
+    return pa.array(map(match, values.to_pylist()), pa.string())
+
+
+def _readings(text: str) -> set[str]:
+    return {
+        _shortest(text.replace(group, "").replace(point, "."))
+        for point, group in (".,", ",.")
+        if re.fullmatch(rf"[+-]?(\d+|[1-9]\d?\d?([{group}]\d{{3}})+)([{point}]\d+)?", text)
+    }
+
+
+def _shortest(number: str) -> str:
+    exact = Decimal(number)
+    rounded = exact if exact == int(exact) else Decimal(repr(float(exact)))
+    return str(int(rounded)) if rounded == int(rounded) else f"{rounded:f}"
+
+
+def _rewritten(text: pa.Array, where: pa.Array, rewrite: Callable[[str], str]) -> pa.Array:
+    if not where.true_count:
+        return text
+    return pc.replace_with_mask(text, where, pa.array(map(rewrite, text.filter(where).to_pylist()), text.type))
 
 
 def look_alikes(commonest_first: Iterable[str]) -> dict[str, str]:

@@ -19,7 +19,7 @@ from shardfit.learning.levels import MOST_LEVELS, LevelCounts
 from shardfit.learning.metrics import ClassTally, Floats, NumberTally, Tally
 from shardfit.learning.records import Record
 from shardfit.learning.seeds import derive_seed
-from shardfit.learning.spelling import canonical, look_alikes
+from shardfit.learning.spelling import canonical, lists_of_labels, look_alikes, spelt_as
 
 _TARGET_MARGIN = 0.5
 
@@ -46,18 +46,21 @@ class ClassTarget(Record):
     @cached_property
     def _typed_labels(self) -> pa.Array:
         """Whole numbers and booleans come back as such, so that they compare equal to a frame's column."""
-        keys = self.keys.to_pylist()
-        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", key) for key in keys):
+        if all(re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(\.0+)?", label) for label in self.labels):
             return self.keys.cast(pa.int64())
-        return self.keys.cast(pa.bool_()) if keys == ["false", "true"] else pa.array(self.labels, pa.string())
+        return self.keys.cast(pa.bool_()) if self.keys.to_pylist() == ["false", "true"] else self._written
+
+    @cached_property
+    def _written(self) -> pa.Array:
+        return pa.array(self.labels, pa.string())
 
     def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
         """How many labels the rows have, and those that are no training label."""
-        known = pc.is_in(canonical(values.combine_chunks()), self.keys)
+        known = pc.is_in(spelt_as(values.combine_chunks(), self._written), self._written)
         return len(values), list(values.filter(pc.invert(known)).to_pylist())
 
     def for_scoring(self, values: pa.ChunkedArray) -> Examples:
-        return {"target": label_ids(canonical(values.combine_chunks()), self.keys)}
+        return {"target": label_ids(spelt_as(values.combine_chunks(), self._written), self._written)}
 
     def for_training(self, values: pa.ChunkedArray) -> Examples:
         return self.for_scoring(values)
@@ -142,6 +145,12 @@ class ClassFitter:
                 f"{self._key}.target is {self._name!r}, whose values are too varied to be classes: "
                 f"{listed(written, 4)}. Classes must repeat, and the limit is {MOST_LEVELS:,}. Set {self._key}.type "
                 "to regression if they are amounts, or name another column."
+            )
+        if lists := lists_of_labels(written):
+            raise InputError(
+                f"{self._key}.target is {self._name!r}, whose values {listed(lists, 3)} each list several classes, "
+                "but a row has one. Keep one in each row, or join them with another sign, as in 3+17, to make each "
+                "combination a class."
             )
         spellings: dict[str, str] = {}
         for key, spelling in zip(canonical(pa.array(written, pa.string())).to_pylist(), written, strict=True):

@@ -5,6 +5,7 @@ The rows come as a table with either the string column `text`, or the list colum
 """
 
 import re
+import unicodedata
 from collections.abc import Sequence, Set
 from functools import cached_property
 from itertools import pairwise
@@ -25,7 +26,11 @@ from shardfit.learning.vocabulary import UNKNOWN, ids_in
 # A longer word is spelt by its first and last characters.
 SPELLING_LENGTH = 16
 NO_CHARACTER = -1
-WORD = re.compile(r"\w+|[^\w\s]")
+# Thai, Lao, Myanmar, Khmer, kana and Chinese characters. They have no spaces between words, so each is a token.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f"
+_UNSPACED += "\U00020000-\U0003ffff"
+_WORD = re.compile(rf"[^\W{_UNSPACED}]+|\S")
+_SPACED_WORD = re.compile(r"\w+|[^\w\s]")
 CHARACTERS_PER_NGRAM = 4
 
 _MOST_ENTRIES = {"words": 100_000, "characters": 2_000, "ngrams": 200_000, "pos": 1_000, "entities": 1_000}
@@ -45,10 +50,10 @@ def sentence_structure(table: pa.Table) -> Examples:
     return examples
 
 
-def _with_tokens(table: pa.Table) -> pa.Table:
+def _with_tokens(table: pa.Table, word: re.Pattern[str]) -> pa.Table:
     if "tokens" in table.column_names:
         return table
-    tokens = [WORD.findall(text) or [""] for text in table["text"].to_pylist()]
+    tokens = [word.findall(text) or [""] for text in table["text"].to_pylist()]
     return table.append_column("tokens", pa.array(tokens, pa.list_(pa.string())))
 
 
@@ -82,13 +87,23 @@ class WordFeatures(Record):
     # Words are in order of frequency, and those past this count were seen only once.
     repeated_words: int
     vector_size: int
+    # Whether its training split scripts that have no spaces, and joined accents to their letters.
+    unicode_aware: bool = False
+
+    @property
+    def word(self) -> re.Pattern[str]:
+        return _WORD if self.unicode_aware else _SPACED_WORD
+
+    @cached_property
+    def has_composed_words(self) -> bool:
+        return self.unicode_aware or unicodedata.is_normalized("NFC", "\n".join(self.vocabularies["words"]))
 
     @cached_property
     def _lookups(self) -> dict[str, pa.Array]:
         return {name: pa.array(entries, pa.string()) for name, entries in self.vocabularies.items()}
 
     def encode(self, table: pa.Table) -> Examples:
-        table, lookups = _with_tokens(table), self._lookups
+        table, lookups = _with_tokens(table, self.word), self._lookups
         examples, tokens = sentence_structure(table), ragged(table["tokens"])[0]
         examples["tokens.words"] = ids_in(pc.utf8_lower(tokens), lookups["words"])
         if "characters" in lookups:
@@ -127,7 +142,7 @@ class WordFitter:
 
     def add(self, table: pa.Table) -> None:
         config, is_text = self._config, "text" in table.column_names
-        table = _with_tokens(table)
+        table = _with_tokens(table, _WORD)
         tokens = ragged(table["tokens"])[0]
         self._counts["words"].add(pc.utf8_lower(tokens))
         if config.character_state:
@@ -157,4 +172,5 @@ class WordFitter:
             },
             repeated_words=len(known | {word for word in fresh["words"] if words[word] > 1}),
             vector_size=vector_size,
+            unicode_aware=True,
         )

@@ -10,7 +10,7 @@ from shardfit.configs.errors import InputError
 from shardfit.learning.records import Record
 from shardfit.storage.blocks import pack_record, read_record
 from shardfit.storage.filesystems import open_filesystem
-from shardfit.storage.readers import format_of
+from shardfit.storage.readers import WORKBOOKS, format_of
 from shardfit.storage.sources import Source, find_sources, format_suffix
 from shardfit.storage.store import Store
 
@@ -57,9 +57,10 @@ class BatchFolder:
             if source.path.startswith(f"{own}/"):
                 raise InputError(f"The input {source} lies in the output folder {self.store}. Choose another folder.")
             name = source.path.partition("?")[0].lstrip("/").removeprefix(shared).lstrip("/")
-            if extension and (suffix := format_suffix(name)):
+            written_as = extension or ("csv" if format_of(name) in WORKBOOKS else None)
+            if written_as and (suffix := format_suffix(name)):
                 name = name[: name.lower().rindex(suffix)]
-            name += f".{extension}" if extension else "" if format_of(name) else fallback
+            name += f".{written_as}" if written_as else "" if format_of(name) else fallback
             if str(other := named.setdefault(name, source)) != str(source):
                 raise InputError(f"{other} and {source} would both be written to {name}. Rename one of them.")
         return named

@@ -1,5 +1,7 @@
 """Dates and times as people write them."""
 
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date, datetime
 from functools import lru_cache
@@ -10,7 +12,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardfit.configs.reading import DateOrder
-from shardfit.learning.readings import SECONDS_PER_DAY
+from shardfit.learning.readings import SECONDS_PER_DAY, USUAL_FIRST_YEAR
+from shardfit.storage.notation import Evidence
+from shardfit.storage.number_forms import Floats, matches
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAYS = (
@@ -22,9 +26,10 @@ _DAYS = (
     rf"{_MONTH} \d\d?,? \d{{4}}",
 )
 _TIME = r"(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:[.,]\d+)?)?\p{Zs}?(?P<half>[ap]m)?"
-_ZONE = r" ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)?"
+_ZONE = r" ?(?P<zone>z|utc|gmt|(?:utc|gmt)?[+-]\d\d?(?::?\d\d)?)?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _MOMENT = rf"(?i)^{_WEEKDAY}(?P<day>{'|'.join(_DAYS)})(?:(?:t|,? +){_TIME}{_ZONE})?$"
+_COMPACT = r"(?i)^(\d{4})(\d\d)(\d\d)[t ](\d\d):?(\d\d)(?::?(\d\d))?"
 
 _CLEAR: tuple[str, ...] = ("%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y")
 _CLEAR += tuple(form.replace("%b", month) for form in ("%d-%b-%Y", "%d-%b-%y", "%b-%d-%Y") for month in ("%b", "%B"))
@@ -32,41 +37,132 @@ _ORDERED: dict[DateOrder, tuple[str, ...]] = {
     "day_first": ("%d-%m-%Y", "%d-%m-%y"),
     "month_first": ("%m-%d-%Y", "%m-%d-%y"),
 }
+# A spreadsheet's numbers for 1908 to 2119. A year, or a marker such as 0 or 99999, is none of them.
+SHEET_DAYS = (3_000, 80_000)
+_SHEET_DAY_OF_1970 = 25_569
+# Fixed, so that the same files give the same model in any year.
+_PRESENT = 2026
 
 
-def look_like_dates(text: pa.Array) -> NDArray[np.bool_]:
-    return np.asarray(pc.match_substring_regex(text, _MOMENT).fill_null(False))
+class Moments:
+    """Texts that may be dates, in their parts."""
+
+    def __init__(self, text: pa.Array) -> None:
+        if (compact := matches(text, _COMPACT)).any():
+            spaced = pc.replace_substring_regex(text.filter(compact), _COMPACT, r"\1-\2-\3 \4:\5:\6")
+            text = pc.replace_with_mask(text, compact, pc.replace_substring_regex(spaced, r":($|\D)", r"\1"))
+        self._parts = pc.extract_regex(text, _MOMENT)
+        self.look_like_dates: NDArray[np.bool_] = np.asarray(self._parts.is_valid())
+        self._days, self._day_codes = self._distinct("day")
+
+    def clock(self, order: DateOrder | None, first_year: int = USUAL_FIRST_YEAR) -> Floats:
+        """Seconds since 1970 on the clock that is written, or NaN. With no order, 01/02/2024 is NaN too."""
+        hour, minute, second = (
+            np.asarray(pc.utf8_lpad(self._part(name), 1, "0").cast(pa.int64())) for name in ("hour", "minute", "second")
+        )
+        half = pc.ascii_lower(self._part("half"))
+        hour = np.where(pc.equal(half, ""), hour, hour % 12 + 12 * np.asarray(pc.equal(half, "pm")))
+        days = self._day_numbers(order, first_year)[self._day_codes]
+        return np.asarray(days * SECONDS_PER_DAY + hour * 3600 + minute * 60 + second, dtype=np.float64)
+
+    @property
+    def offsets(self) -> Floats:
+        """The seconds by which each clock is ahead of UTC, or NaN if it does not say."""
+        zones, codes = self._distinct("zone")
+        return np.array([_offset(zone) for zone in zones], dtype=np.float64)[codes]
+
+    def evidence(self, counts: NDArray[np.int64]) -> Evidence:
+        return Evidence.of({order: self._day_numbers(order) for order in _ORDERED}, self._by_day(counts))
+
+    def years(self, counts: NDArray[np.int64]) -> Counter[int]:
+        """How many rows have each year, as it is written: 55 or 1955."""
+        years = Counter[int]()
+        for text, count in zip(self._days, self._by_day(counts).tolist(), strict=True):
+            if day := next(filter(None, (_parse_day(text, order) for order in _ORDERED)), None):
+                years[day[0].year % 100 if day[1] else day[0].year] += count
+        return years
+
+    def _by_day(self, counts: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.bincount(self._day_codes, counts, len(self._days)).astype(np.int64)
+
+    def _day_numbers(self, order: DateOrder | None, first_year: int = USUAL_FIRST_YEAR) -> Floats:
+        return np.array([_day_number(day, order, first_year) for day in self._days], dtype=np.float64)
+
+    def _part(self, name: str) -> pa.Array:
+        return pc.struct_field(self._parts, name).fill_null("")
+
+    def _distinct(self, name: str) -> tuple[list[str], NDArray[np.int32]]:
+        encoded = pc.dictionary_encode(self._part(name))
+        return encoded.dictionary.to_pylist(), np.asarray(encoded.indices)
 
 
-def parse_dates(text: pa.Array, order: DateOrder | None) -> NDArray[np.float64]:
-    """Seconds since 1970 on the clock that is written, or NaN. With no order, 01/02/2024 is NaN too."""
-    parts = pc.extract_regex(text, _MOMENT)
-    days = pc.dictionary_encode(pc.struct_field(parts, "day").fill_null(""))
-    numbers = np.array([_day_number(day, order) for day in days.dictionary.to_pylist()])[np.asarray(days.indices)]
-    hour, minute, second = (
-        np.asarray(pc.utf8_lpad(pc.struct_field(parts, name).fill_null(""), 1, "0").cast(pa.int64()))
-        for name in ("hour", "minute", "second")
-    )
-    half = np.asarray(pc.ascii_lower(pc.struct_field(parts, "half").fill_null("")))
-    hour = np.where(half == "", hour, hour % 12 + 12 * (half == "pm"))
-    return np.asarray(numbers * SECONDS_PER_DAY + hour * 3600 + minute * 60 + second, dtype=np.float64)
+def on_clock_of(zone: str, instants: Floats) -> Floats:
+    """From seconds since 1970 in UTC to those on that zone's clock."""
+    aware = pa.array(instants.astype(np.int64), pa.timestamp("s", zone))
+    return np.asarray(pc.local_timestamp(aware).cast(pa.int64()), dtype=np.float64)
 
 
-def orders_shown(text: pa.Array) -> set[DateOrder]:
-    """The orders under which alone some value is a date."""
-    days = pc.struct_field(pc.extract_regex(text, _MOMENT), "day").drop_null().unique().to_pylist()
-    fitting = ([order for order in _ORDERED if not np.isnan(_day_number(day, order))] for day in days)
-    return {orders[0] for orders in fitting if len(orders) == 1}
+def zone_named(offset: float) -> str:
+    hours, minutes = divmod(int(abs(offset)) // 60, 60)
+    return f"{'-' if offset < 0 else '+'}{hours:02}:{minutes:02}" if offset else "UTC"
+
+
+def numbered_days(numbers: Floats) -> Floats:
+    """Seconds since 1970 for a spreadsheet's day numbers and for those such as 20240131, and NaN for any other."""
+    is_day = (numbers >= SHEET_DAYS[0]) & (numbers <= SHEET_DAYS[1])
+    seconds = np.round((np.where(is_day, numbers, np.nan) - _SHEET_DAY_OF_1970) * SECONDS_PER_DAY)
+    if (compact := (numbers >= 1800_00_00) & (numbers < 2200_00_00) & (numbers == np.floor(numbers))).any():
+        days = [f"{each:08.0f}T0000" for each in numbers[compact].tolist()]
+        seconds[compact] = Moments(pa.array(days)).clock(None)
+    return seconds
+
+
+def first_year_for(years: Mapping[int, int]) -> int:
+    """The start of the hundred years in which a year of two digits falls, from the rows of each year in a column."""
+    full = sorted(year for year in years if year >= 100)
+    middle = full[np.searchsorted(np.cumsum([years[y] for y in full]), sum(map(years.get, full)) / 2)] if full else 0  # type: ignore[arg-type]
+    if short := sorted(year for year in years if year < 100):
+        # They lie as close together as they can, so they start after the widest gap.
+        gaps = {year: (year - before - 1) % 100 for before, year in zip(short[-1:] + short, short, strict=False)}
+        first = max(gaps, key=lambda year: (gaps[year], -((year - _PRESENT - 1) % 100)))
+        length = 99 - gaps[first]
+        # The latest century that leaves their middle near that of the full years, or not far in the future.
+        first += ((middle + 50 if full else _PRESENT + 10) - first - length // 2) // 100 * 100
+        last = first + length
+    elif near := [year for year in full if abs(year - middle) < 50]:
+        first, last = near[0], near[-1]
+    else:
+        return USUAL_FIRST_YEAR
+    # Rounded, so that a little more data leaves it where it is.
+    return min(max(round((first + last) / 50) * 25 - 50, last - 99), first)
+
+
+def _offset(zone: str) -> float:
+    if not (signed := zone.lower().lstrip("zutcgm").replace(":", "")):
+        return 0 if zone else np.nan
+    hours, minutes = (signed[1:], "0") if len(signed) <= 3 else (signed[1:-2], signed[-2:])
+    return (int(hours) * 3600 + int(minutes) * 60) * (-1 if signed[0] == "-" else 1)
 
 
 @lru_cache(maxsize=1 << 17)
-def _day_number(text: str, order: DateOrder | None) -> float:
+def _day_number(text: str, order: DateOrder | None, first_year: int) -> float:
     if order is None:
-        readings = {number for each in _ORDERED if not np.isnan(number := _day_number(text, each))}
+        readings = {number for each in _ORDERED if not np.isnan(number := _day_number(text, each, first_year))}
         return readings.pop() if len(readings) == 1 else np.nan
+    if parsed := _parse_day(text, order):
+        day, is_short = parsed
+        with suppress(ValueError):
+            year = first_year + (day.year - first_year) % 100 if is_short else day.year
+            return (day.replace(year=year) - date(1970, 1, 1)).days
+    return np.nan
+
+
+@lru_cache(maxsize=1 << 17)
+def _parse_day(text: str, order: DateOrder) -> tuple[date, bool] | None:
+    """The day, and whether its year has two digits."""
     words = text.lower().replace("/", " ").replace(",", " ").replace("-", " ").split()
     dashed = "-".join("sep" if word.rstrip(".") == "sept" else word.rstrip(".") for word in words)
     for form in (*_CLEAR, *_ORDERED[order]):
         with suppress(ValueError):
-            return (datetime.strptime(dashed, form).date() - date(1970, 1, 1)).days
-    return np.nan
+            return datetime.strptime(dashed, form).date(), "%y" in form
+    return None

@@ -16,7 +16,7 @@ from shardfit.configs.limits import LONGEST_LINE, LONGEST_VALUE, MOST_COLUMNS
 from shardfit.storage.dialects import QUOTED_VALUE, Dialect, choose_delimiter, opening_records, quotes_are_text
 from shardfit.storage.grids import OPENING_RECORDS, Grid, Piece, Record, find_start
 from shardfit.storage.headers import Header
-from shardfit.storage.notation import with_notation
+from shardfit.storage.notation import Notation
 from shardfit.storage.rows import Rows, rows_per_block
 from shardfit.storage.table_file import TableFile
 
@@ -27,14 +27,17 @@ class CsvFile(TableFile):
     format = "csv"
     usual_delimiter = ","
 
-    def header(self) -> Header:
+    def _header(self) -> Header:
         with self._table() as (grid, _, _):
             return grid.header
 
-    def blocks(self) -> Iterator[Rows]:
+    def _blocks(self) -> Iterator[Rows]:
         with self._table() as (grid, splitter, title):
-            rows = grid.rows(splitter.pieces(rows_per_block(len(grid.header.names))), title)
-            yield from with_notation(rows, self.read, delimiter=splitter.dialect.delimiter)
+            width = len(grid.header.names)
+            # A table of one column shows no separator.
+            notation = Notation(delimiter=splitter.dialect.delimiter if width > 1 else None)
+            for rows in grid.rows(splitter.pieces(rows_per_block(width)), title):
+                yield replace(rows, notation=notation)
 
     @contextmanager
     def _table(self) -> Iterator[tuple[Grid, "_Splitter", Sequence[Record]]]:
@@ -52,6 +55,9 @@ class CsvFile(TableFile):
                 with self._lines() as again:
                     if quotes_are_text(islice(again, first.line - top_line, None)):
                         dialect = replace(dialect, quotes=False)
+            if not start.is_header and not start.position and len(first.fields) == 1:
+                # With one column and no header, a blank line at the top is a row too.
+                first = first._replace(line=top_line)
             below = top[first.line - top_line :]
             first = _Splitter(self, chain(below, lines), dialect, first.line).record() if start.is_header else first
             splitter = _Splitter(self, chain(below, lines), dialect, first.line)
@@ -103,10 +109,9 @@ class _Splitter:
         """The same as `_quoted` gives for lines with no quote, several times sooner."""
         lines, first = pc.utf8_rtrim(lines, "\r\n"), self._line
         self._line += len(lines)
-        kept = np.asarray(pc.binary_length(lines)) > 0
-        split = pc.split_pattern(lines.filter(kept), self.dialect.delimiter)
+        split = pc.split_pattern(lines, self.dialect.delimiter)
         fields = pa.ListArray.from_arrays(split.offsets, pc.ascii_ltrim(split.values, " "))
-        return Piece(fields, np.flatnonzero(kept) + first)
+        return Piece(fields, np.arange(first, self._line))
 
     def _quoted(self, lines: list[str]) -> list[Record]:
         """The records that start in these lines. The last may run on, and its further lines are added to them."""
@@ -130,8 +135,7 @@ class _Splitter:
                 )
             if reader.line_num > done + 1 and self._file.read.quotes is None:
                 self._check_swallowing(lines[done : reader.line_num], fields, self._line + done)
-            if fields:
-                records.append(Record(self._line + done, fields))
+            records.append(Record(self._line + done, fields or [""]))
             done = reader.line_num
         self._line += done
         return records

@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from shardfit.configs.errors import InputError
 from shardfit.storage.headers import Header, folded
-from shardfit.storage.rows import Rows, counted
+from shardfit.storage.rows import Rows, counted, mixed
 from shardfit.storage.table_file import TableFile
 
 OPENING_RECORDS = 100
-_TOTALS = {"total", "totals", "total:", "grand total", "sum"}
 
 
 class Record(NamedTuple):
@@ -33,11 +32,17 @@ class Piece(NamedTuple):
     fields: pa.ListArray
     lines: NDArray[np.int64]
     notes: tuple[str, ...] = ()
+    # Of a sheet: for each field that stores a number, its unit.
+    units: pa.Array | None = None
 
     @classmethod
     def of(cls, records: Sequence[Record], notes: Sequence[str] = ()) -> "Piece":
         fields = pa.array([record.fields for record in records], pa.list_(pa.string()))
         return cls(fields, np.array([record.line for record in records], np.int64), tuple(notes))
+
+    def take(self, places: NDArray[np.int32]) -> pa.Array:
+        cells = self.fields.values.take(places)
+        return cells if self.units is None else mixed(cells, self.units.take(places))
 
 
 class Start(NamedTuple):
@@ -95,7 +100,7 @@ class Grid:
         sizes, starts = np.diff(starts), starts[:-1]
         is_filled = np.asarray(pc.binary_length(pc.utf8_trim_whitespace(cells))) > 0
         filled_before = np.concatenate([[0], is_filled.cumsum(dtype=np.int32)])
-        # In a table of one column, "" is how a missing value is written.
+        # In a table of one column, a blank line is a missing value.
         keep = (filled_before[starts + sizes] > filled_before[starts]) | ((sizes == 1) & (len(names) == 1))
         empty, headers = int((~keep & (sizes > 1)).sum()), self._repeated_headers(piece, keep)
         keep[headers] = False
@@ -103,9 +108,9 @@ class Grid:
         overflows = filled_before[starts + sizes] > filled_before[starts + np.minimum(sizes, len(names))]
         width = self._check_widths(sizes, overflows, lines)
         blank = pa.repeat("", len(starts))
-        table = pa.table({name: cells.take(starts + at) if at < width else blank for at, name in enumerate(names)})
+        table = pa.table({name: piece.take(starts + at) if at < width else blank for at, name in enumerate(names)})
         notes = [f"The header stands again in {self.unit} {piece.lines[at]}, which is no row." for at in headers]
-        return Rows(table, str(self.file), self.unit, lines, empty, (*piece.notes, *notes, *self._totals(table, lines)))
+        return Rows(table, str(self.file), self.unit, lines, empty, (*piece.notes, *notes))
 
     def _check_widths(self, sizes: NDArray[np.int32], overflows: NDArray[np.bool_], lines: NDArray[np.int64]) -> int:
         if not len(sizes):
@@ -134,11 +139,6 @@ class Grid:
         suspects = np.flatnonzero(filled)[np.asarray(pc.equal(last, header[-1]))]
         rows = zip(suspects.tolist(), piece.fields.take(suspects).to_pylist(), strict=True)
         return [at for at, fields in rows if fields[1:] == header[1:] and fields[0].strip('\ufeff"') == header[0]]
-
-    def _totals(self, table: pa.Table, lines: NDArray[np.int64]) -> Iterator[str]:
-        word = table[0][-1].as_py() if len(table) else ""
-        if word.strip().lower() in _TOTALS and pc.sum(pc.equal(table[0], word)).as_py() == 1:
-            yield f"The {self.unit} {lines[-1]} starts with {word!r} and counts as data. Remove it if it is a total."
 
 
 def _given_names(file: TableFile, first: Record, unit: str) -> list[str]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from shardfit.configs.errors import InputError
 from shardfit.configs.limits import MOST_COLUMNS
 from shardfit.configs.reading import ReadConfig
-from shardfit.storage.rows import Rows
+from shardfit.storage.rows import Rows, as_written
 
 NAMELESS = "Unnamed: "
 
@@ -87,4 +87,4 @@ def _spelled_as(wanted: Collection[str], written: list[str]) -> list[str]:
 
 
 def _as_text(rows: Rows, name: str) -> NDArray[np.object_]:
-    return np.asarray(pc.utf8_trim_whitespace(rows.table[name].cast(pa.string()).fill_null("")))
+    return np.asarray(pc.utf8_trim_whitespace(as_written(rows.table[name]).cast(pa.string()).fill_null("")))

@@ -13,9 +13,11 @@ from shardfit.learning.recurrent import RecurrentEncoder
 from shardfit.learning.task_schema import TaskSchema
 from shardfit.learning.user_code import data_hash, source_hashes
 from shardfit.learning.warm_start import transfer_weights
+from shardfit.storage.folders import constant_keys, partition_of
 from shardfit.storage.model_folder import StoredModel, load_network, read_description
 from shardfit.storage.sources import content_hash
 from shardfit.storage.store import Store
+from shardfit.storage.table_file import TableFile
 from shardfit.storage.task_files import Splits
 from shardfit.storage.word_vectors import VectorFile, find_vectors
 
@@ -70,9 +72,17 @@ def hash_memory(config: Config) -> Store:
 
 def hashes_of(splits: Splits, config: Config) -> dict[str, list[list[str]]]:
     memory = hash_memory(config)
-    return {
-        split: [[file.format, content_hash(file.source, memory)] for file in each] for split, each in splits.items()
-    }
+    constant = constant_keys(file.source.path for file in splits["train"])
+
+    def described(file: TableFile) -> list[str]:
+        columns = [
+            f"{key}={value}"
+            for key, value in partition_of(file.source.path).items()
+            if key not in constant or key in file.wanted
+        ]
+        return [file.format, content_hash(file.source, memory), *columns]
+
+    return {split: list(map(described, files)) for split, files in splits.items()}
 
 
 def parent_model(config: Config) -> StoredModel | None:

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,37 +12,43 @@ import pyarrow as pa
 from shardfit.configs.errors import InputError
 from shardfit.configs.limits import LARGEST_JSON_ARRAY
 from shardfit.storage.headers import Header
-from shardfit.storage.rows import Rows, rows_per_block
+from shardfit.storage.rows import Rows, mixed, rows_per_block
 from shardfit.storage.table_file import TableFile, in_lists
 
 _ROWS_THAT_NAME_KEYS = 10_000
 _ADVICE = 'Give each row as an object such as {"age": 39}: one on each line, or all in one array.'
 
 
+class _Entry(NamedTuple):
+    number: int
+    record: Any
+    characters: int
+
+
 class JsonFile(TableFile):
     format = "jsonl"
 
-    def header(self) -> Header:
+    def _header(self) -> Header:
         return self._header_of(self._keys())
 
     def _blocks(self) -> Iterator[Rows]:
         keys, unit = self._keys(), self._unit()
         known, header = set(keys), self._header_of(keys)
-        for block in in_lists(self._records(), rows_per_block(len(keys))):
-            for number, record in block:
+        for block in in_lists(self.records(), rows_per_block(len(keys)), lambda entry: entry.characters):
+            for number, record, _ in block:
                 if not record.keys() <= known:
                     raise InputError(
                         f"{self}, {unit} {number} has the key {min(record.keys() - known)!r}, which the first "
                         f"{_ROWS_THAT_NAME_KEYS:,} {unit}s lack. Add it to the first {unit}, as null."
                     )
-            columns = [values_as_array([record.get(key) for _, record in block]) for key in keys]
-            rows = Rows(pa.table(columns, names=header.names), str(self), unit, np.array([at for at, _ in block]))
+            columns = [values_as_array([record.get(key) for _, record, _ in block]) for key in keys]
+            rows = Rows(pa.table(columns, names=header.names), str(self), unit, np.array([at for at, _, _ in block]))
             header.check_copies(rows, self.used)
             yield rows
 
     def _keys(self) -> list[str]:
         keys: dict[str, None] = {}
-        for _, record in islice(self._records(), _ROWS_THAT_NAME_KEYS):
+        for _, record, _ in islice(self.records(), _ROWS_THAT_NAME_KEYS):
             # pandas saves a table so by default. It would otherwise pass for a single row.
             if not keys and record and all(isinstance(value, list | dict) for value in record.values()):
                 raise InputError(f"{self} holds whole columns or tables under its keys. {_ADVICE}")
@@ -57,19 +64,19 @@ class JsonFile(TableFile):
     def _unit(self) -> str:
         return "row" if self._is_array() else "line"
 
-    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, record in self._items() if self._is_array() else self._lines():
-            if not isinstance(record, dict):
-                raise InputError(f"{self}, {self._unit()} {number} is not an object. {_ADVICE}")
-            yield number, record
+    def records(self) -> Iterator[_Entry]:
+        for entry in self._items() if self._is_array() else self._lines():
+            if not isinstance(entry.record, dict):
+                raise InputError(f"{self}, {self._unit()} {entry.number} is not an object. {_ADVICE}")
+            yield entry
 
-    def _lines(self) -> Iterator[tuple[int, Any]]:
+    def _lines(self) -> Iterator[_Entry]:
         with self.open_text() as text:
             for number, line in enumerate(text, start=1):
                 if line.strip():
-                    yield number, self._parse(line.rstrip(), number)
+                    yield _Entry(number, self._parse(line.rstrip(), number), len(line))
 
-    def _items(self) -> Iterator[tuple[int, Any]]:
+    def _items(self) -> Iterator[_Entry]:
         with self.open_text() as text:
             whole = text.read(LARGEST_JSON_ARRAY + 1)
         if len(whole) > LARGEST_JSON_ARRAY:
@@ -77,7 +84,7 @@ class JsonFile(TableFile):
                 f"{self} is a JSON array, which is read whole, and passes the limit of {LARGEST_JSON_ARRAY:,} "
                 "characters. Save it as JSON Lines, with one object on each line."
             )
-        return enumerate(self._parse(whole, 1), start=1)
+        return (_Entry(number, item, 0) for number, item in enumerate(self._parse(whole, 1), start=1))
 
     def _parse(self, text: str, first_line: int) -> Any:
         try:
@@ -92,12 +99,13 @@ class JsonFile(TableFile):
 
 
 def values_as_array(values: Sequence[Any]) -> pa.Array:
-    """Python values as one column. Values of several types become the text that a CSV file would hold."""
+    """Python values as one column. Of several types, they become text, with the numbers marked as such."""
     kinds = set(map(type, values)) - {type(None)}
     fits_a_float = kinds <= {int, float} and all(abs(value) < 2**53 for value in values if type(value) is int)
     if fits_a_float or kinds == {str} or kinds == {bool}:
         return pa.array(values)
-    return pa.array(list(map(_as_text, values)), pa.string())
+    units = ["" if isinstance(value, float | np.floating | Decimal) else None for value in values]
+    return mixed(pa.array(list(map(_as_text, values)), pa.string()), pa.array(units, pa.string()))
 
 
 def _as_text(value: Any) -> str | None:

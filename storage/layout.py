@@ -1,23 +1,24 @@
 """From rows as they were read to the plain columns that features and targets are fitted on."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardfit.configs.errors import InputError
+from shardfit.configs.limits import LONGEST_TEXT
 from shardfit.configs.schema import TaskType
 from shardfit.learning.features import Features
 from shardfit.learning.number_matrix import as_column
 from shardfit.learning.profiles import TARGET
 from shardfit.learning.readings import Readings
-from shardfit.learning.spelling import canonical
+from shardfit.learning.spelling import canonical, composed, spelt_as
 from shardfit.learning.task_schema import TaskSchema, TaskSettings
 from shardfit.learning.text_features import WordFeatures
-from shardfit.storage.cells import are_numbers, read_cells
+from shardfit.storage.cells import SHEET_ERRORS, are_numbers, plain_text, read_cells
 from shardfit.storage.number_columns import NumberColumns
 from shardfit.storage.number_forms import TRUTHS, are_truths
 from shardfit.storage.rows import Rows
@@ -35,6 +36,10 @@ class Layout:
     labels_are_numbers: bool = False
     # The labels for false and true, which then stand for every spelling of them.
     truth_labels: tuple[str, str] | None = None
+    # A fitted model's categories by column, and its labels under TARGET. Other spellings of them are read as these.
+    known: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # False for a model whose words have their accents apart.
+    composes_tokens: bool = True
 
     @property
     def input_columns(self) -> list[str]:
@@ -50,11 +55,14 @@ class Layout:
 
         An infinite value is missing too, and is counted by column in `infinite`.
         """
-        columns = NumberColumns(rows, self.settings.read)
-        numbers = as_column(columns.matrix(self.numbers, self.readings))
+        columns = self._number_columns(rows)
+        numbers = as_column(columns.matrix(self.numbers))
         if infinite is not None:
             infinite.update(columns.infinite)
-        categories = {name: canonical(read_cells(rows, name, self.settings.read).text) for name in self.categories}
+        categories = {
+            name: spelt_as(self._text(rows, name, name), pa.array(self.known.get(name, ()), pa.string()))
+            for name in self.categories
+        }
         return pa.table(numbers | categories)
 
     def labelled(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
@@ -67,8 +75,8 @@ class Layout:
 
     def with_labels(self, rows: Rows) -> Rows:
         """The rows that have a target. Unless the others may be dropped, the first of them is an error."""
-        cells = read_cells(rows, self.target_column, self.settings.read)
-        blank = np.isnan(cells.numbers) & ~cells.is_word if self.labels_are_numbers else cells.is_blank
+        cells = read_cells(rows, self.target_column, self.settings.read, self.known.get(TARGET, ()))
+        blank = cells.is_gap if self.labels_are_numbers else cells.is_blank
         if blank.any() and not self.settings.drop_unlabelled:
             raise InputError(
                 f"{rows.place(int(blank.argmax()))}: the target {self.target_column!r} has no value. Fill it in, "
@@ -76,8 +84,22 @@ class Layout:
             )
         return rows.where(~blank) if blank.any() else rows
 
+    def _number_columns(self, rows: Rows) -> NumberColumns:
+        classes = [] if self.settings.type == "regression" else [self.target_column]
+        notation = rows.notation.for_model(self.readings, {*self.categories, *classes})
+        return NumberColumns(replace(rows, notation=notation), self.settings.read)
+
+    def _text(self, rows: Rows, name: str, known_as: str) -> pa.Array:
+        """Categories or labels as they are written, unless they are numbers that training met in several notations."""
+        known = self.known.get(known_as, ())
+        if name not in self.readings.forms_by_name:
+            return read_cells(rows, name, self.settings.read, known).text
+        notation = rows.notation.for_model(self.readings, rows.notation.marks.keys() - {name})
+        cells = read_cells(replace(rows, notation=notation), name, self.settings.read, known)
+        return pc.coalesce(plain_text(pa.array(cells.numbers, from_pandas=True)), cells.text)
+
     def _target(self, rows: Rows) -> pa.Array:
-        labels = read_cells(rows, self.target_column, self.settings.read).text
+        labels = self._text(rows, self.target_column, TARGET)
         if not self.settings.read.labels and not self.truth_labels:
             return labels
         encoded = pc.dictionary_encode(labels)
@@ -86,13 +108,14 @@ class Layout:
 
     def _renamed(self, written: str, usual: str) -> str:
         renames = self.settings.read.labels
-        label = renames.get(written, renames.get(usual, usual))
-        return self.truth_labels[TRUTHS[label.lower()]] if self.truth_labels and label.lower() in TRUTHS else label
+        label = renames.get(written, renames.get(usual, written))
+        truth = TRUTHS.get((usual if label == written else label).lower())
+        return self.truth_labels[truth] if self.truth_labels and truth is not None else label
 
 
 class RegressionLayout(Layout):
     def _target(self, rows: Rows) -> pa.Array:
-        return pa.array(NumberColumns(rows, self.settings.read).target(self.target_column))
+        return pa.array(self._number_columns(rows).target(self.target_column))
 
 
 class TextLayout(Layout):
@@ -102,7 +125,13 @@ class TextLayout(Layout):
         return [self.settings.text]
 
     def inputs(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
-        return pa.table({"text": read_cells(rows, self.input_columns[0], self.settings.read).text.fill_null("")})
+        texts = read_cells(rows, self.input_columns[0], self.settings.read, SHEET_ERRORS).text.fill_null("")
+        if (too_long := np.asarray(pc.utf8_length(texts)) > LONGEST_TEXT).any():
+            raise InputError(
+                f"{rows.place(int(too_long.argmax()))}: the text is longer than the limit of {LONGEST_TEXT:,} "
+                "characters. Shorten it, or split it into several rows."
+            )
+        return pa.table({"text": texts})
 
     def identifying(self, converted: pa.Table) -> pa.Table:
         return converted.select(["text"])
@@ -123,7 +152,9 @@ class SentenceLayout(Layout):
         names = [name for name in ("tokens", "pos", "entities", "heads") if name in rows.table.column_names]
         table = pa.table({name: self._per_token(rows, name) for name in names})
         for name in self.categories:
-            if len(rows) and not pc.any(pc.not_equal(pc.list_flatten(table[name]), "")).as_py():
+            # In a file of word and label, the labels stand where the tags are due.
+            absent = {"", "_", *self.known.get(TARGET, ())} - set(self.known.get(name, ())) | {""}
+            if len(rows) and absent.issuperset(pc.list_flatten(table[name]).unique().to_pylist()):
                 raise InputError(f"{rows.origin} has no {name} column, which the model takes as input. Add it.")
         return table
 
@@ -152,7 +183,11 @@ class SentenceLayout(Layout):
                 f"{rows.place(int(wrong.argmax()))}: {name} must have one entry for each token, a sentence at least "
                 "one token, and a head must be a token's index or -1."
             )
-        return column if name == "heads" else column.cast(pa.list_(pa.string()))
+        if name == "heads":
+            return column
+        words = pc.dictionary_encode(column.flatten().cast(pa.string()))
+        spellings = composed(words.dictionary) if self.composes_tokens else words.dictionary
+        return pa.ListArray.from_arrays([0, *lengths.cumsum().tolist()], spellings.take(words.indices))
 
 
 def _as_lists(column: pa.ChunkedArray) -> pa.Array:
@@ -174,12 +209,16 @@ LAYOUTS: dict[TaskType, type[Layout]] = {
 def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
     """How to convert rows for a fitted task, under settings that may differ from those of training."""
     features, numbers, categories, readings = schema.features, [], [], Readings()
+    known, composes = {TARGET: schema.target.labels}, True
     if isinstance(features, Features):
         numbers, categories = ([column.name for column in kind] for kind in (features.numbers, features.categories))
         readings = features.readings
+        known |= {column.name: column.levels for column in features.categories}
     if isinstance(features, WordFeatures):
         categories = sorted(features.vocabularies.keys() & {"pos", "entities"})
+        known |= {name: features.vocabularies[name] for name in categories}
+        composes = features.has_composed_words
     labels, truths = schema.target.labels, None
     if len(labels) == 2 and are_truths(labels):
         truths = (labels[1], labels[0]) if TRUTHS[labels[0].lower()] else (labels[0], labels[1])
-    return LAYOUTS[settings.type](settings, numbers, categories, readings, are_numbers(labels), truths)
+    return LAYOUTS[settings.type](settings, numbers, categories, readings, are_numbers(labels), truths, known, composes)

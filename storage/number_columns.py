@@ -6,17 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.reading import ReadConfig
-from shardfit.learning.readings import DateColumn, Readings
+from shardfit.learning.readings import NO_ZONE, DateColumn
 from shardfit.storage.cells import Cells, Matrix, read_cells, typed_numbers
-from shardfit.storage.dates import parse_dates
-from shardfit.storage.number_forms import TRUTHS, marks_shown
+from shardfit.storage.dates import Moments, numbered_days, on_clock_of
+from shardfit.storage.durations import parse_durations
+from shardfit.storage.number_forms import TRUTHS, Flags, Floats
 from shardfit.storage.rows import Rows
-
-Column = NDArray[np.float64]
 
 # Its square, summed over any number of rows, is still finite.
 _LARGEST_NUMBER = 1e100
@@ -25,13 +23,17 @@ _OTHER_WAYS = "add it to read.missing, or list the column under the task's categ
 
 
 class NumberColumns:
+    """The notation of `rows` knows the model's readings."""
+
     def __init__(self, rows: Rows, read: ReadConfig) -> None:
-        self._rows, self._read = rows, read
+        self._rows, self._read, self._readings = rows, read, rows.notation.knows
         self.infinite = Counter[str]()
 
-    def matrix(self, names: Sequence[str], readings: Readings) -> Matrix:
+    def matrix(self, names: Sequence[str]) -> Matrix:
         """NaN stands for a value that is missing or infinite."""
+        readings = self._readings
         parts = {name: part for each in readings.dates for name, part in each.split(self._seconds(each)).items()}
+        parts |= {name: self._duration(name) for name in readings.durations if name in names}
         own = [position for position, name in enumerate(names) if name not in parts]
         matrix, done, booleans = np.empty((len(self._rows), len(names))), set[int](), set(readings.booleans)
         for among_own, values in typed_numbers(self._rows, [names[position] for position in own], self._read):
@@ -47,53 +49,95 @@ class NumberColumns:
                 matrix[:, position] = parts[name] if name in parts else self._input(name, is_boolean=name in booleans)
         return matrix
 
-    def target(self, name: str) -> Column:
-        cells = read_cells(self._rows, name, self._read)
+    def target(self, name: str) -> Floats:
+        if name in self._readings.durations:
+            return self._duration(name)
+        cells = self._cells(name)
         advice = "or set the task's type to classification if the target is a class"
-        self._refuse_words(name, cells, cells.is_word, advice)
+        self._require_numbers(name, cells, cells.is_word, advice)
         fix = "Correct the value, or add it to read.missing and set the task's drop_unlabelled to true"
         self._refuse(name, cells, np.abs(cells.numbers) > _LARGEST_NUMBER, "numbers", "infinite or too large", fix)
         return cells.numbers
 
-    def _input(self, name: str, *, is_boolean: bool) -> Column:
-        cells = read_cells(self._rows, name, self._read)
+    def _cells(self, name: str) -> Cells:
+        table = self._rows.table
+        # A model that stores no notation learnt a duration as the count of its unit.
+        if pa.types.is_duration(table[name].type) and self._readings.decimal is None:
+            return read_cells(self._rows.holding(pa.table({name: table[name].cast(pa.int64())})), name, self._read)
+        return read_cells(self._rows, name, self._read)
+
+    def _input(self, name: str, *, is_boolean: bool) -> Floats:
+        cells = self._cells(name)
         numbers, unread = cells.numbers, cells.is_word
         if is_boolean and unread.any():
             places = pc.index_in(pc.ascii_lower(cells.text), pa.array(list(TRUTHS)))
             numbers = np.where(unread, np.asarray(pa.array(map(float, TRUTHS.values())).take(places)), numbers)
             unread = unread & np.isnan(numbers)
             self._refuse(name, cells, unread, "true or false", "neither", f"Correct the value, {_OTHER_WAYS}")
-        self._refuse_words(name, cells, unread, _OTHER_WAYS)
+        self._require_numbers(name, cells, unread, _OTHER_WAYS)
         if (huge := np.abs(numbers) > _LARGEST_NUMBER).any():
             self.infinite[name] += int(huge.sum())
             return np.where(huge, np.nan, numbers)
         return numbers
 
-    def _seconds(self, column: DateColumn) -> Column:
-        cells = read_cells(self._rows, column.name, self._read)
-        order = self._read.dates or self._rows.notation.orders.get(column.name) or column.order
-        seconds = parse_dates(cells.text, order)
-        if (unread := np.isnan(seconds) & (cells.is_word | ~np.isnan(cells.numbers))).any():
-            value = cells.text.slice(unread.argmax(), 1)
+    def _duration(self, name: str) -> Floats:
+        cells = self._cells(name)
+        seconds = parse_durations(cells.texts.distinct)[cells.texts.codes] if cells.texts else cells.numbers * np.nan
+        fix = f"Write it as 14:05:00, {_OTHER_WAYS}"
+        self._refuse(name, cells, np.isnan(seconds) & ~cells.is_gap, "times or durations", "neither", fix)
+        return np.where(cells.is_gap, np.nan, seconds)
+
+    def _seconds(self, column: DateColumn) -> Floats:
+        name, read, cells = column.name, self._read, self._cells(column.name)
+        seconds = numbered_days(cells.numbers)
+        if cells.texts is not None:
+            order, moments = read.dates or self._rows.notation.order_of(column), Moments(cells.texts.distinct)
+            clock = moments.clock(order, read.first_year or column.first_year)[cells.texts.codes]
+            seconds = np.where(cells.is_word, self._in_zone(column, cells, clock, moments), seconds)
+        if (unread := np.isnan(seconds) & ~cells.is_gap).any():
+            value = Moments(cells.text.slice(unread.argmax(), 1))
             fault, fix = "no date", f"Write it as 2024-01-31, {_OTHER_WAYS}"
-            if not all(np.isnan(parse_dates(value, each)[0]) for each in ("day_first", "month_first")):
-                fault = (
-                    "in another order than the rest" if order else "a different date if the day or the month is first"
-                )
+            if not all(np.isnan(value.clock(each)[0]) for each in ("day_first", "month_first")):
+                fault = "in another order than the rest" if order else self._doubt_about_order(column)
                 fix = "Set read.dates to day_first or month_first, and write all of them that way"
-            self._refuse(column.name, cells, unread, "dates", fault, fix)
+            self._refuse(name, cells, unread, "dates", fault, fix)
         return seconds
 
-    def _refuse_words(self, name: str, cells: Cells, words: NDArray[np.bool_], advice: str) -> None:
-        if not words.any():
-            return
-        fault, fix = "not a plain number", f"Correct the value, {advice}"
-        if marks_shown(cells.text.slice(words.argmax(), 1))[1]:
-            fault = "a number only once its decimal mark is settled"
-            fix = 'Set read.decimal to "," or ".", whichever comes before the fraction in all of them'
-        self._refuse(name, cells, words, "numbers", fault, fix)
+    @staticmethod
+    def _doubt_about_order(column: DateColumn) -> str:
+        doubt = "a different date if the day or the month is first"
+        return f"{doubt}, and some dates here are not {column.order}, as in training" if column.order else doubt
 
-    def _refuse(self, name: str, cells: Cells, faulty: NDArray[np.bool_], needs: str, fault: str, fix: str) -> None:
+    def _in_zone(self, column: DateColumn, cells: Cells, clock: Floats, moments: Moments) -> Floats:
+        """A time with no zone is taken to be in the column's."""
+        zone = self._read.timezone or column.zone
+        if zone is None or cells.texts is None:
+            return clock
+        offsets = moments.offsets[cells.texts.codes]
+        if zone == NO_ZONE:
+            fix = "Set read.timezone to the zone of the training data, or convert to that zone and leave it out"
+            fault = "in a time zone, and the training data named none"
+            self._refuse(column.name, cells, (np.abs(offsets) > 0) & cells.is_word, "dates", fault, fix)
+        elif (has_zone := ~np.isnan(clock - offsets)).any():
+            clock[has_zone] = on_clock_of(zone, (clock - offsets)[has_zone])
+        return clock
+
+    def _require_numbers(self, name: str, cells: Cells, words: Flags, advice: str) -> None:
+        self._refuse(name, cells, words, "numbers", "not a plain number", f"Correct the value, {advice}")
+        fix = 'Set read.decimal to "," or ".", whichever comes before the fraction in all of them'
+        self._refuse(name, cells, cells.is_unsure, "numbers", "a number only once its decimal mark is settled", fix)
+        if cells.texts is None or not (units := {k: v for k, v in cells.texts.numbers.units.items() if v.any()}):
+            return
+        codes, fix = cells.texts.codes, f"Write all values in one unit, {advice}"
+        # A currency leaves a number as it is, but a model that learnt 12 would take 12% for 0.12.
+        unit = self._readings.form_of(name).unit or min(units.keys() - {"%"}, default="")
+        for other in sorted(units.keys() - {unit}):
+            self._refuse(name, cells, units[other][codes], f"numbers in {unit or 'no unit'}", f"in {other}", fix)
+        if unit == "%":
+            is_bare = ((np.abs(cells.texts.numbers.by_either) > 0) & ~units[unit])[codes]
+            self._refuse(name, cells, is_bare, "numbers in %", "without that sign", fix)
+
+    def _refuse(self, name: str, cells: Cells, faulty: Flags, needs: str, fault: str, fix: str) -> None:
         if not faulty.any():
             return
         rows, (first, *others) = self._rows, np.flatnonzero(faulty).tolist()

@@ -1,59 +1,82 @@
 """Numbers and truth values as people write them."""
 
+import unicodedata
 from collections.abc import Collection
-from typing import Literal
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-Mark = Literal[".", ",", "unsure"]
-"""A column's decimal mark. If unsure, 1.234 is no number, since the point may group thousands."""
+from shardfit.learning.readings import Mark
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
 _NO_TEXT = pa.scalar(None, pa.string())
 _SPACES = r"\p{Zs}'" "\N{RIGHT SINGLE QUOTATION MARK}"
-_MINUS = "\N{MINUS SIGN}"
-
-
-def _form(point: str, grouping: str = "") -> str:
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{grouping}{_SPACES}]\d{{3}})+)"
-    return rf"(?i)^[+\-{_MINUS}]?(({whole}({point}\d*)?|{point}\d+)(e[+-]?\d+)?|inf|infinity|∞)$"
-
-
+_MINUS = "\\-\N{MINUS SIGN}"
 _PLAIN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
-_FORMS: dict[Mark | None, str] = {
-    ".": _form(r"\.", ","),
-    ",": _form(",", "."),
-    None: _form(r"\."),
-    "unsure": _form(r"\."),
-}
+
+
+def _form(point: str, grouping: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}([{grouping}{_SPACES}]\d{{3}})+|[1-9]\d?({grouping}\d\d)+{grouping}\d{{3}}"
+    return rf"(?i)^[+{_MINUS}]?((\d+({point}\d*)?|{point}\d+)(e[+-]?\d+)?|({grouped})({point}\d*)?|∞)$"
+
+
+_FORMS: dict[Mark, str] = {".": _form(r"\.", ","), ",": _form(",", r"\.")}
+# Such as $3 or 12%, and a ledger's negative ones, (3) or 3-.
+_MONEY, _DIGITS = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY)", rf"\p{{Zs}}*[.,]?\d[\d.,{_SPACES}]*"
+_UNIT = rf"\p{{Zs}}?(?:{_MONEY}|%)"
+_UNSIGNED = rf"(?:{_MONEY}{_DIGITS}|{_DIGITS}(?:{_UNIT})?)"
+_NEGATIVE = rf"(?:\({_DIGITS}\)|{_DIGITS}-|[{_MINUS}]{_DIGITS})"
+_AMOUNT = rf"^(?:[+{_MINUS}]?{_UNSIGNED}|\({_UNSIGNED}\)|{_UNSIGNED}-|{_MONEY}\p{{Zs}}*{_NEGATIVE}|{_NEGATIVE}{_UNIT})$"
 _TRUTH_PAIRS = (("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"), ("off", "on"), ("0", "1"))
 TRUTHS = {word: truth for pair in _TRUTH_PAIRS for truth, word in enumerate(pair)}
 
 
-def plain_numbers(text: pa.Array, mark: Mark | None) -> pa.Array:
-    """Each number as a program would write it, and null for the rest."""
-    is_number = pc.match_substring_regex(text, _FORMS[mark])
-    if mark == "unsure":
-        is_number = pc.and_not(is_number, pc.match_substring_regex(text, rf"^[+\-{_MINUS}]?[1-9]\d?\d?\.\d\d\d$"))
-    numbers = pc.if_else(is_number, text, _NO_TEXT)
-    if mark == "," or not pc.all(pc.match_substring_regex(numbers, _PLAIN), min_count=0).as_py():
-        numbers = pc.replace_substring_regex(numbers, f"[{'.' if mark == ',' else ','}{_SPACES}]", "")
-        for written, plain in ((",", "."), (_MINUS, "-"), ("∞", "inf")):
-            numbers = pc.replace_substring(numbers, written, plain)
-    return numbers
+class Numbers(NamedTuple):
+    """What each text is if the decimal mark is a point, and if it is a comma. NaN where it is no number."""
+
+    by_point: Floats
+    by_comma: Floats
+    # Where the texts with a currency or a percent sign are, by that sign.
+    units: dict[str, Flags]
+
+    def by(self, mark: Mark) -> Floats:
+        return self.by_point if mark == "." else self.by_comma
+
+    @property
+    def by_either(self) -> Floats:
+        return np.where(np.isnan(self.by_point), self.by_comma, self.by_point)
+
+    def in_doubt(self) -> dict[Mark, Flags]:
+        """Where the texts such as 1.234 are, and those such as 1,234. Either sign may group thousands."""
+        point, comma = np.abs(self.by_point), np.abs(self.by_comma)
+        return {".": point < comma, ",": comma < point}
 
 
-def parse_numbers(text: pa.Array, mark: Mark | None = None) -> NDArray[np.float64]:
-    return np.asarray(plain_numbers(text, mark).cast(pa.float64()))
+def parse_numbers(text: pa.Array) -> Numbers:
+    is_plain = matches(text, _PLAIN)
+    by_point = _as_floats(text, is_plain)
+    has_point = np.asarray(pc.match_substring(text, ".")) & is_plain
+    by_comma, units = np.where(has_point, np.nan, by_point), dict[str, Flags]()
+    if (has_thousands := has_point & np.asarray(pc.equal(pc.binary_length(text), _after_point(text, 3)))).any():
+        has_thousands[has_thousands] = matches(text.filter(has_thousands), r"^[+-]?[1-9]\d?\d?\.\d\d\d$")
+        by_comma[has_thousands] = np.round(by_point[has_thousands] * 1000)
+    if (rest := ~is_plain).any():
+        rest[rest] = matches(text.filter(rest), r"^\pL{0,3}\PL*[\p{Nd}∞]\PL*(\pL{0,3}\PL*)$")
+    if rest.any():
+        by_point[rest], by_comma[rest], found = _parse_formatted(text.filter(rest))
+        for unit, where in found.items():
+            units[unit] = rest.copy()
+            units[unit][rest] = where
+    return Numbers(by_point, by_comma, units)
 
 
-def marks_shown(text: pa.Array) -> tuple[set[Mark], int]:
-    """The decimal marks under which alone some value is a number, and how many values are one under either."""
-    point, comma = (np.asarray(pc.match_substring_regex(text, _FORMS[mark])) for mark in (".", ","))
-    shown: dict[Mark, NDArray[np.bool_]] = {".": point & ~comma, ",": comma & ~point}
-    return {mark for mark, where in shown.items() if where.any()}, int((point | comma).sum())
+def matches(text: pa.Array, pattern: str) -> Flags:
+    return np.array(pc.match_substring_regex(text, pattern).fill_null(False))
 
 
 def are_truths(words: Collection[str]) -> bool:
@@ -62,3 +85,43 @@ def are_truths(words: Collection[str]) -> bool:
     spelled_out = lowered <= {"false", "true", "no", "yes", "0", "1"}
     paired = lowered == {word for pair in _TRUTH_PAIRS if lowered.issuperset(pair) for word in pair}
     return (spelled_out or paired) and {TRUTHS[word] for word in lowered} == {0, 1}
+
+
+def _after_point(text: pa.Array, digits: int) -> pa.Array:
+    return pc.add(pc.find_substring(text, "."), digits + 1)
+
+
+def _parse_formatted(text: pa.Array) -> Numbers:
+    if (foreign := matches(text, r"[^\P{Nd}0-9]")).any():
+        text = pc.replace_with_mask(text, foreign, pa.array(map(_in_ascii_digits, text.filter(foreign).to_pylist())))
+    units, is_amount = {}, matches(text, r"[^\d.,]")
+    is_amount[is_amount] = matches(text.filter(is_amount), _AMOUNT)
+    if is_amount.any():
+        amounts, signs = text.filter(is_amount), np.full(len(text), "", dtype=object)
+        signs[is_amount] = pc.replace_substring_regex(amounts, r"[^A-Z\p{Sc}%]", "").to_pylist()
+        units = {unit: signs == unit for unit in set(signs) - {""}}
+        digits = pc.utf8_trim_whitespace(pc.replace_substring_regex(amounts, rf"[^\d.,{_SPACES}]", ""))
+        minus = pc.if_else(matches(amounts, f"[({_MINUS}]"), "-", "")
+        text = pc.replace_with_mask(text, is_amount, pc.binary_join_element_wise(minus, digits, ""))
+    by_point, by_comma = (_parse_with(text, mark, units.get("%")) for mark in _FORMS)
+    return Numbers(by_point, by_comma, units)
+
+
+def _parse_with(text: pa.Array, mark: Mark, is_percent: Flags | None) -> Floats:
+    is_number = matches(text, _FORMS[mark])
+    text = pc.replace_substring(pc.if_else(is_number, text, _NO_TEXT), "." if mark == "," else ",", "")
+    if matches(text, r"[^\d.,-]").any():
+        for written, plain in ((f"[{_SPACES}]", ""), ("\N{MINUS SIGN}", "-"), ("∞", "inf")):
+            text = pc.replace_substring_regex(text, written, plain)
+    if is_percent is not None:
+        # Dividing would round 12.3% to another number than 0.123.
+        text = pc.binary_join_element_wise(text, pc.if_else(is_percent, "e-2", ""), "")
+    return _as_floats(pc.replace_substring(text, ",", "."), is_number)
+
+
+def _as_floats(text: pa.Array, is_number: Flags) -> Floats:
+    return np.array(pc.if_else(is_number, text, _NO_TEXT).cast(pa.float64()))
+
+
+def _in_ascii_digits(text: str) -> str:
+    return "".join(str(unicodedata.decimal(each, each)) for each in text).replace("\N{FULLWIDTH FULL STOP}", ".")

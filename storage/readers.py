@@ -1,21 +1,22 @@
-"""The reader for each format, and those for Parquet and plain lines."""
+"""The reader for each format, and the one for plain lines."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from shardfit.configs.errors import InputError, listed
 from shardfit.configs.reading import ReadConfig, TableFormat
 from shardfit.storage.delimited import CsvFile, TsvFile
 from shardfit.storage.headers import Header
 from shardfit.storage.json_tables import JsonFile
+from shardfit.storage.parquet_tables import ParquetFile
 from shardfit.storage.rows import Rows, rows_per_block
 from shardfit.storage.sources import Source, format_suffix
 from shardfit.storage.table_file import TableFile, in_lists
-from shardfit.storage.workbooks import WorkbookFile
+from shardfit.storage.totals import Sums
+from shardfit.storage.workbooks import OdsFile, XlsFile, XlsxFile
 
 _EXTENSIONS: dict[str, TableFormat] = {
     ".csv": "csv",
@@ -28,34 +29,10 @@ _EXTENSIONS: dict[str, TableFormat] = {
     ".json": "jsonl",
     ".xlsx": "xlsx",
     ".xlsm": "xlsx",
+    ".xls": "xls",
+    ".ods": "ods",
 }
-
-
-class ParquetFile(TableFile):
-    format = "parquet"
-
-    def header(self) -> Header:
-        with self._open() as file:
-            return self._header_of(list(self._stored_names(pq.ParquetFile(file)).values()))
-
-    def _blocks(self) -> Iterator[Rows]:
-        with self._open() as file:
-            # Left to itself, Arrow buffers whole row groups, and one may be the whole file.
-            parquet = pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
-            stored, done = self._stored_names(parquet), 0
-            header = self._header_of(list(stored.values()))
-            for batch in parquet.iter_batches(rows_per_block(len(stored)), use_threads=False):
-                table = pa.table(batch.select(list(stored)).columns, names=header.names)
-                rows = Rows(table, str(self), "row", np.arange(done, done + len(batch)) + 1)
-                header.check_copies(rows, self.used)
-                yield rows
-                done += len(batch)
-
-    @staticmethod
-    def _stored_names(parquet: pq.ParquetFile) -> dict[int, str]:
-        # pandas saves a nameless index as a column, though it is no part of the table.
-        names = enumerate(parquet.schema_arrow.names)
-        return {position: name for position, name in names if not name.startswith("__index_level_")}
+WORKBOOKS = ("xlsx", "xls", "ods")
 
 
 class TextsFile(TableFile):
@@ -63,7 +40,7 @@ class TextsFile(TableFile):
 
     format = "lines"
 
-    def header(self) -> Header:
+    def _header(self) -> Header:
         if len(names := list(dict.fromkeys(self.wanted))) != 1:
             raise InputError(
                 f"read.format is 'lines', which gives {self} one column, but {listed(names, 5)} are needed. "
@@ -75,13 +52,13 @@ class TextsFile(TableFile):
         names = self.columns()
         with self.open_text() as text:
             lines = islice(enumerate(map(str.strip, text), start=1), self.read.skip_lines, None)
-            for block in in_lists((each for each in lines if each[1]), rows_per_block(1)):
+            for block in in_lists(lines, rows_per_block(1), lambda line: len(line[1])):
                 numbers, texts = zip(*block, strict=True)
                 yield Rows(pa.table([pa.array(texts)], names=names), str(self), "line", np.array(numbers))
 
 
 _READERS: dict[str, type[TableFile]] = {
-    reader.format: reader for reader in (CsvFile, TsvFile, JsonFile, ParquetFile, WorkbookFile, TextsFile)
+    reader.format: reader for reader in (CsvFile, TsvFile, JsonFile, ParquetFile, XlsxFile, XlsFile, OdsFile, TextsFile)
 }
 
 
@@ -91,7 +68,11 @@ def format_of(path: str) -> TableFormat | None:
 
 
 def open_tables(
-    sources: Sequence[Source], read: ReadConfig, optional: str | None = None, wanted: Sequence[str] = ()
+    sources: Sequence[Source],
+    read: ReadConfig,
+    optional: str | None = None,
+    wanted: Sequence[str] = (),
+    sums: Sums = "none",
 ) -> list[TableFile]:
     if read.format not in (None, *_READERS):
         raise InputError(f"read.format is {read.format!r}, but tables are read as {listed(list(_READERS))}.")
@@ -101,6 +82,8 @@ def open_tables(
             "read.format out."
         )
     return [
-        _READERS[format_of(source.path) or read.format or "csv"](source, read, optional, wanted=tuple(wanted))
+        _READERS[format_of(source.path) or read.format or "csv"](
+            source, read, optional, wanted=tuple(wanted), sums=sums
+        )
         for source in sources
     ]

@@ -1,4 +1,4 @@
-"""Streaming readers for CoNLL columns, CoNLL-U and plain lines, which can also write labels back.
+"""Streaming readers for CoNLL columns, CoNLL-U, plain lines and rows of tokens, which can also write labels back.
 
 Each gives a row per example, with a list for each of `tokens`, `pos`, `entities`, `labels` and, for a dual
 task, `heads`. A tag that the file lacks is "", and the root's index is -1.
@@ -7,7 +7,9 @@ task, `heads`. A tag that the file lacks is "", and the root's index is -1.
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby, islice, pairwise
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +18,9 @@ from shardfit.configs.errors import InputError, listed
 from shardfit.configs.limits import LONGEST_SENTENCE
 from shardfit.configs.reading import ReadConfig
 from shardfit.storage.headers import Header
+from shardfit.storage.json_tables import JsonFile
+from shardfit.storage.parquet_tables import ParquetFile
+from shardfit.storage.readers import format_of
 from shardfit.storage.rows import Rows
 from shardfit.storage.sources import Source, format_suffix
 from shardfit.storage.table_file import TableFile, in_lists
@@ -23,6 +28,7 @@ from shardfit.storage.table_file import TableFile, in_lists
 ROOT = -1
 
 _SENTENCES_PER_BLOCK = 2_000
+_OPENING_SENTENCES = 50
 _BLANK = " \t\r\n"
 _CONLLU_FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _CONLLU_TARGETS = ("upos", "xpos", "deprel", "feats", "lemma")
@@ -164,9 +170,30 @@ class ConlluFile(SentenceFile):
 
 
 class ColumnsFile(SentenceFile):
-    """Word and label; word, POS and label; word, POS, NE and label; or word, POS, NE and (label, head) pairs."""
+    """Word and label; word, POS and label; word, POS, NE and label; or word, POS, NE and (label, head) pairs.
+
+    A column before these may number the tokens. Such a file may have comments, since none of its lines starts with #.
+    """
 
     format = "conll"
+
+    @cached_property
+    def _word_column(self) -> int:
+        runs = islice((lines for is_blank, lines in self._runs() if not is_blank), _OPENING_SENTENCES)
+        opening = [
+            [line.split(maxsplit=1) for _, line in run if not line.startswith(("#", "-DOCSTART-"))] for run in runs
+        ]
+        counts = [[fields[0] for fields in sentence if len(fields) > 1] for sentence in opening]
+        is_numbered = any(
+            all(
+                own == list(map(str, range(first, first + len(each))))
+                for own, each in zip(counts, opening, strict=True)
+            )
+            for first in (0, 1)
+        )
+        # A lone number could be a word, and so could numbers that have only a label beside them.
+        widths = {len(fields[-1].split()) + 1 for sentence in opening for fields in sentence}
+        return int(is_numbered and max(map(len, opening), default=0) > 1 and min(widths) > 1 + self.labelled)
 
     def _sentences(self) -> Iterator[_Sentence]:
         # A lone line with the wrong fields would pass for a sentence of another layout.
@@ -182,7 +209,9 @@ class ColumnsFile(SentenceFile):
     def _parse(self, lines: NumberedLines) -> _Sentence:
         separator = "\t" if "\t" in lines[-1][1] or " " not in lines[-1][1] else " "
         split = [re.split(r" *\t[ \t]*" if "\t" in line else " +", line) for _, line in lines]
+        word = self._word_column
         numbered = [(at, fields) for (at, _), fields in zip(lines, split, strict=True) if fields[0] != "-DOCSTART-"]
+        numbered = [(at, fields) for at, fields in numbered if not (word and fields[0].startswith("#"))]
         sentence = _Sentence(lines[0][0], split, separator, [fields for _, fields in numbered])
         if not numbered:
             return sentence
@@ -190,20 +219,32 @@ class ColumnsFile(SentenceFile):
         for number, fields in numbered:
             if len(fields) != width:
                 raise self._ragged(number, len(fields), width)
+            if word and (width < 2 or not fields[0].isdecimal()):
+                raise InputError(
+                    f"{self}, line {number} has no token's number and word, though the first column numbers the "
+                    "tokens before it. Mend the line."
+                )
         for label in self._label_columns(sentence, width):
             heads = (
                 [self._head(at, each[label + 1], len(numbered), first=0) for at, each in numbered]
                 if self.with_heads
                 else None
             )
-            now = len(sentence.tokens[0])
-            sentence.add_example(0, 1 if now > 2 else None, 2 if now > 3 else None, label, heads)
+            now = len(sentence.tokens[0]) - word
+            sentence.add_example(word, word + 1 if now > 2 else None, word + 2 if now > 3 else None, label, heads)
         return sentence
 
     def _label_columns(self, sentence: _Sentence, width: int) -> Sequence[int]:
         """Where the labels are. In a file for prediction that has no such column, one is made."""
         place = f"{self}, line {sentence.first_line} has {width} column{'s' * (width > 1)}"
-        has_pairs = width >= 5 and width % 2 == 1
+        word = self._word_column
+        own = width - word
+        has_pairs = own >= 5 and own % 2 == 1 and width != len(_CONLLU_FIELDS)
+        if word and self.with_heads:
+            raise InputError(
+                f"{self}: the first column numbers the tokens, which leaves open where heads count from. Remove that "
+                "column and count heads from 0, or set read.format to conllu."
+            )
         if self.target is not None:
             if self.with_heads or not re.fullmatch("[2-9]|[1-9][0-9]+", self.target):
                 raise InputError(
@@ -212,16 +253,16 @@ class ColumnsFile(SentenceFile):
                 )
             column, present = int(self.target) - 1, int(self.target) <= width
         elif has_pairs:
-            return range(3, width, 2)
+            return range(word + 3, width, 2)
         elif self.with_heads:
             if self.labelled or width != 4:
                 raise InputError(f"{place}, but a dual task needs word, POS, NE and then pairs of label and head.")
             column, present = 3, False
-        elif width > 4:
+        elif own > 4:
             raise InputError(f"{place}. Set the task's target to the label's column, or read.format to conllu.")
         else:
-            # Three columns with no labels are word, POS and NE.
-            present = width > 1 and (self.labelled or width != 3)
+            # Three columns with no labels are word, POS and NE, and two are word and POS if the model takes that.
+            present = own > 1 and (self.labelled or own not in (3, 2 * ("pos" in self.wanted)))
             column = width - present
         if not present and self.labelled:
             raise InputError(
@@ -258,22 +299,86 @@ class LinesFile(SentenceFile):
                     yield sentence
 
 
-_READERS: dict[str, type[SentenceFile]] = {reader.format: reader for reader in (ConlluFile, ColumnsFile, LinesFile)}
+class JsonSentences(SentenceFile):
+    """A sentence in each row, as `predict` writes them. Each key holds a list, or a string with spaces."""
+
+    format = "jsonl"
+    unit: ClassVar[str] = "line"
+
+    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        return ((entry.number, entry.record) for entry in JsonFile(self.source, self.read).records())
+
+    def _sentences(self) -> Iterator[_Sentence]:
+        labels = self.target if self.target and not self.target.isdecimal() else "labels"
+        needed = ["tokens", *["heads"] * self.with_heads, *[labels] * self.labelled]
+        for number, record in self._records():
+            words, pos, entities, heads, tags = (
+                self._list(number, record, key, is_needed=key in needed)
+                for key in ("tokens", "pos", "entities", "heads", labels)
+            )
+            self._check_length(number, len(words))
+            if self.labelled and set(tags) == {"_"}:
+                raise InputError(f"{self}, {self.unit} {number} has only _ for {labels}. Use a labelled file.")
+            columns = [words, pos, entities, tags, *[heads] * self.with_heads]
+            tokens = [list(fields) for fields in zip(*columns, strict=True)]
+            sentence = _Sentence(number, [*tokens, []], tokens=tokens)
+            places = [self._head(number, head, len(words), first=0) for head in heads] if self.with_heads else None
+            sentence.add_example(word=0, pos=1, entity=2, label=3, heads=places)
+            # As columns it is written without the tags that it lacks, or with _ where a later one needs the place.
+            kept = 3 if any(entities) or self.with_heads else 1 + any(pos)
+            for fields in tokens:
+                fields[:3] = [each or "_" for each in fields[:kept]]
+            sentence.label_columns = [kept]
+            yield sentence
+
+    def _list(self, number: int, record: dict[str, Any], key: str, *, is_needed: bool) -> list[str]:
+        values, tokens = (each.split() if isinstance(each, str) else each for each in map(record.get, (key, "tokens")))
+        if isinstance(values, list) and values and len(values) == len(tokens) and None not in values:
+            return list(map(str, values))
+        if is_needed or (values is not None and key in ("pos", "entities")):
+            raise InputError(
+                f"{self}, {self.unit} {number} needs {key!r}: a list with an entry for each token. Add it, or give "
+                "a CoNLL file."
+            )
+        return ["" if key in ("pos", "entities") else "_"] * len(tokens)
+
+
+class ParquetSentences(JsonSentences):
+    format = "parquet"
+    unit = "row"
+
+    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for rows in ParquetFile(self.source, self.read).blocks():
+            yield from zip(rows.positions.tolist(), rows.table.to_pylist(), strict=True)
+
+
+_READERS: dict[str, type[SentenceFile]] = {
+    reader.format: reader for reader in (ConlluFile, ColumnsFile, LinesFile, JsonSentences, ParquetSentences)
+}
 
 
 def open_sentences(
-    source: Source, read: ReadConfig, target: str | None, *, with_heads: bool, labelled: bool
+    source: Source,
+    read: ReadConfig,
+    target: str | None,
+    *,
+    with_heads: bool,
+    labelled: bool,
+    inputs: Sequence[str] = (),
 ) -> SentenceFile:
     """The reader that the extension, read.format or, for a .txt file to be tagged, its first lines call for."""
     suffix = format_suffix(source.path)
-    name = "conllu" if suffix == ".conllu" else read.format
+    table = format_of(source.path)
+    name = "conllu" if suffix == ".conllu" else table if table in _READERS else read.format
     if name is None and suffix == ".txt" and not labelled:
         name = "conll" if _looks_like_columns(ColumnsFile(source, read)) else "lines"
     if name not in (None, *_READERS):
         raise InputError(f"read.format is {name!r}, but sentences are read as {listed(list(_READERS))}.")
     # A model trained on a field of CoNLL-U can still tag columns.
     is_field = not labelled and name != "conllu" and (target or "").lower() in _CONLLU_TARGETS
-    return _READERS[name or "conll"](source, read, None, None if is_field else target, with_heads, labelled)
+    return _READERS[name or "conll"](
+        source, read, None, None if is_field else target, with_heads, labelled, wanted=tuple(inputs)
+    )
 
 
 def _looks_like_columns(file: SentenceFile) -> bool:

@@ -21,6 +21,7 @@ from shardfit.configs.errors import InputError, ShardfitError
 from shardfit.configs.locations import redacted
 from shardfit.storage.bounded import Unpacked
 from shardfit.storage.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
+from shardfit.storage.folders import describes_data, is_hidden
 from shardfit.storage.store import Store
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
@@ -52,7 +53,7 @@ class Source:
     def open(self, *, unpack: bool = True) -> Iterator[IO[bytes]]:
         if _suffix(self.path) in (".zip", ".tar", ".tgz", ".7z") or format_suffix(self.path) == ".tar":
             raise InputError(f"{self} is an archive. Unpack it, and name the files in it.")
-        if _suffix(self.path) in (".xls", ".xlsb", ".ods", ".numbers"):
+        if _suffix(self.path) in (".xlsb", ".numbers"):
             raise InputError(f"{self} is a kind of workbook that cannot be read. Save it as .xlsx or CSV.")
         with self._ask(lambda: self._filesystem.open(self.path, "rb")) as raw:
             # An open file on S3 keeps to the version that it found, so this pins the one that was listed.
@@ -104,7 +105,7 @@ def _suffix(path: str) -> str:
 
 
 def find_sources(locations: Iterable[str], key: str) -> list[Source]:
-    """The files in the order given, and each glob's matches sorted. `key` names the setting, for messages."""
+    """The files in the order given, and those of each folder or glob sorted. `key` names the setting, for messages."""
     return [source for location in locations for source in _expand(location, key)]
 
 
@@ -140,11 +141,13 @@ def _expand(location: str, key: str) -> list[Source]:
         # A file whose name merely looks like a glob wins.
         is_glob = has_magic(path) and not filesystem.exists(path)
         found = _glob(filesystem, _with_literal_folders(filesystem, path)) if is_glob else {path: filesystem.info(path)}
+        if is_folder := not is_glob and found[path]["type"] == "directory":
+            found = dict(filesystem.find(path, detail=True))
         # Listings describe a link itself, and a link does not change when its file does.
-        return is_glob, {name: filesystem.info(name) if info.get("islink") else info for name, info in found.items()}
+        return is_folder, {name: filesystem.info(name) if info.get("islink") else info for name, info in found.items()}
 
     try:
-        is_glob, found = patiently(location, look_up, FIRST_PATIENCE_SECONDS)
+        is_folder, found = patiently(location, look_up, FIRST_PATIENCE_SECONDS)
     except FileNotFoundError:
         raise InputError(
             f"{key}: {redacted(location)} does not exist. Check the path; in a config, a relative one "
@@ -154,9 +157,14 @@ def _expand(location: str, key: str) -> list[Source]:
         raise InputError(
             redacted(f"{key}: cannot reach {location}: {error}. Check the address and your access to it.", location)
         ) from None
-    files = sorted(name for name, info in found.items() if info["type"] != "directory")
+    if is_folder and any("/_delta_log/" in name.removeprefix(path.rstrip("/")) for name in found):
+        raise InputError(
+            f"{key}: {redacted(location)} is a Delta table, which also holds replaced rows. Export it to Parquet."
+        )
+    files = sorted(name for name, info in found.items() if info["type"] != "directory" and not is_hidden(name, path))
+    files = [name for name in files if not (is_folder and (describes_data(name) or name.endswith("/")))]
     if not files:
-        problem = "matches no file. Check the pattern" if is_glob else "is a folder. Add a glob such as /*.parquet"
+        problem = "is a folder with no data file. Add some" if is_folder else "matches no file. Check the pattern"
         raise InputError(f"{key}: {redacted(location)} {problem}.")
     return [Source(location, name, _stamp(found[name]), found[name]["size"] or 0) for name in files]
 

@@ -7,9 +7,14 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardfit.configs.cancellation import stop_if_cancelled
-from shardfit.storage.rows import Notation, Rows
+from shardfit.storage.notation import Notation
+from shardfit.storage.rows import Rows, spans, typed_by_hand
+
+# Encoding a text takes some hundred times its size.
+_TEXT_BYTES_PER_BLOCK = 1 << 20
 
 
 class Spill:
@@ -78,14 +83,21 @@ def unpack_table(content: bytes) -> pa.Table:
     return pa.ipc.open_stream(content).read_all()
 
 
-def in_blocks(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-    """The same rows in blocks of one size, so that nothing depends on where files began and ended."""
+def in_blocks(tables: Iterable[pa.Table], rows: int, text: str | None = None) -> Iterator[pa.Table]:
+    """The same rows in blocks that depend on them alone, and not on where files began and ended."""
     waiting: list[pa.Table] = []
     for table in tables:
-        waiting.append(table)
-        while sum(map(len, waiting)) >= rows:
-            joined = pa.concat_tables(waiting)
-            yield joined.slice(0, rows)
-            waiting = [joined.slice(rows)]
-    if sum(map(len, waiting)):
-        yield pa.concat_tables(waiting)
+        joined = pa.concat_tables([*waiting, table])
+        *full, last = (joined[start:stop] for start, stop in bounded_spans(joined, rows, text))
+        yield from full
+        waiting = [last]
+    yield from filter(len, waiting)
+
+
+def bounded_spans(table: pa.Table, rows: int, text: str | None) -> list[tuple[int, int]]:
+    """Runs of up to that many rows, and fewer if the column `text` has long texts. An empty table is one run."""
+    texts = typed_by_hand(table[text]) if text else None
+    sizes = (
+        np.zeros(len(table), np.int64) if texts is None else np.asarray(pc.binary_length(texts).fill_null(0), np.int64)
+    )
+    return list(spans(sizes, rows, _TEXT_BYTES_PER_BLOCK)) or [(0, 0)]

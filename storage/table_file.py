@@ -3,9 +3,10 @@
 import io
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from typing import IO, ClassVar, TypeVar
 
@@ -14,10 +15,12 @@ import pyarrow as pa
 from shardfit.configs.errors import InputError
 from shardfit.configs.reading import ReadConfig
 from shardfit.storage.bounded import ShortLines
-from shardfit.storage.headers import Header
-from shardfit.storage.notation import with_notation
-from shardfit.storage.rows import Rows
+from shardfit.storage.first_rows import with_notation
+from shardfit.storage.folders import partition_of
+from shardfit.storage.headers import Header, folded
+from shardfit.storage.rows import BYTES_PER_BLOCK, Rows
 from shardfit.storage.sources import Source
+from shardfit.storage.totals import Sums, without_sums
 
 Item = TypeVar("Item")
 
@@ -27,7 +30,8 @@ class TableFile:
     """A file of rows. One with no header may lack the column `optional`.
 
     `wanted` are the columns that the caller expects. They show which line is the header, and match in any letter
-    case. Columns that share one of these names must agree, unless it is `ignored`.
+    case. Columns that share one of these names must agree, unless it is `ignored`. One that the file lacks may
+    come from a folder such as region=north.
     """
 
     source: Source
@@ -35,6 +39,7 @@ class TableFile:
     optional: str | None = None
     wanted: tuple[str, ...] = field(default=(), kw_only=True)
     ignored: tuple[str, ...] = field(default=(), kw_only=True)
+    sums: Sums = field(default="none", kw_only=True)
 
     format: ClassVar[str]
 
@@ -43,13 +48,20 @@ class TableFile:
 
     def header(self) -> Header:
         """Read from the start of the file alone."""
-        raise NotImplementedError
+        own, added = self._header(), list(self._from_folders)
+        return replace(own, written=own.written + added, names=own.names + added)
 
     def columns(self) -> list[str]:
         return self.header().names
 
     def blocks(self) -> Iterator[Rows]:
-        return with_notation(self._blocks(), self.read)
+        def blocks() -> Iterator[Rows]:
+            return with_notation(map(self._with_folders, self._blocks()), self.used)
+
+        return without_sums(blocks, self.used, self.read, self.sums)
+
+    def _header(self) -> Header:
+        raise NotImplementedError
 
     def _blocks(self) -> Iterator[Rows]:
         raise NotImplementedError
@@ -57,6 +69,18 @@ class TableFile:
     @property
     def used(self) -> set[str]:
         return set(self.wanted) - set(self.ignored)
+
+    @cached_property
+    def _from_folders(self) -> dict[str, str]:
+        values = {folded(key): value for key, value in partition_of(self.source.path).items()}
+        offered = [name for name in self.wanted if folded(name) in values] if values else []
+        own = self._header().names if offered else []
+        return {name: values[folded(name)] for name in offered if name not in own}
+
+    def _with_folders(self, rows: Rows) -> Rows:
+        for name, value in self._from_folders.items():
+            rows = rows.holding(rows.table.append_column(name, pa.repeat(value, len(rows))))
+        return rows
 
     def _header_of(self, cells: list[str]) -> Header:
         return Header.of(cells, str(self), self.wanted, self.read)
@@ -94,6 +118,14 @@ class TableFile:
         return InputError(f"{self} is empty. Give a file with column names and rows.")
 
 
-def in_lists(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
-    while block := list(islice(items, size)):
+def in_lists(items: Iterator[Item], size: int, weigh: Callable[[Item], int] = lambda _: 0) -> Iterator[list[Item]]:
+    """Lists of up to `size` items, which end early once they weigh as many bytes as a block may."""
+    while True:
+        block, weight = [], 0
+        for item in islice(items, size):
+            block.append(item)
+            if (weight := weight + weigh(item)) > BYTES_PER_BLOCK:
+                break
+        if not block:
+            return
         yield block

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from shardfit.configs.errors import InputError, did_you_mean, listed
 from shardfit.configs.schema import SENTENCE_TYPES, TABLE_TYPES, TaskConfig
-from shardfit.storage.headers import NAMELESS
+from shardfit.storage.folders import constant_keys, partition_of
+from shardfit.storage.headers import NAMELESS, folded
 from shardfit.storage.readers import open_tables
 from shardfit.storage.sentence_files import open_sentences
 from shardfit.storage.sources import Source, find_sources
@@ -51,10 +52,13 @@ def open_files(
     """Readers for a task's kind of file. Unless `labelled`, the files may lack the target."""
     if task.type not in SENTENCE_TYPES:
         wanted = [*inputs, *filter(None, [task.text, task.target if labelled else None])]
-        return open_tables(sources, task.read, None if labelled else task.target, wanted)
+        return open_tables(
+            sources, task.read, None if labelled else task.target, wanted, "any" if labelled else "named"
+        )
     with_heads = task.type == "dual"
     return [
-        open_sentences(source, task.read, task.target, with_heads=with_heads, labelled=labelled) for source in sources
+        open_sentences(source, task.read, task.target, with_heads=with_heads, labelled=labelled, inputs=inputs)
+        for source in sources
     ]
 
 
@@ -71,7 +75,13 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
     key, splits = f"tasks.{name}", look_up_splits(name, task)
     if task.type in TABLE_TYPES:
         # The first file shows how the columns are spelled, and the rest may differ from it in letter case.
+        paths = [file.source.path for file in splits["train"]]
+        keys = {key for path in paths for key in partition_of(path)}.difference(constant_keys(paths))
         named = [*splits["train"][0].wanted, *task.categorical, *task.ignore]
+        spelt = set(
+            map(folded, [*named, *(replace(splits["train"][0], wanted=tuple(named)).columns() if keys else ())])
+        )
+        named += sorted(key for key in keys if folded(key) not in spelt)
         first = replace(splits["train"][0], wanted=tuple(named)).header()
         wanted = tuple(name for name in first.names if name not in first.copies and not name.startswith(NAMELESS))
         splits = {

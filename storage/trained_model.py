@@ -28,9 +28,10 @@ from shardfit.storage.layout import layout_of
 from shardfit.storage.model_folder import StoredModel, load_network, profiles_of, read_description
 from shardfit.storage.readers import format_of
 from shardfit.storage.remarks import Remarks
-from shardfit.storage.rows import Rows, Table
+from shardfit.storage.rows import Rows, Table, as_written, rows_per_block
 from shardfit.storage.sentence_files import SentenceFile
 from shardfit.storage.sources import Source, find_sources
+from shardfit.storage.spill import bounded_spans
 from shardfit.storage.store import Store
 from shardfit.storage.table_file import TableFile
 from shardfit.storage.task_files import open_files, require_columns
@@ -117,7 +118,7 @@ class Model:
         scorer = self._checking_scorer(task)
         table = FrameTable(frame, scorer.inputs, scorer.read)
         scorer.require([table], scorer.inputs)
-        added = pa.concat_tables(map(scorer.predict, table.blocks())).to_pandas().set_axis(frame.index)
+        added = pa.concat_tables(map(scorer.predict, scorer.cut(table.blocks()))).to_pandas().set_axis(frame.index)
         self._pass_on(scorer)
         names = _names_beside(list(frame.columns), list(added.columns), self.warn)
         return pd.concat([frame.set_axis(names, axis="columns"), added], axis="columns")
@@ -134,9 +135,9 @@ class Model:
             for name, written in zip(header.names, header.written, strict=True):
                 columns.setdefault(name, written)
         names = None
-        for rows in scorer.remarks.rows(files):
+        for rows in scorer.cut(scorer.remarks.rows(files)):
             added, present = scorer.predict(rows), set(rows.table.column_names)
-            kept = [rows.table[name] if name in present else pa.nulls(len(rows)) for name in columns]
+            kept = [as_written(rows.table[name]) if name in present else pa.nulls(len(rows)) for name in columns]
             names = names or _names_beside(list(columns.values()), added.column_names, self.warn) + added.column_names
             yield pa.table(kept + added.columns, names=names)
         self._pass_on(scorer)
@@ -167,7 +168,7 @@ class Model:
         scorer = _Scorer(self._stored, self.network, task, read)
         wanted = [*scorer.inputs, scorer.layout.target_column]
         tables: Sequence[Table] = (
-            [FrameTable(data, wanted, scorer.read)]
+            [FrameTable(data, wanted, scorer.read, "any")]
             if isinstance(data, pd.DataFrame)
             else scorer.open(data, labelled=True)
         )
@@ -202,7 +203,7 @@ class _Scorer:
         self.read = override_reading(schema.settings.read, read, is_sentences=schema.settings.type in SENTENCE_TYPES)
         self.layout = layout_of(schema, schema.settings.model_copy(update={"read": self.read}))
         self.inputs = self.layout.input_columns
-        self.remarks = Remarks()
+        self.remarks, self._block_rows = Remarks(), rows_per_block(schema.target.outputs)
         self.checks: BatchChecks | None = None
 
     def open(self, data: Location | Source, *, labelled: bool) -> Sequence[TableFile]:
@@ -218,6 +219,13 @@ class _Scorer:
                     raise InputError(f"{error} If each line is one text, set read.format to lines.") from error
                 raise
 
+    def cut(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
+        """Blocks small enough for their outputs, and for what their texts are encoded as."""
+        for rows in blocks:
+            yield from (
+                rows.between(*span) for span in bounded_spans(rows.table, self._block_rows, self.layout.settings.text)
+            )
+
     def convert(self, rows: Rows) -> pa.Table:
         inputs = self.remarks.converted(self.layout.inputs, rows)
         if self.checks:
@@ -229,7 +237,9 @@ class _Scorer:
         return pa.table(self._network.predict(self._task, self.remarks.encode(self._schema, inputs)))
 
     def evaluate(self, tables: Sequence[Table]) -> Metrics:
-        pooled = reduce(operator.add, map(self._tally, self.remarks.labelled(self.remarks.rows(tables), self.layout)))
+        pooled = reduce(
+            operator.add, map(self._tally, self.remarks.labelled(self.cut(self.remarks.rows(tables)), self.layout))
+        )
         self.remarks.require_a_known_label(self._schema, str(tables[0]))
         return pooled.metrics()
 

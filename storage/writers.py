@@ -19,7 +19,7 @@ from shardfit.configs.locations import redacted
 from shardfit.configs.reading import TableFormat
 from shardfit.storage.filesystems import open_filesystem, patiently
 from shardfit.storage.permissions import taking_the_place_of
-from shardfit.storage.readers import format_of
+from shardfit.storage.readers import WORKBOOKS, format_of
 from shardfit.storage.sources import compression_of, find_sources
 from shardfit.storage.spill import TableSpill
 from shardfit.storage.store import whole_file
@@ -41,7 +41,7 @@ class TableWriter:
 
     def to_url(self, tables: Iterable[pa.Table], url: str) -> None:
         """The extension chooses the format and any compression."""
-        if (format_ := format_of(url)) in (None, "xlsx"):
+        if (format_ := format_of(url)) is None or format_ in WORKBOOKS:
             raise InputError(
                 f"The output {redacted(url)} names no format that is written. End it in .csv, .tsv, .jsonl or .parquet."
             )

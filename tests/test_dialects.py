@@ -23,7 +23,8 @@ def read_back(content, name="a.csv", wanted=("label",), **read):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_bytes(content if isinstance(content, bytes) else content.encode())
         (table,) = open_tables(find_sources([f"{folder}/{name}"], "train"), ReadConfig(**read), wanted=wanted)
-        return [[cell.strip() for cell in row.values()] for block in table.blocks() for row in block.table.to_pylist()]
+        columns = ([blocks.as_written(each).to_pylist() for each in block.table.columns] for block in table.blocks())
+        return [[cell.strip() for cell in row] for block in columns for row in zip(*block, strict=True)]
 
 
 letters = st.characters(codec="utf-8", exclude_characters="\x00\ufeff") | st.sampled_from(",;|\t\"' 1")
@@ -91,7 +92,7 @@ READ_AS = {
     "a letter": ('x,label\n"Dear Sir,\nthanks",a\n', {}, [["Dear Sir,\nthanks", "a"]]),
     "bars within values": ("x,label\na|b|c|d,1\ne|f|g|h,2\n", {}, [["a|b|c|d", "1"], ["e|f|g|h", "2"]]),
     "a value that is the target's name": (",x,label\n0,1,label\n", {}, [["0", "1", "label"]]),
-    "one column": ('label\na;b\n""\n\nc|d\n', {}, [["a;b"], [""], ["c|d"]]),
+    "one column": ('label\na;b\n""\n\nc|d\n', {}, [["a;b"], [""], [""], ["c|d"]]),
     "a name on two lines": ('"x\n(cm)",label\n1,a\n', {}, [["1", "a"]]),
     "runs of spaces": ("x  label\n1   a\n", {"delimiter": " "}, [["1", "a"]]),
 }
@@ -128,7 +129,7 @@ def test_what_is_passed_over_or_doubtful_gets_a_notice(tmp_path):
         "In train, train.csv: The quoted value in line 3 runs over lines that look like rows of their own. "
         "Mend the quotes, or set read.quotes to false if they are plain text.",
         "In train, train.csv: The header stands again in line 7, which is no row.",
-        "In train, train.csv: The line 9 starts with 'Total' and counts as data. Remove it if it is a total.",
+        "In train, train.csv: The line 9 has 'Total' but no sum of the rows above it, so it counts as data.",
     )
 
 

@@ -16,7 +16,7 @@ import shardfit
 from shardfit import InputError
 from shardfit.learning.readings import DateColumn
 from shardfit.storage import rows as blocks
-from shardfit.storage.dates import parse_dates
+from shardfit.storage.dates import Moments
 
 
 def with_column(values, delimiter=";"):
@@ -55,16 +55,42 @@ def test_a_decimal_mark_in_doubt_is_named(tmp_path, values, read):
         features(tmp_path, with_column(values), **read)
 
 
-@pytest.mark.parametrize("negative", ["({}.5)", "{}.5-", "(${})", "$ ({})"])
-def test_negative_amounts_of_a_ledger_are_refused_instead_of_becoming_categories(tmp_path, negative):
-    values = [negative.format(number) if number % 2 else number for number in range(40)]
-    with pytest.raises(InputError, match=r"line 3: the column 'x' needs numbers, but .* is not a plain number"):
-        features(tmp_path, with_column(values))
+@pytest.mark.parametrize(
+    ("written", "number"),
+    [
+        *[(each, -3.5) for each in ("(3.5)", "3.5-", "($3.5)", "$ (3.5)", "-$3.5", "$-3.5", "-3,5 €", "(3,5) €")],
+        *[(each, 1234.5) for each in ("$1,234.50", "1.234,50\xa0€", "R$ 1.234,5", "CHF 1'234.5", "１２３４．５")],  # noqa: RUF001
+        ("₹1,23,456", 123_456),
+        ("12.3%", 0.123),
+        ("(7 %)", -0.07),
+    ],
+)
+def test_an_amount_is_a_number(tmp_path, written, number):
+    assert features(tmp_path, with_column([written, "#DIV/0!", "0"])).numbers[0].mean == number / 2
+
+
+@pytest.mark.parametrize(("other", "fault"), [("€3", "is in €"), ("3%", "is in %")])
+def test_a_column_has_one_unit(tmp_path, other, fault):
+    with pytest.raises(InputError, match=rf"line 4: the column 'x' needs numbers in \$, but '{other}' {fault}"):
+        features(tmp_path, with_column(["$1", "$2", other]))
+
+
+def test_a_bare_number_among_percentages_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"line 3: .* '12' is without that sign"):
+        features(tmp_path, with_column(["11%", "12", "13%"]))
+
+
+@pytest.mark.parametrize(
+    ("values", "are_codes"),
+    [(["05", *range(100)], False), (["05", *range(10, 99)], False), (["01001", *range(20_000, 20_100)], True)],
+)
+def test_one_padded_value_makes_codes_only_if_it_fills_a_fixed_width(tmp_path, values, are_codes):
+    assert bool(features(tmp_path, with_column(values * 2)).categories) == are_codes
 
 
 def test_rows_that_belie_the_first_ones_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "_MOST_ROWS_PER_BLOCK", 4)
-    with pytest.raises(InputError, match=r"line 82: .*'2,5'.* Set read\.decimal"):
+    with pytest.raises(InputError, match=r"line 2: .*'1.200'.* Set read\.decimal"):
         features(tmp_path, with_column([f"1.{200 + n}" for n in range(80)] + ["2,5"], "|"))
     with pytest.raises(InputError, match=r"line 10: .*'01/13/2024' is in another order"):
         features(tmp_path, with_column(["13/01/2024"] * 8 + ["01/13/2024"]))
@@ -87,7 +113,7 @@ FORMATS = ["%Y-%m-%d %H:%M:%S", "%Y/%m/%dT%H:%M:%S.%f+02:00", "%d.%m.%Y %H:%M:%S
 
 @given(st.datetimes(datetime(1000, 1, 1)), st.sampled_from(FORMATS))
 def test_a_dates_parts_are_those_of_the_calendar(moment, form):
-    parts = DateColumn(name="x").split(parse_dates(pa.array([moment.strftime(form)]), None))
+    parts = DateColumn(name="x").split(Moments(pa.array([moment.strftime(form)])).clock(None))
     hour = moment.hour + moment.minute / 60 + moment.second / 3600
     days = (moment - datetime(1970, 1, 1)).days + hour / 24
     expected = [days, moment.month, moment.day, moment.weekday(), hour]
@@ -102,7 +128,7 @@ def test_dates_that_read_both_ways_need_a_setting(tmp_path):
     assert features(tmp_path, content, dates="month_first").numbers[1].mean == 1
 
 
-@pytest.mark.parametrize("value", ["2024-02-30", "soon", "45000"])
+@pytest.mark.parametrize("value", ["2024-02-30", "soon", "2024"])
 def test_what_is_no_date_is_reported_with_its_row(tmp_path, value):
     with pytest.raises(InputError, match=f"line 62: the column 'x' needs dates, but '{value}' is no date"):
         features(tmp_path, with_column([*pd.date_range("2024", periods=60).date, value, "NA", ""]))

@@ -11,12 +11,13 @@ from shardfit.learning.data_checks import names_an_id
 from shardfit.learning.features import Features
 from shardfit.learning.fitting import FeatureFitter
 from shardfit.learning.pretrained import SubwordFeatures
-from shardfit.learning.readings import DateColumn, Readings
+from shardfit.learning.readings import Readings
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import AnyFeatures, TaskSchema, TaskSettings
 from shardfit.learning.text_features import WordFeatures, WordFitter
 from shardfit.storage.census import Census
 from shardfit.storage.layout import LAYOUTS, Layout, layout_of
+from shardfit.storage.number_settling import with_number_forms
 from shardfit.storage.rows import Rows, rows_per_block
 from shardfit.storage.task_files import TaskFiles, require_columns
 from shardfit.storage.word_vectors import VectorFile
@@ -115,7 +116,7 @@ class TableCorpus(TextCorpus):
             return
         numbers: list[str] = []
         categories: list[str] = []
-        booleans, dates = [], []
+        booleans, dates, durations = [], [], []
         for name in self._files.inputs:
             if name in self._files.config.categorical:
                 categories.append(name)
@@ -125,19 +126,33 @@ class TableCorpus(TextCorpus):
                 numbers.append(name)
                 booleans.append(name)
             elif census[name].holds_dates:
-                dates.append(DateColumn(name=name, order=census[name].date_order))
+                dates.append(census[name].date_column)
                 numbers += self._free(dates[-1].parts)
+                self._note_doubt(census[name])
+            elif census[name].holds_durations:
+                numbers.append(name)
+                durations.append(name)
             else:
                 (numbers if census[name].holds_numbers else categories).append(name)
-                self.notices += [f"The column {name!r} {doubt}."] if (doubt := census[name].doubt()) else []
+                self._note_doubt(census[name])
         if not numbers + categories:
             raise InputError(
                 f"{self._files.key}.train has no column to learn from, only ids, free text or one value: "
                 f"{listed(self._files.inputs)}. Add columns, list these under {self._files.key}.categorical, or set "
                 f"{self._files.key}.type to text and {self._files.key}.text to the column."
             )
-        readings = Readings(booleans=booleans, dates=dates)
+        target, is_regression = self.layout.target_column, self._files.config.type == "regression"
+        durations += [target] * (is_regression and census[target].holds_durations)
+        readings = with_number_forms(
+            Readings(booleans=booleans, dates=dates, durations=durations),
+            [census[name] for name in [*numbers, *[target] * is_regression] if name in census],
+            [census[name] for name in [*categories, *[target] * (not is_regression)]],
+        )
         self.layout = replace(self.layout, numbers=numbers, categories=categories, readings=readings)
+
+    def _note_doubt(self, column: Census) -> None:
+        if doubt := column.doubt(self._files.config.read.first_year):
+            self.notices.append(f"The column {column.name!r} {doubt}.")
 
     def _free(self, parts: list[str]) -> list[str]:
         if taken := [name for name in parts if name in self._files.inputs]:

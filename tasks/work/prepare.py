@@ -31,6 +31,7 @@ from shardfit.storage.overlap import overlapped
 from shardfit.storage.parts import PartFiles
 from shardfit.storage.prepared import Chunk, Index, Prepared
 from shardfit.storage.remarks import Remarks
+from shardfit.storage.rows import rows_per_block
 from shardfit.storage.spill import TableSpill, in_blocks
 from shardfit.storage.task_files import TaskFiles
 from shardfit.tasks.work.conversion import Conversion, ConvertedPart
@@ -165,7 +166,7 @@ class _Preparation:
             examples = self._remarks[split].encode_for_scoring(schema, block)
             return examples | {name.strip(): torch.tensor(block[name].to_numpy()) for name in marks}
 
-        return self._job.prepared.write_chunks(split, map(encode, self._blocks(tables)))
+        return self._job.prepared.write_chunks(split, map(encode, self._blocks(tables, schema.target.outputs)))
 
     def write_scored_files(self, split: str, schema: TaskSchema) -> tuple[Chunk, ...]:
         remarks = self._remarks[split]
@@ -195,16 +196,17 @@ class _Preparation:
         return self._job.prepared.write_shuffled(self._encoded(schema, train), train.rows, self._job.config.seed)
 
     def _encoded(self, schema: TaskSchema, train: TableSpill) -> Iterator[Examples]:
-        size = self._corpus.block_rows
-
         def encode(block: pa.Table) -> Examples:
             return schema.features.encode(block) | schema.target.for_training(block[TARGET])
 
-        for number, examples in enumerate(overlapped(encode, self._blocks(train))):
-            yield {"row": torch.arange(row_count(examples)) + number * size} | examples
+        done = 0
+        for examples in overlapped(encode, self._blocks(train)):
+            yield {"row": torch.arange(row_count(examples)) + done} | examples
+            done += row_count(examples)
 
-    def _blocks(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        return in_blocks(map(widened, tables), self._corpus.block_rows)
+    def _blocks(self, tables: Iterable[pa.Table], outputs: int = 1) -> Iterator[pa.Table]:
+        rows = min(self._corpus.block_rows, rows_per_block(outputs))
+        return in_blocks(map(widened, tables), rows, self._task.text and "text")
 
 
 def _marked(table: pa.Table, sides: Sides, start: int) -> pa.Table:
