@@ -120,7 +120,8 @@ def numbered_days(numbers: Floats) -> Floats:
 def first_year_for(years: Mapping[int, int]) -> int:
     """The start of the hundred years in which a year of two digits falls, from the rows of each year in a column."""
     full = sorted(year for year in years if year >= 100)
-    middle = full[np.searchsorted(np.cumsum([years[y] for y in full]), sum(map(years.get, full)) / 2)] if full else 0  # type: ignore[arg-type]
+    rows = np.cumsum([years[year] for year in full])
+    middle = full[np.searchsorted(rows, rows[-1] / 2)] if full else 0
     if short := sorted(year for year in years if year < 100):
         # They lie as close together as they can, so they start after the widest gap.
         gaps = {year: (year - before - 1) % 100 for before, year in zip(short[-1:] + short, short, strict=False)}
@@ -129,7 +130,7 @@ def first_year_for(years: Mapping[int, int]) -> int:
         # The latest century that leaves their middle near that of the full years, or not far in the future.
         first += ((middle + 50 if full else _PRESENT + 10) - first - length // 2) // 100 * 100
         last = first + length
-    elif near := [year for year in full if abs(year - middle) < 50]:
+    elif near := [year for year in full if abs(year - middle) < 50 or full[-1] - full[0] < 100]:
         first, last = near[0], near[-1]
     else:
         return USUAL_FIRST_YEAR

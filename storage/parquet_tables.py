@@ -79,5 +79,5 @@ def _unpacked(column: pa.Array, kind: pa.DataType) -> pa.Array:
     # pandas' intervals and periods, as it writes them in a text file.
     if getattr(kind, "extension_name", "").startswith("pandas."):
         values = column.to_pandas()
-        return pa.array(values.astype(str), pa.string(), mask=values.isna().to_numpy())
+        return pa.array(list(map(str, values)), pa.string(), mask=values.isna().to_numpy())
     return column

@@ -13,15 +13,20 @@ import torch
 
 import shardfit
 from shardfit import load_config
+from shardfit.configs.schema import TABLE_TYPES, ModelConfig
 from shardfit.flows.progress import RoundDone, listening
+from shardfit.learning.network import Network
 from shardfit.storage.ingredients import describe_model
+from shardfit.storage.model_folder import StoredModel
 from shardfit.storage.prepared import locate_prepared
 from shardfit.storage.registry import Registry
 from shardfit.storage.task_files import find_task_files
+from shardfit.storage.trained_model import Model
 from shardfit.tasks.work.prepare import PrepareJob, prepare
 from shardfit.tasks.work.runner import run_job
 
 REAL_DATA = Path(os.environ.get("SHARDFIT_DATA", "/nowhere")).absolute()
+TINY_ENCODER = {"hidden": [4], "word_size": 4, "character_size": 2, "character_state": 2, "ngram_size": 2}
 needs_real_data = pytest.mark.skipif(
     not REAL_DATA.is_dir(), reason="needs SHARDFIT_DATA, a folder with the data sets of docs/benchmarks.md"
 )
@@ -47,6 +52,8 @@ def write(frame, path):
         ".tsv": lambda: frame.to_csv(path, index=False, sep="\t"),
         ".jsonl": lambda: frame.to_json(path, orient="records", lines=True),
         ".parquet": lambda: frame.to_parquet(path),
+        ".xlsx": lambda: frame.to_excel(path, index=False),
+        ".ods": lambda: frame.to_excel(path, index=False),
     }
     writers[Path(path).suffixes[0]]()
     return path
@@ -59,7 +66,7 @@ def settings_for(train, target="label", **task):
         "name": "sample",
         "store": str(first.parent / "store"),
         "tasks": {"main": {"type": "classification", "train": train, "target": target, **task}},
-        "model": {"hidden": [16, 16]},
+        "model": {"hidden": [16, 16]} if task.get("type", "regression") in TABLE_TYPES else {},
         "training": {"max_epochs": 2},
         "compute": {"engine": "inline", "device": "cpu"},
         "tracking": {"report": False, "artifacts": False},
@@ -164,3 +171,19 @@ class Project:
 def from_text(folder, content, name="train.csv", **task):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return prepared(settings_for(str(folder / name), **task))
+
+
+def untrained(data):
+    """A model of the prepared task with drawn weights. Its outputs differ whenever its inputs do."""
+    tasks, config = {"main": data.index().task}, ModelConfig(hidden=(8,), activation="tanh", encoder=TINY_ENCODER)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        network = Network(tasks, config).eval()
+    return Model(StoredModel(name="sample", run="", epoch=0, weights_sha256="", network=config, tasks=tasks), network)
+
+
+def predicted(model, data, column="prediction", **options):
+    """Of a frame or a file."""
+    if isinstance(data, pd.DataFrame):
+        return model.predict(data)[column].tolist()
+    return [value for table in model.predict_files(data, **options) for value in table[column].to_pylist()]
