@@ -47,6 +47,8 @@ class NumberForm(Record):
     met: tuple[Mark, ...] = ()
     # A currency, or a percent sign.
     unit: str = ""
+    # Whether its percentages were at most 100, so that a bare 12 must be a slip for 12%.
+    is_share: bool = False
 
 
 class DateColumn(_Stable):

@@ -48,6 +48,7 @@ class Census:
     has_both_signs: bool = False
     delimiters: set[str | None] = field(default_factory=set)
     units: Counter[str] = field(default_factory=Counter)
+    highest_percentage: float = 0
     widths: set[int] = field(default_factory=set)
     padded: int = 0
     padded_example: str | None = None
@@ -87,6 +88,7 @@ class Census:
             setattr(self, found, getattr(self, found) | getattr(later, found))
         self.words.add_counts(later.words.counts, later.words.rows)
         self.padded_example = self.padded_example or later.padded_example
+        self.highest_percentage = max(self.highest_percentage, later.highest_percentage)
         self.may_count_rows &= later.may_count_rows
         self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
 
@@ -185,6 +187,9 @@ class Census:
         self.marks += texts.evidence
         self.met |= {sign for sign, where in numbers.in_doubt().items() if where.any()}
         self.units += Counter({unit: int(counts[where].sum()) for unit, where in numbers.units.items()})
+        if "%" in numbers.units:
+            highest = np.abs(numbers.by_either[numbers.units["%"]])
+            self.highest_percentage = float(np.fmax.reduce(highest, initial=self.highest_percentage))
         if "," in self.marks.rows and not self.has_both_signs:
             self.has_both_signs = bool(matches(texts.distinct.filter(~np.isnan(numbers.by_comma)), r"\..*[.,]").any())
         written = texts.distinct.filter(is_number := ~np.isnan(numbers.by_either))

@@ -1,10 +1,12 @@
 """Dates and times as people write them."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date
 from functools import lru_cache
+from typing import get_args
 
 import numpy as np
 import pyarrow as pa
@@ -31,12 +33,9 @@ _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _MOMENT = rf"(?i)^{_WEEKDAY}(?P<day>{'|'.join(_DAYS)})(?:(?:t|,? +){_TIME}{_ZONE})?$"
 _COMPACT = r"(?i)^(\d{4})(\d\d)(\d\d)[t ](\d\d):?(\d\d)(?::?(\d\d))?"
 
-_CLEAR: tuple[str, ...] = ("%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y")
-_CLEAR += tuple(form.replace("%b", month) for form in ("%d-%b-%Y", "%d-%b-%y", "%b-%d-%Y") for month in ("%b", "%B"))
-_ORDERED: dict[DateOrder, tuple[str, ...]] = {
-    "day_first": ("%d-%m-%Y", "%d-%m-%y"),
-    "month_first": ("%m-%d-%Y", "%m-%d-%y"),
-}
+_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+_MONTH_NUMBERS = {word: at for at, name in enumerate(_MONTHS, start=1) for word in (name, name[:3])} | {"sept": 9}
+_ORDERS: tuple[DateOrder, ...] = get_args(DateOrder)
 # A spreadsheet's numbers for 1908 to 2119. A year, or a marker such as 0 or 99999, is none of them.
 SHEET_DAYS = (3_000, 80_000)
 _SHEET_DAY_OF_1970 = 25_569
@@ -72,13 +71,13 @@ class Moments:
         return np.array([_offset(zone) for zone in zones], dtype=np.float64)[codes]
 
     def evidence(self, counts: NDArray[np.int64]) -> Evidence:
-        return Evidence.of({order: self._day_numbers(order) for order in _ORDERED}, self._by_day(counts))
+        return Evidence.of({order: self._day_numbers(order) for order in _ORDERS}, self._by_day(counts))
 
     def years(self, counts: NDArray[np.int64]) -> Counter[int]:
         """How many rows have each year, as it is written: 55 or 1955."""
         years = Counter[int]()
         for text, count in zip(self._days, self._by_day(counts).tolist(), strict=True):
-            if day := next(filter(None, (_parse_day(text, order) for order in _ORDERED)), None):
+            if day := next(filter(None, (_parse_day(text, order) for order in _ORDERS)), None):
                 years[day[0].year % 100 if day[1] else day[0].year] += count
         return years
 
@@ -114,7 +113,7 @@ def numbered_days(numbers: Floats) -> Floats:
     if (compact := (numbers >= 1800_00_00) & (numbers < 2200_00_00) & (numbers == np.floor(numbers))).any():
         days = [f"{each:08.0f}T0000" for each in numbers[compact].tolist()]
         seconds[compact] = Moments(pa.array(days)).clock(None)
-    return seconds
+    return np.asarray(seconds)
 
 
 def first_year_for(years: Mapping[int, int]) -> int:
@@ -148,7 +147,7 @@ def _offset(zone: str) -> float:
 @lru_cache(maxsize=1 << 17)
 def _day_number(text: str, order: DateOrder | None, first_year: int) -> float:
     if order is None:
-        readings = {number for each in _ORDERED if not np.isnan(number := _day_number(text, each, first_year))}
+        readings = {number for each in _ORDERS if not np.isnan(number := _day_number(text, each, first_year))}
         return readings.pop() if len(readings) == 1 else np.nan
     if parsed := _parse_day(text, order):
         day, is_short = parsed
@@ -161,9 +160,16 @@ def _day_number(text: str, order: DateOrder | None, first_year: int) -> float:
 @lru_cache(maxsize=1 << 17)
 def _parse_day(text: str, order: DateOrder) -> tuple[date, bool] | None:
     """The day, and whether its year has two digits."""
-    words = text.lower().replace("/", " ").replace(",", " ").replace("-", " ").split()
-    dashed = "-".join("sep" if word.rstrip(".") == "sept" else word.rstrip(".") for word in words)
-    for form in (*_CLEAR, *_ORDERED[order]):
-        with suppress(ValueError):
-            return datetime.strptime(dashed, form).date(), "%y" in form
+    if not (words := re.findall(r"\w+", text.lower())):
+        return None
+    if len(words[0]) == 4 and words[0].isdecimal():
+        year, month, day = words
+    elif words[0].isalpha() or (order == "month_first" and words[1].isdecimal() and "." not in text):
+        month, day, year = words
+    else:
+        day, month, year = words
+    with suppress(ValueError):
+        return date(int(year) + 2000 * (len(year) == 2), int(_MONTH_NUMBERS.get(month, month)), int(day)), len(
+            year
+        ) == 2
     return None

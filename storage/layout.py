@@ -55,6 +55,7 @@ class Layout:
 
         An infinite value is missing too, and is counted by column in `infinite`.
         """
+        rows = self._counted(rows)
         columns = self._number_columns(rows)
         numbers = as_column(columns.matrix(self.numbers))
         if infinite is not None:
@@ -67,7 +68,7 @@ class Layout:
 
     def labelled(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
         """The inputs and the target."""
-        return self.inputs(rows, infinite).append_column(TARGET, self._target(rows))
+        return self.inputs(rows, infinite).append_column(TARGET, self._target(self._counted(rows)))
 
     def identifying(self, converted: pa.Table) -> pa.Table:
         """The columns that decide whether a row is held out."""
@@ -83,6 +84,13 @@ class Layout:
                 "remove the row, or train with the task's drop_unlabelled set to true."
             )
         return rows.where(~blank) if blank.any() else rows
+
+    def _counted(self, rows: Rows) -> Rows:
+        """A model that stores no notation learnt a duration as the count of whatever unit it was stored in."""
+        if self.readings.decimal or not any(map(pa.types.is_duration, rows.table.schema.types)):
+            return rows
+        fields = [each.with_type(pa.int64()) if pa.types.is_duration(each.type) else each for each in rows.table.schema]
+        return rows.holding(rows.table.cast(pa.schema(fields)))
 
     def _number_columns(self, rows: Rows) -> NumberColumns:
         classes = [] if self.settings.type == "regression" else [self.target_column]

@@ -9,15 +9,16 @@ import pyarrow.compute as pc
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.reading import ReadConfig
-from shardfit.learning.readings import NO_ZONE, DateColumn
+from shardfit.learning.readings import NO_ZONE, SECONDS_PER_DAY, DateColumn
 from shardfit.storage.cells import Cells, Matrix, read_cells, typed_numbers
 from shardfit.storage.dates import Moments, numbered_days, on_clock_of
 from shardfit.storage.durations import parse_durations
 from shardfit.storage.number_forms import TRUTHS, Flags, Floats
-from shardfit.storage.rows import Rows
+from shardfit.storage.rows import MIXED, Rows
 
 # Its square, summed over any number of rows, is still finite.
 _LARGEST_NUMBER = 1e100
+_LARGEST_SHARE = 2
 _MOST_NAMED = 5
 _OTHER_WAYS = "add it to read.missing, or list the column under the task's categorical or ignore"
 
@@ -34,7 +35,8 @@ class NumberColumns:
         readings = self._readings
         parts = {name: part for each in readings.dates for name, part in each.split(self._seconds(each)).items()}
         parts |= {name: self._duration(name) for name in readings.durations if name in names}
-        own = [position for position, name in enumerate(names) if name not in parts]
+        checked = parts.keys() | {form.name for form in readings.forms if form.is_share}
+        own = [position for position, name in enumerate(names) if name not in checked]
         matrix, done, booleans = np.empty((len(self._rows), len(names))), set[int](), set(readings.booleans)
         for among_own, values in typed_numbers(self._rows, [names[position] for position in own], self._read):
             # A value that is too large is left to the slower way, which counts it.
@@ -52,22 +54,15 @@ class NumberColumns:
     def target(self, name: str) -> Floats:
         if name in self._readings.durations:
             return self._duration(name)
-        cells = self._cells(name)
+        cells = read_cells(self._rows, name, self._read)
         advice = "or set the task's type to classification if the target is a class"
         self._require_numbers(name, cells, cells.is_word, advice)
         fix = "Correct the value, or add it to read.missing and set the task's drop_unlabelled to true"
         self._refuse(name, cells, np.abs(cells.numbers) > _LARGEST_NUMBER, "numbers", "infinite or too large", fix)
         return cells.numbers
 
-    def _cells(self, name: str) -> Cells:
-        table = self._rows.table
-        # A model that stores no notation learnt a duration as the count of its unit.
-        if pa.types.is_duration(table[name].type) and self._readings.decimal is None:
-            return read_cells(self._rows.holding(pa.table({name: table[name].cast(pa.int64())})), name, self._read)
-        return read_cells(self._rows, name, self._read)
-
     def _input(self, name: str, *, is_boolean: bool) -> Floats:
-        cells = self._cells(name)
+        cells = read_cells(self._rows, name, self._read)
         numbers, unread = cells.numbers, cells.is_word
         if is_boolean and unread.any():
             places = pc.index_in(pc.ascii_lower(cells.text), pa.array(list(TRUTHS)))
@@ -81,14 +76,17 @@ class NumberColumns:
         return numbers
 
     def _duration(self, name: str) -> Floats:
-        cells = self._cells(name)
+        cells = read_cells(self._rows, name, self._read)
         seconds = parse_durations(cells.texts.distinct)[cells.texts.codes] if cells.texts else cells.numbers * np.nan
+        # A sheet stores them as days. Round numbers could be in any unit, but not one such as 0.0069444.
+        if self._rows.table[name].type == MIXED and (np.abs(cells.numbers - cells.numbers.round(4)) > 1e-9).any():
+            seconds = np.where(np.isnan(seconds), (cells.numbers * SECONDS_PER_DAY).round(3), seconds)
         fix = f"Write it as 14:05:00, {_OTHER_WAYS}"
         self._refuse(name, cells, np.isnan(seconds) & ~cells.is_gap, "times or durations", "neither", fix)
         return np.where(cells.is_gap, np.nan, seconds)
 
     def _seconds(self, column: DateColumn) -> Floats:
-        name, read, cells = column.name, self._read, self._cells(column.name)
+        name, read, cells = column.name, self._read, read_cells(self._rows, column.name, self._read)
         seconds = numbered_days(cells.numbers)
         if cells.texts is not None:
             order, moments = read.dates or self._rows.notation.order_of(column), Moments(cells.texts.distinct)
@@ -126,16 +124,29 @@ class NumberColumns:
         self._refuse(name, cells, words, "numbers", "not a plain number", f"Correct the value, {advice}")
         fix = 'Set read.decimal to "," or ".", whichever comes before the fraction in all of them'
         self._refuse(name, cells, cells.is_unsure, "numbers", "a number only once its decimal mark is settled", fix)
-        if cells.texts is None or not (units := {k: v for k, v in cells.texts.numbers.units.items() if v.any()}):
-            return
-        codes, fix = cells.texts.codes, f"Write all values in one unit, {advice}"
+        self._require_unit(name, cells, f"Write all values in one unit, {advice}")
+
+    def _require_unit(self, name: str, cells: Cells, fix: str) -> None:
+        form, texts = self._readings.form_of(name), cells.texts
+        units = (
+            {unit: where[texts.codes] for unit, where in texts.numbers.units.items() if where.any()} if texts else {}
+        )
         # A currency leaves a number as it is, but a model that learnt 12 would take 12% for 0.12.
-        unit = self._readings.form_of(name).unit or min(units.keys() - {"%"}, default="")
+        unit = form.unit or min(units.keys() - {"%"}, default="")
         for other in sorted(units.keys() - {unit}):
-            self._refuse(name, cells, units[other][codes], f"numbers in {unit or 'no unit'}", f"in {other}", fix)
+            self._refuse(name, cells, units[other], f"numbers in {unit or 'no unit'}", f"in {other}", fix)
         if unit == "%":
-            is_bare = ((np.abs(cells.texts.numbers.by_either) > 0) & ~units[unit])[codes]
-            self._refuse(name, cells, is_bare, "numbers in %", "without that sign", fix)
+            is_bare = np.abs(cells.numbers) > (_LARGEST_SHARE if form.is_share and not cells.stored_units else np.inf)
+            if texts and units:
+                is_bare = (is_bare | (np.abs(texts.numbers.by_either) > 0)[texts.codes]) & ~units[unit]
+            self._refuse(
+                name,
+                cells,
+                is_bare,
+                "numbers in %",
+                "without that sign",
+                "Write 12 per cent as 12% or as 0.12, the same way in all rows",
+            )
 
     def _refuse(self, name: str, cells: Cells, faulty: Flags, needs: str, fault: str, fix: str) -> None:
         if not faulty.any():

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardfit.learning.readings import Mark
+from shardfit.learning.readings import MARKS, Mark
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -18,10 +18,12 @@ _NO_TEXT = pa.scalar(None, pa.string())
 _SPACES = r"\p{Zs}'" "\N{RIGHT SINGLE QUOTATION MARK}"
 _MINUS = "\\-\N{MINUS SIGN}"
 _PLAIN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_MAY_BE_FORMATTED = r"^[A-Z]{0,3}[^A-Za-z/:]+([A-Z]{1,3}[^A-Za-z]*|e[+-]?\d+)?$"
 
 
 def _form(point: str, grouping: str) -> str:
-    grouped = rf"[1-9]\d{{0,2}}([{grouping}{_SPACES}]\d{{3}})+|[1-9]\d?({grouping}\d\d)+{grouping}\d{{3}}"
+    # India groups 1,23,456.
+    grouped = rf"[1-9]\d{{0,2}}([{grouping}{_SPACES}]\d{{3}})+" + r"|[1-9]\d?(,\d\d)+,\d{3}" * (grouping == ",")
     return rf"(?i)^[+{_MINUS}]?((\d+({point}\d*)?|{point}\d+)(e[+-]?\d+)?|({grouped})({point}\d*)?|∞)$"
 
 
@@ -58,15 +60,17 @@ class Numbers(NamedTuple):
 
 
 def parse_numbers(text: pa.Array) -> Numbers:
-    is_plain = matches(text, _PLAIN)
-    by_point = _as_floats(text, is_plain)
-    has_point = np.asarray(pc.match_substring(text, ".")) & is_plain
-    by_comma, units = np.where(has_point, np.nan, by_point), dict[str, Flags]()
-    if (has_thousands := has_point & np.asarray(pc.equal(pc.binary_length(text), _after_point(text, 3)))).any():
-        has_thousands[has_thousands] = matches(text.filter(has_thousands), r"^[+-]?[1-9]\d?\d?\.\d\d\d$")
-        by_comma[has_thousands] = np.round(by_point[has_thousands] * 1000)
+    has_point, has_comma = (np.asarray(pc.match_substring(text, sign)) for sign in MARKS)
+    dotted = pc.replace_substring(text, ",", ".") if has_comma.any() else text
+    numbers, units = _as_floats(dotted, is_plain := matches(dotted, _PLAIN)), dict[str, Flags]()
+    # What each is if its sign groups thousands.
+    grouped, may_group = np.full(len(text), np.nan), (has_point | has_comma) & (np.abs(numbers) >= 1)
+    if may_group.any():
+        may_group &= matches(dotted, r"^[+-]?[1-9]\d?\d?\.\d\d\d$")
+        grouped[may_group] = np.round(numbers[may_group] * 1000)
+    by_point, by_comma = np.where(has_comma, grouped, numbers), np.where(has_point, grouped, numbers)
     if (rest := ~is_plain).any():
-        rest[rest] = matches(text.filter(rest), r"^\pL{0,3}\PL*[\p{Nd}∞]\PL*(\pL{0,3}\PL*)$")
+        rest &= matches(text, _MAY_BE_FORMATTED)
     if rest.any():
         by_point[rest], by_comma[rest], found = _parse_formatted(text.filter(rest))
         for unit, where in found.items():
@@ -87,19 +91,16 @@ def are_truths(words: Collection[str]) -> bool:
     return (spelled_out or paired) and {TRUTHS[word] for word in lowered} == {0, 1}
 
 
-def _after_point(text: pa.Array, digits: int) -> pa.Array:
-    return pc.add(pc.find_substring(text, "."), digits + 1)
-
-
 def _parse_formatted(text: pa.Array) -> Numbers:
     if (foreign := matches(text, r"[^\P{Nd}0-9]")).any():
         text = pc.replace_with_mask(text, foreign, pa.array(map(_in_ascii_digits, text.filter(foreign).to_pylist())))
-    units, is_amount = {}, matches(text, r"[^\d.,]")
+    units, is_amount = {}, ~matches(text, r"^-?[\d.,]*$")
     is_amount[is_amount] = matches(text.filter(is_amount), _AMOUNT)
     if is_amount.any():
-        amounts, signs = text.filter(is_amount), np.full(len(text), "", dtype=object)
-        signs[is_amount] = pc.replace_substring_regex(amounts, r"[^A-Z\p{Sc}%]", "").to_pylist()
-        units = {unit: signs == unit for unit in set(signs) - {""}}
+        amounts, codes = text.filter(is_amount), np.full(len(text), -1)
+        signs = pc.dictionary_encode(pc.replace_substring_regex(amounts, r"[^A-Z\p{Sc}%]+", ""))
+        codes[is_amount] = signs.indices
+        units = {unit: codes == code for code, unit in enumerate(signs.dictionary.to_pylist()) if unit}
         digits = pc.utf8_trim_whitespace(pc.replace_substring_regex(amounts, rf"[^\d.,{_SPACES}]", ""))
         minus = pc.if_else(matches(amounts, f"[({_MINUS}]"), "-", "")
         text = pc.replace_with_mask(text, is_amount, pc.binary_join_element_wise(minus, digits, ""))
@@ -108,7 +109,8 @@ def _parse_formatted(text: pa.Array) -> Numbers:
 
 
 def _parse_with(text: pa.Array, mark: Mark, is_percent: Flags | None) -> Floats:
-    is_number = matches(text, _FORMS[mark])
+    if not (is_number := matches(text, _FORMS[mark])).any():
+        return np.full(len(text), np.nan)
     text = pc.replace_substring(pc.if_else(is_number, text, _NO_TEXT), "." if mark == "," else ",", "")
     if matches(text, r"[^\d.,-]").any():
         for written, plain in ((f"[{_SPACES}]", ""), ("\N{MINUS SIGN}", "-"), ("∞", "inf")):
@@ -120,7 +122,7 @@ def _parse_with(text: pa.Array, mark: Mark, is_percent: Flags | None) -> Floats:
 
 
 def _as_floats(text: pa.Array, is_number: Flags) -> Floats:
-    return np.array(pc.if_else(is_number, text, _NO_TEXT).cast(pa.float64()))
+    return np.array((text if is_number.all() else pc.if_else(is_number, text, _NO_TEXT)).cast(pa.float64()))
 
 
 def _in_ascii_digits(text: str) -> str:

@@ -29,7 +29,10 @@ def _form(column: Census, usual: Mark | None) -> NumberForm:
     decimal = _decimal(column, usual)
     met = column.met | ({"."} if column.has_both_signs else set())
     unit = max(sorted(column.units), key=column.units.__getitem__, default="")
-    return NumberForm(name=column.name, decimal=decimal, met=() if decimal == "unsure" else sorted(met), unit=unit)
+    is_share = unit == "%" and (column.highest_percentage or max(column.highest, -column.lowest)) <= 1
+    return NumberForm(
+        name=column.name, decimal=decimal, met=() if decimal == "unsure" else sorted(met), unit=unit, is_share=is_share
+    )
 
 
 def _decimal(column: Census, usual: Mark | None) -> Mark | Literal["unsure"]:

@@ -1,6 +1,6 @@
 """Parquet files, in blocks whose size in memory is bounded however well the file packs them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from shardfit.storage.table_file import TableFile
 
 # For values whose size shows neither in the file's description nor before they are unpacked.
 _ROWS_OF_UNKNOWN_SIZE = 1_024
+_SHORT_VALUE = 64
 
 
 class ParquetFile(TableFile):
@@ -33,15 +34,34 @@ class ParquetFile(TableFile):
             parquet = pq.ParquetFile(
                 file, metadata=metadata, read_dictionary=packed, buffer_size=1 << 16, pre_buffer=False
             )
-            for batch in parquet.iter_batches(size, use_threads=False):
-                columns = {position: batch.column(position) for position in stored}
-                sizes = sum(map(_unpacked_sizes, filter(_is_packed, columns.values())), np.zeros(len(batch), np.int64))
-                for start, stop in spans(sizes, size, BYTES_PER_BLOCK):
-                    cut = [_unpacked(each[start:stop], schema.field(at).type) for at, each in columns.items()]
-                    rows = Rows(pa.table(cut, names=header.names), str(self), "row", np.arange(start, stop) + done + 1)
-                    header.check_copies(rows, self.used)
-                    yield rows
-                done += len(batch)
+            kinds = {position: schema.field(position).type for position in stored}
+            for table in _joined(_pieces(parquet.iter_batches(size, use_threads=False), kinds), size):
+                positions = np.arange(done, done := done + len(table)) + 1
+                rows = Rows(table.rename_columns(header.names), str(self), "row", positions)
+                header.check_copies(rows, self.used)
+                yield rows
+
+
+def _pieces(batches: Iterable[pa.RecordBatch], kinds: Mapping[int, pa.DataType]) -> Iterator[pa.Table]:
+    """The columns at these positions, unpacked a bounded number of bytes at a time."""
+    for batch in batches:
+        columns = {position: batch.column(position) for position in kinds}
+        sizes = sum(map(_unpacked_sizes, filter(_is_packed, columns.values())), np.zeros(len(batch), np.int64))
+        for start, stop in spans(sizes, len(batch), BYTES_PER_BLOCK):
+            yield pa.table({str(at): _unpacked(each[start:stop], kinds[at]) for at, each in columns.items()})
+
+
+def _joined(pieces: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """Dictionaries end with each row group, and a block costs as much for few rows as for many."""
+    waiting, count, size = list[pa.Table](), 0, 0
+    for piece in pieces:
+        count, size = count + len(piece), size + piece.nbytes
+        if waiting and (count > rows or size > BYTES_PER_BLOCK):
+            yield pa.concat_tables(waiting)
+            waiting, count, size = [], len(piece), piece.nbytes
+        waiting.append(piece)
+    if waiting:
+        yield pa.concat_tables(waiting)
 
 
 def _stored_names(schema: pa.Schema) -> dict[int, str]:
@@ -56,12 +76,18 @@ def _plan(metadata: pq.FileMetaData, columns: int) -> tuple[list[int], int]:
     packed, size = [], min(rows_per_block(columns), int(BYTES_PER_BLOCK / (widest + 1)) + 1)
     for position in range(metadata.num_columns):
         if (column := metadata.schema.column(position)).physical_type == "BYTE_ARRAY":
-            encodings = " ".join(each for group in groups for each in group.column(position).encodings)
+            chunks = [group.column(position) for group in groups]
+            encodings = " ".join(each for chunk in chunks for each in chunk.encodings)
             if "DELTA" in encodings or column.path != column.name:
-                size = min(size, _ROWS_OF_UNKNOWN_SIZE)
+                size = size if all(map(_looks_short, chunks)) else min(size, _ROWS_OF_UNKNOWN_SIZE)
             elif "DICTIONARY" in encodings:
                 packed.append(position)
     return packed, size
+
+
+def _looks_short(chunk: pq.ColumnChunkMetaData) -> bool:
+    ends = chunk.statistics
+    return bool(ends and ends.has_min_max and max(len(ends.min_raw), len(ends.max_raw)) < _SHORT_VALUE)
 
 
 def _is_packed(column: pa.Array) -> bool:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby, islice, pairwise
+from itertools import chain, groupby, islice, pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -180,20 +180,13 @@ class ColumnsFile(SentenceFile):
     @cached_property
     def _word_column(self) -> int:
         runs = islice((lines for is_blank, lines in self._runs() if not is_blank), _OPENING_SENTENCES)
-        opening = [
-            [line.split(maxsplit=1) for _, line in run if not line.startswith(("#", "-DOCSTART-"))] for run in runs
-        ]
-        counts = [[fields[0] for fields in sentence if len(fields) > 1] for sentence in opening]
-        is_numbered = any(
-            all(
-                own == list(map(str, range(first, first + len(each))))
-                for own, each in zip(counts, opening, strict=True)
-            )
-            for first in (0, 1)
+        opening = [[line.split() for _, line in run if not line.startswith(("#", "-DOCSTART-"))] for run in runs]
+        pairs = [(before[0], after[0]) for sentence in opening for before, after in pairwise(sentence)]
+        counting = sum(
+            bool(re.fullmatch("[0-9]{1,9}", before)) and after == str(int(before) + 1) for before, after in pairs
         )
-        # A lone number could be a word, and so could numbers that have only a label beside them.
-        widths = {len(fields[-1].split()) + 1 for sentence in opening for fields in sentence}
-        return int(is_numbered and max(map(len, opening), default=0) > 1 and min(widths) > 1 + self.labelled)
+        # Numbers that have only a label beside them are the words.
+        return int(counting > len(pairs) / 2 and all(len(each) > 1 + self.labelled for each in chain(*opening)))
 
     def _sentences(self) -> Iterator[_Sentence]:
         # A lone line with the wrong fields would pass for a sentence of another layout.
@@ -332,15 +325,17 @@ class JsonSentences(SentenceFile):
             yield sentence
 
     def _list(self, number: int, record: dict[str, Any], key: str, *, is_needed: bool) -> list[str]:
-        values, tokens = (each.split() if isinstance(each, str) else each for each in map(record.get, (key, "tokens")))
-        if isinstance(values, list) and values and len(values) == len(tokens) and None not in values:
+        given = record.get(key), record.get("tokens") or []
+        values, tokens = (each.split() if isinstance(each, str) else each for each in given)
+        length = len(tokens) if isinstance(tokens, list) else 0
+        if isinstance(values, list) and values and len(values) == length and None not in values:
             return list(map(str, values))
         if is_needed or (values is not None and key in ("pos", "entities")):
             raise InputError(
                 f"{self}, {self.unit} {number} needs {key!r}: a list with an entry for each token. Add it, or give "
                 "a CoNLL file."
             )
-        return ["" if key in ("pos", "entities") else "_"] * len(tokens)
+        return ["" if key in ("pos", "entities") else "_"] * length
 
 
 class ParquetSentences(JsonSentences):

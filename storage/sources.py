@@ -157,16 +157,23 @@ def _expand(location: str, key: str) -> list[Source]:
         raise InputError(
             redacted(f"{key}: cannot reach {location}: {error}. Check the address and your access to it.", location)
         ) from None
-    if is_folder and any("/_delta_log/" in name.removeprefix(path.rstrip("/")) for name in found):
-        raise InputError(
-            f"{key}: {redacted(location)} is a Delta table, which also holds replaced rows. Export it to Parquet."
-        )
+    if is_folder:
+        _check_folder(f"{key}: {redacted(location)}", path.rstrip("/"), found)
     files = sorted(name for name, info in found.items() if info["type"] != "directory" and not is_hidden(name, path))
     files = [name for name in files if not (is_folder and (describes_data(name) or name.endswith("/")))]
     if not files:
         problem = "is a folder with no data file. Add some" if is_folder else "matches no file. Check the pattern"
         raise InputError(f"{key}: {redacted(location)} {problem}.")
     return [Source(location, name, _stamp(found[name]), found[name]["size"] or 0) for name in files]
+
+
+def _check_folder(origin: str, path: str, found: dict[str, Any]) -> None:
+    for name, info in found.items():
+        if "/_delta_log/" in name.removeprefix(path):
+            raise InputError(f"{origin} is a Delta table, which also holds replaced rows. Export it to Parquet.")
+        # A listing does not follow it, which would lose its rows.
+        if info["type"] == "directory" and info.get("islink") and not is_hidden(name, path):
+            raise InputError(f"{origin} holds {name}, a link to another folder. List the folders one by one.")
 
 
 def _with_literal_folders(filesystem: AbstractFileSystem, pattern: str) -> str:

@@ -21,7 +21,11 @@ class Exported:
         feeds = {}
         if numbers := self.inputs.get("numbers"):
             for name in numbers["dates"]:
-                frame = frame.assign(**_date_parts(name, pd.to_datetime(frame[name])))
+                moments = pd.to_datetime(frame[name])
+                if moments.dt.tz:
+                    moments = moments.dt.tz_convert(numbers["zones"].get(name, moments.dt.tz)).dt.tz_localize(None)
+                frame = frame.assign(**_date_parts(name, moments))
+            frame = frame.assign(**{name: frame[name].dt.total_seconds() for name in numbers["durations"]})
             feeds["numbers"] = frame[numbers["columns"]].to_numpy(float)
         if categories := self.inputs.get("categories"):
             ids = [_ids(each["levels"], frame[each["name"]].fillna("").str.strip()) for each in categories["columns"]]

@@ -34,6 +34,12 @@ def test_long_values_make_short_blocks(tmp_path, monkeypatch, name):
     assert set(np.diff(np.concatenate([rows.positions for rows in blocks]))) == {1}
 
 
+def test_small_row_groups_make_one_block(tmp_path):
+    pq.write_table(pa.table(LONG), tmp_path / "a.parquet", row_group_size=7)
+    (file,) = open_tables(find_sources([str(tmp_path / "a.parquet")], "train"), ReadConfig())
+    assert [rows.table["x"].to_pylist() for rows in file.blocks()] == [list(range(300))]
+
+
 def test_many_classes_make_short_blocks(tmp_path):
     frame = pd.DataFrame({"x": np.arange(4000) % 97, "label": [f"k{n % 2000}" for n in range(4000)]})
     path = str(write(frame, tmp_path / "a.csv"))

@@ -70,6 +70,13 @@ def test_a_delta_table_is_refused(tmp_path):
         find_sources([str(tmp_path)], "train")
 
 
+def test_a_link_to_a_folder_loses_no_rows_unnoticed(tmp_path):
+    files(tmp_path, "data/a.csv", "more/b.csv")
+    (tmp_path / "data/link").symlink_to(tmp_path / "more")
+    with pytest.raises(InputError, match="link, a link to another folder"):
+        find_sources([str(tmp_path / "data")], "train")
+
+
 def write_xls(path):
     book = xlwt.Workbook()
     sheet, day = book.add_sheet("Orders"), xlwt.easyxf(num_format_str="dd/mm/yyyy")

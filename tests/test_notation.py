@@ -154,11 +154,12 @@ def test_a_model_learns_weekends_and_remembers_the_order_of_its_dates(tmp_path, 
     assert model.evaluate(frame.assign(x=days))["accuracy"] > 0.99
 
 
-def test_an_export_describes_its_dates_and_booleans(tmp_path, train):
-    folder = train(settings_for(str(write(TABLE, tmp_path / "a.csv")))).model
-    model = shardfit.load(folder)
+def test_an_export_describes_its_dates_durations_and_booleans(tmp_path, train):
+    table = TABLE.assign(seen=TABLE.sold.dt.tz_localize("Asia/Tokyo"), wait=pd.to_timedelta(TABLE.width, "h"))
+    model = shardfit.load(train(settings_for(str(write(table, tmp_path / "a.csv")))).model)
     shardfit.export_onnx(model, tmp_path / "a.onnx")
-    expected = model.predict(TABLE)[["probability_no", "probability_yes"]]
-    np.testing.assert_allclose(Exported(tmp_path / "a.onnx").on_table(TABLE), expected, atol=1e-4)
+    expected = model.predict(table)[["probability_no", "probability_yes"]]
+    in_utc = table.assign(seen=table.seen.dt.tz_convert("UTC"))
+    np.testing.assert_allclose(Exported(tmp_path / "a.onnx").on_table(in_utc), expected, atol=1e-4)
     with pytest.raises(InputError, match="position 0: the column 'paid' needs true or false, but 'later' is neither"):
-        model.predict(TABLE.assign(paid="later"))
+        model.predict(table.assign(paid="later"))

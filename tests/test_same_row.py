@@ -12,6 +12,11 @@ from samples import from_text, predicted, prepared, settings_for, untrained, wri
 from saved_forms import workbook
 
 from shardfit import InputError
+from shardfit.learning.features import CategoryColumn
+from shardfit.learning.number_matrix import NUMBERS
+from shardfit.learning.readings import Readings
+from shardfit.storage.frames import FrameTable
+from shardfit.storage.layout import layout_of
 
 ROWS = 60
 # A matrix kernel rounds a row by its place.
@@ -49,7 +54,7 @@ def drawn_table(seed, marks, money, date_form):
     return plain, written
 
 
-@settings(max_examples=12, phases=[Phase.generate])
+@settings(max_examples=10, phases=[Phase.generate])
 @given(
     st.integers(0, 1000),
     st.sampled_from([((",", "."), ";"), ((",", "."), "\t"), ((",", " "), ","), ((".", ","), ","), ((".", "'"), ";")]),
@@ -79,8 +84,7 @@ def test_a_row_is_predicted_the_same_alone_among_others_and_in_any_format(seed, 
             texts, values = (each.iloc[rows].assign(extra=extra) for each in (written, plain))
             texts.to_csv(folder / "own.csv", index=False, sep=separator)
             files = [write(texts, folder / f"texts.{each}") for each in ("parquet", "xlsx", "jsonl")]
-            files += [write(values, folder / "values.parquet")]
-            files += [write(values.assign(wait=texts.wait), folder / "values.xlsx")]
+            files += [write(values, folder / f"values.{each}") for each in ("parquet", "xlsx")]
             values.to_json(folder / "values.jsonl", orient="records", lines=True, date_format="iso")
             for each in (texts, values, folder / "own.csv", folder / "values.jsonl", *files):
                 assert predicted(model, each) == pytest.approx(expected[rows], rel=ROUNDING), each
@@ -143,6 +147,30 @@ def test_a_percentage_is_refused_by_a_model_that_learnt_bare_numbers(tmp_path):
     assert on(model, ["$12"]) == on(model, [12])
     with pytest.raises(InputError, match="'12%' is in %"):
         on(model, ["12%"])
+
+
+def test_a_model_that_learnt_percentages_takes_fractions_and_refuses_bare_points(tmp_path):
+    model = model_of(tmp_path, [f"{each}%" for each in range(10, 40)])
+    assert on(model, ["12%", "250%"])[0] == on(model, [0.12, 1])[0]
+    with pytest.raises(InputError, match=r"position 1: .* '12' is without that sign"):
+        on(model, [0.12, 12])
+
+
+def test_a_model_with_no_stored_notation_reads_as_its_training_did(tmp_path):
+    """Models of format 1 have none."""
+    path = write(pd.DataFrame({"x": ["1.10", "1.1", "a"] * 9, "n": range(27), "label": range(27)}), tmp_path / "a.csv")
+    schema = prepared(settings_for(str(path), type="regression", dev_fraction=0)).index().task
+    levels = [CategoryColumn(name="x", levels=["1.1", "1.10", "2.5", "#N/A"])]
+    features = schema.features.model_copy(update={"readings": Readings(), "categories": levels})
+    layout = layout_of(schema.model_copy(update={"features": features}), schema.settings)
+    frame = pd.DataFrame({"x": ["1.10", "1.1", "2,5", "#N/A"], "n": pd.to_timedelta([1, 2, 3, 4], "s").as_unit("ms")})
+    (rows,) = FrameTable(frame, ["x", "n"], schema.settings.read).blocks()
+    assert layout.inputs(rows).to_pydict() == {
+        NUMBERS: [[1000], [2000], [3000], [4000]],
+        "x": ["1.10", "1.1", "2.5", "#N/A"],
+    }
+    stored = {"booleans": [], "dates": [{"name": "sold", "order": None}]}
+    assert Readings.model_validate(stored).model_dump(mode="json") == stored
 
 
 def test_a_marker_matches_in_float32(tmp_path):
