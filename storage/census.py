@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardfit.configs.reading import DateOrder, ReadConfig
 from shardfit.learning.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
-from shardfit.learning.readings import NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
+from shardfit.learning.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
 from shardfit.storage.cells import Cells, Texts, read_cells, typed_numbers
 from shardfit.storage.dates import SHEET_DAYS, Moments, first_year_for, zone_named
 from shardfit.storage.durations import parse_durations
@@ -27,7 +27,20 @@ _FEW_WORDS = 3
 _MOST_SPELLINGS = 30
 _MANY_NUMBERS = 10
 _SHORTEST_CODE = 4
-_SUMMED = ("rows", "blanks", "numbers", "dates", "durations", "padded", "marks", "units", "orders", "years", "zones")
+_SUMMED = (
+    "rows",
+    "blanks",
+    "numbers",
+    "dates",
+    "durations",
+    "clocks",
+    "padded",
+    "marks",
+    "units",
+    "orders",
+    "years",
+    "zones",
+)
 
 
 @dataclass
@@ -45,7 +58,8 @@ class Census:
     # Of the numbers that are written as text.
     marks: Evidence = field(default_factory=Evidence)
     met: set[Mark] = field(default_factory=set)
-    has_both_signs: bool = False
+    # The signs that can only have grouped thousands, as the point in 1.234,5.
+    groupings: set[Mark] = field(default_factory=set)
     delimiters: set[str | None] = field(default_factory=set)
     units: Counter[str] = field(default_factory=Counter)
     highest_percentage: float = 0
@@ -54,6 +68,8 @@ class Census:
     padded_example: str | None = None
     # Of the words.
     durations: int = 0
+    # How many durations have two parts, and how many three with seconds that are not 0.
+    clocks: Counter[int] = field(default_factory=Counter)
     dates: int = 0
     orders: Evidence = field(default_factory=Evidence)
     years: Counter[int] = field(default_factory=Counter)
@@ -84,7 +100,7 @@ class Census:
         """Take in the census of the rows that follow."""
         for count in _SUMMED:
             setattr(self, count, getattr(self, count) + getattr(later, count))
-        for found in ("some_numbers", "met", "has_both_signs", "delimiters", "widths"):
+        for found in ("some_numbers", "met", "groupings", "delimiters", "widths"):
             setattr(self, found, getattr(self, found) | getattr(later, found))
         self.words.add_counts(later.words.counts, later.words.rows)
         self.padded_example = self.padded_example or later.padded_example
@@ -117,7 +133,8 @@ class Census:
 
     @property
     def holds_durations(self) -> bool:
-        return self._is_mostly(self.durations)
+        """Beside a few such as 1:02:03, the many such as 59:30 may be minutes and seconds."""
+        return self._is_mostly(self.durations) and not self.clocks[2] > self.clocks[3] > 0
 
     @property
     def date_column(self) -> DateColumn:
@@ -190,8 +207,11 @@ class Census:
         if "%" in numbers.units:
             highest = np.abs(numbers.by_either[numbers.units["%"]])
             self.highest_percentage = float(np.fmax.reduce(highest, initial=self.highest_percentage))
-        if "," in self.marks.rows and not self.has_both_signs:
-            self.has_both_signs = bool(matches(texts.distinct.filter(~np.isnan(numbers.by_comma)), r"\..*[.,]").any())
+        for sign in set(MARKS) - self.groupings:
+            has_sign = np.asarray(pc.match_substring(texts.distinct, sign))
+            self.groupings.update(
+                [sign] * bool((has_sign & np.isnan(numbers.by(sign)) & ~np.isnan(numbers.by_either)).any())
+            )
         written = texts.distinct.filter(is_number := ~np.isnan(numbers.by_either))
         widths = np.asarray(pc.binary_length(written))
         self.widths.update(np.flatnonzero(np.bincount(widths)).tolist())
@@ -208,6 +228,9 @@ class Census:
         moments = Moments(distinct)
         others = ~moments.look_like_dates
         self.durations += int(counts[others][~np.isnan(parse_durations(distinct.filter(others)))].sum())
+        if self.durations:
+            forms = {2: r"^\d+:\d\d$", 3: r"^\d+:\d\d:([1-5]\d|0[1-9])"}
+            self.clocks += Counter({parts: int(counts[matches(distinct, form)].sum()) for parts, form in forms.items()})
         if dates := int(counts[~others].sum()):
             self.dates += dates
             self.orders += moments.evidence(counts)

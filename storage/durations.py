@@ -12,7 +12,7 @@ _FORMS = (
     # 14:05, 2:05:30 PM, 26:00:00, and Python's and pandas' -1 days +23:59:00.
     r"(?i)^(?:(?P<days>-?\d{1,9}) days?,? \+?|(?P<minus>-))?(?P<hours>\d{1,9}):(?P<minutes>[0-5]\d)"
     rf"(?::(?P<seconds>[0-5]\d{_SECONDS}))?\p{{Zs}}?(?P<half>[ap]m)?$",
-    r"(?i)^(?P<days>-?\d{1,9}) days$",
+    r"(?i)^(?P<days>-?\d{1,9}) days?$",
     # ISO 8601. With no T, such as P3D, it could be a code.
     r"^(?P<minus>-)?P(?:(?P<days>-?\d{1,9})D)?T(?:(?P<hours>\d{1,9})H)?(?:(?P<minutes>\d{1,9})M)?"
     rf"(?:(?P<seconds>-?\d+{_SECONDS}(?:e[+-]?\d+)?)S)?$",
@@ -24,7 +24,7 @@ _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 def parse_durations(text: pa.Array) -> Floats:
     """Seconds, to the microsecond, or NaN."""
     seconds = np.full(len(text), np.nan)
-    if not (has_digits := matches(text, r"\d(:| days|[HMS]$)")).any():
+    if not (has_digits := matches(text, r"\d(:| day|[HMS]$)")).any():
         return seconds
     for form in _FORMS:
         if (fits := has_digits & matches(text, form)).any():

@@ -100,7 +100,11 @@ class Notation:
         if known.decimal == "unsure":
             return "." if sign == usual == "." and other != "," else None
         if sign in known.met:
-            return None if is_plain and other != known.decimal else known.decimal
+            # If training had three decimals too, a separator that goes with the other mark is a reason for doubt.
+            is_doubted = (is_plain and other != known.decimal) or (
+                len(known.met) == 2 and sign == usual != known.decimal
+            )
+            return None if is_doubted else known.decimal
         if is_plain or (known.decimal is None and other and self.delimiter not in (None, ",")):
             return other
         if usual and usual == known.decimal and (sign == usual or not known.met):

@@ -27,7 +27,7 @@ def with_number_forms(readings: Readings, numbers: Sequence[Census], categories:
 
 def _form(column: Census, usual: Mark | None) -> NumberForm:
     decimal = _decimal(column, usual)
-    met = column.met | ({"."} if column.has_both_signs else set())
+    met = column.met | column.groupings
     unit = max(sorted(column.units), key=column.units.__getitem__, default="")
     is_share = unit == "%" and (column.highest_percentage or max(column.highest, -column.lowest)) <= 1
     return NumberForm(
@@ -41,7 +41,7 @@ def _decimal(column: Census, usual: Mark | None) -> Mark | Literal["unsure"]:
         return "unsure"
     if marks.choice == ",":
         # One 0,5 among many such as 2.125 may be a slip.
-        is_backed = marks.share >= _LEAST_SHARE or column.has_both_signs or has_semicolons or "." not in column.met
+        is_backed = marks.share >= _LEAST_SHARE or "." in column.groupings or has_semicolons or "." not in column.met
         return "," if is_backed else "unsure"
     if marks.choice == "." or not column.met:
         return cast(Mark | None, marks.choice) or usual or "."

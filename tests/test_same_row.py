@@ -122,6 +122,22 @@ def test_one_stray_value_turns_no_other_round(tmp_path, training, doubtful, stra
         on(model_of(tmp_path, training * 9), [doubtful] * 20 + [stray])
 
 
+def test_a_sign_that_grouped_thousands_in_training_does_so_alone(tmp_path):
+    model = model_of(tmp_path, ["1,234.56", "12.5"] * 9)
+    assert on(model, ["2,500"]) == on(model, [2500])
+
+
+def test_a_lone_value_is_refused_if_its_separator_goes_with_the_other_mark(tmp_path):
+    model = model_of(tmp_path, ["1.234,567", "2,125", "0,5"] * 9, ";")
+    (tmp_path / "new.csv").write_text("x,note\n2.125,a\n")
+    with pytest.raises(InputError, match=r"line 2: .*'2.125'.* Set read\.decimal"):
+        predicted(model, tmp_path / "new.csv")
+
+
+def test_minutes_and_seconds_are_not_taken_for_hours_and_minutes(tmp_path):
+    assert not model_of(tmp_path, ["59:30", "41:02", "1:02:03"] * 9).network.tasks["main"].features.numbers
+
+
 def test_a_stray_value_changes_no_other_column(tmp_path):
     model = untrained(from_text(tmp_path, "x,y,label\n1.5,1,1\n3.5,5,2\n", type="regression", dev_fraction=0))
     (tmp_path / "new.tsv").write_text("x\ty\n2.125\t3,4\n")
