@@ -25,7 +25,7 @@ from shardfit.configs.schema import TaskConfig, TaskType
 from shardfit.configs.section import Section
 from shardfit.storage.cells import read_cells
 from shardfit.storage.census import Census, survey
-from shardfit.storage.rows import Rows
+from shardfit.storage.rows import Rows, as_written
 from shardfit.storage.store import whole_file
 from shardfit.storage.task_files import TaskFiles, find_task_files
 
@@ -90,9 +90,10 @@ def _first_rows(files: TaskFiles) -> Rows:
 def _date_columns(rows: Rows, files: TaskFiles) -> list[str]:
     """In the file's order, without dates of birth and those that are the same in all rows."""
     names = [name for name in rows.table.column_names if name in files.inputs and not _BIRTH.search(name)]
-    census = {name: Census(name) for name in names if not pa.types.is_nested(rows.table[name].type)}
+    columns = {name: as_written(rows.table[name]) for name in names}
+    census = {name: Census(name) for name in names if not pa.types.is_nested(columns[name].type)}
     survey(rows, census, files.config.read)
-    return [name for name, each in census.items() if each.holds_dates and len(rows.table[name].unique()) > 1]
+    return [name for name, each in census.items() if each.holds_dates and len(columns[name].unique()) > 1]
 
 
 def _guess_type(rows: Rows, target: str, read: ReadConfig) -> TaskType:

@@ -9,7 +9,7 @@ from shardfit.learning.findings import TaskFindings
 from shardfit.learning.network import Network
 from shardfit.learning.number_matrix import as_column
 from shardfit.learning.profiles import TARGET
-from shardfit.learning.spelling import canonical
+from shardfit.learning.spelling import spelt_as
 
 
 def score_rows(network: Network, task: str, rows: pa.Table) -> TaskFindings:
@@ -26,7 +26,9 @@ def _as_inputs(rows: pa.Table, features: Features) -> pa.Table:
     for position, column in enumerate(features.numbers):
         if column.name in present:
             numbers[:, position] = _as_numbers(present[column.name])
-    categories = {each.name: _as_categories(present.get(each.name), len(rows)) for each in features.categories}
+    categories = {
+        each.name: _as_categories(present.get(each.name), len(rows), each.levels) for each in features.categories
+    }
     return pa.table(as_column(numbers) | categories)
 
 
@@ -34,7 +36,7 @@ def _as_numbers(values: pa.ChunkedArray) -> np.ndarray:
     return np.asarray(pd.to_numeric(values.to_numpy(), errors="coerce"), dtype=np.float64)
 
 
-def _as_categories(values: pa.ChunkedArray | None, count: int) -> pa.Array:
+def _as_categories(values: pa.ChunkedArray | None, count: int, levels: tuple[str, ...]) -> pa.Array:
     if values is None:
         return pa.nulls(count, pa.string())
-    return canonical(pa.array(values.to_numpy(), from_pandas=True).cast(pa.string()))
+    return spelt_as(pa.array(values.to_numpy(), from_pandas=True).cast(pa.string()), pa.array(levels, pa.string()))

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from shardfit.configs.reading import DateOrder
 from shardfit.learning.records import Record
@@ -26,18 +25,6 @@ DATE_PARTS = {
 }
 
 
-class _Stable(Record):
-    """Fingerprints cover these records, so all but the `always` fields are left out while they have their defaults."""
-
-    always: ClassVar[tuple[str, ...]]
-
-    @model_serializer(mode="wrap")
-    def _without_defaults(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = type(self).model_fields
-        idle = {key for key, field in fields.items() if key not in self.always and getattr(self, key) == field.default}
-        return {key: value for key, value in serialize(self).items() if key not in idle}
-
-
 class NumberForm(Record):
     """How the training files wrote a column's numbers. `decimal` is unsure if they left it open or disagreed."""
 
@@ -51,10 +38,8 @@ class NumberForm(Record):
     is_share: bool = False
 
 
-class DateColumn(_Stable):
+class DateColumn(Record):
     """A column of dates, which becomes a column of numbers for each part. The fields are what training showed."""
-
-    always = ("name", "order")
 
     name: str
     order: DateOrder | None = None
@@ -81,10 +66,8 @@ class DateColumn(_Stable):
         return {name: np.where(np.isnan(seconds), np.nan, each) for name, each in zip(self.parts, values, strict=True)}
 
 
-class Readings(_Stable):
+class Readings(Record):
     """`booleans` are 0 for false and 1 for true. `durations` are in seconds, and a time of day counts from midnight."""
-
-    always = ("booleans", "dates")
 
     booleans: tuple[str, ...] = ()
     dates: tuple[DateColumn, ...] = ()

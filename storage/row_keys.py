@@ -15,7 +15,7 @@ from shardfit.learning.spelling import canonical
 from shardfit.storage.cells import read_cells
 from shardfit.storage.key_index import Hashes
 from shardfit.storage.layout import Layout
-from shardfit.storage.rows import Rows
+from shardfit.storage.rows import Rows, as_written
 
 # No input has these names, since names are trimmed. GROUP goes before a column's name.
 KEYS, TIME, GROUP = " keys", " time", " group "
@@ -35,7 +35,7 @@ def row_keys(
         keys += _text_keys(name, inputs[name].combine_chunks())
     found: dict[str, NDArray[np.generic]] = {KEYS: keys}
     for name in ids:
-        is_there = name in rows.table.column_names and not pa.types.is_nested(rows.table[name].type)
+        is_there = name in rows.table.column_names and not pa.types.is_nested(as_written(rows.table[name]).type)
         values = canonical(read_cells(rows, name, read).text) if is_there else pa.nulls(len(rows), pa.string())
         found[GROUP + name] = _text_keys("", values)
     return found | ({TIME: _times(rows, clock)} if clock else {})

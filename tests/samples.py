@@ -1,6 +1,7 @@
 """Tables and settings for tests, and ways to look at what shardfit stored."""
 
 import json
+import logging
 import os
 from contextlib import contextmanager
 from itertools import count
@@ -179,7 +180,12 @@ def untrained(data):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         network = Network(tasks, config).eval()
-    return Model(StoredModel(name="sample", run="", epoch=0, weights_sha256="", network=config, tasks=tasks), network)
+    return Model(
+        StoredModel(name="sample", run="", epoch=0, weights_sha256="", network=config, tasks=tasks),
+        network,
+        logging.getLogger("shardfit").warning,
+        {},
+    )
 
 
 def predicted(model, data, column="prediction", **options):

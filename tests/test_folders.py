@@ -98,6 +98,13 @@ def test_other_workbooks_read_as_csv_does(tmp_path, name):
         prepared_from(tmp_path, name)
 
 
+def test_ids_and_times_in_a_workbook_hold_out_the_rows_that_they_do_in_csv(tmp_path):
+    table = TABLE.assign(customer_id=TABLE.index // 4)
+    for task in ({}, {"time": "sold"}, {"time": "width"}):
+        sheet, text = (prepared_from(tmp_path, write(table, tmp_path / name), **task) for name in ("a.xlsx", "a.csv"))
+        assert chunk_hashes(sheet) == chunk_hashes(text)
+
+
 def test_batch_scoring_writes_csv_for_a_workbook(tmp_path):
     files(tmp_path / "in", "a.xlsx", "b.ods", "c.parquet")
     outputs = BatchFolder(str(tmp_path / "out")).name_outputs(find_sources([f"{tmp_path}/in"], "input"), None, ".csv")

@@ -185,8 +185,6 @@ def test_a_model_with_no_stored_notation_reads_as_its_training_did(tmp_path):
         NUMBERS: [[1000], [2000], [3000], [4000]],
         "x": ["1.10", "1.1", "2.5", "#N/A"],
     }
-    stored = {"booleans": [], "dates": [{"name": "sold", "order": None}]}
-    assert Readings.model_validate(stored).model_dump(mode="json") == stored
 
 
 def test_a_marker_matches_in_float32(tmp_path):

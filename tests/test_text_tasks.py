@@ -75,16 +75,16 @@ def test_a_dual_task_follows_the_heads_it_is_given(mixed, cli, tmp_path):
 
 
 def test_plain_lines_are_labelled_as_the_same_texts_in_a_table(mixed, cli, tmp_path):
-    texts = ["cancel seats, to Oslo", 'book "seats', "to; Oslo\tplease"]
+    texts = ["cancel seats, to Oslo", "", 'book "seats', "to; Oslo\tplease"]
     pd.DataFrame({"message": texts}).to_csv("new.csv", index=False)
-    Path("new.txt").write_text("\r\n\r\n".join(texts), encoding="utf-8-sig")
+    Path("new.txt").write_text("\r\n".join(texts), encoding="utf-8-sig")
     task = [mixed[1].model, "new.txt", "--task", "intent"]
     assert "read.format to lines" in cli("predict", *task)[2]
     Path("quoted.txt").write_text('book seats\ncancel, "please"!\n')
     assert "read.format to lines" in cli("predict", mixed[1].model, "quoted.txt", "--task", "intent")[2]
     status, output, _ = cli("predict", *task, "--read", "format=lines")
     assert (status, output) == cli("predict", mixed[1].model, "new.csv", "--task", "intent")[:2]
-    assert pd.read_csv(io.StringIO(output)).message.tolist() == texts
+    assert pd.read_csv(io.StringIO(output)).message.fillna("").tolist() == texts
     assert "'message', 'intent' are needed" in cli("evaluate", *task, "--read", "format=lines")[2]
     assert "read.delimiter does nothing" in cli("predict", *task, "--read", "format=lines", "--read", "delimiter=;")[2]
     Path("new.txt").rename("texts.csv")

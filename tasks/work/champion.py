@@ -23,7 +23,8 @@ from shardfit.learning.task_schema import TaskSchema, TaskSettings
 from shardfit.storage.layout import Layout, layout_of
 from shardfit.storage.prepared import Prepared
 from shardfit.storage.remarks import Remarks
-from shardfit.storage.rows import Rows
+from shardfit.storage.rows import Rows, rows_per_block
+from shardfit.storage.spill import bounded_spans
 from shardfit.storage.task_files import TaskFiles
 from shardfit.storage.trained_model import ModelAddress
 
@@ -104,8 +105,10 @@ def is_as_it_was(job: RebuildJob, device: torch.device) -> bool:
 
 
 def tally_rows(network: Network, task: str, converted: pa.Table) -> Tally:
-    examples = Remarks().encode_for_scoring(network.tasks[task], converted)
-    return network.tally(task, network.infer(task, examples), examples)
+    schema = network.tasks[task]
+    spans = bounded_spans(converted, rows_per_block(schema.target.outputs), schema.settings.text and "text")
+    blocks = (Remarks().encode_for_scoring(schema, converted[start:stop]) for start, stop in spans)
+    return reduce(operator.add, (network.tally(task, network.infer(task, each), each) for each in blocks))
 
 
 @dataclass(frozen=True)

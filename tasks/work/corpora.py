@@ -174,9 +174,11 @@ def _id_columns(files: TaskFiles) -> list[str]:
 
 def _clock(census: Census, settings: TaskSettings) -> Layout:
     if census.holds_dates:
-        dates = DateColumn(name=census.name, order=census.date_order)
+        dates = census.date_column
         return Layout(settings, dates.parts[:1], readings=Readings(dates=[dates]))
-    return Layout(settings, [census.name]) if census.holds_numbers else Layout(settings, (), [census.name])
+    readings = with_number_forms(Readings(durations=[census.name] * census.holds_durations), [census], [])
+    is_number = census.holds_numbers or census.holds_durations
+    return Layout(settings, [census.name], readings=readings) if is_number else Layout(settings, (), [census.name])
 
 
 CORPORA: dict[TaskType, type[Corpus]] = {
