@@ -1,5 +1,6 @@
 """A folder reads as the table that was saved in it, and any kind of workbook as its CSV file."""
 
+import fsspec
 import pandas as pd
 import pytest
 import xlwt
@@ -62,6 +63,12 @@ def test_hidden_files_are_passed_over_unless_they_are_named(tmp_path, pattern, f
     root = tmp_path / ".cache" / "_data [1]"
     files(root, "a.csv", "_b.csv", "~$a.csv", ".ipynb_checkpoints/a.csv", "_temporary/a.csv", "_k=1/c.csv")
     assert [each.path for each in find_sources([f"{root}/{pattern}"], "train")] == [f"{root}/{each}" for each in found]
+
+
+def test_a_folder_on_s3(bucket):
+    fsspec.filesystem("s3").pipe({f"{bucket}/data/{name}": b"x\n1\n" for name in ("k=1/a.csv", "_SUCCESS", "b.csv")})
+    found = find_sources([f"{bucket}/data"], "train")
+    assert list(map(str, found)) == [f"{bucket}/data/b.csv", f"{bucket}/data/k=1/a.csv"]
 
 
 def test_a_delta_table_is_refused(tmp_path):
