@@ -12,12 +12,13 @@ from shardfit.learning.data_checks import may_name_a_group
 from shardfit.learning.features import Features
 from shardfit.learning.fitting import FeatureFitter
 from shardfit.learning.pretrained import SubwordFeatures
-from shardfit.learning.readings import DateColumn, Readings
+from shardfit.learning.readings import Readings
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import AnyFeatures, TaskSchema, TaskSettings
 from shardfit.learning.text_features import WordFeatures, WordFitter
 from shardfit.storage.census import Census
 from shardfit.storage.layout import LAYOUTS, Layout, layout_of
+from shardfit.storage.number_settling import with_number_forms
 from shardfit.storage.rows import Rows, rows_per_block
 from shardfit.storage.task_files import TaskFiles, require_columns
 from shardfit.storage.word_vectors import VectorFile
@@ -119,7 +120,7 @@ class TableCorpus(TextCorpus):
             return
         numbers: list[str] = []
         categories: list[str] = []
-        booleans, dates = [], []
+        booleans, dates, durations = [], [], []
         for name in self._files.inputs:
             if name in self._files.config.categorical:
                 categories.append(name)
@@ -129,26 +130,36 @@ class TableCorpus(TextCorpus):
                 numbers.append(name)
                 booleans.append(name)
             elif census[name].holds_dates:
-                dates.append(DateColumn(name=name, order=census[name].date_order))
+                dates.append(census[name].date_column)
                 numbers += self._free(dates[-1].parts)
+                self._note_doubt(census[name])
+            elif census[name].holds_durations:
+                numbers.append(name)
+                durations.append(name)
             else:
                 (numbers if census[name].holds_numbers else categories).append(name)
-                self.notices += [f"The column {name!r} {doubt}."] if (doubt := census[name].doubt()) else []
+                self._note_doubt(census[name])
         if _looks_for_a_group(self._files):
-            coded = (name for name in categories if all(map(_CODE.fullmatch, census[name].words.commonest(20) or [""])))
-            self.id_columns = list(
-                dict.fromkeys(
-                    [*self.id_columns, *(each for each in coded if each not in self._files.config.categorical)]
-                )
-            )
+            free = set(categories) - {*self._files.config.categorical, *self.id_columns}
+            self.id_columns += [name for name in sorted(free) if _holds_codes(census[name])]
         if not numbers + categories:
             raise InputError(
                 f"{self._files.key}.train has no column to learn from, only ids, free text or one value: "
                 f"{listed(self._files.inputs)}. Add columns, list these under {self._files.key}.categorical, or set "
                 f"{self._files.key}.type to text and {self._files.key}.text to the column."
             )
-        readings = Readings(booleans=booleans, dates=dates)
+        target, is_regression = self.layout.target_column, self._files.config.type == "regression"
+        durations += [target] * (is_regression and census[target].holds_durations)
+        readings = with_number_forms(
+            Readings(booleans=booleans, dates=dates, durations=durations),
+            [census[name] for name in [*numbers, *[target] * is_regression] if name in census],
+            [census[name] for name in [*categories, *[target] * (not is_regression)]],
+        )
         self.layout = replace(self.layout, numbers=numbers, categories=categories, readings=readings)
+
+    def _note_doubt(self, column: Census) -> None:
+        if doubt := column.doubt(self._files.config.read.first_year):
+            self.notices.append(f"The column {column.name!r} {doubt}.")
 
     def _free(self, parts: list[str]) -> list[str]:
         if taken := [name for name in parts if name in self._files.inputs]:
@@ -173,11 +184,17 @@ def _id_columns(files: TaskFiles) -> list[str]:
     return [name for name in files.columns if may_name_a_group(name) and name not in taken]
 
 
+def _holds_codes(column: Census) -> bool:
+    return all(map(_CODE.fullmatch, column.words.commonest(20) or [""]))
+
+
 def _clock(census: Census, settings: TaskSettings) -> Layout:
     if census.holds_dates:
-        dates = DateColumn(name=census.name, order=census.date_order)
+        dates = census.date_column
         return Layout(settings, dates.parts[:1], readings=Readings(dates=[dates]))
-    return Layout(settings, [census.name]) if census.holds_numbers else Layout(settings, (), [census.name])
+    readings = with_number_forms(Readings(durations=[census.name] * census.holds_durations), [census], [])
+    is_number = census.holds_numbers or census.holds_durations
+    return Layout(settings, [census.name], readings=readings) if is_number else Layout(settings, (), [census.name])
 
 
 CORPORA: dict[TaskType, type[Corpus]] = {
