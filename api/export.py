@@ -122,5 +122,5 @@ def _made_up_rows(schema: TaskSchema, size: int) -> pa.Table:
     if schema.settings.text:
         return pa.table({"text": [" ".join(words)]})
     tags = {name: [random.choice(known[name], size).tolist()] for name in known.keys() & {"pos", "entities"}}
-    heads = {"heads": [random.integers(-1, size, size).tolist()]} if schema.settings.type == "dual" else {}
+    heads = {"heads": [random.integers(-1, size, size).tolist()]} if schema.settings.kind.inputs.has_heads else {}
     return pa.table({"tokens": [words], **tags, **heads})

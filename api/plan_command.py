@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from shardfit.configs.sync_modes import Dispatch
 from shardfit.task_manager import TaskManager
 from shardfit.terminal import show_notice, show_table, show_text
 
@@ -32,7 +33,7 @@ def show_plan(config: Path, settings: Sequence[str]) -> None:
         ],
     )
     trained, frozen = manager.count_parameters()
-    traffic, is_lockstep = manager.round_traffic(), manager.config.parallel.sync == "allreduce"
+    traffic, is_lockstep = manager.round_traffic(), manager.config.parallel.mode.dispatch is Dispatch.EACH_STEP
     figures = {
         "Replicas": f"{pace.replicas}, with batches of {pace.batch_size}",
         "Shards per epoch": str(pace.shards_per_epoch),

@@ -21,7 +21,7 @@ from shardfit.configs.keys import ANY_NAME, dotted_keys
 from shardfit.configs.loading import load_config, override_reading
 from shardfit.configs.locations import anchored, redacted
 from shardfit.configs.reading import ReadConfig
-from shardfit.configs.schema import TaskConfig, TaskType
+from shardfit.configs.schema import TaskConfig
 from shardfit.configs.section import Section
 from shardfit.storage.cells import read_cells
 from shardfit.storage.census import Census, survey
@@ -37,9 +37,7 @@ _TEXT_KEYS = {"text", "inference", "encoder", "head_hidden"}
 _OPENING = "# A line that starts with `# key:` shows a default. Remove the `# ` to change it."
 
 
-def write_starter(
-    data: str, target: str, output: Path | None, read: Sequence[str]
-) -> tuple[Path, TaskType, str | None]:
+def write_starter(data: str, target: str, output: Path | None, read: Sequence[str]) -> tuple[Path, str, str | None]:
     """Write a config for the file, never over another. Returns its path, the guessed task type and any date column."""
     reading, location = override_reading(ReadConfig(), read), anchored(data, Path())
     files = find_task_files(target, TaskConfig(type="classification", train=(location,), target=target, read=reading))
@@ -96,7 +94,7 @@ def _date_columns(rows: Rows, files: TaskFiles) -> list[str]:
     return [name for name, each in census.items() if each.holds_dates and len(columns[name].unique()) > 1]
 
 
-def _guess_type(rows: Rows, target: str, read: ReadConfig) -> TaskType:
+def _guess_type(rows: Rows, target: str, read: ReadConfig) -> str:
     """Regression if the first rows of the target are numbers, with fractions or with many values."""
     cells, census = read_cells(rows, target, read), Census(target)
     census.add(cells)

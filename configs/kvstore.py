@@ -1,9 +1,9 @@
 """MXNet's names for the ways to combine devices, as settings."""
 
-from typing import Any, get_args
+from typing import Any
 
 from shardfit.configs.errors import InputError, did_you_mean, listed
-from shardfit.configs.parallel import Sync
+from shardfit.configs.sync_modes import SYNC_MODES
 
 _ALLREDUCE = {"parallel.sync": "allreduce"}
 _TYPES: dict[str, dict[str, str]] = {
@@ -13,7 +13,7 @@ _TYPES: dict[str, dict[str, str]] = {
     "local_allreduce_device": _ALLREDUCE | {"compute.route": "direct"},
     "dist_sync": _ALLREDUCE,
     "dist_async": {"parallel.sync": "async"},
-} | {sync: {"parallel.sync": sync} for sync in get_args(Sync)}
+} | {sync: {"parallel.sync": sync} for sync in SYNC_MODES}
 
 
 class KVStore:

@@ -15,13 +15,13 @@ from pydantic import (
 )
 
 from shardfit.configs.locations import anchored
-from shardfit.configs.section import Section, Share, base_of
+from shardfit.configs.section import Conditions, OneOf, Section, Share, base_of, used_by
+from shardfit.configs.sync_modes import SYNC_MODES, Dispatch, SyncMode
 
-Sync = Literal["average", "diloco", "elastic", "allreduce", "async"]
+Sync = Annotated[str, OneOf(SYNC_MODES)]
 Compression = Literal["none", "bf16", "fp16", "int8"]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
-_BY_ROUND = ("average", "diloco", "elastic")
 _STALENESS_PER_REPLICA = 4
 # The mean of many replicas moves too little in a round, which diloco's momentum makes up for.
 _FEWEST_REPLICAS_FOR_DILOCO = 4
@@ -31,14 +31,6 @@ class ParallelConfig(Section):
     """How the work is cut and folded together. These settings are part of the maths."""
 
     applies_when = {
-        "outer_lr": ("sync", ("diloco",)),
-        "outer_momentum": ("sync", ("diloco",)),
-        "moving_rate": ("sync", ("elastic",)),
-        "elastic_pull": ("sync", ("elastic",)),
-        "max_staleness": ("sync", ("async",)),
-        "average_optimizer_state": ("sync", _BY_ROUND),
-        "drop_stragglers": ("sync", _BY_ROUND),
-        "work_load": ("sync", (*_BY_ROUND, "allreduce")),
         "min_share": ("drop_stragglers", (True,)),
         "straggler_factor": ("drop_stragglers", (True,)),
         "shards_per_epoch": ("sync_fraction", (None,)),
@@ -108,6 +100,14 @@ class ParallelConfig(Section):
         2.0, gt=1, description="A shard is late at this many times the pace at which min_share last arrived."
     )
 
+    @property
+    def mode(self) -> SyncMode:
+        return SYNC_MODES[self.sync]
+
+    @classmethod
+    def conditions(cls) -> Conditions:
+        return {**used_by("sync", {name: mode.keys for name, mode in SYNC_MODES.items()}), **cls.applies_when}
+
     @model_validator(mode="before")
     @classmethod
     def _choose_sync(cls, given: Any) -> Any:
@@ -140,14 +140,14 @@ class ParallelConfig(Section):
             raise ValueError(
                 f"work_load is {list(self.work_load)}, but replicas is {replicas}. Give one number for each replica"
             )
-        if shards % replicas and (self.replicate or self.work_load or self.sync == "allreduce"):
+        if shards % replicas and (self.replicate or self.work_load or self.mode.dispatch is Dispatch.EACH_STEP):
             raise ValueError(
                 f"shards_per_epoch is {shards}, but replicate, work_load and allreduce need every replica in every "
                 f"round. Make it a multiple of replicas, which is {replicas}"
             )
-        if self.sync == "async" and self.sync_fraction == "auto":
+        if self.mode.dispatch is Dispatch.ON_ARRIVAL and self.sync_fraction == "auto":
             raise ValueError("sync_fraction is auto, but async has no rounds to time. Give a share, or another sync")
-        if self.sync == "elastic" and self.error_feedback:
+        if self.mode.keeps_own_weights and self.error_feedback:
             raise ValueError("error_feedback does nothing with elastic, whose replicas keep exact weights. Remove it")
         if self.drop_stragglers and self.min_share * replicas > replicas - 1:
             raise ValueError(
@@ -159,13 +159,13 @@ class ParallelConfig(Section):
     @property
     def staleness(self) -> int:
         """The most commits that may come between a shard's start and its arrival."""
-        if self.sync != "async":
+        if self.mode.dispatch is not Dispatch.ON_ARRIVAL:
             return 0
         return _STALENESS_PER_REPLICA * self.replicas if self.max_staleness is None else self.max_staleness
 
     @property
     def feeds_errors_back(self) -> bool:
-        wanted = self.sync == "allreduce" if self.error_feedback is None else self.error_feedback
+        wanted = self.mode.feeds_errors_back if self.error_feedback is None else self.error_feedback
         return wanted and self.compression != "none"
 
     @property

@@ -1,7 +1,7 @@
 """A whole config, with its tasks and its model."""
 
 import unicodedata
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -19,13 +19,26 @@ from shardfit.configs.errors import did_you_mean
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.reading import ReadConfig, SentenceFormat
 from shardfit.configs.retraining import RetrainConfig, TrackingConfig
-from shardfit.configs.section import ImportName, Location, Locations, Section, Share, Widths, Word, Words, base_of
+from shardfit.configs.section import (
+    Conditions,
+    ImportName,
+    Location,
+    Locations,
+    OneOf,
+    Section,
+    Share,
+    Widths,
+    Word,
+    Words,
+    base_of,
+    used_by,
+)
+from shardfit.configs.sync_modes import Dispatch
+from shardfit.configs.task_types import TASK_TYPES, TaskType
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
 
-TaskType = Literal["classification", "regression", "text", "tagging", "dual"]
+TaskTypeName = Annotated[str, OneOf(TASK_TYPES)]
 
-TABLE_TYPES = ("classification", "regression")
-SENTENCE_TYPES = ("tagging", "dual")
 METRICS = ("loss", "accuracy", "f1", "auc", "span_f1", "token_f1", "rmse", "mae", "r2")
 SKILL = "skill"
 GATE_METRICS = (*METRICS, SKILL)
@@ -35,18 +48,9 @@ LOWER_IS_BETTER = ("loss", "rmse", "mae")
 class TaskConfig(Section):
     """One thing to learn."""
 
-    applies_when = {
-        "dev_fraction": ("dev", (None,)),
-        "group": ("type", (*TABLE_TYPES, "text")),
-        "time": ("type", (*TABLE_TYPES, "text")),
-        "text": ("type", ("text",)),
-        "ignore": ("type", TABLE_TYPES),
-        "categorical": ("type", TABLE_TYPES),
-        "drop_unlabelled": ("type", (*TABLE_TYPES, "text")),
-        "inference": ("type", SENTENCE_TYPES),
-    }
+    applies_when = {"dev_fraction": ("dev", (None,))}
 
-    type: TaskType = Field(
+    type: TaskTypeName = Field(
         description="What is predicted: a class or a number for a row of a table, a class for a text, a label for each "
         "token (tagging, also called basic), or a label for each token given its head (dual)."
     )
@@ -96,6 +100,15 @@ class TaskConfig(Section):
     )
     read: ReadConfig = Field(ReadConfig(), description="How the files are read.")
 
+    @property
+    def kind(self) -> TaskType:
+        return TASK_TYPES[self.type]
+
+    @classmethod
+    def conditions(cls) -> Conditions:
+        keys = {name: each.inputs.task_keys for name, each in TASK_TYPES.items()}
+        return {**cls.applies_when, **used_by("type", keys)}
+
     @field_validator("type", mode="before")
     @classmethod
     def _accept_basic(cls, name: Any) -> Any:
@@ -103,16 +116,16 @@ class TaskConfig(Section):
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
-        is_sentences = self.type in SENTENCE_TYPES
+        is_sentences = self.kind.inputs.is_sentence
         if self.target is None and not is_sentences:
             raise ValueError("target is missing. Add it, with the name of the column to predict")
-        if self.type == "text" and self.text in (None, self.target):
+        if "text" in self.kind.inputs.task_keys and self.text in (None, self.target):
             raise ValueError("a text task needs text. Add it, with the name of the column that holds the texts")
         if self.loss and self.inference == "viterbi":
             raise ValueError("loss cannot replace the loss of a CRF. Remove it, or set inference to greedy")
         if self.read.format and is_sentences != (self.read.format in get_args(SentenceFormat)):
             raise ValueError(f"read.format is {self.read.format!r}, which a {self.type} task cannot read. Remove it")
-        if self.read.labels and self.type == "regression":
+        if self.read.labels and self.kind.predicts_numbers:
             raise ValueError("read.labels does nothing for regression. Remove it")
         if fault := self.read.idle_setting(is_sentences=is_sentences):
             raise ValueError(fault)
@@ -195,11 +208,6 @@ PRETRAINED_DEFAULTS = {"batch_size": 32, "max_epochs": 5, "schedule": ScheduleCo
 # unclipped, the large first gradients towards it would hold Adam's steps down for epochs.
 _FOR_SENTENCES = {"batch_size": 16, "clip_norm": 1.0}
 
-_MODEL_KEYS_OF_TYPES = dict.fromkeys(("hidden", "numeric", "bins", "embedding_size", "input_dropout"), TABLE_TYPES) | {
-    "encoder": ("text", *SENTENCE_TYPES),
-    "head_hidden": ("dual",),
-}
-
 
 class Config(Section):
     """A whole training job."""
@@ -247,19 +255,20 @@ class Config(Section):
     @classmethod
     def _fit_model_to_tasks(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
         tasks: dict[str, TaskConfig] = info.data.get("tasks", {})
-        for key, types in _MODEL_KEYS_OF_TYPES.items():
+        keys = {name: each.inputs.model_keys for name, each in TASK_TYPES.items()}
+        for key, (_, types) in used_by("type", keys).items():
             if tasks and key in model.changed_keys() and not any(task.type in types for task in tasks.values()):
-                raise ValueError(f"{key} does nothing without a task of type {' or '.join(types)}. Remove it")
+                raise ValueError(f"{key} does nothing without a task of type {' or '.join(map(str, types))}. Remove it")
         if (model.factory or any(task.loss for task in tasks.values())) and model.import_path is None:
             model = model.model_copy(update={"import_path": str(base_of(info).absolute())})
-        encoder, has_sentences = model.encoder, any(task.type in SENTENCE_TYPES for task in tasks.values())
+        encoder, has_sentences = model.encoder, any(task.kind.inputs.is_sentence for task in tasks.values())
         only_ngrams = bool(tasks and encoder.ngram_size) and not (has_sentences or encoder.pretrained)
         if only_ngrams and (idle := set(encoder.changed_keys()) - {"ngram_size"}):
             raise ValueError(
                 f"encoder.{min(idle)} does nothing, since text tasks on their own use only n-grams. "
                 "Remove it, or set encoder.ngram_size to 0 to use the RNN"
             )
-        has_table = any(task.type in TABLE_TYPES for task in tasks.values())
+        has_table = any(task.kind.inputs.is_table for task in tasks.values())
         return model.with_defaults({"numeric": "standard"} if model.factory and has_table and not model.bins else {})
 
     @field_validator("training")
@@ -271,9 +280,9 @@ class Config(Section):
             _check_metric("monitor", training.monitor, info.data["tasks"], METRICS, f", or {LAST_EPOCH}")
         sized = {"batch_size": None} if training.total_batch_size else {}
         if info.data["model"].encoder.pretrained:
-            has_sentences = any(task.type in SENTENCE_TYPES for task in info.data["tasks"].values())
+            has_sentences = any(task.kind.inputs.is_sentence for task in info.data["tasks"].values())
             return training.with_defaults(PRETRAINED_DEFAULTS | (_FOR_SENTENCES if has_sentences else {}) | sized)
-        has_text = any(task.type not in TABLE_TYPES for task in info.data["tasks"].values())
+        has_text = any(not task.kind.inputs.is_table for task in info.data["tasks"].values())
         if has_text and training.optimizer.name in ("adam", "adamw"):
             training = training.model_copy(
                 update={"optimizer": training.optimizer.with_defaults({"lr": TEXT_ADAM_RATE})}
@@ -283,7 +292,8 @@ class Config(Section):
     @field_validator("compute")
     @classmethod
     def _fit_route_to_sync(cls, compute: ComputeConfig, info: ValidationInfo) -> ComputeConfig:
-        if compute.route != "auto" and "parallel" in info.data and info.data["parallel"].sync != "allreduce":
+        parallel = info.data.get("parallel")
+        if compute.route != "auto" and parallel and parallel.mode.dispatch is not Dispatch.EACH_STEP:
             raise ValueError(
                 f"route is {compute.route!r}, but it does nothing unless parallel.sync is allreduce. Remove it"
             )

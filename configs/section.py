@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -13,10 +14,13 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
     PositiveInt,
     ValidationInfo,
     model_validator,
 )
+from pydantic_core import CoreSchema, core_schema
 
 from shardfit.configs.locations import anchored
 
@@ -59,13 +63,41 @@ Widths = Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_list)]
 ImportName = Annotated[str, AfterValidator(_check_import_name)]
 
 
+Conditions = Mapping[str, tuple[str, tuple[object, ...]]]
+"""For a key: the key that it depends on, and the values of that key under which it has an effect."""
+
+
+@dataclass(frozen=True, eq=False)
+class OneOf:
+    """Annotates a name that must be in a table, which may have grown since the schema was built."""
+
+    table: Collection[str]
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(self._check)
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {"type": "string", "enum": list(self.table)}
+
+    def _check(self, name: Any) -> str:
+        if not isinstance(name, str) or name not in self.table:
+            *others, last = map(repr, self.table)
+            raise ValueError(f"Input should be {', '.join(others)} or {last}")
+        return name
+
+
+def used_by(switch: str, keys: Mapping[str, Collection[str]]) -> Conditions:
+    """From the `keys` that each value of `switch` uses."""
+    every = dict.fromkeys(key for each in keys.values() for key in each)
+    return {key: (switch, tuple(value for value in keys if key in keys[value])) for key in every}
+
+
 class Section(BaseModel):
     """A group of settings. It refuses keys that are unknown, or that would do nothing."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
-    # key -> (the key that it depends on, the values of that key under which it has an effect)
-    applies_when: ClassVar[Mapping[str, tuple[str, tuple[object, ...]]]] = {}
+    applies_when: ClassVar[Conditions] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -75,7 +107,7 @@ class Section(BaseModel):
 
     @model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:
-        for key, (switch, values) in self.applies_when.items():
+        for key, (switch, values) in self.conditions().items():
             value, choice = getattr(self, key), getattr(self, switch)
             if key in self.changed_keys() and choice not in values:
                 wanted = " or ".join("null" if each is None else str(each).lower() for each in values)
@@ -84,6 +116,10 @@ class Section(BaseModel):
                     f"Remove it, or set {switch} to {wanted}"
                 )
         return self
+
+    @classmethod
+    def conditions(cls) -> Conditions:
+        return cls.applies_when
 
     def changed_keys(self) -> list[str]:
         """The keys that are not at their defaults."""

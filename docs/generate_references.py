@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from shardfit.cli import app
 from shardfit.configs.keys import dotted_keys
-from shardfit.configs.section import Section
+from shardfit.configs.section import OneOf, Section
 
 MARK = "<!-- `make docs` writes everything below from the code. -->\n"
 
@@ -24,7 +24,8 @@ def choices(annotation: object) -> list[str]:
 
 def row(key: str, field: FieldInfo) -> str:
     default = "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(field.default))}`"
-    options = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
+    tabled = [choice for each in field.metadata if isinstance(each, OneOf) for choice in each.table]
+    options = ", ".join(f"`{choice}`" for choice in [*tabled, *choices(field.annotation)])
     return f"| `{key}` | {default} | {field.description}{f' One of {options}.' if ',' in options else ''} |"
 
 

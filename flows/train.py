@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardfit.configs.schema import Config
+from shardfit.configs.sync_modes import Dispatch
 from shardfit.flows.asynchronous import AsyncEpochs
 from shardfit.flows.compute import engine_for
 from shardfit.flows.credentials import store_credentials
@@ -114,12 +115,12 @@ def train_round(engine: Engine, setup: Setup, run: Run, round_: Round) -> None:
 
 
 def _epoch_trainer(engine: Engine, setup: Setup, run: Run) -> Callable[[int], None]:
-    sync = setup.config.parallel.sync
-    if sync == "async":
+    dispatch = setup.config.parallel.mode.dispatch
+    if dispatch is Dispatch.ON_ARRIVAL:
         return AsyncEpochs(engine, setup, run)
 
     def train_rounds(epoch: int) -> None:
         for round_ in rounds_left(setup, run, epoch):
-            (train_lockstep_round if sync == "allreduce" else train_round)(engine, setup, run, round_)
+            (train_lockstep_round if dispatch is Dispatch.EACH_STEP else train_round)(engine, setup, run, round_)
 
     return train_rounds

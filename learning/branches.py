@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from shardfit.configs.schema import ModelConfig, TaskType
+from shardfit.configs.schema import ModelConfig
 from shardfit.learning.devices import moved
 from shardfit.learning.examples import Examples, entries_of, row_count, row_lengths, starts_of, take
 from shardfit.learning.features import Features
@@ -167,12 +167,3 @@ class DualBranch(TagBranch):
         of_heads = torch.cat([states, self.root]).index_select(0, moved(places, states.device))
         hidden: Tensor = self.pair(torch.cat([states, of_heads], dim=1))
         return hidden
-
-
-BRANCHES: dict[TaskType, type[Branch]] = {
-    "classification": TableBranch,
-    "regression": TableBranch,
-    "text": TextBranch,
-    "tagging": TagBranch,
-    "dual": DualBranch,
-}

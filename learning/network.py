@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.schema import ModelConfig
-from shardfit.learning.branches import BRANCHES, Shared
+from shardfit.learning.branches import Branch, Shared
 from shardfit.learning.examples import Examples, row_count, target_of
 from shardfit.learning.learner import Learner, Loss
 from shardfit.learning.metrics import Tally
@@ -30,7 +30,7 @@ class TaskLayers(nn.Module):
     def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig, factory: Factory) -> None:
         super().__init__()
         self._labels = task.target.keys.to_pylist()
-        self.branch = BRANCHES[task.settings.type](name, task, shared, config)
+        self.branch: Branch = task.settings.kind.inputs.load("branch")(name, task, shared, config)
         self.head = factory(self.branch.width, task.target.outputs)
         self.decoder = task.target.decoder(viterbi=task.settings.inference == "viterbi")
 

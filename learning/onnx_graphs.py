@@ -19,7 +19,6 @@ from shardfit.learning.number_matrix import number_matrix
 from shardfit.learning.onnx_encoders import OneBag, OneSentence, OneText
 from shardfit.learning.pretrained import PretrainedEncoder
 from shardfit.learning.recurrent import RecurrentEncoder
-from shardfit.learning.targets import ClassTarget, NumberTarget
 
 Feeds = dict[str, Tensor]
 
@@ -34,7 +33,7 @@ class Graph(nn.Module):
         network = deepcopy(network).eval().requires_grad_(False)
         self.task, self.schema = task, network.tasks[task]
         self.shared, self.layers = network.shared, network.layers_of(task)
-        self.output = {ClassTarget: "probabilities", NumberTarget: "prediction"}.get(type(self.schema.target), "scores")
+        self.output = self.schema.target.onnx_output
 
     def feeds(self, table: pa.Table) -> Feeds:
         """The inputs of one call, from rows as the task's features take them."""
@@ -47,9 +46,7 @@ class Graph(nn.Module):
         return self.finish(self.outputs(dict(zip(self.axes, inputs, strict=True))))
 
     def finish(self, outputs: Tensor) -> Tensor:
-        if isinstance(target := self.schema.target, NumberTarget):
-            return target.in_units(outputs)
-        return outputs.softmax(dim=1) if isinstance(target, ClassTarget) else outputs
+        return self.schema.target.finish(outputs)
 
 
 class TableGraph(Graph):
@@ -110,15 +107,15 @@ class SentenceGraph(Graph):
 
     def __init__(self, network: Network, task: str) -> None:
         super().__init__(network, task)
-        shared, kind = self.shared, self.schema.settings.type
-        parts: dict[str, Any] = {"bag": OneBag(shared.bag)} if shared.bag and kind == "text" else {}
+        shared, kind = self.shared, self.schema.settings.kind.inputs
+        parts: dict[str, Any] = {"bag": OneBag(shared.bag)} if shared.bag and not kind.is_sentence else {}
         if isinstance(shared.encoder, RecurrentEncoder):
             parts["encoder"] = OneSentence(shared.encoder, self.schema.features)
         elif isinstance(shared.encoder, PretrainedEncoder):
             parts["encoder"] = OneText(shared.encoder)
         self.parts = nn.ModuleDict(parts)
         self.axes = {name: axes for part in parts.values() for name, axes in part.axes.items()}
-        self.axes |= {"heads": {0: "tokens"}} if kind == "dual" else {}
+        self.axes |= {"heads": {0: "tokens"}} if kind.has_heads else {}
 
     def feeds(self, table: pa.Table) -> Feeds:
         examples: Examples = self.schema.features.encode(table)
@@ -129,7 +126,7 @@ class SentenceGraph(Graph):
 
     def outputs(self, feeds: Feeds) -> Tensor:
         states = [part(self.task, feeds) for part in self.parts.values()]
-        if self.schema.settings.type == "text":
+        if not self.schema.settings.kind.inputs.is_sentence:
             states = [each.mean(dim=0, keepdim=True) for each in states]
         hidden = torch.cat(states, dim=1)
         if isinstance(branch := self.layers.branch, DualBranch):

@@ -6,17 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.schema import Config
 
 _BATCH_SIZES = (16, 32, 64, 128, 256)
 _FEWEST_STEPS_PER_EPOCH = 32
-_MOST_STEPS_PER_SHARD = 500
-# A quick worker can only make up for a slow one if there are shards to spare.
-_MOST_STEPS_PER_ASYNC_SHARD = 50
-# The more replicas, the more outer steps it takes to get as far as one would.
-_REPLICAS_PER_DILOCO_ROUND = 4
-_FEWEST_STEPS_PER_DILOCO_SHARD = 16
 _FIRST_TUNED_STEPS = 32
 _MOST_TUNING_FACTOR = 2.0
 
@@ -97,7 +90,7 @@ def settle_pace(config: Config, chunk_rows: ChunkRows) -> Pace:
         raise InputError(
             f"parallel.sync_fraction is {fraction:g}, which leaves a replica less than a row in a round. Raise it."
         )
-    rounds = math.ceil(round(1 / fraction, 6)) if fraction else _default_rounds(parallel, steps)
+    rounds = math.ceil(round(1 / fraction, 6) if fraction else parallel.mode.rounds_per_epoch(steps, parallel.replicas))
     shards = parallel.shards_per_epoch or rounds * parallel.replicas
     pace = replace(pace, shards_per_epoch=shards, sync_fraction=fraction)
     if shards % parallel.replicas and not pace.has_even_shards:
@@ -113,16 +106,6 @@ def tuned_fraction(last: float, seconds: float, stepping_seconds: float, communi
     communication = max(seconds - stepping_seconds, 0.0)
     wanted = communication * (1 - communication_share) / communication_share / max(stepping_seconds, 1e-9)
     return min(last * min(max(wanted, 1 / _MOST_TUNING_FACTOR), _MOST_TUNING_FACTOR), 1.0)
-
-
-def _default_rounds(parallel: ParallelConfig, steps: float) -> int:
-    """For an epoch in which each replica takes this many steps."""
-    rounds = math.ceil(steps / (_MOST_STEPS_PER_ASYNC_SHARD if parallel.sync == "async" else _MOST_STEPS_PER_SHARD))
-    if parallel.sync != "diloco":
-        return rounds
-    return max(
-        rounds, min(parallel.replicas // _REPLICAS_PER_DILOCO_ROUND, int(steps / _FEWEST_STEPS_PER_DILOCO_SHARD))
-    )
 
 
 def _batch_sizes(config: Config, rows: int) -> tuple[int, ...]:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import torch
 from numpy.typing import NDArray
 from pandas.util import hash_array
 
 from shardfit.learning.examples import Examples, positions_within, target_of
 from shardfit.learning.features import Features
-from shardfit.learning.targets import NumberTarget
 from shardfit.learning.task_schema import TaskSchema
 
 Hashes = NDArray[np.uint64]
@@ -46,10 +47,11 @@ def target_keys(schema: TaskSchema, examples: Examples) -> Hashes:
     """The same for rows that were encoded for training and for scoring."""
     if "target" not in examples:
         return _row_hashes(examples, "tokens.target")
-    values, target = target_of(examples).numpy(), schema.target
-    if isinstance(target, NumberTarget):
-        values = values if values.dtype == np.float32 else ((values - target.mean) / target.deviation)
-        values = (values.astype(np.float32) + np.float32(0)).view(np.int32)
+    target = target_of(examples)
+    # Only scoring takes numbers as they are.
+    if target.dtype == torch.float64:
+        target = schema.target.for_training(pa.chunked_array([target.numpy()]))["target"]
+    values = (target + 0.0).view(torch.int32).numpy() if target.is_floating_point() else target.numpy()
     keys: Hashes = hash_array(values.astype(np.int64))
     return keys
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardfit.configs.errors import InputError, listed
+from shardfit.learning.class_target import label_ids
 from shardfit.learning.crf import Crf
 from shardfit.learning.devices import moved
 from shardfit.learning.examples import Examples, positions_within
 from shardfit.learning.levels import MOST_LEVELS, LevelCounts
 from shardfit.learning.metrics import LabelTally, Metrics
-from shardfit.learning.records import Record
 from shardfit.learning.spans import OUTSIDE, find_spans, marks_spans, span_codes
-from shardfit.learning.targets import label_ids
+from shardfit.learning.target import Fitter, Target
 from shardfit.learning.text_features import ragged
 
 
@@ -45,17 +45,18 @@ def _f1(counts: Counter[str]) -> float:
     return 2 * counts["hits"] / max(counts["actual"] + counts["predicted"], 1)
 
 
-class TagTarget(Record):
+class TagTarget(Target):
     """Labels are compared exactly as they are written."""
 
     type: Literal["tagging"] = "tagging"
     labels: tuple[str, ...]
 
     name: ClassVar[str] = "labels"
+    onnx_output: ClassVar[str] = "scores"
 
-    @property
-    def outputs(self) -> int:
-        return len(self.labels)
+    @classmethod
+    def fitter(cls, name: str, key: str, inherited: Self | None) -> Fitter:
+        return TagFitter(name, key, inherited)
 
     @property
     def metric_names(self) -> list[str]:
@@ -137,7 +138,7 @@ class Tagger(nn.Module):
         return self.crf.viterbi(outputs.to(self.crf.first.device), examples["tokens.lengths"]).cpu()
 
 
-class TagFitter:
+class TagFitter(Fitter):
     def __init__(self, name: str, key: str, inherited: TagTarget | None) -> None:
         self._key, self._inherited = key, inherited.labels if inherited else ()
         self._levels = LevelCounts()

@@ -1,31 +1,34 @@
 """What was learnt from a task's training rows, and what a model must know of the task's settings."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator
 
 from shardfit.configs.reading import ReadConfig
-from shardfit.configs.schema import TaskConfig, TaskType
+from shardfit.configs.schema import TaskConfig, TaskTypeName
+from shardfit.configs.task_types import TASK_TYPES, TaskType
 from shardfit.learning.features import Features
 from shardfit.learning.pretrained import SubwordFeatures
 from shardfit.learning.records import Record
-from shardfit.learning.tagging import TagTarget
-from shardfit.learning.targets import ClassTarget, NumberTarget
+from shardfit.learning.target import Target
 from shardfit.learning.text_features import WordFeatures
 
 AnyFeatures = Features | WordFeatures | SubwordFeatures
-AnyTarget = ClassTarget | NumberTarget | TagTarget
 
 
 class TaskSettings(Record):
     """The part of a task's config that prediction needs. It names no file."""
 
-    type: TaskType
+    type: TaskTypeName
     target: str | None
     text: str | None
     inference: str
     drop_unlabelled: bool
     read: ReadConfig
+
+    @property
+    def kind(self) -> TaskType:
+        return TASK_TYPES[self.type]
 
     @classmethod
     def of(cls, task: TaskConfig) -> "TaskSettings":
@@ -35,4 +38,9 @@ class TaskSettings(Record):
 class TaskSchema(Record):
     settings: TaskSettings
     features: Annotated[AnyFeatures, Field(discriminator="kind")]
-    target: Annotated[AnyTarget, Field(discriminator="type")]
+    target: SerializeAsAny[Target]
+
+    @field_validator("target", mode="before")
+    @classmethod
+    def _read_as_its_kind(cls, target: Any, info: ValidationInfo) -> Any:
+        return info.data["settings"].kind.load_target().model_validate(target) if "settings" in info.data else target

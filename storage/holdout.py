@@ -83,7 +83,7 @@ class Holdout:
         # Holding out all copies of a common row, as in a table of a few categories, would hide that case.
         copy = self._count_copies(pd.Series(keys))
         keys = hash_array(keys + np.where(copy < COPIES_KEPT_TOGETHER, 0, copy).astype(np.uint64))
-        labels = {} if self._task.type == "regression" else {TARGET: table[TARGET]}
+        labels = {} if self._task.kind.predicts_numbers else {TARGET: table[TARGET]}
         self._blocks.append(pa.table({name: table[name] for name in own} | {KEYS: keys, PAST: past} | labels))
         return table.drop_columns(own)
 

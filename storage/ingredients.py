@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.schema import TABLE_TYPES, Config, ModelConfig, TaskConfig
+from shardfit.configs.schema import Config, ModelConfig, TaskConfig
+from shardfit.configs.task_types import Inputs
 from shardfit.learning.network import Factory, Network
 from shardfit.learning.pretrained import PretrainedEncoder, revision_of
 from shardfit.learning.recurrent import RecurrentEncoder
@@ -105,17 +106,18 @@ def inherited_schema(config: Config, task: str) -> TaskSchema | None:
 
 def shape_misfit(config: Config, parent: StoredModel) -> str | None:
     """The start of a sentence on the first setting, if any, that keeps the parent's weights from being used."""
-    new = _shape(config.model, [task.type for task in config.tasks.values()])
-    old = _shape(parent.network, [task.settings.type for task in parent.tasks.values()])
+    new = _shape(config.model, [task.kind.inputs for task in config.tasks.values()])
+    old = _shape(parent.network, [task.settings.kind.inputs for task in parent.tasks.values()])
     differing = sorted(key for key in new.keys() & old.keys() if new[key] != old[key])
     return next((f"model.{key} is {new[key]!r}, but it is {old[key]!r}" for key in differing), None)
 
 
-def _shape(model: ModelConfig, types: list[Any]) -> dict[str, Any]:
-    """The settings that fix what the weights of these types of task mean."""
+def _shape(model: ModelConfig, inputs: list[Inputs]) -> dict[str, Any]:
+    """The settings that fix what the weights of tasks with these inputs mean."""
     settings = model.model_dump(mode="json")
-    keys = ["factory", *(_TABLE_SHAPE if set(types) & set(TABLE_TYPES) else ()), *["head_hidden"] * ("dual" in types)]
-    encoder = settings["encoder"] if set(types) - set(TABLE_TYPES) else {}
+    used = {key for each in inputs for key in each.model_keys}
+    keys = ["factory", *(_TABLE_SHAPE if "hidden" in used else ()), *used & {"head_hidden"}]
+    encoder = settings["encoder"] if "encoder" in used else {}
     return {key: settings[key] for key in keys} | {
         f"encoder.{key}": encoder[key] for key in encoder.keys() - _FREE_ENCODER_KEYS
     }

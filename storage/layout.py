@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 from shardfit.configs.errors import InputError
 from shardfit.configs.limits import LONGEST_TEXT
-from shardfit.configs.schema import TaskType
 from shardfit.learning.features import Features
 from shardfit.learning.number_matrix import as_column
 from shardfit.learning.profiles import TARGET
@@ -93,7 +92,7 @@ class Layout:
         return rows.holding(rows.table.cast(pa.schema(fields)))
 
     def _number_columns(self, rows: Rows) -> NumberColumns:
-        classes = [] if self.settings.type == "regression" else [self.target_column]
+        classes = [] if self.settings.kind.predicts_numbers else [self.target_column]
         notation = rows.notation.for_model(self.readings, {*self.categories, *classes})
         return NumberColumns(replace(rows, notation=notation), self.settings.read)
 
@@ -107,6 +106,8 @@ class Layout:
         return pc.coalesce(plain_text(pa.array(cells.numbers, from_pandas=True)), cells.text)
 
     def _target(self, rows: Rows) -> pa.Array:
+        if self.settings.kind.predicts_numbers:
+            return pa.array(self._number_columns(rows).target(self.target_column))
         labels = self._text(rows, self.target_column, TARGET)
         if not self.settings.read.labels and not self.truth_labels:
             return labels
@@ -119,11 +120,6 @@ class Layout:
         label = renames.get(written, renames.get(usual, written))
         truth = TRUTHS.get((usual if label == written else label).lower())
         return self.truth_labels[truth] if self.truth_labels and truth is not None else label
-
-
-class RegressionLayout(Layout):
-    def _target(self, rows: Rows) -> pa.Array:
-        return pa.array(self._number_columns(rows).target(self.target_column))
 
 
 class TextLayout(Layout):
@@ -150,7 +146,7 @@ class SentenceLayout(Layout):
 
     @property
     def input_columns(self) -> list[str]:
-        return ["tokens", *self.categories, *(["heads"] if self.settings.type == "dual" else [])]
+        return ["tokens", *self.categories, *(["heads"] if self.settings.kind.inputs.has_heads else [])]
 
     @property
     def target_column(self) -> str:
@@ -205,15 +201,6 @@ def _as_lists(column: pa.ChunkedArray) -> pa.Array:
     return pc.utf8_split_whitespace(pc.utf8_trim_whitespace(values.cast(pa.string())))
 
 
-LAYOUTS: dict[TaskType, type[Layout]] = {
-    "classification": Layout,
-    "regression": RegressionLayout,
-    "text": TextLayout,
-    "tagging": SentenceLayout,
-    "dual": SentenceLayout,
-}
-
-
 def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
     """How to convert rows for a fitted task, under settings that may differ from those of training."""
     features, numbers, categories, readings = schema.features, [], [], Readings()
@@ -229,4 +216,5 @@ def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
     labels, truths = schema.target.labels, None
     if len(labels) == 2 and are_truths(labels):
         truths = (labels[1], labels[0]) if TRUTHS[labels[0].lower()] else (labels[0], labels[1])
-    return LAYOUTS[settings.type](settings, numbers, categories, readings, are_numbers(labels), truths, known, composes)
+    layout: type[Layout] = settings.kind.inputs.load("layout")
+    return layout(settings, numbers, categories, readings, are_numbers(labels), truths, known, composes)

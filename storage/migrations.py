@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from shardfit.learning.examples import Examples
 from shardfit.learning.features import Features, NumberColumn
+from shardfit.learning.number_target import NumberTarget
 from shardfit.learning.profiles import TARGET, Distribution, Profile
-from shardfit.learning.targets import NumberTarget
 from shardfit.learning.task_schema import TaskSchema
 
 _SHARES = (np.arange(50) + 0.5) / 50

@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 
 from shardfit.configs.cancellation import stop_if_cancelled
 from shardfit.configs.errors import DamageError
-from shardfit.configs.schema import TABLE_TYPES, Config
+from shardfit.configs.schema import Config
 from shardfit.learning.examples import Examples, join, row_count, take
 from shardfit.learning.profiles import Profile
 from shardfit.learning.records import Record
@@ -158,7 +158,7 @@ def locate_prepared(
     config: Config, files: TaskFiles, model: Mapping[str, Any], pasts: Mapping[str, bytes] | None = None
 ) -> Prepared:
     """Where this task's prepared data is, or will be. `model` is from `describe_model`. Paths have no part in it."""
-    model_keys = ("numeric", "bins") if files.config.type in TABLE_TYPES else ("encoder",)
+    model_keys = ("numeric", "bins") if files.config.kind.inputs.is_table else ("encoder",)
     home = Store(config.store) / config.name
     fingerprint = digest(
         {

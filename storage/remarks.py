@@ -10,7 +10,6 @@ from itertools import islice
 import pyarrow as pa
 
 from shardfit.configs.errors import InputError, NoRowsError, listed
-from shardfit.configs.schema import SENTENCE_TYPES
 from shardfit.learning.examples import Examples
 from shardfit.learning.profiles import TARGET
 from shardfit.learning.task_schema import TaskSchema
@@ -123,7 +122,7 @@ class Remarks:
     def require_a_known_label(self, schema: TaskSchema, origin: str) -> None:
         if self._unseen_label_rows == self._scored_rows:
             known, fix = schema.target.labels, ""
-            if schema.settings.type not in SENTENCE_TYPES:
+            if not schema.settings.kind.inputs.is_sentence:
                 nearest = {each: get_close_matches(each, known, 1, cutoff=0)[0] for each in self._unseen_labels}
                 fix = f" Or map them with read.labels, as in {json.dumps(nearest, ensure_ascii=False)}."
             raise InputError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from shardfit.configs.errors import InputError, did_you_mean, listed
-from shardfit.configs.schema import SENTENCE_TYPES, TABLE_TYPES, TaskConfig
+from shardfit.configs.schema import TaskConfig
 from shardfit.storage.folders import constant_keys, partition_of
 from shardfit.storage.headers import NAMELESS, folded
 from shardfit.storage.readers import open_tables
@@ -50,12 +50,12 @@ def open_files(
     sources: Sequence[Source], task: "TaskConfig | TaskSettings", *, labelled: bool = True, inputs: Sequence[str] = ()
 ) -> list[TableFile]:
     """Readers for a task's kind of file. Unless `labelled`, the files may lack the target."""
-    if task.type not in SENTENCE_TYPES:
+    if not task.kind.inputs.is_sentence:
         wanted = [*inputs, *filter(None, [task.text, task.target if labelled else None])]
         return open_tables(
             sources, task.read, None if labelled else task.target, wanted, "any" if labelled else "named"
         )
-    with_heads = task.type == "dual"
+    with_heads = task.kind.inputs.has_heads
     return [
         open_sentences(source, task.read, task.target, with_heads=with_heads, labelled=labelled, inputs=inputs)
         for source in sources
@@ -73,7 +73,7 @@ def look_up_splits(name: str, task: TaskConfig) -> Splits:
 def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
     """Look the files up, and check that each has the target and every input column."""
     key, splits = f"tasks.{name}", look_up_splits(name, task)
-    if task.type in TABLE_TYPES:
+    if task.kind.inputs.is_table:
         # The first file shows how the columns are spelled, and the rest may differ from it in letter case.
         paths = [file.source.path for file in splits["train"]]
         keys = {key for path in paths for key in partition_of(path)}.difference(constant_keys(paths))
@@ -90,7 +90,7 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
         }
     found = {file: file.header() for files in splits.values() for file in files}
     headers = {file: [name for name in each.names if name not in each.copies] for file, each in found.items()}
-    if task.type in SENTENCE_TYPES:
+    if task.kind.inputs.is_sentence:
         return TaskFiles(name, task, splits, [], [])
     for file, columns in headers.items():
         for setting, column in task.named_columns.items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 import torch
 
 from shardfit.configs.parallel import ParallelConfig
+from shardfit.configs.sync_modes import Dispatch
 from shardfit.learning.compression import BLOCK, encode
 
 
@@ -37,7 +38,7 @@ def round_traffic(parallel: ParallelConfig, weight_bytes: int, state_bytes: int,
     """
     weights, state = (parallel.partitions, weight_bytes), (1, state_bytes)
     commit = Traffic(writes=1, others=1)
-    if parallel.sync == "allreduce":
+    if parallel.mode.dispatch is Dispatch.EACH_STEP:
         return (_read(*weights) + _read(*state)) * workers + _written(*weights) + _written(*state) + commit
     sent = sum(tensor.nbytes for tensor in encode(torch.zeros(BLOCK), parallel.compression).values()) / (4 * BLOCK)
     gradient, receipt = (parallel.partitions, weight_bytes * sent), Traffic(others=1) + _written(1, 0)
@@ -47,11 +48,12 @@ def round_traffic(parallel: ParallelConfig, weight_bytes: int, state_bytes: int,
         shard += _read(*state)
         reduce += _written(*state)
     shard += _read(*state) + _written(*state)
-    if parallel.sync == "elastic" or parallel.feeds_errors_back:
+    if parallel.mode.keeps_own_weights or parallel.feeds_errors_back:
         shard += _read(1, weight_bytes) + _written(1, weight_bytes)
-    if parallel.sync == "diloco":
-        reduce += _read(*weights) + _written(*weights)
-    if parallel.sync == "async":
+    if tensors := parallel.mode.outer_tensors:
+        outer = parallel.partitions, tensors * weight_bytes
+        reduce += _read(*outer) + _written(*outer)
+    if parallel.mode.dispatch is Dispatch.ON_ARRIVAL:
         return shard + reduce + commit
     return shard * parallel.replicas + reduce + commit
 

@@ -15,7 +15,6 @@ from shardfit.configs.errors import InputError, did_you_mean, listed
 from shardfit.configs.loading import override_reading
 from shardfit.configs.locations import anchored
 from shardfit.configs.retraining import RetrainConfig
-from shardfit.configs.schema import SENTENCE_TYPES
 from shardfit.learning.batch_checks import BatchChecks
 from shardfit.learning.data_checks import DataChecks
 from shardfit.learning.metrics import Metrics, Tally
@@ -143,7 +142,7 @@ class Model:
         self._pass_on(scorer)
 
     def labels_tokens(self, task: str | None = None) -> bool:
-        return self._stored.tasks[choose_task(self.tasks, task)].settings.type in SENTENCE_TYPES
+        return self._stored.tasks[choose_task(self.tasks, task)].settings.kind.inputs.is_sentence
 
     def tag_files(self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()) -> Iterator[str]:
         """Stream the text of CoNLL or plain files, with a predicted label for each token."""
@@ -200,7 +199,7 @@ class _Scorer:
     def __init__(self, stored: StoredModel, network: Network, task: str | None, read: Sequence[str] = ()) -> None:
         self._network, self._task = network, choose_task(list(stored.tasks), task)
         self._schema = schema = stored.tasks[self._task]
-        self.read = override_reading(schema.settings.read, read, is_sentences=schema.settings.type in SENTENCE_TYPES)
+        self.read = override_reading(schema.settings.read, read, is_sentences=schema.settings.kind.inputs.is_sentence)
         self.layout = layout_of(schema, schema.settings.model_copy(update={"read": self.read}))
         self.inputs = self.layout.input_columns
         self.remarks, self._block_rows = Remarks(), rows_per_block(schema.target.outputs)

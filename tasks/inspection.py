@@ -77,7 +77,7 @@ def _versions(config: Workforce) -> dict[str, str]:
 def _code_hash() -> str:
     """A version number would miss two checkouts of one release."""
     folders = (Path(import_module(f"shardfit.{name}").__path__[0]) for name in _WORKERS_CODE)
-    source = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
+    source = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
     return hashlib.sha256(source).hexdigest()[:12]
 
 

@@ -14,7 +14,8 @@ import torch
 
 import shardfit
 from shardfit import load_config
-from shardfit.configs.schema import TABLE_TYPES, ModelConfig
+from shardfit.configs.schema import ModelConfig
+from shardfit.configs.task_types import TASK_TYPES
 from shardfit.flows.progress import RoundDone, listening
 from shardfit.learning.network import Network
 from shardfit.storage.ingredients import describe_model
@@ -67,7 +68,7 @@ def settings_for(train, target="label", **task):
         "name": "sample",
         "store": str(first.parent / "store"),
         "tasks": {"main": {"type": "classification", "train": train, "target": target, **task}},
-        "model": {"hidden": [16, 16]} if task.get("type", "regression") in TABLE_TYPES else {},
+        "model": {"hidden": [16, 16]} if TASK_TYPES[task.get("type", "regression")].inputs.is_table else {},
         "training": {"max_epochs": 2},
         "compute": {"engine": "inline", "device": "cpu"},
         "tracking": {"report": False, "artifacts": False},

@@ -27,7 +27,7 @@ from shardfit.storage.rows import Rows
 from shardfit.storage.spill import RowsSpill
 from shardfit.storage.table_file import TableFile
 from shardfit.storage.task_files import TaskFiles
-from shardfit.tasks.work.corpora import CORPORA
+from shardfit.tasks.work.corpora import Corpus
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def convert_part(job: ConvertJob, device: torch.device) -> ConvertedPart | None:
 class Conversion:
     def __init__(self, config: Config, files: TaskFiles, prepared: Prepared) -> None:
         self.inherited = inherited_schema(config, files.name)
-        self.corpus = CORPORA[files.config.type](config, files, self.inherited)
+        self.corpus: Corpus = files.config.kind.inputs.load("corpus")(config, files, self.inherited)
         self.parts = in_parts(files.splits["train"])
         self._task, self._scratch = files.config, PartFiles(prepared.folder)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from shardfit.configs.errors import InputError, listed
-from shardfit.configs.schema import Config, TaskType
+from shardfit.configs.schema import Config
 from shardfit.learning.data_checks import may_name_a_group
 from shardfit.learning.features import Features
 from shardfit.learning.fitting import FeatureFitter
@@ -17,7 +17,7 @@ from shardfit.learning.seeds import derive_seed
 from shardfit.learning.task_schema import AnyFeatures, TaskSchema, TaskSettings
 from shardfit.learning.text_features import WordFeatures, WordFitter
 from shardfit.storage.census import Census
-from shardfit.storage.layout import LAYOUTS, Layout, layout_of
+from shardfit.storage.layout import Layout, layout_of
 from shardfit.storage.number_settling import with_number_forms
 from shardfit.storage.rows import Rows, rows_per_block
 from shardfit.storage.task_files import TaskFiles, require_columns
@@ -36,7 +36,7 @@ class Corpus:
     def __init__(self, config: Config, files: TaskFiles, inherited: TaskSchema | None) -> None:
         self._config, self._files = config, files
         self._inherited = inherited.features if inherited else None
-        self.layout = LAYOUTS[files.config.type](TaskSettings.of(files.config))
+        self.layout: Layout = files.config.kind.inputs.load("layout")(TaskSettings.of(files.config))
         self.notices: list[str] = []
         # The columns that may tell which rows belong together, and the layout of the time column alone.
         self.id_columns = _id_columns(files)
@@ -84,7 +84,7 @@ class TextCorpus(Corpus):
         # Beside yes and no, a label such as None is a third class.
         is_pair = not task.read.labels and not target.holds_missing_words
         truths = self.layout.truth_labels or (target.truth_words if is_pair else None)
-        numbered = task.type == "regression" or target.holds_only_numbers
+        numbered = task.kind.predicts_numbers or target.holds_only_numbers
         self.layout = replace(self.layout, labels_are_numbers=numbered, truth_labels=truths)
         self.clock = _clock(census[task.time], self.layout.settings) if task.time else None
 
@@ -148,7 +148,7 @@ class TableCorpus(TextCorpus):
                 f"{listed(self._files.inputs)}. Add columns, list these under {self._files.key}.categorical, or set "
                 f"{self._files.key}.type to text and {self._files.key}.text to the column."
             )
-        target, is_regression = self.layout.target_column, self._files.config.type == "regression"
+        target, is_regression = self.layout.target_column, self._files.config.kind.predicts_numbers
         durations += [target] * (is_regression and census[target].holds_durations)
         readings = with_number_forms(
             Readings(booleans=booleans, dates=dates, durations=durations),
@@ -195,12 +195,3 @@ def _clock(census: Census, settings: TaskSettings) -> Layout:
     readings = with_number_forms(Readings(durations=[census.name] * census.holds_durations), [census], [])
     is_number = census.holds_numbers or census.holds_durations
     return Layout(settings, [census.name], readings=readings) if is_number else Layout(settings, (), [census.name])
-
-
-CORPORA: dict[TaskType, type[Corpus]] = {
-    "classification": TableCorpus,
-    "regression": TableCorpus,
-    "text": TextCorpus,
-    "tagging": Corpus,
-    "dual": Corpus,
-}

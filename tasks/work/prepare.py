@@ -8,7 +8,6 @@ import gzip
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +15,13 @@ import torch
 from numpy.typing import NDArray
 
 from shardfit.configs.errors import InputError
-from shardfit.configs.schema import TABLE_TYPES, Config, TaskType
+from shardfit.configs.schema import Config
 from shardfit.learning.examples import Examples, row_count
 from shardfit.learning.number_matrix import widened, with_named_numbers
 from shardfit.learning.profiles import TARGET, Profiler
 from shardfit.learning.row_sample import RowSample
 from shardfit.learning.seeds import derive_seed
-from shardfit.learning.tagging import TagFitter
-from shardfit.learning.targets import ClassFitter, NumberFitter
+from shardfit.learning.target import Fitter
 from shardfit.learning.task_schema import TaskSchema
 from shardfit.storage.holdout import Holdout, Past, Sides
 from shardfit.storage.layout import layout_of
@@ -36,13 +34,6 @@ from shardfit.storage.spill import TableSpill, in_blocks
 from shardfit.storage.task_files import TaskFiles
 from shardfit.tasks.work.conversion import Conversion, ConvertedPart
 
-_TARGET_FITTERS: dict[TaskType, Any] = {
-    "classification": ClassFitter,
-    "regression": NumberFitter,
-    "text": ClassFitter,
-    "tagging": TagFitter,
-    "dual": TagFitter,
-}
 # What a dev chunk says of each row: its place in the files, and the `fair` and `half` of its `Sides`.
 _MARKS = (" row", " fair", " half")
 
@@ -143,15 +134,14 @@ class _Preparation:
 
     def fit(self, train: TableSpill) -> TaskSchema:
         corpus, inherited = self._corpus, self._inherited and self._inherited.target
-        fitter = _TARGET_FITTERS[self._task.type](corpus.layout.target_column, self._files.key, inherited)
-        seed, is_text = derive_seed(self._job.config.seed, "profile"), self._task.type not in TABLE_TYPES
+        fitter: Fitter = self._task.kind.load_target().fitter(corpus.layout.target_column, self._files.key, inherited)
+        seed, is_text = derive_seed(self._job.config.seed, "profile"), not self._task.kind.inputs.is_table
         profiler = Profiler(train.rows, self.numbers, seed, is_text=is_text)
         for block in self._blocks(train):
             fitter.add(block[TARGET])
             profiler.add(block)
         target = fitter.target()
-        if isinstance(fitter, ClassFitter):
-            self._remarks["train"].note_slips(fitter.likely_slips())
+        self._remarks["train"].note_slips(fitter.likely_typos())
         self._job.prepared.write_profile(profiler.profile(self._remarks["train"].unlabelled_rows))
         features = corpus.fit(self._blocks(train), train.rows)
         return TaskSchema(settings=corpus.layout.settings, features=features, target=target)

@@ -110,7 +110,7 @@ def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
     updater = Updater(network, setup.config.training, setup.read_state(job.optimizer_state))
     weights, private = fetching.result(), setup.read_state(job.private_state)
     load_flat(network, private.get("weights", weights))
-    if parallel.sync == "elastic":
+    if parallel.mode.keeps_own_weights:
         updater.pull_towards(weights, parallel.elastic_pull)
     replica = setup.replica(network, job.round, job.shard, device)
     torch.manual_seed(job.shard.seed)
@@ -119,7 +119,7 @@ def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
         return None
     report = report_on(setup, job.round, job.shard, replica, started)
     gradient = movement(weights, network, replica.reached, replica.targets)
-    kept: dict[str, Tensor] = {"weights": flatten(network)} if parallel.sync == "elastic" else {}
+    kept: dict[str, Tensor] = {"weights": flatten(network)} if parallel.mode.keeps_own_weights else {}
     if parallel.feeds_errors_back:
         gradient, kept["residual"] = gradient.with_feedback(private.get("residual"), parallel.compression)
     label, state = block_label(number, "optimizer", job.replica), optimizer_state(updater.segments)

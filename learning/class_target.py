@@ -1,4 +1,4 @@
-"""What a task predicts. Each kind of target knows its encoding, loss, predictions and tally."""
+"""A class for each row: its labels, loss, predictions and tally."""
 
 import re
 from functools import cached_property
@@ -14,26 +14,25 @@ from torch.nn import functional
 from shardfit.configs.errors import InputError, listed
 from shardfit.learning.devices import moved
 from shardfit.learning.examples import Examples
-from shardfit.learning.fitting import Moments
 from shardfit.learning.levels import MOST_LEVELS, LevelCounts
-from shardfit.learning.metrics import ClassTally, Floats, NumberTally, Tally
-from shardfit.learning.records import Record
+from shardfit.learning.metrics import ClassTally, Floats, Tally
 from shardfit.learning.seeds import derive_seed
 from shardfit.learning.spelling import canonical, lists_of_labels, look_alikes, spelt_as
+from shardfit.learning.target import Fitter, Target
 
-_TARGET_MARGIN = 0.5
 
-
-class ClassTarget(Record):
+class ClassTarget(Target):
     """One of a fixed set of labels, each spelt as the training data first spelt it."""
 
     type: Literal["classification"] = "classification"
     name: str
     labels: tuple[str, ...]
 
-    @property
-    def outputs(self) -> int:
-        return len(self.labels)
+    onnx_output: ClassVar[str] = "probabilities"
+
+    @classmethod
+    def fitter(cls, name: str, key: str, inherited: Self | None) -> Fitter:
+        return ClassFitter(name, key, inherited)
 
     @property
     def metric_names(self) -> list[str]:
@@ -55,15 +54,14 @@ class ClassTarget(Record):
         return pa.array(self.labels, pa.string())
 
     def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
-        """How many labels the rows have, and those that are no training label."""
         known = pc.is_in(spelt_as(values.combine_chunks(), self._written), self._written)
         return len(values), list(values.filter(pc.invert(known)).to_pylist())
 
     def for_scoring(self, values: pa.ChunkedArray) -> Examples:
         return {"target": label_ids(spelt_as(values.combine_chunks(), self._written), self._written)}
 
-    def for_training(self, values: pa.ChunkedArray) -> Examples:
-        return self.for_scoring(values)
+    def finish(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(dim=1)
 
     def decoder(self, *, viterbi: bool) -> Self:
         return self
@@ -81,56 +79,7 @@ class ClassTarget(Record):
         return {"prediction": self._typed_labels.take(probabilities.argmax(axis=1)), **columns}
 
 
-class NumberTarget(Record):
-    """A number. The network learns it in standard deviations from the training mean."""
-
-    type: Literal["regression"] = "regression"
-    name: str
-    mean: float
-    deviation: float
-    # No prediction lies outside them.
-    limits: tuple[float, float] | None = None
-
-    labels: ClassVar[tuple[str, ...]] = ()
-    keys: ClassVar[pa.Array] = pa.array(["value"])
-    metric_names: ClassVar[list[str]] = ["loss", "rmse", "mae", "r2"]
-
-    @property
-    def outputs(self) -> int:
-        return 1
-
-    def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
-        return len(values), []
-
-    def for_scoring(self, values: pa.ChunkedArray) -> Examples:
-        return {"target": torch.tensor(values.to_numpy(), dtype=torch.float64)}
-
-    def for_training(self, values: pa.ChunkedArray) -> Examples:
-        return {"target": ((self.for_scoring(values)["target"] - self.mean) / self.deviation).float()}
-
-    def decoder(self, *, viterbi: bool) -> Self:
-        return self
-
-    def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
-        return functional.mse_loss(outputs[:, 0], examples["target"])
-
-    def tally(self, outputs: Tensor, examples: Examples) -> Tally:
-        return NumberTally.of(self._unscaled(outputs), examples["target"].numpy(), self.mean)
-
-    def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
-        return {"prediction": pa.array(self._unscaled(outputs))}
-
-    def in_units(self, outputs: Tensor) -> Tensor:
-        # As tensors, since ONNX would round a plain number to float32.
-        deviation, mean, *limits = torch.tensor([self.deviation, self.mean, *(self.limits or ())], dtype=torch.float64)
-        values: Tensor = outputs[:, 0].double() * deviation + mean
-        return values.clamp(*limits) if limits else values
-
-    def _unscaled(self, outputs: Tensor) -> Floats:
-        return self.in_units(outputs).numpy()
-
-
-class ClassFitter:
+class ClassFitter(Fitter):
     def __init__(self, name: str, key: str, inherited: ClassTarget | None) -> None:
         self._name, self._key, self._inherited = name, key, inherited.labels if inherited else ()
         self._levels = LevelCounts()
@@ -162,36 +111,8 @@ class ClassFitter:
             )
         return ClassTarget(name=self._name, labels=tuple(spellings[key] for key in sorted(spellings)))
 
-    def likely_slips(self) -> dict[str, str]:
-        """Classes that may be another one mistyped, each with that other one."""
+    def likely_typos(self) -> dict[str, str]:
         return look_alikes(canonical(pa.array(self._levels.commonest(), pa.string())).to_pylist())
-
-
-class NumberFitter:
-    def __init__(self, name: str, key: str, inherited: NumberTarget | None) -> None:
-        self._name, self._key, self._inherited = name, key, inherited
-        self._moments = Moments(1)
-
-    def add(self, values: pa.ChunkedArray) -> None:
-        self._moments.add(values.to_numpy()[:, None])
-
-    def target(self) -> NumberTarget:
-        if self._inherited:
-            return self._inherited.model_copy(update={"name": self._name, "limits": self._limits()})
-        mean, deviation = self._moments.means[0], self._moments.deviations[0]
-        if not deviation:
-            raise InputError(
-                f"{self._key}.target is {self._name!r}, but every training row has the one value {mean:g}. "
-                "Add rows with other values, or name another column."
-            )
-        return NumberTarget(name=self._name, mean=mean, deviation=deviation, limits=self._limits())
-
-    def _limits(self) -> tuple[float, float]:
-        """They leave room for growth, but never for a change of sign."""
-        (lowest, highest), (low, high) = (self._moments.limits(0, margin) for margin in (0, _TARGET_MARGIN))
-        low, high = max(low, lowest / 2) if lowest >= 0 else low, min(high, highest / 2) if highest <= 0 else high
-        inherited = (self._inherited and self._inherited.limits) or ()
-        return float(min([low, *inherited])), float(max([high, *inherited]))
 
 
 def label_ids(labels: pa.Array, known: pa.Array) -> Tensor:

@@ -1,0 +1,74 @@
+"""What each value of a task's `type` means: a kind of inputs paired with a kind of target.
+
+Their classes are given by name, so that checking a config does not wait for PyTorch to import.
+"""
+
+from dataclasses import dataclass, replace
+from pkgutil import resolve_name
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A kind of inputs. A `layout` converts its rows, a `corpus` is fitted to them, and a `branch` has its layers."""
+
+    layout: str
+    corpus: str
+    branch: str
+    # The keys of a task and of `model` that it uses, of those that some kind has no use for.
+    task_keys: tuple[str, ...]
+    model_keys: tuple[str, ...]
+    is_table: bool = False
+    is_sentence: bool = False
+    has_heads: bool = False
+
+    def load(self, part: str) -> Any:
+        return resolve_name(getattr(self, part))
+
+
+@dataclass(frozen=True)
+class TaskType:
+    """`target` names a subclass of `Target`. If it `predicts_numbers`, its column is read as numbers, not labels."""
+
+    inputs: Inputs
+    target: str
+    predicts_numbers: bool = False
+
+    def load_target(self) -> Any:
+        return resolve_name(self.target)
+
+
+TABLE = Inputs(
+    layout="shardfit.storage.layout:Layout",
+    corpus="shardfit.tasks.work.corpora:TableCorpus",
+    branch="shardfit.learning.branches:TableBranch",
+    task_keys=("ignore", "categorical", "group", "time", "drop_unlabelled"),
+    model_keys=("hidden", "numeric", "bins", "embedding_size", "input_dropout"),
+    is_table=True,
+)
+TEXT = Inputs(
+    layout="shardfit.storage.layout:TextLayout",
+    corpus="shardfit.tasks.work.corpora:TextCorpus",
+    branch="shardfit.learning.branches:TextBranch",
+    task_keys=("text", "group", "time", "drop_unlabelled"),
+    model_keys=("encoder",),
+)
+SENTENCE = Inputs(
+    layout="shardfit.storage.layout:SentenceLayout",
+    corpus="shardfit.tasks.work.corpora:Corpus",
+    branch="shardfit.learning.branches:TagBranch",
+    task_keys=("inference",),
+    model_keys=("encoder",),
+    is_sentence=True,
+)
+SENTENCE_WITH_HEADS = replace(
+    SENTENCE, branch="shardfit.learning.branches:DualBranch", model_keys=("encoder", "head_hidden"), has_heads=True
+)
+
+TASK_TYPES = {
+    "classification": TaskType(TABLE, "shardfit.learning.class_target:ClassTarget"),
+    "regression": TaskType(TABLE, "shardfit.learning.number_target:NumberTarget", predicts_numbers=True),
+    "text": TaskType(TEXT, "shardfit.learning.class_target:ClassTarget"),
+    "tagging": TaskType(SENTENCE, "shardfit.learning.tagging:TagTarget"),
+    "dual": TaskType(SENTENCE_WITH_HEADS, "shardfit.learning.tagging:TagTarget"),
+}
