@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test faults chaos bench lint format docs
 
-demo: $(VENV)/installed
+demo: $(VENV)/runtime
 	$(BIN)/shardfit demo
 
 test: $(VENV)/installed
@@ -17,7 +17,7 @@ test: $(VENV)/installed
 # FAULTS=13 is one of each kind. CHAOS takes further options, such as --seed 1.
 FAULTS ?= 104
 faults: $(VENV)/installed
-	PYTHONPATH=tests $(BIN)/python -m chaos --faults $(FAULTS) $(CHAOS)
+	PYTHONPATH=tests/support $(BIN)/python -m chaos --faults $(FAULTS) $(CHAOS)
 
 chaos: faults
 	$(BIN)/pytest -m thorough
@@ -42,10 +42,16 @@ format: $(VENV)/installed
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate_references.py
 
-$(VENV)/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/runtime: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
+
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@ $(VENV)/runtime
 
 $(VENV)/peers: $(VENV)/installed
 	$(BIN)/pip install --constraint constraints.txt --editable '.[bench]'

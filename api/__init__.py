@@ -4,80 +4,59 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardfit.callbacks import Checkpoint, Speedometer
-    from shardfit.configs.errors import DivergedError, InputError, ShardfitError, StoreError
-    from shardfit.configs.kvstore import KVStore
-    from shardfit.configs.loading import load_config
-    from shardfit.configs.schema import Config
-    from shardfit.export import export_onnx
-    from shardfit.feed_forward import FeedForward
-    from shardfit.flows.predict import predict
-    from shardfit.flows.retrain import retrain
-    from shardfit.flows.train import train
-    from shardfit.learning.context import TrainingContext
-    from shardfit.learning.initializers import Mixed, Normal, Uniform, Xavier
-    from shardfit.learning.segments import Segment, Segments
-    from shardfit.model import Model, load
-    from shardfit.storage.all_reduce import AllReduceParameter
-    from shardfit.storage.batch_folder import PredictResult
-    from shardfit.storage.results import RetrainResult, TrainResult
-    from shardfit.task_manager import TaskManager
-
-__all__ = [
-    "AllReduceParameter",
-    "Checkpoint",
-    "Config",
-    "DivergedError",
-    "FeedForward",
-    "InputError",
-    "KVStore",
-    "Mixed",
-    "Model",
-    "Normal",
-    "PredictResult",
-    "RetrainResult",
-    "Segment",
-    "Segments",
-    "ShardfitError",
-    "Speedometer",
-    "StoreError",
-    "TaskManager",
-    "TrainResult",
-    "TrainingContext",
-    "Uniform",
-    "Xavier",
-    "export_onnx",
-    "load",
-    "load_config",
-    "predict",
-    "retrain",
-    "train",
-]
+    from shardfit.builder.callbacks import Checkpoint as Checkpoint, Speedometer as Speedometer
+    from shardfit.builder.feed_forward import FeedForward as FeedForward
+    from shardfit.configs.kvstore import KVStore as KVStore
+    from shardfit.configs.loading import load_config as load_config
+    from shardfit.configs.schema import Config as Config
+    from shardfit.core.errors import (
+        DivergedError as DivergedError,
+        InputError as InputError,
+        ShardfitError as ShardfitError,
+        StoreError as StoreError,
+    )
+    from shardfit.export import export_onnx as export_onnx
+    from shardfit.flows.predict import predict as predict
+    from shardfit.flows.retrain import retrain as retrain
+    from shardfit.flows.train import train as train
+    from shardfit.learning.modules.initializers import (
+        Mixed as Mixed,
+        Normal as Normal,
+        Uniform as Uniform,
+        Xavier as Xavier,
+    )
+    from shardfit.learning.training.context import TrainingContext as TrainingContext
+    from shardfit.learning.training.segments import Segment as Segment, Segments as Segments
+    from shardfit.model import Model as Model, load as load
+    from shardfit.serving.batch_folder import PredictResult as PredictResult
+    from shardfit.storage.runs.all_reduce import AllReduceParameter as AllReduceParameter
+    from shardfit.storage.runs.results import RetrainResult as RetrainResult, TrainResult as TrainResult
+    from shardfit.task_manager import TaskManager as TaskManager
 
 # Every worker imports this package, so a name's module is imported only when the name is used.
 _HOMES = {
-    "AllReduceParameter": "storage.all_reduce",
-    "Checkpoint": "callbacks",
+    "AllReduceParameter": "storage.runs.all_reduce",
+    "Checkpoint": "builder.callbacks",
     "Config": "configs.schema",
-    "DivergedError": "configs.errors",
-    "FeedForward": "feed_forward",
-    "InputError": "configs.errors",
+    "DivergedError": "core.errors",
+    "FeedForward": "builder.feed_forward",
+    "InputError": "core.errors",
     "KVStore": "configs.kvstore",
-    "Mixed": "learning.initializers",
+    "Mixed": "learning.modules.initializers",
     "Model": "model",
-    "Normal": "learning.initializers",
-    "PredictResult": "storage.batch_folder",
-    "RetrainResult": "storage.results",
-    "Segment": "learning.segments",
-    "Segments": "learning.segments",
-    "ShardfitError": "configs.errors",
-    "Speedometer": "callbacks",
-    "StoreError": "configs.errors",
+    "Normal": "learning.modules.initializers",
+    "PredictResult": "serving.batch_folder",
+    "RetrainResult": "storage.runs.results",
+    "Segment": "learning.training.segments",
+    "Segments": "learning.training.segments",
+    "ShardfitError": "core.errors",
+    "Speedometer": "builder.callbacks",
+    "StoreError": "core.errors",
     "TaskManager": "task_manager",
-    "TrainResult": "storage.results",
-    "TrainingContext": "learning.context",
-    "Uniform": "learning.initializers",
-    "Xavier": "learning.initializers",
+    "TrainResult": "storage.runs.results",
+    "TrainingContext": "learning.training.context",
+    "Uniform": "learning.modules.initializers",
+    "Xavier": "learning.modules.initializers",
     "export_onnx": "export",
     "load": "model",
     "load_config": "configs.loading",
@@ -85,6 +64,7 @@ _HOMES = {
     "retrain": "flows.retrain",
     "train": "flows.train",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -12,20 +12,20 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from shardfit.configs.errors import InputError, ShardfitError
-from shardfit.configs.extras import import_extra
 from shardfit.configs.loading import ConfigSource
-from shardfit.configs.locations import anchored
 from shardfit.configs.schema import Config
-from shardfit.learning.features import Features
-from shardfit.learning.network import Network
-from shardfit.learning.number_matrix import as_column
-from shardfit.learning.onnx_graphs import Graph, graph_of
-from shardfit.learning.onnx_notes import describe
-from shardfit.learning.task_schema import TaskSchema
+from shardfit.core.errors import InputError, ShardfitError
+from shardfit.core.extras import import_extra
+from shardfit.core.locations import anchored
+from shardfit.learning.inputs.number_matrix import as_column
+from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.networks.network import Network
+from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.learning.onnx.description import describe
+from shardfit.learning.onnx.graphs import Graph, graph_of
 from shardfit.model import load
-from shardfit.storage.trained_model import Model, choose_task
-from shardfit.storage.writers import output_file, require_suffix
+from shardfit.serving.trained_model import Model, choose_task
+from shardfit.serving.writers import output_file, require_suffix
 
 _TOLERANCE = 1e-4
 _OPSET = 18

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from shardfit.configs.loading import ConfigSource
-from shardfit.flows.references import reaching
-from shardfit.learning.network import Factory
-from shardfit.storage.trained_model import Model
+from shardfit.flows.runtime.references import reaching
+from shardfit.learning.networks.network import Factory
+from shardfit.serving.trained_model import Model
 
 __all__ = ["Model", "load"]
 

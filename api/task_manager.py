@@ -8,23 +8,23 @@ from typing import Any, TypeVar
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from shardfit.configs.errors import InputError
 from shardfit.configs.loading import ConfigSource, hocon_values, load_config
-from shardfit.flows.checks import check_job
-from shardfit.learning.batches import shard_batches
-from shardfit.learning.network import Network
-from shardfit.learning.optimizers import optimizer_state_bytes
-from shardfit.learning.pace import Pace, rows_per_epoch
-from shardfit.learning.partitions import flatten
-from shardfit.learning.planning import EpochPlan, Shard
-from shardfit.learning.profiles import TARGET
-from shardfit.storage.ingredients import describe_model
-from shardfit.storage.prepared import locate_prepared
-from shardfit.storage.store import Store
-from shardfit.storage.traffic import Traffic, round_traffic
-from shardfit.tasks.work.prepare import PrepareJob, prepare, read_training_rows
-from shardfit.tasks.work.runner import run_job
-from shardfit.tasks.work.setup import NetworkSetup
+from shardfit.core.errors import InputError
+from shardfit.flows.runtime.checks import check_job
+from shardfit.learning.batching.batches import shard_batches
+from shardfit.learning.batching.epoch_sizes import EpochSizes, rows_per_epoch
+from shardfit.learning.batching.planning import EpochPlan, Shard
+from shardfit.learning.networks.network import Network
+from shardfit.learning.promotion.profiles import TARGET
+from shardfit.learning.sync.partitions import flatten
+from shardfit.learning.training.optimizers import optimizer_state_bytes
+from shardfit.storage.datasets.identity import describe_model
+from shardfit.storage.datasets.prepared import locate_prepared
+from shardfit.storage.fs.store import Store
+from shardfit.storage.runs.traffic import Traffic, round_traffic
+from shardfit.tasks.data.prepare import PrepareJob, prepare, read_training_rows
+from shardfit.tasks.jobs.run_spec import NetworkSpec
+from shardfit.tasks.jobs.runner import run_job
 
 Value = TypeVar("Value")
 
@@ -89,7 +89,7 @@ class TaskManager:
         return self.config.training.patience
 
     @property
-    def pace(self) -> Pace:
+    def pace(self) -> EpochSizes:
         """The batch size, shards and rounds, as settled from the row counts."""
         return self._setup.pace
 
@@ -178,8 +178,8 @@ class TaskManager:
         return jobs
 
     @cached_property
-    def _setup(self) -> NetworkSetup:
-        return NetworkSetup(
+    def _setup(self) -> NetworkSpec:
+        return NetworkSpec(
             self.config, {name: job.prepared for name, job in self._jobs.items()}, Store(self.config.store)
         )
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from shardfit.configs.figures import figure
+from shardfit.core.figures import figure
 
 # Users' names and values stay text: no markup is read in them, and paths are not wrapped.
 results = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)

@@ -48,8 +48,8 @@ def shardfit_server() -> Iterator[str]:
     )
     from prefect.testing.utilities import prefect_test_harness
 
-    from shardfit.configs.environment import environment_with
-    from shardfit.flows.local_server import new_password
+    from shardfit.core.environment import environment_with
+    from shardfit.flows.runtime.local_server import new_password
 
     password = new_password()
     with (

@@ -16,8 +16,8 @@ import pandas as pd
 from quality import adult
 
 import shardfit
-from shardfit.flows.challenge import Challenge
-from shardfit.flows.champion import Champion
+from shardfit.flows.retraining.challenge import Challenge
+from shardfit.flows.retraining.champion import Champion
 
 
 def config(folder: Path, target: str) -> dict:

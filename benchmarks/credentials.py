@@ -14,10 +14,10 @@ from prefect import get_client
 from prefect.settings import temporary_settings
 
 from shardfit import load_config
-from shardfit.flows.local_server import LocalServer, new_password
-from shardfit.tasks import cluster
-from shardfit.tasks.keys import temporary_keys
-from shardfit.tasks.worker_template import worker_template
+from shardfit.flows.runtime.local_server import LocalServer, new_password
+from shardfit.tasks.dask import cluster
+from shardfit.tasks.dask.keys import temporary_keys
+from shardfit.tasks.dask.worker_template import worker_template
 
 _TURNS, _REQUESTS = 7, 20
 

@@ -11,15 +11,15 @@ import numpy as np
 import pandas as pd
 
 from shardfit import load_config
-from shardfit.learning.network import Network
-from shardfit.storage.ingredients import describe_model
-from shardfit.storage.model_folder import save_model
-from shardfit.storage.prepared import locate_prepared
-from shardfit.storage.store import Store
-from shardfit.storage.task_files import find_task_files
-from shardfit.storage.trained_model import ModelAddress
-from shardfit.tasks.work.prepare import PrepareJob, prepare
-from shardfit.tasks.work.runner import run_job
+from shardfit.learning.networks.network import Network
+from shardfit.serving.trained_model import ModelAddress
+from shardfit.storage.datasets.identity import describe_model
+from shardfit.storage.datasets.prepared import locate_prepared
+from shardfit.storage.datasets.task_files import find_task_files
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import save_model
+from shardfit.tasks.data.prepare import PrepareJob, prepare
+from shardfit.tasks.jobs.runner import run_job
 
 WRITERS: dict[str, Callable[[pd.DataFrame, Path], object]] = {
     "plain.csv": lambda frame, path: frame.to_csv(path, index=False),

@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 
 from shardfit import load_config
-from shardfit.storage.ingredients import describe_model
-from shardfit.storage.prepared import locate_prepared
-from shardfit.storage.task_files import find_task_files
-from shardfit.tasks.work.prepare import PrepareJob, prepare
-from shardfit.tasks.work.runner import run_job
+from shardfit.storage.datasets.identity import describe_model
+from shardfit.storage.datasets.prepared import locate_prepared
+from shardfit.storage.datasets.task_files import find_task_files
+from shardfit.tasks.data.prepare import PrepareJob, prepare
+from shardfit.tasks.jobs.runner import run_job
 
 ROWS_PER_WRITE = 100_000
 

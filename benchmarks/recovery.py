@@ -19,7 +19,7 @@ from command import command_for, entries_in, wait_for
 from fashion import CONFIG, DATA_HELP, workload
 from peers.trial import Trial
 
-from shardfit.tasks.worker_template import ALLOCATOR_SETTINGS
+from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS
 
 BEFORE, LAST = 3, 10
 

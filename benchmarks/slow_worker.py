@@ -14,7 +14,7 @@ from distributed import Client
 from fashion import CONFIG, DATA_HELP, run_shardfit, workload
 
 from shardfit import load_config
-from shardfit.tasks.cluster import local_cluster
+from shardfit.tasks.dask.cluster import local_cluster
 
 MODES = {"wait for it": [], "async": ["parallel.sync=async"], "drop it": ["parallel.drop_stragglers=true"]}
 RUNNING_SECONDS, SLOWDOWN = 0.02, 4

@@ -14,7 +14,7 @@ import psutil
 from command import command_for, entries_in, wait_for
 from fashion import CONFIG, DATA_HELP, workload
 
-from shardfit.flows.local_server import LocalServer, new_password
+from shardfit.flows.runtime.local_server import LocalServer, new_password
 
 EARLY = "SIGTERM while the workers start"
 

@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from shardfit.configs.locations import anchored
 from shardfit.configs.section import Location, Section, Widths, base_of
+from shardfit.core.locations import anchored
 
 _PRETRAINED_KEYS = ("freeze", "window", "lr_scale")
 

@@ -12,9 +12,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import Node
 
-from shardfit.configs.errors import InputError
-from shardfit.configs.limits import DEEPEST_CONFIG, LARGEST_CONFIG, MOST_CONFIG_TEXT, MOST_CONFIG_VALUES
-from shardfit.configs.locations import redacted
+from shardfit.core.errors import InputError
+from shardfit.core.limits import DEEPEST_CONFIG, LARGEST_CONFIG, MOST_CONFIG_TEXT, MOST_CONFIG_VALUES
+from shardfit.core.locations import redacted
 
 _TABS_AS_SPACE = re.compile(r"^\t+|(?<=[:-])\t+(?![\"'](\s|$))|\t+(?=#|\r?$)", re.MULTILINE)
 

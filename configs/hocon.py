@@ -6,9 +6,9 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from shardfit.configs.errors import InputError
-from shardfit.configs.extras import import_extra
 from shardfit.configs.files import Allowance, too_deep
+from shardfit.core.errors import InputError
+from shardfit.core.extras import import_extra
 
 logger = logging.getLogger("shardfit")
 

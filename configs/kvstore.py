@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from shardfit.configs.errors import InputError, did_you_mean, listed
 from shardfit.configs.sync_modes import SYNC_MODES
+from shardfit.core.errors import InputError, did_you_mean, listed
 
 _ALLREDUCE = {"parallel.sync": "allreduce"}
 _TYPES: dict[str, dict[str, str]] = {

@@ -12,13 +12,13 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from shardfit.configs import hocon
-from shardfit.configs.errors import InputError
 from shardfit.configs.files import parse_value, read_settings, read_text
 from shardfit.configs.keys import ANY_NAME, dotted_keys
-from shardfit.configs.locations import redacted
 from shardfit.configs.reading import TABLE_KEYS, ReadConfig
 from shardfit.configs.schema import Config
 from shardfit.configs.section import Section
+from shardfit.core.errors import InputError
+from shardfit.core.locations import redacted
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 

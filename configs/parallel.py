@@ -14,9 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from shardfit.configs.locations import anchored
 from shardfit.configs.section import Conditions, OneOf, Section, Share, base_of, used_by
 from shardfit.configs.sync_modes import SYNC_MODES, Dispatch, SyncMode
+from shardfit.core.locations import anchored
 
 Sync = Annotated[str, OneOf(SYNC_MODES)]
 Compression = Literal["none", "bf16", "fp16", "int8"]
@@ -170,7 +170,7 @@ class ParallelConfig(Section):
 
     @property
     def depends_on_timing(self) -> tuple[str, ...]:
-        """The settings under which the weights follow the clock, and so do not repeat."""
+        """The settings under which the weights depend on timing, and so do not repeat."""
         reasons = {
             "sync: async": self.staleness > 0,
             "sync_fraction: auto": self.sync_fraction == "auto" and not self.replay,

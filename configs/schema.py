@@ -15,7 +15,6 @@ from pydantic import (
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.encoder import EncoderConfig
-from shardfit.configs.errors import did_you_mean
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.reading import ReadConfig, SentenceFormat
 from shardfit.configs.retraining import RetrainConfig, TrackingConfig
@@ -36,6 +35,7 @@ from shardfit.configs.section import (
 from shardfit.configs.sync_modes import Dispatch
 from shardfit.configs.task_types import TASK_TYPES, TaskType
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
+from shardfit.core.errors import did_you_mean
 
 TaskTypeName = Annotated[str, OneOf(TASK_TYPES)]
 
@@ -64,11 +64,11 @@ class TaskConfig(Section):
     dev: Locations | None = Field(
         None, description="The data that picks the best epoch. Unset, a share of train is held out."
     )
-    test: Locations | None = Field(None, description="Data that is scored once, with the delivered model.")
+    test: Locations | None = Field(None, description="Data that is scored once, with the saved model.")
     dev_fraction: Share = Field(
         0.1,
         description="The share of train to hold out when there is no dev file. With 0, every row is "
-        "trained on and the last epoch is delivered.",
+        "trained on and the last epoch is saved.",
     )
     group: Word | None = Field(
         None,

@@ -22,7 +22,7 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, core_schema
 
-from shardfit.configs.locations import anchored
+from shardfit.core.locations import anchored
 
 
 def base_of(info: ValidationInfo) -> Path:

@@ -39,36 +39,39 @@ class TaskType:
 
 
 TABLE = Inputs(
-    layout="shardfit.storage.layout:Layout",
-    corpus="shardfit.tasks.work.corpora:TableCorpus",
-    branch="shardfit.learning.branches:TableBranch",
+    layout="shardfit.storage.columns.layout:Layout",
+    corpus="shardfit.tasks.data.corpora:TableCorpus",
+    branch="shardfit.learning.networks.branches:TableBranch",
     task_keys=("ignore", "categorical", "group", "time", "drop_unlabelled"),
     model_keys=("hidden", "numeric", "bins", "embedding_size", "input_dropout"),
     is_table=True,
 )
 TEXT = Inputs(
-    layout="shardfit.storage.layout:TextLayout",
-    corpus="shardfit.tasks.work.corpora:TextCorpus",
-    branch="shardfit.learning.branches:TextBranch",
+    layout="shardfit.storage.columns.layout:TextLayout",
+    corpus="shardfit.tasks.data.corpora:TextCorpus",
+    branch="shardfit.learning.networks.branches:TextBranch",
     task_keys=("text", "group", "time", "drop_unlabelled"),
     model_keys=("encoder",),
 )
 SENTENCE = Inputs(
-    layout="shardfit.storage.layout:SentenceLayout",
-    corpus="shardfit.tasks.work.corpora:Corpus",
-    branch="shardfit.learning.branches:TagBranch",
+    layout="shardfit.storage.columns.layout:SentenceLayout",
+    corpus="shardfit.tasks.data.corpora:Corpus",
+    branch="shardfit.learning.networks.branches:TagBranch",
     task_keys=("inference",),
     model_keys=("encoder",),
     is_sentence=True,
 )
 SENTENCE_WITH_HEADS = replace(
-    SENTENCE, branch="shardfit.learning.branches:DualBranch", model_keys=("encoder", "head_hidden"), has_heads=True
+    SENTENCE,
+    branch="shardfit.learning.networks.branches:DualBranch",
+    model_keys=("encoder", "head_hidden"),
+    has_heads=True,
 )
 
 TASK_TYPES = {
-    "classification": TaskType(TABLE, "shardfit.learning.class_target:ClassTarget"),
-    "regression": TaskType(TABLE, "shardfit.learning.number_target:NumberTarget", predicts_numbers=True),
-    "text": TaskType(TEXT, "shardfit.learning.class_target:ClassTarget"),
-    "tagging": TaskType(SENTENCE, "shardfit.learning.tagging:TagTarget"),
-    "dual": TaskType(SENTENCE_WITH_HEADS, "shardfit.learning.tagging:TagTarget"),
+    "classification": TaskType(TABLE, "shardfit.learning.targets.classes:ClassTarget"),
+    "regression": TaskType(TABLE, "shardfit.learning.targets.numbers:NumberTarget", predicts_numbers=True),
+    "text": TaskType(TEXT, "shardfit.learning.targets.classes:ClassTarget"),
+    "tagging": TaskType(SENTENCE, "shardfit.learning.targets.tags:TagTarget"),
+    "dual": TaskType(SENTENCE_WITH_HEADS, "shardfit.learning.targets.tags:TagTarget"),
 }

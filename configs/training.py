@@ -101,7 +101,7 @@ class TrainingConfig(Section):
     )
     monitor: str | None = Field(
         None,
-        description="The dev metric that picks the best epoch, as METRIC or TASK.METRIC, or last to deliver the last "
+        description="The dev metric that picks the best epoch, as METRIC or TASK.METRIC, or last to keep the last "
         "epoch. Unset, it is the mean of the tasks' scores, by weight.",
     )
     precision: Precision = Field(

@@ -9,24 +9,24 @@ from typing import Any, Literal, get_args
 from pydantic import ValidationError
 
 from shardfit.configs.compute import ComputeConfig
-from shardfit.configs.errors import InputError, listed
-from shardfit.configs.locations import anchored
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.schema import Config
-from shardfit.flows.checks import require_shared
-from shardfit.flows.compute import engine_for
-from shardfit.flows.hosting import hosted_flow
-from shardfit.flows.progress import Notice, Status, announce
-from shardfit.flows.references import Reference, reaching
-from shardfit.flows.run_page import RunPage
-from shardfit.storage.batch_folder import BatchFolder, PredictResult, Receipt
-from shardfit.storage.blocks import digest
-from shardfit.storage.model_folder import read_description
-from shardfit.storage.predictions import Request
-from shardfit.storage.sources import find_sources
-from shardfit.storage.trained_model import choose_task, refuse_faults
+from shardfit.core.errors import InputError, listed
+from shardfit.core.locations import anchored
+from shardfit.flows.runtime.checks import require_shared
+from shardfit.flows.runtime.compute import engine_for
+from shardfit.flows.runtime.hosting import hosted_flow
+from shardfit.flows.runtime.progress import Notice, Status, announce
+from shardfit.flows.runtime.references import Reference, reaching
+from shardfit.flows.runtime.run_page import RunPage
+from shardfit.serving.batch_folder import BatchFolder, PredictResult, Receipt
+from shardfit.serving.predictions import Request
+from shardfit.serving.trained_model import choose_task, refuse_faults
+from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.sources import find_sources
+from shardfit.storage.models.model_folder import read_description
+from shardfit.tasks.jobs.predict import PredictJob
 from shardfit.tasks.steps import Arrivals, predict_step
-from shardfit.tasks.work.predict import PredictJob
 
 OutputFormat = Literal["csv", "tsv", "jsonl", "parquet", "conll"]
 

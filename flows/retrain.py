@@ -9,23 +9,23 @@ from prefect import get_run_logger
 
 from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
-from shardfit.flows.challenge import Challenge
-from shardfit.flows.checks import check_places
-from shardfit.flows.credentials import store_credentials
-from shardfit.flows.custody import holding
-from shardfit.flows.hosting import hosted_flow
-from shardfit.flows.progress import Status, announce
-from shardfit.flows.reporting import store_report
-from shardfit.flows.run_page import RunPage
-from shardfit.learning.gate import check_gate
-from shardfit.storage.fingerprints import fingerprints_of
-from shardfit.storage.ingredients import describe_model
-from shardfit.storage.model_folder import read_description
-from shardfit.storage.registry import Decision, Registry
-from shardfit.storage.results import RetrainResult
-from shardfit.storage.retention import apply_retention, exceeds_retention
-from shardfit.storage.run_history import REPORT
-from shardfit.storage.task_files import look_up_splits
+from shardfit.flows.retraining.challenge import Challenge
+from shardfit.flows.runtime.checks import check_places
+from shardfit.flows.runtime.credentials import store_credentials
+from shardfit.flows.runtime.hosting import hosted_flow
+from shardfit.flows.runtime.progress import Status, announce
+from shardfit.flows.runtime.reporting import store_report
+from shardfit.flows.runtime.run_page import RunPage
+from shardfit.flows.training.recovery import holding
+from shardfit.learning.promotion.gate import check_gate
+from shardfit.storage.datasets.identity import describe_model
+from shardfit.storage.datasets.task_files import look_up_splits
+from shardfit.storage.models.model_folder import read_description
+from shardfit.storage.registry.fingerprints import fingerprints_of
+from shardfit.storage.registry.registry import Decision, Registry
+from shardfit.storage.registry.retention import apply_retention, exceeds_retention
+from shardfit.storage.runs.results import RetrainResult
+from shardfit.storage.runs.run_history import REPORT
 
 
 @dataclass(frozen=True)

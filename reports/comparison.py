@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shardfit.configs.schema import LOWER_IS_BETTER
-from shardfit.storage.registry import Decision
+from shardfit.storage.registry.registry import Decision
 
 
 @dataclass(frozen=True)

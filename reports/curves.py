@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from shardfit.learning.metrics import headline_of
+from shardfit.learning.metrics.tallies import headline_of
 from shardfit.reports.drawing import ACCENT, OTHER, OWN, WIDTH, chart, shortened
-from shardfit.storage.run_log import EpochEnd, Manifest, Stint
+from shardfit.storage.runs.run_log import EpochEnd, Manifest, Stint
 
 _PANELS_PER_ROW = 3
 _MOST_SHAPES = 2_000
@@ -18,7 +18,7 @@ _LEAST_PAUSE_SECONDS = 30
 
 
 @chart
-def learning_curves(figure: Figure, rounds: Sequence[Manifest], epochs: Sequence[EpochEnd], delivered: int) -> None:
+def learning_curves(figure: Figure, rounds: Sequence[Manifest], epochs: Sequence[EpochEnd], saved: int) -> None:
     curves = list(_dev_curves(epochs))
     columns, rows = min(len(curves) + 1, _PANELS_PER_ROW), len(curves) // _PANELS_PER_ROW + 1
     figure.set_size_inches(WIDTH * max(columns, 2) / _PANELS_PER_ROW, 2.4 * rows)
@@ -26,10 +26,10 @@ def learning_curves(figure: Figure, rounds: Sequence[Manifest], epochs: Sequence
     if len(rounds) > len(epochs):
         places = [each.epoch - 1 + each.span[1] for each in rounds]
         first.plot(places, [each.loss for each in rounds], color=OTHER, linewidth=0.8, label="by round")
-    _plot_by_epoch(first, "training loss", {end.epoch: end.loss for end in epochs}, delivered)
+    _plot_by_epoch(first, "training loss", {end.epoch: end.loss for end in epochs}, saved)
     first.legend(frameon=True, edgecolor="none", framealpha=0.9)
     for axes, (title, values) in zip(others, curves, strict=True):
-        _plot_by_epoch(axes, title, values, delivered)
+        _plot_by_epoch(axes, title, values, saved)
 
 
 def _dev_curves(epochs: Sequence[EpochEnd]) -> Iterator[tuple[str, dict[int, float]]]:
@@ -40,9 +40,9 @@ def _dev_curves(epochs: Sequence[EpochEnd]) -> Iterator[tuple[str, dict[int, flo
             yield title, {end.epoch: end.dev[task][name] for end in epochs if name in end.dev.get(task, {})}
 
 
-def _plot_by_epoch(axes: Axes, title: str, values: dict[int, float], delivered: int) -> None:
+def _plot_by_epoch(axes: Axes, title: str, values: dict[int, float], saved: int) -> None:
     axes.plot(list(values), list(values.values()), color=OWN, marker="o", markersize=3, label="by epoch")
-    axes.axvline(delivered, color=ACCENT, linestyle="--", linewidth=1, label="delivered")
+    axes.axvline(saved, color=ACCENT, linestyle="--", linewidth=1, label="saved")
     axes.set(title=title, xlabel="epoch")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
 

@@ -5,28 +5,28 @@ from typing import Any
 
 import jinja2
 
-from shardfit.configs.errors import InputError
-from shardfit.configs.figures import figure
 from shardfit.configs.schema import Config
-from shardfit.reports import curves, drift, mistakes, versions
+from shardfit.core.errors import InputError
+from shardfit.core.figures import figure
+from shardfit.reports import curves, drift, errors, versions
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
-from shardfit.storage.model_folder import holds_network, read_description, read_profiles
-from shardfit.storage.prepared import Prepared
-from shardfit.storage.registry import Registry
-from shardfit.storage.run_history import RunHistory
-from shardfit.storage.store import Store
+from shardfit.storage.datasets.prepared import Prepared
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import holds_network, read_description, read_profiles
+from shardfit.storage.registry.registry import Registry
+from shardfit.storage.runs.run_history import RunHistory
 
 _DRAWN_COLUMNS = 6
 
 
 def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> str:
-    """It describes `epoch`: by default the last that was delivered, or the best so far."""
+    """It describes `epoch`: by default the last that was saved, or the best so far."""
     if not run.epochs:
         raise InputError(f"The run {run.name} has not finished an epoch, so there is nothing to show. Let it train.")
     registry, epoch = Registry(config), epoch or run.chosen_epoch
     decision = registry.decision_on(run.name, epoch)
-    delivery, dev = run.delivery_of(epoch), run.epochs[epoch - 1].dev
-    splits = [("dev", dev), ("test", delivery.test if delivery else {})]
+    saved, dev = run.saved_model_of(epoch), run.epochs[epoch - 1].dev
+    splits = [("dev", dev), ("test", saved.test if saved else {})]
     scores = [(task, split, of[task]) for task in run.prepared for split, of in splits if of.get(task)]
     records = versions.track_records(registry.decisions[: registry.decisions.index(decision) + 1] if decision else [])
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
@@ -36,7 +36,7 @@ def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> 
         name=config.name,
         run=run,
         epoch=epoch,
-        delivery=delivery,
+        saved=saved,
         decision=decision,
         comparisons=compared_metrics(decision) if decision else [],
         promises=new_row_metrics(decision) if decision else [],
@@ -61,13 +61,13 @@ def _mistakes(run: RunHistory, epoch: int) -> dict[str, dict[str, Any]]:
     folder = run.model_folder(epoch)
     schemas = read_description(folder).tasks if holds_network(folder) else {}
     sections: dict[str, dict[str, Any]] = {}
-    for task, found in run.findings_of(epoch).items():
+    for task, found in run.evaluation_of(epoch).items():
         labels = schemas[task].target.labels if task in schemas else ()
         if found.mistakes.confusion:
-            scores = mistakes.label_scores(found.mistakes, labels)
-            sections[task] = {"chart": mistakes.confusion_matrix(found.mistakes, labels), "labels": scores}
+            scores = errors.label_scores(found.mistakes, labels)
+            sections[task] = {"chart": errors.confusion_matrix(found.mistakes, labels), "labels": scores}
         elif found.mistakes.pairs:
-            sections[task] = {"chart": mistakes.residuals(found.mistakes), "labels": []}
+            sections[task] = {"chart": errors.residuals(found.mistakes), "labels": []}
     return sections
 
 

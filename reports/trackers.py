@@ -8,13 +8,13 @@ from functools import cached_property
 from queue import SimpleQueue
 from typing import Any, Protocol
 
-from shardfit.configs.extras import import_extra
-from shardfit.configs.locations import redacted, redacted_within
 from shardfit.configs.schema import Config
-from shardfit.storage.results import TrainResult
-from shardfit.storage.run_history import RunHistory
-from shardfit.storage.run_log import EpochEnd
-from shardfit.storage.store import Store
+from shardfit.core.extras import import_extra
+from shardfit.core.locations import redacted, redacted_within
+from shardfit.storage.fs.store import Store
+from shardfit.storage.runs.results import TrainResult
+from shardfit.storage.runs.run_history import RunHistory
+from shardfit.storage.runs.run_log import EpochEnd
 
 _MOST_SECONDS_TO_WAIT = 30
 _MLFLOW_BATCH = 100

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from shardfit.learning.metrics import headline_of
+from shardfit.learning.metrics.tallies import headline_of
 from shardfit.reports.drawing import ACCENT, OTHER, WIDTH, chart, shortened
-from shardfit.storage.registry import Decision
+from shardfit.storage.registry.registry import Decision
 
 _PANELS_PER_ROW = 3
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Protocol
 
-from shardfit.configs.cancellation import cancellable
 from shardfit.configs.compute import ComputeConfig
-from shardfit.learning.devices import choose_device
-from shardfit.tasks.cluster import Workforce
-from shardfit.tasks.dask_engine import DaskEngine
-from shardfit.tasks.roster import Notify, Worker
-from shardfit.tasks.work.runner import Effort, Job, Result, Work, run_job
+from shardfit.core.cancellation import cancellable
+from shardfit.learning.runtime.devices import choose_device
+from shardfit.tasks.dask.cluster import Workforce
+from shardfit.tasks.dask.engine import DaskEngine
+from shardfit.tasks.dask.worker_pool import Notify, Worker
+from shardfit.tasks.jobs.runner import Effort, Job, Result, Work, run_job
 
 
 class Engine(Protocol):

@@ -11,22 +11,22 @@ from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
 
-from shardfit.configs.cancellation import stop_if_cancelled
-from shardfit.configs.errors import ShardfitError, WorkerLostError
+from shardfit.core.cancellation import stop_if_cancelled
+from shardfit.core.errors import ShardfitError, WorkerLostError
+from shardfit.tasks.dask.worker_pool import Worker
+from shardfit.tasks.data.champion import is_as_it_was, score_earlier_rows, score_fair_rows
+from shardfit.tasks.data.conversion import convert_part
+from shardfit.tasks.data.prepare import prepare
+from shardfit.tasks.data.review import review_data
 from shardfit.tasks.engines import Engine
-from shardfit.tasks.roster import Worker
-from shardfit.tasks.work.champion import is_as_it_was, score_earlier_rows, score_fair_rows
-from shardfit.tasks.work.conversion import convert_part
-from shardfit.tasks.work.deliver import deliver_model
-from shardfit.tasks.work.evaluate import evaluate_chunks
-from shardfit.tasks.work.initialize import initialize
-from shardfit.tasks.work.lockstep import train_in_lockstep
-from shardfit.tasks.work.predict import predict_file
-from shardfit.tasks.work.prepare import prepare
-from shardfit.tasks.work.reduce import average_states, reduce_partition
-from shardfit.tasks.work.review import review_data
-from shardfit.tasks.work.runner import Effort, Job, Result, Work
-from shardfit.tasks.work.shard import train_shard
+from shardfit.tasks.jobs.allreduce import train_by_allreduce
+from shardfit.tasks.jobs.evaluate import evaluate_chunks
+from shardfit.tasks.jobs.initialize import initialize
+from shardfit.tasks.jobs.predict import predict_file
+from shardfit.tasks.jobs.reduce import average_states, reduce_partition
+from shardfit.tasks.jobs.runner import Effort, Job, Result, Work
+from shardfit.tasks.jobs.save import save_checkpoint
+from shardfit.tasks.jobs.shard import train_shard
 
 
 class _Order(Generic[Job]):
@@ -76,7 +76,7 @@ class Step(Generic[Job, Result]):
         except (WorkerLostError, KilledWorker) as error:
             raise ShardfitError(
                 f"{self._name} {job} lost its worker each time that it was tried. {str(error).rstrip('.')}. "
-                "Mend that, and the same command goes on."
+                "Fix that, and the same command goes on."
             ) from None
 
     def fan_out(self, engine: Engine, jobs: Iterable[Job], workers: Iterable[Worker | None] = ()) -> list[Result]:
@@ -115,11 +115,11 @@ initialize_step = Step("initialize", initialize, effort=None)
 train_step = Step("train", train_shard, lambda result: result.report.seconds if result else 0.0)
 reduce_step = Step("reduce", reduce_partition)
 states_step = Step("reduce", average_states)
-lockstep_step = Step("train", train_in_lockstep)
+allreduce_step = Step("train", train_by_allreduce)
 evaluate_step = Step("evaluate", evaluate_chunks)
 rebuild_step = Step("check", is_as_it_was, effort=None)
 review_step = Step("check", review_data, effort=None)
 compare_step = Step("evaluate", score_fair_rows, effort=None)
 recall_step = Step("evaluate", score_earlier_rows, effort=None)
 predict_step = Step("predict", predict_file, effort=None)
-deliver_step = Step("deliver", deliver_model)
+save_step = Step("save", save_checkpoint)

@@ -74,7 +74,7 @@ def cluster():
     from samples import settings_for
 
     from shardfit import load_config
-    from shardfit.tasks.cluster import local_cluster
+    from shardfit.tasks.dask.cluster import local_cluster
 
     with local_cluster(load_config(settings_for("unused.csv"), ["compute={workers: 2, device: cpu}"])) as started:
         keys = started.security
@@ -87,7 +87,7 @@ def cluster():
 def train(prefect_url):
     """Runs the train flow on settings and overrides. What it announced is left in `train.events`."""
     import shardfit
-    from shardfit.flows.progress import listening
+    from shardfit.flows.runtime.progress import listening
 
     def run(settings, *overrides):
         run.events = []

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from peers.loop import Loop
 from peers.trial import Trial
-from shardfit.tasks.work.threads import starting_patient_threads
+from shardfit.tasks.jobs.threads import starting_patient_threads
 
 CORES = 2
 

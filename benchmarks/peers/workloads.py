@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from peers.trial import Trial
-from shardfit.learning.linear import Linear
+from shardfit.learning.runtime.linear import Linear
 
 BATCH_SIZE = 128
 
@@ -62,7 +62,7 @@ class Configured(nn.Module):
         return self.network.loss(self._task, self.network(self._task, examples), examples)
 
     def batches(self, epoch: int) -> Iterator[tuple[Any, int]]:
-        from shardfit.learning.batches import shard_batches
+        from shardfit.learning.batching.batches import shard_batches
 
         for round_ in self._setup.plan(epoch).rounds():
             # DDP would hang if one process took a step more.

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from scipy.optimize import nnls
 
-from shardfit.storage.overlap import MOST_REQUESTS, requests_at_once
+from shardfit.core.overlap import MOST_REQUESTS, requests_at_once
 
 # s3fs asks for a file's size before it reads the file.
 TRIPS_PER_READ = 2

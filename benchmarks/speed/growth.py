@@ -18,10 +18,10 @@ from command import command_for, entries_in
 from prepare_memory import mixed_rows, write_table
 
 from shardfit import TaskManager
-from shardfit.learning.gradients import Gradient
-from shardfit.learning.sync import Fold
-from shardfit.storage.blocks import write_block
-from shardfit.tasks.work.reduce import ReduceJob, reduce_partition
+from shardfit.learning.sync.gradients import Gradient
+from shardfit.learning.sync.outer_step import OuterStep
+from shardfit.storage.fs.blocks import write_block
+from shardfit.tasks.jobs.reduce import ReduceJob, reduce_partition
 from speed.options import Options
 from speed.outcomes import run_shardfit
 from speed.outside import Watched, memory_of, watch
@@ -132,7 +132,7 @@ def _reduce_job(config: Path, size: int, partitions: int, replicas: int) -> Redu
     gradients = tuple(
         write_block(setup.blocks, parameter.gradient_block_id(each, 0), packed) for each in range(replicas)
     )
-    return ReduceJob(setup, setup.plan(1).rounds()[0], 0, weights, None, gradients, Fold(setup.config.parallel))
+    return ReduceJob(setup, setup.plan(1).rounds()[0], 0, weights, None, gradients, OuterStep(setup.config.parallel))
 
 
 def _memory_of_reducing(job: ReduceJob) -> int:

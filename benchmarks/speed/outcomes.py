@@ -14,7 +14,7 @@ from typing import Any
 from command import command_for, entries_in
 from peers.trial import Epoch, Trial
 
-from shardfit.tasks.worker_template import ALLOCATOR_SETTINGS
+from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS
 from speed.outside import Watched, watch
 
 

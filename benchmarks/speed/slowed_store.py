@@ -12,7 +12,7 @@ from distributed import Client
 from fashion import CONFIG
 
 import shardfit
-from shardfit.tasks.cluster import local_cluster
+from shardfit.tasks.dask.cluster import local_cluster
 from speed.cost_model import Costs, Link, Shape
 from speed.options import Options
 from speed.page import goals, table

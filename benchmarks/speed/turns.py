@@ -14,9 +14,9 @@ from peers.loop import Loop
 from peers.trial import Trial
 
 import shardfit
-from shardfit.configs.environment import environment_with
-from shardfit.flows.progress import EpochDone, listening
-from shardfit.tasks.worker_template import ALLOCATOR_SETTINGS
+from shardfit.core.environment import environment_with
+from shardfit.flows.runtime.progress import EpochDone, listening
+from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS
 from speed.options import Options
 from speed.other_conditions import atis_config
 from speed.page import spread, table

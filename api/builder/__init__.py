@@ -1,0 +1,1 @@
+"""FeedForward and its builder."""

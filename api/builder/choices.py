@@ -1,0 +1,100 @@
+"""What a builder was told, and the config that follows from it."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any, Self
+
+from shardfit.builder.callbacks import BatchEndCallback, EpochEndCallback
+from shardfit.configs.kvstore import KVStore
+from shardfit.configs.loading import load_config, nested
+from shardfit.configs.schema import METRICS, Config
+from shardfit.configs.training import LAST_EPOCH
+from shardfit.core.errors import InputError
+from shardfit.flows.training.module_recipe import TASK
+from shardfit.learning.modules.initializers import Initializer
+from shardfit.learning.modules.metrics import Metric
+from shardfit.learning.networks.learner import Loss
+
+_EPOCHS = 10
+_BATCH_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Choices:
+    # For each setter, the dotted config keys that it sets.
+    settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    num_epoch: int | None = None
+    begin_epoch: int = 0
+    kvstore: KVStore = field(default_factory=KVStore)
+    kvstore_object: KVStore | None = None
+    initializer: Initializer | None = None
+    arg_params: Mapping[str, Any] = field(default_factory=dict)
+    aux_params: Mapping[str, Any] = field(default_factory=dict)
+    allow_extra_params: bool = False
+    train_data: tuple[Any, Any] | None = None
+    eval_data: tuple[Any, Any] | None = None
+    loss: Loss | None = None
+    metrics: Mapping[str, Metric | None] = field(default_factory=dict)
+    batch_end: Sequence[BatchEndCallback] = ()
+    epoch_end: Sequence[EpochEndCallback] = ()
+    logger: logging.Logger | None = None
+
+    @property
+    def has_optimizer_per_layer(self) -> bool:
+        return "training.parts" in self.settings.get("set_optimizer", {})
+
+    def config(self, temporary_store: str = ".") -> Config:
+        """The settings as a checked config. An error names the setters behind its keys."""
+        kvstore, own = self.kvstore_object or self.kvstore, self.settings.get("set_config", {})
+        by_setter = {"set_kvstore": kvstore.settings, **self.settings}
+        given = {key: value for settings in (*by_setter.values(), own) for key, value in settings.items()}
+        if "compute.address" in given and "store" not in given:
+            raise InputError("set_workers names a cluster, so call set_store with a place that its workers can reach.")
+        defaults = {
+            "name": "feedforward",
+            "store": temporary_store,
+            # The recipe brings the data, so the task is only a name.
+            f"tasks.{TASK}": {"type": "classification", "train": "memory", "target": "target"},
+            "training.max_epochs": self._epochs(),
+            "training.monitor": LAST_EPOCH,
+            "tracking.report": False,
+            "training.total_batch_size": None if "training.batch_size" in given else _BATCH_SIZE,
+        }
+        try:
+            return load_config(nested(defaults | given))
+        except InputError as error:
+            message = str(error).removeprefix("config: ")
+            words = set(re.findall(r"\w+", message.partition(" Did you mean")[0]))
+            setters = [name for name, keys in by_setter.items() if words & {key.rpartition(".")[2] for key in keys}]
+            raise InputError(f"{', '.join(setters) or 'set_config'}: {message}") from None
+
+    def from_epoch(self, epoch: int, end: int | None) -> Self:
+        """For training on from `epoch`: up to `end`, or to the builder's end, or past that for as long again."""
+        if end is None:
+            planned = self.begin_epoch + self._epochs()
+            end = planned if epoch < planned else epoch + self._epochs()
+        return replace(self, begin_epoch=epoch, num_epoch=end)
+
+    def monitored_metrics(self, config: Config) -> Mapping[str, Metric | None]:
+        """The chosen metrics, and any other that picks the best epoch."""
+        monitor = config.training.monitor
+        if monitor == LAST_EPOCH and "patience" in config.training.model_fields_set:
+            raise InputError("set_config: training.patience does nothing unless training.monitor names a metric.")
+        if monitor != LAST_EPOCH and (monitor not in METRICS or self.eval_data is None):
+            raise InputError(f"set_config: training.monitor is {monitor!r}. Name a metric, and call set_eval_data.")
+        return self.metrics if monitor in (None, LAST_EPOCH) else {str(monitor): None, **self.metrics}
+
+    def _epochs(self) -> int:
+        first = self.begin_epoch
+        if not isinstance(first, Integral) or first < 0:
+            raise InputError(f"set_begin_epoch is {first!r}. Give a whole number from 0.")
+        end = first + _EPOCHS if self.num_epoch is None else self.num_epoch
+        if not isinstance(end, Integral) or end <= first:
+            raise InputError(
+                f"num_epoch is {end!r}, but training begins at epoch {first} and ends before that one. "
+                f"Give a whole number above {first}."
+            )
+        return int(end - first)

@@ -1,0 +1,180 @@
+"""Training a module of your own on arrays, in the manner of MXNet's FeedForward."""
+
+import os
+import tempfile
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from shardfit.builder.callbacks import module_folder
+from shardfit.builder.choices import Choices
+from shardfit.builder.setters import Builder
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError, blaming, listed
+from shardfit.core.seeds import derive_seed
+from shardfit.flows.training.module_recipe import ModuleRecipe
+from shardfit.learning.metrics.tallies import Metrics
+from shardfit.learning.modules.blueprint import Blueprint, ModuleSource, build_module
+from shardfit.learning.modules.network import outputs_of
+from shardfit.learning.modules.trial import check_module
+from shardfit.learning.modules.weights import draw_weights, give_weights
+from shardfit.learning.runtime.devices import choose_device, full_float32
+from shardfit.learning.sync.partitions import load_named, named_tensors, saved_buffers
+from shardfit.learning.training.optimizers import names_matching
+from shardfit.storage.datasets.arrays import Arrays
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import Usage, load_module, save_module
+
+if TYPE_CHECKING:
+    from shardfit.storage.runs.results import TrainResult
+
+Location = str | os.PathLike[str]
+
+
+class FeedForward:
+    """`module` is a copy, so the one that was handed over never changes. `epoch` counts the epochs behind it.
+
+    After `fit`, `result` is the flow's, and `history` has the metrics on the eval data by epoch.
+    """
+
+    def __init__(self, module: ModuleSource, choices: Choices) -> None:
+        if not callable(module):
+            raise InputError(f"The module is a {type(module).__name__}. Give a torch.nn.Module, or a function for one.")
+        config = choices.config()
+        if isinstance(module, nn.Module):
+            check_module(module)
+        self._choices, self._blueprint = choices, Blueprint[ModuleSource].of(module, "The module")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(config.seed, "weights"))
+            self.module = build_module(self._blueprint).eval()
+        check_module(self.module)
+        if isinstance(module, nn.Module):
+            load_named(self.module, named_tensors(module))
+        if choices.initializer:
+            draw_weights(self.module, choices.initializer, config.seed)
+        give_weights(self.module, choices.arg_params, "set_arg_params", allow_extra=choices.allow_extra_params)
+        give_weights(self.module, choices.aux_params, "set_aux_params", allow_extra=choices.allow_extra_params)
+        if choices.has_optimizer_per_layer:
+            _require_no_gap(self.module, config)
+        self.epoch, self._usage, self._first_outline = choices.begin_epoch, Usage(), _outline(self.module)
+        self.result: TrainResult | None = None
+        self.history: dict[int, Metrics] = {}
+
+    @classmethod
+    def builder(cls, module: ModuleSource) -> Builder[Self]:
+        """`module` may be a function that builds one, which is then called under the seed."""
+        return Builder(partial(cls, module))
+
+    @classmethod
+    def load(cls, location: Location, module: ModuleSource, epoch: int | None = None) -> Self:
+        """Open what `save` wrote. A folder holds no code, so bring the module that its weights belong to."""
+        return cls.builder(module).setup().restore(location, epoch)
+
+    def restore(self, location: Location, epoch: int | None = None) -> Self:
+        """Take the weights and the epoch of a saved model, and keep the builder's settings."""
+        return self._take(module_folder(location, epoch))
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The inputs, if the module was trained on a table."""
+        return self._usage.columns
+
+    @property
+    def arg_params(self) -> dict[str, Tensor]:
+        return {name: each.detach() for name, each in self.module.named_parameters()}
+
+    @property
+    def aux_params(self) -> dict[str, Tensor]:
+        return saved_buffers(self.module)
+
+    def fit(
+        self, inputs: Any = None, targets: Any = None, *, eval_data: Any = None, num_epoch: int | None = None
+    ) -> Self:
+        """Train `module` as it is now, with a fresh optimizer. What is left out is as the builder set it."""
+        choices = replace(
+            self._choices.from_epoch(self.epoch, num_epoch),
+            train_data=self._choices.train_data if inputs is None else (inputs, targets),
+            eval_data=self._choices.eval_data if eval_data is None else (eval_data, None),
+        )
+        if self._usage.has_own_loss and choices.loss is None:
+            raise InputError(
+                "This model was trained with a loss of your own, which a folder cannot hold. Open it with "
+                "FeedForward.builder(module).set_loss(loss).setup().restore(location)."
+            )
+        if choices.train_data is None:
+            raise InputError("There is no data to train on. Call set_train_data, or give the data to fit.")
+        data = {"train": Arrays("set_train_data", *choices.train_data, columns=self.columns)}
+        data |= {"dev": Arrays("set_eval_data", *choices.eval_data)} if choices.eval_data else {}
+        with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
+            config = choices.config(scratch)
+            recipe = ModuleRecipe(
+                config,
+                self._blueprint_now(),
+                {name: tensor.cpu() for name, tensor in named_tensors(self.module).items()},
+                data,
+                loss=choices.loss,
+                metrics=choices.monitored_metrics(config),
+                first_epoch=int(choices.begin_epoch),
+                traced=bool(choices.batch_end),
+            )
+            # Prefect takes seconds to import, which neither a check nor prediction should wait for.
+            from shardfit.builder.fitting import run_flow
+
+            self.result = run_flow(recipe, choices)
+            self._take(recipe.run.model_folder(self.result.best_epoch))
+        self.history |= recipe.history(self.result.epochs)
+        return self
+
+    def predict(self, inputs: Any) -> NDArray[Any]:
+        """The module's outputs for each row, in order, from the first device. For classes they are logits."""
+        compute = self._choices.config().compute
+        device = choose_device(compute.device)
+        self.module.to(torch.device(device.type, compute.gpus[0]) if compute.gpus else device)
+        outputs = []
+        try:
+            for block in Arrays("The data to predict", inputs, columns=self.columns).inputs():
+                fault = f"The module failed on rows of the shape {tuple(block.shape[1:])}"
+                with blaming(fault, "Shape them as before"), full_float32():
+                    outputs.append(outputs_of(self.module, block).numpy())
+        finally:
+            self.module.cpu()
+        return np.concatenate(outputs)
+
+    def save(self, location: Location, epoch: int | None = None) -> str:
+        """Write the weights to a folder, named `location-0007` if an epoch is given, and return that."""
+        folder = module_folder(location, epoch)
+        save_module(folder, self.module, self.epoch if epoch is None else epoch, self._usage)
+        return str(folder)
+
+    def _take(self, folder: Store) -> Self:
+        stored = load_module(folder, self.module)
+        self.epoch, self._usage = stored.epoch, stored.usage
+        return self
+
+    def _blueprint_now(self) -> Blueprint[ModuleSource]:
+        """Layers may have been frozen or replaced since the module was built."""
+        check_module(self.module)
+        try:
+            return Blueprint[ModuleSource].of(self.module, "The module")
+        except InputError:
+            if _outline(self.module) != self._first_outline:
+                raise
+            # It cannot be pickled, but the function that built it can.
+            return self._blueprint
+
+
+def _outline(module: nn.Module) -> tuple[str, list[bool]]:
+    return repr(module), [parameter.requires_grad for parameter in module.parameters()]
+
+
+def _require_no_gap(module: nn.Module, config: Config) -> None:
+    names = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
+    patterns = [pattern for part in config.training.parts.values() for pattern in part.parameters]
+    covered = {name for pattern in patterns for name in names_matching(names, pattern)}
+    if gaps := [name for name in names if name not in covered]:
+        raise InputError(f"set_optimizer leaves a gap: no optimizer has {listed(gaps, 5)}. Add their layers.")

@@ -1,0 +1,148 @@
+"""What `shardfit models`, `runs`, `rollback` and `report` show."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from shardfit.configs.loading import ConfigSource, load_config
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError, listed
+from shardfit.core.figures import figure
+from shardfit.core.locations import anchored
+from shardfit.flows.runtime.credentials import store_credentials
+from shardfit.flows.runtime.references import split_version
+from shardfit.learning.metrics.tallies import Metrics, headline_of
+from shardfit.serving.writers import output_file, require_suffix
+from shardfit.storage.fs.store import Store
+from shardfit.storage.registry.registry import Registry
+from shardfit.storage.runs.run_history import REPORT, RunHistory, runs_in
+from shardfit.terminal import short_path, show_table, show_text
+
+
+def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
+    with _opened(path, settings) as (_, registry):
+        kept = [registry.find(number) for number in registry.kept()]
+    states = dict.fromkeys(registry.withdrawn, "rolled back") | {registry.champion_number or 0: "champion"}
+    if as_json:
+        versions = [
+            each.version.model_dump(mode="json", exclude={"format"})
+            | {"model": str(each.folder), "rolled_back": each.version.number in registry.withdrawn}
+            for each in kept
+        ]
+        print(json.dumps({"champion": registry.champion_number, "versions": versions}))
+    elif not kept:
+        show_text(f"The model {registry.name!r} has no version yet. `shardfit retrain` makes the first.")
+    else:
+        rows = [
+            [
+                *(str(version.number), states.get(version.number, ""), _minute(version.at), version.result.run),
+                *(str(version.parent or ""), f"{sum(version.result.rows.values()):,}"),
+                _headlines({task: splits["dev"] for task, splits in version.result.metrics.items()}),
+            ]
+            for version in (each.version for each in kept)
+        ]
+        show_table(["version", "state", "promoted (UTC)", "run"], ["parent", "rows", "dev"], rows)
+        show_text("Each score is on the dev rows of its day. `shardfit report` compares on the same rows.")
+
+
+def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
+    with _opened(path, settings) as (_, registry):
+        runs = [_facts_of(run, registry) for run in runs_in(registry.home)]
+    if as_json:
+        print(json.dumps({"runs": runs}, default=datetime.isoformat))
+    elif not runs:
+        show_text(f"The model {registry.name!r} has no run yet in {short_path(str(registry.home))}.")
+    else:
+        rows = [
+            [
+                *(
+                    run["run"],
+                    _minute(run["at"]),
+                    f"{run['state']} as {run['version']}" if run["version"] else run["state"],
+                ),
+                *(str(run["epochs"]), _headlines(run["dev"])),
+            ]
+            for run in runs
+        ]
+        show_table(["run", "last commit (UTC)", "state"], ["epochs", "dev"], rows)
+        for run in runs:
+            if run["state"] == "rejected":
+                show_text(f"{run['run']} was rejected. {run['reason']}")
+
+
+def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
+    with _opened(path, settings) as (_, registry):
+        move = registry.roll_back(version)
+    show_text(
+        f"Version {move.version} is the champion of {registry.name!r}, in place of version {move.replaced}. "
+        "It stays until new data or settings give a model that is at least as good."
+    )
+
+
+def write_report(source: str, settings: Sequence[str], run_name: str | None, output: str | None) -> None:
+    from shardfit.reports.page import render_report
+
+    path, number = split_version(source)
+    if number is not None and run_name:
+        raise InputError(f"{source} names a version, and --run a run. Give one of them.")
+    require_suffix(output, ".html", ".htm")
+    with _opened(path, settings) as (config, registry):
+        result = None if number is None else registry.find(number).version.result
+        run = _find_run(registry.home, result.run if result else run_name)
+        page = render_report(config, run, result.best_epoch if result else None)
+        url = anchored(output or f"{config.name}-{REPORT}", Path())
+        with output_file(url) as file:
+            file.write(page.encode())
+    show_text(f"Wrote {short_path(str(Store(url)))}, for run {run.name}.")
+
+
+@contextmanager
+def _opened(source: ConfigSource, settings: Sequence[str]) -> Iterator[tuple[Config, Registry]]:
+    config = load_config(source, settings)
+    with store_credentials(config):
+        yield config, Registry(config)
+
+
+def _find_run(home: Store, name: str | None) -> RunHistory:
+    """The start of a name is enough. With none, it is the run that committed last."""
+    runs = runs_in(home)
+    if not runs:
+        raise InputError(f"{home} holds no run yet. Run `shardfit train` or `shardfit retrain` first.")
+    found = [run for run in runs if run.name.startswith(name)] if name else runs[-1:]
+    if len(found) != 1:
+        names = listed([run.name for run in found or runs[::-1]])
+        raise InputError(f"{home} has {'several runs' if found else 'no run'} named {name!r}. Give one of {names}.")
+    parent = next((run for run in runs if run.name == found[0].refit_of), None)
+    # A refit has no dev rows, so the scores and the decision are in the report of the run before it.
+    return parent if parent and not name else found[0]
+
+
+def _facts_of(run: RunHistory, registry: Registry) -> dict[str, Any]:
+    epoch = run.chosen_epoch
+    decision = registry.decision_on(run.name, epoch) if run.is_saved else None
+    done = "refitted" if run.refit_of else "trained"
+    return {
+        "run": run.name,
+        "at": run.last_commit,
+        "state": decision.outcome if decision else done if run.is_saved else "unfinished",
+        "refit_of": run.refit_of,
+        "version": decision and decision.version,
+        "reason": decision and decision.reason,
+        "epochs": len(run.epochs),
+        "best_epoch": epoch,
+        "dev": run.epochs[epoch - 1].dev if epoch else {},
+        "model": str(run.model_folder(epoch)) if run.saved_model_of(epoch) else None,
+    }
+
+
+def _headlines(dev: Mapping[str, Metrics]) -> str:
+    """A line for each task."""
+    chosen = [(task, name, metrics[name]) for task, metrics in dev.items() if (name := headline_of(metrics))]
+    return "\n".join(f"{f'{task} ' * (len(dev) > 1)}{name} {figure(value)}" for task, name, value in chosen)
+
+
+def _minute(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M}"

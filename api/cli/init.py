@@ -1,0 +1,135 @@
+"""The files that `shardfit init` writes: a commented config, and Prefect deployments for it."""
+
+import io
+import os
+import re
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic_core import to_jsonable_python
+from ruamel.yaml import YAML
+
+from shardfit.configs.keys import ANY_NAME, dotted_keys
+from shardfit.configs.loading import load_config, override_reading
+from shardfit.configs.reading import ReadConfig
+from shardfit.configs.schema import TaskConfig
+from shardfit.configs.section import Section
+from shardfit.core.errors import InputError
+from shardfit.core.locations import anchored, redacted
+from shardfit.storage.columns.type_inference import ColumnSummary, survey
+from shardfit.storage.datasets.task_files import TaskFiles, find_task_files
+from shardfit.storage.fs.store import whole_file
+from shardfit.storage.values.cells import read_cells
+from shardfit.storage.values.rows import Rows, as_written
+
+DEPLOYMENTS = Path("prefect.yaml")
+
+_MOST_NUMBERED_CLASSES = 20
+_BIRTH = re.compile(r"(?i)birth|born|\bdob\b")
+_TEXT_KEYS = {"text", "inference", "encoder", "head_hidden"}
+_OPENING = "# A line that starts with `# key:` shows a default. Remove the `# ` to change it."
+
+
+def write_starter(data: str, target: str, output: Path | None, read: Sequence[str]) -> tuple[Path, str, str | None]:
+    """Write a config for the file, never over another. Returns its path, the guessed task type and any date column."""
+    reading, location = override_reading(ReadConfig(), read), anchored(data, Path())
+    files = find_task_files(target, TaskConfig(type="classification", train=(location,), target=target, read=reading))
+    rows = _first_rows(files)
+    task_type, dates = _guess_type(rows, target, reading), _date_columns(rows, files)
+    stem = Path(redacted(location).partition("?")[0]).name.partition(".")[0]
+    name = re.sub(r"[\W_]+", "-", stem).strip("-")[:80] or "model"
+    path = output or Path(f"{name}.yaml")
+    train = os.path.relpath(location, path.absolute().parent) if location != data else data
+    task = f"tasks.{ANY_NAME}"
+    given = {"name": name, f"{task}.type": task_type, f"{task}.train": train, f"{task}.target": target}
+    given |= {f"{task}.read.{key}": value for key, value in reading.model_dump(exclude_defaults=True).items()}
+    _write_new(path, "\n".join([_OPENING, *_lines(given, target, dates), ""]), "Name another file with --output")
+    return path, task_type, next(iter(dates), None)
+
+
+def write_deployments(path: Path) -> str:
+    """Write prefect.yaml into the working directory, never over another. Returns the deployments' name."""
+    config = load_config(path)
+    task, settings = next(iter(config.tasks.items()))
+    data = [redacted(url) if "://" in url else os.path.relpath(url) for url in settings.test or settings.train]
+    values = {"name": config.name, "config": os.path.relpath(path.expanduser()), "task": task, "data": data}
+    written = {key: _as_yaml(value) for key, value in values.items()}
+    for key, text in written.items():
+        if "{{" in text:
+            raise InputError(f"The {key} {text} holds {{{{, which Prefect would read as a placeholder. Rename it.")
+    template = Template(resources.files(__package__).joinpath("deployments.yaml").read_text("utf-8"))
+    content = template.substitute(written, retrain_path=shlex.quote(f"retrain/{config.name}"))
+    _write_new(DEPLOYMENTS, content, "Run this in an empty folder, and copy the deployments over")
+    return config.name
+
+
+def _write_new(path: Path, text: str, fix: str) -> None:
+    try:
+        with whole_file(path, exclusive=True) as draft:
+            draft.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. {fix}.") from error
+
+
+def _first_rows(files: TaskFiles) -> Rows:
+    rows = next((rows for file in files.splits["train"] for rows in file.blocks() if len(rows)), None)
+    if rows is None:
+        raise InputError(f"{files.splits['train'][0]} has no rows of data. Add some.")
+    return rows
+
+
+def _date_columns(rows: Rows, files: TaskFiles) -> list[str]:
+    """In the file's order, without dates of birth and those that are the same in all rows."""
+    names = [name for name in rows.table.column_names if name in files.inputs and not _BIRTH.search(name)]
+    columns = {name: as_written(rows.table[name]) for name in names}
+    summary = {name: ColumnSummary(name) for name in names if not pa.types.is_nested(columns[name].type)}
+    survey(rows, summary, files.config.read)
+    return [name for name, each in summary.items() if each.holds_dates and len(columns[name].unique()) > 1]
+
+
+def _guess_type(rows: Rows, target: str, read: ReadConfig) -> str:
+    """Regression if the first rows of the target are numbers, with fractions or with many values."""
+    cells, summary = read_cells(rows, target, read), ColumnSummary(target)
+    summary.add(cells)
+    values = np.unique(cells.numbers[~np.isnan(cells.numbers)])
+    is_amount = len(values) > _MOST_NUMBERED_CLASSES or (values != np.floor(values)).any()
+    return "regression" if summary.holds_numbers and is_amount else "classification"
+
+
+def _lines(given: dict[str, Any], task: str, dates: Sequence[str]) -> Iterator[str]:
+    """Every key for tables under its description: set if it is given, and else commented out at its default."""
+    for key, field in dotted_keys():
+        if _TEXT_KEYS & set(key.split(".")) or key.startswith("training.parts."):
+            continue
+        indent, name = "  " * key.count("."), key.rpartition(".")[2]
+        if not indent:
+            yield ""
+        yield from textwrap.wrap(
+            field.description or "", 100, initial_indent=f"{indent}## ", subsequent_indent=f"{indent}## "
+        )
+        if key == "tasks":
+            yield f"tasks:\n  {_as_yaml(task)}:"
+        elif isinstance(field.default, Section):
+            yield f"{indent}{name}:"
+        elif key in given:
+            yield f"{indent}{name}: {_as_yaml(given[key])}"
+        elif key == f"tasks.{ANY_NAME}.time" and dates:
+            yield f"{indent}## This file has dates. If the model is to predict later rows, remove the `# ` below."
+            yield f"{indent}# {name}: {_as_yaml(dates[0])}"
+        else:
+            yield f"{indent}# {name}: {_as_yaml(field.default)}"
+
+
+def _as_yaml(value: Any) -> str:
+    """One line, without the dots by which YAML marks the end of a bare value."""
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.default_flow_style, yaml.width = True, 1 << 20
+    yaml.dump(to_jsonable_python(value), text)
+    return text.getvalue().removesuffix("...\n").strip()

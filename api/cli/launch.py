@@ -1,0 +1,123 @@
+"""Running a flow from a terminal: quick checks first, slow imports after, and a quiet log."""
+
+import os
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardfit.configs.loading import load_config
+from shardfit.core.errors import StoppedError
+from shardfit.core.imports import importing_for_good
+from shardfit.flows.runtime.checks import check_job, check_places
+from shardfit.flows.runtime.credentials import store_credentials
+from shardfit.tasks.dask.worker_template import worker_template
+from shardfit.terminal import short_path, show_metrics, show_status, show_text, waiting
+
+if TYPE_CHECKING:
+    from shardfit.storage.runs.results import RetrainResult, TrainResult
+
+_ROUNDS_RESUME = "from the last round that was committed"
+
+
+def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbose: bool) -> str:
+    """Train, show the result, and return the model's path."""
+    config = load_config(path, settings)
+    _choose_log(verbose)
+    with ExitStack() as stack:
+        with store_credentials(config):
+            check_job(config)
+            stack.enter_context(worker_template.offered(config.compute))
+        result: TrainResult = stack.enter_context(_running("train", _ROUNDS_RESUME, verbose))(config)
+    if as_json:
+        print(result.model_dump_json())
+    else:
+        _show_trained(result)
+        _show_places(Weights=result.weights_sha256, Model=result.model, Report=result.report)
+    return short_path(result.model)
+
+
+def launch_retraining(
+    path: Path, settings: Sequence[str], waivers: Mapping[str, bool], *, as_json: bool, verbose: bool
+) -> None:
+    config = load_config(path, settings)
+    _choose_log(verbose)
+    with store_credentials(config):
+        check_places(config)
+    with _running("retrain", _ROUNDS_RESUME, verbose) as retrain:
+        result: RetrainResult = retrain(config, **waivers)
+    if as_json:
+        print(result.model_dump_json())
+        return
+    if later := result.champion_on_new_rows:
+        show_text("The champion so far, on its own dev rows and on the rows that came after it:")
+        promised = result.champion_promised or {}
+        found = {task: {name: each[name] for name in promised[task] if name in each} for task, each in later.items()}
+        show_metrics(
+            {task: {"promised": promised[task], f"{later[task]['rows']:,} new": found[task]} for task in later}
+        )
+    if result.challenger:
+        show_text("The challenger:")
+        _show_trained(result.challenger)
+    show_text(f"{result.headline}. {result.reason}")
+    _show_places(Champion=result.model, Report=result.challenger.report if result.challenger else None)
+
+
+def launch_scoring(**parameters: Any) -> None:
+    _choose_log(verbose=False)
+    with _running("predict", "with the files that are not done", verbose=False) as predict:
+        result = predict(**parameters)
+    model = f"version {result.version}" if result.version else short_path(result.model)
+    show_text(f"{short_path(result.into)} has the predictions of {model}. Input files: {len(result.outputs):,}.")
+
+
+def _choose_log(verbose: bool) -> None:
+    if not verbose:
+        # Prefect reads this on import. Its server still gets the log.
+        os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
+
+
+@contextmanager
+def _running(name: str, resumes: str, verbose: bool) -> Iterator[Any]:
+    """Yields the flow of that name."""
+    with waiting("Starting"), importing_for_good():
+        from shardfit.flows.runtime.hosting import start_server_early
+
+        start_server_early()
+        flow = getattr(import_module(f"shardfit.flows.{name}"), name)
+        from prefect.exceptions import CancelledRun
+
+        from shardfit.cli.progress_bar import showing_progress
+
+    # Prefect ends the flow first, and then hands the signal on to this handler.
+    before = signal.signal(signal.SIGTERM, _exit_on_signal)
+    try:
+        with nullcontext() if verbose else showing_progress():
+            yield flow
+    except (KeyboardInterrupt, SystemExit):
+        show_status(f"Stopped. The same command goes on {resumes}.")
+        raise
+    except CancelledRun:
+        raise StoppedError(f"The run was cancelled in Prefect. The same command goes on {resumes}.") from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _exit_on_signal(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)
+
+
+def _show_trained(result: "TrainResult") -> None:
+    show_metrics(result.metrics)
+    show_text(f"Saved epoch {result.best_epoch} of {result.epochs}, at {result.rows_per_second:,.0f} rows/s.")
+    if result.refit_run:
+        show_text("The model was then refitted on all rows. The dev scores are from before that.")
+
+
+def _show_places(**places: str | None) -> None:
+    width = max(map(len, places)) + 2
+    for name, place in places.items():
+        if place:
+            show_text(f"{name + ':':<{width}}{short_path(place)}")

@@ -1,0 +1,47 @@
+"""What `shardfit plan` shows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from shardfit.configs.sync_modes import Dispatch
+from shardfit.task_manager import TaskManager
+from shardfit.terminal import show_notice, show_table, show_text
+
+
+def show_plan(config: Path, settings: Sequence[str]) -> None:
+    manager = TaskManager(config, settings)
+    tasks, pace, shards = manager.tasks, manager.pace, manager.shards
+    for task in tasks:
+        for notice in task.notices:
+            show_notice(f"{task.name}: {notice}")
+
+    def per_shard(task: str) -> str:
+        return "-".join(f"{size:,}" for size in sorted({shard.rows[task] for shard in shards}))
+
+    show_table(
+        ["task", "type"],
+        ["weight", "labels", "train", "dev", "test", "per epoch", "per shard"],
+        [
+            [
+                *(task.name, task.type, f"{task.weight:g}", str(len(task.labels) or "")),
+                *(f"{count:,}" for count in (*task.rows.values(), task.rows_per_epoch)),
+                per_shard(task.name),
+            ]
+            for task in tasks
+        ],
+    )
+    trained, frozen = manager.count_parameters()
+    traffic, is_allreduce = manager.round_traffic(), manager.config.parallel.mode.dispatch is Dispatch.EACH_STEP
+    figures = {
+        "Replicas": f"{pace.replicas}, with batches of {pace.batch_size}",
+        "Shards per epoch": str(pace.shards_per_epoch),
+        "Rounds per epoch": str(pace.rounds_per_epoch),
+        "Epochs": f"at most {manager.max_epochs}, with a patience of {manager.epoch_patience}",
+        "Parameters": f"{trained:,} trained, {frozen:,} frozen",
+        "Bytes per round": f"{decimal(round(traffic.read_bytes))} read, {decimal(round(traffic.written_bytes))} written"
+        + ", and the gradients of each step between the workers" * is_allreduce,
+        "Requests per round": f"{traffic.reads:,} reads, {traffic.writes:,} writes, {traffic.others:,} others",
+    }
+    show_text("\n".join(f"{name + ':':<20}{figure}" for name, figure in figures.items()))

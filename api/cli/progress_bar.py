@@ -1,0 +1,72 @@
+"""A flow's events as a progress bar on a terminal, and as plain lines elsewhere."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import singledispatchmethod
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
+
+from shardfit.flows.runtime.progress import EpochDone, Event, Notice, RoundDone, listening
+from shardfit.terminal import messages, plain, show_notice, show_status
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    if not messages.is_interactive:
+        with listening(_Lines().show):
+            yield
+        return
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None),
+        TextColumn("{task.fields[figures]}", markup=False),
+        TimeRemainingColumn(compact=True),
+    )
+    progress = Progress(*columns, console=messages, transient=True, refresh_per_second=4)
+    with progress, listening(_Bar(progress).show):
+        yield
+
+
+class _Lines:
+    @singledispatchmethod
+    def show(self, event: Event) -> None:
+        show_status(str(event))
+
+    @show.register
+    def _(self, event: Notice) -> None:
+        show_notice(str(event))
+
+    @show.register
+    def _(self, event: RoundDone) -> None:
+        self.advance(event)
+
+    @show.register
+    def _(self, event: EpochDone) -> None:
+        self.finish_epoch(event)
+
+    def advance(self, event: RoundDone) -> None:
+        """A line per epoch is enough for a log."""
+
+    def finish_epoch(self, event: EpochDone) -> None:
+        show_status(str(event))
+
+
+class _Bar(_Lines):
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._bar = progress.add_task("Starting", total=None, figures="")
+        self._dev = ""
+
+    def advance(self, event: RoundDone) -> None:
+        figures = [f"loss {event.loss:.4f}", self._dev, f"{event.rows_per_second:,.0f} rows/s"]
+        self._progress.update(
+            self._bar,
+            description=f"epoch {event.epoch}/{event.max_epochs}",
+            total=event.max_epochs,
+            completed=event.epochs_done,
+            figures="  ".join(filter(None, figures)),
+        )
+
+    def finish_epoch(self, event: EpochDone) -> None:
+        self._dev = plain(event.dev_summary.partition("  ")[0])

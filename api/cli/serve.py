@@ -1,0 +1,65 @@
+"""What `shardfit serve` does: check all that it can, deploy, say where to look, and wait for runs."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+from shardfit.configs.loading import load_config
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError
+from shardfit.core.locations import redacted
+from shardfit.flows.runtime.checks import check_job, check_places
+from shardfit.flows.runtime.credentials import store_credentials
+from shardfit.terminal import show_notice, show_text, waiting
+
+
+@dataclass(frozen=True)
+class Timing:
+    cron: str | None
+    interval: str | None
+    timezone: str
+    now: bool
+
+
+def serve_config(path: Path, settings: Sequence[str], timing: Timing, port: int | None) -> None:
+    config = load_config(path, settings)
+    for setting in settings:
+        if redacted(setting) != setting:
+            raise InputError(
+                f"--set {redacted(setting)} may hold a credential, and Prefect would store it as a parameter. "
+                "Put it in the config file or the environment."
+            )
+    # Prefect reads this on import. A line for each finished shard would bury the epochs and the decision.
+    os.environ.setdefault("PREFECT_LOGGING_LOGGERS_PREFECT_TASK_RUNS_LEVEL", "WARNING")
+    with waiting("Starting"):
+        import prefect
+        from prefect.settings import PREFECT_UI_URL
+
+        from shardfit.flows.scheduling.schedules import schedule_of
+
+        schedule, due = schedule_of(timing.cron, timing.interval, timing.timezone)
+        _check_what_is_there(config)
+        from shardfit.flows.scheduling.serve import deploy_retrain, queue_run, serving_api
+
+    with serving_api(path.expanduser().absolute().parent / ".shardfit-prefect" / config.name, port) as password_place:
+        deployment, identifier = deploy_retrain(config.name, path, settings, schedule)
+        if timing.now:
+            queue_run(identifier)
+        first = f"{due.astimezone(ZoneInfo(timing.timezone)):%Y-%m-%d %H:%M:%S} {timing.timezone}"
+        show_text(f"Serving retrain/{config.name}. It runs {'now, and then ' * timing.now}at {first}. Ctrl-C stops it.")
+        show_text(f"Prefect's UI: {redacted(PREFECT_UI_URL.value())}")
+        if password_place:
+            show_text(f"Its password is in {password_place}")
+        prefect.serve(deployment, limit=1, print_starting_message=False)
+
+
+def _check_what_is_there(config: Config) -> None:
+    """Data may arrive before the first run, so its faults do not stop the schedule from being set."""
+    with store_credentials(config):
+        check_places(config)
+        try:
+            check_job(config)
+        except InputError as error:
+            show_notice(f"As the data is now, a run would fail. {error}")

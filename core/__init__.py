@@ -1,0 +1,1 @@
+"""Errors, limits, seeds and other parts that know nothing of training."""

@@ -1,0 +1,54 @@
+"""Heeding Prefect's Cancel, which by itself only reaches a flow that a worker or a runner started."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import wraps
+from typing import Any
+from uuid import UUID
+
+import httpx
+from prefect import get_client
+from prefect.context import FlowRunContext
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelled
+
+from shardfit.core.cancellation import cancellable
+from shardfit.core.errors import StoppedError
+
+_POLL_SECONDS = 2.0
+
+
+def heeding_cancel(body: Callable[..., Any], is_reachable: Callable[[], bool]) -> Callable[..., Any]:
+    """`is_reachable` says whether anyone could cancel the run, which nobody can on a temporary server."""
+
+    @wraps(body)
+    def heeding(*args: Any, **kwargs: Any) -> Any:
+        context, ended, cancelled = FlowRunContext.get(), threading.Event(), threading.Event()
+        if context and context.flow_run and is_reachable():
+            watch = (_watch, context.flow_run.id, ended, cancelled)
+            threading.Thread(target=copy_context().run, args=watch, daemon=True).start()
+        try:
+            with cancellable(cancelled.is_set):
+                return body(*args, **kwargs)
+        except StoppedError as error:
+            return Cancelled(message=str(error))
+        finally:
+            ended.set()
+
+    return heeding
+
+
+def _watch(flow_run: UUID, ended: threading.Event, cancelled: threading.Event) -> None:
+    if ended.wait(_POLL_SECONDS):
+        return
+    with get_client(sync_client=True) as client:
+        while not (ended.is_set() or cancelled.is_set()):
+            try:
+                state = client.read_flow_run(flow_run).state
+                if state and (state.is_cancelling() or state.is_cancelled()):
+                    cancelled.set()
+            except (httpx.HTTPError, ObjectNotFound) as error:
+                logging.getLogger(__name__).info("Prefect's server did not give the run's state: %r", error)
+            ended.wait(_POLL_SECONDS)

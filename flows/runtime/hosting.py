@@ -1,0 +1,105 @@
+"""Flows that bring their own Prefect server when none is configured."""
+
+import logging
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from http import HTTPStatus
+from typing import Any, ParamSpec, TypeVar
+
+from httpx import HTTPStatusError
+from prefect import Flow, get_client
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+from shardfit.core.errors import InputError
+from shardfit.core.locations import redacted, redacted_within
+from shardfit.flows.runtime.cancelling import heeding_cancel
+from shardfit.flows.runtime.local_server import LocalServer, new_password
+from shardfit.flows.runtime.slots import outlive_lost_slots
+
+Parameters = ParamSpec("Parameters")
+Returned = TypeVar("Returned")
+
+
+@cache
+def _temporary_server() -> LocalServer:
+    home = tempfile.mkdtemp(prefix="shardfit-prefect-")
+    return LocalServer(socket.create_server(("127.0.0.1", 0)), home, new_password())
+
+
+def server_is_temporary() -> bool:
+    return bool(_temporary_server.cache_info().currsize) and PREFECT_API_URL.value() == _temporary_server().api_url
+
+
+def start_server_early() -> None:
+    """Let the temporary server, if one is needed, boot while the caller imports the rest."""
+    if not PREFECT_API_URL.value():
+        _temporary_server()
+
+
+@contextmanager
+def _prefect_api() -> Iterator[None]:
+    if url := PREFECT_API_URL.value():
+        check_reachable(url)
+        yield
+    else:
+        with temporary_settings(_temporary_server().client_settings):
+            yield
+
+
+def check_reachable(url: str) -> None:
+    with get_client(sync_client=True) as client:
+        if (error := client.api_healthcheck()) is not None:
+            raise InputError(
+                redacted(f"PREFECT_API_URL is {url!r}, but no Prefect server answers there ({error}). ")
+                + "Start it, or unset the variable to use a temporary one."
+            ) from error
+        try:
+            # Unlike the health check, this needs the server's password.
+            client.hello()
+        except HTTPStatusError as refusal:
+            if refusal.response.status_code == HTTPStatus.UNAUTHORIZED:
+                raise InputError(
+                    f"PREFECT_API_URL is {redacted(url)!r}, but that server wants a password, or refuses this one. Set "
+                    "PREFECT_API_AUTH_STRING. For `shardfit serve`, it is in .shardfit-prefect/NAME/password."
+                ) from None
+
+
+def _without_a_traceback_for_bad_input(record: logging.LogRecord) -> bool:
+    """Its message says it all, and Prefect would print the traceback once for each level that it passes."""
+    if record.exc_info and isinstance(record.exc_info[1], InputError):
+        record.exc_info = None
+        return record.name != "prefect.engine"
+    return True
+
+
+for _name in ("prefect.engine", "prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_name).addFilter(_without_a_traceback_for_bad_input)
+
+
+class HostedFlow(Flow[Parameters, Returned]):
+    """Prefect's own temporary server is slower to start, shares one database between runs, and outlives a kill."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _prefect_api():
+            return super().__call__(*args, **kwargs)
+
+    def with_options(self, **options: Any) -> "HostedFlow[Parameters, Returned]":
+        flow: Any = super().with_options(**options)
+        flow.__class__ = type(self)
+        return flow  # type: ignore[no-any-return]
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """What Prefect records of a call, less any credentials in its URLs."""
+        return dict(redacted_within(super().serialize_parameters(parameters)))
+
+
+outlive_lost_slots(HostedFlow)
+
+
+def hosted_flow(body: Callable[Parameters, Returned]) -> HostedFlow[Parameters, Returned]:
+    # A flow checks its config itself, with better messages than Prefect's validation gives.
+    heeding = heeding_cancel(body, lambda: not server_is_temporary())
+    return HostedFlow(heeding, validate_parameters=False, persist_result=False)

@@ -1,0 +1,77 @@
+"""A Prefect server on loopback that lives as long as this process."""
+
+import os
+import secrets
+import socket
+import sys
+import tempfile
+import threading
+from concurrent.futures import Future
+from subprocess import PIPE, Popen
+from typing import Any
+
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL
+
+from shardfit.core.errors import ShardfitError
+
+
+def new_password() -> str:
+    """In the form of HTTP's basic authentication, which Prefect calls an auth string."""
+    return f"shardfit:{secrets.token_urlsafe(24)}"
+
+
+class LocalServer:
+    """It boots while the caller goes on. One that is `lasting` has a UI and a scheduler, and keeps its folder.
+
+    This process keeps the port and the folder, so a server that is killed comes back as the same one.
+    """
+
+    def __init__(self, listener: socket.socket, home: str, password: str, *, lasting: bool = False) -> None:
+        self._listener, self._arguments = listener, [home, *["--lasting"] * lasting]
+        self._password = password
+        self._url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        self._booted: Future[None] = Future()
+        threading.Thread(target=self._keep_running, daemon=True).start()
+
+    @property
+    def api_url(self) -> str:
+        self._booted.result()
+        return self._url
+
+    @property
+    def client_settings(self) -> dict[Any, str]:
+        return {PREFECT_API_URL: self.api_url, PREFECT_API_AUTH_STRING: self._password}
+
+    def _keep_running(self) -> None:
+        port = self._listener.fileno()
+        # -P keeps the user's folder, and any flows/ or tasks/ in it, off the import path.
+        command = [sys.executable, "-P", "-m", "shardfit.flows.runtime.server_process", str(port), *self._arguments]
+        # The user's Prefect settings describe their own server and database, which this one must not touch.
+        environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("PREFECT_")}
+        # Unlike a command line, an environment is hidden from other users.
+        environment["PREFECT_SERVER_API_AUTH_STRING"] = self._password
+        with tempfile.TemporaryFile() as log:
+            status = -1
+            while status < 0:
+                # In a session of its own, it misses the Ctrl-C that the flow still needs it to record.
+                with Popen(
+                    command,
+                    stdin=PIPE,
+                    stdout=PIPE,
+                    stderr=log,
+                    pass_fds=[port],
+                    env=environment,
+                    start_new_session=True,
+                ) as server:
+                    if server.stdout and server.stdout.readline() and not self._booted.done():
+                        self._booted.set_result(None)
+                    status = server.wait()
+            self._listener.close()
+            log.seek(0)
+            if not self._booted.done():
+                self._booted.set_exception(
+                    ShardfitError(
+                        "The local Prefect server did not start. Set PREFECT_API_URL to a running server, or "
+                        f"fix this:\n{log.read().decode(errors='replace')[-2000:]}"
+                    )
+                )

@@ -1,0 +1,98 @@
+"""What a flow says as it goes. Events reach Prefect's log, and any listener in the flow's process."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import ClassVar
+
+from prefect.logging import get_run_logger
+
+from shardfit.learning.training.replica import StepRecord
+from shardfit.storage.fs.blocks import Block
+from shardfit.storage.runs.run_log import EpochEnd
+
+
+@dataclass(frozen=True)
+class Status:
+    """What the flow is doing."""
+
+    text: str
+    level: ClassVar[int] = logging.INFO
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Notice(Status):
+    """Something that the user should know about their data or model."""
+
+    level = logging.WARNING
+
+
+@dataclass(frozen=True)
+class RoundDone:
+    epoch: int
+    epochs_done: float
+    max_epochs: int
+    loss: float
+    rows_per_second: float
+    # Each shard's steps, if they are traced.
+    records: tuple[list[StepRecord], ...]
+    level: ClassVar[int] = logging.DEBUG
+
+    def __str__(self) -> str:
+        return f"{self.epochs_done:.2f} epochs done, loss {self.loss:.4f}"
+
+
+@dataclass(frozen=True)
+class EpochDone:
+    end: EpochEnd
+    max_epochs: int
+    is_best: bool
+    seconds_left: float
+    weights: tuple[Block, ...]
+    level: ClassVar[int] = logging.INFO
+
+    @property
+    def dev_summary(self) -> str:
+        shown = ("span_f1", "accuracy", "auc", "rmse")
+        return "  ".join(
+            f"{task + ' ' if len(self.end.dev) > 1 else ''}dev {name} {metrics[name]:.4f}"
+            for task, metrics in self.end.dev.items()
+            for name in shown
+            if name in metrics
+        )
+
+    def __str__(self) -> str:
+        minutes, seconds = divmod(round(self.seconds_left), 60)
+        parts = [
+            f"epoch {self.end.epoch}/{self.max_epochs}",
+            f"loss {self.end.loss:.4f}",
+            self.dev_summary,
+            f"{self.end.rows_per_second:,.0f} rows/s",
+            f"at most {minutes}:{seconds:02d} left",
+            "best so far" if self.is_best and self.end.dev else "",
+        ]
+        return "  ".join(filter(None, parts))
+
+
+Event = Status | RoundDone | EpochDone
+
+_listeners: ContextVar[tuple[Callable[[Event], None], ...]] = ContextVar("listeners", default=())
+
+
+@contextmanager
+def listening(listener: Callable[[Event], None]) -> Iterator[None]:
+    token = _listeners.set((*_listeners.get(), listener))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
+def announce(event: Event) -> None:
+    get_run_logger().log(event.level, "%s", event)
+    for listener in _listeners.get():
+        listener(event)

@@ -1,0 +1,71 @@
+"""What MODEL stands for: a model folder, a config's champion, or CONFIG@VERSION."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardfit.configs import hocon
+from shardfit.configs.loading import ConfigSource, load_config
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError
+from shardfit.core.locations import anchored, redacted
+from shardfit.flows.runtime.credentials import store_credentials
+from shardfit.learning.networks.network import Factory
+from shardfit.serving.trained_model import ModelAddress
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import read_description
+from shardfit.storage.registry.registry import Registry
+from shardfit.storage.registry.versions import holds_version, read_version
+
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", *hocon.SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Reference:
+    address: ModelAddress
+    version: int | None
+    config: Config | None
+
+
+@contextmanager
+def reaching(
+    model: ConfigSource, overrides: Sequence[str] = (), factory: str | Factory | None = None
+) -> Iterator[Reference]:
+    """Within it, a config's credentials hold. A config vouches for the factory that it names."""
+    source, number = split_version(model)
+    if isinstance(source, str | os.PathLike) and not is_config_file(source):
+        if overrides:
+            raise InputError(f"--set changes a config, but {redacted(str(source))} is a model folder. Remove it.")
+        folder = Store(anchored(source, Path()))
+        version = read_version(folder).number if holds_version(folder) else None
+        yield Reference(ModelAddress(folder, factory, str(Path.cwd())), version, None)
+        return
+    config = load_config(source, overrides)
+    with store_credentials(config):
+        found = Registry(config).find(number)
+        address = ModelAddress(found.folder, factory, str(Path.cwd())) if factory else vouched_for(found.folder, config)
+        yield Reference(address, found.version.number, config)
+
+
+def vouched_for(folder: Store, config: Config) -> ModelAddress:
+    is_same = read_description(folder).network.factory == config.model.factory
+    return ModelAddress(folder, config.model.factory if is_same else None, config.model.import_path, config.retrain)
+
+
+def split_version(model: ConfigSource) -> tuple[ConfigSource, int | None]:
+    if isinstance(model, Config | Mapping):
+        return model, None
+    path, _, number = os.fspath(model).rpartition("@")
+    if not is_config_file(path) or is_config_file(model) or "/" in number:
+        return model, None
+    if not number.isdecimal():
+        raise InputError(f"{model} names the version {number!r}. Write its number, as in {path}@3.")
+    return path, int(number)
+
+
+def is_config_file(location: str | os.PathLike[str]) -> bool:
+    path = Path(location).expanduser()
+    is_local = "://" not in os.fspath(location)
+    return is_local and path.suffix.lower() in _CONFIG_SUFFIXES and path.name != "model.json" and not path.is_dir()

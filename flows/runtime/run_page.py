@@ -1,0 +1,178 @@
+"""What a flow run shows in Prefect's UI: its name, artifacts and events."""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+from prefect.artifacts import (
+    create_markdown_artifact,
+    create_progress_artifact,
+    create_table_artifact,
+    update_progress_artifact,
+)
+from prefect.context import FlowRunContext
+from prefect.events import emit_event
+
+from shardfit.core.errors import InputError
+from shardfit.core.figures import figure
+from shardfit.core.locations import redacted
+from shardfit.flows.runtime.hosting import server_is_temporary
+from shardfit.flows.runtime.progress import Event, Notice, RoundDone, announce, listening
+from shardfit.reports.comparison import compared_metrics, new_row_metrics
+from shardfit.serving.batch_folder import PredictResult
+from shardfit.storage.fs.blocks import digest
+from shardfit.storage.registry.registry import Decision
+from shardfit.storage.runs.results import RetrainResult, TrainResult
+
+_SECONDS_BETWEEN_UPDATES = 5
+_MOST_LISTED_FILES = 100
+# An underscore within a word is no markup, and one of Prefect's UIs would show its escape in a table.
+_MARKUP = r"[\\`*\[\]<>|#&~!$:@]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\."
+
+
+class RunPage:
+    """A temporary server has no UI, so it is sent nothing."""
+
+    def __init__(self, model: str, *, artifacts: bool) -> None:
+        self._model, self._slug = model, slug_of(model)
+        self._is_seen = not server_is_temporary()
+        self._has_artifacts = artifacts and self._is_seen
+        self._bar: Any = None
+        self._updated = time.monotonic()
+
+    def name(self, text: str) -> None:
+        """A name that the user gave the flow's runs wins."""
+        context = FlowRunContext.get()
+        if self._is_seen and context and context.flow and context.flow_run and not context.flow.flow_run_name:
+            with _optional("name"):
+                context.client.update_flow_run(context.flow_run.id, name=f"{self._model}: {text}")
+
+    @contextmanager
+    def showing_progress(self) -> Iterator[None]:
+        """The bar follows training by itself, and other work through `advance`."""
+        if self._has_artifacts:
+            with _optional("progress"):
+                self._bar = create_progress_artifact(0.0, key=f"{self._slug}-progress", description="Progress")
+        with listening(self._follow):
+            yield
+        self._move_bar(1.0)
+
+    def advance(self, share: float) -> None:
+        if time.monotonic() - self._updated >= _SECONDS_BETWEEN_UPDATES:
+            self._move_bar(share)
+
+    def show_metrics(self, result: TrainResult) -> None:
+        scored = [(task, split, each) for task, splits in result.metrics.items() for split, each in splits.items()]
+        names = list(dict.fromkeys(name for _, _, metrics in scored for name in metrics))
+        rows = [
+            {"task": _as_text(task), "rows": split, **{name: _rounded(metrics.get(name)) for name in names}}
+            for task, split, metrics in scored
+            if metrics
+        ]
+        if self._has_artifacts and rows:
+            description = f"Metrics of run {result.run}, at epoch {result.best_epoch} of {result.epochs}"
+            with _optional("metrics"):
+                create_table_artifact(rows, key=f"{self._slug}-metrics", description=description)
+
+    def show_decision(self, result: RetrainResult, decision: Decision | None) -> None:
+        self.name(f"promoted version {result.version}" if result.decision == "promoted" else result.decision)
+        parts = [f"### {result.headline}", _as_text(result.reason)]
+        if decision:
+            rows = [
+                (row.task, row.metric, figure(row.challenger), figure(row.champion))
+                for row in compared_metrics(decision)
+            ]
+            parts.append(_table(["task", "metric", "challenger", "champion"], rows))
+            if later := new_row_metrics(decision):
+                parts.append(f"Version {decision.against} on the rows that came after it:")
+                cells = [
+                    (row.task, f"{row.rows:,}", row.metric, figure(row.promised), figure(row.found)) for row in later
+                ]
+                parts.append(_table(["task", "new rows", "metric", "promised", "on the new rows"], cells))
+            self._emit(
+                decision.outcome,
+                reason=decision.reason,
+                version=result.version,
+                model=result.model,
+                run=decision.run,
+                challenger={task: found.metrics for task, found in decision.challenger.items()},
+                champion={task: found.metrics for task, found in decision.champion.items()},
+                champion_on_new_rows=result.champion_on_new_rows,
+            )
+        if result.challenger and result.challenger.report:
+            parts.append(f"Report: {_as_text(result.challenger.report)}")
+        self._show_markdown("decision", parts, result.headline)
+
+    @contextmanager
+    def showing_a_stop(self) -> Iterator[None]:
+        """Bad input within it is shown as a decision is, and then fails the run."""
+        try:
+            yield
+        except InputError as error:
+            self.name("stopped")
+            self._show_markdown("decision", ["### Stopped", *map(_as_text, str(error).splitlines())], "Stopped")
+            self._emit("stopped", reason=str(error))
+            raise
+
+    def show_predictions(self, result: PredictResult) -> None:
+        rows = [(source, output or "none: it has no rows") for source, output in result.outputs.items()]
+        model = f"version {result.version}" if result.version else _as_text(result.model)
+        parts = [
+            f"Files scored with {model} (weights `{result.weights_sha256}`): {len(rows):,}.",
+            f"They are in {_as_text(result.into)}, whose `_predictions.json` lists them all.",
+            _table(["input", "output"], rows[:_MOST_LISTED_FILES]),
+        ]
+        if warnings := [(source, each) for source, found in result.warnings.items() for each in found]:
+            parts[1:1] = ["### Some input looks broken", _table(["input", "warning"], warnings[:_MOST_LISTED_FILES])]
+        self._show_markdown("predictions", parts, "Predictions")
+
+    def _emit(self, outcome: str, **payload: Any) -> None:
+        if self._is_seen:
+            resource = {"prefect.resource.id": f"shardfit.model.{self._slug}", "prefect.resource.name": self._model}
+            emit_event(f"shardfit.model.{outcome}", resource=resource, payload=payload)
+
+    def _show_markdown(self, topic: str, paragraphs: Sequence[str], description: str) -> None:
+        if self._has_artifacts:
+            with _optional(topic):
+                create_markdown_artifact("\n\n".join(paragraphs), key=f"{self._slug}-{topic}", description=description)
+
+    def _follow(self, event: Event) -> None:
+        if isinstance(event, RoundDone):
+            self.advance(event.epochs_done / event.max_epochs)
+
+    def _move_bar(self, share: float) -> None:
+        if self._bar:
+            with _optional("progress"):
+                update_progress_artifact(self._bar, round(100 * share, 1))
+        self._updated = time.monotonic()
+
+
+def slug_of(name: str) -> str:
+    """An artifact's key takes only lower-case letters, digits and dashes. Different names keep different slugs."""
+    slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    return slug if slug == name else f"{slug}-{digest(name)[:6]}".lstrip("-")
+
+
+@contextmanager
+def _optional(topic: str) -> Iterator[None]:
+    try:
+        yield
+    except httpx.HTTPError as error:
+        announce(Notice(redacted(f"Prefect's server did not take the run's {topic}: {error!r}.")))
+
+
+def _as_text(text: str) -> str:
+    """Markdown that shows the text as it is, with no link, image or tag."""
+    return re.sub(_MARKUP, r"\\\g<0>", " ".join(text.split()))
+
+
+def _rounded(value: float | None) -> float | None:
+    return value and float(f"{value:.5g}")
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [heads, ["---"] * len(heads), *(map(_as_text, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

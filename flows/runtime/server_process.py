@@ -1,0 +1,84 @@
+"""Serves Prefect's API on loopback until standard input closes.
+
+The parent holds the other end of that pipe, so the server goes however the parent ends. The arguments are
+a listening socket's descriptor, the database's folder and perhaps --lasting. A line of output says that it is ready.
+"""
+
+import asyncio
+import os
+import shutil
+import socket
+import sys
+import threading
+from typing import Any, TextIO
+
+from shardfit.core.imports import importing_for_good
+
+
+def main() -> None:
+    descriptor, home, lasting = int(sys.argv[1]), sys.argv[2], "--lasting" in sys.argv[3:]
+    threading.Thread(target=_exit_with_parent, args=(home, lasting), daemon=True).start()
+    announcements = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    os.chdir(home)
+    os.environ.update(
+        DO_NOT_TRACK="1",
+        PREFECT_HOME=home,
+        PREFECT_SERVER_ANALYTICS_ENABLED="false",
+        PREFECT_SERVER_DATABASE_MIGRATE_ON_START=str(lasting),
+        PREFECT_SERVER_REGISTER_BLOCKS_ON_START=str(lasting),
+        # Up to Prefect 3.9.4, marking a backlog of runs as late fails on SQLite's lock and stalls the server.
+        PREFECT_SERVER_SERVICES_LATE_RUNS_ENABLED="false",
+        # Prefect would otherwise copy its UI into site-packages.
+        PREFECT_SERVER_UI_STATIC_DIRECTORY=f"{home}/ui",
+        PREFECT_SERVER_UI_API_URL="/api",
+        PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT="false",
+        # By default any web page that the user opens could call the API, and so run commands.
+        PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS="http://127.0.0.1",
+    )
+    with announcements, socket.socket(fileno=descriptor) as listener:
+        asyncio.run(_serve(listener, announcements, lasting))
+
+
+async def _serve(listener: socket.socket, announcements: TextIO, lasting: bool) -> None:
+    # Prefect reads its settings on import.
+    with importing_for_good():
+        import uvicorn
+        from prefect.server.api.server import create_app
+
+    # With no UI and no later reader, the background services would only take CPU from training.
+    app = create_app(ephemeral=not lasting, webserver_only=not lasting, final=True)
+    if not lasting:
+        await _create_tables()
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: Any = None) -> None:
+            await super().startup(sockets)
+            if self.started:
+                print("ready", file=announcements, flush=True)
+
+    await Server(uvicorn.Config(app, log_level="error")).serve([listener])
+
+
+async def _create_tables() -> None:
+    """A throwaway database needs only its tables. Replaying Prefect's migrations would take several seconds."""
+    from prefect.server.database import provide_database_interface
+    from sqlalchemy.schema import CreateIndex, CreateTable
+
+    database = provide_database_interface()
+    async with (await database.engine()).begin() as connection:
+        for table in database.Base.metadata.tables.values():
+            await connection.execute(CreateTable(table, if_not_exists=True))
+            for index in table.indexes:
+                await connection.execute(CreateIndex(index, if_not_exists=True))
+
+
+def _exit_with_parent(home: str, lasting: bool) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    if not lasting:
+        shutil.rmtree(home, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

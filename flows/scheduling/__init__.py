@@ -1,0 +1,1 @@
+"""Running retrain on a schedule."""

@@ -1,0 +1,65 @@
+"""A round of allreduce: one task on each worker, and all of it again if one is lost."""
+
+import secrets
+import time
+import uuid
+from queue import Empty
+
+from shardfit.core.errors import LinkError, LostPeerError, ShardfitError
+from shardfit.flows.runtime.compute import tasks_at_once
+from shardfit.flows.runtime.progress import Notice, Status, announce
+from shardfit.flows.training.rounds import commit_round
+from shardfit.learning.batching.planning import Round
+from shardfit.storage.fs.blocks import block_label
+from shardfit.storage.runs.mailbox import Mailbox
+from shardfit.storage.runs.run import Run
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.jobs.allreduce import AllReduceJob, AllReduceResult
+from shardfit.tasks.jobs.run_spec import RunSpec
+from shardfit.tasks.steps import Arrivals, allreduce_step
+
+
+def train_allreduce_round(engine: Engine, spec: RunSpec, run: Run, round_: Round) -> None:
+    started, attempts = time.perf_counter(), spec.config.compute.retries + 1
+    for attempt in range(1, attempts + 1):
+        try:
+            results = _attempt(engine, spec, run, round_)
+            break
+        except LinkError as error:
+            if attempt == attempts:
+                raise ShardfitError(
+                    f"A worker was lost in each of {attempts} attempts at {round_}. {error} Fix that, or set "
+                    "compute.route to store if the network is at fault, and the same command goes on."
+                ) from error
+            announce(Notice(f"A worker was lost, so {round_} starts again. {error}"))
+    route, checkpoint = results[0].route, results[0].checkpoint
+    assert checkpoint is not None
+    if route not in [last.route for last in run.manifests[-1:]]:
+        announce(Status(f"Gradients are combined by way of: {route}"))
+    reports = [report for result in results for report in result.reports]
+    commit_round(spec, run, round_, checkpoint, reports, started, route=route)
+
+
+def _attempt(engine: Engine, spec: RunSpec, run: Run, round_: Round) -> list[AllReduceResult]:
+    workers = engine.workers(min(len(round_.shards), tasks_at_once()))
+    mailbox = Mailbox(spec.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))
+    secret = secrets.token_bytes()
+    arrivals, results, errors = Arrivals(allreduce_step, engine), {}, list[Exception]()
+    for rank, worker in enumerate(workers):
+        job = AllReduceJob(spec, round_, run.checkpoint, mailbox, rank, len(workers), worker.host, secret)
+        arrivals.submit(job, worker.strictly())
+    while arrivals.pending:
+        try:
+            job, result = arrivals.wait(spec.config.compute.silence_seconds if errors else None)
+            results[job.rank] = result
+        except Empty:
+            # No link breaks when a peer's machine just vanishes.
+            for stuck in arrivals.pending:
+                engine.replace(workers[stuck.rank], "still waited for a lost worker")
+        except Exception as error:  # noqa: BLE001  Raised below, once the other workers are free.
+            errors.append(error)
+            mailbox.close()
+    if errors:
+        # One worker's failure breaks the link of all others, and it is the one to tell of.
+        raise min(errors, key=lambda error: (isinstance(error, LinkError), not isinstance(error, LostPeerError)))
+    return [results[rank] for rank in sorted(results)]

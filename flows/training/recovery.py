@@ -1,0 +1,59 @@
+"""Take the run's lease, and recover from damaged blocks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from shardfit.configs.compute import ComputeConfig
+from shardfit.core.errors import DamageError, LeaseError
+from shardfit.flows.runtime.progress import Notice, announce
+from shardfit.storage.fs.lease import Lease
+from shardfit.storage.registry.leftovers import collect_leftovers
+from shardfit.storage.runs.run import Run
+from shardfit.tasks.jobs.run_spec import RunSpec
+
+_MOST_REPAIRS_OF_ONE_FILE = 3
+
+
+def holding(lease: Lease, compute: ComputeConfig) -> AbstractContextManager[None]:
+    waits = compute.when_busy == "wait"
+    return lease.held(compute.silence_seconds, (lambda news: announce(Notice(news))) if waits else None)
+
+
+@contextmanager
+def writing(run: Run, compute: ComputeConfig) -> Iterator[None]:
+    """Hold the run's lease, and tidy up once all went well. After a failure, finished shards stay for the next try."""
+    with holding(run.lease, compute):
+        if run.outran_its_limits:
+            raise LeaseError(f"Another process took run {run.name} past these limits. Run the same command again.")
+        yield
+        run.sweep()
+    for failure in collect_leftovers(run.home, compute.silence_seconds):
+        announce(Notice(failure))
+
+
+def despite_damage(work: Callable[[], None], spec: RunSpec, run: Run, restore: Callable[[], None]) -> None:
+    """Do the work again from what is whole. `restore` writes again what the run is made from, if it is not there."""
+    found, damage = list[str](), run.damage
+    while True:
+        if damage:
+            found.append(damage.name)
+            _repair(damage, spec, run, restore)
+        try:
+            return work()
+        except DamageError as error:
+            folders = [run.blocks, *(data.folder for data in spec.data.values())]
+            if error.folder not in map(str, folders) or found.count(error.name) >= _MOST_REPAIRS_OF_ONE_FILE:
+                raise
+            damage = error
+
+
+def _repair(damage: DamageError, spec: RunSpec, run: Run, restore: Callable[[], None]) -> None:
+    if spoilt := [data for data in spec.data.values() if str(data.folder) == damage.folder]:
+        announce(Notice(f"{damage.finding} The data is prepared again."))
+        spoilt[0].withdraw()
+    else:
+        run.rewind(damage)
+        last = f"round {run.rounds_done}, the last good one" if run.rounds_done else "the start"
+        announce(Notice(f"{damage.finding} Training goes on from {last}."))
+    if spoilt or not run.started:
+        restore()

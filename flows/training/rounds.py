@@ -1,0 +1,83 @@
+"""Which round comes next, and committing one that is done."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from shardfit.flows.training.summary import announce_round
+from shardfit.learning.batching.epoch_sizes import tuned_fraction
+from shardfit.learning.batching.planning import Round, Shard
+from shardfit.storage.runs.run import Run
+from shardfit.storage.runs.run_log import Checkpoint, Manifest, Stint
+from shardfit.tasks.jobs.run_spec import RunSpec
+from shardfit.tasks.jobs.shard import Report
+
+
+def rounds_left(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:
+    """The epoch's rounds that have rows and are not committed. Each must be committed before the next is asked for."""
+    if spec.config.parallel.sync_fraction == "auto":
+        return _tuned_rounds(spec, run, epoch)
+    rounds = spec.plan(epoch).rounds()
+    return (each for each in rounds if each.number > run.rounds_done and rows_in(each.shards))
+
+
+def rows_in(shards: Iterable[Shard]) -> Counter[str]:
+    return sum((Counter(shard.rows) for shard in shards), Counter[str]())
+
+
+def commit_round(
+    spec: RunSpec,
+    run: Run,
+    round_: Round,
+    checkpoint: Checkpoint,
+    reports: Sequence[Report],
+    started: float,
+    **facts: Any,
+) -> None:
+    """`facts` are further fields of the manifest."""
+    by_worker: dict[str, float] = {}
+    for report in reports:
+        by_worker[report.worker] = by_worker.get(report.worker, 0.0) + report.seconds
+    steps: Mapping[int, int] = {report.shard.number: sum(report.shard.steps.values()) for report in reports}
+    manifest = Manifest(
+        round=round_.number,
+        epoch=round_.epoch,
+        span=round_.span,
+        shards=tuple(steps),
+        checkpoint=checkpoint,
+        examples=rows_in(report.shard for report in reports),
+        loss=sum(report.loss_sum for report in reports) / sum(report.targets for report in reports),
+        seconds=time.perf_counter() - started,
+        stepping_seconds=max(by_worker.values()),
+        seconds_per_step=tuple(report.seconds / max(steps[report.shard.number], 1) for report in reports),
+        environments=tuple(sorted({report.environment for report in reports})),
+        stints=tuple(Stint(worker=report.worker, began=report.began, seconds=report.seconds) for report in reports),
+        **facts,
+    )
+    run.commit(manifest)
+    announce_round(spec, run, round_, reports)
+
+
+def _tuned_rounds(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:
+    plan = spec.plan(epoch)
+    while True:
+        done = run.manifests_of(epoch)
+        start = done[-1].span[1] if done else 0.0
+        if start == 1:
+            return
+        yield plan.round_over(run.rounds_done + 1, len(done), (start, _next_stop(spec, run, start)))
+
+
+def _next_stop(spec: RunSpec, run: Run, start: float) -> float:
+    """It follows from committed manifests alone, so a resumed run makes the choice that the killed one did."""
+    if run.rounds_done < len(run.replayed_stops):
+        return run.replayed_stops[run.rounds_done]
+    parallel, wanted = spec.config.parallel, spec.pace.sync_fraction or 1.0
+    for last in run.manifests[-1:]:
+        wanted = last.span[1] - last.span[0]
+        if not parallel.replay:
+            wanted = tuned_fraction(wanted, last.seconds, last.stepping_seconds, parallel.communication_share)
+    # Even rounds to the end of the epoch, each of a step at least.
+    count = max(round((1 - start) / max(wanted, 1 / spec.steps_per_epoch)), 1)
+    return 1.0 if count == 1 else start + (1 - start) / count

@@ -1,0 +1,138 @@
+"""The stages of the train flow around its rounds. Each skips what the store already holds."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from statistics import fmean
+
+from shardfit.core.errors import DamageError
+from shardfit.flows.runtime.progress import EpochDone, Notice, Status, announce
+from shardfit.learning.metrics.evaluation import Evaluation, TaskEvaluation
+from shardfit.learning.metrics.stopping import epoch_score, half_scores
+from shardfit.storage.datasets.parts import in_parts
+from shardfit.storage.datasets.prepared import Prepared
+from shardfit.storage.datasets.task_files import TaskFiles
+from shardfit.storage.models.model_folder import holds_whole_model
+from shardfit.storage.runs.run import Run
+from shardfit.storage.runs.run_log import EpochEnd, SavedModel, Start
+from shardfit.tasks.data.conversion import ConvertJob
+from shardfit.tasks.data.prepare import PrepareJob
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.jobs.evaluate import EvaluateJob, Parts, evaluate_jobs, pool
+from shardfit.tasks.jobs.run_spec import RunSpec
+from shardfit.tasks.jobs.save import SaveJob
+from shardfit.tasks.steps import convert_step, evaluate_step, initialize_step, prepare_step, save_step
+
+
+def prepare_data(engine: Engine, jobs: Sequence[PrepareJob]) -> None:
+    wanted = [job for job in jobs if not _is_ready(job.prepared)]
+    announce(Status("Preparing the data" if wanted else "Using the data that was prepared earlier"))
+    prepare_step.fan_out(engine, _with_converted_parts(engine, wanted))
+
+
+def describe_data(files: Mapping[str, TaskFiles], data: Mapping[str, Prepared]) -> None:
+    for name, prepared in data.items():
+        counts = [f"{prepared.rows(split):,} {split}" for split in ("train", "dev", "test") if prepared.rows(split)]
+        announce(Status(f"{name}: {', '.join(counts)} rows"))
+        for notice in (*files[name].notices(), *prepared.index().notices):
+            announce(Notice(f"{name}: {notice}"))
+    if not any(prepared.rows("dev") for prepared in data.values()):
+        announce(Notice("There are no dev rows, so training runs to max_epochs and saves the last epoch."))
+
+
+def _with_converted_parts(engine: Engine, jobs: Sequence[PrepareJob]) -> list[PrepareJob]:
+    """Parts travel through the store, which pays only if there are several, and several workers to share them."""
+    counts = [len(in_parts(job.files.splits["train"])) for job in jobs]
+    if max(counts, default=0) < 2 or len(engine.workers()) < 2:
+        return list(jobs)
+    shared = [range(count if count > 1 else 0) for count in counts]
+    wanted = [
+        ConvertJob(job.config, job.files, job.prepared, part)
+        for job, parts in zip(jobs, shared, strict=True)
+        for part in parts
+    ]
+    done = iter(convert_step.fan_out(engine, wanted))
+    return [replace(job, parts=tuple(islice(done, len(parts)))) for job, parts in zip(jobs, shared, strict=True)]
+
+
+def _is_ready(prepared: Prepared) -> bool:
+    try:
+        return prepared.exists() and bool(prepared.index())
+    except DamageError as damage:
+        announce(Notice(f"{damage.finding} The data is prepared again."))
+        return False
+
+
+def is_done(run: Run) -> bool:
+    """Whether it has finished, and its model is whole."""
+    epoch = run.verdict.best_epoch
+    saved = run.verdict.finished and not run.damage and run.saved_model_of(epoch)
+    return bool(saved and holds_whole_model(run.model_folder(epoch), saved.weights_sha256))
+
+
+def begin_run(engine: Engine, spec: RunSpec, run: Run) -> RunSpec:
+    """Commit the starting weights if the run has none, and complete the spec from them."""
+    pace, untimely = spec.pace, spec.config.parallel.depends_on_timing
+    if not run.started:
+        first = initialize_step(engine, spec)
+        run.commit(
+            Start(
+                identity=run.identity,
+                depends_on_timing=untimely,
+                size=first.size,
+                checkpoint=first.checkpoint,
+                constants=first.constants,
+            )
+        )
+        if first.inheritance:
+            announce(Status(first.inheritance))
+    if run.verdict.finished:
+        announce(Status(f"Run {run.name} has already finished"))
+    elif run.rounds_done:
+        announce(Status(f"Resuming run {run.name} after round {run.rounds_done}"))
+    else:
+        sizes = f"replicas {pace.replicas}, shards per epoch {pace.shards_per_epoch}, batch size {pace.batch_size}"
+        announce(Status(f"Starting run {run.name}: {sizes}"))
+    if not spec.config.compute.deterministic:
+        announce(Notice("compute.deterministic is false, so on CUDA another run will give other weights."))
+    if untimely:
+        announce(Notice(f"With {' and '.join(untimely)}, the weights depend on timing, so another run will differ."))
+    return replace(spec, size=run.start.size, constants=run.start.constants)
+
+
+def end_epoch(engine: Engine, spec: RunSpec, run: Run, epoch: int, started: float) -> None:
+    """Score the epoch on dev and commit that. `started` is when its first shard was dispatched."""
+    seconds, manifests = time.perf_counter() - started, run.manifests_of(epoch)
+    rows = [sum(manifest.examples.values()) for manifest in manifests]
+    scored = _evaluate(engine, spec, run, epoch, "dev")
+    tallies, halves = pool(*scored), [pool(*scored, half) for half in (False, True)]
+    end = EpochEnd(
+        epoch=epoch,
+        loss=fmean([manifest.loss for manifest in manifests], rows),
+        rows_per_second=sum(rows) / seconds,
+        score=epoch_score(tallies, spec.config),
+        task_scores={task: tally.score() for task, tally in tallies.items() if tally.has_score},
+        dev={task: tally.metrics() for task, tally in tallies.items()},
+        halves=tuple(half_scores(half, spec.config) for half in halves if half),
+    )
+    run.end_epoch(end, Evaluation(tasks={task: TaskEvaluation.of(tally) for task, tally in tallies.items()}))
+    verdict, max_epochs = run.verdict, spec.config.training.max_epochs
+    seconds_left = 0 if verdict.finished else (max_epochs - epoch) * (time.perf_counter() - started)
+    announce(EpochDone(end, max_epochs, verdict.best_epoch == epoch, seconds_left, run.checkpoint_of(epoch).weights))
+
+
+def save_best(engine: Engine, spec: RunSpec, run: Run) -> None:
+    epoch = run.verdict.best_epoch
+    if not is_done(run):
+        if run.saved_model_of(epoch):
+            announce(Notice(f"{run.model_folder(epoch)} is damaged, so it is written again."))
+        job = SaveJob(spec, run.name, epoch, run.checkpoint_of(epoch).weights, run.model_folder(epoch))
+        weights_sha256 = save_step(engine, job)
+        test = {task: tally.metrics() for task, tally in pool(*_evaluate(engine, spec, run, epoch, "test")).items()}
+        run.commit(SavedModel(epoch=epoch, weights_sha256=weights_sha256, test=test))
+
+
+def _evaluate(engine: Engine, spec: RunSpec, run: Run, epoch: int, split: str) -> tuple[list[EvaluateJob], list[Parts]]:
+    jobs = evaluate_jobs(spec, epoch, run.checkpoint_of(epoch).weights, split)
+    return jobs, evaluate_step.fan_out(engine, jobs)

@@ -1,0 +1,68 @@
+"""Telling the user how a round, and then the whole run, went."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import median
+
+from shardfit.flows.runtime.progress import Notice, RoundDone, announce
+from shardfit.learning.batching.planning import Round
+from shardfit.storage.runs.results import TrainResult
+from shardfit.storage.runs.run import Run
+from shardfit.storage.runs.run_history import REPORT
+from shardfit.tasks.jobs.run_spec import RunSpec
+from shardfit.tasks.jobs.shard import Report
+
+
+def announce_round(spec: RunSpec, run: Run, round_: Round, reports: Sequence[Report]) -> None:
+    *earlier, manifest = run.manifests
+    seen = {environment for each in earlier for environment in each.environments}
+    if (fresh := set(manifest.environments) - seen) and len(seen | fresh) > 1:
+        announce(
+            Notice(
+                f"This run has now trained under several set-ups ({'; '.join(sorted(seen | fresh))}). "
+                "Its weights may differ in their last bits from those of a run under one."
+            )
+        )
+    rate = sum(manifest.examples.values()) / manifest.seconds
+    records, max_epochs = tuple(report.records for report in reports), spec.config.training.max_epochs
+    announce(RoundDone(round_.epoch, round_.epochs_done(1), max_epochs, manifest.loss, rate, records))
+
+
+def summarize(spec: RunSpec, run: Run) -> TrainResult:
+    verdict = run.verdict
+    epochs, saved = run.epochs[: verdict.epochs], run.saved_model_of(verdict.best_epoch)
+    assert saved is not None
+    best = epochs[verdict.best_epoch - 1]
+    for task, score in best.task_scores.items():
+        if score <= 0:
+            announce(
+                Notice(
+                    f"{task}: on dev, the model is no better than a constant prediction. Check that the columns "
+                    "say something about the target, or try a lower training.optimizer.lr or more epochs."
+                )
+            )
+    manifests = [manifest for manifest in run.manifests if manifest.epoch <= verdict.epochs]
+    dropped = sum((Counter(manifest.dropped) for manifest in manifests), Counter[str]())
+    for task, rows in dropped.items():
+        planned = rows + sum(manifest.examples.get(task, 0) for manifest in manifests)
+        announce(Notice(f"{task}: {rows:,} of the {planned:,} rows of all epochs were dropped with late shards."))
+    return TrainResult(
+        run=run.name,
+        model=str(run.model_folder(best.epoch)),
+        epochs=verdict.epochs,
+        best_epoch=best.epoch,
+        weights_sha256=saved.weights_sha256,
+        rows={task: prepared.rows("train") for task, prepared in spec.data.items()},
+        dropped_rows={task: dropped[task] for task in spec.data},
+        depends_on_timing=run.start.depends_on_timing,
+        rows_per_second=median(epoch.rows_per_second for epoch in epochs),
+        metrics={task: {"dev": best.dev.get(task, {}), "test": saved.test.get(task, {})} for task in spec.data},
+        report=str(run.folder / REPORT) if spec.config.tracking.report else None,
+    )
+
+
+def with_refit(first: TrainResult, refit: TrainResult) -> TrainResult:
+    """The refitted model, with the dev scores from before it trained on those rows."""
+    metrics = {task: refit.metrics[task] | {"dev": splits["dev"]} for task, splits in first.metrics.items()}
+    own = refit.model_dump(include={"model", "weights_sha256", "rows", "dropped_rows"})
+    return first.model_copy(update=own | {"metrics": metrics, "refit_run": refit.run})

@@ -1,0 +1,1 @@
+"""Which rows meet in which step."""

@@ -1,0 +1,97 @@
+"""A shard's rows as a stream of batches."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from shardfit.core.seeds import derive_seed
+from shardfit.learning.batching.examples import Examples, join, row_count, row_lengths, take, target_of
+from shardfit.learning.batching.planning import Piece, Shard, batch_sizes, step_order
+from shardfit.learning.runtime.devices import moved
+
+_BATCHES_SORTED_TOGETHER = 32
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one step, and how far through the shard the middle of that step lies."""
+
+    task: str
+    examples: Examples
+    progress: float
+
+    @property
+    def rows(self) -> int:
+        return row_count(self.examples) if self.examples else 0
+
+    @property
+    def target_count(self) -> int:
+        return len(target_of(self.examples))
+
+    def cut(self, rows: range) -> "Batch":
+        device = next(iter(self.examples.values())).device
+        return replace(self, examples=take(self.examples, torch.arange(rows.start, rows.stop, device=device)))
+
+
+def shuffled_rows(count: int, seed: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+
+
+def shard_batches(
+    shard: Shard,
+    load_chunk: Callable[[str, int], Examples],
+    device: torch.device,
+    steps: Mapping[str, int] | None = None,
+) -> Iterator[Batch]:
+    """Every task's batches, spread evenly through the shard. Empty batches make up any further `steps`.
+
+    A table's chunk goes to the device once. Sequences stay on the host, where their lengths can be
+    read without waiting for the device, and an encoder moves what it needs.
+    """
+
+    def stream(task: str) -> Iterator[Examples]:
+        pieces = (_rows_of(piece, load_chunk(task, piece.chunk)) for piece in shard.pieces[task])
+        first = next(pieces)
+        pieces = chain([first], pieces)  # type: ignore[assignment]
+        if row_lengths(first[0]) is not None:
+            return _by_length(pieces, sizes[task], shard.seed)
+        there = (({name: moved(t, device) for name, t in chunk.items()}, moved(rows, device)) for chunk, rows in pieces)
+        return _gather(there, sizes[task])
+
+    sizes = {task: batch_sizes(rows, shard.batch_size) for task, rows in shard.rows.items() if rows}
+    streams = {task: stream(task) for task in sizes}
+    for progress, task in step_order(steps or shard.steps):
+        yield Batch(task, next(streams[task], {}) if task in streams else {}, progress)
+
+
+def _rows_of(piece: Piece, chunk: Examples) -> tuple[Examples, Tensor]:
+    return chunk, shuffled_rows(row_count(chunk), piece.order_seed)[piece.start : piece.stop]
+
+
+def _gather(pieces: Iterator[tuple[Examples, Tensor]], sizes: Sequence[int]) -> Iterator[Examples]:
+    """Batches of the given sizes, which may straddle pieces."""
+    chunk, rows = next(pieces)
+    for wanted in sizes:
+        parts = []
+        while wanted > len(rows):
+            parts.append(take(chunk, rows))
+            wanted -= len(rows)
+            chunk, rows = next(pieces)
+        yield join([*parts, take(chunk, rows[:wanted])])
+        rows = rows[wanted:]
+
+
+def _by_length(pieces: Iterator[tuple[Examples, Tensor]], sizes: Sequence[int], seed: int) -> Iterator[Examples]:
+    """Batches of rows of like length, so that padding costs little, in an order that is still random."""
+    pools = [
+        sizes[first : first + _BATCHES_SORTED_TOGETHER] for first in range(0, len(sizes), _BATCHES_SORTED_TOGETHER)
+    ]
+    for number, examples in enumerate(_gather(pieces, [sum(pool) for pool in pools])):
+        lengths = row_lengths(examples)
+        assert lengths is not None
+        batches = lengths.argsort(stable=True).split(list(pools[number]))
+        for position in shuffled_rows(len(batches), derive_seed(seed, "pool", number)).tolist():
+            yield take(examples, batches[position])

@@ -1,0 +1,127 @@
+"""The sizes of batches, rounds and epochs that a config may leave open, settled from the row counts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError
+
+_BATCH_SIZES = (16, 32, 64, 128, 256)
+_FEWEST_STEPS_PER_EPOCH = 32
+_FIRST_TUNED_STEPS = 32
+_MOST_TUNING_FACTOR = 2.0
+
+ChunkRows = Mapping[str, Sequence[int]]
+"""For each task, the number of rows in each of its chunks."""
+
+
+@dataclass(frozen=True)
+class EpochSizes:
+    """`batch_sizes` has one for each replica. The other fields are the config's, where it sets them."""
+
+    batch_sizes: tuple[int, ...]
+    shards_per_epoch: int
+    temperature: float = 1.0
+    replicate: bool = False
+    sync_fraction: float | None = None
+    epoch_size: int | None = None
+
+    @property
+    def replicas(self) -> int:
+        return len(self.batch_sizes)
+
+    @property
+    def batch_size(self) -> str:
+        """For people: one size, or each replica's."""
+        return "+".join(map(str, self.batch_sizes if len(set(self.batch_sizes)) > 1 else self.batch_sizes[:1]))
+
+    @property
+    def rounds_per_epoch(self) -> int:
+        return math.ceil(self.shards_per_epoch / self.replicas)
+
+    @property
+    def has_even_shards(self) -> bool:
+        return len(set(self.batch_sizes)) == 1 and not (self.replicate or self.sync_fraction or self.epoch_size)
+
+    def spans(self) -> list[tuple[float, float]]:
+        """Where each round starts and ends, as shares of the epoch."""
+        count = self.rounds_per_epoch
+        starts = [index * self.sync_fraction if self.sync_fraction else index / count for index in range(count)]
+        if self.epoch_size:
+            starts = [round(start * self.epoch_size) / self.epoch_size for start in starts]
+        return list(pairwise([*starts, 1.0]))
+
+
+def even_ranges(size: int, count: int) -> list[range]:
+    """Cut `range(size)` into `count` ranges whose lengths differ by at most one, the longer ones first."""
+    length, extra = divmod(size, count)
+    return [range(*ends) for ends in pairwise(part * length + min(part, extra) for part in range(count + 1))]
+
+
+def split_batch(rows: int, work_load: Sequence[float]) -> tuple[int, ...]:
+    """Each share rounds half up. The last one takes any shortfall, and any excess is cut off the end."""
+    sizes: list[int] = []
+    for load in work_load[:-1]:
+        sizes.append(min(math.floor(rows * load / sum(work_load) + 0.5), rows - sum(sizes)))
+    return (*sizes, rows - sum(sizes))
+
+
+def rows_per_epoch(chunk_rows: ChunkRows, pace: EpochSizes) -> dict[str, int]:
+    """Each task's rows over all replicas. The temperature raises the smaller tasks', and lowers none."""
+    sizes = {task: sum(chunks) for task, chunks in chunk_rows.items()}
+    largest = max(sizes.values())
+    rows = {task: size and round(largest * (size / largest) ** (1 / pace.temperature)) for task, size in sizes.items()}
+    passes: float = pace.replicas if pace.replicate else 1
+    if pace.epoch_size:
+        passes = pace.epoch_size * sum(pace.batch_sizes) / sum(rows.values())
+    return {task: math.ceil(round(count * passes, 6)) for task, count in rows.items()}
+
+
+def choose_epoch_sizes(config: Config, chunk_rows: ChunkRows) -> EpochSizes:
+    training, parallel = config.training, config.parallel
+    one_pass = EpochSizes((1,), 1, training.temperature)
+    sizes = _batch_sizes(config, sum(rows_per_epoch(chunk_rows, one_pass).values()))
+    pace = replace(one_pass, batch_sizes=sizes, replicate=parallel.replicate, epoch_size=training.epoch_size)
+    steps = sum(rows_per_epoch(chunk_rows, pace).values()) / sum(sizes)
+    fraction = min(_FIRST_TUNED_STEPS / steps, 1.0) if parallel.sync_fraction == "auto" else parallel.sync_fraction
+    if fraction and fraction * steps * min(sizes) < 1 and fraction < 1:
+        raise InputError(
+            f"parallel.sync_fraction is {fraction:g}, which leaves a replica less than a row in a round. Raise it."
+        )
+    rounds = math.ceil(round(1 / fraction, 6) if fraction else parallel.mode.rounds_per_epoch(steps, parallel.replicas))
+    shards = parallel.shards_per_epoch or rounds * parallel.replicas
+    pace = replace(pace, shards_per_epoch=shards, sync_fraction=fraction)
+    if shards % parallel.replicas and not pace.has_even_shards:
+        raise InputError(
+            f"parallel.shards_per_epoch is {shards}, but training.epoch_size and uneven batches need every replica "
+            f"in every round. Make it a multiple of parallel.replicas, which is {parallel.replicas}."
+        )
+    return pace
+
+
+def tuned_fraction(last: float, seconds: float, stepping_seconds: float, communication_share: float) -> float:
+    """The share of an epoch for the next round, after one that covered `last`. It at most doubles or halves."""
+    communication = max(seconds - stepping_seconds, 0.0)
+    wanted = communication * (1 - communication_share) / communication_share / max(stepping_seconds, 1e-9)
+    return min(last * min(max(wanted, 1 / _MOST_TUNING_FACTOR), _MOST_TUNING_FACTOR), 1.0)
+
+
+def _batch_sizes(config: Config, rows: int) -> tuple[int, ...]:
+    training, parallel = config.training, config.parallel
+    roomy = [size for size in _BATCH_SIZES if rows / size >= _FEWEST_STEPS_PER_EPOCH]
+    each = training.batch_size or max(roomy, default=_BATCH_SIZES[0])
+    total = training.total_batch_size or each * parallel.replicas
+    sizes = split_batch(total, parallel.work_load or (1,) * parallel.replicas)
+    if not min(sizes):
+        raise InputError(
+            f"A step of {total} rows splits into {list(sizes)}, which leaves a replica with none. Raise the batch "
+            "size, even out parallel.work_load, or lower parallel.replicas."
+        )
+    if parallel.sub_models > min(sizes):
+        raise InputError(
+            f"parallel.sub_models is {parallel.sub_models}, but a batch has only {min(sizes)} rows to share. "
+            "Lower it, or raise training.batch_size."
+        )
+    return sizes

@@ -1,0 +1,162 @@
+"""What each shard and round holds. Workers decide how fast a round ends, never what is in it."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from shardfit.core.seeds import derive_seed
+from shardfit.learning.batching.epoch_sizes import ChunkRows, EpochSizes, even_ranges, rows_per_epoch
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A range of one chunk's rows, in the order that `order_seed` shuffles them into."""
+
+    chunk: int
+    start: int
+    stop: int
+    order_seed: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One slice of every task's training rows."""
+
+    number: int
+    seed: int
+    pieces: Mapping[str, tuple[Piece, ...]]
+    batch_size: int
+
+    @property
+    def rows(self) -> dict[str, int]:
+        return {task: sum(piece.stop - piece.start for piece in pieces) for task, pieces in self.pieces.items()}
+
+    @property
+    def steps(self) -> dict[str, int]:
+        return {task: len(batch_sizes(rows, self.batch_size)) for task, rows in self.rows.items()}
+
+
+@dataclass(frozen=True)
+class Round:
+    """Shards that start from the same weights; replica `i` trains `shards[i]`. Numbers count from 1."""
+
+    number: int
+    epoch: int
+    shards: tuple[Shard, ...]
+    # Where the round starts and ends, as shares of its epoch.
+    span: tuple[float, float]
+
+    def __str__(self) -> str:
+        return f"epoch {self.epoch}, round {self.number}"
+
+    @property
+    def common_steps(self) -> dict[str, int]:
+        """Each task's steps, if the replicas step together."""
+        return {task: max(shard.steps[task] for shard in self.shards) for task in self.shards[0].pieces}
+
+    def epochs_done(self, progress: float) -> float:
+        """The epochs since the start of the run, at a share of the way through this round."""
+        first, last = (self.epoch - 1 + end for end in self.span)
+        return first + (last - first) * progress
+
+
+class EpochPlan:
+    """An epoch's rounds. Together they hold every row once, unless the pace asks for repeats or a set length."""
+
+    def __init__(self, chunk_rows: ChunkRows, pace: EpochSizes, *, seed: int, epoch: int) -> None:
+        self._chunk_rows, self._pace, self._seed, self._epoch = chunk_rows, pace, seed, epoch
+        self._rows = rows_per_epoch(chunk_rows, pace)
+        self._lines: dict[tuple[str, int], _Line] = {}
+
+    def rounds(self) -> list[Round]:
+        pace, count = self._pace, self._pace.rounds_per_epoch
+        first = (self._epoch - 1) * count + 1
+        if pace.has_even_shards:
+            cuts = {task: even_ranges(rows, pace.shards_per_epoch) for task, rows in self._rows.items()}
+            shards = [
+                self._shard(index, {task: cuts[task][index] for task in cuts}) for index in range(pace.shards_per_epoch)
+            ]
+            return [
+                Round(
+                    first + index, self._epoch, tuple(shards[index * pace.replicas : (index + 1) * pace.replicas]), span
+                )
+                for index, span in enumerate(pace.spans())
+            ]
+        return [self.round_over(first + index, index, span) for index, span in enumerate(pace.spans())]
+
+    def round_over(self, number: int, index: int, span: tuple[float, float]) -> Round:
+        """The epoch's round of this index, if it covers this span of the epoch."""
+        ranges = {task: self._ranges(rows, span) for task, rows in self._rows.items()}
+        shards = (
+            self._shard(index * self._pace.replicas + replica, {task: ranges[task][replica] for task in ranges})
+            for replica in range(self._pace.replicas)
+        )
+        return Round(number, self._epoch, tuple(shards), span)
+
+    def _ranges(self, rows: int, span: tuple[float, float]) -> list[range]:
+        """Where each replica's rows lie on its line."""
+        sizes, passed = self._pace.batch_sizes, self._epoch - 1 if self._pace.epoch_size else 0
+        if self._pace.replicate:
+            return [range(*(round(rows * size / sum(sizes) * (passed + end)) for end in span)) for size in sizes]
+        start, stop = (round(rows * (passed + end)) for end in span)
+        cuts = (start + round((stop - start) * taken / sum(sizes)) for taken in accumulate(sizes, initial=0))
+        return [range(*ends) for ends in pairwise(cuts)]
+
+    def _shard(self, index: int, ranges: Mapping[str, range]) -> Shard:
+        replica = index % self._pace.replicas
+        pieces = {task: tuple(self._line(task, replica).pieces(rows)) for task, rows in ranges.items()}
+        seed = derive_seed(self._seed, "shard", self._epoch, index)
+        return Shard(index + 1, seed, pieces, self._pace.batch_sizes[replica])
+
+    def _line(self, task: str, replica: int) -> "_Line":
+        owner = replica if self._pace.replicate else 0
+        if (task, owner) not in self._lines:
+            # Epochs of a set length share one line, so that each goes on where the last one stopped.
+            epoch = 1 if self._pace.epoch_size else self._epoch
+            position = (epoch, list(self._chunk_rows).index(task), *([owner] if owner else []))
+            self._lines[task, owner] = _Line(self._chunk_rows[task], derive_seed(self._seed, "rows", *position))
+        return self._lines[task, owner]
+
+
+class _Line:
+    """A task's chunks end to end in a seeded order, lap after lap."""
+
+    def __init__(self, chunks: Sequence[int], seed: int) -> None:
+        self._chunks, self._seed, self._rows = chunks, seed, sum(chunks)
+        self._laps: dict[int, tuple[list[int], list[int]]] = {}
+
+    def pieces(self, rows: range) -> Iterator[Piece]:
+        position = rows.start
+        while position < rows.stop:
+            lap, offset = divmod(position, self._rows)
+            order, starts = self._lap(lap)
+            place = bisect_right(starts, offset) - 1
+            chunk, start = order[place], offset - starts[place]
+            stop = min(self._chunks[chunk], start + rows.stop - position)
+            yield Piece(chunk, start, stop, derive_seed(self._seed + lap, "within", chunk))
+            position += stop - start
+
+    def _lap(self, lap: int) -> tuple[list[int], list[int]]:
+        """The chunks in this lap's order, and where each starts."""
+        if lap not in self._laps:
+            order = sorted(range(len(self._chunks)), key=lambda chunk: derive_seed(self._seed + lap, "order", chunk))
+            self._laps[lap] = order, list(accumulate((self._chunks[chunk] for chunk in order), initial=0))
+        return self._laps[lap]
+
+
+def step_order(steps: Mapping[str, int]) -> list[tuple[float, str]]:
+    """Each task's steps, spread evenly, as (how far through the shard the step's middle lies, task)."""
+    return sorted(((step + 0.5) / count, task) for task, count in steps.items() for step in range(count))
+
+
+def batch_sizes(rows: int, batch_size: int) -> list[int]:
+    """The size of each step over `rows` rows.
+
+    A remainder under half a batch is evened out with the batch before it, since a whole step on a
+    few rows is mostly noise.
+    """
+    full, rest = divmod(rows, batch_size)
+    if full and 0 < rest < batch_size / 2:
+        return [batch_size] * (full - 1) + [len(half) for half in even_ranges(batch_size + rest, 2)]
+    return [batch_size] * full + ([rest] if rest else [])

@@ -1,0 +1,1 @@
+"""Each kind of input: what is fitted to it, and its layers."""

@@ -1,0 +1,89 @@
+"""What a model knows of how its columns are written: as numbers, truth values, dates or durations."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfit.configs.reading import DateOrder
+from shardfit.core.records import Record
+
+Mark = Literal[".", ","]
+
+MARKS: tuple[Mark, Mark] = (".", ",")
+NO_ZONE = "none"
+USUAL_FIRST_YEAR = 1969
+SECONDS_PER_DAY = 86_400
+DATE_PARTS = {
+    "days": "the days since 1970-01-01, with the time of day as a fraction",
+    "month": "1 to 12",
+    "day": "the day of the month, from 1",
+    "weekday": "0 for Monday to 6 for Sunday",
+    "hour": "the hours since midnight, with a fraction",
+}
+
+
+class NumberForm(Record):
+    """How the training files wrote a column's numbers. `decimal` is unsure if they left it open or disagreed."""
+
+    name: str
+    decimal: Mark | Literal["unsure"] | None
+    # The signs that came before a last group of three digits, as in 1.234 or 1,234.
+    met: tuple[Mark, ...] = ()
+    # A currency, or a percent sign.
+    unit: str = ""
+    # Whether its percentages were at most 100, so that a bare 12 must be a slip for 12%.
+    is_share: bool = False
+
+
+class DateColumn(Record):
+    """A column of dates, which becomes a column of numbers for each part. The fields are what training showed."""
+
+    name: str
+    order: DateOrder | None = None
+    # A year of two digits is the first from this one on that ends in them.
+    first_year: int = USUAL_FIRST_YEAR
+    # On whose clock the parts are read, or NO_ZONE if training named none. Unset, it is any clock that is written.
+    zone: str | None = None
+
+    @property
+    def parts(self) -> list[str]:
+        return [f"{self.name} ({part})" for part in DATE_PARTS]
+
+    def split(self, seconds: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
+        whole, within = np.divmod(np.nan_to_num(seconds).astype(np.int64), SECONDS_PER_DAY)
+        days = whole.astype("datetime64[D]")
+        months = days.astype("datetime64[M]")
+        values = (
+            seconds / SECONDS_PER_DAY,
+            months.astype(np.int64) % 12 + 1,
+            (days - months).astype(np.int64) + 1,
+            (whole + 3) % 7,
+            within / 3600,
+        )
+        return {name: np.where(np.isnan(seconds), np.nan, each) for name, each in zip(self.parts, values, strict=True)}
+
+
+class Readings(Record):
+    """`booleans` are 0 for false and 1 for true. `durations` are in seconds, and a time of day counts from midnight."""
+
+    booleans: tuple[str, ...] = ()
+    dates: tuple[DateColumn, ...] = ()
+    durations: tuple[str, ...] = ()
+    # The decimal mark of the columns that have no entry in `forms`. Unset, each file must show it.
+    decimal: Mark | None = None
+    forms: tuple[NumberForm, ...] = ()
+
+    def form_of(self, name: str) -> NumberForm:
+        return self.forms_by_name.get(name) or NumberForm(name=name, decimal=self.decimal)
+
+    @cached_property
+    def forms_by_name(self) -> dict[str, NumberForm]:
+        return {form.name: form for form in self.forms}
+
+    def sources(self, numbers: Sequence[str]) -> list[str]:
+        """The columns of a file from which these columns of numbers are made."""
+        dates = {part: column.name for column in self.dates for part in column.parts}
+        return list(dict.fromkeys(dates.get(name, name) for name in numbers))

@@ -1,0 +1,161 @@
+"""The built-in text encoder: word and character features into a bidirectional RNN, and a bag of n-grams."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shardfit.configs.encoder import EncoderConfig
+from shardfit.learning.batching.examples import Examples, pad_rows, positions_within, starts_of
+from shardfit.learning.inputs.text_features import NO_CHARACTER, WordFeatures
+from shardfit.learning.inputs.vocabulary import UNKNOWN, SharedEmbedding
+from shardfit.learning.runtime.devices import moved
+
+_CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
+_LAST_POSITION = 100
+_EMBEDDING_DEVIATION = 0.3
+
+
+class BothWays(nn.Module):
+    """A forward and a backward stack, joined at the top.
+
+    Each row is reversed within its own length, so padding always comes last and reaches no output.
+    Packed sequences would do the same, but miss the CPU's fast kernels.
+    """
+
+    def __init__(self, cell: str, inputs: int, state: int, layers: int = 1) -> None:
+        super().__init__()
+        self.ahead, self.back = (_CELLS[cell](inputs, state, layers) for _ in range(2))
+
+    def forward(self, entries: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        def run(stack: nn.Module, *, reverse: bool) -> Tensor:
+            padded, places = pad_rows(entries, lengths, reverse=reverse)
+            # Mixed precision would fail on a processor without bf16, and let rounding build up along the sentence.
+            with torch.autocast(padded.device.type, enabled=False):
+                states: Tensor = stack(padded.float())[0]
+            return states.flatten(0, 1).index_select(0, places)
+
+        return run(self.ahead, reverse=False), run(self.back, reverse=True)
+
+
+class Spelling(nn.Module):
+    """A word's vector from its characters: the last states of an LSTM in each direction."""
+
+    def __init__(self, vocabularies: Mapping[str, tuple[str, ...]], config: EncoderConfig) -> None:
+        super().__init__()
+        self.characters = SharedEmbedding(vocabularies, config.character_size)
+        self.rnn = BothWays("lstm", config.character_size, config.character_state)
+
+    def forward(self, task: str, spellings: Tensor) -> Tensor:
+        distinct, of_token = spellings.unique(dim=0, return_inverse=True)
+        present, device = distinct != NO_CHARACTER, self.characters.weight.device
+        lengths = present.sum(dim=1)
+        ahead, back = self.rnn(self.characters(task, distinct[present].long()), lengths)
+        firsts = starts_of(lengths)[of_token]
+        lasts = firsts + lengths[of_token] - 1
+        return torch.cat(
+            [ahead.index_select(0, moved(lasts, device)), back.index_select(0, moved(firsts, device))], dim=1
+        )
+
+
+class Placement(nn.Module):
+    """Where a token stands: in its sentence, and relative to its head. Without heads, those inputs are zero."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self._reach, self._flags = config.distance_window + 1, int(config.predicate_flag)
+        self.positions = nn.Embedding(_LAST_POSITION + 1, config.position_size) if config.position_size else None
+        self.distances = nn.Embedding(2 * self._reach + 1, config.distance_size) if config.distance_size else None
+        self.width = config.position_size + config.distance_size + self._flags
+
+    def forward(self, positions: Tensor, heads: Tensor | None, device: torch.device) -> list[Tensor]:
+        has_heads = heads is not None
+        distances = moved(positions - (positions if heads is None else heads), device)
+        parts = [(distances == 0).float()[:, None] * float(has_heads)] * self._flags
+        if self.positions is not None:
+            parts.append(self.positions(moved(positions.clamp(max=_LAST_POSITION), device)))
+        if self.distances is not None:
+            rows = distances.clamp(-self._reach, self._reach) + self._reach
+            zeros = torch.zeros(rows.shape[0], self.distances.embedding_dim, device=device)
+            parts.append(self.distances(rows) if has_heads else zeros)
+        return parts
+
+
+class RecurrentEncoder(nn.Module):
+    """A state for each token."""
+
+    def __init__(self, tasks: Mapping[str, WordFeatures], config: EncoderConfig, dropout: float) -> None:
+        super().__init__()
+        self._repeated_words = {task: features.repeated_words for task, features in tasks.items()}
+        self.highway = config.highway
+        sizes = {"words": config.word_size, "pos": config.pos_size, "entities": config.entity_size}
+        sizes["vectors"] = max(features.vector_size for features in tasks.values())
+        self.tables = nn.ModuleDict(
+            {
+                name: SharedEmbedding(_vocabularies(tasks, name), size, _EMBEDDING_DEVIATION)
+                for name, size in sizes.items()
+                if size
+            }
+        )
+        if sizes["vectors"]:
+            self.word_vectors.weight.requires_grad_(False).zero_()
+        self.spelling = Spelling(_vocabularies(tasks, "characters"), config) if config.character_state else None
+        self.placement = Placement(config)
+        self.dropout = nn.Dropout(dropout)
+        self.width = sum(sizes.values()) + 2 * config.character_state + self.placement.width
+        self.blocks = nn.ModuleList()
+        for state in config.hidden:
+            self.blocks.append(BothWays(config.rnn, self.width, state, config.layers))
+            self.width = 2 * state + self.width * config.highway
+
+    @property
+    def word_vectors(self) -> SharedEmbedding:
+        table = self.tables["vectors"]
+        assert isinstance(table, SharedEmbedding)
+        return table
+
+    def forward(self, task: str, examples: Examples) -> Tensor:
+        words = examples["tokens.words"]
+        if self.training:
+            # Half the time a word that was seen once is hidden, so that the unknown word is learnt too.
+            words = words.masked_fill((words > self._repeated_words[task]) & (torch.rand(len(words)) < 0.5), UNKNOWN)
+        ids, unknown = examples | {"tokens.words": words}, torch.full_like(words, UNKNOWN)
+        parts = [table(task, ids.get(f"tokens.{name}", unknown)) for name, table in self.tables.items()]
+        if self.spelling is not None:
+            parts.append(self.spelling(task, examples["tokens.characters"]))
+        parts += self.placement(positions_within(examples["tokens.lengths"]), ids.get("tokens.heads"), parts[0].device)
+        states: Tensor = torch.cat(parts, dim=1)
+        for block in self.blocks:
+            both_ways = block(self.dropout(states), examples["tokens.lengths"])
+            states = torch.cat([*both_ways, states] if self.highway else both_ways, dim=1)
+        return states
+
+    def summary(self, task: str, examples: Examples) -> Tensor:
+        """A state for each row."""
+        return mean_per_row(self(task, examples), examples["tokens.lengths"])
+
+
+class NgramBag(nn.Module):
+    """The mean vector of a text's known n-grams."""
+
+    def __init__(self, tasks: Mapping[str, WordFeatures], size: int, dropout: float) -> None:
+        super().__init__()
+        self.ngrams = SharedEmbedding(_vocabularies(tasks, "ngrams"), size, deviation=0.1)
+        self.width, self._dropout = size, dropout
+
+    def forward(self, task: str, examples: Examples) -> Tensor:
+        ids, device = examples["ngrams.ids"], self.ngrams.weight.device
+        if self.training:
+            ids = ids.masked_fill(torch.rand(len(ids)) < self._dropout, UNKNOWN)
+        firsts = moved(starts_of(examples["ngrams.lengths"]), device)
+        rows = self.ngrams.rows(task, ids)
+        return functional.embedding_bag(rows, self.ngrams.weight, firsts, mode="mean", padding_idx=UNKNOWN)
+
+
+def mean_per_row(entries: Tensor, lengths: Tensor) -> Tensor:
+    return pad_rows(entries, lengths)[0].sum(dim=0) / moved(lengths[:, None], entries.device)
+
+
+def _vocabularies(tasks: Mapping[str, WordFeatures], name: str) -> dict[str, tuple[str, ...]]:
+    return {task: features.vocabularies.get(name, ()) for task, features in tasks.items()}

@@ -1,0 +1,105 @@
+"""What was learnt about a table's input columns, and how that turns rows into tensors."""
+
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+
+from shardfit.core.records import Record
+from shardfit.learning.batching.examples import Examples
+from shardfit.learning.inputs.levels import MISSING_CATEGORY
+from shardfit.learning.inputs.number_matrix import number_matrix
+from shardfit.learning.inputs.readings import Readings
+from shardfit.learning.inputs.vocabulary import UNKNOWN, ids_in
+
+# Keeps a wild value from overflowing float32 in a column that has no limits. Training rows stay far inside it.
+MOST_DEVIATIONS = 1e6
+
+
+class NumberColumn(Record):
+    """A column of numbers."""
+
+    name: str
+    mean: float
+    # Zero for a column that never varied, whose input then stays zero.
+    deviation: float
+    flags_missing: bool = False
+    edges: tuple[float, ...] = ()
+    bin_means: tuple[float, ...] = ()
+    # A value beyond these is read as the nearer one, so that one wild value cannot throw a prediction far.
+    limits: tuple[float, float] | None = None
+
+    def ranks(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """How many bins lie below each value, with fractions. A missing value stands in the middle.
+
+        Unlike the scaled value, this keeps its precision in float32 beside an extreme outlier.
+        """
+        return np.nan_to_num(np.interp(values, self.edges, np.arange(len(self.edges))), nan=sum(self.bin_means))
+
+
+class CategoryColumn(Record):
+    """A column of categories. Missing is the level "", if training saw it."""
+
+    name: str
+    levels: tuple[str, ...]
+
+    @cached_property
+    def _lookup(self) -> pa.Array:
+        return pa.array(self.levels, pa.string())
+
+    def codes(self, values: pa.ChunkedArray) -> NDArray[np.int32]:
+        return ids_in(values.fill_null(MISSING_CATEGORY), self._lookup).numpy()
+
+
+class Features(Record):
+    """A table's input columns."""
+
+    kind: Literal["table"] = "table"
+    scaled: bool = True
+    numbers: tuple[NumberColumn, ...]
+    categories: tuple[CategoryColumn, ...]
+    readings: Readings = Readings()
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.numbers] + [column.name for column in self.categories]
+
+    @cached_property
+    def limits(self) -> NDArray[np.float64]:
+        """The lowest value of each number, and then the highest."""
+        return np.array([column.limits or (-np.inf, np.inf) for column in self.numbers]).reshape(-1, 2).T
+
+    def encode(self, table: pa.Table) -> Examples:
+        """Scaled numbers followed by their missing flags, the ranks of binned numbers, and category codes."""
+        raw = number_matrix(table)
+        missing = np.isnan(raw)
+        flags = missing[:, np.array([column.flags_missing for column in self.numbers], dtype=bool)]
+        codes = np.empty((table.num_rows, len(self.categories)), dtype=np.int32)
+        for position, column in enumerate(self.categories):
+            codes[:, position] = column.codes(table[column.name])
+        numbers = np.hstack([self._inputs(raw, missing), flags], dtype=np.float32)
+        ranks = [column.ranks(values) for column, values in zip(self.numbers, raw.T, strict=True) if column.edges]
+        return {
+            "numbers": torch.from_numpy(np.ascontiguousarray(numbers)),
+            "ranks": torch.from_numpy(np.column_stack([raw[:, :0], *ranks]).astype(np.float32, order="C")),
+            "categories": torch.from_numpy(codes),
+        }
+
+    def count_unknown(self, examples: Examples) -> dict[str, int]:
+        """For each column that has any, how many values training did not see."""
+        counts = (examples["categories"] == UNKNOWN).sum(dim=0).tolist()
+        return {column.name: count for column, count in zip(self.categories, counts, strict=True) if count}
+
+    def _inputs(self, raw: NDArray[np.float64], missing: NDArray[np.bool_]) -> NDArray[np.float64]:
+        means = np.array([column.mean for column in self.numbers])
+        scaled: NDArray[np.float64] = raw.clip(*self.limits)
+        if not self.scaled:
+            return np.where(missing, means, scaled)
+        scaled -= means
+        scaled /= np.array([column.deviation or np.inf for column in self.numbers])
+        scaled[missing] = 0
+        np.clip(scaled, -MOST_DEVIATIONS, MOST_DEVIATIONS, out=scaled)
+        return scaled

@@ -1,0 +1,146 @@
+"""Learn scaling, bins and vocabularies from a stream of training rows, in bounded memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardfit.configs.schema import ModelConfig
+from shardfit.learning.inputs.levels import LevelCounts
+from shardfit.learning.inputs.number_matrix import number_matrix
+from shardfit.learning.inputs.table_features import CategoryColumn, Features, NumberColumn
+
+Floats = NDArray[np.float64]
+
+_DEFAULT_BINS = 32
+_DEFAULT_BINS_IN_ALL = 512
+_SAMPLE_CELLS = 2_000_000
+_FEWEST_SAMPLE_ROWS = 2_000
+_INPUT_MARGIN = 1.0
+
+
+class Moments:
+    """The running mean and standard deviation of each column, skipping NaN."""
+
+    def __init__(self, columns: int) -> None:
+        self.rows = 0
+        self.counts = np.zeros(columns)
+        self.means = np.zeros(columns)
+        self._squares = np.zeros(columns)
+        self._lowest = np.full(columns, np.inf)
+        self._highest = np.full(columns, -np.inf)
+
+    def add(self, matrix: Floats) -> None:
+        missing = np.isnan(matrix)
+        has_gaps = missing.any()
+        counts = len(matrix) - (missing.sum(axis=0) if has_gaps else 0)
+        means = (np.nansum if has_gaps else np.sum)(matrix, axis=0) / np.maximum(counts, 1)
+        distances = matrix - means
+        distances[missing] = 0
+        share = counts / np.maximum(self.counts + counts, 1)
+        shift = means - self.means
+        self._squares += np.square(distances, out=distances).sum(axis=0) + shift**2 * self.counts * share
+        self.means += shift * share
+        self.counts += counts
+        self.rows += len(matrix)
+        self._lowest = np.fmin(self._lowest, np.fmin.reduce(matrix, axis=0, initial=np.inf))
+        self._highest = np.fmax(self._highest, np.fmax.reduce(matrix, axis=0, initial=-np.inf))
+
+    @property
+    def deviations(self) -> Floats:
+        # Rounding leaves a constant column such as 0.1 with a tiny deviation, which would blow it up.
+        varies = self._highest > self._lowest
+        return np.where(varies, np.sqrt(self._squares / np.maximum(self.counts, 1)), 0)
+
+    def limits(self, column: int, margin: float, inherited: Sequence[float] = ()) -> tuple[float, float]:
+        """A column's range, widened on each side by `margin` times its width, and as far as the `inherited` limits."""
+        low, high = (self._lowest[column], self._highest[column]) if self.counts[column] else (0.0, 0.0)
+        room = margin * (high - low)
+        return min([low - room, *inherited]), max([high + room, *inherited])
+
+
+class FeatureFitter:
+    """Feed it the training rows in blocks of a fixed size, and the result depends on the rows alone."""
+
+    def __init__(
+        self, numbers: Sequence[str], categories: Sequence[str], model: ModelConfig, *, rows: int, seed: int
+    ) -> None:
+        self._numbers = list(numbers)
+        self._moments = Moments(len(numbers))
+        self._levels = {name: LevelCounts() for name in categories}
+        self._binned, self._scaled = model.numeric == "bins", model.numeric != "raw"
+        width = max(len(numbers), 1)
+        self._bins = (model.bins or min(_DEFAULT_BINS, _DEFAULT_BINS_IN_ALL // width)) if self._binned else 0
+        self._sample_share = max(_SAMPLE_CELLS / width, _FEWEST_SAMPLE_ROWS) / rows
+        self._sample = [np.empty((0, len(numbers)))]
+        self._random = np.random.default_rng(seed)
+
+    def add(self, table: pa.Table) -> None:
+        matrix = number_matrix(table)
+        self._moments.add(matrix)
+        if self._bins > 1:
+            self._sample.append(matrix[self._random.random(len(matrix)) < self._sample_share])
+        for name, levels in self._levels.items():
+            levels.add(table[name])
+
+    def features(self) -> Features:
+        sample, deviations = np.concatenate(self._sample), self._moments.deviations
+        return Features(
+            scaled=self._scaled,
+            numbers=tuple(
+                self._number_column(position, deviations[position], sample[:, position])
+                for position in range(len(self._numbers))
+            ),
+            categories=tuple(
+                CategoryColumn(name=name, levels=tuple(sorted(levels.commonest())))
+                for name, levels in self._levels.items()
+            ),
+        )
+
+    def grown(self, inherited: Features) -> Features:
+        """The features of an earlier model, with the new values of its categories and the new range of its numbers."""
+        numbers = tuple(self._grown_number(position, old) for position, old in enumerate(inherited.numbers))
+        categories = tuple(
+            CategoryColumn(name=old.name, levels=tuple(sorted({*old.levels, *self._levels[old.name].commonest()})))
+            for old in inherited.categories
+        )
+        return Features(scaled=inherited.scaled, numbers=numbers, categories=categories)
+
+    def _grown_number(self, position: int, old: NumberColumn) -> NumberColumn:
+        update: dict[str, object] = {"limits": self._moments.limits(position, _INPUT_MARGIN, old.limits or ())}
+        if not old.deviation and (deviation := self._moments.deviations[position]):
+            # The old scaling would keep its input at zero for good.
+            update |= {"mean": float(self._moments.means[position]), "deviation": float(deviation)}
+        return NumberColumn.model_validate(dict(old) | update)
+
+    def _number_column(self, position: int, deviation: float, sample: Floats) -> NumberColumn:
+        mean, filled = self._moments.means[position], self._moments.counts[position]
+        values = sample[~np.isnan(sample)]
+        edges = quantile_edges(values, self._bins)
+        bins = ((values[:, None] - edges[:-1]) / np.diff(edges)).clip(0, 1)
+        return NumberColumn(
+            name=self._numbers[position],
+            mean=mean,
+            deviation=deviation,
+            flags_missing=bool(self._binned and 0 < filled < self._moments.rows),
+            edges=tuple(edges.tolist()),
+            bin_means=tuple((bins.sum(axis=0) / max(len(bins), 1)).tolist()),
+            limits=self._moments.limits(position, _INPUT_MARGIN),
+        )
+
+
+def quantile_edges(values: Floats, bins: int) -> Floats:
+    """Edges of up to `bins` bins with about equal shares of the values, or none if one bin would do.
+
+    One value counts for a single bin at most. Otherwise a column that is nine tenths zeros would
+    spend its bins on the zeros and leave its tail in one piece.
+    """
+    levels, counts = np.unique(values, return_counts=True)
+    if bins < 2 or len(levels) < 3:
+        return np.empty(0)
+    weights = counts.astype(np.float64)
+    for _ in range(16):
+        weights = np.minimum(counts, max(weights.sum() / bins, 1))
+    inner = np.searchsorted(np.cumsum(weights), np.linspace(0, weights.sum(), bins + 1)[1:-1])
+    return np.unique(levels[[0, *inner, -1]])

@@ -1,0 +1,77 @@
+"""A table's columns as one vector per row."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from shardfit.learning.batching.examples import Examples
+from shardfit.learning.inputs.table_features import CategoryColumn, Features, NumberColumn
+from shardfit.learning.inputs.vocabulary import UNKNOWN
+
+_EMBEDDING_DEVIATION = 0.3
+
+
+class Bins(nn.Module):
+    """Piecewise-linear encoding: a bin's input rises from 0 to 1 as the number crosses it, less its mean."""
+
+    sources: Tensor
+    starts: Tensor
+    means: Tensor
+
+    def __init__(self, columns: list[NumberColumn]) -> None:
+        super().__init__()
+        constants = {
+            "sources": [position for position, column in enumerate(columns) for _ in column.bin_means],
+            "starts": [float(start) for column in columns for start in range(len(column.bin_means))],
+            "means": [mean for column in columns for mean in column.bin_means],
+        }
+        for name, values in constants.items():
+            self.register_buffer(name, torch.tensor(values), persistent=False)
+
+    def forward(self, ranks: Tensor) -> Tensor:
+        return ranks.index_select(1, self.sources).sub_(self.starts).clamp_(0, 1) - self.means
+
+
+class Embeddings(nn.Module):
+    """One table for all category columns. An unknown value reads as zeros, and is never trained."""
+
+    offsets: Tensor
+
+    def __init__(self, columns: Sequence[CategoryColumn], size: int) -> None:
+        super().__init__()
+        self._columns, levels = columns, [len(column.levels) for column in columns]
+        self.table = nn.Embedding(1 + sum(levels), size, padding_idx=UNKNOWN)
+        with torch.no_grad():
+            self.table.weight.mul_(_EMBEDDING_DEVIATION)
+        offsets = torch.tensor([0, *accumulate(levels[:-1])], dtype=torch.int32)
+        self.register_buffer("offsets", offsets, persistent=False)
+
+    def forward(self, codes: Tensor) -> Tensor:
+        rows = torch.where(codes == UNKNOWN, codes, codes + self.offsets)
+        vectors: Tensor = self.table(rows)
+        return vectors.flatten(1)
+
+    def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
+        return {"table.weight": ([None, *((each.name, level) for each in self._columns for level in each.levels)],)}
+
+
+class TableInput(nn.Module):
+    """One task's numbers, bins and embeddings, side by side."""
+
+    def __init__(self, features: Features, embedding_size: int) -> None:
+        super().__init__()
+        bins = sum(len(column.bin_means) for column in features.numbers)
+        flags = sum(column.flags_missing for column in features.numbers)
+        self.bins = Bins([column for column in features.numbers if column.edges]) if bins else None
+        self.embeddings = Embeddings(features.categories, embedding_size) if features.categories else None
+        self.width = len(features.numbers) + flags + bins + len(features.categories) * embedding_size
+
+    def forward(self, examples: Examples) -> Tensor:
+        parts = [examples["numbers"]]
+        if self.bins is not None:
+            parts.append(self.bins(examples["ranks"]))
+        if self.embeddings is not None:
+            parts.append(self.embeddings(examples["categories"]))
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]

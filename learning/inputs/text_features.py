@@ -1,0 +1,176 @@
+"""What was learnt about a task's text, and how that turns texts and sentences into tensors.
+
+The rows come as a table with either the string column `text`, or the list columns `tokens`, `pos`,
+`entities` and `heads`.
+"""
+
+import re
+import unicodedata
+from collections.abc import Sequence, Set
+from functools import cached_property
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from shardfit.configs.encoder import EncoderConfig
+from shardfit.core.records import Record
+from shardfit.learning.batching.examples import Examples
+from shardfit.learning.inputs.levels import LevelCounts
+from shardfit.learning.inputs.vocabulary import UNKNOWN, ids_in
+
+# A longer word is spelt by its first and last characters.
+SPELLING_LENGTH = 16
+NO_CHARACTER = -1
+# Thai, Lao, Myanmar, Khmer, kana and Chinese characters. They have no spaces between words, so each is a token.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f"
+_UNSPACED += "\U00020000-\U0003ffff"
+_WORD = re.compile(rf"[^\W{_UNSPACED}]+|\S")
+_SPACED_WORD = re.compile(r"\w+|[^\w\s]")
+CHARACTERS_PER_NGRAM = 4
+
+_MOST_ENTRIES = {"words": 100_000, "characters": 2_000, "ngrams": 200_000, "pos": 1_000, "entities": 1_000}
+
+
+def ragged(column: pa.ChunkedArray | pa.Array) -> tuple[pa.Array, Tensor]:
+    """The members of a list column end to end, and how many each row has."""
+    lists = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    return lists.flatten(), torch.from_numpy(np.array(pc.list_value_length(lists), dtype=np.int64))
+
+
+def sentence_structure(table: pa.Table) -> Examples:
+    """The lengths of sentences, and each token's head where the rows give one."""
+    examples = {"tokens.lengths": ragged(table["tokens"])[1]}
+    if "heads" in table.column_names:
+        examples["tokens.heads"] = torch.tensor(ragged(table["heads"])[0].to_numpy())
+    return examples
+
+
+def _with_tokens(table: pa.Table, word: re.Pattern[str]) -> pa.Table:
+    if "tokens" in table.column_names:
+        return table
+    tokens = [word.findall(text) or [""] for text in table["text"].to_pylist()]
+    return table.append_column("tokens", pa.array(tokens, pa.list_(pa.string())))
+
+
+def _ngrams(table: pa.Table) -> pa.Array:
+    """Each row's words, word pairs, and runs of characters within words."""
+
+    def of_words(words: list[str]) -> list[str]:
+        marked = [f"<{word.lower()}>" for word in words]
+        runs = [
+            word[start : start + CHARACTERS_PER_NGRAM]
+            for word in marked
+            if len(word) > CHARACTERS_PER_NGRAM
+            for start in range(len(word) - CHARACTERS_PER_NGRAM + 1)
+        ]
+        return [*marked, *map("".join, pairwise(marked)), *runs]
+
+    return pa.array(map(of_words, table["tokens"].to_pylist()), pa.list_(pa.string()))
+
+
+def _spellings(words: Sequence[str]) -> pa.Array:
+    half = SPELLING_LENGTH // 2
+    clipped = (word if len(word) <= SPELLING_LENGTH else word[:half] + word[-half:] for word in words)
+    return pa.array([list(word or " ") for word in clipped], pa.list_(pa.string()))
+
+
+class WordFeatures(Record):
+    """The vocabularies of the built-in encoder, by name. Words are in lower case, and characters are not."""
+
+    kind: Literal["words"] = "words"
+    vocabularies: dict[str, tuple[str, ...]]
+    # Words are in order of frequency, and those past this count were seen only once.
+    repeated_words: int
+    vector_size: int
+    # Whether its training split scripts that have no spaces, and joined accents to their letters.
+    unicode_aware: bool = False
+
+    @property
+    def word(self) -> re.Pattern[str]:
+        return _WORD if self.unicode_aware else _SPACED_WORD
+
+    @cached_property
+    def has_composed_words(self) -> bool:
+        return self.unicode_aware or unicodedata.is_normalized("NFC", "\n".join(self.vocabularies["words"]))
+
+    @cached_property
+    def _lookups(self) -> dict[str, pa.Array]:
+        return {name: pa.array(entries, pa.string()) for name, entries in self.vocabularies.items()}
+
+    def encode(self, table: pa.Table) -> Examples:
+        table, lookups = _with_tokens(table, self.word), self._lookups
+        examples, tokens = sentence_structure(table), ragged(table["tokens"])[0]
+        examples["tokens.words"] = ids_in(pc.utf8_lower(tokens), lookups["words"])
+        if "characters" in lookups:
+            examples["tokens.characters"] = self._spell(tokens)
+        if "vectors" in lookups:
+            exact, lowered = (ids_in(each, lookups["vectors"]) for each in (tokens, pc.utf8_lower(tokens)))
+            examples["tokens.vectors"] = torch.where(exact == UNKNOWN, lowered, exact)
+        for name in lookups.keys() & {"pos", "entities"}:
+            examples[f"tokens.{name}"] = ids_in(ragged(table[name])[0], lookups[name])
+        if "ngrams" in lookups:
+            ngrams, examples["ngrams.lengths"] = ragged(_ngrams(table))
+            examples["ngrams.ids"] = ids_in(ngrams, lookups["ngrams"])
+        return examples
+
+    def count_unknown(self, examples: Examples) -> dict[str, int]:
+        """New words are the rule in text, so they are not counted."""
+        return {}
+
+    def _spell(self, tokens: pa.Array) -> Tensor:
+        distinct = pc.dictionary_encode(tokens)
+        characters, lengths = ragged(_spellings(distinct.dictionary.to_pylist()))
+        spelt = torch.full((len(lengths), SPELLING_LENGTH), NO_CHARACTER, dtype=torch.int16)
+        spelt[torch.arange(SPELLING_LENGTH) < lengths[:, None]] = ids_in(
+            characters, self._lookups["characters"]
+        ).short()
+        return spelt[torch.tensor(distinct.indices.to_numpy())]
+
+
+class WordFitter:
+    """Counts what the encoder's settings ask for. The vocabularies of `inherited` are kept whole."""
+
+    def __init__(self, config: EncoderConfig, inherited: WordFeatures | None) -> None:
+        self._config = config
+        self._inherited = inherited.vocabularies if inherited else {}
+        self._counts = {name: LevelCounts(most) for name, most in _MOST_ENTRIES.items()}
+
+    def add(self, table: pa.Table) -> None:
+        config, is_text = self._config, "text" in table.column_names
+        table = _with_tokens(table, _WORD)
+        tokens = ragged(table["tokens"])[0]
+        self._counts["words"].add(pc.utf8_lower(tokens))
+        if config.character_state:
+            self._counts["characters"].add(_spellings(pc.unique(tokens).to_pylist()).flatten())
+        if is_text and config.ngram_size:
+            self._counts["ngrams"].add(_ngrams(table).flatten())
+        for name, size in {"pos": config.pos_size, "entities": config.entity_size}.items():
+            if size and name in table.column_names:
+                self._counts[name].add(ragged(table[name])[0])
+
+    @property
+    def words(self) -> Set[str]:
+        return self._counts["words"].counts.keys()
+
+    def features(self, vector_words: Sequence[str], vector_size: int) -> WordFeatures:
+        fresh = {
+            name: counts.commonest()
+            for name, counts in self._counts.items()
+            if counts.counts.keys() - {""} or name == "words"
+        }
+        fresh |= {"vectors": list(vector_words)} if vector_words else {}
+        words, known = self._counts["words"].counts, set(self._inherited.get("words", ()))
+        return WordFeatures(
+            vocabularies={
+                name: tuple(dict.fromkeys([*self._inherited.get(name, ()), *entries]))
+                for name, entries in fresh.items()
+            },
+            repeated_words=len(known | {word for word in fresh["words"] if words[word] > 1}),
+            vector_size=vector_size,
+            unicode_aware=True,
+        )

@@ -1,0 +1,41 @@
+"""Embedding tables that several tasks share, though each task numbers its own words."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor, nn
+
+from shardfit.learning.runtime.devices import moved
+
+UNKNOWN = 0
+
+
+def ids_in(values: pa.Array, vocabulary: pa.Array) -> Tensor:
+    """Each value's position in the vocabulary, counted from 1, since 0 stands for all that it lacks."""
+    return torch.from_numpy(np.asarray(pc.index_in(values, vocabulary).fill_null(UNKNOWN - 1), dtype=np.int32) + 1)
+
+
+class SharedEmbedding(nn.Module):
+    """One row for each entry of any task's vocabulary. Tasks are prepared apart, and meet only here."""
+
+    def __init__(self, vocabularies: Mapping[str, Sequence[str]], size: int, deviation: float = 1.0) -> None:
+        super().__init__()
+        self.keys: list[str | None] = [None, *sorted(set().union(*vocabularies.values()))]
+        rows = {key: row for row, key in enumerate(self.keys)}
+        self._rows = torch.tensor([rows[key] for each in vocabularies.values() for key in (None, *each)])
+        firsts = accumulate((len(each) + 1 for each in vocabularies.values()), initial=0)
+        self._firsts = dict(zip(vocabularies, firsts, strict=False))
+        self.weight = nn.Parameter(torch.randn(len(self.keys), size) * deviation)
+
+    def rows(self, task: str, ids: Tensor) -> Tensor:
+        return moved(self._rows[ids + self._firsts[task]], self.weight.device)
+
+    def forward(self, task: str, ids: Tensor) -> Tensor:
+        return nn.functional.embedding(self.rows(task, ids), self.weight)
+
+    def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
+        return {"weight": (self.keys,)}

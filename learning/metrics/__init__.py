@@ -1,0 +1,1 @@
+"""Pooled counts, the metrics that follow from them, and the best epoch."""

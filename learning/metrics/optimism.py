@@ -1,0 +1,50 @@
+"""How much a model's dev scores are flattered by having its best epoch picked on those very rows.
+
+The dev rows are scored in two halves. The epoch that one half picks is scored on the other, which had no say in it,
+and the shortfall from the saved epoch is the estimate. So the gate needs no rows of its own.
+"""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from shardfit.configs.schema import LOWER_IS_BETTER
+from shardfit.core.records import Record
+from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.learning.metrics.tallies import Metrics
+
+Optimism = dict[str, Metrics]
+"""For each task and metric, by how much the score is too good. It is never negative."""
+
+
+class HalfScores(Record):
+    """How an epoch did on one half of the dev rows. `score` is what the best epoch is picked by."""
+
+    score: float | None
+    metrics: dict[str, Metrics]
+
+
+def optimism_of(epochs: Sequence[Sequence[HalfScores]], best_epoch: int) -> Optimism:
+    """`epochs` has the two halves of each epoch."""
+    if not all(len(halves) == 2 and None not in (halves[0].score, halves[1].score) for halves in epochs):
+        return {}
+    saved = epochs[best_epoch - 1]
+    unbiased = [max(epochs, key=lambda halves: halves[1 - half].score or 0.0)[half] for half in (0, 1)]
+    found: Optimism = {}
+    for task, metrics in saved[0].metrics.items():
+        pairs = [
+            (own.metrics.get(task, {}), other.metrics.get(task, {})) for own, other in zip(saved, unbiased, strict=True)
+        ]
+        shared = (name for name in metrics if all(name in each for pair in pairs for each in pair))
+        found[task] = {name: max(_sign(name) * fmean(a[name] - b[name] for a, b in pairs), 0.0) for name in shared}
+    return found
+
+
+def less_optimism(found: TaskEvaluation, own: Metrics, rivals: Mapping[str, float]) -> TaskEvaluation:
+    """The findings without the part of their optimism that the rival's scores do not have too."""
+    excess = {name: max(amount - rivals.get(name, 0.0), 0.0) for name, amount in own.items()}
+    metrics = {name: value - _sign(name) * excess.get(name, 0.0) for name, value in found.metrics.items()}
+    return found.model_copy(update={"metrics": metrics})
+
+
+def _sign(metric: str) -> int:
+    return -1 if metric in LOWER_IS_BETTER else 1

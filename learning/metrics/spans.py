@@ -1,0 +1,39 @@
+"""Entity spans in IOB, IOBES or BILOU labels, by the rules of the CoNLL shared tasks' scorer."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfit.core.seeds import derive_seed
+
+Integers = NDArray[np.int64]
+Span = tuple[int, int, int]
+
+OUTSIDE = "O"
+
+
+def marks_spans(labels: Sequence[str]) -> bool:
+    """BILOU's L and U are IOBES's E and S. With no type and no B beside them, they could be anything."""
+    form = "[BIESLU](-.+)?" if "B" in labels else "[BIES](-.+)?|[LU]-.+"
+    return all(label == OUTSIDE or re.fullmatch(form, label) for label in labels)
+
+
+def span_codes(labels: Sequence[str]) -> Integers:
+    """For each label, its prefix and a hash of its type. They cover labels that training never saw."""
+    codes = [(ord(label[0]), derive_seed(label.partition("-")[2])) for label in labels]
+    return np.array(codes, dtype=np.int64).reshape(-1, 2)
+
+
+def find_spans(codes: Integers, is_first: NDArray[np.bool_]) -> set[Span]:
+    """The first token, last token and type of each span. `is_first` marks where sentences begin."""
+    prefixes, types = codes.T
+
+    def among(letters: str) -> NDArray[np.bool_]:
+        return np.isin(prefixes, [ord(letter) for letter in letters])
+
+    inside = ~among(OUTSIDE)
+    breaks_before = is_first | among("BSUO") | np.roll(among("ELSUO"), 1) | (types != np.roll(types, 1))
+    firsts, lasts = np.flatnonzero(inside & breaks_before), np.flatnonzero(inside & np.roll(breaks_before, -1))
+    return set(zip(firsts.tolist(), lasts.tolist(), types[firsts].tolist(), strict=True))

@@ -1,0 +1,72 @@
+"""The metrics that a user chooses for a module, by name or as functions, pooled over rows."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from shardfit.learning.metrics.tallies import ClassTally, Metrics, NumberTally, Tally
+
+Metric = Callable[[Tensor, Tensor], Tensor | float]
+"""It takes the outputs and targets of some rows, and returns its mean over them."""
+
+CLASS_METRICS = ("loss", "accuracy", "f1", "auc", "perplexity", "top_K")
+NUMBER_METRICS = ("loss", "rmse", "mse", "mae", "r2")
+_LARGEST_EXPONENT = 700
+
+
+@dataclass(frozen=True)
+class ModuleTally(Tally):
+    """`sums` are of the loss and the user's own metrics. `usual` is None for targets of a shape of their own."""
+
+    names: tuple[str, ...]
+    sums: Mapping[str, float]
+    usual: Tally | None
+    is_usual_loss: bool
+
+    def __add__(self, other: Self) -> Self:
+        sums = {name: total + other.sums[name] for name, total in self.sums.items()}
+        usual = self.usual + other.usual if self.usual and other.usual else None
+        return type(self)(self.rows + other.rows, self.names, sums, usual, self.is_usual_loss)
+
+    def metrics(self) -> Metrics:
+        found = self.usual.metrics() if self.usual else {}
+        if "loss" in found:
+            found |= {"mse": found["loss"], "perplexity": math.exp(min(found["loss"], _LARGEST_EXPONENT))}
+        found |= {name: total / self.rows for name, total in self.sums.items()}
+        return {name: found[name] for name in self.names if math.isfinite(found.get(name, math.nan))}
+
+    @property
+    def has_score(self) -> bool:
+        """Under a loss of the user's, outputs may mean something else than the score takes them for."""
+        return self.is_usual_loss
+
+    def score(self) -> float:
+        assert self.usual is not None
+        return self.usual.score()
+
+
+def top_k(name: str) -> Metric | None:
+    """The metric of a name such as top_5: the share of labels that are among the five highest outputs."""
+    if not (match := re.fullmatch(r"top_([1-9]\d*)", name)):
+        return None
+    count = int(match[1])
+
+    def share(outputs: Tensor, targets: Tensor) -> Tensor:
+        highest = outputs.topk(min(count, outputs.shape[1]), dim=1).indices
+        return (highest == targets.unsqueeze(1)).any(dim=1)[targets >= 0].double().mean()
+
+    return share
+
+
+def class_tally(outputs: Tensor, targets: Tensor) -> Tally:
+    """A negative label is one that the user's loss ignores."""
+    probabilities, labels = outputs.double().softmax(dim=1).movedim(1, -1).flatten(0, -2), targets.flatten()
+    return ClassTally.of(probabilities[labels >= 0].numpy(), labels[labels >= 0].numpy())
+
+
+def number_tally(outputs: Tensor, targets: Tensor, centre: float) -> Tally:
+    return NumberTally.of(outputs.double().flatten().numpy(), targets.double().flatten().numpy(), centre)

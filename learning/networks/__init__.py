@@ -1,0 +1,1 @@
+"""Inputs and targets joined into one network."""

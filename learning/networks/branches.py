@@ -1,0 +1,169 @@
+"""Each type of task's own way from its examples, through the shared layers, to the input of its head."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from shardfit.configs.schema import ModelConfig
+from shardfit.learning.batching.examples import Examples, entries_of, row_count, row_lengths, starts_of, take
+from shardfit.learning.inputs.pretrained import PretrainedEncoder, SubwordFeatures
+from shardfit.learning.inputs.recurrent import NgramBag, RecurrentEncoder
+from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.table_input import TableInput
+from shardfit.learning.inputs.text_features import WordFeatures
+from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.learning.runtime.devices import moved
+from shardfit.learning.runtime.linear import Linear
+
+
+class Maxout(nn.Module):
+    """The larger of each pair of neighbouring inputs."""
+
+    def forward(self, pieces: Tensor) -> Tensor:
+        return torch.maximum(pieces[..., 0::2], pieces[..., 1::2])
+
+
+_ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "elu": nn.ELU, "tanh": nn.Tanh, "maxout": Maxout}
+_PIECES = {"maxout": 2}
+_TABLE_ROWS_PER_PASS = 256
+_SEQUENCES_PER_PASS = 64
+# The share of steps in which a text task that has a bag of n-grams does without the encoder.
+_ENCODER_RESTS = 0.75
+
+
+def _dropout(share: float) -> nn.Module:
+    return nn.Dropout(share) if share else nn.Identity()
+
+
+def hidden_layers(widths: list[int], config: ModelConfig) -> nn.Sequential:
+    layers = nn.Sequential()
+    for inputs, outputs in pairwise(widths):
+        linear = Linear(inputs, outputs * _PIECES.get(config.activation, 1))
+        layers.extend([linear, _ACTIVATIONS[config.activation](), _dropout(config.dropout)])
+    return layers
+
+
+class Shared(nn.Module):
+    """The layers that tasks have in common. Only those that some task uses are built."""
+
+    def __init__(self, tasks: Mapping[str, TaskSchema], config: ModelConfig) -> None:
+        super().__init__()
+        features = {name: task.features for name, task in tasks.items()}
+        words = {name: each for name, each in features.items() if isinstance(each, WordFeatures)}
+        subwords = [each for each in features.values() if isinstance(each, SubwordFeatures)]
+        bagged = {name: each for name, each in words.items() if "ngrams" in each.vocabularies}
+        has_trunk = not config.factory and any(isinstance(each, Features) for each in features.values())
+        self.trunk = hidden_layers(list(config.hidden) if has_trunk else [], config)
+        self.bag = NgramBag(bagged, config.encoder.ngram_size, config.dropout) if bagged else None
+        # Where every task has a bag of n-grams, an RNN would cost more time than it gains accuracy.
+        encoder = RecurrentEncoder(words, config.encoder, config.dropout) if words.keys() - bagged.keys() else None
+        self.encoder = PretrainedEncoder(subwords[0], config.encoder) if subwords else encoder
+
+
+class Branch(nn.Module):
+    """`width` is the size of what it hands to the task's head."""
+
+    width: int
+
+    def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig) -> None:
+        super().__init__()
+        self._task = name
+
+    def passes(self, examples: Examples, device: torch.device) -> tuple[list[Examples], Tensor]:
+        """The examples cut up for inference, and for each output of theirs, its place among the passes' outputs."""
+        lengths = row_lengths(examples)
+        assert lengths is not None
+        order = lengths.argsort(stable=True)
+        return [take(examples, rows) for rows in order.split(_SEQUENCES_PER_PASS)], order.argsort()
+
+
+class TableBranch(Branch):
+    """A table's columns are its own, and so is the first hidden layer. The later ones are the shared trunk."""
+
+    def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig) -> None:
+        super().__init__(name, task, shared, config)
+        assert isinstance(task.features, Features)
+        self.inputs = TableInput(task.features, config.embedding_size)
+        self.dropout = _dropout(config.input_dropout)
+        widths = [self.inputs.width, *(() if config.factory else config.hidden)]
+        self.entry, self.width = hidden_layers(widths[:2], config), widths[-1]
+
+    def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        hidden: Tensor = shared.trunk(self.entry(self.dropout(self.inputs(examples))))
+        return hidden
+
+    def passes(self, examples: Examples, device: torch.device) -> tuple[list[Examples], Tensor]:
+        """Matrix kernels round by shape. With one shape, a row's outputs do not depend on the rows around it."""
+        rows, names = row_count(examples), ("numbers", "ranks", "categories")
+        padded = (_with_zero_rows(examples[name], -rows % _TABLE_ROWS_PER_PASS) for name in names)
+        blocks = [matrix.to(device).split(_TABLE_ROWS_PER_PASS) for matrix in padded]
+        return [dict(zip(names, block, strict=True)) for block in zip(*blocks, strict=True)], torch.arange(rows)
+
+
+def _with_zero_rows(matrix: Tensor, count: int) -> Tensor:
+    # PyTorch 2.6 cannot pad a matrix that has no columns.
+    return torch.cat([matrix, matrix.new_zeros(count, matrix.shape[1])])
+
+
+class TextBranch(Branch):
+    """The encoder's mean state, the bag of n-grams, or both."""
+
+    def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig) -> None:
+        super().__init__(name, task, shared, config)
+        self.dropout = nn.Dropout(config.dropout)
+        self.width = sum(part.width for part in (shared.encoder, shared.bag) if part is not None)
+
+    def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        parts = [shared.bag(self._task, examples)] if shared.bag else []
+        if shared.encoder is not None:
+            # Left to itself, the RNN learns the training texts by heart before the bag has learnt much.
+            rests = bool(parts) and self.training and torch.rand(()) < _ENCODER_RESTS
+            parts.append(
+                parts[0].new_zeros(len(parts[0]), shared.encoder.width)
+                if rests
+                else shared.encoder.summary(self._task, examples)
+            )
+        hidden: Tensor = self.dropout(torch.cat(parts, dim=1))
+        return hidden
+
+
+class TagBranch(Branch):
+    """The encoder's state of each token."""
+
+    def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig) -> None:
+        super().__init__(name, task, shared, config)
+        self.dropout = nn.Dropout(config.dropout)
+        assert shared.encoder is not None
+        self.width = shared.encoder.width
+
+    def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        assert shared.encoder is not None
+        states: Tensor = self.dropout(shared.encoder(self._task, examples))
+        return states
+
+    def passes(self, examples: Examples, device: torch.device) -> tuple[list[Examples], Tensor]:
+        passes, places = super().passes(examples, device)
+        return passes, entries_of(examples["tokens.lengths"][places.argsort()], places)
+
+
+class DualBranch(TagBranch):
+    """Each token's state beside its head's. The root has a learned state."""
+
+    def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig) -> None:
+        super().__init__(name, task, shared, config)
+        self.root = nn.Parameter(torch.zeros(1, self.width))
+        widths = [2 * self.width, *([config.head_hidden] if config.head_hidden and not config.factory else [])]
+        self.pair, self.width = hidden_layers(widths, config), widths[-1]
+
+    def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        states, heads, lengths = super().forward(examples, shared), examples["tokens.heads"], examples["tokens.lengths"]
+        places = torch.where(heads < 0, len(states), heads + starts_of(lengths).repeat_interleave(lengths))
+        return self.beside_heads(states, places)
+
+    def beside_heads(self, states: Tensor, places: Tensor) -> Tensor:
+        """The root's place is the one after the last state."""
+        of_heads = torch.cat([states, self.root]).index_select(0, moved(places, states.device))
+        hidden: Tensor = self.pair(torch.cat([states, of_heads], dim=1))
+        return hidden

@@ -1,0 +1,118 @@
+"""The whole network: shared layers, and for each task a branch, a head and a decoder."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from shardfit.configs.schema import ModelConfig
+from shardfit.core.errors import InputError
+from shardfit.learning.batching.examples import Examples, row_count, target_of
+from shardfit.learning.inputs.pretrained import PretrainedEncoder
+from shardfit.learning.metrics.tallies import Tally
+from shardfit.learning.networks.branches import Branch, Shared
+from shardfit.learning.networks.learner import Learner, Loss
+from shardfit.learning.networks.task_schema import TaskSchema
+
+Factory = Callable[[int, int], nn.Module]
+
+# An n-gram's vector gets a gradient in few steps, and a small one, since it is averaged with many.
+_NGRAM_RATE_SCALE = 3.0
+# By the most width that each holds for. Wide encoders diverge at the rates that narrow ones need.
+_PRETRAINED_RATE_SCALES = {384: 0.2, 768: 0.1, math.inf: 0.02}
+
+
+class TaskLayers(nn.Module):
+    """What one task has to itself. The user's factory, if there is one, builds the head."""
+
+    def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig, factory: Factory) -> None:
+        super().__init__()
+        self._labels = task.target.keys.to_pylist()
+        self.branch: Branch = task.settings.kind.inputs.load("branch")(name, task, shared, config)
+        self.head = factory(self.branch.width, task.target.outputs)
+        self.decoder = task.target.decoder(viterbi=task.settings.inference == "viterbi")
+
+    def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        outputs: Tensor = self.head(self.branch(examples, shared))
+        return outputs
+
+    def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
+        """The rows of the head's last linear layer belong to the labels."""
+        linear = [(name, each) for name, each in self.head.named_modules(prefix="head") if isinstance(each, nn.Linear)]
+        if not linear or linear[-1][1].out_features != len(self._labels):
+            return {}
+        return {f"{linear[-1][0]}.{tensor}": (self._labels,) for tensor in ("weight", "bias")}
+
+
+class Network(Learner):
+    def __init__(self, tasks: Mapping[str, TaskSchema], config: ModelConfig, factory: Factory | None = None) -> None:
+        super().__init__()
+        self.tasks, self.config = dict(tasks), config
+        self.shared = Shared(tasks, config)
+        self._layers = {
+            name: TaskLayers(name, task, self.shared, config, factory or nn.Linear) for name, task in tasks.items()
+        }
+        # A list, since a task's name may hold characters that a module's may not.
+        self.own = nn.ModuleList(self._layers.values())
+
+    def forward(self, task: str, examples: Examples) -> Tensor:
+        outputs: Tensor = self._layers[task](examples, self.shared)
+        return outputs
+
+    def layers_of(self, task: str) -> TaskLayers:
+        return self._layers[task]
+
+    def loss(self, task: str, outputs: Tensor, examples: Examples, custom: Loss | None = None) -> Tensor:
+        if custom is None:
+            return self._layers[task].decoder.loss(outputs, examples)
+        target = target_of(examples).to(outputs.device)
+        return custom(outputs.view_as(target) if target.is_floating_point() else outputs, target)
+
+    @torch.no_grad()
+    def infer(self, task: str, examples: Examples) -> Tensor:
+        self.eval()
+        if not row_count(examples):
+            return torch.empty(0, self.tasks[task].target.outputs)
+        passes, places = self._layers[task].branch.passes(examples, next(self.parameters()).device)
+        return torch.cat([self(task, each) for each in passes]).cpu()[places]
+
+    def tally(self, task: str, outputs: Tensor, examples: Examples) -> Tally:
+        return self._layers[task].decoder.tally(outputs, examples)
+
+    def predict(self, task: str, examples: Examples) -> dict[str, pa.Array]:
+        return self._layers[task].decoder.predictions(self.infer(task, examples), examples)
+
+    def parameters_by_name(self) -> dict[str, nn.Parameter]:
+        owners = [("shared", self.shared), *self._layers.items()]
+        return {f"{owner}.{name}": each for owner, part in owners for name, each in part.named_parameters()}
+
+    def rate_scales(self) -> dict[Tensor, float]:
+        scales: dict[Tensor, float] = {}
+        if self.shared.bag:
+            scales |= dict.fromkeys(self.shared.bag.parameters(), _NGRAM_RATE_SCALE)
+        if isinstance(encoder := self.shared.encoder, PretrainedEncoder):
+            default = next(scale for widest, scale in _PRETRAINED_RATE_SCALES.items() if encoder.width <= widest)
+            scales |= dict.fromkeys(encoder.parameters(), self.config.encoder.lr_scale or default)
+        return scales
+
+
+def checked_factory(factory: Callable[..., object], name: str) -> Factory:
+    """The user's factory, with what it returns checked."""
+
+    def build(inputs: int, outputs: int) -> nn.Module:
+        wanted = f"It must return a torch.nn.Module that maps (rows, {inputs}) to (rows, {outputs})."
+        try:
+            module = factory(inputs, outputs)
+            result = module.eval()(torch.zeros(2, inputs)) if isinstance(module, nn.Module) else None
+        except Exception as error:  # The user's code may raise anything.
+            raise InputError(f"model.factory is {name!r}, which failed with {error!r}. {wanted}") from error
+        if not isinstance(module, nn.Module):
+            raise InputError(f"model.factory is {name!r}, which returned a {type(module).__name__}. {wanted}")
+        if not isinstance(result, Tensor) or result.shape != (2, outputs):
+            gave = f"the shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+            raise InputError(f"model.factory is {name!r}, whose module gave {gave} for 2 rows. {wanted}")
+        return module
+
+    return build

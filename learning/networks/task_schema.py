@@ -1,0 +1,46 @@
+"""What was learnt from a task's training rows, and what a model must know of the task's settings."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator
+
+from shardfit.configs.reading import ReadConfig
+from shardfit.configs.schema import TaskConfig, TaskTypeName
+from shardfit.configs.task_types import TASK_TYPES, TaskType
+from shardfit.core.records import Record
+from shardfit.learning.inputs.pretrained import SubwordFeatures
+from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.text_features import WordFeatures
+from shardfit.learning.targets.base import Target
+
+AnyFeatures = Features | WordFeatures | SubwordFeatures
+
+
+class TaskSettings(Record):
+    """The part of a task's config that prediction needs. It names no file."""
+
+    type: TaskTypeName
+    target: str | None
+    text: str | None
+    inference: str
+    drop_unlabelled: bool
+    read: ReadConfig
+
+    @property
+    def kind(self) -> TaskType:
+        return TASK_TYPES[self.type]
+
+    @classmethod
+    def of(cls, task: TaskConfig) -> "TaskSettings":
+        return cls(**{key: getattr(task, key) for key in cls.model_fields})
+
+
+class TaskSchema(Record):
+    settings: TaskSettings
+    features: Annotated[AnyFeatures, Field(discriminator="kind")]
+    target: SerializeAsAny[Target]
+
+    @field_validator("target", mode="before")
+    @classmethod
+    def _read_as_its_kind(cls, target: Any, info: ValidationInfo) -> Any:
+        return info.data["settings"].kind.load_target().model_validate(target) if "settings" in info.data else target

@@ -1,0 +1,1 @@
+"""A task's network as an ONNX graph, and its description."""

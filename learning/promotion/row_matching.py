@@ -1,0 +1,166 @@
+"""Recognising a model's training rows in a later export, in which some columns may have moved on or been rounded."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from pandas.util import hash_array
+
+from shardfit.learning.batching.examples import Examples, positions_within, target_of
+from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.networks.task_schema import TaskSchema
+
+Hashes = NDArray[np.uint64]
+Matrix = NDArray[np.float32]
+
+# In standard deviations. Two values this close are one value, saved with less precision.
+_TOLERANCE = 0.02
+_LEAST_GRID, _GRID_PER_NOISE = 1e-3, 40
+# A value near a grid line may be rounded across it, so rounded columns are matched on several shifted grids.
+_GRIDS = 4
+# As shares of the lost rows that are found again.
+_LEAST_GAIN, _COST_OF_ALL_COLUMNS = 0.1, 0.25
+_CELLS_AT_ONCE = 1 << 20
+
+
+def signature(schema: TaskSchema, examples: Examples) -> Matrix:
+    """Encoded rows as a matrix, with a column for each of `signature_columns`."""
+    features = schema.features
+    if not isinstance(features, Features):
+        ids = "pieces.ids" if "pieces.ids" in examples else "tokens.words"
+        # Pieces of a hash that float32 holds exactly.
+        return _row_hashes(examples, ids).view(np.uint16).reshape(-1, 4).astype(np.float32)
+    numbers = examples["numbers"].numpy()[:, : len(features.numbers)]
+    if not features.scaled:
+        numbers = numbers / np.array([column.deviation or np.inf for column in features.numbers], dtype=np.float32)
+    return np.hstack([numbers, examples["categories"].numpy()], dtype=np.float32)
+
+
+def signature_columns(schema: TaskSchema) -> list[str]:
+    return schema.features.names if isinstance(schema.features, Features) else [""] * 4
+
+
+def target_keys(schema: TaskSchema, examples: Examples) -> Hashes:
+    """The same for rows that were encoded for training and for scoring."""
+    if "target" not in examples:
+        return _row_hashes(examples, "tokens.target")
+    target = target_of(examples)
+    # Only scoring takes numbers as they are.
+    if target.dtype == torch.float64:
+        target = schema.target.for_training(pa.chunked_array([target.numpy()]))["target"]
+    values = (target + 0.0).view(torch.int32).numpy() if target.is_floating_point() else target.numpy()
+    keys: Hashes = hash_array(values.astype(np.int64))
+    return keys
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """Gives equal keys to two exports of a row. A column's grid is 0 for exact values, and infinite to leave it out."""
+
+    grids: NDArray[np.float64]
+
+    @property
+    def rewritten(self) -> NDArray[np.bool_]:
+        return np.isinf(self.grids)
+
+    def keys(self, rows: Matrix) -> list[Hashes]:
+        """Two rows are one if they agree in any of these keys."""
+        is_rounded = (self.grids > 0) & ~self.rewritten
+        exact = _hashed(rows, self.grids == 0)
+        if not is_rounded.any():
+            return [exact]
+        cells = rows / np.where(is_rounded, self.grids, 1)
+        # Round values, such as 0, lie on no grid line.
+        shifts = (np.arange(_GRIDS) + 0.37) / _GRIDS
+        return [exact + _hashed(np.floor(cells + shift).astype(np.float32), is_rounded) for shift in shifts]
+
+
+def find_matcher(
+    exact: Matcher, lost: Matrix, old: Callable[[], Iterable[Matrix]], unmatched: Callable[[], Iterable[Matrix]]
+) -> Matcher:
+    """`lost` is a sample of the `old` rows that the new data has no exact copy of. They may be among the `unmatched`.
+
+    The columns in which each differs from its nearest unmatched row are left out, the most often differing first,
+    as far as that finds lost rows again without confusing them with other old rows.
+    """
+    compared = np.flatnonzero(~exact.rewritten)
+    lost = lost[:, compared]
+
+    def blocks(source: Callable[[], Iterable[Matrix]]) -> Iterator[Matrix]:
+        size = max(_CELLS_AT_ONCE // len(lost), 1)
+        return (rows[start : start + size, compared] for rows in source() for start in range(0, len(rows), size))
+
+    gaps = np.abs(lost - _nearest(lost, blocks(unmatched)))
+    ranking = np.argsort(-(gaps > _TOLERANCE).sum(axis=0), kind="stable")
+    found, candidates = _columns_to_leave_out(lost, blocks(unmatched), ranking, has_self=False)
+    confused, others = _columns_to_leave_out(lost, blocks(old), ranking, has_self=True)
+    counts = np.arange(len(ranking))[:, None]
+    gains = (found <= counts).mean(axis=1) - 2 * max(candidates / others, 1) * (confused <= counts).mean(axis=1)
+    # With most columns left out, some rows agree by chance.
+    gains -= _COST_OF_ALL_COLUMNS * counts[:, 0] / len(ranking)
+    count = int(gains.argmax())
+    if gains[count] < _LEAST_GAIN:
+        return exact
+    is_match = (gaps[:, ranking[count:]] <= _TOLERANCE).all(axis=1)
+    # Not the largest gap, which may be to a row that only looks alike.
+    noise = np.quantile(gaps[is_match] if is_match.any() else np.zeros_like(gaps), 0.8, axis=0).astype(np.float64)
+    # A column in which the sample shows no rounding may have some in rarer values.
+    own = np.maximum(_GRID_PER_NOISE * noise, _LEAST_GRID)
+    own[ranking[:count]] = np.inf
+    grids = exact.grids.copy()
+    grids[compared] = own
+    return Matcher(grids)
+
+
+def _nearest(probes: Matrix, blocks: Iterable[Matrix]) -> Matrix:
+    """For each probe the row that agrees with it most, counting a rare agreement for more."""
+    chances = [np.mean(np.abs(column[:, None] - column) <= _TOLERANCE) for column in probes.T]
+    weights = (0.1 - np.log(chances)).astype(np.float32)
+    nearest, best = np.full_like(probes, np.inf), np.full(len(probes), -1.0)
+    for rows in blocks:
+        scores = np.zeros((len(probes), len(rows)), dtype=np.float32)
+        for weight, gaps in zip(weights, _gaps(probes, rows, range(len(weights))), strict=True):
+            scores += weight * (gaps <= _TOLERANCE) + weight * (gaps <= _LEAST_GRID)
+        is_better = scores.max(axis=1) > best
+        nearest[is_better], best = rows[scores.argmax(axis=1)[is_better]], np.maximum(best, scores.max(axis=1))
+    return nearest
+
+
+def _columns_to_leave_out(
+    probes: Matrix, blocks: Iterable[Matrix], ranking: NDArray[np.intp], *, has_self: bool
+) -> tuple[NDArray[np.int32], int]:
+    """For each probe, how many of the ranked columns must go before some row equals it. Also counts the rows."""
+    fewest, total = np.full(len(probes), len(ranking), dtype=np.int32), 0
+    for rows in blocks:
+        needed = np.zeros((len(probes), len(rows)), dtype=np.int32)
+        is_self = np.full(needed.shape, has_self)
+        for count, gaps in enumerate(_gaps(probes, rows, ranking.tolist()), start=1):
+            np.putmask(needed, gaps > _TOLERANCE, count)
+            is_self &= gaps == 0
+        fewest, total = np.minimum(fewest, np.where(is_self, len(ranking), needed).min(axis=1)), total + len(rows)
+    return fewest, total
+
+
+def _gaps(probes: Matrix, rows: Matrix, columns: Sequence[int]) -> Iterator[Matrix]:
+    return (np.abs(probes[:, column, None] - np.ascontiguousarray(rows[:, column])) for column in columns)
+
+
+def _hashed(rows: Matrix, columns: NDArray[np.bool_]) -> Hashes:
+    """A sum over the columns, each with a hash of its own."""
+    salts = hash_array(np.flatnonzero(columns))
+    keys = []
+    for part in np.array_split(rows, rows.size // _CELLS_AT_ONCE + 1):
+        # Adding zero turns -0.0 into 0.0.
+        bits = np.ascontiguousarray(part[:, columns] + np.float32(0)).view(np.uint32) ^ salts
+        keys.append(hash_array(bits.ravel()).reshape(bits.shape).sum(axis=1, dtype=np.uint64))
+    return np.concatenate(keys)
+
+
+def _row_hashes(examples: Examples, name: str) -> Hashes:
+    lengths = examples[f"{name.partition('.')[0]}.lengths"]
+    entries = hash_array(hash_array(examples[name].long().numpy()) + positions_within(lengths).numpy().view(np.uint64))
+    sums = np.concatenate([np.zeros(1, np.uint64), entries.cumsum()])
+    return np.asarray(np.diff(sums[np.concatenate([[0], lengths.cumsum(0).numpy()])]), dtype=np.uint64)

@@ -1,0 +1,1 @@
+"""Devices, and importing a user's code."""

@@ -1,0 +1,115 @@
+"""Choosing a device, and the PyTorch settings under which work repeats bit for bit."""
+
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardfit.configs.compute import ComputeConfig, Device
+from shardfit.core.errors import InputError
+from shardfit.learning.runtime.linear import prefers_onednn
+
+_IS_PRESENT: dict[str, Callable[[], bool]] = {
+    "cuda": lambda: torch.cuda.is_available(),
+    "mps": lambda: torch.backends.mps.is_available(),
+    "cpu": lambda: True,
+}
+
+
+def choose_device(wanted: Device) -> torch.device:
+    if wanted == "auto":
+        # MPS has gradients that do not repeat, so it is used only by name.
+        return torch.device("cuda" if _IS_PRESENT["cuda"]() else "cpu")
+    if not _IS_PRESENT[wanted]():
+        raise InputError(
+            f"compute.device is {wanted!r}, but PyTorch {torch.__version__} finds no such device here. "
+            "Set compute.device to cpu or auto, or install a build of PyTorch that supports the device."
+        )
+    return torch.device(wanted)
+
+
+@contextmanager
+def computing(compute: ComputeConfig) -> Iterator[torch.device]:
+    """Set PyTorch up for one job on this thread, and leave the caller's settings and generator as they were."""
+    device = choose_device(compute.device)
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(compute.threads)
+        # Denormals build up in Adam's state and slow later epochs down.
+        undo.callback(torch.set_flush_denormal, False)
+        torch.set_flush_denormal(True)
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.enter_context(full_float32())
+        if device.type == "cuda":
+            undo.enter_context(cuda_kernels(deterministic=compute.deterministic))
+            undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
+        yield device
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """cuDNN rounds float32 to TF32 by default, and the caller may have asked the same of matrix products."""
+    backends: Any = torch.backends
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    # PyTorch 2.9 added a switch for each kind of kernel. Reading one of the older two raises if those disagree.
+    has_switches = hasattr(backends, "fp32_precision")
+    switches = (
+        [backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv, onednn.rnn] if has_switches else []
+    )
+    with ExitStack() as undo:
+        for each in switches:
+            undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        for each in switches:
+            each.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def cuda_kernels(*, deterministic: bool) -> Iterator[None]:
+    """cuDNN's benchmark picks kernels by the clock, so it goes with the kernels that do not repeat."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    torch.use_deterministic_algorithms(deterministic)
+    torch.backends.cudnn.benchmark = not deterministic
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        torch.backends.cudnn.benchmark = before[1]
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy to a GPU leaves from pinned memory, so that the host need not wait for the steps that are queued."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed what a step on this device draws from. `torch.manual_seed` is too slow to call at each step."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def describe_environment(device: torch.device) -> str:
+    """All that must stay the same, beside the data and the config, for the bits to stay the same."""
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    if device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+        hardware += " with kernels that do not repeat"
+    library = " with oneDNN" if prefers_onednn() else ""
+    return (
+        f"{hardware} on {platform.machine()} {torch.backends.cpu.get_cpu_capability()}{library}, "
+        f"threads {torch.get_num_threads()}, torch {torch.__version__}, numpy {np.__version__}"
+    )

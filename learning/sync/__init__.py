@@ -1,0 +1,1 @@
+"""The flat vector of weights, and how the replicas' gradients are combined."""

@@ -1,0 +1,113 @@
+"""What a replica sends, how it is cut and packed, and how several are pooled."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from shardfit.configs.parallel import Compression
+from shardfit.learning.sync.compression import BLOCK, decode, encode
+
+# PyTorch first copies what it adds to float64, and this bounds that copy.
+_WIDENED_AT_ONCE = 1 << 17
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """A gradient, or a replica's `global - local`, over the flat vector or a range of it.
+
+    The range crosses segments: `lengths` says how much of each, `examples` how many examples
+    reached each, and `is_buffer` which of them are no parameters. Those come last.
+    """
+
+    values: Tensor
+    lengths: Tensor
+    examples: Tensor
+    is_buffer: Tensor
+
+    @classmethod
+    def plain(cls, values: Tensor, examples: int) -> "Gradient":
+        """One segment of parameters."""
+        return cls(values, torch.tensor([len(values)]), torch.tensor([examples]), torch.tensor([False]))
+
+    @classmethod
+    def unpack(cls, packed: Mapping[str, Tensor]) -> "Gradient":
+        values = decode(packed, int(packed["lead"]))
+        values = torch.cat([values, packed["buffers"]]) if len(packed["buffers"]) else values
+        return cls(values, packed["lengths"], packed["examples"], packed["is_buffer"])
+
+    def cut(self, part: range) -> "Gradient":
+        stops = self.lengths.cumsum(0)
+        overlaps = stops.clamp_max(part.stop) - (stops - self.lengths).clamp_min(part.start)
+        inside = overlaps > 0
+        return Gradient(
+            self.values[part.start : part.stop], overlaps[inside], self.examples[inside], self.is_buffer[inside]
+        )
+
+    def pack(self, part: range, compression: Compression) -> dict[str, Tensor]:
+        """One range, compressed. Buffers stay exact, since a counter would swamp its neighbours' scale."""
+        parameters = self._parameters
+        start, stop = (min(end, len(parameters)) for end in (part.start, part.stop))
+        lead = start % BLOCK
+        encoded = encode(parameters[start - lead : stop + -stop % BLOCK], compression)
+        described = self.cut(part)
+        return encoded | {
+            "codes": encoded["codes"][lead : lead + stop - start],
+            "lead": torch.tensor(lead),
+            "buffers": described.values[stop - start :].clone(),
+            "lengths": described.lengths,
+            "examples": described.examples,
+            "is_buffer": described.is_buffer,
+        }
+
+    def with_feedback(self, residual: Tensor | None, compression: Compression) -> tuple["Gradient", Tensor]:
+        """This gradient plus what compression last rounded away, and what it will round away now."""
+        fed = replace(self, values=self.values.clone())
+        if residual is not None:
+            fed._parameters.add_(residual)
+        return fed, fed._parameters - decode(encode(fed._parameters, compression))
+
+    def with_buffers_rebased(self, stale: Tensor, current: Tensor) -> "Gradient":
+        """The move from `stale` weights, changed so that from `current` it leads to the same buffers.
+
+        Two replicas' moves of a running variance, both applied, could push it below zero.
+        """
+        moved = (self.is_buffer & (self.examples > 0)).repeat_interleave(self.lengths) & (current != stale)
+        return replace(self, values=torch.where(moved, current - (stale - self.values), self.values))
+
+    def optimized(self) -> Tensor | None:
+        """Which values are parameters that some example reached, or None if all are."""
+        segments = (self.examples > 0) & ~self.is_buffer
+        return None if segments.all() else segments.repeat_interleave(self.lengths)
+
+    @property
+    def _parameters(self) -> Tensor:
+        return self.values[: int(self.lengths[~self.is_buffer].sum())]
+
+
+def weighted_mean(gradients: Iterable[Gradient]) -> Gradient:
+    """Each segment's mean, weighted by the examples that reached it. It holds one gradient at a time.
+
+    They must come in replica order, as float sums depend on it. Every operation works element by element
+    and rounds once, so the number of partitions leaves no trace in the bits.
+    """
+    total = None
+    for gradient in gradients:
+        total = total or replace(
+            gradient,
+            values=torch.zeros_like(gradient.values, dtype=torch.float64),
+            examples=torch.zeros_like(gradient.examples),
+        )
+        cuts = total.lengths.tolist()
+        for sums, values, count in zip(
+            total.values.split(cuts), gradient.values.split(cuts), gradient.examples.tolist(), strict=True
+        ):
+            # A float32 times a row count is exact in float64, fused with the addition or not.
+            for part, added in zip(sums.split(_WIDENED_AT_ONCE), values.split(_WIDENED_AT_ONCE), strict=True):
+                part.add_(added, alpha=count)
+        total.examples.add_(gradient.examples)
+    assert total is not None
+    for sums, count in zip(total.values.split(cuts), total.examples.tolist(), strict=True):
+        sums.div_(max(count, 1))
+    return replace(total, values=total.values.float())

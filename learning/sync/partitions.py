@@ -1,0 +1,79 @@
+"""The flat vector of all that training changes, and its segments: one for each tensor.
+
+The trainable parameters come first, and then the buffers. A tied tensor appears once, and a frozen one never.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor, nn
+
+from shardfit.learning.sync.gradients import Gradient
+
+
+def trainable(network: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
+def saved_buffers(network: nn.Module) -> dict[str, Tensor]:
+    persistent = network.state_dict().keys()
+    return {name: buffer for name, buffer in network.named_buffers() if name in persistent}
+
+
+def named_tensors(network: nn.Module) -> dict[str, Tensor]:
+    """Every parameter and saved buffer once, sharing the network's memory."""
+    return {name: tensor.detach() for name, tensor in (*network.named_parameters(), *saved_buffers(network).items())}
+
+
+def constant_tensors(network: nn.Module) -> dict[str, Tensor]:
+    """What the flat vector lacks: the frozen parameters, and the buffers that float32 might not hold exactly."""
+    frozen = {name: each.detach() for name, each in network.named_parameters() if not each.requires_grad}
+    return frozen | {name: each for name, each in saved_buffers(network).items() if each.dtype != torch.float32}
+
+
+def load_named(network: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    own = named_tensors(network)
+    for name, tensor in tensors.items():
+        own[name].copy_(tensor)
+
+
+def flatten(network: nn.Module) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1).float() for tensor in _segments(network)]).cpu()
+
+
+@torch.no_grad()
+def load_flat(network: nn.Module, weights: Tensor) -> None:
+    tensors = _segments(network)
+    for tensor, segment in zip(tensors, views_of(weights, tensors), strict=True):
+        values = segment.to(tensor.device)
+        if tensor.dtype != torch.float32:
+            # A counter stays an integer, and a value that never moved keeps the digits that float32 drops.
+            moved = values if tensor.is_floating_point() else values.round()
+            values = torch.where(tensor.float() == values, tensor, moved.to(tensor.dtype))
+        tensor.copy_(values)
+
+
+def movement(start: Tensor, network: nn.Module, reached: Sequence[int], targets: int) -> Gradient:
+    """How far the network moved from the flat weights `start`.
+
+    `reached` counts examples for each trainable parameter. A buffer that moved counts all `targets`.
+    """
+    end = flatten(network)
+    values, lengths, counts = start - end, [tensor.numel() for tensor in _segments(network)], list(reached)
+    for first, stop in list(pairwise(accumulate(lengths, initial=0)))[len(reached) :]:
+        # A mask of infinities has not moved, though the difference is NaN.
+        still = start[first:stop] == end[first:stop]
+        values[first:stop].masked_fill_(still, 0)
+        counts.append(0 if still.all() else targets)
+    return Gradient(values, torch.tensor(lengths), torch.tensor(counts), torch.arange(len(lengths)) >= len(reached))
+
+
+def views_of(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The start of a flat vector, in the shapes of these tensors."""
+    sizes = [tensor.numel() for tensor in tensors]
+    return [part.view(each.shape) for part, each in zip(flat[: sum(sizes)].split(sizes), tensors, strict=True)]
+
+
+def _segments(network: nn.Module) -> list[Tensor]:
+    return [*trainable(network), *saved_buffers(network).values()]

@@ -1,0 +1,79 @@
+"""What a kind of target must have. To add one, subclass `Target`, and pair it with inputs in `TASK_TYPES`."""
+
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+
+import pyarrow as pa
+from torch import Tensor
+
+from shardfit.core.records import Record
+from shardfit.learning.batching.examples import Examples
+from shardfit.learning.metrics.tallies import Tally
+
+
+class Decoder(Protocol):
+    """From the outputs of a task's head. If it is a module, its parameters are trained too."""
+
+    def loss(self, outputs: Tensor, examples: Examples) -> Tensor: ...
+    def tally(self, outputs: Tensor, examples: Examples) -> Tally: ...
+    def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]: ...
+
+
+class Fitter:
+    """Learns a target from the values of the column `name`. `key` is the task's, for messages."""
+
+    def __init__(self, name: str, key: str, inherited: Any) -> None:
+        raise NotImplementedError
+
+    def add(self, values: pa.ChunkedArray) -> None:
+        raise NotImplementedError
+
+    def target(self) -> "Target":
+        raise NotImplementedError
+
+    def likely_typos(self) -> dict[str, str]:
+        """Labels that may be another one mistyped, each with that other one."""
+        return {}
+
+
+class Target(Record):
+    """What was learnt about a task's target. Its fields are stored with the model."""
+
+    onnx_output: ClassVar[str]
+
+    if TYPE_CHECKING:
+
+        @property
+        def labels(self) -> tuple[str, ...]:
+            """Empty for a number."""
+
+        @property
+        def keys(self) -> pa.Array:
+            """What each output stands for, by which a warm start matches them."""
+
+        @property
+        def metric_names(self) -> list[str]: ...
+
+    @classmethod
+    def fitter(cls, name: str, key: str, inherited: Self | None) -> Fitter:
+        raise NotImplementedError
+
+    @property
+    def outputs(self) -> int:
+        return len(self.keys)
+
+    def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
+        """How many labels the rows have, and those that are no training label."""
+        return len(values), []
+
+    def for_scoring(self, values: pa.ChunkedArray) -> Examples:
+        raise NotImplementedError
+
+    def for_training(self, values: pa.ChunkedArray) -> Examples:
+        return self.for_scoring(values)
+
+    def decoder(self, *, viterbi: bool) -> Decoder:
+        raise NotImplementedError
+
+    def finish(self, outputs: Tensor) -> Tensor:
+        """What an exported graph returns for these outputs."""
+        return outputs

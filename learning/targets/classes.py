@@ -1,0 +1,130 @@
+"""A class for each row: its labels, loss, predictions and tally."""
+
+import re
+from functools import cached_property
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardfit.core.errors import InputError, listed
+from shardfit.core.seeds import derive_seed
+from shardfit.learning.batching.examples import Examples
+from shardfit.learning.inputs.levels import MOST_LEVELS, LevelCounts
+from shardfit.learning.inputs.spelling import canonical, lists_of_labels, look_alikes, spelt_as
+from shardfit.learning.metrics.tallies import ClassTally, Floats, Tally
+from shardfit.learning.runtime.devices import moved
+from shardfit.learning.targets.base import Fitter, Target
+
+
+class ClassTarget(Target):
+    """One of a fixed set of labels, each spelt as the training data first spelt it."""
+
+    type: Literal["classification"] = "classification"
+    name: str
+    labels: tuple[str, ...]
+
+    onnx_output: ClassVar[str] = "probabilities"
+
+    @classmethod
+    def fitter(cls, name: str, key: str, inherited: Self | None) -> Fitter:
+        return ClassFitter(name, key, inherited)
+
+    @property
+    def metric_names(self) -> list[str]:
+        return ["loss", "accuracy", "f1", *(["auc"] if len(self.labels) == 2 else [])]
+
+    @cached_property
+    def keys(self) -> pa.Array:
+        return canonical(pa.array(self.labels, pa.string()))
+
+    @cached_property
+    def _typed_labels(self) -> pa.Array:
+        """Whole numbers and booleans come back as such, so that they compare equal to a frame's column."""
+        if all(re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(\.0+)?", label) for label in self.labels):
+            return self.keys.cast(pa.int64())
+        return self.keys.cast(pa.bool_()) if self.keys.to_pylist() == ["false", "true"] else self._written
+
+    @cached_property
+    def _written(self) -> pa.Array:
+        return pa.array(self.labels, pa.string())
+
+    def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
+        known = pc.is_in(spelt_as(values.combine_chunks(), self._written), self._written)
+        return len(values), list(values.filter(pc.invert(known)).to_pylist())
+
+    def for_scoring(self, values: pa.ChunkedArray) -> Examples:
+        return {"target": label_ids(spelt_as(values.combine_chunks(), self._written), self._written)}
+
+    def finish(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(dim=1)
+
+    def decoder(self, *, viterbi: bool) -> Self:
+        return self
+
+    def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        return functional.cross_entropy(outputs, moved(examples["target"], outputs.device))
+
+    def tally(self, outputs: Tensor, examples: Examples) -> Tally:
+        return ClassTally.of(_probabilities(outputs), examples["target"].numpy())
+
+    def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
+        probabilities = _probabilities(outputs)
+        names = [f"probability_{label}" for label in self._typed_labels.cast(pa.string()).to_pylist()]
+        columns = dict(zip(names, map(pa.array, probabilities.T), strict=True))
+        return {"prediction": self._typed_labels.take(probabilities.argmax(axis=1)), **columns}
+
+
+class ClassFitter(Fitter):
+    def __init__(self, name: str, key: str, inherited: ClassTarget | None) -> None:
+        self._name, self._key, self._inherited = name, key, inherited.labels if inherited else ()
+        self._levels = LevelCounts()
+
+    def add(self, values: pa.ChunkedArray) -> None:
+        self._levels.add(values)
+
+    def target(self) -> ClassTarget:
+        written = [*self._inherited, *self._levels.counts]
+        if len(written) > MOST_LEVELS or self._levels.rarely_repeats:
+            raise InputError(
+                f"{self._key}.target is {self._name!r}, whose values are too varied to be classes: "
+                f"{listed(written, 4)}. Classes must repeat, and the limit is {MOST_LEVELS:,}. Set {self._key}.type "
+                "to regression if they are numbers, or name another column."
+            )
+        if lists := lists_of_labels(written):
+            raise InputError(
+                f"{self._key}.target is {self._name!r}, whose values {listed(lists, 3)} each list several classes, "
+                "but a row has one. Keep one in each row, or join them with another sign, as in 3+17, to make each "
+                "combination a class."
+            )
+        spellings: dict[str, str] = {}
+        for key, spelling in zip(canonical(pa.array(written, pa.string())).to_pylist(), written, strict=True):
+            spellings.setdefault(key, spelling)
+        if len(spellings) < 2:
+            raise InputError(
+                f"{self._key}.target is {self._name!r}, but every training row has the one class "
+                f"{written[0]!r}. Add rows of another class, or name another column."
+            )
+        return ClassTarget(name=self._name, labels=tuple(spellings[key] for key in sorted(spellings)))
+
+    def likely_typos(self) -> dict[str, str]:
+        return look_alikes(canonical(pa.array(self._levels.commonest(), pa.string())).to_pylist())
+
+
+def label_ids(labels: pa.Array, known: pa.Array) -> Tensor:
+    """Each label's position. An unseen label gets a negative id of its own, the same in every process."""
+    encoded = pc.dictionary_encode(labels)
+    positions = pc.index_in(encoded.dictionary, known).to_pylist()
+    ids = [
+        -1 - derive_seed(label) // 2 if position is None else position
+        for label, position in zip(encoded.dictionary.to_pylist(), positions, strict=True)
+    ]
+    return torch.from_numpy(np.array(ids, dtype=np.int64)[encoded.indices.to_numpy()])
+
+
+def _probabilities(outputs: Tensor) -> Floats:
+    return outputs.double().softmax(dim=1).numpy()

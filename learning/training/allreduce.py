@@ -1,0 +1,127 @@
+"""Replicas that combine their gradients at every step, which is the maths of one large batch.
+
+A worker steps its share of the replicas in turn. Workers exchange slices of every replica's gradient, and only
+then add them, in replica order. So neither their number nor the link between them leaves a trace in the bits.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from shardfit.configs.parallel import ParallelConfig
+from shardfit.core.seeds import derive_seed
+from shardfit.learning.batching.epoch_sizes import even_ranges
+from shardfit.learning.batching.planning import Round, step_order
+from shardfit.learning.runtime.devices import seed_device
+from shardfit.learning.sync.compression import BLOCK, decode, encode
+from shardfit.learning.sync.gradients import Gradient, weighted_mean
+from shardfit.learning.sync.partitions import flatten, movement, views_of
+from shardfit.learning.training.context import TrainingContext
+from shardfit.learning.training.replica import Replica
+from shardfit.learning.training.updates import Updater
+
+
+class Link(Protocol):
+    """One worker's way to the others. Every worker makes the same calls, with tensors of the same shapes."""
+
+    rank: int
+    size: int
+
+    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Send row k of each tensor to worker k. Row k of each result came from worker k."""
+
+    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Send each tensor to all workers. Row k of each result came from worker k."""
+
+
+class Alone:
+    """The link of a worker that has all the replicas."""
+
+    rank, size = 0, 1
+
+    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return dict(tensors)
+
+    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}
+
+
+class AllReduce:
+    """`replicas` are this worker's. They share their parameters' memory, and the updater steps the first one's."""
+
+    def __init__(self, link: Link, replicas: Sequence[Replica], updater: Updater, config: ParallelConfig) -> None:
+        self._link, self._replicas, self._updater, self._config = link, replicas, updater, config
+        shares, parameters = even_ranges(config.replicas, link.size), replicas[0].parameters
+        self._own = shares[link.rank]
+        # Where each replica is in what arrives, as (worker, slot). Every worker sends as many slots as the fullest.
+        self._places = [(worker, slot) for worker, share in enumerate(shares) for slot in range(len(share))]
+        self._size = sum(parameter.numel() for parameter in parameters)
+        width = math.ceil(self._size / (link.size * BLOCK)) * BLOCK
+        self._gradients = torch.zeros(len(shares[0]), link.size * width, device=parameters[0].device)
+        self._views = [views_of(row, parameters) for row in self._gradients]
+        self._residuals = torch.zeros_like(self._gradients) if config.feeds_errors_back else None
+
+    def train(self, round_: Round) -> None:
+        device = self._gradients.device
+        for step, (progress, _) in enumerate(step_order(round_.common_steps)):
+            counts = torch.zeros(len(self._gradients), 1 + len(self._views[0]), dtype=torch.int64)
+            for slot, number in enumerate(self._own):
+                # The replicas of a worker share a generator, so each draws anew from its own position.
+                seed_device(device, derive_seed(round_.shards[number].seed, step))
+                counts[slot] = torch.tensor(self._backward(slot))
+            self._set_mean_gradient(counts)
+            self._updater.apply(self._replicas[0].context, round_.epochs_done(progress))
+
+    def final_weights(self, start: Tensor) -> Tensor:
+        """The flat weights. Each replica has kept its own buffers, which are averaged now."""
+        weights, buffers = flatten(self._replicas[0].network), range(self._size, len(start))
+        if not buffers:
+            return weights
+        own = [movement(start, each.network, each.reached, each.targets).cut(buffers) for each in self._replicas]
+        padded = own + own[:1] * (len(self._gradients) - len(own))
+        sent = {name: torch.stack([getattr(each, name) for each in padded]) for name in ("values", "examples")}
+        arrived = self._link.gather(sent)
+        mean = weighted_mean(
+            Gradient(arrived["values"][place], own[0].lengths, arrived["examples"][place], own[0].is_buffer)
+            for place in self._places
+        )
+        weights[self._size :] = start[self._size :] - mean.values
+        return weights
+
+    def _backward(self, slot: int) -> list[int]:
+        """Fill a slot with its replica's gradient. Returns its targets, and then which parameters it reached."""
+        replica = self._replicas[slot]
+        counts = [sum(part.target_count for part in replica.backward())]
+        for parameter, view in zip(replica.parameters, self._views[slot], strict=True):
+            counts.append(parameter.grad is not None)
+            view.zero_() if parameter.grad is None else view.copy_(parameter.grad)
+            parameter.grad = None
+        return counts
+
+    def _set_mean_gradient(self, counts: Tensor) -> None:
+        link, gradients = self._link, self._gradients
+        if self._residuals is not None:
+            gradients.add_(self._residuals)
+        encoded = encode(gradients, self._config.compression)
+        if self._residuals is not None:
+            torch.sub(gradients, decode(encoded), out=self._residuals)
+        slices = {name: tensor.unflatten(1, (link.size, -1)).transpose(0, 1) for name, tensor in encoded.items()}
+        arrived = link.swap(slices | {"counts": counts.expand(link.size, *counts.shape)})
+        all_counts = arrived.pop("counts")
+        (total, *reached), targets, values = (
+            all_counts.sum((0, 1)).tolist(),
+            all_counts[..., 0].tolist(),
+            decode(arrived),
+        )
+        # Multiplying and adding apart: fused, they could round differently at the end of a slice.
+        mean = TrainingContext.aggregate(
+            values[worker, slot].mul_(targets[worker][slot] / total) for worker, slot in self._places
+        )
+        segments = self._updater.segments
+        segments.set_gradient(link.gather({"mean": mean})["mean"].flatten())
+        for parameter, is_reached in zip(segments.parameters, reached, strict=True):
+            if not is_reached:
+                parameter.grad = None

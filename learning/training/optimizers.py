@@ -1,0 +1,147 @@
+"""A replica's optimizers: building them, scheduling their rates, and their state as named tensors."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from shardfit.configs.training import OptimizerConfig, ScheduleConfig, TrainingConfig
+from shardfit.core.errors import InputError, did_you_mean, listed
+from shardfit.learning.networks.learner import Learner
+from shardfit.learning.sync.partitions import trainable
+from shardfit.learning.training.segments import Segments
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    build: Callable[..., optim.Optimizer]
+    default_lr: float
+    options: Callable[[OptimizerConfig], dict[str, Any]]
+
+
+def _adam_options(config: OptimizerConfig) -> dict[str, Any]:
+    return {"betas": config.betas, "fused": True}
+
+
+_RECIPES = {
+    "adam": _Recipe(optim.Adam, 1e-3, _adam_options),
+    "adamw": _Recipe(optim.AdamW, 1e-3, _adam_options),
+    "sgd": _Recipe(optim.SGD, 0.05, lambda config: {"momentum": config.momentum}),
+    "adadelta": _Recipe(optim.Adadelta, 1.0, lambda config: {"rho": config.rho}),
+    "rmsprop": _Recipe(optim.RMSprop, 1e-3, lambda config: {"alpha": config.rho, "momentum": config.momentum}),
+}
+
+# Each takes the schedule, the epochs done and the share of the run done.
+_SHAPES: dict[str, Callable[[ScheduleConfig, float, float], float]] = {
+    "constant": lambda schedule, epochs, share: 1.0,
+    "exponential": lambda schedule, epochs, share: schedule.decay**epochs,
+    "linear": lambda schedule, epochs, share: 1 - (1 - schedule.final_share) * share,
+    "cosine": lambda schedule, epochs, share: 1 - (1 - schedule.final_share) * math.sin(share * math.pi / 2) ** 2,
+}
+
+
+def base_rate(config: OptimizerConfig) -> float:
+    return config.lr or _RECIPES[config.name].default_lr
+
+
+def rate_share(training: TrainingConfig, epochs_done: float) -> float:
+    """The schedule's share of the rate. It follows from position alone, so there is no state to resume."""
+    schedule = training.schedule
+    warmth = min(1.0, epochs_done / schedule.warmup_epochs) if schedule.warmup_epochs else 1.0
+    return warmth * _SHAPES[schedule.name](schedule, epochs_done, epochs_done / training.max_epochs)
+
+
+def names_matching(names: Iterable[str], pattern: str) -> list[str]:
+    """The names that are the pattern or lie under it. Only * is special in it."""
+    expression = re.compile(".*".join(map(re.escape, pattern.split("*"))) + r"(\..*)?")
+    return [name for name in names if expression.fullmatch(name)]
+
+
+def assign_parts(network: Learner, training: TrainingConfig) -> dict[str, str | None]:
+    """For each trainable parameter's name, the part of `training.parts` that it is in, if any."""
+    parts: dict[str, str | None] = dict.fromkeys(_trainable_by_name(network))
+    for part, settings in training.parts.items():
+        for pattern in settings.parameters:
+            names = names_matching(parts, pattern)
+            if not names:
+                layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in parts))
+                raise InputError(
+                    f"training.parts.{part}.parameters has {pattern!r}, which names no trained parameter."
+                    f"{did_you_mean(pattern, layers)} The layers are {listed(layers, 20)}."
+                )
+            for name in names:
+                if parts[name] not in (None, part):
+                    raise InputError(f"training.parts.{parts[name]} and .{part} both have {name}. Leave it in one.")
+                parts[name] = part
+    return parts
+
+
+def build_segments(network: Learner, training: TrainingConfig, state: Mapping[str, Tensor]) -> Segments:
+    """An optimizer for each part, going on from `state`, which is empty or came from `optimizer_state`."""
+    parameters, parts, scales = _trainable_by_name(network), assign_parts(network, training), network.rate_scales()
+    optimizers = []
+    for part, config in _optimizers_by_part(training).items():
+        if own := [parameters[name] for name in parts if parts[name] == part]:
+            # A part's rate is taken as it is written.
+            optimizers.append(_build_optimizer(own, config, scales if part is None else {}))
+    states: list[dict[int, dict[str, Tensor]]] = [{} for _ in optimizers]
+    for name, tensor in state.items():
+        number, position, slot = name.split(".")
+        # The copy is aligned as a fresh tensor would be, and safe to change in place.
+        states[int(number)].setdefault(int(position), {})[slot] = tensor.clone()
+    for optimizer, by_position in zip(optimizers, states, strict=True):
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": by_position})
+    return Segments(parameters, optimizers)
+
+
+def optimizer_state(segments: Segments) -> dict[str, Tensor]:
+    return {
+        f"{number}.{position}.{slot}": tensor.cpu()
+        for number, optimizer in enumerate(segments.optimizers)
+        for position, slots in optimizer.state_dict()["state"].items()
+        for slot, tensor in slots.items()
+        if tensor is not None
+    }
+
+
+def optimizer_state_bytes(network: Learner, training: TrainingConfig) -> int:
+    """Each optimizer shows on two numbers how much it keeps for one."""
+
+    def kept_for_one(config: OptimizerConfig) -> int:
+        sample = torch.zeros(2)
+        sample.grad, optimizer = torch.zeros(2), _build_optimizer([sample], config, {})
+        optimizer.step()
+        return sum(each.nbytes // 2 for each in optimizer.state[sample].values() if each is not None and each.ndim)
+
+    kept = {part: kept_for_one(config) for part, config in _optimizers_by_part(training).items()}
+    parameters = _trainable_by_name(network)
+    return sum(parameters[name].numel() * kept[part] for name, part in assign_parts(network, training).items())
+
+
+def _optimizers_by_part(training: TrainingConfig) -> dict[str | None, OptimizerConfig]:
+    return {None: training.optimizer} | {part: training.parts[part].optimizer for part in sorted(training.parts)}
+
+
+def _trainable_by_name(network: Learner) -> dict[str, Tensor]:
+    names = {parameter: name for name, parameter in network.parameters_by_name().items()}
+    return {names[parameter]: parameter for parameter in trainable(network)}
+
+
+def _build_optimizer(
+    parameters: list[Tensor], config: OptimizerConfig, scales: Mapping[Tensor, float]
+) -> optim.Optimizer:
+    recipe, rate = _RECIPES[config.name], base_rate(config)
+    options = {"weight_decay": config.weight_decay, "eps": config.eps} | recipe.options(config)
+    groups = [
+        {
+            "params": [each for each in parameters if scales.get(each, 1.0) == scale],
+            "base_rate": rate,
+            "rate_scale": scale,
+        }
+        for scale in sorted({scales.get(each, 1.0) for each in parameters})
+    ]
+    return recipe.build(groups, lr=rate, **{name: value for name, value in options.items() if value is not None})

@@ -1,0 +1,101 @@
+"""A replica on one shard: its gradients step by step, and what it counts on the way."""
+
+import operator
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from shardfit.configs.training import Precision
+from shardfit.core.cancellation import stop_if_cancelled
+from shardfit.learning.batching.batches import Batch
+from shardfit.learning.metrics.tallies import Tally
+from shardfit.learning.networks.learner import Learner, Loss
+from shardfit.learning.sync.partitions import trainable
+from shardfit.learning.training.context import TrainingContext
+from shardfit.learning.training.updates import Updater
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A task's weight, and the user's loss if it has one."""
+
+    weight: float
+    loss: Loss | None
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """A step, for callbacks. `seconds` runs from the step before it."""
+
+    tally: Tally
+    seconds: float
+
+
+class Replica:
+    """A target is a row, or a token where each token has a label. Unless `traced`, nothing waits for the device."""
+
+    def __init__(
+        self,
+        network: Learner,
+        context: TrainingContext,
+        batches: Iterator[Batch],
+        objectives: Mapping[str, Objective],
+        *,
+        traced: bool = False,
+        precision: Precision = "float32",
+    ) -> None:
+        self.network, self.context, self.parameters = network.train(), context, trainable(network)
+        self._batches, self._objectives, self._is_mixed = batches, objectives, precision == "bf16"
+        self.targets = 0
+        # For each trainable parameter, the targets whose gradient reached it.
+        self.reached = [0] * len(self.parameters)
+        self.loss_sum = torch.zeros((), device=self.parameters[0].device)
+        self.records: list[StepRecord] = []
+        self._tallies: list[Tally] | None = [] if traced else None
+        self._clock = time.perf_counter()
+
+    def backward(self) -> list[Batch]:
+        """Leave the next batch's gradient in the parameters, and return its parts."""
+        stop_if_cancelled()
+        parts = self.context.fetch_batch(self._batches)
+        targets = sum(result.targets for result in self.context.train(parts, self._loss))
+        if targets:
+            self.loss_sum.add_(self.context.state["loss"], alpha=targets)
+            self.targets += targets
+        for position, parameter in enumerate(self.parameters):
+            if parameter.grad is not None:
+                self.reached[position] += targets
+        if self._tallies:
+            before, self._clock = self._clock, time.perf_counter()
+            self.records.append(StepRecord(reduce(operator.add, self._tallies), self._clock - before))
+            self._tallies.clear()
+        return parts
+
+    def train_alone(
+        self, updater: Updater, epochs_done: Callable[[float], float], is_late: Callable[[float], bool]
+    ) -> bool:
+        """Step through the shard. Returns False if it gave up. Both functions take the share of the shard done."""
+        while not self.context.has_completed_all_samples():
+            progress = self.backward()[0].progress
+            updater.apply(self.context, epochs_done(progress))
+            if is_late(progress):
+                return self.context.has_completed_all_samples()
+        return True
+
+    def _outputs(self, part: Batch) -> Tensor:
+        with torch.autocast(self.loss_sum.device.type, torch.bfloat16) if self._is_mixed else nullcontext():
+            outputs: Tensor = self.network(part.task, part.examples)
+        return outputs.float() if self._is_mixed else outputs
+
+    def _loss(self, part: Batch) -> Tensor:
+        objective, outputs = self._objectives[part.task], self._outputs(part)
+        if self._tallies is not None:
+            on_host = {name: tensor.cpu() for name, tensor in part.examples.items()}
+            self._tallies.append(self.network.tally(part.task, outputs.detach().cpu(), on_host))
+        loss = self.network.loss(part.task, outputs, part.examples, objective.loss)
+        return loss if objective.weight == 1 else loss * objective.weight

@@ -1,0 +1,104 @@
+"""Where a model goes wrong on its dev rows: scores for each label, a confusion matrix, and residuals."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from shardfit.learning.metrics.tallies import Errors
+from shardfit.reports.drawing import OTHER, OWN, WIDTH, chart, shortened
+
+_MOST_DRAWN_LABELS = 14
+_UNSEEN = -1
+
+
+@dataclass(frozen=True)
+class LabelScore:
+    """`precision` is None for a label that was never predicted, and `recall` for one that no row has."""
+
+    label: str
+    rows: int
+    precision: float | None
+    recall: float | None
+    f1: float
+
+
+def label_scores(mistakes: Errors, labels: Sequence[str]) -> list[LabelScore]:
+    """The commonest label comes first."""
+    actual, predicted, hits = Counter[int](), Counter[int](), Counter[int]()
+    for truth, choice, count in mistakes.confusion:
+        actual[truth] += count
+        predicted[choice] += count
+        hits[truth] += count * (truth == choice)
+    return [
+        LabelScore(
+            label=_name_of(label, labels),
+            rows=actual[label],
+            precision=hits[label] / predicted[label] if predicted[label] else None,
+            recall=hits[label] / actual[label] if actual[label] else None,
+            f1=2 * hits[label] / (actual[label] + predicted[label]),
+        )
+        for label in sorted(actual.keys() | predicted.keys(), key=lambda label: (-actual[label], label))
+    ]
+
+
+def confusion_counts(mistakes: Errors, labels: Sequence[str]) -> tuple[list[str], list[list[int]]]:
+    """Of many labels, those in the most mistakes have a row and a column each, and the rest share one."""
+    trouble = Counter[int]()
+    for truth, choice, count in mistakes.confusion:
+        trouble.update(dict.fromkeys([truth, choice], count * (truth != choice)))
+    room = _MOST_DRAWN_LABELS + (len(trouble) == _MOST_DRAWN_LABELS + 1)
+    drawn = sorted(label for label, _ in trouble.most_common(room))
+    names = [_name_of(label, labels) for label in drawn]
+    names += [f"({len(trouble) - room:,} others)"] if len(trouble) > room else []
+    places, counts = {label: place for place, label in enumerate(drawn)}, [[0] * len(names) for _ in names]
+    for truth, choice, count in mistakes.confusion:
+        counts[places.get(truth, -1)][places.get(choice, -1)] += count
+    return names, counts
+
+
+@chart
+def confusion_matrix(figure: Figure, mistakes: Errors, labels: Sequence[str]) -> None:
+    names, rows = confusion_counts(mistakes, labels)
+    names, counts = list(map(shortened, names)), np.array(rows)
+    shares, longest = counts / counts.sum(axis=1, keepdims=True).clip(1), max(map(len, names))
+    side = max(2.0, 0.32 * len(names)) + 0.6 + 0.075 * longest
+    figure.set_size_inches(side, side)
+    axes = figure.add_subplot(aspect="equal")
+    axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1.1, edgecolors="white", linewidth=0.5)
+    for (row, column), count in np.ndenumerate(counts):
+        if count:
+            text = f"{count}" if count < 10_000 else f"{count / 1000:.0f}k"
+            colour = "white" if shares[row, column] > 0.6 else "black"
+            axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", size=8, color=colour)
+    middles = np.arange(len(names)) + 0.5
+    axes.set_xticks(middles, names, rotation=90 if longest * len(names) > 24 else 0)
+    axes.set_yticks(middles, names)
+    axes.set(xlabel="predicted", ylabel="actual", ylim=(len(names), 0), frame_on=False)
+    axes.tick_params(length=0)
+
+
+@chart
+def residuals(figure: Figure, mistakes: Errors) -> None:
+    actual, predicted = np.array(mistakes.pairs).T
+    figure.set_size_inches(WIDTH, 2.9)
+    against, spread, histogram = figure.subplots(1, 3)
+    against.scatter(actual, predicted, s=7, color=OWN, alpha=0.5, linewidths=0)
+    against.axline((actual[0], actual[0]), slope=1, color=OTHER, linewidth=1)
+    against.set(title="predicted against actual", xlabel="actual", ylabel="predicted")
+    spread.scatter(predicted, actual - predicted, s=7, color=OWN, alpha=0.5, linewidths=0)
+    spread.axhline(0, color=OTHER, linewidth=1)
+    spread.set(title="residuals", xlabel="predicted", ylabel="actual less predicted")
+    histogram.hist(actual - predicted, bins=30, color=OWN, histtype="stepfilled")
+    histogram.set(title="how they are distributed", xlabel="actual less predicted", ylabel="rows")
+    for axes in figure.axes:
+        axes.locator_params(nbins=5)
+
+
+def _name_of(label: int, labels: Sequence[str]) -> str:
+    if label == _UNSEEN:
+        return "(not in training)"
+    # A module of the user's own has only the numbers of its classes.
+    return labels[label] if labels else str(label)

@@ -1,0 +1,1 @@
+"""Using a trained model, with neither Prefect nor Dask."""

@@ -1,0 +1,60 @@
+"""Writing a model's predictions for some files."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardfit.core.errors import InputError
+from shardfit.core.locations import anchored, redacted
+from shardfit.serving.trained_model import Model
+from shardfit.serving.writers import TableWriter, output_file, refuse_to_overwrite
+from shardfit.storage.formats.readers import format_of
+from shardfit.storage.fs.sources import Source
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to predict, how to read the input, and whether to leave cells that look like formulas as they are.
+
+    If `strict`, input that fails the data checks is refused.
+    """
+
+    task: str | None
+    read: Sequence[str]
+    verbatim: bool
+    strict: bool = False
+
+
+def write_to_file(model: Model, data: str, output: str | None, request: Request) -> None:
+    """For paths as a user types them."""
+    url = anchored(output, Path()) if output else None
+    if url:
+        refuse_to_overwrite(url, anchored(data, Path()))
+    write_predictions(model, data, url, request)
+
+
+def write_predictions(model: Model, data: str | Source, url: str | None, request: Request) -> None:
+    """With no URL, they go to standard output."""
+    task, read = request.task, request.read
+    if request.strict:
+        model.require_sound_input(data, task, read)
+    if model.labels_tokens(task) and format_of(url or "") not in ("jsonl", "parquet"):
+        if url and format_of(url) == "csv":
+            raise InputError(
+                f"The output is {redacted(url)}, but token labels have no CSV form. Use .conll, .jsonl or .parquet."
+            )
+        with output_file(url) if url else nullcontext(sys.stdout.buffer) as file:
+            file.writelines(text.encode() for text in model.tag_files(data, task, read))
+        return
+    tables, writer = model.predict_files(data, task, read), TableWriter(verbatim=request.verbatim)
+    if url:
+        writer.to_url(tables, url)
+    else:
+        writer.to_stream(tables, sys.stdout.buffer)
+    if writer.escaped:
+        model.warn(
+            f"Cells that a spreadsheet would run as formulas now start with an apostrophe: {writer.escaped:,}. "
+            "--verbatim leaves them as they are."
+        )

@@ -1,0 +1,275 @@
+"""A trained model, for predicting and scoring. It needs its folder, and neither Prefect nor Dask."""
+
+import logging
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+
+from shardfit.configs.loading import override_reading
+from shardfit.configs.retraining import RetrainConfig
+from shardfit.core.errors import InputError, did_you_mean, listed
+from shardfit.core.locations import anchored
+from shardfit.learning.metrics.tallies import Metrics, Tally
+from shardfit.learning.networks.network import Factory, Network, checked_factory
+from shardfit.learning.promotion.batch_checks import BatchChecks
+from shardfit.learning.promotion.data_checks import DataChecks
+from shardfit.learning.runtime.user_code import factory_hashes, import_function
+from shardfit.storage.columns.data_warnings import DataWarnings
+from shardfit.storage.columns.layout import layout_of
+from shardfit.storage.datasets.spill import bounded_spans
+from shardfit.storage.datasets.task_files import open_files, require_columns
+from shardfit.storage.formats.delimited import CsvFile
+from shardfit.storage.formats.frames import FrameTable
+from shardfit.storage.formats.readers import format_of
+from shardfit.storage.formats.sentence_files import SentenceFile
+from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.sources import Source, find_sources
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import StoredModel, load_network, profiles_of, read_description
+from shardfit.storage.tables.table_file import TableFile
+from shardfit.storage.values.rows import Rows, Table, as_written, rows_per_block
+
+logger = logging.getLogger("shardfit")
+
+Location = str | os.PathLike[str]
+Warn = Callable[[str], None]
+
+_NEEDED = "The model needs it, so add or rename it, or set read.columns if there is no header"
+
+
+@dataclass(frozen=True)
+class ModelAddress:
+    """A model folder, and the factory that its user trusts. A factory's name is looked up from `import_path`."""
+
+    folder: Store
+    factory: str | Factory | None = None
+    import_path: str | None = None
+    limits: RetrainConfig = field(default_factory=RetrainConfig)
+
+    def open(self, warn: Warn = logger.warning) -> "Model":
+        stored = read_description(self.folder)
+        network = load_network(self.folder, stored, self._trusted(stored.network.factory))
+        profiles = profiles_of(self.folder, stored)
+        checks = {task: DataChecks(stored.tasks[task], profile, self.limits) for task, profile in profiles.items()}
+        return Model(stored, network, warn, checks)
+
+    def fingerprint(self) -> str:
+        """Of all that predictions and their warnings depend on. The same weights may come with another scaling."""
+        stored = read_description(self.folder)
+        code = (
+            factory_hashes(self.factory, self.import_path)
+            if stored.network.factory and isinstance(self.factory, str)
+            else None
+        )
+        profiles = {task: each.model_dump(mode="json") for task, each in profiles_of(self.folder, stored).items()}
+        return digest(
+            [stored.model_dump(mode="json", exclude={"run"}), code, profiles, self.limits.model_dump(mode="json")]
+        )
+
+    def _trusted(self, name: str | None) -> Factory | None:
+        if name is None:
+            return None
+        if (factory := self.factory) is None:
+            raise InputError(
+                f"{self.folder} was built by the factory {name!r}, and a stored model never imports code by itself. "
+                f"If you trust that code, pass --factory {name}, or factory= in Python."
+            )
+        function = import_function(factory, "factory", self.import_path) if isinstance(factory, str) else factory
+        return checked_factory(function, name)
+
+
+class Model:
+    """What is odd about the rows, such as unknown categories or a new unit, gets warnings on the `shardfit` logger.
+
+    `task` may be left out for a model with one task. `read` overrides the stored reading settings, as in
+    `["delimiter=;"]`.
+    """
+
+    def __init__(self, stored: StoredModel, network: Network, warn: Warn, checks: Mapping[str, DataChecks]) -> None:
+        self._stored, self.warn, self._checks = stored, warn, checks
+        # What the data checks found in the rows of the last prediction.
+        self.faults: list[str] = []
+        self.network = network
+
+    @property
+    def name(self) -> str:
+        return self._stored.name
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self._stored.tasks)
+
+    @property
+    def weights_sha256(self) -> str:
+        return self._stored.weights_sha256
+
+    def predict(self, frame: pd.DataFrame, task: str | None = None) -> pd.DataFrame:
+        """A copy of the frame with `prediction`, and for classes a `probability_LABEL` column each.
+
+        For tagging, the frame has a list or a spaced string in `tokens`, and for a dual task also `heads`.
+        """
+        scorer = self._checking_scorer(task)
+        table = FrameTable(frame, scorer.inputs, scorer.read)
+        scorer.require([table], scorer.inputs)
+        added = pa.concat_tables(map(scorer.predict, scorer.cut(table.blocks()))).to_pandas().set_axis(frame.index)
+        self._pass_on(scorer)
+        names = _names_beside(list(frame.columns), list(added.columns), self.warn)
+        return pd.concat([frame.set_axis(names, axis="columns"), added], axis="columns")
+
+    def predict_files(
+        self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()
+    ) -> Iterator[pa.Table]:
+        """Stream the rows of a file or glob in order, a block at a time, with the same added columns."""
+        scorer = self._checking_scorer(task, read)
+        files = scorer.open(data, labelled=False)
+        scorer.require(files, scorer.inputs)
+        columns: dict[str, str] = {}
+        for header in (file.header() for file in files):
+            for name, written in zip(header.names, header.written, strict=True):
+                columns.setdefault(name, written)
+        names = None
+        for rows in scorer.cut(scorer.warnings.rows(files)):
+            added, present = scorer.predict(rows), set(rows.table.column_names)
+            kept = [as_written(rows.table[name]) if name in present else pa.nulls(len(rows)) for name in columns]
+            names = names or _names_beside(list(columns.values()), added.column_names, self.warn) + added.column_names
+            yield pa.table(kept + added.columns, names=names)
+        self._pass_on(scorer)
+
+    def labels_tokens(self, task: str | None = None) -> bool:
+        return self._stored.tasks[choose_task(self.tasks, task)].settings.kind.inputs.is_sentence
+
+    def tag_files(self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()) -> Iterator[str]:
+        """Stream the text of CoNLL or plain files, with a predicted label for each token."""
+        scorer = self._checking_scorer(task, read)
+        for file in scorer.open(data, labelled=False):
+            if not isinstance(file, SentenceFile):
+                raise InputError("This task labels rows, not tokens. Use predict_files.")
+            scorer.require([file], scorer.inputs)
+            yield from file.written_with(lambda rows: scorer.predict(rows)["prediction"].to_pylist())
+        self._pass_on(scorer)
+
+    def require_sound_input(self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()) -> None:
+        """Refuse files that fail the data checks, without predicting."""
+        scorer = self._checking_scorer(task, read)
+        scorer.require(files := scorer.open(data, labelled=False), scorer.inputs)
+        for rows in scorer.warnings.rows(files):
+            scorer.convert(rows)
+        refuse_faults(scorer.checks.faults() if scorer.checks else [])
+
+    def evaluate(self, data: pd.DataFrame | Location, task: str | None = None, read: Sequence[str] = ()) -> Metrics:
+        """The metrics of a labelled frame, file or glob."""
+        scorer = _Scorer(self._stored, self.network, task, read)
+        wanted = [*scorer.inputs, scorer.layout.target_column]
+        tables: Sequence[Table] = (
+            [FrameTable(data, wanted, scorer.read, "any")]
+            if isinstance(data, pd.DataFrame)
+            else scorer.open(data, labelled=True)
+        )
+        scorer.require(tables, wanted)
+        metrics = scorer.evaluate(tables)
+        self._pass_on(scorer)
+        return metrics
+
+    def check_columns(self, source: Source, task: str | None = None, read: Sequence[str] = ()) -> None:
+        """Refuse a file whose header lacks an input."""
+        scorer = _Scorer(self._stored, self.network, task, read)
+        scorer.require(scorer.open(source, labelled=False), scorer.inputs)
+
+    def _checking_scorer(self, task: str | None, read: Sequence[str] = ()) -> "_Scorer":
+        scorer = _Scorer(self._stored, self.network, task, read)
+        if checks := self._checks.get(choose_task(self.tasks, task)):
+            scorer.checks = BatchChecks(checks, scorer.layout.numbers)
+        return scorer
+
+    def _pass_on(self, scorer: "_Scorer") -> None:
+        self.faults = scorer.checks.faults() if scorer.checks else []
+        for sentence in (*scorer.warnings.sentences(), *(scorer.checks.notes() if scorer.checks else ()), *self.faults):
+            self.warn(sentence)
+
+
+class _Scorer:
+    """One task of a model, for one pass over some rows."""
+
+    def __init__(self, stored: StoredModel, network: Network, task: str | None, read: Sequence[str] = ()) -> None:
+        self._network, self._task = network, choose_task(list(stored.tasks), task)
+        self._schema = schema = stored.tasks[self._task]
+        self.read = override_reading(schema.settings.read, read, is_sentences=schema.settings.kind.inputs.is_sentence)
+        self.layout = layout_of(schema, schema.settings.model_copy(update={"read": self.read}))
+        self.inputs = self.layout.input_columns
+        self.warnings, self._block_rows = DataWarnings(), rows_per_block(schema.target.outputs)
+        self.checks: BatchChecks | None = None
+
+    def open(self, data: Location | Source, *, labelled: bool) -> Sequence[TableFile]:
+        sources = [data] if isinstance(data, Source) else find_sources([anchored(data, Path())], "input")
+        return open_files(sources, self.layout.settings, labelled=labelled, inputs=self.inputs)
+
+    def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
+        for table in tables:
+            try:
+                require_columns(str(table), table.columns(), columns, _NEEDED)
+            except InputError as error:
+                if len(columns) == 1 and isinstance(table, CsvFile) and not format_of(table.source.path):
+                    raise InputError(f"{error} If each line is one text, set read.format to lines.") from error
+                raise
+
+    def cut(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
+        """Blocks small enough for their outputs, and for what their texts are encoded as."""
+        for rows in blocks:
+            yield from (
+                rows.between(*span) for span in bounded_spans(rows.table, self._block_rows, self.layout.settings.text)
+            )
+
+    def convert(self, rows: Rows) -> pa.Table:
+        inputs = self.warnings.converted(self.layout.inputs, rows)
+        if self.checks:
+            self.checks.add(rows.origin, inputs)
+        return inputs
+
+    def predict(self, rows: Rows) -> pa.Table:
+        inputs = self.convert(rows)
+        return pa.table(self._network.predict(self._task, self.warnings.encode(self._schema, inputs)))
+
+    def evaluate(self, tables: Sequence[Table]) -> Metrics:
+        pooled = reduce(
+            operator.add, map(self._tally, self.warnings.labelled(self.cut(self.warnings.rows(tables)), self.layout))
+        )
+        self.warnings.require_a_known_label(self._schema, str(tables[0]))
+        return pooled.metrics()
+
+    def _tally(self, table: pa.Table) -> Tally:
+        examples = self.warnings.encode_for_scoring(self._schema, table)
+        return self._network.tally(self._task, self._network.infer(self._task, examples), examples)
+
+
+def refuse_faults(faults: Sequence[str]) -> None:
+    if faults:
+        raise InputError(
+            "\n  ".join(["The input looks unlike the model's training data.", *faults])
+            + "\nRepair it. If it is right, predict without --strict."
+        )
+
+
+def choose_task(tasks: list[str], task: str | None) -> str:
+    if task is None and len(tasks) > 1:
+        raise InputError(f"The model has the tasks {listed(tasks)}. Name one, with --task or task=.")
+    if task is not None and task not in tasks:
+        raise InputError(f"The model has no task {task!r}, only {listed(tasks)}.{did_you_mean(task, tasks)}")
+    return task or tasks[0]
+
+
+def _names_beside(columns: list[str], added: list[str], warn: Warn) -> list[str]:
+    """The input's column names, with `input_` before any that an added column takes."""
+    names = list(columns)
+    for position, name in enumerate(columns):
+        if name in added:
+            while name in added or name in names:
+                name = f"input_{name}"
+            warn(f"The input's column {columns[position]!r} is kept as {name!r}.")
+            names[position] = name
+    return names

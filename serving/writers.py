@@ -1,0 +1,148 @@
+"""Writing tables of predictions. A file appears whole or not at all."""
+
+import csv
+import io
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from fsspec.implementations.local import LocalFileSystem
+
+from shardfit.configs.reading import TableFormat
+from shardfit.core.errors import InputError
+from shardfit.core.locations import redacted
+from shardfit.storage.datasets.spill import TableSpill
+from shardfit.storage.formats.readers import WORKBOOKS, format_of
+from shardfit.storage.fs.filesystems import open_filesystem, patiently
+from shardfit.storage.fs.permissions import taking_the_place_of
+from shardfit.storage.fs.sources import compression_of, find_sources
+from shardfit.storage.fs.store import whole_file
+
+_FORMULA = r"^\s*(=|[+@-].)"
+_SIGNED_NUMBER = r"^\s*[+-][\d.,]+([eE][+-]?\d+)?\s*$"
+
+
+class TableWriter:
+    """Writes tables that have the same column names, one after another.
+
+    A spreadsheet runs a CSV cell such as `=1+2` as a formula. Unless `verbatim`, such a cell gets an
+    apostrophe in front, and is counted in `escaped`.
+    """
+
+    def __init__(self, *, verbatim: bool) -> None:
+        self._verbatim = verbatim
+        self.escaped = 0
+
+    def to_url(self, tables: Iterable[pa.Table], url: str) -> None:
+        """The extension chooses the format and any compression."""
+        if (format_ := format_of(url)) is None or format_ in WORKBOOKS:
+            raise InputError(
+                f"The output {redacted(url)} names no format that is written. End it in .csv, .tsv, .jsonl or .parquet."
+            )
+        with output_file(url) as file:
+            self.to_stream(tables, file, format_)
+
+    def to_stream(self, tables: Iterable[pa.Table], file: IO[bytes], format_: TableFormat = "csv") -> None:
+        writers: dict[TableFormat, Callable[[], None]] = {
+            "csv": lambda: self._delimited(tables, file, ","),
+            "tsv": lambda: self._delimited(tables, file, "\t"),
+            "jsonl": lambda: _json_lines(tables, file),
+            "parquet": lambda: _parquet(tables, file),
+        }
+        writers[format_]()
+
+    def _delimited(self, tables: Iterable[pa.Table], file: IO[bytes], delimiter: str) -> None:
+        for position, table in enumerate(tables):
+            text = io.StringIO()
+            writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+            if position == 0:
+                writer.writerow(self._cells(pa.chunked_array([table.column_names])))
+            writer.writerows(zip(*map(self._cells, table.columns), strict=True))
+            file.write(text.getvalue().encode())
+
+    def _cells(self, column: pa.ChunkedArray) -> list[object]:
+        if pa.types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        if not self._verbatim and column.type in (pa.string(), pa.large_string(), pa.string_view()):
+            column = column.cast(pa.string())
+            risky = pc.and_not(
+                pc.match_substring_regex(column, _FORMULA), pc.match_substring_regex(column, _SIGNED_NUMBER)
+            )
+            self.escaped += pc.sum(risky).as_py() or 0
+            column = pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)
+        return list(column.to_pylist())
+
+
+def _json_lines(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
+    for table in tables:
+        # JSON has no NaN.
+        records = ({key: None if value != value else value for key, value in row.items()} for row in table.to_pylist())
+        file.write("".join(json.dumps(each, ensure_ascii=False, default=str) + "\n" for each in records).encode())
+
+
+def _parquet(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
+    """A Parquet file has one schema, which is known only when every table has been seen."""
+    with TableSpill() as spill:
+        schemas: dict[pa.Schema, None] = {}
+        for table in tables:
+            spill.append(table)
+            schemas[table.schema.remove_metadata()] = None
+        schema = pa.schema([_common_field(fields) for fields in zip(*schemas, strict=True)])
+        with pq.ParquetWriter(file, schema) as writer:
+            for table in spill:
+                writer.write_table(table.cast(schema))
+
+
+def _common_field(fields: Iterable[pa.Field]) -> pa.Field:
+    schemas = [pa.schema([field]) for field in fields]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0)
+    except pa.ArrowTypeError:  # Numbers in one file and words in the next.
+        return pa.field(schemas[0].names[0], pa.string())
+
+
+@contextmanager
+def output_file(url: str) -> Iterator[IO[bytes]]:
+    """A file that appears at the URL once it is complete, compressed if its extension says so."""
+    if Path(url).exists() and not Path(url).is_file():
+        raise InputError(f"The output {url} is a folder or a device. Name a file.")
+    try:
+        with _draft_of(url) as draft, LocalFileSystem().open(draft, "wb", compression=compression_of(url)) as file:
+            yield file
+    except OSError as error:
+        raise InputError(redacted(f"Cannot write {url}: {error}. Choose a file that you can write.", url)) from None
+
+
+@contextmanager
+def _draft_of(url: str) -> Iterator[Path]:
+    filesystem, path = open_filesystem(url)
+    if isinstance(filesystem, LocalFileSystem):
+        with whole_file(Path(path)) as draft, taking_the_place_of(Path(path), draft):
+            yield draft
+    else:
+        with tempfile.TemporaryDirectory(prefix="shardfit-") as folder:
+            yield Path(folder, "draft")
+            patiently(url, lambda: filesystem.put_file(str(Path(folder, "draft")), path))
+
+
+def require_suffix(output: str | None, *suffixes: str) -> None:
+    """So that a slip cannot replace a data file or a config."""
+    if output and not output.lower().endswith(suffixes):
+        raise InputError(f"The output is {redacted(output)}. End its name in {suffixes[0]}.")
+
+
+def refuse_to_overwrite(output: str, data: str) -> None:
+    filesystem, path = open_filesystem(output)
+    for source in find_sources([data], "input"):
+        if isinstance(filesystem, LocalFileSystem):
+            same = Path(path).resolve() == Path(source.path).resolve()
+        else:
+            same = path == source.path
+        if same:
+            raise InputError(f"The output {redacted(output)} is also an input. Choose another name for it.")

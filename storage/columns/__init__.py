@@ -1,0 +1,1 @@
+"""What each column holds, and converting rows for a model."""

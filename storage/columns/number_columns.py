@@ -1,0 +1,161 @@
+"""The columns of a block that a model takes as numbers, or a message that names the rows which hold none."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfit.configs.reading import ReadConfig
+from shardfit.core.errors import InputError
+from shardfit.learning.inputs.readings import NO_ZONE, SECONDS_PER_DAY, DateColumn
+from shardfit.storage.values.cells import Cells, Matrix, read_cells, typed_numbers
+from shardfit.storage.values.dates import Moments, numbered_days, on_clock_of
+from shardfit.storage.values.durations import parse_durations
+from shardfit.storage.values.number_forms import TRUTHS, Flags, Floats
+from shardfit.storage.values.rows import MIXED, Rows
+
+# Its square, summed over any number of rows, is still finite.
+_LARGEST_NUMBER = 1e100
+_LARGEST_SHARE = 2
+_MOST_NAMED = 5
+_OTHER_WAYS = "add it to read.missing, or list the column under the task's categorical or ignore"
+
+
+class NumberColumns:
+    """The notation of `rows` knows the model's readings."""
+
+    def __init__(self, rows: Rows, read: ReadConfig) -> None:
+        self._rows, self._read, self._readings = rows, read, rows.notation.knows
+        self.infinite = Counter[str]()
+
+    def matrix(self, names: Sequence[str]) -> Matrix:
+        """NaN stands for a value that is missing or infinite."""
+        readings = self._readings
+        parts = {name: part for each in readings.dates for name, part in each.split(self._seconds(each)).items()}
+        parts |= {name: self._duration(name) for name in readings.durations if name in names}
+        checked = parts.keys() | {form.name for form in readings.forms if form.is_share}
+        own = [position for position, name in enumerate(names) if name not in checked]
+        matrix, done, booleans = np.empty((len(self._rows), len(names))), set[int](), set(readings.booleans)
+        for among_own, values in typed_numbers(self._rows, [names[position] for position in own], self._read):
+            # A value that is too large is left to the slower way, which counts it.
+            if not ((values > _LARGEST_NUMBER).any() or (values < -_LARGEST_NUMBER).any()):
+                if len(among_own) == len(names):
+                    return values
+                positions = [own[each] for each in among_own]
+                matrix[:, positions] = values
+                done.update(positions)
+        for position, name in enumerate(names):
+            if position not in done:
+                matrix[:, position] = parts[name] if name in parts else self._input(name, is_boolean=name in booleans)
+        return matrix
+
+    def target(self, name: str) -> Floats:
+        if name in self._readings.durations:
+            return self._duration(name)
+        cells = read_cells(self._rows, name, self._read)
+        advice = "or set the task's type to classification if the target is a class"
+        self._require_numbers(name, cells, cells.is_word, advice)
+        fix = "Correct the value, or add it to read.missing and set the task's drop_unlabelled to true"
+        self._refuse(name, cells, np.abs(cells.numbers) > _LARGEST_NUMBER, "numbers", "infinite or too large", fix)
+        return cells.numbers
+
+    def _input(self, name: str, *, is_boolean: bool) -> Floats:
+        cells = read_cells(self._rows, name, self._read)
+        numbers, unread = cells.numbers, cells.is_word
+        if is_boolean and unread.any():
+            places = pc.index_in(pc.ascii_lower(cells.text), pa.array(list(TRUTHS)))
+            numbers = np.where(unread, np.asarray(pa.array(map(float, TRUTHS.values())).take(places)), numbers)
+            unread = unread & np.isnan(numbers)
+            self._refuse(name, cells, unread, "true or false", "neither", f"Correct the value, {_OTHER_WAYS}")
+        self._require_numbers(name, cells, unread, _OTHER_WAYS)
+        if (huge := np.abs(numbers) > _LARGEST_NUMBER).any():
+            self.infinite[name] += int(huge.sum())
+            return np.where(huge, np.nan, numbers)
+        return numbers
+
+    def _duration(self, name: str) -> Floats:
+        cells = read_cells(self._rows, name, self._read)
+        seconds = parse_durations(cells.texts.distinct)[cells.texts.codes] if cells.texts else cells.numbers * np.nan
+        # A sheet stores them as days. Round numbers could be in any unit, but not one such as 0.0069444.
+        if self._rows.table[name].type == MIXED and (np.abs(cells.numbers - cells.numbers.round(4)) > 1e-9).any():
+            seconds = np.where(np.isnan(seconds), (cells.numbers * SECONDS_PER_DAY).round(3), seconds)
+        fix = f"Write it as 14:05:00, {_OTHER_WAYS}"
+        self._refuse(name, cells, np.isnan(seconds) & ~cells.is_gap, "times or durations", "neither", fix)
+        return np.where(cells.is_gap, np.nan, seconds)
+
+    def _seconds(self, column: DateColumn) -> Floats:
+        name, read, cells = column.name, self._read, read_cells(self._rows, column.name, self._read)
+        seconds = numbered_days(cells.numbers)
+        if cells.texts is not None:
+            order, moments = read.dates or self._rows.notation.order_of(column), Moments(cells.texts.distinct)
+            clock = moments.clock(order, read.first_year or column.first_year)[cells.texts.codes]
+            seconds = np.where(cells.is_word, self._in_zone(column, cells, clock, moments), seconds)
+        if (unread := np.isnan(seconds) & ~cells.is_gap).any():
+            value = Moments(cells.text.slice(unread.argmax(), 1))
+            fault, fix = "no date", f"Write it as 2024-01-31, {_OTHER_WAYS}"
+            if not all(np.isnan(value.clock(each)[0]) for each in ("day_first", "month_first")):
+                fault = "in another order than the rest" if order else self._doubt_about_order(column)
+                fix = "Set read.dates to day_first or month_first, and write all of them that way"
+            self._refuse(name, cells, unread, "dates", fault, fix)
+        return seconds
+
+    @staticmethod
+    def _doubt_about_order(column: DateColumn) -> str:
+        doubt = "a different date if the day or the month is first"
+        return f"{doubt}, and some dates here are not {column.order}, as in training" if column.order else doubt
+
+    def _in_zone(self, column: DateColumn, cells: Cells, clock: Floats, moments: Moments) -> Floats:
+        """A time with no zone is taken to be in the column's."""
+        zone = self._read.timezone or column.zone
+        if zone is None or cells.texts is None:
+            return clock
+        offsets = moments.offsets[cells.texts.codes]
+        if zone == NO_ZONE:
+            fix = "Set read.timezone to the zone of the training data, or convert to that zone and leave it out"
+            fault = "in a time zone, and the training data named none"
+            self._refuse(column.name, cells, (np.abs(offsets) > 0) & cells.is_word, "dates", fault, fix)
+        elif (has_zone := ~np.isnan(clock - offsets)).any():
+            clock[has_zone] = on_clock_of(zone, (clock - offsets)[has_zone])
+        return clock
+
+    def _require_numbers(self, name: str, cells: Cells, words: Flags, advice: str) -> None:
+        self._refuse(name, cells, words, "numbers", "not a plain number", f"Correct the value, {advice}")
+        fix = 'Set read.decimal to "," or ".", whichever comes before the fraction in all of them'
+        self._refuse(name, cells, cells.is_unsure, "numbers", "a number only once its decimal mark is settled", fix)
+        self._require_unit(name, cells, f"Write all values in one unit, {advice}")
+
+    def _require_unit(self, name: str, cells: Cells, fix: str) -> None:
+        form, texts = self._readings.form_of(name), cells.texts
+        units = (
+            {unit: where[texts.codes] for unit, where in texts.numbers.units.items() if where.any()} if texts else {}
+        )
+        # A currency leaves a number as it is, but a model that learnt 12 would take 12% for 0.12.
+        unit = form.unit or min(units.keys() - {"%"}, default="")
+        for other in sorted(units.keys() - {unit}):
+            self._refuse(name, cells, units[other], f"numbers in {unit or 'no unit'}", f"in {other}", fix)
+        if unit == "%":
+            is_bare = np.abs(cells.numbers) > (_LARGEST_SHARE if form.is_share and not cells.stored_units else np.inf)
+            if texts and units:
+                is_bare = (is_bare | (np.abs(texts.numbers.by_either) > 0)[texts.codes]) & ~units[unit]
+            self._refuse(
+                name,
+                cells,
+                is_bare,
+                "numbers in %",
+                "without that sign",
+                "Write 12 per cent as 12% or as 0.12, the same way in all rows",
+            )
+
+    def _refuse(self, name: str, cells: Cells, faulty: Flags, needs: str, fault: str, fix: str) -> None:
+        if not faulty.any():
+            return
+        rows, (first, *others) = self._rows, np.flatnonzero(faulty).tolist()
+        shown = {row: repr(cells.text[row].as_py()[:60]) for row in [first, *others[:_MOST_NAMED]]}
+        named = ", ".join(f"{shown[row]} in {rows.unit} {rows.positions[row]}" for row in others[:_MOST_NAMED])
+        more = f", and at least {len(others) - _MOST_NAMED:,} more" if len(others) > _MOST_NAMED else ""
+        also = f" See also {named}{more}." if others else ""
+        raise InputError(
+            f"{rows.place(first)}: the column {name!r} needs {needs}, but {shown[first]} is {fault}.{also} {fix}."
+        )

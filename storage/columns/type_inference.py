@@ -1,0 +1,259 @@
+"""What a column holds over all of the training files, and so how it is to be read."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardfit.configs.reading import DateOrder, ReadConfig
+from shardfit.learning.inputs.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
+from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
+from shardfit.storage.values.cells import Cells, Texts, read_cells, typed_numbers
+from shardfit.storage.values.dates import SHEET_DAYS, Moments, first_year_for, zone_named
+from shardfit.storage.values.durations import parse_durations
+from shardfit.storage.values.notation import Evidence
+from shardfit.storage.values.number_forms import TRUTHS, are_truths, matches
+from shardfit.storage.values.rows import Rows
+
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index)|row)|.*[a-z](Id|ID)")
+_STRAY_SHARE = 0.02
+_FEW_WORDS = 3
+_MOST_SPELLINGS = 30
+_MANY_NUMBERS = 10
+_SHORTEST_CODE = 4
+_SUMMED = (
+    "rows",
+    "blanks",
+    "numbers",
+    "dates",
+    "durations",
+    "clocks",
+    "padded",
+    "marks",
+    "units",
+    "orders",
+    "years",
+    "zones",
+)
+
+
+@dataclass
+class ColumnSummary:
+    name: str
+    rows: int = 0
+    blanks: int = 0
+    numbers: int = 0
+    words: LevelCounts = field(default_factory=LevelCounts)
+    some_numbers: set[float] = field(default_factory=set)
+    # Whether the numbers are whole, with no repeat within a block, and their range.
+    may_count_rows: bool = True
+    lowest: float = np.inf
+    highest: float = -np.inf
+    # Of the numbers that are written as text.
+    marks: Evidence = field(default_factory=Evidence)
+    met: set[Mark] = field(default_factory=set)
+    # The signs that can only have grouped thousands, as the point in 1.234,5.
+    groupings: set[Mark] = field(default_factory=set)
+    delimiters: set[str | None] = field(default_factory=set)
+    units: Counter[str] = field(default_factory=Counter)
+    highest_percentage: float = 0
+    widths: set[int] = field(default_factory=set)
+    padded: int = 0
+    padded_example: str | None = None
+    # Of the words.
+    durations: int = 0
+    # How many durations have two parts, and how many three with seconds that are not 0.
+    clocks: Counter[int] = field(default_factory=Counter)
+    dates: int = 0
+    orders: Evidence = field(default_factory=Evidence)
+    years: Counter[int] = field(default_factory=Counter)
+    zones: Counter[str] = field(default_factory=Counter)
+
+    def add(self, cells: Cells, zone: str | None = None) -> None:
+        """`zone` is that of the column's type, if it has one."""
+        numbers = cells.likely_numbers
+        self.rows += len(numbers)
+        self.blanks += cells.values.null_count
+        self.units += cells.stored_units
+        if len(numbers := numbers[~np.isnan(numbers)]):
+            self._add_numbers(numbers)
+            if cells.texts:
+                self._add_notation(cells.texts)
+        if len(words := cells.words):
+            self.words.add(words)
+            self._add_times(words, zone)
+
+    def add_typed(self, values: NDArray[np.float64], blanks: int) -> None:
+        """For a column that its file stores as numbers, with NaN for each of the `blanks`."""
+        self.rows += len(values)
+        self.blanks += blanks
+        if blanks < len(values):
+            self._add_numbers(values[~np.isnan(values)] if blanks else values)
+
+    def merge(self, later: "ColumnSummary") -> None:
+        """Take in the summary of the rows that follow."""
+        for count in _SUMMED:
+            setattr(self, count, getattr(self, count) + getattr(later, count))
+        for found in ("some_numbers", "met", "groupings", "delimiters", "widths"):
+            setattr(self, found, getattr(self, found) | getattr(later, found))
+        self.words.add_counts(later.words.counts, later.words.rows)
+        self.padded_example = self.padded_example or later.padded_example
+        self.highest_percentage = max(self.highest_percentage, later.highest_percentage)
+        self.may_count_rows &= later.may_count_rows
+        self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
+
+    @property
+    def holds_codes(self) -> bool:
+        """Whether leading zeros are more than a slip: they are frequent, or they fill all values to one width."""
+        is_fixed = len(self.widths) == 1 and min(self.widths) >= _SHORTEST_CODE
+        return self.padded > 0 and (is_fixed or self.padded > _STRAY_SHARE * self.numbers)
+
+    @property
+    def holds_numbers(self) -> bool:
+        """True even with a few stray words, which are then reported instead of making categories of it all."""
+        numbers, words = self.numbers, self.words.rows
+        few_markers = len(self.words.counts) <= _FEW_WORDS and len(self.some_numbers) > _MANY_NUMBERS
+        return numbers > 0 and not self.holds_codes and (few_markers or words <= _STRAY_SHARE * (numbers + words))
+
+    @property
+    def holds_only_numbers(self) -> bool:
+        return self.holds_numbers and not self.words.rows
+
+    @property
+    def holds_dates(self) -> bool:
+        """Some of them may be a spreadsheet's day numbers."""
+        are_days = SHEET_DAYS[0] <= self.lowest and self.highest <= SHEET_DAYS[1]
+        return self._is_mostly(self.dates + self.numbers * (are_days and self.dates > _STRAY_SHARE * self.numbers))
+
+    @property
+    def holds_durations(self) -> bool:
+        """Beside a few such as 1:02:03, the many such as 59:30 may be minutes and seconds."""
+        return self._is_mostly(self.durations) and not self.clocks[2] > self.clocks[3] > 0
+
+    @property
+    def date_column(self) -> DateColumn:
+        # Files may differ in their order, but one or two dates that do are slips.
+        is_mixed = len(self.orders.rows) > 1 and min(self.orders.rows.values()) > 2
+        return DateColumn(
+            name=self.name,
+            order=None if is_mixed else cast(DateOrder | None, self.orders.choice),
+            first_year=first_year_for(self.years),
+            zone=max(sorted(self.zones), key=self.zones.__getitem__, default=NO_ZONE),
+        )
+
+    @property
+    def truth_words(self) -> tuple[str, str] | None:
+        """The commonest spellings of false and of true, if the column holds both and nothing else."""
+        if self.units or len(self.words.counts) > _MOST_SPELLINGS or not self.some_numbers <= {0, 1}:
+            return None
+        words = [*self.words.commonest(), *(f"{number:.0f}" for number in self.some_numbers)]
+        if self.padded or not are_truths(words):
+            return None
+        false, true = (next(word for word in words if TRUTHS[word.lower()] == truth) for truth in (0, 1))
+        return false, true
+
+    @property
+    def holds_missing_words(self) -> bool:
+        return self.rows > self.blanks + self.numbers + self.words.rows
+
+    def reason_to_ignore(self) -> str | None:
+        if self._counts_rows and (self.holds_codes or _ID_NAME.fullmatch(self.name)):
+            return "it is an id, with a number of its own in each row"
+        if self.holds_numbers or self.holds_dates or self.holds_durations:
+            return None
+        if self.words.rarely_repeats and self.words.rows > self.numbers / 4:
+            return "its values rarely repeat, as in ids or free text"
+        one_word = self.words.rows == self.rows and len(self.words.counts) == 1
+        return "it holds one value throughout" if one_word or self.blanks == self.rows else None
+
+    def doubt(self, first_year: int | None = None) -> str | None:
+        """What the user should check about a column that is used."""
+        if self.holds_dates:
+            first = first_year or first_year_for(self.years)
+            short = sorted(first + (year - first) % 100 for year in self.years if year < 100)
+            fix = "If that is wrong, set read.first_year"
+            return f"has years of two digits, which are read as {short[0]} to {short[-1]}. {fix}" if short else None
+        if self.holds_numbers:
+            is_consecutive = self._counts_rows and self.highest - self.lowest + 1 == self.rows
+            return "numbers the rows. If it is an id, list it under ignore" if is_consecutive else None
+        if self.holds_codes and not self.words.rows:
+            return f"is read as categories, since {self.padded_example!r} has a leading zero"
+        if self.numbers > self.words.rows > 0:
+            return (
+                f"is mostly numbers, but words such as {self.words.commonest(1)[0][:60]!r} make it categories. "
+                "If they mean missing, list them under read.missing"
+            )
+        return None
+
+    @property
+    def _counts_rows(self) -> bool:
+        return self.may_count_rows and self.numbers == self.rows >= FEWEST_ROWS_TO_SPOT_IDS
+
+    def _is_mostly(self, count: int) -> bool:
+        others = self.numbers + self.words.rows - count
+        return count > 0 and others <= max(_STRAY_SHARE * count, min(_FEW_WORDS, count / _MANY_NUMBERS))
+
+    def _add_notation(self, texts: Texts) -> None:
+        numbers, counts = texts.numbers, texts.counts
+        self.marks += texts.evidence
+        self.met |= {sign for sign, where in numbers.in_doubt().items() if where.any()}
+        self.units += Counter({unit: int(counts[where].sum()) for unit, where in numbers.units.items()})
+        if "%" in numbers.units:
+            highest = np.abs(numbers.by_either[numbers.units["%"]])
+            self.highest_percentage = float(np.fmax.reduce(highest, initial=self.highest_percentage))
+        for sign in set(MARKS) - self.groupings:
+            has_sign = np.asarray(pc.match_substring(texts.distinct, sign))
+            self.groupings.update(
+                [sign] * bool((has_sign & np.isnan(numbers.by(sign)) & ~np.isnan(numbers.by_either)).any())
+            )
+        written = texts.distinct.filter(is_number := ~np.isnan(numbers.by_either))
+        widths = np.asarray(pc.binary_length(written))
+        self.widths.update(np.flatnonzero(np.bincount(widths)).tolist())
+        padded = np.asarray(pc.and_(pc.starts_with(written, "0"), pc.ascii_is_decimal(written))) & (widths > 1)
+        if padded.any():
+            self.padded += int(counts[is_number][padded].sum())
+            self.padded_example = self.padded_example or written[padded.argmax()].as_py()
+
+    def _add_times(self, words: pa.Array, zone: str | None) -> None:
+        distinct, counts = words.value_counts().flatten()
+        if not (has_digits := matches(distinct, r"^.{0,24}\d")).any():
+            return
+        distinct, counts = distinct.filter(has_digits), np.asarray(counts)[has_digits]
+        moments = Moments(distinct)
+        others = ~moments.look_like_dates
+        self.durations += int(counts[others][~np.isnan(parse_durations(distinct.filter(others)))].sum())
+        if self.durations:
+            forms = {2: r"^\d+:\d\d$", 3: r"^\d+:\d\d:([1-5]\d|0[1-9])"}
+            self.clocks += Counter({parts: int(counts[matches(distinct, form)].sum()) for parts, form in forms.items()})
+        if dates := int(counts[~others].sum()):
+            self.dates += dates
+            self.orders += moments.evidence(counts)
+            self.years += moments.years(counts)
+            offsets = moments.offsets
+            for offset in np.unique(offsets[np.abs(offsets) < SECONDS_PER_DAY]).tolist():
+                self.zones[zone or zone_named(offset)] += int(counts[offsets == offset].sum())
+
+    def _add_numbers(self, numbers: NDArray[np.float64]) -> None:
+        self.numbers += len(numbers)
+        if self.may_count_rows or len(self.some_numbers) <= _MANY_NUMBERS:
+            distinct = np.unique(numbers)
+            self.some_numbers.update(distinct[: _MANY_NUMBERS + 1].tolist())
+            self.may_count_rows &= len(distinct) == len(numbers) and bool((distinct == np.floor(distinct)).all())
+        self.lowest, self.highest = min(self.lowest, numbers.min()), max(self.highest, numbers.max())
+
+
+def survey(rows: Rows, columns: Mapping[str, ColumnSummary], read: ReadConfig) -> None:
+    """Add a block to each column's summary."""
+    names, others = list(columns), dict(columns)
+    for positions, matrix in typed_numbers(rows, names, read):
+        for position, values, blanks in zip(positions, matrix.T, np.isnan(matrix).sum(axis=0).tolist(), strict=True):
+            others.pop(names[position]).add_typed(values, blanks)
+    for name, summary in others.items():
+        summary.add(read_cells(rows, name, read), getattr(rows.table[name].type, "tz", None))
+        summary.delimiters.add(rows.notation.delimiter)

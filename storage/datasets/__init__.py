@@ -1,0 +1,1 @@
+"""A task's files, its holdout, and its prepared data."""

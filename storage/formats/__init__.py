@@ -1,0 +1,1 @@
+"""A reader for each file format. They are listed in `readers.py`."""

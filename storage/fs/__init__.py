@@ -1,0 +1,1 @@
+"""Bytes on any filesystem."""

@@ -1,0 +1,71 @@
+"""Streams that refuse a file as soon as it passes a limit, before it can fill memory."""
+
+import io
+from typing import IO, TYPE_CHECKING
+
+from shardfit.core.errors import InputError
+from shardfit.core.limits import FREE_EXPANSION, LONGEST_LINE, MOST_EXPANSION
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_STEP = 1 << 16
+
+
+class _Watched(io.RawIOBase):
+    def __init__(self, file: IO[bytes], origin: str) -> None:
+        self._file, self._origin = file, origin
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer).cast("B")
+        data = self._file.read(min(len(view), _STEP))
+        self._check(data)
+        view[: len(data)] = data
+        return len(data)
+
+    def buffered(self) -> IO[bytes]:
+        return io.BufferedReader(self, _STEP)
+
+    def _check(self, data: bytes) -> None:
+        raise NotImplementedError
+
+
+class ShortLines(_Watched):
+    _since_line_end = 0
+
+    def _check(self, data: bytes) -> None:
+        end = max(data.rfind(b"\n"), data.rfind(b"\r"))
+        self._since_line_end = self._since_line_end + len(data) if end < 0 else len(data) - end - 1
+        if self._since_line_end > LONGEST_LINE:
+            raise InputError(
+                f"{self._origin} has a line longer than the limit of {LONGEST_LINE >> 20} MiB. "
+                "Put each row on a line of its own."
+            )
+
+
+class Unpacked(_Watched):
+    """`file` decompresses `packed`."""
+
+    def __init__(self, file: IO[bytes], origin: str, packed: IO[bytes]) -> None:
+        super().__init__(file, origin)
+        self._packed = packed
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        # The end is found only by unpacking everything, which has to pass the check too.
+        while whence == io.SEEK_END and self.read(_STEP):
+            pass
+        return self._file.seek(offset, whence)
+
+    def _check(self, data: bytes) -> None:
+        check_expansion(self._origin, self._packed.tell(), self._file.tell(), "Unpack it yourself if that is right")
+
+
+def check_expansion(origin: str, packed: int, unpacked: int, fix: str) -> None:
+    if unpacked > max(FREE_EXPANSION, MOST_EXPANSION * packed):
+        raise InputError(f"{origin} expands to more than the limit of {MOST_EXPANSION} times its size. {fix}.")

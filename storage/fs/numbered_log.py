@@ -1,0 +1,105 @@
+"""Numbered entries that are never replaced. Of two writers who know the same entries, only one adds the next."""
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from typing import Generic, Literal, TypeVar
+
+from pydantic import Field, TypeAdapter
+
+from shardfit.core.cancellation import cancellable
+from shardfit.core.errors import DamageError, StoreError
+from shardfit.core.records import Record
+from shardfit.storage.fs.blocks import pack_record, read_record
+from shardfit.storage.fs.store import Store
+
+_READERS = 16
+
+
+class Dated(Record):
+    at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+
+class Claim(Dated):
+    """A process took the lease. The entry's number is its fencing token: all earlier writers find that taken.
+
+    `machine` is the same only for processes that can see each other, and `born` tells a reused process id.
+    """
+
+    kind: Literal["lease"] = "lease"
+    id: str
+    host: str
+    machine: str
+    pid: int
+    born: float
+    seconds: float
+
+    @property
+    def holder(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+
+Entry = TypeVar("Entry", bound=Dated)
+
+
+class NumberedLog(Generic[Entry]):
+    """If it `bears_damage`, an entry that cannot be read stands as the error that reading it gave."""
+
+    def __init__(self, folder: Store, kind: TypeAdapter[Entry], *, bears_damage: bool = False) -> None:
+        self._folder, self._kind, self._bears_damage = folder, kind, bears_damage
+        self.entries: list[Entry | Claim | DamageError] = []
+        # It rises whenever the entries may have changed.
+        self.changes = 0
+        self.catch_up()
+
+    @property
+    def last_claim(self) -> Claim | None:
+        return next((entry for entry in reversed(self.entries) if isinstance(entry, Claim)), None)
+
+    def catch_up(self) -> None:
+        """Read what others have added, or all of it again if they have deleted the log and perhaps begun it anew."""
+        names = [name for name in self._folder.names() if re.fullmatch(r"\d{8}\.json", name)]
+        for number, name in enumerate(names):
+            if name != _name(number):
+                raise StoreError(
+                    f"{self._folder / _name(number)} is missing. Restore it, or delete the run or registry that it "
+                    "belongs to and train again."
+                )
+        claim = self.last_claim
+        if len(names) < len(self.entries) or (claim and self._read(names[self.entries.index(claim)]) != claim):
+            self.entries.clear()
+        self.changes += 1
+        is_over = threading.Event()
+
+        def read(name: str) -> Entry | DamageError:
+            with cancellable(is_over.is_set):
+                return self._read(name)
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            try:
+                self.entries += pool.map(read, names[len(self.entries) :])
+            finally:
+                is_over.set()
+
+    def append(self, entry: Entry | Claim) -> bool:
+        """Whether it was added. If not, another writer took its number."""
+        try:
+            self._folder.create(_name(len(self.entries)), pack_record(entry))
+        except FileExistsError:
+            return False
+        self.entries.append(entry)
+        self.changes += 1
+        return True
+
+    def _read(self, name: str) -> Entry | DamageError:
+        try:
+            return read_record(self._folder, name, self._kind)
+        except DamageError as damage:
+            if self._bears_damage:
+                return damage
+            raise
+
+
+def _name(number: int) -> str:
+    return f"{number:08d}.json"

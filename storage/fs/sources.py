@@ -1,0 +1,207 @@
+"""From paths, URLs and globs to the files behind them, and to hashes of their content."""
+
+import hashlib
+import json
+import re
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from glob import escape, has_magic
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+from fsspec import AbstractFileSystem
+from fsspec.compression import compr
+from fsspec.spec import AbstractBufferedFile
+from fsspec.utils import glob_translate
+
+from shardfit.core.cancellation import stop_if_cancelled
+from shardfit.core.errors import InputError, ShardfitError
+from shardfit.core.locations import redacted
+from shardfit.storage.fs.bounded import Unpacked
+from shardfit.storage.fs.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
+from shardfit.storage.fs.folders import describes_data, is_hidden
+from shardfit.storage.fs.store import Store
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
+
+# What filesystems call the facts that change when a file does. `created` is the local ctime, which
+# moves even when a copy keeps the size and the modification time.
+_CHANGE_MARKS = ("mtime", "created", "ino", "etag", "LastModified", "last_modified", "generation")
+
+
+@dataclass(frozen=True, repr=False)
+class Source:
+    """One input file. `location` is the URL or glob that led to it, and opens its filesystem."""
+
+    location: str
+    path: str
+    # Empty where the filesystem does not tell when a file changed.
+    stamp: str
+    size: int
+
+    def __repr__(self) -> str:
+        filesystem = self._filesystem
+        return self.path if "file" in filesystem.protocol else redacted(filesystem.unstrip_protocol(self.path))
+
+    @property
+    def _filesystem(self) -> AbstractFileSystem:
+        return open_filesystem(self.location)[0]
+
+    @contextmanager
+    def open(self, *, unpack: bool = True) -> Iterator[IO[bytes]]:
+        if _suffix(self.path) in (".zip", ".tar", ".tgz", ".7z") or format_suffix(self.path) == ".tar":
+            raise InputError(f"{self} is an archive. Unpack it, and name the files in it.")
+        if _suffix(self.path) in (".xlsb", ".numbers"):
+            raise InputError(f"{self} is a kind of workbook that cannot be read. Save it as .xlsx or CSV.")
+        with self._ask(lambda: self._filesystem.open(self.path, "rb")) as raw:
+            # An open file on S3 keeps to the version that it found, so this pins the one that was listed.
+            self.check_unchanged()
+            if isinstance(raw, AbstractBufferedFile):
+                fetch = raw.cache.fetcher
+                raw.cache.fetcher = lambda start, end: self._ask(lambda: self._pinned(lambda: fetch(start, end)))
+            compression = compression_of(self.path) if unpack else None
+            with compr[compression](raw, mode="rb") as file:
+                yield Unpacked(file, str(self), raw).buffered() if compression else file
+
+    def check_unchanged(self) -> None:
+        if _stamp(self._ask(lambda: self._filesystem.info(self.path))) != self.stamp:
+            raise InputError(f"{self} changed while it was being read. Run again once it is fully written.")
+
+    def _pinned(self, fetch: Callable[[], bytes]) -> bytes:
+        try:
+            return fetch()
+        except OSError:
+            self.check_unchanged()
+            raise
+
+    def _ask(self, request: Callable[[], Answer]) -> Answer:
+        try:
+            return patiently(self.location, request)
+        except FileNotFoundError:
+            raise InputError(
+                f"{self} does not exist on {socket.gethostname()}. Workers read the input themselves, so keep it "
+                "where each of them finds it until the run ends."
+            ) from None
+        except ShardfitError:
+            raise
+        except Exception as error:  # noqa: BLE001  Each filesystem library has exceptions of its own.
+            message = f"Cannot read {self}: {error}. Check that you have access to it."
+            raise InputError(redacted(message, self.location)) from None
+
+
+def compression_of(path: str) -> str | None:
+    return COMPRESSIONS.get(_suffix(path))
+
+
+def format_suffix(path: str) -> str:
+    """The file's extension, looking past one for compression."""
+    return _suffix(str(PurePosixPath(path.partition("?")[0]).with_suffix("")) if compression_of(path) else path)
+
+
+def _suffix(path: str) -> str:
+    return PurePosixPath(path.partition("?")[0]).suffix.lower()
+
+
+def find_sources(locations: Iterable[str], key: str) -> list[Source]:
+    """The files in the order given, and those of each folder or glob sorted. `key` names the setting, for messages."""
+    return [source for location in locations for source in _expand(location, key)]
+
+
+def content_hash(source: Source, memory: Store) -> str:
+    """The file's SHA-256, remembered in `memory` so that an unchanged file is not read again."""
+    # One note per file, however often it changes.
+    name = hashlib.sha256(str(source).encode()).hexdigest()
+    with suppress(FileNotFoundError):
+        note = memory.read(name)
+        known = note.partition(b" ")[0].decode(errors="replace")
+        if source.stamp and note == _note(known, source.stamp):
+            return known
+    sha256 = hashlib.sha256()
+    with source.open(unpack=False) as file:
+        while block := file.read(1 << 22):
+            stop_if_cancelled()
+            sha256.update(block)
+    source.check_unchanged()
+    if source.stamp:
+        memory.write(name, _note(sha256.hexdigest(), source.stamp))
+    return sha256.hexdigest()
+
+
+def _note(sha256: str, stamp: str) -> bytes:
+    """The second word depends on both, so a note that is damaged counts as stale."""
+    return f"{sha256} {hashlib.sha256(f'{sha256} {stamp}'.encode()).hexdigest()}".encode()
+
+
+def _expand(location: str, key: str) -> list[Source]:
+    filesystem, path = open_filesystem(location)
+
+    def look_up() -> tuple[bool, dict[str, Any]]:
+        # A file whose name merely looks like a glob wins.
+        is_glob = has_magic(path) and not filesystem.exists(path)
+        found = _glob(filesystem, _with_literal_folders(filesystem, path)) if is_glob else {path: filesystem.info(path)}
+        if is_folder := not is_glob and found[path]["type"] == "directory":
+            found = dict(filesystem.find(path, detail=True))
+        # Listings describe a link itself, and a link does not change when its file does.
+        return is_folder, {name: filesystem.info(name) if info.get("islink") else info for name, info in found.items()}
+
+    try:
+        is_folder, found = patiently(location, look_up, FIRST_PATIENCE_SECONDS)
+    except FileNotFoundError:
+        raise InputError(
+            f"{key}: {redacted(location)} does not exist. Check the path; in a config, a relative one "
+            "starts at the config file."
+        ) from None
+    except Exception as error:  # noqa: BLE001  Each filesystem library has exceptions of its own.
+        raise InputError(
+            redacted(f"{key}: cannot reach {location}: {error}. Check the address and your access to it.", location)
+        ) from None
+    if is_folder:
+        _check_folder(f"{key}: {redacted(location)}", path.rstrip("/"), found)
+    files = sorted(name for name, info in found.items() if info["type"] != "directory" and not is_hidden(name, path))
+    files = [name for name in files if not (is_folder and (describes_data(name) or name.endswith("/")))]
+    if not files:
+        problem = "is a folder with no data file. Add some" if is_folder else "matches no file. Check the pattern"
+        raise InputError(f"{key}: {redacted(location)} {problem}.")
+    return [Source(location, name, _stamp(found[name]), found[name]["size"] or 0) for name in files]
+
+
+def _check_folder(origin: str, path: str, found: dict[str, Any]) -> None:
+    for name, info in found.items():
+        if "/_delta_log/" in name.removeprefix(path):
+            raise InputError(f"{origin} is a Delta table, which also holds replaced rows. Export it to Parquet.")
+        # A listing does not follow it, which would lose its rows.
+        if info["type"] == "directory" and info.get("islink") and not is_hidden(name, path):
+            raise InputError(f"{origin} holds {name}, a link to another folder. List the folders one by one.")
+
+
+def _with_literal_folders(filesystem: AbstractFileSystem, pattern: str) -> str:
+    """A folder such as `data [old]` is no part of the pattern, if it exists."""
+    for end in reversed([slash.start() for slash in re.finditer("/", pattern)]):
+        if "[" in pattern[:end] and filesystem.isdir(pattern[:end]):
+            return escape(pattern[:end]) + pattern[end:]
+    return pattern
+
+
+def _glob(filesystem: AbstractFileSystem, pattern: str) -> dict[str, Any]:
+    """fsspec's own glob takes a folder on S3 that it failed to list for an empty one, which would lose its rows."""
+    if "s3" not in filesystem.protocol:
+        return dict(filesystem.glob(pattern, detail=True))
+    root = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+    if "**" in pattern:
+        found = filesystem.find(root, detail=True)
+    else:
+        found = {root: {"type": "directory"}}
+        for _ in range(pattern[len(root) :].count("/")):
+            folders = [name for name, info in found.items() if info["type"] == "directory"]
+            found = {info["name"]: info for folder in folders for info in filesystem.ls(folder, detail=True)}
+    matches = re.compile(glob_translate(pattern)).match
+    return {name: info for name, info in found.items() if matches(name)}
+
+
+def _stamp(info: dict[str, Any]) -> str:
+    # An ETag says it all, and a listing gives the time to another precision than a look at one file does.
+    wanted = ("ETag",) if info.get("ETag") else _CHANGE_MARKS
+    marks = {mark: str(info[mark]) for mark in wanted if info.get(mark) is not None}
+    return json.dumps([info["size"], marks]) if marks else ""

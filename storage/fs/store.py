@@ -1,0 +1,259 @@
+"""A folder on any fsspec filesystem, in which a file appears whole or not at all."""
+
+import errno
+import hashlib
+import os
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+
+from shardfit.core.errors import InputError, RequestError, ShardfitError
+from shardfit.core.locations import redacted
+from shardfit.core.overlap import MOST_REQUESTS, overlapped
+from shardfit.storage.fs.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
+
+PROBE, DRAFT = ".probe-", ".draft"
+
+_HASHED_BYTES = 8 << 20
+# Elsewhere fsspec makes an exclusive write of a look and a write. That passes any probe, and loses a race.
+_ATOMIC_PROTOCOLS = {"file", "memory", "s3", "gs", "abfs"}
+_proven_exclusive: set[str] = set()
+_memory_lock = threading.Lock()
+
+
+@dataclass(frozen=True, repr=False)
+class Store:
+    """It holds only its URL, so it travels between processes."""
+
+    url: str
+
+    def __repr__(self) -> str:
+        return redacted(self.url)
+
+    def __truediv__(self, name: str) -> "Store":
+        return Store(f"{self.url.rstrip('/')}/{name}")
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(open_filesystem(self.url)[0], LocalFileSystem)
+
+    @property
+    def local_path(self) -> Path | None:
+        return Path(open_filesystem(self.url)[1]) if self.is_local else None
+
+    def exists(self, name: str) -> bool:
+        # fsspec's `isfile` and `find` take a request that failed for a file that is absent.
+        with suppress(FileNotFoundError):
+            return bool(self._ask("look up", name, lambda filesystem, path: filesystem.info(path))["type"] == "file")
+        return False
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._ask("read", name, lambda filesystem, path: filesystem.cat_file(path)))
+
+    def sha256(self, name: str) -> str:
+        """A file's hash, in little memory."""
+
+        def hashed(filesystem: AbstractFileSystem, path: str) -> str:
+            sha256 = hashlib.sha256()
+            with filesystem.open(path, "rb", cache_type="none") as file:
+                while part := file.read(_HASHED_BYTES):
+                    sha256.update(part)
+            return sha256.hexdigest()
+
+        return self._ask("read", name, hashed)
+
+    def names(self) -> list[str]:
+        """The files directly in this folder, sorted."""
+        return [name for name, facts in self._listing().items() if facts["type"] != "directory"]
+
+    def folders(self) -> list[str]:
+        """The folders directly in this folder, sorted."""
+        return [name for name, facts in self._listing().items() if facts["type"] == "directory"]
+
+    def age(self, name: str) -> float:
+        """The seconds since a file was written. It is 0 if the file is gone, or the filesystem does not tell."""
+
+        def seconds(filesystem: AbstractFileSystem, path: str) -> float:
+            with suppress(FileNotFoundError, NotImplementedError):
+                return float(time.time() - filesystem.modified(path).timestamp())
+            return 0.0
+
+        return self._ask("look up", name, seconds)
+
+    def drafts(self) -> list[str]:
+        """The files, at any depth, of writes that are under way or were killed. Only a local folder has them."""
+        root = Path(open_filesystem(self.url)[1])
+        walked = os.walk(root) if self.is_local else ()
+        paths = (Path(folder, name) for folder, _, names in walked for name in names if name.endswith(DRAFT))
+        return [str(path.relative_to(root)) for path in paths]
+
+    def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
+        """Unless `durable`, the file may not survive a power cut."""
+        self._put(name, content, exclusive=False, durable=durable)
+
+    def create(self, name: str, content: bytes) -> None:
+        """Write a new file. Of writers with different contents one wins, and the others get FileExistsError."""
+        self._require_atomic("store")
+        self._put(name, content, exclusive=True)
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete those of the files that are there, in any order."""
+
+        def delete_one(name: str) -> None:
+            with suppress(FileNotFoundError):
+                # `rm` would read brackets in the store's path as a glob.
+                self._ask("delete", name, lambda filesystem, path: filesystem.rm_file(path))
+
+        wanted = list(names)
+        is_slow = len(wanted) > 1 and not self.is_local
+        list(overlapped(delete_one, wanted, MOST_REQUESTS) if is_slow else map(delete_one, wanted))
+
+    def delete_all(self) -> None:
+        """Delete this folder with all that is in it, if it is there."""
+        if self.is_local:
+            with suppress(FileNotFoundError):
+                self._ask("delete", "", lambda _, path: shutil.rmtree(path))
+            return
+        for name in self.folders():
+            (self / name).delete_all()
+        self.delete(self.names())
+
+    def check_writable(self, key: str = "store", *, exclusive: bool = True) -> None:
+        """With `exclusive`, the first check in a process also proves that the store refuses a second writer."""
+        if exclusive:
+            self._require_atomic(key)
+        probe, wants_proof = f"{PROBE}{uuid.uuid4().hex}", exclusive and self.url not in _proven_exclusive
+        try:
+            self._put(probe, b"first", exclusive=exclusive, patience=FIRST_PATIENCE_SECONDS)
+            if wants_proof:
+                with suppress(FileExistsError):
+                    self.create(probe, b"second")
+            is_kept = not wants_proof or self.read(probe) == b"first"
+            self.delete([probe])
+        except RequestError as error:
+            raise InputError(
+                f"{key}: cannot write to {self}: {error.reason}. Set it to a folder or URL that you can write to, "
+                "and put any credentials in the environment."
+            ) from None
+        if not is_kept:
+            raise InputError(
+                f"{key}: {self} let a second writer replace a file that it had to refuse, so two runs could corrupt "
+                "each other there. Use a store that honours exclusive writes, which S3 calls If-None-Match."
+            )
+        if exclusive:
+            _proven_exclusive.add(self.url)
+
+    def _require_atomic(self, key: str) -> None:
+        # A subclass counts as its base, and a wrapper, which may cache, does not count as what it wraps.
+        named = (vars(kind).get("protocol", ()) for kind in type(open_filesystem(self.url)[0]).__mro__)
+        if not any(_ATOMIC_PROTOCOLS.intersection([each] if isinstance(each, str) else each) for each in named):
+            raise InputError(
+                f"{key}: {self} is on a filesystem where two writers can both create one file, so two runs could "
+                "corrupt each other there. Use a local folder, S3, GCS or Azure. Input files may stay where they are."
+            )
+
+    def _listing(self) -> dict[str, dict[str, Any]]:
+        def below(filesystem: AbstractFileSystem, path: str) -> dict[str, dict[str, Any]]:
+            found = {each["name"].rstrip("/"): each for each in filesystem.ls(path.rstrip("/"), detail=True)}
+            # S3's console makes a folder by an empty file of the folder's own name.
+            return {name.rpartition("/")[2]: found[name] for name in sorted(found) if name != path.rstrip("/")}
+
+        with suppress(FileNotFoundError):
+            return self._ask("list", "", below)
+        return {}
+
+    def _put(
+        self, name: str, content: bytes, *, exclusive: bool, durable: bool = True, patience: float | None = None
+    ) -> None:
+        def put(filesystem: AbstractFileSystem, path: str) -> None:
+            try:
+                if isinstance(filesystem, LocalFileSystem):
+                    with whole_file(Path(path), exclusive=exclusive, durable=durable) as draft:
+                        draft.write_bytes(content)
+                else:
+                    _upload(filesystem, path, content, exclusive)
+            except (FileNotFoundError, FileExistsError, NotADirectoryError) as error:
+                if exclusive and isinstance(error, FileExistsError) and self.exists(name):
+                    raise
+                # These speak of the bucket or a folder, and callers would take them for news of the file.
+                raise PermissionError(str(error)) from None
+
+        self._ask("write", name, put, patience)
+
+    def _ask(
+        self, verb: str, name: str, request: Callable[[AbstractFileSystem, str], Answer], patience: float | None = None
+    ) -> Answer:
+        """It raises FileNotFoundError and FileExistsError, and for all else a StoreError without credentials."""
+        filesystem, root = open_filesystem(self.url)
+        try:
+            return patiently(self.url, lambda: request(filesystem, f"{root.rstrip('/')}/{name}"), patience)
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(str(self / name)) from None
+        except (FileExistsError, ShardfitError, MemoryError):
+            raise
+        except Exception as error:  # noqa: BLE001  Each filesystem library has exceptions of its own.
+            reason = redacted(str(error) or repr(error), self.url).rstrip(".")
+            is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            fix = "The disk is full. Free some space" if is_full else "Fix that"
+            raise RequestError(f"{verb} {self / name}", reason, fix) from None
+
+
+def _upload(filesystem: AbstractFileSystem, path: str, content: bytes, exclusive: bool) -> None:
+    if not filesystem.async_impl:
+        # Object stores have no folders, and would make a bucket out of a typing error.
+        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+    try:
+        with _memory_lock if exclusive and isinstance(filesystem, MemoryFileSystem) else nullcontext():
+            filesystem.pipe_file(path, content, mode="create" if exclusive else "overwrite")
+    except OSError as error:
+        # Servers word a refusal differently, and a write whose answer was lost is refused when it is sent again.
+        if not exclusive or isinstance(error, PermissionError) or not filesystem.exists(path):
+            raise
+        if filesystem.cat_file(path) != content:
+            raise FileExistsError(path.rpartition("/")[2]) from None
+
+
+@contextmanager
+def whole_file(path: Path, *, exclusive: bool = False, durable: bool = True) -> Iterator[Path]:
+    """Yield a draft to write, which becomes `path` once it is complete and, if `durable`, on disk.
+
+    fsspec's local writes are neither atomic nor exclusive.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}{DRAFT}")
+    try:
+        yield draft
+        if durable:
+            _flush(draft)
+        (_link if exclusive else os.replace)(draft, path)
+        if durable:
+            _flush(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _link(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)
+    except OSError:
+        # NFS sends a request again if its answer was lost, and then reports the first one's link as a rival's.
+        if draft.stat().st_nlink == 1 and not (path.exists() and path.samefile(draft)):
+            raise
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""A model's folder, and reading earlier format versions."""

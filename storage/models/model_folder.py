@@ -1,0 +1,182 @@
+"""A saved model: weights.safetensors, and a description with all else that prediction needs."""
+
+import hashlib
+
+import torch
+from pydantic import TypeAdapter
+from torch import nn
+
+from shardfit.configs.schema import ModelConfig
+from shardfit.core.errors import DamageError, InputError, MisfitError
+from shardfit.core.records import Record
+from shardfit.learning.modules.weights import restore_unsaved, unsaved_tensors
+from shardfit.learning.networks.network import Factory, Network
+from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.learning.promotion.profiles import Profile
+from shardfit.learning.sync.partitions import load_named, named_tensors
+from shardfit.storage.fs.blocks import (
+    Block,
+    is_intact,
+    pack_record,
+    pack_tensors,
+    read_block,
+    read_record,
+    read_verified,
+    write_block,
+)
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.migrations import profile_from_features
+
+_DESCRIPTION = "model.json"
+_MODULE_DESCRIPTION = "module.json"
+_WEIGHTS = "weights.safetensors"
+_PROFILES = "profiles.json"
+
+
+class StoredModel(Record):
+    name: str
+    run: str
+    epoch: int
+    weights_sha256: str
+    network: ModelConfig
+    tasks: dict[str, TaskSchema]
+
+
+class Profiles(Record):
+    tasks: dict[str, Profile]
+
+
+class Usage(Record):
+    """How a module was trained. `columns` are its inputs, if that was on a table."""
+
+    columns: tuple[str, ...] | None = None
+    has_own_loss: bool = False
+
+
+class StoredModule(Record):
+    """Of a module that only its user can build. `unsaved` holds any tensors outside its state dict."""
+
+    epoch: int
+    weights_sha256: str
+    unsaved: Block | None
+    usage: Usage
+
+
+def holds_model(folder: Store) -> bool:
+    return folder.exists(_WEIGHTS) and (folder.exists(_DESCRIPTION) or folder.exists(_MODULE_DESCRIPTION))
+
+
+def holds_whole_model(folder: Store, weights_sha256: str) -> bool:
+    """Whether it has these weights, and a description that is not damaged."""
+    described = _MODULE_DESCRIPTION if folder.exists(_MODULE_DESCRIPTION) else _DESCRIPTION
+    try:
+        read_record(folder, described, TypeAdapter(dict))
+    except (DamageError, FileNotFoundError):
+        return False
+    return is_intact(folder, Block(name=_WEIGHTS, sha256=weights_sha256))
+
+
+def holds_network(folder: Store) -> bool:
+    """Whether it has a model that was trained from a config."""
+    return folder.exists(_WEIGHTS) and folder.exists(_DESCRIPTION)
+
+
+def save_model(folder: Store, network: Network, *, name: str, run: str, epoch: int) -> str:
+    """Write the folder, the description last, and return the hash of the weights."""
+    content = pack_tensors(named_tensors(network))
+    # The model needs none of the files that it started from, and their URLs may hold credentials.
+    settings = network.config.model_dump(
+        exclude={"import_path": True, "init_from": True, "encoder": {"vectors", "vector_words"}}
+    )
+    stored = StoredModel(
+        name=name,
+        run=run,
+        epoch=epoch,
+        weights_sha256=hashlib.sha256(content).hexdigest(),
+        network=ModelConfig.model_validate(settings),
+        tasks=network.tasks,
+    )
+    folder.write(_WEIGHTS, content)
+    folder.write(_DESCRIPTION, pack_record(stored))
+    return stored.weights_sha256
+
+
+def read_description(folder: Store) -> StoredModel:
+    if folder.exists(_MODULE_DESCRIPTION):
+        raise InputError(f"{folder} holds the weights of a module. Open it with FeedForward.load(folder, module).")
+    if not holds_model(folder):
+        raise InputError(
+            f"{folder} is not a model folder: it lacks {_DESCRIPTION} or {_WEIGHTS}. "
+            "Give the path that `shardfit train` prints at its end."
+        )
+    return read_record(folder, _DESCRIPTION, TypeAdapter(StoredModel))
+
+
+def verified_weights(folder: Store, stored: StoredModel) -> bytes:
+    return read_verified(folder, Block(name=_WEIGHTS, sha256=stored.weights_sha256))
+
+
+def copy_model(source: Store, target: Store) -> None:
+    stored = read_description(source)
+    target.write(_WEIGHTS, verified_weights(source, stored))
+    target.write(_DESCRIPTION, pack_record(stored))
+
+
+def write_profiles(folder: Store, profiles: dict[str, Profile]) -> None:
+    folder.write(_PROFILES, pack_record(Profiles(tasks=profiles)))
+
+
+def read_profiles(folder: Store) -> dict[str, Profile]:
+    return read_record(folder, _PROFILES, TypeAdapter(Profiles)).tasks if folder.exists(_PROFILES) else {}
+
+
+def profiles_of(folder: Store, stored: StoredModel) -> dict[str, Profile]:
+    """What a model was trained on, as far as its folder tells."""
+    estimated = ((name, profile_from_features(task)) for name, task in stored.tasks.items())
+    return read_profiles(folder) or {name: profile for name, profile in estimated if profile}
+
+
+def load_network(folder: Store, stored: StoredModel, factory: Factory | None) -> Network:
+    """The caller supplies the factory, if the model has one. Nothing stored is ever imported."""
+    # Building the layers draws random numbers, which the caller's generator should not feel.
+    with torch.random.fork_rng(devices=[]):
+        network = Network(stored.tasks, stored.network, factory)
+    _load_weights(folder, stored.weights_sha256, network, "the version of the factory, or of transformers,")
+    return network.eval()
+
+
+def save_module(folder: Store, module: nn.Module, epoch: int, usage: Usage) -> str:
+    """Its weights keep their own names. Returns their hash."""
+    if folder.exists(_DESCRIPTION):
+        raise InputError(f"{folder} holds a model that was trained from a config. Save to another folder.")
+    content = pack_tensors({name: tensor.cpu() for name, tensor in named_tensors(module).items()})
+    unsaved = {name: tensor.to("cpu", copy=True) for name, tensor in unsaved_tensors(module).items()}
+    block = write_block(folder, "unsaved", unsaved) if unsaved else None
+    stored = StoredModule(epoch=epoch, weights_sha256=hashlib.sha256(content).hexdigest(), unsaved=block, usage=usage)
+    folder.write(_WEIGHTS, content)
+    folder.write(_MODULE_DESCRIPTION, pack_record(stored))
+    return stored.weights_sha256
+
+
+def load_module(folder: Store, module: nn.Module) -> StoredModule:
+    """Fill a module with stored weights."""
+    if not (folder.exists(_MODULE_DESCRIPTION) and holds_model(folder)):
+        raise InputError(
+            f"{folder} lacks {_MODULE_DESCRIPTION} or {_WEIGHTS}. Give a folder that FeedForward saved, and its epoch "
+            "if it was saved with one. A model that was trained from a config opens with shardfit.load."
+        )
+    stored = read_record(folder, _MODULE_DESCRIPTION, TypeAdapter(StoredModule))
+    _load_weights(folder, stored.weights_sha256, module, "the module")
+    restore_unsaved(module, read_block(folder, stored.unsaved) if stored.unsaved else {})
+    return stored
+
+
+def _load_weights(folder: Store, sha256: str, network: nn.Module, maker: str) -> None:
+    tensors, own = read_block(folder, Block(name=_WEIGHTS, sha256=sha256)), named_tensors(network)
+    for name in sorted(tensors.keys() | own.keys()):
+        if name not in tensors or name not in own or tensors[name].shape != own[name].shape:
+            raise MisfitError(
+                f"The weights in {folder} do not fit the network that was built for them, at {name}. Use "
+                f"{maker} that the model was trained with."
+            )
+    load_named(network, tensors)

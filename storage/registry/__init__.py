@@ -1,0 +1,1 @@
+"""A model's versions, and which one is the champion."""

@@ -1,0 +1,266 @@
+"""A model's versions, and the log whose next entry is the only way to move its champion."""
+
+import uuid
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError, StoreError
+from shardfit.core.records import Record
+from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.learning.metrics.tallies import Metrics
+from shardfit.learning.promotion.profiles import Profile
+from shardfit.storage.fs.lease import Lease
+from shardfit.storage.fs.numbered_log import Claim, Dated, NumberedLog
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import read_description, verified_weights
+from shardfit.storage.registry.versions import Version, delete_version, holds_version, read_version, write_version
+
+
+class Fingerprints(Record):
+    """Of what a retrain is given. The gate's settings are apart, since they change no weights."""
+
+    data: str
+    settings: str
+    gate: str
+
+
+class Attempt(Dated):
+    """A run that retrain began, and may therefore remove."""
+
+    kind: Literal["attempt"] = "attempt"
+    run: str
+    prepared: tuple[str, ...]
+    refit_of: str | None = None
+
+
+class Acceptance(Dated):
+    """The data of this fingerprint passes the data checks, whatever they find, until the champion moves."""
+
+    kind: Literal["acceptance"] = "acceptance"
+    data: str
+
+
+class NewRows(Record):
+    """How a champion did on the rows that came after it, and the dev scores that it was promoted with."""
+
+    rows: int
+    metrics: Metrics
+    promised: Metrics
+
+
+class Decision(Dated):
+    """A challenger that was judged `against` a version. One that was promoted has a `version` and its `folder`."""
+
+    kind: Literal["decision"] = "decision"
+    fingerprints: Fingerprints
+    run: str
+    epoch: int
+    weights_sha256: str
+    against: int | None
+    reason: str
+    challenger: dict[str, TaskEvaluation]
+    champion: dict[str, TaskEvaluation]
+    champion_on_new_rows: dict[str, NewRows] = Field(default_factory=dict)
+    waived: Literal["data checks", "champion"] | None = None
+    version: int | None = None
+    folder: str | None = None
+
+    @property
+    def outcome(self) -> Literal["promoted", "rejected"]:
+        return "promoted" if self.version else "rejected"
+
+
+class Rollback(Dated):
+    kind: Literal["rollback"] = "rollback"
+    version: int
+    replaced: int
+
+
+class Removal(Dated):
+    """It comes before the files go, so that no rollback can land on one of these versions."""
+
+    kind: Literal["removal"] = "removal"
+    versions: tuple[int, ...]
+
+
+Entry = Attempt | Acceptance | Decision | Rollback | Removal
+_ENTRY: TypeAdapter[Entry | Claim] = TypeAdapter(Annotated[Entry | Claim, Field(discriminator="kind")])
+
+
+@dataclass(frozen=True)
+class Registered:
+    folder: Store
+    version: Version
+
+
+class Registry:
+    """It reads the log once, and again only when it finds that another process has written to it."""
+
+    def __init__(self, config: Config) -> None:
+        self.name, self.home = config.name, Store(config.store) / config.name
+        self.folders = self.home / "registry" / "versions"
+        self._log = NumberedLog(self.home / "registry" / "log", _ENTRY)
+        # A retrain holds it. A rollback does not wait for it, since it may be urgent.
+        self.lease = Lease(self._log, self.home, "registry", f"the model {self.name!r}")
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [entry for entry in self._log.entries if isinstance(entry, Attempt)]
+
+    @property
+    def decisions(self) -> list[Decision]:
+        return [entry for entry in self._log.entries if isinstance(entry, Decision)]
+
+    @property
+    def promotions(self) -> dict[int, Decision]:
+        return {decision.version: decision for decision in self.decisions if decision.version}
+
+    @property
+    def champion_number(self) -> int | None:
+        moves = [
+            entry.version for entry in self._log.entries if isinstance(entry, Decision | Rollback) and entry.version
+        ]
+        return moves[-1] if moves else None
+
+    @property
+    def withdrawn(self) -> set[int]:
+        """The versions that a rollback passed over, and none has returned to."""
+        numbers: set[int] = set()
+        for entry in self._log.entries:
+            if isinstance(entry, Rollback):
+                numbers = (numbers | {entry.replaced, *range(entry.version, entry.replaced)}) - {entry.version}
+        return numbers
+
+    @property
+    def removed(self) -> set[int]:
+        return {number for entry in self._log.entries if isinstance(entry, Removal) for number in entry.versions}
+
+    @property
+    def next_number(self) -> int:
+        return len(self.promotions) + 1
+
+    def kept(self) -> list[int]:
+        """The numbers of the versions that retention has left."""
+        present = set(self.folders.folders())
+        listed = (number for number, decision in self.promotions.items() if decision.folder in present)
+        return [number for number in listed if self._has(number)]
+
+    def champion(self) -> Registered | None:
+        return self.find(self.champion_number) if self.champion_number else None
+
+    def find(self, number: int | None = None) -> Registered:
+        """A version, by default the champion."""
+        number = self.champion_number if number is None else number
+        if number is None or not self.promotions:
+            raise InputError(
+                f"The model {self.name!r} has no champion yet in {self.home}. Run `shardfit retrain` on its config "
+                "until a model is promoted, or give the model folder that `shardfit train` printed."
+            )
+        if number not in self.promotions or not self._has(number):
+            fate = "no longer has" if number in self.promotions else "has no"
+            kept = ", ".join(map(str, self.kept())) or "none, so restore the folder or delete the registry"
+            why = " retrain.keep says how many stay." if number in self.promotions else ""
+            raise InputError(f"The model {self.name!r} {fate} version {number}. It has {kept}.{why}")
+        return Registered(self._folder_of(number), read_version(self._folder_of(number)))
+
+    def ruling_on(self, fingerprints: Fingerprints, *, ignore_champion: bool = False) -> Decision | None:
+        """The decision that stands for this data and these settings. A new gate reopens only a rejection.
+
+        A later promotion reopens either, since data that was restored must be able to win again.
+        """
+        regardless, is_overtaken = {"gate": fingerprints.gate}, False
+        barred = self.barred(ignore_champion=ignore_champion)
+        for decision in reversed(self.decisions):
+            if decision.fingerprints.model_copy(update=regardless if decision.version else {}) == fingerprints:
+                if decision.version:
+                    return decision if decision.version in {self.champion_number, *barred} else None
+                return None if is_overtaken else decision
+            is_overtaken |= bool(decision.version)
+        return None
+
+    def decision_on(self, run: str, epoch: int) -> Decision | None:
+        return next((each for each in reversed(self.decisions) if (each.run, each.epoch) == (run, epoch)), None)
+
+    def barred(self, *, ignore_champion: bool) -> set[int]:
+        """The versions that may not come back by a retrain. Once no rollback can reach one, that is the only way."""
+        return self.withdrawn - (self.removed if ignore_champion else set())
+
+    def note(self, entry: Attempt | Acceptance) -> None:
+        self.lease.check()
+        while not self._log.append(entry):
+            self.lease.confirm()
+
+    def accept(self, data: str) -> None:
+        if not self.has_accepted(data):
+            self.note(Acceptance(data=data))
+
+    def has_accepted(self, data: str) -> bool:
+        recent = takewhile(lambda entry: not getattr(entry, "version", None), reversed(self._log.entries))
+        return any(isinstance(entry, Acceptance) and entry.data == data for entry in recent)
+
+    def give_up(self, numbers: set[int]) -> bool:
+        """Whether these versions may now be deleted. If not, the log had news, which may spare some."""
+        fresh = sorted(numbers - self.removed)
+        if fresh and not self._log.append(Removal(versions=fresh)):
+            self.lease.confirm()
+            return False
+        return True
+
+    def reject(self, decision: Decision) -> Decision:
+        self._commit(decision)
+        return decision
+
+    def promote(self, decision: Decision, model: Store, version: Version, profiles: dict[str, Profile]) -> Decision:
+        # A name of its own, so that a writer who goes on to lose cannot change the winner's files.
+        folder = f"{version.number:04d}-{uuid.uuid4().hex[:8]}"
+        promoted, may_yet_land = decision.model_copy(update={"version": version.number, "folder": folder}), False
+        try:
+            write_version(self.folders / folder, model, version, profiles)
+            # A request to a remote store can take effect after it has failed.
+            may_yet_land = not self.home.is_local
+            self._commit(promoted)
+        except StoreError:
+            self._log.catch_up()
+            if not may_yet_land and folder not in [each.folder for each in self.decisions]:
+                delete_version(self.folders / folder)
+            raise
+        return promoted
+
+    def roll_back(self, number: int | None = None) -> Rollback:
+        """Make an earlier version the champion, by default the one that the champion replaced."""
+        current = self.champion_number or self.find().version.number
+        number = self.promotions[current].against if number is None else number
+        if number is None:
+            raise InputError(f"The champion of {self.name!r}, version {current}, replaced none. Name one with --to.")
+        if number == current:
+            raise InputError(f"Version {number} already is the champion of {self.name!r}.")
+        folder = self.find(number).folder
+        verified_weights(folder, read_description(folder))
+        entry = Rollback(version=number, replaced=current)
+        self._commit(entry)
+        return entry
+
+    def _has(self, number: int) -> bool:
+        return number not in self.removed and holds_version(self._folder_of(number))
+
+    def _folder_of(self, number: int) -> Store:
+        return self.folders / str(self.promotions[number].folder)
+
+    def _commit(self, entry: Decision | Rollback) -> None:
+        """An entry holds only for the champion that its writer saw, and a decision only under its writer's lease."""
+        seen = entry.against if isinstance(entry, Decision) else entry.replaced
+        self.lease.check()
+        while self.champion_number == seen and (isinstance(entry, Rollback) or entry.version not in self.promotions):
+            if isinstance(entry, Rollback):
+                self.find(entry.version)
+            if self._log.append(entry):
+                return
+            self.lease.confirm()
+        raise StoreError(
+            f"Another process made version {self.champion_number} the champion of {self.name!r} meanwhile, "
+            "so nothing was changed. Run the same command again."
+        )

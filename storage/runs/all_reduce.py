@@ -1,0 +1,207 @@
+"""A flat parameter vector that lives in a store, cut into partitions that are each reduced on their own."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from shardfit.core.errors import InputError, StoreError, listed
+from shardfit.core.locations import anchored
+from shardfit.configs.parallel import Compression
+from shardfit.learning.sync.gradients import Gradient, weighted_mean
+from shardfit.learning.batching.epoch_sizes import even_ranges
+from shardfit.storage.fs.blocks import Block, block_label, read_block, write_block
+from shardfit.core.overlap import overlapped, requests_at_once
+from shardfit.storage.fs.store import Store
+
+# For each partition and step, the blocks by sender. Weights have one sender, 0.
+_Found = dict[int, dict[int, dict[int, Block]]]
+
+
+class AllReduceParameter:
+    """Any number of processes may open the same `id` in the same store. They bring their own barriers.
+
+    `init` writes the weights of step 0, and the gradients of step n lead to the weights of step n. Without a
+    `step`, a method takes the newest that has all its weights, or the one after it. Name it, and a retry is safe.
+
+    Given `blocks`, it reads only those, and never lists the store.
+    """
+
+    def __init__(
+        self,
+        id: str | int,
+        partitions: int,
+        size: int,
+        store: Store | str | os.PathLike[str],
+        *,
+        compression: Compression = "none",
+        blocks: Iterable[Block] | None = None,
+    ) -> None:
+        if not re.fullmatch(r"[\w.-]{1,80}", str(id)):
+            raise InputError(f"id is {id!r}. Use up to 80 letters, digits, dots, dashes and underscores.")
+        if not 1 <= partitions <= size:
+            raise InputError(f"partitions is {partitions}, but there are {size} parameters. Use from 1 to {size}.")
+        if compression not in get_args(Compression):
+            raise InputError(f"compression is {compression!r}. Use one of {listed(get_args(Compression))}.")
+        self.id, self.partitions, self.size, self.compression = id, partitions, size, compression
+        self.store = store if isinstance(store, Store) else Store(anchored(store, Path()))
+        self._ranges, self._blocks = even_ranges(size, partitions), None if blocks is None else list(blocks)
+        self._aggregated: dict[int, Gradient] = {}
+
+    def partition_range(self, partition: int) -> range:
+        if not 0 <= partition < self.partitions:
+            raise InputError(f"partition is {partition}. Use from 0 to {self.partitions - 1}.")
+        return self._ranges[partition]
+
+    def weight_block_id(self, partition: int, step: int = 0) -> str:
+        """A block's file is named by its id and its hash."""
+        return block_label(step, f"{self.id}-weights", partition, 0)
+
+    def gradient_block_id(self, sender: int, partition: int, step: int = 1) -> str:
+        return block_label(step, f"{self.id}-gradient", partition, sender)
+
+    def init(self, weights: Tensor, partition: int | None = None) -> tuple[Block, ...]:
+        """Store the starting weights, given whole: every partition of them, or one."""
+        found = self._find("weights")
+        if any(max(found[each], default=0) for each in (self._all if partition is None else [partition])):
+            raise InputError(f"{self.store} already has later weights of {self.id!r}. Skip init, or use another id.")
+        return self.send_weights(weights, 0, None if partition is None else [partition])
+
+    def send_weights(self, weights: Tensor, step: int, partitions: Iterable[int] | None = None) -> tuple[Block, ...]:
+        """Publish partitions of a whole vector, by default all."""
+        whole = _checked(weights, self.size, "weights")
+        parts = {each: self.partition_range(each) for each in partitions or self._all}
+        return tuple(
+            self.send_weight_partition(each, whole[part.start : part.stop], step) for each, part in parts.items()
+        )
+
+    def get_weights(self, step: int | None = None) -> Future[Tensor]:
+        """The whole vector, fetched on another thread."""
+        wanted = self._newest_step() if step is None else step
+        executor = ThreadPoolExecutor(1)
+        future = executor.submit(self._read_weights, self._all, wanted)
+        executor.shutdown(wait=False)
+        return future
+
+    def put_gradients(
+        self, gradient: Tensor | Gradient, sender: int = 0, step: int | None = None, *, examples: int = 1
+    ) -> tuple[Block, ...]:
+        """Write one sender's whole gradient, a compressed block for each partition. `examples` is its weight."""
+        if not isinstance(gradient, Gradient):
+            gradient = Gradient.plain(_checked(gradient, self.size, "gradient"), examples)
+        if sender < 0 or examples < 0:
+            raise InputError(f"sender is {sender} and examples is {examples}. Use 0 or more.")
+        step = self._next_step(step)
+        packed = (
+            (self.gradient_block_id(sender, partition, step), gradient.pack(part, self.compression))
+            for partition, part in enumerate(self._ranges)
+        )
+        # A gradient is used once and can be made again, so it need not survive a power cut.
+        return tuple(overlapped(lambda each: write_block(self.store, *each, durable=False), packed, self._at_once))
+
+    def aggregate_gradient_partition(
+        self, partition: int, step: int | None = None, *, senders: int | None = None
+    ) -> Tensor:
+        """The mean, by examples, of what was put for a partition. With `senders`, that many must have arrived."""
+        size, step = len(self.partition_range(partition)), self._next_step(step)
+        arrived = self._find("gradient")[partition][step]
+        if len(arrived) < (senders or 1):
+            raise InputError(
+                f"Partition {partition} of {self.id!r} has {len(arrived)} of {senders or 1} gradients for step {step}. "
+                "Wait for each sender's put_gradients."
+            )
+        mean = weighted_mean(map(Gradient.unpack, self._read([arrived[sender] for sender in sorted(arrived)])))
+        self._aggregated[partition] = mean
+        return _checked(mean.values, size, "stored gradient")
+
+    def send_weight_partition(self, partition: int, weights: Tensor, step: int | None = None) -> Block:
+        """Publish a partition's next weights, always in float32."""
+        values = _checked(weights, len(self.partition_range(partition)), f"weights of partition {partition}")
+        return write_block(self.store, self.weight_block_id(partition, self._next_step(step)), {"weights": values})
+
+    def weight_partition(self, partition: int, step: int | None = None) -> Tensor:
+        self.partition_range(partition)
+        return self._read_weights([partition], self._newest_step() if step is None else step)
+
+    def gradient_partition(self, partition: int) -> Tensor:
+        """What this object last aggregated for a partition, and zeros before that."""
+        if partition not in self._aggregated:
+            return torch.zeros_like(self.weight_partition(partition))
+        return self._aggregated[partition].values
+
+    def aggregated(self, partition: int) -> Gradient:
+        """The same, with the examples that reached each segment."""
+        return self._aggregated[partition]
+
+    def prune(self, keep: int = 2) -> None:
+        """Delete the blocks of all but the newest `keep` steps."""
+        first = self._newest_step() - max(keep, 1) + 1
+        steps = [
+            each for role in ("weights", "gradient") for found in self._find(role).values() for each in found.items()
+        ]
+        self.store.delete(block.name for step, blocks in steps if step < first for block in blocks.values())
+
+    @property
+    def _all(self) -> range:
+        return range(self.partitions)
+
+    @property
+    def _at_once(self) -> int:
+        return requests_at_once(4 * self.size / self.partitions)
+
+    def _read(self, blocks: Iterable[Block]) -> Iterator[dict[str, Tensor]]:
+        return overlapped(partial(read_block, self.store), blocks, self._at_once)
+
+    def _read_weights(self, partitions: Sequence[int], step: int) -> Tensor:
+        found = self._find("weights")
+        for partition in partitions:
+            if not found[partition][step]:
+                raise InputError(
+                    f"Partition {partition} of {self.id!r} has no weights for step {step} in {self.store}."
+                )
+        parts = [
+            _checked(block["weights"], len(self._ranges[partition]), f"stored partition {partition}")
+            for partition, block in zip(
+                partitions, self._read(found[each][step][0] for each in partitions), strict=True
+            )
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _next_step(self, step: int | None) -> int:
+        return self._newest_step() + 1 if step is None else step
+
+    def _newest_step(self) -> int:
+        found = self._find("weights")
+        partitions = self._all if self._blocks is None else list(found) or self._all
+        whole = set.intersection(*(set(found[partition]) for partition in partitions))
+        if not whole:
+            raise InputError(f"{self.store} lacks the weights of {self.id!r}. Call init first, for every partition.")
+        return max(whole)
+
+    def _find(self, role: str) -> _Found:
+        pattern = re.compile(rf"(\d+)-{re.escape(str(self.id))}-{role}-(\d+)-(\d+)-([0-9a-f]+)\.safetensors")
+        known = {block.name: block for block in self._blocks or ()}
+        found: _Found = defaultdict(lambda: defaultdict(dict))
+        for match in filter(None, map(pattern.fullmatch, self.store.names() if self._blocks is None else known)):
+            step, partition, sender = map(int, match.groups()[:3])
+            if sender in found[partition][step]:
+                raise StoreError(
+                    f"{self.store} has two different blocks for {match[0].rpartition('-')[0]}. Give each sender its "
+                    "own number, send once in a step, and use a new id or store to start over."
+                )
+            found[partition][step][sender] = known.get(match[0]) or Block(name=match[0], sha256=match[4])
+        return found
+
+
+def _checked(values: Tensor, size: int, what: str) -> Tensor:
+    vector = torch.as_tensor(values).detach()
+    if vector.shape != (size,):
+        raise InputError(f"The {what} must be a flat vector of {size} values, not of the shape {tuple(vector.shape)}.")
+    return vector.to("cpu", torch.float32)

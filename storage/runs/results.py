@@ -1,0 +1,55 @@
+"""What a finished run or a retraining came to."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from shardfit.learning.metrics.tallies import Metrics
+from shardfit.core.records import Record
+
+
+class TrainResult(Record):
+    """What `train` returns, and what `--json` prints."""
+
+    run: str
+    model: str
+    epochs: int
+    best_epoch: int
+    weights_sha256: str
+    rows: dict[str, int]
+    dropped_rows: dict[str, int]
+    depends_on_timing: tuple[str, ...]
+    rows_per_second: float
+    metrics: dict[str, dict[str, Metrics]]
+    report: str | None = None
+    refit_run: str | None = None
+
+
+class RetrainResult(Record):
+    """What `retrain` returns. The fields that it shares with TrainResult describe the champion, if there is one."""
+
+    decision: Literal["promoted", "rejected", "skipped"]
+    reason: str
+    version: int | None = None
+    challenger: TrainResult | None = None
+    champion_on_new_rows: dict[str, dict[str, int | float]] | None = None
+    champion_promised: dict[str, Metrics] | None = None
+    run: str | None = None
+    model: str | None = None
+    epochs: int | None = None
+    best_epoch: int | None = None
+    weights_sha256: str | None = None
+    rows: dict[str, int] = Field(default_factory=dict)
+    dropped_rows: dict[str, int] = Field(default_factory=dict)
+    depends_on_timing: tuple[str, ...] = ()
+    rows_per_second: float | None = None
+    metrics: dict[str, dict[str, Metrics]] = Field(default_factory=dict)
+    report: str | None = None
+    refit_run: str | None = None
+
+    @property
+    def headline(self) -> str:
+        if self.decision == "promoted":
+            return f"Promoted: version {self.version} is the champion"
+        standing = f"version {self.version} stays the champion" if self.version else "there is no champion yet"
+        return f"{self.decision.capitalize()}: {standing}"

@@ -1,0 +1,158 @@
+"""A run in the store: its identity, its state as the log tells it, and pruning."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from shardfit.core.errors import DamageError, InputError, LeaseError
+from shardfit.core.locations import redacted
+from shardfit.configs.schema import Config
+from shardfit.learning.metrics.evaluation import Evaluation
+from shardfit.learning.metrics.stopping import Verdict, judge
+from shardfit.storage.fs.blocks import block_label, digest, is_intact, pack_record
+from shardfit.storage.fs.lease import Lease
+from shardfit.storage.datasets.prepared import Prepared
+from shardfit.storage.runs.run_history import RunHistory
+from shardfit.storage.runs.run_log import Checkpoint, Entry, EpochEnd, Manifest, Rewind, Start, standing_entries
+from shardfit.storage.fs.store import Store
+
+_KEPT_ROUNDS = 2
+
+
+class Run(RunHistory):
+    """Reads the log once, and then follows its own commits."""
+
+    def __init__(self, config: Config, identity: dict[str, Any]) -> None:
+        super().__init__(Store(config.store) / config.name / "runs" / digest(identity))
+        self.identity = identity
+        # Those that must hold too for a commit, as the registry's does in a retrain.
+        self.outer_leases: list[Lease] = []
+        self._training, self._staleness = config.training, config.parallel.staleness
+
+    @property
+    def replayed_stops(self) -> list[float]:
+        """Where in its epoch each round of `parallel.replay` ended."""
+        return list(self.identity.get("replay", ()))
+
+    @property
+    def verdict(self) -> Verdict:
+        return judge([epoch.score for epoch in self.epochs], self._training)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return next(entry for entry in reversed(self._entries) if isinstance(entry, Start | Manifest)).checkpoint
+
+    @property
+    def rounds_done(self) -> int:
+        return max((manifest.round for manifest in self.manifests), default=0)
+
+    def manifests_of(self, epoch: int) -> list[Manifest]:
+        return [manifest for manifest in self.manifests if manifest.epoch == epoch]
+
+    def checkpoint_of(self, epoch: int) -> Checkpoint:
+        return self.manifests_of(epoch)[-1].checkpoint
+
+    @property
+    def outran_its_limits(self) -> bool:
+        """Whether, under wider limits, the run went on and pruned the epoch that these limits save."""
+        wanted = self.verdict.best_epoch
+        return wanted != self._best_epoch and self.saved_model_of(wanted) is None
+
+    @property
+    def damage(self) -> DamageError | None:
+        """What is wrong with an entry of the log, until a rewind has passed it."""
+        broken = standing_entries(self._log)[1]
+        return broken and broken[1]
+
+    def commit(self, entry: Entry) -> None:
+        self._append(entry)
+        self._prune()
+
+    def rewind(self, damage: DamageError) -> None:
+        """Go back to the newest checkpoint that is whole, if the damage is to the log or to a block that it names."""
+        records = {number: entry for number, entry in self._numbered.items() if isinstance(entry, Start | Manifest)}
+        naming = [number for number, entry in records.items() if damage.name in (b.name for b in entry.blocks())]
+        broken = standing_entries(self._log)[1]
+        if not (naming or broken):
+            return
+        to, present = min(naming + ([broken[0]] if broken else [])), set(self.blocks.names())
+        for number in sorted((each for each in records if each < to), reverse=True):
+            blocks = list(records[number].blocks())
+            if all(each.name in present for each in blocks) and all(is_intact(self.blocks, each) for each in blocks):
+                break
+            to = number
+        self._append(Rewind(to=to, reason=damage.finding))
+
+    def end_epoch(self, end: EpochEnd, findings: Evaluation) -> None:
+        if judge([epoch.score for epoch in (*self.epochs, end)], self._training).best_epoch == end.epoch:
+            self.folder.write(self._evaluation_name(end.epoch), pack_record(findings))
+        self.commit(end)
+
+    @property
+    def _best_epoch(self) -> int:
+        """The best of all epochs in the log, whatever the limits are now."""
+        unlimited = self._training.model_copy(update={"max_epochs": math.inf, "patience": math.inf})
+        return judge([epoch.score for epoch in self.epochs], unlimited).best_epoch
+
+    def _append(self, entry: Entry | Rewind) -> None:
+        self._check_leases()
+        if not self._log.append(entry):
+            self.lease.confirm()
+            raise LeaseError(f"Another process wrote to {self.folder / 'log'} without its lease. Run again.")
+
+    def _check_leases(self) -> None:
+        for lease in (self.lease, *self.outer_leases):
+            lease.check()
+
+    def _prune(self) -> None:
+        """Delete what committed rounds left and no checkpoint needs, leftovers of a crash included."""
+        manifests = self.manifests
+        if not manifests:
+            return
+        # Within an epoch of async, shards are still under way from the weights of earlier rounds.
+        lag = self._staleness if isinstance(self._entries[-1], Manifest) else 0
+        kept = [self.start.checkpoint, *(each.checkpoint for each in manifests)][-_KEPT_ROUNDS - lag :]
+        kept += [self.checkpoint_of(best)] if (best := self._best_epoch) else []
+        needed = {block.name for checkpoint in kept for block in checkpoint.blocks()}
+        needed |= {self.start.constants.name} if self.start.constants else set()
+        first_open = block_label(max(manifests[-1].round + 1 - lag, 0), "")
+        spare = [name for name in self.blocks.names() if name < first_open and name not in needed]
+        self._check_leases()
+        self.blocks.delete(spare)
+
+
+def open_run(
+    config: Config, data: Mapping[str, Prepared], model: Mapping[str, Any], refit_of: str | None = None
+) -> Run:
+    """The run that this config and data name, however far it has got.
+
+    The limits are no part of its identity, so that raising them goes on with the same run. Only if
+    they were lowered past what it can still save do they name a run of their own. Nor are keys at their
+    defaults, so that a release which adds a key still finds the runs of the one before.
+    """
+    limits = {"patience"} if config.training.schedule.ends_at_max_epochs else {"patience", "max_epochs"}
+    identity = {
+        "tasks": {name: [data[name].fingerprint, task.weight] for name, task in config.tasks.items()},
+        "training": config.training.model_dump(mode="json", exclude=limits, exclude_defaults=True),
+        "model": dict(model),
+        "seed": config.seed,
+        "parallel": config.parallel.model_dump(mode="json", exclude={"replay"}, exclude_defaults=True),
+        **({"replay": _stops_of(config, config.parallel.replay)} if config.parallel.replay else {}),
+        **({"refit_of": refit_of} if refit_of else {}),
+    }
+    run = Run(config, identity)
+    if run.outran_its_limits:
+        return Run(config, identity | {"training": config.training.model_dump(mode="json")})
+    return run
+
+
+def _stops_of(config: Config, run: str) -> list[float]:
+    folder = Store(run) if "/" in run else Store(config.store) / config.name / "runs" / run
+    history = RunHistory(folder)
+    stops = [manifest.span[1] for manifest in history.manifests]
+    if not (stops and history.start.identity["parallel"].get("sync_fraction") == "auto"):
+        raise InputError(
+            f"parallel.replay is {redacted(run)!r}, but {folder} holds no rounds that were tuned by sync_fraction: "
+            "auto. Give the name that train printed for such a run, or its folder."
+        )
+    return stops

@@ -1,0 +1,143 @@
+"""A run's folder as any reader sees it, with no config at hand."""
+
+from datetime import datetime
+
+from pydantic import TypeAdapter
+
+from shardfit.learning.metrics.evaluation import Evaluation, TaskEvaluation
+from shardfit.learning.metrics.optimism import Optimism, optimism_of
+from shardfit.storage.fs.blocks import read_record
+from shardfit.storage.fs.lease import Lease
+from shardfit.storage.models.model_folder import holds_model
+from shardfit.storage.runs.run_log import SavedModel, Entry, EpochEnd, Manifest, Start, open_log, standing_entries
+from shardfit.storage.fs.store import Store
+
+REPORT = "report.html"
+_KEPT = "kept"
+
+
+class RunHistory:
+    def __init__(self, folder: Store) -> None:
+        self.folder, self.name = folder, folder.url.rpartition("/")[2]
+        self.home, self.blocks = Store(folder.url.rsplit("/", 2)[0]), folder / "blocks"
+        self._log = open_log(folder)
+        self.lease = Lease(self._log, self.home, self.name, f"run {self.name}")
+        self._standing: dict[int, Entry] = {}
+        self._changes = 0
+
+    @property
+    def _numbered(self) -> dict[int, Entry]:
+        if self._changes != self._log.changes:
+            self._standing, self._changes = standing_entries(self._log)[0], self._log.changes
+        return self._standing
+
+    @property
+    def _entries(self) -> list[Entry]:
+        return list(self._numbered.values())
+
+    @property
+    def started(self) -> bool:
+        return bool(self._entries)
+
+    @property
+    def start(self) -> Start:
+        return next(entry for entry in self._entries if isinstance(entry, Start))
+
+    @property
+    def prepared(self) -> dict[str, str]:
+        """The fingerprint of each task's prepared data."""
+        return {task: fingerprint for task, (fingerprint, _) in self.start.identity["tasks"].items()}
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [entry for entry in self._entries if isinstance(entry, Manifest)]
+
+    @property
+    def epochs(self) -> list[EpochEnd]:
+        return [entry for entry in self._entries if isinstance(entry, EpochEnd)]
+
+    @property
+    def saved_models(self) -> list[SavedModel]:
+        return [entry for entry in self._entries if isinstance(entry, SavedModel)]
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether it has a model, and has not gone on training since."""
+        return isinstance(self._entries[-1], SavedModel)
+
+    @property
+    def chosen_epoch(self) -> int:
+        """The epoch that it saved. While it trains, that is the best so far, and 0 before the first."""
+        if self.is_saved:
+            return self.saved_models[-1].epoch
+        ranked = sorted(self.epochs, key=lambda end: end.epoch if end.score is None else end.score, reverse=True)
+        return ranked[0].epoch if ranked else 0
+
+    @property
+    def last_commit(self) -> datetime:
+        return self._entries[-1].at
+
+    @property
+    def refit_of(self) -> str | None:
+        """The run whose best epoch this one trained for again, on all rows."""
+        return self.start.identity.get("refit_of")
+
+    def sibling(self, name: str) -> "RunHistory":
+        return self if name == self.name else RunHistory(self.home / "runs" / name)
+
+    def optimism(self, epochs: int, best_epoch: int) -> Optimism:
+        return optimism_of([end.halves for end in self.epochs[:epochs]], best_epoch)
+
+    def keep(self) -> None:
+        """Retention leaves it alone from now on, even if retrain began it."""
+        if not is_kept(self.folder):
+            self.folder.write(_KEPT, b"This run was used by train.")
+
+    def model_folder(self, epoch: int) -> Store:
+        return self.folder / "models" / f"epoch-{epoch:04d}"
+
+    @property
+    def champion_folder(self) -> Store:
+        """For what the report needs to know of the champion, which retention may remove."""
+        return self.folder / "champion"
+
+    def saved_model_of(self, epoch: int) -> SavedModel | None:
+        """The record of this epoch's model, if that model is still there."""
+        found = [saved for saved in self.saved_models if saved.epoch == epoch]
+        return found[-1] if found and holds_model(self.model_folder(epoch)) else None
+
+    def evaluation_of(self, epoch: int) -> dict[str, TaskEvaluation]:
+        """How an epoch did on dev. They are kept for each epoch that was the best so far."""
+        name = self._evaluation_name(epoch)
+        return read_record(self.folder, name, TypeAdapter(Evaluation)).tasks if self.folder.exists(name) else {}
+
+    def sweep(self) -> None:
+        """Delete what no entry names: an open round's blocks, and drafts. The caller holds the lease."""
+        records = (entry for entry in self._log.entries if isinstance(entry, Start | Manifest))
+        named = {block.name for entry in records for block in entry.blocks()}
+        spare = [f"blocks/{name}" for name in self.blocks.names() if name not in named] + self.folder.drafts()
+        # After the listing, so that nothing in it can be a later holder's.
+        self.lease.confirm()
+        self.folder.delete(spare)
+
+    def delete(self) -> None:
+        """The log goes last, and from its end, so that readers never find a gap in it."""
+        for part in ("models", "findings", "blocks"):
+            (self.folder / part).delete_all()
+        log = self.folder / "log"
+        log.delete(reversed(log.names()))
+        self.folder.delete_all()
+
+    @staticmethod
+    def _evaluation_name(epoch: int) -> str:
+        return f"findings/epoch-{epoch:04d}.json"
+
+
+def is_kept(run: Store) -> bool:
+    return run.exists(_KEPT)
+
+
+def runs_in(home: Store) -> list[RunHistory]:
+    """A model's runs, with the one that committed last at the end."""
+    runs = (RunHistory(home / "runs" / name) for name in (home / "runs").folders())
+    return sorted((run for run in runs if run.started), key=lambda run: run.last_commit)

@@ -1,0 +1,39 @@
+"""What a file's first rows show of its notation. Later rows that differ are refused, not misread."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from shardfit.storage.values.cells import Texts
+from shardfit.storage.values.dates import Moments
+from shardfit.storage.values.notation import Notation
+from shardfit.storage.values.number_forms import matches
+from shardfit.storage.values.rows import Rows, typed_by_hand
+
+
+def with_notation(blocks: Iterable[Rows], used: Collection[str]) -> Iterator[Rows]:
+    """Only the `used` columns have a say, or all if none is named."""
+    notation = None
+    for rows in blocks:
+        if notation is None and len(rows):
+            notation = _notation_of(rows.table, used, rows.notation.delimiter)
+        yield replace(rows, notation=notation) if notation else rows
+
+
+def _notation_of(table: pa.Table, used: Collection[str], delimiter: str | None) -> Notation:
+    marks, orders = {}, {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if (used and name not in used) or (text := typed_by_hand(column)) is None:
+            continue
+        if not matches(text, r"[.,]\d|^\s*(\w+,? )?\d\d?[-/]\d\d?[-/]").any():
+            continue
+        texts = Texts(text)
+        numbers = int((~np.isnan(texts.numbers.by_either)).sum())
+        # A few words are for missing values, and more make it a column of text.
+        if len(texts.distinct) - numbers <= max(numbers, 3):
+            marks[name] = texts.evidence
+        if numbers < len(texts.distinct):
+            orders[name] = Moments(texts.distinct).evidence(texts.counts)
+    return Notation(marks, orders, delimiter)

@@ -1,0 +1,129 @@
+"""How to read a value that has two readings, such as 1.234 or 01/02/2024.
+
+The model says how, unless the file plainly uses another notation. Where neither settles it, the value is refused.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfit.configs.reading import DateOrder
+from shardfit.learning.inputs.readings import MARKS, DateColumn, Mark, NumberForm, Readings
+
+_USUAL_MARKS: dict[str | None, Mark] = {";": ",", ",": "."}
+
+
+@dataclass
+class Evidence:
+    """What a column's values show. `rows` counts, by notation, those that have a reading in that one alone."""
+
+    rows: Counter[str] = field(default_factory=Counter)
+    distinct: int = 0
+    # The rows that have two readings.
+    in_doubt: int = 0
+
+    @classmethod
+    def of(cls, readings: Mapping[str, NDArray[np.float64]], counts: NDArray[np.int64]) -> Self:
+        """From each notation's reading of the distinct values, and how often each value occurs."""
+        one, other = readings.values()
+        alone = dict(zip(readings, (np.isnan(other) & ~np.isnan(one), np.isnan(one) & ~np.isnan(other)), strict=True))
+        rows = Counter({name: int(counts[where].sum()) for name, where in alone.items() if where.any()})
+        in_doubt = int(counts[(one < other) | (other < one)].sum())
+        return cls(rows, sum(int(where.sum()) for where in alone.values()), in_doubt)
+
+    def __add__(self, other: "Evidence") -> "Evidence":
+        return Evidence(self.rows + other.rows, self.distinct + other.distinct, self.in_doubt + other.in_doubt)
+
+    @property
+    def choice(self) -> str | None:
+        return max(self.rows, key=self.rows.__getitem__, default=None)
+
+    @property
+    def share(self) -> float:
+        return self.rows.total() / max(self.rows.total() + self.in_doubt, 1)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is more than a few slips. Of numbers rounded to three places, only a tenth show their mark."""
+        return (self.distinct >= 2 and self.share >= 1 / 3) or (self.distinct >= 10 and self.share >= 0.05)
+
+
+class Marks(NamedTuple):
+    """A column's decimal mark, and the mark by which to read 1.234 and 1,234, for each sign that is settled."""
+
+    decimal: Mark
+    settled: Mapping[Mark, Mark]
+
+    @classmethod
+    def throughout(cls, mark: Mark) -> Self:
+        return cls(mark, dict.fromkeys(MARKS, mark))
+
+
+@dataclass(frozen=True)
+class Notation:
+    """What the first rows of a file show, by column, and what a model `knows` from its training files."""
+
+    marks: Mapping[str, Evidence] = field(default_factory=dict)
+    orders: Mapping[str, Evidence] = field(default_factory=dict)
+    delimiter: str | None = None
+    knows: Readings = field(default_factory=Readings)
+
+    def for_model(self, readings: Readings, categories: Collection[str]) -> Self:
+        """Categories are no numbers, so they say nothing about how those are written."""
+        marks = {name: each for name, each in self.marks.items() if name not in categories}
+        return replace(self, marks=marks, knows=readings)
+
+    def order_of(self, column: DateColumn) -> DateOrder | None:
+        shown = self.orders.get(column.name)
+        if shown is None or shown.choice in (None, column.order):
+            return column.order
+        # With no order, only the dates that have one reading are read.
+        return cast(DateOrder, shown.choice) if shown.is_plain or column.order is None else None
+
+    def marks_of(self, name: str) -> Marks:
+        known, shown = self.knows.form_of(name), self.marks.get(name)
+        if shown and (own := cast(Mark | None, shown.choice)):
+            if known.decimal in (None, own) or shown.is_plain:
+                return Marks.throughout(own)
+            return Marks(own, {own: own} if own == self._usual and own not in known.met else {})
+        settled = {sign: mark for sign in MARKS if (mark := self._settle(sign, known))}
+        return Marks(self._departure[0] or ("," if known.decimal == "," else "."), settled)
+
+    def _settle(self, sign: Mark, known: NumberForm) -> Mark | None:
+        """The mark for a column that shows none itself, if three digits follow this sign."""
+        (other, is_plain), usual = self._departure, self._usual
+        if known.decimal == "unsure":
+            return "." if sign == usual == "." and other != "," else None
+        if sign in known.met:
+            # If training had three decimals too, a separator that goes with the other mark is a reason for doubt.
+            is_doubted = (is_plain and other != known.decimal) or (
+                len(known.met) == 2 and sign == usual != known.decimal
+            )
+            return None if is_doubted else known.decimal
+        if is_plain or (known.decimal is None and other and self.delimiter not in (None, ",")):
+            return other
+        if usual and usual == known.decimal and (sign == usual or not known.met):
+            return usual
+        # As a program writes it.
+        if sign == "." and (usual == "." or "," not in (usual, known.decimal)):
+            return "."
+        return other
+
+    @property
+    def _usual(self) -> Mark | None:
+        return _USUAL_MARKS.get(self.delimiter)
+
+    @cached_property
+    def _departure(self) -> tuple[Mark | None, bool]:
+        """The one mark that columns show where the model expects another, and whether any shows it plainly."""
+        news = [
+            each for name, each in self.marks.items() if each.choice not in (None, self.knows.form_of(name).decimal)
+        ]
+        if len(marks := {each.choice for each in news}) != 1:
+            return None, False
+        return cast(Mark, marks.pop()), any(each.is_plain for each in news)

@@ -1,0 +1,129 @@
+"""Numbers and truth values as people write them."""
+
+import unicodedata
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardfit.learning.inputs.readings import MARKS, Mark
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
+_NO_TEXT = pa.scalar(None, pa.string())
+_SPACES = r"\p{Zs}'" "\N{RIGHT SINGLE QUOTATION MARK}"
+_MINUS = "\\-\N{MINUS SIGN}"
+_PLAIN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_MAY_BE_FORMATTED = r"^[A-Z]{0,3}[^A-Za-z/:]+([A-Z]{1,3}[^A-Za-z]*|e[+-]?\d+)?$"
+
+
+def _form(point: str, grouping: str) -> str:
+    # India groups 1,23,456.
+    grouped = rf"[1-9]\d{{0,2}}([{grouping}{_SPACES}]\d{{3}})+" + r"|[1-9]\d?(,\d\d)+,\d{3}" * (grouping == ",")
+    return rf"(?i)^[+{_MINUS}]?((\d+({point}\d*)?|{point}\d+)(e[+-]?\d+)?|({grouped})({point}\d*)?|∞)$"
+
+
+_FORMS: dict[Mark, str] = {".": _form(r"\.", ","), ",": _form(",", r"\.")}
+# Such as $3 or 12%, and a ledger's negative ones, (3) or 3-.
+_MONEY, _DIGITS = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY)", rf"\p{{Zs}}*[.,]?\d[\d.,{_SPACES}]*"
+_UNIT = rf"\p{{Zs}}?(?:{_MONEY}|%)"
+_UNSIGNED = rf"(?:{_MONEY}{_DIGITS}|{_DIGITS}(?:{_UNIT})?)"
+_NEGATIVE = rf"(?:\({_DIGITS}\)|{_DIGITS}-|[{_MINUS}]{_DIGITS})"
+_AMOUNT = rf"^(?:[+{_MINUS}]?{_UNSIGNED}|\({_UNSIGNED}\)|{_UNSIGNED}-|{_MONEY}\p{{Zs}}*{_NEGATIVE}|{_NEGATIVE}{_UNIT})$"
+_TRUTH_PAIRS = (("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"), ("off", "on"), ("0", "1"))
+TRUTHS = {word: truth for pair in _TRUTH_PAIRS for truth, word in enumerate(pair)}
+
+
+class Numbers(NamedTuple):
+    """What each text is if the decimal mark is a point, and if it is a comma. NaN where it is no number."""
+
+    by_point: Floats
+    by_comma: Floats
+    # Where the texts with a currency or a percent sign are, by that sign.
+    units: dict[str, Flags]
+
+    def by(self, mark: Mark) -> Floats:
+        return self.by_point if mark == "." else self.by_comma
+
+    @property
+    def by_either(self) -> Floats:
+        return np.where(np.isnan(self.by_point), self.by_comma, self.by_point)
+
+    def in_doubt(self) -> dict[Mark, Flags]:
+        """Where the texts such as 1.234 are, and those such as 1,234. Either sign may group thousands."""
+        point, comma = np.abs(self.by_point), np.abs(self.by_comma)
+        return {".": point < comma, ",": comma < point}
+
+
+def parse_numbers(text: pa.Array) -> Numbers:
+    has_point, has_comma = (np.asarray(pc.match_substring(text, sign)) for sign in MARKS)
+    dotted = pc.replace_substring(text, ",", ".") if has_comma.any() else text
+    numbers, units = _as_floats(dotted, is_plain := matches(dotted, _PLAIN)), dict[str, Flags]()
+    # What each is if its sign groups thousands.
+    grouped, may_group = np.full(len(text), np.nan), (has_point | has_comma) & (np.abs(numbers) >= 1)
+    if may_group.any():
+        may_group &= matches(dotted, r"^[+-]?[1-9]\d?\d?\.\d\d\d$")
+        grouped[may_group] = np.round(numbers[may_group] * 1000)
+    by_point, by_comma = np.where(has_comma, grouped, numbers), np.where(has_point, grouped, numbers)
+    if (rest := ~is_plain).any():
+        rest &= matches(text, _MAY_BE_FORMATTED)
+    if rest.any():
+        by_point[rest], by_comma[rest], found = _parse_formatted(text.filter(rest))
+        for unit, where in found.items():
+            units[unit] = rest.copy()
+            units[unit][rest] = where
+    return Numbers(by_point, by_comma, units)
+
+
+def matches(text: pa.Array, pattern: str) -> Flags:
+    return np.array(pc.match_substring_regex(text, pattern).fill_null(False))
+
+
+def are_truths(words: Collection[str]) -> bool:
+    """Whether these spell both false and true, and nothing else. N and F may be near and far, so pairs are whole."""
+    lowered = {word.lower() for word in words}
+    spelled_out = lowered <= {"false", "true", "no", "yes", "0", "1"}
+    paired = lowered == {word for pair in _TRUTH_PAIRS if lowered.issuperset(pair) for word in pair}
+    return (spelled_out or paired) and {TRUTHS[word] for word in lowered} == {0, 1}
+
+
+def _parse_formatted(text: pa.Array) -> Numbers:
+    if (foreign := matches(text, r"[^\P{Nd}0-9]")).any():
+        text = pc.replace_with_mask(text, foreign, pa.array(map(_in_ascii_digits, text.filter(foreign).to_pylist())))
+    units, is_amount = {}, ~matches(text, r"^-?[\d.,]*$")
+    is_amount[is_amount] = matches(text.filter(is_amount), _AMOUNT)
+    if is_amount.any():
+        amounts, codes = text.filter(is_amount), np.full(len(text), -1)
+        signs = pc.dictionary_encode(pc.replace_substring_regex(amounts, r"[^A-Z\p{Sc}%]+", ""))
+        codes[is_amount] = signs.indices
+        units = {unit: codes == code for code, unit in enumerate(signs.dictionary.to_pylist()) if unit}
+        digits = pc.utf8_trim_whitespace(pc.replace_substring_regex(amounts, rf"[^\d.,{_SPACES}]", ""))
+        minus = pc.if_else(matches(amounts, f"[({_MINUS}]"), "-", "")
+        text = pc.replace_with_mask(text, is_amount, pc.binary_join_element_wise(minus, digits, ""))
+    by_point, by_comma = (_parse_with(text, mark, units.get("%")) for mark in _FORMS)
+    return Numbers(by_point, by_comma, units)
+
+
+def _parse_with(text: pa.Array, mark: Mark, is_percent: Flags | None) -> Floats:
+    if not (is_number := matches(text, _FORMS[mark])).any():
+        return np.full(len(text), np.nan)
+    text = pc.replace_substring(pc.if_else(is_number, text, _NO_TEXT), "." if mark == "," else ",", "")
+    if matches(text, r"[^\d.,-]").any():
+        for written, plain in ((f"[{_SPACES}]", ""), ("\N{MINUS SIGN}", "-"), ("∞", "inf")):
+            text = pc.replace_substring_regex(text, written, plain)
+    if is_percent is not None:
+        # Dividing would round 12.3% to another number than 0.123.
+        text = pc.binary_join_element_wise(text, pc.if_else(is_percent, "e-2", ""), "")
+    return _as_floats(pc.replace_substring(text, ",", "."), is_number)
+
+
+def _as_floats(text: pa.Array, is_number: Flags) -> Floats:
+    return np.array((text if is_number.all() else pc.if_else(is_number, text, _NO_TEXT)).cast(pa.float64()))
+
+
+def _in_ascii_digits(text: str) -> str:
+    return "".join(str(unicodedata.decimal(each, each)) for each in text).replace("\N{FULLWIDTH FULL STOP}", ".")

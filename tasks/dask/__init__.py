@@ -1,0 +1,1 @@
+"""Starting, checking and watching Dask's workers."""

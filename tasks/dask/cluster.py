@@ -1,0 +1,149 @@
+"""A Dask cluster on loopback, set up for PyTorch, that answers only this process."""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import ModuleSpec
+from typing import Any, Protocol
+
+import dask
+import torch
+from dask.system import CPU_COUNT
+from distributed import LocalCluster
+
+from shardfit.configs.compute import ComputeConfig
+from shardfit.configs.parallel import ParallelConfig
+from shardfit.core.environment import restoring_environment
+from shardfit.core.errors import InputError
+from shardfit.learning.runtime.devices import choose_device
+from shardfit.tasks.dask.keys import temporary_keys
+from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS, worker_template
+
+_PRE_SPAWN = "distributed.nanny.pre-spawn-environ"
+# Each time that Dask wakes to watch itself, it takes a core from a worker.
+_QUIET_SETTINGS = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.scheduler.active-memory-manager.start": False,
+}
+# Dask would give up for good on a worker that takes 15 seconds to restart, as importing PyTorch can.
+_PATIENCE = {"distributed.deploy.lost-worker-timeout": "52 weeks"}
+# Dask's HTTP servers ask for no key. They would show its log, and pass requests on to other ports.
+_NO_PAGES: dict[str, list[str]] = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
+# NCCL would listen on the machine's network, and for status queries from any user.
+_NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_RAS_ENABLE": "0"}
+_FORKING = {"distributed.worker.multiprocessing-method": "forkserver"}
+
+
+class Workforce(Protocol):
+    """The part of a config that says which workers are wanted."""
+
+    @property
+    def store(self) -> str:
+        """Where they write."""
+
+    @property
+    def compute(self) -> ComputeConfig: ...
+
+    @property
+    def parallel(self) -> ParallelConfig: ...
+
+
+class _Cluster(LocalCluster):
+    """Shows each worker one of the GPUs. A worker that is restarted keeps its own."""
+
+    gpus: Sequence[str] = ()
+
+    def new_worker_spec(self) -> dict[Any, Any]:
+        ((name, spec),) = super().new_worker_spec().items()
+        env = {"CUDA_VISIBLE_DEVICES": self.gpus[name % len(self.gpus)]} | _NCCL_ON_LOOPBACK if self.gpus else {}
+        return {name: spec | {"options": spec["options"] | {"env": env}}}
+
+
+def visible_gpus(config: Workforce) -> list[str]:
+    """The ids of the GPUs to train on, as CUDA_VISIBLE_DEVICES spells them."""
+    if choose_device(config.compute.device).type != "cuda":
+        return []
+    count, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible, wanted = chosen.split(",")[:count] if chosen else list(map(str, range(count))), config.compute.gpus
+    if wanted and max(wanted) >= count:
+        raise InputError(f"compute.gpus is {list(wanted)}, but PyTorch finds {count} here. Use from 0 to {count - 1}.")
+    if config.compute.device == "auto":
+        # Another model of GPU would give other bits.
+        wanted = tuple(gpu for gpu in range(count) if torch.cuda.get_device_name(gpu) == torch.cuda.get_device_name(0))
+    return [visible[gpu] for gpu in wanted] if wanted else visible
+
+
+@contextmanager
+def local_cluster(config: Workforce) -> Iterator[LocalCluster]:
+    gpus = visible_gpus(config)
+    room = len(gpus) or max(CPU_COUNT // config.compute.threads, 1)
+    environment = dask.config.get(_PRE_SPAWN) | ALLOCATOR_SETTINGS
+    forking = _FORKING if worker_template.is_offered and not gpus else {}
+    with (
+        dask.config.set({_PRE_SPAWN: environment, **_QUIET_SETTINGS, **_PATIENCE, **_NO_PAGES, **forking}),
+        # Dask passes settings to workers by changing this process's environment, and leaves them there.
+        restoring_environment([*environment, "PYTHONHASHSEED"]),
+        _without_rerunning_main(),
+        _without_dasks_log(),
+        # Dask puts this folder first on the import path. Its default is one that another user may have made.
+        tempfile.TemporaryDirectory(prefix="shardfit-dask-", ignore_cleanup_errors=True) as scratch,
+        _Cluster(
+            n_workers=0,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            security=temporary_keys(),
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False, "local_directory": scratch},
+            local_directory=scratch,
+            # Dask's limit would pause or kill a worker for memory that Dask does not manage.
+            memory_limit=0,
+            silence_logs=logging.CRITICAL,
+            preload=["shardfit.tasks.dask.worker_setup"],
+        ) as cluster,
+    ):
+        cluster.gpus = gpus
+        workers = config.compute.workers or min(config.parallel.replicas, room)
+        cluster.scale(workers)
+        # Awaiting the cluster waits for its workers, and raises if one cannot start.
+        cluster.sync(_started, cluster)
+        yield cluster
+
+
+async def _started(cluster: LocalCluster) -> None:
+    await cluster
+
+
+@contextmanager
+def _without_dasks_log() -> Iterator[None]:
+    """`silence_logs` misses the handler that Prefect puts on the root logger.
+
+    The nannies still keep their own log, which says how a worker ended.
+    """
+    with ExitStack() as undo:
+        for name, level in {"distributed": logging.CRITICAL, "distributed.nanny": logging.INFO}.items():
+            logger = logging.getLogger(name)
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(level)
+        undo.callback(setattr, logger, "propagate", logger.propagate)
+        logger.propagate = False
+        yield
+
+
+@contextmanager
+def _without_rerunning_main() -> Iterator[None]:
+    """Keep new workers from importing the caller's script, which then needs no `__main__` guard.
+
+    multiprocessing skips the import when the main module's spec is itself named `__main__`.
+    """
+    main = sys.modules["__main__"]
+    spec, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = spec

@@ -1,0 +1,109 @@
+"""Running jobs on Dask workers, one on each at a time.
+
+A job is bound to its worker. Dask would otherwise run it again in silence, and blame each death on every job that
+waited there.
+"""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, wait
+from typing import Any
+
+from distributed import KilledWorker
+from distributed.client import ClosedClientError
+from distributed.comm.core import CommClosedError
+
+from shardfit.configs.compute import ComputeConfig
+from shardfit.core.cancellation import stop_if_cancelled
+from shardfit.core.errors import LostPeerError, StoppedError, WorkerLostError
+from shardfit.tasks.dask.cluster import Workforce
+from shardfit.tasks.dask.deadlines import Deadlines
+from shardfit.tasks.dask.job import submit_job
+from shardfit.tasks.dask.scheduler import fetch
+from shardfit.tasks.dask.worker_pool import DIED, Member, Notify, Worker, WorkerPool
+from shardfit.tasks.jobs.runner import Effort, Job, Result, Work
+
+_WATCH_SECONDS = 0.1
+
+
+class DaskEngine:
+    """Starts or joins its cluster at the first job, so that a finished run starts no worker."""
+
+    def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
+        self.compute, self._config, self._notify = compute, config, notify
+        self._deadlines, self._lock = Deadlines(config.compute.deadline_seconds), threading.Lock()
+        self._pool: WorkerPool | None = None
+        self._is_closed = False
+
+    def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
+        with self._joined().lending(worker) as member:
+            deadline, started = self._deadlines.of(work) if effort else None, time.monotonic()
+            try:
+                result: Result = self._attempt(member, work, job, deadline)
+            except WorkerLostError as error:
+                fate, cause = str(error), ""
+                if deadline and time.monotonic() - started >= deadline:
+                    self._deadlines.missed(work, deadline)
+                    fate = f"was ended at its deadline of {deadline:g} seconds"
+                    cause = " If it is only slow, raise compute.deadline_seconds."
+                elif fate == DIED:
+                    found = member.cause_of_death()
+                    cause = f" It {found}." if found else " No nanny told why, so see the log of its machine."
+                news = f"The worker {member} {fate}"
+                if worker and worker.is_strict:
+                    raise LostPeerError(f"{news}.{cause}") from None
+                self._notify(f"{news}, and left {job} undone.{cause}")
+                raise WorkerLostError(f"{news}.{cause}") from None
+            if effort:
+                self._deadlines.met(work, max(time.monotonic() - started, effort(result)))
+            return result
+
+    def workers(self, most: int | None = None) -> list[Worker]:
+        return self._joined().workers(most)
+
+    def places(self, replicas: Sequence[int]) -> list[Worker | None]:
+        """Uneven shares only help if each lands on the device that it was meant for."""
+        if self._config.parallel.work_load is None:
+            return [None] * len(replicas)
+        workers = self.workers()
+        return [workers[replica % len(workers)] for replica in replicas]
+
+    def replace(self, worker: Worker, reason: str) -> None:
+        self._joined().replace(worker, reason)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        if self._pool:
+            self._pool.close()
+
+    def _joined(self) -> WorkerPool:
+        with self._lock:
+            if self._is_closed:
+                raise StoppedError("The run ended before this job began.")
+            self._pool = self._pool or WorkerPool(self._config, self.compute, self._notify)
+            return self._pool
+
+    def _attempt(self, member: Member, work: Work[Job, Result], job: Job, deadline: float | None) -> Any:
+        try:
+            future = submit_job(member.client, member.worker.address, work, job, self.compute, deadline)
+            fetching = fetch(member.client, future)
+            try:
+                while not wait([fetching], _WATCH_SECONDS).done:
+                    stop_if_cancelled()
+                    if self._is_closed:
+                        raise StoppedError("The run ended before this job did.")
+                    if member.fate:
+                        raise WorkerLostError(member.fate)
+                return fetching.result()
+            finally:
+                # That ends the fetching too. A job that is still running sees it, and gives up.
+                future.release()
+        except KilledWorker:
+            raise WorkerLostError(DIED) from None
+        except (CancelledError, ClosedClientError, CommClosedError):
+            if self._is_closed:
+                raise StoppedError("The run ended before this job did.") from None
+            self._joined().forget(member, "was cut off with the scheduler")
+            raise WorkerLostError(member.fate) from None

@@ -1,0 +1,92 @@
+"""Checking a worker of an existing cluster before it gets any work."""
+
+import hashlib
+import os
+import platform
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+import dask
+import numpy as np
+import torch
+
+from shardfit.configs.schema import Config
+from shardfit.learning.runtime.user_code import source_hashes
+from shardfit.storage.fs.store import PROBE, Store
+from shardfit.tasks.dask.cluster import Workforce
+from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS
+
+_THIS_PROCESS = uuid.uuid4().hex
+_WORKERS_CODE = ("core", "configs", "learning", "storage", "serving", "tasks.jobs", "tasks.data")
+_TRIM = "MALLOC_TRIM_THRESHOLD_"
+
+
+@dataclass(frozen=True)
+class Inspection:
+    process: str
+    versions: dict[str, str]
+    probe: str
+    hindrances: tuple[str, ...]
+
+
+def inspect_worker(config: Workforce, device: torch.device) -> Inspection:
+    """It leaves a file in the store, which the flow must find there."""
+    probe = f"{PROBE}{uuid.uuid4().hex}"
+    _shared_folder(config).write(probe, b"probe", durable=False)
+    _shared_folder(config).read(probe)
+    return Inspection(_THIS_PROCESS, _versions(config), probe, tuple(_hindrances(config, device)))
+
+
+def objection_to(findings: Inspection, config: Workforce) -> str | None:
+    """The end of a sentence on why the worker cannot be used, and what to do."""
+    is_shared = _shared_folder(config).exists(findings.probe)
+    _shared_folder(config).delete([findings.probe])
+    if findings.process == _THIS_PROCESS:
+        return "is a thread of this process. Start workers as processes, or set compute.engine to inline."
+    for name, own in _versions(config).items():
+        if (theirs := findings.versions.get(name)) != own:
+            return f"has {name} {theirs}, but the flow has {own}. Install the same on both, and restart the worker."
+    if not is_shared:
+        return f"has a {Store(config.store)} of its own. Use a bucket or a disk that the flow and all workers share."
+    return None
+
+
+def _shared_folder(config: Workforce) -> Store:
+    return Store(config.store) / config.name if isinstance(config, Config) else Store(config.store)
+
+
+def _versions(config: Workforce) -> dict[str, str]:
+    return {
+        "Python": ".".join(platform.python_version_tuple()[:2]),
+        # The flow may have the CPU build of a GPU worker's release.
+        "torch": torch.__version__.partition("+")[0],
+        "numpy": np.__version__,
+        "shardfit's code": _code_hash(),
+        **{
+            f"{key}'s code": found
+            for key, found in (source_hashes(config) if isinstance(config, Config) else {}).items()
+        },
+    }
+
+
+@cache
+def _code_hash() -> str:
+    """A version number would miss two checkouts of one release."""
+    folders = (Path(import_module(f"shardfit.{name}").__path__[0]) for name in _WORKERS_CODE)
+    source = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
+    return hashlib.sha256(source).hexdigest()[:12]
+
+
+def _hindrances(config: Workforce, device: torch.device) -> Iterator[str]:
+    if config.compute.device == "auto" and device.type == "cpu" and torch.cuda.is_available():
+        yield "a GPU stays idle, since auto takes a cluster's CPUs. Set compute.device to cuda to train on GPUs alone."
+    trim = os.environ.get(_TRIM, "")
+    if trim.isdecimal() and int(trim) < int(ALLOCATOR_SETTINGS[_TRIM]):
+        wanted = " and ".join(f"{name}={value}" for name, value in ALLOCATOR_SETTINGS.items())
+        yield f"{_TRIM} is {trim}, which can halve PyTorch's speed on a CPU. Start workers with {wanted}."
+    if dask.config.get("distributed.worker.profile.enabled"):
+        yield "Dask's profiler slows training. Start workers with DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED=False."

@@ -1,0 +1,56 @@
+"""A job as a Dask task, which keeps its own deadline and gives up once nobody waits for it."""
+
+import faulthandler
+import pickle
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import torch
+from distributed import Client, Future, Status, get_worker
+
+from shardfit.configs.compute import ComputeConfig
+from shardfit.core.cancellation import cancellable
+from shardfit.tasks.jobs.runner import Job, Result, Work, run_job
+
+_STANDARD_ERROR = 2
+
+
+def submit_job(
+    client: Client, address: str, work: Work[Job, Result], job: Job, compute: ComputeConfig, deadline: float | None
+) -> "Future[Any]":
+    """It travels as bytes under a lambda, so the scheduler needs neither shardfit nor PyTorch, and sees no settings."""
+    return client.submit(
+        lambda sealed: pickle.loads(sealed)(),
+        cloudpickle.dumps(partial(_run_on_worker, work, job, compute, deadline)),
+        key=f"{work.__name__}-{uuid.uuid4().hex}",
+        workers=[address],
+        resources=compute.wanted_resources or None,
+    )
+
+
+def _run_on_worker(work: Work[Job, Result], job: Job, compute: ComputeConfig, deadline: float | None) -> Result:
+    worker = get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
+
+    def timed(job: Job, device: torch.device) -> Result:
+        with _ending_this_process_after(deadline):
+            return work(job, device)
+
+    with cancellable(lambda: task.state == "cancelled" or worker.status in (Status.closing, Status.closed)):
+        return run_job(timed, job, compute)
+
+
+@contextmanager
+def _ending_this_process_after(seconds: float | None) -> Iterator[None]:
+    """faulthandler's timer needs no GIL, so it also ends native code. It logs where the job hung."""
+    if seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True, file=_STANDARD_ERROR)
+    try:
+        yield
+    finally:
+        if seconds:
+            faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,282 @@
+"""Which workers are there, fit and free. A thread follows them as they join, leave and fall silent."""
+
+import concurrent.futures
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from distributed import Client, Future, Security
+from distributed.comm.addressing import get_address_host
+
+from shardfit.configs.compute import ComputeConfig
+from shardfit.core.cancellation import stop_if_cancelled
+from shardfit.core.errors import InputError, LinkError, ShardfitError, StoppedError
+from shardfit.tasks.dask.cluster import Workforce, local_cluster
+from shardfit.tasks.dask.inspection import inspect_worker, objection_to
+from shardfit.tasks.dask.job import submit_job
+from shardfit.tasks.dask.post_mortem import Process, cause_of_death
+from shardfit.tasks.dask.scheduler import connected, jobs_on_workers, process_id, restart_worker, workers_of
+
+Notify = Callable[[str], None]
+
+_POLL_SECONDS = 0.5
+_WAIT_SLICE = 0.25
+# A new worker's first job imports PyTorch, during which it may not answer.
+_INSPECTION_SECONDS = 60.0
+# After this long, an address that was given up belongs to a new worker.
+_GRUDGE_SECONDS = 20.0
+_QUIET_WAIT, _LONGEST_WAIT = 10.0, 3600.0
+_CLOSE_SECONDS = 8.0
+
+DIED = "died or left"
+
+
+@dataclass(frozen=True)
+class Worker:
+    """Where a job should run. If it is gone, another worker takes the job, unless the wish `is_strict`."""
+
+    address: str
+    host: str
+    is_strict: bool = False
+
+    def strictly(self) -> "Worker":
+        return replace(self, is_strict=True)
+
+
+@dataclass
+class Member:
+    """`fate` ends a sentence on how it was lost. Of equally free workers, the one most in `favour` gets a job."""
+
+    client: Client
+    worker: Worker
+    name: str
+    nanny: str | None
+    first_seen: float
+    pid: concurrent.futures.Future[int]
+    inspection: "Future[Any] | None"
+    is_fit: bool
+    is_taking_work: bool = True
+    is_busy: bool = False
+    fate: str | None = None
+    heartbeat: float = 0.0
+    silent_seconds: float = 0.0
+    since: float = field(default_factory=time.monotonic)
+    # It starts by chance, so that flows which share a cluster settle on different workers.
+    favour: float = field(default_factory=lambda: -random.SystemRandom().random())
+
+    def __str__(self) -> str:
+        # Unless it is given one, a worker's name is its address.
+        return f"{self.name} at {self.worker.address}".removeprefix(f"{self.worker.address} ")
+
+    @property
+    def is_usable(self) -> bool:
+        return self.is_fit and self.is_taking_work and not self.fate and self.client.status == "running"
+
+    def cause_of_death(self) -> str | None:
+        pid = self.pid.result() if self.pid.done() and not (self.pid.cancelled() or self.pid.exception()) else None
+        return cause_of_death(self.client, Process(self.worker.address, self.nanny, pid, self.first_seen))
+
+
+class WorkerPool:
+    """No job starts until the first workers have been inspected, and an unfit one among them is fatal."""
+
+    def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
+        self._config, self._compute, self._notify = config, compute, notify
+        self._members: dict[str, Member] = {}
+        self._changed, self._news = threading.Condition(), threading.Event()
+        self._failure: Exception | None = None
+        self._is_open, self._is_closed, self._said = False, False, set[str]()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
+
+    def workers(self, most: int | None) -> list[Worker]:
+        preference = self._preference()
+        with self._changed:
+            usable = self._usable()
+            chosen = {member.worker for member in sorted(usable, key=preference)[:most]}
+            return [member.worker for member in usable if member.worker in chosen]
+
+    @contextmanager
+    def lending(self, wish: Worker | None) -> Iterator[Member]:
+        """Wait for a free worker, and keep it for one job."""
+        preference = self._preference()
+        with self._changed:
+            while True:
+                usable = self._usable()
+                wished = [each for each in usable if wish and each.worker.address == wish.address]
+                if wish and wish.is_strict and not wished:
+                    raise LinkError(f"The worker at {wish.address} is gone.")
+                if member := min((each for each in wished or usable if not each.is_busy), key=preference, default=None):
+                    break
+                self._changed.wait(_WAIT_SLICE)
+            member.is_busy, member.favour = True, time.monotonic()
+        try:
+            yield member
+        finally:
+            with self._changed:
+                member.is_busy = False
+                self._changed.notify_all()
+
+    def replace(self, worker: Worker, reason: str) -> None:
+        if (member := self._members.get(worker.address)) and not member.fate:
+            member.fate, member.since = f"{reason}, so it is being replaced", time.monotonic()
+            restart_worker(member.client, worker.address)
+
+    def forget(self, member: Member, fate: str) -> None:
+        with self._changed:
+            member.fate = member.fate or fate
+            if self._members.get(member.worker.address) is member:
+                del self._members[member.worker.address]
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._news.set()
+        # A scheduler that does not answer must not hold up a stop. Local workers are always waited for.
+        self._watcher.join(_CLOSE_SECONDS if self._compute.address else None)
+
+    def _preference(self) -> Callable[[Member], tuple[int, float]]:
+        """Workers that no other flow is using come first, and of those the last used, whose caches are warm."""
+        free = [each for each in list(self._members.values()) if each.is_usable and not each.is_busy]
+        jobs = jobs_on_workers(free[0].client) if self._compute.address and len(free) > 1 else {}
+        others = {each.worker.address: jobs.get(each.worker.address, 0) for each in free}
+        return lambda member: (others.get(member.worker.address, 0), -member.favour)
+
+    def _usable(self) -> list[Member]:
+        """At least one, with shorter names first, so that 10 follows 9."""
+        started = time.monotonic()
+        while True:
+            stop_if_cancelled()
+            if self._failure or self._is_closed:
+                raise self._failure or StoppedError("The run ended before this job began.")
+            if self._is_open and (usable := [each for each in self._members.values() if each.is_usable]):
+                return sorted(usable, key=lambda each: (len(each.name), each.name))
+            if time.monotonic() - started > _LONGEST_WAIT:
+                raise ShardfitError("No worker has come for an hour. Start some, and the same command goes on.")
+            is_one_coming = any(each.inspection for each in self._members.values())
+            if time.monotonic() - started > _QUIET_WAIT and self._compute.address and not is_one_coming:
+                self._say_once("Waiting for a worker to join the cluster.")
+            self._changed.wait(_WAIT_SLICE)
+
+    def _watch(self) -> None:
+        try:
+            with ExitStack() as stack:
+                address, keys = self._compute.address, None
+                if not address:
+                    cluster = stack.enter_context(local_cluster(self._config))
+                    address, keys = cluster.scheduler_address, cluster.security
+                while not self._is_closed:
+                    self._follow(address, keys)
+        except Exception as error:  # noqa: BLE001  Raised in each thread that wants a worker.
+            self._failure = error
+        for member in list(self._members.values()):
+            self.forget(member, "was cut off")
+
+    def _follow(self, address: str, keys: Security | None) -> None:
+        """For as long as one connection to the scheduler lasts."""
+        try:
+            with connected(address, self._compute, keys) as client:
+                while not self._is_closed:
+                    self._news.clear()
+                    began = time.monotonic()
+                    present = workers_of(client, self._compute.silence_seconds)
+                    self._take_in(client, present)
+                    self._news.wait(_POLL_SECONDS)
+                    # Capped, since time in which this process was stopped says nothing of a worker.
+                    self._count_silence(min(time.monotonic() - began, 4 * _POLL_SECONDS))
+        except (OSError, InputError):
+            if not self._is_open:
+                raise
+            if self._members:
+                self._notify("The scheduler does not answer. Waiting for it to come back.")
+            for member in list(self._members.values()):
+                self.forget(member, "was cut off with the scheduler")
+            self._news.wait(_POLL_SECONDS)
+
+    def _take_in(self, client: Client, present: dict[str, dict[str, Any]]) -> None:
+        wanted = self._compute.wanted_resources
+        suited = {
+            address: facts
+            for address, facts in present.items()
+            if all(facts["resources"].get(name, 0) >= amount for name, amount in wanted.items())
+        }
+        if present and not suited:
+            offer = ",".join(f"{name}={amount:g}" for name, amount in wanted.items())
+            lack = (
+                f"None of the cluster's workers offers the resources {offer}. Start some with "
+                f"`dask worker --resources {offer}`, or change compute.resources."
+            )
+            if not self._is_open:
+                raise InputError(lack)
+            self._say_once(lack)
+        for address, member in list(self._members.items()):
+            if address not in suited or (member.fate and time.monotonic() - member.since > _GRUDGE_SECONDS):
+                self.forget(member, DIED)
+        for address, facts in suited.items():
+            member = self._members.get(address) or self._greet(client, address, facts)
+            member.is_taking_work = facts["status"] == "running"
+            # One that Dask has paused for its memory never starts the job that it was handed.
+            is_stuck = facts["status"] == "paused" and not facts["metrics"].get("task_counts", {}).get("executing")
+            if facts["last_seen"] != member.heartbeat and not is_stuck:
+                member.heartbeat, member.silent_seconds = facts["last_seen"], 0.0
+            if member.inspection and member.inspection.done():
+                self._judge(member, member.inspection)
+        awaited = [each for each in self._members.values() if each.inspection and not each.fate]
+        with self._changed:
+            self._is_open |= all(time.monotonic() - each.since > _INSPECTION_SECONDS for each in awaited)
+            self._changed.notify_all()
+
+    def _greet(self, client: Client, address: str, facts: dict[str, Any]) -> Member:
+        """Local workers are copies of this process, and need no inspection."""
+        inspection = None
+        if self._compute.address:
+            inspection = submit_job(client, address, inspect_worker, self._config, self._compute, None)
+            inspection.add_done_callback(lambda _: self._news.set())
+        if facts["nthreads"] > 1:
+            self._say_once("A worker trains one shard at a time. Start one for each core, with --nthreads 1.")
+        worker, pid = Worker(address, get_address_host(address)), process_id(client, address)
+        name, nanny, seen = str(facts["name"]), facts["nanny"], facts["last_seen"]
+        member = Member(client, worker, name, nanny, seen, pid, inspection, not inspection)
+        with self._changed:
+            self._members[address] = member
+        return member
+
+    def _judge(self, member: Member, inspection: "Future[Any]") -> None:
+        member.inspection = None
+        if inspection.cancelled():
+            self.forget(member, "was cut off")
+            return
+        if error := inspection.exception():
+            fix = "" if isinstance(error, ShardfitError) else ". Install the same shardfit as the flow's on it."
+            objection: str | None = f"cannot work: {str(error) or repr(error)}{fix}"
+        else:
+            try:
+                findings = inspection.result(_INSPECTION_SECONDS / 10)
+            except TimeoutError:
+                self.forget(member, DIED)
+                return
+            objection = objection_to(findings, self._config)
+            for hindrance in () if objection else findings.hindrances:
+                self._say_once(f"On a worker, {hindrance}")
+        if objection and not self._is_open:
+            raise InputError(f"compute.address: the worker {member} {objection}")
+        if objection:
+            self._notify(f"The worker {member} gets no work, since it {objection}")
+        member.is_fit = not objection
+
+    def _count_silence(self, seconds: float) -> None:
+        limit = self._compute.silence_seconds
+        for member in list(self._members.values()):
+            if member.silent_seconds > (max(limit, _INSPECTION_SECONDS) if member.inspection else limit):
+                if not (member.is_busy or member.fate):
+                    self._notify(f"The worker {member} is silent, and is replaced.")
+                self.replace(member.worker, f"was silent for {limit:g} seconds")
+            member.silent_seconds += seconds
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._notify(text)

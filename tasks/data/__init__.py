@@ -1,0 +1,1 @@
+"""What workers run to prepare and check data. It needs neither Prefect nor Dask."""

@@ -1,0 +1,197 @@
+"""The part of preparation that differs between tables, texts and sentences."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+import pyarrow as pa
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError, listed
+from shardfit.core.seeds import derive_seed
+from shardfit.learning.inputs.pretrained import SubwordFeatures
+from shardfit.learning.inputs.readings import Readings
+from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.table_fitting import FeatureFitter
+from shardfit.learning.inputs.text_features import WordFeatures, WordFitter
+from shardfit.learning.networks.task_schema import AnyFeatures, TaskSchema, TaskSettings
+from shardfit.learning.promotion.data_checks import may_name_a_group
+from shardfit.storage.columns.layout import Layout, layout_of
+from shardfit.storage.columns.number_inference import with_number_forms
+from shardfit.storage.columns.type_inference import ColumnSummary
+from shardfit.storage.datasets.task_files import TaskFiles, require_columns
+from shardfit.storage.formats.word_vectors import VectorFile
+from shardfit.storage.values.rows import Rows, rows_per_block
+
+# An id such as L-00123 or 7590-VHVEG, whatever its column is called.
+_CODE = re.compile(r"(?=.*\d{3})[\w-]{4,}")
+
+
+class Corpus:
+    """Sentences. `inherited` is the task's schema in the model that training starts from."""
+
+    # Small, so that even a small dev set is scored on several workers.
+    block_rows = 512
+
+    def __init__(self, config: Config, files: TaskFiles, inherited: TaskSchema | None) -> None:
+        self._config, self._files = config, files
+        self._inherited = inherited.features if inherited else None
+        self.layout: Layout = files.config.kind.inputs.load("layout")(TaskSettings.of(files.config))
+        self.notices: list[str] = []
+        # The columns that may tell which rows belong together, and the layout of the time column alone.
+        self.id_columns = _id_columns(files)
+        self.clock: Layout | None = None
+
+    @property
+    def layouts(self) -> tuple[object, ...]:
+        return self.layout, self.clock, self.id_columns
+
+    @property
+    def columns_to_survey(self) -> list[str]:
+        return []
+
+    def needed(self, rows: Rows) -> Rows:
+        """The same training rows, with the columns that may be used."""
+        return rows
+
+    def settle(self, summary: dict[str, ColumnSummary]) -> None:
+        """Complete the layout from what the columns hold."""
+
+    def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
+        encoder = self._config.model.encoder
+        if encoder.pretrained:
+            return SubwordFeatures.of(encoder.pretrained)
+        fitter = WordFitter(encoder, self._inherited if isinstance(self._inherited, WordFeatures) else None)
+        for block in blocks:
+            fitter.add(block)
+        found = VectorFile.at(encoder.vectors).vectors(fitter.words, encoder.vector_words) if encoder.vectors else ()
+        sizes = {word: len(vector) for word, vector in found}
+        return fitter.features(list(sizes), max(sizes.values(), default=0))
+
+
+class TextCorpus(Corpus):
+    @property
+    def columns_to_survey(self) -> list[str]:
+        return [self.layout.target_column, *filter(None, [self._files.config.time])]
+
+    def needed(self, rows: Rows) -> Rows:
+        ids = [name for name in self.id_columns if name in rows.table.column_names]
+        columns = [*self.layout.input_columns, *ids, *self.columns_to_survey]
+        return replace(rows, table=rows.table.select(list(dict.fromkeys(columns))))
+
+    def settle(self, summary: dict[str, ColumnSummary]) -> None:
+        task, target = self._files.config, summary[self.layout.target_column]
+        # Beside yes and no, a label such as None is a third class.
+        is_pair = not task.read.labels and not target.holds_missing_words
+        truths = self.layout.truth_labels or (target.truth_words if is_pair else None)
+        numbered = task.kind.predicts_numbers or target.holds_only_numbers
+        self.layout = replace(self.layout, labels_are_numbers=numbered, truth_labels=truths)
+        self.clock = _clock(summary[task.time], self.layout.settings) if task.time else None
+
+
+class TableCorpus(TextCorpus):
+    def __init__(self, config: Config, files: TaskFiles, inherited: TaskSchema | None) -> None:
+        super().__init__(config, files, inherited)
+        self.block_rows = rows_per_block(len(files.inputs))
+        if inherited:
+            self.layout = layout_of(inherited, self.layout.settings)
+            fix = "The model in model.init_from takes it as input, so add it or stop ignoring it"
+            require_columns(f"{files.key}.train", files.inputs, self.layout.input_columns, fix)
+
+    def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
+        config, layout = self._config, self.layout
+        fitter = FeatureFitter(
+            layout.numbers, layout.categories, config.model, rows=rows, seed=derive_seed(config.seed, "sample")
+        )
+        for block in blocks:
+            fitter.add(block)
+        features = fitter.grown(self._inherited) if isinstance(self._inherited, Features) else fitter.features()
+        return features.model_copy(update={"readings": layout.readings})
+
+    @property
+    def columns_to_survey(self) -> list[str]:
+        return [*([] if self._inherited else self._files.inputs), *super().columns_to_survey]
+
+    def settle(self, summary: dict[str, ColumnSummary]) -> None:
+        super().settle(summary)
+        if self._inherited:
+            unused = sorted(set(self._files.inputs) - set(self.layout.input_columns))
+            self.notices += [f"The column {name!r} is ignored: the model in init_from lacks it." for name in unused]
+            return
+        numbers: list[str] = []
+        categories: list[str] = []
+        booleans, dates, durations = [], [], []
+        for name in self._files.inputs:
+            if name in self._files.config.categorical:
+                categories.append(name)
+            elif reason := summary[name].reason_to_ignore():
+                self.notices.append(f"The column {name!r} is ignored: {reason}.")
+            elif summary[name].truth_words:
+                numbers.append(name)
+                booleans.append(name)
+            elif summary[name].holds_dates:
+                dates.append(summary[name].date_column)
+                numbers += self._free(dates[-1].parts)
+                self._note_doubt(summary[name])
+            elif summary[name].holds_durations:
+                numbers.append(name)
+                durations.append(name)
+            else:
+                (numbers if summary[name].holds_numbers else categories).append(name)
+                self._note_doubt(summary[name])
+        if _looks_for_a_group(self._files):
+            free = set(categories) - {*self._files.config.categorical, *self.id_columns}
+            self.id_columns += [name for name in sorted(free) if _holds_codes(summary[name])]
+        if not numbers + categories:
+            raise InputError(
+                f"{self._files.key}.train has no column to learn from, only ids, free text or one value: "
+                f"{listed(self._files.inputs)}. Add columns, list these under {self._files.key}.categorical, or set "
+                f"{self._files.key}.type to text and {self._files.key}.text to the column."
+            )
+        target, is_regression = self.layout.target_column, self._files.config.kind.predicts_numbers
+        durations += [target] * (is_regression and summary[target].holds_durations)
+        readings = with_number_forms(
+            Readings(booleans=booleans, dates=dates, durations=durations),
+            [summary[name] for name in [*numbers, *[target] * is_regression] if name in summary],
+            [summary[name] for name in [*categories, *[target] * (not is_regression)]],
+        )
+        self.layout = replace(self.layout, numbers=numbers, categories=categories, readings=readings)
+
+    def _note_doubt(self, column: ColumnSummary) -> None:
+        if doubt := column.doubt(self._files.config.read.first_year):
+            self.notices.append(f"The column {column.name!r} {doubt}.")
+
+    def _free(self, parts: list[str]) -> list[str]:
+        if taken := [name for name in parts if name in self._files.inputs]:
+            raise InputError(
+                f"{self._files.key}.train has the column {listed(taken)}, which is also the name for a part of a "
+                f"date. Rename it, or list it under {self._files.key}.ignore."
+            )
+        return parts
+
+
+def _looks_for_a_group(files: TaskFiles) -> bool:
+    """With `time`, the model is meant for later rows of the same customers."""
+    return files.config.holds_rows_out and not (files.config.group or files.config.time)
+
+
+def _id_columns(files: TaskFiles) -> list[str]:
+    """A column that is listed as categorical is meant to be learnt."""
+    task = files.config
+    if not _looks_for_a_group(files):
+        return [task.group] if task.group else []
+    taken = {task.target, task.text, *task.categorical}
+    return [name for name in files.columns if may_name_a_group(name) and name not in taken]
+
+
+def _holds_codes(column: ColumnSummary) -> bool:
+    return all(map(_CODE.fullmatch, column.words.commonest(20) or [""]))
+
+
+def _clock(summary: ColumnSummary, settings: TaskSettings) -> Layout:
+    if summary.holds_dates:
+        dates = summary.date_column
+        return Layout(settings, dates.parts[:1], readings=Readings(dates=[dates]))
+    readings = with_number_forms(Readings(durations=[summary.name] * summary.holds_durations), [summary], [])
+    is_number = summary.holds_numbers or summary.holds_durations
+    return Layout(settings, [summary.name], readings=readings) if is_number else Layout(settings, (), [summary.name])

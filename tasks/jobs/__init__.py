@@ -1,0 +1,1 @@
+"""What workers run to train, score and predict. It needs neither Prefect nor Dask."""

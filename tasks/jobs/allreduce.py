@@ -1,0 +1,86 @@
+"""One worker's part in a round of allreduce."""
+
+import time
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from shardfit.learning.batching.epoch_sizes import even_ranges
+from shardfit.learning.batching.planning import Round
+from shardfit.learning.networks.learner import Learner
+from shardfit.learning.training.allreduce import AllReduce
+from shardfit.learning.training.optimizers import optimizer_state
+from shardfit.learning.training.updates import Updater
+from shardfit.storage.fs.blocks import block_label, write_block
+from shardfit.storage.runs.mailbox import Mailbox
+from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.tasks.jobs.divergence import require_finite
+from shardfit.tasks.jobs.links import Seat, open_link
+from shardfit.tasks.jobs.run_spec import RunSpec
+from shardfit.tasks.jobs.shard import Report, report_on
+
+
+@dataclass(frozen=True)
+class AllReduceJob:
+    """`host` is the address at which the other workers may reach this one, and they share the `secret`."""
+
+    spec: RunSpec
+    round: Round
+    checkpoint: Checkpoint
+    mailbox: Mailbox
+    rank: int
+    workers: int
+    host: str
+    secret: bytes = field(repr=False)
+
+    @property
+    def replicas(self) -> range:
+        return even_ranges(len(self.round.shards), self.workers)[self.rank]
+
+    def __str__(self) -> str:
+        first, last = (self.round.shards[self.replicas[end]].number for end in (0, -1))
+        return f"{self.round}, shard {first}" if first == last else f"{self.round}, shards {first}-{last}"
+
+
+@dataclass(frozen=True)
+class AllReduceResult:
+    """All workers end with the same weights and optimizer state, so only the first has a `checkpoint`."""
+
+    reports: list[Report]
+    route: str
+    checkpoint: Checkpoint | None
+
+
+def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResult:
+    spec, round_, config = job.spec, job.round, job.spec.config
+    start, shards = spec.read_weights(job.checkpoint.weights), [round_.shards[each] for each in job.replicas]
+    first = spec.network_with(start, device)
+    networks = [first, *(_sharing_parameters(spec.network_with(start, device), first) for _ in shards[1:])]
+    updater = Updater(first, config.training, spec.read_state(job.checkpoint.replica_states[0]))
+    seat = Seat(job.mailbox, job.rank, job.workers, job.host, job.secret)
+    with open_link(seat, config.compute.route, device) as (link, route):
+        replicas = [
+            spec.replica(network, round_, shard, device, round_.common_steps)
+            for network, shard in zip(networks, shards, strict=True)
+        ]
+        lockstep, started = AllReduce(link, replicas, updater, config.parallel), time.perf_counter()
+        lockstep.train(round_)
+        weights = lockstep.final_weights(start)
+    reports = [report_on(spec, round_, *pair, started) for pair in zip(shards, replicas, strict=True)]
+    # The replicas took turns, so each had a share of the time.
+    share = reports[0].seconds / len(reports)
+    reports = [replace(each, began=each.began + turn * share, seconds=share) for turn, each in enumerate(reports)]
+    if job.rank:
+        return AllReduceResult(reports, route, None)
+    require_finite(weights, start, config, str(round_))
+    state = write_block(spec.blocks, block_label(round_.number, "optimizer"), optimizer_state(updater.segments))
+    blocks = spec.parameter(()).send_weights(weights, round_.number)
+    changes = {"weights": blocks, "replica_states": (state,) * config.parallel.replicas}
+    return AllReduceResult(reports, route, job.checkpoint.model_copy(update=changes))
+
+
+def _sharing_parameters(network: Learner, first: Learner) -> Learner:
+    """Buffers and any other state stay the replica's own, as they would be on a worker of its own."""
+    for own, shared in zip(network.parameters(), first.parameters(), strict=True):
+        own.data = shared.data
+    return network

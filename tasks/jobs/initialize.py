@@ -1,0 +1,60 @@
+"""Make a run's starting weights, and try on them the settings that only the network can check."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from shardfit.core.errors import InputError
+from shardfit.learning.batching.examples import row_count, take
+from shardfit.learning.networks.learner import Learner
+from shardfit.learning.sync.partitions import constant_tensors, flatten
+from shardfit.learning.training.optimizers import assign_parts
+from shardfit.storage.fs.blocks import Block, block_label, write_block
+from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.tasks.jobs.run_spec import RunSpec
+
+
+@dataclass(frozen=True)
+class FirstWeights:
+    size: int
+    checkpoint: Checkpoint
+    constants: Block | None
+    inheritance: str | None
+
+
+def initialize(spec: RunSpec, device: torch.device) -> FirstWeights:
+    """They are made on the CPU, so every device starts from the same ones."""
+    parallel, network = spec.config.parallel, spec.new_network()
+    inheritance = spec.start_weights(network)
+    weights, constants = flatten(network), constant_tensors(network)
+    if parallel.partitions > len(weights):
+        raise InputError(
+            f"parallel.partitions is {parallel.partitions}, but the model has only {len(weights)} parameters. Lower it."
+        )
+    assign_parts(network, spec.config.training)
+    _try_custom_losses(network.eval(), spec)
+    checkpoint = Checkpoint(
+        weights=replace(spec, size=len(weights)).parameter(()).init(weights),
+        outer_states=(None,) * parallel.partitions,
+        replica_states=(None,) * parallel.replicas,
+        private_states=(None,) * parallel.replicas,
+    )
+    block = write_block(spec.blocks, block_label(0, "constants"), constants) if constants else None
+    return FirstWeights(len(weights), checkpoint, block, inheritance)
+
+
+def _try_custom_losses(network: Learner, spec: RunSpec) -> None:
+    for task, objective in spec.objectives().items():
+        if objective.loss is None:
+            continue
+        chunk = spec.data[task].load("train", 0)
+        examples = take(chunk, torch.arange(min(row_count(chunk), 2)))
+        wanted = (
+            f"tasks.{task}.loss must take outputs and targets, and return their mean loss as one differentiable number"
+        )
+        try:
+            loss = network.loss(task, network(task, examples), examples, objective.loss)
+        except Exception as error:  # The user's code may raise anything.
+            raise InputError(f"{wanted}, but it failed with {error!r}.") from error
+        if not (isinstance(loss, torch.Tensor) and loss.ndim == 0 and loss.requires_grad):
+            raise InputError(f"{wanted}, but it returned {loss!r}.")

@@ -1,0 +1,44 @@
+"""Score one file of a batch."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardfit.core.errors import NoRowsError
+from shardfit.serving.batch_folder import BatchFolder, Receipt
+from shardfit.serving.predictions import Request, write_predictions
+from shardfit.serving.trained_model import ModelAddress
+from shardfit.storage.fs.sources import Source
+
+
+@dataclass(frozen=True)
+class PredictJob:
+    model: ModelAddress
+    request: Request
+    source: Source
+    folder: BatchFolder
+    output: str
+    made_from: str
+
+    def __str__(self) -> str:
+        return self.output
+
+
+def predict_file(job: PredictJob, device: torch.device) -> Receipt:
+    """It runs on the CPU, as `shardfit predict` does, so that both give the same figures."""
+    notices: list[str] = []
+    folder, has_rows = job.folder, True
+    folder.file(Receipt(output=job.output))
+    model = job.model.open(notices.append)
+    try:
+        write_predictions(model, job.source, (folder.store / job.output).url, job.request)
+    except NoRowsError:
+        folder.store.delete([job.output] if folder.store.exists(job.output) else [])
+        notices, has_rows = ["The input has no rows, so there is no output."], False
+    job.source.check_unchanged()
+    stamp = folder.stamp_of(job.output)
+    receipt = Receipt(
+        output=job.output, made_from=job.made_from, stamp=stamp, has_rows=has_rows, notices=notices, faults=model.faults
+    )
+    folder.file(receipt)
+    return receipt

@@ -1,0 +1,96 @@
+"""Fold a round's gradients into one partition of the global weights, or its optimizer states into one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from shardfit.learning.batching.planning import Round
+from shardfit.learning.sync.outer_step import OuterStep, mean_state
+from shardfit.storage.fs.blocks import Block, block_label, write_block
+from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.tasks.jobs.divergence import require_finite
+from shardfit.tasks.jobs.run_spec import RunSpec
+from shardfit.tasks.jobs.shard import ShardResult
+
+
+@dataclass(frozen=True)
+class ReduceJob:
+    """With async, other updates may have come since the shard started, from the weights `stale`."""
+
+    spec: RunSpec
+    round: Round
+    partition: int
+    weights: Block
+    outer_state: Block | None
+    gradients: tuple[Block, ...]
+    outer_step: OuterStep
+    stale: Block | None = None
+
+    def __str__(self) -> str:
+        return f"{self.round}, partition {self.partition + 1}"
+
+
+@dataclass(frozen=True)
+class ReduceResult:
+    weights: Block
+    outer_state: Block | None
+
+
+@dataclass(frozen=True)
+class StatesJob:
+    spec: RunSpec
+    round: Round
+    # Each replica's optimizer state, and its weight in the mean.
+    states: tuple[tuple[Block, int], ...]
+
+    def __str__(self) -> str:
+        return f"{self.round}, optimizer state"
+
+
+def reduce_jobs(
+    spec: RunSpec, round_: Round, checkpoint: Checkpoint, shards: Sequence[ShardResult], outer_step: OuterStep
+) -> list[ReduceJob]:
+    """A job for each partition."""
+    return [
+        ReduceJob(
+            spec, round_, partition, weights, state, tuple(each.gradients[partition] for each in shards), outer_step
+        )
+        for partition, (weights, state) in enumerate(zip(checkpoint.weights, checkpoint.outer_states, strict=True))
+    ]
+
+
+def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
+    """It stays on the CPU, and holds only a few gradients at a time."""
+    spec, partition, number = job.spec, job.partition, job.round.number
+    parameter = spec.parameter([job.weights, *job.gradients])
+    parameter.aggregate_gradient_partition(partition, number - job.outer_step.staleness, senders=len(job.gradients))
+    before, mean = parameter.weight_partition(partition), parameter.aggregated(partition)
+    if job.stale and mean.is_buffer.any():
+        mean = mean.with_buffers_rebased(spec.parameter([job.stale]).weight_partition(partition), before)
+    weights, state = job.outer_step.apply(before, spec.read_state(job.outer_state), mean)
+    require_finite(weights, before, spec.config, str(job.round))
+    return ReduceResult(
+        parameter.send_weight_partition(partition, weights, number),
+        write_block(spec.blocks, block_label(number, "outer", partition), state) if state else None,
+    )
+
+
+def average_states(job: StatesJob, device: torch.device) -> Block:
+    state = mean_state((job.spec.read_state(block), examples) for block, examples in job.states)
+    return write_block(job.spec.blocks, block_label(job.round.number, "optimizer"), state)
+
+
+def checkpoint_after(
+    before: Checkpoint, shards: Sequence[ShardResult], partitions: Sequence[ReduceResult]
+) -> Checkpoint:
+    """A replica that sat the round out keeps its state."""
+    optimizers, privates = list(before.replica_states), list(before.private_states)
+    for shard in shards:
+        optimizers[shard.replica], privates[shard.replica] = shard.optimizer_state, shard.private_state
+    return Checkpoint(
+        weights=tuple(partition.weights for partition in partitions),
+        outer_states=tuple(partition.outer_state for partition in partitions),
+        replica_states=tuple(optimizers),
+        private_states=tuple(privates),
+    )

@@ -1,0 +1,58 @@
+"""The one door through which every job runs, on a worker or inline."""
+
+import errno
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from shardfit.configs.compute import ComputeConfig
+from shardfit.core.cancellation import stop_if_cancelled
+from shardfit.core.errors import InputError, ShardfitError
+from shardfit.learning.runtime.devices import computing
+from shardfit.storage.fs.chunk_cache import caching_chunks
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+Work = Callable[[Job, torch.device], Result]
+Effort = Callable[[Result], float]
+
+# Threads share PyTorch's generator, so they take turns.
+_turn = threading.Lock()
+
+
+def run_job(work: Work[Job, Result], job: Job, compute: ComputeConfig) -> Result:
+    with _turn, computing(compute) as device, caching_chunks(compute), _naming_shortages(job):
+        stop_if_cancelled()
+        return work(job, device)
+
+
+@contextmanager
+def _naming_shortages(job: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise ShardfitError(
+            f"The disk of {error.filename or tempfile.gettempdir()} on {socket.gethostname()} is full, at {job}. Free "
+            "some space or set TMPDIR, and the same command goes on."
+        ) from error
+    except (MemoryError, RuntimeError) as error:
+        # PyTorch has no class for the first on a CPU, nor for the second.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise ShardfitError(
+                f"A worker on {socket.gethostname()} ran out of memory at {job}. Give it more, or run fewer workers "
+                "there, and the same command goes on. Raising parallel.sub_models needs less, but starts a new run."
+            ) from error
+        operation, lacks_kernel, _ = str(error).partition(" does not have a deterministic implementation")
+        if lacks_kernel:
+            raise InputError(
+                f"The model needs {operation}, which does not repeat bit for bit on this device. Use another layer, "
+                "or set compute.deterministic to false and do without the same weights."
+            ) from error
+        raise

@@ -1,0 +1,27 @@
+"""Save a checkpoint as a self-contained model folder."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardfit.storage.fs.blocks import Block
+from shardfit.storage.fs.store import Store
+from shardfit.tasks.jobs.run_spec import RunSpec
+
+
+@dataclass(frozen=True)
+class SaveJob:
+    spec: RunSpec
+    run: str
+    epoch: int
+    weights: tuple[Block, ...]
+    folder: Store
+
+    def __str__(self) -> str:
+        return f"epoch {self.epoch}"
+
+
+def save_checkpoint(job: SaveJob, device: torch.device) -> str:
+    """Returns the hash of the saved weights."""
+    network = job.spec.network_with(job.spec.read_weights(job.weights), torch.device("cpu"))
+    return job.spec.save(network, job.folder, run=job.run, epoch=job.epoch)

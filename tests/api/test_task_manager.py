@@ -1,0 +1,85 @@
+from collections import Counter
+
+import pytest
+import torch
+from corpus import as_columns, requests, text_job
+from samples import log_entries, write_config
+
+import shardfit
+from shardfit.learning.networks.network import Network
+
+
+@pytest.fixture
+def job(tmp_path):
+    job = text_job(tmp_path, "intent", "entities", count=400)
+    (tmp_path / "train.conll").write_text(as_columns(requests(4)))
+    for task in job["tasks"].values():
+        task["dev_fraction"] = 0
+    return job | {"parallel": {"shards_per_epoch": 4}}
+
+
+def test_it_describes_the_job(job):
+    manager = shardfit.TaskManager(job)
+    assert [(task.index, task.name, task.rows["train"]) for task in manager.tasks] == [
+        (0, "entities", 4),
+        (1, "intent", 400),
+    ]
+    assert (manager.task_count, manager.indices, manager.shards_per_epoch) == (2, range(2), 4)
+    assert (manager.max_epochs, manager.epoch_patience) == (1, manager.get_int("training.patience"))
+    assert [shard.rows for shard in manager.shards] == [{"entities": 1, "intent": 100}] * 4
+
+
+def test_settings_are_typed(job):
+    manager = shardfit.TaskManager(job)
+    assert (manager.get_float("training.optimizer.lr"), manager.get_bool("model.encoder.highway")) == (0.02, False)
+    assert manager.get_strings("tasks.intent.train") == [job["tasks"]["intent"]["train"]]
+    assert (manager.get_str("no.such", "fallback"), manager.contains("name"), manager.contains("no")) == (
+        "fallback",
+        True,
+        False,
+    )
+    for key, message in {"no.such": "no.such is not set", "name": "name is 'requests'"}.items():
+        with pytest.raises(shardfit.InputError, match=message):
+            manager.get_int(key)
+
+
+def test_sentences_are_every_example_once_in_the_order_of_training(job, train, monkeypatch):
+    seen, loss = [], Network.loss
+
+    def recording(network, task, outputs, examples, custom):
+        seen.extend((task, row) for row in examples["row"].tolist())
+        return loss(network, task, outputs, examples, custom)
+
+    monkeypatch.setattr(Network, "loss", recording)
+    train(job, "parallel.replicas=1")
+    manager, rows = shardfit.TaskManager(job), {"intent": requests(400), "entities": requests(4)}
+    walked = [(task.name, example.get("tokens") or example["text"].split()) for task, example in manager.sentences()]
+    assert sorted(seen) == [(task, row) for task in sorted(rows) for row in range(len(rows[task]))]
+    assert walked == [(task, rows[task][row].words) for task, row in seen]
+    assert [task.name for task, _ in manager.sentences(seed=1)].count("entities") == 4
+    assert list(manager.sentences(seed=1)) != list(manager.sentences())
+
+
+def test_temperature_repeats_the_small_task_evenly_and_drops_nothing(job):
+    walked = list(shardfit.TaskManager(job, ["training.temperature=2"]).sentences())
+    assert Counter(task.name for task, _ in walked) == {"entities": 40, "intent": 400}
+    assert set(Counter(str(example) for task, example in walked if task.name == "entities").values()) == {10}
+
+
+def test_batches_hold_rows_of_like_length(job):
+    manager = shardfit.TaskManager(job, ["parallel={replicas: 1}"])
+    lengths = torch.tensor(
+        [len(example["text"].split()) for task, example in manager.sentences() if task.name == "intent"]
+    )
+    assert sum(len(batch) * batch.max() for batch in lengths.split(16)) < 1.05 * lengths.sum()
+
+
+def test_plan_prints_it_without_training(job, cli, tmp_path):
+    status, output, _ = cli("plan", write_config(job, tmp_path / "job.yaml"))
+    assert status == 0 and ["intent", "text", "1", "3", "400", "0", "40", "400", "100"] in map(
+        str.split, output.splitlines()
+    )
+    assert f"{shardfit.TaskManager(job).count_parameters()[0]:,} trained" in output
+    for line in ("Rounds per epoch: 2", "kB read", "Requests per round: 7 reads, 8 writes, 10 others"):
+        assert line in " ".join(output.split())
+    assert log_entries(job["store"]) == []

@@ -1,0 +1,111 @@
+"""The manual's examples, run as they are printed. Only their data is made up, and their training cut short."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from corpus import as_columns, as_frame, requests
+from ruamel.yaml import YAML
+from samples import shapes, write
+
+import shardfit
+
+ROOT = Path(__file__).parents[2]
+QUICK = "training: {max_epochs: 2}\ncompute: {engine: inline}\n"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    lines = (shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines())
+    return [words[1:] for words in lines if words[0] == "shardfit"]
+
+
+@pytest.fixture
+def income(prefect_url, tmp_path, monkeypatch):
+    """The README's config and files, in the working directory."""
+    monkeypatch.chdir(tmp_path)
+    table = shapes(2000).rename(columns={"label": "income"})
+    Path("incoming").mkdir()
+    for name in ("income.csv", "labelled.csv", "new.csv", "incoming/a.csv"):
+        write(table, tmp_path / name)
+    Path("income.yaml").write_text(blocks("README.md", "yaml")[0] + QUICK)
+    return Path("income.yaml")
+
+
+@pytest.mark.parametrize(
+    ("page", "example"),
+    [
+        pytest.param(page.name, example, id=f"{page.stem}-{number}")
+        for page in sorted((ROOT / "docs").glob("*.md"))
+        for number, example in enumerate(blocks(page, "yaml"))
+    ],
+)
+def test_each_config_is_valid(page, example):
+    settings = YAML(typ="safe").load(example)
+    base = blocks("docs/text.md" if page == "text.md" else "README.md", "yaml")[0]
+    given = shardfit.load_config(YAML(typ="safe").load(base) | settings).model_fields_set
+    assert given >= set(settings)
+
+
+def test_the_commands_run(income, cli):
+    (train, *others) = commands("README.md")
+    assert cli(*train)[0] == 0
+    (model,) = Path("runs").glob("income/runs/*/models/*")
+    # A rollback needs a version to go back to, and test_serve.py runs `serve`.
+    for seed in (1, 2, 3):
+        shardfit.retrain(
+            income, [f"seed={seed}", "training.max_epochs=1", "tracking.report=false"], ignore_champion=True
+        )
+    others += [each for page in ("retraining", "scheduling", "reports") for each in commands(f"docs/{page}.md")]
+    for command in (each for each in others if each[0] != "serve"):
+        status, _, messages = cli(*(model if word == "MODEL" else word for word in command))
+        assert status == 0, (command, messages)
+    assert len(pd.read_csv("predictions.csv")) == len(pd.read_parquet("scored/a.parquet")) == 2000
+    assert Path("income.onnx").exists()
+
+
+def test_the_python_example_runs(income, capsys):
+    exec(blocks("docs/python.md", "python")[0])
+    assert "'accuracy': " in capsys.readouterr().out
+
+
+def test_a_users_test_passes_and_spares_the_real_store(income, shardfit_sandbox):
+    income.write_text(blocks("README.md", "yaml")[0] + "credentials: production\n")
+    exec(blocks("docs/scheduling.md", "python")[0], module := {})
+    module["test_the_nightly_retrain"](shardfit_sandbox)
+    assert list(shardfit_sandbox.store.glob("income/registry/versions/*")) and not Path("runs").exists()
+
+
+def test_the_factory_example_runs(income, train):
+    Path("my_nets.py").write_text("from torch import nn\n" + blocks("docs/own-network.md", "python")[0])
+    income.write_text(income.read_text() + blocks("docs/own-network.md", "yaml")[0])
+    assert train(income, "tracking.report=false").metrics["income"]["dev"]["accuracy"] > 0.7
+
+
+def test_the_text_example_runs(train, tmp_path):
+    as_frame(requests(100)).to_csv(tmp_path / "requests.csv", index=False)
+    (tmp_path / "requests.conll").write_text(as_columns(requests(100)))
+    (tmp_path / "assistant.yaml").write_text(blocks("docs/text.md", "yaml")[0])
+    result = train(
+        tmp_path / "assistant.yaml", "training.max_epochs=1", "compute.engine=inline", "tracking.report=false"
+    )
+    assert set(result.metrics) == {"intent", "entities"}
+
+
+def test_the_builder_example_runs(prefect_url, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("docs/builder.md", "python")[0].replace(".build()", ".set_workers('inline').build()"), {})
+    assert "[0 1 2 3 4]" in capsys.readouterr().out
+
+
+def test_the_own_loop_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    exec(blocks("docs/own-loop.md", "python")[0], {})
+    assert capsys.readouterr().out == "loss 0.00\n"

@@ -1,0 +1,294 @@
+"""A row's prediction depends on that row and the model alone."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import Phase, given, settings, strategies as st
+from samples import from_text, predicted, prepared, settings_for, untrained, write
+from saved_forms import workbook
+
+from shardfit import InputError
+from shardfit.learning.inputs.number_matrix import NUMBERS
+from shardfit.learning.inputs.readings import Readings
+from shardfit.learning.inputs.table_features import CategoryColumn
+from shardfit.storage.columns.layout import layout_of
+from shardfit.storage.formats.frames import FrameTable
+
+ROWS = 60
+# A matrix kernel rounds a row by its place.
+ROUNDING = 5e-7
+
+
+def spelt(number, decimal, thousands, places):
+    return f"{number:,.{places}f}".translate(str.maketrans({",": thousands, ".": decimal}))
+
+
+def drawn_table(seed, marks, money, date_form):
+    """The same rows as plain values and as a person writes them."""
+    random, (decimal, thousands) = np.random.default_rng(seed), marks
+    plain = pd.DataFrame(
+        {
+            "kg": random.uniform(0.2, 3, ROWS).round(3),
+            "count": random.integers(500, 9000, ROWS),
+            "owed": random.normal(0, 2000, ROWS).round(2),
+            "rate": random.integers(1, 999, ROWS) / 1000,
+            "born": pd.Timestamp("1945-01-01") + pd.to_timedelta(random.integers(0, 20_000, ROWS), "D"),
+            "wait": pd.to_timedelta(random.integers(1, 200_000, ROWS), "s"),
+            "zones": random.choice(["1,2", "2,3", "1,2,3", "all"], ROWS),
+            "post": random.choice([1001, 2002, 30003], ROWS),
+        }
+    )
+    written = plain.assign(
+        kg=[spelt(each, decimal, "", 3) for each in plain.kg],
+        count=[spelt(each, decimal, thousands, 0) for each in plain["count"]],
+        owed=[money[int(each < 0)].format(spelt(abs(each), decimal, thousands, 2)) for each in plain.owed],
+        rate=[spelt(100 * each, decimal, "", 1) + "%" for each in plain.rate],
+        born=plain.born.dt.strftime(date_form),
+        wait=plain.wait.map(str),
+        post=plain.post.map("{:05}".format),
+    )
+    return plain, written
+
+
+@settings(max_examples=10, phases=[Phase.generate])
+@given(
+    st.integers(0, 1000),
+    st.sampled_from([((",", "."), ";"), ((",", "."), "\t"), ((",", " "), ","), ((".", ","), ","), ((".", "'"), ";")]),
+    st.sampled_from([("{}", "-{}"), ("${}", "(${})"), ("{} €", "{}- €")]),
+    st.sampled_from(["%d/%m/%y", "%m/%d/%Y", "%Y%m%dT%H%M%S", "%d-%b-%y"]),
+    st.lists(st.integers(0, ROWS - 1), min_size=2, max_size=6),
+    st.sampled_from(["3,4", "0.5", "10/31/2024", "1.234,5"]),
+)
+def test_a_row_is_predicted_the_same_alone_among_others_and_in_any_format(seed, dialect, money, form, subset, extra):
+    (marks, separator), labels = dialect, np.arange(ROWS) % 7
+    plain, written = drawn_table(seed, marks, money, form)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, content = Path(scratch), written.assign(label=labels).to_csv(index=False, sep=separator)
+        data = from_text(folder, content, type="regression", dev_fraction=0)
+        means = {column.name: column.mean for column in data.index().task.features.numbers}
+        assert [means[name] for name in ("kg", "count", "owed", "rate", "wait", "born (days)")] == pytest.approx(
+            [
+                *plain[["kg", "count", "owed", "rate"]].mean(),
+                plain.wait.dt.total_seconds().mean(),
+                (plain.born - pd.Timestamp(0)).dt.days.mean(),
+            ]
+        )
+        model = untrained(data)
+        expected = np.array(predicted(model, plain))
+        assert len(set(expected)) == ROWS
+        for rows in (subset, subset[:1]):
+            texts, values = (each.iloc[rows].assign(extra=extra) for each in (written, plain))
+            texts.to_csv(folder / "own.csv", index=False, sep=separator)
+            files = [write(texts, folder / f"texts.{each}") for each in ("parquet", "xlsx", "jsonl")]
+            files += [write(values, folder / f"values.{each}") for each in ("parquet", "xlsx")]
+            values.to_json(folder / "values.jsonl", orient="records", lines=True, date_format="iso")
+            for each in (texts, values, folder / "own.csv", folder / "values.jsonl", *files):
+                assert predicted(model, each) == pytest.approx(expected[rows], rel=ROUNDING), each
+        for other in (written.to_csv(index=False, sep=separator), plain.to_csv(index=False)):
+            (folder / "whole.csv").write_text(other)
+            assert predicted(model, folder / "whole.csv") == expected.tolist()
+
+
+def model_of(folder, values, separator=",", **task):
+    frame = pd.DataFrame({"x": values, "label": np.arange(len(values)) % 5})
+    return untrained(from_text(folder, frame.to_csv(index=False, sep=separator), type="regression", **task))
+
+
+def on(model, values):
+    return predicted(model, pd.DataFrame({"x": values}))
+
+
+def test_files_of_one_task_share_a_notation(tmp_path):
+    (tmp_path / "1.tsv").write_text("x\tlabel\n" + "a\t8.250\nb\t7.000\n" * 50 + "a\t5.000,5\n")
+    (tmp_path / "2.tsv").write_text("x\tlabel\nb\t6.500\n")
+    target = prepared(settings_for(str(tmp_path / "*.tsv"), type="regression", dev_fraction=0)).index().task.target
+    assert target.mean == pytest.approx(np.mean([8250, 7000] * 50 + [5000.5, 6500]))
+
+
+@pytest.mark.parametrize(
+    ("training", "doubtful", "stray", "key"),
+    [
+        (["2.125", "0.5"], "2.125", "3,4", "decimal"),
+        (["2.5", "0.5"], "2.125", "3,4", "decimal"),
+        (["25/01/2024", "03/02/2024"], "02/11/2024", "10/31/2024", "dates"),
+    ],
+)
+def test_one_stray_value_turns_no_other_round(tmp_path, training, doubtful, stray, key):
+    with pytest.raises(InputError, match=rf"position 0: .*'{doubtful}'.* Set read\.{key}"):
+        on(model_of(tmp_path, training * 9), [doubtful] * 20 + [stray])
+
+
+def test_a_sign_that_grouped_thousands_in_training_does_so_alone(tmp_path):
+    model = model_of(tmp_path, ["1,234.56", "12.5"] * 9)
+    assert on(model, ["2,500"]) == on(model, [2500])
+
+
+def test_a_lone_value_is_refused_if_its_separator_goes_with_the_other_mark(tmp_path):
+    model = model_of(tmp_path, ["1.234,567", "2,125", "0,5"] * 9, ";")
+    (tmp_path / "new.csv").write_text("x,note\n2.125,a\n")
+    with pytest.raises(InputError, match=r"line 2: .*'2.125'.* Set read\.decimal"):
+        predicted(model, tmp_path / "new.csv")
+
+
+def test_minutes_and_seconds_are_not_taken_for_hours_and_minutes(tmp_path):
+    assert not model_of(tmp_path, ["59:30", "41:02", "1:02:03"] * 9).network.tasks["main"].features.numbers
+
+
+def test_a_stray_value_changes_no_other_column(tmp_path):
+    model = untrained(from_text(tmp_path, "x,y,label\n1.5,1,1\n3.5,5,2\n", type="regression", dev_fraction=0))
+    (tmp_path / "new.tsv").write_text("x\ty\n2.125\t3,4\n")
+    assert predicted(model, tmp_path / "new.tsv") == predicted(model, pd.DataFrame({"x": [2.125], "y": [3.4]}))
+
+
+def test_a_file_that_plainly_has_another_order_of_dates_is_read_by_it(tmp_path):
+    days = pd.date_range("2024-01-01", periods=40)
+    model = model_of(tmp_path, days.strftime("%d/%m/%Y"))
+    assert on(model, days.strftime("%m/%d/%Y")) == on(model, days)
+
+
+def test_a_stored_number_has_no_notation_among_text_that_has(tmp_path):
+    model = model_of(tmp_path, ["1.234,5", "8.250", "0,5"] * 9, ";")
+    (tmp_path / "a.xlsx").write_bytes(workbook(("A", [["x"], [2.125], ["8.250"], [None], ["#DIV/0!"], ["0,5"]])))
+    expected = on(model, [2.125, 8250, np.nan, np.nan, 0.5])
+    assert predicted(model, tmp_path / "a.xlsx") == on(model, [2.125, "8.250", None, "#REF!", "0,5"]) == expected
+    assert predicted(model, tmp_path / "a.xlsx", "x") == ["2.125", "8.250", "", "#DIV/0!", "0,5"]
+
+
+def test_a_percentage_is_refused_by_a_model_that_learnt_bare_numbers(tmp_path):
+    model = model_of(tmp_path, range(10, 40))
+    assert on(model, ["$12"]) == on(model, [12])
+    with pytest.raises(InputError, match="'12%' is in %"):
+        on(model, ["12%"])
+
+
+def test_a_model_that_learnt_percentages_takes_fractions_and_refuses_bare_points(tmp_path):
+    model = model_of(tmp_path, [f"{each}%" for each in range(10, 40)])
+    assert on(model, ["12%", "250%"])[0] == on(model, [0.12, 1])[0]
+    with pytest.raises(InputError, match=r"position 1: .* '12' is without that sign"):
+        on(model, [0.12, 12])
+
+
+def test_a_model_with_no_stored_notation_reads_as_its_training_did(tmp_path):
+    """Models of format 1 have none."""
+    path = write(pd.DataFrame({"x": ["1.10", "1.1", "a"] * 9, "n": range(27), "label": range(27)}), tmp_path / "a.csv")
+    schema = prepared(settings_for(str(path), type="regression", dev_fraction=0)).index().task
+    levels = [CategoryColumn(name="x", levels=["1.1", "1.10", "2.5", "#N/A"])]
+    features = schema.features.model_copy(update={"readings": Readings(), "categories": levels})
+    layout = layout_of(schema.model_copy(update={"features": features}), schema.settings)
+    frame = pd.DataFrame({"x": ["1.10", "1.1", "2,5", "#N/A"], "n": pd.to_timedelta([1, 2, 3, 4], "s").as_unit("ms")})
+    (rows,) = FrameTable(frame, ["x", "n"], schema.settings.read).blocks()
+    assert layout.inputs(rows).to_pydict() == {
+        NUMBERS: [[1000], [2000], [3000], [4000]],
+        "x": ["1.10", "1.1", "2.5", "#N/A"],
+    }
+
+
+def test_a_marker_matches_in_float32(tmp_path):
+    model = model_of(tmp_path, np.arange(30) / 2, read={"missing": ["-999.9", "99999999"]})
+    narrow = np.array([-999.9, 99_999_999], np.float32)
+    assert on(model, narrow) == on(model, [float(narrow[0]), 99_999_999]) == on(model, [np.nan] * 2)
+    assert on(model, [100_000_000]) != on(model, [np.nan])
+
+
+@pytest.mark.parametrize(
+    ("written", "numbers"),
+    [
+        (["1.50", "2.00"], [1.5, 2]),
+        (["+1", "-1"], [1, -1]),
+        ([f"{each:.18e}" for each in (0.1, 0)], [0.1, 0]),
+        (["3,17", "2,5"], [3.17, 2.5]),
+        (["01001", "02002"], [1001, 2002]),
+    ],
+)
+def test_equal_numbers_are_one_class_or_category_and_keep_their_spelling(tmp_path, written, numbers):
+    texts, values = (pd.DataFrame({"x": each * 9, "label": each * 9}) for each in (written, numbers))
+    data = from_text(tmp_path, texts.to_csv(index=False, sep=";"), categorical="x", dev_fraction=0)
+    model = untrained(data)
+    assert set(data.index().task.target.labels) == set(written)
+    assert set(predicted(model, values)) <= set(written)
+    assert model.evaluate(values) == model.evaluate(texts)
+
+
+def test_classes_that_are_numbers_in_two_notations_are_joined(tmp_path):
+    (tmp_path / "1.csv").write_text("x;label\n1;1,5\n2;2,0\n")
+    (tmp_path / "2.csv").write_text("x,label\n3,1.5\n4,2\n")
+    assert prepared(settings_for(str(tmp_path / "?.csv"), dev_fraction=0)).index().task.target.labels == ("1.5", "2")
+
+
+def test_a_number_that_could_be_two_codes_is_neither(tmp_path, caplog):
+    on(model_of(tmp_path, ["007", "07", "012"] * 9, dev_fraction=0), [7, 12])
+    assert "1 row had a value of 'x' that training never saw" in caplog.text
+
+
+def test_lists_of_classes_are_refused(tmp_path):
+    with pytest.raises(InputError, match="'3,17', '1,3,17' each list several classes"):
+        from_text(tmp_path, "x\tlabel\n1\t3\n2\t17\n3\t1\n4\t3,17\n5\t1,3,17\n", dev_fraction=0)
+
+
+INSTANTS = pd.date_range("2024-03-01", periods=40, freq="31h", tz="America/New_York")
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv"])
+def test_equal_instants_are_equal_in_any_zone(tmp_path, name):
+    path = write(pd.DataFrame({"x": INSTANTS, "label": np.arange(40) % 5}), tmp_path / name)
+    model = untrained(prepared(settings_for(str(path), type="regression")))
+    india = INSTANTS.tz_convert("Asia/Kolkata")
+    for other in (INSTANTS.tz_convert("UTC").as_unit("s"), india, india.astype(str), india.strftime("%Y%m%dT%H%M%z")):
+        assert on(model, other) == on(model, INSTANTS)
+    assert on(model, INSTANTS[-9:].tz_localize(None)) == on(model, INSTANTS[-9:])
+
+
+def test_a_zone_needs_a_setting_if_training_named_none(tmp_path):
+    local = INSTANTS.tz_localize(None)
+    with pytest.raises(InputError, match=r"is in a time zone.* Set read\.timezone"):
+        on(model_of(tmp_path, local), INSTANTS)
+    model = model_of(tmp_path, local, read={"timezone": "America/New_York"})
+    assert on(model, INSTANTS.tz_convert("UTC")) == on(model, local)
+
+
+@pytest.mark.parametrize(("first", "last"), [(1945, 1999), (1930, 2010), (1927, 2026), (2020, 2035), (1995, 2005)])
+def test_years_of_two_digits_fall_into_their_century(tmp_path, first, last):
+    days = pd.date_range(f"{first}-01-20", f"{last}-12-31", freq="200D")
+    for training in (days, days.strftime("%d/%m/%y")):
+        model = model_of(tmp_path, training)
+        assert on(model, days.strftime("%d/%m/%y")) == on(model, days)
+
+
+def test_day_numbers_are_dates_in_a_column_of_dates(tmp_path):
+    model = model_of(tmp_path, pd.date_range("2024-01-01", periods=40, freq="25h"))
+    expected = on(model, ["2024-01-13", "2024-01-13 18:00"])
+    assert on(model, [45304, 45304.75]) == on(model, ["20240113", "20240113T180000"]) == expected
+
+
+def test_durations_and_times_of_day_are_seconds(tmp_path):
+    waits = pd.to_timedelta([50_700, 600, 43_200, 1.5], "s")
+    model = model_of(tmp_path, [*waits, pd.Timedelta(days=2), pd.Timedelta(-60, "s")], dev_fraction=0)
+    assert model.network.tasks["main"].features.numbers[0].mean == pytest.approx((94_501.5 + 172_800 - 60) / 6)
+    clocks = ["2:05 PM", "00:10", "12:00 pm", "12:00:01.5 AM"]
+    for other in (waits.as_unit("ms"), clocks, [each.isoformat() for each in waits], (pd.Timestamp(0) + waits).time):
+        assert on(model, other) == on(model, waits.as_unit("ns"))
+    with pytest.raises(InputError, match="needs times or durations, but '600' is neither"):
+        on(model, [600])
+
+
+def test_sparse_interval_period_and_index_columns_read_as_their_saved_text(tmp_path):
+    ages = np.arange(1, 41)
+    frame = pd.DataFrame({"band": pd.cut(ages, [0, 18, 40]), "flag": ages % 2, "label": ages % 7})
+    frame["month"] = pd.PeriodIndex(["2024-01", "2024-02"] * 20, freq="M")
+    model = untrained(prepared(settings_for(str(write(frame, tmp_path / "a.csv")), type="regression")))
+    intervals = frame.assign(band=pd.arrays.IntervalArray(frame.band))
+    forms = [frame.astype({"flag": pd.SparseDtype(int, 0)}), frame.set_index(["band", "flag"]), intervals]
+    for each in (frame, *forms, write(intervals, tmp_path / "a.parquet")):
+        assert predicted(model, each) == predicted(model, tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("content", ["x\n1\n\n3\n\n", 'x\n"1"\n\n3\n \n'])
+def test_a_blank_line_in_a_file_of_one_column_is_a_row(tmp_path, content):
+    model = model_of(tmp_path, range(30))
+    (tmp_path / "a.csv").write_text(content)
+    (tmp_path / "b.csv").write_text(content[1:])
+    assert predicted(model, tmp_path / "a.csv") == on(model, [1, None, 3, None])
+    assert predicted(model, tmp_path / "b.csv", read=["columns=[x]"]) == on(model, [None, 1, None, 3, None])

@@ -1,0 +1,59 @@
+"""What each format version stored still opens. If one of these fails, migrate; never rewrite the fixture."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from stored_formats import STORED, UNFINISHED, outputs, probabilities, tags
+
+import shardfit
+from shardfit.flows.runtime.progress import EpochDone
+from shardfit.storage.fs.blocks import FORMAT_VERSION
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="v{}".format)
+def expected(request, tmp_path, monkeypatch):
+    """The test runs in a copy of the fixture."""
+    monkeypatch.chdir(shutil.copytree(STORED / f"v{request.param}", tmp_path / "copy"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_stored_models_predict_as_they_did(expected):
+    for name, found in outputs().items():
+        np.testing.assert_allclose(found, expected[name], atol=1e-5, err_msg=name)
+    assert tags() == Path("expected.conll").read_text()
+
+
+def test_a_stored_run_resumes(expected, train):
+    result = train("table.yaml", *UNFINISHED)
+    assert [event.end.epoch for event in train.events if isinstance(event, EpochDone)] == [2, 3]
+    # Another kind of processor may round otherwise.
+    np.testing.assert_allclose(probabilities(result.model, "table.csv"), expected["finished"], atol=1e-3)
+
+
+def test_a_stored_registry_goes_on(expected, cli, tmp_path):
+    config = tmp_path / "copy" / "table.yaml"
+    skipped = shardfit.retrain(config, ["seed=1"])
+    assert skipped.decision == "skipped" and Path(skipped.model).is_relative_to(tmp_path)
+    assert cli("report", f"{config}@2")[0] == cli("rollback", config, "--to", 2)[0] == 0
+    np.testing.assert_allclose(probabilities(config, config.with_suffix(".csv")), expected["version 2"], atol=1e-5)
+    assert shardfit.retrain(config, ["seed=3"], ignore_champion=True).version == 3
+
+
+@pytest.mark.parametrize(
+    ("files", "command"),
+    [
+        ("store/table/registry/log/*", ["models", "table.yaml"]),
+        ("store/table/runs/*/log/*", ["train", "table.yaml", "--set", *UNFINISHED]),
+        ("text-model/model.json", ["predict", "text-model", "intents.csv", "--task", "intent"]),
+    ],
+)
+def test_a_newer_format_is_refused_by_name(cli, tmp_path, files, command):
+    shutil.copytree(STORED / f"v{FORMAT_VERSION}", tmp_path, dirs_exist_ok=True)
+    for path in tmp_path.glob(files):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": FORMAT_VERSION + 1}))
+    status, _, message = cli(*command)
+    assert status == 2
+    assert f".json has format version {FORMAT_VERSION + 1}" in " ".join(message.split())

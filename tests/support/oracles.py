@@ -1,0 +1,53 @@
+"""Plain PyTorch to compare the flow with. Only the batches and the starting weights come from shardfit."""
+
+import torch
+from safetensors.torch import load_file
+from samples import prepared, settings_for, shapes, write
+from torch import nn
+
+from shardfit import load_config
+from shardfit.core.seeds import derive_seed
+from shardfit.learning.batching.batches import shard_batches
+from shardfit.tasks.jobs.run_spec import NetworkSpec
+
+EPOCHS = 3
+PLAIN = ["model={hidden: [12], dropout: 0, numeric: standard}", f"training.max_epochs={EPOCHS}"]
+
+
+def plain_job(folder):
+    folder.mkdir(exist_ok=True)
+    return settings_for(str(write(shapes(203).drop(columns="colour"), folder / "a.csv")), dev_fraction=0)
+
+
+def starting_point(job, overrides):
+    """A plain network with the run's first weights, and each round's batches by replica."""
+    setup = NetworkSpec(load_config(job, overrides), {"main": prepared(job, *overrides)}, blocks=None)
+    torch.manual_seed(derive_seed(0, "weights"))
+    network = nn.Sequential(nn.Linear(3, 12), nn.ReLU(), nn.Linear(12, 2))
+
+    def batches(shard):
+        stream = shard_batches(shard, lambda _, chunk: setup.data["main"].load("train", chunk), torch.device("cpu"))
+        return [(batch.examples["numbers"], batch.examples["target"]) for batch in stream]
+
+    return network, [
+        list(map(batches, each.shards)) for epoch in range(EPOCHS) for each in setup.plan(epoch + 1).rounds()
+    ]
+
+
+def step(network, optimizer, inputs, labels):
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(network(inputs), labels).backward()
+    optimizer.step()
+
+
+def assert_same_weights(result, network, within=1e-5):
+    saved = load_file(f"{result.model}/weights.safetensors")
+    names = [f"own.0.{layer}.{tensor}" for layer in ("branch.entry.0", "head") for tensor in ("weight", "bias")]
+    torch.testing.assert_close(
+        [saved[name] for name in names], list(network.state_dict().values()), rtol=0, atol=within
+    )
+
+
+def on(cluster, **compute):
+    """The override that trains on the suite's two workers."""
+    return f"compute={ {'address': cluster.scheduler_address, 'device': 'cpu', **compute} }"
