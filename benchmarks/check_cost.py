@@ -83,7 +83,7 @@ def checks_alone(folder: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with adult/")
-    parser.add_argument("--rows", type=int, default=200_000, help="the smaller size")
+    parser.add_argument("--rows", type=int, default=500_000, help="the smaller size")
     given = parser.parse_args()
     share_of_adult(given.data)
     for rows in (given.rows, 10 * given.rows):

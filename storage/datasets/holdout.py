@@ -69,7 +69,7 @@ class Holdout:
     def __init__(self, task: TaskConfig, key: str, scratch: TableSpill) -> None:
         self._task, self._key, self._blocks = task, key, scratch
         self._share = task.dev_fraction
-        self._copies = pd.Series([], index=pd.Index([], dtype="uint64"), dtype="int64")
+        self._counted, self._copies = pd.Index([], dtype="uint64"), np.zeros(_MOST_COUNTED_ROWS, np.int64)
         self.group: str | None = None
         self._cutoff = (math.inf, 0.0)
         self._taken = self._released = 0.0
@@ -81,7 +81,7 @@ class Holdout:
         own = [name for name in table.column_names if name in (KEYS, TIME) or name.startswith(GROUP)]
         keys = table[KEYS].to_numpy()
         # Holding out all copies of a common row, as in a table of a few categories, would hide that case.
-        copy = self._count_copies(pd.Series(keys))
+        copy = self._count_copies(keys)
         keys = hash_array(keys + np.where(copy < COPIES_KEPT_TOGETHER, 0, copy).astype(np.uint64))
         labels = {} if self._task.kind.predicts_numbers else {TARGET: table[TARGET]}
         self._blocks.append(pa.table({name: table[name] for name in own} | {KEYS: keys, PAST: past} | labels))
@@ -185,13 +185,15 @@ class Holdout:
                 found.append(np.unique(units.draws[rows[np.asarray(pc.is_in(labels, pa.array(lost, pa.string())))]]))
             self._exceptions = np.concatenate(found)
 
-    def _count_copies(self, keys: pd.Series) -> NDArray[np.int64]:
+    def _count_copies(self, keys: Hashes) -> NDArray[np.int64]:
         """How many copies of each row came before it. Only the first distinct rows are counted."""
-        distinct = pd.Index(keys.unique())
-        fresh = distinct[~distinct.isin(self._copies.index)][: _MOST_COUNTED_ROWS - len(self._copies)]
-        before = self._copies.reindex(self._copies.index.append(fresh), fill_value=0)
-        self._copies = before + keys.value_counts().reindex(before.index, fill_value=0)
-        return np.asarray((keys.map(before) + keys.groupby(keys).cumcount()).fillna(0), dtype=np.int64)
+        if room := _MOST_COUNTED_ROWS - len(self._counted):
+            self._counted = self._counted.append(pd.Index(keys).unique().difference(self._counted, sort=False)[:room])
+        places, copies = self._counted.get_indexer(keys), np.zeros(len(keys), np.int64)
+        counted = places[places >= 0]
+        copies[places >= 0] = self._copies[counted] + pd.Series(counted).groupby(counted).cumcount().to_numpy()
+        np.add.at(self._copies, counted, 1)
+        return copies
 
 
 def _is_a_repeated_id(column: str, values: KeyIndex, rows: int) -> bool:

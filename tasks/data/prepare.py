@@ -190,7 +190,7 @@ class _Preparation:
             return schema.features.encode(block) | schema.target.for_training(block[TARGET])
 
         done = 0
-        for examples in overlapped(encode, self._blocks(train)):
+        for examples in overlapped(encode, self._blocks(train), 2):
             yield {"row": torch.arange(row_count(examples)) + done} | examples
             done += row_count(examples)
 
