@@ -1,4 +1,4 @@
-"""Measures the sections of docs/speed.md, and writes their figures into it. It needs Linux and iproute2."""
+"""Measures the sections of docs/benchmarks.md, and writes their figures into it. Needs Linux and iproute2."""
 
 import argparse
 import os
@@ -12,9 +12,10 @@ from fashion import DATA_HELP, workload
 from peers.isolation import require_loopback_alone
 from speed.options import NotMeasurable, Options
 from speed.page import PAGE, write_section
+from speed.tables import WRITERS
 
 SECTIONS = {
-    "peers_side_by_side": ["reference", "h2o", "start"],
+    "peers_side_by_side": ["reference", "modes", "h2o", "start"],
     "turns": ["turns", "text_turns"],
     "other_conditions": ["text", "slow_link", "bf16", "cuda"],
     "growth": ["rows", "preparing", "large_model", "replicas"],
@@ -33,6 +34,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--rows", type=int, default=1_000_000, help="the smaller of two tables")
+    parser.add_argument("--files", nargs="+", choices=WRITERS, default=["table.parquet"], help="for the section rows")
     parser.add_argument("--page", type=Path, default=PAGE)
     given = parser.parse_args()
     if not given.fashion.is_dir():
@@ -40,9 +42,8 @@ def main() -> None:
     _enter_own_network()
     with tempfile.TemporaryDirectory() as home, workload(given.fashion) as folder:
         _keep_to_ourselves(home)
-        options = Options(
-            folder, given.data and given.data.absolute(), given.repeats, given.epochs, given.rows, given.page
-        )
+        data = given.data and given.data.absolute()
+        options = Options(folder, data, given.repeats, given.epochs, given.rows, given.files, given.page)
         for section in given.sections:
             print(f"\n# {section}", flush=True)
             try:

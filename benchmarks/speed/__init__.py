@@ -1,1 +1,1 @@
-"""The sections of docs/speed.md. Each measures what it says, and returns its part of the page."""
+"""The sections of docs/benchmarks.md. Each measures what it says, and returns its part of the page."""

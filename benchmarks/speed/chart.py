@@ -24,4 +24,5 @@ def draw(field: Field, path: Path) -> None:
         axes.locator_params(axis="x", nbins=5)
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.spines[["top", "right"]].set_visible(False)
+    path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=110)

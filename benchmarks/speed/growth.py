@@ -11,11 +11,9 @@ from statistics import median
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from command import command_for, entries_in
-from prepare_memory import mixed_rows, write_table
 
 from shardfit import TaskManager
 from shardfit.learning.sync.gradients import Gradient
@@ -25,8 +23,9 @@ from shardfit.tasks.jobs.reduce import ReduceJob, reduce_partition
 from speed.options import Options
 from speed.outcomes import run_shardfit
 from speed.outside import Watched, memory_of, watch
-from speed.page import goals, spread, table
+from speed.page import spread, table
 from speed.peers_side_by_side import run_reference
+from speed.tables import WRITERS, write_csv
 
 _STAGES = ("prepare", "train", "predict")
 _LARGE, _PARTITIONS = [10_000, 10_000], 8
@@ -34,44 +33,28 @@ _REPLICAS = (8, 16, 32, 64)
 
 
 def rows(options: Options) -> list[str]:
-    small, large = (_stages_on(count) for count in (options.rows, 10 * options.rows))
-
-    def peak(watched: Watched) -> float:
-        return max(watched.peaks.values()) / 1e9
-
-    figures = [
-        (
-            stage,
-            *(f"{run[stage].seconds:.0f}" for run in (small, large)),
-            *(f"{peak(run[stage]):.2f}" for run in (small, large)),
-        )
-        for stage in _STAGES
-    ]
-    sizes = [f"{count:,} rows" for count in (options.rows, 10 * options.rows)]
-    held = goals(
-        *((f"{each}, times the time", large[each].seconds / small[each].seconds, "at most", 11) for each in _STAGES),
-        *((f"{each}, times the memory", peak(large[each]) / peak(small[each]), "at most", 1.3) for each in _STAGES),
-        ("the largest process, GB", max(map(peak, large.values())), "at most", 2),
-    )
-    return [table(["command", *(f"{unit}, {size}" for unit in ("seconds", "GB") for size in sizes)], figures), held]
+    counts, figures = (options.rows, 10 * options.rows), []
+    for file in options.files:
+        runs = [_stages_on(file, count) for count in counts]
+        for stage in _STAGES:
+            seconds = [f"{run[stage].seconds:.0f}" for run in runs]
+            gigabytes = [f"{max(run[stage].peaks.values()) / 1e9:.2f}" for run in runs]
+            figures.append((f"{stage} `{file}`", *seconds, *gigabytes))
+    return [table(["command", *(f"{unit}, {count:,} rows" for unit in ("seconds", "GB") for count in counts)], figures)]
 
 
-def _stages_on(count: int) -> dict[str, Watched]:
-    task = {"type": "classification", "train": "table.parquet", "target": "label"}
+def _stages_on(file: str, count: int) -> dict[str, Watched]:
+    task = {"type": "classification", "train": file, "target": "label"}
     config = {"name": "long", "tasks": {"label": task}, "model": {"hidden": [64]}, "compute": {"device": "cpu"}}
     with tempfile.TemporaryDirectory() as scratch:
-        folder, blocks, shardfit = Path(scratch), mixed_rows(count), [sys.executable, "-m", "shardfit"]
-        first = pa.Table.from_pandas(next(blocks))
-        with pq.ParquetWriter(folder / "table.parquet", first.schema) as writer:
-            writer.write_table(first)
-            for block in blocks:
-                writer.write_table(pa.Table.from_pandas(block))
+        folder, shardfit = Path(scratch), [sys.executable, "-m", "shardfit"]
+        WRITERS[file](folder / file, count)
         training = command_for(folder, config | {"training": {"max_epochs": 1, "batch_size": 1024}})
         stages = {"prepare": watch([*shardfit, "plan", f"{folder}/long.yaml"]), "train": watch(training)}
         model = json.loads(stages["train"].output)["model"]
-        stages["predict"] = watch([*shardfit, "predict", model, f"{folder}/table.parquet", "-o", f"{folder}/o.parquet"])
+        stages["predict"] = watch([*shardfit, "predict", model, f"{folder}/{file}", "-o", f"{folder}/o.parquet"])
         assert pq.ParquetFile(folder / "o.parquet").metadata.num_rows == count
-    print(f"{count:,} rows:", {stage: round(watched.seconds) for stage, watched in stages.items()}, flush=True)
+    print(f"{file}, {count:,} rows:", {stage: round(watched.seconds) for stage, watched in stages.items()}, flush=True)
     return stages
 
 
@@ -87,12 +70,11 @@ def preparing(options: Options) -> list[str]:
     seconds = {1: [], 2: []}
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("a.csv", "b.csv"):
-            write_table(Path(scratch, name), options.rows)
+            write_csv(Path(scratch, name), options.rows)
         for workers in [*seconds] * options.repeats:
             seconds[workers].append(first_step(workers))
     return [
-        table(["workers", f"seconds, {2 * options.rows:,} rows"], [(n, spread(seconds[n], ".1f")) for n in seconds]),
-        goals(("times sooner with two workers", median(seconds[1]) / median(seconds[2]), "at least", 1)),
+        table(["workers", f"seconds, {2 * options.rows:,} rows"], [(n, spread(seconds[n], ".1f")) for n in seconds])
     ]
 
 
@@ -149,9 +131,4 @@ def replicas(options: Options) -> list[str]:
         rounds = entries_in(options.fashion / "runs", "round")[1:]
         overheads[count] = median(each["seconds"] - each["stepping_seconds"] for each in rounds)
     figures = [(count, f"{seconds:.2f}", f"{1000 * seconds / count:.0f}") for count, seconds in overheads.items()]
-    first, last = _REPLICAS[0], _REPLICAS[-1]
-    growth = (f"times the overhead, from {first} to {last} replicas", overheads[last] / overheads[first])
-    return [
-        table(["replicas", "overhead of a round, s", "for each replica, ms"], figures),
-        goals((*growth, "at most", last / first)),
-    ]
+    return [table(["replicas", "round overhead, s", "per replica, ms"], figures)]

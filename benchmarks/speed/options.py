@@ -13,6 +13,7 @@ class Options:
     repeats: int
     epochs: int
     rows: int
+    files: list[str]
     page: Path
 
 

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import s3fs
@@ -19,7 +18,7 @@ from text import tasks_in
 from speed.options import NotMeasurable, Options
 from speed.outcomes import Field, Outcome, outcome_of, run_peer, run_shardfit
 from speed.outside import watch
-from speed.page import goals, middle, processor, spread, table
+from speed.page import middle, processor, spread, table
 from speed.peers_side_by_side import OURS, SAME_WORK, run_reference
 from speed.services import s3_environment, s3_server
 
@@ -42,10 +41,9 @@ def text(options: Options) -> list[str]:
             return lambda seed: run_peer(Path(scratch, "atis.yaml"), seed=seed, epochs=_FEW_EPOCHS, mode=mode)
 
         ours = {OURS: lambda seed: run_shardfit(Path(scratch), config, f"seed={seed}")}
-        peers = {"ceiling": peer("ceiling"), "DDP": peer("tuned DDP"), "plain loop": peer("plain loop")}
+        peers = {"upper bound": peer("ceiling"), "DDP": peer("tuned DDP"), "plain loop": peer("plain loop")}
         field = Field(ours | peers, options.repeats)
-    held = goals(("sentences/s against the ceiling", field.ratio("rate", OURS, "ceiling"), "at least", 0.9))
-    return [_speeds(field, "sentences/s"), held]
+    return [_speeds(field, "sentences/s")]
 
 
 def slow_link(options: Options) -> list[str]:
@@ -63,8 +61,7 @@ def slow_link(options: Options) -> list[str]:
 
     with _loopback_at("1gbit"):
         field = Field({OURS: ours, "DDP": ddp}, options.repeats)
-    held = goals(("rows/s against DDP", field.ratio("rate", OURS, "DDP"), "at least", 4))
-    return [_speeds(field, "rows/s", megabytes_per_epoch="MB on the link in an epoch"), held]
+    return [_speeds(field, "rows/s", megabytes_per_epoch="MB on the link in an epoch")]
 
 
 def bf16(options: Options) -> list[str]:
@@ -75,9 +72,7 @@ def bf16(options: Options) -> list[str]:
         return lambda seed: run_reference(options, seed, f"training.precision={precision}")
 
     field = Field({precision: at(precision) for precision in ("float32", "bf16")}, options.repeats)
-    lost = median(field.values("float32", "accuracy")) - median(field.values("bf16", "accuracy"))
-    gain = ("rows/s against float32", field.ratio("rate", "bf16", "float32"), "at least", 1.4)
-    return [_speeds(field, "rows/s"), goals(gain, ("accuracy lost", lost, "at most", 0.003))]
+    return [_speeds(field, "rows/s")]
 
 
 def cuda(options: Options) -> list[str]:

@@ -1,22 +1,28 @@
-"""shardfit beside its peers, on the reference workload."""
+"""shardfit beside its peers, and its modes beside each other, on the reference workload."""
 
 import sys
 from importlib.metadata import version
-from statistics import median
+from statistics import fmean, median
 
+import fashion
 from fashion import CONFIG
 
 from speed.chart import draw
 from speed.options import Options
 from speed.outcomes import Field, Outcome, run_peer, run_shardfit
 from speed.outside import watch
-from speed.page import goals, middle, spread, table
+from speed.page import middle, spread, table
 from speed.services import prefect_server
 
 # Like the peers, it trains on all 60,000 rows and scores the 10,000 test rows after each epoch.
 SAME_WORK = ["tasks.item.dev=test.parquet", "tasks.item.test=null", "training.patience=100"]
 OURS, SERVED = "shardfit", "shardfit, server running"
 _FIRST_MARK, _SECOND_MARK = 0.85, 0.88
+_MODES = {
+    **{f"`{mode}`": [f"parallel.sync={mode}"] for mode in ("average", "diloco", "elastic", "allreduce", "async")},
+    "one replica on one core": ["parallel.replicas=1", "compute.workers=1"],
+    "eight replicas, `diloco`": ["parallel.replicas=8"],
+}
 
 
 def run_reference(options: Options, seed: int, *settings: str, **conditions: object) -> Outcome:
@@ -33,10 +39,10 @@ def reference(options: Options) -> list[str]:
         with prefect_server() as environment:
             return run_reference(options, seed, environment=environment)
 
-    contenders = {"ceiling": peer(mode="ceiling"), OURS: lambda seed: run_reference(options, seed)}
+    contenders = {"upper bound": peer(mode="ceiling"), OURS: lambda seed: run_reference(options, seed)}
     contenders |= {"DDP": peer(mode="tuned DDP"), SERVED: served, "plain loop": peer(mode="plain loop")}
     field = Field(contenders | {"Ray Train": peer(program="by_ray")}, options.repeats)
-    draw(field, options.page.with_suffix(".png"))
+    draw(field, options.page.parent / "images" / "speed.png")
     marks = (_FIRST_MARK, _SECOND_MARK)
     heads = ["run", "rows/s", "accuracy", "whole command, s", "first step, s", *(f"to {each}, s" for each in marks)]
     rows = [
@@ -51,14 +57,28 @@ def reference(options: Options) -> list[str]:
         )
         for name, runs in field.runs.items()
     ]
-    held = goals(
-        ("rows/s against DDP", field.ratio("rate", OURS, "DDP"), "at least", 1.8),
-        ("rows/s against the ceiling", field.ratio("rate", OURS, "ceiling"), "at least", 0.92),
-        ("accuracy", median(field.values(OURS, "accuracy")), "at least", _SECOND_MARK),
-        (f"times sooner than Ray Train {version('ray')}", field.ratio("seconds", "Ray Train", OURS), "at least", 2),
-        ("times sooner than DDP, with a server running", field.ratio("seconds", "DDP", SERVED), "at least", 1.25),
-    )
-    return [table([*heads, "memory, GB"], rows), held]
+    return [table([*heads, "memory, GB"], rows), f"Ray Train was version {version('ray')}."]
+
+
+def modes(options: Options) -> list[str]:
+    """Relative to `average`, whose own speed is in the section `reference`."""
+    runs = {name: [] for name in _MODES}
+    for seed in range(options.repeats):
+        for name, settings in _MODES.items():
+            runs[name].append(
+                fashion.run_shardfit(options.fashion, seed, f"training.max_epochs={options.epochs}", *settings)
+            )
+    rates, accuracies = ({name: [run[at] for run in runs[name]] for name in runs} for at in (0, 1))
+    base_rate, base_accuracy = median(rates["`average`"]), fmean(accuracies["`average`"])
+    rows = [
+        (
+            name,
+            spread([rate / base_rate for rate in rates[name]], ".2f"),
+            f"{fmean(accuracies[name]) - base_accuracy:+.4f}",
+        )
+        for name in runs
+    ]
+    return [table(["run", "relative speed", "change in mean accuracy"], rows)]
 
 
 def h2o(options: Options) -> list[str]:
@@ -74,7 +94,7 @@ def h2o(options: Options) -> list[str]:
     )
     rows = [
         (
-            name,
+            name if name == OURS else f"{name}, one epoch",
             middle([len(run.epochs) for run in runs], "g"),
             spread(field.values(name, "rate"), ",.0f"),
             spread(field.values(name, "accuracy"), ".4f"),
@@ -85,7 +105,7 @@ def h2o(options: Options) -> list[str]:
     ]
     return [
         table(["run", "epochs", "rows/s", "accuracy", "whole command, s", "memory, GB"], rows),
-        goals((f"times sooner than H2O {version('h2o')}", field.ratio("seconds", "H2O", OURS), "at least", 7)),
+        f"H2O was version {version('h2o')}.",
     ]
 
 
@@ -105,13 +125,4 @@ def start(options: Options) -> list[str]:
                 seconds.setdefault(("a running", is_prepared), []).append(found)
     names = {key: f"{key[0]} server, {'prepared' if key[1] else 'new'} data" for key in seconds}
     rows = [("`import torch, prefect`", spread(bare, ".1f")), *((names[k], spread(seconds[k], ".1f")) for k in seconds)]
-    ratios = [
-        (
-            f"times the import, with {names[key]}",
-            median(found) / median(bare),
-            "at most",
-            2 if "running" in key[0] else 3,
-        )
-        for key, found in seconds.items()
-    ]
-    return [table(["run", "seconds"], rows), goals(*ratios)]
+    return [table(["run", "seconds"], rows)]

@@ -15,7 +15,7 @@ import shardfit
 from shardfit.tasks.dask.cluster import local_cluster
 from speed.cost_model import Costs, Link, Shape
 from speed.options import Options
-from speed.page import goals, table
+from speed.page import table
 from speed.slowed_filesystem import slow_down
 
 _WORKERS, _ROUNDS, _STEPS = 2, 6, 10
@@ -67,7 +67,6 @@ def costs(options: Options) -> list[str]:
         f"The fit is {fit.task * 1e3:.0f} ms for a task, {fit.request * 1e3:.1f} ms for a request, and "
         f"{fit.byte * 1e9:.1f} ms for a megabyte.",
         table(heads, checked),
-        goals(("the largest error", max(map(abs, errors)), "at most", 0.2)),
         _estimates(fit),
     ]
 

@@ -1,4 +1,4 @@
-"""What separates shardfit from the ceiling. They take turns epoch by epoch, so the machine's drift hits both alike."""
+"""Why shardfit is below the upper bound. They take turns epoch by epoch, so the machine's drift hits both alike."""
 
 import multiprocessing
 import shutil
@@ -44,7 +44,7 @@ def _causes(options: Options, config: Path, peers_data: Path, *settings: str) ->
         (name, *(spread([median(epoch[part] for epoch in run[span]) for run in runs], ".2f") for part in range(4)))
         for name, span in spans.items()
     ]
-    return [table(["epochs", "steps", "waiting", "the rest of a round", "in all, against the ceiling"], rows)]
+    return [table(["epochs", "steps", "waiting", "round overhead", "total"], rows)]
 
 
 def _shares(path: Path, peers_data: Path, settings: Sequence[str], epochs: int, seed: int) -> list[tuple[float, ...]]:
