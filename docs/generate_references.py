@@ -1,6 +1,7 @@
 """Rewrite the keys in config.md from the schema, and the commands in commands.md from the command line."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, get_args, get_origin
@@ -13,6 +14,9 @@ from shardfit.cli import app
 from shardfit.configs.keys import dotted_keys
 from shardfit.configs.section import OneOf, Section
 
+REFERENCE = Path(__file__).with_name("reference")
+# A part's optimizer has the same keys as the main one, so they are listed once.
+PART_OPTIMIZER = "training.parts.NAME.optimizer"
 MARK = "<!-- `make docs` writes everything below from the code. -->\n"
 
 
@@ -32,28 +36,44 @@ def row(key: str, field: FieldInfo) -> str:
 def config_lines() -> Iterator[str]:
     sections: dict[str, list[str]] = {}
     for key, field in dotted_keys():
-        if not isinstance(field.default, Section):
+        if key == f"{PART_OPTIMIZER}.name":
+            sections["training"].append(f"| `{PART_OPTIMIZER}.*` | | The keys and defaults of `training.optimizer`. |")
+        elif not isinstance(field.default, Section) and not key.startswith(PART_OPTIMIZER):
             sections.setdefault(key.partition(".")[0] if "." in key else "Top level", []).append(row(key, field))
     for heading, rows in sections.items():
         yield from ("", f"## {heading}", "", "| key | default | meaning |", "|---|---|---|", *rows)
 
 
+def parameter(each) -> tuple[str, str]:
+    """An argument or option as it is typed, and what it means."""
+    flags = [] if each.param_type_name == "argument" else [", ".join(each.opts)]
+    default = f" By default, `{each.default}`." if each.default and each.metavar else ""
+    return " ".join(filter(None, [*flags, each.metavar])), f"{each.help}{default}"
+
+
+def parameter_table(parameters: list[tuple[str, str]]) -> list[str]:
+    rows = [f"| `{typed}` | {meaning} |" for typed, meaning in parameters]
+    return ["", "| takes | meaning |", "|---|---|", *rows] if rows else []
+
+
 def command_lines() -> Iterator[str]:
-    for name, command in typer.main.get_command(app).commands.items():
-        arguments = [each for each in command.params if each.param_type_name == "argument"]
-        usage = " ".join(["shardfit", name, *(each.metavar for each in arguments)])
-        yield from ("", f"### `{usage}`", "", command.help, "", "| takes | meaning |", "|---|---|")
-        for each in command.params:
-            flags = [] if each in arguments else [", ".join(each.opts)]
-            default = f" By default, `{each.default}`." if each.default and each.metavar else ""
-            yield f"| `{' '.join(filter(None, [*flags, each.metavar]))}` | {each.help}{default} |"
+    commands = typer.main.get_command(app).commands
+    uses = Counter(parameter(each) for command in commands.values() for each in command.params)
+    shared = [each for each, count in uses.items() if count > 2]
+    yield from ("", "## Shared arguments and options", *parameter_table(shared))
+    for name, command in commands.items():
+        arguments = [each.metavar for each in command.params if each.param_type_name == "argument"]
+        options = [each for each in command.params if each.param_type_name != "argument"]
+        common = [f"[{each.opts[0]}]" for each in options if parameter(each) in shared]
+        yield from ("", f"## {name}", "", f"`{' '.join(['shardfit', name, *arguments, *common])}`", "", command.help)
+        yield from parameter_table([each for each in map(parameter, command.params) if each not in shared])
 
 
 def pages() -> dict[Path, str]:
     """Each page as it should be."""
     generated = {
-        Path(__file__).with_name("config.md"): config_lines(),
-        Path(__file__).with_name("commands.md"): command_lines(),
+        REFERENCE / "config.md": config_lines(),
+        REFERENCE / "commands.md": command_lines(),
     }
     return {
         page: page.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n" for page, lines in generated.items()
