@@ -1,17 +1,21 @@
 """The manual's examples, run as they are printed. Only their data is made up, and their training cut short."""
 
 import re
+import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+import typer
 from corpus import as_columns, as_frame, requests
 from ruamel.yaml import YAML
 from samples import shapes, write
 
 import shardfit
+from shardfit.cli import app
 
 ROOT = Path(__file__).parents[2]
 QUICK = "training: {max_epochs: 2}\ncompute: {engine: inline}\n"
@@ -23,7 +27,7 @@ def blocks(page, language):
 
 def commands(page):
     lines = (shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines())
-    return [words[1:] for words in lines if words[0] == "shardfit"]
+    return [words[1:] for words in lines if words[:1] == ["shardfit"]]
 
 
 @pytest.fixture
@@ -42,13 +46,13 @@ def income(prefect_url, tmp_path, monkeypatch):
     ("page", "example"),
     [
         pytest.param(page.name, example, id=f"{page.stem}-{number}")
-        for page in sorted((ROOT / "docs").glob("*.md"))
+        for page in sorted((ROOT / "docs").rglob("*.md"))
         for number, example in enumerate(blocks(page, "yaml"))
     ],
 )
 def test_each_config_is_valid(page, example):
     settings = YAML(typ="safe").load(example)
-    base = blocks("docs/text.md" if page == "text.md" else "README.md", "yaml")[0]
+    base = blocks("docs/how-to/text.md" if page == "text.md" else "README.md", "yaml")[0]
     given = shardfit.load_config(YAML(typ="safe").load(base) | settings).model_fields_set
     assert given >= set(settings)
 
@@ -62,7 +66,8 @@ def test_the_commands_run(income, cli):
         shardfit.retrain(
             income, [f"seed={seed}", "training.max_epochs=1", "tracking.report=false"], ignore_champion=True
         )
-    others += [each for page in ("retraining", "scheduling", "reports") for each in commands(f"docs/{page}.md")]
+    pages = ("retraining", "scheduling", "reports", "predict")
+    others += [each for page in pages for each in commands(f"docs/how-to/{page}.md")]
     for command in (each for each in others if each[0] != "serve"):
         status, _, messages = cli(*(model if word == "MODEL" else word for word in command))
         assert status == 0, (command, messages)
@@ -70,28 +75,56 @@ def test_the_commands_run(income, cli):
     assert Path("income.onnx").exists()
 
 
+def without_figures(text):
+    return " ".join(re.sub(r"\b[0-9a-f]{16}\b|\d[\d,.:-]*", "#", text).split())
+
+
+def test_the_tutorial_prints_what_it_shows(cli):
+    """Figures may differ, but for version numbers, and `...` stands for anything."""
+    Path("make_data.py").write_text(blocks("docs/tutorial.md", "python")[0])
+    Path("flats.yaml").write_text(blocks("docs/tutorial.md", "yaml")[0] + QUICK)
+    steps = re.findall(r"```sh\n(.*?)```(?:\s+```text\n(.*?)```)?", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    *steps, (serve, _) = steps
+    for lines, shown in steps:
+        printed = ""
+        for program, *arguments in map(shlex.split, lines.splitlines()):
+            if program != "shardfit":
+                {"python": runpy.run_path, "cp": shutil.copy}[program](*arguments)
+                continue
+            status, output, messages = cli(*arguments)
+            assert status == (2 if shown.startswith("error") else 0), messages
+            printed += messages + output
+        for piece in re.split(r"\n|\.\.\.", shown):
+            assert without_figures(piece) in without_figures(printed)
+        assert all(decision in printed for decision in re.findall(r"[Vv]ersion \d \w+ the champion", shown))
+    assert "the rows that came after them" in Path("flats-report.html").read_text()
+    # `serve` never returns, so it is only parsed here. test_serve.py runs it.
+    _, name, *arguments = shlex.split(serve)
+    assert typer.main.get_command(app).commands[name].make_context(name, arguments).params["cron"]
+
+
 def test_the_python_example_runs(income, capsys):
-    exec(blocks("docs/python.md", "python")[0])
+    exec(blocks("docs/reference/python.md", "python")[0])
     assert "'accuracy': " in capsys.readouterr().out
 
 
 def test_a_users_test_passes_and_spares_the_real_store(income, shardfit_sandbox):
     income.write_text(blocks("README.md", "yaml")[0] + "credentials: production\n")
-    exec(blocks("docs/scheduling.md", "python")[0], module := {})
+    exec(blocks("docs/how-to/scheduling.md", "python")[0], module := {})
     module["test_the_nightly_retrain"](shardfit_sandbox)
     assert list(shardfit_sandbox.store.glob("income/registry/versions/*")) and not Path("runs").exists()
 
 
 def test_the_factory_example_runs(income, train):
-    Path("my_nets.py").write_text("from torch import nn\n" + blocks("docs/own-network.md", "python")[0])
-    income.write_text(income.read_text() + blocks("docs/own-network.md", "yaml")[0])
+    Path("my_nets.py").write_text("from torch import nn\n" + blocks("docs/how-to/own-network.md", "python")[0])
+    income.write_text(income.read_text() + blocks("docs/how-to/own-network.md", "yaml")[0])
     assert train(income, "tracking.report=false").metrics["income"]["dev"]["accuracy"] > 0.7
 
 
 def test_the_text_example_runs(train, tmp_path):
     as_frame(requests(100)).to_csv(tmp_path / "requests.csv", index=False)
     (tmp_path / "requests.conll").write_text(as_columns(requests(100)))
-    (tmp_path / "assistant.yaml").write_text(blocks("docs/text.md", "yaml")[0])
+    (tmp_path / "assistant.yaml").write_text(blocks("docs/how-to/text.md", "yaml")[0])
     result = train(
         tmp_path / "assistant.yaml", "training.max_epochs=1", "compute.engine=inline", "tracking.report=false"
     )
@@ -100,12 +133,12 @@ def test_the_text_example_runs(train, tmp_path):
 
 def test_the_builder_example_runs(prefect_url, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(blocks("docs/builder.md", "python")[0].replace(".build()", ".set_workers('inline').build()"), {})
+    exec(blocks("docs/how-to/builder.md", "python")[0].replace(".build()", ".set_workers('inline').build()"), {})
     assert "[0 1 2 3 4]" in capsys.readouterr().out
 
 
 def test_the_own_loop_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    exec(blocks("docs/own-loop.md", "python")[0], {})
+    exec(blocks("docs/how-to/own-loop.md", "python")[0], {})
     assert capsys.readouterr().out == "loss 0.00\n"
