@@ -55,7 +55,7 @@ class ReadConfig(Section):
     encoding: str = Field("utf-8", description="The encoding of text files.")
     columns: Words | None = Field(None, description="The column names, for files with no header.")
     skip_lines: int = Field(
-        0, ge=0, description="Lines to pass over at the top of each file. A title above the header needs no setting."
+        0, ge=0, description="Lines to skip at the top of each file. A title above the header needs no setting."
     )
     sheet: str | None = Field(
         None, description="The sheet of a workbook. Unset, it is the only one that has the task's columns."

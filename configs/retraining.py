@@ -35,7 +35,7 @@ class RetrainConfig(Section):
     max_seasonal_change: float = Field(
         8.0,
         gt=1,
-        description="The same for a column that follows a season or a trend. A value counts as wild if it is this many "
+        description="The same for a column that follows a season or a trend. A value counts as extreme if it is this many "
         "times the largest so far.",
     )
     max_seasonal_target_change: float = Field(
@@ -48,7 +48,7 @@ class RetrainConfig(Section):
     max_column_skill: float = Field(
         0.75, gt=0, le=1, description="The skill above which one new or rewritten column counts as a leak."
     )
-    unchecked: Words = Field((), description="Columns that the data checks pass over.")
+    unchecked: Words = Field((), description="Columns that the data checks skip.")
     keep: PositiveInt = Field(
         5, description="How many of the newest versions, and of retrain's runs, stay in the store."
     )

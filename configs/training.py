@@ -89,7 +89,7 @@ class TrainingConfig(Section):
     )
     epoch_size: PositiveInt | None = Field(
         None,
-        description="The steps in an epoch, which then goes on through the data from where the last one stopped. "
+        description="The steps in an epoch, which then continues through the data from where the last one stopped. "
         "Unset, an epoch is one pass.",
     )
     temperature: float = Field(

@@ -90,9 +90,9 @@ def residuals(figure: Figure, mistakes: Errors) -> None:
     against.set(title="predicted against actual", xlabel="actual", ylabel="predicted")
     spread.scatter(predicted, actual - predicted, s=7, color=OWN, alpha=0.5, linewidths=0)
     spread.axhline(0, color=OTHER, linewidth=1)
-    spread.set(title="residuals", xlabel="predicted", ylabel="actual less predicted")
+    spread.set(title="residuals", xlabel="predicted", ylabel="actual minus predicted")
     histogram.hist(actual - predicted, bins=30, color=OWN, histtype="stepfilled")
-    histogram.set(title="how they are distributed", xlabel="actual less predicted", ylabel="rows")
+    histogram.set(title="how they are distributed", xlabel="actual minus predicted", ylabel="rows")
     for axes in figure.axes:
         axes.locator_params(nbins=5)
 

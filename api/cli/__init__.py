@@ -68,7 +68,7 @@ def train(
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """Train a model, or go on from where its run stopped."""
+    """Train a model, or resume its run."""
     from shardfit.cli.launch import launch_training
 
     launch_training(config, settings or [], as_json=as_json, verbose=verbose)

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from shardfit.configs.schema import LOWER_IS_BETTER, SKILL, Config
 from shardfit.core.errors import InputError, listed
+from shardfit.core.figures import figure
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.networks.task_schema import TaskSchema
 
@@ -77,9 +78,9 @@ def rule_on(
     margin = config.retrain.margin
     passes = _lead(metric, fair, old) >= margin - _ROUNDING * max(abs(old), 1)
     name = metric if len(challenger) == 1 else f"{metric} on {listed(tasks)}"
-    reason = f"On the held-out rows its {name} is {new:.4g}, and the champion's {old:.4g}."
-    if f"{fair:.4g}" != f"{new:.4g}":
-        reason += f" Its best epoch was picked on those rows, so it counts as {fair:.4g}."
+    reason = f"On the held-out rows its {name} is {figure(new)}, and the champion's {figure(old)}."
+    if figure(fair) != figure(new):
+        reason += f" Corrected for picking its best epoch on those rows, its own is {figure(fair)}."
     return Ruling(passes, reason + (f" A lead of {margin:g} is asked for." if margin else ""))
 
 

@@ -40,7 +40,7 @@ def test_rulings(new, old, gate, passes):
 
 def test_tasks_count_by_their_weight_unless_one_is_named():
     new, old = {"main": found(0.3), "other": found(0.6)}, {"main": found(0.5), "other": found(0.5)}
-    assert "is 0.525, and the champion's 0.5" in rule_on(new, old, config()).reason
+    assert "is 0.5250, and the champion's 0.5000" in rule_on(new, old, config()).reason
     assert not rule_on(new, old, config(metric="main.skill")).passes
 
 

@@ -12,7 +12,7 @@ from contextvars import copy_context
 
 import psutil
 
-# As docs/cluster.md says to start workers.
+# As docs/how-to/cluster.md says to start workers.
 WORKER_SETTINGS = {
     "MALLOC_TRIM_THRESHOLD_": "1073741824",
     "MALLOC_MMAP_THRESHOLD_": "33554432",

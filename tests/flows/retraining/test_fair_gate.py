@@ -158,7 +158,7 @@ def test_the_gate_counts_a_challenger_less_its_optimism(project, monkeypatch):
     monkeypatch.setattr("shardfit.storage.runs.run.Run.optimism", lambda *_: {"main": {"skill": 0.9}})
     result, decision = project.retrain(), project.registry.decisions[-1]
     assert decision.challenger["main"].metrics["skill"] > decision.champion["main"].metrics["skill"]
-    assert result.decision == "rejected" and "Its best epoch was picked on those rows" in result.reason
+    assert result.decision == "rejected" and "Corrected for picking its best epoch" in result.reason
 
 
 def test_the_champion_is_scored_on_the_rows_that_came_after_it(project, cli):
