@@ -35,8 +35,8 @@ class RetrainConfig(Section):
     max_seasonal_change: float = Field(
         8.0,
         gt=1,
-        description="The same for a column that follows a season or a trend. A value counts as extreme if it is this many "
-        "times the largest so far.",
+        description="The same for a column that follows a season or a trend. A value counts as extreme if it is this "
+        "many times the largest so far.",
     )
     max_seasonal_target_change: float = Field(
         2.0, gt=1, description="The factor by which a seasonal target may differ from the champion's predictions."

@@ -12,13 +12,13 @@ from typing import get_args
 import torch
 from torch import Tensor
 
+from shardfit.configs.parallel import Compression
 from shardfit.core.errors import InputError, StoreError, listed
 from shardfit.core.locations import anchored
-from shardfit.configs.parallel import Compression
-from shardfit.learning.sync.gradients import Gradient, weighted_mean
-from shardfit.learning.batching.epoch_sizes import even_ranges
-from shardfit.storage.fs.blocks import Block, block_label, read_block, write_block
 from shardfit.core.overlap import overlapped, requests_at_once
+from shardfit.learning.batching.epoch_sizes import even_ranges
+from shardfit.learning.sync.gradients import Gradient, weighted_mean
+from shardfit.storage.fs.blocks import Block, block_label, read_block, write_block
 from shardfit.storage.fs.store import Store
 
 # For each partition and step, the blocks by sender. Weights have one sender, 0.

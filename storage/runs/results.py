@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from shardfit.learning.metrics.tallies import Metrics
 from shardfit.core.records import Record
+from shardfit.learning.metrics.tallies import Metrics
 
 
 class TrainResult(Record):

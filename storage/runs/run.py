@@ -4,17 +4,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from shardfit.configs.schema import Config
 from shardfit.core.errors import DamageError, InputError, LeaseError
 from shardfit.core.locations import redacted
-from shardfit.configs.schema import Config
 from shardfit.learning.metrics.evaluation import Evaluation
 from shardfit.learning.metrics.stopping import Verdict, judge
+from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.fs.blocks import block_label, digest, is_intact, pack_record
 from shardfit.storage.fs.lease import Lease
-from shardfit.storage.datasets.prepared import Prepared
+from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.run_history import RunHistory
 from shardfit.storage.runs.run_log import Checkpoint, Entry, EpochEnd, Manifest, Rewind, Start, standing_entries
-from shardfit.storage.fs.store import Store
 
 _KEPT_ROUNDS = 2
 

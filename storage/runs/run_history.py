@@ -8,9 +8,9 @@ from shardfit.learning.metrics.evaluation import Evaluation, TaskEvaluation
 from shardfit.learning.metrics.optimism import Optimism, optimism_of
 from shardfit.storage.fs.blocks import read_record
 from shardfit.storage.fs.lease import Lease
-from shardfit.storage.models.model_folder import holds_model
-from shardfit.storage.runs.run_log import SavedModel, Entry, EpochEnd, Manifest, Start, open_log, standing_entries
 from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import holds_model
+from shardfit.storage.runs.run_log import Entry, EpochEnd, Manifest, SavedModel, Start, open_log, standing_entries
 
 REPORT = "report.html"
 _KEPT = "kept"

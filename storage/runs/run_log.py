@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter
 
 from shardfit.core.errors import DamageError
-from shardfit.learning.metrics.tallies import Metrics
-from shardfit.learning.metrics.optimism import HalfScores
 from shardfit.core.records import Record
+from shardfit.learning.metrics.optimism import HalfScores
+from shardfit.learning.metrics.tallies import Metrics
 from shardfit.storage.fs.blocks import Block
 from shardfit.storage.fs.numbered_log import Claim, Dated, NumberedLog
 from shardfit.storage.fs.store import Store

@@ -15,8 +15,8 @@ from torch import nn
 import shardfit
 from shardfit.flows import train as flow_module
 from shardfit.storage.datasets import prepared
-from shardfit.tasks.steps import Step
 from shardfit.tasks.jobs.reduce import reduce_partition
+from shardfit.tasks.steps import Step
 
 
 @pytest.fixture(scope="module")
