@@ -43,7 +43,7 @@ class _Relay:
         parts = [f"epoch {epoch}", f"loss {end.loss:.4f}", scores, f"{end.rows_per_second:,.0f} rows/s"]
         self._say(event.level, "  ".join(filter(None, parts)))
         for callback in self._choices.epoch_end:
-            module = self._recipe.module_at(event.weights)
+            module = self._recipe.module_at(event.checkpoint)
             parameters = EpochParams((name, each.detach()) for name, each in module.named_parameters())
             parameters.usage = self._recipe.spec.usage
             callback(epoch, module, parameters, saved_buffers(module))

@@ -10,8 +10,7 @@ from typing import ClassVar
 from prefect.logging import get_run_logger
 
 from shardfit.learning.training.replica import StepRecord
-from shardfit.storage.fs.blocks import Block
-from shardfit.storage.runs.run_log import EpochEnd
+from shardfit.storage.runs.run_log import Checkpoint, EpochEnd
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class EpochDone:
     max_epochs: int
     is_best: bool
     seconds_left: float
-    weights: tuple[Block, ...]
+    checkpoint: Checkpoint
     level: ClassVar[int] = logging.INFO
 
     @property

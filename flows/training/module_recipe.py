@@ -20,10 +20,11 @@ from shardfit.learning.sync.partitions import load_named
 from shardfit.learning.training.optimizers import assign_parts
 from shardfit.storage.datasets.array_data import store_arrays
 from shardfit.storage.datasets.arrays import Arrays
-from shardfit.storage.fs.blocks import Block, block_for, block_label, pack_tensors, write_block
+from shardfit.storage.fs.blocks import block_for, block_label, pack_tensors, write_block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import Usage
 from shardfit.storage.runs.run import Run, open_run
+from shardfit.storage.runs.run_log import Checkpoint
 from shardfit.tasks.jobs.module_spec import ModuleSpec
 
 TASK = "main"
@@ -102,9 +103,9 @@ class ModuleRecipe:
         ends = self.run.epochs[:epochs]
         return {self.spec.first_epoch + end.epoch - 1: end.dev[TASK] for end in ends if end.dev}
 
-    def module_at(self, partitions: tuple[Block, ...]) -> nn.Module:
+    def module_at(self, checkpoint: Checkpoint) -> nn.Module:
         """The module of a checkpoint, in this process."""
         spec = replace(self.spec, size=self.run.start.size, constants=self.run.start.constants)
         with torch.random.fork_rng(devices=[]):
-            network = spec.network_with(spec.read_weights(partitions), torch.device("cpu"))
+            network = spec.network_at(checkpoint, torch.device("cpu"))
         return network.get_submodule("module").eval()

@@ -47,7 +47,7 @@ def commit_round(
         shards=tuple(steps),
         checkpoint=checkpoint,
         examples=rows_in(report.shard for report in reports),
-        loss=sum(report.loss_sum for report in reports) / sum(report.targets for report in reports),
+        loss=sum(report.loss_sum for report in reports) / (sum(report.targets for report in reports) or 1),
         seconds=time.perf_counter() - started,
         stepping_seconds=max(by_worker.values()),
         seconds_per_step=tuple(report.seconds / max(steps[report.shard.number], 1) for report in reports),

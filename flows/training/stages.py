@@ -119,7 +119,7 @@ def end_epoch(engine: Engine, spec: RunSpec, run: Run, epoch: int, started: floa
     run.end_epoch(end, Evaluation(tasks={task: TaskEvaluation.of(tally) for task, tally in tallies.items()}))
     verdict, max_epochs = run.verdict, spec.config.training.max_epochs
     seconds_left = 0 if verdict.finished else (max_epochs - epoch) * (time.perf_counter() - started)
-    announce(EpochDone(end, max_epochs, verdict.best_epoch == epoch, seconds_left, run.checkpoint_of(epoch).weights))
+    announce(EpochDone(end, max_epochs, verdict.best_epoch == epoch, seconds_left, run.checkpoint_of(epoch)))
 
 
 def save_best(engine: Engine, spec: RunSpec, run: Run) -> None:
@@ -127,12 +127,12 @@ def save_best(engine: Engine, spec: RunSpec, run: Run) -> None:
     if not is_done(run):
         if run.saved_model_of(epoch):
             announce(Notice(f"{run.model_folder(epoch)} is damaged, so it is written again."))
-        job = SaveJob(spec, run.name, epoch, run.checkpoint_of(epoch).weights, run.model_folder(epoch))
+        job = SaveJob(spec, run.name, epoch, run.checkpoint_of(epoch), run.model_folder(epoch))
         weights_sha256 = save_step(engine, job)
         test = {task: tally.metrics() for task, tally in pool(*_evaluate(engine, spec, run, epoch, "test")).items()}
         run.commit(SavedModel(epoch=epoch, weights_sha256=weights_sha256, test=test))
 
 
 def _evaluate(engine: Engine, spec: RunSpec, run: Run, epoch: int, split: str) -> tuple[list[EvaluateJob], list[Parts]]:
-    jobs = evaluate_jobs(spec, epoch, run.checkpoint_of(epoch).weights, split)
+    jobs = evaluate_jobs(spec, epoch, run.checkpoint_of(epoch), split)
     return jobs, evaluate_step.fan_out(engine, jobs)

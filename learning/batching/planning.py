@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from shardfit.core.seeds import derive_seed
 from shardfit.learning.batching.epoch_sizes import ChunkRows, EpochSizes, even_ranges, rows_per_epoch
 
@@ -93,6 +95,12 @@ class EpochPlan:
             for replica in range(self._pace.replicas)
         )
         return Round(number, self._epoch, tuple(shards), span)
+
+    def steps_before(self, round_: Round) -> tuple[int, int]:
+        """A replica's steps in this epoch before the round, and in all of it. A tuned round goes by its span."""
+        rounds = self.rounds()
+        steps = list(accumulate((sum(each.common_steps.values()) for each in rounds), initial=0))
+        return round(np.interp(round_.span[0], [*(each.span[0] for each in rounds), 1], steps)), steps[-1]
 
     def _ranges(self, rows: int, span: tuple[float, float]) -> list[range]:
         """Where each replica's rows lie on its line."""

@@ -1,8 +1,8 @@
 """What training needs of a network, be it built from a config or handed over whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.metrics.tallies import Tally
@@ -11,6 +11,9 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Learner(nn.Module):
+    # Whether the replicas on one worker may share their parameters' memory while they step together.
+    shares_parameters = True
+
     def forward(self, task: str, examples: Examples) -> Tensor:
         raise NotImplementedError
 
@@ -32,3 +35,21 @@ class Learner(nn.Module):
     def rate_scales(self) -> dict[Tensor, float]:
         """The share of the learning rate, for parameters that do not take it as it is."""
         return {}
+
+    def own_optimizers(self) -> list[optim.Optimizer] | None:
+        """In place of those of the config."""
+        return None
+
+    def own_rate(self, step: int, steps: int) -> float | None:
+        """A factor on the learning rate, in place of the config's schedule."""
+        return None
+
+    def after_step(self, step: int) -> None:
+        """Called after each update of the weights. `step` counts a replica's steps in the run, from 0."""
+
+    def changed_state(self) -> dict[str, Tensor]:
+        """What training has changed outside the flat vector."""
+        return {}
+
+    def load_changed_state(self, state: Mapping[str, Tensor]) -> None:
+        """Take what `changed_state` gave."""

@@ -23,6 +23,7 @@ _LEAST_GRID, _GRID_PER_NOISE = 1e-3, 40
 _GRIDS = 4
 # As shares of the lost rows that are found again.
 _LEAST_GAIN, _COST_OF_ALL_COLUMNS = 0.1, 0.25
+_MOST_CONFUSED = 0.6
 _CELLS_AT_ONCE = 1 << 20
 
 
@@ -87,7 +88,7 @@ def find_matcher(
     as far as that finds lost rows again without confusing them with other old rows.
     """
     compared = np.flatnonzero(~exact.rewritten)
-    lost = lost[:, compared]
+    probes, lost = lost, lost[:, compared]
 
     def blocks(source: Callable[[], Iterable[Matrix]]) -> Iterator[Matrix]:
         size = max(_CELLS_AT_ONCE // len(lost), 1)
@@ -112,7 +113,18 @@ def find_matcher(
     own[ranking[:count]] = np.inf
     grids = exact.grids.copy()
     grids[compared] = own
-    return Matcher(grids)
+    # Rows that only look alike give a grid so coarse that it takes new rows for old ones.
+    return exact if _share_confused(Matcher(grids), exact, probes, old()) > _MOST_CONFUSED else Matcher(grids)
+
+
+def _share_confused(matcher: Matcher, exact: Matcher, probes: Matrix, old: Iterable[Matrix]) -> float:
+    """The share of the probes that the matcher takes for another old row."""
+    keys, own, is_confused = matcher.keys(probes), exact.keys(probes)[0], np.zeros(len(probes), dtype=bool)
+    for rows in old:
+        others = rows[~np.isin(exact.keys(rows)[0], own)]
+        if len(others):
+            is_confused |= np.any([np.isin(*pair) for pair in zip(keys, matcher.keys(others), strict=True)], axis=0)
+    return float(is_confused.mean())
 
 
 def _nearest(probes: Matrix, blocks: Iterable[Matrix]) -> Matrix:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardfit.configs.compute import ComputeConfig, Device
 from shardfit.core.errors import InputError
+from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.runtime.linear import prefers_onednn
 
 _IS_PRESENT: dict[str, Callable[[], bool]] = {
@@ -43,7 +44,7 @@ def computing(compute: ComputeConfig) -> Iterator[torch.device]:
         # Denormals build up in Adam's state and slow later epochs down.
         undo.callback(torch.set_flush_denormal, False)
         torch.set_flush_denormal(True)
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.enter_context(own_generators())
         undo.enter_context(full_float32())
         if device.type == "cuda":
             undo.enter_context(cuda_kernels(deterministic=compute.deterministic))
@@ -94,13 +95,6 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
-
-
-def seed_device(device: torch.device, seed: int) -> None:
-    """Seed what a step on this device draws from. `torch.manual_seed` is too slow to call at each step."""
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
 
 
 def describe_environment(device: torch.device) -> str:

@@ -75,5 +75,12 @@ def views_of(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [part.view(each.shape) for part, each in zip(flat[: sum(sizes)].split(sizes), tensors, strict=True)]
 
 
+def laid_out_like(parameter: Tensor, values: Tensor) -> Tensor:
+    """Fused optimizers walk memory in order, so a channels_last weight needs its gradient and state in that layout."""
+    if parameter.is_contiguous() or values.shape != parameter.shape:
+        return values
+    return torch.empty_like(parameter, dtype=values.dtype).copy_(values)
+
+
 def _segments(network: nn.Module) -> list[Tensor]:
     return [*trainable(network), *saved_buffers(network).values()]

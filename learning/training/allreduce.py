@@ -15,13 +15,16 @@ from shardfit.configs.parallel import ParallelConfig
 from shardfit.core.seeds import derive_seed
 from shardfit.learning.batching.epoch_sizes import even_ranges
 from shardfit.learning.batching.planning import Round, step_order
-from shardfit.learning.runtime.devices import seed_device
+from shardfit.learning.runtime.generators import seed_generators
 from shardfit.learning.sync.compression import BLOCK, decode, encode
 from shardfit.learning.sync.gradients import Gradient, weighted_mean
 from shardfit.learning.sync.partitions import flatten, movement, views_of
 from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.replica import Replica
 from shardfit.learning.training.updates import Updater
+
+# A replica counts a sparse gradient as 1 and a dense one as this, so that their sum tells if any was dense.
+_DENSE = 1 << 20
 
 
 class Link(Protocol):
@@ -50,10 +53,12 @@ class Alone:
 
 
 class AllReduce:
-    """`replicas` are this worker's. They share their parameters' memory, and the updater steps the first one's."""
+    """`replicas` are this worker's. Each has an updater, or they share their parameters and the first one's."""
 
-    def __init__(self, link: Link, replicas: Sequence[Replica], updater: Updater, config: ParallelConfig) -> None:
-        self._link, self._replicas, self._updater, self._config = link, replicas, updater, config
+    def __init__(
+        self, link: Link, replicas: Sequence[Replica], updaters: Sequence[Updater], config: ParallelConfig
+    ) -> None:
+        self._link, self._replicas, self._updaters, self._config = link, replicas, updaters, config
         shares, parameters = even_ranges(config.replicas, link.size), replicas[0].parameters
         self._own = shares[link.rank]
         # Where each replica is in what arrives, as (worker, slot). Every worker sends as many slots as the fullest.
@@ -70,10 +75,16 @@ class AllReduce:
             counts = torch.zeros(len(self._gradients), 1 + len(self._views[0]), dtype=torch.int64)
             for slot, number in enumerate(self._own):
                 # The replicas of a worker share a generator, so each draws anew from its own position.
-                seed_device(device, derive_seed(round_.shards[number].seed, step))
+                seed_generators(derive_seed(round_.shards[number].seed, step), device)
                 counts[slot] = torch.tensor(self._backward(slot))
             self._set_mean_gradient(counts)
-            self._updater.apply(self._replicas[0].context, round_.epochs_done(progress))
+            for updater, replica in zip(self._updaters, self._replicas, strict=False):
+                # An update that draws, as of noise, must draw the same on every replica.
+                if not replica.network.shares_parameters:
+                    seed_generators(derive_seed(round_.shards[0].seed, step, "update"), device)
+                updater.apply(replica.context, round_.epochs_done(progress))
+            for replica in self._replicas[len(self._updaters) :]:
+                replica.network.after_step(self._updaters[0].last_step)
 
     def final_weights(self, start: Tensor) -> Tensor:
         """The flat weights. Each replica has kept its own buffers, which are averaged now."""
@@ -94,11 +105,13 @@ class AllReduce:
     def _backward(self, slot: int) -> list[int]:
         """Fill a slot with its replica's gradient. Returns its targets, and then which parameters it reached."""
         replica = self._replicas[slot]
-        counts = [sum(part.target_count for part in replica.backward())]
+        before = replica.targets
+        replica.backward()
+        counts = [replica.targets - before]
         for parameter, view in zip(replica.parameters, self._views[slot], strict=True):
-            counts.append(parameter.grad is not None)
-            view.zero_() if parameter.grad is None else view.copy_(parameter.grad)
-            parameter.grad = None
+            gradient, parameter.grad = parameter.grad, None
+            counts.append(0 if gradient is None else 1 if gradient.is_sparse else _DENSE)
+            view.zero_() if gradient is None else view.copy_(gradient.to_dense())
         return counts
 
     def _set_mean_gradient(self, counts: Tensor) -> None:
@@ -118,10 +131,11 @@ class AllReduce:
         )
         # Multiplying and adding apart: fused, they could round differently at the end of a slice.
         mean = TrainingContext.aggregate(
-            values[worker, slot].mul_(targets[worker][slot] / total) for worker, slot in self._places
+            values[worker, slot].mul_(targets[worker][slot] / (total or 1)) for worker, slot in self._places
         )
-        segments = self._updater.segments
-        segments.set_gradient(link.gather({"mean": mean})["mean"].flatten())
-        for parameter, is_reached in zip(segments.parameters, reached, strict=True):
-            if not is_reached:
-                parameter.grad = None
+        mean = link.gather({"mean": mean})["mean"].flatten()
+        for updater in self._updaters:
+            updater.segments.set_gradient(mean if updater is self._updaters[-1] else mean.clone())
+            for parameter, count in zip(updater.segments.parameters, reached, strict=True):
+                if count < _DENSE and parameter.grad is not None:
+                    parameter.grad = parameter.grad.to_sparse(1) if count else None

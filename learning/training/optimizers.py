@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, optim
 
 from shardfit.configs.training import OptimizerConfig, ScheduleConfig, TrainingConfig
-from shardfit.core.errors import InputError, did_you_mean, listed
+from shardfit.core.errors import InputError, blaming, did_you_mean, listed
 from shardfit.learning.networks.learner import Learner
-from shardfit.learning.sync.partitions import trainable
+from shardfit.learning.runtime.trees import pack_tree, unpack_tree
+from shardfit.learning.sync.partitions import laid_out_like, trainable
 from shardfit.learning.training.segments import Segments
 
 
@@ -81,21 +82,33 @@ def assign_parts(network: Learner, training: TrainingConfig) -> dict[str, str | 
 
 
 def build_segments(network: Learner, training: TrainingConfig, state: Mapping[str, Tensor]) -> Segments:
-    """An optimizer for each part, going on from `state`, which is empty or came from `optimizer_state`."""
+    """The network's own optimizers, or one for each part. `state` is empty, or is what they had after a round."""
     parameters, parts, scales = _trainable_by_name(network), assign_parts(network, training), network.rate_scales()
-    optimizers = []
-    for part, config in _optimizers_by_part(training).items():
-        if own := [parameters[name] for name in parts if parts[name] == part]:
-            # A part's rate is taken as it is written.
-            optimizers.append(_build_optimizer(own, config, scales if part is None else {}))
-    states: list[dict[int, dict[str, Tensor]]] = [{} for _ in optimizers]
-    for name, tensor in state.items():
-        number, position, slot = name.split(".")
-        # The copy is aligned as a fresh tensor would be, and safe to change in place.
-        states[int(number)].setdefault(int(position), {})[slot] = tensor.clone()
-    for optimizer, by_position in zip(optimizers, states, strict=True):
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": by_position})
+    if optimizers := network.own_optimizers():
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            group |= {"own": True, "base_rate": group.get("lr"), "rate_scale": 1.0}
+        stored = unpack_tree(state, next(iter(parameters.values())).device) or []
+    else:
+        optimizers = []
+        for part, config in _optimizers_by_part(training).items():
+            if own := [parameters[name] for name in parts if parts[name] == part]:
+                # A part's rate is taken as it is written.
+                optimizers.append(_build_optimizer(own, config, scales if part is None else {}))
+        stored = [optimizer.state_dict() for optimizer in optimizers]
+        for name, tensor in state.items():
+            number, position, slot = name.split(".")
+            # The copy is aligned as a fresh tensor would be, and safe to change in place.
+            stored[int(number)]["state"].setdefault(int(position), {})[slot] = tensor.clone()
+    for optimizer, each in zip(optimizers, stored, strict=False):
+        optimizer.load_state_dict(each)
+        for parameter, slots in optimizer.state.items():
+            slots |= {name: laid_out_like(parameter, kept) for name, kept in slots.items() if isinstance(kept, Tensor)}
     return Segments(parameters, optimizers)
+
+
+def own_optimizer_state(segments: Segments) -> dict[str, Tensor]:
+    with blaming("The state of the module's optimizer cannot be stored", "Keep only tensors and plain values in it"):
+        return pack_tree([optimizer.state_dict() for optimizer in segments.optimizers])
 
 
 def optimizer_state(segments: Segments) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from torch import Tensor, optim
 
 from shardfit.core.errors import InputError, listed
-from shardfit.learning.sync.partitions import views_of
+from shardfit.learning.sync.partitions import laid_out_like, views_of
 
 
 class Segment(NamedTuple):
@@ -53,7 +53,7 @@ class Segments:
     def set_gradient(self, gradient: Tensor) -> None:
         """Give each parameter its range of a flat gradient."""
         for parameter, view in zip(self.parameters, views_of(gradient, self.parameters), strict=True):
-            parameter.grad = view
+            parameter.grad = laid_out_like(parameter, view)
 
 
 def _misfit(covered: int, start: int, where: str) -> InputError:

@@ -9,15 +9,27 @@ from shardfit.configs.training import TrainingConfig
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.sync.partitions import views_of
 from shardfit.learning.training.context import TrainingContext
-from shardfit.learning.training.optimizers import build_segments, rate_share
+from shardfit.learning.training.optimizers import build_segments, optimizer_state, own_optimizer_state, rate_share
 
 
 class Updater:
-    """A parameter that a step did not reach is left exactly as it is."""
+    """A parameter that a step did not reach is left exactly as it is.
 
-    def __init__(self, network: Learner, training: TrainingConfig, state: Mapping[str, Tensor]) -> None:
+    `position` has the number of the next step, and the steps of the whole run.
+    """
+
+    def __init__(
+        self,
+        network: Learner,
+        training: TrainingConfig,
+        state: Mapping[str, Tensor],
+        position: tuple[int, int] = (0, 1),
+    ) -> None:
         self.segments = build_segments(network, training, state)
-        self._training = training
+        self._network, self._training = network, training
+        # A user's optimizer may need sparse gradients, and those of the config need dense ones.
+        self._is_own = "own" in self.segments.optimizers[0].param_groups[0]
+        self.last_step, self._steps = position[0] - 1, position[1]
         self._pull, self._anchors = 0.0, dict[Tensor, Tensor]()
 
     def pull_towards(self, weights: Tensor, strength: float) -> None:
@@ -29,31 +41,53 @@ class Updater:
     @torch.no_grad()
     def apply(self, context: TrainingContext, epochs_done: float) -> None:
         training = self._training
-        reached = {each: each.grad for each in self.segments.parameters if each.grad is not None}
+        reached = {each: self._gradient_values(each) for each in self.segments.parameters if each.grad is not None}
         if training.clip_value:
-            nn.utils.clip_grad_value_(list(reached), training.clip_value)
+            for gradient in reached.values():
+                gradient.clamp_(-training.clip_value, training.clip_value)
         if training.clip_norm and reached:
             scale = (training.clip_norm / nn.utils.get_total_norm(list(reached.values()))).clamp_max(1)
             for gradient in reached.values():
                 gradient.mul_(scale)
         for parameter, gradient in reached.items():
             self._penalize(parameter, gradient)
-        share = rate_share(training, epochs_done)
+        own_rate = self._network.own_rate(self.last_step + 1, self._steps)
+        share = rate_share(training, epochs_done) if own_rate is None else own_rate
         for optimizer in self.segments.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = group["base_rate"] * share * group["rate_scale"]
+                # Some optimizers find their own rate.
+                if group["base_rate"] is not None:
+                    group["lr"] = group["base_rate"] * share * group["rate_scale"]
         context.update(self.segments)
         if training.max_norm:
             for weights in filter(_is_weight, reached):
                 weights.renorm_(2, 0, training.max_norm)
+        self.last_step += 1
+        self._network.after_step(self.last_step)
+
+    def state(self) -> dict[str, Tensor]:
+        return (own_optimizer_state if self._is_own else optimizer_state)(self.segments)
+
+    def _gradient_values(self, parameter: Tensor) -> Tensor:
+        gradient = parameter.grad
+        assert gradient is not None
+        if gradient.is_sparse:
+            gradient = parameter.grad = gradient.coalesce() if self._is_own else gradient.to_dense()
+        return gradient.values() if gradient.is_sparse else gradient
 
     def _penalize(self, parameter: Tensor, gradient: Tensor) -> None:
         if self._pull:
-            gradient.add_(parameter - self._anchors[parameter], alpha=self._pull)
+            gradient.add_(_like_gradient(parameter - self._anchors[parameter], parameter), alpha=self._pull)
         if self._training.l1 and _is_weight(parameter):
-            gradient.add_(parameter.sign(), alpha=self._training.l1)
+            gradient.add_(_like_gradient(parameter, parameter).sign(), alpha=self._training.l1)
         if self._training.l2 and _is_weight(parameter):
-            gradient.add_(parameter, alpha=self._training.l2)
+            gradient.add_(_like_gradient(parameter, parameter), alpha=self._training.l2)
+
+
+def _like_gradient(values: Tensor, parameter: Tensor) -> Tensor:
+    """Only the rows that a sparse gradient has."""
+    gradient = parameter.grad
+    return values.sparse_mask(gradient).values() if gradient is not None and gradient.is_sparse else values
 
 
 def _is_weight(parameter: Tensor) -> bool:

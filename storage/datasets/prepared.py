@@ -143,8 +143,11 @@ class Prepared:
     def chunks(self, split: str) -> tuple[Chunk, ...]:
         return self.index().chunks.get(split, ())
 
+    def chunk_rows(self, split: str) -> list[int]:
+        return [chunk.rows for chunk in self.chunks(split)]
+
     def rows(self, split: str) -> int:
-        return sum(chunk.rows for chunk in self.chunks(split))
+        return sum(self.chunk_rows(split))
 
     def load(self, split: str, chunk: int) -> Examples:
         """The tensors are shared with later calls, so they must not be changed."""

@@ -14,6 +14,7 @@ class Receipt(Record):
     gradients: tuple[Block, ...]
     optimizer_state: Block
     private_state: Block | None
+    module_state: Block | None = None
     loss_sum: float
     targets: int
     began: float
@@ -22,7 +23,7 @@ class Receipt(Record):
     environment: str
 
     def blocks(self) -> Iterator[Block]:
-        return filter(None, (*self.gradients, self.optimizer_state, self.private_state))
+        return filter(None, (*self.gradients, self.optimizer_state, self.private_state, self.module_state))
 
 
 _RECEIPT = TypeAdapter(Receipt)

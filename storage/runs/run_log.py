@@ -22,9 +22,12 @@ class Checkpoint(Record):
     replica_states: tuple[Block | None, ...]
     # What a replica keeps beside its optimizer: its own weights with elastic, or what compression rounded away.
     private_states: tuple[Block | None, ...]
+    # What a user's module changed outside the flat vector, such as an EMA or a counter. It is the first replica's.
+    module_state: Block | None = None
 
     def blocks(self) -> Iterator[Block]:
-        return filter(None, (*self.weights, *self.outer_states, *self.replica_states, *self.private_states))
+        states = (*self.outer_states, *self.replica_states, *self.private_states, self.module_state)
+        return filter(None, (*self.weights, *states))
 
 
 class Start(Dated):

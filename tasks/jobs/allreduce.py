@@ -9,8 +9,6 @@ from shardfit.learning.batching.epoch_sizes import even_ranges
 from shardfit.learning.batching.planning import Round
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.training.allreduce import AllReduce
-from shardfit.learning.training.optimizers import optimizer_state
-from shardfit.learning.training.updates import Updater
 from shardfit.storage.fs.blocks import block_label, write_block
 from shardfit.storage.runs.mailbox import Mailbox
 from shardfit.storage.runs.run_log import Checkpoint
@@ -54,16 +52,17 @@ class AllReduceResult:
 def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResult:
     spec, round_, config = job.spec, job.round, job.spec.config
     start, shards = spec.read_weights(job.checkpoint.weights), [round_.shards[each] for each in job.replicas]
-    first = spec.network_with(start, device)
-    networks = [first, *(_sharing_parameters(spec.network_with(start, device), first) for _ in shards[1:])]
-    updater = Updater(first, config.training, spec.read_state(job.checkpoint.replica_states[0]))
+    first, *others = (spec.network_with(start, device, job.checkpoint.module_state) for _ in shards)
+    networks = [first, *(_sharing_parameters(each, first) if first.shares_parameters else each for each in others)]
+    state = spec.read_state(job.checkpoint.replica_states[0])
+    updaters = [spec.updater(each, state, round_) for each in networks[: 1 if first.shares_parameters else None]]
     seat = Seat(job.mailbox, job.rank, job.workers, job.host, job.secret)
     with open_link(seat, config.compute.route, device) as (link, route):
         replicas = [
             spec.replica(network, round_, shard, device, round_.common_steps)
             for network, shard in zip(networks, shards, strict=True)
         ]
-        lockstep, started = AllReduce(link, replicas, updater, config.parallel), time.perf_counter()
+        lockstep, started = AllReduce(link, replicas, updaters, config.parallel), time.perf_counter()
         lockstep.train(round_)
         weights = lockstep.final_weights(start)
     reports = [report_on(spec, round_, *pair, started) for pair in zip(shards, replicas, strict=True)]
@@ -73,9 +72,13 @@ def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResu
     if job.rank:
         return AllReduceResult(reports, route, None)
     require_finite(weights, start, config, str(round_))
-    state = write_block(spec.blocks, block_label(round_.number, "optimizer"), optimizer_state(updater.segments))
+    stepped = write_block(spec.blocks, block_label(round_.number, "optimizer"), updaters[0].state())
     blocks = spec.parameter(()).send_weights(weights, round_.number)
-    changes = {"weights": blocks, "replica_states": (state,) * config.parallel.replicas}
+    changes = {
+        "weights": blocks,
+        "replica_states": (stepped,) * config.parallel.replicas,
+        "module_state": spec.write_changed_state(first, round_, 0),
+    }
     return AllReduceResult(reports, route, job.checkpoint.model_copy(update=changes))
 
 

@@ -7,9 +7,9 @@ import torch
 from shardfit.core.errors import InputError
 from shardfit.learning.batching.examples import row_count, take
 from shardfit.learning.networks.learner import Learner
-from shardfit.learning.sync.partitions import constant_tensors, flatten
+from shardfit.learning.sync.partitions import flatten
 from shardfit.learning.training.optimizers import assign_parts
-from shardfit.storage.fs.blocks import Block, block_label, write_block
+from shardfit.storage.fs.blocks import Block
 from shardfit.storage.runs.run_log import Checkpoint
 from shardfit.tasks.jobs.run_spec import RunSpec
 
@@ -25,8 +25,9 @@ class FirstWeights:
 def initialize(spec: RunSpec, device: torch.device) -> FirstWeights:
     """They are made on the CPU, so every device starts from the same ones."""
     parallel, network = spec.config.parallel, spec.new_network()
+    network.load_changed_state({})
     inheritance = spec.start_weights(network)
-    weights, constants = flatten(network), constant_tensors(network)
+    weights = flatten(network)
     if parallel.partitions > len(weights):
         raise InputError(
             f"parallel.partitions is {parallel.partitions}, but the model has only {len(weights)} parameters. Lower it."
@@ -39,8 +40,7 @@ def initialize(spec: RunSpec, device: torch.device) -> FirstWeights:
         replica_states=(None,) * parallel.replicas,
         private_states=(None,) * parallel.replicas,
     )
-    block = write_block(spec.blocks, block_label(0, "constants"), constants) if constants else None
-    return FirstWeights(len(weights), checkpoint, block, inheritance)
+    return FirstWeights(len(weights), checkpoint, spec.write_constants(network), inheritance)
 
 
 def _try_custom_losses(network: Learner, spec: RunSpec) -> None:

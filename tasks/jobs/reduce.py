@@ -93,4 +93,5 @@ def checkpoint_after(
         outer_states=tuple(partition.outer_state for partition in partitions),
         replica_states=tuple(optimizers),
         private_states=tuple(privates),
+        module_state=min(shards, key=lambda shard: shard.replica).module_state,
     )

@@ -2,7 +2,7 @@
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -15,20 +15,24 @@ from shardfit.core.errors import InputError
 from shardfit.core.seeds import derive_seed
 from shardfit.learning.batching.batches import shard_batches
 from shardfit.learning.batching.epoch_sizes import ChunkRows, EpochSizes, choose_epoch_sizes, rows_per_epoch
-from shardfit.learning.batching.examples import Examples
+from shardfit.learning.batching.examples import Examples, take
 from shardfit.learning.batching.planning import EpochPlan, Round, Shard
+from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.networks.network import Factory, Network, checked_factory
+from shardfit.learning.runtime.generators import seed_generators
 from shardfit.learning.runtime.user_code import import_function, loaded_source
-from shardfit.learning.sync.partitions import load_flat, load_named
+from shardfit.learning.sync.partitions import constant_tensors, load_flat, load_named
 from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.replica import Objective, Replica
+from shardfit.learning.training.updates import Updater
 from shardfit.storage.datasets.identity import load_starting_weights
 from shardfit.storage.datasets.prepared import Prepared, profiles_in
-from shardfit.storage.fs.blocks import Block, read_block
+from shardfit.storage.fs.blocks import Block, block_label, read_block, write_block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import save_model, write_profiles
 from shardfit.storage.runs.all_reduce import AllReduceParameter
+from shardfit.storage.runs.run_log import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class RunSpec(ABC):
 
     @property
     def chunk_rows(self) -> ChunkRows:
-        return {task: [chunk.rows for chunk in prepared.chunks("train")] for task, prepared in self.data.items()}
+        return {task: prepared.chunk_rows("train") for task, prepared in self.data.items()}
 
     @property
     def pace(self) -> EpochSizes:
@@ -94,17 +98,46 @@ class RunSpec(ABC):
     def read_state(self, block: Block | None) -> dict[str, Tensor]:
         return read_block(self.blocks, block) if block else {}
 
-    def network_on(self, device: torch.device) -> Learner:
+    def write_constants(self, network: Learner) -> Block | None:
+        constants = constant_tensors(network)
+        return write_block(self.blocks, block_label(0, "constants"), constants) if constants else None
+
+    def write_changed_state(self, network: Learner, round_: Round, replica: int) -> Block | None:
+        state = network.changed_state()
+        return write_block(self.blocks, block_label(round_.number, "module", replica), state) if state else None
+
+    def network_on(self, device: torch.device, module_state: Block | None = None) -> Learner:
         """A network that lacks only its flat weights."""
         network = self.new_network().to(device)
         if self.constants:
             load_named(network, _read_constants(self.blocks, self.constants))
+        network.load_changed_state(self.read_state(module_state))
         return network
 
-    def network_with(self, weights: Tensor, device: torch.device) -> Learner:
-        network = self.network_on(device)
+    def network_with(self, weights: Tensor, device: torch.device, module_state: Block | None = None) -> Learner:
+        network = self.network_on(device, module_state)
         load_flat(network, weights)
         return network
+
+    def network_at(self, checkpoint: Checkpoint, device: torch.device) -> Learner:
+        return self.network_with(self.read_weights(checkpoint.weights), device, checkpoint.module_state)
+
+    def updater(self, network: Learner, state: Mapping[str, Tensor], round_: Round) -> Updater:
+        before, per_epoch = self.plan(round_.epoch).steps_before(round_)
+        position = (round_.epoch - 1) * per_epoch + before, self.config.training.max_epochs * per_epoch
+        return Updater(network, self.config.training, state, position)
+
+    def tallies(
+        self, network: Learner, task: str, split: str, chunk: int
+    ) -> Iterator[tuple[bool | None, Tally | None]]:
+        """Of each half of a chunk's rows, or of all under None. A tally is None if the outputs are not finite."""
+        examples = self.data[task].load(split, chunk)
+        halves = {half: (examples["half"] == half).nonzero()[:, 0] for half in (False, True) if "half" in examples}
+        parts: list[tuple[bool | None, Examples]]
+        parts = [(half, take(examples, rows)) for half, rows in halves.items() if len(rows)]
+        for half, rows in parts or [(None, examples)]:
+            outputs = network.infer(task, rows)
+            yield half, network.tally(task, outputs, rows) if outputs.isfinite().all() else None
 
     def replica(
         self,
@@ -122,7 +155,7 @@ class RunSpec(ABC):
 
     def _seed_weights(self) -> None:
         """A network is always drawn from one seed, so that whatever a user's module draws and does not save repeats."""
-        torch.manual_seed(derive_seed(self.config.seed, "weights"))
+        seed_generators(derive_seed(self.config.seed, "weights"))
 
 
 @dataclass(frozen=True)

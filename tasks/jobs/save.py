@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from shardfit.storage.fs.blocks import Block
 from shardfit.storage.fs.store import Store
+from shardfit.storage.runs.run_log import Checkpoint
 from shardfit.tasks.jobs.run_spec import RunSpec
 
 
@@ -14,7 +14,7 @@ class SaveJob:
     spec: RunSpec
     run: str
     epoch: int
-    weights: tuple[Block, ...]
+    checkpoint: Checkpoint
     folder: Store
 
     def __str__(self) -> str:
@@ -23,5 +23,5 @@ class SaveJob:
 
 def save_checkpoint(job: SaveJob, device: torch.device) -> str:
     """Returns the hash of the saved weights."""
-    network = job.spec.network_with(job.spec.read_weights(job.weights), torch.device("cpu"))
+    network = job.spec.network_at(job.checkpoint, torch.device("cpu"))
     return job.spec.save(network, job.folder, run=job.run, epoch=job.epoch)

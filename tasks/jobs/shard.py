@@ -13,10 +13,9 @@ from torch import Tensor
 from shardfit.core.overlap import meanwhile
 from shardfit.learning.batching.planning import Round, Shard
 from shardfit.learning.runtime.devices import describe_environment
+from shardfit.learning.runtime.generators import seed_generators
 from shardfit.learning.sync.partitions import flatten, load_flat, movement
-from shardfit.learning.training.optimizers import optimizer_state
 from shardfit.learning.training.replica import Replica, StepRecord
-from shardfit.learning.training.updates import Updater
 from shardfit.storage.fs.blocks import Block, block_label, digest, write_block
 from shardfit.storage.runs.receipts import Receipt, find_receipt, write_receipt
 from shardfit.storage.runs.run_log import Checkpoint
@@ -40,6 +39,7 @@ class ShardJob:
     weights: tuple[Block, ...]
     optimizer_state: Block | None
     private_state: Block | None
+    module_state: Block | None = None
     allowance: float | None = None
 
     def __str__(self) -> str:
@@ -49,6 +49,7 @@ class ShardJob:
     def receipt_name(self) -> str:
         """Within a run, the same place and the same starting blocks give the same result."""
         blocks = [block and block.sha256 for block in (*self.weights, self.optimizer_state, self.private_state)]
+        blocks += [self.module_state.sha256] if self.module_state else []
         inputs = digest([self.round.epoch, self.round.span, self.shard.number, blocks])
         return f"{block_label(self.round.number, 'receipt', self.replica)}-{inputs}.json"
 
@@ -74,11 +75,12 @@ class ShardResult:
     optimizer_state: Block
     private_state: Block | None
     report: Report
+    module_state: Block | None = None
 
 
 def shard_job(spec: RunSpec, round_: Round, shard: Shard, replica: int, checkpoint: Checkpoint) -> ShardJob:
     states = checkpoint.replica_states[replica], checkpoint.private_states[replica]
-    return ShardJob(spec, round_, shard, replica, checkpoint.weights, *states)
+    return ShardJob(spec, round_, shard, replica, checkpoint.weights, *states, checkpoint.module_state)
 
 
 def shard_jobs(spec: RunSpec, round_: Round, checkpoint: Checkpoint) -> list[ShardJob]:
@@ -95,10 +97,12 @@ def train_shard(job: ShardJob, device: torch.device) -> ShardResult | None:
     blocks = job.spec.blocks
     if not job.spec.traced and (found := find_receipt(blocks, job.receipt_name)):
         report = Report(job.shard, records=[], **found.model_dump(include=_REPORTED))
-        return ShardResult(job.replica, found.gradients, found.optimizer_state, found.private_state, report)
+        return ShardResult(
+            job.replica, found.gradients, found.optimizer_state, found.private_state, report, found.module_state
+        )
     if result := _train(job, device):
         facts = {name: getattr(result.report, name) for name in _REPORTED}
-        states = {"optimizer_state": result.optimizer_state, "private_state": result.private_state}
+        states = {name: getattr(result, name) for name in ("optimizer_state", "private_state", "module_state")}
         write_receipt(blocks, job.receipt_name, Receipt(gradients=result.gradients, **states, **facts))
     return result
 
@@ -106,14 +110,15 @@ def train_shard(job: ShardJob, device: torch.device) -> ShardResult | None:
 def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
     spec, parallel, number = job.spec, job.spec.config.parallel, job.round.number
     parameter = spec.parameter(job.weights)
-    fetching, network = parameter.get_weights(), spec.network_on(device)
-    updater = Updater(network, spec.config.training, spec.read_state(job.optimizer_state))
-    weights, private = fetching.result(), spec.read_state(job.private_state)
+    fetching, network = parameter.get_weights(), spec.network_on(device, job.module_state)
+    state, private = spec.read_state(job.optimizer_state), spec.read_state(job.private_state)
+    weights = fetching.result()
     load_flat(network, private.get("weights", weights))
+    updater = spec.updater(network, state, job.round)
     if parallel.mode.keeps_own_weights:
         updater.pull_towards(weights, parallel.elastic_pull)
     replica = spec.replica(network, job.round, job.shard, device)
-    torch.manual_seed(job.shard.seed)
+    seed_generators(job.shard.seed, device)
     started = time.perf_counter()
     if not replica.train_alone(updater, job.round.epochs_done, _lateness(started, job.allowance)):
         return None
@@ -122,11 +127,12 @@ def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
     kept: dict[str, Tensor] = {"weights": flatten(network)} if parallel.mode.keeps_own_weights else {}
     if parallel.feeds_errors_back:
         gradient, kept["residual"] = gradient.with_feedback(private.get("residual"), parallel.compression)
-    label, state = block_label(number, "optimizer", job.replica), optimizer_state(updater.segments)
+    label, state = block_label(number, "optimizer", job.replica), updater.state()
     with meanwhile(lambda: write_block(spec.blocks, label, state)) as written_state:
         gradients = parameter.put_gradients(gradient, job.replica, number)
         private_state = write_block(spec.blocks, block_label(number, "private", job.replica), kept) if kept else None
-    return ShardResult(job.replica, gradients, written_state.result(), private_state, report)
+        module_state = spec.write_changed_state(network, job.round, job.replica)
+    return ShardResult(job.replica, gradients, written_state.result(), private_state, report, module_state)
 
 
 def report_on(spec: RunSpec, round_: Round, shard: Shard, replica: Replica, started: float) -> Report:

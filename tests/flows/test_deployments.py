@@ -20,7 +20,7 @@ from servers import eventually
 import shardfit
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = ["api", "configs", "flows", "learning", "reports", "storage", "tasks"]
+FOLDERS = ("api", "configs", "core", "flows", "learning", "reports", "serving", "storage", "tasks")
 QUICK = ["training={max_epochs: 3, batch_size: 16}", "compute.device=cpu"]
 
 

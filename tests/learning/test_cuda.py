@@ -50,7 +50,7 @@ def trained(example, store, *overrides):
             setup, round_, checkpoint, shards, OuterStep(config.parallel, is_first=round_.number == 1)
         )
         checkpoint = checkpoint_after(checkpoint, shards, run(reduce_partition, folding))
-    jobs = evaluate_jobs(setup, 2, checkpoint.weights, "dev")
+    jobs = evaluate_jobs(setup, 2, checkpoint, "dev")
     (tally,) = pool(jobs, run(evaluate_chunks, jobs)).values()
     return setup.read_weights(checkpoint.weights), tally.metrics()["loss"]
 

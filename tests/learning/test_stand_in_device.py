@@ -1,7 +1,5 @@
 """Each task type and mode, through the flow, on a device that is not the CPU."""
 
-from typing import get_args
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,7 @@ from samples import settings_for, shapes, shapes_job, write
 from stand_in_device import MisplacedError, train_on_it
 
 import shardfit
-from shardfit.configs.parallel import Sync
+from shardfit.configs.sync_modes import SYNC_MODES
 from shardfit.learning.inputs import recurrent
 
 ONCE = "training.max_epochs=1"
@@ -25,7 +23,7 @@ MODES = {
 
 
 def test_no_mode_is_left_out():
-    assert MODES.keys() >= set(get_args(Sync))
+    assert MODES.keys() >= SYNC_MODES.keys()
 
 
 @pytest.fixture

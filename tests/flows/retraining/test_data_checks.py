@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from corpus import as_columns, as_frame, requests, text_job
-from samples import Project, log_entries, said, write
+from samples import Project, log_entries, said, shapes, write
 
 import shardfit
 from shardfit import InputError
@@ -266,3 +266,11 @@ def test_one_wild_value_moves_a_prediction_little_and_is_named(shop, caplog):
     assert abs(wild[0] - model.predict(rows).prediction[0]) < rows.sales.std()
     assert "1 row had a value of 'stock' far outside" in caplog.text
     assert model.predict(rows.assign(price=1e6, temp=-1e6)).prediction.min() > 0
+
+
+def test_a_small_table_that_is_drawn_afresh_is_not_taken_for_the_old_rows(prefect_url, tmp_path):
+    project = Project(tmp_path)
+    project.add_rows(300)
+    project.retrain()
+    write(shapes(2000).drop(columns="price"), project.data / "0.csv")
+    assert project.retrain().champion_on_new_rows["main"]["rows"] > 1500

@@ -23,7 +23,7 @@ def slow_down(monkeypatch, module, pause_of):
         with register_optimizer_step_post_hook(lambda *_: time.sleep(pause_of(job))):
             return train_shard(job, device)
 
-    monkeypatch.setattr(f"shardfit.flows.{module}.train_step", Step("train", slowed))
+    monkeypatch.setattr(f"shardfit.flows.training.{module}.train_step", Step("train", slowed))
 
 
 @pytest.mark.parametrize("bound", [1, 3])

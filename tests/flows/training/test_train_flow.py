@@ -27,7 +27,7 @@ def latest_flow_run():
 
 def test_each_shard_and_partition_is_a_prefect_task(train, recorded_tasks, cluster, tmp_path):
     train(shapes_job(tmp_path), on(cluster), "parallel={shards_per_epoch: 4, partitions: 3}")
-    expected = {"prepare": 1, "initialize": 1, "train": 8, "reduce": 12, "evaluate": 2, "deliver": 1}
+    expected = {"prepare": 1, "initialize": 1, "train": 8, "reduce": 12, "evaluate": 2, "save": 1}
     of_run, deadline = FlowRunFilter(id={"any_": [latest_flow_run().id]}), time.monotonic() + 60
     with get_client(sync_client=True) as client:
         while True:  # The server records task runs in the background.

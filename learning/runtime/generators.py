@@ -1,0 +1,50 @@
+"""The global random generators of PyTorch, NumPy and Python, which a user's code draws from."""
+
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+_PYTHONS = {
+    name: each for name, each in vars(random).items() if isinstance(getattr(each, "__self__", None), random.Random)
+}
+_spare = random.Random()
+_holders: list[int] = []
+
+
+def seed_generators(seed: int, device: torch.device | None = None) -> None:
+    """`torch.manual_seed` is too slow to call at each step."""
+    torch.default_generator.manual_seed(seed)
+    if device and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def own_generators(seed: int | None = None) -> Iterator[None]:
+    """Leave the caller's generators as they were. Meanwhile other threads, such as Dask's, draw from a spare one."""
+    with ExitStack() as undo:
+        if not _holders:
+            undo.callback(vars(random).update, _PYTHONS)
+            vars(random).update({name: _by_thread(name) for name in _PYTHONS})
+        _holders.append(threading.get_ident())
+        undo.callback(_holders.remove, threading.get_ident())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(random.setstate, random.getstate())
+        if seed is not None:
+            seed_generators(seed)
+        yield
+
+
+def _by_thread(name: str) -> Callable[..., Any]:
+    def draw(*arguments: Any, **options: Any) -> Any:
+        is_other = _holders and threading.get_ident() not in _holders
+        return (getattr(_spare, name) if is_other else _PYTHONS[name])(*arguments, **options)
+
+    return draw

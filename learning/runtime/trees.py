@@ -1,0 +1,85 @@
+"""Nested lists, dicts and tuples of tensors and plain values, stored as named tensors so that loading runs no code."""
+
+import json
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_OUTLINE = "outline"
+_SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
+_MAPPINGS: dict[str, Callable[[dict[Any, Any]], Any]] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+
+
+def outline_of(tree: Any, note: Callable[[Tensor], Any]) -> Any:
+    """The tree as JSON values, with what `note` gives for each tensor. It raises TypeError for any other object."""
+    kind = type(tree).__name__
+    if tree is None or type(tree) in (bool, int, float, str):
+        return tree
+    if isinstance(tree, Tensor):
+        return ["tensor", [note(tree), tree.is_cpu, tree.sparse_dim() if tree.is_sparse else 0]]
+    if isinstance(tree, np.ndarray | np.generic):
+        return ["array", note(torch.from_numpy(np.array(tree)))]
+    if isinstance(tree, deque):
+        return ["deque", [outline_of(list(tree), note), tree.maxlen]]
+    if isinstance(tree, dict) and kind in _MAPPINGS:
+        return [kind, [[outline_of(key, note), outline_of(value, note)] for key, value in tree.items()]]
+    if isinstance(tree, list | tuple | set) and kind in _SEQUENCES:
+        return [kind, [outline_of(each, note) for each in (sorted(tree, key=repr) if kind == "set" else tree)]]
+    raise TypeError(f"a {kind} cannot be stored")
+
+
+def tree_of(outline: Any, tensor_for: Callable[[Any], Tensor], device: torch.device) -> Any:
+    """A tensor that was on a GPU goes to `device`."""
+    if not isinstance(outline, list):
+        return outline
+    kind, content = outline
+
+    def grown(part: Any) -> Any:
+        return tree_of(part, tensor_for, device)
+
+    if kind == "tensor":
+        noted, is_cpu, sparse_dim = content
+        tensor = tensor_for(noted).to("cpu" if is_cpu else device)
+        return tensor.to_sparse(sparse_dim) if sparse_dim else tensor
+    if kind == "array":
+        return tensor_for(content).numpy()[()]
+    if kind == "deque":
+        return deque(grown(content[0]), content[1])
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind]({grown(key): grown(value) for key, value in content})
+    return _SEQUENCES[kind](list(map(grown, content)))
+
+
+def pack_tree(tree: Any, prefix: str = "") -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+
+    def note(tensor: Tensor) -> int:
+        tensors[f"{prefix}{len(tensors)}"] = tensor.detach().to_dense().to("cpu", copy=True)
+        return len(tensors) - 1
+
+    outline = bytearray(json.dumps(outline_of(tree, note)).encode())
+    return tensors | {prefix + _OUTLINE: torch.frombuffer(outline, dtype=torch.uint8)}
+
+
+def unpack_tree(tensors: Mapping[str, Tensor], device: torch.device, prefix: str = "") -> Any:
+    """None if nothing was packed under that prefix."""
+    if (outline := tensors.get(prefix + _OUTLINE)) is None:
+        return None
+    return tree_of(json.loads(outline.numpy().tobytes()), lambda number: tensors[f"{prefix}{number}"].clone(), device)
+
+
+def leaves_of(tree: Any, name: str = "") -> list[tuple[str, Any]]:
+    """Each value below the containers of an item or a batch, by its path, such as `0` or `image`."""
+    if isinstance(tree, Mapping):
+        members = list(tree.items())
+    elif isinstance(tree, list | tuple):
+        members = list(enumerate(tree))
+    elif hasattr(tree, "__dataclass_fields__"):
+        members = [(key, getattr(tree, key)) for key in tree.__dataclass_fields__]
+    else:
+        return [(name, tree)]
+    return [leaf for key, each in members for leaf in leaves_of(each, f"{name}.{key}".lstrip("."))]
