@@ -90,6 +90,11 @@ class TaskConfig(Section):
     weight: PositiveFloat = Field(
         1.0, description="Multiplies this task's loss, and its share of the score that picks the best epoch."
     )
+    row_weight: Word | None = Field(
+        None,
+        description="A column of numbers from 0 up: how much each row counts in the loss and in the metrics. It is "
+        "no input.",
+    )
     inference: Literal["greedy", "viterbi"] = Field(
         "greedy", description="greedy labels each token on its own. viterbi adds a CRF, and takes its best path."
     )
@@ -106,7 +111,7 @@ class TaskConfig(Section):
 
     @classmethod
     def conditions(cls) -> Conditions:
-        keys = {name: each.inputs.task_keys for name, each in TASK_TYPES.items()}
+        keys = {name: (*each.inputs.task_keys, *each.target_keys) for name, each in TASK_TYPES.items()}
         return {**cls.applies_when, **used_by("type", keys)}
 
     @field_validator("type", mode="before")
@@ -138,10 +143,22 @@ class TaskConfig(Section):
             raise ValueError(f"ignore lists the target {self.target!r}. Remove it from ignore")
         return self
 
+    @model_validator(mode="after")
+    def _check_row_weight(self) -> Self:
+        if (column := self.row_weight) is None:
+            return self
+        uses = {"target": [self.target], "text": [self.text], "ignore": self.ignore, "categorical": self.categorical}
+        for key in (key for key, columns in uses.items() if column in columns):
+            raise ValueError(f"row_weight is {column!r}, which {key} names too. Name it in only one of them")
+        if self.loss:
+            raise ValueError("loss returns a mean, in which rows cannot be weighted. Remove it, or row_weight")
+        return self
+
     @property
     def named_columns(self) -> dict[str, str]:
         """By key, for tables and texts."""
         named = {"target": self.target, "text": self.text, "group": self.group, "time": self.time}
+        named["row_weight"] = self.row_weight
         return {key: column for key, column in named.items() if column is not None}
 
     @property

@@ -33,6 +33,8 @@ class TaskType:
     inputs: Inputs
     target: str
     predicts_numbers: bool = False
+    # The keys of a task that its target uses, of those that some kind has no use for.
+    target_keys: tuple[str, ...] = ()
 
     def load_target(self) -> Any:
         return resolve_name(self.target)
@@ -68,10 +70,14 @@ SENTENCE_WITH_HEADS = replace(
     has_heads=True,
 )
 
+_CLASS_KEYS, _NUMBER_KEYS = ("row_weight",), ("row_weight",)
+
 TASK_TYPES = {
-    "classification": TaskType(TABLE, "shardfit.learning.targets.classes:ClassTarget"),
-    "regression": TaskType(TABLE, "shardfit.learning.targets.numbers:NumberTarget", predicts_numbers=True),
-    "text": TaskType(TEXT, "shardfit.learning.targets.classes:ClassTarget"),
+    "classification": TaskType(TABLE, "shardfit.learning.targets.classes:ClassTarget", target_keys=_CLASS_KEYS),
+    "regression": TaskType(
+        TABLE, "shardfit.learning.targets.numbers:NumberTarget", predicts_numbers=True, target_keys=_NUMBER_KEYS
+    ),
+    "text": TaskType(TEXT, "shardfit.learning.targets.classes:ClassTarget", target_keys=_CLASS_KEYS),
     "tagging": TaskType(SENTENCE, "shardfit.learning.targets.tags:TagTarget"),
     "dual": TaskType(SENTENCE_WITH_HEADS, "shardfit.learning.targets.tags:TagTarget"),
 }

@@ -10,6 +10,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from shardfit.learning.promotion.profiles import Distribution, Profile
+from shardfit.learning.targets.row_weights import WEIGHT
 from shardfit.reports.drawing import OTHER, OWN, WIDTH, chart, shortened
 
 _PANELS_PER_ROW = 3
@@ -29,7 +30,10 @@ class Shift:
 
 def shifts_between(before: Profile, now: Profile) -> list[Shift]:
     """The target, and then the inputs that both have, from the most changed down."""
-    inputs = [Shift(name, before.inputs[name], each) for name, each in now.inputs.items() if name in before.inputs]
+    shared = (name for name in now.inputs if name in before.inputs)
+    inputs = [
+        Shift("(row weight)" if name == WEIGHT else name, before.inputs[name], now.inputs[name]) for name in shared
+    ]
     return [Shift("(target)", before.target, now.target), *sorted(inputs, key=lambda shift: -shift.share)]
 
 

@@ -4,7 +4,7 @@ import logging
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 
@@ -165,14 +165,7 @@ class Model:
     def evaluate(self, data: pd.DataFrame | Location, task: str | None = None, read: Sequence[str] = ()) -> Metrics:
         """The metrics of a labelled frame, file or glob."""
         scorer = _Scorer(self._stored, self.network, task, read)
-        wanted = [*scorer.inputs, scorer.layout.target_column]
-        tables: Sequence[Table] = (
-            [FrameTable(data, wanted, scorer.read, "any")]
-            if isinstance(data, pd.DataFrame)
-            else scorer.open(data, labelled=True)
-        )
-        scorer.require(tables, wanted)
-        metrics = scorer.evaluate(tables)
+        metrics = scorer.evaluate(scorer.open_labelled(data, self.warn))
         self._pass_on(scorer)
         return metrics
 
@@ -209,6 +202,22 @@ class _Scorer:
         sources = [data] if isinstance(data, Source) else find_sources([anchored(data, Path())], "input")
         return open_files(sources, self.layout.settings, labelled=labelled, inputs=self.inputs)
 
+    def open_labelled(self, data: pd.DataFrame | Location, warn: Warn) -> Sequence[Table]:
+        """Rows that lack the model's column of weights count equally."""
+        weight = self.layout.settings.row_weight
+        wanted = [*self.inputs, self.layout.target_column, *filter(None, [weight])]
+        tables: Sequence[Table] = (
+            [FrameTable(data, wanted, self.read, "any")]
+            if isinstance(data, pd.DataFrame)
+            else self.open(data, labelled=True)
+        )
+        if weight and not any(weight in table.columns() for table in tables):
+            warn(f"The input lacks the row weight {weight!r}, so all rows count equally.")
+            self.layout = replace(self.layout, settings=self.layout.settings.model_copy(update={"row_weight": None}))
+            return self.open_labelled(data, warn)
+        self.require(tables, wanted)
+        return tables
+
     def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
         for table in tables:
             try:
@@ -240,6 +249,7 @@ class _Scorer:
             operator.add, map(self._tally, self.warnings.labelled(self.cut(self.warnings.rows(tables)), self.layout))
         )
         self.warnings.require_a_known_label(self._schema, str(tables[0]))
+        self.warnings.require_weight(self._schema, str(tables[0]))
         return pooled.metrics()
 
     def _tally(self, table: pa.Table) -> Tally:

@@ -226,7 +226,7 @@ class Champion:
         if not self._can_be_built:
             return "the factory has changed"
         for task, review in self._reviews.items():
-            for column in self._reader(task).ignored_columns:
+            for column in self._reader(task).retired_columns:
                 return f"the column {column!r} is now ignored, but is an input in the champion"
             for column in review.further_columns:
                 return f"the champion does not take the column {column!r}"

@@ -15,16 +15,28 @@ class TaskEvaluation(Record):
     metrics: Metrics
     evidence: float
     mistakes: Errors = Errors()
+    # Where rows differ in weight, how many of equal weight would say as much.
+    weighted_rows: float | None = None
 
     @classmethod
     def of(cls, tally: Tally) -> Self:
         metrics = tally.metrics() | ({SKILL: tally.score()} if tally.has_score else {})
-        return cls(rows=tally.rows, metrics=metrics, evidence=tally.evidence(), mistakes=tally.mistakes())
+        return cls(
+            rows=tally.rows,
+            metrics=metrics,
+            evidence=tally.evidence(),
+            mistakes=tally.mistakes(),
+            weighted_rows=None if tally.effective_rows == tally.rows else tally.effective_rows,
+        )
+
+    @property
+    def effective_rows(self) -> float:
+        return self.weighted_rows or self.rows
 
     @property
     def correlation(self) -> float:
         """Of the predictions with the targets."""
-        return self.evidence / math.sqrt(max(self.rows - 1, 1))
+        return self.evidence / math.sqrt(max(self.effective_rows - 1, 1))
 
     def without(self, *names: str) -> Self:
         return self.model_copy(

@@ -12,19 +12,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardfit.core.records import Record
+from shardfit.learning.metrics.ranking import Ranking
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Metrics = dict[str, float]
 
 # scikit-learn's floor, so that a confident miss costs the same here as there.
-_LEAST_PROBABILITY = np.finfo(np.float64).eps
+LEAST_PROBABILITY = np.finfo(np.float64).eps
 _SAMPLED_ROWS = 600
 
 
 def headline_of(metrics: Metrics) -> str | None:
     """The one metric to show where there is room for no more."""
     return next((name for name in ("span_f1", "accuracy", "rmse", *sorted(metrics)) if name in metrics), None)
+
+
+@dataclass(frozen=True)
+class Mass:
+    """The sum of the rows' weights, and of their squares. A row with no weight of its own has 1."""
+
+    total: float
+    squares: float
+
+    @classmethod
+    def of(cls, weights: Floats) -> Self:
+        return cls(float(weights.sum()), float((weights**2).sum()))
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.total + other.total, self.squares + other.squares)
+
+    @property
+    def effective_rows(self) -> float:
+        """Kish's count: so many rows of equal weight would say as much."""
+        return self.total * (self.total / self.squares)
 
 
 @dataclass(frozen=True)
@@ -38,21 +59,23 @@ class Agreement:
     products: float
 
     @classmethod
-    def of(cls, predictions: Floats, targets: Floats) -> Self:
-        products = (float((a * b).sum()) for a, b in [(predictions,) * 2, (targets,) * 2, (predictions, targets)])
-        return cls(predictions.sum(axis=0), targets.sum(axis=0), *products)
+    def of(cls, predictions: Floats, targets: Floats, weights: Floats) -> Self:
+        pairs = [(predictions,) * 2, (targets,) * 2, (predictions, targets)]
+        products = (float((a * b * weights).sum()) for a, b in pairs)
+        return cls((predictions * weights).sum(axis=0), (targets * weights).sum(axis=0), *products)
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(own + others for own, others in zip(astuple(self), astuple(other), strict=True)))
 
-    def evidence(self, rows: int) -> float:
+    def evidence(self, mass: Mass) -> float:
         """The correlation in standard errors. For predictions that know nothing, it seldom passes 3."""
-        spread_of_predictions = self.squared_predictions - np.dot(self.predictions, self.predictions) / rows
-        spread_of_targets = self.squared_targets - np.dot(self.targets, self.targets) / rows
+        spread_of_predictions = self.squared_predictions - np.dot(self.predictions, self.predictions) / mass.total
+        spread_of_targets = self.squared_targets - np.dot(self.targets, self.targets) / mass.total
         if spread_of_predictions <= 1e-12 * self.squared_predictions or spread_of_targets <= 0:
             return 0.0
-        covariance = self.products - np.dot(self.predictions, self.targets) / rows
-        return float(covariance * math.sqrt((rows - 1) / (spread_of_predictions * spread_of_targets)))
+        covariance = self.products - np.dot(self.predictions, self.targets) / mass.total
+        correlation = covariance / math.sqrt(spread_of_predictions) / math.sqrt(spread_of_targets)
+        return float(correlation * math.sqrt(max(mass.effective_rows - 1, 0)))
 
 
 class Errors(Record):
@@ -77,6 +100,10 @@ class Tally:
         raise NotImplementedError
 
     @property
+    def effective_rows(self) -> float:
+        return self.rows
+
+    @property
     def has_score(self) -> bool:
         return True
 
@@ -94,85 +121,101 @@ class Tally:
 
 @dataclass(frozen=True)
 class LabelTally(Tally):
-    actual: Integers
-    predicted: Integers
-    hits: Integers
+    """Rows count by their weights, except in `confusion`."""
+
+    mass: Mass
+    actual: Floats
+    predicted: Floats
+    hits: Floats
     # Labels that training never saw have negative ids. They can only be misses, and have no loss.
     unseen: Counter[int]
     loss_sum: float
-    loss_rows: int
+    loss_rows: float
     confusion: Counter[tuple[int, int]]
 
     @staticmethod
-    def of_choices(choices: Integers, labels: Integers, classes: int, loss_sum: float, loss_rows: int) -> "LabelTally":
+    def of_choices(
+        choices: Integers,
+        labels: Integers,
+        classes: int,
+        loss_sum: float,
+        loss_rows: float,
+        weights: Floats | None = None,
+    ) -> "LabelTally":
+        weights = np.ones(len(labels)) if weights is None else weights
+        known, is_hit = labels >= 0, choices == labels
         return LabelTally(
             rows=len(labels),
-            actual=np.bincount(labels[labels >= 0], minlength=classes),
-            predicted=np.bincount(choices, minlength=classes),
-            hits=np.bincount(labels[choices == labels], minlength=classes),
-            unseen=Counter(labels[labels < 0].tolist()),
+            mass=Mass.of(weights),
+            actual=weight_by_id(labels[known], weights[known], classes),
+            predicted=weight_by_id(choices, weights, classes),
+            hits=weight_by_id(labels[is_hit], weights[is_hit], classes),
+            unseen=weight_of_unseen(labels[~known], weights[~known]),
             loss_sum=loss_sum,
             loss_rows=loss_rows,
             confusion=Counter(zip(labels.clip(-1).tolist(), choices.tolist(), strict=True)),
         )
 
+    @property
+    def effective_rows(self) -> float:
+        return self.mass.effective_rows
+
     def evidence(self) -> float:
-        sums = (self.predicted.astype(np.float64), self.actual.astype(np.float64))
-        return Agreement(*sums, self.rows, int(self.actual.sum()), int(self.hits.sum())).evidence(self.rows)
+        sums = (self.mass.total, float(self.actual.sum()), float(self.hits.sum()))
+        return Agreement(self.predicted, self.actual, *sums).evidence(self.mass)
 
     def mistakes(self) -> Errors:
         return Errors(confusion=tuple((*cell, count) for cell, count in sorted(self.confusion.items())))
 
     def metrics(self) -> Metrics:
         mentions = self.actual + self.predicted
-        f1_sum = (2 * self.hits / np.maximum(mentions, 1)).sum()
         return ({"loss": self.loss_sum / self.loss_rows} if self.loss_rows else {}) | {
-            "accuracy": int(self.hits.sum()) / self.rows,
-            "f1": float(f1_sum / (np.count_nonzero(mentions) + len(self.unseen))),
+            "accuracy": float(self.hits.sum()) / self.mass.total,
+            "f1": float(ratios(2 * self.hits, mentions).sum() / (np.count_nonzero(mentions) + len(self.unseen))),
         }
 
 
 @dataclass(frozen=True)
 class ClassTally(LabelTally):
     squared_error: float
-    # With two classes: the probability of the second, for rows of the first and of the second.
-    negatives: tuple[Floats, ...]
-    positives: tuple[Floats, ...]
+    # With two classes, for each part of the rows: their probabilities, labels and weights.
+    parts: tuple[tuple[Floats, Integers, Floats], ...]
     agreement: Agreement
 
     @classmethod
-    def of(cls, probabilities: Floats, labels: Integers) -> Self:
+    def of(cls, probabilities: Floats, labels: Integers, weights: Floats | None = None) -> Self:
+        weights = np.ones(len(labels)) if weights is None else weights
         classes, known = probabilities.shape[1], labels >= 0
-        of_truth = probabilities[known, labels[known]]
-        log_loss = float(-np.log(of_truth.clip(_LEAST_PROBABILITY)).sum())
-        counts = LabelTally.of_choices(probabilities.argmax(axis=1), labels, classes, log_loss, len(of_truth))
-        squares, products = float((probabilities**2).sum()), float(of_truth.sum())
+        of_truth, weighted = probabilities[known, labels[known]], probabilities * weights[:, None]
+        log_loss = float(-(np.log(of_truth.clip(LEAST_PROBABILITY)) * weights[known]).sum())
+        scored = float(weights[known].sum())
+        counts = LabelTally.of_choices(probabilities.argmax(axis=1), labels, classes, log_loss, scored, weights)
+        squares, products = float((probabilities * weighted).sum()), float((of_truth * weights[known]).sum())
         return cls(
             **vars(counts),
-            squared_error=squares - 2 * products + len(labels),
-            agreement=Agreement(
-                probabilities.sum(axis=0), counts.actual.astype(float), squares, len(of_truth), products
-            ),
-            negatives=(probabilities[labels == 0, 1],) if classes == 2 else (),
-            positives=(probabilities[labels == 1, 1],) if classes == 2 else (),
+            squared_error=squares - 2 * products + counts.mass.total,
+            parts=((probabilities, labels, weights),) if classes == 2 else (),
+            agreement=Agreement(weighted.sum(axis=0), counts.actual, squares, scored, products),
         )
 
     def metrics(self) -> Metrics:
-        if self.positives and self.actual.all():
-            return super().metrics() | {"auc": _auc(np.concatenate(self.negatives), np.concatenate(self.positives))}
-        return super().metrics()
+        if not (self.parts and self.actual.all()):
+            return super().metrics()
+        probabilities, labels, weights = map(np.concatenate, zip(*self.parts, strict=True))
+        return super().metrics() | {"auc": Ranking.of(probabilities[:, 1], labels == 1, weights * (labels >= 0)).auc()}
 
     def score(self) -> float:
         # The Brier skill. Accuracy is blind on rare classes, and log loss turns up while accuracy still gains.
-        counts = [*self.actual.tolist(), *self.unseen.values()]
-        return _skill(self.squared_error, self.rows - sum(count**2 for count in counts) / self.rows, self.rows)
+        counts, total = [*self.actual.tolist(), *self.unseen.values()], self.mass.total
+        return skill(self.squared_error, total - sum(count**2 for count in counts) / total, total)
 
     def evidence(self) -> float:
-        return self.agreement.evidence(self.rows)
+        return self.agreement.evidence(self.mass)
 
 
 @dataclass(frozen=True)
 class NumberTally(Tally):
+    mass: Mass
     absolute_error: float
     squared_error: float
     offsets: float
@@ -180,30 +223,38 @@ class NumberTally(Tally):
     agreement: Agreement
     samples: tuple[Floats, ...]
 
-    @classmethod
-    def of(cls, predictions: Floats, targets: Floats, centre: float) -> Self:
+    @staticmethod
+    def of(predictions: Floats, targets: Floats, centre: float, weights: Floats | None = None) -> "NumberTally":
         """`centre` lies near the targets, so that their variance survives a large mean."""
+        weights = np.ones(len(targets)) if weights is None else weights
         errors, offsets = predictions - targets, targets - centre
         sums = (np.abs(errors), errors**2, offsets, offsets**2)
-        absolute, squared, offset, squared_offset = (float(values.sum()) for values in sums)
-        agreement, sample = Agreement.of(predictions - centre, offsets), np.column_stack([targets, predictions])
-        return cls(len(targets), absolute, squared, offset, squared_offset, agreement, (_thinned(sample),))
+        absolute, squared, offset, squared_offset = (float((values * weights).sum()) for values in sums)
+        agreement = Agreement.of(predictions - centre, offsets, weights)
+        sample = _thinned(np.column_stack([targets, predictions]))
+        return NumberTally(
+            len(targets), Mass.of(weights), absolute, squared, offset, squared_offset, agreement, (sample,)
+        )
+
+    @property
+    def effective_rows(self) -> float:
+        return self.mass.effective_rows
 
     @property
     def _spread(self) -> float:
-        spread = self.squared_offsets - self.offsets**2 / self.rows
+        spread = self.squared_offsets - self.offsets**2 / self.mass.total
         return spread if spread > 1e-12 * self.squared_offsets else 0.0
 
     def metrics(self) -> Metrics:
-        loss = self.squared_error / self.rows
-        metrics = {"loss": loss, "rmse": math.sqrt(loss), "mae": self.absolute_error / self.rows}
+        loss = self.squared_error / self.mass.total
+        metrics = {"loss": loss, "rmse": math.sqrt(loss), "mae": self.absolute_error / self.mass.total}
         return metrics | ({"r2": self.score()} if self._spread else {})
 
     def score(self) -> float:
-        return _skill(self.squared_error, self._spread, self.rows)
+        return skill(self.squared_error, self._spread, self.mass.total)
 
     def evidence(self) -> float:
-        return self.agreement.evidence(self.rows) if self._spread else 0.0
+        return self.agreement.evidence(self.mass) if self._spread else 0.0
 
     def mistakes(self) -> Errors:
         return Errors(pairs=_thinned(np.concatenate(self.samples)).tolist())
@@ -214,13 +265,20 @@ def _thinned(rows: Floats) -> Floats:
     return rows[kept]
 
 
-def _skill(error: float, error_of_constant: float, rows: int) -> float:
+def skill(error: float, error_of_constant: float, weight: float) -> float:
     # Where a constant is perfect there is no ratio, but epochs must still rank by their error.
-    return 1 - error / (error_of_constant or rows)
+    return 1 - error / (error_of_constant if error_of_constant > 1e-12 * error else weight)
 
 
-def _auc(negatives: Floats, positives: Floats) -> float:
-    """The share of (negative, positive) pairs that are ranked rightly, a tie counting as half."""
-    ranked = np.sort(negatives)
-    doubled = np.searchsorted(ranked, positives, "left") + np.searchsorted(ranked, positives, "right")
-    return int(doubled.sum()) / (2 * len(negatives) * len(positives))
+def ratios(parts: Floats, wholes: Floats) -> Floats:
+    """0 where the whole is."""
+    return parts / np.where(wholes > 0, wholes, 1)
+
+
+def weight_by_id(ids: Integers, weights: Floats, count: int) -> Floats:
+    return np.bincount(ids, weights, minlength=count).astype(np.float64)
+
+
+def weight_of_unseen(ids: Integers, weights: Floats) -> Counter[int]:
+    distinct, places = np.unique(ids, return_inverse=True)
+    return Counter(dict(zip(distinct.tolist(), weight_by_id(places, weights, len(distinct)).tolist(), strict=True)))

@@ -25,6 +25,7 @@ class TaskSettings(Record):
     inference: str
     drop_unlabelled: bool
     read: ReadConfig
+    row_weight: str | None = None
 
     @property
     def kind(self) -> TaskType:

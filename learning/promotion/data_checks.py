@@ -30,6 +30,7 @@ from shardfit.learning.promotion.profiles import (
     RowOrder,
     described_columns,
 )
+from shardfit.learning.targets.row_weights import WEIGHT
 
 Floats = NDArray[np.float64]
 
@@ -155,7 +156,7 @@ class DataChecks:
         features, settings = self.schema.features, self.schema.settings
         dates = features.readings.dates if isinstance(features, Features) else ()
         days, other_parts = {each.parts[0]: each.name for each in dates}, {p for each in dates for p in each.parts[1:]}
-        sources = {TARGET: settings.target or "labels", **days}
+        sources = {TARGET: settings.target or "labels", WEIGHT: settings.row_weight or "", **days}
         if not isinstance(features, Features):
             sources |= dict.fromkeys((LENGTH, WORDS), settings.text or "tokens")
         found, before = {}, self.profile.columns
@@ -181,6 +182,9 @@ class DataChecks:
         if column.name == WORDS and not isinstance(self.schema.features, Features):
             # A new label brings its own words.
             return None if target and _unseen_share(target) > 0.5 else self._other_words(column)
+        if column.name == WEIGHT:
+            # Weights that favour recent rows are high and alike in all new ones.
+            return self._wild(column)
         if names_an_id(column.name):
             return self._emptied(column)
         checks = (self._emptied, _misdated, self._rescaled, self._wild, _constant, self._recoded)
@@ -264,7 +268,8 @@ class DataChecks:
 
 
 def most_shifted(columns: Mapping[str, Column]) -> list[Column]:
-    plain = (each for each in columns.values() if not each.is_date and len(each.values) >= FEWEST_ROWS)
+    others = (each for each in columns.values() if each.name != WEIGHT)
+    plain = (each for each in others if not each.is_date and len(each.values) >= FEWEST_ROWS)
     return sorted(plain, key=lambda each: (not each.is_rewritten, -each.shift))[:_MOST_PAIRED_COLUMNS]
 
 

@@ -89,7 +89,7 @@ def collapse(recalls: Mapping[str, Recall], config: Config) -> Ruling | None:
     gate = config.retrain
     for task, recall in recalls.items() if gate.min_kept_fit else ():
         new, old = recall.challenger, recall.champion
-        noise = 2 * (1 - new.correlation**2) / math.sqrt(new.rows)
+        noise = 2 * (1 - new.correlation**2) / math.sqrt(new.effective_rows)
         has_lost_its_fit = new.correlation + noise < math.sqrt(gate.min_kept_fit) * old.correlation
         is_far_off = 1 - new.metrics[SKILL] > gate.max_seasonal_change**2 * max(1 - old.metrics[SKILL], 0.1)
         # Where it has the champion's rows to learn from, only a level that has moved a little excuses it.
@@ -127,6 +127,8 @@ def _objections(challenger: ByTask, champion: ByTask, config: Config) -> Iterato
         champion_fails = task in champion and champion[task].metrics[SKILL] < gate.min_skill
         needed = _EVIDENCE_UNDER_SUSPICION if champion_fails else _CLEAR_EVIDENCE
         skill, rows = found.metrics[SKILL], f"{found.rows:,} held-out labels"
+        if found.weighted_rows:
+            rows += f", whose weights make them count as {found.weighted_rows:,.0f}"
         doubt = f"On {task!r} it is not clearly better than a constant prediction: its skill is {skill:.3g}"
         if skill <= gate.min_skill:
             advice = " The champion fails on them too, so check the new labels." if champion_fails else ""

@@ -70,7 +70,7 @@ class LabelChecks:
         # A file of one price range or one label has little to correlate, but is predicted well.
         is_missed = found.metrics[SKILL] < 0 and found.metrics.get("loss", 0) > promised.metrics.get("loss", 0)
         is_unrelated = found.correlation < min(
-            0.25 * promised.correlation, 0.6 * promised.correlation - 3 / math.sqrt(found.rows)
+            0.25 * promised.correlation, 0.6 * promised.correlation - 3 / math.sqrt(found.effective_rows)
         )
         if is_missed and is_unrelated and found.evidence and not _has_new_labels(columns[TARGET]):
             yield columns[TARGET].fault(f"no longer follows the inputs: {self._figures(found)}")
@@ -204,7 +204,7 @@ def _against(factor: float) -> str:
 def lead_of(better: TaskEvaluation, worse: TaskEvaluation) -> float:
     """How far one correlation is above another, in standard errors of Fisher's transformation."""
     first, second = (math.atanh(max(min(each.correlation, 0.99), -0.99)) for each in (better, worse))
-    return (first - second) / math.sqrt(sum(1 / max(each.rows - 3, 1) for each in (better, worse)))
+    return (first - second) / math.sqrt(sum(1 / max(each.effective_rows - 3, 1) for each in (better, worse)))
 
 
 def _has_new_labels(target: Column) -> bool:

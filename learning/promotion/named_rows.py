@@ -10,13 +10,14 @@ from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.networks.network import Network
 from shardfit.learning.promotion.profiles import TARGET
+from shardfit.learning.targets.row_weights import scoring_weights
 
 
 def score_rows(network: Network, task: str, rows: pa.Table) -> TaskEvaluation:
     """A column that the rows lack counts as missing."""
     schema = network.tasks[task]
     inputs = _as_inputs(rows, schema.features) if isinstance(schema.features, Features) else rows
-    examples = schema.features.encode(inputs) | schema.target.for_scoring(rows[TARGET])
+    examples = schema.features.encode(inputs) | schema.target.for_scoring(rows[TARGET]) | scoring_weights(rows)
     return TaskEvaluation.of(network.tally(task, network.infer(task, examples), examples))
 
 

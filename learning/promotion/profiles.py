@@ -15,6 +15,7 @@ from shardfit.learning.inputs.levels import MISSING_CATEGORY, LevelCounts
 from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.inputs.spelling import canonical
 from shardfit.learning.promotion.row_sample import rows_that_fit
+from shardfit.learning.targets.row_weights import WEIGHT
 
 TARGET = " target"
 """The target's name among converted columns. No input has it, since names are trimmed."""
@@ -146,7 +147,7 @@ def described_columns(rows: pa.Table, *, is_text: bool) -> dict[str, pa.ChunkedA
         words = columns["tokens"] if "tokens" in columns else pc.utf8_split_whitespace(columns["text"])
         lengths = pc.list_value_length(words).cast(pa.float64())
         lengths = lengths if "tokens" in columns else pc.if_else(pc.equal(columns["text"], ""), np.nan, lengths)
-        tags = {name: columns[name] for name in (TARGET, "pos", "entities") if name in columns}
+        tags = {name: columns[name] for name in (TARGET, WEIGHT, "pos", "entities") if name in columns}
         columns = {LENGTH: lengths, WORDS: pc.utf8_lower(pc.list_flatten(words)), **tags}
     flat = {name: pc.list_flatten(each) if pa.types.is_list(each.type) else each for name, each in columns.items()}
     return {name: column for name, column in flat.items() if len(column)}

@@ -19,6 +19,7 @@ from shardfit.learning.inputs.spelling import canonical, lists_of_labels, look_a
 from shardfit.learning.metrics.tallies import ClassTally, Floats, Tally
 from shardfit.learning.runtime.devices import moved
 from shardfit.learning.targets.base import Fitter, Target
+from shardfit.learning.targets.row_weights import weighted_mean, weights_of
 
 
 class ClassTarget(Target):
@@ -67,10 +68,13 @@ class ClassTarget(Target):
         return self
 
     def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
-        return functional.cross_entropy(outputs, moved(examples["target"], outputs.device))
+        labels = moved(examples["target"], outputs.device)
+        if "weight" not in examples:
+            return functional.cross_entropy(outputs, labels)
+        return weighted_mean(functional.cross_entropy(outputs, labels, reduction="none"), examples)
 
     def tally(self, outputs: Tensor, examples: Examples) -> Tally:
-        return ClassTally.of(_probabilities(outputs), examples["target"].numpy())
+        return ClassTally.of(_probabilities(outputs), examples["target"].numpy(), weights_of(examples))
 
     def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
         probabilities = _probabilities(outputs)

@@ -11,7 +11,9 @@ from shardfit.core.errors import InputError
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.inputs.table_fitting import Moments
 from shardfit.learning.metrics.tallies import Floats, NumberTally, Tally
+from shardfit.learning.runtime.devices import moved
 from shardfit.learning.targets.base import Fitter, Target
+from shardfit.learning.targets.row_weights import weighted_mean, weights_of
 
 _TARGET_MARGIN = 0.5
 
@@ -45,10 +47,13 @@ class NumberTarget(Target):
         return self
 
     def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
-        return functional.mse_loss(outputs[:, 0], examples["target"])
+        targets = moved(examples["target"], outputs.device)
+        if "weight" not in examples:
+            return functional.mse_loss(outputs[:, 0], targets)
+        return weighted_mean((outputs[:, 0] - targets) ** 2, examples)
 
     def tally(self, outputs: Tensor, examples: Examples) -> Tally:
-        return NumberTally.of(self._unscaled(outputs), examples["target"].numpy(), self.mean)
+        return NumberTally.of(self._unscaled(outputs), examples["target"].numpy(), self.mean, weights_of(examples))
 
     def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
         return {"prediction": pa.array(self._unscaled(outputs))}

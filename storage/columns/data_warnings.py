@@ -13,6 +13,7 @@ from shardfit.core.errors import InputError, NoRowsError, listed
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.profiles import TARGET
+from shardfit.learning.targets.row_weights import scoring_weights, total_weight
 from shardfit.storage.columns.layout import Layout
 from shardfit.storage.values.rows import Rows, Table, counted
 
@@ -24,7 +25,7 @@ _counting = threading.Lock()
 class DataWarnings:
     def __init__(self) -> None:
         self._empty_rows = self._unlabelled_rows = self._scored_rows = self._unseen_label_rows = 0
-        self._unit = "row"
+        self._unit, self._scored_weight = "row", 0.0
         self._notes: dict[str, None] = {}
         self._infinite: Counter[str] = Counter()
         self._has_rows = self._has_labels = False
@@ -115,9 +116,14 @@ class DataWarnings:
         count, unseen = schema.target.unseen(targets)
         self._unit = "row" if count == len(table) else "token"
         self._scored_rows += count
+        self._scored_weight += total_weight(table)
         self._unseen_label_rows += len(unseen)
         self._unseen_labels = list(dict.fromkeys([*self._unseen_labels, *unseen]))[:_MOST_NAMED]
-        return self.encode(schema, table) | schema.target.for_scoring(targets)
+        return self.encode(schema, table) | schema.target.for_scoring(targets) | scoring_weights(table)
+
+    def require_weight(self, schema: TaskSchema, origin: str) -> None:
+        if self._scored_rows and not self._scored_weight:
+            raise weightless(origin, schema.settings.row_weight)
 
     def require_a_known_label(self, schema: TaskSchema, origin: str) -> None:
         if self._unseen_label_rows == self._scored_rows:
@@ -156,6 +162,10 @@ class DataWarnings:
             )
         for column, count in self._unknown_categories.items():
             yield f"{counted(count)} had a value of {column!r} that training never saw. It is read as unknown."
+
+
+def weightless(origin: str, column: str | None) -> InputError:
+    return InputError(f"{origin}: the row weight {column!r} is 0 in every row. Give some rows a weight above 0.")
 
 
 def _name_of(file: Table) -> str:

@@ -17,6 +17,7 @@ from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.text_features import WordFeatures
 from shardfit.learning.networks.task_schema import TaskSchema, TaskSettings
 from shardfit.learning.promotion.profiles import TARGET
+from shardfit.learning.targets.row_weights import WEIGHT
 from shardfit.storage.columns.number_columns import NumberColumns
 from shardfit.storage.values.cells import SHEET_ERRORS, are_numbers, plain_text, read_cells
 from shardfit.storage.values.number_forms import TRUTHS, are_truths
@@ -66,12 +67,15 @@ class Layout:
         return pa.table(numbers | categories)
 
     def labelled(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
-        """The inputs and the target."""
-        return self.inputs(rows, infinite).append_column(TARGET, self._target(self._counted(rows)))
+        """The inputs, the target and any weights."""
+        table = self.inputs(rows, infinite).append_column(TARGET, self._target(self._counted(rows)))
+        if (name := self.settings.row_weight) is None:
+            return table
+        return table.append_column(WEIGHT, pa.array(self._number_columns(rows).weights(name)))
 
     def identifying(self, converted: pa.Table) -> pa.Table:
         """The columns that decide whether a row is held out."""
-        return converted.select([name for name in converted.column_names if name != TARGET])
+        return converted.select([name for name in converted.column_names if name not in (TARGET, WEIGHT)])
 
     def with_labels(self, rows: Rows) -> Rows:
         """The rows that have a target. Unless the others may be dropped, the first of them is an error."""

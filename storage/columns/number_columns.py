@@ -18,6 +18,7 @@ from shardfit.storage.values.rows import MIXED, Rows
 
 # Its square, summed over any number of rows, is still finite.
 _LARGEST_NUMBER = 1e100
+_LARGEST_WEIGHT = 1e30
 _LARGEST_SHARE = 2
 _MOST_NAMED = 5
 _OTHER_WAYS = "add it to read.missing, or list the column under the task's categorical or ignore"
@@ -59,6 +60,18 @@ class NumberColumns:
         self._require_numbers(name, cells, cells.is_word, advice)
         fix = "Correct the value, or add it to read.missing and set the task's drop_unlabelled to true"
         self._refuse(name, cells, np.abs(cells.numbers) > _LARGEST_NUMBER, "numbers", "infinite or too large", fix)
+        return cells.numbers
+
+    def weights(self, name: str) -> Floats:
+        cells, needs = read_cells(self._rows, name, self._read), "row weights"
+        self._require_numbers(name, cells, cells.is_word, "or name another column in the task's row_weight")
+        if cells.is_gap.any():
+            raise InputError(
+                f"{self._rows.place(int(cells.is_gap.argmax()))}: the row weight {name!r} has no value. Fill it in, "
+                "with 0 if the row is not to count."
+            )
+        self._refuse(name, cells, cells.numbers < 0, needs, "negative", "Give each row a weight of 0 or more")
+        self._refuse(name, cells, cells.numbers > _LARGEST_WEIGHT, needs, "infinite or too large", "Correct the value")
         return cells.numbers
 
     def _input(self, name: str, *, is_boolean: bool) -> Floats:

@@ -51,7 +51,7 @@ def open_files(
 ) -> list[TableFile]:
     """Readers for a task's kind of file. Unless `labelled`, the files may lack the target."""
     if not task.kind.inputs.is_sentence:
-        wanted = [*inputs, *filter(None, [task.text, task.target if labelled else None])]
+        wanted = [*inputs, *filter(None, [task.text, *([task.target, task.row_weight] if labelled else [])])]
         return open_tables(
             sources, task.read, None if labelled else task.target, wanted, "any" if labelled else "named"
         )
@@ -103,7 +103,7 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
         for column in names:
             if column not in seen:
                 raise _no_such_column(f"{key}.{setting} lists", column, f"{key}.train", seen)
-    unused = {task.target, *task.ignore, *({task.group} - set(task.categorical))}
+    unused = {task.target, task.row_weight, *task.ignore, *({task.group} - set(task.categorical))}
     offered = sorted(set(seen) - unused, key=lambda column: (column.casefold(), column))
     nameless = [column for column in offered if column.startswith(NAMELESS) and column not in task.categorical]
     inputs = [column for column in offered if column not in nameless]

@@ -61,6 +61,11 @@ class Reader:
         return [name for name in self.layout.input_columns if name in unused]
 
     @property
+    def retired_columns(self) -> list[str]:
+        """Its inputs that a challenger must not inherit."""
+        return [*self.ignored_columns, *{self.files.config.row_weight} & {*self.layout.input_columns}]
+
+    @property
     def ignored_inputs(self) -> set[str]:
         """The same, with a date's parts in its place."""
         if not isinstance(features := self.schema.features, Features):

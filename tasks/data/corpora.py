@@ -72,7 +72,7 @@ class Corpus:
 class TextCorpus(Corpus):
     @property
     def columns_to_survey(self) -> list[str]:
-        return [self.layout.target_column, *filter(None, [self._files.config.time])]
+        return [self.layout.target_column, *filter(None, [self._files.config.time, self._files.config.row_weight])]
 
     def needed(self, rows: Rows) -> Rows:
         ids = [name for name in self.id_columns if name in rows.table.column_names]
@@ -150,9 +150,10 @@ class TableCorpus(TextCorpus):
             )
         target, is_regression = self.layout.target_column, self._files.config.kind.predicts_numbers
         durations += [target] * (is_regression and summary[target].holds_durations)
+        weights = filter(None, [self._files.config.row_weight])
         readings = with_number_forms(
             Readings(booleans=booleans, dates=dates, durations=durations),
-            [summary[name] for name in [*numbers, *[target] * is_regression] if name in summary],
+            [summary[name] for name in [*numbers, *[target] * is_regression, *weights] if name in summary],
             [summary[name] for name in [*categories, *[target] * (not is_regression)]],
         )
         self.layout = replace(self.layout, numbers=numbers, categories=categories, readings=readings)
@@ -180,7 +181,7 @@ def _id_columns(files: TaskFiles) -> list[str]:
     task = files.config
     if not _looks_for_a_group(files):
         return [task.group] if task.group else []
-    taken = {task.target, task.text, *task.categorical}
+    taken = {task.target, task.text, task.row_weight, *task.categorical}
     return [name for name in files.columns if may_name_a_group(name) and name not in taken]
 
 

@@ -24,7 +24,8 @@ from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.profiles import TARGET, Profiler
 from shardfit.learning.promotion.row_sample import RowSample
 from shardfit.learning.targets.base import Fitter
-from shardfit.storage.columns.data_warnings import DataWarnings
+from shardfit.learning.targets.row_weights import total_weight, training_weights
+from shardfit.storage.columns.data_warnings import DataWarnings, weightless
 from shardfit.storage.columns.layout import layout_of
 from shardfit.storage.datasets.holdout import Holdout, Past, Sides
 from shardfit.storage.datasets.parts import PartFiles
@@ -60,6 +61,7 @@ def prepare(job: PrepareJob, device: torch.device) -> None:
         chunks = {"dev": preparation.write_scored("dev", schema, held_out)}
         for split in sorted(job.files.splits.keys() - {"train"}):
             chunks[split] = preparation.write_scored_files(split, schema)
+        preparation.check_dev_rows(schema)
         chunks["train"] = preparation.write_shuffled(schema, train)
     PartFiles(job.prepared.folder).delete()
     for files in job.files.splits.values():
@@ -84,6 +86,7 @@ class _Preparation:
         self._warnings = {split: DataWarnings() for split in ("train", "dev", "test")}
         self._pasts = {split: gzip.GzipFile(fileobj=io.BytesIO(packed)) for split, packed in job.pasts.items()}
         self._dev_sample, self._group = RowSample(), self._task.group
+        self._weight = 0.0
 
     @property
     def numbers(self) -> Sequence[str]:
@@ -140,6 +143,9 @@ class _Preparation:
         for block in self._blocks(train):
             fitter.add(block[TARGET])
             profiler.add(block)
+            self._weight += total_weight(block)
+        if not self._weight:
+            raise weightless(f"{self._files.key}.train", self._task.row_weight)
         target = fitter.target()
         self._warnings["train"].note_typos(fitter.likely_typos())
         self._job.prepared.write_profile(profiler.profile(self._warnings["train"].unlabelled_rows))
@@ -163,7 +169,11 @@ class _Preparation:
         tables = warnings.labelled(warnings.rows(self._files.splits[split]), layout_of(schema, schema.settings))
         chunks = self.write_scored(split, schema, self._marked_dev_rows(tables) if split == "dev" else tables)
         warnings.require_a_known_label(schema, f"{self._files.key}.{split}")
+        warnings.require_weight(schema, f"{self._files.key}.{split}")
         return chunks
+
+    def check_dev_rows(self, schema: TaskSchema) -> None:
+        self._warnings["dev"].require_weight(schema, f"The rows that are held out of {self._files.key}.train")
 
     def _marked_dev_rows(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         start = 0
@@ -187,7 +197,8 @@ class _Preparation:
 
     def _encoded(self, schema: TaskSchema, train: TableSpill) -> Iterator[Examples]:
         def encode(block: pa.Table) -> Examples:
-            return schema.features.encode(block) | schema.target.for_training(block[TARGET])
+            weights = training_weights(block, self._weight / train.rows)
+            return schema.features.encode(block) | schema.target.for_training(block[TARGET]) | weights
 
         done = 0
         for examples in overlapped(encode, self._blocks(train), 2):

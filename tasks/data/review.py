@@ -27,6 +27,7 @@ from shardfit.learning.promotion.named_rows import score_rows
 from shardfit.learning.promotion.profiles import TARGET, Profile, Profiler
 from shardfit.learning.promotion.row_matching import Matrix
 from shardfit.learning.promotion.row_sample import RowSample
+from shardfit.learning.targets.row_weights import WEIGHT
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.columns.data_warnings import DataWarnings
 from shardfit.storage.columns.type_inference import ColumnSummary, survey
@@ -307,6 +308,8 @@ class _Reviewer:
                 if len(old := table.filter(~found.has_arrived)):
                     profiler.add(old)
             profile = profile.in_the_order_of(profiler.profile()) if profiler.has_rows else profile
+        if self._task.row_weight != self._schema.settings.row_weight:
+            ignored.add(WEIGHT)
         inputs = {name: each for name, each in profile.inputs.items() if name not in ignored}
         return profile.model_copy(update={"inputs": inputs})
 

@@ -1,0 +1,44 @@
+"""Row weights, from their column to the loss and the tallies.
+
+Training weights are scaled to a mean of 1 over all training rows, not within a batch. A mean over rows of weight times
+loss, pooled by row counts as in any reduce, is then exactly the weighted mean over all of them.
+"""
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from shardfit.learning.batching.examples import Examples
+from shardfit.learning.metrics.tallies import Floats
+from shardfit.learning.runtime.devices import moved
+
+WEIGHT = " weight"
+"""The weights' name among converted columns. No input has it, since names are trimmed."""
+
+# In place of 0, so that a part of the rows that all weigh nothing still has metrics.
+_LEAST_SCORED_WEIGHT = 1e-60
+
+
+def total_weight(rows: pa.Table) -> float:
+    return float(rows[WEIGHT].to_numpy().sum()) if WEIGHT in rows.column_names else len(rows)
+
+
+def scoring_weights(rows: pa.Table) -> Examples:
+    return {"weight": torch.tensor(rows[WEIGHT].to_numpy())} if WEIGHT in rows.column_names else {}
+
+
+def training_weights(rows: pa.Table, mean: float) -> Examples:
+    return {name: (weights / mean).float() for name, weights in scoring_weights(rows).items()}
+
+
+def weighted_mean(losses: Tensor, examples: Examples) -> Tensor:
+    """`losses` has one for each row."""
+    return (losses * moved(examples["weight"], losses.device) if "weight" in examples else losses).mean()
+
+
+def weights_of(examples: Examples) -> Floats:
+    """For a tally."""
+    if "weight" not in examples:
+        return np.ones(len(examples["target"]))
+    return examples["weight"].double().clamp_min(_LEAST_SCORED_WEIGHT).numpy()
