@@ -34,12 +34,14 @@ from shardfit.configs.section import (
 )
 from shardfit.configs.sync_modes import Dispatch
 from shardfit.configs.task_types import TASK_TYPES, TaskType
+from shardfit.configs.threshold import Threshold
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
 from shardfit.core.errors import did_you_mean
 
 TaskTypeName = Annotated[str, OneOf(TASK_TYPES)]
 
-METRICS = ("loss", "accuracy", "f1", "auc", "span_f1", "token_f1", "rmse", "mae", "r2")
+_CLASS_METRICS = ("accuracy", "f1", "precision", "recall", "auc", "average_precision")
+METRICS = ("loss", *_CLASS_METRICS, "span_f1", "token_f1", "rmse", "mae", "r2")
 SKILL = "skill"
 GATE_METRICS = (*METRICS, SKILL)
 LOWER_IS_BETTER = ("loss", "rmse", "mae")
@@ -94,6 +96,17 @@ class TaskConfig(Section):
         None,
         description="A column of numbers from 0 up: how much each row counts in the loss and in the metrics. It is "
         "no input.",
+    )
+    threshold: Threshold | None = Field(
+        None,
+        description="The probability from which the positive class is predicted, or a goal for which that is chosen on "
+        "the dev rows: f1, {precision: 0.8} or {recall: 0.9}. Unset, the likelier class is predicted, unless "
+        "training.monitor or retrain.metric is f1, which is then the goal.",
+    )
+    positive: Word | None = Field(
+        None,
+        description="Of two classes, the one that precision, recall, average_precision and threshold are about. Unset, "
+        "it is the one that means yes, such as true or 1, or else the rare one.",
     )
     inference: Literal["greedy", "viterbi"] = Field(
         "greedy", description="greedy labels each token on its own. viterbi adds a CRF, and takes its best path."
@@ -152,6 +165,12 @@ class TaskConfig(Section):
             raise ValueError(f"row_weight is {column!r}, which {key} names too. Name it in only one of them")
         if self.loss:
             raise ValueError("loss returns a mean, in which rows cannot be weighted. Remove it, or row_weight")
+        return self
+
+    @model_validator(mode="after")
+    def _check_threshold(self) -> Self:
+        if isinstance(self.threshold, str | dict) and not (self.dev or self.dev_fraction):
+            raise ValueError("threshold is chosen on the dev rows, but dev_fraction is 0. Raise that, or give a number")
         return self
 
     @property
@@ -251,6 +270,11 @@ class Config(Section):
     compute: ComputeConfig = Field(ComputeConfig(), description="Where the work runs.")
     retrain: RetrainConfig = Field(RetrainConfig(), description="When a new model replaces the one in use.")
     tracking: TrackingConfig = Field(TrackingConfig(), description="Where a run is shown.")
+
+    def implies_a_threshold(self, name: str) -> bool:
+        """Whether that task has none of its own, and is judged by its F1."""
+        task, metrics = self.tasks[name], {self.training.monitor, self.retrain.metric}
+        return "threshold" in task.kind.target_keys and task.threshold is None and bool(metrics & {"f1", f"{name}.f1"})
 
     @field_validator("name")
     @classmethod

@@ -70,7 +70,8 @@ SENTENCE_WITH_HEADS = replace(
     has_heads=True,
 )
 
-_CLASS_KEYS, _NUMBER_KEYS = ("row_weight",), ("row_weight",)
+_CLASS_KEYS = ("row_weight", "threshold", "positive")
+_NUMBER_KEYS = ("row_weight",)
 
 TASK_TYPES = {
     "classification": TaskType(TABLE, "shardfit.learning.targets.classes:ClassTarget", target_keys=_CLASS_KEYS),

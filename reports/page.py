@@ -1,5 +1,6 @@
 """A run's report: one HTML page that needs nothing else, made from what the store holds."""
 
+from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
@@ -8,7 +9,9 @@ import jinja2
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
-from shardfit.reports import curves, drift, errors, versions
+from shardfit.learning.targets.base import Target
+from shardfit.learning.targets.classes import ClassTarget
+from shardfit.reports import calibration, curves, drift, errors, versions
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
 from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.fs.store import Store
@@ -29,6 +32,8 @@ def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> 
     splits = [("dev", dev), ("test", saved.test if saved else {})]
     scores = [(task, split, of[task]) for task in run.prepared for split, of in splits if of.get(task)]
     records = versions.track_records(registry.decisions[: registry.decisions.index(decision) + 1] if decision else [])
+    schemas = read_description(folder).tasks if holds_network(folder := run.model_folder(epoch)) else {}
+    targets = {task: schema.target for task, schema in schemas.items()}
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"figure": figure, "thousands": "{:,.0f}".format}
     template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
@@ -46,7 +51,9 @@ def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> 
         scores=scores,
         metric_names=list(dict.fromkeys(name for _, _, metrics in scores for name in metrics)),
         curves=curves.learning_curves(run.manifests, run.epochs, epoch),
-        mistakes=_mistakes(run, epoch),
+        mistakes=_mistakes(run, epoch, targets),
+        calibrations=_calibrations(run, epoch, targets),
+        weighted=[name for name, schema in schemas.items() if schema.settings.row_weight],
         drifts=_drifts(run, registry.home / "prepared") if decision else {},
         timeline=any(each.stints for each in run.manifests) and curves.timeline(run.manifests),
     )
@@ -57,17 +64,30 @@ def _needs_refit(folder: Store) -> bool:
     return prepared.exists() and prepared.index().needs_refit
 
 
-def _mistakes(run: RunHistory, epoch: int) -> dict[str, dict[str, Any]]:
-    folder = run.model_folder(epoch)
-    schemas = read_description(folder).tasks if holds_network(folder) else {}
+def _mistakes(run: RunHistory, epoch: int, targets: Mapping[str, Target]) -> dict[str, dict[str, Any]]:
     sections: dict[str, dict[str, Any]] = {}
     for task, found in run.evaluation_of(epoch).items():
-        labels = schemas[task].target.labels if task in schemas else ()
+        labels = targets[task].labels if task in targets else ()
         if found.mistakes.confusion:
             scores = errors.label_scores(found.mistakes, labels)
             sections[task] = {"chart": errors.confusion_matrix(found.mistakes, labels), "labels": scores}
         elif found.mistakes.pairs:
             sections[task] = {"chart": errors.residuals(found.mistakes), "labels": []}
+    return sections
+
+
+def _calibrations(run: RunHistory, epoch: int, targets: Mapping[str, Target]) -> dict[str, dict[str, Any]]:
+    sections = {}
+    for task, found in run.evaluation_of(epoch).items():
+        if (bands := found.mistakes.calibration) and (target := targets.get(task)):
+            rule = target.rule if isinstance(target, ClassTarget) and len(target.labels) == 2 else None
+            sections[task] = {
+                "chart": calibration.reliability(bands, rule.threshold if rule else None),
+                "bands": bands,
+                "label": target.labels[rule.positive] if rule else None,
+                "threshold": rule.threshold if rule else None,
+                "is_likeliest": isinstance(target, ClassTarget),
+            }
     return sections
 
 

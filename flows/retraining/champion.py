@@ -120,8 +120,11 @@ class Champion:
             )
             findings[task] = self._promised(task)
         for task in (task for task in tasks if self._labels_gained(task, data[task])):
-            # These two pass over rows whose label a model lacks, so they would not be on the same rows.
-            findings[task] = findings[task].without("loss", "auc")
+            # These pass over rows whose label a model lacks, so they would not be on the same rows.
+            findings[task] = findings[task].without("loss", "auc", "average_precision")
+        for task in tasks:
+            own = self._stored.tasks[self._tasks[task]].target
+            findings[task] = findings[task].without(*own.metrics_unlike(data[task].index().task.target))
         optimism = {task: self._optimism(task, findings[task]) for task in tasks}
         return Standing(findings, [task for task in tasks if fair[task] < data[task].rows("dev")], optimism)
 

@@ -12,6 +12,7 @@ from shardfit.configs.schema import Config
 from shardfit.configs.training import LAST_EPOCH
 from shardfit.flows.runtime.checks import check_job
 from shardfit.flows.training.stages import describe_data, prepare_data
+from shardfit.learning.metrics.tallies import Tuning
 from shardfit.storage.datasets.identity import describe_model
 from shardfit.storage.datasets.prepared import Prepared, locate_prepared
 from shardfit.storage.datasets.task_files import TaskFiles
@@ -44,6 +45,8 @@ class FileRecipe:
     pasts: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)
     claim: Callable[[Run, Mapping[str, Prepared]], None] = lambda run, data: None
     refit_of: str | None = None
+    # A refit has no dev rows, so it keeps what was chosen on them.
+    tunings: Mapping[str, Tuning] = field(default_factory=dict)
 
     @cached_property
     def _model(self) -> dict[str, Any]:
@@ -62,7 +65,7 @@ class FileRecipe:
         self.restore(engine)
         if not self.refit_of:
             describe_data(self.files, self.data)
-        return NetworkSpec(self.config, self.data, run.blocks, code=self._model["code"]), run
+        return NetworkSpec(self.config, self.data, run.blocks, code=self._model["code"], tunings=self.tunings), run
 
     def restore(self, engine: Engine) -> None:
         prepare_data(
@@ -86,7 +89,7 @@ class FileRecipe:
         tasks = {name: each.config for name, each in files.items()}
         pasts = {name: each for name, each in self.pasts.items() if name not in whole}
         config = self.config.model_copy(update={"tasks": tasks, "training": training})
-        return FileRecipe(config, files, pasts, self.claim, run.name)
+        return FileRecipe(config, files, pasts, self.claim, run.name, run.epochs[run.verdict.best_epoch - 1].tunings)
 
 
 class SuppliedConfig(Config):

@@ -9,7 +9,7 @@ from statistics import fmean
 from shardfit.core.errors import DamageError
 from shardfit.flows.runtime.progress import EpochDone, Notice, Status, announce
 from shardfit.learning.metrics.evaluation import Evaluation, TaskEvaluation
-from shardfit.learning.metrics.stopping import epoch_score, half_scores
+from shardfit.learning.metrics.stopping import best_tunings, epoch_score, half_scores, tuned
 from shardfit.storage.datasets.parts import in_parts
 from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.datasets.task_files import TaskFiles
@@ -107,6 +107,7 @@ def end_epoch(engine: Engine, spec: RunSpec, run: Run, epoch: int, started: floa
     rows = [sum(manifest.examples.values()) for manifest in manifests]
     scored = _evaluate(engine, spec, run, epoch, "dev")
     tallies, halves = pool(*scored), [pool(*scored, half) for half in (False, True)]
+    tallies = tuned(tallies, tunings := best_tunings(tallies))
     end = EpochEnd(
         epoch=epoch,
         loss=fmean([manifest.loss for manifest in manifests], rows),
@@ -114,7 +115,8 @@ def end_epoch(engine: Engine, spec: RunSpec, run: Run, epoch: int, started: floa
         score=epoch_score(tallies, spec.config),
         task_scores={task: tally.score() for task, tally in tallies.items() if tally.has_score},
         dev={task: tally.metrics() for task, tally in tallies.items()},
-        halves=tuple(half_scores(half, spec.config) for half in halves if half),
+        halves=half_scores(halves, tunings, spec.config),
+        tunings=tunings,
     )
     run.end_epoch(end, Evaluation(tasks={task: TaskEvaluation.of(tally) for task, tally in tallies.items()}))
     verdict, max_epochs = run.verdict, spec.config.training.max_epochs
@@ -127,6 +129,7 @@ def save_best(engine: Engine, spec: RunSpec, run: Run) -> None:
     if not is_done(run):
         if run.saved_model_of(epoch):
             announce(Notice(f"{run.model_folder(epoch)} is damaged, so it is written again."))
+        spec = replace(spec, tunings={**spec.tunings, **run.epochs[epoch - 1].tunings})
         job = SaveJob(spec, run.name, epoch, run.checkpoint_of(epoch).weights, run.model_folder(epoch))
         weights_sha256 = save_step(engine, job)
         test = {task: tally.metrics() for task, tally in pool(*_evaluate(engine, spec, run, epoch, "test")).items()}

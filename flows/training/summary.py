@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 
-from shardfit.flows.runtime.progress import Notice, RoundDone, announce
+from shardfit.flows.runtime.progress import Notice, RoundDone, Status, announce
 from shardfit.learning.batching.planning import Round
+from shardfit.learning.promotion.remarks import missed_goals, unpredicted_labels
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_history import REPORT
@@ -41,6 +42,7 @@ def summarize(spec: RunSpec, run: Run) -> TrainResult:
                     "say something about the target, or try a lower training.optimizer.lr or more epochs."
                 )
             )
+    _remark_on(spec, run, best.epoch)
     manifests = [manifest for manifest in run.manifests if manifest.epoch <= verdict.epochs]
     dropped = sum((Counter(manifest.dropped) for manifest in manifests), Counter[str]())
     for task, rows in dropped.items():
@@ -59,6 +61,19 @@ def summarize(spec: RunSpec, run: Run) -> TrainResult:
         metrics={task: {"dev": best.dev.get(task, {}), "test": saved.test.get(task, {})} for task in spec.data},
         report=str(run.folder / REPORT) if spec.config.tracking.report else None,
     )
+
+
+def _remark_on(spec: RunSpec, run: Run, epoch: int) -> None:
+    findings, tunings = run.evaluation_of(epoch), run.epochs[epoch - 1].tunings
+    # A module of the user's own has neither, and no schema.
+    named = [task for task, found in findings.items() if found.never_predicted or task in tunings]
+    targets = {task: spec.data[task].index().task.tuned(tunings.get(task, ())).target for task in named}
+    for sentence in (*unpredicted_labels(findings, targets), *missed_goals(findings)):
+        announce(Notice(sentence))
+    for task, target in targets.items():
+        if len(thresholds := target.thresholds()) == 1:
+            ((label, threshold),) = thresholds.items()
+            announce(Status(f"{task}: {label!r} is predicted from a probability of {threshold:.3g} up"))
 
 
 def with_refit(first: TrainResult, refit: TrainResult) -> TrainResult:

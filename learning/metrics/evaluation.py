@@ -17,6 +17,8 @@ class TaskEvaluation(Record):
     mistakes: Errors = Errors()
     # Where rows differ in weight, how many of equal weight would say as much.
     weighted_rows: float | None = None
+    never_predicted: tuple[int, ...] = ()
+    shortfall: str | None = None
 
     @classmethod
     def of(cls, tally: Tally) -> Self:
@@ -27,6 +29,8 @@ class TaskEvaluation(Record):
             evidence=tally.evidence(),
             mistakes=tally.mistakes(),
             weighted_rows=None if tally.effective_rows == tally.rows else tally.effective_rows,
+            never_predicted=tally.never_predicted(),
+            shortfall=tally.shortfall(),
         )
 
     @property

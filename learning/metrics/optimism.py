@@ -1,11 +1,14 @@
 """How much a model's dev scores are flattered by having its best epoch picked on those very rows.
 
 The dev rows are scored in two halves. The epoch that one half picks is scored on the other, which had no say in it,
-and the shortfall from the saved epoch is the estimate. So the gate needs no rows of its own.
+and the shortfall from the saved epoch is the estimate. So the gate needs no rows of its own. Thresholds are picked
+and tried in the same way.
 """
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
+
+from pydantic import Field
 
 from shardfit.configs.schema import LOWER_IS_BETTER
 from shardfit.core.records import Record
@@ -21,6 +24,8 @@ class HalfScores(Record):
 
     score: float | None
     metrics: dict[str, Metrics]
+    # For tasks that are tuned on dev: the metrics under the tuning that the other half picks.
+    crossed: dict[str, Metrics] = Field(default_factory=dict)
 
 
 def optimism_of(epochs: Sequence[Sequence[HalfScores]], best_epoch: int) -> Optimism:
@@ -32,7 +37,8 @@ def optimism_of(epochs: Sequence[Sequence[HalfScores]], best_epoch: int) -> Opti
     found: Optimism = {}
     for task, metrics in saved[0].metrics.items():
         pairs = [
-            (own.metrics.get(task, {}), other.metrics.get(task, {})) for own, other in zip(saved, unbiased, strict=True)
+            (own.metrics.get(task, {}), (other.metrics | other.crossed).get(task, {}))
+            for own, other in zip(saved, unbiased, strict=True)
         ]
         shared = (name for name in metrics if all(name in each for pair in pairs for each in pair))
         found[task] = {name: max(_sign(name) * fmean(a[name] - b[name] for a, b in pairs), 0.0) for name in shared}

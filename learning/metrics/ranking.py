@@ -28,3 +28,23 @@ class Ranking:
         """The share of (negative, positive) pairs that are ranked rightly, a tie counting as half."""
         doubled = np.diff(self.false_alarms, prepend=0) * (self.hits + np.append(0, self.hits[:-1]))
         return float(doubled.sum() / (2 * self.hits[-1] * self.false_alarms[-1]))
+
+    def average_precision(self) -> float:
+        return float((np.diff(self.recalls, prepend=0) * self.precisions).sum())
+
+    @property
+    def has_both_kinds(self) -> bool:
+        return bool(self.hits[-1] and self.false_alarms[-1])
+
+    @property
+    def precisions(self) -> Floats:
+        return self.hits / (self.hits + self.false_alarms)
+
+    @property
+    def recalls(self) -> Floats:
+        return self.hits / float(self.hits[-1])
+
+    def threshold_below(self, place: int) -> float:
+        """Halfway to the next score, so that rounding moves no row across it."""
+        score, lower = self.scores[place], self.scores[place + 1] if place + 1 < len(self.scores) else 0.0
+        return float(min(max((score + lower) / 2, np.nextafter(lower, 1)), score))

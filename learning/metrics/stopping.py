@@ -8,7 +8,7 @@ from shardfit.configs.schema import LOWER_IS_BETTER, SKILL, Config
 from shardfit.configs.training import LAST_EPOCH, TrainingConfig
 from shardfit.core.errors import InputError, listed
 from shardfit.learning.metrics.optimism import HalfScores
-from shardfit.learning.metrics.tallies import Tally
+from shardfit.learning.metrics.tallies import Metrics, Tally, Tuning
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,32 @@ def epoch_score(tallies: Mapping[str, Tally], config: Config) -> float | None:
     return score
 
 
-def half_scores(tallies: Mapping[str, Tally], config: Config) -> HalfScores:
-    metrics = {task: tally.metrics() | {SKILL: tally.score()} for task, tally in tallies.items()}
-    return HalfScores(score=_score(tallies, config), metrics=metrics)
+def best_tunings(tallies: Mapping[str, Tally]) -> dict[str, Tuning]:
+    return {task: tuning for task, tally in tallies.items() if (tuning := tally.best_tuning())}
+
+
+def tuned(tallies: Mapping[str, Tally], tunings: Mapping[str, Tuning]) -> dict[str, Tally]:
+    return {task: tally.under(tunings.get(task, ())) for task, tally in tallies.items()}
+
+
+def half_scores(
+    halves: Sequence[Mapping[str, Tally]], tunings: Mapping[str, Tuning], config: Config
+) -> tuple[HalfScores, ...]:
+    """Of the halves that have rows. `tunings` are those of all rows."""
+    own = [best_tunings(half) for half in halves]
+    return tuple(
+        HalfScores(
+            score=_score(tuned(half, picked), config),
+            metrics=_with_skill(tuned(half, tunings)),
+            crossed=_with_skill({task: half[task].under(others[task]) for task in half if task in others}),
+        )
+        for half, picked, others in zip(halves, own, reversed(own), strict=True)
+        if half
+    )
+
+
+def _with_skill(tallies: Mapping[str, Tally]) -> dict[str, Metrics]:
+    return {task: tally.metrics() | {SKILL: tally.score()} for task, tally in tallies.items()}
 
 
 def _score(tallies: Mapping[str, Tally], config: Config) -> float | None:

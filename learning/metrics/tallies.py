@@ -5,18 +5,22 @@ Nothing is divided until every part is in, so a metric does not depend on how th
 
 import math
 from collections import Counter
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, fields, replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardfit.core.records import Record
+from shardfit.learning.metrics.calibration import Bands, Calibration
+from shardfit.learning.metrics.goals import Goal
 from shardfit.learning.metrics.ranking import Ranking
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Metrics = dict[str, float]
+Tuning = tuple[float, ...]
+"""What a target chooses on the dev rows besides its weights, such as thresholds. It is empty if there is nothing."""
 
 # scikit-learn's floor, so that a confident miss costs the same here as there.
 LEAST_PROBABILITY = np.finfo(np.float64).eps
@@ -85,6 +89,7 @@ class Errors(Record):
     confusion: tuple[tuple[int, int, int], ...] = ()
     # (actual, predicted) for rows that are spread evenly over the data
     pairs: tuple[tuple[float, float], ...] = ()
+    calibration: Bands = ()
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,22 @@ class Tally:
 
     def mistakes(self) -> Errors:
         return Errors()
+
+    def never_predicted(self) -> tuple[int, ...]:
+        """The positions of the labels that some rows have, and none was given."""
+        return ()
+
+    def shortfall(self) -> str | None:
+        """How the predictions miss the task's goal, if they do, in words that can follow others."""
+        return None
+
+    def best_tuning(self) -> Tuning:
+        """For these very rows."""
+        return ()
+
+    def under(self, tuning: Tuning) -> Self:
+        """The tally of the same rows, had the target been tuned so."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -168,41 +189,74 @@ class LabelTally(Tally):
         return Errors(confusion=tuple((*cell, count) for cell, count in sorted(self.confusion.items())))
 
     def metrics(self) -> Metrics:
-        mentions = self.actual + self.predicted
         return ({"loss": self.loss_sum / self.loss_rows} if self.loss_rows else {}) | {
             "accuracy": float(self.hits.sum()) / self.mass.total,
-            "f1": float(ratios(2 * self.hits, mentions).sum() / (np.count_nonzero(mentions) + len(self.unseen))),
+            "f1": self._macro_mean(ratios(2 * self.hits, self.actual + self.predicted)),
         }
+
+    def _macro_mean(self, by_label: Floats) -> float:
+        """Over the labels that occur or are predicted."""
+        return float(by_label.sum() / (np.count_nonzero(self.actual + self.predicted) + len(self.unseen)))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one of two classes is chosen: the `positive` one from the `threshold` up, or with none the likelier."""
+
+    positive: int = 1
+    threshold: float | None = None
+    goal: Goal | None = None
+
+    def __add__(self, other: Self) -> Self:
+        return self
+
+    def choices(self, probabilities: Floats) -> Integers:
+        if self.threshold is None:
+            return np.asarray(probabilities.argmax(axis=1))
+        return np.where(probabilities[:, self.positive] >= self.threshold, self.positive, 1 - self.positive)
 
 
 @dataclass(frozen=True)
 class ClassTally(LabelTally):
     squared_error: float
+    rule: Rule
     # With two classes, for each part of the rows: their probabilities, labels and weights.
     parts: tuple[tuple[Floats, Integers, Floats], ...]
     agreement: Agreement
+    # Of the positive class, or of more than two, the likeliest.
+    calibration: Calibration
 
     @classmethod
-    def of(cls, probabilities: Floats, labels: Integers, weights: Floats | None = None) -> Self:
-        weights = np.ones(len(labels)) if weights is None else weights
-        classes, known = probabilities.shape[1], labels >= 0
+    def of(
+        cls, probabilities: Floats, labels: Integers, weights: Floats | None = None, rule: Rule | None = None
+    ) -> Self:
+        weights, rule = np.ones(len(labels)) if weights is None else weights, rule or Rule()
+        classes, known, choices = probabilities.shape[1], labels >= 0, rule.choices(probabilities)
         of_truth, weighted = probabilities[known, labels[known]], probabilities * weights[:, None]
         log_loss = float(-(np.log(of_truth.clip(LEAST_PROBABILITY)) * weights[known]).sum())
-        scored = float(weights[known].sum())
-        counts = LabelTally.of_choices(probabilities.argmax(axis=1), labels, classes, log_loss, scored, weights)
+        counts = LabelTally.of_choices(choices, labels, classes, log_loss, float(weights[known].sum()), weights)
         squares, products = float((probabilities * weighted).sum()), float((of_truth * weights[known]).sum())
+        claimed = np.full(len(labels), rule.positive) if classes == 2 else choices
         return cls(
             **vars(counts),
             squared_error=squares - 2 * products + counts.mass.total,
+            rule=rule,
             parts=((probabilities, labels, weights),) if classes == 2 else (),
-            agreement=Agreement(weighted.sum(axis=0), counts.actual, squares, scored, products),
+            agreement=Agreement(weighted.sum(axis=0), counts.actual, squares, counts.loss_rows, products),
+            calibration=Calibration.of(probabilities[np.arange(len(labels)), claimed], labels == claimed, weights),
         )
 
     def metrics(self) -> Metrics:
-        if not (self.parts and self.actual.all()):
-            return super().metrics()
-        probabilities, labels, weights = map(np.concatenate, zip(*self.parts, strict=True))
-        return super().metrics() | {"auc": Ranking.of(probabilities[:, 1], labels == 1, weights * (labels >= 0)).auc()}
+        shares = {"precision": ratios(self.hits, self.predicted), "recall": ratios(self.hits, self.actual)}
+        if not self.parts:
+            return super().metrics() | {name: self._macro_mean(each) for name, each in shares.items()}
+        found = super().metrics() | {name: float(each[self.rule.positive]) for name, each in shares.items()}
+        if not self.actual.all():
+            return found
+        return found | {
+            "auc": self._ranking(known=True).auc(),
+            "average_precision": self._ranking().average_precision(),
+        }
 
     def score(self) -> float:
         # The Brier skill. Accuracy is blind on rare classes, and log loss turns up while accuracy still gains.
@@ -211,6 +265,35 @@ class ClassTally(LabelTally):
 
     def evidence(self) -> float:
         return self.agreement.evidence(self.mass)
+
+    def mistakes(self) -> Errors:
+        return super().mistakes().model_copy(update={"calibration": self.calibration.bands()})
+
+    def never_predicted(self) -> tuple[int, ...]:
+        return tuple(np.flatnonzero((self.actual > 0) & (self.predicted == 0)).tolist())
+
+    def shortfall(self) -> str | None:
+        goal = self.rule.goal
+        if goal and goal.least and goal.is_missed_by(best := self.metrics()[goal.metric]):
+            return f"no threshold gives a {goal.metric} of {goal.least:g}, and the best is {best:.3g}"
+        return None
+
+    def best_tuning(self) -> Tuning:
+        return (self.rule.goal.threshold(self._ranking()),) if self.rule.goal and self.actual.all() else ()
+
+    def under(self, tuning: Tuning) -> Self:
+        return self.of(*self._rows, replace(self.rule, threshold=tuning[0])) if tuning else self
+
+    @property
+    def _rows(self) -> tuple[Floats, Integers, Floats]:
+        probabilities, labels, weights = map(np.concatenate, zip(*self.parts, strict=True))
+        return probabilities, labels, weights
+
+    def _ranking(self, *, known: bool = False) -> Ranking:
+        """If `known`, without the rows of a label that training never saw."""
+        (probabilities, labels, weights), positive = self._rows, self.rule.positive
+        kept = labels >= 0 if known else slice(None)
+        return Ranking.of(probabilities[kept, positive], labels[kept] == positive, weights[kept])
 
 
 @dataclass(frozen=True)

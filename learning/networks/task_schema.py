@@ -11,6 +11,7 @@ from shardfit.core.records import Record
 from shardfit.learning.inputs.pretrained import SubwordFeatures
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.text_features import WordFeatures
+from shardfit.learning.metrics.tallies import Tuning
 from shardfit.learning.targets.base import Target
 
 AnyFeatures = Features | WordFeatures | SubwordFeatures
@@ -40,6 +41,9 @@ class TaskSchema(Record):
     settings: TaskSettings
     features: Annotated[AnyFeatures, Field(discriminator="kind")]
     target: SerializeAsAny[Target]
+
+    def tuned(self, tuning: Tuning) -> "TaskSchema":
+        return self.model_copy(update={"target": self.target.tuned(tuning)}) if tuning else self
 
     @field_validator("target", mode="before")
     @classmethod

@@ -137,6 +137,8 @@ def _objections(challenger: ByTask, champion: ByTask, config: Config) -> Iterato
             evidence = f"{found.evidence:.1f} standard errors, of {needed:g} needed"
             advice = "Check the new labels." if champion_fails else "More held-out rows would settle it."
             yield f"{doubt}, which could be luck on {rows} ({evidence}). {advice}"
+        if found.shortfall:
+            yield f"On {task!r} {found.shortfall}. Lower the goal in tasks.{task}.threshold."
         for metric, floor in gate.floors.get(task, {}).items():
             value = found.metrics.get(metric, math.nan)
             if not _lead(metric, value, floor) >= 0:

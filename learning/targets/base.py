@@ -1,13 +1,15 @@
 """What a kind of target must have. To add one, subclass `Target`, and pair it with inputs in `TASK_TYPES`."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import pyarrow as pa
 from torch import Tensor
 
+from shardfit.configs.schema import Config
 from shardfit.core.records import Record
 from shardfit.learning.batching.examples import Examples
-from shardfit.learning.metrics.tallies import Tally
+from shardfit.learning.metrics.tallies import Tally, Tuning
 
 
 class Decoder(Protocol):
@@ -56,6 +58,25 @@ class Target(Record):
     @classmethod
     def fitter(cls, name: str, key: str, inherited: Self | None) -> Fitter:
         raise NotImplementedError
+
+    def as_configured(self, config: Config, task: str) -> Self:
+        """With what that task's settings ask of it, once it is fitted."""
+        return self
+
+    def check_dev_rows(self, chunks: Iterable[Examples], key: str) -> None:
+        """Refuse dev rows that it cannot be tuned on. `key` is the task's."""
+
+    def tuned(self, tuning: Tuning) -> Self:
+        """Under the `best_tuning` of its tally."""
+        return self
+
+    def metrics_unlike(self, other: "Target") -> tuple[str, ...]:
+        """The metrics that mean something else for the other, and so cannot be compared."""
+        return ()
+
+    def thresholds(self) -> dict[str, float]:
+        """The labels that are predicted from some probability up, each with that probability."""
+        return {}
 
     @property
     def outputs(self) -> int:

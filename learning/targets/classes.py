@@ -1,6 +1,8 @@
 """A class for each row: its labels, loss, predictions and tally."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 from typing import ClassVar, Literal, Self
 
@@ -11,15 +13,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
 from shardfit.core.seeds import derive_seed
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.inputs.levels import MOST_LEVELS, LevelCounts
 from shardfit.learning.inputs.spelling import canonical, lists_of_labels, look_alikes, spelt_as
-from shardfit.learning.metrics.tallies import ClassTally, Floats, Tally
+from shardfit.learning.metrics.goals import Goal
+from shardfit.learning.metrics.tallies import ClassTally, Floats, Rule, Tally, Tuning
 from shardfit.learning.runtime.devices import moved
 from shardfit.learning.targets.base import Fitter, Target
 from shardfit.learning.targets.row_weights import weighted_mean, weights_of
+
+_TRUE_WORDS = {"true", "yes", "y", "t", "on", "1"}
+_FALSE_WORDS = {"false", "no", "n", "f", "off", "0"}
+# Nearer to a half, the rarer class might be another one tomorrow.
+_LARGEST_RARE_SHARE = 0.4
 
 
 class ClassTarget(Target):
@@ -28,6 +37,10 @@ class ClassTarget(Target):
     type: Literal["classification"] = "classification"
     name: str
     labels: tuple[str, ...]
+    # Of two labels, the position of the one that precision, recall and the threshold are about. Unset, the second.
+    positive: int | None = None
+    threshold: float | None = None
+    goal: Goal | None = None
 
     onnx_output: ClassVar[str] = "probabilities"
 
@@ -37,7 +50,65 @@ class ClassTarget(Target):
 
     @property
     def metric_names(self) -> list[str]:
-        return ["loss", "accuracy", "f1", *(["auc"] if len(self.labels) == 2 else [])]
+        ranked = ["auc", "average_precision"] if len(self.labels) == 2 else []
+        return ["loss", "accuracy", "f1", "precision", "recall", *ranked]
+
+    def as_configured(self, config: Config, task: str) -> Self:
+        settings, key = config.tasks[task], f"tasks.{task}"
+        if len(self.labels) > 2:
+            for name in (name for name in ("threshold", "positive") if getattr(settings, name) is not None):
+                raise InputError(
+                    f"{key}.{name} is for two classes, but {self.name!r} has {len(self.labels):,}: "
+                    f"{listed(self.labels, 5)}. Remove it, or join classes with {key}.read.labels."
+                )
+            return self
+        positive = self.positive if settings.positive is None else self._position_of(settings.positive, key)
+        if settings.threshold is not None and positive is None:
+            raise InputError(
+                f"{key}.threshold needs to know which class it flags, and {listed(self.labels)} are about equally "
+                f"common. Name one in {key}.positive."
+            )
+        goal = Goal(metric="macro_f1") if config.implies_a_threshold(task) else Goal.of(settings.threshold)
+        return self.model_copy(
+            update={"positive": positive, "goal": goal, "threshold": None if goal else settings.threshold}
+        )
+
+    def check_dev_rows(self, chunks: Iterable[Examples], key: str) -> None:
+        if self.goal and self.goal.metric != "macro_f1":
+            present = {label for chunk in chunks for label in chunk["target"].unique().tolist()}
+            for label in (label for position, label in enumerate(self.labels) if position not in present):
+                raise InputError(
+                    f"{key}.threshold is chosen on the dev rows, but none of them is {label!r}. Raise "
+                    f"{key}.dev_fraction, add such rows, or give the threshold as a number."
+                )
+
+    def tuned(self, tuning: Tuning) -> Self:
+        return self.model_copy(update={"threshold": tuning[0]})
+
+    def metrics_unlike(self, other: Target) -> tuple[str, ...]:
+        is_alike = isinstance(other, ClassTarget) and self._subject == other._subject
+        return () if is_alike else ("precision", "recall", "average_precision")
+
+    def thresholds(self) -> dict[str, float]:
+        return {} if self.threshold is None else {self.labels[self.rule.positive]: self.threshold}
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(1 if self.positive is None else self.positive, self.threshold, self.goal)
+
+    @property
+    def _subject(self) -> str | None:
+        return self.keys[self.rule.positive].as_py() if len(self.labels) == 2 else None
+
+    def _position_of(self, label: str, key: str) -> int:
+        """YAML and spreadsheets have their own spellings of yes."""
+        words = [each.lower() for each in self.keys.to_pylist()]
+        if (position := int(label_ids(spelt_as(pa.array([label]), self._written), self._written))) >= 0:
+            return position
+        for kind in (_TRUE_WORDS, _FALSE_WORDS):
+            if label.lower() in kind and len(alike := kind.intersection(words)) == 1:
+                return words.index(alike.pop())
+        raise InputError(f"{key}.positive is {label!r}, but the classes are {listed(self.labels)}. Name one of them.")
 
     @cached_property
     def keys(self) -> pa.Array:
@@ -74,13 +145,13 @@ class ClassTarget(Target):
         return weighted_mean(functional.cross_entropy(outputs, labels, reduction="none"), examples)
 
     def tally(self, outputs: Tensor, examples: Examples) -> Tally:
-        return ClassTally.of(_probabilities(outputs), examples["target"].numpy(), weights_of(examples))
+        return ClassTally.of(_probabilities(outputs), examples["target"].numpy(), weights_of(examples), self.rule)
 
     def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
         probabilities = _probabilities(outputs)
         names = [f"probability_{label}" for label in self._typed_labels.cast(pa.string()).to_pylist()]
         columns = dict(zip(names, map(pa.array, probabilities.T), strict=True))
-        return {"prediction": self._typed_labels.take(probabilities.argmax(axis=1)), **columns}
+        return {"prediction": self._typed_labels.take(self.rule.choices(probabilities)), **columns}
 
 
 class ClassFitter(Fitter):
@@ -113,7 +184,21 @@ class ClassFitter(Fitter):
                 f"{self._key}.target is {self._name!r}, but every training row has the one class "
                 f"{written[0]!r}. Add rows of another class, or name another column."
             )
-        return ClassTarget(name=self._name, labels=tuple(spellings[key] for key in sorted(spellings)))
+        keys = sorted(spellings)
+        return ClassTarget(
+            name=self._name, labels=tuple(map(spellings.__getitem__, keys)), positive=self._positive(keys)
+        )
+
+    def _positive(self, keys: list[str]) -> int | None:
+        """Of two classes, the one that means yes, or else the rare one."""
+        if len(keys) != 2:
+            return None
+        counts, written = Counter[str](), self._levels.counts
+        for key, count in zip(canonical(pa.array(written, pa.string())).to_pylist(), written.values(), strict=True):
+            counts[key] += count
+        is_yes = [own.lower() in _TRUE_WORDS and other.lower() in _FALSE_WORDS for own, other in (keys, keys[::-1])]
+        is_rare = [counts[key] <= _LARGEST_RARE_SHARE * self._levels.rows for key in keys]
+        return next((flags.index(True) for flags in (is_yes, is_rare) if any(flags)), None)
 
     def likely_typos(self) -> dict[str, str]:
         return look_alikes(canonical(pa.array(self._levels.commonest(), pa.string())).to_pylist())

@@ -124,7 +124,10 @@ class Prepared:
 
     def stream(self, split: str) -> Iterator[Examples]:
         """Each chunk, with none kept in memory."""
-        for chunk in self.chunks(split):
+        return self.read(self.chunks(split))
+
+    def read(self, chunks: Iterable[Chunk]) -> Iterator[Examples]:
+        for chunk in chunks:
             stop_if_cancelled()
             yield _read_chunk(self.folder, chunk.block)
 
@@ -169,6 +172,7 @@ def locate_prepared(
             "model": {key: model.get(key) for key in model_keys},
             "parent": model.get("init_from") and [model["init_from"], files.name, len(config.tasks)],
             "seed": config.seed,
+            **({"goal": "f1"} if config.implies_a_threshold(files.name) else {}),
             **({} if pasts is None else {"pasts": {split: _unzipped_hash(each) for split, each in pasts.items()}}),
         }
     )

@@ -8,7 +8,7 @@ from pydantic import Field, TypeAdapter
 from shardfit.core.errors import DamageError
 from shardfit.core.records import Record
 from shardfit.learning.metrics.optimism import HalfScores
-from shardfit.learning.metrics.tallies import Metrics
+from shardfit.learning.metrics.tallies import Metrics, Tuning
 from shardfit.storage.fs.blocks import Block
 from shardfit.storage.fs.numbered_log import Claim, Dated, NumberedLog
 from shardfit.storage.fs.store import Store
@@ -91,6 +91,8 @@ class EpochEnd(Dated):
     task_scores: dict[str, float]
     dev: dict[str, Metrics]
     halves: tuple[HalfScores, ...] = ()
+    # What was chosen on the dev rows. The scores are under it.
+    tunings: dict[str, Tuning] = Field(default_factory=dict)
 
 
 class SavedModel(Dated):

@@ -61,7 +61,7 @@ def prepare(job: PrepareJob, device: torch.device) -> None:
         chunks = {"dev": preparation.write_scored("dev", schema, held_out)}
         for split in sorted(job.files.splits.keys() - {"train"}):
             chunks[split] = preparation.write_scored_files(split, schema)
-        preparation.check_dev_rows(schema)
+        preparation.check_dev_rows(schema, chunks["dev"])
         chunks["train"] = preparation.write_shuffled(schema, train)
     PartFiles(job.prepared.folder).delete()
     for files in job.files.splits.values():
@@ -146,7 +146,7 @@ class _Preparation:
             self._weight += total_weight(block)
         if not self._weight:
             raise weightless(f"{self._files.key}.train", self._task.row_weight)
-        target = fitter.target()
+        target = fitter.target().as_configured(self._job.config, self._files.name)
         self._warnings["train"].note_typos(fitter.likely_typos())
         self._job.prepared.write_profile(profiler.profile(self._warnings["train"].unlabelled_rows))
         features = corpus.fit(self._blocks(train), train.rows)
@@ -172,7 +172,9 @@ class _Preparation:
         warnings.require_weight(schema, f"{self._files.key}.{split}")
         return chunks
 
-    def check_dev_rows(self, schema: TaskSchema) -> None:
+    def check_dev_rows(self, schema: TaskSchema, chunks: Sequence[Chunk]) -> None:
+        if self._task.dev or self._task.dev_fraction:
+            schema.target.check_dev_rows(self._job.prepared.read(chunks), self._files.key)
         self._warnings["dev"].require_weight(schema, f"The rows that are held out of {self._files.key}.train")
 
     def _marked_dev_rows(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

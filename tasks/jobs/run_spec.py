@@ -17,6 +17,7 @@ from shardfit.learning.batching.batches import shard_batches
 from shardfit.learning.batching.epoch_sizes import ChunkRows, EpochSizes, choose_epoch_sizes, rows_per_epoch
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.batching.planning import EpochPlan, Round, Shard
+from shardfit.learning.metrics.tallies import Tuning
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.networks.network import Factory, Network, checked_factory
 from shardfit.learning.runtime.user_code import import_function, loaded_source
@@ -44,6 +45,8 @@ class RunSpec(ABC):
     size: int = 0
     constants: Block | None = None
     traced: bool = False
+    # What was chosen on the dev rows, by task, for the model that is saved and tested.
+    tunings: Mapping[str, Tuning] = field(default_factory=dict, kw_only=True)
 
     def __str__(self) -> str:
         return self.config.name
@@ -144,7 +147,8 @@ class NetworkSpec(RunSpec):
     def new_network(self) -> Network:
         factory = self.factory()
         self._seed_weights()
-        return Network({task: data.index().task for task, data in self.data.items()}, self.config.model, factory)
+        schemas = {task: data.index().task.tuned(self.tunings.get(task, ())) for task, data in self.data.items()}
+        return Network(schemas, self.config.model, factory)
 
     def start_weights(self, network: Learner) -> str | None:
         assert isinstance(network, Network)

@@ -34,7 +34,12 @@ def test_class_metrics_equal_scikit_learn_however_the_rows_are_cut(parts, classe
         "loss": oracle.log_loss(labels, probabilities),
         "accuracy": oracle.accuracy_score(labels, choices),
         "f1": oracle.f1_score(labels, choices, average="macro"),
-    } | ({"auc": oracle.roc_auc_score(labels, probabilities[:, 1])} if classes == 2 else {})
+    }
+    by = {"average": "binary" if classes == 2 else "macro", "zero_division": 0}
+    expected["precision"], expected["recall"], _, _ = oracle.precision_recall_fscore_support(labels, choices, **by)
+    if classes == 2:
+        expected["auc"] = oracle.roc_auc_score(labels, probabilities[:, 1])
+        expected["average_precision"] = oracle.average_precision_score(labels, probabilities[:, 1])
     tally = pooled(ClassTally.of, parts, probabilities, labels)
     assert tally.metrics() == pytest.approx(expected, abs=1e-12)
     one_hot = np.eye(classes)[labels]

@@ -1,0 +1,34 @@
+"""Whether probabilities are true: in each band of them, how often the thing came about."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfit.learning.metrics.ranking import Floats
+
+Bands = tuple[tuple[float, float, int], ...]
+"""For each band that has any: the mean probability, the share that came about, and how many there were."""
+
+# A rare class has nearly all of its probabilities below 0.1.
+_EDGES = np.array([0.01, 0.03, *np.arange(1, 10) / 10])
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """`sums` has a column for each band, and rows for the count, the weight, the probabilities and the outcomes."""
+
+    sums: Floats
+
+    @classmethod
+    def of(cls, probabilities: Floats, outcomes: NDArray[np.bool_], weights: Floats) -> Self:
+        bands, terms = np.searchsorted(_EDGES, probabilities), (weights > 0, weights, weights * probabilities)
+        return cls(np.array([np.bincount(bands, each, len(_EDGES) + 1) for each in (*terms, weights * outcomes)]))
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.sums + other.sums)
+
+    def bands(self) -> Bands:
+        filled = (band for band in self.sums.T.tolist() if band[0])
+        return tuple((expected / weight, found / weight, int(count)) for count, weight, expected, found in filled)

@@ -1,0 +1,59 @@
+"""Choosing the threshold that meets a goal."""
+
+from collections.abc import Callable
+from typing import Literal, Self
+
+import numpy as np
+
+from shardfit.configs.threshold import Threshold
+from shardfit.core.records import Record
+from shardfit.learning.metrics.ranking import Floats, Ranking
+
+_ROUNDING = 1e-9
+
+
+class Goal(Record):
+    """The best F1 of the positive class or of both on average, or at `least` some precision or recall."""
+
+    metric: Literal["f1", "macro_f1", "precision", "recall"]
+    least: float = 0.0
+
+    @classmethod
+    def of(cls, threshold: Threshold | None) -> Self | None:
+        """None for a threshold that is given as a number."""
+        if isinstance(threshold, dict):
+            ((metric, least),) = threshold.items()
+            return cls(metric=metric, least=least)
+        return cls(metric=threshold) if isinstance(threshold, str) else None
+
+    def threshold(self, ranking: Ranking) -> float:
+        return ranking.threshold_below(int(_MERITS[self.metric](ranking, self.least - _ROUNDING).argmax()))
+
+    def is_missed_by(self, value: float) -> bool:
+        return value < self.least - _ROUNDING
+
+
+def _f1(hits: Floats, misses: Floats) -> Floats:
+    return 2 * hits / (2 * hits + misses)
+
+
+def _misses(ranking: Ranking) -> Floats:
+    return ranking.false_alarms + (float(ranking.hits[-1]) - ranking.hits)
+
+
+def _macro_f1(ranking: Ranking, least: float) -> Floats:
+    passed_over = float(ranking.false_alarms[-1]) - ranking.false_alarms
+    return _f1(ranking.hits, _misses(ranking)) + _f1(passed_over, _misses(ranking))
+
+
+def _most_where(wanted: Floats, bounded: Floats, least: float) -> Floats:
+    """If the bound is out of reach, the nearest to it wins."""
+    return np.where(bounded >= least, 1 + wanted, bounded)
+
+
+_MERITS: dict[str, Callable[[Ranking, float], Floats]] = {
+    "f1": lambda ranking, least: _f1(ranking.hits, _misses(ranking)),
+    "macro_f1": _macro_f1,
+    "precision": lambda ranking, least: _most_where(ranking.recalls, ranking.precisions, least),
+    "recall": lambda ranking, least: _most_where(ranking.precisions, ranking.recalls, least),
+}

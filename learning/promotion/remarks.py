@@ -1,0 +1,20 @@
+"""What a user should hear about a model, though its scores look fine."""
+
+from collections.abc import Iterator, Mapping
+
+from shardfit.core.errors import listed
+from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.learning.targets.base import Target
+
+_MOST_NAMED = 5
+
+
+def unpredicted_labels(findings: Mapping[str, TaskEvaluation], targets: Mapping[str, Target]) -> Iterator[str]:
+    for task, found in findings.items():
+        if labels := [targets[task].labels[position] for position in found.never_predicted]:
+            advice = f" Set tasks.{task}.threshold to f1, or lower it." * (len(targets[task].labels) == 2)
+            yield f"On {task!r} the model never predicts {listed(labels, _MOST_NAMED)} on the held-out rows.{advice}"
+
+
+def missed_goals(findings: Mapping[str, TaskEvaluation]) -> Iterator[str]:
+    return (f"On {task!r} {found.shortfall}." for task, found in findings.items() if found.shortfall)
