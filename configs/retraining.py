@@ -19,8 +19,8 @@ class RetrainConfig(Section):
     )
     floors: dict[str, dict[str, float]] = Field(
         {},
-        description="The worst that each task may score, as in {TASK: {accuracy: 0.8}}. For loss, rmse and mae "
-        "that is the most.",
+        description="The worst that each task may score, as in {TASK: {accuracy: 0.8}}. For loss, rmse, mae and "
+        "pinball that is the most.",
     )
     min_skill: Share = Field(0.01, description="The least skill that counts as better than a constant prediction.")
     min_kept_fit: Share = Field(

@@ -21,6 +21,7 @@ from shardfit.configs.retraining import RetrainConfig, TrackingConfig
 from shardfit.configs.section import (
     Conditions,
     ImportName,
+    Levels,
     Location,
     Locations,
     OneOf,
@@ -41,10 +42,10 @@ from shardfit.core.errors import did_you_mean
 TaskTypeName = Annotated[str, OneOf(TASK_TYPES)]
 
 _CLASS_METRICS = ("accuracy", "f1", "precision", "recall", "auc", "average_precision")
-METRICS = ("loss", *_CLASS_METRICS, "span_f1", "token_f1", "rmse", "mae", "r2")
+METRICS = ("loss", *_CLASS_METRICS, "span_f1", "token_f1", "rmse", "mae", "r2", "pinball")
 SKILL = "skill"
 GATE_METRICS = (*METRICS, SKILL)
-LOWER_IS_BETTER = ("loss", "rmse", "mae")
+LOWER_IS_BETTER = ("loss", "rmse", "mae", "pinball")
 
 
 class TaskConfig(Section):
@@ -107,6 +108,11 @@ class TaskConfig(Section):
         None,
         description="Of two classes, the one that precision, recall, average_precision and threshold are about. Unset, "
         "it is the one that means yes, such as true or 1, or else the rare one.",
+    )
+    quantiles: Levels = Field(
+        (),
+        description="Quantiles to predict beside the mean, such as [0.1, 0.9] for a range that holds 80% of the "
+        "targets. Each adds a column, and is calibrated on the dev rows.",
     )
     inference: Literal["greedy", "viterbi"] = Field(
         "greedy", description="greedy labels each token on its own. viterbi adds a CRF, and takes its best path."
@@ -171,6 +177,14 @@ class TaskConfig(Section):
     def _check_threshold(self) -> Self:
         if isinstance(self.threshold, str | dict) and not (self.dev or self.dev_fraction):
             raise ValueError("threshold is chosen on the dev rows, but dev_fraction is 0. Raise that, or give a number")
+        return self
+
+    @model_validator(mode="after")
+    def _check_quantiles(self) -> Self:
+        if self.quantiles and self.loss:
+            raise ValueError("loss would leave the quantiles untrained. Remove it, or quantiles")
+        if self.quantiles and not (self.dev or self.dev_fraction):
+            raise ValueError("quantiles are calibrated on the dev rows, but dev_fraction is 0. Raise it, or set dev")
         return self
 
     @property

@@ -54,11 +54,18 @@ def _check_import_name(name: str) -> str:
     return name
 
 
+def _check_levels(levels: tuple[float, ...]) -> tuple[float, ...]:
+    if not all(0 < level < 1 for level in levels) or len(set(levels)) < len(levels):
+        raise ValueError("Give different numbers between 0 and 1, such as [0.1, 0.9]")
+    return tuple(sorted(levels))
+
+
 Location = Annotated[str, BeforeValidator(_anchor)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_as_list), Field(min_length=1)]
 Word = Annotated[str, BeforeValidator(_as_word)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+Levels = Annotated[tuple[float, ...], BeforeValidator(_as_list), AfterValidator(_check_levels)]
 Widths = Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_list)]
 ImportName = Annotated[str, AfterValidator(_check_import_name)]
 

@@ -71,7 +71,7 @@ SENTENCE_WITH_HEADS = replace(
 )
 
 _CLASS_KEYS = ("row_weight", "threshold", "positive")
-_NUMBER_KEYS = ("row_weight",)
+_NUMBER_KEYS = ("row_weight", "quantiles")
 
 TASK_TYPES = {
     "classification": TaskType(TABLE, "shardfit.learning.targets.classes:ClassTarget", target_keys=_CLASS_KEYS),

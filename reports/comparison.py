@@ -15,8 +15,8 @@ class Comparison:
 
     @property
     def lead(self) -> float:
-        """Above 0 where the challenger is better."""
-        change = 0.0 if self.champion is None else self.challenger - self.champion
+        """Above 0 where the challenger is better. More coverage is neither better nor worse."""
+        change = 0.0 if self.champion is None or self.metric == "coverage" else self.challenger - self.champion
         return -change if self.metric in LOWER_IS_BETTER else change
 
 

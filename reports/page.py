@@ -73,6 +73,7 @@ def _mistakes(run: RunHistory, epoch: int, targets: Mapping[str, Target]) -> dic
             sections[task] = {"chart": errors.confusion_matrix(found.mistakes, labels), "labels": scores}
         elif found.mistakes.pairs:
             sections[task] = {"chart": errors.residuals(found.mistakes), "labels": []}
+            sections[task]["quantiles"] = found.mistakes.quantiles
     return sections
 
 

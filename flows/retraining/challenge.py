@@ -17,7 +17,7 @@ from shardfit.flows.training.recipes import FileRecipe
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.optimism import less_optimism
 from shardfit.learning.promotion.gate import Ruling, check_gate, collapse, joint_leak, rule_on
-from shardfit.learning.promotion.remarks import unpredicted_labels
+from shardfit.learning.promotion.remarks import lacking_outputs, unpredicted_labels
 from shardfit.reports.trackers import Trackers
 from shardfit.storage.datasets.identity import describe_model
 from shardfit.storage.datasets.prepared import Prepared, profiles_in
@@ -129,13 +129,14 @@ class Challenge:
                 leak or collapse(champion.against_earlier_rows(engine, _model_of(run, result)), self._config) or ruling
             )
         targets = {task: prepared.index().task.target for task, prepared in data.items()}
+        kept = self._champion.targets if self._champion and not ruling.passes else {}
         decision = Decision(
             fingerprints=self._fingerprints,
             run=result.run,
             epoch=result.best_epoch,
             weights_sha256=result.weights_sha256,
             against=self._against,
-            reason=" ".join([ruling.reason, *unpredicted_labels(own, targets)]),
+            reason=" ".join([ruling.reason, *unpredicted_labels(own, targets), *lacking_outputs(targets, kept)]),
             challenger=compared,
             champion=standing.findings,
             champion_on_new_rows=self._champion.on_new_rows() if self._champion else {},

@@ -14,6 +14,7 @@ from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.promotion.gate import Recall
 from shardfit.learning.promotion.label_checks import lead_of
 from shardfit.learning.promotion.profiles import Profile
+from shardfit.learning.targets.base import Target
 from shardfit.storage.datasets.identity import ancestors_in, describe_model, shape_misfit
 from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.datasets.task_files import TaskFiles, require_columns
@@ -123,8 +124,7 @@ class Champion:
             # These pass over rows whose label a model lacks, so they would not be on the same rows.
             findings[task] = findings[task].without("loss", "auc", "average_precision")
         for task in tasks:
-            own = self._stored.tasks[self._tasks[task]].target
-            findings[task] = findings[task].without(*own.metrics_unlike(data[task].index().task.target))
+            findings[task] = findings[task].without(*self.targets[task].metrics_unlike(data[task].index().task.target))
         optimism = {task: self._optimism(task, findings[task]) for task in tasks}
         return Standing(findings, [task for task in tasks if fair[task] < data[task].rows("dev")], optimism)
 
@@ -151,6 +151,10 @@ class Champion:
             task: [name for name in each.further_columns if name not in unchecked]
             for task, each in self._reviews.items()
         }
+
+    @property
+    def targets(self) -> dict[str, Target]:
+        return {new: self._stored.tasks[old].target for new, old in self._tasks.items()}
 
     def profiles(self) -> dict[str, Profile]:
         stored = read_profiles(self._folder)

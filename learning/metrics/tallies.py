@@ -90,6 +90,8 @@ class Errors(Record):
     # (actual, predicted) for rows that are spread evenly over the data
     pairs: tuple[tuple[float, float], ...] = ()
     calibration: Bands = ()
+    # (level, the share of the targets up to that quantile, its mean)
+    quantiles: tuple[tuple[float, float, float], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,8 @@ _OUTPUTS = {
     "probabilities": "float32 [rows, labels]: the probability of each of `labels`. The prediction is the likeliest. But "
     "if `thresholds` has a label, that one is predicted from that probability up, and the other below it.",
     "prediction": "float64 [rows]: the predicted value, in the target's own unit.",
+    "predictions": "float64 [rows, columns]: the predicted value and then its quantiles, as `columns` names them, in "
+    "the target's own unit.",
     "scores": "float32 [tokens, labels]: each token's score for each of `labels`. With no `crf`, the highest wins. "
     "With one, take the path with the highest sum of scores, `first` of its first label, `last` of its last, and "
     "`transitions[a][b]` for each label b after a.",
@@ -56,6 +58,8 @@ def describe(graph: Graph) -> dict[str, Any]:
     output: dict[str, Any] = {"name": graph.output, "holds": _OUTPUTS[graph.output]}
     if labels := graph.schema.target.labels:
         output["labels"] = labels
+    if columns := graph.schema.target.value_columns:
+        output["columns"] = columns
     if thresholds := graph.schema.target.thresholds():
         output["thresholds"] = thresholds
     if isinstance(decoder := graph.layers.decoder, Tagger) and decoder.crf:

@@ -7,6 +7,7 @@ from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.targets.base import Target
 
 _MOST_NAMED = 5
+_ALL_THE_SAME = "To replace it all the same, retrain once with --ignore-champion."
 
 
 def unpredicted_labels(findings: Mapping[str, TaskEvaluation], targets: Mapping[str, Target]) -> Iterator[str]:
@@ -18,3 +19,13 @@ def unpredicted_labels(findings: Mapping[str, TaskEvaluation], targets: Mapping[
 
 def missed_goals(findings: Mapping[str, TaskEvaluation]) -> Iterator[str]:
     return (f"On {task!r} {found.shortfall}." for task, found in findings.items() if found.shortfall)
+
+
+def lacking_outputs(challenger: Mapping[str, Target], champion: Mapping[str, Target]) -> Iterator[str]:
+    """After a rejection. The gate weighs scores, and would otherwise keep a new setting from the user unexplained."""
+    for task, old in champion.items():
+        new = challenger[task]
+        if lacking := [name for name in new.value_columns[1:] if name not in old.value_columns]:
+            yield f"The champion does not predict {listed(lacking)}. {_ALL_THE_SAME}"
+        if new.threshold_setting != old.threshold_setting:
+            yield f"On {task!r} the champion keeps another threshold. {_ALL_THE_SAME}"

@@ -1,7 +1,7 @@
 """What a kind of target must have. To add one, subclass `Target`, and pair it with inputs in `TASK_TYPES`."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import pyarrow as pa
 from torch import Tensor
@@ -40,9 +40,11 @@ class Fitter:
 class Target(Record):
     """What was learnt about a task's target. Its fields are stored with the model."""
 
-    onnx_output: ClassVar[str]
-
     if TYPE_CHECKING:
+
+        @property
+        def onnx_output(self) -> str:
+            """The name of what `finish` returns."""
 
         @property
         def labels(self) -> tuple[str, ...]:
@@ -73,6 +75,16 @@ class Target(Record):
     def metrics_unlike(self, other: "Target") -> tuple[str, ...]:
         """The metrics that mean something else for the other, and so cannot be compared."""
         return ()
+
+    @property
+    def value_columns(self) -> list[str]:
+        """The columns of a prediction that is several numbers."""
+        return []
+
+    @property
+    def threshold_setting(self) -> object:
+        """The goal or the number that it was given, if any."""
+        return None
 
     def thresholds(self) -> dict[str, float]:
         """The labels that are predicted from some probability up, each with that probability."""

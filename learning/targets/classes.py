@@ -89,6 +89,10 @@ class ClassTarget(Target):
         is_alike = isinstance(other, ClassTarget) and self._subject == other._subject
         return () if is_alike else ("precision", "recall", "average_precision")
 
+    @property
+    def threshold_setting(self) -> object:
+        return self.goal or self.threshold
+
     def thresholds(self) -> dict[str, float]:
         return {} if self.threshold is None else {self.labels[self.rule.positive]: self.threshold}
 

@@ -1,5 +1,7 @@
 """A number for each row: its scaling, loss, predictions and tally."""
 
+import math
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, Literal, Self
 
 import pyarrow as pa
@@ -7,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
-from shardfit.learning.batching.examples import Examples
+from shardfit.learning.batching.examples import Examples, row_count
 from shardfit.learning.inputs.table_fitting import Moments
-from shardfit.learning.metrics.tallies import Floats, NumberTally, Tally
+from shardfit.learning.metrics.quantiles import QuantileTally, Ranges
+from shardfit.learning.metrics.tallies import NumberTally, Tally, Tuning
 from shardfit.learning.runtime.devices import moved
 from shardfit.learning.targets.base import Fitter, Target
 from shardfit.learning.targets.row_weights import weighted_mean, weights_of
@@ -27,15 +31,50 @@ class NumberTarget(Target):
     deviation: float
     # No prediction lies outside them.
     limits: tuple[float, float] | None = None
+    # Each has an output after the mean's, and a shift that makes it true on the dev rows.
+    quantiles: tuple[float, ...] = ()
+    shifts: tuple[float, ...] = ()
 
     labels: ClassVar[tuple[str, ...]] = ()
-    keys: ClassVar[pa.Array] = pa.array(["value"])
-    metric_names: ClassVar[list[str]] = ["loss", "rmse", "mae", "r2"]
-    onnx_output: ClassVar[str] = "prediction"
 
     @classmethod
     def fitter(cls, name: str, key: str, inherited: Self | None) -> Fitter:
         return NumberFitter(name, key, inherited)
+
+    @property
+    def keys(self) -> pa.Array:
+        return pa.array(["value", *self.value_columns[1:]])
+
+    @property
+    def value_columns(self) -> list[str]:
+        return ["prediction", *(f"quantile_{level}" for level in self.quantiles)] if self.quantiles else []
+
+    @property
+    def metric_names(self) -> list[str]:
+        return ["loss", "rmse", "mae", "r2", *(["pinball"] if self.quantiles else [])]
+
+    @property
+    def onnx_output(self) -> str:
+        return "predictions" if self.quantiles else "prediction"
+
+    def as_configured(self, config: Config, task: str) -> Self:
+        levels = config.tasks[task].quantiles
+        return self.model_copy(update={"quantiles": levels, "shifts": (0.0,) * len(levels)})
+
+    def check_dev_rows(self, chunks: Iterable[Examples], key: str) -> None:
+        for level in sorted(self.quantiles, key=lambda level: min(level, 1 - level))[:1]:
+            needed = math.ceil(round(1 / min(level, 1 - level), 6)) - 1
+            if (rows := sum(map(row_count, chunks))) < needed:
+                raise InputError(
+                    f"{key}.quantiles has {level}, which takes {needed:,} dev rows to calibrate, but there are "
+                    f"{rows:,}. Raise {key}.dev_fraction, add rows, or ask for a less extreme quantile."
+                )
+
+    def tuned(self, tuning: Tuning) -> Self:
+        return self.model_copy(update={"shifts": tuning})
+
+    def metrics_unlike(self, other: Target) -> tuple[str, ...]:
+        return () if self.value_columns == other.value_columns else ("pinball", "coverage")
 
     def for_scoring(self, values: pa.ChunkedArray) -> Examples:
         return {"target": torch.tensor(values.to_numpy(), dtype=torch.float64)}
@@ -48,24 +87,45 @@ class NumberTarget(Target):
 
     def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
         targets = moved(examples["target"], outputs.device)
-        if "weight" not in examples:
+        if not self.quantiles and "weight" not in examples:
             return functional.mse_loss(outputs[:, 0], targets)
-        return weighted_mean((outputs[:, 0] - targets) ** 2, examples)
+        losses = (outputs[:, 0] - targets) ** 2
+        if self.quantiles:
+            above, levels = targets[:, None] - outputs[:, 1:], moved(torch.tensor(self.quantiles), outputs.device)
+            losses = losses + torch.maximum(levels * above, (levels - 1) * above).mean(dim=1)
+        return weighted_mean(losses, examples)
 
     def tally(self, outputs: Tensor, examples: Examples) -> Tally:
-        return NumberTally.of(self._unscaled(outputs), examples["target"].numpy(), self.mean, weights_of(examples))
+        values, targets, weights = self._unscaled(outputs), examples["target"].numpy(), weights_of(examples)
+        plain = NumberTally.of(self._within_limits(values[:, 0]).numpy(), targets, self.mean, weights)
+        if not self.quantiles:
+            return plain
+        ranges = Ranges(self.quantiles, self.shifts, self.limits or (-math.inf, math.inf))
+        return QuantileTally(**vars(plain), ranges=ranges, parts=((values[:, 1:].numpy(), targets, weights),))
 
     def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
-        return {"prediction": pa.array(self._unscaled(outputs))}
+        columns = self.finish(outputs).reshape(-1, self.outputs).numpy().T
+        return dict(zip(self.value_columns or ["prediction"], map(pa.array, columns), strict=True))
 
     def finish(self, outputs: Tensor) -> Tensor:
-        # As tensors, since ONNX would round a plain number to float32.
-        deviation, mean, *limits = torch.tensor([self.deviation, self.mean, *(self.limits or ())], dtype=torch.float64)
-        values: Tensor = outputs[:, 0].double() * deviation + mean
-        return values.clamp(*limits) if limits else values
+        values = self._unscaled(outputs)
+        if not self.quantiles:
+            return self._within_limits(values[:, 0])
+        bounds = (values[:, 1:] + _doubles(self.shifts)).sort(dim=1).values
+        return self._within_limits(torch.cat([values[:, :1], bounds], dim=1))
 
-    def _unscaled(self, outputs: Tensor) -> Floats:
-        return self.finish(outputs).numpy()
+    def _unscaled(self, outputs: Tensor) -> Tensor:
+        deviation, mean = _doubles([self.deviation, self.mean])
+        values: Tensor = outputs.double() * deviation + mean
+        return values
+
+    def _within_limits(self, values: Tensor) -> Tensor:
+        return values.clamp(*_doubles(self.limits)) if self.limits else values
+
+
+def _doubles(values: Sequence[float]) -> Tensor:
+    """ONNX would round a plain number to float32."""
+    return torch.tensor(values, dtype=torch.float64)
 
 
 class NumberFitter(Fitter):

@@ -1,0 +1,67 @@
+"""The tally of predicted quantiles, and the shifts that make each true on the dev rows."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from shardfit.learning.metrics.tallies import Errors, Floats, Mass, Metrics, NumberTally, Tuning
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """How raw quantiles become predictions: each gets its shift, and they are put in order, within the limits."""
+
+    levels: tuple[float, ...]
+    shifts: tuple[float, ...]
+    limits: tuple[float, float]
+
+    def __add__(self, other: Self) -> Self:
+        return self
+
+    def bounds(self, raw: Floats) -> Floats:
+        return np.sort((raw + self.shifts).clip(*self.limits), axis=1)
+
+
+@dataclass(frozen=True)
+class QuantileTally(NumberTally):
+    ranges: Ranges
+    # For each part of the rows: their raw quantiles, targets and weights.
+    parts: tuple[tuple[Floats, Floats, Floats], ...]
+
+    def metrics(self) -> Metrics:
+        (raw, targets, weights), levels = self._rows, np.array(self.ranges.levels)
+        above = targets[:, None] - self.ranges.bounds(raw)
+        losses = np.maximum(levels * above, (levels - 1) * above).mean(axis=1)
+        found = super().metrics() | {"pinball": float(np.average(losses, weights=weights))}
+        is_covered = (above[:, 0] >= 0) & (above[:, -1] <= 0)
+        return found | ({"coverage": float(np.average(is_covered, weights=weights))} if len(levels) > 1 else {})
+
+    def mistakes(self) -> Errors:
+        raw, targets, weights = self._rows
+        bounds = self.ranges.bounds(raw)
+        below, means = (np.average(each, axis=0, weights=weights) for each in (targets[:, None] <= bounds, bounds))
+        found = tuple(zip(self.ranges.levels, below.tolist(), means.tolist(), strict=True))
+        return super().mistakes().model_copy(update={"quantiles": found})
+
+    def best_tuning(self) -> Tuning:
+        raw, targets, weights = self._rows
+        return tuple(
+            _conformal_shift(targets - each, weights, level)
+            for each, level in zip(raw.T, self.ranges.levels, strict=True)
+        )
+
+    def under(self, tuning: Tuning) -> Self:
+        return replace(self, ranges=replace(self.ranges, shifts=tuning)) if tuning else self
+
+    @property
+    def _rows(self) -> tuple[Floats, Floats, Floats]:
+        raw, targets, weights = map(np.concatenate, zip(*self.parts, strict=True))
+        return raw, targets, weights
+
+
+def _conformal_shift(residuals: Floats, weights: Floats, level: float) -> float:
+    """A new row falls below the kth of n residuals with a chance of k / (n + 1)."""
+    order, mass = np.argsort(residuals, kind="stable"), Mass.of(weights)
+    shares, row = weights[order] / mass.total, 1 / mass.effective_rows
+    return float(np.interp(level, (shares.cumsum() + (row - shares) / 2) / (1 + row), residuals[order]))
