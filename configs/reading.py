@@ -67,6 +67,9 @@ class ReadConfig(Section):
     labels: dict[Word, Word] = Field(
         {}, description='Labels to read as others, such as {">50K.": ">50K"}, in every file of the task.'
     )
+    label_separator: str = Field(
+        ",", min_length=1, description="What stands between the labels in a cell of a multilabel task."
+    )
     missing: Words = Field(
         (),
         description="Values that mean missing in any column. Empty cells always do, and so do NA, null, "

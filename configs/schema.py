@@ -34,14 +34,14 @@ from shardfit.configs.section import (
     used_by,
 )
 from shardfit.configs.sync_modes import Dispatch
-from shardfit.configs.task_types import TASK_TYPES, TaskType
+from shardfit.configs.task_types import TABLE_WITH_LABEL_LISTS, TASK_TYPES, TaskType
 from shardfit.configs.threshold import Threshold
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
 from shardfit.core.errors import did_you_mean
 
 TaskTypeName = Annotated[str, OneOf(TASK_TYPES)]
 
-_CLASS_METRICS = ("accuracy", "f1", "precision", "recall", "auc", "average_precision")
+_CLASS_METRICS = ("accuracy", "f1", "micro_f1", "precision", "recall", "auc", "average_precision")
 METRICS = ("loss", *_CLASS_METRICS, "span_f1", "token_f1", "rmse", "mae", "r2", "pinball")
 SKILL = "skill"
 GATE_METRICS = (*METRICS, SKILL)
@@ -54,8 +54,8 @@ class TaskConfig(Section):
     applies_when = {"dev_fraction": ("dev", (None,))}
 
     type: TaskTypeName = Field(
-        description="What is predicted: a class or a number for a row of a table, a class for a text, a label for each "
-        "token (tagging, also called basic), or a label for each token given its head (dual)."
+        description="What is predicted: a class, a number or several labels for a row of a table, a class for a text, "
+        "a label for each token (tagging, also called basic), or a label for each token given its head (dual)."
     )
     train: Locations = Field(description="The training data: a path or fsspec URL, a glob, or a list of them.")
     target: str | None = Field(
@@ -102,7 +102,8 @@ class TaskConfig(Section):
         None,
         description="The probability from which the positive class is predicted, or a goal for which that is chosen on "
         "the dev rows: f1, {precision: 0.8} or {recall: 0.9}. Unset, the likelier class is predicted, unless "
-        "training.monitor or retrain.metric is f1, which is then the goal.",
+        "training.monitor or retrain.metric is f1, which is then the goal. For multilabel, each label has its own, "
+        "and the default is f1.",
     )
     positive: Word | None = Field(
         None,
@@ -151,6 +152,8 @@ class TaskConfig(Section):
             raise ValueError(f"read.format is {self.read.format!r}, which a {self.type} task cannot read. Remove it")
         if self.read.labels and self.kind.predicts_numbers:
             raise ValueError("read.labels does nothing for regression. Remove it")
+        if "label_separator" in self.read.changed_keys() and self.kind.inputs is not TABLE_WITH_LABEL_LISTS:
+            raise ValueError("read.label_separator does nothing unless type is multilabel. Remove it")
         if fault := self.read.idle_setting(is_sentences=is_sentences):
             raise ValueError(fault)
         for key, column in {"group": self.group, "time": self.time}.items():
@@ -288,7 +291,7 @@ class Config(Section):
     def implies_a_threshold(self, name: str) -> bool:
         """Whether that task has none of its own, and is judged by its F1."""
         task, metrics = self.tasks[name], {self.training.monitor, self.retrain.metric}
-        return "threshold" in task.kind.target_keys and task.threshold is None and bool(metrics & {"f1", f"{name}.f1"})
+        return "positive" in task.kind.target_keys and task.threshold is None and bool(metrics & {"f1", f"{name}.f1"})
 
     @field_validator("name")
     @classmethod

@@ -48,6 +48,11 @@ TABLE = Inputs(
     model_keys=("hidden", "numeric", "bins", "embedding_size", "input_dropout"),
     is_table=True,
 )
+TABLE_WITH_LABEL_LISTS = replace(
+    TABLE,
+    layout="shardfit.storage.columns.label_lists:LabelListLayout",
+    corpus="shardfit.tasks.data.corpora:LabelListCorpus",
+)
 TEXT = Inputs(
     layout="shardfit.storage.columns.layout:TextLayout",
     corpus="shardfit.tasks.data.corpora:TextCorpus",
@@ -77,6 +82,11 @@ TASK_TYPES = {
     "classification": TaskType(TABLE, "shardfit.learning.targets.classes:ClassTarget", target_keys=_CLASS_KEYS),
     "regression": TaskType(
         TABLE, "shardfit.learning.targets.numbers:NumberTarget", predicts_numbers=True, target_keys=_NUMBER_KEYS
+    ),
+    "multilabel": TaskType(
+        TABLE_WITH_LABEL_LISTS,
+        "shardfit.learning.targets.label_sets:LabelSetTarget",
+        target_keys=("row_weight", "threshold"),
     ),
     "text": TaskType(TEXT, "shardfit.learning.targets.classes:ClassTarget", target_keys=_CLASS_KEYS),
     "tagging": TaskType(SENTENCE, "shardfit.learning.targets.tags:TagTarget"),

@@ -32,6 +32,9 @@ def label_scores(mistakes: Errors, labels: Sequence[str]) -> list[LabelScore]:
         actual[truth] += count
         predicted[choice] += count
         hits[truth] += count * (truth == choice)
+    for label, counts in enumerate(mistakes.labels):
+        if any(counts):
+            actual[label], predicted[label], hits[label] = counts
     return [
         LabelScore(
             label=_name_of(label, labels),

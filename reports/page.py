@@ -71,6 +71,9 @@ def _mistakes(run: RunHistory, epoch: int, targets: Mapping[str, Target]) -> dic
         if found.mistakes.confusion:
             scores = errors.label_scores(found.mistakes, labels)
             sections[task] = {"chart": errors.confusion_matrix(found.mistakes, labels), "labels": scores}
+        elif found.mistakes.labels and task in targets:
+            scores = errors.label_scores(found.mistakes, labels)
+            sections[task] = {"chart": "", "labels": scores, "thresholds": targets[task].thresholds()}
         elif found.mistakes.pairs:
             sections[task] = {"chart": errors.residuals(found.mistakes), "labels": []}
             sections[task]["quantiles"] = found.mistakes.quantiles

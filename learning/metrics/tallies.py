@@ -29,7 +29,9 @@ _SAMPLED_ROWS = 600
 
 def headline_of(metrics: Metrics) -> str | None:
     """The one metric to show where there is room for no more."""
-    return next((name for name in ("span_f1", "accuracy", "rmse", *sorted(metrics)) if name in metrics), None)
+    return next(
+        (name for name in ("span_f1", "micro_f1", "accuracy", "rmse", *sorted(metrics)) if name in metrics), None
+    )
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Errors(Record):
     confusion: tuple[tuple[int, int, int], ...] = ()
     # (actual, predicted) for rows that are spread evenly over the data
     pairs: tuple[tuple[float, float], ...] = ()
+    # Where a row may have several: (actual, predicted, both) for each label
+    labels: tuple[tuple[int, int, int], ...] = ()
     calibration: Bands = ()
     # (level, the share of the targets up to that quantile, its mean)
     quantiles: tuple[tuple[float, float, float], ...] = ()

@@ -44,6 +44,8 @@ _INPUTS = {
 _OUTPUTS = {
     "probabilities": "float32 [rows, labels]: the probability of each of `labels`. The prediction is the likeliest. But "
     "if `thresholds` has a label, that one is predicted from that probability up, and the other below it.",
+    "label_probabilities": "float32 [rows, labels]: the probability of each of `labels`. Each is predicted from its "
+    "value in `thresholds` up.",
     "prediction": "float64 [rows]: the predicted value, in the target's own unit.",
     "predictions": "float64 [rows, columns]: the predicted value and then its quantiles, as `columns` names them, in "
     "the target's own unit.",

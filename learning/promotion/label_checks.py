@@ -149,7 +149,7 @@ class LabelChecks:
 
 def column_skill(values: pa.ChunkedArray, target: pa.ChunkedArray) -> float:
     """The skill of predicting each row's target from the other rows with the same value, or in the same bin."""
-    if len(values) < _FEWEST_ROWS_TO_CORRELATE or pa.types.is_list(target.type):
+    if len(values) < _FEWEST_ROWS_TO_CORRELATE:
         return 0.0
     # An id or a date has a cell for each row, but may be filled in only for one class.
     is_empty = np.asarray(values.is_null(nan_is_null=True)).astype(np.int64)
@@ -158,12 +158,7 @@ def column_skill(values: pa.ChunkedArray, target: pa.ChunkedArray) -> float:
 
 def _cell_skill(cells: np.ndarray, target: pa.ChunkedArray) -> float:
     sizes = np.bincount(cells)[cells]
-    if pa.types.is_string(target.type):
-        labels = _cells(target)
-        # The commonest classes stand for all.
-        truth = (labels[:, None] == np.argsort(-np.bincount(labels), kind="stable")[:_LEAK_BINS]).astype(np.float64)
-    else:
-        truth = target.to_numpy()[:, None]
+    truth = target.to_numpy()[:, None] if pa.types.is_floating(target.type) else _indicators(target)
     truth = truth - truth.mean(axis=0)
     sums = np.stack([np.bincount(cells, each) for each in truth.T], axis=1)
     predicted = (sums[cells] - truth) / np.maximum(sizes - 1, 1)[:, None]
@@ -172,9 +167,21 @@ def _cell_skill(cells: np.ndarray, target: pa.ChunkedArray) -> float:
     return 1 - float(((truth - predicted) ** 2).sum()) / spread
 
 
+def _indicators(target: pa.ChunkedArray) -> Floats:
+    """A column for each of the commonest labels, which stand for all."""
+    is_lists = pa.types.is_list(target.type)
+    labels = _cells(pc.list_flatten(target) if is_lists else target)
+    rows = np.arange(len(target)).repeat(np.asarray(pc.list_value_length(target)) if is_lists else 1)
+    commonest = np.argsort(-np.bincount(labels, minlength=1), kind="stable")[:_LEAK_BINS]
+    return np.stack([np.bincount(rows[labels == each], minlength=len(target)) > 0 for each in commonest], axis=1) * 1.0
+
+
 def _rank_fit(values: pa.ChunkedArray, target: pa.ChunkedArray) -> float:
     """Bins blur a column that follows a long-tailed target exactly."""
-    if pa.types.is_string(values.type) or pa.types.is_string(target.type) or np.isnan(values.to_numpy()).mean() > 0.1:
+    if (
+        not all(pa.types.is_floating(each.type) for each in (values, target))
+        or np.isnan(values.to_numpy()).mean() > 0.1
+    ):
         return 0.0
     ranks = [np.searchsorted(np.sort(each), each) for each in (values.to_numpy(), target.to_numpy())]
     return float(np.corrcoef(*ranks)[0, 1] ** 2) if all(each.any() for each in ranks) else 0.0

@@ -149,8 +149,14 @@ def described_columns(rows: pa.Table, *, is_text: bool) -> dict[str, pa.ChunkedA
         lengths = lengths if "tokens" in columns else pc.if_else(pc.equal(columns["text"], ""), np.nan, lengths)
         tags = {name: columns[name] for name in (TARGET, WEIGHT, "pos", "entities") if name in columns}
         columns = {LENGTH: lengths, WORDS: pc.utf8_lower(pc.list_flatten(words)), **tags}
-    flat = {name: pc.list_flatten(each) if pa.types.is_list(each.type) else each for name, each in columns.items()}
+    flat = {name: _members(each) if pa.types.is_list(each.type) else each for name, each in columns.items()}
     return {name: column for name, column in flat.items() if len(column)}
+
+
+def _members(lists: pa.ChunkedArray) -> pa.ChunkedArray:
+    """An empty list counts as a missing value."""
+    is_empty = pc.equal(pc.list_value_length(lists), 0)
+    return pc.list_flatten(pc.if_else(is_empty, pa.scalar([MISSING_CATEGORY], lists.type), lists))
 
 
 class Profiler:

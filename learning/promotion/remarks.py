@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from shardfit.core.errors import listed
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.targets.base import Target
+from shardfit.learning.targets.classes import ClassTarget
 
 _MOST_NAMED = 5
 _ALL_THE_SAME = "To replace it all the same, retrain once with --ignore-champion."
@@ -13,8 +14,12 @@ _ALL_THE_SAME = "To replace it all the same, retrain once with --ignore-champion
 def unpredicted_labels(findings: Mapping[str, TaskEvaluation], targets: Mapping[str, Target]) -> Iterator[str]:
     for task, found in findings.items():
         if labels := [targets[task].labels[position] for position in found.never_predicted]:
-            advice = f" Set tasks.{task}.threshold to f1, or lower it." * (len(targets[task].labels) == 2)
+            advice = f" Set tasks.{task}.threshold to f1, or lower it." * _has_two_classes(targets[task])
             yield f"On {task!r} the model never predicts {listed(labels, _MOST_NAMED)} on the held-out rows.{advice}"
+
+
+def _has_two_classes(target: Target) -> bool:
+    return isinstance(target, ClassTarget) and len(target.labels) == 2
 
 
 def missed_goals(findings: Mapping[str, TaskEvaluation]) -> Iterator[str]:

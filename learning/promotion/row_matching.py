@@ -48,6 +48,8 @@ def target_keys(schema: TaskSchema, examples: Examples) -> Hashes:
     if "target" not in examples:
         return _row_hashes(examples, "tokens.target")
     target = target_of(examples)
+    if target.ndim == 2:
+        return _hashed(target.numpy(), np.ones(target.shape[1], dtype=bool))
     # Only scoring takes numbers as they are.
     if target.dtype == torch.float64:
         target = schema.target.for_training(pa.chunked_array([target.numpy()]))["target"]

@@ -36,6 +36,10 @@ class Fitter:
         """Labels that may be another one mistyped, each with that other one."""
         return {}
 
+    def notices(self) -> list[str]:
+        """What else the user should hear of the values."""
+        return []
+
 
 class Target(Record):
     """What was learnt about a task's target. Its fields are stored with the model."""
@@ -93,6 +97,11 @@ class Target(Record):
     @property
     def outputs(self) -> int:
         return len(self.keys)
+
+    @property
+    def cells_per_row(self) -> int:
+        """How many numbers an encoded target takes."""
+        return 1
 
     def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
         """How many labels the rows have, and those that are no training label."""

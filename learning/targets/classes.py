@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import ClassVar, Literal, Self
 
@@ -120,10 +120,7 @@ class ClassTarget(Target):
 
     @cached_property
     def _typed_labels(self) -> pa.Array:
-        """Whole numbers and booleans come back as such, so that they compare equal to a frame's column."""
-        if all(re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(\.0+)?", label) for label in self.labels):
-            return self.keys.cast(pa.int64())
-        return self.keys.cast(pa.bool_()) if self.keys.to_pylist() == ["false", "true"] else self._written
+        return typed_labels(self.labels)
 
     @cached_property
     def _written(self) -> pa.Array:
@@ -153,8 +150,7 @@ class ClassTarget(Target):
 
     def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
         probabilities = _probabilities(outputs)
-        names = [f"probability_{label}" for label in self._typed_labels.cast(pa.string()).to_pylist()]
-        columns = dict(zip(names, map(pa.array, probabilities.T), strict=True))
+        columns = probability_columns(self._typed_labels, probabilities)
         return {"prediction": self._typed_labels.take(self.rule.choices(probabilities)), **columns}
 
 
@@ -177,21 +173,16 @@ class ClassFitter(Fitter):
         if lists := lists_of_labels(written):
             raise InputError(
                 f"{self._key}.target is {self._name!r}, whose values {listed(lists, 3)} each list several classes, "
-                "but a row has one. Keep one in each row, or join them with another sign, as in 3+17, to make each "
-                "combination a class."
+                f"but a row has one. Set {self._key}.type to multilabel. Or join them with another sign, as in 3+17, to "
+                "make each combination a class."
             )
-        spellings: dict[str, str] = {}
-        for key, spelling in zip(canonical(pa.array(written, pa.string())).to_pylist(), written, strict=True):
-            spellings.setdefault(key, spelling)
-        if len(spellings) < 2:
+        if len(labels := first_spellings(written)) < 2:
             raise InputError(
                 f"{self._key}.target is {self._name!r}, but every training row has the one class "
                 f"{written[0]!r}. Add rows of another class, or name another column."
             )
-        keys = sorted(spellings)
-        return ClassTarget(
-            name=self._name, labels=tuple(map(spellings.__getitem__, keys)), positive=self._positive(keys)
-        )
+        keys = canonical(pa.array(labels, pa.string())).to_pylist()
+        return ClassTarget(name=self._name, labels=labels, positive=self._positive(keys))
 
     def _positive(self, keys: list[str]) -> int | None:
         """Of two classes, the one that means yes, or else the rare one."""
@@ -206,6 +197,27 @@ class ClassFitter(Fitter):
 
     def likely_typos(self) -> dict[str, str]:
         return look_alikes(canonical(pa.array(self._levels.commonest(), pa.string())).to_pylist())
+
+
+def first_spellings(written: Sequence[str]) -> tuple[str, ...]:
+    """The distinct labels in order, each as it was first written."""
+    spellings: dict[str, str] = {}
+    for key, spelling in zip(canonical(pa.array(written, pa.string())).to_pylist(), written, strict=True):
+        spellings.setdefault(key, spelling)
+    return tuple(spellings[key] for key in sorted(spellings))
+
+
+def typed_labels(labels: Sequence[str]) -> pa.Array:
+    """Whole numbers and booleans come back as such, so that they compare equal to a frame's column."""
+    keys = canonical(written := pa.array(labels, pa.string()))
+    if all(re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(\.0+)?", label) for label in labels):
+        return keys.cast(pa.int64())
+    return keys.cast(pa.bool_()) if keys.to_pylist() == ["false", "true"] else written
+
+
+def probability_columns(labels: pa.Array, probabilities: Floats) -> dict[str, pa.Array]:
+    names = [f"probability_{label}" for label in labels.cast(pa.string()).to_pylist()]
+    return dict(zip(names, map(pa.array, probabilities.T), strict=True))
 
 
 def label_ids(labels: pa.Array, known: pa.Array) -> Tensor:

@@ -16,6 +16,8 @@ from shardfit.learning.inputs.table_fitting import FeatureFitter
 from shardfit.learning.inputs.text_features import WordFeatures, WordFitter
 from shardfit.learning.networks.task_schema import AnyFeatures, TaskSchema, TaskSettings
 from shardfit.learning.promotion.data_checks import may_name_a_group
+from shardfit.learning.targets.base import Target
+from shardfit.storage.columns.label_lists import LabelListLayout
 from shardfit.storage.columns.layout import Layout, layout_of
 from shardfit.storage.columns.number_inference import with_number_forms
 from shardfit.storage.columns.type_inference import ColumnSummary
@@ -57,6 +59,10 @@ class Corpus:
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
         """Complete the layout from what the columns hold."""
 
+    def completed(self, target: Target) -> Target:
+        """The fitted target, with what only the files tell."""
+        return target
+
     def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
         encoder = self._config.model.encoder
         if encoder.pretrained:
@@ -76,7 +82,7 @@ class TextCorpus(Corpus):
 
     def needed(self, rows: Rows) -> Rows:
         ids = [name for name in self.id_columns if name in rows.table.column_names]
-        columns = [*self.layout.input_columns, *ids, *self.columns_to_survey]
+        columns = [*self.layout.input_columns, *ids, *self.columns_to_survey, self.layout.target_column]
         return replace(rows, table=rows.table.select(list(dict.fromkeys(columns))))
 
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
@@ -169,6 +175,25 @@ class TableCorpus(TextCorpus):
                 f"date. Rename it, or list it under {self._files.key}.ignore."
             )
         return parts
+
+
+class LabelListCorpus(TableCorpus):
+    """The target is not surveyed, since a cell such as 4,27 is neither a number nor one word."""
+
+    @property
+    def columns_to_survey(self) -> list[str]:
+        return [name for name in super().columns_to_survey if name != self.layout.target_column]
+
+    def settle(self, summary: dict[str, ColumnSummary]) -> None:
+        super().settle(summary | {self.layout.target_column: ColumnSummary(self.layout.target_column)})
+
+    def completed(self, target: Target) -> Target:
+        """Predictions are written as the first rows are, unless that would split a label."""
+        assert isinstance(self.layout, LabelListLayout)
+        first = next(rows for file in self._files.splits["train"] for rows in file.blocks() if len(rows))
+        sign = self._files.config.read.label_separator
+        as_lists = self.layout.writes_lists(first) or any(sign in label for label in target.labels)
+        return target.model_copy(update={"separator": None if as_lists else sign})
 
 
 def _looks_for_a_group(files: TaskFiles) -> bool:

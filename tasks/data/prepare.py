@@ -146,7 +146,8 @@ class _Preparation:
             self._weight += total_weight(block)
         if not self._weight:
             raise weightless(f"{self._files.key}.train", self._task.row_weight)
-        target = fitter.target().as_configured(self._job.config, self._files.name)
+        target = corpus.completed(fitter.target().as_configured(self._job.config, self._files.name))
+        corpus.notices += fitter.notices()
         self._warnings["train"].note_typos(fitter.likely_typos())
         self._job.prepared.write_profile(profiler.profile(self._warnings["train"].unlabelled_rows))
         features = corpus.fit(self._blocks(train), train.rows)
@@ -203,7 +204,7 @@ class _Preparation:
             return schema.features.encode(block) | schema.target.for_training(block[TARGET]) | weights
 
         done = 0
-        for examples in overlapped(encode, self._blocks(train), 2):
+        for examples in overlapped(encode, self._blocks(train, schema.target.cells_per_row), 2):
             yield {"row": torch.arange(row_count(examples)) + done} | examples
             done += row_count(examples)
 

@@ -1,0 +1,149 @@
+"""The tally of rows that have any number of labels each, and the threshold of each label."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfit.learning.metrics.calibration import Calibration
+from shardfit.learning.metrics.goals import Goal
+from shardfit.learning.metrics.ranking import Ranking
+from shardfit.learning.metrics.tallies import (
+    LEAST_PROBABILITY,
+    Agreement,
+    Errors,
+    Floats,
+    Mass,
+    Metrics,
+    Tally,
+    Tuning,
+    ratios,
+    skill,
+)
+
+Flags = NDArray[np.bool_]
+
+# A label with fewer rows takes the threshold that is best for all labels together.
+_FEWEST_ROWS_TO_TUNE = 10
+
+
+@dataclass(frozen=True)
+class Cutoffs:
+    """Each label is predicted from its threshold up."""
+
+    thresholds: tuple[float, ...]
+    goal: Goal | None = None
+
+    def __add__(self, other: Self) -> Self:
+        return self
+
+    def choices(self, probabilities: Floats) -> Flags:
+        return probabilities >= np.array(self.thresholds)
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """`probabilities` and `truths` have a column for each label. A row `is_foreign` if it has one beside those."""
+
+    probabilities: Floats
+    truths: Flags
+    weights: Floats
+    is_foreign: Flags
+
+
+@dataclass(frozen=True)
+class LabelSetTally(Tally):
+    """`unseen` has the weight of each label that training never saw. Those can only be misses, and have no loss."""
+
+    parts: tuple[ScoredRows, ...]
+    unseen: Counter[int]
+    cutoffs: Cutoffs
+
+    @property
+    def effective_rows(self) -> float:
+        return Mass.of(self._all.weights).effective_rows
+
+    def metrics(self) -> Metrics:
+        rows, (actual, predicted, hits) = self._all, self._counts(self._all.weights)
+        of_truth = np.where(rows.truths, rows.probabilities, 1 - rows.probabilities).clip(LEAST_PROBABILITY)
+        is_right = (self._choices == rows.truths).all(axis=1) & ~rows.is_foreign
+        found = {
+            "loss": float(np.average(-np.log(of_truth).mean(axis=1), weights=rows.weights)),
+            "accuracy": float(np.average(is_right, weights=rows.weights)),
+        }
+        wholes = {"f1": (actual + predicted) / 2, "precision": predicted, "recall": actual}
+        mentioned = max(np.count_nonzero(actual + predicted) + len(self.unseen), 1)
+        found |= {name: float(ratios(hits, whole).sum() / mentioned) for name, whole in wholes.items()}
+        found["micro_f1"] = float(2 * hits.sum() / ((actual + predicted).sum() + self.unseen.total() or 1))
+        if rankings := [each for each in self._rankings if each.has_both_kinds]:
+            found["auc"] = fmean(each.auc() for each in rankings)
+            found["average_precision"] = fmean(each.average_precision() for each in rankings)
+        return found
+
+    def score(self) -> float:
+        """The Brier skill, against predicting each label's share."""
+        rows, total = self._all, float(self._all.weights.sum())
+        error = (rows.weights @ (rows.probabilities - rows.truths) ** 2).sum() + self.unseen.total()
+        actual = np.array([*(rows.weights @ rows.truths), *self.unseen.values()])
+        return skill(float(error), float((actual * (1 - actual / total)).sum()), total)
+
+    def evidence(self) -> float:
+        rows = self._all
+        agreement = Agreement.of(rows.probabilities, rows.truths.astype(np.float64), rows.weights[:, None])
+        return agreement.evidence(Mass.of(rows.weights))
+
+    def mistakes(self) -> Errors:
+        rows, counts = self._all, np.column_stack(self._counts(np.ones(self.rows))).astype(int)
+        weights = rows.weights.repeat(rows.truths.shape[1])
+        calibration = Calibration.of(rows.probabilities.ravel(), rows.truths.ravel(), weights)
+        return Errors(labels=counts.tolist(), calibration=calibration.bands())
+
+    def never_predicted(self) -> tuple[int, ...]:
+        return tuple(np.flatnonzero(self._all.truths.any(axis=0) & ~self._choices.any(axis=0)).tolist())
+
+    def shortfall(self) -> str | None:
+        if not ((goal := self.cutoffs.goal) and goal.least):
+            return None
+        actual, predicted, hits = self._counts(self._all.weights)
+        reached = ratios(hits, {"precision": predicted, "recall": actual}[goal.metric])[self._is_tunable]
+        if missed := sum(map(goal.is_missed_by, reached.tolist())):
+            return f"no threshold gives a {goal.metric} of {goal.least:g} for {missed:,} of its labels"
+        return None
+
+    def best_tuning(self) -> Tuning:
+        rows, goal = self._all, self.cutoffs.goal
+        if goal is None or not rows.truths.any():
+            return ()
+        weights = rows.weights.repeat(rows.truths.shape[1])
+        shared = goal.threshold(Ranking.of(rows.probabilities.ravel(), rows.truths.ravel(), weights))
+        pairs = zip(self._rankings, self._is_tunable, strict=True)
+        return tuple(goal.threshold(ranking) if is_tunable else shared for ranking, is_tunable in pairs)
+
+    def under(self, tuning: Tuning) -> Self:
+        return replace(self, cutoffs=replace(self.cutoffs, thresholds=tuning)) if tuning else self
+
+    @cached_property
+    def _all(self) -> ScoredRows:
+        return ScoredRows(*map(np.concatenate, zip(*(vars(part).values() for part in self.parts), strict=True)))
+
+    @cached_property
+    def _choices(self) -> Flags:
+        return self.cutoffs.choices(self._all.probabilities)
+
+    @cached_property
+    def _rankings(self) -> list[Ranking]:
+        rows = self._all
+        return [Ranking.of(*each, rows.weights) for each in zip(rows.probabilities.T, rows.truths.T, strict=True)]
+
+    @property
+    def _is_tunable(self) -> Flags:
+        return np.asarray(self._all.truths.sum(axis=0) >= _FEWEST_ROWS_TO_TUNE)
+
+    def _counts(self, weights: Floats) -> list[Floats]:
+        """For each label, the weight of the rows that have it, that are given it, and both."""
+        truths = self._all.truths
+        return [weights @ each for each in (truths, self._choices, truths & self._choices)]

@@ -1,0 +1,178 @@
+"""Any number of labels for each row: their encoding, loss, predictions and tally."""
+
+from functools import cached_property
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError, listed
+from shardfit.learning.batching.examples import Examples
+from shardfit.learning.inputs.levels import LevelCounts
+from shardfit.learning.inputs.spelling import canonical, look_alikes, spelt_as
+from shardfit.learning.metrics.goals import Goal
+from shardfit.learning.metrics.label_sets import Cutoffs, LabelSetTally, ScoredRows
+from shardfit.learning.metrics.tallies import Floats, Integers, Tally, Tuning, weight_of_unseen
+from shardfit.learning.runtime.devices import moved
+from shardfit.learning.targets.base import Fitter, Target
+from shardfit.learning.targets.classes import first_spellings, label_ids, probability_columns, typed_labels
+from shardfit.learning.targets.row_weights import weighted_mean, weights_of
+
+# Every row holds a number for each.
+_MOST_LABELS = 1_000
+
+
+class LabelSetTarget(Target):
+    """Each label is a question of its own. Its values are lists."""
+
+    type: Literal["multilabel"] = "multilabel"
+    name: str
+    labels: tuple[str, ...]
+    cutoffs: tuple[float, ...] = ()
+    goal: Goal | None = None
+    # What a prediction's labels are joined by. Unset, it is a list.
+    separator: str | None = None
+
+    onnx_output: ClassVar[str] = "label_probabilities"
+    metric_names: ClassVar[list[str]] = [
+        *("loss", "accuracy", "f1", "micro_f1"),
+        *("precision", "recall", "auc", "average_precision"),
+    ]
+
+    @classmethod
+    def fitter(cls, name: str, key: str, inherited: Self | None) -> Fitter:
+        return LabelSetFitter(name, key, inherited)
+
+    @cached_property
+    def keys(self) -> pa.Array:
+        return canonical(self._written)
+
+    @property
+    def cells_per_row(self) -> int:
+        return len(self.labels)
+
+    def as_configured(self, config: Config, task: str) -> Self:
+        settings = config.tasks[task]
+        goal = Goal.of(settings.threshold or "f1")
+        cutoffs = (0.5 if goal else settings.threshold,) * len(self.labels)
+        return self.model_copy(update={"goal": goal, "cutoffs": cutoffs})
+
+    def tuned(self, tuning: Tuning) -> Self:
+        return self.model_copy(update={"cutoffs": tuning})
+
+    @property
+    def threshold_setting(self) -> object:
+        return self.goal or self.cutoffs[0]
+
+    def thresholds(self) -> dict[str, float]:
+        return dict(zip(self.labels, self.cutoffs, strict=True))
+
+    def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
+        """Counted by rows."""
+        ids, rows = self._ids(values)
+        firsts = np.flatnonzero(ids < 0)[np.unique(rows[ids < 0], return_index=True)[1]]
+        return len(values), list(pc.list_flatten(values).take(firsts).to_pylist())
+
+    def for_training(self, values: pa.ChunkedArray) -> Examples:
+        (ids, rows), truths = self._ids(values), np.zeros((len(values), len(self.labels)), np.float32)
+        truths[rows[ids >= 0], ids[ids >= 0]] = 1
+        return {"target": torch.from_numpy(truths)}
+
+    def for_scoring(self, values: pa.ChunkedArray) -> Examples:
+        ids, rows = self._ids(values)
+        unseen = {"unseen.ids": ids[ids < 0], "unseen.lengths": np.bincount(rows[ids < 0], minlength=len(values))}
+        return self.for_training(values) | {name: torch.from_numpy(each) for name, each in unseen.items()}
+
+    def decoder(self, *, viterbi: bool) -> Self:
+        return self
+
+    def finish(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        truths = moved(examples["target"], outputs.device)
+        losses = functional.binary_cross_entropy_with_logits(outputs, truths, reduction="none")
+        return weighted_mean(losses.mean(dim=1), examples)
+
+    def tally(self, outputs: Tensor, examples: Examples) -> Tally:
+        weights, others = weights_of(examples), examples["unseen.lengths"].numpy()
+        rows = ScoredRows(_probabilities(outputs), examples["target"].numpy() > 0, weights, others > 0)
+        unseen = weight_of_unseen(examples["unseen.ids"].numpy(), weights.repeat(others))
+        return LabelSetTally(len(weights), (rows,), unseen, Cutoffs(self.cutoffs, self.goal))
+
+    def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
+        probabilities, typed = _probabilities(outputs), typed_labels(self.labels)
+        choices = Cutoffs(self.cutoffs).choices(probabilities)
+        labels = (self._written if self.separator else typed).take(choices.nonzero()[1])
+        lists = pa.ListArray.from_arrays([0, *choices.sum(axis=1).cumsum().tolist()], labels)
+        written = pc.binary_join(lists, self.separator) if self.separator else lists
+        return {"prediction": written, **probability_columns(typed, probabilities)}
+
+    @cached_property
+    def _written(self) -> pa.Array:
+        return pa.array(self.labels, pa.string())
+
+    def _ids(self, values: pa.ChunkedArray) -> tuple[Integers, Integers]:
+        """Of every label in the lists, and its row."""
+        lists = values.combine_chunks()
+        ids = label_ids(spelt_as(lists.flatten(), self._written), self._written)
+        return ids.numpy(), np.arange(len(lists)).repeat(np.asarray(lists.value_lengths()))
+
+
+class LabelSetFitter(Fitter):
+    def __init__(self, name: str, key: str, inherited: LabelSetTarget | None) -> None:
+        self._name, self._key, self._inherited = name, key, inherited.labels if inherited else ()
+        self._levels, self._rows, self._bare_rows, self._longest = LevelCounts(), 0, 0, 0
+
+    def add(self, values: pa.ChunkedArray) -> None:
+        lengths = np.asarray(pc.list_value_length(values))
+        self._levels.add(pc.list_flatten(values))
+        self._rows, self._bare_rows = self._rows + len(values), self._bare_rows + int((lengths == 0).sum())
+        self._longest = max(self._longest, int(lengths.max()))
+
+    def target(self) -> LabelSetTarget:
+        labels, subject = first_spellings([*self._inherited, *self._levels.counts]), self._subject
+        if len(labels) > _MOST_LABELS or self._levels.rarely_repeats:
+            raise InputError(
+                f"{subject}, whose labels are too varied: {listed(labels, 4)}. Labels must repeat, and the limit is "
+                f"{_MOST_LABELS:,}. Check {self._key}.read.label_separator, or name another column."
+            )
+        if joined := self._joined_otherwise():
+            raise InputError(
+                f"{subject}, in which no row has two labels, but {joined[0]!r} seems to list several. Set "
+                f"{self._key}.read.label_separator to {joined[1]!r}."
+            )
+        if all(count == self._rows for count in self._levels.counts.values()):
+            same = f"the same labels, {listed(labels, 4)}" if self._levels.counts else "no label"
+            raise InputError(f"{subject}, but every training row has {same}. Add other rows, or name another column.")
+        return LabelSetTarget(name=self._name, labels=labels)
+
+    def likely_typos(self) -> dict[str, str]:
+        return look_alikes(canonical(pa.array(self._levels.commonest(), pa.string())).to_pylist())
+
+    def notices(self) -> list[str]:
+        if not self._bare_rows:
+            return []
+        return [
+            f"{self._name!r} is empty in {self._bare_rows:,} of the training rows, which are learnt as having no label. "
+            f"If they are not labelled yet, set {self._key}.drop_unlabelled to true."
+        ]
+
+    @property
+    def _subject(self) -> str:
+        return f"{self._key}.target is {self._name!r}"
+
+    def _joined_otherwise(self) -> tuple[str, str] | None:
+        """A label that is other labels with a sign between them, and that sign."""
+        known = self._levels.counts.keys() if self._longest < 2 else set[str]()
+        found = ((label, sign) for sign in ",;|" for label in known if sign in label)
+        return next(((label, sign) for label, sign in found if known >= set(map(str.strip, label.split(sign)))), None)
+
+
+def _probabilities(outputs: Tensor) -> Floats:
+    return outputs.double().sigmoid().numpy()
