@@ -21,6 +21,7 @@ from shardfit.configs.retraining import RetrainConfig, TrackingConfig
 from shardfit.configs.section import (
     Conditions,
     ImportName,
+    Levels,
     Location,
     Locations,
     OneOf,
@@ -33,16 +34,18 @@ from shardfit.configs.section import (
     used_by,
 )
 from shardfit.configs.sync_modes import Dispatch
-from shardfit.configs.task_types import TASK_TYPES, TaskType
+from shardfit.configs.task_types import TABLE_WITH_LABEL_LISTS, TASK_TYPES, TaskType
+from shardfit.configs.threshold import Threshold
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
 from shardfit.core.errors import did_you_mean
 
 TaskTypeName = Annotated[str, OneOf(TASK_TYPES)]
 
-METRICS = ("loss", "accuracy", "f1", "auc", "span_f1", "token_f1", "rmse", "mae", "r2")
+_CLASS_METRICS = ("accuracy", "f1", "micro_f1", "precision", "recall", "auc", "average_precision")
+METRICS = ("loss", *_CLASS_METRICS, "span_f1", "token_f1", "rmse", "mae", "r2", "pinball")
 SKILL = "skill"
 GATE_METRICS = (*METRICS, SKILL)
-LOWER_IS_BETTER = ("loss", "rmse", "mae")
+LOWER_IS_BETTER = ("loss", "rmse", "mae", "pinball")
 
 
 class TaskConfig(Section):
@@ -51,8 +54,8 @@ class TaskConfig(Section):
     applies_when = {"dev_fraction": ("dev", (None,))}
 
     type: TaskTypeName = Field(
-        description="What is predicted: a class or a number for a row of a table, a class for a text, a label for each "
-        "token (tagging, also called basic), or a label for each token given its head (dual)."
+        description="What is predicted: a class, a number or several labels for a row of a table, a class for a text, "
+        "a label for each token (tagging, also called basic), or a label for each token given its head (dual)."
     )
     train: Locations = Field(description="The training data: a path or fsspec URL, a glob, or a list of them.")
     target: str | None = Field(
@@ -90,6 +93,28 @@ class TaskConfig(Section):
     weight: PositiveFloat = Field(
         1.0, description="Multiplies this task's loss, and its share of the score that picks the best epoch."
     )
+    row_weight: Word | None = Field(
+        None,
+        description="A column of numbers from 0 up: how much each row counts in the loss and in the metrics. It is "
+        "no input.",
+    )
+    threshold: Threshold | None = Field(
+        None,
+        description="The probability from which the positive class is predicted, or a goal for which that is chosen on "
+        "the dev rows: f1, {precision: 0.8} or {recall: 0.9}. Unset, the likelier class is predicted, unless "
+        "training.monitor or retrain.metric is f1, which is then the goal. For multilabel, each label has its own, "
+        "and the default is f1.",
+    )
+    positive: Word | None = Field(
+        None,
+        description="Of two classes, the one that precision, recall, average_precision and threshold are about. Unset, "
+        "it is the one that means yes, such as true or 1, or else the rare one.",
+    )
+    quantiles: Levels = Field(
+        (),
+        description="Quantiles to predict beside the mean, such as [0.1, 0.9] for a range that holds 80% of the "
+        "targets. Each adds a column, and is calibrated on the dev rows.",
+    )
     inference: Literal["greedy", "viterbi"] = Field(
         "greedy", description="greedy labels each token on its own. viterbi adds a CRF, and takes its best path."
     )
@@ -106,7 +131,7 @@ class TaskConfig(Section):
 
     @classmethod
     def conditions(cls) -> Conditions:
-        keys = {name: each.inputs.task_keys for name, each in TASK_TYPES.items()}
+        keys = {name: (*each.inputs.task_keys, *each.target_keys) for name, each in TASK_TYPES.items()}
         return {**cls.applies_when, **used_by("type", keys)}
 
     @field_validator("type", mode="before")
@@ -127,6 +152,8 @@ class TaskConfig(Section):
             raise ValueError(f"read.format is {self.read.format!r}, which a {self.type} task cannot read. Remove it")
         if self.read.labels and self.kind.predicts_numbers:
             raise ValueError("read.labels does nothing for regression. Remove it")
+        if "label_separator" in self.read.changed_keys() and self.kind.inputs is not TABLE_WITH_LABEL_LISTS:
+            raise ValueError("read.label_separator does nothing unless type is multilabel. Remove it")
         if fault := self.read.idle_setting(is_sentences=is_sentences):
             raise ValueError(fault)
         for key, column in {"group": self.group, "time": self.time}.items():
@@ -138,10 +165,36 @@ class TaskConfig(Section):
             raise ValueError(f"ignore lists the target {self.target!r}. Remove it from ignore")
         return self
 
+    @model_validator(mode="after")
+    def _check_row_weight(self) -> Self:
+        if (column := self.row_weight) is None:
+            return self
+        uses = {"target": [self.target], "text": [self.text], "ignore": self.ignore, "categorical": self.categorical}
+        for key in (key for key, columns in uses.items() if column in columns):
+            raise ValueError(f"row_weight is {column!r}, which {key} names too. Name it in only one of them")
+        if self.loss:
+            raise ValueError("loss returns a mean, in which rows cannot be weighted. Remove it, or row_weight")
+        return self
+
+    @model_validator(mode="after")
+    def _check_threshold(self) -> Self:
+        if isinstance(self.threshold, str | dict) and not (self.dev or self.dev_fraction):
+            raise ValueError("threshold is chosen on the dev rows, but dev_fraction is 0. Raise that, or give a number")
+        return self
+
+    @model_validator(mode="after")
+    def _check_quantiles(self) -> Self:
+        if self.quantiles and self.loss:
+            raise ValueError("loss would leave the quantiles untrained. Remove it, or quantiles")
+        if self.quantiles and not (self.dev or self.dev_fraction):
+            raise ValueError("quantiles are calibrated on the dev rows, but dev_fraction is 0. Raise it, or set dev")
+        return self
+
     @property
     def named_columns(self) -> dict[str, str]:
         """By key, for tables and texts."""
         named = {"target": self.target, "text": self.text, "group": self.group, "time": self.time}
+        named["row_weight"] = self.row_weight
         return {key: column for key, column in named.items() if column is not None}
 
     @property
@@ -234,6 +287,11 @@ class Config(Section):
     compute: ComputeConfig = Field(ComputeConfig(), description="Where the work runs.")
     retrain: RetrainConfig = Field(RetrainConfig(), description="When a new model replaces the one in use.")
     tracking: TrackingConfig = Field(TrackingConfig(), description="Where a run is shown.")
+
+    def implies_a_threshold(self, name: str) -> bool:
+        """Whether that task has none of its own, and is judged by its F1."""
+        task, metrics = self.tasks[name], {self.training.monitor, self.retrain.metric}
+        return "positive" in task.kind.target_keys and task.threshold is None and bool(metrics & {"f1", f"{name}.f1"})
 
     @field_validator("name")
     @classmethod

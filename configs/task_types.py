@@ -33,6 +33,8 @@ class TaskType:
     inputs: Inputs
     target: str
     predicts_numbers: bool = False
+    # The keys of a task that its target uses, of those that some kind has no use for.
+    target_keys: tuple[str, ...] = ()
 
     def load_target(self) -> Any:
         return resolve_name(self.target)
@@ -45,6 +47,11 @@ TABLE = Inputs(
     task_keys=("ignore", "categorical", "group", "time", "drop_unlabelled"),
     model_keys=("hidden", "numeric", "bins", "embedding_size", "input_dropout"),
     is_table=True,
+)
+TABLE_WITH_LABEL_LISTS = replace(
+    TABLE,
+    layout="shardfit.storage.columns.label_lists:LabelListLayout",
+    corpus="shardfit.tasks.data.corpora:LabelListCorpus",
 )
 TEXT = Inputs(
     layout="shardfit.storage.columns.layout:TextLayout",
@@ -68,10 +75,20 @@ SENTENCE_WITH_HEADS = replace(
     has_heads=True,
 )
 
+_CLASS_KEYS = ("row_weight", "threshold", "positive")
+_NUMBER_KEYS = ("row_weight", "quantiles")
+
 TASK_TYPES = {
-    "classification": TaskType(TABLE, "shardfit.learning.targets.classes:ClassTarget"),
-    "regression": TaskType(TABLE, "shardfit.learning.targets.numbers:NumberTarget", predicts_numbers=True),
-    "text": TaskType(TEXT, "shardfit.learning.targets.classes:ClassTarget"),
+    "classification": TaskType(TABLE, "shardfit.learning.targets.classes:ClassTarget", target_keys=_CLASS_KEYS),
+    "regression": TaskType(
+        TABLE, "shardfit.learning.targets.numbers:NumberTarget", predicts_numbers=True, target_keys=_NUMBER_KEYS
+    ),
+    "multilabel": TaskType(
+        TABLE_WITH_LABEL_LISTS,
+        "shardfit.learning.targets.label_sets:LabelSetTarget",
+        target_keys=("row_weight", "threshold"),
+    ),
+    "text": TaskType(TEXT, "shardfit.learning.targets.classes:ClassTarget", target_keys=_CLASS_KEYS),
     "tagging": TaskType(SENTENCE, "shardfit.learning.targets.tags:TagTarget"),
     "dual": TaskType(SENTENCE_WITH_HEADS, "shardfit.learning.targets.tags:TagTarget"),
 }

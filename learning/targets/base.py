@@ -1,13 +1,15 @@
 """What a kind of target must have. To add one, subclass `Target`, and pair it with inputs in `TASK_TYPES`."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import pyarrow as pa
 from torch import Tensor
 
+from shardfit.configs.schema import Config
 from shardfit.core.records import Record
 from shardfit.learning.batching.examples import Examples
-from shardfit.learning.metrics.tallies import Tally
+from shardfit.learning.metrics.tallies import Tally, Tuning
 
 
 class Decoder(Protocol):
@@ -34,13 +36,19 @@ class Fitter:
         """Labels that may be another one mistyped, each with that other one."""
         return {}
 
+    def notices(self) -> list[str]:
+        """What else the user should hear of the values."""
+        return []
+
 
 class Target(Record):
     """What was learnt about a task's target. Its fields are stored with the model."""
 
-    onnx_output: ClassVar[str]
-
     if TYPE_CHECKING:
+
+        @property
+        def onnx_output(self) -> str:
+            """The name of what `finish` returns."""
 
         @property
         def labels(self) -> tuple[str, ...]:
@@ -57,9 +65,43 @@ class Target(Record):
     def fitter(cls, name: str, key: str, inherited: Self | None) -> Fitter:
         raise NotImplementedError
 
+    def as_configured(self, config: Config, task: str) -> Self:
+        """With what that task's settings ask of it, once it is fitted."""
+        return self
+
+    def check_dev_rows(self, chunks: Iterable[Examples], key: str) -> None:
+        """Refuse dev rows that it cannot be tuned on. `key` is the task's."""
+
+    def tuned(self, tuning: Tuning) -> Self:
+        """Under the `best_tuning` of its tally."""
+        return self
+
+    def metrics_unlike(self, other: "Target") -> tuple[str, ...]:
+        """The metrics that mean something else for the other, and so cannot be compared."""
+        return ()
+
+    @property
+    def value_columns(self) -> list[str]:
+        """The columns of a prediction that is several numbers."""
+        return []
+
+    @property
+    def threshold_setting(self) -> object:
+        """The goal or the number that it was given, if any."""
+        return None
+
+    def thresholds(self) -> dict[str, float]:
+        """The labels that are predicted from some probability up, each with that probability."""
+        return {}
+
     @property
     def outputs(self) -> int:
         return len(self.keys)
+
+    @property
+    def cells_per_row(self) -> int:
+        """How many numbers an encoded target takes."""
+        return 1
 
     def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
         """How many labels the rows have, and those that are no training label."""

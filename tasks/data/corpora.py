@@ -16,6 +16,8 @@ from shardfit.learning.inputs.table_fitting import FeatureFitter
 from shardfit.learning.inputs.text_features import WordFeatures, WordFitter
 from shardfit.learning.networks.task_schema import AnyFeatures, TaskSchema, TaskSettings
 from shardfit.learning.promotion.data_checks import may_name_a_group
+from shardfit.learning.targets.base import Target
+from shardfit.storage.columns.label_lists import LabelListLayout
 from shardfit.storage.columns.layout import Layout, layout_of
 from shardfit.storage.columns.number_inference import with_number_forms
 from shardfit.storage.columns.type_inference import ColumnSummary
@@ -57,6 +59,10 @@ class Corpus:
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
         """Complete the layout from what the columns hold."""
 
+    def completed(self, target: Target) -> Target:
+        """The fitted target, with what only the files tell."""
+        return target
+
     def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
         encoder = self._config.model.encoder
         if encoder.pretrained:
@@ -72,11 +78,11 @@ class Corpus:
 class TextCorpus(Corpus):
     @property
     def columns_to_survey(self) -> list[str]:
-        return [self.layout.target_column, *filter(None, [self._files.config.time])]
+        return [self.layout.target_column, *filter(None, [self._files.config.time, self._files.config.row_weight])]
 
     def needed(self, rows: Rows) -> Rows:
         ids = [name for name in self.id_columns if name in rows.table.column_names]
-        columns = [*self.layout.input_columns, *ids, *self.columns_to_survey]
+        columns = [*self.layout.input_columns, *ids, *self.columns_to_survey, self.layout.target_column]
         return replace(rows, table=rows.table.select(list(dict.fromkeys(columns))))
 
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
@@ -150,9 +156,10 @@ class TableCorpus(TextCorpus):
             )
         target, is_regression = self.layout.target_column, self._files.config.kind.predicts_numbers
         durations += [target] * (is_regression and summary[target].holds_durations)
+        weights = filter(None, [self._files.config.row_weight])
         readings = with_number_forms(
             Readings(booleans=booleans, dates=dates, durations=durations),
-            [summary[name] for name in [*numbers, *[target] * is_regression] if name in summary],
+            [summary[name] for name in [*numbers, *[target] * is_regression, *weights] if name in summary],
             [summary[name] for name in [*categories, *[target] * (not is_regression)]],
         )
         self.layout = replace(self.layout, numbers=numbers, categories=categories, readings=readings)
@@ -170,6 +177,25 @@ class TableCorpus(TextCorpus):
         return parts
 
 
+class LabelListCorpus(TableCorpus):
+    """The target is not surveyed, since a cell such as 4,27 is neither a number nor one word."""
+
+    @property
+    def columns_to_survey(self) -> list[str]:
+        return [name for name in super().columns_to_survey if name != self.layout.target_column]
+
+    def settle(self, summary: dict[str, ColumnSummary]) -> None:
+        super().settle(summary | {self.layout.target_column: ColumnSummary(self.layout.target_column)})
+
+    def completed(self, target: Target) -> Target:
+        """Predictions are written as the first rows are, unless that would split a label."""
+        assert isinstance(self.layout, LabelListLayout)
+        first = next(rows for file in self._files.splits["train"] for rows in file.blocks() if len(rows))
+        sign = self._files.config.read.label_separator
+        as_lists = self.layout.writes_lists(first) or any(sign in label for label in target.labels)
+        return target.model_copy(update={"separator": None if as_lists else sign})
+
+
 def _looks_for_a_group(files: TaskFiles) -> bool:
     """With `time`, the model is meant for later rows of the same customers."""
     return files.config.holds_rows_out and not (files.config.group or files.config.time)
@@ -180,7 +206,7 @@ def _id_columns(files: TaskFiles) -> list[str]:
     task = files.config
     if not _looks_for_a_group(files):
         return [task.group] if task.group else []
-    taken = {task.target, task.text, *task.categorical}
+    taken = {task.target, task.text, task.row_weight, *task.categorical}
     return [name for name in files.columns if may_name_a_group(name) and name not in taken]
 
 
