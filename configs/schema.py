@@ -15,6 +15,7 @@ from pydantic import (
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.encoder import EncoderConfig
+from shardfit.configs.ensemble import ENSEMBLE_DEFAULTS, MEMBERS, for_an_ensemble
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.reading import ReadConfig, SentenceFormat
 from shardfit.configs.retraining import RetrainConfig, TrackingConfig
@@ -214,10 +215,21 @@ class TaskConfig(Section):
 class ModelConfig(Section):
     """The network."""
 
-    applies_when = {"bins": ("numeric", ("bins",)), "hidden": ("factory", (None,)), "head_hidden": ("factory", (None,))}
+    applies_when = {
+        "bins": ("numeric", ("bins",)),
+        **dict.fromkeys(("members", "hidden", "head_hidden"), ("factory", (None,))),
+    }
 
+    members: PositiveInt | None = Field(
+        None,
+        description="The networks in an ensemble for tables, or null for one plain network. The default is 4, unless "
+        "the config has another kind of task, or names hidden, factory or a pretrained encoder. An ensemble has "
+        "defaults of its own: hidden [96, 96, 96], gelu and no dropout.",
+    )
     hidden: Widths = Field(
-        (256, 256), description="The width of each hidden layer for tables. An empty list gives a linear model."
+        (256, 256),
+        description="The width of each hidden layer for tables. Without members, it chooses the plain network, and an "
+        "empty list gives a linear model.",
     )
     activation: Literal["relu", "gelu", "silu", "elu", "tanh", "maxout"] = Field(
         "relu", description="The function after each hidden layer. maxout takes the larger of two linear pieces."
@@ -234,7 +246,8 @@ class ModelConfig(Section):
         None,
         ge=2,
         le=128,
-        description="The most bins per column. Unset, it is 32, lowered to keep a table under 512 bins in all.",
+        description="The most bins per column. Unset, it is 32, lowered to keep a table under 512 bins in all. "
+        "For an ensemble it is 128, under 4,096 in all. Either way, a table of over 256 numbers gets none.",
     )
     embedding_size: PositiveInt = Field(8, description="The length of the learned vector of a category.")
     head_hidden: NonNegativeInt = Field(
@@ -326,6 +339,7 @@ class Config(Section):
                 f"encoder.{min(idle)} does nothing, since text tasks on their own use only n-grams. "
                 "Remove it, or set encoder.ngram_size to 0 to use the RNN"
             )
+        model = _with_members(model, tasks)
         has_table = any(task.kind.inputs.is_table for task in tasks.values())
         return model.with_defaults({"numeric": "standard"} if model.factory and has_table and not model.bins else {})
 
@@ -337,9 +351,14 @@ class Config(Section):
         if training.monitor not in (None, LAST_EPOCH):
             _check_metric("monitor", training.monitor, info.data["tasks"], METRICS, f", or {LAST_EPOCH}")
         sized = {"batch_size": None} if training.total_batch_size else {}
+        optimizers = [training.optimizer, *(part.optimizer for part in training.parts.values())]
+        if not info.data["model"].members and any(each.name == "muon" for each in optimizers):
+            raise ValueError("optimizer.name is 'muon', which needs an ensemble. Set model.members, or use adamw")
         if info.data["model"].encoder.pretrained:
             has_sentences = any(task.kind.inputs.is_sentence for task in info.data["tasks"].values())
             return training.with_defaults(PRETRAINED_DEFAULTS | (_FOR_SENTENCES if has_sentences else {}) | sized)
+        if info.data["model"].members:
+            return for_an_ensemble(training)
         has_text = any(not task.kind.inputs.is_table for task in info.data["tasks"].values())
         if has_text and training.optimizer.name in ("adam", "adamw"):
             training = training.model_copy(
@@ -373,6 +392,16 @@ class Config(Section):
                 if floors[name] > 1:
                     raise ValueError(f"floors.{task}.{name} is {floors[name]:g}, and 1 is the best. Write 90% as 0.9")
         return retrain
+
+
+def _with_members(model: ModelConfig, tasks: dict[str, TaskConfig]) -> ModelConfig:
+    """A stored model that lacks the key is a plain network, so this default is not the field's."""
+    others = [name for name, task in tasks.items() if not task.kind.inputs.is_table]
+    if model.members and others:
+        raise ValueError(f"members is {model.members}, but the task {others[0]!r} is no table's. Remove members")
+    if not (others or model.factory or model.encoder.pretrained or "hidden" in model.model_fields_set):
+        model = model.with_defaults({"members": MEMBERS})
+    return model.with_defaults(ENSEMBLE_DEFAULTS) if model.members else model
 
 
 def _check_metric(

@@ -45,7 +45,7 @@ TABLE = Inputs(
     corpus="shardfit.tasks.data.corpora:TableCorpus",
     branch="shardfit.learning.networks.branches:TableBranch",
     task_keys=("ignore", "categorical", "group", "time", "drop_unlabelled"),
-    model_keys=("hidden", "numeric", "bins", "embedding_size", "input_dropout"),
+    model_keys=("members", "hidden", "numeric", "bins", "embedding_size", "input_dropout"),
     is_table=True,
 )
 TABLE_WITH_LABEL_LISTS = replace(

@@ -15,22 +15,24 @@ class OptimizerConfig(Section):
 
     applies_when = {
         "momentum": ("name", ("sgd", "rmsprop")),
-        "betas": ("name", ("adam", "adamw")),
+        "betas": ("name", ("adam", "adamw", "muon")),
         "rho": ("name", ("adadelta", "rmsprop")),
-        "eps": ("name", ("adam", "adamw", "adadelta", "rmsprop")),
+        "eps": ("name", ("adam", "adamw", "adadelta", "rmsprop", "muon")),
     }
 
-    name: Literal["adam", "adamw", "sgd", "adadelta", "rmsprop"] = Field(
-        "adam", description="Which of PyTorch's optimizers to use."
+    name: Literal["adam", "adamw", "sgd", "adadelta", "rmsprop", "muon"] = Field(
+        "adam",
+        description="Which of PyTorch's optimizers to use. muon is an ensemble's default: Muon between its hidden "
+        "layers, and AdamW elsewhere.",
     )
     lr: PositiveFloat | None = Field(
-        None, description="The learning rate. Unset, it is 0.05 for sgd, 1 for adadelta and otherwise 0.001."
+        None, description="The learning rate. Unset, it is 0.05 for sgd, 1 for adadelta, 0.005 for muon and otherwise 0.001."
     )
     weight_decay: NonNegativeFloat | None = Field(
-        None, description="PyTorch's weight_decay. Unset, it is 0.01 for adamw and otherwise 0."
+        None, description="PyTorch's weight_decay. Unset, it is 0.01 for adamw, 0.1 for muon and otherwise 0."
     )
     momentum: Share = Field(0.0, description="The momentum of sgd and rmsprop.")
-    betas: tuple[Share, Share] = Field((0.9, 0.999), description="The two decay rates of adam and adamw.")
+    betas: tuple[Share, Share] = Field((0.9, 0.999), description="The two decay rates of adam, adamw and muon.")
     rho: Share | None = Field(
         None, description="The decay of the mean square. Unset, it is 0.9 for adadelta and 0.99 for rmsprop."
     )
@@ -77,8 +79,8 @@ class ScheduleConfig(Section):
 class TrainingConfig(Section):
     """How long and how fast to train."""
 
-    max_epochs: PositiveInt = Field(100, description="The most passes over the training data.")
-    patience: PositiveInt = Field(10, description="Stop after this many epochs without a better dev score.")
+    max_epochs: PositiveInt = Field(100, description="The most epochs. For an ensemble, the default is 30.")
+    patience: PositiveInt = Field(10, description="Stop after this many epochs without a better dev score. For an ensemble, the default is 5.")
     batch_size: PositiveInt | None = Field(
         None,
         description="The rows in one step of one replica. Unset, it is a power of two from 16 to 256 that "
@@ -90,7 +92,7 @@ class TrainingConfig(Section):
     epoch_size: PositiveInt | None = Field(
         None,
         description="The steps in an epoch, which then continues through the data from where the last one stopped. "
-        "Unset, an epoch is one pass.",
+        "Unset, an epoch is one pass, or up to 4 for an ensemble on a small table.",
     )
     temperature: float = Field(
         1.0,

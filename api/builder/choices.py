@@ -58,6 +58,7 @@ class Choices:
             "store": temporary_store,
             # The recipe brings the data, so the task is only a name.
             f"tasks.{TASK}": {"type": "classification", "train": "memory", "target": "target"},
+            "model.members": None,
             "training.max_epochs": self._epochs(),
             "training.monitor": LAST_EPOCH,
             "tracking.report": False,

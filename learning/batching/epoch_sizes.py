@@ -10,6 +10,8 @@ from shardfit.core.errors import InputError
 
 _BATCH_SIZES = (16, 32, 64, 128, 256)
 _FEWEST_STEPS_PER_EPOCH = 32
+# An ensemble passes over a small table several times in an epoch, and sizes its batches for that many rows.
+_MOST_PASSES, _SMALL_TABLE_ROWS = 4, 2048
 _FIRST_TUNED_STEPS = 32
 _MOST_TUNING_FACTOR = 2.0
 
@@ -27,6 +29,7 @@ class EpochSizes:
     replicate: bool = False
     sync_fraction: float | None = None
     epoch_size: int | None = None
+    passes: int = 1
 
     @property
     def replicas(self) -> int:
@@ -73,7 +76,7 @@ def rows_per_epoch(chunk_rows: ChunkRows, pace: EpochSizes) -> dict[str, int]:
     sizes = {task: sum(chunks) for task, chunks in chunk_rows.items()}
     largest = max(sizes.values())
     rows = {task: size and round(largest * (size / largest) ** (1 / pace.temperature)) for task, size in sizes.items()}
-    passes: float = pace.replicas if pace.replicate else 1
+    passes: float = pace.passes * (pace.replicas if pace.replicate else 1)
     if pace.epoch_size:
         passes = pace.epoch_size * sum(pace.batch_sizes) / sum(rows.values())
     return {task: math.ceil(round(count * passes, 6)) for task, count in rows.items()}
@@ -85,6 +88,9 @@ def choose_epoch_sizes(config: Config, chunk_rows: ChunkRows) -> EpochSizes:
     sizes = _batch_sizes(config, sum(rows_per_epoch(chunk_rows, one_pass).values()))
     pace = replace(one_pass, batch_sizes=sizes, replicate=parallel.replicate, epoch_size=training.epoch_size)
     steps = sum(rows_per_epoch(chunk_rows, pace).values()) / sum(sizes)
+    if config.model.members and not training.epoch_size:
+        pace = replace(pace, passes=min(math.ceil(_FEWEST_STEPS_PER_EPOCH / steps), _MOST_PASSES))
+        steps *= pace.passes
     fraction = min(_FIRST_TUNED_STEPS / steps, 1.0) if parallel.sync_fraction == "auto" else parallel.sync_fraction
     if fraction and fraction * steps * min(sizes) < 1 and fraction < 1:
         raise InputError(
@@ -110,6 +116,8 @@ def tuned_fraction(last: float, seconds: float, stepping_seconds: float, communi
 
 def _batch_sizes(config: Config, rows: int) -> tuple[int, ...]:
     training, parallel = config.training, config.parallel
+    if config.model.members:
+        rows = max(rows, min(rows * _MOST_PASSES, _SMALL_TABLE_ROWS))
     roomy = [size for size in _BATCH_SIZES if rows / size >= _FEWEST_STEPS_PER_EPOCH]
     each = training.batch_size or max(roomy, default=_BATCH_SIZES[0])
     total = training.total_batch_size or each * parallel.replicas

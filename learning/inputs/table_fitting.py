@@ -15,6 +15,8 @@ Floats = NDArray[np.float64]
 
 _DEFAULT_BINS = 32
 _DEFAULT_BINS_IN_ALL = 512
+# An ensemble looks its bins up, so more of them cost it little.
+_ENSEMBLE_BINS, _ENSEMBLE_BINS_IN_ALL, _ENSEMBLE_SAMPLE_ROWS = 128, 4096, 50_000
 _SAMPLE_CELLS = 2_000_000
 _FEWEST_SAMPLE_ROWS = 2_000
 _INPUT_MARGIN = 1.0
@@ -71,8 +73,11 @@ class FeatureFitter:
         self._levels = {name: LevelCounts() for name in categories}
         self._binned, self._scaled = model.numeric == "bins", model.numeric != "raw"
         width = max(len(numbers), 1)
-        self._bins = (model.bins or min(_DEFAULT_BINS, _DEFAULT_BINS_IN_ALL // width)) if self._binned else 0
-        self._sample_share = max(_SAMPLE_CELLS / width, _FEWEST_SAMPLE_ROWS) / rows
+        bins, sampled = min(_DEFAULT_BINS, _DEFAULT_BINS_IN_ALL // width), _SAMPLE_CELLS / width
+        if model.members and bins > 1:
+            bins, sampled = min(_ENSEMBLE_BINS, _ENSEMBLE_BINS_IN_ALL // width), min(sampled, _ENSEMBLE_SAMPLE_ROWS)
+        self._bins = (model.bins or bins) if self._binned else 0
+        self._sample_share = max(sampled, _FEWEST_SAMPLE_ROWS) / rows
         self._sample = [np.empty((0, len(numbers)))]
         self._random = np.random.default_rng(seed)
 

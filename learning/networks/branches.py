@@ -10,9 +10,11 @@ from shardfit.configs.schema import ModelConfig
 from shardfit.learning.batching.examples import Examples, entries_of, row_count, row_lengths, starts_of, take
 from shardfit.learning.inputs.pretrained import PretrainedEncoder, SubwordFeatures
 from shardfit.learning.inputs.recurrent import NgramBag, RecurrentEncoder
+from shardfit.learning.inputs.table_embeddings import MemberInput
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.table_input import TableInput
 from shardfit.learning.inputs.text_features import WordFeatures
+from shardfit.learning.networks.members import MemberLinear
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.runtime.devices import moved
 from shardfit.learning.runtime.linear import Linear
@@ -40,7 +42,8 @@ def _dropout(share: float) -> nn.Module:
 def hidden_layers(widths: list[int], config: ModelConfig) -> nn.Sequential:
     layers = nn.Sequential()
     for inputs, outputs in pairwise(widths):
-        linear = Linear(inputs, outputs * _PIECES.get(config.activation, 1))
+        units = outputs * _PIECES.get(config.activation, 1)
+        linear = MemberLinear(inputs, units, config.members) if config.members else Linear(inputs, units)
         layers.extend([linear, _ACTIVATIONS[config.activation](), _dropout(config.dropout)])
     return layers
 
@@ -85,7 +88,8 @@ class TableBranch(Branch):
     def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig) -> None:
         super().__init__(name, task, shared, config)
         assert isinstance(task.features, Features)
-        self.inputs = TableInput(task.features, config.embedding_size)
+        columns = task.features, config.embedding_size
+        self.inputs = MemberInput(*columns, config.members) if config.members else TableInput(*columns)
         self.dropout = _dropout(config.input_dropout)
         widths = [self.inputs.width, *(() if config.factory else config.hidden)]
         self.entry, self.width = hidden_layers(widths[:2], config), widths[-1]

@@ -36,6 +36,10 @@ class Learner(nn.Module):
         """The share of the learning rate, for parameters that do not take it as it is."""
         return {}
 
+    def hidden_matrices(self) -> dict[Tensor, int]:
+        """The weights that Muon steps, each with the number of members whose matrices it holds."""
+        return {}
+
     def own_optimizers(self) -> list[optim.Optimizer] | None:
         """In place of those of the config."""
         return None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import pyarrow as pa
 import torch
@@ -14,6 +15,7 @@ from shardfit.learning.inputs.pretrained import PretrainedEncoder
 from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.networks.branches import Branch, Shared
 from shardfit.learning.networks.learner import Learner, Loss
+from shardfit.learning.networks.members import MemberHead
 from shardfit.learning.networks.task_schema import TaskSchema
 
 Factory = Callable[[int, int], nn.Module]
@@ -51,9 +53,8 @@ class Network(Learner):
         super().__init__()
         self.tasks, self.config = dict(tasks), config
         self.shared = Shared(tasks, config)
-        self._layers = {
-            name: TaskLayers(name, task, self.shared, config, factory or nn.Linear) for name, task in tasks.items()
-        }
+        head = factory or (partial(MemberHead, members=config.members) if config.members else nn.Linear)
+        self._layers = {name: TaskLayers(name, task, self.shared, config, head) for name, task in tasks.items()}
         # A list, since a task's name may hold characters that a module's may not.
         self.own = nn.ModuleList(self._layers.values())
 

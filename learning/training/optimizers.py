@@ -14,6 +14,7 @@ from shardfit.core.errors import InputError, blaming, did_you_mean, listed
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.runtime.trees import pack_tree, unpack_tree
 from shardfit.learning.sync.partitions import laid_out_like, trainable
+from shardfit.learning.training.muon import muon_and_adamw
 from shardfit.learning.training.segments import Segments
 
 
@@ -31,6 +32,7 @@ def _adam_options(config: OptimizerConfig) -> dict[str, Any]:
 _RECIPES = {
     "adam": _Recipe(optim.Adam, 1e-3, _adam_options),
     "adamw": _Recipe(optim.AdamW, 1e-3, _adam_options),
+    "muon": _Recipe(optim.AdamW, 5e-3, _adam_options),
     "sgd": _Recipe(optim.SGD, 0.05, lambda config: {"momentum": config.momentum}),
     "adadelta": _Recipe(optim.Adadelta, 1.0, lambda config: {"rho": config.rho}),
     "rmsprop": _Recipe(optim.RMSprop, 1e-3, lambda config: {"alpha": config.rho, "momentum": config.momentum}),
@@ -93,7 +95,11 @@ def build_segments(network: Learner, training: TrainingConfig, state: Mapping[st
         for part, config in _optimizers_by_part(training).items():
             if own := [parameters[name] for name in parts if parts[name] == part]:
                 # A part's rate is taken as it is written.
-                optimizers.append(_build_optimizer(own, config, scales if part is None else {}))
+                shares = scales if part is None else {}
+                if config.name == "muon":
+                    optimizers += muon_and_adamw(own, config, base_rate(config), shares, network.hidden_matrices())
+                else:
+                    optimizers.append(_build_optimizer(own, config, shares))
         stored = [optimizer.state_dict() for optimizer in optimizers]
         for name, tensor in state.items():
             number, position, slot = name.split(".")
@@ -131,8 +137,11 @@ def optimizer_state_bytes(network: Learner, training: TrainingConfig) -> int:
         return sum(each.nbytes // 2 for each in optimizer.state[sample].values() if each is not None and each.ndim)
 
     kept = {part: kept_for_one(config) for part, config in _optimizers_by_part(training).items()}
-    parameters = _trainable_by_name(network)
-    return sum(parameters[name].numel() * kept[part] for name, part in assign_parts(network, training).items())
+    parameters, configs, total = _trainable_by_name(network), _optimizers_by_part(training), 0
+    for name, part in assign_parts(network, training).items():
+        has_only_momentum = configs[part].name == "muon" and parameters[name] in network.hidden_matrices()
+        total += parameters[name].nbytes if has_only_momentum else parameters[name].numel() * kept[part]
+    return total
 
 
 def _optimizers_by_part(training: TrainingConfig) -> dict[str | None, OptimizerConfig]:

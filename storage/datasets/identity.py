@@ -22,7 +22,7 @@ from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import StoredModel, load_network, read_description
 from shardfit.storage.tables.table_file import TableFile
 
-_TABLE_SHAPE = ("hidden", "activation", "numeric", "bins", "embedding_size")
+_TABLE_SHAPE = ("members", "hidden", "activation", "numeric", "bins", "embedding_size")
 _FREE_ENCODER_KEYS = {"freeze", "window", "lr_scale", "vectors", "vector_words"}
 
 
@@ -109,6 +109,8 @@ def shape_misfit(config: Config, parent: StoredModel) -> str | None:
     new = _shape(config.model, [task.kind.inputs for task in config.tasks.values()])
     old = _shape(parent.network, [task.settings.kind.inputs for task in parent.tasks.values()])
     differing = sorted(key for key in new.keys() & old.keys() if new[key] != old[key])
+    # The kind of network comes first, since other defaults follow from it.
+    differing.sort(key=lambda key: key != "members")
     return next((f"model.{key} is {new[key]!r}, but it is {old[key]!r}" for key in differing), None)
 
 

@@ -173,6 +173,7 @@ def locate_prepared(
                 mode="json", exclude={"train", "dev", "test", "weight", "loss"}, exclude_defaults=True
             ),
             "model": {key: model.get(key) for key in model_keys},
+            **({"finer_bins": True} if model.get("members") else {}),
             "parent": model.get("init_from") and [model["init_from"], files.name, len(config.tasks)],
             "seed": config.seed,
             **({"goal": "f1"} if config.implies_a_threshold(files.name) else {}),

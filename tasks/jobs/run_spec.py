@@ -18,6 +18,7 @@ from shardfit.learning.batching.epoch_sizes import ChunkRows, EpochSizes, choose
 from shardfit.learning.batching.examples import Examples, take
 from shardfit.learning.batching.planning import EpochPlan, Round, Shard
 from shardfit.learning.metrics.tallies import Tally, Tuning
+from shardfit.learning.networks.ensemble import Ensemble
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.networks.network import Factory, Network, checked_factory
 from shardfit.learning.runtime.generators import seed_generators
@@ -180,7 +181,7 @@ class NetworkSpec(RunSpec):
         factory = self.factory()
         self._seed_weights()
         schemas = {task: data.index().task.tuned(self.tunings.get(task, ())) for task, data in self.data.items()}
-        return Network(schemas, self.config.model, factory)
+        return (Ensemble if self.config.model.members else Network)(schemas, self.config.model, factory)
 
     def start_weights(self, network: Learner) -> str | None:
         assert isinstance(network, Network)
@@ -188,6 +189,8 @@ class NetworkSpec(RunSpec):
 
     def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
         assert isinstance(network, Network)
+        if isinstance(network, Ensemble):
+            network.settle()
         write_profiles(folder, profiles_in(self.data))
         return save_model(folder, network, name=self.config.name, run=run, epoch=epoch)
 

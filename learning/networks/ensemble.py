@@ -1,0 +1,76 @@
+"""A network with members while it trains: each has its own loss, and what is scored and saved is a weight average."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from shardfit.configs.schema import ModelConfig
+from shardfit.learning.batching.examples import Examples
+from shardfit.learning.inputs.table_embeddings import MemberInput
+from shardfit.learning.metrics.tallies import Tally
+from shardfit.learning.networks.learner import Loss
+from shardfit.learning.networks.members import MemberLinear
+from shardfit.learning.networks.network import Factory, Network
+from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.learning.sync.partitions import trainable, views_of
+
+# The average looks back over about this fraction of the steps so far, so it suits a run of any length.
+_AVERAGED_PART = 5
+_EMBEDDING_RATE_SCALE = 2.0
+# Scales that move quickly silence the columns that say nothing, before the layers learn their noise.
+_SCALE_RATE_SCALE = 8.0
+
+
+class Ensemble(Network):
+    """The average is a buffer, so it travels in the flat vector and takes the replicas' plain mean."""
+
+    average: Tensor
+
+    def __init__(self, tasks: Mapping[str, TaskSchema], config: ModelConfig, factory: Factory | None = None) -> None:
+        super().__init__(tasks, config, factory)
+        self._averaged = trainable(self)
+        self.register_buffer("average", torch.cat([each.detach().flatten() for each in self._averaged]))
+
+    def loss(self, task: str, outputs: Tensor, examples: Examples, custom: Loss | None = None) -> Tensor:
+        if outputs.ndim == 3:
+            members = len(outputs)
+            examples = {name: torch.cat([each] * members) for name, each in examples.items() if "." not in name}
+        return super().loss(task, outputs.flatten(0, -2), examples, custom)
+
+    def tally(self, task: str, outputs: Tensor, examples: Examples) -> Tally:
+        return super().tally(task, outputs.mean(dim=0) if outputs.ndim == 3 else outputs, examples)
+
+    @torch.no_grad()
+    def after_step(self, step: int) -> None:
+        """The first step replaces the average, so a warm start need not set it."""
+        for average, parameter in zip(views_of(self.average, self._averaged), self._averaged, strict=True):
+            average.lerp_(parameter, _AVERAGED_PART / (step + _AVERAGED_PART))
+
+    def infer(self, task: str, examples: Examples) -> Tensor:
+        own = [each.data for each in self._averaged]
+        self._take_average()
+        try:
+            return super().infer(task, examples)
+        finally:
+            for parameter, values in zip(self._averaged, own, strict=True):
+                parameter.data = values
+
+    def settle(self) -> None:
+        """Become the model to save, whose weights are the average."""
+        self._take_average()
+        del self.average
+
+    def rate_scales(self) -> dict[Tensor, float]:
+        scales = super().rate_scales()
+        for inputs in (each for each in self.modules() if isinstance(each, MemberInput)):
+            scales |= dict.fromkeys(inputs.parameters(), _EMBEDDING_RATE_SCALE) | {inputs.scales: _SCALE_RATE_SCALE}
+        return scales
+
+    def hidden_matrices(self) -> dict[Tensor, int]:
+        return {each.weight: each.members for each in self.shared.trunk if isinstance(each, MemberLinear)}
+
+    def _take_average(self) -> None:
+        for parameter, average in zip(self._averaged, views_of(self.average, self._averaged), strict=True):
+            # The copy is aligned as a loaded model's weights are, and so rounds alike.
+            parameter.data = average.clone()
