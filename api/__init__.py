@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from shardfit.flows.predict import predict as predict
     from shardfit.flows.retrain import retrain as retrain
     from shardfit.flows.train import train as train
-    from shardfit.learning.modules.initializers import (
+    from shardfit.learning.feed_forward.initializers import (
         Mixed as Mixed,
         Normal as Normal,
         Uniform as Uniform,
@@ -42,9 +42,9 @@ _HOMES = {
     "FeedForward": "builder.feed_forward",
     "InputError": "core.errors",
     "KVStore": "configs.kvstore",
-    "Mixed": "learning.modules.initializers",
+    "Mixed": "learning.feed_forward.initializers",
     "Model": "model",
-    "Normal": "learning.modules.initializers",
+    "Normal": "learning.feed_forward.initializers",
     "PredictResult": "serving.batch_folder",
     "RetrainResult": "storage.runs.results",
     "Segment": "learning.training.segments",
@@ -55,8 +55,8 @@ _HOMES = {
     "TaskManager": "task_manager",
     "TrainResult": "storage.runs.results",
     "TrainingContext": "learning.training.context",
-    "Uniform": "learning.modules.initializers",
-    "Xavier": "learning.modules.initializers",
+    "Uniform": "learning.feed_forward.initializers",
+    "Xavier": "learning.feed_forward.initializers",
     "export_onnx": "export",
     "load": "model",
     "load_config": "configs.loading",

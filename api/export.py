@@ -4,9 +4,10 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,13 +24,18 @@ from shardfit.learning.networks.network import Network
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.onnx.description import describe
 from shardfit.learning.onnx.graphs import Graph, graph_of
+from shardfit.learning.onnx.modules import PredictGraph
 from shardfit.model import load
+from shardfit.serving.module_model import ModuleModel
 from shardfit.serving.trained_model import Model, choose_task
 from shardfit.serving.writers import output_file, require_suffix
 
 _TOLERANCE = 1e-4
 _OPSET = 18
 _PROBE_WORDS = ("the", "Report", "of", "3", "March", "was", "late", ",", "uncharacteristically", "so", "it", "?")
+
+_Export = tuple[bytes, dict[str, Any], list[float]]
+"""The file, its description, and its gap from the model on each probe."""
 
 
 def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], task: str | None = None) -> float:
@@ -46,36 +52,75 @@ def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], tas
             "config. For a module of your own, use torch.onnx.export."
         )
     model = model if isinstance(model, Model) else load(model)
-    graph = graph_of(model.network, choose_task(model.tasks, task))
-    # The sizes differ, so that a size which got fixed in the graph shows.
-    probes = [_made_up_rows(graph.schema, size) for size in (700, 37, 1)]
-    content = _traced(graph, probes[0])
-    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    gaps = []
-    for rows in probes:
-        found = session.run(None, {name: each.numpy() for name, each in graph.feeds(rows).items()})[0]
-        gaps.append(_gap(found, graph, model.network, rows))
+    task = choose_task(model.tasks, task)
+    content, described, gaps = (
+        _of_module(model, runtime) if isinstance(model, ModuleModel) else _of_task(model, task, runtime)
+    )
     if not (gap := float(np.max(gaps))) <= _TOLERANCE:
         raise ShardfitError(
-            f"ONNX Runtime's outputs differ from the model's by {gap:.2g}, so nothing was written. A factory's module "
+            f"ONNX Runtime's outputs differ from the model's by {gap:.2g}, so nothing was written. Your module "
             "must not branch on the values or the number of its rows."
         )
-    url, notes = anchored(output, Path()), {"weights_sha256": model.weights_sha256, **describe(graph)}
+    url, notes = anchored(output, Path()), {"weights_sha256": model.weights_sha256, **described}
     with output_file(url) as file, output_file(f"{url}.json") as beside:
         file.write(content)
         beside.write(json.dumps(notes, ensure_ascii=False, indent=1).encode())
     return gap
 
 
-def _traced(graph: Graph, rows: pa.Table) -> bytes:
+def _of_task(model: Model, task: str, runtime: Any) -> _Export:
+    graph = graph_of(model.network, task)
+    # The sizes differ, so that a size which got fixed in the graph shows.
+    probes = [_made_up_rows(graph.schema, size) for size in (700, 37, 1)]
+    content = _traced(graph, graph.feeds(probes[0]), [graph.output], list(graph.axes.values()))
+    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    gaps = []
+    for rows in probes:
+        found = session.run(None, {name: each.numpy() for name, each in graph.feeds(rows).items()})[0]
+        gaps.append(_gap(found, graph, model.network, rows))
+    return content, describe(graph), gaps
+
+
+def _of_module(model: ModuleModel, runtime: Any) -> _Export:
+    if model.origin.traits.batch is None:
+        raise InputError(
+            "The module's batches hold more than tensors and text, which ONNX cannot take. Collate into those."
+        )
+    probes = [model.origin.traits.made_up_batch(rows) for rows in (3, 5, 1)]
+    graph = PredictGraph(model.learner, probes[0])
+    with torch.no_grad():
+        feeds, expected = graph.feeds(probes[0]), [graph.outputs(batch) for batch in probes]
+    axes = [dict.fromkeys(range(each.ndim), torch.export.Dim.AUTO) for each in feeds.values()]
+    content = _traced(graph, feeds, list(expected[0]), axes)
+    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    gaps = []
+    for batch, outputs in zip(probes, expected, strict=True):
+        given = graph.feeds(batch)
+        found = session.run(None, {each.name: given[each.name].numpy() for each in session.get_inputs()})
+        for got, wanted in zip(found, (each.double().numpy() for each in outputs.values()), strict=True):
+            gaps.append(
+                np.abs(got - wanted).max() / max(np.abs(wanted).max(), 1) if got.shape == wanted.shape else np.inf
+            )
+    sides = {"inputs": session.get_inputs(), "outputs": session.get_outputs()}
+    return (
+        content,
+        {side: {each.name: {"type": each.type, "shape": each.shape} for each in own} for side, own in sides.items()},
+        gaps,
+    )
+
+
+def _traced(
+    graph: torch.nn.Module, feeds: Mapping[str, torch.Tensor], outputs: list[str], axes: Sequence[Any]
+) -> bytes:
+    """An input that the outputs do not need, such as a batch's labels, is left out."""
     try:
         with _quiet():
             program = torch.onnx.export(
                 graph,
-                tuple(graph.feeds(rows).values()),
-                input_names=list(graph.axes),
-                output_names=[graph.output],
-                dynamic_shapes=(tuple(graph.axes.values()),),
+                tuple(feeds.values()),
+                input_names=list(feeds),
+                output_names=outputs,
+                dynamic_shapes=(tuple(axes),),
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
@@ -84,6 +129,9 @@ def _traced(graph: Graph, rows: pa.Table) -> bytes:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(f"PyTorch cannot export this network: {cause} Use layers that ONNX has.") from error
     assert program is not None
+    inputs = program.model.graph.inputs
+    for idle in [each for each in inputs if not each.uses() and isinstance(graph, PredictGraph)]:
+        inputs.remove(idle)
     for node in program.model.graph.all_nodes():
         # They hold stack traces, with this machine's paths.
         node.metadata_props.clear()

@@ -9,21 +9,28 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from shardfit.configs.loading import ConfigSource, hocon_values, load_config
+from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.flows.runtime.checks import check_job
 from shardfit.learning.batching.batches import shard_batches
 from shardfit.learning.batching.epoch_sizes import EpochSizes, rows_per_epoch
 from shardfit.learning.batching.planning import EpochPlan, Shard
-from shardfit.learning.networks.network import Network
+from shardfit.learning.modules.source import ModuleClass
+from shardfit.learning.networks.learner import Learner
 from shardfit.learning.promotion.profiles import TARGET
+from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.sync.partitions import flatten
 from shardfit.learning.training.optimizers import optimizer_state_bytes
 from shardfit.storage.datasets.identity import describe_model
 from shardfit.storage.datasets.prepared import locate_prepared
 from shardfit.storage.fs.store import Store
+from shardfit.storage.items.data import ItemData, locate_items
+from shardfit.storage.items.files import ItemFiles
 from shardfit.storage.runs.traffic import Traffic, round_traffic
+from shardfit.tasks.data.item_prepare import PrepareItemsJob, prepare_items
 from shardfit.tasks.data.prepare import PrepareJob, prepare, read_training_rows
-from shardfit.tasks.jobs.run_spec import NetworkSpec
+from shardfit.tasks.jobs.item_spec import ItemSpec
+from shardfit.tasks.jobs.run_spec import NetworkSpec, RunSpec
 from shardfit.tasks.jobs.runner import run_job
 
 Value = TypeVar("Value")
@@ -57,19 +64,19 @@ class TaskManager:
 
     @property
     def tasks(self) -> list[LearningTask]:
-        per_epoch = rows_per_epoch(self._setup.chunk_rows, self.pace)
+        spec, per_epoch = self._setup, rows_per_epoch(self._setup.chunk_rows, self.pace)
         return [
             LearningTask(
                 index=index,
                 name=name,
-                type=job.files.config.type,
-                weight=job.files.config.weight,
-                rows={split: job.prepared.rows(split) for split in ("train", "dev", "test")},
+                type=task.type,
+                weight=task.weight,
+                rows={split: spec.data[name].rows(split) for split in ("train", "dev", "test")},
                 rows_per_epoch=per_epoch[name],
-                labels=job.prepared.index().task.target.labels,
-                notices=(*job.files.notices(), *job.prepared.index().notices),
+                labels=() if task.module else spec.data[name].index().task.target.labels,
+                notices=self._notices(name),
             )
-            for index, (name, job) in enumerate(self._jobs.items())
+            for index, (name, task) in enumerate(self.config.tasks.items())
         ]
 
     @property
@@ -120,6 +127,8 @@ class TaskManager:
 
         An example holds its input columns and `target`. The training rows are read into memory.
         """
+        if self.config.has_own_module:
+            raise InputError("The items of a task of type torch are its module's own. Call the module's dataset.")
         tasks = {task.name: task for task in self.tasks}
         tables = {name: read_training_rows(job) for name, job in self._jobs.items()}
         for shard in self._shards(self.config.seed if seed is None else seed, epoch):
@@ -167,9 +176,18 @@ class TaskManager:
         rounds = EpochPlan(self._setup.chunk_rows, self.pace, seed=seed, epoch=epoch).rounds()
         return [shard for round_ in rounds for shard in round_.shards]
 
+    def _notices(self, task: str) -> tuple[str, ...]:
+        if isinstance(data := self._setup.data[task], ItemData):
+            return data.record.notices
+        return (*self._jobs[task].files.notices(), *data.index().notices)
+
+    @cached_property
+    def _inline(self) -> Config:
+        return self.config.model_copy(update={"compute": type(self.config.compute)(engine="inline", device="cpu")})
+
     @cached_property
     def _jobs(self) -> dict[str, PrepareJob]:
-        config = self.config.model_copy(update={"compute": type(self.config.compute)(engine="inline", device="cpu")})
+        config = self._inline
         found, model = check_job(config), describe_model(config)
         jobs = {name: PrepareJob(config, files, locate_prepared(config, files, model)) for name, files in found.items()}
         for job in jobs.values():
@@ -178,12 +196,18 @@ class TaskManager:
         return jobs
 
     @cached_property
-    def _setup(self) -> NetworkSpec:
-        return NetworkSpec(
-            self.config, {name: job.prepared for name, job in self._jobs.items()}, Store(self.config.store)
+    def _setup(self) -> RunSpec:
+        config, data = self._inline, {name: job.prepared for name, job in self._jobs.items()}
+        if not config.has_own_module:
+            return NetworkSpec(self.config, data, Store(config.store))
+        files = ItemFiles.find(config)
+        if not (items := locate_items(config, files, describe_model(config), None)).exists():
+            run_job(prepare_items, PrepareItemsJob(config, files.hashed, items, None), config.compute)
+        return ItemSpec(
+            config, dict.fromkeys(config.tasks, items), Store(config.store), code=ModuleClass.of(config).code()
         )
 
     @cached_property
-    def _network(self) -> Network:
-        with torch.random.fork_rng(devices=[]):
+    def _network(self) -> Learner:
+        with own_generators():
             return self._setup.new_network()

@@ -79,6 +79,9 @@ class ComputeConfig(Section):
     when_busy: Literal["wait", "exit"] = Field(
         "wait", description="What to do while another process trains the same run, or retrains the same model."
     )
+    loaders: NonNegativeInt = Field(
+        1, description="For type torch, the processes that load items ahead of each replica. With 0, the worker does."
+    )
     cache_gb: NonNegativeFloat = Field(
         10.0, description="The most prepared data of a remote store that each machine keeps on its own disk."
     )

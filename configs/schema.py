@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
+    JsonValue,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -15,6 +16,8 @@ from pydantic import (
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.encoder import EncoderConfig
+from shardfit.configs.metric_names import GATE_METRICS, METRICS, has_direction, is_lower_better
+from shardfit.configs.own_module import TORCH, TRAINING_DEFAULTS, with_default_sync
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.reading import ReadConfig, SentenceFormat
 from shardfit.configs.retraining import RetrainConfig, TrackingConfig
@@ -24,6 +27,7 @@ from shardfit.configs.section import (
     Levels,
     Location,
     Locations,
+    MaybeLocations,
     OneOf,
     Section,
     Share,
@@ -38,14 +42,9 @@ from shardfit.configs.task_types import TABLE_WITH_LABEL_LISTS, TASK_TYPES, Task
 from shardfit.configs.threshold import Threshold
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
 from shardfit.core.errors import did_you_mean
+from shardfit.core.locations import redacted_within
 
 TaskTypeName = Annotated[str, OneOf(TASK_TYPES)]
-
-_CLASS_METRICS = ("accuracy", "f1", "micro_f1", "precision", "recall", "auc", "average_precision")
-METRICS = ("loss", *_CLASS_METRICS, "span_f1", "token_f1", "rmse", "mae", "r2", "pinball")
-SKILL = "skill"
-GATE_METRICS = (*METRICS, SKILL)
-LOWER_IS_BETTER = ("loss", "rmse", "mae", "pinball")
 
 
 class TaskConfig(Section):
@@ -55,7 +54,15 @@ class TaskConfig(Section):
 
     type: TaskTypeName = Field(
         description="What is predicted: a class, a number or several labels for a row of a table, a class for a text, "
-        "a label for each token (tagging, also called basic), or a label for each token given its head (dual)."
+        "a label for each token (tagging, also called basic), or a label for each token given its head (dual). "
+        "With torch, your own module decides."
+    )
+    module: ImportName | None = Field(
+        None, description="For type torch, your torch.nn.Module class, as package.module:Class."
+    )
+    options: dict[str, JsonValue] = Field({}, description="The keyword arguments of module.")
+    depends: MaybeLocations = Field(
+        (), description="Other files that module reads, such as a vocabulary. An edit to one starts a new run."
     )
     train: Locations = Field(description="The training data: a path or fsspec URL, a glob, or a list of them.")
     target: str | None = Field(
@@ -141,6 +148,8 @@ class TaskConfig(Section):
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
+        if self.type == TORCH:
+            return self._check_own_module()
         is_sentences = self.kind.inputs.is_sentence
         if self.target is None and not is_sentences:
             raise ValueError("target is missing. Add it, with the name of the column to predict")
@@ -163,6 +172,15 @@ class TaskConfig(Section):
                 raise ValueError(f"{key} chooses the rows to hold out, so it does nothing beside dev. Remove either")
         if self.target in self.ignore:
             raise ValueError(f"ignore lists the target {self.target!r}. Remove it from ignore")
+        return self
+
+    def _check_own_module(self) -> Self:
+        if self.module is None:
+            raise ValueError("module is missing. Add it, with your class as package.module:Class")
+        if idle := {"target", "loss", "read", "weight"} & set(self.changed_keys()):
+            raise ValueError(f"{min(idle)} does nothing for type torch, whose module decides that. Remove it")
+        if redacted_within(self.options) != self.options:
+            raise ValueError("options may hold a credential, and are stored with the model. Use the environment")
         return self
 
     @model_validator(mode="after")
@@ -246,7 +264,7 @@ class ModelConfig(Section):
         "sizes, and returns a torch.nn.Module.",
     )
     import_path: Location | None = Field(
-        None, description="A folder to look in for factory and loss. Unset, it is the config's folder."
+        None, description="A folder to look in for module, factory and loss. Unset, it is the config's folder."
     )
     init_from: Location | None = Field(
         None, description="A model folder whose weights, scaling and vocabularies training starts from."
@@ -285,8 +303,25 @@ class Config(Section):
     )
     parallel: ParallelConfig = Field(ParallelConfig(), description="How the work is cut and folded together.")
     compute: ComputeConfig = Field(ComputeConfig(), description="Where the work runs.")
-    retrain: RetrainConfig = Field(RetrainConfig(), description="When a new model replaces the one in use.")
+    retrain: RetrainConfig = Field(
+        RetrainConfig(), validate_default=True, description="When a new model replaces the one in use."
+    )
     tracking: TrackingConfig = Field(TrackingConfig(), description="Where a run is shown.")
+
+    @property
+    def has_own_module(self) -> bool:
+        return _has_own_module(self.tasks)
+
+    def named_metrics(self) -> dict[str, str]:
+        """By key, the metrics that pick the best epoch and decide at the gate."""
+        named = {"training.monitor": self.training.monitor, "retrain.metric": self.retrain.metric}
+        named |= {f"retrain.floors.{task}.{name}": name for task, own in self.retrain.floors.items() for name in own}
+        return {key: name.rpartition(".")[2] for key, name in named.items() if name and name != LAST_EPOCH}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _choose_sync(cls, given: Any) -> Any:
+        return with_default_sync(given)
 
     def implies_a_threshold(self, name: str) -> bool:
         """Whether that task has none of its own, and is judged by its F1."""
@@ -306,6 +341,8 @@ class Config(Section):
     @field_validator("tasks")
     @classmethod
     def _sort_tasks(cls, tasks: dict[str, TaskConfig]) -> dict[str, TaskConfig]:
+        if len(tasks) > 1 and _has_own_module(tasks):
+            raise ValueError("a task of type torch shares no layers with another. Give it a config of its own")
         # The order in which tasks are written must not reach the weights.
         return dict(sorted(tasks.items()))
 
@@ -317,7 +354,11 @@ class Config(Section):
         for key, (_, types) in used_by("type", keys).items():
             if tasks and key in model.changed_keys() and not any(task.type in types for task in tasks.values()):
                 raise ValueError(f"{key} does nothing without a task of type {' or '.join(map(str, types))}. Remove it")
-        if (model.factory or any(task.loss for task in tasks.values())) and model.import_path is None:
+        if _has_own_module(tasks) and (idle := set(model.changed_keys()) - {"import_path", "init_from"}):
+            raise ValueError(
+                f"{min(idle)} does nothing for type torch. Remove it, and pass any to the module's options"
+            )
+        if (model.factory or any(task.loss or task.module for task in tasks.values())) and model.import_path is None:
             model = model.model_copy(update={"import_path": str(base_of(info).absolute())})
         encoder, has_sentences = model.encoder, any(task.kind.inputs.is_sentence for task in tasks.values())
         only_ngrams = bool(tasks and encoder.ngram_size) and not (has_sentences or encoder.pretrained)
@@ -337,14 +378,14 @@ class Config(Section):
         if training.monitor not in (None, LAST_EPOCH):
             _check_metric("monitor", training.monitor, info.data["tasks"], METRICS, f", or {LAST_EPOCH}")
         sized = {"batch_size": None} if training.total_batch_size else {}
+        if _has_own_module(info.data["tasks"]):
+            defaults = training.with_defaults(TRAINING_DEFAULTS | sized)
+            return defaults.model_copy(update={"monitor": training.monitor or "loss"})
         if info.data["model"].encoder.pretrained:
             has_sentences = any(task.kind.inputs.is_sentence for task in info.data["tasks"].values())
             return training.with_defaults(PRETRAINED_DEFAULTS | (_FOR_SENTENCES if has_sentences else {}) | sized)
         has_text = any(not task.kind.inputs.is_table for task in info.data["tasks"].values())
-        if has_text and training.optimizer.name in ("adam", "adamw"):
-            training = training.model_copy(
-                update={"optimizer": training.optimizer.with_defaults({"lr": TEXT_ADAM_RATE})}
-            )
+        training = training.with_adam_rate(TEXT_ADAM_RATE) if has_text else training
         return training.with_defaults(TEXT_DEFAULTS | sized if has_text else {})
 
     @field_validator("compute")
@@ -367,19 +408,33 @@ class Config(Section):
         for task, floors in retrain.floors.items():
             if task not in tasks:
                 raise ValueError(f"floors names {task!r}, which is no task.{did_you_mean(task, tasks)} Name a task")
+            if _has_own_module(tasks):
+                for name in floors:
+                    _check_metric(f"floors.{task}", name, tasks, ())
+                continue
             if unknown := floors.keys() - set(GATE_METRICS):
                 raise ValueError(f"floors.{task} names {min(unknown)!r}. Use one of {', '.join(GATE_METRICS)}")
-            for name in floors.keys() - set(LOWER_IS_BETTER):
-                if floors[name] > 1:
+            for name in floors:
+                if floors[name] > 1 and not is_lower_better(name):
                     raise ValueError(f"floors.{task}.{name} is {floors[name]:g}, and 1 is the best. Write 90% as 0.9")
-        return retrain
+        return retrain.model_copy(update={"metric": retrain.metric or "loss"}) if _has_own_module(tasks) else retrain
+
+
+def _has_own_module(tasks: dict[str, TaskConfig]) -> bool:
+    return any(task.type == TORCH for task in tasks.values())
 
 
 def _check_metric(
     key: str, name: str | None, tasks: dict[str, TaskConfig], known: tuple[str, ...], other_choices: str = ""
 ) -> None:
     task, _, metric = (name or "").rpartition(".")
-    if metric not in known or task not in ("", *tasks):
+    if _has_own_module(tasks) and task in ("", *tasks):
+        if not has_direction(metric):
+            raise ValueError(
+                f"{key} names {metric!r}, which does not tell whether more is better. Have the module's step return "
+                f"it as {metric}_score if it is, or as {metric}_error"
+            )
+    elif metric not in known or task not in ("", *tasks):
         raise ValueError(
             f"{key} is {name!r}. Use one of {', '.join(known)}, with a task's name and a dot "
             f"in front if it is to follow one task{other_choices}"

@@ -62,6 +62,7 @@ def _check_levels(levels: tuple[float, ...]) -> tuple[float, ...]:
 
 Location = Annotated[str, BeforeValidator(_anchor)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_as_list), Field(min_length=1)]
+MaybeLocations = Annotated[tuple[Location, ...], BeforeValidator(_as_list)]
 Word = Annotated[str, BeforeValidator(_as_word)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(ge=0, lt=1)]

@@ -75,6 +75,9 @@ SENTENCE_WITH_HEADS = replace(
     has_heads=True,
 )
 
+# A user's module reads its own files and has its own loss, so there is no class to name.
+FILES = Inputs(layout="", corpus="", branch="", task_keys=("module", "options", "depends"), model_keys=())
+
 _CLASS_KEYS = ("row_weight", "threshold", "positive")
 _NUMBER_KEYS = ("row_weight", "quantiles")
 
@@ -91,4 +94,5 @@ TASK_TYPES = {
     "text": TaskType(TEXT, "shardfit.learning.targets.classes:ClassTarget", target_keys=_CLASS_KEYS),
     "tagging": TaskType(SENTENCE, "shardfit.learning.targets.tags:TagTarget"),
     "dual": TaskType(SENTENCE_WITH_HEADS, "shardfit.learning.targets.tags:TagTarget"),
+    "torch": TaskType(FILES, ""),
 }

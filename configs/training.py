@@ -1,6 +1,7 @@
 """The settings of a replica's steps."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -47,7 +48,8 @@ class PartConfig(Section):
         description="Its layers or parameters, such as TASK.head or shared.trunk. A * stands for any text.",
     )
     optimizer: OptimizerConfig = Field(
-        OptimizerConfig(), description="Its optimizer, with the keys of training.optimizer."
+        OptimizerConfig(),
+        description="Its optimizer. Keys left out are those of training.optimizer, if the name is the same.",
     )
 
 
@@ -123,6 +125,35 @@ class TrainingConfig(Section):
     max_norm: PositiveFloat | None = Field(
         None, description="After each step, scale a unit's incoming weights down if their L2 norm is above this."
     )
+
+    def with_adam_rate(self, rate: float) -> Self:
+        """The default for each adam and adamw."""
+
+        def with_rate(owner: Any) -> Any:
+            is_adam = owner.optimizer.name in ("adam", "adamw")
+            return (
+                owner.model_copy(update={"optimizer": owner.optimizer.with_defaults({"lr": rate})})
+                if is_adam
+                else owner
+            )
+
+        parts = {name: with_rate(part) for name, part in self.parts.items()}
+        return with_rate(self).model_copy(update={"parts": parts})  # type: ignore[no-any-return]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _let_parts_inherit(cls, given: Any) -> Any:
+        main, parts = (given.get(key) if isinstance(given, Mapping) else None for key in ("optimizer", "parts"))
+        if not (isinstance(main, Mapping) and isinstance(parts, Mapping)):
+            return given
+
+        def inheriting(part: Any) -> Any:
+            own = (part.get("optimizer") or {}) if isinstance(part, Mapping) else None
+            name = main.get("name", "adam")
+            is_same = isinstance(own, Mapping) and own.get("name", name) == name
+            return {**part, "optimizer": {**main, **(own or {})}} if is_same else part
+
+        return {**given, "parts": {name: inheriting(part) for name, part in parts.items()}}
 
     @model_validator(mode="after")
     def _take_one_batch_size(self) -> Self:

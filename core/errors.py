@@ -4,6 +4,9 @@ import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+# PyTorch's words for faults of the machine, not of the user's code.
+_EXPLAINED_ELSEWHERE = ("out of memory", "can't allocate memory", "does not have a deterministic implementation")
+
 
 class ShardfitError(Exception):
     """A failure whose message names the cause and the fix."""
@@ -92,7 +95,9 @@ def blaming(fault: str, fix: str) -> Iterator[None]:
     """Whatever the user's code raises within is bad input."""
     try:
         yield
-    except InputError:
+    except (ShardfitError, MemoryError):
         raise
     except Exception as error:
+        if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _EXPLAINED_ELSEWHERE):
+            raise
         raise InputError(f"{fault}, with {error!r}. {fix}.") from error

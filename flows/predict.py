@@ -20,6 +20,7 @@ from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.runtime.references import Reference, reaching
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.serving.batch_folder import BatchFolder, PredictResult, Receipt
+from shardfit.serving.module_model import ModuleModel
 from shardfit.serving.predictions import Request
 from shardfit.serving.trained_model import choose_task, refuse_faults
 from shardfit.storage.fs.blocks import digest
@@ -70,7 +71,12 @@ def predict(
         require_shared(
             workers, "The model, an input or the output", [reference.address.folder.url, *locations, str(into)]
         )
-        request = Request(choose_task(list(stored.tasks), task), tuple(read), verbatim, strict)
+        request = Request(
+            choose_task([stored.module.task] if stored.module else list(stored.tasks), task),
+            tuple(read),
+            verbatim,
+            strict,
+        )
         page = RunPage(stored.name, artifacts=not reference.config or reference.config.tracking.artifacts)
         page.name(f"predict with version {reference.version}" if reference.version else "predict")
         jobs = _plan(reference, request, locations, folder, output_format)
@@ -126,7 +132,8 @@ def _plan(
     formats = ["conll", "jsonl", "parquet"] if tags else [each for each in get_args(OutputFormat) if each != "conll"]
     if extension not in (None, *formats):
         raise InputError(f"The output format is {extension!r}, but this task can write {listed(formats)}. Use one.")
-    outputs = folder.name_outputs(find_sources(locations, "input"), extension, "" if tags else ".csv")
+    sources = find_sources(locations, "input", any_file=isinstance(model, ModuleModel))
+    outputs = folder.name_outputs(sources, extension, "" if tags else ".csv")
     folder.store.check_writable("The output folder", exclusive=False)
     jobs, scoring = [], [reference.address.fingerprint(), request.task, request.read, request.verbatim]
     for output, source in outputs.items():

@@ -1,7 +1,7 @@
 """The retrain flow: skip, or train a challenger and then promote or reject it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from prefect import get_run_logger
 from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
 from shardfit.flows.retraining.challenge import Challenge
+from shardfit.flows.retraining.module_challenge import ModuleChallenge
 from shardfit.flows.runtime.checks import check_places
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.flows.runtime.hosting import hosted_flow
@@ -18,10 +19,7 @@ from shardfit.flows.runtime.reporting import store_report
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.training.recovery import holding
 from shardfit.learning.promotion.gate import check_gate
-from shardfit.storage.datasets.identity import describe_model
-from shardfit.storage.datasets.task_files import look_up_splits
 from shardfit.storage.models.model_folder import read_description
-from shardfit.storage.registry.fingerprints import fingerprints_of
 from shardfit.storage.registry.registry import Decision, Registry
 from shardfit.storage.registry.retention import apply_retention, exceeds_retention
 from shardfit.storage.runs.results import RetrainResult
@@ -75,14 +73,17 @@ def retrain(
     return result
 
 
+def _kind_of(settings: Config) -> type[Challenge | ModuleChallenge]:
+    return ModuleChallenge if settings.has_own_module else Challenge
+
+
 def _skip(settings: Config, registry: Registry, page: RunPage, waivers: _Waivers) -> RetrainResult | None:
     """The result, if a decision on this data and these settings still stands."""
-    splits = {name: look_up_splits(name, task) for name, task in settings.tasks.items()}
-    fingerprints = fingerprints_of(settings, splits, describe_model(settings))
+    fingerprints = _kind_of(settings).fingerprints(settings)
     earlier = registry.ruling_on(fingerprints, ignore_champion=waivers.ignore_champion)
     if not earlier or waivers.reopen(earlier):
         return None
-    if earlier.version in registry.kept():
+    if earlier.version in registry.kept() and not settings.has_own_module:
         # A new gate is not tried until there is new data, but its typing errors should show today.
         check_gate(settings, read_description(registry.find(earlier.version).folder).tasks)
     result = _result(registry, decision="skipped", reason=_reason_to_skip(earlier, registry))
@@ -91,7 +92,7 @@ def _skip(settings: Config, registry: Registry, page: RunPage, waivers: _Waivers
 
 
 def _challenge(settings: Config, registry: Registry, page: RunPage, waivers: _Waivers) -> RetrainResult:
-    challenge = Challenge(settings, registry, ignore_champion=waivers.ignore_champion, accept_data=waivers.accept_data)
+    challenge = _kind_of(settings)(settings, registry, **asdict(waivers))
     decision, challenger, run = challenge.hold(page)
     later = decision.champion_on_new_rows
     result = _result(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardfit.configs.schema import LOWER_IS_BETTER
+from shardfit.configs.metric_names import has_direction, is_lower_better
 from shardfit.storage.registry.registry import Decision
 
 
@@ -15,9 +15,9 @@ class Comparison:
 
     @property
     def lead(self) -> float:
-        """Above 0 where the challenger is better. More coverage is neither better nor worse."""
-        change = 0.0 if self.champion is None or self.metric == "coverage" else self.challenger - self.champion
-        return -change if self.metric in LOWER_IS_BETTER else change
+        """Above 0 where the challenger is better. Some metrics, such as coverage, are neither."""
+        change = 0.0 if self.champion is None or not has_direction(self.metric) else self.challenger - self.champion
+        return -change if is_lower_better(self.metric) else change
 
 
 def compared_metrics(decision: Decision) -> list[Comparison]:

@@ -46,7 +46,8 @@ def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> 
         comparisons=compared_metrics(decision) if decision else [],
         promises=new_row_metrics(decision) if decision else [],
         track_record=records and versions.track_record_lines(records),
-        is_refitted=holds_network(run.model_folder(epoch))
+        baseline="untrained weights" if config.has_own_module else "the best constant prediction",
+        is_refitted=bool(schemas)
         and any(_needs_refit(registry.home / "prepared" / each) for each in run.prepared.values()),
         scores=scores,
         metric_names=list(dict.fromkeys(name for _, _, metrics in scores for name in metrics)),

@@ -16,6 +16,9 @@ from shardfit.core.errors import ShardfitError, WorkerLostError
 from shardfit.tasks.dask.worker_pool import Worker
 from shardfit.tasks.data.champion import is_as_it_was, score_earlier_rows, score_fair_rows
 from shardfit.tasks.data.conversion import convert_part
+from shardfit.tasks.data.item_comparison import compare_modules
+from shardfit.tasks.data.item_prepare import prepare_items
+from shardfit.tasks.data.item_review import review_items
 from shardfit.tasks.data.prepare import prepare
 from shardfit.tasks.data.review import review_data
 from shardfit.tasks.engines import Engine
@@ -111,6 +114,7 @@ class Arrivals(Generic[Job, Result]):
 
 convert_step = Step("prepare", convert_part, effort=None)
 prepare_step = Step("prepare", prepare, effort=None)
+prepare_items_step = Step("prepare", prepare_items, effort=None)
 initialize_step = Step("initialize", initialize, effort=None)
 train_step = Step("train", train_shard, lambda result: result.report.seconds if result else 0.0)
 reduce_step = Step("reduce", reduce_partition)
@@ -121,5 +125,7 @@ rebuild_step = Step("check", is_as_it_was, effort=None)
 review_step = Step("check", review_data, effort=None)
 compare_step = Step("evaluate", score_fair_rows, effort=None)
 recall_step = Step("evaluate", score_earlier_rows, effort=None)
+review_items_step = Step("check", review_items, effort=None)
+compare_modules_step = Step("evaluate", compare_modules, effort=None)
 predict_step = Step("predict", predict_file, effort=None)
 save_step = Step("save", save_checkpoint)

@@ -10,12 +10,13 @@ from typing import Any, Self
 from shardfit.builder.callbacks import BatchEndCallback, EpochEndCallback
 from shardfit.configs.kvstore import KVStore
 from shardfit.configs.loading import load_config, nested
-from shardfit.configs.schema import METRICS, Config
+from shardfit.configs.metric_names import METRICS
+from shardfit.configs.schema import Config
 from shardfit.configs.training import LAST_EPOCH
 from shardfit.core.errors import InputError
-from shardfit.flows.training.module_recipe import TASK
-from shardfit.learning.modules.initializers import Initializer
-from shardfit.learning.modules.metrics import Metric
+from shardfit.flows.training.array_recipe import TASK
+from shardfit.learning.feed_forward.initializers import Initializer
+from shardfit.learning.feed_forward.metrics import Metric
 from shardfit.learning.networks.learner import Loss
 
 _EPOCHS = 10

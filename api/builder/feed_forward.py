@@ -17,13 +17,15 @@ from shardfit.builder.setters import Builder
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, blaming, listed
 from shardfit.core.seeds import derive_seed
-from shardfit.flows.training.module_recipe import ModuleRecipe
+from shardfit.flows.training.array_recipe import ArrayRecipe
+from shardfit.learning.feed_forward.blueprint import Blueprint, ModuleSource, build_module
+from shardfit.learning.feed_forward.network import outputs_of
+from shardfit.learning.feed_forward.trial import check_loss_is_apart, check_plain
+from shardfit.learning.feed_forward.weights import draw_weights, give_weights
 from shardfit.learning.metrics.tallies import Metrics
-from shardfit.learning.modules.blueprint import Blueprint, ModuleSource, build_module
-from shardfit.learning.modules.network import outputs_of
-from shardfit.learning.modules.trial import check_module
-from shardfit.learning.modules.weights import draw_weights, give_weights
-from shardfit.learning.runtime.devices import choose_device, full_float32
+from shardfit.learning.modules.learner import check_module
+from shardfit.learning.runtime.devices import choose_device, full_float32, is_present
+from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.sync.partitions import load_named, named_tensors, saved_buffers
 from shardfit.learning.training.optimizers import names_matching
 from shardfit.storage.datasets.arrays import Arrays
@@ -49,10 +51,10 @@ class FeedForward:
         if isinstance(module, nn.Module):
             check_module(module)
         self._choices, self._blueprint = choices, Blueprint[ModuleSource].of(module, "The module")
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derive_seed(config.seed, "weights"))
+        with own_generators(derive_seed(config.seed, "weights")):
             self.module = build_module(self._blueprint).eval()
-        check_module(self.module)
+        check_plain(self.module)
+        check_loss_is_apart(choices.loss, module, self.module)
         if isinstance(module, nn.Module):
             load_named(self.module, named_tensors(module))
         if choices.initializer:
@@ -112,7 +114,7 @@ class FeedForward:
         data |= {"dev": Arrays("set_eval_data", *choices.eval_data)} if choices.eval_data else {}
         with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
             config = choices.config(scratch)
-            recipe = ModuleRecipe(
+            recipe = ArrayRecipe(
                 config,
                 self._blueprint_now(),
                 {name: tensor.cpu() for name, tensor in named_tensors(self.module).items()},
@@ -127,14 +129,18 @@ class FeedForward:
 
             self.result = run_flow(recipe, choices)
             self._take(recipe.run.model_folder(self.result.best_epoch))
+        if config.store == scratch:
+            self.result = self.result.model_copy(update={"model": ""})
         self.history |= recipe.history(self.result.epochs)
         return self
 
     def predict(self, inputs: Any) -> NDArray[Any]:
-        """The module's outputs for each row, in order, from the first device. For classes they are logits."""
+        """The module's outputs for each row, from the first device or the CPU. For classes they are logits."""
         compute = self._choices.config().compute
-        device = choose_device(compute.device)
-        self.module.to(torch.device(device.type, compute.gpus[0]) if compute.gpus else device)
+        # The devices that it was trained on may be a cluster's.
+        device = choose_device(compute.device if is_present(compute.device) else "cpu")
+        is_there = compute.gpus and device.type == "cuda" and compute.gpus[0] < torch.cuda.device_count()
+        self.module.to(torch.device(device.type, compute.gpus[0]) if compute.gpus and is_there else device)
         outputs = []
         try:
             for block in Arrays("The data to predict", inputs, columns=self.columns).inputs():

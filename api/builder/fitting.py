@@ -8,14 +8,14 @@ from shardfit.builder.callbacks import BatchEnds, EpochParams, metrics_line
 from shardfit.builder.choices import Choices
 from shardfit.flows.runtime.progress import EpochDone, Event, RoundDone, listening
 from shardfit.flows.train import train
-from shardfit.flows.training.module_recipe import TASK, ModuleRecipe
+from shardfit.flows.training.array_recipe import TASK, ArrayRecipe
 from shardfit.flows.training.recipes import SuppliedConfig
 from shardfit.learning.sync.partitions import saved_buffers
 from shardfit.storage.runs.results import TrainResult
 from shardfit.terminal import show_notice, show_status
 
 
-def run_flow(recipe: ModuleRecipe, choices: Choices) -> TrainResult:
+def run_flow(recipe: ArrayRecipe, choices: Choices) -> TrainResult:
     config = SuppliedConfig.model_construct(**dict(recipe.config), recipe=recipe)
     with _quiet_prefect(), listening(_Relay(recipe, choices).take):
         result: TrainResult = train(config)
@@ -25,7 +25,7 @@ def run_flow(recipe: ModuleRecipe, choices: Choices) -> TrainResult:
 class _Relay:
     """The flow counts epochs from 1, and the builder from its begin epoch."""
 
-    def __init__(self, recipe: ModuleRecipe, choices: Choices) -> None:
+    def __init__(self, recipe: ArrayRecipe, choices: Choices) -> None:
         self._recipe, self._choices, self._batch_ends = recipe, choices, BatchEnds(choices.batch_end)
         self._offset = choices.begin_epoch - 1
 
@@ -43,9 +43,9 @@ class _Relay:
         parts = [f"epoch {epoch}", f"loss {end.loss:.4f}", scores, f"{end.rows_per_second:,.0f} rows/s"]
         self._say(event.level, "  ".join(filter(None, parts)))
         for callback in self._choices.epoch_end:
-            module = self._recipe.module_at(event.checkpoint)
+            module, usage = self._recipe.module_at(event.checkpoint)
             parameters = EpochParams((name, each.detach()) for name, each in module.named_parameters())
-            parameters.usage = self._recipe.spec.usage
+            parameters.usage = usage
             callback(epoch, module, parameters, saved_buffers(module))
 
     def _say(self, level: int, line: str) -> None:

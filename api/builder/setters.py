@@ -13,8 +13,8 @@ from shardfit.builder.callbacks import BatchEndCallback, EpochEndCallback
 from shardfit.builder.choices import Choices
 from shardfit.configs.kvstore import KVStore
 from shardfit.core.errors import InputError, blaming
-from shardfit.learning.modules.initializers import Initializer
-from shardfit.learning.modules.metrics import Metric
+from shardfit.learning.feed_forward.initializers import Initializer
+from shardfit.learning.feed_forward.metrics import Metric
 from shardfit.learning.networks.learner import Loss
 
 

@@ -33,7 +33,10 @@ ConfigFile = Annotated[
     Path, typer.Argument(metavar="CONFIG", help="A config in YAML, JSON or TOML, or one of clulab's in HOCON.")
 ]
 TrustedFactory = Annotated[
-    str | None, typer.Option(metavar="MODULE:FUNCTION", help="Allow importing this, for a model that it built.")
+    str | None,
+    typer.Option(
+        "--factory", "--module", metavar="MODULE:NAME", help="Allow importing this, for a model that it built."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Prefect's log instead of the progress bar.")]

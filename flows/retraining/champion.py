@@ -257,6 +257,8 @@ class Champion:
 
     def _check_tasks(self) -> None:
         old, new = self._stored.tasks, self._config.tasks
+        if self._stored.module:
+            raise InputError("It is of type torch, and the config has no such task.")
         for name in sorted(old.keys() & new.keys() - self._tasks.keys()):
             raise InputError(f"tasks.{name}.type is {new[name].type}, but the champion's is {old[name].settings.type}.")
         if not self._tasks:

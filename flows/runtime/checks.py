@@ -10,17 +10,22 @@ from shardfit.core.errors import InputError
 from shardfit.core.locations import is_local
 from shardfit.storage.datasets.task_files import TaskFiles, find_task_files
 from shardfit.storage.fs.permissions import close_like
+from shardfit.storage.fs.sources import Source, find_sources
 from shardfit.storage.fs.store import Store
 
 
 def check_job(config: Config) -> dict[str, TaskFiles]:
-    """Check the files' headers, the device and the store, and return each task's files."""
+    """Check the files' headers, the device and the store, and return the files of each built-in task."""
     for name, task in config.tasks.items():
         for split, urls in task.files().items():
             require_shared(config.compute, f"tasks.{name}.{split}", urls)
-    files = {name: find_task_files(name, task) for name, task in config.tasks.items()}
+    files = {name: find_task_files(name, task) for name, task in config.tasks.items() if not task.module}
+    sources = [file.source for task in files.values() for split in task.splits.values() for file in split]
+    for name, task in config.tasks.items():
+        for split, urls in task.files().items() if task.module else ():
+            sources += find_sources(urls, f"tasks.{name}.{split}", any_file=True)
     check_places(config)
-    _close_store(config, files.values())
+    _close_store(config, sources)
     return files
 
 
@@ -41,11 +46,10 @@ def check_places(config: Config, *, has_files: bool = True) -> None:
     home.check_writable()
 
 
-def _close_store(config: Config, tasks: Iterable[TaskFiles]) -> None:
+def _close_store(config: Config, sources: Iterable[Source]) -> None:
     """Prepared rows, vocabularies and reports all give the data away, and all lie in the model's folder."""
     if not (home := (Store(config.store) / config.name).local_path):
         return
-    sources = [file.source for task in tasks for files in task.splits.values() for file in files]
     paths = [Path(source.path) for source in sources if is_local(source.location)]
     # The model takes over the words of its vectors, and all that its parent has learnt.
     others = filter(None, [config.model.encoder.vectors, config.model.init_from])

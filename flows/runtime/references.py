@@ -13,6 +13,7 @@ from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored, redacted
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.learning.networks.network import Factory
+from shardfit.serving.module_model import ModuleAddress
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import read_description
@@ -40,18 +41,24 @@ def reaching(
             raise InputError(f"--set changes a config, but {redacted(str(source))} is a model folder. Remove it.")
         folder = Store(anchored(source, Path()))
         version = read_version(folder).number if holds_version(folder) else None
-        yield Reference(ModelAddress(folder, factory, str(Path.cwd())), version, None)
+        yield Reference(_trusting(folder, factory), version, None)
         return
     config = load_config(source, overrides)
     with store_credentials(config):
         found = Registry(config).find(number)
-        address = ModelAddress(found.folder, factory, str(Path.cwd())) if factory else vouched_for(found.folder, config)
+        address = _trusting(found.folder, factory) if factory else vouched_for(found.folder, config)
         yield Reference(address, found.version.number, config)
 
 
 def vouched_for(folder: Store, config: Config) -> ModelAddress:
-    is_same = read_description(folder).network.factory == config.model.factory
+    if (stored := read_description(folder)).module:
+        return ModuleAddress(folder, next(iter(config.tasks.values())).module, config.model.import_path, config.retrain)
+    is_same = stored.network.factory == config.model.factory
     return ModelAddress(folder, config.model.factory if is_same else None, config.model.import_path, config.retrain)
+
+
+def _trusting(folder: Store, factory: str | Factory | None) -> ModelAddress:
+    return (ModuleAddress if read_description(folder).module else ModelAddress)(folder, factory, str(Path.cwd()))
 
 
 def split_version(model: ConfigSource) -> tuple[ConfigSource, int | None]:

@@ -11,11 +11,13 @@ from shardfit.configs.loading import ConfigSource, load_config
 from shardfit.configs.schema import Config
 from shardfit.configs.training import LAST_EPOCH
 from shardfit.flows.runtime.checks import check_job
+from shardfit.flows.training.item_recipe import ItemRecipe
 from shardfit.flows.training.stages import describe_data, prepare_data
 from shardfit.learning.metrics.tallies import Tuning
 from shardfit.storage.datasets.identity import describe_model
 from shardfit.storage.datasets.prepared import Prepared, locate_prepared
 from shardfit.storage.datasets.task_files import TaskFiles
+from shardfit.storage.items.files import ItemFiles
 from shardfit.storage.runs.run import Run, open_run
 from shardfit.tasks.data.prepare import PrepareJob
 from shardfit.tasks.engines import Engine
@@ -103,5 +105,8 @@ def settings_of(config: ConfigSource, overrides: Sequence[str]) -> Config:
 
 
 def recipe_of(config: Config) -> Recipe:
-    recipe: Recipe = config.recipe if isinstance(config, SuppliedConfig) else FileRecipe(config, check_job(config))
-    return recipe
+    if isinstance(config, SuppliedConfig):
+        recipe: Recipe = config.recipe
+        return recipe
+    files = check_job(config)
+    return ItemRecipe(config, ItemFiles.find(config)) if config.has_own_module else FileRecipe(config, files)

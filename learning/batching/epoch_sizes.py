@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from shardfit.configs.own_module import fewest_rounds
 from shardfit.configs.schema import Config
+from shardfit.configs.sync_modes import Dispatch
 from shardfit.core.errors import InputError
 
 _BATCH_SIZES = (16, 32, 64, 128, 256)
@@ -91,6 +93,8 @@ def choose_epoch_sizes(config: Config, chunk_rows: ChunkRows) -> EpochSizes:
             f"parallel.sync_fraction is {fraction:g}, which leaves a replica less than a row in a round. Raise it."
         )
     rounds = math.ceil(round(1 / fraction, 6) if fraction else parallel.mode.rounds_per_epoch(steps, parallel.replicas))
+    if config.has_own_module and parallel.mode.dispatch is Dispatch.EACH_ROUND and not fraction:
+        rounds = max(rounds, fewest_rounds(steps))
     shards = parallel.shards_per_epoch or rounds * parallel.replicas
     pace = replace(pace, shards_per_epoch=shards, sync_fraction=fraction)
     if shards % parallel.replicas and not pace.has_even_shards:

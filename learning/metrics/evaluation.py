@@ -3,7 +3,7 @@
 import math
 from typing import Self
 
-from shardfit.configs.schema import SKILL
+from shardfit.configs.metric_names import SKILL
 from shardfit.core.records import Record
 from shardfit.learning.metrics.tallies import Errors, Metrics, Tally
 

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from pydantic import Field
 
-from shardfit.configs.schema import LOWER_IS_BETTER
+from shardfit.configs.metric_names import is_lower_better
 from shardfit.core.records import Record
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.tallies import Metrics
@@ -53,4 +53,4 @@ def less_optimism(found: TaskEvaluation, own: Metrics, rivals: Mapping[str, floa
 
 
 def _sign(metric: str) -> int:
-    return -1 if metric in LOWER_IS_BETTER else 1
+    return -1 if is_lower_better(metric) else 1

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from shardfit.configs.schema import LOWER_IS_BETTER, SKILL, Config
+from shardfit.configs.metric_names import SKILL, is_lower_better
+from shardfit.configs.schema import Config
 from shardfit.configs.training import LAST_EPOCH, TrainingConfig
 from shardfit.core.errors import InputError, listed
 from shardfit.learning.metrics.optimism import HalfScores
@@ -56,7 +57,9 @@ def half_scores(
 
 
 def _with_skill(tallies: Mapping[str, Tally]) -> dict[str, Metrics]:
-    return {task: tally.metrics() | {SKILL: tally.score()} for task, tally in tallies.items()}
+    return {
+        task: tally.metrics() | ({SKILL: tally.score()} if tally.has_score else {}) for task, tally in tallies.items()
+    }
 
 
 def _score(tallies: Mapping[str, Tally], config: Config) -> float | None:
@@ -67,7 +70,7 @@ def _score(tallies: Mapping[str, Tally], config: Config) -> float | None:
     else:
         chosen, _, metric = config.training.monitor.rpartition(".")
         found = {task: tally.metrics() for task, tally in tallies.items() if chosen in ("", task)}
-        sign = -1 if metric in LOWER_IS_BETTER else 1
+        sign = -1 if is_lower_better(metric) else 1
         scores = {task: sign * metrics[metric] for task, metrics in found.items() if metric in metrics}
     return fmean(scores.values(), [config.tasks[task].weight for task in scores]) if scores else None
 

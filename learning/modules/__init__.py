@@ -1,1 +1,1 @@
-"""A module that a program hands to the builder."""
+"""A user's own module: its methods, its items, and the state that it keeps."""

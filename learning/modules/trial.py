@@ -1,128 +1,132 @@
-"""Trying a user's module, loss and metrics on a few rows, so that a misfit shows before any training."""
+"""Trying a user's module on a few items, so that what would train wrongly is refused before any training."""
 
-import inspect
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
-from torch.nn import functional
 
+from shardfit.configs.metric_names import SKILL
+from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, blaming, did_you_mean, listed
-from shardfit.core.records import Record
-from shardfit.learning.batching.examples import Examples, take
-from shardfit.learning.modules.code_trace import CodeTrace
-from shardfit.learning.modules.metrics import Metric, top_k
-from shardfit.learning.modules.network import Classes, ClassShares, Flags, Goal, ModuleNetwork, Numbers, outputs_of
-from shardfit.learning.networks.learner import Loss
-from shardfit.learning.sync.partitions import saved_buffers, trainable
+from shardfit.learning.modules.ignored_labels import IgnoredLabels
+from shardfit.learning.modules.items import Items, key_of
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.state import name_of
+from shardfit.learning.runtime.generators import seed_generators
+from shardfit.learning.sync.partitions import trainable
+from shardfit.learning.training.context import TrainingContext
+from shardfit.learning.training.updates import Updater
 
-# With an output for each target, only the loss tells classes from amounts.
-_GOALS_OF_LOSSES: dict[object, type[Goal]] = {
-    nn.BCEWithLogitsLoss: Flags,
-    functional.binary_cross_entropy_with_logits: Flags,
-    nn.CrossEntropyLoss: ClassShares,
-    functional.cross_entropy: ClassShares,
-}
+_TRIED_ITEMS = 8
+_GLOBAL_GENERATORS = (
+    "Draw from the global generators, as in torch.rand, np.random.rand or random.random, or seed yours from them"
+)
 
 
-class TargetRange(Record):
-    least: float
-    most: float
-    mean: float
-    is_whole: bool
-
-
-def check_module(module: nn.Module) -> None:
-    parameters = dict(module.named_parameters())
-    if lazy := [name for name, each in parameters.items() if isinstance(each, nn.UninitializedParameter)]:
-        raise InputError(f"The module's {listed(lazy, 3)} has no shape yet. Run the module on a batch first.")
-    if not parameters:
-        raise InputError("The module has no parameters. Give one that has some to train.")
-    if odd := [name for name, each in parameters.items() if each.requires_grad and each.dtype != torch.float32]:
-        raise InputError(f"The module's {odd[0]!r} is {parameters[odd[0]].dtype}. Call .float() on the module.")
-
-
-def choose_goal(
-    module: nn.Module,
-    sample: Examples,
-    ranges: Mapping[str, TargetRange],
-    loss: Loss | None,
-    metrics: Mapping[str, Metric | None],
-) -> Goal:
-    """The shapes of outputs and targets tell classes from numbers. `ranges` are by setting, the training one first."""
-    if not trainable(module):
+def check_methods(learner: ModuleLearner, config: Config) -> None:
+    for name, signature in {"dataset": "files, train", "step": "batch"}.items():
+        if not learner.method(name):
+            raise InputError(f"{type(learner.module).__name__} has no method {name}(self, {signature}). Add it.")
+    if not trainable(learner):
         raise InputError("All of the module's parameters are frozen. Set requires_grad on some.")
-    with blaming(
-        f"The module failed on inputs of the shape {tuple(sample['inputs'].shape)}", "Fix that, and return one tensor"
-    ):
-        outputs = outputs_of(module, sample["inputs"])
-    targets, centre = sample["target"], next(iter(ranges.values())).mean
-    if len(outputs) != len(targets):
-        raise InputError(f"The module gave the shape {tuple(outputs.shape)} for {len(targets)} rows. Put rows first.")
-    if _squeezed(outputs.shape) == _squeezed(targets.shape):
-        if loss and (kind := _GOALS_OF_LOSSES.get(loss if inspect.isfunction(loss) else type(loss))):
-            return _with_metrics(kind(loss), metrics, "accuracy")
-        return _with_metrics(Numbers(loss or functional.mse_loss, centre=centre), metrics, "rmse")
-    labels_fit = outputs.ndim > 1 and _squeezed(outputs[:, 0].shape) == _squeezed(targets.shape)
-    misfit = next(_label_misfits(outputs.shape[1], ranges, may_ignore=bool(loss)), None) if labels_fit else None
-    if labels_fit and not misfit:
-        if loss is None and (outputs >= 0).all() and torch.allclose(outputs.sum(dim=1), torch.ones(())):
-            raise InputError("The module ends in a softmax, which the loss applies again. Remove it, or call set_loss.")
-        return _with_metrics(Classes(loss or functional.cross_entropy), metrics, "accuracy")
-    if loss is None or (misfit and isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)):
-        raise misfit or InputError(
-            f"The module's outputs have the shape {tuple(outputs.shape)}, and the targets {tuple(targets.shape)}. Give "
-            "an output for each target, or one for each class along the second dimension, or call set_loss."
+    changed = config.training.changed_keys()
+    for key, name in {"optimizer": "optimizer", "parts": "optimizer", "schedule": "rate"}.items():
+        if key in changed and learner.method(name):
+            raise InputError(f"training.{key} does nothing, since the module has its own {name}. Remove either.")
+    if config.parallel.average_optimizer_state and learner.method("optimizer"):
+        raise InputError("parallel.average_optimizer_state cannot average the module's own optimizer. Remove either.")
+    if hasattr(learner.module, "configure_optimizers") and not learner.method("optimizer"):
+        raise InputError(
+            "The module's configure_optimizers would not be called. Return its optimizer from optimizer()."
         )
-    return _with_metrics(Goal(loss), metrics, "loss")
 
 
-def trial_step(module: nn.Module, goal: Goal, sample: Examples) -> str:
-    """Take a step's gradient and score it. Returns a hash of the code that ran."""
-    network, wanted = ModuleNetwork(module, goal), "It must take outputs and targets, and return one number"
-    if isinstance(goal.loss, nn.Module) and trainable(goal.loss):
-        raise InputError("set_loss has a loss with parameters, which would not be trained. Move them into the module.")
-    if (reduction := getattr(goal.loss, "reduction", "mean")) not in ("mean", "batchmean"):
-        raise InputError(f"set_loss has a loss whose reduction is {reduction!r}. Use 'mean'.")
-    trace = CodeTrace([*module.parameters(), *saved_buffers(module).values(), sample["inputs"], sample["target"]])
-    with trace:
-        with blaming("The module failed in training mode", "It must take one tensor of rows"):
-            outputs = network.train()("", sample)
-        with blaming("The loss failed", f"{wanted} that has a gradient"):
-            network.loss("", outputs, sample).view(()).backward()
-        with blaming("set_eval_metric has a function that failed", wanted):
-            network.tally("", network.infer("", sample), sample)
-    trace.add_code([*module.modules(), goal.loss, *goal.metrics.values()])
-    return trace.hexdigest()
+def check_items(learner: ModuleLearner, *splits: Items) -> None:
+    if changed := learner.state.changed_attributes():
+        raise InputError(
+            f"The module's dataset sets {name_of(next(iter(changed)))}, which prediction would lack. Set it in "
+            "__init__, from options or from a file under depends."
+        )
+    check_repeatable(*splits)
 
 
-def try_one_row(module: nn.Module, goal: Goal, sample: Examples) -> None:
-    with blaming("The module failed on a step of one row", "Raise set_batch_size, so that each device gets more"):
-        ModuleNetwork(module, goal).train()("", take(sample, torch.tensor([0])))
-
-
-def _squeezed(shape: torch.Size) -> list[int]:
-    return [size for size in shape[1:] if size != 1]
-
-
-def _label_misfits(classes: int, ranges: Mapping[str, TargetRange], *, may_ignore: bool) -> Iterator[InputError]:
-    for setting, found in ranges.items():
-        if not found.is_whole or found.most >= classes or (found.least < 0 and not may_ignore):
-            yield InputError(
-                f"{setting} has targets from {found.least:g} to {found.most:g}, but the module has {classes} outputs. "
-                f"Give classes as whole numbers from 0 to {classes - 1}, or give the module one output for an amount."
-            )
-
-
-def _with_metrics(goal: Goal, metrics: Mapping[str, Metric | None], default: str) -> Goal:
-    chosen = dict(metrics) or {default: None}
-    for name, function in chosen.items():
-        if function is None and "top_K" in goal.offered:
-            chosen[name] = top_k(name)
-        if chosen[name] is None and (name not in goal.offered or name == "top_K"):
+def check_repeatable(*splits: Items) -> None:
+    for items in (each.sample(_TRIED_ITEMS) for each in splits):
+        if key_of(items.load(range(len(items)), 0)) != key_of(items.load(range(len(items)), 0)):
             raise InputError(
-                f"set_eval_metric has {name!r}, but these outputs and targets allow {listed(goal.offered)}."
-                f"{did_you_mean(name, goal.offered)} Use one of them, or a function of outputs and targets."
+                f"The dataset gives other items under the same seed, so the weights would not repeat. "
+                f"{_GLOBAL_GENERATORS}, and change no stored item in place."
             )
-    return replace(goal, metrics=chosen)
+
+
+def try_a_step(build: Callable[[], ModuleLearner], items: Items, config: Config) -> None:
+    sample = items.sample(min(_TRIED_ITEMS, config.training.batch_size or _TRIED_ITEMS))
+    losses = []
+    for _ in range(2):
+        learner = build().train()
+        batch = learner.collate(sample.load(range(len(sample)), 0))
+        seed_generators(0)
+        with IgnoredLabels() as seen:
+            losses.append(learner.step(batch)["loss"])
+    loss, ignored = losses[1], 0 if seen.labels is None else int((seen.labels == seen.ignore_index).sum())
+    if not loss.isfinite().all():
+        raise InputError("The loss is not finite before any training. Look for missing values in the items.")
+    if not torch.equal(*losses):
+        raise InputError(f"The module gives another loss under the same seed. {_GLOBAL_GENERATORS}.")
+    if 0 < ignored <= (loss == 0).sum():
+        raise InputError(
+            "The module's step returns a loss of 0 for each ignored label, so padding would count as targets. Leave "
+            f"those out, as in loss[labels != {seen.ignore_index}]."
+        )
+    with blaming("The module's loss or optimizer failed", "The loss needs a gradient, and the optimizer no closure"):
+        updater = Updater(learner, config.training, {}, (0, config.training.max_epochs * len(items)))
+        loss.mean().backward()
+        updater.apply(TrainingContext(), 0.0)
+    updater.state()
+    learner.changed_state()
+
+
+def check_metrics(config: Config, offered: Sequence[str]) -> None:
+    if SKILL in offered:
+        raise InputError(f"The module's step returns {SKILL!r}, a name that the gate needs. Use another.")
+    for key, name in config.named_metrics().items():
+        if name not in (*offered, *([SKILL] if key.startswith("retrain") else [])):
+            raise InputError(
+                f"{key} asks for {name!r}, but the module's step returns {listed(offered)}."
+                f"{did_you_mean(name, offered)} Use one of those."
+            )
+
+
+def depends_on_folders(learner: ModuleLearner, files: Sequence[Path]) -> bool:
+    """Whether classes are numbered by the folders at hand. Items that depend on other files otherwise are refused."""
+    first, last = files[0], files[-1]
+    if first == last or not _changes_beside(learner, first, last):
+        return False
+    neighbour = next((each for each in files[1:] if each.parent == first.parent), None)
+    if first.parent != last.parent and neighbour and not _changes_beside(learner, first, neighbour):
+        return True
+    raise InputError(
+        f"The items of {first.name} change when the dataset is also given {last.name}, so they would differ between "
+        "training, dev and prediction. Fix any vocabulary, classes or scaling in __init__, from options or from a "
+        "file under depends."
+    )
+
+
+def _changes_beside(learner: ModuleLearner, *pair: Path) -> bool:
+    def items(*files: Path) -> Items:
+        return Items(learner.dataset(files, train=False))
+
+    def key(of: Items, place: int, seed: int = 0) -> Any:
+        return key_of(of.load([place], seed))
+
+    # A dataset may need its files in pairs, as an image and its mask. Then this test cannot tell.
+    with suppress(InputError):
+        both, alone = items(*pair), [items(each) for each in pair]
+        # Items of the second file may be cut at other places once the first comes before it.
+        for own in alone if len(both) == 2 else alone[:1]:
+            is_steady = len(own) and (wanted := key(own, 0)) == key(own, 0, seed=1)
+            if is_steady and not any(key(both, place) == wanted for place in range(len(both))):
+                return True
+    return False

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from shardfit.configs.schema import LOWER_IS_BETTER, SKILL, Config
+from shardfit.configs.metric_names import SKILL, is_lower_better
+from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
 from shardfit.core.figures import figure
 from shardfit.learning.metrics.evaluation import TaskEvaluation
@@ -66,7 +67,7 @@ def rule_on(
     for objection in _objections(on_all_rows or challenger, champion, config):
         return Ruling(False, objection)
     if not champion:
-        return Ruling(True, "It is clearly better than a constant prediction, and was compared with no champion.")
+        return Ruling(True, f"It is clearly better than {_baseline(config)}, and was compared with no champion.")
     chosen, _, metric = (config.retrain.metric or SKILL).rpartition(".")
     tasks = [task for task in champion if chosen in ("", task) and _both_have(metric, challenger[task], champion[task])]
     if not tasks:
@@ -96,13 +97,15 @@ def collapse(recalls: Mapping[str, Recall], config: Config) -> Ruling | None:
         has_lost_its_skill = new.metrics[SKILL] < min(gate.min_kept_fit * old.metrics[SKILL], old.metrics[SKILL] - 0.3)
         is_worse = recall.has_its_rows and has_lost_its_skill and new.metrics.get("rmse", 0) > recall.level / 4 > 0
         if old.evidence >= _CLEAR_EVIDENCE and (has_lost_its_fit or is_far_off or is_worse):
-            return Ruling(
-                False,
-                f"On {task!r} it collapses on the rows that the champion was judged on: its skill there is "
-                f"{new.metrics[SKILL]:.3g}, and the champion's {old.metrics[SKILL]:.3g}. Check the new data. "
-                f"{_IF_MEANT}",
+            return collapsed(
+                task, f"its skill there is {new.metrics[SKILL]:.3g}, and the champion's {old.metrics[SKILL]:.3g}"
             )
     return None
+
+
+def collapsed(task: str, figures: str) -> Ruling:
+    lost = f"On {task!r} it collapses on the rows that the champion was judged on"
+    return Ruling(False, f"{lost}: {figures}. Check the new data. {_IF_MEANT}")
 
 
 def joint_leak(
@@ -129,7 +132,7 @@ def _objections(challenger: ByTask, champion: ByTask, config: Config) -> Iterato
         skill, rows = found.metrics[SKILL], f"{found.rows:,} held-out labels"
         if found.weighted_rows:
             rows += f", whose weights make them count as {found.weighted_rows:,.0f}"
-        doubt = f"On {task!r} it is not clearly better than a constant prediction: its skill is {skill:.3g}"
+        doubt = f"On {task!r} it is not clearly better than {_baseline(config)}: its skill is {skill:.3g}"
         if skill <= gate.min_skill:
             advice = " The champion fails on them too, so check the new labels." if champion_fails else ""
             yield f"{doubt} on {rows}, and retrain.min_skill is {gate.min_skill:g}.{advice}"
@@ -146,9 +149,13 @@ def _objections(challenger: ByTask, champion: ByTask, config: Config) -> Iterato
                 yield f"On {task!r} its {metric} is {shown}, and retrain.floors asks for {floor:g} or better."
 
 
+def _baseline(config: Config) -> str:
+    return "untrained weights" if config.has_own_module else "a constant prediction"
+
+
 def _both_have(metric: str, *findings: TaskEvaluation) -> bool:
     return all(metric in found.metrics for found in findings)
 
 
 def _lead(metric: str, value: float, other: float) -> float:
-    return other - value if metric in LOWER_IS_BETTER else value - other
+    return other - value if is_lower_better(metric) else value - other

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardfit.configs.metric_names import SKILL
 from shardfit.configs.retraining import RetrainConfig
-from shardfit.configs.schema import SKILL
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.promotion.data_checks import (
     FEWEST_ROWS,

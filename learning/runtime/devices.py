@@ -22,6 +22,10 @@ _IS_PRESENT: dict[str, Callable[[], bool]] = {
 }
 
 
+def is_present(device: Device) -> bool:
+    return device == "auto" or _IS_PRESENT[device]()
+
+
 def choose_device(wanted: Device) -> torch.device:
     if wanted == "auto":
         # MPS has gradients that do not repeat, so it is used only by name.

@@ -1,5 +1,6 @@
 """The global random generators of PyTorch, NumPy and Python, which a user's code draws from."""
 
+import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -23,6 +24,11 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+
+
+def generator_states() -> tuple[object, ...]:
+    """They change with any draw."""
+    return torch.get_rng_state().numpy().tobytes(), pickle.dumps(np.random.get_state()), random.getstate()
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -83,3 +84,16 @@ def leaves_of(tree: Any, name: str = "") -> list[tuple[str, Any]]:
     else:
         return [(name, tree)]
     return [leaf for key, each in members for leaf in leaves_of(each, f"{name}.{key}".lstrip("."))]
+
+
+def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """The tree with each of `leaves_of` changed."""
+    if isinstance(tree, Mapping):
+        members = {key: mapped(each, change) for key, each in tree.items()}
+        return members if isinstance(tree, dict) else type(tree)(members)  # type: ignore[call-arg]
+    if isinstance(tree, list | tuple):
+        values = [mapped(each, change) for each in tree]
+        return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
+    if hasattr(tree, "__dataclass_fields__"):
+        return replace(tree, **{key: mapped(getattr(tree, key), change) for key in tree.__dataclass_fields__})
+    return change(tree)

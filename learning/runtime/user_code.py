@@ -36,7 +36,7 @@ def import_function(name: str, key: str, folder: str | None) -> Callable[..., An
             f"{key} is {name!r}, which cannot be imported: {error!r}. Put the module in {folder}, or install it."
         ) from error
     if not callable(function):
-        raise InputError(f"{key} is {name!r}, which is a {type(function).__name__}. Name a function.")
+        raise InputError(f"{key} is {name!r}, which is a {type(function).__name__}. Name a function or a class.")
     return function  # type: ignore[no-any-return]
 
 
@@ -72,7 +72,16 @@ def _files_read(name: str, key: str, folder: str | None) -> set[Path]:
 
 def _named_functions(config: Config) -> dict[str, str]:
     losses = {f"tasks.{name}.loss": task.loss for name, task in config.tasks.items()}
-    return {key: name for key, name in ({"model.factory": config.model.factory} | losses).items() if name}
+    modules = {f"tasks.{name}.module": task.module for name, task in config.tasks.items()}
+    return {key: name for key, name in ({"model.factory": config.model.factory} | losses | modules).items() if name}
+
+
+def code_hash(function: Callable[..., Any]) -> str:
+    """Of the source that a class or function comes from, as it is on disk. It is empty for a notebook's."""
+    module = sys.modules.get(function.__module__)
+    files = own_files(module) if module else {}
+    sources = sorted(hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest() for path in files.values())
+    return hashlib.sha256(" ".join(sources).encode()).hexdigest() if files else ""
 
 
 def loaded_source(name: str) -> str:

@@ -3,7 +3,7 @@
 import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 
@@ -59,11 +59,10 @@ class Replica:
         self._tallies: list[Tally] | None = [] if traced else None
         self._clock = time.perf_counter()
 
-    def backward(self) -> list[Batch]:
-        """Leave the next batch's gradient in the parameters, and return its parts."""
+    def backward(self) -> float:
+        """Leave the next batch's gradient in the parameters, and return how far through the shard it lies."""
         stop_if_cancelled()
-        parts = self.context.fetch_batch(self._batches)
-        targets = sum(result.targets for result in self.context.train(parts, self._loss))
+        progress, targets = self._gradient()
         if targets:
             self.loss_sum.add_(self.context.state["loss"], alpha=targets)
             self.targets += targets
@@ -74,21 +73,29 @@ class Replica:
             before, self._clock = self._clock, time.perf_counter()
             self.records.append(StepRecord(reduce(operator.add, self._tallies), self._clock - before))
             self._tallies.clear()
-        return parts
+        return progress
 
     def train_alone(
         self, updater: Updater, epochs_done: Callable[[float], float], is_late: Callable[[float], bool]
     ) -> bool:
         """Step through the shard. Returns False if it gave up. Both functions take the share of the shard done."""
         while not self.context.has_completed_all_samples():
-            progress = self.backward()[0].progress
+            progress = self.backward()
             updater.apply(self.context, epochs_done(progress))
             if is_late(progress):
                 return self.context.has_completed_all_samples()
         return True
 
+    def _gradient(self) -> tuple[float, int]:
+        """Returns the step's progress and its targets."""
+        parts = self.context.fetch_batch(self._batches)
+        return parts[0].progress if parts else 1.0, sum(each.targets for each in self.context.train(parts, self._loss))
+
+    def _precision(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.loss_sum.device.type, torch.bfloat16) if self._is_mixed else nullcontext()
+
     def _outputs(self, part: Batch) -> Tensor:
-        with torch.autocast(self.loss_sum.device.type, torch.bfloat16) if self._is_mixed else nullcontext():
+        with self._precision():
             outputs: Tensor = self.network(part.task, part.examples)
         return outputs.float() if self._is_mixed else outputs
 

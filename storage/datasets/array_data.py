@@ -2,18 +2,16 @@
 
 import hashlib
 import logging
-import random
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 
-import numpy as np
 import safetensors.torch
-import torch
 
 from shardfit.core.errors import DamageError, InputError
 from shardfit.core.seeds import derive_seed
 from shardfit.learning.batching.examples import Examples
-from shardfit.learning.modules.trial import TargetRange
+from shardfit.learning.feed_forward.trial import TargetRange
+from shardfit.learning.runtime.generators import generator_states, own_generators
 from shardfit.storage.datasets.arrays import Arrays
 from shardfit.storage.datasets.prepared import Chunk, ChunkIndex, Prepared, read_index
 from shardfit.storage.datasets.spill import Spill
@@ -51,12 +49,15 @@ class _Split(Spill):
                 hashes[name].update(tensor.numpy().data)
             targets = examples["target"].double()
             self.rows += len(targets)
-            extremes += [float(targets.min()), float(targets.max())]
+            extremes += (distinct := targets.unique().tolist())[:2] + distinct[-2:]
             sums.append(float(targets.sum()) / targets[0].numel())
             is_whole &= bool((targets == targets.round()).all())
         self.shapes = [tuple(tensor.shape[1:]) for tensor in examples.values()]
         self.content = [[hashes[name].hexdigest(), str(tensor.dtype)] for name, tensor in examples.items()], self.shapes
-        self.range = TargetRange(least=min(extremes), most=max(extremes), mean=sum(sums) / self.rows, is_whole=is_whole)
+        distinct = sorted(set(extremes))
+        self.range = TargetRange(
+            extremes=sorted({*distinct[:2], *distinct[-2:]}), mean=sum(sums) / self.rows, is_whole=is_whole
+        )
 
     def __iter__(self) -> Iterator[Examples]:
         return (safetensors.torch.load(self.get(block)) for block in self._blocks)
@@ -66,10 +67,13 @@ def store_arrays(home: Store, given: Mapping[str, Arrays], seed: int) -> tuple[A
     """`given` has train, and perhaps dev. Also returns the range of the targets of each setting."""
     with ExitStack() as stack:
         splits = {split: stack.enter_context(_Split(arrays)) for split, arrays in given.items()}
-        _seed_transforms(stack, seed)
+        # A Dataset with random transforms must give the same rows after a restart, or the run would not resume.
+        stack.enter_context(own_generators(derive_seed(seed, "transforms")))
         for name, split in splits.items():
             given[name].columns = given["train"].columns
+            before = generator_states()
             split.read()
+            given[name].draws = generator_states() != before
             if split.shapes != splits["train"].shapes:
                 raise InputError(
                     f"{given[name].setting} has inputs and targets of the shapes {split.shapes}, but the training "
@@ -81,13 +85,3 @@ def store_arrays(home: Store, given: Mapping[str, Arrays], seed: int) -> tuple[A
             chunks = {"train": data.write_shuffled(iter(splits["train"]), splits["train"].rows, seed)}
             data.publish(ChunkIndex(chunks=chunks | {"dev": data.write_chunks("dev", splits.get("dev", ()))}))
         return data, {given[name].setting: split.range for name, split in splits.items()}
-
-
-def _seed_transforms(stack: ExitStack, seed: int) -> None:
-    """A Dataset with random transforms must give the same rows after a restart, or the run would not resume."""
-    stack.enter_context(torch.random.fork_rng(devices=[]))
-    stack.callback(np.random.set_state, np.random.get_state())
-    stack.callback(random.setstate, random.getstate())
-    random.seed(derive_seed(seed, "transforms"))
-    torch.default_generator.manual_seed(derive_seed(seed, "transforms"))
-    np.random.seed(derive_seed(seed, "transforms") % 2**32)

@@ -3,6 +3,7 @@
 import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,26 @@ class Arrays:
             inputs, targets = inputs
         self.setting, self.columns = setting, columns
         self._inputs, self._targets = inputs, targets
+        # Whether reading it drew random numbers, as augmentation does. That is known once it is stored.
+        self.draws = False
+
+    @property
+    def dataset(self) -> Any:
+        """None unless the inputs are a Dataset."""
+        plain = isinstance(self._inputs, pd.DataFrame | np.ndarray | Tensor | pd.Series | list | str | os.PathLike)
+        return None if plain else self._inputs
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, row: int) -> Examples:
+        """A row of the Dataset, drawn afresh."""
+        inputs, *own = self._item(self.dataset[row])
+        return {"inputs": inputs[0], "target": own[0][0] if own else self._listed_targets[row]}
+
+    @cached_property
+    def _listed_targets(self) -> Any:
+        return self._separate_targets()
 
     def inputs(self) -> Iterator[Tensor]:
         """Blocks of rows, all of one shape and type."""

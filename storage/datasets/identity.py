@@ -41,6 +41,8 @@ def describe_model(config: Config) -> dict[str, Any]:
     if encoder.vectors:
         described["encoder"]["vectors"] = content_hash(find_vectors(encoder.vectors), hash_memory(config))
     if parent := parent_model(config):
+        if parent.module and not config.has_own_module:
+            raise InputError("model.init_from is a model of type torch, so its weights would not fit. Remove it.")
         if misfit := shape_misfit(config, parent):
             raise InputError(
                 f"{misfit} in model.init_from, so its weights would not fit. Set the same value, or remove "

@@ -36,7 +36,7 @@ from shardfit.storage.models.migrations import decoded
 
 CHUNK_BYTES = 16 << 20
 _RESIDENT_CHUNKS, _PASSING_CHUNKS = 16, 3
-_INDEX, _PROFILE = "index.json", "profile.json"
+INDEX, _PROFILE = "index.json", "profile.json"
 
 
 class Chunk(Record):
@@ -70,7 +70,7 @@ class Prepared:
     fingerprint: str
 
     def exists(self) -> bool:
-        return self.folder.exists(_INDEX)
+        return self.folder.exists(INDEX)
 
     def write_chunks(self, split: str, blocks: Iterable[Examples]) -> tuple[Chunk, ...]:
         """Each is hashed and written while the next one is made."""
@@ -97,8 +97,8 @@ class Prepared:
             chunks = (join([safetensors.torch.load(dealt.get(part)) for part in hand]) for hand in hands if hand)
             return self.write_chunks("train", chunks)
 
-    def publish(self, index: ChunkIndex) -> None:
-        self.folder.write(_INDEX, pack_record(index))
+    def publish(self, index: Record) -> None:
+        self.folder.write(INDEX, pack_record(index))
 
     def write_profile(self, profile: Profile) -> None:
         self.folder.write(_PROFILE, pack_record(profile))
@@ -133,7 +133,7 @@ class Prepared:
 
     def withdraw(self) -> None:
         """From now on it counts as not prepared."""
-        self.folder.delete([_INDEX])
+        self.folder.delete([INDEX])
 
     def delete(self) -> None:
         # With the index gone first, what a crash leaves is not taken for whole.
@@ -193,9 +193,9 @@ def _unzipped_hash(packed: bytes) -> str:
 @lru_cache(maxsize=64)
 def _read_index(folder: Store, kind: type) -> Any:
     try:
-        return read_record(folder, _INDEX, TypeAdapter(kind))
+        return read_record(folder, INDEX, TypeAdapter(kind))
     except FileNotFoundError:
-        raise DamageError(str(folder), _INDEX, "is missing") from None
+        raise DamageError(str(folder), INDEX, "is missing") from None
 
 
 def read_index(folder: Store, kind: type[AnyIndex]) -> AnyIndex:

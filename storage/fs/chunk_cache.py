@@ -59,11 +59,15 @@ class ChunkCache:
 _current: ContextVar[ChunkCache | None] = ContextVar("cache", default=None)
 
 
-@contextmanager
-def caching_chunks(compute: ComputeConfig) -> Iterator[None]:
+def cache_folder(compute: ComputeConfig) -> Path:
     folder = compute.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardfit")
     # Unlike Path.expanduser, this does not raise for a container's user who has no home.
-    token = _current.set(ChunkCache(Path(os.path.expanduser(folder)), int(compute.cache_gb * 1e9)))  # noqa: PTH111
+    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111
+
+
+@contextmanager
+def caching_chunks(compute: ComputeConfig) -> Iterator[None]:
+    token = _current.set(ChunkCache(cache_folder(compute), int(compute.cache_gb * 1e9)))
     try:
         yield
     finally:

@@ -51,9 +51,9 @@ class Source:
 
     @contextmanager
     def open(self, *, unpack: bool = True) -> Iterator[IO[bytes]]:
-        if _suffix(self.path) in (".zip", ".tar", ".tgz", ".7z") or format_suffix(self.path) == ".tar":
+        if unpack and (_suffix(self.path) in (".zip", ".tar", ".tgz", ".7z") or format_suffix(self.path) == ".tar"):
             raise InputError(f"{self} is an archive. Unpack it, and name the files in it.")
-        if _suffix(self.path) in (".xlsb", ".numbers"):
+        if unpack and _suffix(self.path) in (".xlsb", ".numbers"):
             raise InputError(f"{self} is a kind of workbook that cannot be read. Save it as .xlsx or CSV.")
         with self._ask(lambda: self._filesystem.open(self.path, "rb")) as raw:
             # An open file on S3 keeps to the version that it found, so this pins the one that was listed.
@@ -104,9 +104,12 @@ def _suffix(path: str) -> str:
     return PurePosixPath(path.partition("?")[0]).suffix.lower()
 
 
-def find_sources(locations: Iterable[str], key: str) -> list[Source]:
-    """The files in the order given, and those of each folder or glob sorted. `key` names the setting, for messages."""
-    return [source for location in locations for source in _expand(location, key)]
+def find_sources(locations: Iterable[str], key: str, *, any_file: bool = False) -> list[Source]:
+    """The files in the order given, and those of each folder or glob sorted. `key` names the setting, for messages.
+
+    With `any_file`, a name such as _DSC0001.jpg is not taken for a tool's.
+    """
+    return [source for location in locations for source in _expand(location, key, any_file)]
 
 
 def content_hash(source: Source, memory: Store) -> str:
@@ -118,14 +121,19 @@ def content_hash(source: Source, memory: Store) -> str:
         known = note.partition(b" ")[0].decode(errors="replace")
         if source.stamp and note == _note(known, source.stamp):
             return known
+    sha256 = hash_source(source)
+    if source.stamp:
+        memory.write(name, _note(sha256, source.stamp))
+    return sha256
+
+
+def hash_source(source: Source) -> str:
     sha256 = hashlib.sha256()
     with source.open(unpack=False) as file:
         while block := file.read(1 << 22):
             stop_if_cancelled()
             sha256.update(block)
     source.check_unchanged()
-    if source.stamp:
-        memory.write(name, _note(sha256.hexdigest(), source.stamp))
     return sha256.hexdigest()
 
 
@@ -134,7 +142,7 @@ def _note(sha256: str, stamp: str) -> bytes:
     return f"{sha256} {hashlib.sha256(f'{sha256} {stamp}'.encode()).hexdigest()}".encode()
 
 
-def _expand(location: str, key: str) -> list[Source]:
+def _expand(location: str, key: str, any_file: bool) -> list[Source]:
     filesystem, path = open_filesystem(location)
 
     def look_up() -> tuple[bool, dict[str, Any]]:
@@ -159,7 +167,10 @@ def _expand(location: str, key: str) -> list[Source]:
         ) from None
     if is_folder:
         _check_folder(f"{key}: {redacted(location)}", path.rstrip("/"), found)
-    files = sorted(name for name, info in found.items() if info["type"] != "directory" and not is_hidden(name, path))
+    files = sorted(name for name, info in found.items() if info["type"] != "directory")
+    files = [
+        name for name in files if not is_hidden(re.sub(r"/_+(?=[^/]+\.\w+$)", "/", name) if any_file else name, path)
+    ]
     files = [name for name in files if not (is_folder and (describes_data(name) or name.endswith("/")))]
     if not files:
         problem = "is a folder with no data file. Add some" if is_folder else "matches no file. Check the pattern"

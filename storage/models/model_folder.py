@@ -3,13 +3,15 @@
 import hashlib
 
 import torch
-from pydantic import TypeAdapter
+from pydantic import JsonValue, TypeAdapter
 from torch import nn
 
 from shardfit.configs.schema import ModelConfig
 from shardfit.core.errors import DamageError, InputError, MisfitError
 from shardfit.core.records import Record
-from shardfit.learning.modules.weights import restore_unsaved, unsaved_tensors
+from shardfit.learning.modules.state import ModuleState, Place
+from shardfit.learning.modules.traits import Traits
+from shardfit.learning.modules.unsaved import restore_unsaved, unsaved_tensors
 from shardfit.learning.networks.network import Factory, Network
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.profiles import Profile
@@ -25,6 +27,7 @@ from shardfit.storage.fs.blocks import (
     write_block,
 )
 from shardfit.storage.fs.store import Store
+from shardfit.storage.models.frozen import Frozen
 from shardfit.storage.models.migrations import profile_from_features
 
 _DESCRIPTION = "model.json"
@@ -33,13 +36,30 @@ _WEIGHTS = "weights.safetensors"
 _PROFILES = "profiles.json"
 
 
+class StoredClass(Record):
+    """The module of a task of type torch. `code` and `depends` have hashes."""
+
+    task: str
+    name: str
+    options: dict[str, JsonValue]
+    seed: int
+    code: str
+    depends: dict[str, str]
+    batch_size: int
+    frozen: Frozen | None
+    traits: Traits
+
+
 class StoredModel(Record):
+    """It has either `tasks` or a `module`."""
+
     name: str
     run: str
     epoch: int
     weights_sha256: str
     network: ModelConfig
     tasks: dict[str, TaskSchema]
+    module: StoredClass | None = None
 
 
 class Profiles(Record):
@@ -47,10 +67,11 @@ class Profiles(Record):
 
 
 class Usage(Record):
-    """How a module was trained. `columns` are its inputs, if that was on a table."""
+    """How a module was trained. `columns` are its inputs, if that was on a table, and `changed` its attributes."""
 
     columns: tuple[str, ...] | None = None
     has_own_loss: bool = False
+    changed: tuple[Place, ...] = ()
 
 
 class StoredModule(Record):
@@ -59,6 +80,7 @@ class StoredModule(Record):
     epoch: int
     weights_sha256: str
     unsaved: Block | None
+    attributes: Block | None = None
     usage: Usage
 
 
@@ -96,9 +118,13 @@ def save_model(folder: Store, network: Network, *, name: str, run: str, epoch: i
         network=ModelConfig.model_validate(settings),
         tasks=network.tasks,
     )
-    folder.write(_WEIGHTS, content)
-    folder.write(_DESCRIPTION, pack_record(stored))
+    write_model(folder, content, stored)
     return stored.weights_sha256
+
+
+def write_model(folder: Store, weights: bytes, stored: StoredModel) -> None:
+    folder.write(_WEIGHTS, weights)
+    folder.write(_DESCRIPTION, pack_record(stored))
 
 
 def read_description(folder: Store) -> StoredModel:
@@ -118,8 +144,11 @@ def verified_weights(folder: Store, stored: StoredModel) -> bytes:
 
 def copy_model(source: Store, target: Store) -> None:
     stored = read_description(source)
-    target.write(_WEIGHTS, verified_weights(source, stored))
-    target.write(_DESCRIPTION, pack_record(stored))
+    write_model(target, verified_weights(source, stored), stored)
+
+
+def read_weights(folder: Store, stored: StoredModel) -> dict[str, torch.Tensor]:
+    return read_block(folder, Block(name=_WEIGHTS, sha256=stored.weights_sha256))
 
 
 def write_profiles(folder: Store, profiles: dict[str, Profile]) -> None:
@@ -152,7 +181,11 @@ def save_module(folder: Store, module: nn.Module, epoch: int, usage: Usage) -> s
     content = pack_tensors({name: tensor.cpu() for name, tensor in named_tensors(module).items()})
     unsaved = {name: tensor.to("cpu", copy=True) for name, tensor in unsaved_tensors(module).items()}
     block = write_block(folder, "unsaved", unsaved) if unsaved else None
-    stored = StoredModule(epoch=epoch, weights_sha256=hashlib.sha256(content).hexdigest(), unsaved=block, usage=usage)
+    attributes = (
+        write_block(folder, "attributes", ModuleState(module).attributes(usage.changed)) if usage.changed else None
+    )
+    sha256 = hashlib.sha256(content).hexdigest()
+    stored = StoredModule(epoch=epoch, weights_sha256=sha256, unsaved=block, attributes=attributes, usage=usage)
     folder.write(_WEIGHTS, content)
     folder.write(_MODULE_DESCRIPTION, pack_record(stored))
     return stored.weights_sha256
@@ -168,6 +201,8 @@ def load_module(folder: Store, module: nn.Module) -> StoredModule:
     stored = read_record(folder, _MODULE_DESCRIPTION, TypeAdapter(StoredModule))
     _load_weights(folder, stored.weights_sha256, module, "the module")
     restore_unsaved(module, read_block(folder, stored.unsaved) if stored.unsaved else {})
+    if stored.attributes:
+        ModuleState(module).load(read_block(folder, stored.attributes))
     return stored
 
 

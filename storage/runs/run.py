@@ -130,7 +130,8 @@ def open_run(
     they were lowered past what it can still save do they name a run of their own. Nor are keys at their
     defaults, so that a release which adds a key still finds the runs of the one before.
     """
-    limits = {"patience"} if config.training.schedule.ends_at_max_epochs else {"patience", "max_epochs"}
+    ends_at_max_epochs = config.training.schedule.ends_at_max_epochs or model.get("has_rate")
+    limits = {"patience"} if ends_at_max_epochs else {"patience", "max_epochs"}
     identity = {
         "tasks": {name: [data[name].fingerprint, task.weight] for name, task in config.tasks.items()},
         "training": config.training.model_dump(mode="json", exclude=limits, exclude_defaults=True),

@@ -77,7 +77,7 @@ def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResu
     changes = {
         "weights": blocks,
         "replica_states": (stepped,) * config.parallel.replicas,
-        "module_state": spec.write_changed_state(first, round_, 0),
+        "module_state": spec.write_changed_state(first, round_.number, 0),
     }
     return AllReduceResult(reports, route, job.checkpoint.model_copy(update=changes))
 

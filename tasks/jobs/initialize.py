@@ -39,6 +39,7 @@ def initialize(spec: RunSpec, device: torch.device) -> FirstWeights:
         outer_states=(None,) * parallel.partitions,
         replica_states=(None,) * parallel.replicas,
         private_states=(None,) * parallel.replicas,
+        module_state=spec.write_changed_state(network, 0, 0),
     )
     return FirstWeights(len(weights), checkpoint, spec.write_constants(network), inheritance)
 

@@ -1,37 +1,42 @@
-"""The spec of a run whose network is a module that a program handed over."""
+"""What the runs of users' own modules share, whether a config names the module or the builder hands it over."""
 
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
 
-from shardfit.learning.modules.blueprint import Blueprint, ModuleSource, build_module
-from shardfit.learning.modules.network import Goal, ModuleNetwork
+import torch
+
+from shardfit.learning.batching.planning import Round, Shard
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.replica import ModuleReplica, Step
 from shardfit.learning.networks.learner import Learner
-from shardfit.learning.sync.partitions import load_named
-from shardfit.learning.training.replica import Objective
-from shardfit.storage.fs.blocks import Block
-from shardfit.storage.fs.store import Store
-from shardfit.storage.models.model_folder import Usage, save_module
+from shardfit.learning.training.context import TrainingContext
+from shardfit.learning.training.replica import Objective, Replica
 from shardfit.tasks.jobs.run_spec import RunSpec
 
 
-@dataclass(frozen=True, kw_only=True)
 class ModuleSpec(RunSpec):
-    """`start` holds the module's tensors by name, until the run has begun. `first_epoch` is the user's count."""
-
-    module: Blueprint[ModuleSource]
-    goal: Blueprint[Goal]
-    start: Block
-    usage: Usage
-    first_epoch: int
+    @abstractmethod
+    def steps(
+        self,
+        learner: ModuleLearner,
+        shard: Shard,
+        context: TrainingContext,
+        device: torch.device,
+        steps: Mapping[str, int] | None,
+    ) -> Iterator[Step]: ...
 
     def objectives(self) -> dict[str, Objective]:
-        return {task: Objective(1.0, None) for task in self.data}
+        return {}
 
-    def new_network(self) -> ModuleNetwork:
-        self._seed_weights()
-        return ModuleNetwork(build_module(self.module), self.goal.build())
-
-    def start_weights(self, network: Learner) -> None:
-        load_named(network.get_submodule("module"), self.read_state(self.start))
-
-    def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
-        return save_module(folder, network.get_submodule("module"), self.first_epoch + epoch, self.usage)
+    def replica(
+        self,
+        network: Learner,
+        round_: Round,
+        shard: Shard,
+        device: torch.device,
+        steps: Mapping[str, int] | None = None,
+    ) -> Replica:
+        assert isinstance(network, ModuleLearner)
+        context = TrainingContext(self.config.parallel.sub_models, sum(shard.rows.values()))
+        batches, precision = self.steps(network, shard, context, device, steps), self.config.training.precision
+        return ModuleReplica(network, context, batches, shard.seed, traced=self.traced, precision=precision)

@@ -104,9 +104,9 @@ class RunSpec(ABC):
         constants = constant_tensors(network)
         return write_block(self.blocks, block_label(0, "constants"), constants) if constants else None
 
-    def write_changed_state(self, network: Learner, round_: Round, replica: int) -> Block | None:
+    def write_changed_state(self, network: Learner, round_number: int, replica: int) -> Block | None:
         state = network.changed_state()
-        return write_block(self.blocks, block_label(round_.number, "module", replica), state) if state else None
+        return write_block(self.blocks, block_label(round_number, "module", replica), state) if state else None
 
     def network_on(self, device: torch.device, module_state: Block | None = None) -> Learner:
         """A network that lacks only its flat weights."""

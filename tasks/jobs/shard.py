@@ -131,7 +131,7 @@ def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
     with meanwhile(lambda: write_block(spec.blocks, label, state)) as written_state:
         gradients = parameter.put_gradients(gradient, job.replica, number)
         private_state = write_block(spec.blocks, block_label(number, "private", job.replica), kept) if kept else None
-        module_state = spec.write_changed_state(network, job.round, job.replica)
+        module_state = spec.write_changed_state(network, number, job.replica)
     return ShardResult(job.replica, gradients, written_state.result(), private_state, report, module_state)
 
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardfit.core.errors import InputError, blaming, did_you_mean, listed
 from shardfit.core.seeds import derive_seed
-from shardfit.learning.modules.initializers import Initializer
+from shardfit.learning.feed_forward.initializers import Initializer
 
 
 @torch.no_grad()
@@ -46,27 +46,3 @@ def give_weights(module: nn.Module, given: Mapping[str, Any], origin: str, *, al
                 f"{tuple(own[name].shape)}. Give that shape, or leave it out."
             )
         own[name].copy_(values)
-
-
-def unsaved_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """What the state dict leaves out, though the outputs may depend on it, such as a fixed random projection."""
-    saved = module.state_dict().keys()
-    attributes = {
-        f"{prefix}.{name}".lstrip("."): value
-        for prefix, layer in module.named_modules()
-        for name, value in vars(layer).items()
-        if isinstance(value, Tensor)
-    }
-    return {
-        name: tensor
-        for name, tensor in (attributes | dict(module.named_buffers())).items()
-        if name not in saved and not (tensor.requires_grad or tensor.is_sparse or tensor.is_complex())
-    }
-
-
-def restore_unsaved(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """One that a fresh module lacks, or has in another shape, was only a cache."""
-    for name, own in unsaved_tensors(module).items():
-        if name in tensors and tensors[name].shape == own.shape:
-            layer, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(layer), attribute, tensors[name].to(own))

@@ -20,23 +20,26 @@ _LARGEST_EXPONENT = 700
 
 @dataclass(frozen=True)
 class ModuleTally(Tally):
-    """`sums` are of the loss and the user's own metrics. `usual` is None for targets of a shape of their own."""
+    """`sums` have a total and a count for the loss and the user's metrics. `usual` is None for other targets."""
 
     names: tuple[str, ...]
-    sums: Mapping[str, float]
+    sums: Mapping[str, tuple[float, int]]
     usual: Tally | None
     is_usual_loss: bool
 
     def __add__(self, other: Self) -> Self:
-        sums = {name: total + other.sums[name] for name, total in self.sums.items()}
-        usual = self.usual + other.usual if self.usual and other.usual else None
+        sums = {
+            name: (total + other.sums[name][0], count + other.sums[name][1])
+            for name, (total, count) in self.sums.items()
+        }
+        usual = self.usual + other.usual if self.usual and other.usual else self.usual or other.usual
         return type(self)(self.rows + other.rows, self.names, sums, usual, self.is_usual_loss)
 
     def metrics(self) -> Metrics:
         found = self.usual.metrics() if self.usual else {}
         if "loss" in found:
             found |= {"mse": found["loss"], "perplexity": math.exp(min(found["loss"], _LARGEST_EXPONENT))}
-        found |= {name: total / self.rows for name, total in self.sums.items()}
+        found |= {name: total / count for name, (total, count) in self.sums.items() if count}
         return {name: found[name] for name in self.names if math.isfinite(found.get(name, math.nan))}
 
     @property
@@ -49,17 +52,20 @@ class ModuleTally(Tally):
         return self.usual.score()
 
 
-def top_k(name: str) -> Metric | None:
-    """The metric of a name such as top_5: the share of labels that are among the five highest outputs."""
-    if not (match := re.fullmatch(r"top_([1-9]\d*)", name)):
-        return None
-    count = int(match[1])
+@dataclass(frozen=True)
+class TopK:
+    """The share of labels that are among the highest outputs. A negative label is left out."""
 
-    def share(outputs: Tensor, targets: Tensor) -> Tensor:
-        highest = outputs.topk(min(count, outputs.shape[1]), dim=1).indices
+    count: int
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        highest = outputs.topk(min(self.count, outputs.shape[1]), dim=1).indices
         return (highest == targets.unsqueeze(1)).any(dim=1)[targets >= 0].double().mean()
 
-    return share
+
+def top_k(name: str) -> Metric | None:
+    """The metric of a name such as top_5."""
+    return TopK(int(match[1])) if (match := re.fullmatch(r"top_([1-9]\d*)", name)) else None
 
 
 def class_tally(outputs: Tensor, targets: Tensor) -> Tally:

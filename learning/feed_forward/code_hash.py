@@ -1,0 +1,125 @@
+"""A hash of a user's module and functions, with all that they refer to, so that an edit starts a new run.
+
+A notebook's class has no source file, and a pickle differs from process to process. So it covers the bytecode of the
+user's own code, its closures and the globals that it names, and the source of the files that it comes from.
+"""
+
+import hashlib
+import inspect
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from numbers import Number
+from pathlib import Path, PurePath
+from types import CodeType, EllipsisType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from shardfit.learning.modules.state import checksum
+from shardfit.learning.runtime.own_files import is_installed, own_files
+
+_PLAIN = (Number, str, bytes, NoneType, EllipsisType, PurePath, Enum, range, slice, torch.dtype)
+_BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__", "__firstlineno__", "_abc_impl"}
+
+
+class CodeHash:
+    """`parameters` has the ids of those that were met."""
+
+    def __init__(self, *things: object) -> None:
+        self._hash, self.parameters = hashlib.sha256(), set[int]()
+        # It holds each object, so that no other takes its id.
+        self._seen: dict[int, object] = {}
+        waiting = list(things)
+        while waiting:
+            waiting += reversed(list(self._take(waiting.pop())))
+
+    def hexdigest(self) -> str:
+        return self._hash.hexdigest()
+
+    def _take(self, thing: Any) -> Iterator[Any]:
+        """Add the thing itself, and yield what it refers to."""
+        if isinstance(thing, _PLAIN):
+            return self._add(thing)
+        if isinstance(thing, tuple | frozenset | set):
+            self._add(len(thing))
+            yield from thing if isinstance(thing, tuple) else sorted(thing, key=repr)
+            return None
+        self._add(type(thing).__qualname__)
+        if id(thing) not in self._seen:
+            self._seen[id(thing)] = thing
+            yield from self._parts(thing)
+        return None
+
+    def _parts(self, thing: Any) -> Iterator[Any]:
+        if isinstance(thing, Tensor):
+            self.parameters |= {id(thing)} if isinstance(thing, nn.Parameter) else set()
+            yield from (thing.requires_grad, *checksum(thing))
+        elif isinstance(thing, np.ndarray):
+            yield thing.tolist() if thing.dtype == object else hashlib.sha256(thing.tobytes()).hexdigest()
+        elif isinstance(thing, Mapping):
+            # The keys of a module's hooks count all hooks of the process.
+            yield from (
+                thing.values() if type(thing).__name__ == "OrderedDict" and _are_numbers(thing) else thing.items()
+            )
+        elif isinstance(thing, list):
+            yield from thing
+        elif isinstance(thing, CodeType):
+            yield from (thing.co_code, thing.co_names, thing.co_consts)
+        elif isinstance(thing, FunctionType | type | ModuleType):
+            yield from _parts_of_code(thing)
+        elif isinstance(thing, MethodType | partial | property | staticmethod | classmethod):
+            names = ("__func__", "__self__", "func", "args", "keywords", "fget")
+            yield from (getattr(thing, name, None) for name in names)
+        elif inspect.isbuiltin(thing):
+            yield thing.__qualname__
+        elif callable(thing) or isinstance(thing, Dataset | Namespace | SimpleNamespace) or _is_own(type(thing)):
+            yield from (type(thing), getattr(thing, "__dict__", None))
+
+    def _add(self, value: object) -> None:
+        self._hash.update(f"{value!r} ".encode(errors="replace"))
+
+
+def _parts_of_code(thing: Any) -> Iterator[Any]:
+    yield thing.__name__
+    if isinstance(thing, FunctionType):
+        # A library's decorator may hold the user's function.
+        for cell in thing.__closure__ or ():
+            with suppress(ValueError):
+                if _is_own(thing) or isinstance(cell.cell_contents, FunctionType):
+                    yield cell.cell_contents
+    if not _is_own(thing):
+        return
+    if isinstance(thing, ModuleType):
+        yield from (path.read_bytes() for _, path in sorted(own_files(thing).items()))
+    elif isinstance(thing, type):
+        yield from (thing.__bases__, {name: each for name, each in vars(thing).items() if name not in _BOOKKEEPING})
+    else:
+        names = list(_names_in(thing.__code__))
+        known = {name: thing.__globals__.get(name, sys.modules.get(name)) for name in names}
+        modules = [each for each in known.values() if isinstance(each, ModuleType) and _is_own(each)]
+        members = [vars(module).get(name) for module in modules for name in names]
+        yield from (thing.__code__, thing.__defaults__, thing.__kwdefaults__, known, members)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names_in(inner))
+
+
+def _are_numbers(mapping: Mapping[Any, Any]) -> bool:
+    return all(isinstance(key, int) for key in mapping)
+
+
+def _is_own(thing: Any) -> bool:
+    name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or ""
+    if name.partition(".")[0] in (*sys.stdlib_module_names, "shardfit") and name != "__main__":
+        return False
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return not (is_installed(Path(file)) if file else name.startswith("torch"))

@@ -1,0 +1,150 @@
+"""Some or all items of a user's dataset: batches to train on, scores, and a key for each item."""
+
+import hashlib
+import operator
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shardfit.core.cancellation import stop_if_cancelled
+from shardfit.core.errors import blaming
+from shardfit.core.seeds import derive_seed
+from shardfit.learning.batching.batches import shuffled_rows
+from shardfit.learning.batching.epoch_sizes import even_ranges
+from shardfit.learning.batching.planning import Shard, batch_sizes, step_order
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.loader import loaded_ahead
+from shardfit.learning.modules.replica import Step
+from shardfit.learning.modules.values import ValueTally
+from shardfit.learning.runtime.generators import seed_generators
+from shardfit.learning.runtime.trees import leaves_of
+
+Positions = NDArray[np.int64]
+
+_ITEMS_IN_A_CHUNK = 1 << 20
+_PROBES = 8
+PROFILED_ITEMS = 256
+
+
+@dataclass(frozen=True)
+class Items:
+    """`positions` are in the dataset, and None stands for all. `files` are only for messages."""
+
+    dataset: Any
+    files: Sequence[Path] = ()
+    positions: Positions | None = None
+
+    def __len__(self) -> int:
+        return len(self.dataset if self.positions is None else self.positions)
+
+    def at(self, places: Any) -> "Items":
+        return replace(self, positions=np.asarray(self._positions(places), dtype=np.int64))
+
+    def sample(self, most: int) -> "Items":
+        return self if len(self) <= most else self.at(np.sort(np.random.default_rng(0).choice(len(self), most, False)))
+
+    def load(self, places: Sequence[int], seed: int | None) -> list[Any]:
+        if seed is not None:
+            seed_generators(seed)
+        return [self._item(position) for position in self._positions(places)]
+
+    def profiled(self) -> Iterator[Any]:
+        """A sample, one item at a time."""
+        sample = self.sample(PROFILED_ITEMS)
+        return (sample.load([place], place)[0] for place in range(len(sample)))
+
+    def keys(self, seed: int = 0) -> Positions:
+        """Equal items have equal keys, wherever they are."""
+        probes = range(min(len(self), _PROBES))
+        draws = any(key_of(self.load([each], 1)) != key_of(self.load([each], 2)) for each in probes)
+        seed_generators(seed)
+
+        def key_at(place: int) -> int:
+            stop_if_cancelled()
+            return key_of(self.load([place], seed if draws else None))
+
+        return np.fromiter(map(key_at, range(len(self))), np.int64, len(self))
+
+    def steps(
+        self, learner: ModuleLearner, shard: Shard, steps: Mapping[str, int] | None, sub_models: int, loaders: int
+    ) -> Iterator[Step]:
+        """Empty steps make up any further `steps`, as for a replica that steps with longer ones."""
+        (pieces,), chunks = shard.pieces.values(), chunk_sizes(len(self))
+        # A chunk takes every so-manyth item, since a dataset is often sorted by class.
+        shuffled = (
+            shuffled_rows(chunks[each.chunk], each.order_seed)[each.start : each.stop] * len(chunks) + each.chunk
+            for each in pieces
+        )
+        order = torch.cat([torch.zeros(0, dtype=torch.int64), *shuffled])
+        sizes, progress = batch_sizes(len(order), shard.batch_size), step_order(steps or shard.steps)
+        places = order.split(sizes + [0] * (len(progress) - len(sizes)))
+
+        def load(step: int) -> Step:
+            items = self.load(places[step].tolist(), derive_seed(shard.seed, "items", step))
+            parts = [items[rows.start : rows.stop] for rows in even_ranges(len(items), sub_models) if rows]
+            return progress[step][0], len(items), list(map(learner.collate, parts))
+
+        return loaded_ahead(load, len(progress), loaders)
+
+    def tallies(
+        self, learner: ModuleLearner, batch_size: int, loaders: int = 0, batches: range | None = None
+    ) -> Iterator[ValueTally]:
+        """Batch by batch, so that no output outlives its batch. Any draws are the same for every model."""
+        numbers = range(-(-len(self) // batch_size)) if batches is None else batches
+
+        def load(turn: int) -> Any:
+            places = range(len(self))[numbers[turn] * batch_size :][:batch_size]
+            return learner.collate(self.load(places, derive_seed("items", numbers[turn])))
+
+        learner.eval()
+        for number, batch in zip(numbers, loaded_ahead(load, len(numbers), loaders), strict=True):
+            stop_if_cancelled()
+            seed_generators(derive_seed("scoring", number), learner.device)
+            with torch.no_grad():
+                tally = ValueTally.of(learner.step(batch))
+            yield tally
+
+    def score(self, learner: ModuleLearner, batch_size: int, loaders: int = 0) -> ValueTally:
+        return reduce(operator.add, self.tallies(learner, batch_size, loaders), ValueTally(0, {}, 0.0))
+
+    def _positions(self, places: Any) -> list[int]:
+        positions = np.asarray(places, dtype=np.int64)
+        return list((positions if self.positions is None else self.positions[positions]).tolist())
+
+    def _item(self, position: int) -> Any:
+        try:
+            return self.dataset[position]
+        except Exception:  # The user's code may raise anything.
+            file = self.files[position % len(self.files)] if len(self.files) in (1, len(self.dataset)) else None
+            with blaming(f"Item {position:,}{f' ({file})' * bool(file)} cannot be loaded", "Fix or remove it"):
+                raise
+
+
+def chunk_sizes(items: int) -> list[int]:
+    """Training shuffles within a chunk, so that its memory does not follow the number of items."""
+    return [len(each) for each in even_ranges(items, max(-(-items // _ITEMS_IN_A_CHUNK), 1))]
+
+
+def key_of(item: Any) -> int:
+    key = hashlib.blake2b(digest_size=8)
+    for _, leaf in leaves_of(item):
+        values = array_of(leaf)
+        with blaming(f"An item holds a {type(leaf).__name__} that cannot be compared", "Use tensors, arrays or text"):
+            key.update(pickle.dumps(leaf, 5) if values is None else values.tobytes())
+    return int.from_bytes(key.digest(), "big", signed=True)
+
+
+def array_of(leaf: Any) -> NDArray[Any] | None:
+    """Of a tensor, an array, an image or a number."""
+    if isinstance(leaf, Tensor):
+        return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).to_dense().numpy(force=True)
+    values = np.asarray(leaf) if isinstance(leaf, int | float) or hasattr(leaf, "__array_interface__") else None
+    return values if values is not None and values.dtype.kind in "biuf" else None

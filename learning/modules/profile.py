@@ -1,0 +1,62 @@
+"""The size of the numbers in a dataset's items, for telling when their unit changes or they go blank."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from shardfit.configs.retraining import RetrainConfig
+from shardfit.core.records import Record
+from shardfit.learning.modules.items import array_of
+from shardfit.learning.runtime.trees import leaves_of
+
+_MOST_PARTS = 64
+
+
+class PartProfile(Record):
+    """Of one part of an item, such as its image. `sizes` are a low, the median and a high root mean square."""
+
+    sizes: tuple[float, float, float]
+    # Ids have no scale, and a single number may be a label, which input to predict need not have.
+    has_scale: bool
+    is_array: bool
+    blank_share: float
+
+
+class ItemProfile(Record):
+    parts: dict[str, PartProfile]
+
+    @classmethod
+    def of(cls, items: Iterable[Any]) -> Self:
+        seen = defaultdict(list)
+        for item in items:
+            for name, leaf in leaves_of(item)[:_MOST_PARTS]:
+                if (values := array_of(leaf)) is not None and values.size:
+                    wide = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+                    has_scale = values.dtype.kind == "f" or values.dtype == np.uint8
+                    seen[name].append((np.sqrt(np.mean(wide**2)), has_scale, values.size > 1, not np.ptp(wide)))
+        parts = {}
+        for name, rows in seen.items():
+            sizes, has_scale, is_array, is_blank = np.array(rows).T
+            parts[name] = PartProfile(
+                sizes=np.quantile(sizes, [0.05, 0.5, 0.95]).tolist(),
+                has_scale=has_scale.all(),
+                is_array=is_array.any(),
+                blank_share=(is_blank * is_array).mean(),
+            )
+        return cls(parts=parts)
+
+    def faults(self, now: Self, limits: RetrainConfig, *, labelled: bool) -> Iterator[str]:
+        for name in (name for name in self.parts if name in now.parts and name not in limits.unchecked):
+            (low, typical, high), found = self.parts[name].sizes, now.parts[name]
+            part, factor = f"part {name!r} of an item" if name else "an item", limits.max_scale_change
+            is_compared = found.has_scale and high and (labelled or found.is_array)
+            if found.blank_share - self.parts[name].blank_share > limits.max_missing_rise:
+                yield (
+                    f"{part} has gone blank: it was one value throughout in {self.parts[name].blank_share:.0%} of the "
+                    f"items, and now is in {found.blank_share:.0%}."
+                )
+            elif is_compared and not low / factor <= found.sizes[1] <= high * factor:
+                values = f"{typical:.4g} and is now {found.sizes[1]:.4g}"
+                yield f"{part} has changed its scale: a typical value was {values}."

@@ -1,0 +1,58 @@
+"""A replica of a user's module, whose targets are counted only once its step has run."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardfit.configs.training import Precision
+from shardfit.core.seeds import derive_seed
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.runtime.generators import seed_generators
+from shardfit.learning.training.context import TrainingContext
+from shardfit.learning.training.replica import Replica
+
+Step = tuple[float, int, Sequence[Any]]
+"""How far through the shard its middle lies, its rows, and a batch for each sub-model."""
+
+
+class ModuleReplica(Replica):
+    def __init__(
+        self,
+        network: ModuleLearner,
+        context: TrainingContext,
+        steps: Iterator[Step],
+        seed: int,
+        *,
+        traced: bool,
+        precision: Precision,
+    ) -> None:
+        super().__init__(network, context, iter(()), {}, traced=traced, precision=precision)
+        self._learner, self._steps, self._seed = network, enumerate(steps), seed
+
+    def _gradient(self) -> tuple[float, int]:
+        number, (progress, rows, batches) = next(self._steps)
+        # Loading may have drawn from the generators, if it ran in this process.
+        seed_generators(derive_seed(self._seed, number), self.loss_sum.device)
+        total, targets = torch.zeros_like(self.loss_sum), 0
+        for batch in batches:
+            if len(losses := self._losses(batch)):
+                # A mean that stands for each of its targets is taken as it is.
+                loss = losses.sum() if len(batches) > 1 else losses.mean() if losses.stride(0) else losses[0]
+                loss.backward()
+                total, targets = total + loss.detach(), targets + len(losses)
+        if len(batches) > 1 and targets:
+            for gradient in (total, *(each.grad for each in self.parameters if each.grad is not None)):
+                gradient.div_(targets)
+        self.context.state["loss"] = total
+        self.context.state["samples_done"] += rows
+        return progress, targets
+
+    def _losses(self, batch: Any) -> Tensor:
+        with self._precision():
+            if self._tallies is None:
+                return self._learner.step(batch)["loss"].float()
+            values, tally = self._learner.step_and_tally(batch)
+        self._tallies.append(tally)
+        return values["loss"].float()

@@ -1,0 +1,1 @@
+"""The files of a task of type torch: their hashes, local copies and holdout."""

@@ -1,0 +1,62 @@
+"""A module's frozen tensors, such as the base of LoRA. They are stored once for all runs and versions of a model."""
+
+from torch import Tensor, nn
+
+from shardfit.core.errors import MisfitError
+from shardfit.core.records import Record
+from shardfit.learning.modules.state import checksum
+from shardfit.learning.modules.unsaved import restore_unsaved, unsaved_tensors
+from shardfit.learning.sync.partitions import load_named
+from shardfit.storage.fs.blocks import Block, block_for, digest, is_intact, pack_tensors, read_block
+from shardfit.storage.fs.store import Store
+
+FROZEN = "frozen"
+# From a run's model folder up to STORE/NAME.
+_DEEPEST = 4
+
+
+class Frozen(Record):
+    block: Block
+    checksum: str
+
+
+def write_frozen(home: Store, module: nn.Module) -> Frozen | None:
+    if not (
+        tensors := _frozen_parameters(module) | {name: each.clone() for name, each in unsaved_tensors(module).items()}
+    ):
+        return None
+    block = block_for(FROZEN, content := pack_tensors(tensors))
+    if not is_intact(home / FROZEN, block):
+        (home / FROZEN).write(block.name, content)
+    return Frozen(block=block, checksum=_checksum(module))
+
+
+def restore_frozen(module: nn.Module, frozen: Frozen | None, near: Store) -> None:
+    """As a rule the module has just built the same tensors, and nothing is read."""
+    if frozen and _checksum(module) != frozen.checksum:
+        tensors, own = read_frozen(frozen, near), _frozen_parameters(module)
+        for name in (name for name in own.keys() & tensors.keys() if own[name].shape != tensors[name].shape):
+            raise MisfitError(f"The module's frozen {name} has another shape than it was trained with. Use that code.")
+        load_named(module, {name: each for name, each in tensors.items() if name in dict(module.named_parameters())})
+        restore_unsaved(module, tensors)
+
+
+def read_frozen(frozen: Frozen, near: Store) -> dict[str, Tensor]:
+    """`near` is STORE/NAME, or a folder below it."""
+    for up in range(_DEEPEST + 1):
+        if (folder := Store(near.url.rsplit("/", up)[0] or "/") / FROZEN).exists(frozen.block.name):
+            return read_block(folder, frozen.block)
+    raise MisfitError(
+        f"The module builds other frozen weights than {near} was trained with. Copy {FROZEN}/{frozen.block.name} from "
+        f"its store into {near / FROZEN}."
+    )
+
+
+def _frozen_parameters(module: nn.Module) -> dict[str, Tensor]:
+    return {name: each.detach() for name, each in module.named_parameters() if not each.requires_grad}
+
+
+def _checksum(module: nn.Module) -> str:
+    return digest(
+        {name: checksum(each) for name, each in (_frozen_parameters(module) | unsaved_tensors(module)).items()}
+    )
