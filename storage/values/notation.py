@@ -79,8 +79,14 @@ class Notation:
         return replace(self, marks=marks, knows=readings)
 
     def order_of(self, column: DateColumn) -> DateOrder | None:
-        shown = self.orders.get(column.name)
-        if shown is None or shown.choice in (None, column.order):
+        shown = self.orders.get(column.name, Evidence())
+        if shown.choice is None:
+            # First days of months show no order, so the file's other dates speak for them if theirs is new.
+            others = ((self.orders.get(each.name, Evidence()), each.order) for each in self.knows.dates)
+            shown = sum((each for each, known in others if each.choice != known and each.rows), Evidence())
+            if len(shown.rows) > 1 or (column.order is None and not shown.is_plain):
+                return None
+        if shown.choice in (None, column.order):
             return column.order
         # With no order, only the dates that have one reading are read.
         return cast(DateOrder, shown.choice) if shown.is_plain or column.order is None else None

@@ -149,6 +149,18 @@ def test_a_file_that_plainly_has_another_order_of_dates_is_read_by_it(tmp_path):
     assert on(model, days.strftime("%m/%d/%Y")) == on(model, days)
 
 
+def test_dates_that_show_no_order_follow_the_other_dates_of_their_file(tmp_path):
+    days = pd.date_range("2024-02-01", periods=40)
+    plain = pd.DataFrame({"sold": days, "due": days + pd.Timedelta(days=13), "label": np.arange(40) % 5})
+    content = plain.to_csv(index=False, date_format="%d/%m/%Y")
+    model = untrained(from_text(tmp_path, content, type="regression"))
+    plain[2:9].to_csv(tmp_path / "week.csv", index=False, date_format="%m/%d/%Y")
+    assert predicted(model, tmp_path / "week.csv") == predicted(model, plain[2:9])
+    plain[2:3].to_csv(tmp_path / "one.csv", index=False, date_format="%m/%d/%Y")
+    with pytest.raises(InputError, match=r"'02/03/2024'.* Set read\.dates"):
+        predicted(model, tmp_path / "one.csv")
+
+
 def test_a_stored_number_has_no_notation_among_text_that_has(tmp_path):
     model = model_of(tmp_path, ["1.234,5", "8.250", "0,5"] * 9, ";")
     (tmp_path / "a.xlsx").write_bytes(workbook(("A", [["x"], [2.125], ["8.250"], [None], ["#DIV/0!"], ["0,5"]])))
