@@ -118,7 +118,8 @@ class Notation:
         # As a program writes it.
         if sign == "." and (usual == "." or "," not in (usual, known.decimal)):
             return "."
-        return other
+        shown = sum(self.marks.values(), Evidence())
+        return other or (cast(Mark, shown.choice) if len(shown.rows) == 1 and shown.is_plain else None)
 
     @property
     def _usual(self) -> Mark | None:
@@ -126,10 +127,10 @@ class Notation:
 
     @cached_property
     def _departure(self) -> tuple[Mark | None, bool]:
-        """The one mark that columns show where the model expects another, and whether any shows it plainly."""
+        """The one mark that columns show where the model expects another, and whether that is more than a slip."""
         news = [
             each for name, each in self.marks.items() if each.choice not in (None, self.knows.form_of(name).decimal)
         ]
         if len(marks := {each.choice for each in news}) != 1:
             return None, False
-        return cast(Mark, marks.pop()), any(each.is_plain for each in news)
+        return cast(Mark, marks.pop()), any(each.is_plain for each in [*news, sum(news, Evidence())])

@@ -143,6 +143,22 @@ def test_a_stray_value_changes_no_other_column(tmp_path):
     assert predicted(model, tmp_path / "new.tsv") == predicted(model, pd.DataFrame({"x": [2.125], "y": [3.4]}))
 
 
+@pytest.mark.parametrize(
+    ("content", "x"),
+    [
+        ('x,y,z\n"3,512","0,5","2,25"\n', 3.512),
+        ("x\ty\tz\n1.040\t0,5\t2,25\n", 1040),
+        ("x;y;z\n3.512;0.5;2.25\n", 3.512),
+    ],
+)
+def test_a_lone_row_shows_its_decimal_mark_across_its_columns(tmp_path, content, x):
+    model = untrained(
+        from_text(tmp_path, "x,y,z,label\n1.5,0.1,1.5,1\n900,0.9,3,2\n", type="regression", dev_fraction=0)
+    )
+    (tmp_path / "new.csv").write_text(content)
+    assert predicted(model, tmp_path / "new.csv") == predicted(model, pd.DataFrame({"x": [x], "y": [0.5], "z": [2.25]}))
+
+
 def test_a_file_that_plainly_has_another_order_of_dates_is_read_by_it(tmp_path):
     days = pd.date_range("2024-01-01", periods=40)
     model = model_of(tmp_path, days.strftime("%d/%m/%Y"))
