@@ -17,14 +17,14 @@ def with_number_forms(
     telling = [each for each in numbers if each.marks.is_plain or each.marks.choice == "." or ";" in each.delimiters]
     shown = {cast(Mark, mark) for each in telling for mark in each.marks.rows}
     usual = shown.pop() if len(shown) == 1 else None
-    forms = [_form(each, usual) for each in numbers]
+    decimal = usual or "."
+    forms = [form for each in numbers if (form := _form(each, usual)) != NumberForm(name=each.name, decimal=decimal)]
     for each in categories:
         form = _form(each, usual)
-        if each.holds_only_numbers and (len(each.marks.rows) > 1 or (form.decimal == "," and "." in form.met)):
+        has_two_marks = len(each.marks.rows) > 1 or (form.decimal == "," and "." in form.met)
+        if (each.holds_only_numbers and has_two_marks) or each.lost_some_zeros:
             forms.append(form)
-    decimal = usual or "."
-    own = tuple(form for form in forms if form != NumberForm(name=form.name, decimal=decimal))
-    return readings.model_copy(update={"decimal": decimal, "forms": own})
+    return readings.model_copy(update={"decimal": decimal, "forms": tuple(forms)})
 
 
 def _form(column: ColumnSummary, usual: Mark | None) -> NumberForm:

@@ -27,6 +27,7 @@ _FEW_WORDS = 3
 _MOST_SPELLINGS = 30
 _MANY_NUMBERS = 10
 _SHORTEST_CODE = 4
+_LONGEST_EXACT_CODE = 15
 _SUMMED = (
     "rows",
     "blanks",
@@ -66,6 +67,8 @@ class ColumnSummary:
     widths: set[int] = field(default_factory=set)
     padded: int = 0
     padded_example: str | None = None
+    # Of the numbers that are stored as such, and so can have no leading zero.
+    lowest_stored: float = np.inf
     # Of the words.
     durations: int = 0
     # How many durations have two parts, and how many three with seconds that are not 0.
@@ -83,6 +86,8 @@ class ColumnSummary:
         self.units += cells.stored_units
         if len(numbers := numbers[~np.isnan(numbers)]):
             self._add_numbers(numbers)
+            is_stored = np.isnan(cells.texts.numbers.by_either)[cells.texts.codes] if cells.texts else slice(None)
+            self.lowest_stored = np.fmin.reduce(cells.numbers[is_stored], initial=self.lowest_stored)
             if cells.texts:
                 self._add_notation(cells.texts)
         if len(words := cells.words):
@@ -95,6 +100,7 @@ class ColumnSummary:
         self.blanks += blanks
         if blanks < len(values):
             self._add_numbers(values[~np.isnan(values)] if blanks else values)
+            self.lowest_stored = np.fmin.reduce(values, initial=self.lowest_stored)
 
     def merge(self, later: "ColumnSummary") -> None:
         """Take in the summary of the rows that follow."""
@@ -105,6 +111,7 @@ class ColumnSummary:
         self.words.add_counts(later.words.counts, later.words.rows)
         self.padded_example = self.padded_example or later.padded_example
         self.highest_percentage = max(self.highest_percentage, later.highest_percentage)
+        self.lowest_stored = min(self.lowest_stored, later.lowest_stored)
         self.may_count_rows &= later.may_count_rows
         self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
 
@@ -113,6 +120,12 @@ class ColumnSummary:
         """Whether leading zeros are more than a slip: they are frequent, or they fill all values to one width."""
         is_fixed = len(self.widths) == 1 and min(self.widths) >= _SHORTEST_CODE
         return self.padded > 0 and (is_fixed or self.padded > _STRAY_SHARE * self.numbers)
+
+    @property
+    def lost_some_zeros(self) -> bool:
+        """Whether the codes that one file writes as 01001 are the number 1001 in another."""
+        width = len(self.padded_example or "")
+        return 0 < width <= _LONGEST_EXACT_CODE and self.lowest_stored < 10 ** (width - 1)
 
     @property
     def holds_numbers(self) -> bool:

@@ -246,6 +246,16 @@ def test_classes_that_are_numbers_in_two_notations_are_joined(tmp_path):
     assert prepared(settings_for(str(tmp_path / "?.csv"), dev_fraction=0)).index().task.target.labels == ("1.5", "2")
 
 
+@pytest.mark.parametrize("name", ["2.parquet", "2.xlsx"])
+def test_codes_are_joined_with_those_that_another_file_stores_as_numbers(tmp_path, name):
+    texts, values = (pd.DataFrame({"x": each, "label": each}) for each in (["01001", "30003"], [1001, 30003]))
+    data = prepared(
+        settings_for([str(write(texts, tmp_path / "1.csv")), str(write(values, tmp_path / name))], dev_fraction=0)
+    )
+    assert data.index().task.features.categories[0].levels == data.index().task.target.labels == ("1001", "30003")
+    assert untrained(data).evaluate(texts) == untrained(data).evaluate(values)
+
+
 def test_a_number_that_could_be_two_codes_is_neither(tmp_path, caplog):
     on(model_of(tmp_path, ["007", "07", "012"] * 9, dev_fraction=0), [7, 12])
     assert "1 row had a value of 'x' that training never saw" in caplog.text
