@@ -94,6 +94,8 @@ def are_truths(words: Collection[str]) -> bool:
 def _parse_formatted(text: pa.Array) -> Numbers:
     if (foreign := matches(text, r"[^\P{Nd}0-9]")).any():
         text = pc.replace_with_mask(text, foreign, pa.array(map(_in_ascii_digits, text.filter(foreign).to_pylist())))
+    # A spreadsheet's accounting format shows zero as a dash.
+    text = pc.replace_substring_regex(text, rf"^({_MONEY})\p{{Zs}}*-$|^-\p{{Zs}}*({_MONEY})$", r"0\1\2")
     units, is_amount = {}, ~matches(text, r"^-?[\d.,]*$")
     is_amount[is_amount] = matches(text.filter(is_amount), _AMOUNT)
     if is_amount.any():
