@@ -15,7 +15,7 @@ from shardfit.configs.reading import DateOrder, ReadConfig
 from shardfit.learning.inputs.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
 from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
 from shardfit.storage.values.cells import Cells, Texts, read_cells, typed_numbers
-from shardfit.storage.values.dates import SHEET_DAYS, Moments, first_year_for, zone_named
+from shardfit.storage.values.dates import COMPACT_DAYS, SHEET_DAYS, Moments, first_year_for, zone_named
 from shardfit.storage.values.durations import parse_durations
 from shardfit.storage.values.notation import Evidence
 from shardfit.storage.values.number_forms import TRUTHS, are_truths, matches
@@ -140,8 +140,8 @@ class ColumnSummary:
 
     @property
     def holds_dates(self) -> bool:
-        """Some of them may be a spreadsheet's day numbers."""
-        are_days = SHEET_DAYS[0] <= self.lowest and self.highest <= SHEET_DAYS[1]
+        """Some of them may be a spreadsheet's day numbers, or such as 20240131."""
+        are_days = any(first <= self.lowest and self.highest <= last for first, last in (SHEET_DAYS, COMPACT_DAYS))
         return self._is_mostly(self.dates + self.numbers * (are_days and self.dates > _STRAY_SHARE * self.numbers))
 
     @property

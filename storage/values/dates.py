@@ -18,14 +18,16 @@ from shardfit.learning.inputs.readings import SECONDS_PER_DAY, USUAL_FIRST_YEAR
 from shardfit.storage.values.notation import Evidence
 from shardfit.storage.values.number_forms import Floats, matches
 
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_SHORT_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_MONTH = rf"{_SHORT_MONTH}[a-z]*\.?"
 _DAYS = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?",
     r"\d\d?[-/]\d\d?[-/](?:\d{4}|\d\d)",
     # With a year of two digits, 1.2.10 could be a version.
     r"\d\d?\.\d\d?\.\d{4}|\d\d\.\d\d\.\d\d",
-    rf"\d\d?[- ]{_MONTH}[-, ]+(?:\d{{4}}|\d\d)",
-    rf"{_MONTH} \d\d?,? \d{{4}}",
+    rf"\d\d?[-/ ]{_MONTH}[-/, ]+(?:\d{{4}}|\d\d)|\d\d{_SHORT_MONTH}\d{{4}}",
+    rf"{_MONTH}[- ]\d\d?(?:-|,? )\d{{4}}",
+    rf"\d{{4}}-{_SHORT_MONTH}-\d\d?|\d{{4}}年\d\d?月\d\d?日",
 )
 _TIME = r"(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:[.,]\d+)?)?\p{Zs}?(?P<half>[ap]m)?"
 _ZONE = r" ?(?P<zone>z|utc|gmt|(?:utc|gmt)?[+-]\d\d?(?::?\d\d)?)?"
@@ -38,6 +40,7 @@ _MONTH_NUMBERS = {word: at for at, name in enumerate(_MONTHS, start=1) for word 
 _ORDERS: tuple[DateOrder, ...] = get_args(DateOrder)
 # A spreadsheet's numbers for 1908 to 2119. A year, or a marker such as 0 or 99999, is none of them.
 SHEET_DAYS = (3_000, 80_000)
+COMPACT_DAYS = (1800_00_00, 2199_12_31)
 _SHEET_DAY_OF_1970 = 25_569
 # Fixed, so that the same files give the same model in any year.
 _PRESENT = 2026
@@ -110,7 +113,7 @@ def numbered_days(numbers: Floats) -> Floats:
     """Seconds since 1970 for a spreadsheet's day numbers and for those such as 20240131, and NaN for any other."""
     is_day = (numbers >= SHEET_DAYS[0]) & (numbers <= SHEET_DAYS[1])
     seconds = np.round((np.where(is_day, numbers, np.nan) - _SHEET_DAY_OF_1970) * SECONDS_PER_DAY)
-    if (compact := (numbers >= 1800_00_00) & (numbers < 2200_00_00) & (numbers == np.floor(numbers))).any():
+    if (compact := (numbers >= COMPACT_DAYS[0]) & (numbers <= COMPACT_DAYS[1]) & (numbers == np.floor(numbers))).any():
         days = [f"{each:08.0f}T0000" for each in numbers[compact].tolist()]
         seconds[compact] = Moments(pa.array(days)).clock(None)
     return np.asarray(seconds)
@@ -160,7 +163,7 @@ def _day_number(text: str, order: DateOrder | None, first_year: int) -> float:
 @lru_cache(maxsize=1 << 17)
 def _parse_day(text: str, order: DateOrder) -> tuple[date, bool] | None:
     """The day, and whether its year has two digits."""
-    if not (words := re.findall(r"\w+", text.lower())):
+    if not (words := re.findall(r"\d+|[^\W\d年月日]+", text.lower())):
         return None
     if len(words[0]) == 4 and words[0].isdecimal():
         year, month, day = words

@@ -120,6 +120,11 @@ def test_a_dates_parts_are_those_of_the_calendar(moment, form):
     assert np.concatenate(list(parts.values())).tolist() == pytest.approx(expected, rel=1e-12)
 
 
+@pytest.mark.parametrize("day", ["31JAN2024", "31/Jan/2024", "Jan-31-2024", "2024-Jan-31", "2024年1月31日", "20240131"])
+def test_a_day_is_the_same_in_the_forms_that_programs_write(tmp_path, day):
+    assert features(tmp_path, with_column([day, "2024-02-02"])).numbers[0].mean == 19_754
+
+
 def test_dates_that_read_both_ways_need_a_setting(tmp_path):
     content = with_column(["01/01/2024", "01/03/2024"])
     with pytest.raises(InputError, match=r"line 3: .*'01/03/2024'.* Set read\.dates"):
