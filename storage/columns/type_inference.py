@@ -28,6 +28,7 @@ _MOST_SPELLINGS = 30
 _MANY_NUMBERS = 10
 _SHORTEST_CODE = 4
 _LONGEST_EXACT_CODE = 15
+_CLOCKS = {"short": r"^\d+:\d\d$", "past a day": r"^(2[5-9]|[3-5]\d):\d\d$", "long": r"^\d+:\d\d:([1-5]\d|0[1-9])"}
 _SUMMED = (
     "rows",
     "blanks",
@@ -71,8 +72,8 @@ class ColumnSummary:
     lowest_stored: float = np.inf
     # Of the words.
     durations: int = 0
-    # How many durations have two parts, and how many three with seconds that are not 0.
-    clocks: Counter[int] = field(default_factory=Counter)
+    # How many durations have each form of `_CLOCKS`.
+    clocks: Counter[str] = field(default_factory=Counter)
     dates: int = 0
     orders: Evidence = field(default_factory=Evidence)
     years: Counter[int] = field(default_factory=Counter)
@@ -146,8 +147,10 @@ class ColumnSummary:
 
     @property
     def holds_durations(self) -> bool:
-        """Beside a few such as 1:02:03, the many such as 59:30 may be minutes and seconds."""
-        return self._is_mostly(self.durations) and not self.clocks[2] > self.clocks[3] > 0
+        """Beside 1:02:03, those such as 59:30 may be minutes and seconds, if they are most or are no time of day."""
+        clocks = self.clocks
+        is_doubtful = clocks["long"] and (clocks["short"] > clocks["long"] or clocks["past a day"])
+        return self._is_mostly(self.durations) and not is_doubtful
 
     @property
     def date_column(self) -> DateColumn:
@@ -242,8 +245,7 @@ class ColumnSummary:
         others = ~moments.look_like_dates
         self.durations += int(counts[others][~np.isnan(parse_durations(distinct.filter(others)))].sum())
         if self.durations:
-            forms = {2: r"^\d+:\d\d$", 3: r"^\d+:\d\d:([1-5]\d|0[1-9])"}
-            self.clocks += Counter({parts: int(counts[matches(distinct, form)].sum()) for parts, form in forms.items()})
+            self.clocks += Counter({name: int(counts[matches(distinct, form)].sum()) for name, form in _CLOCKS.items()})
         if dates := int(counts[~others].sum()):
             self.dates += dates
             self.orders += moments.evidence(counts)

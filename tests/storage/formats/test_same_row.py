@@ -133,8 +133,9 @@ def test_a_lone_value_is_refused_if_its_separator_goes_with_the_other_mark(tmp_p
         predicted(model, tmp_path / "new.csv")
 
 
-def test_minutes_and_seconds_are_not_taken_for_hours_and_minutes(tmp_path):
-    assert not model_of(tmp_path, ["59:30", "41:02", "1:02:03"] * 9).network.tasks["main"].features.numbers
+@pytest.mark.parametrize("third", ["21:02", "1:10:07"])
+def test_minutes_and_seconds_are_not_taken_for_hours_and_minutes(tmp_path, third):
+    assert not model_of(tmp_path, ["59:30", "1:02:03", third] * 9).network.tasks["main"].features.numbers
 
 
 def test_a_stray_value_changes_no_other_column(tmp_path):
