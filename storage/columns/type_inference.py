@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from shardfit.configs.reading import DateOrder, ReadConfig
 from shardfit.learning.inputs.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
 from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
+from shardfit.storage.tables.totals import SUM_NAME
 from shardfit.storage.values.cells import Cells, Texts, read_cells, typed_numbers
 from shardfit.storage.values.dates import COMPACT_DAYS, SHEET_DAYS, Moments, first_year_for, zone_named
 from shardfit.storage.values.durations import parse_durations
 from shardfit.storage.values.notation import Evidence
 from shardfit.storage.values.number_forms import TRUTHS, are_truths, matches
-from shardfit.storage.values.rows import Rows
+from shardfit.storage.values.rows import Rows, counted
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index)|row)|.*[a-z](Id|ID)")
 _STRAY_SHARE = 0.02
@@ -198,6 +199,9 @@ class ColumnSummary:
         if self.holds_numbers:
             is_consecutive = self._counts_rows and self.highest - self.lowest + 1 == self.rows
             return "numbers the rows. If it is an id, list it under ignore" if is_consecutive else None
+        for word, count in self.words.counts.items():
+            if count <= _STRAY_SHARE * self.rows and re.match(SUM_NAME, word):
+                return f"has {word!r} in {counted(count)}. If that marks sums, remove them, as they count as data"
         if self.holds_codes and not self.words.rows:
             return f"is read as categories, since {self.padded_example!r} has a leading zero"
         if self.numbers > self.words.rows > 0:

@@ -15,7 +15,10 @@ from shardfit.storage.values.rows import Rows, typed_by_hand
 Sums = Literal["any", "named", "none"]
 """Which last rows of sums to leave out. A named one has a word such as Total."""
 
-_NAME = r"(?i)^\s*((grand |overall )?(totals?|sum)|summe|gesamt|totale|totaal|somme|suma|итого|合计|合計|总计)\s*:?\s*$"
+SUM_NAME = (
+    r"(?i)^\s*((grand |overall |sub-?)?(totals?|sum)|total (général|general|geral)|summe|gesamt(summe|ergebnis)?"
+    r"|totale|totaal|somme|suma|итого|合计|合計|总计)\s*:?\s*$"
+)
 _NEAR_ROWS = 200
 _MOST_COLUMNS = 64
 # A sheet shows rounded figures, and sums the exact ones.
@@ -53,9 +56,9 @@ def _name_of_last(near: list[Rows]) -> str | None:
     """A word such as Total that the rows above it lack."""
     for name in near[-1].table.column_names[:_MOST_COLUMNS]:
         last = typed_by_hand(near[-1].table[name][-1:])
-        if last is not None and matches(last, _NAME)[0]:
+        if last is not None and matches(last, SUM_NAME)[0]:
             texts = (typed_by_hand(rows.table[name]) for rows in near)
-            if sum(matches(text, _NAME).sum() for text in texts if text is not None) == 1:
+            if sum(matches(text, SUM_NAME).sum() for text in texts if text is not None) == 1:
                 return str(last[0].as_py()).strip()
     return None
 

@@ -49,6 +49,13 @@ def test_a_row_that_only_looks_like_one_stays(tmp_path, table, last):
     assert prepared_with(tmp_path / "a.csv", last, table).rows("train") == len(table) + 1
 
 
+@pytest.mark.parametrize("place", [0, 299])
+def test_a_named_row_of_sums_that_is_not_last_gets_a_note(tmp_path, place):
+    table = pd.concat([TABLE[:place], pd.DataFrame([SUMS | {"colour": "Total"}]), TABLE[place:]])
+    (note,) = prepared_with(tmp_path / "a.csv", table=table).index().notices
+    assert "'colour' has 'Total' in 1 row" in note
+
+
 def test_scores_leave_it_out_and_predictions_only_if_a_file_names_it(tmp_path):
     model = untrained(prepared_with(tmp_path / "named.csv", SUMS | {"colour": "Total"}))
     prepared_with(tmp_path / "bare.csv", SUMS)
