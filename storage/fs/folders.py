@@ -3,11 +3,14 @@
 import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
-from itertools import takewhile
 from urllib.parse import unquote
 
 _HIDDEN = (".", "_", "~$")
-_NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?|thumbs\.db|desktop\.ini|.*\.md|.*_\$folder\$")
+_NOT_DATA = re.compile(
+    r"(?i)(readme|licen[cs]e)(\.\w+)?|thumbs\.db|desktop\.ini|.*\.md|.*_\$folder\$"
+    # Backups would double their rows, and an unfinished copy has only some.
+    r"|.*~|#.*#|.*\.\w+\.(bak|orig|tmp|part|filepart|crdownload|_copying_)"
+)
 _PAIR = re.compile(r"([^=]*[^=\s])=([^=]*)")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
@@ -28,10 +31,8 @@ def describes_data(path: str) -> bool:
 
 
 def partition_of(path: str) -> dict[str, str]:
-    """The keys and values of the folders that a file lies in, from the innermost run of them."""
-    pairs = [_PAIR.fullmatch(folder) for folder in reversed(path.partition("?")[0].split("/")[:-1])]
-    innermost = takewhile(bool, pairs[next((at for at, pair in enumerate(pairs) if pair), 0) :])
-    found = reversed([pair.groups() for pair in innermost if pair])
+    """The keys and values of the folders that a file lies in."""
+    found = (pair.groups() for folder in path.partition("?")[0].split("/")[:-1] if (pair := _PAIR.fullmatch(folder)))
     return {unquote(key).strip(): "" if value == _NO_VALUE else unquote(value) for key, value in found}
 
 

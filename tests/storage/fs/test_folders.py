@@ -65,6 +65,18 @@ def test_hidden_files_are_passed_over_unless_they_are_named(tmp_path, pattern, f
     assert [each.path for each in find_sources([f"{root}/{pattern}"], "train")] == [f"{root}/{each}" for each in found]
 
 
+def test_a_plain_folder_between_partitions_hides_neither(tmp_path):
+    for year, month in ("11", "12", "21"):
+        (folder := tmp_path / f"sales/year={year}/export/month={month}").mkdir(parents=True)
+        write(SORTED, folder / "a.csv")
+    assert {"year", "month"} < set(prepared_from(tmp_path, "sales").index().task.features.names)
+
+
+def test_a_folders_backups_and_unfinished_copies_are_passed_over(tmp_path):
+    files(tmp_path, "a.csv", "a.csv~", "#a.csv#", "a.csv.bak", "b.csv.part", "b.csv.tmp")
+    assert [each.path for each in find_sources([str(tmp_path)], "train")] == [f"{tmp_path}/a.csv"]
+
+
 def test_a_folder_on_s3(bucket):
     fsspec.filesystem("s3").pipe({f"{bucket}/data/{name}": b"x\n1\n" for name in ("k=1/a.csv", "_SUCCESS", "b.csv")})
     found = find_sources([f"{bucket}/data"], "train")
