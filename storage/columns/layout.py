@@ -39,6 +39,8 @@ class Layout:
     known: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # False for a model whose words have their accents apart.
     composes_tokens: bool = True
+    # Where a fitted model clips each number.
+    limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     @property
     def input_columns(self) -> list[str]:
@@ -94,7 +96,7 @@ class Layout:
     def _number_columns(self, rows: Rows) -> NumberColumns:
         classes = [] if self.settings.kind.predicts_numbers else [self.target_column]
         notation = rows.notation.for_model(self.readings, {*self.categories, *classes})
-        return NumberColumns(replace(rows, notation=notation), self.settings.read)
+        return NumberColumns(replace(rows, notation=notation), self.settings.read, self.limits)
 
     def _text(self, rows: Rows, name: str, known_as: str) -> pa.Array:
         """Categories or labels as they are written, unless they are numbers that training met in several notations."""
@@ -204,10 +206,11 @@ def _as_lists(column: pa.ChunkedArray) -> pa.Array:
 def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
     """How to convert rows for a fitted task, under settings that may differ from those of training."""
     features, numbers, categories, readings = schema.features, [], [], Readings()
-    known, composes = {TARGET: schema.target.labels}, True
+    known, composes, limits = {TARGET: schema.target.labels}, True, {}
     if isinstance(features, Features):
         numbers, categories = ([column.name for column in kind] for kind in (features.numbers, features.categories))
         readings = features.readings
+        limits = {column.name: column.limits for column in features.numbers if column.limits}
         known |= {column.name: column.levels for column in features.categories}
     if isinstance(features, WordFeatures):
         categories = sorted(features.vocabularies.keys() & {"pos", "entities"})
@@ -217,4 +220,4 @@ def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
     if len(labels) == 2 and are_truths(labels):
         truths = (labels[1], labels[0]) if TRUTHS[labels[0].lower()] else (labels[0], labels[1])
     layout: type[Layout] = settings.kind.inputs.load("layout")
-    return layout(settings, numbers, categories, readings, are_numbers(labels), truths, known, composes)
+    return layout(settings, numbers, categories, readings, are_numbers(labels), truths, known, composes, limits)

@@ -1,7 +1,7 @@
 """The columns of a block that a model takes as numbers, or a message that names the rows which hold none."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from shardfit.configs.reading import ReadConfig
 from shardfit.core.errors import InputError
-from shardfit.learning.inputs.readings import NO_ZONE, SECONDS_PER_DAY, DateColumn
+from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn
 from shardfit.storage.values.cells import Cells, Matrix, read_cells, typed_numbers
 from shardfit.storage.values.dates import Moments, numbered_days, on_clock_of
 from shardfit.storage.values.durations import parse_durations
@@ -24,10 +24,10 @@ _OTHER_WAYS = "add it to read.missing, or list the column under the task's categ
 
 
 class NumberColumns:
-    """The notation of `rows` knows the model's readings."""
+    """The notation of `rows` knows the model's readings. `limits` are those at which it clips each column."""
 
-    def __init__(self, rows: Rows, read: ReadConfig) -> None:
-        self._rows, self._read, self._readings = rows, read, rows.notation.knows
+    def __init__(self, rows: Rows, read: ReadConfig, limits: Mapping[str, tuple[float, float]]) -> None:
+        self._rows, self._read, self._readings, self._limits = rows, read, rows.notation.knows, limits
         self.infinite = Counter[str]()
 
     def matrix(self, names: Sequence[str]) -> Matrix:
@@ -123,8 +123,19 @@ class NumberColumns:
     def _require_numbers(self, name: str, cells: Cells, words: Flags, advice: str) -> None:
         self._refuse(name, cells, words, "numbers", "not a plain number", f"Correct the value, {advice}")
         fix = 'Set read.decimal to "," or ".", whichever comes before the fraction in all of them'
-        self._refuse(name, cells, cells.is_unsure, "numbers", "a number only once its decimal mark is settled", fix)
+        unsure = cells.is_unsure | self._fits_only_the_other_mark(name, cells)
+        self._refuse(name, cells, unsure, "numbers", "a number only once its decimal mark is settled", fix)
         self._require_unit(name, cells, f"Write all values in one unit, {advice}")
+
+    def _fits_only_the_other_mark(self, name: str, cells: Cells) -> Flags:
+        """Where the mark was a guess, as for 1.040 in a column that training had from 800 to 1100."""
+        shown, texts = self._rows.notation.marks.get(name), cells.texts
+        is_guess = shown and not (shown.rows or self._read.decimal or self._readings.form_of(name).met)
+        if not (is_guess and texts and name in self._limits):
+            return cells.is_unsure
+        low, high = self._limits[name]
+        may_fit = np.any([(low <= each) & (each <= high) for each in map(texts.numbers.by, MARKS)], axis=0)
+        return np.asarray(may_fit[texts.codes] & ((cells.numbers < low) | (cells.numbers > high)))
 
     def _require_unit(self, name: str, cells: Cells, fix: str) -> None:
         form, texts = self._readings.form_of(name), cells.texts

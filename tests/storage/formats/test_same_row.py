@@ -160,6 +160,17 @@ def test_a_lone_row_shows_its_decimal_mark_across_its_columns(tmp_path, content,
     assert predicted(model, tmp_path / "new.csv") == predicted(model, pd.DataFrame({"x": [x], "y": [0.5], "z": [2.25]}))
 
 
+@pytest.mark.parametrize(
+    ("training", "doubtful", "sound"), [([800, 1100], "1.040", "1,040"), ([2.5, 4], "3,512", "3.512")]
+)
+def test_a_guessed_mark_is_refused_if_only_the_other_fits_the_training_range(tmp_path, training, doubtful, sound):
+    model, path = model_of(tmp_path, training * 9), tmp_path / "new.csv"
+    path.write_text(f'x,note\n"{doubtful}",a\n')
+    with pytest.raises(InputError, match=rf"line 2: .*'{doubtful}'.* Set read\.decimal"):
+        predicted(model, path)
+    assert predicted(model, path, read=["decimal=,"]) == on(model, [float(sound.replace(",", ""))])
+
+
 def test_a_file_that_plainly_has_another_order_of_dates_is_read_by_it(tmp_path):
     days = pd.date_range("2024-01-01", periods=40)
     model = model_of(tmp_path, days.strftime("%d/%m/%Y"))
