@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from shardfit.configs.reading import DateOrder, ReadConfig
 from shardfit.learning.inputs.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
 from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
+from shardfit.storage.tables.totals import SUM_NAME
 from shardfit.storage.values.cells import Cells, Texts, read_cells, typed_numbers
-from shardfit.storage.values.dates import SHEET_DAYS, Moments, first_year_for, zone_named
+from shardfit.storage.values.dates import COMPACT_DAYS, SHEET_DAYS, Moments, first_year_for, zone_named
 from shardfit.storage.values.durations import parse_durations
 from shardfit.storage.values.notation import Evidence
 from shardfit.storage.values.number_forms import TRUTHS, are_truths, matches
-from shardfit.storage.values.rows import Rows
+from shardfit.storage.values.rows import Rows, counted
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index)|row)|.*[a-z](Id|ID)")
 _STRAY_SHARE = 0.02
@@ -27,6 +28,8 @@ _FEW_WORDS = 3
 _MOST_SPELLINGS = 30
 _MANY_NUMBERS = 10
 _SHORTEST_CODE = 4
+_LONGEST_EXACT_CODE = 15
+_CLOCKS = {"short": r"^\d+:\d\d$", "past a day": r"^(2[5-9]|[3-5]\d):\d\d$", "long": r"^\d+:\d\d:([1-5]\d|0[1-9])"}
 _SUMMED = (
     "rows",
     "blanks",
@@ -66,10 +69,12 @@ class ColumnSummary:
     widths: set[int] = field(default_factory=set)
     padded: int = 0
     padded_example: str | None = None
+    # Of the numbers that are stored as such, and so can have no leading zero.
+    lowest_stored: float = np.inf
     # Of the words.
     durations: int = 0
-    # How many durations have two parts, and how many three with seconds that are not 0.
-    clocks: Counter[int] = field(default_factory=Counter)
+    # How many durations have each form of `_CLOCKS`.
+    clocks: Counter[str] = field(default_factory=Counter)
     dates: int = 0
     orders: Evidence = field(default_factory=Evidence)
     years: Counter[int] = field(default_factory=Counter)
@@ -83,6 +88,8 @@ class ColumnSummary:
         self.units += cells.stored_units
         if len(numbers := numbers[~np.isnan(numbers)]):
             self._add_numbers(numbers)
+            is_stored = np.isnan(cells.texts.numbers.by_either)[cells.texts.codes] if cells.texts else slice(None)
+            self.lowest_stored = np.fmin.reduce(cells.numbers[is_stored], initial=self.lowest_stored)
             if cells.texts:
                 self._add_notation(cells.texts)
         if len(words := cells.words):
@@ -95,6 +102,7 @@ class ColumnSummary:
         self.blanks += blanks
         if blanks < len(values):
             self._add_numbers(values[~np.isnan(values)] if blanks else values)
+            self.lowest_stored = np.fmin.reduce(values, initial=self.lowest_stored)
 
     def merge(self, later: "ColumnSummary") -> None:
         """Take in the summary of the rows that follow."""
@@ -105,6 +113,7 @@ class ColumnSummary:
         self.words.add_counts(later.words.counts, later.words.rows)
         self.padded_example = self.padded_example or later.padded_example
         self.highest_percentage = max(self.highest_percentage, later.highest_percentage)
+        self.lowest_stored = min(self.lowest_stored, later.lowest_stored)
         self.may_count_rows &= later.may_count_rows
         self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
 
@@ -113,6 +122,12 @@ class ColumnSummary:
         """Whether leading zeros are more than a slip: they are frequent, or they fill all values to one width."""
         is_fixed = len(self.widths) == 1 and min(self.widths) >= _SHORTEST_CODE
         return self.padded > 0 and (is_fixed or self.padded > _STRAY_SHARE * self.numbers)
+
+    @property
+    def lost_some_zeros(self) -> bool:
+        """Whether the codes that one file writes as 01001 are the number 1001 in another."""
+        width = len(self.padded_example or "")
+        return 0 < width <= _LONGEST_EXACT_CODE and self.lowest_stored < 10 ** (width - 1)
 
     @property
     def holds_numbers(self) -> bool:
@@ -127,14 +142,16 @@ class ColumnSummary:
 
     @property
     def holds_dates(self) -> bool:
-        """Some of them may be a spreadsheet's day numbers."""
-        are_days = SHEET_DAYS[0] <= self.lowest and self.highest <= SHEET_DAYS[1]
+        """Some of them may be a spreadsheet's day numbers, or such as 20240131."""
+        are_days = any(first <= self.lowest and self.highest <= last for first, last in (SHEET_DAYS, COMPACT_DAYS))
         return self._is_mostly(self.dates + self.numbers * (are_days and self.dates > _STRAY_SHARE * self.numbers))
 
     @property
     def holds_durations(self) -> bool:
-        """Beside a few such as 1:02:03, the many such as 59:30 may be minutes and seconds."""
-        return self._is_mostly(self.durations) and not self.clocks[2] > self.clocks[3] > 0
+        """Beside 1:02:03, those such as 59:30 may be minutes and seconds, if they are most or are no time of day."""
+        clocks = self.clocks
+        is_doubtful = clocks["long"] and (clocks["short"] > clocks["long"] or clocks["past a day"])
+        return self._is_mostly(self.durations) and not is_doubtful
 
     @property
     def date_column(self) -> DateColumn:
@@ -182,6 +199,9 @@ class ColumnSummary:
         if self.holds_numbers:
             is_consecutive = self._counts_rows and self.highest - self.lowest + 1 == self.rows
             return "numbers the rows. If it is an id, list it under ignore" if is_consecutive else None
+        for word, count in self.words.counts.items():
+            if count <= _STRAY_SHARE * self.rows and re.match(SUM_NAME, word):
+                return f"has {word!r} in {counted(count)}. If that marks sums, remove them, as they count as data"
         if self.holds_codes and not self.words.rows:
             return f"is read as categories, since {self.padded_example!r} has a leading zero"
         if self.numbers > self.words.rows > 0:
@@ -229,8 +249,7 @@ class ColumnSummary:
         others = ~moments.look_like_dates
         self.durations += int(counts[others][~np.isnan(parse_durations(distinct.filter(others)))].sum())
         if self.durations:
-            forms = {2: r"^\d+:\d\d$", 3: r"^\d+:\d\d:([1-5]\d|0[1-9])"}
-            self.clocks += Counter({parts: int(counts[matches(distinct, form)].sum()) for parts, form in forms.items()})
+            self.clocks += Counter({name: int(counts[matches(distinct, form)].sum()) for name, form in _CLOCKS.items()})
         if dates := int(counts[~others].sum()):
             self.dates += dates
             self.orders += moments.evidence(counts)

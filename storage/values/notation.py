@@ -79,8 +79,14 @@ class Notation:
         return replace(self, marks=marks, knows=readings)
 
     def order_of(self, column: DateColumn) -> DateOrder | None:
-        shown = self.orders.get(column.name)
-        if shown is None or shown.choice in (None, column.order):
+        shown = self.orders.get(column.name, Evidence())
+        if shown.choice is None:
+            # First days of months show no order, so the file's other dates speak for them if theirs is new.
+            others = ((self.orders.get(each.name, Evidence()), each.order) for each in self.knows.dates)
+            shown = sum((each for each, known in others if each.choice != known and each.rows), Evidence())
+            if len(shown.rows) > 1 or (column.order is None and not shown.is_plain):
+                return None
+        if shown.choice in (None, column.order):
             return column.order
         # With no order, only the dates that have one reading are read.
         return cast(DateOrder, shown.choice) if shown.is_plain or column.order is None else None
@@ -112,7 +118,8 @@ class Notation:
         # As a program writes it.
         if sign == "." and (usual == "." or "," not in (usual, known.decimal)):
             return "."
-        return other
+        shown = sum(self.marks.values(), Evidence())
+        return other or (cast(Mark, shown.choice) if len(shown.rows) == 1 and shown.is_plain else None)
 
     @property
     def _usual(self) -> Mark | None:
@@ -120,10 +127,10 @@ class Notation:
 
     @cached_property
     def _departure(self) -> tuple[Mark | None, bool]:
-        """The one mark that columns show where the model expects another, and whether any shows it plainly."""
+        """The one mark that columns show where the model expects another, and whether that is more than a slip."""
         news = [
             each for name, each in self.marks.items() if each.choice not in (None, self.knows.form_of(name).decimal)
         ]
         if len(marks := {each.choice for each in news}) != 1:
             return None, False
-        return cast(Mark, marks.pop()), any(each.is_plain for each in news)
+        return cast(Mark, marks.pop()), any(each.is_plain for each in [*news, sum(news, Evidence())])

@@ -60,6 +60,7 @@ def test_a_decimal_mark_in_doubt_is_named(tmp_path, values, read):
         *[(each, -3.5) for each in ("(3.5)", "3.5-", "($3.5)", "$ (3.5)", "-$3.5", "$-3.5", "-3,5 €", "(3,5) €")],
         *[(each, 1234.5) for each in ("$1,234.50", "1.234,50\xa0€", "R$ 1.234,5", "CHF 1'234.5", "１２３４．５")],  # noqa: RUF001
         ("₹1,23,456", 123_456),
+        *[(each, 0) for each in (" $ -   ", "-   €")],
         ("12.3%", 0.123),
         ("(7 %)", -0.07),
     ],
@@ -117,6 +118,11 @@ def test_a_dates_parts_are_those_of_the_calendar(moment, form):
     days = (moment - datetime(1970, 1, 1)).days + hour / 24
     expected = [days, moment.month, moment.day, moment.weekday(), hour]
     assert np.concatenate(list(parts.values())).tolist() == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("day", ["31JAN2024", "31/Jan/2024", "Jan-31-2024", "2024-Jan-31", "2024年1月31日", "20240131"])
+def test_a_day_is_the_same_in_the_forms_that_programs_write(tmp_path, day):
+    assert features(tmp_path, with_column([day, "2024-02-02"])).numbers[0].mean == 19_754
 
 
 def test_dates_that_read_both_ways_need_a_setting(tmp_path):

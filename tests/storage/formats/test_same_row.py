@@ -133,8 +133,9 @@ def test_a_lone_value_is_refused_if_its_separator_goes_with_the_other_mark(tmp_p
         predicted(model, tmp_path / "new.csv")
 
 
-def test_minutes_and_seconds_are_not_taken_for_hours_and_minutes(tmp_path):
-    assert not model_of(tmp_path, ["59:30", "41:02", "1:02:03"] * 9).network.tasks["main"].features.numbers
+@pytest.mark.parametrize("third", ["21:02", "1:10:07"])
+def test_minutes_and_seconds_are_not_taken_for_hours_and_minutes(tmp_path, third):
+    assert not model_of(tmp_path, ["59:30", "1:02:03", third] * 9).network.tasks["main"].features.numbers
 
 
 def test_a_stray_value_changes_no_other_column(tmp_path):
@@ -143,10 +144,49 @@ def test_a_stray_value_changes_no_other_column(tmp_path):
     assert predicted(model, tmp_path / "new.tsv") == predicted(model, pd.DataFrame({"x": [2.125], "y": [3.4]}))
 
 
+@pytest.mark.parametrize(
+    ("content", "x"),
+    [
+        ('x,y,z\n"3,512","0,5","2,25"\n', 3.512),
+        ("x\ty\tz\n1.040\t0,5\t2,25\n", 1040),
+        ("x;y;z\n3.512;0.5;2.25\n", 3.512),
+    ],
+)
+def test_a_lone_row_shows_its_decimal_mark_across_its_columns(tmp_path, content, x):
+    model = untrained(
+        from_text(tmp_path, "x,y,z,label\n1.5,0.1,1.5,1\n900,0.9,3,2\n", type="regression", dev_fraction=0)
+    )
+    (tmp_path / "new.csv").write_text(content)
+    assert predicted(model, tmp_path / "new.csv") == predicted(model, pd.DataFrame({"x": [x], "y": [0.5], "z": [2.25]}))
+
+
+@pytest.mark.parametrize(
+    ("training", "doubtful", "sound"), [([800, 1100], "1.040", "1,040"), ([2.5, 4], "3,512", "3.512")]
+)
+def test_a_guessed_mark_is_refused_if_only_the_other_fits_the_training_range(tmp_path, training, doubtful, sound):
+    model, path = model_of(tmp_path, training * 9), tmp_path / "new.csv"
+    path.write_text(f'x,note\n"{doubtful}",a\n')
+    with pytest.raises(InputError, match=rf"line 2: .*'{doubtful}'.* Set read\.decimal"):
+        predicted(model, path)
+    assert predicted(model, path, read=["decimal=,"]) == on(model, [float(sound.replace(",", ""))])
+
+
 def test_a_file_that_plainly_has_another_order_of_dates_is_read_by_it(tmp_path):
     days = pd.date_range("2024-01-01", periods=40)
     model = model_of(tmp_path, days.strftime("%d/%m/%Y"))
     assert on(model, days.strftime("%m/%d/%Y")) == on(model, days)
+
+
+def test_dates_that_show_no_order_follow_the_other_dates_of_their_file(tmp_path):
+    days = pd.date_range("2024-02-01", periods=40)
+    plain = pd.DataFrame({"sold": days, "due": days + pd.Timedelta(days=13), "label": np.arange(40) % 5})
+    content = plain.to_csv(index=False, date_format="%d/%m/%Y")
+    model = untrained(from_text(tmp_path, content, type="regression"))
+    plain[2:9].to_csv(tmp_path / "week.csv", index=False, date_format="%m/%d/%Y")
+    assert predicted(model, tmp_path / "week.csv") == predicted(model, plain[2:9])
+    plain[2:3].to_csv(tmp_path / "one.csv", index=False, date_format="%m/%d/%Y")
+    with pytest.raises(InputError, match=r"'02/03/2024'.* Set read\.dates"):
+        predicted(model, tmp_path / "one.csv")
 
 
 def test_a_stored_number_has_no_notation_among_text_that_has(tmp_path):
@@ -216,6 +256,16 @@ def test_classes_that_are_numbers_in_two_notations_are_joined(tmp_path):
     (tmp_path / "1.csv").write_text("x;label\n1;1,5\n2;2,0\n")
     (tmp_path / "2.csv").write_text("x,label\n3,1.5\n4,2\n")
     assert prepared(settings_for(str(tmp_path / "?.csv"), dev_fraction=0)).index().task.target.labels == ("1.5", "2")
+
+
+@pytest.mark.parametrize("name", ["2.parquet", "2.xlsx"])
+def test_codes_are_joined_with_those_that_another_file_stores_as_numbers(tmp_path, name):
+    texts, values = (pd.DataFrame({"x": each, "label": each}) for each in (["01001", "30003"], [1001, 30003]))
+    data = prepared(
+        settings_for([str(write(texts, tmp_path / "1.csv")), str(write(values, tmp_path / name))], dev_fraction=0)
+    )
+    assert data.index().task.features.categories[0].levels == data.index().task.target.labels == ("1001", "30003")
+    assert untrained(data).evaluate(texts) == untrained(data).evaluate(values)
 
 
 def test_a_number_that_could_be_two_codes_is_neither(tmp_path, caplog):
