@@ -19,10 +19,12 @@ from shardfit.core.extras import import_extra
 from shardfit.core.locations import anchored
 from shardfit.learning.inputs.number_matrix import as_column
 from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.text_columns import TextColumn, TextTableFeatures
 from shardfit.learning.networks.network import Network
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.onnx.description import describe
-from shardfit.learning.onnx.graphs import Graph, graph_of
+from shardfit.learning.onnx.graphs import Graph
+from shardfit.learning.onnx.text_tables import any_graph_of
 from shardfit.model import load
 from shardfit.serving.trained_model import Model, choose_task
 from shardfit.serving.writers import output_file, require_suffix
@@ -46,7 +48,7 @@ def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], tas
             "config. For a module of your own, use torch.onnx.export."
         )
     model = model if isinstance(model, Model) else load(model)
-    graph = graph_of(model.network, choose_task(model.tasks, task))
+    graph = any_graph_of(model.network, choose_task(model.tasks, task))
     # The sizes differ, so that a size which got fixed in the graph shows.
     probes = [_made_up_rows(graph.schema, size) for size in (700, 37, 1)]
     content = _traced(graph, probes[0])
@@ -112,11 +114,16 @@ def _gap(found: np.ndarray, graph: Graph, network: Network, rows: pa.Table) -> f
 def _made_up_rows(schema: TaskSchema, size: int) -> pa.Table:
     """That many rows of a table, or one row with that many words."""
     random, features = np.random.default_rng(size), schema.features
+    texts = {}
+    if isinstance(features, TextTableFeatures):
+        size, length = (1, size) if features.subwords else (size, 30)
+        texts = {column.name: _made_up_texts(column, size, length, random) for column in features.texts}
     if isinstance(features, Features):
         means, deviations = [each.mean for each in features.numbers], [each.deviation for each in features.numbers]
         values = random.normal(means, deviations, (size, len(means)))
         numbers = as_column(np.where(random.random(values.shape) < 0.1, np.nan, values))
-        return pa.table(numbers | {each.name: random.choice([*each.levels, "?"], size) for each in features.categories})
+        categories = {each.name: random.choice([*each.levels, "?"], size) for each in features.categories}
+        return pa.table(numbers | categories | texts)
     known = getattr(features, "vocabularies", {})
     words = random.choice([*_PROBE_WORDS, *known.get("words", ())[:100]], size).tolist()
     if schema.settings.text:
@@ -124,3 +131,9 @@ def _made_up_rows(schema: TaskSchema, size: int) -> pa.Table:
     tags = {name: [random.choice(known[name], size).tolist()] for name in known.keys() & {"pos", "entities"}}
     heads = {"heads": [random.integers(-1, size, size).tolist()]} if schema.settings.kind.inputs.has_heads else {}
     return pa.table({"tokens": [words], **tags, **heads})
+
+
+def _made_up_texts(column: TextColumn, rows: int, length: int, random: np.random.Generator) -> list[str]:
+    """The first has that many words, and the rest up to as many."""
+    words = [*_PROBE_WORDS, *(ngram.strip("<>") for ngram in column.ngrams[:300])]
+    return [" ".join(random.choice(words, count)) for count in [length, *random.integers(length, size=rows - 1)]]

@@ -63,7 +63,11 @@ class TaskConfig(Section):
         description="The column to predict. For CoNLL-U it is a field, such as upos or deprel. For CoNLL columns "
         "it is a number, counted from 1, and may be left out.",
     )
-    text: str | None = Field(None, description="The column that holds the text of a text task.")
+    text: str | tuple[str, ...] | None = Field(
+        None,
+        description="The column that holds the text of a text task. In a table, the columns to read as free text; "
+        "unset, they are those whose values are phrases that rarely repeat.",
+    )
     dev: Locations | None = Field(
         None, description="The data that picks the best epoch. Unset, a share of train is held out."
     )
@@ -139,12 +143,30 @@ class TaskConfig(Section):
     def _accept_basic(cls, name: Any) -> Any:
         return "tagging" if name == "basic" else name
 
+    @field_validator("text", mode="before")
+    @classmethod
+    def _accept_column_names(cls, given: Any) -> Any:
+        names = given if isinstance(given, list | tuple) else [given]
+        if given is not None and not all(isinstance(name, str | int) for name in names):
+            raise ValueError("Give a column's name, or a list of them")
+        return given
+
+    @model_validator(mode="after")
+    def _check_text_columns(self) -> Self:
+        if not self.kind.inputs.is_table and isinstance(self.text, tuple):
+            raise ValueError("a text task takes one column as text. Name one, or set type to classification")
+        uses = {"target": [self.target], "ignore": self.ignore, "categorical": self.categorical}
+        for key, columns in (uses | {"group": [self.group], "row_weight": [self.row_weight]}).items():
+            for column in (column for column in self.text_columns or () if column in columns):
+                raise ValueError(f"text lists {column!r}, which {key} names too. Name it in only one of them")
+        return self
+
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
         is_sentences = self.kind.inputs.is_sentence
         if self.target is None and not is_sentences:
             raise ValueError("target is missing. Add it, with the name of the column to predict")
-        if "text" in self.kind.inputs.task_keys and self.text in (None, self.target):
+        if "text" in self.kind.inputs.task_keys and not self.kind.inputs.is_table and self.text in (None, self.target):
             raise ValueError("a text task needs text. Add it, with the name of the column that holds the texts")
         if self.loss and self.inference == "viterbi":
             raise ValueError("loss cannot replace the loss of a CRF. Remove it, or set inference to greedy")
@@ -191,9 +213,21 @@ class TaskConfig(Section):
         return self
 
     @property
+    def sole_text(self) -> str | None:
+        """The column of a text task, which is its only input."""
+        return self.text if isinstance(self.text, str) and not self.kind.inputs.is_table else None
+
+    @property
+    def text_columns(self) -> tuple[str, ...] | None:
+        """Those that a table's task names, if it does."""
+        if not self.kind.inputs.is_table:
+            return None
+        return (self.text,) if isinstance(self.text, str) else self.text
+
+    @property
     def named_columns(self) -> dict[str, str]:
         """By key, for tables and texts."""
-        named = {"target": self.target, "text": self.text, "group": self.group, "time": self.time}
+        named = {"target": self.target, "text": self.sole_text, "group": self.group, "time": self.time}
         named["row_weight"] = self.row_weight
         return {key: column for key, column in named.items() if column is not None}
 
@@ -251,7 +285,9 @@ class ModelConfig(Section):
     init_from: Location | None = Field(
         None, description="A model folder whose weights, scaling and vocabularies training starts from."
     )
-    encoder: EncoderConfig = Field(EncoderConfig(), description="The encoder that text, tagging and dual tasks share.")
+    encoder: EncoderConfig = Field(
+        EncoderConfig(), description="The encoder of texts and sentences, which tasks share."
+    )
 
 
 TEXT_ADAM_RATE = 0.003
@@ -320,6 +356,9 @@ class Config(Section):
         if (model.factory or any(task.loss for task in tasks.values())) and model.import_path is None:
             model = model.model_copy(update={"import_path": str(base_of(info).absolute())})
         encoder, has_sentences = model.encoder, any(task.kind.inputs.is_sentence for task in tasks.values())
+        only_tables = bool(tasks) and all(task.kind.inputs.is_table for task in tasks.values())
+        if only_tables and not encoder.pretrained and (keys_set := encoder.changed_keys()):
+            raise ValueError(f"encoder.{min(keys_set)} does nothing for the text columns of a table. Remove it")
         only_ngrams = bool(tasks and encoder.ngram_size) and not (has_sentences or encoder.pretrained)
         if only_ngrams and (idle := set(encoder.changed_keys()) - {"ngram_size"}):
             raise ValueError(

@@ -44,8 +44,8 @@ TABLE = Inputs(
     layout="shardfit.storage.columns.layout:Layout",
     corpus="shardfit.tasks.data.corpora:TableCorpus",
     branch="shardfit.learning.networks.branches:TableBranch",
-    task_keys=("ignore", "categorical", "group", "time", "drop_unlabelled"),
-    model_keys=("hidden", "numeric", "bins", "embedding_size", "input_dropout"),
+    task_keys=("text", "ignore", "categorical", "group", "time", "drop_unlabelled"),
+    model_keys=("hidden", "numeric", "bins", "embedding_size", "input_dropout", "encoder"),
     is_table=True,
 )
 TABLE_WITH_LABEL_LISTS = replace(

@@ -231,7 +231,7 @@ class _Scorer:
         """Blocks small enough for their outputs, and for what their texts are encoded as."""
         for rows in blocks:
             yield from (
-                rows.between(*span) for span in bounded_spans(rows.table, self._block_rows, self.layout.settings.text)
+                rows.between(*span) for span in bounded_spans(rows.table, self._block_rows, self.layout.text_columns)
             )
 
     def convert(self, rows: Rows) -> pa.Table:

@@ -33,7 +33,7 @@ DEPLOYMENTS = Path("prefect.yaml")
 
 _MOST_NUMBERED_CLASSES = 20
 _BIRTH = re.compile(r"(?i)birth|born|\bdob\b")
-_TEXT_KEYS = {"text", "inference", "encoder", "head_hidden"}
+_TEXT_KEYS = {"inference", "encoder", "head_hidden"}
 _OPENING = "# A line that starts with `# key:` shows a default. Remove the `# ` to change it."
 
 

@@ -27,9 +27,9 @@ from shardfit.learning.inputs.vocabulary import UNKNOWN, ids_in
 SPELLING_LENGTH = 16
 NO_CHARACTER = -1
 # Thai, Lao, Myanmar, Khmer, kana and Chinese characters. They have no spaces between words, so each is a token.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f"
-_UNSPACED += "\U00020000-\U0003ffff"
-_WORD = re.compile(rf"[^\W{_UNSPACED}]+|\S")
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f"
+UNSPACED += "\U00020000-\U0003ffff"
+WORD = re.compile(rf"[^\W{UNSPACED}]+|\S")
 _SPACED_WORD = re.compile(r"\w+|[^\w\s]")
 CHARACTERS_PER_NGRAM = 4
 
@@ -73,6 +73,10 @@ def _ngrams(table: pa.Table) -> pa.Array:
     return pa.array(map(of_words, table["tokens"].to_pylist()), pa.list_(pa.string()))
 
 
+def ngrams_of(texts: pa.ChunkedArray) -> pa.Array:
+    return _ngrams(_with_tokens(pa.table({"text": texts}), WORD))
+
+
 def _spellings(words: Sequence[str]) -> pa.Array:
     half = SPELLING_LENGTH // 2
     clipped = (word if len(word) <= SPELLING_LENGTH else word[:half] + word[-half:] for word in words)
@@ -92,7 +96,7 @@ class WordFeatures(Record):
 
     @property
     def word(self) -> re.Pattern[str]:
-        return _WORD if self.unicode_aware else _SPACED_WORD
+        return WORD if self.unicode_aware else _SPACED_WORD
 
     @cached_property
     def has_composed_words(self) -> bool:
@@ -142,7 +146,7 @@ class WordFitter:
 
     def add(self, table: pa.Table) -> None:
         config, is_text = self._config, "text" in table.column_names
-        table = _with_tokens(table, _WORD)
+        table = _with_tokens(table, WORD)
         tokens = ragged(table["tokens"])[0]
         self._counts["words"].add(pc.utf8_lower(tokens))
         if config.character_state:

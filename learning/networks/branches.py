@@ -12,6 +12,7 @@ from shardfit.learning.inputs.pretrained import PretrainedEncoder, SubwordFeatur
 from shardfit.learning.inputs.recurrent import NgramBag, RecurrentEncoder
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.table_input import TableInput
+from shardfit.learning.inputs.text_columns import TextTableFeatures
 from shardfit.learning.inputs.text_features import WordFeatures
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.runtime.devices import moved
@@ -53,8 +54,9 @@ class Shared(nn.Module):
         features = {name: task.features for name, task in tasks.items()}
         words = {name: each for name, each in features.items() if isinstance(each, WordFeatures)}
         subwords = [each for each in features.values() if isinstance(each, SubwordFeatures)]
+        subwords += filter(None, (each.subwords for each in features.values() if isinstance(each, TextTableFeatures)))
         bagged = {name: each for name, each in words.items() if "ngrams" in each.vocabularies}
-        has_trunk = not config.factory and any(isinstance(each, Features) for each in features.values())
+        has_trunk = not config.factory and any(isinstance(each, Features) and each.names for each in features.values())
         self.trunk = hidden_layers(list(config.hidden) if has_trunk else [], config)
         self.bag = NgramBag(bagged, config.encoder.ngram_size, config.dropout) if bagged else None
         # Where every task has a bag of n-grams, an RNN would cost more time than it gains accuracy.

@@ -15,6 +15,7 @@ from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.networks.branches import Branch, Shared
 from shardfit.learning.networks.learner import Learner, Loss
 from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.learning.networks.text_layers import branch_for, text_layers
 
 Factory = Callable[[int, int], nn.Module]
 
@@ -30,9 +31,11 @@ class TaskLayers(nn.Module):
     def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig, factory: Factory) -> None:
         super().__init__()
         self._labels = task.target.keys.to_pylist()
-        self.branch: Branch = task.settings.kind.inputs.load("branch")(name, task, shared, config)
+        self.branch: Branch = branch_for(name, task, shared, config)
         self.head = factory(self.branch.width, task.target.outputs)
         self.decoder = task.target.decoder(viterbi=task.settings.inference == "viterbi")
+        # They are no part of `forward`. The network adds their outputs.
+        self.texts = text_layers(name, task, shared)
 
     def forward(self, examples: Examples, shared: Shared) -> Tensor:
         outputs: Tensor = self.head(self.branch(examples, shared))
@@ -58,8 +61,9 @@ class Network(Learner):
         self.own = nn.ModuleList(self._layers.values())
 
     def forward(self, task: str, examples: Examples) -> Tensor:
-        outputs: Tensor = self._layers[task](examples, self.shared)
-        return outputs
+        layers = self._layers[task]
+        outputs: Tensor = layers(layers.texts.other_columns(examples) if layers.texts else examples, self.shared)
+        return outputs + layers.texts(examples, self.shared) if layers.texts else outputs
 
     def layers_of(self, task: str) -> TaskLayers:
         return self._layers[task]
@@ -75,8 +79,14 @@ class Network(Learner):
         self.eval()
         if not row_count(examples):
             return torch.empty(0, self.tasks[task].target.outputs)
+        outputs, texts = self.infer_without_texts(task, examples), self._layers[task].texts
+        return outputs + texts.infer(examples, self.shared) if texts else outputs
+
+    @torch.no_grad()
+    def infer_without_texts(self, task: str, examples: Examples) -> Tensor:
+        """Leaves out what a table's text columns add."""
         passes, places = self._layers[task].branch.passes(examples, next(self.parameters()).device)
-        return torch.cat([self(task, each) for each in passes]).cpu()[places]
+        return torch.cat([self._layers[task](each, self.shared) for each in passes]).cpu()[places]
 
     def tally(self, task: str, outputs: Tensor, examples: Examples) -> Tally:
         return self._layers[task].decoder.tally(outputs, examples)
@@ -90,6 +100,8 @@ class Network(Learner):
 
     def rate_scales(self) -> dict[Tensor, float]:
         scales: dict[Tensor, float] = {}
+        for layers in self._layers.values():
+            scales |= layers.texts.rate_scales() if layers.texts else {}
         if self.shared.bag:
             scales |= dict.fromkeys(self.shared.bag.parameters(), _NGRAM_RATE_SCALE)
         if isinstance(encoder := self.shared.encoder, PretrainedEncoder):

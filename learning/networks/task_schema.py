@@ -10,11 +10,12 @@ from shardfit.configs.task_types import TASK_TYPES, TaskType
 from shardfit.core.records import Record
 from shardfit.learning.inputs.pretrained import SubwordFeatures
 from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.text_columns import TextTableFeatures
 from shardfit.learning.inputs.text_features import WordFeatures
 from shardfit.learning.metrics.tallies import Tuning
 from shardfit.learning.targets.base import Target
 
-AnyFeatures = Features | WordFeatures | SubwordFeatures
+AnyFeatures = Features | TextTableFeatures | WordFeatures | SubwordFeatures
 
 
 class TaskSettings(Record):
@@ -32,9 +33,13 @@ class TaskSettings(Record):
     def kind(self) -> TaskType:
         return TASK_TYPES[self.type]
 
+    @property
+    def sole_text(self) -> str | None:
+        return self.text
+
     @classmethod
     def of(cls, task: TaskConfig) -> "TaskSettings":
-        return cls(**{key: getattr(task, key) for key in cls.model_fields})
+        return cls(**{key: getattr(task, key) for key in cls.model_fields} | {"text": task.sole_text})
 
 
 class TaskSchema(Record):

@@ -7,7 +7,8 @@ from typing import Any
 from shardfit.learning.inputs.pretrained import SubwordFeatures
 from shardfit.learning.inputs.readings import DATE_PARTS, NO_ZONE
 from shardfit.learning.inputs.table_features import Features
-from shardfit.learning.inputs.text_features import CHARACTERS_PER_NGRAM, SPELLING_LENGTH, WordFeatures
+from shardfit.learning.inputs.text_columns import TextTableFeatures
+from shardfit.learning.inputs.text_features import CHARACTERS_PER_NGRAM, SPELLING_LENGTH, WORD, WordFeatures
 from shardfit.learning.onnx.graphs import Graph
 from shardfit.learning.targets.tags import Tagger
 
@@ -31,6 +32,11 @@ _INPUTS = {
     "entities": f"int64 [tokens]: the id of each token's entity tag. {_ID}",
     "ngrams": "int64 [ngrams]: write each token in lower case between < and >. Take the ids of these, of each two "
     f"neighbours joined, and of every run of {CHARACTERS_PER_NGRAM} characters in those that are longer than "
+    f"{CHARACTERS_PER_NGRAM}. {_ID}",
+    "texts": "int64 [rows, columns, ngrams]: for each of `columns`, the distinct ids of its text's n-grams, filled up "
+    "with 0. Trim the text and compose its accents (NFC). Its tokens are the Unicode matches of `pattern`, or one empty "
+    "token if there are none or it is missing. Write each in lower case between < and >. The n-grams are these, each "
+    f"two neighbours joined, and every run of {CHARACTERS_PER_NGRAM} characters in those that are longer than "
     f"{CHARACTERS_PER_NGRAM}. {_ID}",
     "heads": "int64 [tokens]: the position of each token's head, counted from 0, and -1 for the root.",
     "pieces": "int64 [windows, pieces]: encode the text, or the tokens joined by spaces, with `tokenizer` (the format "
@@ -99,6 +105,20 @@ def _(features: Features, graph: Graph) -> dict[str, Any]:
         },
         "categories": {"columns": [{"name": each.name, "levels": each.levels} for each in features.categories]},
     }
+
+
+@_details.register
+def _(features: TextTableFeatures, graph: Graph) -> dict[str, Any]:
+    details = _details.dispatch(Features)(features, graph)
+    if features.subwords is None:
+        columns = [{"name": each.name, "vocabulary": each.ngrams} for each in features.texts]
+        return details | {"texts": {"columns": columns, "pattern": WORD.pattern}}
+    holds = (
+        "A call takes one row. Values in `missing` count as missing. Its text is that of `texts`, trimmed, in NFC, and "
+        "empty if missing. Of several columns, each has a line, which starts with its name, a colon and a space."
+    )
+    rows = details["rows"] | {"holds": holds, "texts": [each.name for each in features.texts]}
+    return details | _details(features.subwords, graph) | {"rows": rows}
 
 
 @_details.register

@@ -60,11 +60,14 @@ class TableGraph(Graph):
         self.axes = {name: {0: "rows"} for name, columns in kinds.items() if columns}
 
     def feeds(self, table: pa.Table) -> Feeds:
-        feeds = {
+        feeds = self.table_feeds(table)
+        return {name: feeds[name] for name in self.axes}
+
+    def table_feeds(self, table: pa.Table) -> Feeds:
+        return {
             "numbers": torch.tensor(number_matrix(table)),
             "categories": self._features.encode(table)["categories"].long(),
         }
-        return {name: feeds[name] for name in self.axes}
 
     def outputs(self, feeds: Feeds) -> Tensor:
         examples = dict(feeds)

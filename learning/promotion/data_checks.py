@@ -20,6 +20,7 @@ from shardfit.configs.retraining import RetrainConfig
 from shardfit.core.errors import listed
 from shardfit.learning.inputs.spelling import canonical
 from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.text_columns import text_names
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.profiles import (
     LENGTH,
@@ -29,6 +30,7 @@ from shardfit.learning.promotion.profiles import (
     Profile,
     RowOrder,
     described_columns,
+    text_aspects,
 )
 from shardfit.learning.targets.row_weights import WEIGHT
 
@@ -80,6 +82,8 @@ class Column:
     values: pa.ChunkedArray
     is_date: bool = False
     is_rewritten: bool = False
+    # Of a text, whether these are its LENGTH or its WORDS.
+    aspect: str | None = None
 
     @cached_property
     def now(self) -> Distribution:
@@ -157,15 +161,19 @@ class DataChecks:
         dates = features.readings.dates if isinstance(features, Features) else ()
         days, other_parts = {each.parts[0]: each.name for each in dates}, {p for each in dates for p in each.parts[1:]}
         sources = {TARGET: settings.target or "labels", WEIGHT: settings.row_weight or "", **days}
+        texts = {name: text_aspects(name) for name in text_names(features)}
         if not isinstance(features, Features):
-            sources |= dict.fromkeys((LENGTH, WORDS), settings.text or "tokens")
+            texts = {settings.text or "tokens": {LENGTH: LENGTH, WORDS: WORDS}}
+        sources |= {name: source for source, each in texts.items() for name in each}
+        aspects = {name: aspect for each in texts.values() for name, aspect in each.items()}
         found, before = {}, self.profile.columns
         for name, values in described_columns(rows, is_text=not isinstance(features, Features)).items():
             source = sources.get(name, name)
             if name in before and name not in other_parts and source not in self.limits.unchecked:
                 title = f"the {'target' if name == TARGET else 'column'} {source!r}"
-                title = f"the length of {title}" if name == LENGTH and name in sources else title
-                found[name] = Column(name, title, before[name], values, name in days, name in rewritten)
+                title = f"the length of {title}" if aspects.get(name) == LENGTH else title
+                is_rewritten = name in rewritten or (aspects.get(name) == LENGTH and source in rewritten)
+                found[name] = Column(name, title, before[name], values, name in days, is_rewritten, aspects.get(name))
         return found
 
     def faults(self, columns: Mapping[str, Column]) -> Iterator[Fault]:
@@ -179,7 +187,7 @@ class DataChecks:
                 yield fault
 
     def _fault_of(self, column: Column, target: Column | None) -> Fault | None:
-        if column.name == WORDS and not isinstance(self.schema.features, Features):
+        if column.aspect == WORDS:
             # A new label brings its own words.
             return None if target and _unseen_share(target) > 0.5 else self._other_words(column)
         if column.name == WEIGHT:
@@ -212,7 +220,7 @@ class DataChecks:
         has_left = outside > 0.5 and is_beyond(
             column.now.median / (column.before.median or 1e-300), limits.max_scale_change
         )
-        limit = limits.max_seasonal_change if column.trends or column.name == LENGTH else limits.max_scale_change
+        limit = limits.max_seasonal_change if column.trends or column.aspect == LENGTH else limits.max_scale_change
         has_moved = is_beyond(column.factor, limit) or (has_left and len(np.unique(values)) >= FEWEST_ROWS / 2)
         if has_moved and high > low and column.shift > 0:
             return column.fault(f"has changed its scale: {column.medians}")

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from shardfit.configs.retraining import RetrainConfig
 from shardfit.configs.schema import SKILL
+from shardfit.learning.inputs.text_columns import FREE_TEXT
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.promotion.data_checks import (
     FEWEST_ROWS,
@@ -149,7 +150,7 @@ class LabelChecks:
 
 def column_skill(values: pa.ChunkedArray, target: pa.ChunkedArray) -> float:
     """The skill of predicting each row's target from the other rows with the same value, or in the same bin."""
-    if len(values) < _FEWEST_ROWS_TO_CORRELATE:
+    if len(values) < _FEWEST_ROWS_TO_CORRELATE or values.type == FREE_TEXT:
         return 0.0
     # An id or a date has a cell for each row, but may be filled in only for one class.
     is_empty = np.asarray(values.is_null(nan_is_null=True)).astype(np.int64)

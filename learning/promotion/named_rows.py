@@ -7,6 +7,7 @@ import pyarrow as pa
 from shardfit.learning.inputs.number_matrix import as_column
 from shardfit.learning.inputs.spelling import spelt_as
 from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.text_columns import FREE_TEXT, text_names
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.networks.network import Network
 from shardfit.learning.promotion.profiles import TARGET
@@ -30,7 +31,10 @@ def _as_inputs(rows: pa.Table, features: Features) -> pa.Table:
     categories = {
         each.name: _as_categories(present.get(each.name), len(rows), each.levels) for each in features.categories
     }
-    return pa.table(as_column(numbers) | categories)
+    texts = {
+        name: present.get(name, pa.nulls(len(rows))).cast(FREE_TEXT).fill_null("") for name in text_names(features)
+    }
+    return pa.table(as_column(numbers) | categories | texts)
 
 
 def _as_numbers(values: pa.ChunkedArray) -> np.ndarray:

@@ -14,6 +14,7 @@ from shardfit.core.records import Record
 from shardfit.learning.inputs.levels import MISSING_CATEGORY, LevelCounts
 from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.inputs.spelling import canonical
+from shardfit.learning.inputs.text_columns import FREE_TEXT
 from shardfit.learning.promotion.row_sample import rows_that_fit
 from shardfit.learning.targets.row_weights import WEIGHT
 
@@ -144,13 +145,27 @@ def described_columns(rows: pa.Table, *, is_text: bool) -> dict[str, pa.ChunkedA
     """What a profile describes of rows whose numbers are named. Of texts and sentences, that is words and lengths."""
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
     if is_text:
-        words = columns["tokens"] if "tokens" in columns else pc.utf8_split_whitespace(columns["text"])
-        lengths = pc.list_value_length(words).cast(pa.float64())
-        lengths = lengths if "tokens" in columns else pc.if_else(pc.equal(columns["text"], ""), np.nan, lengths)
+        aspects = _of_words(columns["tokens"]) if "tokens" in columns else _of_texts(columns["text"])
         tags = {name: columns[name] for name in (TARGET, WEIGHT, "pos", "entities") if name in columns}
-        columns = {LENGTH: lengths, WORDS: pc.utf8_lower(pc.list_flatten(words)), **tags}
+        columns = dict(zip((LENGTH, WORDS), aspects, strict=True)) | tags
+    for name in [name for name, each in columns.items() if each.type == FREE_TEXT]:
+        columns |= zip(text_aspects(name), _of_texts(columns.pop(name).cast(pa.string())), strict=True)
     flat = {name: _members(each) if pa.types.is_list(each.type) else each for name, each in columns.items()}
     return {name: column for name, column in flat.items() if len(column)}
+
+
+def text_aspects(column: str) -> dict[str, str]:
+    """The names under which a table's text column is profiled, each with what it stands for."""
+    return {f"{column} ({aspect})": aspect for aspect in (LENGTH, WORDS)}
+
+
+def _of_words(words: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+    return pc.list_value_length(words).cast(pa.float64()), pc.utf8_lower(pc.list_flatten(words))
+
+
+def _of_texts(texts: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+    lengths, words = _of_words(pc.utf8_split_whitespace(texts))
+    return pc.if_else(pc.equal(texts, ""), np.nan, lengths), words
 
 
 def _members(lists: pa.ChunkedArray) -> pa.ChunkedArray:

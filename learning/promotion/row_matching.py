@@ -11,6 +11,7 @@ from pandas.util import hash_array
 
 from shardfit.learning.batching.examples import Examples, positions_within, target_of
 from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.text_columns import KEY_SHIFTS, text_names
 from shardfit.learning.networks.task_schema import TaskSchema
 
 Hashes = NDArray[np.uint64]
@@ -36,11 +37,14 @@ def signature(schema: TaskSchema, examples: Examples) -> Matrix:
     numbers = examples["numbers"].numpy()[:, : len(features.numbers)]
     if not features.scaled:
         numbers = numbers / np.array([column.deviation or np.inf for column in features.numbers], dtype=np.float32)
-    return np.hstack([numbers, examples["categories"].numpy()], dtype=np.float32)
+    texts = [examples["text_keys"].numpy()] if text_names(features) else []
+    return np.hstack([numbers, examples["categories"].numpy(), *texts], dtype=np.float32)
 
 
 def signature_columns(schema: TaskSchema) -> list[str]:
-    return schema.features.names if isinstance(schema.features, Features) else [""] * 4
+    if not isinstance(features := schema.features, Features):
+        return [""] * 4
+    return features.names + [name for name in text_names(features) for _ in KEY_SHIFTS]
 
 
 def target_keys(schema: TaskSchema, examples: Examples) -> Hashes:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from shardfit.configs.schema import Config
@@ -115,6 +116,10 @@ class Target(Record):
 
     def decoder(self, *, viterbi: bool) -> Decoder:
         raise NotImplementedError
+
+    def first_outputs(self) -> Tensor:
+        """What to start from, for layers that would be slow to learn a constant."""
+        return torch.zeros(self.outputs)
 
     def finish(self, outputs: Tensor) -> Tensor:
         """What an exported graph returns for these outputs."""

@@ -33,6 +33,8 @@ class LabelSetTarget(Target):
     type: Literal["multilabel"] = "multilabel"
     name: str
     labels: tuple[str, ...]
+    # The share of the training rows that have each.
+    shares: tuple[float, ...]
     cutoffs: tuple[float, ...] = ()
     goal: Goal | None = None
     # What a prediction's labels are joined by. Unset, it is a list.
@@ -90,6 +92,9 @@ class LabelSetTarget(Target):
 
     def decoder(self, *, viterbi: bool) -> Self:
         return self
+
+    def first_outputs(self) -> Tensor:
+        return torch.tensor(self.shares).logit(eps=1e-6)
 
     def finish(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
@@ -150,7 +155,10 @@ class LabelSetFitter(Fitter):
         if all(count == self._rows for count in self._levels.counts.values()):
             same = f"the same labels, {listed(labels, 4)}" if self._levels.counts else "no label"
             raise InputError(f"{subject}, but every training row has {same}. Add other rows, or name another column.")
-        return LabelSetTarget(name=self._name, labels=labels)
+        known, counts = pa.array(labels, pa.string()), self._levels.counts
+        ids = label_ids(spelt_as(pa.array(counts, pa.string()), known), known).numpy()
+        shares = np.bincount(ids, list(counts.values()), len(labels)) / self._rows
+        return LabelSetTarget(name=self._name, labels=labels, shares=shares.tolist())
 
     def likely_typos(self) -> dict[str, str]:
         return look_alikes(canonical(pa.array(self._levels.commonest(), pa.string())).to_pylist())

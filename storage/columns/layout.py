@@ -14,6 +14,7 @@ from shardfit.learning.inputs.number_matrix import as_column
 from shardfit.learning.inputs.readings import Readings
 from shardfit.learning.inputs.spelling import canonical, composed, spelt_as
 from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.text_columns import FREE_TEXT, text_names
 from shardfit.learning.inputs.text_features import WordFeatures
 from shardfit.learning.networks.task_schema import TaskSchema, TaskSettings
 from shardfit.learning.promotion.profiles import TARGET
@@ -40,10 +41,21 @@ class Layout:
     known: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # False for a model whose words have their accents apart.
     composes_tokens: bool = True
+    texts: Sequence[str] = ()
 
     @property
     def input_columns(self) -> list[str]:
-        return [*self.readings.sources(self.numbers), *self.categories]
+        return [*self.readings.sources(self.numbers), *self.categories, *self.texts]
+
+    @property
+    def text_columns(self) -> Sequence[str]:
+        """The columns of a file whose values may be long."""
+        return self.texts
+
+    @property
+    def converted_texts(self) -> Sequence[str]:
+        """The same among converted columns."""
+        return self.texts
 
     @property
     def target_column(self) -> str:
@@ -64,7 +76,9 @@ class Layout:
             name: spelt_as(self._text(rows, name, name), pa.array(self.known.get(name, ()), pa.string()))
             for name in self.categories
         }
-        return pa.table(numbers | categories)
+        return pa.table(
+            numbers | categories | {name: self._free_text(rows, name).cast(FREE_TEXT) for name in self.texts}
+        )
 
     def labelled(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
         """The inputs, the target and any weights."""
@@ -97,8 +111,17 @@ class Layout:
 
     def _number_columns(self, rows: Rows) -> NumberColumns:
         classes = [] if self.settings.kind.predicts_numbers else [self.target_column]
-        notation = rows.notation.for_model(self.readings, {*self.categories, *classes})
+        notation = rows.notation.for_model(self.readings, {*self.categories, *self.texts, *classes})
         return NumberColumns(replace(rows, notation=notation), self.settings.read)
+
+    def _free_text(self, rows: Rows, name: str) -> pa.Array:
+        texts = read_cells(rows, name, self.settings.read, SHEET_ERRORS).text.fill_null("")
+        if (too_long := np.asarray(pc.utf8_length(texts)) > LONGEST_TEXT).any():
+            raise InputError(
+                f"{rows.place(int(too_long.argmax()))}: the text is longer than the limit of {LONGEST_TEXT:,} "
+                "characters. Shorten it, or split it into several rows."
+            )
+        return texts
 
     def _text(self, rows: Rows, name: str, known_as: str) -> pa.Array:
         """Categories or labels as they are written, unless they are numbers that training met in several notations."""
@@ -132,14 +155,16 @@ class TextLayout(Layout):
         assert self.settings.text is not None
         return [self.settings.text]
 
+    @property
+    def text_columns(self) -> Sequence[str]:
+        return self.input_columns
+
+    @property
+    def converted_texts(self) -> Sequence[str]:
+        return ["text"]
+
     def inputs(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
-        texts = read_cells(rows, self.input_columns[0], self.settings.read, SHEET_ERRORS).text.fill_null("")
-        if (too_long := np.asarray(pc.utf8_length(texts)) > LONGEST_TEXT).any():
-            raise InputError(
-                f"{rows.place(int(too_long.argmax()))}: the text is longer than the limit of {LONGEST_TEXT:,} "
-                "characters. Shorten it, or split it into several rows."
-            )
-        return pa.table({"text": texts})
+        return pa.table({"text": self._free_text(rows, self.input_columns[0])})
 
     def identifying(self, converted: pa.Table) -> pa.Table:
         return converted.select(["text"])
@@ -221,4 +246,6 @@ def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
     if len(labels) == 2 and are_truths(labels):
         truths = (labels[1], labels[0]) if TRUTHS[labels[0].lower()] else (labels[0], labels[1])
     layout: type[Layout] = settings.kind.inputs.load("layout")
-    return layout(settings, numbers, categories, readings, are_numbers(labels), truths, known, composes)
+    return layout(
+        settings, numbers, categories, readings, are_numbers(labels), truths, known, composes, text_names(features)
+    )

@@ -168,7 +168,7 @@ class ColumnSummary:
         if self.holds_numbers or self.holds_dates or self.holds_durations:
             return None
         if self.words.rarely_repeats and self.words.rows > self.numbers / 4:
-            return "its values rarely repeat, as in ids or free text"
+            return "its values rarely repeat, as ids do. If they are text, list it under the task's text"
         one_word = self.words.rows == self.rows and len(self.words.counts) == 1
         return "it holds one value throughout" if one_word or self.blanks == self.rows else None
 

@@ -161,7 +161,8 @@ def locate_prepared(
     config: Config, files: TaskFiles, model: Mapping[str, Any], pasts: Mapping[str, bytes] | None = None
 ) -> Prepared:
     """Where this task's prepared data is, or will be. `model` is from `describe_model`. Paths have no part in it."""
-    model_keys = ("numeric", "bins") if files.config.kind.inputs.is_table else ("encoder",)
+    is_table = files.config.kind.inputs.is_table
+    model_keys = ("numeric", "bins") if is_table else ("encoder",)
     home = Store(config.store) / config.name
     fingerprint = digest(
         {
@@ -172,6 +173,7 @@ def locate_prepared(
             "model": {key: model.get(key) for key in model_keys},
             "parent": model.get("init_from") and [model["init_from"], files.name, len(config.tasks)],
             "seed": config.seed,
+            **({"encoder": model["encoder"]} if is_table and config.model.encoder.pretrained else {}),
             **({"goal": "f1"} if config.implies_a_threshold(files.name) else {}),
             **({} if pasts is None else {"pasts": {split: _unzipped_hash(each) for split, each in pasts.items()}}),
         }

@@ -2,7 +2,7 @@
 
 import io
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -83,21 +83,20 @@ def unpack_table(content: bytes) -> pa.Table:
     return pa.ipc.open_stream(content).read_all()
 
 
-def in_blocks(tables: Iterable[pa.Table], rows: int, text: str | None = None) -> Iterator[pa.Table]:
+def in_blocks(tables: Iterable[pa.Table], rows: int, texts: Sequence[str] = ()) -> Iterator[pa.Table]:
     """The same rows in blocks that depend on them alone, and not on where files began and ended."""
     waiting: list[pa.Table] = []
     for table in tables:
         joined = pa.concat_tables([*waiting, table])
-        *full, last = (joined[start:stop] for start, stop in bounded_spans(joined, rows, text))
+        *full, last = (joined[start:stop] for start, stop in bounded_spans(joined, rows, texts))
         yield from full
         waiting = [last]
     yield from filter(len, waiting)
 
 
-def bounded_spans(table: pa.Table, rows: int, text: str | None) -> list[tuple[int, int]]:
-    """Runs of up to that many rows, and fewer if the column `text` has long texts. An empty table is one run."""
-    texts = typed_by_hand(table[text]) if text else None
-    sizes = (
-        np.zeros(len(table), np.int64) if texts is None else np.asarray(pc.binary_length(texts).fill_null(0), np.int64)
-    )
+def bounded_spans(table: pa.Table, rows: int, texts: Sequence[str]) -> list[tuple[int, int]]:
+    """Runs of up to that many rows, and fewer if the columns `texts` have long ones. An empty table is one run."""
+    sizes = np.zeros(len(table), np.int64)
+    for column in (typed_by_hand(table[name]) for name in texts):
+        sizes += 0 if column is None else np.asarray(pc.binary_length(column).fill_null(0), np.int64)
     return list(spans(sizes, rows, _TEXT_BYTES_PER_BLOCK)) or [(0, 0)]

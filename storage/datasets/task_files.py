@@ -51,7 +51,7 @@ def open_files(
 ) -> list[TableFile]:
     """Readers for a task's kind of file. Unless `labelled`, the files may lack the target."""
     if not task.kind.inputs.is_sentence:
-        wanted = [*inputs, *filter(None, [task.text, *([task.target, task.row_weight] if labelled else [])])]
+        wanted = [*inputs, *filter(None, [task.sole_text, *([task.target, task.row_weight] if labelled else [])])]
         return open_tables(
             sources, task.read, None if labelled else task.target, wanted, "any" if labelled else "named"
         )
@@ -77,7 +77,7 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
         # The first file shows how the columns are spelled, and the rest may differ from it in letter case.
         paths = [file.source.path for file in splits["train"]]
         keys = {key for path in paths for key in partition_of(path)}.difference(constant_keys(paths))
-        named = [*splits["train"][0].wanted, *task.categorical, *task.ignore]
+        named = [*splits["train"][0].wanted, *task.categorical, *task.ignore, *(task.text_columns or ())]
         spelt = set(
             map(folded, [*named, *(replace(splits["train"][0], wanted=tuple(named)).columns() if keys else ())])
         )
@@ -96,10 +96,14 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
         for setting, column in task.named_columns.items():
             if column not in columns and (file in splits["train"] or column not in task.holdout_columns("train")):
                 raise _no_such_column(f"{key}.{setting} is", column, str(file), columns)
-    if task.text is not None:
-        return TaskFiles(name, task, splits, [task.text], [], headers[splits["train"][0]])
+    if task.sole_text is not None:
+        return TaskFiles(name, task, splits, [task.sole_text], [], headers[splits["train"][0]])
     seen = list(dict.fromkeys(column for file in splits["train"] for column in headers[file]))
-    for setting, names in {"ignore": task.ignore, "categorical": task.categorical}.items():
+    for setting, names in {
+        "ignore": task.ignore,
+        "categorical": task.categorical,
+        "text": task.text_columns or (),
+    }.items():
         for column in names:
             if column not in seen:
                 raise _no_such_column(f"{key}.{setting} lists", column, f"{key}.train", seen)

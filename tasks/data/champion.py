@@ -19,7 +19,7 @@ from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.networks.network import Network
 from shardfit.learning.networks.task_schema import TaskSchema, TaskSettings
 from shardfit.learning.promotion.named_rows import score_rows
-from shardfit.learning.promotion.profiles import Profile
+from shardfit.learning.promotion.profiles import Profile, text_aspects
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.columns.data_warnings import DataWarnings
 from shardfit.storage.columns.layout import Layout, layout_of
@@ -63,14 +63,17 @@ class Reader:
     @property
     def retired_columns(self) -> list[str]:
         """Its inputs that a challenger must not inherit."""
-        return [*self.ignored_columns, *{self.files.config.row_weight} & {*self.layout.input_columns}]
+        task, layout = self.files.config, self.layout
+        named = layout.texts if task.text_columns is None else task.text_columns
+        texts = [name for name in layout.texts if name in task.categorical or name not in named]
+        return [*self.ignored_columns, *texts, *{task.row_weight} & {*layout.input_columns}]
 
     @property
     def ignored_inputs(self) -> set[str]:
-        """The same, with a date's parts in its place."""
+        """The same, with a date's parts and what is profiled of a text."""
         if not isinstance(features := self.schema.features, Features):
             return set()
-        ignored = set(self.ignored_columns)
+        ignored = {name for each in self.ignored_columns for name in (each, *text_aspects(each))}
         return ignored | {part for each in features.readings.dates if each.name in ignored for part in each.parts}
 
     def convert(self, rows: Rows) -> pa.Table:
@@ -111,7 +114,9 @@ def is_as_it_was(job: RebuildJob, device: torch.device) -> bool:
 
 def tally_rows(network: Network, task: str, converted: pa.Table) -> Tally:
     schema = network.tasks[task]
-    spans = bounded_spans(converted, rows_per_block(schema.target.outputs), schema.settings.text and "text")
+    spans = bounded_spans(
+        converted, rows_per_block(schema.target.outputs), layout_of(schema, schema.settings).converted_texts
+    )
     blocks = (DataWarnings().encode_for_scoring(schema, converted[start:stop]) for start, stop in spans)
     return reduce(operator.add, (network.tally(task, network.infer(task, each), each) for each in blocks))
 

@@ -1,7 +1,7 @@
 """The part of preparation that differs between tables, texts and sentences."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -13,10 +13,12 @@ from shardfit.learning.inputs.pretrained import SubwordFeatures
 from shardfit.learning.inputs.readings import Readings
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.table_fitting import FeatureFitter
+from shardfit.learning.inputs.text_columns import NgramFitter, TextColumn, TextTableFeatures
 from shardfit.learning.inputs.text_features import WordFeatures, WordFitter
 from shardfit.learning.networks.task_schema import AnyFeatures, TaskSchema, TaskSettings
 from shardfit.learning.promotion.data_checks import may_name_a_group
 from shardfit.learning.targets.base import Target
+from shardfit.storage.columns.free_text import is_read_as_text
 from shardfit.storage.columns.label_lists import LabelListLayout
 from shardfit.storage.columns.layout import Layout, layout_of
 from shardfit.storage.columns.number_inference import with_number_forms
@@ -109,10 +111,20 @@ class TableCorpus(TextCorpus):
         fitter = FeatureFitter(
             layout.numbers, layout.categories, config.model, rows=rows, seed=derive_seed(config.seed, "sample")
         )
+        pretrained = config.model.encoder.pretrained
+        ngrams = NgramFitter(() if pretrained else layout.texts)
         for block in blocks:
             fitter.add(block)
+            ngrams.add(block)
         features = fitter.grown(self._inherited) if isinstance(self._inherited, Features) else fitter.features()
-        return features.model_copy(update={"readings": layout.readings})
+        features = features.model_copy(update={"readings": layout.readings})
+        if not layout.texts:
+            return features
+        return TextTableFeatures(
+            **{key: value for key, value in features if key != "kind"},
+            texts=ngrams.columns() or [TextColumn(name=name) for name in layout.texts],
+            subwords=SubwordFeatures.of(pretrained) if pretrained else None,
+        )
 
     @property
     def columns_to_survey(self) -> list[str]:
@@ -121,15 +133,19 @@ class TableCorpus(TextCorpus):
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
         super().settle(summary)
         if self._inherited:
+            self._check_texts(self.layout.texts, has_others=bool(self.layout.numbers or self.layout.categories))
             unused = sorted(set(self._files.inputs) - set(self.layout.input_columns))
             self.notices += [f"The column {name!r} is ignored: the model in init_from lacks it." for name in unused]
             return
         numbers: list[str] = []
         categories: list[str] = []
-        booleans, dates, durations = [], [], []
+        booleans, dates, durations, texts = [], [], [], []
         for name in self._files.inputs:
             if name in self._files.config.categorical:
                 categories.append(name)
+            elif is_read_as_text(summary[name], self._files.config):
+                texts.append(name)
+                self.notices += [f"The column {name!r} is read as free text."] * (not self._files.config.text_columns)
             elif reason := summary[name].reason_to_ignore():
                 self.notices.append(f"The column {name!r} is ignored: {reason}.")
             elif summary[name].truth_words:
@@ -148,12 +164,13 @@ class TableCorpus(TextCorpus):
         if _looks_for_a_group(self._files):
             free = set(categories) - {*self._files.config.categorical, *self.id_columns}
             self.id_columns += [name for name in sorted(free) if _holds_codes(summary[name])]
-        if not numbers + categories:
+        if not numbers + categories + texts:
             raise InputError(
-                f"{self._files.key}.train has no column to learn from, only ids, free text or one value: "
-                f"{listed(self._files.inputs)}. Add columns, list these under {self._files.key}.categorical, or set "
-                f"{self._files.key}.type to text and {self._files.key}.text to the column."
+                f"{self._files.key}.train has no column to learn from, only ids or one value: "
+                f"{listed(self._files.inputs)}. Add columns, or list these under {self._files.key}.categorical or "
+                f"{self._files.key}.text."
             )
+        self._check_texts(texts, has_others=bool(numbers + categories))
         target, is_regression = self.layout.target_column, self._files.config.kind.predicts_numbers
         durations += [target] * (is_regression and summary[target].holds_durations)
         weights = filter(None, [self._files.config.row_weight])
@@ -162,7 +179,25 @@ class TableCorpus(TextCorpus):
             [summary[name] for name in [*numbers, *[target] * is_regression, *weights] if name in summary],
             [summary[name] for name in [*categories, *[target] * (not is_regression)]],
         )
-        self.layout = replace(self.layout, numbers=numbers, categories=categories, readings=readings)
+        self.layout = replace(self.layout, numbers=numbers, categories=categories, readings=readings, texts=texts)
+
+    def _check_texts(self, texts: Sequence[str], *, has_others: bool) -> None:
+        model, key, named = self._config.model, self._files.key, self._files.config.text_columns
+        if named is not None and set(named) != set(texts):
+            raise InputError(
+                f"{key}.text is {listed(named) or 'empty'}, but the model in model.init_from reads "
+                f"{listed(texts) or 'no column'} as text. Make them agree, or remove model.init_from."
+            )
+        if model.encoder.pretrained and not texts and len(self._config.tasks) == 1:
+            raise InputError(
+                f"model.encoder.pretrained does nothing, since no column of {key}.train is read as text. Name some in "
+                f"{key}.text, or remove it."
+            )
+        if model.factory and not has_others:
+            raise InputError(
+                f"model.factory takes a table's numbers and categories, but {key}.train has only the text "
+                f"{listed(texts)}. Remove it, or set {key}.type to text."
+            )
 
     def _note_doubt(self, column: ColumnSummary) -> None:
         if doubt := column.doubt(self._files.config.read.first_year):
@@ -206,7 +241,7 @@ def _id_columns(files: TaskFiles) -> list[str]:
     task = files.config
     if not _looks_for_a_group(files):
         return [task.group] if task.group else []
-    taken = {task.target, task.text, task.row_weight, *task.categorical}
+    taken = {task.target, task.sole_text, *(task.text_columns or ()), task.row_weight, *task.categorical}
     return [name for name in files.columns if may_name_a_group(name) and name not in taken]
 
 

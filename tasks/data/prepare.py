@@ -210,7 +210,7 @@ class _Preparation:
 
     def _blocks(self, tables: Iterable[pa.Table], outputs: int = 1) -> Iterator[pa.Table]:
         rows = min(self._corpus.block_rows, rows_per_block(outputs))
-        return in_blocks(map(widened, tables), rows, self._task.text and "text")
+        return in_blocks(map(widened, tables), rows, self._corpus.layout.converted_texts)
 
 
 def _marked(table: pa.Table, sides: Sides, start: int) -> pa.Table:

@@ -30,6 +30,7 @@ from shardfit.learning.promotion.row_sample import RowSample
 from shardfit.learning.targets.row_weights import WEIGHT
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.columns.data_warnings import DataWarnings
+from shardfit.storage.columns.free_text import is_read_as_text
 from shardfit.storage.columns.type_inference import ColumnSummary, survey
 from shardfit.storage.datasets.holdout import Past
 from shardfit.storage.datasets.known_rows import KnownRows, Recognised
@@ -150,8 +151,15 @@ class _Reviewer:
             new_rows=self._new_rows,
             on_new_rows=next((TaskEvaluation.of(each).in_brief() for each in self._on_new_rows), None),
             on_earlier_rows=on_earlier.in_brief() if on_earlier else None,
-            further_columns=[name for name, summary in self._further.items() if not summary.reason_to_ignore()],
+            further_columns=self._further_columns(),
         )
+
+    def _further_columns(self) -> list[str]:
+        task, layout = self._task, self._reader.layout
+        new = [
+            name for name, each in self._further.items() if is_read_as_text(each, task) or not each.reason_to_ignore()
+        ]
+        return new + [name for name in task.text_columns or () if name not in (*new, *layout.texts)]
 
     def _read(self, split: str) -> None:
         layout, warnings = self._reader.layout, DataWarnings()

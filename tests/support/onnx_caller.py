@@ -30,6 +30,11 @@ class Exported:
         if categories := self.inputs.get("categories"):
             ids = [_ids(each["levels"], frame[each["name"]].fillna("").str.strip()) for each in categories["columns"]]
             feeds["categories"] = np.stack(ids, axis=1)
+        if texts := self.inputs.get("texts"):
+            feeds["texts"] = _padded_ngrams(frame, **texts)
+        if "pieces" in self.inputs:
+            names, (row,) = self.notes["rows"]["texts"], frame.fillna("").to_dict("records")
+            feeds |= self._pieces("\n".join(f"{name}: " * (len(names) > 1) + row[name] for name in names), None)
         return self._session.run([self.output["name"]], feeds)[0]
 
     def on_text(self, text):
@@ -48,12 +53,9 @@ class Exported:
 
     def _words(self, tokens):
         known = {name: each.get("vocabulary", []) for name, each in self.inputs.items()}
-        marked = [f"<{token.lower()}>" for token in tokens]
-        ngrams = [*marked, *map(str.__add__, marked, marked[1:])]
-        ngrams += [word[at : at + 4] for word in marked if len(word) > 4 for at in range(len(word) - 3)]
         return {
             "words": _ids(known.get("words", []), map(str.lower, tokens)),
-            "ngrams": _ids(known.get("ngrams", []), ngrams),
+            "ngrams": _ids(known.get("ngrams", []), _ngrams(tokens)),
             "characters": self._characters(tokens, **self.inputs["characters"]) if "characters" in known else None,
         }
 
@@ -76,6 +78,22 @@ class Exported:
             offsets = np.cumsum([0, *(len(token) + 1 for token in tokens[:-1])])
             kept = kept[[encoded.char_to_token(offset) for offset in offsets]]
         return {"pieces": windows, "kept": kept}
+
+
+def _ngrams(tokens):
+    marked = [f"<{token.lower()}>" for token in tokens]
+    runs = [word[at : at + 4] for word in marked if len(word) > 4 for at in range(len(word) - 3)]
+    return [*marked, *map(str.__add__, marked, marked[1:]), *runs]
+
+
+def _padded_ngrams(frame, holds, columns, pattern):
+    cells = [
+        np.unique(_ids(column["vocabulary"], _ngrams(re.findall(pattern, row[column["name"]].strip()) or [""])))
+        for row in frame.fillna("").to_dict("records")
+        for column in columns
+    ]
+    longest = max(map(len, cells))
+    return np.stack([np.pad(each, (0, longest - len(each))) for each in cells]).reshape(len(frame), len(columns), -1)
 
 
 def _date_parts(name, moments):

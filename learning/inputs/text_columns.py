@@ -1,0 +1,111 @@
+"""A table that has columns of free text: what was learnt about them, and how that turns them into tensors.
+
+Among converted columns, the type `FREE_TEXT` tells these from categories.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from numpy.typing import NDArray
+from pandas.util import hash_array
+
+from shardfit.core.records import Record
+from shardfit.learning.batching.examples import Examples
+from shardfit.learning.inputs.levels import LevelCounts
+from shardfit.learning.inputs.pretrained import SubwordFeatures
+from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.text_features import ngrams_of, ragged
+from shardfit.learning.inputs.vocabulary import UNKNOWN, ids_in
+
+FREE_TEXT = pa.large_string()
+# A text's hash, in pieces that float32 holds exactly.
+KEY_SHIFTS = (0, 24)
+
+_MOST_NGRAMS = 50_000
+
+
+class TextColumn(Record):
+    """It has no `ngrams` if a pretrained encoder reads it."""
+
+    name: str
+    ngrams: tuple[str, ...] = ()
+
+    @cached_property
+    def _lookup(self) -> pa.Array:
+        return pa.array(self.ngrams, pa.string())
+
+    def ids(self, texts: pa.ChunkedArray) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each distinct known n-gram of each text: its row, and its id."""
+        ngrams, lengths = ragged(ngrams_of(texts))
+        rows, ids = _distinct(lengths.numpy(), ids_in(ngrams, self._lookup).numpy())
+        return rows[ids != UNKNOWN], ids[ids != UNKNOWN]
+
+
+class TextTableFeatures(Features):
+    """`subwords` is set if a pretrained encoder reads the texts."""
+
+    kind: Literal["table with texts"] = "table with texts"  # type: ignore[assignment]
+    texts: tuple[TextColumn, ...]
+    subwords: SubwordFeatures | None = None
+
+    def encode(self, table: pa.Table) -> Examples:
+        return self.encode_others(table) | self.encode_texts(table)
+
+    def encode_others(self, table: pa.Table) -> Examples:
+        return super().encode(table)
+
+    def encode_texts(self, table: pa.Table) -> Examples:
+        """`text_keys` tells the texts apart, for a later retrain to know its rows by."""
+        hashes = np.column_stack([hash_array(np.asarray(table[column.name])) for column in self.texts])
+        pieces = hashes[:, :, None] >> np.array(KEY_SHIFTS, np.uint64) & np.uint64(0xFFFFFF)
+        keys = {"text_keys": torch.from_numpy(pieces.astype(np.int32)).flatten(1)}
+        return keys | (self.subwords.encode(self._joined(table)) if self.subwords else self._ngrams(table))
+
+    def _ngrams(self, table: pa.Table) -> Examples:
+        """A row's n-grams lie column after column, and `ngram_counts` has how many each column has."""
+        found, width = [column.ids(table[column.name]) for column in self.texts], len(self.texts)
+        cells = np.concatenate([rows * width + position for position, (rows, _) in enumerate(found)])
+        ids = np.concatenate([ids for _, ids in found])[cells.argsort(kind="stable")]
+        counts = torch.from_numpy(np.bincount(cells, minlength=len(table) * width).reshape(-1, width))
+        return {"ngram_counts": counts, "tokens.lengths": counts.sum(dim=1), "tokens.ngrams": torch.tensor(ids).int()}
+
+    def _joined(self, table: pa.Table) -> pa.Table:
+        names = [column.name for column in self.texts]
+        lines = [[f"{name}: " * (len(names) > 1) + text for text in table[name].to_pylist()] for name in names]
+        return pa.table({"text": pa.array(map("\n".join, zip(*lines, strict=True)), pa.string())})
+
+
+class NgramFitter:
+    """Counts in how many texts each n-gram is. One that is in a single text could only be learnt by heart."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._counts = {name: LevelCounts(_MOST_NGRAMS) for name in names}
+
+    def add(self, table: pa.Table) -> None:
+        for name, levels in self._counts.items():
+            ngrams, lengths = ragged(ngrams_of(table[name]))
+            encoded = pc.dictionary_encode(ngrams)
+            counts = np.bincount(_distinct(lengths.numpy(), encoded.indices.to_numpy())[1])
+            levels.add_counts(dict(zip(encoded.dictionary.to_pylist(), counts.tolist(), strict=True)), len(table))
+
+    def columns(self) -> tuple[TextColumn, ...]:
+        return tuple(
+            TextColumn(name=name, ngrams=[each for each in levels.commonest() if levels.counts[each] > 1])
+            for name, levels in self._counts.items()
+        )
+
+
+def text_names(features: object) -> list[str]:
+    """The text columns of a table, and none for any other features."""
+    return [column.name for column in features.texts] if isinstance(features, TextTableFeatures) else []
+
+
+def _distinct(lengths: NDArray[np.int64], ids: NDArray[np.int32]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The rows and ids of a ragged group, with no id twice in a row."""
+    pairs = np.unique(np.arange(len(lengths)).repeat(lengths) << 32 | ids)
+    return pairs >> 32, pairs & 0xFFFFFFFF

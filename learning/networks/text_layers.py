@@ -1,0 +1,147 @@
+"""The layers of a table's text columns. Their outputs are added to those that the other columns give."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shardfit.configs.schema import ModelConfig
+from shardfit.learning.batching.examples import Examples, row_count, starts_of, take
+from shardfit.learning.inputs.text_columns import TextTableFeatures
+from shardfit.learning.inputs.vocabulary import UNKNOWN
+from shardfit.learning.networks.branches import Branch, Shared
+from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.learning.runtime.devices import moved
+
+_ROWS_PER_PASS, _SEQUENCES_PER_PASS = 256, 64
+_WIDTH, _DEVIATION = 64, 0.1
+_NGRAM_DROPOUT, _HIDDEN_DROPOUT = 0.5, 0.3
+_RATE_SCALE = 5.0
+
+
+class NoOtherColumns(Branch):
+    """For a table of texts alone."""
+
+    width = 1
+
+    def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        return examples["numbers"].new_zeros(examples["numbers"].shape[0], 1)
+
+    def passes(self, examples: Examples, device: torch.device) -> tuple[list[Examples], Tensor]:
+        return [{"numbers": examples["numbers"].to(device)}], torch.arange(row_count(examples))
+
+
+class TextLayers(nn.Module):
+    """A vector for each row's texts, and a linear head."""
+
+    def __init__(self, name: str, task: TaskSchema, width: int) -> None:
+        super().__init__()
+        self._task, self._labels = name, task.target.keys.to_pylist()
+        self.head = nn.Linear(width, task.target.outputs)
+        with torch.no_grad():
+            self.head.bias.copy_(task.target.first_outputs())
+
+    def vectors(self, examples: Examples, shared: Shared) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        outputs: Tensor = self.head(self.vectors(examples, shared))
+        return outputs
+
+    def infer(self, examples: Examples, shared: Shared) -> Tensor:
+        raise NotImplementedError
+
+    def other_columns(self, examples: Examples) -> Examples:
+        """Rows that have texts stay on the host until they are used."""
+        return {name: moved(each, self.head.weight.device) for name, each in examples.items() if "." not in name}
+
+    def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
+        return {f"head.{tensor}": (self._labels,) for tensor in ("weight", "bias")}
+
+    def rate_scales(self) -> dict[Tensor, float]:
+        return {}
+
+
+class NgramLayers(TextLayers):
+    """One hidden layer over each text's set of n-grams, as a unit vector.
+
+    Rare n-grams get no higher weights, as in TF-IDF, since Adam already favours them.
+    """
+
+    firsts: Tensor
+
+    def __init__(self, name: str, task: TaskSchema, features: TextTableFeatures) -> None:
+        super().__init__(name, task, _WIDTH)
+        # Each column's first row stands for no n-gram, and is never used.
+        self._keys = [(column.name, ngram) for column in features.texts for ngram in (None, *column.ngrams)]
+        firsts = accumulate((len(column.ngrams) + 1 for column in features.texts[:-1]), initial=0)
+        self.register_buffer("firsts", torch.tensor(list(firsts)), persistent=False)
+        self.ngrams = nn.Parameter(torch.randn(len(self._keys), _WIDTH) * _DEVIATION)
+
+    def vectors(self, examples: Examples, shared: Shared) -> Tensor:
+        counts = examples["ngram_counts"]
+        cells = torch.arange(counts.numel()).repeat_interleave(counts.flatten())
+        on_host = (
+            examples["tokens.ngrams"],
+            cells % counts.shape[1],
+            counts.flatten()[cells],
+            starts_of(counts.sum(dim=1)),
+        )
+        ids, columns, sizes, starts = (moved(each, self.ngrams.device) for each in on_host)
+        shares = functional.dropout(sizes.float().rsqrt(), _NGRAM_DROPOUT, self.training)
+        sums = functional.embedding_bag(
+            ids + self.firsts[columns], self.ngrams, starts, mode="sum", per_sample_weights=shares
+        )
+        return functional.dropout(sums.relu(), _HIDDEN_DROPOUT, self.training)
+
+    def infer(self, examples: Examples, shared: Shared) -> Tensor:
+        """Matrix kernels round by shape. With one shape, a row's outputs do not depend on the rows around it."""
+        vectors = self.vectors(examples, shared)
+        padded = functional.pad(vectors, (0, 0, 0, -len(vectors) % _ROWS_PER_PASS))
+        return torch.cat([self.head(each) for each in padded.split(_ROWS_PER_PASS)])[: len(vectors)].cpu()
+
+    def on_padded_ids(self, ids: Tensor) -> Tensor:
+        """The outputs for ids as (rows, columns, n-grams), in operators that ONNX has."""
+        is_known = (ids != UNKNOWN).float()
+        shares = is_known / is_known.sum(dim=2, keepdim=True).clamp(min=1).sqrt()
+        outputs: Tensor = self.head(
+            (self.ngrams[ids + self.firsts[:, None]] * shares[..., None]).sum(dim=(1, 2)).relu()
+        )
+        return outputs
+
+    def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
+        return super().row_keys() | {"ngrams": (self._keys,)}
+
+    def rate_scales(self) -> dict[Tensor, float]:
+        return {self.ngrams: _RATE_SCALE}
+
+
+class EncoderLayers(TextLayers):
+    """The mean state of the pretrained encoder, which all tasks share."""
+
+    def __init__(self, name: str, task: TaskSchema, shared: Shared) -> None:
+        assert shared.encoder is not None
+        super().__init__(name, task, shared.encoder.width)
+
+    def vectors(self, examples: Examples, shared: Shared) -> Tensor:
+        assert shared.encoder is not None
+        return shared.encoder.summary(self._task, examples)
+
+    def infer(self, examples: Examples, shared: Shared) -> Tensor:
+        order = examples["pieces.lengths"].argsort(stable=True)
+        passes = (self(take(examples, rows), shared) for rows in order.split(_SEQUENCES_PER_PASS))
+        return torch.cat(list(passes)).cpu()[order.argsort()]
+
+
+def text_layers(name: str, task: TaskSchema, shared: Shared) -> TextLayers | None:
+    if not isinstance(features := task.features, TextTableFeatures):
+        return None
+    return EncoderLayers(name, task, shared) if features.subwords else NgramLayers(name, task, features)
+
+
+def branch_for(name: str, task: TaskSchema, shared: Shared, config: ModelConfig) -> Branch:
+    has_only_texts = isinstance(task.features, TextTableFeatures) and not task.features.names
+    kind: type[Branch] = NoOtherColumns if has_only_texts else task.settings.kind.inputs.load("branch")
+    return kind(name, task, shared, config)

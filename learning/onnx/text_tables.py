@@ -1,0 +1,70 @@
+"""A table that has text columns, as a module that ONNX can hold."""
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from shardfit.learning.batching.examples import pad_rows
+from shardfit.learning.inputs.pretrained import PretrainedEncoder
+from shardfit.learning.inputs.text_columns import TextTableFeatures
+from shardfit.learning.networks.network import Network
+from shardfit.learning.networks.text_layers import NgramLayers
+from shardfit.learning.onnx.encoders import OneText
+from shardfit.learning.onnx.graphs import Feeds, Graph, TableGraph, graph_of
+
+
+class TextTableGraph(TableGraph):
+    def __init__(self, network: Network, task: str) -> None:
+        super().__init__(network, task)
+        assert isinstance(self.schema.features, TextTableFeatures)
+        self.features, self._other_inputs = self.schema.features, list(self.axes)
+
+    def _with_others(self, of_texts: Tensor, feeds: Feeds) -> Tensor:
+        others = {name: feeds[name] for name in self._other_inputs}
+        if others:
+            return of_texts + super().outputs(others)
+        constant: Tensor = self.layers({"numbers": of_texts[:, :0]}, self.shared)
+        return of_texts + constant
+
+    def _other_feeds(self, table: pa.Table) -> Feeds:
+        return {name: each for name, each in self.table_feeds(table).items() if name in self._other_inputs}
+
+
+class NgramTableGraph(TextTableGraph):
+    def __init__(self, network: Network, task: str) -> None:
+        super().__init__(network, task)
+        self.axes["texts"] = {0: "rows", 2: "ngrams"}
+
+    def feeds(self, table: pa.Table) -> Feeds:
+        examples = self.features.encode_texts(table)
+        counts = examples["ngram_counts"]
+        ids = pad_rows(examples["tokens.ngrams"].long(), counts.flatten())[0].T.unflatten(0, counts.shape)
+        # The exporter would fix an axis that has fewer than two entries.
+        return self._other_feeds(table) | {"texts": torch.nn.functional.pad(ids, (0, 2))}
+
+    def outputs(self, feeds: Feeds) -> Tensor:
+        assert isinstance(self.layers.texts, NgramLayers)
+        return self._with_others(self.layers.texts.on_padded_ids(feeds["texts"]), feeds)
+
+
+class EncoderTableGraph(TextTableGraph):
+    """A call takes one row."""
+
+    def __init__(self, network: Network, task: str) -> None:
+        super().__init__(network, task)
+        assert isinstance(self.shared.encoder, PretrainedEncoder)
+        self.text = OneText(self.shared.encoder)
+        self.axes = {name: {} for name in self.axes} | self.text.axes
+
+    def feeds(self, table: pa.Table) -> Feeds:
+        return self._other_feeds(table) | self.text.feeds(self.features.encode_texts(table))
+
+    def outputs(self, feeds: Feeds) -> Tensor:
+        assert self.layers.texts is not None
+        return self._with_others(self.layers.texts.head(self.text(self.task, feeds).mean(dim=0, keepdim=True)), feeds)
+
+
+def any_graph_of(network: Network, task: str) -> Graph:
+    if not isinstance(features := network.tasks[task].features, TextTableFeatures):
+        return graph_of(network, task)
+    return (EncoderTableGraph if features.subwords else NgramTableGraph)(network, task).eval()
