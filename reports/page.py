@@ -11,7 +11,7 @@ from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
 from shardfit.learning.targets.base import Target
 from shardfit.learning.targets.classes import ClassTarget
-from shardfit.reports import calibration, curves, drift, errors, versions
+from shardfit.reports import calibration, curves, drift, errors, importance, versions
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
 from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.fs.store import Store
@@ -54,6 +54,8 @@ def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> 
         mistakes=_mistakes(run, epoch, targets),
         calibrations=_calibrations(run, epoch, targets),
         weighted=[name for name, schema in schemas.items() if schema.settings.row_weight],
+        explanations=importance.explanations(config, run, epoch, schemas),
+        importance_bars=importance.bars,
         drifts=_drifts(run, registry.home / "prepared") if decision else {},
         timeline=any(each.stints for each in run.manifests) and curves.timeline(run.manifests),
     )

@@ -13,13 +13,17 @@ import pyarrow as pa
 
 from shardfit.configs.loading import override_reading
 from shardfit.configs.retraining import RetrainConfig
+from shardfit.configs.schema import SKILL
 from shardfit.core.errors import InputError, did_you_mean, listed
 from shardfit.core.locations import anchored
+from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.metrics.tallies import Metrics, Tally
 from shardfit.learning.networks.network import Factory, Network, checked_factory
 from shardfit.learning.promotion.batch_checks import BatchChecks
 from shardfit.learning.promotion.data_checks import DataChecks
+from shardfit.learning.promotion.row_sample import RowSample
 from shardfit.learning.runtime.user_code import factory_hashes, import_function
+from shardfit.serving.importance import Explanation, permutation_importance
 from shardfit.storage.columns.data_warnings import DataWarnings
 from shardfit.storage.columns.layout import layout_of
 from shardfit.storage.datasets.spill import bounded_spans
@@ -40,6 +44,7 @@ logger = logging.getLogger("shardfit")
 Location = str | os.PathLike[str]
 Warn = Callable[[str], None]
 
+_MOST_EXPLAINED_ROWS = 10_000
 _NEEDED = "The model needs it, so add or rename it, or set read.columns if there is no header"
 
 
@@ -169,6 +174,30 @@ class Model:
         self._pass_on(scorer)
         return metrics
 
+    def explain(
+        self,
+        data: pd.DataFrame | Location,
+        task: str | None = None,
+        read: Sequence[str] = (),
+        *,
+        metric: str = SKILL,
+        repeats: int = 5,
+    ) -> Explanation:
+        """How much the metric suffers on a labelled table when each column is shuffled. A long table is sampled."""
+        scorer = _Scorer(self._stored, self.network, task, read)
+        if not scorer.layout.settings.kind.inputs.is_table:
+            raise InputError(
+                f"explain shuffles the columns of a table, but the task's type is {scorer.layout.settings.type}."
+            )
+        if repeats < 1:
+            raise InputError(f"repeats is {repeats}. Give 1 or more.")
+        sample = scorer.sample(scorer.open_labelled(data, self.warn))
+        self._pass_on(scorer)
+        if sample.count > len(sample.rows):
+            self.warn(f"The columns are shuffled within a random {len(sample.rows):,} of the {sample.count:,} rows.")
+        rows = with_named_numbers(sample.rows, scorer.layout.numbers)
+        return permutation_importance(self.network, choose_task(self.tasks, task), rows, metric, repeats)
+
     def check_columns(self, source: Source, task: str | None = None, read: Sequence[str] = ()) -> None:
         """Refuse a file whose header lacks an input."""
         scorer = _Scorer(self._stored, self.network, task, read)
@@ -248,9 +277,22 @@ class _Scorer:
         pooled = reduce(
             operator.add, map(self._tally, self.warnings.labelled(self.cut(self.warnings.rows(tables)), self.layout))
         )
-        self.warnings.require_a_known_label(self._schema, str(tables[0]))
-        self.warnings.require_weight(self._schema, str(tables[0]))
+        self._require_targets(str(tables[0]))
         return pooled.metrics()
+
+    def sample(self, tables: Sequence[Table]) -> RowSample:
+        sample = RowSample(_MOST_EXPLAINED_ROWS)
+        for table in self.warnings.labelled(self.cut(self.warnings.rows(tables)), self.layout):
+            sample.add(table)
+        self.warnings.encode_for_scoring(self._schema, sample.rows)
+        self._require_targets(str(tables[0]))
+        if sample.count < 2:
+            raise InputError(f"{tables[0]} has one row, which cannot be shuffled. Give some hundreds.")
+        return sample
+
+    def _require_targets(self, origin: str) -> None:
+        self.warnings.require_a_known_label(self._schema, origin)
+        self.warnings.require_weight(self._schema, origin)
 
     def _tally(self, table: pa.Table) -> Tally:
         examples = self.warnings.encode_for_scoring(self._schema, table)

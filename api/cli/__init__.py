@@ -6,14 +6,16 @@ import logging
 import os
 import re
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shardfit.core.errors import InputError, ShardfitError
+from shardfit.core.figures import figure
 from shardfit.core.locations import redacted
-from shardfit.terminal import NoticeHandler, show_commands, show_error, show_metrics, show_text, waiting
+from shardfit.terminal import NoticeHandler, show_commands, show_error, show_metrics, show_table, show_text, waiting
 
 app = typer.Typer(
     help="Train PyTorch models in parallel with Prefect, and get the same weights after any crash.",
@@ -234,6 +236,32 @@ def evaluate(
         print(json.dumps({"task": task, "metrics": metrics}))
     else:
         show_metrics({task: {"input": metrics}})
+
+
+@app.command()
+def explain(
+    model: ModelReference,
+    data: Input,
+    metric: Annotated[str, typer.Option(metavar="NAME", help="The metric to measure in, such as auc.")] = "skill",
+    repeats: Annotated[int, typer.Option(metavar="COUNT", help="How often each column is shuffled.")] = 5,
+    task: Task = None,
+    read: Reading = None,
+    settings: Settings = None,
+    factory: TrustedFactory = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank the columns of labelled rows by how much the model's score suffers when each is shuffled."""
+    from shardfit.flows.runtime.references import reaching
+
+    with reaching(model, settings or [], factory) as reference, waiting("Shuffling the columns"):
+        loaded = reference.address.open()
+        found = loaded.explain(data, task, read or [], metric=metric, repeats=repeats)
+    if as_json:
+        print(json.dumps({"task": task or loaded.tasks[0], **asdict(found)}))
+        return
+    show_text(f"On {found.rows:,} rows the {metric} is {figure(found.score)}. Shuffling a column costs:")
+    rows = [[each.column, figure(each.importance), figure(each.deviation)] for each in found.columns]
+    show_table(["column"], ["importance", "deviation"], rows)
 
 
 @app.command()

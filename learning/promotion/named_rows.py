@@ -17,12 +17,12 @@ from shardfit.learning.targets.row_weights import scoring_weights
 def score_rows(network: Network, task: str, rows: pa.Table) -> TaskEvaluation:
     """A column that the rows lack counts as missing."""
     schema = network.tasks[task]
-    inputs = _as_inputs(rows, schema.features) if isinstance(schema.features, Features) else rows
+    inputs = as_inputs(rows, schema.features) if isinstance(schema.features, Features) else rows
     examples = schema.features.encode(inputs) | schema.target.for_scoring(rows[TARGET]) | scoring_weights(rows)
     return TaskEvaluation.of(network.tally(task, network.infer(task, examples), examples))
 
 
-def _as_inputs(rows: pa.Table, features: Features) -> pa.Table:
+def as_inputs(rows: pa.Table, features: Features) -> pa.Table:
     present = dict(zip(rows.column_names, rows.columns, strict=True))
     numbers = np.full((len(rows), len(features.numbers)), np.nan)
     for position, column in enumerate(features.numbers):
