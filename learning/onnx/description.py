@@ -34,9 +34,9 @@ _INPUTS = {
     f"neighbours joined, and of every run of {CHARACTERS_PER_NGRAM} characters in those that are longer than "
     f"{CHARACTERS_PER_NGRAM}. {_ID}",
     "texts": "int64 [rows, columns, ngrams]: for each of `columns`, the distinct ids of its text's n-grams, filled up "
-    "with 0. Trim the text and compose its accents (NFC). Its tokens are the Unicode matches of `pattern`, or one empty "
-    "token if there are none or it is missing. Write each in lower case between < and >. The n-grams are these, each "
-    f"two neighbours joined, and every run of {CHARACTERS_PER_NGRAM} characters in those that are longer than "
+    "with 0. Trim the text and compose its accents (NFC). Its tokens are the Unicode matches of `pattern`, or one "
+    "empty token if there are none or it is missing. Write each in lower case between < and >. The n-grams are these, "
+    f"each two neighbours joined, and every run of {CHARACTERS_PER_NGRAM} characters in those that are longer than "
     f"{CHARACTERS_PER_NGRAM}. {_ID}",
     "heads": "int64 [tokens]: the position of each token's head, counted from 0, and -1 for the root.",
     "pieces": "int64 [windows, pieces]: encode the text, or the tokens joined by spaces, with `tokenizer` (the format "
@@ -48,8 +48,8 @@ _INPUTS = {
     "later one counts from the middle of the overlap, rounded down.",
 }
 _OUTPUTS = {
-    "probabilities": "float32 [rows, labels]: the probability of each of `labels`. The prediction is the likeliest. But "
-    "if `thresholds` has a label, that one is predicted from that probability up, and the other below it.",
+    "probabilities": "float32 [rows, labels]: the probability of each of `labels`. The prediction is the likeliest. "
+    "But if `thresholds` has a label, that one is predicted from that probability up, and the other below it.",
     "label_probabilities": "float32 [rows, labels]: the probability of each of `labels`. Each is predicted from its "
     "value in `thresholds` up.",
     "prediction": "float64 [rows]: the predicted value, in the target's own unit.",

@@ -173,8 +173,8 @@ class ClassFitter(Fitter):
         if lists := lists_of_labels(written):
             raise InputError(
                 f"{self._key}.target is {self._name!r}, whose values {listed(lists, 3)} each list several classes, "
-                f"but a row has one. Set {self._key}.type to multilabel. Or join them with another sign, as in 3+17, to "
-                "make each combination a class."
+                f"but a row has one. Set {self._key}.type to multilabel. Or join them with another sign, as in 3+17, "
+                "to make each combination a class."
             )
         if len(labels := first_spellings(written)) < 2:
             raise InputError(

@@ -167,8 +167,8 @@ class LabelSetFitter(Fitter):
         if not self._bare_rows:
             return []
         return [
-            f"{self._name!r} is empty in {self._bare_rows:,} of the training rows, which are learnt as having no label. "
-            f"If they are not labelled yet, set {self._key}.drop_unlabelled to true."
+            f"{self._name!r} is empty in {self._bare_rows:,} of the training rows, which are learnt as having no "
+            f"label. If they are not labelled yet, set {self._key}.drop_unlabelled to true."
         ]
 
     @property

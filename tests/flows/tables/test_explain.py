@@ -1,11 +1,11 @@
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 from samples import write
+from sklearn.dummy import DummyClassifier
 from sklearn.inspection import permutation_importance
 from sklearn.metrics import log_loss
 from table_jobs import quick_job, reviews
@@ -32,9 +32,7 @@ def test_importance_equals_scikit_learns(result):
     def score(_, inputs, labels):
         return -log_loss(labels, model.predict(inputs).probability_yes, sample_weight=rows.w)
 
-    expected = permutation_importance(
-        SimpleNamespace(fit=None), rows[COLUMNS[:3]], rows.label, scoring=score, random_state=0
-    )
+    expected = permutation_importance(DummyClassifier(), rows[COLUMNS[:3]], rows.label, scoring=score, random_state=0)
     found = model.explain(rows, metric="loss")
     assert [each.column for each in found.columns] == COLUMNS[:3]
     assert found.score == pytest.approx(-score(None, rows, rows.label))
