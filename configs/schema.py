@@ -191,7 +191,12 @@ class TaskConfig(Section):
     def _check_row_weight(self) -> Self:
         if (column := self.row_weight) is None:
             return self
-        uses = {"target": [self.target], "text": [self.text], "ignore": self.ignore, "categorical": self.categorical}
+        uses = {
+            "target": [self.target],
+            "text": [self.sole_text],
+            "ignore": self.ignore,
+            "categorical": self.categorical,
+        }
         for key in (key for key, columns in uses.items() if column in columns):
             raise ValueError(f"row_weight is {column!r}, which {key} names too. Name it in only one of them")
         if self.loss:

@@ -154,7 +154,8 @@ class Champion:
 
     @property
     def targets(self) -> dict[str, Target]:
-        return {new: self._stored.tasks[old].target for new, old in self._tasks.items()}
+        tasks = read_description(self._start).tasks
+        return {new: tasks[old].target for new, old in self._tasks.items()}
 
     def profiles(self) -> dict[str, Profile]:
         stored = read_profiles(self._folder)

@@ -20,6 +20,18 @@ class Verdict:
     finished: bool
 
 
+def check_monitor(config: Config, metric_names: Mapping[str, Sequence[str]]) -> None:
+    """Refuse a metric that the tasks will not give, before training is spent on them."""
+    offered, monitor = (
+        [f"{task}.{name}" for task, names in metric_names.items() for name in names],
+        config.training.monitor,
+    )
+    if monitor not in (None, LAST_EPOCH, *offered, *(each.rpartition(".")[2] for each in offered)):
+        raise InputError(
+            f"training.monitor is {monitor!r}, but the dev rows give no such metric. They give {listed(offered)}."
+        )
+
+
 def epoch_score(tallies: Mapping[str, Tally], config: Config) -> float | None:
     """The mean, by task weight, of the tasks' scores or of the monitored metric. Higher is better."""
     score = _score(tallies, config)

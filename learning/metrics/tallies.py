@@ -285,7 +285,10 @@ class ClassTally(LabelTally):
         return None
 
     def best_tuning(self) -> Tuning:
-        return (self.rule.goal.threshold(self._ranking()),) if self.rule.goal and self.actual.all() else ()
+        """The threshold, and the class that it is for, which a refit on more rows might otherwise see differently."""
+        goal = self.rule.goal
+        threshold = goal.threshold(self._ranking()) if goal and self.actual.all() else self.rule.threshold
+        return () if threshold is None else (threshold, self.rule.positive)
 
     def under(self, tuning: Tuning) -> Self:
         return self.of(*self._rows, replace(self.rule, threshold=tuning[0])) if tuning else self

@@ -174,7 +174,9 @@ def _indicators(target: pa.ChunkedArray) -> Floats:
     labels = _cells(pc.list_flatten(target) if is_lists else target)
     rows = np.arange(len(target)).repeat(np.asarray(pc.list_value_length(target)) if is_lists else 1)
     commonest = np.argsort(-np.bincount(labels, minlength=1), kind="stable")[:_LEAK_BINS]
-    return np.stack([np.bincount(rows[labels == each], minlength=len(target)) > 0 for each in commonest], axis=1) * 1.0
+    return np.stack(
+        [np.bincount(rows[labels == each], minlength=len(target)) > 0 for each in commonest], axis=1, dtype=np.float64
+    )
 
 
 def _rank_fit(values: pa.ChunkedArray, target: pa.ChunkedArray) -> float:

@@ -83,7 +83,7 @@ class ClassTarget(Target):
                 )
 
     def tuned(self, tuning: Tuning) -> Self:
-        return self.model_copy(update={"threshold": tuning[0]})
+        return self.model_copy(update={"threshold": tuning[0], "positive": int(tuning[1])})
 
     def metrics_unlike(self, other: Target) -> tuple[str, ...]:
         is_alike = isinstance(other, ClassTarget) and self._subject == other._subject

@@ -24,6 +24,10 @@ def total_weight(rows: pa.Table) -> float:
     return float(rows[WEIGHT].to_numpy().sum()) if WEIGHT in rows.column_names else len(rows)
 
 
+def rows_that_count(rows: pa.Table) -> pa.Table:
+    return rows.filter(rows[WEIGHT].to_numpy() > 0) if WEIGHT in rows.column_names else rows
+
+
 def scoring_weights(rows: pa.Table) -> Examples:
     return {"weight": torch.tensor(rows[WEIGHT].to_numpy())} if WEIGHT in rows.column_names else {}
 

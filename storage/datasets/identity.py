@@ -117,7 +117,8 @@ def _shape(model: ModelConfig, inputs: list[Inputs]) -> dict[str, Any]:
     settings = model.model_dump(mode="json")
     used = {key for each in inputs for key in each.model_keys}
     keys = ["factory", *(_TABLE_SHAPE if "hidden" in used else ()), *used & {"head_hidden"}]
-    encoder = settings["encoder"] if "encoder" in used else {}
+    has_encoder = model.encoder.pretrained or any("encoder" in each.model_keys and not each.is_table for each in inputs)
+    encoder = settings["encoder"] if has_encoder else {}
     return {key: settings[key] for key in keys} | {
         f"encoder.{key}": encoder[key] for key in encoder.keys() - _FREE_ENCODER_KEYS
     }

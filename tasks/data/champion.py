@@ -66,7 +66,7 @@ class Reader:
         task, layout = self.files.config, self.layout
         named = layout.texts if task.text_columns is None else task.text_columns
         texts = [name for name in layout.texts if name in task.categorical or name not in named]
-        return [*self.ignored_columns, *texts, *{task.row_weight} & {*layout.input_columns}]
+        return [*self.ignored_columns, *texts, *(name for name in layout.input_columns if name == task.row_weight)]
 
     @property
     def ignored_inputs(self) -> set[str]:

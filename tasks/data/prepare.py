@@ -24,7 +24,7 @@ from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.profiles import TARGET, Profiler
 from shardfit.learning.promotion.row_sample import RowSample
 from shardfit.learning.targets.base import Fitter
-from shardfit.learning.targets.row_weights import total_weight, training_weights
+from shardfit.learning.targets.row_weights import rows_that_count, total_weight, training_weights
 from shardfit.storage.columns.data_warnings import DataWarnings, weightless
 from shardfit.storage.columns.layout import layout_of
 from shardfit.storage.datasets.holdout import Holdout, Past, Sides
@@ -141,7 +141,8 @@ class _Preparation:
         seed, is_text = derive_seed(self._job.config.seed, "profile"), not self._task.kind.inputs.is_table
         profiler = Profiler(train.rows, self.numbers, seed, is_text=is_text)
         for block in self._blocks(train):
-            fitter.add(block[TARGET])
+            # A wild number in a row that is not to count must not set the target's scale.
+            fitter.add((rows_that_count(block) if self._task.kind.predicts_numbers else block)[TARGET])
             profiler.add(block)
             self._weight += total_weight(block)
         if not self._weight:

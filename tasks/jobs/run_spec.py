@@ -17,6 +17,7 @@ from shardfit.learning.batching.batches import shard_batches
 from shardfit.learning.batching.epoch_sizes import ChunkRows, EpochSizes, choose_epoch_sizes, rows_per_epoch
 from shardfit.learning.batching.examples import Examples, take
 from shardfit.learning.batching.planning import EpochPlan, Round, Shard
+from shardfit.learning.metrics.stopping import check_monitor
 from shardfit.learning.metrics.tallies import Tally, Tuning
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.networks.network import Factory, Network, checked_factory
@@ -184,6 +185,7 @@ class NetworkSpec(RunSpec):
 
     def start_weights(self, network: Learner) -> str | None:
         assert isinstance(network, Network)
+        check_monitor(self.config, {name: task.target.metric_names for name, task in network.tasks.items()})
         return load_starting_weights(network, self.config, self.factory())
 
     def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:

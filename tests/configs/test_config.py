@@ -69,7 +69,7 @@ def test_a_config_survives_json(path):
         ("tasks.income.type=text", "a text task needs text"),
         ("tasks.income.inference=viterbi", "does nothing while type is 'classification'"),
         ("tasks.income.loss=my_loss", "Write it as package.module:function"),
-        ("model.encoder.rnn=gru", "encoder does nothing without a task of type text or tagging or dual"),
+        ("model.encoder.rnn=gru", "encoder.rnn does nothing for the text columns of a table"),
         ("model.encoder={pretrained: a/b, rnn: gru}", "rnn is for the built-in encoder"),
         ("model.encoder.freeze=all", "freeze does nothing without pretrained"),
         ("training.monitor=incom.auc", "monitor is 'incom.auc'"),

@@ -13,6 +13,7 @@ import typer
 from corpus import as_columns, as_frame, requests
 from ruamel.yaml import YAML
 from samples import shapes, write
+from table_jobs import reviews
 
 import shardfit
 from shardfit.cli import app
@@ -129,6 +130,16 @@ def test_the_text_example_runs(train, tmp_path):
         tmp_path / "assistant.yaml", "training.max_epochs=1", "compute.engine=inline", "tracking.report=false"
     )
     assert set(result.metrics) == {"intent", "entities"}
+
+
+def test_the_tables_example_runs(cli):
+    frame = reviews(300).rename(columns={"label": "bought"}).assign(search="dress", basket=2)
+    frame.to_csv("visits.csv", index=False)
+    Path("shop.yaml").write_text(blocks("docs/how-to/tables.md", "yaml")[0] + QUICK)
+    train, explain = commands("docs/how-to/tables.md")
+    assert cli(*train, "--set", "tracking.report=false")[0] == 0
+    (model,) = Path("runs").glob("shop/runs/*/models/*")
+    assert "review" in cli(*(model if word == "MODEL" else word for word in explain))[1]
 
 
 def test_the_builder_example_runs(prefect_url, tmp_path, monkeypatch, capsys):

@@ -54,7 +54,7 @@ def test_a_step_on_three_replicas_equals_a_plain_one_on_the_weighted_mean(train,
 def test_retrain_and_evaluate_weigh_the_rows(prefect_url, tmp_path, caplog):
     frame = weighted(900).drop(columns="label")
     # Only the weights keep these rows from pulling the model away.
-    frame.loc[frame.w == 0, "price"] += 300
+    frame.loc[frame.w == 0, "price"] *= 1000
     job = quick_job(frame[:600], tmp_path / "a.csv", "price", type="regression", row_weight="w")
     assert shardfit.retrain(job).decision == "promoted"
     model, later = shardfit.load(job), frame[600:]
