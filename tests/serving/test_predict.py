@@ -32,6 +32,10 @@ def test_reported_class_metrics_equal_scikit_learn_on_the_predictions(result, mo
         "accuracy": oracle.accuracy_score(rows.label, rows.prediction),
         "f1": oracle.f1_score(rows.label, rows.prediction, average="macro"),
         "auc": oracle.roc_auc_score(rows.label, rows.probability_small),
+        # Neither class is rare, so the second is the positive one.
+        "precision": oracle.precision_score(rows.label, rows.prediction, pos_label="small"),
+        "recall": oracle.recall_score(rows.label, rows.prediction, pos_label="small"),
+        "average_precision": oracle.average_precision_score(rows.label, rows.probability_small, pos_label="small"),
     }
     assert expected["accuracy"] > 0.85
     assert result.metrics["main"]["test"] == pytest.approx(expected, abs=1e-12)
