@@ -11,7 +11,7 @@ from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
 from shardfit.learning.targets.base import Target
 from shardfit.learning.targets.classes import ClassTarget
-from shardfit.reports import calibration, curves, drift, errors, versions
+from shardfit.reports import calibration, curves, drift, errors, importance, versions
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
 from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.fs.store import Store
@@ -46,7 +46,8 @@ def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> 
         comparisons=compared_metrics(decision) if decision else [],
         promises=new_row_metrics(decision) if decision else [],
         track_record=records and versions.track_record_lines(records),
-        is_refitted=holds_network(run.model_folder(epoch))
+        baseline="untrained weights" if config.has_own_module else "the best constant prediction",
+        is_refitted=bool(schemas)
         and any(_needs_refit(registry.home / "prepared" / each) for each in run.prepared.values()),
         scores=scores,
         metric_names=list(dict.fromkeys(name for _, _, metrics in scores for name in metrics)),
@@ -54,6 +55,8 @@ def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> 
         mistakes=_mistakes(run, epoch, targets),
         calibrations=_calibrations(run, epoch, targets),
         weighted=[name for name, schema in schemas.items() if schema.settings.row_weight],
+        explanations=importance.explanations(config, run, epoch, schemas),
+        importance_bars=importance.bars,
         drifts=_drifts(run, registry.home / "prepared") if decision else {},
         timeline=any(each.stints for each in run.manifests) and curves.timeline(run.manifests),
     )

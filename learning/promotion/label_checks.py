@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardfit.configs.metric_names import SKILL
 from shardfit.configs.retraining import RetrainConfig
-from shardfit.configs.schema import SKILL
+from shardfit.learning.inputs.text_columns import FREE_TEXT
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.promotion.data_checks import (
     FEWEST_ROWS,
@@ -149,7 +150,7 @@ class LabelChecks:
 
 def column_skill(values: pa.ChunkedArray, target: pa.ChunkedArray) -> float:
     """The skill of predicting each row's target from the other rows with the same value, or in the same bin."""
-    if len(values) < _FEWEST_ROWS_TO_CORRELATE:
+    if len(values) < _FEWEST_ROWS_TO_CORRELATE or values.type == FREE_TEXT:
         return 0.0
     # An id or a date has a cell for each row, but may be filled in only for one class.
     is_empty = np.asarray(values.is_null(nan_is_null=True)).astype(np.int64)
@@ -173,7 +174,9 @@ def _indicators(target: pa.ChunkedArray) -> Floats:
     labels = _cells(pc.list_flatten(target) if is_lists else target)
     rows = np.arange(len(target)).repeat(np.asarray(pc.list_value_length(target)) if is_lists else 1)
     commonest = np.argsort(-np.bincount(labels, minlength=1), kind="stable")[:_LEAK_BINS]
-    return np.stack([np.bincount(rows[labels == each], minlength=len(target)) > 0 for each in commonest], axis=1) * 1.0
+    return np.stack(
+        [np.bincount(rows[labels == each], minlength=len(target)) > 0 for each in commonest], axis=1, dtype=np.float64
+    )
 
 
 def _rank_fit(values: pa.ChunkedArray, target: pa.ChunkedArray) -> float:

@@ -41,6 +41,8 @@ def describe_model(config: Config) -> dict[str, Any]:
     if encoder.vectors:
         described["encoder"]["vectors"] = content_hash(find_vectors(encoder.vectors), hash_memory(config))
     if parent := parent_model(config):
+        if parent.module and not config.has_own_module:
+            raise InputError("model.init_from is a model of type torch, so its weights would not fit. Remove it.")
         if misfit := shape_misfit(config, parent):
             raise InputError(
                 f"{misfit} in model.init_from, so its weights would not fit. Set the same value, or remove "
@@ -119,7 +121,8 @@ def _shape(model: ModelConfig, inputs: list[Inputs]) -> dict[str, Any]:
     settings = model.model_dump(mode="json")
     used = {key for each in inputs for key in each.model_keys}
     keys = ["factory", *(_TABLE_SHAPE if "hidden" in used else ()), *used & {"head_hidden"}]
-    encoder = settings["encoder"] if "encoder" in used else {}
+    has_encoder = model.encoder.pretrained or any("encoder" in each.model_keys and not each.is_table for each in inputs)
+    encoder = settings["encoder"] if has_encoder else {}
     return {key: settings[key] for key in keys} | {
         f"encoder.{key}": encoder[key] for key in encoder.keys() - _FREE_ENCODER_KEYS
     }

@@ -17,6 +17,7 @@ from shardfit.learning.batching.batches import shard_batches
 from shardfit.learning.batching.epoch_sizes import ChunkRows, EpochSizes, choose_epoch_sizes, rows_per_epoch
 from shardfit.learning.batching.examples import Examples, take
 from shardfit.learning.batching.planning import EpochPlan, Round, Shard
+from shardfit.learning.metrics.stopping import check_monitor
 from shardfit.learning.metrics.tallies import Tally, Tuning
 from shardfit.learning.networks.ensemble import Ensemble
 from shardfit.learning.networks.learner import Learner
@@ -105,9 +106,9 @@ class RunSpec(ABC):
         constants = constant_tensors(network)
         return write_block(self.blocks, block_label(0, "constants"), constants) if constants else None
 
-    def write_changed_state(self, network: Learner, round_: Round, replica: int) -> Block | None:
+    def write_changed_state(self, network: Learner, round_number: int, replica: int) -> Block | None:
         state = network.changed_state()
-        return write_block(self.blocks, block_label(round_.number, "module", replica), state) if state else None
+        return write_block(self.blocks, block_label(round_number, "module", replica), state) if state else None
 
     def network_on(self, device: torch.device, module_state: Block | None = None) -> Learner:
         """A network that lacks only its flat weights."""
@@ -185,6 +186,7 @@ class NetworkSpec(RunSpec):
 
     def start_weights(self, network: Learner) -> str | None:
         assert isinstance(network, Network)
+        check_monitor(self.config, {name: task.target.metric_names for name, task in network.tasks.items()})
         return load_starting_weights(network, self.config, self.factory())
 
     def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
