@@ -27,7 +27,8 @@ class OptimizerConfig(Section):
         "layers, and AdamW elsewhere.",
     )
     lr: PositiveFloat | None = Field(
-        None, description="The learning rate. Unset, it is 0.05 for sgd, 1 for adadelta, 0.005 for muon and otherwise 0.001."
+        None,
+        description="The learning rate. Unset, it is 0.05 for sgd, 1 for adadelta, 0.003 for muon and otherwise 0.001.",
     )
     weight_decay: NonNegativeFloat | None = Field(
         None, description="PyTorch's weight_decay. Unset, it is 0.01 for adamw, 0.1 for muon and otherwise 0."
@@ -82,7 +83,9 @@ class TrainingConfig(Section):
     """How long and how fast to train."""
 
     max_epochs: PositiveInt = Field(100, description="The most epochs. For an ensemble, the default is 30.")
-    patience: PositiveInt = Field(10, description="Stop after this many epochs without a better dev score. For an ensemble, the default is 5.")
+    patience: PositiveInt = Field(
+        10, description="Stop after this many epochs without a better dev score. For an ensemble, the default is 5."
+    )
     batch_size: PositiveInt | None = Field(
         None,
         description="The rows in one step of one replica. Unset, it is a power of two from 16 to 256 that "

@@ -6,7 +6,9 @@ import re
 import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from importlib import resources
+from operator import getitem
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -19,7 +21,7 @@ from ruamel.yaml import YAML
 from shardfit.configs.keys import ANY_NAME, dotted_keys
 from shardfit.configs.loading import load_config, override_reading
 from shardfit.configs.reading import ReadConfig
-from shardfit.configs.schema import TaskConfig
+from shardfit.configs.schema import Config, TaskConfig
 from shardfit.configs.section import Section
 from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored, redacted
@@ -50,7 +52,10 @@ def write_starter(data: str, target: str, output: Path | None, read: Sequence[st
     task = f"tasks.{ANY_NAME}"
     given = {"name": name, f"{task}.type": task_type, f"{task}.train": train, f"{task}.target": target}
     given |= {f"{task}.read.{key}": value for key, value in reading.model_dump(exclude_defaults=True).items()}
-    _write_new(path, "\n".join([_OPENING, *_lines(given, target, dates), ""]), "Name another file with --output")
+    defaults = Config(name=name, tasks={target: files.config}).model_dump(include={"model", "training"})
+    _write_new(
+        path, "\n".join([_OPENING, *_lines(given, defaults, target, dates), ""]), "Name another file with --output"
+    )
     return path, task_type, next(iter(dates), None)
 
 
@@ -103,7 +108,7 @@ def _guess_type(rows: Rows, target: str, read: ReadConfig) -> str:
     return "regression" if summary.holds_numbers and is_amount else "classification"
 
 
-def _lines(given: dict[str, Any], task: str, dates: Sequence[str]) -> Iterator[str]:
+def _lines(given: dict[str, Any], defaults: dict[str, Any], task: str, dates: Sequence[str]) -> Iterator[str]:
     """Every key for tables under its description: set if it is given, and else commented out at its default."""
     for key, field in dotted_keys():
         if _TEXT_KEYS & set(key.split(".")) or key.startswith("training.parts."):
@@ -124,7 +129,9 @@ def _lines(given: dict[str, Any], task: str, dates: Sequence[str]) -> Iterator[s
             yield f"{indent}## This file has dates. If the model is to predict later rows, remove the `# ` below."
             yield f"{indent}# {name}: {_as_yaml(dates[0])}"
         else:
-            yield f"{indent}# {name}: {_as_yaml(field.default)}"
+            path = key.split(".")
+            default = reduce(getitem, path, defaults) if path[0] in defaults else field.default
+            yield f"{indent}# {name}: {_as_yaml(default)}"
 
 
 def _as_yaml(value: Any) -> str:

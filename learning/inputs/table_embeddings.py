@@ -10,7 +10,7 @@ from shardfit.learning.inputs.table_features import Features, NumberColumn
 from shardfit.learning.inputs.table_input import Embeddings
 
 _NUMBER_SIZE = 4
-_NUMBER_DEVIATION = 0.1
+_DEVIATION = 0.1
 # In standard deviations.
 _CLIP = 3.0
 
@@ -31,7 +31,7 @@ class NumberEmbeddings(nn.Module):
         self.register_buffer("means", means[:, None], persistent=False)
         self.register_buffer("last_bins", counts[:, None] - 1, persistent=False)
         # Learning the rise over each bin, and not the height, lets neighbouring bins learn from each other's rows.
-        deviations = _NUMBER_DEVIATION / counts.sqrt()
+        deviations = _DEVIATION / counts.sqrt()
         self.rises = nn.Parameter(torch.randn(len(columns), size, means.shape[1]) * deviations[:, None, None])
 
     def forward(self, ranks: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ class MemberInput(nn.Module):
         binned, categories = [column for column in features.numbers if column.edges], features.categories
         self._members, self._is_clipped = members, features.scaled
         self.numbers = NumberEmbeddings(binned, members * _NUMBER_SIZE) if binned else None
-        self.embeddings = Embeddings(categories, members * embedding_size) if categories else None
+        self.embeddings = Embeddings(categories, members * embedding_size, _DEVIATION) if categories else None
         self._category_shape = (len(categories), members, embedding_size)
         flags = sum(column.flags_missing for column in features.numbers)
         self.width = len(features.numbers) + flags + len(binned) * _NUMBER_SIZE + len(categories) * embedding_size

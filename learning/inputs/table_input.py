@@ -39,12 +39,12 @@ class Embeddings(nn.Module):
 
     offsets: Tensor
 
-    def __init__(self, columns: Sequence[CategoryColumn], size: int) -> None:
+    def __init__(self, columns: Sequence[CategoryColumn], size: int, deviation: float = _EMBEDDING_DEVIATION) -> None:
         super().__init__()
         self._columns, levels = columns, [len(column.levels) for column in columns]
         self.table = nn.Embedding(1 + sum(levels), size, padding_idx=UNKNOWN)
         with torch.no_grad():
-            self.table.weight.mul_(_EMBEDDING_DEVIATION)
+            self.table.weight.mul_(deviation)
         offsets = torch.tensor([0, *accumulate(levels[:-1])], dtype=torch.int32)
         self.register_buffer("offsets", offsets, persistent=False)
 

@@ -17,9 +17,12 @@ from shardfit.learning.sync.partitions import trainable, views_of
 
 # The average looks back over about this fraction of the steps so far, so it suits a run of any length.
 _AVERAGED_PART = 5
-_EMBEDDING_RATE_SCALE = 2.0
+# A bin learns with its neighbours, but a category has only its own rows, and would soon know them by heart.
+_NUMBER_RATE_SCALE, _CATEGORY_RATE_SCALE = 4.0, 0.5
 # Scales that move quickly silence the columns that say nothing, before the layers learn their noise.
-_SCALE_RATE_SCALE = 8.0
+_SCALE_RATE_SCALE = 15.0
+# Text columns learn at the rate that they have beside a plain network.
+_TEXT_RATE_SCALE = 1 / 3
 
 
 class Ensemble(Network):
@@ -64,7 +67,11 @@ class Ensemble(Network):
     def rate_scales(self) -> dict[Tensor, float]:
         scales = super().rate_scales()
         for inputs in (each for each in self.modules() if isinstance(each, MemberInput)):
-            scales |= dict.fromkeys(inputs.parameters(), _EMBEDDING_RATE_SCALE) | {inputs.scales: _SCALE_RATE_SCALE}
+            scales[inputs.scales] = _SCALE_RATE_SCALE
+            for part, scale in ((inputs.numbers, _NUMBER_RATE_SCALE), (inputs.embeddings, _CATEGORY_RATE_SCALE)):
+                scales |= dict.fromkeys(part.parameters(), scale) if part else {}
+        for texts in filter(None, (self.layers_of(task).texts for task in self.tasks)):
+            scales |= {each: scales.get(each, 1.0) * _TEXT_RATE_SCALE for each in texts.parameters()}
         return scales
 
     def hidden_matrices(self) -> dict[Tensor, int]:

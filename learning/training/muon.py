@@ -9,7 +9,7 @@ from torch import Tensor, optim
 from shardfit.configs.training import OptimizerConfig
 
 _WEIGHT_DECAY = 0.1
-_MATRIX_RATE_SCALE = 2.0
+_MATRIX_RATE_SCALE = 5.0
 # Keller Jordan's polynomial, which takes each singular value towards 1.
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.775, 2.0315), 3
 # The root mean square of a typical step of Adam, as a share of its rate.
@@ -40,7 +40,9 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     matrices = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
     for _ in range(_ITERATIONS):
         gram = matrices @ matrices.mT
-        matrices = torch.baddbmm(matrices, torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth), matrices, beta=first)
+        matrices = torch.baddbmm(
+            matrices, torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth), matrices, beta=first
+        )
     return matrices
 
 

@@ -32,7 +32,7 @@ def _adam_options(config: OptimizerConfig) -> dict[str, Any]:
 _RECIPES = {
     "adam": _Recipe(optim.Adam, 1e-3, _adam_options),
     "adamw": _Recipe(optim.AdamW, 1e-3, _adam_options),
-    "muon": _Recipe(optim.AdamW, 5e-3, _adam_options),
+    "muon": _Recipe(optim.AdamW, 3e-3, _adam_options),
     "sgd": _Recipe(optim.SGD, 0.05, lambda config: {"momentum": config.momentum}),
     "adadelta": _Recipe(optim.Adadelta, 1.0, lambda config: {"rho": config.rho}),
     "rmsprop": _Recipe(optim.RMSprop, 1e-3, lambda config: {"alpha": config.rho, "momentum": config.momentum}),
