@@ -61,7 +61,7 @@ class Classifier(nn.Module):
 def arrays_of(name: str, data: Path, fashion: Path) -> tuple[np.ndarray, np.ndarray]:
     if name == "images":
         images, labels = read_images(fashion, "train")
-        return np.float32(images[:20_000].reshape(-1, 1, 28, 28)), np.int64(labels[:20_000])
+        return np.float32(images[:20_000] / 255), np.int64(labels[:20_000])
     if name == "table":
         frame = pd.read_csv(data / "tables" / "letter.csv.gz")
         return np.float32(frame.drop(columns="letter") / 4 - 2), pd.factorize(frame.letter)[0]

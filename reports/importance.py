@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.figure import Figure
 
-from shardfit.configs.schema import SKILL, Config
+from shardfit.configs.metric_names import SKILL
+from shardfit.configs.schema import Config
 from shardfit.core.errors import DamageError, InputError
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.networks.task_schema import TaskSchema

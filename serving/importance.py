@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from shardfit.configs.schema import LOWER_IS_BETTER, SKILL
+from shardfit.configs.metric_names import SKILL, is_lower_better
 from shardfit.core.errors import InputError, listed
 from shardfit.core.seeds import derive_seed
 from shardfit.learning.inputs.table_features import Features
@@ -50,7 +50,7 @@ def source_columns(features: Features) -> dict[str, list[str]]:
 def permutation_importance(network: Network, task: str, rows: pa.Table, metric: str, repeats: int) -> Explanation:
     """Of converted rows whose numbers are named. All columns get the same shuffles, so that they compare fairly."""
     trials = _Trials(network, task, rows, metric)
-    score, sign = trials.score(rows), -1 if metric in LOWER_IS_BETTER else 1
+    score, sign = trials.score(rows), -1 if is_lower_better(metric) else 1
     orders = [np.random.default_rng(derive_seed("shuffle", each)).permutation(len(rows)) for each in range(repeats)]
     found = []
     for column, inputs in source_columns(trials.features).items():

@@ -12,8 +12,8 @@ import pandas as pd
 import pyarrow as pa
 
 from shardfit.configs.loading import override_reading
+from shardfit.configs.metric_names import SKILL
 from shardfit.configs.retraining import RetrainConfig
-from shardfit.configs.schema import SKILL
 from shardfit.core.errors import InputError, did_you_mean, listed
 from shardfit.core.locations import anchored
 from shardfit.learning.inputs.number_matrix import with_named_numbers
