@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import pandas as pd
 import pyarrow as pa
@@ -129,6 +129,9 @@ class ModuleModel(Model):
         if "loss" not in tally.metrics():
             raise InputError("The input has no target, or its loss is not finite. Check the files.")
         return tally.metrics()
+
+    def explain(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise InputError("explain shuffles the columns of a table, but the task's type is torch.")
 
     def labels_tokens(self, task: str | None = None) -> bool:
         return False

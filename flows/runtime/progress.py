@@ -56,7 +56,8 @@ class EpochDone:
 
     @property
     def dev_summary(self) -> str:
-        shown = ("span_f1", "accuracy", "auc", "rmse")
+        # Without a skill, it is the loss that picks the best epoch.
+        shown = (*(() if self.end.task_scores else ("loss",)), "span_f1", "accuracy", "auc", "rmse")
         return "  ".join(
             f"{task + ' ' if len(self.end.dev) > 1 else ''}dev {name} {metrics[name]:.4f}"
             for task, metrics in self.end.dev.items()
