@@ -32,8 +32,7 @@ class Ensemble(Network):
 
     def __init__(self, tasks: Mapping[str, TaskSchema], config: ModelConfig, factory: Factory | None = None) -> None:
         super().__init__(tasks, config, factory)
-        self._averaged = trainable(self)
-        self.register_buffer("average", torch.cat([each.detach().flatten() for each in self._averaged]))
+        self.register_buffer("average", torch.cat([each.detach().flatten() for each in trainable(self)]))
 
     def loss(self, task: str, outputs: Tensor, examples: Examples, custom: Loss | None = None) -> Tensor:
         if outputs.ndim == 3:
@@ -47,16 +46,16 @@ class Ensemble(Network):
     @torch.no_grad()
     def after_step(self, step: int) -> None:
         """The first step replaces the average, so a warm start need not set it."""
-        for average, parameter in zip(views_of(self.average, self._averaged), self._averaged, strict=True):
+        for parameter, average in self._averages():
             average.lerp_(parameter, _AVERAGED_PART / (step + _AVERAGED_PART))
 
     def infer(self, task: str, examples: Examples) -> Tensor:
-        own = [each.data for each in self._averaged]
+        own = [each.data for each in trainable(self)]
         self._take_average()
         try:
             return super().infer(task, examples)
         finally:
-            for parameter, values in zip(self._averaged, own, strict=True):
+            for parameter, values in zip(trainable(self), own, strict=True):
                 parameter.data = values
 
     def settle(self) -> None:
@@ -77,7 +76,11 @@ class Ensemble(Network):
     def hidden_matrices(self) -> dict[Tensor, int]:
         return {each.weight: each.members for each in self.shared.trunk if isinstance(each, MemberLinear)}
 
+    def _averages(self) -> list[tuple[Tensor, Tensor]]:
+        parameters = trainable(self)
+        return list(zip(parameters, views_of(self.average, parameters), strict=True))
+
     def _take_average(self) -> None:
-        for parameter, average in zip(self._averaged, views_of(self.average, self._averaged), strict=True):
+        for parameter, average in self._averages():
             # The copy is aligned as a loaded model's weights are, and so rounds alike.
             parameter.data = average.clone()
