@@ -99,6 +99,7 @@ class ModuleLearner(Learner):
     def after_step(self, step: int) -> None:
         if self.method("after_step"):
             self._call("after_step", step)
+        self.state.check_flags()
 
     def changed_state(self) -> dict[str, Tensor]:
         return self.state.changes()

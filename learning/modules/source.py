@@ -34,7 +34,7 @@ class ModuleClass:
 
     def code(self) -> str:
         """A hash of its source and helpers as they are now."""
-        return code_hash(self._class())
+        return code_hash(self._class(), self.import_path)
 
     def build(self) -> ModuleLearner:
         """It is always drawn from one seed, on the CPU."""

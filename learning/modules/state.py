@@ -42,7 +42,7 @@ class ModuleState:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._trainable = self._trainable_names()
+        self._flags = [(name, each, each.requires_grad) for name, each in module.named_parameters()]
         self._frozen, self._attributes = self._frozen_marks(), {place: mark for place, mark, _ in self._values()}
 
     def changed_attributes(self) -> dict[Place, Any]:
@@ -52,12 +52,17 @@ class ModuleState:
         """Those at these places, as `load` takes them."""
         return pack_tree({place: value for place, _, value in self._values() if place in places}, ATTRIBUTES)
 
-    def changes(self) -> dict[str, Tensor]:
-        if switched := sorted(self._trainable ^ self._trainable_names()):
+    def check_flags(self) -> None:
+        if switched := [name for name, each, flag in self._flags if each.requires_grad != flag]:
             raise InputError(
-                f"The module froze, unfroze or added {listed(switched, 3)} while it ran. Settle requires_grad in "
+                f"The module froze or unfroze {listed(switched, 3)} while it ran. Settle requires_grad in "
                 "__init__. To hold a layer still for a while, detach its output."
             )
+
+    def changes(self) -> dict[str, Tensor]:
+        known = {id(each) for _, each, _ in self._flags}
+        if added := [name for name, each in self._module.named_parameters() if id(each) not in known]:
+            raise InputError(f"The module made {listed(added, 3)} while it ran. Make every parameter in __init__.")
         moved = {name for name, mark in self._frozen_marks().items() if self._frozen.get(name) != mark}
         tensors = {name: each.detach().cpu() for name, each in self._module.named_parameters() if name in moved}
         attributes = self.changed_attributes()
@@ -75,9 +80,6 @@ class ModuleState:
                         "round. Make it in __init__."
                     )
                 _put(holders[place[:-1]], place[-1], value)
-
-    def _trainable_names(self) -> set[str]:
-        return {name for name, each in self._module.named_parameters() if each.requires_grad}
 
     def _frozen_marks(self) -> dict[str, list[Any]]:
         return {name: checksum(each) for name, each in self._module.named_parameters() if not each.requires_grad}

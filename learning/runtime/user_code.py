@@ -22,6 +22,8 @@ from shardfit.learning.runtime.own_files import named_files, own_files
 _loaded_sources: dict[str, str] = {}
 # The data files that it read as it ran, and their hash.
 _loaded_data: dict[str, tuple[set[Path], str]] = {}
+# The top-level names of those modules and their helpers.
+_own_packages: set[str] = set()
 _TRIAL_SIZES = (8, 2)
 
 
@@ -76,10 +78,11 @@ def _named_functions(config: Config) -> dict[str, str]:
     return {key: name for key, name in ({"model.factory": config.model.factory} | losses | modules).items() if name}
 
 
-def code_hash(function: Callable[..., Any]) -> str:
+def code_hash(function: Callable[..., Any], folder: str | None) -> str:
     """Of the source that a class or function comes from, as it is on disk. It is empty for a notebook's."""
     module = sys.modules.get(function.__module__)
-    files = own_files(module) if module else {}
+    with _searching(folder):
+        files = own_files(module) if module else {}
     sources = sorted(hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest() for path in files.values())
     return hashlib.sha256(" ".join(sources).encode()).hexdigest() if files else ""
 
@@ -92,8 +95,8 @@ def loaded_source(name: str) -> str:
 def _current_module(name: str, folder: str | None) -> ModuleType:
     """The module as its files are now, even in a worker or notebook that imported it before an edit."""
     importlib.invalidate_caches()
-    if name in _loaded_sources and folder:
-        _forget_namesake(name.partition(".")[0], folder)
+    for package in _own_packages if folder else ():
+        _forget_namesake(package, folder or "")
     read, data = _loaded_data.get(name, (set(), ""))
     is_stale = hash_files(read) != data
     with noting_reads(read):
@@ -108,6 +111,7 @@ def _current_module(name: str, folder: str | None) -> ModuleType:
                 Path(cache_from_source(str(path))).unlink()
         with noting_reads(read := set()):
             module = importlib.import_module(name)
+    _own_packages.update(each.partition(".")[0] for each in files)
     read.update(named_files(files.values()))
     _loaded_sources[name], _loaded_data[name] = source_hash, (read, hash_files(read))
     return module

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from glob import escape, has_magic
 from pathlib import PurePosixPath
 from typing import IO, Any
@@ -214,5 +215,7 @@ def _glob(filesystem: AbstractFileSystem, pattern: str) -> dict[str, Any]:
 def _stamp(info: dict[str, Any]) -> str:
     # An ETag says it all, and a listing gives the time to another precision than a look at one file does.
     wanted = ("ETag",) if info.get("ETag") else _CHANGE_MARKS
-    marks = {mark: str(info[mark]) for mark in wanted if info.get(mark) is not None}
+    found = {mark: info[mark] for mark in wanted if info.get(mark) is not None}
+    # memory:// lists a time as a number, and gives it as a date for one file.
+    marks = {mark: str(each.timestamp() if isinstance(each, datetime) else each) for mark, each in found.items()}
     return json.dumps([info["size"], marks]) if marks else ""

@@ -1,6 +1,6 @@
 """Which files, or which items of a few files, are held out. What a champion trained on or held out keeps its side."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import median
 
@@ -45,7 +45,8 @@ def held_out_files(files: Files, share: float, seed: int, trained: Files = (), h
         for file in groups[name]:
             by_folder[file.path.parent].append(name)
     classes = list(by_folder.values()) if median(map(len, by_folder.values())) >= _FILES_OF_A_CLASS else []
-    candidates = set(free)
+    copies = Counter(file.sha256 for file in files)
+    candidates = {name for name in free if any(copies[file.sha256] == 1 for file in groups[name])}
     for names in (*classes, list(groups)):
         if len(set(names)) > 1 and chosen.isdisjoint(names):
             chosen.update([name for name in names if name in candidates][:1])

@@ -153,3 +153,12 @@ def test_the_own_loop_example_runs(tmp_path, monkeypatch, capsys):
     torch.manual_seed(0)
     exec(blocks("docs/how-to/own-loop.md", "python")[0], {})
     assert capsys.readouterr().out == "loss 0.00\n"
+
+
+def test_a_module_of_your_own(cli, tmp_path):
+    page = "docs/how-to/own-module.md"
+    shutil.copytree(ROOT / "configs" / "examples" / "photos", tmp_path / "photos")
+    Path("signs.py").write_text(blocks(page, "python")[0])
+    Path("signs.yaml").write_text(blocks(page, "yaml")[0] + "compute: {engine: inline}\ntracking: {report: false}\n")
+    outputs = [cli(*command) for command in commands(page)]
+    assert [status for status, _, _ in outputs] == [0, 0, 0] and outputs[1][1].count(",0,ring") > 20, outputs

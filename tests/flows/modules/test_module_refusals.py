@@ -1,0 +1,72 @@
+"""Modules that would train as something else are refused, with the way to write them."""
+
+import pytest
+from own_modules import job_for, write_points
+from samples import log_entries
+
+import shardfit
+
+HEAD = """
+import numpy as np, torch
+from torch.nn import functional as F
+from own_modules import Noise, Points
+class Own(Noise):
+    def __getitem__(self, row): return self.rows[row][0] + np.random.default_rng().random(), self.rows[row][1]
+class Net(Points):
+    """
+DATASET = "def dataset(self, files, train):"
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ("step = None", "has no method step"),
+        ("def step(self, b): return {'loss': super().step(b)['loss'].mean()}", "single number as 'loss'"),
+        (
+            "def step(self, b): return {'loss': F.cross_entropy(self.layers(b[0]), b[1], ignore_index=0, reduction='none')}",
+            r"loss\[labels != 0\]",
+        ),
+        (f"{DATASET} return iter([])", "__len__ and __getitem__"),
+        (f"{DATASET} self.count = len(files); return super().dataset(files, train)", r"sets self\.count"),
+        (f"{DATASET} return Own(super().dataset(files, train), train)", "other items under the same seed"),
+        (
+            f"{DATASET} return [(x / len(files), y) for x, y in super().dataset(files, train)]",
+            "when the dataset is also",
+        ),
+        (f"{DATASET} return super().dataset(files, train) * (1 + train)", r"Set tasks\.main\.dev"),
+        (
+            "def optimizer(self): return torch.optim.SGD(self.layers[0].parameters())",
+            "none has 'layers.2.weight'",
+        ),
+        ("def after_step(self, step): self.layers[0].requires_grad_(step < 2)", "froze or unfroze"),
+    ],
+)
+def test_a_module(train, tmp_path, method, message):
+    (tmp_path / "refused.py").write_text(HEAD + method)
+    job = job_for(tmp_path, "refused:Net", write_points(tmp_path, ["a"], rows=50))
+    with pytest.raises(shardfit.InputError, match=message):
+        train(job)
+    assert not log_entries(job["store"], "round")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("tasks.main.target=y", "target does nothing"),
+        ("tasks.main.options={url: 'https://me:hunter2@host'}", "may hold a credential"),
+        ("tasks.more={type: regression, train: a.csv, target: y}", "a config of its own"),
+        ("model.dropout=0.1", "dropout does nothing"),
+        ("retrain.metric=wer", "wer_score if it is, or as wer_error"),
+    ],
+)
+def test_a_setting(tmp_path, setting, message):
+    with pytest.raises(shardfit.InputError, match=message) as refusal:
+        shardfit.load_config(job_for(tmp_path, "own_modules:Points", "*.npy"), [setting])
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_file_that_changes_during_the_run_stops_it(train, tmp_path):
+    touch = f"def after_step(self, step): step == 1 and open({str(tmp_path / 'far' / 'a.npy')!r}, 'ab').write(b' ')"
+    (tmp_path / "touching.py").write_text(HEAD + touch)
+    with pytest.raises(shardfit.InputError, match=r"a\.npy has changed"):
+        train(job_for(tmp_path, "touching:Net", write_points(tmp_path, ["a"], rows=50)))

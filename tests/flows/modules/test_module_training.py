@@ -1,0 +1,153 @@
+"""A task of type torch, against plain PyTorch."""
+
+import os
+import random
+import signal
+import threading
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+import torch
+from own_modules import Noisy, Points, Tagger, job_for, trained, write_points
+from samples import log_entries, said
+
+import shardfit
+from shardfit.learning.modules.loader import loaded_ahead
+from shardfit.learning.modules.source import ModuleClass
+from shardfit.learning.runtime.generators import own_generators
+from shardfit.learning.runtime.trees import pack_tree, unpack_tree
+
+
+@pytest.fixture
+def sentences(tmp_path):
+    draws = np.random.default_rng(0)
+    lines = [" ".join(map(str, draws.integers(1, 10, draws.integers(1, 12)))) for _ in range(24)]
+    (tmp_path / "train.txt").write_text("\n".join(lines))
+    return tmp_path / "train.txt"
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    ["{replicas: 1}", "{replicas: 1, sub_models: 3}", "{replicas: 4}", "{replicas: 3, sync: allreduce, sub_models: 2}"],
+)
+def test_whole_batches_with_padding_equal_a_plain_loop(train, tmp_path, sentences, parallel):
+    job = job_for(tmp_path, "own_modules:Tagger", sentences, dev=str(sentences))
+    job["training"] = {"max_epochs": 4, "total_batch_size": 24, "monitor": "last", "clip_norm": 100}
+    result = train(job, f"parallel={parallel}")
+    plain = ModuleClass.of(shardfit.load_config(job)).build().module
+    optimizers, batch = plain.optimizer(), plain.collate(plain.dataset([sentences], True))
+    schedules = [torch.optim.lr_scheduler.LambdaLR(each, lambda step: plain.rate(step, 4)) for each in optimizers]
+    for step in range(4):
+        plain.zero_grad()
+        plain.step(batch)["loss"].mean().backward()
+        for each in (*optimizers, *schedules):
+            each.step()
+        plain.after_step(step)
+    module = trained(result, Tagger)
+    torch.testing.assert_close(module.state_dict(), plain.state_dict(), rtol=0, atol=1e-5)
+    assert (module.heat, module.seen) == (plain.heat, [0, 1, 2, 3])
+    assert result.metrics["main"]["dev"]["loss"] == pytest.approx(plain.eval().step(batch)["loss"].mean().item(), 1e-5)
+
+
+def test_steps_count_on_through_rounds_and_a_longer_schedule_is_a_new_run(train, tmp_path, sentences):
+    job = job_for(tmp_path, "own_modules:Tagger", sentences, dev_fraction=0)
+    settings = ["training={batch_size: 3, monitor: last}", "parallel.shards_per_epoch=4"]
+    short, long = (train(job, *settings, f"training.max_epochs={epochs}") for epochs in (2, 3))
+    assert trained(short, Tagger).seen == list(range(8)) and long.run != short.run
+
+
+@pytest.mark.parametrize("sync", ["average", "allreduce", "elastic"])
+def test_every_draw_is_new_and_repeats_on_any_workers(train, cluster, tmp_path, sync):
+    job = job_for(tmp_path, "own_modules:Noisy", write_points(tmp_path, ["a"], rows=32), dev_fraction=0)
+    job["parallel"] = {"sync": sync}
+    inline = train(job, "compute.loaders=0")
+    workers = f"compute={{engine: dask, address: '{cluster.scheduler_address}', loaders: 2}}"
+    assert train(job, workers, f"store={tmp_path / 'other'}").weights_sha256 == inline.weights_sha256
+    draws = trained(inline, Noisy).draws
+    assert len(set(draws)) == len(draws) == 2 * 32 * 3
+
+
+def test_another_thread_does_not_disturb_pythons_generator():
+    with own_generators(seed=3):
+        first = random.random()
+        (other := threading.Thread(target=lambda: [random.choice("ab"), random.random()])).start()
+        other.join()
+        drawn = [first, random.random()]
+    alone = random.Random(3)
+    assert drawn == [alone.random(), alone.random()] and isinstance(random.random.__self__, random.Random)
+
+
+def test_a_loader_that_is_killed_is_replaced_and_an_open_file_is_its_own(tmp_path):
+    (tmp_path / "numbers").write_bytes(np.arange(100_000).tobytes())
+
+    def load(number):
+        if number == 5 and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        file.seek(8 * 300 * number)
+        return os.getpid(), int.from_bytes(file.read(8), "little")
+
+    with (tmp_path / "numbers").open("rb") as file:
+        processes, numbers = zip(*loaded_ahead(load, 300, 2), strict=True)
+    assert numbers == tuple(range(0, 90_000, 300)) and len(set(processes) - {os.getpid()}) == 3
+
+
+def test_any_state_is_stored_without_code():
+    tree = {(1, "a"): [None, 1.5, {2, 3}], "sparse": torch.eye(2).to_sparse(1), "array": np.arange(3), 4: (True,)}
+    again = unpack_tree(pack_tree(tree), torch.device("cpu"))
+    assert again.pop("sparse").sparse_dim() == 1 and again.pop("array").tolist() == [0, 1, 2]
+    assert again == {(1, "a"): [None, 1.5, {2, 3}], 4: (True,)}
+
+
+def test_remote_files_are_fetched_once_and_held_out_by_name(train, tmp_path):
+    write_points(tmp_path / "points", [*range(24), "_odd"])
+    fsspec.filesystem("memory").put(str(tmp_path / "points"), remote := f"/{tmp_path.name}", recursive=True)
+    job = job_for(tmp_path, "own_modules:Points", f"memory://{remote}/*/*.npy", dev_fraction=0.2)
+    result = train(job, f"compute.cache_dir={tmp_path / 'cache'}")
+    local = train(job_for(tmp_path, "own_modules:Points", tmp_path / "points/*/*.npy", dev_fraction=0.2))
+    assert result.weights_sha256 == local.weights_sha256 and result.metrics["main"]["dev"]["accuracy"] > 0
+    copies = list((tmp_path / "cache").rglob("*.npy"))
+    assert len(copies) == 50 and {(each.parent.name, each.stat().st_nlink) for each in copies} == {
+        ("near", 2),
+        ("far", 2),
+    }
+    assert result.rows["main"] % 2 == 0 and f"{result.rows['main']} train, {50 - result.rows['main']} dev" in said(
+        train
+    )
+
+
+def test_rounds_are_short_by_default_and_many_replicas_step_together(tmp_path):
+    job = job_for(tmp_path, "own_modules:Points", write_points(tmp_path, ["a"], rows=256), dev_fraction=0)
+    rounds = [shardfit.TaskManager(job, [f"training.batch_size={size}"]).pace.rounds_per_epoch for size in (1, 4, 64)]
+    assert rounds == [8, 4, 1] and shardfit.load_config(job, ["parallel.replicas=4"]).parallel.sync == "allreduce"
+
+
+def test_predictions_name_their_files_and_need_the_class_named(train, cli, tmp_path):
+    result = train(job_for(tmp_path, "own_modules:Points", write_points(tmp_path, ["a", "b"], rows=9)))
+    with pytest.raises(shardfit.InputError, match="--module own_modules:Points"):
+        shardfit.load(result.model)
+    model, files = shardfit.load(result.model, module=Points), sorted(tmp_path.glob("*/*.npy"))
+    frame = model.predict(tmp_path / "*/*.npy")
+    assert (
+        frame.file.tolist() == [str(file) for file in files for _ in range(9)]
+        and frame.item.tolist() == [*range(9)] * 4
+    )
+    points = torch.from_numpy(np.concatenate([np.load(file) for file in files]))
+    np.testing.assert_allclose(frame.far, model.module.layers(points).softmax(1)[:, 1].detach(), rtol=1e-5)
+    is_right = (frame.far > 0.5) == frame.file.str.contains("/far/")
+    assert model.evaluate(tmp_path / "*/*.npy")["accuracy"] == pytest.approx(is_right.mean())
+    assert cli("predict", result.model, "*/a.npy", "--module", "own_modules:Points", "--into", "out")[0] == 0
+    assert (
+        len(Path("out/far/a.npy.csv").read_text().splitlines()) == 10
+        and len(log_entries(tmp_path / "store", "model")) == 1
+    )
+    np.save("wide.npy", np.load(files[0]) * 255)
+    status, _, messages = cli("predict", result.model, "wide.npy", "--module", "own_modules:Points", "--strict")
+    assert status == 2 and "changed its scale" in " ".join(messages.split())
+    runtime = pytest.importorskip("onnxruntime")
+    shardfit.export_onnx(model, "points.onnx")
+    np.testing.assert_allclose(
+        runtime.InferenceSession("points.onnx").run(["far"], {"input_0": points.numpy()})[0], frame.far, rtol=1e-4
+    )
