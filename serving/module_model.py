@@ -109,7 +109,12 @@ class ModuleModel(Model):
                 if not (taken := list(islice(rows, self.origin.batch_size))):
                     break
                 files, numbers, items = zip(*taken, strict=True)
-                outputs = _columns(self.learner.eval().predict(self.learner.collate(list(items))), len(items))
+                # A collate of the user's may sort its items, which would part the rows from their files.
+                batches = [[each] for each in items] if self.learner.method("collate") else [list(items)]
+                parts = [
+                    _columns(self.learner.eval().predict(self.learner.collate(each)), len(each)) for each in batches
+                ]
+                outputs = {name: pa.array([row for part in parts for row in part[name]]) for name in parts[0]}
             has_rows = True
             yield pa.table({"file": files, "item": numbers, **outputs})
         if not has_rows:
@@ -182,13 +187,13 @@ def _local(source: Source, stack: ExitStack) -> Path:
     return path
 
 
-def _columns(outputs: Any, rows: int) -> dict[str, pa.Array]:
+def _columns(outputs: Any, rows: int) -> dict[str, list[Any]]:
     wanted = "Return a dict with a tensor or a list for each column, and a row for each item"
     if not isinstance(outputs, Mapping) or {"file", "item"} & outputs.keys():
         raise InputError(f"The module's predict returned a {type(outputs).__name__}. {wanted}, not named file or item.")
     with blaming("The module's predict returned something that is no column", wanted):
         columns = {
-            str(name): pa.array(each.tolist() if isinstance(each, Tensor) else list(each))
+            str(name): pa.array(each.tolist() if isinstance(each, Tensor) else list(each)).to_pylist()
             for name, each in outputs.items()
         }
     for name in (name for name, column in columns.items() if len(column) != rows):

@@ -116,8 +116,8 @@ class ModuleChallenge:
         config = self._config
         if not (config.retrain.warm_start and self._champion):
             return None
-        if review.obstacle or review.faults:
-            announce(Notice("Training starts from scratch, since the module or the data has changed too much."))
+        if review.obstacle or review.is_edited or review.faults:
+            announce(Notice("Training starts from scratch, since the module has changed, or the data too much."))
             return None
         start = {"init_from": self._champion.address.folder.url}
         return config.model_copy(update={"model": config.model.model_copy(update=start)})
@@ -132,5 +132,7 @@ class ModuleChallenge:
         optimism = run.optimism(result.epochs, result.best_epoch).get(task, {})
         allowed = {task: less_optimism(new, optimism, next(iter(rivals.values()), {}))}
         ruling = rule_on({task: new}, {task: old}, self._config, on_all_rows=own, allowed=allowed)
+        if ruling.passes and found.objection:
+            return Ruling(False, f"{ruling.reason} {found.objection}")
         is_lost = ruling.passes and not self._ledger.is_accepted and found.collapse
         return collapsed(task, is_lost) if is_lost else ruling

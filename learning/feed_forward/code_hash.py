@@ -18,9 +18,9 @@ from types import CodeType, EllipsisType, FunctionType, MethodType, ModuleType, 
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
 from shardfit.learning.modules.state import checksum
 from shardfit.learning.runtime.own_files import is_installed, own_files
@@ -63,6 +63,8 @@ class CodeHash:
             yield from (thing.requires_grad, *checksum(thing))
         elif isinstance(thing, np.ndarray):
             yield thing.tolist() if thing.dtype == object else hashlib.sha256(thing.tobytes()).hexdigest()
+        elif isinstance(thing, pd.Series | pd.DataFrame | pd.Index):
+            yield from (thing.to_numpy(), *(each.to_numpy() for each in getattr(thing, "axes", ())))
         elif isinstance(thing, Mapping):
             # The keys of a module's hooks count all hooks of the process.
             yield from (
@@ -79,7 +81,7 @@ class CodeHash:
             yield from (getattr(thing, name, None) for name in names)
         elif inspect.isbuiltin(thing):
             yield thing.__qualname__
-        elif callable(thing) or isinstance(thing, Dataset | Namespace | SimpleNamespace) or _is_own(type(thing)):
+        elif callable(thing) or isinstance(thing, Namespace | SimpleNamespace) or not _is_plumbing(type(thing)):
             yield from (type(thing), getattr(thing, "__dict__", None))
 
     def _add(self, value: object) -> None:
@@ -111,6 +113,11 @@ def _parts_of_code(thing: Any) -> Iterator[Any]:
 def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names_in(inner))
+
+
+def _is_plumbing(kind: type) -> bool:
+    """As a logger or a lock, whose contents differ from process to process."""
+    return kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, "shardfit") and not _is_own(kind)
 
 
 def _are_numbers(mapping: Mapping[Any, Any]) -> bool:

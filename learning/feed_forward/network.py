@@ -25,6 +25,8 @@ from shardfit.learning.modules.values import Values
 from shardfit.learning.networks.learner import Loss
 
 _ROWS_PER_PASS = 256
+# Counts are whole, so a label of the heaviest class counts as this many.
+_UNITS = 1024
 _OUTPUTS_PER_PASS = 1 << 22
 
 
@@ -41,7 +43,7 @@ class Goal:
     metrics: Mapping[str, Metric | None] = field(default_factory=dict)
     # The mean of the training targets.
     centre: float = 0.0
-    # Whether the loss has a cross-entropy that may leave labels out.
+    # Whether the loss has a cross-entropy that may leave labels out, or weigh them.
     may_ignore: bool = False
 
     offered: ClassVar[tuple[str, ...]] = ("loss",)
@@ -66,7 +68,9 @@ class Goal:
         is_ignored = seen.labels == seen.ignore_index
         is_aligned = is_ignored.numel() == targets.numel()
         labels = targets.masked_fill(is_ignored.view(targets.shape), -1) if is_aligned else targets
-        return loss, labels, int((~is_ignored).sum())
+        if seen.weights is None:
+            return loss, labels, int((~is_ignored).sum())
+        return loss, labels, round(float(seen.weights[seen.labels[~is_ignored]].sum() / seen.weights.max()) * _UNITS)
 
     @property
     def has_score(self) -> bool:
@@ -152,7 +156,7 @@ class Supervised(ModuleLearner):
         loss, labels, count = goal.measure(outputs, targets)
         outputs, targets, labels = outputs.cpu(), targets.cpu(), labels.cpu()
         means = {"loss": (loss, count)} | {
-            name: (metric(outputs, labels), count)
+            name: (metric(outputs, labels), int((labels >= 0).sum()))
             if isinstance(metric, TopK)
             else (metric(outputs, targets), len(outputs))
             for name, metric in goal.metrics.items()

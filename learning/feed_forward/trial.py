@@ -92,7 +92,9 @@ def choose_goal(
     ignored = seen.ignore_index if has_entropy else None
     spans = [(found.extremes[0], found.extremes[-1]) for found in ranges.values()]
     is_plain = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
-    may_ignore = has_entropy and (not is_plain or any(low <= seen.ignore_index <= high for low, high in spans))
+    may_ignore = has_entropy and (
+        not is_plain or seen.weights is not None or any(low <= seen.ignore_index <= high for low, high in spans)
+    )
     if labels_fit and outputs.ndim > 2 and outputs.shape[1] == outputs.shape[-1] and seen.logits is not outputs:
         if loss is None:
             raise InputError(

@@ -12,15 +12,17 @@ from shardfit.core.errors import InputError, blaming, listed
 from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.modules.state import ModuleState
 from shardfit.learning.modules.values import Values, ValueTally, checked_values
-from shardfit.learning.networks.learner import Learner
+from shardfit.learning.networks.learner import Learner, own_schedule
 from shardfit.learning.runtime.devices import moved
-from shardfit.learning.runtime.generators import own_generators
+from shardfit.learning.runtime.generators import generator_states, own_generators
 from shardfit.learning.runtime.trees import mapped
 
 
 class ModuleLearner(Learner):
     # Its code may change any parameter, and must do so once for each replica.
     shares_parameters = False
+    # The generators as the last call of `dataset` left them.
+    after_dataset: tuple[object, ...] = ()
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -36,7 +38,10 @@ class ModuleLearner(Learner):
 
     def dataset(self, files: Sequence[Path], *, train: bool) -> Any:
         with own_generators(seed=0):
-            dataset = self._call("dataset", list(files), train, on=f" on {listed([each.name for each in files], 3)}")
+            dataset = self._call(
+                "dataset", list(files), train, on=f" on {listed(['/'.join(each.parts[-2:]) for each in files], 3)}"
+            )
+            self.after_dataset = generator_states()
         if isinstance(dataset, IterableDataset) or not all(
             hasattr(dataset, each) for each in ("__len__", "__getitem__")
         ):
@@ -85,6 +90,8 @@ class ModuleLearner(Learner):
                 f"The module's optimizer returned a {type(given).__name__}. Return a torch.optim.Optimizer or a list "
                 "of them, and write any schedule as rate(self, step, steps)."
             )
+        if any("initial_lr" in group for each in optimizers for group in each.param_groups):
+            raise own_schedule()
         return optimizers
 
     def own_rate(self, step: int, steps: int) -> float | None:

@@ -49,6 +49,10 @@ class ModuleReplica(Replica):
         self.context.state["samples_done"] += rows
         return progress, targets
 
+    def counts(self) -> list[int]:
+        """A module may move a parameter by itself, as an AveragedModel does."""
+        return [count or -1 for count in self.reached]
+
     def _losses(self, batch: Any) -> Tensor:
         with self._precision():
             if self._tallies is None:

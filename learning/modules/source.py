@@ -1,5 +1,6 @@
 """The class that a task names, and building it."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from shardfit.core.errors import InputError, blaming
 from shardfit.core.seeds import derive_seed
 from shardfit.learning.modules.learner import ModuleLearner, check_module
 from shardfit.learning.runtime.generators import own_generators
-from shardfit.learning.runtime.user_code import code_hash, import_function
+from shardfit.learning.runtime.own_files import is_installed, unordered_places
+from shardfit.learning.runtime.user_code import import_function, keep_searching, source_files
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,21 @@ class ModuleClass:
 
     def code(self) -> str:
         """A hash of its source and helpers as they are now."""
-        return code_hash(self._class(), self.import_path)
+        texts = (each.read_bytes().replace(b"\r\n", b"\n") for each in source_files(self._class(), self.import_path))
+        return hashlib.sha256(b"".join(sorted(hashlib.sha256(each).digest() for each in texts))).hexdigest()
+
+    def check_source(self) -> None:
+        files = [each for each in source_files(self._class(), self.import_path) if not is_installed(each)]
+        for place in unordered_places(files):
+            raise InputError(
+                f"{place} takes the order of a set, which differs from process to process, so classes or words would "
+                "be numbered differently. Write sorted(...) around the set."
+            )
 
     def build(self) -> ModuleLearner:
         """It is always drawn from one seed, on the CPU."""
         maker = self._class()
+        keep_searching(self.import_path)
         fault = f"{self.key} is {self.name!r}, which cannot be built"
         with own_generators(derive_seed(self.seed, "weights")), blaming(fault, "Check its options"):
             module = maker(**deepcopy(dict(self.options)))

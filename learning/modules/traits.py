@@ -19,6 +19,7 @@ class Traits(Record):
 
     profile: ItemProfile
     folders: tuple[str, ...] | None
+    is_labelled_by_folder: bool
     batch: Any
 
     def require_folders(self, files: Iterable[PurePath], origin: str) -> None:

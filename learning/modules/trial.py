@@ -1,9 +1,6 @@
 """Trying a user's module on a few items, so that what would train wrongly is refused before any training."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -97,36 +94,3 @@ def check_metrics(config: Config, offered: Sequence[str]) -> None:
                 f"{key} asks for {name!r}, but the module's step returns {listed(offered)}."
                 f"{did_you_mean(name, offered)} Use one of those."
             )
-
-
-def depends_on_folders(learner: ModuleLearner, files: Sequence[Path]) -> bool:
-    """Whether classes are numbered by the folders at hand. Items that depend on other files otherwise are refused."""
-    first, last = files[0], files[-1]
-    if first == last or not _changes_beside(learner, first, last):
-        return False
-    neighbour = next((each for each in files[1:] if each.parent == first.parent), None)
-    if first.parent != last.parent and neighbour and not _changes_beside(learner, first, neighbour):
-        return True
-    raise InputError(
-        f"The items of {first.name} change when the dataset is also given {last.name}, so they would differ between "
-        "training, dev and prediction. Fix any vocabulary, classes or scaling in __init__, from options or from a "
-        "file under depends."
-    )
-
-
-def _changes_beside(learner: ModuleLearner, *pair: Path) -> bool:
-    def items(*files: Path) -> Items:
-        return Items(learner.dataset(files, train=False))
-
-    def key(of: Items, place: int, seed: int = 0) -> Any:
-        return key_of(of.load([place], seed))
-
-    # A dataset may need its files in pairs, as an image and its mask. Then this test cannot tell.
-    with suppress(InputError):
-        both, alone = items(*pair), [items(each) for each in pair]
-        # Items of the second file may be cut at other places once the first comes before it.
-        for own in alone if len(both) == 2 else alone[:1]:
-            is_steady = len(own) and (wanted := key(own, 0)) == key(own, 0, seed=1)
-            if is_steady and not any(key(both, place) == wanted for place in range(len(both))):
-                return True
-    return False

@@ -4,10 +4,18 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn, optim
 
+from shardfit.core.errors import InputError
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.metrics.tallies import Tally
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def own_schedule() -> InputError:
+    return InputError(
+        "The module sets its optimizer's learning rate, or has a scheduler, which would start again in each round. "
+        "Write the schedule as rate(self, step, steps), which returns a factor as LambdaLR's function does."
+    )
 
 
 class Learner(nn.Module):

@@ -1,6 +1,7 @@
 """The source files that a user's module is made of, found without running them."""
 
 import ast
+import gc
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -34,9 +35,40 @@ def own_files(module: ModuleType) -> dict[str, Path]:
 def named_files(sources: Iterable[Path]) -> Iterator[Path]:
     """The files in a native format that these sources name, beside themselves or from the working directory."""
     for source in sources:
-        for node in ast.walk(ast.parse(source.read_bytes())) if source.suffix == ".py" else ():
+        for node in ast.walk(_parsed(source.read_bytes())) if source.suffix == ".py" else ():
             if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith(_NATIVE_FORMATS):
                 yield from {source.parent / node.value, Path(node.value).absolute()}
+
+
+def unordered_places(sources: Iterable[Path]) -> Iterator[str]:
+    """Where a set is numbered or listed without being sorted. A set of texts has another order in each process."""
+    for source in (each for each in sources if each.suffix == ".py"):
+        nodes = list(ast.walk(_parsed(source.read_bytes())))
+        settled = {each for node in nodes if _calls(node, "sorted", "len") for each in ast.walk(node)}
+        for node in (node for node in nodes if node not in settled):
+            listed = node.args[:1] if isinstance(node, ast.Call) and _calls(node, "list", "tuple", "enumerate") else []
+            listed += [each.iter for each in node.generators] if isinstance(node, ast.ListComp) else []
+            yield from (f"{source.name}, line {each.lineno}" for each in listed if _is_set(each))
+
+
+def _calls(node: ast.AST, *names: str) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "id", None) in names
+
+
+def _is_set(node: ast.AST) -> bool:
+    return isinstance(node, ast.Set | ast.SetComp) or _calls(node, "set")
+
+
+@lru_cache(maxsize=64)
+def _parsed(source: bytes) -> ast.Module:
+    """In Python 3.11, parsing fails if a garbage collection lets another thread parse meanwhile."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return ast.parse(source)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def is_installed(path: Path) -> bool:
@@ -61,7 +93,7 @@ def _source_of(name: str) -> Path | None:
 @lru_cache(maxsize=1024)
 def _imports(source: bytes, package: str) -> frozenset[str]:
     """Each name that may be a module, with the packages above it."""
-    names = (name.split(".") for node in ast.walk(ast.parse(source)) for name in _named_by(node, package))
+    names = (name.split(".") for node in ast.walk(_parsed(source)) for name in _named_by(node, package))
     return frozenset(".".join(parts[: end + 1]) for parts in names for end in range(len(parts)) if all(parts))
 
 

@@ -1,6 +1,7 @@
 """Nested lists, dicts and tuples of tensors and plain values, stored as named tensors so that loading runs no code."""
 
 import json
+import random
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 _OUTLINE = "outline"
+_BIT_GENERATORS = {each.__name__: each for each in np.random.BitGenerator.__subclasses__()}
 _SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
 _MAPPINGS: dict[str, Callable[[dict[Any, Any]], Any]] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 
@@ -24,6 +26,8 @@ def outline_of(tree: Any, note: Callable[[Tensor], Any]) -> Any:
         return ["tensor", [note(tree), tree.is_cpu, tree.sparse_dim() if tree.is_sparse else 0]]
     if isinstance(tree, np.ndarray | np.generic):
         return ["array", note(torch.from_numpy(np.array(tree)))]
+    if isinstance(tree, np.random.Generator | np.random.RandomState | random.Random | torch.Generator):
+        return ["generator", outline_of(_state_of(tree), note)]
     if isinstance(tree, deque):
         return ["deque", [outline_of(list(tree), note), tree.maxlen]]
     if isinstance(tree, dict) and kind in _MAPPINGS:
@@ -48,11 +52,34 @@ def tree_of(outline: Any, tensor_for: Callable[[Any], Tensor], device: torch.dev
         return tensor.to_sparse(sparse_dim) if sparse_dim else tensor
     if kind == "array":
         return tensor_for(content).numpy()[()]
+    if kind == "generator":
+        return _generator(*grown(content))
     if kind == "deque":
         return deque(grown(content[0]), content[1])
     if kind in _MAPPINGS:
         return _MAPPINGS[kind]({grown(key): grown(value) for key, value in content})
     return _SEQUENCES[kind](list(map(grown, content)))
+
+
+def _state_of(generator: Any) -> tuple[str, Any]:
+    if isinstance(generator, np.random.Generator):
+        return "numpy", generator.bit_generator.state
+    if isinstance(generator, torch.Generator):
+        return generator.device.type, generator.get_state()
+    return (
+        ("python", generator.getstate()) if isinstance(generator, random.Random) else ("legacy", generator.get_state())
+    )
+
+
+def _generator(kind: str, state: Any) -> Any:
+    if kind == "numpy":
+        bits = _BIT_GENERATORS[state["bit_generator"]]()
+        bits.state = state
+        return np.random.Generator(bits)
+    generator: Any = random.Random() if kind == "python" else np.random.RandomState() if kind == "legacy" else None
+    generator = generator or torch.Generator(kind)
+    (generator.setstate if kind == "python" else generator.set_state)(state)
+    return generator
 
 
 def pack_tree(tree: Any, prefix: str = "") -> dict[str, Tensor]:

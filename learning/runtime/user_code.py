@@ -78,13 +78,22 @@ def _named_functions(config: Config) -> dict[str, str]:
     return {key: name for key, name in ({"model.factory": config.model.factory} | losses | modules).items() if name}
 
 
-def code_hash(function: Callable[..., Any], folder: str | None) -> str:
-    """Of the source that a class or function comes from, as it is on disk. It is empty for a notebook's."""
+def source_files(function: Callable[..., Any], folder: str | None) -> list[Path]:
+    """Those that a class or function comes from, with its helpers. A notebook's has none."""
     module = sys.modules.get(function.__module__)
     with _searching(folder):
-        files = own_files(module) if module else {}
-    sources = sorted(hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest() for path in files.values())
-    return hashlib.sha256(" ".join(sources).encode()).hexdigest() if files else ""
+        return list(own_files(module).values()) if module else []
+
+
+def keep_searching(folder: str | None) -> None:
+    """For helpers that a method imports only once it runs. It replaces the folder of the project before."""
+    sys.path[:] = [each for each in sys.path if not isinstance(each, _Searched)] + (
+        [_Searched(folder)] if folder else []
+    )
+
+
+class _Searched(str):
+    """An entry of `sys.path` that shardfit added."""
 
 
 def loaded_source(name: str) -> str:

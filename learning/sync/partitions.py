@@ -57,15 +57,19 @@ def load_flat(network: nn.Module, weights: Tensor) -> None:
 def movement(start: Tensor, network: nn.Module, reached: Sequence[int], targets: int) -> Gradient:
     """How far the network moved from the flat weights `start`.
 
-    `reached` counts examples for each trainable parameter. A buffer that moved counts all `targets`.
+    `reached` counts examples for each trainable parameter. A buffer that moved counts all `targets`, and so
+    does a parameter for which it has -1.
     """
     end = flatten(network)
-    values, lengths, counts = start - end, [tensor.numel() for tensor in _segments(network)], list(reached)
-    for first, stop in list(pairwise(accumulate(lengths, initial=0)))[len(reached) :]:
+    values, lengths, counts = start - end, [tensor.numel() for tensor in _segments(network)], [*reached]
+    counts += [-1] * (len(lengths) - len(counts))
+    for place, (first, stop) in enumerate(pairwise(accumulate(lengths, initial=0))):
+        if counts[place] >= 0:
+            continue
         # A mask of infinities has not moved, though the difference is NaN.
         still = start[first:stop] == end[first:stop]
         values[first:stop].masked_fill_(still, 0)
-        counts.append(0 if still.all() else targets)
+        counts[place] = 0 if still.all() else targets
     return Gradient(values, torch.tensor(lengths), torch.tensor(counts), torch.arange(len(lengths)) >= len(reached))
 
 

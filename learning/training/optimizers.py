@@ -100,6 +100,7 @@ def build_segments(network: Learner, training: TrainingConfig, state: Mapping[st
             # The copy is aligned as a fresh tensor would be, and safe to change in place.
             stored[int(number)]["state"].setdefault(int(position), {})[slot] = tensor.clone()
     for optimizer, each in zip(optimizers, stored, strict=False):
+        vars(optimizer).update(each.pop("counters", {}))
         optimizer.load_state_dict(each)
         for parameter, slots in optimizer.state.items():
             slots |= {name: laid_out_like(parameter, kept) for name, kept in slots.items() if isinstance(kept, Tensor)}
@@ -108,7 +109,12 @@ def build_segments(network: Learner, training: TrainingConfig, state: Mapping[st
 
 def own_optimizer_state(segments: Segments) -> dict[str, Tensor]:
     with blaming("The state of the module's optimizer cannot be stored", "Keep only tensors and plain values in it"):
-        return pack_tree([optimizer.state_dict() for optimizer in segments.optimizers])
+        return pack_tree([each.state_dict() | {"counters": _counters(each)} for each in segments.optimizers])
+
+
+def _counters(optimizer: optim.Optimizer) -> dict[str, Any]:
+    """A hand-written optimizer may keep its step in an attribute."""
+    return {name: each for name, each in vars(optimizer).items() if type(each) in (int, float)}
 
 
 def optimizer_state(segments: Segments) -> dict[str, Tensor]:

@@ -86,6 +86,10 @@ class Replica:
                 return self.context.has_completed_all_samples()
         return True
 
+    def counts(self) -> list[int]:
+        """`reached`, as `movement` takes it."""
+        return self.reached
+
     def _gradient(self) -> tuple[float, int]:
         """Returns the step's progress and its targets."""
         parts = self.context.fetch_batch(self._batches)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from shardfit.configs.training import TrainingConfig
-from shardfit.learning.networks.learner import Learner
+from shardfit.learning.networks.learner import Learner, own_schedule
 from shardfit.learning.sync.partitions import views_of
 from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.optimizers import build_segments, optimizer_state, own_optimizer_state, rate_share
@@ -63,10 +63,16 @@ class Updater:
             for weights in filter(_is_weight, reached):
                 weights.renorm_(2, 0, training.max_norm)
         self.last_step += 1
+        rates = self._rates()
         self._network.after_step(self.last_step)
+        if rates != self._rates():
+            raise own_schedule()
 
     def state(self) -> dict[str, Tensor]:
         return (own_optimizer_state if self._is_own else optimizer_state)(self.segments)
+
+    def _rates(self) -> list[object]:
+        return [group.get("lr") for each in self.segments.optimizers if self._is_own for group in each.param_groups]
 
     def _gradient_values(self, parameter: Tensor) -> Tensor:
         gradient = parameter.grad

@@ -114,4 +114,6 @@ def _key(source: Source) -> str:
 
 def _files_named_in(options: Mapping[str, Any], root: str) -> list[str]:
     texts = [leaf for _, leaf in leaves_of(options) if isinstance(leaf, str) and is_local(leaf)]
-    return [path for text in texts if os.path.isfile(path := anchored(text, Path(root)))]  # noqa: PTH113  It never raises.
+    paths = [anchored(text, Path(root)) for text in texts]
+    # Unlike Path.is_file, this takes any text. The second is a pretrained model's folder.
+    return [path for path in paths if os.path.isfile(path) or (path != root and os.path.isfile(f"{path}/config.json"))]  # noqa: PTH113

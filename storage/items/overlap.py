@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from shardfit.learning.modules.traits import folders_of
 from shardfit.storage.items.data import ItemData, Selection
 from shardfit.storage.items.files import StoredFile
 
@@ -23,6 +24,13 @@ class Overlap:
 
     def file_counts(self) -> tuple[int, int]:
         return len(self._now.files["train"]), len(self._before.get("train", ()))
+
+    def lost_classes(self) -> list[str]:
+        before, now = (
+            folders_of(each.path for each in files) for files in (self._before.get("train", ()), self._files)
+        )
+        is_class = self._champion and self._champion.record.traits.is_labelled_by_folder
+        return sorted(set(before) - set(now)) if is_class else []
 
     def fair(self) -> Selection:
         """Tonight's dev items that the champion never trained on."""
@@ -84,9 +92,9 @@ class Overlap:
         return [each for each in self._files if _identity(each) not in known]
 
     def _in_known_folders(self, files: list[StoredFile]) -> Selection:
-        """If old folders still get files, the folders are classes. Otherwise they are days, and all count."""
-        folders = {each.path.parent.name for each in self._before["train"]}
-        return Selection([each for each in files if each.path.parent.name in folders] or files)
+        folders = folders_of(each.path for each in self._before["train"])
+        is_class = self._now.traits.is_labelled_by_folder
+        return Selection([each for each in files if not is_class or each.path.parent.name in folders])
 
     def _marks(self, split: str) -> set[str]:
         files = self._before.get(split, ())

@@ -44,8 +44,10 @@ def inherit_weights(learner: ModuleLearner, folder: Store) -> str:
     """Take those of the same name and shape, and say how many. Attributes start afresh, as the optimizer does."""
     if not (origin := (stored := read_description(folder)).module):
         raise InputError(f"model.init_from is {folder}, which is no model of type torch. Name one that is.")
-    tensors = (read_frozen(origin.frozen, folder) if origin.frozen else {}) | read_weights(folder, stored)
-    own = named_tensors(learner.module)
+    tensors, own = read_weights(folder, stored), named_tensors(learner.module)
+    # What was frozen and still is comes from the module, so that a new base counts.
+    if origin.frozen and (thawed := _trained(learner).keys() - tensors.keys()):
+        tensors |= {name: each for name, each in read_frozen(origin.frozen, folder).items() if name in thawed}
     fitting = {name: tensors[name] for name in own if name in tensors and tensors[name].shape == own[name].shape}
     if not fitting:
         raise InputError(f"model.init_from is {folder}, but none of its weights fits the module. Remove it.")

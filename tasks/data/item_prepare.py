@@ -9,18 +9,18 @@ import torch
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
-from shardfit.learning.modules import trial
+from shardfit.learning.modules import dataset_checks, trial
 from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.modules.traits import Traits, batch_outline, folders_of
 from shardfit.learning.runtime.factory_files import noting_reads
-from shardfit.storage.fs.blocks import Block, write_block
+from shardfit.storage.fs.blocks import Block, read_block, write_block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.items.copies import LocalCopies
 from shardfit.storage.items.data import ItemData, ItemIndex, Selection
-from shardfit.storage.items.files import DEPENDS, StoredFile
+from shardfit.storage.items.files import StoredFile
 from shardfit.storage.items.holdout import FEWEST_FILES, groups_of, held_out_files, held_out_items
 from shardfit.storage.models.frozen import write_frozen
 
@@ -48,20 +48,19 @@ def prepare_items(job: PrepareItemsJob, device: torch.device) -> None:
     config, copies, read = job.config, LocalCopies(job.config, job.data.fingerprint), set[Path]()
     listed_files = copies.paths([each for files in job.files.values() for each in files])
     files, by_items = _hold_out(job)
-    ModuleClass.of(config).code()
+    ModuleClass.of(config).check_source()
     with noting_reads(read):
         learner = _built(config)
         trial.check_methods(learner, config)
         frozen = write_frozen(Store(config.store) / config.name, learner.module)
-        items = {
-            split: Selection(own).items(learner, copies, train=split == "train")
-            for split, own in files.items()
-            if split != DEPENDS
-        }
-        for split in (split for split in items if not len(items[split])):
-            raise InputError(f"tasks.{job}.{split}: the module's dataset finds no item in {len(files[split])} files.")
-        plain = items["dev"] if by_items else Selection(files["train"]).items(learner, copies)
+        items = {"train": _items(job, learner, copies, files, "train", train=True)}
+        after_drawing = learner.after_dataset
+        plain = _items(job, learner, copies, files, "train")
+        draws_differ = learner.after_dataset != after_drawing
+        for split in sorted(files.keys() & {"dev", "test"}):
+            items[split] = plain if by_items and split == "dev" else _items(job, learner, copies, files, split)
         trial.check_items(learner, *items.values())
+    dataset_checks.check_files_are_used(learner, plain)
     traits = _traits(learner, plain)
     for split in items:
         traits.require_folders(items[split].files, split)
@@ -69,11 +68,11 @@ def prepare_items(job: PrepareItemsJob, device: torch.device) -> None:
     trial.try_a_step(lambda: _built(config), items["train"], config)
     counts = {split: len(each) for split, each in items.items()}
     keys = _write_keys(job, plain, counts, by_items=by_items) if by_items or _are_few(files["train"]) else None
+    if keys and by_items:
+        stored = read_block(job.data.folder, keys)["keys"].numpy()
+        dataset_checks.check_same_order(items["train"], stored, draws_differ=draws_differ)
     copies.require_unchanged()
-    root = Path(config.model.import_path or "")
-    unlisted = sorted(
-        str(each.relative_to(root)) for each in read - set(listed_files) if _is_beside(each, root, config)
-    )
+    unlisted = _unlisted(read, listed_files, config)
     job.data.publish(
         ItemIndex(
             files=files,
@@ -93,6 +92,19 @@ def _built(config: Config) -> ModuleLearner:
     learner = ModuleClass.of(config).build()
     learner.load_changed_state({})
     return learner
+
+
+def _items(
+    job: PrepareItemsJob, learner: ModuleLearner, copies: LocalCopies, files: Splits, split: str, *, train: bool = False
+) -> Items:
+    try:
+        items = Selection(files[split]).items(learner, copies, train=train)
+    except InputError:
+        dataset_checks.name_the_bad_file(learner, copies.paths(files[split]))
+        raise
+    if not len(items):
+        raise InputError(f"tasks.{job}.{split}: the module's dataset finds no item in its {len(files[split])} files.")
+    return items
 
 
 def _are_few(files: tuple[StoredFile, ...]) -> bool:
@@ -138,16 +150,25 @@ def _write_keys(job: PrepareItemsJob, plain: Items, counts: dict[str, int], *, b
 def _traits(learner: ModuleLearner, plain: Items) -> Traits:
     sample = plain.sample(_OUTLINED_ITEMS)
     few = sample.load(range(len(sample)), 0)
+    numbers_folders = dataset_checks.depends_on_folders(learner, plain)
     return Traits(
         profile=ItemProfile.of(plain.profiled()),
-        folders=folders_of(plain.files) if trial.depends_on_folders(learner, plain.files) else None,
+        folders=folders_of(plain.files) if numbers_folders else None,
+        is_labelled_by_folder=numbers_folders or dataset_checks.is_labelled_by_folder(learner, plain.files),
         batch=batch_outline(learner.collate(few), len(few)),
     )
 
 
-def _is_beside(path: Path, root: Path, config: Config) -> bool:
-    is_hidden = any(part.startswith(".") for part in path.parts[len(root.parts) :])
-    return path.is_relative_to(root) and path.is_file() and not (is_hidden or path.is_relative_to(config.store))
+def _unlisted(read: set[Path], known: list[Path], config: Config) -> list[str]:
+    """Of the files that lie near the config or the data, and not in a cache."""
+    roots = {Path(config.model.import_path or ""), *(each.parent.parent for each in known)} - {Path("/")}
+    near = {
+        each.relative_to(root)
+        for each in read - set(known)
+        for root in roots & set(each.parents)
+        if each.is_file() and not each.is_relative_to(config.store)
+    }
+    return sorted({each.name for each in near if not any(part.startswith(".") for part in each.parts)})
 
 
 def _notices(files: Splits, unlisted: list[str], *, by_items: bool) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from shardfit.core.errors import listed
 from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.values import ValueTally
@@ -21,6 +22,7 @@ class ItemReview:
 
     faults: list[str]
     obstacle: str | None
+    is_edited: bool = False
     new_rows: int = 0
     on_new_rows: Metrics | None = None
 
@@ -35,8 +37,14 @@ def review_items(job: NightJob, device: torch.device) -> ItemReview:
     if now < limits.min_kept_rows * then:
         unit = "files" if champion.is_edited else "items"
         faults.append(f"tasks.{job}.train: most {unit} are gone: there were {then:,}, and now there are {now:,}.")
+    if lost := overlap.lost_classes():
+        faults.append(f"tasks.{job}.train: every file of the class {listed(lost, 5)} is gone.")
+    elif champion.learner and not champion.is_edited:
+        faults += [
+            f"tasks.{job}.train: {each}" for each in traits.profile.lost_labels(job.data.record.traits.profile, limits)
+        ]
     if not champion.learner:
-        return ItemReview(faults, champion.obstacle)
+        return ItemReview(faults, champion.obstacle, champion.is_edited)
     for kind, selection in {"new": overlap.arrived(), "changed": overlap.rewritten()}.items():
         if selection:
             whole = overlap.with_every_folder(selection) if traits.folders else selection
@@ -46,7 +54,7 @@ def review_items(job: NightJob, device: torch.device) -> ItemReview:
             origin = f"{len(items):,} {kind} items, as in {overlap.example(selection)}"
             faults += [f"{origin}: {fault}" for fault in own or _lost_lead(champion, score, tally, base)]
             found[kind] = len(items), tally.metrics()
-    return ItemReview(faults, None, *found.get("new", ()))
+    return ItemReview(faults, None, champion.is_edited, *found.get("new", ()))
 
 
 def _lost_lead(champion: ModuleChampion, score: Scorer, found: ValueTally, base: ValueTally) -> Iterator[str]:

@@ -3,8 +3,10 @@
 import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from weakref import WeakValueDictionary
 
 import torch
+from torch import nn
 
 from shardfit.core.errors import InputError
 from shardfit.learning.batching.planning import Shard
@@ -13,6 +15,7 @@ from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.replica import Step
 from shardfit.learning.modules.source import ModuleClass
+from shardfit.learning.modules.state import ModuleState, Place
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.training.context import TrainingContext
 from shardfit.storage.fs.blocks import Block
@@ -32,6 +35,9 @@ class _Opened:
     data: ItemData
     copies: LocalCopies
     items: dict[str, Items] = field(default_factory=dict)
+    # The module that made each dataset, if that still refers to it, and the attributes that have been copied there.
+    makers: WeakValueDictionary[str, nn.Module] = field(default_factory=WeakValueDictionary)
+    copied: set[Place] = field(default_factory=set)
 
 
 _opened: list[_Opened] = []
@@ -77,7 +83,7 @@ class ItemSpec(ModuleSpec):
         device: torch.device,
         steps: Mapping[str, int] | None,
     ) -> Iterator[Step]:
-        items, copies = self._items("train"), self._open().copies
+        items, copies = self._items(learner, "train"), self._open().copies
         last = sum((steps or shard.steps).values()) - 1
         loaded = items.steps(learner, shard, steps, context.sub_models, self.config.compute.loaders)
         for number, step in enumerate(loaded):
@@ -88,7 +94,7 @@ class ItemSpec(ModuleSpec):
     def tallies(self, network: Learner, task: str, split: str, chunk: int) -> Iterator[tuple[bool, Tally | None]]:
         assert isinstance(network, ModuleLearner)
         data, batches = self._data, self._data.batches(split)[chunk]
-        found = self._items(split).tallies(network, data.batch_size, self.config.compute.loaders, batches)
+        found = self._items(network, split).tallies(network, data.batch_size, self.config.compute.loaders, batches)
         for number, tally in zip(batches, found, strict=True):
             yield bool(number % 2), tally if "loss" in tally.metrics() or not tally.rows else None
         self._open().copies.require_unchanged()
@@ -120,15 +126,21 @@ class ItemSpec(ModuleSpec):
             _opened[:] = [_Opened(data, LocalCopies(self.config, data.fingerprint))]
         return _opened[0]
 
-    def _items(self, split: str) -> Items:
+    def _items(self, learner: ModuleLearner, split: str) -> Items:
         opened = self._open()
         if split not in opened.items:
             # A module of its own, so that the dataset cannot come to depend on weights that only this worker had.
-            items = self._data.selection(split).items(self.new_network(), opened.copies, train=split == "train")
+            maker = self.new_network()
+            opened.makers[split] = maker.module
+            items = self._data.selection(split).items(maker, opened.copies, train=split == "train")
             if len(items) != self._data.rows(split):
                 raise InputError(
                     f"The module's dataset has {len(items):,} {split} items on {socket.gethostname()}, and had "
                     f"{self._data.rows(split):,} when the run began. List any other file that it reads under depends."
                 )
             opened.items[split] = items
+        # A dataset may read the module's attributes, as in a curriculum.
+        opened.copied |= learner.state.changed_attributes().keys()
+        if opened.copied and (module := opened.makers.get(split)) is not None:
+            ModuleState(module).load(learner.state.attributes(opened.copied))
         return opened.items[split]

@@ -123,7 +123,7 @@ def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
     if not replica.train_alone(updater, job.round.epochs_done, _lateness(started, job.allowance)):
         return None
     report = report_on(spec, job.round, job.shard, replica, started)
-    gradient = movement(weights, network, replica.reached, replica.targets)
+    gradient = movement(weights, network, replica.counts(), replica.targets)
     kept: dict[str, Tensor] = {"weights": flatten(network)} if parallel.mode.keeps_own_weights else {}
     if parallel.feeds_errors_back:
         gradient, kept["residual"] = gradient.with_feedback(private.get("residual"), parallel.compression)

@@ -41,7 +41,7 @@ class Tags(nn.Embedding):
     ("padding", "loss"),
     [
         (0, nn.CrossEntropyLoss(ignore_index=0)),
-        (255, nn.CrossEntropyLoss(ignore_index=255)),
+        (255, nn.CrossEntropyLoss(torch.tensor([1.0, 8, 2, 4]), ignore_index=255)),
         (-100, lambda outputs, targets: functional.cross_entropy(outputs, targets)),
     ],
 )

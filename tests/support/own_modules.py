@@ -121,3 +121,38 @@ class Noisy(Points):
             self.draws += batch[2].flatten().tolist()
         shift = batch[2].sum(dim=1, keepdim=True) * (random.random() + np.random.rand() + torch.rand(()))
         return super().step([batch[0] + shift, batch[1]])
+
+
+class Levels:
+    def __init__(self, rows, module):
+        self.rows, self.module = rows, module
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, row):
+        return *self.rows[row], self.module.level
+
+
+class Studious(Points):
+    """An AveragedModel, a dataset that reads the module, a generator of its own, and a collate that sorts."""
+
+    def __init__(self):
+        super().__init__()
+        self.average, self.noise = torch.optim.swa_utils.AveragedModel(self.layers), np.random.default_rng(0)
+        self.level, self.levels, self.draws = 0, [], []
+
+    def dataset(self, files, train):
+        return Levels(super().dataset(files, train), self)
+
+    def collate(self, items):
+        return torch.utils.data.default_collate(sorted(items, key=lambda item: item[0][0]))
+
+    def step(self, batch):
+        self.levels.append(int(batch[2][0]))
+        return super().step(batch)
+
+    def after_step(self, step):
+        self.level += 1
+        self.draws.append(self.noise.random())
+        self.average.update_parameters(self.layers)

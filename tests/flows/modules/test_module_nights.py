@@ -13,7 +13,7 @@ from shardfit.storage.items.holdout import held_out_files
 pytestmark = pytest.mark.usefixtures("prefect_url")
 
 NET = "import helper\nfrom own_modules import Points\nclass Net(Points):\n    {}\n"
-SCALED = "def step(self, batch): return {'loss': super().step(batch)['loss'] * helper.FACTOR}"
+SCALED = "def step(self, batch): return (own := super().step(batch)) | {'loss': own['loss'] * helper.FACTOR}"
 
 
 def project(folder, names, rows):
@@ -45,9 +45,10 @@ def test_broken_nights_stop_and_an_ordinary_one_is_judged(tmp_path, files, rows)
     night = shardfit.retrain(job)
     assert night.champion_on_new_rows["main"] == pytest.approx({"rows": 2 * files * rows, **expected})
     assert "held-out rows its loss is" in night.reason and shardfit.retrain(job).decision == "skipped"
-    for file in tmp_path.glob("*/*.npy"):
-        np.save(file, np.load(file)[: rows // 4 - (files == 1) * 10])
-    with pytest.raises(shardfit.InputError, match="most items are gone" if night.version == 2 else "broken"):
+    shutil.rmtree(tmp_path / "far")
+    for file in tmp_path.glob("near/*.npy"):
+        np.save(file, np.load(file)[: rows // 4])
+    with pytest.raises(shardfit.InputError, match=r"most items are gone.*\n.*every file of the class 'far' is gone"):
         shardfit.retrain(job)
 
 
@@ -76,6 +77,15 @@ def test_another_network_is_judged_by_the_champions_stored_scores(tmp_path):
     )
     with pytest.raises(shardfit.InputError, match="do not fit what nightly:Net builds now"):
         shardfit.load(job)
+
+
+def test_a_worse_network_does_not_win_by_another_loss(tmp_path):
+    job = project(tmp_path, range(30), 4)
+    (tmp_path / "helper.py").write_text("FACTOR = 0.01")
+    one_input = SCALED.replace("step(batch)", "step([batch[0] * batch[0].new([1, 0, 0, 0]), batch[1]])")
+    (tmp_path / "nightly.py").write_text(NET.format(one_input))
+    night = shardfit.retrain(job, ["tasks.main.options={width: 9}", "training.max_epochs=2"])
+    assert night.decision == "rejected" and "may have changed what the loss means" in night.reason, night.reason
 
 
 def test_a_frozen_base_is_stored_once_and_a_warm_start_goes_on(tmp_path):

@@ -23,7 +23,7 @@ DATASET = "def dataset(self, files, train):"
         ("step = None", "has no method step"),
         ("def step(self, b): return {'loss': super().step(b)['loss'].mean()}", "single number as 'loss'"),
         (
-            "def step(self, b): return {'loss': F.cross_entropy(self.layers(b[0]), b[1], ignore_index=0, reduction='none')}",
+            "def step(self, b): return {'loss': F.cross_entropy(self.layers(b[0]), b[1], None, None, 0, None, 'none')}",
             r"loss\[labels != 0\]",
         ),
         (f"{DATASET} return iter([])", "__len__ and __getitem__"),
@@ -37,6 +37,20 @@ DATASET = "def dataset(self, files, train):"
         (
             "def optimizer(self): return torch.optim.SGD(self.layers[0].parameters())",
             "none has 'layers.2.weight'",
+        ),
+        ("def __init__(self): super().__init__(); self.names = list({'a', 'b'})", "line 8 takes the order of a set"),
+        (
+            f"{DATASET} rows = super().dataset(files, train); train and np.random.shuffle(rows); return rows",
+            "shuffled or drawn differently",
+        ),
+        (
+            f"{DATASET} return super().dataset(sorted(files[0].parents[1].glob('*/*.npy')), train)",
+            "for one file as for all",
+        ),
+        (
+            "def optimizer(self): torch.optim.lr_scheduler.StepLR(o := torch.optim.SGD([*self.parameters()]), 1); "
+            "return o",
+            r"as rate\(self, step, steps\)",
         ),
         ("def after_step(self, step): self.layers[0].requires_grad_(step < 2)", "froze or unfroze"),
     ],
@@ -70,3 +84,17 @@ def test_a_file_that_changes_during_the_run_stops_it(train, tmp_path):
     (tmp_path / "touching.py").write_text(HEAD + touch)
     with pytest.raises(shardfit.InputError, match=r"a\.npy has changed"):
         train(job_for(tmp_path, "touching:Net", write_points(tmp_path, ["a"], rows=50)))
+
+
+def test_a_vocabulary_from_the_one_file_and_a_file_that_cannot_be_read(train, tmp_path):
+    (tmp_path / "text.txt").write_text("b c\n" * 2000 + "a\n")
+    words = "(files[0].read_text().split())"
+    (tmp_path / "words.py").write_text(
+        f"{HEAD}{DATASET} w = {words}; v = sorted(set(w)); return [(torch.ones(4) * (v.index(x) + 9 * len(v)), 0) for x in w]"
+    )
+    with pytest.raises(shardfit.InputError, match="change with the rest of that file"):
+        train(job_for(tmp_path, "words:Net", tmp_path / "text.txt"))
+    files = write_points(tmp_path, range(9))
+    (tmp_path / "near" / "6.npy").write_bytes(b"")
+    with pytest.raises(shardfit.InputError, match=r"failed on 'near/6\.npy', with"):
+        train(job_for(tmp_path, "own_modules:Points", files))

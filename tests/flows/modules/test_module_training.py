@@ -10,7 +10,7 @@ import fsspec
 import numpy as np
 import pytest
 import torch
-from own_modules import Noisy, Points, Tagger, job_for, trained, write_points
+from own_modules import Noisy, Points, Studious, Tagger, job_for, trained, write_points
 from samples import log_entries, said
 
 import shardfit
@@ -151,3 +151,14 @@ def test_predictions_name_their_files_and_need_the_class_named(train, cli, tmp_p
     np.testing.assert_allclose(
         runtime.InferenceSession("points.onnx").run(["far"], {"input_0": points.numpy()})[0], frame.far, rtol=1e-4
     )
+
+
+def test_what_a_module_keeps_beside_its_gradients_goes_on(train, tmp_path):
+    job = job_for(tmp_path, "own_modules:Studious", write_points(tmp_path, ["a"], rows=8), dev_fraction=0)
+    first, second = (train(job, "parallel.replicas=1", f"training.max_epochs={epochs}") for epochs in (1, 2))
+    model = shardfit.load(second.model, module=Studious)
+    mean = (trained(first, Studious).layers[0].weight + model.module.layers[0].weight) / 2
+    torch.testing.assert_close(model.module.average.module[0].weight, mean)
+    assert (model.module.levels, model.module.draws) == ([0, 1], np.random.default_rng(0).random(2).tolist())
+    expected = model.module.layers(torch.from_numpy(np.load(tmp_path / "far/a.npy"))).softmax(1)[:, 1]
+    np.testing.assert_allclose(model.predict(tmp_path / "far/a.npy").far, expected.detach(), rtol=1e-5)

@@ -1,0 +1,118 @@
+"""Trying a user's dataset on parts of its files. An item must be the same whichever other files come with it."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from shardfit.core.errors import InputError
+from shardfit.learning.modules.items import Items, Positions, array_of, key_of
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.runtime.trees import leaves_of
+
+_TRIED_ITEMS = 8
+_START_BYTES = 4096
+_FIX_IN_INIT = "Fix any vocabulary, classes or scaling in __init__, from options or from a file under depends."
+
+
+def name_the_bad_file(learner: ModuleLearner, files: Sequence[Path]) -> None:
+    """After a dataset has failed. If no half fails without the other, no single file is at fault."""
+    while len(files) > 1:
+        halves = files[: len(files) // 2], files[len(files) // 2 :]
+        if len(failing := [half for half in halves if _items(learner, *half) is None]) != 1:
+            return
+        files = failing[0]
+    learner.dataset(files, train=False)
+
+
+def check_files_are_used(learner: ModuleLearner, whole: Items) -> None:
+    alone = (_items(learner, file) for file in (whole.files[0], whole.files[-1]))
+    if len(whole.files) > 1 and all(each is not None and len(each) == len(whole) > 1 for each in alone):
+        raise InputError(
+            f"The module's dataset has {len(whole):,} items for one file as for all, so dev items would be trained on. "
+            "Read only the files that it is given."
+        )
+
+
+def check_same_order(trained: Items, keys: Positions, *, draws_differ: bool) -> None:
+    """Items are held out by their places, so those must not depend on `train`."""
+    places = np.linspace(0, len(keys) - 1, _TRIED_ITEMS).astype(int)
+    own = trained.at(places).keys()
+    if draws_differ or np.isin(own[own != keys[places]], keys).any():
+        raise InputError(
+            "The module's dataset is shuffled or drawn differently when train is true, so dev items would be trained "
+            "on. Leave shuffling to shardfit and draw in __getitem__, or set dev."
+        )
+
+
+def depends_on_folders(learner: ModuleLearner, whole: Items) -> bool:
+    """Whether classes are numbered by the folders at hand. Items that depend on other data otherwise are refused."""
+    first, last = whole.files[0], whole.files[-1]
+    if first == last and _changes_with_its_rest(learner, whole):
+        raise InputError(
+            f"The first items of {first.name} change with the rest of that file, so other files would be encoded "
+            f"differently. {_FIX_IN_INIT}"
+        )
+    if first == last or not _changes_beside(learner, first, last):
+        return False
+    neighbour = next((each for each in whole.files[1:] if each.parent == first.parent), None)
+    if first.parent != last.parent and neighbour and not _changes_beside(learner, first, neighbour):
+        return True
+    raise InputError(
+        f"The items of {first.name} change when the dataset is also given {last.name}, so they would differ between "
+        f"training, dev and prediction. {_FIX_IN_INIT}"
+    )
+
+
+def is_labelled_by_folder(learner: ModuleLearner, files: Sequence[Path]) -> bool:
+    first, last = files[0], files[-1]
+    with tempfile.TemporaryDirectory() as scratch, suppress(InputError):
+        (moved := Path(scratch, last.parent.name, first.name)).parent.mkdir(exist_ok=True)
+        moved.symlink_to(first)
+        if (
+            first.parent.name != last.parent.name
+            and (own := _items(learner, first))
+            and (other := _items(learner, moved))
+        ):
+            # An item may hold its path too.
+            return _numbers_key(own) != _numbers_key(other)
+    return False
+
+
+def _changes_beside(learner: ModuleLearner, *pair: Path) -> bool:
+    # A dataset may need its files in pairs, as an image and its mask. Then this test cannot tell.
+    both, alone = _items(learner, *pair), [_items(learner, each) for each in pair]
+    # Items of the second file may be cut at other places once the first comes before it.
+    return bool(both and any(own and _lacks(both, own.at([0])) for own in (alone if len(both) == 2 else alone[:1])))
+
+
+def _changes_with_its_rest(learner: ModuleLearner, whole: Items) -> bool:
+    """It can tell only for a file that may be cut after a line."""
+    with whole.files[0].open("rb") as file, tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, whole.files[0].parent.name, whole.files[0].name)).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        path.write_bytes(file.read(_START_BYTES) + file.readline(_START_BYTES))
+        start = _items(learner, path)
+        return bool(start and 1 < len(start) < len(whole) and _lacks(whole, start.sample(_TRIED_ITEMS)))
+
+
+def _lacks(whole: Items, part: Items) -> bool:
+    """Whether it has none of these items. Of those that are drawn at random, nothing can be said."""
+    with suppress(InputError):
+        wanted = {key_of(part.load([place], 0)) for place in range(len(part))}
+        is_steady = wanted == {key_of(part.load([place], 1)) for place in range(len(part))}
+        return is_steady and not any(key_of(whole.load([place], None)) in wanted for place in range(len(whole)))
+    return False
+
+
+def _numbers_key(items: Items) -> int:
+    return key_of([leaf for _, leaf in leaves_of(items.load([0], 0)) if array_of(leaf) is not None])
+
+
+def _items(learner: ModuleLearner, *files: Path) -> Items | None:
+    with suppress(InputError):
+        return Items(learner.dataset(files, train=False))
+    return None
