@@ -88,9 +88,9 @@ def test_a_file_that_changes_during_the_run_stops_it(train, tmp_path):
 
 def test_a_vocabulary_from_the_one_file_and_a_file_that_cannot_be_read(train, tmp_path):
     (tmp_path / "text.txt").write_text("b c\n" * 2000 + "a\n")
-    words = "(files[0].read_text().split())"
+    words = "w = files[0].read_text().split(); v = sorted(set(w))"
     (tmp_path / "words.py").write_text(
-        f"{HEAD}{DATASET} w = {words}; v = sorted(set(w)); return [(torch.ones(4) * (v.index(x) + 9 * len(v)), 0) for x in w]"
+        f"{HEAD}{DATASET} {words}; return [(torch.ones(4) * (v.index(x) + 9 * len(v)), 0) for x in w]"
     )
     with pytest.raises(shardfit.InputError, match="change with the rest of that file"):
         train(job_for(tmp_path, "words:Net", tmp_path / "text.txt"))
