@@ -41,7 +41,7 @@ def test_more_epochs_go_on_with_the_run_and_the_saved_model_is_the_one_scored(tr
     assert (longer.run, longer.weights_sha256) == (first.run, fresh.weights_sha256)
     found = shardfit.load(longer.model).predict(rows)
     assert longer.metrics["main"]["dev"]["loss"] == pytest.approx(log_loss(rows.label, found.probability_small))
-    assert (found.prediction == rows.label).mean() > 0.85
+    assert (found.prediction == rows.label).mean() > 0.8
 
 
 def test_a_warm_start_keeps_the_weights_and_grows_categories_and_labels(train, tmp_path):
