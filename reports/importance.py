@@ -59,7 +59,7 @@ def _explanation(config: Config, run: RunHistory, epoch: int, task: str, columns
 @chart
 def bars(figure: Figure, explanation: Explanation) -> None:
     drawn = explanation.columns[:_MOST_DRAWN]
-    figure.set_size_inches(5.2, 0.7 + 0.24 * len(drawn))
+    figure.set_size_inches(4.6, 0.7 + 0.24 * len(drawn))
     axes, places = figure.add_subplot(), range(len(drawn))
     axes.barh(
         places,

@@ -19,7 +19,9 @@ _MEMBER = re.compile(
     r"""\s*(?:(?P<json>"(?:[^"\\]|\\.)*")|'(?P<python>(?:[^'\\]|\\.)*)'|(?P<number>-?\d+(?:\.\d*)?)(?=\s+-?\d)"""
     r"""|(?P<bare>[^,"'\[\]{}]+)(?=,|$))\s*,?"""
 )
-_LIST = r"(?s)^\[.*\]$"
+# Of a list, a set, an array of PostgreSQL or a tuple. A parenthesis with no quote after it may begin a label.
+_OPENING = re.compile(r"""^(?:[\[{]|\(['")]|set\(\)$)""")
+_CLOSINGS = {"[": "]", "{": "}", "(": ")"}
 
 
 class LabelListLayout(Layout):
@@ -30,7 +32,7 @@ class LabelListLayout(Layout):
         return rows.where(~is_blank) if is_blank.any() else rows
 
     def writes_lists(self, rows: Rows) -> bool:
-        return bool(pc.match_substring_regex(self._cells(rows), _LIST).true_count)
+        return bool(pc.match_substring_regex(self._cells(rows), _OPENING.pattern).true_count)
 
     def _cells(self, rows: Rows) -> pa.Array:
         """As text."""
@@ -68,9 +70,10 @@ class LabelListLayout(Layout):
 
 def _members(cell: str, separator: str) -> list[str] | None:
     """None if it begins as a list, and is none."""
-    if not cell.startswith("["):
+    if not _OPENING.match(cell):
         return cell.split(separator)
-    if not cell.endswith("]"):
+    cell = cell.removeprefix("set")
+    if not cell.endswith(_CLOSINGS[cell[0]]):
         return None
     members, inner, start = [], cell[1:-1].strip(), 0
     while start < len(inner):

@@ -59,6 +59,6 @@ def _as_array(column: pd.Series) -> pa.Array:
     if not (kind == np.dtype(object) or isinstance(kind, pd.IntervalDtype | pd.PeriodDtype) or kind.kind == "c"):
         return pa.array(column, from_pandas=True)
     values = column.astype(object).where(column.notna(), None).tolist()
-    if any(isinstance(value, list | tuple | np.ndarray) for value in values):
-        return pa.array([None if value is None else list(map(str, value)) for value in values])
-    return values_as_array(values)
+    values = [list(map(str, each)) if isinstance(each, list | tuple | set | np.ndarray) else each for each in values]
+    # Among other values, a list is its JSON, as in a file.
+    return pa.array(values) if set(map(type, values)) - {type(None)} == {list} else values_as_array(values)

@@ -79,6 +79,9 @@ def test_every_way_to_write_the_labels_gives_the_same_rows_and_is_written_back(t
         (joined(frame, "|"), "b.csv", {"read": {"label_separator": "|"}}, str),
         (frame, "c.csv", {}, list),
         (frame.assign(label=frame.label.map(np.array)), "d.csv", {}, list),
+        (frame.assign(label=frame.label.map(set)), "set.csv", {}, list),
+        (frame.assign(label=frame.label.map(tuple)), "tuple.csv", {}, list),
+        (frame.assign(label="{" + joined(frame).label + "}"), "postgres.csv", {}, list),
         (frame, "e.jsonl", {}, list),
         (frame, "f.parquet", {}, list),
     ]
@@ -90,6 +93,8 @@ def test_every_way_to_write_the_labels_gives_the_same_rows_and_is_written_back(t
         assert {type(each) for each in predicted(untrained(data), tmp_path / name)} == {kind}
         assert "which are learnt as having no label" in " ".join(data.index().notices)
     assert all(each == hashes[0] for each in hashes)
+    mixed = frame.assign(label=[(set, ",".join)[row % 2](each) for row, each in enumerate(frame.label)])
+    assert untrained(data).evaluate(mixed) == untrained(data).evaluate(frame)
 
 
 def test_numbered_labels_are_no_decimals_and_only_blanks_are_dropped(tmp_path):
