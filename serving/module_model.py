@@ -130,7 +130,7 @@ class ModuleModel(Model):
             raise InputError("The input has no target, or its loss is not finite. Check the files.")
         return tally.metrics()
 
-    def explain(self, data: Data, task: str | None = None, read: Sequence[str] = (), **options: Any) -> NoReturn:
+    def explain(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InputError("explain shuffles the columns of a table, but the task's type is torch.")
 
     def labels_tokens(self, task: str | None = None) -> bool:

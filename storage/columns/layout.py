@@ -249,15 +249,5 @@ def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
     if len(labels) == 2 and are_truths(labels):
         truths = (labels[1], labels[0]) if TRUTHS[labels[0].lower()] else (labels[0], labels[1])
     layout: type[Layout] = settings.kind.inputs.load("layout")
-    return layout(
-        settings,
-        numbers,
-        categories,
-        readings,
-        are_numbers(labels),
-        truths,
-        known,
-        composes,
-        limits,
-        text_names(features),
-    )
+    texts = text_names(features)
+    return layout(settings, numbers, categories, readings, are_numbers(labels), truths, known, composes, limits, texts)
