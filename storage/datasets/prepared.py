@@ -174,6 +174,7 @@ def locate_prepared(
                 mode="json", exclude={"train", "dev", "test", "weight", "loss"}, exclude_defaults=True
             ),
             "model": {key: model.get(key) for key in model_keys},
+            **({"finer_bins": True} if model.get("members") else {}),
             "parent": model.get("init_from") and [model["init_from"], files.name, len(config.tasks)],
             "seed": config.seed,
             **({"encoder": model["encoder"]} if is_table and config.model.encoder.pretrained else {}),
