@@ -71,7 +71,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_closing_table(prefect_url, tmp_pat
     text = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", screen.decode(errors="ignore"))
     assert process.returncode == 0
     assert re.search(r"epoch 2/2 ━+ loss [\d.]+ .*[\d,]+ rows/s \d\d:\d\d", text)
-    assert re.search(r"accuracy +f1 +auc", text) and "Model:   store/sample/runs/" in text
+    assert re.search(r"accuracy +f1 +precision +recall +auc", text) and "Model:   store/sample/runs/" in text
 
 
 def test_a_script_needs_no_main_guard_and_no_server(tmp_path):

@@ -14,7 +14,7 @@ from samples import Project, log_entries, said, shapes, write
 import shardfit
 from shardfit import InputError
 from shardfit.configs.retraining import RetrainConfig
-from shardfit.flows.retraining.challenge import Challenge
+from shardfit.flows.retraining.ledger import Ledger
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.tallies import NumberTally
 from shardfit.learning.promotion.data_checks import Column
@@ -72,7 +72,7 @@ def no_training(monkeypatch):
     def refuse(*_):
         raise PassedTheChecks
 
-    monkeypatch.setattr(Challenge, "_claim", refuse)
+    monkeypatch.setattr(Ledger, "claim", refuse)
 
 
 def mixed(values):
