@@ -47,12 +47,10 @@ class Case:
 
 _REVIEWS = {"type": "classification", "target": "Recommended IND", "ignore": ["Rating", "Unnamed: 0"]}
 _BUYERS = {"type": "classification", "target": "Revenue"}
-_NUMBERS = {"diamonds": "price", "protein": "RMSD", "wine": "quality", "concrete": "strength", "insurance": "charges"}
+_NUMBERS = {"diamonds": "price", "wine": "quality", "concrete": "strength", "insurance": "charges"}
 CASES = {
     "reviews": Case(partial(table, "clothing_reviews"), _REVIEWS, ("auc",)),
-    "reviews-without-text": Case(partial(table, "clothing_reviews"), _REVIEWS | {"text": []}, ("auc",)),
     "goemotions": Case(goemotions, {"type": "multilabel", "target": "emotions"}, ("f1", "micro_f1")),
-    "buyers": Case(rare_buyers, _BUYERS, ("average_precision", "precision", "recall")),
     "buyers-f1": Case(rare_buyers, _BUYERS | {"threshold": "f1"}, ("average_precision", "precision", "recall")),
     **{
         name: Case(

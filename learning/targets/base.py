@@ -73,6 +73,10 @@ class Target(Record):
     def check_dev_rows(self, chunks: Iterable[Examples], key: str) -> None:
         """Refuse dev rows that it cannot be tuned on. `key` is the task's."""
 
+    def doubts(self, dev_rows: int, key: str) -> list[str]:
+        """Sentences on what so many dev rows leave unsure."""
+        return []
+
     def tuned(self, tuning: Tuning) -> Self:
         """Under the `best_tuning` of its tally."""
         return self

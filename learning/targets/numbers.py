@@ -20,6 +20,7 @@ from shardfit.learning.targets.base import Fitter, Target
 from shardfit.learning.targets.row_weights import weighted_mean, weights_of
 
 _TARGET_MARGIN = 0.5
+_NOTED_COVERAGE_ERROR = 0.05
 
 
 class NumberTarget(Target):
@@ -69,6 +70,17 @@ class NumberTarget(Target):
                     f"{key}.quantiles has {level}, which takes {needed:,} dev rows to calibrate, but there are "
                     f"{rows:,}. Raise {key}.dev_fraction, add rows, or ask for a less extreme quantile."
                 )
+
+    def doubts(self, dev_rows: int, key: str) -> list[str]:
+        if len(self.quantiles) < 2 or not dev_rows:
+            return []
+        share = self.quantiles[-1] - self.quantiles[0]
+        error = 2 * math.sqrt(share * (1 - share) / dev_rows)
+        text = (
+            f"With {dev_rows:,} dev rows, the range that is to hold {share:.0%} of the targets may be off by "
+            f"{100 * error:.0f} points. Raise {key}.dev_fraction, or add rows."
+        )
+        return [text] * (error > _NOTED_COVERAGE_ERROR)
 
     def tuned(self, tuning: Tuning) -> Self:
         return self.model_copy(update={"shifts": tuning})

@@ -177,6 +177,7 @@ class _Preparation:
     def check_dev_rows(self, schema: TaskSchema, chunks: Sequence[Chunk]) -> None:
         if self._task.dev or self._task.dev_fraction:
             schema.target.check_dev_rows(self._job.prepared.read(chunks), self._files.key)
+        self._corpus.notices += schema.target.doubts(sum(chunk.rows for chunk in chunks), self._files.key)
         self._warnings["dev"].require_weight(schema, f"The rows that are held out of {self._files.key}.train")
 
     def _marked_dev_rows(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

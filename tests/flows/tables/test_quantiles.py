@@ -56,6 +56,11 @@ def test_a_range_holds_its_share_through_retrain_and_onnx(prefect_url, tmp_path)
     assert 'class="quantiles"' in Path(result.report).read_text()
 
 
+def test_few_dev_rows_get_a_note(tmp_path):
+    job = quick_job(deliveries(1000), tmp_path / "a.csv", "hours", type="regression", quantiles=[0.1, 0.9])
+    assert "hold 80% of the targets may be off by 8 points" in " ".join(prepared(job).index().notices)
+
+
 @pytest.mark.parametrize(
     ("task", "message"),
     [
