@@ -1,23 +1,36 @@
 import gc
+import logging
 import os
+import runpy
 import shutil
 import sys
 import tempfile
 import uuid
+from contextlib import ExitStack
+from pathlib import Path
 
+import certifi
 import pytest
 from faulty_s3 import Proxy
 from hypothesis import settings
 from servers import Processes, free_port
 from trap import Trap
 
+_STARTUP = Path(__file__).with_name("support") / "startup"
+runpy.run_path(str(_STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+
 # Prefect reads these on import. They keep the suite on loopback and out of the user's own Prefect home.
 _PREFECT_HOME = tempfile.TemporaryDirectory(prefix="shardfit-tests-")
+# Each of Prefect's clients loads all certificates, even for plain HTTP, and a flow makes several clients.
+_ONE_CERTIFICATE = Path(_PREFECT_HOME.name, "certificate.pem")
+_ONE_CERTIFICATE.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----")[:2]))
 for _name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
     del os.environ[_name]
 os.environ.update(
     DO_NOT_TRACK="1",
     PREFECT_HOME=_PREFECT_HOME.name,
+    PREFECT_API_SSL_CERT_FILE=str(_ONE_CERTIFICATE),
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     # What no test reads would take more CPU on the server than the tests do.
     PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
@@ -32,7 +45,6 @@ os.environ.update(
     # botocore would otherwise absorb most errors before shardfit saw them.
     AWS_MAX_ATTEMPTS="1",
 )
-_TASK_REPORTER = "prefect.task_engine.emit_task_run_state_change_event"
 _S3_PORT = free_port()
 # Set before any worker starts, so that workers inherit it.
 os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{_S3_PORT}"
@@ -43,8 +55,9 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     # The longest files go first, so that two test processes end at about the same time.
-    longest = {"test_serve.py": 2, "test_stopping.py": 1, "test_same_weights.py": 1, "test_deployments.py": 1}
-    items.sort(key=lambda item: -longest.get(item.path.name, 0))
+    longest = "serve same_weights deployments stopping export fair_gate cli lost_workers cluster s3 lease saved_forms"
+    places = {f"test_{name}.py": place for place, name in enumerate(longest.split())}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 def pytest_collection_finish():
@@ -52,31 +65,61 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-@pytest.fixture(scope="session")
-def prefect_url(shardfit_server):
-    """The one Prefect server of the suite. Recording task runs is slow, so it only does with `recorded_tasks`."""
+@pytest.fixture(scope="session", autouse=True)
+def _without_waiting_for_the_disk():
+    """Only a power cut would show the difference. The processes that tests start do wait."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_TASK_REPORTER, lambda *_, **__: None)
-        yield shardfit_server
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
+@pytest.fixture(scope="session")
+def unrecorded(shardfit_server):
+    with pytest.MonkeyPatch.context() as patch:
+        _record_less(patch)
+        yield patch
+
+
+def _record_less(patch):
+    # It adds a filter of its own, which must outlast the patch.
+    import shardfit.flows.runtime.hosting  # noqa: F401
+
+    tasks = logging.getLogger("prefect.task_runs")
+    patch.setattr("prefect.task_engine.emit_task_run_state_change_event", lambda *_, **__: None)
+    patch.setattr("prefect.logging.handlers.APILogHandler.emit", lambda *_: None)
+    patch.setattr(tasks, "filters", [lambda record: record.levelno > logging.INFO, *tasks.filters])
+
+
+@pytest.fixture(scope="session")
+def prefect_url(shardfit_server, unrecorded):
+    """The one Prefect server of the suite. Task runs and logs are slow, so it gets them only with `recorded_tasks`."""
+    return shardfit_server
 
 
 @pytest.fixture
-def recorded_tasks(prefect_url, monkeypatch):
-    from prefect.utilities.engine import emit_task_run_state_change_event
-
-    monkeypatch.setattr(_TASK_REPORTER, emit_task_run_state_change_event)
+def recorded_tasks(prefect_url, unrecorded):
+    unrecorded.undo()
+    yield
+    _record_less(unrecorded)
 
 
 @pytest.fixture(scope="session")
 def cluster():
-    """Two real worker processes, shared by the suite. Its keys are in Dask's settings, for any tls:// address."""
+    """Two real worker processes, shared by the suite. Its keys are in Dask's settings, for any tls:// address.
+
+    They are forked, as the command's are, so one that a test kills is back at once.
+    """
     import dask
     from samples import settings_for
 
     from shardfit import load_config
     from shardfit.tasks.dask.cluster import local_cluster
+    from shardfit.tasks.dask.worker_template import worker_template
 
-    with local_cluster(load_config(settings_for("unused.csv"), ["compute={workers: 2, device: cpu}"])) as started:
+    config = load_config(settings_for("unused.csv"), ["compute={workers: 2, device: cpu}"])
+    with ExitStack() as stack:
+        with worker_template.offered(config.compute):
+            started = stack.enter_context(local_cluster(config))
         keys = started.security
         own = {"cert": keys.tls_client_cert, "key": keys.tls_client_key}
         with dask.config.set({"distributed.comm.tls.ca-file": keys.tls_ca_file, "distributed.comm.tls.client": own}):

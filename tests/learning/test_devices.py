@@ -98,6 +98,8 @@ def test_each_worker_sees_one_gpu_and_the_allocator_settings_even_after_a_slow_r
     with (
         # With this little patience, any restart is slow.
         dask.config.set({"distributed.deploy.lost-worker-timeout": "100ms"}),
+        # The suite's own cluster leaves Dask set to fork, which a GPU's worker never is.
+        dask.config.set({"distributed.worker.multiprocessing-method": "spawn"}),
         cluster_module.local_cluster(config) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
