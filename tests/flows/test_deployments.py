@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +12,7 @@ import pytest
 from prefect import get_client
 from prefect.concurrency import _leases
 from prefect.flow_engine import run_flow
+from prefect.flows import load_flow_from_entrypoint
 from prefect.states import Pending
 from prefect_api import artifacts_of, flow_runs, request, search
 from samples import after_round, shapes, shapes_job, write
@@ -21,6 +22,8 @@ import shardfit
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("api", "configs", "core", "flows", "learning", "reports", "serving", "storage", "tasks")
+FLOWS = ("train", "retrain", "predict")
+ALL_ON_A_WORKER = pytest.param(FLOWS, id="all on a worker", marks=pytest.mark.thorough)
 QUICK = ["training={max_epochs: 3, batch_size: 16}", "compute.device=cpu"]
 
 
@@ -56,7 +59,18 @@ class Shell:
         before = len(ended())
         self("prefect", "deployment", "run", f"{flow}/{name}", "--params", json.dumps(parameters))
         assert eventually(lambda: len(ended()) > before, 300, pause=0.5)
-        run = ended()[-1]
+        return self._artifacts_of(ended()[-1])
+
+    def run_here(self, flow, name, **parameters):
+        """As a worker would, but without the processes that it starts for each run."""
+        with get_client(sync_client=True) as client, chdir(self.folder):
+            deployment = client.read_deployment_by_name(f"{flow}/{name}")
+            run = client.create_flow_run_from_deployment(deployment.id, parameters=parameters)
+            run.state = client.set_flow_run_state(run.id, Pending()).state
+            run_flow(load_flow_from_entrypoint(deployment.entrypoint), run)
+        return self._artifacts_of(request("GET", self.api, f"flow_runs/{run.id}").json())
+
+    def _artifacts_of(self, run):
         assert run["state_type"] == "COMPLETED", run["state"]["message"]
         return artifacts_of(self.api, run)
 
@@ -84,24 +98,28 @@ def installed_wheel(tmp_path):
     return site
 
 
-def run_each_deployment(shell, name, overrides):
+def run_each_deployment(shell, name, overrides, on_a_worker):
+    def run(flow):
+        if flow in on_a_worker:
+            return shell.run_deployment(flow, name, overrides=overrides)
+        return shell.run_here(flow, name, overrides=[*overrides, "compute.engine=inline"])
+
     shell("prefect", "deploy", "--all")
-    with shell.worker():
-        trained = shell.run_deployment("train", name, overrides=overrides)
-        retrained = shell.run_deployment("retrain", name, overrides=overrides)
-        predicted = shell.run_deployment("predict", name, overrides=overrides)
+    with shell.worker() if on_a_worker else nullcontext():
+        trained, retrained, predicted = map(run, FLOWS)
     assert trained[f"{name}-progress"] == predicted[f"{name}-progress"] == 100
     assert json.loads(trained[f"{name}-metrics"])[0]["accuracy"] > 0.6
     assert "Promoted: version 1 is the champion" in retrained[f"{name}-decision"]
     assert "scored with version 1" in predicted[f"{name}-predictions"]
 
 
-def test_the_repositorys_deployments(api, tmp_path, cli):
+@pytest.mark.parametrize("on_a_worker", [pytest.param((), id="here"), ALL_ON_A_WORKER])
+def test_the_repositorys_deployments(api, tmp_path, cli, on_a_worker):
     shutil.copytree(ROOT / "configs" / "examples", tmp_path / "configs" / "examples", ignore=lambda *_: ["runs"])
     cli("init", "configs/examples/classification.yaml", "--prefect")
     assert (tmp_path / "prefect.yaml").read_text() == (ROOT / "prefect.yaml").read_text()
 
-    run_each_deployment(Shell(tmp_path, api), "flats-sold", [*QUICK, "compute.engine=inline"])
+    run_each_deployment(Shell(tmp_path, api), "flats-sold", [*QUICK, "compute.engine=inline"], on_a_worker)
     assert len(pd.read_csv(tmp_path / "predictions" / "flats.csv").prediction) == 300
     for deployment in search(api, "deployments", deployments={"name": {"any_": ["flats-sold"]}}):
         form = deployment["parameter_openapi_schema"]["properties"]
@@ -109,17 +127,18 @@ def test_the_repositorys_deployments(api, tmp_path, cli):
         assert bool(deployment["global_concurrency_limit"]) == deployment["entrypoint"].endswith("predict")
 
 
-def test_a_users_own_project_with_the_wheel(api, installed_wheel, tmp_path):
+@pytest.mark.parametrize("on_a_worker", [pytest.param(("train",), id="train on a worker"), ALL_ON_A_WORKER])
+def test_a_users_own_project_with_the_wheel(api, installed_wheel, tmp_path, on_a_worker):
     folder = tmp_path / "my project"
     for own in ("flows", "tasks"):
         (folder / own).mkdir(parents=True)
         (folder / own / "__init__.py").write_text("raise RuntimeError('this is not shardfit')")
     write(shapes().drop(columns="price"), folder / "shapes.csv")
-    shell = Shell(folder, api, PYTHONPATH=str(installed_wheel))
+    shell = Shell(folder, api, PYTHONPATH=f"{installed_wheel}{os.pathsep}{os.environ['PYTHONPATH']}")
     assert shell("python", "-c", "import shardfit; print(shardfit.__file__)").startswith(str(installed_wheel))
     shell("python", "-m", "shardfit", "init", "shapes.csv", "--target", "label", "--prefect")
 
-    run_each_deployment(shell, "shapes", [*QUICK, "compute.workers=1"])
+    run_each_deployment(shell, "shapes", [*QUICK, "compute.workers=1"], on_a_worker)
     assert list(folder.glob("runs/shapes/runs/*/report.html"))
     names = [run["name"] for run in search(api, "task_runs", deployments={"name": {"any_": ["shapes"]}})]
     assert "train epoch 1, round 1, shard 1" in names

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path
 from unittest.mock import Mock
@@ -50,15 +51,18 @@ def serving(project, name, *options, **environment):
                     stuck.kill()
 
 
+def ended_runs(api, name):
+    return sorted(flow_runs(api, name, "COMPLETED", "FAILED", "CRASHED"), key=lambda run: run["start_time"] or "")
+
+
+def in_time(condition):
+    """Asking more often would take the cores from the runs."""
+    return eventually(condition, 600, pause=0.7)
+
+
 def live_through_the_nights(api, project, name, quiet_nights):
     """Each change is made as a run ends, seconds before the next one can look."""
-
-    def ended():
-        return flow_runs(api, name, "COMPLETED", "FAILED", "CRASHED")
-
-    def in_time(condition):
-        """Asking more often would take the cores from the runs."""
-        return eventually(condition, 600, pause=0.7)
+    ended = partial(ended_runs, api, name)
 
     def next_run():
         count = len(ended())
@@ -82,13 +86,45 @@ def live_through_the_nights(api, project, name, quiet_nights):
     subprocess.run([sys.executable, "-m", "shardfit", "rollback", project.config, f"--set=name={name}"], check=True)
     assert in_time(lambda: "version 1 stays" in artifacts_of(api, ended()[-1]).get(f"{name}-decision", ""))
     assert in_use().weights_sha256 == first.weights_sha256
-    return sorted(ended(), key=lambda run: run["start_time"])
+    return ended()
 
 
 def decisions_announced(api):
     return search(api, "events", filter={"event": {"prefix": ["shardfit."]}, "order": "ASC"})["events"]
 
 
+def test_a_schedule_works_off_its_backlog_in_turn_and_announces_its_decisions(tmp_path):
+    project = Project(tmp_path, has_dev=True)
+    project.add_rows(300)
+    with serving(project, "own", "--port", "0") as api:
+        assert in_time(lambda: ended_runs(api, "own"))
+        first = shardfit.load(config := shardfit.load_config(project.config, ["name=own"]))
+        project.shuffle_labels()
+        runs = in_time(lambda: len(found := ended_runs(api, "own")) >= 3 and found)[:3]
+        events = in_time(lambda: len(found := decisions_announced(api)) >= 2 and found)
+        assert "version 1 stays" in artifacts_of(api, runs[-1])["own-decision"]
+
+    assert PASSWORDS[api] not in (tmp_path / "serve.log").read_text()
+    assert [run["name"] for run in runs] == ["own: promoted version 1", "own: rejected", "own: skipped"]
+    assert {run["state_type"] for run in runs} == {"COMPLETED"}
+    assert all(one["end_time"] <= two["start_time"] for one, two in pairwise(runs))
+    assert max(run["expected_start_time"] for run in runs) < runs[1]["start_time"]
+    announced = [(each["resource"]["prefect.resource.name"], each["event"]) for each in events]
+    assert announced == [("own", "shardfit.model.promoted"), ("own", "shardfit.model.rejected")]
+    assert shardfit.load(config).weights_sha256 == first.weights_sha256
+
+
+def test_a_server_that_is_given_gets_the_deployment_and_its_first_run(cli, prefect_url, tmp_path, monkeypatch):
+    monkeypatch.setattr("prefect.serve", runner := Mock())
+    (project := Project(tmp_path)).add_rows(50)
+    status, output, _ = cli("serve", project.config, "--interval", "1h", "--now", "--set", "name=guest")
+    assert status == 0 and "password" not in output and not (tmp_path / ".shardfit-prefect").exists()
+    assert runner.call_args.args[0].name == "guest"
+    first = flow_runs(prefect_url, "guest", "SCHEDULED")[0]
+    assert first["parameters"] == {"config": project.config, "overrides": ["name=guest"]}
+
+
+@pytest.mark.thorough
 def test_a_schedule_promotes_skips_rejects_and_respects_a_rollback(tmp_path):
     """One command brings its own server. The other is given that server, and has a dev file."""
     own, guest = Project(tmp_path / "own"), Project(tmp_path / "guest", has_dev=True)
