@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from shardfit.configs.section import Section, Word, Words
 
 TableFormat = Literal["csv", "tsv", "parquet", "jsonl", "xlsx", "xls", "ods"]
-DateOrder = Literal["day_first", "month_first"]
+DateOrder = Literal["day_first", "month_first", "year_first"]
 SentenceFormat = Literal["conll", "conllu", "lines"]
 
 # They describe a table, and so are not handed on to a file of plain lines.
@@ -39,7 +39,8 @@ class ReadConfig(Section):
         description="The decimal mark of numbers that are written as text. Unset, it is the one that training showed.",
     )
     dates: DateOrder | None = Field(
-        None, description="How to read a date such as 01/02/2024. Unset, it is the order that its column shows."
+        None,
+        description="How to read a date such as 01/02/2024 or 24-01-31. Unset, it is the order that its column shows.",
     )
     first_year: int | None = Field(
         None,

@@ -34,8 +34,17 @@ class NumberForm(Record):
     met: tuple[Mark, ...] = ()
     # A currency, or a percent sign.
     unit: str = ""
-    # Whether its percentages were at most 100, so that a bare 12 must be a slip for 12%.
+    # Whether its percentages were at most 100, which is all that older models know of them.
     is_share: bool = False
+    # As a fraction.
+    highest_percentage: float | None = None
+
+    @property
+    def largest_fraction(self) -> float:
+        """A bare number beyond this, such as 12, must be a slip for 12%."""
+        if highest := self.highest_percentage:
+            return min(10 * highest, 2 * max(highest, 1))
+        return 2 if self.is_share else np.inf
 
 
 class DateColumn(Record):

@@ -144,7 +144,7 @@ class DataWarnings:
         if self._empty_files:
             yield f"{counted(len(self._empty_files), 'file')} had no rows: {listed(self._empty_files, _MOST_NAMED)}."
         if self._empty_rows:
-            yield f"{counted(self._empty_rows)} held nothing but separators, and did not count as data."
+            yield f"{counted(self._empty_rows)} held no value at all, and did not count as data."
         for column, count in sorted(self._infinite.items()):
             yield f"{counted(count)} had an infinite value of {column!r}. It is read as missing."
         if self._unlabelled_rows:

@@ -11,15 +11,14 @@ from shardfit.configs.reading import ReadConfig
 from shardfit.core.errors import InputError
 from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn
 from shardfit.storage.values.cells import Cells, Matrix, read_cells, typed_numbers
-from shardfit.storage.values.dates import Moments, numbered_days, on_clock_of
-from shardfit.storage.values.durations import parse_durations
-from shardfit.storage.values.number_forms import TRUTHS, Flags, Floats
+from shardfit.storage.values.dates import SET_YEAR_ORDER, Moments, numbered_days, on_clock_of
+from shardfit.storage.values.durations import SHORT_CLOCK, parse_durations
+from shardfit.storage.values.number_forms import TRUTHS, Flags, Floats, matches
 from shardfit.storage.values.rows import MIXED, Rows
 
 # Its square, summed over any number of rows, is still finite.
 _LARGEST_NUMBER = 1e100
 _LARGEST_WEIGHT = 1e30
-_LARGEST_SHARE = 2
 _MOST_NAMED = 5
 _OTHER_WAYS = "add it to read.missing, or list the column under the task's categorical or ignore"
 
@@ -36,7 +35,7 @@ class NumberColumns:
         readings = self._readings
         parts = {name: part for each in readings.dates for name, part in each.split(self._seconds(each)).items()}
         parts |= {name: self._duration(name) for name in readings.durations if name in names}
-        checked = parts.keys() | {form.name for form in readings.forms if form.is_share}
+        checked = parts.keys() | {form.name for form in readings.forms if form.unit == "%"}
         own = [position for position, name in enumerate(names) if name not in checked]
         matrix, done, booleans = np.empty((len(self._rows), len(names))), set[int](), set(readings.booleans)
         for among_own, values in typed_numbers(self._rows, [names[position] for position in own], self._read):
@@ -96,7 +95,18 @@ class NumberColumns:
             seconds = np.where(np.isnan(seconds), (cells.numbers * SECONDS_PER_DAY).round(3), seconds)
         fix = f"Write it as 14:05:00, {_OTHER_WAYS}"
         self._refuse(name, cells, np.isnan(seconds) & ~cells.is_gap, "times or durations", "neither", fix)
+        if cells.texts and name in self._limits:
+            is_short = matches(cells.texts.distinct, SHORT_CLOCK)[cells.texts.codes]
+            fault = "far longer than any in training if it is hours and minutes"
+            fix = "Write all three parts, as in 0:59:30 or 59:30:00"
+            self._refuse(name, cells, is_short & (seconds > self._most_hours(name)), "durations", fault, fix)
         return np.where(cells.is_gap, np.nan, seconds)
+
+    def _most_hours(self, name: str) -> float:
+        """Beyond these seconds, a value of two parts is more like training's as minutes and seconds."""
+        low, high = self._limits[name]
+        longest = high - (high - low) / 3
+        return max(high, min(longest * 60**0.5, SECONDS_PER_DAY))
 
     def _seconds(self, column: DateColumn) -> Floats:
         name, read, cells = column.name, self._read, read_cells(self._rows, column.name, self._read)
@@ -104,6 +114,8 @@ class NumberColumns:
         if cells.texts is not None:
             order, moments = read.dates or self._rows.notation.order_of(column), Moments(cells.texts.distinct)
             clock = moments.clock(order, read.first_year or column.first_year)[cells.texts.codes]
+            if not (read.dates or column.order):
+                self._refuse_years_first(column, cells, clock, moments)
             seconds = np.where(cells.is_word, self._in_zone(column, cells, clock, moments), seconds)
         if (unread := np.isnan(seconds) & ~cells.is_gap).any():
             value = Moments(cells.text.slice(unread.argmax(), 1))
@@ -111,8 +123,24 @@ class NumberColumns:
             if not all(np.isnan(value.clock(each)[0]) for each in ("day_first", "month_first")):
                 fault = "in another order than the rest" if order else self._doubt_about_order(column)
                 fix = "Set read.dates to day_first or month_first, and write all of them that way"
+            elif not np.isnan(value.clock("year_first")[0]):
+                fault, fix = "a date only if its year is first", SET_YEAR_ORDER
             self._refuse(name, cells, unread, "dates", fault, fix)
         return seconds
+
+    def _refuse_years_first(self, column: DateColumn, cells: Cells, clock: Floats, moments: Moments) -> None:
+        """Training showed no order, so only its range tells that 24-01-31 may not be in 2031."""
+        if cells.texts is None or column.parts[0] not in self._limits or not moments.three_pairs:
+            return
+        (low, high), codes = self._limits[column.parts[0]], cells.texts.codes
+        other = moments.clock("year_first", self._read.first_year or column.first_year)[codes]
+        taken_off, other_off = (np.abs(each / SECONDS_PER_DAY - (low + high) / 2) for each in (clock, other))
+        # Hyphens are what a date that starts with its year usually has.
+        has_hyphens = matches(cells.texts.distinct, r"\d\d-\d\d-\d\d")[codes]
+        only_other_fits = (other_off <= (high - low) / 2) & (taken_off > (high - low) / 2)
+        doubtful = only_other_fits | (has_hyphens & (other_off < taken_off))
+        fault = "nearer to those of training if its year is first"
+        self._refuse(column.name, cells, doubtful & cells.is_word, "dates", fault, SET_YEAR_ORDER)
 
     @staticmethod
     def _doubt_about_order(column: DateColumn) -> str:
@@ -160,7 +188,9 @@ class NumberColumns:
         for other in sorted(units.keys() - {unit}):
             self._refuse(name, cells, units[other], f"numbers in {unit or 'no unit'}", f"in {other}", fix)
         if unit == "%":
-            is_bare = np.abs(cells.numbers) > (_LARGEST_SHARE if form.is_share and not cells.stored_units else np.inf)
+            is_bare = np.abs(cells.numbers) > form.largest_fraction
+            if cells.is_percentage is not None:
+                is_bare &= ~cells.is_percentage
             if texts and units:
                 is_bare = (is_bare | (np.abs(texts.numbers.by_either) > 0)[texts.codes]) & ~units[unit]
             self._refuse(

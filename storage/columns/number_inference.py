@@ -1,5 +1,6 @@
 """Each column's decimal mark and unit, settled once over all of a task's training files."""
 
+import sys
 from collections.abc import Sequence
 from typing import Literal, cast
 
@@ -31,9 +32,14 @@ def _form(column: ColumnSummary, usual: Mark | None) -> NumberForm:
     decimal = _decimal(column, usual)
     met = column.met | column.groupings
     unit = max(sorted(column.units), key=column.units.__getitem__, default="")
-    is_share = unit == "%" and (column.highest_percentage or max(column.highest, -column.lowest)) <= 1
+    highest = min(column.highest_percentage, sys.float_info.max) if unit == "%" else None
     return NumberForm(
-        name=column.name, decimal=decimal, met=() if decimal == "unsure" else sorted(met), unit=unit, is_share=is_share
+        name=column.name,
+        decimal=decimal,
+        met=() if decimal == "unsure" else sorted(met),
+        unit=unit,
+        is_share=highest is not None and highest <= 1,
+        highest_percentage=highest,
     )
 
 

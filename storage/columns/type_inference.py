@@ -12,12 +12,21 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardfit.configs.reading import DateOrder, ReadConfig
+from shardfit.core.errors import InputError
 from shardfit.learning.inputs.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
 from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
 from shardfit.storage.tables.totals import SUM_NAME
 from shardfit.storage.values.cells import Cells, Texts, read_cells, typed_numbers
-from shardfit.storage.values.dates import COMPACT_DAYS, SHEET_DAYS, Moments, first_year_for, zone_named
-from shardfit.storage.values.durations import parse_durations
+from shardfit.storage.values.dates import (
+    COMPACT_DAYS,
+    SET_YEAR_ORDER,
+    SHEET_DAYS,
+    Moments,
+    first_year_for,
+    may_start_with_years,
+    zone_named,
+)
+from shardfit.storage.values.durations import SHORT_CLOCK, parse_durations
 from shardfit.storage.values.notation import Evidence
 from shardfit.storage.values.number_forms import TRUTHS, are_truths, matches
 from shardfit.storage.values.rows import Rows, counted
@@ -29,7 +38,7 @@ _MOST_SPELLINGS = 30
 _MANY_NUMBERS = 10
 _SHORTEST_CODE = 4
 _LONGEST_EXACT_CODE = 15
-_CLOCKS = {"short": r"^\d+:\d\d$", "past a day": r"^(2[5-9]|[3-5]\d):\d\d$", "long": r"^\d+:\d\d:([1-5]\d|0[1-9])"}
+_CLOCKS = {"short": SHORT_CLOCK, "past a day": r"^(2[5-9]|[3-5]\d):\d\d$", "long": r"^\d+:\d\d:([1-5]\d|0[1-9])"}
 _SUMMED = (
     "rows",
     "blanks",
@@ -79,13 +88,17 @@ class ColumnSummary:
     orders: Evidence = field(default_factory=Evidence)
     years: Counter[int] = field(default_factory=Counter)
     zones: Counter[str] = field(default_factory=Counter)
+    # Those such as 24-01-31, unless their order is given.
+    three_pairs: set[str] = field(default_factory=set)
 
-    def add(self, cells: Cells, zone: str | None = None) -> None:
-        """`zone` is that of the column's type, if it has one."""
+    def add(self, cells: Cells, zone: str | None = None, order: DateOrder | None = None) -> None:
+        """`zone` is that of the column's type, if it has one. `order` is the one in read.dates."""
         numbers = cells.likely_numbers
         self.rows += len(numbers)
         self.blanks += cells.values.null_count
-        self.units += cells.stored_units
+        if cells.is_percentage is not None and cells.is_percentage.any():
+            self.units["%"] += int(cells.is_percentage.sum())
+            self._add_percentages(numbers[cells.is_percentage])
         if len(numbers := numbers[~np.isnan(numbers)]):
             self._add_numbers(numbers)
             is_stored = np.isnan(cells.texts.numbers.by_either)[cells.texts.codes] if cells.texts else slice(None)
@@ -94,7 +107,7 @@ class ColumnSummary:
                 self._add_notation(cells.texts)
         if len(words := cells.words):
             self.words.add(words)
-            self._add_times(words, zone)
+            self._add_times(words, zone, order)
 
     def add_typed(self, values: NDArray[np.float64], blanks: int) -> None:
         """For a column that its file stores as numbers, with NaN for each of the `blanks`."""
@@ -108,7 +121,7 @@ class ColumnSummary:
         """Take in the summary of the rows that follow."""
         for count in _SUMMED:
             setattr(self, count, getattr(self, count) + getattr(later, count))
-        for found in ("some_numbers", "met", "groupings", "delimiters", "widths"):
+        for found in ("some_numbers", "met", "groupings", "delimiters", "widths", "three_pairs"):
             setattr(self, found, getattr(self, found) | getattr(later, found))
         self.words.add_counts(later.words.counts, later.words.rows)
         self.padded_example = self.padded_example or later.padded_example
@@ -151,10 +164,17 @@ class ColumnSummary:
         """Beside 1:02:03, those such as 59:30 may be minutes and seconds, if they are most or are no time of day."""
         clocks = self.clocks
         is_doubtful = clocks["long"] and (clocks["short"] > clocks["long"] or clocks["past a day"])
-        return self._is_mostly(self.durations) and not is_doubtful
+        # A sheet may store them as numbers of days. Any other number is then refused, with its row.
+        numbers = self.numbers * (self.durations > _STRAY_SHARE * self.numbers and not self.holds_codes)
+        return self._is_mostly(self.durations + numbers) and not is_doubtful
 
     @property
     def date_column(self) -> DateColumn:
+        if may_start_with_years(self.three_pairs):
+            raise InputError(
+                f"The column {self.name!r} has dates such as {max(self.three_pairs)!r}, whose year may be at either "
+                f"end. {SET_YEAR_ORDER}."
+            )
         # Files may differ in their order, but one or two dates that do are slips.
         is_mixed = len(self.orders.rows) > 1 and min(self.orders.rows.values()) > 2
         return DateColumn(
@@ -225,8 +245,7 @@ class ColumnSummary:
         self.met |= {sign for sign, where in numbers.in_doubt().items() if where.any()}
         self.units += Counter({unit: int(counts[where].sum()) for unit, where in numbers.units.items()})
         if "%" in numbers.units:
-            highest = np.abs(numbers.by_either[numbers.units["%"]])
-            self.highest_percentage = float(np.fmax.reduce(highest, initial=self.highest_percentage))
+            self._add_percentages(numbers.by_either[numbers.units["%"]])
         for sign in set(MARKS) - self.groupings:
             has_sign = np.asarray(pc.match_substring(texts.distinct, sign))
             self.groupings.update(
@@ -240,7 +259,10 @@ class ColumnSummary:
             self.padded += int(counts[is_number][padded].sum())
             self.padded_example = self.padded_example or written[padded.argmax()].as_py()
 
-    def _add_times(self, words: pa.Array, zone: str | None) -> None:
+    def _add_percentages(self, fractions: NDArray[np.float64]) -> None:
+        self.highest_percentage = float(np.fmax.reduce(np.abs(fractions), initial=self.highest_percentage))
+
+    def _add_times(self, words: pa.Array, zone: str | None, order: DateOrder | None) -> None:
         distinct, counts = words.value_counts().flatten()
         if not (has_digits := matches(distinct, r"^.{0,24}\d")).any():
             return
@@ -253,7 +275,8 @@ class ColumnSummary:
         if dates := int(counts[~others].sum()):
             self.dates += dates
             self.orders += moments.evidence(counts)
-            self.years += moments.years(counts)
+            self.years += moments.years(counts, order)
+            self.three_pairs |= set() if order else moments.three_pairs
             offsets = moments.offsets
             for offset in np.unique(offsets[np.abs(offsets) < SECONDS_PER_DAY]).tolist():
                 self.zones[zone or zone_named(offset)] += int(counts[offsets == offset].sum())
@@ -274,5 +297,5 @@ def survey(rows: Rows, columns: Mapping[str, ColumnSummary], read: ReadConfig) -
         for position, values, blanks in zip(positions, matrix.T, np.isnan(matrix).sum(axis=0).tolist(), strict=True):
             others.pop(names[position]).add_typed(values, blanks)
     for name, summary in others.items():
-        summary.add(read_cells(rows, name, read), getattr(rows.table[name].type, "tz", None))
+        summary.add(read_cells(rows, name, read), getattr(rows.table[name].type, "tz", None), read.dates)
         summary.delimiters.add(rows.notation.delimiter)

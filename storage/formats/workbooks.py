@@ -46,9 +46,8 @@ class _Workbook(TableFile):
     def _blocks(self) -> Iterator[Rows]:
         with self._table() as (grid, records, title):
             width = len(grid.header.names)
-            # In a table of one column, an empty row is a missing value.
-            records = _with_gaps(records, grid.first.line) if width == 1 else records
-            fitted = (self._fitted(record, width) for record in records)
+            # An empty row is counted for a note or, in a table of one column, is a missing value.
+            fitted = (self._fitted(record, width) for record in _with_gaps(records, grid.first.line))
             blocks = in_lists(fitted, rows_per_block(width), lambda record: sum(map(len, record.fields)))
             yield from grid.rows(map(_as_piece, blocks), title)
 

@@ -1,8 +1,8 @@
 """What the values of a column mean, the same whichever format held them."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -71,8 +71,8 @@ class Cells:
     is_unsure: Flags
     # Those of the values that the file holds as text.
     texts: Texts | None = None
-    # How many of the others a sheet shows in each unit.
-    stored_units: Counter[str] = field(default_factory=Counter)
+    # Those of the others that a sheet shows as percentages.
+    is_percentage: Flags | None = None
 
     @property
     def is_blank(self) -> Flags:
@@ -180,7 +180,7 @@ def _from_mixed(column: pa.StructArray, read: ReadConfig, blanks: list[str], mar
         typed,
         values=pc.coalesce(stored.values, typed.values),
         numbers=np.where(is_stored, stored.numbers, typed.numbers),
-        stored_units=Counter(filter(None, units.to_pylist())),
+        is_percentage=np.asarray(pc.equal(units, "%").fill_null(False)),
     )
 
 

@@ -2,11 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import date
 from functools import lru_cache
-from typing import get_args
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +36,9 @@ _COMPACT = r"(?i)^(\d{4})(\d\d)(\d\d)[t ](\d\d):?(\d\d)(?::?(\d\d))?"
 
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _MONTH_NUMBERS = {word: at for at, name in enumerate(_MONTHS, start=1) for word in (name, name[:3])} | {"sept": 9}
-_ORDERS: tuple[DateOrder, ...] = get_args(DateOrder)
+_ORDERS: tuple[DateOrder, ...] = ("day_first", "month_first")
+_THREE_PAIRS = re.compile(r"\d\d[-/.]\d\d[-/.]\d\d")
+SET_YEAR_ORDER = "Set read.dates to year_first, day_first or month_first, or write years with four digits"
 # A spreadsheet's numbers for 1908 to 2119. A year, or a marker such as 0 or 99999, is none of them.
 SHEET_DAYS = (3_000, 80_000)
 COMPACT_DAYS = (1800_00_00, 2199_12_31)
@@ -73,14 +74,19 @@ class Moments:
         zones, codes = self._distinct("zone")
         return np.array([_offset(zone) for zone in zones], dtype=np.float64)[codes]
 
+    @property
+    def three_pairs(self) -> set[str]:
+        """The days such as 24-01-31, whose year could be at either end."""
+        return set(filter(_THREE_PAIRS.fullmatch, self._days))
+
     def evidence(self, counts: NDArray[np.int64]) -> Evidence:
         return Evidence.of({order: self._day_numbers(order) for order in _ORDERS}, self._by_day(counts))
 
-    def years(self, counts: NDArray[np.int64]) -> Counter[int]:
+    def years(self, counts: NDArray[np.int64], given: DateOrder | None = None) -> Counter[int]:
         """How many rows have each year, as it is written: 55 or 1955."""
-        years = Counter[int]()
+        years, orders = Counter[int](), (given, *_ORDERS) if given else _ORDERS
         for text, count in zip(self._days, self._by_day(counts).tolist(), strict=True):
-            if day := next(filter(None, (_parse_day(text, order) for order in _ORDERS)), None):
+            if day := next(filter(None, (_parse_day(text, order) for order in orders)), None):
                 years[day[0].year % 100 if day[1] else day[0].year] += count
         return years
 
@@ -119,6 +125,14 @@ def numbered_days(numbers: Floats) -> Floats:
     return np.asarray(seconds)
 
 
+def may_start_with_years(days: Collection[str]) -> bool:
+    """Whether a column's `three_pairs` all read with the year first, and look no less like dates that way."""
+    if not days or not all(_parse_day(day, "year_first") for day in days):
+        return False
+    firsts, lasts = {int(day[:2]) for day in days}, {int(day[-2:]) for day in days}
+    return len(firsts) < len(lasts) or (max(firsts) <= _PRESENT % 100 + 1 and all("-" in day for day in days))
+
+
 def first_year_for(years: Mapping[int, int]) -> int:
     """The start of the hundred years in which a year of two digits falls, from the rows of each year in a column."""
     full = sorted(year for year in years if year >= 100)
@@ -149,7 +163,7 @@ def _offset(zone: str) -> float:
 
 @lru_cache(maxsize=1 << 17)
 def _day_number(text: str, order: DateOrder | None, first_year: int) -> float:
-    if order is None:
+    if order is None or (order == "year_first" and not _THREE_PAIRS.fullmatch(text)):
         readings = {number for each in _ORDERS if not np.isnan(number := _day_number(text, each, first_year))}
         return readings.pop() if len(readings) == 1 else np.nan
     if parsed := _parse_day(text, order):
@@ -165,7 +179,7 @@ def _parse_day(text: str, order: DateOrder) -> tuple[date, bool] | None:
     """The day, and whether its year has two digits."""
     if not (words := re.findall(r"\d+|[^\W\d年月日]+", text.lower())):
         return None
-    if len(words[0]) == 4 and words[0].isdecimal():
+    if (len(words[0]) == 4 and words[0].isdecimal()) or (order == "year_first" and _THREE_PAIRS.fullmatch(text)):
         year, month, day = words
     elif words[0].isalpha() or (order == "month_first" and words[1].isdecimal() and "." not in text):
         month, day, year = words

@@ -7,6 +7,8 @@ import pyarrow.compute as pc
 from shardfit.learning.inputs.readings import SECONDS_PER_DAY
 from shardfit.storage.values.number_forms import Floats, matches
 
+SHORT_CLOCK = r"^\d+:\d\d$"
+
 _SECONDS = r"(?:\.\d+)?"
 _FORMS = (
     # 14:05, 2:05:30 PM, 26:00:00, and Python's and pandas' -1 days +23:59:00.

@@ -28,7 +28,7 @@ class Rows:
     origin: str
     unit: str
     positions: NDArray[np.int64]
-    # Lines with nothing but separators, which were passed over on the way to these rows.
+    # Empty rows of a sheet and lines with nothing but separators, which were passed over on the way to these rows.
     empty_rows: int = 0
     # Sentences for the user about how these rows were read.
     notes: tuple[str, ...] = ()

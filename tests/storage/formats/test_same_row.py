@@ -211,6 +211,75 @@ def test_a_model_that_learnt_percentages_takes_fractions_and_refuses_bare_points
         on(model, [0.12, 12])
 
 
+@pytest.mark.parametrize("name", ["1.csv", "1.xlsx"])
+def test_a_file_of_bare_points_is_refused_beside_percentages_of_any_size(tmp_path, name):
+    points = np.arange(-20, 150)
+    if name == "1.csv":
+        write(pd.DataFrame({"x": [f"{each}%" for each in points], "label": points % 2}), tmp_path / name)
+    else:
+        with pd.ExcelWriter(tmp_path / name, engine="openpyxl") as book:
+            pd.DataFrame({"x": points / 100, "label": points % 2}).to_excel(book, index=False)
+            for cell in book.sheets["Sheet1"]["A"]:
+                cell.number_format = "0%"
+    job = settings_for(str(tmp_path / "[12].*"))
+    write(pd.DataFrame({"x": [0.05, 1.6], "label": [0, 1]}), tmp_path / "2.parquet")
+    assert prepared(job).index().task.features.numbers[0].mean < 1
+    write(pd.DataFrame({"x": [5, 89], "label": [0, 1]}), tmp_path / "2.parquet")
+    with pytest.raises(InputError, match=r"2\.parquet, row 1: .* '5' is without that sign"):
+        prepared(job)
+
+
+def test_a_model_of_small_percentages_refuses_small_bare_points(tmp_path):
+    model = model_of(tmp_path, [f"{each / 10}%" for each in range(1, 30)])
+    assert on(model, [0.012]) == on(model, ["1.2%"])
+    with pytest.raises(InputError, match=r"'1\.2' is without that sign"):
+        on(model, [1.2])
+
+
+@pytest.mark.parametrize("form", ["%y-%m-%d", "%y/%m/%d", "%y.%m.%d"])
+def test_a_short_year_in_front_is_not_taken_for_the_day(tmp_path, form):
+    days = pd.date_range("2024-01-01", periods=90)
+    with pytest.raises(InputError, match=r"'x' has dates such as '24.03.30', .* Set read\.dates to year_first"):
+        model_of(tmp_path, days.strftime(form))
+    told, plain = model_of(tmp_path, days.strftime(form), read={"dates": "year_first"}), model_of(tmp_path, days)
+    assert on(told, days.strftime(form)) == on(told, days) == on(plain, days)
+    with pytest.raises(InputError, match=r"'24.01.31' is nearer to those of training if its year is first"):
+        on(plain, [days[30].strftime(form)])
+
+
+@pytest.mark.parametrize("form", ["%d-%m-%y", "%m/%d/%y", "%d.%m.%y"])
+def test_a_short_year_at_the_end_needs_no_setting(tmp_path, form):
+    days = pd.date_range("2024-01-01", periods=90)
+    model, plain = model_of(tmp_path, days.strftime(form)), model_of(tmp_path, days)
+    assert on(model, days.strftime(form)) == on(model, days) == on(plain, days.strftime(form))
+
+
+def test_durations_may_be_text_in_one_file_and_a_sheets_days_in_another(tmp_path):
+    frame = pd.DataFrame({"x": pd.to_timedelta(np.arange(1, 61) * 7, "min"), "label": np.arange(60) % 2})
+    write(frame[:30], tmp_path / "1.csv")
+    write(frame[30:], tmp_path / "2.xlsx")
+    job = settings_for(str(tmp_path / "[123].*"), dev_fraction=0)
+    assert prepared(job).index().task.features.numbers[0].mean == pytest.approx(frame.x.mean().total_seconds())
+    write(frame.assign(x=range(60)), tmp_path / "3.csv")
+    with pytest.raises(InputError, match=r"3\.csv, line 2: the column 'x' needs times or durations"):
+        prepared(job)
+
+
+def test_minutes_and_seconds_are_refused_by_a_model_of_three_parts(tmp_path):
+    model = model_of(tmp_path, ["0:59:30", "1:02:03", "0:48:10"] * 9)
+    assert on(model, ["1:02"]) == on(model, ["1:02:00"])
+    with pytest.raises(InputError, match=r"'59:30' is far longer .* '21:02' in position 1"):
+        on(model, ["59:30", "21:02"])
+    model = model_of(tmp_path, ["08:59:30", "09:02:03"] * 9)
+    assert on(model, ["23:00"]) == on(model, ["23:00:00"])
+
+
+def test_an_empty_row_of_a_sheet_is_noted(tmp_path, caplog):
+    write(pd.DataFrame({"x": [1, None, 3], "note": ["a", None, "b"]}), tmp_path / "new.xlsx")
+    assert len(predicted(model_of(tmp_path, range(20)), tmp_path / "new.xlsx")) == 2
+    assert "1 row held no value at all" in caplog.text
+
+
 def test_a_model_with_no_stored_notation_reads_as_its_training_did(tmp_path):
     """Models of format 1 have none."""
     path = write(pd.DataFrame({"x": ["1.10", "1.1", "a"] * 9, "n": range(27), "label": range(27)}), tmp_path / "a.csv")
