@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from shardfit.configs import hocon
-from shardfit.configs.files import parse_value, read_settings, read_text
+from shardfit.configs.formats import hocon
+from shardfit.configs.formats.files import parse_value, read_settings, read_text
 from shardfit.configs.keys import ANY_NAME, dotted_keys
 from shardfit.configs.reading import TABLE_KEYS, ReadConfig
 from shardfit.configs.schema import Config

@@ -21,8 +21,9 @@ from ruamel.yaml import YAML
 from shardfit.configs.keys import ANY_NAME, dotted_keys
 from shardfit.configs.loading import load_config, override_reading
 from shardfit.configs.reading import ReadConfig
-from shardfit.configs.schema import Config, TaskConfig
+from shardfit.configs.schema import Config
 from shardfit.configs.section import Section
+from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored, redacted
 from shardfit.storage.columns.type_inference import ColumnSummary, survey

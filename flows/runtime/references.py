@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardfit.configs import hocon
+from shardfit.configs.formats import hocon
 from shardfit.configs.loading import ConfigSource, load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator
 
 from shardfit.configs.reading import ReadConfig
-from shardfit.configs.schema import TaskConfig, TaskTypeName
+from shardfit.configs.task import TaskConfig, TaskTypeName
 from shardfit.configs.task_types import TASK_TYPES, TaskType
 from shardfit.core.records import Record
 from shardfit.learning.inputs.pretrained import SubwordFeatures

@@ -2,7 +2,7 @@
 
 import re
 
-from shardfit.configs.schema import TaskConfig
+from shardfit.configs.task import TaskConfig
 from shardfit.learning.inputs.text_features import UNSPACED
 from shardfit.storage.columns.type_inference import ColumnSummary
 

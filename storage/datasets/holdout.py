@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pandas.util import hash_array
 
-from shardfit.configs.schema import TaskConfig
+from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError
 from shardfit.learning.inputs.levels import LevelCounts
 from shardfit.learning.inputs.spelling import canonical

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from shardfit.configs.schema import Config, ModelConfig, TaskConfig
+from shardfit.configs.schema import Config, ModelConfig
+from shardfit.configs.task import TaskConfig
 from shardfit.configs.task_types import Inputs
 from shardfit.core.errors import InputError
 from shardfit.learning.inputs.pretrained import PretrainedEncoder, revision_of

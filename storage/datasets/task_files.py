@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from shardfit.configs.schema import TaskConfig
+from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError, did_you_mean, listed
 from shardfit.storage.formats.readers import open_tables
 from shardfit.storage.formats.sentence_files import open_sentences

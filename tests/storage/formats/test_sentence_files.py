@@ -7,7 +7,7 @@ from hypothesis import example, given, settings, strategies as st
 from samples import REAL_DATA, needs_real_data
 
 from shardfit import InputError
-from shardfit.configs.schema import TaskConfig
+from shardfit.configs.task import TaskConfig
 from shardfit.storage.datasets.task_files import open_files
 from shardfit.storage.fs.sources import find_sources
 

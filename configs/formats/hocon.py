@@ -6,7 +6,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from shardfit.configs.files import Allowance, too_deep
+from shardfit.configs.formats.files import Allowance, too_deep
 from shardfit.core.errors import InputError
 from shardfit.core.extras import import_extra
 

@@ -1,0 +1,1 @@
+"""Reading a config file as YAML, JSON or HOCON."""

@@ -1,0 +1,253 @@
+"""The settings of one task."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    Field,
+    JsonValue,
+    PositiveFloat,
+    field_validator,
+    model_validator,
+)
+
+from shardfit.configs.own_module import TORCH
+from shardfit.configs.reading import ReadConfig, SentenceFormat
+from shardfit.configs.section import (
+    Conditions,
+    ImportName,
+    Levels,
+    Locations,
+    MaybeLocations,
+    OneOf,
+    Section,
+    Share,
+    Word,
+    Words,
+    used_by,
+)
+from shardfit.configs.task_types import TABLE_WITH_LABEL_LISTS, TASK_TYPES, TaskType
+from shardfit.configs.threshold import Threshold
+from shardfit.core.locations import redacted_within
+
+TaskTypeName = Annotated[str, OneOf(TASK_TYPES)]
+
+
+class TaskConfig(Section):
+    """One thing to learn."""
+
+    applies_when = {"dev_fraction": ("dev", (None,))}
+
+    type: TaskTypeName = Field(
+        description="What is predicted: a class, a number or several labels for a row of a table, a class for a text, "
+        "a label for each token (tagging, also called basic), or a label for each token given its head (dual). "
+        "With torch, your own module decides."
+    )
+    module: ImportName | None = Field(
+        None, description="For type torch, your torch.nn.Module class, as package.module:Class."
+    )
+    options: dict[str, JsonValue] = Field({}, description="The keyword arguments of module.")
+    depends: MaybeLocations = Field(
+        (), description="Other files that module reads, such as a vocabulary. An edit to one starts a new run."
+    )
+    train: Locations = Field(description="The training data: a path or fsspec URL, a glob, or a list of them.")
+    target: str | None = Field(
+        None,
+        description="The column to predict. For CoNLL-U it is a field, such as upos or deprel. For CoNLL columns "
+        "it is a number, counted from 1, and may be left out.",
+    )
+    text: str | tuple[str, ...] | None = Field(
+        None,
+        description="The column that holds the text of a text task. In a table, the columns to read as free text; "
+        "unset, they are those whose values are phrases that rarely repeat.",
+    )
+    dev: Locations | None = Field(
+        None, description="The data that picks the best epoch. Unset, a share of train is held out."
+    )
+    test: Locations | None = Field(None, description="Data that is scored once, with the saved model.")
+    dev_fraction: Share = Field(
+        0.1,
+        description="The share of train to hold out when there is no dev file. With 0, every row is "
+        "trained on and the last epoch is saved.",
+    )
+    group: Word | None = Field(
+        None,
+        description="A column, such as a customer's id, whose rows are all trained on or all held out. It is no input. "
+        "Unset, it is an id column whose values repeat, if there is one.",
+    )
+    time: Word | None = Field(
+        None,
+        description="A column of dates or numbers. The newest rows are held out, and once they have picked the best "
+        "epoch, the model is refitted on all rows.",
+    )
+    ignore: Words = Field((), description="Columns that the model must not see.")
+    categorical: Words = Field(
+        (), description="Columns to treat as categories whatever they hold, such as numeric codes."
+    )
+    drop_unlabelled: bool = Field(
+        False, description="Drop and count rows with no target, instead of refusing the file."
+    )
+    weight: PositiveFloat = Field(
+        1.0, description="Multiplies this task's loss, and its share of the score that picks the best epoch."
+    )
+    row_weight: Word | None = Field(
+        None,
+        description="A column of numbers from 0 up: how much each row counts in the loss and in the metrics. It is "
+        "no input.",
+    )
+    threshold: Threshold | None = Field(
+        None,
+        description="The probability from which the positive class is predicted, or a goal for which that is chosen on "
+        "the dev rows: f1, {precision: 0.8} or {recall: 0.9}. Unset, the likelier class is predicted, unless "
+        "training.monitor or retrain.metric is f1, which is then the goal. For multilabel, each label has its own, "
+        "and the default is f1.",
+    )
+    positive: Word | None = Field(
+        None,
+        description="Of two classes, the one that precision, recall, average_precision and threshold are about. Unset, "
+        "it is the one that means yes, such as true or 1, or else the rare one.",
+    )
+    quantiles: Levels = Field(
+        (),
+        description="Quantiles to predict beside the mean, such as [0.1, 0.9] for a range that holds 80% of the "
+        "targets. Each adds a column, and is calibrated on the dev rows.",
+    )
+    inference: Literal["greedy", "viterbi"] = Field(
+        "greedy", description="greedy labels each token on its own. viterbi adds a CRF, and takes its best path."
+    )
+    loss: ImportName | None = Field(
+        None,
+        description="Your own training loss, as package.module:function. It takes outputs and targets, and "
+        "returns their mean loss.",
+    )
+    read: ReadConfig = Field(ReadConfig(), description="How the files are read.")
+
+    @property
+    def kind(self) -> TaskType:
+        return TASK_TYPES[self.type]
+
+    @classmethod
+    def conditions(cls) -> Conditions:
+        keys = {name: (*each.inputs.task_keys, *each.target_keys) for name, each in TASK_TYPES.items()}
+        return {**cls.applies_when, **used_by("type", keys)}
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _accept_basic(cls, name: Any) -> Any:
+        return "tagging" if name == "basic" else name
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _accept_column_names(cls, given: Any) -> Any:
+        names = given if isinstance(given, list | tuple) else [given]
+        if given is not None and not all(isinstance(name, str | int) for name in names):
+            raise ValueError("Give a column's name, or a list of them")
+        return given
+
+    @model_validator(mode="after")
+    def _check_text_columns(self) -> Self:
+        if not self.kind.inputs.is_table and isinstance(self.text, tuple):
+            raise ValueError("a text task takes one column as text. Name one, or set type to classification")
+        uses = {"target": [self.target], "ignore": self.ignore, "categorical": self.categorical}
+        for key, columns in (uses | {"group": [self.group], "row_weight": [self.row_weight]}).items():
+            for column in (column for column in self.text_columns or () if column in columns):
+                raise ValueError(f"text lists {column!r}, which {key} names too. Name it in only one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        if self.type == TORCH:
+            return self._check_own_module()
+        is_sentences = self.kind.inputs.is_sentence
+        if self.target is None and not is_sentences:
+            raise ValueError("target is missing. Add it, with the name of the column to predict")
+        if "text" in self.kind.inputs.task_keys and not self.kind.inputs.is_table and self.text in (None, self.target):
+            raise ValueError("a text task needs text. Add it, with the name of the column that holds the texts")
+        if self.loss and self.inference == "viterbi":
+            raise ValueError("loss cannot replace the loss of a CRF. Remove it, or set inference to greedy")
+        if self.read.format and is_sentences != (self.read.format in get_args(SentenceFormat)):
+            raise ValueError(f"read.format is {self.read.format!r}, which a {self.type} task cannot read. Remove it")
+        if self.read.labels and self.kind.predicts_numbers:
+            raise ValueError("read.labels does nothing for regression. Remove it")
+        if "label_separator" in self.read.changed_keys() and self.kind.inputs is not TABLE_WITH_LABEL_LISTS:
+            raise ValueError("read.label_separator does nothing unless type is multilabel. Remove it")
+        if fault := self.read.idle_setting(is_sentences=is_sentences):
+            raise ValueError(fault)
+        for key, column in {"group": self.group, "time": self.time}.items():
+            if column is not None and column == self.target:
+                raise ValueError(f"{key} is the target {column!r}. Name another column")
+            if column is not None and self.dev:
+                raise ValueError(f"{key} chooses the rows to hold out, so it does nothing beside dev. Remove either")
+        if self.target in self.ignore:
+            raise ValueError(f"ignore lists the target {self.target!r}. Remove it from ignore")
+        return self
+
+    def _check_own_module(self) -> Self:
+        if self.module is None:
+            raise ValueError("module is missing. Add it, with your class as package.module:Class")
+        if idle := {"target", "loss", "read", "weight"} & set(self.changed_keys()):
+            raise ValueError(f"{min(idle)} does nothing for type torch, whose module decides that. Remove it")
+        if redacted_within(self.options) != self.options:
+            raise ValueError("options may hold a credential, and are stored with the model. Use the environment")
+        return self
+
+    @model_validator(mode="after")
+    def _check_row_weight(self) -> Self:
+        if (column := self.row_weight) is None:
+            return self
+        uses = {
+            "target": [self.target],
+            "text": [self.sole_text],
+            "ignore": self.ignore,
+            "categorical": self.categorical,
+        }
+        for key in (key for key, columns in uses.items() if column in columns):
+            raise ValueError(f"row_weight is {column!r}, which {key} names too. Name it in only one of them")
+        if self.loss:
+            raise ValueError("loss returns a mean, in which rows cannot be weighted. Remove it, or row_weight")
+        return self
+
+    @model_validator(mode="after")
+    def _check_threshold(self) -> Self:
+        if isinstance(self.threshold, str | dict) and not (self.dev or self.dev_fraction):
+            raise ValueError("threshold is chosen on the dev rows, but dev_fraction is 0. Raise that, or give a number")
+        return self
+
+    @model_validator(mode="after")
+    def _check_quantiles(self) -> Self:
+        if self.quantiles and self.loss:
+            raise ValueError("loss would leave the quantiles untrained. Remove it, or quantiles")
+        if self.quantiles and not (self.dev or self.dev_fraction):
+            raise ValueError("quantiles are calibrated on the dev rows, but dev_fraction is 0. Raise it, or set dev")
+        return self
+
+    @property
+    def sole_text(self) -> str | None:
+        """The column of a text task, which is its only input."""
+        return self.text if isinstance(self.text, str) and not self.kind.inputs.is_table else None
+
+    @property
+    def text_columns(self) -> tuple[str, ...] | None:
+        """Those that a table's task names, if it does."""
+        if not self.kind.inputs.is_table:
+            return None
+        return (self.text,) if isinstance(self.text, str) else self.text
+
+    @property
+    def named_columns(self) -> dict[str, str]:
+        """By key, for tables and texts."""
+        named = {"target": self.target, "text": self.sole_text, "group": self.group, "time": self.time}
+        named["row_weight"] = self.row_weight
+        return {key: column for key, column in named.items() if column is not None}
+
+    @property
+    def holds_rows_out(self) -> bool:
+        return bool(self.dev_fraction) and not self.dev
+
+    def holdout_columns(self, split: str) -> list[str]:
+        """The columns by which that split's rows are held out."""
+        return [column for column in (self.group, self.time) if column is not None and split == "train"]
+
+    def files(self) -> dict[str, tuple[str, ...]]:
+        """The locations of each split that is set."""
+        splits = {"train": self.train, "dev": self.dev, "test": self.test}
+        return {split: locations for split, locations in splits.items() if locations}
