@@ -35,14 +35,9 @@ NETWORKS = {
     ),
 }
 SETTINGS = {
-    "2 allreduce": {"replicas": 2, "sync": "allreduce"},
-    "2 average, one round": {"replicas": 2, "shards_per_epoch": 2},
-    "2 default": {"replicas": 2},
-    "4 default": {"replicas": 4},
-    "4 average": {"replicas": 4, "sync": "average"},
-    "4 diloco": {"replicas": 4, "sync": "diloco"},
-    "8 default": {"replicas": 8},
-    "8 average": {"replicas": 8, "sync": "average"},
+    f"{replicas} {sync}": {"replicas": replicas, "sync": sync}
+    for replicas in (2, 4)
+    for sync in ("allreduce", "average")
 }
 
 

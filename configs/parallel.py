@@ -76,7 +76,7 @@ class ParallelConfig(Section):
         description="average takes the mean of the replicas, weighted by examples. diloco treats the change "
         "in that mean as a gradient, and takes a Nesterov step. elastic lets each replica keep its own model, drawn "
         "to a consensus. allreduce combines gradients at every step. async applies each shard as it arrives. "
-        "From 4 replicas on, the default is diloco.",
+        "From 4 replicas on, the default is diloco. For type torch, it is allreduce.",
     )
     outer_lr: PositiveFloat = Field(0.7, description="The learning rate of diloco's step.")
     outer_momentum: Share = Field(0.9, description="The momentum of diloco's step.")

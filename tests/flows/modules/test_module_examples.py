@@ -25,7 +25,11 @@ TINY = {
     "gpt": (
         "Gpt",
         "stories.txt",
-        ["tasks.next.options={layers: 1, width: 16, context: 16}", "training.optimizer.lr=0.02"],
+        [
+            "tasks.next.options={layers: 1, width: 16, context: 16}",
+            "training.optimizer.lr=0.02",
+            "parallel.sync=average",
+        ],
     ),
     "signs": (
         "Signs",
@@ -37,7 +41,7 @@ TINY = {
         "stories.txt",
         ["tasks.next.options.base=BASE", "training.optimizer.lr=0.05", "parallel.sync=allreduce"],
     ),
-    "towers": ("TwoTowers", "views.csv", ["training.max_epochs=3"]),
+    "towers": ("TwoTowers", "views.csv", ["training.max_epochs=3", "parallel.sync=average"]),
 }
 
 

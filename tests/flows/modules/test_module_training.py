@@ -53,7 +53,7 @@ def test_whole_batches_with_padding_equal_a_plain_loop(train, tmp_path, sentence
 
 def test_steps_count_on_through_rounds_and_a_longer_schedule_is_a_new_run(train, tmp_path, sentences):
     job = job_for(tmp_path, "own_modules:Tagger", sentences, dev_fraction=0)
-    settings = ["training={batch_size: 3, monitor: last}", "parallel.shards_per_epoch=4"]
+    settings = ["training={batch_size: 3, monitor: last}", "parallel={sync: average, shards_per_epoch: 4}"]
     short, long = (train(job, *settings, f"training.max_epochs={epochs}") for epochs in (2, 3))
     assert trained(short, Tagger).seen == list(range(8)) and long.run != short.run
 
@@ -118,10 +118,13 @@ def test_remote_files_are_fetched_once_and_held_out_by_name(train, tmp_path):
     )
 
 
-def test_rounds_are_short_by_default_and_many_replicas_step_together(tmp_path):
+def test_replicas_step_together_by_default_and_are_otherwise_averaged_often(tmp_path):
     job = job_for(tmp_path, "own_modules:Points", write_points(tmp_path, ["a"], rows=256), dev_fraction=0)
-    rounds = [shardfit.TaskManager(job, [f"training.batch_size={size}"]).pace.rounds_per_epoch for size in (1, 4, 64)]
-    assert rounds == [8, 4, 1] and shardfit.load_config(job, ["parallel.replicas=4"]).parallel.sync == "allreduce"
+    rounds = [
+        shardfit.TaskManager(job, [f"training.batch_size={size}", "parallel.sync=average"]).pace.rounds_per_epoch
+        for size in (1, 4, 64)
+    ]
+    assert rounds == [8, 4, 1] and shardfit.load_config(job).parallel.sync == "allreduce"
 
 
 def test_predictions_name_their_files_and_need_the_class_named(train, cli, tmp_path):
