@@ -32,6 +32,7 @@ from shardfit.learning.promotion.profiles import (
     described_columns,
     text_aspects,
 )
+from shardfit.learning.targets.label_sets import LabelSetTarget
 from shardfit.learning.targets.row_weights import WEIGHT
 
 Floats = NDArray[np.float64]
@@ -40,10 +41,11 @@ FEWEST_ROWS, MANY_ROWS = 10, 100
 # As the negative log of a chance. Many columns are checked in many files, night after night.
 _CLEAR_EVIDENCE = 14.0
 _TRENDING, _BLOCKWISE = 0.3, 0.9
-_WILD_SHARE = 0.05
+_WILD_SHARE, _JOINED_SHARE = 0.05, 0.02
 _FIVE_YEARS = 1826
 _MOST_PAIRED_COLUMNS = 12
 _PLACEHOLDERS = {"unknown", "null", "none", "nan", "na", "n/a", "#n/a", "undefined", "missing", "?", "-", "\\n"}
+_LABEL_SEPARATORS = re.compile(r"\s*[,;|]\s*")
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid|key))|.*[a-z](Id|ID|Key)")
 _NUMBER_NAME = re.compile(r"(?i:.*[\W_](no\.?|nr\.?|num|number|ref))|.*[a-z](No|Nr|Number|Ref)")
 _PERSON_NAME = re.compile(
@@ -195,7 +197,7 @@ class DataChecks:
             return self._wild(column)
         if names_an_id(column.name):
             return self._emptied(column)
-        checks = (self._emptied, _misdated, self._rescaled, self._wild, _constant, self._recoded)
+        checks = (self._emptied, _misdated, self._rescaled, self._wild, _constant, self._joined, self._recoded)
         return next(filter(None, (check(column) for check in checks)), None)
 
     def _emptied(self, column: Column) -> Fault | None:
@@ -237,6 +239,20 @@ class DataChecks:
                 f"lay between {extremes[0]:,.4g} and {extremes[1]:,.4g}, and now has values such as "
                 f"{np.median(wild):,.6g} in {len(wild) / len(column.values):.0%} of the rows"
             )
+        return None
+
+    def _joined(self, column: Column) -> Fault | None:
+        """With another separator, each set of labels would be learnt as a new label."""
+        if column.name != TARGET or not isinstance(target := self.schema.target, LabelSetTarget):
+            return None
+        known = set(target.keys.to_pylist())
+        joined = {
+            level: share
+            for level, share in column.now.shares.items()
+            if level not in known and known.issuperset(canonical(pa.array(_LABEL_SEPARATORS.split(level))).to_pylist())
+        }
+        if sum(joined.values()) > _JOINED_SHARE:
+            return column.fault(f"has another separator between its labels, as in {listed(list(joined)[:3])}")
         return None
 
     def _recoded(self, column: Column) -> Fault | None:
