@@ -3,6 +3,7 @@ import logging
 import os
 import runpy
 import shutil
+import socket
 import sys
 import tempfile
 import uuid
@@ -45,7 +46,10 @@ os.environ.update(
     # botocore would otherwise absorb most errors before shardfit saw them.
     AWS_MAX_ATTEMPTS="1",
 )
-_S3_PORT = free_port()
+# The proxy may start minutes later, so its port is held until then.
+_S3_SOCKET = socket.socket()
+_S3_SOCKET.bind(("127.0.0.1", 0))
+_S3_PORT = _S3_SOCKET.getsockname()[1]
 # Set before any worker starts, so that workers inherit it.
 os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{_S3_PORT}"
 
@@ -193,7 +197,9 @@ def browser():
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     """moto, behind a proxy that can make requests go wrong."""
-    with Processes(tmp_path_factory.mktemp("s3")) as processes, Proxy(_S3_PORT, port := free_port()) as proxy:
+    port = free_port()
+    _S3_SOCKET.close()
+    with Processes(tmp_path_factory.mktemp("s3")) as processes, Proxy(_S3_PORT, port) as proxy:
         processes.moto(port)
         yield proxy
         proxy.shutdown()
