@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 os.environ.update(DO_NOT_TRACK="1", PREFECT_LOGGING_LEVEL="CRITICAL")
 
@@ -16,8 +17,8 @@ import pandas as pd
 from quality import adult
 
 import shardfit
-from shardfit.flows.retraining.challenge import Challenge
 from shardfit.flows.retraining.champion import Champion
+from shardfit.flows.training.recipes import FileRecipe
 
 
 def config(folder: Path, target: str) -> dict:
@@ -62,20 +63,17 @@ def first_night(folder: Path, rows: int) -> None:
     for part in range(11):
         frame = pd.DataFrame(np.random.default_rng(part).normal(size=(rows // 10, 12)).round(3)).add_prefix("x")
         frame.assign(label=frame.x0 > frame.x1).to_csv(folder / f"{part}.{'csv' if part else 'new'}", index=False)
-    shardfit.retrain(config(folder, "label"), ["training={max_epochs: 1, batch_size: 2048}", "compute.engine=inline"])
+    quick = ["training={max_epochs: 1, batch_size: 2048}", "model.hidden=[32]", "compute.engine=inline"]
+    shardfit.retrain(config(folder, "label"), quick)
     (folder / "0.new").rename(folder / "0.csv")
 
 
 def checks_alone(folder: Path) -> float:
     """The peak resident memory in MiB (on Linux) of a retrain that ends after its checks."""
-
-    def stop(*_: object) -> None:
-        raise StopIteration
-
-    Challenge._claim = stop
     try:
-        shardfit.retrain(config(folder, "label"), ["compute.engine=inline"])
-    except StopIteration:
+        with patch.object(FileRecipe, "open", side_effect=InterruptedError):
+            shardfit.retrain(config(folder, "label"), ["compute.engine=inline"])
+    except InterruptedError:
         return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
     raise RuntimeError("The night was skipped.")
 
@@ -83,7 +81,7 @@ def checks_alone(folder: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with adult/")
-    parser.add_argument("--rows", type=int, default=500_000, help="the smaller size")
+    parser.add_argument("--rows", type=int, default=300_000, help="the smaller size")
     given = parser.parse_args()
     share_of_adult(given.data)
     for rows in (given.rows, 10 * given.rows):
