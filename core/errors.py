@@ -13,7 +13,14 @@ class ShardfitError(Exception):
 
 
 class InputError(ShardfitError, ValueError):
-    """A config, file or store that cannot be used as it is."""
+    """A config, file or store that cannot be used as it is.
+
+    For a bad value in a dict to predict, `row` is that dict's index, and `column` names the value if it can.
+    """
+
+    def __init__(self, *args: object, row: int | None = None, column: str | None = None) -> None:
+        super().__init__(*args)
+        self.row, self.column = row, column
 
 
 class NoRowsError(InputError):

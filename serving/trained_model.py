@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -19,16 +20,18 @@ from shardfit.core.locations import anchored
 from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.metrics.tallies import Metrics, Tally
 from shardfit.learning.networks.network import Factory, Network, checked_factory
+from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.batch_checks import BatchChecks
-from shardfit.learning.promotion.data_checks import DataChecks
+from shardfit.learning.promotion.data_checks import MANY_ROWS, DataChecks
 from shardfit.learning.promotion.row_sample import RowSample
 from shardfit.learning.runtime.user_code import factory_hashes, import_function
 from shardfit.serving.importance import Explanation, permutation_importance
 from shardfit.storage.columns.data_warnings import DataWarnings
-from shardfit.storage.columns.layout import layout_of
+from shardfit.storage.columns.layout import Layout, layout_of
 from shardfit.storage.datasets.spill import bounded_spans
 from shardfit.storage.datasets.task_files import open_files, require_columns
 from shardfit.storage.formats.delimited import CsvFile
+from shardfit.storage.formats.dicts import Dict, DictRows
 from shardfit.storage.formats.frames import FrameTable
 from shardfit.storage.formats.readers import format_of
 from shardfit.storage.formats.sentence_files import SentenceFile
@@ -101,6 +104,7 @@ class Model:
         # What the data checks found in the rows of the last prediction.
         self.faults: list[str] = []
         self.network = network
+        self._readers: dict[tuple[str, ...], _Reader] = {}
 
     @property
     def name(self) -> str:
@@ -114,11 +118,18 @@ class Model:
     def weights_sha256(self) -> str:
         return self._stored.weights_sha256
 
-    def predict(self, frame: pd.DataFrame, task: str | None = None) -> pd.DataFrame:
+    def predict(self, frame: pd.DataFrame | Dict | list[Dict], task: str | None = None) -> Any:
         """A copy of the frame with `prediction`, and for classes a `probability_LABEL` column each.
 
-        For tagging, the frame has a list or a spaced string in `tokens`, and for a dual task also `heads`.
+        For a dict or a list of dicts, it is a dict or a list with only those keys. A key that a dict lacks is a
+        missing value, and an `InputError` has the `row` and the `column` of a bad value.
+
+        For tagging, a row has a list or a spaced string in `tokens`, and for a dual task also `heads`.
         """
+        if isinstance(frame, Mapping):
+            return self._predict_dicts([frame], task)[0]
+        if isinstance(frame, list):
+            return self._predict_dicts(frame, task)
         scorer = self._checking_scorer(task)
         table = FrameTable(frame, scorer.inputs, scorer.read)
         scorer.require([table], scorer.inputs)
@@ -169,7 +180,7 @@ class Model:
 
     def evaluate(self, data: pd.DataFrame | Location, task: str | None = None, read: Sequence[str] = ()) -> Metrics:
         """The metrics of a labelled frame, file or glob."""
-        scorer = _Scorer(self._stored, self.network, task, read)
+        scorer = self._scorer(task, read)
         metrics = scorer.evaluate(scorer.open_labelled(data, self.warn))
         self._pass_on(scorer)
         return metrics
@@ -184,7 +195,7 @@ class Model:
         repeats: int = 5,
     ) -> Explanation:
         """How much the metric suffers on a labelled table when each column is shuffled. A long table is sampled."""
-        scorer = _Scorer(self._stored, self.network, task, read)
+        scorer = self._scorer(task, read)
         if not scorer.layout.settings.kind.inputs.is_table:
             raise InputError(
                 f"explain shuffles the columns of a table, but the task's type is {scorer.layout.settings.type}."
@@ -200,31 +211,57 @@ class Model:
 
     def check_columns(self, source: Source, task: str | None = None, read: Sequence[str] = ()) -> None:
         """Refuse a file whose header lacks an input."""
-        scorer = _Scorer(self._stored, self.network, task, read)
+        scorer = self._scorer(task, read)
         scorer.require(scorer.open(source, labelled=False), scorer.inputs)
 
+    def _predict_dicts(self, dicts: Sequence[Dict], task: str | None) -> list[dict[str, Any]]:
+        scorer = self._checking_scorer(task)
+        predictions = scorer.predict_dicts(dicts)
+        # On a few rows, the checks of whole columns would cost several times the prediction, and show little.
+        self._pass_on(scorer, judges=len(dicts) >= MANY_ROWS)
+        return predictions
+
+    def _scorer(self, task: str | None, read: Sequence[str] = ()) -> "_Scorer":
+        key = (task := choose_task(self.tasks, task), *read)
+        if key not in self._readers:
+            self._readers[key] = _Reader.of(self._stored.tasks[task], read)
+        return _Scorer(self._readers[key], self.network, task)
+
     def _checking_scorer(self, task: str | None, read: Sequence[str] = ()) -> "_Scorer":
-        scorer = _Scorer(self._stored, self.network, task, read)
+        scorer = self._scorer(task, read)
         if checks := self._checks.get(choose_task(self.tasks, task)):
             scorer.checks = BatchChecks(checks, scorer.layout.numbers)
         return scorer
 
-    def _pass_on(self, scorer: "_Scorer") -> None:
-        self.faults = scorer.checks.faults() if scorer.checks else []
+    def _pass_on(self, scorer: "_Scorer", *, judges: bool = True) -> None:
+        self.faults = scorer.checks.faults() if scorer.checks and judges else []
         for sentence in (*scorer.warnings.sentences(), *(scorer.checks.notes() if scorer.checks else ()), *self.faults):
             self.warn(sentence)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """How one task's rows are read. It is kept from call to call."""
+
+    schema: TaskSchema
+    layout: Layout
+    dicts: DictRows
+
+    @classmethod
+    def of(cls, schema: TaskSchema, overrides: Sequence[str]) -> "_Reader":
+        is_sentences = schema.settings.kind.inputs.is_sentence
+        read = override_reading(schema.settings.read, overrides, is_sentences=is_sentences)
+        layout = layout_of(schema, schema.settings.model_copy(update={"read": read}))
+        return cls(schema, layout, DictRows(layout.input_columns, read, holds_lists=is_sentences))
 
 
 class _Scorer:
     """One task of a model, for one pass over some rows."""
 
-    def __init__(self, stored: StoredModel, network: Network, task: str | None, read: Sequence[str] = ()) -> None:
-        self._network, self._task = network, choose_task(list(stored.tasks), task)
-        self._schema = schema = stored.tasks[self._task]
-        self.read = override_reading(schema.settings.read, read, is_sentences=schema.settings.kind.inputs.is_sentence)
-        self.layout = layout_of(schema, schema.settings.model_copy(update={"read": self.read}))
-        self.inputs = self.layout.input_columns
-        self.warnings, self._block_rows = DataWarnings(), rows_per_block(schema.target.outputs)
+    def __init__(self, reader: _Reader, network: Network, task: str) -> None:
+        self._network, self._task, self._schema, self._dicts = network, task, reader.schema, reader.dicts
+        self.layout, self.read, self.inputs = reader.layout, reader.layout.settings.read, reader.layout.input_columns
+        self.warnings, self._block_rows = DataWarnings(), rows_per_block(reader.schema.target.outputs)
         self.checks: BatchChecks | None = None
 
     def open(self, data: Location | Source, *, labelled: bool) -> Sequence[TableFile]:
@@ -270,8 +307,16 @@ class _Scorer:
         return inputs
 
     def predict(self, rows: Rows) -> pa.Table:
-        inputs = self.convert(rows)
-        return pa.table(self._network.predict(self._task, self.warnings.encode(self._schema, inputs)))
+        return pa.table(self._outputs(self.convert(rows)))
+
+    def predict_dicts(self, dicts: Sequence[Dict]) -> list[dict[str, Any]]:
+        predictions = []
+        for inputs in self._dicts.converted(dicts, self.convert):
+            for start, stop in bounded_spans(inputs, self._block_rows, self.layout.converted_texts):
+                columns = self._outputs(inputs.slice(start, stop - start))
+                values = zip(*(each.to_pylist() for each in columns.values()), strict=True)
+                predictions += [dict(zip(columns, row, strict=True)) for row in values]
+        return predictions
 
     def evaluate(self, tables: Sequence[Table]) -> Metrics:
         pooled = reduce(
@@ -289,6 +334,9 @@ class _Scorer:
         if sample.count < 2:
             raise InputError(f"{tables[0]} has one row, which cannot be shuffled. Give some hundreds.")
         return sample
+
+    def _outputs(self, inputs: pa.Table) -> dict[str, pa.Array]:
+        return self._network.predict(self._task, self.warnings.encode(self._schema, inputs))
 
     def _require_targets(self, origin: str) -> None:
         self.warnings.require_a_known_label(self._schema, origin)

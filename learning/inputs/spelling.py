@@ -33,7 +33,9 @@ def canonical(values: pa.Array) -> pa.Array:
 
 def composed(text: pa.Array) -> pa.Array:
     """An accent may be saved as a character of its own. Arrow's utf8_normalize does not join it to its letter."""
-    return _rewritten(text, pc.invert(pc.string_is_ascii(text)), lambda each: unicodedata.normalize("NFC", each))
+    if not (is_ascii := pc.string_is_ascii(text)).false_count:
+        return text
+    return _rewritten(text, pc.invert(is_ascii), lambda each: unicodedata.normalize("NFC", each))
 
 
 def spelt_as(values: pa.Array, known: pa.Array) -> pa.Array:

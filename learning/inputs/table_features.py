@@ -13,7 +13,7 @@ from shardfit.learning.batching.examples import Examples
 from shardfit.learning.inputs.levels import MISSING_CATEGORY
 from shardfit.learning.inputs.number_matrix import number_matrix
 from shardfit.learning.inputs.readings import Readings
-from shardfit.learning.inputs.vocabulary import UNKNOWN, ids_in
+from shardfit.learning.inputs.vocabulary import UNKNOWN, Vocabulary
 
 # Keeps a wild value from overflowing float32 in a column that has no limits. Training rows stay far inside it.
 MOST_DEVIATIONS = 1e6
@@ -47,11 +47,11 @@ class CategoryColumn(Record):
     levels: tuple[str, ...]
 
     @cached_property
-    def _lookup(self) -> pa.Array:
-        return pa.array(self.levels, pa.string())
+    def _lookup(self) -> Vocabulary:
+        return Vocabulary(self.levels)
 
     def codes(self, values: pa.ChunkedArray) -> NDArray[np.int32]:
-        return ids_in(values.fill_null(MISSING_CATEGORY), self._lookup).numpy()
+        return self._lookup.ids(values.fill_null(MISSING_CATEGORY) if values.null_count else values)
 
 
 class Features(Record):

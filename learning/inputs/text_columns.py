@@ -20,7 +20,7 @@ from shardfit.learning.inputs.levels import LevelCounts
 from shardfit.learning.inputs.pretrained import SubwordFeatures
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.text_features import ngrams_of, ragged
-from shardfit.learning.inputs.vocabulary import UNKNOWN, ids_in
+from shardfit.learning.inputs.vocabulary import UNKNOWN, Vocabulary
 
 FREE_TEXT = pa.large_string()
 # A text's hash, in pieces that float32 holds exactly.
@@ -36,13 +36,13 @@ class TextColumn(Record):
     ngrams: tuple[str, ...] = ()
 
     @cached_property
-    def _lookup(self) -> pa.Array:
-        return pa.array(self.ngrams, pa.string())
+    def _lookup(self) -> Vocabulary:
+        return Vocabulary(self.ngrams)
 
     def ids(self, texts: pa.ChunkedArray) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Each distinct known n-gram of each text: its row, and its id."""
         ngrams, lengths = ragged(ngrams_of(texts))
-        rows, ids = _distinct(lengths.numpy(), ids_in(ngrams, self._lookup).numpy())
+        rows, ids = _distinct(lengths.numpy(), self._lookup.ids(ngrams))
         return rows[ids != UNKNOWN], ids[ids != UNKNOWN]
 
 

@@ -21,7 +21,7 @@ from shardfit.configs.encoder import EncoderConfig
 from shardfit.core.records import Record
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.inputs.levels import LevelCounts
-from shardfit.learning.inputs.vocabulary import UNKNOWN, ids_in
+from shardfit.learning.inputs.vocabulary import UNKNOWN, Vocabulary
 
 # A longer word is spelt by its first and last characters.
 SPELLING_LENGTH = 16
@@ -103,23 +103,26 @@ class WordFeatures(Record):
         return self.unicode_aware or unicodedata.is_normalized("NFC", "\n".join(self.vocabularies["words"]))
 
     @cached_property
-    def _lookups(self) -> dict[str, pa.Array]:
-        return {name: pa.array(entries, pa.string()) for name, entries in self.vocabularies.items()}
+    def _lookups(self) -> dict[str, Vocabulary]:
+        return {name: Vocabulary(entries) for name, entries in self.vocabularies.items()}
+
+    def _ids(self, values: pa.Array, vocabulary: str) -> Tensor:
+        return torch.from_numpy(self._lookups[vocabulary].ids(values))
 
     def encode(self, table: pa.Table) -> Examples:
         table, lookups = _with_tokens(table, self.word), self._lookups
         examples, tokens = sentence_structure(table), ragged(table["tokens"])[0]
-        examples["tokens.words"] = ids_in(pc.utf8_lower(tokens), lookups["words"])
+        examples["tokens.words"] = self._ids(pc.utf8_lower(tokens), "words")
         if "characters" in lookups:
             examples["tokens.characters"] = self._spell(tokens)
         if "vectors" in lookups:
-            exact, lowered = (ids_in(each, lookups["vectors"]) for each in (tokens, pc.utf8_lower(tokens)))
+            exact, lowered = (self._ids(each, "vectors") for each in (tokens, pc.utf8_lower(tokens)))
             examples["tokens.vectors"] = torch.where(exact == UNKNOWN, lowered, exact)
         for name in lookups.keys() & {"pos", "entities"}:
-            examples[f"tokens.{name}"] = ids_in(ragged(table[name])[0], lookups[name])
+            examples[f"tokens.{name}"] = self._ids(ragged(table[name])[0], name)
         if "ngrams" in lookups:
             ngrams, examples["ngrams.lengths"] = ragged(_ngrams(table))
-            examples["ngrams.ids"] = ids_in(ngrams, lookups["ngrams"])
+            examples["ngrams.ids"] = self._ids(ngrams, "ngrams")
         return examples
 
     def count_unknown(self, examples: Examples) -> dict[str, int]:
@@ -130,9 +133,7 @@ class WordFeatures(Record):
         distinct = pc.dictionary_encode(tokens)
         characters, lengths = ragged(_spellings(distinct.dictionary.to_pylist()))
         spelt = torch.full((len(lengths), SPELLING_LENGTH), NO_CHARACTER, dtype=torch.int16)
-        spelt[torch.arange(SPELLING_LENGTH) < lengths[:, None]] = ids_in(
-            characters, self._lookups["characters"]
-        ).short()
+        spelt[torch.arange(SPELLING_LENGTH) < lengths[:, None]] = self._ids(characters, "characters").short()
         return spelt[torch.tensor(distinct.indices.to_numpy())]
 
 

@@ -1,22 +1,46 @@
 """Embedding tables that several tasks share, though each task numbers its own words."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from shardfit.learning.runtime.devices import moved
 
 UNKNOWN = 0
+_FEW_VALUES = 64
 
 
 def ids_in(values: pa.Array, vocabulary: pa.Array) -> Tensor:
     """Each value's position in the vocabulary, counted from 1, since 0 stands for all that it lacks."""
     return torch.from_numpy(np.asarray(pc.index_in(values, vocabulary).fill_null(UNKNOWN - 1), dtype=np.int32) + 1)
+
+
+class Vocabulary:
+    """Arrow hashes a whole vocabulary for each look-up, which takes far longer than finding a few values."""
+
+    def __init__(self, entries: Sequence[str]) -> None:
+        self._entries = entries
+
+    @cached_property
+    def _array(self) -> pa.Array:
+        return pa.array(self._entries, pa.string())
+
+    @cached_property
+    def _ids(self) -> dict[str | None, int]:
+        return {entry: at for at, entry in reversed(list(enumerate(self._entries, start=1)))}
+
+    def ids(self, values: pa.Array | pa.ChunkedArray) -> NDArray[np.int32]:
+        """As `ids_in` gives them."""
+        if len(values) > max(len(self._entries) // 20, _FEW_VALUES):
+            return ids_in(values, self._array).numpy()
+        return np.array([self._ids.get(each, UNKNOWN) for each in values.to_pylist()], np.int32)
 
 
 class SharedEmbedding(nn.Module):

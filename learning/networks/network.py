@@ -77,7 +77,8 @@ class Network(Learner):
 
     @torch.no_grad()
     def infer(self, task: str, examples: Examples) -> Tensor:
-        self.eval()
+        if self.training:
+            self.eval()
         if not row_count(examples):
             return torch.empty(0, self.tasks[task].target.outputs)
         outputs, texts = self.infer_without_texts(task, examples), self._layers[task].texts

@@ -1,5 +1,7 @@
 """A random sample of a stream of rows, in bounded memory."""
 
+from functools import cached_property
+
 import numpy as np
 import pyarrow as pa
 
@@ -8,6 +10,7 @@ from shardfit.learning.inputs.number_matrix import number_matrix
 _MOST_ROWS = 20_000
 _MOST_CELLS = 2_000_000
 _MOST_BYTES = 32 << 20
+_NO_ROWS = pa.table({})
 
 
 def rows_that_fit(table: pa.Table, most: int = _MOST_ROWS) -> int:
@@ -20,17 +23,32 @@ class RowSample:
     """Every row has the same chance, and the rows keep their order. `count` is how many it was given."""
 
     def __init__(self, most: int = 4_000) -> None:
-        self._most, self._random, self.count = most, np.random.default_rng(0), 0
+        self._most, self.count = most, 0
         self._draws = np.empty(0)
-        self.rows: pa.Table = pa.table({})
+        self._rows = _NO_ROWS
+        # Drawn from only when the next comes or the sample is asked for, which a lone prediction never does.
+        self._waiting: pa.Table | None = None
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(0)
+
+    @property
+    def rows(self) -> pa.Table:
+        self._draw()
+        return self._rows
 
     def add(self, table: pa.Table) -> None:
-        if not len(table):
+        if len(table):
+            self._draw()
+            self._waiting, self.count = table, self.count + len(table)
+
+    def _draw(self) -> None:
+        if (table := self._waiting) is None:
             return
-        self._most = rows_that_fit(table, self._most)
+        self._most, self._waiting = rows_that_fit(table, self._most), None
         draws = np.concatenate([self._draws, self._random.random(len(table))])
         kept = np.sort(np.argsort(draws)[: self._most])
-        earlier = [self.rows.take(kept[kept < len(self._draws)])] if self.count else []
+        earlier = [self._rows.take(kept[kept < len(self._draws)])] if len(self._draws) else []
         later = table.take(kept[kept >= len(self._draws)] - len(self._draws))
-        self.rows, self._draws = pa.concat_tables([*earlier, later]).combine_chunks(), draws[kept]
-        self.count += len(table)
+        self._rows, self._draws = pa.concat_tables([*earlier, later]).combine_chunks(), draws[kept]

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardfit.core.errors import InputError
-from shardfit.core.limits import LONGEST_TEXT
+from shardfit.core.limits import LONGEST_SENTENCE, LONGEST_TEXT
 from shardfit.learning.inputs.number_matrix import as_column
 from shardfit.learning.inputs.readings import Readings
 from shardfit.learning.inputs.spelling import canonical, composed, spelt_as
@@ -19,9 +19,10 @@ from shardfit.learning.inputs.text_features import WordFeatures
 from shardfit.learning.networks.task_schema import TaskSchema, TaskSettings
 from shardfit.learning.promotion.profiles import TARGET
 from shardfit.learning.targets.row_weights import WEIGHT
+from shardfit.storage.columns.memo import Memo
 from shardfit.storage.columns.number_columns import NumberColumns
 from shardfit.storage.values.cells import SHEET_ERRORS, are_numbers, plain_text, read_cells
-from shardfit.storage.values.number_forms import TRUTHS, are_truths
+from shardfit.storage.values.number_forms import TRUTHS, are_truths, matches
 from shardfit.storage.values.rows import Rows
 
 
@@ -44,6 +45,7 @@ class Layout:
     # Where a fitted model clips each number.
     limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     texts: Sequence[str] = ()
+    _memo: Memo = field(default_factory=Memo, init=False, compare=False, repr=False)
 
     @property
     def input_columns(self) -> list[str]:
@@ -74,10 +76,7 @@ class Layout:
         numbers = as_column(columns.matrix(self.numbers))
         if infinite is not None:
             infinite.update(columns.infinite)
-        categories = {
-            name: spelt_as(self._text(rows, name, name), pa.array(self.known.get(name, ()), pa.string()))
-            for name in self.categories
-        }
+        categories = {name: self._category(rows, name) for name in self.categories}
         return pa.table(
             numbers | categories | {name: self._free_text(rows, name).cast(FREE_TEXT) for name in self.texts}
         )
@@ -114,14 +113,21 @@ class Layout:
     def _number_columns(self, rows: Rows) -> NumberColumns:
         classes = [] if self.settings.kind.predicts_numbers else [self.target_column]
         notation = rows.notation.for_model(self.readings, {*self.categories, *self.texts, *classes})
-        return NumberColumns(replace(rows, notation=notation), self.settings.read, self.limits)
+        return NumberColumns(replace(rows, notation=notation), self.settings.read, self.limits, self._memo)
+
+    def _category(self, rows: Rows, name: str) -> pa.Array:
+        def read() -> pa.Array:
+            return spelt_as(self._text(rows, name, name), pa.array(self.known.get(name, ()), pa.string()))
+
+        return read() if name in self.readings.forms_by_name else self._memo.converted(name, rows.table[name], read)
 
     def _free_text(self, rows: Rows, name: str) -> pa.Array:
         texts = read_cells(rows, name, self.settings.read, SHEET_ERRORS).text.fill_null("")
         if (too_long := np.asarray(pc.utf8_length(texts)) > LONGEST_TEXT).any():
             raise InputError(
                 f"{rows.place(int(too_long.argmax()))}: the text is longer than the limit of {LONGEST_TEXT:,} "
-                "characters. Shorten it, or split it into several rows."
+                "characters. Shorten it, or split it into several rows.",
+                column=name,
             )
         return texts
 
@@ -190,7 +196,9 @@ class SentenceLayout(Layout):
             # In a file of word and label, the labels stand where the tags are due.
             absent = {"", "_", *self.known.get(TARGET, ())} - set(self.known.get(name, ())) | {""}
             if len(rows) and absent.issuperset(pc.list_flatten(table[name]).unique().to_pylist()):
-                raise InputError(f"{rows.origin} has no {name} column, which the model takes as input. Add it.")
+                raise InputError(
+                    f"{rows.origin} has no {name} column, which the model takes as input. Add it.", column=name
+                )
         return table
 
     def identifying(self, converted: pa.Table) -> pa.Table:
@@ -209,17 +217,17 @@ class SentenceLayout(Layout):
         lengths = np.asarray(pc.list_value_length(tokens).fill_null(0))
         wrong = (np.asarray(pc.list_value_length(column).fill_null(0)) != lengths) | (lengths == 0)
         if name == "heads" and not wrong.any():
-            column = column.cast(pa.list_(pa.int64()))
-            wrong[
-                np.asarray(pc.list_parent_indices(column))[np.asarray(column.flatten()) >= lengths.repeat(lengths)]
-            ] = True
-        if wrong.any():
+            text = column.flatten().cast(pa.string())
+            heads = pc.if_else(matches(text, r"^-?\d{1,9}$"), text, str(LONGEST_SENTENCE)).cast(pa.int64())
+            wrong[np.arange(len(rows)).repeat(lengths)[np.asarray(heads) >= lengths.repeat(lengths)]] = True
+        if (wrong := wrong | (lengths > LONGEST_SENTENCE)).any():
             raise InputError(
                 f"{rows.place(int(wrong.argmax()))}: {name} must have one entry for each token, a sentence at least "
-                "one token, and a head must be a token's index or -1."
+                f"one token and at most {LONGEST_SENTENCE:,}, and a head must be a token's index or -1.",
+                column=name,
             )
         if name == "heads":
-            return column
+            return column.cast(pa.list_(pa.int64()))
         words = pc.dictionary_encode(column.flatten().cast(pa.string()))
         spellings = composed(words.dictionary) if self.composes_tokens else words.dictionary
         return pa.ListArray.from_arrays([0, *lengths.cumsum().tolist()], spellings.take(words.indices))

@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 from shardfit.configs.reading import ReadConfig
 from shardfit.core.errors import InputError
 from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn
-from shardfit.storage.values.cells import Cells, Matrix, read_cells, typed_numbers
+from shardfit.storage.columns.memo import Memo
+from shardfit.storage.values.cells import Cells, Matrix, marks_for, read_cells, typed_numbers
 from shardfit.storage.values.dates import SET_YEAR_ORDER, Moments, numbered_days, on_clock_of
 from shardfit.storage.values.durations import SHORT_CLOCK, parse_durations
-from shardfit.storage.values.number_forms import TRUTHS, Flags, Floats, matches
-from shardfit.storage.values.rows import MIXED, Rows
+from shardfit.storage.values.number_forms import TRUTHS, Flags, Floats, cast_to_floats, matches
+from shardfit.storage.values.rows import Rows
 
 # Its square, summed over any number of rows, is still finite.
 _LARGEST_NUMBER = 1e100
@@ -26,9 +27,9 @@ _OTHER_WAYS = "add it to read.missing, or list the column under the task's categ
 class NumberColumns:
     """The notation of `rows` knows the model's readings. `limits` are those at which it clips each column."""
 
-    def __init__(self, rows: Rows, read: ReadConfig, limits: Mapping[str, tuple[float, float]]) -> None:
+    def __init__(self, rows: Rows, read: ReadConfig, limits: Mapping[str, tuple[float, float]], memo: Memo) -> None:
         self._rows, self._read, self._readings, self._limits = rows, read, rows.notation.knows, limits
-        self.infinite = Counter[str]()
+        self._memo, self.infinite = memo, Counter[str]()
 
     def matrix(self, names: Sequence[str]) -> Matrix:
         """NaN stands for a value that is missing or infinite."""
@@ -48,7 +49,8 @@ class NumberColumns:
                 done.update(positions)
         for position, name in enumerate(names):
             if position not in done:
-                matrix[:, position] = parts[name] if name in parts else self._input(name, is_boolean=name in booleans)
+                read = self._truths if name in booleans else self._number
+                matrix[:, position] = parts[name] if name in parts else read(name)
         return matrix
 
     def target(self, name: str) -> Floats:
@@ -73,7 +75,24 @@ class NumberColumns:
         self._refuse(name, cells, cells.numbers > _LARGEST_WEIGHT, needs, "infinite or too large", "Correct the value")
         return cells.numbers
 
-    def _input(self, name: str, *, is_boolean: bool) -> Floats:
+    def _number(self, name: str) -> Floats:
+        """Text that is as a program writes it needs only a cast, if nothing suggests another reading."""
+        column, read = self._rows.table[name], self._read
+        if column.type == pa.string() and not read.missing and self._readings.form_of(name).unit != "%":
+            low, high = np.clip(self._limits.get(name, (-np.inf, np.inf)), -_LARGEST_NUMBER, _LARGEST_NUMBER)
+            marks = marks_for(self._rows, name, read)
+            numbers = cast_to_floats(column) if marks.decimal == marks.settled.get(".") == "." else None
+            if numbers is not None and not ((numbers < low) | (numbers > high)).any():
+                return numbers
+        return self._input(name)
+
+    def _truths(self, name: str) -> Floats:
+        def read() -> pa.Array:
+            return pa.array(self._input(name, is_boolean=True))
+
+        return np.asarray(self._memo.converted(name, self._rows.table[name], read, only=_is_word))
+
+    def _input(self, name: str, *, is_boolean: bool = False) -> Floats:
         cells = read_cells(self._rows, name, self._read)
         numbers, unread = cells.numbers, cells.is_word
         if is_boolean and unread.any():
@@ -91,7 +110,7 @@ class NumberColumns:
         cells = read_cells(self._rows, name, self._read)
         seconds = parse_durations(cells.texts.distinct)[cells.texts.codes] if cells.texts else cells.numbers * np.nan
         # A sheet stores them as days. Round numbers could be in any unit, but not one such as 0.0069444.
-        if self._rows.table[name].type == MIXED and (np.abs(cells.numbers - cells.numbers.round(4)) > 1e-9).any():
+        if self._rows.notation.is_sheet and (np.abs(cells.numbers - cells.numbers.round(4)) > 1e-9).any():
             seconds = np.where(np.isnan(seconds), (cells.numbers * SECONDS_PER_DAY).round(3), seconds)
         fix = f"Write it as 14:05:00, {_OTHER_WAYS}"
         self._refuse(name, cells, np.isnan(seconds) & ~cells.is_gap, "times or durations", "neither", fix)
@@ -171,8 +190,8 @@ class NumberColumns:
     def _fits_only_the_other_mark(self, name: str, cells: Cells) -> Flags:
         """Where the mark was a guess, as for 1.040 in a column that training had from 800 to 1100."""
         shown, texts = self._rows.notation.marks.get(name), cells.texts
-        is_guess = shown and not (shown.rows or self._read.decimal or self._readings.form_of(name).met)
-        if not (is_guess and texts and name in self._limits):
+        is_settled = (shown and shown.rows) or self._read.decimal or self._readings.form_of(name).met
+        if is_settled or not (texts and texts.numbers.in_doubt and name in self._limits):
             return cells.is_unsure
         low, high = self._limits[name]
         may_fit = np.any([(low <= each) & (each <= high) for each in map(texts.numbers.by, MARKS)], axis=0)
@@ -211,5 +230,11 @@ class NumberColumns:
         more = f", and at least {len(others) - _MOST_NAMED:,} more" if len(others) > _MOST_NAMED else ""
         also = f" See also {named}{more}." if others else ""
         raise InputError(
-            f"{rows.place(first)}: the column {name!r} needs {needs}, but {shown[first]} is {fault}.{also} {fix}."
+            f"{rows.place(first)}: the column {name!r} needs {needs}, but {shown[first]} is {fault}.{also} {fix}.",
+            column=name,
         )
+
+
+def _is_word(value: object) -> bool:
+    """How a number is read depends on its file, and an infinite one must be counted."""
+    return str(value).lower() in TRUTHS

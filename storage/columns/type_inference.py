@@ -242,7 +242,7 @@ class ColumnSummary:
     def _add_notation(self, texts: Texts) -> None:
         numbers, counts = texts.numbers, texts.counts
         self.marks += texts.evidence
-        self.met |= {sign for sign, where in numbers.in_doubt().items() if where.any()}
+        self.met |= numbers.in_doubt.keys()
         self.units += Counter({unit: int(counts[where].sum()) for unit, where in numbers.units.items()})
         if "%" in numbers.units:
             self._add_percentages(numbers.by_either[numbers.units["%"]])

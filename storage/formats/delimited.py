@@ -36,8 +36,7 @@ class CsvFile(TableFile):
             width = len(grid.header.names)
             # A table of one column shows no separator.
             notation = Notation(delimiter=splitter.dialect.delimiter if width > 1 else None)
-            for rows in grid.rows(splitter.pieces(rows_per_block(width)), title):
-                yield replace(rows, notation=notation)
+            yield from grid.rows(splitter.pieces(rows_per_block(width)), title, notation)
 
     @contextmanager
     def _table(self) -> Iterator[tuple[Grid, "_Splitter", Sequence[Record]]]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardfit.configs.reading import ReadConfig
 from shardfit.core.errors import InputError
-from shardfit.storage.formats.json_tables import values_as_array
+from shardfit.storage.formats.python_values import LISTS, as_array
 from shardfit.storage.tables.first_rows import with_notation
 from shardfit.storage.tables.headers import Header, folded
 from shardfit.storage.tables.totals import Sums, without_sums
@@ -59,6 +59,5 @@ def _as_array(column: pd.Series) -> pa.Array:
     if not (kind == np.dtype(object) or isinstance(kind, pd.IntervalDtype | pd.PeriodDtype) or kind.kind == "c"):
         return pa.array(column, from_pandas=True)
     values = column.astype(object).where(column.notna(), None).tolist()
-    values = [list(map(str, each)) if isinstance(each, list | tuple | set | np.ndarray) else each for each in values]
-    # Among other values, a list is its JSON, as in a file.
-    return pa.array(values) if set(map(type, values)) - {type(None)} == {list} else values_as_array(values)
+    holds_lists = all(each is None or isinstance(each, LISTS) for each in values) and column.notna().any()
+    return as_array(values, str(column.name), holds_lists=holds_lists)

@@ -1,8 +1,7 @@
 """Tables in JSON: an object on each line, or one array of objects."""
 
 import json
-from collections.abc import Iterator, Sequence
-from decimal import Decimal
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,9 +10,10 @@ import pyarrow as pa
 
 from shardfit.core.errors import InputError
 from shardfit.core.limits import LARGEST_JSON_ARRAY
+from shardfit.storage.formats.python_values import as_array
 from shardfit.storage.tables.headers import Header
 from shardfit.storage.tables.table_file import TableFile, in_lists
-from shardfit.storage.values.rows import Rows, mixed, rows_per_block
+from shardfit.storage.values.rows import Rows, rows_per_block
 
 _ROWS_THAT_NAME_KEYS = 10_000
 _ADVICE = 'Give each row as an object such as {"age": 39}: one on each line, or all in one array.'
@@ -41,7 +41,7 @@ class JsonFile(TableFile):
                         f"{self}, {unit} {number} has the key {min(record.keys() - known)!r}, which the first "
                         f"{_ROWS_THAT_NAME_KEYS:,} {unit}s lack. Add it to the first {unit}, as null."
                     )
-            columns = [values_as_array([record.get(key) for _, record, _ in block]) for key in keys]
+            columns = [as_array([record.get(key) for _, record, _ in block], key) for key in keys]
             rows = Rows(pa.table(columns, names=header.names), str(self), unit, np.array([at for at, _, _ in block]))
             header.check_copies(rows, self.used)
             yield rows
@@ -96,19 +96,3 @@ class JsonFile(TableFile):
             raise InputError(
                 f"{self}, line {first_line} is not valid JSON: it has too many levels or digits. {_ADVICE}"
             ) from error
-
-
-def values_as_array(values: Sequence[Any]) -> pa.Array:
-    """Python values as one column. Of several types, they become text, with the numbers marked as such."""
-    kinds = set(map(type, values)) - {type(None)}
-    fits_a_float = kinds <= {int, float} and all(abs(value) < 2**53 for value in values if type(value) is int)
-    if fits_a_float or kinds == {str} or kinds == {bool}:
-        return pa.array(values)
-    units = ["" if isinstance(value, float | np.floating | Decimal) else None for value in values]
-    return mixed(pa.array(list(map(_as_text, values)), pa.string()), pa.array(units, pa.string()))
-
-
-def _as_text(value: Any) -> str | None:
-    if value is None or value != value:  # NaN
-        return None
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)

@@ -18,6 +18,7 @@ from shardfit.storage.fs.bounded import check_expansion
 from shardfit.storage.tables.grids import OPENING_RECORDS, Grid, Piece, Record, find_start
 from shardfit.storage.tables.headers import Header
 from shardfit.storage.tables.table_file import TableFile, in_lists
+from shardfit.storage.values.notation import Notation
 from shardfit.storage.values.rows import Rows, rows_per_block
 
 
@@ -49,7 +50,7 @@ class _Workbook(TableFile):
             # An empty row is counted for a note or, in a table of one column, is a missing value.
             fitted = (self._fitted(record, width) for record in _with_gaps(records, grid.first.line))
             blocks = in_lists(fitted, rows_per_block(width), lambda record: sum(map(len, record.fields)))
-            yield from grid.rows(map(_as_piece, blocks), title)
+            yield from grid.rows(map(_as_piece, blocks), title, Notation(is_sheet=True))
 
     def _sheets(self, file: IO[bytes]) -> dict[str, _Sheet]:
         raise NotImplementedError

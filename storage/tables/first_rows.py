@@ -18,11 +18,11 @@ def with_notation(blocks: Iterable[Rows], used: Collection[str]) -> Iterator[Row
     notation = None
     for rows in blocks:
         if notation is None and len(rows):
-            notation = _notation_of(rows.table, used, rows.notation.delimiter)
+            notation = _notation_of(rows.table, used, rows.notation)
         yield replace(rows, notation=notation) if notation else rows
 
 
-def _notation_of(table: pa.Table, used: Collection[str], delimiter: str | None) -> Notation:
+def _notation_of(table: pa.Table, used: Collection[str], usual: Notation) -> Notation:
     marks, orders = {}, {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         if (used and name not in used) or (text := typed_by_hand(column)) is None:
@@ -36,4 +36,4 @@ def _notation_of(table: pa.Table, used: Collection[str], delimiter: str | None) 
             marks[name] = texts.evidence
         if numbers < len(texts.distinct):
             orders[name] = Moments(texts.distinct).evidence(texts.counts)
-    return Notation(marks, orders, delimiter)
+    return replace(usual, marks=marks, orders=orders)

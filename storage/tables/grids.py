@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from shardfit.core.errors import InputError
 from shardfit.storage.tables.headers import Header, folded
 from shardfit.storage.tables.table_file import TableFile
+from shardfit.storage.values.notation import Notation
 from shardfit.storage.values.rows import Rows, counted, mixed
 
 OPENING_RECORDS = 100
@@ -84,18 +85,18 @@ class Grid:
         names = first.fields if is_header else _given_names(file, first, unit)
         return cls(file, unit, Header.of(names, str(file), file.wanted, file.read), first, is_header)
 
-    def rows(self, pieces: Iterable[Piece], title: Sequence[Record]) -> Iterator[Rows]:
+    def rows(self, pieces: Iterable[Piece], title: Sequence[Record], notation: Notation) -> Iterator[Rows]:
         notes = []
         if title:
             words = " ".join(" ".join(title[0].fields).split())[:60]
             notes.append(f"{counted(len(title), self.unit)} stood above the table, as a title does: {words!r}.")
         for piece in pieces:
-            rows = self._as_rows(piece._replace(notes=(*notes, *piece.notes)))
+            rows = self._as_rows(piece._replace(notes=(*notes, *piece.notes)), notation)
             self.header.check_copies(rows, self.file.used)
             notes = []
             yield rows
 
-    def _as_rows(self, piece: Piece) -> Rows:
+    def _as_rows(self, piece: Piece, notation: Notation) -> Rows:
         cells, starts, names = piece.fields.values, np.asarray(piece.fields.offsets), self.header.names
         sizes, starts = np.diff(starts), starts[:-1]
         is_filled = np.asarray(pc.binary_length(pc.utf8_trim_whitespace(cells))) > 0
@@ -110,7 +111,7 @@ class Grid:
         blank = pa.repeat("", len(starts))
         table = pa.table({name: piece.take(starts + at) if at < width else blank for at, name in enumerate(names)})
         notes = [f"The header stands again in {self.unit} {piece.lines[at]}, which is no row." for at in headers]
-        return Rows(table, str(self.file), self.unit, lines, empty, (*piece.notes, *notes))
+        return Rows(table, str(self.file), self.unit, lines, empty, (*piece.notes, *notes), notation)
 
     def _check_widths(self, sizes: NDArray[np.int32], overflows: NDArray[np.bool_], lines: NDArray[np.int64]) -> int:
         if not len(sizes):

@@ -30,9 +30,9 @@ class Texts:
     """A column of text. Most columns repeat their values, so each distinct one is parsed once."""
 
     def __init__(self, column: pa.Array) -> None:
-        encoded = pc.dictionary_encode(column.fill_null(""))
-        self.distinct, self.codes = composed(pc.utf8_trim_whitespace(encoded.dictionary)), encoded.indices.to_numpy()
-        self.numbers = parse_numbers(self.distinct)
+        encoded = pc.dictionary_encode(column.fill_null("") if column.null_count else column)
+        self.distinct, self.indices = composed(pc.utf8_trim_whitespace(encoded.dictionary)), encoded.indices
+        self.codes, self.numbers = self.indices.to_numpy(), parse_numbers(self.distinct)
 
     @cached_property
     def counts(self) -> NDArray[np.int64]:
@@ -45,7 +45,7 @@ class Texts:
     def read_by(self, marks: Marks) -> Floats:
         """Each distinct value's number, or NaN."""
         numbers = self.numbers.by(marks.decimal)
-        for sign, where in self.numbers.in_doubt().items():
+        for sign, where in self.numbers.in_doubt.items():
             numbers = np.where(
                 where, self.numbers.by(marks.settled[sign]) if sign in marks.settled else np.nan, numbers
             )
@@ -117,7 +117,7 @@ def read_cells(rows: Rows, name: str, read: ReadConfig, known: Collection[str] =
     blanks = ["", *read.missing, *(error for error in SHEET_ERRORS if error not in known)]
     if pa.types.is_decimal(column.type):
         return replace(_from_text(column.cast(pa.string()), read, blanks, Marks.throughout(".")), texts=None)
-    marks = Marks.throughout(read.decimal) if read.decimal else rows.notation.marks_of(name)
+    marks = marks_for(rows, name, read)
     if column.type == MIXED:
         return _from_mixed(column, read, blanks, marks)
     try:
@@ -125,9 +125,14 @@ def read_cells(rows: Rows, name: str, read: ReadConfig, known: Collection[str] =
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
         raise InputError(
             f"{rows.origin}: the column {name!r} holds {column.type}, which is neither a number nor a category. "
-            "Split it into plain columns, or list it under the task's ignore."
+            "Split it into plain columns, or list it under the task's ignore.",
+            column=name,
         ) from error
     return _from_text(text, read, blanks, marks)
+
+
+def marks_for(rows: Rows, name: str, read: ReadConfig) -> Marks:
+    return Marks.throughout(read.decimal) if read.decimal else rows.notation.marks_of(name)
 
 
 def typed_numbers(rows: Rows, names: Sequence[str], read: ReadConfig) -> Iterator[tuple[list[int], Matrix]]:
@@ -161,13 +166,13 @@ def _from_numbers(column: pa.Array, read: ReadConfig) -> Cells:
 def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: Marks) -> Cells:
     texts = Texts(column)
     distinct, codes, numbers, either = texts.distinct, texts.codes, texts.read_by(marks), texts.numbers.by_either
-    missing = np.asarray(pc.is_in(distinct, pa.array(blanks)))
+    missing = np.asarray(pc.is_in(distinct, pa.array(blanks, pa.string())))
     missing = missing | _is_marker(np.where(np.isnan(numbers), either, numbers), read)
     if (is_word := np.isnan(either) & ~missing).any():
         is_word[is_word] = pc.invert(pc.is_in(pc.ascii_lower(distinct.filter(is_word)), _MISSING_WORDS))
     is_unsure = np.isnan(numbers) & ~np.isnan(either) & ~missing
     texts.forget(missing)
-    values = pc.if_else(missing, _NO_TEXT, distinct).take(codes)
+    values = (pc.if_else(missing, _NO_TEXT, distinct) if missing.any() else distinct).take(texts.indices)
     return Cells(values, np.where(missing, np.nan, numbers)[codes], is_word[codes], is_unsure[codes], texts)
 
 

@@ -16,6 +16,7 @@ from shardfit.configs.reading import DateOrder
 from shardfit.learning.inputs.readings import MARKS, DateColumn, Mark, NumberForm, Readings
 
 _USUAL_MARKS: dict[str | None, Mark] = {";": ",", ",": "."}
+_NO_READINGS = Readings()
 
 
 @dataclass
@@ -71,7 +72,8 @@ class Notation:
     marks: Mapping[str, Evidence] = field(default_factory=dict)
     orders: Mapping[str, Evidence] = field(default_factory=dict)
     delimiter: str | None = None
-    knows: Readings = field(default_factory=Readings)
+    is_sheet: bool = False
+    knows: Readings = _NO_READINGS
 
     def for_model(self, readings: Readings, categories: Collection[str]) -> Self:
         """Categories are no numbers, so they say nothing about how those are written."""

@@ -14,7 +14,8 @@ from shardfit.learning.inputs.readings import MARKS, Mark
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
-_NO_TEXT = pa.scalar(None, pa.string())
+_NO, _NO_TEXT = pa.scalar(False), pa.scalar(None, pa.string())
+_TRIED = 100
 _SPACES = r"\p{Zs}'" "\N{RIGHT SINGLE QUOTATION MARK}"
 _MINUS = "\\-\N{MINUS SIGN}"
 _PLAIN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
@@ -53,23 +54,27 @@ class Numbers(NamedTuple):
     def by_either(self) -> Floats:
         return np.where(np.isnan(self.by_point), self.by_comma, self.by_point)
 
+    @property
     def in_doubt(self) -> dict[Mark, Flags]:
-        """Where the texts such as 1.234 are, and those such as 1,234. Either sign may group thousands."""
+        """Where any texts such as 1.234 are, and any such as 1,234. Either sign may group thousands."""
         point, comma = np.abs(self.by_point), np.abs(self.by_comma)
-        return {".": point < comma, ",": comma < point}
+        return {sign: where for sign, where in zip(MARKS, (point < comma, comma < point), strict=True) if where.any()}
 
 
 def parse_numbers(text: pa.Array) -> Numbers:
-    has_point, has_comma = (np.asarray(pc.match_substring(text, sign)) for sign in MARKS)
+    has_comma = np.asarray(pc.find_substring(text, ",")) >= 0
     dotted = pc.replace_substring(text, ",", ".") if has_comma.any() else text
-    numbers, units = _as_floats(dotted, is_plain := matches(dotted, _PLAIN)), dict[str, Flags]()
+    point = np.asarray(pc.find_substring(dotted, "."))
+    if (numbers := cast_to_floats(dotted)) is None:
+        numbers = _as_floats(dotted, matches(dotted, _PLAIN))
+    has_point, units = (point >= 0) & ~has_comma, dict[str, Flags]()
     # What each is if its sign groups thousands.
-    grouped, may_group = np.full(len(text), np.nan), (has_point | has_comma) & (np.abs(numbers) >= 1)
-    if may_group.any():
-        may_group &= matches(dotted, r"^[+-]?[1-9]\d?\d?\.\d\d\d$")
+    grouped, may_group = np.full(len(text), np.nan), (point > 0) & (np.abs(numbers) >= 1) & (np.abs(numbers) < 1000)
+    if (may_group := may_group & (np.asarray(pc.binary_length(text)) == point + 4)).any():
+        may_group[may_group] = matches(dotted.filter(may_group), r"^[+-]?[1-9]\d?\d?\.\d\d\d$")
         grouped[may_group] = np.round(numbers[may_group] * 1000)
     by_point, by_comma = np.where(has_comma, grouped, numbers), np.where(has_point, grouped, numbers)
-    if (rest := ~is_plain).any():
+    if (rest := np.isnan(numbers)).any():
         rest &= matches(text, _MAY_BE_FORMATTED)
     if rest.any():
         by_point[rest], by_comma[rest], found = _parse_formatted(text.filter(rest))
@@ -80,7 +85,7 @@ def parse_numbers(text: pa.Array) -> Numbers:
 
 
 def matches(text: pa.Array, pattern: str) -> Flags:
-    return np.array(pc.match_substring_regex(text, pattern).fill_null(False))
+    return np.array(pc.match_substring_regex(text, pattern).fill_null(_NO))
 
 
 def are_truths(words: Collection[str]) -> bool:
@@ -89,6 +94,16 @@ def are_truths(words: Collection[str]) -> bool:
     spelled_out = lowered <= {"false", "true", "no", "yes", "0", "1"}
     paired = lowered == {word for pair in _TRUTH_PAIRS if lowered.issuperset(pair) for word in pair}
     return (spelled_out or paired) and {TRUTHS[word] for word in lowered} == {0, 1}
+
+
+def cast_to_floats(text: pa.Array | pa.ChunkedArray) -> Floats | None:
+    """None unless all are written as a program writes numbers. Failing on many is slow, so a few are tried first."""
+    try:
+        if len(text) > _TRIED:
+            text[:_TRIED].cast(pa.float64())
+        return np.array(text.cast(pa.float64()))
+    except pa.ArrowInvalid:
+        return None
 
 
 def _parse_formatted(text: pa.Array) -> Numbers:
