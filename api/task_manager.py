@@ -11,7 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 from shardfit.configs.loading import ConfigSource, hocon_values, load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
-from shardfit.flows.runtime.checks import check_job
+from shardfit.flows.runtime.checks import check_job, check_places
+from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.learning.batching.batches import shard_batches
 from shardfit.learning.batching.epoch_sizes import EpochSizes, rows_per_epoch
 from shardfit.learning.batching.planning import EpochPlan, Shard
@@ -187,13 +188,14 @@ class TaskManager:
 
     @cached_property
     def _jobs(self) -> dict[str, PrepareJob]:
-        config = self._inline
-        found, model = check_job(config), describe_model(config)
-        jobs = {name: PrepareJob(config, files, locate_prepared(config, files, model)) for name, files in found.items()}
-        for job in jobs.values():
-            if not job.prepared.exists():
-                run_job(prepare, job, config.compute)
-        return jobs
+        if not self.config.queries():
+            return _prepared(self._inline)
+        from shardfit.storage.sql.snapshots import Snapshots
+
+        with store_credentials(self.config):
+            check_places(self._inline)
+            with Snapshots(self._inline, None).held() as config:
+                return _prepared(config)
 
     @cached_property
     def _setup(self) -> RunSpec:
@@ -211,3 +213,12 @@ class TaskManager:
     def _network(self) -> Learner:
         with own_generators():
             return self._setup.new_network()
+
+
+def _prepared(config: Config) -> dict[str, PrepareJob]:
+    found, model = check_job(config), describe_model(config)
+    jobs = {name: PrepareJob(config, files, locate_prepared(config, files, model)) for name, files in found.items()}
+    for job in jobs.values():
+        if not job.prepared.exists():
+            run_job(prepare, job, config.compute)
+    return jobs

@@ -28,6 +28,7 @@ from shardfit.configs.section import (
     base_of,
     used_by,
 )
+from shardfit.configs.sql.query import Query
 from shardfit.configs.sync_modes import Dispatch
 from shardfit.configs.task import TaskConfig
 from shardfit.configs.task_types import TASK_TYPES
@@ -112,8 +113,8 @@ class Config(Section):
     credentials: str | None = Field(
         None,
         pattern=r"^[a-z0-9-]+$",
-        description="The name of a Prefect Secret block that holds the store's credentials, as a JSON object of "
-        "environment variables. Unset, they come from the environment.",
+        description="The name of a Prefect Secret block that holds the credentials of the store and of databases, as a "
+        "JSON object of environment variables. Unset, they come from the environment.",
     )
     seed: int = Field(0, description="Fixes the starting weights, the order of the rows and dropout.")
     tasks: dict[str, TaskConfig] = Field(min_length=1, description="What to learn, by name.")
@@ -131,6 +132,12 @@ class Config(Section):
     @property
     def has_own_module(self) -> bool:
         return _has_own_module(self.tasks)
+
+    def queries(self) -> dict[str, Query]:
+        """By key, the splits that come from a database."""
+        return {
+            f"tasks.{name}.{split}": each for name, task in self.tasks.items() for split, each in task.queries().items()
+        }
 
     def named_metrics(self) -> dict[str, str]:
         """By key, the metrics that pick the best epoch and decide at the gate."""

@@ -16,7 +16,6 @@ from shardfit.configs.section import (
     Conditions,
     ImportName,
     Levels,
-    Locations,
     MaybeLocations,
     OneOf,
     Section,
@@ -25,6 +24,7 @@ from shardfit.configs.section import (
     Words,
     used_by,
 )
+from shardfit.configs.sql.query import FilesOrQuery, Query
 from shardfit.configs.task_types import TABLE_WITH_LABEL_LISTS, TASK_TYPES, TaskType
 from shardfit.configs.threshold import Threshold
 from shardfit.core.locations import redacted_within
@@ -49,7 +49,10 @@ class TaskConfig(Section):
     depends: MaybeLocations = Field(
         (), description="Other files that module reads, such as a vocabulary. An edit to one starts a new run."
     )
-    train: Locations = Field(description="The training data: a path or fsspec URL, a glob, or a list of them.")
+    train: FilesOrQuery = Field(
+        description="The training data: a path or fsspec URL, a glob, or a list of them. Or a query on PostgreSQL or "
+        "SQLite, as {sql: SELECT ..., url: postgresql://USER@HOST/DATABASE}, which dev and test take too."
+    )
     target: str | None = Field(
         None,
         description="The column to predict. For CoNLL-U it is a field, such as upos or deprel. For CoNLL columns "
@@ -60,10 +63,10 @@ class TaskConfig(Section):
         description="The column that holds the text of a text task. In a table, the columns to read as free text; "
         "unset, they are those whose values are phrases that rarely repeat.",
     )
-    dev: Locations | None = Field(
+    dev: FilesOrQuery | None = Field(
         None, description="The data that picks the best epoch. Unset, a share of train is held out."
     )
-    test: Locations | None = Field(None, description="Data that is scored once, with the saved model.")
+    test: FilesOrQuery | None = Field(None, description="Data that is scored once, with the saved model.")
     dev_fraction: Share = Field(
         0.1,
         description="The share of train to hold out when there is no dev file. With 0, every row is "
@@ -191,6 +194,14 @@ class TaskConfig(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_queries(self) -> Self:
+        if (queries := self.queries()) and (self.type == TORCH or self.kind.inputs.is_sentence):
+            raise ValueError(
+                f"{min(queries)} is a query, which gives a table, but type {self.type} reads files. Name those"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_row_weight(self) -> Self:
         if (column := self.row_weight) is None:
             return self
@@ -248,6 +259,12 @@ class TaskConfig(Section):
         return [column for column in (self.group, self.time) if column is not None and split == "train"]
 
     def files(self) -> dict[str, tuple[str, ...]]:
-        """The locations of each split that is set."""
+        """The locations of each split that names files."""
+        return {split: given for split, given in self._splits().items() if isinstance(given, tuple)}
+
+    def queries(self) -> dict[str, Query]:
+        return {split: given for split, given in self._splits().items() if isinstance(given, Query)}
+
+    def _splits(self) -> dict[str, tuple[str, ...] | Query]:
         splits = {"train": self.train, "dev": self.dev, "test": self.test}
-        return {split: locations for split, locations in splits.items() if locations}
+        return {split: given for split, given in splits.items() if given}

@@ -1,7 +1,8 @@
 """The predict flow: score many files side by side, and skip those that are done."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -11,8 +12,9 @@ from pydantic import ValidationError
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.schema import Config
+from shardfit.configs.sql.query import Query, is_database
 from shardfit.core.errors import InputError, listed
-from shardfit.core.locations import anchored
+from shardfit.core.locations import anchored, redacted
 from shardfit.flows.runtime.checks import require_shared
 from shardfit.flows.runtime.compute import engine_for
 from shardfit.flows.runtime.hosting import hosted_flow
@@ -22,6 +24,7 @@ from shardfit.flows.runtime.run_page import RunPage
 from shardfit.serving.batch_folder import BatchFolder, PredictResult, Receipt
 from shardfit.serving.module_model import ModuleModel
 from shardfit.serving.predictions import Request
+from shardfit.serving.queries import saved
 from shardfit.serving.trained_model import choose_task, refuse_faults
 from shardfit.storage.fs.blocks import digest
 from shardfit.storage.fs.sources import find_sources
@@ -33,12 +36,13 @@ OutputFormat = Literal["csv", "tsv", "jsonl", "parquet", "conll"]
 
 # Each task run that waits for a worker holds a thread.
 _MOST_PENDING = 32
+_QUERY_FOLDER = "_shardfit-query"
 
 
 @hosted_flow
 def predict(
     model: str | Path | dict[str, Any] | Config,
-    data: str | Path | Sequence[str],
+    data: str | Path | Sequence[str] | dict[str, str],
     into: str | Path,
     task: str | None = None,
     output_format: OutputFormat | None = None,
@@ -53,10 +57,11 @@ def predict(
 
     Args:
         model: A config file for its champion, CONFIG@3 for a version, or a model folder.
-        data: The input files: a path, URL or glob, or a list of them.
+        data: The input files: a path, URL or glob, or a list of them. Or a query, as {sql: ..., url: ...}.
         into: The folder or URL to write to.
         task: The task, if the model has several.
-        output_format: The format of the outputs. Unset, each has that of its input, and a workbook gives CSV.
+        output_format: The format of the outputs. Unset, each has that of its input, a workbook gives CSV, and a
+            query Parquet.
         read: Reading settings to change, each as KEY=VALUE, such as delimiter=;.
         overrides: Settings of the config to change, each as KEY=VALUE.
         factory: The package.module:function that may be imported, for a model folder that it built.
@@ -64,9 +69,9 @@ def predict(
         compute: Where the work runs. Unset, it is where the config trains, or on local workers.
         strict: Fail on an input that looks unlike the training data, instead of warning.
     """
-    locations = [anchored(each, Path()) for each in ([data] if isinstance(data, str | Path) else data)]
+    query, locations = (Query.of(data, "data"), []) if isinstance(data, Mapping) else (None, _locations(data))
     folder = BatchFolder(anchored(into, Path()))
-    with reaching(model, overrides, factory) as reference:
+    with reaching(model, overrides, factory) as reference, ExitStack() as stack:
         stored, workers = read_description(reference.address.folder), _compute_for(reference, compute)
         require_shared(
             workers, "The model, an input or the output", [reference.address.folder.url, *locations, str(into)]
@@ -79,7 +84,11 @@ def predict(
         )
         page = RunPage(stored.name, artifacts=not reference.config or reference.config.tracking.artifacts)
         page.name(f"predict with version {reference.version}" if reference.version else "predict")
-        jobs = _plan(reference, request, locations, folder, output_format)
+        if query:
+            jobs = [stack.enter_context(_plan_query(reference, request, query, folder, output_format))]
+        else:
+            jobs = _plan(reference, request, locations, folder, output_format)
+        outputs = {"query" if query else str(job.source): job.output for job in jobs}
         receipts = {job.output: found for job in jobs if (found := folder.finished(job.output, job.made_from))}
         reused = len(receipts)
         refuse_faults([fault for receipt in receipts.values() for fault in receipt.faults] if strict else [])
@@ -96,9 +105,9 @@ def predict(
             weights_sha256=stored.weights_sha256,
             task=request.task,
             into=str(folder.store),
-            outputs={str(job.source): job.output if receipts[job.output].has_rows else None for job in jobs},
+            outputs={source: output if receipts[output].has_rows else None for source, output in outputs.items()},
             reused=reused,
-            warnings={str(job.source): faults for job in jobs if (faults := receipts[job.output].faults)},
+            warnings={source: faults for source, output in outputs.items() if (faults := receipts[output].faults)},
         )
         folder.close(result)
     page.show_predictions(result)
@@ -110,6 +119,13 @@ class _Workforce:
     store: str
     compute: ComputeConfig
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
+
+
+def _locations(data: str | Path | Sequence[str]) -> list[str]:
+    locations = [data] if isinstance(data, str | Path) else data
+    if any(isinstance(each, Mapping) or is_database(str(each)) for each in locations):
+        raise InputError('data names a database. Give one query, as {"sql": "SELECT * FROM orders", "url": URL}.')
+    return [anchored(each, Path()) for each in locations]
 
 
 def _compute_for(reference: Reference, given: ComputeConfig | None) -> ComputeConfig:
@@ -129,19 +145,44 @@ def _plan(
         raise InputError("data is an empty list. Name the files to score.")
     model = reference.address.open()
     tags = model.labels_tokens(request.task)
-    formats = ["conll", "jsonl", "parquet"] if tags else [each for each in get_args(OutputFormat) if each != "conll"]
-    if extension not in (None, *formats):
-        raise InputError(f"The output format is {extension!r}, but this task can write {listed(formats)}. Use one.")
+    _check_format(extension, tags=tags)
     sources = find_sources(locations, "input", any_file=isinstance(model, ModuleModel))
     outputs = folder.name_outputs(sources, extension, "" if tags else ".csv")
     folder.store.check_writable("The output folder", exclusive=False)
-    jobs, scoring = [], [reference.address.fingerprint(), request.task, request.read, request.verbatim]
+    jobs, scoring = [], _scoring(reference, request)
     for output, source in outputs.items():
         model.check_columns(source, request.task, request.read)
         # Where the filesystem does not tell when a file changed, no output is ever taken for current.
         made_from = digest([scoring, str(source), source.stamp or uuid.uuid4().hex])
         jobs.append(PredictJob(reference.address, request, source, folder, output, made_from))
     return jobs
+
+
+@contextmanager
+def _plan_query(
+    reference: Reference, request: Request, query: Query, folder: BatchFolder, extension: str | None
+) -> Iterator[PredictJob]:
+    """Its rows wait in the output folder, which every worker can reach."""
+    model, output = reference.address.open(), f"predictions.{extension or 'parquet'}"
+    _check_format(extension, tags=False)
+    folder.store.check_writable("The output folder", exclusive=False)
+    announce(Status(f"Reading from {redacted(query.url)}"))
+    with saved(query, model, request.task, folder.store / _QUERY_FOLDER) as (url, sha256):
+        (source,) = find_sources([url], "data")
+        model.check_columns(source, request.task, request.read)
+        made_from = digest([_scoring(reference, request), sha256])
+        yield PredictJob(reference.address, request, source, folder, output, made_from)
+
+
+def _check_format(extension: str | None, *, tags: bool) -> None:
+    formats = ["conll", "jsonl", "parquet"] if tags else [each for each in get_args(OutputFormat) if each != "conll"]
+    if extension not in (None, *formats):
+        raise InputError(f"The output format is {extension!r}, but this task can write {listed(formats)}. Use one.")
+
+
+def _scoring(reference: Reference, request: Request) -> list[object]:
+    """All that an output depends on besides its input."""
+    return [reference.address.fingerprint(), request.task, request.read, request.verbatim]
 
 
 def _fan_out(jobs: Sequence[PredictJob], folder: BatchFolder, compute: ComputeConfig) -> Iterator[Receipt]:

@@ -17,6 +17,7 @@ from shardfit.flows.runtime.hosting import hosted_flow
 from shardfit.flows.runtime.progress import Status, announce
 from shardfit.flows.runtime.reporting import store_report
 from shardfit.flows.runtime.run_page import RunPage
+from shardfit.flows.runtime.snapshots import snapshotted
 from shardfit.flows.training.recovery import holding
 from shardfit.learning.promotion.gate import check_gate
 from shardfit.storage.models.model_folder import read_description
@@ -59,17 +60,27 @@ def retrain(
     waivers = _Waivers(ignore_champion, accept_data)
     with page.showing_a_stop(), store_credentials(settings):
         check_places(settings)
-        registry, keep = Registry(settings), settings.retrain.keep
-        # A night with nothing to do takes no lease, and so adds nothing to the registry's log.
-        result = None if exceeds_retention(registry, keep) else _skip(settings, registry, page, waivers)
-        if result is None:
-            with holding(registry.lease, settings.compute):
-                # The last holder may have settled it.
-                result = _skip(settings, registry, page, waivers)
-                result = result or _challenge(settings, registry, page, waivers)
-                for number in apply_retention(registry, keep, settings.compute.silence_seconds):
-                    announce(Status(f"Removed version {number}, since retrain.keep is {keep}"))
+        with snapshotted(settings, "retrain") as data:
+            result = _night(data.config, page, waivers)
+        if data.is_resumed and result.decision == "skipped":
+            # Those rows had been judged after all, and the database may have newer ones.
+            with snapshotted(settings, "retrain") as data:
+                result = _night(data.config, page, waivers)
     get_run_logger().info("%s. %s", result.headline, result.reason)
+    return result
+
+
+def _night(settings: Config, page: RunPage, waivers: _Waivers) -> RetrainResult:
+    registry, keep = Registry(settings), settings.retrain.keep
+    # A night with nothing to do takes no lease, and so adds nothing to the registry's log.
+    result = None if exceeds_retention(registry, keep) else _skip(settings, registry, page, waivers)
+    if result is None:
+        with holding(registry.lease, settings.compute):
+            # The last holder may have settled it.
+            result = _skip(settings, registry, page, waivers)
+            result = result or _challenge(settings, registry, page, waivers)
+            for number in apply_retention(registry, keep, settings.compute.silence_seconds):
+                announce(Status(f"Removed version {number}, since retrain.keep is {keep}"))
     return result
 
 

@@ -14,6 +14,7 @@ from shardfit.flows.runtime.hosting import hosted_flow
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.runtime.reporting import store_report
 from shardfit.flows.runtime.run_page import RunPage
+from shardfit.flows.runtime.snapshots import snapshotted
 from shardfit.flows.training.allreduce import train_allreduce_round
 from shardfit.flows.training.asynchronous import AsyncEpochs
 from shardfit.flows.training.recipes import Recipe, recipe_of, settings_of
@@ -45,7 +46,8 @@ def train(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str]
     """
     settings = settings_of(config, overrides)
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
-    with store_credentials(settings):
+    with store_credentials(settings), snapshotted(settings, "train") as data:
+        settings = data.config
         recipe, trackers = recipe_of(settings), Trackers(settings)
         with engine_for(settings) as engine:
             spec, run = recipe.open(engine)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import certifi
 import pytest
+from databases import running_postgres
 from faulty_s3 import Proxy
 from hypothesis import settings
 from servers import Processes, free_port
@@ -26,7 +27,7 @@ _PREFECT_HOME = tempfile.TemporaryDirectory(prefix="shardfit-tests-")
 # Each of Prefect's clients loads all certificates, even for plain HTTP, and a flow makes several clients.
 _ONE_CERTIFICATE = Path(_PREFECT_HOME.name, "certificate.pem")
 _ONE_CERTIFICATE.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----")[:2]))
-for _name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
+for _name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "PG"))]:
     del os.environ[_name]
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -219,6 +220,19 @@ def bucket(s3_server):
     name = uuid.uuid4().hex
     fsspec.filesystem("s3").mkdir(name)
     return f"s3://{name}"
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with running_postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(postgres_server, monkeypatch):
+    """An empty database on a real PostgreSQL, whose password is in PGPASSWORD."""
+    monkeypatch.setenv("PGPASSWORD", postgres_server.password)
+    return postgres_server.new_database()
 
 
 @pytest.fixture

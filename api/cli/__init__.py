@@ -45,6 +45,9 @@ Verbose = Annotated[bool, typer.Option("--verbose", help="Show Prefect's log ins
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in seed=1.")
 ]
+Sql = Annotated[
+    str | None, typer.Option(metavar="QUERY", help="Read the rows of this SELECT. INPUT is then the database's URL.")
+]
 Reading = Annotated[
     list[str] | None,
     typer.Option("--read", metavar="KEY=VALUE", help="Set a read setting for this file, as in encoding=cp1252."),
@@ -187,6 +190,7 @@ def predict(
     output_format: Annotated[
         str | None, typer.Option("--format", metavar="FORMAT", help="With --into: csv, tsv, jsonl, parquet or conll.")
     ] = None,
+    sql: Sql = None,
     task: Task = None,
     read: Reading = None,
     settings: Settings = None,
@@ -200,13 +204,19 @@ def predict(
     ] = False,
 ) -> None:
     """Add predictions to rows, on standard output by default."""
+    from shardfit.configs.sql.query import input_of
+
+    if sql is not None and len(data) > 1:
+        raise InputError(f"There are {len(data)} inputs. With --sql, give only the database's URL.")
+    first = input_of(data[0], sql)
     if output and into:
         raise InputError("--output names one file, and --into a folder with a file for each input. Give one of them.")
     if into:
         from shardfit.cli.launch import launch_scoring
 
         options = {"task": task, "read": read or [], "overrides": settings or [], "factory": factory, "strict": strict}
-        launch_scoring(model=model, data=data, into=into, output_format=output_format, verbatim=verbatim, **options)
+        given = data if isinstance(first, str) else first.model_dump()
+        launch_scoring(model=model, data=given, into=into, output_format=output_format, verbatim=verbatim, **options)
         return
     if output_format:
         raise InputError("--format goes with --into. For one file, give --output a name with that extension.")
@@ -214,15 +224,19 @@ def predict(
         raise InputError(f"There are {len(data)} inputs. Put a glob in quotes for one output, or add --into FOLDER.")
     from shardfit.flows.runtime.references import reaching
     from shardfit.serving.predictions import Request, write_to_file
+    from shardfit.serving.queries import as_file
 
     with reaching(model, settings or [], factory) as reference:
-        write_to_file(reference.address.open(), data[0], output, Request(task, read or [], verbatim, strict))
+        loaded = reference.address.open()
+        with as_file(first, loaded, task) as file:
+            write_to_file(loaded, file, output, Request(task, read or [], verbatim, strict))
 
 
 @app.command()
 def evaluate(
     model: ModelReference,
     data: Input,
+    sql: Sql = None,
     task: Task = None,
     read: Reading = None,
     settings: Settings = None,
@@ -230,11 +244,14 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model on labelled rows."""
+    from shardfit.configs.sql.query import input_of
     from shardfit.flows.runtime.references import reaching
+    from shardfit.serving.queries import as_file
 
     with reaching(model, settings or [], factory) as reference:
         loaded = reference.address.open()
-        metrics, task = loaded.evaluate(data, task, read or []), task or loaded.tasks[0]
+        with as_file(input_of(data, sql), loaded, task) as file:
+            metrics, task = loaded.evaluate(file, task, read or []), task or loaded.tasks[0]
     if as_json:
         print(json.dumps({"task": task, "metrics": metrics}))
     else:
@@ -247,6 +264,7 @@ def explain(
     data: Input,
     metric: Annotated[str, typer.Option(metavar="NAME", help="The metric to measure in, such as auc.")] = "skill",
     repeats: Annotated[int, typer.Option(metavar="COUNT", help="How often each column is shuffled.")] = 5,
+    sql: Sql = None,
     task: Task = None,
     read: Reading = None,
     settings: Settings = None,
@@ -254,11 +272,14 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Rank the columns of labelled rows by how much the model's score suffers when each is shuffled."""
+    from shardfit.configs.sql.query import input_of
     from shardfit.flows.runtime.references import reaching
+    from shardfit.serving.queries import as_file
 
     with reaching(model, settings or [], factory) as reference, waiting("Shuffling the columns"):
         loaded = reference.address.open()
-        found = loaded.explain(data, task, read or [], metric=metric, repeats=repeats)
+        with as_file(input_of(data, sql), loaded, task) as file:
+            found = loaded.explain(file, task, read or [], metric=metric, repeats=repeats)
     if as_json:
         print(json.dumps({"task": task or loaded.tasks[0], **asdict(found)}))
         return

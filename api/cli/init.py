@@ -23,6 +23,7 @@ from shardfit.configs.loading import load_config, override_reading
 from shardfit.configs.reading import ReadConfig
 from shardfit.configs.schema import Config
 from shardfit.configs.section import Section
+from shardfit.configs.sql.query import Query
 from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored, redacted
@@ -64,7 +65,7 @@ def write_deployments(path: Path) -> str:
     """Write prefect.yaml into the working directory, never over another. Returns the deployments' name."""
     config = load_config(path)
     task, settings = next(iter(config.tasks.items()))
-    data = [redacted(url) if "://" in url else os.path.relpath(url) for url in settings.test or settings.train]
+    data = _as_parameter(settings.test or settings.train)
     values = {"name": config.name, "config": os.path.relpath(path.expanduser()), "task": task, "data": data}
     written = {key: _as_yaml(value) for key, value in values.items()}
     for key, text in written.items():
@@ -74,6 +75,15 @@ def write_deployments(path: Path) -> str:
     content = template.substitute(written, retrain_path=shlex.quote(f"retrain/{config.name}"))
     _write_new(DEPLOYMENTS, content, "Run this in an empty folder, and copy the deployments over")
     return config.name
+
+
+def _as_parameter(data: tuple[str, ...] | Query) -> list[str] | dict[str, str]:
+    if not isinstance(data, Query):
+        return [redacted(url) if "://" in url else os.path.relpath(url) for url in data]
+    from shardfit.storage.sql.connections import without_password
+
+    file = data.sqlite_file
+    return {"sql": data.sql, "url": f"sqlite:///{os.path.relpath(file)}" if file else without_password(data, "url")}
 
 
 def _write_new(path: Path, text: str, fix: str) -> None:

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
-from shardfit.core.errors import InputError
+from shardfit.core.errors import InputError, ShardfitError
 from shardfit.core.locations import redacted
 from shardfit.flows.runtime.checks import check_job, check_places
 from shardfit.flows.runtime.credentials import store_credentials
@@ -61,5 +61,9 @@ def _check_what_is_there(config: Config) -> None:
         check_places(config)
         try:
             check_job(config)
-        except InputError as error:
+            if config.queries():
+                from shardfit.storage.sql.fetching import try_out
+
+                try_out(config.queries())
+        except ShardfitError as error:
             show_notice(f"As the data is now, a run would fail. {error}")

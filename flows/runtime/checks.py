@@ -15,11 +15,16 @@ from shardfit.storage.fs.store import Store
 
 
 def check_job(config: Config) -> dict[str, TaskFiles]:
-    """Check the files' headers, the device and the store, and return the files of each built-in task."""
+    """Check the files' headers, the device and the store, and return the files of each built-in task.
+
+    A task with a query is checked only once its snapshot has taken the query's place.
+    """
     for name, task in config.tasks.items():
         for split, urls in task.files().items():
             require_shared(config.compute, f"tasks.{name}.{split}", urls)
-    files = {name: find_task_files(name, task) for name, task in config.tasks.items() if not task.module}
+    files = {
+        name: find_task_files(name, task) for name, task in config.tasks.items() if not (task.module or task.queries())
+    }
     sources = [file.source for task in files.values() for split in task.splits.values() for file in split]
     for name, task in config.tasks.items():
         for split, urls in task.files().items() if task.module else ():
@@ -39,7 +44,7 @@ def check_places(config: Config, *, has_files: bool = True) -> None:
         choose_device(config.compute.device)
     home = Store(config.store) / config.name
     urls = (url for task in config.tasks.values() for urls in task.files().values() for url in urls)
-    if home.local_path and not (has_files and all(map(is_local, urls))):
+    if home.local_path and not (has_files and not config.queries() and all(map(is_local, urls))):
         # Such data has no mode to follow. Any failure shows in the check below, with its fix.
         with suppress(OSError):
             home.local_path.mkdir(0o700, parents=True)

@@ -1,4 +1,4 @@
-"""The store's credentials from a Prefect block. Prefect is imported only if a config names one."""
+"""Credentials from a Prefect block. Prefect is imported only if a config names one."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _VARIABLES: TypeAdapter[dict[str, str]] = TypeAdapter(dict[str, str] | Json[dict
 
 @contextmanager
 def store_credentials(config: Config) -> Iterator[None]:
-    """Within it, they are in the environment, which filesystems read and local workers inherit."""
+    """Within it, they are in the environment, which filesystems and databases read and local workers inherit."""
     if config.credentials is None:
         yield
         return

@@ -64,6 +64,7 @@ def open_files(
 
 def look_up_splits(name: str, task: TaskConfig) -> Splits:
     """The files of each split, none of which is opened."""
+    assert not task.queries(), "Queries become files in `snapshotted`."
     return {
         split: open_files(find_sources(urls, f"tasks.{name}.{split}"), task, inputs=task.holdout_columns(split))
         for split, urls in task.files().items()

@@ -115,8 +115,7 @@ def find_sources(locations: Iterable[str], key: str, *, any_file: bool = False) 
 
 def content_hash(source: Source, memory: Store) -> str:
     """The file's SHA-256, remembered in `memory` so that an unchanged file is not read again."""
-    # One note per file, however often it changes.
-    name = hashlib.sha256(str(source).encode()).hexdigest()
+    name = _note_name(source)
     with suppress(FileNotFoundError):
         note = memory.read(name)
         known = note.partition(b" ")[0].decode(errors="replace")
@@ -126,6 +125,16 @@ def content_hash(source: Source, memory: Store) -> str:
     if source.stamp:
         memory.write(name, _note(sha256, source.stamp))
     return sha256
+
+
+def forget_hash(url: str, memory: Store) -> None:
+    """For a file that will not be there again."""
+    memory.delete([_note_name(Source(url, open_filesystem(url)[1], "", 0))])
+
+
+def _note_name(source: Source) -> str:
+    """One note per file, however often it changes."""
+    return hashlib.sha256(str(source).encode()).hexdigest()
 
 
 def hash_source(source: Source) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
@@ -100,6 +100,24 @@ class Store:
     def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
         """Unless `durable`, the file may not survive a power cut."""
         self._put(name, content, exclusive=False, durable=durable)
+
+    def upload(self, name: str, file: IO[bytes]) -> None:
+        """Write a large file in little memory. A local one is no more open than its folder.
+
+        On another filesystem a failure may leave a part of it, so check its hash before you rely on it.
+        """
+
+        def copy(filesystem: AbstractFileSystem, path: str) -> None:
+            file.seek(0)
+            if isinstance(filesystem, LocalFileSystem):
+                with whole_file(Path(path)) as draft, draft.open("wb") as target:
+                    draft.chmod(draft.parent.stat().st_mode & 0o666)
+                    shutil.copyfileobj(file, target)
+            else:
+                with filesystem.open(path, "wb", block_size=_HASHED_BYTES) as target:
+                    shutil.copyfileobj(file, target)
+
+        self._ask("write", name, copy)
 
     def create(self, name: str, content: bytes) -> None:
         """Write a new file. Of writers with different contents one wins, and the others get FileExistsError."""

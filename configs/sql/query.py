@@ -1,0 +1,82 @@
+"""A query, which may stand wherever a table's files do."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, ValidationInfo, model_validator
+
+from shardfit.configs.section import Locations, Section, base_of
+from shardfit.core.errors import InputError, listed
+from shardfit.core.locations import anchored, redacted
+
+_SQLITE = re.compile(r"sqlite(?:\+\w+)?:///(.+)", re.DOTALL)
+_POSTGRESQL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://\S*")
+_LOCATIONS: TypeAdapter[tuple[str, ...]] = TypeAdapter(Locations)
+
+
+class Query(Section):
+    """One SELECT, and the database that runs it. No message quotes a URL that is refused: it may be a password."""
+
+    sql: str
+    url: str = Field(repr=False)
+
+    @classmethod
+    def of(cls, given: object, key: str) -> Self:
+        """For a query outside a config."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise InputError(f"{key}: {error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
+
+    @property
+    def sqlite_file(self) -> Path | None:
+        return Path(found[1]) if (found := _SQLITE.fullmatch(self.url)) else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_and_anchor(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        if set(given) != set(cls.model_fields):
+            raise ValueError(
+                f"a query has the keys sql and url, but this has {listed(list(map(str, given))) or 'none'}. Write it "
+                "like {sql: SELECT * FROM orders, url: postgresql://USER@HOST/DB}, with any password in PGPASSWORD"
+            )
+        if not isinstance(sql := given["sql"], str) or not sql.strip() or "\0" in sql:
+            raise ValueError(f"sql is {sql!r}. Give the text of one SELECT")
+        if found := _SQLITE.fullmatch(url := str(given["url"])):
+            return {"sql": sql, "url": f"sqlite:///{anchored(found[1], base_of(info))}"}
+        if not _POSTGRESQL.fullmatch(url):
+            raise ValueError(
+                "url names no PostgreSQL or SQLite database. Write it like postgresql://USER@HOST/DATABASE, with no "
+                "spaces, or like sqlite:///FILE. From another database, export the rows to Parquet"
+            )
+        return given
+
+
+def _files_or_query(given: Any, info: ValidationInfo) -> Any:
+    """Left to the union, a slip would get the errors of both."""
+    if isinstance(given, Mapping | Query):
+        return Query.model_validate(given, context=info.context)
+    locations = given if isinstance(given, list | tuple) else [given]
+    if any(isinstance(each, Mapping | Query) for each in locations):
+        raise ValueError("A query cannot be in a list. Give one, and join several with UNION ALL")
+    if any(is_database(str(each)) for each in locations):
+        raise ValueError("That is a database. Write it like {sql: SELECT * FROM orders, url: URL}")
+    return _LOCATIONS.validate_python(given, context=info.context)
+
+
+def input_of(location: str, sql: str | None) -> str | Query:
+    """From a command's INPUT and --sql."""
+    if sql is None and is_database(location):
+        raise InputError(f'{redacted(location)} is a database. Add the query, as in --sql "SELECT * FROM orders".')
+    return location if sql is None else Query.of({"sql": sql, "url": location}, "--sql")
+
+
+def is_database(location: str) -> bool:
+    return bool(_SQLITE.match(location) or _POSTGRESQL.match(location))
+
+
+FilesOrQuery = Annotated[tuple[str, ...] | Query, BeforeValidator(_files_or_query)]

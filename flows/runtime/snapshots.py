@@ -1,0 +1,31 @@
+"""Where a flow's queries become files, so that nothing after it knows of databases."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from shardfit.configs.schema import Config
+from shardfit.flows.runtime.checks import check_places
+from shardfit.flows.runtime.progress import Notice, Status, announce
+
+
+@dataclass(frozen=True)
+class Snapshotted:
+    config: Config
+    # Whether its rows were read by an earlier run, which has not ended.
+    is_resumed: bool = False
+
+
+@contextmanager
+def snapshotted(config: Config, flow: str) -> Iterator[Snapshotted]:
+    """Wrap all of a flow's work in it, within `store_credentials`. If that is cut short, `flow` gets the same rows."""
+    if not config.queries():
+        yield Snapshotted(config)
+        return
+    # Importing SQLAlchemy takes time that a config of files should not spend.
+    from shardfit.storage.sql.snapshots import Snapshots
+
+    check_places(config)
+    snapshots = Snapshots(config, flow, lambda news: announce(Status(news)), lambda news: announce(Notice(news)))
+    with snapshots.held() as with_files:
+        yield Snapshotted(with_files, snapshots.is_resumed)

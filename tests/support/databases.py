@@ -1,0 +1,141 @@
+"""A real PostgreSQL on loopback, SQLite files, and a proxy that cuts connections."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import socketserver
+import subprocess
+import tempfile
+import threading
+import uuid
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from servers import eventually, free_port
+
+USER = "analyst"
+
+
+@dataclass(frozen=True)
+class Database:
+    """`url` is as a config names it, with no password. Its user may write, so only shardfit keeps itself from it."""
+
+    url: str
+    password: str | None = None
+
+    def query(self, sql):
+        return {"sql": sql, "url": self.url}
+
+    def execute(self, sql):
+        """Returns the rows, if there are any."""
+        with self._connected() as connection:
+            result = connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
+            return [tuple(row) for row in result] if result.returns_rows else None
+
+    def append(self, table, frame):
+        """The table is made if it is not there."""
+        with self._connected() as connection:
+            frame.to_sql(table, connection, if_exists="append", index=False)
+
+    @contextmanager
+    def _connected(self):
+        from sqlalchemy import NullPool, create_engine, make_url
+
+        url = make_url(self.url.replace("postgresql:", "postgresql+psycopg:")).set(password=self.password)
+        mode = {"isolation_level": "AUTOCOMMIT"} if self.password else {}
+        with create_engine(url, poolclass=NullPool, **mode).begin() as connection:
+            yield connection
+
+
+def sqlite_at(path):
+    return Database(f"sqlite:///{path}")
+
+
+@dataclass(frozen=True)
+class Postgres:
+    port: int
+    password: str
+
+    def new_database(self):
+        name = f"test_{uuid.uuid4().hex[:8]}"
+        self._database("postgres").execute(f"CREATE DATABASE {name}")
+        return self._database(name)
+
+    def _database(self, name):
+        return Database(f"postgresql://{USER}@127.0.0.1:{self.port}/{name}", self.password)
+
+
+@contextmanager
+def running_postgres():
+    programs, server = _programs(), Postgres(free_port(), f"pw{secrets.token_hex(8)}")
+    # It refuses to run as root, and pytest's folders are closed to any other user.
+    user = {"user": "nobody", "extra_groups": []} if os.geteuid() == 0 else {}
+    with tempfile.TemporaryDirectory(prefix="shardfit-postgres-") as folder, Path(folder, "log").open("w") as log:
+        Path(folder, "password").write_text(server.password)
+        for path in [folder, Path(folder, "password")] if user else []:
+            shutil.chown(path, user["user"])
+        options = {"cwd": folder, "stdout": log, "stderr": log, **user}
+        setup = ["-U", USER, "--pwfile=password", "--auth=scram-sha-256", "--no-sync", "--no-locale", "-E", "UTF8"]
+        assert not subprocess.call([programs / "initdb", "-D", "data", *setup], **options), Path(log.name).read_text()
+        settings = [
+            f"--port={server.port}",
+            "--listen_addresses=127.0.0.1",
+            "--unix_socket_directories=",
+            "--fsync=off",
+        ]
+        with subprocess.Popen([programs / "postgres", "-D", "data", *settings], **options) as process:
+            try:
+                ask = [programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(server.port)]
+                eventually(lambda: process.poll() is not None or not subprocess.call(ask), 120)
+                assert not subprocess.call(ask), Path(log.name).read_text()
+                yield server
+            finally:
+                process.send_signal(signal.SIGQUIT)
+
+
+def _programs():
+    found = [*filter(None, [shutil.which("initdb")]), *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))]
+    if not found:
+        (pytest.fail if os.environ.get("SHARDFIT_REQUIRE_POSTGRES") else pytest.skip)("PostgreSQL is not installed")
+    return Path(found[-1]).resolve().parent
+
+
+class CuttingProxy(socketserver.ThreadingTCPServer):
+    """It closes each of the first `times` connections once the server has sent that many bytes. `cuts` counts them."""
+
+    daemon_threads = True
+
+    def __init__(self, database, after_bytes, times, on_cut=lambda: None):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.port = int(database.url.rpartition(":")[2].partition("/")[0])
+        self.database = Database(database.url.replace(f":{self.port}/", f":{self.server_address[1]}/"))
+        self.after_bytes, self.times, self.on_cut, self.cuts = after_bytes, times, on_cut, 0
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+
+class _Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        proxy, sent = self.server, 0
+        with socket.create_connection(("127.0.0.1", proxy.port)) as server, suppress(OSError):
+            threading.Thread(target=self._forward, args=[server], daemon=True).start()
+            while part := server.recv(4096):
+                if (sent := sent + len(part)) > proxy.after_bytes and proxy.cuts < proxy.times:
+                    proxy.cuts += 1
+                    proxy.on_cut()
+                    break
+                self.request.sendall(part)
+            self.request.shutdown(socket.SHUT_RDWR)
+
+    def _forward(self, server):
+        with suppress(OSError):
+            while part := self.request.recv(4096):
+                server.sendall(part)
+            server.shutdown(socket.SHUT_WR)
