@@ -25,6 +25,14 @@ deployments:
       name: shardfit
 
   - name: flats-sold
+    entrypoint: shardfit.flows.tune.tune
+    # To run it, the worker needs shardfit's tune extra.
+    parameters:
+      config: configs/examples/classification.yaml
+    work_pool:
+      name: shardfit
+
+  - name: flats-sold
     entrypoint: shardfit.flows.retrain.retrain
     parameters:
       config: configs/examples/classification.yaml

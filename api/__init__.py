@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from shardfit.flows.predict import predict as predict
     from shardfit.flows.retrain import retrain as retrain
     from shardfit.flows.train import train as train
+    from shardfit.flows.tune import tune as tune
     from shardfit.learning.feed_forward.initializers import (
         Mixed as Mixed,
         Normal as Normal,
@@ -30,7 +31,11 @@ if TYPE_CHECKING:
     from shardfit.model import Model as Model, load as load
     from shardfit.serving.batch_folder import PredictResult as PredictResult
     from shardfit.storage.runs.all_reduce import AllReduceParameter as AllReduceParameter
-    from shardfit.storage.runs.results import RetrainResult as RetrainResult, TrainResult as TrainResult
+    from shardfit.storage.runs.results import (
+        RetrainResult as RetrainResult,
+        TrainResult as TrainResult,
+        TuneResult as TuneResult,
+    )
     from shardfit.task_manager import TaskManager as TaskManager
 
 # Every worker imports this package, so a name's module is imported only when the name is used.
@@ -55,6 +60,7 @@ _HOMES = {
     "TaskManager": "task_manager",
     "TrainResult": "storage.runs.results",
     "TrainingContext": "learning.training.context",
+    "TuneResult": "storage.runs.results",
     "Uniform": "learning.feed_forward.initializers",
     "Xavier": "learning.feed_forward.initializers",
     "export_onnx": "export",
@@ -63,6 +69,7 @@ _HOMES = {
     "predict": "flows.predict",
     "retrain": "flows.retrain",
     "train": "flows.train",
+    "tune": "flows.tune",
 }
 __all__ = list(_HOMES)
 

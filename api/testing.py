@@ -67,5 +67,6 @@ def shardfit_sandbox(shardfit_server: str, tmp_path: Path) -> Iterator[Sandbox]:
 
     sandbox = Sandbox(shardfit_server, tmp_path / "shardfit-store")
     sandbox.set(f"store={json.dumps(str(sandbox.store))}", *(f"{key}=null" for key in _CUT_OFF))
+    sandbox.set(f"tune.output={json.dumps(str(tmp_path / 'tuned.yaml'))}")
     with forcing(sandbox.overrides):
         yield sandbox

@@ -4,9 +4,10 @@ import difflib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -40,18 +41,41 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
 
     Relative paths start at the config file, or at the working directory for a mapping.
     """
-    if isinstance(source, Config):
-        settings, base, origin = source.model_dump(), Path(), "config"
-    elif isinstance(source, Mapping):
-        settings, base, origin = dict(source), Path(), "config"
-    else:
+    return Settings.read(source, overrides).checked()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A config as it is written, before defaults. Relative paths start at `base`, and errors name the `origin`."""
+
+    values: Mapping[str, Any] = field(repr=False)
+    base: Path
+    origin: str = "config"
+    path: Path | None = None
+
+    @classmethod
+    def read(cls, source: ConfigSource, overrides: Iterable[str] = ()) -> Self:
+        if isinstance(source, Config | Mapping):
+            given = source.model_dump() if isinstance(source, Config) else source
+            return cls(_overridden(given, overrides, parse_value), Path())
         path = Path(source).expanduser()
-        settings, base, origin = _read_file(path), path.parent, str(source)
-    settings = _overridden(settings, chain(overrides, *_forced), parse_value)
-    try:
-        return Config.model_validate(settings, context={"base": base})
-    except ValidationError as error:
-        raise InputError(f"{origin}: {_explain(error)}") from None
+        return cls(_overridden(_read_file(path), overrides, parse_value), path.parent, str(source), path)
+
+    def with_value(self, path: Sequence[str], value: Any) -> Self:
+        return replace(self, values=_with_value(self.values, list(path), value))
+
+    def with_values(self, dotted: Mapping[str, Any], origin: str | None = None) -> Self:
+        changed = replace(self, origin=origin or self.origin)
+        for key, value in dotted.items():
+            changed = changed.with_value(key.split("."), value)
+        return changed
+
+    def checked(self) -> Config:
+        try:
+            values = _overridden(self.values, chain(*_forced), parse_value)
+            return Config.model_validate(values, context={"base": self.base})
+        except ValidationError as error:
+            raise InputError(f"{self.origin}: {_explain(error)}") from None
 
 
 def override_reading(read: ReadConfig, overrides: Sequence[str], *, is_sentences: bool = False) -> ReadConfig:
@@ -122,7 +146,7 @@ def _explain(error: ValidationError) -> str:
 def _keys_for(path: list[str]) -> dict[str, str]:
     """Each known key and its description, spelt with the name of the task or part that the path uses."""
     name = next((later for heading, later in pairwise(path) if heading in ("tasks", "parts")), ANY_NAME)
-    return {key.replace(ANY_NAME, name): field.description or "" for key, field in dotted_keys()}
+    return {key.replace(ANY_NAME, name): info.description or "" for key, info in dotted_keys()}
 
 
 def _unknown_key(path: list[str], _problem: ErrorDetails) -> str:

@@ -33,6 +33,7 @@ from shardfit.configs.sync_modes import Dispatch
 from shardfit.configs.task import TaskConfig
 from shardfit.configs.task_types import TASK_TYPES
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
+from shardfit.configs.tuning import TuneConfig
 from shardfit.core.errors import did_you_mean
 
 
@@ -128,6 +129,7 @@ class Config(Section):
         RetrainConfig(), validate_default=True, description="When a new model replaces the one in use."
     )
     tracking: TrackingConfig = Field(TrackingConfig(), description="Where a run is shown.")
+    tune: TuneConfig = Field(TuneConfig(), description="What `shardfit tune` searches.")
 
     @property
     def has_own_module(self) -> bool:
@@ -138,6 +140,11 @@ class Config(Section):
         return {
             f"tasks.{name}.{split}": each for name, task in self.tasks.items() for split, each in task.queries().items()
         }
+
+    @property
+    def depends_on_timing(self) -> tuple[str, ...]:
+        """The settings under which the weights depend on timing, and so do not repeat."""
+        return (*self.parallel.depends_on_timing, *(["max_minutes"] if self.training.max_minutes else []))
 
     def named_metrics(self) -> dict[str, str]:
         """By key, the metrics that pick the best epoch and decide at the gate."""

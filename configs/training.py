@@ -83,6 +83,11 @@ class TrainingConfig(Section):
     """How long and how fast to train."""
 
     max_epochs: PositiveInt = Field(100, description="The most epochs. For an ensemble, the default is 30.")
+    max_minutes: PositiveFloat | None = Field(
+        None,
+        description="Stop, with the best epoch so far, when one more epoch would take training past this time. "
+        "A resumed run counts the time that it had used.",
+    )
     patience: PositiveInt = Field(
         10, description="Stop after this many epochs without a better dev score. For an ensemble, the default is 5."
     )

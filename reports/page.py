@@ -22,6 +22,13 @@ from shardfit.storage.runs.run_history import RunHistory
 _DRAWN_COLUMNS = 6
 
 
+def template(name: str) -> jinja2.Template:
+    loader = jinja2.FunctionLoader(lambda name: resources.files(__package__).joinpath(name).read_text("utf-8"))
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"figure": figure, "thousands": "{:,.0f}".format}
+    return environment.get_template(name)
+
+
 def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> str:
     """It describes `epoch`: by default the last that was saved, or the best so far."""
     if not run.epochs:
@@ -34,10 +41,7 @@ def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> 
     records = versions.track_records(registry.decisions[: registry.decisions.index(decision) + 1] if decision else [])
     schemas = read_description(folder).tasks if holds_network(folder := run.model_folder(epoch)) else {}
     targets = {task: schema.target for task, schema in schemas.items()}
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"figure": figure, "thousands": "{:,.0f}".format}
-    template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
-    return template.render(
+    return template("report.html").render(
         name=config.name,
         run=run,
         epoch=epoch,

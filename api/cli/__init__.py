@@ -103,6 +103,24 @@ def retrain(
 
 
 @app.command()
+def tune(
+    config: ConfigFile,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="CONFIG", help="For the tuned config, in place of tune.output."),
+    ] = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Search for the settings with the best dev score, or resume the search, and write them as a config."""
+    from shardfit.cli.launch import launch_tuning
+
+    chosen = [f"tune.output={json.dumps(str(output.expanduser().absolute()), ensure_ascii=False)}"] if output else []
+    launch_tuning(config, [*(settings or []), *chosen], as_json=as_json, verbose=verbose)
+
+
+@app.command()
 def serve(
     config: ConfigFile,
     cron: Annotated[str | None, typer.Option(metavar="EXPR", help='When to run, as in "0 2 * * *".')] = None,

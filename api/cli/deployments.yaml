@@ -25,6 +25,14 @@ deployments:
       name: shardfit
 
   - name: $name
+    entrypoint: shardfit.flows.tune.tune
+    # To run it, the worker needs shardfit's tune extra.
+    parameters:
+      config: $config
+    work_pool:
+      name: shardfit
+
+  - name: $name
     entrypoint: shardfit.flows.retrain.retrain
     parameters:
       config: $config

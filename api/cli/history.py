@@ -111,7 +111,8 @@ def _find_run(home: Store, name: str | None) -> RunHistory:
     runs = runs_in(home)
     if not runs:
         raise InputError(f"{home} holds no run yet. Run `shardfit train` or `shardfit retrain` first.")
-    found = [run for run in runs if run.name.startswith(name)] if name else runs[-1:]
+    standing = [run for run in runs if not run.is_discarded] or runs
+    found = [run for run in runs if run.name.startswith(name)] if name else standing[-1:]
     if len(found) != 1:
         names = listed([run.name for run in found or runs[::-1]])
         raise InputError(f"{home} has {'several runs' if found else 'no run'} named {name!r}. Give one of {names}.")
@@ -123,11 +124,11 @@ def _find_run(home: Store, name: str | None) -> RunHistory:
 def _facts_of(run: RunHistory, registry: Registry) -> dict[str, Any]:
     epoch = run.chosen_epoch
     decision = registry.decision_on(run.name, epoch) if run.is_saved else None
-    done = "refitted" if run.refit_of else "trained"
+    done, undone = "refitted" if run.refit_of else "trained", "losing trial" if run.is_discarded else "unfinished"
     return {
         "run": run.name,
         "at": run.last_commit,
-        "state": decision.outcome if decision else done if run.is_saved else "unfinished",
+        "state": decision.outcome if decision else done if run.is_saved else undone,
         "refit_of": run.refit_of,
         "version": decision and decision.version,
         "reason": decision and decision.reason,

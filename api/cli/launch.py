@@ -1,5 +1,6 @@
 """Running a flow from a terminal: quick checks first, slow imports after, and a quiet log."""
 
+import json
 import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardfit.configs.loading import load_config
 from shardfit.core.errors import StoppedError
+from shardfit.core.figures import figure
 from shardfit.core.imports import importing_for_good
 from shardfit.flows.runtime.checks import check_job, check_places
 from shardfit.flows.runtime.credentials import store_credentials
@@ -17,7 +19,7 @@ from shardfit.tasks.dask.worker_template import worker_template
 from shardfit.terminal import short_path, show_metrics, show_status, show_text, waiting
 
 if TYPE_CHECKING:
-    from shardfit.storage.runs.results import RetrainResult, TrainResult
+    from shardfit.storage.runs.results import RetrainResult, TrainResult, TuneResult
 
 _ROUNDS_RESUME = "from the last round that was committed"
 
@@ -37,6 +39,31 @@ def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbo
         _show_trained(result)
         _show_places(Weights=result.weights_sha256, Model=result.model, Report=result.report)
     return short_path(result.model)
+
+
+def launch_tuning(path: Path, settings: Sequence[str], *, as_json: bool, verbose: bool) -> None:
+    config = load_config(path, settings)
+    _choose_log(verbose)
+    with ExitStack() as stack:
+        with store_credentials(config):
+            check_job(config)
+            stack.enter_context(worker_template.offered(config.compute))
+        # Trials and the tuned config start from the file, without the defaults that loading fills in.
+        result: TuneResult = stack.enter_context(_running("tune", _ROUNDS_RESUME, verbose))(str(path), settings)
+    if as_json:
+        print(result.model_dump_json())
+        return
+    first, best = result.trials[0], result.trials[result.best_trial]
+    if best is first:
+        show_text(f"None of the {len(result.trials)} trials beat the config as it stands, with:")
+    else:
+        before = "diverged" if first.score is None else f"has {figure(first.score)}"
+        score = f"a dev score of {figure(best.score)}, where the config as it stands {before}"
+        show_text(f"Trial {best.number} is the best of {len(result.trials)}, with {score}:")
+    for key, value in result.best.items():
+        show_text(f"  {key}: {json.dumps(value, ensure_ascii=False)}")
+    _show_trained(result)
+    _show_places(Weights=result.weights_sha256, Model=result.model, Config=result.config, Report=result.report)
 
 
 def launch_retraining(

@@ -6,7 +6,7 @@ from functools import singledispatchmethod
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
-from shardfit.flows.runtime.progress import EpochDone, Event, Notice, RoundDone, listening
+from shardfit.flows.runtime.progress import EpochDone, Event, InTrial, Notice, RoundDone, TrialDone, listening
 from shardfit.terminal import messages, plain, show_notice, show_status
 
 
@@ -45,6 +45,20 @@ class _Lines:
     def _(self, event: EpochDone) -> None:
         self.finish_epoch(event)
 
+    @show.register
+    def _(self, event: InTrial) -> None:
+        self.advance_trial(event)
+
+    @show.register
+    def _(self, event: TrialDone) -> None:
+        self.finish_trial(event)
+
+    def advance_trial(self, event: InTrial) -> None:
+        """A line per trial is enough for a log."""
+
+    def finish_trial(self, event: TrialDone) -> None:
+        show_status(str(event))
+
     def advance(self, event: RoundDone) -> None:
         """A line per epoch is enough for a log."""
 
@@ -70,3 +84,12 @@ class _Bar(_Lines):
 
     def finish_epoch(self, event: EpochDone) -> None:
         self._dev = plain(event.dev_summary.partition("  ")[0])
+
+    def advance_trial(self, event: InTrial) -> None:
+        if isinstance(event.event, RoundDone):
+            figures = f"trial {event.number}: epoch {event.event.epoch}  loss {event.event.loss:.4f}"
+            self._progress.update(self._bar, description="Searching", figures=figures)
+
+    def finish_trial(self, event: TrialDone) -> None:
+        super().finish_trial(event)
+        self._progress.update(self._bar, total=event.total, completed=event.done)

@@ -1,5 +1,6 @@
 """What a flow says as it goes. Events reach Prefect's log, and any listener in the flow's process."""
 
+import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,9 @@ from typing import ClassVar
 
 from prefect.logging import get_run_logger
 
+from shardfit.core.figures import figure
 from shardfit.learning.training.replica import StepRecord
+from shardfit.storage.runs.results import Trial
 from shardfit.storage.runs.run_log import Checkpoint, EpochEnd
 
 
@@ -78,9 +81,43 @@ class EpochDone:
         return "  ".join(filter(None, parts))
 
 
-Event = Status | RoundDone | EpochDone
+@dataclass(frozen=True)
+class InTrial:
+    """Progress within one of several trials."""
+
+    number: int
+    event: "Event"
+    level: ClassVar[int] = logging.DEBUG
+
+    def __str__(self) -> str:
+        return f"trial {self.number}: {self.event}"
+
+
+@dataclass(frozen=True)
+class TrialDone:
+    trial: Trial
+    done: int
+    total: int
+    is_best: bool
+    level: ClassVar[int] = logging.INFO
+
+    def __str__(self) -> str:
+        trial = self.trial
+        parts = [
+            f"trial {trial.number} ({self.done}/{self.total})",
+            f"{trial.state} at epoch {trial.epochs}" if trial.score is not None else trial.state,
+            f"score {figure(trial.score)}" if trial.score is not None else "",
+            *(f"{key.rpartition('.')[2]} {json.dumps(value)}" for key, value in trial.settings.items()),
+            "best so far" if self.is_best else "",
+        ]
+        return "  ".join(filter(None, parts))
+
+
+Event = Status | RoundDone | EpochDone | InTrial | TrialDone
 
 _listeners: ContextVar[tuple[Callable[[Event], None], ...]] = ContextVar("listeners", default=())
+_trial: ContextVar[int | None] = ContextVar("trial", default=None)
+_said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 
 
 @contextmanager
@@ -92,7 +129,33 @@ def listening(listener: Callable[[Event], None]) -> Iterator[None]:
         _listeners.reset(token)
 
 
+@contextmanager
+def in_trial(number: int) -> Iterator[None]:
+    """Within it, all but notices are that trial's own progress."""
+    token = _trial.set(number)
+    try:
+        yield
+    finally:
+        _trial.reset(token)
+
+
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """Every trial would remark on the same data."""
+    token = _said.set(set())
+    try:
+        yield
+    finally:
+        _said.reset(token)
+
+
 def announce(event: Event) -> None:
+    if (number := _trial.get()) is not None and not isinstance(event, Notice):
+        event = InTrial(number, event)
+    if (said := _said.get()) is not None and isinstance(event, Status):
+        if event.text in said:
+            return
+        said.add(event.text)
     get_run_logger().log(event.level, "%s", event)
     for listener in _listeners.get():
         listener(event)

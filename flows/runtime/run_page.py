@@ -1,5 +1,6 @@
 """What a flow run shows in Prefect's UI: its name, artifacts and events."""
 
+import json
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -25,7 +26,7 @@ from shardfit.reports.comparison import compared_metrics, new_row_metrics
 from shardfit.serving.batch_folder import PredictResult
 from shardfit.storage.fs.blocks import digest
 from shardfit.storage.registry.registry import Decision
-from shardfit.storage.runs.results import RetrainResult, TrainResult
+from shardfit.storage.runs.results import RetrainResult, TrainResult, TuneResult
 
 _SECONDS_BETWEEN_UPDATES = 5
 _MOST_LISTED_FILES = 100
@@ -76,6 +77,19 @@ class RunPage:
             description = f"Metrics of run {result.run}, at epoch {result.best_epoch} of {result.epochs}"
             with _optional("metrics"):
                 create_table_artifact(rows, key=f"{self._slug}-metrics", description=description)
+
+    def show_trials(self, result: TuneResult) -> None:
+        self.name(f"best of {len(result.trials)} trials")
+        rows = [
+            (str(each.number), each.state, figure(each.score), *map(json.dumps, each.settings.values()))
+            for each in result.trials
+        ]
+        parts = [
+            f"### Trial {result.best_trial} is the best of {len(rows)}",
+            f"Tuned config: {_as_text(result.config)}",
+            _table(["trial", "state", "dev score", *map(_as_text, result.best)], rows),
+        ]
+        self._show_markdown("trials", parts, "Trials")
 
     def show_decision(self, result: RetrainResult, decision: Decision | None) -> None:
         self.name(f"promoted version {result.version}" if result.decision == "promoted" else result.decision)

@@ -20,13 +20,21 @@ def holding(lease: Lease, compute: ComputeConfig) -> AbstractContextManager[None
 
 
 @contextmanager
-def writing(run: Run, compute: ComputeConfig) -> Iterator[None]:
+def owning(run: Run, compute: ComputeConfig) -> Iterator[None]:
     """Hold the run's lease, and tidy up once all went well. After a failure, finished shards stay for the next try."""
     with holding(run.lease, compute):
+        run.restart_if_discarded()
         if run.outran_its_limits:
             raise LeaseError(f"Another process took run {run.name} past these limits. Run the same command again.")
         yield
         run.sweep()
+
+
+@contextmanager
+def writing(run: Run, compute: ComputeConfig) -> Iterator[None]:
+    """Own the run, and then tidy up after the model's dead runs too."""
+    with owning(run, compute):
+        yield
     for failure in collect_leftovers(run.home, compute.silence_seconds):
         announce(Notice(failure))
 

@@ -20,7 +20,7 @@ from shardfit.tasks.data.conversion import ConvertJob
 from shardfit.tasks.data.prepare import PrepareJob
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.evaluate import EvaluateJob, Parts, evaluate_jobs, pool
-from shardfit.tasks.jobs.run_spec import RunSpec
+from shardfit.tasks.jobs.run_spec import NetworkSpec, RunSpec
 from shardfit.tasks.jobs.save import SaveJob
 from shardfit.tasks.steps import convert_step, evaluate_step, initialize_step, prepare_step, save_step
 
@@ -73,13 +73,14 @@ def is_done(run: Run) -> bool:
 
 def begin_run(engine: Engine, spec: RunSpec, run: Run) -> RunSpec:
     """Commit the starting weights if the run has none, and complete the spec from them."""
-    pace, untimely = spec.pace, spec.config.parallel.depends_on_timing
+    pace, untimely = spec.pace, spec.config.depends_on_timing
     if not run.started:
         first = initialize_step(engine, spec)
         run.commit(
             Start(
                 identity=run.identity,
-                depends_on_timing=untimely,
+                # A limit may change while the run goes on, so max_minutes is not among these.
+                depends_on_timing=spec.config.parallel.depends_on_timing,
                 size=first.size,
                 checkpoint=first.checkpoint,
                 constants=first.constants,
@@ -117,11 +118,20 @@ def end_epoch(engine: Engine, spec: RunSpec, run: Run, epoch: int, started: floa
         dev={task: tally.metrics() for task, tally in tallies.items()},
         halves=half_scores(halves, tunings, spec.config),
         tunings=tunings,
+        seconds=_time_counted(spec, time.perf_counter() - started),
     )
     run.end_epoch(end, Evaluation(tasks={task: TaskEvaluation.of(tally) for task, tally in tallies.items()}))
     verdict, max_epochs = run.verdict, spec.config.training.max_epochs
     seconds_left = 0 if verdict.finished else (max_epochs - epoch) * (time.perf_counter() - started)
+    if minutes := spec.config.training.max_minutes:
+        seconds_left = min(seconds_left, max(60 * minutes - sum(each.seconds for each in run.epochs), 0))
     announce(EpochDone(end, max_epochs, verdict.best_epoch == epoch, seconds_left, run.checkpoint_of(epoch)))
+
+
+def _time_counted(spec: RunSpec, seconds: float) -> float:
+    """A refit may train the epoch again, and must fit within max_minutes too."""
+    is_refitted = isinstance(spec, NetworkSpec) and any(data.index().needs_refit for data in spec.data.values())
+    return 2 * seconds if is_refitted else seconds
 
 
 def save_best(engine: Engine, spec: RunSpec, run: Run) -> None:

@@ -42,6 +42,9 @@ def summarize(spec: RunSpec, run: Run) -> TrainResult:
                     "say something about the target, or try a lower training.optimizer.lr or more epochs."
                 )
             )
+    if verdict.is_out_of_time:
+        limit = f"training.max_minutes is {spec.config.training.max_minutes:g}"
+        announce(Notice(f"Training stopped after epoch {verdict.epochs}, since {limit}. Raise that to go on."))
     _remark_on(spec, run, best.epoch)
     manifests = [manifest for manifest in run.manifests if manifest.epoch <= verdict.epochs]
     dropped = sum((Counter(manifest.dropped) for manifest in manifests), Counter[str]())
@@ -56,7 +59,7 @@ def summarize(spec: RunSpec, run: Run) -> TrainResult:
         weights_sha256=saved.weights_sha256,
         rows={task: prepared.rows("train") for task, prepared in spec.data.items()},
         dropped_rows={task: dropped[task] for task in spec.data},
-        depends_on_timing=run.start.depends_on_timing,
+        depends_on_timing=spec.config.depends_on_timing,
         rows_per_second=median(epoch.rows_per_second for epoch in epochs),
         metrics={task: {"dev": best.dev.get(task, {}), "test": saved.test.get(task, {})} for task in spec.data},
         report=str(run.folder / REPORT) if spec.config.tracking.report else None,

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from itertools import accumulate
+from statistics import fmean, median
 
 from shardfit.configs.metric_names import SKILL, is_lower_better
 from shardfit.configs.schema import Config
@@ -19,6 +20,7 @@ class Verdict:
     epochs: int
     best_epoch: int
     finished: bool
+    is_out_of_time: bool = False
 
 
 def check_monitor(config: Config, metric_names: Mapping[str, Sequence[str]]) -> None:
@@ -89,15 +91,18 @@ def _score(tallies: Mapping[str, Tally], config: Config) -> float | None:
     return fmean(scores.values(), [config.tasks[task].weight for task in scores]) if scores else None
 
 
-def judge(scores: Sequence[float | None], training: TrainingConfig) -> Verdict:
+def judge(scores: Sequence[float | None], training: TrainingConfig, seconds: Sequence[float] = ()) -> Verdict:
     """Replay the stopping rule over each epoch's dev score, up to the epoch at which it stops.
 
-    An epoch with no score counts as the best so far.
+    An epoch with no score counts as the best so far. `max_minutes` applies only if each epoch's `seconds` are given.
     """
-    best_epoch, best_score = 0, None
+    best_epoch, best_score, limit, spent = 0, None, training.max_minutes, list(accumulate(seconds))
     for epoch, score in enumerate(scores, start=1):
         if score is None or best_score is None or score > best_score:
             best_epoch, best_score = epoch, score
         if epoch >= training.max_epochs or epoch - best_epoch >= training.patience:
             return Verdict(epoch, best_epoch, finished=True)
+        # An epoch that lost a worker says little about the next, hence the median.
+        if seconds and limit and spent[epoch - 1] + median(seconds[max(epoch - 5, 0) : epoch]) > 60 * limit:
+            return Verdict(epoch, best_epoch, finished=True, is_out_of_time=True)
     return Verdict(len(scores), best_epoch, finished=False)

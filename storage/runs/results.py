@@ -1,8 +1,8 @@
-"""What a finished run or a retraining came to."""
+"""What a finished run, a search or a retraining came to."""
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from shardfit.core.records import Record
 from shardfit.learning.metrics.tallies import Metrics
@@ -23,6 +23,32 @@ class TrainResult(Record):
     metrics: dict[str, dict[str, Metrics]]
     report: str | None = None
     refit_run: str | None = None
+
+
+TrialState = Literal["complete", "pruned", "diverged", "repeated"]
+
+
+class Trial(Record):
+    """`scores` has each epoch's dev score, of which higher is better. `score` and `dev` are the best epoch's."""
+
+    number: int
+    settings: dict[str, JsonValue]
+    state: TrialState
+    run: str
+    score: float | None
+    dev: dict[str, Metrics]
+    epochs: int
+    scores: tuple[float, ...]
+    depends_on_timing: tuple[str, ...]
+
+
+class TuneResult(TrainResult):
+    """What `tune` returns. The fields of TrainResult describe the best trial, but `report` is the search's."""
+
+    best: dict[str, JsonValue]
+    best_trial: int
+    trials: tuple[Trial, ...]
+    config: str
 
 
 class RetrainResult(Record):

@@ -36,7 +36,7 @@ class Run(RunHistory):
 
     @property
     def verdict(self) -> Verdict:
-        return judge([epoch.score for epoch in self.epochs], self._training)
+        return self._judge(self.epochs)
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -56,7 +56,7 @@ class Run(RunHistory):
     def outran_its_limits(self) -> bool:
         """Whether, under wider limits, the run went on and pruned the epoch that these limits save."""
         wanted = self.verdict.best_epoch
-        return wanted != self._best_epoch and self.saved_model_of(wanted) is None
+        return wanted != self._best_epoch and self.saved_model_of(wanted) is None and not self.is_discarded
 
     @property
     def damage(self) -> DamageError | None:
@@ -84,9 +84,20 @@ class Run(RunHistory):
         self._append(Rewind(to=to, reason=damage.finding))
 
     def end_epoch(self, end: EpochEnd, findings: Evaluation) -> None:
-        if judge([epoch.score for epoch in (*self.epochs, end)], self._training).best_epoch == end.epoch:
+        if self._judge([*self.epochs, end]).best_epoch == end.epoch:
             self.folder.write(self._evaluation_name(end.epoch), pack_record(findings))
         self.commit(end)
+
+    def restart_if_discarded(self) -> None:
+        if self.is_discarded:
+            # A kill may have cut the deletions short.
+            self.discard()
+            self._append(Rewind(to=0, reason="Its checkpoints were discarded."))
+
+    def _judge(self, epochs: list[EpochEnd]) -> Verdict:
+        # A refit must reach the epoch that was chosen, and the run before it has left the time for that.
+        seconds = [] if "refit_of" in self.identity else [epoch.seconds for epoch in epochs]
+        return judge([epoch.score for epoch in epochs], self._training, seconds)
 
     @property
     def _best_epoch(self) -> int:
@@ -131,7 +142,7 @@ def open_run(
     defaults, so that a release which adds a key still finds the runs of the one before.
     """
     ends_at_max_epochs = config.training.schedule.ends_at_max_epochs or model.get("has_rate")
-    limits = {"patience"} if ends_at_max_epochs else {"patience", "max_epochs"}
+    limits = {"patience", "max_minutes"} | (set() if ends_at_max_epochs else {"max_epochs"})
     identity = {
         "tasks": {name: [data[name].fingerprint, task.weight] for name, task in config.tasks.items()},
         "training": config.training.model_dump(mode="json", exclude=limits, exclude_defaults=True),
@@ -143,7 +154,8 @@ def open_run(
     }
     run = Run(config, identity)
     if run.outran_its_limits:
-        return Run(config, identity | {"training": config.training.model_dump(mode="json")})
+        unset = None if config.training.max_minutes else {"max_minutes"}
+        return Run(config, identity | {"training": config.training.model_dump(mode="json", exclude=unset)})
     return run
 
 

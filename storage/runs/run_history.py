@@ -4,13 +4,23 @@ from datetime import datetime
 
 from pydantic import TypeAdapter
 
+from shardfit.core.errors import LeaseError
 from shardfit.learning.metrics.evaluation import Evaluation, TaskEvaluation
 from shardfit.learning.metrics.optimism import Optimism, optimism_of
 from shardfit.storage.fs.blocks import read_record
 from shardfit.storage.fs.lease import Lease
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import holds_model
-from shardfit.storage.runs.run_log import Entry, EpochEnd, Manifest, SavedModel, Start, open_log, standing_entries
+from shardfit.storage.runs.run_log import (
+    Discard,
+    Entry,
+    EpochEnd,
+    Manifest,
+    SavedModel,
+    Start,
+    open_log,
+    standing_entries,
+)
 
 REPORT = "report.html"
 _KEPT = "kept"
@@ -66,6 +76,10 @@ class RunHistory:
         return isinstance(self._entries[-1], SavedModel)
 
     @property
+    def is_discarded(self) -> bool:
+        return any(isinstance(entry, Discard) for entry in self._entries[-1:])
+
+    @property
     def chosen_epoch(self) -> int:
         """The epoch that it saved. While it trains, that is the best so far, and 0 before the first."""
         if self.is_saved:
@@ -119,6 +133,14 @@ class RunHistory:
         # After the listing, so that nothing in it can be a later holder's.
         self.lease.confirm()
         self.folder.delete(spare)
+
+    def discard(self) -> None:
+        """Give up the checkpoints, and keep the log. The caller holds the lease."""
+        if not (self.is_discarded or self._log.append(Discard())):
+            raise LeaseError(f"Another process has taken run {self.name}.")
+        spare = self.blocks.names()
+        self.lease.confirm()
+        self.blocks.delete(spare)
 
     def delete(self) -> None:
         """The log goes last, and from its end, so that readers never find a gap in it."""

@@ -96,6 +96,8 @@ class EpochEnd(Dated):
     halves: tuple[HalfScores, ...] = ()
     # What was chosen on the dev rows. The scores are under it.
     tunings: dict[str, Tuning] = Field(default_factory=dict)
+    # What it counts for against max_minutes: its training and scoring, and as much again if a refit will repeat it.
+    seconds: float = 0.0
 
 
 class SavedModel(Dated):
@@ -107,6 +109,12 @@ class SavedModel(Dated):
     test: dict[str, Metrics]
 
 
+class Discard(Dated):
+    """A trial that lost gave up its blocks. Its scores stand, but to go on it must start again."""
+
+    kind: Literal["discard"] = "discard"
+
+
 class Rewind(Dated):
     """After damage: of the entries before this one, only those numbered below `to` still count."""
 
@@ -115,7 +123,7 @@ class Rewind(Dated):
     reason: str
 
 
-Entry = Start | Manifest | EpochEnd | SavedModel
+Entry = Start | Manifest | EpochEnd | SavedModel | Discard
 RunLog = NumberedLog[Entry | Rewind]
 _ENTRY: TypeAdapter[Any] = TypeAdapter(Annotated[Entry | Rewind | Claim, Field(discriminator="kind")])
 

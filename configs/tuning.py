@@ -1,0 +1,103 @@
+"""The settings of a hyperparameter search."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from pydantic import Field, JsonValue, ValidationError, field_validator, model_validator
+from pydantic_core import to_jsonable_python
+
+from shardfit.configs.section import Location, Section
+from shardfit.core.locations import redacted_within
+
+_MOST_KEYS, _MOST_CHOICES = 32, 100
+_SHAPES = "Give a list of values, or a range such as {low: 0.0001, high: 0.03, log: true}"
+
+
+class Range(Section):
+    """The numbers from `low` to `high`, both included."""
+
+    low: int | float
+    high: int | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _check_ends(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError(f"low is {self.low} and high is {self.high}. Make low the smaller")
+        if self.log and self.low <= 0:
+            raise ValueError(f"low is {self.low}, which has no logarithm. Raise it above 0, or remove log")
+        return self
+
+
+Dimension = Range | tuple[JsonValue, ...]
+
+
+class TuneConfig(Section):
+    """What `tune` searches. Other commands do not read it."""
+
+    trials: int = Field(20, ge=1, le=1000, description="The settings to try. Raising it goes on with the same search.")
+    space: dict[str, Dimension] | None = Field(
+        None,
+        description="For each dotted key, a list of values or a range such as {low: 0.0001, high: 0.03, log: true}. "
+        "Unset, it is chosen for the kind of network, around the config's own values.",
+    )
+    concurrency: int = Field(
+        4,
+        ge=1,
+        description="The trials that are chosen together, and run side by side if there are workers for them. "
+        "Changing it starts a new search.",
+    )
+    prune: bool = Field(True, description="Stop a trial that lags behind three quarters of the earlier ones.")
+    output: Location | None = Field(
+        None, description="The YAML file for the tuned config. Unset, it is beside the config, as income.tuned.yaml."
+    )
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _read_space(cls, given: Any) -> dict[str, Dimension] | None:
+        if given is None:
+            return None
+        if not isinstance(given, Mapping):
+            raise ValueError("Give dotted keys, each with a list of values or a range")
+        # The order in which keys are written must not reach the trials.
+        space = {key: each for key, each in sorted(dict(_flattened(given)).items()) if each is not None}
+        if not 0 < len(space) <= _MOST_KEYS:
+            raise ValueError(f"it has {len(space)} keys. Give from 1 to {_MOST_KEYS}, or remove it for the default")
+        return {key: _dimension(key, each) for key, each in space.items()}
+
+    @field_validator("output")
+    @classmethod
+    def _check_output(cls, output: str | None) -> str | None:
+        if output and ("://" in output or not output.lower().endswith((".yaml", ".yml"))):
+            raise ValueError("Give the path of a local file that ends in .yaml")
+        return output
+
+
+def _flattened(given: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML and --set turn a dotted key into sections."""
+    for name, value in given.items():
+        ends = [value[end] for end in ("low", "high") if end in value] if isinstance(value, Mapping) else []
+        if isinstance(value, Mapping) and value and all(isinstance(end, Mapping | list) for end in ends):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _dimension(key: str, given: Any) -> Dimension:
+    if isinstance(given, Mapping | Range):
+        try:
+            return Range.model_validate(given)
+        except ValidationError as error:
+            reason = str(
+                error.errors()[0].get("ctx", {}).get("error", "A range has two numbers, low and high, and log")
+            )
+            raise ValueError(f"{key} is {redacted_within(given)!r}: {reason}") from None
+    if not (isinstance(given, list | tuple) and 0 < len(given) <= _MOST_CHOICES):
+        fix = f"Give up to {_MOST_CHOICES}" if given and isinstance(given, list | tuple) else _SHAPES
+        shown = f"{len(given)} values" if isinstance(given, list | tuple) else repr(redacted_within(given))
+        raise ValueError(f"{key} has {shown}. {fix}")
+    choices = to_jsonable_python(given)
+    if redacted_within(choices) != choices:
+        raise ValueError(f"a value of {key} may hold a credential, and would be in the report. Use the environment")
+    return tuple({json.dumps(each, sort_keys=True): each for each in choices}.values())

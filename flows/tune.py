@@ -1,0 +1,121 @@
+"""The tune flow: train trials in waves, and finish the best one as `train` would."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shardfit.configs.loading import Settings
+from shardfit.configs.schema import Config
+from shardfit.core.errors import DivergedError
+from shardfit.core.extras import import_extra
+from shardfit.flows.runtime.compute import engine_for
+from shardfit.flows.runtime.credentials import store_credentials
+from shardfit.flows.runtime.hosting import hosted_flow
+from shardfit.flows.runtime.progress import Notice, Status, announce, without_repeats
+from shardfit.flows.runtime.reporting import store_report
+from shardfit.flows.runtime.run_page import RunPage
+from shardfit.flows.train import train_to_the_end
+from shardfit.flows.training.recipes import recipe_of
+from shardfit.flows.training.recovery import holding
+from shardfit.flows.training.stages import is_done
+from shardfit.flows.tuning.candidates import Candidates
+from shardfit.flows.tuning.space import Space, Values
+from shardfit.flows.tuning.trials import best_of, changes_of, delete_unused_data
+from shardfit.flows.tuning.tuned_config import TunedConfig
+from shardfit.reports.trackers import Trackers
+from shardfit.storage.fs.store import Store
+from shardfit.storage.runs.results import TrainResult, Trial, TuneResult
+from shardfit.storage.runs.run_history import REPORT
+from shardfit.storage.runs.search import Search
+from shardfit.tasks.engines import Engine
+
+
+@hosted_flow
+def tune(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] = ()) -> TuneResult:
+    """Search for the settings with the best dev score, or go on from where the search stopped.
+
+    Args:
+        config: The path of a config file, or its settings.
+        overrides: Settings to change, each as KEY=VALUE, such as tune.trials=40.
+    """
+    import_extra("optuna", extra="tune", needed_by="tune")
+    written = Settings.read(config, overrides)
+    settings = written.checked()
+    page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
+    page.name("tune")
+    with store_credentials(settings), without_repeats():
+        space = Space(written, settings)
+        # A tracker that cannot be used must not wait for the end of the search to say so.
+        Trackers(settings)
+        # Every trial reads the files of this one recipe.
+        recipe = recipe_of(settings)
+        candidates, output = Candidates(space, recipe), TunedConfig(written, settings)
+        search = Search(Store(settings.store) / settings.name, candidates.identity())
+        with engine_for(_with_room_for_a_wave(settings)) as engine, holding(search.lease, settings.compute):
+            trials = _search(engine, settings, candidates, search, page)
+            best = _best(trials)
+            trained = _finish(engine, candidates, changes_of(best), page)
+            made = candidates.prepared_for([*space.probes(), *map(changes_of, trials)])
+            delete_unused_data(search.home, {key: made[key] for key in made.keys() - candidates.prepared_for([{}])})
+        for key in output.write(changes_of(best)):
+            announce(Notice(f"{output.path} leaves the credentials out of {key}. Put them in the environment."))
+        untimely = dict.fromkeys(each for trial in trials for each in trial.depends_on_timing)
+        result = TuneResult(
+            **dict(trained) | {"depends_on_timing": tuple(untimely)},
+            best=best.settings,
+            best_trial=best.number,
+            trials=tuple(trials),
+            config=str(output.path),
+        )
+        if settings.tracking.report:
+            result = _with_report(result, settings, space, search)
+    page.show_trials(result)
+    return result
+
+
+def _with_room_for_a_wave(config: Config) -> Config:
+    """Unless compute.workers is set, there is a worker for each replica, as far as the cores allow."""
+    replicas = config.parallel.replicas * min(config.tune.concurrency, config.tune.trials)
+    return config.model_copy(update={"parallel": config.parallel.model_copy(update={"replicas": replicas})})
+
+
+def _search(engine: Engine, config: Config, candidates: Candidates, search: Search, page: RunPage) -> list[Trial]:
+    # Importing this needs the extra.
+    from shardfit.flows.tuning.waves import Waves
+
+    done = sum(number < config.tune.trials for number in search.trials)
+    if done < config.tune.trials:
+        candidates.check(engine)
+    keys = ", ".join(candidates.space.dimensions)
+    announce(Status(f"Search {search.name} over {keys}: {done} of {config.tune.trials} trials are done"))
+    if config.training.max_minutes:
+        announce(Notice("training.max_minutes limits each trial, so another search may choose other settings."))
+    with page.showing_progress():
+        return Waves(config, candidates, search).run(engine, page.advance)
+
+
+def _best(trials: Sequence[Trial]) -> Trial:
+    if best := best_of(trials):
+        return best
+    raise DivergedError(
+        f"All {len(trials)} trials diverged. Lower training.optimizer.lr, in the config and in tune.space."
+    )
+
+
+def _finish(engine: Engine, candidates: Candidates, values: Values, page: RunPage) -> TrainResult:
+    """Only now is a model saved, scored on the test rows and refitted."""
+    recipe, spec, run = candidates.open(engine, values)
+    run.keep()
+    had_model = is_done(run)
+    result = train_to_the_end(engine, recipe, spec, run, page, Trackers(recipe.config))
+    if result.report and not (had_model and run.folder.exists(REPORT)):
+        store_report(recipe.config, run, result.best_epoch)
+    return result
+
+
+def _with_report(result: TuneResult, config: Config, space: Space, search: Search) -> TuneResult:
+    # Importing Matplotlib takes half a second.
+    from shardfit.reports.search_page import render_search
+
+    search.folder.write(REPORT, render_search(config, search.name, space.dimensions, result).encode())
+    return result.model_copy(update={"report": str(search.folder / REPORT)})

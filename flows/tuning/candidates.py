@@ -1,0 +1,127 @@
+"""From a trial's values to its run, on the same files and the same dev rows as every other trial."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError
+from shardfit.flows.training.item_recipe import ItemRecipe
+from shardfit.flows.training.recipes import FileRecipe, Recipe
+from shardfit.flows.tuning.space import Space, Values, described
+from shardfit.learning.batching.epoch_sizes import choose_epoch_sizes
+from shardfit.storage.datasets.identity import describe_model
+from shardfit.storage.datasets.prepared import Prepared
+from shardfit.storage.datasets.task_files import TaskFiles, find_task_files
+from shardfit.storage.items.data import ItemData
+from shardfit.storage.runs.run import Run
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.jobs.run_spec import RunSpec
+
+
+class Candidates:
+    """`recipe` is that of the config as it stands, which no values change. Its files were looked up once."""
+
+    def __init__(self, space: Space, recipe: Recipe) -> None:
+        assert isinstance(recipe, FileRecipe | ItemRecipe)
+        self.space, self._recipe = space, recipe
+        # No lease covers the preparing of data, which trials share.
+        self._preparing = threading.Lock()
+
+    def recipe_for(self, values: Values) -> FileRecipe | ItemRecipe:
+        own, config = self._recipe, self.space.config_for(values)
+        tasks = {}
+        for name, task in own.config.tasks.items():
+            keys = {key.split(".")[2] for key in values if key.startswith(f"tasks.{name}.")}
+            tasks[name] = task.model_copy(update={key: getattr(config.tasks[name], key) for key in keys})
+        config = config.model_copy(update={"tasks": tasks})
+        if isinstance(own, ItemRecipe):
+            return replace(own, config=config)
+        return replace(own, config=config, files={name: _files_for(each, config) for name, each in own.files.items()})
+
+    def open(self, engine: Engine, values: Values) -> tuple[Recipe, RunSpec, Run]:
+        with self._preparing, _blaming_the_space(values):
+            recipe = self.recipe_for(values)
+            spec, run = recipe.open(engine)
+            self._require_same_items(recipe)
+        return recipe, spec, run
+
+    def check(self, engine: Engine) -> None:
+        """Prepare the data, and refuse what only the data shows to be wrong."""
+        _, spec, _ = self.open(engine, {})
+        if not any(prepared.rows("dev") for prepared in spec.data.values()):
+            key = f"tasks.{next(iter(spec.data))}"
+            raise InputError(f"There are no dev rows to compare trials on. Raise {key}.dev_fraction, or set {key}.dev.")
+        for values in self.space.probes():
+            with _blaming_the_space(values):
+                recipe = self.recipe_for(values)
+                choose_epoch_sizes(recipe.config, spec.chunk_rows)
+                if isinstance(recipe, ItemRecipe):
+                    recipe.restore(engine)
+                    self._require_same_items(recipe)
+
+    def identity(self) -> object:
+        """All that decides a trial's outcome. The number of trials does not, so raising it goes on."""
+        tune = self._recipe.config.tune.model_dump(mode="json", include={"concurrency", "prune"})
+        shapes = {key: getattr(each, "log", None) for key, each in self.space.dimensions.items()}
+        return [tune, shapes, *map(self._described, ({}, *self.space.probes()))]
+
+    def prepared_for(self, all_values: Iterable[Values]) -> dict[str, Prepared]:
+        """By fingerprint."""
+        return {each.fingerprint: each for values in all_values for each in _data_of(self.recipe_for(values))}
+
+    def _described(self, values: Values) -> object:
+        with _blaming_the_space(values):
+            recipe = self.recipe_for(values)
+            config = recipe.config
+            return [
+                values,
+                [each.fingerprint for each in _data_of(recipe)],
+                {name: task.weight for name, task in config.tasks.items()},
+                describe_model(config),
+                config.model_dump(mode="json", include={"seed", "training", "parallel"}, exclude_defaults=True),
+            ]
+
+    def _require_same_items(self, recipe: FileRecipe | ItemRecipe) -> None:
+        """A module's options may reach its dataset."""
+        if isinstance(recipe, ItemRecipe) and isinstance(self._recipe, ItemRecipe):
+            found, wanted = _dev_items(recipe.data), _dev_items(self._recipe.data)
+            if found != wanted:
+                raise InputError(
+                    f"the module then has other dev items ({found[0]:,}, against {wanted[0]:,}), so the scores would "
+                    "not compare. Remove the option that changes the items, or let it change only training items."
+                )
+
+
+@contextmanager
+def _blaming_the_space(values: Values) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if not values or str(error).startswith("tune.space"):
+            raise
+        raise InputError(f"tune.space gives {described(values)}: {error}") from error
+
+
+def _files_for(files: TaskFiles, config: Config) -> TaskFiles:
+    if (task := config.tasks[files.name]) == files.config:
+        return files
+    found = find_task_files(files.name, task)
+    for split, before in files.splits.items():
+        if [file.source for file in found.splits[split]] != [file.source for file in before]:
+            raise InputError(f"{files.key}.{split} has changed during the search. Run it again for the new data.")
+    return found
+
+
+def _data_of(recipe: FileRecipe | ItemRecipe) -> list[Prepared]:
+    return [recipe.data] if isinstance(recipe, ItemRecipe) else list(recipe.data.values())
+
+
+def _dev_items(data: ItemData) -> tuple[int, list[str], bytes]:
+    held = data.selection("dev")
+    return (
+        data.rows("dev"),
+        [file.sha256 for file in held.files],
+        b"" if held.positions is None else held.positions.tobytes(),
+    )

@@ -1,0 +1,45 @@
+"""The space of a config that names none. It lies around the config's own values."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from shardfit.configs.schema import Config
+from shardfit.configs.tuning import Dimension, Range
+from shardfit.core.errors import InputError
+from shardfit.learning.modules.source import ModuleClass
+from shardfit.learning.training.optimizers import base_rate
+
+RATE = "training.optimizer.lr"
+
+
+def default_space(config: Config) -> dict[str, Dimension]:
+    """No key changes the prepared data of a built-in task."""
+    model, training = config.model, config.training
+    rate = base_rate(training.optimizer)
+    space: dict[str, Dimension] = {RATE: Range(low=_short(rate / 4), high=_short(rate * 4), log=True)}
+    if config.has_own_module:
+        if ModuleClass.of(config).build().method("optimizer"):
+            del space[RATE]
+    elif not model.factory:
+        space["model.dropout"] = _choices([model.dropout, *((0.0, 0.1, 0.2) if model.members else (0.1, 0.3, 0.5))])
+    has_table = any(task.kind.inputs.is_table for task in config.tasks.values())
+    if size := training.batch_size if not has_table else None:
+        space["training.batch_size"] = _choices([max(size // 2, config.parallel.sub_models), size, 2 * size])
+    if training.optimizer.name in ("muon", "adamw") and RATE in space:
+        space["training.optimizer.weight_decay"] = Range(low=0.01, high=0.5, log=True)
+    if has_table and model.hidden and not (model.factory or model.init_from):
+        space["model.hidden"] = _choices([[scale * width for width in model.hidden] for scale in (1, 2)])
+        if model.members:
+            # More members only lower the variance, so few dev rows cannot mislead about them.
+            space["model.members"] = (2 * model.members,)
+    if not space:
+        raise InputError("tune.space is missing, and the module has its own optimizer. List some of its options there.")
+    return dict(sorted(space.items()))
+
+
+def _choices(values: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(sorted({str(each): each for each in values}.values()))
+
+
+def _short(number: float) -> float:
+    return float(f"{number:.3g}")

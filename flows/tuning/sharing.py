@@ -1,0 +1,84 @@
+"""Trials side by side on one engine."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextvars import copy_context
+
+from shardfit.core.cancellation import cancellable, stop_if_cancelled
+from shardfit.flows.runtime.compute import tasks_at_once
+from shardfit.tasks.dask.worker_pool import Worker
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.jobs.runner import Effort, Job, Result, Work
+
+
+def side_by_side(engine: Engine, works: Sequence[Callable[[Engine], None]]) -> None:
+    """As many at a time as there are workers. The first failure ends the others."""
+    threads = min(len(works), len(engine.workers()), tasks_at_once())
+    claims, has_ended = _Claims(engine, threads), threading.Event()
+
+    def do(work: Callable[[Engine], None]) -> None:
+        share = _Share(engine, claims)
+        try:
+            with cancellable(has_ended.is_set):
+                stop_if_cancelled()
+                work(share)
+        finally:
+            share.close()
+
+    if threads == 1:
+        for work in works:
+            work(engine)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for future in as_completed([pool.submit(copy_context().run, do, work) for work in works]):
+                future.result()
+        finally:
+            has_ended.set()
+
+
+class _Claims:
+    """The jobs of allreduce wait for each other, so two trials that wanted the same two workers could each get one."""
+
+    def __init__(self, engine: Engine, sharers: int) -> None:
+        self._engine, self._sharers, self._turn = engine, sharers, threading.Lock()
+        self.held: dict[object, list[Worker]] = {}
+
+    def take(self, holder: object, most: int) -> list[Worker]:
+        present = self._engine.workers()
+        fair = min(most, max(min(len(present), tasks_at_once()) // self._sharers, 1))
+        with self._turn:
+            own = self.held.pop(holder, [])
+            taken = {worker for workers in list(self.held.values()) for worker in workers}
+            free = sorted((each for each in present if each not in taken), key=lambda each: each not in own)[:fair]
+            self.held[holder] = [each for each in present if each in free]
+            # A job on its own waits for no other, so it may use any worker.
+            return self.held[holder] or present[:1]
+
+
+class _Share:
+    """One trial's view of the engine."""
+
+    def __init__(self, engine: Engine, claims: _Claims) -> None:
+        self.compute, self._engine, self._claims = engine.compute, engine, claims
+        self._jobs = 0
+
+    def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
+        """A trial that has workers of its own keeps to them, where its dataset is open."""
+        if worker is None and (own := self._claims.held.get(self)):
+            self._jobs += 1
+            worker = own[self._jobs % len(own)]
+        return self._engine.run(work, job, worker, effort)
+
+    def workers(self, most: int | None = None) -> list[Worker]:
+        return self._claims.take(self, most) if most else self._engine.workers()
+
+    def places(self, replicas: Sequence[int]) -> list[Worker | None]:
+        return self._engine.places(replicas)
+
+    def replace(self, worker: Worker, reason: str) -> None:
+        self._engine.replace(worker, reason)
+
+    def close(self) -> None:
+        self._claims.held.pop(self, None)

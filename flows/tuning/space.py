@@ -1,0 +1,111 @@
+"""The keys that a search varies, and the config that each choice of their values gives."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from itertools import combinations, product
+from typing import Any
+
+from shardfit.configs.loading import Settings
+from shardfit.configs.schema import Config
+from shardfit.configs.training import LAST_EPOCH
+from shardfit.configs.tuning import Dimension, Range
+from shardfit.core.errors import InputError, did_you_mean
+from shardfit.flows.tuning.default_space import RATE, default_space
+from shardfit.learning.training.optimizers import base_rate
+
+Values = Mapping[str, Any]
+
+_PAIRED_VALUES = 6
+_OTHER_ROWS, _OTHER_METRIC = "changes which rows are held out", "changes the score by which trials are compared"
+_FIXED = {
+    "training.monitor": _OTHER_METRIC,
+    "training.max_minutes": "makes a trial's score depend on timing",
+    "model.init_from": "may name a model that has trained on the dev rows",
+    "model.import_path": "may change the code that scores a trial",
+    "parallel.replay": "repeats the rounds of another run",
+}
+# The holdout goes by a hash of the inputs.
+_INPUT_KEYS = ("ignore", "categorical", "text")
+
+
+class Space:
+    """A trial's values act on the config as written, as --set does. Bad ones are refused here, before any training."""
+
+    def __init__(self, written: Settings, config: Config) -> None:
+        if config.training.monitor == LAST_EPOCH:
+            raise InputError("training.monitor is last, which gives trials no score. Name a metric, or remove it.")
+        self._written, self._config = written, config
+        self.dimensions = config.tune.space or default_space(config)
+        for key in self.dimensions:
+            if objection := _objection_to(key, config):
+                raise InputError(f"tune.space has {key}, which {objection}. Remove it from the space.")
+        for outer, inner in product(self.dimensions, repeat=2):
+            if inner.startswith(f"{outer}."):
+                raise InputError(f"tune.space has both {outer} and {inner}, which lies within it. Remove either.")
+        self._corner = {key: _probed(each)[0] for key, each in self.dimensions.items()}
+        for values in (*self.probes(), *self._pairs()):
+            self.config_for(values)
+
+    def config_for(self, values: Values) -> Config:
+        return self._written.with_values(values, f"tune.space gives {described(values)}").checked()
+
+    def probes(self) -> list[Values]:
+        """Between them, they have each choice and both ends of each range."""
+        others = ((key, value) for key, each in self.dimensions.items() for value in _probed(each)[1:])
+        return [self._corner, *(self._corner | {key: value} for key, value in others)]
+
+    def own_values(self) -> dict[str, Any]:
+        """The config's, with None for what it leaves open."""
+        values = {key: _value_at(self._config, key) for key in self.dimensions}
+        return values | ({RATE: base_rate(self._config.training.optimizer)} if RATE in values else {})
+
+    def counts(self, key: str) -> bool:
+        """Whether a range is one of whole numbers. From 1 to 5 is for a layer's width, and is not for a norm."""
+        ends = _probed(self.dimensions[key])
+        loaded = (_value_at(self.config_for(self._corner | {key: end}), key) for end in ends)
+        return not any(isinstance(each, float) for each in loaded)
+
+    def _pairs(self) -> Iterator[Values]:
+        """One key may rule out another, as adam does momentum."""
+        for keys in combinations(self.dimensions, 2):
+            for values in product(*(_probed(self.dimensions[key])[1:_PAIRED_VALUES] for key in keys)):
+                yield self._corner | dict(zip(keys, values, strict=True))
+
+
+def described(values: Values) -> str:
+    return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
+
+
+def _probed(dimension: Dimension) -> tuple[Any, ...]:
+    return (dimension.low, dimension.high) if isinstance(dimension, Range) else dimension
+
+
+def _value_at(config: Config, key: str) -> Any:
+    start: Any = config.model_dump(mode="json")
+    return reduce(lambda held, name: held.get(name) if isinstance(held, dict) else None, key.split("."), start)
+
+
+def _objection_to(key: str, config: Config) -> str | None:
+    """A key that is no setting is left to the schema, which offers the nearest."""
+    section, _, rest = key.partition(".")
+    if key == "seed":
+        return _OTHER_ROWS if any(task.module and not task.dev for task in config.tasks.values()) else None
+    if section == "tasks":
+        return _objection_to_task_key(rest, config)
+    if section in ("model", "training", "parallel"):
+        return _FIXED.get(key) if rest else "is a whole section"
+    return "has no effect on a trial's model" if section in Config.model_fields else None
+
+
+def _objection_to_task_key(key: str, config: Config) -> str | None:
+    name, setting, *_ = *key.split("."), ""
+    if name not in config.tasks:
+        raise InputError(f"tune.space has tasks.{key}, but {name!r} is no task.{did_you_mean(name, config.tasks)}")
+    task = config.tasks[name]
+    if setting in _INPUT_KEYS:
+        return None if task.dev else f"{_OTHER_ROWS} unless tasks.{name}.dev is set"
+    if setting == "inference":
+        return _OTHER_METRIC if (config.training.monitor or "").endswith("loss") else None
+    is_free = setting in ("options", "loss") or (setting and setting not in type(task).model_fields)
+    return None if is_free else "changes the dev rows, or the score by which trials are compared"

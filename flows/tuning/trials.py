@@ -1,0 +1,84 @@
+"""Training one trial as far as it deserves, and freeing the disk of those that lost."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+
+from shardfit.configs.compute import ComputeConfig
+from shardfit.core.errors import DivergedError, LeaseError
+from shardfit.flows.train import train_epochs
+from shardfit.flows.training.recipes import Recipe
+from shardfit.flows.training.recovery import despite_damage, owning
+from shardfit.flows.tuning.space import Values
+from shardfit.storage.datasets.prepared import Prepared
+from shardfit.storage.fs.store import Store
+from shardfit.storage.runs.results import Trial, TrialState
+from shardfit.storage.runs.run import Run
+from shardfit.storage.runs.run_history import RunHistory, is_kept, runs_in
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.jobs.run_spec import RunSpec
+
+IsHopeless = Callable[[tuple[float, ...]], bool]
+
+
+class _Settled(Exception):
+    """Ends training before a model is saved and tested, which only the best trial needs."""
+
+
+def train_trial(
+    engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, is_hopeless: IsHopeless
+) -> tuple[TrialState, int]:
+    """How it ended, and after how many epochs. A run that is already far enough is only read."""
+
+    def stop_if_settled(run: Run) -> None:
+        if _outcome(run, is_hopeless):
+            raise _Settled
+
+    if not _outcome(run, is_hopeless):
+        with owning(run, spec.config.compute), suppress(_Settled, DivergedError):
+            work = partial(train_epochs, engine, spec, run, stop_if_settled)
+            despite_damage(work, spec, run, partial(recipe.restore, engine))
+    return _outcome(run, is_hopeless) or ("diverged", run.verdict.epochs)
+
+
+def _outcome(run: Run, is_hopeless: IsHopeless) -> tuple[TrialState, int] | None:
+    """It replays the epochs, so it is the same for a run that `train` or another search has taken further."""
+    verdict = run.verdict
+    scores = scores_of(run, verdict.epochs)
+    for epoch in range(1, verdict.epochs + (not verdict.finished)):
+        if is_hopeless(scores[:epoch]):
+            return "pruned", epoch
+    return ("complete", verdict.epochs) if verdict.finished else None
+
+
+def scores_of(run: Run, epochs: int) -> tuple[float, ...]:
+    return tuple(end.score for end in run.epochs[:epochs] if end.score is not None)
+
+
+def changes_of(trial: Trial) -> Values:
+    """The first trial is the config as it stands."""
+    return trial.settings if trial.number else {}
+
+
+def best_of(trials: Iterable[Trial]) -> Trial | None:
+    """Of equals, the first."""
+    return max((each for each in trials if each.state == "complete"), key=lambda each: max(each.scores), default=None)
+
+
+def discard_losers(home: Store, trials: Iterable[Trial], best: Trial | None, compute: ComputeConfig) -> None:
+    """Their logs stay. So does all of a run that `train` or `retrain` has a use for."""
+    for name in {trial.run for trial in trials} - {best and best.run}:
+        folder = home / "runs" / name
+        if not (folder / "blocks").names() or is_kept(folder) or (run := RunHistory(folder)).saved_models:
+            continue
+        with suppress(LeaseError), run.lease.held(compute.silence_seconds):
+            if not (is_kept(folder) or run.saved_models):
+                run.discard()
+
+
+def delete_unused_data(home: Store, made: Mapping[str, Prepared]) -> None:
+    """Of the data that was `made` for trials, what no run can go on from."""
+    if spare := made.keys() & set((home / "prepared").folders()):
+        spare -= {each for run in runs_in(home) if not run.is_discarded for each in run.prepared.values()}
+    for fingerprint in spare:
+        made[fingerprint].delete()

@@ -1,0 +1,114 @@
+"""The config that a search writes: the user's own settings, with the best trial's values."""
+
+import hashlib
+import io
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+from ruamel.yaml import YAML
+
+from shardfit.configs.loading import Settings
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError
+from shardfit.core.locations import redacted
+from shardfit.storage.fs.store import Store, whole_file
+
+_SIGNATURE = "# Written by `shardfit tune`, which replaces this file only while it is unedited. Checksum: {}\n"
+# A database's URL works without its password, which the driver also takes from the environment.
+_DATABASE = re.compile(r"postgres(ql)?(\+\w+)?://")
+_PASSWORD_OF_USER, _PASSWORD_OPTION = (
+    re.compile(r"(?<=://)([^:/]*):.*@"),
+    re.compile(r"(?i)(?<=[?&])\w*password=[^&]*&?"),
+)
+
+
+class TunedConfig:
+    """Making one checks that the file may be written."""
+
+    def __init__(self, written: Settings, config: Config) -> None:
+        self._written, source = written, written.path
+        home = (Store(config.store) / config.name).local_path or Path()
+        beside = source.with_name(f"{source.stem}.tuned.yaml") if source else home / f"{config.name}.tuned.yaml"
+        self.path = Path(config.tune.output or beside).absolute()
+        self._require_replaceable()
+        try:
+            with whole_file(probe := self.path.with_name(f"{self.path.name}.probe"), durable=False) as draft:
+                draft.touch()
+            probe.unlink(missing_ok=True)
+        except OSError as error:
+            raise self._unwritable(error) from error
+
+    def write(self, values: Mapping[str, Any]) -> list[str]:
+        """Returns the keys from which a credential was left out."""
+        tuned = self._written.with_values(values)
+        tuned = replace(
+            tuned, values=to_jsonable_python({key: each for key, each in tuned.values.items() if key != "tune"})
+        )
+        settings = _moved(tuned, self.path.parent).values
+        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+        yaml.default_flow_style, yaml.allow_unicode, yaml.width = None, True, 120
+        yaml.representer.sort_base_mapping_type_on_output = False
+        yaml.dump(public := _without_credentials(settings), text)
+        self._require_replaceable()
+        try:
+            with whole_file(self.path) as draft:
+                draft.write_bytes(_signed(text.getvalue().encode()))
+        except OSError as error:
+            raise self._unwritable(error) from error
+        return [".".join(path) for path, _ in _differences(settings, public)]
+
+    def _require_replaceable(self) -> None:
+        if not self.path.exists():
+            return
+        if self._written.path and self.path.samefile(self._written.path):
+            raise InputError(f"tune.output is the config itself, {self.path}. Name another file.")
+        try:
+            content = self.path.read_bytes().replace(b"\r\n", b"\n")
+        except OSError as error:
+            raise self._unwritable(error) from error
+        if content != _signed(content.partition(b"\n")[2]):
+            raise InputError(
+                f"The tuned config would replace {self.path}, which tune did not write as it is now. Move that file, "
+                "or name another with tune.output."
+            )
+
+    def _unwritable(self, error: OSError) -> InputError:
+        return InputError(f"Cannot write {self.path}: {error.strerror}. Name another file with tune.output.")
+
+
+def _signed(body: bytes) -> bytes:
+    return _SIGNATURE.format(hashlib.sha256(body).hexdigest()[:16]).encode() + body
+
+
+def _moved(settings: Settings, folder: Path) -> Settings:
+    """Whatever would mean something else from that folder is spelt out: relative paths, and defaults such as store."""
+    moved = replace(settings, base=folder)
+    wanted, found = (each.checked().model_dump(mode="json") for each in (settings, moved))
+    for path, value in _differences(wanted, found):
+        moved = moved.with_value(path, value)
+    return moved
+
+
+def _differences(first: Any, second: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        for key, value in first.items():
+            yield from _differences(value, second.get(key), (*path, key))
+    elif first != second:
+        yield path, first
+
+
+def _without_credentials(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {
+            key: each if key == "sql" and isinstance(each, str) else _without_credentials(each)
+            for key, each in value.items()
+        }
+    if isinstance(value, list):
+        return list(map(_without_credentials, value))
+    if isinstance(value, str) and _DATABASE.match(value):
+        return _PASSWORD_OF_USER.sub(r"\1@", _PASSWORD_OPTION.sub("", value)).rstrip("?&")
+    return redacted(value) if isinstance(value, str) else value
