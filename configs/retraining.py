@@ -60,6 +60,8 @@ class TrackingConfig(Section):
     report: bool = Field(True, description="Write report.html into the run's folder at the end of training.")
     artifacts: bool = Field(True, description="Show progress, metrics and decisions as Prefect artifacts.")
     mlflow: str | None = Field(
-        None, min_length=1, description="The tracking URI of an MLflow server, database or folder to log to."
+        None,
+        min_length=1,
+        description="The tracking URI of an MLflow server, database or folder, to log runs and register versions in.",
     )
     tensorboard: Location | None = Field(None, description="A folder to write TensorBoard's event files to.")

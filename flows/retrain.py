@@ -10,6 +10,7 @@ from prefect import get_run_logger
 from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
 from shardfit.flows.retraining.challenge import Challenge
+from shardfit.flows.retraining.mirror import mirrored
 from shardfit.flows.retraining.module_challenge import ModuleChallenge
 from shardfit.flows.runtime.checks import check_places
 from shardfit.flows.runtime.credentials import store_credentials
@@ -58,7 +59,7 @@ def retrain(
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
     page.name("retrain")
     waivers = _Waivers(ignore_champion, accept_data)
-    with page.showing_a_stop(), store_credentials(settings):
+    with page.showing_a_stop(), store_credentials(settings), mirrored(settings):
         check_places(settings)
         with snapshotted(settings, "retrain") as data:
             result = _night(data.config, page, waivers)

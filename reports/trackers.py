@@ -12,6 +12,7 @@ from shardfit.configs.schema import Config
 from shardfit.core.extras import import_extra
 from shardfit.core.locations import redacted, redacted_within
 from shardfit.storage.fs.store import Store
+from shardfit.storage.registry.versions import Version
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run_history import RunHistory
 from shardfit.storage.runs.run_log import EpochEnd
@@ -31,7 +32,7 @@ class Trackers:
     """The run's log is the source, so a tracker that missed a run catches up when the command is run again."""
 
     def __init__(self, config: Config) -> None:
-        kinds: dict[str, Callable[[Config], Tracker]] = {"mlflow": _MLflow, "tensorboard": _TensorBoard}
+        kinds: dict[str, Callable[[Config], Tracker]] = {"mlflow": MLflowRun, "tensorboard": _TensorBoard}
         self._couriers = [_Courier(key, kind(config)) for key, kind in kinds.items() if getattr(config.tracking, key)]
 
     def log_epochs(self, run: RunHistory) -> None:
@@ -75,17 +76,32 @@ class _Courier:
             self._failure = redacted(repr(error))[:300]
 
 
-class _MLflow:
+def import_mlflow() -> Any:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    # Its links to the run would go to standard output, where --json allows nothing else.
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    # From 3.19 on, MLflow refuses a folder such as ./mlruns without this.
+    os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+    # It would copy the working directory's uv.lock and pyproject.toml into a model, with any index's password.
+    os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")
+    return import_extra("mlflow", extra="mlflow", needed_by="tracking.mlflow")
+
+
+class MLflowRun:
     """An experiment for each model, and one MLflow run for a run however often it is resumed."""
 
     def __init__(self, config: Config) -> None:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        # Its links to the run would go to standard output, where --json allows nothing else.
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-        # From 3.19 on, MLflow refuses a folder such as ./mlruns without this.
-        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
-        self._mlflow: Any = import_extra("mlflow", extra="mlflow", needed_by="tracking.mlflow")
-        self._config, self._id, self._logged = config, "", 0
+        self._mlflow, self._config, self._id, self._logged = import_mlflow(), config, "", 0
+        self._settings = config.model_dump(mode="json")
+
+    def catch_up(self, version: Version, epochs: Sequence[EpochEnd]) -> str:
+        """The id of a version's run, which is logged now if MLflow missed it."""
+        self._settings = version.config
+        self.log_epochs(version.result.run, epochs)
+        if self._client.get_run(self._id).info.status != "FINISHED":
+            self.finish(version.result)
+        return self._id
 
     def log_epochs(self, run: str, epochs: Sequence[EpochEnd]) -> None:
         self._id = self._id or self._find_or_create(run)
@@ -111,7 +127,7 @@ class _MLflow:
             self._logged = len(client.get_metric_history(earlier.info.run_id, "train/loss"))
             return str(earlier.info.run_id)
         created = client.create_run(experiment, tags={"shardfit.run": run}, run_name=run).info.run_id
-        settings = self._config.model_dump(mode="json", include={"seed", "tasks", "model", "training", "parallel"})
+        settings = {key: self._settings.get(key) for key in ("seed", "tasks", "model", "training", "parallel")}
         params = [self._mlflow.entities.Param(_mlflow_key(key), text) for key, text in _flat(redacted_within(settings))]
         for start in range(0, len(params), _MLFLOW_BATCH):
             client.log_batch(created, params=params[start : start + _MLFLOW_BATCH])

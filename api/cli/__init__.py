@@ -251,6 +251,23 @@ def predict(
 
 
 @app.command()
+def endpoint(
+    model: ModelReference,
+    port: Annotated[int, typer.Option(metavar="NUMBER", min=0, max=65535, help="With 0, any that is free.")] = 8000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a token in SHARDFIT_TOKEN.")
+    ] = "127.0.0.1",
+    task: Annotated[str | None, typer.Option(metavar="NAME", help="The task for requests that name none.")] = None,
+    settings: Settings = None,
+    factory: TrustedFactory = None,
+) -> None:
+    """Answer predictions over HTTP. Given a config, it follows promotions and rollbacks."""
+    from shardfit.cli.endpoint import serve_endpoint
+
+    serve_endpoint(model, settings or [], host, port, task, factory)
+
+
+@app.command()
 def evaluate(
     model: ModelReference,
     data: Input,

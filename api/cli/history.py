@@ -13,13 +13,14 @@ from shardfit.core.errors import InputError, listed
 from shardfit.core.figures import figure
 from shardfit.core.locations import anchored
 from shardfit.flows.runtime.credentials import store_credentials
-from shardfit.flows.runtime.references import split_version
+from shardfit.flows.runtime.references import split_version, vouched_for
 from shardfit.learning.metrics.tallies import Metrics, headline_of
+from shardfit.reports.mlflow_registry import mirror_registry
 from shardfit.serving.writers import output_file, require_suffix
 from shardfit.storage.fs.store import Store
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.runs.run_history import REPORT, RunHistory, runs_in
-from shardfit.terminal import short_path, show_table, show_text
+from shardfit.terminal import short_path, show_notice, show_table, show_text
 
 
 def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
@@ -74,12 +75,14 @@ def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
 
 
 def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
-    with _opened(path, settings) as (_, registry):
+    with _opened(path, settings) as (config, registry):
         move = registry.roll_back(version)
-    show_text(
-        f"Version {move.version} is the champion of {registry.name!r}, in place of version {move.replaced}. "
-        "It stays until new data or settings give a model that is at least as good."
-    )
+        show_text(
+            f"Version {move.version} is the champion of {registry.name!r}, in place of version {move.replaced}. "
+            "It stays until new data or settings give a model that is at least as good."
+        )
+        for note in mirror_registry(config, vouched_for):
+            show_notice(note)
 
 
 def write_report(source: str, settings: Sequence[str], run_name: str | None, output: str | None) -> None:

@@ -1,10 +1,12 @@
 """What MODEL stands for: a model folder, a config's champion, or CONFIG@VERSION."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import TypeGuard
 
 from shardfit.configs.formats import hocon
 from shardfit.configs.loading import ConfigSource, load_config
@@ -20,7 +22,7 @@ from shardfit.storage.models.model_folder import read_description
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.registry.versions import holds_version, read_version
 
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", *hocon.SUFFIXES)
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", *hocon.SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def reaching(
 ) -> Iterator[Reference]:
     """Within it, a config's credentials hold. A config vouches for the factory that it names."""
     source, number = split_version(model)
-    if isinstance(source, str | os.PathLike) and not is_config_file(source):
+    if _is_folder(source):
         if overrides:
             raise InputError(f"--set changes a config, but {redacted(str(source))} is a model folder. Remove it.")
         folder = Store(anchored(source, Path()))
@@ -46,8 +48,42 @@ def reaching(
     config = load_config(source, overrides)
     with store_credentials(config):
         found = Registry(config).find(number)
-        address = _trusting(found.folder, factory) if factory else vouched_for(found.folder, config)
-        yield Reference(address, found.version.number, config)
+        yield Reference(_address_in(found.folder, config, factory), found.version.number, config)
+
+
+@contextmanager
+def following(
+    model: ConfigSource, overrides: Sequence[str] = (), factory: str | Factory | None = None
+) -> Iterator[Callable[[], tuple[ModelAddress, int | None] | None]]:
+    """Gives a function for what MODEL stands for now, and its version. A config may have no champion."""
+    source, number = split_version(model)
+    if number is not None or _is_folder(source):
+        with reaching(model, overrides, factory) as reference:
+            yield lambda: (reference.address, reference.version)
+        return
+    config = load_config(source, overrides)
+
+    # The folder's name is in the key, since a registry that is begun anew uses the same numbers.
+    @lru_cache(maxsize=1)
+    def open_version(number: int, _: str | None) -> tuple[ModelAddress, int]:
+        return _address_in(registry.find(number).folder, config, factory), number
+
+    def champion() -> tuple[ModelAddress, int] | None:
+        registry.refresh()
+        number = registry.champion_number
+        return open_version(number, registry.promotions[number].folder) if number else None
+
+    with store_credentials(config):
+        registry = Registry(config)
+        yield champion
+
+
+def _is_folder(source: ConfigSource) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(source, str | os.PathLike) and not is_config_file(source)
+
+
+def _address_in(folder: Store, config: Config, factory: str | Factory | None) -> ModelAddress:
+    return _trusting(folder, factory) if factory else vouched_for(folder, config)
 
 
 def vouched_for(folder: Store, config: Config) -> ModelAddress:

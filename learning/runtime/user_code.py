@@ -80,9 +80,13 @@ def _named_functions(config: Config) -> dict[str, str]:
 
 def source_files(function: Callable[..., Any], folder: str | None) -> list[Path]:
     """Those that a class or function comes from, with its helpers. A notebook's has none."""
-    module = sys.modules.get(function.__module__)
+    return list(module_files(function.__module__, folder).values())
+
+
+def module_files(name: str, folder: str | None) -> dict[str, Path]:
+    """Of a module that has been imported and its helpers, by their names."""
     with _searching(folder):
-        return list(own_files(module).values()) if module else []
+        return own_files(module) if (module := sys.modules.get(name)) else {}
 
 
 def keep_searching(folder: str | None) -> None:

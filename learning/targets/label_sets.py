@@ -183,4 +183,6 @@ class LabelSetFitter(Fitter):
 
 
 def _probabilities(outputs: Tensor) -> Floats:
-    return outputs.double().sigmoid().numpy()
+    """PyTorch's sigmoid rounds the last few numbers of a tensor otherwise, so a row would depend on its place."""
+    with np.errstate(over="ignore"):
+        return np.asarray(1 / (1 + np.exp(-outputs.double().numpy())))

@@ -57,6 +57,13 @@ class NumberedLog(Generic[Entry]):
     def last_claim(self) -> Claim | None:
         return next((entry for entry in reversed(self.entries) if isinstance(entry, Claim)), None)
 
+    def is_current(self) -> bool:
+        """Whether the last entry that it knows is still the last, found without a listing."""
+        count = len(self.entries)
+        if self._folder.exists(_name(count)):
+            return False
+        return not count or (self._folder.exists(last := _name(count - 1)) and self._read(last) == self.entries[-1])
+
     def catch_up(self) -> None:
         """Read what others have added, or all of it again if they have deleted the log and perhaps begun it anew."""
         names = [name for name in self._folder.names() if re.fullmatch(r"\d{8}\.json", name)]

@@ -143,6 +143,11 @@ class Registry:
     def next_number(self) -> int:
         return len(self.promotions) + 1
 
+    def refresh(self) -> None:
+        """Take in what other processes have written. With no news, it costs the same for a log of any length."""
+        if not self._log.is_current():
+            self._log.catch_up()
+
     def kept(self) -> list[int]:
         """The numbers of the versions that retention has left."""
         present = set(self.folders.folders())

@@ -1,0 +1,105 @@
+"""What `shardfit endpoint` does: take the port, load the model, and answer until it is stopped."""
+
+import errno
+import gc
+import ipaddress
+import logging
+import os
+import signal
+import socket
+from collections.abc import Sequence
+
+import uvicorn
+
+from shardfit.core.errors import InputError
+from shardfit.core.extras import import_extra
+from shardfit.terminal import show_text, waiting
+
+_PACKAGES = ("fastapi", "fastapi_offline", "httptools", "prometheus_client", "uvloop")
+_SHORTEST_TOKEN = 16
+# Within the 30 that Kubernetes allows before it kills.
+_SECONDS_TO_DRAIN = 20
+# Longer than a load balancer keeps an idle connection, so that it never sends on one that is closing.
+_SECONDS_TO_KEEP_ALIVE = 75
+
+
+def serve_endpoint(
+    model: str, settings: Sequence[str], host: str, port: int, task: str | None, factory: str | None
+) -> None:
+    for package in _PACKAGES:
+        import_extra(package, extra="endpoint", needed_by="shardfit endpoint")
+    from shardfit.serving.endpoint.access import TOKEN_VARIABLE
+
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    family, address = _resolve(host, port)
+    if not ipaddress.ip_address(address[0]).is_loopback and len(token) < _SHORTEST_TOKEN:
+        raise InputError(
+            f"--host is {host!r}, which other machines can reach, so it needs a token of {_SHORTEST_TOKEN} characters "
+            f"or more. Set one in the environment, as in `export {TOKEN_VARIABLE}=$(openssl rand -hex 32)`."
+        )
+    with _bound(family, address) as listener:
+        with waiting("Starting"):
+            from shardfit.flows.runtime.references import following
+            from shardfit.serving.endpoint.app import build_app
+            from shardfit.serving.endpoint.follower import Follower
+
+        # A full collection would search all that PyTorch's import made, while requests wait.
+        gc.freeze()
+        logging.getLogger("shardfit").setLevel(logging.INFO)
+        with following(model, settings, factory) as locate:
+            _run(build_app(Follower(locate, task), token or None), listener)
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str, int]]:
+    try:
+        # IPv4 first, since localhost has both kinds and more clients try that one.
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda each: each[0])
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"--host is {host!r}, which has no address: {error}. Give one of this machine's.") from error
+    return family, (str(address[0]), port)
+
+
+def _bound(family: socket.AddressFamily, address: tuple[str, int]) -> socket.socket:
+    """It listens only once the model is loaded, so an open port means that requests are answered."""
+    listener = socket.socket(family)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise _unusable(address, error) from error
+    return listener
+
+
+def _unusable(address: tuple[str, int], error: OSError) -> InputError:
+    option = "--host" if error.errno == errno.EADDRNOTAVAIL else "--port"
+    return InputError(f"Cannot listen on port {address[1]} of {address[0]}: {error.strerror}. Choose another {option}.")
+
+
+def _run(app: object, listener: socket.socket) -> None:
+    server = uvicorn.Server(
+        uvicorn.Config(
+            app,  # type: ignore[arg-type]
+            loop="uvloop",
+            http="httptools",
+            ws="none",
+            lifespan="on",
+            log_level="warning",
+            # A client may put a row or a token in the URL.
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_SECONDS_TO_KEEP_ALIVE,
+            timeout_graceful_shutdown=_SECONDS_TO_DRAIN,
+        )
+    )
+    # Uvicorn raises the signal again once it has drained. With these, the command then ends with status 0.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    host, port = listener.getsockname()[:2]
+    try:
+        listener.listen(server.config.backlog)
+    except OSError as error:
+        raise _unusable((host, port), error) from error
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    show_text(f"POST rows to {url}/predict. {url}/docs has the columns. Ctrl-C stops it.")
+    server.run([listener])

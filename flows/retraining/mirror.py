@@ -1,0 +1,26 @@
+"""After a retrain, MLflow gets what it lacks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import DivergedError, InputError
+from shardfit.flows.runtime.progress import Notice, announce
+from shardfit.flows.runtime.references import vouched_for
+from shardfit.reports.mlflow_registry import mirror_registry
+
+
+@contextmanager
+def mirrored(config: Config) -> Iterator[None]:
+    """Also after a night that is skipped or stopped by its data, since MLflow may have missed a rollback."""
+    try:
+        yield
+    except (InputError, DivergedError):
+        _mirror(config)
+        raise
+    _mirror(config)
+
+
+def _mirror(config: Config) -> None:
+    for note in mirror_registry(config, vouched_for):
+        announce(Notice(note))

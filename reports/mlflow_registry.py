@@ -1,0 +1,122 @@
+"""Bringing MLflow's registry up to date with the model's own, which is the source and never waits for it."""
+
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import ShardfitError
+from shardfit.core.locations import redacted, redacted_within
+from shardfit.reports.mlflow_packaging import save_for_mlflow
+from shardfit.reports.trackers import MLflowRun, import_mlflow
+from shardfit.serving.trained_model import ModelAddress
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import read_description
+from shardfit.storage.registry.registry import Registry
+from shardfit.storage.runs.run_history import RunHistory
+
+Vouch = Callable[[Store, Config], ModelAddress]
+
+_ALIAS = "champion"
+_MOST_SECONDS_TO_ANSWER = 30
+_MOST_SECONDS_TO_UPLOAD = 600
+_LONGEST_TAG = 5_000
+
+
+def mirror_registry(config: Config, vouch: Vouch) -> list[str]:
+    """Register the versions that MLflow lacks, and point the alias at the champion. Returns notes, and never raises."""
+    if not config.tracking.mlflow:
+        return []
+    mirror = _Mirror(config, vouch)
+    (thread := threading.Thread(target=mirror.run, daemon=True)).start()
+    thread.join(_MOST_SECONDS_TO_UPLOAD if mirror.has_answer.wait(_MOST_SECONDS_TO_ANSWER) else 0)
+    failure = "it does not answer" if thread.is_alive() else mirror.failure
+    behind = (
+        f"The registry at tracking.mlflow was not updated: {failure}. Its alias {_ALIAS!r} may name another version "
+        "until the next `shardfit retrain`, which catches up even with no new data."
+    )
+    return [*mirror.notes, *[behind] * bool(failure)]
+
+
+class _Mirror:
+    def __init__(self, config: Config, vouch: Vouch) -> None:
+        self._config, self._vouch, self._name = config, vouch, config.name
+        self.has_answer, self.notes, self.failure = threading.Event(), list[str](), ""
+
+    def run(self) -> None:
+        try:
+            registry, mirrored = Registry(self._config), None
+            # Another process may move the champion meanwhile, and be the first to set the alias.
+            while registry.champion_number not in (mirrored, None):
+                mirrored = registry.champion_number
+                self._mirror(registry)
+                registry.refresh()
+        # Each database driver and artifact store has exceptions of its own.
+        except Exception as error:  # noqa: BLE001
+            text = str(error) if isinstance(error, ShardfitError) else repr(error)
+            self.failure = redacted(text, self._config.tracking.mlflow or "")[:300].rstrip(".")
+        finally:
+            self.has_answer.set()
+
+    def _mirror(self, registry: Registry) -> None:
+        client, champion = import_mlflow().MlflowClient(self._config.tracking.mlflow), registry.champion_number
+        registered = self._registered(client, registry)
+        self.has_answer.set()
+        # An older one that is absent was removed there, so only a rollback brings it back.
+        newest = max(registered, default=0)
+        for number in registry.kept():
+            if number not in registered and (number > newest or number == champion):
+                try:
+                    registered |= self._register(client, registry, number)
+                except ShardfitError as error:
+                    self.notes.append(f"Version {number} was not registered in MLflow. {error}")
+        current = next((each.aliases.get(_ALIAS) for each in self._model(client)), None)
+        if champion in registered and str(current) != registered[champion]:
+            client.set_registered_model_alias(self._name, _ALIAS, registered[champion])
+        elif champion not in registered and current:
+            client.delete_registered_model_alias(self._name, _ALIAS)
+            self.notes.append(f"MLflow lacks version {champion}, so its alias {_ALIAS!r} was removed.")
+
+    def _model(self, client: Any) -> list[Any]:
+        found = client.search_registered_models(f"name = '{self._name}'")
+        # A search of a server's database leaves the aliases out.
+        return [client.get_registered_model(self._name) for _ in found]
+
+    def _registered(self, client: Any, registry: Registry) -> dict[int, str]:
+        """MLflow's number for each of ours. They differ if the name has versions from elsewhere."""
+        numbers = {decision.folder: number for number, decision in registry.promotions.items()}
+        versions = list(page := client.search_model_versions(f"name = '{self._name}'"))
+        while page.token:
+            versions += (page := client.search_model_versions(f"name = '{self._name}'", page_token=page.token))
+        tagged = sorted((int(each.version), each.tags.get("shardfit.folder", "")) for each in versions)
+        return {numbers[folder]: str(version) for version, folder in reversed(tagged) if folder in numbers}
+
+    def _register(self, client: Any, registry: Registry, number: int) -> dict[int, str]:
+        found, decision = registry.find(number), registry.promotions[number]
+        if read_description(found.folder).module:
+            if number == registry.champion_number:
+                self.notes.append(
+                    f"Version {number} is not registered in MLflow: a model of type torch reads files, and MLflow "
+                    "would give it rows. Its runs are logged."
+                )
+            return {}
+        facts = {"version": number, "decision": decision.outcome, "reason": redacted(decision.reason)[:_LONGEST_TAG]}
+        facts |= {"folder": decision.folder, "weights_sha256": decision.weights_sha256}
+        place = f"version-{decision.folder}"
+        with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
+            folder = Path(scratch, "model")
+            record = redacted_within(decision.model_dump(mode="json"))
+            save_for_mlflow(import_mlflow(), self._vouch(found.folder, self._config), folder, facts, record)
+            epochs = RunHistory(registry.home / "runs" / found.version.result.run).epochs
+            run = MLflowRun(self._config).catch_up(found.version, epochs)
+            client.log_artifacts(run, str(folder), place)
+        if not self._model(client):
+            client.create_registered_model(self._name)
+        source, tags = (
+            f"{client.get_run(run).info.artifact_uri}/{place}",
+            {f"shardfit.{k}": v for k, v in facts.items()},
+        )
+        # It comes last and in one call, so a version that exists there is whole.
+        return {number: str(client.create_model_version(self._name, source, run, tags).version)}

@@ -1,0 +1,120 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
+from fastapi.responses import JSONResponse, RedirectResponse
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic_core import from_json, to_json
+from starlette.requests import ClientDisconnect
+
+from shardfit.core.errors import InputError
+from shardfit.serving.endpoint.access import Access
+from shardfit.serving.endpoint.batcher import Batcher
+from shardfit.serving.endpoint.follower import Follower
+from shardfit.serving.endpoint.metrics import Metrics
+from shardfit.serving.endpoint.openapi import predict_operation
+from shardfit.serving.endpoint.served import Answer, Query, failed
+
+LARGEST_BODY = 8 << 20
+MOST_ROWS = 20_000
+
+_LIMITS = f"A request may have {LARGEST_BODY >> 20} MiB and {MOST_ROWS:,} rows."
+_TOO_LARGE = Answer(413, {"detail": f"{_LIMITS} Send the rows in several."})
+_FORM = 'Write it as {"rows": [{COLUMN: VALUE}]}, with a "task" if the model has several.'
+
+
+def build_app(follower: Follower, token: str | None) -> FastAPI:
+    metrics = Metrics(follower)
+    batcher = Batcher(follower, metrics)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        scoring = asyncio.create_task(batcher.run())
+        with follower.following():
+            yield
+        scoring.cancel()
+
+    app = FastAPIOffline(title="shardfit", redoc_url=None, lifespan=lifespan)
+    app.add_middleware(Access, token=token)
+    app.openapi = lambda: _description(app, follower, has_token=bool(token))  # type: ignore[method-assign]
+
+    @app.post("/predict", description=f"Send every column in every row, with null for a missing value. {_LIMITS}")
+    async def predict(request: Request) -> Response:
+        started = time.perf_counter()
+        query = await _read(request)
+        answer = query if isinstance(query, Answer) else await batcher.answer(query)
+        content = to_json(answer.content)
+        metrics.count_request(answer.status, time.perf_counter() - started)
+        return Response(content, answer.status, media_type="application/json")
+
+    @app.get("/health", description="200 while the process answers. The status is `stale` if it lacks the champion.")
+    async def health(request: Request) -> Response:
+        return JSONResponse(_standing(follower, request))
+
+    @app.get("/ready", description="200 once a model is loaded, and 503 until then.")
+    async def ready(request: Request) -> Response:
+        standing = _standing(follower, request)
+        return JSONResponse(standing, 503 if standing["status"] == "waiting" else 200)
+
+    # It is not async, so the data checks run on a thread.
+    @app.get("/metrics", description="Latency, the version and input drift, for Prometheus.")
+    def prometheus() -> Response:
+        try:
+            return Response(metrics.page(), media_type=CONTENT_TYPE_LATEST)
+        except Exception as error:  # noqa: BLE001  The server would log its message, which may quote a row.
+            return JSONResponse(failed(error).content, 500)
+
+    @app.get("/", include_in_schema=False)
+    async def home() -> Response:
+        return RedirectResponse("docs")
+
+    return app
+
+
+async def _read(request: Request) -> Query | Answer:
+    if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
+        return _TOO_LARGE
+    content = bytearray()
+    try:
+        # A body that comes in chunks has no stated length.
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > LARGEST_BODY:
+                return _TOO_LARGE
+        body = from_json(content, cache_strings="keys")
+    except ClientDisconnect:
+        return Answer(400, {"detail": "The body was cut off."})
+    except ValueError as error:
+        return Answer.refusal(InputError(f"The body is not valid JSON: {error}. {_FORM}"))
+    is_known = isinstance(body, dict) and body.keys() <= {"rows", "task"}
+    if not (is_known and isinstance(body.get("rows"), list) and isinstance(body.get("task"), str | None)):
+        return Answer.refusal(InputError(f"The body has another form. {_FORM}"))
+    return _TOO_LARGE if len(body["rows"]) > MOST_ROWS else Query(body["rows"], body.get("task"), len(content))
+
+
+def _standing(follower: Follower, request: Request) -> dict[str, Any]:
+    served, problem = follower.served, follower.problem
+    status = "waiting" if served is None else "stale" if problem else "ok"
+    standing = {"status": status, "version": served and served.version}
+    # It names places in the store.
+    return standing | {"problem": problem} if request.state.is_trusted else standing
+
+
+def _description(app: FastAPI, follower: Follower, *, has_token: bool) -> dict[str, Any]:
+    """It is made anew each time, since the next champion may have other columns."""
+    served = follower.served
+    title, version = (served.name, served.version) if served else (app.title, None)
+    description = get_openapi(title=title, version=str(version or "none"), routes=app.routes)
+    if served:
+        description["paths"]["/predict"]["post"] |= predict_operation(served)
+    if has_token:
+        description["components"] = {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
+        description["security"] = [{"token": []}]
+    return description

@@ -1,0 +1,108 @@
+"""A task's input columns as JSON has them, and the checks on a request's rows that come before reading them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardfit.core.errors import InputError, did_you_mean
+from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.storage.columns.layout import layout_of
+from shardfit.storage.tables.headers import Header
+
+Row = dict[str, Any]
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_MOST_EXAMPLES = 20
+
+
+@dataclass(frozen=True)
+class InputColumn:
+    """`entry_type` is set for a column that has a list with an entry for each token."""
+
+    name: str
+    json_type: str
+    description: str
+    examples: Sequence[Any]
+    entry_type: type | None = None
+
+    def json_schema(self) -> dict[str, Any]:
+        known = {"description": self.description, "examples": list(self.examples[:_MOST_EXAMPLES])}
+        if self.entry_type:
+            return {"type": ["array", "string"], "items": {"type": self.json_type}, **known}
+        return {"type": [self.json_type, "null"], **known}
+
+    def fault_of(self, value: Any) -> str | None:
+        """A reader would take a list or an object for the text of a new category."""
+        if self.entry_type is None:
+            return None if type(value) in _SCALARS else f"needs one {self.json_type} or null, not a list or an object"
+        if isinstance(value, str) or (isinstance(value, list) and all(type(each) is self.entry_type for each in value)):
+            return None
+        return f"needs a list with one {self.json_type} for each token"
+
+
+class InputColumns:
+    def __init__(self, schema: TaskSchema) -> None:
+        self.layout, self.are_sentences = layout_of(schema, schema.settings), schema.settings.kind.inputs.is_sentence
+        found = {each.name: each for each in self._describe(schema)}
+        self.all = [found[name] for name in self.layout.input_columns]
+        self.example: Row = {each.name: each.examples[0] for each in self.all}
+        # Words are padded to the longest text beside them, which moves the last digits of the outputs.
+        self.depend_on_neighbours = self.are_sentences or bool(self.layout.text_columns)
+
+    def checked(self, rows: Sequence[Any]) -> list[Row]:
+        """The rows with the model's columns alone."""
+        return [self._checked(row, number) for number, row in enumerate(rows)]
+
+    def _checked(self, row: Any, number: int) -> Row:
+        if not isinstance(row, dict):
+            raise InputError(f"Row {number} is no JSON object. Write it as {{COLUMN: VALUE}}.", row=number)
+        if not row.keys() >= self.example.keys():
+            row = self._respelt(row, number)
+        for column in self.all:
+            if fault := column.fault_of(row[column.name]):
+                raise InputError(f"Row {number}: the column {column.name!r} {fault}.", row=number, column=column.name)
+        return {name: row[name] for name in self.example}
+
+    def _respelt(self, row: Row, number: int) -> Row:
+        """Names match as in a file's header. An absent one is refused, as a new champion may need more columns."""
+        names = Header.of(list(row), f"Row {number}", self.example, self.layout.settings.read).names
+        row = dict(zip(names, row.values(), strict=True))
+        for name in (name for name in self.example if name not in row):
+            slip = did_you_mean(name, row.keys() - self.example.keys()).replace("Did you mean", "Is it misspelt as")
+            raise InputError(
+                f"Row {number} lacks the column {name!r}.{slip} Add it, with null for a missing value.",
+                row=number,
+                column=name,
+            )
+        return row
+
+    def _describe(self, schema: TaskSchema) -> Iterator[InputColumn]:
+        if self.are_sentences:
+            yield InputColumn("tokens", "string", "The words of a sentence.", [["a", "sentence"]], str)
+            yield InputColumn("heads", "integer", "The index of each token's head, or -1.", [[1, -1]], int)
+            for name in self.layout.categories:
+                yield InputColumn(name, "string", "A tag for each token.", [[self.layout.known[name][-1]] * 2], str)
+        yield from (InputColumn(name, "string", "Free text.", ["some text"]) for name in self.layout.text_columns)
+        if isinstance(schema.features, Features):
+            yield from _table_columns(schema.features)
+
+
+def _table_columns(features: Features) -> Iterator[InputColumn]:
+    """A later one replaces an earlier one of its name."""
+    readings, means = features.readings, {each.name: each.mean for each in features.numbers}
+    yield from (InputColumn(name, "number", "A number.", [float(f"{mean:.4g}")]) for name, mean in means.items())
+    yield from (InputColumn(name, "boolean", "True or false.", [True]) for name in readings.booleans)
+    yield from (InputColumn(name, "string", "A time or a duration.", ["00:05:00"]) for name in readings.durations)
+    for date in readings.dates:
+        day = np.datetime64(int(means.get(date.parts[0], 0)), "D")
+        yield InputColumn(date.name, "string", "A date, or a date and time.", [str(day)])
+    for column in features.categories:
+        levels, description = [each for each in column.levels if each], "A category. A new one is read as unknown."
+        if levels and all(re.fullmatch(r"0|-?[1-9]\d{0,14}", each) for each in levels):
+            yield InputColumn(column.name, "integer", description, list(map(int, levels)))
+        else:
+            yield InputColumn(column.name, "string", description, levels or [None])

@@ -1,0 +1,94 @@
+"""Keeps the version to serve in memory. A new one takes over only once it is loaded and has scored a row."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from shardfit.core.cancellation import cancellable
+from shardfit.core.errors import ShardfitError
+from shardfit.core.locations import redacted
+from shardfit.serving.endpoint.served import Served
+from shardfit.serving.trained_model import ModelAddress
+
+logger = logging.getLogger("shardfit")
+
+Locate = Callable[[], tuple[ModelAddress, int | None] | None]
+"""Gives the model to serve now and its version, or None if there is no champion."""
+
+_SECONDS_BETWEEN_LOOKS = 1.0
+# Loading a damaged version reads all of its weights.
+_SECONDS_AFTER_A_FAILED_LOAD = 10.0
+# A remote store is asked again for minutes before a request to it fails.
+_MOST_SILENT_SECONDS = 10.0
+
+
+class Follower:
+    """What stops the first look is raised. Later, it becomes the `problem`, and the version in memory stays."""
+
+    def __init__(self, locate: Locate, task: str | None = None) -> None:
+        self._locate, self._task = locate, task
+        self.served: Served | None = None
+        self._problem: str | None = None
+        self._asking_since: float | None = None
+        self._failed: tuple[str, float] | None = None
+        self._look()
+
+    @property
+    def problem(self) -> str | None:
+        """Why what is served may not be the champion."""
+        since = self._asking_since
+        if since is not None and time.monotonic() - since > _MOST_SILENT_SECONDS:
+            return "The store does not answer."
+        return self._problem
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        is_over = threading.Event()
+
+        def follow() -> None:
+            with cancellable(is_over.is_set):
+                while not is_over.wait(_SECONDS_BETWEEN_LOOKS):
+                    try:
+                        self._look()
+                    except Exception as error:  # noqa: BLE001  Whatever is wrong with a new version, the old one serves.
+                        if not is_over.is_set():
+                            self._note(str(error) if isinstance(error, ShardfitError) else redacted(repr(error)))
+
+        (thread := threading.Thread(target=follow, name="follower", daemon=True)).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            # Python aborts if it ends while a thread is within PyTorch.
+            thread.join(_MOST_SILENT_SECONDS)
+
+    def _look(self) -> None:
+        self._asking_since = time.monotonic()
+        try:
+            found = self._locate()
+        finally:
+            self._asking_since = None
+        if found is None:
+            gone = "The store no longer has a champion. Check that it is still in its place."
+            self._note(gone if self.served else "There is no champion yet. `shardfit retrain` makes the first.")
+        elif self.served and self.served.folder == found[0].folder:
+            self._note(None)
+        else:
+            self._load(*found)
+
+    def _load(self, address: ModelAddress, version: int | None) -> None:
+        if self._failed and self._failed[0] == address.folder.url and time.monotonic() < self._failed[1]:
+            return
+        self._failed = address.folder.url, time.monotonic() + _SECONDS_AFTER_A_FAILED_LOAD
+        self.served = Served(address, version, self._task)
+        self._failed = self._problem = None
+        logger.info("Serving %s of %r.", f"version {version}" if version else "the model", self.served.name)
+
+    def _note(self, problem: str | None) -> None:
+        if problem and problem != self._problem:
+            logger.warning("%s%s", f"Still serving version {self.served.version}. " if self.served else "", problem)
+        elif self._problem and not problem:
+            logger.info("The version that is served is the champion again.")
+        self._problem, self._failed = problem, self._failed if problem else None

@@ -1,0 +1,59 @@
+"""The OpenAPI description of /predict, with the columns of the version that is served."""
+
+from typing import Any
+
+from shardfit.serving.endpoint.served import Served
+
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+_REFUSAL = {
+    "type": "object",
+    "properties": {
+        "detail": {"type": "string"},
+        "row": {"type": ["integer", "null"], "description": "Its place in `rows`, from 0."},
+        "column": {"type": ["string", "null"]},
+    },
+}
+
+
+def predict_operation(served: Served) -> dict[str, Any]:
+    tasks = list(served.columns)
+    examples = {
+        task: {"value": ({"task": task} if tasks[1:] else {}) | {"rows": [columns.example]}}
+        for task, columns in served.columns.items()
+    }
+    body = _as_json([_request(served, task) for task in tasks], examples=examples)
+    return {
+        "requestBody": {"required": True, **body},
+        "responses": {
+            "200": {"description": "A prediction for each row.", **_as_json([_answer(served, each) for each in tasks])},
+            "413": {"description": "The body is too large."},
+            "422": {"description": "A row cannot be read.", **_as_json([_REFUSAL])},
+            "503": {"description": "There is no champion yet."},
+        },
+    }
+
+
+def _request(served: Served, task: str) -> dict[str, Any]:
+    columns = {each.name: each.json_schema() for each in served.columns[task].all}
+    return {
+        "type": "object",
+        "required": ["rows"] if task == served.default_task else ["task", "rows"],
+        "properties": {"task": {"const": task}, "rows": _list_of(columns)},
+    }
+
+
+def _answer(served: Served, task: str) -> dict[str, Any]:
+    columns = {name: {"type": _JSON_TYPES[type(value)]} for name, value in served.examples[task].items()}
+    return {
+        "type": "object",
+        "properties": {"version": {"type": ["integer", "null"]}, "predictions": _list_of(columns)},
+        "examples": [{"version": served.version, "predictions": [served.examples[task]]}],
+    }
+
+
+def _list_of(columns: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "array", "items": {"type": "object", "required": list(columns), "properties": columns}}
+
+
+def _as_json(schemas: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": {"anyOf": schemas} if schemas[1:] else schemas[0], **more}}}

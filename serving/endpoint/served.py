@@ -1,0 +1,119 @@
+"""One version in memory, and its answers to requests."""
+
+import logging
+import math
+import traceback
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
+
+from shardfit.core.errors import InputError, listed
+from shardfit.learning.promotion.data_checks import DataChecks
+from shardfit.serving.endpoint.columns import InputColumns, Row
+from shardfit.serving.endpoint.drift import RecentRows
+from shardfit.serving.trained_model import Model, ModelAddress, choose_task
+from shardfit.storage.models.model_folder import profiles_of, read_description
+
+logger = logging.getLogger("shardfit")
+
+# A table's network gets up to this many rows in one shape of matrix, and so rounds them as it does a single row.
+_MOST_ROWS_TOGETHER = 32
+
+
+@dataclass(frozen=True)
+class Query:
+    """The body of a request. `size` is its length in bytes."""
+
+    rows: Sequence[Any]
+    task: str | None
+    size: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    content: dict[str, Any]
+
+    @classmethod
+    def refusal(cls, error: InputError) -> "Answer":
+        return cls(422, {"detail": str(error), "row": error.row, "column": error.column})
+
+
+class Served:
+    """`task` is the one for requests that name none. It has scored a made-up row of each task before it exists."""
+
+    def __init__(self, address: ModelAddress, version: int | None, task: str | None = None) -> None:
+        stored = read_description(address.folder)
+        if stored.module:
+            raise InputError(
+                f"{address.folder} is a model of type torch, which reads files and not rows, so it has no endpoint. "
+                "Use `shardfit predict`, or shardfit.load in a server of your own."
+            )
+        self.folder, self.version, self.name = address.folder, version, stored.name
+        # Warnings quote values, and one row is too few for the data checks. The metrics have those of recent rows.
+        self._model = Model(stored, address.open().network, lambda _: None, {})
+        self.columns = {name: InputColumns(schema) for name, schema in stored.tasks.items()}
+        self.default_task = choose_task(self._model.tasks, task) if task or len(stored.tasks) == 1 else None
+        self.examples = {name: self._model.predict(each.example, name) for name, each in self.columns.items()}
+        self.recent = {
+            name: RecentRows(self.columns[name], DataChecks(stored.tasks[name], profile, address.limits))
+            for name, profile in profiles_of(address.folder, stored).items()
+        }
+
+    def answer(self, queries: Sequence[Query]) -> list[Answer]:
+        """Each gets what it would get alone."""
+        answers, checked = dict[int, Answer](), defaultdict[str, dict[int, list[Row]]](dict)
+        for place, query in enumerate(queries):
+            try:
+                task = self._task_of(query)
+                checked[task][place] = self.columns[task].checked(query.rows)
+            except InputError as error:
+                answers[place] = Answer.refusal(error)
+        for task, requests in checked.items():
+            for group in _groups(requests, 0 if self.columns[task].depend_on_neighbours else _MOST_ROWS_TOGETHER):
+                answers |= zip(group, self._score(task, [requests[each] for each in group]), strict=True)
+            for place, rows in requests.items():
+                if answers[place].status == 200 and task in self.recent:
+                    self.recent[task].add(rows, queries[place].size)
+        return [answers[place] for place in range(len(queries))]
+
+    def _task_of(self, query: Query) -> str:
+        if (task := self.default_task if query.task is None else query.task) not in self.columns:
+            raise InputError(f'Set "task" in the body to one of the model\'s tasks: {listed(list(self.columns))}.')
+        return str(task)
+
+    def _score(self, task: str, requests: list[list[Row]]) -> list[Answer]:
+        """A group that fails is halved, until the request at fault stands alone and its rows have their own numbers."""
+        try:
+            predictions = iter(self._model.predict([row for rows in requests for row in rows], task))
+        except Exception as error:  # noqa: BLE001  A user's network may raise anything, and the server goes on.
+            if middle := len(requests) // 2:
+                return self._score(task, requests[:middle]) + self._score(task, requests[middle:])
+            return [Answer.refusal(error) if isinstance(error, InputError) else failed(error)]
+        return [self._success([next(predictions) for _ in rows]) for rows in requests]
+
+    def _success(self, predictions: list[Row]) -> Answer:
+        for row, prediction in enumerate(predictions):
+            # JSON has no NaN, and the class that is chosen among such probabilities would look like any other.
+            if any(type(each) is float and not math.isfinite(each) for each in prediction.values()):
+                return Answer(500, {"detail": f"The model's output for row {row} is not finite.", "row": row})
+        return Answer(200, {"version": self.version, "predictions": predictions})
+
+
+def _groups(requests: Mapping[int, Sized], most_rows: int) -> list[list[int]]:
+    """A request with more rows is a group of its own."""
+    groups, rows = list[list[int]](), math.inf
+    for place, request in requests.items():
+        if (rows := rows + len(request)) > most_rows:
+            groups.append([])
+            rows = len(request)
+        groups[-1].append(place)
+    return groups
+
+
+def failed(error: Exception) -> Answer:
+    """The error's message may quote a row, so only its type and place are logged."""
+    place = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    logger.error("A request failed with %s, at:\n%s", type(error).__name__, place)
+    return Answer(500, {"detail": f"The request failed with {type(error).__name__}. The endpoint's log says where."})

@@ -1,0 +1,178 @@
+import json
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from corpus import text_job
+from own_modules import job_for, write_points
+from samples import Project, shapes
+from servers import Processes, free_port
+
+import shardfit
+from shardfit.flows.runtime.progress import listening
+from shardfit.reports.trackers import import_mlflow
+
+ROWS = pd.DataFrame({"width": [1, -2, 0], "mass": [2.5, np.nan, 1], "colour": ["red", None, "new"], "id": [7, 8, 9]})
+# Another machine, as far as shardfit goes: it is not installed, and Prefect and Dask are not either.
+ELSEWHERE = """
+import json, sys
+from importlib.machinery import PathFinder
+
+class Without(PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        if name in ("prefect", "dask", "distributed", "shardfit"):
+            path = [each for each in sys.path if each.endswith(".zip")]
+        return super().find_spec(name, path, target)
+
+sys.meta_path[:] = [*(each for each in sys.meta_path if "Importer" in str(each)), Without]
+import mlflow.pyfunc, pandas
+
+model = mlflow.pyfunc.load_model(sys.argv[1])
+assert ".zip" in sys.modules["shardfit"].__file__
+print(json.dumps(model.predict(pandas.DataFrame(json.loads(sys.argv[2]))).to_dict("records")))
+"""
+
+
+@pytest.fixture
+def mlflow(prefect_url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return import_mlflow()
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path / "project")
+    project.add_rows(300)
+    return project
+
+
+def promote(project, seed, *settings):
+    assert project.retrain(f"seed={seed}", *settings, ignore_champion=True).decision == "promoted"
+
+
+def champion_in(mlflow, uri, name="sample"):
+    return mlflow.MlflowClient(uri).get_model_version_by_alias(name, "champion")
+
+
+def opened(mlflow, uri, name="sample"):
+    return mlflow.pyfunc.load_model(champion_in(mlflow, uri, name).source)
+
+
+def added(model, rows, task=None):
+    return model.predict(rows, task).iloc[:, len(rows.columns) :]
+
+
+def test_the_alias_follows_promotions_and_rollbacks_through_an_outage(mlflow, project, tmp_path, cli):
+    uri = str(tmp_path / "mlruns")
+    on, down = f"tracking.mlflow={uri}", f"tracking.mlflow=http://me:hunter2@127.0.0.1:{free_port()}"
+    promote(project, 1)
+    promote(project, 2, down)
+    assert "registry at tracking.mlflow was not updated" in (said := str(project.events)) and "hunter2" not in said
+    assert project.retrain("seed=2", on).decision == "skipped"
+    version, client = champion_in(mlflow, uri), mlflow.MlflowClient(uri)
+    decision = project.registry.promotions[2]
+    assert (int(version.version), version.tags["shardfit.reason"]) == (2, decision.reason)
+    assert (
+        json.loads(
+            Path(client.download_artifacts(version.run_id, f"version-{decision.folder}/decision.json")).read_text()
+        )["challenger"]["main"]["metrics"]
+        == decision.challenger["main"].metrics
+    )
+    first = client.get_run(client.get_model_version("sample", "1").run_id)
+    assert (first.data.params["seed"], first.info.status) == ("1", "FINISHED") and "train/loss" in first.data.metrics
+
+    client.delete_model_version("sample", "1")
+    assert cli("rollback", project.config, "--set", on)[0] == 0
+    assert champion_in(mlflow, uri).tags["shardfit.version"] == "1"
+    pd.testing.assert_frame_equal(opened(mlflow, uri).predict(ROWS), added(shardfit.load(f"{project.config}@1"), ROWS))
+
+    status, _, message = cli("rollback", project.config, "--to", 2, "--set", down)
+    assert (status, project.registry.champion_number) == (0, 2) and "was not updated" in message
+    (project.data / "0.csv").write_text("width\n1\n")
+    with pytest.raises(shardfit.InputError):
+        project.retrain(on)
+    assert champion_in(mlflow, uri).tags["shardfit.version"] == "2"
+    assert len(client.search_model_versions("name = 'sample'")) == 2
+
+
+def test_a_server_that_hangs_does_not_hold_up_a_rollback(mlflow, project, cli, monkeypatch):
+    monkeypatch.setattr("shardfit.reports.mlflow_registry._MOST_SECONDS_TO_ANSWER", 0.3)
+    promote(project, 1), promote(project, 2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"tracking.mlflow=http://127.0.0.1:{silent.getsockname()[1]}"
+        status, _, message = cli("rollback", project.config, "--set", address)
+    assert (status, project.registry.champion_number) == (0, 1) and "it does not answer" in message
+
+
+def test_a_model_opens_without_the_store_its_project_or_shardfit(mlflow, project, tmp_path):
+    uri = str(tmp_path / "mlruns")
+    (project.folder / "layer_sizes.py").write_text("WIDTH = 8\n")
+    (project.folder / "own_head.py").write_text(
+        "from layer_sizes import WIDTH\nfrom torch import nn\n\n"
+        "def build(inputs, outputs):\n    return nn.Sequential(nn.Linear(inputs, WIDTH), nn.Linear(WIDTH, outputs))\n"
+    )
+    settings = ["model={factory: 'own_head:build'}", f"tracking.mlflow={uri}"]
+    config = json.loads(Path(project.config).read_text()) | {"model": {}}
+    Path(project.config).write_text(json.dumps(config))
+    promote(project, 1, *settings)
+    right = added(shardfit.load(project.config, overrides=settings), ROWS).to_dict("records")
+    shutil.rmtree(project.folder)
+    command = [sys.executable, "-c", ELSEWHERE, "models:/sample@champion", json.dumps(ROWS.to_dict("list"))]
+    done = subprocess.run(["env", f"MLFLOW_TRACKING_URI={uri}", *command], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == right
+    (folder,) = Path(uri).rglob("version-*")
+    assert not [each for each in folder.rglob("*") if each.suffix in (".pkl", ".pt", ".pth")]
+    signature = mlflow.models.Model.load(str(folder)).signature
+    assert signature.inputs.input_names() == ["mass", "width", "colour"]
+    assert signature.outputs.input_names() == list(right[0])
+    assert "torch==" in (needs := (folder / "requirements.txt").read_text()) and "shardfit" not in needs
+
+
+@pytest.mark.thorough
+def test_a_model_with_several_tasks_takes_one_as_a_parameter(mlflow, tmp_path):
+    job, uri = text_job(tmp_path, "intent", "entities"), str(tmp_path / "mlruns")
+    job["training"] |= {"max_epochs": 3}
+    assert shardfit.retrain(job, [f"tracking.mlflow={uri}"]).decision == "promoted"
+    logged, own = opened(mlflow, uri, "requests"), shardfit.load(job)
+    for task, rows in {"intent": {"message": ["book a seat"]}, "entities": {"tokens": [["to", "Oslo"]]}}.items():
+        frame = pd.DataFrame(rows)
+        pd.testing.assert_frame_equal(logged.predict(frame, params={"task": task}), added(own, frame, task))
+
+
+def test_type_torch_says_why_it_is_not_registered(mlflow, tmp_path):
+    write_points(tmp_path / "points", range(60))
+    job, events = job_for(tmp_path, "own_modules:Points", tmp_path / "points/*/*"), []
+    with listening(events.append):
+        result = shardfit.retrain(job, ["tracking.mlflow=mlruns", "training.optimizer.lr=0.05"])
+    assert result.decision == "promoted" and "a model of type torch reads files" in str(events)
+
+
+@pytest.mark.thorough
+def test_a_real_server_with_a_database(mlflow, project, tmp_path, cli):
+    uri = f"http://127.0.0.1:{(port := free_port())}"
+    with Processes(tmp_path) as processes:
+        command = [sys.executable, "-m", "mlflow", "server", "--port", port, "--workers", 1]
+        options = ["--host", "127.0.0.1", "--backend-store-uri", f"sqlite:///{tmp_path}/mlflow.db"]
+        processes.start("mlflow", *command, *options, port=port, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+        for seed in (1, 2):
+            promote(project, seed, f"tracking.mlflow={uri}")
+            assert champion_in(mlflow, uri).version == str(seed), project.events
+        assert cli("rollback", project.config, "--set", f"tracking.mlflow={uri}")[0] == 0
+        rows = shapes(5)
+        right = added(shardfit.load(project.config), rows).to_dict("records")
+        shutil.rmtree(project.folder)
+        command = [sys.executable, "-c", ELSEWHERE, "models:/sample@champion", json.dumps(rows.to_dict("list"))]
+        done = subprocess.run(["env", f"MLFLOW_TRACKING_URI={uri}", *command], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == right
