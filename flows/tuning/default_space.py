@@ -28,10 +28,8 @@ def default_space(config: Config) -> dict[str, Dimension]:
     if training.optimizer.name in ("muon", "adamw") and RATE in space:
         space["training.optimizer.weight_decay"] = Range(low=0.01, high=0.5, log=True)
     if has_table and model.hidden and not (model.factory or model.init_from):
-        space["model.hidden"] = _choices([[scale * width for width in model.hidden] for scale in (1, 2)])
-        if model.members:
-            # More members only lower the variance, so few dev rows cannot mislead about them.
-            space["model.members"] = (2 * model.members,)
+        # Twice the width would cost three times as much.
+        space["model.hidden"] = _choices([list(model.hidden), [3 * width // 2 for width in model.hidden]])
     if not space:
         raise InputError("tune.space is missing, and the module has its own optimizer. List some of its options there.")
     return dict(sorted(space.items()))
