@@ -1,6 +1,7 @@
 """The tune flow: train trials in waves, and finish the best one as `train` would."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardfit.flows.runtime.hosting import hosted_flow
 from shardfit.flows.runtime.progress import Notice, Status, announce, without_repeats
 from shardfit.flows.runtime.reporting import store_report
 from shardfit.flows.runtime.run_page import RunPage
+from shardfit.flows.runtime.snapshots import snapshotted
 from shardfit.flows.train import train_to_the_end
 from shardfit.flows.training.recipes import recipe_of
 from shardfit.flows.training.recovery import holding
@@ -43,13 +45,13 @@ def tune(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] 
     settings = written.checked()
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
     page.name("tune")
-    with store_credentials(settings), without_repeats():
-        space = Space(written, settings)
+    with store_credentials(settings), without_repeats(), ExitStack() as stack:
+        space, output = Space(written, settings), TunedConfig(written, settings)
         # A tracker that cannot be used must not wait for the end of the search to say so.
         Trackers(settings)
         # Every trial reads the files of this one recipe.
-        recipe = recipe_of(settings)
-        candidates, output = Candidates(space, recipe), TunedConfig(written, settings)
+        recipe = recipe_of(stack.enter_context(snapshotted(settings, "tune")).config)
+        candidates = Candidates(space, recipe)
         search = Search(Store(settings.store) / settings.name, candidates.identity())
         with engine_for(_with_room_for_a_wave(settings)) as engine, holding(search.lease, settings.compute):
             trials = _search(engine, settings, candidates, search, page)

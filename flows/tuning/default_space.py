@@ -30,6 +30,9 @@ def default_space(config: Config) -> dict[str, Dimension]:
     if has_table and model.hidden and not (model.factory or model.init_from):
         # Twice the width would cost three times as much.
         space["model.hidden"] = _choices([list(model.hidden), [3 * width // 2 for width in model.hidden]])
+        if model.members:
+            # Alone, model.hidden would choose the plain network.
+            space["model.members"] = (model.members,)
     if not space:
         raise InputError("tune.space is missing, and the module has its own optimizer. List some of its options there.")
     return dict(sorted(space.items()))

@@ -58,6 +58,9 @@ class Space:
     def own_values(self) -> dict[str, Any]:
         """The config's, with None for what it leaves open."""
         values = {key: _value_at(self._config, key) for key in self.dimensions}
+        if "model.hidden" in values and self._config.model.members:
+            # Without it, these values would name the plain network.
+            values["model.members"] = self._config.model.members
         return values | ({RATE: base_rate(self._config.training.optimizer)} if RATE in values else {})
 
     def counts(self, key: str) -> bool:

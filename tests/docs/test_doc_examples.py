@@ -11,6 +11,7 @@ import pytest
 import torch
 import typer
 from corpus import as_columns, as_frame, requests
+from manual import ROOT, blocks
 from ruamel.yaml import YAML
 from samples import shapes, write
 from table_jobs import reviews
@@ -18,12 +19,7 @@ from table_jobs import reviews
 import shardfit
 from shardfit.cli import app
 
-ROOT = Path(__file__).parents[2]
 QUICK = "training: {max_epochs: 2}\ncompute: {engine: inline}\n"
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def commands(page):

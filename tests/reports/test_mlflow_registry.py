@@ -131,7 +131,7 @@ def test_a_model_opens_without_the_store_its_project_or_shardfit(mlflow, project
     done = subprocess.run(["env", f"MLFLOW_TRACKING_URI={uri}", *command], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == right
-    (folder,) = Path(uri).rglob("version-*")
+    (folder,) = Path(uri).rglob("artifacts/version-*")
     assert not [each for each in folder.rglob("*") if each.suffix in (".pkl", ".pt", ".pth")]
     signature = mlflow.models.Model.load(str(folder)).signature
     assert signature.inputs.input_names() == ["mass", "width", "colour"]

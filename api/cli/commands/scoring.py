@@ -1,0 +1,163 @@
+"""Commands that use a trained model."""
+
+import json
+import re
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from shardfit.cli.commands.options import AsJson, Input, ModelReference, Reading, Settings, Sql, Task, TrustedFactory
+from shardfit.core.errors import InputError
+from shardfit.core.figures import figure
+from shardfit.core.locations import redacted
+from shardfit.terminal import show_metrics, show_table, show_text, waiting
+
+
+def predict(
+    model: ModelReference,
+    data: Annotated[list[str], typer.Argument(metavar="INPUT", help="A file, URL or glob; with --into, several.")],
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write here, in the format of the extension."),
+    ] = None,
+    into: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Score the files side by side, and write one output for each.")
+    ] = None,
+    output_format: Annotated[
+        str | None, typer.Option("--format", metavar="FORMAT", help="With --into: csv, tsv, jsonl, parquet or conll.")
+    ] = None,
+    sql: Sql = None,
+    task: Task = None,
+    read: Reading = None,
+    settings: Settings = None,
+    factory: TrustedFactory = None,
+    verbatim: Annotated[
+        bool,
+        typer.Option("--verbatim", help="Leave CSV cells that a spreadsheet would run as formulas as they are."),
+    ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail on input that looks unlike the training data, instead of warning.")
+    ] = False,
+) -> None:
+    """Add predictions to rows, on standard output by default."""
+    from shardfit.configs.sql.query import input_of
+
+    if sql is not None and len(data) > 1:
+        raise InputError(f"There are {len(data)} inputs. With --sql, give only the database's URL.")
+    first = input_of(data[0], sql)
+    if output and into:
+        raise InputError("--output names one file, and --into a folder with a file for each input. Give one of them.")
+    if into:
+        from shardfit.cli.launch import launch_scoring
+
+        options = {"task": task, "read": read or [], "overrides": settings or [], "factory": factory, "strict": strict}
+        given = data if isinstance(first, str) else first.model_dump()
+        launch_scoring(model=model, data=given, into=into, output_format=output_format, verbatim=verbatim, **options)
+        return
+    if output_format:
+        raise InputError("--format goes with --into. For one file, give --output a name with that extension.")
+    if len(data) > 1:
+        raise InputError(f"There are {len(data)} inputs. Put a glob in quotes for one output, or add --into FOLDER.")
+    from shardfit.flows.runtime.references import reaching
+    from shardfit.serving.predictions import Request, write_to_file
+    from shardfit.serving.queries import as_file
+
+    with reaching(model, settings or [], factory) as reference:
+        loaded = reference.address.open()
+        with as_file(first, loaded, task) as file:
+            write_to_file(loaded, file, output, Request(task, read or [], verbatim, strict))
+
+
+def endpoint(
+    model: ModelReference,
+    port: Annotated[int, typer.Option(metavar="NUMBER", min=0, max=65535, help="With 0, any that is free.")] = 8000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a token in SHARDFIT_TOKEN.")
+    ] = "127.0.0.1",
+    task: Annotated[str | None, typer.Option(metavar="NAME", help="The task for requests that name none.")] = None,
+    settings: Settings = None,
+    factory: TrustedFactory = None,
+) -> None:
+    """Answer predictions over HTTP. Given a config, it follows promotions and rollbacks."""
+    from shardfit.cli.endpoint import serve_endpoint
+
+    serve_endpoint(model, settings or [], host, port, task, factory)
+
+
+def evaluate(
+    model: ModelReference,
+    data: Input,
+    sql: Sql = None,
+    task: Task = None,
+    read: Reading = None,
+    settings: Settings = None,
+    factory: TrustedFactory = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on labelled rows."""
+    from shardfit.configs.sql.query import input_of
+    from shardfit.flows.runtime.references import reaching
+    from shardfit.serving.queries import as_file
+
+    with reaching(model, settings or [], factory) as reference:
+        loaded = reference.address.open()
+        with as_file(input_of(data, sql), loaded, task) as file:
+            metrics, task = loaded.evaluate(file, task, read or []), task or loaded.tasks[0]
+    if as_json:
+        print(json.dumps({"task": task, "metrics": metrics}))
+    else:
+        show_metrics({task: {"input": metrics}})
+
+
+def explain(
+    model: ModelReference,
+    data: Input,
+    metric: Annotated[str, typer.Option(metavar="NAME", help="The metric to measure in, such as auc.")] = "skill",
+    repeats: Annotated[int, typer.Option(metavar="COUNT", help="How often each column is shuffled.")] = 5,
+    sql: Sql = None,
+    task: Task = None,
+    read: Reading = None,
+    settings: Settings = None,
+    factory: TrustedFactory = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank the columns of labelled rows by how much the model's score suffers when each is shuffled."""
+    from shardfit.configs.sql.query import input_of
+    from shardfit.flows.runtime.references import reaching
+    from shardfit.serving.queries import as_file
+
+    with reaching(model, settings or [], factory) as reference, waiting("Shuffling the columns"):
+        loaded = reference.address.open()
+        with as_file(input_of(data, sql), loaded, task) as file:
+            found = loaded.explain(file, task, read or [], metric=metric, repeats=repeats)
+    if as_json:
+        print(json.dumps({"task": task or loaded.tasks[0], **asdict(found)}))
+        return
+    show_text(f"On {found.rows:,} rows the {metric} is {figure(found.score)}. Shuffling a column costs:")
+    rows = [[each.column, figure(each.importance), figure(each.deviation)] for each in found.columns]
+    show_table(["column"], ["importance", "deviation"], rows)
+
+
+def export(
+    model: ModelReference,
+    onnx: Annotated[bool, typer.Option("--onnx", help="The format, and so far the only one.")] = True,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="By default, NAME.onnx or NAME-TASK.onnx.")
+    ] = None,
+    task: Task = None,
+    settings: Settings = None,
+    factory: TrustedFactory = None,
+) -> None:
+    """Write a model as an ONNX file, with its preprocessing described beside it."""
+    from shardfit.export import export_onnx
+    from shardfit.flows.runtime.references import reaching
+
+    with reaching(model, settings or [], factory) as reference, waiting("Exporting"):
+        loaded = reference.address.open()
+        output = output or re.sub(r"[^\w.-]+", "-", "-".join(filter(None, [loaded.name, task]))) + ".onnx"
+        gap = export_onnx(loaded, output, task)
+    source = f"version {reference.version}" if reference.version else "the model"
+    show_text(
+        redacted(f"Wrote {output} and {output}.json. On made-up rows, ONNX Runtime is within {gap:.0e} of {source}.")
+    )

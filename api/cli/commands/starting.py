@@ -1,0 +1,67 @@
+"""Commands for a first model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardfit.cli.commands.options import AsJson, Reading, Settings, Verbose
+from shardfit.core.errors import InputError
+from shardfit.terminal import show_commands, show_text
+
+
+def init(
+    data: Annotated[str, typer.Argument(metavar="FILE", help="The training data, or with --prefect alone a config.")],
+    target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="CONFIG", help="By default, FILE's name with .yaml."),
+    ] = None,
+    read: Reading = None,
+    prefect: Annotated[bool, typer.Option("--prefect", help="Write a prefect.yaml with deployments.")] = False,
+) -> None:
+    """Write a commented config for a data file, Prefect deployments for a config, or both."""
+    from shardfit.cli.init import DEPLOYMENTS, write_deployments, write_starter
+    from shardfit.flows.runtime.references import is_config_file
+
+    path = Path(data)
+    if target is not None:
+        path, task_type, date = write_starter(data, target, output, read or [])
+        if date:
+            show_text(
+                f"{date!r} holds dates. To score the model on the newest rows, turn on the line `time:` in {path}."
+            )
+        show_commands(f"Wrote {path}, for {task_type}. Train it with:", ["shardfit", "train", str(path)])
+    elif not (prefect and is_config_file(data)) or output or read:
+        raise InputError("Name the column to predict with --target, or give a config and --prefect alone.")
+    if prefect:
+        name = write_deployments(path)
+        show_commands(
+            f"Wrote {DEPLOYMENTS}. With PREFECT_API_URL set to your server, go on with:",
+            ["prefect", "work-pool", "create", "shardfit", "--type", "process"],
+            ["prefect", "deploy", "--all"],
+            ["prefect", "worker", "start", "--pool", "shardfit", "--limit", "3"],
+            ["prefect", "deployment", "run", f"retrain/{name}"],
+        )
+
+
+def demo(
+    folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Where the data and model go.")] = Path(
+        "shardfit-demo"
+    ),
+    settings: Settings = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Train on handwritten digits. Nothing is downloaded."""
+    from shardfit.cli.demo import write_demo
+    from shardfit.cli.launch import launch_training
+
+    config, test = write_demo(folder)
+    model = launch_training(config, settings or [], as_json=as_json, verbose=verbose)
+    if not as_json:
+        show_commands(
+            f"\nThe config is {config}. Next, try:",
+            ["shardfit", "predict", model, str(test), "-o", str(folder / "predictions.csv")],
+            ["shardfit", "init", "YOUR_FILE.csv", "--target", "COLUMN"],
+        )
