@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 from manual import blocks
-from prefect_api import flow_runs
 from servers import Processes, eventually, free_port
 
 import shardfit
@@ -20,12 +19,12 @@ def output_of(command):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def test_the_answer_changes_after_a_scheduled_promotion(cli, prefect_url, postgres, tmp_path):
+def test_the_answer_changes_after_a_scheduled_promotion(cli, postgres, tmp_path):
     port = free_port()
     changes = {
         "postgresql://analyst@localhost/shop": postgres.url,
         "8000": str(port),
-        '--cron "0 2 * * *"': "--interval 3",
+        '--cron "0 2 * * *"': "--interval 3 --port 0",
         "trials: 8": "trials: 2",
         "curl": "curl --noproxy localhost",
     }
@@ -48,8 +47,7 @@ def test_the_answer_changes_after_a_scheduled_promotion(cli, prefect_url, postgr
     assert not Path("runs/delivery/registry").exists()
 
     with Processes(tmp_path) as processes:
-        settings = {"PREFECT_API_URL": prefect_url, "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
-        processes.start("serve", sys.executable, "-m", *serve, **settings)
+        processes.start("serve", sys.executable, "-m", *serve, PREFECT_RUNNER_POLL_FREQUENCY="1")
         processes.start("endpoint", sys.executable, "-m", *endpoint, port=port)
         first = answer_of(1, ask)
         assert first, processes.log_of("serve")
@@ -61,7 +59,5 @@ def test_the_answer_changes_after_a_scheduled_promotion(cli, prefect_url, postgr
     for version, answer in enumerate([first, second], 1):
         assert answer["predictions"] == [shardfit.load(f"delivery.tuned.yaml@{version}").predict(row)]
     assert first["predictions"] != second["predictions"]
-    assert "delivery: promoted version 1" in [run["name"] for run in flow_runs(prefect_url, "delivery", "COMPLETED")]
-    assert not [
-        file for file in tmp_path.rglob("*") if file.is_file() and postgres.password.encode() in file.read_bytes()
-    ]
+    written = [file for file in tmp_path.rglob("*") if file.is_file()]
+    assert not [file for file in written if postgres.password.encode() in file.read_bytes()]

@@ -135,3 +135,11 @@ def test_the_tuned_config_has_no_credentials(tmp_path):
     )
     assert "hunter2" not in path.read_text() and keys == ["tasks.main.train", "tracking.mlflow"]
     assert shardfit.load_config(path).tracking.mlflow == "postgresql://me@127.0.0.1/db?sslmode=require"
+
+
+def test_the_default_space_keeps_the_ensemble_and_so_do_the_first_trials_values():
+    job = job_with(None) | {"model": {}}
+    space = space_of(job)
+    assert {space.config_for(values).model.members for values in space.probes()} == {4}
+    space = space_of(job, "tune.space={model.hidden: [[8], [16]]}")
+    assert space.config_for(space.own_values()).model == shardfit.load_config(job).model
