@@ -20,6 +20,7 @@ def render_search(config: Config, name: str, space: Mapping[str, Dimension], res
         name=config.name,
         search=name,
         result=result,
+        keys=list(space),
         metric=metric,
         sign=sign,
         scores=rows,

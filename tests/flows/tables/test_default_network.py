@@ -1,13 +1,17 @@
 """The ensemble through the flows: the same weights, warm starts, the gate and ONNX."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
+from distributed import Client
 from onnx_caller import Exported
 from oracles import on
-from samples import Project, interrupted_after_round, said, settings_for, shapes, shapes_job, write
+from samples import Project, after_round, interrupted_after_round, said, settings_for, shapes, shapes_job, write
+from servers import has_ended
 from sklearn.metrics import log_loss
 from stand_in_device import train_on_it
 
@@ -21,7 +25,7 @@ def job_in(folder, **task):
     return shapes_job(folder, rows=200, **task) | DEFAULT
 
 
-@pytest.mark.parametrize("sync", ["average", "allreduce"])
+@pytest.mark.parametrize("sync", ["average", "allreduce", "diloco", "elastic"])
 def test_the_same_weights_after_a_stop_and_on_other_workers(train, cluster, tmp_path, sync):
     parallel = f"parallel={{sync: {sync}, replicas: 3, shards_per_epoch: 6, partitions: 2}}"
     clean, job = train(job_in(tmp_path / "clean"), parallel), job_in(tmp_path)
@@ -30,6 +34,17 @@ def test_the_same_weights_after_a_stop_and_on_other_workers(train, cluster, tmp_
     resumed = train(job, parallel, on(cluster))
     assert "after round 1" in said(train)
     assert (resumed.weights_sha256, resumed.metrics) == (clean.weights_sha256, clean.metrics)
+
+
+def test_the_same_weights_after_a_worker_is_killed(train, cluster, tmp_path):
+    cluster.wait_for_workers(2, timeout=120)
+    with Client(cluster, set_as_default=False) as client:
+        victim, _ = client.run(os.getpid).values()
+    clean = train(job_in(tmp_path / "clean"))
+    with after_round(1, lambda: os.kill(victim, signal.SIGKILL)):
+        killed = train(job_in(tmp_path), on(cluster))
+    cluster.wait_for_workers(2, timeout=120)
+    assert has_ended(victim) and killed.weights_sha256 == clean.weights_sha256
 
 
 def test_more_epochs_go_on_with_the_run_and_the_saved_model_is_the_one_scored(train, tmp_path):
