@@ -22,7 +22,8 @@ from shardfit.learning.metrics.tallies import Metrics, Tally
 from shardfit.learning.networks.network import Factory, Network, checked_factory
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.batch_checks import BatchChecks
-from shardfit.learning.promotion.data_checks import MANY_ROWS, DataChecks
+from shardfit.learning.promotion.column_changes import MANY_ROWS
+from shardfit.learning.promotion.data_checks import DataChecks
 from shardfit.learning.promotion.row_sample import RowSample
 from shardfit.learning.runtime.user_code import factory_hashes, import_function
 from shardfit.serving.importance import Explanation, permutation_importance

@@ -8,7 +8,9 @@ from typing import Self
 
 from torch import Tensor
 
-from shardfit.learning.metrics.tallies import ClassTally, Metrics, NumberTally, Tally
+from shardfit.learning.metrics.classes import ClassTally
+from shardfit.learning.metrics.numbers import NumberTally
+from shardfit.learning.metrics.tallies import Metrics, Tally
 
 Metric = Callable[[Tensor, Tensor], Tensor | float]
 """It takes the outputs and targets of some rows, and returns its mean over them."""

@@ -10,20 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardfit.learning.metrics.calibration import Calibration
+from shardfit.learning.metrics.classes import LEAST_PROBABILITY
 from shardfit.learning.metrics.goals import Goal
 from shardfit.learning.metrics.ranking import Ranking
-from shardfit.learning.metrics.tallies import (
-    LEAST_PROBABILITY,
-    Agreement,
-    Errors,
-    Floats,
-    Mass,
-    Metrics,
-    Tally,
-    Tuning,
-    ratios,
-    skill,
-)
+from shardfit.learning.metrics.tallies import Agreement, Errors, Floats, Mass, Metrics, Tally, Tuning, ratios, skill
 
 Flags = NDArray[np.bool_]
 

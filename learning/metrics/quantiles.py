@@ -5,7 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from shardfit.learning.metrics.tallies import Errors, Floats, Mass, Metrics, NumberTally, Tuning
+from shardfit.learning.metrics.numbers import NumberTally
+from shardfit.learning.metrics.tallies import Errors, Floats, Mass, Metrics, Tuning
 
 
 @dataclass(frozen=True)

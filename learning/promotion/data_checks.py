@@ -4,17 +4,14 @@ Distances between distributions, as drift monitors use, cannot tell a new season
 for one way in which exports break, and asks for more evidence where the training rows showed a season or a trend.
 """
 
-import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import combinations
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from shardfit.configs.retraining import RetrainConfig
 from shardfit.core.errors import listed
@@ -22,131 +19,33 @@ from shardfit.learning.inputs.spelling import canonical
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.text_columns import text_names
 from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.learning.promotion.column_changes import (
+    FEWEST_ROWS,
+    MANY_ROWS,
+    Column,
+    Fault,
+    is_beyond,
+    is_clear_rise,
+)
+from shardfit.learning.promotion.id_names import names_an_id
 from shardfit.learning.promotion.profiles import (
     LENGTH,
     TARGET,
     WORDS,
     Distribution,
     Profile,
-    RowOrder,
     described_columns,
     text_aspects,
 )
 from shardfit.learning.targets.label_sets import LabelSetTarget
 from shardfit.learning.targets.row_weights import WEIGHT
 
-Floats = NDArray[np.float64]
-
-FEWEST_ROWS, MANY_ROWS = 10, 100
-# As the negative log of a chance. Many columns are checked in many files, night after night.
-_CLEAR_EVIDENCE = 14.0
-_TRENDING, _BLOCKWISE = 0.3, 0.9
+_BLOCKWISE = 0.9
 _WILD_SHARE, _JOINED_SHARE = 0.05, 0.02
 _FIVE_YEARS = 1826
 _MOST_PAIRED_COLUMNS = 12
 _PLACEHOLDERS = {"unknown", "null", "none", "nan", "na", "n/a", "#n/a", "undefined", "missing", "?", "-", "\\n"}
 _LABEL_SEPARATORS = re.compile(r"\s*[,;|]\s*")
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid|key))|.*[a-z](Id|ID|Key)")
-_NUMBER_NAME = re.compile(r"(?i:.*[\W_](no\.?|nr\.?|num|number|ref))|.*[a-z](No|Nr|Number|Ref)")
-_PERSON_NAME = re.compile(
-    r"(?i)(customer|cust|client|user|patient|member|account|subscriber|subject|student|employee|household|person)"
-    r"[\W_]?(id|no\.?|nr\.?|num|number|code|key|uuid)?"
-)
-
-
-def names_a_person(column: str) -> bool:
-    return bool(_PERSON_NAME.fullmatch(column))
-
-
-def may_name_a_group(column: str) -> bool:
-    return names_an_id(column) or bool(_NUMBER_NAME.fullmatch(column))
-
-
-def names_an_id(column: str) -> bool:
-    return bool(_ID_NAME.fullmatch(column)) or names_a_person(column)
-
-
-@dataclass(frozen=True)
-class Fault:
-    """`column` is its name among converted columns, and `text` a sentence that starts in lower case."""
-
-    column: str
-    text: str
-
-
-@dataclass(frozen=True)
-class Column:
-    """A column in training, and its `values` now. If it is `rewritten`, they are of the very same rows."""
-
-    name: str
-    title: str
-    before: Distribution
-    values: pa.ChunkedArray
-    is_date: bool = False
-    is_rewritten: bool = False
-    # Of a text, whether these are its LENGTH or its WORDS.
-    aspect: str | None = None
-
-    @cached_property
-    def now(self) -> Distribution:
-        return Distribution.of(self.values)
-
-    @cached_property
-    def numbers(self) -> Floats:
-        """Those that are there, sorted. It is empty for categories, and where training had none."""
-        values = self.values.to_numpy() if self.before.quantiles else np.empty(0)
-        return np.sort(values[~np.isnan(values)])
-
-    @property
-    def order(self) -> RowOrder:
-        known = self.before.order or RowOrder(repeats=1.0, trend=1.0)
-        return RowOrder(counts_rows=known.counts_rows) if self.is_rewritten and not self.is_date else known
-
-    @property
-    def trends(self) -> bool:
-        return max(self.order.trend, self.order.repeats) > _TRENDING
-
-    @property
-    def extremes(self) -> tuple[float, ...]:
-        return self.before.extremes or (self.before.quantiles[0], self.before.quantiles[-1])
-
-    @cached_property
-    def shift(self) -> float:
-        """The distance from training, less what chance gives so few rows."""
-        return self.now.shift_from(self.before) - self.noise
-
-    @property
-    def noise(self) -> float:
-        return math.sqrt(_CLEAR_EVIDENCE / 2 / len(self.values)) / 2
-
-    @cached_property
-    def factor(self) -> float:
-        return scale_factor(np.array(self.before.quantiles), self.numbers)
-
-    @property
-    def medians(self) -> str:
-        """Without the zeros, which no change of unit moves."""
-        before, now = (each[each != 0] for each in (np.array(self.before.quantiles), self.numbers))
-        before, now = (np.median(each) if len(each) else 0 for each in (before, now))
-        return f"a typical value was {before:,.4g} and is now {now:,.4g}"
-
-    def fault(self, text: str) -> Fault:
-        return Fault(self.name, f"{self.title} {text}.")
-
-
-def scale_factor(before: Floats, now: Floats) -> float:
-    """The least factor by which small, middling and large values have all grown or shrunk. It is 1 if they differ."""
-    before, now = np.abs(before[before != 0]), np.abs(now[now != 0])
-    if len(before) < 3 or len(now) < FEWEST_ROWS:
-        return 1.0
-    factors = np.quantile(now, (0.25, 0.5, 0.75, 0.9)) / np.quantile(before, (0.25, 0.5, 0.75, 0.9))
-    # So few rows could be off by this much by chance.
-    doubt = math.exp(float(np.log(before).std()) / math.sqrt(len(now)))
-    return max(float(factors.min()) / doubt, 1.0) * min(float(factors.max()) * doubt, 1.0)
-
-
-def is_beyond(factor: float, limit: float) -> bool:
-    return not 1 / limit <= factor <= limit
 
 
 @dataclass(frozen=True)
@@ -355,11 +254,3 @@ def _is_calendar(column: Column) -> bool:
 def _unseen_share(column: Column) -> float:
     seen = sum(share for level, share in column.now.shares.items() if level in column.before.shares)
     return 1 - column.now.missing - seen if column.before.shares else 0.0
-
-
-def is_clear_rise(before: float, now: float, rows: float) -> bool:
-    """Whether a share could hardly rise this far by chance in so many rows, by Chernoff's bound."""
-    before, now = min(max(before, 1e-3), 1 - 1e-3), min(now, 1 - 1e-9)
-    if now <= before:
-        return False
-    return rows * (now * math.log(now / before) + (1 - now) * math.log((1 - now) / (1 - before))) > _CLEAR_EVIDENCE

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardfit.core.errors import listed
-from shardfit.learning.promotion.data_checks import Column, DataChecks, Fault
+from shardfit.learning.promotion.column_changes import Column, Fault
+from shardfit.learning.promotion.data_checks import DataChecks
 from shardfit.learning.promotion.label_checks import LabelChecks, column_skill
 from shardfit.learning.promotion.profiles import TARGET
 

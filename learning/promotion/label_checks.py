@@ -13,17 +13,16 @@ from shardfit.configs.metric_names import SKILL
 from shardfit.configs.retraining import RetrainConfig
 from shardfit.learning.inputs.text_columns import FREE_TEXT
 from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.learning.promotion.data_checks import (
+from shardfit.learning.promotion.column_changes import (
     FEWEST_ROWS,
     Column,
     Fault,
     Floats,
     is_beyond,
     is_clear_rise,
-    most_shifted,
     scale_factor,
-    swap_fault,
 )
+from shardfit.learning.promotion.data_checks import most_shifted, swap_fault
 from shardfit.learning.promotion.profiles import TARGET
 
 _FEWEST_ROWS_TO_CORRELATE = 50

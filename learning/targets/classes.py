@@ -19,8 +19,9 @@ from shardfit.core.seeds import derive_seed
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.inputs.levels import MOST_LEVELS, LevelCounts
 from shardfit.learning.inputs.spelling import canonical, lists_of_labels, look_alikes, spelt_as
+from shardfit.learning.metrics.classes import ClassTally, Rule
 from shardfit.learning.metrics.goals import Goal
-from shardfit.learning.metrics.tallies import ClassTally, Floats, Rule, Tally, Tuning
+from shardfit.learning.metrics.tallies import Floats, Tally, Tuning
 from shardfit.learning.runtime.devices import moved
 from shardfit.learning.targets.base import Fitter, Target
 from shardfit.learning.targets.row_weights import weighted_mean, weights_of

@@ -15,9 +15,10 @@ from shardfit.core.errors import InputError, listed
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.inputs.levels import LevelCounts
 from shardfit.learning.inputs.spelling import canonical, look_alikes, spelt_as
+from shardfit.learning.metrics.classes import weight_of_unseen
 from shardfit.learning.metrics.goals import Goal
 from shardfit.learning.metrics.label_sets import Cutoffs, LabelSetTally, ScoredRows
-from shardfit.learning.metrics.tallies import Floats, Integers, Tally, Tuning, weight_of_unseen
+from shardfit.learning.metrics.tallies import Floats, Integers, Tally, Tuning
 from shardfit.learning.runtime.devices import moved
 from shardfit.learning.targets.base import Fitter, Target
 from shardfit.learning.targets.classes import first_spellings, label_ids, probability_columns, typed_labels

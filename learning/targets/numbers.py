@@ -13,8 +13,9 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.learning.batching.examples import Examples, row_count
 from shardfit.learning.inputs.table_fitting import Moments
+from shardfit.learning.metrics.numbers import NumberTally
 from shardfit.learning.metrics.quantiles import QuantileTally, Ranges
-from shardfit.learning.metrics.tallies import NumberTally, Tally, Tuning
+from shardfit.learning.metrics.tallies import Tally, Tuning
 from shardfit.learning.runtime.devices import moved
 from shardfit.learning.targets.base import Fitter, Target
 from shardfit.learning.targets.row_weights import weighted_mean, weights_of

@@ -15,8 +15,9 @@ from shardfit.core.errors import InputError, listed
 from shardfit.learning.batching.examples import Examples, positions_within
 from shardfit.learning.inputs.levels import MOST_LEVELS, LevelCounts
 from shardfit.learning.inputs.text_features import ragged
+from shardfit.learning.metrics.classes import LabelTally
 from shardfit.learning.metrics.spans import OUTSIDE, find_spans, marks_spans, span_codes
-from shardfit.learning.metrics.tallies import LabelTally, Metrics
+from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.runtime.devices import moved
 from shardfit.learning.targets.base import Fitter, Target
 from shardfit.learning.targets.classes import label_ids

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from shardfit.learning.inputs.number_matrix import with_named_numbers
-from shardfit.learning.promotion.data_checks import FEWEST_ROWS, DataChecks
+from shardfit.learning.promotion.column_changes import FEWEST_ROWS
+from shardfit.learning.promotion.data_checks import DataChecks
 from shardfit.serving.endpoint.columns import InputColumns, Row
 from shardfit.storage.formats.dicts import DictRows
 

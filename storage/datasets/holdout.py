@@ -16,7 +16,7 @@ from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError
 from shardfit.learning.inputs.levels import LevelCounts
 from shardfit.learning.inputs.spelling import canonical
-from shardfit.learning.promotion.data_checks import names_a_person
+from shardfit.learning.promotion.id_names import names_a_person
 from shardfit.learning.promotion.profiles import TARGET
 from shardfit.learning.promotion.row_sample import RowSample
 from shardfit.storage.datasets.key_index import Hashes, KeyIndex

@@ -16,7 +16,7 @@ from shardfit.learning.inputs.table_fitting import FeatureFitter
 from shardfit.learning.inputs.text_columns import NgramFitter, TextColumn, TextTableFeatures
 from shardfit.learning.inputs.text_features import WordFeatures, WordFitter
 from shardfit.learning.networks.task_schema import AnyFeatures, TaskSchema, TaskSettings
-from shardfit.learning.promotion.data_checks import may_name_a_group
+from shardfit.learning.promotion.id_names import may_name_a_group
 from shardfit.learning.targets.base import Target
 from shardfit.storage.columns.free_text import is_read_as_text
 from shardfit.storage.columns.label_lists import LabelListLayout

@@ -20,8 +20,10 @@ from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.networks.network import Network
 from shardfit.learning.networks.task_schema import TaskSchema
-from shardfit.learning.promotion.data_checks import FEWEST_ROWS, DataChecks, Fault, may_name_a_group
+from shardfit.learning.promotion.column_changes import FEWEST_ROWS, Fault
+from shardfit.learning.promotion.data_checks import DataChecks
 from shardfit.learning.promotion.data_review import AS_NUMBER, AS_TEXT, DataReview
+from shardfit.learning.promotion.id_names import may_name_a_group
 from shardfit.learning.promotion.label_checks import LabelChecks
 from shardfit.learning.promotion.named_rows import score_rows
 from shardfit.learning.promotion.profiles import TARGET, Profile, Profiler

@@ -3,8 +3,8 @@ import pytest
 from samples import settings_for
 
 from shardfit import load_config
+from shardfit.learning.metrics.classes import ClassTally
 from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.learning.metrics.tallies import ClassTally
 from shardfit.learning.promotion.gate import rule_on
 
 

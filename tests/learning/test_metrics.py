@@ -7,8 +7,9 @@ from hypothesis import given, strategies as st
 from sklearn import metrics as oracle
 
 from shardfit.configs.training import TrainingConfig
+from shardfit.learning.metrics.classes import ClassTally
+from shardfit.learning.metrics.numbers import NumberTally
 from shardfit.learning.metrics.stopping import Verdict, judge
-from shardfit.learning.metrics.tallies import ClassTally, NumberTally
 
 
 def pooled(tally, parts, *columns):

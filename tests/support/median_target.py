@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from shardfit.learning.metrics.tallies import NumberTally
+from shardfit.learning.metrics.numbers import NumberTally
 from shardfit.learning.targets.base import Fitter, Target
 
 

@@ -16,8 +16,8 @@ from shardfit import InputError
 from shardfit.configs.retraining import RetrainConfig
 from shardfit.flows.retraining.ledger import Ledger
 from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.learning.metrics.tallies import NumberTally
-from shardfit.learning.promotion.data_checks import Column
+from shardfit.learning.metrics.numbers import NumberTally
+from shardfit.learning.promotion.column_changes import Column
 from shardfit.learning.promotion.label_checks import LabelChecks
 from shardfit.learning.promotion.profiles import TARGET, Distribution, RowOrder
 

@@ -8,8 +8,8 @@ from sklearn import metrics as oracle
 from table_jobs import exported, quick_job
 
 import shardfit
+from shardfit.learning.metrics.numbers import NumberTally
 from shardfit.learning.metrics.quantiles import QuantileTally, Ranges
-from shardfit.learning.metrics.tallies import NumberTally
 
 COLUMNS = ["prediction", "quantile_0.1", "quantile_0.9"]
 

@@ -9,9 +9,9 @@ from sklearn.calibration import calibration_curve
 from table_jobs import exported, quick_job
 
 import shardfit
+from shardfit.learning.metrics.classes import ClassTally, Rule
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.goals import Goal
-from shardfit.learning.metrics.tallies import ClassTally, Rule
 from shardfit.learning.promotion.gate import rule_on
 
 RANDOM = np.random.default_rng(0)

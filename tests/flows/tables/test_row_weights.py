@@ -7,7 +7,8 @@ from sklearn import metrics as oracle
 from table_jobs import quick_job
 
 import shardfit
-from shardfit.learning.metrics.tallies import ClassTally, NumberTally
+from shardfit.learning.metrics.classes import ClassTally
+from shardfit.learning.metrics.numbers import NumberTally
 
 
 def weighted(rows, seed=0):

@@ -1,0 +1,194 @@
+"""The tallies of rows that have one label each."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from shardfit.learning.metrics.calibration import Calibration
+from shardfit.learning.metrics.goals import Goal
+from shardfit.learning.metrics.ranking import Ranking
+from shardfit.learning.metrics.tallies import (
+    Agreement,
+    Errors,
+    Floats,
+    Integers,
+    Mass,
+    Metrics,
+    Tally,
+    Tuning,
+    ratios,
+    skill,
+)
+
+# scikit-learn's floor, so that a confident miss costs the same here as there.
+LEAST_PROBABILITY = np.finfo(np.float64).eps
+
+
+@dataclass(frozen=True)
+class LabelTally(Tally):
+    """Rows count by their weights, except in `confusion`."""
+
+    mass: Mass
+    actual: Floats
+    predicted: Floats
+    hits: Floats
+    # Labels that training never saw have negative ids. They can only be misses, and have no loss.
+    unseen: Counter[int]
+    loss_sum: float
+    loss_rows: float
+    confusion: Counter[tuple[int, int]]
+
+    @staticmethod
+    def of_choices(
+        choices: Integers,
+        labels: Integers,
+        classes: int,
+        loss_sum: float,
+        loss_rows: float,
+        weights: Floats | None = None,
+    ) -> "LabelTally":
+        weights = np.ones(len(labels)) if weights is None else weights
+        known, is_hit = labels >= 0, choices == labels
+        return LabelTally(
+            rows=len(labels),
+            mass=Mass.of(weights),
+            actual=weight_by_id(labels[known], weights[known], classes),
+            predicted=weight_by_id(choices, weights, classes),
+            hits=weight_by_id(labels[is_hit], weights[is_hit], classes),
+            unseen=weight_of_unseen(labels[~known], weights[~known]),
+            loss_sum=loss_sum,
+            loss_rows=loss_rows,
+            confusion=Counter(zip(labels.clip(-1).tolist(), choices.tolist(), strict=True)),
+        )
+
+    @property
+    def effective_rows(self) -> float:
+        return self.mass.effective_rows
+
+    def evidence(self) -> float:
+        sums = (self.mass.total, float(self.actual.sum()), float(self.hits.sum()))
+        return Agreement(self.predicted, self.actual, *sums).evidence(self.mass)
+
+    def mistakes(self) -> Errors:
+        return Errors(confusion=tuple((*cell, count) for cell, count in sorted(self.confusion.items())))
+
+    def metrics(self) -> Metrics:
+        return ({"loss": self.loss_sum / self.loss_rows} if self.loss_rows else {}) | {
+            "accuracy": float(self.hits.sum()) / self.mass.total,
+            "f1": self._macro_mean(ratios(2 * self.hits, self.actual + self.predicted)),
+        }
+
+    def _macro_mean(self, by_label: Floats) -> float:
+        """Over the labels that occur or are predicted."""
+        return float(by_label.sum() / (np.count_nonzero(self.actual + self.predicted) + len(self.unseen)))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one of two classes is chosen: the `positive` one from the `threshold` up, or with none the likelier."""
+
+    positive: int = 1
+    threshold: float | None = None
+    goal: Goal | None = None
+
+    def __add__(self, other: Self) -> Self:
+        return self
+
+    def choices(self, probabilities: Floats) -> Integers:
+        if self.threshold is None:
+            return np.asarray(probabilities.argmax(axis=1))
+        return np.where(probabilities[:, self.positive] >= self.threshold, self.positive, 1 - self.positive)
+
+
+@dataclass(frozen=True)
+class ClassTally(LabelTally):
+    squared_error: float
+    rule: Rule
+    # With two classes, for each part of the rows: their probabilities, labels and weights.
+    parts: tuple[tuple[Floats, Integers, Floats], ...]
+    agreement: Agreement
+    # Of the positive class, or of more than two, the likeliest.
+    calibration: Calibration
+
+    @classmethod
+    def of(
+        cls, probabilities: Floats, labels: Integers, weights: Floats | None = None, rule: Rule | None = None
+    ) -> Self:
+        weights, rule = np.ones(len(labels)) if weights is None else weights, rule or Rule()
+        classes, known, choices = probabilities.shape[1], labels >= 0, rule.choices(probabilities)
+        of_truth, weighted = probabilities[known, labels[known]], probabilities * weights[:, None]
+        log_loss = float(-(np.log(of_truth.clip(LEAST_PROBABILITY)) * weights[known]).sum())
+        counts = LabelTally.of_choices(choices, labels, classes, log_loss, float(weights[known].sum()), weights)
+        squares, products = float((probabilities * weighted).sum()), float((of_truth * weights[known]).sum())
+        claimed = np.full(len(labels), rule.positive) if classes == 2 else choices
+        return cls(
+            **vars(counts),
+            squared_error=squares - 2 * products + counts.mass.total,
+            rule=rule,
+            parts=((probabilities, labels, weights),) if classes == 2 else (),
+            agreement=Agreement(weighted.sum(axis=0), counts.actual, squares, counts.loss_rows, products),
+            calibration=Calibration.of(probabilities[np.arange(len(labels)), claimed], labels == claimed, weights),
+        )
+
+    def metrics(self) -> Metrics:
+        shares = {"precision": ratios(self.hits, self.predicted), "recall": ratios(self.hits, self.actual)}
+        if not self.parts:
+            return super().metrics() | {name: self._macro_mean(each) for name, each in shares.items()}
+        found = super().metrics() | {name: float(each[self.rule.positive]) for name, each in shares.items()}
+        if not self.actual.all():
+            return found
+        return found | {
+            "auc": self._ranking(known=True).auc(),
+            "average_precision": self._ranking().average_precision(),
+        }
+
+    def score(self) -> float:
+        # The Brier skill. Accuracy is blind on rare classes, and log loss turns up while accuracy still gains.
+        counts, total = [*self.actual.tolist(), *self.unseen.values()], self.mass.total
+        return skill(self.squared_error, total - sum(count**2 for count in counts) / total, total)
+
+    def evidence(self) -> float:
+        return self.agreement.evidence(self.mass)
+
+    def mistakes(self) -> Errors:
+        return super().mistakes().model_copy(update={"calibration": self.calibration.bands()})
+
+    def never_predicted(self) -> tuple[int, ...]:
+        return tuple(np.flatnonzero((self.actual > 0) & (self.predicted == 0)).tolist())
+
+    def shortfall(self) -> str | None:
+        goal = self.rule.goal
+        if goal and goal.least and goal.is_missed_by(best := self.metrics()[goal.metric]):
+            return f"no threshold gives a {goal.metric} of {goal.least:g}, and the best is {best:.3g}"
+        return None
+
+    def best_tuning(self) -> Tuning:
+        """The threshold, and the class that it is for, which a refit on more rows might otherwise see differently."""
+        goal = self.rule.goal
+        threshold = goal.threshold(self._ranking()) if goal and self.actual.all() else self.rule.threshold
+        return () if threshold is None else (threshold, self.rule.positive)
+
+    def under(self, tuning: Tuning) -> Self:
+        return self.of(*self._rows, replace(self.rule, threshold=tuning[0])) if tuning else self
+
+    @property
+    def _rows(self) -> tuple[Floats, Integers, Floats]:
+        probabilities, labels, weights = map(np.concatenate, zip(*self.parts, strict=True))
+        return probabilities, labels, weights
+
+    def _ranking(self, *, known: bool = False) -> Ranking:
+        """If `known`, without the rows of a label that training never saw."""
+        (probabilities, labels, weights), positive = self._rows, self.rule.positive
+        kept = labels >= 0 if known else slice(None)
+        return Ranking.of(probabilities[kept, positive], labels[kept] == positive, weights[kept])
+
+
+def weight_by_id(ids: Integers, weights: Floats, count: int) -> Floats:
+    return np.bincount(ids, weights, minlength=count).astype(np.float64)
+
+
+def weight_of_unseen(ids: Integers, weights: Floats) -> Counter[int]:
+    distinct, places = np.unique(ids, return_inverse=True)
+    return Counter(dict(zip(distinct.tolist(), weight_by_id(places, weights, len(distinct)).tolist(), strict=True)))
