@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import tempfile
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -68,13 +69,26 @@ def first_night(folder: Path, rows: int) -> None:
     (folder / "0.new").rename(folder / "0.csv")
 
 
-def checks_alone(folder: Path) -> float:
-    """The peak resident memory in MiB (on Linux) of a retrain that ends after its checks."""
+def resident(kind: str) -> float:
+    """In MiB, on Linux."""
+    return int(re.findall(rf"{kind}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def checks_alone(folder: Path) -> str:
+    """The peak memory of a retrain that ends after its checks. The system can drop the pages of mapped files."""
+    samples = [0.0]
+
+    def sample() -> None:
+        while True:
+            samples.append(resident("RssAnon"))
+            time.sleep(0.005)
+
+    threading.Thread(target=sample, daemon=True).start()
     try:
         with patch.object(FileRecipe, "open", side_effect=InterruptedError):
             shardfit.retrain(config(folder, "label"), ["compute.engine=inline"])
     except InterruptedError:
-        return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+        return f"{max(samples):.0f} MiB allocated, and {resident('VmHWM'):.0f} MiB with mapped files"
     raise RuntimeError("The night was skipped.")
 
 
@@ -87,7 +101,7 @@ def main() -> None:
     for rows in (given.rows, 10 * given.rows):
         with tempfile.TemporaryDirectory() as scratch, multiprocessing.get_context("spawn").Pool(1) as fresh:
             first_night(Path(scratch), rows)
-            print(f"{rows:,} rows: {fresh.apply(checks_alone, [Path(scratch)]):.0f} MiB", flush=True)
+            print(f"{rows:,} rows: {fresh.apply(checks_alone, [Path(scratch)])}", flush=True)
 
 
 if __name__ == "__main__":
