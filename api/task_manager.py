@@ -16,7 +16,6 @@ from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.learning.batching.batches import shard_batches
 from shardfit.learning.batching.epoch_sizes import EpochSizes, rows_per_epoch
 from shardfit.learning.batching.planning import EpochPlan, Shard
-from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.promotion.profiles import TARGET
 from shardfit.learning.runtime.generators import own_generators
@@ -31,6 +30,7 @@ from shardfit.storage.runs.traffic import Traffic, round_traffic
 from shardfit.tasks.data.item_prepare import PrepareItemsJob, prepare_items
 from shardfit.tasks.data.prepare import PrepareJob, prepare, read_training_rows
 from shardfit.tasks.jobs.item_spec import ItemSpec
+from shardfit.tasks.jobs.module_makers import NamedModule
 from shardfit.tasks.jobs.run_spec import NetworkSpec, RunSpec
 from shardfit.tasks.jobs.runner import run_job
 
@@ -202,12 +202,10 @@ class TaskManager:
         config, data = self._inline, {name: job.prepared for name, job in self._jobs.items()}
         if not config.has_own_module:
             return NetworkSpec(self.config, data, Store(config.store))
-        files = ItemFiles.find(config)
+        files, maker = ItemFiles.find(config), NamedModule.of(config)
         if not (items := locate_items(config, files, describe_model(config), None)).exists():
-            run_job(prepare_items, PrepareItemsJob(config, files.hashed, items, None), config.compute)
-        return ItemSpec(
-            config, dict.fromkeys(config.tasks, items), Store(config.store), code=ModuleClass.of(config).code()
-        )
+            run_job(prepare_items, PrepareItemsJob(config, maker, files.hashed, items, None), config.compute)
+        return ItemSpec(config, dict.fromkeys(config.tasks, items), Store(config.store), maker=maker)
 
     @cached_property
     def _network(self) -> Learner:

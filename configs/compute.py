@@ -83,7 +83,9 @@ class ComputeConfig(Section):
         1, description="For type torch, the processes that load items ahead of each replica. With 0, the worker does."
     )
     cache_gb: NonNegativeFloat = Field(
-        10.0, description="The most prepared data of a remote store that each machine keeps on its own disk."
+        10.0,
+        description="The most prepared data of a remote store that each machine keeps on its own disk, and the most "
+        "remote files of type torch.",
     )
     cache_dir: str | None = Field(
         None, description="The folder for that, on the workers' machines. Unset, it is ~/.cache/shardfit."

@@ -233,12 +233,14 @@ class Config(Section):
 
     @field_validator("compute")
     @classmethod
-    def _fit_route_to_sync(cls, compute: ComputeConfig, info: ValidationInfo) -> ComputeConfig:
+    def _fit_compute_to_job(cls, compute: ComputeConfig, info: ValidationInfo) -> ComputeConfig:
         parallel = info.data.get("parallel")
         if compute.route != "auto" and parallel and parallel.mode.dispatch is not Dispatch.EACH_STEP:
             raise ValueError(
                 f"route is {compute.route!r}, but it does nothing unless parallel.sync is allreduce. Remove it"
             )
+        if "loaders" in compute.changed_keys() and "tasks" in info.data and not _has_own_module(info.data["tasks"]):
+            raise ValueError(f"loaders is {compute.loaders}, but it does nothing without type torch. Remove it")
         return compute
 
     @field_validator("retrain")

@@ -11,14 +11,15 @@ from shardfit.builder.callbacks import BatchEndCallback, EpochEndCallback
 from shardfit.configs.kvstore import KVStore
 from shardfit.configs.loading import load_config, nested
 from shardfit.configs.metric_names import METRICS
+from shardfit.configs.own_module import TORCH
 from shardfit.configs.schema import Config
-from shardfit.configs.training import LAST_EPOCH
+from shardfit.configs.training import LAST_EPOCH, TrainingConfig
 from shardfit.core.errors import InputError
-from shardfit.flows.training.array_recipe import TASK
 from shardfit.learning.feed_forward.initializers import Initializer
 from shardfit.learning.feed_forward.metrics import Metric
 from shardfit.learning.networks.learner import Loss
 
+TASK = "main"
 _EPOCHS = 10
 _BATCH_SIZE = 128
 
@@ -57,9 +58,9 @@ class Choices:
         defaults = {
             "name": "feedforward",
             "store": temporary_store,
-            # The recipe brings the data, so the task is only a name.
-            f"tasks.{TASK}": {"type": "classification", "train": "memory", "target": "target"},
-            "model.members": None,
+            # Training fills in the files, and brings the module itself.
+            f"tasks.{TASK}": {"type": TORCH, "module": "builder:module", "train": "arrays", "dev_fraction": 0},
+            "training.patience": TrainingConfig().patience,
             "training.max_epochs": self._epochs(),
             "training.monitor": LAST_EPOCH,
             "tracking.report": False,
@@ -82,8 +83,8 @@ class Choices:
 
     def monitored_metrics(self, config: Config) -> Mapping[str, Metric | None]:
         """The chosen metrics, and any other that picks the best epoch."""
-        monitor = config.training.monitor
-        if monitor == LAST_EPOCH and "patience" in config.training.model_fields_set:
+        monitor, own = config.training.monitor, self.settings.get("set_config", {})
+        if monitor == LAST_EPOCH and "training.patience" in own:
             raise InputError("set_config: training.patience does nothing unless training.monitor names a metric.")
         if monitor != LAST_EPOCH and (monitor not in METRICS or self.eval_data is None):
             raise InputError(f"set_config: training.monitor is {monitor!r}. Name a metric, and call set_eval_data.")

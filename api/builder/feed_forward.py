@@ -12,20 +12,18 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from shardfit.builder.callbacks import module_folder
-from shardfit.builder.choices import Choices
+from shardfit.builder.choices import TASK, Choices
+from shardfit.builder.handover import hand_over
 from shardfit.builder.setters import Builder
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, blaming, listed
-from shardfit.core.seeds import derive_seed
-from shardfit.flows.training.array_recipe import ArrayRecipe
 from shardfit.learning.feed_forward.blueprint import Blueprint, ModuleSource, build_module
 from shardfit.learning.feed_forward.network import outputs_of
-from shardfit.learning.feed_forward.trial import check_loss_is_apart, check_plain
+from shardfit.learning.feed_forward.trial import check_loss, check_plain
 from shardfit.learning.feed_forward.weights import draw_weights, give_weights
 from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.modules.learner import check_module
 from shardfit.learning.runtime.devices import choose_device, full_float32, is_present
-from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.sync.partitions import load_named, named_tensors, saved_buffers
 from shardfit.learning.training.optimizers import names_matching
 from shardfit.storage.datasets.arrays import Arrays
@@ -51,10 +49,9 @@ class FeedForward:
         if isinstance(module, nn.Module):
             check_module(module)
         self._choices, self._blueprint = choices, Blueprint[ModuleSource].of(module, "The module")
-        with own_generators(derive_seed(config.seed, "weights")):
-            self.module = build_module(self._blueprint).eval()
+        self.module = build_module(self._blueprint, config.seed).eval()
         check_plain(self.module)
-        check_loss_is_apart(choices.loss, module, self.module)
+        check_loss(choices.loss, module, self.module)
         if isinstance(module, nn.Module):
             load_named(self.module, named_tensors(module))
         if choices.initializer:
@@ -114,24 +111,17 @@ class FeedForward:
         data |= {"dev": Arrays("set_eval_data", *choices.eval_data)} if choices.eval_data else {}
         with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
             config = choices.config(scratch)
-            recipe = ArrayRecipe(
-                config,
-                self._blueprint_now(),
-                {name: tensor.cpu() for name, tensor in named_tensors(self.module).items()},
-                data,
-                loss=choices.loss,
-                metrics=choices.monitored_metrics(config),
-                first_epoch=int(choices.begin_epoch),
-                traced=bool(choices.batch_end),
-            )
+            weights = {name: tensor.cpu() for name, tensor in named_tensors(self.module).items()}
+            config, given = hand_over(config, choices, self._blueprint_now(), weights, data)
             # Prefect takes seconds to import, which neither a check nor prediction should wait for.
             from shardfit.builder.fitting import run_flow
 
-            self.result = run_flow(recipe, choices)
-            self._take(recipe.run.model_folder(self.result.best_epoch))
+            self.result, run = run_flow(config, given, choices)
+            self._take(run.model_folder(self.result.best_epoch))
         if config.store == scratch:
             self.result = self.result.model_copy(update={"model": ""})
-        self.history |= recipe.history(self.result.epochs)
+        ends = run.epochs[: self.result.epochs]
+        self.history |= {given.first_epoch + end.epoch - 1: end.dev[TASK] for end in ends if end.dev}
         return self
 
     def predict(self, inputs: Any) -> NDArray[Any]:

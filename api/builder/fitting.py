@@ -3,31 +3,39 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
 
 from shardfit.builder.callbacks import BatchEnds, EpochParams, metrics_line
-from shardfit.builder.choices import Choices
+from shardfit.builder.choices import TASK, Choices
+from shardfit.configs.schema import Config
 from shardfit.flows.runtime.progress import EpochDone, Event, RoundDone, listening
 from shardfit.flows.train import train
-from shardfit.flows.training.array_recipe import TASK, ArrayRecipe
+from shardfit.flows.training.item_recipe import ItemRecipe
 from shardfit.flows.training.recipes import SuppliedConfig
+from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.sync.partitions import saved_buffers
+from shardfit.storage.items.files import ItemFiles
 from shardfit.storage.runs.results import TrainResult
+from shardfit.storage.runs.run import Run
+from shardfit.tasks.jobs.module_makers import GivenModule
 from shardfit.terminal import show_notice, show_status
 
 
-def run_flow(recipe: ArrayRecipe, choices: Choices) -> TrainResult:
-    config = SuppliedConfig.model_construct(**dict(recipe.config), recipe=recipe)
-    with _quiet_prefect(), listening(_Relay(recipe, choices).take):
-        result: TrainResult = train(config)
-    return result
+def run_flow(config: Config, given: GivenModule, choices: Choices) -> tuple[TrainResult, Run]:
+    recipe = ItemRecipe(config, ItemFiles.find(config), given=given, traced=bool(choices.batch_end))
+    with _quiet_prefect(), listening(_Relay(recipe, given, choices).take):
+        result: TrainResult = train(SuppliedConfig.model_construct(**dict(config), recipe=recipe))
+    return result, recipe.opened[1]
 
 
 class _Relay:
     """The flow counts epochs from 1, and the builder from its begin epoch."""
 
-    def __init__(self, recipe: ArrayRecipe, choices: Choices) -> None:
-        self._recipe, self._choices, self._batch_ends = recipe, choices, BatchEnds(choices.batch_end)
-        self._offset = choices.begin_epoch - 1
+    def __init__(self, recipe: ItemRecipe, given: GivenModule, choices: Choices) -> None:
+        self._recipe, self._given, self._choices = recipe, given, choices
+        self._batch_ends, self._offset = BatchEnds(choices.batch_end), choices.begin_epoch - 1
 
     def take(self, event: Event) -> None:
         if isinstance(event, RoundDone):
@@ -42,11 +50,13 @@ class _Relay:
         scores = metrics_line(end.dev.get(TASK, {}), "eval ")
         parts = [f"epoch {epoch}", f"loss {end.loss:.4f}", scores, f"{end.rows_per_second:,.0f} rows/s"]
         self._say(event.level, "  ".join(filter(None, parts)))
+        spec, run = self._recipe.opened
         for callback in self._choices.epoch_end:
-            module, usage = self._recipe.module_at(event.checkpoint)
-            parameters = EpochParams((name, each.detach()) for name, each in module.named_parameters())
-            parameters.usage = usage
-            callback(epoch, module, parameters, saved_buffers(module))
+            learner = replace(spec, size=run.start.size).network_at(event.checkpoint, torch.device("cpu")).eval()
+            assert isinstance(learner, ModuleLearner)
+            parameters = EpochParams((name, each.detach()) for name, each in learner.module.named_parameters())
+            parameters.usage = self._given.usage_of(learner)
+            callback(epoch, learner.module, parameters, saved_buffers(learner.module))
 
     def _say(self, level: int, line: str) -> None:
         if self._choices.logger:

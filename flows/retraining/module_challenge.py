@@ -51,7 +51,7 @@ class ModuleChallenge:
     def hold(self, page: RunPage) -> tuple[Decision, TrainResult, Run]:
         config, ledger, champion, trackers = self._config, self._ledger, self._champion, Trackers(self._config)
         recipe = ItemRecipe(config, self._files, champion.data if champion else None, ledger.claim)
-        job = NightJob(config, recipe.data, champion)
+        job = NightJob(config, recipe.maker, recipe.data, champion)
         with engine_for(config) as engine:
             recipe.restore(engine)
             self._check_dev_items(recipe.data)

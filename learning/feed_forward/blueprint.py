@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from shardfit.core.errors import InputError, blaming
+from shardfit.core.seeds import derive_seed
+from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.sync.partitions import saved_buffers
 
 Thing = TypeVar("Thing")
@@ -56,9 +58,9 @@ class Blueprint(Generic[Thing]):
         return thing
 
 
-def build_module(blueprint: Blueprint[ModuleSource]) -> nn.Module:
-    source = blueprint.build()
-    with blaming("The function for the module failed", "Give one that takes no arguments, or the module itself"):
+def build_module(blueprint: Blueprint[ModuleSource], seed: int) -> nn.Module:
+    source, fix = blueprint.build(), "Give one that takes no arguments, or the module itself"
+    with own_generators(derive_seed(seed, "weights")), blaming("The function for the module failed", fix):
         module = source if isinstance(source, nn.Module) else source()
     if not isinstance(module, nn.Module):
         raise InputError(f"The function for the module returned a {type(module).__name__}. Return a torch.nn.Module.")

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from shardfit.learning.metrics.classes import ClassTally
 from shardfit.learning.metrics.numbers import NumberTally
 from shardfit.learning.metrics.tallies import Metrics, Tally
+from shardfit.learning.modules.values import ValueTally
 
 Metric = Callable[[Tensor, Tensor], Tensor | float]
 """It takes the outputs and targets of some rows, and returns its mean over them."""
@@ -21,28 +22,22 @@ _LARGEST_EXPONENT = 700
 
 
 @dataclass(frozen=True)
-class ModuleTally(Tally):
-    """`sums` have a total and a count for the loss and the user's metrics. `usual` is None for other targets."""
+class ModuleTally(ValueTally):
+    """A built-in metric has nothing in `sums`, and comes from `usual`. That is None for targets of other kinds."""
 
-    names: tuple[str, ...]
-    sums: Mapping[str, tuple[float, int]]
-    usual: Tally | None
-    is_usual_loss: bool
+    usual: Tally | None = None
+    is_usual_loss: bool = False
 
     def __add__(self, other: Self) -> Self:
-        sums = {
-            name: (total + other.sums[name][0], count + other.sums[name][1])
-            for name, (total, count) in self.sums.items()
-        }
         usual = self.usual + other.usual if self.usual and other.usual else self.usual or other.usual
-        return type(self)(self.rows + other.rows, self.names, sums, usual, self.is_usual_loss)
+        return replace(super().__add__(other), usual=usual)
 
     def metrics(self) -> Metrics:
         found = self.usual.metrics() if self.usual else {}
         if "loss" in found:
             found |= {"mse": found["loss"], "perplexity": math.exp(min(found["loss"], _LARGEST_EXPONENT))}
-        found |= {name: total / count for name, (total, count) in self.sums.items() if count}
-        return {name: found[name] for name in self.names if math.isfinite(found.get(name, math.nan))}
+        found |= super().metrics()
+        return {name: found[name] for name in self.sums if math.isfinite(found.get(name, math.nan))}
 
     @property
     def has_score(self) -> bool:

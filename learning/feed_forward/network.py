@@ -1,14 +1,18 @@
 """The `step` that the builder writes for a module of one input: what its targets mean, its loss and its metrics."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardfit.core.errors import blaming
 from shardfit.learning.batching.examples import Examples
+from shardfit.learning.feed_forward.blueprint import Blueprint
 from shardfit.learning.feed_forward.metrics import (
     CLASS_METRICS,
     NUMBER_METRICS,
@@ -21,9 +25,12 @@ from shardfit.learning.feed_forward.metrics import (
 from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.modules.ignored_labels import IgnoredLabels
 from shardfit.learning.modules.learner import ModuleLearner
-from shardfit.learning.modules.values import Values
+from shardfit.learning.modules.stacked_rows import StackedRows
+from shardfit.learning.modules.values import Values, ValueTally
 from shardfit.learning.networks.learner import Loss
 
+_ONE_NUMBER = "It must take outputs and targets, and return one number"
+_MORE_ROWS = "Raise set_batch_size, so that each device gets more"
 _ROWS_PER_PASS = 256
 # Counts are whole, so a label of the heaviest class counts as this many.
 _UNITS = 1024
@@ -129,70 +136,72 @@ class ClassShares(Flags):
 
 
 class Supervised(ModuleLearner):
-    def __init__(self, module: nn.Module, goal: Goal) -> None:
+    """The builder's setters stand in for all of the module's methods. A Dataset that is `augmented` is not stored."""
+
+    required_methods: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, module: nn.Module, goal: Goal, augmented: Blueprint[Any] | None = None) -> None:
         super().__init__(module)
-        self._goal, self._takes_ids = goal, _takes_ids(module)
+        self._goal, self._augmented, self._takes_ids = goal, augmented, _takes_ids(module)
 
     def method(self, name: str) -> None:
-        """The builder's setters stand in for them all."""
+        return None
+
+    def dataset(self, files: Sequence[Path], *, train: bool) -> Any:
+        with blaming("The stored rows cannot be read", "Run again"):
+            return self._augmented.build() if train and self._augmented else StackedRows(files)
 
     def step(self, batch: Examples) -> Values:
         return self._outputs_and_values(batch)[1]
 
-    def step_and_tally(self, batch: Examples) -> tuple[Values, Tally]:
+    def step_and_tally(self, batch: Examples) -> tuple[Values, ValueTally]:
         outputs, values = self._outputs_and_values(batch)
-        return values, self.tally_of(outputs.detach(), batch["target"])
-
-    def tallies(self, examples: Examples) -> Iterator[Tally | None]:
-        """A few rows at a time. A tally is None if the outputs are not finite."""
-        done = 0
-        for outputs in _passes(self.module, examples["inputs"]):
-            targets, done = examples["target"][done : done + len(outputs)], done + len(outputs)
-            yield self.tally_of(outputs, targets) if outputs.isfinite().all() else None
+        return values, self._tally(outputs.detach(), batch["target"])
 
     @torch.no_grad()
-    def tally_of(self, outputs: Tensor, targets: Tensor) -> Tally:
+    def _tally(self, outputs: Tensor, targets: Tensor) -> ValueTally:
+        if not outputs.isfinite().all():
+            return ModuleTally(len(outputs), {"loss": (math.nan, 1)}, 0.0)
         goal, targets = self._goal, self._goal.shaped(outputs, targets.to(outputs.device))
         loss, labels, count = goal.measure(outputs, targets)
         outputs, targets, labels = outputs.cpu(), targets.cpu(), labels.cpu()
-        means = {"loss": (loss, count)} | {
-            name: (metric(outputs, labels), int((labels >= 0).sum()))
-            if isinstance(metric, TopK)
-            else (metric(outputs, targets), len(outputs))
-            for name, metric in goal.metrics.items()
-            if metric
-        }
-        sums = {name: (float(mean) * count if count else 0.0, count) for name, (mean, count) in means.items()}
-        usual = goal.usual_tally(outputs, labels) if count else None
-        return ModuleTally(len(outputs), ("loss", *goal.metrics), sums, usual, goal.has_score)
+        means = dict.fromkeys(("loss", *goal.metrics), (0.0, 0)) | {"loss": (loss, count)}
+        with blaming("set_eval_metric has a function that failed", _ONE_NUMBER):
+            means |= {
+                name: (metric(outputs, labels), int((labels >= 0).sum()))
+                if isinstance(metric, TopK)
+                else (metric(outputs, targets), len(outputs))
+                for name, metric in goal.metrics.items()
+                if metric
+            }
+            sums = {name: (float(mean) * count if count else 0.0, count) for name, (mean, count) in means.items()}
+        return ModuleTally(
+            len(outputs), sums, 0.0, goal.usual_tally(outputs, labels) if count else None, goal.has_score
+        )
 
     def _outputs_and_values(self, batch: Examples) -> tuple[Tensor, Values]:
         batch = self.placed(batch)
-        outputs = self.module(_typed(batch["inputs"], self._takes_ids)).float()
-        with torch.autocast(outputs.device.type, enabled=False):
+        is_lone = len(batch["inputs"]) == 1
+        with blaming(f"The module failed on a step{' of one row' * is_lone}", _MORE_ROWS if is_lone else "Fix it"):
+            outputs = _one_pass(self.module, _typed(batch["inputs"], self._takes_ids)).float()
+        with torch.autocast(outputs.device.type, enabled=False), blaming("The loss failed", _ONE_NUMBER):
             loss, _, count = self._goal.measure(outputs, self._goal.shaped(outputs, batch["target"]))
-        return outputs, {"loss": loss.view(()).expand(count)}
+            return outputs, {"loss": loss.view(()).expand(count)}
 
 
+@torch.no_grad()
 def outputs_of(module: nn.Module, inputs: Tensor) -> Tensor:
-    """In evaluation mode, and on the CPU wherever the module is."""
-    return torch.cat([outputs.cpu() for outputs in _passes(module, inputs)])
+    """In evaluation mode, a few rows at a time, and on the CPU wherever the module is."""
+    device, inputs = next(module.eval().parameters()).device, _typed(inputs, _takes_ids(module))
+    rows = _OUTPUTS_PER_PASS // max(_one_pass(module, inputs[:1].to(device)).numel(), 1)
+    parts = inputs.split(min(max(rows, 1), _ROWS_PER_PASS))
+    return torch.cat([_one_pass(module, each.to(device)).cpu() for each in parts])
 
 
-def _passes(module: nn.Module, inputs: Tensor) -> Iterator[Tensor]:
-    device, takes_ids = next(module.parameters()).device, _takes_ids(module)
-    module.eval()
-
-    @torch.no_grad()
-    def one_pass(rows: Tensor) -> Tensor:
-        # A lone row goes in twice, since a module that ends in squeeze() would lose the dimension of the rows.
-        if len(rows) == 1:
-            return one_pass(torch.cat([rows, rows]))[:1]
-        outputs: Tensor = module(_typed(rows.to(device), takes_ids))
-        return outputs
-
-    rows = _OUTPUTS_PER_PASS // max(one_pass(inputs[:1]).numel(), 1)
-    return map(one_pass, inputs.split(min(max(rows, 1), _ROWS_PER_PASS)))
+def _one_pass(module: nn.Module, rows: Tensor) -> Tensor:
+    # A lone row is scored twice, since a module that ends in squeeze() would lose the dimension of the rows.
+    outputs: Tensor = module(torch.cat([rows, rows]))[:1] if len(rows) == 1 and not module.training else module(rows)
+    return outputs
 
 
 def _takes_ids(module: nn.Module) -> bool:

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +11,7 @@ from torch.nn import functional
 
 from shardfit.core.errors import InputError, blaming, did_you_mean, listed
 from shardfit.core.records import Record
-from shardfit.learning.batching.examples import Examples, take
+from shardfit.learning.batching.examples import Examples
 from shardfit.learning.feed_forward.code_hash import CodeHash
 from shardfit.learning.feed_forward.metrics import Metric, top_k
 from shardfit.learning.feed_forward.network import (
@@ -21,12 +20,12 @@ from shardfit.learning.feed_forward.network import (
     Flags,
     Goal,
     Numbers,
-    Supervised,
     cross_entropy,
     outputs_of,
 )
 from shardfit.learning.modules.ignored_labels import IgnoredLabels
 from shardfit.learning.modules.learner import check_module
+from shardfit.learning.modules.trial import reads_other_parameters
 from shardfit.learning.networks.learner import Loss
 from shardfit.learning.sync.partitions import trainable
 
@@ -40,7 +39,7 @@ _GOALS_OF_LOSSES: dict[object, type[Goal]] = {
 
 
 class TargetRange(Record):
-    """`extremes` has the two least and the two greatest values, since one may be the label that the loss ignores."""
+    """`extremes` is sorted, and has at least the two least and the two greatest values, since one may be the label that the loss ignores."""
 
     extremes: tuple[float, ...]
     mean: float
@@ -56,9 +55,13 @@ def check_plain(module: nn.Module) -> None:
         )
 
 
-def check_loss_is_apart(loss: object, *modules: object) -> None:
+def check_loss(loss: object, *modules: object) -> None:
+    if isinstance(loss, nn.Module) and trainable(loss):
+        raise InputError("set_loss has a loss with parameters, which would not be trained. Move them into the module.")
+    if (reduction := getattr(loss, "reduction", "mean")) not in ("mean", "batchmean"):
+        raise InputError(f"set_loss has a loss whose reduction is {reduction!r}. Use 'mean'.")
     if CodeHash(loss).parameters & CodeHash(*modules).parameters:
-        raise _reads_the_module()
+        raise reads_other_parameters()
 
 
 def choose_goal(
@@ -69,8 +72,6 @@ def choose_goal(
     metrics: Mapping[str, Metric | None],
 ) -> Goal:
     """The shapes of outputs and targets tell classes from numbers. `ranges` are by setting, the training one first."""
-    if not trainable(module):
-        raise InputError("All of the module's parameters are frozen. Set requires_grad on some.")
     with blaming(
         f"The module failed on inputs of the shape {tuple(sample['inputs'].shape)}", "Fix that, and return one tensor"
     ):
@@ -85,7 +86,7 @@ def choose_goal(
     labels_fit = outputs.ndim > 1 and _squeezed(outputs[:, 0].shape) == _squeezed(targets.shape)
     kind = Classes if labels_fit else Goal
     with IgnoredLabels() as seen, suppress(Exception):
-        # Only to see its labels. Any failure is explained below, or by the trial step.
+        # Only to see its labels. Any failure is explained below, or by the first step.
         if loss:
             loss(outputs, kind(loss).shaped(outputs, targets))
     has_entropy = seen.labels is not None
@@ -119,46 +120,6 @@ def choose_goal(
             "an output for each target, or one for each class along the second dimension, or call set_loss."
         )
     return _with_metrics(Goal(loss, may_ignore=may_ignore), metrics, "loss")
-
-
-def trial_step(module: nn.Module, goal: Goal, sample: Examples) -> None:
-    """Take a step's gradient and score it."""
-    learner, wanted = Supervised(module, goal), "It must take outputs and targets, and return one number"
-    if isinstance(goal.loss, nn.Module) and trainable(goal.loss):
-        raise InputError("set_loss has a loss with parameters, which would not be trained. Move them into the module.")
-    if (reduction := getattr(goal.loss, "reduction", "mean")) not in ("mean", "batchmean"):
-        raise InputError(f"set_loss has a loss whose reduction is {reduction!r}. Use 'mean'.")
-    with blaming("The module failed in training mode", "It must take one tensor of rows"):
-        Supervised(module, Goal(lambda outputs, _: outputs.sum())).train().step(sample)
-    with blaming("The loss failed", f"{wanted} that has a gradient"):
-        loss = learner.step(sample)["loss"].sum()
-        if _leaves_of(loss) - set(map(id, module.parameters())):
-            raise _reads_the_module()
-        loss.backward()
-    with blaming("set_eval_metric has a function that failed", wanted):
-        list(learner.tallies(sample))
-
-
-def _leaves_of(loss: torch.Tensor) -> set[int]:
-    """The ids of the parameters that its gradient would reach."""
-    seen, waiting = set[Any](), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return {id(node.variable) for node in seen if isinstance(getattr(node, "variable", None), nn.Parameter)}
-
-
-def _reads_the_module() -> InputError:
-    return InputError(
-        "The loss reads parameters of its own copy of a module, while workers train another. Train it as a task of "
-        "type torch, whose step has the module as self, or use training.l1, training.l2 or weight_decay."
-    )
-
-
-def try_one_row(module: nn.Module, goal: Goal, sample: Examples) -> None:
-    with blaming("The module failed on a step of one row", "Raise set_batch_size, so that each device gets more"):
-        Supervised(module, goal).train().step(take(sample, torch.tensor([0])))
 
 
 def _squeezed(shape: torch.Size) -> list[int]:

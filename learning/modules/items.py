@@ -3,9 +3,10 @@
 import hashlib
 import operator
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ from shardfit.learning.batching.planning import Shard, batch_sizes, step_order
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.loader import loaded_ahead
 from shardfit.learning.modules.replica import Step
-from shardfit.learning.modules.values import ValueTally
+from shardfit.learning.modules.stacked_rows import StackedRows
+from shardfit.learning.modules.values import Values, ValueTally
 from shardfit.learning.runtime.generators import seed_generators
 from shardfit.learning.runtime.trees import leaves_of
 
@@ -36,11 +38,15 @@ PROFILED_ITEMS = 256
 
 @dataclass(frozen=True)
 class Items:
-    """`positions` are in the dataset, and None stands for all. `files` are only for messages."""
+    """`positions` are in the dataset, and None stands for all. `files` are only for messages.
+
+    Each batch is loaded within `watch`.
+    """
 
     dataset: Any
     files: Sequence[Path] = ()
     positions: Positions | None = None
+    watch: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def __len__(self) -> int:
         return len(self.dataset if self.positions is None else self.positions)
@@ -55,6 +61,12 @@ class Items:
         if seed is not None:
             seed_generators(seed)
         return [self._item(position) for position in self._positions(places)]
+
+    def batch(self, learner: ModuleLearner, places: Sequence[int], seed: int) -> Any:
+        if isinstance(self.dataset, StackedRows):
+            return self.dataset.stacked(self._positions(places))
+        with self.watch():
+            return learner.collate(self.load(places, seed))
 
     def profiled(self) -> Iterator[Any]:
         """A sample, one item at a time."""
@@ -85,35 +97,36 @@ class Items:
         )
         order = torch.cat([torch.zeros(0, dtype=torch.int64), *shuffled])
         sizes, progress = batch_sizes(len(order), shard.batch_size), step_order(steps or shard.steps)
-        places = order.split(sizes + [0] * (len(progress) - len(sizes)))
+        places, collator = order.split(sizes + [0] * (len(progress) - len(sizes))), learner.collator()
 
         def load(step: int) -> Step:
-            items = self.load(places[step].tolist(), derive_seed(shard.seed, "items", step))
-            parts = [items[rows.start : rows.stop] for rows in even_ranges(len(items), sub_models) if rows]
-            return progress[step][0], len(items), list(map(learner.collate, parts))
+            parts = (each.tolist() for each in places[step].tensor_split(sub_models) if len(each))
+            seeds = (derive_seed(shard.seed, "items", step, part) for part in range(sub_models))
+            return progress[step][0], len(places[step]), list(map(partial(self.batch, collator), parts, seeds))
 
         return loaded_ahead(load, len(progress), loaders)
 
-    def tallies(
+    def scored(
         self, learner: ModuleLearner, batch_size: int, loaders: int = 0, batches: range | None = None
-    ) -> Iterator[ValueTally]:
+    ) -> Iterator[tuple[Values, ValueTally]]:
         """Batch by batch, so that no output outlives its batch. Any draws are the same for every model."""
         numbers = range(-(-len(self) // batch_size)) if batches is None else batches
 
         def load(turn: int) -> Any:
             places = range(len(self))[numbers[turn] * batch_size :][:batch_size]
-            return learner.collate(self.load(places, derive_seed("items", numbers[turn])))
+            return self.batch(learner, places, derive_seed("items", numbers[turn]))
 
         learner.eval()
         for number, batch in zip(numbers, loaded_ahead(load, len(numbers), loaders), strict=True):
             stop_if_cancelled()
             seed_generators(derive_seed("scoring", number), learner.device)
             with torch.no_grad():
-                tally = ValueTally.of(learner.step(batch))
-            yield tally
+                found = learner.step_and_tally(batch)
+            yield found
 
     def score(self, learner: ModuleLearner, batch_size: int, loaders: int = 0) -> ValueTally:
-        return reduce(operator.add, self.tallies(learner, batch_size, loaders), ValueTally(0, {}, 0.0))
+        tallies = (tally for _, tally in self.scored(learner, batch_size, loaders))
+        return reduce(operator.add, tallies, ValueTally(0, {}, 0.0))
 
     def _positions(self, places: Any) -> list[int]:
         positions = np.asarray(places, dtype=np.int64)

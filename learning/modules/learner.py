@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn, optim
 from torch.utils.data import IterableDataset, default_collate
 
 from shardfit.core.errors import InputError, blaming, listed
-from shardfit.learning.metrics.tallies import Tally
-from shardfit.learning.modules.state import ModuleState
+from shardfit.learning.modules.state import ModuleState, snapshot
 from shardfit.learning.modules.values import Values, ValueTally, checked_values
 from shardfit.learning.networks.learner import Learner, own_schedule
 from shardfit.learning.runtime.devices import moved
@@ -21,6 +20,7 @@ from shardfit.learning.runtime.trees import mapped
 class ModuleLearner(Learner):
     # Its code may change any parameter, and must do so once for each replica.
     shares_parameters = False
+    required_methods: ClassVar[Mapping[str, str]] = {"dataset": "files, train", "step": "batch"}
     # The generators as the last call of `dataset` left them.
     after_dataset: tuple[object, ...] = ()
 
@@ -57,10 +57,14 @@ class ModuleLearner(Learner):
         with blaming("The items do not stack into a batch", "Give the module a collate(self, items) that pads them"):
             return default_collate(items)
 
+    def collator(self) -> "ModuleLearner":
+        """What collates for a whole round. In any process, and at any step, it sees the module as it is now."""
+        return ModuleLearner(snapshot(self.module, {})).train() if self.method("collate") else self
+
     def step(self, batch: Any) -> Values:
         return checked_values(self._call("step", self.placed(batch)))
 
-    def step_and_tally(self, batch: Any) -> tuple[Values, Tally]:
+    def step_and_tally(self, batch: Any) -> tuple[Values, ValueTally]:
         values = self.step(batch)
         return values, ValueTally.of(values)
 

@@ -3,10 +3,13 @@
 Each job builds the module afresh. So these changes are stored with each round, and put back in place.
 """
 
+import copy
 import json
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from enum import Enum
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,7 @@ from shardfit.learning.sync.partitions import load_named, saved_buffers
 ATTRIBUTES = "attributes/"
 _PYTORCHS = vars(nn.Module()).keys() - {"_modules", "_buffers"}
 _WORDS_IN_A_ROW = 512
+_MOST_PARTS = 32
 
 Place = tuple[Any, ...]
 
@@ -115,6 +119,39 @@ class ModuleState:
                     yield from visit(value, (*above, key))
 
         return visit(module, ())
+
+
+def snapshot(thing: Any, copies: dict[int, Any]) -> Any:
+    """A copy whose state stays as it is now. It shares the parameters, and any library's objects."""
+    if id(thing) in copies or isinstance(thing, nn.Parameter | Enum | str | int | float):
+        return copies.get(id(thing), thing)
+    if isinstance(thing, Tensor):
+        return thing.detach().clone()
+    if type(thing) is tuple:
+        return tuple(snapshot(each, copies) for each in thing)
+    if isinstance(thing, tuple) or not _may_hold_state(thing):
+        with suppress(TypeError):
+            outline_of(thing, id)
+            return copy.deepcopy(thing)
+        return thing
+    # A parametrized module refuses to be copied.
+    own = copies[id(thing)] = object.__new__(type(thing)) if isinstance(thing, nn.Module) else copy.copy(thing)
+    source, target = (each if isinstance(each, dict | list) else vars(each) for each in (thing, own))
+    for key in list(source) if isinstance(source, dict) else range(len(source)):
+        target[key] = snapshot(source[key], copies)
+    return own
+
+
+def numbers_in(thing: Any, name: str, seen: set[int]) -> Iterator[tuple[str, float]]:
+    """The attributes of a dataset that are numbers, and those of its parts, such as its transforms."""
+    if isinstance(thing, int | float):
+        yield name, thing
+    # A library's Subset or Compose may hold the user's objects.
+    elif id(thing) not in seen and (_may_hold_state(thing) or type(thing).__module__.startswith("torch")):
+        seen.add(id(thing))
+        holder = thing if isinstance(thing, dict | list | tuple) else getattr(thing, "__dict__", {})
+        for key, each in islice(holder.items() if isinstance(holder, dict) else enumerate(holder), _MOST_PARTS):
+            yield from numbers_in(each, f"{name}.{key}", seen)
 
 
 def name_of(place: Place) -> str:

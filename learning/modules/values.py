@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from torch import Tensor
@@ -43,7 +43,9 @@ class ValueTally(Tally):
         for name, (total, count) in other.sums.items():
             own = sums.get(name, (0.0, 0))
             sums[name] = own[0] + total, own[1] + count
-        return type(self)(self.rows + other.rows, sums, self.squared_loss + other.squared_loss)
+        return replace(
+            other, rows=self.rows + other.rows, sums=sums, squared_loss=self.squared_loss + other.squared_loss
+        )
 
     def metrics(self) -> Metrics:
         return {name: total / count for name, (total, count) in self.sums.items() if count and math.isfinite(total)}
@@ -53,12 +55,12 @@ class ValueTally(Tally):
         return False
 
     @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.sums["loss"][0])
+
+    @property
     def loss(self) -> float:
         return self.metrics().get("loss", math.inf)
-
-    def lead_over(self, other: Self) -> float:
-        """By how many standard errors its loss is the lower one."""
-        return (other.loss - self.loss) / max(math.hypot(self.standard_error, other.standard_error), 1e-12)
 
     @property
     def standard_error(self) -> float:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache
@@ -15,11 +15,13 @@ from shardfit.learning.runtime.own_files import is_installed
 _opened: ContextVar[dict[Path, bool] | None] = ContextVar("opened", default=None)
 _NO_DATA = (".py", ".pyc", ".so")
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr/share")
+# Where libraries keep what they have downloaded, if that is not in a hidden folder.
+_DOWNLOAD_FOLDERS = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TIKTOKEN_CACHE_DIR")
 
 
 @contextmanager
-def noting_reads(paths: set[Path]) -> Iterator[None]:
-    """Add to `paths` each file of the user's that this thread opens within, and does not write."""
+def noting_reads(paths: set[Path], known: Container[Path] = ()) -> Iterator[None]:
+    """Add to `paths` each other file of the user's that this thread opens within, and does not write."""
     _listen()
     opened: dict[Path, bool] = {}
     token = _opened.set(opened)
@@ -27,14 +29,28 @@ def noting_reads(paths: set[Path]) -> Iterator[None]:
         yield
     finally:
         _opened.reset(token)
-        paths.update(path for path, is_written in opened.items() if not is_written and _is_data(path))
+        paths.update(path for path, writes in opened.items() if not (writes or path in known) and _is_data(path))
+
+
+def is_cached(path: Path, root: Path) -> bool:
+    """Whether a library or a cache keeps it. The project at `root` may itself lie in a hidden folder."""
+    own = path.parts[len(Path(os.path.commonpath([path, root])).parts) : -1]
+    downloads = filter(None, map(os.environ.get, _DOWNLOAD_FOLDERS))
+    folders = [*map(os.path.expanduser, downloads), *(f"{sys.prefix}/{each}" for each in ("lib", "share", "ssl"))]
+    # The hub's folder for a model may be anywhere.
+    is_hidden = any(part.startswith((".", "models--")) or part.endswith(".egg-info") for part in own)
+    return is_hidden or any(map(path.is_relative_to, folders))
 
 
 def hash_files(paths: Iterable[Path]) -> str:
     """Of their contents alone, so that a project may move. It is empty if there is no file."""
-    found = ((path, path.stat()) for path in paths if path.is_file())
-    hashes = sorted(_hash(path, facts.st_ctime_ns, facts.st_size) + path.name for path, facts in found)
+    hashes = sorted(hash_file(path) + path.name for path in paths if path.is_file())
     return hashlib.sha256(" ".join(hashes).encode()).hexdigest() if hashes else ""
+
+
+def hash_file(path: Path) -> str:
+    facts = path.stat()
+    return _hash(path, facts.st_ctime_ns, facts.st_size)
 
 
 @lru_cache(maxsize=1024)
@@ -51,7 +67,7 @@ def _is_data(path: Path) -> bool:
 def _listen() -> None:
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and (opened := _opened.get()) is not None and not isinstance(arguments[0], int):
-            path = Path(os.fsdecode(arguments[0])).absolute()
+            path = Path(os.path.abspath(os.fsdecode(arguments[0])))  # noqa: PTH100
             opened[path] = opened.get(path, False) or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
 
     sys.addaudithook(note)

@@ -54,15 +54,15 @@ def source_hashes(config: Config) -> dict[str, str]:
 def data_hash(config: Config) -> str:
     """A hash of the files that the config's functions read, as far as importing them and building a network shows."""
     functions = _named_functions(config).items()
-    return hash_files({path for key, name in functions for path in _files_read(name, key, config.model.import_path)})
+    return hash_files({path for key, name in functions for path in files_read(name, key, config.model.import_path)})
 
 
 def factory_hashes(name: str, folder: str | None) -> tuple[str, str]:
     """Of the files that it reads, and of its source."""
-    return hash_files(_files_read(name, "model.factory", folder)), loaded_source(name)
+    return hash_files(files_read(name, "model.factory", folder)), loaded_source(name)
 
 
-def _files_read(name: str, key: str, folder: str | None) -> set[Path]:
+def files_read(name: str, key: str, folder: str | None) -> set[Path]:
     function = import_function(name, key, folder)
     paths = set(_loaded_data[name.partition(":")[0]][0])
     if key == "model.factory":

@@ -1,5 +1,6 @@
 """What a replica sends, how it is cut and packed, and how several are pooled."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -74,7 +75,10 @@ class Gradient:
         Two replicas' moves of a running variance, both applied, could push it below zero.
         """
         moved = (self.is_buffer & (self.examples > 0)).repeat_interleave(self.lengths) & (current != stale)
-        return replace(self, values=torch.where(moved, current - (stale - self.values), self.values))
+        target = after_move(stale, self.values)
+        return replace(
+            self, values=torch.where(moved, move_to(current, target.where(~target.isinf(), current)), self.values)
+        )
 
     def optimized(self) -> Tensor | None:
         """Which values are parameters that some example reached, or None if all are."""
@@ -86,28 +90,59 @@ class Gradient:
         return self.values[: int(self.lengths[~self.is_buffer].sum())]
 
 
+def move_to(start: Tensor, end: Tensor) -> Tensor:
+    """`start - end`, for a buffer, which may be a mask or a running maximum that starts at an infinity.
+
+    Such a start counts as 0. An infinite move says that the value is still not set, and NaN that it has blown up.
+    """
+    move = start.nan_to_num(0, 0, 0) - end
+    return move.where(end.isfinite(), torch.where(start.isfinite(), math.nan, math.inf))
+
+
+def after_move(start: Tensor, move: Tensor) -> Tensor:
+    return torch.where(move.isinf(), start, start.nan_to_num(0, 0, 0) - move)
+
+
 def weighted_mean(gradients: Iterable[Gradient]) -> Gradient:
     """Each segment's mean, weighted by the examples that reached it. It holds one gradient at a time.
 
     They must come in replica order, as float sums depend on it. Every operation works element by element
     and rounds once, so the number of partitions leaves no trace in the bits.
     """
-    total = None
+    total, buffers = None, _BufferMean()
     for gradient in gradients:
         total = total or replace(
             gradient,
-            values=torch.zeros_like(gradient.values, dtype=torch.float64),
+            values=torch.zeros_like(gradient._parameters, dtype=torch.float64),
             examples=torch.zeros_like(gradient.examples),
         )
-        cuts = total.lengths.tolist()
+        cuts = total.lengths[~total.is_buffer].tolist()
         for sums, values, count in zip(
-            total.values.split(cuts), gradient.values.split(cuts), gradient.examples.tolist(), strict=True
+            total.values.split(cuts), gradient._parameters.split(cuts), gradient.examples.tolist(), strict=False
         ):
             # A float32 times a row count is exact in float64, fused with the addition or not.
             for part, added in zip(sums.split(_WIDENED_AT_ONCE), values.split(_WIDENED_AT_ONCE), strict=True):
                 part.add_(added, alpha=count)
+        buffers.add(gradient)
         total.examples.add_(gradient.examples)
     assert total is not None
-    for sums, count in zip(total.values.split(cuts), total.examples.tolist(), strict=True):
+    for sums, count in zip(total.values.split(cuts), total.examples.tolist(), strict=False):
         sums.div_(max(count, 1))
-    return replace(total, values=total.values.float())
+    values = total.values.float()
+    return replace(total, values=torch.cat([values, buffers.mean()]) if total.is_buffer.any() else values)
+
+
+class _BufferMean:
+    """Value by value, since a replica may have set only some of a buffer's."""
+
+    def __init__(self) -> None:
+        self._sums, self._counts, self._is_unset = torch.tensor(0.0), torch.tensor(0), torch.tensor(True)
+
+    def add(self, gradient: Gradient) -> None:
+        values, which = gradient.values[len(gradient._parameters) :], gradient.is_buffer
+        counts = gradient.examples[which].repeat_interleave(gradient.lengths[which]) * ~values.isinf()
+        self._sums = self._sums + values.masked_fill(values.isinf(), 0).double() * counts
+        self._counts, self._is_unset = self._counts + counts, self._is_unset & values.isinf()
+
+    def mean(self) -> Tensor:
+        return (self._sums / self._counts.clamp_min(1)).float().masked_fill(self._is_unset, math.inf)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.sync_modes import OuterState, Update
-from shardfit.learning.sync.gradients import Gradient
+from shardfit.learning.sync.gradients import Gradient, after_move
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,9 @@ class OuterStep:
         # Buffers take the plain mean, since momentum could push a variance below zero. For a segment that
         # no example reached that mean is zero, so it stands still, and its momentum does not fade.
         kept = {name: torch.where(optimized, tensor, state.get(name, 0.0)) for name, tensor in moved.items()}
-        return weights - torch.where(optimized, step, mean.values), kept
+        after, first = weights - torch.where(optimized, step, mean.values), int(mean.lengths[~mean.is_buffer].sum())
+        after[first:] = after_move(weights[first:], mean.values[first:])
+        return after, kept
 
 
 def mean_state(states: Iterable[tuple[Mapping[str, Tensor], int]]) -> dict[str, Tensor]:

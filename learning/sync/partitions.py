@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
-from shardfit.learning.sync.gradients import Gradient
+from shardfit.learning.sync.gradients import Gradient, move_to
 
 
 def trainable(network: nn.Module) -> list[nn.Parameter]:
@@ -66,10 +66,11 @@ def movement(start: Tensor, network: nn.Module, reached: Sequence[int], targets:
     for place, (first, stop) in enumerate(pairwise(accumulate(lengths, initial=0))):
         if counts[place] >= 0:
             continue
-        # A mask of infinities has not moved, though the difference is NaN.
-        still = start[first:stop] == end[first:stop]
-        values[first:stop].masked_fill_(still, 0)
-        counts[place] = 0 if still.all() else targets
+        before, after = start[first:stop], end[first:stop]
+        values[first:stop] = (
+            move_to(before, after) if place >= len(reached) else (before - after).masked_fill(before == after, 0)
+        )
+        counts[place] = 0 if before.isclose(after, 0, 0, equal_nan=True).all() else targets
     return Gradient(values, torch.tensor(lengths), torch.tensor(counts), torch.arange(len(lengths)) >= len(reached))
 
 

@@ -17,7 +17,7 @@ from shardfit.learning.batching.epoch_sizes import even_ranges
 from shardfit.learning.batching.planning import Round, step_order
 from shardfit.learning.runtime.generators import seed_generators
 from shardfit.learning.sync.compression import BLOCK, decode, encode
-from shardfit.learning.sync.gradients import Gradient, weighted_mean
+from shardfit.learning.sync.gradients import Gradient, after_move, weighted_mean
 from shardfit.learning.sync.partitions import flatten, movement, views_of
 from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.replica import Replica
@@ -99,7 +99,7 @@ class AllReduce:
             Gradient(arrived["values"][place], own[0].lengths, arrived["examples"][place], own[0].is_buffer)
             for place in self._places
         )
-        weights[self._size :] = start[self._size :] - mean.values
+        weights[self._size :] = after_move(start[self._size :], mean.values)
         return weights
 
     def _backward(self, slot: int) -> list[int]:

@@ -45,8 +45,6 @@ class Arrays:
             inputs, targets = inputs
         self.setting, self.columns = setting, columns
         self._inputs, self._targets = inputs, targets
-        # Whether reading it drew random numbers, as augmentation does. That is known once it is stored.
-        self.draws = False
 
     @property
     def dataset(self) -> Any:

@@ -44,13 +44,9 @@ class Chunk(Record):
     rows: int
 
 
-class ChunkIndex(Record):
-    """All that planning needs, so that it opens no chunk."""
-
+class Index(Record):
+    # All that planning needs, so that it opens no chunk.
     chunks: dict[str, tuple[Chunk, ...]]
-
-
-class Index(ChunkIndex):
     task: TaskSchema
     notices: tuple[str, ...]
     # Some dev rows as they were before encoding, for a later model to be scored on.
@@ -59,7 +55,7 @@ class Index(ChunkIndex):
     needs_refit: bool = False
 
 
-AnyIndex = TypeVar("AnyIndex", bound=ChunkIndex)
+AnyIndex = TypeVar("AnyIndex", bound=Record)
 
 
 @dataclass(frozen=True)

@@ -2,22 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
 
 from shardfit.configs.schema import Config
-from shardfit.core.errors import DamageError
 from shardfit.core.records import Record
 from shardfit.learning.batching.epoch_sizes import even_ranges
 from shardfit.learning.modules.items import Items, Positions, chunk_sizes
 from shardfit.learning.modules.learner import ModuleLearner
-from shardfit.learning.modules.traits import Traits
-from shardfit.storage.datasets.prepared import INDEX, Prepared
-from shardfit.storage.fs.blocks import Block, digest, read_block, read_record
+from shardfit.learning.modules.traits import Traits, folders_of
+from shardfit.storage.datasets.prepared import Prepared, read_index
+from shardfit.storage.fs.blocks import Block, digest, read_block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.items.copies import LocalCopies
 from shardfit.storage.items.files import DEPENDS, ItemFiles, StoredFile
@@ -63,7 +60,7 @@ class ItemData(Prepared):
 
     @property
     def record(self) -> ItemIndex:
-        return _read_index(self.folder)
+        return read_index(self.folder, ItemIndex)
 
     def rows(self, split: str) -> int:
         return self.record.counts.get(split, 0)
@@ -91,6 +88,11 @@ class ItemData(Prepared):
             return Selection(files, np.flatnonzero(self.keys()[1] == (split == "dev")))
         return Selection(files)
 
+    def can_score(self, selection: Selection) -> bool:
+        """A dataset that numbers its classes by their folders needs them all."""
+        wanted = self.record.traits.folders
+        return bool(selection) and wanted in (None, folders_of(each.path for each in selection.files))
+
     def depends(self) -> tuple[StoredFile, ...]:
         return self.record.files[DEPENDS]
 
@@ -113,11 +115,3 @@ def locate_items(config: Config, files: ItemFiles, model: Mapping[str, Any], pas
     batch_size = training.batch_size or max((training.total_batch_size or 1) // config.parallel.replicas, 1)
     fingerprint = digest(described)
     return ItemData(Store(config.store) / config.name / "prepared" / fingerprint, fingerprint, batch_size)
-
-
-@lru_cache(maxsize=4)
-def _read_index(folder: Store) -> ItemIndex:
-    try:
-        return read_record(folder, INDEX, TypeAdapter(ItemIndex))
-    except FileNotFoundError:
-        raise DamageError(str(folder), INDEX, "is missing") from None

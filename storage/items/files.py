@@ -76,12 +76,16 @@ class ItemFiles:
             self._memory.write(_NOTE, pack_record(_Hashes(known=found)))
         return hashed
 
+    @cached_property
+    def by_name(self) -> dict[str, Source]:
+        return {name: each for sources in self.sources.values() for name, each in sources.items()}
+
     def described(self, *splits: str) -> dict[str, list[list[str]]]:
         return {split: [[each.name, each.sha256] for each in self.hashed.get(split, ())] for split in splits}
 
     def still_as(self, wanted: Sequence[StoredFile]) -> dict[str, Source]:
         """Those of these files that are here with that content."""
-        sources = {name: each for by_name in self.sources.values() for name, each in by_name.items()}
+        sources = self.by_name
         present = [each for each in wanted if each.name in sources]
         hashes = hashes_of([sources[each.name] for each in present], self._remembered())
         return {each.name: sources[each.name] for each, now in zip(present, hashes, strict=True) if now == each.sha256}

@@ -1,5 +1,8 @@
 """A module's frozen tensors, such as the base of LoRA. They are stored once for all runs and versions of a model."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
 from torch import Tensor, nn
 
 from shardfit.core.errors import MisfitError
@@ -20,15 +23,40 @@ class Frozen(Record):
     checksum: str
 
 
+def keep_block(folder: Store, label: str, tensors: Mapping[str, Tensor]) -> Block:
+    """It is written only if the folder lacks it."""
+    block = block_for(label, content := pack_tensors(tensors))
+    if not is_intact(folder, block):
+        folder.write(block.name, content)
+    return block
+
+
 def write_frozen(home: Store, module: nn.Module) -> Frozen | None:
-    if not (
-        tensors := _frozen_parameters(module) | {name: each.clone() for name, each in unsaved_tensors(module).items()}
-    ):
-        return None
-    block = block_for(FROZEN, content := pack_tensors(tensors))
-    if not is_intact(home / FROZEN, block):
-        (home / FROZEN).write(block.name, content)
-    return Frozen(block=block, checksum=_checksum(module))
+    tensors = _frozen_parameters(module) | {name: each.clone() for name, each in unsaved_tensors(module).items()}
+    return Frozen(block=keep_block(home / FROZEN, FROZEN, tensors), checksum=_checksum(module)) if tensors else None
+
+
+def holds_frozen(home: Store, frozen: Frozen | None) -> bool:
+    return not frozen or (home / FROZEN).exists(frozen.block.name)
+
+
+def delete_unused_frozen(home: Store, least_seconds: float) -> None:
+    """Those that no prepared data, run or version names. A younger one may belong to data that is being prepared."""
+    unused = {name for name in (home / FROZEN).names() if (home / FROZEN).age(name) > least_seconds}
+    for pattern in ("prepared/*/index.json", "registry/versions/*/model.json", "runs/*/models/*/model.json"):
+        for content in _contents(home, pattern.split("/")) if unused else ():
+            unused = {name for name in unused if name.encode() not in content}
+    (home / FROZEN).delete(unused)
+
+
+def _contents(folder: Store, pattern: list[str]) -> Iterator[bytes]:
+    first, *rest = pattern
+    if not rest:
+        with suppress(FileNotFoundError):
+            yield folder.read(first)
+        return
+    for name in folder.folders() if first == "*" else [first]:
+        yield from _contents(folder / name, rest)
 
 
 def restore_frozen(module: nn.Module, frozen: Frozen | None, near: Store) -> None:

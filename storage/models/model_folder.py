@@ -27,6 +27,7 @@ from shardfit.storage.fs.blocks import (
     write_block,
 )
 from shardfit.storage.fs.store import Store
+from shardfit.storage.models.dev_values import read_dev_values, write_dev_values
 from shardfit.storage.models.frozen import Frozen
 from shardfit.storage.models.migrations import profile_from_features
 
@@ -145,6 +146,8 @@ def verified_weights(folder: Store, stored: StoredModel) -> bytes:
 def copy_model(source: Store, target: Store) -> None:
     stored = read_description(source)
     write_model(target, verified_weights(source, stored), stored)
+    if stored.module:
+        write_dev_values(target, *read_dev_values(source))
 
 
 def read_weights(folder: Store, stored: StoredModel) -> dict[str, torch.Tensor]:

@@ -7,6 +7,7 @@ from shardfit.storage.datasets.parts import PartFiles
 from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.fs.lease import LEASES, subject_of
 from shardfit.storage.fs.store import PROBE, Store
+from shardfit.storage.models.frozen import delete_unused_frozen
 from shardfit.storage.runs.run_history import RunHistory
 
 # No lease covers these, so only their age tells that nobody is at work on them.
@@ -36,4 +37,5 @@ def collect_leftovers(home: Store, lease_seconds: float) -> list[str]:
             )
         elif min(map(data.folder.age, data.folder.names()), default=0) > _STALE_SECONDS:
             data.delete()
+    delete_unused_frozen(home, _STALE_SECONDS)
     return failures

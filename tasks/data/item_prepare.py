@@ -1,8 +1,8 @@
 """Prepare a task of type torch: try its module, hold files or items out, and count them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,9 +13,7 @@ from shardfit.learning.modules import dataset_checks, trial
 from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.profile import ItemProfile
-from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.modules.traits import Traits, batch_outline, folders_of
-from shardfit.learning.runtime.factory_files import noting_reads
 from shardfit.storage.fs.blocks import Block, read_block, write_block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.items.copies import LocalCopies
@@ -23,6 +21,7 @@ from shardfit.storage.items.data import ItemData, ItemIndex, Selection
 from shardfit.storage.items.files import StoredFile
 from shardfit.storage.items.holdout import FEWEST_FILES, groups_of, held_out_files, held_out_items
 from shardfit.storage.models.frozen import write_frozen
+from shardfit.tasks.jobs.module_makers import ModuleMaker
 
 # Each is loaded once, and takes 9 bytes.
 _MOST_KEYED_ITEMS = 20_000_000
@@ -36,6 +35,7 @@ class PrepareItemsJob:
     """`past` is the champion's data."""
 
     config: Config
+    maker: ModuleMaker
     files: Mapping[str, tuple[StoredFile, ...]]
     data: ItemData
     past: ItemData | None
@@ -45,12 +45,11 @@ class PrepareItemsJob:
 
 
 def prepare_items(job: PrepareItemsJob, device: torch.device) -> None:
-    config, copies, read = job.config, LocalCopies(job.config, job.data.fingerprint), set[Path]()
-    listed_files = copies.paths([each for files in job.files.values() for each in files])
+    config, copies = job.config, LocalCopies(job.config, job.data.fingerprint)
+    copies.paths([each for files in job.files.values() for each in files])
     files, by_items = _hold_out(job)
-    ModuleClass.of(config).check_source()
-    with noting_reads(read):
-        learner = _built(config)
+    with job.maker.watching(copies):
+        learner = _built(job)
         trial.check_methods(learner, config)
         frozen = write_frozen(Store(config.store) / config.name, learner.module)
         items = {"train": _items(job, learner, copies, files, "train", train=True)}
@@ -60,19 +59,20 @@ def prepare_items(job: PrepareItemsJob, device: torch.device) -> None:
         for split in sorted(files.keys() & {"dev", "test"}):
             items[split] = plain if by_items and split == "dev" else _items(job, learner, copies, files, split)
         trial.check_items(learner, *items.values())
-    dataset_checks.check_files_are_used(learner, plain)
-    traits = _traits(learner, plain)
-    for split in items:
-        traits.require_folders(items[split].files, split)
-    metrics = tuple(plain.sample(_OUTLINED_ITEMS).score(learner, _OUTLINED_ITEMS).sums)
-    trial.try_a_step(lambda: _built(config), items["train"], config)
-    counts = {split: len(each) for split, each in items.items()}
-    keys = _write_keys(job, plain, counts, by_items=by_items) if by_items or _are_few(files["train"]) else None
+        dataset_checks.check_files_are_used(learner, plain)
+        trial.check_loading_keeps_nothing(learner, items["train"], partial(_built, job))
+        traits = _traits(learner, plain)
+        for split in items:
+            traits.require_folders(items[split].files, split)
+        metrics = tuple(plain.sample(_OUTLINED_ITEMS).score(learner, _OUTLINED_ITEMS).sums)
+        trial.try_a_step(partial(_built, job), items["train"], config)
+        counts = {split: len(each) for split, each in items.items()}
+        is_keyed = by_items or (job.maker.can_be_retrained and _are_few(files["train"]))
+        keys = _write_keys(job, plain, counts, by_items=by_items) if is_keyed else None
     if keys and by_items:
         stored = read_block(job.data.folder, keys)["keys"].numpy()
         dataset_checks.check_same_order(items["train"], stored, draws_differ=draws_differ)
     copies.require_unchanged()
-    unlisted = _unlisted(read, listed_files, config)
     job.data.publish(
         ItemIndex(
             files=files,
@@ -83,13 +83,13 @@ def prepare_items(job: PrepareItemsJob, device: torch.device) -> None:
             has_rate=bool(learner.method("rate")),
             traits=traits,
             frozen=frozen,
-            notices=_notices(files, unlisted, by_items=by_items),
+            notices=tuple(_notices(files, by_items=by_items)),
         )
     )
 
 
-def _built(config: Config) -> ModuleLearner:
-    learner = ModuleClass.of(config).build()
+def _built(job: PrepareItemsJob) -> ModuleLearner:
+    learner = job.maker.build()
     learner.load_changed_state({})
     return learner
 
@@ -159,26 +159,8 @@ def _traits(learner: ModuleLearner, plain: Items) -> Traits:
     )
 
 
-def _unlisted(read: set[Path], known: list[Path], config: Config) -> list[str]:
-    """Of the files that lie near the config or the data, and not in a cache."""
-    roots = {Path(config.model.import_path or ""), *(each.parent.parent for each in known)} - {Path("/")}
-    near = {
-        each.relative_to(root)
-        for each in read - set(known)
-        for root in roots & set(each.parents)
-        if each.is_file() and not each.is_relative_to(config.store)
-    }
-    return sorted({each.name for each in near if not any(part.startswith(".") for part in each.parts)})
-
-
-def _notices(files: Splits, unlisted: list[str], *, by_items: bool) -> tuple[str, ...]:
-    notices = []
-    if unlisted:
-        notices.append(f"The module reads {listed(unlisted, 3)}. List that under depends, or an edit to it is missed.")
+def _notices(files: Splits, *, by_items: bool) -> Iterator[str]:
     trained = {each.sha256 for each in files["train"]}
     for split in ("test",) if by_items else ("dev", "test"):
         if copied := [each.name for each in files.get(split, ()) if each.sha256 in trained]:
-            notices.append(
-                f"train has the same content as {listed(copied, 3)}, so the {split} scores flatter the model."
-            )
-    return tuple(notices)
+            yield f"train has the same content as {listed(copied, 3)}, so the {split} scores flatter the model."

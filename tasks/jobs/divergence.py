@@ -9,7 +9,7 @@ from shardfit.learning.training.optimizers import base_rate
 
 def require_finite(weights: Tensor, before: Tensor, config: Config, when: str) -> None:
     # The sum is the quick test. A module may hold a mask of infinities, which never moves.
-    if not weights.sum().isfinite() and not (weights.isfinite() | (weights == before)).all():
+    if not weights.sum().isfinite() and not (weights.isfinite() | weights.isclose(before, 0, 0, equal_nan=True)).all():
         raise diverged(config, when, "the weights are")
 
 

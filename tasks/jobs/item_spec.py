@@ -1,31 +1,34 @@
-"""The spec of a run whose task is of type torch."""
+"""The spec of a run whose task is of type torch, as the builder's is too."""
 
 import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
+from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
-from shardfit.learning.batching.planning import Shard
+from shardfit.learning.batching.planning import Round, Shard
 from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
-from shardfit.learning.modules.replica import Step
-from shardfit.learning.modules.source import ModuleClass
+from shardfit.learning.modules.replica import ModuleReplica, Step
 from shardfit.learning.modules.state import ModuleState, Place
 from shardfit.learning.networks.learner import Learner
+from shardfit.learning.sync.partitions import load_named, saved_buffers
 from shardfit.learning.training.context import TrainingContext
+from shardfit.learning.training.replica import Objective, Replica
 from shardfit.storage.fs.blocks import Block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.items.copies import LocalCopies
 from shardfit.storage.items.data import ItemData
 from shardfit.storage.models.frozen import restore_frozen
-from shardfit.storage.models.model_folder import StoredClass
-from shardfit.storage.models.own_module import inherit_weights, save_own_module
-from shardfit.tasks.jobs.module_spec import ModuleSpec
+from shardfit.storage.models.own_module import inherit_weights
+from shardfit.tasks.jobs.module_makers import ModuleMaker
+from shardfit.tasks.jobs.run_spec import RunSpec
 
 
 @dataclass
@@ -36,18 +39,23 @@ class _Opened:
     copies: LocalCopies
     items: dict[str, Items] = field(default_factory=dict)
     # The module that made each dataset, if that still refers to it, and the attributes that have been copied there.
-    makers: WeakValueDictionary[str, nn.Module] = field(default_factory=WeakValueDictionary)
+    owners: WeakValueDictionary[str, nn.Module] = field(default_factory=WeakValueDictionary)
     copied: set[Place] = field(default_factory=set)
 
 
 _opened: list[_Opened] = []
 
 
-@dataclass(frozen=True, kw_only=True)
-class ItemSpec(ModuleSpec):
-    """`code` is the hash of the module's source when the run began."""
+def untrained(maker: ModuleMaker, config: Config, data: ItemData, copies: LocalCopies) -> ModuleLearner:
+    copies.paths(data.depends())
+    learner = maker.build()
+    restore_frozen(learner.module, data.record.frozen, Store(config.store) / config.name)
+    return learner
 
-    code: str
+
+@dataclass(frozen=True, kw_only=True)
+class ItemSpec(RunSpec):
+    maker: ModuleMaker
 
     @property
     def _data(self) -> ItemData:
@@ -55,17 +63,11 @@ class ItemSpec(ModuleSpec):
         assert isinstance(data, ItemData)
         return data
 
+    def objectives(self) -> dict[str, Objective]:
+        return {}
+
     def new_network(self) -> ModuleLearner:
-        source = ModuleClass.of(self.config)
-        if source.code() != self.code:
-            raise InputError(
-                f"{source.key} is {source.name!r}, whose code on {socket.gethostname()} has changed since the run "
-                "began. Put it back to resume, or leave it to start a new run."
-            )
-        self._open().copies.paths(self._data.depends())
-        learner = source.build()
-        restore_frozen(learner.module, self._data.record.frozen, Store(self.config.store) / self.config.name)
-        return learner
+        return untrained(self.maker, self.config, self._data, self._open().copies)
 
     def start_weights(self, network: Learner) -> str | None:
         assert isinstance(network, ModuleLearner)
@@ -75,50 +77,44 @@ class ItemSpec(ModuleSpec):
     def write_constants(self, network: Learner) -> None:
         """They were stored with the prepared data."""
 
-    def steps(
+    def replica(
         self,
-        learner: ModuleLearner,
+        network: Learner,
+        round_: Round,
         shard: Shard,
-        context: TrainingContext,
         device: torch.device,
-        steps: Mapping[str, int] | None,
-    ) -> Iterator[Step]:
-        items, copies = self._items(learner, "train"), self._open().copies
-        last = sum((steps or shard.steps).values()) - 1
-        loaded = items.steps(learner, shard, steps, context.sub_models, self.config.compute.loaders)
-        for number, step in enumerate(loaded):
-            if number == last:
-                copies.require_unchanged()
-            yield step
+        steps: Mapping[str, int] | None = None,
+    ) -> Replica:
+        assert isinstance(network, ModuleLearner)
+        context = TrainingContext(self.config.parallel.sub_models, sum(shard.rows.values()))
+        batches, precision = self._steps(network, shard, steps), self.config.training.precision
+        return ModuleReplica(network, context, batches, shard.seed, traced=self.traced, precision=precision)
 
     def tallies(self, network: Learner, task: str, split: str, chunk: int) -> Iterator[tuple[bool, Tally | None]]:
         assert isinstance(network, ModuleLearner)
         data, batches = self._data, self._data.batches(split)[chunk]
-        found = self._items(network, split).tallies(network, data.batch_size, self.config.compute.loaders, batches)
-        for number, tally in zip(batches, found, strict=True):
-            yield bool(number % 2), tally if "loss" in tally.metrics() or not tally.rows else None
+        found = self._items(network, split).scored(network, data.batch_size, self.config.compute.loaders, batches)
+        for number, (_, tally) in zip(batches, found, strict=True):
+            yield bool(number % 2), tally if tally.is_finite else None
         self._open().copies.require_unchanged()
 
     def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
         assert isinstance(network, ModuleLearner)
-        ((task, settings),), record = self.config.tasks.items(), self._data.record
-        origin = StoredClass(
-            task=task,
-            name=settings.module or "",
-            options=settings.options,
-            seed=self.config.seed,
-            code=self.code,
-            depends={each.name: each.sha256 for each in self._data.depends()},
-            batch_size=self._data.batch_size,
-            frozen=record.frozen,
-            traits=record.traits,
-        )
-        return save_own_module(folder, network, origin, self.config.name, run, epoch)
+        return self.maker.save(network, folder, self._data, run, epoch)
 
     def network_on(self, device: torch.device, module_state: Block | None = None) -> Learner:
         # Each job starts here. Files that were only written again are looked up afresh, and others are refused then.
         _opened[:] = [each for each in _opened if each.copies.are_unchanged()]
         return super().network_on(device, module_state)
+
+    def _steps(self, learner: ModuleLearner, shard: Shard, steps: Mapping[str, int] | None) -> Iterator[Step]:
+        items, copies = self._items(learner, "train"), self._open().copies
+        last = sum((steps or shard.steps).values()) - 1
+        loaded = items.steps(learner, shard, steps, self.config.parallel.sub_models, self.config.compute.loaders)
+        for number, step in enumerate(loaded):
+            if number == last:
+                copies.require_unchanged()
+            yield step
 
     def _open(self) -> _Opened:
         data = replace(self._data, batch_size=1)
@@ -130,17 +126,19 @@ class ItemSpec(ModuleSpec):
         opened = self._open()
         if split not in opened.items:
             # A module of its own, so that the dataset cannot come to depend on weights that only this worker had.
-            maker = self.new_network()
-            opened.makers[split] = maker.module
-            items = self._data.selection(split).items(maker, opened.copies, train=split == "train")
+            owner = self.new_network()
+            opened.owners[split] = owner.module
+            items = self._data.selection(split).items(owner, opened.copies, train=split == "train")
             if len(items) != self._data.rows(split):
                 raise InputError(
                     f"The module's dataset has {len(items):,} {split} items on {socket.gethostname()}, and had "
                     f"{self._data.rows(split):,} when the run began. List any other file that it reads under depends."
                 )
-            opened.items[split] = items
-        # A dataset may read the module's attributes, as in a curriculum.
-        opened.copied |= learner.state.changed_attributes().keys()
-        if opened.copied and (module := opened.makers.get(split)) is not None:
-            ModuleState(module).load(learner.state.attributes(opened.copied))
+            opened.items[split] = replace(items, watch=partial(self.maker.watching, opened.copies))
+        # A dataset may read the module's attributes or buffers, as in a curriculum.
+        if (module := opened.owners.get(split)) is not None:
+            load_named(module, saved_buffers(learner.module))
+            opened.copied |= learner.state.changed_attributes().keys()
+            if opened.copied:
+                ModuleState(module).load(learner.state.attributes(opened.copied))
         return opened.items[split]

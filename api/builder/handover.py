@@ -1,0 +1,85 @@
+"""The builder's module and data, as a task of type torch."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from shardfit.builder.choices import TASK, Choices
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError
+from shardfit.core.seeds import derive_seed
+from shardfit.flows.runtime.checks import check_places
+from shardfit.learning.batching.examples import row_count, take
+from shardfit.learning.feed_forward.blueprint import Blueprint, ModuleSource, build_module
+from shardfit.learning.feed_forward.code_hash import CodeHash
+from shardfit.learning.feed_forward.trial import choose_goal
+from shardfit.learning.runtime.generators import own_generators
+from shardfit.learning.sync.partitions import load_named
+from shardfit.storage.datasets.array_data import FILE_BYTES, StoredArrays, store_arrays
+from shardfit.storage.datasets.arrays import Arrays
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.frozen import keep_block
+from shardfit.storage.models.model_folder import Usage
+from shardfit.tasks.jobs.module_makers import GivenModule
+
+_TRIAL_ROWS = 4
+
+
+def hand_over(
+    config: Config,
+    choices: Choices,
+    blueprint: Blueprint[ModuleSource],
+    weights: Mapping[str, Tensor],
+    data: Mapping[str, Arrays],
+) -> tuple[Config, GivenModule]:
+    """Store the data and the weights, and settle what the targets mean. That needs neither Prefect nor a worker."""
+    check_places(config, has_files=False)
+    folder, metrics = Store(config.store) / config.name / "arrays", choices.monitored_metrics(config)
+    load_named(module := build_module(blueprint, config.seed), weights)
+    # A Dataset with random transforms must give the same rows after a restart, or the run would not resume.
+    with own_generators(derive_seed(config.seed, "transforms")):
+        stored = _stored(folder, data)
+        rows, is_augmented = stored["train"].last, stored["train"].draws
+        sample = take(rows, torch.arange(_TRIAL_ROWS) % row_count(rows))
+        ranges = {data[split].setting: each.range for split, each in stored.items()}
+        goal = choose_goal(module, sample, ranges, choices.loss, metrics)
+    given = GivenModule(
+        module=blueprint,
+        weights=(folder, keep_block(folder, "weights", weights)),
+        goal=Blueprint.of(goal, "The loss or a metric"),
+        augmented=Blueprint.of(data["train"], "A Dataset with random transforms") if is_augmented else None,
+        usage=Usage(columns=data["train"].columns or None, has_own_loss=choices.loss is not None),
+        first_epoch=int(choices.begin_epoch),
+        code=CodeHash(module, choices.loss, metrics, data["train"].dataset if is_augmented else None).hexdigest(),
+        seed=config.seed,
+    )
+    return _with_files(config, folder, stored), given
+
+
+def _stored(folder: Store, data: Mapping[str, Arrays]) -> dict[str, StoredArrays]:
+    stored = {}
+    for split, arrays in data.items():
+        arrays.columns = data["train"].columns
+        stored[split] = store_arrays(folder, split, arrays)
+        own, wanted = ([tuple(each.shape[1:]) for each in stored[name].last.values()] for name in (split, "train"))
+        if own != wanted:
+            raise InputError(
+                f"{arrays.setting} has inputs and targets of the shapes {own}, but the training data's are {wanted}. "
+                "Make them alike."
+            )
+    return stored
+
+
+def _with_files(config: Config, folder: Store, stored: Mapping[str, StoredArrays]) -> Config:
+    compute, is_augmented = config.compute, stored["train"].draws
+    if "loaders" in compute.changed_keys() and not is_augmented:
+        raise InputError("set_config: compute.loaders does nothing unless a Dataset draws random numbers. Remove it.")
+    # A worker needs all the rows of a remote store on its disk.
+    room = max(compute.cache_gb, sum(len(each.urls) for each in stored.values()) * 2 * FILE_BYTES / 1e9)
+    changes = {
+        "tasks": {TASK: config.tasks[TASK].model_copy(update={split: each.urls for split, each in stored.items()})},
+        "model": config.model.model_copy(update={"import_path": folder.url}),
+        "compute": compute.model_copy(update={"loaders": compute.loaders * is_augmented, "cache_gb": room}),
+    }
+    return config.model_copy(update=changes)

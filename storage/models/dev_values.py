@@ -1,0 +1,41 @@
+"""The values that a model of type torch had on its dev items. They stand in for it once its class has changed."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from shardfit.core.errors import DamageError
+from shardfit.core.records import Record
+from shardfit.learning.modules.values import Values
+from shardfit.storage.fs.blocks import Block, pack_record, read_block, read_record, write_block
+from shardfit.storage.fs.store import Store
+
+_INDEX = "dev.json"
+
+
+class _Index(Record):
+    block: Block
+    metrics: tuple[str, ...]
+
+
+def write_dev_values(folder: Store, keys: NDArray[np.int64], batches: Sequence[Values]) -> None:
+    """`keys` has one for each item of those batches."""
+    tensors, metrics = {"keys": torch.from_numpy(keys)}, sorted({name for each in batches for name in each})
+    for name in metrics:
+        parts = [each.get(name, torch.zeros(0)) for each in batches]
+        tensors |= {f"values/{name}": torch.cat(parts), f"counts/{name}": torch.tensor(list(map(len, parts)))}
+    folder.write(_INDEX, pack_record(_Index(block=write_block(folder, "dev", tensors), metrics=metrics)))
+
+
+def read_dev_values(folder: Store) -> tuple[NDArray[np.int64], list[Values]]:
+    """Both are empty if the folder has none that are whole. A version's means are kept apart from these."""
+    with suppress(FileNotFoundError, DamageError):
+        index = read_record(folder, _INDEX, TypeAdapter(_Index))
+        stored = read_block(folder, index.block)
+        cut = [stored[f"values/{name}"].split(stored[f"counts/{name}"].tolist()) for name in index.metrics]
+        return stored["keys"].numpy(), [dict(zip(index.metrics, each, strict=True)) for each in zip(*cut, strict=True)]
+    return np.zeros(0, np.int64), []
