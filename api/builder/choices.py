@@ -58,7 +58,7 @@ class Choices:
         defaults = {
             "name": "feedforward",
             "store": temporary_store,
-            # Training fills in the files, and brings the module itself.
+            # The handover replaces these two, since the module has no name and the data no files yet.
             f"tasks.{TASK}": {"type": TORCH, "module": "builder:module", "train": "arrays", "dev_fraction": 0},
             "training.patience": TrainingConfig().patience,
             "training.max_epochs": self._epochs(),

@@ -77,8 +77,10 @@ def _with_files(config: Config, folder: Store, stored: Mapping[str, StoredArrays
         raise InputError("set_config: compute.loaders does nothing unless a Dataset draws random numbers. Remove it.")
     # A worker needs all the rows of a remote store on its disk.
     room = max(compute.cache_gb, sum(len(each.urls) for each in stored.values()) * 2 * FILE_BYTES / 1e9)
+    files = {split: each.urls for split, each in stored.items()}
     changes = {
-        "tasks": {TASK: config.tasks[TASK].model_copy(update={split: each.urls for split, each in stored.items()})},
+        "tasks": {TASK: config.tasks[TASK].model_copy(update={"module": None, **files})},
+        # Files are named from here, so a run is the same in any store.
         "model": config.model.model_copy(update={"import_path": folder.url}),
         "compute": compute.model_copy(update={"loaders": compute.loaders * is_augmented, "cache_gb": room}),
     }

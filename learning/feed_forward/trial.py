@@ -39,7 +39,7 @@ _GOALS_OF_LOSSES: dict[object, type[Goal]] = {
 
 
 class TargetRange(Record):
-    """`extremes` is sorted, and has at least the two least and the two greatest values, since one may be the label that the loss ignores."""
+    """`extremes` is sorted. It has the two least and the two greatest values, since the loss may ignore one."""
 
     extremes: tuple[float, ...]
     mean: float

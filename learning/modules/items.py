@@ -1,6 +1,7 @@
 """Some or all items of a user's dataset: batches to train on, scores, and a key for each item."""
 
 import hashlib
+import io
 import operator
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -97,7 +98,7 @@ class Items:
         )
         order = torch.cat([torch.zeros(0, dtype=torch.int64), *shuffled])
         sizes, progress = batch_sizes(len(order), shard.batch_size), step_order(steps or shard.steps)
-        places, collator = order.split(sizes + [0] * (len(progress) - len(sizes))), learner.collator()
+        places, collator = order.split(sizes + [0] * (len(progress) - len(sizes))), learner.collator(train=True)
 
         def load(step: int) -> Step:
             parts = (each.tolist() for each in places[step].tensor_split(sub_models) if len(each))
@@ -111,10 +112,11 @@ class Items:
     ) -> Iterator[tuple[Values, ValueTally]]:
         """Batch by batch, so that no output outlives its batch. Any draws are the same for every model."""
         numbers = range(-(-len(self) // batch_size)) if batches is None else batches
+        collator = learner.collator(train=False)
 
         def load(turn: int) -> Any:
             places = range(len(self))[numbers[turn] * batch_size :][:batch_size]
-            return self.batch(learner, places, derive_seed("items", numbers[turn]))
+            return self.batch(collator, places, derive_seed("items", numbers[turn]))
 
         learner.eval()
         for number, batch in zip(numbers, loaded_ahead(load, len(numbers), loaders), strict=True):
@@ -151,8 +153,19 @@ def key_of(item: Any) -> int:
     for _, leaf in leaves_of(item):
         values = array_of(leaf)
         with blaming(f"An item holds a {type(leaf).__name__} that cannot be compared", "Use tensors, arrays or text"):
-            key.update(pickle.dumps(leaf, 5) if values is None else values.tobytes())
+            key.update(_pickled(leaf) if values is None else values.tobytes())
     return int.from_bytes(key.digest(), "big", signed=True)
+
+
+def _pickled(thing: Any) -> bytes:
+    _ByValue(content := io.BytesIO(), 5).dump(thing)
+    return content.getvalue()
+
+
+class _ByValue(pickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        """PyTorch's own pickle of a tensor holds its address."""
+        return (list, ([key_of(thing)],)) if isinstance(thing, Tensor) else NotImplemented
 
 
 def array_of(leaf: Any) -> NDArray[Any] | None:

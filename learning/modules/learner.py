@@ -57,9 +57,9 @@ class ModuleLearner(Learner):
         with blaming("The items do not stack into a batch", "Give the module a collate(self, items) that pads them"):
             return default_collate(items)
 
-    def collator(self) -> "ModuleLearner":
-        """What collates for a whole round. In any process, and at any step, it sees the module as it is now."""
-        return ModuleLearner(snapshot(self.module, {})).train() if self.method("collate") else self
+    def collator(self, *, train: bool) -> "ModuleLearner":
+        """What collates for a whole job. In any process, and at any step, it sees the module as it is now."""
+        return ModuleLearner(snapshot(self.module, {})).train(train) if self.method("collate") else self
 
     def step(self, batch: Any) -> Values:
         return checked_values(self._call("step", self.placed(batch)))

@@ -1,6 +1,6 @@
 """What a module changes outside the flat vector: frozen parameters, as in an EMA, and attributes, such as a counter.
 
-Each job builds the module afresh. So these changes are stored with each round, and put back in place.
+Each job starts from the module as it was built. So these changes are stored with each round, and put back in place.
 """
 
 import copy

@@ -1,6 +1,7 @@
 """Trying a user's module on a few items, so that what would train wrongly is refused before any training."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -100,7 +101,8 @@ def try_a_step(build: Callable[[], ModuleLearner], items: Items, config: Config)
     sample, losses = items.sample(min(_TRIED_ITEMS, min(pace.batch_sizes) // config.parallel.sub_models)), []
     for _ in range(2):
         learner = build().train()
-        batch = sample.batch(learner, range(len(sample)), 0)
+        load = partial(sample.batch, learner.collator(train=True), range(len(sample)), 0)
+        key = key_of(batch := load())
         seed_generators(0)
         with IgnoredLabels() as seen:
             losses.append(learner.step(batch)["loss"])
@@ -122,6 +124,8 @@ def try_a_step(build: Callable[[], ModuleLearner], items: Items, config: Config)
         updater.apply(TrainingContext(), 0.0)
     updater.state()
     learner.changed_state()
+    if learner.method("collate") and key_of(load()) != key:
+        raise _keeps_state("A step changes what collate returns, or the stored items")
 
 
 def reads_other_parameters() -> InputError:

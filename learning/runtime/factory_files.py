@@ -13,8 +13,8 @@ from typing import Any
 from shardfit.learning.runtime.own_files import is_installed
 
 _opened: ContextVar[dict[Path, bool] | None] = ContextVar("opened", default=None)
-_NO_DATA = (".py", ".pyc", ".so")
-_SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr/share")
+_NO_DATA = (".py", ".pyc", ".so", ".pem", ".crt")
+_SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr/share", "/usr/lib", "/run/secrets", "/var/run/secrets")
 # Where libraries keep what they have downloaded, if that is not in a hidden folder.
 _DOWNLOAD_FOLDERS = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TIKTOKEN_CACHE_DIR")
 
@@ -34,7 +34,7 @@ def noting_reads(paths: set[Path], known: Container[Path] = ()) -> Iterator[None
 
 def is_cached(path: Path, root: Path) -> bool:
     """Whether a library or a cache keeps it. The project at `root` may itself lie in a hidden folder."""
-    own = path.parts[len(Path(os.path.commonpath([path, root])).parts) : -1]
+    own = path.parts[len(Path(os.path.commonpath([path, root])).parts) :]
     downloads = filter(None, map(os.environ.get, _DOWNLOAD_FOLDERS))
     folders = [*map(os.path.expanduser, downloads), *(f"{sys.prefix}/{each}" for each in ("lib", "share", "ssl"))]
     # The hub's folder for a model may be anywhere.

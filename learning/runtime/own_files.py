@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -33,11 +34,28 @@ def own_files(module: ModuleType) -> dict[str, Path]:
 
 
 def named_files(sources: Iterable[Path]) -> Iterator[Path]:
-    """The files in a native format that these sources name, beside themselves or from the working directory."""
-    for source in sources:
-        for node in ast.walk(_parsed(source.read_bytes())) if source.suffix == ".py" else ():
-            if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith(_NATIVE_FORMATS):
-                yield from {source.parent / node.value, Path(node.value).absolute()}
+    """The files in a native format that these sources name, beside themselves or from the working directory.
+
+    A folder's name and a file's may be written apart, and a pretrained model's folder stands for its weights.
+    """
+    for source in (each for each in sources if each.suffix == ".py"):
+        texts, roots = _texts(source.read_bytes()), {source.parent, Path.cwd()}
+        names = [each for each in texts if each.endswith(_NATIVE_FORMATS)]
+        yield from (root / name for root in roots for name in names)
+        # Unlike Path.is_dir, this takes any text.
+        for folder in filter(os.path.isdir, (root / each for root in roots for each in texts if each.strip("./"))):
+            yield from (folder / name.lstrip("/") for name in names)
+            yield from folder.glob("*.safetensors") if os.path.isfile(folder / "config.json") else ()  # noqa: PTH113
+
+
+def native_files(folder: Path) -> list[Path]:
+    return sorted(each for each in folder.iterdir() if each.name.endswith(_NATIVE_FORMATS) and each.is_file())
+
+
+@lru_cache(maxsize=64)
+def _texts(source: bytes) -> frozenset[str]:
+    constants = (node.value for node in ast.walk(_parsed(source)) if isinstance(node, ast.Constant))
+    return frozenset(each for each in constants if isinstance(each, str))
 
 
 def unordered_places(sources: Iterable[Path]) -> Iterator[str]:

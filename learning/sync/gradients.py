@@ -123,7 +123,8 @@ def weighted_mean(gradients: Iterable[Gradient]) -> Gradient:
             # A float32 times a row count is exact in float64, fused with the addition or not.
             for part, added in zip(sums.split(_WIDENED_AT_ONCE), values.split(_WIDENED_AT_ONCE), strict=True):
                 part.add_(added, alpha=count)
-        buffers.add(gradient)
+        if total.is_buffer.any():
+            buffers.add(gradient)
         total.examples.add_(gradient.examples)
     assert total is not None
     for sums, count in zip(total.values.split(cuts), total.examples.tolist(), strict=False):

@@ -16,6 +16,8 @@ from shardfit.core.errors import DamageError
 from shardfit.core.locations import anchored, is_local, redacted
 from shardfit.core.overlap import MOST_REQUESTS, overlapped
 from shardfit.core.records import Record
+from shardfit.learning.runtime.factory_files import is_cached
+from shardfit.learning.runtime.own_files import native_files
 from shardfit.learning.runtime.trees import leaves_of
 from shardfit.storage.fs.blocks import pack_record, read_record
 from shardfit.storage.fs.sources import Source, find_sources, hash_source
@@ -50,16 +52,14 @@ class ItemFiles:
     @classmethod
     def find(cls, config: Config) -> "ItemFiles":
         ((task, settings),), root = config.tasks.items(), config.model.import_path or ""
-        places = settings.files() | {DEPENDS: (*settings.depends, *_files_named_in(settings.options, root))}
-        return cls(
-            config,
-            {
-                split: {
-                    name_of(each, root): each for each in find_sources(urls, f"tasks.{task}.{split}", any_file=True)
-                }
-                for split, urls in places.items()
-            },
-        )
+
+        def found(split: str, urls: Sequence[str]) -> dict[str, Source]:
+            return {name_of(each, root): each for each in find_sources(urls, f"tasks.{task}.{split}", any_file=True)}
+
+        splits = {split: found(split, urls) for split, urls in settings.files().items()}
+        data = {each.path for sources in splits.values() for each in sources.values()}
+        named = _files_named_in(settings.options, root, data)
+        return cls(config, splits | {DEPENDS: found(DEPENDS, (*settings.depends, *named))})
 
     @cached_property
     def hashed(self) -> dict[str, tuple[StoredFile, ...]]:
@@ -116,8 +116,12 @@ def _key(source: Source) -> str:
     return hashlib.sha256(f"{source.location.partition(':')[0]} {source.path} {source.stamp}".encode()).hexdigest()[:24]
 
 
-def _files_named_in(options: Mapping[str, Any], root: str) -> list[str]:
+def _files_named_in(options: Mapping[str, Any], root: str, data: set[str]) -> list[str]:
+    """With a pretrained model's folder, and of any other folder the files that Python does not see being read."""
     texts = [leaf for _, leaf in leaves_of(options) if isinstance(leaf, str) and is_local(leaf)]
-    paths = [anchored(text, Path(root)) for text in texts]
-    # Unlike Path.is_file, this takes any text. The second is a pretrained model's folder.
-    return [path for path in paths if os.path.isfile(path) or (path != root and os.path.isfile(f"{path}/config.json"))]  # noqa: PTH113
+    paths = [path for text in texts if (path := anchored(text, Path(root))) != root]
+    # Unlike a Path's methods, these take any text.
+    whole = [path for path in paths if os.path.isfile(path) or os.path.isfile(f"{path}/config.json")]  # noqa: PTH113
+    folders = (Path(path) for path in filter(os.path.isdir, paths) if path not in whole)
+    folders = (each for each in folders if not is_cached(each, Path(root)))
+    return [*whole, *(str(file) for folder in folders for file in native_files(folder) if str(file) not in data)]

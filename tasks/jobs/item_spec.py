@@ -16,6 +16,7 @@ from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.replica import ModuleReplica, Step
+from shardfit.learning.modules.spares import Spares
 from shardfit.learning.modules.state import ModuleState, Place
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.sync.partitions import load_named, saved_buffers
@@ -37,6 +38,7 @@ class _Opened:
 
     data: ItemData
     copies: LocalCopies
+    spares: Spares
     items: dict[str, Items] = field(default_factory=dict)
     # The module that made each dataset, if that still refers to it, and the attributes that have been copied there.
     owners: WeakValueDictionary[str, nn.Module] = field(default_factory=WeakValueDictionary)
@@ -102,10 +104,10 @@ class ItemSpec(RunSpec):
         assert isinstance(network, ModuleLearner)
         return self.maker.save(network, folder, self._data, run, epoch)
 
-    def network_on(self, device: torch.device, module_state: Block | None = None) -> Learner:
+    def _blank_network(self, device: torch.device) -> Learner:
         # Each job starts here. Files that were only written again are looked up afresh, and others are refused then.
         _opened[:] = [each for each in _opened if each.copies.are_unchanged()]
-        return super().network_on(device, module_state)
+        return self.maker.for_a_job(self.new_network, self._open().spares, device)
 
     def _steps(self, learner: ModuleLearner, shard: Shard, steps: Mapping[str, int] | None) -> Iterator[Step]:
         items, copies = self._items(learner, "train"), self._open().copies
@@ -119,7 +121,9 @@ class ItemSpec(RunSpec):
     def _open(self) -> _Opened:
         data = replace(self._data, batch_size=1)
         if not (_opened and _opened[0].data == data):
-            _opened[:] = [_Opened(data, LocalCopies(self.config, data.fingerprint))]
+            _opened[:] = [
+                _Opened(data, LocalCopies(self.config, data.fingerprint), Spares(self.config.parallel.replicas))
+            ]
         return _opened[0]
 
     def _items(self, learner: ModuleLearner, split: str) -> Items:

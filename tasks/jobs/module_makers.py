@@ -1,11 +1,13 @@
 """Where a run's module comes from: a class that a config names, or an object that a program gives the builder."""
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar, Self
+
+import torch
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
@@ -13,6 +15,7 @@ from shardfit.learning.feed_forward.blueprint import Blueprint, ModuleSource, bu
 from shardfit.learning.feed_forward.network import Goal, Supervised
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.source import ModuleClass
+from shardfit.learning.modules.spares import Spares
 from shardfit.learning.sync.partitions import load_named
 from shardfit.storage.datasets.identity import describe_model
 from shardfit.storage.fs.blocks import Block, read_block
@@ -43,13 +46,11 @@ class NamedModule:
         return describe_model(self.config)
 
     def build(self) -> ModuleLearner:
-        source = ModuleClass.of(self.config)
-        if source.code() != self.code or not source.imported_files().items() >= self.imported.items():
-            raise InputError(
-                f"{source.key} is {source.name!r}, whose code on {socket.gethostname()} has changed since the run "
-                "began. Put it back to resume, or leave it to start a new run."
-            )
-        return source.build()
+        return self._unedited().build()
+
+    def for_a_job(self, build: Callable[[], ModuleLearner], spares: Spares, device: torch.device) -> ModuleLearner:
+        self._unedited()
+        return spares.take(build, device)
 
     def watching(self, copies: LocalCopies) -> AbstractContextManager[None]:
         return copies.reading_no_others(self.imported)
@@ -68,6 +69,15 @@ class NamedModule:
             traits=data.record.traits,
         )
         return save_own_module(folder, learner, origin, self.config.name, run, epoch)
+
+    def _unedited(self) -> ModuleClass:
+        source = ModuleClass.of(self.config)
+        if source.code() != self.code or not source.imported_files().items() >= self.imported.items():
+            raise InputError(
+                f"{source.key} is {source.name!r}, whose code on {socket.gethostname()} has changed since the run "
+                "began. Put it back to resume, or leave it to start a new run."
+            )
+        return source
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,10 @@ class GivenModule:
         module = build_module(self.module, self.seed)
         load_named(module, _read_weights(*self.weights))
         return Supervised(module, self.goal.build(), self.augmented)
+
+    def for_a_job(self, build: Callable[[], ModuleLearner], spares: Spares, device: torch.device) -> ModuleLearner:
+        """It is only unpickled, as a rule, and a callback may keep it."""
+        return build().to(device)
 
     def watching(self, copies: LocalCopies) -> AbstractContextManager[None]:
         """What it takes from any file is in the weights and rows that name the run."""

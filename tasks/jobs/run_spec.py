@@ -112,7 +112,7 @@ class RunSpec(ABC):
 
     def network_on(self, device: torch.device, module_state: Block | None = None) -> Learner:
         """A network that lacks only its flat weights."""
-        network = self.new_network().to(device)
+        network = self._blank_network(device)
         if self.constants:
             load_named(network, _read_constants(self.blocks, self.constants))
         network.load_changed_state(self.read_state(module_state))
@@ -156,6 +156,9 @@ class RunSpec(ABC):
         context.load_state({"epoch": round_.epoch})
         precision = self.config.training.precision
         return Replica(network, context, batches, self.objectives(), traced=self.traced, precision=precision)
+
+    def _blank_network(self, device: torch.device) -> Learner:
+        return self.new_network().to(device)
 
     def _seed_weights(self) -> None:
         """A network is always drawn from one seed, so that whatever a user's module draws and does not save repeats."""

@@ -1,19 +1,14 @@
 """Every form of a module's data gives the same rows."""
 
-import random
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from samples import stacked
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from shardfit import FeedForward, InputError
-from shardfit.storage.datasets.array_data import store_arrays
 from shardfit.storage.datasets.arrays import Arrays
-from shardfit.storage.fs.store import Store
 
 INPUTS, LABELS = np.arange(10_000).reshape(5000, 2) / 4, np.arange(5000) % 3
 FRAME = pd.DataFrame({"b": INPUTS[:, 0], "label": LABELS, "a": INPUTS[:, 1]})
@@ -51,33 +46,28 @@ def test_forms(form, tmp_path):
     assert torch.cat([each["target"] for each in blocks]).tolist() == LABELS.tolist()
 
 
-def test_sorted_rows_are_dealt_to_chunks_and_none_is_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardfit.storage.datasets.prepared.CHUNK_BYTES", 20_000)
-    data, _ = store_arrays(Store(str(tmp_path)), {"train": Arrays("data", INPUTS, np.arange(5000))}, seed=0)
-    rows = stacked(data, "train", "target")
-    assert (
-        sorted(rows.tolist()) == list(range(5000))
-        and stacked(data, "train", "inputs").tolist() == INPUTS[rows].tolist()
-    )
-    assert len(data.chunks("train")) == 4 and 2200 < data.load("train", 0)["target"].float().mean() < 2800
+def test_rows_in_several_files_of_a_remote_store_are_mixed_and_none_is_lost(prefect_url, tmp_path, monkeypatch):
+    class Counting(nn.Linear):
+        seen = ()
+
+        def forward(self, rows):
+            self.seen = [*self.seen, *rows[:, 0].tolist() * self.training]
+            return super().forward(rows)
+
+    monkeypatch.setattr("shardfit.storage.datasets.arrays._MOST_BLOCK_ROWS", 50)
+    monkeypatch.setattr("shardfit.storage.datasets.array_data.FILE_BYTES", 1)
+    job = FeedForward.builder(Counting(2, 3)).set_train_data(INPUTS[:200], LABELS[:200]).set_num_epoch(1)
+    job.set_workers("inline").set_context(["cpu"]).set_batch_size(40).set_config({"compute.cache_dir": str(tmp_path)})
+    model, local = job.set_store(f"memory://{tmp_path.name}").build(), job.set_store(tmp_path / "a [b]").build()
+    assert len(list(tmp_path.glob("files/trees/**/train-*"))) == 4
+    assert sorted(model.module.seen) == INPUTS[:200, 0].tolist() and 35 < np.mean(model.module.seen[:40]) < 65
+    assert local.result.weights_sha256 == model.result.weights_sha256
 
 
 @pytest.mark.parametrize("ids", [pd.DataFrame({"a": [7], "b": [2]}), np.array([[7, 2]], np.uint16)])
 def test_integers_stay_integers(ids):
     (block,) = Arrays("data", ids).inputs()
     assert (block.dtype, block.tolist()) == (torch.int64, [[7, 2]])
-
-
-def test_random_transforms_repeat(tmp_path):
-    class Augmented:
-        def __len__(self):
-            return 3
-
-        def __getitem__(self, row):
-            return torch.rand(2) + np.random.rand() + random.random(), row
-
-    first, second = (store_arrays(Store(str(tmp_path)), {"train": Arrays("data", Augmented())}, 0) for _ in range(2))
-    assert first == second
 
 
 def test_a_model_takes_its_columns_by_name(prefect_url, tmp_path):

@@ -16,6 +16,7 @@ from torch import nn
 
 import shardfit
 from shardfit import Checkpoint, FeedForward, InputError, KVStore, Mixed, Normal, Speedometer, Uniform, Xavier
+from shardfit.storage.runs.run import open_run
 
 pytestmark = pytest.mark.usefixtures("prefect_url")
 
@@ -100,7 +101,7 @@ def test_amounts_with_a_batch_split_as_mxnet_splits_it(tmp_path):
     logger.addFilter(lambda record: lines.append(record.getMessage()))
     model = model.set_logger(logger).build()
     predicted = model.predict(INPUTS)[:, 0]
-    assert "batch size 3+3+3+1" in lines[0] and lines[-1].startswith("epoch 1  loss") and "eval mae" in lines[-1]
+    assert "batch size 3+3+3+1" in lines[2] and lines[-1].startswith("epoch 1  loss") and "eval mae" in lines[-1]
     assert [each["examples"] for each in log_entries(tmp_path, "round")] == [{"main": 70}] * 2
     assert model.history[1]["mae"] == pytest.approx(sklearn.mean_absolute_error(targets, predicted), rel=1e-5)
     assert model.history[1]["mse"] == pytest.approx(sklearn.mean_squared_error(targets, predicted), rel=1e-5)
@@ -236,15 +237,15 @@ class Stop(Exception):
 def recipe_of(monkeypatch):
     """What a builder would hand to the flow."""
 
-    def stop(recipe, choices):
-        raise Stop(recipe)
+    def stop(config):
+        raise Stop(config.recipe)
 
     def take(job):
         with pytest.raises(Stop) as stopped:
             job.build()
         return stopped.value.args[0]
 
-    monkeypatch.setattr("shardfit.builder.fitting.run_flow", stop)
+    monkeypatch.setattr("shardfit.builder.fitting.train", stop)
     return take
 
 
@@ -289,7 +290,8 @@ def test_any_edit_starts_a_new_run(recipe_of, tmp_path):
     def run_of(change=lambda job: job, scale=1, rare=1):
         (tmp_path / "net.py").write_text(NET.format(scale=scale, rare=rare))
         code = runpy.run_path(str(tmp_path / "net.py"))
-        return recipe_of(change(builder(code["build"]))).run.name
+        recipe = recipe_of(change(builder(code["build"])).set_store(tmp_path))
+        return open_run(recipe.config, {"main": recipe.data}, recipe.maker.described()).name
 
     def weighted(*weights):
         return lambda job: job.set_loss(nn.CrossEntropyLoss(torch.tensor(weights)))
@@ -331,8 +333,7 @@ def test_initializers(initializer, deviation, bound):
 def test_given_parameters_and_buffers_win_over_the_initializer(recipe_of, tmp_path):
     job = builder(normalised).set_initializer(Uniform(0.01)).set_allow_extra_params(True).set_store(tmp_path)
     job.set_arg_params({"3.bias": np.array([1.0, 2, 3]), "gone": 0}).set_aux_params({"0.running_mean": [7.0]})
-    setup, _ = recipe_of(job).open(None)
-    start = setup.read_state(setup.start)
+    start = recipe_of(job).maker.build().module.state_dict()
     assert (
         start["3.bias"].tolist() == [1, 2, 3] and start["0.running_mean"] == 7 and start["3.weight"].abs().max() < 0.01
     )
@@ -394,4 +395,4 @@ def test_a_class_that_has_no_file_reaches_a_worker(prefect_url, monkeypatch, tmp
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
     done = subprocess.run([sys.executable, "-"], input=SCRIPT, capture_output=True, text=True, cwd=tmp_path)
     assert done.stdout == "3\n", done.stderr
-    assert len(done.stderr.splitlines()) == 5 and not list(tmp_path.iterdir())
+    assert len(done.stderr.splitlines()) == 7 and not list(tmp_path.iterdir())

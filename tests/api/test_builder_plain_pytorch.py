@@ -4,6 +4,7 @@ import copy
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -116,6 +117,14 @@ def test_an_edit_that_no_step_would_show_changes_the_hash():
     assert code() == code() and len({code(), code(chance=0.2), code(back=-1), code(share=0.7)}) == 4
 
 
+def test_an_edit_to_a_series_that_the_loss_reads_changes_the_hash():
+    def code(values, index="ab"):
+        weights = pd.Series(values, list(index))
+        return CodeHash(lambda outputs, _: outputs.mean() * weights["a"]).hexdigest()
+
+    assert code([1, 2]) == code([1, 2]) and len({code([1, 2]), code([3, 2]), code([1, 2], "ba")}) == 3
+
+
 def test_a_part_takes_what_it_leaves_out_from_the_main_optimizer():
     parts = {"same": {"weight_decay": 0}, "other": {"name": "adam"}}
     training = {
@@ -138,6 +147,7 @@ def test_what_would_train_as_something_else_is_refused():
     module = nn.Linear(4, 2)
     for job, message in [
         (builder(Lightning(4, 2)), "has training_step"),
+        (builder(module).set_config({"compute.loaders": 2}), "loaders does nothing"),
         (builder(module).set_loss(lambda outputs, _: outputs.mean() + module.weight.norm()), "its own copy"),
         (builder(nn.Embedding(2, 4), (INPUTS > 0).long(), (INPUTS > 1).long()), "either of two dimensions"),
     ]:

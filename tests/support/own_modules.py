@@ -1,6 +1,7 @@
 """Modules of type torch, and jobs for them. A job finds its class here, or in a file that a test writes."""
 
 import copy
+import itertools
 import random
 from pathlib import Path
 
@@ -156,3 +157,73 @@ class Studious(Points):
         self.level += 1
         self.draws.append(self.noise.random())
         self.average.update_parameters(self.layers)
+
+
+class Batch:
+    def __init__(self, items, scale):
+        self.points, self.labels = torch.utils.data.default_collate(items)
+        self.points *= scale
+
+
+class Annealed(Points):
+    """Its collate reads what its steps change, and returns an object of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = 1.0
+        self.register_buffer("shift", torch.ones(()))
+
+    def collate(self, items):
+        return Batch(items, self.scale * self.shift)
+
+    def step(self, batch):
+        self.scale *= 0.9
+        return super().step([batch.points, batch.labels])
+
+    def after_step(self, step):
+        self.shift += 0.1
+
+
+class Masked(Points):
+    """A causal mask, and a running maximum that starts at minus infinity."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.full((4, 4), -torch.inf).triu(1))
+        self.register_buffer("most", torch.full((2,), -torch.inf))
+
+    def step(self, batch):
+        if self.training:
+            self.most[0] = self.most[0].clamp_min(7)
+        return super().step([batch[0] @ self.mask.softmax(dim=1), batch[1]])
+
+
+class Counting(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.steps = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.steps += 1
+        for parameter in self.param_groups[0]["params"]:
+            parameter -= parameter.grad / self.steps
+
+
+class Decaying(Points):
+    def optimizer(self):
+        return Counting(self.parameters())
+
+
+class Costly(Points):
+    """It counts its builds. If `hides`, it counts its steps where they cannot be restored."""
+
+    builds = 0
+
+    def __init__(self, hides):
+        super().__init__()
+        type(self).builds += 1
+        self.norm, self.steps = nn.BatchNorm1d(4), itertools.count(1) if hides else None
+
+    def step(self, batch):
+        return super().step([self.norm(batch[0]) * (next(self.steps) if self.steps else 1), batch[1]])

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from corpus import as_columns, as_frame, requests
+from own_modules import write_points
 from samples import interrupted_after_round, write_config
 from saved_forms import TABLE
 from torch import nn
@@ -37,6 +38,43 @@ TEXT_JOB = QUIET | {
     "training": {"max_epochs": 1},
     "parallel": {"replicas": 1, "shards_per_epoch": 1, "partitions": 1},
 }
+ENSEMBLE_JOB = QUIET | {
+    "name": "ensemble",
+    "tasks": TABLE_JOB["tasks"],
+    "model": {"members": 2, "hidden": [4], "bins": 2},
+    "training": {"max_epochs": 1},
+}
+TORCH_JOB = QUIET | {
+    "name": "torch",
+    "tasks": {"main": {"type": "torch", "module": "stored_net:Net", "train": "points/*/*.npy", "dev_fraction": 0.4}},
+    "training": {"max_epochs": 1, "batch_size": 4, "optimizer": {"lr": 0.05}},
+    "parallel": {"replicas": 1, "partitions": 1},
+}
+# It is part of the fixture, and has a frozen base and a counter.
+NET = """import numpy as np
+import torch
+
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+        self.base, self.steps = torch.nn.Parameter(torch.rand(4) + 1, False), 0
+
+    def forward(self, rows):
+        return super().forward(rows * self.base * (1 + self.steps / 10))
+
+    def dataset(self, files, train):
+        return [(row, int(file.parent.name == "far")) for file in files for row in torch.from_numpy(np.load(file))]
+
+    def step(self, batch):
+        return {"loss": torch.nn.functional.cross_entropy(self(batch[0]), batch[1], reduction="none")}
+
+    def after_step(self, step):
+        self.steps += 1
+
+    def predict(self, batch):
+        return {"far": self(batch[0]).softmax(dim=1)[:, 1]}
+"""
 UNFINISHED = ["seed=2"]
 
 
@@ -50,12 +88,17 @@ def probabilities(model, file, task=None):
 
 def outputs():
     """What the models in the working directory predict."""
-    return {
+    found = {
         "champion": probabilities("table.yaml", "table.csv"),
         "version 2": probabilities("table.yaml@2", "table.csv"),
         "text": probabilities("text-model", "intents.csv", "intent"),
         "module": shardfit.FeedForward.load("module", network).predict(POINTS[:5]),
     }
+    # Format 1 had neither.
+    if Path("torch.yaml").exists():
+        found["torch"] = shardfit.load("torch.yaml").predict("points/far/a.npy").far.to_numpy()[:5]
+        found["ensemble"] = probabilities("ensemble-model", "table.csv")
+    return found
 
 
 def tags():
@@ -77,11 +120,21 @@ def write_fixture(scratch):
         shardfit.FeedForward.builder(network).set_train_data(POINTS, (POINTS[:, 0] > 0).astype(int)).set_num_epoch(1)
     )
     builder.set_workers("inline").set_store(scratch).build().save("module")
+    write_newer_models(scratch)
     # These remember files by their paths on this machine.
     shutil.rmtree("store/table/hashes", ignore_errors=True)
     expected = outputs() | {"finished": probabilities(finished(config, scratch), "table.csv")}
     Path("expected.json").write_text(json.dumps({name: each.tolist() for name, each in expected.items()}))
     Path("expected.conll").write_text(tags())
+
+
+def write_newer_models(scratch):
+    shutil.copytree(shardfit.train(ENSEMBLE_JOB | {"store": scratch}).model, "ensemble-model")
+    write_points(Path("points"), ["a"], rows=24)
+    Path("stored_net.py").write_text(NET)
+    assert shardfit.retrain(write_config(TORCH_JOB, Path("torch.yaml"))).version == 1
+    for litter in ("store/torch/hashes", "__pycache__"):
+        shutil.rmtree(litter, ignore_errors=True)
 
 
 def finished(config, scratch):

@@ -1,14 +1,22 @@
 """Retraining a task of type torch."""
 
+import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
-from own_modules import job_for, write_points
+import torch
+from own_modules import Points, job_for, write_points
+from samples import write_config
 
 import shardfit
+from shardfit.learning.modules.items import Items
+from shardfit.storage.fs.store import Store
 from shardfit.storage.items.files import StoredFile
 from shardfit.storage.items.holdout import held_out_files
+from shardfit.storage.models.dev_values import read_dev_values
+from shardfit.storage.registry.leftovers import collect_leftovers
 
 pytestmark = pytest.mark.usefixtures("prefect_url")
 
@@ -77,6 +85,54 @@ def test_another_network_is_judged_by_the_champions_stored_scores(tmp_path):
     )
     with pytest.raises(shardfit.InputError, match="do not fit what nightly:Net builds now"):
         shardfit.load(job)
+
+
+def test_stored_dev_values_count_on_the_items_that_are_left_and_a_rollback_works(tmp_path, cli, monkeypatch):
+    files, dev = write_points(tmp_path / "train", ["a"], 32), write_points(tmp_path / "dev", "abc", 8, seed=1)
+    (tmp_path / "rolled.py").write_text("from own_modules import Points\nclass Net(Points): pass")
+    job = job_for(tmp_path, "rolled:Net", files, dev=str(dev)) | {"parallel": {"replicas": 1}}
+    job["training"] = {"max_epochs": 1, "batch_size": 8, "optimizer": {"lr": 0.02}}
+    config, scored, calls = write_config(job, tmp_path / "own.yaml"), Items.scored, []
+    first, champion = shardfit.retrain(config), shardfit.load(config)
+    before = champion.predict(files)
+
+    def losses():
+        batch = torch.utils.data.default_collate(Points().dataset(sorted(tmp_path.glob("dev/*/*.npy")), False))
+        return champion.module.step(batch)["loss"].detach()
+
+    torch.testing.assert_close(torch.cat([each["loss"] for each in read_dev_values(Store(first.model))[1]]), losses())
+    monkeypatch.setattr(Items, "scored", lambda *given: calls.append(len(given[0])) or scored(*given))
+    assert shardfit.retrain(config, ["training.max_epochs=2"]).version == 2
+    # Two epochs, and then the challenger, the champion and untrained weights.
+    assert calls.count(48) == 2 + 3
+    assert not shardfit.load(config).predict(files).equals(before) and cli("rollback", config)[0] == 0
+    assert shardfit.load(config).predict(files).equals(before)
+    (tmp_path / "dev/far/b.npy").unlink()
+    with (tmp_path / "rolled.py").open("a") as source:
+        source.write("\nNet.__init__ = lambda self: Points.__init__(self, 3)")
+    reason = shardfit.retrain(config).reason
+    assert f"the champion's {losses().mean():.4f}" in reason and "paired standard error" in reason
+    assert "stored dev scores count, on the same items" in reason
+
+
+def test_a_new_base_counts_in_a_warm_start_and_an_unused_one_goes(train, tmp_path):
+    base = "def __init__(self, base): super().__init__(); self.layers[0].requires_grad_(False).bias.fill_(base)"
+    (tmp_path / "based.py").write_text(f"from own_modules import Points\nclass Net(Points):\n    {base}")
+    job = job_for(tmp_path, "based:Net", write_points(tmp_path, ["a"], 8), options={"base": 1}, dev_fraction=0)
+    first, home = train(job, "training.max_epochs=1"), tmp_path / "store" / "own"
+    (old_data,), (old_base,) = home.glob("prepared/*"), home.glob("frozen/*")
+    job["tasks"]["main"]["options"]["base"] = 2
+    second = train(job, f"model.init_from={first.model}", "training={max_epochs: 1, optimizer: {lr: 1.0e-9}}")
+    maker = sys.modules["based"].Net
+    old, new = (shardfit.load(each.model, module=maker).module.layers for each in (first, second))
+    assert (new[0].bias == 2).all() and torch.allclose(new[2].weight, old[2].weight)
+    for each in home.glob("frozen/*"):
+        os.utime(each, (0, 0))
+    for unwanted in (old_data, home / "runs" / first.run):
+        assert not collect_leftovers(Store(str(home)), 10) and old_base.exists()
+        shutil.rmtree(unwanted)
+    collect_leftovers(Store(str(home)), 10)
+    assert not old_base.exists() and len(list(home.glob("frozen/*"))) == 1
 
 
 def test_a_worse_network_does_not_win_by_another_loss(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 from own_modules import job_for, write_points
-from samples import log_entries
+from samples import log_entries, settings_for
 
 import shardfit
 
@@ -12,6 +12,10 @@ from torch.nn import functional as F
 from own_modules import Noise, Points
 class Own(Noise):
     def __getitem__(self, row): return self.rows[row][0] + np.random.default_rng().random(), self.rows[row][1]
+class Counted(Noise):
+    loads = 0
+    def __getitem__(self, row): self.loads += 1; return self.rows[row][0] * (self.loads < 999), self.rows[row][1]
+WORDS, stack = {}, torch.utils.data.default_collate
 class Net(Points):
     """
 DATASET = "def dataset(self, files, train):"
@@ -38,7 +42,7 @@ DATASET = "def dataset(self, files, train):"
             "def optimizer(self): return torch.optim.SGD(self.layers[0].parameters())",
             "none has 'layers.2.weight'",
         ),
-        ("def __init__(self): super().__init__(); self.names = list({'a', 'b'})", "line 8 takes the order of a set"),
+        ("def __init__(self): super().__init__(); self.names = list({'a', 'b'})", "line 12 takes the order of a set"),
         (
             f"{DATASET} rows = super().dataset(files, train); train and np.random.shuffle(rows); return rows",
             "shuffled or drawn differently",
@@ -53,6 +57,19 @@ DATASET = "def dataset(self, files, train):"
             r"as rate\(self, step, steps\)",
         ),
         ("def after_step(self, step): self.layers[0].requires_grad_(step < 2)", "froze or unfroze"),
+        (f"{DATASET} return Counted(super().dataset(files, train), train)", r"changes dataset\.loads"),
+        ("n = 0\n    def collate(self, items): self.n += 1; return stack(items)", r"batch changes self\.n"),
+        (
+            "def collate(self, items): WORDS[len(WORDS)] = 1; return [*stack(items), torch.tensor(len(WORDS))]",
+            "on what was loaded before",
+        ),
+        ("def collate(self, items): x, y = stack(items); return [x, y, self.layers(x).detach()]", "on the weights"),
+        (
+            "def __init__(self): super().__init__(); self.mean = torch.nn.Parameter(torch.zeros(4), False)\n"
+            "    def after_step(self, step): self.mean += 1\n"
+            "    def collate(self, items): x, y = stack(items); return [x + self.mean, y]",
+            "A step changes what collate returns",
+        ),
     ],
 )
 def test_a_module(train, tmp_path, method, message):
@@ -77,6 +94,11 @@ def test_a_setting(tmp_path, setting, message):
     with pytest.raises(shardfit.InputError, match=message) as refusal:
         shardfit.load_config(job_for(tmp_path, "own_modules:Points", "*.npy"), [setting])
     assert "hunter2" not in str(refusal.value)
+
+
+def test_loaders_without_type_torch():
+    with pytest.raises(shardfit.InputError, match="loaders is 2, but it does nothing"):
+        shardfit.load_config(settings_for("a.csv"), ["compute.loaders=2"])
 
 
 def test_a_file_that_changes_during_the_run_stops_it(train, tmp_path):

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -10,12 +11,14 @@ import fsspec
 import numpy as np
 import pytest
 import torch
-from own_modules import Noisy, Points, Studious, Tagger, job_for, trained, write_points
+from own_modules import Decaying, Masked, Noisy, Points, Studious, Tagger, job_for, trained, write_points
 from samples import log_entries, said
 
 import shardfit
+from shardfit.flows.runtime.progress import EpochDone, listening
 from shardfit.learning.modules.loader import loaded_ahead
 from shardfit.learning.modules.source import ModuleClass
+from shardfit.learning.modules.spares import Spares
 from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.runtime.trees import pack_tree, unpack_tree
 
@@ -165,3 +168,53 @@ def test_what_a_module_keeps_beside_its_gradients_goes_on(train, tmp_path):
     assert (model.module.levels, model.module.draws) == ([0, 1], np.random.default_rng(0).random(2).tolist())
     expected = model.module.layers(torch.from_numpy(np.load(tmp_path / "far/a.npy"))).softmax(1)[:, 1]
     np.testing.assert_allclose(model.predict(tmp_path / "far/a.npy").far, expected.detach(), rtol=1e-5)
+
+
+def test_a_collate_that_reads_the_module_gives_the_same_weights_without_loaders(train, tmp_path):
+    job = job_for(tmp_path, "own_modules:Annealed", write_points(tmp_path, ["a"], rows=32), dev_fraction=0.4)
+    job["training"] = {"max_epochs": 1, "batch_size": 4}
+    own, ahead = (train(job, f"compute.loaders={each}", f"store={tmp_path / str(each)}") for each in (0, 2))
+    assert (own.weights_sha256, own.metrics) == (ahead.weights_sha256, ahead.metrics)
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        "{sync: allreduce}",
+        "{sync: diloco, compression: int8, partitions: 3}",
+        *(pytest.param(f"{{sync: {each}}}", marks=pytest.mark.thorough) for each in ("average", "elastic", "async")),
+    ],
+)
+def test_buffers_may_hold_minus_infinity(train, tmp_path, parallel):
+    job = job_for(tmp_path, "own_modules:Masked", write_points(tmp_path, ["a"], rows=32), dev_fraction=0)
+    module = trained(train(job, f"parallel={parallel}"), Masked)
+    assert torch.equal(module.mask, Masked().mask) and module.most.tolist() == [7, -torch.inf]
+
+
+def test_an_optimizers_own_counter_goes_on_through_rounds(train, tmp_path):
+    job = job_for(tmp_path, "own_modules:Decaying", write_points(tmp_path, ["a"], rows=8), dev_fraction=0)
+    result = train(job, "parallel.replicas=1", "training.max_epochs=3")
+    plain = ModuleClass.of(shardfit.load_config(job)).build().module
+    optimizer, items = plain.optimizer(), plain.dataset(sorted(tmp_path.glob("*/a.npy")), True)
+    for _ in range(3):
+        plain.zero_grad()
+        plain.step(torch.utils.data.default_collate(items))["loss"].mean().backward()
+        optimizer.step()
+    torch.testing.assert_close(trained(result, Decaying).state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("hides", [False, True])
+def test_a_worker_keeps_a_module_only_while_it_is_as_built(train, tmp_path, monkeypatch, hides):
+    files = write_points(tmp_path, ["a"], rows=20)
+    job, counts = job_for(tmp_path, "own_modules:Costly", files, options={"hides": hides}), []
+    job["training"]["max_epochs"] = 3
+
+    def note(event):
+        if isinstance(event, EpochDone):
+            counts.append(sys.modules["own_modules"].Costly.builds)
+
+    with listening(note):
+        kept = shardfit.train(job)
+    assert (counts[0] < counts[-1]) == hides
+    monkeypatch.setattr(Spares, "take", lambda self, build, device: build())
+    assert train(job, f"store={tmp_path / 'other'}").weights_sha256 == kept.weights_sha256

@@ -21,7 +21,8 @@ def expected(request, tmp_path, monkeypatch):
 
 
 def test_stored_models_predict_as_they_did(expected):
-    for name, found in outputs().items():
+    assert (predicted := outputs()).keys() == expected.keys() - {"finished"}
+    for name, found in predicted.items():
         np.testing.assert_allclose(found, expected[name], atol=1e-5, err_msg=name)
     assert tags() == Path("expected.conll").read_text()
 
@@ -40,6 +41,15 @@ def test_a_stored_registry_goes_on(expected, cli, tmp_path):
     assert cli("report", f"{config}@2")[0] == cli("rollback", config, "--to", 2)[0] == 0
     np.testing.assert_allclose(probabilities(config, config.with_suffix(".csv")), expected["version 2"], atol=1e-5)
     assert shardfit.retrain(config, ["seed=3"], ignore_champion=True).version == 3
+
+
+@pytest.mark.usefixtures("prefect_url")
+def test_a_stored_champion_of_type_torch_is_judged_by_its_dev_values(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "v2", tmp_path / "copy"))
+    source = Path("stored_net.py")
+    source.write_text(source.read_text().replace("(4, 2)", "(4, 3)"))
+    reason = shardfit.retrain("torch.yaml").reason
+    assert "stored dev scores count, on the same items" in reason and "paired standard error" in reason
 
 
 @pytest.mark.parametrize(

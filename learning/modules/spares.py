@@ -1,0 +1,82 @@
+"""Built modules that a worker keeps between jobs, since building one may load a large model."""
+
+import hashlib
+import io
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.state import checksum
+from shardfit.learning.sync.partitions import load_named, saved_buffers, trainable
+
+
+class Spares:
+    """A module is used again only if it is provably as it was built, so the weights cannot depend on the worker."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._spares = most, list[_Spare]()
+
+    def take(self, build: Callable[[], ModuleLearner], device: torch.device) -> ModuleLearner:
+        """Its trainable parameters may hold any values. It is free again once the learner is dropped."""
+        for spare in [each for each in self._spares if each.is_free]:
+            if spare.device == device and (learner := spare.renewed()):
+                return learner
+            self._spares.remove(spare)
+        learner = build().to(device)
+        if (spare := _Spare(learner, device)).mark:
+            self._spares = [*self._spares, spare][-self._most :]
+        return learner
+
+
+class _Spare:
+    def __init__(self, learner: ModuleLearner, device: torch.device) -> None:
+        self._module, self._user, self.device = learner.module, weakref.ref(learner), device
+        self._modes = [(layer, layer.training) for layer in self._module.modules()]
+        self._buffers = {name: each.detach().clone() for name, each in saved_buffers(self._module).items()}
+        self.mark = self._marked()
+
+    @property
+    def is_free(self) -> bool:
+        return self._user() is None
+
+    def renewed(self) -> ModuleLearner | None:
+        self._module.zero_grad()
+        for layer, mode in self._modes:
+            layer.training = mode
+        if self._marked() != self.mark:
+            return None
+        load_named(self._module, self._buffers)
+        self._user = weakref.ref(learner := ModuleLearner(self._module))
+        return learner
+
+    def _marked(self) -> bytes | None:
+        """A hash of all that the module refers to, with its closures and any library's objects."""
+        content, flat = io.BytesIO(), [*trainable(self._module), *saved_buffers(self._module).values()]
+        try:
+            _Marker(content, set(map(id, flat))).dump(self._module)
+        except Exception as error:  # noqa: BLE001 - the user's objects may raise anything
+            logging.getLogger(__name__).debug("The module is built for each job, as it cannot be pickled: %r", error)
+            return None
+        return hashlib.sha256(content.getbuffer()).digest()
+
+
+class _Marker(cloudpickle.Pickler):  # type: ignore[misc]
+    """The values of the tensors in `overwritten` do not count."""
+
+    def __init__(self, file: io.BytesIO, overwritten: set[int]) -> None:
+        super().__init__(file)
+        self._overwritten = overwritten
+
+    def reducer_override(self, thing: Any) -> Any:
+        if not isinstance(thing, Tensor):
+            return super().reducer_override(thing)
+        hooks = [len(each or ()) for each in (thing._backward_hooks, thing._post_accumulate_grad_hooks)]
+        layout = None if thing.is_sparse else (thing.shape, thing.stride(), thing.data_ptr())
+        values = None if id(thing) in self._overwritten else checksum(thing)
+        return list, ([str(thing.dtype), layout, thing.requires_grad, hooks, vars(thing), values],)
