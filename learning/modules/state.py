@@ -146,8 +146,8 @@ def numbers_in(thing: Any, name: str, seen: set[int]) -> Iterator[tuple[str, flo
     """The attributes of a dataset that are numbers, and those of its parts, such as its transforms."""
     if isinstance(thing, int | float):
         yield name, thing
-    # A library's Subset or Compose may hold the user's objects.
-    elif id(thing) not in seen and (_may_hold_state(thing) or type(thing).__module__.startswith("torch")):
+    # A library's Subset or Compose may hold the user's objects, as the builder's Arrays do.
+    elif id(thing) not in seen and (_may_hold_state(thing) or type(thing).__module__.startswith(("torch", "shardfit"))):
         seen.add(id(thing))
         holder = thing if isinstance(thing, dict | list | tuple) else getattr(thing, "__dict__", {})
         for key, each in islice(holder.items() if isinstance(holder, dict) else enumerate(holder), _MOST_PARTS):

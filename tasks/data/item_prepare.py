@@ -163,4 +163,5 @@ def _notices(files: Splits, *, by_items: bool) -> Iterator[str]:
     trained = {each.sha256 for each in files["train"]}
     for split in ("test",) if by_items else ("dev", "test"):
         if copied := [each.name for each in files.get(split, ()) if each.sha256 in trained]:
-            yield f"train has the same content as {listed(copied, 3)}, so the {split} scores flatter the model."
+            names = split if len(copied) == len(files[split]) else listed(copied, 3)
+            yield f"train has the same content as {names}, so the {split} scores flatter the model."

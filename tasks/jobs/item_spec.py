@@ -22,7 +22,6 @@ from shardfit.learning.networks.learner import Learner
 from shardfit.learning.sync.partitions import load_named, saved_buffers
 from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.replica import Objective, Replica
-from shardfit.storage.fs.blocks import Block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.items.copies import LocalCopies
 from shardfit.storage.items.data import ItemData

@@ -101,7 +101,7 @@ def test_amounts_with_a_batch_split_as_mxnet_splits_it(tmp_path):
     logger.addFilter(lambda record: lines.append(record.getMessage()))
     model = model.set_logger(logger).build()
     predicted = model.predict(INPUTS)[:, 0]
-    assert "batch size 3+3+3+1" in lines[2] and lines[-1].startswith("epoch 1  loss") and "eval mae" in lines[-1]
+    assert "batch size 3+3+3+1" in lines[3] and lines[-1].startswith("epoch 1  loss") and "eval mae" in lines[-1]
     assert [each["examples"] for each in log_entries(tmp_path, "round")] == [{"main": 70}] * 2
     assert model.history[1]["mae"] == pytest.approx(sklearn.mean_absolute_error(targets, predicted), rel=1e-5)
     assert model.history[1]["mse"] == pytest.approx(sklearn.mean_squared_error(targets, predicted), rel=1e-5)

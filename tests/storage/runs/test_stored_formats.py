@@ -21,7 +21,8 @@ def expected(request, tmp_path, monkeypatch):
 
 
 def test_stored_models_predict_as_they_did(expected):
-    assert (predicted := outputs()).keys() == expected.keys() - {"finished"}
+    predicted = outputs()
+    assert predicted.keys() == expected.keys() - {"finished"}
     for name, found in predicted.items():
         np.testing.assert_allclose(found, expected[name], atol=1e-5, err_msg=name)
     assert tags() == Path("expected.conll").read_text()
