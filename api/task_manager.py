@@ -26,11 +26,11 @@ from shardfit.storage.datasets.prepared import locate_prepared
 from shardfit.storage.fs.store import Store
 from shardfit.storage.items.data import ItemData, locate_items
 from shardfit.storage.items.files import ItemFiles
+from shardfit.storage.items.makers import NamedModule
 from shardfit.storage.runs.traffic import Traffic, round_traffic
 from shardfit.tasks.data.item_prepare import PrepareItemsJob, prepare_items
 from shardfit.tasks.data.prepare import PrepareJob, prepare, read_training_rows
 from shardfit.tasks.jobs.item_spec import ItemSpec
-from shardfit.tasks.jobs.module_makers import NamedModule
 from shardfit.tasks.jobs.run_spec import NetworkSpec, RunSpec
 from shardfit.tasks.jobs.runner import run_job
 

@@ -17,9 +17,9 @@ from shardfit.flows.training.recipes import SuppliedConfig
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.sync.partitions import saved_buffers
 from shardfit.storage.items.files import ItemFiles
+from shardfit.storage.items.makers import GivenModule
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
-from shardfit.tasks.jobs.module_makers import GivenModule
 from shardfit.terminal import show_notice, show_status
 
 

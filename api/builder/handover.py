@@ -19,9 +19,9 @@ from shardfit.learning.sync.partitions import load_named
 from shardfit.storage.datasets.array_data import FILE_BYTES, StoredArrays, store_arrays
 from shardfit.storage.datasets.arrays import Arrays
 from shardfit.storage.fs.store import Store
+from shardfit.storage.items.makers import GivenModule
 from shardfit.storage.models.frozen import keep_block
 from shardfit.storage.models.model_folder import Usage
-from shardfit.tasks.jobs.module_makers import GivenModule
 
 _TRIAL_ROWS = 4
 

@@ -14,12 +14,12 @@ from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.fs.store import Store
 from shardfit.storage.items.data import ItemData, locate_items
 from shardfit.storage.items.files import ItemFiles
+from shardfit.storage.items.makers import ModuleMaker, NamedModule
 from shardfit.storage.models.frozen import holds_frozen
 from shardfit.storage.runs.run import Run, open_run
 from shardfit.tasks.data.item_prepare import PrepareItemsJob
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.item_spec import ItemSpec
-from shardfit.tasks.jobs.module_makers import ModuleMaker, NamedModule
 from shardfit.tasks.steps import prepare_items_step
 
 

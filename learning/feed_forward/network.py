@@ -165,7 +165,8 @@ class Supervised(ModuleLearner):
         goal, targets = self._goal, self._goal.shaped(outputs, targets.to(outputs.device))
         loss, labels, count = goal.measure(outputs, targets)
         outputs, targets, labels = outputs.cpu(), targets.cpu(), labels.cpu()
-        means = dict.fromkeys(("loss", *goal.metrics), (0.0, 0)) | {"loss": (loss, count)}
+        means: dict[str, tuple[Tensor | float, int]] = dict.fromkeys(("loss", *goal.metrics), (0.0, 0))
+        means["loss"] = loss, count
         with blaming("set_eval_metric has a function that failed", _ONE_NUMBER):
             means |= {
                 name: (metric(outputs, labels), int((labels >= 0).sum()))

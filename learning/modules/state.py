@@ -136,6 +136,8 @@ def snapshot(thing: Any, copies: dict[int, Any]) -> Any:
         return thing
     # A parametrized module refuses to be copied.
     own = copies[id(thing)] = object.__new__(type(thing)) if isinstance(thing, nn.Module) else copy.copy(thing)
+    source: Any
+    target: Any
     source, target = (each if isinstance(each, dict | list) else vars(each) for each in (thing, own))
     for key in list(source) if isinstance(source, dict) else range(len(source)):
         target[key] = snapshot(source[key], copies)

@@ -17,12 +17,11 @@ from shardfit.learning.modules.source import ModuleClass
 from shardfit.serving.module_model import ModuleAddress, origin_of
 from shardfit.storage.items.copies import LocalCopies
 from shardfit.storage.items.data import ItemData, Selection
+from shardfit.storage.items.makers import ModuleMaker, untrained
 from shardfit.storage.items.overlap import Overlap
 from shardfit.storage.models.dev_values import read_dev_values
 from shardfit.storage.models.model_folder import read_description
 from shardfit.storage.models.own_module import load_own_module
-from shardfit.tasks.jobs.item_spec import untrained
-from shardfit.tasks.jobs.module_makers import ModuleMaker
 
 MOST_CHECKED_ITEMS = 20_000
 SAME_LOSS = 1e-3

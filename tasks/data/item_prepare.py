@@ -20,8 +20,8 @@ from shardfit.storage.items.copies import LocalCopies
 from shardfit.storage.items.data import ItemData, ItemIndex, Selection
 from shardfit.storage.items.files import StoredFile
 from shardfit.storage.items.holdout import FEWEST_FILES, groups_of, held_out_files, held_out_items
+from shardfit.storage.items.makers import ModuleMaker
 from shardfit.storage.models.frozen import write_frozen
-from shardfit.tasks.jobs.module_makers import ModuleMaker
 
 # Each is loaded once, and takes 9 bytes.
 _MOST_KEYED_ITEMS = 20_000_000

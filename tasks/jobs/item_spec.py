@@ -9,7 +9,6 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.learning.batching.planning import Round, Shard
 from shardfit.learning.metrics.tallies import Tally
@@ -25,9 +24,8 @@ from shardfit.learning.training.replica import Objective, Replica
 from shardfit.storage.fs.store import Store
 from shardfit.storage.items.copies import LocalCopies
 from shardfit.storage.items.data import ItemData
-from shardfit.storage.models.frozen import restore_frozen
+from shardfit.storage.items.makers import ModuleMaker, untrained
 from shardfit.storage.models.own_module import inherit_weights
-from shardfit.tasks.jobs.module_makers import ModuleMaker
 from shardfit.tasks.jobs.run_spec import RunSpec
 
 
@@ -45,13 +43,6 @@ class _Opened:
 
 
 _opened: list[_Opened] = []
-
-
-def untrained(maker: ModuleMaker, config: Config, data: ItemData, copies: LocalCopies) -> ModuleLearner:
-    copies.paths(data.depends())
-    learner = maker.build()
-    restore_frozen(learner.module, data.record.frozen, Store(config.store) / config.name)
-    return learner
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ from shardfit.storage.fs.blocks import Block, read_block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.items.copies import LocalCopies
 from shardfit.storage.items.data import ItemData
+from shardfit.storage.models.frozen import restore_frozen
 from shardfit.storage.models.model_folder import StoredClass, Usage, save_module
 from shardfit.storage.models.own_module import save_own_module
 
@@ -119,5 +120,13 @@ class GivenModule:
 
 
 ModuleMaker = NamedModule | GivenModule
+
+
+def untrained(maker: ModuleMaker, config: Config, data: ItemData, copies: LocalCopies) -> ModuleLearner:
+    copies.paths(data.depends())
+    learner = maker.build()
+    restore_frozen(learner.module, data.record.frozen, Store(config.store) / config.name)
+    return learner
+
 
 _read_weights = lru_cache(maxsize=1)(read_block)
