@@ -23,12 +23,12 @@ class Spares:
         self._most, self._spares = most, list[_Spare]()
 
     def take(self, build: Callable[[], ModuleLearner], device: torch.device) -> ModuleLearner:
-        """Its trainable parameters may hold any values. It is free again once the learner is dropped."""
+        """In evaluation mode, with any values in its trainable parameters. It is free again once the learner is dropped."""
         for spare in [each for each in self._spares if each.is_free]:
             if spare.device == device and (learner := spare.renewed()):
                 return learner
             self._spares.remove(spare)
-        learner = build().to(device)
+        learner = build().to(device).eval()
         if (spare := _Spare(learner, device)).mark:
             self._spares = [*self._spares, spare][-self._most :]
         return learner
@@ -37,7 +37,6 @@ class Spares:
 class _Spare:
     def __init__(self, learner: ModuleLearner, device: torch.device) -> None:
         self._module, self._user, self.device = learner.module, weakref.ref(learner), device
-        self._modes = [(layer, layer.training) for layer in self._module.modules()]
         self._buffers = {name: each.detach().clone() for name, each in saved_buffers(self._module).items()}
         self.mark = self._marked()
 
@@ -46,13 +45,11 @@ class _Spare:
         return self._user() is None
 
     def renewed(self) -> ModuleLearner | None:
-        self._module.zero_grad()
-        for layer, mode in self._modes:
-            layer.training = mode
+        (learner := ModuleLearner(self._module).eval()).zero_grad()
         if self._marked() != self.mark:
             return None
         load_named(self._module, self._buffers)
-        self._user = weakref.ref(learner := ModuleLearner(self._module))
+        self._user = weakref.ref(learner)
         return learner
 
     def _marked(self) -> bytes | None:

@@ -225,5 +225,9 @@ class Costly(Points):
         type(self).builds += 1
         self.norm, self.steps = nn.BatchNorm1d(4), itertools.count(1) if hides else None
 
+    def train(self, mode=True):
+        self.kernels = "training" if mode else "inference"
+        return super().train(mode)
+
     def step(self, batch):
         return super().step([self.norm(batch[0]) * (next(self.steps) if self.steps else 1), batch[1]])
