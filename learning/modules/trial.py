@@ -67,10 +67,13 @@ def check_items(learner: ModuleLearner, *splits: Items) -> None:
 
 def check_loading_keeps_nothing(learner: ModuleLearner, whole: Items, build: Callable[[], ModuleLearner]) -> None:
     """A fresh twin of the module must give the same batch, though it has other weights and loads in another order."""
-    twin, items = build().train(), whole.sample(_COMPARED_ITEMS)
+    twin, items = build(), whole.sample(_COMPARED_ITEMS)
+    for each in (learner, twin):
+        # Changes count from here, since the module's own train() may set an attribute.
+        each.train().load_changed_state({})
     twins = Items(twin.dataset(whole.files, train=True), whole.files).sample(_COMPARED_ITEMS)
     loaded = [items.load([place], place)[0] for place in range(len(items))]
-    keys, batch = list(map(key_of, loaded)), key_of(items.batch(learner.train(), range(len(items)), 0))
+    keys, batch = list(map(key_of, loaded)), key_of(items.batch(learner, range(len(items)), 0))
     for parameter in trainable(twin):
         parameter.detach().add_(1)
     # Where words or classes are numbered as they come, the highest number would now be the lowest.
