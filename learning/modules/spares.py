@@ -23,7 +23,7 @@ class Spares:
         self._most, self._spares = most, list[_Spare]()
 
     def take(self, build: Callable[[], ModuleLearner], device: torch.device) -> ModuleLearner:
-        """In evaluation mode, with any values in its trainable parameters. It is free again once the learner is dropped."""
+        """In evaluation mode, with any values in its trainable parameters. It is free once the learner is dropped."""
         for spare in [each for each in self._spares if each.is_free]:
             if spare.device == device and (learner := spare.renewed()):
                 return learner
