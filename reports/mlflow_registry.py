@@ -102,7 +102,8 @@ class _Mirror:
                     "would give it rows. Its runs are logged."
                 )
             return {}
-        facts = {"version": number, "decision": decision.outcome, "reason": redacted(decision.reason)[:_LONGEST_TAG]}
+        facts: dict[str, Any] = {"version": number, "decision": decision.outcome}
+        facts["reason"] = redacted(decision.reason)[:_LONGEST_TAG]
         facts |= {"folder": decision.folder, "weights_sha256": decision.weights_sha256}
         place = f"version-{decision.folder}"
         with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
@@ -114,9 +115,7 @@ class _Mirror:
             client.log_artifacts(run, str(folder), place)
         if not self._model(client):
             client.create_registered_model(self._name)
-        source, tags = (
-            f"{client.get_run(run).info.artifact_uri}/{place}",
-            {f"shardfit.{k}": v for k, v in facts.items()},
-        )
+        source = f"{client.get_run(run).info.artifact_uri}/{place}"
+        tags = {f"shardfit.{key}": value for key, value in facts.items()}
         # It comes last and in one call, so a version that exists there is whole.
         return {number: str(client.create_model_version(self._name, source, run, tags).version)}

@@ -53,9 +53,8 @@ class Scores:
                 if self.kind_of(each) == kind and each.number in places
             ]
             if within := [(place, self.sign * score) for place, score in own if score >= floor]:
-                axes.scatter(
-                    *zip(*within, strict=True), color=colour, s=50 if kind == "best" else 20, label=kind, zorder=3
-                )
+                across, up = zip(*within, strict=True)
+                axes.scatter(across, up, color=colour, s=50 if kind == "best" else 20, label=kind, zorder=3)
             if beyond := [place for place, score in own if score < floor]:
                 axes.scatter(
                     beyond, [self.sign * floor] * len(beyond), color=colour, s=20, marker="v" if self.sign > 0 else "^"

@@ -43,7 +43,9 @@ class ColumnType:
             values = list(map(_plain, values))
             kinds = set(map(type, values))
         self._kinds |= kinds - {type(None)}
-        own = {kind: [each for each in values if type(each) is kind] for kind in kinds & {int, str, datetime, Decimal}}
+        own: dict[type, list[Any]] = {
+            kind: [each for each in values if type(each) is kind] for kind in kinds & {int, str, datetime, Decimal}
+        }
         self.nulls += values.count(None)
         if integers := own.get(int):
             self._integers = [pick([*self._integers, *integers]) for pick in (min, max)]
