@@ -1,7 +1,7 @@
 """The settings for reading a task's files."""
 
 import zoneinfo
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
@@ -10,6 +10,7 @@ from shardfit.configs.section import Section, Word, Words
 TableFormat = Literal["csv", "tsv", "parquet", "jsonl", "xlsx", "xls", "ods"]
 DateOrder = Literal["day_first", "month_first", "year_first"]
 SentenceFormat = Literal["conll", "conllu", "lines"]
+_Sign = Annotated[str, Field(min_length=1)]
 
 # They describe a table, and so are not handed on to a file of plain lines.
 TABLE_KEYS = {"delimiter", "quotes", "columns", "skip_lines", "sheet", "duplicates"}
@@ -68,8 +69,8 @@ class ReadConfig(Section):
     labels: dict[Word, Word] = Field(
         {}, description='Labels to read as others, such as {">50K.": ">50K"}, in every file of the task.'
     )
-    label_separator: str = Field(
-        ",", min_length=1, description="What stands between the labels in a cell of a multilabel task."
+    label_separator: _Sign | Annotated[tuple[_Sign, ...], Field(min_length=1)] = Field(
+        ",", description="What stands between the labels in a cell of a multilabel task, or a list of such signs."
     )
     missing: Words = Field(
         (),
@@ -79,6 +80,10 @@ class ReadConfig(Section):
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
+
+    @property
+    def label_separators(self) -> tuple[str, ...]:
+        return (self.label_separator,) if isinstance(self.label_separator, str) else self.label_separator
 
     def idle_setting(self, *, is_sentences: bool) -> str | None:
         """What to say, if a key is set that the files' format has no use for."""

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from shardfit.core.locations import redacted
 from shardfit.storage.datasets.spill import TableSpill
 from shardfit.storage.formats.readers import WORKBOOKS, format_of
 from shardfit.storage.fs.filesystems import open_filesystem, patiently
-from shardfit.storage.fs.permissions import taking_the_place_of
+from shardfit.storage.fs.permissions import behind_own_links, taking_the_place_of
 from shardfit.storage.fs.sources import compression_of, find_sources
 from shardfit.storage.fs.store import whole_file
 
@@ -110,9 +111,9 @@ def _common_field(fields: Iterable[pa.Field]) -> pa.Field:
 @contextmanager
 def output_file(url: str) -> Iterator[IO[bytes]]:
     """A file that appears at the URL once it is complete, compressed if its extension says so."""
-    if Path(url).exists() and not Path(url).is_file():
-        raise InputError(f"The output {url} is a folder or a device. Name a file.")
     try:
+        if Path(url).exists() and not Path(url).is_file():
+            raise InputError(f"The output {url} is a folder or a device. Name a file.")
         with _draft_of(url) as draft, LocalFileSystem().open(draft, "wb", compression=compression_of(url)) as file:
             yield file
     except OSError as error:
@@ -123,7 +124,8 @@ def output_file(url: str) -> Iterator[IO[bytes]]:
 def _draft_of(url: str) -> Iterator[Path]:
     filesystem, path = open_filesystem(url)
     if isinstance(filesystem, LocalFileSystem):
-        with whole_file(Path(path)) as draft, taking_the_place_of(Path(path), draft):
+        real = behind_own_links(Path(path))
+        with whole_file(real) as draft, taking_the_place_of(real, draft):
             yield draft
     else:
         with tempfile.TemporaryDirectory(prefix="shardfit-") as folder:
@@ -141,7 +143,7 @@ def refuse_to_overwrite(output: str, data: str) -> None:
     filesystem, path = open_filesystem(output)
     for source in find_sources([data], "input"):
         if isinstance(filesystem, LocalFileSystem):
-            same = Path(path).resolve() == Path(source.path).resolve()
+            same = os.path.realpath(path) == os.path.realpath(source.path)
         else:
             same = path == source.path
         if same:

@@ -56,6 +56,8 @@ class DateColumn(Record):
     first_year: int = USUAL_FIRST_YEAR
     # On whose clock the parts are read, or NO_ZONE if training named none. Unset, it is any clock that is written.
     zone: str | None = None
+    # Whether it had days such as 31-01-24. Older models do not say.
+    met_three_pairs: bool = True
 
     @property
     def parts(self) -> list[str]:
@@ -80,6 +82,8 @@ class Readings(Record):
 
     booleans: tuple[str, ...] = ()
     dates: tuple[DateColumn, ...] = ()
+    # The order of dates such as 01.02.2024. Unset, training had both.
+    dotted: DateOrder | None = "day_first"
     durations: tuple[str, ...] = ()
     # The decimal mark of the columns that have no entry in `forms`. Unset, each file must show it.
     decimal: Mark | None = None

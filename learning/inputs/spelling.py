@@ -38,6 +38,13 @@ def composed(text: pa.Array) -> pa.Array:
     return _rewritten(text, pc.invert(is_ascii), lambda each: unicodedata.normalize("NFC", each))
 
 
+def respelt(values: pa.Array, choose: Callable[[str, str], str]) -> pa.Array:
+    """What `choose` makes of each value and its canonical form."""
+    encoded = pc.dictionary_encode(values)
+    spellings = map(choose, encoded.dictionary.to_pylist(), canonical(encoded.dictionary).to_pylist())
+    return pa.array(spellings, pa.string()).take(encoded.indices)
+
+
 def spelt_as(values: pa.Array, known: pa.Array) -> pa.Array:
     """Each value as the one in `known` that it stands for, or in its canonical form if there is none."""
     encoded = pc.dictionary_encode(values)

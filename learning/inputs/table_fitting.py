@@ -123,16 +123,24 @@ class FeatureFitter:
         mean, filled = self._moments.means[position], self._moments.counts[position]
         values = sample[~np.isnan(sample)]
         edges = quantile_edges(values, self._bins)
-        bins = ((values[:, None] - edges[:-1]) / np.diff(edges)).clip(0, 1)
         return NumberColumn(
             name=self._numbers[position],
             mean=mean,
             deviation=deviation,
             flags_missing=bool(self._binned and 0 < filled < self._moments.rows),
             edges=tuple(edges.tolist()),
-            bin_means=tuple((bins.sum(axis=0) / max(len(bins), 1)).tolist()),
+            bin_means=tuple(_bin_means(values, edges).tolist()),
             limits=self._moments.limits(position, _INPUT_MARGIN),
         )
+
+
+def _bin_means(values: Floats, edges: Floats) -> Floats:
+    """Of each bin's input, which is 0 below the bin, rises across it, and is 1 above it."""
+    if not len(edges):
+        return edges
+    bins = np.searchsorted(edges[1:-1], values, "right")
+    within = np.bincount(bins, (values - edges[bins]) / np.diff(edges)[bins])
+    return np.asarray((within + len(values) - np.bincount(bins).cumsum()) / len(values), dtype=np.float64)
 
 
 def quantile_edges(values: Floats, bins: int) -> Floats:

@@ -150,8 +150,9 @@ class LabelSetFitter(Fitter):
             )
         if joined := self._joined_otherwise():
             raise InputError(
-                f"{subject}, in which no row has two labels, but {joined[0]!r} seems to list several. Set "
-                f"{self._key}.read.label_separator to {joined[1]!r}."
+                f"{subject}, in which {joined[0]!r} seems to list several labels. Set {self._key}.read.label_separator "
+                f"to {joined[1]!r}{', in a list with the other sign' * (self._longest > 1)}. If it is one label, "
+                "rename it with read.labels."
             )
         if all(count == self._rows for count in self._levels.counts.values()):
             same = f"the same labels, {listed(labels, 4)}" if self._levels.counts else "no label"
@@ -178,7 +179,7 @@ class LabelSetFitter(Fitter):
 
     def _joined_otherwise(self) -> tuple[str, str] | None:
         """A label that is other labels with a sign between them, and that sign."""
-        known = self._levels.counts.keys() if self._longest < 2 else set[str]()
+        known = self._levels.counts.keys()
         found = ((label, sign) for sign in ",;|" for label in known if sign in label)
         return next(((label, sign) for label, sign in found if known >= set(map(str.strip, label.split(sign)))), None)
 

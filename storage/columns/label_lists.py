@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -44,12 +45,12 @@ class LabelListLayout(Layout):
 
     def _target(self, rows: Rows) -> pa.Array:
         cells, read = pc.dictionary_encode(self._cells(rows).fill_null("")), self.settings.read
-        lists = [_members(cell, read.label_separator) for cell in cells.dictionary.to_pylist()]
+        lists = [_members(cell, read.label_separators) for cell in cells.dictionary.to_pylist()]
         if None in lists:
             row = int((np.asarray(cells.indices) == lists.index(None)).argmax())
             raise InputError(
                 f"{rows.place(row)}: the target {self.target_column!r} is {cells[row].as_py()[:60]!r}, which is no "
-                f'list of labels. Write it as ["a", "b"], or as a{read.label_separator}b.'
+                f'list of labels. Write it as ["a", "b"], or as a{read.label_separators[0]}b.'
             )
         meanings = self._meanings(sorted({label for each in lists for label in each or ()}))
         distinct = [dict(meanings[label] for label in each or () if label in meanings) for each in lists]
@@ -68,10 +69,10 @@ class LabelListLayout(Layout):
         }
 
 
-def _members(cell: str, separator: str) -> list[str] | None:
+def _members(cell: str, separators: Sequence[str]) -> list[str] | None:
     """None if it begins as a list, and is none."""
     if not _OPENING.match(cell):
-        return cell.split(separator)
+        return re.split("|".join(map(re.escape, separators)), cell)
     cell = cell.removeprefix("set")
     if not cell.endswith(_CLOSINGS[cell[0]]):
         return None

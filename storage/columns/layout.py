@@ -12,7 +12,7 @@ from shardfit.core.errors import InputError
 from shardfit.core.limits import LONGEST_SENTENCE, LONGEST_TEXT
 from shardfit.learning.inputs.number_matrix import as_column
 from shardfit.learning.inputs.readings import Readings
-from shardfit.learning.inputs.spelling import canonical, composed, spelt_as
+from shardfit.learning.inputs.spelling import composed, respelt, spelt_as
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.text_columns import FREE_TEXT, text_names
 from shardfit.learning.inputs.text_features import WordFeatures
@@ -45,6 +45,8 @@ class Layout:
     # Where a fitted model clips each number.
     limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     texts: Sequence[str] = ()
+    # Until a model knows its values: by column, the code that each number stands for, as 01001 for 1001.
+    codes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     _memo: Memo = field(default_factory=Memo, init=False, compare=False, repr=False)
 
     @property
@@ -135,7 +137,8 @@ class Layout:
         """Categories or labels as they are written, unless they are numbers that training met in several notations."""
         known = self.known.get(known_as, ())
         if name not in self.readings.forms_by_name:
-            return read_cells(rows, name, self.settings.read, known).text
+            text, codes = read_cells(rows, name, self.settings.read, known).text, self.codes.get(name)
+            return respelt(text, lambda written, usual: codes.get(usual, written)) if codes else text
         notation = rows.notation.for_model(self.readings, rows.notation.marks.keys() - {name})
         cells = read_cells(replace(rows, notation=notation), name, self.settings.read, known)
         return pc.coalesce(plain_text(pa.array(cells.numbers, from_pandas=True)), cells.text)
@@ -144,11 +147,7 @@ class Layout:
         if self.settings.kind.predicts_numbers:
             return pa.array(self._number_columns(rows).target(self.target_column))
         labels = self._text(rows, self.target_column, TARGET)
-        if not self.settings.read.labels and not self.truth_labels:
-            return labels
-        encoded = pc.dictionary_encode(labels)
-        spellings = zip(encoded.dictionary.to_pylist(), canonical(encoded.dictionary).to_pylist(), strict=True)
-        return pa.array([self._renamed(*each) for each in spellings], pa.string()).take(encoded.indices)
+        return respelt(labels, self._renamed) if self.settings.read.labels or self.truth_labels else labels
 
     def _renamed(self, written: str, usual: str) -> str:
         renames = self.settings.read.labels

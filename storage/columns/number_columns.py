@@ -11,8 +11,16 @@ from shardfit.configs.reading import ReadConfig
 from shardfit.core.errors import InputError
 from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn
 from shardfit.storage.columns.memo import Memo
-from shardfit.storage.values.cells import Cells, Matrix, marks_for, read_cells, typed_numbers
-from shardfit.storage.values.dates import SET_YEAR_ORDER, Moments, numbered_days, on_clock_of
+from shardfit.storage.values.cells import Cells, Matrix, Texts, marks_for, read_cells, typed_numbers
+from shardfit.storage.values.dates import (
+    COMPACT_DAYS,
+    SET_YEAR_ORDER,
+    Moments,
+    counted_from_1970,
+    end_with_years,
+    numbered_days,
+    on_clock_of,
+)
 from shardfit.storage.values.durations import SHORT_CLOCK, parse_durations
 from shardfit.storage.values.number_forms import TRUTHS, Flags, Floats, cast_to_floats, matches
 from shardfit.storage.values.rows import Rows
@@ -21,6 +29,7 @@ from shardfit.storage.values.rows import Rows
 _LARGEST_NUMBER = 1e100
 _LARGEST_WEIGHT = 1e30
 _MOST_NAMED = 5
+_NEAR_DAYS = 5 * 365
 _OTHER_WAYS = "add it to read.missing, or list the column under the task's categorical or ignore"
 
 
@@ -128,55 +137,64 @@ class NumberColumns:
         return max(high, min(longest * 60**0.5, SECONDS_PER_DAY))
 
     def _seconds(self, column: DateColumn) -> Floats:
-        name, read, cells = column.name, self._read, read_cells(self._rows, column.name, self._read)
-        seconds = numbered_days(cells.numbers)
+        name, read, notation = column.name, self._read, self._rows.notation
+        cells, limits = read_cells(self._rows, name, read), self._limits.get(column.parts[0])
+        seconds, order = numbered_days(cells.numbers), read.dates or notation.order_of(column)
+        if limits and (is_count := np.isnan(seconds) & np.isfinite(cells.numbers)).any():
+            # The limits lie one width of training's range beyond it.
+            room = (limits[1] - limits[0]) / 3 - _NEAR_DAYS
+            ends = (limits[0] + room) * SECONDS_PER_DAY, (limits[1] - room) * SECONDS_PER_DAY
+            instants = counted_from_1970(cells.numbers[is_count], *ends)
+            seconds[is_count] = self._in_zone(column, instants, np.zeros(len(instants)))
         if cells.texts is not None:
-            order, moments = read.dates or self._rows.notation.order_of(column), Moments(cells.texts.distinct)
-            clock = moments.clock(order, read.first_year or column.first_year)[cells.texts.codes]
-            if not (read.dates or column.order):
-                self._refuse_years_first(column, cells, clock, moments)
-            seconds = np.where(cells.is_word, self._in_zone(column, cells, clock, moments), seconds)
+            moments, codes = Moments(cells.texts.distinct), cells.texts.codes
+            clock = moments.clock(order, notation.dotted_order(read.dates), read.first_year or column.first_year)[codes]
+            if limits and not read.dates and moments.three_pairs:
+                doubtful = self._may_start_with_years(column, cells.texts, clock, moments) & cells.is_word
+                fault = "nearer to those of training if its year is first"
+                self._refuse(name, cells, doubtful, "dates", fault, SET_YEAR_ORDER)
+            offsets = moments.offsets[codes]
+            if (read.timezone or column.zone) == NO_ZONE:
+                fix = "Set read.timezone to the zone of the training data, or convert to that zone and leave it out"
+                fault = "in a time zone, and the training data named none"
+                self._refuse(name, cells, (np.abs(offsets) > 0) & cells.is_word, "dates", fault, fix)
+            seconds = np.where(cells.is_word, self._in_zone(column, clock, offsets), seconds)
         if (unread := np.isnan(seconds) & ~cells.is_gap).any():
             value = Moments(cells.text.slice(unread.argmax(), 1))
             fault, fix = "no date", f"Write it as 2024-01-31, {_OTHER_WAYS}"
-            if not all(np.isnan(value.clock(each)[0]) for each in ("day_first", "month_first")):
-                fault = "in another order than the rest" if order else self._doubt_about_order(column)
+            if not all(np.isnan(value.clock(each, each)[0]) for each in ("day_first", "month_first")):
+                is_either = np.isnan(value.clock(None, None)[0])
+                fault = self._doubt_about_order(column) if is_either else "in another order than the rest"
                 fix = "Set read.dates to day_first or month_first, and write all of them that way"
-            elif not np.isnan(value.clock("year_first")[0]):
+            elif not np.isnan(value.clock("year_first", "year_first")[0]):
                 fault, fix = "a date only if its year is first", SET_YEAR_ORDER
+            elif limits and abs(cells.numbers[unread.argmax()]) > COMPACT_DAYS[1]:
+                fault = "in no unit that training's dates settle, if it counts from 1970"
             self._refuse(name, cells, unread, "dates", fault, fix)
         return seconds
 
-    def _refuse_years_first(self, column: DateColumn, cells: Cells, clock: Floats, moments: Moments) -> None:
-        """Training showed no order, so only its range tells that 24-01-31 may not be in 2031."""
-        if cells.texts is None or column.parts[0] not in self._limits or not moments.three_pairs:
-            return
-        (low, high), codes = self._limits[column.parts[0]], cells.texts.codes
-        other = moments.clock("year_first", self._read.first_year or column.first_year)[codes]
+    def _may_start_with_years(self, column: DateColumn, texts: Texts, clock: Floats, moments: Moments) -> Flags:
+        """Only training's range tells that 24-01-31 may not be in 2031."""
+        low, high = self._limits[column.parts[0]]
+        other = moments.clock("year_first", "year_first", self._read.first_year or column.first_year)[texts.codes]
         taken_off, other_off = (np.abs(each / SECONDS_PER_DAY - (low + high) / 2) for each in (clock, other))
+        is_usual = bool(column.order and column.met_three_pairs) or end_with_years(moments.three_pairs)
+        # With a reason to take the year to be last, 24/01/25 is just a year after training.
+        reach = (high - low) / 2
+        only_other_fits = (other_off <= reach) & (taken_off > reach + _NEAR_DAYS * bool(is_usual or column.order))
         # Hyphens are what a date that starts with its year usually has.
-        has_hyphens = matches(cells.texts.distinct, r"\d\d-\d\d-\d\d")[codes]
-        only_other_fits = (other_off <= (high - low) / 2) & (taken_off > (high - low) / 2)
-        doubtful = only_other_fits | (has_hyphens & (other_off < taken_off))
-        fault = "nearer to those of training if its year is first"
-        self._refuse(column.name, cells, doubtful & cells.is_word, "dates", fault, SET_YEAR_ORDER)
+        has_hyphens = matches(texts.distinct, r"\d\d-\d\d-\d\d")[texts.codes]
+        return np.asarray(only_other_fits | (has_hyphens & (other_off < taken_off) & (not is_usual)))
 
     @staticmethod
     def _doubt_about_order(column: DateColumn) -> str:
         doubt = "a different date if the day or the month is first"
         return f"{doubt}, and some dates here are not {column.order}, as in training" if column.order else doubt
 
-    def _in_zone(self, column: DateColumn, cells: Cells, clock: Floats, moments: Moments) -> Floats:
-        """A time with no zone is taken to be in the column's."""
+    def _in_zone(self, column: DateColumn, clock: Floats, offsets: Floats) -> Floats:
+        """A time with no offset is taken to be in the column's zone."""
         zone = self._read.timezone or column.zone
-        if zone is None or cells.texts is None:
-            return clock
-        offsets = moments.offsets[cells.texts.codes]
-        if zone == NO_ZONE:
-            fix = "Set read.timezone to the zone of the training data, or convert to that zone and leave it out"
-            fault = "in a time zone, and the training data named none"
-            self._refuse(column.name, cells, (np.abs(offsets) > 0) & cells.is_word, "dates", fault, fix)
-        elif (has_zone := ~np.isnan(clock - offsets)).any():
+        if zone and zone != NO_ZONE and (has_zone := ~np.isnan(clock - offsets)).any():
             clock[has_zone] = on_clock_of(zone, (clock - offsets)[has_zone])
         return clock
 
@@ -212,14 +230,8 @@ class NumberColumns:
                 is_bare &= ~cells.is_percentage
             if texts and units:
                 is_bare = (is_bare | (np.abs(texts.numbers.by_either) > 0)[texts.codes]) & ~units[unit]
-            self._refuse(
-                name,
-                cells,
-                is_bare,
-                "numbers in %",
-                "without that sign",
-                "Write 12 per cent as 12% or as 0.12, the same way in all rows",
-            )
+            fix = "Write 12 per cent as 12% or as 0.12, the same way in all rows"
+            self._refuse(name, cells, is_bare, "numbers in %", "without that sign", fix)
 
     def _refuse(self, name: str, cells: Cells, faulty: Flags, needs: str, fault: str, fix: str) -> None:
         if not faulty.any():

@@ -23,7 +23,7 @@ def with_number_forms(
     for each in categories:
         form = _form(each, usual)
         has_two_marks = len(each.marks.rows) > 1 or (form.decimal == "," and "." in form.met)
-        if (each.holds_only_numbers and has_two_marks) or each.lost_some_zeros:
+        if each.holds_only_numbers and has_two_marks:
             forms.append(form)
     return readings.model_copy(update={"decimal": decimal, "forms": tuple(forms)})
 

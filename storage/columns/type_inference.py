@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from shardfit.configs.reading import DateOrder, ReadConfig
 from shardfit.core.errors import InputError
 from shardfit.learning.inputs.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
-from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
-from shardfit.storage.tables.totals import SUM_NAME
+from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark, Readings
 from shardfit.storage.values.cells import Cells, Texts, read_cells, typed_numbers
 from shardfit.storage.values.dates import (
     COMPACT_DAYS,
@@ -29,7 +28,7 @@ from shardfit.storage.values.dates import (
 from shardfit.storage.values.durations import SHORT_CLOCK, parse_durations
 from shardfit.storage.values.notation import Evidence
 from shardfit.storage.values.number_forms import TRUTHS, are_truths, matches
-from shardfit.storage.values.rows import Rows, counted
+from shardfit.storage.values.rows import Rows
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index)|row)|.*[a-z](Id|ID)")
 _STRAY_SHARE = 0.02
@@ -37,7 +36,6 @@ _FEW_WORDS = 3
 _MOST_SPELLINGS = 30
 _MANY_NUMBERS = 10
 _SHORTEST_CODE = 4
-_LONGEST_EXACT_CODE = 15
 _CLOCKS = {"short": SHORT_CLOCK, "past a day": r"^(2[5-9]|[3-5]\d):\d\d$", "long": r"^\d+:\d\d:([1-5]\d|0[1-9])"}
 _SUMMED = (
     "rows",
@@ -46,13 +44,14 @@ _SUMMED = (
     "dates",
     "durations",
     "clocks",
-    "padded",
     "marks",
     "units",
     "orders",
+    "dotted",
     "years",
     "zones",
 )
+_JOINED = ("some_numbers", "met", "groupings", "delimiters", "widths", "three_pairs", "has_stored")
 
 
 @dataclass
@@ -76,16 +75,16 @@ class ColumnSummary:
     units: Counter[str] = field(default_factory=Counter)
     highest_percentage: float = 0
     widths: set[int] = field(default_factory=set)
-    padded: int = 0
-    padded_example: str | None = None
-    # Of the numbers that are stored as such, and so can have no leading zero.
-    lowest_stored: float = np.inf
+    padded: LevelCounts = field(default_factory=LevelCounts)
+    # Whether any number is stored as such, and so can have no leading zero.
+    has_stored: bool = False
     # Of the words.
     durations: int = 0
     # How many durations have each form of `_CLOCKS`.
     clocks: Counter[str] = field(default_factory=Counter)
     dates: int = 0
     orders: Evidence = field(default_factory=Evidence)
+    dotted: Evidence = field(default_factory=Evidence)
     years: Counter[int] = field(default_factory=Counter)
     zones: Counter[str] = field(default_factory=Counter)
     # Those such as 24-01-31, unless their order is given.
@@ -101,8 +100,7 @@ class ColumnSummary:
             self._add_percentages(numbers[cells.is_percentage])
         if len(numbers := numbers[~np.isnan(numbers)]):
             self._add_numbers(numbers)
-            is_stored = np.isnan(cells.texts.numbers.by_either)[cells.texts.codes] if cells.texts else slice(None)
-            self.lowest_stored = np.fmin.reduce(cells.numbers[is_stored], initial=self.lowest_stored)
+            self.has_stored |= cells.texts is None or cells.is_percentage is not None
             if cells.texts:
                 self._add_notation(cells.texts)
         if len(words := cells.words):
@@ -115,18 +113,17 @@ class ColumnSummary:
         self.blanks += blanks
         if blanks < len(values):
             self._add_numbers(values[~np.isnan(values)] if blanks else values)
-            self.lowest_stored = np.fmin.reduce(values, initial=self.lowest_stored)
+            self.has_stored = True
 
     def merge(self, later: "ColumnSummary") -> None:
         """Take in the summary of the rows that follow."""
         for count in _SUMMED:
             setattr(self, count, getattr(self, count) + getattr(later, count))
-        for found in ("some_numbers", "met", "groupings", "delimiters", "widths", "three_pairs"):
+        for found in _JOINED:
             setattr(self, found, getattr(self, found) | getattr(later, found))
         self.words.add_counts(later.words.counts, later.words.rows)
-        self.padded_example = self.padded_example or later.padded_example
+        self.padded.add_counts(later.padded.counts, later.padded.rows)
         self.highest_percentage = max(self.highest_percentage, later.highest_percentage)
-        self.lowest_stored = min(self.lowest_stored, later.lowest_stored)
         self.may_count_rows &= later.may_count_rows
         self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
 
@@ -134,13 +131,15 @@ class ColumnSummary:
     def holds_codes(self) -> bool:
         """Whether leading zeros are more than a slip: they are frequent, or they fill all values to one width."""
         is_fixed = len(self.widths) == 1 and min(self.widths) >= _SHORTEST_CODE
-        return self.padded > 0 and (is_fixed or self.padded > _STRAY_SHARE * self.numbers)
+        return self.padded.rows > 0 and (is_fixed or self.padded.rows > _STRAY_SHARE * self.numbers)
 
     @property
-    def lost_some_zeros(self) -> bool:
-        """Whether the codes that one file writes as 01001 are the number 1001 in another."""
-        width = len(self.padded_example or "")
-        return 0 < width <= _LONGEST_EXACT_CODE and self.lowest_stored < 10 ** (width - 1)
+    def codes(self) -> dict[str, str]:
+        """The code 01001 under the number 1001, if some rows may have lost zeros. In text, 1 and 01 may differ."""
+        widths, numbers = set(map(len, self.padded.counts)), Counter(each.lstrip("0") for each in self.padded.counts)
+        if not (self.has_stored or (widths == {max(self.widths, default=0)} and min(widths) >= _SHORTEST_CODE)):
+            return {}
+        return {each.lstrip("0") or "0": each for each in self.padded.counts if numbers[each.lstrip("0")] == 1}
 
     @property
     def holds_numbers(self) -> bool:
@@ -175,11 +174,10 @@ class ColumnSummary:
                 f"The column {self.name!r} has dates such as {max(self.three_pairs)!r}, whose year may be at either "
                 f"end. {SET_YEAR_ORDER}."
             )
-        # Files may differ in their order, but one or two dates that do are slips.
-        is_mixed = len(self.orders.rows) > 1 and min(self.orders.rows.values()) > 2
         return DateColumn(
             name=self.name,
-            order=None if is_mixed else cast(DateOrder | None, self.orders.choice),
+            order=_one_order(self.orders),
+            met_three_pairs=bool(self.three_pairs),
             first_year=first_year_for(self.years),
             zone=max(sorted(self.zones), key=self.zones.__getitem__, default=NO_ZONE),
         )
@@ -190,7 +188,7 @@ class ColumnSummary:
         if self.units or len(self.words.counts) > _MOST_SPELLINGS or not self.some_numbers <= {0, 1}:
             return None
         words = [*self.words.commonest(), *(f"{number:.0f}" for number in self.some_numbers)]
-        if self.padded or not are_truths(words):
+        if self.padded.rows or not are_truths(words):
             return None
         false, true = (next(word for word in words if TRUTHS[word.lower()] == truth) for truth in (0, 1))
         return false, true
@@ -219,11 +217,8 @@ class ColumnSummary:
         if self.holds_numbers:
             is_consecutive = self._counts_rows and self.highest - self.lowest + 1 == self.rows
             return "numbers the rows. If it is an id, list it under ignore" if is_consecutive else None
-        for word, count in self.words.counts.items():
-            if count <= _STRAY_SHARE * self.rows and re.match(SUM_NAME, word):
-                return f"has {word!r} in {counted(count)}. If that marks sums, remove them, as they count as data"
         if self.holds_codes and not self.words.rows:
-            return f"is read as categories, since {self.padded_example!r} has a leading zero"
+            return f"is read as categories, since {self.padded.commonest(1)[0]!r} has a leading zero"
         if self.numbers > self.words.rows > 0:
             return (
                 f"is mostly numbers, but words such as {self.words.commonest(1)[0][:60]!r} make it categories. "
@@ -246,18 +241,16 @@ class ColumnSummary:
         self.units += Counter({unit: int(counts[where].sum()) for unit, where in numbers.units.items()})
         if "%" in numbers.units:
             self._add_percentages(numbers.by_either[numbers.units["%"]])
-        for sign in set(MARKS) - self.groupings:
-            has_sign = np.asarray(pc.match_substring(texts.distinct, sign))
-            self.groupings.update(
-                [sign] * bool((has_sign & np.isnan(numbers.by(sign)) & ~np.isnan(numbers.by_either)).any())
-            )
         written = texts.distinct.filter(is_number := ~np.isnan(numbers.by_either))
+        for sign in set(MARKS) - self.groupings:
+            if pc.match_substring(written, sign).filter(np.isnan(numbers.by(sign))[is_number]).true_count:
+                self.groupings.add(sign)
         widths = np.asarray(pc.binary_length(written))
         self.widths.update(np.flatnonzero(np.bincount(widths)).tolist())
         padded = np.asarray(pc.and_(pc.starts_with(written, "0"), pc.ascii_is_decimal(written))) & (widths > 1)
         if padded.any():
-            self.padded += int(counts[is_number][padded].sum())
-            self.padded_example = self.padded_example or written[padded.argmax()].as_py()
+            rows = counts[is_number][padded].tolist()
+            self.padded.add_counts(dict(zip(written.filter(padded).to_pylist(), rows, strict=True)), sum(rows))
 
     def _add_percentages(self, fractions: NDArray[np.float64]) -> None:
         self.highest_percentage = float(np.fmax.reduce(np.abs(fractions), initial=self.highest_percentage))
@@ -275,6 +268,7 @@ class ColumnSummary:
         if dates := int(counts[~others].sum()):
             self.dates += dates
             self.orders += moments.evidence(counts)
+            self.dotted += moments.evidence(counts, dotted=True)
             self.years += moments.years(counts, order)
             self.three_pairs |= set() if order else moments.three_pairs
             offsets = moments.offsets
@@ -288,6 +282,18 @@ class ColumnSummary:
             self.some_numbers.update(distinct[: _MANY_NUMBERS + 1].tolist())
             self.may_count_rows &= len(distinct) == len(numbers) and bool((distinct == np.floor(distinct)).all())
         self.lowest, self.highest = min(self.lowest, numbers.min()), max(self.highest, numbers.max())
+
+
+def dates_of(columns: Sequence[ColumnSummary]) -> Readings:
+    """Those with points follow one order in all columns, since few of them show any."""
+    dotted = sum((each.dotted for each in columns), Evidence())
+    return Readings(dates=[each.date_column for each in columns], dotted=_one_order(dotted, "day_first"))
+
+
+def _one_order(shown: Evidence, usual: DateOrder | None = None) -> DateOrder | None:
+    """Files may differ in their order, but one or two dates that do are slips."""
+    is_mixed = len(shown.rows) > 1 and min(shown.rows.values()) > 2
+    return None if is_mixed else cast(DateOrder | None, shown.choice or usual)
 
 
 def survey(rows: Rows, columns: Mapping[str, ColumnSummary], read: ReadConfig) -> None:

@@ -62,6 +62,8 @@ class CsvFile(TableFile):
             splitter = _Splitter(self, chain(below, lines), dialect, first.line)
             if start.is_header:
                 splitter.record()
+                if _has_row_names(first, opening[start.position + 1 :], below):
+                    first = first._replace(fields=["", *first.fields])
             yield Grid.of(self, "line", first, is_header=start.is_header), splitter, opening[: start.position]
 
     @property
@@ -96,7 +98,7 @@ class _Splitter:
     def pieces(self, size: int) -> Iterator[Piece]:
         while lines := _take(self._lines, size, LONGEST_LINE):
             text = pa.array(lines, pa.string())
-            has_quotes = self.dialect.quotes and pc.any(pc.match_substring(text, '"')).as_py()
+            has_quotes = self.dialect.quotes and b'"' in text.buffers()[2].to_pybytes()
             is_long = pc.max(pc.binary_length(text)).as_py() > LONGEST_VALUE
             if has_quotes or is_long or self.dialect.delimiter == " ":
                 yield Piece.of(self._quoted(lines), self._notes)
@@ -109,8 +111,9 @@ class _Splitter:
         lines, first = pc.utf8_rtrim(lines, "\r\n"), self._line
         self._line += len(lines)
         split = pc.split_pattern(lines, self.dialect.delimiter)
-        fields = pa.ListArray.from_arrays(split.offsets, pc.ascii_ltrim(split.values, " "))
-        return Piece(fields, np.arange(first, self._line))
+        if b" " in lines.buffers()[2].to_pybytes():
+            split = pa.ListArray.from_arrays(split.offsets, pc.ascii_ltrim(split.values, " "))
+        return Piece(split, np.arange(first, self._line))
 
     def _quoted(self, lines: list[str]) -> list[Record]:
         """The records that start in these lines. The last may run on, and its further lines are added to them."""
@@ -167,6 +170,16 @@ class _Splitter:
             )
         if len(lines) > 3:
             self._notes.append(f"The quoted value in line {line} {problem} to false if they are plain text.")
+
+
+def _has_row_names(header: Record, rows: Sequence[Record], lines: Sequence[str]) -> bool:
+    """R leaves them out of the header. A comma within every row looks alike, so they must be quoted or count rows."""
+    rows = rows[: OPENING_RECORDS // 2]
+    if {len(row.fields) for row in rows} != {len(header.fields) + 1} or not any(row.fields[-1].strip() for row in rows):
+        return False
+    names = [row.fields[0] for row in rows]
+    are_quoted = all(lines[row.line - header.line].startswith('"') for row in [header, *rows])
+    return len(set(names)) == len(names) if are_quoted else names == [str(at + 1) for at in range(max(len(rows), 3))]
 
 
 def _take(lines: Iterator[str], count: int, characters: int) -> list[str]:

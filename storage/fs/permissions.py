@@ -1,5 +1,6 @@
 """Keeping what is written on a local disk no more open than what it was made from, or what it replaces."""
 
+import errno
 import os
 import shutil
 import stat
@@ -9,6 +10,7 @@ from pathlib import Path
 
 _GROUP, _OTHERS = stat.S_IRWXG, stat.S_IRWXO
 _READ, _ENTER = stat.S_IROTH, stat.S_IXOTH
+_MOST_LINKS = 40
 
 
 def close_like(folder: Path, files: Iterable[Path]) -> None:
@@ -42,6 +44,17 @@ def _has_access_list(path: Path) -> bool:
     with suppress(AttributeError, OSError):  # Only Linux has them, and not on every disk.
         return "system.posix_acl_access" in os.listxattr(path)
     return False
+
+
+def behind_own_links(path: Path) -> Path:
+    """The file that a link names. Whoever else can write to its folder could aim one at any of our files."""
+    for _ in range(_MOST_LINKS):
+        if not path.is_symlink():
+            return path
+        if path.lstat().st_uid not in (0, os.geteuid()):
+            raise PermissionError(f"{path} is another user's link")
+        path = path.parent / path.readlink()
+    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
 
 
 @contextmanager

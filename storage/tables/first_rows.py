@@ -23,7 +23,7 @@ def with_notation(blocks: Iterable[Rows], used: Collection[str]) -> Iterator[Row
 
 
 def _notation_of(table: pa.Table, used: Collection[str], usual: Notation) -> Notation:
-    marks, orders = {}, {}
+    marks, orders, dotted = {}, {}, {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         if (used and name not in used) or (text := typed_by_hand(column)) is None:
             continue
@@ -35,5 +35,6 @@ def _notation_of(table: pa.Table, used: Collection[str], usual: Notation) -> Not
         if len(texts.distinct) - numbers <= max(numbers, 3):
             marks[name] = texts.evidence
         if numbers < len(texts.distinct):
-            orders[name] = Moments(texts.distinct).evidence(texts.counts)
-    return replace(usual, marks=marks, orders=orders)
+            moments = Moments(texts.distinct)
+            orders[name], dotted[name] = moments.evidence(texts.counts), moments.evidence(texts.counts, dotted=True)
+    return replace(usual, marks=marks, orders=orders, dotted=dotted)

@@ -99,7 +99,7 @@ class Grid:
     def _as_rows(self, piece: Piece, notation: Notation) -> Rows:
         cells, starts, names = piece.fields.values, np.asarray(piece.fields.offsets), self.header.names
         sizes, starts = np.diff(starts), starts[:-1]
-        is_filled = np.asarray(pc.binary_length(pc.utf8_trim_whitespace(cells))) > 0
+        is_filled = (np.asarray(pc.binary_length(cells)) > 0) & ~np.asarray(pc.utf8_is_space(cells))
         filled_before = np.concatenate([[0], is_filled.cumsum(dtype=np.int32)])
         # In a table of one column, a blank line is a missing value.
         keep = (filled_before[starts + sizes] > filled_before[starts]) | ((sizes == 1) & (len(names) == 1))
@@ -125,9 +125,12 @@ class Grid:
             expected = (
                 f"the table has {columns} columns" if sizes[row] != columns else f"the first row has {self._width}"
             )
+            as_r = self.is_header and (sizes == columns + 1).all()
             raise InputError(
                 f"{self.file}, {self.unit} {lines[row]} has {counted(sizes[row], 'field')}, but {expected}. Fix "
                 f"the {self.unit}, quote values that hold the separator, or set read.delimiter or read.skip_lines."
+                + " If each row starts with its name, as R writes it, start the header with a separator."
+                * bool(as_r)
             )
         return self._width
 

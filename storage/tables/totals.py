@@ -1,106 +1,154 @@
-"""A last row of sums, as a spreadsheet has under its table. It is no row of data."""
+"""Rows of sums, as a spreadsheet has under its table or under each part of it. They are no rows of data."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardfit.configs.reading import ReadConfig
+from shardfit.core.errors import InputError
 from shardfit.storage.values.cells import Matrix, read_cells
-from shardfit.storage.values.number_forms import Floats, matches
-from shardfit.storage.values.rows import Rows, typed_by_hand
+from shardfit.storage.values.number_forms import Flags, matches
+from shardfit.storage.values.rows import Rows, as_written, counted, is_text, typed_by_hand
 
 Sums = Literal["any", "named", "none"]
-"""Which last rows of sums to leave out. A named one has a word such as Total."""
+"""Which rows of sums to leave out. A named one has a word such as Total, and any other must be the last."""
 
-SUM_NAME = (
-    r"(?i)^\s*((grand |overall |sub-?)?(totals?|sum)|total (général|general|geral)|summe|gesamt(summe|ergebnis)?"
-    r"|totale|totaal|somme|suma|итого|合计|合計|总计)\s*:?\s*$"
+_WORD = (
+    r"(?i:(grand |overall |sub-?)?(totals?|sum)|total (général|general|geral)|(zwischen)?summe|gesamt(summe|ergebnis)?"
+    r"|totale|totaal|somme|suma|итого|合计|合計|总计)\s*:?"
 )
+# A spreadsheet names its subtotals as in North Total.
+_NAME = rf"^\s*({_WORD}|.{{1,30}} Total|(Subt|T)otal .{{1,30}})\s*$"
 _NEAR_ROWS = 200
 _MOST_COLUMNS = 64
 # A sheet shows rounded figures, and sums the exact ones.
 _TOLERANCE = 2e-3
 # By how many columns add up, the rows that it takes to rule chance out.
 _FEWEST_ROWS = {1: 20, 2: 3}
+_CATEGORY_SHARE, _RARE_SHARE = 0.2, 0.02
+_FAR = 3
 
 
 def without_sums(
     blocks: Callable[[], Iterable[Rows]], used: Collection[str], read: ReadConfig, sums: Sums
 ) -> Iterator[Rows]:
-    """The blocks are read a second time only if the last row stands out from those just above it."""
+    """The blocks are read a second time only if a row is named, or the last stands out from those just above it."""
+    if sums == "none":
+        yield from blocks()
+        return
+    found, near = None, list[Rows]()
+    for rows, is_last in _marking_the_last(blocks()):
+        near = [*near[-1:], rows.between(max(len(rows) - _NEAR_ROWS, 0), len(rows))] if len(rows) else near
+        is_whole = is_last and len(near) == 1
+        if found is None and (_names(rows) or (is_last and sums == "any" and _stands_out(near, used, read, is_whole))):
+            found = _Suspects([rows] if is_whole else blocks(), used, read, sums)
+        yield found.removed_from(rows) if found else rows
+
+
+class _Suspects:
+    """The rows that are named and the last one, each compared with the sums of the rows around it."""
+
+    def __init__(self, blocks: Iterable[Rows], used: Collection[str], read: ReadConfig, sums: Sums) -> None:
+        positions, words, values, above = list[int](), list[str](), list[Matrix](), list[Matrix]()
+        # For each column, the sum of the other rows and how many of them are filled.
+        total, largest, count = np.zeros((2, 1)), np.zeros(1), 0
+        for rows, is_last in _marking_the_last(filter(len, blocks)):
+            names = ({len(rows) - 1: ""} if is_last else {}) | _names(rows)
+            matrix, places = _numbers(rows, used, read), sorted(names)
+            positions += rows.positions[places].tolist()
+            words += [names[at] for at in places]
+            values.append(matrix[places])
+            matrix[places] = 0
+            running = total + np.stack([matrix, matrix != 0], axis=1).cumsum(axis=0)
+            above.append(running[places])
+            total, largest, count = running[-1], np.maximum(largest, np.abs(matrix).max(axis=0)), count + len(rows)
+        own, is_named = np.concatenate(values), np.array(words) != ""
+        is_sum = _add_up(own, np.concatenate(above), largest, is_named) & (is_named | (sums == "any")) & (count > 2)
+        self._left_out, self._notes = np.array(positions)[is_sum], dict[int, str]()
+        if len(self._left_out):
+            first, *others = self._left_out.tolist()
+            also = f" That goes for {counted(len(others), f'more {rows.unit}')}." if others else ""
+            self._notes[first] = f"The {rows.unit} {first} holds the sums of other rows, and is left out.{also}"
+        kept = [at for at in np.flatnonzero(~is_sum).tolist() if re.fullmatch(_WORD, words[at])]
+        for at in kept if len(kept) <= max(_RARE_SHARE * count, 1) else ():
+            if sums == "any" and ((np.abs(own[at]) > _FAR * largest) & (total[1] >= _FEWEST_ROWS[1])).any():
+                raise InputError(
+                    f"{rows.origin}, {rows.unit} {positions[at]} has {words[at]!r} and a number far above all others, "
+                    f"but it is no sum of them. Remove the {rows.unit}, or change that word if it is data."
+                )
+            note = f"The {rows.unit} {positions[at]} has {words[at]!r} but no sum of other rows, so it counts as data."
+            self._notes |= {positions[at]: note} if at == kept[0] else {}
+
+    def removed_from(self, rows: Rows) -> Rows:
+        notes = [note for position, note in sorted(self._notes.items()) if position in rows.positions]
+        return replace(rows.where(~np.isin(rows.positions, self._left_out)), notes=(*rows.notes, *notes))
+
+
+def _add_up(values: Matrix, above: Matrix, largest: Matrix, is_named: Flags) -> Flags:
+    """A suspect may sum all rows above it, all rows of the file, or those as far as the suspect before or after it."""
+    # To the named rows, a last one with no name is data like any other.
+    whole = above[-1:] + np.stack([values[-1], values[-1] != 0]) * ~is_named[-1]
+    ends = np.concatenate([0 * whole, above[:-1], whole, whole])
+    spans = np.stack([above, np.broadcast_to(whole, above.shape), above - ends[:-2], ends[2:] - above])
+    spans[:, -1] = spans[:, -1] if is_named[-1] else above[-1]
+    # For each suspect and column, the most rows that add up to it.
+    is_equal = np.isclose(spans[:, :, 0], values, rtol=_TOLERANCE, atol=0) & (values != 0)
+    summands = (spans[:, :, 1] * is_equal).max(axis=0)
+    telling = summands * (np.abs(values) > largest)
+    long_columns = (telling >= _FEWEST_ROWS[1]).sum(axis=1)
+    mostly = 2 * (summands > 1).sum(axis=1) >= np.count_nonzero(values, axis=1).clip(min=1)
+    is_enough = np.any([(telling >= rows).sum(axis=1) >= columns for columns, rows in _FEWEST_ROWS.items()], axis=0)
+    is_sure = np.where(is_named, mostly | (long_columns > 0), is_enough & (mostly | (long_columns > 1)))
+    is_sure[-1] |= is_named[-1] and (summands[-1] > 1).any()
+    # Of many rows that share a word, a few add up by chance. If most do, so does the sum of a single row.
+    if 2 * is_sure[is_named].sum() >= is_named.sum():
+        return np.asarray(is_sure | (is_named & summands.any(axis=1)))
+    return np.asarray(is_sure & (~is_named | (long_columns > 0)))
+
+
+def _marking_the_last(blocks: Iterable[Rows]) -> Iterator[tuple[Rows, bool]]:
+    """Each block, and whether it is the last that has rows."""
     waiting: list[Rows] = []
-    near, count = list[Rows](), 0
-    for rows in blocks():
+    for rows in blocks:
         if len(rows):
-            yield from waiting
-            waiting, count = [], count + len(rows)
-            near = [*near[-1:], rows.between(max(len(rows) - _NEAR_ROWS, 0), len(rows))]
+            yield from ((each, False) for each in waiting)
+            waiting = []
         waiting.append(rows)
-    if count > 2 and sums != "none":
-        last, word = waiting[0], _name_of_last(near)
-        names = _filled_with_numbers(near[-1], used, read) if word or sums == "any" else []
-        place = f"The {last.unit} {last.positions[-1]}"
-        if names and _is_total(near if count == sum(map(len, near)) else blocks, near, names, read, named=bool(word)):
-            note = f"{place} holds the sums of the rows above it, and is left out."
-            waiting[0] = replace(last.between(0, len(last) - 1), notes=(*last.notes, note))
-        elif word:
-            note = f"{place} has {word!r} but no sum of the rows above it, so it counts as data."
-            waiting[0] = replace(last, notes=(*last.notes, note))
-    yield from waiting
+    yield from ((each, len(each) > 0) for each in waiting)
 
 
-def _name_of_last(near: list[Rows]) -> str | None:
-    """A word such as Total that the rows above it lack."""
-    for name in near[-1].table.column_names[:_MOST_COLUMNS]:
-        last = typed_by_hand(near[-1].table[name][-1:])
-        if last is not None and matches(last, SUM_NAME)[0]:
-            texts = (typed_by_hand(rows.table[name]) for rows in near)
-            if sum(matches(text, SUM_NAME).sum() for text in texts if text is not None) == 1:
-                return str(last[0].as_py()).strip()
-    return None
+def _names(rows: Rows) -> dict[int, str]:
+    """The rows that have a word such as Total, with that word. One that many rows have is a category."""
+    found: dict[int, str] = {}
+    for text in map(typed_by_hand, rows.table.columns[:_MOST_COLUMNS]):
+        # Looking at the bytes spares a column of numbers the search.
+        if text and np.frombuffer(text.buffers()[2] or b"", np.uint8).max(initial=0) >= ord("A"):
+            distinct = text.unique()
+            if len(words := distinct.filter(matches(distinct, _NAME))):
+                places = np.flatnonzero(pc.is_in(text, words))
+                found |= zip(places.tolist(), map(str.strip, text.take(places).to_pylist()), strict=True)
+    counts = Counter(found.values())
+    return {at: word for at, word in found.items() if counts[word] <= max(_CATEGORY_SHARE * len(rows), 2)}
 
 
-def _filled_with_numbers(rows: Rows, used: Collection[str], read: ReadConfig) -> list[str]:
-    last = rows.between(len(rows) - 1, len(rows))
+def _stands_out(near: list[Rows], used: Collection[str], read: ReadConfig, is_cheap: bool) -> bool:
+    sizes = np.abs(np.concatenate([_numbers(rows, used, read) for rows in near]))
+    return bool((sizes[-1] > sizes[:-1].max(axis=0, initial=0) * (1 if is_cheap else _FAR)).any())
+
+
+def _numbers(rows: Rows, used: Collection[str], read: ReadConfig) -> Matrix:
+    """Zero stands for all that is no finite number."""
     names = [name for name in rows.table.column_names if name in used][-_MOST_COLUMNS:]
-    plain = [name for name in names if _may_hold_numbers(last.table[name])]
-    return [name for name in plain if np.abs(read_cells(last, name, read).likely_numbers[0]) > 0]
-
-
-def _may_hold_numbers(column: pa.ChunkedArray) -> bool:
-    is_number = (
-        pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
-    )
-    return is_number or typed_by_hand(column) is not None
-
-
-def _is_total(
-    whole: list[Rows] | Callable[[], Iterable[Rows]],
-    near: list[Rows],
-    names: list[str],
-    read: ReadConfig,
-    *,
-    named: bool,
-) -> bool:
-    values = np.concatenate([_numbers(rows, names, read) for rows in near])
-    last, largest = values[-1], np.abs(values[:-1]).max(axis=0, initial=0)
-    stands_out = np.abs(last) > largest * (1 if isinstance(whole, list) else 3)
-    if not (named or stands_out.any()):
-        return False
-    total, filled = -last, np.full(len(names), -1)
-    for matrix in [values] if isinstance(whole, list) else (_numbers(rows, names, read) for rows in whole()):
-        total, filled = total + matrix.sum(axis=0), filled + np.count_nonzero(matrix, axis=0)
-    adds_up = np.isclose(total, last, rtol=_TOLERANCE, atol=0) & (filled > 1)
-    if named:
-        return bool(adds_up.any())
-    telling = adds_up & stands_out
-    is_enough = any((telling & (filled >= rows)).sum() >= columns for columns, rows in _FEWEST_ROWS.items())
-    return is_enough and bool(2 * adds_up.sum() >= len(names) or (telling & (filled >= _FEWEST_ROWS[1])).sum() > 1)
-
-
-def _numbers(rows: Rows, names: list[str], read: ReadConfig) -> Matrix:
-    columns: list[Floats] = [read_cells(rows, name, read).likely_numbers for name in names]
-    return np.nan_to_num(np.column_stack(columns), posinf=0, neginf=0)
+    matrix = np.zeros((len(rows), len(names)))
+    for at, name in enumerate(names):
+        kind = as_written(rows.table[name]).type
+        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+        if is_number or is_text(kind):
+            matrix[:, at] = read_cells(rows, name, read).likely_numbers
+    return np.where(np.abs(matrix) < 1e100, matrix, 0)

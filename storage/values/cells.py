@@ -20,7 +20,15 @@ from shardfit.storage.values.rows import MIXED, Rows, typed_by_hand
 
 Matrix = NDArray[np.float64]
 
-SHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!", "#CALC!")
+# As Excel writes them in English, German, French, Spanish, Italian, Portuguese, Dutch, the Nordic languages, Polish
+# and Russian.
+SHEET_ERRORS = frozenset(
+    """#DIV/0! #N/A #NAME? #NULL! #NUM! #REF! #VALUE! #SPILL! #CALC! #NV #WERT! #BEZUG! #ZAHL! #ÜBERLAUF! #KALK!
+    #VALEUR! #NOM? #NOMBRE! #NUL! #¡DIV/0! #N/D #¿NOMBRE? #¡NULO! #¡NUM! #¡REF! #¡VALOR! #VALORE! #RIF! #NOME? #NULLO!
+    #VALOR! #NÚM! #NULO! #N/B #DEEL/0! #WAARDE! #VERW! #NAAM? #GETAL! #LEEG! #SAKNAS! #DIVISION/0! #VÄRDEFEL! #NAMN?
+    #REFERENS! #OGILTIGT! #I/T #VÆRDI! #VERDI! #NAVN? #REFERENCE! #PUUTTUU! #JAKO/0! #ARVO! #N/D! #DZIEL/0! #ARG! #ADR!
+    #NAZWA? #LICZBA! #Н/Д #ДЕЛ/0! #ЗНАЧ! #ССЫЛКА! #ИМЯ? #ЧИСЛО! #ПУСТО!""".split()  # noqa: RUF001, SIM905
+)
 # These mean missing only in a column of numbers. Elsewhere they are categories like any other.
 _MISSING_WORDS = pa.array(["na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nat", "\\n", "?"])
 _NO_TEXT = pa.scalar(None, pa.string())
@@ -114,7 +122,7 @@ def read_cells(rows: Rows, name: str, read: ReadConfig, known: Collection[str] =
         column = column.dictionary_decode()
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
         return _from_numbers(column, read)
-    blanks = ["", *read.missing, *(error for error in SHEET_ERRORS if error not in known)]
+    blanks = ["", *read.missing, *SHEET_ERRORS.difference(known)]
     if pa.types.is_decimal(column.type):
         return replace(_from_text(column.cast(pa.string()), read, blanks, Marks.throughout(".")), texts=None)
     marks = marks_for(rows, name, read)

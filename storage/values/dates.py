@@ -58,14 +58,17 @@ class Moments:
         self.look_like_dates: NDArray[np.bool_] = np.asarray(self._parts.is_valid())
         self._days, self._day_codes = self._distinct("day")
 
-    def clock(self, order: DateOrder | None, first_year: int = USUAL_FIRST_YEAR) -> Floats:
-        """Seconds since 1970 on the clock that is written, or NaN. With no order, 01/02/2024 is NaN too."""
+    def clock(self, order: DateOrder | None, dotted: DateOrder | None, first_year: int = USUAL_FIRST_YEAR) -> Floats:
+        """Seconds since 1970 on the clock that is written, or NaN.
+
+        `order` is for 01/02/2024, and `dotted` for 01.02.2024. Without its order, either is NaN too.
+        """
         hour, minute, second = (
             np.asarray(pc.utf8_lpad(self._part(name), 1, "0").cast(pa.int64())) for name in ("hour", "minute", "second")
         )
         half = pc.ascii_lower(self._part("half"))
         hour = np.where(pc.equal(half, ""), hour, hour % 12 + 12 * np.asarray(pc.equal(half, "pm")))
-        days = self._day_numbers(order, first_year)[self._day_codes]
+        days = self._day_numbers(order, dotted, first_year)[self._day_codes]
         return np.asarray(days * SECONDS_PER_DAY + hour * 3600 + minute * 60 + second, dtype=np.float64)
 
     @property
@@ -79,8 +82,10 @@ class Moments:
         """The days such as 24-01-31, whose year could be at either end."""
         return set(filter(_THREE_PAIRS.fullmatch, self._days))
 
-    def evidence(self, counts: NDArray[np.int64]) -> Evidence:
-        return Evidence.of({order: self._day_numbers(order) for order in _ORDERS}, self._by_day(counts))
+    def evidence(self, counts: NDArray[np.int64], *, dotted: bool = False) -> Evidence:
+        """Of the days with points, or of the others."""
+        readings = {each: self._day_numbers(*((None, each) if dotted else (each, None))) for each in _ORDERS}
+        return Evidence.of(readings, self._by_day(counts))
 
     def years(self, counts: NDArray[np.int64], given: DateOrder | None = None) -> Counter[int]:
         """How many rows have each year, as it is written: 55 or 1955."""
@@ -93,8 +98,12 @@ class Moments:
     def _by_day(self, counts: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.bincount(self._day_codes, counts, len(self._days)).astype(np.int64)
 
-    def _day_numbers(self, order: DateOrder | None, first_year: int = USUAL_FIRST_YEAR) -> Floats:
-        return np.array([_day_number(day, order, first_year) for day in self._days], dtype=np.float64)
+    def _day_numbers(
+        self, order: DateOrder | None, dotted: DateOrder | None, first_year: int = USUAL_FIRST_YEAR
+    ) -> Floats:
+        return np.array(
+            [_day_number(day, dotted if "." in day else order, first_year) for day in self._days], dtype=np.float64
+        )
 
     def _part(self, name: str) -> pa.Array:
         return pc.struct_field(self._parts, name).fill_null("")
@@ -121,8 +130,23 @@ def numbered_days(numbers: Floats) -> Floats:
     seconds = np.round((np.where(is_day, numbers, np.nan) - _SHEET_DAY_OF_1970) * SECONDS_PER_DAY)
     if (compact := (numbers >= COMPACT_DAYS[0]) & (numbers <= COMPACT_DAYS[1]) & (numbers == np.floor(numbers))).any():
         days = [f"{each:08.0f}T0000" for each in numbers[compact].tolist()]
-        seconds[compact] = Moments(pa.array(days)).clock(None)
+        seconds[compact] = Moments(pa.array(days)).clock(None, None)
     return np.asarray(seconds)
+
+
+def counted_from_1970(numbers: Floats, earliest: float, latest: float) -> Floats:
+    """Seconds, for each count of seconds or of a finer unit that lies between these in just one unit. Else NaN."""
+    readings = np.floor(numbers / np.array([[1], [1e3], [1e6], [1e9]]))
+    fits = (readings >= earliest) & (readings <= latest)
+    # 2024013114 may be a day and an hour.
+    hours = np.where((numbers > 1e9) & (np.nan_to_num(numbers) % 100 < 24), np.floor(numbers / 100), np.nan)
+    is_clear = (fits.sum(axis=0) == 1) & np.isnan(numbered_days(hours))
+    return np.where(is_clear, readings.sum(axis=0, where=fits), np.nan)
+
+
+def end_with_years(days: Collection[str]) -> bool:
+    """Whether `three_pairs` vary more in front, as days do."""
+    return len({day[:2] for day in days}) > len({day[-2:] for day in days})
 
 
 def may_start_with_years(days: Collection[str]) -> bool:
@@ -181,12 +205,11 @@ def _parse_day(text: str, order: DateOrder) -> tuple[date, bool] | None:
         return None
     if (len(words[0]) == 4 and words[0].isdecimal()) or (order == "year_first" and _THREE_PAIRS.fullmatch(text)):
         year, month, day = words
-    elif words[0].isalpha() or (order == "month_first" and words[1].isdecimal() and "." not in text):
+    elif words[0].isalpha() or (order == "month_first" and words[1].isdecimal()):
         month, day, year = words
     else:
         day, month, year = words
     with suppress(ValueError):
-        return date(int(year) + 2000 * (len(year) == 2), int(_MONTH_NUMBERS.get(month, month)), int(day)), len(
-            year
-        ) == 2
+        is_short = len(year) == 2
+        return date(int(year) + 2000 * is_short, int(_MONTH_NUMBERS.get(month, month)), int(day)), is_short
     return None

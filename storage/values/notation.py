@@ -53,6 +53,12 @@ class Evidence:
         """Whether it is more than a few slips. Of numbers rounded to three places, only a tenth show their mark."""
         return (self.distinct >= 2 and self.share >= 1 / 3) or (self.distinct >= 10 and self.share >= 0.05)
 
+    def order_against(self, known: DateOrder | None) -> DateOrder | None:
+        """With no order, only the dates that have one reading are read."""
+        if self.choice in (None, known):
+            return known
+        return cast(DateOrder, self.choice) if self.is_plain or known is None else None
+
 
 class Marks(NamedTuple):
     """A column's decimal mark, and the mark by which to read 1.234 and 1,234, for each sign that is settled."""
@@ -71,6 +77,7 @@ class Notation:
 
     marks: Mapping[str, Evidence] = field(default_factory=dict)
     orders: Mapping[str, Evidence] = field(default_factory=dict)
+    dotted: Mapping[str, Evidence] = field(default_factory=dict)
     delimiter: str | None = None
     is_sheet: bool = False
     knows: Readings = _NO_READINGS
@@ -88,10 +95,15 @@ class Notation:
             shown = sum((each for each, known in others if each.choice != known and each.rows), Evidence())
             if len(shown.rows) > 1 or (column.order is None and not shown.is_plain):
                 return None
-        if shown.choice in (None, column.order):
-            return column.order
-        # With no order, only the dates that have one reading are read.
-        return cast(DateOrder, shown.choice) if shown.is_plain or column.order is None else None
+        return shown.order_against(column.order)
+
+    def dotted_order(self, given: DateOrder | None) -> DateOrder | None:
+        """For dates such as 01.02.2024. `given` is the one in read.dates."""
+        shown = sum((self.dotted.get(each.name, Evidence()) for each in self.knows.dates), Evidence())
+        if given:
+            # A setting that is meant for 01/02/2024 leaves a file of 31.01.2024 as it is.
+            return "day_first" if given == "month_first" and list(shown.rows) == ["day_first"] else given
+        return shown.order_against(self.knows.dotted)
 
     def marks_of(self, name: str) -> Marks:
         known, shown = self.knows.form_of(name), self.marks.get(name)

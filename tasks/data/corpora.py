@@ -22,7 +22,7 @@ from shardfit.storage.columns.free_text import is_read_as_text
 from shardfit.storage.columns.label_lists import LabelListLayout
 from shardfit.storage.columns.layout import Layout, layout_of
 from shardfit.storage.columns.number_inference import with_number_forms
-from shardfit.storage.columns.type_inference import ColumnSummary
+from shardfit.storage.columns.type_inference import ColumnSummary, dates_of
 from shardfit.storage.datasets.task_files import TaskFiles, require_columns
 from shardfit.storage.formats.word_vectors import VectorFile
 from shardfit.storage.values.rows import Rows, rows_per_block
@@ -93,7 +93,9 @@ class TextCorpus(Corpus):
         is_pair = not task.read.labels and not target.holds_missing_words
         truths = self.layout.truth_labels or (target.truth_words if is_pair else None)
         numbered = task.kind.predicts_numbers or target.holds_only_numbers
-        self.layout = replace(self.layout, labels_are_numbers=numbered, truth_labels=truths)
+        # A label that read.labels names is left for it to rename.
+        codes = {target.name: {number: code for number, code in target.codes.items() if number not in task.read.labels}}
+        self.layout = replace(self.layout, labels_are_numbers=numbered, truth_labels=truths, codes=codes)
         self.clock = _clock(summary[task.time], self.layout.settings) if task.time else None
 
 
@@ -152,8 +154,8 @@ class TableCorpus(TextCorpus):
                 numbers.append(name)
                 booleans.append(name)
             elif summary[name].holds_dates:
-                dates.append(summary[name].date_column)
-                numbers += self._free(dates[-1].parts)
+                dates.append(summary[name])
+                numbers += self._free(summary[name].date_column.parts)
                 self._note_doubt(summary[name])
             elif summary[name].holds_durations:
                 numbers.append(name)
@@ -175,11 +177,14 @@ class TableCorpus(TextCorpus):
         durations += [target] * (is_regression and summary[target].holds_durations)
         weights = filter(None, [self._files.config.row_weight])
         readings = with_number_forms(
-            Readings(booleans=booleans, dates=dates, durations=durations),
+            dates_of(dates).model_copy(update={"booleans": tuple(booleans), "durations": tuple(durations)}),
             [summary[name] for name in [*numbers, *[target] * is_regression, *weights] if name in summary],
             [summary[name] for name in [*categories, *[target] * (not is_regression)]],
         )
-        self.layout = replace(self.layout, numbers=numbers, categories=categories, readings=readings, texts=texts)
+        codes = {**self.layout.codes, **{name: summary[name].codes for name in categories}}
+        self.layout = replace(
+            self.layout, numbers=numbers, categories=categories, readings=readings, texts=texts, codes=codes
+        )
 
     def _check_texts(self, texts: Sequence[str], *, has_others: bool) -> None:
         model, key, named = self._config.model, self._files.key, self._files.config.text_columns
@@ -226,7 +231,7 @@ class LabelListCorpus(TableCorpus):
         """Predictions are written as the first rows are, unless that would split a label."""
         assert isinstance(self.layout, LabelListLayout)
         first = next(rows for file in self._files.splits["train"] for rows in file.blocks() if len(rows))
-        sign = self._files.config.read.label_separator
+        sign = self._files.config.read.label_separators[0]
         as_lists = self.layout.writes_lists(first) or any(sign in label for label in target.labels)
         return target.model_copy(update={"separator": None if as_lists else sign})
 
@@ -251,8 +256,7 @@ def _holds_codes(column: ColumnSummary) -> bool:
 
 def _clock(summary: ColumnSummary, settings: TaskSettings) -> Layout:
     if summary.holds_dates:
-        dates = summary.date_column
-        return Layout(settings, dates.parts[:1], readings=Readings(dates=[dates]))
+        return Layout(settings, summary.date_column.parts[:1], readings=dates_of([summary]))
     readings = with_number_forms(Readings(durations=[summary.name] * summary.holds_durations), [summary], [])
     is_number = summary.holds_numbers or summary.holds_durations
     return Layout(settings, [summary.name], readings=readings) if is_number else Layout(settings, (), [summary.name])
