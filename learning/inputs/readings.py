@@ -1,7 +1,7 @@
 """What a model knows of how its columns are written: as numbers, truth values, dates or durations."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 import numpy as np
@@ -47,6 +47,11 @@ class NumberForm(Record):
         return 2 if self.is_share else np.inf
 
 
+@lru_cache(maxsize=1024)
+def _plain_form(name: str, decimal: Mark | None) -> NumberForm:
+    return NumberForm(name=name, decimal=decimal)
+
+
 class DateColumn(Record):
     """A column of dates, which becomes a column of numbers for each part. The fields are what training showed."""
 
@@ -90,7 +95,7 @@ class Readings(Record):
     forms: tuple[NumberForm, ...] = ()
 
     def form_of(self, name: str) -> NumberForm:
-        return self.forms_by_name.get(name) or NumberForm(name=name, decimal=self.decimal)
+        return self.forms_by_name.get(name) or _plain_form(name, self.decimal)
 
     @cached_property
     def forms_by_name(self) -> dict[str, NumberForm]:

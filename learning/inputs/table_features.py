@@ -1,5 +1,7 @@
 """What was learnt about a table's input columns, and how that turns rows into tensors."""
 
+from array import array
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
 
@@ -37,7 +39,13 @@ class NumberColumn(Record):
 
         Unlike the scaled value, this keeps its precision in float32 beside an extreme outlier.
         """
-        return np.nan_to_num(np.interp(values, self.edges, np.arange(len(self.edges))), nan=sum(self.bin_means))
+        edges, ranks, middle = self._scale
+        return np.where(np.isnan(values), middle, np.interp(values, edges, ranks))
+
+    @cached_property
+    def _scale(self) -> tuple[Sequence[float], Sequence[float], float]:
+        # NumPy reads these without a copy and, unlike its own arrays, they leave records comparable.
+        return array("d", self.edges), array("d", range(len(self.edges))), sum(self.bin_means)
 
 
 class CategoryColumn(Record):
@@ -80,26 +88,28 @@ class Features(Record):
         codes = np.empty((table.num_rows, len(self.categories)), dtype=np.int32)
         for position, column in enumerate(self.categories):
             codes[:, position] = column.codes(table[column.name])
-        numbers = np.hstack([self._inputs(raw, missing), flags], dtype=np.float32)
-        ranks = [column.ranks(values) for column, values in zip(self.numbers, raw.T, strict=True) if column.edges]
+        numbers = np.concatenate([self._inputs(raw, missing), flags], axis=1, dtype=np.float32)
+        binned = [(column, values) for column, values in zip(self.numbers, raw.T, strict=True) if column.edges]
+        ranks = np.empty((table.num_rows, len(binned)), dtype=np.float32)
+        for position, (column, values) in enumerate(binned):
+            ranks[:, position] = column.ranks(values)
         return {
             "numbers": torch.from_numpy(np.ascontiguousarray(numbers)),
-            "ranks": torch.from_numpy(np.column_stack([raw[:, :0], *ranks]).astype(np.float32, order="C")),
+            "ranks": torch.from_numpy(ranks),
             "categories": torch.from_numpy(codes),
         }
 
     def count_unknown(self, examples: Examples) -> dict[str, int]:
         """For each column that has any, how many values training did not see."""
-        counts = (examples["categories"] == UNKNOWN).sum(dim=0).tolist()
+        counts = (examples["categories"].numpy() == UNKNOWN).sum(axis=0).tolist()
         return {column.name: count for column, count in zip(self.categories, counts, strict=True) if count}
 
     def _inputs(self, raw: NDArray[np.float64], missing: NDArray[np.bool_]) -> NDArray[np.float64]:
         means = np.array([column.mean for column in self.numbers])
-        scaled: NDArray[np.float64] = raw.clip(*self.limits)
+        scaled: NDArray[np.float64] = np.minimum(np.maximum(raw, self.limits[0]), self.limits[1])
         if not self.scaled:
             return np.where(missing, means, scaled)
         scaled -= means
         scaled /= np.array([column.deviation or np.inf for column in self.numbers])
         scaled[missing] = 0
-        np.clip(scaled, -MOST_DEVIATIONS, MOST_DEVIATIONS, out=scaled)
-        return scaled
+        return scaled.clip(-MOST_DEVIATIONS, MOST_DEVIATIONS, out=scaled)

@@ -17,11 +17,6 @@ UNKNOWN = 0
 _FEW_VALUES = 64
 
 
-def ids_in(values: pa.Array, vocabulary: pa.Array) -> Tensor:
-    """Each value's position in the vocabulary, counted from 1, since 0 stands for all that it lacks."""
-    return torch.from_numpy(np.asarray(pc.index_in(values, vocabulary).fill_null(UNKNOWN - 1), dtype=np.int32) + 1)
-
-
 class Vocabulary:
     """Arrow hashes a whole vocabulary for each look-up, which takes far longer than finding a few values."""
 
@@ -37,9 +32,9 @@ class Vocabulary:
         return {entry: at for at, entry in reversed(list(enumerate(self._entries, start=1)))}
 
     def ids(self, values: pa.Array | pa.ChunkedArray) -> NDArray[np.int32]:
-        """As `ids_in` gives them."""
+        """Each value's position, counted from 1, since 0 stands for all that the vocabulary lacks."""
         if len(values) > max(len(self._entries) // 20, _FEW_VALUES):
-            return ids_in(values, self._array).numpy()
+            return np.asarray(pc.index_in(values, self._array).fill_null(UNKNOWN - 1), dtype=np.int32) + 1
         return np.array([self._ids.get(each, UNKNOWN) for each in values.to_pylist()], np.int32)
 
 

@@ -105,8 +105,8 @@ class TableBranch(Branch):
         rows, names = row_count(examples), ("numbers", "ranks", "categories")
         # A second shape spares a request for one row most of its time. It rounds alike on the CPUs tried.
         size = _FEW_TABLE_ROWS if rows <= _FEW_TABLE_ROWS and device.type == "cpu" else _TABLE_ROWS_PER_PASS
-        padded = (_with_zero_rows(examples[name], -rows % size) for name in names)
-        blocks = [matrix.to(device).split(size) for matrix in padded]
+        padded = (_with_zero_rows(examples[name], -rows % size).to(device) for name in names)
+        blocks = [matrix.split(size) if rows > size else [matrix] for matrix in padded]
         return [dict(zip(names, block, strict=True)) for block in zip(*blocks, strict=True)], torch.arange(rows)
 
 

@@ -88,11 +88,12 @@ class Network(Learner):
     def infer_without_texts(self, task: str, examples: Examples) -> Tensor:
         """Leaves out what a table's text columns add."""
         passes, places = self._layers[task].branch.passes(examples, next(self.parameters()).device)
-        return torch.cat([self._layers[task](each, self.shared) for each in passes]).cpu()[places]
+        return torch.cat([self._layers[task](each, self.shared) for each in passes]).cpu().index_select(0, places)
 
     def tally(self, task: str, outputs: Tensor, examples: Examples) -> Tally:
         return self._layers[task].decoder.tally(outputs, examples)
 
+    @torch.inference_mode()
     def predict(self, task: str, examples: Examples) -> dict[str, pa.Array]:
         return self._layers[task].decoder.predictions(self.infer(task, examples), examples)
 

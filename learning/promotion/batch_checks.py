@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import pyarrow as pa
 
 from shardfit.learning.inputs.number_matrix import number_matrix, with_named_numbers
@@ -30,8 +29,8 @@ class BatchChecks:
         self._sample.add(inputs)
         if isinstance(features := self._checks.schema.features, Features):
             matrix, (low, high) = number_matrix(inputs), features.limits
-            counts = np.count_nonzero(((matrix < low) | (matrix > high)) & (high > low), axis=0)
-            self._beyond.update({self._numbers[at]: int(counts[at]) for at in np.flatnonzero(counts).tolist()})
+            counts = (((matrix < low) | (matrix > high)) & (high > low)).sum(axis=0).tolist()
+            self._beyond.update({name: count for name, count in zip(self._numbers, counts, strict=True) if count})
 
     def faults(self) -> list[str]:
         """A sentence for each broken column, with the first file that showed it."""

@@ -217,7 +217,7 @@ def typed_labels(labels: Sequence[str]) -> pa.Array:
 
 
 def probability_columns(labels: pa.Array, probabilities: Floats) -> dict[str, pa.Array]:
-    names = [f"probability_{label}" for label in labels.cast(pa.string()).to_pylist()]
+    names = [f"probability_{str(each).lower() if isinstance(each, bool) else each}" for each in labels.to_pylist()]
     return dict(zip(names, map(pa.array, probabilities.T), strict=True))
 
 

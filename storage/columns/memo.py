@@ -6,16 +6,16 @@ from typing import Any
 import pyarrow as pa
 
 _FEW_ROWS = 256
-_MOST_VALUES = 100_000
+_MOST_VALUES = 20_000
 _LONGEST_VALUE = 200
-_KINDS = {pa.string(), pa.large_string(), pa.int64(), pa.float64(), pa.bool_()}
+_KINDS = {each.id for each in (pa.string(), pa.large_string(), pa.int64(), pa.float64(), pa.bool_())}
 
 
 class Memo:
     """For columns in which a value's reading depends on that value alone."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[str, type, Any], tuple[Any, pa.DataType]] = {}
+        self._known: dict[tuple[str, type, Any], pa.Array] = {}
 
     def converted(
         self,
@@ -25,15 +25,16 @@ class Memo:
         only: Callable[[Any], bool] = lambda _: True,
     ) -> pa.Array:
         """What `convert` gives for the column. It is not called if a few rows hold no value that is new."""
-        if not 0 < len(column) <= _FEW_ROWS or column.type not in _KINDS:
+        if not 0 < len(column) <= _FEW_ROWS or column.type.id not in _KINDS:
             return convert()
         keys = [(name, type(value), value) for value in column.to_pylist()]
-        if len(found := list(filter(None, map(self._known.get, keys)))) == len(keys):
-            return pa.array([result for result, _ in found], found[0][1], from_pandas=False)
+        if len(found := [each for each in map(self._known.get, keys) if each is not None]) == len(keys):
+            return found[0] if len(found) == 1 else pa.concat_arrays(found)
         results = convert()
         if len(self._known) > _MOST_VALUES:
             self._known.clear()
-        for key, result in zip(keys, results.to_pylist(), strict=True):
-            if key[2] is None or (len(str(key[2])) <= _LONGEST_VALUE and only(key[2])):
-                self._known[key] = result, results.type
+        for at, key in enumerate(keys):
+            if key not in self._known and (key[2] is None or (len(str(key[2])) <= _LONGEST_VALUE and only(key[2]))):
+                # A slice alone would keep the other rows in memory.
+                self._known[key] = pa.concat_arrays([results[at : at + 1]])
         return results

@@ -29,6 +29,7 @@ from shardfit.storage.values.rows import Rows
 _LARGEST_NUMBER = 1e100
 _LARGEST_WEIGHT = 1e30
 _MOST_NAMED = 5
+_FEW_COLUMNS = 12
 _NEAR_DAYS = 5 * 365
 _OTHER_WAYS = "add it to read.missing, or list the column under the task's categorical or ignore"
 
@@ -48,7 +49,9 @@ class NumberColumns:
         checked = parts.keys() | {form.name for form in readings.forms if form.unit == "%"}
         own = [position for position, name in enumerate(names) if name not in checked]
         matrix, done, booleans = np.empty((len(self._rows), len(names))), set[int](), set(readings.booleans)
-        for among_own, values in typed_numbers(self._rows, [names[position] for position in own], self._read):
+        # Taking the columns of a type together pays only if they are many.
+        together = typed_numbers(self._rows, [names[position] for position in own], self._read)
+        for among_own, values in together if len(own) > _FEW_COLUMNS else ():
             # A value that is too large is left to the slower way, which counts it.
             if not ((values > _LARGEST_NUMBER).any() or (values < -_LARGEST_NUMBER).any()):
                 if len(among_own) == len(names):
@@ -85,21 +88,25 @@ class NumberColumns:
         return cells.numbers
 
     def _number(self, name: str) -> Floats:
-        """Text that is as a program writes it needs only a cast, if nothing suggests another reading."""
-        column, read = self._rows.table[name], self._read
-        if column.type == pa.string() and not read.missing and self._readings.form_of(name).unit != "%":
-            low, high = np.clip(self._limits.get(name, (-np.inf, np.inf)), -_LARGEST_NUMBER, _LARGEST_NUMBER)
-            marks = marks_for(self._rows, name, read)
+        """Stored numbers need only a cast. So does text as a program writes it, if all speaks for that reading."""
+        column, numbers, low, high = self._rows.table[name], None, -_LARGEST_NUMBER, _LARGEST_NUMBER
+        if self._read.missing or self._readings.form_of(name).unit == "%":
+            return self._input(name)
+        if column.type in (pa.int64(), pa.float64()):
+            numbers = column.to_numpy().astype(np.float64, copy=False)
+        elif column.type == pa.string():
+            marks, limits = marks_for(self._rows, name, self._read), self._limits.get(name, (low, high))
             numbers = cast_to_floats(column) if marks.decimal == marks.settled.get(".") == "." else None
-            if numbers is not None and not ((numbers < low) | (numbers > high)).any():
-                return numbers
-        return self._input(name)
+            low, high = max(low, limits[0]), min(high, limits[1])
+        return self._input(name) if numbers is None or ((numbers < low) | (numbers > high)).any() else numbers
 
     def _truths(self, name: str) -> Floats:
         def read() -> pa.Array:
             return pa.array(self._input(name, is_boolean=True))
 
-        return np.asarray(self._memo.converted(name, self._rows.table[name], read, only=_is_word))
+        return np.asarray(
+            self._memo.converted(name, self._rows.table[name], read, only=_is_word).to_numpy(), np.float64
+        )
 
     def _input(self, name: str, *, is_boolean: bool = False) -> Floats:
         cells = read_cells(self._rows, name, self._read)

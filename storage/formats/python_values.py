@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from shardfit.core.errors import InputError
 from shardfit.storage.values.rows import mixed
 
 LISTS = (list, tuple, set, np.ndarray)
+_SHORT_WORD = 100
 _PLAIN = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
@@ -24,6 +26,8 @@ def as_array(values: Sequence[Any], name: str, *, holds_lists: bool = False) -> 
     try:
         if holds_lists:
             return pa.array(map(_as_list, values), pa.list_(pa.string()))
+        if len(values) == 1 and type(value := values[0]) is str and len(value) <= _SHORT_WORD:
+            return _one_word(value)
         kinds = set(map(type, values)) - {type(None)}
         if int not in kinds or all(abs(value) < 2**53 for value in values if type(value) is int):
             kinds = {float} if kinds <= {int, float} and kinds != {int} else kinds
@@ -35,6 +39,12 @@ def as_array(values: Sequence[Any], name: str, *, holds_lists: bool = False) -> 
         raise InputError(
             f"The column {name!r} has {error.args[1][:60]!r}, which is no valid Unicode. Correct it.", column=name
         ) from error
+
+
+@lru_cache(maxsize=4096)
+def _one_word(word: str) -> pa.Array:
+    """Single rows repeat their categories, and making an array is much of their cost."""
+    return pa.array([word], pa.string())
 
 
 def _as_list(value: Any) -> list[str] | None:

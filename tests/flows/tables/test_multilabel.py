@@ -78,6 +78,12 @@ def test_every_way_to_write_the_labels_gives_the_same_rows_and_is_written_back(t
     forms = [
         (joined(frame, ", "), "a.csv", {}, str),
         (joined(frame, "|"), "b.csv", {"read": {"label_separator": "|"}}, str),
+        (
+            pd.concat([joined(frame[:30]), joined(frame[30:], ";")]),
+            "two.csv",
+            {"read": {"label_separator": [",", ";"]}},
+            str,
+        ),
         (frame, "c.csv", {}, list),
         (frame.assign(label=frame.label.map(np.array)), "d.csv", {}, list),
         (frame.assign(label=frame.label.map(set)), "set.csv", {}, list),
@@ -109,6 +115,7 @@ def test_numbered_labels_are_no_decimals_and_only_blanks_are_dropped(tmp_path):
     ("labels", "task", "message"),
     [
         (["a;b", "a", "b"], {}, "Set tasks.main.read.label_separator to ';'"),
+        (["a;b", "a,b", "b"], {}, "label_separator to ';', in a list with the other sign"),
         (["a", "['a', 'b'", "b"], {}, "line 3: the target 'label' is .* no list of labels"),
         (["a", '[["a"]]', "b"], {}, "no list of labels"),
         (["a,b", "b,a", "a,b"], {}, "every training row has the same labels"),

@@ -93,6 +93,9 @@ READ_AS = {
     "a value that is the target's name": (",x,label\n0,1,label\n", {}, [["0", "1", "label"]]),
     "one column": ('label\na;b\n""\n\nc|d\n', {}, [["a;b"], [""], [""], ["c|d"]]),
     "a name on two lines": ('"x\n(cm)",label\n1,a\n', {}, [["1", "a"]]),
+    "R's row names": ('"x","label"\n"7",1,"a"\n"Fiat",2,"b"\n', {}, [["7", "1", "a"], ["Fiat", "2", "b"]]),
+    "R's row numbers": ("x\tlabel\n1\t5\ta\n2\t6\tb\n3\t5\ta\n", {}, [list("15a"), list("26b"), list("35a")]),
+    "row numbers and a last separator": ("x,label\n1,a,\n2,b,\n3,a,\n", {}, [list("1a"), list("2b"), list("3a")]),
     "runs of spaces": ("x  label\n1   a\n", {"delimiter": " "}, [["1", "a"]]),
 }
 
@@ -108,7 +111,8 @@ REFUSED = {
     "two stray quotes": ('x,label\n1,a\n"2,b\n3",a\n', "line 3: a quoted value runs over lines.*read.quotes"),
     "a comma that shifts a blank": ("x,label,note\n1,a,\n1,5,b,\n", "line 3 has 4 fields, but the table has 3"),
     "a footer": ("x,label\n1,a\nSource: survey\n", "line 3 has 1 field, but"),
-    "row names": ("x,label\nr1,1,a\n", "line 2 has 3 fields"),
+    "row names": ("x,label\nr1,1,a\n", "line 2 has 3 fields.* as R writes it"),
+    "a decimal comma in every row": ("x,label\n1,5,a\n2,5,b\n4,5,a\n", "line 2 has 3 fields"),
     "twins that differ": ("label,x,label\na,1,a\na,2,b\n", "line 3: the columns named 'label'.*read.duplicates"),
     "UTF-16 with no mark": ("x,label\n1,a\n".encode("utf-16-le"), "Set read.encoding"),
 }
@@ -128,7 +132,7 @@ def test_what_is_passed_over_or_doubtful_gets_a_notice(tmp_path):
         "In train, train.csv: The quoted value in line 3 runs over lines that look like rows of their own. "
         "Fix the quotes, or set read.quotes to false if they are plain text.",
         "In train, train.csv: The header stands again in line 7, which is no row.",
-        "In train, train.csv: The line 9 has 'Total' but no sum of the rows above it, so it counts as data.",
+        "In train, train.csv: The line 9 has 'Total' but no sum of other rows, so it counts as data.",
     )
 
 

@@ -254,6 +254,56 @@ def test_a_short_year_at_the_end_needs_no_setting(tmp_path, form):
     assert on(model, days.strftime(form)) == on(model, days) == on(plain, days.strftime(form))
 
 
+@pytest.mark.parametrize(
+    ("form", "doubtful"), [("%d/%m/%Y", "24-01-31"), ("%d/%m/%Y", "24-01-25"), ("%d-%m-%y", "24-01-31")]
+)
+def test_a_day_first_model_doubts_a_year_in_front_and_reads_the_next_year(tmp_path, form, doubtful):
+    model, later = (
+        model_of(tmp_path, pd.date_range("2024", periods=90).strftime(form)),
+        pd.date_range("2025", periods=60),
+    )
+    with pytest.raises(InputError, match=f"'{doubtful}' is nearer to those of training if its year is first"):
+        on(model, [doubtful])
+    assert on(model, later.strftime("%d-%m-%y")) == on(model, later)
+    assert on(model, ["24/01/25"]) == on(model, ["2025-01-24"])
+
+
+def test_dates_with_points_start_with_the_day_unless_they_show_otherwise(tmp_path):
+    days = pd.date_range("2024-01-01", periods=60)
+    dotted, slashed = (model_of(tmp_path, days.strftime(form)) for form in ("%m.%d.%Y", "%m/%d/%Y"))
+    for model in (dotted, slashed):
+        for form in ("%m.%d.%Y", "%d.%m.%Y"):
+            assert on(model, days.strftime(form)) == on(dotted, days)
+        assert on(model, ["01.13.2024"]) == on(model, ["2024-01-13"])
+    assert on(dotted, ["01.02.2024"]) + on(slashed, ["01.02.2024"]) == on(dotted, ["2024-01-02", "2024-02-01"])
+    with pytest.raises(InputError, match=r"position 0: .*'01.02.2024'.* Set read\.dates"):
+        on(slashed, ["01.02.2024"] * 9 + ["01.13.2024"])
+
+
+def test_a_column_of_dates_with_points_that_shows_no_order_follows_the_others(tmp_path):
+    days = pd.date_range("2024-01-01", periods=60)
+    plain = pd.DataFrame({"sold": days, "month": days.to_period("M").to_timestamp(), "label": range(60)})
+    dotted, usual = (
+        from_text(tmp_path, plain.to_csv(index=False, date_format=form), type="regression").index().task.features
+        for form in ("%m.%d.%Y", None)
+    )
+    assert dotted.numbers == usual.numbers
+
+
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
+@pytest.mark.parametrize("zone", [None, "America/New_York"])
+def test_counts_from_1970_are_dates_in_a_column_of_dates(tmp_path, unit, zone):
+    times = pd.date_range("2024-01-01", periods=40, freq="31h", tz=zone)
+    model, counts = model_of(tmp_path, times), times.as_unit(unit).asi8
+    assert on(model, counts) == on(model, counts.astype(str)) == on(model, times)
+
+
+@pytest.mark.parametrize(("year", "count"), [(1968, 40_000_000), (2024, 123_456_789), (2033, 2_024_013_114)])
+def test_a_count_is_refused_if_training_settles_no_unit(tmp_path, year, count):
+    with pytest.raises(InputError, match=f"'{count}' is in no unit"):
+        on(model_of(tmp_path, pd.date_range(str(year), periods=40, freq="20D")), [count])
+
+
 def test_durations_may_be_text_in_one_file_and_a_sheets_days_in_another(tmp_path):
     frame = pd.DataFrame({"x": pd.to_timedelta(np.arange(1, 61) * 7, "min"), "label": np.arange(60) % 2})
     write(frame[:30], tmp_path / "1.csv")
@@ -327,14 +377,27 @@ def test_classes_that_are_numbers_in_two_notations_are_joined(tmp_path):
     assert prepared(settings_for(str(tmp_path / "?.csv"), dev_fraction=0)).index().task.target.labels == ("1.5", "2")
 
 
-@pytest.mark.parametrize("name", ["2.parquet", "2.xlsx"])
-def test_codes_are_joined_with_those_that_another_file_stores_as_numbers(tmp_path, name):
-    texts, values = (pd.DataFrame({"x": each, "label": each}) for each in (["01001", "30003"], [1001, 30003]))
-    data = prepared(
-        settings_for([str(write(texts, tmp_path / "1.csv")), str(write(values, tmp_path / name))], dev_fraction=0)
+@pytest.mark.parametrize("name", ["2.parquet", "2.xlsx", "2.csv"])
+def test_codes_keep_their_zeros_beside_a_file_that_lost_them(tmp_path, name):
+    texts, values = (
+        pd.DataFrame({"x": each, "label": each}) for each in (["01001", "30003", "999"], [1001, 30003, 999])
     )
-    assert data.index().task.features.categories[0].levels == data.index().task.target.labels == ("1001", "30003")
+    files = [str(write(values, tmp_path / name)), str(write(texts, tmp_path / "1.csv"))]
+    data = prepared(settings_for(files, dev_fraction=0))
+    task = data.index().task
+    assert task.features.categories[0].levels == task.target.labels == ("01001", "30003", "999")
     assert untrained(data).evaluate(texts) == untrained(data).evaluate(values)
+
+
+def test_short_codes_in_text_differ_by_their_zeros(tmp_path):
+    features = model_of(tmp_path, ["1", "01", "02"] * 9, dev_fraction=0).network.tasks["main"].features
+    assert features.categories[0].levels == ("01", "02", "1")
+
+
+@pytest.mark.parametrize("error", ["#NV", "#WERT!", "#¡VALOR!", "#N/B"])
+def test_a_spreadsheets_error_is_missing_in_any_language(tmp_path, error):
+    model = model_of(tmp_path, [*range(30), error])
+    assert on(model, [error, "2"]) == on(model, [None, 2])
 
 
 def test_a_number_that_could_be_two_codes_is_neither(tmp_path, caplog):

@@ -1,10 +1,11 @@
-"""A last row of sums is left out with a note, and any other last row stays."""
+"""Rows of sums are left out with a note, and any other row stays."""
 
 import numpy as np
 import pandas as pd
 import pytest
 from samples import chunk_hashes, predicted, prepared, settings_for, shapes, untrained, write
 
+from shardfit import InputError
 from shardfit.storage.values import rows as rows_module
 
 TABLE = shapes(300).drop(columns="label")
@@ -33,7 +34,7 @@ def test_a_row_of_sums_is_left_out(tmp_path, monkeypatch, name, last, block):
     data = prepared_with(tmp_path / name, last)
     assert chunk_hashes(data) == chunk_hashes(prepared_with(tmp_path / "clean.csv"))
     (note,) = data.index().notices
-    assert note.endswith("holds the sums of the rows above it, and is left out.")
+    assert note.endswith("holds the sums of other rows, and is left out.")
 
 
 @pytest.mark.parametrize(
@@ -49,11 +50,48 @@ def test_a_row_that_only_looks_like_one_stays(tmp_path, table, last):
     assert prepared_with(tmp_path / "a.csv", last, table).rows("train") == len(table) + 1
 
 
-@pytest.mark.parametrize("place", [0, 299])
-def test_a_named_row_of_sums_that_is_not_last_gets_a_note(tmp_path, place):
-    table = pd.concat([TABLE[:place], pd.DataFrame([SUMS | {"colour": "Total"}]), TABLE[place:]])
-    (note,) = prepared_with(tmp_path / "a.csv", table=table).index().notices
-    assert "'colour' has 'Total' in 1 row" in note
+def with_sums(table, name="Total"):
+    return pd.concat([table, pd.DataFrame([table.drop(columns="colour").sum().round(1).to_dict() | {"colour": name}])])
+
+
+TOTAL = with_sums(TABLE)[-1:]
+PLACES = {
+    "on top": [TOTAL, TABLE],
+    "within": [TABLE[:150], TOTAL, TABLE[150:]],
+    "above one row": [TABLE[:299], TOTAL, TABLE[299:]],
+    "joined files": [with_sums(TABLE[:100]), with_sums(TABLE[100:103]), with_sums(TABLE[103:])],
+    "each part's head": [with_sums(TABLE[:90])[-1:], TABLE[:90], with_sums(TABLE[90:])[-1:], TABLE[90:]],
+    "subtotals": [*(with_sums(TABLE[at : at + 23], f"Shop {at} Total") for at in range(0, 300, 23)), TOTAL],
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(("name", "block"), [("a.csv", 100), ("a.parquet", 1000)])
+def test_named_sums_are_left_out_wherever_they_stand(tmp_path, monkeypatch, place, name, block):
+    monkeypatch.setattr(rows_module, "_MOST_ROWS_PER_BLOCK", block)
+    data = prepared_with(tmp_path / name, table=pd.concat(PLACES[place]))
+    assert chunk_hashes(data) == chunk_hashes(prepared_with(tmp_path / "clean.csv"))
+    (note,) = data.index().notices
+    assert "is left out" in note
+
+
+def test_sums_above_a_footnote_are_left_out(tmp_path):
+    table = pd.concat([TABLE, TOTAL, pd.DataFrame({"colour": ["Source: survey"]})])
+    job = settings_for(str(write(table, tmp_path / "a.xlsx")), "price", type="regression", drop_unlabelled=True)
+    assert prepared(job, "tasks.main.dev_fraction=0").rows("train") == len(TABLE)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.1, 0.5])
+def test_a_category_named_total_stays_though_small_numbers_add_up_by_chance(tmp_path, share):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.integers(0, 4, (2000, 2)), columns=["x", "price"])
+    table["cover"] = np.where(random.random(2000) < share, "Total", "Part")
+    assert prepared_with(tmp_path / "a.csv", table=table).rows("train") == len(table)
+
+
+def test_a_huge_total_that_adds_nothing_up_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 202 has 'Total' and a number far above all others"):
+        prepared_with(tmp_path / "a.csv", table=pd.concat([TABLE[:200], TOTAL, TABLE[200:220]]))
 
 
 def test_scores_leave_it_out_and_predictions_only_if_a_file_names_it(tmp_path):

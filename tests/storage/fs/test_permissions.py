@@ -8,6 +8,7 @@ import pytest
 from samples import shapes, shapes_job, write
 
 import shardfit
+from shardfit import InputError
 from shardfit.flows.runtime.checks import check_job
 from shardfit.serving.writers import output_file
 from shardfit.storage.fs.store import Store
@@ -99,3 +100,27 @@ def test_an_output_keeps_its_owner_and_a_new_one_follows_the_umask(tmp_path):
     assert stat.S_IMODE(rewritten().st_mode) == 0o644
     os.chown(tmp_path / "out.csv", 4242, 4343)
     assert ((facts := rewritten()).st_uid, facts.st_gid) == (4242, 4343)
+
+
+def test_an_output_that_is_a_link_stays_one(tmp_path):
+    link, real = tmp_path / "latest.csv", tmp_path / "runs/1.csv"
+    link.symlink_to("runs/1.csv")
+    for content in (b"new", b"newer"):
+        with output_file(str(link)) as file:
+            file.write(content)
+        assert (link.is_symlink(), real.read_bytes()) == (True, content)
+
+
+def test_a_link_that_leads_in_a_circle_is_refused(tmp_path):
+    (tmp_path / "a.csv").symlink_to("a.csv")
+    with pytest.raises(InputError, match=r"Cannot write .*symbolic links"), output_file(str(tmp_path / "a.csv")):
+        pass
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's link")
+def test_another_users_link_is_not_followed(tmp_path):
+    (tmp_path / "a.csv").symlink_to("own.csv")
+    os.lchown(tmp_path / "a.csv", 4321, 4321)
+    with pytest.raises(InputError, match="another user's link"), output_file(str(tmp_path / "a.csv")):
+        pass
+    assert not (tmp_path / "own.csv").exists()
