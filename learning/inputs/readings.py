@@ -87,7 +87,7 @@ class Readings(Record):
 
     booleans: tuple[str, ...] = ()
     dates: tuple[DateColumn, ...] = ()
-    # The order of dates such as 01.02.2024. Unset, training had both.
+    # The order of dates such as 01.02.2024. Unset, training left it open.
     dotted: DateOrder | None = "day_first"
     durations: tuple[str, ...] = ()
     # The decimal mark of the columns that have no entry in `forms`. Unset, each file must show it.

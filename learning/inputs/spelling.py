@@ -65,6 +65,12 @@ def lists_of_labels(labels: Collection[str]) -> list[str]:
     return lists if len(endings) >= _FEWEST_ENDINGS_OF_LISTS or any("," in each for each in endings) else []
 
 
+def joined_labels(labels: Iterable[str], known: Collection[str]) -> tuple[str, str] | None:
+    """The first label that is known ones with a sign between them, and that sign."""
+    found, own = ((label, sign) for label in labels for sign in ",;|" if sign in label), set(known)
+    return next(((label, sign) for label, sign in found if own >= set(map(str.strip, label.split(sign)))), None)
+
+
 def _equal_numbers(values: pa.Array, known: pa.Array) -> pa.Array:
     """For each value, the only known one that may be the same number, as 01001 is 1001 and 1,5 is 1.5."""
     owners = defaultdict[str, set[str]](set)

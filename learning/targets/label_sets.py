@@ -14,7 +14,7 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.inputs.levels import LevelCounts
-from shardfit.learning.inputs.spelling import canonical, look_alikes, spelt_as
+from shardfit.learning.inputs.spelling import canonical, joined_labels, look_alikes, spelt_as
 from shardfit.learning.metrics.classes import weight_of_unseen
 from shardfit.learning.metrics.goals import Goal
 from shardfit.learning.metrics.label_sets import Cutoffs, LabelSetTally, ScoredRows
@@ -148,7 +148,7 @@ class LabelSetFitter(Fitter):
                 f"{subject}, whose labels are too varied: {listed(labels, 4)}. Labels must repeat, and the limit is "
                 f"{_MOST_LABELS:,}. Check {self._key}.read.label_separator, or name another column."
             )
-        if joined := self._joined_otherwise():
+        if joined := joined_labels(self._levels.counts, self._levels.counts):
             raise InputError(
                 f"{subject}, in which {joined[0]!r} seems to list several labels. Set {self._key}.read.label_separator "
                 f"to {joined[1]!r}{', in a list with the other sign' * (self._longest > 1)}. If it is one label, "
@@ -176,12 +176,6 @@ class LabelSetFitter(Fitter):
     @property
     def _subject(self) -> str:
         return f"{self._key}.target is {self._name!r}"
-
-    def _joined_otherwise(self) -> tuple[str, str] | None:
-        """A label that is other labels with a sign between them, and that sign."""
-        known = self._levels.counts.keys()
-        found = ((label, sign) for sign in ",;|" for label in known if sign in label)
-        return next(((label, sign) for label, sign in found if known >= set(map(str.strip, label.split(sign)))), None)
 
 
 def _probabilities(outputs: Tensor) -> Floats:

@@ -11,8 +11,10 @@ import pyarrow as pa
 
 from shardfit.core.errors import InputError, NoRowsError, listed
 from shardfit.learning.batching.examples import Examples
+from shardfit.learning.inputs.spelling import joined_labels
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.profiles import TARGET
+from shardfit.learning.targets.label_sets import LabelSetTarget
 from shardfit.learning.targets.row_weights import scoring_weights, total_weight
 from shardfit.storage.columns.layout import Layout
 from shardfit.storage.values.rows import Rows, Table, counted
@@ -126,6 +128,12 @@ class DataWarnings:
             raise weightless(origin, schema.settings.row_weight)
 
     def require_a_known_label(self, schema: TaskSchema, origin: str) -> None:
+        is_multilabel = isinstance(schema.target, LabelSetTarget)
+        if is_multilabel and (joined := joined_labels(self._unseen_labels, schema.target.labels)):
+            raise InputError(
+                f"{origin}: {joined[0]!r} seems to list several labels. Set read.label_separator to {joined[1]!r}, or "
+                "to a list of the signs in use."
+            )
         if self._unseen_label_rows == self._scored_rows:
             known, fix = schema.target.labels, ""
             if not schema.settings.kind.inputs.is_sentence:

@@ -2,9 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from shardfit.configs.reading import DateOrder, ReadConfig
 from shardfit.core.errors import InputError
 from shardfit.learning.inputs.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
-from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark, Readings
+from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
 from shardfit.storage.values.cells import Cells, Texts, read_cells, typed_numbers
 from shardfit.storage.values.dates import (
     COMPACT_DAYS,
@@ -176,7 +175,7 @@ class ColumnSummary:
             )
         return DateColumn(
             name=self.name,
-            order=_one_order(self.orders),
+            order=None if self.orders.is_mixed else self.orders.order_against(None),
             met_three_pairs=bool(self.three_pairs),
             first_year=first_year_for(self.years),
             zone=max(sorted(self.zones), key=self.zones.__getitem__, default=NO_ZONE),
@@ -284,16 +283,10 @@ class ColumnSummary:
         self.lowest, self.highest = min(self.lowest, numbers.min()), max(self.highest, numbers.max())
 
 
-def dates_of(columns: Sequence[ColumnSummary]) -> Readings:
-    """Those with points follow one order in all columns, since few of them show any."""
-    dotted = sum((each.dotted for each in columns), Evidence())
-    return Readings(dates=[each.date_column for each in columns], dotted=_one_order(dotted, "day_first"))
-
-
-def _one_order(shown: Evidence, usual: DateOrder | None = None) -> DateOrder | None:
-    """Files may differ in their order, but one or two dates that do are slips."""
-    is_mixed = len(shown.rows) > 1 and min(shown.rows.values()) > 2
-    return None if is_mixed else cast(DateOrder | None, shown.choice or usual)
+def dotted_order(columns: Iterable[ColumnSummary]) -> DateOrder | None:
+    """Dates such as 01.02.2024 start with the day, unless those of a task plainly do not."""
+    shown = sum((each.dotted for each in columns if each.holds_dates), Evidence())
+    return None if shown.is_mixed else shown.order_against("day_first")
 
 
 def survey(rows: Rows, columns: Mapping[str, ColumnSummary], read: ReadConfig) -> None:

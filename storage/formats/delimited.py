@@ -45,7 +45,7 @@ class CsvFile(TableFile):
             top = _take(lines, OPENING_RECORDS, _OPENING_CHARACTERS)
             if any("\0" in line for line in top[:2]):
                 raise self._not_text()
-            dialect, top_line = self._dialect(top), self._first_line
+            dialect, top_line = self._dialect(top), self.read.skip_lines + 1
             if not (opening := opening_records(top, dialect, top_line)):
                 raise self._empty()
             start = find_start(opening, self.wanted, self.read.columns)
@@ -58,17 +58,12 @@ class CsvFile(TableFile):
                 # With one column and no header, a blank line at the top is a row too.
                 first = first._replace(line=top_line)
             below = top[first.line - top_line :]
-            first = _Splitter(self, chain(below, lines), dialect, first.line).record() if start.is_header else first
             splitter = _Splitter(self, chain(below, lines), dialect, first.line)
             if start.is_header:
-                splitter.record()
+                first = splitter.record()
                 if _has_row_names(first, opening[start.position + 1 :], below):
                     first = first._replace(fields=["", *first.fields])
             yield Grid.of(self, "line", first, is_header=start.is_header), splitter, opening[: start.position]
-
-    @property
-    def _first_line(self) -> int:
-        return self.read.skip_lines + 1
 
     @contextmanager
     def _lines(self) -> Iterator[Iterator[str]]:

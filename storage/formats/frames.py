@@ -47,8 +47,7 @@ class FrameTable:
             part = self._frame.iloc[start : start + size]
             table = pa.table({name: _as_array(part[name]) for name in names})
             rows = Rows(table, str(self), "position", np.arange(start, start + len(part)))
-            self._header.check_copies(rows, self._wanted)
-            yield rows
+            yield self._header.checked(rows, self._wanted)
 
 
 def _as_array(column: pd.Series) -> pa.Array:

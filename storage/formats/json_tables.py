@@ -43,8 +43,7 @@ class JsonFile(TableFile):
                     )
             columns = [as_array([record.get(key) for _, record, _ in block], key) for key in keys]
             rows = Rows(pa.table(columns, names=header.names), str(self), unit, np.array([at for at, _, _ in block]))
-            header.check_copies(rows, self.used)
-            yield rows
+            yield header.checked(rows, self.used)
 
     def _keys(self) -> list[str]:
         keys: dict[str, None] = {}

@@ -38,8 +38,7 @@ class ParquetFile(TableFile):
             for table in _joined(_pieces(parquet.iter_batches(size, use_threads=False), kinds), size):
                 positions = np.arange(done, done := done + len(table)) + 1
                 rows = Rows(table.rename_columns(header.names), str(self), "row", positions)
-                header.check_copies(rows, self.used)
-                yield rows
+                yield header.checked(rows, self.used)
 
 
 def _pieces(batches: Iterable[pa.RecordBatch], kinds: Mapping[int, pa.DataType]) -> Iterator[pa.Table]:

@@ -91,10 +91,8 @@ class Grid:
             words = " ".join(" ".join(title[0].fields).split())[:60]
             notes.append(f"{counted(len(title), self.unit)} stood above the table, as a title does: {words!r}.")
         for piece in pieces:
-            rows = self._as_rows(piece._replace(notes=(*notes, *piece.notes)), notation)
-            self.header.check_copies(rows, self.file.used)
-            notes = []
-            yield rows
+            rows, notes = self._as_rows(piece._replace(notes=(*notes, *piece.notes)), notation), []
+            yield self.header.checked(rows, self.file.used)
 
     def _as_rows(self, piece: Piece, notation: Notation) -> Rows:
         cells, starts, names = piece.fields.values, np.asarray(piece.fields.offsets), self.header.names

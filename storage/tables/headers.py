@@ -31,33 +31,31 @@ class Header:
 
     @classmethod
     def of(cls, cells: Sequence[object], origin: str, wanted: Collection[str], read: ReadConfig) -> Self:
-        check_width(len(cells), origin)
+        if len(cells) > MOST_COLUMNS:
+            raise InputError(
+                f"{origin} has {len(cells):,} columns, and the limit is {MOST_COLUMNS:,}. Put each row on a line of "
+                "its own, or remove columns."
+            )
         given = [_tidy(str(cell)) or f"{NAMELESS}{position}" for position, cell in enumerate(cells)]
         written = _numbered(given)
         spelling = dict(zip(written, _spelled_as(wanted, written), strict=True))
         copies = {spelling[own]: spelling[first] for own, first in zip(written, given, strict=True) if own != first}
         return cls(written, list(spelling.values()), copies if read.duplicates == "copies" else {})
 
-    def check_copies(self, rows: Rows, wanted: Collection[str]) -> None:
+    def checked(self, rows: Rows, wanted: Collection[str]) -> Rows:
+        """The same rows, if the copies of each wanted column agree."""
         for copy, first in self.copies.items():
             if first in wanted and (differs := _as_text(rows, copy) != _as_text(rows, first)).any():
                 raise InputError(
                     f"{rows.place(int(differs.argmax()))}: the columns named {first!r} hold different values. "
                     f"Rename one, or set read.duplicates to numbered, to read them as {first!r} and {copy!r}."
                 )
+        return rows
 
 
 def folded(name: str) -> str:
     """Equal for two spellings of one name."""
     return " ".join(_tidy(name).casefold().split())
-
-
-def check_width(columns: int, origin: str) -> None:
-    if columns > MOST_COLUMNS:
-        raise InputError(
-            f"{origin} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}. Put each row on a line of its "
-            "own, or remove columns."
-        )
 
 
 def _tidy(name: str) -> str:

@@ -53,6 +53,11 @@ class Evidence:
         """Whether it is more than a few slips. Of numbers rounded to three places, only a tenth show their mark."""
         return (self.distinct >= 2 and self.share >= 1 / 3) or (self.distinct >= 10 and self.share >= 0.05)
 
+    @property
+    def is_mixed(self) -> bool:
+        """Files may differ in their notation, but one or two values that do are slips."""
+        return len(self.rows) > 1 and min(self.rows.values()) > 2
+
     def order_against(self, known: DateOrder | None) -> DateOrder | None:
         """With no order, only the dates that have one reading are read."""
         if self.choice in (None, known):
@@ -103,7 +108,7 @@ class Notation:
         if given:
             # A setting that is meant for 01/02/2024 leaves a file of 31.01.2024 as it is.
             return "day_first" if given == "month_first" and list(shown.rows) == ["day_first"] else given
-        return shown.order_against(self.knows.dotted)
+        return shown.order_against(self.knows.dotted or "day_first") if shown.choice else self.knows.dotted
 
     def marks_of(self, name: str) -> Marks:
         known, shown = self.knows.form_of(name), self.marks.get(name)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from shardfit.configs.reading import DateOrder
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
 from shardfit.core.seeds import derive_seed
@@ -22,7 +23,7 @@ from shardfit.storage.columns.free_text import is_read_as_text
 from shardfit.storage.columns.label_lists import LabelListLayout
 from shardfit.storage.columns.layout import Layout, layout_of
 from shardfit.storage.columns.number_inference import with_number_forms
-from shardfit.storage.columns.type_inference import ColumnSummary, dates_of
+from shardfit.storage.columns.type_inference import ColumnSummary, dotted_order
 from shardfit.storage.datasets.task_files import TaskFiles, require_columns
 from shardfit.storage.formats.word_vectors import VectorFile
 from shardfit.storage.values.rows import Rows, rows_per_block
@@ -96,7 +97,7 @@ class TextCorpus(Corpus):
         # A label that read.labels names is left for it to rename.
         codes = {target.name: {number: code for number, code in target.codes.items() if number not in task.read.labels}}
         self.layout = replace(self.layout, labels_are_numbers=numbered, truth_labels=truths, codes=codes)
-        self.clock = _clock(summary[task.time], self.layout.settings) if task.time else None
+        self.clock = _clock(summary[task.time], self.layout.settings, dotted_order(summary.values())) if task.time else None
 
 
 class TableCorpus(TextCorpus):
@@ -154,8 +155,8 @@ class TableCorpus(TextCorpus):
                 numbers.append(name)
                 booleans.append(name)
             elif summary[name].holds_dates:
-                dates.append(summary[name])
-                numbers += self._free(summary[name].date_column.parts)
+                dates.append(summary[name].date_column)
+                numbers += self._free(dates[-1].parts)
                 self._note_doubt(summary[name])
             elif summary[name].holds_durations:
                 numbers.append(name)
@@ -175,9 +176,10 @@ class TableCorpus(TextCorpus):
         self._check_texts(texts, has_others=bool(numbers + categories))
         target, is_regression = self.layout.target_column, self._files.config.kind.predicts_numbers
         durations += [target] * (is_regression and summary[target].holds_durations)
+        dotted = dotted_order(summary[each.name] for each in dates)
         weights = filter(None, [self._files.config.row_weight])
         readings = with_number_forms(
-            dates_of(dates).model_copy(update={"booleans": tuple(booleans), "durations": tuple(durations)}),
+            Readings(booleans=booleans, dates=dates, dotted=dotted, durations=durations),
             [summary[name] for name in [*numbers, *[target] * is_regression, *weights] if name in summary],
             [summary[name] for name in [*categories, *[target] * (not is_regression)]],
         )
@@ -254,9 +256,10 @@ def _holds_codes(column: ColumnSummary) -> bool:
     return all(map(_CODE.fullmatch, column.words.commonest(20) or [""]))
 
 
-def _clock(summary: ColumnSummary, settings: TaskSettings) -> Layout:
+def _clock(summary: ColumnSummary, settings: TaskSettings, dotted: DateOrder | None) -> Layout:
     if summary.holds_dates:
-        return Layout(settings, summary.date_column.parts[:1], readings=dates_of([summary]))
+        dates = summary.date_column
+        return Layout(settings, dates.parts[:1], readings=Readings(dates=[dates], dotted=dotted))
     readings = with_number_forms(Readings(durations=[summary.name] * summary.holds_durations), [summary], [])
     is_number = summary.holds_numbers or summary.holds_durations
     return Layout(settings, [summary.name], readings=readings) if is_number else Layout(settings, (), [summary.name])

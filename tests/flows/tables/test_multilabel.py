@@ -102,6 +102,8 @@ def test_every_way_to_write_the_labels_gives_the_same_rows_and_is_written_back(t
     assert all(each == hashes[0] for each in hashes)
     mixed = frame.assign(label=[(set, ",".join)[row % 2](each) for row, each in enumerate(frame.label)])
     assert untrained(data).evaluate(mixed) == untrained(data).evaluate(frame)
+    with pytest.raises(shardfit.InputError, match=r"seems to list several labels\. Set read\.label_separator to ';'"):
+        untrained(data).evaluate(tmp_path / "two.csv")
 
 
 def test_numbered_labels_are_no_decimals_and_only_blanks_are_dropped(tmp_path):

@@ -278,6 +278,8 @@ def test_dates_with_points_start_with_the_day_unless_they_show_otherwise(tmp_pat
     assert on(dotted, ["01.02.2024"]) + on(slashed, ["01.02.2024"]) == on(dotted, ["2024-01-02", "2024-02-01"])
     with pytest.raises(InputError, match=r"position 0: .*'01.02.2024'.* Set read\.dates"):
         on(slashed, ["01.02.2024"] * 9 + ["01.13.2024"])
+    with pytest.raises(InputError, match=r"line 2: .*'01.02.2024'.* Set read\.dates"):
+        model_of(tmp_path, ["01.02.2024", "01.03.2024"] * 9 + ["01.13.2024"])
 
 
 def test_a_column_of_dates_with_points_that_shows_no_order_follows_the_others(tmp_path):
