@@ -97,7 +97,9 @@ class TextCorpus(Corpus):
         # A label that read.labels names is left for it to rename.
         codes = {target.name: {number: code for number, code in target.codes.items() if number not in task.read.labels}}
         self.layout = replace(self.layout, labels_are_numbers=numbered, truth_labels=truths, codes=codes)
-        self.clock = _clock(summary[task.time], self.layout.settings, dotted_order(summary.values())) if task.time else None
+        self.clock = (
+            _clock(summary[task.time], self.layout.settings, dotted_order(summary.values())) if task.time else None
+        )
 
 
 class TableCorpus(TextCorpus):
