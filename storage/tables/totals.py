@@ -45,9 +45,8 @@ def without_sums(
     found, near = None, list[Rows]()
     for rows, is_last in _marking_the_last(blocks()):
         near = [*near[-1:], rows.between(max(len(rows) - _NEAR_ROWS, 0), len(rows))] if len(rows) else near
-        is_whole = is_last and len(near) == 1
-        if found is None and (_names(rows) or (is_last and sums == "any" and _stands_out(near, used, read, is_whole))):
-            found = _Suspects([rows] if is_whole else blocks(), used, read, sums)
+        if found is None and (_names(rows) or (is_last and sums == "any" and _stands_out(near, used, read))):
+            found = _Suspects([rows] if is_last and len(near) == 1 else blocks(), used, read, sums)
         yield found.removed_from(rows) if found else rows
 
 
@@ -137,9 +136,9 @@ def _names(rows: Rows) -> dict[int, str]:
     return {at: word for at, word in found.items() if counts[word] <= max(_CATEGORY_SHARE * len(rows), 2)}
 
 
-def _stands_out(near: list[Rows], used: Collection[str], read: ReadConfig, is_cheap: bool) -> bool:
+def _stands_out(near: list[Rows], used: Collection[str], read: ReadConfig) -> bool:
     sizes = np.abs(np.concatenate([_numbers(rows, used, read) for rows in near]))
-    return bool((sizes[-1] > sizes[:-1].max(axis=0, initial=0) * (1 if is_cheap else _FAR)).any())
+    return bool((sizes[-1] > sizes[:-1].max(axis=0, initial=0) * (1 if len(sizes) < _NEAR_ROWS else _FAR)).any())
 
 
 def _numbers(rows: Rows, used: Collection[str], read: ReadConfig) -> Matrix:
