@@ -98,7 +98,7 @@ class ModuleModel(Model):
     def tasks(self) -> list[str]:
         return [self.origin.task]
 
-    def predict(self, frame: Data, task: str | None = None) -> pd.DataFrame:
+    def predict(self, frame: Data, task: str | None = None) -> pd.DataFrame:  # type: ignore[override]
         """Of a file, a glob or a list of them: a row for each item, with its `file` and its `item` number there."""
         return pa.concat_tables(self.predict_files(frame, task), promote_options="permissive").to_pandas()
 

@@ -91,8 +91,8 @@ class Features(Record):
         numbers = np.concatenate([self._inputs(raw, missing), flags], axis=1, dtype=np.float32)
         binned = [(column, values) for column, values in zip(self.numbers, raw.T, strict=True) if column.edges]
         ranks = np.empty((table.num_rows, len(binned)), dtype=np.float32)
-        for position, (column, values) in enumerate(binned):
-            ranks[:, position] = column.ranks(values)
+        for position, (number, values) in enumerate(binned):
+            ranks[:, position] = number.ranks(values)
         return {
             "numbers": torch.from_numpy(np.ascontiguousarray(numbers)),
             "ranks": torch.from_numpy(ranks),

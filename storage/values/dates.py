@@ -84,7 +84,7 @@ class Moments:
 
     def evidence(self, counts: NDArray[np.int64], *, dotted: bool = False) -> Evidence:
         """Of the days with points, or of the others."""
-        readings = {each: self._day_numbers(*((None, each) if dotted else (each, None))) for each in _ORDERS}
+        readings = {str(each): self._day_numbers(*((None, each) if dotted else (each, None))) for each in _ORDERS}
         return Evidence.of(readings, self._by_day(counts))
 
     def years(self, counts: NDArray[np.int64], given: DateOrder | None = None) -> Counter[int]:
