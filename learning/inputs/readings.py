@@ -1,7 +1,7 @@
 """What a model knows of how its columns are written: as numbers, truth values, dates or durations."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 import numpy as np
@@ -47,6 +47,11 @@ class NumberForm(Record):
         return 2 if self.is_share else np.inf
 
 
+@lru_cache(maxsize=1024)
+def _plain_form(name: str, decimal: Mark | None) -> NumberForm:
+    return NumberForm(name=name, decimal=decimal)
+
+
 class DateColumn(Record):
     """A column of dates, which becomes a column of numbers for each part. The fields are what training showed."""
 
@@ -56,6 +61,8 @@ class DateColumn(Record):
     first_year: int = USUAL_FIRST_YEAR
     # On whose clock the parts are read, or NO_ZONE if training named none. Unset, it is any clock that is written.
     zone: str | None = None
+    # Whether it had days such as 31-01-24. Older models do not say.
+    met_three_pairs: bool = True
 
     @property
     def parts(self) -> list[str]:
@@ -80,13 +87,15 @@ class Readings(Record):
 
     booleans: tuple[str, ...] = ()
     dates: tuple[DateColumn, ...] = ()
+    # The order of dates such as 01.02.2024. Unset, training left it open.
+    dotted: DateOrder | None = "day_first"
     durations: tuple[str, ...] = ()
     # The decimal mark of the columns that have no entry in `forms`. Unset, each file must show it.
     decimal: Mark | None = None
     forms: tuple[NumberForm, ...] = ()
 
     def form_of(self, name: str) -> NumberForm:
-        return self.forms_by_name.get(name) or NumberForm(name=name, decimal=self.decimal)
+        return self.forms_by_name.get(name) or _plain_form(name, self.decimal)
 
     @cached_property
     def forms_by_name(self) -> dict[str, NumberForm]:

@@ -38,6 +38,13 @@ def composed(text: pa.Array) -> pa.Array:
     return _rewritten(text, pc.invert(is_ascii), lambda each: unicodedata.normalize("NFC", each))
 
 
+def respelt(values: pa.Array, choose: Callable[[str, str], str]) -> pa.Array:
+    """What `choose` makes of each value and its canonical form."""
+    encoded = pc.dictionary_encode(values)
+    spellings = map(choose, encoded.dictionary.to_pylist(), canonical(encoded.dictionary).to_pylist())
+    return pa.array(spellings, pa.string()).take(encoded.indices)
+
+
 def spelt_as(values: pa.Array, known: pa.Array) -> pa.Array:
     """Each value as the one in `known` that it stands for, or in its canonical form if there is none."""
     encoded = pc.dictionary_encode(values)
@@ -56,6 +63,12 @@ def lists_of_labels(labels: Collection[str]) -> list[str]:
     lists = [label for label in labels if re.fullmatch(r"\d+(,\d+)+", label) and own.issuperset(label.split(","))]
     endings = {label.partition(",")[2] for label in lists}
     return lists if len(endings) >= _FEWEST_ENDINGS_OF_LISTS or any("," in each for each in endings) else []
+
+
+def joined_labels(labels: Iterable[str], known: Collection[str]) -> tuple[str, str] | None:
+    """The first label that is known ones with a sign between them, and that sign."""
+    found, own = ((label, sign) for label in labels for sign in ",;|" if sign in label), set(known)
+    return next(((label, sign) for label, sign in found if own >= set(map(str.strip, label.split(sign)))), None)
 
 
 def _equal_numbers(values: pa.Array, known: pa.Array) -> pa.Array:

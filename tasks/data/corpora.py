@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from shardfit.configs.reading import DateOrder
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
 from shardfit.core.seeds import derive_seed
@@ -22,7 +23,7 @@ from shardfit.storage.columns.free_text import is_read_as_text
 from shardfit.storage.columns.label_lists import LabelListLayout
 from shardfit.storage.columns.layout import Layout, layout_of
 from shardfit.storage.columns.number_inference import with_number_forms
-from shardfit.storage.columns.type_inference import ColumnSummary
+from shardfit.storage.columns.type_inference import ColumnSummary, dotted_order
 from shardfit.storage.datasets.task_files import TaskFiles, require_columns
 from shardfit.storage.formats.word_vectors import VectorFile
 from shardfit.storage.values.rows import Rows, rows_per_block
@@ -93,8 +94,12 @@ class TextCorpus(Corpus):
         is_pair = not task.read.labels and not target.holds_missing_words
         truths = self.layout.truth_labels or (target.truth_words if is_pair else None)
         numbered = task.kind.predicts_numbers or target.holds_only_numbers
-        self.layout = replace(self.layout, labels_are_numbers=numbered, truth_labels=truths)
-        self.clock = _clock(summary[task.time], self.layout.settings) if task.time else None
+        # A label that read.labels names is left for it to rename.
+        codes = {target.name: {number: code for number, code in target.codes.items() if number not in task.read.labels}}
+        self.layout = replace(self.layout, labels_are_numbers=numbered, truth_labels=truths, codes=codes)
+        self.clock = (
+            _clock(summary[task.time], self.layout.settings, dotted_order(summary.values())) if task.time else None
+        )
 
 
 class TableCorpus(TextCorpus):
@@ -173,13 +178,17 @@ class TableCorpus(TextCorpus):
         self._check_texts(texts, has_others=bool(numbers + categories))
         target, is_regression = self.layout.target_column, self._files.config.kind.predicts_numbers
         durations += [target] * (is_regression and summary[target].holds_durations)
+        dotted = dotted_order(summary[each.name] for each in dates)
         weights = filter(None, [self._files.config.row_weight])
         readings = with_number_forms(
-            Readings(booleans=booleans, dates=dates, durations=durations),
+            Readings(booleans=booleans, dates=dates, dotted=dotted, durations=durations),
             [summary[name] for name in [*numbers, *[target] * is_regression, *weights] if name in summary],
             [summary[name] for name in [*categories, *[target] * (not is_regression)]],
         )
-        self.layout = replace(self.layout, numbers=numbers, categories=categories, readings=readings, texts=texts)
+        codes = {**self.layout.codes, **{name: summary[name].codes for name in categories}}
+        self.layout = replace(
+            self.layout, numbers=numbers, categories=categories, readings=readings, texts=texts, codes=codes
+        )
 
     def _check_texts(self, texts: Sequence[str], *, has_others: bool) -> None:
         model, key, named = self._config.model, self._files.key, self._files.config.text_columns
@@ -226,7 +235,7 @@ class LabelListCorpus(TableCorpus):
         """Predictions are written as the first rows are, unless that would split a label."""
         assert isinstance(self.layout, LabelListLayout)
         first = next(rows for file in self._files.splits["train"] for rows in file.blocks() if len(rows))
-        sign = self._files.config.read.label_separator
+        sign = self._files.config.read.label_separators[0]
         as_lists = self.layout.writes_lists(first) or any(sign in label for label in target.labels)
         return target.model_copy(update={"separator": None if as_lists else sign})
 
@@ -249,10 +258,10 @@ def _holds_codes(column: ColumnSummary) -> bool:
     return all(map(_CODE.fullmatch, column.words.commonest(20) or [""]))
 
 
-def _clock(summary: ColumnSummary, settings: TaskSettings) -> Layout:
+def _clock(summary: ColumnSummary, settings: TaskSettings, dotted: DateOrder | None) -> Layout:
     if summary.holds_dates:
         dates = summary.date_column
-        return Layout(settings, dates.parts[:1], readings=Readings(dates=[dates]))
+        return Layout(settings, dates.parts[:1], readings=Readings(dates=[dates], dotted=dotted))
     readings = with_number_forms(Readings(durations=[summary.name] * summary.holds_durations), [summary], [])
     is_number = summary.holds_numbers or summary.holds_durations
     return Layout(settings, [summary.name], readings=readings) if is_number else Layout(settings, (), [summary.name])
