@@ -20,7 +20,6 @@ def render_search(config: Config, name: str, space: Mapping[str, Dimension], res
         name=config.name,
         search=name,
         result=result,
-        keys=list(space),
         metric=metric,
         sign=sign,
         scores=rows,

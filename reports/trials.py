@@ -61,7 +61,7 @@ class Scores:
                 )
         if lost := [places[each.number] for each in self.trials if each.state == "diverged" and each.number in places]:
             axes.scatter(lost, [self.sign * floor] * len(lost), color="#c53030", s=20, marker="x", label="diverged")
-        if (first := self.trials[0].score) is not None and first >= floor:
+        if self.trials[0].is_config and (first := self.trials[0].score) is not None and first >= floor:
             axes.axhline(self.sign * first, color=_INK, linestyle=":", linewidth=0.8, label="your config")
 
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from shardfit.configs.loading import load_config
 from shardfit.core.errors import StoppedError
-from shardfit.core.figures import figure
 from shardfit.core.imports import importing_for_good
 from shardfit.flows.runtime.checks import check_job, check_places
 from shardfit.flows.runtime.credentials import store_credentials
@@ -53,13 +52,7 @@ def launch_tuning(path: Path, settings: Sequence[str], *, as_json: bool, verbose
     if as_json:
         print(result.model_dump_json())
         return
-    first, best = result.trials[0], result.trials[result.best_trial]
-    if best is first:
-        show_text(f"None of the {len(result.trials)} trials beat the config as it stands, with:")
-    else:
-        before = "diverged" if first.score is None else f"has {figure(first.score)}"
-        score = f"a dev score of {figure(best.score)}, where the config as it stands {before}"
-        show_text(f"Trial {best.number} is the best of {len(result.trials)}, with {score}:")
+    show_text(f"{result.verdict} Its settings are:")
     for key, value in result.best.items():
         show_text(f"  {key}: {json.dumps(value, ensure_ascii=False)}")
     _show_trained(result)

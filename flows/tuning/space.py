@@ -58,10 +58,18 @@ class Space:
     def own_values(self) -> dict[str, Any]:
         """The config's, with None for what it leaves open."""
         values = {key: _value_at(self._config, key) for key in self.dimensions}
-        if "model.hidden" in values and self._config.model.members:
-            # Without it, these values would name the plain network.
-            values["model.members"] = self._config.model.members
         return values | ({RATE: base_rate(self._config.training.optimizer)} if RATE in values else {})
+
+    @property
+    def includes_config(self) -> bool:
+        """A space that a user gives is a limit, as on a model's size. The default one lies around the config."""
+        if not self._config.tune.space:
+            return True
+        own = self.own_values()
+        # Naming model.hidden turns an ensemble into the plain network.
+        return all(map(_includes, self.dimensions.values(), own.values())) and (
+            self.config_for(own).model.members == self._config.model.members
+        )
 
     def counts(self, key: str) -> bool:
         """Whether a range is one of whole numbers. From 1 to 5 is for a layer's width, and is not for a norm."""
@@ -78,6 +86,12 @@ class Space:
 
 def described(values: Values) -> str:
     return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
+
+
+def _includes(dimension: Dimension, value: Any) -> bool:
+    if isinstance(dimension, Range):
+        return isinstance(value, int | float) and dimension.low <= value <= dimension.high
+    return value in dimension
 
 
 def _probed(dimension: Dimension) -> tuple[Any, ...]:

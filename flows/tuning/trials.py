@@ -1,10 +1,12 @@
 """Training one trial as far as it deserves, and freeing the disk of those that lost."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
 from shardfit.configs.compute import ComputeConfig
+from shardfit.configs.metric_names import SKILL
 from shardfit.core.errors import DivergedError, LeaseError
 from shardfit.flows.train import train_epochs
 from shardfit.flows.training.recipes import Recipe
@@ -56,13 +58,20 @@ def scores_of(run: Run, epochs: int) -> tuple[float, ...]:
 
 
 def changes_of(trial: Trial) -> Values:
-    """The first trial is the config as it stands."""
-    return trial.settings if trial.number else {}
+    return {} if trial.is_config else trial.settings
+
+
+def standard_error(spec: RunSpec, skill: float) -> float:
+    """Of the dev skill, as if its errors were normal. It is 0 for another metric, whose spread is not known."""
+    if spec.config.has_own_module or spec.config.training.monitor not in (None, SKILL):
+        return 0.0
+    return (1 - skill) * math.sqrt(2 / sum(each.rows("dev") for each in spec.data.values()))
 
 
 def best_of(trials: Iterable[Trial]) -> Trial | None:
     """Of equals, the first."""
-    return max((each for each in trials if each.state == "complete"), key=lambda each: max(each.scores), default=None)
+    complete = (each for each in trials if each.state == "complete")
+    return max(complete, key=lambda each: max(each.scores) + each.margin, default=None)
 
 
 def discard_losers(home: Store, trials: Iterable[Trial], best: Trial | None, compute: ComputeConfig) -> None:

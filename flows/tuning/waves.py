@@ -14,7 +14,15 @@ from shardfit.flows.tuning.advisor import Advisor
 from shardfit.flows.tuning.candidates import Candidates
 from shardfit.flows.tuning.sharing import side_by_side
 from shardfit.flows.tuning.space import Values
-from shardfit.flows.tuning.trials import IsHopeless, best_of, changes_of, discard_losers, scores_of, train_trial
+from shardfit.flows.tuning.trials import (
+    IsHopeless,
+    best_of,
+    changes_of,
+    discard_losers,
+    scores_of,
+    standard_error,
+    train_trial,
+)
 from shardfit.storage.fs.blocks import digest
 from shardfit.storage.runs.results import Trial
 from shardfit.storage.runs.search import Search
@@ -48,7 +56,7 @@ class Waves:
         for number in numbers:
             if number in known:
                 wave[number] = changes_of(known[number])
-            elif not number:
+            elif not number and self._candidates.space.includes_config:
                 wave[number] = {}
             else:
                 for values in islice(self._advisor.suggestions(number, ended, [*wave.values()]), _MOST_SUGGESTIONS):
@@ -72,7 +80,7 @@ class Waves:
         if queues:
             side_by_side(engine, [partial(in_turn, numbers) for numbers in queues.values()])
         for number in (number for number in wave if firsts[number] != number):
-            again = {"number": number, "settings": wave[number], "state": "repeated"}
+            again = {"number": number, "settings": wave[number], "state": "repeated", "is_config": False, "margin": 0.0}
             self._commit(self._search.trials[firsts[number]].model_copy(update=again))
 
     def _as_task(self, engine: Engine, number: int, values: Values, is_hopeless: IsHopeless) -> Trial:
@@ -99,6 +107,9 @@ class Waves:
             epochs=epochs,
             scores=scores,
             depends_on_timing=spec.config.depends_on_timing,
+            is_config=not values,
+            # Among many trials on few dev rows, one wins by luck, and is often worse on new rows.
+            margin=standard_error(spec, max(scores)) if best and not values else 0.0,
         )
 
     def _commit(self, trial: Trial) -> None:

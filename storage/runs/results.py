@@ -29,7 +29,10 @@ TrialState = Literal["complete", "pruned", "diverged", "repeated"]
 
 
 class Trial(Record):
-    """`scores` has each epoch's dev score, of which higher is better. `score` and `dev` are the best epoch's."""
+    """`scores` has each epoch's dev score, of which higher is better. `score` and `dev` are the best epoch's.
+
+    The first trial `is_config` as it stands, if the space includes that. Others must beat it by over its `margin`.
+    """
 
     number: int
     settings: dict[str, JsonValue]
@@ -40,6 +43,8 @@ class Trial(Record):
     epochs: int
     scores: tuple[float, ...]
     depends_on_timing: tuple[str, ...]
+    is_config: bool = False
+    margin: float = 0.0
 
 
 class TuneResult(TrainResult):
@@ -49,6 +54,19 @@ class TuneResult(TrainResult):
     best_trial: int
     trials: tuple[Trial, ...]
     config: str
+
+    @property
+    def verdict(self) -> str:
+        first, best = self.trials[0], self.trials[self.best_trial]
+        if not best.is_config:
+            return f"Trial {best.number} is the best of {len(self.trials)}" + (
+                ", and beats your config."
+                if first.is_config
+                else ". Your config is outside the space, and was not tried."
+            )
+        if any(each.state == "complete" and max(each.scores) > max(best.scores) for each in self.trials):
+            return "Your config stays, since no trial beat it by more than the standard error of its dev score."
+        return f"Your config stays, since none of the {len(self.trials)} trials beat it."
 
 
 class RetrainResult(Record):

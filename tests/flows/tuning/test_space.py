@@ -137,9 +137,21 @@ def test_the_tuned_config_has_no_credentials(tmp_path):
     assert shardfit.load_config(path).tracking.mlflow == "postgresql://me@127.0.0.1/db?sslmode=require"
 
 
-def test_the_default_space_keeps_the_ensemble_and_so_do_the_first_trials_values():
-    job = job_with(None) | {"model": {}}
-    space = space_of(job)
-    assert {space.config_for(values).model.members for values in space.probes()} == {4}
-    space = space_of(job, "tune.space={model.hidden: [[8], [16]]}")
-    assert space.config_for(space.own_values()).model == shardfit.load_config(job).model
+def test_the_default_space_keeps_the_ensemble():
+    space = space_of(job_with(None) | {"model": {}})
+    assert {space.config_for(values).model.members for values in space.probes()} == {4} and space.includes_config
+
+
+@pytest.mark.parametrize(
+    ("space", "includes"),
+    [
+        ({RATE: {"low": 0.001, "high": 0.01}, "model.dropout": [0, 0.1]}, True),
+        ({RATE: {"low": 0.001, "high": 0.01}, "model.dropout": [0.1, 0.2]}, False),
+        ({RATE: {"low": 0.01, "high": 0.1}}, False),
+        ({"training.optimizer.weight_decay": {"low": 0, "high": 1}}, False),
+        ({"model.hidden": [[96, 96, 96], [8]]}, False),
+        ({"model.hidden": [[96, 96, 96], [8]], "model.members": [4]}, True),
+    ],
+)
+def test_the_config_is_tried_only_if_the_space_includes_it(space, includes):
+    assert space_of(job_with(space) | {"model": {}}).includes_config == includes

@@ -32,6 +32,7 @@ def job_in(folder, test_seed=1):
     test = write(shapes(60, seed=test_seed).drop(columns="price"), folder / "test.csv")
     return shapes_job(folder, rows=160, test=str(test), dev_fraction=0.3) | {
         "training": {"max_epochs": 3, "batch_size": 64},
+        "model": {"hidden": [8]},
         "parallel": {"replicas": 1},
         "tune": {
             "trials": 10,
@@ -142,6 +143,16 @@ def test_the_command_finds_the_search_done(cli, clean, folder):
     assert shardfit.load_config("other.yaml").training.optimizer.lr == clean.best[RATE]
 
 
+def test_a_lead_within_the_standard_error_leaves_the_config(tune, tmp_path):
+    job = job_in(tmp_path) | {"tune": {"trials": 2, "space": {RATE: [0.001, 0.0011]}}}
+    result = tune(job)
+    own, other = result.trials
+    dev_rows = 160 - result.rows["main"]
+    assert own.margin == pytest.approx((1 - own.score) * (2 / dev_rows) ** 0.5)
+    assert own.score < other.score < own.score + own.margin
+    assert result.best == {RATE: 0.001} and "standard error" in result.verdict
+
+
 def test_the_report_has_the_trials(clean):
     page = Path(clean.report).read_text()
     assert page.count("<svg") == 2 and all(f"{trial.score:.4f}" in page for trial in clean.trials)
@@ -151,16 +162,16 @@ def test_the_report_has_the_trials(clean):
 
 def test_divergence_and_repeats_do_not_end_the_search(tune, tmp_path):
     job = job_in(tmp_path) | {"tune": {"trials": 4, "space": {RATE: [0.1, 1e30]}}, "tracking": {"report": True}}
-    sgd = "training={max_epochs: 1, batch_size: 16, optimizer: {name: sgd, lr: 1e31}}"
+    sgd = "training={max_epochs: 1, batch_size: 16, optimizer: {name: sgd, lr: 1e30}}"
     result = tune(job, sgd)
-    assert sorted(trial.state for trial in result.trials) == ["complete", "diverged", "diverged", "repeated"]
+    assert sorted(trial.state for trial in result.trials) == ["complete", "diverged", "repeated", "repeated"]
     assert result.best == {RATE: 0.1} and "your config diverged" in Path(result.report).read_text()
     with pytest.raises(shardfit.DivergedError, match="All 1 trials diverged"):
         tune(job, sgd, "tune.trials=1")
 
 
 def test_trials_that_differ_only_in_their_limits_share_a_run(tune, train, cluster, tmp_path):
-    job = job_in(tmp_path) | {"tune": {"trials": 3, "space": {"training.max_epochs": [1, 4]}}}
+    job = job_in(tmp_path) | {"tune": {"trials": 3, "space": {"training.max_epochs": [1, 3, 4]}}}
     result = tune(job, on(cluster, when_busy="exit"))
     longest = max(result.trials, key=lambda trial: trial.epochs)
     assert [trial.scores for trial in result.trials] == [longest.scores[: trial.epochs] for trial in result.trials]
@@ -171,12 +182,12 @@ def test_trials_that_differ_only_in_their_limits_share_a_run(tune, train, cluste
 def test_only_the_best_is_refitted_and_other_prepared_data_is_removed(tune, tmp_path):
     table = shapes(120).drop(columns="price").assign(day=pd.date_range("2024-01-01", periods=120))
     job = settings_for(str(write(table, tmp_path / "train.csv")), time="day") | {"parallel": {"replicas": 1}}
-    result = tune(job | {"tune": {"trials": 4, "space": {"model.bins": [2, 3, 4]}}}, "training.max_epochs=1")
+    result = tune(job | {"tune": {"trials": 3, "space": {"model.bins": [2, 3, 4]}}}, "training.max_epochs=1")
     starts = log_entries(job["store"], "start")
     assert [each["identity"]["refit_of"] for each in starts if "refit_of" in each["identity"]] == [result.run]
-    assert result.rows == {"main": 120} and len(starts) == 5
+    assert result.rows == {"main": 120} and len(starts) == 4
     # The config's own, the best trial's and the refit's.
-    assert len(list(Path(job["store"]).glob("sample/prepared/*"))) == 2 + bool(result.best_trial)
+    assert len(list(Path(job["store"]).glob("sample/prepared/*"))) == 3
 
 
 def test_modules_that_allreduce_run_side_by_side(tune, cluster, tmp_path):
