@@ -118,5 +118,7 @@ class Waves:
         announce(TrialDone(trial, len(known), self._config.tune.trials, best_of(known) == trial))
 
     def _name_of(self, values: Values, *without: str) -> str:
-        config = self._candidates.space.config_for(values)
+        space = self._candidates.space
+        # A rate that the config leaves unset is the same as the default, spelt out.
+        config = space.config_for(values or space.own_values())
         return digest(config.model_dump(mode="json", exclude={"training": set(without)}))

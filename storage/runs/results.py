@@ -59,11 +59,8 @@ class TuneResult(TrainResult):
     def verdict(self) -> str:
         first, best = self.trials[0], self.trials[self.best_trial]
         if not best.is_config:
-            return f"Trial {best.number} is the best of {len(self.trials)}" + (
-                ", and beats your config."
-                if first.is_config
-                else ". Your config is outside the space, and was not tried."
-            )
+            rest = ", and beats your config." if first.is_config else ". Your config lies outside the space."
+            return f"Trial {best.number} is the best of {len(self.trials)}{rest}"
         if any(each.state == "complete" and max(each.scores) > max(best.scores) for each in self.trials):
             return "Your config stays, since no trial beat it by more than the standard error of its dev score."
         return f"Your config stays, since none of the {len(self.trials)} trials beat it."
