@@ -12,7 +12,7 @@ demo: $(VENV)/runtime
 	$(BIN)/shardfit demo
 
 test: $(VENV)/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # FAULTS=13 is one of each kind. CHAOS takes further options, such as --seed 1.
 FAULTS ?= 104
