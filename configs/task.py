@@ -31,6 +31,10 @@ from shardfit.core.locations import redacted_within
 
 TaskTypeName = Annotated[str, OneOf(TASK_TYPES)]
 
+_DEV_FRACTION = 0.1
+# They give an 80% range a standard error of 2 points.
+_CALIBRATING_ROWS, _MOST_FOR_CALIBRATING = 400, 0.25
+
 
 class TaskConfig(Section):
     """One thing to learn."""
@@ -68,9 +72,9 @@ class TaskConfig(Section):
     )
     test: FilesOrQuery | None = Field(None, description="Data that is scored once, with the saved model.")
     dev_fraction: Share = Field(
-        0.1,
+        _DEV_FRACTION,
         description="The share of train to hold out when there is no dev file. With 0, every row is "
-        "trained on and the last epoch is saved.",
+        "trained on and the last epoch is saved. With quantiles, 0.1 rises as far as 0.25 to give 400 dev rows.",
     )
     group: Word | None = Field(
         None,
@@ -253,6 +257,12 @@ class TaskConfig(Section):
     @property
     def holds_rows_out(self) -> bool:
         return bool(self.dev_fraction) and not self.dev
+
+    def dev_share(self, rows: int) -> float:
+        """The coverage of a range is only as sure as the rows that calibrate it."""
+        if self.quantiles and self.dev_fraction == _DEV_FRACTION:
+            return min(max(_CALIBRATING_ROWS / max(rows, 1), _DEV_FRACTION), _MOST_FOR_CALIBRATING)
+        return self.dev_fraction
 
     def holdout_columns(self, split: str) -> list[str]:
         """The columns by which that split's rows are held out."""

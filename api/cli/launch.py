@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardfit.configs.loading import load_config
+from shardfit.configs.schema import Config
 from shardfit.core.errors import StoppedError
 from shardfit.core.imports import importing_for_good
 from shardfit.flows.runtime.checks import check_job, check_places
@@ -25,13 +26,8 @@ _ROUNDS_RESUME = "from the last round that was committed"
 
 def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbose: bool) -> str:
     """Train, show the result, and return the model's path."""
-    config = load_config(path, settings)
-    _choose_log(verbose)
-    with ExitStack() as stack:
-        with store_credentials(config):
-            check_job(config)
-            stack.enter_context(worker_template.offered(config.compute))
-        result: TrainResult = stack.enter_context(_running("train", _ROUNDS_RESUME, verbose))(config)
+    with _checked_and_running("train", config := load_config(path, settings), verbose) as train:
+        result: TrainResult = train(config)
     if as_json:
         print(result.model_dump_json())
     else:
@@ -41,14 +37,9 @@ def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbo
 
 
 def launch_tuning(path: Path, settings: Sequence[str], *, as_json: bool, verbose: bool) -> None:
-    config = load_config(path, settings)
-    _choose_log(verbose)
-    with ExitStack() as stack:
-        with store_credentials(config):
-            check_job(config)
-            stack.enter_context(worker_template.offered(config.compute))
+    with _checked_and_running("tune", load_config(path, settings), verbose) as tune:
         # Trials and the tuned config start from the file, without the defaults that loading fills in.
-        result: TuneResult = stack.enter_context(_running("tune", _ROUNDS_RESUME, verbose))(str(path), settings)
+        result: TuneResult = tune(str(path), settings)
     if as_json:
         print(result.model_dump_json())
         return
@@ -97,6 +88,16 @@ def _choose_log(verbose: bool) -> None:
     if not verbose:
         # Prefect reads this on import. Its server still gets the log.
         os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
+
+
+@contextmanager
+def _checked_and_running(flow: str, config: Config, verbose: bool) -> Iterator[Any]:
+    _choose_log(verbose)
+    with ExitStack() as stack:
+        with store_credentials(config):
+            check_job(config)
+            stack.enter_context(worker_template.offered(config.compute))
+        yield stack.enter_context(_running(flow, _ROUNDS_RESUME, verbose))
 
 
 @contextmanager

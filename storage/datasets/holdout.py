@@ -68,7 +68,6 @@ class Holdout:
 
     def __init__(self, task: TaskConfig, key: str, scratch: TableSpill) -> None:
         self._task, self._key, self._blocks = task, key, scratch
-        self._share = task.dev_fraction
         self._counted, self._copies = pd.Index([], dtype="uint64"), np.zeros(_MOST_COUNTED_ROWS, np.int64)
         self.group: str | None = None
         self._cutoff = (math.inf, 0.0)
@@ -94,6 +93,10 @@ class Holdout:
         for units in self._units():
             halves = hash_array(units.times) if self._task.time and not self.group else units.draws
             yield Sides(self._held(units), units.past != Past.TRAINED, (halves & np.uint64(1)).astype(bool))
+
+    @property
+    def _share(self) -> float:
+        return self._task.dev_share(self._blocks.rows)
 
     def _held(self, units: _Units) -> Flags:
         draws = units.draws / 2**64

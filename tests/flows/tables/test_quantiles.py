@@ -56,8 +56,17 @@ def test_a_range_holds_its_share_through_retrain_and_onnx(prefect_url, tmp_path)
     assert 'class="quantiles"' in Path(result.report).read_text()
 
 
+@pytest.mark.parametrize(
+    ("rows", "given", "held"), [(800, 0.1, 200), (2500, 0.1, 400), (9000, 0.1, 900), (800, 0.2, 160)]
+)
+def test_a_small_table_holds_out_more_rows_to_calibrate_on(tmp_path, rows, given, held):
+    task = {"type": "regression", "quantiles": [0.1, 0.9], "dev_fraction": given}
+    data = prepared(quick_job(deliveries(rows), tmp_path / "a.csv", "hours", **task))
+    assert data.rows("dev") == pytest.approx(held, abs=2.5 * held**0.5)
+
+
 def test_few_dev_rows_get_a_note(tmp_path):
-    job = quick_job(deliveries(1000), tmp_path / "a.csv", "hours", type="regression", quantiles=[0.1, 0.9])
+    job = quick_job(deliveries(400), tmp_path / "a.csv", "hours", type="regression", quantiles=[0.1, 0.9])
     assert "hold 80% of the targets may be off by 8 points" in " ".join(prepared(job).index().notices)
 
 
