@@ -15,10 +15,11 @@ import pyarrow as pa
 from shardfit.configs.loading import override_reading
 from shardfit.configs.metric_names import SKILL
 from shardfit.configs.retraining import RetrainConfig
-from shardfit.core.errors import InputError, did_you_mean, listed
+from shardfit.core.errors import InputError, MisfitError, did_you_mean, listed
 from shardfit.core.locations import anchored
 from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.metrics.tallies import Metrics, Tally
+from shardfit.learning.networks.head_marks import has_marks
 from shardfit.learning.networks.network import Factory, Network, checked_factory
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.batch_checks import BatchChecks
@@ -64,6 +65,11 @@ class ModelAddress:
     def open(self, warn: Warn = logger.warning) -> "Model":
         stored = read_description(self.folder)
         network = load_network(self.folder, stored, self._trusted(stored.network.factory))
+        if not has_marks(network, stored.head_marks):
+            raise MisfitError(
+                f"The weights in {self.folder} do not fit the factory {stored.network.factory!r}, which no longer "
+                "builds the layers that they were trained in. Put its code back as it was, or retrain."
+            )
         profiles = profiles_of(self.folder, stored)
         checks = {task: DataChecks(stored.tasks[task], profile, self.limits) for task, profile in profiles.items()}
         return Model(stored, network, warn, checks)

@@ -66,7 +66,7 @@ class Champion:
             announce(
                 Notice(
                     f"model.factory has been edited, and no longer builds version {self._version.number} as it was. "
-                    "That version predicts rightly only with its own code."
+                    "That version opens only with its own code."
                 )
             )
         announce(Status(f"Checking the data against that of the champion, version {self._version.number}"))

@@ -3,7 +3,7 @@
 import hashlib
 
 import torch
-from pydantic import JsonValue, TypeAdapter
+from pydantic import Field, JsonValue, TypeAdapter
 from torch import nn
 
 from shardfit.configs.schema import ModelConfig
@@ -12,6 +12,7 @@ from shardfit.core.records import Record
 from shardfit.learning.modules.state import ModuleState, Place
 from shardfit.learning.modules.traits import Traits
 from shardfit.learning.modules.unsaved import restore_unsaved, unsaved_tensors
+from shardfit.learning.networks.head_marks import Marks, head_marks
 from shardfit.learning.networks.network import Factory, Network
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.profiles import Profile
@@ -52,7 +53,7 @@ class StoredClass(Record):
 
 
 class StoredModel(Record):
-    """It has either `tasks` or a `module`."""
+    """It has either `tasks` or a `module`. `head_marks` tell whether a factory still builds its layers."""
 
     name: str
     run: str
@@ -61,6 +62,7 @@ class StoredModel(Record):
     network: ModelConfig
     tasks: dict[str, TaskSchema]
     module: StoredClass | None = None
+    head_marks: Marks = Field(default_factory=dict)
 
 
 class Profiles(Record):
@@ -118,6 +120,7 @@ def save_model(folder: Store, network: Network, *, name: str, run: str, epoch: i
         weights_sha256=hashlib.sha256(content).hexdigest(),
         network=ModelConfig.model_validate(settings),
         tasks=network.tasks,
+        head_marks=head_marks(network) if network.config.factory else {},
     )
     write_model(folder, content, stored)
     return stored.weights_sha256

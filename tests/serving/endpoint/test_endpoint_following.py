@@ -79,6 +79,32 @@ def test_it_follows_promotions_and_rollbacks_with_no_failed_request(project):
     assert len({str(each["predictions"]) for each in right}) == 3 and all(each in right for each in answers)
 
 
+def test_old_weights_are_never_served_in_the_layers_of_an_edited_factory(prefect_url, tmp_path):
+    (project := Project(tmp_path)).add_rows(300)
+    settings = json.loads(Path(project.config).read_text()) | {"model": {"factory": "bent_head:build"}}
+    Path(project.config).write_text(json.dumps(settings))
+
+    def bend_with(layer):
+        layers = f"nn.Sequential(nn.Linear(inputs, 8), nn.{layer}, nn.Linear(8, outputs))"
+        (tmp_path / "bent_head.py").write_text(f"from torch import nn\nbuild = lambda inputs, outputs: {layers}\n")
+
+    bend_with("ReLU()")
+    project.retrain()
+    first = expected(project, 1)
+    with endpoint(project.config) as client:
+        bend_with("Tanh()")
+        project.retrain("retrain.margin=-1")
+        second = expected(project, 2)
+        assert comes_to(client, "ok", 2) and ask(client, [ROW]).json() == second
+        project.registry.roll_back(1)
+        assert eventually(lambda: (now := client.get("/health").json())["version"] == 1 or now["problem"])
+        assert ask(client, [ROW]).json() == second and "bent_head:build" in client.get("/health").json()["problem"]
+        with pytest.raises(shardfit.InputError, match="no longer builds"):
+            shardfit.load(project.config)
+        bend_with("ReLU(inplace=True)")
+        assert comes_to(client, "ok", 1) and ask(client, [ROW]).json() == first
+
+
 def test_it_waits_for_the_first_champion(project):
     away = project.store.rename(project.folder / "away")
     with endpoint(project.config) as client:
