@@ -1,8 +1,14 @@
 """The settings of scheduled retraining, and of where a run is shown."""
 
-from pydantic import Field, PositiveInt
+import re
 
-from shardfit.configs.section import Location, Section, Share, Words
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator
+
+from shardfit.configs.section import Location, Section, Share, Words, base_of
+from shardfit.core.locations import anchored
+
+# The forms of an MLflow URI that hold a relative path. `databricks` is no folder.
+_MLFLOW_PATH = re.compile(r"(sqlite(?:\+\w+)?:///|file:|(?!databricks(?:-uc)?$))([^/:][^:]*)")
 
 
 class RetrainConfig(Section):
@@ -65,3 +71,10 @@ class TrackingConfig(Section):
         description="The tracking URI of an MLflow server, database or folder, to log runs and register versions in.",
     )
     tensorboard: Location | None = Field(None, description="A folder to write TensorBoard's event files to.")
+
+    @field_validator("mlflow")
+    @classmethod
+    def _anchor_mlflow(cls, uri: str | None, info: ValidationInfo) -> str | None:
+        """Or a rollback from another folder would move the alias of a new, empty registry there."""
+        found = _MLFLOW_PATH.fullmatch(uri or "")
+        return found[1] + anchored(found[2], base_of(info)) if found else uri

@@ -105,6 +105,20 @@ def test_the_alias_follows_promotions_and_rollbacks_through_an_outage(mlflow, pr
     assert len(client.search_model_versions("name = 'sample'")) == 2
 
 
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("./mlruns", "{}/mlruns"),
+        ("file:mlruns", "file:{}/mlruns"),
+        ("sqlite:///mlflow.db", "sqlite:///{}/mlflow.db"),
+        *((each, each) for each in ("databricks", "file:///mlruns", "sqlite:////mlflow.db", "uc:http://localhost")),
+    ],
+)
+def test_a_rollback_from_any_folder_reaches_the_same_registry(project, given, meant):
+    config = shardfit.load_config(project.config, [f"tracking.mlflow={given}"])
+    assert config.tracking.mlflow == meant.format(project.folder)
+
+
 def test_a_server_that_hangs_does_not_hold_up_a_rollback(mlflow, project, cli, monkeypatch):
     monkeypatch.setattr("shardfit.reports.mlflow_registry._MOST_SECONDS_TO_ANSWER", 0.3)
     promote(project, 1), promote(project, 2)
