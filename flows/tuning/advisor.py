@@ -5,7 +5,9 @@ Each answer comes from a new study in memory. One that lived on would hold the o
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from itertools import accumulate, count
+from itertools import accumulate, count, product
+from math import prod
+from random import Random
 from typing import Any
 
 import optuna
@@ -20,7 +22,9 @@ from shardfit.flows.tuning.trials import IsHopeless
 from shardfit.storage.runs.results import Trial
 
 _RANDOM_TRIALS = 6
-_GUIDED_ATTEMPTS = 3
+_GUIDED_ATTEMPTS, _MOST_ATTEMPTS = 3, 30
+# A larger one is never near its end, with 1,000 trials at most.
+_LARGEST_GRID = 4_000
 _DIGITS = 3
 # Optuna's usual median would also stop the slow starters, such as those with more dropout.
 _KEPT_PERCENT, _FEWEST_TO_COMPARE = 75.0, 3
@@ -30,10 +34,11 @@ class Advisor:
     def __init__(self, space: Space, config: Config) -> None:
         self._dimensions, self._config = space.dimensions, config
         self._distributions = {key: _distribution(space, key) for key in space.dimensions}
+        self._grid = _grid(space)
 
     def suggestions(self, number: int, ended: Sequence[Trial], pending: Sequence[Values]) -> Iterator[dict[str, Any]]:
-        """For one trial, without end. TPE may keep offering values that were tried, so later ones are random."""
-        for attempt in count():
+        """For one trial. TPE may keep offering values that were tried, so later ones are random."""
+        for attempt in range(_GUIDED_ATTEMPTS if self._grid else _MOST_ATTEMPTS):
             seed = derive_seed(self._config.seed, "trial", number, attempt) % 2**32
             guided = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
             if attempt < _GUIDED_ATTEMPTS:
@@ -41,6 +46,10 @@ class Advisor:
             else:
                 study = _study(optuna.samplers.RandomSampler(seed), [])
             yield {key: self._value(key, each) for key, each in study.ask(self._distributions).params.items()}
+        # Random draws would often miss the last cells of a grid.
+        tried = [*(each.settings for each in ended), *pending]
+        cells = Random(derive_seed(self._config.seed, "trial", number)).sample(self._grid, len(self._grid))
+        yield from (cell for cell in cells if cell not in tried)
 
     def pruner(self, ended: Sequence[Trial]) -> IsHopeless:
         """From a trial's scores so far, whether it should stop."""
@@ -96,6 +105,17 @@ class Advisor:
 
     def _is_continuous(self, key: str) -> bool:
         return isinstance(self._distributions[key], FloatDistribution)
+
+
+def _grid(space: Space) -> list[dict[str, Any]]:
+    """All choices of values, or none if they are too many."""
+    axes: list[Sequence[Any]] = []
+    for key, each in space.dimensions.items():
+        if isinstance(each, Range) and not space.counts(key):
+            return []
+        axes.append(range(int(each.low), int(each.high) + 1) if isinstance(each, Range) else each)
+    cells = product(*axes) if prod(map(len, axes)) <= _LARGEST_GRID else ()
+    return [dict(zip(space.dimensions, cell, strict=True)) for cell in cells]
 
 
 def _distribution(space: Space, key: str) -> BaseDistribution:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
@@ -27,8 +26,6 @@ from shardfit.storage.fs.blocks import digest
 from shardfit.storage.runs.results import Trial
 from shardfit.storage.runs.search import Search
 from shardfit.tasks.engines import Engine
-
-_MOST_SUGGESTIONS = 30
 
 
 class Waves:
@@ -59,7 +56,7 @@ class Waves:
             elif not number and self._candidates.space.includes_config:
                 wave[number] = {}
             else:
-                for values in islice(self._advisor.suggestions(number, ended, [*wave.values()]), _MOST_SUGGESTIONS):
+                for values in self._advisor.suggestions(number, ended, [*wave.values()]):
                     wave[number] = values
                     if self._name_of(values) not in self._firsts:
                         break

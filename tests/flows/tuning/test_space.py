@@ -97,6 +97,14 @@ def test_suggestions_have_the_keys_types_and_close_in_on_the_best():
     assert list(islice(advisor.suggestions(20, ended[:19], []), 1)) == [ended[19].settings]
 
 
+def test_as_many_trials_as_a_grid_has_cells_try_them_all():
+    job = job_with({"model.dropout": [0, 0.1, 0.2, 0.3], "training.batch_size": {"low": 8, "high": 12}})
+    cells = [{"model.dropout": a, "training.batch_size": b} for a in (0, 0.1, 0.2, 0.3) for b in range(8, 13)]
+    advisor = Advisor(space_of(job), shardfit.load_config(job))
+    for number, last in enumerate(cells):
+        assert last in islice(advisor.suggestions(number, [], [each for each in cells if each != last]), 30)
+
+
 def written_for(source, *overrides, values=None):
     written = Settings.read(source, overrides)
     output = TunedConfig(written, written.checked())
