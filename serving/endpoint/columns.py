@@ -21,24 +21,29 @@ _MOST_EXAMPLES = 20
 
 @dataclass(frozen=True)
 class InputColumn:
-    """`entry_type` is set for a column that has a list with an entry for each token."""
+    """`entry_type` is set for a column that has a list with an entry for each token.
+
+    `held_lists` says that some of a category's values were arrays in training, as a database's may be.
+    """
 
     name: str
     json_type: str
     description: str
     examples: Sequence[Any]
     entry_type: type | None = None
+    held_lists: bool = False
 
     def json_schema(self) -> dict[str, Any]:
         known = {"description": self.description, "examples": list(self.examples[:_MOST_EXAMPLES])}
         if self.entry_type:
             return {"type": ["array", "string"], "items": {"type": self.json_type}, **known}
-        return {"type": [self.json_type, "null"], **known}
+        return {"type": [self.json_type, *["array"] * self.held_lists, "null"], **known}
 
     def fault_of(self, value: Any) -> str | None:
         """A reader would take a list or an object for the text of a new category."""
         if self.entry_type is None:
-            return None if type(value) in _SCALARS else f"needs one {self.json_type} or null, not a list or an object"
+            fits = type(value) in _SCALARS or (self.held_lists and type(value) is list)
+            return None if fits else f"needs one {self.json_type} or null, not a list or an object"
         if isinstance(value, str) or (isinstance(value, list) and all(type(each) is self.entry_type for each in value)):
             return None
         return f"needs a list with one {self.json_type} for each token"
@@ -105,4 +110,5 @@ def _table_columns(features: Features) -> Iterator[InputColumn]:
         if levels and all(re.fullmatch(r"0|-?[1-9]\d{0,14}", each) for each in levels):
             yield InputColumn(column.name, "integer", description, list(map(int, levels)))
         else:
-            yield InputColumn(column.name, "string", description, levels or [None])
+            held_lists = any(each.startswith("[") and each.endswith("]") for each in levels)
+            yield InputColumn(column.name, "string", description, levels or [None], held_lists=held_lists)

@@ -156,6 +156,17 @@ def test_a_bad_value_gets_its_row_and_column(client, column, value):
     assert column in refusal.json()["detail"]
 
 
+def test_a_column_that_held_arrays_takes_them(train, tmp_path):
+    frame = shapes(200).assign(sizes=[["S"], ["S", "M"]] * 100)[["width", "sizes", "label"]]
+    frame.to_json(path := tmp_path / "train.jsonl", orient="records", lines=True)
+    model = train(settings_for(str(path)), "training.max_epochs=1").model
+    rows = frame[:2].to_dict("records")
+    (answer,) = served(model).answer([Query(rows, None, 1)])
+    assert answer.status == 200, answer
+    chances = [[each[key] for key in each if key.startswith("probability")] for each in answer.content["predictions"]]
+    assert np.allclose(chances, next(shardfit.load(model).predict_files(path)).to_pandas().filter(like="probab")[:2])
+
+
 def test_every_row_needs_every_column_in_any_letter_case(client):
     good, other = rows_of(2)
     colour = other.pop("colour")
