@@ -38,6 +38,10 @@ def redacted(text: str, url: str = "") -> str:
     return _QUERY.sub("?***", _USER_INFO.sub("***@", text))
 
 
+def is_redacted(location: str) -> bool:
+    return "://" in location and (location.endswith("?***") or "://***@" in location)
+
+
 def redacted_within(value: Any) -> Any:
     """A JSON value with every text in it redacted."""
     if isinstance(value, dict):

@@ -31,6 +31,8 @@ from shardfit.storage.runs.run_history import REPORT
 from shardfit.storage.runs.search import Search
 from shardfit.tasks.engines import Engine
 
+_RESTORE = "Put a password in the environment, and write out any *** in a copy of the file."
+
 
 @hosted_flow
 def tune(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] = ()) -> TuneResult:
@@ -60,7 +62,7 @@ def tune(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] 
             made = candidates.prepared_for([*space.probes(), *map(changes_of, trials)])
             delete_unused_data(search.home, {key: made[key] for key in made.keys() - candidates.prepared_for([{}])})
         for key in output.write(changes_of(best)):
-            announce(Notice(f"{output.path} leaves the credentials out of {key}. Put them in the environment."))
+            announce(Notice(f"{output.path} leaves what may be a credential out of {key}. {_RESTORE}"))
         untimely = dict.fromkeys(each for trial in trials for each in trial.depends_on_timing)
         result = TuneResult(
             **dict(trained) | {"depends_on_timing": tuple(untimely)},

@@ -19,7 +19,7 @@ from fsspec.utils import glob_translate
 
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import InputError, ShardfitError
-from shardfit.core.locations import redacted
+from shardfit.core.locations import is_redacted, redacted
 from shardfit.storage.fs.bounded import Unpacked
 from shardfit.storage.fs.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
 from shardfit.storage.fs.folders import describes_data, is_hidden
@@ -153,6 +153,9 @@ def _note(sha256: str, stamp: str) -> bytes:
 
 
 def _expand(location: str, key: str, any_file: bool) -> list[Source]:
+    # A tuned config or a prefect.yaml may have one, and a server may answer it with other rows.
+    if is_redacted(location):
+        raise InputError(f"{key} is {redacted(location)}, where *** hides a part that may be secret. Write it in full.")
     filesystem, path = open_filesystem(location)
 
     def look_up() -> tuple[bool, dict[str, Any]]:

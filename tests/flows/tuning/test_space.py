@@ -12,6 +12,7 @@ from shardfit.configs.loading import Settings
 from shardfit.flows.tuning.advisor import Advisor
 from shardfit.flows.tuning.space import Space
 from shardfit.flows.tuning.tuned_config import TunedConfig
+from shardfit.storage.fs.sources import find_sources
 from shardfit.storage.runs.results import Trial
 
 EXAMPLES = Path(__file__).parents[3] / "configs" / "examples"
@@ -143,6 +144,8 @@ def test_the_tuned_config_has_no_credentials(tmp_path):
     )
     assert "hunter2" not in path.read_text() and keys == ["tasks.main.train", "tracking.mlflow"]
     assert shardfit.load_config(path).tracking.mlflow == "postgresql://me@127.0.0.1/db?sslmode=require"
+    with pytest.raises(InputError, match="hides a part"):
+        find_sources(shardfit.load_config(path).tasks["main"].train, "train")
 
 
 def test_the_default_space_keeps_the_ensemble():
