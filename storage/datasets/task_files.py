@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError, did_you_mean, listed
 from shardfit.storage.formats.readers import open_tables
-from shardfit.storage.formats.sentence_files import open_sentences
+from shardfit.storage.formats.sentence_readers import open_sentences
 from shardfit.storage.fs.folders import constant_keys, partition_of
 from shardfit.storage.fs.sources import Source, find_sources
 from shardfit.storage.tables.headers import NAMELESS, folded
