@@ -273,7 +273,9 @@ class _Scorer:
 
     def open(self, data: Location | Source, *, labelled: bool) -> Sequence[TableFile]:
         sources = [data] if isinstance(data, Source) else find_sources([anchored(data, Path())], "input")
-        return open_files(sources, self.layout.settings, labelled=labelled, inputs=self.inputs)
+        files = open_files(sources, self.layout.settings, labelled=labelled, inputs=self.inputs)
+        known = frozenset[str]().union(*self.layout.known.values())
+        return files if labelled else [replace(each, known=known) for each in files]
 
     def open_labelled(self, data: pd.DataFrame | Location, warn: Warn) -> Sequence[Table]:
         """Rows that lack the model's column of weights count equally."""

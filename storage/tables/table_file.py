@@ -40,6 +40,8 @@ class TableFile:
     wanted: tuple[str, ...] = field(default=(), kw_only=True)
     ignored: tuple[str, ...] = field(default=(), kw_only=True)
     sums: Sums = field(default="none", kw_only=True)
+    # A model's categories.
+    known: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     format: ClassVar[str]
 
@@ -58,7 +60,7 @@ class TableFile:
         def blocks() -> Iterator[Rows]:
             return with_notation(map(self._with_folders, self._blocks()), self.used)
 
-        return without_sums(blocks, self.used, self.read, self.sums)
+        return without_sums(blocks, self.used, self.read, self.sums, self.known)
 
     def _header(self) -> Header:
         raise NotImplementedError

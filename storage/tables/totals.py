@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
@@ -31,34 +31,43 @@ _MOST_COLUMNS = 64
 _TOLERANCE = 2e-3
 # By how many columns add up, the rows that it takes to rule chance out.
 _FEWEST_ROWS = {1: 20, 2: 3}
-_CATEGORY_SHARE, _RARE_SHARE = 0.2, 0.02
-_FAR = 3
+_CATEGORY_SHARE, _RARE_SHARE, _CHANCE_SHARE = 0.2, 0.02, 0.25
+_FAR, _SMALL = 3, 10
 
 
 def without_sums(
-    blocks: Callable[[], Iterable[Rows]], used: Collection[str], read: ReadConfig, sums: Sums
+    blocks: Callable[[], Iterable[Rows]],
+    used: Collection[str],
+    read: ReadConfig,
+    sums: Sums,
+    known: Container[str] = (),
 ) -> Iterator[Rows]:
-    """The blocks are read a second time only if a row is named, or the last stands out from those just above it."""
+    """The blocks are read a second time only if a row is named, or the last stands out from those just above it.
+
+    A word that a model has `known` as a category names no sum.
+    """
     if sums == "none":
         yield from blocks()
         return
     found, near = None, list[Rows]()
     for rows, is_last in _marking_the_last(blocks()):
         near = [*near[-1:], rows.between(max(len(rows) - _NEAR_ROWS, 0), len(rows))] if len(rows) else near
-        if found is None and (_names(rows) or (is_last and sums == "any" and _stands_out(near, used, read))):
-            found = _Suspects([rows] if is_last and len(near) == 1 else blocks(), used, read, sums)
+        if found is None and (_names(rows, known) or (is_last and sums == "any" and _stands_out(near, used, read))):
+            found = _Suspects([rows] if is_last and len(near) == 1 else blocks(), used, read, sums, known)
         yield found.removed_from(rows) if found else rows
 
 
 class _Suspects:
     """The rows that are named and the last one, each compared with the sums of the rows around it."""
 
-    def __init__(self, blocks: Iterable[Rows], used: Collection[str], read: ReadConfig, sums: Sums) -> None:
+    def __init__(
+        self, blocks: Iterable[Rows], used: Collection[str], read: ReadConfig, sums: Sums, known: Container[str]
+    ) -> None:
         positions, words, values, above = list[int](), list[str](), list[Matrix](), list[Matrix]()
         # For each column, the sum of the other rows and how many of them are filled.
         total, largest, count = np.zeros((2, 1)), np.zeros(1), 0
         for rows, is_last in _marking_the_last(filter(len, blocks)):
-            names = ({len(rows) - 1: ""} if is_last else {}) | _names(rows)
+            names = ({len(rows) - 1: ""} if is_last else {}) | _names(rows, known)
             matrix, places = _numbers(rows, used, read), sorted(names)
             positions += rows.positions[places].tolist()
             words += [names[at] for at in places]
@@ -68,7 +77,7 @@ class _Suspects:
             above.append(running[places])
             total, largest, count = running[-1], np.maximum(largest, np.abs(matrix).max(axis=0)), count + len(rows)
         own, is_named = np.concatenate(values), np.array(words) != ""
-        is_sum = _add_up(own, np.concatenate(above), largest, is_named) & (is_named | (sums == "any")) & (count > 2)
+        is_sum = _are_sums(own, np.concatenate(above), largest, words) & (is_named | (sums == "any")) & (count > 2)
         self._left_out, self._notes = np.array(positions)[is_sum], dict[int, str]()
         if len(self._left_out):
             first, *others = self._left_out.tolist()
@@ -89,7 +98,26 @@ class _Suspects:
         return replace(rows.where(~np.isin(rows.positions, self._left_out)), notes=(*rows.notes, *notes))
 
 
-def _add_up(values: Matrix, above: Matrix, largest: Matrix, is_named: Flags) -> Flags:
+def _are_sums(values: Matrix, above: Matrix, largest: Matrix, words: list[str]) -> Flags:
+    """Suspects that turn out to be data, such as Total Loss, count in the sums of the others on a second look."""
+    is_named, is_word = np.array(words) != "", np.array([bool(re.fullmatch(_WORD, each)) for each in words])
+    is_sum, same = _add_up(values, above, largest, is_named, is_word), np.unique(words, return_inverse=True)[1]
+    # Of many rows that share a word, a few add up by chance.
+    counts, hits = np.bincount(same)[same], np.bincount(same, is_sum)[same]
+    is_category = (counts > 2) & (hits < _CHANCE_SHARE * counts)
+    is_data = is_category | ~(is_sum | is_word)
+    is_sum, is_named[-1], is_data[-1] = is_sum & ~is_category, is_named[-1] and not is_category[-1], False
+    if is_data.any():
+        data, left = values * is_data[:, None], ~is_data
+        above, largest = (
+            above + np.stack([data, data != 0], axis=1).cumsum(axis=0),
+            np.maximum(largest, np.abs(data).max(axis=0)),
+        )
+        is_sum[left] |= _add_up(values[left], above[left], largest, is_named[left], is_word[left])
+    return is_sum
+
+
+def _add_up(values: Matrix, above: Matrix, largest: Matrix, is_named: Flags, is_word: Flags) -> Flags:
     """A suspect may sum all rows above it, all rows of the file, or those as far as the suspect before or after it."""
     # To the named rows, a last one with no name is data like any other.
     whole = above[-1:] + np.stack([values[-1], values[-1] != 0]) * ~is_named[-1]
@@ -102,10 +130,15 @@ def _add_up(values: Matrix, above: Matrix, largest: Matrix, is_named: Flags) -> 
     telling = summands * (np.abs(values) > largest)
     long_columns = (telling >= _FEWEST_ROWS[1]).sum(axis=1)
     mostly = 2 * (summands > 1).sum(axis=1) >= np.count_nonzero(values, axis=1).clip(min=1)
+    is_clear = ((summands > 1) & ((np.abs(values) >= _SMALL) | (values % 1 != 0))).any(axis=1)
+    if (mostly & is_named).sum() < _FEWEST_ROWS[2]:
+        # In one column, 1 and 2 often stand above a 3. And a title such as Total Recall says less than the word alone.
+        mostly &= is_clear | ((summands > 1).sum(axis=1) > 1)
+        mostly &= is_word | (summands > 2).any(axis=1) | ((summands > 1) | (values == 0)).all(axis=1)
     is_enough = np.any([(telling >= rows).sum(axis=1) >= columns for columns, rows in _FEWEST_ROWS.items()], axis=0)
     is_sure = np.where(is_named, mostly | (long_columns > 0), is_enough & (mostly | (long_columns > 1)))
-    is_sure[-1] |= is_named[-1] and (summands[-1] > 1).any()
-    # Of many rows that share a word, a few add up by chance. If most do, so does the sum of a single row.
+    is_sure[-1] |= is_named[-1] and is_word[-1] and is_clear[-1]
+    # If most named rows add up, so does the sum of a single row.
     if 2 * is_sure[is_named].sum() >= is_named.sum():
         return np.asarray(is_sure | (is_named & summands.any(axis=1)))
     return np.asarray(is_sure & (~is_named | (long_columns > 0)))
@@ -122,7 +155,7 @@ def _marking_the_last(blocks: Iterable[Rows]) -> Iterator[tuple[Rows, bool]]:
     yield from ((each, len(each) > 0) for each in waiting)
 
 
-def _names(rows: Rows) -> dict[int, str]:
+def _names(rows: Rows, known: Container[str]) -> dict[int, str]:
     """The rows that have a word such as Total, with that word. One that many rows have is a category."""
     found: dict[int, str] = {}
     for text in map(typed_by_hand, rows.table.columns[:_MOST_COLUMNS]):
@@ -132,6 +165,7 @@ def _names(rows: Rows) -> dict[int, str]:
             if len(words := distinct.filter(matches(distinct, _NAME))):
                 places = np.flatnonzero(pc.is_in(text, words))
                 found |= zip(places.tolist(), map(str.strip, text.take(places).to_pylist()), strict=True)
+    found = {at: word for at, word in found.items() if word not in known}
     counts = Counter(found.values())
     return {at: word for at, word in found.items() if counts[word] <= max(_CATEGORY_SHARE * len(rows), 2)}
 

@@ -101,3 +101,37 @@ def test_scores_leave_it_out_and_predictions_only_if_a_file_names_it(tmp_path):
     assert model.evaluate(tmp_path / "bare.csv") == model.evaluate(frame) == model.evaluate(TABLE)
     inputs = (tmp_path / "named.csv", tmp_path / "bare.csv", frame)
     assert [len(predicted(model, each)) for each in inputs] == [300, 301, 301]
+
+
+def test_large_rows_of_one_category_stay_though_a_few_add_up(tmp_path):
+    paid, kinds = np.full(1000, 500), np.full(1000, "Minor", dtype=object)
+    paid[30::31], kinds[30::31] = 20_000 + np.arange(32), "Total Loss"
+    paid[92] = 30 * 500
+    assert prepared_with(tmp_path / "a.csv", table=pd.DataFrame({"kind": kinds, "price": paid})).rows("train") == 1000
+
+
+@pytest.mark.parametrize("word", ["Total", None])
+def test_rows_with_such_a_name_count_in_the_sums(tmp_path, word):
+    table = TABLE.assign(colour=TABLE.colour.mask(TABLE.index.isin([5, 90, 200]), "Total Wine"))
+    assert prepared_with(tmp_path / "a.csv", SUMS | {"colour": word}, table).rows("train") == len(table)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        {"colour": ["red", "red", "Total"], "x": [20, 25, 45], "y": [1, 1, 2], "z": [1, 1, 2]},
+        {"colour": ["red", "red", "Sum"], "x": [20, 25, 31], "y": [1, 2, 3], "z": [0, 0, 0]},
+        {"colour": ["red", "red", "Total Recall"], "x": [20, 25, 45], "y": [1, 2, 3], "z": [7, 8, 9]},
+    ],
+    ids=["a known category", "small counts", "a title"],
+)
+def test_a_row_is_predicted_though_its_neighbours_add_up_to_it(tmp_path, rows):
+    table = pd.DataFrame(np.random.default_rng(0).integers(50, size=(60, 4)), columns=["x", "y", "z", "price"])
+    model = untrained(prepared_with(tmp_path / "a.csv", table=table.assign(colour=["red", "Total"] * 30)))
+    assert len(predicted(model, write(pd.DataFrame(rows), tmp_path / "new.csv"))) == 3
+
+
+def test_subtotals_of_small_counts_are_left_out(tmp_path):
+    parts = [[("a", 1), ("b", 1 + at % 3), (f"Shop {at} Total", 2 + at % 3)] for at in range(12)]
+    table = pd.DataFrame([row for part in parts for row in part], columns=["item", "price"])
+    assert prepared_with(tmp_path / "a.csv", table=table).rows("train") == 24
