@@ -59,6 +59,8 @@ def _as_text(value: Any) -> str | None:
     if value is None or value is pd.NA or value != value:  # NaN
         return None
     # As a column of their own type gives them.
+    if isinstance(value, np.timedelta64):
+        return str(pd.Timedelta(value))
     if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < 2**63:
         return str(int(value))
     return str(value).lower() if isinstance(value, bool | np.bool_) else str(value)

@@ -35,7 +35,7 @@ VALUES = {
         (None, pd.NaT),
     ],
     "rate": [("12%", 0.12, "0.12")],
-    "wait": [("0:10:00", pd.Timedelta(minutes=10))],
+    "wait": [("0:10:00", pd.Timedelta(minutes=10), np.timedelta64(10, "m"))],
     "note": [(5, 5.0, "5"), (True, "true"), (None, "")],
 }
 
