@@ -9,10 +9,10 @@ from typing import Any
 
 import cloudpickle
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardfit.learning.modules.learner import ModuleLearner
-from shardfit.learning.modules.state import checksum
+from shardfit.learning.modules.state import checksum, is_of_own_class
 from shardfit.learning.sync.partitions import load_named, saved_buffers, trainable
 
 
@@ -71,6 +71,11 @@ class _Marker(cloudpickle.Pickler):  # type: ignore[misc]
         self._overwritten = overwritten
 
     def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, nn.Module) and is_of_own_class(thing):
+            # Its __getstate__ may leave a cache out, and a cached method keeps its results outside it.
+            methods = (each for kind in type(thing).__mro__ for each in vars(kind).values())
+            misses = [each.cache_info().misses for each in methods if hasattr(each, "cache_info")]
+            return tuple, (), (type(thing), nn.Module.__getstate__(thing), misses)
         if not isinstance(thing, Tensor):
             return super().reducer_override(thing)
         hooks = [len(each or ()) for each in (thing._backward_hooks, thing._post_accumulate_grad_hooks)]

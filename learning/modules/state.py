@@ -19,10 +19,11 @@ from torch.nn import functional
 
 from shardfit.core.errors import InputError, listed
 from shardfit.learning.runtime.own_files import is_installed
-from shardfit.learning.runtime.trees import outline_of, pack_tree, unpack_tree
+from shardfit.learning.runtime.trees import leaves_of, outline_of, pack_tree, unpack_tree
 from shardfit.learning.sync.partitions import load_named, saved_buffers
 
 ATTRIBUTES = "attributes/"
+_REPLACED = "replaced"
 _PYTORCHS = vars(nn.Module()).keys() - {"_modules", "_buffers"}
 _WORDS_IN_A_ROW = 512
 _MOST_PARTS = 32
@@ -32,7 +33,11 @@ Place = tuple[Any, ...]
 
 def checksum(tensor: Tensor) -> list[Any]:
     """It is quick, stays on the tensor's device, and notices values that only trade places."""
-    octets = tensor.detach().to_dense().contiguous().flatten().view(torch.uint8)
+    if tensor.layout != torch.strided:
+        sparse = tensor.detach().to_sparse().coalesce()
+        return [*tensor.shape, *checksum(sparse.indices()), *checksum(sparse.values())]
+    # A lone value counts as contiguous with any stride.
+    octets = tensor.detach().resolve_conj().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
     words = functional.pad(octets, (0, -len(octets) % (8 * _WORDS_IN_A_ROW))).view(-1, 8 * _WORDS_IN_A_ROW)
     sums = (words.view(torch.int64).sum(dim=dim) for dim in (0, 1))
     return [
@@ -47,14 +52,19 @@ class ModuleState:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._flags = [(name, each, each.requires_grad) for name, each in module.named_parameters()]
-        self._frozen, self._attributes = self._frozen_marks(), {place: mark for place, mark, _ in self._values()}
+        self._frozen, found = self._frozen_marks(), list(self._walk())
+        self._attributes = {place: mark for place, _, mark in found if mark}
+        self._dicts = {place[:-1] for place, holder, _ in found if isinstance(holder, dict)}
+        self._objects = dict(_shareable({place: holder[place[-1]] for place, holder, mark in found if mark}))
 
     def changed_attributes(self) -> dict[Place, Any]:
-        return {place: value for place, mark, value in self._values() if self._attributes.get(place) != mark}
+        """The next step may read an activation, as a running mean does. One in an object that a step made is output."""
+        changed = ((place, value) for place, mark, value in self._values() if self._attributes.get(place) != mark)
+        return {place: value for place, value in changed if place[:-1] in self._dicts or not _has_gradient(value)}
 
     def attributes(self, places: Collection[Place]) -> dict[str, Tensor]:
         """Those at these places, as `load` takes them."""
-        return pack_tree({place: value for place, _, value in self._values() if place in places}, ATTRIBUTES)
+        return self._packed({place: value for place, _, value in self._values() if place in places})
 
     def check_flags(self) -> None:
         if switched := [name for name, each, flag in self._flags if each.requires_grad != flag]:
@@ -70,20 +80,25 @@ class ModuleState:
         moved = {name for name, mark in self._frozen_marks().items() if self._frozen.get(name) != mark}
         tensors = {name: each.detach().cpu() for name, each in self._module.named_parameters() if name in moved}
         attributes = self.changed_attributes()
-        return tensors | (pack_tree(attributes, ATTRIBUTES) if attributes else {})
+        return tensors | (self._packed(attributes) if attributes else {})
 
     @torch.no_grad()
     def load(self, changes: Mapping[str, Tensor]) -> None:
         load_named(self._module, {name: each for name, each in changes.items() if not name.startswith(ATTRIBUTES)})
         if attributes := unpack_tree(changes, next(self._module.parameters()).device, ATTRIBUTES):
             holders = {place[:-1]: holder for place, holder, _ in self._walk()}
+            replaced = set(attributes.pop(_REPLACED, ()))
             for place, value in attributes.items():
                 if place[:-1] not in holders:
                     raise InputError(
                         f"The module made {name_of(place[:-1])} while it ran, so it cannot be restored in the next "
                         "round. Make it in __init__."
                     )
-                _put(holders[place[:-1]], place[-1], value)
+                _put(holders[place[:-1]], place, value, replaced)
+
+    def _packed(self, values: Mapping[Place, Any]) -> dict[str, Tensor]:
+        replaced = [place for place, each in _shareable(values) if self._objects.get(place) is not each]
+        return pack_tree({**values, _REPLACED: replaced} if replaced else dict(values), ATTRIBUTES)
 
     def _frozen_marks(self) -> dict[str, list[Any]]:
         return {name: checksum(each) for name, each in self._module.named_parameters() if not each.requires_grad}
@@ -95,11 +110,11 @@ class ModuleState:
         """Each place with the dict or list that holds it, and a mark of its value if that can be stored."""
         module, seen = self._module, set[int]()
         weights = [*module.parameters(), *saved_buffers(module).values()]
-        shared = {each.untyped_storage().data_ptr() for each in weights if not each.is_sparse} - {0}
+        shared = set(map(_address, weights)) - {0}
 
         def note(tensor: Tensor) -> list[Any]:
-            if tensor.requires_grad or (not tensor.is_sparse and tensor.untyped_storage().data_ptr() in shared):
-                raise TypeError("a weight or an activation is no attribute")
+            if (tensor.requires_grad and tensor.is_leaf) or _address(tensor) in shared:
+                raise TypeError("a weight is no attribute")
             return checksum(tensor)
 
         def visit(thing: Any, above: Place) -> Iterator[tuple[Place, Any, str | None]]:
@@ -161,21 +176,43 @@ def name_of(place: Place) -> str:
 
 
 def _may_hold_state(thing: Any) -> bool:
-    if isinstance(thing, dict | list | tuple | nn.Module):
-        return True
+    return isinstance(thing, dict | list | tuple | nn.Module) or is_of_own_class(thing)
+
+
+def is_of_own_class(thing: Any) -> bool:
+    """Whether the user wrote its class, and no library."""
     home = type(thing).__module__
     file = getattr(sys.modules.get(home), "__file__", None)
     is_users = not is_installed(Path(file)) if file else home not in sys.builtin_module_names
     return is_users and hasattr(thing, "__dict__") and not isinstance(thing, type)
 
 
-def _put(holder: Any, key: Any, value: Any) -> None:
-    """In place where it can be, since the module may refer to a tensor or a dict from elsewhere too."""
-    old = holder.get(key) if isinstance(holder, dict) else holder[key]
-    if isinstance(old, Tensor) and isinstance(value, Tensor) and (old.shape, old.dtype) == (value.shape, value.dtype):
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+def _has_gradient(value: Any) -> bool:
+    return any(isinstance(each, Tensor) and each.requires_grad for _, each in leaves_of(value))
+
+
+def _shareable(values: Mapping[Place, Any]) -> Iterator[tuple[Place, Any]]:
+    """The tensors and dicts, to which the module may refer from elsewhere too."""
+    for place, value in values.items():
+        if isinstance(value, Tensor | dict):
+            yield place, value
+        if isinstance(value, dict):
+            yield from _shareable({(*place, key): each for key, each in value.items()})
+
+
+def _put(holder: Any, place: Place, value: Any, replaced: Collection[Place]) -> None:
+    """In place, unless the module itself put another object there. So other references see what they would have."""
+    key = place[-1]
+    old = None if place in replaced else holder.get(key) if isinstance(holder, dict) else holder[key]
+    is_tensor = isinstance(old, Tensor) and isinstance(value, Tensor) and not old.requires_grad
+    if is_tensor and old is not None and (old.shape, old.dtype) == (value.shape, value.dtype):
         old.copy_(value)
     elif isinstance(old, dict) and isinstance(value, dict) and old.keys() <= value.keys():
         for each in value:
-            _put(old, each, value[each])
+            _put(old, (*place, each), value[each], replaced)
     else:
         holder[key] = value

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 
@@ -17,7 +18,7 @@ def unsaved_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {
         name: tensor
         for name, tensor in (attributes | dict(module.named_buffers())).items()
-        if name not in saved and not (tensor.requires_grad or tensor.is_sparse or tensor.is_complex())
+        if name not in saved and not (tensor.requires_grad or tensor.layout != torch.strided or tensor.is_complex())
     }
 
 

@@ -1,5 +1,6 @@
 """A task of type torch, against plain PyTorch."""
 
+import functools
 import os
 import random
 import signal
@@ -13,9 +14,11 @@ import pytest
 import torch
 from own_modules import Decaying, Masked, Noisy, Points, Studious, Tagger, job_for, trained, write_points
 from samples import log_entries, said
+from torch import nn
 
 import shardfit
 from shardfit.flows.runtime.progress import EpochDone, listening
+from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.loader import loaded_ahead
 from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.modules.spares import Spares
@@ -201,6 +204,27 @@ def test_an_optimizers_own_counter_goes_on_through_rounds(train, tmp_path):
         plain.step(torch.utils.data.default_collate(items))["loss"].mean().backward()
         optimizer.step()
     torch.testing.assert_close(trained(result, Decaying).state_dict(), plain.state_dict())
+
+
+class Forgetful(nn.Linear):
+    def __getstate__(self):
+        return {name: each for name, each in vars(self).items() if name != "cache"}
+
+    @functools.cache  # noqa: B019
+    def mask(self):
+        return torch.rand(2)
+
+
+@pytest.mark.parametrize(
+    ("use", "is_kept"), [(repr, True), (Forgetful.mask, False), (lambda module: setattr(module, "cache", 1), False)]
+)
+def test_a_cache_that_a_pickle_lacks_reaches_no_other_job(use, is_kept):
+    def take():
+        return spares.take(lambda: ModuleLearner(Forgetful(2, 2)), torch.device("cpu")).module
+
+    spares = Spares(1)
+    use(first := take())
+    assert (take() is first) == is_kept
 
 
 @pytest.mark.parametrize("hides", [False, True])
