@@ -13,7 +13,9 @@ from shardfit.flows.runtime.checks import check_places
 from shardfit.learning.batching.examples import row_count, take
 from shardfit.learning.feed_forward.blueprint import Blueprint, ModuleSource, build_module
 from shardfit.learning.feed_forward.code_hash import CodeHash
-from shardfit.learning.feed_forward.trial import choose_goal
+from shardfit.learning.feed_forward.trial import check_loss_keeps_nothing, choose_goal
+from shardfit.learning.modules.items import key_of
+from shardfit.learning.modules.trial import GLOBAL_GENERATORS
 from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.sync.partitions import load_named
 from shardfit.storage.datasets.array_data import FILE_BYTES, StoredArrays, store_arrays
@@ -23,7 +25,7 @@ from shardfit.storage.items.makers import GivenModule
 from shardfit.storage.models.frozen import keep_block
 from shardfit.storage.models.model_folder import Usage
 
-_TRIAL_ROWS = 4
+_TRIAL_ROWS, _COMPARED_ROWS = 4, 32
 
 
 def hand_over(
@@ -41,13 +43,16 @@ def hand_over(
     with own_generators(derive_seed(config.seed, "transforms")):
         stored = _stored(folder, data)
         rows, is_augmented = stored["train"].last, stored["train"].draws
+        if data["train"].dataset is not None and not is_augmented:
+            _require_same_rows(data["train"])
         sample = take(rows, torch.arange(_TRIAL_ROWS) % row_count(rows))
         ranges = {data[split].setting: each.range for split, each in stored.items()}
-        goal = choose_goal(module, sample, ranges, choices.loss, metrics)
+        goal = Blueprint.of(choose_goal(module, sample, ranges, choices.loss, metrics), "The loss or a metric")
+        check_loss_keeps_nothing(goal.build(), module, sample)
     given = GivenModule(
         module=blueprint,
         weights=(folder, keep_block(folder, "weights", weights)),
-        goal=Blueprint.of(goal, "The loss or a metric"),
+        goal=goal,
         augmented=Blueprint.of(data["train"], "A Dataset with random transforms") if is_augmented else None,
         usage=Usage(columns=data["train"].columns or None, has_own_loss=choices.loss is not None),
         first_epoch=int(choices.begin_epoch),
@@ -69,6 +74,15 @@ def _stored(folder: Store, data: Mapping[str, Arrays]) -> dict[str, StoredArrays
                 "Make them alike."
             )
     return stored
+
+
+def _require_same_rows(arrays: Arrays) -> None:
+    """Its rows are stored, so what it draws from a generator of its own would be replayed in each epoch."""
+    rows = range(0, len(arrays), -(-len(arrays) // _COMPARED_ROWS))
+    if any(key_of(arrays[row]) != key_of(arrays[row]) for row in rows):
+        raise InputError(
+            f"{arrays.setting} has a Dataset whose rows differ each time, but not by the seed. {GLOBAL_GENERATORS}."
+        )
 
 
 def _with_files(config: Config, folder: Store, stored: Mapping[str, StoredArrays]) -> Config:

@@ -49,7 +49,10 @@ class Blueprint(Generic[Thing]):
     def build(self) -> Thing:
         """A fresh copy on the CPU, with zeros for weights."""
         try:
-            thing: Thing = _Unpacker(*self.at_home or (self.content, [])).load()
+            unpacker = _Unpacker(*self.at_home or (self.content, []))
+            thing: Thing = unpacker.load()
+            for weight, extras in unpacker.load():
+                _attach(weight, *extras)
         except (ImportError, AttributeError) as error:
             raise InputError(
                 f"A worker cannot rebuild {self.setting}: {error}. Install that code where the workers run, or "
@@ -70,8 +73,28 @@ def build_module(blueprint: Blueprint[ModuleSource], seed: int) -> nn.Module:
 def _pack(thing: object, classes: list[type] | None) -> bytes:
     weights = [*thing.parameters(), *saved_buffers(thing).values()] if isinstance(thing, nn.Module) else []
     content = io.BytesIO()
-    _Packer(content, weights, classes).dump(thing)
+    packer = _Packer(content, weights, classes)
+    packer.dump(thing)
+    # They may refer to the module and its weights, so they come after it.
+    packer.dump([(each, extras) for each in weights if any(extras := extras_of(each))])
     return content.getvalue()
+
+
+def extras_of(tensor: Tensor) -> tuple[dict[str, Any], list[Any], list[Any]]:
+    """Its attributes, and its hooks before and after a gradient is added up, which PyTorch does not pickle."""
+    before, after = (
+        list((each or {}).values()) for each in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    )
+    return vars(tensor), before, after
+
+
+def _attach(weight: Tensor, attributes: dict[str, Any], before: list[Any], after: list[Any]) -> None:
+    vars(weight).update(attributes)
+    # A weight that has been frozen since takes no hook.
+    for hook in before if weight.requires_grad else ():
+        weight.register_hook(hook)
+    for hook in after if weight.requires_grad else ():
+        weight.register_post_accumulate_grad_hook(hook)
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]

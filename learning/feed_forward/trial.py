@@ -27,6 +27,7 @@ from shardfit.learning.modules.ignored_labels import IgnoredLabels
 from shardfit.learning.modules.learner import check_module
 from shardfit.learning.modules.trial import reads_other_parameters
 from shardfit.learning.networks.learner import Loss
+from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.sync.partitions import trainable
 
 # With an output for each target, only the loss tells classes from amounts.
@@ -96,7 +97,7 @@ def choose_goal(
     may_ignore = has_entropy and (
         not is_plain or seen.weights is not None or any(low <= seen.ignore_index <= high for low, high in spans)
     )
-    if labels_fit and outputs.ndim > 2 and outputs.shape[1] == outputs.shape[-1] and seen.logits is not outputs:
+    if labels_fit and outputs.ndim > 2 and len(set(outputs.shape[1:])) == 1 and seen.logits is not outputs:
         if loss is None:
             raise InputError(
                 f"The module's outputs have the shape {tuple(outputs.shape)}, so the classes may lie along either "
@@ -120,6 +121,20 @@ def choose_goal(
             "an output for each target, or one for each class along the second dimension, or call set_loss."
         )
     return _with_metrics(Goal(loss, may_ignore=may_ignore), metrics, "loss")
+
+
+def check_loss_keeps_nothing(goal: Goal, module: nn.Module, sample: Examples) -> None:
+    """Each job has a fresh copy of the loss, so a count in it would start over in every round."""
+    outputs, losses = outputs_of(module, sample["inputs"]).float(), list[str]()
+    for _ in range(2):
+        # The first step explains any failure.
+        with own_generators(0), suppress(Exception):
+            losses.append(repr(float(goal.loss(outputs.clone(), goal.shaped(outputs, sample["target"].clone())))))
+    if len(set(losses)) > 1:
+        raise InputError(
+            "set_loss has a loss that changes from call to call, and each round would start it afresh. Keep the "
+            "count or the mean in the module, and use it in the step of a task of type torch."
+        )
 
 
 def _squeezed(shape: torch.Size) -> list[int]:

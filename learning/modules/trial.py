@@ -21,7 +21,7 @@ from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.updates import Updater
 
 _TRIED_ITEMS, _COMPARED_ITEMS = 8, 16
-_GLOBAL_GENERATORS = (
+GLOBAL_GENERATORS = (
     "Draw from the global generators, as in torch.rand, np.random.rand or random.random, or seed yours from them"
 )
 
@@ -61,7 +61,7 @@ def check_items(learner: ModuleLearner, *splits: Items) -> None:
         if first != second:
             raise InputError(
                 f"The dataset gives other items under the same seed, so the weights would not repeat. "
-                f"{_GLOBAL_GENERATORS}, and change no stored item in place."
+                f"{GLOBAL_GENERATORS}, and change no stored item in place."
             )
 
 
@@ -113,7 +113,7 @@ def try_a_step(build: Callable[[], ModuleLearner], items: Items, config: Config)
     if not loss.isfinite().all():
         raise InputError("The loss is not finite before any training. Look for missing values in the items.")
     if not torch.equal(*losses):
-        raise InputError(f"The module gives another loss under the same seed. {_GLOBAL_GENERATORS}.")
+        raise InputError(f"The module gives another loss under the same seed. {GLOBAL_GENERATORS}.")
     if 0 < ignored <= (loss == 0).sum():
         raise InputError(
             "The module's step returns a loss of 0 for each ignored label, so padding would count as targets. Leave "
@@ -135,7 +135,7 @@ def reads_other_parameters() -> InputError:
     return InputError(
         "The loss reads parameters outside the module, or of its own copy of it, which no worker would train. Keep "
         "them in the module, and read them in the step of a task of type torch. For a penalty, use training.l1, "
-        "training.l2 or weight_decay."
+        "training.l2 or weight_decay. If they are to stay fixed, as a teacher's are, call requires_grad_(False)."
     )
 
 

@@ -1,7 +1,10 @@
 """Ordinary PyTorch trains through the builder as it would alone, or is refused."""
 
 import copy
+import operator
 import random
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -144,9 +147,17 @@ def test_what_would_train_as_something_else_is_refused():
     class Lightning(nn.Linear):
         def training_step(self, batch, number): ...
 
+    class WarmUp(nn.Module):
+        calls = 0
+
+        def forward(self, outputs, targets):
+            self.calls += 1
+            return functional.cross_entropy(outputs, targets) * min(self.calls / 1000, 1)
+
     module = nn.Linear(4, 2)
     for job, message in [
         (builder(Lightning(4, 2)), "has training_step"),
+        (builder(module).set_loss(WarmUp()), "changes from call to call"),
         (builder(module).set_config({"compute.loaders": 2}), "loaders does nothing"),
         (builder(module).set_loss(lambda outputs, _: outputs.mean() + module.weight.norm()), "its own copy"),
         (builder(nn.Embedding(2, 4), (INPUTS > 0).long(), (INPUTS > 1).long()), "either of two dimensions"),
@@ -160,3 +171,86 @@ def test_a_model_for_a_clusters_gpus_predicts_here(monkeypatch):
     module = nn.Linear(4, 2)
     model = FeedForward.builder(module).set_context(["cuda"] * 2).set_workers("tls://127.0.0.1:1").set_store("s3://a")
     np.testing.assert_allclose(model.setup().predict(INPUTS), module(INPUTS).detach(), rtol=1e-5)
+
+
+class Everyday(nn.Linear):
+    """Each line is a habit of PyTorch code that a copy, or the end of a round, once lost or refused."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+        self.weight.register_hook(lambda gradient: gradient * self.mask)
+        self.mask, self.bias.factor = torch.tensor([1.0, 0, 1, 0]), 2
+        self.heat = self.first_heat = torch.ones(())
+        self.centre, self.features = torch.zeros(2), []
+        self.graph, self.lone = torch.eye(4).to_sparse_csr(), torch.ones(1, 3)[:, 0]
+
+    def forward(self, rows):
+        logits = super().forward((self.graph @ rows.T).T) * self.lone * self.bias.factor
+        if self.training:
+            self.heat, self.centre = self.heat / 2, (self.centre.detach() + logits.mean(dim=0)) / 2
+        self.features, self.seen = [rows, logits], {"logits": logits, "shares": logits.detach().softmax(1)}
+        return logits * self.heat * self.first_heat - self.centre
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_hooks_shared_tensors_and_kept_activations_equal_a_plain_loop(tmp_path):
+    model, plain = builder(Everyday, replicas=1).set_optimizer("sgd", lr=1).setup(), Everyday()
+    plain.load_state_dict(model.module.state_dict())
+    two_steps(plain, torch.optim.SGD(plain.parameters(), 1), lambda net: functional.cross_entropy(net(INPUTS), LABELS))
+    for each in (model.fit(), FeedForward.load(model.save(tmp_path / "model"), Everyday)):
+        np.testing.assert_allclose(each.predict(INPUTS), plain.eval()(INPUTS).detach(), atol=1e-5)
+
+
+def test_a_dataset_with_its_own_generator_is_refused():
+    class Own(Augmented):
+        draws = np.random.default_rng(0)
+
+        def __getitem__(self, row):
+            return INPUTS[row] + self.draws.random(), LABELS[row]
+
+    with pytest.raises(InputError, match="rows differ each time"):
+        builder(nn.Linear(4, 2), Own(), None).build()
+
+
+def test_classes_that_can_only_lie_second_are_not_in_doubt():
+    masks = (INPUTS.view(32, 2, 2) > 0).long().repeat(1, 1, 2)
+    assert builder(nn.Conv2d(1, 4, 1), masks[:, None].float(), masks, replicas=1).set_num_epoch(1).build().epoch == 1
+
+
+@dataclass(slots=True)
+class Slotted:
+    rate: float
+
+
+def hooked(factor):
+    (weight := nn.Parameter(torch.ones(1))).register_hook(lambda gradient: gradient * factor)
+    return weight
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Slotted,
+        hooked,
+        np.random.RandomState,
+        random.Random,
+        operator.itemgetter,
+        lambda number: torch.Generator().manual_seed(number),
+        lambda number: cached_property(lambda _: number),
+        lambda number: [functional.relu, functional.silu, (functional.relu, functional.silu)[number]],
+        lambda number: np.ones([(1, 4), (4, 1)][number]),
+        lambda number: torch.tensor(number).mul,
+    ],
+)
+def test_an_edit_to_any_kind_of_value_changes_the_hash(make):
+    first, again, other = (CodeHash(make(number)).hexdigest() for number in (0, 0, 1))
+    assert first == again != other
+
+
+def test_the_global_generators_and_namesakes_of_attributes_leave_the_hash_alone():
+    def code():
+        script = {"__name__": "a script", "start": random.random() + np.random.rand()}
+        exec("from random import random, choice\nfrom numpy.random import rand", script)
+        return CodeHash(eval("lambda self: (self.start, random, choice, rand)", script)).hexdigest()
+
+    assert code() == code()
