@@ -68,6 +68,7 @@ def _listen() -> None:
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and (opened := _opened.get()) is not None and not isinstance(arguments[0], int):
             path = Path(os.path.abspath(os.fsdecode(arguments[0])))  # noqa: PTH100
-            opened[path] = opened.get(path, False) or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+            # np.memmap opens for both reading and writing, even to read.
+            opened[path] = opened.get(path, False) or bool(arguments[2] & (os.O_WRONLY | os.O_CREAT))
 
     sys.addaudithook(note)

@@ -42,8 +42,9 @@ def fingerprint(job):
     [
         f"{INIT} (HERE / 'scale.txt').read_text()",
         "def dataset(self, files, train): return Late(super().dataset(files, train), train)",
+        f"{INIT} __import__('numpy').memmap(HERE / 'scale.txt')",
     ],
-    ids=["at the start", "in one item"],
+    ids=["at the start", "in one item", "mapped"],
 )
 def test_a_file_that_is_not_listed_is_refused(train, tmp_path, method):
     job = project(tmp_path, method)
