@@ -11,8 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/runtime
 	$(BIN)/shardfit demo
 
+# The processes fill the cores, so idle threads of PyTorch would only spin.
 test: $(VENV)/installed
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # FAULTS=13 is one of each kind. CHAOS takes further options, such as --seed 1.
 FAULTS ?= 104
