@@ -24,7 +24,8 @@ from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.runtime.devices import full_float32
 from shardfit.learning.runtime.generators import own_generators
-from shardfit.serving.trained_model import Location, Model, ModelAddress, Warn, choose_task, refuse_faults
+from shardfit.serving.scorer import Location, Warn
+from shardfit.serving.trained_model import Model, ModelAddress, choose_task, refuse_faults
 from shardfit.storage.fs.blocks import digest
 from shardfit.storage.fs.sources import Source, find_sources, hash_source
 from shardfit.storage.items.copies import below, download

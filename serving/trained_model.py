@@ -1,56 +1,36 @@
 """A trained model, for predicting and scoring. It needs its folder, and neither Prefect nor Dask."""
 
 import logging
-import operator
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import reduce
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
-from shardfit.configs.loading import override_reading
 from shardfit.configs.metric_names import SKILL
 from shardfit.configs.retraining import RetrainConfig
 from shardfit.core.errors import InputError, MisfitError, did_you_mean, listed
-from shardfit.core.locations import anchored
 from shardfit.learning.inputs.number_matrix import with_named_numbers
-from shardfit.learning.metrics.tallies import Metrics, Tally
+from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.networks.head_marks import has_marks
 from shardfit.learning.networks.network import Factory, Network, checked_factory
-from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.batch_checks import BatchChecks
 from shardfit.learning.promotion.column_changes import MANY_ROWS
 from shardfit.learning.promotion.data_checks import DataChecks
-from shardfit.learning.promotion.row_sample import RowSample
 from shardfit.learning.runtime.user_code import factory_hashes, import_function
 from shardfit.serving.importance import Explanation, permutation_importance
-from shardfit.storage.columns.data_warnings import DataWarnings
-from shardfit.storage.columns.layout import Layout, layout_of
-from shardfit.storage.datasets.spill import bounded_spans
-from shardfit.storage.datasets.task_files import open_files, require_columns
-from shardfit.storage.formats.delimited import CsvFile
-from shardfit.storage.formats.dicts import Dict, DictRows
+from shardfit.serving.scorer import Location, Reader, RowScorer, Warn
+from shardfit.storage.formats.dicts import Dict
 from shardfit.storage.formats.frames import FrameTable
-from shardfit.storage.formats.readers import format_of
 from shardfit.storage.formats.sentence_files import SentenceFile
 from shardfit.storage.fs.blocks import digest
-from shardfit.storage.fs.sources import Source, find_sources
+from shardfit.storage.fs.sources import Source
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import StoredModel, load_network, profiles_of, read_description
-from shardfit.storage.tables.table_file import TableFile
-from shardfit.storage.values.rows import Rows, Table, as_written, rows_per_block
+from shardfit.storage.values.rows import as_written
 
 logger = logging.getLogger("shardfit")
-
-Location = str | os.PathLike[str]
-Warn = Callable[[str], None]
-
-_MOST_EXPLAINED_ROWS = 10_000
-_NEEDED = "The model needs it, so add or rename it, or set read.columns if there is no header"
 
 
 @dataclass(frozen=True)
@@ -111,7 +91,7 @@ class Model:
         # What the data checks found in the rows of the last prediction.
         self.faults: list[str] = []
         self.network = network
-        self._readers: dict[tuple[str, ...], _Reader] = {}
+        self._readers: dict[tuple[str, ...], Reader] = {}
 
     @property
     def name(self) -> str:
@@ -228,132 +208,22 @@ class Model:
         self._pass_on(scorer, judges=len(dicts) >= MANY_ROWS)
         return predictions
 
-    def _scorer(self, task: str | None, read: Sequence[str] = ()) -> "_Scorer":
+    def _scorer(self, task: str | None, read: Sequence[str] = ()) -> RowScorer:
         key = (task := choose_task(self.tasks, task), *read)
         if key not in self._readers:
-            self._readers[key] = _Reader.of(self._stored.tasks[task], read)
-        return _Scorer(self._readers[key], self.network, task)
+            self._readers[key] = Reader.of(self._stored.tasks[task], read)
+        return RowScorer(self._readers[key], self.network, task)
 
-    def _checking_scorer(self, task: str | None, read: Sequence[str] = ()) -> "_Scorer":
+    def _checking_scorer(self, task: str | None, read: Sequence[str] = ()) -> RowScorer:
         scorer = self._scorer(task, read)
         if checks := self._checks.get(choose_task(self.tasks, task)):
             scorer.checks = BatchChecks(checks, scorer.layout.numbers)
         return scorer
 
-    def _pass_on(self, scorer: "_Scorer", *, judges: bool = True) -> None:
+    def _pass_on(self, scorer: RowScorer, *, judges: bool = True) -> None:
         self.faults = scorer.checks.faults() if scorer.checks and judges else []
         for sentence in (*scorer.warnings.sentences(), *(scorer.checks.notes() if scorer.checks else ()), *self.faults):
             self.warn(sentence)
-
-
-@dataclass(frozen=True)
-class _Reader:
-    """How one task's rows are read. It is kept from call to call."""
-
-    schema: TaskSchema
-    layout: Layout
-    dicts: DictRows
-
-    @classmethod
-    def of(cls, schema: TaskSchema, overrides: Sequence[str]) -> "_Reader":
-        is_sentences = schema.settings.kind.inputs.is_sentence
-        read = override_reading(schema.settings.read, overrides, is_sentences=is_sentences)
-        layout = layout_of(schema, schema.settings.model_copy(update={"read": read}))
-        return cls(schema, layout, DictRows(layout.input_columns, read, holds_lists=is_sentences))
-
-
-class _Scorer:
-    """One task of a model, for one pass over some rows."""
-
-    def __init__(self, reader: _Reader, network: Network, task: str) -> None:
-        self._network, self._task, self._schema, self._dicts = network, task, reader.schema, reader.dicts
-        self.layout, self.read, self.inputs = reader.layout, reader.layout.settings.read, reader.layout.input_columns
-        self.warnings, self._block_rows = DataWarnings(), rows_per_block(reader.schema.target.outputs)
-        self.checks: BatchChecks | None = None
-
-    def open(self, data: Location | Source, *, labelled: bool) -> Sequence[TableFile]:
-        sources = [data] if isinstance(data, Source) else find_sources([anchored(data, Path())], "input")
-        files = open_files(sources, self.layout.settings, labelled=labelled, inputs=self.inputs)
-        known = frozenset[str]().union(*self.layout.known.values())
-        return files if labelled else [replace(each, known=known) for each in files]
-
-    def open_labelled(self, data: pd.DataFrame | Location, warn: Warn) -> Sequence[Table]:
-        """Rows that lack the model's column of weights count equally."""
-        weight = self.layout.settings.row_weight
-        wanted = [*self.inputs, self.layout.target_column, *filter(None, [weight])]
-        tables: Sequence[Table] = (
-            [FrameTable(data, wanted, self.read, "any")]
-            if isinstance(data, pd.DataFrame)
-            else self.open(data, labelled=True)
-        )
-        if weight and not any(weight in table.columns() for table in tables):
-            warn(f"The input lacks the row weight {weight!r}, so all rows count equally.")
-            self.layout = replace(self.layout, settings=self.layout.settings.model_copy(update={"row_weight": None}))
-            return self.open_labelled(data, warn)
-        self.require(tables, wanted)
-        return tables
-
-    def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
-        for table in tables:
-            try:
-                require_columns(str(table), table.columns(), columns, _NEEDED)
-            except InputError as error:
-                if len(columns) == 1 and isinstance(table, CsvFile) and not format_of(table.source.path):
-                    raise InputError(f"{error} If each line is one text, set read.format to lines.") from error
-                raise
-
-    def cut(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
-        """Blocks small enough for their outputs, and for what their texts are encoded as."""
-        for rows in blocks:
-            yield from (
-                rows.between(*span) for span in bounded_spans(rows.table, self._block_rows, self.layout.text_columns)
-            )
-
-    def convert(self, rows: Rows) -> pa.Table:
-        inputs = self.warnings.converted(self.layout.inputs, rows)
-        if self.checks:
-            self.checks.add(rows.origin, inputs)
-        return inputs
-
-    def predict(self, rows: Rows) -> pa.Table:
-        return pa.table(self._outputs(self.convert(rows)))
-
-    def predict_dicts(self, dicts: Sequence[Dict]) -> list[dict[str, Any]]:
-        predictions = []
-        for inputs in self._dicts.converted(dicts, self.convert):
-            for start, stop in bounded_spans(inputs, self._block_rows, self.layout.converted_texts):
-                columns = self._outputs(inputs.slice(start, stop - start))
-                values = zip(*(each.to_pylist() for each in columns.values()), strict=True)
-                predictions += [dict(zip(columns, row, strict=True)) for row in values]
-        return predictions
-
-    def evaluate(self, tables: Sequence[Table]) -> Metrics:
-        pooled = reduce(
-            operator.add, map(self._tally, self.warnings.labelled(self.cut(self.warnings.rows(tables)), self.layout))
-        )
-        self._require_targets(str(tables[0]))
-        return pooled.metrics()
-
-    def sample(self, tables: Sequence[Table]) -> RowSample:
-        sample = RowSample(_MOST_EXPLAINED_ROWS)
-        for table in self.warnings.labelled(self.cut(self.warnings.rows(tables)), self.layout):
-            sample.add(table)
-        self.warnings.encode_for_scoring(self._schema, sample.rows)
-        self._require_targets(str(tables[0]))
-        if sample.count < 2:
-            raise InputError(f"{tables[0]} has one row, which cannot be shuffled. Give some hundreds.")
-        return sample
-
-    def _outputs(self, inputs: pa.Table) -> dict[str, pa.Array]:
-        return self._network.predict(self._task, self.warnings.encode(self._schema, inputs))
-
-    def _require_targets(self, origin: str) -> None:
-        self.warnings.require_a_known_label(self._schema, origin)
-        self.warnings.require_weight(self._schema, origin)
-
-    def _tally(self, table: pa.Table) -> Tally:
-        examples = self.warnings.encode_for_scoring(self._schema, table)
-        return self._network.tally(self._task, self._network.infer(self._task, examples), examples)
 
 
 def refuse_faults(faults: Sequence[str]) -> None:

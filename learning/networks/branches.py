@@ -30,7 +30,7 @@ class Maxout(nn.Module):
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "elu": nn.ELU, "tanh": nn.Tanh, "maxout": Maxout}
 _PIECES = {"maxout": 2}
-_TABLE_ROWS_PER_PASS, _FEW_TABLE_ROWS = 256, 32
+_TABLE_ROWS_PER_PASS, FEW_TABLE_ROWS = 256, 32
 _SEQUENCES_PER_PASS = 64
 # The share of steps in which a text task that has a bag of n-grams does without the encoder.
 _ENCODER_RESTS = 0.75
@@ -104,7 +104,7 @@ class TableBranch(Branch):
         """Matrix kernels round by shape. With one shape, a row's outputs do not depend on the rows around it."""
         rows, names = row_count(examples), ("numbers", "ranks", "categories")
         # A second shape spares a request for one row most of its time. It rounds alike on the CPUs tried.
-        size = _FEW_TABLE_ROWS if rows <= _FEW_TABLE_ROWS and device.type == "cpu" else _TABLE_ROWS_PER_PASS
+        size = FEW_TABLE_ROWS if rows <= FEW_TABLE_ROWS and device.type == "cpu" else _TABLE_ROWS_PER_PASS
         padded = (_with_zero_rows(examples[name], -rows % size).to(device) for name in names)
         blocks = [matrix.split(size) if rows > size else [matrix] for matrix in padded]
         return [dict(zip(names, block, strict=True)) for block in zip(*blocks, strict=True)], torch.arange(rows)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardfit.core.errors import InputError, listed
+from shardfit.learning.networks.branches import FEW_TABLE_ROWS
 from shardfit.learning.promotion.data_checks import DataChecks
 from shardfit.serving.endpoint.columns import InputColumns, Row
 from shardfit.serving.endpoint.drift import RecentRows
@@ -16,9 +17,6 @@ from shardfit.serving.trained_model import Model, ModelAddress, choose_task
 from shardfit.storage.models.model_folder import profiles_of, read_description
 
 logger = logging.getLogger("shardfit")
-
-# A table's network gets up to this many rows in one shape of matrix, and so rounds them as it does a single row.
-_MOST_ROWS_TOGETHER = 32
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,8 @@ class Served:
             except InputError as error:
                 answers[place] = Answer.refusal(error)
         for task, requests in checked.items():
-            for group in _groups(requests, 0 if self.columns[task].depend_on_neighbours else _MOST_ROWS_TOGETHER):
+            # A table's network gets so few rows in one shape of matrix, and so rounds them as it does a single row.
+            for group in _groups(requests, 0 if self.columns[task].depend_on_neighbours else FEW_TABLE_ROWS):
                 answers |= zip(group, self._score(task, [requests[each] for each in group]), strict=True)
             for place, rows in requests.items():
                 if answers[place].status == 200 and task in self.recent:

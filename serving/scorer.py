@@ -1,0 +1,147 @@
+"""One task of a model on some rows: reading them as it was trained, and predicting or scoring them."""
+
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from shardfit.configs.loading import override_reading
+from shardfit.core.errors import InputError
+from shardfit.core.locations import anchored
+from shardfit.learning.metrics.tallies import Metrics, Tally
+from shardfit.learning.networks.network import Network
+from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.learning.promotion.batch_checks import BatchChecks
+from shardfit.learning.promotion.row_sample import RowSample
+from shardfit.storage.columns.data_warnings import DataWarnings
+from shardfit.storage.columns.layout import Layout, layout_of
+from shardfit.storage.datasets.spill import bounded_spans
+from shardfit.storage.datasets.task_files import open_files, require_columns
+from shardfit.storage.formats.delimited import CsvFile
+from shardfit.storage.formats.dicts import Dict, DictRows
+from shardfit.storage.formats.frames import FrameTable
+from shardfit.storage.formats.readers import format_of
+from shardfit.storage.fs.sources import Source, find_sources
+from shardfit.storage.tables.table_file import TableFile
+from shardfit.storage.values.rows import Rows, Table, rows_per_block
+
+Location = str | os.PathLike[str]
+Warn = Callable[[str], None]
+_MOST_EXPLAINED_ROWS = 10_000
+_NEEDED = "The model needs it, so add or rename it, or set read.columns if there is no header"
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How one task's rows are read. It is kept from call to call."""
+
+    schema: TaskSchema
+    layout: Layout
+    dicts: DictRows
+
+    @classmethod
+    def of(cls, schema: TaskSchema, overrides: Sequence[str]) -> "Reader":
+        is_sentences = schema.settings.kind.inputs.is_sentence
+        read = override_reading(schema.settings.read, overrides, is_sentences=is_sentences)
+        layout = layout_of(schema, schema.settings.model_copy(update={"read": read}))
+        return cls(schema, layout, DictRows(layout.input_columns, read, holds_lists=is_sentences))
+
+
+class RowScorer:
+    """One task of a model, for one pass over some rows."""
+
+    def __init__(self, reader: Reader, network: Network, task: str) -> None:
+        self._network, self._task, self._schema, self._dicts = network, task, reader.schema, reader.dicts
+        self.layout, self.read, self.inputs = reader.layout, reader.layout.settings.read, reader.layout.input_columns
+        self.warnings, self._block_rows = DataWarnings(), rows_per_block(reader.schema.target.outputs)
+        self.checks: BatchChecks | None = None
+
+    def open(self, data: Location | Source, *, labelled: bool) -> Sequence[TableFile]:
+        sources = [data] if isinstance(data, Source) else find_sources([anchored(data, Path())], "input")
+        files = open_files(sources, self.layout.settings, labelled=labelled, inputs=self.inputs)
+        known = frozenset[str]().union(*self.layout.known.values())
+        return files if labelled else [replace(each, known=known) for each in files]
+
+    def open_labelled(self, data: pd.DataFrame | Location, warn: Warn) -> Sequence[Table]:
+        """Rows that lack the model's column of weights count equally."""
+        weight = self.layout.settings.row_weight
+        wanted = [*self.inputs, self.layout.target_column, *filter(None, [weight])]
+        tables: Sequence[Table] = (
+            [FrameTable(data, wanted, self.read, "any")]
+            if isinstance(data, pd.DataFrame)
+            else self.open(data, labelled=True)
+        )
+        if weight and not any(weight in table.columns() for table in tables):
+            warn(f"The input lacks the row weight {weight!r}, so all rows count equally.")
+            self.layout = replace(self.layout, settings=self.layout.settings.model_copy(update={"row_weight": None}))
+            return self.open_labelled(data, warn)
+        self.require(tables, wanted)
+        return tables
+
+    def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
+        for table in tables:
+            try:
+                require_columns(str(table), table.columns(), columns, _NEEDED)
+            except InputError as error:
+                if len(columns) == 1 and isinstance(table, CsvFile) and not format_of(table.source.path):
+                    raise InputError(f"{error} If each line is one text, set read.format to lines.") from error
+                raise
+
+    def cut(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
+        """Blocks small enough for their outputs, and for what their texts are encoded as."""
+        for rows in blocks:
+            yield from (
+                rows.between(*span) for span in bounded_spans(rows.table, self._block_rows, self.layout.text_columns)
+            )
+
+    def convert(self, rows: Rows) -> pa.Table:
+        inputs = self.warnings.converted(self.layout.inputs, rows)
+        if self.checks:
+            self.checks.add(rows.origin, inputs)
+        return inputs
+
+    def predict(self, rows: Rows) -> pa.Table:
+        return pa.table(self._outputs(self.convert(rows)))
+
+    def predict_dicts(self, dicts: Sequence[Dict]) -> list[dict[str, Any]]:
+        predictions = []
+        for inputs in self._dicts.converted(dicts, self.convert):
+            for start, stop in bounded_spans(inputs, self._block_rows, self.layout.converted_texts):
+                columns = self._outputs(inputs.slice(start, stop - start))
+                values = zip(*(each.to_pylist() for each in columns.values()), strict=True)
+                predictions += [dict(zip(columns, row, strict=True)) for row in values]
+        return predictions
+
+    def evaluate(self, tables: Sequence[Table]) -> Metrics:
+        pooled = reduce(
+            operator.add, map(self._tally, self.warnings.labelled(self.cut(self.warnings.rows(tables)), self.layout))
+        )
+        self._require_targets(str(tables[0]))
+        return pooled.metrics()
+
+    def sample(self, tables: Sequence[Table]) -> RowSample:
+        sample = RowSample(_MOST_EXPLAINED_ROWS)
+        for table in self.warnings.labelled(self.cut(self.warnings.rows(tables)), self.layout):
+            sample.add(table)
+        self.warnings.encode_for_scoring(self._schema, sample.rows)
+        self._require_targets(str(tables[0]))
+        if sample.count < 2:
+            raise InputError(f"{tables[0]} has one row, which cannot be shuffled. Give some hundreds.")
+        return sample
+
+    def _outputs(self, inputs: pa.Table) -> dict[str, pa.Array]:
+        return self._network.predict(self._task, self.warnings.encode(self._schema, inputs))
+
+    def _require_targets(self, origin: str) -> None:
+        self.warnings.require_a_known_label(self._schema, origin)
+        self.warnings.require_weight(self._schema, origin)
+
+    def _tally(self, table: pa.Table) -> Tally:
+        examples = self.warnings.encode_for_scoring(self._schema, table)
+        return self._network.tally(self._task, self._network.infer(self._task, examples), examples)
