@@ -117,7 +117,7 @@ class TaskManager:
         return trained, sum(parameter.numel() for parameter in parameters) - trained
 
     def round_traffic(self) -> Traffic:
-        """The requests and bytes that one round costs the store."""
+        """The requests and bytes that a round costs the store, on average."""
         config, network = self.config, self._network
         workers = min(config.compute.workers or config.parallel.replicas, config.parallel.replicas)
         state_bytes = optimizer_state_bytes(network, config.training)

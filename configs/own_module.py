@@ -14,10 +14,10 @@ def with_default_sync(given: Any) -> Any:
     if not isinstance(tasks, Mapping) or not isinstance(parallel := given.get("parallel") or {}, Mapping):
         return given
     is_own = any(isinstance(task, Mapping) and task.get("type") == TORCH for task in tasks.values())
-    is_alone = str(parallel.get("replicas")) == "1"
-    return {**given, "parallel": {"sync": "allreduce", **parallel}} if is_own and not is_alone else given
+    averages = str(parallel.get("replicas")) == "1" or parallel.get("compression") == "topk"
+    return {**given, "parallel": {"sync": "allreduce", **parallel}} if is_own and not averages else given
 
 
 def fewest_rounds(steps: float) -> int:
-    """In an epoch of that many steps. Deep networks drift apart sooner than the built-in ones."""
+    """In an epoch of that many steps. Deep networks drift apart sooner, and topk sends a part in each."""
     return min(_ROUNDS_PER_EPOCH, int(steps / _FEWEST_STEPS_IN_A_ROUND))

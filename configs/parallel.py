@@ -19,7 +19,7 @@ from shardfit.configs.sync_modes import SYNC_MODES, Dispatch, SyncMode
 from shardfit.core.locations import anchored
 
 Sync = Annotated[str, OneOf(SYNC_MODES)]
-Compression = Literal["none", "bf16", "fp16", "int8"]
+Compression = Literal["none", "bf16", "fp16", "int8", "topk"]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
 _STALENESS_PER_REPLICA = 4
@@ -37,6 +37,7 @@ class ParallelConfig(Section):
         "communication_share": ("sync_fraction", ("auto",)),
         "replay": ("sync_fraction", ("auto",)),
         "error_feedback": ("compression", ("bf16", "fp16", "int8")),
+        "topk_share": ("compression", ("topk",)),
     }
 
     replicas: PositiveInt = Field(
@@ -89,7 +90,14 @@ class ParallelConfig(Section):
         None,
         description="The most updates that async applies while one shard is trained. Unset, it is 4 per replica.",
     )
-    compression: Compression = Field("none", description="The number format in which replicas send their gradients.")
+    compression: Compression = Field(
+        "none",
+        description="The number format in which replicas send their gradients. topk sends only the largest changes, "
+        "of the weights too, and keeps the rest for later rounds. It needs sync average, which is then the default.",
+    )
+    topk_share: float = Field(
+        0.125, ge=0.004, le=0.5, description="The share of its values that a replica sends. Twice as many come back."
+    )
     error_feedback: bool | None = Field(
         None,
         description="Add what compression rounded away to the replica's next gradient. Unset, only allreduce does.",
@@ -113,7 +121,7 @@ class ParallelConfig(Section):
     def _choose_sync(cls, given: Any) -> Any:
         replicas = str(given.get("replicas")) if isinstance(given, Mapping) else ""
         is_many = replicas.isdecimal() and int(replicas) >= _FEWEST_REPLICAS_FOR_DILOCO
-        return {"sync": "diloco", **given} if is_many else given
+        return {"sync": "diloco", **given} if is_many and given.get("compression") != "topk" else given
 
     @field_validator("sync_fraction", mode="wrap")
     @classmethod
@@ -149,6 +157,11 @@ class ParallelConfig(Section):
             raise ValueError("sync_fraction is auto, but async has no rounds to time. Give a share, or another sync")
         if self.mode.keeps_own_weights and self.error_feedback:
             raise ValueError("error_feedback does nothing with elastic, whose replicas keep exact weights. Remove it")
+        if self.is_sparse and self.sync != "average":
+            raise ValueError(
+                f"compression is topk, but sync is {self.sync}, which learns badly from updates that come late. Set "
+                "sync to average, or compression to int8"
+            )
         if self.drop_stragglers and self.min_share * replicas > replicas - 1:
             raise ValueError(
                 f"drop_stragglers can drop none of {replicas} replicas while min_share is {self.min_share}. "
@@ -164,9 +177,13 @@ class ParallelConfig(Section):
         return _STALENESS_PER_REPLICA * self.replicas if self.max_staleness is None else self.max_staleness
 
     @property
+    def is_sparse(self) -> bool:
+        return self.compression == "topk"
+
+    @property
     def feeds_errors_back(self) -> bool:
         wanted = self.mode.feeds_errors_back if self.error_feedback is None else self.error_feedback
-        return wanted and self.compression != "none"
+        return self.is_sparse or (wanted and self.compression != "none")
 
     @property
     def depends_on_timing(self) -> tuple[str, ...]:

@@ -1,38 +1,45 @@
 """Where a Prefect task's work runs: on a Dask worker, or on the task's own thread."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from contextlib import closing
 from typing import Protocol
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.core.cancellation import cancellable
 from shardfit.learning.runtime.devices import choose_device
+from shardfit.storage.fs.store import Store
 from shardfit.tasks.dask.cluster import Workforce
 from shardfit.tasks.dask.engine import DaskEngine
 from shardfit.tasks.dask.worker_pool import Notify, Worker
+from shardfit.tasks.jobs import resident
 from shardfit.tasks.jobs.runner import Effort, Job, Result, Work, run_job
 
 
 class Engine(Protocol):
     compute: ComputeConfig
+    # Whether a job runs on the worker that it is sent to, and whether the flow may work meanwhile.
+    follows_wishes: bool
+    works_apart: bool
 
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
         """One attempt. A job has a deadline if its result tells its `effort`."""
 
-    def workers(self, most: int | None = None) -> list[Worker]:
+    def workers(self, most: int | None = None, favoured: Collection[Worker] = ()) -> list[Worker]:
         """Those that are there now, or the `most` that are least busy. At least one, in the order of their names."""
-
-    def places(self, replicas: Sequence[int]) -> list[Worker | None]:
-        """For each replica, the worker that it should run on, if it matters."""
 
     def replace(self, worker: Worker, reason: str) -> None:
         """End a worker that is stuck, and so the job that it has."""
+
+    def release(self, run: Store) -> None:
+        """Free what the workers keep of a run."""
 
     def close(self) -> None: ...
 
 
 class InlineEngine:
-    """It can be pickled, so it also serves the tasks of a task runner that has processes of its own."""
+    """Its jobs share the random generators with the flow's callbacks, so the two take turns."""
+
+    follows_wishes, works_apart = True, False
 
     def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
         self.compute, self._is_closed = compute, False
@@ -41,26 +48,34 @@ class InlineEngine:
         with cancellable(lambda: self._is_closed):
             return run_job(work, job, self.compute)
 
-    def workers(self, most: int | None = None) -> list[Worker]:
+    def workers(self, most: int | None = None, favoured: Collection[Worker] = ()) -> list[Worker]:
         return [Worker("inline", "127.0.0.1")]
-
-    def places(self, replicas: Sequence[int]) -> list[Worker | None]:
-        return [None] * len(replicas)
 
     def replace(self, worker: Worker, reason: str) -> None:
         """Its one worker has no other to wait for."""
+
+    def release(self, run: Store) -> None:
+        resident.release(run)
 
     def close(self) -> None:
         self._is_closed = True
 
 
-_ENGINES: dict[str, Callable[[Workforce, ComputeConfig, Notify], Engine]] = {"dask": DaskEngine, "inline": InlineEngine}
+class _RunnersEngine(InlineEngine):
+    """It travels with each task to a process of the task runner's choosing."""
+
+    follows_wishes = False
+
+
+_OpenEngine = Callable[[Workforce, ComputeConfig, Notify], Engine]
+_ENGINES: dict[str, _OpenEngine] = {"dask": DaskEngine, "inline": InlineEngine}
 
 
 def open_engine(config: Workforce, notify: Notify, *, has_runner: bool = False) -> closing[Engine]:
     """`notify` is told of lost and unfit workers, from any thread. A task runner brings its own workers."""
     compute = _on_one_device(config.compute, is_remote=has_runner or bool(config.compute.address))
-    return closing(_ENGINES["inline" if has_runner else compute.engine](config, compute, notify))
+    kind: _OpenEngine = _RunnersEngine if has_runner else _ENGINES[compute.engine]
+    return closing(kind(config, compute, notify))
 
 
 def _on_one_device(compute: ComputeConfig, *, is_remote: bool) -> ComputeConfig:

@@ -1,6 +1,6 @@
 """The Prefect tasks. Each runs on a thread of the flow's process and hands one job to the engine."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import zip_longest
 from queue import SimpleQueue
@@ -82,10 +82,15 @@ class Step(Generic[Job, Result]):
                 "Fix that, and the same command goes on."
             ) from None
 
-    def fan_out(self, engine: Engine, jobs: Iterable[Job], workers: Iterable[Worker | None] = ()) -> list[Result]:
-        """One task run per job, side by side. The results are in the order of the jobs."""
+    def start(
+        self, engine: Engine, jobs: Iterable[Job], workers: Iterable[Worker | None] = ()
+    ) -> Callable[[], list[Result]]:
+        """One task run per job, side by side. Call what it returns to wait for the results, in the jobs' order."""
         futures = [(job, self.submit(engine, job, worker)) for job, worker in zip_longest(jobs, workers)]
-        return [self.result_of(job, future) for job, future in futures]
+        return lambda: [self.result_of(job, future) for job, future in futures]
+
+    def fan_out(self, engine: Engine, jobs: Iterable[Job], workers: Iterable[Worker | None] = ()) -> list[Result]:
+        return self.start(engine, jobs, workers)()
 
 
 def _lost_its_worker(task: object, task_run: object, state: State[Any]) -> bool:

@@ -95,8 +95,12 @@ def _checked_and_running(flow: str, config: Config, verbose: bool) -> Iterator[A
     _choose_log(verbose)
     with ExitStack() as stack:
         with store_credentials(config):
-            check_job(config)
+            files = check_job(config)
             stack.enter_context(worker_template.offered(config.compute))
+        if flow == "train":
+            with waiting("Starting"), importing_for_good():
+                from shardfit.flows.runtime.head_start import head_start
+            stack.enter_context(head_start(config, files))
         yield stack.enter_context(_running(flow, _ROUNDS_RESUME, verbose))
 
 

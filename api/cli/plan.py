@@ -42,6 +42,6 @@ def show_plan(config: Path, settings: Sequence[str]) -> None:
         "Parameters": f"{trained:,} trained, {frozen:,} frozen",
         "Bytes per round": f"{decimal(round(traffic.read_bytes))} read, {decimal(round(traffic.written_bytes))} written"
         + ", and the gradients of each step between the workers" * is_allreduce,
-        "Requests per round": f"{traffic.reads:,} reads, {traffic.writes:,} writes, {traffic.others:,} others",
+        "Requests per round": f"{traffic.reads:,.0f} reads, {traffic.writes:,.0f} writes, {traffic.others:,.0f} others",
     }
     show_text("\n".join(f"{name + ':':<20}{figure}" for name, figure in figures.items()))

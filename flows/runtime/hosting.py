@@ -11,7 +11,9 @@ from typing import Any, ParamSpec, TypeVar
 
 from httpx import HTTPStatusError
 from prefect import Flow, get_client
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.events.clients import NullEventsClient
+from prefect.events.worker import EventsWorker
+from prefect.settings import PREFECT_API_URL, PREFECT_LOGGING_TO_API_ENABLED, temporary_settings
 
 from shardfit.core.errors import InputError
 from shardfit.core.locations import redacted, redacted_within
@@ -45,8 +47,20 @@ def _prefect_api() -> Iterator[None]:
         check_reachable(url)
         yield
     else:
-        with temporary_settings(_temporary_server().client_settings):
+        # It has no UI and no later reader, so logs and events would only take CPU from training.
+        settings = _temporary_server().client_settings | {PREFECT_LOGGING_TO_API_ENABLED: "false"}
+        with temporary_settings(settings), _without_events():
             yield
+
+
+@contextmanager
+def _without_events() -> Iterator[None]:
+    before = EventsWorker._client_override
+    EventsWorker.set_client_override(NullEventsClient)
+    try:
+        yield
+    finally:
+        EventsWorker._client_override = before
 
 
 def check_reachable(url: str) -> None:

@@ -46,10 +46,10 @@ async def _serve(listener: socket.socket, announcements: TextIO, lasting: bool) 
         import uvicorn
         from prefect.server.api.server import create_app
 
-    # With no UI and no later reader, the background services would only take CPU from training.
-    app = create_app(ephemeral=not lasting, webserver_only=not lasting, final=True)
-    if not lasting:
-        await _create_tables()
+        # With no UI and no later reader, the background services would only take CPU from training.
+        app = create_app(ephemeral=not lasting, webserver_only=not lasting)
+        if not lasting:
+            await _create_tables()
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: Any = None) -> None:
@@ -57,7 +57,7 @@ async def _serve(listener: socket.socket, announcements: TextIO, lasting: bool) 
             if self.started:
                 print("ready", file=announcements, flush=True)
 
-    await Server(uvicorn.Config(app, log_level="error")).serve([listener])
+    await Server(uvicorn.Config(app, log_level="error", lifespan="auto" if lasting else "off")).serve([listener])
 
 
 async def _create_tables() -> None:

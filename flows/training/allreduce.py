@@ -3,27 +3,31 @@
 import secrets
 import time
 import uuid
+from collections.abc import Callable
 from queue import Empty
 
 from shardfit.core.errors import LinkError, LostPeerError, ShardfitError
 from shardfit.flows.runtime.compute import tasks_at_once
 from shardfit.flows.runtime.progress import Notice, Status, announce
-from shardfit.flows.training.rounds import commit_round
+from shardfit.flows.training.rounds import FinishedRound, finished_round
 from shardfit.learning.batching.planning import Round
 from shardfit.storage.fs.blocks import block_label
 from shardfit.storage.runs.mailbox import Mailbox
 from shardfit.storage.runs.run import Run
+from shardfit.storage.runs.run_log import Checkpoint
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.allreduce import AllReduceJob, AllReduceResult
 from shardfit.tasks.jobs.run_spec import RunSpec
 from shardfit.tasks.steps import Arrivals, allreduce_step
 
 
-def train_allreduce_round(engine: Engine, spec: RunSpec, run: Run, round_: Round) -> None:
+def train_allreduce_round(
+    engine: Engine, spec: RunSpec, run: Run, round_: Round, before: Checkpoint, meanwhile: Callable[[], None]
+) -> FinishedRound:
     started, attempts = time.perf_counter(), spec.config.compute.retries + 1
     for attempt in range(1, attempts + 1):
         try:
-            results = _attempt(engine, spec, run, round_)
+            results = _attempt(engine, spec, round_, before, meanwhile)
             break
         except LinkError as error:
             if attempt == attempts:
@@ -37,17 +41,20 @@ def train_allreduce_round(engine: Engine, spec: RunSpec, run: Run, round_: Round
     if route not in [last.route for last in run.manifests[-1:]]:
         announce(Status(f"Gradients are combined by way of: {route}"))
     reports = [report for result in results for report in result.reports]
-    commit_round(spec, run, round_, checkpoint, reports, started, route=route)
+    return finished_round(round_, checkpoint, reports, started, route=route)
 
 
-def _attempt(engine: Engine, spec: RunSpec, run: Run, round_: Round) -> list[AllReduceResult]:
+def _attempt(
+    engine: Engine, spec: RunSpec, round_: Round, before: Checkpoint, meanwhile: Callable[[], None]
+) -> list[AllReduceResult]:
     workers = engine.workers(min(len(round_.shards), tasks_at_once()))
     mailbox = Mailbox(spec.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))
     secret = secrets.token_bytes()
     arrivals, results, errors = Arrivals(allreduce_step, engine), {}, list[Exception]()
     for rank, worker in enumerate(workers):
-        job = AllReduceJob(spec, round_, run.checkpoint, mailbox, rank, len(workers), worker.host, secret)
+        job = AllReduceJob(spec, round_, before, mailbox, rank, len(workers), worker.host, secret)
         arrivals.submit(job, worker.strictly())
+    meanwhile()
     while arrivals.pending:
         try:
             job, result = arrivals.wait(spec.config.compute.silence_seconds if errors else None)

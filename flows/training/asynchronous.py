@@ -4,7 +4,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, replace
 
-from shardfit.flows.training.rounds import commit_round, rows_in
+from shardfit.flows.training.rounds import finished_round, rows_in
 from shardfit.learning.sync.outer_step import OuterStep
 from shardfit.storage.runs.run import Run
 from shardfit.tasks.dask.worker_pool import Worker
@@ -59,11 +59,12 @@ class AsyncEpochs:
         round_ = replace(job.round, number=run.rounds_done + 1)
         outer_step = OuterStep(spec.config.parallel, staleness=round_.number - job.round.number)
         jobs = reduce_jobs(spec, round_, before, [result], outer_step)
-        jobs = [replace(each, stale=job.weights[each.partition]) for each in jobs] if outer_step.staleness else jobs
+        if outer_step.staleness:
+            jobs = [replace(each, stale=job.checkpoint.weights[each.partition]) for each in jobs]
         # That worker is free now, and the others may be busy for a long time.
         partitions = reduce_step.fan_out(self._engine, jobs, [flight.worker] * len(jobs))
         checkpoint = checkpoint_after(before, [result], partitions)
-        commit_round(spec, run, round_, checkpoint, [result.report], since, staleness=outer_step.staleness)
+        finished_round(round_, checkpoint, [result.report], since, staleness=outer_step.staleness).commit(spec, run)
 
     def _next_replica(self, shard: int) -> int:
         """The shard's own replica if it is free, so that all optimizer states stay fresh."""

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from shardfit.flows.training.summary import announce_round
@@ -10,12 +11,12 @@ from shardfit.learning.batching.epoch_sizes import tuned_fraction
 from shardfit.learning.batching.planning import Round, Shard
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_log import Checkpoint, Manifest, Stint
+from shardfit.tasks.jobs.local_steps import Report
 from shardfit.tasks.jobs.run_spec import RunSpec
-from shardfit.tasks.jobs.shard import Report
 
 
 def rounds_left(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:
-    """The epoch's rounds that have rows and are not committed. Each must be committed before the next is asked for."""
+    """The epoch's rounds that have rows and are not committed. A tuned one follows from the commit before it."""
     if spec.config.parallel.sync_fraction == "auto":
         return _tuned_rounds(spec, run, epoch)
     rounds = spec.plan(epoch).rounds()
@@ -26,15 +27,20 @@ def rows_in(shards: Iterable[Shard]) -> Counter[str]:
     return sum((Counter(shard.rows) for shard in shards), Counter[str]())
 
 
-def commit_round(
-    spec: RunSpec,
-    run: Run,
-    round_: Round,
-    checkpoint: Checkpoint,
-    reports: Sequence[Report],
-    started: float,
-    **facts: Any,
-) -> None:
+@dataclass(frozen=True)
+class FinishedRound:
+    round: Round
+    manifest: Manifest
+    reports: Sequence[Report]
+
+    def commit(self, spec: RunSpec, run: Run) -> None:
+        run.commit(self.manifest)
+        announce_round(spec, run, self.round, self.reports)
+
+
+def finished_round(
+    round_: Round, checkpoint: Checkpoint, reports: Sequence[Report], started: float, **facts: Any
+) -> FinishedRound:
     """`facts` are further fields of the manifest."""
     by_worker: dict[str, float] = {}
     for report in reports:
@@ -55,8 +61,7 @@ def commit_round(
         stints=tuple(Stint(worker=report.worker, began=report.began, seconds=report.seconds) for report in reports),
         **facts,
     )
-    run.commit(manifest)
-    announce_round(spec, run, round_, reports)
+    return FinishedRound(round_, manifest, reports)
 
 
 def _tuned_rounds(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:

@@ -1,12 +1,14 @@
 """The stages of the train flow around its rounds. Each skips what the store already holds."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from statistics import fmean
 
 from shardfit.core.errors import DamageError
+from shardfit.flows.runtime.head_start import is_under_way, was_prepared_early
 from shardfit.flows.runtime.progress import EpochDone, Notice, Status, announce
 from shardfit.learning.metrics.evaluation import Evaluation, TaskEvaluation
 from shardfit.learning.metrics.stopping import best_tunings, epoch_score, half_scores, tuned
@@ -26,9 +28,10 @@ from shardfit.tasks.steps import convert_step, evaluate_step, initialize_step, p
 
 
 def prepare_data(engine: Engine, jobs: Sequence[PrepareJob]) -> None:
-    wanted = [job for job in jobs if not _is_ready(job.prepared)]
+    wanted = [job for job in jobs if is_under_way(job.prepared) or not _is_ready(job.prepared)]
     announce(Status("Preparing the data" if wanted else "Using the data that was prepared earlier"))
-    prepare_step.fan_out(engine, _with_converted_parts(engine, wanted))
+    left = [job for job in wanted if not was_prepared_early(job.prepared)]
+    prepare_step.fan_out(engine, _with_converted_parts(engine, left))
 
 
 def describe_data(files: Mapping[str, TaskFiles], data: Mapping[str, Prepared]) -> None:
@@ -102,11 +105,17 @@ def begin_run(engine: Engine, spec: RunSpec, run: Run) -> RunSpec:
     return replace(spec, size=run.start.size, constants=run.start.constants)
 
 
-def end_epoch(engine: Engine, spec: RunSpec, run: Run, epoch: int, started: float) -> None:
-    """Score the epoch on dev and commit that. `started` is when its first shard was dispatched."""
-    seconds, manifests = time.perf_counter() - started, run.manifests_of(epoch)
-    rows = [sum(manifest.examples.values()) for manifest in manifests]
-    scored = _evaluate(engine, spec, run, epoch, "dev")
+def begin_scoring(engine: Engine, spec: RunSpec, run: Run, epoch: int, seconds: float) -> Callable[[], None]:
+    """Of an epoch whose rounds are committed and took `seconds`. Call what it returns to commit the dev scores."""
+    jobs = evaluate_jobs(spec, epoch, run.checkpoint_of(epoch), "dev")
+    return partial(_end_epoch, spec, run, epoch, seconds, jobs, evaluate_step.start(engine, jobs))
+
+
+def _end_epoch(
+    spec: RunSpec, run: Run, epoch: int, seconds: float, jobs: list[EvaluateJob], results: Callable[[], list[Parts]]
+) -> None:
+    started, manifests = time.perf_counter() - seconds, run.manifests_of(epoch)
+    rows, scored = [sum(manifest.examples.values()) for manifest in manifests], (jobs, results())
     tallies, halves = pool(*scored), [pool(*scored, half) for half in (False, True)]
     tallies = tuned(tallies, tunings := best_tunings(tallies))
     end = EpochEnd(
@@ -142,10 +151,6 @@ def save_best(engine: Engine, spec: RunSpec, run: Run) -> None:
         spec = replace(spec, tunings={**spec.tunings, **run.epochs[epoch - 1].tunings})
         job = SaveJob(spec, run.name, epoch, run.checkpoint_of(epoch), run.model_folder(epoch))
         weights_sha256 = save_step(engine, job)
-        test = {task: tally.metrics() for task, tally in pool(*_evaluate(engine, spec, run, epoch, "test")).items()}
+        jobs = evaluate_jobs(spec, epoch, job.checkpoint, "test")
+        test = {task: tally.metrics() for task, tally in pool(jobs, evaluate_step.fan_out(engine, jobs)).items()}
         run.commit(SavedModel(epoch=epoch, weights_sha256=weights_sha256, test=test))
-
-
-def _evaluate(engine: Engine, spec: RunSpec, run: Run, epoch: int, split: str) -> tuple[list[EvaluateJob], list[Parts]]:
-    jobs = evaluate_jobs(spec, epoch, run.checkpoint_of(epoch), split)
-    return jobs, evaluate_step.fan_out(engine, jobs)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from queue import Empty
 
 from shardfit.flows.runtime.progress import Notice, announce
+from shardfit.flows.training.placement import fixed_places
 from shardfit.storage.runs.run import Run
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.shard import ShardJob, ShardResult
@@ -23,7 +24,7 @@ def train_punctual_shards(engine: Engine, run: Run, jobs: Sequence[ShardJob]) ->
     limit = parallel.straggler_factor * paces[-1] if paces else None
     arrivals, results = Arrivals(train_step, engine), list[ShardResult]()
     timed = [replace(job, allowance=limit and limit * sum(job.shard.steps.values())) for job in jobs]
-    for job, worker in zip(timed, engine.places([job.replica for job in jobs]), strict=True):
+    for job, worker in zip(timed, fixed_places(engine, jobs), strict=True):
         arrivals.submit(job, worker)
     patience = max(job.allowance or 0 for job in timed) + GRACE_SECONDS
     given_up: list[ShardJob] = []

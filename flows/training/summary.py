@@ -10,8 +10,8 @@ from shardfit.learning.promotion.remarks import missed_goals, unpredicted_labels
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_history import REPORT
+from shardfit.tasks.jobs.local_steps import Report
 from shardfit.tasks.jobs.run_spec import RunSpec
-from shardfit.tasks.jobs.shard import Report
 
 
 def announce_round(spec: RunSpec, run: Run, round_: Round, reports: Sequence[Report]) -> None:

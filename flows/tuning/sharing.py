@@ -1,12 +1,13 @@
 """Trials side by side on one engine."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextvars import copy_context
 
 from shardfit.core.cancellation import cancellable, stop_if_cancelled
 from shardfit.flows.runtime.compute import tasks_at_once
+from shardfit.storage.fs.store import Store
 from shardfit.tasks.dask.worker_pool import Worker
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.runner import Effort, Job, Result, Work
@@ -62,7 +63,7 @@ class _Share:
 
     def __init__(self, engine: Engine, claims: _Claims) -> None:
         self.compute, self._engine, self._claims = engine.compute, engine, claims
-        self._jobs = 0
+        self.follows_wishes, self.works_apart, self._jobs = engine.follows_wishes, engine.works_apart, 0
 
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
         """A trial that has workers of its own keeps to them, where its dataset is open."""
@@ -71,11 +72,11 @@ class _Share:
             worker = own[self._jobs % len(own)]
         return self._engine.run(work, job, worker, effort)
 
-    def workers(self, most: int | None = None) -> list[Worker]:
+    def workers(self, most: int | None = None, favoured: Collection[Worker] = ()) -> list[Worker]:
         return self._claims.take(self, most) if most else self._engine.workers()
 
-    def places(self, replicas: Sequence[int]) -> list[Worker | None]:
-        return self._engine.places(replicas)
+    def release(self, run: Store) -> None:
+        self._engine.release(run)
 
     def replace(self, worker: Worker, reason: str) -> None:
         self._engine.replace(worker, reason)

@@ -8,7 +8,7 @@ from functools import partial
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.metric_names import SKILL
 from shardfit.core.errors import DivergedError, LeaseError
-from shardfit.flows.train import train_epochs
+from shardfit.flows.training.epochs import train_epochs
 from shardfit.flows.training.recipes import Recipe
 from shardfit.flows.training.recovery import despite_damage, owning
 from shardfit.flows.tuning.space import Values
@@ -38,7 +38,7 @@ def train_trial(
 
     if not _outcome(run, is_hopeless):
         with owning(run, spec.config.compute), suppress(_Settled, DivergedError):
-            work = partial(train_epochs, engine, spec, run, stop_if_settled)
+            work = partial(train_epochs, engine, spec, run, stop_if_settled, may_be_stopped=True)
             despite_damage(work, spec, run, partial(recipe.restore, engine))
     return _outcome(run, is_hopeless) or ("diverged", run.verdict.epochs)
 

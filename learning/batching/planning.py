@@ -96,6 +96,10 @@ class EpochPlan:
         )
         return Round(number, self._epoch, tuple(shards), span)
 
+    def round_at(self, number: int, index: int, span: tuple[float, float]) -> Round:
+        """A round that was trained before, be it a planned or a tuned one."""
+        return self.rounds()[index] if self._pace.has_even_shards else self.round_over(number, index, span)
+
     def steps_before(self, round_: Round) -> tuple[int, int]:
         """A replica's steps in this epoch before the round, and in all of it. A tuned round goes by its span."""
         rounds = self.rounds()

@@ -9,27 +9,41 @@ from torch.nn import functional
 from shardfit.configs.parallel import Compression
 
 BLOCK = 256
-"""int8 has a scale for each block of this many values. Blocks count from the start of the whole vector, so that
-cutting it into partitions changes no value."""
+"""int8 has a scale for each block of this many values, and topk picks within each. Blocks count from the start of the
+whole vector, so that cutting it into partitions changes no value."""
 
 
-def encode(values: Tensor, compression: Compression) -> dict[str, Tensor]:
-    """`codes` has one for each value."""
-    return _ENCODERS[compression](values)
+def encode(values: Tensor, compression: Compression, share: float = 1.0) -> dict[str, Tensor]:
+    """`codes` has one for each value. topk has a row of them for each block: the `share` that are largest."""
+    return _topk(values, share) if compression == "topk" else _ENCODERS[compression](values)
 
 
 def decode(encoded: Mapping[str, Tensor], lead: int = 0) -> Tensor:
-    """As float32. The codes start `lead` values into their first block."""
+    """As float32. The codes start `lead` values into their first block. topk gives whole blocks."""
     values = encoded["codes"].float()
+    if "places" in encoded:
+        return values.new_zeros(len(values), BLOCK).scatter_(1, encoded["places"].long(), values).flatten()[lead:]
     if "scales" not in encoded:
         return values
     scales = encoded["scales"].unsqueeze(-1).expand(*encoded["scales"].shape, BLOCK).flatten(-2)
     return values.mul_(scales[..., lead : lead + values.shape[-1]])
 
 
+def _in_blocks(values: Tensor) -> Tensor:
+    padded = functional.pad(values, (0, -values.shape[-1] % BLOCK))
+    return padded.unflatten(-1, (padded.shape[-1] // BLOCK, BLOCK))
+
+
+def _topk(values: Tensor, share: float) -> dict[str, Tensor]:
+    blocks = _in_blocks(values)
+    # A value's place replaces the last bits of its size, so there are no ties for the kernel to break.
+    sizes = blocks.abs().view(torch.int32).bitwise_and_(-BLOCK).bitwise_or_(torch.arange(BLOCK, dtype=torch.int32))
+    places = sizes.topk(min(max(round(share * BLOCK), 1), BLOCK)).indices
+    return {"codes": blocks.gather(1, places).bfloat16(), "places": places.to(torch.uint8)}
+
+
 def _int8(values: Tensor) -> dict[str, Tensor]:
-    length = values.shape[-1]
-    blocks = functional.pad(values, (0, -length % BLOCK)).unflatten(-1, (-1, BLOCK))
+    length, blocks = values.shape[-1], _in_blocks(values)
     scales = blocks.abs().amax(dim=-1) / 127
     codes = (blocks / scales.clamp_min(torch.finfo(torch.float32).tiny).unsqueeze(-1)).round_().to(torch.int8)
     return {"codes": codes.flatten(-2)[..., :length], "scales": scales}

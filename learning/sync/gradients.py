@@ -34,7 +34,7 @@ class Gradient:
 
     @classmethod
     def unpack(cls, packed: Mapping[str, Tensor]) -> "Gradient":
-        values = decode(packed, int(packed["lead"]))
+        values = decode(packed, int(packed["lead"]))[: int(packed["lengths"][~packed["is_buffer"]].sum())]
         values = torch.cat([values, packed["buffers"]]) if len(packed["buffers"]) else values
         return cls(values, packed["lengths"], packed["examples"], packed["is_buffer"])
 
@@ -46,15 +46,16 @@ class Gradient:
             self.values[part.start : part.stop], overlaps[inside], self.examples[inside], self.is_buffer[inside]
         )
 
-    def pack(self, part: range, compression: Compression) -> dict[str, Tensor]:
+    def pack(self, part: range, compression: Compression, share: float = 1.0) -> dict[str, Tensor]:
         """One range, compressed. Buffers stay exact, since a counter would swamp its neighbours' scale."""
-        parameters = self._parameters
+        parameters = self.parameters
         start, stop = (min(end, len(parameters)) for end in (part.start, part.stop))
         lead = start % BLOCK
-        encoded = encode(parameters[start - lead : stop + -stop % BLOCK], compression)
+        encoded = encode(parameters[start - lead : stop + -stop % BLOCK], compression, share)
         described = self.cut(part)
+        if "places" not in encoded:
+            encoded["codes"] = encoded["codes"][lead : lead + stop - start]
         return encoded | {
-            "codes": encoded["codes"][lead : lead + stop - start],
             "lead": torch.tensor(lead),
             "buffers": described.values[stop - start :].clone(),
             "lengths": described.lengths,
@@ -62,12 +63,14 @@ class Gradient:
             "is_buffer": described.is_buffer,
         }
 
-    def with_feedback(self, residual: Tensor | None, compression: Compression) -> tuple["Gradient", Tensor]:
-        """This gradient plus what compression last rounded away, and what it will round away now."""
+    def with_feedback(
+        self, residual: Tensor | None, compression: Compression, share: float
+    ) -> tuple["Gradient", Tensor]:
+        """This gradient plus what compression last left out, and what it will leave out now."""
         fed = replace(self, values=self.values.clone())
         if residual is not None:
-            fed._parameters.add_(residual)
-        return fed, fed._parameters - decode(encode(fed._parameters, compression))
+            fed.parameters.add_(residual)
+        return fed, fed.parameters - decode(encode(fed.parameters, compression, share))[: len(fed.parameters)]
 
     def with_buffers_rebased(self, stale: Tensor, current: Tensor) -> "Gradient":
         """The move from `stale` weights, changed so that from `current` it leads to the same buffers.
@@ -86,7 +89,7 @@ class Gradient:
         return None if segments.all() else segments.repeat_interleave(self.lengths)
 
     @property
-    def _parameters(self) -> Tensor:
+    def parameters(self) -> Tensor:
         return self.values[: int(self.lengths[~self.is_buffer].sum())]
 
 
@@ -113,12 +116,12 @@ def weighted_mean(gradients: Iterable[Gradient]) -> Gradient:
     for gradient in gradients:
         total = total or replace(
             gradient,
-            values=torch.zeros_like(gradient._parameters, dtype=torch.float64),
+            values=torch.zeros_like(gradient.parameters, dtype=torch.float64),
             examples=torch.zeros_like(gradient.examples),
         )
         cuts = total.lengths[~total.is_buffer].tolist()
         for sums, values, count in zip(
-            total.values.split(cuts), gradient._parameters.split(cuts), gradient.examples.tolist(), strict=False
+            total.values.split(cuts), gradient.parameters.split(cuts), gradient.examples.tolist(), strict=False
         ):
             # A float32 times a row count is exact in float64, fused with the addition or not.
             for part, added in zip(sums.split(_WIDENED_AT_ONCE), values.split(_WIDENED_AT_ONCE), strict=True):
@@ -140,7 +143,7 @@ class _BufferMean:
         self._sums, self._counts, self._is_unset = torch.tensor(0.0), torch.tensor(0), torch.tensor(True)
 
     def add(self, gradient: Gradient) -> None:
-        values, which = gradient.values[len(gradient._parameters) :], gradient.is_buffer
+        values, which = gradient.values[len(gradient.parameters) :], gradient.is_buffer
         counts = gradient.examples[which].repeat_interleave(gradient.lengths[which]) * ~values.isinf()
         self._sums = self._sums + values.masked_fill(values.isinf(), 0).double() * counts
         self._counts, self._is_unset = self._counts + counts, self._is_unset & values.isinf()

@@ -9,7 +9,11 @@ from torch import Tensor
 
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.sync_modes import OuterState, Update
+from shardfit.learning.sync.compression import decode, encode
 from shardfit.learning.sync.gradients import Gradient, after_move
+
+# The replicas pick different values, so their mean has more that matter.
+DOWN_TO_UP = 2
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,17 @@ class OuterStep:
     is_first: bool = False
     staleness: int = 0
 
-    def apply(self, weights: Tensor, state: OuterState, mean: Gradient) -> tuple[Tensor, OuterState]:
-        """The next weights and outer state."""
+    def apply(self, weights: Tensor, state: OuterState, mean: Gradient) -> tuple[Tensor, OuterState, dict[str, Tensor]]:
+        """The next weights and outer state, and with topk the change that leads to those weights."""
+        if not self.config.is_sparse:
+            return *self._in_full(weights, state, mean), {}
+        move = mean.parameters + state.get("residual", 0.0)
+        sent = encode(move, "topk", DOWN_TO_UP * self.config.topk_share)
+        change = sent | {"buffers": after_move(weights[len(move) :], mean.values[len(move) :])}
+        # It crosses the link twice in a round, and waits there for its turn, so it need not be exact.
+        return after_change(weights, change), {"residual": (move - decode(sent)[: len(move)]).bfloat16()}, change
+
+    def _in_full(self, weights: Tensor, state: OuterState, mean: Gradient) -> tuple[Tensor, OuterState]:
         step, moved = self.config.mode.step(mean.values, state, self.config, Update(self.is_first, self.staleness))
         optimized = mean.optimized()
         if optimized is None:
@@ -32,6 +45,11 @@ class OuterStep:
         after, first = weights - torch.where(optimized, step, mean.values), int(mean.lengths[~mean.is_buffer].sum())
         after[first:] = after_move(weights[first:], mean.values[first:])
         return after, kept
+
+
+def after_change(weights: Tensor, change: Mapping[str, Tensor]) -> Tensor:
+    count = len(weights) - len(change["buffers"])
+    return torch.cat([weights[:count] - decode(change)[:count], change["buffers"]])
 
 
 def mean_state(states: Iterable[tuple[Mapping[str, Tensor], int]]) -> dict[str, Tensor]:

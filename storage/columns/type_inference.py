@@ -292,7 +292,7 @@ def dotted_order(columns: Iterable[ColumnSummary]) -> DateOrder | None:
 def survey(rows: Rows, columns: Mapping[str, ColumnSummary], read: ReadConfig) -> None:
     """Add a block to each column's summary."""
     names, others = list(columns), dict(columns)
-    for positions, matrix in typed_numbers(rows, names, read):
+    for positions, matrix in typed_numbers(rows, names, read, by_column=True):
         for position, values, blanks in zip(positions, matrix.T, np.isnan(matrix).sum(axis=0).tolist(), strict=True):
             others.pop(names[position]).add_typed(values, blanks)
     for name, summary in others.items():

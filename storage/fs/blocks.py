@@ -43,6 +43,10 @@ def block_label(round_number: int, role: str, *position: int) -> str:
     return "-".join([f"{round_number:08d}", role, *map(str, position)])
 
 
+def round_of(block: Block) -> int:
+    return int(block.name.partition("-")[0])
+
+
 def block_for(label: str, content: bytes, suffix: str = ".safetensors") -> Block:
     """The name includes the hash, so it never stands for other content, and writing twice is harmless."""
     sha256 = hashlib.sha256(content).hexdigest()

@@ -1,5 +1,6 @@
 """A flat parameter vector that lives in a store, cut into partitions that are each reduced on their own."""
 
+import math
 import os
 import re
 from collections import defaultdict
@@ -17,6 +18,7 @@ from shardfit.core.errors import InputError, StoreError, listed
 from shardfit.core.locations import anchored
 from shardfit.core.overlap import overlapped, requests_at_once
 from shardfit.learning.batching.epoch_sizes import even_ranges
+from shardfit.learning.sync.compression import BLOCK
 from shardfit.learning.sync.gradients import Gradient, weighted_mean
 from shardfit.storage.fs.blocks import Block, block_label, read_block, write_block
 from shardfit.storage.fs.store import Store
@@ -43,16 +45,21 @@ class AllReduceParameter:
         *,
         compression: Compression = "none",
         blocks: Iterable[Block] | None = None,
+        topk_share: float | None = None,
     ) -> None:
         if not re.fullmatch(r"[\w.-]{1,80}", str(id)):
             raise InputError(f"id is {id!r}. Use up to 80 letters, digits, dots, dashes and underscores.")
-        if not 1 <= partitions <= size:
-            raise InputError(f"partitions is {partitions}, but there are {size} parameters. Use from 1 to {size}.")
-        if compression not in get_args(Compression):
-            raise InputError(f"compression is {compression!r}. Use one of {listed(get_args(Compression))}.")
+        # topk needs the error feedback that only a run has.
+        known = [each for each in get_args(Compression) if each != "topk" or topk_share]
+        if compression not in known:
+            raise InputError(f"compression is {compression!r}. Use one of {listed(known)}.")
+        unit, self._share = BLOCK if compression == "topk" else 1, topk_share or 1.0
+        if not 1 <= partitions <= (most := math.ceil(size / unit)):
+            raise InputError(f"partitions is {partitions}, but there are {size} parameters. Use from 1 to {most}.")
         self.id, self.partitions, self.size, self.compression = id, partitions, size, compression
         self.store = store if isinstance(store, Store) else Store(anchored(store, Path()))
-        self._ranges, self._blocks = even_ranges(size, partitions), None if blocks is None else list(blocks)
+        self._ranges = [range(each.start * unit, min(each.stop * unit, size)) for each in even_ranges(most, partitions)]
+        self._blocks = None if blocks is None else list(blocks)
         self._aggregated: dict[int, Gradient] = {}
 
     def partition_range(self, partition: int) -> range:
@@ -100,7 +107,7 @@ class AllReduceParameter:
             raise InputError(f"sender is {sender} and examples is {examples}. Use 0 or more.")
         step = self._next_step(step)
         packed = (
-            (self.gradient_block_id(sender, partition, step), gradient.pack(part, self.compression))
+            (self.gradient_block_id(sender, partition, step), gradient.pack(part, self.compression, self._share))
             for partition, part in enumerate(self._ranges)
         )
         # A gradient is used once and can be made again, so it need not survive a power cut.

@@ -1,6 +1,8 @@
-"""A finished shard's result in the store, so that neither a retry nor a resumed run trains it again."""
+"""Finished work in the store, so that neither a retry nor a resumed run does it again."""
 
 from collections.abc import Iterator
+from functools import cache
+from typing import TypeVar
 
 from pydantic import TypeAdapter
 
@@ -8,12 +10,18 @@ from shardfit.core.errors import DamageError
 from shardfit.core.records import Record
 from shardfit.storage.fs.blocks import Block, is_intact, pack_record, read_record
 from shardfit.storage.fs.store import Store
+from shardfit.storage.runs.run_log import StateAddress
 
 
-class Receipt(Record):
+class StateReceipt(Record):
+    state: StateAddress
+
+    def blocks(self) -> Iterator[Block]:
+        return filter(None, (self.state.optimizer, self.state.private))
+
+
+class ShardReceipt(StateReceipt):
     gradients: tuple[Block, ...]
-    optimizer_state: Block
-    private_state: Block | None
     module_state: Block | None = None
     loss_sum: float
     targets: int
@@ -23,20 +31,21 @@ class Receipt(Record):
     environment: str
 
     def blocks(self) -> Iterator[Block]:
-        return filter(None, (*self.gradients, self.optimizer_state, self.private_state, self.module_state))
+        return filter(None, (*self.gradients, *super().blocks(), self.module_state))
 
 
-_RECEIPT = TypeAdapter(Receipt)
+Receipt = TypeVar("Receipt", bound=StateReceipt)
+_adapter = cache(TypeAdapter)
 
 
-def write_receipt(blocks: Store, name: str, receipt: Receipt) -> None:
+def write_receipt(blocks: Store, name: str, receipt: StateReceipt) -> None:
     blocks.write(name, pack_record(receipt), durable=False)
 
 
-def find_receipt(blocks: Store, name: str) -> Receipt | None:
+def find_receipt(blocks: Store, name: str, kind: type[Receipt]) -> Receipt | None:
     """One that is damaged, or names a block that is, counts as none."""
     try:
-        receipt = read_record(blocks, name, _RECEIPT)
+        receipt: Receipt = read_record(blocks, name, _adapter(kind))
     except (FileNotFoundError, DamageError):
         return None
     return receipt if all(is_intact(blocks, block) for block in receipt.blocks()) else None

@@ -1,7 +1,8 @@
 """A run in the store: its identity, its state as the log tells it, and pruning."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from shardfit.configs.schema import Config
@@ -16,7 +17,7 @@ from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.run_history import RunHistory
 from shardfit.storage.runs.run_log import Checkpoint, Entry, EpochEnd, Manifest, Rewind, Start, standing_entries
 
-_KEPT_ROUNDS = 2
+_KEPT_ROUNDS, _FURTHEST_FALLBACK = 2, 16
 
 
 class Run(RunHistory):
@@ -83,6 +84,11 @@ class Run(RunHistory):
             to = number
         self._append(Rewind(to=to, reason=damage.finding))
 
+    @property
+    def may_end_with_next_epoch(self) -> bool:
+        """Whether it would, if that epoch scored worse than all before it."""
+        return judge([*(epoch.score for epoch in self.epochs), -math.inf], self._training).finished
+
     def end_epoch(self, end: EpochEnd, findings: Evaluation) -> None:
         if self._judge([*self.epochs, end]).best_epoch == end.epoch:
             self.folder.write(self._evaluation_name(end.epoch), pack_record(findings))
@@ -122,14 +128,23 @@ class Run(RunHistory):
             return
         # Within an epoch of async, shards are still under way from the weights of earlier rounds.
         lag = self._staleness if isinstance(self._entries[-1], Manifest) else 0
-        kept = [self.start.checkpoint, *(each.checkpoint for each in manifests)][-_KEPT_ROUNDS - lag :]
-        kept += [self.checkpoint_of(best)] if (best := self._best_epoch) else []
+        checkpoints = [self.start.checkpoint, *(each.checkpoint for each in manifests)]
+        kept = [*checkpoints[-_KEPT_ROUNDS - lag :], *_fallback_among(checkpoints)]
         needed = {block.name for checkpoint in kept for block in checkpoint.blocks()}
+        if best := self._best_epoch:
+            needed |= {block.name for block in self.checkpoint_of(best).model_blocks()}
         needed |= {self.start.constants.name} if self.start.constants else set()
         first_open = block_label(max(manifests[-1].round + 1 - lag, 0), "")
         spare = [name for name in self.blocks.names() if name < first_open and name not in needed]
         self._check_leases()
         self.blocks.delete(spare)
+
+
+def _fallback_among(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The newest that shares no block with the last. A state is read only after a loss, so damage shows late."""
+    last = {block.name for block in checkpoints[-1].blocks()}
+    recent = reversed(checkpoints[-_FURTHEST_FALLBACK:])
+    return list(islice((each for each in recent if last.isdisjoint(block.name for block in each.blocks())), 1))
 
 
 def open_run(

@@ -1,6 +1,6 @@
 """A run's log: numbered entries that are never replaced. Adding one is the only way to change a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
@@ -9,25 +9,89 @@ from shardfit.core.errors import DamageError
 from shardfit.core.records import Record
 from shardfit.learning.metrics.optimism import HalfScores
 from shardfit.learning.metrics.tallies import Metrics, Tuning
-from shardfit.storage.fs.blocks import Block
+from shardfit.storage.fs.blocks import Block, digest
 from shardfit.storage.fs.numbered_log import Claim, Dated, NumberedLog
 from shardfit.storage.fs.store import Store
 
 
+class PastRound(Record):
+    """A round whose steps the stored states of some replicas lack, with all that it takes to train it again."""
+
+    round: int
+    epoch: int
+    # Its place among the rounds of its epoch.
+    index: int
+    span: tuple[float, float]
+    weights: tuple[Block, ...]
+    module_state: Block | None
+    # Those replicas, each with a hash of its gradient, by which its worker knows the state that it kept.
+    marks: dict[int, str]
+
+
+class StateAddress(Record):
+    """A replica's state is that in its blocks, after its shards of the `replays`."""
+
+    optimizer: Block | None = None
+    private: Block | None = None
+    replays: tuple[PastRound, ...] = ()
+
+    def after(self, past: PastRound) -> "StateAddress":
+        return self.model_copy(update={"replays": (*self.replays, past)})
+
+    def key(self, replica: int) -> str:
+        blocks = [block and block.sha256 for block in (self.optimizer, self.private)]
+        return digest([blocks, [[past.round, past.marks[replica]] for past in self.replays]])
+
+
+class Change(Record):
+    """With topk, the few values in which a partition of the weights differs from its `base`, a round before."""
+
+    base: Block
+    block: Block
+
+
 class Checkpoint(Record):
-    """The blocks that hold all of training's state. A state is None until something has stepped it."""
+    """The blocks from which all of training's state follows. A state is None until it is first written."""
 
     weights: tuple[Block, ...]
     outer_states: tuple[Block | None, ...]
     replica_states: tuple[Block | None, ...]
-    # What a replica keeps beside its optimizer: its own weights with elastic, or what compression rounded away.
+    # What a replica keeps beside its optimizer: its own weights with elastic, or what compression left out.
     private_states: tuple[Block | None, ...]
     # What a user's module changed outside the flat vector, such as an EMA or a counter. It is the first replica's.
     module_state: Block | None = None
+    replays: tuple[PastRound, ...] = ()
+    changes: tuple[Change, ...] = ()
+
+    def state_of(self, replica: int) -> StateAddress:
+        own = (past for past in self.replays if replica in past.marks)
+        return StateAddress(
+            optimizer=self.replica_states[replica],
+            private=self.private_states[replica],
+            replays=tuple(past.model_copy(update={"marks": {replica: past.marks[replica]}}) for past in own),
+        )
+
+    def with_states(self, changed: Mapping[int, StateAddress]) -> "Checkpoint":
+        states = [changed.get(replica) or self.state_of(replica) for replica in range(len(self.replica_states))]
+        replays: dict[int, PastRound] = {}
+        for past in (past for state in states for past in state.replays):
+            replays[past.round] = past.model_copy(update={"marks": replays.get(past.round, past).marks | past.marks})
+        return self.model_copy(
+            update={
+                "replica_states": tuple(state.optimizer for state in states),
+                "private_states": tuple(state.private for state in states),
+                "replays": tuple(replays[number] for number in sorted(replays)),
+            }
+        )
+
+    def model_blocks(self) -> Iterator[Block]:
+        """Enough to score and save the model, but not to go on training."""
+        return filter(None, (*self.weights, self.module_state))
 
     def blocks(self) -> Iterator[Block]:
-        states = (*self.outer_states, *self.replica_states, *self.private_states, self.module_state)
-        return filter(None, (*self.weights, *states))
+        earlier = (block for past in self.replays for block in (*past.weights, past.module_state))
+        states = (*self.outer_states, *self.replica_states, *self.private_states)
+        return filter(None, (*self.model_blocks(), *states, *earlier, *(each.block for each in self.changes)))
 
 
 class Start(Dated):

@@ -7,55 +7,73 @@ import torch
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.sync_modes import Dispatch
 from shardfit.learning.sync.compression import BLOCK, encode
+from shardfit.learning.sync.outer_step import DOWN_TO_UP
+
+ROUNDS_BETWEEN_STATES = 4
+"""A replica's state stays on its worker, and is written after this many rounds at the latest."""
+
+
+def writes_every_state(parallel: ParallelConfig) -> bool:
+    """The mean of the states needs them all, and which shards a replica gets may not follow from the plan."""
+    return parallel.average_optimizer_state or parallel.drop_stragglers or parallel.mode.dispatch is Dispatch.ON_ARRIVAL
 
 
 @dataclass(frozen=True)
 class Traffic:
     """Bytes are those of tensors. Names, receipts and the log add a few hundred for each request."""
 
-    reads: int = 0
-    writes: int = 0
+    reads: float = 0
+    writes: float = 0
     # Listings, deletions, and looking for a file that is not there.
-    others: int = 0
+    others: float = 0
     read_bytes: float = 0
     written_bytes: float = 0
 
     def __add__(self, other: "Traffic") -> "Traffic":
         return Traffic(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
 
-    def __mul__(self, times: int) -> "Traffic":
+    def __mul__(self, times: float) -> "Traffic":
         return Traffic(*(getattr(self, each.name) * times for each in fields(self)))
 
     @property
-    def requests(self) -> int:
+    def requests(self) -> float:
         return self.reads + self.writes + self.others
 
 
 def round_traffic(parallel: ParallelConfig, weight_bytes: int, state_bytes: int, workers: int) -> Traffic:
-    """Of a full round after the first two, with no fault, once the workers hold the prepared data.
+    """The mean of full rounds, with no fault, once the workers hold the prepared data and have room for the states.
 
-    `state_bytes` is one replica's optimizer state. `workers` only matters to allreduce, whose gradients are left out.
+    `state_bytes` is one replica's optimizer state. With allreduce, the gradients are left out.
     """
     weights, state = (parallel.partitions, weight_bytes), (1, state_bytes)
-    commit = Traffic(writes=1, others=1)
+    commit, receipt = Traffic(writes=1, others=1), _written(1, 0)
     if parallel.mode.dispatch is Dispatch.EACH_STEP:
-        return (_read(*weights) + _read(*state)) * workers + _written(*weights) + _written(*state) + commit
-    sent = sum(tensor.nbytes for tensor in encode(torch.zeros(BLOCK), parallel.compression).values()) / (4 * BLOCK)
-    gradient, receipt = (parallel.partitions, weight_bytes * sent), Traffic(others=1) + _written(1, 0)
-    shard = _read(*weights) + _written(*gradient) + _read(*gradient) + receipt
-    reduce = _read(*weights) + _written(*weights)
+        return _read(*weights) * workers + _written(*weights) + _written(*state) + commit
+    gradient = parallel.partitions, weight_bytes * _share_sent(parallel, parallel.topk_share)
+    shard, reduce = _written(*gradient) + _read(*gradient) + Traffic(others=1) + receipt, _written(*weights)
+    if parallel.is_sparse:
+        change = parallel.partitions, weight_bytes * _share_sent(parallel, DOWN_TO_UP * parallel.topk_share)
+        residual = parallel.partitions, weight_bytes / 2
+        reduce += _written(*change) + _read(*change) * (workers - 1) + _read(*residual) + _written(*residual)
+    else:
+        shard, reduce = shard + _read(*weights), reduce + _read(*weights)
+    has_private = parallel.mode.keeps_own_weights or parallel.feeds_errors_back
+    saving = _written(*state) + _written(1, weight_bytes) * has_private
+    shard += saving if writes_every_state(parallel) else (saving + receipt) * (1 / ROUNDS_BETWEEN_STATES)
     if parallel.average_optimizer_state:
-        shard += _read(*state)
+        shard += _read(*state) * 2 + _read(1, weight_bytes) * has_private
         reduce += _written(*state)
-    shard += _read(*state) + _written(*state)
-    if parallel.mode.keeps_own_weights or parallel.feeds_errors_back:
-        shard += _read(1, weight_bytes) + _written(1, weight_bytes)
     if tensors := parallel.mode.outer_tensors:
         outer = parallel.partitions, tensors * weight_bytes
         reduce += _read(*outer) + _written(*outer)
     if parallel.mode.dispatch is Dispatch.ON_ARRIVAL:
         return shard + reduce + commit
     return shard * parallel.replicas + reduce + commit
+
+
+def _share_sent(parallel: ParallelConfig, topk_share: float) -> float:
+    encoded = encode(torch.zeros(BLOCK), parallel.compression, topk_share)
+    return sum(tensor.nbytes for tensor in encoded.values()) / (4 * BLOCK)
 
 
 def _read(blocks: int, size: float) -> Traffic:

@@ -143,8 +143,13 @@ def marks_for(rows: Rows, name: str, read: ReadConfig) -> Marks:
     return Marks.throughout(read.decimal) if read.decimal else rows.notation.marks_of(name)
 
 
-def typed_numbers(rows: Rows, names: Sequence[str], read: ReadConfig) -> Iterator[tuple[list[int], Matrix]]:
-    """The columns that a file stores as numbers, a type at a time: their positions in `names`, and their values."""
+def typed_numbers(
+    rows: Rows, names: Sequence[str], read: ReadConfig, *, by_column: bool = False
+) -> Iterator[tuple[list[int], Matrix]]:
+    """The columns that a file stores as numbers, a type at a time: their positions in `names`, and their values.
+
+    Those lie in memory row by row, or `by_column`.
+    """
     types = dict(zip(rows.table.column_names, rows.table.schema.types, strict=True))
     groups = defaultdict[pa.DataType, list[int]](list)
     for position, name in enumerate(names):
@@ -154,7 +159,7 @@ def typed_numbers(rows: Rows, names: Sequence[str], read: ReadConfig) -> Iterato
             (batch,) = rows.table.select([names[each] for each in positions]).combine_chunks().to_batches()
             # Narrow integers are turned from columns to rows before they are widened, which is quicker.
             stored = batch.to_tensor(null_to_nan=any(each.null_count for each in batch.columns), row_major=False)
-            matrix = np.ascontiguousarray(stored.to_numpy()).astype(np.float64, copy=False)
+            matrix = np.asarray(stored.to_numpy(), order="F" if by_column else "C").astype(np.float64, copy=False)
             yield positions, np.where(_is_marker(matrix, read, kind), np.nan, matrix) if read.missing else matrix
 
 

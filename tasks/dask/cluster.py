@@ -84,7 +84,7 @@ def local_cluster(config: Workforce) -> Iterator[LocalCluster]:
     gpus = visible_gpus(config)
     room = len(gpus) or max(CPU_COUNT // config.compute.threads, 1)
     environment = dask.config.get(_PRE_SPAWN) | ALLOCATOR_SETTINGS
-    forking = _FORKING if worker_template.is_offered and not gpus else {}
+    forking = _FORKING if not gpus and worker_template.serves(config.compute) else {}
     with (
         dask.config.set({_PRE_SPAWN: environment, **_QUIET_SETTINGS, **_PATIENCE, **_NO_PAGES, **forking}),
         # Dask passes settings to workers by changing this process's environment, and leaves them there.

@@ -6,8 +6,9 @@ waited there.
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection
 from concurrent.futures import CancelledError, wait
+from functools import partial
 from typing import Any
 
 from distributed import KilledWorker
@@ -17,11 +18,13 @@ from distributed.comm.core import CommClosedError
 from shardfit.configs.compute import ComputeConfig
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import LostPeerError, StoppedError, WorkerLostError
+from shardfit.storage.fs.store import Store
 from shardfit.tasks.dask.cluster import Workforce
 from shardfit.tasks.dask.deadlines import Deadlines
 from shardfit.tasks.dask.job import submit_job
 from shardfit.tasks.dask.scheduler import fetch
 from shardfit.tasks.dask.worker_pool import DIED, Member, Notify, Worker, WorkerPool
+from shardfit.tasks.jobs import resident
 from shardfit.tasks.jobs.runner import Effort, Job, Result, Work
 
 _WATCH_SECONDS = 0.1
@@ -29,6 +32,8 @@ _WATCH_SECONDS = 0.1
 
 class DaskEngine:
     """Starts or joins its cluster at the first job, so that a finished run starts no worker."""
+
+    follows_wishes = works_apart = True
 
     def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
         self.compute, self._config, self._notify = compute, config, notify
@@ -59,15 +64,12 @@ class DaskEngine:
                 self._deadlines.met(work, max(time.monotonic() - started, effort(result)))
             return result
 
-    def workers(self, most: int | None = None) -> list[Worker]:
-        return self._joined().workers(most)
+    def workers(self, most: int | None = None, favoured: Collection[Worker] = ()) -> list[Worker]:
+        return self._joined().workers(most, favoured)
 
-    def places(self, replicas: Sequence[int]) -> list[Worker | None]:
-        """Uneven shares only help if each lands on the device that it was meant for."""
-        if self._config.parallel.work_load is None:
-            return [None] * len(replicas)
-        workers = self.workers()
-        return [workers[replica % len(workers)] for replica in replicas]
+    def release(self, run: Store) -> None:
+        if self._pool:
+            self._pool.tell_all(partial(resident.release, run))
 
     def replace(self, worker: Worker, reason: str) -> None:
         self._joined().replace(worker, reason)

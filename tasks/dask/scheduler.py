@@ -3,11 +3,10 @@
 import asyncio
 import concurrent.futures
 import logging
-import os
 import uuid
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from distributed import Client, Future, Security
 from distributed.comm.core import CommClosedError
@@ -15,6 +14,8 @@ from distributed.comm.core import CommClosedError
 from shardfit.configs.compute import ComputeConfig
 from shardfit.core.errors import InputError
 from shardfit.core.locations import redacted
+
+Answer = TypeVar("Answer")
 
 _CONNECT_SECONDS = 10
 _CLOSE_SECONDS = 2
@@ -70,10 +71,12 @@ def jobs_on_workers(client: Client) -> dict[str, int]:
     return {}
 
 
-def process_id(client: Client, address: str) -> concurrent.futures.Future[int]:
-    async def ask() -> int:
+def run_on(client: Client, address: str, deed: Callable[[], Answer]) -> concurrent.futures.Future[Answer]:
+    """Beside any job that the worker has."""
+
+    async def ask() -> Any:
         # On its own loop, a client answers with a coroutine.
-        return int((await client.run(os.getpid, workers=[address]))[address])
+        return (await client.run(deed, workers=[address]))[address]
 
     return _start(client, ask())
 

@@ -1,10 +1,11 @@
 """Which workers are there, fit and free. A thread follows them as they join, leave and fall silent."""
 
 import concurrent.futures
+import os
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,7 +20,7 @@ from shardfit.tasks.dask.cluster import Workforce, local_cluster
 from shardfit.tasks.dask.inspection import inspect_worker, objection_to
 from shardfit.tasks.dask.job import submit_job
 from shardfit.tasks.dask.post_mortem import Process, cause_of_death
-from shardfit.tasks.dask.scheduler import connected, jobs_on_workers, process_id, restart_worker, workers_of
+from shardfit.tasks.dask.scheduler import connected, jobs_on_workers, restart_worker, run_on, workers_of
 
 Notify = Callable[[str], None]
 
@@ -93,8 +94,8 @@ class WorkerPool:
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
-    def workers(self, most: int | None) -> list[Worker]:
-        preference = self._preference()
+    def workers(self, most: int | None, favoured: Collection[Worker]) -> list[Worker]:
+        preference = self._preference(favoured)
         with self._changed:
             usable = self._usable()
             chosen = {member.worker for member in sorted(usable, key=preference)[:most]}
@@ -126,6 +127,11 @@ class WorkerPool:
             member.fate, member.since = f"{reason}, so it is being replaced", time.monotonic()
             restart_worker(member.client, worker.address)
 
+    def tell_all(self, deed: Callable[[], None]) -> None:
+        """It waits only a moment for a worker that does not answer."""
+        usable = [each for each in list(self._members.values()) if each.is_usable]
+        concurrent.futures.wait([run_on(each.client, each.worker.address, deed) for each in usable], _POLL_SECONDS)
+
     def forget(self, member: Member, fate: str) -> None:
         with self._changed:
             member.fate = member.fate or fate
@@ -138,12 +144,12 @@ class WorkerPool:
         # A scheduler that does not answer must not hold up a stop. Local workers are always waited for.
         self._watcher.join(_CLOSE_SECONDS if self._compute.address else None)
 
-    def _preference(self) -> Callable[[Member], tuple[int, float]]:
-        """Workers that no other flow is using come first, and of those the last used, whose caches are warm."""
+    def _preference(self, favoured: Collection[Worker] = ()) -> Callable[[Member], tuple[int, bool, float]]:
+        """Workers that no other flow is using come first, then the favoured, then the last used, which are warm."""
         free = [each for each in list(self._members.values()) if each.is_usable and not each.is_busy]
         jobs = jobs_on_workers(free[0].client) if self._compute.address and len(free) > 1 else {}
         others = {each.worker.address: jobs.get(each.worker.address, 0) for each in free}
-        return lambda member: (others.get(member.worker.address, 0), -member.favour)
+        return lambda member: (others.get(member.worker.address, 0), member.worker not in favoured, -member.favour)
 
     def _usable(self) -> list[Member]:
         """At least one, with shorter names first, so that 10 follows 9."""
@@ -237,7 +243,7 @@ class WorkerPool:
             inspection.add_done_callback(lambda _: self._news.set())
         if facts["nthreads"] > 1:
             self._say_once("A worker trains one shard at a time. Start one for each core, with --nthreads 1.")
-        worker, pid = Worker(address, get_address_host(address)), process_id(client, address)
+        worker, pid = Worker(address, get_address_host(address)), run_on(client, address, os.getpid)
         name, nanny, seen = str(facts["name"]), facts["nanny"], facts["last_seen"]
         member = Member(client, worker, name, nanny, seen, pid, inspection, not inspection)
         with self._changed:

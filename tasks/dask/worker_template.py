@@ -1,5 +1,6 @@
 """A process that imports PyTorch once, while the flow starts, and is then forked for each local worker."""
 
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterator
@@ -19,24 +20,39 @@ _DASKS_DEFAULTS = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONHASHSEED": "6640",
 }
+# pytest and PyTorch set these as they go.
+_OF_NO_EFFECT = {"PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR"}
 
 
 class _Template:
-    """A process can have only one, which keeps the environment that it was started in. So it serves a single run."""
+    """A process can have only one, which keeps the environment that it was started in."""
 
-    is_offered = _was_started = False
+    _is_offered = False
+    _started_in: object = None
 
     @contextmanager
     def offered(self, compute: ComputeConfig) -> Iterator[None]:
-        # Only on Linux is it safe to fork after such imports, and CUDA does not survive a fork.
-        has_use = compute.engine == "dask" and not compute.address and compute.device != "cuda"
-        if has_use and sys.platform == "linux" and not self._was_started:
-            self._start()
-            self.is_offered = self._was_started = True
+        """Start it now, for the one run of a command."""
+        self._is_offered = self._is_ready(compute)
         try:
             yield
         finally:
-            self.is_offered = False
+            self._is_offered = False
+
+    def serves(self, compute: ComputeConfig) -> bool:
+        """A later run in the same environment finds it running. A program that has a forkserver keeps that."""
+        method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        return self._is_offered or (method != "forkserver" and self._is_ready(compute))
+
+    def _is_ready(self, compute: ComputeConfig) -> bool:
+        # Only on Linux is it safe to fork after such imports, and CUDA does not survive a fork.
+        if compute.engine != "dask" or compute.address or compute.device == "cuda" or sys.platform != "linux":
+            return False
+        now = os.getpid(), {name: value for name, value in os.environ.items() if name not in _OF_NO_EFFECT}
+        if forkserver._forkserver._forkserver_pid is None:  # type: ignore[attr-defined]
+            self._start()
+            self._started_in = now
+        return self._started_in == now
 
     @staticmethod
     def _start() -> None:

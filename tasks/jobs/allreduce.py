@@ -9,13 +9,16 @@ from shardfit.learning.batching.epoch_sizes import even_ranges
 from shardfit.learning.batching.planning import Round
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.training.allreduce import AllReduce
-from shardfit.storage.fs.blocks import block_label, write_block
+from shardfit.storage.fs.blocks import block_for, block_label, pack_tensors
 from shardfit.storage.runs.mailbox import Mailbox
 from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.tasks.jobs import resident
 from shardfit.tasks.jobs.divergence import require_finite
 from shardfit.tasks.jobs.links import Seat, open_link
+from shardfit.tasks.jobs.local_steps import Report, report_on
 from shardfit.tasks.jobs.run_spec import RunSpec
-from shardfit.tasks.jobs.shard import Report, report_on
+
+_STATE = "optimizer"
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResu
     start, shards = spec.read_weights(job.checkpoint.weights), [round_.shards[each] for each in job.replicas]
     first, *others = (spec.network_with(start, device, job.checkpoint.module_state) for _ in shards)
     networks = [first, *(_sharing_parameters(each, first) if first.shares_parameters else each for each in others)]
-    state = spec.read_state(job.checkpoint.replica_states[0])
+    stored = job.checkpoint.replica_states[0]
+    state = (stored and resident.find(spec.blocks, _STATE, stored.sha256)) or spec.read_state(stored)
     updaters = [spec.updater(each, state, round_) for each in networks[: 1 if first.shares_parameters else None]]
     seat = Seat(job.mailbox, job.rank, job.workers, job.host, job.secret)
     with open_link(seat, config.compute.route, device) as (link, route):
@@ -69,10 +73,14 @@ def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResu
     # The replicas took turns, so each had a share of the time.
     share = reports[0].seconds / len(reports)
     reports = [replace(each, began=each.began + turn * share, seconds=share) for turn, each in enumerate(reports)]
+    # Each worker hashes its own, and so uses it again only if it is the very one that is stored.
+    content = pack_tensors(state := updaters[0].state())
+    stepped = block_for(block_label(round_.number, "optimizer"), content)
+    resident.keep(spec.blocks, _STATE, stepped.sha256, round_.number, state)
     if job.rank:
         return AllReduceResult(reports, route, None)
     require_finite(weights, start, config, str(round_))
-    stepped = write_block(spec.blocks, block_label(round_.number, "optimizer"), updaters[0].state())
+    spec.blocks.write(stepped.name, content)
     blocks = spec.parameter(()).send_weights(weights, round_.number)
     changes = {
         "weights": blocks,

@@ -10,6 +10,7 @@ from shardfit.learning.metrics.tallies import Tally
 from shardfit.storage.runs.run_log import Checkpoint
 from shardfit.tasks.jobs.divergence import diverged
 from shardfit.tasks.jobs.run_spec import RunSpec
+from shardfit.tasks.jobs.weights import global_weights
 
 Parts = dict[bool | None, Tally]
 """The tally of each half of the rows, or under None of rows that have no halves."""
@@ -39,7 +40,7 @@ def evaluate_jobs(spec: RunSpec, epoch: int, checkpoint: Checkpoint, split: str)
 
 
 def evaluate_chunks(job: EvaluateJob, device: torch.device) -> Parts:
-    network = job.spec.network_at(job.checkpoint, device)
+    network = job.spec.network_with(global_weights(job.spec, job.checkpoint), device, job.checkpoint.module_state)
     parts: Parts = {}
     for chunk in job.chunks:
         for half, tally in job.spec.tallies(network, job.task, job.split, chunk):

@@ -1,17 +1,20 @@
 """Fold a round's gradients into one partition of the global weights, or its optimizer states into one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from shardfit.core.overlap import meanwhile
 from shardfit.learning.batching.planning import Round
 from shardfit.learning.sync.outer_step import OuterStep, mean_state
 from shardfit.storage.fs.blocks import Block, block_label, write_block
-from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.storage.runs.run_log import Change, Checkpoint
 from shardfit.tasks.jobs.divergence import require_finite
 from shardfit.tasks.jobs.run_spec import RunSpec
 from shardfit.tasks.jobs.shard import ShardResult
+from shardfit.tasks.jobs.weights import hold_partition, weight_partition
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class ReduceJob:
     gradients: tuple[Block, ...]
     outer_step: OuterStep
     stale: Block | None = None
+    change: Change | None = None
 
     def __str__(self) -> str:
         return f"{self.round}, partition {self.partition + 1}"
@@ -35,6 +39,7 @@ class ReduceJob:
 class ReduceResult:
     weights: Block
     outer_state: Block | None
+    change: Change | None
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class StatesJob:
     spec: RunSpec
     round: Round
     # Each replica's optimizer state, and its weight in the mean.
-    states: tuple[tuple[Block, int], ...]
+    states: tuple[tuple[Block | None, int], ...]
 
     def __str__(self) -> str:
         return f"{self.round}, optimizer state"
@@ -54,7 +59,8 @@ def reduce_jobs(
     """A job for each partition."""
     return [
         ReduceJob(
-            spec, round_, partition, weights, state, tuple(each.gradients[partition] for each in shards), outer_step
+            *(spec, round_, partition, weights, state, tuple(each.gradients[partition] for each in shards), outer_step),
+            change=checkpoint.changes[partition] if checkpoint.changes else None,
         )
         for partition, (weights, state) in enumerate(zip(checkpoint.weights, checkpoint.outer_states, strict=True))
     ]
@@ -63,17 +69,26 @@ def reduce_jobs(
 def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
     """It stays on the CPU, and holds only a few gradients at a time."""
     spec, partition, number = job.spec, job.partition, job.round.number
-    parameter = spec.parameter([job.weights, *job.gradients])
-    parameter.aggregate_gradient_partition(partition, number - job.outer_step.staleness, senders=len(job.gradients))
-    before, mean = parameter.weight_partition(partition), parameter.aggregated(partition)
+    parameter = spec.parameter(job.gradients)
+    with (
+        meanwhile(lambda: weight_partition(spec, partition, job.weights, job.change)) as fetched,
+        meanwhile(lambda: spec.read_state(job.outer_state)) as outer_state,
+    ):
+        parameter.aggregate_gradient_partition(partition, number - job.outer_step.staleness, senders=len(job.gradients))
+    before, mean = fetched.result(), parameter.aggregated(partition)
     if job.stale and mean.is_buffer.any():
         mean = mean.with_buffers_rebased(spec.parameter([job.stale]).weight_partition(partition), before)
-    weights, state = job.outer_step.apply(before, spec.read_state(job.outer_state), mean)
+    weights, state, change = job.outer_step.apply(before, outer_state.result(), mean)
     require_finite(weights, before, spec.config, str(job.round))
-    return ReduceResult(
-        parameter.send_weight_partition(partition, weights, number),
-        write_block(spec.blocks, block_label(number, "outer", partition), state) if state else None,
-    )
+
+    def write(role: str, tensors: Mapping[str, Tensor]) -> Block | None:
+        return write_block(spec.blocks, block_label(number, role, partition), tensors) if tensors else None
+
+    with meanwhile(lambda: (write("outer", state), write("change", change))) as others:
+        block = parameter.send_weight_partition(partition, weights, number)
+    hold_partition(spec, partition, block, weights)
+    outer, changed = others.result()
+    return ReduceResult(block, outer, changed and Change(base=job.weights, block=changed))
 
 
 def average_states(job: StatesJob, device: torch.device) -> Block:
@@ -85,13 +100,10 @@ def checkpoint_after(
     before: Checkpoint, shards: Sequence[ShardResult], partitions: Sequence[ReduceResult]
 ) -> Checkpoint:
     """A replica that sat the round out keeps its state."""
-    optimizers, privates = list(before.replica_states), list(before.private_states)
-    for shard in shards:
-        optimizers[shard.replica], privates[shard.replica] = shard.optimizer_state, shard.private_state
-    return Checkpoint(
-        weights=tuple(partition.weights for partition in partitions),
-        outer_states=tuple(partition.outer_state for partition in partitions),
-        replica_states=tuple(optimizers),
-        private_states=tuple(privates),
-        module_state=min(shards, key=lambda shard: shard.replica).module_state,
-    )
+    changes = {
+        "weights": tuple(partition.weights for partition in partitions),
+        "outer_states": tuple(partition.outer_state for partition in partitions),
+        "changes": tuple(partition.change for partition in partitions if partition.change),
+        "module_state": min(shards, key=lambda shard: shard.replica).module_state,
+    }
+    return before.with_states({shard.replica: shard.state for shard in shards}).model_copy(update=changes)

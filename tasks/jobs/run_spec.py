@@ -93,7 +93,13 @@ class RunSpec(ABC):
         """The run's flat vector, as far as these blocks hold it."""
         parallel = self.config.parallel
         return AllReduceParameter(
-            "model", parallel.partitions, self.size, self.blocks, compression=parallel.compression, blocks=blocks
+            "model",
+            parallel.partitions,
+            self.size,
+            self.blocks,
+            blocks=blocks,
+            compression=parallel.compression,
+            topk_share=parallel.topk_share,
         )
 
     def read_weights(self, partitions: Sequence[Block]) -> Tensor:

@@ -1,45 +1,46 @@
 """Train one replica on one shard."""
 
-import math
-import os
-import socket
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch
-from torch import Tensor
 
 from shardfit.core.overlap import meanwhile
 from shardfit.learning.batching.planning import Round, Shard
-from shardfit.learning.runtime.devices import describe_environment
-from shardfit.learning.runtime.generators import seed_generators
-from shardfit.learning.sync.partitions import flatten, load_flat, movement
-from shardfit.learning.training.replica import Replica, StepRecord
-from shardfit.storage.fs.blocks import Block, block_label, digest, write_block
-from shardfit.storage.runs.receipts import Receipt, find_receipt, write_receipt
-from shardfit.storage.runs.run_log import Checkpoint
-from shardfit.tasks.jobs.divergence import diverged
+from shardfit.storage.fs.blocks import Block, block_label, digest
+from shardfit.storage.runs.receipts import ShardReceipt, find_receipt, write_receipt
+from shardfit.storage.runs.run_log import Checkpoint, PastRound, StateAddress
+from shardfit.tasks.jobs.local_steps import Report, step_through
+from shardfit.tasks.jobs.replica_state import StateKeeper
 from shardfit.tasks.jobs.run_spec import RunSpec
+from shardfit.tasks.jobs.weights import global_weights
 
-# A shard gives up once it is this share of its allowance behind, and never before the least seconds.
-_MOST_LAG = 0.25
-_LEAST_SECONDS = 0.5
 _REPORTED = {"loss_sum", "targets", "began", "seconds", "worker", "environment"}
+
+
+class Saving(Enum):
+    """Which of its states a shard writes to the store."""
+
+    NEITHER = auto()
+    # The one that it starts from, while it trains.
+    FIRST = auto()
+    LAST = auto()
 
 
 @dataclass(frozen=True)
 class ShardJob:
-    """With an `allowance` in seconds, the shard is dropped as soon as it clearly cannot keep to that."""
+    """With an `allowance` in seconds, the shard is dropped as soon as it clearly cannot keep to that.
+
+    Of the `checkpoint`, it has only what all replicas share.
+    """
 
     spec: RunSpec
     round: Round
     shard: Shard
     replica: int
-    weights: tuple[Block, ...]
-    optimizer_state: Block | None
-    private_state: Block | None
-    module_state: Block | None = None
+    checkpoint: Checkpoint
+    state: StateAddress
+    saving: Saving = Saving.LAST
     allowance: float | None = None
 
     def __str__(self) -> str:
@@ -48,39 +49,23 @@ class ShardJob:
     @property
     def receipt_name(self) -> str:
         """Within a run, the same place and the same starting blocks give the same result."""
-        blocks = [block and block.sha256 for block in (*self.weights, self.optimizer_state, self.private_state)]
-        blocks += [self.module_state.sha256] if self.module_state else []
-        inputs = digest([self.round.epoch, self.round.span, self.shard.number, blocks])
+        blocks = [block and block.sha256 for block in (*self.checkpoint.weights, self.checkpoint.module_state)]
+        inputs = digest([self.round.epoch, self.round.span, self.shard.number, blocks, self.state.model_dump()])
         return f"{block_label(self.round.number, 'receipt', self.replica)}-{inputs}.json"
-
-
-@dataclass(frozen=True)
-class Report:
-    """What training on a shard came to. Its steps `began` at a Unix time, and took `seconds` on `worker`."""
-
-    shard: Shard
-    loss_sum: float
-    targets: int
-    records: list[StepRecord]
-    began: float
-    seconds: float
-    worker: str
-    environment: str
 
 
 @dataclass(frozen=True)
 class ShardResult:
     replica: int
     gradients: tuple[Block, ...]
-    optimizer_state: Block
-    private_state: Block | None
+    state: StateAddress
     report: Report
     module_state: Block | None = None
 
 
 def shard_job(spec: RunSpec, round_: Round, shard: Shard, replica: int, checkpoint: Checkpoint) -> ShardJob:
-    states = checkpoint.replica_states[replica], checkpoint.private_states[replica]
-    return ShardJob(spec, round_, shard, replica, checkpoint.weights, *states, checkpoint.module_state)
+    shared = checkpoint.model_copy(update={"replica_states": (), "private_states": (), "replays": ()})
+    return ShardJob(spec, round_, shard, replica, shared, checkpoint.state_of(replica))
 
 
 def shard_jobs(spec: RunSpec, round_: Round, checkpoint: Checkpoint) -> list[ShardJob]:
@@ -95,61 +80,42 @@ def shard_jobs(spec: RunSpec, round_: Round, checkpoint: Checkpoint) -> list[Sha
 def train_shard(job: ShardJob, device: torch.device) -> ShardResult | None:
     """Returns None if the shard ran late and gave up. A traced shard is always trained, since its steps are wanted."""
     blocks = job.spec.blocks
-    if not job.spec.traced and (found := find_receipt(blocks, job.receipt_name)):
+    if not job.spec.traced and (found := find_receipt(blocks, job.receipt_name, ShardReceipt)):
         report = Report(job.shard, records=[], **found.model_dump(include=_REPORTED))
-        return ShardResult(
-            job.replica, found.gradients, found.optimizer_state, found.private_state, report, found.module_state
-        )
+        return ShardResult(job.replica, found.gradients, found.state, report, found.module_state)
     if result := _train(job, device):
         facts = {name: getattr(result.report, name) for name in _REPORTED}
-        states = {name: getattr(result, name) for name in ("optimizer_state", "private_state", "module_state")}
-        write_receipt(blocks, job.receipt_name, Receipt(gradients=result.gradients, **states, **facts))
+        outputs = {name: getattr(result, name) for name in ("gradients", "state", "module_state")}
+        write_receipt(blocks, job.receipt_name, ShardReceipt(**outputs, **facts))
     return result
 
 
 def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
-    spec, parallel, number = job.spec, job.spec.config.parallel, job.round.number
-    parameter = spec.parameter(job.weights)
-    fetching, network = parameter.get_weights(), spec.network_on(device, job.module_state)
-    state, private = spec.read_state(job.optimizer_state), spec.read_state(job.private_state)
-    weights = fetching.result()
-    load_flat(network, private.get("weights", weights))
-    updater = spec.updater(network, state, job.round)
-    if parallel.mode.keeps_own_weights:
-        updater.pull_towards(weights, parallel.elastic_pull)
-    replica = spec.replica(network, job.round, job.shard, device)
-    seed_generators(job.shard.seed, device)
-    started = time.perf_counter()
-    if not replica.train_alone(updater, job.round.epochs_done, _lateness(started, job.allowance)):
-        return None
-    report = report_on(spec, job.round, job.shard, replica, started)
-    gradient = movement(weights, network, replica.counts(), replica.targets)
-    kept: dict[str, Tensor] = {"weights": flatten(network)} if parallel.mode.keeps_own_weights else {}
-    if parallel.feeds_errors_back:
-        gradient, kept["residual"] = gradient.with_feedback(private.get("residual"), parallel.compression)
-    label, state = block_label(number, "optimizer", job.replica), updater.state()
-    with meanwhile(lambda: write_block(spec.blocks, label, state)) as written_state:
-        gradients = parameter.put_gradients(gradient, job.replica, number)
-        private_state = write_block(spec.blocks, block_label(number, "private", job.replica), kept) if kept else None
+    spec, number, keeper = job.spec, job.round.number, StateKeeper(job.spec, job.round.number, job.replica)
+    found = keeper.on_this_worker(job.state)
+    # A replica that has moved may move again, and should not be replayed each time.
+    first, saving = (found, job.saving) if found else (keeper.recover(job.state, device), Saving.LAST)
+    with meanwhile(lambda: global_weights(spec, job.checkpoint)) as weights:
+        network = spec.network_on(device, job.checkpoint.module_state)
+    with meanwhile(lambda: keeper.write_for(job.state, first) if saving is Saving.FIRST else job.state) as stored:
+        trained = step_through(spec, job.round, job.shard, network, weights.result(), first, device, job.allowance)
+        if trained is None:
+            return None
+        gradients = spec.parameter(()).put_gradients(trained.gradient, job.replica, number)
         module_state = spec.write_changed_state(network, number, job.replica)
-    return ShardResult(job.replica, gradients, written_state.result(), private_state, report, module_state)
+    state = stored.result().after(_past_round(job, gradients))
+    if saving is Saving.LAST or not keeper.keep(state, trained.state):
+        keeper.keep(state := keeper.write(trained.state), trained.state)
+    return ShardResult(job.replica, gradients, state, trained.report, module_state)
 
 
-def report_on(spec: RunSpec, round_: Round, shard: Shard, replica: Replica, started: float) -> Report:
-    loss_sum = replica.loss_sum.item()
-    if not math.isfinite(loss_sum):
-        raise diverged(spec.config, f"{round_}, shard {shard.number}", "the loss is")
-    seconds, worker = time.perf_counter() - started, f"{socket.gethostname()}:{os.getpid()}"
-    environment = describe_environment(replica.loss_sum.device)
-    return Report(
-        shard, loss_sum, replica.targets, replica.records, time.time() - seconds, seconds, worker, environment
+def _past_round(job: ShardJob, gradients: tuple[Block, ...]) -> PastRound:
+    return PastRound(
+        round=job.round.number,
+        epoch=job.round.epoch,
+        index=(job.shard.number - 1) // job.spec.config.parallel.replicas,
+        span=job.round.span,
+        weights=job.checkpoint.weights,
+        module_state=job.checkpoint.module_state,
+        marks={job.replica: digest([block.sha256 for block in gradients])},
     )
-
-
-def _lateness(started: float, allowance: float | None) -> Callable[[float], bool]:
-    def is_late(progress: float) -> bool:
-        if allowance is None:
-            return False
-        return time.perf_counter() - started > max(allowance * min(progress + _MOST_LAG, 1), _LEAST_SECONDS)
-
-    return is_late

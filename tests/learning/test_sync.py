@@ -14,7 +14,7 @@ AVERAGE, DILOCO = ParallelConfig(sync="average"), ParallelConfig(sync="diloco", 
 
 
 def fold(weights, state, gradients, config):
-    return OuterStep(config).apply(weights, state, weighted_mean(gradients))
+    return OuterStep(config).apply(weights, state, weighted_mean(gradients))[:2]
 
 
 def gradient(values, examples):

@@ -20,7 +20,7 @@ from samples import log_entries, restless_job, said, shapes_job, write_config
 from servers import Processes, eventually, free_port, has_ended, kill_all_of
 
 import shardfit
-from shardfit.flows import train as flow_module
+from shardfit.flows.training import local_rounds
 from shardfit.tasks.dask import inspection, worker_pool
 from shardfit.tasks.dask.keys import temporary_keys
 from shardfit.tasks.engines import open_engine
@@ -137,7 +137,7 @@ def test_prefect_dask_with_persisted_results_and_a_module_that_holds_a_lock(
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 
-    monkeypatch.setattr(flow_module, "train_step", Step("train", dies_once))
+    monkeypatch.setattr(local_rounds, "train_step", Step("train", dies_once))
     own = shardfit.train.with_options(task_runner=DaskTaskRunner(address=cluster.scheduler_address))
     with temporary_settings({PREFECT_RESULTS_PERSIST_BY_DEFAULT: True}):
         result = own(job | {"compute": {"device": "cpu"}})

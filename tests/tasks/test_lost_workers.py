@@ -17,8 +17,8 @@ from servers import eventually, has_ended
 from trap import Trap
 
 import shardfit
-from shardfit.flows import train as flow_module
 from shardfit.flows.runtime.progress import listening
+from shardfit.flows.training import local_rounds
 from shardfit.storage.fs.store import Store
 from shardfit.tasks.dask.deadlines import Deadlines
 from shardfit.tasks.jobs.shard import train_shard
@@ -42,7 +42,7 @@ def workers(cluster):
 
 
 def train_with(monkeypatch, work):
-    monkeypatch.setattr(flow_module, "train_step", Step("train", work))
+    monkeypatch.setattr(local_rounds, "train_step", Step("train", work))
 
 
 @pytest.mark.thorough

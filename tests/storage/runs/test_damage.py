@@ -13,7 +13,7 @@ from samples import Project, interrupted_after_round, log_entries, restless_job,
 from torch import nn
 
 import shardfit
-from shardfit.flows import train as flow_module
+from shardfit.flows.training import local_rounds
 from shardfit.storage.datasets import prepared
 from shardfit.tasks.jobs.reduce import reduce_partition
 from shardfit.tasks.steps import Step
@@ -90,7 +90,7 @@ def test_a_gradient_that_is_damaged_in_flight(train, runs, store, monkeypatch, t
             spoilt.append(job.gradients[0].name)
         return reduce_partition(job, device)
 
-    monkeypatch.setattr(flow_module, "reduce_step", Step("reduce", spoiling))
+    monkeypatch.setattr(local_rounds, "reduce_step", Step("reduce", spoiling))
     if times == 1:
         assert train(runs[0], f"store={store}").weights_sha256 == runs[1].weights_sha256
         assert spoilt[0] in said(train) and not log_entries(store, "rewind")

@@ -1,0 +1,86 @@
+"""A run's epochs. A round is committed, and an epoch scored, while the next round trains."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from shardfit.configs.sync_modes import Dispatch
+from shardfit.flows.training.allreduce import train_allreduce_round
+from shardfit.flows.training.asynchronous import AsyncEpochs
+from shardfit.flows.training.local_rounds import LocalRounds
+from shardfit.flows.training.rounds import FinishedRound, rounds_left
+from shardfit.flows.training.stages import begin_run, begin_scoring, save_best
+from shardfit.storage.runs.run import Run
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.jobs.run_spec import RunSpec
+
+
+def train_epochs(
+    engine: Engine, spec: RunSpec, run: Run, on_epoch: Callable[[Run], None], *, may_be_stopped: bool = False
+) -> None:
+    """If `on_epoch` may stop the run, no round starts before it has seen the epoch before."""
+    spec = begin_run(engine, spec, run)
+    try:
+        _Epochs(engine, spec, run, on_epoch).train(may_be_stopped)
+    finally:
+        engine.release(spec.blocks)
+    save_best(engine, spec, run)
+
+
+class _Epochs:
+    """The log keeps its order, and no round is trained that the run could turn out not to need."""
+
+    def __init__(self, engine: Engine, spec: RunSpec, run: Run, on_epoch: Callable[[Run], None]) -> None:
+        self._engine, self._spec, self._run, self._on_epoch = engine, spec, run, on_epoch
+        self._uncommitted: FinishedRound | None = None
+        self._unscored: tuple[int, float] | None = None
+        self._scoring: Callable[[], None] | None = None
+        dispatch = spec.config.parallel.mode.dispatch
+        self._train_epoch = AsyncEpochs(engine, spec, run) if dispatch is Dispatch.ON_ARRIVAL else self._train_rounds
+        by_step = dispatch is Dispatch.EACH_STEP
+        self._train_round = (
+            partial(train_allreduce_round, engine, spec, run) if by_step else LocalRounds(engine, spec, run)
+        )
+        # Settings that depend on timing read it from the last commit, and so does async.
+        needs_commits = spec.config.depends_on_timing or spec.config.parallel.replay or dispatch is Dispatch.ON_ARRIVAL
+        self._may_run_ahead = engine.works_apart and not needs_commits
+
+    def train(self, may_be_stopped: bool) -> None:
+        run, epoch = self._run, self._run.verdict.epochs
+        while not run.verdict.finished:
+            epoch += 1
+            # After a resume, the epoch's clock goes on from its committed rounds.
+            started = time.perf_counter() - sum(manifest.seconds for manifest in run.manifests_of(epoch))
+            self._train_epoch(epoch)
+            self._unscored = epoch, time.perf_counter() - started
+            if may_be_stopped or run.may_end_with_next_epoch or not self._may_run_ahead:
+                self._commit()
+                self._end_epoch()
+
+    def _train_rounds(self, epoch: int) -> None:
+        for round_ in rounds_left(self._spec, self._run, epoch):
+            before = self._uncommitted.manifest.checkpoint if self._uncommitted else self._run.checkpoint
+            finished = self._train_round(round_, before, self._meanwhile)
+            self._end_epoch()
+            self._uncommitted = finished
+            if not self._may_run_ahead:
+                self._commit()
+
+    def _meanwhile(self) -> None:
+        self._commit()
+        # Unless a worker is spare, the scores are made in the gaps at the end of the round.
+        if self._scoring and len(self._engine.workers()) > self._spec.config.parallel.replicas:
+            self._end_epoch()
+
+    def _commit(self) -> None:
+        if finished := self._uncommitted:
+            self._uncommitted = None
+            finished.commit(self._spec, self._run)
+        if self._unscored:
+            self._scoring, self._unscored = begin_scoring(self._engine, self._spec, self._run, *self._unscored), None
+
+    def _end_epoch(self) -> None:
+        if scoring := self._scoring:
+            self._scoring = None
+            scoring()
+            self._on_epoch(self._run)

@@ -1,0 +1,62 @@
+"""A round in which each replica steps on its own: fan out, and reduce."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from shardfit.flows.training.placement import Placement
+from shardfit.flows.training.rounds import FinishedRound, finished_round, rows_in
+from shardfit.flows.training.stragglers import train_punctual_shards
+from shardfit.learning.batching.planning import Round
+from shardfit.learning.sync.outer_step import OuterStep
+from shardfit.storage.runs.run import Run
+from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.storage.runs.traffic import ROUNDS_BETWEEN_STATES, writes_every_state
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.jobs.reduce import StatesJob, checkpoint_after, reduce_jobs
+from shardfit.tasks.jobs.run_spec import RunSpec
+from shardfit.tasks.jobs.shard import Saving, ShardJob, ShardResult, shard_jobs
+from shardfit.tasks.steps import reduce_step, states_step, train_step
+
+# A replay reaches back into an earlier epoch only if it takes less than this, or than starting PyTorch would.
+_BRIEF_SECONDS = 3.0
+
+
+class LocalRounds:
+    def __init__(self, engine: Engine, spec: RunSpec, run: Run) -> None:
+        self._engine, self._spec, self._run, self._placement = engine, spec, run, Placement(engine)
+        # The time that the busiest worker spent in the steps of the last round.
+        self._seconds = 0.0
+
+    def __call__(self, round_: Round, before: Checkpoint, meanwhile: Callable[[], None]) -> FinishedRound:
+        engine, spec, parallel, started = self._engine, self._spec, self._spec.config.parallel, time.perf_counter()
+        shards = self._train(shard_jobs(spec, round_, before), meanwhile)
+        outer_step = OuterStep(parallel, is_first=not self._run.rounds_done)
+        partitions = reduce_step.fan_out(engine, reduce_jobs(spec, round_, before, shards, outer_step))
+        checkpoint, reports = checkpoint_after(before, shards, partitions), [shard.report for shard in shards]
+        if parallel.average_optimizer_state:
+            states = tuple((shard.state.optimizer, shard.report.targets) for shard in shards)
+            mean = states_step(engine, StatesJob(spec, round_, states))
+            checkpoint = checkpoint.model_copy(update={"replica_states": (mean,) * parallel.replicas})
+        dropped = rows_in(round_.shards) - rows_in(report.shard for report in reports)
+        finished = finished_round(round_, checkpoint, reports, started, dropped=dropped)
+        self._seconds = finished.manifest.stepping_seconds
+        return finished
+
+    def _train(self, jobs: list[ShardJob], meanwhile: Callable[[], None]) -> list[ShardResult]:
+        if self._spec.config.parallel.drop_stragglers:
+            return train_punctual_shards(self._engine, self._run, jobs)
+        places = self._placement.place(jobs)
+        jobs = [replace(job, saving=self._saving(job, place.stays)) for job, place in zip(jobs, places, strict=True)]
+        results = train_step.start(self._engine, jobs, [place.worker for place in places])
+        meanwhile()
+        shards = list(filter(None, results()))
+        self._placement.learn_from(shards)
+        return shards
+
+    def _saving(self, job: ShardJob, stays: bool) -> Saving:
+        if not (stays and self._engine.follows_wishes) or writes_every_state(self._spec.config.parallel):
+            return Saving.LAST
+        replays = job.state.replays
+        is_long = replays and replays[0].epoch < job.round.epoch and len(replays) * self._seconds > _BRIEF_SECONDS
+        return Saving.FIRST if is_long or len(replays) >= ROUNDS_BETWEEN_STATES else Saving.NEITHER

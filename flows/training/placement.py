@@ -1,0 +1,64 @@
+"""Which worker trains which replica. One stays where its state is, and writes that before it moves."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+from shardfit.tasks.dask.worker_pool import Worker
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.jobs.shard import ShardJob, ShardResult
+
+
+class Place(NamedTuple):
+    worker: Worker
+    # Whether the replica will be wanted there in the next round too.
+    stays: bool
+
+
+def fixed_places(engine: Engine, jobs: Sequence[ShardJob]) -> list[Worker | None]:
+    """Uneven shares only help if each lands on the device that it was meant for."""
+    if jobs[0].spec.config.parallel.work_load is None:
+        return [None] * len(jobs)
+    workers = engine.workers()
+    return [workers[job.replica % len(workers)] for job in jobs]
+
+
+class Placement:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._homes: dict[int, Worker] = {}
+        # How many times as long as the quickest each worker takes. It is rounded, so that noise moves no replica.
+        self._slowness: dict[Worker, int] = {}
+
+    def place(self, jobs: Sequence[ShardJob]) -> list[Place]:
+        wanted = list(filter(None, fixed_places(self._engine, jobs))) or self._balanced(jobs)
+        present, places = self._engine.workers(), []
+        for job, worker in zip(jobs, wanted, strict=True):
+            home = self._homes.get(job.replica)
+            self._homes[job.replica] = home if home and job.state.replays and home in present else worker
+            places.append(Place(self._homes[job.replica], self._homes[job.replica] == worker))
+        return places
+
+    def learn_from(self, shards: Sequence[ShardResult]) -> None:
+        seconds = defaultdict(list)
+        for shard in shards:
+            seconds[self._homes[shard.replica]].append(shard.report.seconds / sum(shard.report.shard.steps.values()))
+        paces = {worker: max(median(each), 1e-9) for worker, each in seconds.items()}
+        self._slowness = {worker: round(pace / min(paces.values())) for worker, pace in paces.items()}
+
+    def _balanced(self, jobs: Sequence[ShardJob]) -> list[Worker]:
+        homes = Counter(self._homes[job.replica] for job in jobs if job.replica in self._homes)
+        workers = self._engine.workers(jobs[0].spec.config.parallel.replicas, homes)
+        workers.sort(key=lambda each: -homes[each])
+        # Each gets one, or nothing would show that a slow worker is quick again.
+        room = Counter(workers[: len(jobs)])
+        while room.total() < len(jobs):
+            room[min(workers, key=lambda each: (room[each] + 1) * self._slowness.get(each, 1))] += 1
+        staying = {}
+        for job in jobs:
+            if (home := self._homes.get(job.replica)) and room[home]:
+                staying[job.replica] = home
+                room[home] -= 1
+        free = room.elements()
+        return [staying.get(job.replica) or next(free) for job in jobs]

@@ -1,0 +1,73 @@
+"""A replica's state between rounds: on its worker, in the store every few rounds, and else by replay."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardfit.storage.fs.blocks import block_label, write_block
+from shardfit.storage.runs.receipts import StateReceipt, find_receipt, write_receipt
+from shardfit.storage.runs.run_log import PastRound, StateAddress
+from shardfit.tasks.jobs import resident
+from shardfit.tasks.jobs.local_steps import ReplicaState, step_through
+from shardfit.tasks.jobs.run_spec import RunSpec
+
+
+@dataclass(frozen=True)
+class StateKeeper:
+    """For one replica, in the job of one round."""
+
+    spec: RunSpec
+    round: int
+    replica: int
+
+    def on_this_worker(self, address: StateAddress) -> ReplicaState | None:
+        if address == StateAddress():
+            return ReplicaState({}, {})
+        if (found := resident.find(self.spec.blocks, self._name, address.key(self.replica))) is None:
+            return None
+        parts: dict[str, dict[str, torch.Tensor]] = {part: {} for part in ReplicaState._fields}
+        for name, tensor in found.items():
+            part, _, rest = name.partition("/")
+            parts[part][rest] = tensor
+        return ReplicaState(**parts)
+
+    def keep(self, address: StateAddress, state: ReplicaState) -> bool:
+        """Whether this worker had room."""
+        tensors = {f"{part}/{name}": each for part, named in state._asdict().items() for name, each in named.items()}
+        return resident.keep(self.spec.blocks, self._name, address.key(self.replica), self.round, tensors)
+
+    def recover(self, address: StateAddress, device: torch.device) -> ReplicaState:
+        """Read the stored state, and train again the shards that it lacks."""
+        if address.replays and (found := find_receipt(self.spec.blocks, self._receipt_name(address), StateReceipt)):
+            address = found.state
+        state = ReplicaState(self.spec.read_state(address.optimizer), self.spec.read_state(address.private))
+        for past in address.replays:
+            state = self._replay(past, state, device)
+        return state
+
+    def write(self, state: ReplicaState) -> StateAddress:
+        blocks, (optimizer, private) = self.spec.blocks, state
+        return StateAddress(
+            optimizer=write_block(blocks, block_label(self.round, "optimizer", self.replica), optimizer),
+            private=write_block(blocks, block_label(self.round, "private", self.replica), private) if private else None,
+        )
+
+    def write_for(self, address: StateAddress, state: ReplicaState) -> StateAddress:
+        """Write the state that the round starts from. The receipt spares a retry the replay."""
+        written = self.write(state)
+        write_receipt(self.spec.blocks, self._receipt_name(address), StateReceipt(state=written))
+        return written
+
+    @property
+    def _name(self) -> str:
+        return f"replica {self.replica}"
+
+    def _receipt_name(self, address: StateAddress) -> str:
+        return f"{block_label(self.round, 'state-receipt', self.replica)}-{address.key(self.replica)}.json"
+
+    def _replay(self, past: PastRound, state: ReplicaState, device: torch.device) -> ReplicaState:
+        spec, round_ = self.spec, self.spec.plan(past.epoch).round_at(past.round, past.index, past.span)
+        network, weights = spec.network_on(device, past.module_state), spec.read_weights(past.weights)
+        trained = step_through(spec, round_, round_.shards[self.replica], network, weights, state, device)
+        assert trained is not None
+        return trained.state
