@@ -20,6 +20,7 @@ SECTIONS = {
     "other_conditions": ["text", "slow_link", "bf16", "cuda"],
     "growth": ["rows", "preparing", "large_model", "replicas"],
     "slowed_store": ["costs"],
+    "small_table": ["small_table"],
 }
 _RUN_ONCE = {"rows", "large_model", "replicas"}
 _APART = "SHARDFIT_BENCH_IS_APART"

@@ -108,9 +108,9 @@ def _checked_and_running(flow: str, config: Config, verbose: bool) -> Iterator[A
 def _running(name: str, resumes: str, verbose: bool) -> Iterator[Any]:
     """Yields the flow of that name."""
     with waiting("Starting"), importing_for_good():
-        from shardfit.flows.runtime.hosting import start_server_early
+        from shardfit.flows.runtime.hosting import settle_on_a_server
 
-        start_server_early()
+        settle_on_a_server()
         flow = getattr(import_module(f"shardfit.flows.{name}"), name)
         from prefect.exceptions import CancelledRun
 

@@ -11,6 +11,7 @@ from multiprocessing import get_context
 
 from shardfit.configs.schema import Config
 from shardfit.core.locations import is_local
+from shardfit.flows.runtime.local_server import may_need_a_server
 from shardfit.storage.datasets.identity import describe_model
 from shardfit.storage.datasets.parts import in_parts
 from shardfit.storage.datasets.prepared import Prepared, locate_prepared
@@ -59,14 +60,14 @@ def _job(config: Config, files: Mapping[str, TaskFiles]) -> PrepareJob | None:
         [url for task in config.tasks.values() for each in task.files().values() for url in each],
     )
     is_here = compute.engine == "dask" and not compute.address and all(map(is_local, [config.store, *urls]))
-    is_plain = len(files) == len(config.tasks) == 1 and not (config.credentials or os.environ.get("PREFECT_API_URL"))
+    is_plain = len(files) == len(config.tasks) == 1 and not config.credentials and may_need_a_server()
     if not (is_here and is_plain and sys.platform == "linux"):
         return None
     (own,) = files.values()
     job = PrepareJob(config, own, locate_prepared(config, own, describe_model(config)))
     # Workers share the parts of a large task.
     is_wanted = not job.prepared.exists() and len(in_parts(own.splits["train"])) < 2
-    return job if is_wanted and threading.active_count() == 1 else None
+    return job if is_wanted else None
 
 
 def _end_with_the_command(listening: int, holding: int) -> None:

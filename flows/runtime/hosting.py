@@ -1,11 +1,8 @@
 """Flows that bring their own Prefect server when none is configured."""
 
 import logging
-import socket
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from http import HTTPStatus
 from typing import Any, ParamSpec, TypeVar
 
@@ -18,27 +15,24 @@ from prefect.settings import PREFECT_API_URL, PREFECT_LOGGING_TO_API_ENABLED, te
 from shardfit.core.errors import InputError
 from shardfit.core.locations import redacted, redacted_within
 from shardfit.flows.runtime.cancelling import heeding_cancel
-from shardfit.flows.runtime.local_server import LocalServer, new_password
+from shardfit.flows.runtime.local_server import has_temporary_server, temporary_server
 from shardfit.flows.runtime.slots import outlive_lost_slots
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
 
 
-@cache
-def _temporary_server() -> LocalServer:
-    home = tempfile.mkdtemp(prefix="shardfit-prefect-")
-    return LocalServer(socket.create_server(("127.0.0.1", 0)), home, new_password())
-
-
 def server_is_temporary() -> bool:
-    return bool(_temporary_server.cache_info().currsize) and PREFECT_API_URL.value() == _temporary_server().api_url
+    return has_temporary_server() and PREFECT_API_URL.value() == temporary_server().api_url
 
 
-def start_server_early() -> None:
-    """Let the temporary server, if one is needed, boot while the caller imports the rest."""
+def settle_on_a_server() -> None:
+    """Let the temporary server boot while the caller imports the rest, or stop one that turns out needless."""
     if not PREFECT_API_URL.value():
-        _temporary_server()
+        temporary_server()
+    elif has_temporary_server():
+        temporary_server().stop()
+        temporary_server.cache_clear()
 
 
 @contextmanager
@@ -48,7 +42,7 @@ def _prefect_api() -> Iterator[None]:
         yield
     else:
         # It has no UI and no later reader, so logs and events would only take CPU from training.
-        settings = _temporary_server().client_settings | {PREFECT_LOGGING_TO_API_ENABLED: "false"}
+        settings = temporary_server().client_settings | {PREFECT_LOGGING_TO_API_ENABLED: "false"}
         with temporary_settings(settings), _without_events():
             yield
 

@@ -7,10 +7,9 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import Future
+from functools import cache
 from subprocess import PIPE, Popen
 from typing import Any
-
-from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL
 
 from shardfit.core.errors import ShardfitError
 
@@ -31,6 +30,8 @@ class LocalServer:
         self._password = password
         self._url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         self._booted: Future[None] = Future()
+        self._process: Popen[bytes] | None = None
+        self._is_stopped = False
         threading.Thread(target=self._keep_running, daemon=True).start()
 
     @property
@@ -40,7 +41,15 @@ class LocalServer:
 
     @property
     def client_settings(self) -> dict[Any, str]:
+        # A command starts its server before it imports Prefect.
+        from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL
+
         return {PREFECT_API_URL: self.api_url, PREFECT_API_AUTH_STRING: self._password}
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
 
     def _keep_running(self) -> None:
         port = self._listener.fileno()
@@ -63,6 +72,9 @@ class LocalServer:
                     env=environment,
                     start_new_session=True,
                 ) as server:
+                    self._process = server
+                    if self._is_stopped:
+                        self.stop()
                     if server.stdout and server.stdout.readline() and not self._booted.done():
                         self._booted.set_result(None)
                     status = server.wait()
@@ -75,3 +87,18 @@ class LocalServer:
                         f"fix this:\n{log.read().decode(errors='replace')[-2000:]}"
                     )
                 )
+
+
+@cache
+def temporary_server() -> LocalServer:
+    home = tempfile.mkdtemp(prefix="shardfit-prefect-")
+    return LocalServer(socket.create_server(("127.0.0.1", 0)), home, new_password())
+
+
+def has_temporary_server() -> bool:
+    return bool(temporary_server.cache_info().currsize)
+
+
+def may_need_a_server() -> bool:
+    """In a command that has just begun. A profile may still name a server, which only Prefect's slow import tells."""
+    return "prefect" not in sys.modules and not os.environ.get("PREFECT_API_URL")

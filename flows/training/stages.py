@@ -30,6 +30,9 @@ from shardfit.tasks.steps import convert_step, evaluate_step, initialize_step, p
 def prepare_data(engine: Engine, jobs: Sequence[PrepareJob]) -> None:
     wanted = [job for job in jobs if is_under_way(job.prepared) or not _is_ready(job.prepared)]
     announce(Status("Preparing the data" if wanted else "Using the data that was prepared earlier"))
+    if wanted:
+        # They start while an early job ends.
+        engine.workers()
     left = [job for job in wanted if not was_prepared_early(job.prepared)]
     prepare_step.fan_out(engine, _with_converted_parts(engine, left))
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from shardfit.cli.commands.options import AsJson, ConfigFile, Settings, Verbose
+from shardfit.flows.runtime.local_server import may_need_a_server, temporary_server
 
 
 def train(
@@ -16,6 +17,8 @@ def train(
     verbose: Verbose = False,
 ) -> None:
     """Train a model, or resume its run."""
+    if may_need_a_server():
+        temporary_server()
     from shardfit.cli.launch import launch_training
 
     launch_training(config, settings or [], as_json=as_json, verbose=verbose)
