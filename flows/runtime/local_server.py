@@ -62,7 +62,7 @@ class LocalServer:
         with tempfile.TemporaryFile() as log:
             status = -1
             while status < 0:
-                # In a session of its own, it misses the Ctrl-C that the flow still needs it to record.
+                # In a process group of its own, it misses the Ctrl-C that the flow still needs it to record.
                 with Popen(
                     command,
                     stdin=PIPE,
@@ -70,7 +70,7 @@ class LocalServer:
                     stderr=log,
                     pass_fds=[port],
                     env=environment,
-                    start_new_session=True,
+                    process_group=0,
                 ) as server:
                     self._process = server
                     if self._is_stopped:

@@ -56,7 +56,7 @@ def round_traffic(parallel: ParallelConfig, weight_bytes: int, state_bytes: int,
         residual = parallel.partitions, weight_bytes / 2
         reduce += _written(*change) + _read(*change) * (workers - 1) + _read(*residual) + _written(*residual)
     else:
-        shard, reduce = shard + _read(*weights), reduce + _read(*weights)
+        reduce += _read(*weights) * (1 if parallel.mode.dispatch is Dispatch.ON_ARRIVAL else workers)
     has_private = parallel.mode.keeps_own_weights or parallel.feeds_errors_back
     saving = _written(*state) + _written(1, weight_bytes) * has_private
     shard += saving if writes_every_state(parallel) else (saving + receipt) * (1 / ROUNDS_BETWEEN_STATES)

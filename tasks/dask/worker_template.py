@@ -20,8 +20,8 @@ _DASKS_DEFAULTS = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONHASHSEED": "6640",
 }
-# pytest and PyTorch set these as they go.
-_OF_NO_EFFECT = {"PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR"}
+# Dask, pytest and PyTorch set these as they go.
+_OF_NO_EFFECT = {"__DASK_PARENT_PID", "PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR"}
 
 
 class _Template:

@@ -86,7 +86,9 @@ def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
 
     with meanwhile(lambda: (write("outer", state), write("change", change))) as others:
         block = parameter.send_weight_partition(partition, weights, number)
-    hold_partition(spec, partition, block, weights)
+    # Otherwise they are read back, so that damage shows while the round before is still kept.
+    if change:
+        hold_partition(spec, partition, block, weights)
     outer, changed = others.result()
     return ReduceResult(block, outer, changed and Change(base=job.weights, block=changed))
 

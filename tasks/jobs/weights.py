@@ -1,4 +1,4 @@
-"""The global weights on a worker. With topk, one that holds the last round's reads only what has changed."""
+"""The global weights on a worker, which reads them once for all its jobs, and with topk only what has changed."""
 
 from contextlib import suppress
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardfit.core.errors import DamageError
-from shardfit.core.overlap import MOST_REQUESTS, overlapped
+from shardfit.core.overlap import overlapped, requests_at_once
 from shardfit.learning.sync.outer_step import after_change
 from shardfit.storage.fs.blocks import Block, block_for, pack_tensors, round_of
 from shardfit.storage.runs.run_log import Change, Checkpoint
@@ -15,14 +15,18 @@ from shardfit.tasks.jobs.run_spec import RunSpec
 
 
 def global_weights(spec: RunSpec, checkpoint: Checkpoint) -> Tensor:
-    if not spec.config.parallel.is_sparse:
-        return spec.read_weights(checkpoint.weights)
+    """It may be shared with later calls, so it must not be changed."""
 
     def read(partition: int) -> Tensor:
         change = checkpoint.changes[partition] if checkpoint.changes else None
         return weight_partition(spec, partition, checkpoint.weights[partition], change)
 
-    return torch.cat(list(overlapped(read, range(len(checkpoint.weights)), MOST_REQUESTS)))
+    count = len(checkpoint.weights)
+    return (
+        torch.cat(list(overlapped(read, range(count), requests_at_once(4 * spec.size / count))))
+        if count > 1
+        else read(0)
+    )
 
 
 def weight_partition(spec: RunSpec, partition: int, block: Block, change: Change | None) -> Tensor:
@@ -40,14 +44,13 @@ def weight_partition(spec: RunSpec, partition: int, block: Block, change: Change
 
 
 def hold_partition(spec: RunSpec, partition: int, block: Block, weights: Tensor) -> None:
-    if spec.config.parallel.is_sparse:
-        resident.keep(spec.blocks, _name(partition, block), block.sha256, round_of(block), {"weights": weights})
+    resident.keep(spec.blocks, _name(spec, partition, block), block.sha256, round_of(block), {"weights": weights})
 
 
 def _held(spec: RunSpec, partition: int, block: Block) -> Tensor | None:
-    return (resident.find(spec.blocks, _name(partition, block), block.sha256) or {}).get("weights")
+    return (resident.find(spec.blocks, _name(spec, partition, block), block.sha256) or {}).get("weights")
 
 
-def _name(partition: int, block: Block) -> str:
-    """Two rounds are held, since the dev rows may be scored after the next reduce."""
-    return f"weights {partition} {round_of(block) % 2}"
+def _name(spec: RunSpec, partition: int, block: Block) -> str:
+    """topk holds two rounds, since the dev rows may be scored after the next reduce."""
+    return f"weights {partition} {round_of(block) % 2 if spec.config.parallel.is_sparse else 0}"

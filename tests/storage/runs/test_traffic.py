@@ -22,11 +22,12 @@ from shardfit.storage.fs.store import Store
         ({"sync": "diloco", "partitions": 3, "compression": "int8", "error_feedback": True}, {"name": "sgd"}),
         ({"sync": "elastic", "average_optimizer_state": True, "compression": "bf16"}, {"name": "rmsprop"}),
         ({"sync": "async", "max_staleness": 0}, {"name": "sgd", "momentum": 0}),
+        ({"compression": "topk", "partitions": 2}, {"name": "adam"}),
         ({"sync": "allreduce", "partitions": 2}, {"name": "adadelta"}),
     ],
 )
 def test_plan_tells_what_a_round_asks_of_the_store(train, tmp_path, monkeypatch, parallel, optimizer):
-    job = shapes_job(tmp_path, rows=200) | {"parallel": {"replicas": 3, "shards_per_epoch": 15} | parallel}
+    job = shapes_job(tmp_path, rows=200) | {"parallel": {"replicas": 3, "shards_per_epoch": 48} | parallel}
     job |= {"model": {"hidden": [400, 400]}, "training": {"max_epochs": 1, "optimizer": optimizer}}
     rounds, ask, read, put, lock = [Counter()], Store._ask, Store.read, Store._put, threading.Lock()
 
@@ -52,7 +53,8 @@ def test_plan_tells_what_a_round_asks_of_the_store(train, tmp_path, monkeypatch,
     for name, spy in {"_ask": asking, "read": reading, "_put": writing}.items():
         monkeypatch.setattr(Store, name, spy)
     train(job)
-    counted, planned = rounds[-2], shardfit.TaskManager(job, ["compute={workers: 1}"]).round_traffic()
+    counted = {name: sum(each[name] for each in rounds[-5:-1]) / 4 for name in sum(rounds, Counter())}
+    planned = shardfit.TaskManager(job, ["compute={workers: 1}"]).round_traffic()
     assert [counted[name] for name in ("reads", "writes", "requests")] == [
         planned.reads,
         planned.writes,
