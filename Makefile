@@ -15,8 +15,8 @@ demo: $(VENV)/runtime
 test: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-# FAULTS=13 is one of each kind. CHAOS takes further options, such as --seed 1.
-FAULTS ?= 104
+# FAULTS=15 is one of each kind. CHAOS takes further options, such as --seed 1.
+FAULTS ?= 120
 faults: $(VENV)/installed
 	PYTHONPATH=tests/support $(BIN)/python -m chaos --faults $(FAULTS) $(CHAOS)
 

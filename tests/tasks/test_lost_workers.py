@@ -1,6 +1,7 @@
 """Workers that die, stop, hang and run out of things."""
 
 import errno
+import json
 import os
 import resource
 import signal
@@ -20,6 +21,7 @@ import shardfit
 from shardfit.flows.runtime.progress import listening
 from shardfit.flows.training import local_rounds
 from shardfit.storage.fs.store import Store
+from shardfit.storage.runs.traffic import ROUNDS_BETWEEN_STATES
 from shardfit.tasks.dask.deadlines import Deadlines
 from shardfit.tasks.jobs.shard import train_shard
 from shardfit.tasks.steps import Step
@@ -46,7 +48,7 @@ def train_with(monkeypatch, work):
 
 
 @pytest.mark.thorough
-def test_one_of_four_workers_killed_four_times_loses_only_its_own_shard(train, clean, trap, tmp_path):
+def test_one_of_four_workers_killed_four_times_loses_only_its_own_shards(train, clean, trap, tmp_path):
     running, _ = trap.catch(train, restless_job(tmp_path, trap), "compute={workers: 4, device: cpu}")
     for kills in range(1, 5):
         victim = trap.caught()
@@ -57,7 +59,7 @@ def test_one_of_four_workers_killed_four_times_loses_only_its_own_shard(train, c
     weights_sha256, steps, _ = clean
     assert running.result(180).weights_sha256 == weights_sha256
     assert said(train).count("died or left") == said(train).count("killed by SIGKILL") == 4
-    assert steps + 4 <= trap.steps <= steps + 4 * clean[2]
+    assert steps + 4 <= trap.steps <= steps + 4 * (1 + ROUNDS_BETWEEN_STATES) * clean[2]
 
 
 def test_a_result_that_is_cut_off_on_its_way_is_asked_for_again(train, clean, workers, trap, tmp_path, monkeypatch):
@@ -82,14 +84,16 @@ def test_a_shard_whose_worker_dies_before_it_answers_counts_once_and_is_not_trai
         result = train_shard(job, device)
         if (job.round.number, job.replica) == (4, 1) and not witness.exists():
             witness.write_text(str(os.getpid()))
+            (tmp_path / "began").write_text(repr(result.report.began))
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 
     train_with(monkeypatch, dies_once)
-    result = train(restless_job(tmp_path, trap), on(workers))
+    result = train(job := restless_job(tmp_path, trap), on(workers))
     assert has_ended(int(witness.read_text())) and "left epoch 2, round 4, shard 5 undone" in said(train)
     assert "It was killed by SIGKILL" in said(train)
-    assert (result.weights_sha256, trap.steps) == clean[:2]
+    assert result.weights_sha256 == clean[0]
+    assert log_entries(job["store"], "round")[3]["stints"][1]["began"] == float((tmp_path / "began").read_text())
 
 
 @pytest.mark.parametrize(
@@ -124,7 +128,9 @@ def test_a_shard_that_always_dies_fails_by_name_and_the_finished_ones_are_kept(
     assert "It exited with status 7" in said(train)
     assert "killed by SIGSEGV" in str(end.value) and "memory" not in str(end.value)
     assert len(list(tmp_path.glob("death-*"))) == 2
-    assert (train(job).weights_sha256, trap.steps) == clean[:2]
+    began = [json.loads(path.read_text())["began"] for path in Path(job["store"]).glob("**/00000002-receipt-*.json")]
+    assert train(job).weights_sha256 == clean[0]
+    assert len(set(began) & {each["began"] for each in log_entries(job["store"], "round")[1]["stints"]}) == 2
 
 
 @pytest.mark.thorough
@@ -195,5 +201,7 @@ def test_neither_the_flow_nor_dask_nor_the_store_keeps_what_passes_through(train
         result = train(job, on(workers), "model.hidden=[400, 400]", "parallel.shards_per_epoch=16")
     model = Path(result.model, "weights.safetensors").stat().st_size
     assert len(log_entries(job["store"], "round")) == 16 and max(seen) < model / 10
-    # Three checkpoints, each of the weights and two moments for two replicas.
-    assert max(stored for stored, _ in sizes) < 3 * 5 * model * 1.05 and max(tasks for _, tasks in sizes) <= 4
+    # Three generations of two moments for two replicas, the weights of eleven rounds, and the open round's gradients.
+    assert (
+        max(stored for stored, _ in sizes) < (3 * 4 + 11 + 2) * model * 1.05 and max(tasks for _, tasks in sizes) <= 4
+    )

@@ -92,7 +92,7 @@ def test_a_damaged_state_that_shows_late_does_not_cost_the_whole_run(train, clea
     victim = max(Path(job["store"]).glob("*/runs/*/blocks/*-optimizer-*"))
     victim.write_bytes(flipped(victim.read_bytes()))
     assert train(job).weights_sha256 == clean[0]
-    assert victim.name in said(train) and "from round 7, the last good one" in said(train)
+    assert victim.name in said(train) and "from round 8, the last good one" in said(train)
 
 
 @pytest.mark.parametrize(("role", "replayed"), [("optimizer", 4), ("gradient", 0)], ids=["during", "after"])

@@ -25,6 +25,7 @@ MODES = [
     {"sync": "allreduce"},
     {"sync": "average", "compression": "int8", "error_feedback": True},
     {"sync": "elastic"},
+    {"sync": "average", "compression": "topk", "partitions": 2},
 ]
 _SECONDS_PER_STEP = 0.02
 
@@ -60,6 +61,7 @@ def run_once(rig, number, seed, faults, random):
     rig.start_flow("clean", "train", config, *(f"--set={each}" for each in alone))
     clean = rig.result()["weights_sha256"]
     rig.trap.slow_down(_SECONDS_PER_STEP)
+    rig.begin_run(MODES[number % len(MODES)])
     rig.start_flow(f"flow-{number}", command, config)
     for fault in faults:
         rig.await_round()
@@ -82,7 +84,7 @@ def run_once(rig, number, seed, faults, random):
 
 def main():
     parser = argparse.ArgumentParser(prog="chaos", description=__doc__)
-    parser.add_argument("--faults", type=int, default=104, help="how many must fire")
+    parser.add_argument("--faults", type=int, default=120, help="how many must fire")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--weed", help="SeaweedFS's program, to use in place of moto")
     options, folder, started = parser.parse_args(), Path(tempfile.mkdtemp(prefix="shardfit-chaos-")), time.monotonic()
@@ -95,7 +97,7 @@ def main():
             wanted = sorted(random.sample(FAULTS, len(FAULTS)), key=lambda fault: fired[fault.__name__])
             news = run_once(rig, number, options.seed, wanted[: options.faults - fired.total()], random)
             fired.update(news)
-            assert news, "No fault fired in a whole run."
+            assert news or not rig.keeps_states, "No fault fired in a whole run."
             if fired.total() >= options.faults:
                 break
     leaks = [log.name for log in folder.glob("*.log") if SECRET in log.read_text(errors="replace")]

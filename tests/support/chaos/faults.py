@@ -11,6 +11,7 @@ from servers import eventually, has_ended, kill_all_of
 _LOST = r"left .* undone|starts again"
 # Heartbeats are left out, since nothing waits for them.
 _TRAINING = r"/(blocks|log)\b"
+_NEW_WEIGHTS = r"^PUT .*/blocks/(\d+)-model-weights"
 
 
 def _hit_in_a_step(rig, sent):
@@ -34,6 +35,51 @@ def stop_a_worker(rig, random):
 
 def hang_a_worker(rig, random):
     return _hit_in_a_step(rig, None)
+
+
+def lose_a_resident_state(rig, random):
+    """All workers die between two writes of the state, so it can only come from a replay."""
+    if not rig.keeps_states or not rig.sees(lambda: _unwritten(rig) >= 2):
+        return None
+    since = len(rig.said)
+    rig.trap.bait()
+    if not rig.trap.caught(unless=lambda: not rig.is_running):
+        return None
+    seen = len(rig.proxy.seen)
+    open_round = max(int(found[1]) for line in rig.requests if (found := re.search(_NEW_WEIGHTS, line)))
+    for pid in rig.worker_pids():
+        os.kill(pid, signal.SIGKILL)
+    rig.trap.let_go()
+
+    def replayed():
+        read = (re.search(r"^GET .*/blocks/(\d+)-model-weights", line) for line in rig.proxy.seen[seen:])
+        return sorted({int(found[1]) for found in read if found and int(found[1]) < open_round})
+
+    return rig.hears(_LOST, since) and rig.sees(replayed) and f"replayed from the weights of round {replayed()[0]}"
+
+
+def kill_during_a_background_write(rig, random):
+    """The write never reaches the store."""
+    since, killed = len(rig.said), []
+
+    def kill_the_writers(exchange):
+        killed.extend(pids)
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+        exchange.close_connection = True
+
+    if not rig.keeps_states or not rig.sees(lambda: _unwritten(rig) >= 3):
+        return None
+    pids = rig.worker_pids()
+    rule = rig.proxy.on(r"^PUT .*/blocks/\d+-optimizer-\d", kill_the_writers)
+    return rig.sees(lambda: killed) and rig.hears(_LOST, since) and f"before {_file_of(rule)} arrived"
+
+
+def _unwritten(rig):
+    """For how many rounds no replica's state has been written."""
+    lines = rig.requests
+    last = max((place for place, line in enumerate(lines) if re.search(r"^PUT .*-optimizer-", line)), default=0)
+    return len({found[1] for line in lines[last:] if (found := re.search(_NEW_WEIGHTS, line))})
 
 
 def change_the_worker_count(rig, random):
@@ -99,12 +145,14 @@ def lose_the_answer_to_a_commit(rig, random):
 
 
 def cut_a_download(rig, random):
-    return _through_the_proxy(rig, r"^GET .*-weights-", cutting_the_answer)
+    return _through_the_proxy(rig, r"^GET .*-(weights|change)-", cutting_the_answer)
 
 
 def _spoil(rig, random, change):
     """It has fired once the flow has named the block."""
-    since, role = len(rig.said), random.choice(["weights", "optimizer|gradient"])
+    # With topk no worker reads the whole weights, and allreduce stores no gradients.
+    roles = ["gradient"] if rig.parallel.get("compression") == "topk" else ["weights", "weights|gradient"]
+    since, role = len(rig.said), random.choice(roles)
     spoil = and_then(lambda path: rig.s3.pipe_file(path, change(rig.s3.cat_file(path))))
     rule = rig.proxy.on(f"^PUT .*/blocks/.*({role})", spoil)
     return rig.sees(lambda: rule.fired) and rig.hears(re.escape(_file_of(rule)), since) and _file_of(rule)
@@ -126,6 +174,8 @@ FAULTS = [
     kill_a_worker,
     stop_a_worker,
     hang_a_worker,
+    lose_a_resident_state,
+    kill_during_a_background_write,
     change_the_worker_count,
     kill_the_flow,
     kill_the_scheduler,

@@ -62,6 +62,19 @@ class Rig(Processes):
         with Client(self.address, set_as_default=False) as client:
             return len(client.nthreads())
 
+    def worker_pids(self):
+        with Client(self.address, set_as_default=False) as client:
+            return list(client.run(os.getpid).values())
+
+    def begin_run(self, parallel):
+        self.parallel, self._first_request = parallel, len(self.proxy.seen)
+        self.keeps_states = parallel["sync"] != "allreduce"
+
+    @property
+    def requests(self):
+        """Those of this run."""
+        return self.proxy.seen[self._first_request :]
+
     def start_flow(self, name, *arguments):
         self._name, self._arguments = name, arguments
         command = [sys.executable, "-m", "shardfit", *arguments, "--json"]
