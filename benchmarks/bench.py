@@ -18,11 +18,12 @@ SECTIONS = {
     "peers_side_by_side": ["reference", "modes", "h2o", "start"],
     "turns": ["turns", "text_turns"],
     "other_conditions": ["text", "slow_link", "bf16", "cuda"],
+    "gpt": ["gpt", "gpt_slow_link"],
     "growth": ["rows", "preparing", "large_model", "replicas"],
     "slowed_store": ["costs"],
     "small_table": ["small_table"],
 }
-_RUN_ONCE = {"rows", "large_model", "replicas"}
+_RUN_ONCE = {"rows", "large_model", "replicas", "gpt", "gpt_slow_link"}
 _APART = "SHARDFIT_BENCH_IS_APART"
 
 
@@ -31,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=modules, default=list(modules))
     parser.add_argument("--fashion", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), help=DATA_HELP)
-    parser.add_argument("--data", type=Path, help="a folder with ud_english_atis/")
+    parser.add_argument("--data", type=Path, help="a folder with ud_english_atis/, shakespeare/ and tables/")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--rows", type=int, default=1_000_000, help="the smaller of two tables")

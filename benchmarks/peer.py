@@ -5,5 +5,9 @@ from importlib import import_module
 
 from peers.trial import Trial
 
+from shardfit.core.imports import importing_for_good
+
 if __name__ == "__main__":
-    import_module(f"peers.{sys.argv[2]}").main(Trial.given())
+    with importing_for_good():
+        program = import_module(f"peers.{sys.argv[2]}")
+    program.main(Trial.given())

@@ -29,7 +29,7 @@ def run_shardfit(folder: Path, kills: bool) -> tuple[float, str]:
     shutil.rmtree(store / "fashion" / "runs", ignore_errors=True)
 
     def ends() -> list[float]:
-        return [datetime.fromisoformat(each["at"]).timestamp() for each in entries_in(store, "epoch")]
+        return [datetime.fromisoformat(each["at"]).timestamp() for each in entries_in(store, "round")]
 
     command = command_for(folder, CONFIG, "training.patience=10", "tracking.report=false")
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as flow:

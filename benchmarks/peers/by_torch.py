@@ -1,7 +1,8 @@
 """PyTorch alone, on two cores.
 
 `DDP` is two processes under DistributedDataParallel, and `tuned DDP` also schedules gloo's threads as shardfit's
-allreduce does. `ceiling` is two processes that never communicate, and `plain loop` is one with two threads. A trial
+allreduce does. `forked DDP` is that with PyTorch imported once, as shardfit's workers have it, in place of PyTorch's
+usual spawning. `ceiling` is two processes that never communicate, and `plain loop` is one with two threads. A trial
 that `resumes` saves a checkpoint after each epoch, and starts again from it at once if a process dies.
 """
 
@@ -9,6 +10,7 @@ import os
 import sys
 import tempfile
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -18,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from peers.loop import Loop
 from peers.trial import Trial
+from shardfit.core.imports import importing_for_good
 from shardfit.tasks.jobs.threads import starting_patient_threads
 
 CORES = 2
@@ -29,7 +32,7 @@ def work(rank: int, processes: int, trial: Trial, rendezvous: str) -> None:
     if (results / "checkpoint").exists():
         loop.load(results / "checkpoint")
     if "DDP" in trial.mode:
-        with starting_patient_threads() if trial.mode == "tuned DDP" else nullcontext():
+        with starting_patient_threads() if trial.mode != "DDP" else nullcontext():
             dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=processes)
         loop.stepped = DistributedDataParallel(loop.model, gradient_as_bucket_view=True)
     for epoch in loop.epochs():
@@ -46,9 +49,14 @@ def main(trial: Trial) -> None:
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
+    if is_forked := trial.mode == "forked DDP":
+        with importing_for_good():
+            import_module("torch._dynamo")
+
     def attempt() -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            torch.multiprocessing.spawn(work, (CORES, trial, f"{scratch}/rendezvous"), nprocs=CORES)
+            arguments = CORES, trial, f"{scratch}/rendezvous"
+            torch.multiprocessing.start_processes(work, arguments, CORES, start_method="fork" if is_forked else "spawn")
 
     try:
         return attempt()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from peers.trial import Epoch, Trial
-from peers.workloads import Configured, Fashion
+from peers.workloads import WORKLOADS
 
 
 class Loop:
@@ -19,9 +19,9 @@ class Loop:
         torch.set_flush_denormal(True)
         torch.manual_seed(trial.seed)
         self._trial, self._rank = trial, rank
-        self.model = (Fashion if Path(trial.data).is_dir() else Configured)(trial, rank, processes).to(trial.device)
+        self.model = WORKLOADS[Path(trial.data).suffix](trial, rank, processes).to(trial.device)
         self.stepped: nn.Module = self.model
-        self._optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-3, fused=True)
+        self._optimizer = torch.optim.Adam(self.model.parameters(), lr=self.model.rate, fused=True)
         self._done = 0
 
     def epochs(self) -> Iterator[int]:
@@ -41,7 +41,7 @@ class Loop:
             rate, self._done = rows / (time.perf_counter() - started), self._done + 1
             with torch.no_grad():
                 accuracy = self.model.eval().accuracy()
-            epochs.append(Epoch(time.time(), rate, accuracy))
+            epochs.append(Epoch(time.time(), rows / (time.perf_counter() - started), accuracy, rate))
             yield self._done
         self._trial.report(self._rank, first_step, epochs)
 

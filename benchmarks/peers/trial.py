@@ -9,16 +9,20 @@ from typing import Self
 
 @dataclass(frozen=True)
 class Epoch:
-    """It was scored by the Unix time `at`. The rate leaves scoring out."""
+    """It was scored by the Unix time `at`. Only the `stepping` rate leaves scoring out.
+
+    For the GPT, `accuracy` is the dev loss.
+    """
 
     at: float
     rows_per_second: float
     accuracy: float
+    stepping: float = 0.0
 
 
 @dataclass(frozen=True)
 class Trial:
-    """`data` is the reference workload's folder, or a shardfit config. `results` is an empty folder."""
+    """`data` is the reference workload's folder, the GPT's text, or a shardfit config. `results` is an empty folder."""
 
     data: str
     results: str
@@ -46,6 +50,7 @@ class Trial:
                 max(each["at"] for each in parts),
                 sum(each["rows_per_second"] for each in parts),
                 sum(each["accuracy"] for each in parts) / len(parts),
+                sum(each["stepping"] for each in parts),
             )
             for parts in zip(*(epochs for _, epochs in ranks), strict=True)
         ]

@@ -1,5 +1,6 @@
 """The peers' models and data. Each is a module that maps a batch to its loss."""
 
+import runpy
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -13,10 +14,14 @@ from peers.trial import Trial
 from shardfit.learning.runtime.linear import Linear
 
 BATCH_SIZE = 128
+EXAMPLES = Path(__file__).parents[2] / "configs" / "examples"
+TRAINING_BYTES = 1_000_000
 
 
 class Fashion(nn.Module):
     """All rows stay on the device."""
+
+    rate = 0.001
 
     def __init__(self, trial: Trial, rank: int, processes: int) -> None:
         super().__init__()
@@ -48,6 +53,8 @@ class Fashion(nn.Module):
 class Configured(nn.Module):
     """The network and the very batches of a shardfit config with one task, whose data is prepared already."""
 
+    rate = 0.001
+
     def __init__(self, trial: Trial, rank: int, processes: int) -> None:
         # The reference workload's peers must not pay for this import.
         from shardfit import TaskManager
@@ -75,3 +82,33 @@ class Configured(nn.Module):
         chunks = [data.load("dev", number) for number in range(len(data.chunks("dev")))]
         first, *others = (self.network.tally(task, self.network.infer(task, chunk), chunk) for chunk in chunks)
         return float(sum(others, first).metrics()["accuracy"])
+
+
+class Characters(nn.Module):
+    """The example GPT, on the start of a text. The rest is dev."""
+
+    rate, batch_size = 0.002, 32
+
+    def __init__(self, trial: Trial, rank: int, processes: int) -> None:
+        super().__init__()
+        self._seed, self._rank, self._processes = trial.seed, rank, processes
+        self.gpt = runpy.run_path(str(EXAMPLES / "gpt.py"))["Gpt"]()
+        text, context = torch.frombuffer(bytearray(Path(trial.data).read_bytes()), dtype=torch.uint8), self.gpt.context
+        parts = text[:TRAINING_BYTES], text[TRAINING_BYTES:]
+        self._train, self._dev = (each.unfold(0, context + 1, context).to(trial.device) for each in parts)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return self.gpt.step(batch)["loss"].mean()
+
+    def batches(self, epoch: int) -> Iterator[tuple[Any, int]]:
+        order = torch.randperm(len(self._train), generator=torch.Generator().manual_seed(self._seed * 1000 + epoch))
+        for rows in order.split(self.batch_size * self._processes):
+            own = rows[self._rank :: self._processes]
+            yield self._train[own], len(own)
+
+    def accuracy(self) -> float:
+        batches = self._dev[self._rank :: self._processes].split(self.batch_size)
+        return torch.cat([self.gpt.step(batch)["loss"] for batch in batches]).mean().item()
+
+
+WORKLOADS = {"": Fashion, ".txt": Characters, ".yaml": Configured}

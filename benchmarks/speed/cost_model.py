@@ -28,7 +28,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Shape:
-    """A round with Adam, whose state is twice the weights."""
+    """A round whose replicas stay on their workers. Optimizer state is written during the steps, and adds no time."""
 
     weight_bytes: float
     replicas: int
@@ -41,29 +41,35 @@ class Shape:
 
     @property
     def requests_in_turn(self) -> int:
-        """Those of the busiest worker, and then the flow's."""
-        shard = (TRIPS_PER_READ + 1) * (self.partitions + 1) + 2
-        reduce = TRIPS_PER_READ * (self.replicas + 1) + 1
-        return self._turns(self.replicas) * shard + self._turns(self.partitions) * reduce + 2 + self._deletions
+        """Those of the busiest worker, which reads the weights once."""
+        shard, reduce = self.partitions + 2, TRIPS_PER_READ * self.replicas + 1
+        weights = TRIPS_PER_READ * self.partitions
+        return weights + self._turns(self.replicas) * shard + self._turns(self.partitions) * reduce
 
     @property
     def bytes_in_turn(self) -> tuple[float, float]:
         """Those of the busiest worker, in shards and in reduce tasks."""
-        reduce = (self.replicas + 2) * self.weight_bytes / self.partitions
-        return self._turns(self.replicas) * 6 * self.weight_bytes, self._turns(self.partitions) * reduce
+        reduce = (self.replicas + 1) * self.weight_bytes / self.partitions
+        return (1 + self._turns(self.replicas)) * self.weight_bytes, self._turns(self.partitions) * reduce
 
     def seconds_waiting(self, link: Link) -> float:
         at_once = requests_at_once(self.weight_bytes / self.partitions)
-        shard = (TRIPS_PER_READ + 1) * math.ceil(self.partitions / at_once) + 2
-        reduce = TRIPS_PER_READ * (math.ceil(self.replicas / at_once) + 1) + 1
-        commit = 2 + math.ceil(self._deletions / MOST_REQUESTS)
-        trips = self._turns(self.replicas) * shard + self._turns(self.partitions) * reduce + commit
-        busy = (min(jobs, self.workers) for jobs in (self.replicas, self.partitions))
-        return trips * link.latency + sum(map(link.seconds_for, self.bytes_in_turn, busy))
+        waves = math.ceil(self.partitions / at_once)
+        shards = TRIPS_PER_READ * waves + self._turns(self.replicas) * (waves + 2)
+        reduces = self._turns(self.partitions) * (TRIPS_PER_READ * math.ceil(self.replicas / at_once) + 1)
+        up, down = map(
+            link.seconds_for, self.bytes_in_turn, (min(self.workers, n) for n in (self.replicas, self.partitions))
+        )
+        return shards * link.latency + up + reduces * link.latency + down
+
+    @property
+    def commit_trips(self) -> int:
+        """They are made during the next round's steps, so a round cannot be shorter."""
+        return 2 + math.ceil(self._deletions / MOST_REQUESTS)
 
     @property
     def _deletions(self) -> int:
-        return self.replicas * (self.partitions + 2) + self.partitions
+        return self.replicas * (self.partitions + 1) + self.partitions
 
     def _turns(self, jobs: int) -> int:
         return math.ceil(jobs / self.workers)

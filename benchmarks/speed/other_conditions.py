@@ -1,6 +1,5 @@
 """Text, a slow link, mixed precision and a GPU."""
 
-import json
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -8,19 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import s3fs
 import torch
-from command import command_for
 from fashion import CONFIG
 from peers.isolation import require_loopback_alone
 from text import tasks_in
 
 from speed.options import NotMeasurable, Options
-from speed.outcomes import Field, Outcome, outcome_of, run_peer, run_shardfit
-from speed.outside import watch
+from speed.outcomes import Field, Outcome, run_on_s3, run_peer, run_shardfit
 from speed.page import middle, processor, spread, table
 from speed.peers_side_by_side import OURS, SAME_WORK, run_reference
-from speed.services import s3_environment, s3_server
 
 _FEW_EPOCHS = 3
 
@@ -48,18 +43,13 @@ def text(options: Options) -> list[str]:
 
 def slow_link(options: Options) -> list[str]:
     def ours(seed: int) -> Outcome:
-        with s3_server() as port, tempfile.TemporaryDirectory() as cache:
-            own = [f"seed={seed}", f"training.max_epochs={_FEW_EPOCHS + 2}", "store=s3://bench/runs"]
-            command = command_for(options.fashion, CONFIG, *SAME_WORK, *own, f"compute.cache_dir={cache}")
-            watched = watch(command, environment := s3_environment(port))
-            bucket = s3fs.S3FileSystem(key="bench", secret="bench", endpoint_url=environment["AWS_ENDPOINT_URL"])
-            log = [json.loads(bucket.cat_file(path)) for path in bucket.glob("bench/runs/*/runs/*/log/*.json")]
-        return outcome_of(watched, *([each for each in log if each["kind"] == kind] for kind in ("round", "epoch")))
+        own = [f"seed={seed}", f"training.max_epochs={2 * _FEW_EPOCHS + 1}"]
+        return run_on_s3(options.fashion, CONFIG, *SAME_WORK, *own)
 
     def ddp(seed: int) -> Outcome:
         return run_peer(options.fashion, seed=seed, epochs=_FEW_EPOCHS, mode="tuned DDP")
 
-    with _loopback_at("1gbit"):
+    with loopback_at("1gbit"):
         field = Field({OURS: ours, "DDP": ddp}, options.repeats)
     return [_speeds(field, "rows/s", megabytes_per_epoch="MB on the link in an epoch")]
 
@@ -107,7 +97,7 @@ def _speeds(field: Field, unit: str, **more: str) -> str:
 
 
 @contextmanager
-def _loopback_at(rate: str) -> Iterator[None]:
+def loopback_at(rate: str) -> Iterator[None]:
     """The benchmark has a network namespace to itself."""
     require_loopback_alone()
     shaping = ["dev", "lo", "root", "tbf", "rate", rate, "burst", "512kb", "latency", "50ms"]

@@ -1,5 +1,6 @@
 """A run of shardfit or of a peer, in the same terms."""
 
+import json
 import math
 import shutil
 import tempfile
@@ -11,11 +12,13 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import s3fs
 from command import command_for, entries_in
 from peers.trial import Epoch, Trial
 
 from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS
 from speed.outside import Watched, watch
+from speed.services import s3_environment, s3_server
 
 
 @dataclass(frozen=True)
@@ -60,17 +63,28 @@ def run_shardfit(
     *settings: str,
     is_prepared: bool = False,
     environment: Mapping[str, str] | None = None,
+    metric: str = "accuracy",
 ) -> Outcome:
     """From an empty store, or with nothing in it but the prepared data of the last run."""
     store = folder / "runs"
     shutil.rmtree(store / config["name"] / "runs" if is_prepared else store, ignore_errors=True)
     watched = watch(command_for(folder, config, *settings), environment)
-    return outcome_of(watched, entries_in(store, "round"), entries_in(store, "epoch"))
+    return outcome_of(watched, entries_in(store, "round"), entries_in(store, "epoch"), metric)
 
 
-def outcome_of(watched: Watched, rounds: list[dict[str, Any]], ends: list[dict[str, Any]]) -> Outcome:
+def run_on_s3(folder: Path, config: dict[str, Any], *settings: str, metric: str = "accuracy") -> Outcome:
+    with s3_server() as port, tempfile.TemporaryDirectory() as cache:
+        command = command_for(folder, config, *settings, "store=s3://bench/runs", f"compute.cache_dir={cache}")
+        watched = watch(command, environment := s3_environment(port))
+        bucket = s3fs.S3FileSystem(key="bench", secret="bench", endpoint_url=environment["AWS_ENDPOINT_URL"])
+        log = [json.loads(bucket.cat_file(path)) for path in bucket.glob("bench/runs/*/runs/*/log/*.json")]
+    rounds, ends = ([each for each in log if each["kind"] == kind] for kind in ("round", "epoch"))
+    return outcome_of(watched, rounds, ends, metric)
+
+
+def outcome_of(watched: Watched, rounds: list[dict[str, Any]], ends: list[dict[str, Any]], metric: str) -> Outcome:
     epochs = [
-        Epoch(datetime.fromisoformat(end["at"]).timestamp(), end["rows_per_second"], scores["accuracy"])
+        Epoch(datetime.fromisoformat(end["at"]).timestamp(), end["rows_per_second"], scores[metric])
         for end in ends
         for scores in end["dev"].values()
     ]

@@ -40,7 +40,9 @@ def reference(options: Options) -> list[str]:
             return run_reference(options, seed, environment=environment)
 
     contenders = {"upper bound": peer(mode="ceiling"), OURS: lambda seed: run_reference(options, seed)}
-    contenders |= {"DDP": peer(mode="tuned DDP"), SERVED: served, "plain loop": peer(mode="plain loop")}
+    contenders |= {"DDP": peer(mode="tuned DDP"), "DDP, forked": peer(mode="forked DDP"), SERVED: served}
+    contenders["shardfit, allreduce"] = lambda seed: run_reference(options, seed, "parallel.sync=allreduce")
+    contenders["plain loop"] = peer(mode="plain loop")
     field = Field(contenders | {"Ray Train": peer(program="by_ray")}, options.repeats)
     draw(field, options.page.parent / "images" / "speed.png")
     marks = (_FIRST_MARK, _SECOND_MARK)

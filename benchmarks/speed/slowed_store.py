@@ -97,6 +97,7 @@ def _estimates(fit: Costs) -> str:
             shapes = (Shape(size, workers, 2**power, workers) for power in range(workers.bit_length()))
             best = min(shapes, key=lambda shape: fit.overhead(shape, _CLOUD))
             seconds = fit.overhead(best, _CLOUD)
-            rows.append((name, workers, best.partitions, f"{seconds:,.1f}", f"{seconds / _OVERHEAD_SHARE:,.0f}"))
+            shortest = max(seconds / _OVERHEAD_SHARE, best.commit_trips * _CLOUD.latency)
+            rows.append((name, workers, best.partitions, f"{seconds:,.1f}", f"{shortest:,.0f}"))
     heads = ["parameters", "workers and replicas", "best partitions", "estimated overhead, s", "shortest round, s"]
     return table(heads, rows)

@@ -30,7 +30,7 @@ def small_table(options: Options) -> list[str]:
 def _second_night(frame: pd.DataFrame, seed: int, settings: list[str]) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as scratch:
         file, store = Path(scratch, "rows.csv"), Path(scratch, "store")
-        task = {"type": "classification", "train": str(file), "target": frame.columns[-1]}
+        task = {"type": "classification", "train": str(file), "target": "default"}
         config = {"name": "small", "store": str(store), "seed": seed, "tasks": {"main": task}}
         frame.head(900).to_csv(file, index=False)
         shardfit.retrain(config, [*settings, "training.max_epochs=1"])

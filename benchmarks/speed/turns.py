@@ -73,13 +73,15 @@ def _shares(path: Path, peers_data: Path, settings: Sequence[str], epochs: int, 
             shardfit.train(config)
         for peer in peers:
             peer.join()
-        ceiling = [epoch.rows_per_second for epoch in trial.reported()[1]]
+        ceiling = trial.reported()[1]
     shares = []
-    for round_, rate in zip(entries_in(folder / "runs", "round"), ceiling, strict=True):
+    for round_, bound in zip(entries_in(folder / "runs", "round"), ceiling, strict=True):
         rows, slowest = sum(round_["examples"].values()), round_["stepping_seconds"]
         stepping = fmean(rows / stint["seconds"] for stint in round_["stints"])
-        whole = rows / round_["seconds"]
-        shares.append((stepping / rate, rows / slowest / stepping, slowest / round_["seconds"], whole / rate))
+        # A round's time includes scoring the epoch before.
+        steps, waiting = stepping / bound.stepping, rows / slowest / stepping
+        total = rows / round_["seconds"] / bound.rows_per_second
+        shares.append((steps, waiting, total / steps / waiting, total))
     return shares
 
 

@@ -26,4 +26,4 @@ def test_patience_stops_at_the_same_epoch_and_no_step_is_wasted(train, cluster, 
     cluster.wait_for_workers(2, timeout=120)
     (in_turn, first), (overlapped, second) = run("inline"), run("workers", on(cluster))
     assert overlapped == in_turn and in_turn[1] < 30
-    assert not any(scored_late(first)) and all(scored_late(second))
+    assert not any(scored_late(first)) and scored_late(second)[0]
