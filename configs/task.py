@@ -39,7 +39,7 @@ _CALIBRATING_ROWS, _MOST_FOR_CALIBRATING = 400, 0.25
 class TaskConfig(Section):
     """One thing to learn."""
 
-    applies_when = {"dev_fraction": ("dev", (None,))}
+    applies_when = {"dev_fraction": ("dev", (None,)), "refit": ("dev", (None,))}
 
     type: TaskTypeName = Field(
         description="What is predicted: a class, a number or several labels for a row of a table, a class for a text, "
@@ -85,6 +85,11 @@ class TaskConfig(Section):
         None,
         description="A column of dates or numbers. The newest rows are held out, and once they have picked the best "
         "epoch, the model is refitted on all rows.",
+    )
+    refit: bool | None = Field(
+        None,
+        description="Whether to train again on all rows, once the held-out ones have picked the best epoch. Unset, that "
+        "is done with time, with a group that is an input, and for an ensemble on up to 10,000 rows.",
     )
     ignore: Words = Field((), description="Columns that the model must not see.")
     categorical: Words = Field(

@@ -44,7 +44,7 @@ TABLE = Inputs(
     layout="shardfit.storage.columns.layout:Layout",
     corpus="shardfit.tasks.data.corpora:TableCorpus",
     branch="shardfit.learning.networks.branches:TableBranch",
-    task_keys=("text", "ignore", "categorical", "group", "time", "drop_unlabelled"),
+    task_keys=("text", "ignore", "categorical", "group", "time", "refit", "drop_unlabelled"),
     model_keys=("members", "hidden", "numeric", "bins", "embedding_size", "input_dropout", "encoder"),
     is_table=True,
 )
@@ -57,7 +57,7 @@ TEXT = Inputs(
     layout="shardfit.storage.columns.layout:TextLayout",
     corpus="shardfit.tasks.data.corpora:TextCorpus",
     branch="shardfit.learning.networks.branches:TextBranch",
-    task_keys=("text", "group", "time", "drop_unlabelled"),
+    task_keys=("text", "group", "time", "refit", "drop_unlabelled"),
     model_keys=("encoder",),
 )
 SENTENCE = Inputs(

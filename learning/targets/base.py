@@ -77,6 +77,11 @@ class Target(Record):
         """Sentences on what so many dev rows leave unsure."""
         return []
 
+    @property
+    def is_tuned_on_dev(self) -> bool:
+        """If so, a refitted model would take over what was only true of the one before it."""
+        return False
+
     def tuned(self, tuning: Tuning) -> Self:
         """Under the `best_tuning` of its tally."""
         return self

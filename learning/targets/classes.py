@@ -83,6 +83,10 @@ class ClassTarget(Target):
                     f"{key}.dev_fraction, add such rows, or give the threshold as a number."
                 )
 
+    @property
+    def is_tuned_on_dev(self) -> bool:
+        return self.goal is not None
+
     def tuned(self, tuning: Tuning) -> Self:
         return self.model_copy(update={"threshold": tuning[0], "positive": int(tuning[1])})
 

@@ -65,6 +65,10 @@ class LabelSetTarget(Target):
         cutoffs = (0.5 if goal else settings.threshold,) * len(self.labels)
         return self.model_copy(update={"goal": goal, "cutoffs": cutoffs})
 
+    @property
+    def is_tuned_on_dev(self) -> bool:
+        return self.goal is not None
+
     def tuned(self, tuning: Tuning) -> Self:
         return self.model_copy(update={"cutoffs": tuning})
 

@@ -83,6 +83,10 @@ class NumberTarget(Target):
         )
         return [text] * (error > _NOTED_COVERAGE_ERROR)
 
+    @property
+    def is_tuned_on_dev(self) -> bool:
+        return bool(self.quantiles)
+
     def tuned(self, tuning: Tuning) -> Self:
         return self.model_copy(update={"shifts": tuning})
 

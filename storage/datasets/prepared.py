@@ -171,6 +171,7 @@ def locate_prepared(
             ),
             "model": {key: model.get(key) for key in model_keys},
             **({"finer_bins": True} if model.get("members") else {}),
+            **({"with_other_tasks": True} if model.get("members") and len(config.tasks) > 1 else {}),
             "parent": model.get("init_from") and [model["init_from"], files.name, len(config.tasks)],
             "seed": config.seed,
             **({"encoder": model["encoder"]} if is_table and config.model.encoder.pretrained else {}),

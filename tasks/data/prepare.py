@@ -23,7 +23,7 @@ from shardfit.learning.inputs.number_matrix import widened, with_named_numbers
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.profiles import TARGET, Profiler
 from shardfit.learning.promotion.row_sample import RowSample
-from shardfit.learning.targets.base import Fitter
+from shardfit.learning.targets.base import Fitter, Target
 from shardfit.learning.targets.row_weights import rows_that_count, total_weight, training_weights
 from shardfit.storage.columns.data_warnings import DataWarnings, weightless
 from shardfit.storage.columns.layout import layout_of
@@ -37,6 +37,8 @@ from shardfit.tasks.data.conversion import Conversion, ConvertedPart
 
 # What a dev chunk says of each row: its place in the files, and the `fair` and `half` of its `Sides`.
 _MARKS = (" row", " fair", " half")
+# A small table misses its dev rows the most, and is refitted in seconds.
+_MOST_ROWS_TO_REFIT = 10_000
 
 
 @dataclass(frozen=True)
@@ -94,15 +96,23 @@ class _Preparation:
 
     def index(self, schema: TaskSchema, chunks: dict[str, tuple[Chunk, ...]]) -> Index:
         sample = self._dev_sample.count and with_named_numbers(self._dev_sample.rows, self.numbers)
-        # A model would never learn the latest trend, or the ids that were held out.
-        is_poorer = self._task.time or self._group in self._corpus.layout.input_columns
+        wants_refit = self._gains_by_a_refit(schema.target, chunks) if self._task.refit is None else self._task.refit
         return Index(
             task=schema,
             chunks=chunks,
             notices=tuple(self._notices()),
             dev_sample=self._job.prepared.write_sample(sample) if sample else None,
-            needs_refit=bool(is_poorer and chunks["dev"]),
+            needs_refit=wants_refit and bool(chunks["dev"]),
         )
+
+    def _gains_by_a_refit(self, target: Target, chunks: Mapping[str, Sequence[Chunk]]) -> bool:
+        config, task = self._job.config, self._task
+        # A model would never learn the latest trend, or the ids that were held out.
+        if task.time or self._group in self._corpus.layout.input_columns:
+            return True
+        is_small = sum(chunk.rows for chunk in (*chunks["train"], *chunks["dev"])) <= _MOST_ROWS_TO_REFIT
+        is_default = config.model.members and len(config.tasks) == 1 and task.holds_rows_out
+        return bool(is_default and is_small and not target.is_tuned_on_dev)
 
     def _notices(self) -> Iterator[str]:
         yield from self._corpus.notices

@@ -113,3 +113,15 @@ def test_mixed_precision_and_another_device(train, tmp_path, monkeypatch, precis
     operations = train_on_it(monkeypatch) if precision == "float32" else None
     train(shapes_job(tmp_path, rows=40) | DEFAULT, f"training={{max_epochs: 1, precision: {precision}}}")
     assert operations is None or operations["gelu_backward"]
+
+
+@pytest.mark.parametrize(
+    ("task", "is_refitted"),
+    [({}, True), ({"refit": False}, False), ({"threshold": "f1"}, False), ({"threshold": "f1", "refit": True}, True)],
+)
+def test_a_small_table_is_refitted_on_all_rows(train, tmp_path, task, is_refitted):
+    result = train(job_in(tmp_path, **task))
+    assert (result.rows["main"] == 200) == bool(result.refit_run) == is_refitted
+    if not task:
+        whole = train(job_in(tmp_path / "whole", dev_fraction=0), f"training.max_epochs={result.best_epoch}")
+        assert result.weights_sha256 == whole.weights_sha256
