@@ -41,7 +41,7 @@ def main() -> None:
         "| compression | gradient bytes an epoch | times fewer | test accuracy by seed | mean |\n|---|---|---|---|---|"
     )
     with workload(arguments.data) as folder:
-        for name in ("none", "bf16", "int8"):
+        for name in ("none", "bf16", "int8", "topk"):
             counts, scores = zip(*(measure(folder, name, seed) for seed in range(arguments.seeds)), strict=True)
             sizes[name], each = fmean(counts), ", ".join(map("{:.4f}".format, scores))
             size = f"{sizes[name]:,.0f} | {sizes['none'] / sizes[name]:.2f}"

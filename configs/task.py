@@ -88,8 +88,8 @@ class TaskConfig(Section):
     )
     refit: bool | None = Field(
         None,
-        description="Whether to train again on all rows, once the held-out ones have picked the best epoch. Unset, that "
-        "is done with time, with a group that is an input, and for an ensemble on up to 10,000 rows.",
+        description="Whether to train again on all rows, once the held-out ones have picked the best epoch. Unset, "
+        "that is done with time, with a group that is an input, and for an ensemble on up to 10,000 rows.",
     )
     ignore: Words = Field((), description="Columns that the model must not see.")
     categorical: Words = Field(

@@ -31,7 +31,7 @@ def decode(encoded: Mapping[str, Tensor], lead: int = 0) -> Tensor:
 
 def _in_blocks(values: Tensor) -> Tensor:
     padded = functional.pad(values, (0, -values.shape[-1] % BLOCK))
-    return padded.unflatten(-1, (padded.shape[-1] // BLOCK, BLOCK))
+    return padded.reshape(*padded.shape[:-1], padded.shape[-1] // BLOCK, BLOCK)
 
 
 def _topk(values: Tensor, share: float) -> dict[str, Tensor]:

@@ -90,7 +90,7 @@ def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
     if change:
         hold_partition(spec, partition, block, weights)
     outer, changed = others.result()
-    return ReduceResult(block, outer, changed and Change(base=job.weights, block=changed))
+    return ReduceResult(block, outer, Change(base=job.weights, block=changed) if changed else None)
 
 
 def average_states(job: StatesJob, device: torch.device) -> Block:

@@ -374,7 +374,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize("message", MISTAKES)
 def test_mistakes_are_named_before_training(message, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardfit.flows.train._epoch_trainer", None)
+    monkeypatch.setattr("shardfit.flows.training.epochs._Epochs", None)
     with pytest.raises(InputError, match=message):
         MISTAKES[message]().build()
 

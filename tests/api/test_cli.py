@@ -54,7 +54,9 @@ def test_demo_prints_one_json_object_and_no_chatter(prefect_url, tmp_path):
     result = json.loads(done.stdout)
     assert result.keys() >= {"run", "model", "epochs", "weights_sha256", "rows", "rows_per_second", "metrics"}
     assert result["metrics"]["digit"]["test"]["accuracy"] > 0.9
-    assert [line.split()[0] for line in done.stderr.splitlines()] == ["Preparing", "digit:", "Starting"] + ["epoch"] * 6
+    refit = ["Refitting", "Preparing", "Starting", *["epoch"] * result["best_epoch"]]
+    words = [line.split()[0] for line in done.stderr.splitlines()]
+    assert words == ["Preparing", "digit:", "Starting", *["epoch"] * 6, *refit]
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_closing_table(prefect_url, tmp_path):

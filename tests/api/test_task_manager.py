@@ -80,6 +80,6 @@ def test_plan_prints_it_without_training(job, cli, tmp_path):
         str.split, output.splitlines()
     )
     assert f"{shardfit.TaskManager(job).count_parameters()[0]:,} trained" in output
-    for line in ("Rounds per epoch: 2", "kB read", "Requests per round: 7 reads, 8 writes, 10 others"):
+    for line in ("Rounds per epoch: 2", "kB read", "Requests per round: 4 reads, 7 writes, 9 others"):
         assert line in " ".join(output.split())
     assert log_entries(job["store"]) == []

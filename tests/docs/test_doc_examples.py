@@ -1,5 +1,6 @@
 """The manual's examples, run as they are printed. Only their data is made up, and their training cut short."""
 
+import json
 import re
 import runpy
 import shlex
@@ -56,8 +57,7 @@ def test_each_config_is_valid(page, example):
 
 def test_the_commands_run(income, cli):
     (train, *others) = commands("README.md")
-    assert cli(*train)[0] == 0
-    (model,) = Path("runs").glob("income/runs/*/models/*")
+    model = json.loads(cli(*train, "--json")[1])["model"]
     # A rollback needs a version to go back to, and test_serve.py runs `serve`.
     for seed in (1, 2, 3):
         shardfit.retrain(

@@ -120,7 +120,7 @@ def test_mixed_precision_and_another_device(train, tmp_path, monkeypatch, precis
     [({}, True), ({"refit": False}, False), ({"threshold": "f1"}, False), ({"threshold": "f1", "refit": True}, True)],
 )
 def test_a_small_table_is_refitted_on_all_rows(train, tmp_path, task, is_refitted):
-    result = train(job_in(tmp_path, **task))
+    result = train(job_in(tmp_path, **task, **({"positive": "big"} if "threshold" in task else {})))
     assert (result.rows["main"] == 200) == bool(result.refit_run) == is_refitted
     if not task:
         whole = train(job_in(tmp_path / "whole", dev_fraction=0), f"training.max_epochs={result.best_epoch}")

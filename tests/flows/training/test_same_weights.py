@@ -10,6 +10,7 @@ from samples import Project, interrupted_after_round, log_entries, restless_job,
 
 import shardfit
 from shardfit.storage.fs.store import Store
+from shardfit.storage.runs.run_history import RunHistory
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +81,10 @@ def remains_after_each_write(store, files, monkeypatch):
 
 
 def blocks_in(store, result):
-    return (Store(store) / "sample" / "runs" / result.run / "blocks").names()
+    """A resumed run writes its replicas' states in other rounds, so those must only be named in the log."""
+    run = RunHistory(Store(store) / "sample" / "runs" / result.run)
+    states = {block.name for each in run.manifests for block in each.checkpoint.replica_states if block}
+    return set(run.blocks.names()) - states
 
 
 @pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.thorough)])

@@ -102,7 +102,7 @@ def test_retention_keeps_the_champion_and_what_train_made(project):
 
 def test_retention_spares_a_run_in_progress_but_not_a_dead_one(project, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("shardfit.flows.train.save_best", lambda *_: 1 / 0)
+        patch.setattr("shardfit.flows.training.epochs.save_best", lambda *_: 1 / 0)
         project.retrain("seed=1")
     unfinished = RunHistory(project.registry.home / "runs" / project.registry.attempts[-1].run)
     with unfinished.lease.held(60):
