@@ -76,6 +76,8 @@ class Net(torch.nn.Linear):
         return {"far": self(batch[0]).softmax(dim=1)[:, 1]}
 """
 UNFINISHED = ["seed=2"]
+# Its replicas' states are not stored, and must be replayed.
+SPARSE = ["name=sparse", "parallel.compression=topk"]
 
 
 def network():
@@ -135,6 +137,15 @@ def write_newer_models(scratch):
     assert shardfit.retrain(write_config(TORCH_JOB, Path("torch.yaml"))).version == 1
     for litter in ("store/torch/hashes", "__pycache__"):
         shutil.rmtree(litter, ignore_errors=True)
+    write_sparse_run(scratch)
+
+
+def write_sparse_run(scratch):
+    with interrupted_after_round(2):
+        shardfit.train("table.yaml", SPARSE)
+    shutil.rmtree("store/sparse/hashes", ignore_errors=True)
+    model = shardfit.train("table.yaml", [*SPARSE, f"store={scratch}"]).model
+    Path("expected-sparse.json").write_text(json.dumps(probabilities(model, "table.csv").tolist()))
 
 
 def finished(config, scratch):

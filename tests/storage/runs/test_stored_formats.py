@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stored_formats import STORED, UNFINISHED, outputs, probabilities, tags
+from stored_formats import SPARSE, STORED, UNFINISHED, outputs, probabilities, tags
 
 import shardfit
 from shardfit.flows.runtime.progress import EpochDone
@@ -33,6 +33,16 @@ def test_a_stored_run_resumes(expected, train):
     assert [event.end.epoch for event in train.events if isinstance(event, EpochDone)] == [2, 3]
     # Another kind of processor may round otherwise.
     np.testing.assert_allclose(probabilities(result.model, "table.csv"), expected["finished"], atol=1e-3)
+
+
+def test_a_stored_run_with_topk_resumes_by_replay(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "v2", tmp_path / "copy"))
+    log = [json.loads(each.read_text()) for each in Path().glob("store/sparse/runs/*/log/*")]
+    assert any(entry["checkpoint"]["replays"] for entry in log if entry["kind"] == "round")
+    result = train("table.yaml", *SPARSE)
+    assert [event.end.epoch for event in train.events if isinstance(event, EpochDone)] == [2, 3]
+    expected = json.loads(Path("expected-sparse.json").read_text())
+    np.testing.assert_allclose(probabilities(result.model, "table.csv"), expected, atol=1e-3)
 
 
 def test_a_stored_registry_goes_on(expected, cli, tmp_path):
