@@ -19,6 +19,7 @@ from shardfit.flows.training.recovery import despite_damage, writing
 from shardfit.flows.training.stages import begin_run, is_done
 from shardfit.flows.training.summary import summarize, with_refit
 from shardfit.reports.trackers import Trackers
+from shardfit.storage.models.model_folder import BEFORE_REFIT, copy_model, holds_whole_model
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_history import REPORT
@@ -57,7 +58,11 @@ def train_to_the_end(
         result = _finish(engine, recipe, spec, run, trackers.log_epochs)
         if refit := recipe.refit(run):
             announce(Status(f"Refitting on all rows, up to epoch {result.best_epoch}"))
-            result = with_refit(result, _finish(engine, refit, *refit.open(engine), lambda run: None))
+            refitted = _finish(engine, refit, *refit.open(engine), lambda run: None)
+            kept = run.sibling(refitted.run).model_folder(result.best_epoch) / BEFORE_REFIT
+            if not holds_whole_model(kept, result.weights_sha256):
+                copy_model(run.model_folder(result.best_epoch), kept)
+            result = with_refit(result, refitted)
     page.show_metrics(result)
     for failure in trackers.finish(run, result):
         announce(Notice(failure))

@@ -19,7 +19,7 @@ from shardfit.storage.datasets.identity import ancestors_in, describe_model, sha
 from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.datasets.task_files import TaskFiles, require_columns
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.model_folder import holds_whole_model, read_description, read_profiles
+from shardfit.storage.models.model_folder import BEFORE_REFIT, read_description, read_profiles
 from shardfit.storage.registry.registry import NewRows, Registered, Registry
 from shardfit.storage.runs.run_history import RunHistory
 from shardfit.tasks.data.champion import CompareJob, Reader, RebuildJob, RecallJob, for_the_champion
@@ -51,7 +51,8 @@ class Champion:
         self._stored, self._decision = read_description(self._folder), registry.promotions[self._version.number]
         self._tasks = ancestors_in(self._stored, config.tasks)
         self._run = RunHistory(registry.home / "runs" / self._version.result.run)
-        self._before_refit = self._find_model_before_refit()
+        # A refitted model has trained on its own dev rows. So the one before the refit stands in for it.
+        self._start = self._folder / BEFORE_REFIT if self._version.result.refit_run else self._folder
         self._reviews: dict[str, Review] = {}
         self._can_be_built = True
         with for_the_champion():
@@ -104,7 +105,7 @@ class Champion:
     def score(self, engine: Engine, data: Mapping[str, Prepared], data_fingerprint: str) -> Standing:
         if not self._can_be_built:
             return self._as_recorded(data, data_fingerprint)
-        fair = {task: sum(map(len, data[task].fair_rows())) if self._before_refit else 0 for task in self._tasks}
+        fair = {task: sum(map(len, data[task].fair_rows())) for task in self._tasks}
         tasks = [task for task in fair if fair[task] >= min(data[task].rows("dev"), _FEWEST_FAIR_ROWS)]
         for task in (task for task in fair if task not in tasks):
             announce(Notice(f"{task}: the champion was trained on the held-out rows, so it is not compared on them."))
@@ -161,22 +162,18 @@ class Champion:
         stored = read_profiles(self._folder)
         return {new: stored[old] for new, old in self._tasks.items() if old in stored}
 
-    @property
-    def _start(self) -> Store:
-        return self._before_refit or self._folder
-
     def _promised(self, task: str) -> TaskEvaluation:
         return self._decision.challenger[self._tasks[task]]
 
     def _survives_edits(self, engine: Engine) -> bool:
-        if not (self._stored.network.factory and self._run.started and self._before_refit):
+        if not (self._stored.network.factory and self._run.started):
             return True
         then, now = self._run.start.identity["model"], describe_model(self._config)
         if (then["code"], then.get("files")) == (now["code"], now.get("files")):
             return True
         earlier = {old: data for task, old in self._tasks.items() if (data := self._earlier(task))}
         losses = {old: self._version.result.metrics[old]["dev"]["loss"] for old in earlier}
-        return rebuild_step(engine, RebuildJob(vouched_for(self._before_refit, self._config), earlier, losses))
+        return rebuild_step(engine, RebuildJob(vouched_for(self._start, self._config), earlier, losses))
 
     def _as_recorded(self, data: Mapping[str, Prepared], data_fingerprint: str) -> Standing:
         """Its stored scores serve if the dev rows are still the same."""
@@ -189,14 +186,6 @@ class Champion:
         findings = {task: self._promised(task) for task in tasks}
         return Standing(findings, [], {task: self._optimism(task, findings[task]) for task in tasks})
 
-    def _find_model_before_refit(self) -> Store | None:
-        """A refitted model has trained on its own dev rows. So the one before the refit stands in for it."""
-        result = self._version.result
-        if not result.refit_run:
-            return self._folder
-        folder, saved = self._run.model_folder(result.best_epoch), self._run.saved_model_of(result.best_epoch)
-        return folder if saved and holds_whole_model(folder, saved.weights_sha256) else None
-
     def _earlier(self, task: str) -> Prepared | None:
         if not self._run.started:
             return None
@@ -208,6 +197,7 @@ class Champion:
         old, result = self._tasks[task], self._version.result
         return ReviewJob(
             champion=vouched_for(self._folder, self._config) if self._can_be_built else None,
+            before_refit=vouched_for(self._start, self._config) if result.refit_run else None,
             task=old,
             schema=self._stored.tasks[old],
             files=self._files[task],
@@ -242,7 +232,7 @@ class Champion:
                 return "the data has changed too much for the champion's scaling"
             if self._config.tasks[task].time and not self._was_by_time(task):
                 return "the champion was trained on the rows that are now held out"
-        return None if self._before_refit else "the champion's run is gone from the store"
+        return None
 
     def _labels_gained(self, task: str, prepared: Prepared) -> list[str]:
         known = self._stored.tasks[self._tasks[task]].target.labels

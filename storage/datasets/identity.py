@@ -20,7 +20,7 @@ from shardfit.storage.formats.word_vectors import VectorFile, find_vectors
 from shardfit.storage.fs.folders import constant_keys, partition_of
 from shardfit.storage.fs.sources import content_hash
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.model_folder import StoredModel, load_network, read_description
+from shardfit.storage.models.model_folder import StoredModel, before_refit, load_network, read_description
 from shardfit.storage.tables.table_file import TableFile
 
 _TABLE_SHAPE = ("members", "hidden", "activation", "numeric", "bins", "embedding_size")
@@ -66,7 +66,7 @@ def load_starting_weights(network: Network, config: Config, factory: Factory | N
     parent, location = parent_model(config), config.model.init_from
     if parent is None or location is None:
         return None
-    old = load_network(Store(location), parent, factory)
+    old = load_network(before_refit(Store(location)), parent, factory)
     return f"From model.init_from: {transfer_weights(old, network, ancestors_in(parent, config.tasks))}"
 
 
@@ -90,7 +90,7 @@ def hashes_of(splits: Splits, config: Config) -> dict[str, list[list[str]]]:
 
 
 def parent_model(config: Config) -> StoredModel | None:
-    return read_description(Store(config.model.init_from)) if config.model.init_from else None
+    return read_description(before_refit(Store(config.model.init_from))) if config.model.init_from else None
 
 
 def ancestors_in(parent: StoredModel, tasks: Mapping[str, TaskConfig]) -> dict[str, str]:

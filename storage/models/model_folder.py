@@ -36,6 +36,7 @@ _DESCRIPTION = "model.json"
 _MODULE_DESCRIPTION = "module.json"
 _WEIGHTS = "weights.safetensors"
 _PROFILES = "profiles.json"
+BEFORE_REFIT = "before-refit"
 
 
 class StoredClass(Record):
@@ -151,6 +152,11 @@ def copy_model(source: Store, target: Store) -> None:
     write_model(target, verified_weights(source, stored), stored)
     if stored.module:
         write_dev_values(target, *read_dev_values(source))
+
+
+def before_refit(folder: Store) -> Store:
+    """A refitted model has trained on its dev rows. So it holds the one that has not, to compare with or start from."""
+    return folder / BEFORE_REFIT if holds_model(folder / BEFORE_REFIT) else folder
 
 
 def read_weights(folder: Store, stored: StoredModel) -> dict[str, torch.Tensor]:

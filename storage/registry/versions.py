@@ -11,7 +11,7 @@ from shardfit.storage.fs.blocks import pack_record, read_record
 from shardfit.storage.fs.numbered_log import Dated
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.migrations import without_holdout_keys
-from shardfit.storage.models.model_folder import copy_model, write_profiles
+from shardfit.storage.models.model_folder import BEFORE_REFIT, copy_model, write_profiles
 from shardfit.storage.runs.results import TrainResult
 
 _VERSION = "version.json"
@@ -39,6 +39,8 @@ def library_versions() -> dict[str, str]:
 
 def write_version(folder: Store, model: Store, version: Version, profiles: dict[str, Profile]) -> None:
     copy_model(model, folder)
+    if version.result.refit_run:
+        copy_model(model / BEFORE_REFIT, folder / BEFORE_REFIT)
     write_profiles(folder, profiles)
     folder.write(_VERSION, pack_record(version))
 

@@ -55,7 +55,8 @@ class AllReduceParameter:
             raise InputError(f"compression is {compression!r}. Use one of {listed(known)}.")
         unit, self._share = BLOCK if compression == "topk" else 1, topk_share or 1.0
         if not 1 <= partitions <= (most := math.ceil(size / unit)):
-            raise InputError(f"partitions is {partitions}, but there are {size} parameters. Use from 1 to {most}.")
+            found = f"{size} parameters" + f", which topk sends in blocks of {unit}" * (unit > 1)
+            raise InputError(f"partitions is {partitions}, but there are {found}. Use from 1 to {most}.")
         self.id, self.partitions, self.size, self.compression = id, partitions, size, compression
         self.store = store if isinstance(store, Store) else Store(anchored(store, Path()))
         self._ranges = [range(each.start * unit, min(each.stop * unit, size)) for each in even_ranges(most, partitions)]

@@ -57,6 +57,7 @@ class ReviewJob:
     """
 
     champion: ModelAddress | None
+    before_refit: ModelAddress | None
     task: str
     schema: TaskSchema
     files: TaskFiles
@@ -142,10 +143,7 @@ class _Reviewer:
             if self._task.dev:
                 self._find_dev_rows_in_train(self._known)
         whole, pasts = self._take_stock()
-        earlier = self._network and self._earlier and self._earlier.dev_sample()
-        on_earlier = earlier and self._score(
-            earlier.drop_columns(self._reader.ignored_inputs & {*earlier.column_names})
-        )
+        on_earlier = self._on_earlier_rows()
         return Review(
             pasts=pasts if self._known else {},
             kept_share=min(whole.old.count / self._job.rows, 1.0),
@@ -154,6 +152,15 @@ class _Reviewer:
             on_new_rows=next((TaskEvaluation.of(each).in_brief() for each in self._on_new_rows), None),
             on_earlier_rows=on_earlier.in_brief() if on_earlier else None,
             further_columns=self._further_columns(),
+        )
+
+    def _on_earlier_rows(self) -> TaskEvaluation | None:
+        """Its own dev rows, by a model that has not trained on them."""
+        if not (self._network and self._earlier and (rows := self._earlier.dev_sample())):
+            return None
+        network = self._job.before_refit.open().network if self._job.before_refit else self._network
+        return score_rows(
+            network, self._job.task, rows.drop_columns(self._reader.ignored_inputs & {*rows.column_names})
         )
 
     def _further_columns(self) -> list[str]:

@@ -73,11 +73,11 @@ def test_so_they_do_against_a_champion_of_format_1(prefect_url, tmp_path, monkey
     assert decision["champion"]["main"]["metrics"]["loss"] == pytest.approx(promised["loss"], rel=1e-4)
 
 
-def test_a_champion_that_knows_rows_which_cannot_be_recognised_is_held_to_its_stored_scores(project):
-    random, settings = (
-        np.random.default_rng(0),
-        ["model={hidden: [256], dropout: 0}", "training={max_epochs: 8, monitor: last}"],
-    )
+@pytest.mark.parametrize("refit", [False, True])
+def test_a_champion_that_knows_rows_which_cannot_be_recognised_is_held_to_its_stored_scores(project, refit):
+    random = np.random.default_rng(0)
+    settings = ["model={hidden: [256], dropout: 0}", "training={max_epochs: 8, monitor: last}"]
+    settings.append(f"tasks.main.refit={refit}")
     rows = pd.DataFrame(random.normal(size=(600, 20))).add_prefix("x")
     rows["label"] = np.where(rows.x0 + rows.x1 + random.normal(size=600) > 0, "big", "small")
     write(rows, project.data / "0.csv")
@@ -86,6 +86,19 @@ def test_a_champion_that_knows_rows_which_cannot_be_recognised_is_held_to_its_st
     result = project.retrain(*settings, "tasks.main.dev_fraction=0.3")
     assert result.champion_on_new_rows is None and "cannot be recognised" in said(project)
     assert project.registry.decisions[-1].champion["main"].metrics["loss"] == first.metrics["main"]["dev"]["loss"]
+
+
+def test_a_start_from_a_refitted_model_has_not_seen_the_dev_rows(project, train, tmp_path):
+    project.add_rows(200)
+    version = shutil.copytree(project.retrain("tasks.main.refit=true").model, tmp_path / "version")
+    never_refitted, refitted = (train(project.config, f"tasks.main.refit={each}") for each in (False, True))
+    assert refitted.weights_sha256 != never_refitted.weights_sha256
+    parents = (never_refitted.model, refitted.model, version)
+    children = [
+        train(project.config, f"model.init_from={each}", f"store={tmp_path / str(number)}")
+        for number, each in enumerate(parents)
+    ]
+    assert len({child.weights_sha256 for child in children}) == 1
 
 
 def test_a_larger_holdout_takes_old_rows_for_the_best_epoch_but_not_for_the_gate(project):

@@ -25,7 +25,7 @@ MODES = [
     {"sync": "allreduce"},
     {"sync": "average", "compression": "int8", "error_feedback": True},
     {"sync": "elastic"},
-    {"sync": "average", "compression": "topk", "partitions": 2},
+    {"sync": "average", "compression": "topk"},
 ]
 _SECONDS_PER_STEP = 0.02
 
@@ -54,7 +54,7 @@ def job_for(rig, number, seed):
 
 def run_once(rig, number, seed, faults, random):
     """Returns the names of the faults that fired."""
-    config, command, fired = job_for(rig, number, seed), ("train", "retrain")[number // len(MODES) % 2], []
+    config, command, fired = job_for(rig, number, seed), ("train", "retrain")[number % 2], []
     print(f"Run {number + 1}: {command}, {MODES[number % len(MODES)]}", flush=True)
     rig.trap.slow_down(0)
     alone = ["store=clean", f"tasks.main.train={number}.csv", "compute={engine: inline, device: cpu}"]
