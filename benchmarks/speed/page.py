@@ -32,7 +32,7 @@ def processor() -> dict[str, str]:
 def write_section(name: str, parts: Sequence[str], repeats: int, page: Path) -> None:
     hardware = (
         f"Runs of each: {repeats}. Machine: {psutil.cpu_count()} cores, {processor().get('model name', 'unnamed')}, "
-        f"shardfit {version('shardfit')}, PyTorch {version('torch')}, Prefect {version('prefect')}."
+        f"PyTorch {version('torch')}, Prefect {version('prefect')}."
     )
     before, _, after = re.split(rf"<!-- /?{name} -->", page.read_text())
     page.write_text("\n\n".join([f"{before}<!-- {name} -->", *parts, hardware, f"<!-- /{name} -->{after}"]))
