@@ -60,7 +60,7 @@ def test_more_epochs_go_on_with_the_run_and_the_saved_model_is_the_one_scored(tr
 
 
 def test_a_warm_start_keeps_the_weights_and_grows_categories_and_labels(train, tmp_path):
-    parent = train(job_in(tmp_path))
+    parent = train(job_in(tmp_path, refit=False))
     frame = shapes(200, seed=2).drop(columns="price").replace({"red": "amber", "big": "average"})
     job = settings_for(str(write(frame, tmp_path / "new.csv"))) | DEFAULT
     child = train(job, f"model.init_from={parent.model}", "training={max_epochs: 1, optimizer: {lr: 1e-30}}")

@@ -1,4 +1,4 @@
-"""No test here waits for a clock: a limit is below any epoch's time, or follows from the times in the log."""
+"""No test here waits for a clock: a limit is below any epoch's time, or an epoch's time is set."""
 
 import pandas as pd
 import pytest
@@ -33,12 +33,12 @@ def test_it_saves_the_best_epoch_stays_finished_and_goes_on_if_raised(train, tmp
     assert train(job) == longer.model_copy(update={"depends_on_timing": ()})
 
 
-def test_a_resumed_run_counts_the_time_that_it_had_used(train, tmp_path):
+def test_a_resumed_run_counts_the_time_that_it_had_used(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardfit.flows.training.stages._time_counted", lambda *_: 60.0)
     job = shapes_job(tmp_path, rows=100) | {"training": {"max_epochs": 50, "patience": 50}}
     with interrupted_after_round(3):
         train(job, "training.max_minutes=60")
-    used = sum(entry["seconds"] for entry in log_entries(job["store"], "epoch"))
-    assert train(job, f"training.max_minutes={used / 60}").epochs <= 2
+    assert train(job, "training.max_minutes=4.5").epochs == 4
 
 
 def test_a_refit_is_not_cut_short_and_has_time_set_aside(train, tmp_path):
