@@ -57,7 +57,9 @@ def test_each_config_is_valid(page, example):
 
 def test_the_commands_run(income, cli):
     (train, *others) = commands("README.md")
-    model = json.loads(cli(*train, "--json")[1])["model"]
+    status, output, messages = cli(*train, "--json")
+    assert status == 0, messages
+    model = json.loads(output)["model"]
     # A rollback needs a version to go back to, and test_serve.py runs `serve`.
     for seed in (1, 2, 3):
         shardfit.retrain(
