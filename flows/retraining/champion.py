@@ -19,7 +19,7 @@ from shardfit.storage.datasets.identity import ancestors_in, describe_model, sha
 from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.datasets.task_files import TaskFiles, require_columns
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.model_folder import BEFORE_REFIT, read_description, read_profiles
+from shardfit.storage.models.model_folder import before_refit, read_description, read_profiles
 from shardfit.storage.registry.registry import NewRows, Registered, Registry
 from shardfit.storage.runs.run_history import RunHistory
 from shardfit.tasks.data.champion import CompareJob, Reader, RebuildJob, RecallJob, for_the_champion
@@ -51,8 +51,7 @@ class Champion:
         self._stored, self._decision = read_description(self._folder), registry.promotions[self._version.number]
         self._tasks = ancestors_in(self._stored, config.tasks)
         self._run = RunHistory(registry.home / "runs" / self._version.result.run)
-        # A refitted model has trained on its own dev rows. So the one before the refit stands in for it.
-        self._start = self._folder / BEFORE_REFIT if self._version.result.refit_run else self._folder
+        self._start = before_refit(self._folder)
         self._reviews: dict[str, Review] = {}
         self._can_be_built = True
         with for_the_champion():
@@ -197,7 +196,7 @@ class Champion:
         old, result = self._tasks[task], self._version.result
         return ReviewJob(
             champion=vouched_for(self._folder, self._config) if self._can_be_built else None,
-            before_refit=vouched_for(self._start, self._config) if result.refit_run else None,
+            before_refit=vouched_for(self._start, self._config) if self._stored.is_refit else None,
             task=old,
             schema=self._stored.tasks[old],
             files=self._files[task],

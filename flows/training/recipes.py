@@ -67,7 +67,8 @@ class FileRecipe:
         self.restore(engine)
         if not self.refit_of:
             describe_data(self.files, self.data)
-        return NetworkSpec(self.config, self.data, run.blocks, code=self._model["code"], tunings=self.tunings), run
+        code, is_refit = self._model["code"], bool(self.refit_of)
+        return NetworkSpec(self.config, self.data, run.blocks, code=code, is_refit=is_refit, tunings=self.tunings), run
 
     def restore(self, engine: Engine) -> None:
         prepare_data(

@@ -54,7 +54,10 @@ class StoredClass(Record):
 
 
 class StoredModel(Record):
-    """It has either `tasks` or a `module`. `head_marks` tell whether a factory still builds its layers."""
+    """It has either `tasks` or a `module`. `head_marks` tell whether a factory still builds its layers.
+
+    If `is_refit`, it has trained on the rows that were held out to judge it.
+    """
 
     name: str
     run: str
@@ -64,6 +67,7 @@ class StoredModel(Record):
     tasks: dict[str, TaskSchema]
     module: StoredClass | None = None
     head_marks: Marks = Field(default_factory=dict)
+    is_refit: bool = False
 
 
 class Profiles(Record):
@@ -107,7 +111,7 @@ def holds_network(folder: Store) -> bool:
     return folder.exists(_WEIGHTS) and folder.exists(_DESCRIPTION)
 
 
-def save_model(folder: Store, network: Network, *, name: str, run: str, epoch: int) -> str:
+def save_model(folder: Store, network: Network, *, name: str, run: str, epoch: int, is_refit: bool) -> str:
     """Write the folder, the description last, and return the hash of the weights."""
     content = pack_tensors(named_tensors(network))
     # The model needs none of the files that it started from, and their URLs may hold credentials.
@@ -122,6 +126,7 @@ def save_model(folder: Store, network: Network, *, name: str, run: str, epoch: i
         network=ModelConfig.model_validate(settings),
         tasks=network.tasks,
         head_marks=head_marks(network) if network.config.factory else {},
+        is_refit=is_refit,
     )
     write_model(folder, content, stored)
     return stored.weights_sha256
@@ -156,7 +161,14 @@ def copy_model(source: Store, target: Store) -> None:
 
 def before_refit(folder: Store) -> Store:
     """A refitted model has trained on its dev rows. So it holds the one that has not, to compare with or start from."""
-    return folder / BEFORE_REFIT if holds_model(folder / BEFORE_REFIT) else folder
+    if not read_description(folder).is_refit:
+        return folder
+    if not holds_model(folder / BEFORE_REFIT):
+        raise InputError(
+            f"{folder} was refitted on its dev rows, and lacks the folder {BEFORE_REFIT}/ with the model that has not "
+            "seen them. Copy the whole model folder, with its subfolder."
+        )
+    return folder / BEFORE_REFIT
 
 
 def read_weights(folder: Store, stored: StoredModel) -> dict[str, torch.Tensor]:

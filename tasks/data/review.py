@@ -18,7 +18,6 @@ from shardfit.learning.inputs.number_matrix import as_column, number_matrix, wit
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.tallies import Tally
-from shardfit.learning.networks.network import Network
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.column_changes import FEWEST_ROWS, Fault
 from shardfit.learning.promotion.data_checks import DataChecks
@@ -88,18 +87,17 @@ class Review:
 
 
 def review_data(job: ReviewJob, device: torch.device) -> Review:
-    network = job.champion.open().network.to(device) if job.champion else None
     try:
-        return _review(job, network, job.earlier)
+        return _review(job, device, job.earlier)
     except DamageError as damage:
         if not job.earlier or damage.folder != str(job.earlier.folder):
             raise
-        return _review(job, network, None)
+        return _review(job, device, None)
 
 
-def _review(job: ReviewJob, network: Network | None, earlier: Prepared | None) -> Review:
+def _review(job: ReviewJob, device: torch.device, earlier: Prepared | None) -> Review:
     with TableSpill() as converted, TableSpill() as signatures:
-        return _Reviewer(job, network, earlier, converted, signatures).review()
+        return _Reviewer(job, device, earlier, converted, signatures).review()
 
 
 @dataclass
@@ -120,12 +118,13 @@ class _Reviewer:
     def __init__(
         self,
         job: ReviewJob,
-        network: Network | None,
+        device: torch.device,
         earlier: Prepared | None,
         converted: TableSpill,
         signatures: TableSpill,
     ) -> None:
-        self._job, self._network, self._converted, self._signatures = job, network, converted, signatures
+        self._job, self._device, self._converted, self._signatures = job, device, converted, signatures
+        self._network = job.champion.open().network.to(device) if job.champion else None
         self._task, self._schema = job.files.config, job.schema
         self._reader = Reader(self._schema, job.files)
         self._earlier, self._known = earlier, earlier and KnownRows(earlier, self._reader.ignored_inputs)
@@ -158,7 +157,7 @@ class _Reviewer:
         """Its own dev rows, by a model that has not trained on them."""
         if not (self._network and self._earlier and (rows := self._earlier.dev_sample())):
             return None
-        network = self._job.before_refit.open().network if self._job.before_refit else self._network
+        network = self._job.before_refit.open().network.to(self._device) if self._job.before_refit else self._network
         return score_rows(
             network, self._job.task, rows.drop_columns(self._reader.ignored_inputs & {*rows.column_names})
         )

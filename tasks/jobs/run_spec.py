@@ -176,6 +176,7 @@ class NetworkSpec(RunSpec):
     """For a network that is built from the config. `code` has the hashes of the user's functions that name the run."""
 
     code: Mapping[str, str] = field(default_factory=dict)
+    is_refit: bool = False
 
     def factory(self) -> Factory | None:
         name = self.config.model.factory
@@ -203,7 +204,7 @@ class NetworkSpec(RunSpec):
         if isinstance(network, Ensemble):
             network.settle()
         write_profiles(folder, profiles_in(self.data))
-        return save_model(folder, network, name=self.config.name, run=run, epoch=epoch)
+        return save_model(folder, network, name=self.config.name, run=run, epoch=epoch, is_refit=self.is_refit)
 
     def _import(self, name: str, key: str) -> Callable[..., Any]:
         function = import_function(name, key, self.config.model.import_path)

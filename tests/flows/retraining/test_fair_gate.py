@@ -99,6 +99,10 @@ def test_a_start_from_a_refitted_model_has_not_seen_the_dev_rows(project, train,
         for number, each in enumerate(parents)
     ]
     assert len({child.weights_sha256 for child in children}) == 1
+    shutil.rmtree(version / "before-refit")
+    assert shardfit.load(version).weights_sha256 == refitted.weights_sha256
+    with pytest.raises(shardfit.InputError, match="refitted on its dev rows, and lacks the folder before-refit/"):
+        train(project.config, f"model.init_from={version}")
 
 
 def test_a_larger_holdout_takes_old_rows_for_the_best_epoch_but_not_for_the_gate(project):

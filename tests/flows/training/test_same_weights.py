@@ -81,10 +81,14 @@ def remains_after_each_write(store, files, monkeypatch):
 
 
 def blocks_in(store, result):
-    """A resumed run writes its replicas' states in other rounds, so those must only be named in the log."""
+    """A resumed run writes its replicas' states in other rounds, so those are checked apart."""
     run = RunHistory(Store(store) / "sample" / "runs" / result.run)
-    states = {block.name for each in run.manifests for block in each.checkpoint.replica_states if block}
-    return set(run.blocks.names()) - states
+    states = [{block.name for block in each.checkpoint.replica_states if block} for each in run.manifests]
+    present = set(run.blocks.names())
+    # Beside those of the last two checkpoints, only those of the one to fall back on may stay.
+    older = present & set().union(*states) - set().union(*states[-2:])
+    assert any(older <= each for each in states)
+    return present - set().union(*states)
 
 
 @pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.thorough)])
