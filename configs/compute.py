@@ -53,8 +53,9 @@ class ComputeConfig(Section):
     )
     route: Route = Field(
         "auto",
-        description="How allreduce's workers exchange gradients. direct uses NCCL between GPUs and else gloo. auto "
-        "is direct where the workers can reach each other, and else goes through the store.",
+        description="How allreduce's workers exchange gradients. direct uses NCCL between GPUs, shared memory "
+        "within one Linux machine, and else gloo. auto is direct where the workers can reach each other, and else "
+        "goes through the store.",
     )
 
     deterministic: bool = Field(

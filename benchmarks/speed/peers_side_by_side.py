@@ -42,6 +42,8 @@ def reference(options: Options) -> list[str]:
     contenders = {"upper bound": peer(mode="ceiling"), OURS: lambda seed: run_reference(options, seed)}
     contenders |= {"DDP": peer(mode="tuned DDP"), "DDP, forked": peer(mode="forked DDP"), SERVED: served}
     contenders["shardfit, allreduce"] = lambda seed: run_reference(options, seed, "parallel.sync=allreduce")
+    by_gloo = ["parallel.sync=allreduce", "compute.route=gloo"]
+    contenders["shardfit, allreduce by gloo"] = lambda seed: run_reference(options, seed, *by_gloo)
     contenders["plain loop"] = peer(mode="plain loop")
     field = Field(contenders | {"Ray Train": peer(program="by_ray")}, options.repeats)
     draw(field, options.page.parent / "images" / "speed.png")

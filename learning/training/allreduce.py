@@ -5,8 +5,7 @@ then add them, in replica order. So neither their number nor the link between th
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -20,36 +19,12 @@ from shardfit.learning.sync.compression import BLOCK, decode, encode
 from shardfit.learning.sync.gradients import Gradient, after_move, weighted_mean
 from shardfit.learning.sync.partitions import flatten, movement, views_of
 from shardfit.learning.training.context import TrainingContext
+from shardfit.learning.training.link import Link
 from shardfit.learning.training.replica import Replica
 from shardfit.learning.training.updates import Updater
 
 # A replica counts a sparse gradient as 1 and a dense one as this, so that their sum tells if any was dense.
 _DENSE = 1 << 20
-
-
-class Link(Protocol):
-    """One worker's way to the others. Every worker makes the same calls, with tensors of the same shapes."""
-
-    rank: int
-    size: int
-
-    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Send row k of each tensor to worker k. Row k of each result came from worker k."""
-
-    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Send each tensor to all workers. Row k of each result came from worker k."""
-
-
-class Alone:
-    """The link of a worker that has all the replicas."""
-
-    rank, size = 0, 1
-
-    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return dict(tensors)
-
-    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}
 
 
 class AllReduce:
@@ -123,15 +98,12 @@ class AllReduce:
             torch.sub(gradients, decode(encoded), out=self._residuals)
         slices = {name: tensor.unflatten(1, (link.size, -1)).transpose(0, 1) for name, tensor in encoded.items()}
         arrived = link.swap(slices | {"counts": counts.expand(link.size, *counts.shape)})
-        all_counts = arrived.pop("counts")
-        (total, *reached), targets, values = (
-            all_counts.sum((0, 1)).tolist(),
-            all_counts[..., 0].tolist(),
-            decode(arrived),
-        )
+        all_counts = torch.stack([each.pop("counts") for each in arrived])
+        (total, *reached), targets = all_counts.sum((0, 1)).tolist(), all_counts[..., 0].tolist()
+        values = list(map(decode, arrived))
         # Multiplying and adding apart: fused, they could round differently at the end of a slice.
         mean = TrainingContext.aggregate(
-            values[worker, slot].mul_(targets[worker][slot] / (total or 1)) for worker, slot in self._places
+            values[worker][slot].mul_(targets[worker][slot] / (total or 1)) for worker, slot in self._places
         )
         mean = link.gather({"mean": mean})["mean"].flatten()
         for updater in self._updaters:

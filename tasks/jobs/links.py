@@ -1,4 +1,4 @@
-"""The routes between allreduce's workers: torch.distributed, or the store. They meet in the store either way."""
+"""The routes between allreduce's workers: shared memory, torch.distributed, or the store, where they always meet."""
 
 import hashlib
 import hmac
@@ -6,7 +6,7 @@ import json
 import logging
 import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -18,12 +18,12 @@ from torch import Tensor
 
 from shardfit.configs.compute import Route
 from shardfit.core.errors import InputError, LinkError, StoreError
-from shardfit.learning.training.allreduce import Alone, Link
+from shardfit.learning.training.link import LONGEST_STEP, Alone, Link, like, row_of, stacked
 from shardfit.storage.runs.mailbox import Mailbox
+from shardfit.tasks.jobs.shared_memory import through_shared_memory
 from shardfit.tasks.jobs.threads import starting_patient_threads
 
 _PROBE_SECONDS = 3
-_LONGEST_STEP = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,16 @@ class StoreLink:
         self._exchanges = 0
         self._posted: list[str] = []
 
-    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        rows = [{name: tensor[peer] for name, tensor in tensors.items()} for peer in range(self.size)]
+    def swap(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+        rows = [row_of(tensors, peer) for peer in range(self.size)]
         return self._exchange({str(peer): rows[peer] for peer in self._peers}, str(self.rank), rows[self.rank])
 
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._exchange({"all": tensors}, "all", tensors)
+        return stacked(self._exchange({"all": tensors}, "all", tensors))
 
     def _exchange(
         self, letters: Mapping[str, Mapping[str, Tensor]], address: str, own: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    ) -> list[dict[str, Tensor]]:
         self._exchanges += 1
         names = [f"{self._exchanges}-{self.rank}-{to}" for to in letters]
         for name, letter in zip(names, letters.values(), strict=True):
@@ -67,7 +67,7 @@ class StoreLink:
         # Every peer has posted for this exchange, so it has read the one before.
         self._mailbox.discard(self._posted)
         self._posted = names
-        return {name: torch.stack([each[name].to(tensor.device) for each in arrived]) for name, tensor in own.items()}
+        return [like(own, each) for each in arrived]
 
 
 class _Rendezvous(dist.Store):  # type: ignore[name-defined, misc]
@@ -115,15 +115,16 @@ class DirectLink:
         with _breaking(), starting_patient_threads():
             if device.type == "cuda":
                 options = backends.ProcessGroupNCCL.Options()
-                options._timeout = _LONGEST_STEP
+                options._timeout = LONGEST_STEP
                 self._group = backends.ProcessGroupNCCL(self._rendezvous, self.rank, self.size, options)
             else:
                 options = backends.ProcessGroupGloo._Options()
-                options._devices, options._timeout = [backends.ProcessGroupGloo.create_device(seat.host)], _LONGEST_STEP
+                options._devices, options._timeout = [backends.ProcessGroupGloo.create_device(seat.host)], LONGEST_STEP
                 self._group = backends.ProcessGroupGloo(self._rendezvous, self.rank, self.size, options)
 
-    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._exchange(tensors, lambda tensor, peer: tensor[peer])
+    def swap(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+        arrived = self._exchange(tensors, lambda tensor, peer: tensor[peer])
+        return [row_of(arrived, peer) for peer in range(self.size)]
 
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._exchange(tensors, lambda tensor, peer: tensor)
@@ -134,7 +135,7 @@ class DirectLink:
         def proofs(pairs: Iterable[tuple[int, int]]) -> Tensor:
             return torch.tensor([list(hmac.digest(secret, b"%d>%d" % pair, "sha256")) for pair in pairs])
 
-        arrived = self.swap({"proof": proofs((self.rank, peer) for peer in range(self.size))})["proof"]
+        arrived = stacked(self.swap({"proof": proofs((self.rank, peer) for peer in range(self.size))}))["proof"]
         if not torch.equal(arrived, proofs((peer, self.rank) for peer in range(self.size))):
             raise LinkError("A process that is no worker of this run connected in a worker's place.")
 
@@ -157,7 +158,7 @@ class DirectLink:
                 works += self._start(rows, arrived[name], tag)
             for work in works:
                 work.wait()
-        return {name: arrived[name].to(tensor.device) for name, tensor in tensors.items()}
+        return like(tensors, arrived)
 
     def _start(self, rows: list[Tensor], arrived: Tensor, tag: int) -> list[Any]:
         if self._device.type == "cuda":
@@ -195,7 +196,8 @@ def open_link(seat: Seat, route: Route, device: torch.device) -> Iterator[tuple[
     link = DirectLink(seat, device if by_nccl else torch.device("cpu"))
     try:
         link.authenticate(seat.secret)
-        yield link, "nccl" if by_nccl else "gloo"
+        with nullcontext() if by_nccl or route == "gloo" else through_shared_memory(link) as shared:
+            yield (shared, "shared memory") if shared else (link, "nccl" if by_nccl else "gloo")
     except BaseException:
         link.close(is_done=False)
         raise

@@ -22,6 +22,7 @@ from shardfit.storage.runs.mailbox import Mailbox
 from shardfit.tasks.jobs import links
 from shardfit.tasks.jobs.allreduce import train_by_allreduce
 
+NEAREST_ROUTE = "shared memory" if hasattr(os, "memfd_create") else "gloo"
 UNEVEN = [
     *PLAIN,
     "parallel={sync: allreduce, replicas: 3, work_load: [1, 2, 5]}",
@@ -40,7 +41,7 @@ def pooled_loop(job, overrides, after_backward=lambda parameters: None):
     return network
 
 
-@pytest.mark.parametrize(("route", "taken"), [("auto", "gloo"), ("store", "store")])
+@pytest.mark.parametrize(("route", "taken"), [("auto", NEAREST_ROUTE), ("gloo", "gloo"), ("store", "store")])
 def test_uneven_shares_equal_the_pooled_batch(train, cluster, tmp_path, route, taken):
     job = plain_job(tmp_path)
     assert_same_weights(train(job, *UNEVEN, on(cluster, route=route)), pooled_loop(job, UNEVEN))
@@ -100,7 +101,7 @@ def test_workers_that_cannot_reach_each_other_use_the_store(train, cluster, clea
     assert {entry["route"] for entry in log_entries(job["store"], "round")} == {"store"}
 
 
-@pytest.mark.parametrize("route", ["direct", "store"])
+@pytest.mark.parametrize("route", ["direct", "gloo", "store"])
 def test_a_worker_that_is_killed_between_steps_restarts_the_round(train, cluster, clean, tmp_path, monkeypatch, route):
     witness = tmp_path / "killed"
 

@@ -1,0 +1,49 @@
+"""What allreduce asks of the connection between its workers."""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+# A link gives up on a peer after this long.
+LONGEST_STEP = timedelta(minutes=30)
+
+
+class Link(Protocol):
+    """One worker's way to the others. Every worker makes the same calls, with tensors of the same shapes."""
+
+    rank: int
+    size: int
+
+    def swap(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+        """Send row k of each tensor to worker k. Item k came from worker k, and is lent until the next call ends."""
+
+    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Send each tensor to all workers. Row k of each result came from worker k."""
+
+
+def row_of(tensors: Mapping[str, Tensor], worker: int) -> dict[str, Tensor]:
+    return {name: tensor[worker] for name, tensor in tensors.items()}
+
+
+def like(sent: Mapping[str, Tensor], arrived: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What arrived, on the devices of what was sent."""
+    return {name: arrived[name].to(tensor.device) for name, tensor in sent.items()}
+
+
+def stacked(arrived: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.stack([each[name] for each in arrived]) for name in arrived[0]}
+
+
+class Alone:
+    """The link of a worker that has all the replicas."""
+
+    rank, size = 0, 1
+
+    def swap(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+        return [row_of(tensors, 0)]
+
+    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}

@@ -1,0 +1,72 @@
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from shardfit.core.errors import LinkError
+from shardfit.storage.fs.store import Store
+from shardfit.storage.runs.mailbox import Mailbox
+from shardfit.tasks.jobs import links, shared_memory
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux's files in memory")
+
+WORKERS = 3
+
+
+def on_each_worker(folder, work):
+    def join(rank):
+        seat = links.Seat(Mailbox(Store(str(folder)), "mail"), rank, WORKERS, "127.0.0.1", b"secret")
+        with links.open_link(seat, "auto", torch.device("cpu")) as (link, route):
+            return route, work(link)
+
+    with ThreadPoolExecutor(WORKERS) as pool:
+        return [pool.submit(join, rank) for rank in range(WORKERS)]
+
+
+def sent_by(rank, step):
+    """Lengths rise and fall from step to step, and few are a multiple of another type's size."""
+    lengths, values = random.Random(step), torch.Generator().manual_seed(step * WORKERS + rank)
+    return {
+        str(dtype): torch.randint(100, (WORKERS, lengths.randrange(1 + 50 * step)), generator=values).to(dtype)
+        for dtype in (torch.int8, torch.float32, torch.bfloat16, torch.int64)
+    }
+
+
+def exchange(link, steps):
+    pauses, gathered = random.Random(link.rank), []
+    for step in range(steps):
+        arrived = link.swap(sent_by(link.rank, step))
+        # The others run ahead, and must not write over what is lent.
+        time.sleep(pauses.choice([0, 0, 0.003]))
+        for peer, rows in enumerate(arrived):
+            torch.testing.assert_close(rows, {name: each[link.rank] for name, each in sent_by(peer, step).items()})
+        gathered.append(link.gather(sent_by(link.rank, 100 + step)))
+    for step, found in enumerate(gathered, 100):
+        sent = [sent_by(peer, step) for peer in range(WORKERS)]
+        torch.testing.assert_close(found, {name: torch.stack([each[name] for each in sent]) for name in sent[0]})
+    return len(gathered)
+
+
+def test_each_worker_gets_what_was_sent_to_it(tmp_path):
+    results = on_each_worker(tmp_path, lambda link: exchange(link, 40))
+    assert [each.result() for each in results] == [("shared memory", 40)] * WORKERS
+
+
+def test_a_worker_that_leaves_frees_the_others(tmp_path):
+    results = on_each_worker(tmp_path, lambda link: exchange(link, 5 if link.rank else 2))
+    assert results[0].result() == ("shared memory", 2)
+    assert all(isinstance(each.exception(), LinkError) for each in results[1:])
+
+
+def test_all_use_gloo_if_one_finds_another_file_at_a_peers_address(tmp_path, monkeypatch):
+    open_outbox, other_tokens = shared_memory._open_outbox, [0]
+
+    def once_as_on_another_machine(pid, token, descriptor):
+        return open_outbox(pid, other_tokens.pop() if other_tokens else token, descriptor)
+
+    monkeypatch.setattr(shared_memory, "_open_outbox", once_as_on_another_machine)
+    results = on_each_worker(tmp_path, lambda link: exchange(link, 3))
+    assert [each.result() for each in results] == [("gloo", 3)] * WORKERS and not other_tokens
