@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any
@@ -17,6 +17,7 @@ import pandas as pd
 import psutil
 from real_tables import table
 from sklearn import metrics
+from sklearn.model_selection import RepeatedKFold
 
 import shardfit
 
@@ -152,12 +153,27 @@ def show(runs: list[dict[str, Any]]) -> None:
     )
 
 
+def cross_validate(name: str, data: Path) -> None:
+    """Five folds of the training rows, twice over. A small table's test rows are too few to rank the tools."""
+    whole = Case.load(name, data)
+    folds = RepeatedKFold(n_splits=5, n_repeats=2, random_state=0).split(whole.train)
+    cases = [replace(whole, train=whole.train.iloc[kept], test=whole.train.iloc[held]) for kept, held in folds]
+    errors = {tool: np.array([case.error(fit(case, 0)) for case in cases]) for tool, fit in TOOLS.items()}
+    for tool, found in errors.items():
+        share, shares = found.mean() / errors["CatBoost"].mean(), found / errors["CatBoost"]
+        print(f"{tool}: {found.mean():.4g}, {share:.3f} of CatBoost's (folds {shares.min():.2f}-{shares.max():.2f})")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with tables/ and adult/")
     parser.add_argument("--seeds", type=int, default=3, help="of shardfit; the others run once")
     parser.add_argument("--log", type=Path, help="a file that keeps each run's figures, to go on from after a stop")
+    parser.add_argument("--cross-validate", choices=TARGETS, help="compare the tools on this table's training rows")
     given = parser.parse_args()
+    if given.cross_validate:
+        cross_validate(given.cross_validate, given.data)
+        return
     runs = list(map(json.loads, given.log.read_text().splitlines())) if given.log and given.log.exists() else []
     done = {(run["tool"], run["table"], run["seed"]) for run in runs}
     for tool in TOOLS:

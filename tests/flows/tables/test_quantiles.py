@@ -56,6 +56,19 @@ def test_a_range_holds_its_share_through_retrain_and_onnx(prefect_url, tmp_path)
     assert 'class="quantiles"' in Path(result.report).read_text()
 
 
+def test_a_range_holds_later_rows_where_the_spread_has_grown(prefect_url, tmp_path):
+    """No input tells of the change, so only dev rows that are the newest can show it."""
+    rows, coverage = deliveries(4000).assign(day=np.arange(4000) // 10), {}
+    rows["hours"] += np.where(rows.day < 210, 0, np.random.default_rng(1).normal(0, 12, len(rows))).round(3)
+    known, later = rows[rows.day < 250], rows[rows.day >= 250]
+    for time in ("day", None):
+        task = {"type": "regression", "quantiles": [0.1, 0.9], "ignore": ["w", "day"], "time": time}
+        result = shardfit.train(quick_job(known, tmp_path / f"{time}.csv", "hours", **task))
+        found = shardfit.load(result.model).predict(later).set_axis(later.index)
+        coverage[time] = later.hours.between(found["quantile_0.1"], found["quantile_0.9"]).mean()
+    assert coverage["day"] == pytest.approx(0.8, abs=0.05) and coverage[None] < 0.6
+
+
 @pytest.mark.parametrize(
     ("rows", "given", "held"), [(800, 0.1, 200), (2500, 0.1, 400), (9000, 0.1, 900), (800, 0.2, 160)]
 )
