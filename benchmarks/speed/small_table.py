@@ -33,7 +33,9 @@ def _second_night(frame: pd.DataFrame, seed: int, settings: list[str]) -> tuple[
         task = {"type": "classification", "train": str(file), "target": "default"}
         config = {"name": "small", "store": str(store), "seed": seed, "tasks": {"main": task}}
         frame.head(900).to_csv(file, index=False)
-        shardfit.retrain(config, [*settings, "training.max_epochs=1"])
+        # Without a champion, the second night would skip the data checks and the gate.
+        if (first := shardfit.retrain(config, settings)).decision != "promoted":
+            raise RuntimeError(first.reason)
         before = sum(each["stepping_seconds"] for each in entries_in(store, "round"))
         frame.to_csv(file, index=False)
         started = time.perf_counter()

@@ -8,6 +8,7 @@ import select
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -118,8 +119,8 @@ def through_shared_memory(link: Link) -> Iterator[SharedMemoryLink | None]:
 
 
 def _open_outbox(pid: int, token: int, descriptor: int) -> int:
-    path = f"/proc/{pid}/fd/{descriptor}"
+    path = Path(f"/proc/{pid}/fd/{descriptor}")
     # On another machine, the same numbers may lead to any file.
-    if os.readlink(path) != f"/memfd:shardfit-{token} (deleted)":
+    if path.readlink() != Path(f"/memfd:shardfit-{token} (deleted)"):
         raise FileNotFoundError(f"{path} is no worker's.")
     return os.open(path, os.O_RDWR)
