@@ -18,7 +18,7 @@ class Link(Protocol):
     size: int
 
     def swap(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        """Send row k of each tensor to worker k. Item k came from worker k, and is lent until the next call ends."""
+        """Send row k of each tensor to worker k. Item k came from worker k, and no other worker changes it."""
 
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Send each tensor to all workers. Row k of each result came from worker k."""

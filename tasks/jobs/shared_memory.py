@@ -77,7 +77,9 @@ class SharedMemoryLink:
         for name, place in self._own_places(tensors).items():
             for peer in set(range(self.size)) - {self.rank}:
                 place[peer] = tensors[name][peer]
-        return [like(tensors, row_of(each, self.rank)) for each in self._wait_for_all(tensors)]
+        arrived = (row_of(each, self.rank) for each in self._wait_for_all(tensors))
+        # Copies, since a peer that runs ahead soon writes to its outbox again.
+        return [{name: row.to(tensors[name].device, copy=True) for name, row in each.items()} for each in arrived]
 
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         for name, place in self._own_places(tensors).items():

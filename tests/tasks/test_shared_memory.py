@@ -39,7 +39,7 @@ def exchange(link, steps):
     pauses, gathered = random.Random(link.rank), []
     for step in range(steps):
         arrived = link.swap(sent_by(link.rank, step))
-        # The others run ahead, and must not write over what is lent.
+        # The others run ahead, and must not write over what has arrived.
         time.sleep(pauses.choice([0, 0, 0.003]))
         for peer, rows in enumerate(arrived):
             torch.testing.assert_close(rows, {name: each[link.rank] for name, each in sent_by(peer, step).items()})

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from unittest.mock import Mock
@@ -19,7 +20,7 @@ import shardfit
 from shardfit.core.errors import LinkError
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.mailbox import Mailbox
-from shardfit.tasks.jobs import links
+from shardfit.tasks.jobs import links, shared_memory
 from shardfit.tasks.jobs.allreduce import train_by_allreduce
 
 NEAREST_ROUTE = "shared memory" if hasattr(os, "memfd_create") else "gloo"
@@ -99,6 +100,28 @@ def test_workers_that_cannot_reach_each_other_use_the_store(train, cluster, clea
         train(job, on(cluster, route="direct"))
     assert train(job, on(cluster)).weights_sha256 == clean.weights_sha256
     assert {entry["route"] for entry in log_entries(job["store"], "round")} == {"store"}
+
+
+@pytest.mark.skipif(NEAREST_ROUTE == "gloo", reason="needs Linux's files in memory")
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_worker_that_is_late_to_read_shared_memory_changes_nothing(train, cluster, tmp_path, monkeypatch, late):
+    def dawdles(job, device):
+        wait = shared_memory._Signals.wait_for_all
+
+        def wait_and_sleep(signals):
+            wait(signals)
+            time.sleep(0.02 * (job.rank == late))
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(shared_memory._Signals, "wait_for_all", wait_and_sleep)
+            return train_by_allreduce(job, device)
+
+    with_work(monkeypatch, dawdles)
+    # So wide that each worker adds up a part of the gradient.
+    job, settings = plain_job(tmp_path), [*UNEVEN, "model.hidden=[200]"]
+    alone = train(job, *settings, f"store={tmp_path / 'inline'}")
+    assert train(job, *settings, on(cluster)).weights_sha256 == alone.weights_sha256
+    assert {entry["route"] for entry in log_entries(job["store"], "round")} == {"shared memory"}
 
 
 @pytest.mark.parametrize("route", ["direct", "gloo", "store"])
