@@ -21,6 +21,7 @@ from shardfit.tasks.data.item_prepare import prepare_items
 from shardfit.tasks.data.item_review import review_items
 from shardfit.tasks.data.prepare import prepare
 from shardfit.tasks.data.review import review_data
+from shardfit.tasks.data.seen_rows import seen_share
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.allreduce import train_by_allreduce
 from shardfit.tasks.jobs.evaluate import evaluate_chunks
@@ -128,6 +129,7 @@ allreduce_step = Step("train", train_by_allreduce)
 evaluate_step = Step("evaluate", evaluate_chunks)
 rebuild_step = Step("check", is_as_it_was, effort=None)
 review_step = Step("check", review_data, effort=None)
+seen_step = Step("check", seen_share, effort=None)
 compare_step = Step("evaluate", score_fair_rows, effort=None)
 recall_step = Step("evaluate", score_earlier_rows, effort=None)
 review_items_step = Step("check", review_items, effort=None)

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 
 from shardfit.configs.schema import Config
-from shardfit.core.errors import InputError
+from shardfit.core.errors import InputError, SeenRowsError
 from shardfit.flows.retraining.champion import Champion, Standing
 from shardfit.flows.retraining.ledger import Ledger, require_dev_rows
+from shardfit.flows.retraining.warm_start import open_challenger
 from shardfit.flows.runtime.checks import check_job
 from shardfit.flows.runtime.compute import engine_for
 from shardfit.flows.runtime.references import vouched_for
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.train import train_to_the_end
 from shardfit.flows.training.recipes import FileRecipe
+from shardfit.flows.training.starting_model import MOST_SEEN
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.optimism import less_optimism
 from shardfit.learning.promotion.gate import Ruling, check_gate, collapse, joint_leak, rule_on
@@ -56,10 +58,10 @@ class Challenge:
         with engine_for(self._config) as engine:
             reviews = champion.review(engine) if champion else {}
             ledger.stop_at([fault for review in reviews.values() for fault in review.faults])
-            warm_start = champion and champion.as_starting_point()
             pasts = {task: review.pasts for task, review in reviews.items()}
-            recipe = FileRecipe(warm_start or self._config, self._files, pasts, ledger.claim)
-            spec, run = recipe.open(engine)
+            fresh = FileRecipe(self._config, self._files, pasts, ledger.claim)
+            warm_start = champion.as_starting_point() if champion else None
+            recipe, spec, run = open_challenger(engine, fresh, warm_start, _require_fair_rows)
             self._check_held_out_rows(recipe.data)
             standing = champion.score(engine, recipe.data, ledger.fingerprints.data) if champion else _NO_STANDING
             result = train_to_the_end(engine, recipe, spec, run, page, trackers)
@@ -68,7 +70,7 @@ class Challenge:
         model = _model_of(run, result)
         # A model that an earlier release saved has no profiles in its folder.
         profiles = read_profiles(model) or profiles_in(recipe.data)
-        return ledger.commit(decision, passes, result, model, profiles, warm_start=bool(warm_start)), result, run
+        return ledger.commit(decision, passes, result, model, profiles, warm_start=recipe is not fresh), result, run
 
     def _check_held_out_rows(self, data: Mapping[str, Prepared]) -> None:
         check_gate(self._config, {name: prepared.index().task for name, prepared in data.items()})
@@ -110,6 +112,14 @@ class Challenge:
             for task, found in compared.items()
         }
         return rule_on(compared, standing.findings, self._config, on_all_rows=own, allowed=allowed)
+
+
+def _require_fair_rows(recipe: FileRecipe) -> None:
+    """These marks also know a row whose values have moved on. With `time` or dev files they include copies."""
+    for task, data in recipe.data.items():
+        config, fair = recipe.config.tasks[task], sum(map(len, data.fair_rows()))
+        if config.holds_rows_out and not config.time and fair < (1 - MOST_SEEN) * data.rows("dev"):
+            raise SeenRowsError(task)
 
 
 def _model_of(run: Run, result: TrainResult) -> Store:

@@ -98,7 +98,6 @@ class Champion:
         if obstacle := self._obstacle_to_a_warm_start():
             announce(Notice(f"Training starts from scratch: {obstacle}."))
             return None
-        announce(Status(f"Training starts from the weights of version {self._version.number}"))
         return config.model_copy(update={"model": config.model.model_copy(update={"init_from": str(self._start.url)})})
 
     def score(self, engine: Engine, data: Mapping[str, Prepared], data_fingerprint: str) -> Standing:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.flows.retraining.ledger import Ledger, require_dev_rows
+from shardfit.flows.retraining.warm_start import open_challenger
 from shardfit.flows.runtime.checks import check_job
 from shardfit.flows.runtime.compute import engine_for
 from shardfit.flows.runtime.progress import Notice, Status, announce
@@ -50,15 +51,13 @@ class ModuleChallenge:
 
     def hold(self, page: RunPage) -> tuple[Decision, TrainResult, Run]:
         config, ledger, champion, trackers = self._config, self._ledger, self._champion, Trackers(self._config)
-        recipe = ItemRecipe(config, self._files, champion.data if champion else None, ledger.claim)
-        job = NightJob(config, recipe.maker, recipe.data, champion)
+        fresh = ItemRecipe(config, self._files, champion.data if champion else None, ledger.claim)
+        job = NightJob(config, fresh.maker, fresh.data, champion)
         with engine_for(config) as engine:
-            recipe.restore(engine)
-            self._check_dev_items(recipe.data)
+            fresh.restore(engine)
+            self._check_dev_items(fresh.data)
             review = self._review(engine, job)
-            warm_start = self._warm_start(review)
-            recipe = replace(recipe, config=warm_start or config)
-            spec, run = recipe.open(engine)
+            recipe, spec, run = open_challenger(engine, fresh, self._warm_start(review))
             result = train_to_the_end(engine, recipe, spec, run, page, trackers)
             model = run.model_folder(result.best_epoch)
             found = compare_modules_step(engine, replace(job, challenger=self._address(model)))
@@ -68,7 +67,7 @@ class ModuleChallenge:
             later[self._task] = NewRows(rows=review.new_rows, metrics=review.on_new_rows, promised=champion.dev)
         new, old = ({self._task: each} for each in found.pair) if found.pair else ({self._task: found.own}, {})
         decision = ledger.decision(result, f"{ruling.reason} {found.remark}".strip(), new, old, later)
-        return ledger.commit(decision, ruling.passes, result, model, {}, warm_start=bool(warm_start)), result, run
+        return ledger.commit(decision, ruling.passes, result, model, {}, warm_start=recipe is not fresh), result, run
 
     def _stored(self, champion: Registered) -> StoredChampion:
         result, data = champion.version.result, None

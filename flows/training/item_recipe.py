@@ -9,6 +9,7 @@ from shardfit.configs.schema import Config
 from shardfit.configs.training import LAST_EPOCH
 from shardfit.core.errors import DamageError
 from shardfit.flows.runtime.progress import Notice, Status, announce
+from shardfit.flows.training.starting_model import require_unseen_dev_rows
 from shardfit.learning.modules.trial import check_metrics
 from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.fs.store import Store
@@ -58,6 +59,8 @@ class ItemRecipe:
         record, (task,), (spec, run) = self.data.record, self.config.tasks, self.opened
         check_metrics(self.config, record.metrics)
         self.claim(run, spec.data)
+        if not run.started:
+            require_unseen_dev_rows(engine, self.config, spec.data)
         announce(Status(f"{task}: {', '.join(f'{count:,} {split}' for split, count in record.counts.items())} items"))
         for notice in record.notices:
             announce(Notice(f"{task}: {notice}"))

@@ -13,6 +13,7 @@ from shardfit.configs.training import LAST_EPOCH
 from shardfit.flows.runtime.checks import check_job
 from shardfit.flows.training.item_recipe import ItemRecipe
 from shardfit.flows.training.stages import describe_data, prepare_data
+from shardfit.flows.training.starting_model import require_unseen_dev_rows
 from shardfit.learning.metrics.tallies import Tuning
 from shardfit.storage.datasets.identity import describe_model
 from shardfit.storage.datasets.prepared import Prepared, locate_prepared
@@ -65,6 +66,8 @@ class FileRecipe:
         run = open_run(self.config, self.data, self._model, self.refit_of)
         self.claim(run, self.data)
         self.restore(engine)
+        if not (run.started or self.refit_of):
+            require_unseen_dev_rows(engine, self.config, self.data)
         if not self.refit_of:
             describe_data(self.files, self.data)
         code, is_refit = self._model["code"], bool(self.refit_of)

@@ -4,12 +4,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from shardfit.learning.batching.examples import Examples
 from shardfit.learning.inputs.number_matrix import as_column
 from shardfit.learning.inputs.spelling import spelt_as
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.text_columns import FREE_TEXT, text_names
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.networks.network import Network
+from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.promotion.profiles import TARGET
 from shardfit.learning.targets.row_weights import scoring_weights
 
@@ -17,9 +19,12 @@ from shardfit.learning.targets.row_weights import scoring_weights
 def score_rows(network: Network, task: str, rows: pa.Table) -> TaskEvaluation:
     """A column that the rows lack counts as missing."""
     schema = network.tasks[task]
-    inputs = as_inputs(rows, schema.features) if isinstance(schema.features, Features) else rows
-    examples = schema.features.encode(inputs) | schema.target.for_scoring(rows[TARGET]) | scoring_weights(rows)
+    examples = encode_inputs(schema, rows) | schema.target.for_scoring(rows[TARGET]) | scoring_weights(rows)
     return TaskEvaluation.of(network.tally(task, network.infer(task, examples), examples))
+
+
+def encode_inputs(schema: TaskSchema, rows: pa.Table) -> Examples:
+    return schema.features.encode(as_inputs(rows, schema.features) if isinstance(schema.features, Features) else rows)
 
 
 def as_inputs(rows: pa.Table, features: Features) -> pa.Table:
