@@ -13,7 +13,6 @@ from shardfit.flows.runtime.references import vouched_for
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.train import train_to_the_end
 from shardfit.flows.training.recipes import FileRecipe
-from shardfit.flows.training.starting_model import MOST_SEEN
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.optimism import less_optimism
 from shardfit.learning.promotion.gate import Ruling, check_gate, collapse, joint_leak, rule_on
@@ -29,6 +28,7 @@ from shardfit.storage.registry.registry import Decision, Fingerprints, Registry
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
 from shardfit.tasks.data.champion import CompareJob
+from shardfit.tasks.data.seen_rows import MOST_SEEN
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.steps import compare_step
 

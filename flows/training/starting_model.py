@@ -16,16 +16,14 @@ from shardfit.tasks.data.seen_rows import SeenJob
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.steps import seen_step
 
-MOST_SEEN = 0.05
 _PLACE_IN_A_STORE = re.compile(r"/(runs/[^/]+/models|registry/versions)/[^/]+(/before-refit)?/?$")
 
 
 def require_unseen_dev_rows(engine: Engine, config: Config, data: Mapping[str, Prepared]) -> None:
     if not (parent := parent_model(config)):
         return
-    tasks = dict.fromkeys(data, parent.module.task) if parent.module else ancestors_in(parent, config.tasks)
     run = _run_of(parent, config)
-    for task, old in ((task, old) for task, old in tasks.items() if data[task].rows("dev")):
+    for task, old in ((task, old) for task, old in _pairs(parent, config) if data[task].rows("dev")):
         share = _seen_share(engine, task, data[task], run, old) if run else None
         if share is None:
             announce(
@@ -34,7 +32,7 @@ def require_unseen_dev_rows(engine: Engine, config: Config, data: Mapping[str, P
                     "rows, their scores are too good."
                 )
             )
-        elif share > MOST_SEEN:
+        elif share:
             raise SeenRowsError(
                 f"model.init_from was trained on about {share:.0%} of the dev rows of tasks.{task}, so their scores "
                 f"would be too good. Hold out the rows that it held out, give new rows as tasks.{task}.dev, or remove "
@@ -42,9 +40,21 @@ def require_unseen_dev_rows(engine: Engine, config: Config, data: Mapping[str, P
             )
 
 
+def _pairs(parent: StoredModel, config: Config) -> list[tuple[str, str]]:
+    """Each task with the parent's that may have had its rows. One that was renamed still inherits the shared layers."""
+    if parent.module:
+        return [(task, parent.module.task) for task in config.tasks]
+    known = ancestors_in(parent, config.tasks)
+    left = {old: each.settings.kind.inputs for old, each in parent.tasks.items() if old not in known.values()}
+    new = {task: each.kind.inputs for task, each in config.tasks.items() if task not in known}
+    return [*known.items(), *((task, old) for task in new for old in left if new[task] == left[old])]
+
+
 def _run_of(model: StoredModel, config: Config) -> RunHistory | None:
     """A folder that was copied out of its store may still have its run in this one."""
-    home, is_in_a_store = _PLACE_IN_A_STORE.subn("", str(config.model.init_from))
+    folder = Store(str(config.model.init_from))
+    place = str(folder.local_path.resolve()) if folder.local_path else folder.url
+    home, is_in_a_store = _PLACE_IN_A_STORE.subn("", place)
     homes = [*[Store(home)] * is_in_a_store, Store(config.store) / model.name]
     return next((run for each in homes if (run := RunHistory(each / "runs" / model.run)).started), None)
 

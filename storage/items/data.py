@@ -82,6 +82,12 @@ class ItemData(Prepared):
         stored = read_block(self.folder, block)
         return stored["keys"].numpy(), stored["held"].numpy()
 
+    def dev_keys(self) -> Positions:
+        """Empty if there are many training files."""
+        keys, held = self.keys()
+        stored = read_block(self.folder, self.record.keys) if self.record.keys else {}
+        return stored["dev"].numpy() if "dev" in stored else keys[held]
+
     def selection(self, split: str) -> Selection:
         files = self.record.files.get(split, ())
         if self.record.holds_items_out and split in ("train", "dev"):

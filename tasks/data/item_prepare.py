@@ -68,7 +68,7 @@ def prepare_items(job: PrepareItemsJob, device: torch.device) -> None:
         trial.try_a_step(partial(_built, job), items["train"], config)
         counts = {split: len(each) for split, each in items.items()}
         is_keyed = by_items or (job.maker.can_be_retrained and _are_few(files["train"]))
-        keys = _write_keys(job, plain, counts, by_items=by_items) if is_keyed else None
+        keys = _write_keys(job, plain, items.get("dev"), counts, by_items=by_items) if is_keyed else None
     if keys and by_items:
         stored = read_block(job.data.folder, keys)["keys"].numpy()
         dataset_checks.check_same_order(items["train"], stored, draws_differ=draws_differ)
@@ -126,7 +126,9 @@ def _hold_out(job: PrepareItemsJob) -> tuple[Splits, bool]:
     return files | {"train": train, "dev": dev}, False
 
 
-def _write_keys(job: PrepareItemsJob, plain: Items, counts: dict[str, int], *, by_items: bool) -> Block | None:
+def _write_keys(
+    job: PrepareItemsJob, plain: Items, dev: Items | None, counts: dict[str, int], *, by_items: bool
+) -> Block | None:
     """If items are held out, it corrects `counts`."""
     (task,), key = job.config.tasks.values(), f"tasks.{job}"
     if by_items and (len(plain) != counts["train"] or len(plain) > _MOST_KEYED_ITEMS):
@@ -144,7 +146,9 @@ def _write_keys(job: PrepareItemsJob, plain: Items, counts: dict[str, int], *, b
         if held.all():
             held[:] = False
         counts |= {"train": int((~held).sum()), "dev": int(held.sum())}
-    return write_block(job.data.folder, "keys", {"keys": torch.from_numpy(keys), "held": torch.from_numpy(held)})
+    apart = {"dev": dev.keys()} if dev and not by_items and len(dev) <= _MOST_KEYED_ITEMS else {}
+    stored = {"keys": keys, "held": held} | apart
+    return write_block(job.data.folder, "keys", {name: torch.from_numpy(each) for name, each in stored.items()})
 
 
 def _traits(learner: ModuleLearner, plain: Items) -> Traits:

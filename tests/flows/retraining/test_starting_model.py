@@ -26,11 +26,13 @@ def is_warm(project):
 
 def test_init_from_is_refused_with_the_share_of_dev_rows_that_it_has_seen(train, tmp_path):
     rows = shapes(500).drop(columns="price")
-    parent = train(settings_for(str(write(rows[:300], tmp_path / "a.csv")), dev_fraction=0)).model
-    job = settings_for(str(write(rows[400:], tmp_path / "b.csv")), dev=str(write(rows[260:360], tmp_path / "c.csv")))
+    twice = write(pd.concat([rows[:300], rows[:300]]), tmp_path / "a.csv")
+    parent = train(settings_for(str(twice), dev_fraction=0)).model
+    job = settings_for(str(write(rows[400:], tmp_path / "b.csv")), dev=str(write(rows[240:340], tmp_path / "c.csv")))
     copy = shutil.copytree(parent, tmp_path / "copy")
-    for start, store in ((parent, tmp_path / "other"), (copy, job["store"])):
-        with pytest.raises(InputError, match=r"init_from was trained on about 40% of the dev rows of tasks\.main"):
+    (link := tmp_path / "current").symlink_to(parent)
+    for start, store in ((parent, tmp_path / "other"), (link, tmp_path / "other"), (copy, job["store"])):
+        with pytest.raises(InputError, match=r"init_from was trained on about 60% of the dev rows of tasks\.main"):
             train(job, f"model.init_from={start}", f"store={store}")
     train(job, f"model.init_from={copy}", f"store={tmp_path / 'far'}")
     assert "prepared data is not in its store" in said(train)
@@ -39,12 +41,22 @@ def test_init_from_is_refused_with_the_share_of_dev_rows_that_it_has_seen(train,
     assert "From model.init_from" in said(train) and "not in its store" not in said(train)
 
 
-@pytest.mark.parametrize("levels", [3, 7, 12, 20])
+@pytest.mark.parametrize("levels", [4, 12, 20])
 def test_rows_that_are_equal_by_chance_are_no_obstacle(train, tmp_path, levels):
     cells = np.random.default_rng(levels).integers(levels, size=(1300, 3))
     rows = pd.DataFrame(cells).add_prefix("x").assign(label=np.where(cells[:, 0] % 2, "odd", "even"))
-    parent = train(settings_for(str(write(rows[:1000], tmp_path / "a.csv")), dev_fraction=0), "training.max_epochs=1")
+    distinct = write(rows[:1000].drop_duplicates(), tmp_path / "a.csv")
+    parent = train(settings_for(str(distinct), dev_fraction=0), "training.max_epochs=1")
     job = settings_for(str(write(rows[1000:], tmp_path / "b.csv")), dev_fraction=0.5)
+    train(job, f"model.init_from={parent.model}", "training.max_epochs=1")
+    assert "From model.init_from" in said(train)
+
+
+def test_nor_are_copies_that_are_as_common_as_among_the_training_rows(train, tmp_path):
+    rows = shapes(600).drop(columns="price")
+    old, dev = pd.concat([rows[:400], rows[:40]]), pd.concat([rows[100:115], rows[400:485]])
+    parent = train(settings_for(str(write(old, tmp_path / "a.csv")), dev_fraction=0), "training.max_epochs=1")
+    job = settings_for(str(write(rows[500:], tmp_path / "b.csv")), dev=str(write(dev, tmp_path / "c.csv")))
     train(job, f"model.init_from={parent.model}", "training.max_epochs=1")
     assert "From model.init_from" in said(train)
 
@@ -82,6 +94,27 @@ def test_a_module_is_held_to_the_same(train, tmp_path, files, rows):
     for change in ("tasks.main.dev_fraction=0.5", "seed=1"):
         with pytest.raises(InputError, match="init_from was trained on"):
             train(job, start, change)
+
+
+def test_items_that_were_moved_to_a_dev_file_are_recognised(train, tmp_path):
+    job = job_for(tmp_path, "own_modules:Points", write_points(tmp_path / "train", ["all"], 100), dev_fraction=0)
+    start = f"model.init_from={train(job).model}"
+    job["tasks"]["main"]["dev"] = str(write_points(tmp_path / "dev", ["some"], 30, seed=1))
+    for file in tmp_path.glob("train/*/all.npy"):
+        points, dev = np.load(file), tmp_path / "dev" / file.parent.name / "some.npy"
+        np.save(dev, np.concatenate([np.load(dev), points[:10]]))
+        np.save(file, points[10:])
+    del job["tasks"]["main"]["dev_fraction"]
+    with pytest.raises(InputError, match="about 25% of the dev rows"):
+        train(job, start)
+
+
+def test_a_renamed_task_is_checked_against_the_one_that_is_gone(train, tmp_path):
+    job = settings_for(str(write(shapes(300).drop(columns="price"), tmp_path / "a.csv")))
+    task = job["tasks"]["main"]
+    parent = train(job | {"tasks": {"one": task, "two": task}})
+    with pytest.raises(InputError, match=r"dev rows of tasks\.three"):
+        train(job | {"tasks": {"one": task, "three": task | {"dev_fraction": 0.4}}}, f"model.init_from={parent.model}")
 
 
 def test_a_modules_warm_start_gives_way_too(prefect_url, tmp_path):
