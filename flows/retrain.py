@@ -13,6 +13,7 @@ from shardfit.flows.retraining.challenge import Challenge
 from shardfit.flows.retraining.mirror import mirrored
 from shardfit.flows.retraining.module_challenge import ModuleChallenge
 from shardfit.flows.runtime.checks import check_places
+from shardfit.flows.runtime.compute import engine_for
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.flows.runtime.hosting import hosted_flow
 from shardfit.flows.runtime.progress import Status, announce
@@ -24,7 +25,7 @@ from shardfit.learning.promotion.gate import check_gate
 from shardfit.storage.models.model_folder import read_description
 from shardfit.storage.registry.registry import Decision, Registry
 from shardfit.storage.registry.retention import apply_retention, exceeds_retention
-from shardfit.storage.runs.results import RetrainResult
+from shardfit.storage.runs.results import RetrainResult, TrainResult
 from shardfit.storage.runs.run_history import REPORT
 
 
@@ -105,9 +106,18 @@ def _skip(settings: Config, registry: Registry, page: RunPage, waivers: _Waivers
 
 def _challenge(settings: Config, registry: Registry, page: RunPage, waivers: _Waivers) -> RetrainResult:
     challenge = _kind_of(settings)(settings, registry, **asdict(waivers))
-    decision, challenger, run = challenge.hold(page)
+    with engine_for(settings) as engine:
+        decision, challenger, run = challenge.hold(engine, page)
+        result = _result_of(registry, decision, challenger)
+        page.show_decision(result, decision)
+        if challenger.report:
+            store_report(engine, settings, run, challenger.best_epoch)
+    return result
+
+
+def _result_of(registry: Registry, decision: Decision, challenger: TrainResult) -> RetrainResult:
     later = decision.champion_on_new_rows
-    result = _result(
+    return _result(
         registry,
         decision=decision.outcome,
         reason=decision.reason,
@@ -115,10 +125,6 @@ def _challenge(settings: Config, registry: Registry, page: RunPage, waivers: _Wa
         champion_on_new_rows={task: {"rows": each.rows, **each.metrics} for task, each in later.items()} or None,
         champion_promised={task: each.promised for task, each in later.items()} or None,
     )
-    page.show_decision(result, decision)
-    if challenger.report:
-        store_report(settings, run, challenger.best_epoch)
-    return result
 
 
 def _reason_to_skip(earlier: Decision, registry: Registry) -> str:

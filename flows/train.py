@@ -45,8 +45,8 @@ def train(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str]
             run.keep()
             had_model = is_done(run)
             result = train_to_the_end(engine, recipe, spec, run, page, trackers)
-        if result.report and not (had_model and run.folder.exists(REPORT)):
-            store_report(settings, run, result.best_epoch)
+            if result.report and not (had_model and run.folder.exists(REPORT)):
+                store_report(engine, settings, run, result.best_epoch)
     return result
 
 

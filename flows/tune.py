@@ -113,7 +113,7 @@ def _finish(engine: Engine, candidates: Candidates, values: Values, page: RunPag
     had_model = is_done(run)
     result = train_to_the_end(engine, recipe, spec, run, page, Trackers(recipe.config))
     if result.report and not (had_model and run.folder.exists(REPORT)):
-        store_report(recipe.config, run, result.best_epoch)
+        store_report(engine, recipe.config, run, result.best_epoch)
     return result
 
 

@@ -1,18 +1,17 @@
 """Which columns a saved model leans on, by shuffling each among some of its dev rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-import numpy as np
 from matplotlib.figure import Figure
 
-from shardfit.configs.metric_names import SKILL
 from shardfit.configs.schema import Config
 from shardfit.core.errors import DamageError, InputError
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.runtime.user_code import data_hash, source_hashes
 from shardfit.reports.drawing import OTHER, OWN, chart, shortened
-from shardfit.serving.importance import Explanation, permutation_importance, source_columns
+from shardfit.serving.dev_importance import ExplainJob
+from shardfit.serving.importance import Explanation, source_columns
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.runs.run_history import RunHistory
@@ -21,40 +20,39 @@ from shardfit.storage.runs.run_history import RunHistory
 _MOST_COLUMNS, _MOST_ROWS, _ROWS_IN_ALL, _REPEATS = 100, 2_000, 100_000, 3
 _MOST_DRAWN = 15
 
+Explain = Callable[[ExplainJob], Explanation]
+
 
 def explanations(
-    config: Config, run: RunHistory, epoch: int, schemas: Mapping[str, TaskSchema]
+    config: Config, run: RunHistory, epoch: int, schemas: Mapping[str, TaskSchema], explain: Explain
 ) -> dict[str, Explanation | str]:
     """For each table that has dev rows, its explanation, or why there is none."""
     tables = {task: each.features for task, each in schemas.items() if isinstance(each.features, Features)}
     found: dict[str, Explanation | str] = {}
     for task in (task for task in tables if task in run.epochs[epoch - 1].dev):
         try:
-            found[task] = _explanation(config, run, epoch, task, len(source_columns(tables[task])))
+            found[task] = _explanation(config, run, epoch, task, len(source_columns(tables[task])), explain)
         except (InputError, DamageError) as error:
             found[task] = str(error)
     return found
 
 
-def _explanation(config: Config, run: RunHistory, epoch: int, task: str, columns: int) -> Explanation | str:
+def _explanation(
+    config: Config, run: RunHistory, epoch: int, task: str, columns: int, explain: Explain
+) -> Explanation | str:
     prepared, trained = (
         Prepared(run.home / "prepared" / run.prepared[task], run.prepared[task]),
         run.start.identity["model"],
     )
     if columns > _MOST_COLUMNS:
         return f"The table has more than {_MOST_COLUMNS} columns."
-    if not prepared.exists() or (rows := prepared.dev_sample()) is None or len(rows) < 2:
-        return "The store has too few of the run's dev rows."
     if trained.get("factory") and (trained["code"], trained.get("files")) != (
         source_hashes(config),
         data_hash(config) or None,
     ):
         return "model.factory has changed since the run."
-    network = ModelAddress(run.model_folder(epoch), config.model.factory, config.model.import_path).open().network
-    count = min(len(rows), _MOST_ROWS, _ROWS_IN_ALL // (columns * _REPEATS))
-    return permutation_importance(
-        network, task, rows.take(np.linspace(0, len(rows) - 1, count).astype(int)), SKILL, _REPEATS
-    )
+    model = ModelAddress(run.model_folder(epoch), config.model.factory, config.model.import_path)
+    return explain(ExplainJob(model, task, prepared, min(_MOST_ROWS, _ROWS_IN_ALL // (columns * _REPEATS)), _REPEATS))
 
 
 @chart

@@ -13,6 +13,7 @@ from shardfit.learning.targets.base import Target
 from shardfit.learning.targets.classes import ClassTarget
 from shardfit.reports import calibration, curves, drift, errors, importance, versions
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
+from shardfit.serving.dev_importance import explain_dev_rows
 from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import holds_network, read_description, read_profiles
@@ -29,8 +30,10 @@ def template(name: str) -> jinja2.Template:
     return environment.get_template(name)
 
 
-def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> str:
-    """It describes `epoch`: by default the last that was saved, or the best so far."""
+def render_report(
+    config: Config, run: RunHistory, epoch: int | None = None, explain: importance.Explain = explain_dev_rows
+) -> str:
+    """It describes `epoch`: by default the last that was saved, or the best so far. Only `explain` opens the model."""
     if not run.epochs:
         raise InputError(f"The run {run.name} has not finished an epoch, so there is nothing to show. Let it train.")
     registry, epoch = Registry(config), epoch or run.chosen_epoch
@@ -59,7 +62,7 @@ def render_report(config: Config, run: RunHistory, epoch: int | None = None) -> 
         mistakes=_mistakes(run, epoch, targets),
         calibrations=_calibrations(run, epoch, targets),
         weighted=[name for name, schema in schemas.items() if schema.settings.row_weight],
-        explanations=importance.explanations(config, run, epoch, schemas),
+        explanations=importance.explanations(config, run, epoch, schemas, explain),
         importance_bars=importance.bars,
         drifts=_drifts(run, registry.home / "prepared") if decision else {},
         timeline=any(each.stints for each in run.manifests) and curves.timeline(run.manifests),

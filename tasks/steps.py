@@ -13,6 +13,7 @@ from prefect.futures import PrefectFuture
 
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import ShardfitError, WorkerLostError
+from shardfit.serving.dev_importance import explain_dev_rows
 from shardfit.tasks.dask.worker_pool import Worker
 from shardfit.tasks.data.champion import is_as_it_was, score_earlier_rows, score_fair_rows
 from shardfit.tasks.data.conversion import convert_part
@@ -134,5 +135,6 @@ compare_step = Step("evaluate", score_fair_rows, effort=None)
 recall_step = Step("evaluate", score_earlier_rows, effort=None)
 review_items_step = Step("check", review_items, effort=None)
 compare_modules_step = Step("evaluate", compare_modules, effort=None)
+explain_step = Step("explain", explain_dev_rows, effort=None)
 predict_step = Step("predict", predict_file, effort=None)
 save_step = Step("save", save_checkpoint)

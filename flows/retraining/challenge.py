@@ -8,7 +8,6 @@ from shardfit.flows.retraining.champion import Champion, Standing
 from shardfit.flows.retraining.ledger import Ledger, require_dev_rows
 from shardfit.flows.retraining.warm_start import open_challenger
 from shardfit.flows.runtime.checks import check_job
-from shardfit.flows.runtime.compute import engine_for
 from shardfit.flows.runtime.references import vouched_for
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.train import train_to_the_end
@@ -53,19 +52,18 @@ class Challenge:
         splits = {name: look_up_splits(name, task) for name, task in config.tasks.items()}
         return fingerprints_of(config, splits, describe_model(config))
 
-    def hold(self, page: RunPage) -> tuple[Decision, TrainResult, Run]:
+    def hold(self, engine: Engine, page: RunPage) -> tuple[Decision, TrainResult, Run]:
         champion, ledger, trackers = self._champion, self._ledger, Trackers(self._config)
-        with engine_for(self._config) as engine:
-            reviews = champion.review(engine) if champion else {}
-            ledger.stop_at([fault for review in reviews.values() for fault in review.faults])
-            pasts = {task: review.pasts for task, review in reviews.items()}
-            fresh = FileRecipe(self._config, self._files, pasts, ledger.claim)
-            warm_start = champion.as_starting_point() if champion else None
-            recipe, spec, run = open_challenger(engine, fresh, warm_start, _require_fair_rows)
-            self._check_held_out_rows(recipe.data)
-            standing = champion.score(engine, recipe.data, ledger.fingerprints.data) if champion else _NO_STANDING
-            result = train_to_the_end(engine, recipe, spec, run, page, trackers)
-            decision, passes = self._judge(engine, run, result, recipe.data, standing)
+        reviews = champion.review(engine) if champion else {}
+        ledger.stop_at([fault for review in reviews.values() for fault in review.faults])
+        pasts = {task: review.pasts for task, review in reviews.items()}
+        fresh = FileRecipe(self._config, self._files, pasts, ledger.claim)
+        warm_start = champion.as_starting_point() if champion else None
+        recipe, spec, run = open_challenger(engine, fresh, warm_start, _require_fair_rows)
+        self._check_held_out_rows(recipe.data)
+        standing = champion.score(engine, recipe.data, ledger.fingerprints.data) if champion else _NO_STANDING
+        result = train_to_the_end(engine, recipe, spec, run, page, trackers)
+        decision, passes = self._judge(engine, run, result, recipe.data, standing)
         write_profiles(run.champion_folder, champion.profiles() if champion else {})
         model = _model_of(run, result)
         # A model that an earlier release saved has no profiles in its folder.

@@ -7,7 +7,6 @@ from shardfit.core.errors import InputError
 from shardfit.flows.retraining.ledger import Ledger, require_dev_rows
 from shardfit.flows.retraining.warm_start import open_challenger
 from shardfit.flows.runtime.checks import check_job
-from shardfit.flows.runtime.compute import engine_for
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.runtime.references import vouched_for
 from shardfit.flows.runtime.run_page import RunPage
@@ -49,18 +48,17 @@ class ModuleChallenge:
     def fingerprints(config: Config) -> Fingerprints:
         return item_fingerprints(config, ItemFiles.find(config), describe_model(config))
 
-    def hold(self, page: RunPage) -> tuple[Decision, TrainResult, Run]:
+    def hold(self, engine: Engine, page: RunPage) -> tuple[Decision, TrainResult, Run]:
         config, ledger, champion, trackers = self._config, self._ledger, self._champion, Trackers(self._config)
         fresh = ItemRecipe(config, self._files, champion.data if champion else None, ledger.claim)
         job = NightJob(config, fresh.maker, fresh.data, champion)
-        with engine_for(config) as engine:
-            fresh.restore(engine)
-            self._check_dev_items(fresh.data)
-            review = self._review(engine, job)
-            recipe, spec, run = open_challenger(engine, fresh, self._warm_start(review))
-            result = train_to_the_end(engine, recipe, spec, run, page, trackers)
-            model = run.model_folder(result.best_epoch)
-            found = compare_modules_step(engine, replace(job, challenger=self._address(model)))
+        fresh.restore(engine)
+        self._check_dev_items(fresh.data)
+        review = self._review(engine, job)
+        recipe, spec, run = open_challenger(engine, fresh, self._warm_start(review))
+        result = train_to_the_end(engine, recipe, spec, run, page, trackers)
+        model = run.model_folder(result.best_epoch)
+        found = compare_modules_step(engine, replace(job, challenger=self._address(model)))
         ruling = ledger.repeats_a_rollback(result) or self._ruling(found, run, result)
         later = {}
         if champion and review.on_new_rows:

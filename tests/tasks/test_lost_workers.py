@@ -198,7 +198,10 @@ def test_neither_the_flow_nor_dask_nor_the_store_keeps_what_passes_through(train
         sizes.append((stored, len(workers.scheduler.tasks)))
 
     with listening(measure):
-        result = train(job, on(workers), "model.hidden=[400, 400]", "parallel.shards_per_epoch=16")
+        result = train(
+            job, on(workers), "model.hidden=[400, 400]", "parallel.shards_per_epoch=16", "tracking.report=true"
+        )
+    assert "skill lost when shuffled" in Path(result.report).read_text()
     model = Path(result.model, "weights.safetensors").stat().st_size
     assert len(log_entries(job["store"], "round")) == 16 and max(seen) < model / 10
     # Three generations of two moments for two replicas, the weights of eleven rounds, and the open round's gradients.
