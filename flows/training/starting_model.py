@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from shardfit.configs.schema import Config
-from shardfit.core.errors import DamageError, SeenRowsError
+from shardfit.core.errors import DamageError, RequestError, SeenRowsError
 from shardfit.flows.runtime.progress import Notice, announce
 from shardfit.storage.datasets.identity import ancestors_in, parent_model
 from shardfit.storage.datasets.prepared import Prepared
@@ -53,10 +53,17 @@ def _pairs(parent: StoredModel, config: Config) -> list[tuple[str, str]]:
 def _run_of(model: StoredModel, config: Config) -> RunHistory | None:
     """A folder that was copied out of its store may still have its run in this one."""
     folder = Store(str(config.model.init_from))
-    place = str(folder.local_path.resolve()) if folder.local_path else folder.url
-    home, is_in_a_store = _PLACE_IN_A_STORE.subn("", place)
+    url = str(folder.local_path.resolve()) if folder.local_path else folder.url
+    home, is_in_a_store = _PLACE_IN_A_STORE.subn("", url)
     homes = [*[Store(home)] * is_in_a_store, Store(config.store) / model.name]
-    return next((run for each in homes if (run := RunHistory(each / "runs" / model.run)).started), None)
+    for place in (each / "runs" / model.run for each in homes):
+        try:
+            if (run := RunHistory(place)).started:
+                return run
+        except RequestError as refusal:
+            # Whoever may read a model need not be let into the rest of its store.
+            announce(Notice(f"{place} cannot be read: {refusal.reason}."))
+    return None
 
 
 def _seen_share(engine: Engine, task: str, data: Prepared, run: RunHistory, old: str) -> float | None:

@@ -86,7 +86,7 @@ def test_new_data_moves_no_old_row_into_the_holdout(project):
 
 def test_a_skipped_run_opens_no_input_and_starts_no_worker(promoted, monkeypatch):
     monkeypatch.setattr(Source, "open", lambda *_, **__: pytest.fail("an input was opened"))
-    monkeypatch.setattr("shardfit.flows.retraining.challenge.engine_for", lambda _: pytest.fail("workers were started"))
+    monkeypatch.setattr("shardfit.flows.retrain.engine_for", lambda _: pytest.fail("workers were started"))
     assert promoted.retrain("compute={engine: dask, workers: 2}", "retrain.keep=3").decision == "skipped"
 
 

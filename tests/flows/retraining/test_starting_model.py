@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 from own_modules import job_for, write_points
 from samples import Project, said, settings_for, shapes, write
 
@@ -39,6 +40,20 @@ def test_init_from_is_refused_with_the_share_of_dev_rows_that_it_has_seen(train,
     write(rows[300:400], tmp_path / "c.csv")
     train(job, f"model.init_from={parent}")
     assert "From model.init_from" in said(train) and "not in its store" not in said(train)
+
+
+def test_a_model_whose_store_is_closed_can_still_be_started_from(train, tmp_path, monkeypatch):
+    job = settings_for(str(write(shapes(200).drop(columns="price"), tmp_path / "a.csv")))
+    parent, listing = train(job), LocalFileSystem.ls
+
+    def refusing(filesystem, path, **options):
+        if path.endswith(f"{parent.run}/log"):
+            raise PermissionError(path)
+        return listing(filesystem, path, **options)
+
+    monkeypatch.setattr(LocalFileSystem, "ls", refusing)
+    train(job, f"model.init_from={parent.model}", f"store={tmp_path / 'other'}")
+    assert "cannot be read" in said(train) and "From model.init_from" in said(train)
 
 
 @pytest.mark.parametrize("levels", [4, 12, 20])
