@@ -98,12 +98,12 @@ class AllReduce:
             torch.sub(gradients, decode(encoded), out=self._residuals)
         slices = {name: tensor.unflatten(1, (link.size, -1)).transpose(0, 1) for name, tensor in encoded.items()}
         arrived = link.swap(slices | {"counts": counts.expand(link.size, *counts.shape)})
-        all_counts = torch.stack([each.pop("counts") for each in arrived])
+        all_counts = arrived.pop("counts")
         (total, *reached), targets = all_counts.sum((0, 1)).tolist(), all_counts[..., 0].tolist()
-        values = list(map(decode, arrived))
+        values = decode(arrived)
         # Multiplying and adding apart: fused, they could round differently at the end of a slice.
         mean = TrainingContext.aggregate(
-            values[worker][slot].mul_(targets[worker][slot] / (total or 1)) for worker, slot in self._places
+            values[worker, slot].mul_(targets[worker][slot] / (total or 1)) for worker, slot in self._places
         )
         mean = link.gather({"mean": mean})["mean"].flatten()
         for updater in self._updaters:

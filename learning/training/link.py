@@ -17,8 +17,8 @@ class Link(Protocol):
     rank: int
     size: int
 
-    def swap(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        """Send row k of each tensor to worker k. Item k came from worker k, and no other worker changes it."""
+    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Send row k of each tensor to worker k. Row k of each result came from worker k."""
 
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Send each tensor to all workers. Row k of each result came from worker k."""
@@ -28,13 +28,9 @@ def row_of(tensors: Mapping[str, Tensor], worker: int) -> dict[str, Tensor]:
     return {name: tensor[worker] for name, tensor in tensors.items()}
 
 
-def like(sent: Mapping[str, Tensor], arrived: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """What arrived, on the devices of what was sent."""
-    return {name: arrived[name].to(tensor.device) for name, tensor in sent.items()}
-
-
-def stacked(arrived: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: torch.stack([each[name] for each in arrived]) for name in arrived[0]}
+def stacked(sent: Mapping[str, Tensor], arrived: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """A copy of what arrived from each worker, on the devices of what was sent."""
+    return {name: torch.stack([each[name].to(tensor.device) for each in arrived]) for name, tensor in sent.items()}
 
 
 class Alone:
@@ -42,8 +38,8 @@ class Alone:
 
     rank, size = 0, 1
 
-    def swap(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        return [row_of(tensors, 0)]
+    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return dict(tensors)
 
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from shardfit.configs.compute import Route
 from shardfit.core.errors import InputError, LinkError, StoreError
-from shardfit.learning.training.link import LONGEST_STEP, Alone, Link, like, row_of, stacked
+from shardfit.learning.training.link import LONGEST_STEP, Alone, Link, row_of, stacked
 from shardfit.storage.runs.mailbox import Mailbox
 from shardfit.tasks.jobs.shared_memory import through_shared_memory
 from shardfit.tasks.jobs.threads import starting_patient_threads
@@ -44,16 +44,16 @@ class StoreLink:
         self._exchanges = 0
         self._posted: list[str] = []
 
-    def swap(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         rows = [row_of(tensors, peer) for peer in range(self.size)]
         return self._exchange({str(peer): rows[peer] for peer in self._peers}, str(self.rank), rows[self.rank])
 
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return stacked(self._exchange({"all": tensors}, "all", tensors))
+        return self._exchange({"all": tensors}, "all", tensors)
 
     def _exchange(
         self, letters: Mapping[str, Mapping[str, Tensor]], address: str, own: Mapping[str, Tensor]
-    ) -> list[dict[str, Tensor]]:
+    ) -> dict[str, Tensor]:
         self._exchanges += 1
         names = [f"{self._exchanges}-{self.rank}-{to}" for to in letters]
         for name, letter in zip(names, letters.values(), strict=True):
@@ -67,7 +67,7 @@ class StoreLink:
         # Every peer has posted for this exchange, so it has read the one before.
         self._mailbox.discard(self._posted)
         self._posted = names
-        return [like(own, each) for each in arrived]
+        return stacked(own, arrived)
 
 
 class _Rendezvous(dist.Store):  # type: ignore[name-defined, misc]
@@ -122,9 +122,8 @@ class DirectLink:
                 options._devices, options._timeout = [backends.ProcessGroupGloo.create_device(seat.host)], LONGEST_STEP
                 self._group = backends.ProcessGroupGloo(self._rendezvous, self.rank, self.size, options)
 
-    def swap(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        arrived = self._exchange(tensors, lambda tensor, peer: tensor[peer])
-        return [row_of(arrived, peer) for peer in range(self.size)]
+    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self._exchange(tensors, lambda tensor, peer: tensor[peer])
 
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._exchange(tensors, lambda tensor, peer: tensor)
@@ -135,7 +134,7 @@ class DirectLink:
         def proofs(pairs: Iterable[tuple[int, int]]) -> Tensor:
             return torch.tensor([list(hmac.digest(secret, b"%d>%d" % pair, "sha256")) for pair in pairs])
 
-        arrived = stacked(self.swap({"proof": proofs((self.rank, peer) for peer in range(self.size))}))["proof"]
+        arrived = self.swap({"proof": proofs((self.rank, peer) for peer in range(self.size))})["proof"]
         if not torch.equal(arrived, proofs((peer, self.rank) for peer in range(self.size))):
             raise LinkError("A process that is no worker of this run connected in a worker's place.")
 
@@ -158,7 +157,7 @@ class DirectLink:
                 works += self._start(rows, arrived[name], tag)
             for work in works:
                 work.wait()
-        return like(tensors, arrived)
+        return {name: arrived[name].to(tensor.device) for name, tensor in tensors.items()}
 
     def _start(self, rows: list[Tensor], arrived: Tensor, tag: int) -> list[Any]:
         if self._device.type == "cuda":

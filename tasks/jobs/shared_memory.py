@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import LinkError
-from shardfit.learning.training.link import LONGEST_STEP, Link, like, row_of, stacked
+from shardfit.learning.training.link import LONGEST_STEP, Link, row_of, stacked
 
 # Each tensor starts at a multiple of this, so that its bytes can be viewed as any type.
 _ALIGNMENT = 64
@@ -73,18 +73,17 @@ class SharedMemoryLink:
         self.rank, self.size = rank, len(outboxes)
         self._signals, self._outboxes, self._turn = signals, outboxes, 0
 
-    def swap(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         for name, place in self._own_places(tensors).items():
             for peer in set(range(self.size)) - {self.rank}:
                 place[peer] = tensors[name][peer]
-        arrived = (row_of(each, self.rank) for each in self._wait_for_all(tensors))
-        # Copies, since a peer that runs ahead soon writes to its outbox again.
-        return [{name: row.to(tensors[name].device, copy=True) for name, row in each.items()} for each in arrived]
+        # It must be a copy, since a peer that runs ahead soon writes to its outbox again.
+        return stacked(tensors, [row_of(each, self.rank) for each in self._wait_for_all(tensors)])
 
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         for name, place in self._own_places(tensors).items():
             place.copy_(tensors[name])
-        return stacked([like(tensors, each) for each in self._wait_for_all(tensors)])
+        return stacked(tensors, self._wait_for_all(tensors))
 
     def _own_places(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._outboxes[self.rank][self._turn].places_of(tensors)
@@ -110,7 +109,7 @@ def through_shared_memory(link: Link) -> Iterator[SharedMemoryLink | None]:
         addresses = torch.tensor([[os.getpid(), token, reader, *own] for reader, _ in pipes])
         arrived, outboxes, incoming, shared = link.swap({"address": addresses}), [], [], None
         try:
-            for pid, theirs, reader, *pair in (each["address"].tolist() for each in arrived):
+            for pid, theirs, reader, *pair in arrived["address"].tolist():
                 outboxes.append([_Outbox(kept(_open_outbox(pid, theirs, each))) for each in pair])
                 incoming.append(kept(os.open(f"/proc/{pid}/fd/{reader}", os.O_RDONLY | os.O_NONBLOCK)))
             signals = _Signals([pipes[peer][1] for peer in peers], [incoming[peer] for peer in peers])

@@ -41,7 +41,8 @@ def exchange(link, steps):
         arrived = link.swap(sent_by(link.rank, step))
         # The others run ahead, and must not write over what has arrived.
         time.sleep(pauses.choice([0, 0, 0.003]))
-        for peer, rows in enumerate(arrived):
+        for peer in range(WORKERS):
+            rows = {name: each[peer] for name, each in arrived.items()}
             torch.testing.assert_close(rows, {name: each[link.rank] for name, each in sent_by(peer, step).items()})
         gathered.append(link.gather(sent_by(link.rank, 100 + step)))
     for step, found in enumerate(gathered, 100):
