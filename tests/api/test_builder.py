@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import runpy
 import subprocess
 import sys
@@ -124,10 +125,8 @@ def test_callbacks_run_here_and_checkpoints_load(cluster, tmp_path, capsys):
         (epoch, batch, 16 * batch) for epoch in range(4) for batch in (1, 2, 3)
     ]
     assert batches[2][2]["loss"] == pytest.approx(rounds[0]["loss"]) and set(batches[2][2]) == {"loss", "accuracy"}
-    assert batches[2][2].seconds == pytest.approx(rounds[0]["seconds"]) and rounds[0]["route"] in (
-        "shared memory",
-        "gloo",
-    )
+    assert batches[2][2].seconds == pytest.approx(rounds[0]["seconds"])
+    assert rounds[0]["route"] == ("shared memory" if hasattr(os, "memfd_create") else "gloo")
     speed = 32 / batches[1][2].seconds
     assert f"epoch 0  batch 2  {speed:,.0f} rows/s  loss {batches[1][2]['loss']:.4f}" in capsys.readouterr().err
     assert [epoch for epoch, *_ in epochs] == [0, 1, 2, 3]
