@@ -115,8 +115,8 @@ class Challenge:
 def _require_fair_rows(recipe: FileRecipe) -> None:
     """These marks also know a row whose values have moved on. With `time` or dev files they include copies."""
     for task, data in recipe.data.items():
-        config, fair = recipe.config.tasks[task], sum(map(len, data.fair_rows()))
-        if config.holds_rows_out and not config.time and fair < (1 - MOST_SEEN) * data.rows("dev"):
+        config, fewest = recipe.config.tasks[task], (1 - MOST_SEEN) * data.rows("dev")
+        if config.holds_rows_out and not config.time and sum(map(len, data.fair_rows())) < fewest:
             raise SeenRowsError(task)
 
 

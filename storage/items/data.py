@@ -84,9 +84,10 @@ class ItemData(Prepared):
 
     def dev_keys(self) -> Positions:
         """Empty if there are many training files."""
-        keys, held = self.keys()
-        stored = read_block(self.folder, self.record.keys) if self.record.keys else {}
-        return stored["dev"].numpy() if "dev" in stored else keys[held]
+        if not (block := self.record.keys):
+            return np.zeros(0, np.int64)
+        stored = read_block(self.folder, block)
+        return stored.get("dev", stored["keys"][stored["held"]]).numpy()
 
     def selection(self, split: str) -> Selection:
         files = self.record.files.get(split, ())

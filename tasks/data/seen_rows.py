@@ -1,8 +1,10 @@
 """How many of a run's dev rows the model that it starts from has trained on."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -52,11 +54,15 @@ class _Lookup:
 def seen_share(job: SeenJob, device: torch.device) -> float:
     """It leaves out rows that this run trains on too. It is 0 if so many rows may be equal by chance."""
     if isinstance(job.data, ItemData) and isinstance(job.earlier, ItemData):
-        then, now = (_items_among(job.data, each) for each in (job.earlier, job.data))
+        among: Callable[[Any], _Lookup] = partial(_items_among, job.data)
     elif rows := job.data.dev_sample():
-        then, now = (_rows_among(rows, each) for each in (job.earlier, job.data))
+        among = partial(_rows_among, rows)
     else:
         return 0.0
+    # On an ordinary night none is found, and the run's own training rows need not be read.
+    if not (then := among(job.earlier)).found.any():
+        return 0.0
+    now = among(job.data)
     # Rows of unknown words or categories all look alike to the starting model, so they count as one.
     count = len(np.unique(now.dev))
     share = min(len(np.unique(then.dev[then.found & ~now.found])) / count, 1.0)
