@@ -11,27 +11,27 @@ from pydantic import TypeAdapter, ValidationError
 from shardfit.configs.loading import ConfigSource, hocon_values, load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
+from shardfit.data.datasets.identity import describe_model
+from shardfit.data.datasets.prepared import locate_prepared
 from shardfit.flows.runtime.checks import check_job, check_places
 from shardfit.flows.runtime.credentials import store_credentials
+from shardfit.kinds.builtin.prepare import PrepareJob, prepare, read_training_rows
+from shardfit.kinds.module.data import ItemData, locate_items
+from shardfit.kinds.module.files import ItemFiles
+from shardfit.kinds.module.makers import NamedModule
+from shardfit.kinds.module.prepare import PrepareItemsJob, prepare_items
+from shardfit.kinds.module.spec import ItemSpec
+from shardfit.kinds.run_spec import NetworkSpec, RunSpec
 from shardfit.learning.batching.batches import shard_batches
 from shardfit.learning.batching.epoch_sizes import EpochSizes, rows_per_epoch
 from shardfit.learning.batching.planning import EpochPlan, Shard
 from shardfit.learning.networks.learner import Learner
-from shardfit.learning.promotion.profiles import TARGET
+from shardfit.learning.profiles.profiles import TARGET
 from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.sync.partitions import flatten
 from shardfit.learning.training.optimizers import optimizer_state_bytes
-from shardfit.storage.datasets.identity import describe_model
-from shardfit.storage.datasets.prepared import locate_prepared
 from shardfit.storage.fs.store import Store
-from shardfit.storage.items.data import ItemData, locate_items
-from shardfit.storage.items.files import ItemFiles
-from shardfit.storage.items.makers import NamedModule
 from shardfit.storage.runs.traffic import Traffic, round_traffic
-from shardfit.tasks.data.item_prepare import PrepareItemsJob, prepare_items
-from shardfit.tasks.data.prepare import PrepareJob, prepare, read_training_rows
-from shardfit.tasks.jobs.item_spec import ItemSpec
-from shardfit.tasks.jobs.run_spec import NetworkSpec, RunSpec
 from shardfit.tasks.jobs.runner import run_job
 
 Value = TypeVar("Value")
@@ -190,7 +190,7 @@ class TaskManager:
     def _jobs(self) -> dict[str, PrepareJob]:
         if not self.config.queries():
             return _prepared(self._inline)
-        from shardfit.storage.sql.snapshots import Snapshots
+        from shardfit.data.sql.snapshots import Snapshots
 
         with store_credentials(self.config):
             check_places(self._inline)

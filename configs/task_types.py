@@ -41,8 +41,8 @@ class TaskType:
 
 
 TABLE = Inputs(
-    layout="shardfit.storage.columns.layout:Layout",
-    corpus="shardfit.tasks.data.corpora:TableCorpus",
+    layout="shardfit.data.columns.layout:Layout",
+    corpus="shardfit.kinds.builtin.corpora:TableCorpus",
     branch="shardfit.learning.networks.branches:TableBranch",
     task_keys=("text", "ignore", "categorical", "group", "time", "refit", "drop_unlabelled"),
     model_keys=("members", "hidden", "numeric", "bins", "embedding_size", "input_dropout", "encoder"),
@@ -50,19 +50,19 @@ TABLE = Inputs(
 )
 TABLE_WITH_LABEL_LISTS = replace(
     TABLE,
-    layout="shardfit.storage.columns.label_lists:LabelListLayout",
-    corpus="shardfit.tasks.data.corpora:LabelListCorpus",
+    layout="shardfit.data.columns.label_lists:LabelListLayout",
+    corpus="shardfit.kinds.builtin.corpora:LabelListCorpus",
 )
 TEXT = Inputs(
-    layout="shardfit.storage.columns.layout:TextLayout",
-    corpus="shardfit.tasks.data.corpora:TextCorpus",
+    layout="shardfit.data.columns.layout:TextLayout",
+    corpus="shardfit.kinds.builtin.corpora:TextCorpus",
     branch="shardfit.learning.networks.branches:TextBranch",
     task_keys=("text", "group", "time", "refit", "drop_unlabelled"),
     model_keys=("encoder",),
 )
 SENTENCE = Inputs(
-    layout="shardfit.storage.columns.layout:SentenceLayout",
-    corpus="shardfit.tasks.data.corpora:Corpus",
+    layout="shardfit.data.columns.layout:SentenceLayout",
+    corpus="shardfit.kinds.builtin.corpora:Corpus",
     branch="shardfit.learning.networks.branches:TagBranch",
     task_keys=("inference",),
     model_keys=("encoder",),

@@ -12,6 +12,7 @@ from shardfit.configs.schema import Config
 from shardfit.flows.retraining.challenge import Challenge
 from shardfit.flows.retraining.mirror import mirrored
 from shardfit.flows.retraining.module_challenge import ModuleChallenge
+from shardfit.flows.retraining.retention import apply_retention, exceeds_retention
 from shardfit.flows.runtime.checks import check_places
 from shardfit.flows.runtime.compute import engine_for
 from shardfit.flows.runtime.credentials import store_credentials
@@ -21,10 +22,9 @@ from shardfit.flows.runtime.reporting import store_report
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.runtime.snapshots import snapshotted
 from shardfit.flows.training.recovery import holding
-from shardfit.learning.promotion.gate import check_gate
+from shardfit.promotion.gate import check_gate
 from shardfit.storage.models.model_folder import read_description
 from shardfit.storage.registry.registry import Decision, Registry
-from shardfit.storage.registry.retention import apply_retention, exceeds_retention
 from shardfit.storage.runs.results import RetrainResult, TrainResult
 from shardfit.storage.runs.run_history import REPORT
 

@@ -18,13 +18,13 @@ from shardfit.flows.training.recipes import Recipe, recipe_of, settings_of
 from shardfit.flows.training.recovery import despite_damage, writing
 from shardfit.flows.training.stages import begin_run, is_done
 from shardfit.flows.training.summary import summarize, with_refit
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.reports.trackers import Trackers
 from shardfit.storage.models.model_folder import BEFORE_REFIT, copy_model, holds_whole_model
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_history import REPORT
 from shardfit.tasks.engines import Engine
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 
 @hosted_flow

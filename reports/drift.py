@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from shardfit.learning.promotion.profiles import Distribution, Profile
+from shardfit.learning.profiles.profiles import Distribution, Profile
 from shardfit.learning.targets.row_weights import WEIGHT
 from shardfit.reports.drawing import OTHER, OWN, WIDTH, chart, shortened
 

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import DamageError, InputError
+from shardfit.data.datasets.prepared import Prepared
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.runtime.user_code import data_hash, source_hashes
@@ -13,7 +14,6 @@ from shardfit.reports.drawing import OTHER, OWN, chart, shortened
 from shardfit.serving.dev_importance import ExplainJob
 from shardfit.serving.importance import Explanation, source_columns
 from shardfit.serving.trained_model import ModelAddress
-from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.runs.run_history import RunHistory
 
 # They keep the page from taking longer than the training.

@@ -9,12 +9,12 @@ import jinja2
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
+from shardfit.data.datasets.prepared import Prepared
 from shardfit.learning.targets.base import Target
 from shardfit.learning.targets.classes import ClassTarget
 from shardfit.reports import calibration, curves, drift, errors, importance, versions
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
 from shardfit.serving.dev_importance import explain_dev_rows
-from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import holds_network, read_description, read_profiles
 from shardfit.storage.registry.registry import Registry

@@ -8,7 +8,7 @@ from pydantic import Field, TypeAdapter
 
 from shardfit.core.errors import InputError
 from shardfit.core.records import Record
-from shardfit.storage.formats.readers import WORKBOOKS, format_of
+from shardfit.data.formats.readers import WORKBOOKS, format_of
 from shardfit.storage.fs.blocks import pack_record, read_record
 from shardfit.storage.fs.filesystems import open_filesystem
 from shardfit.storage.fs.sources import Source, find_sources, format_suffix

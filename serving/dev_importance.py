@@ -7,9 +7,9 @@ import torch
 
 from shardfit.configs.metric_names import SKILL
 from shardfit.core.errors import InputError
+from shardfit.data.datasets.prepared import Prepared
 from shardfit.serving.importance import Explanation, permutation_importance
 from shardfit.serving.trained_model import ModelAddress
-from shardfit.storage.datasets.prepared import Prepared
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from shardfit.core.seeds import derive_seed
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.text_columns import TextTableFeatures, text_names
 from shardfit.learning.networks.network import Network
-from shardfit.learning.promotion.named_rows import as_inputs
-from shardfit.learning.promotion.profiles import TARGET
+from shardfit.learning.profiles.named_rows import as_inputs
+from shardfit.learning.profiles.profiles import TARGET
 from shardfit.learning.targets.row_weights import scoring_weights
 
 

@@ -27,8 +27,7 @@ from shardfit.learning.runtime.generators import own_generators
 from shardfit.serving.scorer import Location, Warn
 from shardfit.serving.trained_model import Model, ModelAddress, choose_task, refuse_faults
 from shardfit.storage.fs.blocks import digest
-from shardfit.storage.fs.sources import Source, find_sources, hash_source
-from shardfit.storage.items.copies import below, download
+from shardfit.storage.fs.sources import Source, below, download, find_sources, hash_source
 from shardfit.storage.models.model_folder import StoredClass, StoredModel, read_description
 from shardfit.storage.models.own_module import load_own_module
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored, redacted
+from shardfit.data.formats.readers import format_of
 from shardfit.serving.trained_model import Model
 from shardfit.serving.writers import TableWriter, output_file, refuse_to_overwrite
-from shardfit.storage.formats.readers import format_of
 from shardfit.storage.fs.sources import Source
 
 

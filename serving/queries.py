@@ -31,7 +31,7 @@ def saved(query: Query, model: Model, task: str | None, folder: Store) -> Iterat
             "The input is a query, which gives a table, but this model reads its own kind of files. Name those."
         )
     # Importing SQLAlchemy takes time that scoring files should not spend.
-    from shardfit.storage.sql.exports import exported
+    from shardfit.data.sql.exports import exported
 
     try:
         with exported({"input": query}, {}) as exports:

@@ -14,22 +14,22 @@ import pyarrow as pa
 from shardfit.configs.loading import override_reading
 from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored
+from shardfit.data.columns.data_warnings import DataWarnings
+from shardfit.data.columns.layout import Layout, layout_of
+from shardfit.data.datasets.spill import bounded_spans
+from shardfit.data.datasets.task_files import open_files, require_columns
+from shardfit.data.formats.delimited import CsvFile
+from shardfit.data.formats.dicts import Dict, DictRows
+from shardfit.data.formats.frames import FrameTable
+from shardfit.data.formats.readers import format_of
+from shardfit.data.tables.table_file import TableFile
+from shardfit.data.values.rows import Rows, Table, rows_per_block
 from shardfit.learning.metrics.tallies import Metrics, Tally
 from shardfit.learning.networks.network import Network
 from shardfit.learning.networks.task_schema import TaskSchema
-from shardfit.learning.promotion.batch_checks import BatchChecks
-from shardfit.learning.promotion.row_sample import RowSample
-from shardfit.storage.columns.data_warnings import DataWarnings
-from shardfit.storage.columns.layout import Layout, layout_of
-from shardfit.storage.datasets.spill import bounded_spans
-from shardfit.storage.datasets.task_files import open_files, require_columns
-from shardfit.storage.formats.delimited import CsvFile
-from shardfit.storage.formats.dicts import Dict, DictRows
-from shardfit.storage.formats.frames import FrameTable
-from shardfit.storage.formats.readers import format_of
+from shardfit.learning.profiles.row_sample import RowSample
+from shardfit.promotion.batch_checks import BatchChecks
 from shardfit.storage.fs.sources import Source, find_sources
-from shardfit.storage.tables.table_file import TableFile
-from shardfit.storage.values.rows import Rows, Table, rows_per_block
 
 Location = str | os.PathLike[str]
 Warn = Callable[[str], None]

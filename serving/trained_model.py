@@ -11,24 +11,24 @@ import pyarrow as pa
 from shardfit.configs.metric_names import SKILL
 from shardfit.configs.retraining import RetrainConfig
 from shardfit.core.errors import InputError, MisfitError, did_you_mean, listed
+from shardfit.data.formats.dicts import Dict
+from shardfit.data.formats.frames import FrameTable
+from shardfit.data.formats.sentence_files import SentenceFile
+from shardfit.data.values.rows import as_written
 from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.networks.head_marks import has_marks
 from shardfit.learning.networks.network import Factory, Network, checked_factory
-from shardfit.learning.promotion.batch_checks import BatchChecks
-from shardfit.learning.promotion.column_changes import MANY_ROWS
-from shardfit.learning.promotion.data_checks import DataChecks
 from shardfit.learning.runtime.user_code import factory_hashes, import_function
+from shardfit.promotion.batch_checks import BatchChecks
+from shardfit.promotion.column_changes import MANY_ROWS
+from shardfit.promotion.data_checks import DataChecks
 from shardfit.serving.importance import Explanation, permutation_importance
 from shardfit.serving.scorer import Location, Reader, RowScorer, Warn
-from shardfit.storage.formats.dicts import Dict
-from shardfit.storage.formats.frames import FrameTable
-from shardfit.storage.formats.sentence_files import SentenceFile
 from shardfit.storage.fs.blocks import digest
 from shardfit.storage.fs.sources import Source
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import StoredModel, load_network, profiles_of, read_description
-from shardfit.storage.values.rows import as_written
 
 logger = logging.getLogger("shardfit")
 

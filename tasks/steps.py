@@ -13,16 +13,16 @@ from prefect.futures import PrefectFuture
 
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import ShardfitError, WorkerLostError
+from shardfit.kinds.builtin.champion import is_as_it_was, score_earlier_rows, score_fair_rows
+from shardfit.kinds.builtin.conversion import convert_part
+from shardfit.kinds.builtin.prepare import prepare
+from shardfit.kinds.builtin.review import review_data
+from shardfit.kinds.builtin.seen_rows import seen_share
+from shardfit.kinds.module.comparison import compare_modules
+from shardfit.kinds.module.prepare import prepare_items
+from shardfit.kinds.module.review import review_items
 from shardfit.serving.dev_importance import explain_dev_rows
 from shardfit.tasks.dask.worker_pool import Worker
-from shardfit.tasks.data.champion import is_as_it_was, score_earlier_rows, score_fair_rows
-from shardfit.tasks.data.conversion import convert_part
-from shardfit.tasks.data.item_comparison import compare_modules
-from shardfit.tasks.data.item_prepare import prepare_items
-from shardfit.tasks.data.item_review import review_items
-from shardfit.tasks.data.prepare import prepare
-from shardfit.tasks.data.review import review_data
-from shardfit.tasks.data.seen_rows import seen_share
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.allreduce import train_by_allreduce
 from shardfit.tasks.jobs.evaluate import evaluate_chunks

@@ -17,6 +17,7 @@ from shardfit.builder.handover import hand_over
 from shardfit.builder.setters import Builder
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, blaming, listed
+from shardfit.data.datasets.arrays import Arrays
 from shardfit.learning.feed_forward.blueprint import Blueprint, ModuleSource, build_module
 from shardfit.learning.feed_forward.network import outputs_of
 from shardfit.learning.feed_forward.trial import check_loss, check_plain
@@ -26,7 +27,6 @@ from shardfit.learning.modules.learner import check_module
 from shardfit.learning.runtime.devices import choose_device, full_float32, is_present
 from shardfit.learning.sync.partitions import load_named, named_tensors, saved_buffers
 from shardfit.learning.training.optimizers import names_matching
-from shardfit.storage.datasets.arrays import Arrays
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import Usage, load_module, save_module
 

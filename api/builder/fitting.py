@@ -14,10 +14,10 @@ from shardfit.flows.runtime.progress import EpochDone, Event, RoundDone, listeni
 from shardfit.flows.train import train
 from shardfit.flows.training.item_recipe import ItemRecipe
 from shardfit.flows.training.recipes import SuppliedConfig
+from shardfit.kinds.module.files import ItemFiles
+from shardfit.kinds.module.makers import GivenModule
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.sync.partitions import saved_buffers
-from shardfit.storage.items.files import ItemFiles
-from shardfit.storage.items.makers import GivenModule
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
 from shardfit.terminal import show_notice, show_status

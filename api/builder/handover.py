@@ -9,7 +9,10 @@ from shardfit.builder.choices import TASK, Choices
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.seeds import derive_seed
+from shardfit.data.datasets.array_data import FILE_BYTES, StoredArrays, store_arrays
+from shardfit.data.datasets.arrays import Arrays
 from shardfit.flows.runtime.checks import check_places
+from shardfit.kinds.module.makers import GivenModule
 from shardfit.learning.batching.examples import row_count, take
 from shardfit.learning.feed_forward.blueprint import Blueprint, ModuleSource, build_module
 from shardfit.learning.feed_forward.code_hash import CodeHash
@@ -18,10 +21,7 @@ from shardfit.learning.modules.items import key_of
 from shardfit.learning.modules.trial import GLOBAL_GENERATORS
 from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.sync.partitions import load_named
-from shardfit.storage.datasets.array_data import FILE_BYTES, StoredArrays, store_arrays
-from shardfit.storage.datasets.arrays import Arrays
 from shardfit.storage.fs.store import Store
-from shardfit.storage.items.makers import GivenModule
 from shardfit.storage.models.frozen import keep_block
 from shardfit.storage.models.model_folder import Usage
 

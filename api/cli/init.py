@@ -27,11 +27,11 @@ from shardfit.configs.sql.query import Query
 from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored, redacted
-from shardfit.storage.columns.type_inference import ColumnSummary, survey
-from shardfit.storage.datasets.task_files import TaskFiles, find_task_files
+from shardfit.data.columns.type_inference import ColumnSummary, survey
+from shardfit.data.datasets.task_files import TaskFiles, find_task_files
+from shardfit.data.values.cells import read_cells
+from shardfit.data.values.rows import Rows, as_written
 from shardfit.storage.fs.store import whole_file
-from shardfit.storage.values.cells import read_cells
-from shardfit.storage.values.rows import Rows, as_written
 
 DEPLOYMENTS = Path("prefect.yaml")
 
@@ -80,7 +80,7 @@ def write_deployments(path: Path) -> str:
 def _as_parameter(data: tuple[str, ...] | Query) -> list[str] | dict[str, str]:
     if not isinstance(data, Query):
         return [redacted(url) if "://" in url else os.path.relpath(url) for url in data]
-    from shardfit.storage.sql.connections import without_password
+    from shardfit.data.sql.connections import without_password
 
     file = data.sqlite_file
     return {"sql": data.sql, "url": f"sqlite:///{os.path.relpath(file)}" if file else without_password(data, "url")}

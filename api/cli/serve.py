@@ -62,7 +62,7 @@ def _check_what_is_there(config: Config) -> None:
         try:
             check_job(config)
             if config.queries():
-                from shardfit.storage.sql.fetching import try_out
+                from shardfit.data.sql.fetching import try_out
 
                 try_out(config.queries())
         except ShardfitError as error:

@@ -24,7 +24,7 @@ DAYS = {
 # It imports far less than a flow, which would hide growth behind its own size.
 EXPORT = """import sys
 from shardfit.configs.sql.query import Query
-from shardfit.storage.sql.exports import exported
+from shardfit.data.sql.exports import exported
 with exported({"rows": Query(sql=sys.argv[1], url=sys.argv[2])}, {"rows": None}) as exports:
     assert exports["rows"].rows == int(sys.argv[3])"""
 

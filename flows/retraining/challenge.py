@@ -4,7 +4,11 @@ from collections.abc import Mapping
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, SeenRowsError
+from shardfit.data.datasets.identity import describe_model
+from shardfit.data.datasets.prepared import Prepared, profiles_in
+from shardfit.data.datasets.task_files import look_up_splits
 from shardfit.flows.retraining.champion import Champion, Standing
+from shardfit.flows.retraining.fingerprints import fingerprints_of
 from shardfit.flows.retraining.ledger import Ledger, require_dev_rows
 from shardfit.flows.retraining.warm_start import open_challenger
 from shardfit.flows.runtime.checks import check_job
@@ -12,22 +16,18 @@ from shardfit.flows.runtime.references import vouched_for
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.train import train_to_the_end
 from shardfit.flows.training.recipes import FileRecipe
+from shardfit.kinds.builtin.champion import CompareJob
+from shardfit.kinds.builtin.seen_rows import MOST_SEEN
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.optimism import less_optimism
-from shardfit.learning.promotion.gate import Ruling, check_gate, collapse, joint_leak, rule_on
-from shardfit.learning.promotion.remarks import lacking_outputs, unpredicted_labels
+from shardfit.promotion.gate import Ruling, check_gate, collapse, joint_leak, rule_on
+from shardfit.promotion.remarks import lacking_outputs, unpredicted_labels
 from shardfit.reports.trackers import Trackers
-from shardfit.storage.datasets.identity import describe_model
-from shardfit.storage.datasets.prepared import Prepared, profiles_in
-from shardfit.storage.datasets.task_files import look_up_splits
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import read_profiles, write_profiles
-from shardfit.storage.registry.fingerprints import fingerprints_of
 from shardfit.storage.registry.registry import Decision, Fingerprints, Registry
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
-from shardfit.tasks.data.champion import CompareJob
-from shardfit.tasks.data.seen_rows import MOST_SEEN
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.steps import compare_step
 

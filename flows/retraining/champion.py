@@ -6,24 +6,24 @@ from statistics import fmean
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
+from shardfit.data.datasets.identity import ancestors_in, describe_model, shape_misfit
+from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.task_files import TaskFiles, require_columns
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.runtime.references import vouched_for
+from shardfit.kinds.builtin.champion import CompareJob, Reader, RebuildJob, RecallJob, for_the_champion
+from shardfit.kinds.builtin.review import Review, ReviewJob
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.optimism import Optimism
 from shardfit.learning.metrics.tallies import Metrics
-from shardfit.learning.promotion.gate import Recall
-from shardfit.learning.promotion.label_checks import lead_of
-from shardfit.learning.promotion.profiles import Profile
+from shardfit.learning.profiles.profiles import Profile
 from shardfit.learning.targets.base import Target
-from shardfit.storage.datasets.identity import ancestors_in, describe_model, shape_misfit
-from shardfit.storage.datasets.prepared import Prepared
-from shardfit.storage.datasets.task_files import TaskFiles, require_columns
+from shardfit.promotion.gate import Recall
+from shardfit.promotion.label_checks import lead_of
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import before_refit, read_description, read_profiles
 from shardfit.storage.registry.registry import NewRows, Registered, Registry
 from shardfit.storage.runs.run_history import RunHistory
-from shardfit.tasks.data.champion import CompareJob, Reader, RebuildJob, RecallJob, for_the_champion
-from shardfit.tasks.data.review import Review, ReviewJob
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.steps import compare_step, rebuild_step, recall_step, review_step
 

@@ -6,11 +6,11 @@ from shardfit.configs.schema import Config
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import InputError
 from shardfit.core.locations import redacted_within
+from shardfit.data.datasets.prepared import Prepared
 from shardfit.flows.runtime.progress import Notice, announce
 from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.learning.promotion.gate import Ruling
-from shardfit.learning.promotion.profiles import Profile
-from shardfit.storage.datasets.prepared import Prepared
+from shardfit.learning.profiles.profiles import Profile
+from shardfit.promotion.gate import Ruling
 from shardfit.storage.fs.store import Store
 from shardfit.storage.registry.registry import Attempt, Decision, Fingerprints, NewRows, Registry
 from shardfit.storage.registry.versions import Version, library_versions

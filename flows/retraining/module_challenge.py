@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
+from shardfit.data.datasets.identity import describe_model
+from shardfit.flows.retraining.fingerprints import item_fingerprints
 from shardfit.flows.retraining.ledger import Ledger, require_dev_rows
 from shardfit.flows.retraining.warm_start import open_challenger
 from shardfit.flows.runtime.checks import check_job
@@ -12,23 +14,21 @@ from shardfit.flows.runtime.references import vouched_for
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.train import train_to_the_end
 from shardfit.flows.training.item_recipe import ItemRecipe
+from shardfit.kinds.builtin.champion import for_the_champion
+from shardfit.kinds.module.champion import NightJob, StoredChampion
+from shardfit.kinds.module.comparison import Comparison
+from shardfit.kinds.module.data import ItemData
+from shardfit.kinds.module.files import ItemFiles
+from shardfit.kinds.module.review import ItemReview
 from shardfit.learning.metrics.optimism import less_optimism
-from shardfit.learning.promotion.gate import Ruling, collapsed, rule_on
+from shardfit.promotion.gate import Ruling, collapsed, rule_on
 from shardfit.reports.trackers import Trackers
 from shardfit.serving.module_model import ModuleAddress
-from shardfit.storage.datasets.identity import describe_model
 from shardfit.storage.fs.store import Store
-from shardfit.storage.items.data import ItemData
-from shardfit.storage.items.files import ItemFiles
-from shardfit.storage.registry.fingerprints import item_fingerprints
 from shardfit.storage.registry.registry import Decision, Fingerprints, NewRows, Registered, Registry
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_history import RunHistory
-from shardfit.tasks.data.champion import for_the_champion
-from shardfit.tasks.data.item_champion import NightJob, StoredChampion
-from shardfit.tasks.data.item_comparison import Comparison
-from shardfit.tasks.data.item_review import ItemReview
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.steps import compare_modules_step, review_items_step
 

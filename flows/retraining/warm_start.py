@@ -9,9 +9,9 @@ from shardfit.core.errors import SeenRowsError
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.item_recipe import ItemRecipe
 from shardfit.flows.training.recipes import FileRecipe
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.storage.runs.run import Run
 from shardfit.tasks.engines import Engine
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 AnyRecipe = TypeVar("AnyRecipe", FileRecipe, ItemRecipe)
 

@@ -8,7 +8,7 @@ from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.locations import is_local
-from shardfit.storage.datasets.task_files import TaskFiles, find_task_files
+from shardfit.data.datasets.task_files import TaskFiles, find_task_files
 from shardfit.storage.fs.permissions import close_like
 from shardfit.storage.fs.sources import Source, find_sources
 from shardfit.storage.fs.store import Store

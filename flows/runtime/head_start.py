@@ -11,12 +11,12 @@ from multiprocessing import get_context
 
 from shardfit.configs.schema import Config
 from shardfit.core.locations import is_local
+from shardfit.data.datasets.identity import describe_model
+from shardfit.data.datasets.parts import in_parts
+from shardfit.data.datasets.prepared import Prepared, locate_prepared
+from shardfit.data.datasets.task_files import TaskFiles
 from shardfit.flows.runtime.local_server import may_need_a_server
-from shardfit.storage.datasets.identity import describe_model
-from shardfit.storage.datasets.parts import in_parts
-from shardfit.storage.datasets.prepared import Prepared, locate_prepared
-from shardfit.storage.datasets.task_files import TaskFiles
-from shardfit.tasks.data.prepare import PrepareJob, prepare
+from shardfit.kinds.builtin.prepare import PrepareJob, prepare
 from shardfit.tasks.jobs.runner import run_job
 
 _under_way: dict[Prepared, Future[None]] = {}

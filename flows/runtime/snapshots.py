@@ -23,7 +23,7 @@ def snapshotted(config: Config, flow: str) -> Iterator[Snapshotted]:
         yield Snapshotted(config)
         return
     # Importing SQLAlchemy takes time that a config of files should not spend.
-    from shardfit.storage.sql.snapshots import Snapshots
+    from shardfit.data.sql.snapshots import Snapshots
 
     check_places(config)
     snapshots = Snapshots(config, flow, lambda news: announce(Status(news)), lambda news: announce(Notice(news)))

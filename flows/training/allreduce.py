@@ -10,6 +10,7 @@ from shardfit.core.errors import LinkError, LostPeerError, ShardfitError
 from shardfit.flows.runtime.compute import tasks_at_once
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.rounds import FinishedRound, finished_round
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.planning import Round
 from shardfit.storage.fs.blocks import block_label
 from shardfit.storage.runs.mailbox import Mailbox
@@ -17,7 +18,6 @@ from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_log import Checkpoint
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.allreduce import AllReduceJob, AllReduceResult
-from shardfit.tasks.jobs.run_spec import RunSpec
 from shardfit.tasks.steps import Arrivals, allreduce_step
 
 

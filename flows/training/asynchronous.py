@@ -5,12 +5,12 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from shardfit.flows.training.rounds import finished_round, rows_in
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.sync.outer_step import OuterStep
 from shardfit.storage.runs.run import Run
 from shardfit.tasks.dask.worker_pool import Worker
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.reduce import checkpoint_after, reduce_jobs
-from shardfit.tasks.jobs.run_spec import RunSpec
 from shardfit.tasks.jobs.shard import ShardJob, ShardResult, shard_job
 from shardfit.tasks.steps import Arrivals, reduce_step, train_step
 

@@ -10,9 +10,9 @@ from shardfit.flows.training.asynchronous import AsyncEpochs
 from shardfit.flows.training.local_rounds import LocalRounds
 from shardfit.flows.training.rounds import FinishedRound, rounds_left
 from shardfit.flows.training.stages import begin_run, begin_scoring, save_best
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.storage.runs.run import Run
 from shardfit.tasks.engines import Engine
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 
 def train_epochs(

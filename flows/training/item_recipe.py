@@ -8,19 +8,19 @@ from typing import Any
 from shardfit.configs.schema import Config
 from shardfit.configs.training import LAST_EPOCH
 from shardfit.core.errors import DamageError
+from shardfit.data.datasets.prepared import Prepared
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.starting_model import require_unseen_dev_rows
+from shardfit.kinds.module.data import ItemData, locate_items
+from shardfit.kinds.module.files import ItemFiles
+from shardfit.kinds.module.makers import ModuleMaker, NamedModule
+from shardfit.kinds.module.prepare import PrepareItemsJob
+from shardfit.kinds.module.spec import ItemSpec
 from shardfit.learning.modules.trial import check_metrics
-from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.fs.store import Store
-from shardfit.storage.items.data import ItemData, locate_items
-from shardfit.storage.items.files import ItemFiles
-from shardfit.storage.items.makers import ModuleMaker, NamedModule
 from shardfit.storage.models.frozen import holds_frozen
 from shardfit.storage.runs.run import Run, open_run
-from shardfit.tasks.data.item_prepare import PrepareItemsJob
 from shardfit.tasks.engines import Engine
-from shardfit.tasks.jobs.item_spec import ItemSpec
 from shardfit.tasks.steps import prepare_items_step
 
 
@@ -51,7 +51,11 @@ class ItemRecipe:
     def opened(self) -> tuple[ItemSpec, Run]:
         """Once the data is prepared."""
         data = dict.fromkeys(self.config.tasks, self.data)
-        run = open_run(self.config, data, self._model | {"has_rate": self.data.record.has_rate})
+        run = open_run(
+            self.config,
+            dict.fromkeys(data, self.data.fingerprint),
+            self._model | {"has_rate": self.data.record.has_rate},
+        )
         return ItemSpec(self.config, data, run.blocks, traced=self.traced, maker=self.maker), run
 
     def open(self, engine: Engine) -> tuple[ItemSpec, Run]:

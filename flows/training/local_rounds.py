@@ -7,6 +7,7 @@ from dataclasses import replace
 from shardfit.flows.training.placement import Placement
 from shardfit.flows.training.rounds import FinishedRound, finished_round, rows_in
 from shardfit.flows.training.stragglers import train_punctual_shards
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.planning import Round
 from shardfit.learning.sync.outer_step import OuterStep
 from shardfit.storage.runs.run import Run
@@ -14,7 +15,6 @@ from shardfit.storage.runs.run_log import Checkpoint
 from shardfit.storage.runs.traffic import ROUNDS_BETWEEN_STATES, writes_every_state
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.reduce import StatesJob, checkpoint_after, reduce_jobs
-from shardfit.tasks.jobs.run_spec import RunSpec
 from shardfit.tasks.jobs.shard import Saving, ShardJob, ShardResult, shard_jobs
 from shardfit.tasks.steps import reduce_step, states_step, train_step
 

@@ -10,19 +10,19 @@ from pydantic import Field
 from shardfit.configs.loading import ConfigSource, load_config
 from shardfit.configs.schema import Config
 from shardfit.configs.training import LAST_EPOCH
+from shardfit.data.datasets.identity import describe_model
+from shardfit.data.datasets.prepared import Prepared, locate_prepared
+from shardfit.data.datasets.task_files import TaskFiles
 from shardfit.flows.runtime.checks import check_job
 from shardfit.flows.training.item_recipe import ItemRecipe
 from shardfit.flows.training.stages import describe_data, prepare_data
 from shardfit.flows.training.starting_model import require_unseen_dev_rows
+from shardfit.kinds.builtin.prepare import PrepareJob
+from shardfit.kinds.module.files import ItemFiles
+from shardfit.kinds.run_spec import NetworkSpec, RunSpec
 from shardfit.learning.metrics.tallies import Tuning
-from shardfit.storage.datasets.identity import describe_model
-from shardfit.storage.datasets.prepared import Prepared, locate_prepared
-from shardfit.storage.datasets.task_files import TaskFiles
-from shardfit.storage.items.files import ItemFiles
 from shardfit.storage.runs.run import Run, open_run
-from shardfit.tasks.data.prepare import PrepareJob
 from shardfit.tasks.engines import Engine
-from shardfit.tasks.jobs.run_spec import NetworkSpec, RunSpec
 
 
 class Recipe(Protocol):
@@ -63,7 +63,9 @@ class FileRecipe:
         }
 
     def open(self, engine: Engine) -> tuple[RunSpec, Run]:
-        run = open_run(self.config, self.data, self._model, self.refit_of)
+        run = open_run(
+            self.config, {task: data.fingerprint for task, data in self.data.items()}, self._model, self.refit_of
+        )
         self.claim(run, self.data)
         self.restore(engine)
         if not (run.started or self.refit_of):

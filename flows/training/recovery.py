@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, contextmanager
 from shardfit.configs.compute import ComputeConfig
 from shardfit.core.errors import DamageError, LeaseError
 from shardfit.flows.runtime.progress import Notice, announce
+from shardfit.flows.training.leftovers import collect_leftovers
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.storage.fs.lease import Lease
-from shardfit.storage.registry.leftovers import collect_leftovers
 from shardfit.storage.runs.run import Run
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 _MOST_REPAIRS_OF_ONE_FILE = 3
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardfit.flows.training.summary import announce_round
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.epoch_sizes import tuned_fraction
 from shardfit.learning.batching.planning import Round, Shard
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_log import Checkpoint, Manifest, Stint
 from shardfit.tasks.jobs.local_steps import Report
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 
 def rounds_left(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:

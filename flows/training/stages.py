@@ -8,21 +8,21 @@ from itertools import islice
 from statistics import fmean
 
 from shardfit.core.errors import DamageError
+from shardfit.data.datasets.parts import in_parts
+from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.task_files import TaskFiles
 from shardfit.flows.runtime.head_start import is_under_way, was_prepared_early
 from shardfit.flows.runtime.progress import EpochDone, Notice, Status, announce
+from shardfit.kinds.builtin.conversion import ConvertJob
+from shardfit.kinds.builtin.prepare import PrepareJob
+from shardfit.kinds.run_spec import NetworkSpec, RunSpec
 from shardfit.learning.metrics.evaluation import Evaluation, TaskEvaluation
 from shardfit.learning.metrics.stopping import best_tunings, epoch_score, half_scores, tuned
-from shardfit.storage.datasets.parts import in_parts
-from shardfit.storage.datasets.prepared import Prepared
-from shardfit.storage.datasets.task_files import TaskFiles
 from shardfit.storage.models.model_folder import holds_whole_model
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_log import EpochEnd, SavedModel, Start
-from shardfit.tasks.data.conversion import ConvertJob
-from shardfit.tasks.data.prepare import PrepareJob
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.evaluate import EvaluateJob, Parts, evaluate_jobs, pool
-from shardfit.tasks.jobs.run_spec import NetworkSpec, RunSpec
 from shardfit.tasks.jobs.save import SaveJob
 from shardfit.tasks.steps import convert_step, evaluate_step, initialize_step, prepare_step, save_step
 

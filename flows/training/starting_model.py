@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import DamageError, RequestError, SeenRowsError
+from shardfit.data.datasets.identity import ancestors_in, parent_model
+from shardfit.data.datasets.prepared import Prepared
 from shardfit.flows.runtime.progress import Notice, announce
-from shardfit.storage.datasets.identity import ancestors_in, parent_model
-from shardfit.storage.datasets.prepared import Prepared
+from shardfit.kinds.builtin.seen_rows import SeenJob
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import StoredModel
 from shardfit.storage.runs.run_history import RunHistory
-from shardfit.tasks.data.seen_rows import SeenJob
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.steps import seen_step
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from statistics import median
 
 from shardfit.flows.runtime.progress import Notice, RoundDone, Status, announce
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.planning import Round
-from shardfit.learning.promotion.remarks import missed_goals, unpredicted_labels
+from shardfit.promotion.remarks import missed_goals, unpredicted_labels
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_history import REPORT
 from shardfit.tasks.jobs.local_steps import Report
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 
 def announce_round(spec: RunSpec, run: Run, round_: Round, reports: Sequence[Report]) -> None:

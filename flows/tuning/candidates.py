@@ -7,17 +7,17 @@ from dataclasses import replace
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
+from shardfit.data.datasets.identity import describe_model
+from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.task_files import TaskFiles, find_task_files
 from shardfit.flows.training.item_recipe import ItemRecipe
 from shardfit.flows.training.recipes import FileRecipe, Recipe
 from shardfit.flows.tuning.space import Space, Values, described
+from shardfit.kinds.module.data import ItemData
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.epoch_sizes import choose_epoch_sizes
-from shardfit.storage.datasets.identity import describe_model
-from shardfit.storage.datasets.prepared import Prepared
-from shardfit.storage.datasets.task_files import TaskFiles, find_task_files
-from shardfit.storage.items.data import ItemData
 from shardfit.storage.runs.run import Run
 from shardfit.tasks.engines import Engine
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 
 class Candidates:

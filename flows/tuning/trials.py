@@ -8,17 +8,17 @@ from functools import partial
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.metric_names import SKILL
 from shardfit.core.errors import DivergedError, LeaseError
+from shardfit.data.datasets.prepared import Prepared
 from shardfit.flows.training.epochs import train_epochs
 from shardfit.flows.training.recipes import Recipe
 from shardfit.flows.training.recovery import despite_damage, owning
 from shardfit.flows.tuning.space import Values
-from shardfit.storage.datasets.prepared import Prepared
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.results import Trial, TrialState
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_history import RunHistory, is_kept, runs_in
 from shardfit.tasks.engines import Engine
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 IsHopeless = Callable[[tuple[float, ...]], bool]
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from shardfit.core.errors import InputError, did_you_mean
+from shardfit.data.columns.layout import layout_of
+from shardfit.data.tables.headers import Header
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.networks.task_schema import TaskSchema
-from shardfit.storage.columns.layout import layout_of
-from shardfit.storage.tables.headers import Header
 
 Row = dict[str, Any]
 

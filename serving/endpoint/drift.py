@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from shardfit.data.formats.dicts import DictRows
 from shardfit.learning.inputs.number_matrix import with_named_numbers
-from shardfit.learning.promotion.column_changes import FEWEST_ROWS
-from shardfit.learning.promotion.data_checks import DataChecks
+from shardfit.promotion.column_changes import FEWEST_ROWS
+from shardfit.promotion.data_checks import DataChecks
 from shardfit.serving.endpoint.columns import InputColumns, Row
-from shardfit.storage.formats.dicts import DictRows
 
 _MOST_ROWS = 2_000
 _MOST_BYTES = 8 << 20

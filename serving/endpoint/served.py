@@ -10,7 +10,7 @@ from typing import Any
 
 from shardfit.core.errors import InputError, listed
 from shardfit.learning.networks.branches import FEW_TABLE_ROWS
-from shardfit.learning.promotion.data_checks import DataChecks
+from shardfit.promotion.data_checks import DataChecks
 from shardfit.serving.endpoint.columns import InputColumns, Row
 from shardfit.serving.endpoint.drift import RecentRows
 from shardfit.serving.trained_model import Model, ModelAddress, choose_task

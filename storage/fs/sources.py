@@ -3,13 +3,14 @@
 import hashlib
 import json
 import re
+import shutil
 import socket
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from glob import escape, has_magic
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from fsspec import AbstractFileSystem
@@ -90,6 +91,18 @@ class Source:
         except Exception as error:  # noqa: BLE001  Each filesystem library has exceptions of its own.
             message = f"Cannot read {self}: {error}. Check that you have access to it."
             raise InputError(redacted(message, self.location)) from None
+
+
+def below(source: Source) -> Path:
+    """A remote file's path, which cannot lead out of the folder that it is put in."""
+    return Path(*(part for part in PurePosixPath(source.path.partition("?")[0]).parts if part.strip("./")))
+
+
+def download(source: Source, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with source.open(unpack=False) as file, path.open("wb") as copy:
+        shutil.copyfileobj(file, copy)
+    source.check_unchanged()
 
 
 def compression_of(path: str) -> str | None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.inputs.table_features import Features, NumberColumn
 from shardfit.learning.networks.task_schema import TaskSchema
-from shardfit.learning.promotion.profiles import TARGET, Distribution, Profile
+from shardfit.learning.profiles.profiles import TARGET, Distribution, Profile
 from shardfit.learning.targets.numbers import NumberTarget
 
 _SHARES = (np.arange(50) + 0.5) / 50

@@ -15,7 +15,7 @@ from shardfit.learning.modules.unsaved import restore_unsaved, unsaved_tensors
 from shardfit.learning.networks.head_marks import Marks, head_marks
 from shardfit.learning.networks.network import Factory, Network
 from shardfit.learning.networks.task_schema import TaskSchema
-from shardfit.learning.promotion.profiles import Profile
+from shardfit.learning.profiles.profiles import Profile
 from shardfit.learning.sync.partitions import load_named, named_tensors
 from shardfit.storage.fs.blocks import (
     Block,

@@ -12,7 +12,7 @@ from shardfit.core.errors import InputError, StoreError
 from shardfit.core.records import Record
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.tallies import Metrics
-from shardfit.learning.promotion.profiles import Profile
+from shardfit.learning.profiles.profiles import Profile
 from shardfit.storage.fs.lease import Lease
 from shardfit.storage.fs.numbered_log import Claim, Dated, NumberedLog
 from shardfit.storage.fs.store import Store

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, model_validator
 
-from shardfit.learning.promotion.profiles import Profile
+from shardfit.learning.profiles.profiles import Profile
 from shardfit.storage.fs.blocks import pack_record, read_record
 from shardfit.storage.fs.numbered_log import Dated
 from shardfit.storage.fs.store import Store

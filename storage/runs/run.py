@@ -10,7 +10,6 @@ from shardfit.core.errors import DamageError, InputError, LeaseError
 from shardfit.core.locations import redacted
 from shardfit.learning.metrics.evaluation import Evaluation
 from shardfit.learning.metrics.stopping import Verdict, judge
-from shardfit.storage.datasets.prepared import Prepared
 from shardfit.storage.fs.blocks import block_label, digest, is_intact, pack_record
 from shardfit.storage.fs.lease import Lease
 from shardfit.storage.fs.store import Store
@@ -147,10 +146,8 @@ def _fallback_among(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
     return list(islice((each for each in recent if last.isdisjoint(block.name for block in each.blocks())), 1))
 
 
-def open_run(
-    config: Config, data: Mapping[str, Prepared], model: Mapping[str, Any], refit_of: str | None = None
-) -> Run:
-    """The run that this config and data name, however far it has got.
+def open_run(config: Config, prepared: Mapping[str, str], model: Mapping[str, Any], refit_of: str | None = None) -> Run:
+    """The run that this config and the fingerprints of its prepared data name, however far it has got.
 
     The limits are no part of its identity, so that raising them goes on with the same run. Only if
     they were lowered past what it can still save do they name a run of their own. Nor are keys at their
@@ -159,7 +156,7 @@ def open_run(
     ends_at_max_epochs = config.training.schedule.ends_at_max_epochs or model.get("has_rate")
     limits = {"patience", "max_minutes"} | (set() if ends_at_max_epochs else {"max_epochs"})
     identity = {
-        "tasks": {name: [data[name].fingerprint, task.weight] for name, task in config.tasks.items()},
+        "tasks": {name: [prepared[name], task.weight] for name, task in config.tasks.items()},
         "training": config.training.model_dump(mode="json", exclude=limits, exclude_defaults=True),
         "model": dict(model),
         "seed": config.seed,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.epoch_sizes import even_ranges
 from shardfit.learning.batching.planning import Round
 from shardfit.learning.networks.learner import Learner
@@ -16,7 +17,6 @@ from shardfit.tasks.jobs import resident
 from shardfit.tasks.jobs.divergence import require_finite
 from shardfit.tasks.jobs.links import Seat, open_link
 from shardfit.tasks.jobs.local_steps import Report, report_on
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 _STATE = "optimizer"
 

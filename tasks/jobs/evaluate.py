@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.epoch_sizes import even_ranges
 from shardfit.learning.metrics.tallies import Tally
 from shardfit.storage.runs.run_log import Checkpoint
 from shardfit.tasks.jobs.divergence import diverged
-from shardfit.tasks.jobs.run_spec import RunSpec
 from shardfit.tasks.jobs.weights import global_weights
 
 Parts = dict[bool | None, Tally]

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from shardfit.core.errors import InputError
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.examples import row_count, take
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.sync.partitions import flatten
 from shardfit.learning.training.optimizers import assign_parts
 from shardfit.storage.fs.blocks import Block
 from shardfit.storage.runs.run_log import Checkpoint
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 
 @dataclass(frozen=True)

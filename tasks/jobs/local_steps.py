@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.planning import Round, Shard
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.runtime.devices import describe_environment
@@ -21,7 +22,6 @@ from shardfit.learning.sync.partitions import flatten, load_flat, movement
 from shardfit.learning.training.replica import Replica, StepRecord
 from shardfit.tasks.jobs.divergence import diverged
 from shardfit.tasks.jobs.resident import Tensors
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 # A shard gives up once it is this share of its allowance behind, and never before the least seconds.
 _MOST_LAG = 0.25

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from shardfit.core.overlap import meanwhile
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.planning import Round
 from shardfit.learning.sync.outer_step import OuterStep, mean_state
 from shardfit.storage.fs.blocks import Block, block_label, write_block
 from shardfit.storage.runs.run_log import Change, Checkpoint
 from shardfit.tasks.jobs.divergence import require_finite
-from shardfit.tasks.jobs.run_spec import RunSpec
 from shardfit.tasks.jobs.shard import ShardResult
 from shardfit.tasks.jobs.weights import hold_partition, weight_partition
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.storage.fs.blocks import block_label, write_block
 from shardfit.storage.runs.receipts import StateReceipt, find_receipt, write_receipt
 from shardfit.storage.runs.run_log import PastRound, StateAddress
 from shardfit.tasks.jobs import resident
 from shardfit.tasks.jobs.local_steps import ReplicaState, step_through
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.run_log import Checkpoint
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 
 @dataclass(frozen=True)

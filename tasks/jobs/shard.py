@@ -6,13 +6,13 @@ from enum import Enum, auto
 import torch
 
 from shardfit.core.overlap import meanwhile
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.planning import Round, Shard
 from shardfit.storage.fs.blocks import Block, block_label, digest
 from shardfit.storage.runs.receipts import ShardReceipt, find_receipt, write_receipt
 from shardfit.storage.runs.run_log import Checkpoint, PastRound, StateAddress
 from shardfit.tasks.jobs.local_steps import Report, step_through
 from shardfit.tasks.jobs.replica_state import StateKeeper
-from shardfit.tasks.jobs.run_spec import RunSpec
 from shardfit.tasks.jobs.weights import global_weights
 
 _REPORTED = {"loss_sum", "targets", "began", "seconds", "worker", "environment"}

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from shardfit.core.errors import DamageError
 from shardfit.core.overlap import overlapped, requests_at_once
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.sync.outer_step import after_change
 from shardfit.storage.fs.blocks import Block, block_for, pack_tensors, round_of
 from shardfit.storage.runs.run_log import Change, Checkpoint
 from shardfit.tasks.jobs import resident
-from shardfit.tasks.jobs.run_spec import RunSpec
 
 
 def global_weights(spec: RunSpec, checkpoint: Checkpoint) -> Tensor:

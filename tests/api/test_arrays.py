@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from shardfit import FeedForward, InputError
-from shardfit.storage.datasets.arrays import Arrays
+from shardfit.data.datasets.arrays import Arrays
 
 INPUTS, LABELS = np.arange(10_000).reshape(5000, 2) / 4, np.arange(5000) % 3
 FRAME = pd.DataFrame({"b": INPUTS[:, 0], "label": LABELS, "a": INPUTS[:, 1]})
@@ -54,8 +54,8 @@ def test_rows_in_several_files_of_a_remote_store_are_mixed_and_none_is_lost(pref
             self.seen = [*self.seen, *rows[:, 0].tolist() * self.training]
             return super().forward(rows)
 
-    monkeypatch.setattr("shardfit.storage.datasets.arrays._MOST_BLOCK_ROWS", 50)
-    monkeypatch.setattr("shardfit.storage.datasets.array_data.FILE_BYTES", 1)
+    monkeypatch.setattr("shardfit.data.datasets.arrays._MOST_BLOCK_ROWS", 50)
+    monkeypatch.setattr("shardfit.data.datasets.array_data.FILE_BYTES", 1)
     job = FeedForward.builder(Counting(2, 3)).set_train_data(INPUTS[:200], LABELS[:200]).set_num_epoch(1)
     job.set_workers("inline").set_context(["cpu"]).set_batch_size(40).set_config({"compute.cache_dir": str(tmp_path)})
     model, local = job.set_store(f"memory://{tmp_path.name}").build(), job.set_store(tmp_path / "a [b]").build()

@@ -293,7 +293,7 @@ def test_any_edit_starts_a_new_run(recipe_of, tmp_path):
         (tmp_path / "net.py").write_text(NET.format(scale=scale, rare=rare))
         code = runpy.run_path(str(tmp_path / "net.py"))
         recipe = recipe_of(change(builder(code["build"])).set_store(tmp_path))
-        return open_run(recipe.config, {"main": recipe.data}, recipe.maker.described()).name
+        return open_run(recipe.config, {"main": recipe.data.fingerprint}, recipe.maker.described()).name
 
     def weighted(*weights):
         return lambda job: job.set_loss(nn.CrossEntropyLoss(torch.tensor(weights)))

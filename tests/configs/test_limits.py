@@ -19,7 +19,7 @@ READER = """
 import json, resource, sys
 import psutil
 from shardfit import InputError, load_config
-from shardfit.storage.datasets.task_files import find_task_files
+from shardfit.data.datasets.task_files import find_task_files
 
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (1 << 30),) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (120, 120))

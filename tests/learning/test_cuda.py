@@ -11,17 +11,17 @@ import torch
 
 from shardfit.configs.loading import load_config
 from shardfit.core.errors import InputError
+from shardfit.data.datasets.identity import describe_model
+from shardfit.data.datasets.prepared import locate_prepared
+from shardfit.data.datasets.task_files import find_task_files
+from shardfit.kinds.builtin.prepare import PrepareJob, prepare
+from shardfit.kinds.run_spec import NetworkSpec
 from shardfit.learning.runtime.devices import cuda_kernels
 from shardfit.learning.sync.outer_step import OuterStep
-from shardfit.storage.datasets.identity import describe_model
-from shardfit.storage.datasets.prepared import locate_prepared
-from shardfit.storage.datasets.task_files import find_task_files
 from shardfit.storage.fs.store import Store
-from shardfit.tasks.data.prepare import PrepareJob, prepare
 from shardfit.tasks.jobs.evaluate import evaluate_chunks, evaluate_jobs, pool
 from shardfit.tasks.jobs.initialize import initialize
 from shardfit.tasks.jobs.reduce import checkpoint_after, reduce_jobs, reduce_partition
-from shardfit.tasks.jobs.run_spec import NetworkSpec
 from shardfit.tasks.jobs.runner import run_job
 from shardfit.tasks.jobs.shard import shard_jobs, train_shard
 

@@ -5,7 +5,7 @@ from samples import settings_for
 from shardfit import load_config
 from shardfit.learning.metrics.classes import ClassTally
 from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.learning.promotion.gate import rule_on
+from shardfit.promotion.gate import rule_on
 
 
 def found(skill=0.5, evidence=10.0, **metrics):

@@ -7,8 +7,8 @@ from torch import nn
 
 from shardfit import load_config
 from shardfit.core.seeds import derive_seed
+from shardfit.kinds.run_spec import NetworkSpec
 from shardfit.learning.batching.batches import shard_batches
-from shardfit.tasks.jobs.run_spec import NetworkSpec
 
 EPOCHS = 3
 PLAIN = ["model={hidden: [12], dropout: 0, numeric: standard}", f"training.max_epochs={EPOCHS}"]

@@ -16,15 +16,15 @@ import shardfit
 from shardfit import load_config
 from shardfit.configs.schema import ModelConfig
 from shardfit.configs.task_types import TASK_TYPES
+from shardfit.data.datasets.identity import describe_model
+from shardfit.data.datasets.prepared import locate_prepared
+from shardfit.data.datasets.task_files import find_task_files
 from shardfit.flows.runtime.progress import RoundDone, listening
+from shardfit.kinds.builtin.prepare import PrepareJob, prepare
 from shardfit.learning.networks.network import Network
 from shardfit.serving.trained_model import Model
-from shardfit.storage.datasets.identity import describe_model
-from shardfit.storage.datasets.prepared import locate_prepared
-from shardfit.storage.datasets.task_files import find_task_files
 from shardfit.storage.models.model_folder import StoredModel
 from shardfit.storage.registry.registry import Registry
-from shardfit.tasks.data.prepare import PrepareJob, prepare
 from shardfit.tasks.jobs.runner import run_job
 
 REAL_DATA = Path(os.environ.get("SHARDFIT_DATA", "/nowhere")).absolute()

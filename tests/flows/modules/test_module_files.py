@@ -8,8 +8,8 @@ from own_modules import job_for, write_points
 
 import shardfit
 from shardfit.flows.training.item_recipe import ItemRecipe
-from shardfit.storage.items.copies import LocalCopies
-from shardfit.storage.items.files import ItemFiles
+from shardfit.kinds.module.copies import LocalCopies
+from shardfit.kinds.module.files import ItemFiles
 
 HEAD = """
 from pathlib import Path

@@ -11,12 +11,12 @@ from own_modules import Points, job_for, write_points
 from samples import write_config
 
 import shardfit
+from shardfit.flows.training.leftovers import collect_leftovers
+from shardfit.kinds.module.files import StoredFile
+from shardfit.kinds.module.holdout import held_out_files
 from shardfit.learning.modules.items import Items
 from shardfit.storage.fs.store import Store
-from shardfit.storage.items.files import StoredFile
-from shardfit.storage.items.holdout import held_out_files
 from shardfit.storage.models.dev_values import read_dev_values
-from shardfit.storage.registry.leftovers import collect_leftovers
 
 pytestmark = pytest.mark.usefixtures("prefect_url")
 

@@ -17,9 +17,9 @@ from shardfit.configs.retraining import RetrainConfig
 from shardfit.flows.retraining.ledger import Ledger
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.numbers import NumberTally
-from shardfit.learning.promotion.column_changes import Column
-from shardfit.learning.promotion.label_checks import LabelChecks
-from shardfit.learning.promotion.profiles import TARGET, Distribution, RowOrder
+from shardfit.learning.profiles.profiles import TARGET, Distribution, RowOrder
+from shardfit.promotion.column_changes import Column
+from shardfit.promotion.label_checks import LabelChecks
 
 
 def month(number, rows=200):

@@ -15,8 +15,8 @@ from stored_formats import STORED
 
 import shardfit
 from shardfit import InputError, StoreError
+from shardfit.data.datasets.prepared import Prepared
 from shardfit.learning.metrics.optimism import HalfScores, optimism_of
-from shardfit.storage.datasets.prepared import Prepared
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from sklearn.metrics import accuracy_score, brier_score_loss
 
 import shardfit
 from shardfit import InputError
-from shardfit.storage.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import Prepared
 from shardfit.storage.fs.sources import Source
 
 

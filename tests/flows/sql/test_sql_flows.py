@@ -24,9 +24,9 @@ import shardfit
 from shardfit import DivergedError, InputError, load_config
 from shardfit.cli.serve import _check_what_is_there
 from shardfit.core.errors import LeaseError, StoppedError, WorkerLostError
+from shardfit.data.sql import snapshots
+from shardfit.data.sql.snapshots import Snapshots
 from shardfit.flows.retraining.ledger import Ledger
-from shardfit.storage.sql import snapshots
-from shardfit.storage.sql.snapshots import Snapshots
 
 
 def month(number, rows=200):

@@ -12,7 +12,7 @@ import shardfit
 from shardfit.learning.metrics.classes import ClassTally, Rule
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.goals import Goal
-from shardfit.learning.promotion.gate import rule_on
+from shardfit.promotion.gate import rule_on
 
 RANDOM = np.random.default_rng(0)
 CHANCES, WEIGHTS = RANDOM.beta(0.5, 2, 500).round(2), RANDOM.exponential(size=500)

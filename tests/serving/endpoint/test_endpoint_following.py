@@ -15,8 +15,8 @@ from samples import Project
 from servers import Processes, eventually, listens
 
 import shardfit
+from shardfit.flows.retraining.retention import apply_retention
 from shardfit.serving.endpoint.follower import Follower
-from shardfit.storage.registry.retention import apply_retention
 
 ROW = {"width": 0.5, "mass": 2, "colour": "red"}
 

@@ -13,10 +13,10 @@ from servers import Processes, eventually, in_background
 
 import shardfit
 from shardfit.core.errors import LeaseError
+from shardfit.flows.retraining.retention import apply_retention
 from shardfit.flows.runtime.progress import listening
 from shardfit.storage.fs import lease
 from shardfit.storage.fs.store import Store
-from shardfit.storage.registry.retention import apply_retention
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_history import RunHistory
 

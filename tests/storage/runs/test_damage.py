@@ -13,8 +13,8 @@ from samples import Project, interrupted_after_round, log_entries, restless_job,
 from torch import nn
 
 import shardfit
+from shardfit.data.datasets import prepared
 from shardfit.flows.training import local_rounds
-from shardfit.storage.datasets import prepared
 from shardfit.tasks.jobs.reduce import reduce_partition
 from shardfit.tasks.steps import Step
 

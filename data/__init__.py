@@ -1,0 +1,1 @@
+"""From a file or a query to typed rows with keys, and to prepared data."""

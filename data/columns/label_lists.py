@@ -1,0 +1,97 @@
+"""A target whose cells each hold any number of labels: as a list, as the text of one, or with a sign between them."""
+
+import json
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfit.core.errors import InputError
+from shardfit.data.columns.layout import Layout
+from shardfit.data.values.cells import read_cells
+from shardfit.data.values.rows import Rows
+from shardfit.learning.inputs.spelling import canonical, composed
+from shardfit.learning.profiles.profiles import TARGET
+
+# As JSON, Python and NumPy write the members of a list, or bare.
+_MEMBER = re.compile(
+    r"""\s*(?:(?P<json>"(?:[^"\\]|\\.)*")|'(?P<python>(?:[^'\\]|\\.)*)'|(?P<number>-?\d+(?:\.\d*)?)(?=\s+-?\d)"""
+    r"""|(?P<bare>[^,"'\[\]{}]+)(?=,|$))\s*,?"""
+)
+# Of a list, a set, an array of PostgreSQL or a tuple. A parenthesis with no quote after it may begin a label.
+_OPENING = re.compile(r"""^(?:[\[{]|\(['")]|set\(\)$)""")
+_CLOSINGS = {"[": "]", "{": "}", "(": ")"}
+
+
+class LabelListLayout(Layout):
+    """An empty cell has no label, unless such rows are to be dropped. An empty list is always kept."""
+
+    def with_labels(self, rows: Rows) -> Rows:
+        is_blank = np.asarray(self._cells(rows).is_null()) & self.settings.drop_unlabelled
+        return rows.where(~is_blank) if is_blank.any() else rows
+
+    def writes_lists(self, rows: Rows) -> bool:
+        return bool(pc.match_substring_regex(self._cells(rows), _OPENING.pattern).true_count)
+
+    def _cells(self, rows: Rows) -> pa.Array:
+        """As text."""
+        column = rows.table[self.target_column]
+        if isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+            lists = column.to_pylist()
+            return pa.array([None if each is None else json.dumps(each, default=str) for each in lists], pa.string())
+        return read_cells(rows, self.target_column, self.settings.read, self.known.get(TARGET, ())).text
+
+    def _target(self, rows: Rows) -> pa.Array:
+        cells, read = pc.dictionary_encode(self._cells(rows).fill_null("")), self.settings.read
+        lists = [_members(cell, read.label_separators) for cell in cells.dictionary.to_pylist()]
+        if None in lists:
+            row = int((np.asarray(cells.indices) == lists.index(None)).argmax())
+            raise InputError(
+                f"{rows.place(row)}: the target {self.target_column!r} is {cells[row].as_py()[:60]!r}, which is no "
+                f'list of labels. Write it as ["a", "b"], or as a{read.label_separators[0]}b.'
+            )
+        meanings = self._meanings(sorted({label for each in lists for label in each or ()}))
+        distinct = [dict(meanings[label] for label in each or () if label in meanings) for each in lists]
+        return pa.array([list(each.values()) for each in distinct], pa.list_(pa.string())).take(cells.indices)
+
+    def _meanings(self, found: list[str]) -> dict[str, tuple[str, str]]:
+        """For each that stands for a label, the canonical form of that label and its spelling."""
+        read, written = self.settings.read, composed(pc.utf8_trim_whitespace(pa.array(found, pa.string())))
+        pairs = zip(written.to_pylist(), canonical(written).to_pylist(), strict=True)
+        labels = [read.labels.get(own, read.labels.get(usual, own)) for own, usual in pairs]
+        keys = canonical(pa.array(labels, pa.string())).to_pylist()
+        return {
+            text: (key, label)
+            for text, key, label in zip(found, keys, labels, strict=True)
+            if label not in ("", *read.missing)
+        }
+
+
+def _members(cell: str, separators: Sequence[str]) -> list[str] | None:
+    """None if it begins as a list, and is none."""
+    if not _OPENING.match(cell):
+        return re.split("|".join(map(re.escape, separators)), cell)
+    cell = cell.removeprefix("set")
+    if not cell.endswith(_CLOSINGS[cell[0]]):
+        return None
+    members, inner, start = [], cell[1:-1].strip(), 0
+    while start < len(inner):
+        if not (match := _MEMBER.match(inner, start)):
+            return None
+        try:
+            members.append(_unquoted(match))
+        except json.JSONDecodeError:
+            return None
+        start = match.end()
+    return members
+
+
+def _unquoted(match: re.Match[str]) -> str:
+    if match["json"]:
+        return str(json.loads(match["json"], strict=False))
+    if match["python"] is not None:
+        return re.sub(r"\\(['\\])", r"\1", match["python"])
+    bare = (match["number"] or match["bare"]).strip()
+    return "" if bare in ("null", "None") else bare

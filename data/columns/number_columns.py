@@ -1,0 +1,259 @@
+"""The columns of a block that a model takes as numbers, or a message that names the rows which hold none."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfit.configs.reading import ReadConfig
+from shardfit.core.errors import InputError
+from shardfit.data.columns.memo import Memo
+from shardfit.data.values.cells import Cells, Matrix, Texts, marks_for, read_cells, typed_numbers
+from shardfit.data.values.dates import (
+    COMPACT_DAYS,
+    SET_YEAR_ORDER,
+    Moments,
+    counted_from_1970,
+    end_with_years,
+    numbered_days,
+    on_clock_of,
+)
+from shardfit.data.values.durations import SHORT_CLOCK, parse_durations
+from shardfit.data.values.number_forms import TRUTHS, Flags, Floats, cast_to_floats, matches
+from shardfit.data.values.rows import Rows
+from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn
+
+# Its square, summed over any number of rows, is still finite.
+_LARGEST_NUMBER = 1e100
+_LARGEST_WEIGHT = 1e30
+_MOST_NAMED = 5
+_FEW_COLUMNS = 12
+_NEAR_DAYS = 5 * 365
+_OTHER_WAYS = "add it to read.missing, or list the column under the task's categorical or ignore"
+
+
+class NumberColumns:
+    """The notation of `rows` knows the model's readings. `limits` are those at which it clips each column."""
+
+    def __init__(self, rows: Rows, read: ReadConfig, limits: Mapping[str, tuple[float, float]], memo: Memo) -> None:
+        self._rows, self._read, self._readings, self._limits = rows, read, rows.notation.knows, limits
+        self._memo, self.infinite = memo, Counter[str]()
+
+    def matrix(self, names: Sequence[str]) -> Matrix:
+        """NaN stands for a value that is missing or infinite."""
+        readings = self._readings
+        parts = {name: part for each in readings.dates for name, part in each.split(self._seconds(each)).items()}
+        parts |= {name: self._duration(name) for name in readings.durations if name in names}
+        checked = parts.keys() | {form.name for form in readings.forms if form.unit == "%"}
+        own = [position for position, name in enumerate(names) if name not in checked]
+        matrix, done, booleans = np.empty((len(self._rows), len(names))), set[int](), set(readings.booleans)
+        # Taking the columns of a type together pays only if they are many.
+        together = typed_numbers(self._rows, [names[position] for position in own], self._read)
+        for among_own, values in together if len(own) > _FEW_COLUMNS else ():
+            # A value that is too large is left to the slower way, which counts it.
+            if not ((values > _LARGEST_NUMBER).any() or (values < -_LARGEST_NUMBER).any()):
+                if len(among_own) == len(names):
+                    return values
+                positions = [own[each] for each in among_own]
+                matrix[:, positions] = values
+                done.update(positions)
+        for position, name in enumerate(names):
+            if position not in done:
+                read = self._truths if name in booleans else self._number
+                matrix[:, position] = parts[name] if name in parts else read(name)
+        return matrix
+
+    def target(self, name: str) -> Floats:
+        if name in self._readings.durations:
+            return self._duration(name)
+        cells = read_cells(self._rows, name, self._read)
+        advice = "or set the task's type to classification if the target is a class"
+        self._require_numbers(name, cells, cells.is_word, advice)
+        fix = "Correct the value, or add it to read.missing and set the task's drop_unlabelled to true"
+        self._refuse(name, cells, np.abs(cells.numbers) > _LARGEST_NUMBER, "numbers", "infinite or too large", fix)
+        return cells.numbers
+
+    def weights(self, name: str) -> Floats:
+        cells, needs = read_cells(self._rows, name, self._read), "row weights"
+        self._require_numbers(name, cells, cells.is_word, "or name another column in the task's row_weight")
+        if cells.is_gap.any():
+            raise InputError(
+                f"{self._rows.place(int(cells.is_gap.argmax()))}: the row weight {name!r} has no value. Fill it in, "
+                "with 0 if the row is not to count."
+            )
+        self._refuse(name, cells, cells.numbers < 0, needs, "negative", "Give each row a weight of 0 or more")
+        self._refuse(name, cells, cells.numbers > _LARGEST_WEIGHT, needs, "infinite or too large", "Correct the value")
+        return cells.numbers
+
+    def _number(self, name: str) -> Floats:
+        """Stored numbers need only a cast. So does text as a program writes it, if all speaks for that reading."""
+        column, numbers, low, high = self._rows.table[name], None, -_LARGEST_NUMBER, _LARGEST_NUMBER
+        if self._read.missing or self._readings.form_of(name).unit == "%":
+            return self._input(name)
+        if column.type in (pa.int64(), pa.float64()):
+            numbers = column.to_numpy().astype(np.float64, copy=False)
+        elif column.type == pa.string():
+            marks, limits = marks_for(self._rows, name, self._read), self._limits.get(name, (low, high))
+            numbers = cast_to_floats(column) if marks.decimal == marks.settled.get(".") == "." else None
+            low, high = max(low, limits[0]), min(high, limits[1])
+        return self._input(name) if numbers is None or ((numbers < low) | (numbers > high)).any() else numbers
+
+    def _truths(self, name: str) -> Floats:
+        def read() -> pa.Array:
+            return pa.array(self._input(name, is_boolean=True))
+
+        return np.asarray(
+            self._memo.converted(name, self._rows.table[name], read, only=_is_word).to_numpy(), np.float64
+        )
+
+    def _input(self, name: str, *, is_boolean: bool = False) -> Floats:
+        cells = read_cells(self._rows, name, self._read)
+        numbers, unread = cells.numbers, cells.is_word
+        if is_boolean and unread.any():
+            places = pc.index_in(pc.ascii_lower(cells.text), pa.array(list(TRUTHS)))
+            numbers = np.where(unread, np.asarray(pa.array(map(float, TRUTHS.values())).take(places)), numbers)
+            unread = unread & np.isnan(numbers)
+            self._refuse(name, cells, unread, "true or false", "neither", f"Correct the value, {_OTHER_WAYS}")
+        self._require_numbers(name, cells, unread, _OTHER_WAYS)
+        if (huge := np.abs(numbers) > _LARGEST_NUMBER).any():
+            self.infinite[name] += int(huge.sum())
+            return np.where(huge, np.nan, numbers)
+        return numbers
+
+    def _duration(self, name: str) -> Floats:
+        cells = read_cells(self._rows, name, self._read)
+        seconds = parse_durations(cells.texts.distinct)[cells.texts.codes] if cells.texts else cells.numbers * np.nan
+        # A sheet stores them as days. Round numbers could be in any unit, but not one such as 0.0069444.
+        if self._rows.notation.is_sheet and (np.abs(cells.numbers - cells.numbers.round(4)) > 1e-9).any():
+            seconds = np.where(np.isnan(seconds), (cells.numbers * SECONDS_PER_DAY).round(3), seconds)
+        fix = f"Write it as 14:05:00, {_OTHER_WAYS}"
+        self._refuse(name, cells, np.isnan(seconds) & ~cells.is_gap, "times or durations", "neither", fix)
+        if cells.texts and name in self._limits:
+            is_short = matches(cells.texts.distinct, SHORT_CLOCK)[cells.texts.codes]
+            fault = "far longer than any in training if it is hours and minutes"
+            fix = "Write all three parts, as in 0:59:30 or 59:30:00"
+            self._refuse(name, cells, is_short & (seconds > self._most_hours(name)), "durations", fault, fix)
+        return np.where(cells.is_gap, np.nan, seconds)
+
+    def _most_hours(self, name: str) -> float:
+        """Beyond these seconds, a value of two parts is more like training's as minutes and seconds."""
+        low, high = self._limits[name]
+        longest = high - (high - low) / 3
+        return max(high, min(longest * 60**0.5, SECONDS_PER_DAY))
+
+    def _seconds(self, column: DateColumn) -> Floats:
+        name, read, notation = column.name, self._read, self._rows.notation
+        cells, limits = read_cells(self._rows, name, read), self._limits.get(column.parts[0])
+        seconds, order = numbered_days(cells.numbers), read.dates or notation.order_of(column)
+        if limits and (is_count := np.isnan(seconds) & np.isfinite(cells.numbers)).any():
+            # The limits lie one width of training's range beyond it.
+            room = (limits[1] - limits[0]) / 3 - _NEAR_DAYS
+            ends = (limits[0] + room) * SECONDS_PER_DAY, (limits[1] - room) * SECONDS_PER_DAY
+            instants = counted_from_1970(cells.numbers[is_count], *ends)
+            seconds[is_count] = self._in_zone(column, instants, np.zeros(len(instants)))
+        if cells.texts is not None:
+            moments, codes = Moments(cells.texts.distinct), cells.texts.codes
+            clock = moments.clock(order, notation.dotted_order(read.dates), read.first_year or column.first_year)[codes]
+            if limits and not read.dates and moments.three_pairs:
+                doubtful = self._may_start_with_years(column, cells.texts, clock, moments) & cells.is_word
+                fault = "nearer to those of training if its year is first"
+                self._refuse(name, cells, doubtful, "dates", fault, SET_YEAR_ORDER)
+            offsets = moments.offsets[codes]
+            if (read.timezone or column.zone) == NO_ZONE:
+                fix = "Set read.timezone to the zone of the training data, or convert to that zone and leave it out"
+                fault = "in a time zone, and the training data named none"
+                self._refuse(name, cells, (np.abs(offsets) > 0) & cells.is_word, "dates", fault, fix)
+            seconds = np.where(cells.is_word, self._in_zone(column, clock, offsets), seconds)
+        if (unread := np.isnan(seconds) & ~cells.is_gap).any():
+            value = Moments(cells.text.slice(unread.argmax(), 1))
+            fault, fix = "no date", f"Write it as 2024-01-31, {_OTHER_WAYS}"
+            if not all(np.isnan(value.clock(each, each)[0]) for each in ("day_first", "month_first")):
+                is_either = np.isnan(value.clock(None, None)[0])
+                fault = self._doubt_about_order(column) if is_either else "in another order than the rest"
+                fix = "Set read.dates to day_first or month_first, and write all of them that way"
+            elif not np.isnan(value.clock("year_first", "year_first")[0]):
+                fault, fix = "a date only if its year is first", SET_YEAR_ORDER
+            elif limits and abs(cells.numbers[unread.argmax()]) > COMPACT_DAYS[1]:
+                fault = "in no unit that training's dates settle, if it counts from 1970"
+            self._refuse(name, cells, unread, "dates", fault, fix)
+        return seconds
+
+    def _may_start_with_years(self, column: DateColumn, texts: Texts, clock: Floats, moments: Moments) -> Flags:
+        """Only training's range tells that 24-01-31 may not be in 2031."""
+        low, high = self._limits[column.parts[0]]
+        other = moments.clock("year_first", "year_first", self._read.first_year or column.first_year)[texts.codes]
+        taken_off, other_off = (np.abs(each / SECONDS_PER_DAY - (low + high) / 2) for each in (clock, other))
+        is_usual = bool(column.order and column.met_three_pairs) or end_with_years(moments.three_pairs)
+        # With a reason to take the year to be last, 24/01/25 is just a year after training.
+        reach = (high - low) / 2
+        only_other_fits = (other_off <= reach) & (taken_off > reach + _NEAR_DAYS * bool(is_usual or column.order))
+        # Hyphens are what a date that starts with its year usually has.
+        has_hyphens = matches(texts.distinct, r"\d\d-\d\d-\d\d")[texts.codes]
+        return np.asarray(only_other_fits | (has_hyphens & (other_off < taken_off) & (not is_usual)))
+
+    @staticmethod
+    def _doubt_about_order(column: DateColumn) -> str:
+        doubt = "a different date if the day or the month is first"
+        return f"{doubt}, and some dates here are not {column.order}, as in training" if column.order else doubt
+
+    def _in_zone(self, column: DateColumn, clock: Floats, offsets: Floats) -> Floats:
+        """A time with no offset is taken to be in the column's zone."""
+        zone = self._read.timezone or column.zone
+        if zone and zone != NO_ZONE and (has_zone := ~np.isnan(clock - offsets)).any():
+            clock[has_zone] = on_clock_of(zone, (clock - offsets)[has_zone])
+        return clock
+
+    def _require_numbers(self, name: str, cells: Cells, words: Flags, advice: str) -> None:
+        self._refuse(name, cells, words, "numbers", "not a plain number", f"Correct the value, {advice}")
+        fix = 'Set read.decimal to "," or ".", whichever comes before the fraction in all of them'
+        unsure = cells.is_unsure | self._fits_only_the_other_mark(name, cells)
+        self._refuse(name, cells, unsure, "numbers", "a number only once its decimal mark is settled", fix)
+        self._require_unit(name, cells, f"Write all values in one unit, {advice}")
+
+    def _fits_only_the_other_mark(self, name: str, cells: Cells) -> Flags:
+        """Where the mark was a guess, as for 1.040 in a column that training had from 800 to 1100."""
+        shown, texts = self._rows.notation.marks.get(name), cells.texts
+        is_settled = (shown and shown.rows) or self._read.decimal or self._readings.form_of(name).met
+        if is_settled or not (texts and texts.numbers.in_doubt and name in self._limits):
+            return cells.is_unsure
+        low, high = self._limits[name]
+        may_fit = np.any([(low <= each) & (each <= high) for each in map(texts.numbers.by, MARKS)], axis=0)
+        return np.asarray(may_fit[texts.codes] & ((cells.numbers < low) | (cells.numbers > high)))
+
+    def _require_unit(self, name: str, cells: Cells, fix: str) -> None:
+        form, texts = self._readings.form_of(name), cells.texts
+        units = (
+            {unit: where[texts.codes] for unit, where in texts.numbers.units.items() if where.any()} if texts else {}
+        )
+        # A currency leaves a number as it is, but a model that learnt 12 would take 12% for 0.12.
+        unit = form.unit or min(units.keys() - {"%"}, default="")
+        for other in sorted(units.keys() - {unit}):
+            self._refuse(name, cells, units[other], f"numbers in {unit or 'no unit'}", f"in {other}", fix)
+        if unit == "%":
+            is_bare = np.abs(cells.numbers) > form.largest_fraction
+            if cells.is_percentage is not None:
+                is_bare &= ~cells.is_percentage
+            if texts and units:
+                is_bare = (is_bare | (np.abs(texts.numbers.by_either) > 0)[texts.codes]) & ~units[unit]
+            fix = "Write 12 per cent as 12% or as 0.12, the same way in all rows"
+            self._refuse(name, cells, is_bare, "numbers in %", "without that sign", fix)
+
+    def _refuse(self, name: str, cells: Cells, faulty: Flags, needs: str, fault: str, fix: str) -> None:
+        if not faulty.any():
+            return
+        rows, (first, *others) = self._rows, np.flatnonzero(faulty).tolist()
+        shown = {row: repr(cells.text[row].as_py()[:60]) for row in [first, *others[:_MOST_NAMED]]}
+        named = ", ".join(f"{shown[row]} in {rows.unit} {rows.positions[row]}" for row in others[:_MOST_NAMED])
+        more = f", and at least {len(others) - _MOST_NAMED:,} more" if len(others) > _MOST_NAMED else ""
+        also = f" See also {named}{more}." if others else ""
+        raise InputError(
+            f"{rows.place(first)}: the column {name!r} needs {needs}, but {shown[first]} is {fault}.{also} {fix}.",
+            column=name,
+        )
+
+
+def _is_word(value: object) -> bool:
+    """How a number is read depends on its file, and an infinite one must be counted."""
+    return str(value).lower() in TRUTHS

@@ -1,0 +1,59 @@
+"""Each column's decimal mark and unit, settled once over all of a task's training files."""
+
+import sys
+from collections.abc import Sequence
+from typing import Literal, cast
+
+from shardfit.data.columns.type_inference import ColumnSummary
+from shardfit.learning.inputs.readings import Mark, NumberForm, Readings
+
+_LEAST_SHARE = 0.05
+
+
+def with_number_forms(
+    readings: Readings, numbers: Sequence[ColumnSummary], categories: Sequence[ColumnSummary]
+) -> Readings:
+    """Categories keep their spelling, and get a form only if they are numbers that spelling would mix up."""
+    # A stray comma must not speak for other columns, unless semicolons back it up.
+    telling = [each for each in numbers if each.marks.is_plain or each.marks.choice == "." or ";" in each.delimiters]
+    shown = {cast(Mark, mark) for each in telling for mark in each.marks.rows}
+    usual = shown.pop() if len(shown) == 1 else None
+    decimal = usual or "."
+    forms = [form for each in numbers if (form := _form(each, usual)) != NumberForm(name=each.name, decimal=decimal)]
+    for each in categories:
+        form = _form(each, usual)
+        has_two_marks = len(each.marks.rows) > 1 or (form.decimal == "," and "." in form.met)
+        if each.holds_only_numbers and has_two_marks:
+            forms.append(form)
+    return readings.model_copy(update={"decimal": decimal, "forms": tuple(forms)})
+
+
+def _form(column: ColumnSummary, usual: Mark | None) -> NumberForm:
+    decimal = _decimal(column, usual)
+    met = column.met | column.groupings
+    unit = max(sorted(column.units), key=column.units.__getitem__, default="")
+    highest = min(column.highest_percentage, sys.float_info.max) if unit == "%" else None
+    return NumberForm(
+        name=column.name,
+        decimal=decimal,
+        met=() if decimal == "unsure" else sorted(met),
+        unit=unit,
+        is_share=highest is not None and highest <= 1,
+        highest_percentage=highest,
+    )
+
+
+def _decimal(column: ColumnSummary, usual: Mark | None) -> Mark | Literal["unsure"]:
+    marks, has_semicolons = column.marks, ";" in column.delimiters
+    if len(marks.rows) > 1:
+        return "unsure"
+    if marks.choice == ",":
+        # One 0,5 among many such as 2.125 may be a slip.
+        is_backed = marks.share >= _LEAST_SHARE or "." in column.groupings or has_semicolons or "." not in column.met
+        return "," if is_backed else "unsure"
+    if marks.choice == "." or not column.met:
+        return cast(Mark | None, marks.choice) or usual or "."
+    if usual == "," and "." in column.met:
+        # Between commas, or outside a text file, that other column may hold lists such as 3,4.
+        return "unsure" if column.delimiters & {",", None} else ","
+    return usual or ("." if column.met == {"."} and not has_semicolons else "unsure")

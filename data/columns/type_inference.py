@@ -1,0 +1,300 @@
+"""What a column holds over all of the training files, and so how it is to be read."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardfit.configs.reading import DateOrder, ReadConfig
+from shardfit.core.errors import InputError
+from shardfit.data.values.cells import Cells, Texts, read_cells, typed_numbers
+from shardfit.data.values.dates import (
+    COMPACT_DAYS,
+    SET_YEAR_ORDER,
+    SHEET_DAYS,
+    Moments,
+    first_year_for,
+    may_start_with_years,
+    zone_named,
+)
+from shardfit.data.values.durations import SHORT_CLOCK, parse_durations
+from shardfit.data.values.notation import Evidence
+from shardfit.data.values.number_forms import TRUTHS, are_truths, matches
+from shardfit.data.values.rows import Rows
+from shardfit.learning.inputs.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
+from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
+
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index)|row)|.*[a-z](Id|ID)")
+_STRAY_SHARE = 0.02
+_FEW_WORDS = 3
+_MOST_SPELLINGS = 30
+_MANY_NUMBERS = 10
+_SHORTEST_CODE = 4
+_CLOCKS = {"short": SHORT_CLOCK, "past a day": r"^(2[5-9]|[3-5]\d):\d\d$", "long": r"^\d+:\d\d:([1-5]\d|0[1-9])"}
+_SUMMED = (
+    "rows",
+    "blanks",
+    "numbers",
+    "dates",
+    "durations",
+    "clocks",
+    "marks",
+    "units",
+    "orders",
+    "dotted",
+    "years",
+    "zones",
+)
+_JOINED = ("some_numbers", "met", "groupings", "delimiters", "widths", "three_pairs", "has_stored")
+
+
+@dataclass
+class ColumnSummary:
+    name: str
+    rows: int = 0
+    blanks: int = 0
+    numbers: int = 0
+    words: LevelCounts = field(default_factory=LevelCounts)
+    some_numbers: set[float] = field(default_factory=set)
+    # Whether the numbers are whole, with no repeat within a block, and their range.
+    may_count_rows: bool = True
+    lowest: float = np.inf
+    highest: float = -np.inf
+    # Of the numbers that are written as text.
+    marks: Evidence = field(default_factory=Evidence)
+    met: set[Mark] = field(default_factory=set)
+    # The signs that can only have grouped thousands, as the point in 1.234,5.
+    groupings: set[Mark] = field(default_factory=set)
+    delimiters: set[str | None] = field(default_factory=set)
+    units: Counter[str] = field(default_factory=Counter)
+    highest_percentage: float = 0
+    widths: set[int] = field(default_factory=set)
+    padded: LevelCounts = field(default_factory=LevelCounts)
+    # Whether any number is stored as such, and so can have no leading zero.
+    has_stored: bool = False
+    # Of the words.
+    durations: int = 0
+    # How many durations have each form of `_CLOCKS`.
+    clocks: Counter[str] = field(default_factory=Counter)
+    dates: int = 0
+    orders: Evidence = field(default_factory=Evidence)
+    dotted: Evidence = field(default_factory=Evidence)
+    years: Counter[int] = field(default_factory=Counter)
+    zones: Counter[str] = field(default_factory=Counter)
+    # Those such as 24-01-31, unless their order is given.
+    three_pairs: set[str] = field(default_factory=set)
+
+    def add(self, cells: Cells, zone: str | None = None, order: DateOrder | None = None) -> None:
+        """`zone` is that of the column's type, if it has one. `order` is the one in read.dates."""
+        numbers = cells.likely_numbers
+        self.rows += len(numbers)
+        self.blanks += cells.values.null_count
+        if cells.is_percentage is not None and cells.is_percentage.any():
+            self.units["%"] += int(cells.is_percentage.sum())
+            self._add_percentages(numbers[cells.is_percentage])
+        if len(numbers := numbers[~np.isnan(numbers)]):
+            self._add_numbers(numbers)
+            self.has_stored |= cells.texts is None or cells.is_percentage is not None
+            if cells.texts:
+                self._add_notation(cells.texts)
+        if len(words := cells.words):
+            self.words.add(words)
+            self._add_times(words, zone, order)
+
+    def add_typed(self, values: NDArray[np.float64], blanks: int) -> None:
+        """For a column that its file stores as numbers, with NaN for each of the `blanks`."""
+        self.rows += len(values)
+        self.blanks += blanks
+        if blanks < len(values):
+            self._add_numbers(values[~np.isnan(values)] if blanks else values)
+            self.has_stored = True
+
+    def merge(self, later: "ColumnSummary") -> None:
+        """Take in the summary of the rows that follow."""
+        for count in _SUMMED:
+            setattr(self, count, getattr(self, count) + getattr(later, count))
+        for found in _JOINED:
+            setattr(self, found, getattr(self, found) | getattr(later, found))
+        self.words.add_counts(later.words.counts, later.words.rows)
+        self.padded.add_counts(later.padded.counts, later.padded.rows)
+        self.highest_percentage = max(self.highest_percentage, later.highest_percentage)
+        self.may_count_rows &= later.may_count_rows
+        self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
+
+    @property
+    def holds_codes(self) -> bool:
+        """Whether leading zeros are more than a slip: they are frequent, or they fill all values to one width."""
+        is_fixed = len(self.widths) == 1 and min(self.widths) >= _SHORTEST_CODE
+        return self.padded.rows > 0 and (is_fixed or self.padded.rows > _STRAY_SHARE * self.numbers)
+
+    @property
+    def codes(self) -> dict[str, str]:
+        """The code 01001 under the number 1001, if some rows may have lost zeros. In text, 1 and 01 may differ."""
+        widths, numbers = set(map(len, self.padded.counts)), Counter(each.lstrip("0") for each in self.padded.counts)
+        if not (self.has_stored or (widths == {max(self.widths, default=0)} and min(widths) >= _SHORTEST_CODE)):
+            return {}
+        return {each.lstrip("0") or "0": each for each in self.padded.counts if numbers[each.lstrip("0")] == 1}
+
+    @property
+    def holds_numbers(self) -> bool:
+        """True even with a few stray words, which are then reported instead of making categories of it all."""
+        numbers, words = self.numbers, self.words.rows
+        few_markers = len(self.words.counts) <= _FEW_WORDS and len(self.some_numbers) > _MANY_NUMBERS
+        return numbers > 0 and not self.holds_codes and (few_markers or words <= _STRAY_SHARE * (numbers + words))
+
+    @property
+    def holds_only_numbers(self) -> bool:
+        return self.holds_numbers and not self.words.rows
+
+    @property
+    def holds_dates(self) -> bool:
+        """Some of them may be a spreadsheet's day numbers, or such as 20240131."""
+        are_days = any(first <= self.lowest and self.highest <= last for first, last in (SHEET_DAYS, COMPACT_DAYS))
+        return self._is_mostly(self.dates + self.numbers * (are_days and self.dates > _STRAY_SHARE * self.numbers))
+
+    @property
+    def holds_durations(self) -> bool:
+        """Beside 1:02:03, those such as 59:30 may be minutes and seconds, if they are most or are no time of day."""
+        clocks = self.clocks
+        is_doubtful = clocks["long"] and (clocks["short"] > clocks["long"] or clocks["past a day"])
+        # A sheet may store them as numbers of days. Any other number is then refused, with its row.
+        numbers = self.numbers * (self.durations > _STRAY_SHARE * self.numbers and not self.holds_codes)
+        return self._is_mostly(self.durations + numbers) and not is_doubtful
+
+    @property
+    def date_column(self) -> DateColumn:
+        if may_start_with_years(self.three_pairs):
+            raise InputError(
+                f"The column {self.name!r} has dates such as {max(self.three_pairs)!r}, whose year may be at either "
+                f"end. {SET_YEAR_ORDER}."
+            )
+        return DateColumn(
+            name=self.name,
+            order=None if self.orders.is_mixed else self.orders.order_against(None),
+            met_three_pairs=bool(self.three_pairs),
+            first_year=first_year_for(self.years),
+            zone=max(sorted(self.zones), key=self.zones.__getitem__, default=NO_ZONE),
+        )
+
+    @property
+    def truth_words(self) -> tuple[str, str] | None:
+        """The commonest spellings of false and of true, if the column holds both and nothing else."""
+        if self.units or len(self.words.counts) > _MOST_SPELLINGS or not self.some_numbers <= {0, 1}:
+            return None
+        words = [*self.words.commonest(), *(f"{number:.0f}" for number in self.some_numbers)]
+        if self.padded.rows or not are_truths(words):
+            return None
+        false, true = (next(word for word in words if TRUTHS[word.lower()] == truth) for truth in (0, 1))
+        return false, true
+
+    @property
+    def holds_missing_words(self) -> bool:
+        return self.rows > self.blanks + self.numbers + self.words.rows
+
+    def reason_to_ignore(self) -> str | None:
+        if self._counts_rows and (self.holds_codes or _ID_NAME.fullmatch(self.name)):
+            return "it is an id, with a number of its own in each row"
+        if self.holds_numbers or self.holds_dates or self.holds_durations:
+            return None
+        if self.words.rarely_repeats and self.words.rows > self.numbers / 4:
+            return "its values rarely repeat, as ids do. If they are text, list it under the task's text"
+        one_word = self.words.rows == self.rows and len(self.words.counts) == 1
+        return "it holds one value throughout" if one_word or self.blanks == self.rows else None
+
+    def doubt(self, first_year: int | None = None) -> str | None:
+        """What the user should check about a column that is used."""
+        if self.holds_dates:
+            first = first_year or first_year_for(self.years)
+            short = sorted(first + (year - first) % 100 for year in self.years if year < 100)
+            fix = "If that is wrong, set read.first_year"
+            return f"has years of two digits, which are read as {short[0]} to {short[-1]}. {fix}" if short else None
+        if self.holds_numbers:
+            is_consecutive = self._counts_rows and self.highest - self.lowest + 1 == self.rows
+            return "numbers the rows. If it is an id, list it under ignore" if is_consecutive else None
+        if self.holds_codes and not self.words.rows:
+            return f"is read as categories, since {self.padded.commonest(1)[0]!r} has a leading zero"
+        if self.numbers > self.words.rows > 0:
+            return (
+                f"is mostly numbers, but words such as {self.words.commonest(1)[0][:60]!r} make it categories. "
+                "If they mean missing, list them under read.missing"
+            )
+        return None
+
+    @property
+    def _counts_rows(self) -> bool:
+        return self.may_count_rows and self.numbers == self.rows >= FEWEST_ROWS_TO_SPOT_IDS
+
+    def _is_mostly(self, count: int) -> bool:
+        others = self.numbers + self.words.rows - count
+        return count > 0 and others <= max(_STRAY_SHARE * count, min(_FEW_WORDS, count / _MANY_NUMBERS))
+
+    def _add_notation(self, texts: Texts) -> None:
+        numbers, counts = texts.numbers, texts.counts
+        self.marks += texts.evidence
+        self.met |= numbers.in_doubt.keys()
+        self.units += Counter({unit: int(counts[where].sum()) for unit, where in numbers.units.items()})
+        if "%" in numbers.units:
+            self._add_percentages(numbers.by_either[numbers.units["%"]])
+        written = texts.distinct.filter(is_number := ~np.isnan(numbers.by_either))
+        for sign in set(MARKS) - self.groupings:
+            if pc.match_substring(written, sign).filter(np.isnan(numbers.by(sign))[is_number]).true_count:
+                self.groupings.add(sign)
+        widths = np.asarray(pc.binary_length(written))
+        self.widths.update(np.flatnonzero(np.bincount(widths)).tolist())
+        padded = np.asarray(pc.and_(pc.starts_with(written, "0"), pc.ascii_is_decimal(written))) & (widths > 1)
+        if padded.any():
+            rows = counts[is_number][padded].tolist()
+            self.padded.add_counts(dict(zip(written.filter(padded).to_pylist(), rows, strict=True)), sum(rows))
+
+    def _add_percentages(self, fractions: NDArray[np.float64]) -> None:
+        self.highest_percentage = float(np.fmax.reduce(np.abs(fractions), initial=self.highest_percentage))
+
+    def _add_times(self, words: pa.Array, zone: str | None, order: DateOrder | None) -> None:
+        distinct, counts = words.value_counts().flatten()
+        if not (has_digits := matches(distinct, r"^.{0,24}\d")).any():
+            return
+        distinct, counts = distinct.filter(has_digits), np.asarray(counts)[has_digits]
+        moments = Moments(distinct)
+        others = ~moments.look_like_dates
+        self.durations += int(counts[others][~np.isnan(parse_durations(distinct.filter(others)))].sum())
+        if self.durations:
+            self.clocks += Counter({name: int(counts[matches(distinct, form)].sum()) for name, form in _CLOCKS.items()})
+        if dates := int(counts[~others].sum()):
+            self.dates += dates
+            self.orders += moments.evidence(counts)
+            self.dotted += moments.evidence(counts, dotted=True)
+            self.years += moments.years(counts, order)
+            self.three_pairs |= set() if order else moments.three_pairs
+            offsets = moments.offsets
+            for offset in np.unique(offsets[np.abs(offsets) < SECONDS_PER_DAY]).tolist():
+                self.zones[zone or zone_named(offset)] += int(counts[offsets == offset].sum())
+
+    def _add_numbers(self, numbers: NDArray[np.float64]) -> None:
+        self.numbers += len(numbers)
+        if self.may_count_rows or len(self.some_numbers) <= _MANY_NUMBERS:
+            distinct = np.unique(numbers)
+            self.some_numbers.update(distinct[: _MANY_NUMBERS + 1].tolist())
+            self.may_count_rows &= len(distinct) == len(numbers) and bool((distinct == np.floor(distinct)).all())
+        self.lowest, self.highest = min(self.lowest, numbers.min()), max(self.highest, numbers.max())
+
+
+def dotted_order(columns: Iterable[ColumnSummary]) -> DateOrder | None:
+    """Dates such as 01.02.2024 start with the day, unless those of a task plainly do not."""
+    shown = sum((each.dotted for each in columns if each.holds_dates), Evidence())
+    return None if shown.is_mixed else shown.order_against("day_first")
+
+
+def survey(rows: Rows, columns: Mapping[str, ColumnSummary], read: ReadConfig) -> None:
+    """Add a block to each column's summary."""
+    names, others = list(columns), dict(columns)
+    for positions, matrix in typed_numbers(rows, names, read, by_column=True):
+        for position, values, blanks in zip(positions, matrix.T, np.isnan(matrix).sum(axis=0).tolist(), strict=True):
+            others.pop(names[position]).add_typed(values, blanks)
+    for name, summary in others.items():
+        summary.add(read_cells(rows, name, read), getattr(rows.table[name].type, "tz", None), read.dates)
+        summary.delimiters.add(rows.notation.delimiter)

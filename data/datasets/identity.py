@@ -1,0 +1,129 @@
+"""What a model is made from besides its data: settings, code, and the weights that it starts from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from shardfit.configs.schema import Config, ModelConfig
+from shardfit.configs.task import TaskConfig
+from shardfit.configs.task_types import Inputs
+from shardfit.core.errors import InputError
+from shardfit.data.datasets.task_files import Splits
+from shardfit.data.formats.word_vectors import VectorFile, find_vectors
+from shardfit.data.tables.table_file import TableFile
+from shardfit.learning.inputs.pretrained import PretrainedEncoder, revision_of
+from shardfit.learning.inputs.recurrent import RecurrentEncoder
+from shardfit.learning.networks.network import Factory, Network
+from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.learning.networks.warm_start import transfer_weights
+from shardfit.learning.runtime.user_code import data_hash, source_hashes
+from shardfit.storage.fs.folders import constant_keys, partition_of
+from shardfit.storage.fs.sources import content_hash
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import StoredModel, before_refit, load_network, read_description
+
+_TABLE_SHAPE = ("members", "hidden", "activation", "numeric", "bins", "embedding_size")
+_FREE_ENCODER_KEYS = {"freeze", "window", "lr_scale", "vectors", "vector_words"}
+
+
+def describe_model(config: Config) -> dict[str, Any]:
+    """The model's settings, with each name or path replaced by a hash of what it leads to.
+
+    Looking these up also checks them, before any training.
+    """
+    model, encoder = config.model, config.model.encoder
+    described = model.model_dump(mode="json", exclude={"import_path"}, exclude_defaults=True)
+    described |= {"code": source_hashes(config)}
+    if files := data_hash(config):
+        described["files"] = files
+    if encoder.pretrained:
+        described["encoder"]["pretrained"] = revision_of(encoder.pretrained)
+    if encoder.vectors:
+        described["encoder"]["vectors"] = content_hash(find_vectors(encoder.vectors), hash_memory(config))
+    if parent := parent_model(config):
+        if parent.module and not config.has_own_module:
+            raise InputError("model.init_from is a model of type torch, so its weights would not fit. Remove it.")
+        if misfit := shape_misfit(config, parent):
+            raise InputError(
+                f"{misfit} in model.init_from, so its weights would not fit. Set the same value, or remove "
+                "model.init_from."
+            )
+        described["init_from"] = parent.weights_sha256
+    return described
+
+
+def load_starting_weights(network: Network, config: Config, factory: Factory | None) -> str | None:
+    """Overlay drawn weights with pretrained ones, and those with inherited ones. Says what was inherited."""
+    encoder, settings = network.shared.encoder, config.model.encoder
+    if isinstance(encoder, PretrainedEncoder) and settings.pretrained:
+        encoder.fetch_weights(settings.pretrained)
+    if isinstance(encoder, RecurrentEncoder) and settings.vectors:
+        table = encoder.word_vectors
+        rows = {word: row for row, word in enumerate(table.keys)}
+        for word, vector in VectorFile.at(settings.vectors).vectors(rows):
+            table.weight[rows[word]] = torch.from_numpy(vector)
+    parent, location = parent_model(config), config.model.init_from
+    if parent is None or location is None:
+        return None
+    old = load_network(before_refit(Store(location)), parent, factory)
+    return f"From model.init_from: {transfer_weights(old, network, ancestors_in(parent, config.tasks))}"
+
+
+def hash_memory(config: Config) -> Store:
+    return Store(config.store) / config.name / "hashes"
+
+
+def hashes_of(splits: Splits, config: Config) -> dict[str, list[list[str]]]:
+    memory = hash_memory(config)
+    constant = constant_keys(file.source.path for file in splits["train"])
+
+    def described(file: TableFile) -> list[str]:
+        columns = [
+            f"{key}={value}"
+            for key, value in partition_of(file.source.path).items()
+            if key not in constant or key in file.wanted
+        ]
+        return [file.format, content_hash(file.source, memory), *columns]
+
+    return {split: list(map(described, files)) for split, files in splits.items()}
+
+
+def parent_model(config: Config) -> StoredModel | None:
+    return read_description(before_refit(Store(config.model.init_from))) if config.model.init_from else None
+
+
+def ancestors_in(parent: StoredModel, tasks: Mapping[str, TaskConfig]) -> dict[str, str]:
+    """For each task, the parent's task of the same name and type. Two lone tasks need not share the name."""
+    pairs = zip(tasks, parent.tasks if len(tasks) == len(parent.tasks) == 1 else tasks, strict=True)
+    return {
+        new: old for new, old in pairs if old in parent.tasks and parent.tasks[old].settings.type == tasks[new].type
+    }
+
+
+def inherited_schema(config: Config, task: str) -> TaskSchema | None:
+    parent = parent_model(config)
+    ancestor = parent and ancestors_in(parent, config.tasks).get(task)
+    return parent.tasks[ancestor] if parent and ancestor else None
+
+
+def shape_misfit(config: Config, parent: StoredModel) -> str | None:
+    """The start of a sentence on the first setting, if any, that keeps the parent's weights from being used."""
+    new = _shape(config.model, [task.kind.inputs for task in config.tasks.values()])
+    old = _shape(parent.network, [task.settings.kind.inputs for task in parent.tasks.values()])
+    differing = sorted(key for key in new.keys() & old.keys() if new[key] != old[key])
+    # The kind of network comes first, since other defaults follow from it.
+    differing.sort(key=lambda key: key != "members")
+    return next((f"model.{key} is {new[key]!r}, but it is {old[key]!r}" for key in differing), None)
+
+
+def _shape(model: ModelConfig, inputs: list[Inputs]) -> dict[str, Any]:
+    """The settings that fix what the weights of tasks with these inputs mean."""
+    settings = model.model_dump(mode="json")
+    used = {key for each in inputs for key in each.model_keys}
+    keys = ["factory", *(_TABLE_SHAPE if "hidden" in used else ()), *used & {"head_hidden"}]
+    has_encoder = model.encoder.pretrained or any("encoder" in each.model_keys and not each.is_table for each in inputs)
+    encoder = settings["encoder"] if has_encoder else {}
+    return {key: settings[key] for key in keys} | {
+        f"encoder.{key}": encoder[key] for key in encoder.keys() - _FREE_ENCODER_KEYS
+    }

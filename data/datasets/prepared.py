@@ -1,0 +1,212 @@
+"""Prepared data in the store: chunks of encoded rows, and an index that is written last."""
+
+import gzip
+import hashlib
+import io
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from shardfit.configs.schema import Config
+from shardfit.core.cancellation import stop_if_cancelled
+from shardfit.core.errors import DamageError
+from shardfit.core.overlap import overlapped
+from shardfit.core.records import Record
+from shardfit.core.seeds import derive_seed
+from shardfit.data.datasets.identity import hashes_of
+from shardfit.data.datasets.spill import Spill, pack_table, unpack_table
+from shardfit.data.datasets.task_files import TaskFiles
+from shardfit.learning.batching.examples import Examples, join, row_count, take
+from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.learning.profiles.profiles import Profile
+from shardfit.storage.fs.blocks import Block, block_for, digest, pack_record, read_record, read_verified, write_block
+from shardfit.storage.fs.chunk_cache import read_chunk
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.migrations import decoded
+
+CHUNK_BYTES = 16 << 20
+_RESIDENT_CHUNKS, _PASSING_CHUNKS = 16, 3
+INDEX, _PROFILE = "index.json", "profile.json"
+
+
+class Chunk(Record):
+    block: Block
+    rows: int
+
+
+class Index(Record):
+    # All that planning needs, so that it opens no chunk.
+    chunks: dict[str, tuple[Chunk, ...]]
+    task: TaskSchema
+    notices: tuple[str, ...]
+    # Some dev rows as they were before encoding, for a later model to be scored on.
+    dev_sample: Block | None = None
+    # Whether the model would be the poorer for never training on the dev rows.
+    needs_refit: bool = False
+
+
+AnyIndex = TypeVar("AnyIndex", bound=Record)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The address of one task's prepared data. The fingerprint covers its files and settings."""
+
+    folder: Store
+    fingerprint: str
+
+    def exists(self) -> bool:
+        return self.folder.exists(INDEX)
+
+    def write_chunks(self, split: str, blocks: Iterable[Examples]) -> tuple[Chunk, ...]:
+        """Each is hashed and written while the next one is made."""
+
+        def write(numbered: tuple[int, Examples]) -> Chunk:
+            number, examples = numbered
+            return Chunk(block=write_block(self.folder, f"{split}-{number:05d}", examples), rows=row_count(examples))
+
+        return tuple(overlapped(write, enumerate(blocks), threads=2))
+
+    def write_shuffled(self, blocks: Iterator[Examples], rows: int, seed: int) -> tuple[Chunk, ...]:
+        """Deal each training row to a random chunk. Every epoch shuffles within the chunks."""
+        first = next(blocks)
+        row_bytes = sum(tensor.nbytes for tensor in first.values()) / row_count(first)
+        hands: list[list[int]] = [[] for _ in range(math.ceil(rows * row_bytes / CHUNK_BYTES))]
+        random = np.random.default_rng(derive_seed(seed, "deal"))
+        with Spill() as dealt:
+            for examples in chain([first], blocks):
+                owners = torch.from_numpy(random.integers(len(hands), size=row_count(examples)))
+                shares = owners.argsort(stable=True).split(owners.bincount(minlength=len(hands)).tolist())
+                for hand, share in zip(hands, shares, strict=True):
+                    if len(share):
+                        hand.append(dealt.put(safetensors.torch.save(take(examples, share))))
+            chunks = (join([safetensors.torch.load(dealt.get(part)) for part in hand]) for hand in hands if hand)
+            return self.write_chunks("train", chunks)
+
+    def publish(self, index: Record) -> None:
+        self.folder.write(INDEX, pack_record(index))
+
+    def write_profile(self, profile: Profile) -> None:
+        self.folder.write(_PROFILE, pack_record(profile))
+
+    def profile(self) -> Profile | None:
+        return read_record(self.folder, _PROFILE, TypeAdapter(Profile)) if self.folder.exists(_PROFILE) else None
+
+    def write_sample(self, rows: pa.Table) -> Block:
+        content = pack_table(rows).to_pybytes()
+        block = block_for("dev-sample", content, ".arrow")
+        self.folder.write(block.name, content)
+        return block
+
+    def dev_sample(self) -> pa.Table | None:
+        """Converted rows, with their numbers named."""
+        if block := self.index().dev_sample:
+            return unpack_table(read_verified(self.folder, block))
+        return next((decoded(self.index().task, examples) for examples in self.stream("dev")), None)
+
+    def fair_rows(self) -> Iterator[NDArray[np.int64]]:
+        """The dev rows that the champion never trained on, by their places among the labelled rows of their files."""
+        return (examples["row"][examples["fair"]].numpy() for examples in self.stream("dev"))
+
+    def stream(self, split: str) -> Iterator[Examples]:
+        """Each chunk, with none kept in memory."""
+        return self.read(self.chunks(split))
+
+    def read(self, chunks: Iterable[Chunk]) -> Iterator[Examples]:
+        for chunk in chunks:
+            stop_if_cancelled()
+            yield _read_chunk(self.folder, chunk.block)
+
+    def withdraw(self) -> None:
+        """From now on it counts as not prepared."""
+        self.folder.delete([INDEX])
+
+    def delete(self) -> None:
+        # With the index gone first, what a crash leaves is not taken for whole.
+        self.withdraw()
+        self.folder.delete_all()
+
+    def index(self) -> Index:
+        return read_index(self.folder, Index)
+
+    def chunks(self, split: str) -> tuple[Chunk, ...]:
+        return self.index().chunks.get(split, ())
+
+    def chunk_rows(self, split: str) -> list[int]:
+        return [chunk.rows for chunk in self.chunks(split)]
+
+    def rows(self, split: str) -> int:
+        return sum(self.chunk_rows(split))
+
+    def load(self, split: str, chunk: int) -> Examples:
+        """The tensors are shared with later calls, so they must not be changed."""
+        stop_if_cancelled()
+        chunks = self.chunks(split)
+        read = _read_resident if len(chunks) <= _RESIDENT_CHUNKS else _read_passing
+        return read(self.folder, chunks[chunk].block)
+
+
+def locate_prepared(
+    config: Config, files: TaskFiles, model: Mapping[str, Any], pasts: Mapping[str, bytes] | None = None
+) -> Prepared:
+    """Where this task's prepared data is, or will be. `model` is from `describe_model`. Paths have no part in it."""
+    is_table = files.config.kind.inputs.is_table
+    model_keys = ("numeric", "bins") if is_table else ("encoder",)
+    home = Store(config.store) / config.name
+    fingerprint = digest(
+        {
+            "files": hashes_of(files.splits, config),
+            "task": files.config.model_dump(
+                mode="json", exclude={"train", "dev", "test", "weight", "loss"}, exclude_defaults=True
+            ),
+            "model": {key: model.get(key) for key in model_keys},
+            **({"finer_bins": True} if model.get("members") else {}),
+            **({"with_other_tasks": True} if model.get("members") and len(config.tasks) > 1 else {}),
+            "parent": model.get("init_from") and [model["init_from"], files.name, len(config.tasks)],
+            "seed": config.seed,
+            **({"encoder": model["encoder"]} if is_table and config.model.encoder.pretrained else {}),
+            **({"goal": "f1"} if config.implies_a_threshold(files.name) else {}),
+            **({} if pasts is None else {"pasts": {split: _unzipped_hash(each) for split, each in pasts.items()}}),
+        }
+    )
+    return Prepared(home / "prepared" / fingerprint, fingerprint)
+
+
+def profiles_in(data: Mapping[str, Prepared]) -> dict[str, Profile]:
+    return {name: profile for name, prepared in data.items() if (profile := prepared.profile())}
+
+
+def _unzipped_hash(packed: bytes) -> str:
+    return hashlib.file_digest(gzip.GzipFile(fileobj=io.BytesIO(packed)), "sha256").hexdigest()
+
+
+@lru_cache(maxsize=64)
+def _read_index(folder: Store, kind: type) -> Any:
+    try:
+        return read_record(folder, INDEX, TypeAdapter(kind))
+    except FileNotFoundError:
+        raise DamageError(str(folder), INDEX, "is missing") from None
+
+
+def read_index(folder: Store, kind: type[AnyIndex]) -> AnyIndex:
+    index: AnyIndex = _read_index(folder, kind)
+    return index
+
+
+def _read_chunk(folder: Store, block: Block) -> Examples:
+    return safetensors.torch.load(read_chunk(folder, block))
+
+
+# A split that fits stays in memory between epochs. Of a longer one, only the chunks just read come round again soon.
+_read_resident = lru_cache(maxsize=_RESIDENT_CHUNKS)(_read_chunk)
+_read_passing = lru_cache(maxsize=_PASSING_CHUNKS)(_read_chunk)

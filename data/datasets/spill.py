@@ -1,0 +1,102 @@
+"""Scratch space on local disk, for data that is passed over more than once."""
+
+import io
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfit.core.cancellation import stop_if_cancelled
+from shardfit.data.values.notation import Notation
+from shardfit.data.values.rows import Rows, spans, typed_by_hand
+
+# Encoding a text takes some hundred times its size.
+_TEXT_BYTES_PER_BLOCK = 1 << 20
+
+
+class Spill:
+    """Numbered byte strings in one nameless file, which not even a killed process leaves behind."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(prefix="shardfit-")  # noqa: SIM115
+        self._ends = [0]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+
+    def put(self, content: bytes) -> int:
+        stop_if_cancelled()
+        self._file.seek(0, io.SEEK_END)
+        self._ends.append(self._ends[-1] + self._file.write(content))
+        return len(self._ends) - 2
+
+    def get(self, number: int) -> bytes:
+        stop_if_cancelled()
+        self._file.seek(self._ends[number])
+        return self._file.read(self._ends[number + 1] - self._ends[number])
+
+
+class TableSpill(Spill):
+    """Arrow tables, read back in the order in which they were added."""
+
+    rows = 0
+
+    def append(self, table: pa.Table) -> None:
+        self.put(pack_table(table))
+        self.rows += table.num_rows
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        return (unpack_table(self.get(number)) for number in range(len(self._ends) - 1))
+
+
+class RowsSpill(Spill):
+    """Blocks of rows with their places in the files, but without their notes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: list[tuple[int, int, str, str, Notation]] = []
+
+    def add(self, rows: Rows) -> None:
+        numbers = self.put(pack_table(rows.table)), self.put(rows.positions.astype(np.int64).tobytes())
+        self._blocks.append((*numbers, rows.origin, rows.unit, rows.notation))
+
+    def blocks(self) -> Iterator[Rows]:
+        for table, positions, origin, unit, notation in self._blocks:
+            places = np.frombuffer(self.get(positions), np.int64)
+            yield Rows(unpack_table(self.get(table)), origin, unit, places, notation=notation)
+
+
+def pack_table(table: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def unpack_table(content: bytes) -> pa.Table:
+    return pa.ipc.open_stream(content).read_all()
+
+
+def in_blocks(tables: Iterable[pa.Table], rows: int, texts: Sequence[str] = ()) -> Iterator[pa.Table]:
+    """The same rows in blocks that depend on them alone, and not on where files began and ended."""
+    waiting: list[pa.Table] = []
+    for table in tables:
+        joined = pa.concat_tables([*waiting, table])
+        *full, last = (joined[start:stop] for start, stop in bounded_spans(joined, rows, texts))
+        yield from full
+        waiting = [last]
+    yield from filter(len, waiting)
+
+
+def bounded_spans(table: pa.Table, rows: int, texts: Sequence[str]) -> list[tuple[int, int]]:
+    """Runs of up to that many rows, and fewer if the columns `texts` have long ones. An empty table is one run."""
+    sizes = np.zeros(len(table), np.int64)
+    for column in (typed_by_hand(table[name]) for name in texts):
+        sizes += 0 if column is None else np.asarray(pc.binary_length(column).fill_null(0), np.int64)
+    return list(spans(sizes, rows, _TEXT_BYTES_PER_BLOCK)) or [(0, 0)]

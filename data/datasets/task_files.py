@@ -1,0 +1,134 @@
+"""A task's input files, and the checks that their headers allow."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from shardfit.configs.task import TaskConfig
+from shardfit.core.errors import InputError, did_you_mean, listed
+from shardfit.data.formats.readers import open_tables
+from shardfit.data.formats.sentence_readers import open_sentences
+from shardfit.data.tables.headers import NAMELESS, folded
+from shardfit.data.tables.table_file import TableFile
+from shardfit.storage.fs.folders import constant_keys, partition_of
+from shardfit.storage.fs.sources import Source, find_sources
+
+if TYPE_CHECKING:  # Checking headers should not wait for PyTorch.
+    from shardfit.learning.networks.task_schema import TaskSettings
+
+Splits = dict[str, list[TableFile]]
+
+
+@dataclass(frozen=True)
+class TaskFiles:
+    """The files of each split that a task has, as they were when they were looked up."""
+
+    name: str
+    config: TaskConfig
+    splits: Splits
+    # Sorted, so that neither the order of the columns in a file nor their letter case leaves a trace.
+    inputs: list[str]
+    nameless: list[str]
+    # Every column of the first training file, if it is a table.
+    columns: Sequence[str] = ()
+
+    @property
+    def key(self) -> str:
+        return f"tasks.{self.name}"
+
+    def notices(self) -> Iterator[str]:
+        yield from (f"The column {name!r} is ignored: it has no name." for name in self.nameless)
+        trained_on = Counter(map(str, self.splits["train"]))
+        yield from (f"{file} is in train {times} times." for file, times in trained_on.items() if times > 1)
+        for split in sorted(self.splits.keys() - {"train"}):
+            for file in sorted(trained_on.keys() & set(map(str, self.splits[split]))):
+                yield f"{file} is in both train and {split}, so the {split} scores flatter the model."
+
+
+def open_files(
+    sources: Sequence[Source], task: "TaskConfig | TaskSettings", *, labelled: bool = True, inputs: Sequence[str] = ()
+) -> list[TableFile]:
+    """Readers for a task's kind of file. Unless `labelled`, the files may lack the target."""
+    if not task.kind.inputs.is_sentence:
+        wanted = [*inputs, *filter(None, [task.sole_text, *([task.target, task.row_weight] if labelled else [])])]
+        return open_tables(
+            sources, task.read, None if labelled else task.target, wanted, "any" if labelled else "named"
+        )
+    with_heads = task.kind.inputs.has_heads
+    return [
+        open_sentences(source, task.read, task.target, with_heads=with_heads, labelled=labelled, inputs=inputs)
+        for source in sources
+    ]
+
+
+def look_up_splits(name: str, task: TaskConfig) -> Splits:
+    """The files of each split, none of which is opened."""
+    assert not task.queries(), "Queries become files in `snapshotted`."
+    return {
+        split: open_files(find_sources(urls, f"tasks.{name}.{split}"), task, inputs=task.holdout_columns(split))
+        for split, urls in task.files().items()
+    }
+
+
+def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
+    """Look the files up, and check that each has the target and every input column."""
+    key, splits = f"tasks.{name}", look_up_splits(name, task)
+    if task.kind.inputs.is_table:
+        # The first file shows how the columns are spelled, and the rest may differ from it in letter case.
+        paths = [file.source.path for file in splits["train"]]
+        keys = {key for path in paths for key in partition_of(path)}.difference(constant_keys(paths))
+        named = [*splits["train"][0].wanted, *task.categorical, *task.ignore, *(task.text_columns or ())]
+        spelt = set(
+            map(folded, [*named, *(replace(splits["train"][0], wanted=tuple(named)).columns() if keys else ())])
+        )
+        named += sorted(key for key in keys if folded(key) not in spelt)
+        first = replace(splits["train"][0], wanted=tuple(named)).header()
+        wanted = tuple(name for name in first.names if name not in first.copies and not name.startswith(NAMELESS))
+        splits = {
+            split: [replace(file, wanted=wanted, ignored=task.ignore) for file in files]
+            for split, files in splits.items()
+        }
+    found = {file: file.header() for files in splits.values() for file in files}
+    headers = {file: [name for name in each.names if name not in each.copies] for file, each in found.items()}
+    if task.kind.inputs.is_sentence:
+        return TaskFiles(name, task, splits, [], [])
+    for file, columns in headers.items():
+        for setting, column in task.named_columns.items():
+            if column not in columns and (file in splits["train"] or column not in task.holdout_columns("train")):
+                raise _no_such_column(f"{key}.{setting} is", column, str(file), columns)
+    if task.sole_text is not None:
+        return TaskFiles(name, task, splits, [task.sole_text], [], headers[splits["train"][0]])
+    seen = list(dict.fromkeys(column for file in splits["train"] for column in headers[file]))
+    for setting, names in {
+        "ignore": task.ignore,
+        "categorical": task.categorical,
+        "text": task.text_columns or (),
+    }.items():
+        for column in names:
+            if column not in seen:
+                raise _no_such_column(f"{key}.{setting} lists", column, f"{key}.train", seen)
+    unused = {task.target, task.row_weight, *task.ignore, *({task.group} - set(task.categorical))}
+    offered = sorted(set(seen) - unused, key=lambda column: (column.casefold(), column))
+    nameless = [column for column in offered if column.startswith(NAMELESS) and column not in task.categorical]
+    inputs = [column for column in offered if column not in nameless]
+    if not inputs:
+        raise InputError(f"{key}.train has no column to learn from besides the target. Add one, or ignore fewer.")
+    for file, columns in headers.items():
+        require_columns(str(file), columns, inputs, f"Add it to the file, or list it under {key}.ignore")
+    return TaskFiles(name, task, splits, inputs, nameless, headers[splits["train"][0]])
+
+
+def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], fix: str) -> None:
+    present = set(columns)
+    if absent := [column for column in wanted if column not in present]:
+        spare = sorted(present - set(wanted))
+        hint = did_you_mean(absent[0], spare) or f" It has {listed(list(columns), 5)}."
+        raise InputError(f"{origin} lacks the column {listed(absent, 5)}.{hint} {fix}.")
+
+
+def _no_such_column(setting: str, column: str, origin: str, columns: Sequence[str]) -> InputError:
+    fix = did_you_mean(column, columns) or (
+        " Name one of them. If they are no header, set read.columns, read.skip_lines or read.delimiter."
+    )
+    return InputError(f"{setting} {column!r}, but the columns of {origin} are {listed(columns)}.{fix}")

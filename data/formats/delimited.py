@@ -1,0 +1,187 @@
+"""CSV and TSV files, in the dialect that each was saved in."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain, islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfit.core.errors import InputError
+from shardfit.core.limits import LONGEST_LINE, LONGEST_VALUE, MOST_COLUMNS
+from shardfit.data.tables.dialects import QUOTED_VALUE, Dialect, choose_delimiter, opening_records, quotes_are_text
+from shardfit.data.tables.grids import OPENING_RECORDS, Grid, Piece, Record, find_start
+from shardfit.data.tables.headers import Header
+from shardfit.data.tables.table_file import TableFile
+from shardfit.data.values.notation import Notation
+from shardfit.data.values.rows import Rows, rows_per_block
+
+_OPENING_CHARACTERS = 1 << 20
+
+
+class CsvFile(TableFile):
+    format = "csv"
+    usual_delimiter = ","
+
+    def _header(self) -> Header:
+        with self._table() as (grid, _, _):
+            return grid.header
+
+    def _blocks(self) -> Iterator[Rows]:
+        with self._table() as (grid, splitter, title):
+            width = len(grid.header.names)
+            # A table of one column shows no separator.
+            notation = Notation(delimiter=splitter.dialect.delimiter if width > 1 else None)
+            yield from grid.rows(splitter.pieces(rows_per_block(width)), title, notation)
+
+    @contextmanager
+    def _table(self) -> Iterator[tuple[Grid, "_Splitter", Sequence[Record]]]:
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_VALUE))
+        with self._lines() as lines:
+            top = _take(lines, OPENING_RECORDS, _OPENING_CHARACTERS)
+            if any("\0" in line for line in top[:2]):
+                raise self._not_text()
+            dialect, top_line = self._dialect(top), self.read.skip_lines + 1
+            if not (opening := opening_records(top, dialect, top_line)):
+                raise self._empty()
+            start = find_start(opening, self.wanted, self.read.columns)
+            first = opening[start.position]
+            if dialect.delimiter == "\t" and self.read.quotes is None:
+                with self._lines() as again:
+                    if quotes_are_text(islice(again, first.line - top_line, None)):
+                        dialect = replace(dialect, quotes=False)
+            if not start.is_header and not start.position and len(first.fields) == 1:
+                # With one column and no header, a blank line at the top is a row too.
+                first = first._replace(line=top_line)
+            below = top[first.line - top_line :]
+            splitter = _Splitter(self, chain(below, lines), dialect, first.line)
+            if start.is_header:
+                first = splitter.record()
+                if _has_row_names(first, opening[start.position + 1 :], below):
+                    first = first._replace(fields=["", *first.fields])
+            yield Grid.of(self, "line", first, is_header=start.is_header), splitter, opening[: start.position]
+
+    @contextmanager
+    def _lines(self) -> Iterator[Iterator[str]]:
+        with self.open_text() as text:
+            yield islice(text, self.read.skip_lines, None)
+
+    def _dialect(self, top: list[str]) -> Dialect:
+        dialect = Dialect(self.read.delimiter or self.usual_delimiter, self.read.quotes is not False)
+        return dialect if self.read.delimiter else choose_delimiter(top, dialect, self.wanted, self.read.columns)
+
+
+class TsvFile(CsvFile):
+    format = "tsv"
+    usual_delimiter = "\t"
+
+
+class _Splitter:
+    """Splits lines into records. `line` is the number of the next one."""
+
+    def __init__(self, file: TableFile, lines: Iterator[str], dialect: Dialect, line: int) -> None:
+        self._file, self._lines, self.dialect, self._line = file, lines, dialect, line
+        self._notes: list[str] = []
+
+    def record(self) -> Record:
+        return self._quoted([next(self._lines)])[0]
+
+    def pieces(self, size: int) -> Iterator[Piece]:
+        while lines := _take(self._lines, size, LONGEST_LINE):
+            text = pa.array(lines, pa.string())
+            has_quotes = self.dialect.quotes and b'"' in text.buffers()[2].to_pybytes()
+            is_long = pc.max(pc.binary_length(text)).as_py() > LONGEST_VALUE
+            if has_quotes or is_long or self.dialect.delimiter == " ":
+                yield Piece.of(self._quoted(lines), self._notes)
+                self._notes.clear()
+            else:
+                yield self._plain(text)
+
+    def _plain(self, lines: pa.Array) -> Piece:
+        """The same as `_quoted` gives for lines with no quote, several times sooner."""
+        lines, first = pc.utf8_rtrim(lines, "\r\n"), self._line
+        self._line += len(lines)
+        split = pc.split_pattern(lines, self.dialect.delimiter)
+        if b" " in lines.buffers()[2].to_pybytes():
+            split = pa.ListArray.from_arrays(split.offsets, pc.ascii_ltrim(split.values, " "))
+        return Piece(split, np.arange(first, self._line))
+
+    def _quoted(self, lines: list[str]) -> list[Record]:
+        """The records that start in these lines. The last may run on, and its further lines are added to them."""
+        count, records, done = len(lines), [], 0
+
+        def further() -> Iterator[str]:
+            for line in self._lines:
+                lines.append(line)
+                yield line
+
+        reader = self.dialect.reader(chain(lines[:], further()))
+        while done < count:
+            try:
+                fields = next(reader)
+            except csv.Error as error:
+                fields = self._without_padding(lines[done : reader.line_num], self._line + done, error)
+            if len(fields) > MOST_COLUMNS + 1:
+                raise InputError(
+                    f"{self._file}, line {self._line + done} has {len(fields):,} fields, and the limit is "
+                    f"{MOST_COLUMNS:,}. Put each row on a line of its own, or remove columns."
+                )
+            if reader.line_num > done + 1 and self._file.read.quotes is None:
+                self._check_swallowing(lines[done : reader.line_num], fields, self._line + done)
+            records.append(Record(self._line + done, fields or [""]))
+            done = reader.line_num
+        self._line += done
+        return records
+
+    def _without_padding(self, lines: list[str], line: int, error: csv.Error) -> list[str]:
+        """The csv module takes spaces before a quoted value, but not after one."""
+        end = rf"(?:{re.escape(self.dialect.delimiter)}|[\r\n]|$)"
+        padding = re.compile(rf"(?:^|(?<={re.escape(self.dialect.delimiter)})) *+({QUOTED_VALUE}) *(?={end})")
+        try:
+            (fields,) = self.dialect.reader([padding.sub(r"\1", "".join(lines))])
+        except (csv.Error, ValueError):
+            fault = f"a value passes the limit of {LONGEST_VALUE:,} characters" if "limit" in str(error) else error
+            raise InputError(
+                f"{self._file}, line {line}: cannot split the row ({fault}). Close any quote that opens there and "
+                "double any quote inside a quoted value, or set read.quotes to false if quotes are plain text."
+            ) from error
+        return fields
+
+    def _check_swallowing(self, lines: list[str], fields: list[str], line: int) -> None:
+        """Two stray quotes join whole rows into one value, and the row that holds it still has the right width."""
+        delimiter = self.dialect.delimiter
+        if len(fields) < 2 or any(each.count(delimiter) != len(fields) - 1 for each in lines if each.strip()):
+            return
+        problem = "runs over lines that look like rows of their own. Fix the quotes, or set read.quotes"
+        # Prose may have the right number of commas by chance, but has a space or a line's end after each.
+        if delimiter == "\t" or not any(re.search(rf"{re.escape(delimiter)}\s", field) for field in fields):
+            raise InputError(
+                f"{self._file}, line {line}: a quoted value {problem}: to false if quotes are plain text, and to "
+                "true if it is one value."
+            )
+        if len(lines) > 3:
+            self._notes.append(f"The quoted value in line {line} {problem} to false if they are plain text.")
+
+
+def _has_row_names(header: Record, rows: Sequence[Record], lines: Sequence[str]) -> bool:
+    """R leaves them out of the header. A comma within every row looks alike, so they must be quoted or count rows."""
+    rows = rows[: OPENING_RECORDS // 2]
+    if {len(row.fields) for row in rows} != {len(header.fields) + 1} or not any(row.fields[-1].strip() for row in rows):
+        return False
+    names = [row.fields[0] for row in rows]
+    are_quoted = all(lines[row.line - header.line].startswith('"') for row in [header, *rows])
+    return len(set(names)) == len(names) if are_quoted else names == [str(at + 1) for at in range(max(len(rows), 3))]
+
+
+def _take(lines: Iterator[str], count: int, characters: int) -> list[str]:
+    """Up to `count` lines, and no more once they hold that many characters."""
+    taken: list[str] = []
+    for line in islice(lines, count):
+        taken.append(line)
+        if (characters := characters - len(line)) < 0 and len(taken) > 2:
+            break
+    return taken

@@ -1,0 +1,81 @@
+"""Rows that come as dicts. Each stands alone, since those of one list may have different authors."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from shardfit.configs.reading import ReadConfig
+from shardfit.core.errors import InputError, listed
+from shardfit.data.formats.python_values import as_array
+from shardfit.data.tables.first_rows import with_notation
+from shardfit.data.tables.headers import Header
+from shardfit.data.values.rows import Rows, rows_per_block
+
+Dict = Mapping[str, Any]
+Result = TypeVar("Result")
+
+_ORIGIN = "The input"
+_MOST_COMPARED = 50
+
+
+class DictRows:
+    """Keys match the `wanted` columns as a header's names do. One that a dict lacks is a missing value."""
+
+    def __init__(self, wanted: Sequence[str], read: ReadConfig, *, holds_lists: bool) -> None:
+        self._wanted, self._read, self._holds_lists = list(wanted), read, holds_lists
+        self._keys_among = lru_cache(maxsize=64)(self._match)
+
+    def converted(self, dicts: Sequence[Dict], convert: Callable[[Rows], Result]) -> Iterator[Result]:
+        """A block at a time, in order. The error is that of the first bad dict, with its index in `row`."""
+        size = rows_per_block(len(self._wanted))
+        for start in range(0, len(dicts), size):
+            yield from self._by_halves(dicts[start : start + size], start, convert)
+
+    def _by_halves(self, dicts: Sequence[Dict], start: int, convert: Callable[[Rows], Result]) -> list[Result]:
+        """Together, dicts have no say in the notation. One that is then refused is read as a frame of one row is."""
+        try:
+            return [convert(self._rows(dicts, start))]
+        except InputError:
+            if half := len(dicts) // 2:
+                first = self._by_halves(dicts[:half], start, convert)
+                return first + self._by_halves(dicts[half:], start + half, convert)
+        try:
+            return list(map(convert, with_notation([self._rows(dicts, start)], self._wanted)))
+        except InputError as error:
+            error.row = start
+            raise
+
+    def _rows(self, dicts: Sequence[Dict], start: int) -> Rows:
+        try:
+            columns = zip(self._wanted, zip(*map(self._values, dicts), strict=True), strict=True)
+            arrays = [as_array(values, name, holds_lists=self._holds_lists) for name, values in columns]
+        except InputError as error:
+            raise InputError(f"{_ORIGIN}, row {start}: {error}", column=error.column) from error
+        return Rows(pa.Table.from_arrays(arrays, self._wanted), _ORIGIN, "row", np.arange(start, start + len(dicts)))
+
+    def _values(self, record: Dict) -> list[Any]:
+        if not isinstance(record, Mapping):
+            raise InputError(f"it is a {type(record).__name__}. Give a dict of values by column.")
+        keys, copies = self._keys_among(tuple(record))
+        for name, key, copy in copies:
+            if str(record[key]).strip() != str(record[copy]).strip():
+                raise InputError(f"{key!r} and {copy!r} hold different values. Remove one.", column=name)
+        return list(map(record.get, keys))
+
+    def _match(self, keys: tuple[str, ...]) -> tuple[list[str], list[tuple[str, str, str]]]:
+        """The key of each wanted column, and each further key for a column, after its name and first key."""
+        header, wanted = Header.of(keys, "it", self._wanted, self._read), set(self._wanted)
+        found = dict(zip(header.names, keys, strict=True))
+        absent, spare = [name for name in self._wanted if name not in found], sorted(found.keys() - wanted)
+        if len(absent) == len(wanted):
+            raise InputError(f"it has none of the keys {listed(absent, 5)}. Add them.", column=absent[0])
+        for name in absent[:_MOST_COMPARED]:
+            # A misspelt key would otherwise pass for a missing value.
+            if near := get_close_matches(name, spare[:_MOST_COMPARED], 1, cutoff=0.8):
+                raise InputError(f"it lacks {name!r}, but has {near[0]!r}. Rename it, or add {name!r}.", column=name)
+        copies = [(first, found[first], found[copy]) for copy, first in header.copies.items() if first in wanted]
+        return [found.get(name, name) for name in self._wanted], copies

@@ -1,0 +1,49 @@
+"""Choosing the reader for a file of sentences."""
+
+from collections.abc import Sequence
+from itertools import islice, pairwise
+
+from shardfit.configs.reading import ReadConfig
+from shardfit.core.errors import InputError, listed
+from shardfit.data.formats.conll_files import CONLLU_TARGETS, ColumnsFile, ConlluFile
+from shardfit.data.formats.readers import format_of
+from shardfit.data.formats.sentence_files import BLANK, SentenceFile
+from shardfit.data.formats.sentence_rows import JsonSentences, LinesFile, ParquetSentences
+from shardfit.storage.fs.sources import Source, format_suffix
+
+_READERS: dict[str, type[SentenceFile]] = {
+    reader.format: reader for reader in (ConlluFile, ColumnsFile, LinesFile, JsonSentences, ParquetSentences)
+}
+
+
+def open_sentences(
+    source: Source,
+    read: ReadConfig,
+    target: str | None,
+    *,
+    with_heads: bool,
+    labelled: bool,
+    inputs: Sequence[str] = (),
+) -> SentenceFile:
+    """The reader that the extension, read.format or, for a .txt file to be tagged, its first lines call for."""
+    suffix = format_suffix(source.path)
+    table = format_of(source.path)
+    name = "conllu" if suffix == ".conllu" else table if table in _READERS else read.format
+    if name is None and suffix == ".txt" and not labelled:
+        name = "conll" if _looks_like_columns(ColumnsFile(source, read)) else "lines"
+    if name not in (None, *_READERS):
+        raise InputError(f"read.format is {name!r}, but sentences are read as {listed(list(_READERS))}.")
+    # A model trained on a field of CoNLL-U can still tag columns.
+    is_field = not labelled and name != "conllu" and (target or "").lower() in CONLLU_TARGETS
+    return _READERS[name or "conll"](
+        source, read, None, None if is_field else target, with_heads, labelled, wanted=tuple(inputs)
+    )
+
+
+def _looks_like_columns(file: SentenceFile) -> bool:
+    """Whether it has tabs, or runs of several lines that all have as many fields and end in a blank line."""
+    with file.open_text() as text:
+        lines = [line.strip(BLANK) for line in islice(text, 500)]
+    widths = {len(line.split()) for line in lines if line and not line.startswith("-DOCSTART-")}
+    has_runs = any(all(pair) for pair in pairwise(lines)) and ("" in lines or widths == {1})
+    return any("\t" in line for line in lines) or (len(widths) == 1 and has_runs)

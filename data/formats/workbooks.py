@@ -1,0 +1,210 @@
+"""Workbooks. A sheet is read as the CSV file that it would be saved as, with numbers at full precision."""
+
+import warnings
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime, time
+from functools import partial
+from itertools import chain, islice
+from typing import IO, Any
+
+import pyarrow as pa
+from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+from shardfit.core.errors import InputError, listed
+from shardfit.data.tables.grids import OPENING_RECORDS, Grid, Piece, Record, find_start
+from shardfit.data.tables.headers import Header
+from shardfit.data.tables.table_file import TableFile, in_lists
+from shardfit.data.values.notation import Notation
+from shardfit.data.values.rows import Rows, rows_per_block
+from shardfit.storage.fs.bounded import check_expansion
+
+
+class _Number(str):
+    """The text of a cell that stores a number, which no decimal mark can change."""
+
+    unit = ""
+
+
+class _Percentage(_Number):
+    unit = "%"
+
+
+@dataclass(frozen=True)
+class _Sheet:
+    is_visible: bool
+    # The cells of every row, from the first. It is told whether formulas must give way to their results.
+    rows: Callable[[bool], Iterable[list[str]]]
+
+
+class _Workbook(TableFile):
+    def _header(self) -> Header:
+        with self._table() as (grid, _, _):
+            return grid.header
+
+    def _blocks(self) -> Iterator[Rows]:
+        with self._table() as (grid, records, title):
+            width = len(grid.header.names)
+            # An empty row is counted for a note or, in a table of one column, is a missing value.
+            fitted = (self._fitted(record, width) for record in _with_gaps(records, grid.first.line))
+            blocks = in_lists(fitted, rows_per_block(width), lambda record: sum(map(len, record.fields)))
+            yield from grid.rows(map(_as_piece, blocks), title, Notation(is_sheet=True))
+
+    def _sheets(self, file: IO[bytes]) -> dict[str, _Sheet]:
+        raise NotImplementedError
+
+    @contextmanager
+    def _table(self) -> Iterator[tuple[Grid, Iterator[Record], Sequence[Record]]]:
+        with self._open() as file:
+            with self._parsing():
+                if zipfile.is_zipfile(file):
+                    parts = zipfile.ZipFile(file).infolist()
+                    packed, unpacked = sum(each.compress_size for each in parts), sum(each.file_size for each in parts)
+                    check_expansion(str(self), packed, unpacked, "Save it as CSV")
+                file.seek(0)
+                sheets = self._sheets(file)
+            records = self._records(self._choose(sheets), computed=True)
+            opening = list(islice(records, OPENING_RECORDS))
+            start = find_start(opening, self.wanted, self.read.columns)
+            first, below = opening[start.position], opening[start.position + start.is_header :]
+            # A sheet does not store the empty cells at the end of a row.
+            first = self._fitted(first, max(len(record.fields) for record in [first, *below]))
+            yield (
+                Grid.of(self, "row", first, is_header=start.is_header),
+                chain(below, records),
+                opening[: start.position],
+            )
+
+    def _fitted(self, record: Record, width: int) -> Record:
+        if len(record.fields) > width:
+            raise InputError(
+                f"{self}, row {record.line} has {record.fields[-1][:60]!r} to the right of the table. "
+                "Clear that cell, or give its column a name."
+            )
+        return Record(record.line, record.fields + [""] * (width - len(record.fields)))
+
+    def _choose(self, sheets: dict[str, _Sheet]) -> _Sheet:
+        """The one in read.sheet, or else the only one that shows the most of the wanted columns."""
+        if (name := self.read.sheet) is not None and name not in sheets:
+            raise InputError(f"{self} has no sheet {name!r}. Set read.sheet to one of {listed(list(sheets))}.")
+        shown = [title for title, sheet in sheets.items() if sheet.is_visible] if name is None else [name]
+        openings = {
+            title: list(islice(self._records(sheets[title], computed=False), OPENING_RECORDS)) for title in shown
+        }
+        fits = {
+            title: find_start(top, self.wanted, self.read.columns).matches for title, top in openings.items() if top
+        }
+        if not fits:
+            raise self._empty()
+        best = [title for title, fit in fits.items() if fit == max(fits.values())]
+        if len(best) > 1:
+            raise InputError(f"{self} has tables on the sheets {listed(best)}. Set read.sheet to one of them.")
+        return sheets[best[0]]
+
+    def _records(self, sheet: _Sheet, *, computed: bool) -> Iterator[Record]:
+        """The rows that hold anything."""
+        with self._parsing():
+            for number, fields in islice(enumerate(sheet.rows(computed), start=1), self.read.skip_lines, None):
+                while fields and not fields[-1].strip():
+                    fields.pop()
+                if fields:
+                    yield Record(number, fields)
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (zipfile.BadZipFile, CalamineError, SyntaxError, LookupError, TypeError, ValueError) as error:
+            raise self._unreadable(error) from error
+
+
+class XlsxFile(_Workbook):
+    """openpyxl streams a sheet, and tells a formula that has no result from an empty cell."""
+
+    format = "xlsx"
+
+    def _sheets(self, file: IO[bytes]) -> dict[str, _Sheet]:
+        sheets = _load(file, computed=False).worksheets
+        return {each.title: _Sheet(each.sheet_state == "visible", partial(self._rows, file, each)) for each in sheets}
+
+    def _rows(self, file: IO[bytes], sheet: Any, computed: bool) -> Iterator[list[str]]:
+        results = None
+        for number, cells in _numbered_cells(sheet):
+            if computed and number >= self.read.skip_lines and any(cell.data_type == "f" for cell in cells):
+                results = results or _numbered_cells(_load(file, computed=True)[sheet.title])
+                cells = self._computed(cells, next(found for at, found in results if at == number))
+            yield [_as_text(cell.value, is_percent=_shows_percent(cell)) for cell in cells]
+
+    def _computed(self, cells: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:
+        for cell, result in zip(cells, results, strict=True):
+            if cell.data_type == "f" and result.value is None and result.data_type == "n":
+                raise InputError(
+                    f"{self}, cell {cell.coordinate} holds a formula that was never worked out. "
+                    "Open the workbook in a spreadsheet and save it."
+                )
+        return results
+
+
+class XlsFile(_Workbook):
+    format = "xls"
+
+    def _sheets(self, file: IO[bytes]) -> dict[str, _Sheet]:
+        book = CalamineWorkbook.from_filelike(file)
+
+        def rows(name: str, computed: bool) -> Iterator[list[str]]:
+            sheet = book.get_sheet_by_name(name)
+            # calamine gives every number as a float.
+            for row in sheet.iter_rows() if sheet.start else ():
+                yield [_as_text(int(each) if isinstance(each, float) and each.is_integer() else each) for each in row]
+
+        sheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+        return {
+            each.name: _Sheet(each.visible == SheetVisibleEnum.Visible, partial(rows, each.name)) for each in sheets
+        }
+
+
+class OdsFile(XlsFile):
+    format = "ods"
+
+
+def _load(file: IO[bytes], *, computed: bool) -> Any:
+    import openpyxl
+
+    with warnings.catch_warnings():
+        # They concern styles and extensions, which are not read.
+        warnings.filterwarnings("ignore", module="openpyxl")
+        return openpyxl.load_workbook(file, read_only=True, data_only=computed, keep_links=False)
+
+
+def _numbered_cells(sheet: Any) -> Iterator[tuple[int, Sequence[Any]]]:
+    # The size that a sheet states may be wrong, which would lose rows.
+    sheet.reset_dimensions()
+    return enumerate(sheet.iter_rows())
+
+
+def _shows_percent(cell: Any) -> bool:
+    return type(cell.value) in (int, float) and cell.has_style and (cell.number_format or "").endswith("0%")
+
+
+def _as_text(value: object, *, is_percent: bool = False) -> str:
+    if type(value) in (int, float):
+        return _Percentage(value) if is_percent else _Number(value)
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    return "" if value is None else str(value)
+
+
+def _as_piece(records: list[Record]) -> Piece:
+    units = [getattr(field, "unit", None) for record in records for field in record.fields]
+    return Piece.of(records)._replace(units=pa.array(units, pa.string()))
+
+
+def _with_gaps(records: Iterable[Record], before: int) -> Iterator[Record]:
+    for record in records:
+        yield from (Record(line, []) for line in range(before + 1, record.line))
+        yield record
+        before = record.line

@@ -1,0 +1,123 @@
+"""Running queries to their last row, or to one clear error."""
+
+import logging
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from sqlalchemy import Connection, CursorResult
+from sqlalchemy.exc import DataError, DBAPIError
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+
+from shardfit.configs.sql.query import Query
+from shardfit.core.errors import InputError, ShardfitError
+from shardfit.core.locations import redacted
+from shardfit.data.sql.connections import reading, run
+from shardfit.data.sql.results import Result
+
+TRIES, FIRST_PAUSE_SECONDS = 5, 1.0
+
+_ONE_SELECT = "Give one SELECT that this user may run; the connection only reads"
+
+
+class _CutError(ShardfitError):
+    """The connection was lost, so all queries start again."""
+
+
+@contextmanager
+def fetched(queries: Mapping[str, Query]) -> Iterator[dict[str, Result]]:
+    """By the key of its setting, the whole result of each query. Those of one database share a transaction."""
+    retrying = Retrying(
+        retry=retry_if_exception_type(_CutError),
+        wait=wait_exponential(FIRST_PAUSE_SECONDS),
+        stop=stop_after_attempt(TRIES),
+        before_sleep=_warn,
+        reraise=True,
+    )
+    for attempt in retrying:
+        with attempt, needing_scratch_space():
+            results, scratch = _fetch_all(queries, is_retry=attempt.retry_state.attempt_number > 1)
+    with scratch:
+        yield results
+
+
+def try_out(queries: Mapping[str, Query]) -> None:
+    """Run each up to its first row."""
+    for key, query in queries.items():
+        with ExitStack() as stack:
+            connection = _connect(stack, key, query, is_retry=False)
+            with _explained(key, query):
+                _start(connection, key, query).close()
+
+
+@contextmanager
+def needing_scratch_space() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        raise ShardfitError(
+            f"Cannot keep a query's rows in the temporary folder: {error}. Free some space, or set TMPDIR."
+        ) from error
+
+
+def _fetch_all(queries: Mapping[str, Query], *, is_retry: bool) -> tuple[dict[str, Result], ExitStack]:
+    connections, results = dict[str, Connection](), dict[Query, Result]()
+    with ExitStack() as scratch:
+        with ExitStack() as transactions:
+            for key, query in queries.items():
+                if query.url not in connections:
+                    connections[query.url] = _connect(transactions, key, query, is_retry=is_retry)
+                if query not in results:
+                    with _explained(key, query), _start(connections[query.url], key, query) as cursor:
+                        results[query] = result = scratch.enter_context(Result(list(cursor.keys())))
+                        while rows := cursor.fetchmany(result.next_block):
+                            result.add(rows)
+        return {key: results[query] for key, query in queries.items()}, scratch.pop_all()
+
+
+def _connect(stack: ExitStack, key: str, query: Query, *, is_retry: bool) -> Connection:
+    """At first contact, a failure more likely means a wrong address than a server that is restarting."""
+    # For a connection that is lost while it closes.
+    stack.enter_context(_explained(key, query))
+    try:
+        return stack.enter_context(reading(query, key))
+    except DBAPIError as error:
+        hint = " The password goes in PGPASSWORD, in the environment or in the block that credentials names."
+        raise (_CutError if is_retry or error.connection_invalidated else InputError)(
+            f"{key}: cannot connect to {redacted(query.url)}: {_reason(error, query)}. Check the address and your "
+            f"access to it.{'' if query.sqlite_file else hint}"
+        ) from None
+
+
+def _start(connection: Connection, key: str, query: Query) -> CursorResult[Any]:
+    cursor = run(connection, query.sql)
+    if not (cursor.returns_rows and cursor.keys()):
+        raise InputError(f"{key}: the query returns no columns. {_ONE_SELECT}.")
+    return cursor
+
+
+@contextmanager
+def _explained(key: str, query: Query) -> Iterator[None]:
+    try:
+        yield
+    except DBAPIError as error:
+        place, reason = redacted(query.url), _reason(error, query)
+        if error.connection_invalidated:
+            raise _CutError(
+                f"{key}: the connection to {place} was lost in mid-query: {reason}. None of its rows were used. "
+                "Check that the database is up, and that nothing ends long connections."
+            ) from None
+        fix = "Leave out or cast the values that cannot be read" if isinstance(error, DataError) else _ONE_SELECT
+        raise InputError(f"{key}: the query failed on {place}: {reason}. {fix}.") from None
+
+
+def _reason(error: DBAPIError, query: Query) -> str:
+    """The driver's own words, less the lines that point into the cursor's declaration."""
+    lines = [line.strip() for line in str(error.orig).splitlines() if not line.startswith("LINE ")]
+    return redacted(" ".join(line for line in lines if line.strip("^")), query.url).rstrip(".")
+
+
+def _warn(state: RetryCallState) -> None:
+    if state.attempt_number == 1 and state.outcome:
+        logging.getLogger(__name__).warning("A query failed, and is tried again. %s", state.outcome.exception())

@@ -1,0 +1,87 @@
+"""Which character separates a file's fields, and whether its quotes enclose them."""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+from shardfit.core.limits import MOST_COLUMNS
+from shardfit.data.tables.grids import Record, find_start
+
+if TYPE_CHECKING:
+    from _csv import Reader
+
+QUOTED_VALUE = r'"(?:[^"]|"")*+"'
+
+_DELIMITERS = ",;\t|"
+_SNIFFED_CHARACTERS = 20_000
+_QUOTED_LINES_TO_JUDGE = 1_000
+_ENCLOSED = re.compile(rf"\s*{QUOTED_VALUE}\s*")
+_ENCLOSED_IN_LINE = re.compile(rf"(?<![^\t]) *+{QUOTED_VALUE} *+(?![^\t\r\n])")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quotes: bool
+
+    def reader(self, lines: Iterable[str], *, strict: bool = True) -> "Reader":
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+
+
+def opening_records(lines: Sequence[str], dialect: Dialect, first_line: int = 1) -> list[Record]:
+    """The records that hold anything. A fault in them is left for the real reading to name."""
+    reader, records, done = dialect.reader(lines, strict=False), [], 0
+    try:
+        for fields in reader:
+            records.append(Record(first_line + done, fields[: MOST_COLUMNS + 1]))
+            done = reader.line_num
+    except csv.Error:
+        records.append(Record(first_line + done, [lines[done][:100]]))
+    return [record for record in records if record.filled]
+
+
+def choose_delimiter(top: list[str], usual: Dialect, wanted: Collection[str], given: Sequence[str] | None) -> Dialect:
+    """The one that brings the expected columns to light. Where several do, a sniffer decides."""
+
+    def fit(dialect: Dialect) -> tuple[int, bool]:
+        if not (opening := opening_records(top, dialect)):
+            return 0, False
+        start = find_start(opening, wanted, given)
+        width = len(opening[start.position].fields)
+        return start.matches, width > 1 and (start.is_header or abs(width - len(given or ())) <= 1)
+
+    present = [replace(usual, delimiter=each) for each in _DELIMITERS if any(each in line for line in top)]
+    fits = {dialect: fit(dialect) for dialect in dict.fromkeys([usual, *present])}
+    best = max(fits.values())
+    rivals = [dialect for dialect, each in fits.items() if each == best]
+    return _sniffed(top, rivals) if len(rivals) > 1 and best[1] else rivals[0]
+
+
+def _sniffed(top: list[str], rivals: list[Dialect]) -> Dialect:
+    from clevercsv.consistency import ConsistencyDetector
+    from clevercsv.dialect import SimpleDialect
+
+    candidates = {SimpleDialect(each.delimiter, '"' if each.quotes else "", ""): each for each in rivals}
+    sample = "".join(top)[:_SNIFFED_CHARACTERS]
+    scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, list(candidates))
+    return candidates[max(candidates, key=lambda each: scores[each].Q or 0)]
+
+
+def quotes_are_text(lines: Iterable[str]) -> bool:
+    """Whether each line of a tab-separated table is a whole row, though some quote in it encloses no field."""
+    tabs, quoted_lines, has_stray = None, 0, False
+    for line in filter(str.strip, lines):
+        tabs = line.rstrip().count("\t") if tabs is None else tabs
+        if not tabs or line.count("\t") < tabs:
+            return False
+        if '"' in line:
+            # Quotes may enclose a tab, if the row is still whole without it.
+            bare = _ENCLOSED_IN_LINE.sub("", line)
+            fields = (bare if bare.count("\t") >= tabs else line).split("\t")
+            has_stray |= any('"' in field and not _ENCLOSED.fullmatch(field) for field in fields)
+            if (quoted_lines := quoted_lines + 1) >= _QUOTED_LINES_TO_JUDGE:
+                break
+    return has_stray

@@ -1,0 +1,1 @@
+"""Built-in tasks: tables, texts and sentences."""

@@ -1,0 +1,1 @@
+"""A task of type torch: its files, its items, and the module that reads them."""

@@ -1,0 +1,162 @@
+"""A task's files on a worker's own disk. Local files are used where they are, and others are fetched once."""
+
+import fcntl
+import os
+import shutil
+import time
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError, listed
+from shardfit.core.locations import is_local
+from shardfit.core.overlap import MOST_REQUESTS, overlapped
+from shardfit.kinds.module.files import ItemFiles, StoredFile
+from shardfit.learning.runtime.factory_files import is_cached, noting_reads
+from shardfit.storage.fs.chunk_cache import cache_folder
+from shardfit.storage.fs.sources import Source, below, download
+from shardfit.storage.fs.store import DRAFT, Store, whole_file
+
+_STALE_DRAFT_SECONDS = 24 * 3600
+
+
+class LocalCopies:
+    """Remote files are kept by hash. For each version of the data, a tree of links gives them their folders back."""
+
+    def __init__(self, config: Config, version: str) -> None:
+        self._config, self._folder = config, cache_folder(config.compute) / "files"
+        self._tree = self._folder / "trees" / version
+        self._paths: dict[str, Path] = {}
+        # Of every file that is listed or was fetched, and then those that were handed out.
+        self._stamps: dict[Path, tuple[int, int] | None] = {}
+        self._taken: list[Path] = []
+
+    def paths(self, files: Sequence[StoredFile]) -> list[Path]:
+        if wanted := [each for each in files if each.name not in self._paths]:
+            sources = self._listing.still_as(wanted)
+            if lost := [each.name for each in wanted if each.name not in sources]:
+                raise _changed(lost[0])
+            self._take(wanted, sources)
+        return [self._paths[each.name] for each in files]
+
+    def are_unchanged(self) -> bool:
+        return all(_stamp(path) == stamp for path, stamp in self._stamps.items())
+
+    def require_unchanged(self) -> None:
+        """A dataset may read a file at any step."""
+        for path in (path for path in self._taken if _stamp(path) != self._stamps[path]):
+            raise _changed(str(path))
+
+    @contextmanager
+    def reading_no_others(self, besides: Collection[str]) -> Iterator[None]:
+        """Refuse code that reads a file whose edit would start no new run. The names `besides` are hashed elsewhere."""
+        with noting_reads(read := set[Path](), self._stamps):
+            yield
+        root, store = Path(self._config.model.import_path or ""), Store(self._config.store)
+        own = [self._folder, *filter(None, [(store / self._config.name).local_path])] if read else []
+        others = (
+            each for each in read - set(map(root.joinpath, besides)) if each.is_file() and not is_cached(each, root)
+        )
+        others = (each for each in others if not any(each.resolve().is_relative_to(folder.resolve()) for folder in own))
+        if names := sorted(
+            str(each).removeprefix(f"{root}/") for each in others if each.resolve() not in self._resolved
+        ):
+            (task,) = self._config.tasks
+            raise InputError(
+                f"The module reads {listed(names, 3)}, so an edit there would go unnoticed. Add the file, its folder "
+                f"or a glob to tasks.{task}.depends, as in depends: [{names[0]}]. Keep a cache in a folder whose name "
+                "starts with a dot."
+            )
+
+    @cached_property
+    def _resolved(self) -> set[Path]:
+        return {each.resolve() for each in self._stamps}
+
+    @cached_property
+    def _listing(self) -> ItemFiles:
+        found = ItemFiles.find(self._config)
+        local = (Path(each.path) for each in found.by_name.values() if is_local(each.location))
+        self._stamps |= {path: _stamp(path) for path in local}
+        return found
+
+    def _take(self, files: Sequence[StoredFile], sources: Mapping[str, Source]) -> None:
+        paths = {name: Path(each.path) for name, each in sources.items() if is_local(each.location)}
+        if remote := [each for each in files if each.name not in paths]:
+            self._make_room({self._kept(each): sources[each.name].size for each in remote})
+            fetched = overlapped(lambda file: self._fetch(file, sources[file.name]), remote, MOST_REQUESTS)
+            for file, path in zip(remote, fetched, strict=True):
+                paths[file.name], self._stamps[path] = path, _stamp(path)
+        self._paths |= paths
+        self._taken += paths.values()
+
+    def _kept(self, file: StoredFile) -> Path:
+        # A stored index gave the hash, so it is not trusted as a path.
+        return self._folder / bytes.fromhex(file.sha256).hex()
+
+    def _fetch(self, file: StoredFile, source: Source) -> Path:
+        path, kept = self._tree / below(source), self._kept(file)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        while not path.exists():
+            if not kept.exists():
+                with suppress(FileExistsError), whole_file(kept, exclusive=True) as draft:
+                    download(source, draft)
+            # Another worker may be linking it too, or tidying it away.
+            with suppress(FileExistsError, FileNotFoundError):
+                os.link(kept, path)
+        return path
+
+    def _make_room(self, wanted: Mapping[Path, int]) -> None:
+        """The versions that were opened longest ago go first, and none that a process has open."""
+        limit = self._config.compute.cache_gb * 1e9
+        if (needed := sum(each.size for each in self._listing.by_name.values() if not is_local(each.location))) > limit:
+            raise InputError(
+                f"compute.cache_gb is {self._config.compute.cache_gb:g}, but a worker needs all {needed / 1e9:.3g} GB "
+                f"of the remote files on its disk, in {self._folder}. Raise it."
+            )
+        os.utime(self._lock)
+        trees = filter(Path.is_dir, self._tree.parent.iterdir())
+        locks = sorted((Path(f"{each}.lock") for each in trees), key=lambda each: (_stamp(each) or (0, 0))[1])
+        while self._bytes_beside(wanted) + sum(wanted.values()) > limit and locks:
+            with suppress(BlockingIOError, FileNotFoundError), locks.pop(0).open("r+") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(lock.name.removesuffix(".lock"))
+
+    def _bytes_beside(self, wanted: Collection[Path]) -> int:
+        """Those that no version has any more are deleted, and so are the drafts of killed workers."""
+        total = 0
+        for path in (each for each in self._folder.iterdir() if each not in wanted and each.is_file()):
+            with suppress(FileNotFoundError):
+                facts = path.stat()
+                is_under_way = path.suffix == DRAFT and time.time() - facts.st_mtime < _STALE_DRAFT_SECONDS
+                if facts.st_nlink > 1:
+                    total += facts.st_size
+                elif not is_under_way:
+                    path.unlink()
+        return total
+
+    @cached_property
+    def _lock(self) -> int:
+        """It is shared, and held for as long as the paths may be in use. Its empty file stays."""
+        for folder in (self._folder.parent, self._folder, self._tree.parent):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(f"{self._tree}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        weakref.finalize(self, os.close, lock)
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        return lock
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        facts = path.stat()
+        return facts.st_size, facts.st_mtime_ns
+    return None
+
+
+def _changed(name: str) -> InputError:
+    return InputError(
+        f"{name} has changed or gone since the run began, or a worker cannot see it. Keep the files as they are until "
+        "the run ends, and run again."
+    )

@@ -1,0 +1,132 @@
+"""Where a run's module comes from: a class that a config names, or an object that a program gives the builder."""
+
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar, Self
+
+import torch
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError
+from shardfit.data.datasets.identity import describe_model
+from shardfit.kinds.module.copies import LocalCopies
+from shardfit.kinds.module.data import ItemData
+from shardfit.learning.feed_forward.blueprint import Blueprint, ModuleSource, build_module
+from shardfit.learning.feed_forward.network import Goal, Supervised
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.source import ModuleClass
+from shardfit.learning.modules.spares import Spares
+from shardfit.learning.sync.partitions import load_named
+from shardfit.storage.fs.blocks import Block, read_block
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.frozen import restore_frozen
+from shardfit.storage.models.model_folder import StoredClass, Usage, save_module
+from shardfit.storage.models.own_module import save_own_module
+
+
+@dataclass(frozen=True)
+class NamedModule:
+    """`code` and `imported` are the hashes of its source, and of the files that this reads, when the run began."""
+
+    config: Config
+    code: str
+    imported: Mapping[str, str]
+
+    can_be_retrained: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        source = ModuleClass.of(config)
+        source.check_source()
+        return cls(config, source.code(), source.imported_files())
+
+    def described(self) -> dict[str, Any]:
+        return describe_model(self.config)
+
+    def build(self) -> ModuleLearner:
+        return self._unedited().build()
+
+    def for_a_job(self, build: Callable[[], ModuleLearner], spares: Spares, device: torch.device) -> ModuleLearner:
+        self._unedited()
+        return spares.take(build, device)
+
+    def watching(self, copies: LocalCopies) -> AbstractContextManager[None]:
+        return copies.reading_no_others(self.imported)
+
+    def save(self, learner: ModuleLearner, folder: Store, data: ItemData, run: str, epoch: int) -> str:
+        ((task, settings),) = self.config.tasks.items()
+        origin = StoredClass(
+            task=task,
+            name=settings.module or "",
+            options=settings.options,
+            seed=self.config.seed,
+            code=self.code,
+            depends={**self.imported, **{each.name: each.sha256 for each in data.depends()}},
+            batch_size=data.batch_size,
+            frozen=data.record.frozen,
+            traits=data.record.traits,
+        )
+        return save_own_module(folder, learner, origin, self.config.name, run, epoch)
+
+    def _unedited(self) -> ModuleClass:
+        source = ModuleClass.of(self.config)
+        if source.code() != self.code or not source.imported_files().items() >= self.imported.items():
+            raise InputError(
+                f"{source.key} is {source.name!r}, whose code on {socket.gethostname()} has changed since the run "
+                "began. Put it back to resume, or leave it to start a new run."
+            )
+        return source
+
+
+@dataclass(frozen=True)
+class GivenModule:
+    """It travels with each job, and so does a Dataset that is `augmented`. `first_epoch` is the user's count."""
+
+    module: Blueprint[ModuleSource]
+    weights: tuple[Store, Block]
+    goal: Blueprint[Goal]
+    augmented: Blueprint[Any] | None
+    usage: Usage
+    first_epoch: int
+    code: str
+    seed: int
+
+    can_be_retrained: ClassVar[bool] = False
+
+    def described(self) -> dict[str, Any]:
+        return {"code": [self.code, self.weights[1].sha256, self.usage.columns, self.first_epoch]}
+
+    def build(self) -> ModuleLearner:
+        module = build_module(self.module, self.seed)
+        load_named(module, _read_weights(*self.weights))
+        return Supervised(module, self.goal.build(), self.augmented)
+
+    def for_a_job(self, build: Callable[[], ModuleLearner], spares: Spares, device: torch.device) -> ModuleLearner:
+        """It is only unpickled, as a rule, and a callback may keep it."""
+        return build().to(device)
+
+    def watching(self, copies: LocalCopies) -> AbstractContextManager[None]:
+        """What it takes from any file is in the weights and rows that name the run."""
+        return nullcontext()
+
+    def usage_of(self, learner: ModuleLearner) -> Usage:
+        return self.usage.model_copy(update={"changed": tuple(learner.state.changed_attributes())})
+
+    def save(self, learner: ModuleLearner, folder: Store, data: ItemData, run: str, epoch: int) -> str:
+        return save_module(folder, learner.module, self.first_epoch + epoch, self.usage_of(learner))
+
+
+ModuleMaker = NamedModule | GivenModule
+
+
+def untrained(maker: ModuleMaker, config: Config, data: ItemData, copies: LocalCopies) -> ModuleLearner:
+    copies.paths(data.depends())
+    learner = maker.build()
+    restore_frozen(learner.module, data.record.frozen, Store(config.store) / config.name)
+    return learner
+
+
+_read_weights = lru_cache(maxsize=1)(read_block)

@@ -1,0 +1,138 @@
+"""The spec of a run whose task is of type torch, as the builder's is too."""
+
+import socket
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+
+from shardfit.core.errors import InputError
+from shardfit.kinds.module.copies import LocalCopies
+from shardfit.kinds.module.data import ItemData
+from shardfit.kinds.module.makers import ModuleMaker, untrained
+from shardfit.kinds.run_spec import RunSpec
+from shardfit.learning.batching.planning import Round, Shard
+from shardfit.learning.metrics.tallies import Tally
+from shardfit.learning.modules.items import Items
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.replica import ModuleReplica, Step
+from shardfit.learning.modules.spares import Spares
+from shardfit.learning.modules.state import ModuleState, Place
+from shardfit.learning.networks.learner import Learner
+from shardfit.learning.sync.partitions import load_named, saved_buffers
+from shardfit.learning.training.context import TrainingContext
+from shardfit.learning.training.replica import Objective, Replica
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.own_module import inherit_weights
+
+
+@dataclass
+class _Opened:
+    """A worker keeps its datasets between jobs, since making one may mean reading and tokenizing every file."""
+
+    data: ItemData
+    copies: LocalCopies
+    spares: Spares
+    items: dict[str, Items] = field(default_factory=dict)
+    # The module that made each dataset, if that still refers to it, and the attributes that have been copied there.
+    owners: WeakValueDictionary[str, nn.Module] = field(default_factory=WeakValueDictionary)
+    copied: set[Place] = field(default_factory=set)
+
+
+_opened: list[_Opened] = []
+
+
+@dataclass(frozen=True, kw_only=True)
+class ItemSpec(RunSpec):
+    maker: ModuleMaker
+
+    @property
+    def _data(self) -> ItemData:
+        (data,) = self.data.values()
+        assert isinstance(data, ItemData)
+        return data
+
+    def objectives(self) -> dict[str, Objective]:
+        return {}
+
+    def new_network(self) -> ModuleLearner:
+        return untrained(self.maker, self.config, self._data, self._open().copies)
+
+    def start_weights(self, network: Learner) -> str | None:
+        assert isinstance(network, ModuleLearner)
+        parent = self.config.model.init_from
+        return inherit_weights(network, Store(parent)) if parent else None
+
+    def write_constants(self, network: Learner) -> None:
+        """They were stored with the prepared data."""
+
+    def replica(
+        self,
+        network: Learner,
+        round_: Round,
+        shard: Shard,
+        device: torch.device,
+        steps: Mapping[str, int] | None = None,
+    ) -> Replica:
+        assert isinstance(network, ModuleLearner)
+        context = TrainingContext(self.config.parallel.sub_models, sum(shard.rows.values()))
+        batches, precision = self._steps(network, shard, steps), self.config.training.precision
+        return ModuleReplica(network, context, batches, shard.seed, traced=self.traced, precision=precision)
+
+    def tallies(self, network: Learner, task: str, split: str, chunk: int) -> Iterator[tuple[bool, Tally | None]]:
+        assert isinstance(network, ModuleLearner)
+        data, batches = self._data, self._data.batches(split)[chunk]
+        found = self._items(network, split).scored(network, data.batch_size, self.config.compute.loaders, batches)
+        for number, (_, tally) in zip(batches, found, strict=True):
+            yield bool(number % 2), tally if tally.is_finite else None
+        self._open().copies.require_unchanged()
+
+    def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
+        assert isinstance(network, ModuleLearner)
+        return self.maker.save(network, folder, self._data, run, epoch)
+
+    def _blank_network(self, device: torch.device) -> Learner:
+        # Each job starts here. Files that were only written again are looked up afresh, and others are refused then.
+        _opened[:] = [each for each in _opened if each.copies.are_unchanged()]
+        return self.maker.for_a_job(self.new_network, self._open().spares, device)
+
+    def _steps(self, learner: ModuleLearner, shard: Shard, steps: Mapping[str, int] | None) -> Iterator[Step]:
+        items, copies = self._items(learner, "train"), self._open().copies
+        last = sum((steps or shard.steps).values()) - 1
+        loaded = items.steps(learner, shard, steps, self.config.parallel.sub_models, self.config.compute.loaders)
+        for number, step in enumerate(loaded):
+            if number == last:
+                copies.require_unchanged()
+            yield step
+
+    def _open(self) -> _Opened:
+        data = replace(self._data, batch_size=1)
+        if not (_opened and _opened[0].data == data):
+            _opened[:] = [
+                _Opened(data, LocalCopies(self.config, data.fingerprint), Spares(self.config.parallel.replicas))
+            ]
+        return _opened[0]
+
+    def _items(self, learner: ModuleLearner, split: str) -> Items:
+        opened = self._open()
+        if split not in opened.items:
+            # A module of its own, so that the dataset cannot come to depend on weights that only this worker had.
+            owner = self.new_network()
+            opened.owners[split] = owner.module
+            items = self._data.selection(split).items(owner, opened.copies, train=split == "train")
+            if len(items) != self._data.rows(split):
+                raise InputError(
+                    f"The module's dataset has {len(items):,} {split} items on {socket.gethostname()}, and had "
+                    f"{self._data.rows(split):,} when the run began. List any other file that it reads under depends."
+                )
+            opened.items[split] = replace(items, watch=partial(self.maker.watching, opened.copies))
+        # A dataset may read the module's attributes or buffers, as in a curriculum.
+        if (module := opened.owners.get(split)) is not None:
+            load_named(module, saved_buffers(learner.module))
+            opened.copied |= learner.state.changed_attributes().keys()
+            if opened.copied:
+                ModuleState(module).load(learner.state.attributes(opened.copied))
+        return opened.items[split]

@@ -1,0 +1,219 @@
+"""What every job of a run needs to know. It holds addresses and settings, never tensors."""
+
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError
+from shardfit.core.seeds import derive_seed
+from shardfit.data.datasets.identity import load_starting_weights
+from shardfit.data.datasets.prepared import Prepared, profiles_in
+from shardfit.learning.batching.batches import shard_batches
+from shardfit.learning.batching.epoch_sizes import ChunkRows, EpochSizes, choose_epoch_sizes, rows_per_epoch
+from shardfit.learning.batching.examples import Examples, take
+from shardfit.learning.batching.planning import EpochPlan, Round, Shard
+from shardfit.learning.metrics.stopping import check_monitor
+from shardfit.learning.metrics.tallies import Tally, Tuning
+from shardfit.learning.networks.ensemble import Ensemble
+from shardfit.learning.networks.learner import Learner
+from shardfit.learning.networks.network import Factory, Network, checked_factory
+from shardfit.learning.runtime.generators import seed_generators
+from shardfit.learning.runtime.user_code import import_function, loaded_source
+from shardfit.learning.sync.partitions import constant_tensors, load_flat, load_named
+from shardfit.learning.training.context import TrainingContext
+from shardfit.learning.training.replica import Objective, Replica
+from shardfit.learning.training.updates import Updater
+from shardfit.storage.fs.blocks import Block, block_label, read_block, write_block
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import save_model, write_profiles
+from shardfit.storage.runs.all_reduce import AllReduceParameter
+from shardfit.storage.runs.run_log import Checkpoint
+
+
+@dataclass(frozen=True)
+class RunSpec(ABC):
+    """`size`, the length of the flat vector, and `constants` are known once the run has begun.
+
+    If `traced`, each step is recorded for callbacks.
+    """
+
+    config: Config
+    data: Mapping[str, Prepared]
+    blocks: Store
+    size: int = 0
+    constants: Block | None = None
+    traced: bool = False
+    # What was chosen on the dev rows, by task, for the model that is saved and tested.
+    tunings: Mapping[str, Tuning] = field(default_factory=dict, kw_only=True)
+
+    def __str__(self) -> str:
+        return self.config.name
+
+    @abstractmethod
+    def objectives(self) -> dict[str, Objective]: ...
+
+    @abstractmethod
+    def new_network(self) -> Learner:
+        """It calls `_seed_weights` just before it builds anything."""
+
+    @abstractmethod
+    def start_weights(self, network: Learner) -> str | None:
+        """Overlay the drawn weights with any that the run starts from, and perhaps say what was done."""
+
+    @abstractmethod
+    def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
+        """Write a model folder, and return the hash of its weights."""
+
+    @property
+    def chunk_rows(self) -> ChunkRows:
+        return {task: prepared.chunk_rows("train") for task, prepared in self.data.items()}
+
+    @property
+    def pace(self) -> EpochSizes:
+        return choose_epoch_sizes(self.config, self.chunk_rows)
+
+    @property
+    def steps_per_epoch(self) -> float:
+        return sum(rows_per_epoch(self.chunk_rows, self.pace).values()) / sum(self.pace.batch_sizes)
+
+    def plan(self, epoch: int) -> EpochPlan:
+        return EpochPlan(self.chunk_rows, self.pace, seed=self.config.seed, epoch=epoch)
+
+    def load_chunk(self, task: str, chunk: int) -> Examples:
+        return self.data[task].load("train", chunk)
+
+    def parameter(self, blocks: Iterable[Block]) -> AllReduceParameter:
+        """The run's flat vector, as far as these blocks hold it."""
+        parallel = self.config.parallel
+        return AllReduceParameter(
+            "model",
+            parallel.partitions,
+            self.size,
+            self.blocks,
+            blocks=blocks,
+            compression=parallel.compression,
+            topk_share=parallel.topk_share,
+        )
+
+    def read_weights(self, partitions: Sequence[Block]) -> Tensor:
+        return self.parameter(partitions).get_weights().result()
+
+    def read_state(self, block: Block | None) -> dict[str, Tensor]:
+        return read_block(self.blocks, block) if block else {}
+
+    def write_constants(self, network: Learner) -> Block | None:
+        constants = constant_tensors(network)
+        return write_block(self.blocks, block_label(0, "constants"), constants) if constants else None
+
+    def write_changed_state(self, network: Learner, round_number: int, replica: int) -> Block | None:
+        state = network.changed_state()
+        return write_block(self.blocks, block_label(round_number, "module", replica), state) if state else None
+
+    def network_on(self, device: torch.device, module_state: Block | None = None) -> Learner:
+        """A network that lacks only its flat weights."""
+        network = self._blank_network(device)
+        if self.constants:
+            load_named(network, _read_constants(self.blocks, self.constants))
+        network.load_changed_state(self.read_state(module_state))
+        return network
+
+    def network_with(self, weights: Tensor, device: torch.device, module_state: Block | None = None) -> Learner:
+        network = self.network_on(device, module_state)
+        load_flat(network, weights)
+        return network
+
+    def network_at(self, checkpoint: Checkpoint, device: torch.device) -> Learner:
+        return self.network_with(self.read_weights(checkpoint.weights), device, checkpoint.module_state)
+
+    def updater(self, network: Learner, state: Mapping[str, Tensor], round_: Round) -> Updater:
+        before, per_epoch = self.plan(round_.epoch).steps_before(round_)
+        position = (round_.epoch - 1) * per_epoch + before, self.config.training.max_epochs * per_epoch
+        return Updater(network, self.config.training, state, position)
+
+    def tallies(
+        self, network: Learner, task: str, split: str, chunk: int
+    ) -> Iterator[tuple[bool | None, Tally | None]]:
+        """Of each half of a chunk's rows, or of all under None. A tally is None if the outputs are not finite."""
+        examples = self.data[task].load(split, chunk)
+        halves = {half: (examples["half"] == half).nonzero()[:, 0] for half in (False, True) if "half" in examples}
+        parts: list[tuple[bool | None, Examples]]
+        parts = [(half, take(examples, rows)) for half, rows in halves.items() if len(rows)]
+        for half, rows in parts or [(None, examples)]:
+            outputs = network.infer(task, rows)
+            yield half, network.tally(task, outputs, rows) if outputs.isfinite().all() else None
+
+    def replica(
+        self,
+        network: Learner,
+        round_: Round,
+        shard: Shard,
+        device: torch.device,
+        steps: Mapping[str, int] | None = None,
+    ) -> Replica:
+        context = TrainingContext(self.config.parallel.sub_models, sum(shard.rows.values()))
+        batches = shard_batches(shard, self.load_chunk, device, steps)
+        context.load_state({"epoch": round_.epoch})
+        precision = self.config.training.precision
+        return Replica(network, context, batches, self.objectives(), traced=self.traced, precision=precision)
+
+    def _blank_network(self, device: torch.device) -> Learner:
+        return self.new_network().to(device)
+
+    def _seed_weights(self) -> None:
+        """A network is always drawn from one seed, so that whatever a user's module draws and does not save repeats."""
+        seed_generators(derive_seed(self.config.seed, "weights"))
+
+
+@dataclass(frozen=True)
+class NetworkSpec(RunSpec):
+    """For a network that is built from the config. `code` has the hashes of the user's functions that name the run."""
+
+    code: Mapping[str, str] = field(default_factory=dict)
+    is_refit: bool = False
+
+    def factory(self) -> Factory | None:
+        name = self.config.model.factory
+        return checked_factory(self._import(name, "model.factory"), name) if name else None
+
+    def objectives(self) -> dict[str, Objective]:
+        return {
+            name: Objective(task.weight, self._import(task.loss, f"tasks.{name}.loss") if task.loss else None)
+            for name, task in self.config.tasks.items()
+        }
+
+    def new_network(self) -> Network:
+        factory = self.factory()
+        self._seed_weights()
+        schemas = {task: data.index().task.tuned(self.tunings.get(task, ())) for task, data in self.data.items()}
+        return (Ensemble if self.config.model.members else Network)(schemas, self.config.model, factory)
+
+    def start_weights(self, network: Learner) -> str | None:
+        assert isinstance(network, Network)
+        check_monitor(self.config, {name: task.target.metric_names for name, task in network.tasks.items()})
+        return load_starting_weights(network, self.config, self.factory())
+
+    def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
+        assert isinstance(network, Network)
+        if isinstance(network, Ensemble):
+            network.settle()
+        write_profiles(folder, profiles_in(self.data))
+        return save_model(folder, network, name=self.config.name, run=run, epoch=epoch, is_refit=self.is_refit)
+
+    def _import(self, name: str, key: str) -> Callable[..., Any]:
+        function = import_function(name, key, self.config.model.import_path)
+        if self.code.get(key, loaded_source(name)) != loaded_source(name):
+            raise InputError(
+                f"{key} is {name!r}, whose code on {socket.gethostname()} has changed since the run began. Put it "
+                "back, and the same command goes on; or leave it, and that starts a new run."
+            )
+        return function
+
+
+_read_constants = lru_cache(maxsize=1)(read_block)

@@ -1,0 +1,52 @@
+"""Handing a model converted rows whose numbers are named, though they may have been converted for another model."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from shardfit.learning.batching.examples import Examples
+from shardfit.learning.inputs.number_matrix import as_column
+from shardfit.learning.inputs.spelling import spelt_as
+from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.text_columns import FREE_TEXT, text_names
+from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.learning.networks.network import Network
+from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.learning.profiles.profiles import TARGET
+from shardfit.learning.targets.row_weights import scoring_weights
+
+
+def score_rows(network: Network, task: str, rows: pa.Table) -> TaskEvaluation:
+    """A column that the rows lack counts as missing."""
+    schema = network.tasks[task]
+    examples = encode_inputs(schema, rows) | schema.target.for_scoring(rows[TARGET]) | scoring_weights(rows)
+    return TaskEvaluation.of(network.tally(task, network.infer(task, examples), examples))
+
+
+def encode_inputs(schema: TaskSchema, rows: pa.Table) -> Examples:
+    return schema.features.encode(as_inputs(rows, schema.features) if isinstance(schema.features, Features) else rows)
+
+
+def as_inputs(rows: pa.Table, features: Features) -> pa.Table:
+    present = dict(zip(rows.column_names, rows.columns, strict=True))
+    numbers = np.full((len(rows), len(features.numbers)), np.nan)
+    for position, column in enumerate(features.numbers):
+        if column.name in present:
+            numbers[:, position] = _as_numbers(present[column.name])
+    categories = {
+        each.name: _as_categories(present.get(each.name), len(rows), each.levels) for each in features.categories
+    }
+    texts = {
+        name: present.get(name, pa.nulls(len(rows))).cast(FREE_TEXT).fill_null("") for name in text_names(features)
+    }
+    return pa.table(as_column(numbers) | categories | texts)
+
+
+def _as_numbers(values: pa.ChunkedArray) -> np.ndarray:
+    return np.asarray(pd.to_numeric(values.to_numpy(), errors="coerce"), dtype=np.float64)
+
+
+def _as_categories(values: pa.ChunkedArray | None, count: int, levels: tuple[str, ...]) -> pa.Array:
+    if values is None:
+        return pa.nulls(count, pa.string())
+    return spelt_as(pa.array(values.to_numpy(), from_pandas=True).cast(pa.string()), pa.array(levels, pa.string()))

@@ -1,0 +1,208 @@
+"""How a task's training data is distributed, and how far two such profiles are apart."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pydantic import Field
+
+from shardfit.core.records import Record
+from shardfit.learning.inputs.levels import MISSING_CATEGORY, LevelCounts
+from shardfit.learning.inputs.number_matrix import with_named_numbers
+from shardfit.learning.inputs.spelling import canonical
+from shardfit.learning.inputs.text_columns import FREE_TEXT
+from shardfit.learning.profiles.row_sample import rows_that_fit
+from shardfit.learning.targets.row_weights import WEIGHT
+
+TARGET = " target"
+"""The target's name among converted columns. No input has it, since names are trimmed."""
+LENGTH, WORDS = "length in words", "words"
+
+_QUANTILES = 50
+_MOST_LEVELS = 100
+
+
+class RowOrder(Record):
+    """How alike a column's neighbouring rows are, from 0 for shuffled rows to 1.
+
+    It tells a month or a temperature, whose next file may well look new, from a column that is the same in any file.
+    """
+
+    # Cohen's kappa of their values, and of whether those are missing.
+    repeats: float = 0.0
+    gaps: float = 0.0
+    # The correlation of their ranks.
+    trend: float = 0.0
+    counts_rows: bool = False
+    # The most rows on end that had one value.
+    longest_run: int = 0
+
+    @classmethod
+    def of(cls, earlier: pa.ChunkedArray, later: pa.ChunkedArray, rows: int) -> Self:
+        """`later` is a sample of so many `rows`, in their order, and `earlier` has the row before each."""
+        both = pa.concat_arrays([earlier.combine_chunks(), later.combine_chunks()])
+        missing = np.asarray(both.is_null(nan_is_null=True)).reshape(2, -1)
+        filled = ~missing.any(axis=0)
+        if filled.sum() < 2:
+            return cls(gaps=_kappa(missing))
+        if pa.types.is_string(both.type):
+            codes = np.asarray(both.fill_null("").dictionary_encode().indices).reshape(2, -1)
+            run = _longest_run(codes[1, filled]) * rows // len(later)
+            return cls(repeats=_kappa(codes[:, filled]), gaps=_kappa(missing), longest_run=run)
+        values = np.asarray(both).reshape(2, -1)[:, filled]
+        ranks = np.searchsorted(np.sort(values, axis=None), values)
+        return cls(
+            repeats=_kappa(ranks),
+            longest_run=_longest_run(ranks[1]) * rows // len(later),
+            gaps=_kappa(missing),
+            trend=max(1 - np.mean((ranks[1] - ranks[0]) ** 2) / (2 * ranks.var()), 0) if ranks.any() else 1.0,
+            counts_rows=bool(np.mean(values[1] - values[0] == 1) > 0.7 and len(np.unique(ranks)) > _QUANTILES * 2),
+        )
+
+
+def _longest_run(values: NDArray[np.generic]) -> int:
+    """It is 0 unless it is too long to be chance."""
+    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))
+    longest = np.diff(starts).argmax()
+    length, share = int(np.diff(starts)[longest]), np.mean(values == values[starts[longest]])
+    return length if len(values) * share**length < 1e-6 else 0
+
+
+def _kappa(pairs: NDArray[np.generic]) -> float:
+    shares = np.unique(pairs, return_counts=True)[1] / max(pairs.size, 1)
+    return max(1 - float(np.mean(pairs[0] != pairs[1]) / (1 - shares @ shares)), 0) if len(shares) > 1 else 0.0
+
+
+class Distribution(Record):
+    """Of one column. Numbers have `quantiles` and `extremes`, and categories the `shares` of their commonest values."""
+
+    missing: float
+    quantiles: tuple[float, ...] = ()
+    extremes: tuple[float, ...] = ()
+    shares: dict[str, float] = Field(default_factory=dict)
+    order: RowOrder | None = None
+
+    @classmethod
+    def of(cls, column: pa.ChunkedArray, order: RowOrder | None = None) -> Self:
+        if pa.types.is_string(column.type):
+            levels = LevelCounts()
+            levels.add(canonical(column.combine_chunks()))
+            missing = levels.counts.pop(MISSING_CATEGORY, 0) / len(column)
+            shares = {level: levels.counts[level] / len(column) for level in levels.commonest(_MOST_LEVELS)}
+            return cls(missing=missing, shares=shares, order=order)
+        values = column.to_numpy()
+        if not len(present := np.sort(values[~np.isnan(values)])):
+            return cls(missing=1, order=order)
+        middles = ((np.arange(_QUANTILES) + 0.5) / _QUANTILES * len(present)).astype(int)
+        quantiles, extremes = present[middles].tolist(), present[[0, -1]].tolist()
+        return cls(missing=1 - len(present) / len(values), quantiles=quantiles, extremes=extremes, order=order)
+
+    @property
+    def median(self) -> float:
+        return self.quantiles[len(self.quantiles) // 2]
+
+    def shift_from(self, other: Self) -> float:
+        """The least share of rows that would have to change to turn one into the other.
+
+        It is the Kolmogorov-Smirnov distance for numbers, and the total variation distance for categories.
+        """
+        if self.shares or other.shares:
+            moves = [self.shares.get(level, 0) - other.shares.get(level, 0) for level in self.shares | other.shares]
+            moves.append(self.missing - other.missing)
+            # What is left over belongs to the values that were too rare to be listed.
+            return (math.fsum(map(abs, moves)) + abs(math.fsum(moves))) / 2
+        points = np.array([-np.inf, *self.quantiles, *other.quantiles])
+        own, others = (
+            each.missing + (1 - each.missing) * np.searchsorted(each.quantiles, points, "right") / _QUANTILES
+            for each in (self, other)
+        )
+        return float(np.abs(own - others).max())
+
+
+class Profile(Record):
+    """`unlabelled` counts the rows that were dropped for want of a target."""
+
+    rows: int
+    target: Distribution
+    inputs: dict[str, Distribution]
+    unlabelled: int = 0
+
+    @property
+    def columns(self) -> dict[str, Distribution]:
+        return {TARGET: self.target, **self.inputs}
+
+    def in_the_order_of(self, other: "Profile") -> Self:
+        orders = {name: each.order for name, each in other.columns.items()}
+        columns = {name: each.model_copy(update={"order": orders.get(name)}) for name, each in self.columns.items()}
+        return self.model_copy(update={"target": columns.pop(TARGET), "inputs": columns})
+
+
+def described_columns(rows: pa.Table, *, is_text: bool) -> dict[str, pa.ChunkedArray]:
+    """What a profile describes of rows whose numbers are named. Of texts and sentences, that is words and lengths."""
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    if is_text:
+        aspects = _of_words(columns["tokens"]) if "tokens" in columns else _of_texts(columns["text"])
+        tags = {name: columns[name] for name in (TARGET, WEIGHT, "pos", "entities") if name in columns}
+        columns = dict(zip((LENGTH, WORDS), aspects, strict=True)) | tags
+    for name in [name for name, each in columns.items() if each.type == FREE_TEXT]:
+        columns |= zip(text_aspects(name), _of_texts(columns.pop(name).cast(pa.string())), strict=True)
+    flat = {name: _members(each) if pa.types.is_list(each.type) else each for name, each in columns.items()}
+    return {name: column for name, column in flat.items() if len(column)}
+
+
+def text_aspects(column: str) -> dict[str, str]:
+    """The names under which a table's text column is profiled, each with what it stands for."""
+    return {f"{column} ({aspect})": aspect for aspect in (LENGTH, WORDS)}
+
+
+def _of_words(words: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+    return pc.list_value_length(words).cast(pa.float64()), pc.utf8_lower(pc.list_flatten(words))
+
+
+def _of_texts(texts: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+    lengths, words = _of_words(pc.utf8_split_whitespace(texts))
+    return pc.if_else(pc.equal(texts, ""), np.nan, lengths), words
+
+
+def _members(lists: pa.ChunkedArray) -> pa.ChunkedArray:
+    """An empty list counts as a missing value."""
+    is_empty = pc.equal(pc.list_value_length(lists), 0)
+    return pc.list_flatten(pc.if_else(is_empty, pa.scalar([MISSING_CATEGORY], lists.type), lists))
+
+
+class Profiler:
+    """Feed it the training rows in blocks. It keeps a random sample of a bounded size, and each one's neighbour."""
+
+    def __init__(self, rows: int, numbers: Sequence[str], seed: int, *, is_text: bool) -> None:
+        self._rows, self._numbers, self._random, self._is_text = rows, numbers, np.random.default_rng(seed), is_text
+        self._sample: list[pa.Table] = []
+        self._earlier: list[pa.Table] = []
+
+    def add(self, block: pa.Table) -> None:
+        picked = np.flatnonzero(self._random.random(len(block)) < rows_that_fit(block) / self._rows)
+        self._sample.append(block.take(picked))
+        self._earlier.append(block.take(np.abs(picked - 1).clip(max=len(block) - 1)))
+
+    @property
+    def has_rows(self) -> bool:
+        return any(map(len, self._sample))
+
+    def profile(self, unlabelled: int = 0) -> Profile:
+        sample, earlier = (
+            described_columns(with_named_numbers(pa.concat_tables(each), self._numbers), is_text=self._is_text)
+            for each in (self._sample, self._earlier)
+        )
+        rows = sum(map(len, self._sample))
+        # A sentence's tags hang together.
+        orders = {
+            name: RowOrder.of(earlier[name], each, self._rows)
+            if len(each) == len(earlier[name]) == rows
+            else RowOrder(repeats=0.5)
+            for name, each in sample.items()
+        }
+        inputs = {name: Distribution.of(column, orders[name]) for name, column in sample.items()}
+        return Profile(rows=self._rows, target=inputs.pop(TARGET), inputs=inputs, unlabelled=unlabelled)

@@ -1,0 +1,59 @@
+"""The data checks on rows to predict, a file at a time."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from shardfit.learning.inputs.number_matrix import number_matrix, with_named_numbers
+from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.profiles.row_sample import RowSample
+from shardfit.promotion.data_checks import DataChecks
+
+_MOST_SHOWN = 6
+
+
+class BatchChecks:
+    """Feed it converted rows in order. `numbers` names the entries of their vectors."""
+
+    def __init__(self, checks: DataChecks, numbers: Sequence[str]) -> None:
+        self._checks, self._numbers = checks, numbers
+        self._origin, self._sample = "", RowSample()
+        self._found: dict[str, tuple[str, int]] = {}
+        self._beyond = Counter[str]()
+
+    def add(self, origin: str, inputs: pa.Table) -> None:
+        if origin != self._origin:
+            self._end_file()
+            self._origin = origin
+        self._sample.add(inputs)
+        if isinstance(features := self._checks.schema.features, Features):
+            matrix, (low, high) = number_matrix(inputs), features.limits
+            counts = (((matrix < low) | (matrix > high)) & (high > low)).sum(axis=0).tolist()
+            self._beyond.update({name: count for name, count in zip(self._numbers, counts, strict=True) if count})
+
+    def faults(self) -> list[str]:
+        """A sentence for each broken column, with the first file that showed it."""
+        self._end_file()
+        found = [text + f" So it is in {files - 1:,} more files." * (files > 1) for text, files in self._found.values()]
+        rest = len(found) - _MOST_SHOWN
+        return found[:_MOST_SHOWN] + [f"{rest:,} more columns look broken."] * (rest > 0)
+
+    def notes(self) -> Iterator[str]:
+        """On single wild values, which do not make a batch broken. Dates move on, so they are left out."""
+        features = self._checks.schema.features
+        parts = (
+            {part for each in features.readings.dates for part in each.parts} if isinstance(features, Features) else ()
+        )
+        for name in [name for name in self._beyond if name not in self._found and name not in parts][:_MOST_SHOWN]:
+            rows = f"{self._beyond[name]:,} row{'s' * (self._beyond[name] > 1)}"
+            yield f"{rows} had a value of {name!r} far outside those of training. It is read as the nearest limit."
+
+    def _end_file(self) -> None:
+        if self._sample.count:
+            for fault in self._checks.faults(
+                self._checks.columns(with_named_numbers(self._sample.rows, self._numbers))
+            ):
+                text, files = self._found.get(fault.column, (f"{self._origin}: {fault.text}", 0))
+                self._found[fault.column] = text, files + 1
+        self._sample = RowSample()

@@ -1,0 +1,256 @@
+"""Whether some rows are broken, judged column by column against the profile of a model's training data.
+
+Distances between distributions, as drift monitors use, cannot tell a new season from a new unit. So each check looks
+for one way in which exports break, and asks for more evidence where the training rows showed a season or a trend.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfit.configs.retraining import RetrainConfig
+from shardfit.core.errors import listed
+from shardfit.data.columns.id_names import names_an_id
+from shardfit.learning.inputs.spelling import canonical
+from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.text_columns import text_names
+from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.learning.profiles.profiles import (
+    LENGTH,
+    TARGET,
+    WORDS,
+    Distribution,
+    Profile,
+    described_columns,
+    text_aspects,
+)
+from shardfit.learning.targets.label_sets import LabelSetTarget
+from shardfit.learning.targets.row_weights import WEIGHT
+from shardfit.promotion.column_changes import (
+    FEWEST_ROWS,
+    MANY_ROWS,
+    Column,
+    Fault,
+    is_beyond,
+    is_clear_rise,
+)
+
+_BLOCKWISE = 0.9
+_WILD_SHARE, _JOINED_SHARE = 0.05, 0.02
+_FIVE_YEARS = 1826
+_MOST_PAIRED_COLUMNS = 12
+_PLACEHOLDERS = {"unknown", "null", "none", "nan", "na", "n/a", "#n/a", "undefined", "missing", "?", "-", "\\n"}
+_LABEL_SEPARATORS = re.compile(r"\s*[,;|]\s*")
+
+
+@dataclass(frozen=True)
+class DataChecks:
+    """For one task of a model. They need no labels, so a batch to predict takes them too."""
+
+    schema: TaskSchema
+    profile: Profile
+    limits: RetrainConfig
+
+    def columns(self, rows: pa.Table, rewritten: Collection[str] = ()) -> dict[str, Column]:
+        """Those that are checked, of converted rows whose numbers are named."""
+        features, settings = self.schema.features, self.schema.settings
+        dates = features.readings.dates if isinstance(features, Features) else ()
+        days, other_parts = {each.parts[0]: each.name for each in dates}, {p for each in dates for p in each.parts[1:]}
+        sources = {TARGET: settings.target or "labels", WEIGHT: settings.row_weight or "", **days}
+        texts = {name: text_aspects(name) for name in text_names(features)}
+        if not isinstance(features, Features):
+            texts = {settings.text or "tokens": {LENGTH: LENGTH, WORDS: WORDS}}
+        sources |= {name: source for source, each in texts.items() for name in each}
+        aspects = {name: aspect for each in texts.values() for name, aspect in each.items()}
+        found, before = {}, self.profile.columns
+        for name, values in described_columns(rows, is_text=not isinstance(features, Features)).items():
+            source = sources.get(name, name)
+            if name in before and name not in other_parts and source not in self.limits.unchecked:
+                title = f"the {'target' if name == TARGET else 'column'} {source!r}"
+                title = f"the length of {title}" if aspects.get(name) == LENGTH else title
+                is_rewritten = name in rewritten or (aspects.get(name) == LENGTH and source in rewritten)
+                found[name] = Column(name, title, before[name], values, name in days, is_rewritten, aspects.get(name))
+        return found
+
+    def faults(self, columns: Mapping[str, Column]) -> Iterator[Fault]:
+        """At most one for a column. The scale of a target is left to the checks that have predictions."""
+        swapped = set[str]()
+        for first, second in self._swaps(columns):
+            swapped |= {first.name, second.name}
+            yield swap_fault(first, second)
+        for column in columns.values():
+            if column.name not in swapped and (fault := self._fault_of(column, columns.get(TARGET))):
+                yield fault
+
+    def _fault_of(self, column: Column, target: Column | None) -> Fault | None:
+        if column.aspect == WORDS:
+            # A new label brings its own words.
+            return None if target and _unseen_share(target) > 0.5 else self._other_words(column)
+        if column.name == WEIGHT:
+            # Weights that favour recent rows are high and alike in all new ones.
+            return self._wild(column)
+        if names_an_id(column.name):
+            return self._emptied(column)
+        checks = (self._emptied, _misdated, self._rescaled, self._wild, _constant, self._joined, self._recoded)
+        return next(filter(None, (check(column) for check in checks)), None)
+
+    def _emptied(self, column: Column) -> Fault | None:
+        before, now = column.before.missing, column.now.missing
+        stand_ins = {level for level in column.now.shares if level.casefold() in _PLACEHOLDERS}
+        stand_ins -= column.now.shares.keys() if column.name == TARGET else column.before.shares.keys()
+        now += sum(column.now.shares[level] for level in stand_ins)
+        rows = len(column.values) * (1 - column.order.gaps) ** 2
+        if now - before > self.limits.max_missing_rise and is_clear_rise(before, now, rows):
+            empty = f"empty or {listed(sorted(stand_ins))}" if stand_ins else "empty"
+            subject = replace(column, title=column.title.removeprefix("the length of "))
+            return subject.fault(f"was {empty} in {before:.0%} of the rows, and now is in {now:.0%}")
+        return None
+
+    def _rescaled(self, column: Column) -> Fault | None:
+        values, limits = column.numbers, self.limits
+        if len(values) < FEWEST_ROWS or column.name == TARGET or column.order.counts_rows or _is_calendar(column):
+            return None
+        low, high = column.extremes
+        outside = np.mean((values < low - (high - low) / 2) | (values > high + (high - low) / 2))
+        # No season takes most values that far, but an offset does, as from Celsius to Fahrenheit.
+        has_left = outside > 0.5 and is_beyond(
+            column.now.median / (column.before.median or 1e-300), limits.max_scale_change
+        )
+        limit = limits.max_seasonal_change if column.trends or column.aspect == LENGTH else limits.max_scale_change
+        has_moved = is_beyond(column.factor, limit) or (has_left and len(np.unique(values)) >= FEWEST_ROWS / 2)
+        if has_moved and high > low and column.shift > 0:
+            return column.fault(f"has changed its scale: {column.medians}")
+        return None
+
+    def _wild(self, column: Column) -> Fault | None:
+        if not len(column.numbers) or (extremes := column.extremes)[0] == extremes[1]:
+            return None
+        # A counter may outgrow any bound, but not as fast as seconds that turn into milliseconds.
+        room = self.limits.max_seasonal_change ** (3 if column.order.counts_rows else 1)
+        wild = column.numbers[np.abs(column.numbers) > room * max(map(abs, extremes))]
+        if len(wild) >= _WILD_SHARE * len(column.numbers):
+            return column.fault(
+                f"lay between {extremes[0]:,.4g} and {extremes[1]:,.4g}, and now has values such as "
+                f"{np.median(wild):,.6g} in {len(wild) / len(column.values):.0%} of the rows"
+            )
+        return None
+
+    def _joined(self, column: Column) -> Fault | None:
+        """With another separator, each set of labels would be learnt as a new label."""
+        if column.name != TARGET or not isinstance(target := self.schema.target, LabelSetTarget):
+            return None
+        known = set(target.keys.to_pylist())
+        joined = {
+            level: share
+            for level, share in column.now.shares.items()
+            if level not in known and known.issuperset(canonical(pa.array(_LABEL_SEPARATORS.split(level))).to_pylist())
+        }
+        if sum(joined.values()) > _JOINED_SHARE:
+            return column.fault(f"has another separator between its labels, as in {listed(list(joined)[:3])}")
+        return None
+
+    def _recoded(self, column: Column) -> Fault | None:
+        """One new value may be a new shop or a new label, with a file of its own."""
+        unseen = [level for level in column.now.shares if level not in column.before.shares]
+        is_closed = sum(column.before.shares.values()) + column.before.missing > 0.95 and len(column.before.shares) > 1
+        is_odd = is_closed and len(unseen) > 1 and len(column.values) >= FEWEST_ROWS
+        if is_odd and column.order.repeats < _BLOCKWISE and _unseen_share(column) > self.limits.max_unseen_share:
+            return column.fault(
+                f"had values such as {listed(list(column.before.shares)[:3])}, and now has others in "
+                f"{_unseen_share(column):.0%} of the rows, such as {listed(unseen[:3])}"
+            )
+        return None
+
+    def _other_words(self, column: Column) -> Fault | None:
+        usual = [word for word in column.before.shares if word]
+        before, words = sum(column.before.shares[word] for word in usual), canonical(column.values.combine_chunks())
+        words = words.filter(pc.not_equal(words, ""))
+        now = pc.mean(pc.is_in(words, pa.array(usual, pa.string()))).as_py()
+        if before > 0.2 and len(words) >= 3 * FEWEST_ROWS and 1 - now / before > self.limits.max_unseen_share:
+            return column.fault(
+                f"has other words: those such as {listed(usual[:3])} made up {before:.0%} of it, and now make up "
+                f"{now:.0%}. Its commonest are {listed(list(column.now.shares)[:3])}"
+            )
+        return None
+
+    def _swaps(self, columns: Mapping[str, Column]) -> Iterator[tuple[Column, Column]]:
+        """Pairs in which each is far from its own past, and near the other's."""
+        moved = [each for each in most_shifted(columns) if each.shift > 0.25]
+        for first, second in combinations(moved, 2):
+            pairs = ((first, second), (second, first))
+            # Two columns that each hold for a day or a month can look swapped by chance.
+            is_varied = len(first.values) >= MANY_ROWS and not (_is_calendar(first) or _is_calendar(second))
+            is_plain = is_varied or not (first.trends and second.trends)
+            if is_plain and all(own.now.shift_from(other.before) - own.noise < own.shift / 3 for own, other in pairs):
+                yield first, second
+
+
+def most_shifted(columns: Mapping[str, Column]) -> list[Column]:
+    others = (each for each in columns.values() if each.name != WEIGHT)
+    plain = (each for each in others if not each.is_date and len(each.values) >= FEWEST_ROWS)
+    return sorted(plain, key=lambda each: (not each.is_rewritten, -each.shift))[:_MOST_PAIRED_COLUMNS]
+
+
+def swap_fault(first: Column, second: Column) -> Fault:
+    def typical(distribution: Distribution) -> str:
+        return f"{distribution.median:,.4g}" if distribution.quantiles else listed(list(distribution.shares)[:1])
+
+    then, now = (" and ".join(typical(getattr(each, when)) for each in (first, second)) for when in ("before", "now"))
+    return first.fault(f"has traded places with {second.title}: typical values were {then}, and are now {now}")
+
+
+def _misdated(column: Column) -> Fault | None:
+    """Dates that were not parsed often become 1970, and those with a wrong year land in the future."""
+    if not (column.is_date and len(column.numbers)):
+        return None
+    low, high = column.extremes
+    room = max(high - low, _FIVE_YEARS)
+    if np.mean((column.numbers < low - 2 * room) | (column.numbers > high + room)) > 0.5:
+        first, last, now = (np.datetime64(int(day), "D") for day in (low, high, column.now.median))
+        return column.fault(f"lay between {first} and {last}, and now has dates such as {now}")
+    return None
+
+
+def _constant(column: Column) -> Fault | None:
+    """One value has taken over."""
+    before, filled = column.before, round(len(column.values) * (1 - column.now.missing))
+    if filled < FEWEST_ROWS or not (before.quantiles or before.shares):
+        return None
+    if before.quantiles:
+        values, counts = np.unique(column.numbers, return_counts=True)
+        value, now = values[counts.argmax()], counts.max() / filled
+        usual = np.mean(np.array(before.quantiles) == value)
+        commonest = np.unique(before.quantiles, return_counts=True)[1].max() / len(before.quantiles)
+        shown = str(np.datetime64(int(value), "D")) if column.is_date else f"{value:,.6g}"
+    else:
+        level = next(iter(column.now.shares))
+        if level not in before.shares:
+            return None
+        now, usual = column.now.shares[level] / (1 - column.now.missing), before.shares[level] / (1 - before.missing)
+        commonest, shown = 1.0, listed([level])
+    # On a foggy day, most hours have one humidity.
+    has_taken_half = commonest < 0.2 and now > 0.5 and (filled >= MANY_ROWS or not column.trends)
+    has_taken_over = 1 - now < (1 - usual) / 10 or has_taken_half
+    # Quantiles give a share only to within their spacing.
+    is_clear = is_clear_rise(usual + 0.02 * bool(before.quantiles), now, filled * (1 - column.order.repeats) ** 2)
+    # A flag for a season may have been off for months before, and an export's date is the same in all of its rows.
+    has_been_so = (before.quantiles and commonest == 1) or (usual > 0.5 and column.order.longest_run > filled / 8)
+    may_be_constant = has_been_so or (column.is_date and not column.is_rewritten)
+    if has_taken_over and not may_be_constant and is_clear:
+        return column.fault(f"has gone constant: {shown} was in {usual:.0%} of the rows, and now is in {now:.0%}")
+    return None
+
+
+def _is_calendar(column: Column) -> bool:
+    """Whole numbers that stay the same for many rows, as a month does, have no scale to speak of."""
+    return column.is_date or (column.order.repeats > _BLOCKWISE and not (column.numbers % 1).any())
+
+
+def _unseen_share(column: Column) -> float:
+    seen = sum(share for level, share in column.now.shares.items() if level in column.before.shares)
+    return 1 - column.now.missing - seen if column.before.shares else 0.0

@@ -1,1 +1,0 @@
-"""What workers run to prepare and check data. It needs neither Prefect nor Dask."""
