@@ -11,17 +11,13 @@ from pydantic import TypeAdapter, ValidationError
 from shardfit.configs.loading import ConfigSource, hocon_values, load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
-from shardfit.data.datasets.identity import describe_model
-from shardfit.data.datasets.prepared import locate_prepared
-from shardfit.flows.runtime.checks import check_job, check_places
+from shardfit.flows.runtime.checks import check_places, check_store, find_kind
 from shardfit.flows.runtime.credentials import store_credentials
-from shardfit.kinds.builtin.prepare import PrepareJob, prepare, read_training_rows
-from shardfit.kinds.module.data import ItemData, locate_items
-from shardfit.kinds.module.files import ItemFiles
-from shardfit.kinds.module.makers import NamedModule
-from shardfit.kinds.module.prepare import PrepareItemsJob, prepare_items
-from shardfit.kinds.module.spec import ItemSpec
-from shardfit.kinds.run_spec import NetworkSpec, RunSpec
+from shardfit.kinds.builtin.kind import BuiltinKind
+from shardfit.kinds.builtin.prepare import read_training_rows
+from shardfit.kinds.jobs import PrepareJob, prepare, rows_for_training
+from shardfit.kinds.protocol import Kind
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.batches import shard_batches
 from shardfit.learning.batching.epoch_sizes import EpochSizes, rows_per_epoch
 from shardfit.learning.batching.planning import EpochPlan, Shard
@@ -74,8 +70,8 @@ class TaskManager:
                 weight=task.weight,
                 rows={split: spec.data[name].rows(split) for split in ("train", "dev", "test")},
                 rows_per_epoch=per_epoch[name],
-                labels=() if task.module else spec.data[name].index().task.target.labels,
-                notices=self._notices(name),
+                labels=schema.target.labels if (schema := spec.data[name].schema) else (),
+                notices=(*self._jobs[name].kind.notices(name), *spec.data[name].notices),
             )
             for index, (name, task) in enumerate(self.config.tasks.items())
         ]
@@ -128,10 +124,13 @@ class TaskManager:
 
         An example holds its input columns and `target`. The training rows are read into memory.
         """
-        if self.config.has_own_module:
+        kind = self._kind
+        if not isinstance(kind, BuiltinKind):
             raise InputError("The items of a task of type torch are its module's own. Call the module's dataset.")
         tasks = {task.name: task for task in self.tasks}
-        tables = {name: read_training_rows(job) for name, job in self._jobs.items()}
+        tables = {
+            name: read_training_rows(kind.config, kind.files[name], job.source.rows) for name, job in self._jobs.items()
+        }
         for shard in self._shards(self.config.seed if seed is None else seed, epoch):
             for batch in shard_batches(shard, self._setup.load_chunk, torch.device("cpu")):
                 for example in tables[batch.task].take(batch.examples["row"].numpy()).to_pylist():
@@ -177,10 +176,9 @@ class TaskManager:
         rounds = EpochPlan(self._setup.chunk_rows, self.pace, seed=seed, epoch=epoch).rounds()
         return [shard for round_ in rounds for shard in round_.shards]
 
-    def _notices(self, task: str) -> tuple[str, ...]:
-        if isinstance(data := self._setup.data[task], ItemData):
-            return data.record.notices
-        return (*self._jobs[task].files.notices(), *data.index().notices)
+    @property
+    def _kind(self) -> Kind:
+        return next(iter(self._jobs.values())).kind
 
     @cached_property
     def _inline(self) -> Config:
@@ -199,13 +197,8 @@ class TaskManager:
 
     @cached_property
     def _setup(self) -> RunSpec:
-        config, data = self._inline, {name: job.prepared for name, job in self._jobs.items()}
-        if not config.has_own_module:
-            return NetworkSpec(self.config, data, Store(config.store))
-        files, maker = ItemFiles.find(config), NamedModule.of(config)
-        if not (items := locate_items(config, files, describe_model(config), None)).exists():
-            run_job(prepare_items, PrepareItemsJob(config, maker, files.hashed, items, None), config.compute)
-        return ItemSpec(config, dict.fromkeys(config.tasks, items), Store(config.store), maker=maker)
+        data = {name: job.data() for name, job in self._jobs.items()}
+        return self._kind.spec(data, Store(self.config.store), None)
 
     @cached_property
     def _network(self) -> Learner:
@@ -214,9 +207,10 @@ class TaskManager:
 
 
 def _prepared(config: Config) -> dict[str, PrepareJob]:
-    found, model = check_job(config), describe_model(config)
-    jobs = {name: PrepareJob(config, files, locate_prepared(config, files, model)) for name, files in found.items()}
+    kind = find_kind(config)
+    check_store(kind)
+    kind.check_files()
+    jobs = {task: PrepareJob(kind, task, source) for task, source in rows_for_training(kind).items()}
     for job in jobs.values():
-        if not job.prepared.exists():
-            run_job(prepare, job, config.compute)
+        run_job(prepare, job, config.compute)
     return jobs

@@ -11,6 +11,9 @@ from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
 
+from shardfit.flows.training.recipe import Recipe
+from shardfit.kinds.ancestors import Champion
+
 os.environ.update(DO_NOT_TRACK="1", PREFECT_LOGGING_LEVEL="CRITICAL")
 
 import numpy as np
@@ -18,8 +21,6 @@ import pandas as pd
 from quality import adult
 
 import shardfit
-from shardfit.flows.retraining.champion import Champion
-from shardfit.flows.training.recipes import FileRecipe
 
 
 def config(folder: Path, target: str) -> dict:
@@ -85,7 +86,7 @@ def checks_alone(folder: Path) -> str:
 
     threading.Thread(target=sample, daemon=True).start()
     try:
-        with patch.object(FileRecipe, "open", side_effect=InterruptedError):
+        with patch.object(Recipe, "open", side_effect=InterruptedError):
             shardfit.retrain(config(folder, "label"), ["compute.engine=inline"])
     except InterruptedError:
         return f"{max(samples):.0f} MiB allocated, and {resident('VmHWM'):.0f} MiB with mapped files"

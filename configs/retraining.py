@@ -31,7 +31,7 @@ class RetrainConfig(Section):
     min_skill: Share = Field(0.01, description="The least skill that counts as better than a constant prediction.")
     min_kept_fit: Share = Field(
         0.5,
-        description="On the rows that the champion was judged on, the least share of its squared correlation with the "
+        description="On the champion's reference rows, the least share of its squared correlation with the "
         "target that a challenger must keep. 0 turns that test off.",
     )
     min_kept_rows: Share = Field(0.5, description="The data must have at least this share of the champion's rows.")

@@ -31,7 +31,7 @@ from shardfit.configs.section import (
 from shardfit.configs.sql.query import Query
 from shardfit.configs.sync_modes import Dispatch
 from shardfit.configs.task import TaskConfig
-from shardfit.configs.task_types import TASK_TYPES
+from shardfit.configs.task_types import TASK_TYPES, ModelKind
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
 from shardfit.configs.tuning import TuneConfig
 from shardfit.core.errors import did_you_mean
@@ -130,6 +130,11 @@ class Config(Section):
     )
     tracking: TrackingConfig = Field(TrackingConfig(), description="Where a run is shown.")
     tune: TuneConfig = Field(TuneConfig(), description="What `shardfit tune` searches.")
+
+    @property
+    def model_kind(self) -> ModelKind:
+        """All its tasks have the same."""
+        return next(iter(self.tasks.values())).kind.model
 
     @property
     def has_own_module(self) -> bool:

@@ -86,6 +86,11 @@ class TaskConfig(Section):
         description="A column of dates or numbers. The newest rows are held out, and once they have picked the best "
         "epoch, the model is refitted on all rows.",
     )
+    key: Words = Field(
+        (),
+        description="The column or columns that tell which row is which from night to night. Unset, it is an id column "
+        "that no two rows share, or else the rows' values.",
+    )
     refit: bool | None = Field(
         None,
         description="Whether to train again on all rows, once the held-out ones have picked the best epoch. Unset, "
@@ -189,6 +194,8 @@ class TaskConfig(Section):
                 raise ValueError(f"{key} is the target {column!r}. Name another column")
             if column is not None and self.dev:
                 raise ValueError(f"{key} chooses the rows to hold out, so it does nothing beside dev. Remove either")
+        if self.target in self.key:
+            raise ValueError(f"key lists the target {self.target!r}, which may be corrected. Name other columns")
         if self.target in self.ignore:
             raise ValueError(f"ignore lists the target {self.target!r}. Remove it from ignore")
         return self

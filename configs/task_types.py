@@ -27,6 +27,18 @@ class Inputs:
 
 
 @dataclass(frozen=True)
+class ModelKind:
+    """A kind of model. `trainer` names its class with the protocol `Kind`, and `address` the class that loads it."""
+
+    trainer: str
+    address: str
+
+
+BUILTIN = ModelKind("shardfit.kinds.builtin.kind:BuiltinKind", "shardfit.serving.trained_model:ModelAddress")
+MODULE = ModelKind("shardfit.kinds.module.kind:ModuleKind", "shardfit.serving.module_model:ModuleAddress")
+
+
+@dataclass(frozen=True)
 class TaskType:
     """`target` names a subclass of `Target`. If it `predicts_numbers`, its column is read as numbers, not labels."""
 
@@ -35,6 +47,7 @@ class TaskType:
     predicts_numbers: bool = False
     # The keys of a task that its target uses, of those that some kind has no use for.
     target_keys: tuple[str, ...] = ()
+    model: ModelKind = BUILTIN
 
     def load_target(self) -> Any:
         return resolve_name(self.target)
@@ -44,7 +57,7 @@ TABLE = Inputs(
     layout="shardfit.data.columns.layout:Layout",
     corpus="shardfit.kinds.builtin.corpora:TableCorpus",
     branch="shardfit.learning.networks.branches:TableBranch",
-    task_keys=("text", "ignore", "categorical", "group", "time", "refit", "drop_unlabelled"),
+    task_keys=("text", "ignore", "categorical", "key", "group", "time", "refit", "drop_unlabelled"),
     model_keys=("members", "hidden", "numeric", "bins", "embedding_size", "input_dropout", "encoder"),
     is_table=True,
 )
@@ -57,7 +70,7 @@ TEXT = Inputs(
     layout="shardfit.data.columns.layout:TextLayout",
     corpus="shardfit.kinds.builtin.corpora:TextCorpus",
     branch="shardfit.learning.networks.branches:TextBranch",
-    task_keys=("text", "group", "time", "refit", "drop_unlabelled"),
+    task_keys=("text", "key", "group", "time", "refit", "drop_unlabelled"),
     model_keys=("encoder",),
 )
 SENTENCE = Inputs(
@@ -94,5 +107,5 @@ TASK_TYPES = {
     "text": TaskType(TEXT, "shardfit.learning.targets.classes:ClassTarget", target_keys=_CLASS_KEYS),
     "tagging": TaskType(SENTENCE, "shardfit.learning.targets.tags:TagTarget"),
     "dual": TaskType(SENTENCE_WITH_HEADS, "shardfit.learning.targets.tags:TagTarget"),
-    "torch": TaskType(FILES, ""),
+    "torch": TaskType(FILES, "", model=MODULE),
 }

@@ -31,10 +31,6 @@ class MisfitError(InputError):
     """Stored weights that do not fit the network which today's code builds."""
 
 
-class SeenRowsError(InputError):
-    """A model to start from that has trained on the dev rows."""
-
-
 class DivergedError(ShardfitError):
     """Training produced numbers that are not finite."""
 

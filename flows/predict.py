@@ -77,7 +77,7 @@ def predict(
             workers, "The model, an input or the output", [reference.address.folder.url, *locations, str(into)]
         )
         request = Request(
-            choose_task([stored.module.task] if stored.module else list(stored.tasks), task),
+            choose_task(list(stored.task_types), task),
             tuple(read),
             verbatim,
             strict,

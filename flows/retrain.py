@@ -1,44 +1,37 @@
 """The retrain flow: skip, or train a challenger and then promote or reject it."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from prefect import get_run_logger
 
+from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
-from shardfit.flows.retraining.challenge import Challenge
+from shardfit.core.errors import LeaseError, RequestError, StoppedError, StoreError
+from shardfit.flows.retraining.events import send_owed_events
+from shardfit.flows.retraining.ledger import Ledger, Waivers, fingerprints_of
 from shardfit.flows.retraining.mirror import mirrored
-from shardfit.flows.retraining.module_challenge import ModuleChallenge
+from shardfit.flows.retraining.night import run_night
 from shardfit.flows.retraining.retention import apply_retention, exceeds_retention
-from shardfit.flows.runtime.checks import check_places
+from shardfit.flows.runtime.checks import check_places, check_store, find_kind
 from shardfit.flows.runtime.compute import engine_for
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.flows.runtime.hosting import hosted_flow
-from shardfit.flows.runtime.progress import Status, announce
+from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.runtime.reporting import store_report
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.runtime.snapshots import snapshotted
 from shardfit.flows.training.recovery import holding
 from shardfit.promotion.gate import check_gate
+from shardfit.storage.fs.reserve import keep_reserve, release_reserve
 from shardfit.storage.models.model_folder import read_description
-from shardfit.storage.registry.registry import Decision, Registry
+from shardfit.storage.registry.entries import Decision, Fingerprints
+from shardfit.storage.registry.registry import Registry
 from shardfit.storage.runs.results import RetrainResult, TrainResult
 from shardfit.storage.runs.run_history import REPORT
-
-
-@dataclass(frozen=True)
-class _Waivers:
-    ignore_champion: bool
-    accept_data: bool
-
-    def reopen(self, earlier: Decision) -> bool:
-        """A rejection may have come from a test that is waived now."""
-        if earlier.version or earlier.against is None or earlier.waived == "champion":
-            return False
-        return self.ignore_champion or (self.accept_data and not earlier.waived)
 
 
 @hosted_flow
@@ -59,59 +52,102 @@ def retrain(
     settings = load_config(config, overrides)
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
     page.name("retrain")
-    waivers = _Waivers(ignore_champion, accept_data)
     with page.showing_a_stop(), store_credentials(settings), mirrored(settings):
         check_places(settings)
-        with snapshotted(settings, "retrain") as data:
-            result = _night(data.config, page, waivers)
-        if data.is_resumed and result.decision == "skipped":
-            # Those rows had been judged after all, and the database may have newer ones.
+        ledger = Ledger(settings, Waivers(ignore_champion, accept_data), sends_events=page.is_seen)
+        with _on_the_record(ledger, settings):
+            send_owed_events(ledger.registry, page)
+            _tidy_up(ledger.registry, settings)
             with snapshotted(settings, "retrain") as data:
-                result = _night(data.config, page, waivers)
+                result = _skip_or_challenge(data.config, ledger, page)
+            if data.is_resumed and result.decision == "skipped":
+                # Those rows had been judged after all, and the database may have newer ones.
+                with snapshotted(settings, "retrain") as data:
+                    result = _skip_or_challenge(data.config, ledger, page)
     get_run_logger().info("%s. %s", result.headline, result.reason)
     return result
 
 
-def _night(settings: Config, page: RunPage, waivers: _Waivers) -> RetrainResult:
-    registry, keep = Registry(settings), settings.retrain.keep
-    # A night with nothing to do takes no lease, and so adds nothing to the registry's log.
-    result = None if exceeds_retention(registry, keep) else _skip(settings, registry, page, waivers)
-    if result is None:
+@contextmanager
+def _on_the_record(ledger: Ledger, settings: Config) -> Iterator[None]:
+    """Log a night that stops or fails, and free what it has left. One that was cancelled or shut out is no night."""
+    try:
+        yield
+    except (StoppedError, LeaseError):
+        raise
+    except Exception as error:
+        try:
+            if isinstance(error, RequestError):
+                release_reserve(ledger.registry.home)
+            ledger.note_trouble(error)
+            _tidy_up(ledger.registry, settings.model_copy(update={"compute": _never_waiting(settings.compute)}))
+        except StoreError as second:
+            # The store may be what failed, and its second error must not hide the first.
+            announce(Notice(f"The store was not brought up to date. {second}"))
+        raise
+
+
+def _never_waiting(compute: ComputeConfig) -> ComputeConfig:
+    return compute.model_copy(update={"when_busy": "exit"})
+
+
+def _tidy_up(registry: Registry, settings: Config) -> None:
+    """With nothing to remove it takes no lease, and so adds nothing to the registry's log."""
+    if exceeds_retention(registry, settings.retrain.keep):
         with holding(registry.lease, settings.compute):
-            # The last holder may have settled it.
-            result = _skip(settings, registry, page, waivers)
-            result = result or _challenge(settings, registry, page, waivers)
-            for number in apply_retention(registry, keep, settings.compute.silence_seconds):
-                announce(Status(f"Removed version {number}, since retrain.keep is {keep}"))
+            _apply_retention(registry, settings)
+
+
+def _apply_retention(registry: Registry, settings: Config) -> None:
+    keep = settings.retrain.keep
+    for number in apply_retention(registry, keep, settings.compute.silence_seconds):
+        announce(Status(f"Removed version {number}, since retrain.keep is {keep}"))
+
+
+def _skip_or_challenge(settings: Config, ledger: Ledger, page: RunPage) -> RetrainResult:
+    registry = ledger.registry
+    registry.refresh()
+    kind = find_kind(settings)
+    check_store(kind)
+    fingerprints = fingerprints_of(kind)
+    if result := _skip(settings, fingerprints, ledger, page):
+        return result
+    entries = len(registry.entries)
+    with holding(registry.lease, settings.compute):
+        if len(registry.entries) > entries + 1:
+            # Another process was at work meanwhile. It may have settled it, and the files may have changed.
+            kind = find_kind(settings)
+            check_store(kind)
+            fingerprints = fingerprints_of(kind)
+            if result := _skip(settings, fingerprints, ledger, page):
+                return result
+        kind.check_files()
+        ledger.begin(fingerprints)
+        with engine_for(settings) as engine:
+            decision, challenger, run = run_night(engine, kind, ledger, page)
+            result = _result_of(registry, decision, challenger)
+            send_owed_events(registry, page)
+            page.show_decision(result, decision)
+            if challenger.report:
+                store_report(engine, settings, run, challenger.best_epoch)
+        _apply_retention(registry, settings)
+    with suppress(RequestError):  # A disk that is full has no room to set aside.
+        keep_reserve(registry.home)
     return result
 
 
-def _kind_of(settings: Config) -> type[Challenge | ModuleChallenge]:
-    return ModuleChallenge if settings.has_own_module else Challenge
-
-
-def _skip(settings: Config, registry: Registry, page: RunPage, waivers: _Waivers) -> RetrainResult | None:
-    """The result, if a decision on this data and these settings still stands."""
-    fingerprints = _kind_of(settings).fingerprints(settings)
-    earlier = registry.ruling_on(fingerprints, ignore_champion=waivers.ignore_champion)
-    if not earlier or waivers.reopen(earlier):
+def _skip(settings: Config, fingerprints: Fingerprints, ledger: Ledger, page: RunPage) -> RetrainResult | None:
+    """Return the result, if a decision on this data and these settings still stands."""
+    registry = ledger.registry
+    earlier = registry.ruling_on(fingerprints, ignore_champion=ledger.waivers.ignore_champion)
+    if not earlier or ledger.waivers.reopen(earlier):
         return None
-    if earlier.version in registry.kept() and not settings.has_own_module:
+    if earlier.version in registry.kept():
         # A new gate is not tried until there is new data, but its typing errors should show today.
         check_gate(settings, read_description(registry.find(earlier.version).folder).tasks)
     result = _result(registry, decision="skipped", reason=_reason_to_skip(earlier, registry))
+    ledger.note_skip(result.reason)
     page.show_decision(result, None)
-    return result
-
-
-def _challenge(settings: Config, registry: Registry, page: RunPage, waivers: _Waivers) -> RetrainResult:
-    challenge = _kind_of(settings)(settings, registry, **asdict(waivers))
-    with engine_for(settings) as engine:
-        decision, challenger, run = challenge.hold(engine, page)
-        result = _result_of(registry, decision, challenger)
-        page.show_decision(result, decision)
-        if challenger.report:
-            store_report(engine, settings, run, challenger.best_epoch)
     return result
 
 
@@ -122,6 +158,7 @@ def _result_of(registry: Registry, decision: Decision, challenger: TrainResult) 
         decision=decision.outcome,
         reason=decision.reason,
         challenger=challenger,
+        row_changes=decision.row_changes or None,
         champion_on_new_rows={task: {"rows": each.rows, **each.metrics} for task, each in later.items()} or None,
         champion_promised={task: each.promised for task, each in later.items()} or None,
     )

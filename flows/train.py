@@ -14,7 +14,7 @@ from shardfit.flows.runtime.reporting import store_report
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.runtime.snapshots import snapshotted
 from shardfit.flows.training.epochs import train_epochs
-from shardfit.flows.training.recipes import Recipe, recipe_of, settings_of
+from shardfit.flows.training.recipe import Recipe, recipe_of, settings_of
 from shardfit.flows.training.recovery import despite_damage, writing
 from shardfit.flows.training.stages import begin_run, is_done
 from shardfit.flows.training.summary import summarize, with_refit
@@ -56,8 +56,8 @@ def train_to_the_end(
     page.name(f"run {run.name}")
     with page.showing_progress():
         result = _finish(engine, recipe, spec, run, trackers.log_epochs)
-        if refit := recipe.refit(run):
-            announce(Status(f"Refitting on all rows, up to epoch {result.best_epoch}"))
+        if refit := recipe.refit(run, spec.data):
+            announce(Status(f"Refitting on the dev rows too, up to epoch {result.best_epoch}"))
             refitted = _finish(engine, refit, *refit.open(engine), lambda run: None)
             kept = run.sibling(refitted.run).model_folder(result.best_epoch) / BEFORE_REFIT
             if not holds_whole_model(kept, result.weights_sha256):
@@ -77,4 +77,5 @@ def _finish(engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, on_epoch: C
         with writing(run, spec.config.compute):
             work = partial(train_epochs, engine, spec, run, on_epoch)
             despite_damage(work, spec, run, partial(recipe.restore, engine))
+    run.note_rows(recipe.row_names(spec.data))
     return summarize(spec, run)

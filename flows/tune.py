@@ -17,7 +17,7 @@ from shardfit.flows.runtime.reporting import store_report
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.runtime.snapshots import snapshotted
 from shardfit.flows.train import train_to_the_end
-from shardfit.flows.training.recipes import recipe_of
+from shardfit.flows.training.recipe import recipe_of
 from shardfit.flows.training.recovery import holding
 from shardfit.flows.training.stages import is_done
 from shardfit.flows.tuning.candidates import Candidates

@@ -1,38 +1,29 @@
 """What every job of a run needs to know. It holds addresses and settings, never tensors."""
 
-import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardfit.configs.schema import Config
-from shardfit.core.errors import InputError
 from shardfit.core.seeds import derive_seed
-from shardfit.data.datasets.identity import load_starting_weights
-from shardfit.data.datasets.prepared import Prepared, profiles_in
+from shardfit.data.datasets.prepared import Prepared
 from shardfit.learning.batching.batches import shard_batches
 from shardfit.learning.batching.epoch_sizes import ChunkRows, EpochSizes, choose_epoch_sizes, rows_per_epoch
 from shardfit.learning.batching.examples import Examples, take
 from shardfit.learning.batching.planning import EpochPlan, Round, Shard
-from shardfit.learning.metrics.stopping import check_monitor
 from shardfit.learning.metrics.tallies import Tally, Tuning
-from shardfit.learning.networks.ensemble import Ensemble
 from shardfit.learning.networks.learner import Learner
-from shardfit.learning.networks.network import Factory, Network, checked_factory
 from shardfit.learning.runtime.generators import seed_generators
-from shardfit.learning.runtime.user_code import import_function, loaded_source
 from shardfit.learning.sync.partitions import constant_tensors, load_flat, load_named
 from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.replica import Objective, Replica
 from shardfit.learning.training.updates import Updater
 from shardfit.storage.fs.blocks import Block, block_label, read_block, write_block
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.model_folder import save_model, write_profiles
 from shardfit.storage.runs.all_reduce import AllReduceParameter
 from shardfit.storage.runs.run_log import Checkpoint
 
@@ -169,51 +160,6 @@ class RunSpec(ABC):
     def _seed_weights(self) -> None:
         """A network is always drawn from one seed, so that whatever a user's module draws and does not save repeats."""
         seed_generators(derive_seed(self.config.seed, "weights"))
-
-
-@dataclass(frozen=True)
-class NetworkSpec(RunSpec):
-    """For a network that is built from the config. `code` has the hashes of the user's functions that name the run."""
-
-    code: Mapping[str, str] = field(default_factory=dict)
-    is_refit: bool = False
-
-    def factory(self) -> Factory | None:
-        name = self.config.model.factory
-        return checked_factory(self._import(name, "model.factory"), name) if name else None
-
-    def objectives(self) -> dict[str, Objective]:
-        return {
-            name: Objective(task.weight, self._import(task.loss, f"tasks.{name}.loss") if task.loss else None)
-            for name, task in self.config.tasks.items()
-        }
-
-    def new_network(self) -> Network:
-        factory = self.factory()
-        self._seed_weights()
-        schemas = {task: data.index().task.tuned(self.tunings.get(task, ())) for task, data in self.data.items()}
-        return (Ensemble if self.config.model.members else Network)(schemas, self.config.model, factory)
-
-    def start_weights(self, network: Learner) -> str | None:
-        assert isinstance(network, Network)
-        check_monitor(self.config, {name: task.target.metric_names for name, task in network.tasks.items()})
-        return load_starting_weights(network, self.config, self.factory())
-
-    def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
-        assert isinstance(network, Network)
-        if isinstance(network, Ensemble):
-            network.settle()
-        write_profiles(folder, profiles_in(self.data))
-        return save_model(folder, network, name=self.config.name, run=run, epoch=epoch, is_refit=self.is_refit)
-
-    def _import(self, name: str, key: str) -> Callable[..., Any]:
-        function = import_function(name, key, self.config.model.import_path)
-        if self.code.get(key, loaded_source(name)) != loaded_source(name):
-            raise InputError(
-                f"{key} is {name!r}, whose code on {socket.gethostname()} has changed since the run began. Put it "
-                "back, and the same command goes on; or leave it, and that starts a new run."
-            )
-        return function
 
 
 _read_constants = lru_cache(maxsize=1)(read_block)

@@ -3,9 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardfit.core.errors import listed
 from shardfit.learning.profiles.profiles import TARGET
@@ -13,8 +11,8 @@ from shardfit.promotion.column_changes import Column, Fault
 from shardfit.promotion.data_checks import DataChecks
 from shardfit.promotion.label_checks import LabelChecks, column_skill
 
-# These go before the name of a column that the champion does not take, which may hold words or numbers.
-AS_TEXT, AS_NUMBER = " text ", " number "
+# It goes before the name of a column that the champion does not take.
+FURTHER = " further "
 
 _MOST_SHOWN = 6
 _COMMON_LABEL = 0.05
@@ -95,12 +93,7 @@ class DataReview:
 
 
 def _further_columns(rows: pa.Table) -> dict[str, pa.ChunkedArray]:
-    found = {}
-    for name in (each.removeprefix(AS_TEXT) for each in rows.column_names if each.startswith(AS_TEXT)):
-        text, numbers = rows[AS_TEXT + name], rows[AS_NUMBER + name]
-        is_numeric = np.isfinite(numbers.to_numpy()).sum() > 0.9 * pc.count(text).as_py()
-        found[name] = numbers if is_numeric else text
-    return found
+    return {name.removeprefix(FURTHER): rows[name] for name in rows.column_names if name.startswith(FURTHER)}
 
 
 def _vanished_labels(target: Column) -> Iterator[Fault]:

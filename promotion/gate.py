@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from shardfit.configs.metric_names import SKILL, is_lower_better
@@ -29,8 +29,8 @@ class Ruling:
 
 
 @dataclass(frozen=True)
-class Recall:
-    """How both models do on the rows that the champion was judged on. `level` is the size of a numeric target."""
+class ReferenceScores:
+    """How both models do on the champion's reference rows. `level` is the size of a numeric target."""
 
     challenger: TaskEvaluation
     champion: TaskEvaluation
@@ -39,8 +39,46 @@ class Recall:
     has_its_rows: bool
 
 
+@dataclass
+class Comparison:
+    """All that the gate decides on. `own` is the challenger on all its dev rows.
+
+    `challenger` and `champion` are on the same rows. The latter has only the tasks on which the two can be compared.
+    """
+
+    own: dict[str, TaskEvaluation]
+    challenger: dict[str, TaskEvaluation]
+    champion: dict[str, TaskEvaluation] = field(default_factory=dict)
+    on_reference_rows: dict[str, ReferenceScores] = field(default_factory=dict)
+    # By task, the challenger's inputs that the champion lacks.
+    further_columns: dict[str, list[str]] = field(default_factory=dict)
+    # A reason to reject the challenger whatever its scores.
+    objection: str | None = None
+    # Sentences for the decision's reason: in any case, and after a rejection. The `notes` are for the terminal.
+    remarks: list[str] = field(default_factory=list)
+    remarks_on_a_rejection: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def decide(comparison: Comparison, allowed: ByTask, config: Config, baseline: str, *, is_accepted: bool) -> Ruling:
+    """Rule on a challenger. `allowed` is its scores less their optimism, and `baseline` what has a skill of 0."""
+    ruling = rule_on(
+        comparison.challenger, comparison.champion, config, baseline, on_all_rows=comparison.own, allowed=allowed
+    )
+    if ruling.passes and comparison.objection:
+        ruling = Ruling(False, f"{ruling.reason} {comparison.objection}")
+    if ruling.passes and not is_accepted:
+        leak = joint_leak(comparison.challenger, comparison.champion, comparison.further_columns, config)
+        ruling = leak or collapse(comparison.on_reference_rows, config) or ruling
+    remarks = comparison.remarks if ruling.passes else comparison.remarks + comparison.remarks_on_a_rejection
+    return Ruling(ruling.passes, " ".join([ruling.reason, *remarks]))
+
+
 def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
     """Refuse a metric that the tasks will not give, before training is spent on them."""
+    if not schemas:
+        # A module's metrics are checked when it is tried.
+        return
     offered = [f"{task}.{name}" for task, schema in schemas.items() for name in (*schema.target.metric_names, SKILL)]
     gate = config.retrain
     wanted = {f"floors.{task}.{name}": f"{task}.{name}" for task, floors in gate.floors.items() for name in floors}
@@ -55,6 +93,7 @@ def rule_on(
     challenger: ByTask,
     champion: ByTask,
     config: Config,
+    baseline: str,
     *,
     on_all_rows: ByTask | None = None,
     allowed: ByTask | None = None,
@@ -64,10 +103,10 @@ def rule_on(
     The challenger may have more dev rows than those, which `on_all_rows` covers. `allowed` is `challenger` less its
     optimism.
     """
-    for objection in _objections(on_all_rows or challenger, champion, config):
+    for objection in _objections(on_all_rows or challenger, champion, config, baseline):
         return Ruling(False, objection)
     if not champion:
-        return Ruling(True, f"It is clearly better than {_baseline(config)}, and was compared with no champion.")
+        return Ruling(True, f"It is clearly better than {baseline}, and was compared with no champion.")
     chosen, _, metric = (config.retrain.metric or SKILL).rpartition(".")
     tasks = [task for task in champion if chosen in ("", task) and _both_have(metric, challenger[task], champion[task])]
     if not tasks:
@@ -85,27 +124,27 @@ def rule_on(
     return Ruling(passes, reason + (f" A lead of {margin:g} is asked for." if margin else ""))
 
 
-def collapse(recalls: Mapping[str, Recall], config: Config) -> Ruling | None:
+def collapse(on_reference_rows: Mapping[str, ReferenceScores], config: Config) -> Ruling | None:
     """A correlation forgives a model that has followed a target's level, as through a season."""
     gate = config.retrain
-    for task, recall in recalls.items() if gate.min_kept_fit else ():
-        new, old = recall.challenger, recall.champion
+    if not gate.min_kept_fit:
+        return None
+    for task, scores in on_reference_rows.items():
+        new, old = scores.challenger, scores.champion
         noise = 2 * (1 - new.correlation**2) / math.sqrt(new.effective_rows)
         has_lost_its_fit = new.correlation + noise < math.sqrt(gate.min_kept_fit) * old.correlation
         is_far_off = 1 - new.metrics[SKILL] > gate.max_seasonal_change**2 * max(1 - old.metrics[SKILL], 0.1)
         # Where it has the champion's rows to learn from, only a level that has moved a little excuses it.
         has_lost_its_skill = new.metrics[SKILL] < min(gate.min_kept_fit * old.metrics[SKILL], old.metrics[SKILL] - 0.3)
-        is_worse = recall.has_its_rows and has_lost_its_skill and new.metrics.get("rmse", 0) > recall.level / 4 > 0
+        is_worse = scores.has_its_rows and has_lost_its_skill and new.metrics.get("rmse", 0) > scores.level / 4 > 0
         if old.evidence >= _CLEAR_EVIDENCE and (has_lost_its_fit or is_far_off or is_worse):
-            return collapsed(
-                task, f"its skill there is {new.metrics[SKILL]:.3g}, and the champion's {old.metrics[SKILL]:.3g}"
+            return Ruling(
+                False,
+                f"On {task!r} it collapses on the champion's reference rows: its skill there is "
+                f"{new.metrics[SKILL]:.3g}, and the champion's {old.metrics[SKILL]:.3g}. Check the new data. "
+                + _IF_MEANT,
             )
     return None
-
-
-def collapsed(task: str, figures: str) -> Ruling:
-    lost = f"On {task!r} it collapses on the rows that the champion was judged on"
-    return Ruling(False, f"{lost}: {figures}. Check the new data. {_IF_MEANT}")
 
 
 def joint_leak(
@@ -124,7 +163,7 @@ def joint_leak(
     return None
 
 
-def _objections(challenger: ByTask, champion: ByTask, config: Config) -> Iterator[str]:
+def _objections(challenger: ByTask, champion: ByTask, config: Config, baseline: str) -> Iterator[str]:
     gate = config.retrain
     for task, found in challenger.items():
         champion_fails = task in champion and champion[task].metrics[SKILL] < gate.min_skill
@@ -132,7 +171,7 @@ def _objections(challenger: ByTask, champion: ByTask, config: Config) -> Iterato
         skill, rows = found.metrics[SKILL], f"{found.rows:,} held-out labels"
         if found.weighted_rows:
             rows += f", whose weights make them count as {found.weighted_rows:,.0f}"
-        doubt = f"On {task!r} it is not clearly better than {_baseline(config)}: its skill is {skill:.3g}"
+        doubt = f"On {task!r} it is not clearly better than {baseline}: its skill is {skill:.3g}"
         if skill <= gate.min_skill:
             advice = " The champion fails on them too, so check the new labels." if champion_fails else ""
             yield f"{doubt} on {rows}, and retrain.min_skill is {gate.min_skill:g}.{advice}"
@@ -147,10 +186,6 @@ def _objections(challenger: ByTask, champion: ByTask, config: Config) -> Iterato
             if not _lead(metric, value, floor) >= 0:
                 shown = "undefined on the held-out rows" if math.isnan(value) else f"{value:.4g}"
                 yield f"On {task!r} its {metric} is {shown}, and retrain.floors asks for {floor:g} or better."
-
-
-def _baseline(config: Config) -> str:
-    return "untrained weights" if config.has_own_module else "a constant prediction"
 
 
 def _both_have(metric: str, *findings: TaskEvaluation) -> bool:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from shardfit.configs.metric_names import has_direction, is_lower_better
-from shardfit.storage.registry.registry import Decision
+from shardfit.storage.registry.entries import Decision
 
 
 @dataclass(frozen=True)
-class Comparison:
+class MetricPair:
     task: str
     metric: str
     challenger: float
@@ -20,10 +20,10 @@ class Comparison:
         return -change if is_lower_better(self.metric) else change
 
 
-def compared_metrics(decision: Decision) -> list[Comparison]:
+def compared_metrics(decision: Decision) -> list[MetricPair]:
     champion = {task: found.metrics for task, found in decision.champion.items()}
     return [
-        Comparison(task, metric, value, champion.get(task, {}).get(metric))
+        MetricPair(task, metric, value, champion.get(task, {}).get(metric))
         for task, found in decision.challenger.items()
         for metric, value in found.metrics.items()
     ]

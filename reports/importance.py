@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import DamageError, InputError
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import prepared_of
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.runtime.user_code import data_hash, source_hashes
@@ -40,10 +40,8 @@ def explanations(
 def _explanation(
     config: Config, run: RunHistory, epoch: int, task: str, columns: int, explain: Explain
 ) -> Explanation | str:
-    prepared, trained = (
-        Prepared(run.home / "prepared" / run.prepared[task], run.prepared[task]),
-        run.start.identity["model"],
-    )
+    prepared = prepared_of(run, task)
+    trained = run.start.identity["model"]
     if columns > _MOST_COLUMNS:
         return f"The table has more than {_MOST_COLUMNS} columns."
     if trained.get("factory") and (trained["code"], trained.get("files")) != (

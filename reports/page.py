@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from importlib import resources
+from pkgutil import resolve_name
 from typing import Any
 
 import jinja2
@@ -9,18 +10,19 @@ import jinja2
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import Prepared, prepared_of
 from shardfit.learning.targets.base import Target
 from shardfit.learning.targets.classes import ClassTarget
 from shardfit.reports import calibration, curves, drift, errors, importance, versions
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
 from shardfit.serving.dev_importance import explain_dev_rows
-from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import holds_network, read_description, read_profiles
+from shardfit.storage.registry.entries import Decision, Undecided
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.runs.run_history import RunHistory
 
 _DRAWN_COLUMNS = 6
+_MOST_NIGHTS = 30
 
 
 def template(name: str) -> jinja2.Template:
@@ -31,9 +33,17 @@ def template(name: str) -> jinja2.Template:
 
 
 def render_report(
-    config: Config, run: RunHistory, epoch: int | None = None, explain: importance.Explain = explain_dev_rows
+    config: Config,
+    run: RunHistory,
+    epoch: int | None = None,
+    explain: importance.Explain = explain_dev_rows,
+    *,
+    is_latest: bool = False,
 ) -> str:
-    """It describes `epoch`: by default the last that was saved, or the best so far. Only `explain` opens the model."""
+    """It describes `epoch`: by default the last that was saved, or the best so far. Only `explain` opens the model.
+
+    If the run `is_latest`, the page also has the nights since, and opens with the last if that stopped or failed.
+    """
     if not run.epochs:
         raise InputError(f"The run {run.name} has not finished an epoch, so there is nothing to show. Let it train.")
     registry, epoch = Registry(config), epoch or run.chosen_epoch
@@ -50,12 +60,13 @@ def render_report(
         epoch=epoch,
         saved=saved,
         decision=decision,
+        trouble=registry.open_trouble if is_latest else None,
+        nights=_nights(registry, None if is_latest else decision) if is_latest or decision else [],
         comparisons=compared_metrics(decision) if decision else [],
         promises=new_row_metrics(decision) if decision else [],
         track_record=records and versions.track_record_lines(records),
-        baseline="untrained weights" if config.has_own_module else "the best constant prediction",
-        is_refitted=bool(schemas)
-        and any(_needs_refit(registry.home / "prepared" / each) for each in run.prepared.values()),
+        baseline=resolve_name(config.model_kind.trainer).baseline,
+        is_refitted=bool(schemas) and any(_needs_refit(prepared_of(run, task)) for task in run.prepared),
         scores=scores,
         metric_names=list(dict.fromkeys(name for _, _, metrics in scores for name in metrics)),
         curves=curves.learning_curves(run.manifests, run.epochs, epoch),
@@ -64,14 +75,26 @@ def render_report(
         weighted=[name for name, schema in schemas.items() if schema.settings.row_weight],
         explanations=importance.explanations(config, run, epoch, schemas, explain),
         importance_bars=importance.bars,
-        drifts=_drifts(run, registry.home / "prepared") if decision else {},
+        drifts=_drifts(run) if decision else {},
         timeline=any(each.stints for each in run.manifests) and curves.timeline(run.manifests),
     )
 
 
-def _needs_refit(folder: Store) -> bool:
-    prepared = Prepared(folder, "")
-    return prepared.exists() and prepared.index().needs_refit
+def render_nights(config: Config) -> str:
+    """The page of a model that has nothing to show but nights that stopped or failed."""
+    registry = Registry(config)
+    return template("no_run.html").render(name=config.name, trouble=registry.open_trouble, nights=_nights(registry))
+
+
+def _nights(registry: Registry, last: Decision | None = None) -> list[tuple[int, Decision | Undecided]]:
+    nights = registry.nights
+    if last:
+        nights = nights[: nights.index(last) + 1]
+    return list(enumerate(nights, start=1))[-_MOST_NIGHTS:]
+
+
+def _needs_refit(prepared: Prepared) -> bool:
+    return prepared.exists() and prepared.needs_refit
 
 
 def _mistakes(run: RunHistory, epoch: int, targets: Mapping[str, Target]) -> dict[str, dict[str, Any]]:
@@ -105,10 +128,10 @@ def _calibrations(run: RunHistory, epoch: int, targets: Mapping[str, Target]) ->
     return sections
 
 
-def _drifts(run: RunHistory, prepared: Store) -> dict[str, dict[str, Any]]:
+def _drifts(run: RunHistory) -> dict[str, dict[str, Any]]:
     sections = {}
     for task, before in read_profiles(run.champion_folder).items():
-        if now := Prepared(prepared / run.prepared[task], run.prepared[task]).profile():
+        if now := prepared_of(run, task).profile():
             shifts = drift.shifts_between(before, now)
             chart = drift.distributions(shifts[:_DRAWN_COLUMNS])
             sections[task] = {"before": before, "now": now, "shifts": shifts, "chart": chart}

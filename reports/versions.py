@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 from shardfit.learning.metrics.tallies import headline_of
 from shardfit.reports.drawing import ACCENT, OTHER, WIDTH, chart, shortened
-from shardfit.storage.registry.registry import Decision
+from shardfit.storage.registry.entries import Decision
 
 _PANELS_PER_ROW = 3
 

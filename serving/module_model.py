@@ -15,6 +15,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, NoRowsError, blaming, listed
 from shardfit.core.locations import anchored, is_local
 from shardfit.learning.metrics.tallies import Metrics
@@ -39,6 +40,10 @@ Data = Location | Source | Sequence[Location]
 @dataclass(frozen=True)
 class ModuleAddress(ModelAddress):
     """`factory` is the class, or its name."""
+
+    @staticmethod
+    def code_named_in(config: Config, stored: StoredModel) -> str | None:
+        return next(iter(config.tasks.values())).module
 
     def open(self, warn: Warn = logger.warning) -> "ModuleModel":
         stored = read_description(self.folder)
@@ -182,7 +187,7 @@ def origin_of(stored: StoredModel) -> StoredClass:
 def _local(source: Source, stack: ExitStack) -> Path:
     if is_local(source.location):
         return Path(source.path)
-    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardfit-")), below(source))
+    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardfit-")), below(source.path))
     download(source, path)
     return path
 

@@ -16,12 +16,12 @@ from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored
 from shardfit.data.columns.data_warnings import DataWarnings
 from shardfit.data.columns.layout import Layout, layout_of
-from shardfit.data.datasets.spill import bounded_spans
 from shardfit.data.datasets.task_files import open_files, require_columns
 from shardfit.data.formats.delimited import CsvFile
 from shardfit.data.formats.dicts import Dict, DictRows
 from shardfit.data.formats.frames import FrameTable
 from shardfit.data.formats.readers import format_of
+from shardfit.data.rows.spill import bounded_spans
 from shardfit.data.tables.table_file import TableFile
 from shardfit.data.values.rows import Rows, Table, rows_per_block
 from shardfit.learning.metrics.tallies import Metrics, Tally

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from shardfit.configs.metric_names import SKILL
 from shardfit.configs.retraining import RetrainConfig
+from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, MisfitError, did_you_mean, listed
 from shardfit.data.formats.dicts import Dict
 from shardfit.data.formats.frames import FrameTable
@@ -41,6 +42,11 @@ class ModelAddress:
     factory: str | Factory | None = None
     import_path: str | None = None
     limits: RetrainConfig = field(default_factory=RetrainConfig)
+
+    @staticmethod
+    def code_named_in(config: Config, stored: StoredModel) -> str | None:
+        """The name that a config gives for the code which this model needs."""
+        return config.model.factory if stored.network.factory == config.model.factory else None
 
     def open(self, warn: Warn = logger.warning) -> "Model":
         stored = read_description(self.folder)

@@ -18,8 +18,8 @@ from fsspec.implementations.local import LocalFileSystem
 from shardfit.configs.reading import TableFormat
 from shardfit.core.errors import InputError
 from shardfit.core.locations import redacted
-from shardfit.data.datasets.spill import TableSpill
 from shardfit.data.formats.readers import WORKBOOKS, format_of
+from shardfit.data.rows.spill import TableSpill
 from shardfit.storage.fs.filesystems import open_filesystem, patiently
 from shardfit.storage.fs.permissions import behind_own_links, taking_the_place_of
 from shardfit.storage.fs.sources import compression_of, find_sources

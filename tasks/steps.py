@@ -13,14 +13,7 @@ from prefect.futures import PrefectFuture
 
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import ShardfitError, WorkerLostError
-from shardfit.kinds.builtin.champion import is_as_it_was, score_earlier_rows, score_fair_rows
-from shardfit.kinds.builtin.conversion import convert_part
-from shardfit.kinds.builtin.prepare import prepare
-from shardfit.kinds.builtin.review import review_data
-from shardfit.kinds.builtin.seen_rows import seen_share
-from shardfit.kinds.module.comparison import compare_modules
-from shardfit.kinds.module.prepare import prepare_items
-from shardfit.kinds.module.review import review_items
+from shardfit.kinds.jobs import compare_models, keep_reference_rows, prepare, review_night, store_rows
 from shardfit.serving.dev_importance import explain_dev_rows
 from shardfit.tasks.dask.worker_pool import Worker
 from shardfit.tasks.engines import Engine
@@ -119,22 +112,17 @@ class Arrivals(Generic[Job, Result]):
         return job, self._step.result_of(job, future)
 
 
-convert_step = Step("prepare", convert_part, effort=None)
+read_step = Step("read", store_rows, effort=None)
 prepare_step = Step("prepare", prepare, effort=None)
-prepare_items_step = Step("prepare", prepare_items, effort=None)
 initialize_step = Step("initialize", initialize, effort=None)
 train_step = Step("train", train_shard, lambda result: result.report.seconds if result else 0.0)
 reduce_step = Step("reduce", reduce_partition)
 states_step = Step("reduce", average_states)
 allreduce_step = Step("train", train_by_allreduce)
 evaluate_step = Step("evaluate", evaluate_chunks)
-rebuild_step = Step("check", is_as_it_was, effort=None)
-review_step = Step("check", review_data, effort=None)
-seen_step = Step("check", seen_share, effort=None)
-compare_step = Step("evaluate", score_fair_rows, effort=None)
-recall_step = Step("evaluate", score_earlier_rows, effort=None)
-review_items_step = Step("check", review_items, effort=None)
-compare_modules_step = Step("evaluate", compare_modules, effort=None)
+review_step = Step("check", review_night, effort=None)
+compare_step = Step("evaluate", compare_models, effort=None)
+keep_step = Step("save", keep_reference_rows, effort=None)
 explain_step = Step("explain", explain_dev_rows, effort=None)
 predict_step = Step("predict", predict_file, effort=None)
 save_step = Step("save", save_checkpoint)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
@@ -12,10 +13,11 @@ from shardfit.builder.choices import TASK, Choices
 from shardfit.configs.schema import Config
 from shardfit.flows.runtime.progress import EpochDone, Event, RoundDone, listening
 from shardfit.flows.train import train
-from shardfit.flows.training.item_recipe import ItemRecipe
-from shardfit.flows.training.recipes import SuppliedConfig
+from shardfit.flows.training.recipe import Recipe, SuppliedConfig
 from shardfit.kinds.module.files import ItemFiles
+from shardfit.kinds.module.kind import ModuleKind
 from shardfit.kinds.module.makers import GivenModule
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.sync.partitions import saved_buffers
 from shardfit.storage.runs.results import TrainResult
@@ -24,16 +26,16 @@ from shardfit.terminal import show_notice, show_status
 
 
 def run_flow(config: Config, given: GivenModule, choices: Choices) -> tuple[TrainResult, Run]:
-    recipe = ItemRecipe(config, ItemFiles.find(config), given=given, traced=bool(choices.batch_end))
+    recipe = Recipe.for_training(ModuleKind(config, ItemFiles.find(config), given, traced=bool(choices.batch_end)))
     with _quiet_prefect(), listening(_Relay(recipe, given, choices).take):
         result: TrainResult = train(SuppliedConfig.model_construct(**dict(config), recipe=recipe))
-    return result, recipe.opened[1]
+    return result, recipe.find_run()[1]
 
 
 class _Relay:
     """The flow counts epochs from 1, and the builder from its begin epoch."""
 
-    def __init__(self, recipe: ItemRecipe, given: GivenModule, choices: Choices) -> None:
+    def __init__(self, recipe: Recipe, given: GivenModule, choices: Choices) -> None:
         self._recipe, self._given, self._choices = recipe, given, choices
         self._batch_ends, self._offset = BatchEnds(choices.batch_end), choices.begin_epoch - 1
 
@@ -50,13 +52,17 @@ class _Relay:
         scores = metrics_line(end.dev.get(TASK, {}), "eval ")
         parts = [f"epoch {epoch}", f"loss {end.loss:.4f}", scores, f"{end.rows_per_second:,.0f} rows/s"]
         self._say(event.level, "  ".join(filter(None, parts)))
-        spec, run = self._recipe.opened
         for callback in self._choices.epoch_end:
+            spec, run = self._opened
             learner = replace(spec, size=run.start.size).network_at(event.checkpoint, torch.device("cpu")).eval()
             assert isinstance(learner, ModuleLearner)
             parameters = EpochParams((name, each.detach()) for name, each in learner.module.named_parameters())
             parameters.usage = self._given.usage_of(learner)
             callback(epoch, learner.module, parameters, saved_buffers(learner.module))
+
+    @cached_property
+    def _opened(self) -> tuple[RunSpec, Run]:
+        return self._recipe.find_run()
 
     def _say(self, level: int, line: str) -> None:
         if self._choices.logger:

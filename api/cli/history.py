@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,19 @@ from shardfit.core.errors import InputError, listed
 from shardfit.core.figures import figure
 from shardfit.core.locations import anchored
 from shardfit.flows.runtime.credentials import store_credentials
-from shardfit.flows.runtime.references import split_version, vouched_for
+from shardfit.flows.runtime.references import split_version
 from shardfit.learning.metrics.tallies import Metrics, headline_of
 from shardfit.reports.mlflow_registry import mirror_registry
+from shardfit.serving.addresses import vouched_for
 from shardfit.serving.writers import output_file, require_suffix
 from shardfit.storage.fs.store import Store
+from shardfit.storage.registry.entries import Undecided
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.runs.run_history import REPORT, RunHistory, runs_in
 from shardfit.terminal import short_path, show_notice, show_table, show_text
+
+_TROUBLES = ("stopped", "failed")
+_MOST_SHOWN_NIGHTS = 10
 
 
 def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
@@ -33,8 +39,9 @@ def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
             | {"model": str(each.folder), "rolled_back": each.version.number in registry.withdrawn}
             for each in kept
         ]
-        print(json.dumps({"champion": registry.champion_number, "versions": versions}))
-    elif not kept:
+        print(json.dumps({"champion": registry.champion_number, "versions": versions, "nights": _nights(registry)}))
+        return
+    if not kept:
         show_text(f"The model {registry.name!r} has no version yet. `shardfit retrain` makes the first.")
     else:
         rows = [
@@ -47,14 +54,16 @@ def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
         ]
         show_table(["version", "state", "promoted (UTC)", "run"], ["parent", "rows", "dev"], rows)
         show_text("Each score is on the dev rows of its day. `shardfit report` compares on the same rows.")
+    _show_troubles(list(takewhile(lambda night: night["outcome"] in _TROUBLES, reversed(_nights(registry))))[::-1])
 
 
 def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
     with _opened(path, settings) as (_, registry):
         runs = [_facts_of(run, registry) for run in runs_in(registry.home)]
     if as_json:
-        print(json.dumps({"runs": runs}, default=datetime.isoformat))
-    elif not runs:
+        print(json.dumps({"runs": runs, "nights": _nights(registry)}, default=datetime.isoformat))
+        return
+    if not runs:
         show_text(f"The model {registry.name!r} has no run yet in {short_path(str(registry.home))}.")
     else:
         rows = [
@@ -72,6 +81,7 @@ def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
         for run in runs:
             if run["state"] == "rejected":
                 show_text(f"{run['run']} was rejected. {run['reason']}")
+    _show_troubles([night for night in _nights(registry) if night["outcome"] in _TROUBLES])
 
 
 def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
@@ -86,7 +96,7 @@ def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
 
 
 def write_report(source: str, settings: Sequence[str], run_name: str | None, output: str | None) -> None:
-    from shardfit.reports.page import render_report
+    from shardfit.reports.page import render_nights, render_report
 
     path, number = split_version(source)
     if number is not None and run_name:
@@ -94,12 +104,20 @@ def write_report(source: str, settings: Sequence[str], run_name: str | None, out
     require_suffix(output, ".html", ".htm")
     with _opened(path, settings) as (config, registry):
         result = None if number is None else registry.find(number).version.result
-        run = _find_run(registry.home, result.run if result else run_name)
-        page = render_report(config, run, result.best_epoch if result else None)
+        is_latest = number is None and not run_name
+        if is_latest and registry.open_trouble and not any(run.epochs for run in runs_in(registry.home)):
+            page = render_nights(config)
+            subject = "the nights so far"
+        else:
+            run = _find_run(registry.home, result.run if result else run_name)
+            page = render_report(config, run, result.best_epoch if result else None, is_latest=is_latest)
+            subject = f"run {run.name}"
         url = anchored(output or f"{config.name}-{REPORT}", Path())
         with output_file(url) as file:
             file.write(page.encode())
-    show_text(f"Wrote {short_path(str(Store(url)))}, for run {run.name}.")
+    show_text(f"Wrote {short_path(str(Store(url)))}, for {subject}.")
+    if is_latest and (trouble := registry.open_trouble):
+        show_text(f"The last night {trouble.outcome}, and the page opens with its reason.")
 
 
 @contextmanager
@@ -110,11 +128,11 @@ def _opened(source: ConfigSource, settings: Sequence[str]) -> Iterator[tuple[Con
 
 
 def _find_run(home: Store, name: str | None) -> RunHistory:
-    """The start of a name is enough. With none, it is the run that committed last."""
+    """The start of a name is enough. With none, it is the last run that has something to show."""
     runs = runs_in(home)
     if not runs:
         raise InputError(f"{home} holds no run yet. Run `shardfit train` or `shardfit retrain` first.")
-    standing = [run for run in runs if not run.is_discarded] or runs
+    standing = [run for run in runs if run.epochs and not run.is_discarded] or runs
     found = [run for run in runs if run.name.startswith(name)] if name else standing[-1:]
     if len(found) != 1:
         names = listed([run.name for run in found or runs[::-1]])
@@ -127,19 +145,51 @@ def _find_run(home: Store, name: str | None) -> RunHistory:
 def _facts_of(run: RunHistory, registry: Registry) -> dict[str, Any]:
     epoch = run.chosen_epoch
     decision = registry.decision_on(run.name, epoch) if run.is_saved else None
-    done, undone = "refitted" if run.refit_of else "trained", "losing trial" if run.is_discarded else "unfinished"
+    trouble = next((each for each in reversed(registry.nights) if each.run == (run.refit_of or run.name)), None)
+    state = "unfinished"
+    reason = None
+    if decision:
+        state = decision.outcome
+        reason = decision.reason
+    elif isinstance(trouble, Undecided) and not (run.refit_of and run.is_saved):
+        state = trouble.outcome
+        reason = trouble.reason
+    elif run.is_saved:
+        state = "refitted" if run.refit_of else "trained"
+    elif run.is_discarded:
+        state = "losing trial"
     return {
         "run": run.name,
         "at": run.last_commit,
-        "state": decision.outcome if decision else done if run.is_saved else undone,
+        "state": state,
         "refit_of": run.refit_of,
         "version": decision and decision.version,
-        "reason": decision and decision.reason,
+        "reason": reason,
         "epochs": len(run.epochs),
         "best_epoch": epoch,
         "dev": run.epochs[epoch - 1].dev if epoch else {},
         "model": str(run.model_folder(epoch)) if run.saved_model_of(epoch) else None,
     }
+
+
+def _nights(registry: Registry) -> list[dict[str, Any]]:
+    shown = {"at", "reason", "run", "against", "version", "row_changes"}
+    return [
+        {"night": number, "outcome": night.outcome, "version": None} | night.model_dump(mode="json", include=shown)
+        for number, night in enumerate(registry.nights, start=1)
+    ]
+
+
+def _show_troubles(nights: Sequence[Mapping[str, Any]]) -> None:
+    """Show the last of these nights, which stopped or failed. Neighbours with one reason go together."""
+    groups = [list(same) for _, same in groupby(nights, key=lambda night: (night["outcome"], night["reason"]))]
+    if len(groups) > _MOST_SHOWN_NIGHTS:
+        show_text("Earlier nights that stopped or failed are left out here. --json has them all.")
+    for same in groups[-_MOST_SHOWN_NIGHTS:]:
+        last = same[-1]
+        when = _minute(datetime.fromisoformat(last["at"]))
+        subject = f"Night {last['night']}" if len(same) == 1 else f"{len(same)} nights up to night {last['night']}"
+        show_text(f"{subject} {last['outcome']}, on {when} UTC. {last['reason']}")
 
 
 def _headlines(dev: Mapping[str, Metrics]) -> str:

@@ -62,6 +62,8 @@ def launch_retraining(
     if as_json:
         print(result.model_dump_json())
         return
+    for task, changes in (result.row_changes or {}).items():
+        show_text(f"Against the champion's, the rows of {task} are {changes}.")
     if later := result.champion_on_new_rows:
         show_text("The champion so far, on its own dev rows and on the rows that came after it:")
         promised = result.champion_promised or {}
@@ -95,12 +97,12 @@ def _checked_and_running(flow: str, config: Config, verbose: bool) -> Iterator[A
     _choose_log(verbose)
     with ExitStack() as stack:
         with store_credentials(config):
-            files = check_job(config)
+            check_job(config)
             stack.enter_context(worker_template.offered(config.compute))
         if flow == "train":
             with waiting("Starting"), importing_for_good():
                 from shardfit.flows.runtime.head_start import head_start
-            stack.enter_context(head_start(config, files))
+            stack.enter_context(head_start(config))
         yield stack.enter_context(_running(flow, _ROUNDS_RESUME, verbose))
 
 
@@ -138,7 +140,7 @@ def _show_trained(result: "TrainResult") -> None:
     show_metrics(result.metrics)
     show_text(f"Saved epoch {result.best_epoch} of {result.epochs}, at {result.rows_per_second:,.0f} rows/s.")
     if result.refit_run:
-        show_text("The model was then refitted on all rows. The dev scores are from before that.")
+        show_text("The model was then refitted, on the dev rows too. The dev scores are from before that.")
 
 
 def _show_places(**places: str | None) -> None:

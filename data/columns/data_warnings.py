@@ -10,6 +10,7 @@ from itertools import islice
 import pyarrow as pa
 
 from shardfit.core.errors import InputError, NoRowsError, listed
+from shardfit.core.records import Record
 from shardfit.data.columns.layout import Layout
 from shardfit.data.values.rows import Rows, Table, counted
 from shardfit.learning.batching.examples import Examples
@@ -22,6 +23,18 @@ from shardfit.learning.targets.row_weights import scoring_weights, total_weight
 _MOST_NAMED = 5
 # Not on the instance, which must pickle.
 _counting = threading.Lock()
+
+
+class FileRemarks(Record):
+    """What converting one file showed. `rows` counts those that have a target."""
+
+    rows: int
+    unlabelled_rows: int
+    empty_rows: int
+    infinite: dict[str, int]
+    notes: tuple[str, ...]
+    # Whether its first rows write their labels as lists.
+    writes_lists: bool
 
 
 class DataWarnings:
@@ -62,17 +75,20 @@ class DataWarnings:
         if not self._has_rows:
             raise NoRowsError(f"{self._first_file} has no rows of data. Add some.")
 
-    def merge(self, later: "DataWarnings") -> None:
-        """Take in what was noted while later files were read and converted, which leaves scoring out."""
-        self._first_file = self._first_file or later._first_file
-        self._last_origin = later._last_origin or self._last_origin
-        self._has_rows |= later._has_rows
-        self._has_labels |= later._has_labels
-        self._empty_files += later._empty_files
-        self._empty_rows += later._empty_rows
-        self._unlabelled_rows += later._unlabelled_rows
-        self._notes |= later._notes
-        self._infinite += later._infinite
+    def add_file(self, file: Table, remarks: FileRemarks) -> None:
+        """Take in what was noted when a file was converted."""
+        self._first_file = self._first_file or str(file)
+        if remarks.rows:
+            self._has_rows = self._has_labels = True
+        elif remarks.unlabelled_rows:
+            self._has_rows = True
+            self._last_origin = str(file)
+        else:
+            self._empty_files.append(_name_of(file))
+        self._empty_rows += remarks.empty_rows
+        self._unlabelled_rows += remarks.unlabelled_rows
+        self._notes |= {f"{_name_of(file)}: {note}": None for note in remarks.notes}
+        self._infinite.update(remarks.infinite)
 
     def labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[pa.Table]:
         """The rows that have a target, converted."""

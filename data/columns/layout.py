@@ -90,9 +90,10 @@ class Layout:
             return table
         return table.append_column(WEIGHT, pa.array(self._number_columns(rows).weights(name)))
 
-    def identifying(self, converted: pa.Table) -> pa.Table:
-        """The columns that decide whether a row is held out."""
-        return converted.select([name for name in converted.column_names if name not in (TARGET, WEIGHT)])
+    @property
+    def identifying_columns(self) -> list[str]:
+        """The converted columns that decide whether a row is held out."""
+        return [*self.numbers, *self.categories, *self.converted_texts]
 
     def with_labels(self, rows: Rows) -> Rows:
         """The rows that have a target. Unless the others may be dropped, the first of them is an error."""
@@ -173,9 +174,6 @@ class TextLayout(Layout):
     def inputs(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
         return pa.table({"text": self._free_text(rows, self.input_columns[0])})
 
-    def identifying(self, converted: pa.Table) -> pa.Table:
-        return converted.select(["text"])
-
 
 class SentenceLayout(Layout):
     """Its `categories` are the tags, of `pos` and `entities`, that the model takes as input."""
@@ -200,9 +198,10 @@ class SentenceLayout(Layout):
                 )
         return table
 
-    def identifying(self, converted: pa.Table) -> pa.Table:
+    @property
+    def identifying_columns(self) -> list[str]:
         """Tasks on the same sentences hold out the same ones."""
-        return pa.table({"tokens": pc.binary_join(converted["tokens"], " ")})
+        return ["tokens"]
 
     def with_labels(self, rows: Rows) -> Rows:
         return rows

@@ -196,6 +196,10 @@ class ColumnSummary:
     def holds_missing_words(self) -> bool:
         return self.rows > self.blanks + self.numbers + self.words.rows
 
+    @property
+    def may_be_an_id(self) -> bool:
+        return self._counts_rows or self.words.rarely_repeats
+
     def reason_to_ignore(self) -> str | None:
         if self._counts_rows and (self.holds_codes or _ID_NAME.fullmatch(self.name)):
             return "it is an id, with a number of its own in each row"

@@ -9,17 +9,14 @@ from shardfit.configs.schema import Config, ModelConfig
 from shardfit.configs.task import TaskConfig
 from shardfit.configs.task_types import Inputs
 from shardfit.core.errors import InputError
-from shardfit.data.datasets.task_files import Splits
+from shardfit.data.datasets.task_files import file_memory
 from shardfit.data.formats.word_vectors import VectorFile, find_vectors
-from shardfit.data.tables.table_file import TableFile
 from shardfit.learning.inputs.pretrained import PretrainedEncoder, revision_of
 from shardfit.learning.inputs.recurrent import RecurrentEncoder
 from shardfit.learning.networks.network import Factory, Network
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.networks.warm_start import transfer_weights
 from shardfit.learning.runtime.user_code import data_hash, source_hashes
-from shardfit.storage.fs.folders import constant_keys, partition_of
-from shardfit.storage.fs.sources import content_hash
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import StoredModel, before_refit, load_network, read_description
 
@@ -40,10 +37,12 @@ def describe_model(config: Config) -> dict[str, Any]:
     if encoder.pretrained:
         described["encoder"]["pretrained"] = revision_of(encoder.pretrained)
     if encoder.vectors:
-        described["encoder"]["vectors"] = content_hash(find_vectors(encoder.vectors), hash_memory(config))
+        (described["encoder"]["vectors"],) = file_memory(config, "vectors").hashes([find_vectors(encoder.vectors)])
     if parent := parent_model(config):
-        if parent.module and not config.has_own_module:
-            raise InputError("model.init_from is a model of type torch, so its weights would not fit. Remove it.")
+        if parent.kind.model != config.model_kind:
+            raise InputError(
+                f"model.init_from is a model of type {parent.type}, so its weights would not fit. Remove it."
+            )
         if misfit := shape_misfit(config, parent):
             raise InputError(
                 f"{misfit} in model.init_from, so its weights would not fit. Set the same value, or remove "
@@ -70,35 +69,15 @@ def load_starting_weights(network: Network, config: Config, factory: Factory | N
     return f"From model.init_from: {transfer_weights(old, network, ancestors_in(parent, config.tasks))}"
 
 
-def hash_memory(config: Config) -> Store:
-    return Store(config.store) / config.name / "hashes"
-
-
-def hashes_of(splits: Splits, config: Config) -> dict[str, list[list[str]]]:
-    memory = hash_memory(config)
-    constant = constant_keys(file.source.path for file in splits["train"])
-
-    def described(file: TableFile) -> list[str]:
-        columns = [
-            f"{key}={value}"
-            for key, value in partition_of(file.source.path).items()
-            if key not in constant or key in file.wanted
-        ]
-        return [file.format, content_hash(file.source, memory), *columns]
-
-    return {split: list(map(described, files)) for split, files in splits.items()}
-
-
 def parent_model(config: Config) -> StoredModel | None:
     return read_description(before_refit(Store(config.model.init_from))) if config.model.init_from else None
 
 
 def ancestors_in(parent: StoredModel, tasks: Mapping[str, TaskConfig]) -> dict[str, str]:
     """For each task, the parent's task of the same name and type. Two lone tasks need not share the name."""
-    pairs = zip(tasks, parent.tasks if len(tasks) == len(parent.tasks) == 1 else tasks, strict=True)
-    return {
-        new: old for new, old in pairs if old in parent.tasks and parent.tasks[old].settings.type == tasks[new].type
-    }
+    types = parent.task_types
+    pairs = zip(tasks, types if len(tasks) == len(types) == 1 else tasks, strict=True)
+    return {new: old for new, old in pairs if types.get(old) == tasks[new].type}
 
 
 def inherited_schema(config: Config, task: str) -> TaskSchema | None:

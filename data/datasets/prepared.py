@@ -1,8 +1,5 @@
 """Prepared data in the store: chunks of encoded rows, and an index that is written last."""
 
-import gzip
-import hashlib
-import io
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,25 +11,22 @@ import numpy as np
 import pyarrow as pa
 import safetensors.torch
 import torch
-from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from shardfit.configs.schema import Config
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import DamageError
 from shardfit.core.overlap import overlapped
 from shardfit.core.records import Record
 from shardfit.core.seeds import derive_seed
-from shardfit.data.datasets.identity import hashes_of
-from shardfit.data.datasets.spill import Spill, pack_table, unpack_table
-from shardfit.data.datasets.task_files import TaskFiles
+from shardfit.data.rows.spill import Spill, pack_table, unpack_table
 from shardfit.learning.batching.examples import Examples, join, row_count, take
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.profiles.profiles import Profile
-from shardfit.storage.fs.blocks import Block, block_for, digest, pack_record, read_record, read_verified, write_block
+from shardfit.storage.fs.blocks import Block, block_for, pack_record, read_record, read_verified, write_block
 from shardfit.storage.fs.chunk_cache import read_chunk
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.migrations import decoded
+from shardfit.storage.runs.run_history import RunHistory
 
 CHUNK_BYTES = 16 << 20
 _RESIDENT_CHUNKS, _PASSING_CHUNKS = 16, 3
@@ -53,6 +47,8 @@ class Index(Record):
     dev_sample: Block | None = None
     # Whether the model would be the poorer for never training on the dev rows.
     needs_refit: bool = False
+    # False for data from before rows had keys, whose chunks alone tell which rows it has.
+    is_keyed: bool = False
 
 
 AnyIndex = TypeVar("AnyIndex", bound=Record)
@@ -67,6 +63,29 @@ class Prepared:
 
     def exists(self) -> bool:
         return self.folder.exists(INDEX)
+
+    def is_whole(self) -> bool:
+        """Whether it can be trained on."""
+        return self.exists() and all(self.folder.exists(chunk.block.name) for chunk in self.chunks("train")[:1])
+
+    @property
+    def is_keyed(self) -> bool:
+        return self.index().is_keyed
+
+    @property
+    def schema(self) -> TaskSchema | None:
+        return self.index().task
+
+    @property
+    def needs_refit(self) -> bool:
+        return self.index().needs_refit
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return self.index().notices
+
+    def training_chunk_names(self) -> list[str]:
+        return [name for name in self.folder.names() if name.startswith("train-")]
 
     def write_chunks(self, split: str, blocks: Iterable[Examples]) -> tuple[Chunk, ...]:
         """Each is hashed and written while the next one is made."""
@@ -114,10 +133,6 @@ class Prepared:
             return unpack_table(read_verified(self.folder, block))
         return next((decoded(self.index().task, examples) for examples in self.stream("dev")), None)
 
-    def fair_rows(self) -> Iterator[NDArray[np.int64]]:
-        """The dev rows that the champion never trained on, by their places among the labelled rows of their files."""
-        return (examples["row"][examples["fair"]].numpy() for examples in self.stream("dev"))
-
     def stream(self, split: str) -> Iterator[Examples]:
         """Each chunk, with none kept in memory."""
         return self.read(self.chunks(split))
@@ -156,38 +171,12 @@ class Prepared:
         return read(self.folder, chunks[chunk].block)
 
 
-def locate_prepared(
-    config: Config, files: TaskFiles, model: Mapping[str, Any], pasts: Mapping[str, bytes] | None = None
-) -> Prepared:
-    """Where this task's prepared data is, or will be. `model` is from `describe_model`. Paths have no part in it."""
-    is_table = files.config.kind.inputs.is_table
-    model_keys = ("numeric", "bins") if is_table else ("encoder",)
-    home = Store(config.store) / config.name
-    fingerprint = digest(
-        {
-            "files": hashes_of(files.splits, config),
-            "task": files.config.model_dump(
-                mode="json", exclude={"train", "dev", "test", "weight", "loss"}, exclude_defaults=True
-            ),
-            "model": {key: model.get(key) for key in model_keys},
-            **({"finer_bins": True} if model.get("members") else {}),
-            **({"with_other_tasks": True} if model.get("members") and len(config.tasks) > 1 else {}),
-            "parent": model.get("init_from") and [model["init_from"], files.name, len(config.tasks)],
-            "seed": config.seed,
-            **({"encoder": model["encoder"]} if is_table and config.model.encoder.pretrained else {}),
-            **({"goal": "f1"} if config.implies_a_threshold(files.name) else {}),
-            **({} if pasts is None else {"pasts": {split: _unzipped_hash(each) for split, each in pasts.items()}}),
-        }
-    )
-    return Prepared(home / "prepared" / fingerprint, fingerprint)
+def prepared_of(run: RunHistory, task: str) -> Prepared:
+    return Prepared(run.home / "prepared" / run.prepared[task], run.prepared[task])
 
 
 def profiles_in(data: Mapping[str, Prepared]) -> dict[str, Profile]:
     return {name: profile for name, prepared in data.items() if (profile := prepared.profile())}
-
-
-def _unzipped_hash(packed: bytes) -> str:
-    return hashlib.file_digest(gzip.GzipFile(fileobj=io.BytesIO(packed)), "sha256").hexdigest()
 
 
 @lru_cache(maxsize=64)

@@ -1,23 +1,31 @@
 """A task's input files, and the checks that their headers allow."""
 
+import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import TYPE_CHECKING
 
+from shardfit.configs.schema import Config
 from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError, did_you_mean, listed
 from shardfit.data.formats.readers import open_tables
 from shardfit.data.formats.sentence_readers import open_sentences
 from shardfit.data.tables.headers import NAMELESS, folded
 from shardfit.data.tables.table_file import TableFile
+from shardfit.storage.fs.blocks import RELEASE, digest
+from shardfit.storage.fs.file_hashes import FileMemory, version_of
 from shardfit.storage.fs.folders import constant_keys, partition_of
 from shardfit.storage.fs.sources import Source, find_sources
+from shardfit.storage.fs.store import Store
 
 if TYPE_CHECKING:  # Checking headers should not wait for PyTorch.
     from shardfit.learning.networks.task_schema import TaskSettings
 
 Splits = dict[str, list[TableFile]]
+# For each file of each split: its format, its hash, and the columns that its folders add.
+FileIds = dict[str, list[list[str]]]
 
 
 @dataclass(frozen=True)
@@ -62,18 +70,49 @@ def open_files(
     ]
 
 
-def look_up_splits(name: str, task: TaskConfig) -> Splits:
+def look_up_sources(name: str, task: TaskConfig) -> dict[str, list[Source]]:
     """The files of each split, none of which is opened."""
     assert not task.queries(), "Queries become files in `snapshotted`."
-    return {
-        split: open_files(find_sources(urls, f"tasks.{name}.{split}"), task, inputs=task.holdout_columns(split))
-        for split, urls in task.files().items()
-    }
+    return {split: find_sources(urls, f"tasks.{name}.{split}") for split, urls in task.files().items()}
 
 
-def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
-    """Look the files up, and check that each has the target and every input column."""
-    key, splits = f"tasks.{name}", look_up_splits(name, task)
+def open_splits(sources: Mapping[str, Sequence[Source]], task: TaskConfig) -> Splits:
+    return {split: open_files(each, task, inputs=_named_for(split, task)) for split, each in sources.items()}
+
+
+def header_memory(config: Config, task: str) -> FileMemory:
+    return file_memory(config, f"headers-{digest(task)}")
+
+
+def file_memory(config: Config, subject: str) -> FileMemory:
+    return FileMemory(Store(config.store) / config.name / "hashes", f"{subject}.json")
+
+
+def file_ids(splits: Splits, hashes: Iterable[str]) -> FileIds:
+    """`hashes` has one for each file, split after split."""
+    remaining = iter(hashes)
+    constant = constant_keys(file.source.path for file in splits["train"])
+
+    def described(file: TableFile) -> list[str]:
+        columns = [
+            f"{key}={value}"
+            for key, value in partition_of(file.source.path).items()
+            if key not in constant or key in file.wanted
+        ]
+        return [file.format, next(remaining), *columns]
+
+    return {split: list(map(described, files)) for split, files in splits.items()}
+
+
+def find_task_files(
+    name: str, task: TaskConfig, sources: Mapping[str, Sequence[Source]] | None = None, memory: FileMemory | None = None
+) -> TaskFiles:
+    """Look the files up if no `sources` are given, and check that each has the target and every input column.
+
+    The header of a file that `memory` knows is not read again.
+    """
+    key = f"tasks.{name}"
+    splits = open_splits(sources or look_up_sources(name, task), task)
     if task.kind.inputs.is_table:
         # The first file shows how the columns are spelled, and the rest may differ from it in letter case.
         paths = [file.source.path for file in splits["train"]]
@@ -89,14 +128,17 @@ def find_task_files(name: str, task: TaskConfig) -> TaskFiles:
             split: [replace(file, wanted=wanted, ignored=task.ignore) for file in files]
             for split, files in splits.items()
         }
-    found = {file: file.header() for files in splits.values() for file in files}
-    headers = {file: [name for name in each.names if name not in each.copies] for file, each in found.items()}
+    headers = _headers([file for files in splits.values() for file in files], memory)
     if task.kind.inputs.is_sentence:
         return TaskFiles(name, task, splits, [], [])
     for file, columns in headers.items():
         for setting, column in task.named_columns.items():
             if column not in columns and (file in splits["train"] or column not in task.holdout_columns("train")):
                 raise _no_such_column(f"{key}.{setting} is", column, str(file), columns)
+    for file in (*splits["train"], *splits.get("dev", ())):
+        for column in task.key:
+            if column not in headers[file]:
+                raise _no_such_column(f"{key}.key lists", column, str(file), headers[file])
     if task.sole_text is not None:
         return TaskFiles(name, task, splits, [task.sole_text], [], headers[splits["train"][0]])
     seen = list(dict.fromkeys(column for file in splits["train"] for column in headers[file]))
@@ -125,6 +167,30 @@ def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], 
         spare = sorted(present - set(wanted))
         hint = did_you_mean(absent[0], spare) or f" It has {listed(list(columns), 5)}."
         raise InputError(f"{origin} lacks the column {listed(absent, 5)}.{hint} {fix}.")
+
+
+def _named_for(split: str, task: TaskConfig) -> list[str]:
+    """The columns beside the inputs and the target that a split's files must have."""
+    return task.holdout_columns(split) + ([] if split == "test" else list(task.key))
+
+
+def _headers(files: Sequence[TableFile], memory: FileMemory | None) -> dict[TableFile, list[str]]:
+    """Each file's columns, without those that only repeat another."""
+    known = memory.recall() if memory else {}
+    read = files[0].read.model_dump(mode="json")
+    way = cache(lambda wanted: digest([RELEASE, read, wanted, getattr(files[0], "target", None)]))
+    noted = []
+    for file in files:
+        prefix = f"{way(file.wanted)} "
+        note = known.get(version_of(file.source), "")
+        if not note.startswith(prefix):
+            header = file.header()
+            note = prefix + json.dumps([name for name in header.names if name not in header.copies])
+        noted.append(note)
+    if memory:
+        memory.replace([file.source for file in files], noted, known)
+    columns = {note: json.loads(note.partition(" ")[2]) for note in set(noted)}
+    return {file: columns[note] for file, note in zip(files, noted, strict=True)}
 
 
 def _no_such_column(setting: str, column: str, origin: str, columns: Sequence[str]) -> InputError:

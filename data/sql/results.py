@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardfit.core.cancellation import stop_if_cancelled
-from shardfit.data.datasets.spill import Spill
+from shardfit.data.rows.spill import Spill
 from shardfit.data.sql.column_types import ColumnType
 from shardfit.data.tables.headers import folded
 from shardfit.data.tables.table_file import in_lists

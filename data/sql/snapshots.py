@@ -12,13 +12,11 @@ from shardfit.configs.schema import Config
 from shardfit.configs.sql.query import Query
 from shardfit.core.errors import DamageError, DivergedError, InputError, LeaseError, StoppedError, StoreError
 from shardfit.core.locations import redacted
-from shardfit.data.datasets.identity import hash_memory
 from shardfit.data.sql.connections import without_password
 from shardfit.data.sql.exports import exported, make_private
 from shardfit.data.values.rows import counted
 from shardfit.storage.fs.blocks import Block, digest, is_intact, pack_record, read_record
 from shardfit.storage.fs.numbered_log import Dated
-from shardfit.storage.fs.sources import forget_hash
 from shardfit.storage.fs.store import Store
 
 Tell = Callable[[str], None]
@@ -116,7 +114,6 @@ class Snapshots:
         self._pins.delete(name for name in names if name.endswith(".json") and name not in standing)
         needed = {file.name for each in (pin, *standing.values()) for file in each.files.values()}
         for name in (name for name in files if name.endswith(".parquet") and name not in needed):
-            forget_hash((self._folder / name).url, hash_memory(self._config))
             self._folder.delete([name])
 
     def _own_pins(self) -> dict[str, Pin]:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from shardfit.configs.schema import Config
 from shardfit.core.errors import DivergedError, InputError
 from shardfit.flows.runtime.progress import Notice, announce
-from shardfit.flows.runtime.references import vouched_for
 from shardfit.reports.mlflow_registry import mirror_registry
+from shardfit.serving.addresses import vouched_for
 
 
 @contextmanager

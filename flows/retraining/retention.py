@@ -1,10 +1,15 @@
-"""Removing old versions, and the runs and prepared data that retrain made. What `train` made is left alone."""
+"""Removing old versions, and the runs, prepared data and rows that retrain made. What `train` made is left alone."""
 
 from contextlib import suppress
+from itertools import takewhile
 
-from shardfit.core.errors import LeaseError
+from shardfit.core.errors import DamageError, LeaseError
 from shardfit.data.datasets.prepared import Prepared
-from shardfit.storage.registry.registry import Attempt, Decision, Registry
+from shardfit.data.rows.keyed_rows import NIGHTLY, KeyedRows, night_of, stored_rows
+from shardfit.data.rows.reference import ReferenceRows
+from shardfit.data.rows.sweeping import delete_rows, erase_from_reference_rows
+from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Undecided
+from shardfit.storage.registry.registry import Registry
 from shardfit.storage.registry.versions import delete_version
 from shardfit.storage.runs.run_history import RunHistory, is_kept, runs_in
 
@@ -15,6 +20,9 @@ def exceeds_retention(registry: Registry, keep: int) -> bool:
         _spare_versions(registry, keep, set(registry.folders.folders()))
         or old & set((registry.home / "runs").folders())
         or _spare_data(registry, old)
+        or _spare_chunks(registry)
+        or _spare_rows(registry, keep)
+        or _unchecked_reference_rows(registry, keep)
     )
 
 
@@ -41,6 +49,14 @@ def apply_retention(registry: Registry, keep: int, lease_seconds: float) -> list
     for fingerprint in _spare_data(registry, old):
         registry.lease.confirm()
         Prepared(registry.home / "prepared" / fingerprint, fingerprint).delete()
+    for data in _spare_chunks(registry):
+        registry.lease.confirm()
+        data.folder.delete(data.training_chunk_names())
+    if spare_rows := _spare_rows(registry, keep):
+        registry.lease.confirm()
+        delete_rows(registry.home, spare_rows)
+    for version, source in _unchecked_reference_rows(registry, keep):
+        erase_from_reference_rows(version, source)
     return numbers
 
 
@@ -68,6 +84,71 @@ def _old_runs(registry: Registry, keep: int) -> set[str]:
 
 def _spare_data(registry: Registry, old: set[str]) -> set[str]:
     made = {each for attempt in registry.attempts if attempt.run in old for each in attempt.prepared}
+    made |= {each for night in registry.nights[:-1] if isinstance(night, Undecided) for each in night.prepared}
     made -= {each for attempt in registry.attempts if attempt.run not in old for each in attempt.prepared}
+    made -= {each for night in registry.nights[-1:] if isinstance(night, Undecided) for each in night.prepared}
     spare = made & set((registry.home / "prepared").folders())
     return spare and spare - {each for run in runs_in(registry.home) for each in run.prepared.values()}
+
+
+def _spare_chunks(registry: Registry) -> list[Prepared]:
+    """The data whose training chunks can go, since they can be made again from the keyed rows.
+
+    Those of the last night stay until it is decided, so that it can resume.
+    """
+    made = {each for attempt in registry.attempts for each in attempt.prepared}
+    undecided = list(takewhile(lambda entry: not isinstance(entry, Decision), reversed(registry.entries)))
+    for attempt in (entry for entry in undecided if isinstance(entry, Attempt)):
+        made -= set(attempt.prepared)
+        if not attempt.refit_of:
+            break
+    folders = registry.home / "prepared"
+    found = [Prepared(folders / each, each) for each in sorted(made.intersection(folders.folders()))]
+    found = [data for data in found if data.training_chunk_names() and _is_keyed(data)]
+    if not found:
+        return []
+    own = {attempt.run for attempt in registry.attempts}
+    others = (run for run in runs_in(registry.home) if run.name not in own or is_kept(run.folder))
+    used = {each for run in others for each in run.prepared.values()}
+    return [data for data in found if data.fingerprint not in used]
+
+
+def _is_keyed(data: Prepared) -> bool:
+    with suppress(DamageError):
+        return data.is_keyed
+    return False
+
+
+def _spare_rows(registry: Registry, keep: int) -> list[KeyedRows]:
+    """The rows that retrain read, but for those of the versions, of the last night, and of the runs that train used."""
+    wanted = [decision.rows for decision in _kept(registry, keep)]
+    named = (entry for entry in reversed(registry.entries) if isinstance(entry, Attempt | Decision | Undecided))
+    wanted += [next((entry.rows for entry in named if entry.rows), {}), _last_trusted_rows(registry)]
+    nights = {night_of(name) for rows in wanted for name in rows.values()}
+    nightly = [rows for rows in stored_rows(registry.home) if rows.name.startswith(NIGHTLY)]
+    if spare := [rows for rows in nightly if night_of(rows.name) not in nights]:
+        runs = registry.home / "runs"
+        kept = (RunHistory(runs / name) for name in runs.folders() if is_kept(runs / name))
+        nights |= {night_of(name) for run in kept for name in run.row_names().values()}
+    return [rows for rows in spare if night_of(rows.name) not in nights]
+
+
+def _last_trusted_rows(registry: Registry) -> dict[str, str]:
+    """Those of the last promotion or acceptance. What they lack was erased on purpose."""
+    for entry in reversed(registry.entries):
+        if isinstance(entry, Acceptance) or (isinstance(entry, Decision) and entry.version):
+            return entry.rows
+    return {}
+
+
+def _unchecked_reference_rows(registry: Registry, keep: int) -> list[tuple[KeyedRows, KeyedRows]]:
+    """Pair each version's rows with the last trusted ones, unless its reference rows were checked against those."""
+    trusted = _last_trusted_rows(registry)
+    pairs = []
+    for decision in _kept(registry, keep):
+        for task, name in decision.rows.items():
+            # A lone task may have been renamed.
+            source = next(iter(trusted.values())) if len(trusted) == len(decision.rows) == 1 else trusted.get(task)
+            if source:
+                pairs.append((KeyedRows(registry.home, name), KeyedRows(registry.home, source)))
+    return [pair for pair in pairs if pair[1].exists() and not ReferenceRows(pair[0]).is_checked_against(pair[1])]

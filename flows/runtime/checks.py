@@ -3,35 +3,61 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.locations import is_local
-from shardfit.data.datasets.task_files import TaskFiles, find_task_files
+from shardfit.data.datasets.task_files import find_task_files, header_memory, look_up_sources
 from shardfit.storage.fs.permissions import close_like
+from shardfit.storage.fs.reserve import release_reserve
 from shardfit.storage.fs.sources import Source, find_sources
 from shardfit.storage.fs.store import Store
 
+if TYPE_CHECKING:  # These checks should not wait for PyTorch.
+    from shardfit.kinds.protocol import Kind
 
-def check_job(config: Config) -> dict[str, TaskFiles]:
-    """Check the files' headers, the device and the store, and return the files of each built-in task.
+
+def check_job(config: Config) -> None:
+    """Check the files' headers, the device and the store, before anything slow is imported.
 
     A task with a query is checked only once its snapshot has taken the query's place.
     """
+    _require_shared_files(config)
+    tables = {}
+    sources = []
+    for name, task in config.tasks.items():
+        if task.module:
+            for split, urls in task.files().items():
+                sources += find_sources(urls, f"tasks.{name}.{split}", any_file=True)
+        elif not task.queries():
+            tables[name] = look_up_sources(name, task)
+            sources += [source for each in tables[name].values() for source in each]
+    check_places(config)
+    _close_store(config, sources)
+    for name, found in tables.items():
+        find_task_files(name, config.tasks[name], found, header_memory(config, name))
+
+
+def find_kind(config: Config) -> "Kind":
+    """Look a config's files up, as its kind of model takes them."""
+    _require_shared_files(config)
+    kind: type[Kind] = resolve_name(config.model_kind.trainer)
+    return kind.find(config)
+
+
+def check_store(kind: "Kind") -> None:
+    """Check the device and the store, and close the store to those who cannot read the files."""
+    check_places(kind.config)
+    _close_store(kind.config, kind.sources())
+
+
+def _require_shared_files(config: Config) -> None:
     for name, task in config.tasks.items():
         for split, urls in task.files().items():
             require_shared(config.compute, f"tasks.{name}.{split}", urls)
-    files = {
-        name: find_task_files(name, task) for name, task in config.tasks.items() if not (task.module or task.queries())
-    }
-    sources = [file.source for task in files.values() for split in task.splits.values() for file in split]
-    for name, task in config.tasks.items():
-        for split, urls in task.files().items() if task.module else ():
-            sources += find_sources(urls, f"tasks.{name}.{split}", any_file=True)
-    check_places(config)
-    _close_store(config, sources)
-    return files
 
 
 def check_places(config: Config, *, has_files: bool = True) -> None:
@@ -48,7 +74,12 @@ def check_places(config: Config, *, has_files: bool = True) -> None:
         # Such data has no mode to follow. Any failure shows in the check below, with its fix.
         with suppress(OSError):
             home.local_path.mkdir(0o700, parents=True)
-    home.check_writable()
+    try:
+        home.check_writable()
+    except InputError:
+        if not release_reserve(home):
+            raise
+        home.check_writable()
 
 
 def _close_store(config: Config, sources: Iterable[Source]) -> None:

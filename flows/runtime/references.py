@@ -15,10 +15,9 @@ from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored, redacted
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.learning.networks.network import Factory
-from shardfit.serving.module_model import ModuleAddress
+from shardfit.serving.addresses import trusting, vouched_for
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.model_folder import read_description
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.registry.versions import holds_version, read_version
 
@@ -43,7 +42,7 @@ def reaching(
             raise InputError(f"--set changes a config, but {redacted(str(source))} is a model folder. Remove it.")
         folder = Store(anchored(source, Path()))
         version = read_version(folder).number if holds_version(folder) else None
-        yield Reference(_trusting(folder, factory), version, None)
+        yield Reference(trusting(folder, factory), version, None)
         return
     config = load_config(source, overrides)
     with store_credentials(config):
@@ -83,18 +82,7 @@ def _is_folder(source: ConfigSource) -> TypeGuard[str | os.PathLike[str]]:
 
 
 def _address_in(folder: Store, config: Config, factory: str | Factory | None) -> ModelAddress:
-    return _trusting(folder, factory) if factory else vouched_for(folder, config)
-
-
-def vouched_for(folder: Store, config: Config) -> ModelAddress:
-    if (stored := read_description(folder)).module:
-        return ModuleAddress(folder, next(iter(config.tasks.values())).module, config.model.import_path, config.retrain)
-    is_same = stored.network.factory == config.model.factory
-    return ModelAddress(folder, config.model.factory if is_same else None, config.model.import_path, config.retrain)
-
-
-def _trusting(folder: Store, factory: str | Factory | None) -> ModelAddress:
-    return (ModuleAddress if read_description(folder).module else ModelAddress)(folder, factory, str(Path.cwd()))
+    return trusting(folder, factory) if factory else vouched_for(folder, config)
 
 
 def split_version(model: ConfigSource) -> tuple[ConfigSource, int | None]:

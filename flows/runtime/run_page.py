@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from uuid import UUID
 
 import httpx
 from prefect.artifacts import (
@@ -16,6 +17,7 @@ from prefect.artifacts import (
 )
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
+from prefect.events.worker import EventsWorker
 
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
@@ -25,7 +27,7 @@ from shardfit.flows.runtime.progress import Event, Notice, RoundDone, announce, 
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
 from shardfit.serving.batch_folder import PredictResult
 from shardfit.storage.fs.blocks import digest
-from shardfit.storage.registry.registry import Decision
+from shardfit.storage.registry.entries import Decision
 from shardfit.storage.runs.results import RetrainResult, TrainResult, TuneResult
 
 _SECONDS_BETWEEN_UPDATES = 5
@@ -39,15 +41,15 @@ class RunPage:
 
     def __init__(self, model: str, *, artifacts: bool) -> None:
         self._model, self._slug = model, slug_of(model)
-        self._is_seen = not server_is_temporary()
-        self._has_artifacts = artifacts and self._is_seen
+        self.is_seen = not server_is_temporary()
+        self._has_artifacts = artifacts and self.is_seen
         self._bar: Any = None
         self._updated = time.monotonic()
 
     def name(self, text: str) -> None:
         """A name that the user gave the flow's runs wins."""
         context = FlowRunContext.get()
-        if self._is_seen and context and context.flow and context.flow_run and not context.flow.flow_run_name:
+        if self.is_seen and context and context.flow and context.flow_run and not context.flow.flow_run_name:
             with _optional("name"):
                 context.client.update_flow_run(context.flow_run.id, name=f"{self._model}: {text}")
 
@@ -106,16 +108,7 @@ class RunPage:
                     (row.task, f"{row.rows:,}", row.metric, figure(row.promised), figure(row.found)) for row in later
                 ]
                 parts.append(_table(["task", "new rows", "metric", "promised", "on the new rows"], cells))
-            self._emit(
-                decision.outcome,
-                reason=decision.reason,
-                version=result.version,
-                model=result.model,
-                run=decision.run,
-                challenger={task: found.metrics for task, found in decision.challenger.items()},
-                champion={task: found.metrics for task, found in decision.champion.items()},
-                champion_on_new_rows=result.champion_on_new_rows,
-            )
+            parts += [_as_text(f"The rows of {task} are {each}.") for task, each in decision.row_changes.items()]
         if result.challenger and result.challenger.report:
             parts.append(f"Report: {_as_text(result.challenger.report)}")
         self._show_markdown("decision", parts, result.headline)
@@ -128,7 +121,7 @@ class RunPage:
         except InputError as error:
             self.name("stopped")
             self._show_markdown("decision", ["### Stopped", *map(_as_text, str(error).splitlines())], "Stopped")
-            self._emit("stopped", reason=str(error))
+            self.emit("stopped", reason=str(error))
             raise
 
     def show_predictions(self, result: PredictResult) -> None:
@@ -143,10 +136,12 @@ class RunPage:
             parts[1:1] = ["### Some input looks broken", _table(["input", "warning"], warnings[:_MOST_LISTED_FILES])]
         self._show_markdown("predictions", parts, "Predictions")
 
-    def _emit(self, outcome: str, **payload: Any) -> None:
-        if self._is_seen:
+    def emit(self, outcome: str, event_id: UUID | None = None, **payload: Any) -> None:
+        """Send an event, and wait until it has left."""
+        if self.is_seen:
             resource = {"prefect.resource.id": f"shardfit.model.{self._slug}", "prefect.resource.name": self._model}
-            emit_event(f"shardfit.model.{outcome}", resource=resource, payload=payload)
+            if emit_event(f"shardfit.model.{outcome}", resource=resource, payload=payload, id=event_id):
+                EventsWorker.instance().wait_until_empty()
 
     def _show_markdown(self, topic: str, paragraphs: Sequence[str], description: str) -> None:
         if self._has_artifacts:

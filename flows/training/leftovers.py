@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from shardfit.core.errors import InputError, LeaseError, StoreError
-from shardfit.data.datasets.parts import PartFiles
 from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.rows.sweeping import delete_stale_rows
 from shardfit.storage.fs.lease import LEASES, subject_of
 from shardfit.storage.fs.store import PROBE, Store
 from shardfit.storage.models.frozen import delete_unused_frozen
@@ -31,11 +31,8 @@ def collect_leftovers(home: Store, lease_seconds: float) -> list[str]:
     home.delete(name for name in loose if home.age(name) > _STALE_SECONDS)
     for fingerprint in (home / "prepared").folders():
         data = Prepared(home / "prepared" / fingerprint, fingerprint)
-        if data.exists():
-            data.folder.delete(
-                name for name in PartFiles(data.folder).names() if data.folder.age(name) > _STALE_SECONDS
-            )
-        elif min(map(data.folder.age, data.folder.names()), default=0) > _STALE_SECONDS:
+        if not data.exists() and min(map(data.folder.age, data.folder.names()), default=0) > _STALE_SECONDS:
             data.delete()
+    delete_stale_rows(home, _STALE_SECONDS)
     delete_unused_frozen(home, _STALE_SECONDS)
     return failures

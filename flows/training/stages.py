@@ -1,70 +1,40 @@
 """The stages of the train flow around its rounds. Each skips what the store already holds."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from statistics import fmean
 
 from shardfit.core.errors import DamageError
-from shardfit.data.datasets.parts import in_parts
-from shardfit.data.datasets.prepared import Prepared
-from shardfit.data.datasets.task_files import TaskFiles
 from shardfit.flows.runtime.head_start import is_under_way, was_prepared_early
 from shardfit.flows.runtime.progress import EpochDone, Notice, Status, announce
-from shardfit.kinds.builtin.conversion import ConvertJob
-from shardfit.kinds.builtin.prepare import PrepareJob
-from shardfit.kinds.run_spec import NetworkSpec, RunSpec
+from shardfit.kinds.jobs import PrepareJob, has_rows
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.metrics.evaluation import Evaluation, TaskEvaluation
 from shardfit.learning.metrics.stopping import best_tunings, epoch_score, half_scores, tuned
 from shardfit.storage.models.model_folder import holds_whole_model
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_log import EpochEnd, SavedModel, Start
+from shardfit.storage.runs.run_order import put_last
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.evaluate import EvaluateJob, Parts, evaluate_jobs, pool
 from shardfit.tasks.jobs.save import SaveJob
-from shardfit.tasks.steps import convert_step, evaluate_step, initialize_step, prepare_step, save_step
+from shardfit.tasks.steps import evaluate_step, initialize_step, prepare_step, save_step
 
 
 def prepare_data(engine: Engine, jobs: Sequence[PrepareJob]) -> None:
-    wanted = [job for job in jobs if is_under_way(job.prepared) or not _is_ready(job.prepared)]
+    wanted = [job for job in jobs if is_under_way(job) or not _is_ready(job)]
     announce(Status("Preparing the data" if wanted else "Using the data that was prepared earlier"))
     if wanted:
-        # They start while an early job ends.
+        # Start the workers now, while a job that began early is still at work.
         engine.workers()
-    left = [job for job in wanted if not was_prepared_early(job.prepared)]
-    prepare_step.fan_out(engine, _with_converted_parts(engine, left))
+    prepare_step.fan_out(engine, [job for job in wanted if not was_prepared_early(job)])
 
 
-def describe_data(files: Mapping[str, TaskFiles], data: Mapping[str, Prepared]) -> None:
-    for name, prepared in data.items():
-        counts = [f"{prepared.rows(split):,} {split}" for split in ("train", "dev", "test") if prepared.rows(split)]
-        announce(Status(f"{name}: {', '.join(counts)} rows"))
-        for notice in (*files[name].notices(), *prepared.index().notices):
-            announce(Notice(f"{name}: {notice}"))
-    if not any(prepared.rows("dev") for prepared in data.values()):
-        announce(Notice("There are no dev rows, so training runs to max_epochs and saves the last epoch."))
-
-
-def _with_converted_parts(engine: Engine, jobs: Sequence[PrepareJob]) -> list[PrepareJob]:
-    """Parts travel through the store, which pays only if there are several, and several workers to share them."""
-    counts = [len(in_parts(job.files.splits["train"])) for job in jobs]
-    if max(counts, default=0) < 2 or len(engine.workers()) < 2:
-        return list(jobs)
-    shared = [range(count if count > 1 else 0) for count in counts]
-    wanted = [
-        ConvertJob(job.config, job.files, job.prepared, part)
-        for job, parts in zip(jobs, shared, strict=True)
-        for part in parts
-    ]
-    done = iter(convert_step.fan_out(engine, wanted))
-    return [replace(job, parts=tuple(islice(done, len(parts)))) for job, parts in zip(jobs, shared, strict=True)]
-
-
-def _is_ready(prepared: Prepared) -> bool:
+def _is_ready(job: PrepareJob) -> bool:
     try:
-        return prepared.exists() and bool(prepared.index())
+        return job.data().is_whole() and has_rows(job.source)
     except DamageError as damage:
         announce(Notice(f"{damage.finding} The data is prepared again."))
         return False
@@ -94,6 +64,7 @@ def begin_run(engine: Engine, spec: RunSpec, run: Run) -> RunSpec:
         )
         if first.inheritance:
             announce(Status(first.inheritance))
+    put_last(run.home, run.name)
     if run.verdict.finished:
         announce(Status(f"Run {run.name} has already finished"))
     elif run.rounds_done:
@@ -142,7 +113,7 @@ def _end_epoch(
 
 def _time_counted(spec: RunSpec, seconds: float) -> float:
     """A refit may train the epoch again, and must fit within max_minutes too."""
-    is_refitted = isinstance(spec, NetworkSpec) and any(data.index().needs_refit for data in spec.data.values())
+    is_refitted = any(data.needs_refit for data in spec.data.values())
     return 2 * seconds if is_refitted else seconds
 
 

@@ -3,17 +3,14 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
-from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.data.datasets.identity import describe_model
 from shardfit.data.datasets.prepared import Prepared
-from shardfit.data.datasets.task_files import TaskFiles, find_task_files
-from shardfit.flows.training.item_recipe import ItemRecipe
-from shardfit.flows.training.recipes import FileRecipe, Recipe
+from shardfit.flows.training.recipe import Recipe
 from shardfit.flows.tuning.space import Space, Values, described
 from shardfit.kinds.module.data import ItemData
+from shardfit.kinds.module.kind import ModuleKind
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.epoch_sizes import choose_epoch_sizes
 from shardfit.storage.runs.run import Run
@@ -24,21 +21,17 @@ class Candidates:
     """`recipe` is that of the config as it stands, which no values change. Its files were looked up once."""
 
     def __init__(self, space: Space, recipe: Recipe) -> None:
-        assert isinstance(recipe, FileRecipe | ItemRecipe)
         self.space, self._recipe = space, recipe
         # No lease covers the preparing of data, which trials share.
         self._preparing = threading.Lock()
 
-    def recipe_for(self, values: Values) -> FileRecipe | ItemRecipe:
+    def recipe_for(self, values: Values) -> Recipe:
         own, config = self._recipe, self.space.config_for(values)
         tasks = {}
         for name, task in own.config.tasks.items():
             keys = {key.split(".")[2] for key in values if key.startswith(f"tasks.{name}.")}
             tasks[name] = task.model_copy(update={key: getattr(config.tasks[name], key) for key in keys})
-        config = config.model_copy(update={"tasks": tasks})
-        if isinstance(own, ItemRecipe):
-            return replace(own, config=config)
-        return replace(own, config=config, files={name: _files_for(each, config) for name, each in own.files.items()})
+        return Recipe.for_training(own.kind.under(config.model_copy(update={"tasks": tasks})))
 
     def open(self, engine: Engine, values: Values) -> tuple[Recipe, RunSpec, Run]:
         with self._preparing, _blaming_the_space(values):
@@ -57,7 +50,7 @@ class Candidates:
             with _blaming_the_space(values):
                 recipe = self.recipe_for(values)
                 choose_epoch_sizes(recipe.config, spec.chunk_rows)
-                if isinstance(recipe, ItemRecipe):
+                if isinstance(recipe.kind, ModuleKind):
                     recipe.restore(engine)
                     self._require_same_items(recipe)
 
@@ -69,7 +62,7 @@ class Candidates:
 
     def prepared_for(self, all_values: Iterable[Values]) -> dict[str, Prepared]:
         """By fingerprint."""
-        return {each.fingerprint: each for values in all_values for each in _data_of(self.recipe_for(values))}
+        return {each.fingerprint: each for values in all_values for each in self.recipe_for(values).data().values()}
 
     def _described(self, values: Values) -> object:
         with _blaming_the_space(values):
@@ -77,16 +70,16 @@ class Candidates:
             config = recipe.config
             return [
                 values,
-                [each.fingerprint for each in _data_of(recipe)],
+                [recipe.kind.locate(task, None).fingerprint for task in config.tasks],
                 {name: task.weight for name, task in config.tasks.items()},
                 describe_model(config),
                 config.model_dump(mode="json", include={"seed", "training", "parallel"}, exclude_defaults=True),
             ]
 
-    def _require_same_items(self, recipe: FileRecipe | ItemRecipe) -> None:
+    def _require_same_items(self, recipe: Recipe) -> None:
         """A module's options may reach its dataset."""
-        if isinstance(recipe, ItemRecipe) and isinstance(self._recipe, ItemRecipe):
-            found, wanted = _dev_items(recipe.data), _dev_items(self._recipe.data)
+        if isinstance(recipe.kind, ModuleKind):
+            found, wanted = _dev_items(recipe), _dev_items(self._recipe)
             if found != wanted:
                 raise InputError(
                     f"the module then has other dev items ({found[0]:,}, against {wanted[0]:,}), so the scores would "
@@ -104,21 +97,9 @@ def _blaming_the_space(values: Values) -> Iterator[None]:
         raise InputError(f"tune.space gives {described(values)}: {error}") from error
 
 
-def _files_for(files: TaskFiles, config: Config) -> TaskFiles:
-    if (task := config.tasks[files.name]) == files.config:
-        return files
-    found = find_task_files(files.name, task)
-    for split, before in files.splits.items():
-        if [file.source for file in found.splits[split]] != [file.source for file in before]:
-            raise InputError(f"{files.key}.{split} has changed during the search. Run it again for the new data.")
-    return found
-
-
-def _data_of(recipe: FileRecipe | ItemRecipe) -> list[Prepared]:
-    return [recipe.data] if isinstance(recipe, ItemRecipe) else list(recipe.data.values())
-
-
-def _dev_items(data: ItemData) -> tuple[int, list[str], bytes]:
+def _dev_items(recipe: Recipe) -> tuple[int, list[str], bytes]:
+    (data,) = recipe.data().values()
+    assert isinstance(data, ItemData)
     held = data.selection("dev")
     return (
         data.rows("dev"),

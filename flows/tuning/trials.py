@@ -10,7 +10,7 @@ from shardfit.configs.metric_names import SKILL
 from shardfit.core.errors import DivergedError, LeaseError
 from shardfit.data.datasets.prepared import Prepared
 from shardfit.flows.training.epochs import train_epochs
-from shardfit.flows.training.recipes import Recipe
+from shardfit.flows.training.recipe import Recipe
 from shardfit.flows.training.recovery import despite_damage, owning
 from shardfit.flows.tuning.space import Values
 from shardfit.kinds.run_spec import RunSpec

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 
 from shardfit.configs.reading import DateOrder
@@ -11,14 +12,15 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
 from shardfit.core.seeds import derive_seed
 from shardfit.data.columns.free_text import is_read_as_text
-from shardfit.data.columns.id_names import may_name_a_group
-from shardfit.data.columns.label_lists import LabelListLayout
+from shardfit.data.columns.id_names import may_name_a_group, names_an_id
 from shardfit.data.columns.layout import Layout, layout_of
 from shardfit.data.columns.number_inference import with_number_forms
 from shardfit.data.columns.type_inference import ColumnSummary, dotted_order
 from shardfit.data.datasets.task_files import TaskFiles, require_columns
 from shardfit.data.formats.word_vectors import VectorFile
+from shardfit.data.rows.values import rehashed
 from shardfit.data.values.rows import Rows, rows_per_block
+from shardfit.kinds.builtin.typed_rows import Parsed
 from shardfit.learning.inputs.pretrained import SubwordFeatures
 from shardfit.learning.inputs.readings import Readings
 from shardfit.learning.inputs.table_features import Features
@@ -46,10 +48,14 @@ class Corpus:
         # The columns that may tell which rows belong together, and the layout of the time column alone.
         self.id_columns = _id_columns(files)
         self.clock: Layout | None = None
+        # The columns that may be a key, in order of preference.
+        self.key_columns = _key_columns(files)
+        # Those whose values are not stored, not even in a summary.
+        self.masked_columns = sorted(set(self.key_columns) - set(files.config.categorical))
 
     @property
-    def layouts(self) -> tuple[object, ...]:
-        return self.layout, self.clock, self.id_columns
+    def hashed_columns(self) -> list[str]:
+        return sorted({*self.id_columns, *self.key_columns})
 
     @property
     def columns_to_survey(self) -> list[str]:
@@ -62,7 +68,15 @@ class Corpus:
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
         """Complete the layout from what the columns hold."""
 
-    def completed(self, target: Target) -> Target:
+    def mask(self, summary: dict[str, ColumnSummary]) -> None:
+        """Put hashes in place of the ids that a file's summary has counted."""
+        for name in summary.keys() & self.masked_columns:
+            counts = summary[name].words.counts
+            ids = [word for word in counts if _CODE.fullmatch(word)]
+            for word, hashed in zip(ids, rehashed(np.array(ids, dtype=object)).tolist(), strict=True):
+                counts[f"id{hashed}"] = counts.pop(word)
+
+    def completed(self, target: Target, parsed: Parsed) -> Target:
         """The fitted target, with what only the files tell."""
         return target
 
@@ -84,7 +98,7 @@ class TextCorpus(Corpus):
         return [self.layout.target_column, *filter(None, [self._files.config.time, self._files.config.row_weight])]
 
     def needed(self, rows: Rows) -> Rows:
-        ids = [name for name in self.id_columns if name in rows.table.column_names]
+        ids = [name for name in self.hashed_columns if name in rows.table.column_names]
         columns = [*self.layout.input_columns, *ids, *self.columns_to_survey, self.layout.target_column]
         return replace(rows, table=rows.table.select(list(dict.fromkeys(columns))))
 
@@ -153,6 +167,8 @@ class TableCorpus(TextCorpus):
                 self.notices += [f"The column {name!r} is read as free text."] * (not self._files.config.text_columns)
             elif reason := summary[name].reason_to_ignore():
                 self.notices.append(f"The column {name!r} is ignored: {reason}.")
+                if summary[name].may_be_an_id and not self._files.config.key and name not in self.key_columns:
+                    self.key_columns.append(name)
             elif summary[name].truth_words:
                 numbers.append(name)
                 booleans.append(name)
@@ -231,12 +247,10 @@ class LabelListCorpus(TableCorpus):
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
         super().settle(summary | {self.layout.target_column: ColumnSummary(self.layout.target_column)})
 
-    def completed(self, target: Target) -> Target:
+    def completed(self, target: Target, parsed: Parsed) -> Target:
         """Predictions are written as the first rows are, unless that would split a label."""
-        assert isinstance(self.layout, LabelListLayout)
-        first = next(rows for file in self._files.splits["train"] for rows in file.blocks() if len(rows))
         sign = self._files.config.read.label_separators[0]
-        as_lists = self.layout.writes_lists(first) or any(sign in label for label in target.labels)
+        as_lists = parsed.writes_lists or any(sign in label for label in target.labels)
         return target.model_copy(update={"separator": None if as_lists else sign})
 
 
@@ -252,6 +266,16 @@ def _id_columns(files: TaskFiles) -> list[str]:
         return [task.group] if task.group else []
     taken = {task.target, task.sole_text, *(task.text_columns or ()), task.row_weight, *task.categorical}
     return [name for name in files.columns if may_name_a_group(name) and name not in taken]
+
+
+def _key_columns(files: TaskFiles) -> list[str]:
+    """Those that the task names, or else those whose names say that they hold ids."""
+    task = files.config
+    if task.key:
+        return list(task.key)
+    taken = {task.target, task.sole_text, *(task.text_columns or ()), task.row_weight, *task.categorical}
+    unused = [name for name in task.ignore if may_name_a_group(name)]
+    return sorted(name for name in files.columns if (names_an_id(name) or name in unused) and name not in taken)
 
 
 def _holds_codes(column: ColumnSummary) -> bool:

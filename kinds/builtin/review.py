@@ -1,103 +1,123 @@
-"""Before a retrain: find the champion's rows among tonight's, check the data, and score it on the new rows."""
+"""Before a built-in challenger trains: check the data against the champion's, and score it on the new rows."""
 
-import gzip
-import io
-from collections import Counter
-from collections.abc import Iterator
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from numpy.typing import NDArray
 
-from shardfit.configs.retraining import RetrainConfig
-from shardfit.core.errors import DamageError, InputError, listed
-from shardfit.data.columns.data_warnings import DataWarnings
-from shardfit.data.columns.free_text import is_read_as_text
+from shardfit.configs.schema import Config
+from shardfit.core.errors import DamageError, InputError, MisfitError, listed
 from shardfit.data.columns.id_names import may_name_a_group
-from shardfit.data.columns.type_inference import ColumnSummary, survey
-from shardfit.data.datasets.holdout import Past
-from shardfit.data.datasets.known_rows import KnownRows, Recognised
-from shardfit.data.datasets.prepared import Prepared
-from shardfit.data.datasets.row_matching import Matrix
-from shardfit.data.datasets.spill import TableSpill
-from shardfit.data.datasets.task_files import TaskFiles
-from shardfit.data.values.cells import read_cells
-from shardfit.data.values.rows import Rows, counted
-from shardfit.kinds.builtin.champion import Reader, for_the_champion, tally_rows
-from shardfit.learning.inputs.number_matrix import as_column, number_matrix, with_named_numbers
+from shardfit.data.datasets.identity import shape_misfit
+from shardfit.data.datasets.task_files import TaskFiles, require_columns
+from shardfit.data.rows.disk_array import Places
+from shardfit.data.rows.keyed_rows import KeyedRows, with_their_marks
+from shardfit.data.rows.marks import RowMark, has
+from shardfit.data.rows.spill import TableSpill
+from shardfit.data.tables.table_file import TableFile
+from shardfit.data.values.rows import counted
+from shardfit.kinds.ancestors import Champion, for_the_champion
+from shardfit.kinds.builtin.comparison import tally_rows
+from shardfit.kinds.builtin.model_view import Cursor, ModelInputs
+from shardfit.kinds.builtin.typed_rows import TypedRows
+from shardfit.kinds.protocol import Kind, Night, Review
+from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.tallies import Tally
-from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.profiles.named_rows import score_rows
 from shardfit.learning.profiles.profiles import TARGET, Profile, Profiler
 from shardfit.learning.profiles.row_sample import RowSample
 from shardfit.learning.targets.row_weights import WEIGHT
 from shardfit.promotion.column_changes import FEWEST_ROWS, Fault
 from shardfit.promotion.data_checks import DataChecks
-from shardfit.promotion.data_review import AS_NUMBER, AS_TEXT, DataReview
+from shardfit.promotion.data_review import FURTHER, DataReview
 from shardfit.promotion.label_checks import LabelChecks
-from shardfit.serving.trained_model import ModelAddress
+from shardfit.serving.addresses import vouched_for
+from shardfit.storage.models.model_folder import before_refit
 
-_DIFFERS, _ROWS = " differs", " rows"
+_ROWS = " rows"
 _LONGEST_VALUE = 60
 _MOSTLY_OLD = 0.8
+# A file whose new rows are fewer than this share has had them appended.
+_MOSTLY_NEW = 0.9
+# A column that differs in this share of the old rows was rewritten, and not just corrected.
+_REWRITTEN_SHARE = 0.05
+# A file has lost its targets if it has this many rows without one for each row with one.
+_UNLABELLED_PER_LABELLED = 9
+_DIFFERENT = RowMark.NEW | RowMark.CHANGED | RowMark.REPEATED
 
 
-@dataclass(frozen=True)
-class ReviewJob:
-    """`task` is the champion's name for the task of `files`. `earlier` is its prepared data, if that is still there.
+def review_tasks(night: Night, files: Mapping[str, TaskFiles], device: torch.device) -> Review:
+    champion = night.champion
+    assert champion is not None
+    config = night.kind.config
+    inputs = {task: ModelInputs(champion.stored.tasks[old.task], files[task]) for task, old in champion.tasks.items()}
+    with for_the_champion():
+        for task, each in inputs.items():
+            if files[task].inputs:
+                first = str(files[task].splits["train"][0])
+                require_columns(first, files[task].columns, each.wanted_columns, "Add it to the file")
+    can_run = _survives_edits(champion, night.kind, device)
+    review = Review(can_run_champion=can_run)
+    obstacles = []
+    if misfit := shape_misfit(config, champion.stored):
+        obstacles.append(f"{misfit} in the champion")
+    if not can_run:
+        review.notes.append(
+            f"model.factory has been edited, and no longer builds version {champion.version.number} as it was. "
+            "That version opens only with its own code."
+        )
+        obstacles.append("the factory has changed")
+    for task, rows in night.rows.items():
+        if task not in inputs:
+            continue
+        with TableSpill() as converted:
+            reviewer = _Reviewer(champion, task, inputs[task], rows, config, converted, device if can_run else None)
+            review.faults.extend(reviewer.faults())
+        if reviewer.on_new_rows:
+            metrics = TaskEvaluation.of(reviewer.on_new_rows).metrics
+            review.on_new_rows[task] = champion.new_rows(task, reviewer.new_rows, metrics)
+        for column in inputs[task].retired_columns:
+            obstacles.append(f"the column {column!r} is now ignored, but is an input in the champion")
+        for column in inputs[task].further_columns(TypedRows.of(rows)):
+            obstacles.append(f"the champion does not take the column {column!r}")
+    if review.faults:
+        obstacles.append("the data has changed too much for the champion's scaling")
+    return replace(review, obstacle=next(iter(obstacles), None))
 
-    It had `rows` rows in its training files, and held out the newest of them if `was_by_time`. `champion` is None if
-    today's code cannot build it.
-    """
 
-    champion: ModelAddress | None
-    before_refit: ModelAddress | None
-    task: str
-    schema: TaskSchema
-    files: TaskFiles
-    earlier: Prepared | None
-    profile: Profile
-    promised: TaskEvaluation
-    rows: int
-    was_by_time: bool
-    limits: RetrainConfig
-
-    def __str__(self) -> str:
-        return self.files.name
-
-
-@dataclass(frozen=True)
-class Review:
-    """`pasts` has, for train and dev, a byte of `Past` for each labelled row, gzipped, if that is known."""
-
-    pasts: dict[str, bytes]
-    faults: list[str]
-    new_rows: int
-    on_new_rows: TaskEvaluation | None
-    on_earlier_rows: TaskEvaluation | None
-    # Those that a model from scratch would learn from, and the champion lacks.
-    further_columns: list[str]
-    # The share of the champion's rows that were found again.
-    kept_share: float
-
-
-def review_data(job: ReviewJob, device: torch.device) -> Review:
+def _survives_edits(champion: Champion, kind: Kind, device: torch.device) -> bool:
+    """Whether its factory, which may have been edited since, still builds the same model."""
+    then = champion.identity
+    now = kind.describe_model()
+    if not (champion.stored.network.factory and then):
+        return True
+    if (then["code"], then.get("files")) == (now["code"], now.get("files")):
+        return True
     try:
-        return _review(job, device, job.earlier)
-    except DamageError as damage:
-        if not job.earlier or damage.folder != str(job.earlier.folder):
-            raise
-        return _review(job, device, None)
-
-
-def _review(job: ReviewJob, device: torch.device, earlier: Prepared | None) -> Review:
-    with TableSpill() as converted, TableSpill() as signatures:
-        return _Reviewer(job, device, earlier, converted, signatures).review()
+        network = vouched_for(before_refit(champion.folder), kind.config).open().network.to(device)
+    except MisfitError:
+        return False
+    for old in champion.tasks.values():
+        if old.prepared:
+            chunks = old.prepared.stream("dev")
+            tallies = (network.tally(old.task, network.infer(old.task, examples), examples) for examples in chunks)
+            loss = reduce(operator.add, tallies).metrics()["loss"]
+            promised = champion.version.result.metrics[old.task]["dev"]["loss"]
+            if not math.isclose(loss, promised, rel_tol=1e-3, abs_tol=1e-6):
+                return False
+    return True
 
 
 @dataclass
@@ -106,239 +126,222 @@ class _Samples:
     new: RowSample = field(default_factory=RowSample)
     old: RowSample = field(default_factory=RowSample)
 
-    def add(self, table: pa.Table, found: Recognised) -> None:
+    def add(self, table: pa.Table, marks: NDArray[Any]) -> None:
+        is_new = has(marks, RowMark.NEW)
         self.whole.add(table)
-        self.new.add(table.filter(found.has_arrived))
-        self.old.add(table.filter(~found.has_arrived))
+        self.new.add(table.filter(is_new))
+        self.old.add(table.filter(~is_new))
 
 
 class _Reviewer:
-    """The files are read once, into two scratch files that have a block for each of `_origins`."""
+    """One task's rows, as the champion reads them, go into `converted`. With no device, the champion cannot be run."""
 
     def __init__(
         self,
-        job: ReviewJob,
-        device: torch.device,
-        earlier: Prepared | None,
+        champion: Champion,
+        task: str,
+        inputs: ModelInputs,
+        rows: KeyedRows,
+        config: Config,
         converted: TableSpill,
-        signatures: TableSpill,
+        device: torch.device | None,
     ) -> None:
-        self._job, self._device, self._converted, self._signatures = job, device, converted, signatures
-        self._network = job.champion.open().network.to(device) if job.champion else None
-        self._task, self._schema = job.files.config, job.schema
-        self._reader = Reader(self._schema, job.files)
-        self._earlier, self._known = earlier, earlier and KnownRows(earlier, self._reader.ignored_inputs)
-        inputs = self._reader.layout.input_columns
-        self._further = {name: ColumnSummary(name) for name in job.files.inputs if name not in inputs}
-        self._origins: list[tuple[str, str]] = []
-        self._labelled, self._unlabelled = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-        self._new_rows, self._on_new_rows = 0, list[Tally]()
+        self._champion = champion
+        self._old = champion.tasks[task]
+        self._profile = champion.profiles()[task]
+        self._inputs = inputs
+        self._files = inputs.files
+        self._config = config
+        self._converted = converted
+        self._device = device
+        self._typed = TypedRows.of(rows)
+        self._marks = rows.marks()
+        self._changes = rows.index().changes
+        self._old_rows = champion.version.result.rows[self._old.task]
+        self._network = vouched_for(champion.folder, config).open().network.to(device) if device else None
+        self.new_rows = 0
+        self.on_new_rows: Tally | None = None
 
-    def review(self) -> Review:
-        for split in sorted(self._job.files.splits.keys() - {"test"}, reverse=True):
-            self._read(split)
-        if self._known:
-            self._known.settle(lambda: (_signature(each.filter(each[_DIFFERS])) for each in self._signatures))
-            if self._task.dev:
-                self._find_dev_rows_in_train(self._known)
-        whole, pasts = self._take_stock()
-        on_earlier = self._on_earlier_rows()
-        return Review(
-            pasts=pasts if self._known else {},
-            kept_share=min(whole.old.count / self._job.rows, 1.0),
-            faults=self._faults(whole, on_earlier or self._job.promised),
-            new_rows=self._new_rows,
-            on_new_rows=next((TaskEvaluation.of(each).in_brief() for each in self._on_new_rows), None),
-            on_earlier_rows=on_earlier.in_brief() if on_earlier else None,
-            further_columns=self._further_columns(),
-        )
-
-    def _on_earlier_rows(self) -> TaskEvaluation | None:
-        """Its own dev rows, by a model that has not trained on them."""
-        if not (self._network and self._earlier and (rows := self._earlier.dev_sample())):
-            return None
-        network = self._job.before_refit.open().network.to(self._device) if self._job.before_refit else self._network
-        return score_rows(
-            network, self._job.task, rows.drop_columns(self._reader.ignored_inputs & {*rows.column_names})
-        )
-
-    def _further_columns(self) -> list[str]:
-        task, layout = self._task, self._reader.layout
-        new = [
-            name for name, each in self._further.items() if is_read_as_text(each, task) or not each.reason_to_ignore()
-        ]
-        return new + [name for name in task.text_columns or () if name not in (*new, *layout.texts)]
-
-    def _read(self, split: str) -> None:
-        layout, warnings = self._reader.layout, DataWarnings()
-        for every_row in warnings.rows(self._job.files.splits[split]):
-            rows, origin = layout.with_labels(every_row), (split, every_row.origin)
-            self._labelled[origin] += len(rows)
-            self._unlabelled[origin] += len(every_row) - len(rows)
-            if len(rows):
-                table = self._reader.convert(rows)
-                self._refuse_respelled_labels(table, rows)
-                self._origins.append(origin)
-                self._signatures.append(self._signed(table))
-                self._converted.append(
-                    pa.table(dict(zip(table.column_names, table.columns, strict=True)) | self._further_values(rows))
-                )
-
-    def _signed(self, table: pa.Table) -> pa.Table:
-        if not (self._earlier and self._known):
-            return pa.table({_DIFFERS: np.zeros(len(table), dtype=bool)})
-        examples = DataWarnings().encode_for_scoring(self._earlier.index().task, table)
-        return pa.table(as_column(self._known.signature(examples)) | {_DIFFERS: self._known.compare(examples)})
-
-    def _further_values(self, rows: Rows) -> dict[str, pa.Array]:
-        survey(rows, self._further, self._task.read)
-        found = {}
-        for name in self._further:
-            cells = read_cells(rows, name, self._task.read)
-            # An id that repeats tells its customer's label, but is no leak. Only whether it is filled in counts.
-            is_id = may_name_a_group(name)
-            found[AS_TEXT + name] = pc.utf8_slice_codeunits(cells.text, 0, 0 if is_id else _LONGEST_VALUE)
-            found[AS_NUMBER + name] = pa.array(np.where(is_id, np.nan, cells.numbers))
-        return found
-
-    def _refuse_respelled_labels(self, table: pa.Table, rows: Rows) -> None:
-        """The champion misses every row of a label that it lacks, so a mere change of spelling would beat it."""
-        spellings = {_bare(label): label for label in self._schema.target.labels}
-        with for_the_champion():
-            for label in sorted(set(self._schema.target.unseen(table[TARGET])[1])):
-                if twin := spellings.get(_bare(label)):
-                    raise InputError(f"{rows.origin} has the label {label!r}, which it spells {twin!r}. Use that.")
-
-    def _find_dev_rows_in_train(self, known: KnownRows) -> None:
-        def signatures(split: str) -> Iterator[Matrix]:
-            blocks = zip(self._origins, self._signatures, strict=True)
-            return (_signature(signed) for origin, signed in blocks if origin[0] == split)
-
-        self._is_in_train = known.copies_among(signatures("train"))
-        if all(self._is_in_train(rows).all() for rows in signatures("dev")):
-            key = self._job.files.key
-            raise InputError(
-                f"Every row of {key}.dev is in {key}.train too, so a challenger cannot be judged on them. Take those "
-                f"rows out of train, or remove {key}.dev."
-            )
-
-    def _blocks(self) -> Iterator[tuple[tuple[str, str], pa.Table, Recognised]]:
-        task = self._task
-        for origin, table, signed in zip(self._origins, self._converted, self._signatures, strict=True):
-            differs = signed[_DIFFERS].to_numpy()
-            if self._known:
-                by_values = not (task.dev or task.time or task.group)
-                found = self._known.recognise(_signature(signed), differs, by_values=by_values)
-                if origin[0] == "dev":
-                    # The challenger must not be scored on its own training rows either.
-                    is_copy = self._is_in_train(_signature(signed))
-                    found = replace(
-                        found,
-                        past=np.where(is_copy, np.int8(Past.TRAINED), found.past),
-                        has_arrived=found.has_arrived & ~is_copy,
-                    )
-                yield origin, table, found
-            else:
-                yield origin, table, Recognised(differs.astype(np.int8), differs, ~differs)
-
-    def _take_stock(self) -> tuple[_Samples, dict[str, bytes]]:
-        """Sample the training files, score the champion on the new rows, and write down each row's past."""
-        whole, pasts = _Samples(), {}
-        # Rows that were held out at random lie among the champion's own, and the newest ones are to be trained on now.
-        held = Past.HELD_OUT if bool(self._task.time) == self._job.was_by_time else Past.TRAINED * bool(self._task.time)
-        for split, blocks in groupby(self._blocks(), key=lambda block: block[0][0]):
-            with gzip.GzipFile(fileobj=(packed := io.BytesIO()), mode="wb", compresslevel=1, mtime=0) as file:
-                for _, table, found in blocks:
-                    file.write(np.where(found.past == Past.HELD_OUT, held, found.past).astype(np.int8).tobytes())
-                    if split == "train":
-                        whole.add(table, found)
-                    if self._network and len(new := table.filter(found.has_arrived)):
-                        tally = tally_rows(self._network, self._job.task, new)
-                        self._new_rows += len(new)
-                        self._on_new_rows = [self._on_new_rows[0] + tally if self._on_new_rows else tally]
-            pasts[split] = packed.getvalue()
-        return whole, pasts
-
-    def _faults(self, whole: _Samples, promised: TaskEvaluation) -> list[str]:
-        job, features, key = self._job, self._schema.features, f"{self._job.files.key}.train"
-        unlearnt = (
-            [each.name for each in features.numbers if not each.deviation] if isinstance(features, Features) else []
-        )
-        review = DataReview(
-            DataChecks(self._schema, self._profile(whole.whole.count), job.limits),
-            LabelChecks(self._score, promised, job.limits) if self._network else None,
-            unlearnt,
-        )
+    def faults(self) -> list[str]:
+        whole = self._take_stock()
+        schema = self._inputs.schema
+        limits = self._config.retrain
+        unlearnt = []
+        if isinstance(schema.features, Features):
+            unlearnt = [each.name for each in schema.features.numbers if not each.deviation]
+        labels = LabelChecks(self._score, self._on_its_dev_rows(), limits) if self._network else None
+        review = DataReview(DataChecks(schema, self._checked_profile(), limits), labels, unlearnt)
         self._check_row_counts(review, whole.whole.count)
-        if not whole.whole.count:
-            return review.sentences()
-        rewritten = self._known.rewritten if self._known else []
-        is_mostly_old = self._known and whole.whole.count - whole.new.count > _MOSTLY_OLD * max(
-            whole.whole.count, job.rows
-        )
+        rewritten = self._rewritten()
+        is_mostly_old = whole.old.count > _MOSTLY_OLD * max(whole.whole.count, self._old_rows)
         if is_mostly_old:
             review.check_old_rows(self._all_files, self._named(whole.old), rewritten)
         # In a snapshot, the new rows are the new customers: none has left yet, and their tenures are short.
-        spared = [*rewritten, *[TARGET] * bool(rewritten and self._schema.target.labels)]
-        for (_, origin), blocks in groupby(self._blocks(), key=lambda block: block[0]):
-            samples, has_changed = _Samples(), False
-            for _, table, found in blocks:
-                samples.add(table, found)
-                has_changed |= bool(found.differs.any())
+        spared = [*rewritten, TARGET] if rewritten and schema.target.labels else rewritten
+        for origin, samples in self._changed_files():
             place = f"{origin}, in its {counted(samples.new.count, 'new row')}"
-            has_a_tail = 0 < samples.new.count < 0.9 * samples.whole.count
-            if has_changed and (not has_a_tail or review.check(place, self._named(samples.new), spared=spared)):
+            has_a_tail = 0 < samples.new.count < _MOSTLY_NEW * samples.whole.count
+            if not has_a_tail or review.check(place, self._named(samples.new), spared=spared):
                 review.check(origin, self._named(samples.whole))
         if whole.new.count and not review.sentences():
-            review.check(f"The new rows of {key}", self._named(whole.new), spared=spared)
+            review.check(f"The new rows of {self._files.key}.train", self._named(whole.new), spared=spared)
         review.check_whole(self._all_files, self._named(whole.whole), [*rewritten, TARGET] if is_mostly_old else [])
         return review.sentences()
 
+    def _take_stock(self) -> _Samples:
+        """Fill the scratch file, sample the training files, and score the champion on the new rows."""
+        whole = _Samples()
+        splits = self._typed.keyed_splits
+        further = self._inputs.further_columns(self._typed)
+        typed = Cursor(self._typed.tables(*splits)) if further else None
+        with for_the_champion():
+            for start, table, marks in with_their_marks(self._inputs.tables(self._typed, *splits), self._marks):
+                self._refuse_respelled_labels(table, start)
+                if self._network and self._changes and len(new := table.filter(has(marks, RowMark.NEW))):
+                    tally = tally_rows(self._network, self._old.task, new)
+                    self.new_rows += len(new)
+                    self.on_new_rows = self.on_new_rows + tally if self.on_new_rows else tally
+                if typed:
+                    for name, column in self._further_values(typed.take(len(table)), further).items():
+                        table = table.append_column(name, column)
+                self._converted.append(table)
+                if start < self._typed.count("train"):
+                    whole.add(table, marks)
+        return whole
+
+    def _further_values(self, typed: pa.Table, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
+        """The columns that the champion lacks. Of a date, its days."""
+        columns = self._typed.parsed.columns
+        named = with_named_numbers(typed, columns.numbers)
+        days = {column.name: column.parts[0] for column in columns.readings.dates}
+        found = {}
+        for name in names:
+            values = named[days.get(name, name)]
+            if may_name_a_group(name):
+                # An id that repeats tells its customer's label, but is no leak. Only whether it is filled in counts.
+                values = pc.if_else(values.is_null(nan_is_null=True), pa.scalar(None, pa.string()), "")
+            elif not pa.types.is_floating(values.type):
+                values = pc.utf8_slice_codeunits(values.cast(pa.string()), 0, _LONGEST_VALUE)
+            found[FURTHER + name] = values
+        return found
+
+    def _refuse_respelled_labels(self, table: pa.Table, start: int) -> None:
+        """The champion misses every row of a label that it lacks, so a mere change of spelling would beat it."""
+        target = self._inputs.schema.target
+        spellings = {_bare(label): label for label in target.labels}
+        for label in sorted(set(target.unseen(table[TARGET])[1])):
+            if twin := spellings.get(_bare(label)):
+                cells = (each if isinstance(each, list) else [each] for each in table[TARGET].to_pylist())
+                row = next((row for row, labels in enumerate(cells) if label in labels), 0)
+                file = self._keyed_files[int(self._file_ends.searchsorted(start + row, "right"))]
+                raise InputError(f"{file} has the label {label!r}, which it spells {twin!r}. Use that.")
+
+    @cached_property
+    def _keyed_files(self) -> list[TableFile]:
+        return [file for split in self._typed.keyed_splits for file in self._files.splits[split]]
+
+    @cached_property
+    def _file_ends(self) -> Places:
+        return np.cumsum([rows for split in self._typed.keyed_splits for rows in self._typed.parsed.splits[split].rows])
+
+    def _changed_files(self) -> Iterator[tuple[str, _Samples]]:
+        """Sample each file that has a row which the champion did not have as it is."""
+        if self._changes is None:
+            return
+        ends = self._file_ends
+        changed: set[int] = set()
+        for span in self._marks.spans():
+            places = np.flatnonzero(has(self._marks[span], _DIFFERENT)) + span.start
+            changed.update(np.unique(ends.searchsorted(places, "right")).tolist())
+
+        def pieces() -> Iterator[tuple[int, pa.Table, NDArray[Any]]]:
+            for start, table, marks in with_their_marks(self._converted, self._marks):
+                numbers = ends.searchsorted(np.arange(start, start + len(table)), "right")
+                for number in sorted(changed.intersection(np.unique(numbers).tolist())):
+                    first, stop = numbers.searchsorted([number, number + 1])
+                    yield number, table[first:stop], marks[first:stop]
+
+        for number, own in groupby(pieces(), key=lambda piece: piece[0]):
+            samples = _Samples()
+            for _, table, marks in own:
+                samples.add(table, marks)
+            yield str(self._keyed_files[number]), samples
+
+    def _rewritten(self) -> list[str]:
+        """The champion's inputs that have other values in many old rows."""
+        if self._changes is None:
+            return []
+        least = _REWRITTEN_SHARE * (self._changes.changed + self._changes.unchanged)
+        sources = {name for name, count in self._changes.columns.items() if count >= least}
+        layout = self._inputs.layout
+        titles = {part: column.name for column in layout.readings.dates for part in column.parts}
+        return [
+            name for name in (*layout.numbers, *layout.categories, *layout.texts) if titles.get(name, name) in sources
+        ]
+
+    def _on_its_dev_rows(self) -> TaskEvaluation:
+        """Its own dev rows, by a model that has not trained on them."""
+        rows = None
+        with suppress(DamageError):
+            rows = self._old.prepared and self._old.prepared.dev_sample()
+        if not (rows and self._network and self._device):
+            return self._champion.promised[self._files.name]
+        network = self._network
+        if self._champion.stored.is_refit:
+            network = vouched_for(before_refit(self._champion.folder), self._config).open().network.to(self._device)
+        return score_rows(
+            network, self._old.task, rows.drop_columns(self._inputs.ignored_inputs & {*rows.column_names})
+        )
+
     @property
     def _all_files(self) -> str:
-        names = [str(file).rpartition("/")[2] for file in self._job.files.splits["train"]]
-        return f"{self._job.files.key}.train ({listed(names, 3)})"
+        names = [file.source.path.partition("?")[0].rpartition("/")[2] for file in self._files.splits["train"]]
+        return f"{self._files.key}.train ({listed(names, 3)})"
 
     def _check_row_counts(self, review: DataReview, rows: int) -> None:
-        job = self._job
-        if rows < job.limits.min_kept_rows * job.rows:
-            text = f"most rows are gone: the champion was trained on {job.rows:,}, and now there are {rows:,}."
+        limits = self._config.retrain
+        target = self._files.config.target
+        if rows < limits.min_kept_rows * self._old_rows:
+            text = f"most rows are gone: the champion was trained on {self._old_rows:,}, and now there are {rows:,}."
             review.note(self._all_files, [Fault(_ROWS, text)])
-        for origin, count in self._unlabelled.items():
-            # Where labels come late, the champion's data had such rows too.
-            if count >= max(FEWEST_ROWS, 2 * job.profile.unlabelled, 9 * self._labelled[origin]):
-                text = (
-                    f"the target {self._task.target!r} was empty in {counted(job.profile.unlabelled)} of all files, "
-                    f"and now is in {count:,} of this one's {count + self._labelled[origin]:,}."
-                )
-                review.note(origin[1], [Fault(TARGET, text)] * (self._task.target not in job.limits.unchecked))
+        if target in limits.unchecked:
+            return
+        for split in self._typed.keyed_splits:
+            counts = self._typed.parsed.splits[split]
+            for file, labelled, count in zip(self._files.splits[split], counts.rows, counts.unlabelled, strict=True):
+                # Where labels come late, the champion's data had such rows too.
+                if count >= max(FEWEST_ROWS, 2 * self._profile.unlabelled, _UNLABELLED_PER_LABELLED * labelled):
+                    text = (
+                        f"the target {target!r} was empty in {counted(self._profile.unlabelled)} of all files, "
+                        f"and now is in {count:,} of this one's {count + labelled:,}."
+                    )
+                    review.note(str(file), [Fault(TARGET, text)])
 
-    def _profile(self, rows: int) -> Profile:
+    def _checked_profile(self) -> Profile:
         """One of format 1 does not tell how its rows were ordered, but tonight's old rows do."""
-        profile, ignored = self._job.profile, self._reader.ignored_inputs | {self._task.group}
-        if profile.target.order is None and rows:
-            profiler = Profiler(
-                rows, self._reader.layout.numbers, 0, is_text=not isinstance(self._schema.features, Features)
-            )
-            for _, table, found in self._blocks():
-                if len(old := table.filter(~found.has_arrived)):
+        profile = self._profile
+        task = self._files.config
+        schema = self._inputs.schema
+        ignored = self._inputs.ignored_inputs | {task.group}
+        if profile.target.order is None:
+            is_text = not isinstance(schema.features, Features)
+            profiler = Profiler(self._typed.count("train"), self._inputs.layout.numbers, 0, is_text=is_text)
+            for _, table, marks in with_their_marks(self._converted, self._marks):
+                if len(old := table.filter(~has(marks, RowMark.NEW))):
                     profiler.add(old)
-            profile = profile.in_the_order_of(profiler.profile()) if profiler.has_rows else profile
-        if self._task.row_weight != self._schema.settings.row_weight:
+            if profiler.has_rows:
+                profile = profile.in_the_order_of(profiler.profile())
+        if task.row_weight != schema.settings.row_weight:
             ignored.add(WEIGHT)
         inputs = {name: each for name, each in profile.inputs.items() if name not in ignored}
         return profile.model_copy(update={"inputs": inputs})
 
     def _named(self, sample: RowSample) -> pa.Table:
-        return with_named_numbers(sample.rows, self._reader.layout.numbers)
+        return with_named_numbers(sample.rows, self._inputs.layout.numbers)
 
     def _score(self, rows: pa.Table) -> TaskEvaluation:
         assert self._network is not None
-        return score_rows(self._network, self._job.task, rows)
-
-
-def _signature(signed: pa.Table) -> Matrix:
-    return number_matrix(signed).astype(np.float32, copy=False)
+        return score_rows(self._network, self._old.task, rows)
 
 
 def _bare(label: str) -> str:

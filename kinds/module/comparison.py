@@ -2,48 +2,54 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
-
-import torch
 
 from shardfit.configs.metric_names import SKILL, has_direction, is_lower_better
+from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
-from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion, NightJob, Scorer
+from shardfit.kinds.ancestors import Ancestor
+from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion, Scorer
+from shardfit.kinds.module.reference import reference_items
+from shardfit.kinds.protocol import Night
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.scores import Scores
+from shardfit.promotion.gate import Comparison, ReferenceScores
+from shardfit.serving.addresses import vouched_for
+from shardfit.serving.module_model import ModuleAddress
+from shardfit.storage.fs.store import Store
 from shardfit.storage.models.dev_values import write_dev_values
 
 _CLEARLY = 0.02
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """`own` is the challenger on all dev items, and `pair` has it and the champion on the same ones."""
-
-    own: TaskEvaluation
-    pair: tuple[TaskEvaluation, TaskEvaluation] | None = None
-    remark: str = ""
-    collapse: str | None = None
-    objection: str | None = None
-
-
-def compare_modules(job: NightJob, device: torch.device) -> Comparison:
-    """It also leaves the challenger's dev values in its folder."""
-    assert job.challenger is not None
-    score, challenger, dev = Scorer(job, device), job.challenger.open().learner.to(device), job.data.selection("dev")
+def compare_modules(night: Night, model: Store, score: Scorer) -> Comparison:
+    """Score the challenger in `model`, and leave its dev values in that folder."""
+    (task,) = night.rows
+    address = vouched_for(model, score.config)
+    assert isinstance(address, ModuleAddress)
+    challenger = address.open().learner.to(score.device)
+    dev = score.data.selection("dev")
     base, found = score(score.untrained, dev), score(challenger, dev)
     own, items = _evaluation(found, base), dev.items(challenger, score.copies)
-    keys = items.at(range(min(len(items), len(found.batches) * job.data.batch_size))).keys()
-    write_dev_values(job.challenger.folder, keys, found.batches)
-    return _against(ModuleChampion(job.champion, score), challenger, score, own) if job.champion else Comparison(own)
+    keys = items.at(range(min(len(items), len(found.batches) * score.data.batch_size))).keys()
+    write_dev_values(model, keys, found.batches)
+    comparison = Comparison({task: own}, {task: own})
+    if night.champion:
+        champion = ModuleChampion(night, score)
+        _add_champion(comparison, task, champion, challenger, score)
+        if scores := _on_reference_rows(night.champion.tasks[task], champion, challenger, score):
+            comparison.on_reference_rows[task] = scores
+    return comparison
 
 
-def _against(champion: ModuleChampion, challenger: ModuleLearner, score: Scorer, own: TaskEvaluation) -> Comparison:
-    job, metric, remarks = score.job, score.job.config.named_metrics()["retrain.metric"], []
+def _add_champion(
+    comparison: Comparison, task: str, champion: ModuleChampion, challenger: ModuleLearner, score: Scorer
+) -> None:
+    metric = score.config.named_metrics()["retrain.metric"]
+    remarks = comparison.remarks
     reason = "No dev item is new to the champion" if champion.learner else champion.obstacle
-    if champion.learner and job.data.can_score(items := champion.overlap.fair()):
+    if champion.learner and score.data.can_score(items := champion.fair()):
         theirs, size = score(champion.learner, items), None
         if champion.code_edits:
             remarks.append(f"The champion ran with {champion.code_edits[0]} as it is now, which repeats its dev loss.")
@@ -51,13 +57,15 @@ def _against(champion: ModuleChampion, challenger: ModuleLearner, score: Scorer,
         (items, theirs), size = recalled, champion.origin.batch_size
         remarks.append(f"{reason}, so its stored dev scores count, on the same items.")
     else:
-        old = _stored_scores(champion.means, score(score.untrained, job.data.selection("dev")))
-        remark = f"{reason}, so its stored dev scores count, which are of other items."
-        return Comparison(own, (own, old), remark, objection=_objection(own, old, job))
+        old = _stored_scores(champion.means, score(score.untrained, score.data.selection("dev")))
+        remarks.append(f"{reason}, so its stored dev scores count, which are of other items.")
+        comparison.champion[task] = old
+        comparison.objection = _objection(comparison.own[task], old, score.config)
+        return
     base, ours = (score(each, items, batch_size=size) for each in (score.untrained, challenger))
     new, old = _evaluation(ours, base), _stored_scores(theirs, base) if size else _evaluation(theirs, base)
     # An edit may only have made the loss smaller. Weights that no longer fit keep their first score.
-    objection = _objection(new, old, job) if champion.is_edited else None
+    objection = _objection(new, old, score.config) if champion.is_edited else None
     with suppress(InputError):
         again = score(champion.under_tonights_code(), items, batch_size=size) if champion.is_edited else None
         objection = None
@@ -68,12 +76,14 @@ def _against(champion: ModuleChampion, challenger: ModuleLearner, score: Scorer,
     if paired in new.metrics.keys() & old.metrics.keys() and (error := ours.paired_error(theirs, paired)) is not None:
         gap = new.metrics[paired] - old.metrics[paired]
         remarks.insert(0, f"Its {paired} differs by {gap:+.3g}, with a paired standard error of {error:.2g}.")
-    return Comparison(own, (new, old), " ".join(remarks), _collapse(champion, challenger, score), objection)
+    comparison.challenger[task] = new
+    comparison.champion[task] = old
+    comparison.objection = objection
 
 
-def _objection(new: TaskEvaluation, old: TaskEvaluation, job: NightJob) -> str | None:
+def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str | None:
     """The two losses may be different functions, so the other metrics must agree with them."""
-    names = new.metrics.keys() & old.metrics.keys() - {"loss", SKILL} if job.config.retrain.metric == "loss" else set()
+    names = new.metrics.keys() & old.metrics.keys() - {"loss", SKILL} if config.retrain.metric == "loss" else set()
     for name in sorted(filter(has_direction, names)):
         if _is_better(old, new, name, _CLEARLY):
             return (
@@ -83,15 +93,25 @@ def _objection(new: TaskEvaluation, old: TaskEvaluation, job: NightJob) -> str |
     return None
 
 
-def _collapse(champion: ModuleChampion, challenger: ModuleLearner, score: Scorer) -> str | None:
-    least = score.job.config.retrain.min_kept_fit
-    if champion.is_edited or not (least and (recalled := champion.recall(challenger, fair=True))):
+def _on_reference_rows(
+    old: Ancestor, champion: ModuleChampion, challenger: ModuleLearner, score: Scorer
+) -> ReferenceScores | None:
+    """After an edit, the two models may not take the same items."""
+    if champion.is_edited or not (old.rows and champion.learner):
         return None
-    earlier, promised, size = recalled[0], recalled[1].loss, champion.origin.batch_size
-    base, found = (score(each, earlier, batch_size=size).loss for each in (score.untrained, challenger))
-    if base - found >= least * (base - promised):
-        return None
-    return f"its loss there is {found:.4g}, the champion's {promised:.4g}, and that of untrained weights {base:.4g}"
+    with reference_items(old.rows, challenger, champion.origin.traits) as items:
+        if items is None:
+            return None
+        learners = (score.untrained, challenger, champion.learner)
+        base, ours, theirs = (Scores.gathered(items.scored(each, score.data.batch_size)) for each in learners)
+
+    def evaluated(tally: Scores) -> TaskEvaluation:
+        found = _evaluation(tally, base)
+        # Its skill stands for the squared correlation, which a module's outputs do not have.
+        fit = max(found.metrics[SKILL], 0)
+        return found.model_copy(update={"evidence": math.sqrt(fit * max(found.rows - 1, 1))})
+
+    return ReferenceScores(evaluated(ours), evaluated(theirs), level=0, has_its_rows=False)
 
 
 def _is_better(one: TaskEvaluation, other: TaskEvaluation, metric: str, share: float = SAME_LOSS) -> bool:

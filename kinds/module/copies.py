@@ -97,7 +97,7 @@ class LocalCopies:
         return self._folder / bytes.fromhex(file.sha256).hex()
 
     def _fetch(self, file: StoredFile, source: Source) -> Path:
-        path, kept = self._tree / below(source), self._kept(file)
+        path, kept = self._tree / below(source.path), self._kept(file)
         path.parent.mkdir(parents=True, exist_ok=True)
         while not path.exists():
             if not kept.exists():

@@ -1,30 +1,28 @@
 """The prepared data of a task of type torch: which files and items each split has. The items stay in their files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardfit.configs.schema import Config
 from shardfit.core.records import Record
 from shardfit.data.datasets.prepared import Prepared, read_index
 from shardfit.kinds.module.copies import LocalCopies
-from shardfit.kinds.module.files import DEPENDS, ItemFiles, StoredFile
+from shardfit.kinds.module.files import DEPENDS, StoredFile
 from shardfit.learning.batching.epoch_sizes import even_ranges
 from shardfit.learning.modules.items import Items, Positions, chunk_sizes
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.traits import Traits, folders_of
-from shardfit.storage.fs.blocks import Block, digest, read_block
+from shardfit.storage.fs.blocks import Block, read_block
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.frozen import Frozen
+from shardfit.storage.models.frozen import Frozen, holds_frozen
 
 _MOST_SCORED_CHUNKS, _FEWEST_BATCHES_IN_A_CHUNK = 8, 16
 
 
 class ItemIndex(Record):
-    """If items are held out, dev has the files of train. With few training files, `keys` has a key for each item."""
+    """If items are held out, dev has the files of train. If the rows are items, `keys` has their hashes and sides."""
 
     files: dict[str, tuple[StoredFile, ...]]
     counts: dict[str, int]
@@ -35,6 +33,8 @@ class ItemIndex(Record):
     traits: Traits
     frozen: Frozen | None
     notices: tuple[str, ...]
+    # False for data from before rows had keys.
+    is_keyed: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,26 @@ class ItemData(Prepared):
     def record(self) -> ItemIndex:
         return read_index(self.folder, ItemIndex)
 
+    def is_whole(self) -> bool:
+        home = Store(self.folder.url.rsplit("/", 2)[0])
+        return self.exists() and bool(self.keys()) and holds_frozen(home, self.record.frozen)
+
+    @property
+    def is_keyed(self) -> bool:
+        return self.record.is_keyed
+
+    @property
+    def schema(self) -> None:
+        """The module alone knows its inputs and targets."""
+
+    @property
+    def needs_refit(self) -> bool:
+        return False
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return self.record.notices
+
     def rows(self, split: str) -> int:
         return self.record.counts.get(split, 0)
 
@@ -82,17 +102,13 @@ class ItemData(Prepared):
         stored = read_block(self.folder, block)
         return stored["keys"].numpy(), stored["held"].numpy()
 
-    def dev_keys(self) -> Positions:
-        """Empty if there are many training files."""
-        if not (block := self.record.keys):
-            return np.zeros(0, np.int64)
-        stored = read_block(self.folder, block)
-        return stored.get("dev", stored["keys"][stored["held"]]).numpy()
-
     def selection(self, split: str) -> Selection:
         files = self.record.files.get(split, ())
+        stored = read_block(self.folder, self.record.keys) if self.record.keys else {}
+        if (positions := stored.get(f"{split} positions")) is not None:
+            return Selection(files, positions.numpy())
         if self.record.holds_items_out and split in ("train", "dev"):
-            return Selection(files, np.flatnonzero(self.keys()[1] == (split == "dev")))
+            return Selection(files, np.flatnonzero(stored["held"].numpy() == (split == "dev")))
         return Selection(files)
 
     def can_score(self, selection: Selection) -> bool:
@@ -102,23 +118,3 @@ class ItemData(Prepared):
 
     def depends(self) -> tuple[StoredFile, ...]:
         return self.record.files[DEPENDS]
-
-
-def locate_items(config: Config, files: ItemFiles, model: Mapping[str, Any], past: ItemData | None) -> ItemData:
-    """Where the prepared data is, or will be. `model` is from `describe_model`."""
-    (task,), training = config.tasks.values(), config.training
-    described = {
-        "files": files.described("train", "dev", "test", DEPENDS),
-        "task": task.model_dump(mode="json", include={"module", "options", "dev_fraction"}),
-        "code": [model["code"], model.get("files")],
-        "seed": config.seed,
-        "past": past and past.fingerprint,
-        # Preparing tries these on the module.
-        "tried": [
-            training.model_dump(mode="json", include={"optimizer", "parts", "schedule"}),
-            config.parallel.average_optimizer_state,
-        ],
-    }
-    batch_size = training.batch_size or max((training.total_batch_size or 1) // config.parallel.replicas, 1)
-    fingerprint = digest(described)
-    return ItemData(Store(config.store) / config.name / "prepared" / fingerprint, fingerprint, batch_size)

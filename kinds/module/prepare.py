@@ -1,6 +1,6 @@
-"""Prepare a task of type torch: try its module, hold files or items out, and count them."""
+"""Prepare a task of type torch: try its module on the items, and count them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,17 +9,19 @@ import torch
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
+from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.rows.marks import RowMark, has
 from shardfit.kinds.module.copies import LocalCopies
-from shardfit.kinds.module.data import ItemData, ItemIndex, Selection
+from shardfit.kinds.module.data import ItemIndex, Selection
 from shardfit.kinds.module.files import StoredFile
-from shardfit.kinds.module.holdout import FEWEST_FILES, groups_of, held_out_files, held_out_items
 from shardfit.kinds.module.makers import ModuleMaker
+from shardfit.kinds.module.rows import ItemRows
 from shardfit.learning.modules import dataset_checks, trial
-from shardfit.learning.modules.items import Items
+from shardfit.learning.modules.items import Items, Positions
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.traits import Traits, batch_outline, folders_of
-from shardfit.storage.fs.blocks import Block, read_block, write_block
+from shardfit.storage.fs.blocks import Block, write_block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.frozen import write_frozen
 
@@ -31,23 +33,42 @@ Splits = dict[str, tuple[StoredFile, ...]]
 
 
 @dataclass(frozen=True)
-class PrepareItemsJob:
-    """`past` is the champion's data."""
-
+class ModuleJob:
     config: Config
+    task: str
     maker: ModuleMaker
-    files: Mapping[str, tuple[StoredFile, ...]]
-    data: ItemData
-    past: ItemData | None
+    files: Splits
 
     def __str__(self) -> str:
-        return next(iter(self.config.tasks))
+        return self.task
 
 
-def prepare_items(job: PrepareItemsJob, device: torch.device) -> None:
-    config, copies = job.config, LocalCopies(job.config, job.data.fingerprint)
-    copies.paths([each for files in job.files.values() for each in files])
-    files, by_items = _hold_out(job)
+def hash_items(job: ModuleJob, version: str) -> dict[str, Positions] | None:
+    """A hash of each item of train and dev. Return None if they are too many and none has to be held out."""
+    copies = _fetched(job, version)
+    with job.maker.watching(copies):
+        learner = _built(job)
+        trial.check_methods(learner, job.config)
+        splits: list[str] = [split for split in ("train", "dev") if split in job.files]
+        items = {split: _items(job, learner, copies, job.files, split) for split in splits}
+        trial.check_items(learner, *items.values())
+        if (count := sum(map(len, items.values()))) <= _MOST_KEYED_ITEMS:
+            hashes = {split: each.keys() for split, each in items.items()}
+            copies.require_unchanged()
+            return hashes
+    if job.config.tasks[job.task].holds_rows_out:
+        raise InputError(
+            f"tasks.{job}.train has few files, so single items would be held out. That needs at most "
+            f"{_MOST_KEYED_ITEMS:,} items, but there are {count:,}. Set tasks.{job}.dev."
+        )
+    return None
+
+
+def prepare_items(job: ModuleJob, rows: ItemRows, data: Prepared) -> None:
+    config = job.config
+    copies = _fetched(job, data.fingerprint)
+    by_items = rows.are_items and config.tasks[job.task].holds_rows_out
+    files = _files_by_side(job, rows, by_items=by_items)
     with job.maker.watching(copies):
         learner = _built(job)
         trial.check_methods(learner, config)
@@ -67,13 +88,12 @@ def prepare_items(job: PrepareItemsJob, device: torch.device) -> None:
         metrics = tuple(plain.sample(_OUTLINED_ITEMS).score(learner, _OUTLINED_ITEMS).sums)
         trial.try_a_step(partial(_built, job), items["train"], config)
         counts = {split: len(each) for split, each in items.items()}
-        is_keyed = by_items or (job.maker.can_be_retrained and _are_few(files["train"]))
-        keys = _write_keys(job, plain, items.get("dev"), counts, by_items=by_items) if is_keyed else None
-    if keys and by_items:
-        stored = read_block(job.data.folder, keys)["keys"].numpy()
+        keys = _write_sides(job, rows, data, counts) if rows.are_items else None
+    if by_items:
+        stored = rows.item_hashes().view(np.int64)
         dataset_checks.check_same_order(items["train"], stored, draws_differ=draws_differ)
     copies.require_unchanged()
-    job.data.publish(
+    data.publish(
         ItemIndex(
             files=files,
             counts=counts,
@@ -84,18 +104,19 @@ def prepare_items(job: PrepareItemsJob, device: torch.device) -> None:
             traits=traits,
             frozen=frozen,
             notices=tuple(_notices(files, by_items=by_items)),
+            is_keyed=True,
         )
     )
 
 
-def _built(job: PrepareItemsJob) -> ModuleLearner:
+def _built(job: ModuleJob) -> ModuleLearner:
     learner = job.maker.build()
     learner.load_changed_state({})
     return learner
 
 
 def _items(
-    job: PrepareItemsJob, learner: ModuleLearner, copies: LocalCopies, files: Splits, split: str, *, train: bool = False
+    job: ModuleJob, learner: ModuleLearner, copies: LocalCopies, files: Splits, split: str, *, train: bool = False
 ) -> Items:
     try:
         items = Selection(files[split]).items(learner, copies, train=train)
@@ -107,48 +128,36 @@ def _items(
     return items
 
 
-def _are_few(files: tuple[StoredFile, ...]) -> bool:
-    return len(groups_of(files)) < FEWEST_FILES
+def _fetched(job: ModuleJob, version: str) -> LocalCopies:
+    copies = LocalCopies(job.config, version)
+    copies.paths([each for files in job.files.values() for each in files])
+    return copies
 
 
-def _hold_out(job: PrepareItemsJob) -> tuple[Splits, bool]:
-    """Each split's files, and whether items are to be held out instead. That goes as it did for the champion."""
-    (task,), files, past = job.config.tasks.values(), dict(job.files), job.past and job.past.record
-    if not task.holds_rows_out:
-        return files, False
-    held = set[str]()
-    if not (past.holds_items_out if past else _are_few(files["train"])):
-        sides = (past.files["train"], past.files.get("dev", ())) if past else ()
-        held = held_out_files(files["train"], task.dev_fraction, job.config.seed, *sides)
-    if not held:
-        return files | {"dev": files["train"]}, True
-    train, dev = (tuple(each for each in files["train"] if (each.name in held) == side) for side in (False, True))
-    return files | {"train": train, "dev": dev}, False
+def _files_by_side(job: ModuleJob, rows: ItemRows, *, by_items: bool) -> Splits:
+    if rows.are_items:
+        return job.files | {"dev": job.files["train"]} if by_items else job.files
+    sides = {"train": rows.having(RowMark.TRAIN).files, "dev": rows.having(RowMark.DEV).files}
+    return job.files | {split: tuple(files) for split, files in sides.items() if files}
 
 
-def _write_keys(
-    job: PrepareItemsJob, plain: Items, dev: Items | None, counts: dict[str, int], *, by_items: bool
-) -> Block | None:
-    """If items are held out, it corrects `counts`."""
-    (task,), key = job.config.tasks.values(), f"tasks.{job}"
-    if by_items and (len(plain) != counts["train"] or len(plain) > _MOST_KEYED_ITEMS):
-        raise InputError(
-            f"{key}.train has few files, so single items would be held out. That needs the same items with train true "
-            f"and false, and at most {_MOST_KEYED_ITEMS:,}, but there are {counts['train']:,} and {len(plain):,}. "
-            f"Set {key}.dev."
-        )
-    if len(plain) > _MOST_KEYED_ITEMS:
-        return None
-    keys, held = plain.keys(), np.zeros(len(plain), dtype=bool)
-    if by_items:
-        known, was_held = job.past.keys() if job.past else (keys[:0], held[:0])
-        held = held_out_items(keys, task.dev_fraction, job.config.seed, known[~was_held], known[was_held])
-        if held.all():
-            held[:] = False
-        counts |= {"train": int((~held).sum()), "dev": int(held.sum())}
-    apart = {"dev": dev.keys()} if dev and not by_items and len(dev) <= _MOST_KEYED_ITEMS else {}
-    stored = {"keys": keys, "held": held} | apart
-    return write_block(job.data.folder, "keys", {name: torch.from_numpy(each) for name, each in stored.items()})
+def _write_sides(job: ModuleJob, rows: ItemRows, data: Prepared, counts: dict[str, int]) -> Block:
+    """Store the positions of the items of each side that has only some of its files' items, and correct `counts`."""
+    count = rows.index.training_file_rows
+    is_dev = has(rows.marks, RowMark.DEV)
+    stored = {"keys": rows.item_hashes()[:count].view(np.int64), "held": is_dev[:count]}
+    sides = {"train": has(rows.marks, RowMark.TRAIN)[:count], "dev": is_dev[count:] if "dev" in job.files else is_dev}
+    for split, is_used in sides.items():
+        if split not in counts or is_used.all():
+            continue
+        if counts[split] != len(is_used):
+            raise InputError(
+                f"tasks.{job}.train has few files, so single items would be held out. That needs the same items with "
+                f"train true and false, but there are {counts[split]:,} and {len(is_used):,}. Set tasks.{job}.dev."
+            )
+        stored[f"{split} positions"] = np.flatnonzero(is_used)
+        counts[split] = int(is_used.sum())
+    return write_block(data.folder, "keys", {name: torch.from_numpy(each.copy()) for name, each in stored.items()})
 
 
 def _traits(learner: ModuleLearner, plain: Items) -> Traits:

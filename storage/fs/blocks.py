@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from importlib import metadata
 from typing import Any, TypeVar
 
 import safetensors.torch
@@ -13,7 +14,9 @@ from shardfit.core.errors import DamageError, InputError
 from shardfit.core.records import Record
 from shardfit.storage.fs.store import Store
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# What was worked out from input files is remembered under it, since another release may read them otherwise.
+RELEASE = metadata.version("shardfit")
 _NAME_DIGITS = 16
 
 Stored = TypeVar("Stored")

@@ -6,7 +6,7 @@ import re
 import shutil
 import socket
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from glob import escape, has_magic
@@ -24,7 +24,6 @@ from shardfit.core.locations import is_redacted, redacted
 from shardfit.storage.fs.bounded import Unpacked
 from shardfit.storage.fs.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
 from shardfit.storage.fs.folders import describes_data, is_hidden
-from shardfit.storage.fs.store import Store
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 
@@ -93,9 +92,9 @@ class Source:
             raise InputError(redacted(message, self.location)) from None
 
 
-def below(source: Source) -> Path:
+def below(path: str) -> Path:
     """A remote file's path, which cannot lead out of the folder that it is put in."""
-    return Path(*(part for part in PurePosixPath(source.path.partition("?")[0]).parts if part.strip("./")))
+    return Path(*(part for part in PurePosixPath(path.partition("?")[0]).parts if part.strip("./")))
 
 
 def download(source: Source, path: Path) -> None:
@@ -126,30 +125,6 @@ def find_sources(locations: Iterable[str], key: str, *, any_file: bool = False) 
     return [source for location in locations for source in _expand(location, key, any_file)]
 
 
-def content_hash(source: Source, memory: Store) -> str:
-    """The file's SHA-256, remembered in `memory` so that an unchanged file is not read again."""
-    name = _note_name(source)
-    with suppress(FileNotFoundError):
-        note = memory.read(name)
-        known = note.partition(b" ")[0].decode(errors="replace")
-        if source.stamp and note == _note(known, source.stamp):
-            return known
-    sha256 = hash_source(source)
-    if source.stamp:
-        memory.write(name, _note(sha256, source.stamp))
-    return sha256
-
-
-def forget_hash(url: str, memory: Store) -> None:
-    """For a file that will not be there again."""
-    memory.delete([_note_name(Source(url, open_filesystem(url)[1], "", 0))])
-
-
-def _note_name(source: Source) -> str:
-    """One note per file, however often it changes."""
-    return hashlib.sha256(str(source).encode()).hexdigest()
-
-
 def hash_source(source: Source) -> str:
     sha256 = hashlib.sha256()
     with source.open(unpack=False) as file:
@@ -158,11 +133,6 @@ def hash_source(source: Source) -> str:
             sha256.update(block)
     source.check_unchanged()
     return sha256.hexdigest()
-
-
-def _note(sha256: str, stamp: str) -> bytes:
-    """The second word depends on both, so a note that is damaged counts as stale."""
-    return f"{sha256} {hashlib.sha256(f'{sha256} {stamp}'.encode()).hexdigest()}".encode()
 
 
 def _expand(location: str, key: str, any_file: bool) -> list[Source]:

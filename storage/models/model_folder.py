@@ -6,7 +6,9 @@ import torch
 from pydantic import Field, JsonValue, TypeAdapter
 from torch import nn
 
+from shardfit.configs.own_module import TORCH
 from shardfit.configs.schema import ModelConfig
+from shardfit.configs.task_types import TASK_TYPES, TaskType
 from shardfit.core.errors import DamageError, InputError, MisfitError
 from shardfit.core.records import Record
 from shardfit.learning.modules.state import ModuleState, Place
@@ -68,6 +70,21 @@ class StoredModel(Record):
     module: StoredClass | None = None
     head_marks: Marks = Field(default_factory=dict)
     is_refit: bool = False
+
+    @property
+    def task_types(self) -> dict[str, str]:
+        if self.module:
+            return {self.module.task: TORCH}
+        return {name: task.settings.type for name, task in self.tasks.items()}
+
+    @property
+    def type(self) -> str:
+        """That of its first task."""
+        return next(iter(self.task_types.values()))
+
+    @property
+    def kind(self) -> TaskType:
+        return TASK_TYPES[self.type]
 
 
 class Profiles(Record):

@@ -1,94 +1,34 @@
 """A model's versions, and the log whose next entry is the only way to move its champion."""
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, TypeAdapter
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, StoreError
-from shardfit.core.records import Record
-from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.profiles.profiles import Profile
 from shardfit.storage.fs.lease import Lease
-from shardfit.storage.fs.numbered_log import Claim, Dated, NumberedLog
+from shardfit.storage.fs.numbered_log import Claim, NumberedLog
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import read_description, verified_weights
+from shardfit.storage.registry.entries import (
+    Acceptance,
+    Announcement,
+    Attempt,
+    Decision,
+    Fingerprints,
+    RegistryEntry,
+    Removal,
+    Rollback,
+    Undecided,
+)
 from shardfit.storage.registry.versions import Version, delete_version, holds_version, read_version, write_version
 
-
-class Fingerprints(Record):
-    """Of what a retrain is given. The gate's settings are apart, since they change no weights."""
-
-    data: str
-    settings: str
-    gate: str
-
-
-class Attempt(Dated):
-    """A run that retrain began, and may therefore remove."""
-
-    kind: Literal["attempt"] = "attempt"
-    run: str
-    prepared: tuple[str, ...]
-    refit_of: str | None = None
-
-
-class Acceptance(Dated):
-    """The data of this fingerprint passes the data checks, whatever they find, until the champion moves."""
-
-    kind: Literal["acceptance"] = "acceptance"
-    data: str
-
-
-class NewRows(Record):
-    """How a champion did on the rows that came after it, and the dev scores that it was promoted with."""
-
-    rows: int
-    metrics: Metrics
-    promised: Metrics
-
-
-class Decision(Dated):
-    """A challenger that was judged `against` a version. One that was promoted has a `version` and its `folder`."""
-
-    kind: Literal["decision"] = "decision"
-    fingerprints: Fingerprints
-    run: str
-    epoch: int
-    weights_sha256: str
-    against: int | None
-    reason: str
-    challenger: dict[str, TaskEvaluation]
-    champion: dict[str, TaskEvaluation]
-    champion_on_new_rows: dict[str, NewRows] = Field(default_factory=dict)
-    waived: Literal["data checks", "champion"] | None = None
-    version: int | None = None
-    folder: str | None = None
-
-    @property
-    def outcome(self) -> Literal["promoted", "rejected"]:
-        return "promoted" if self.version else "rejected"
-
-
-class Rollback(Dated):
-    kind: Literal["rollback"] = "rollback"
-    version: int
-    replaced: int
-
-
-class Removal(Dated):
-    """It comes before the files go, so that no rollback can land on one of these versions."""
-
-    kind: Literal["removal"] = "removal"
-    versions: tuple[int, ...]
-
-
-Entry = Attempt | Acceptance | Decision | Rollback | Removal
-_ENTRY: TypeAdapter[Entry | Claim] = TypeAdapter(Annotated[Entry | Claim, Field(discriminator="kind")])
+_ENTRY: TypeAdapter[RegistryEntry | Claim] = TypeAdapter(Annotated[RegistryEntry | Claim, Field(discriminator="kind")])
 
 
 @dataclass(frozen=True)
@@ -114,6 +54,27 @@ class Registry:
     @property
     def decisions(self) -> list[Decision]:
         return [entry for entry in self._log.entries if isinstance(entry, Decision)]
+
+    @property
+    def entries(self) -> Sequence[object]:
+        return self._log.entries
+
+    @property
+    def nights(self) -> list[Decision | Undecided]:
+        """How each night ended, in their order. A skipped one is there only if it followed a stop or a failure."""
+        return [entry for entry in self._log.entries if isinstance(entry, Decision | Undecided)]
+
+    @property
+    def open_trouble(self) -> Undecided | None:
+        """The last night, if it stopped or failed."""
+        for night in self.nights[-1:]:
+            if isinstance(night, Undecided) and night.outcome != "skipped":
+                return night
+        return None
+
+    def unannounced(self) -> list[Decision]:
+        sent = {entry.event for entry in self._log.entries if isinstance(entry, Announcement)}
+        return [decision for decision in self.decisions if decision.event and decision.event not in sent]
 
     @property
     def promotions(self) -> dict[int, Decision]:
@@ -170,7 +131,7 @@ class Registry:
             kept = ", ".join(map(str, self.kept())) or "none, so restore the folder or delete the registry"
             why = " retrain.keep says how many stay." if number in self.promotions else ""
             raise InputError(f"The model {self.name!r} {fate} version {number}. It has {kept}.{why}")
-        return Registered(self._folder_of(number), read_version(self._folder_of(number)))
+        return Registered(self.folder_of(number), read_version(self.folder_of(number)))
 
     def ruling_on(self, fingerprints: Fingerprints, *, ignore_champion: bool = False) -> Decision | None:
         """The decision that stands for this data and these settings. A new gate reopens only a rejection.
@@ -194,14 +155,10 @@ class Registry:
         """The versions that may not come back by a retrain. Once no rollback can reach one, that is the only way."""
         return self.withdrawn - (self.removed if ignore_champion else set())
 
-    def note(self, entry: Attempt | Acceptance) -> None:
+    def note(self, entry: Attempt | Acceptance | Undecided | Announcement) -> None:
         self.lease.check()
         while not self._log.append(entry):
             self.lease.confirm()
-
-    def accept(self, data: str) -> None:
-        if not self.has_accepted(data):
-            self.note(Acceptance(data=data))
 
     def has_accepted(self, data: str) -> bool:
         recent = takewhile(lambda entry: not getattr(entry, "version", None), reversed(self._log.entries))
@@ -250,9 +207,9 @@ class Registry:
         return entry
 
     def _has(self, number: int) -> bool:
-        return number not in self.removed and holds_version(self._folder_of(number))
+        return number not in self.removed and holds_version(self.folder_of(number))
 
-    def _folder_of(self, number: int) -> Store:
+    def folder_of(self, number: int) -> Store:
         return self.folders / str(self.promotions[number].folder)
 
     def _commit(self, entry: Decision | Rollback) -> None:

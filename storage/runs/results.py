@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue
 
 from shardfit.core.records import Record
 from shardfit.learning.metrics.tallies import Metrics
+from shardfit.storage.runs.row_changes import RowChanges
 
 
 class TrainResult(Record):
@@ -74,6 +75,7 @@ class RetrainResult(Record):
     version: int | None = None
     challenger: TrainResult | None = None
     champion_on_new_rows: dict[str, dict[str, int | float]] | None = None
+    row_changes: dict[str, RowChanges] | None = None
     champion_promised: dict[str, Metrics] | None = None
     run: str | None = None
     model: str | None = None

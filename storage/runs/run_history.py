@@ -1,13 +1,16 @@
 """A run's folder as any reader sees it, with no config at hand."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 
 from pydantic import TypeAdapter
 
-from shardfit.core.errors import LeaseError
+from shardfit.core.errors import DamageError, LeaseError
+from shardfit.core.records import Record
 from shardfit.learning.metrics.evaluation import Evaluation, TaskEvaluation
 from shardfit.learning.metrics.optimism import Optimism, optimism_of
-from shardfit.storage.fs.blocks import read_record
+from shardfit.storage.fs.blocks import pack_record, read_record
 from shardfit.storage.fs.lease import Lease
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import holds_model
@@ -21,9 +24,15 @@ from shardfit.storage.runs.run_log import (
     open_log,
     standing_entries,
 )
+from shardfit.storage.runs.run_order import places_of_runs
 
 REPORT = "report.html"
 _KEPT = "kept"
+_ROW_NAMES = "rows.json"
+
+
+class _RowNames(Record):
+    tasks: dict[str, str]
 
 
 class RunHistory:
@@ -107,6 +116,16 @@ class RunHistory:
         if not is_kept(self.folder):
             self.folder.write(_KEPT, b"This run was used by train.")
 
+    def row_names(self) -> dict[str, str]:
+        """The name of each task's keyed rows, as far as they are known."""
+        with suppress(FileNotFoundError, DamageError):
+            return read_record(self.folder, _ROW_NAMES, TypeAdapter(_RowNames)).tasks
+        return {}
+
+    def note_rows(self, names: Mapping[str, str]) -> None:
+        if names != self.row_names():
+            self.folder.write(_ROW_NAMES, pack_record(_RowNames(tasks=names)))
+
     def model_folder(self, epoch: int) -> Store:
         return self.folder / "models" / f"epoch-{epoch:04d}"
 
@@ -160,6 +179,7 @@ def is_kept(run: Store) -> bool:
 
 
 def runs_in(home: Store) -> list[RunHistory]:
-    """A model's runs, with the one that committed last at the end."""
+    """A model's runs, with the one that was worked on last at the end."""
     runs = (RunHistory(home / "runs" / name) for name in (home / "runs").folders())
-    return sorted((run for run in runs if run.started), key=lambda run: run.last_commit)
+    places = places_of_runs(home)
+    return sorted((run for run in runs if run.started), key=lambda run: (places.get(run.name, -1), run.last_commit))

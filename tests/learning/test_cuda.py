@@ -8,14 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from samples import prepare_job
 
 from shardfit.configs.loading import load_config
 from shardfit.core.errors import InputError
-from shardfit.data.datasets.identity import describe_model
-from shardfit.data.datasets.prepared import locate_prepared
-from shardfit.data.datasets.task_files import find_task_files
-from shardfit.kinds.builtin.prepare import PrepareJob, prepare
-from shardfit.kinds.run_spec import NetworkSpec
+from shardfit.kinds.builtin.spec import NetworkSpec
+from shardfit.kinds.jobs import prepare
 from shardfit.learning.runtime.devices import cuda_kernels
 from shardfit.learning.sync.outer_step import OuterStep
 from shardfit.storage.fs.store import Store
@@ -39,9 +37,9 @@ def trained(example, store, *overrides):
     def run(work, jobs):
         return [run_job(work, job, config.compute) for job in jobs]
 
-    files = {name: find_task_files(name, task) for name, task in config.tasks.items()}
-    data = {name: locate_prepared(config, each, describe_model(config)) for name, each in files.items()}
-    run(prepare, [PrepareJob(config, files[name], data[name]) for name in files])
+    jobs = [prepare_job(config, name) for name in config.tasks]
+    run(prepare, jobs)
+    data = {job.task: job.data() for job in jobs}
     (first,) = run(initialize, [setup := NetworkSpec(config, data, Store(str(store / "blocks")))])
     setup, checkpoint = replace(setup, size=first.size, constants=first.constants), first.checkpoint
     for round_ in (each for epoch in (1, 2) for each in setup.plan(epoch).rounds()):

@@ -7,7 +7,7 @@ from torch import nn
 
 from shardfit import load_config
 from shardfit.core.seeds import derive_seed
-from shardfit.kinds.run_spec import NetworkSpec
+from shardfit.kinds.builtin.spec import NetworkSpec
 from shardfit.learning.batching.batches import shard_batches
 
 EPOCHS = 3

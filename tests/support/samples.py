@@ -16,11 +16,9 @@ import shardfit
 from shardfit import load_config
 from shardfit.configs.schema import ModelConfig
 from shardfit.configs.task_types import TASK_TYPES
-from shardfit.data.datasets.identity import describe_model
-from shardfit.data.datasets.prepared import locate_prepared
-from shardfit.data.datasets.task_files import find_task_files
+from shardfit.flows.runtime.checks import find_kind
 from shardfit.flows.runtime.progress import RoundDone, listening
-from shardfit.kinds.builtin.prepare import PrepareJob, prepare
+from shardfit.kinds.jobs import PrepareJob, prepare, rows_for_training
 from shardfit.learning.networks.network import Network
 from shardfit.serving.trained_model import Model
 from shardfit.storage.models.model_folder import StoredModel
@@ -87,10 +85,14 @@ def write_config(settings, path):
 def prepared(settings, *overrides):
     """Prepare the task `main` without a flow."""
     config = load_config(settings, overrides)
-    files = find_task_files("main", config.tasks["main"])
-    data = locate_prepared(config, files, describe_model(config))
-    run_job(prepare, PrepareJob(config, files, data), config.compute)
-    return data
+    job = prepare_job(config)
+    run_job(prepare, job, config.compute)
+    return job.data()
+
+
+def prepare_job(config, task="main"):
+    kind = find_kind(config)
+    return PrepareJob(kind, task, rows_for_training(kind)[task])
 
 
 def stacked(data, split, name):

@@ -9,8 +9,7 @@ from sklearn.metrics import root_mean_squared_error
 
 import shardfit
 from shardfit import InputError
-from shardfit.data.datasets.key_index import KeyIndex
-from shardfit.data.datasets.row_matching import Matcher, find_matcher
+from shardfit.data.rows.moved_values import Matcher, find_matcher
 
 
 def held_out(frame, folder, **task):
@@ -113,13 +112,6 @@ def test_init_proposes_a_date_as_the_time(cli, tmp_path):
     assert "'sold' holds dates" in cli("init", "a.csv", "--target", "price")[1]
     (tmp_path / "a.yaml").write_text((tmp_path / "a.yaml").read_text().replace("# time:", "time:"))
     assert shardfit.load_config(tmp_path / "a.yaml").tasks["price"].time == "sold"
-
-
-@given(st.lists(st.lists(st.integers(0, 20), max_size=30), max_size=4))
-def test_an_index_counts_as_a_list_does(blocks):
-    index, every = KeyIndex(np.array(each, np.uint64) for each in blocks), [key for each in blocks for key in each]
-    assert index.counts(np.arange(22, dtype=np.uint64)).tolist() == [every.count(key) for key in range(22)]
-    assert index.distinct() == len(set(every))
 
 
 @given(st.integers(0, 1000), st.integers(0, 3), st.sampled_from([None, 2, 5]), st.sampled_from([0, 0.4, 1]))

@@ -8,15 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given, strategies as st
-from samples import chunk_hashes, prepared, settings_for, shapes, shapes_job, stacked, write
+from samples import chunk_hashes, prepare_job, prepared, settings_for, shapes, shapes_job, stacked, write
 from sklearn.preprocessing import StandardScaler
 
 from shardfit import InputError, load_config
-from shardfit.data.datasets.identity import describe_model
-from shardfit.data.datasets.prepared import locate_prepared
-from shardfit.data.datasets.task_files import find_task_files
 from shardfit.data.values import rows as rows_module
-from shardfit.kinds.builtin.prepare import PrepareJob, prepare
+from shardfit.flows.runtime.checks import find_kind
+from shardfit.kinds.jobs import prepare
 from shardfit.learning.inputs.table_fitting import Moments, quantile_edges
 from shardfit.learning.inputs.table_input import TableInput
 from shardfit.storage.fs.sources import Source
@@ -30,8 +28,7 @@ def small_blocks(monkeypatch):
 
 
 def fingerprint(settings, *overrides):
-    config = load_config(settings, overrides)
-    return locate_prepared(config, find_task_files("main", config.tasks["main"]), describe_model(config)).fingerprint
+    return prepare_job(load_config(settings, overrides)).data().fingerprint
 
 
 def held_out_prices(frame, path, *overrides):
@@ -214,17 +211,15 @@ def test_a_link_follows_its_file(tmp_path):
 
 def test_an_unchanged_file_is_not_hashed_again(tmp_path, monkeypatch):
     config = load_config(shapes_job(tmp_path))
-    files = find_task_files("main", config.tasks["main"])
-    first = locate_prepared(config, files, describe_model(config))
+    first = find_kind(config).describe_data()
     monkeypatch.delattr(Source, "open")
-    assert locate_prepared(config, files, describe_model(config)) == first
+    assert find_kind(config).describe_data() == first
 
 
 def test_a_file_that_changes_during_preparation_is_not_published(tmp_path):
-    config = load_config(shapes_job(tmp_path))
-    files = find_task_files("main", config.tasks["main"])
-    data = locate_prepared(config, files, describe_model(config))
+    job = prepare_job(load_config(shapes_job(tmp_path)))
+    data = job.data()
     shapes_job(tmp_path, rows=300)
     with pytest.raises(InputError, match="changed while it was being read"):
-        prepare(PrepareJob(config, files, data), torch.device("cpu"))
-    assert not data.exists()
+        prepare(job, torch.device("cpu"))
+    assert not data.exists() and not job.source.rows.exists()

@@ -9,9 +9,9 @@ from samples import chunk_hashes, from_text, prepared, settings_for, stacked, un
 
 from shardfit import InputError
 from shardfit.configs.reading import ReadConfig
-from shardfit.data.datasets import spill
 from shardfit.data.formats import parquet_tables
 from shardfit.data.formats.readers import open_tables
+from shardfit.data.rows import spill
 from shardfit.data.tables import table_file
 from shardfit.storage.fs.sources import find_sources
 

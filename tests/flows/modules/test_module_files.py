@@ -7,7 +7,7 @@ import torch
 from own_modules import job_for, write_points
 
 import shardfit
-from shardfit.flows.training.item_recipe import ItemRecipe
+from shardfit.flows.runtime.checks import find_kind
 from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.files import ItemFiles
 
@@ -34,7 +34,7 @@ def project(folder, method, **task):
 
 def fingerprint(job):
     config = shardfit.load_config(job)
-    return ItemRecipe(config, ItemFiles.find(config)).data.fingerprint
+    return find_kind(config).locate("main", None).fingerprint
 
 
 @pytest.mark.parametrize(

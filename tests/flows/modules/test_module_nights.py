@@ -11,9 +11,13 @@ from own_modules import Points, job_for, write_points
 from samples import write_config
 
 import shardfit
+from shardfit.configs.task import TaskConfig
+from shardfit.data.rows.keyed_rows import KeyedRows
+from shardfit.data.rows.keying import EarlierRows, Keying
+from shardfit.data.rows.marks import RowMark
 from shardfit.flows.training.leftovers import collect_leftovers
 from shardfit.kinds.module.files import StoredFile
-from shardfit.kinds.module.holdout import held_out_files
+from shardfit.kinds.module.rows import ItemRows, files_as_rows
 from shardfit.learning.modules.items import Items
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.dev_values import read_dev_values
@@ -163,14 +167,23 @@ def test_a_frozen_base_is_stored_once_and_a_warm_start_goes_on(tmp_path):
         shardfit.load(job)
 
 
+def held_out_files(files, share, seed, rows, earlier=None):
+    task = TaskConfig(type="torch", module="own_modules:Points", train="unused", dev_fraction=share)
+    found = files_as_rows({"train": files}, dict.fromkeys((each.name for each in files), 1), seed)
+    past = earlier and EarlierRows.of(earlier, ItemRows.of(earlier).values())
+    Keying(task, "tasks.main", past, keeps_sides=True, start=None, keeps_reference_rows=False).store(found, rows)
+    return {each.name for each in ItemRows.of(rows).having(RowMark.DEV).files}
+
+
 @pytest.mark.parametrize("seed", range(20))
-def test_a_file_keeps_its_side_and_no_class_or_copy_is_only_held_out(seed):
+def test_a_file_keeps_its_side_and_no_class_or_copy_is_only_held_out(seed, tmp_path):
     draws = np.random.default_rng(seed)
+    nights = [KeyedRows(Store(str(tmp_path)), name) for name in "ab"]
     files = [StoredFile(name=f"{each % 4}/{each}.jpg", sha256=str(draws.integers(300))) for each in range(100)]
-    first = held_out_files(files[:40], 0.1, seed)
+    first = held_out_files(files[:40], 0.1, seed, nights[0])
     trained, held = ([each for each in files[:40] if (each.name in first) == side] for side in (False, True))
     renamed = [each.model_copy(update={"name": each.name.replace(".", "b.")}) for each in trained]
-    second = held_out_files([*renamed, *held, *files[40:]], 0.5, seed + 1, trained, held)
+    second = held_out_files([*renamed, *held, *files[40:]], 0.2, seed + 1, nights[1], nights[0])
     assert {name[0] for name in first} == {each.name[0] for each in trained} == set("0123")
     assert second.isdisjoint(each.name for each in renamed) and len(second) > len(first)
     assert {each.sha256 for each in trained}.isdisjoint(each.sha256 for each in held)

@@ -1,7 +1,6 @@
 """Neither model is judged on rows that it trained on, and the figures of a retrain are honest."""
 
 import errno
-import json
 import shutil
 import sys
 from pathlib import Path
@@ -9,14 +8,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from samples import Project, said, settings_for, shapes, shapes_job, stacked, write
+from samples import Project, said, settings_for, shapes, shapes_job, write
 from sklearn.metrics import accuracy_score, roc_auc_score
 from stored_formats import STORED
 
 import shardfit
 from shardfit import InputError, StoreError
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.rows.keyed_rows import KeyedRows
+from shardfit.data.rows.marks import RowMark, has
 from shardfit.learning.metrics.optimism import HalfScores, optimism_of
+from shardfit.storage.registry.registry import Registry
 
 
 @pytest.fixture
@@ -26,11 +27,12 @@ def project(prefect_url, tmp_path):
 
 def dev_rows(registry, decision=-1):
     """The places in the files of a challenger's dev rows, and of those among them that the gate used."""
-    run = registry.decisions[decision].run
-    (fingerprint,) = next(each.prepared for each in registry.attempts if each.run == run)
-    data = Prepared(registry.home / "prepared" / fingerprint, fingerprint)
-    rows = stacked(data, "dev", "row")
-    return set(rows.tolist()), set(rows[stacked(data, "dev", "fair")].tolist())
+    rows = KeyedRows(registry.home, registry.decisions[decision].rows["main"])
+    index = rows.index()
+    marks = rows.marks()[:]
+    if index.training_file_rows < index.rows:
+        marks = marks[index.training_file_rows :]
+    return tuple(set(np.flatnonzero(has(marks, mark)).tolist()) for mark in (RowMark.DEV, RowMark.FAIR))
 
 
 def table(rows, seed=0):
@@ -69,12 +71,11 @@ def test_so_they_do_against_a_champion_of_format_1(prefect_url, tmp_path, monkey
         "table.csv", index=False
     )
     assert shardfit.retrain(config).champion_on_new_rows is None
-    decision = json.loads(max(Path("store/table/registry/log").iterdir()).read_text())
-    assert decision["champion"]["main"]["metrics"]["loss"] == pytest.approx(promised["loss"], rel=1e-4)
+    assert Registry(config).decisions[-1].champion["main"].metrics["loss"] == pytest.approx(promised["loss"], rel=1e-4)
 
 
 @pytest.mark.parametrize("refit", [False, True])
-def test_a_champion_that_knows_rows_which_cannot_be_recognised_is_held_to_its_stored_scores(project, refit):
+def test_a_champion_is_not_flattered_by_its_own_rows_when_all_their_values_have_moved(project, refit):
     random = np.random.default_rng(0)
     settings = ["model={hidden: [256], dropout: 0}", "training={max_epochs: 8, monitor: last}"]
     settings.append(f"tasks.main.refit={refit}")
@@ -84,13 +85,15 @@ def test_a_champion_that_knows_rows_which_cannot_be_recognised_is_held_to_its_st
     first = project.retrain(*settings, "tasks.main.dev_fraction=0.3")
     write(rows.assign(**rows.drop(columns="label") + random.normal(0, 0.05, (600, 20))), project.data / "0.csv")
     result = project.retrain(*settings, "tasks.main.dev_fraction=0.3")
-    assert result.champion_on_new_rows is None and "cannot be recognised" in said(project)
-    assert project.registry.decisions[-1].champion["main"].metrics["loss"] == first.metrics["main"]["dev"]["loss"]
+    assert result.champion_on_new_rows is None and result.row_changes["main"].changed == 600
+    loss = project.registry.decisions[-1].champion["main"].metrics["loss"]
+    assert loss == pytest.approx(first.metrics["main"]["dev"]["loss"], rel=0.1)
 
 
 def test_a_start_from_a_refitted_model_has_not_seen_the_dev_rows(project, train, tmp_path):
     project.add_rows(200)
-    version = shutil.copytree(project.retrain("tasks.main.refit=true").model, tmp_path / "version")
+    promoted = project.retrain("tasks.main.refit=true")
+    version = shutil.copytree(promoted.model, tmp_path / "version")
     never_refitted, refitted = (train(project.config, f"tasks.main.refit={each}") for each in (False, True))
     assert refitted.weights_sha256 != never_refitted.weights_sha256
     parents = (never_refitted.model, refitted.model, version)
@@ -100,7 +103,7 @@ def test_a_start_from_a_refitted_model_has_not_seen_the_dev_rows(project, train,
     ]
     assert len({child.weights_sha256 for child in children}) == 1
     shutil.rmtree(version / "before-refit")
-    assert shardfit.load(version).weights_sha256 == refitted.weights_sha256
+    assert shardfit.load(version).weights_sha256 == promoted.weights_sha256
     with pytest.raises(shardfit.InputError, match="refitted on its dev rows, and lacks the folder before-refit/"):
         train(project.config, f"model.init_from={version}")
 
@@ -200,7 +203,9 @@ def test_with_time_the_models_before_their_refits_are_compared_on_the_newest_row
     expected = shardfit.load(before).evaluate(rows[560:620])["loss"]
     write(rows[600:620], project.data / "1.csv")
     second = project.retrain(*settings, "retrain.margin=-1")
-    assert dev_rows(project.registry)[1] == set(range(560, 620)) and second.rows == {"main": 620}
+    keyed = KeyedRows(project.registry.home, project.registry.decisions[-1].rows["main"])
+    assert dev_rows(project.registry)[1] == set(range(560, 620))
+    assert second.rows == {"main": 620 - keyed.index().counts.reference}
     assert project.registry.decisions[-1].champion["main"].metrics["loss"] == pytest.approx(expected)
     assert shardfit.load(project.config).weights_sha256 == second.weights_sha256
     write(rows[620:], project.data / "2.csv")
@@ -208,12 +213,19 @@ def test_with_time_the_models_before_their_refits_are_compared_on_the_newest_row
     assert len(list(project.store.glob("*/runs/*"))) == len(list(project.store.glob("*/prepared/*"))) == 4
 
 
-def test_a_retrain_goes_on_without_the_champions_prepared_data(project):
+@pytest.mark.parametrize("lost", ["prepared", "rows", "rows/blocks", "rows/parsed", "runs"])
+def test_a_retrain_goes_on_without_what_the_champion_was_made_from(project, lost):
     project.add_rows(300)
-    project.retrain()
-    shutil.rmtree(project.store / "sample" / "prepared")
+    first = project.retrain()
+    shutil.rmtree(project.store / "sample" / lost)
     project.add_rows(1500)
-    assert project.retrain().decision == "promoted" and "prepared data is gone" in said(project)
+    result = project.retrain()
+    assert result.decision == "promoted"
+    if lost in ("rows", "rows/blocks"):
+        loss = project.registry.decisions[-1].champion["main"].metrics["loss"]
+        assert "its stored dev scores stand in" in said(project) and loss == first.metrics["main"]["dev"]["loss"]
+    else:
+        assert result.row_changes["main"].new == 1500
 
 
 def test_restored_data_can_win_again_and_retention_spares_what_train_returned(project):
@@ -311,9 +323,9 @@ def test_an_edit_to_what_a_factory_imports_or_reads_is_noticed(prefect_url, tmp_
     for name, text in {"library/far_helper.py": helper.format("Tanh"), "width.json": "4", "depth.json": "2"}.items():
         (tmp_path / name).write_text(text)
         runs.append(shardfit.retrain(job, ["retrain.margin=1"]).challenger.run)
-        decision = json.loads(max(Path(job["store"]).glob("*/registry/log/*")).read_text())
+        decision = Registry(shardfit.load_config(job)).decisions[-1]
         # The new code would make another model of the champion's weights.
-        assert decision["champion"]["main"]["metrics"]["loss"] == recorded
+        assert decision.champion["main"].metrics["loss"] == recorded
     assert len(set(runs)) == 4 and len(sys.modules["reading_net"].build(2, 2)) == 4
     with pytest.raises(InputError, match="do not fit"):
         shardfit.load(job)

@@ -62,19 +62,21 @@ class RowsSpill(Spill):
         super().__init__()
         self._blocks: list[tuple[int, int, str, str, Notation]] = []
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Rows) -> int:
+        """Return the block's number."""
         numbers = self.put(pack_table(rows.table)), self.put(rows.positions.astype(np.int64).tobytes())
         self._blocks.append((*numbers, rows.origin, rows.unit, rows.notation))
+        return len(self._blocks) - 1
 
-    def blocks(self) -> Iterator[Rows]:
-        for table, positions, origin, unit, notation in self._blocks:
+    def blocks(self, numbers: Iterable[int]) -> Iterator[Rows]:
+        for table, positions, origin, unit, notation in map(self._blocks.__getitem__, numbers):
             places = np.frombuffer(self.get(positions), np.int64)
             yield Rows(unpack_table(self.get(table)), origin, unit, places, notation=notation)
 
 
-def pack_table(table: pa.Table) -> pa.Buffer:
+def pack_table(table: pa.Table, options: pa.ipc.IpcWriteOptions | None = None) -> pa.Buffer:
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
+    with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
         writer.write_table(table)
     return sink.getvalue()
 

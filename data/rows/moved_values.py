@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
-import torch
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pandas.util import hash_array
 
-from shardfit.learning.batching.examples import Examples, positions_within, target_of
-from shardfit.learning.inputs.table_features import Features
-from shardfit.learning.inputs.text_columns import KEY_SHIFTS, text_names
-from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.data.rows.values import Hashes, RowValues, as_text, column_hashes
+from shardfit.data.values.rows import is_text
+from shardfit.learning.inputs.number_matrix import as_column, number_matrix
+from shardfit.learning.profiles.row_sample import RowSample
 
-Hashes = NDArray[np.uint64]
 Matrix = NDArray[np.float32]
 
 # In standard deviations. Two values this close are one value, saved with less precision.
@@ -26,41 +26,43 @@ _GRIDS = 4
 _LEAST_GAIN, _COST_OF_ALL_COLUMNS = 0.1, 0.25
 _MOST_CONFUSED = 0.6
 _CELLS_AT_ONCE = 1 << 20
+# No number is further from the middle, in standard deviations. A missing one is twice as far.
+_FAR = 1e6
+# A hash goes into a matrix in pieces that float32 holds exactly. One piece tells a column's categories apart.
+_HASH_SHIFTS = (0, 24)
+_HASH_PIECE = np.uint64(0xFFFFFF)
 
 
-def signature(schema: TaskSchema, examples: Examples) -> Matrix:
-    """Encoded rows as a matrix, with a column for each of `signature_columns`."""
-    features = schema.features
-    if not isinstance(features, Features):
-        ids = "pieces.ids" if "pieces.ids" in examples else "tokens.words"
-        # Pieces of a hash that float32 holds exactly.
-        return _row_hashes(examples, ids).view(np.uint16).reshape(-1, 4).astype(np.float32)
-    numbers = examples["numbers"].numpy()[:, : len(features.numbers)]
-    if not features.scaled:
-        numbers = numbers / np.array([column.deviation or np.inf for column in features.numbers], dtype=np.float32)
-    texts = [examples["text_keys"].numpy()] if text_names(features) else []
-    return np.hstack([numbers, examples["categories"].numpy(), *texts], dtype=np.float32)
+class ScaledRows:
+    """Turns rows into matrices in which equal values are equal, and numbers count in standard deviations."""
+
+    def __init__(self, old: RowValues) -> None:
+        sample = RowSample()
+        for matrix, _ in old.number_blocks():
+            sample.add(pa.table(as_column(matrix)))
+        numbers = pd.DataFrame(number_matrix(sample.rows))
+        self._middles = numbers.median().fillna(0).to_numpy()
+        self._deviations = numbers.std().fillna(0).replace(0, 1).to_numpy()
+
+    def matrices(self, values: RowValues) -> Iterator[Matrix]:
+        for numbers, table in values.number_blocks():
+            scaled = ((numbers - self._middles) / self._deviations).clip(-_FAR, _FAR)
+            columns = [np.where(np.isnan(scaled), 2 * _FAR, scaled)]
+            for name in values.others:
+                column = table[name].combine_chunks()
+                hashes = column_hashes(name, simplified(column))
+                is_category = column.type == pa.string() and len(values.columns) > 1
+                shifts = _HASH_SHIFTS[:1] if is_category else _HASH_SHIFTS
+                columns += [(hashes >> np.uint64(shift) & _HASH_PIECE)[:, None] for shift in shifts]
+            yield np.hstack(columns, dtype=np.float32)
 
 
-def signature_columns(schema: TaskSchema) -> list[str]:
-    if not isinstance(features := schema.features, Features):
-        return [""] * 4
-    return features.names + [name for name in text_names(features) for _ in KEY_SHIFTS]
-
-
-def target_keys(schema: TaskSchema, examples: Examples) -> Hashes:
-    """The same for rows that were encoded for training and for scoring."""
-    if "target" not in examples:
-        return _row_hashes(examples, "tokens.target")
-    target = target_of(examples)
-    if target.ndim == 2:
-        return _hashed(target.numpy(), np.ones(target.shape[1], dtype=bool))
-    # Only scoring takes numbers as they are.
-    if target.dtype == torch.float64:
-        target = schema.target.for_training(pa.chunked_array([target.numpy()]))["target"]
-    values = (target + 0.0).view(torch.int32).numpy() if target.is_floating_point() else target.numpy()
-    keys: Hashes = hash_array(values.astype(np.int64))
-    return keys
+def simplified(column: pa.Array) -> pa.Array:
+    """Drop the letter case, punctuation and spacing of a text, which another export may change."""
+    text = as_text(column)
+    if not is_text(text.type):
+        return column
+    return pc.replace_substring_regex(pc.utf8_lower(text), r"[\s\pP]+", "")
 
 
 @dataclass(frozen=True)
@@ -175,10 +177,3 @@ def _hashed(rows: Matrix, columns: NDArray[np.bool_]) -> Hashes:
         bits = np.ascontiguousarray(part[:, columns] + np.float32(0)).view(np.uint32) ^ salts
         keys.append(hash_array(bits.ravel()).reshape(bits.shape).sum(axis=1, dtype=np.uint64))
     return np.concatenate(keys)
-
-
-def _row_hashes(examples: Examples, name: str) -> Hashes:
-    lengths = examples[f"{name.partition('.')[0]}.lengths"]
-    entries = hash_array(hash_array(examples[name].long().numpy()) + positions_within(lengths).numpy().view(np.uint64))
-    sums = np.concatenate([np.zeros(1, np.uint64), entries.cumsum()])
-    return np.asarray(np.diff(sums[np.concatenate([[0], lengths.cumsum(0).numpy()])]), dtype=np.uint64)

@@ -1,0 +1,183 @@
+"""Arrays with a value for each row, and set operations on them, in memory that does not follow the row count."""
+
+import copy
+import mmap
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import DTypeLike, NDArray
+
+from shardfit.core.cancellation import stop_if_cancelled
+
+Array = NDArray[Any]
+Places = NDArray[np.int64]
+
+# How many values are in memory at once.
+WINDOW = 1 << 20
+
+
+class DiskArray:
+    """A NumPy array of zeros that lies in a nameless scratch file if it is long. Indexing it gives a copy."""
+
+    def __init__(self, rows: int, kind: DTypeLike, width: int | None = None) -> None:
+        self._window = max(WINDOW // (width or 1), 1)
+        self._map: mmap.mmap | None = None
+        shape = (rows,) if width is None else (rows, width)
+        if rows <= self._window:
+            self._values: Array = np.zeros(shape, kind)
+            return
+        with tempfile.TemporaryFile(prefix="shardfit-") as file:
+            # Writing the zeros reports a full disk as an error. A sparse file would end the process later.
+            for start in range(0, rows, self._window):
+                file.write(bytes(min(self._window, rows - start) * (width or 1) * np.dtype(kind).itemsize))
+            file.flush()
+            self._map = mmap.mmap(file.fileno(), 0)
+        self._values = np.frombuffer(self._map, kind).reshape(shape)
+
+    @classmethod
+    def of(cls, blocks: Iterable[Array], rows: int, kind: DTypeLike, width: int | None = None) -> Self:
+        """Join blocks that have so many rows in all."""
+        array = cls(rows, kind, width)
+        start = 0
+        for block in blocks:
+            array[start : start + len(block)] = block
+            start += len(block)
+        assert start == rows
+        return array
+
+    @classmethod
+    def holding(cls, values: Array) -> Self:
+        return cls.of([values], len(values), values.dtype)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getitem__(self, where: slice | Places) -> Array:
+        if isinstance(where, slice) or self._map is None:
+            found = np.array(self._values[where])
+            self._release()
+            return found
+        found = np.empty((len(where), *self._values.shape[1:]), self._values.dtype)
+        for part in self._by_window(where):
+            found[part] = self._values[where[part]]
+        return found
+
+    def __setitem__(self, where: slice | Places, values: Any) -> None:
+        if isinstance(where, slice) or self._map is None:
+            self._values[where] = values
+            self._release()
+            return
+        values = np.broadcast_to(values, (len(where), *self._values.shape[1:]))
+        for part in self._by_window(where):
+            self._values[where[part]] = values[part]
+
+    def head(self, rows: int) -> Self:
+        """A view of the first rows."""
+        view = copy.copy(self)
+        view._values = self._values[:rows]
+        return view
+
+    def spans(self, size: int | None = None) -> list[slice]:
+        """Slices that cover it in order. An empty array has one."""
+        size = size or self._window
+        return [slice(start, min(start + size, len(self))) for start in range(0, max(len(self), 1), size)]
+
+    def blocks(self) -> Iterator[Array]:
+        return (self[span] for span in self.spans())
+
+    def _by_window(self, places: Places) -> Iterator[Places]:
+        """Group the positions in `places` by the part of the file that they point to."""
+        windows = places // self._window
+        order = np.argsort(windows, kind="stable")
+        for part in np.split(order, np.flatnonzero(np.diff(windows[order])) + 1):
+            yield part
+            self._release()
+
+    def _release(self) -> None:
+        if self._map is not None:
+            self._map.madvise(mmap.MADV_DONTNEED)
+
+
+def mapped_rows(function: Callable[..., Array], *arrays: DiskArray) -> DiskArray:
+    """Apply a function that works row by row."""
+    kind = function(*(array[:0] for array in arrays)).dtype
+    blocks = (function(*(array[span] for array in arrays)) for span in arrays[0].spans())
+    return DiskArray.of(blocks, len(arrays[0]), kind)
+
+
+def count_rows(function: Callable[..., Array], *arrays: DiskArray) -> int:
+    """Count the rows for which a function gives anything but zero."""
+    return sum(int(np.count_nonzero(function(*(array[span] for array in arrays)))) for span in arrays[0].spans())
+
+
+def selected(array: DiskArray, is_wanted: DiskArray) -> DiskArray:
+    blocks = (array[span][is_wanted[span]] for span in array.spans())
+    return DiskArray.of(blocks, count_rows(np.asarray, is_wanted), array[:0].dtype)
+
+
+def filled_from(hashes: DiskArray, others: DiskArray) -> DiskArray:
+    """Replace each hash that is 0, and so missing, by the row's other one."""
+    return mapped_rows(np.where, mapped_rows(np.logical_not, hashes), others, hashes)
+
+
+def concatenated(*arrays: DiskArray) -> DiskArray:
+    blocks = (block for array in arrays for block in array.blocks())
+    return DiskArray.of(blocks, sum(map(len, arrays)), arrays[0][:0].dtype)
+
+
+def buckets(*arrays: DiskArray) -> Iterator[list[tuple[Places, Array]]]:
+    """Cut arrays of hashes into parts that fit in memory, such that equal hashes meet in one part.
+
+    For each part, yield the places and the hashes that each array has in it.
+    """
+    count = max(-(-max(map(len, arrays)) // WINDOW), 1)
+
+    def part_of(array: DiskArray, number: int) -> tuple[Places, Array]:
+        places = []
+        hashes = []
+        for span in array.spans():
+            stop_if_cancelled()
+            block = array[span]
+            inside = np.flatnonzero((block >> np.uint64(32)) * np.uint64(count) >> np.uint64(32) == number)
+            places.append(inside + span.start)
+            hashes.append(block[inside])
+        return np.concatenate(places), np.concatenate(hashes)
+
+    for number in range(count):
+        yield [part_of(array, number) for array in arrays]
+
+
+def is_among(hashes: DiskArray, others: DiskArray) -> DiskArray:
+    found = DiskArray(len(hashes), bool)
+    for (places, own), (_, theirs) in buckets(hashes, others):
+        found[places] = pd.Index(own).isin(theirs)
+    return found
+
+
+def earlier_copies(hashes: Array) -> Places:
+    """Count, for each hash, the equal ones before it."""
+    ordered = np.sort(hashes)
+    copies = np.zeros(len(hashes), np.int64)
+    if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+        places = np.flatnonzero(pd.Index(hashes).isin(repeated))
+        copies[places] = pd.Series(places).groupby(hashes[places], sort=False).cumcount()
+    return copies
+
+
+def copy_numbers(hashes: DiskArray) -> DiskArray:
+    """Like `earlier_copies`, for any number of rows."""
+    numbers = DiskArray(len(hashes), np.int64)
+    for ((places, part),) in buckets(hashes):
+        numbers[places] = earlier_copies(part)
+    return numbers
+
+
+def over_equal(hashes: DiskArray, values: DiskArray, aggregate: str) -> DiskArray:
+    """Give each row an aggregate of pandas, such as max, of the values of all rows that have its hash."""
+    found = DiskArray(len(hashes), values[:0].dtype)
+    for ((places, part),) in buckets(hashes):
+        found[places] = pd.Series(values[places]).groupby(part, sort=False).transform(aggregate).to_numpy()
+    return found

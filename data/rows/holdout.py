@@ -1,0 +1,158 @@
+"""Which training rows are held out as dev rows, and which are kept as reference rows."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardfit.data.rows.disk_array import DiskArray, Places, count_rows, mapped_rows
+from shardfit.data.rows.values import Hashes, rehashed, salt_of
+from shardfit.learning.inputs.levels import LevelCounts
+from shardfit.learning.inputs.spelling import canonical
+from shardfit.learning.profiles.row_sample import RowSample
+
+# A twentieth costs a refit little. At the bound, a mean error has a standard error of about 2%.
+REFERENCE_SHARE = 0.05
+MOST_REFERENCE_ROWS = 2_000
+MOST_REFERENCE_BYTES = 256 << 20
+
+_HASHES = 2.0**64
+_SAMPLED_TIMES = 20_000
+# Old rows change sides only if the dev rows are off by this many standard errors, and by this share.
+_CHANCE_ERRORS = 4
+_TOLERATED_SHARE = 0.3
+
+
+class Past(IntEnum):
+    """What the earlier model did with a row. A group has the highest of its rows'."""
+
+    NEW = 0
+    HELD_OUT = 1
+    TRAINED = 2
+
+
+@dataclass(frozen=True)
+class Units:
+    """A unit goes to one side whole: a group, or else a row and its copies. Each array has a value for each row.
+
+    `draws` are hashes, which the rows of a unit share.
+    """
+
+    draws: DiskArray
+    past: DiskArray
+    times: DiskArray | None
+    are_groups: bool
+
+
+# It takes whether each row is held out, and corrects that, so that every class is left to train on.
+Correction = Callable[[DiskArray, Units], DiskArray]
+
+
+def held_out_by_hash(units: Units, share: float) -> DiskArray:
+    """Hold out the new units whose draw is below `share`. An old unit stays on its side."""
+    taken, released = _changing_sides(units.past, share)
+    # Of a few groups, the hash might pick none.
+    least = min(draws.min() for draws in units.draws.blocks()) if units.are_groups else np.uint64(0)
+
+    def is_held(draws: Hashes, past: NDArray[np.int8]) -> NDArray[np.bool_]:
+        again = rehashed(draws) / _HASHES
+        is_drawn = (draws < np.uint64(share * _HASHES)) | (draws == least)
+        return np.asarray(np.choose(past, [is_drawn, again >= released, again < taken]))
+
+    return mapped_rows(is_held, units.draws, units.past)
+
+
+def newest_rows(units: Units, share: float) -> DiskArray | None:
+    """Hold out the newest `share`, or return None if no row is newer than another.
+
+    Rows of one time stay together. Groups go by their first row, and by their draw among equals.
+    """
+    assert units.times is not None
+    ties = DiskArray(len(units.draws), np.float64)
+    if units.are_groups:
+        ties = mapped_rows(lambda draws: draws / _HASHES, units.draws)
+    sample = RowSample(_SAMPLED_TIMES)
+    for span in ties.spans():
+        sample.add(pa.table({"time": units.times[span], "tie": ties[span]}))
+    places, counts = np.unique(np.column_stack(sample.rows.columns), axis=0, return_counts=True)
+    if len(places) < 2:
+        return None
+    newer = 1 - counts.cumsum()[:-1] / counts.sum()
+    time, tie = places[1 + np.abs(newer - share).argmin()]
+    return mapped_rows(lambda times, own: (times > time) | ((times == time) & (own >= tie)), units.times, ties)
+
+
+def halves(units: Units) -> DiskArray:
+    hashes = units.draws
+    if units.times is not None and not units.are_groups:
+        hashes = mapped_rows(rehashed, units.times)
+    return mapped_rows(lambda block: block % np.uint64(2) == 1, hashes)
+
+
+def reference_sample(units: DiskArray, is_offered: DiskArray, sizes: DiskArray, share: float) -> DiskArray:
+    """Pick a `share` of the offered rows by the hash of their unit, and fewer if they would pass the bounds.
+
+    As the data grows, units leave the sample in the order of their hashes, and none that was passed over joins it.
+    """
+    ranks = mapped_rows(lambda hashes: rehashed(hashes ^ salt_of("reference")) / _HASHES, units)
+    # One large group must not take far more than the share.
+    most = min(MOST_REFERENCE_ROWS, math.ceil(2 * share * count_rows(np.asarray, is_offered)))
+    lowest = pd.DataFrame({"rank": ranks[:0], "size": sizes[:0]})
+    for span in ranks.spans():
+        is_drawn = is_offered[span] & (ranks[span] < share)
+        drawn = pd.DataFrame({"rank": ranks[span][is_drawn], "size": sizes[span][is_drawn]})
+        lowest = pd.concat([lowest, drawn], ignore_index=True).nsmallest(most + 1, "rank")
+    is_beyond_bounds = (np.arange(len(lowest)) >= most) | (lowest["size"].cumsum() > MOST_REFERENCE_BYTES)
+    cutoff = min(lowest["rank"][is_beyond_bounds], default=share)
+    return mapped_rows(lambda offered, own: offered & (own < cutoff), is_offered, ranks)
+
+
+def keeping_every_class(labels: Callable[[], Iterable[pa.ChunkedArray]]) -> Correction:
+    """Make a correction that trains on all units of a class which would otherwise be held out whole."""
+
+    def by_row() -> Iterable[tuple[slice, pa.Array, Places]]:
+        start = 0
+        for target in labels():
+            yield slice(start, start + len(target)), *_labels_by_row(target)
+            start += len(target)
+
+    def correct(is_held: DiskArray, units: Units) -> DiskArray:
+        trained = LevelCounts()
+        held = LevelCounts()
+        for span, found, rows in by_row():
+            trained.add(found.filter(~is_held[span][rows]))
+            held.add(found.filter(is_held[span][rows]))
+        lost = pa.array(held.counts.keys() - trained.counts.keys(), pa.string())
+        # Labels that rarely repeat are refused later.
+        if not len(lost) or not trained.rows or trained.rarely_repeats:
+            return is_held
+        spared = [units.draws[span][rows[np.asarray(pc.is_in(found, lost))]] for span, found, rows in by_row()]
+        draws = np.unique(np.concatenate(spared))
+        return mapped_rows(lambda own, block: own & ~np.isin(block, draws), is_held, units.draws)
+
+    return correct
+
+
+def _changing_sides(past: DiskArray, share: float) -> tuple[float, float]:
+    """The shares of old training rows to hold out, and of old dev rows to train on, as after a new dev_fraction."""
+    held = count_rows(lambda block: block == Past.HELD_OUT, past)
+    trained = count_rows(lambda block: block == Past.TRAINED, past)
+    wanted = share * (held + trained)
+    is_off = abs(held - wanted) > max(_CHANCE_ERRORS * math.sqrt(wanted), _TOLERATED_SHARE * wanted)
+    if is_off or (wanted and not held):
+        return max(wanted - held, 0) / max(trained, 1), max(1 - wanted / max(held, 1), 0)
+    return 0.0, 0.0
+
+
+def _labels_by_row(target: pa.ChunkedArray) -> tuple[pa.Array, Places]:
+    """Each label, and its row. A sentence has many."""
+    labels = target.combine_chunks()
+    if pa.types.is_list(labels.type):
+        return labels.flatten(), np.asarray(pc.list_parent_indices(labels))
+    return canonical(labels), np.arange(len(labels))

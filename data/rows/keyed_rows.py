@@ -1,0 +1,245 @@
+"""A task's rows in the store: each one's key and marks, and where its values are. None of it enters a model folder."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import JsonValue, TypeAdapter
+
+from shardfit.core.cancellation import stop_if_cancelled
+from shardfit.core.errors import DamageError
+from shardfit.core.overlap import overlapped
+from shardfit.core.records import Record
+from shardfit.data.rows.disk_array import DiskArray, concatenated, count_rows, is_among, mapped_rows, selected
+from shardfit.data.rows.marks import MARKS_TYPE, RowMark, count_marked, has, marked, with_marks
+from shardfit.data.rows.spill import pack_table, unpack_table
+from shardfit.storage.fs.blocks import Block, block_for, pack_record, read_record, read_verified
+from shardfit.storage.fs.store import Store
+from shardfit.storage.runs.row_changes import RowChanges
+
+ROWS = "rows"
+# It starts the name of the rows that a retrain read, which retention may remove.
+NIGHTLY = "night-"
+
+# Data that grows at its end shares all blocks but the last with the night before.
+_KEYS_PER_BLOCK = 1 << 14
+_MARKS_PER_BLOCK = 1 << 20
+_COMPRESSED = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+
+
+class RowCounts(Record):
+    """`apart` counts the dev rows that are no copies of training rows, and `seen` those that are marked SEEN."""
+
+    train: int
+    dev: int
+    apart: int
+    fair: int
+    seen: int
+    reference: int
+
+
+class RowSource(Record):
+    """Where the rows' values are. `described` is for their kind of model to read, and the rest for retention."""
+
+    described: JsonValue
+    blocks: tuple[str, ...] = ()
+    segments: tuple[str, ...] = ()
+
+
+class RowIndex(Record):
+    """The rows of the training files come first, and then those of any dev files."""
+
+    rows: int
+    training_file_rows: int
+    keys: tuple[Block, ...]
+    marks: tuple[Block, ...]
+    # The keys that only the model's ancestors trained on.
+    ancestors: tuple[Block, ...] = ()
+    ancestor_rows: int = 0
+    # Empty if rows are known by their values.
+    key_columns: tuple[str, ...]
+    # The ids that exports were found to number afresh.
+    renumbered: tuple[str, ...]
+    group: str | None
+    time: str | None
+    counts: RowCounts
+    # None if there is no earlier model, or its rows are lost.
+    changes: RowChanges | None
+    # A hash of which rows are for training and which for dev. None if the files and settings alone decide that.
+    split: str | None
+    source: RowSource
+    notices: tuple[str, ...] = ()
+
+    @property
+    def block_names(self) -> set[str]:
+        return {block.name for block in (*self.keys, *self.marks, *self.ancestors)} | set(self.source.blocks)
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What a model did with its rows, and the keys that only its ancestors trained on."""
+
+    keys: DiskArray
+    marks: DiskArray
+    ancestors: DiskArray
+
+    def keys_marked(self, wanted: RowMark) -> DiskArray:
+        return selected(self.keys, marked(self.marks, wanted))
+
+    def trained_keys(self) -> DiskArray:
+        """The keys that it or an ancestor trained on."""
+        return concatenated(self.keys_marked(RowMark.TRAIN), self.ancestors)
+
+
+@dataclass(frozen=True)
+class RowBlocks:
+    """Compressed tables that are named by their hash, so that all nights which have the same rows share them."""
+
+    folder: Store
+
+    @classmethod
+    def of(cls, home: Store) -> "RowBlocks":
+        return cls(home / ROWS / "blocks")
+
+    def write(self, label: str, table: pa.Table) -> Block:
+        content = pack_table(table, _COMPRESSED).to_pybytes()
+        block = block_for(label, content, ".arrow")
+        if not self.folder.exists(block.name):
+            self.folder.write(block.name, content)
+        return block
+
+    def read(self, block: Block) -> pa.Table:
+        stop_if_cancelled()
+        try:
+            return unpack_table(read_verified(self.folder, block))
+        except DamageError:
+            # So that the next reading of the files writes it again.
+            self.folder.delete([block.name])
+            raise
+
+    def write_array(self, label: str, array: DiskArray, size: int = _KEYS_PER_BLOCK) -> tuple[Block, ...]:
+        tables = (pa.table({label: array[span]}) for span in array.spans(size) if span.stop)
+        return tuple(overlapped(lambda table: self.write(label, table), tables, 2))
+
+    def arrays(self, blocks: Iterable[Block]) -> Iterator[NDArray[Any]]:
+        return (self.read(block).column(0).to_numpy() for block in blocks)
+
+
+@dataclass(frozen=True)
+class KeyedRows:
+    """The address of one task's rows. Those of a warm start or a refit add a suffix to the name of the night's own."""
+
+    home: Store
+    name: str
+
+    @property
+    def folder(self) -> Store:
+        return self.home / ROWS
+
+    @property
+    def blocks(self) -> RowBlocks:
+        return RowBlocks.of(self.home)
+
+    def variant(self, suffix: str) -> "KeyedRows":
+        return KeyedRows(self.home, f"{self.name}.{suffix}")
+
+    def exists(self) -> bool:
+        return self.folder.exists(self._file)
+
+    def index(self) -> RowIndex:
+        try:
+            return read_record(self.folder, self._file, _INDEX)
+        except FileNotFoundError:
+            raise DamageError(str(self.folder), self._file, "is missing") from None
+
+    def publish(self, index: RowIndex) -> None:
+        self.folder.write(self._file, pack_record(index))
+
+    def withdraw(self) -> None:
+        self.folder.delete([self._file])
+
+    def owns(self, damage: DamageError) -> bool:
+        """Whether the damage is to the stored rows of this model."""
+        return damage.folder.startswith(str(self.folder))
+
+    def marks(self) -> DiskArray:
+        index = self.index()
+        return DiskArray.of(self.blocks.arrays(index.marks), index.rows, MARKS_TYPE)
+
+    def lineage(self) -> Lineage:
+        index = self.index()
+        return Lineage(
+            DiskArray.of(self.blocks.arrays(index.keys), index.rows, np.uint64),
+            self.marks(),
+            DiskArray.of(self.blocks.arrays(index.ancestors), index.ancestor_rows, np.uint64),
+        )
+
+    def describe_sides(self, lineage: Lineage, *, is_plain: bool) -> dict[str, Any]:
+        """Store the marks and the ancestors' keys, and return the fields of an index that follow from them.
+
+        The sides are `is_plain` if the files and settings alone decide them.
+        """
+        marks = lineage.marks
+        trained = lineage.keys_marked(RowMark.TRAIN)
+        is_dev = marked(marks, RowMark.DEV)
+        others = selected(lineage.keys, mapped_rows(np.invert, is_dev))
+        # Looking up the few that have copies is quicker than looking up all.
+        copied = selected(others, is_among(others, selected(lineage.keys, is_dev)))
+        apart = mapped_rows(lambda dev, copy: dev & ~copy, is_dev, is_among(lineage.keys, copied))
+        marks = with_marks(
+            marks, {RowMark.FAIR: mapped_rows(lambda own, each: own & ~has(each, RowMark.SEEN), apart, marks)}
+        )
+        ancestors = lineage.ancestors
+        if len(ancestors):
+            ancestors = selected(ancestors, mapped_rows(np.invert, is_among(ancestors, trained)))
+        return {
+            "marks": self.blocks.write_array("marks", marks, _MARKS_PER_BLOCK),
+            "ancestors": self.blocks.write_array("keys", ancestors),
+            "ancestor_rows": len(ancestors),
+            "split": None if is_plain else _hash_of_sides(marks),
+            "counts": RowCounts(
+                train=len(trained),
+                dev=count_marked(marks, RowMark.DEV),
+                apart=count_rows(np.asarray, apart),
+                fair=count_marked(marks, RowMark.FAIR),
+                seen=count_rows(lambda each: has(each, RowMark.DEV) & has(each, RowMark.SEEN), marks),
+                reference=count_marked(marks, RowMark.REFERENCE),
+            ),
+        }
+
+    @property
+    def _file(self) -> str:
+        return f"{self.name}.json"
+
+
+_INDEX = TypeAdapter(RowIndex)
+
+
+def night_of(name: str) -> str:
+    """The name of the rows that these are a variant of."""
+    return name.partition(".")[0]
+
+
+def stored_rows(home: Store) -> Sequence[KeyedRows]:
+    names = (home / ROWS).names()
+    return [KeyedRows(home, name.removesuffix(".json")) for name in names if name.endswith(".json")]
+
+
+def with_their_marks(
+    tables: Iterable[pa.Table], marks: DiskArray, start: int = 0
+) -> Iterator[tuple[int, pa.Table, NDArray[Any]]]:
+    """Yield each table between the place of its first row and its rows' marks."""
+    for table in tables:
+        yield start, table, marks[start : start + len(table)]
+        start += len(table)
+
+
+def _hash_of_sides(marks: DiskArray) -> str:
+    sha256 = hashlib.sha256()
+    for block in marks.blocks():
+        sha256.update((block & MARKS_TYPE(RowMark.TRAIN | RowMark.DEV | RowMark.HALF)).tobytes())
+    return sha256.hexdigest()

@@ -1,0 +1,286 @@
+"""From the rows that a kind of model has read to their keys and sides. It is the same for every kind."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfit.configs.task import TaskConfig
+from shardfit.core.errors import InputError, listed
+from shardfit.data.rows.disk_array import (
+    DiskArray,
+    concatenated,
+    copy_numbers,
+    count_rows,
+    is_among,
+    mapped_rows,
+    over_equal,
+    selected,
+)
+from shardfit.data.rows.holdout import (
+    REFERENCE_SHARE,
+    Correction,
+    Past,
+    Units,
+    halves,
+    held_out_by_hash,
+    newest_rows,
+    reference_sample,
+)
+from shardfit.data.rows.keyed_rows import KeyedRows, Lineage, RowIndex, RowSource
+from shardfit.data.rows.keys import RowKeys, count_changes, hand_out_keys
+from shardfit.data.rows.marks import RowMark, count_marked, has, marked, with_marks
+from shardfit.data.rows.matching import Matching, RowId, Trust
+from shardfit.data.rows.values import HASHED, RowValues
+from shardfit.data.rows.variants import is_mostly_seen, without_seen_rows
+from shardfit.data.values.rows import counted
+
+
+@dataclass(frozen=True)
+class FoundRows:
+    """What a kind of model knows of tonight's rows. Those of the training files come first."""
+
+    values: RowValues
+    training_file_rows: int
+    # Hashes. Rows with the same draw are held out together, and rows with the same hash in `copies` are one row.
+    draws: DiskArray
+    copies: DiskArray
+    source: RowSource
+    # The ids to choose from, in order of preference.
+    ids: Sequence[RowId] = ()
+    # The column by which rows are held out together, and each row's hash of it.
+    group: str | None = None
+    groups: DiskArray | None = None
+    times: DiskArray | None = None
+    correction: Correction | None = None
+    # The bytes that keeping each row takes, if they count. Reference rows are then dev rows.
+    sizes: DiskArray | None = None
+    notices: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class EarlierRows:
+    """An earlier model's rows. `tonight` has tonight's rows in the same form, if that is not their own."""
+
+    lineage: Lineage
+    values: RowValues
+    tonight: RowValues | None = None
+    key_columns: tuple[str, ...] = ()
+    renumbered: tuple[str, ...] = ()
+    time: str | None = None
+
+    @classmethod
+    def of(cls, rows: KeyedRows, values: RowValues) -> "EarlierRows":
+        index = rows.index()
+        return cls(rows.lineage(), values, None, index.key_columns, index.renumbered, index.time)
+
+
+@dataclass(frozen=True)
+class Keying:
+    """How one task's rows get their keys and sides.
+
+    Rows keep the keys that they have in `earlier`, and also their sides if `keeps_sides`. `start` has the rows of
+    model.init_from, and may be `earlier` itself.
+    """
+
+    task: TaskConfig
+    key: str
+    earlier: EarlierRows | None
+    keeps_sides: bool
+    start: EarlierRows | None
+    keeps_reference_rows: bool
+
+    def store(self, found: FoundRows, rows: KeyedRows) -> None:
+        row_id = self._choose_id(found)
+        matching = _match(self.earlier, found, row_id) if self.earlier else None
+        renumbered = self.earlier.renumbered if self.earlier else ()
+        notices = list(found.notices)
+        if matching and row_id and matching.is_renumbered:
+            renumbered += _titles(row_id)
+            notices.append(
+                f"The column {listed(_titles(row_id))} is numbered afresh in each export, so rows are known by their "
+                f"values. If it does tell them apart, set {self.key}.key."
+            )
+            row_id = None
+        keyed = self._hand_out_keys(found, row_id, matching)
+        lineage = Lineage(keyed.keys, self._with_sides(found, keyed), DiskArray(0, np.uint64))
+        if self.start:
+            lineage, dropped = self._inherit(lineage, found, row_id, self.start)
+            if dropped:
+                notices.append(f"{counted(dropped)} of dev are not scored, since model.init_from was trained on them.")
+        is_left_out = count_rows(lambda marks: ~has(marks, RowMark.TRAIN | RowMark.DEV), lineage.marks)
+        is_plain = not (is_left_out or self.start or (self.earlier and self.keeps_sides))
+        index = RowIndex(
+            rows=found.values.rows,
+            training_file_rows=found.training_file_rows,
+            keys=rows.blocks.write_array("keys", keyed.keys),
+            key_columns=_titles(row_id) if row_id else (),
+            renumbered=renumbered,
+            group=found.group,
+            time=self.task.time,
+            changes=count_changes(matching, keyed.marks) if matching else None,
+            source=found.source,
+            notices=tuple(notices),
+            **rows.describe_sides(lineage, is_plain=is_plain),
+        )
+        rows.publish(index)
+
+    def _choose_id(self, found: FoundRows) -> RowId | None:
+        """Take the id that was given, or the one that the earlier night chose, or the first that no two rows share."""
+        offered = [each for each in found.ids if not (self.earlier and _titles(each)[0] in self.earlier.renumbered)]
+        for row_id in found.ids:
+            if row_id.trust is not Trust.CHECKED or (self.earlier and _titles(row_id) == self.earlier.key_columns):
+                return row_id
+        for row_id in offered:
+            ids = found.values.only(row_id.columns).hashes()
+            if count_rows(lambda block: block == 0, ids):
+                continue
+            # A row that is there twice does not count against its id.
+            repeats = count_rows(np.asarray, copy_numbers(ids))
+            if not repeats or repeats == count_rows(np.asarray, copy_numbers(_whole_rows(found, ids))):
+                return row_id
+        return None
+
+    def _hand_out_keys(self, found: FoundRows, row_id: RowId | None, matching: Matching | None) -> RowKeys:
+        ids = found.values.only(row_id.columns).hashes() if row_id else None
+        copies = found.copies
+        if ids is not None and row_id and row_id.trust is not Trust.UNLESS_MOVED:
+            copies = _whole_rows(found, ids)
+        earlier = (matching, self.earlier.lineage.keys) if matching and self.earlier else None
+        return hand_out_keys(copies, ids, earlier)
+
+    def _with_sides(self, found: FoundRows, keyed: RowKeys) -> DiskArray:
+        """Add the marks that say what each row is used for."""
+        count = found.training_file_rows
+        was_dev, was_reference, was_trained = self._earlier_sides(keyed.keys)
+        past = mapped_rows(self._past, was_dev, was_trained)
+        units = self._units(found, past.head(count))
+        in_dev_files = mapped_rows(np.invert, DiskArray(found.values.rows - count, bool))
+        is_dev = concatenated(self._held_out(found, units), in_dev_files)
+        is_reference = DiskArray(len(is_dev), bool)
+        if self.keeps_reference_rows:
+            is_reference = self._reference_rows(found, keyed.keys, units, is_dev)
+        is_reserved = concatenated(mapped_rows(np.logical_or, is_reference, was_reference).head(count), in_dev_files)
+        in_turns = DiskArray.holding(np.arange(len(in_dev_files)) % 2 == 1)
+        is_seen = mapped_rows(lambda each: each == Past.TRAINED, past)
+        for span in units.past.spans():
+            is_seen[span] = units.past[span] == Past.TRAINED
+        flags = {
+            RowMark.TRAIN: mapped_rows(lambda dev, reserved: ~dev & ~reserved, is_dev, is_reserved),
+            RowMark.DEV: is_dev,
+            RowMark.HALF: mapped_rows(np.logical_and, is_dev, concatenated(halves(units), in_turns)),
+            RowMark.RESERVED: is_reserved,
+            RowMark.REFERENCE: is_reference,
+            RowMark.WAS_DEV: was_dev,
+            RowMark.SEEN: is_seen,
+        }
+        return with_marks(keyed.marks, flags)
+
+    def _earlier_sides(self, keys: DiskArray) -> tuple[DiskArray, DiskArray, DiskArray]:
+        """Whether each row was a dev row, is a reference row that must be left alone, and was trained on."""
+        nowhere = DiskArray(len(keys), bool)
+        if not (self.earlier and self.keeps_sides):
+            return nowhere, nowhere, nowhere
+        lineage = self.earlier.lineage
+        was_reference = nowhere
+        if self.keeps_reference_rows and self.earlier is not self.start:
+            was_reference = is_among(keys, lineage.keys_marked(RowMark.REFERENCE))
+        return is_among(keys, lineage.keys_marked(RowMark.DEV)), was_reference, is_among(keys, lineage.trained_keys())
+
+    def _past(self, was_dev: NDArray[np.bool_], was_trained: NDArray[np.bool_]) -> NDArray[np.int8]:
+        was_by_time = bool(self.earlier and self.earlier.time)
+        if self.task.time and not was_by_time:
+            # Rows that were held out at random lie among the model's own, which it can interpolate.
+            held = Past.TRAINED
+        elif was_by_time and not self.task.time:
+            held = Past.NEW
+        else:
+            held = Past.HELD_OUT
+        return np.select([was_trained, was_dev], [Past.TRAINED, held], Past.NEW).astype(np.int8)
+
+    def _units(self, found: FoundRows, past: DiskArray) -> Units:
+        times = None if found.times is None else found.times.head(len(past))
+        if found.groups is None:
+            return Units(found.draws.head(len(past)), past, times, are_groups=False)
+        groups = found.groups.head(len(past))
+        starts = None if times is None else over_equal(groups, times, "min")
+        return Units(groups, over_equal(groups, past, "max"), starts, are_groups=True)
+
+    def _held_out(self, found: FoundRows, units: Units) -> DiskArray:
+        task = self.task
+        if not task.holds_rows_out:
+            return DiskArray(len(units.draws), bool)
+        share = task.dev_share(len(units.draws))
+        is_held = newest_rows(units, share) if task.time else held_out_by_hash(units, share)
+        if is_held is None:
+            raise InputError(
+                f"{self.key}.time is {task.time!r}, which is the same in all rows, so none is newer than the "
+                "rest. Name another column, or remove the key."
+            )
+        return found.correction(is_held, units) if found.correction else is_held
+
+    def _reference_rows(self, found: FoundRows, keys: DiskArray, units: Units, is_dev: DiskArray) -> DiskArray:
+        """Draw them from the dev rows if those are a fair sample, which costs no training row before a refit."""
+        count = found.training_file_rows
+        hashes = keys
+        if found.groups is not None:
+            hashes = found.groups
+        if found.sizes is not None:
+            return reference_sample(hashes, is_dev, found.sizes, 1.0)
+        weightless_rows = DiskArray(len(keys), np.int8)
+        if self.task.holds_rows_out and not self.task.time:
+            share = min(REFERENCE_SHARE / self.task.dev_share(count), 1.0)
+            return reference_sample(hashes, is_dev, weightless_rows, share)
+        none_of_dev_files = DiskArray(len(keys) - count, bool)
+        in_training_files = concatenated(mapped_rows(np.invert, DiskArray(count, bool)), none_of_dev_files)
+        is_drawn = reference_sample(hashes, in_training_files, weightless_rows, REFERENCE_SHARE).head(count)
+        if found.correction:
+            by_key = replace(units, draws=hashes.head(count))
+            is_spare = found.correction(mapped_rows(np.logical_or, is_drawn, is_dev.head(count)), by_key)
+            is_drawn = mapped_rows(np.logical_and, is_drawn, is_spare)
+        return concatenated(is_drawn, none_of_dev_files)
+
+    def _inherit(
+        self, lineage: Lineage, found: FoundRows, row_id: RowId | None, start: EarlierRows
+    ) -> tuple[Lineage, int]:
+        """Apply what model.init_from has trained on. Also count the dev rows that this costs."""
+        trained = start.lineage.trained_keys()
+        if start is self.earlier:
+            is_seen = marked(lineage.marks, RowMark.SEEN)
+        else:
+            # Its keys are of another line of models.
+            own_keys = self._keys_in(start, found, row_id)
+            is_seen = is_among(own_keys, trained)
+            if found.groups is not None:
+                is_seen = over_equal(found.groups, is_seen, "max")
+            trained = concatenated(trained, selected(lineage.keys, is_seen))
+        dev = count_marked(lineage.marks, RowMark.DEV)
+        seen = count_rows(lambda marks, own: has(marks, RowMark.DEV) & own, lineage.marks, is_seen)
+        if is_mostly_seen(seen, dev):
+            raise InputError(
+                f"model.init_from was trained on {seen / dev:.0%} of the dev rows of {self.key}, so their scores would "
+                f"be too good. Hold out the rows that it held out, give new rows as {self.key}.dev, or remove "
+                "model.init_from."
+            )
+        return Lineage(lineage.keys, without_seen_rows(lineage.marks, is_seen), trained), seen
+
+    def _keys_in(self, other: EarlierRows, found: FoundRows, row_id: RowId | None) -> DiskArray:
+        matching = _match(other, found, row_id)
+        usable = None if matching.is_renumbered else row_id
+        return replace(self, earlier=other)._hand_out_keys(found, usable, matching).keys
+
+
+def _match(earlier: EarlierRows, found: FoundRows, row_id: RowId | None) -> Matching:
+    return Matching(earlier.values, earlier.tonight or found.values, row_id)
+
+
+def _titles(row_id: RowId) -> tuple[str, ...]:
+    return tuple(name.removeprefix(HASHED) for name in row_id.columns)
+
+
+def _whole_rows(found: FoundRows, ids: DiskArray) -> DiskArray:
+    """Hash each row's id and values. A row without an id keeps its hash in `copies`."""
+    return mapped_rows(
+        lambda own, values, copies: np.where(own == 0, copies, own + values), ids, found.values.hashes(), found.copies
+    )

@@ -1,0 +1,305 @@
+"""Pair tonight's rows with those of an earlier night: by their id, or else by their values."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardfit.data.rows.disk_array import (
+    DiskArray,
+    Places,
+    buckets,
+    concatenated,
+    count_rows,
+    earlier_copies,
+    mapped_rows,
+)
+from shardfit.data.rows.moved_values import Matcher, Matrix, ScaledRows, find_matcher
+from shardfit.data.rows.values import Hashes, RowValues, rehashed
+from shardfit.learning.inputs.number_matrix import as_column, number_matrix
+from shardfit.learning.profiles.profiles import TARGET
+from shardfit.learning.profiles.row_sample import RowSample
+from shardfit.learning.targets.row_weights import WEIGHT
+
+UNPAIRED = -1
+
+# So many old rows show which columns have moved on.
+_PROBES = 64
+_FEWEST_PROBES = 3
+# Each search finds one set of columns that changed together.
+_MOST_SEARCHES = 3
+# An id that pairs fewer changed rows than this is believed, since they cannot show otherwise.
+_FEWEST_ROWS_TO_DOUBT = 20
+_COMPARED_PAIRS = 1_000
+# How often a row's value is nearer to its own old value than to another row's: halfway from chance to always.
+_LEAST_LIKENESS = 0.75
+# Rows in the same order are the same rows if this share is so many times nearer to its partner than to another.
+_LEAST_NEAR_SHARE = 0.9
+_NEARER = 5
+
+
+class Trust(Enum):
+    """How far an id is believed."""
+
+    # The user named it, so it alone says which row is which.
+    FULL = auto()
+    # It is a file's name, so the same content under another name is the same file.
+    UNLESS_MOVED = auto()
+    # It was found in the data, and each export may number it afresh.
+    CHECKED = auto()
+
+
+@dataclass(frozen=True)
+class RowId:
+    """The hashed columns that make up an id."""
+
+    columns: Sequence[str]
+    trust: Trust
+
+
+class Pairs:
+    """`partners` has, for each of tonight's rows, the place of its old row or UNPAIRED."""
+
+    def __init__(self, old_rows: int, new_rows: int) -> None:
+        self.partners = mapped_rows(lambda zeros: zeros + UNPAIRED, DiskArray(new_rows, np.int64))
+        self.is_taken = DiskArray(old_rows, bool)
+        self.count = 0
+
+    @property
+    def has_leftovers(self) -> bool:
+        """Whether both nights have rows without a partner."""
+        return self.count < min(len(self.is_taken), len(self.partners))
+
+    def copy(self) -> "Pairs":
+        other = Pairs(0, 0)
+        other.partners = concatenated(self.partners)
+        other.is_taken = concatenated(self.is_taken)
+        other.count = self.count
+        return other
+
+    def add(self, old: DiskArray, new: DiskArray, *, only_distinct: bool = False) -> None:
+        """Pair the leftover rows that have equal hashes, in their order. A hash of 0 pairs with none.
+
+        With `only_distinct`, leave out any hash that several old rows have, since those are equal by chance.
+        """
+        if not self.has_leftovers:
+            return
+        for (old_places, old_hashes), (new_places, new_hashes) in buckets(old, new):
+            is_free = ~self.is_taken[old_places] & (old_hashes != 0)
+            if only_distinct:
+                is_free &= ~pd.Index(old_hashes).duplicated(keep=False)
+            is_open = self.partners[new_places] == UNPAIRED
+            offered = pd.Index(_numbered(old_hashes[is_free]))
+            found = offered.get_indexer(_numbered(new_hashes[is_open]))
+            partners = old_places[is_free][found[found >= 0]]
+            self.partners[new_places[is_open][found >= 0]] = partners
+            self.is_taken[partners] = True
+            self.count += len(partners)
+
+    def carried(self, old: DiskArray) -> DiskArray:
+        """Give each of tonight's rows its partner's value, or zero."""
+
+        def look_up(partners: Places) -> NDArray[Any]:
+            found = np.zeros(len(partners), old[:0].dtype)
+            found[partners != UNPAIRED] = old[partners[partners != UNPAIRED]]
+            return found
+
+        return mapped_rows(look_up, self.partners)
+
+
+class Matching:
+    """The pairs of two nights' rows, by the columns that both have.
+
+    `is_renumbered` says that the id turned out to be no key, and so was not used.
+    """
+
+    def __init__(self, old: RowValues, new: RowValues, row_id: RowId | None) -> None:
+        shared = new.shared_with(old)
+        self.old = old.only(shared)
+        self.new = new.only(shared)
+        self._inputs = [name for name in shared if name not in (TARGET, WEIGHT)]
+        self._contents = (self.old.hashes(), self.new.hashes())
+        self.is_renumbered = False
+        if row_id and all(map(old.has_column, row_id.columns)):
+            if pairs := self._by_id(row_id):
+                self.pairs = pairs
+                return
+            self.is_renumbered = True
+        pairs = Pairs(old.rows, new.rows)
+        self._add_by_values(pairs, only_distinct=False)
+        self.pairs = self._with_pairs_in_order(pairs)
+
+    def is_changed(self) -> DiskArray:
+        """Whether each of tonight's rows has a partner with other values."""
+        old, new = self._contents
+        return mapped_rows(
+            lambda partners, before, now: (partners != UNPAIRED) & (before != now),
+            self.pairs.partners,
+            self.pairs.carried(old),
+            new,
+        )
+
+    def _by_id(self, row_id: RowId) -> Pairs | None:
+        """Return None if the id does not tell which row is which."""
+        old_ids = self.old.only(row_id.columns).hashes()
+        new_ids = self.new.only(row_id.columns).hashes()
+        old_contents, new_contents = self._contents
+        unchanged = Pairs(self.old.rows, self.new.rows)
+        unchanged.add(mapped_rows(np.add, old_ids, old_contents), mapped_rows(np.add, new_ids, new_contents))
+        if not unchanged.has_leftovers:
+            return unchanged
+        pairs = unchanged.copy()
+        pairs.add(old_ids, new_ids)
+        if row_id.trust is Trust.FULL:
+            return pairs
+        if row_id.trust is Trust.CHECKED and self._is_numbered_afresh(unchanged, pairs):
+            return None
+        unchanged.add(old_contents, new_contents, only_distinct=True)
+        if row_id.trust is Trust.UNLESS_MOVED:
+            old, new = self._only_inputs()
+            unchanged.add(old.hashes(), new.hashes(), only_distinct=True)
+        unchanged.add(old_ids, new_ids)
+        return unchanged
+
+    def _is_numbered_afresh(self, unchanged: Pairs, by_id: Pairs) -> bool:
+        """Whether the rows that the id pairs are unlike each other, or their values give them other partners."""
+        by_values = unchanged.copy()
+        self._add_by_values(by_values, only_distinct=True)
+        contradicted = count_rows(
+            lambda own, others: (others != UNPAIRED) & (own != others), by_id.partners, by_values.partners
+        )
+        changed = by_id.count - unchanged.count
+        if contradicted >= max(changed / 2, _FEWEST_ROWS_TO_DOUBT):
+            return True
+        return changed >= _FEWEST_ROWS_TO_DOUBT and self._likeness(unchanged, by_id) < _LEAST_LIKENESS
+
+    def _likeness(self, unchanged: Pairs, by_id: Pairs) -> float:
+        """How often a changed row's value is nearer to its partner's than to that of another row's partner."""
+        if not self._inputs:
+            return 1.0
+        own, others = self._gaps(unchanged, by_id)
+        decided = np.count_nonzero(own != others)
+        return float(np.count_nonzero(own < others) / decided) if decided else 1.0
+
+    def _with_pairs_in_order(self, pairs: Pairs) -> Pairs:
+        """Pair the leftover rows by their order if all their values have moved a little, as after a new scaling."""
+        if not (self._inputs and pairs.has_leftovers):
+            return pairs
+        in_order = pairs.copy()
+        is_open = mapped_rows(lambda partners: partners == UNPAIRED, pairs.partners)
+        in_order.add(_turns(mapped_rows(np.invert, pairs.is_taken)), _turns(is_open))
+        if in_order.count - pairs.count < _FEWEST_ROWS_TO_DOUBT:
+            return pairs
+        # Two categories are no further apart than two numbers that differ by a standard deviation.
+        own, others = (gaps.clip(max=1).sum(axis=1) for gaps in self._gaps(pairs, in_order))
+        return in_order if np.mean(_NEARER * own < others) >= _LEAST_NEAR_SHARE else pairs
+
+    def _gaps(self, before: Pairs, after: Pairs) -> tuple[Matrix, Matrix]:
+        """For a sample of the pairs that were added: each value's distance from its partner's, and from another's."""
+        sample = RowSample(_COMPARED_PAIRS)
+        for span in after.partners.spans():
+            partners = after.partners[span]
+            places = np.flatnonzero(partners != before.partners[span])
+            sample.add(pa.table({"new": places + span.start, "old": partners[places]}))
+        old, new = self._only_inputs()
+        tonight = _rows_at(self._scaled.matrices(new), sample.rows["new"].to_numpy())
+        earlier = _rows_at(self._scaled.matrices(old), sample.rows["old"].to_numpy())
+        return np.abs(tonight - earlier), np.abs(tonight - np.roll(earlier, len(earlier) // 2, axis=0))
+
+    @cached_property
+    def _scaled(self) -> ScaledRows:
+        return ScaledRows(self._only_inputs()[0])
+
+    def _add_by_values(self, pairs: Pairs, *, only_distinct: bool) -> None:
+        """Pair equal rows, then those with equal inputs, and then those in which some inputs have moved on."""
+        if not self._inputs:
+            return
+        pairs.add(*self._contents, only_distinct=only_distinct)
+        if not pairs.has_leftovers:
+            return
+        old, new = self._only_inputs()
+        scaled = self._scaled
+        labels = [name for name in self.new.columns if name == TARGET]
+        targets = [each.only(labels).hashes() for each in (self.old, self.new)]
+        exact = Matcher(np.zeros(next(scaled.matrices(old)).shape[1]))
+
+        def add_by(matcher: Matcher) -> None:
+            grids = list(zip(_keys(matcher, scaled, old), _keys(matcher, scaled, new), strict=True))
+            # Among rows with equal inputs, those that also agree on the target go together.
+            for hashes in grids:
+                with_targets = (mapped_rows(np.add, *each) for each in zip(hashes, targets, strict=True))
+                pairs.add(*with_targets, only_distinct=only_distinct)
+            for hashes in grids:
+                pairs.add(*hashes, only_distinct=only_distinct)
+
+        def unpaired() -> Iterator[Matrix]:
+            return _rows_where(scaled.matrices(new), mapped_rows(lambda each: each == UNPAIRED, pairs.partners))
+
+        add_by(exact)
+        for _ in range(_MOST_SEARCHES):
+            if not pairs.has_leftovers or old.rows - pairs.count < _FEWEST_PROBES:
+                return
+            lost = RowSample(_PROBES)
+            for matrix in _rows_where(scaled.matrices(old), mapped_rows(np.logical_not, pairs.is_taken)):
+                lost.add(pa.table(as_column(matrix)))
+            probes = number_matrix(lost.rows).astype(np.float32)
+            matcher = find_matcher(exact, probes, lambda: scaled.matrices(old), unpaired)
+            if matcher is exact:
+                return
+            add_by(matcher)
+
+    def _only_inputs(self) -> tuple[RowValues, RowValues]:
+        return self.old.only(self._inputs), self.new.only(self._inputs)
+
+
+def _numbered(hashes: Hashes) -> Hashes:
+    """Give the second and later copies of a hash a hash of their own."""
+    return hashes + rehashed(earlier_copies(hashes).view(np.uint64))
+
+
+def _turns(is_open: DiskArray) -> DiskArray:
+    """Hash each open row's place among the open rows."""
+    turns = DiskArray(len(is_open), np.uint64)
+    before = np.uint64(0)
+    for span in is_open.spans():
+        places = before + is_open[span].cumsum(dtype=np.uint64)
+        turns[span] = rehashed(places)
+        before = places[-1]
+    return turns
+
+
+def _keys(matcher: Matcher, scaled: ScaledRows, values: RowValues) -> list[DiskArray]:
+    """The rows' hashes on each of the matcher's grids."""
+    arrays: list[DiskArray] = []
+    start = 0
+    for matrix in scaled.matrices(values):
+        grids = matcher.keys(matrix)
+        arrays = arrays or [DiskArray(values.rows, np.uint64) for _ in grids]
+        for array, hashes in zip(arrays, grids, strict=True):
+            array[start : start + len(matrix)] = hashes
+        start += len(matrix)
+    return arrays
+
+
+def _rows_where(matrices: Iterator[Matrix], is_wanted: DiskArray) -> Iterator[Matrix]:
+    start = 0
+    for matrix in matrices:
+        yield matrix[is_wanted[start : start + len(matrix)]]
+        start += len(matrix)
+
+
+def _rows_at(matrices: Iterator[Matrix], places: Places) -> Matrix:
+    order = np.argsort(places)
+    found = []
+    start = 0
+    for matrix in matrices:
+        inside = places[order][(places[order] >= start) & (places[order] < start + len(matrix))]
+        found.append(matrix[inside - start])
+        start += len(matrix)
+    return np.concatenate(found)[np.argsort(order)]

@@ -1,0 +1,99 @@
+"""A version's reference rows: some rows as they were before encoding, which neither it nor its challengers train on."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from pydantic import TypeAdapter
+
+from shardfit.core.errors import DamageError
+from shardfit.core.records import Record
+from shardfit.data.rows.disk_array import DiskArray, count_rows, is_among
+from shardfit.data.rows.keyed_rows import KeyedRows
+from shardfit.storage.fs.blocks import Block, pack_record, read_record
+from shardfit.storage.fs.store import Store
+
+KEY = " key"
+# The hash of a file that holds the row, if the rows are kept as files.
+FILE_HASH = " file"
+
+_REFERENCE = "reference"
+
+
+class _Kept(Record):
+    table: Block
+    # Whole files, by name.
+    files: dict[str, Block]
+    # Whether each file holds other rows too, and so must go when any row of the version is erased.
+    holds_other_rows: bool
+    # The rows of the last night that it was checked against.
+    checked: str
+
+
+@dataclass(frozen=True)
+class ReferenceRows:
+    """They lie beside the version's other rows, and so outside its model folder."""
+
+    rows: KeyedRows
+
+    def write(self, table: pa.Table, files: Mapping[str, Block] | None = None) -> None:
+        """`table` has each row's KEY. `files` are among the blocks, and the table has FILE_HASH if each is a row."""
+        holds_other_rows = bool(files) and FILE_HASH not in table.column_names
+        block = self.rows.blocks.write(_REFERENCE, table)
+        self._publish(_Kept(table=block, files=files or {}, holds_other_rows=holds_other_rows, checked=self.rows.name))
+
+    def read(self) -> tuple[pa.Table, dict[str, Block]] | None:
+        """Return the rows and their files, or None if the version has none."""
+        if (kept := self._kept()) is None:
+            return None
+        table = self.rows.blocks.read(kept.table)
+        return (table, kept.files) if len(table) else None
+
+    def block_names(self) -> set[str]:
+        kept = self._kept()
+        return {block.name for block in (kept.table, *kept.files.values())} if kept else set()
+
+    def is_checked_against(self, source: KeyedRows) -> bool:
+        with suppress(DamageError):
+            kept = self._kept()
+            return kept is None or kept.checked == source.name
+        return False
+
+    def erase_what_is_gone(self, source: KeyedRows) -> None:
+        """Drop the rows that `source`, a later night, no longer has. Their old blocks are left to be swept."""
+        if (kept := self._kept()) is None:
+            return
+        table = self.rows.blocks.read(kept.table)
+        present = source.lineage().keys
+        is_kept = is_among(DiskArray.holding(table[KEY].to_numpy()), present)[:]
+        if kept.holds_other_rows and count_rows(np.invert, is_among(self.rows.lineage().keys, present)):
+            is_kept[:] = False
+        table = table.filter(is_kept)
+        files = kept.files if len(table) else {}
+        if FILE_HASH in table.column_names:
+            left = set(table[FILE_HASH].to_pylist())
+            files = {name: block for name, block in files.items() if block.sha256 in left}
+        block = self.rows.blocks.write(_REFERENCE, table)
+        self._publish(kept.model_copy(update={"table": block, "files": files, "checked": source.name}))
+
+    def delete(self) -> None:
+        self._folder.delete([self._file])
+
+    def _kept(self) -> _Kept | None:
+        try:
+            return read_record(self._folder, self._file, TypeAdapter(_Kept))
+        except FileNotFoundError:
+            return None
+
+    def _publish(self, kept: _Kept) -> None:
+        self._folder.write(self._file, pack_record(kept))
+
+    @property
+    def _folder(self) -> Store:
+        return self.rows.folder / _REFERENCE
+
+    @property
+    def _file(self) -> str:
+        return f"{self.rows.name}.json"

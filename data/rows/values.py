@@ -1,0 +1,129 @@
+"""A task's rows as they are compared with other rows: a hash for each cell."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pandas.util import hash_array
+
+from shardfit.core.seeds import derive_seed
+from shardfit.data.rows.disk_array import DiskArray
+from shardfit.learning.inputs.number_matrix import number_matrix
+from shardfit.learning.inputs.spelling import canonical
+from shardfit.learning.profiles.profiles import TARGET
+
+Hashes = NDArray[np.uint64]
+
+# It goes before the name of a column that is kept only as a hash. No input starts so, since names are trimmed.
+HASHED = " hashed "
+
+_CELLS_IN_CACHE = 16_000
+
+
+@dataclass(frozen=True)
+class RowValues:
+    """Rows that can be read many times, and the columns that count in a comparison.
+
+    Each block has the `vector` of numbers as one column. `titles` has the user's name for a column, where it differs.
+    """
+
+    rows: int
+    blocks: Callable[[], Iterable[pa.Table]]
+    columns: Sequence[str]
+    vector: Sequence[str] = ()
+    titles: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, table: pa.Table, columns: Sequence[str]) -> Self:
+        return cls(len(table), lambda: [table], columns)
+
+    @property
+    def numbers(self) -> list[str]:
+        vector = set(self.vector)
+        return [name for name in self.columns if name in vector]
+
+    @property
+    def others(self) -> list[str]:
+        vector = set(self.vector)
+        return [name for name in self.columns if name not in vector]
+
+    def only(self, columns: Sequence[str]) -> Self:
+        return replace(self, columns=columns)
+
+    def has_column(self, name: str) -> bool:
+        return any(name in table.column_names for table in islice(self.blocks(), 1))
+
+    def shared_with(self, other: "RowValues") -> list[str]:
+        """The columns that hold the same kind of value in both, with the numbers first."""
+        numbers = set(other.numbers)
+        others = set(other.others)
+        return [name for name in self.numbers if name in numbers] + [name for name in self.others if name in others]
+
+    def number_blocks(self) -> Iterator[tuple[NDArray[np.float64], pa.Table]]:
+        """Each block, after the matrix of its `numbers`."""
+        places = {name: place for place, name in enumerate(self.vector)}
+        wanted = [places[name] for name in self.numbers]
+        is_whole = wanted == list(range(len(self.vector)))
+        for table in self.blocks():
+            matrix = number_matrix(table)
+            yield (matrix if is_whole else matrix.take(wanted, axis=1)), table
+
+    def cell_hashes(self) -> Iterator[Hashes]:
+        """A matrix for each block, of the `numbers` and then the `others`. A missing value is 0."""
+        salts = np.array([salt_of(name) for name in self.numbers], np.uint64)
+        others = self.others
+        for matrix, table in self.number_blocks():
+            columns = [column_hashes(name, table[name].combine_chunks()) for name in others]
+            yield np.column_stack([_number_hashes(matrix, salts), *columns])
+
+    def hashes(self) -> DiskArray:
+        """A hash for each row, which is 0 if all its values are missing."""
+        return DiskArray.of((cells.sum(axis=1) for cells in self.cell_hashes()), self.rows, np.uint64)
+
+
+def rehashed(hashes: NDArray[Any]) -> Hashes:
+    mixed_up: Hashes = hash_array(hashes)
+    return mixed_up
+
+
+def salt_of(name: str) -> np.uint64:
+    """A number for a column, which is the same for its name in another letter case."""
+    return np.uint64(derive_seed(name.casefold()))
+
+
+def column_hashes(name: str, column: pa.Array) -> Hashes:
+    """Hash a column of texts, of lists, of numbers or of hashes. A missing value is 0."""
+    if column.type == pa.uint64():
+        hashes = np.asarray(column)
+        return np.where(hashes == 0, hashes, rehashed(hashes ^ salt_of(name)))
+    if pa.types.is_floating(column.type):
+        return _number_hashes(np.asarray(column)[:, None], np.array([salt_of(name)]))[:, 0]
+    text = as_text(column)
+    distinct = text.fill_null("").dictionary_encode()
+    # Only a label may still be spelt as its file had it.
+    words = canonical(distinct.dictionary) if name == TARGET else distinct.dictionary
+    hashes = rehashed(rehashed(np.asarray(words)) ^ salt_of(name))
+    return np.where(np.asarray(text.is_valid()), hashes[np.asarray(distinct.indices)], np.uint64(0))
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    """Join each list by spaces, and leave texts as they are."""
+    if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+        return pc.binary_join(column.cast(pa.list_(pa.string())), " ")
+    return column
+
+
+def _number_hashes(matrix: NDArray[np.float64], salts: Hashes) -> Hashes:
+    hashes = np.empty(matrix.shape, np.uint64)
+    step = max(_CELLS_IN_CACHE // max(len(salts), 1), 1)
+    for start in range(0, len(matrix), step):
+        # Adding zero turns -0.0 into 0.0.
+        part = np.ascontiguousarray(matrix[start : start + step] + 0.0)
+        salted = rehashed(part.view(np.uint64).ravel()).reshape(part.shape) ^ salts
+        hashes[start : start + step] = np.where(np.isnan(part), 0, rehashed(salted.ravel()).reshape(part.shape))
+    return hashes

@@ -1,0 +1,52 @@
+"""The same rows with other sides: for a warm start, and for a refit."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfit.data.rows.disk_array import DiskArray, count_rows, mapped_rows
+from shardfit.data.rows.keyed_rows import KeyedRows, Lineage
+from shardfit.data.rows.marks import RowMark, has, marked, with_marks
+
+
+def is_mostly_seen(seen: int, dev: int) -> bool:
+    """Whether a model has trained on so many of the dev rows that training should not start from it."""
+    return 2 * seen > dev
+
+
+def without_seen_rows(marks: DiskArray, is_seen: DiskArray) -> DiskArray:
+    """Take the rows that a starting model has trained on out of the dev and reference rows."""
+
+    def is_trained(block: NDArray[Any], seen: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        return has(block, RowMark.TRAIN) | (seen & ~has(block, RowMark.RESERVED))
+
+    def keeping(mark: RowMark) -> DiskArray:
+        return mapped_rows(lambda block, seen: has(block, mark) & ~seen, marks, is_seen)
+
+    flags = {mark: keeping(mark) for mark in (RowMark.DEV, RowMark.HALF, RowMark.REFERENCE)}
+    return with_marks(marks, flags | {RowMark.TRAIN: mapped_rows(is_trained, marks, is_seen)})
+
+
+def store_for_warm_start(rows: KeyedRows, champion: KeyedRows | None, variant: KeyedRows) -> None:
+    """Store the rows of a challenger that starts from the champion, and so inherits all that it trained on."""
+    lineage = rows.lineage()
+    marks = without_seen_rows(lineage.marks, marked(lineage.marks, RowMark.SEEN))
+    # Of a champion from before rows had keys, only the rows that are still here are known.
+    inherited = champion.lineage().trained_keys() if champion else lineage.keys_marked(RowMark.SEEN)
+    sides = variant.describe_sides(Lineage(lineage.keys, marks, inherited), is_plain=False)
+    variant.publish(rows.index().model_copy(update=sides))
+
+
+def store_for_refit(rows: KeyedRows, variant: KeyedRows) -> None:
+    """Store the rows of a model that also trains on the dev rows, but for those that are reserved."""
+    index = rows.index()
+    lineage = rows.lineage()
+    nowhere = DiskArray(index.rows, bool)
+    is_trained = mapped_rows(
+        lambda block: has(block, RowMark.TRAIN | RowMark.DEV) & ~has(block, RowMark.RESERVED), lineage.marks
+    )
+    marks = with_marks(lineage.marks, {RowMark.TRAIN: is_trained, RowMark.DEV: nowhere, RowMark.HALF: nowhere})
+    is_plain = count_rows(np.asarray, is_trained) == index.rows
+    sides = variant.describe_sides(Lineage(lineage.keys, marks, lineage.ancestors), is_plain=is_plain)
+    variant.publish(index.model_copy(update=sides))

@@ -1,0 +1,114 @@
+"""One night, for any kind of model: read the rows, check them, train a challenger, judge it, commit the decision."""
+
+from collections.abc import Mapping
+
+from shardfit.core.errors import InputError
+from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.rows.variants import is_mostly_seen
+from shardfit.flows.retraining.ledger import Ledger
+from shardfit.flows.runtime.progress import Notice, Status, announce
+from shardfit.flows.runtime.run_page import RunPage
+from shardfit.flows.train import train_to_the_end
+from shardfit.flows.training.recipe import Recipe
+from shardfit.kinds.ancestors import Champion
+from shardfit.kinds.jobs import CompareJob
+from shardfit.kinds.protocol import Challenger, Kind, Night, Review
+from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.learning.metrics.optimism import Optimism, less_optimism
+from shardfit.promotion.gate import Comparison, check_gate, decide
+from shardfit.reports.trackers import Trackers
+from shardfit.storage.models.model_folder import write_profiles
+from shardfit.storage.registry.entries import Decision
+from shardfit.storage.runs.results import TrainResult
+from shardfit.storage.runs.run import Run
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.steps import compare_step, keep_step, review_step
+
+
+def run_night(engine: Engine, kind: Kind, ledger: Ledger, page: RunPage) -> tuple[Decision, TrainResult, Run]:
+    champion = ledger.champion
+    trackers = Trackers(kind.config)
+
+    recipe = Recipe(kind, ledger.rows_to_read(kind), ledger.claim)
+    recipe.read(engine)
+    ledger.note_rows(recipe)
+
+    review = _review(engine, Night(kind, recipe.rows, champion))
+    ledger.stop_at(review.faults)
+
+    recipe = _from_the_champion(recipe, champion, review) or recipe
+    spec, run = recipe.open(engine)
+    check_gate(kind.config, {task: data.schema for task, data in spec.data.items() if data.schema})
+    result = train_to_the_end(engine, recipe, spec, run, page, trackers)
+
+    night = Night(kind, recipe.rows, champion)
+    challenger = _challenger(run, result, spec.data)
+    comparison = compare_step(engine, CompareJob(night, review, challenger))
+    for note in comparison.notes:
+        announce(Notice(note))
+    allowed = _less_optimism(comparison, run, result, champion)
+    ruling = decide(comparison, allowed, kind.config, kind.baseline, is_accepted=ledger.is_accepted)
+    ruling = ledger.repeats_a_rollback(result) or ruling
+
+    if ruling.passes:
+        keep_step(engine, night)
+    write_profiles(run.champion_folder, champion.profiles() if champion else {})
+    return ledger.commit(ruling, recipe, result, challenger, comparison, review), result, run
+
+
+def _review(engine: Engine, night: Night) -> Review:
+    if (champion := night.champion) is None:
+        return Review()
+    for name in sorted(champion.stored.task_types.keys() - {old.task for old in champion.tasks.values()}):
+        announce(Notice(f"The champion has the task {name!r}, which the challenger will lack."))
+    announce(Status(f"Checking the data against that of the champion, version {champion.version.number}"))
+    review = review_step(engine, night)
+    for note in review.notes:
+        announce(Notice(note))
+    return review
+
+
+def _from_the_champion(recipe: Recipe, champion: Champion | None, review: Review) -> Recipe | None:
+    """The recipe of a warm start, if the config asks for one and nothing speaks against it."""
+    if not (champion and recipe.config.retrain.warm_start):
+        return None
+    indexes = [recipe.rows[task].index() for task in champion.tasks]
+    obstacle = review.obstacle
+    if any(index.changes is None for index in indexes):
+        obstacle = obstacle or "the champion's rows are not known"
+    if any(is_mostly_seen(index.counts.seen, index.counts.dev) for index in indexes):
+        obstacle = obstacle or "the champion was trained on rows that are now held out"
+    if obstacle:
+        announce(Notice(f"Training starts from scratch: {obstacle}."))
+        return None
+    announce(Status("Training starts from the champion's weights"))
+    return recipe.warm_start(champion)
+
+
+def _challenger(run: Run, result: TrainResult, data: Mapping[str, Prepared]) -> Challenger:
+    on_dev = run.evaluation_of(result.best_epoch)
+    if on_dev.keys() != data.keys():
+        raise InputError(f"{run.folder} lacks the scores of its best epoch. Delete that folder and run again.")
+    final = run.sibling(result.refit_run or run.name)
+    return Challenger(run.model_folder(result.best_epoch), final.model_folder(result.best_epoch), data, on_dev)
+
+
+def _less_optimism(
+    comparison: Comparison, run: Run, result: TrainResult, champion: Champion | None
+) -> dict[str, TaskEvaluation]:
+    """Take off what the challenger gained by picking its best epoch on the dev rows, less what the champion did."""
+    theirs: Optimism = {}
+    if champion:
+        earlier = champion.version.result
+        history = run.sibling(earlier.run)
+        found = history.optimism(earlier.epochs, earlier.best_epoch) if len(history.epochs) >= earlier.epochs else {}
+        for task, scores in comparison.champion.items():
+            old = champion.tasks[task]
+            # Its own dev rows are only some of tonight's, and hardly any if they were the newest.
+            share = 0 if old.time else min(champion.promised[task].rows / scores.rows, 1)
+            theirs[task] = {name: share * amount for name, amount in found.get(old.task, {}).items()}
+    own = run.optimism(result.epochs, result.best_epoch)
+    return {
+        task: less_optimism(scores, own.get(task, {}), theirs.get(task, {}))
+        for task, scores in comparison.challenger.items()
+    }

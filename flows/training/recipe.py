@@ -1,0 +1,139 @@
+"""What a run is made from: a kind of model with its files and settings, and the rows of each task."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import Field
+
+from shardfit.configs.loading import ConfigSource, load_config
+from shardfit.configs.schema import Config
+from shardfit.configs.training import LAST_EPOCH
+from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.rows.keyed_rows import KeyedRows
+from shardfit.flows.runtime.checks import check_store, find_kind
+from shardfit.flows.runtime.progress import Notice, Status, announce
+from shardfit.flows.training.stages import prepare_data
+from shardfit.kinds.ancestors import Champion
+from shardfit.kinds.jobs import PrepareJob, RefitJob, RowsJob, WarmStartJob, has_rows, rows_for_training
+from shardfit.kinds.protocol import Kind, Refit
+from shardfit.kinds.run_spec import RunSpec
+from shardfit.storage.models.model_folder import before_refit
+from shardfit.storage.runs.run import Run, open_run
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.steps import read_step
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`claim` hears of a run before it trains."""
+
+    kind: Kind
+    sources: Mapping[str, RowsJob]
+    claim: Callable[[Run, Mapping[str, Prepared]], None] = lambda run, data: None
+    refit_of: Refit | None = None
+
+    @classmethod
+    def for_training(cls, kind: Kind) -> "Recipe":
+        return cls(kind, rows_for_training(kind))
+
+    @property
+    def config(self) -> Config:
+        return self.kind.config
+
+    @property
+    def rows(self) -> dict[str, KeyedRows]:
+        return {task: source.rows for task, source in self.sources.items()}
+
+    @property
+    def jobs(self) -> list[PrepareJob]:
+        return [PrepareJob(self.kind, task, source) for task, source in self.sources.items()]
+
+    def data(self) -> dict[str, Prepared]:
+        return {job.task: job.data() for job in self.jobs}
+
+    def read(self, engine: Engine) -> None:
+        """Store each task's keyed rows."""
+        if unread := [source for source in self.sources.values() if not has_rows(source)]:
+            announce(Status("Reading the data"))
+            read_step.fan_out(engine, unread)
+
+    def restore(self, engine: Engine) -> None:
+        """Write whatever the store lacks of the rows and the prepared data."""
+        prepare_data(engine, self.jobs)
+
+    def find_run(self) -> tuple[RunSpec, Run]:
+        """Call it once the data is prepared."""
+        data = self.data()
+        fingerprints = {task: each.fingerprint for task, each in data.items()}
+        followed = self.refit_of.run if self.refit_of else None
+        run = open_run(self.config, fingerprints, self.kind.identify_model(data), followed)
+        return self.kind.spec(data, run.blocks, self.refit_of), run
+
+    def open(self, engine: Engine) -> tuple[RunSpec, Run]:
+        """Get the data ready, and find the run."""
+        self.restore(engine)
+        spec, run = self.find_run()
+        self.claim(run, spec.data)
+        if not self.refit_of:
+            self._describe(spec.data)
+        return spec, run
+
+    def row_names(self, data: Mapping[str, Prepared]) -> dict[str, str]:
+        """The rows behind this data. Data that an earlier release prepared may have other sides than they do."""
+        return {task: rows.name for task, rows in self.rows.items() if data[task].is_keyed}
+
+    def warm_start(self, champion: Champion) -> "Recipe":
+        """The same run from the champion's weights."""
+        model = self.config.model.model_copy(update={"init_from": before_refit(champion.folder).url})
+        sources = {
+            task: WarmStartJob(source, champion.tasks[task]) if task in champion.tasks else source
+            for task, source in self.sources.items()
+        }
+        return replace(self, kind=self.kind.under(self.config.model_copy(update={"model": model})), sources=sources)
+
+    def refit(self, run: Run, data: Mapping[str, Prepared]) -> "Recipe | None":
+        """The training that follows this finished run, if the model must also learn from its dev rows."""
+        if not (wanted := [task for task, each in data.items() if each.needs_refit]):
+            return None
+        config = self.config
+        best_epoch = run.verdict.best_epoch
+        tasks = config.tasks | {task: config.tasks[task].model_copy(update={"dev_fraction": 0.0}) for task in wanted}
+        training = config.training.model_copy(update={"max_epochs": best_epoch, "monitor": LAST_EPOCH})
+        return replace(
+            self,
+            kind=self.kind.under(config.model_copy(update={"tasks": tasks, "training": training})),
+            sources={**self.sources, **{task: RefitJob(self.sources[task]) for task in wanted}},
+            refit_of=Refit(run.name, run.epochs[best_epoch - 1].tunings),
+        )
+
+    def _describe(self, data: Mapping[str, Prepared]) -> None:
+        for task, prepared in data.items():
+            counts = [f"{prepared.rows(split):,} {split}" for split in ("train", "dev", "test") if prepared.rows(split)]
+            announce(Status(f"{task}: {', '.join(counts)} {self.kind.unit}"))
+            for notice in (*self.kind.notices(task), *prepared.notices, *self.rows[task].index().notices):
+                announce(Notice(f"{task}: {notice}"))
+        if not any(prepared.rows("dev") for prepared in data.values()) and self.config.training.monitor != LAST_EPOCH:
+            announce(
+                Notice(f"There are no dev {self.kind.unit}, so training runs to max_epochs and saves the last epoch.")
+            )
+
+
+class SuppliedConfig(Config):
+    """A config that brings its recipe. Prefect records only the settings."""
+
+    recipe: Any = Field(exclude=True, repr=False)
+
+
+def settings_of(config: ConfigSource, overrides: Sequence[str]) -> Config:
+    return config if isinstance(config, SuppliedConfig) else load_config(config, overrides)
+
+
+def recipe_of(config: Config) -> Recipe:
+    if isinstance(config, SuppliedConfig):
+        recipe: Recipe = config.recipe
+        return recipe
+    kind = find_kind(config)
+    check_store(kind)
+    kind.check_files()
+    return Recipe.for_training(kind)

@@ -1,0 +1,157 @@
+"""The earlier models that a run has to know: the champion, and the model that training starts from."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import DamageError, InputError, RequestError, listed
+from shardfit.data.datasets.identity import ancestors_in, parent_model
+from shardfit.data.datasets.prepared import Prepared, prepared_of
+from shardfit.data.rows.keyed_rows import KeyedRows
+from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.learning.metrics.tallies import Metrics
+from shardfit.learning.profiles.profiles import Profile
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import StoredModel, read_description, read_profiles
+from shardfit.storage.registry.entries import NewRows
+from shardfit.storage.registry.registry import Registry
+from shardfit.storage.registry.versions import Version
+from shardfit.storage.runs.run_history import RunHistory
+
+_PLACE_IN_A_STORE = re.compile(r"/(runs/[^/]+/models|registry/versions)/[^/]+(/before-refit)?/?$")
+
+
+@dataclass(frozen=True)
+class Ancestor:
+    """One task of an earlier model, and what its store still has of its rows.
+
+    A model from before rows had keys has only its `prepared` data. `time` is the task's setting.
+    """
+
+    task: str
+    rows: KeyedRows | None
+    prepared: Prepared | None
+    time: str | None
+
+    @property
+    def name(self) -> str:
+        if self.rows:
+            return self.rows.name
+        return self.prepared.fingerprint if self.prepared else ""
+
+    def owns(self, damage: DamageError) -> bool:
+        is_prepared = self.prepared is not None and damage.folder == str(self.prepared.folder)
+        return is_prepared or (self.rows is not None and self.rows.owns(damage))
+
+
+@dataclass(frozen=True)
+class Champion:
+    """The model in use. Its `tasks` go by the challenger's names."""
+
+    folder: Store
+    version: Version
+    stored: StoredModel
+    tasks: Mapping[str, Ancestor]
+    # Its scores on its dev rows, when it was promoted.
+    promised: Mapping[str, TaskEvaluation]
+    # The model's part in the name of its run, if that is still there.
+    identity: Mapping[str, Any] | None
+
+    @classmethod
+    def of(cls, registry: Registry, config: Config) -> "Champion | None":
+        if (registered := registry.champion()) is None:
+            return None
+        version = registered.version
+        decision = registry.promotions[version.number]
+        stored = read_description(registered.folder)
+        run = RunHistory(registry.home / "runs" / version.result.run)
+        names = ancestors_in(stored, config.tasks)
+        tasks = {
+            new: _ancestor(run, old, decision.rows.get(old), version.config["tasks"][old].get("time"))
+            for new, old in names.items()
+        }
+        promised = {new: decision.challenger[old] for new, old in names.items() if old in decision.challenger}
+        identity = run.start.identity["model"] if run.started else None
+        return cls(registered.folder, version, stored, tasks, promised, identity)
+
+    def require_comparable(self, config: Config) -> None:
+        """Refuse a challenger that it cannot be compared with."""
+        types = self.stored.task_types
+        with for_the_champion():
+            for name in sorted(types.keys() & config.tasks.keys() - self.tasks.keys()):
+                raise InputError(
+                    f"tasks.{name}.type is {config.tasks[name].type}, but the champion's is {types[name]}."
+                )
+            if not self.tasks:
+                raise InputError(
+                    f"It has the tasks {listed(list(types))}, and the config none of the same name and type."
+                )
+            if (factory := self.stored.network.factory) not in (None, config.model.factory):
+                raise InputError(f"It was built by {factory!r}, which model.factory no longer names.")
+
+    def new_rows(self, task: str, rows: int, metrics: Metrics) -> NewRows:
+        """Its metrics on the rows that came after it, beside those on its own dev rows."""
+        return NewRows(rows=rows, metrics=metrics, promised=self.version.result.metrics[self.tasks[task].task]["dev"])
+
+    def profiles(self) -> dict[str, Profile]:
+        stored = read_profiles(self.folder)
+        return {new: stored[old.task] for new, old in self.tasks.items() if old.task in stored}
+
+
+@contextmanager
+def for_the_champion() -> Iterator[None]:
+    """Report bad input within it as input that the champion cannot take."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(
+            f"The champion cannot be scored on this data. {error} "
+            "If the change is meant, retrain once with --ignore-champion."
+        ) from error
+
+
+def starting_tasks(config: Config) -> dict[str, Ancestor]:
+    """For each task, the one of model.init_from that may have had its rows."""
+    if (parent := parent_model(config)) is None:
+        return {}
+    run = _run_of(parent, config)
+    names = run.row_names() if run else {}
+    return {new: _ancestor(run, old, names.get(old), config.tasks[new].time) for new, old in _pairs(parent, config)}
+
+
+def _ancestor(run: RunHistory | None, task: str, rows: str | None, time: str | None) -> Ancestor:
+    if run is None:
+        return Ancestor(task, None, None, time)
+    keyed = KeyedRows(run.home, rows) if rows else None
+    prepared = prepared_of(run, task) if run.started else None
+    return Ancestor(task, keyed, prepared if prepared and prepared.exists() else None, time)
+
+
+def _pairs(parent: StoredModel, config: Config) -> Iterator[tuple[str, str]]:
+    """A task that was renamed still inherits the shared layers, so it goes with the one that is gone."""
+    known = ancestors_in(parent, config.tasks)
+    yield from known.items()
+    gone = {old: each.settings for old, each in parent.tasks.items() if old not in known.values()}
+    for new, task in config.tasks.items():
+        alike = [old for old, settings in gone.items() if settings.kind.inputs == task.kind.inputs]
+        if alike and new not in known:
+            yield new, max(alike, key=lambda old: gone[old].target == task.target)
+
+
+def _run_of(model: StoredModel, config: Config) -> RunHistory | None:
+    """A folder that was copied out of its store may still have its run in this one."""
+    folder = Store(str(config.model.init_from))
+    url = str(folder.local_path.resolve()) if folder.local_path else folder.url
+    home, is_in_a_store = _PLACE_IN_A_STORE.subn("", url)
+    homes = [Store(config.store) / model.name]
+    if is_in_a_store:
+        homes.insert(0, Store(home))
+    for each in homes:
+        # Whoever may read a model need not be let into the rest of its store.
+        with suppress(RequestError):
+            if (run := RunHistory(each / "runs" / model.run)).started:
+                return run
+    return None

@@ -1,0 +1,180 @@
+"""Built-in tasks as a kind of model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import pyarrow as pa
+import torch
+
+from shardfit.configs.schema import Config
+from shardfit.data.datasets.identity import describe_model
+from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.task_files import (
+    FileIds,
+    TaskFiles,
+    file_ids,
+    file_memory,
+    find_task_files,
+    header_memory,
+    look_up_sources,
+    open_splits,
+)
+from shardfit.data.rows.keyed_rows import KeyedRows, RowBlocks, with_their_marks
+from shardfit.data.rows.keying import EarlierRows, FoundRows
+from shardfit.data.rows.marks import RowMark, has
+from shardfit.data.rows.reference import KEY, ReferenceRows
+from shardfit.kinds.ancestors import Ancestor
+from shardfit.kinds.builtin.comparison import compare_networks
+from shardfit.kinds.builtin.migration import encoded_rows
+from shardfit.kinds.builtin.prepare import prepare_task
+from shardfit.kinds.builtin.reading import read_task
+from shardfit.kinds.builtin.review import review_tasks
+from shardfit.kinds.builtin.spec import NetworkSpec
+from shardfit.kinds.builtin.typed_rows import Parsed, TypedRows, without_holdout_columns
+from shardfit.kinds.protocol import Challenger, Night, Refit, Review
+from shardfit.kinds.run_spec import RunSpec
+from shardfit.learning.inputs.number_matrix import with_named_numbers
+from shardfit.promotion.gate import Comparison
+from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.file_hashes import FileMemory
+from shardfit.storage.fs.sources import Source
+from shardfit.storage.fs.store import Store
+
+_SPLITS = {"train", "dev", "test"}
+
+
+@dataclass(frozen=True)
+class _TaskSources:
+    """One task's files by split. All settings that are tried on them share their hashes."""
+
+    splits: Mapping[str, Sequence[Source]]
+    memory: FileMemory
+
+    @cached_property
+    def hashes(self) -> list[str]:
+        return self.memory.hashes([source for sources in self.splits.values() for source in sources])
+
+
+@dataclass(frozen=True)
+class BuiltinKind:
+    config: Config
+    _sources: Mapping[str, _TaskSources]
+
+    baseline: ClassVar[str] = "a constant prediction"
+    unit: ClassVar[str] = "rows"
+
+    @classmethod
+    def find(cls, config: Config) -> Self:
+        sources = {
+            name: _TaskSources(look_up_sources(name, task), file_memory(config, f"files-{digest(name)}"))
+            for name, task in config.tasks.items()
+        }
+        return cls(config, sources)
+
+    def under(self, config: Config) -> Self:
+        return replace(self, config=config)
+
+    def sources(self) -> list[Source]:
+        return [source for task in self._sources.values() for sources in task.splits.values() for source in sources]
+
+    @cached_property
+    def files(self) -> dict[str, TaskFiles]:
+        return {
+            name: find_task_files(name, task, self._sources[name].splits, header_memory(self.config, name))
+            for name, task in self.config.tasks.items()
+        }
+
+    def check_files(self) -> None:
+        assert self.files
+
+    def describe_data(self) -> object:
+        return {
+            name: file_ids(open_splits(self._sources[name].splits, task), self._sources[name].hashes)
+            for name, task in self.config.tasks.items()
+        }
+
+    def describe_model(self) -> dict[str, Any]:
+        return self._model
+
+    def describe_rows(self, task: str) -> object:
+        pretrained = bool(self.config.model.encoder.pretrained)
+        checked = [pretrained, bool(self.config.model.factory), len(self.config.tasks)]
+        return [self._ids[task], self._settings(task), self._model.get("init_from"), task, checked]
+
+    def find_rows(self, task: str, champion: Ancestor | None) -> FoundRows:
+        return read_task(self.config, self.files[task], self._ids[task])
+
+    def earlier_rows(self, task: str, ancestor: Ancestor, found: FoundRows) -> EarlierRows | None:
+        if ancestor.rows:
+            return EarlierRows.of(ancestor.rows, TypedRows.of(ancestor.rows).values())
+        if not ancestor.prepared or not ancestor.prepared.is_whole():
+            return None
+        home = Store(self.config.store) / self.config.name
+        typed = TypedRows(RowBlocks.of(home), Parsed.model_validate(found.source.described))
+        return encoded_rows(ancestor.prepared, self.files[task], typed, ancestor.time)
+
+    def locate(self, task: str, split: str | None) -> Prepared:
+        """Paths have no part in the name. Nor has what a later release added, unless it is in use."""
+        config = self.config
+        model = self._model
+        is_table = config.tasks[task].kind.inputs.is_table
+        described = {
+            "files": self._ids[task],
+            "task": self._settings(task),
+            "model": {key: model.get(key) for key in (("numeric", "bins") if is_table else ("encoder",))},
+            "parent": model.get("init_from") and [model["init_from"], task, len(config.tasks)],
+            "seed": config.seed,
+        }
+        optional = {
+            "finer_bins": bool(model.get("members")),
+            "with_other_tasks": bool(model.get("members")) and len(config.tasks) > 1,
+            "encoder": is_table and config.model.encoder.pretrained and model["encoder"],
+            "goal": config.implies_a_threshold(task) and "f1",
+            "split": split,
+        }
+        fingerprint = digest(described | {key: value for key, value in optional.items() if value})
+        return Prepared(Store(config.store) / config.name / "prepared" / fingerprint, fingerprint)
+
+    def prepare(self, task: str, rows: KeyedRows, data: Prepared) -> None:
+        prepare_task(self.config, self.files[task], rows, data)
+
+    def notices(self, task: str) -> list[str]:
+        return list(self.files[task].notices())
+
+    def identify_model(self, data: Mapping[str, Prepared]) -> dict[str, Any]:
+        return self._model
+
+    def spec(self, data: Mapping[str, Prepared], blocks: Store, refit: Refit | None) -> RunSpec:
+        tunings = refit.tunings if refit else {}
+        return NetworkSpec(self.config, data, blocks, code=self._model["code"], is_refit=bool(refit), tunings=tunings)
+
+    def review(self, night: Night, device: torch.device) -> Review:
+        return review_tasks(night, self.files, device)
+
+    def compare(self, night: Night, review: Review, challenger: Challenger, device: torch.device) -> Comparison:
+        return compare_networks(night, self.files, review, challenger, device)
+
+    def keep_reference_rows(self, task: str, rows: KeyedRows) -> None:
+        typed = TypedRows.of(rows)
+        lineage = rows.lineage()
+        found = []
+        for start, table, marks in with_their_marks(typed.tables("train"), lineage.marks):
+            keyed = without_holdout_columns(table).append_column(
+                KEY, pa.array(lineage.keys[start : start + len(table)])
+            )
+            found.append(keyed.filter(has(marks, RowMark.REFERENCE)))
+        ReferenceRows(rows).write(with_named_numbers(pa.concat_tables(found), typed.parsed.columns.numbers))
+
+    @cached_property
+    def _model(self) -> dict[str, Any]:
+        return describe_model(self.config)
+
+    @cached_property
+    def _ids(self) -> dict[str, FileIds]:
+        return {name: file_ids(files.splits, self._sources[name].hashes) for name, files in self.files.items()}
+
+    def _settings(self, task: str) -> dict[str, Any]:
+        unused = {*_SPLITS, "weight", "loss"}
+        return self.config.tasks[task].model_dump(mode="json", exclude=unused, exclude_defaults=True)

@@ -1,0 +1,160 @@
+"""Tonight's rows as a trained model reads them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from shardfit.data.columns.layout import Layout, layout_of
+from shardfit.data.datasets.task_files import TaskFiles, require_columns
+from shardfit.data.tables.table_file import TableFile
+from shardfit.data.values.rows import Rows
+from shardfit.kinds.builtin.typed_rows import Columns, TypedRows, without_holdout_columns
+from shardfit.learning.inputs.number_matrix import as_column, number_matrix
+from shardfit.learning.inputs.readings import Readings
+from shardfit.learning.inputs.spelling import spelt_as
+from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.inputs.text_columns import FREE_TEXT
+from shardfit.learning.networks.task_schema import TaskSchema, TaskSettings
+from shardfit.learning.profiles.profiles import TARGET, text_aspects
+from shardfit.learning.targets.row_weights import WEIGHT
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    """What a model takes of a task's files. A column that the config now ignores is missing for it."""
+
+    schema: TaskSchema
+    files: TaskFiles
+
+    @cached_property
+    def layout(self) -> Layout:
+        return layout_of(self.schema, TaskSettings.of(self.files.config))
+
+    @cached_property
+    def ignored_columns(self) -> list[str]:
+        task = self.files.config
+        unused = {*task.ignore, task.group} - set(self.files.inputs)
+        return [name for name in self.layout.input_columns if name in unused]
+
+    @property
+    def wanted_columns(self) -> list[str]:
+        return [name for name in self.layout.input_columns if name not in self.ignored_columns]
+
+    @property
+    def retired_columns(self) -> list[str]:
+        """Its inputs that a challenger must not inherit."""
+        task = self.files.config
+        named = self.layout.texts if task.text_columns is None else task.text_columns
+        texts = [name for name in self.layout.texts if name in task.categorical or name not in named]
+        return [*self.ignored_columns, *texts, *(name for name in self.layout.input_columns if name == task.row_weight)]
+
+    @property
+    def ignored_inputs(self) -> set[str]:
+        """The ignored columns, with a date's parts and what is profiled of a text."""
+        if not isinstance(features := self.schema.features, Features):
+            return set()
+        ignored = {name for each in self.ignored_columns for name in (each, *text_aspects(each))}
+        return ignored | {part for each in features.readings.dates if each.name in ignored for part in each.parts}
+
+    def further_columns(self, typed: TypedRows) -> list[str]:
+        """Those that a model from scratch would learn from, and this one lacks or does not read as text."""
+        columns = typed.parsed.columns
+        tonight = [*columns.readings.sources(columns.numbers), *columns.categories, *columns.texts]
+        own = set(self.layout.input_columns)
+        named = set(self.files.config.text_columns or ()) - set(self.layout.texts)
+        return [name for name in tonight if name not in own or name in named]
+
+    def tables(self, typed: TypedRows, *splits: str) -> Iterator[pa.Table]:
+        """The labelled rows of these splits, in the model's own layout.
+
+        The files are parsed again only if tonight's data is read in another way than the model's was.
+        """
+        if self._reads_like(typed.parsed.columns):
+            return self.from_typed(typed, *splits)
+        return (table for split in splits for table in self._from_files(typed, split))
+
+    def from_typed(self, typed: TypedRows, *splits: str) -> Iterator[pa.Table]:
+        for split in splits:
+            for table in map(without_holdout_columns, typed.tables(split)):
+                yield self._conformed(table, typed.parsed.columns, split)
+
+    def _conformed(self, table: pa.Table, columns: Columns, split: str) -> pa.Table:
+        layout = self.layout
+        if self.files.config.kind.inputs.is_sentence:
+            # It refuses sentences that lack a tag which the model takes.
+            layout.inputs(Rows(table, listed_files(self.files.splits[split]), "sentence", np.arange(len(table)) + 1))
+        if not isinstance(self.schema.features, Features):
+            return table
+        places = {name: place for place, name in enumerate(columns.numbers)}
+        matrix = np.column_stack([number_matrix(table), np.full(len(table), np.nan)])
+        found = as_column(matrix.take([places.get(name, -1) for name in layout.numbers], axis=1))
+        absent = pa.nulls(len(table), pa.string())
+        for name in layout.categories:
+            values = table[name].combine_chunks() if name in columns.categories else absent
+            found[name] = spelt_as(values, pa.array(layout.known[name], pa.string()))
+        for name in layout.texts:
+            found[name] = table[name] if name in columns.texts else absent.fill_null("").cast(FREE_TEXT)
+        return pa.table(found | {name: table[name] for name in (TARGET, WEIGHT) if name in table.column_names})
+
+    def _reads_like(self, columns: Columns) -> bool:
+        own = Columns.of(self.layout)
+        task = self.files.config
+        ignored = self.ignored_inputs
+        for kind in ("numbers", "texts", *(["categories"] if task.kind.inputs.is_table else [])):
+            if not set(getattr(own, kind)) - ignored <= set(getattr(columns, kind)):
+                return False
+        if own.composes_tokens != columns.composes_tokens:
+            return False
+        if not task.kind.predicts_numbers and own.truth_labels != columns.truth_labels:
+            return False
+        names = [*self.wanted_columns, self.layout.target_column]
+        return _readings_of(own.readings, names) == _readings_of(columns.readings, names)
+
+    def _from_files(self, typed: TypedRows, split: str) -> Iterator[pa.Table]:
+        tonight = typed.parsed.columns.layout(self.layout.settings)
+        for file in self.files.splits[split]:
+            for rows in map(tonight.with_labels, filter(len, file.blocks())):
+                if not len(rows):
+                    continue
+                table = rows.table.drop_columns(
+                    [name for name in self.ignored_columns if name in rows.table.schema.names]
+                )
+                for name in self.ignored_columns:
+                    table = table.append_column(name, pa.nulls(len(rows), pa.string()))
+                require_columns(str(file), table.column_names, self.layout.input_columns, "Add it to the file")
+                yield self.layout.labelled(replace(rows, table=table))
+            file.source.check_unchanged()
+
+
+class Cursor:
+    """Hands out the rows of a stream of tables in pieces of any size."""
+
+    def __init__(self, tables: Iterable[pa.Table]) -> None:
+        self._tables = iter(tables)
+        self._waiting = next(self._tables)
+
+    def take(self, rows: int) -> pa.Table:
+        while len(self._waiting) < rows:
+            self._waiting = pa.concat_tables([self._waiting, next(self._tables)])
+        taken = self._waiting[:rows]
+        self._waiting = self._waiting[rows:]
+        return taken
+
+
+def listed_files(files: Sequence[TableFile]) -> str:
+    return str(files[0]) if len(files) == 1 else f"{files[0]} or one of {len(files) - 1:,} more files"
+
+
+def _readings_of(readings: Readings, names: Sequence[str]) -> object:
+    """All that decides how these columns are read."""
+    wanted = set(names)
+    dates = [column for column in readings.dates if column.name in wanted]
+    return (
+        wanted.intersection(readings.booleans),
+        wanted.intersection(readings.durations),
+        dates and (dates, readings.dotted),
+        [readings.form_of(name) for name in names],
+    )

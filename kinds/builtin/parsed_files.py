@@ -1,0 +1,263 @@
+"""Typed rows in the store, under their files' hashes and the way they were read, so that a file is parsed only once.
+
+Small files are packed into segments. The files' hashes decide where a segment ends, so a new or a lost file leaves the
+other segments as they are. One that changes is put together from the old ones, and only new files are parsed for it.
+"""
+
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyarrow as pa
+from pydantic import ConfigDict, TypeAdapter
+
+from shardfit.core.errors import DamageError
+from shardfit.core.overlap import overlapped
+from shardfit.core.records import Record
+from shardfit.data.columns.data_warnings import FileRemarks
+from shardfit.data.columns.type_inference import ColumnSummary, survey
+from shardfit.data.rows.keyed_rows import ROWS, RowBlocks
+from shardfit.data.rows.spill import RowsSpill, in_blocks
+from shardfit.data.rows.sweeping import PARSED
+from shardfit.data.tables.table_file import TableFile
+from shardfit.data.values.rows import Rows, rows_per_block
+from shardfit.kinds.builtin.conversion import Conversion
+from shardfit.kinds.builtin.corpora import Corpus
+from shardfit.learning.inputs.number_matrix import narrowed, widened
+from shardfit.storage.fs.blocks import RELEASE, Block, digest, pack_record, read_record
+from shardfit.storage.fs.store import Store
+
+# The mean size of the files in a segment. A file of this size has one to itself.
+_SEGMENT_BYTES = 512 << 10
+# A file that grows at its end shares all its blocks but the last with the night before.
+_MOST_BLOCK_ROWS = 1 << 14
+
+Summaries = dict[str, ColumnSummary]
+_SUMMARIES = TypeAdapter(Summaries, config=ConfigDict(ser_json_inf_nan="constants"))
+
+
+class ParsedFile(Record):
+    """`id` stands for the file's format, its content and the columns that its folders add."""
+
+    id: str
+    remarks: FileRemarks
+
+
+class ParsedSegment(Record):
+    """Training files also have a `summary` of their columns, and if there are several, one for `each_file`."""
+
+    files: tuple[ParsedFile, ...]
+    tables: tuple[Block, ...]
+    summary: Block | None
+    each_file: Block | None
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [*self.tables, *filter(None, [self.summary, self.each_file])]
+
+
+@dataclass(frozen=True)
+class _Raw:
+    """A file that has been split into cells and surveyed, but not converted."""
+
+    summaries: Summaries
+    blocks: list[int]
+    empty_rows: int
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The files of one segment, by id."""
+
+    files: Sequence[tuple[str, TableFile]]
+
+    @cached_property
+    def name(self) -> str:
+        return digest([file_id for file_id, _ in self.files])
+
+
+class ParsedSplit:
+    """One split's files. Call `survey` if they are for training, and then `segments` with the settled corpus."""
+
+    def __init__(
+        self, home: Store, files: Sequence[tuple[str, TableFile]], corpus: Corpus, spill: RowsSpill, *, surveyed: bool
+    ) -> None:
+        self._folder = home / ROWS / PARSED
+        self._blocks = RowBlocks.of(home)
+        self._corpus = corpus
+        self._spill = spill
+        self._columns = corpus.columns_to_survey if surveyed else []
+        self._runs = _in_runs(files)
+        first = files[0][1]
+        settings = corpus.layout.settings.model_dump(mode="json")
+        way = [RELEASE, settings, sorted(set(first.wanted)), first.ignored, self._columns, corpus.masked_columns]
+        self._prefix = digest([way, surveyed])
+        self._names = [
+            name for name in self._folder.names() if name.startswith(self._prefix) and name.endswith(".json")
+        ]
+        self._loaded: dict[str, ParsedSegment | None] = {}
+        self._raw: dict[str, _Raw] = {}
+        self._is_surveyed = surveyed
+
+    def survey(self) -> Summaries:
+        """What the columns hold over all files."""
+        total = self._blank_summaries()
+        for run in self._runs:
+            stored = next(filter(None, map(self._load, self._names_by_run.get(run.name, ()))), None)
+            if stored and stored.summary:
+                _merge(total, self._read_summaries(stored.summary)[0])
+            else:
+                _merge(total, self._merged(self._summaries_of(run)))
+        return total
+
+    def segments(self, convert: Conversion) -> Iterator[tuple[str, ParsedSegment]]:
+        """Yield each segment with its name, after storing it if need be."""
+        for run in self._runs:
+            name = f"{self._prefix}-{run.name}-{convert.way}.json"
+            if (segment := self._load(name) if name in self._names_by_run.get(run.name, ()) else None) is None:
+                segment = self._build(run, convert)
+                self._folder.write(name, pack_record(segment))
+            yield name, segment
+
+    def _build(self, run: _Run, convert: Conversion) -> ParsedSegment:
+        parsed: list[ParsedFile] = []
+        old_tables: dict[str, pa.Table] = {}
+
+        def tables() -> Iterator[pa.Table]:
+            for file_id, file in run.files:
+                name, place = next((each for each in self._holders(file_id) if convert.way in each[0]), ("", 0))
+                if (holder := self._load(name) if name else None) is None:
+                    remarks = yield from self._convert(file_id, file, convert)
+                    parsed.append(ParsedFile(id=file_id, remarks=remarks))
+                    continue
+                parsed.append(holder.files[place])
+                if rows := holder.files[place].remarks.rows:
+                    if name not in old_tables:
+                        old_tables[name] = pa.concat_tables(widened(self._blocks.read(each)) for each in holder.tables)
+                    yield old_tables[name].slice(sum(each.remarks.rows for each in holder.files[:place]), rows)
+
+        size = min(_MOST_BLOCK_ROWS, rows_per_block(len(convert.layout.numbers)))
+        cut = in_blocks(tables(), size, convert.layout.converted_texts)
+        blocks = tuple(overlapped(lambda table: self._blocks.write("rows", narrowed(table.combine_chunks())), cut, 2))
+        if not self._is_surveyed:
+            return ParsedSegment(files=parsed, tables=blocks, summary=None, each_file=None)
+        summaries = self._summaries_of(run)
+        each_file = self._write_summaries(summaries) if len(summaries) > 1 else None
+        summary = self._write_summaries([self._merged(summaries)])
+        return ParsedSegment(files=parsed, tables=blocks, summary=summary, each_file=each_file)
+
+    def _convert(self, file_id: str, file: TableFile, convert: Conversion) -> Generator[pa.Table, None, FileRemarks]:
+        if (raw := self._raw.get(file_id)) is None:
+            return (yield from convert.file(file.blocks()))
+        remarks = yield from convert.file(self._spill.blocks(raw.blocks))
+        return remarks.model_copy(update={"empty_rows": raw.empty_rows, "notes": raw.notes})
+
+    def _summaries_of(self, run: _Run) -> list[Summaries]:
+        """Each file's, from a segment that has it, or else from parsing it."""
+        found = []
+        opened: dict[Block, list[Summaries]] = {}
+        for file_id, file in run.files:
+            name, place = next(iter(self._holders(file_id)), ("", 0))
+            holder = self._load(name) if name else None
+            if holder and (block := holder.each_file or holder.summary):
+                if block not in opened:
+                    opened[block] = self._read_summaries(block)
+                found.append(opened[block][place])
+                continue
+            if file_id not in self._raw:
+                self._raw[file_id] = self._parse(file)
+            found.append(self._raw[file_id].summaries)
+        return found
+
+    def _parse(self, file: TableFile) -> _Raw:
+        summaries = self._blank_summaries()
+        blocks = []
+        empty_rows = 0
+        notes: list[str] = []
+
+        def surveyed(rows: Rows) -> Rows:
+            if len(rows):
+                survey(rows, summaries, file.read)
+            return rows
+
+        for rows in overlapped(surveyed, file.blocks()):
+            empty_rows += rows.empty_rows
+            notes += rows.notes
+            if len(rows):
+                blocks.append(self._spill.add(self._corpus.needed(rows)))
+        self._corpus.mask(summaries)
+        return _Raw(summaries, blocks, empty_rows, tuple(notes))
+
+    def _holders(self, file_id: str) -> Sequence[tuple[str, int]]:
+        """The stored segments that have this file, each with its place there."""
+        return self._places_by_file.get(file_id, ())
+
+    @cached_property
+    def _places_by_file(self) -> dict[str, list[tuple[str, int]]]:
+        places = defaultdict(list)
+        for name in self._names:
+            if segment := self._load(name):
+                for place, file in enumerate(segment.files):
+                    places[file.id].append((name, place))
+        return places
+
+    @cached_property
+    def _names_by_run(self) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for name in self._names:
+            names[name.split("-")[1]].append(name)
+        return names
+
+    def _load(self, name: str) -> ParsedSegment | None:
+        """Return None if it is damaged, or has lost a block."""
+        if name not in self._loaded:
+            self._loaded[name] = None
+            with suppress(FileNotFoundError, DamageError):
+                segment = read_record(self._folder, name, _SEGMENT)
+                if self._stored_blocks.issuperset(block.name for block in segment.blocks):
+                    self._loaded[name] = segment
+        return self._loaded[name]
+
+    @cached_property
+    def _stored_blocks(self) -> set[str]:
+        return set(self._blocks.folder.names())
+
+    def _blank_summaries(self) -> Summaries:
+        return {name: ColumnSummary(name) for name in self._columns}
+
+    def _merged(self, summaries: Iterable[Summaries]) -> Summaries:
+        total = self._blank_summaries()
+        for each in summaries:
+            _merge(total, each)
+        return total
+
+    def _write_summaries(self, summaries: Sequence[Summaries]) -> Block:
+        dumped = pa.array(map(_SUMMARIES.dump_json, summaries), pa.large_binary())
+        return self._blocks.write("columns", pa.table({"summaries": dumped}))
+
+    def _read_summaries(self, block: Block) -> list[Summaries]:
+        return list(map(_SUMMARIES.validate_json, self._blocks.read(block).column(0).to_pylist()))
+
+
+_SEGMENT = TypeAdapter(ParsedSegment)
+
+
+def _merge(total: Summaries, later: Summaries) -> None:
+    for name, summary in total.items():
+        summary.merge(later[name])
+
+
+def _in_runs(files: Sequence[tuple[str, TableFile]]) -> list[_Run]:
+    """A file ends its run with a chance that follows its size, and its id draws the lot."""
+    runs: list[list[tuple[str, TableFile]]] = [[]]
+    for file_id, file in files:
+        if file.source.size >= _SEGMENT_BYTES:
+            runs += [[(file_id, file)], []]
+            continue
+        runs[-1].append((file_id, file))
+        if int(file_id, 16) % _SEGMENT_BYTES < file.source.size:
+            runs.append([])
+    return [_Run(run) for run in runs if run]

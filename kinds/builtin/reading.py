@@ -1,0 +1,197 @@
+"""Read a built-in task's files into typed rows, and say what tells those rows apart."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from shardfit.configs.schema import Config
+from shardfit.configs.task import TaskConfig
+from shardfit.core.errors import InputError, NoRowsError
+from shardfit.data.columns.data_warnings import DataWarnings
+from shardfit.data.columns.layout import Layout
+from shardfit.data.datasets.identity import inherited_schema
+from shardfit.data.datasets.task_files import FileIds, TaskFiles
+from shardfit.data.rows.disk_array import DiskArray, Places, copy_numbers, count_rows, filled_from, mapped_rows
+from shardfit.data.rows.holdout import keeping_every_class
+from shardfit.data.rows.keyed_rows import RowBlocks, RowSource
+from shardfit.data.rows.keying import FoundRows
+from shardfit.data.rows.matching import RowId, Trust
+from shardfit.data.rows.spill import RowsSpill
+from shardfit.data.rows.values import HASHED, Hashes, RowValues, rehashed
+from shardfit.data.tables.table_file import TableFile
+from shardfit.kinds.builtin.conversion import Conversion
+from shardfit.kinds.builtin.corpora import Corpus
+from shardfit.kinds.builtin.groups import choose_group
+from shardfit.kinds.builtin.holdout_columns import TIME
+from shardfit.kinds.builtin.parsed_files import ParsedSegment, ParsedSplit
+from shardfit.kinds.builtin.typed_rows import Columns, Parsed, SplitRows, TypedRows, without_holdout_columns
+from shardfit.learning.inputs.number_matrix import NUMBERS, number_matrix, widened
+from shardfit.learning.profiles.profiles import TARGET
+from shardfit.learning.targets.row_weights import WEIGHT
+from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.store import Store
+
+# Holding out all copies of a common row, as in a table of a few categories, would hide that case. So from this many
+# copies on, each is a row of its own.
+_COPIES_KEPT_TOGETHER = 16
+
+
+def read_task(config: Config, files: TaskFiles, ids: FileIds) -> FoundRows:
+    """Parse the files that the store has no typed rows of."""
+    home = Store(config.store) / config.name
+    corpus: Corpus = files.config.kind.inputs.load("corpus")(config, files, inherited_schema(config, files.name))
+    segments: dict[str, dict[str, ParsedSegment]] = {}
+    order: dict[str, list[ParsedSegment]] = {}
+    with RowsSpill() as spill:
+
+        def split_of(split: str) -> ParsedSplit:
+            named = list(zip(map(digest, ids[split]), files.splits[split], strict=True))
+            return ParsedSplit(home, named, corpus, spill, surveyed=split == "train")
+
+        def store(split: str, parsed: ParsedSplit, conversion: Conversion) -> None:
+            stored = list(parsed.segments(conversion))
+            segments[split] = dict(stored)
+            order[split] = [segment for _, segment in stored]
+
+        training = split_of("train")
+        summaries = training.survey()
+        if summaries and not any(summary.rows for summary in summaries.values()):
+            raise NoRowsError(f"{files.splits['train'][0]} has no rows of data. Add some.")
+        corpus.settle(summaries)
+        layout = corpus.layout
+        plain = replace(layout, codes={name: own for name, own in layout.codes.items() if name == layout.target_column})
+        conversion = Conversion(plain, corpus.hashed_columns, corpus.clock)
+        store("train", training, conversion)
+        notices = [*corpus.notices, *_remarks("train", files.splits["train"], order["train"])]
+        limits = partial(_limits, RowBlocks.of(home), order["train"], layout.numbers)
+        for split in sorted(files.splits.keys() - {"train"}):
+            store(split, split_of(split), replace(conversion, clock=None, limits=limits))
+            notices += _remarks(split, files.splits[split], order[split])
+    first = next(file.remarks for segment in order["train"] for file in segment.files if file.remarks.rows)
+    codes = {name: layout.codes.get(name) for name in layout.categories if name not in layout.readings.forms_by_name}
+    parsed = Parsed(
+        columns=Columns.of(layout),
+        splits={split: _split_rows(found) for split, found in order.items()},
+        codes={name: own for name, own in codes.items() if own},
+        writes_lists=first.writes_lists,
+        notices=notices,
+    )
+    return _found_rows(TypedRows(RowBlocks.of(home), parsed), files, corpus, segments)
+
+
+def _found_rows(
+    typed: TypedRows, files: TaskFiles, corpus: Corpus, segments: Mapping[str, Mapping[str, ParsedSegment]]
+) -> FoundRows:
+    task = files.config
+    count = typed.count("train")
+    group = choose_group(typed, corpus.id_columns, files) if task.holds_rows_out else None
+    typed = _with_compared_columns(typed, corpus.layout, task, group)
+    values = typed.values()
+    draws, copies = _draws_and_copies(values, corpus.layout)
+    groups = times = None
+    if group:
+        # A row that has no value is a group of its own.
+        groups = filled_from(_column(typed, HASHED + group, np.uint64), draws.head(count))
+        if not count_rows(lambda hashes: hashes != groups[:1], groups):
+            raise InputError(
+                f"{files.key}.group is {group!r}, which has one value in all rows, so none can be held out. Name "
+                "another column, or remove the key."
+            )
+    if task.time:
+        times = _column(typed, TIME, np.float64)
+    correction = None
+    if not task.kind.predicts_numbers:
+        correction = keeping_every_class(lambda: (table[TARGET] for table in typed.tables("train")))
+    row_ids = [RowId([HASHED + name], Trust.CHECKED) for name in corpus.key_columns]
+    if task.key:
+        row_ids = [RowId([HASHED + name for name in task.key], Trust.FULL)]
+    stored = {name: segment for split in segments.values() for name, segment in split.items()}
+    source = RowSource(
+        described=typed.parsed.model_dump(mode="json"),
+        blocks=[block.name for segment in stored.values() for block in segment.blocks],
+        segments=list(stored),
+    )
+    return FoundRows(values, count, draws, copies, source, row_ids, group, groups, times, correction)
+
+
+def _with_compared_columns(typed: TypedRows, layout: Layout, task: TaskConfig, group: str | None) -> TypedRows:
+    """Two rows are equal if their inputs, target, weight, group and time are."""
+    first = without_holdout_columns(next(typed.tables("train")))
+    compared = [*layout.numbers, *(name for name in first.column_names if name != NUMBERS)]
+    titles = {part: column.name for column in layout.readings.dates for part in column.parts}
+    titles[TARGET] = layout.target_column
+    if task.sole_text:
+        titles["text"] = task.sole_text
+    if task.row_weight:
+        titles[WEIGHT] = task.row_weight
+    for name, column in ((group, f"{HASHED}{group}"), (task.time, TIME)):
+        if name and name not in layout.input_columns:
+            compared.append(column)
+            titles[column] = name
+    return replace(typed, parsed=typed.parsed.model_copy(update={"compared": tuple(compared), "titles": titles}))
+
+
+def _draws_and_copies(values: RowValues, layout: Layout) -> tuple[DiskArray, DiskArray]:
+    """Rows with equal inputs share a draw, whatever their position, format, label or the seed."""
+    drawn = set(layout.identifying_columns)
+    is_drawn = np.array([name in drawn for name in (*values.numbers, *values.others)])
+    inputs = DiskArray(values.rows, np.uint64)
+    rest = DiskArray(values.rows, np.uint64)
+    start = 0
+    for cells in values.cell_hashes():
+        span = slice(start, start + len(cells))
+        others = cells[:, ~is_drawn].sum(axis=1)
+        inputs[span] = cells.sum(axis=1) - others
+        rest[span] = others
+        start = span.stop
+    draws = draws_of(inputs)
+    return draws, mapped_rows(lambda own, others: rehashed(own + others), draws, rest)
+
+
+def draws_of(hashes: DiskArray) -> DiskArray:
+    """Give a row and its first copies one hash, and each later copy its own."""
+
+    def draw(own: Hashes, copy: Places) -> Hashes:
+        return rehashed(own + np.where(copy < _COPIES_KEPT_TOGETHER, 0, copy).astype(np.uint64))
+
+    return mapped_rows(draw, hashes, copy_numbers(hashes))
+
+
+def _column(typed: TypedRows, name: str, kind: DTypeLike) -> DiskArray:
+    return DiskArray.of((table[name].to_numpy() for table in typed.tables("train")), typed.count("train"), kind)
+
+
+def _split_rows(segments: Sequence[ParsedSegment]) -> SplitRows:
+    remarks = [file.remarks for segment in segments for file in segment.files]
+    return SplitRows(
+        tables=[block for segment in segments for block in segment.tables],
+        rows=[each.rows for each in remarks],
+        unlabelled=[each.unlabelled_rows for each in remarks],
+    )
+
+
+def _remarks(split: str, files: Sequence[TableFile], segments: Sequence[ParsedSegment]) -> Iterator[str]:
+    """Refuse a split with no labelled row, and say what the user should hear about its files."""
+    warnings = DataWarnings()
+    for file, parsed in zip(files, (each for segment in segments for each in segment.files), strict=True):
+        warnings.add_file(file, parsed.remarks)
+    warnings.require_rows()
+    warnings.require_labels()
+    return (f"In {split}, {sentence}" for sentence in warnings.sentences())
+
+
+def _limits(
+    blocks: RowBlocks, segments: Sequence[ParsedSegment], names: Sequence[str]
+) -> dict[str, tuple[float, float]]:
+    """Where a model of these rows would clip each number: one width of their range beyond it."""
+    lows = np.full(len(names), np.inf)
+    highs = -lows
+    for block in (block for segment in segments for block in segment.tables):
+        matrix = number_matrix(widened(blocks.read(block)))
+        lows = np.fmin(lows, np.fmin.reduce(matrix))
+        highs = np.fmax(highs, np.fmax.reduce(matrix))
+    ranges = zip(names, lows.tolist(), highs.tolist(), strict=True)
+    return {name: (2 * low - high, 2 * high - low) for name, low, high in ranges if low < high}

@@ -1,0 +1,64 @@
+"""The spec of a run of built-in tasks."""
+
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardfit.core.errors import InputError
+from shardfit.data.datasets.identity import load_starting_weights
+from shardfit.data.datasets.prepared import profiles_in
+from shardfit.kinds.run_spec import RunSpec
+from shardfit.learning.metrics.stopping import check_monitor
+from shardfit.learning.networks.ensemble import Ensemble
+from shardfit.learning.networks.learner import Learner
+from shardfit.learning.networks.network import Factory, Network, checked_factory
+from shardfit.learning.runtime.user_code import import_function, loaded_source
+from shardfit.learning.training.replica import Objective
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import save_model, write_profiles
+
+
+@dataclass(frozen=True)
+class NetworkSpec(RunSpec):
+    """For a network that is built from the config. `code` has the hashes of the user's functions that name the run."""
+
+    code: Mapping[str, str] = field(default_factory=dict)
+    is_refit: bool = False
+
+    def factory(self) -> Factory | None:
+        name = self.config.model.factory
+        return checked_factory(self._import(name, "model.factory"), name) if name else None
+
+    def objectives(self) -> dict[str, Objective]:
+        return {
+            name: Objective(task.weight, self._import(task.loss, f"tasks.{name}.loss") if task.loss else None)
+            for name, task in self.config.tasks.items()
+        }
+
+    def new_network(self) -> Network:
+        factory = self.factory()
+        self._seed_weights()
+        schemas = {task: data.index().task.tuned(self.tunings.get(task, ())) for task, data in self.data.items()}
+        return (Ensemble if self.config.model.members else Network)(schemas, self.config.model, factory)
+
+    def start_weights(self, network: Learner) -> str | None:
+        assert isinstance(network, Network)
+        check_monitor(self.config, {name: task.target.metric_names for name, task in network.tasks.items()})
+        return load_starting_weights(network, self.config, self.factory())
+
+    def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
+        assert isinstance(network, Network)
+        if isinstance(network, Ensemble):
+            network.settle()
+        write_profiles(folder, profiles_in(self.data))
+        return save_model(folder, network, name=self.config.name, run=run, epoch=epoch, is_refit=self.is_refit)
+
+    def _import(self, name: str, key: str) -> Callable[..., Any]:
+        function = import_function(name, key, self.config.model.import_path)
+        if self.code.get(key, loaded_source(name)) != loaded_source(name):
+            raise InputError(
+                f"{key} is {name!r}, whose code on {socket.gethostname()} has changed since the run began. Put it "
+                "back, and the same command goes on; or leave it, and that starts a new run."
+            )
+        return function

@@ -1,0 +1,106 @@
+"""A built-in task's typed rows in the store, and what their columns are."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import pyarrow as pa
+from pydantic import Field
+
+from shardfit.core.overlap import overlapped
+from shardfit.core.records import Record
+from shardfit.data.columns.layout import Layout
+from shardfit.data.rows.keyed_rows import KeyedRows, RowBlocks
+from shardfit.data.rows.values import HASHED, RowValues
+from shardfit.kinds.builtin.holdout_columns import TIME
+from shardfit.learning.inputs.number_matrix import widened
+from shardfit.learning.inputs.readings import Readings
+from shardfit.learning.inputs.spelling import respelt
+from shardfit.learning.networks.task_schema import TaskSettings
+from shardfit.storage.fs.blocks import Block
+
+
+class Columns(Record):
+    """The part of a layout that says what typed rows hold."""
+
+    numbers: tuple[str, ...]
+    categories: tuple[str, ...]
+    texts: tuple[str, ...]
+    readings: Readings
+    labels_are_numbers: bool
+    truth_labels: tuple[str, str] | None
+    composes_tokens: bool
+
+    @classmethod
+    def of(cls, layout: Layout) -> Self:
+        return cls(**{name: getattr(layout, name) for name in cls.model_fields})
+
+    def layout(self, settings: TaskSettings) -> Layout:
+        layout: Layout = settings.kind.inputs.load("layout")(settings, **dict(self))
+        return layout
+
+
+class SplitRows(Record):
+    """`rows` and `unlabelled` have a count for each file."""
+
+    tables: tuple[Block, ...]
+    rows: tuple[int, ...]
+    unlabelled: tuple[int, ...]
+
+
+class Parsed(Record):
+    """`compared` are the columns by which two rows are equal, and `titles` the user's names for them."""
+
+    columns: Columns
+    splits: dict[str, SplitRows]
+    # By column, the code that each number stands for. They grow with the data, so stored rows do not have them.
+    codes: dict[str, dict[str, str]]
+    compared: tuple[str, ...] = ()
+    titles: dict[str, str] = Field(default_factory=dict)
+    writes_lists: bool
+    notices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TypedRows:
+    blocks: RowBlocks
+    parsed: Parsed
+
+    @classmethod
+    def of(cls, rows: KeyedRows) -> Self:
+        return cls(rows.blocks, Parsed.model_validate(rows.index().source.described))
+
+    @property
+    def keyed_splits(self) -> list[str]:
+        """Those whose rows have keys, in their order."""
+        return [split for split in ("train", "dev") if split in self.parsed.splits]
+
+    def count(self, *splits: str) -> int:
+        return sum(sum(self.parsed.splits[split].rows) for split in splits)
+
+    def tables(self, *splits: str) -> Iterator[pa.Table]:
+        """With the hashed ids and the time."""
+        stored = (block for split in splits for block in self.parsed.splits[split].tables)
+        return overlapped(self._read, stored)
+
+    def values(self) -> RowValues:
+        parsed = self.parsed
+        splits = self.keyed_splits
+        return RowValues(
+            self.count(*splits), lambda: self.tables(*splits), parsed.compared, parsed.columns.numbers, parsed.titles
+        )
+
+    def _read(self, block: Block) -> pa.Table:
+        table = widened(self.blocks.read(block))
+        for name, codes in self.parsed.codes.items():
+            spelt = _with_codes(table[name].combine_chunks(), codes)
+            table = table.set_column(table.column_names.index(name), name, spelt)
+        return table
+
+
+def without_holdout_columns(table: pa.Table) -> pa.Table:
+    return table.select([name for name in table.column_names if name != TIME and not name.startswith(HASHED)])
+
+
+def _with_codes(values: pa.Array, codes: Mapping[str, str]) -> pa.Array:
+    return respelt(values, lambda written, usual: codes.get(usual, written))

@@ -1,0 +1,223 @@
+"""What workers do for any kind of model, before and after training."""
+
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+
+import torch
+
+from shardfit.core.errors import DamageError, InputError, RequestError
+from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.rows.keyed_rows import NIGHTLY, KeyedRows
+from shardfit.data.rows.keying import EarlierRows, FoundRows, Keying
+from shardfit.data.rows.variants import store_for_refit, store_for_warm_start
+from shardfit.kinds.ancestors import Ancestor, starting_tasks
+from shardfit.kinds.protocol import Challenger, Kind, Night, Review
+from shardfit.promotion.gate import Comparison
+from shardfit.storage.fs.blocks import RELEASE, digest
+from shardfit.storage.fs.store import Store
+
+# Each attempt repairs the block that it finds damaged.
+_MOST_ATTEMPTS = 5
+
+
+class RowsJob(Protocol):
+    """It makes one task's keyed rows."""
+
+    @property
+    def rows(self) -> KeyedRows: ...
+
+    def store(self) -> None: ...
+
+    def withdraw(self) -> None:
+        """Make its rows, and those that they come from, count as not stored."""
+
+
+@dataclass(frozen=True)
+class ReadJob:
+    """Rows keep the keys that they have for the `champion`, and their sides unless it `is_ignored`."""
+
+    kind: Kind
+    task: str
+    start: Ancestor | None = None
+    is_nightly: bool = False
+    champion: Ancestor | None = None
+    is_ignored: bool = False
+
+    def __str__(self) -> str:
+        return self.task
+
+    @cached_property
+    def rows(self) -> KeyedRows:
+        config = self.kind.config
+        earlier = [each and each.name for each in (self.start, self.champion)]
+        name = digest([RELEASE, self.kind.describe_rows(self.task), earlier, self.is_ignored])
+        return KeyedRows(Store(config.store) / config.name, NIGHTLY + name if self.is_nightly else name)
+
+    def store(self) -> None:
+        for _ in range(_MOST_ATTEMPTS - 1):
+            try:
+                return self._store()
+            except DamageError as damage:
+                if not self.rows.owns(damage):
+                    raise
+        return self._store()
+
+    def withdraw(self) -> None:
+        self.rows.withdraw()
+
+    def _store(self) -> None:
+        found = self.kind.find_rows(self.task, None if self.is_ignored else self.champion)
+        champion = self._open(self.champion, found)
+        start = self._open(self.start, found)
+        if self.start and not start:
+            note = "The rows of model.init_from are not in its store. If it was trained on the dev rows, their scores"
+            found = replace(found, notices=[*found.notices, f"{note} are too good."])
+        keying = Keying(
+            task=self.kind.config.tasks[self.task],
+            key=f"tasks.{self.task}",
+            earlier=champion if self.champion else start,
+            keeps_sides=not self.is_ignored,
+            start=start,
+            keeps_reference_rows=self.is_nightly,
+        )
+        keying.store(found, self.rows)
+
+    def _open(self, ancestor: Ancestor | None, found: FoundRows) -> EarlierRows | None:
+        """Return None if its rows are lost or damaged."""
+        if ancestor is None:
+            return None
+        try:
+            if earlier := self.kind.earlier_rows(self.task, ancestor, found):
+                # Damage must show now, while it can still be told from damage to tonight's rows.
+                deque(earlier.values.blocks(), 0)
+            return earlier
+        except DamageError as damage:
+            if ancestor.owns(damage):
+                return None
+            raise
+        except InputError:
+            if self.is_ignored and ancestor is self.champion:
+                return None
+            raise
+
+
+@dataclass(frozen=True)
+class _Variant:
+    base: RowsJob
+
+    def __str__(self) -> str:
+        return str(self.base)
+
+    @property
+    def rows(self) -> KeyedRows:
+        raise NotImplementedError
+
+    def withdraw(self) -> None:
+        self.rows.withdraw()
+        self.base.withdraw()
+
+
+@dataclass(frozen=True)
+class RefitJob(_Variant):
+    @property
+    def rows(self) -> KeyedRows:
+        return self.base.rows.variant("refit")
+
+    def store(self) -> None:
+        store_rows(self.base)
+        store_for_refit(self.base.rows, self.rows)
+
+
+@dataclass(frozen=True)
+class WarmStartJob(_Variant):
+    champion: Ancestor
+
+    @property
+    def rows(self) -> KeyedRows:
+        return self.base.rows.variant("warm")
+
+    def store(self) -> None:
+        store_rows(self.base)
+        store_for_warm_start(self.base.rows, self.champion.rows, self.rows)
+
+
+def rows_for_training(kind: Kind) -> dict[str, RowsJob]:
+    """The jobs of a run that has no champion to mind."""
+    starts = starting_tasks(kind.config)
+    return {task: ReadJob(kind, task, starts.get(task)) for task in kind.config.tasks}
+
+
+def has_rows(job: RowsJob) -> bool:
+    with suppress(DamageError):
+        return bool(job.rows.index())
+    return False
+
+
+def store_rows(job: RowsJob, device: torch.device | None = None) -> None:
+    if not has_rows(job):
+        job.store()
+
+
+@dataclass(frozen=True)
+class PrepareJob:
+    kind: Kind
+    task: str
+    source: RowsJob
+
+    def __str__(self) -> str:
+        return self.task
+
+    def data(self) -> Prepared:
+        """Until the rows are stored, it is the place that the files and settings alone would give."""
+        return self.kind.locate(self.task, self.source.rows.index().split if has_rows(self.source) else None)
+
+
+def prepare(job: PrepareJob, device: torch.device | None = None) -> None:
+    """Store the rows and then their prepared data, as far as either is missing."""
+    try:
+        _prepare(job)
+    except DamageError as damage:
+        if not job.source.rows.owns(damage):
+            raise
+        job.source.withdraw()
+        _prepare(job)
+
+
+def _prepare(job: PrepareJob) -> None:
+    store_rows(job.source)
+    data = job.data()
+    with suppress(DamageError):
+        if data.is_whole():
+            return
+    try:
+        job.kind.prepare(job.task, job.source.rows, data)
+    except (InputError, RequestError, OSError):
+        if not data.exists():
+            data.delete()
+        raise
+
+
+def review_night(night: Night, device: torch.device) -> Review:
+    return night.kind.review(night, device)
+
+
+@dataclass(frozen=True)
+class CompareJob:
+    night: Night
+    review: Review
+    challenger: Challenger
+
+    def __str__(self) -> str:
+        return f"{self.night}, for the gate"
+
+
+def compare_models(job: CompareJob, device: torch.device) -> Comparison:
+    return job.night.kind.compare(job.night, job.review, job.challenger, device)
+
+
+def keep_reference_rows(night: Night, device: torch.device) -> None:
+    for task, rows in night.rows.items():
+        night.kind.keep_reference_rows(task, rows)

@@ -1,0 +1,170 @@
+"""A task of type torch as a kind of model. The builder's module is one too."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import torch
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import DamageError
+from shardfit.data.datasets.identity import describe_model
+from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.rows.keyed_rows import KeyedRows, RowBlocks
+from shardfit.data.rows.keying import EarlierRows, FoundRows
+from shardfit.kinds.ancestors import Ancestor
+from shardfit.kinds.module.champion import Scorer
+from shardfit.kinds.module.comparison import compare_modules
+from shardfit.kinds.module.data import ItemData
+from shardfit.kinds.module.files import DEPENDS, ItemFiles
+from shardfit.kinds.module.holdout import are_few
+from shardfit.kinds.module.makers import ModuleMaker, NamedModule
+from shardfit.kinds.module.prepare import ModuleJob, hash_items, prepare_items
+from shardfit.kinds.module.reference import keep_reference_files
+from shardfit.kinds.module.review import review_items
+from shardfit.kinds.module.rows import ItemRows, files_as_rows, items_as_rows, rows_of_old_data
+from shardfit.kinds.module.spec import ItemSpec
+from shardfit.kinds.protocol import Challenger, Night, Refit, Review
+from shardfit.kinds.run_spec import RunSpec
+from shardfit.learning.modules.trial import check_metrics
+from shardfit.promotion.gate import Comparison
+from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.sources import Source
+from shardfit.storage.fs.store import Store
+
+
+@dataclass(frozen=True)
+class ModuleKind:
+    """A `given` module replaces the config's. If `traced`, each step is recorded for callbacks."""
+
+    config: Config
+    files: ItemFiles
+    given: ModuleMaker | None = None
+    traced: bool = False
+
+    baseline: ClassVar[str] = "untrained weights"
+    unit: ClassVar[str] = "items"
+
+    @classmethod
+    def find(cls, config: Config) -> Self:
+        return cls(config, ItemFiles.find(config))
+
+    def under(self, config: Config) -> Self:
+        return replace(self, config=config)
+
+    @cached_property
+    def maker(self) -> ModuleMaker:
+        return self.given or NamedModule.of(self.config)
+
+    def sources(self) -> list[Source]:
+        return [source for split, each in self.files.sources.items() if split != DEPENDS for source in each.values()]
+
+    def check_files(self) -> None:
+        """Only the module can read them."""
+
+    def describe_data(self) -> object:
+        return self.files.described("train", "dev", "test")
+
+    def describe_model(self) -> dict[str, Any]:
+        return describe_model(self.config) | self.files.described(DEPENDS)
+
+    def describe_rows(self, task: str) -> dict[str, Any]:
+        return {
+            "files": self.files.described("train", "dev", "test", DEPENDS),
+            "task": self.config.tasks[task].model_dump(mode="json", include={"module", "options", "dev_fraction"}),
+            "code": [self._model["code"], self._model.get("files")],
+            "seed": self.config.seed,
+        }
+
+    def find_rows(self, task: str, champion: Ancestor | None) -> FoundRows:
+        config = self.config
+        splits = self.files.hashed
+        are_items = _are_items(champion) if champion else None
+        if are_items is None:
+            are_items = are_few(splits["train"]) and (config.tasks[task].holds_rows_out or self.maker.can_be_retrained)
+        if are_items and (hashes := hash_items(self._job(task), digest(self.describe_rows(task)))):
+            return items_as_rows(splits, hashes, config.seed, RowBlocks.of(Store(config.store) / config.name))
+        return files_as_rows(splits, {name: each.size for name, each in self.files.by_name.items()}, config.seed)
+
+    def earlier_rows(self, task: str, ancestor: Ancestor, found: FoundRows) -> EarlierRows | None:
+        if ancestor.rows:
+            stored = ItemRows.of(ancestor.rows)
+            earlier = EarlierRows.of(ancestor.rows, stored.values())
+            files = stored.files
+        elif ancestor.prepared:
+            data = ItemData(ancestor.prepared.folder, ancestor.prepared.fingerprint)
+            earlier = rows_of_old_data(data)
+            files = list(data.record.files["train"])
+        else:
+            return None
+        tonight = {file.sha256 for each in self.files.hashed.values() for file in each}
+        # Files cannot be set beside items, unless it is plain that they have nothing in common.
+        if earlier.values.shared_with(found.values) or tonight.isdisjoint(file.sha256 for file in files):
+            return earlier
+        return None
+
+    def locate(self, task: str, split: str | None) -> ItemData:
+        config = self.config
+        training = config.training
+        # Preparing tries these on the module.
+        tried = [
+            training.model_dump(mode="json", include={"optimizer", "parts", "schedule"}),
+            config.parallel.average_optimizer_state,
+        ]
+        fingerprint = digest(self.describe_rows(task) | {"past": split, "tried": tried})
+        batch_size = training.batch_size or max((training.total_batch_size or 1) // config.parallel.replicas, 1)
+        return ItemData(Store(config.store) / config.name / "prepared" / fingerprint, fingerprint, batch_size)
+
+    def prepare(self, task: str, rows: KeyedRows, data: Prepared) -> None:
+        prepare_items(self._job(task), ItemRows.of(rows), data)
+
+    def notices(self, task: str) -> list[str]:
+        return []
+
+    def identify_model(self, data: Mapping[str, Prepared]) -> dict[str, Any]:
+        return self._model | {"has_rate": _only(data).record.has_rate}
+
+    def spec(self, data: Mapping[str, Prepared], blocks: Store, refit: Refit | None) -> RunSpec:
+        check_metrics(self.config, _only(data).record.metrics)
+        return ItemSpec(self.config, data, blocks, traced=self.traced, maker=self.maker)
+
+    def review(self, night: Night, device: torch.device) -> Review:
+        """The checks need what preparing finds out about the items."""
+        ((task, rows),) = night.rows.items()
+        data = self.locate(task, rows.index().split)
+        if not data.is_whole():
+            self.prepare(task, rows, data)
+        return review_items(night, Scorer(self.config, self.maker, data, device))
+
+    def compare(self, night: Night, review: Review, challenger: Challenger, device: torch.device) -> Comparison:
+        return compare_modules(
+            night, challenger.picked, Scorer(self.config, self.maker, _only(challenger.data), device)
+        )
+
+    def keep_reference_rows(self, task: str, rows: KeyedRows) -> None:
+        keep_reference_files(rows, self.files)
+
+    @cached_property
+    def _model(self) -> dict[str, Any]:
+        return self.maker.described()
+
+    def _job(self, task: str) -> ModuleJob:
+        return ModuleJob(self.config, task, self.maker, self.files.hashed)
+
+
+def _only(data: Mapping[str, Prepared]) -> ItemData:
+    (found,) = data.values()
+    assert isinstance(found, ItemData)
+    return found
+
+
+def _are_items(champion: Ancestor) -> bool | None:
+    """Whether the champion's rows are items, if that is known. Its challengers' rows are then the same."""
+    with suppress(DamageError):
+        if champion.rows:
+            return ItemRows.of(champion.rows).are_items
+        if champion.prepared:
+            return bool(ItemData(champion.prepared.folder, champion.prepared.fingerprint).record.keys)
+    return None

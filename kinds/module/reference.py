@@ -1,0 +1,76 @@
+"""The reference rows of a task of type torch, which are kept as copies of their files."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardfit.core.errors import DamageError
+from shardfit.data.rows.holdout import MOST_REFERENCE_BYTES
+from shardfit.data.rows.keyed_rows import KeyedRows
+from shardfit.data.rows.marks import RowMark, has
+from shardfit.data.rows.reference import FILE_HASH, KEY, ReferenceRows
+from shardfit.kinds.module.files import ItemFiles
+from shardfit.kinds.module.rows import ItemRows
+from shardfit.learning.modules.items import Items
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.traits import Traits, folders_of
+from shardfit.storage.fs.blocks import Block, is_intact, read_verified
+from shardfit.storage.fs.sources import below
+
+_ITEM = "item"
+
+
+def keep_reference_files(rows: KeyedRows, files: ItemFiles) -> None:
+    """Files that hold other items too are kept only if all of them fit within the bound."""
+    found = ItemRows.of(rows)
+    is_wanted = has(found.marks, RowMark.REFERENCE)
+    wanted = found.selection(is_wanted).files if is_wanted.any() else []
+    sources = files.by_name
+    if sum(sources[file.name].size for file in wanted) > MOST_REFERENCE_BYTES:
+        wanted = []
+        is_wanted[:] = False
+    kept = {}
+    for file in wanted:
+        kept[file.name] = block = Block(name=f"file-{file.sha256}", sha256=file.sha256)
+        if not is_intact(rows.blocks.folder, block):
+            with sources[file.name].open(unpack=False) as content:
+                rows.blocks.folder.upload(block.name, content)
+            sources[file.name].check_unchanged()
+    columns: dict[str, Any] = {KEY: rows.lineage().keys[:][is_wanted]}
+    if found.are_items:
+        columns[_ITEM] = found.item_hashes()[is_wanted]
+    else:
+        columns[FILE_HASH] = pa.array([file.sha256 for file in wanted], pa.string())
+    ReferenceRows(rows).write(pa.table(columns), kept)
+
+
+@contextmanager
+def reference_items(rows: KeyedRows, learner: ModuleLearner, traits: Traits) -> Iterator[Items | None]:
+    """Lay the files out in a scratch folder, and yield their items. Yield None if none can be scored."""
+    with tempfile.TemporaryDirectory(prefix="shardfit-") as folder:
+        try:
+            items = _laid_out(rows, Path(folder), learner, traits)
+        except DamageError:
+            items = None
+        yield items
+
+
+def _laid_out(rows: KeyedRows, folder: Path, learner: ModuleLearner, traits: Traits) -> Items | None:
+    if (found := ReferenceRows(rows).read()) is None:
+        return None
+    table, files = found
+    paths = [folder / below(name) for name in files]
+    if traits.folders not in (None, folders_of(paths)):
+        return None
+    for path, block in zip(paths, files.values(), strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(read_verified(rows.blocks.folder, block))
+    items = Items(learner.dataset(paths, train=False), paths)
+    if _ITEM in table.column_names:
+        items = items.at(np.flatnonzero(np.isin(items.keys().view(np.uint64), table[_ITEM].to_numpy())))
+    return items if len(items) else None

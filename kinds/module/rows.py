@@ -1,0 +1,158 @@
+"""The rows of a task of type torch: its files, or, if those are few, the items in them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardfit.core.records import Record
+from shardfit.core.seeds import derive_seed
+from shardfit.data.rows.disk_array import DiskArray
+from shardfit.data.rows.keyed_rows import KeyedRows, Lineage, RowBlocks, RowIndex, RowSource
+from shardfit.data.rows.keying import EarlierRows, FoundRows
+from shardfit.data.rows.marks import MARKS_TYPE, RowMark, has
+from shardfit.data.rows.matching import RowId, Trust
+from shardfit.data.rows.values import HASHED, Hashes, RowValues, rehashed
+from shardfit.kinds.module.data import ItemData, Selection
+from shardfit.kinds.module.files import StoredFile
+from shardfit.kinds.module.holdout import every_class_on_both_sides, group_names, some_left_to_train_on
+from shardfit.learning.modules.items import Positions
+from shardfit.learning.profiles.profiles import TARGET
+from shardfit.storage.fs.blocks import Block, read_block
+
+# The columns by which rows are compared. A file's folder may be its label.
+_CONTENT = "content"
+_NAME = f"{HASHED}file"
+
+Splits = Mapping[str, Sequence[StoredFile]]
+
+
+class Listing(Record):
+    """The files of train and dev. If their items are the rows, `items` has a hash of each, with train's first."""
+
+    files: dict[str, tuple[StoredFile, ...]]
+    items: tuple[Block, ...] | None
+
+
+@dataclass(frozen=True)
+class ItemRows:
+    rows: KeyedRows
+    index: RowIndex
+    listing: Listing
+
+    @classmethod
+    def of(cls, rows: KeyedRows) -> Self:
+        index = rows.index()
+        return cls(rows, index, Listing.model_validate(index.source.described))
+
+    @property
+    def are_items(self) -> bool:
+        return self.listing.items is not None
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [*self.listing.files["train"], *self.listing.files.get("dev", ())]
+
+    @cached_property
+    def marks(self) -> NDArray[Any]:
+        return self.rows.marks()[:]
+
+    def item_hashes(self) -> Hashes:
+        return np.concatenate([np.zeros(0, np.uint64), *self.rows.blocks.arrays(self.listing.items or ())])
+
+    def values(self) -> RowValues:
+        return item_values(self.item_hashes()) if self.are_items else file_values(self.files)
+
+    def having(self, mark: RowMark) -> Selection:
+        return self.selection(has(self.marks, mark))
+
+    def selection(self, is_wanted: NDArray[np.bool_]) -> Selection:
+        """Items can come from only one list of files, so those of the training files win."""
+        if not self.are_items:
+            return Selection([file for file, wanted in zip(self.files, is_wanted, strict=True) if wanted])
+        count = self.index.training_file_rows
+        split, wanted = "train", is_wanted[:count]
+        if not wanted.any() and "dev" in self.listing.files:
+            split, wanted = "dev", is_wanted[count:]
+        return Selection(self.listing.files[split], None if wanted.all() else np.flatnonzero(wanted))
+
+
+def files_as_rows(splits: Splits, sizes: Mapping[str, int], seed: int) -> FoundRows:
+    files = [*splits["train"], *splits.get("dev", ())]
+    groups = [name for split in ("train", "dev") if split in splits for name in group_names(splits[split])]
+    draws = DiskArray.holding(np.array([derive_seed(seed, "holdout", name) << 1 for name in groups], np.uint64))
+    return FoundRows(
+        values=file_values(files),
+        training_file_rows=len(splits["train"]),
+        draws=draws,
+        copies=DiskArray.holding(_copies(files, groups, len(splits["train"]))),
+        source=_source(splits, None),
+        ids=[RowId([_NAME], Trust.UNLESS_MOVED)],
+        groups=draws,
+        correction=every_class_on_both_sides(splits["train"]),
+        sizes=DiskArray.holding(np.array([sizes[file.name] for file in files])),
+    )
+
+
+def items_as_rows(splits: Splits, hashes: Mapping[str, Positions], seed: int, blocks: RowBlocks) -> FoundRows:
+    """`hashes` has each split's items, as `Items.keys` gives them."""
+    signed = np.concatenate(list(hashes.values()))
+    copies = DiskArray.holding(signed.view(np.uint64))
+    return FoundRows(
+        values=item_values(signed.view(np.uint64)),
+        training_file_rows=len(hashes["train"]),
+        draws=DiskArray.holding(rehashed(signed ^ derive_seed(seed, "holdout"))),
+        copies=copies,
+        source=_source(splits, blocks.write_array("keys", copies)),
+        correction=some_left_to_train_on,
+        # Their files are kept whole, or not at all.
+        sizes=DiskArray(len(signed), np.int8),
+    )
+
+
+def file_values(files: Sequence[StoredFile]) -> RowValues:
+    columns = {
+        _NAME: pa.array([file.name for file in files], pa.string()),
+        _CONTENT: pa.array([file.sha256 for file in files], pa.string()),
+        TARGET: pa.array([file.path.parent.name for file in files], pa.string()),
+    }
+    return replace(RowValues.of(pa.table(columns), [_CONTENT, TARGET]), titles={TARGET: "folder"})
+
+
+def item_values(hashes: Hashes) -> RowValues:
+    return RowValues.of(pa.table({"item": hashes}), ["item"])
+
+
+def rows_of_old_data(data: ItemData) -> EarlierRows:
+    """The rows of a model from before rows had keys. Its prepared data lists them."""
+    files = data.record.files
+    if data.record.keys:
+        stored = read_block(data.folder, data.record.keys)
+        apart = stored["dev"].numpy() if "dev" in stored else np.zeros(0, np.int64)
+        values = item_values(np.concatenate([stored["keys"].numpy(), apart]).view(np.uint64))
+        is_dev = np.concatenate([stored["held"].numpy(), np.ones(len(apart), bool)])
+    else:
+        values = file_values([*files["train"], *files.get("dev", ())])
+        is_dev = np.arange(values.rows) >= len(files["train"])
+    marks = DiskArray.holding(np.where(is_dev, RowMark.DEV, RowMark.TRAIN).astype(MARKS_TYPE))
+    return EarlierRows(Lineage(values.hashes(), marks, DiskArray(0, np.uint64)), values)
+
+
+def _source(splits: Splits, items: tuple[Block, ...] | None) -> RowSource:
+    listing = Listing(files={split: splits[split] for split in ("train", "dev") if split in splits}, items=items)
+    return RowSource(described=listing.model_dump(mode="json"), blocks=[block.name for block in items or ()])
+
+
+def _copies(files: Sequence[StoredFile], groups: Sequence[str], training_files: int) -> Hashes:
+    """A file repeats an earlier one only if all of its group do, since many images may share one blank mask."""
+    frame = pd.DataFrame({"hash": [file.sha256 for file in files], "group": groups})
+    frame["is_dev"] = frame.index >= training_files
+    is_later = frame["hash"].duplicated()
+    is_own = is_later & ~is_later.groupby([frame["is_dev"], frame["group"]]).transform("all")
+    names = [file.sha256 + file.name if own else file.sha256 for file, own in zip(files, is_own, strict=True)]
+    return rehashed(np.array(names, dtype=object))

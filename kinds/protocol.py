@@ -1,0 +1,123 @@
+"""What a kind of model must provide. The flows know no more of it than this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol, Self
+
+import torch
+
+from shardfit.configs.schema import Config
+from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.rows.keyed_rows import KeyedRows
+from shardfit.data.rows.keying import EarlierRows, FoundRows
+from shardfit.kinds.ancestors import Ancestor, Champion
+from shardfit.kinds.run_spec import RunSpec
+from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.learning.metrics.tallies import Tuning
+from shardfit.promotion.gate import Comparison
+from shardfit.storage.fs.sources import Source
+from shardfit.storage.fs.store import Store
+from shardfit.storage.registry.entries import NewRows
+
+
+@dataclass(frozen=True)
+class Refit:
+    """The run that a refit follows, and what was chosen on its dev rows."""
+
+    run: str
+    tunings: Mapping[str, Tuning]
+
+
+@dataclass(frozen=True)
+class Night:
+    """Tonight's rows of each task, and the champion unless there is none or it is ignored."""
+
+    kind: "Kind"
+    rows: Mapping[str, KeyedRows]
+    champion: Champion | None
+
+    def __str__(self) -> str:
+        return ", ".join(self.rows)
+
+
+@dataclass(frozen=True)
+class Review:
+    """What the data checks found. A fault stops the night, and an `obstacle` rules a warm start out."""
+
+    faults: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    obstacle: str | None = None
+    # Whether today's code runs the champion as it was trained.
+    can_run_champion: bool = True
+    on_new_rows: dict[str, NewRows] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Challenger:
+    """`picked` is the model of the best epoch, and `final` the one that would serve, which may be a refit."""
+
+    picked: Store
+    final: Store
+    data: Mapping[str, Prepared]
+    on_dev: Mapping[str, TaskEvaluation]
+
+
+class Kind(Protocol):
+    """A config's tasks, with their files as they were when they were looked up. It travels to the workers."""
+
+    # What has a skill of 0, and what one example is called.
+    baseline: ClassVar[str]
+    unit: ClassVar[str]
+
+    @property
+    def config(self) -> Config: ...
+
+    @classmethod
+    def find(cls, config: Config) -> Self:
+        """Look the files up, and open none."""
+
+    def under(self, config: Config) -> Self:
+        """The same files under other settings."""
+
+    def sources(self) -> list[Source]: ...
+
+    def check_files(self) -> None:
+        """Refuse what shows to be wrong without reading any row."""
+
+    def describe_data(self) -> object:
+        """A JSON value that changes whenever the data does."""
+
+    def describe_model(self) -> dict[str, Any]:
+        """The same for the model's settings and code, and for the files that it depends on."""
+
+    def describe_rows(self, task: str) -> object:
+        """The same for all that decides a task's rows, their keys and their sides, apart from earlier models."""
+
+    def find_rows(self, task: str, champion: Ancestor | None) -> FoundRows:
+        """On a worker, read a task's rows."""
+
+    def earlier_rows(self, task: str, ancestor: Ancestor, found: FoundRows) -> EarlierRows | None:
+        """On a worker, open an earlier model's rows, or return None if they cannot be set beside tonight's."""
+
+    def locate(self, task: str, split: str | None) -> Prepared:
+        """Where the prepared data is, or will be, of the rows whose index has this `split`."""
+
+    def prepare(self, task: str, rows: KeyedRows, data: Prepared) -> None:
+        """On a worker, make the rows ready for training."""
+
+    def notices(self, task: str) -> list[str]:
+        """What the user should know about a task's files."""
+
+    def identify_model(self, data: Mapping[str, Prepared]) -> dict[str, Any]:
+        """The model's part in the name of a run."""
+
+    def spec(self, data: Mapping[str, Prepared], blocks: Store, refit: Refit | None) -> RunSpec: ...
+
+    def review(self, night: Night, device: torch.device) -> Review:
+        """On a worker, check the data against the champion's."""
+
+    def compare(self, night: Night, review: Review, challenger: Challenger, device: torch.device) -> Comparison:
+        """On a worker, score both models for the gate."""
+
+    def keep_reference_rows(self, task: str, rows: KeyedRows) -> None:
+        """On a worker, store the rows that are marked as reference rows."""

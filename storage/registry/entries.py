@@ -1,0 +1,109 @@
+"""The entries of a registry's log."""
+
+from typing import Literal
+from uuid import UUID
+
+from pydantic import Field
+
+from shardfit.core.records import Record
+from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.learning.metrics.tallies import Metrics
+from shardfit.storage.fs.numbered_log import Dated
+from shardfit.storage.runs.row_changes import RowChanges
+
+
+class Fingerprints(Record):
+    """Of what a retrain is given. The gate's settings are apart, since they change no weights."""
+
+    data: str
+    settings: str
+    gate: str
+
+
+class Attempt(Dated):
+    """A run that retrain began, and may therefore remove."""
+
+    kind: Literal["attempt"] = "attempt"
+    run: str
+    prepared: tuple[str, ...]
+    refit_of: str | None = None
+    # Here and below, the name of each task's keyed rows.
+    rows: dict[str, str] = Field(default_factory=dict)
+
+
+class Acceptance(Dated):
+    """The data of this fingerprint passes the data checks, whatever they find, until the champion moves."""
+
+    kind: Literal["acceptance"] = "acceptance"
+    data: str
+    rows: dict[str, str] = Field(default_factory=dict)
+
+
+class NewRows(Record):
+    """How a champion did on the rows that came after it, and the dev scores that it was promoted with."""
+
+    rows: int
+    metrics: Metrics
+    promised: Metrics
+
+
+class Decision(Dated):
+    """A challenger that was judged `against` a version. One that was promoted has a `version` and its `folder`."""
+
+    kind: Literal["decision"] = "decision"
+    fingerprints: Fingerprints
+    run: str
+    epoch: int
+    weights_sha256: str
+    against: int | None
+    reason: str
+    challenger: dict[str, TaskEvaluation]
+    champion: dict[str, TaskEvaluation]
+    champion_on_new_rows: dict[str, NewRows] = Field(default_factory=dict)
+    waived: Literal["data checks", "champion"] | None = None
+    version: int | None = None
+    folder: str | None = None
+    rows: dict[str, str] = Field(default_factory=dict)
+    row_changes: dict[str, RowChanges] = Field(default_factory=dict)
+    # The id of the event that tells Prefect of it, unless its server was a temporary one.
+    event: UUID | None = None
+
+    @property
+    def outcome(self) -> Literal["promoted", "rejected"]:
+        return "promoted" if self.version else "rejected"
+
+
+class Undecided(Dated):
+    """A night that ended without a decision, while version `against` was the champion."""
+
+    kind: Literal["undecided"] = "undecided"
+    outcome: Literal["stopped", "failed", "skipped"]
+    reason: str
+    against: int | None
+    run: str | None = None
+    rows: dict[str, str] = Field(default_factory=dict)
+    prepared: tuple[str, ...] = ()
+    row_changes: dict[str, RowChanges] = Field(default_factory=dict)
+
+
+class Announcement(Dated):
+    """A decision's event has been sent."""
+
+    kind: Literal["announcement"] = "announcement"
+    event: UUID
+
+
+class Rollback(Dated):
+    kind: Literal["rollback"] = "rollback"
+    version: int
+    replaced: int
+
+
+class Removal(Dated):
+    """It comes before the files go, so that no rollback can land on one of these versions."""
+
+    kind: Literal["removal"] = "removal"
+    versions: tuple[int, ...]
+
+
+RegistryEntry = Attempt | Acceptance | Decision | Undecided | Announcement | Rollback | Removal

@@ -1,0 +1,29 @@
+"""The order in which runs were last worked on. It is counted, since a clock can be wrong."""
+
+from shardfit.storage.fs.store import DRAFT, Store
+
+_ORDER = "order"
+
+
+def put_last(home: Store, run: str) -> None:
+    folder = home / _ORDER
+    names = _names(folder)
+    if names and _run_in(names[-1]) == run:
+        return
+    number = int(names[-1].partition("-")[0]) + 1 if names else 0
+    folder.write(f"{number:08d}-{run}", b"\n")
+    present = set((home / "runs").folders()) - {run}
+    folder.delete(name for name in names if _run_in(name) not in present)
+
+
+def places_of_runs(home: Store) -> dict[str, int]:
+    """A run that only an earlier release has worked on has no place."""
+    return {_run_in(name): place for place, name in enumerate(_names(home / _ORDER))}
+
+
+def _names(folder: Store) -> list[str]:
+    return [name for name in folder.names() if not name.endswith(DRAFT)]
+
+
+def _run_in(name: str) -> str:
+    return name.partition("-")[2]
