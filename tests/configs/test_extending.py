@@ -1,15 +1,15 @@
-"""A new kind of target, or a new sync mode, is one file and one entry."""
+"""A new kind of model or of target, or a new sync mode, is one file and one entry."""
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
-from samples import settings_for, shapes_job, write
+from samples import settings_for, shapes, shapes_job, write
 
 import shardfit
 from shardfit.configs.sync_modes import SYNC_MODES, SyncMode
-from shardfit.configs.task_types import TABLE, TASK_TYPES, TEXT, TaskType
+from shardfit.configs.task_types import TABLE, TASK_TYPES, TEXT, ModelKind, TaskType
 
 
 @pytest.mark.parametrize(("inputs", "keys"), [(TABLE, {}), (TEXT, {"text": "size"})], ids=["table", "text"])
@@ -26,6 +26,22 @@ def test_a_new_kind_of_target_trains_retrains_and_predicts(prefect_url, tmp_path
     assert (predicted.wait < predicted.prediction).mean() == pytest.approx(0.5, abs=0.06)
     write(frame, tmp_path / "a.csv")
     assert shardfit.retrain(job, settings).champion_on_new_rows["main"]["rows"] > 150
+
+
+def test_a_new_kind_of_model_goes_through_two_nights(prefect_url, tmp_path, monkeypatch):
+    kind = ModelKind("frozen_kind:FrozenKind", "frozen_kind:FrozenAddress")
+    monkeypatch.setitem(TASK_TYPES, "frozen", TaskType(TABLE, TASK_TYPES["classification"].target, model=kind))
+    job = shapes_job(tmp_path, rows=800, type="frozen") | {"model": {"hidden": [128], "dropout": 0}}
+    job["training"] = {"max_epochs": 3, "optimizer": {"lr": 0.05}}
+    drawn = shardfit.TaskManager(job)._network.state_dict()
+    first = shardfit.retrain(job)
+    trained = load_file(f"{first.model}/weights.safetensors")
+    assert "better than a guess" in first.reason and shardfit.load(job).is_frozen
+    assert sum(not torch.equal(trained[name], drawn[name]) for name in trained) == 2
+    write(shapes(200, seed=1).drop(columns="price"), tmp_path / "more.csv")
+    job["tasks"]["main"]["train"] = str(tmp_path / "*.csv")
+    second = shardfit.retrain(job)
+    assert second.row_changes["main"].new == 200 and "and the champion's" in second.reason
 
 
 class HalfWay(SyncMode):

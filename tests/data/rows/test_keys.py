@@ -1,0 +1,130 @@
+"""A row keeps its key from night to night, and a night knows how its rows differ."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from row_nights import RowNights, customers
+from samples import write
+
+from shardfit import InputError
+from shardfit.data.rows import disk_array
+from shardfit.data.rows.marks import RowMark
+
+
+def counts(index):
+    return index.changes.model_dump()
+
+
+def changes(unchanged=0, new=0, changed=0, repeated=0, vanished=0, **columns):
+    return locals()
+
+
+def with_ids(frame, first=0):
+    return frame.assign(customer_id=[f"C-{each:05}" for each in range(first, first + len(frame))])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("has_id", [True, False], ids=["id", "values"])
+@pytest.mark.parametrize("window", [64, 1 << 20])
+def test_each_kind_of_change_is_counted_exactly(tmp_path, monkeypatch, seed, has_id, window):
+    monkeypatch.setattr(disk_array, "WINDOW", window)
+    nights = RowNights(tmp_path)
+    every = with_ids(customers(500, seed)) if has_id else customers(500, seed)
+    assert nights.read(every[:400]).key_columns == (("customer_id",) if has_id else ())
+    before = pd.Series(nights.keys)
+    tonight = every[20:].copy()
+    tonight.loc[100:149, "tenure"] += 1
+    tonight.loc[140:159, "label"] = np.where(tonight.loc[140:159, "label"] == "stays", "leaves", "stays")
+    tonight = pd.concat([tonight, tonight.loc[300:309]]).sample(frac=1, random_state=seed)
+    assert counts(nights.read(tonight)) == changes(320, 100, 60, 10, 20, tenure=50, label=20)
+    keys = pd.Series(nights.keys, index=tonight.index)
+    old = keys[keys.index < 400]
+    assert (old.to_numpy() == before[old.index].to_numpy()).all() and keys.nunique() == 480
+    assert not keys[keys.index >= 400].isin(before).any()
+
+
+def test_an_id_finds_a_row_whose_values_have_all_but_changed(tmp_path):
+    nights = RowNights(tmp_path)
+    rows = with_ids(customers(300))
+    nights.read(rows)
+    before = nights.keys
+    later = rows.assign(tenure=rows.tenure + 1, spend=customers(300, 1).spend, visits=rows.visits + 2)
+    index = nights.read(later[::-1])
+    assert index.key_columns == ("customer_id",) and (nights.keys[::-1] == before).all()
+    assert index.changes.columns == {"tenure": 300, "visits": 300, "spend": (later.spend != rows.spend).sum()}
+
+
+def test_an_id_that_comes_back_is_a_new_row(tmp_path):
+    nights = RowNights(tmp_path, ignore="house_id")
+    rows = customers(305).assign(house_id=[*range(300), *range(5)])
+    nights.read(rows[:300])
+    index = nights.read(rows)
+    assert index.key_columns == ("house_id",) and counts(index) == changes(300, new=5)
+    assert len(set(nights.keys)) == 305
+    assert counts(nights.read(rows[::-1])) == changes(305)
+
+
+@pytest.mark.parametrize("date", [False, True], ids=["same values", "an export date"])
+@pytest.mark.parametrize("export", ["shuffled", "window", "other rows"])
+def test_an_id_that_each_export_numbers_afresh_is_no_key(tmp_path, export, date):
+    def exported(frame, night):
+        return frame.assign(id=range(len(frame)), **({"exported_on": f"2024-05-0{night}"} if date else {}))
+
+    nights = RowNights(tmp_path)
+    rows = customers(600)
+    assert nights.read(exported(rows[:300], 1)).key_columns == ("id",)
+    before = pd.Series(nights.keys)
+    tonight = {"shuffled": rows[:350].sample(frac=1, random_state=0), "window": rows[1:301], "other rows": rows[300:]}
+    index = nights.read(exported(tonight[export], 2))
+    keys = pd.Series(nights.keys, index=tonight[export].index)
+    old = keys[keys.index < 300]
+    assert (old.to_numpy() == before[old.index].to_numpy()).all() and index.changes.new == len(keys) - len(old)
+    assert index.key_columns == () and "numbered afresh" in index.notices[0]
+    assert nights.read(exported(rows, 3)).key_columns == ()
+
+
+def test_a_named_key_is_believed(tmp_path):
+    nights = RowNights(tmp_path, key=["shop", "week"])
+    grid = {"shop": np.arange(300) % 10, "week": np.arange(300) // 10}
+    nights.read(customers(300).assign(**grid))
+    before = nights.keys
+    index = nights.read(customers(300, 1).assign(**grid))
+    assert index.key_columns == ("shop", "week") and index.changes.changed == 300 and (nights.keys == before).all()
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("tenur", r"tasks\.main\.key lists 'tenur', but the columns .* Did you mean 'tenure'"),
+        ("label", "key lists the target"),
+    ],
+)
+def test_a_wrong_key_is_refused(tmp_path, key, message):
+    with pytest.raises(InputError, match=message):
+        RowNights(tmp_path, key=key).read(customers(50))
+
+
+def test_the_format_and_the_files_leave_no_trace(tmp_path):
+    nights = RowNights(tmp_path)
+    rows = customers(300)
+    nights.read(rows)
+    (nights.data / "all.csv").unlink()
+    write(rows[200:], nights.data / "a.jsonl")
+    assert counts(nights.read(rows[:200], name="b.parquet")) == changes(300)
+
+
+def test_a_text_is_known_in_another_spelling(tmp_path):
+    nights = RowNights(tmp_path, type="text", text="message")
+    rows = pd.DataFrame(
+        {"message": [f"Where is order {each}, please?" for each in range(60)], "label": ["a", "b"] * 30}
+    )
+    nights.read(rows)
+    plain = rows.assign(message=rows.message.str.lower().str.replace(",", ""))
+    assert counts(nights.read(plain[::-1])) == changes(changed=60, message=60)
+
+
+def test_rows_that_are_drawn_afresh_are_new(tmp_path):
+    nights = RowNights(tmp_path)
+    nights.read(customers(400))
+    assert counts(nights.read(customers(400, 1))) == changes(new=400, vanished=400)
+    assert not nights.marked(RowMark.SEEN).any()
