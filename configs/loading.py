@@ -19,7 +19,7 @@ from shardfit.configs.reading import TABLE_KEYS, ReadConfig
 from shardfit.configs.schema import Config
 from shardfit.configs.section import Section
 from shardfit.core.errors import InputError
-from shardfit.core.locations import redacted
+from shardfit.core.locations import redacted, redacted_within
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -125,7 +125,7 @@ def _overridden(
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
-            raise InputError(f"{redacted(override)!r} is not KEY=VALUE. Write it like training.max_epochs=5.")
+            raise InputError(f"{redacted_within(override)!r} is not KEY=VALUE. Write it like training.max_epochs=5.")
         result = _with_value(result, key.strip().split("."), parse(text, f"The value of {key}"))
     return result
 
@@ -169,14 +169,18 @@ def _not_a_section(path: list[str], problem: ErrorDetails) -> str:
     shape = f"keys under it: {', '.join(members)}" if members else "a name for each entry, with its keys under it"
     if path[:2] == ["retrain", "floors"]:
         shape = "a task, a metric and a number, as in floors: {TASK: {accuracy: 0.8}}"
-    return f"{key} is {redacted(repr(problem['input']))}, but it needs {shape}."
+    return f"{key} is {_shown(problem)}, but it needs {shape}."
 
 
 def _wrong_value(path: list[str], problem: ErrorDetails) -> str:
     key, reason = ".".join(path), problem["msg"].removeprefix("Value error, ")
     if isinstance(problem["input"], Mapping | Section):
         return f"{key}: {reason}."
-    return f"{key} is {redacted(repr(problem['input']))}. {reason}."
+    return f"{key} is {_shown(problem)}. {reason}."
+
+
+def _shown(problem: ErrorDetails) -> str:
+    return redacted(repr(redacted_within(problem["input"])))
 
 
 _EXPLANATIONS = {

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, ShardfitError
-from shardfit.core.locations import redacted
+from shardfit.core.locations import redacted, redacted_within
 from shardfit.flows.runtime.checks import check_job, check_places
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.terminal import show_notice, show_text, waiting
@@ -26,9 +26,9 @@ class Timing:
 def serve_config(path: Path, settings: Sequence[str], timing: Timing, port: int | None) -> None:
     config = load_config(path, settings)
     for setting in settings:
-        if redacted(setting) != setting:
+        if redacted_within(setting) != setting:
             raise InputError(
-                f"--set {redacted(setting)} may hold a credential, and Prefect would store it as a parameter. "
+                f"--set {redacted_within(setting)} may hold a credential, and Prefect would store it as a parameter. "
                 "Put it in the config file or the environment."
             )
     # Prefect reads this on import. A line for each finished shard would bury the epochs and the decision.

@@ -71,7 +71,8 @@ def _files_or_query(given: Any, info: ValidationInfo) -> Any:
 def input_of(location: str, sql: str | None) -> str | Query:
     """From a command's INPUT and --sql."""
     if sql is None and is_database(location):
-        raise InputError(f'{redacted(location)} is a database. Add the query, as in --sql "SELECT * FROM orders".')
+        shown = redacted(location, location)
+        raise InputError(f'{shown} is a database. Add the query, as in --sql "SELECT * FROM orders".')
     return location if sql is None else Query.of({"sql": sql, "url": location}, "--sql")
 
 

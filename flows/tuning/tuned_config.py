@@ -13,17 +13,14 @@ from ruamel.yaml import YAML
 
 from shardfit.configs.loading import Settings
 from shardfit.configs.schema import Config
+from shardfit.configs.sql.urls import DatabaseUrl
 from shardfit.core.errors import InputError
-from shardfit.core.locations import redacted
+from shardfit.core.locations import redacted_within
 from shardfit.storage.fs.store import Store, whole_file
 
 _SIGNATURE = "# Written by `shardfit tune`, which replaces this file only while it is unedited. Checksum: {}\n"
 # A database's URL works without its password, which the driver also takes from the environment.
 _DATABASE = re.compile(r"postgres(ql)?(\+\w+)?://")
-_PASSWORD_OF_USER, _PASSWORD_OPTION = (
-    re.compile(r"(?<=://)([^:/]*):.*@"),
-    re.compile(r"(?i)(?<=[?&])\w*password=[^&]*&?"),
-)
 
 
 class TunedConfig:
@@ -110,5 +107,5 @@ def _without_credentials(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_without_credentials, value))
     if isinstance(value, str) and _DATABASE.match(value):
-        return _PASSWORD_OF_USER.sub(r"\1@", _PASSWORD_OPTION.sub("", value)).rstrip("?&")
-    return redacted(value) if isinstance(value, str) else value
+        return DatabaseUrl.parse(value).without_passwords().written()
+    return redacted_within(value)

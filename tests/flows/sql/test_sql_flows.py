@@ -250,7 +250,8 @@ def test_the_password_is_written_nowhere(prefect_url, recorded_tasks, postgres, 
     for url, message in {
         postgres.url: "cannot connect .* no password supplied.*PGPASSWORD",
         inline.replace("@", "x@"): "password authentication failed",
-        inline.replace(":" + password, f":x@{password}"): "is no valid URL",
+        inline.replace(":" + password, f":x@{password}"): "password authentication failed",
+        f"{postgres.url}?password=x&{password}": "is no valid URL",
     }.items():
         with pytest.raises(InputError, match=message) as caught:
             shop.retrain(shown, f"tasks.main.train.url={url}")
@@ -263,7 +264,7 @@ def test_the_password_is_written_nowhere(prefect_url, recorded_tasks, postgres, 
     ]
     assert [each.decision for each in results[:2]] == ["promoted", "skipped"]
 
-    runs = search(prefect_url, "flow_runs", sort="START_TIME_DESC", limit=7)
+    runs = search(prefect_url, "flow_runs", sort="START_TIME_DESC", limit=8)
     ours = {"any_": [run["id"] for run in runs]}
     assert eventually(lambda: "Files to score" in json.dumps(search(prefect_url, "logs", logs={"flow_run_id": ours})))
     recorded = [search(prefect_url, kind, flow_runs={"id": ours}) for kind in ("artifacts", "task_runs")]
