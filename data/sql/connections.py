@@ -6,10 +6,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, CursorResult, Engine, NullPool, create_engine, make_url
+from sqlalchemy import URL, Connection, CursorResult, Engine, NullPool, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError
 
 from shardfit.configs.sql.query import Query
+from shardfit.configs.sql.urls import DatabaseUrl
 from shardfit.core.errors import InputError
 from shardfit.core.extras import import_extra
 from shardfit.core.locations import redacted
@@ -49,31 +50,42 @@ def without_password(query: Query, key: str) -> str:
 
 
 def _parsed(query: Query, key: str) -> URL:
-    # The cause would quote the URL.
-    with suppress(ArgumentError, ValueError):
-        url = make_url(query.url)
-        # The rest of a password that has an @ would be looked up as a host, and quoted.
-        if "@" not in f"{url.host}{url.database}":
-            return url.set(drivername="postgresql+psycopg")
+    psycopg = import_extra("psycopg", extra="sql", needed_by=key)
+    known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
+    url = DatabaseUrl.parse(query.url)
+    # Any other option may be the rest of a password, which the driver would quote.
+    has_known_options = all(name in known for name, _ in url.options)
+    if has_known_options and "?" not in url.place and "/" not in url.user:
+        # The cause would quote the URL.
+        with suppress(ArgumentError, ValueError):
+            return make_url(url.written()).set(drivername="postgresql+psycopg")
     raise InputError(
-        f"{key}: {redacted(query.url)} is no valid URL. Write it like postgresql://USER@HOST:5432/DATABASE, and put "
-        "the password in PGPASSWORD."
+        f"{key}: {redacted(query.url)} is no valid URL. Write it like postgresql://USER@HOST:5432/DATABASE, with only "
+        "libpq's options after a ?, and put the password in PGPASSWORD."
     )
 
 
 def _postgresql(query: Query, key: str) -> Engine:
-    import_extra("psycopg", extra="sql", needed_by=key)
     url = _parsed(query, key)
-    return create_engine(
+    engine = create_engine(
         url.set(query={**_TIMEOUTS, "client_encoding": "utf8", **url.query}),
         poolclass=NullPool,
         execution_options={"isolation_level": "REPEATABLE READ", "postgresql_readonly": True},
     )
+    event.listen(engine, "connect", _register_loaders)
+    return engine
+
+
+def _register_loaders(connection: Any, _record: object) -> None:
+    # It imports psycopg, which a user of SQLite may lack.
+    from shardfit.data.sql.instants import InstantLoader
+
+    connection.adapters.register_loader("timestamptz", InstantLoader)
 
 
 def _sqlite(file: Path, key: str) -> Engine:
     def connect() -> sqlite3.Connection:
-        connection = sqlite3.connect(f"{file.as_uri()}?mode=ro", _LOCK_SECONDS, uri=True)
+        connection = sqlite3.connect(f"{file.as_uri()}?mode=ro", timeout=_LOCK_SECONDS, uri=True)
         # ATTACH and VACUUM INTO would create files, whatever the mode.
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
         connection.execute("PRAGMA query_only = ON")

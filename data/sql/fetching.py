@@ -11,25 +11,29 @@ from sqlalchemy.exc import DataError, DBAPIError
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from shardfit.configs.sql.query import Query
-from shardfit.core.errors import InputError, ShardfitError
+from shardfit.core.errors import InputError, ShardfitError, listed
 from shardfit.core.locations import redacted
 from shardfit.data.sql.connections import reading, run
+from shardfit.data.sql.reloads import reloaded_tables
 from shardfit.data.sql.results import Result
 
 TRIES, FIRST_PAUSE_SECONDS = 5, 1.0
 
 _ONE_SELECT = "Give one SELECT that this user may run; the connection only reads"
+_WHEN_QUIET = "None of its rows were used. Run it when the tables are not being loaded"
+# PostgreSQL's codes for a conflict with recovery, a deadlock, lock_timeout and too old a snapshot.
+_CONFLICT_STATES = ("40001", "40P01", "55P03", "72000")
 
 
-class _CutError(ShardfitError):
-    """The connection was lost, so all queries start again."""
+class _PassingError(ShardfitError):
+    """The connection was lost or another session was in the way, so all queries start again."""
 
 
 @contextmanager
 def fetched(queries: Mapping[str, Query]) -> Iterator[dict[str, Result]]:
     """By the key of its setting, the whole result of each query. Those of one database share a transaction."""
     retrying = Retrying(
-        retry=retry_if_exception_type(_CutError),
+        retry=retry_if_exception_type(_PassingError),
         wait=wait_exponential(FIRST_PAUSE_SECONDS),
         stop=stop_after_attempt(TRIES),
         before_sleep=_warn,
@@ -73,6 +77,7 @@ def _fetch_all(queries: Mapping[str, Query], *, is_retry: bool) -> tuple[dict[st
                         results[query] = result = scratch.enter_context(Result(list(cursor.keys())))
                         while rows := cursor.fetchmany(result.next_block):
                             result.add(rows)
+                    _refuse_reloads(connections[query.url], key, query)
         return {key: results[query] for key, query in queries.items()}, scratch.pop_all()
 
 
@@ -84,7 +89,7 @@ def _connect(stack: ExitStack, key: str, query: Query, *, is_retry: bool) -> Con
         return stack.enter_context(reading(query, key))
     except DBAPIError as error:
         hint = " The password goes in PGPASSWORD, in the environment or in the block that credentials names."
-        raise (_CutError if is_retry or error.connection_invalidated else InputError)(
+        raise (_PassingError if is_retry or error.connection_invalidated else InputError)(
             f"{key}: cannot connect to {redacted(query.url)}: {_reason(error, query)}. Check the address and your "
             f"access to it.{'' if query.sqlite_file else hint}"
         ) from None
@@ -97,6 +102,15 @@ def _start(connection: Connection, key: str, query: Query) -> CursorResult[Any]:
     return cursor
 
 
+def _refuse_reloads(connection: Connection, key: str, query: Query) -> None:
+    with _explained(key, query):
+        tables = reloaded_tables(connection)
+    if tables:
+        raise _PassingError(
+            f"{key}: the query met a reload of {listed(tables)} on {redacted(query.url)}. {_WHEN_QUIET}."
+        )
+
+
 @contextmanager
 def _explained(key: str, query: Query) -> Iterator[None]:
     try:
@@ -104,12 +118,22 @@ def _explained(key: str, query: Query) -> Iterator[None]:
     except DBAPIError as error:
         place, reason = redacted(query.url), _reason(error, query)
         if error.connection_invalidated:
-            raise _CutError(
+            raise _PassingError(
                 f"{key}: the connection to {place} was lost in mid-query: {reason}. None of its rows were used. "
                 "Check that the database is up, and that nothing ends long connections."
             ) from None
+        if _is_conflict(error):
+            raise _PassingError(
+                f"{key}: the query gave way to another session on {place}: {reason}. {_WHEN_QUIET}."
+            ) from None
         fix = "Leave out or cast the values that cannot be read" if isinstance(error, DataError) else _ONE_SELECT
         raise InputError(f"{key}: the query failed on {place}: {reason}. {fix}.") from None
+
+
+def _is_conflict(error: DBAPIError) -> bool:
+    if isinstance(error.orig, sqlite3.Error):
+        return getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+    return getattr(error.orig, "sqlstate", None) in _CONFLICT_STATES
 
 
 def _reason(error: DBAPIError, query: Query) -> str:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from datetime import time
 from decimal import Decimal
 
 import pyarrow as pa
@@ -12,19 +13,22 @@ import pyarrow.compute as pc
 _NUMBER = r"(?i)^[+-]?((0|[1-9]\d{0,99})(\.\d*)?|\.\d+)(e[+-]?\d\d?)?$"
 _SHORTEST_NUMBER = r"^(0|-?[1-9]\d*)$"
 _DIGITS = r"^[+-]?\d[\d.,]{0,40}$"
+_HOURS = r"([01]\d|2[0-3])"
+_ZONED_TIME = rf"^{_HOURS}:[0-5]\d:[0-5]\d(\.\d{{1,6}})?(Z|[+-]{_HOURS}(:?[0-5]\d)?)$"
 _FEWEST_ENDINGS_OF_LISTS = 11
 
 
 def canonical(values: pa.Array) -> pa.Array:
     """Text as it is compared, so that the file's format leaves no trace.
 
-    `1.0`, `+1` and `1e0` are `1`, `True` and `TRUE` are `true`, a no-break space is a space, and a date has no
-    midnight after it. All else, `007` too, stays as written.
+    `1.0`, `+1` and `1e0` are `1`, `True` and `TRUE` are `true`, a no-break space is a space, a date has no
+    midnight after it, and `14:05:00+00` is `14:05:00+00:00`. All else, `007` too, stays as written.
     """
     encoded = pc.dictionary_encode(values)
     words = pc.replace_substring(encoded.dictionary, "\N{NO-BREAK SPACE}", " ")
     words = pc.replace_substring_regex(words, r"^((?:\d{4}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d)\.0+$", r"\1")
     words = pc.replace_substring_regex(words, r"^(\d{4}-\d\d-\d\d)[ T]00:00:00$", r"\1")
+    words = _rewritten(words, pc.match_substring_regex(words, _ZONED_TIME), _iso_time)
     is_spelt = pc.and_not(pc.match_substring_regex(words, _NUMBER), pc.match_substring_regex(words, _SHORTEST_NUMBER))
     words = _rewritten(words, is_spelt, _shortest)
     is_boolean = pc.is_in(words, pa.array(["True", "TRUE", "False", "FALSE"]))
@@ -92,6 +96,10 @@ def _readings(text: str) -> set[str]:
         for point, group in (".,", ",.")
         if re.fullmatch(rf"[+-]?(\d+|[1-9]\d?\d?([{group}]\d{{3}})+)([{point}]\d+)?", text)
     }
+
+
+def _iso_time(text: str) -> str:
+    return time.fromisoformat(text).isoformat()
 
 
 def _shortest(number: str) -> str:

@@ -36,6 +36,12 @@ class Database:
             result = connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
             return [tuple(row) for row in result] if result.returns_rows else None
 
+    @contextmanager
+    def session(self):
+        """Gives a function that runs statements on one connection."""
+        with self._connected() as connection:
+            yield connection.exec_driver_sql
+
     def append(self, table, frame):
         """The table is made if it is not there."""
         with self._connected() as connection:
@@ -70,8 +76,10 @@ class Postgres:
 
 
 @contextmanager
-def running_postgres():
-    programs, server = _programs(), Postgres(free_port(), f"pw{secrets.token_hex(8)}")
+def running_postgres(primary=None):
+    """With a `primary`, it is a standby that cancels any query which holds its recovery up."""
+    programs = _programs()
+    server = Postgres(free_port(), primary.password if primary else f"pw{secrets.token_hex(8)}")
     # It refuses to run as root, and pytest's folders are closed to any other user.
     user = {"user": "nobody", "extra_groups": []} if os.geteuid() == 0 else {}
     with tempfile.TemporaryDirectory(prefix="shardfit-postgres-") as folder, Path(folder, "log").open("w") as log:
@@ -79,13 +87,19 @@ def running_postgres():
         for path in [folder, Path(folder, "password")] if user else []:
             shutil.chown(path, user["user"])
         options = {"cwd": folder, "stdout": log, "stderr": log, **user}
-        setup = ["-U", USER, "--pwfile=password", "--auth=scram-sha-256", "--no-sync", "--no-locale", "-E", "UTF8"]
-        assert not subprocess.call([programs / "initdb", "-D", "data", *setup], **options), Path(log.name).read_text()
+        if primary:
+            source = f"host=127.0.0.1 port={primary.port} user={USER} password={primary.password}"
+            setup = [programs / "pg_basebackup", "-d", source, "--write-recovery-conf", "--checkpoint=fast"]
+        else:
+            setup = [programs / "initdb", "-U", USER, "--pwfile=password", "--auth=scram-sha-256"]
+            setup += ["--no-locale", "-E", "UTF8"]
+        assert not subprocess.call([*setup, "-D", "data", "--no-sync"], **options), Path(log.name).read_text()
         settings = [
             f"--port={server.port}",
             "--listen_addresses=127.0.0.1",
             "--unix_socket_directories=",
             "--fsync=off",
+            "--max_standby_streaming_delay=0",
         ]
         with subprocess.Popen([programs / "postgres", "-D", "data", *settings], **options) as process:
             try:

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from databases import CuttingProxy, sqlite_at
-from samples import chunk_hashes, prepared, settings_for, shapes, write, write_config
+from samples import chunk_hashes, prepared, settings_for, shapes, untrained, write, write_config
 
 from shardfit import InputError, ShardfitError, load_config
 from shardfit.configs.sql.query import Query
@@ -83,6 +83,37 @@ def test_types_survive_however_the_server_prints_them(postgres):
     empty, filled = export(postgres, f"SELECT {columns} FROM generate_series(1, 2) n")[0].to_pylist()
     assert set(empty.values()) == {None}
     assert [(type(each), each) for each in filled.values()] == [(type(each), each) for each in VALUES.values()]
+
+
+LAST = datetime.max.replace(tzinfo=UTC)
+INSTANTS = {
+    "9999-12-31 23:59:59 America/New_York": LAST,
+    "9999-12-31 23:59:59Z": LAST.replace(microsecond=0),
+    "9999-12-31 12:00:00.5+05:30": datetime(9999, 12, 31, 6, 30, 0, 500_000, UTC),
+    "0001-01-01 00:00:00+09": datetime.min.replace(tzinfo=UTC),
+    "0001-01-01 00:00:01Z": datetime(1, 1, 1, 0, 0, 1, tzinfo=UTC),
+    "1000-01-01 00:00:00Z": datetime(1000, 1, 1, tzinfo=UTC),
+}
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "UTC", "Japan"])
+def test_the_ends_of_the_calendar_are_read_in_any_zone(postgres, tmp_path, zone):
+    postgres.execute(f"ALTER DATABASE {postgres.url.rpartition('/')[2]} SET TimeZone = '{zone}'")
+    values = f"unnest(ARRAY{list(INSTANTS)}::timestamptz[]) until"
+    assert export(postgres, f"SELECT * FROM {values}")[0]["until"].to_pylist() == list(INSTANTS.values())
+    query = postgres.query(f"SELECT until, n % 2 AS label FROM {values}, generate_series(1, 20) n")
+    assert [each.name for each in prepared_from(tmp_path, query).index().task.features.readings.dates] == ["until"]
+
+
+def test_a_time_with_a_zone_is_known_as_postgresql_writes_it(postgres, tmp_path):
+    values = "unnest('{14:05+00, 09:00:00.5-03, 10:00+05:30}'::timetz[]) opens"
+    query = postgres.query(f"SELECT opens, n % 2 AS label FROM {values}, generate_series(1, 30) n")
+    model = untrained(prepared_from(tmp_path, query))
+    rows = postgres.execute(f"SELECT opens::text, opens FROM {values}")
+    assert rows[0][0] == "14:05:00+00"
+    from_texts = model.predict([{"opens": text} for text, _ in rows])
+    assert from_texts == model.predict([{"opens": value} for _, value in rows])
+    assert len(set(map(str, from_texts))) == 3
 
 
 def test_a_column_takes_its_type_from_all_of_its_rows(database):
