@@ -17,10 +17,6 @@ from shardfit.terminal import show_text, waiting
 
 _PACKAGES = ("fastapi", "fastapi_offline", "httptools", "prometheus_client", "uvloop")
 _SHORTEST_TOKEN = 16
-# Within the 30 that Kubernetes allows before it kills.
-_SECONDS_TO_DRAIN = 20
-# Longer than a load balancer keeps an idle connection, so that it never sends on one that is closing.
-_SECONDS_TO_KEEP_ALIVE = 75
 
 
 def serve_endpoint(
@@ -42,12 +38,15 @@ def serve_endpoint(
             from shardfit.flows.runtime.references import following
             from shardfit.serving.endpoint.app import build_app
             from shardfit.serving.endpoint.follower import Follower
+            from shardfit.serving.endpoint.server import build_server
 
+        _cap_threads()
         # A full collection would search all that PyTorch's import made, while requests wait.
         gc.freeze()
         logging.getLogger("shardfit").setLevel(logging.INFO)
         with following(model, settings, factory) as locate:
-            _run(build_app(Follower(locate, task), token or None), listener)
+            app = build_app(Follower(locate, task), token or None)
+            _run(build_server(app, loop="uvloop", log_level="warning"), listener)
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str, int]]:
@@ -76,22 +75,15 @@ def _unusable(address: tuple[str, int], error: OSError) -> InputError:
     return InputError(f"Cannot listen on port {address[1]} of {address[0]}: {error.strerror}. Choose another {option}.")
 
 
-def _run(app: object, listener: socket.socket) -> None:
-    server = uvicorn.Server(
-        uvicorn.Config(
-            app,  # type: ignore[arg-type]
-            loop="uvloop",
-            http="httptools",
-            ws="none",
-            lifespan="on",
-            log_level="warning",
-            # A client may put a row or a token in the URL.
-            access_log=False,
-            proxy_headers=False,
-            timeout_keep_alive=_SECONDS_TO_KEEP_ALIVE,
-            timeout_graceful_shutdown=_SECONDS_TO_DRAIN,
-        )
-    )
+def _cap_threads() -> None:
+    """PyTorch would start a thread for each core of the host, whatever share of them a container may use."""
+    import torch
+
+    if not os.environ.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(1)
+
+
+def _run(server: uvicorn.Server, listener: socket.socket) -> None:
     # Uvicorn raises the signal again once it has drained. With these, the command then ends with status 0.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)

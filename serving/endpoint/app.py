@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 
 from shardfit.core.errors import InputError
 from shardfit.serving.endpoint.access import Access
+from shardfit.serving.endpoint.backlog import Backlog, BusyError
 from shardfit.serving.endpoint.batcher import Batcher
 from shardfit.serving.endpoint.follower import Follower
 from shardfit.serving.endpoint.metrics import Metrics
@@ -27,11 +28,16 @@ MOST_ROWS = 20_000
 
 _LIMITS = f"A request may have {LARGEST_BODY >> 20} MiB and {MOST_ROWS:,} rows."
 _TOO_LARGE = Answer(413, {"detail": f"{_LIMITS} Send the rows in several."})
+_BUSY = Answer(503, {"detail": "Too many requests are waiting. Send this one again in a moment."})
+# Nobody receives it, but the metrics count it, by the status that nginx logs.
+_ABANDONED = Answer(499, {"detail": "The client hung up."})
+_RETRY_SOON = {"Retry-After": "1"}
 _FORM = 'Write it as {"rows": [{COLUMN: VALUE}]}, with a "task" if the model has several.'
 
 
 def build_app(follower: Follower, token: str | None) -> FastAPI:
-    metrics = Metrics(follower)
+    backlog = Backlog()
+    metrics = Metrics(follower, backlog)
     batcher = Batcher(follower, metrics)
 
     @asynccontextmanager
@@ -48,16 +54,18 @@ def build_app(follower: Follower, token: str | None) -> FastAPI:
     @app.post("/predict", description=f"Send every column in every row, with null for a missing value. {_LIMITS}")
     async def predict(request: Request) -> Response:
         started = time.perf_counter()
-        query = await _read(request)
-        answer = query if isinstance(query, Answer) else await batcher.answer(query)
+        answer = await _answer(request, backlog, batcher)
         content = to_json(answer.content)
         metrics.count_request(answer.status, time.perf_counter() - started)
-        return Response(content, answer.status, media_type="application/json")
+        headers = _RETRY_SOON if answer.status == 503 else None
+        return Response(content, answer.status, headers, media_type="application/json")
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health", description="200 while the process answers. The status is `stale` if it lacks the champion.")
     async def health(request: Request) -> Response:
         return JSONResponse(_standing(follower, request))
 
+    @app.head("/ready", include_in_schema=False)
     @app.get("/ready", description="200 once a model is loaded, and 503 until then.")
     async def ready(request: Request) -> Response:
         standing = _standing(follower, request)
@@ -78,7 +86,32 @@ def build_app(follower: Follower, token: str | None) -> FastAPI:
     return app
 
 
-async def _read(request: Request) -> Query | Answer:
+async def _answer(request: Request, backlog: Backlog, batcher: Batcher) -> Answer:
+    try:
+        with backlog.place() as take_room:
+            query = await _read(request, take_room)
+            if isinstance(query, Answer):
+                return query
+            return await _while_connected(request, batcher.submit(query))
+    except BusyError:
+        return _BUSY
+    except ClientDisconnect:
+        return _ABANDONED
+
+
+async def _while_connected(request: Request, answer: asyncio.Future[Answer]) -> Answer:
+    """Wait for the answer, and cancel it if the client hangs up first."""
+    # Once the body is read, a hang-up is all that can come.
+    hang_up = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        return answer.result() if answer.done() else _ABANDONED
+    finally:
+        answer.cancel()
+        hang_up.cancel()
+
+
+async def _read(request: Request, take_room: Callable[[int], None]) -> Query | Answer:
     if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
         return _TOO_LARGE
     content = bytearray()
@@ -88,9 +121,8 @@ async def _read(request: Request) -> Query | Answer:
             content += chunk
             if len(content) > LARGEST_BODY:
                 return _TOO_LARGE
+            take_room(len(chunk))
         body = from_json(content, cache_strings="keys")
-    except ClientDisconnect:
-        return Answer(400, {"detail": "The body was cut off."})
     except ValueError as error:
         return Answer.refusal(InputError(f"The body is not valid JSON: {error}. {_FORM}"))
     is_known = isinstance(body, dict) and body.keys() <= {"rows", "task"}

@@ -14,27 +14,38 @@ _MOST_ROWS = 1_024
 class Batcher:
     def __init__(self, follower: Follower, metrics: Metrics) -> None:
         self._follower, self._metrics = follower, metrics
-        self._waiting = asyncio.Queue[tuple[Query, asyncio.Future[Answer]]]()
+        # In order of arrival.
+        self._waiting: dict[asyncio.Future[Answer], Query] = {}
+        self._has_work = asyncio.Event()
 
-    async def answer(self, query: Query) -> Answer:
-        future = asyncio.get_running_loop().create_future()
-        self._waiting.put_nowait((query, future))
-        answer: Answer = await future
-        return answer
+    def submit(self, query: Query) -> asyncio.Future[Answer]:
+        """Queue a query. Cancelling its future takes it off the queue."""
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        future.add_done_callback(lambda _: self._waiting.pop(future, None))
+        self._waiting[future] = query
+        self._has_work.set()
+        return future
 
     async def run(self) -> None:
         with ThreadPoolExecutor(1, "scorer") as thread:
             while True:
-                batch = [await self._waiting.get()]
-                rows = len(batch[0][0].rows)
-                while rows < _MOST_ROWS and not self._waiting.empty():
-                    batch.append(self._waiting.get_nowait())
-                    rows += len(batch[-1][0].rows)
-                queries = [query for query, _ in batch]
-                answers = await asyncio.get_running_loop().run_in_executor(thread, self._score, queries)
-                for (_, future), answer in zip(batch, answers, strict=True):
+                batch = await self._next_batch()
+                answers = await asyncio.get_running_loop().run_in_executor(thread, self._score, list(batch.values()))
+                for future, answer in zip(batch, answers, strict=True):
                     if not future.done():
                         future.set_result(answer)
+
+    async def _next_batch(self) -> dict[asyncio.Future[Answer], Query]:
+        while not self._waiting:
+            self._has_work.clear()
+            await self._has_work.wait()
+        batch = {}
+        rows = 0
+        while self._waiting and rows < _MOST_ROWS:
+            future = next(iter(self._waiting))
+            batch[future] = self._waiting.pop(future)
+            rows += len(batch[future].rows)
+        return batch
 
     def _score(self, queries: list[Query]) -> list[Answer]:
         # It is read once, so one version checks, scores and signs the whole batch.

@@ -6,14 +6,17 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from shardfit.serving.endpoint.backlog import Backlog
 from shardfit.serving.endpoint.follower import Follower
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
 class Metrics(Collector):
-    def __init__(self, follower: Follower) -> None:
-        self._follower, self._registry = follower, CollectorRegistry()
+    def __init__(self, follower: Follower, backlog: Backlog) -> None:
+        self._follower = follower
+        self._backlog = backlog
+        self._registry = CollectorRegistry()
         self._seconds = Histogram(
             "shardfit_request_seconds",
             "Time to answer /predict.",
@@ -41,6 +44,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         served, is_stale = self._follower.served, bool(self._follower.problem)
         yield GaugeMetricFamily("shardfit_model_stale", "1 if the champion cannot be found or loaded.", int(is_stale))
+        yield GaugeMetricFamily("shardfit_open_requests", "Requests that await an answer.", self._backlog.requests)
         if served is None:
             return
         version = GaugeMetricFamily("shardfit_model_version", "The version served, or 0 for none.", labels=["model"])

@@ -28,7 +28,7 @@ def predict_operation(served: Served) -> dict[str, Any]:
             "200": {"description": "A prediction for each row.", **_as_json([_answer(served, each) for each in tasks])},
             "413": {"description": "The body is too large."},
             "422": {"description": "A row cannot be read.", **_as_json([_REFUSAL])},
-            "503": {"description": "There is no champion yet."},
+            "503": {"description": "Too many requests are waiting, or there is no champion yet."},
         },
     }
 

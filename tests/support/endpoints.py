@@ -5,13 +5,13 @@ import threading
 from contextlib import contextmanager
 
 import httpx
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 from servers import eventually
 
 from shardfit.flows.runtime.references import following
 from shardfit.serving.endpoint.app import build_app
 from shardfit.serving.endpoint.follower import Follower
+from shardfit.serving.endpoint.server import build_server
 
 
 @contextmanager
@@ -19,7 +19,7 @@ def endpoint(model, *overrides, token=None, task=None, factory=None):
     """Gives a client for it."""
     with following(model, overrides, factory) as locate, socket.create_server(("127.0.0.1", 0)) as listener:
         app = build_app(Follower(locate, task), token)
-        server = uvicorn.Server(uvicorn.Config(app, http="httptools", log_config=None, access_log=False))
+        server = build_server(app, loop="asyncio", log_config=None)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
