@@ -21,6 +21,7 @@ from shardfit.core.errors import InputError
 from shardfit.flows.retrain import retrain
 from shardfit.flows.runtime.hosting import check_reachable
 from shardfit.flows.runtime.local_server import LocalServer, new_password
+from shardfit.flows.scheduling.waiting_runs import adopt_waiting_runs
 from shardfit.storage.fs.store import whole_file
 
 _USUAL_PORT = 4200
@@ -58,6 +59,7 @@ def deploy_retrain(
         entrypoint_type=EntrypointType.MODULE_PATH,
     )
     identifier: UUID = deployment.apply()  # type: ignore[assignment]
+    adopt_waiting_runs(identifier, deployment.parameters)
     return deployment, identifier
 
 

@@ -12,6 +12,7 @@ from unittest.mock import Mock
 import pandas as pd
 import psutil
 import pytest
+from prefect import get_client
 from prefect.settings import (
     PREFECT_API_AUTH_STRING,
     PREFECT_API_URL,
@@ -122,6 +123,28 @@ def test_a_server_that_is_given_gets_the_deployment_and_its_first_run(cli, prefe
     assert runner.call_args.args[0].name == "guest"
     first = flow_runs(prefect_url, "guest", "SCHEDULED")[0]
     assert first["parameters"] == {"config": project.config, "overrides": ["name=guest"]}
+
+
+def test_runs_that_waited_in_a_copied_project_never_reach_the_original(cli, prefect_url, tmp_path, monkeypatch):
+    monkeypatch.setattr("prefect.serve", Mock())
+    original = Project(tmp_path / "original")
+    copy = Project(tmp_path / "copy")
+    options = ["--cron", "0 2 1 1 *", "--set", "name=copied"]
+    assert cli("serve", original.config, *options, "--now")[0] == 0
+    (by_hand,) = [run for run in flow_runs(prefect_url, "copied", "SCHEDULED") if not run["auto_scheduled"]]
+    with get_client(sync_client=True) as client:
+        # The scheduler backfills from the time that it is given, as it had done before `serve` went down.
+        days = {"start_time": "2020-01-01T00:00Z", "end_time": "2021-06-01T00:00Z"}
+        client.request("POST", f"/deployments/{by_hand['deployment_id']}/schedule", json=days)
+
+    def missed():
+        runs = flow_runs(prefect_url, "copied", "SCHEDULED")
+        return [run["parameters"] for run in runs if run["expected_start_time"] < "2022"]
+
+    assert [each["config"] for each in missed()] == [original.config] * 2
+    assert cli("serve", copy.config, *options, "--set", "seed=1")[0] == 0
+    assert missed() == [{"config": copy.config, "overrides": ["name=copied", "seed=1"]}] * 2
+    assert [run["id"] for run in flow_runs(prefect_url, "copied", "CANCELLED")] == [by_hand["id"]]
 
 
 @pytest.mark.thorough
