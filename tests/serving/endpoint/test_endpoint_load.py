@@ -117,7 +117,9 @@ def test_the_command_caps_threads_and_outlasts_a_load_balancer(model, cli, monke
         seen.append((in_background(torch.get_num_threads).result(), built.config.timeout_keep_alive > 600))
 
     monkeypatch.setattr("shardfit.cli.endpoint._run", run)
+    # These two would outlast the test.
     monkeypatch.setattr("gc.freeze", lambda: None)
+    monkeypatch.setattr("uvicorn.Config.configure_logging", lambda _: None)
     monkeypatch.setenv("OMP_NUM_THREADS", given)
     before = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(before))
