@@ -14,6 +14,7 @@ import pandas as pd
 from shardfit.learning.runtime.own_files import is_installed
 from shardfit.learning.runtime.user_code import import_function, module_files
 from shardfit.serving.endpoint.served import Served
+from shardfit.serving.pyfunc import refuse_old_mlflow
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import (
@@ -26,7 +27,7 @@ from shardfit.storage.models.model_folder import (
 
 _LOADER = Path(__file__).with_name("mlflow_loader.py")
 _LOADER_NAME = "shardfit_loader"
-_PREDICTING_FOLDERS = ("core", "configs", "learning", "storage", "serving")
+_PREDICTING_FOLDERS = ("core", "configs", "learning", "storage", "data", "promotion", "serving")
 _NOT_FOR_PREDICTING = {"cloudpickle", "cryptography", "distributed", "matplotlib", "prefect", "typer", "uvicorn"}
 _DATA_TYPES = {bool: "boolean", int: "long", float: "double", str: "string"}
 
@@ -34,6 +35,8 @@ _DATA_TYPES = {bool: "boolean", int: "long", float: "double", str: "string"}
 def save_for_mlflow(
     mlflow: Any, address: ModelAddress, folder: Path, facts: dict[str, Any], decision: dict[str, Any]
 ) -> None:
+    # The model would require this very release, and then refuse it.
+    refuse_old_mlflow()
     stored, served = read_description(address.folder), Served(address, None)
     with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
         (data := Path(scratch, "shardfit")).mkdir()

@@ -1,5 +1,6 @@
 """Bringing MLflow's registry up to date with the model's own, which is the source and never waits for it."""
 
+import os
 import tempfile
 import threading
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 from shardfit.configs.schema import Config
 from shardfit.core.errors import ShardfitError
 from shardfit.core.locations import redacted, redacted_within
+from shardfit.reports.mlflow_experiments import experiment_for
 from shardfit.reports.mlflow_packaging import save_for_mlflow
 from shardfit.reports.trackers import MLflowRun, import_mlflow
 from shardfit.serving.trained_model import ModelAddress
@@ -23,12 +25,19 @@ _ALIAS = "champion"
 _MOST_SECONDS_TO_ANSWER = 30
 _MOST_SECONDS_TO_UPLOAD = 600
 _LONGEST_TAG = 5_000
+_UNITY_CATALOG = ("databricks-uc", "uc")
 
 
 def mirror_registry(config: Config, vouch: Vouch) -> list[str]:
     """Register the versions that MLflow lacks, and point the alias at the champion. Returns notes, and never raises."""
     if not config.tracking.mlflow:
         return []
+    if _is_unity_catalog(config.tracking.mlflow):
+        return [
+            f"No version is registered in MLflow: tracking.mlflow is {redacted(config.tracking.mlflow)!r}, and its "
+            "registry is Unity Catalog, which shardfit does not support. Name another in MLFLOW_REGISTRY_URI, or set "
+            "tracking.mlflow to an MLflow server, database or folder."
+        ]
     mirror = _Mirror(config, vouch)
     (thread := threading.Thread(target=mirror.run, daemon=True)).start()
     thread.join(_MOST_SECONDS_TO_UPLOAD if mirror.has_answer.wait(_MOST_SECONDS_TO_ANSWER) else 0)
@@ -38,6 +47,24 @@ def mirror_registry(config: Config, vouch: Vouch) -> list[str]:
         "until the next `shardfit retrain`, which catches up even with no new data."
     )
     return [*mirror.notes, *[behind] * bool(failure)]
+
+
+def _is_unity_catalog(tracking_uri: str) -> bool:
+    """Tell whether MLflow would register there, as it does by default for a Databricks workspace."""
+    if registry_uri := os.environ.get("MLFLOW_REGISTRY_URI"):
+        return registry_uri.partition(":")[0] in _UNITY_CATALOG
+    return tracking_uri.partition(":")[0] in ("databricks", *_UNITY_CATALOG)
+
+
+def _is_live_in(client: Any, run: str, experiment: str) -> bool:
+    """Tell whether a run is in this experiment, and is not deleted."""
+    try:
+        facts = client.get_run(run).info
+    except import_mlflow().MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return False
+    return bool(facts.experiment_id == experiment and facts.lifecycle_stage == "active")
 
 
 class _Mirror:
@@ -63,7 +90,6 @@ class _Mirror:
     def _mirror(self, registry: Registry) -> None:
         client, champion = import_mlflow().MlflowClient(self._config.tracking.mlflow), registry.champion_number
         registered = self._registered(client, registry)
-        self.has_answer.set()
         # An older one that is absent was removed there, so only a rollback brings it back.
         newest = max(registered, default=0)
         for number in registry.kept():
@@ -85,13 +111,22 @@ class _Mirror:
         return [client.get_registered_model(self._name) for _ in found]
 
     def _registered(self, client: Any, registry: Registry) -> dict[int, str]:
-        """MLflow's number for each of ours. They differ if the name has versions from elsewhere."""
-        numbers = {decision.folder: number for number, decision in registry.promotions.items()}
+        """Find MLflow's number for each version that we keep. They differ if the name has versions from elsewhere.
+
+        A version's files lie in its run. If that was deleted or left behind by a move, the version counts as absent.
+        """
+        numbers = {registry.promotions[number].folder: number for number in registry.kept()}
         versions = list(page := client.search_model_versions(f"name = '{self._name}'"))
         while page.token:
             versions += (page := client.search_model_versions(f"name = '{self._name}'", page_token=page.token))
-        tagged = sorted((int(each.version), each.tags.get("shardfit.folder", "")) for each in versions)
-        return {numbers[folder]: str(version) for version, folder in reversed(tagged) if folder in numbers}
+        self.has_answer.set()
+        experiment = experiment_for(client, self._name)
+        registered: dict[int, str] = {}
+        for version in sorted(versions, key=lambda each: int(each.version)):
+            number = numbers.get(version.tags.get("shardfit.folder", ""))
+            if number and number not in registered and _is_live_in(client, version.run_id, experiment):
+                registered[number] = str(version.version)
+        return registered
 
     def _register(self, client: Any, registry: Registry, number: int) -> dict[int, str]:
         found, decision = registry.find(number), registry.promotions[number]

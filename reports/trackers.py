@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from shardfit.configs.schema import Config
 from shardfit.core.extras import import_extra
 from shardfit.core.locations import redacted, redacted_within
+from shardfit.reports.mlflow_experiments import experiment_for
 from shardfit.storage.fs.store import Store
 from shardfit.storage.registry.versions import Version
 from shardfit.storage.runs.results import TrainResult
@@ -33,7 +34,8 @@ class Trackers:
 
     def __init__(self, config: Config) -> None:
         kinds: dict[str, Callable[[Config], Tracker]] = {"mlflow": MLflowRun, "tensorboard": _TensorBoard}
-        self._couriers = [_Courier(key, kind(config)) for key, kind in kinds.items() if getattr(config.tracking, key)]
+        places = {key: place for key in kinds if (place := getattr(config.tracking, key))}
+        self._couriers = [_Courier(key, place, kinds[key](config)) for key, place in places.items()]
 
     def log_epochs(self, run: RunHistory) -> None:
         epochs = run.epochs
@@ -50,8 +52,11 @@ class Trackers:
 
 
 class _Courier:
-    def __init__(self, key: str, tracker: Tracker) -> None:
-        self._key, self._tracker, self._failure = key, tracker, ""
+    def __init__(self, key: str, place: str, tracker: Tracker) -> None:
+        self._key = key
+        self._place = place
+        self._tracker = tracker
+        self._failure = ""
         self._calls = SimpleQueue[Callable[[Tracker], None] | None]()
         self._thread = threading.Thread(target=self._deliver, daemon=True)
 
@@ -73,7 +78,7 @@ class _Courier:
                 call(self._tracker)
         # Each tracker and database driver has exceptions of its own. `wait_until` passes the failure on.
         except Exception as error:  # noqa: BLE001
-            self._failure = redacted(repr(error))[:300]
+            self._failure = redacted(repr(error), self._place)[:300]
 
 
 def import_mlflow() -> Any:
@@ -120,9 +125,8 @@ class MLflowRun:
         return self._mlflow.MlflowClient(self._config.tracking.mlflow)
 
     def _find_or_create(self, run: str) -> str:
-        client, name = self._client, self._config.name
-        found = client.get_experiment_by_name(name)
-        experiment = found.experiment_id if found else client.create_experiment(name)
+        client = self._client
+        experiment = experiment_for(client, self._config.name)
         for earlier in client.search_runs([experiment], f"tags.`shardfit.run` = '{run}'"):
             self._logged = len(client.get_metric_history(earlier.info.run_id, "train/loss"))
             return str(earlier.info.run_id)

@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 import socket
@@ -15,6 +16,9 @@ from servers import Processes, free_port
 
 import shardfit
 from shardfit.flows.runtime.progress import listening
+from shardfit.flows.runtime.references import vouched_for
+from shardfit.reports.mlflow_experiments import experiment_for
+from shardfit.reports.mlflow_registry import mirror_registry
 from shardfit.reports.trackers import import_mlflow
 
 ROWS = pd.DataFrame({"width": [1, -2, 0], "mass": [2.5, np.nan, 1], "colour": ["red", None, "new"], "id": [7, 8, 9]})
@@ -58,6 +62,10 @@ def project(tmp_path):
 
 def promote(project, seed, *settings):
     assert project.retrain(f"seed={seed}", *settings, ignore_champion=True).decision == "promoted"
+
+
+def mirror(project, uri):
+    return mirror_registry(shardfit.load_config(project.config, [f"tracking.mlflow={uri}"]), vouched_for)
 
 
 def champion_in(mlflow, uri, name="sample"):
@@ -117,6 +125,73 @@ def test_the_alias_follows_promotions_and_rollbacks_through_an_outage(mlflow, pr
 def test_a_rollback_from_any_folder_reaches_the_same_registry(project, given, meant):
     config = shardfit.load_config(project.config, [f"tracking.mlflow={given}"])
     assert config.tracking.mlflow == meant.format(project.folder)
+
+
+def test_predictions_keep_the_index_and_a_csv_request_keeps_its_words(mlflow, project, tmp_path, monkeypatch):
+    from mlflow.pyfunc import scoring_server
+
+    uri = str(tmp_path / "mlruns")
+    words = {"red": "NA", "grey": "None", "blue": "1.10"}
+    shapes(300).drop(columns="price").replace({"colour": words}).to_csv(project.data / "0.csv", index=False)
+    promote(project, 1, f"tracking.mlflow={uri}")
+    logged = opened(mlflow, uri)
+    rows = pd.DataFrame({"width": 0.1, "mass": [1, 1, 1, 1, None], "colour": ["NA", "None", "1.10", None, "NA"]})
+    rows.index = [4, 0, 3, 1, 2]
+    right = added(shardfit.load(project.config), rows)
+    assert len(right.drop_duplicates()) == 5
+    pd.testing.assert_frame_equal(logged.predict(rows), right)
+
+    schema = logged.metadata.get_input_schema()
+    answer = scoring_server.invocations(rows.to_csv(index=False), "text/csv", logged, schema)
+    assert json.loads(answer.response)["predictions"] == right.to_dict("records")
+    with pytest.raises(mlflow.MlflowException, match="not valid CSV"):
+        scoring_server.invocations("", "text/csv", logged, schema)
+    of_another_model = mlflow.types.Schema([mlflow.types.ColSpec("double", "width")])
+    assert scoring_server.parse_csv_input(io.StringIO("width\n1.10"), of_another_model)["width"].tolist() == [1.1]
+
+    monkeypatch.setattr(mlflow, "__version__", "3.16.1")
+    with pytest.raises(shardfit.InputError, match=r"version 3\.16\.1, which drops a frame's index"):
+        opened(mlflow, uri)
+
+
+def test_the_alias_catches_up_after_its_experiment_is_deleted(mlflow, project, tmp_path):
+    uri = str(tmp_path / "mlruns")
+    promote(project, 1, f"tracking.mlflow={uri}")
+    client = mlflow.MlflowClient(uri)
+    client.delete_experiment(client.get_experiment_by_name("sample").experiment_id)
+    for _ in range(2):
+        assert mirror(project, uri) == []
+        assert int(champion_in(mlflow, uri).version) == 2
+    pd.testing.assert_frame_equal(opened(mlflow, uri).predict(ROWS), added(shardfit.load(project.config), ROWS))
+    assert client.get_experiment_by_name("sample").lifecycle_stage == "deleted"
+
+
+@pytest.mark.parametrize("uri", ["./mlruns", pytest.param("sqlite:///mlflow.db", marks=pytest.mark.thorough)])
+def test_a_moved_project_keeps_its_models_with_it(mlflow, project, tmp_path, uri):
+    promote(project, 1, f"tracking.mlflow={uri}")
+    moved = Project(project.folder.rename(tmp_path / "moved"))
+    assert mirror(moved, uri) == []
+    place = shardfit.load_config(moved.config, [f"tracking.mlflow={uri}"]).tracking.mlflow
+    assert str(moved.folder) in champion_in(mlflow, place).source
+    pd.testing.assert_frame_equal(opened(mlflow, place).predict(ROWS), added(shardfit.load(moved.config), ROWS))
+    assert not project.folder.exists()
+
+
+def test_an_untagged_experiment_is_left_only_if_its_folder_moved(mlflow, tmp_path):
+    client = mlflow.MlflowClient(str(tmp_path / "old"))
+    usual = client.create_experiment("usual")
+    chosen = client.create_experiment("chosen", str(tmp_path / "artifacts"))
+    assert experiment_for(client, "usual") == usual
+    client = mlflow.MlflowClient(str((tmp_path / "old").rename(tmp_path / "new")))
+    assert experiment_for(client, "chosen") == chosen
+    assert client.get_experiment(experiment_for(client, "usual")).name == "usual (2)"
+
+
+@pytest.mark.parametrize("uri", ["databricks", "databricks://profile", "databricks-uc", "uc:http://127.0.0.1:1"])
+def test_unity_catalog_gets_one_note_and_no_request(mlflow, project, uri, monkeypatch):
+    monkeypatch.delattr("shardfit.reports.mlflow_registry._Mirror")
+    (note,) = mirror(project, uri)
+    assert "Unity Catalog, which shardfit does not support" in note
 
 
 def test_a_server_that_hangs_does_not_hold_up_a_rollback(mlflow, project, cli, monkeypatch):
