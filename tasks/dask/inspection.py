@@ -21,7 +21,7 @@ from shardfit.tasks.dask.cluster import Workforce
 from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS
 
 _THIS_PROCESS = uuid.uuid4().hex
-_WORKERS_CODE = ("core", "configs", "learning", "storage", "serving", "tasks.jobs", "tasks.data")
+_WORKERS_CODE = ("core", "configs", "learning", "storage", "data", "promotion", "serving", "kinds", "tasks.jobs")
 _TRIM = "MALLOC_TRIM_THRESHOLD_"
 
 
