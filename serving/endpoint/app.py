@@ -104,7 +104,8 @@ async def _while_connected(request: Request, answer: asyncio.Future[Answer]) -> 
     # Once the body is read, a hang-up is all that can come.
     hang_up = asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [answer, hang_up]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         return answer.result() if answer.done() else _ABANDONED
     finally:
         answer.cancel()

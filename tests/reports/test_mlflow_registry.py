@@ -131,11 +131,11 @@ def test_predictions_keep_the_index_and_a_csv_request_keeps_its_words(mlflow, pr
     from mlflow.pyfunc import scoring_server
 
     uri = str(tmp_path / "mlruns")
-    words = {"red": "NA", "grey": "None", "blue": "1.10"}
+    words = {"red": "NA", "grey": "None", "blue": "EMEA"}
     shapes(300).drop(columns="price").replace({"colour": words}).to_csv(project.data / "0.csv", index=False)
     promote(project, 1, f"tracking.mlflow={uri}")
     logged = opened(mlflow, uri)
-    rows = pd.DataFrame({"width": 0.1, "mass": [1, 1, 1, 1, None], "colour": ["NA", "None", "1.10", None, "NA"]})
+    rows = pd.DataFrame({"width": 0.1, "mass": [1, 1, 1, 1, None], "colour": ["NA", "None", "EMEA", None, "NA"]})
     rows.index = [4, 0, 3, 1, 2]
     right = added(shardfit.load(project.config), rows)
     assert len(right.drop_duplicates()) == 5
