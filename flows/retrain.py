@@ -15,6 +15,7 @@ from shardfit.flows.retraining.module_challenge import ModuleChallenge
 from shardfit.flows.retraining.retention import apply_retention, exceeds_retention
 from shardfit.flows.runtime.checks import check_places
 from shardfit.flows.runtime.compute import engine_for
+from shardfit.flows.runtime.config_turns import taking_turn
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.flows.runtime.hosting import hosted_flow
 from shardfit.flows.runtime.progress import Status, announce
@@ -62,7 +63,7 @@ def retrain(
     waivers = _Waivers(ignore_champion, accept_data)
     with page.showing_a_stop(), store_credentials(settings), mirrored(settings):
         check_places(settings)
-        with snapshotted(settings, "retrain") as data:
+        with taking_turn(config, overrides, settings), snapshotted(settings, "retrain") as data:
             result = _night(data.config, page, waivers)
         if data.is_resumed and result.decision == "skipped":
             # Those rows had been judged after all, and the database may have newer ones.

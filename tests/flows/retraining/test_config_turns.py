@@ -2,13 +2,13 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from samples import Project
 
 import shardfit
 from shardfit.flows.runtime.config_turns import taking_turn
-from shardfit.flows.runtime.progress import listening
 
 
 @pytest.fixture
@@ -18,13 +18,13 @@ def project(tmp_path):
 
 def turn(path, *overrides):
     """Take a turn with no work in it, and say how that went."""
-    events = []
     try:
-        with listening(events.append), taking_turn(path, overrides, shardfit.load_config(path, overrides)):
+        config = shardfit.load_config(path, overrides)
+        with patch("shardfit.flows.runtime.config_turns.announce") as announce, taking_turn(path, overrides, config):
             pass
     except shardfit.InputError:
         return "refused"
-    return "noted" if events else "quiet"
+    return "noted" if announce.called else "quiet"
 
 
 @pytest.mark.parametrize(
@@ -58,3 +58,15 @@ def test_a_name_from_the_command_line_counts_and_a_refusal_ends_with_the_other_f
     assert [turn(path, "name=shared") for path in [project.config, other] * 2][-1] == "refused"
     Path(project.config).unlink()
     assert turn(other, "name=shared") == "quiet"
+
+
+def test_retrain_refuses_the_second_of_two_configs_in_use(prefect_url, project):
+    project.add_rows(300)
+    other = shutil.copy(project.config, project.folder / "other.yaml")
+    project.retrain()
+    shardfit.retrain(other)
+    assert project.retrain().decision == "skipped"
+    assert "was last retrained by" in str(project.events)
+    with pytest.raises(shardfit.InputError, match=r"other\.yaml and .*sample\.yaml both retrain .* its own name"):
+        shardfit.retrain(other, ["seed=1"], ignore_champion=True)
+    assert project.registry.champion_number == 1
