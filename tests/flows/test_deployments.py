@@ -21,7 +21,20 @@ from servers import eventually
 import shardfit
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = ("api", "configs", "core", "flows", "learning", "reports", "serving", "storage", "tasks")
+FOLDERS = (
+    "api",
+    "configs",
+    "core",
+    "data",
+    "flows",
+    "kinds",
+    "learning",
+    "promotion",
+    "reports",
+    "serving",
+    "storage",
+    "tasks",
+)
 FLOWS = ("train", "retrain", "predict")
 ALL_ON_A_WORKER = pytest.param(FLOWS, id="all on a worker", marks=pytest.mark.thorough)
 QUICK = ["training={max_epochs: 3, batch_size: 16}", "compute.device=cpu"]
