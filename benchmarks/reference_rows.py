@@ -16,7 +16,7 @@ import shardfit
 SEEDS = (0, 1, 2)
 # Only a refit or a time takes training rows for them, so these tables are small or have one.
 TASKS = {
-    "credit_g": {"type": "classification", "target": "class"},
+    "credit_g": {"type": "classification", "target": "default"},
     "concrete": {"type": "regression", "target": "strength"},
     "insurance": {"type": "regression", "target": "charges"},
     "wine": {"type": "regression", "target": "quality"},

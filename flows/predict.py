@@ -26,7 +26,7 @@ from shardfit.serving.module_model import ModuleModel
 from shardfit.serving.predictions import Request
 from shardfit.serving.queries import saved
 from shardfit.serving.trained_model import choose_task, refuse_faults
-from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.sources import find_sources
 from shardfit.storage.models.model_folder import read_description
 from shardfit.tasks.jobs.predict import PredictJob

@@ -16,8 +16,9 @@ from shardfit.flows.retraining.ledger import Ledger, Waivers, fingerprints_of
 from shardfit.flows.retraining.mirror import mirrored
 from shardfit.flows.retraining.night import run_night
 from shardfit.flows.retraining.retention import apply_retention, exceeds_retention
-from shardfit.flows.runtime.checks import check_places, check_store, find_kind
+from shardfit.flows.runtime.checks import check_store, check_writable, find_kind
 from shardfit.flows.runtime.compute import engine_for
+from shardfit.flows.runtime.config_turns import taking_turn
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.flows.runtime.hosting import hosted_flow
 from shardfit.flows.runtime.progress import Notice, Status, announce
@@ -53,9 +54,9 @@ def retrain(
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
     page.name("retrain")
     with page.showing_a_stop(), store_credentials(settings), mirrored(settings):
-        check_places(settings)
+        check_writable(settings)
         ledger = Ledger(settings, Waivers(ignore_champion, accept_data), sends_events=page.is_seen)
-        with _on_the_record(ledger, settings):
+        with taking_turn(config, overrides, settings), _on_the_record(ledger, settings):
             send_owed_events(ledger.registry, page)
             _tidy_up(ledger.registry, settings)
             with snapshotted(settings, "retrain") as data:

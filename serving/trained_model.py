@@ -26,7 +26,7 @@ from shardfit.promotion.column_changes import MANY_ROWS
 from shardfit.promotion.data_checks import DataChecks
 from shardfit.serving.importance import Explanation, permutation_importance
 from shardfit.serving.scorer import Location, Reader, RowScorer, Warn
-from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.sources import Source
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import StoredModel, load_network, profiles_of, read_description

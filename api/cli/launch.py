@@ -58,7 +58,7 @@ def launch_retraining(
     with store_credentials(config):
         check_places(config)
     with _running("retrain", _ROUNDS_RESUME, verbose) as retrain:
-        result: RetrainResult = retrain(config, **waivers)
+        result: RetrainResult = retrain(str(path), settings, **waivers)
     if as_json:
         print(result.model_dump_json())
         return

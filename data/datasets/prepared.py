@@ -22,8 +22,9 @@ from shardfit.data.rows.spill import Spill, pack_table, unpack_table
 from shardfit.learning.batching.examples import Examples, join, row_count, take
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.profiles.profiles import Profile
-from shardfit.storage.fs.blocks import Block, block_for, pack_record, read_record, read_verified, write_block
+from shardfit.storage.fs.blocks import Block, block_for, read_verified, write_block
 from shardfit.storage.fs.chunk_cache import read_chunk
+from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.migrations import decoded
 from shardfit.storage.runs.run_history import RunHistory

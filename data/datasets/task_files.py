@@ -14,9 +14,9 @@ from shardfit.data.formats.readers import open_tables
 from shardfit.data.formats.sentence_readers import open_sentences
 from shardfit.data.tables.headers import NAMELESS, folded
 from shardfit.data.tables.table_file import TableFile
-from shardfit.storage.fs.blocks import RELEASE, digest
 from shardfit.storage.fs.file_hashes import FileMemory, version_of
 from shardfit.storage.fs.folders import constant_keys, partition_of
+from shardfit.storage.fs.json_records import RELEASE, digest
 from shardfit.storage.fs.sources import Source, find_sources
 from shardfit.storage.fs.store import Store
 

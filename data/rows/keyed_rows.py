@@ -17,7 +17,8 @@ from shardfit.core.records import Record
 from shardfit.data.rows.disk_array import DiskArray, concatenated, count_rows, is_among, mapped_rows, selected
 from shardfit.data.rows.marks import MARKS_TYPE, RowMark, count_marked, has, marked, with_marks
 from shardfit.data.rows.spill import pack_table, unpack_table
-from shardfit.storage.fs.blocks import Block, block_for, pack_record, read_record, read_verified
+from shardfit.storage.fs.blocks import Block, block_for, read_verified
+from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.row_changes import RowChanges
 

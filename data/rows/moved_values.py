@@ -40,6 +40,7 @@ class ScaledRows:
         sample = RowSample()
         for matrix, _ in old.number_blocks():
             sample.add(pa.table(as_column(matrix)))
+        self._is_category: dict[str, bool] = {}
         numbers = pd.DataFrame(number_matrix(sample.rows))
         self._middles = numbers.median().fillna(0).to_numpy()
         self._deviations = numbers.std().fillna(0).replace(0, 1).to_numpy()
@@ -51,7 +52,7 @@ class ScaledRows:
             for name in values.others:
                 column = table[name].combine_chunks()
                 hashes = column_hashes(name, simplified(column))
-                is_category = column.type == pa.string() and len(values.columns) > 1
+                is_category = self._is_category.setdefault(name, column.type == pa.string() and len(values.columns) > 1)
                 shifts = _HASH_SHIFTS[:1] if is_category else _HASH_SHIFTS
                 columns += [(hashes >> np.uint64(shift) & _HASH_PIECE)[:, None] for shift in shifts]
             yield np.hstack(columns, dtype=np.float32)

@@ -12,7 +12,8 @@ from shardfit.core.errors import DamageError
 from shardfit.core.records import Record
 from shardfit.data.rows.disk_array import DiskArray, count_rows, is_among
 from shardfit.data.rows.keyed_rows import KeyedRows
-from shardfit.storage.fs.blocks import Block, pack_record, read_record
+from shardfit.storage.fs.blocks import Block
+from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.store import Store
 
 KEY = " key"

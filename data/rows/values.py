@@ -13,7 +13,7 @@ from pandas.util import hash_array
 
 from shardfit.core.seeds import derive_seed
 from shardfit.data.rows.disk_array import DiskArray
-from shardfit.learning.inputs.number_matrix import number_matrix
+from shardfit.learning.inputs.number_matrix import as_column, number_matrix
 from shardfit.learning.inputs.spelling import canonical
 from shardfit.learning.profiles.profiles import TARGET
 
@@ -54,6 +54,21 @@ class RowValues:
 
     def only(self, columns: Sequence[str]) -> Self:
         return replace(self, columns=columns)
+
+    def with_missing(self, columns: Sequence[str], like: "RowValues") -> Self:
+        """Add these columns of other rows, with no value in any row."""
+        numbers = [name for name in like.vector if name in columns]
+        others = [name for name in columns if name not in numbers]
+
+        def blocks() -> Iterator[pa.Table]:
+            for table in self.blocks():
+                matrix = np.hstack([number_matrix(table), np.full((len(table), len(numbers)), np.nan)])
+                added = as_column(matrix) | dict.fromkeys(others, pa.nulls(len(table), pa.string()))
+                yield pa.table(dict(zip(table.column_names, table.columns, strict=True)) | added)
+
+        vector = [*self.vector, *numbers]
+        titles = {**like.titles, **self.titles}
+        return replace(self, blocks=blocks, columns=[*self.columns, *columns], vector=vector, titles=titles)
 
     def has_column(self, name: str) -> bool:
         return any(name in table.column_names for table in islice(self.blocks(), 1))

@@ -15,7 +15,8 @@ from shardfit.core.locations import redacted
 from shardfit.data.sql.connections import without_password
 from shardfit.data.sql.exports import exported, make_private
 from shardfit.data.values.rows import counted
-from shardfit.storage.fs.blocks import Block, digest, is_intact, pack_record, read_record
+from shardfit.storage.fs.blocks import Block, is_intact
+from shardfit.storage.fs.json_records import digest, pack_record, read_record
 from shardfit.storage.fs.numbered_log import Dated
 from shardfit.storage.fs.store import Store
 

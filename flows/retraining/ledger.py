@@ -18,7 +18,7 @@ from shardfit.kinds.ancestors import Champion, starting_tasks
 from shardfit.kinds.jobs import ReadJob, RowsJob
 from shardfit.kinds.protocol import Challenger, Kind, Review
 from shardfit.promotion.gate import Comparison, Ruling
-from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.models.model_folder import read_profiles
 from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Fingerprints, Undecided
 from shardfit.storage.registry.registry import Registry

@@ -61,13 +61,18 @@ def _require_shared_files(config: Config) -> None:
 
 
 def check_places(config: Config, *, has_files: bool = True) -> None:
-    """Check the device and the store. Unless it `has_files`, the config only stands in for a program's own data."""
-    require_shared(config.compute, "store", [config.store])
+    """Check the device and the store."""
     if config.compute.device not in ("auto", "cpu") and config.compute.address is None:
         # Importing PyTorch takes seconds, which no other check should wait for.
         from shardfit.learning.runtime.devices import choose_device
 
         choose_device(config.compute.device)
+    check_writable(config, has_files=has_files)
+
+
+def check_writable(config: Config, *, has_files: bool = True) -> None:
+    """Check the store. Unless it `has_files`, the config only stands in for a program's own data."""
+    require_shared(config.compute, "store", [config.store])
     home = Store(config.store) / config.name
     urls = (url for task in config.tasks.values() for urls in task.files().values() for url in urls)
     if home.local_path and not (has_files and not config.queries() and all(map(is_local, urls))):

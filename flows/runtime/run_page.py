@@ -26,7 +26,7 @@ from shardfit.flows.runtime.hosting import server_is_temporary
 from shardfit.flows.runtime.progress import Event, Notice, RoundDone, announce, listening
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
 from shardfit.serving.batch_folder import PredictResult
-from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.registry.entries import Decision
 from shardfit.storage.runs.results import RetrainResult, TrainResult, TuneResult
 

@@ -22,7 +22,7 @@ from shardfit.flows.tuning.trials import (
     standard_error,
     train_trial,
 )
-from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.runs.results import Trial
 from shardfit.storage.runs.search import Search
 from shardfit.tasks.engines import Engine

@@ -15,7 +15,7 @@ from shardfit.data.columns.label_lists import LabelListLayout
 from shardfit.data.columns.layout import Layout
 from shardfit.data.values.rows import Rows
 from shardfit.kinds.builtin.holdout_columns import holdout_columns
-from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.json_records import digest
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,8 @@ from shardfit.kinds.protocol import Challenger, Night, Refit, Review
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.promotion.gate import Comparison
-from shardfit.storage.fs.blocks import digest
 from shardfit.storage.fs.file_hashes import FileMemory
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.sources import Source
 from shardfit.storage.fs.store import Store
 
@@ -108,7 +108,13 @@ class BuiltinKind:
 
     def earlier_rows(self, task: str, ancestor: Ancestor, found: FoundRows) -> EarlierRows | None:
         if ancestor.rows:
-            return EarlierRows.of(ancestor.rows, TypedRows.of(ancestor.rows).values())
+            old = TypedRows.of(ancestor.rows).values()
+            # A column that has lost its values is no input any more, but its rows have changed all the same.
+            offered = set(self.files[task].inputs)
+            present = set(found.values.columns)
+            lost = [name for name in old.columns if name not in present and old.titles.get(name, name) in offered]
+            tonight = found.values.with_missing(lost, old) if lost else None
+            return replace(EarlierRows.of(ancestor.rows, old), tonight=tonight)
         if not ancestor.prepared or not ancestor.prepared.is_whole():
             return None
         home = Store(self.config.store) / self.config.name

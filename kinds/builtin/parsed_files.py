@@ -26,7 +26,8 @@ from shardfit.data.values.rows import Rows, rows_per_block
 from shardfit.kinds.builtin.conversion import Conversion
 from shardfit.kinds.builtin.corpora import Corpus
 from shardfit.learning.inputs.number_matrix import narrowed, widened
-from shardfit.storage.fs.blocks import RELEASE, Block, digest, pack_record, read_record
+from shardfit.storage.fs.blocks import Block
+from shardfit.storage.fs.json_records import RELEASE, digest, pack_record, read_record
 from shardfit.storage.fs.store import Store
 
 # The mean size of the files in a segment. A file of this size has one to itself.

@@ -31,7 +31,7 @@ from shardfit.kinds.builtin.typed_rows import Columns, Parsed, SplitRows, TypedR
 from shardfit.learning.inputs.number_matrix import NUMBERS, number_matrix, widened
 from shardfit.learning.profiles.profiles import TARGET
 from shardfit.learning.targets.row_weights import WEIGHT
-from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.store import Store
 
 # Holding out all copies of a common row, as in a table of a few categories, would hide that case. So from this many

@@ -30,7 +30,7 @@ from shardfit.kinds.protocol import Challenger, Night, Refit, Review
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.modules.trial import check_metrics
 from shardfit.promotion.gate import Comparison
-from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.sources import Source
 from shardfit.storage.fs.store import Store
 

@@ -1,25 +1,17 @@
-"""The two kinds of stored file: tensors as safetensors blocks, and records as JSON."""
+"""Immutable files that are named by their hash, as a rule of tensors."""
 
 import hashlib
-import json
 from collections.abc import Mapping
-from importlib import metadata
-from typing import Any, TypeVar
 
 import safetensors.torch
-from pydantic import TypeAdapter
 from torch import Tensor
 
-from shardfit.core.errors import DamageError, InputError
+from shardfit.core.errors import DamageError
 from shardfit.core.records import Record
+from shardfit.storage.fs.json_records import FORMAT_VERSION
 from shardfit.storage.fs.store import Store
 
-FORMAT_VERSION = 3
-# What was worked out from input files is remembered under it, since another release may read them otherwise.
-RELEASE = metadata.version("shardfit")
 _NAME_DIGITS = 16
-
-Stored = TypeVar("Stored")
 
 
 class Block(Record):
@@ -27,11 +19,6 @@ class Block(Record):
 
     name: str
     sha256: str
-
-
-def digest(value: Any) -> str:
-    """A short name for a JSON value. Stored runs are found by it, so it must survive format versions."""
-    return hashlib.sha256(json.dumps([1, value], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:
@@ -85,30 +72,3 @@ def is_intact(store: Store, block: Block) -> bool:
         return store.sha256(block.name) == block.sha256
     except FileNotFoundError:
         return False
-
-
-def pack_record(record: Record) -> bytes:
-    fields = record.model_dump(mode="json")
-    return json.dumps({"format_version": FORMAT_VERSION, **fields, "checksum": _checksum(fields)}, indent=1).encode()
-
-
-def read_record(store: Store, name: str, kind: TypeAdapter[Stored]) -> Stored:
-    content = store.read(name)
-    try:
-        fields = dict(json.loads(content))
-        version, checksum = fields.pop("format_version"), fields.pop("checksum", None)
-        if version <= FORMAT_VERSION:
-            if checksum != _checksum(fields):
-                raise DamageError(str(store), name, "does not match its checksum")
-            return kind.validate_python(fields)
-    except (ValueError, KeyError, TypeError) as error:
-        raise DamageError(str(store), name, "is not what shardfit writes") from error
-    raise InputError(
-        f"{store / name} has format version {version}, and this shardfit reads up to {FORMAT_VERSION}. "
-        "Upgrade shardfit."
-    )
-
-
-def _checksum(fields: Mapping[str, Any]) -> str:
-    """Of the values, so that a tool which only changes spaces or line ends does no harm."""
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:_NAME_DIGITS]

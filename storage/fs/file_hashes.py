@@ -11,7 +11,7 @@ from shardfit.core.errors import DamageError
 from shardfit.core.locations import is_local
 from shardfit.core.overlap import MOST_REQUESTS, overlapped
 from shardfit.core.records import Record
-from shardfit.storage.fs.blocks import pack_record, read_record
+from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.sources import Source, hash_source
 from shardfit.storage.fs.store import Store
 

@@ -15,7 +15,7 @@ import psutil
 
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import LeaseError, StoreError
-from shardfit.storage.fs.blocks import digest
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.numbered_log import Claim, NumberedLog
 from shardfit.storage.fs.store import Store
 

@@ -11,7 +11,7 @@ from pydantic import Field, TypeAdapter
 from shardfit.core.cancellation import cancellable
 from shardfit.core.errors import DamageError, StoreError
 from shardfit.core.records import Record
-from shardfit.storage.fs.blocks import pack_record, read_record
+from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.store import Store
 
 _READERS = 16

@@ -11,7 +11,8 @@ from pydantic import TypeAdapter
 from shardfit.core.errors import DamageError
 from shardfit.core.records import Record
 from shardfit.learning.modules.values import Values
-from shardfit.storage.fs.blocks import Block, pack_record, read_block, read_record, write_block
+from shardfit.storage.fs.blocks import Block, read_block, write_block
+from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.store import Store
 
 _INDEX = "dev.json"

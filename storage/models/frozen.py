@@ -10,7 +10,8 @@ from shardfit.core.records import Record
 from shardfit.learning.modules.state import checksum
 from shardfit.learning.modules.unsaved import restore_unsaved, unsaved_tensors
 from shardfit.learning.sync.partitions import load_named
-from shardfit.storage.fs.blocks import Block, block_for, digest, is_intact, pack_tensors, read_block
+from shardfit.storage.fs.blocks import Block, block_for, is_intact, pack_tensors, read_block
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.store import Store
 
 FROZEN = "frozen"

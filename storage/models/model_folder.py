@@ -19,16 +19,8 @@ from shardfit.learning.networks.network import Factory, Network
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.profiles.profiles import Profile
 from shardfit.learning.sync.partitions import load_named, named_tensors
-from shardfit.storage.fs.blocks import (
-    Block,
-    is_intact,
-    pack_record,
-    pack_tensors,
-    read_block,
-    read_record,
-    read_verified,
-    write_block,
-)
+from shardfit.storage.fs.blocks import Block, is_intact, pack_tensors, read_block, read_verified, write_block
+from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.dev_values import read_dev_values, write_dev_values
 from shardfit.storage.models.frozen import Frozen

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, model_validator
 
 from shardfit.learning.profiles.profiles import Profile
-from shardfit.storage.fs.blocks import pack_record, read_record
+from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.numbered_log import Dated
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.migrations import without_holdout_keys

@@ -8,7 +8,8 @@ from pydantic import TypeAdapter
 
 from shardfit.core.errors import DamageError
 from shardfit.core.records import Record
-from shardfit.storage.fs.blocks import Block, is_intact, pack_record, read_record
+from shardfit.storage.fs.blocks import Block, is_intact
+from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.run_log import StateAddress
 

@@ -10,7 +10,8 @@ from shardfit.core.errors import DamageError, InputError, LeaseError
 from shardfit.core.locations import redacted
 from shardfit.learning.metrics.evaluation import Evaluation
 from shardfit.learning.metrics.stopping import Verdict, judge
-from shardfit.storage.fs.blocks import block_label, digest, is_intact, pack_record
+from shardfit.storage.fs.blocks import block_label, is_intact
+from shardfit.storage.fs.json_records import digest, pack_record
 from shardfit.storage.fs.lease import Lease
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.run_history import RunHistory

@@ -10,7 +10,7 @@ from shardfit.core.errors import DamageError, LeaseError
 from shardfit.core.records import Record
 from shardfit.learning.metrics.evaluation import Evaluation, TaskEvaluation
 from shardfit.learning.metrics.optimism import Optimism, optimism_of
-from shardfit.storage.fs.blocks import pack_record, read_record
+from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.lease import Lease
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import holds_model

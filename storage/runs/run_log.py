@@ -9,7 +9,8 @@ from shardfit.core.errors import DamageError
 from shardfit.core.records import Record
 from shardfit.learning.metrics.optimism import HalfScores
 from shardfit.learning.metrics.tallies import Metrics, Tuning
-from shardfit.storage.fs.blocks import Block, digest
+from shardfit.storage.fs.blocks import Block
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.numbered_log import Claim, Dated, NumberedLog
 from shardfit.storage.fs.store import Store
 

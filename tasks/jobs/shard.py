@@ -8,7 +8,8 @@ import torch
 from shardfit.core.overlap import meanwhile
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.planning import Round, Shard
-from shardfit.storage.fs.blocks import Block, block_label, digest
+from shardfit.storage.fs.blocks import Block, block_label
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.runs.receipts import ShardReceipt, find_receipt, write_receipt
 from shardfit.storage.runs.run_log import Checkpoint, PastRound, StateAddress
 from shardfit.tasks.jobs.local_steps import Report, step_through

@@ -293,7 +293,7 @@ def test_any_edit_starts_a_new_run(recipe_of, tmp_path):
         (tmp_path / "net.py").write_text(NET.format(scale=scale, rare=rare))
         code = runpy.run_path(str(tmp_path / "net.py"))
         recipe = recipe_of(change(builder(code["build"])).set_store(tmp_path))
-        return open_run(recipe.config, {"main": recipe.data.fingerprint}, recipe.maker.described()).name
+        return open_run(recipe.config, {"main": recipe.data()["main"].fingerprint}, recipe.kind.maker.described()).name
 
     def weighted(*weights):
         return lambda job: job.set_loss(nn.CrossEntropyLoss(torch.tensor(weights)))
@@ -335,7 +335,7 @@ def test_initializers(initializer, deviation, bound):
 def test_given_parameters_and_buffers_win_over_the_initializer(recipe_of, tmp_path):
     job = builder(normalised).set_initializer(Uniform(0.01)).set_allow_extra_params(True).set_store(tmp_path)
     job.set_arg_params({"3.bias": np.array([1.0, 2, 3]), "gone": 0}).set_aux_params({"0.running_mean": [7.0]})
-    start = recipe_of(job).maker.build().module.state_dict()
+    start = recipe_of(job).kind.maker.build().module.state_dict()
     assert (
         start["3.bias"].tolist() == [1, 2, 3] and start["0.running_mean"] == 7 and start["3.weight"].abs().max() < 0.01
     )

@@ -35,18 +35,18 @@ def config(**retrain):
     ],
 )
 def test_rulings(new, old, gate, passes):
-    assert rule_on({"main": new}, {"main": old}, config(**gate)).passes == passes
+    assert rule_on({"main": new}, {"main": old}, config(**gate), "a guess").passes == passes
 
 
 def test_tasks_count_by_their_weight_unless_one_is_named():
     new, old = {"main": found(0.3), "other": found(0.6)}, {"main": found(0.5), "other": found(0.5)}
-    assert "is 0.5250, and the champion's 0.5000" in rule_on(new, old, config()).reason
-    assert not rule_on(new, old, config(metric="main.skill")).passes
+    assert "is 0.5250, and the champion's 0.5000" in rule_on(new, old, config(), "a guess").reason
+    assert not rule_on(new, old, config(metric="main.skill"), "a guess").passes
 
 
 def test_one_ruined_task_is_enough_to_reject():
     new, old = {"main": found(0.0), "other": found(0.9)}, {"main": found(0.2), "other": found(0.2)}
-    assert not rule_on(new, old, config()).passes
+    assert not rule_on(new, old, config(), "a guess").passes
 
 
 @pytest.mark.parametrize("rows", [10, 30, 300])
@@ -55,5 +55,5 @@ def test_guesses_that_ignore_the_labels_almost_never_pass(rows):
     for _ in range(500):
         chance = random.uniform(0.3, 0.7, rows)
         tally = ClassTally.of(np.stack([chance, 1 - chance], axis=1), random.integers(2, size=rows))
-        passed += rule_on({"main": TaskEvaluation.of(tally)}, {}, settings).passes
+        passed += rule_on({"main": TaskEvaluation.of(tally)}, {}, settings, "a guess").passes
     assert passed <= 2

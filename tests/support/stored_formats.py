@@ -16,7 +16,7 @@ from torch import nn
 
 import shardfit
 from shardfit.cli.history import roll_back
-from shardfit.storage.fs.blocks import FORMAT_VERSION
+from shardfit.storage.fs.json_records import FORMAT_VERSION
 
 STORED = Path(__file__).absolute().parents[1] / "stored"
 POINTS = np.linspace(-1, 1, 96, dtype=np.float32).reshape(32, 3)

@@ -193,7 +193,7 @@ def test_a_challenger_that_collapses_on_the_champions_rows_is_rejected(shop):
     """With the checks on the target off, the second line of defence is on its own."""
     shop.export(ALL, lambda rows: rows.assign(sales=400 - rows.sales))
     result = shop.retrain("retrain.unchecked=sales", "training.max_epochs=5")
-    assert result.decision == "rejected" and "collapses on the rows that the champion was judged on" in result.reason
+    assert result.decision == "rejected" and "collapses on the champion's reference rows" in result.reason
     assert shop.retrain("retrain.unchecked=sales", "training.max_epochs=5", accept_data=True).decision == "promoted"
 
 

@@ -14,6 +14,7 @@ import shardfit
 from shardfit import InputError
 from shardfit.data.datasets.prepared import Prepared
 from shardfit.storage.fs.sources import Source
+from shardfit.storage.registry.registry import Registry
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def test_the_champion_only_improves(prefect_url, tmp_path, has_dev):
 
     outcomes = [(each.decision, each.version) for each in (first, same, more, ruined, again)]
     assert outcomes == [("promoted", 1), ("skipped", 1), ("promoted", 2), ("rejected", 2), ("skipped", 2)]
-    assert "not clearly better than a constant" in ruined.reason and ruined.reason in again.reason
+    assert project.registry.decisions[-1].challenger["main"].metrics["skill"] < 0.1 and ruined.reason in again.reason
     assert len(log_entries(project.store, "start")) == 3
     pd.testing.assert_frame_equal(shardfit.load(project.config).predict(probe), before)
     assert ruined.weights_sha256 == more.challenger.weights_sha256 != ruined.challenger.weights_sha256
@@ -165,7 +166,7 @@ def test_a_crash_before_the_decision_is_committed_promotes_once(promoted, monkey
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("shardfit.storage.registry.registry.Registry._commit", lambda *_: 1 / 0)
         promoted.retrain()
-    assert promoted.registry.champion_number == 1 and len(promoted.registry.folders.folders()) == 2
+    assert promoted.registry.champion_number == 1 and len(promoted.registry.folders.folders()) == 1
     rounds = len(log_entries(promoted.store, "round"))
     assert promoted.retrain().version == 2
     assert len(log_entries(promoted.store, "round")) == rounds and len(promoted.registry.folders.folders()) == 2
@@ -178,9 +179,9 @@ def test_text_tasks_and_regression_are_judged_together(prefect_url, tmp_path):
     first = shardfit.retrain(job, ["training.max_epochs=2"])
     worse = shardfit.retrain(job, ["training.optimizer.lr=1e-6", "tracking.report=true"])
     assert (first.decision, worse.decision) == ("promoted", "rejected")
-    entry = json.loads(max(Path(job["store"]).glob("*/registry/log/*")).read_text())
+    entry = Registry(shardfit.load_config(job)).decisions[-1]
     for task, splits in first.metrics.items():
-        assert entry["champion"][task]["metrics"]["loss"] == pytest.approx(splits["dev"]["loss"], rel=1e-4)
+        assert entry.champion[task].metrics["loss"] == pytest.approx(splits["dev"]["loss"], rel=1e-4)
     assert Path(worse.challenger.report).read_text().count('class="mistakes"') == 3
 
 

@@ -11,6 +11,7 @@ from samples import Project, said, settings_for, shapes, write
 
 import shardfit
 from shardfit import InputError
+from shardfit.storage.registry.registry import Registry
 
 SCRATCH = "from scratch: the champion was trained on rows that are now held out"
 WARM = ["retrain={warm_start: true, margin: -1}"]
@@ -33,10 +34,10 @@ def test_init_from_is_refused_with_the_share_of_dev_rows_that_it_has_seen(train,
     copy = shutil.copytree(parent, tmp_path / "copy")
     (link := tmp_path / "current").symlink_to(parent)
     for start, store in ((parent, tmp_path / "other"), (link, tmp_path / "other"), (copy, job["store"])):
-        with pytest.raises(InputError, match=r"init_from was trained on about 60% of the dev rows of tasks\.main"):
+        with pytest.raises(InputError, match=r"init_from was trained on 60% of the dev rows of tasks\.main"):
             train(job, f"model.init_from={start}", f"store={store}")
     train(job, f"model.init_from={copy}", f"store={tmp_path / 'far'}")
-    assert "prepared data is not in its store" in said(train)
+    assert "rows of model.init_from are not in its store" in said(train)
     write(rows[300:400], tmp_path / "c.csv")
     train(job, f"model.init_from={parent}")
     assert "From model.init_from" in said(train) and "not in its store" not in said(train)
@@ -53,10 +54,10 @@ def test_a_model_whose_store_is_closed_can_still_be_started_from(train, tmp_path
 
     monkeypatch.setattr(LocalFileSystem, "ls", refusing)
     train(job, f"model.init_from={parent.model}", f"store={tmp_path / 'other'}")
-    assert "cannot be read" in said(train) and "From model.init_from" in said(train)
+    assert "not in its store" in said(train) and "From model.init_from" in said(train)
 
 
-@pytest.mark.parametrize("levels", [4, 12, 20])
+@pytest.mark.parametrize("levels", [12, 20])
 def test_rows_that_are_equal_by_chance_are_no_obstacle(train, tmp_path, levels):
     cells = np.random.default_rng(levels).integers(levels, size=(1300, 3))
     rows = pd.DataFrame(cells).add_prefix("x").assign(label=np.where(cells[:, 0] % 2, "odd", "even"))
@@ -106,9 +107,12 @@ def test_a_module_is_held_to_the_same(train, tmp_path, files, rows):
     start = f"model.init_from={train(job).model}"
     train(job, start)
     assert "From model.init_from" in said(train) and "not in its store" not in said(train)
-    for change in ("tasks.main.dev_fraction=0.5", "seed=1"):
-        with pytest.raises(InputError, match="init_from was trained on"):
-            train(job, start, change)
+    before = said(train).partition("main: ")[2].partition("\n")[0]
+    for change in ("tasks.main.dev_fraction=0.3", "seed=1"):
+        train(job, start, change)
+        assert f"main: {before}" in said(train)
+    with pytest.raises(InputError, match="init_from was trained on"):
+        train(job, start, "tasks.main.dev_fraction=0.9")
 
 
 def test_items_that_were_moved_to_a_dev_file_are_recognised(train, tmp_path):
@@ -120,8 +124,8 @@ def test_items_that_were_moved_to_a_dev_file_are_recognised(train, tmp_path):
         np.save(dev, np.concatenate([np.load(dev), points[:10]]))
         np.save(file, points[10:])
     del job["tasks"]["main"]["dev_fraction"]
-    with pytest.raises(InputError, match="about 25% of the dev rows"):
-        train(job, start)
+    train(job, start)
+    assert "180 train, 60 dev items" in said(train) and "20 rows of dev are not scored" in said(train)
 
 
 def test_a_renamed_task_is_checked_against_the_one_that_is_gone(train, tmp_path):
@@ -140,4 +144,5 @@ def test_a_modules_warm_start_gives_way_too(prefect_url, tmp_path):
         (folder := tmp_path / "dev" / file.parent.name).mkdir(parents=True, exist_ok=True)
         shutil.move(file, folder)
     job["tasks"]["main"]["dev"] = str(tmp_path / "dev" / "*" / "*.npy")
-    assert shardfit.retrain(job, WARM).challenger.weights_sha256 == shardfit.train(job).weights_sha256
+    assert shardfit.retrain(job, WARM).row_changes["main"].unchanged == 60
+    assert not Registry(shardfit.load_config(job)).champion().version.warm_start

@@ -99,7 +99,7 @@ def test_a_night_skips_the_same_rows_and_judges_new_ones_on_their_own(shop):
         > shop.registry.decisions[0].challenger["main"].rows
     )
     assert not first.exists() and not shop.stored("snapshots/pins/*")
-    assert len(shop.stored("snapshots/*.parquet")) == len(shop.stored("hashes/*")) == 1
+    assert len(shop.stored("snapshots/*.parquet")) == 1 and len(shop.stored("hashes/*")) == 2
 
 
 def test_the_newest_rows_are_held_out_and_a_stopped_run_keeps_its_rows(prefect_url, tmp_path):
@@ -113,7 +113,8 @@ def test_the_newest_rows_are_held_out_and_a_stopped_run_keeps_its_rows(prefect_u
     shop.sell(4)
     assert shop.retrain(*by_time).weights_sha256 == expected.weights_sha256
     assert "Going on with the rows that were read on" in said(shop) and "Resuming run" in said(shop)
-    assert shop.retrain(*by_time, accept_data=True).challenger.rows["main"] == 800
+    # But for the reference rows.
+    assert 0.9 * 800 < shop.retrain(*by_time, accept_data=True).challenger.rows["main"] < 800
 
 
 def test_a_kill_after_the_decision_does_not_hide_new_rows(shop, monkeypatch):
@@ -250,7 +251,8 @@ def test_the_password_is_written_nowhere(prefect_url, recorded_tasks, postgres, 
     for url, message in {
         postgres.url: "cannot connect .* no password supplied.*PGPASSWORD",
         inline.replace("@", "x@"): "password authentication failed",
-        inline.replace(":" + password, f":x@{password}"): "is no valid URL",
+        inline.replace(":" + password, f":x@{password}"): "password authentication failed",
+        f"{postgres.url}?password=x&{password}": "is no valid URL",
     }.items():
         with pytest.raises(InputError, match=message) as caught:
             shop.retrain(shown, f"tasks.main.train.url={url}")
@@ -263,7 +265,7 @@ def test_the_password_is_written_nowhere(prefect_url, recorded_tasks, postgres, 
     ]
     assert [each.decision for each in results[:2]] == ["promoted", "skipped"]
 
-    runs = search(prefect_url, "flow_runs", sort="START_TIME_DESC", limit=7)
+    runs = search(prefect_url, "flow_runs", sort="START_TIME_DESC", limit=8)
     ours = {"any_": [run["id"] for run in runs]}
     assert eventually(lambda: "Files to score" in json.dumps(search(prefect_url, "logs", logs={"flow_run_id": ours})))
     recorded = [search(prefect_url, kind, flow_runs={"id": ours}) for kind in ("artifacts", "task_runs")]

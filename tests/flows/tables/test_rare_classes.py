@@ -95,7 +95,10 @@ def test_a_goal_that_is_out_of_reach_is_named():
     found = ClassTally.of(np.column_stack([1 - scores, scores]), np.array([0, 1, 0]), None, rule)
     tuned = TaskEvaluation.of(found.under(found.best_tuning())).model_copy(update={"evidence": 9})
     ruling = rule_on(
-        {"main": tuned.model_copy(update={"metrics": {"skill": 0.5}})}, {}, shardfit.load_config(settings_for("a.csv"))
+        {"main": tuned.model_copy(update={"metrics": {"skill": 0.5}})},
+        {},
+        shardfit.load_config(settings_for("a.csv")),
+        "a guess",
     )
     assert not ruling.passes and "no threshold gives a precision of 0.8, and the best is 0.5" in ruling.reason
 

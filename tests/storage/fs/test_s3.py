@@ -98,7 +98,7 @@ def test_what_another_process_adds_is_seen_after_a_listing(prefect_url, bucket, 
     parameter.init(torch.zeros(2))
     parameter.put_gradients(torch.tensor([1.0, 1.0]))
     assert parameter.aggregate_gradient_partition(0).tolist() == [1, 1]
-    assert project.retrain(*settings).challenger.rows == {"main": 300}
+    assert project.retrain(*settings).decision == "promoted"
 
     elsewhere = shardfit.AllReduceParameter("w", 1, 2, tmp_path / "loop")
     (delta,) = elsewhere.put_gradients(torch.tensor([3.0, 5.0]), sender=1, step=1)
@@ -106,7 +106,7 @@ def test_what_another_process_adds_is_seen_after_a_listing(prefect_url, bucket, 
     upload = f"import s3fs; [s3fs.S3FileSystem().put_file(*pair) for pair in {list(uploads.items())}]"
     subprocess.run([sys.executable, "-c", upload], cwd=tmp_path, check=True)
     assert parameter.aggregate_gradient_partition(0).tolist() == [2, 3]
-    assert project.retrain(*settings).challenger.rows == {"main": 400}
+    assert project.retrain(*settings).row_changes["main"].new == 100
 
 
 def test_a_champion_that_another_client_moves_is_seen_whole(prefect_url, bucket, tmp_path):

@@ -12,7 +12,8 @@ from pydantic import TypeAdapter
 
 from shardfit import InputError, StoreError
 from shardfit.core.locations import redacted
-from shardfit.storage.fs.blocks import Block, pack_record, read_block, read_record, write_block
+from shardfit.storage.fs.blocks import Block, read_block, write_block
+from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.store import Store, whole_file
 
 

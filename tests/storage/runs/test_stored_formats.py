@@ -10,7 +10,7 @@ from stored_formats import SPARSE, STORED, UNFINISHED, outputs, probabilities, t
 
 import shardfit
 from shardfit.flows.runtime.progress import EpochDone
-from shardfit.storage.fs.blocks import FORMAT_VERSION
+from shardfit.storage.fs.json_records import FORMAT_VERSION
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="v{}".format)
