@@ -47,11 +47,13 @@ class TaskFiles:
 
     def notices(self) -> Iterator[str]:
         yield from (f"The column {name!r} is ignored: it has no name." for name in self.nameless)
-        trained_on = Counter(map(str, self.splits["train"]))
-        yield from (f"{file} is in train {times} times." for file, times in trained_on.items() if times > 1)
+        trained_on = Counter(map(_place_of, self.splits["train"]))
+        for place, file in {_place_of(file): file for file in self.splits["train"]}.items():
+            if trained_on[place] > 1:
+                yield f"{file} is in train {trained_on[place]} times."
         for split in sorted(self.splits.keys() - {"train"}):
-            for file in sorted(trained_on.keys() & set(map(str, self.splits[split]))):
-                yield f"{file} is in both train and {split}, so the {split} scores flatter the model."
+            for name in sorted({str(file) for file in self.splits[split] if _place_of(file) in trained_on}):
+                yield f"{name} is in both train and {split}, so the {split} scores flatter the model."
 
 
 def open_files(
@@ -128,20 +130,21 @@ def find_task_files(
             split: [replace(file, wanted=wanted, ignored=task.ignore) for file in files]
             for split, files in splits.items()
         }
-    headers = _headers([file for files in splits.values() for file in files], memory)
+    found = iter(_headers([file for files in splits.values() for file in files], memory))
+    # Most files have the same columns, so each header is checked once, under the name of its first file.
+    headers: dict[str, dict[tuple[str, ...], TableFile]] = {split: {} for split in splits}
+    for split, files in splits.items():
+        for file in files:
+            headers[split].setdefault(next(found), file)
     if task.kind.inputs.is_sentence:
         return TaskFiles(name, task, splits, [], [])
-    for file, columns in headers.items():
-        for setting, column in task.named_columns.items():
-            if column not in columns and (file in splits["train"] or column not in task.holdout_columns("train")):
-                raise _no_such_column(f"{key}.{setting} is", column, str(file), columns)
-    for file in (*splits["train"], *splits.get("dev", ())):
-        for column in task.key:
-            if column not in headers[file]:
-                raise _no_such_column(f"{key}.key lists", column, str(file), headers[file])
+    for split in splits:
+        for columns, file in headers[split].items():
+            _require_named_columns(key, task, split, file, columns)
+    first_columns = next(iter(headers["train"]))
     if task.sole_text is not None:
-        return TaskFiles(name, task, splits, [task.sole_text], [], headers[splits["train"][0]])
-    seen = list(dict.fromkeys(column for file in splits["train"] for column in headers[file]))
+        return TaskFiles(name, task, splits, [task.sole_text], [], first_columns)
+    seen = list(dict.fromkeys(column for columns in headers["train"] for column in columns))
     for setting, names in {
         "ignore": task.ignore,
         "categorical": task.categorical,
@@ -156,9 +159,9 @@ def find_task_files(
     inputs = [column for column in offered if column not in nameless]
     if not inputs:
         raise InputError(f"{key}.train has no column to learn from besides the target. Add one, or ignore fewer.")
-    for file, columns in headers.items():
+    for columns, file in (header for each in headers.values() for header in each.items()):
         require_columns(str(file), columns, inputs, f"Add it to the file, or list it under {key}.ignore")
-    return TaskFiles(name, task, splits, inputs, nameless, headers[splits["train"][0]])
+    return TaskFiles(name, task, splits, inputs, nameless, first_columns)
 
 
 def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], fix: str) -> None:
@@ -169,12 +172,25 @@ def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], 
         raise InputError(f"{origin} lacks the column {listed(absent, 5)}.{hint} {fix}.")
 
 
+def _require_named_columns(key: str, task: TaskConfig, split: str, file: TableFile, columns: Sequence[str]) -> None:
+    for setting, column in task.named_columns.items():
+        if column not in columns and (split == "train" or column not in task.holdout_columns("train")):
+            raise _no_such_column(f"{key}.{setting} is", column, str(file), columns)
+    for column in task.key:
+        if column not in columns and split != "test":
+            raise _no_such_column(f"{key}.key lists", column, str(file), columns)
+
+
+def _place_of(file: TableFile) -> tuple[str, str]:
+    return file.source.path, file.source.stamp
+
+
 def _named_for(split: str, task: TaskConfig) -> list[str]:
     """The columns beside the inputs and the target that a split's files must have."""
     return task.holdout_columns(split) + ([] if split == "test" else list(task.key))
 
 
-def _headers(files: Sequence[TableFile], memory: FileMemory | None) -> dict[TableFile, list[str]]:
+def _headers(files: Sequence[TableFile], memory: FileMemory | None) -> list[tuple[str, ...]]:
     """Each file's columns, without those that only repeat another."""
     known = memory.recall() if memory else {}
     read = files[0].read.model_dump(mode="json")
@@ -189,8 +205,8 @@ def _headers(files: Sequence[TableFile], memory: FileMemory | None) -> dict[Tabl
         noted.append(note)
     if memory:
         memory.replace([file.source for file in files], noted, known)
-    columns = {note: json.loads(note.partition(" ")[2]) for note in set(noted)}
-    return {file: columns[note] for file, note in zip(files, noted, strict=True)}
+    columns = {note: tuple(json.loads(note.partition(" ")[2])) for note in set(noted)}
+    return [columns[note] for note in noted]
 
 
 def _no_such_column(setting: str, column: str, origin: str, columns: Sequence[str]) -> InputError:

@@ -167,6 +167,10 @@ class KeyedRows:
         """Whether the damage is to the stored rows of this model."""
         return damage.folder.startswith(str(self.folder))
 
+    def keys(self) -> DiskArray:
+        index = self.index()
+        return DiskArray.of(self.blocks.arrays(index.keys), index.rows, np.uint64)
+
     def marks(self) -> DiskArray:
         index = self.index()
         return DiskArray.of(self.blocks.arrays(index.marks), index.rows, MARKS_TYPE)
@@ -174,7 +178,7 @@ class KeyedRows:
     def lineage(self) -> Lineage:
         index = self.index()
         return Lineage(
-            DiskArray.of(self.blocks.arrays(index.keys), index.rows, np.uint64),
+            self.keys(),
             self.marks(),
             DiskArray.of(self.blocks.arrays(index.ancestors), index.ancestor_rows, np.uint64),
         )

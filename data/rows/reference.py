@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from shardfit.core.errors import DamageError
 from shardfit.core.records import Record
-from shardfit.data.rows.disk_array import DiskArray, count_rows, is_among
+from shardfit.data.rows.disk_array import DiskArray, count_rows, is_among, selected
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.storage.fs.blocks import Block
 from shardfit.storage.fs.json_records import pack_record, read_record
@@ -67,16 +67,17 @@ class ReferenceRows:
         if (kept := self._kept()) is None:
             return
         table = self.rows.blocks.read(kept.table)
-        present = source.lineage().keys
-        is_kept = is_among(DiskArray.holding(table[KEY].to_numpy()), present)[:]
-        if kept.holds_other_rows and count_rows(np.invert, is_among(self.rows.lineage().keys, present)):
+        present = source.keys()
+        own = DiskArray.holding(table[KEY].to_numpy())
+        is_kept = is_among(own, selected(present, is_among(present, own)))[:]
+        if kept.holds_other_rows and count_rows(np.invert, is_among(self.rows.keys(), present)):
             is_kept[:] = False
         table = table.filter(is_kept)
         files = kept.files if len(table) else {}
         if FILE_HASH in table.column_names:
             left = set(table[FILE_HASH].to_pylist())
             files = {name: block for name, block in files.items() if block.sha256 in left}
-        block = self.rows.blocks.write(_REFERENCE, table)
+        block = kept.table if is_kept.all() else self.rows.blocks.write(_REFERENCE, table)
         self._publish(kept.model_copy(update={"table": block, "files": files, "checked": source.name}))
 
     def delete(self) -> None:

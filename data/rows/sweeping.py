@@ -29,7 +29,8 @@ def erase_from_reference_rows(version: KeyedRows, source: KeyedRows) -> None:
         reference.erase_what_is_gone(source)
     except DamageError:
         reference.delete()
-    _delete_unused(version.home, set(), before, ())
+    if dropped := before - reference.block_names():
+        _delete_unused(version.home, set(), dropped, ())
 
 
 def delete_stale_rows(home: Store, least_seconds: float) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
@@ -91,10 +91,11 @@ def _close_store(config: Config, sources: Iterable[Source]) -> None:
     """Prepared rows, vocabularies and reports all give the data away, and all lie in the model's folder."""
     if not (home := (Store(config.store) / config.name).local_path):
         return
-    paths = [Path(source.path) for source in sources if is_local(source.location)]
+    is_near = cache(is_local)
+    paths = [source.path for source in sources if is_near(source.location)]
     # The model takes over the words of its vectors, and all that its parent has learnt.
     others = filter(None, [config.model.encoder.vectors, config.model.init_from])
-    paths += [path for url in others if is_local(url) and (path := Store(url).local_path) and path.exists()]
+    paths += [str(path) for url in others if is_local(url) and (path := Store(url).local_path) and path.exists()]
     try:
         close_like(home, paths)
     except OSError as error:

@@ -19,13 +19,13 @@ from shardfit.core.records import Record
 from shardfit.data.columns.data_warnings import FileRemarks
 from shardfit.data.columns.type_inference import ColumnSummary, survey
 from shardfit.data.rows.keyed_rows import ROWS, RowBlocks
+from shardfit.data.rows.packed_numbers import packed, unpacked
 from shardfit.data.rows.spill import RowsSpill, in_blocks
 from shardfit.data.rows.sweeping import PARSED
 from shardfit.data.tables.table_file import TableFile
 from shardfit.data.values.rows import Rows, rows_per_block
 from shardfit.kinds.builtin.conversion import Conversion
 from shardfit.kinds.builtin.corpora import Corpus
-from shardfit.learning.inputs.number_matrix import narrowed, widened
 from shardfit.storage.fs.blocks import Block
 from shardfit.storage.fs.json_records import RELEASE, digest, pack_record, read_record
 from shardfit.storage.fs.store import Store
@@ -137,12 +137,12 @@ class ParsedSplit:
                 parsed.append(holder.files[place])
                 if rows := holder.files[place].remarks.rows:
                     if name not in old_tables:
-                        old_tables[name] = pa.concat_tables(widened(self._blocks.read(each)) for each in holder.tables)
+                        old_tables[name] = pa.concat_tables(unpacked(self._blocks.read(each)) for each in holder.tables)
                     yield old_tables[name].slice(sum(each.remarks.rows for each in holder.files[:place]), rows)
 
         size = min(_MOST_BLOCK_ROWS, rows_per_block(len(convert.layout.numbers)))
         cut = in_blocks(tables(), size, convert.layout.converted_texts)
-        blocks = tuple(overlapped(lambda table: self._blocks.write("rows", narrowed(table.combine_chunks())), cut, 2))
+        blocks = tuple(overlapped(lambda table: self._blocks.write("rows", packed(table.combine_chunks())), cut, 2))
         if not self._is_surveyed:
             return ParsedSegment(files=parsed, tables=blocks, summary=None, each_file=None)
         summaries = self._summaries_of(run)

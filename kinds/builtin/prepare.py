@@ -149,7 +149,7 @@ class _Preparation:
         target = corpus.completed(fitter.target().as_configured(self._config, self._files.name), self._typed.parsed)
         corpus.notices += fitter.notices()
         self._warnings["train"].note_typos(fitter.likely_typos())
-        prepared.write_profile(profiler.profile(sum(self._typed.parsed.splits["train"].unlabelled)))
+        prepared.write_profile(profiler.profile(self._typed.parsed.splits["train"].unlabelled))
         features = corpus.fit(self._blocks(train), train.rows)
         return TaskSchema(settings=corpus.layout.settings, features=features, target=target)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from shardfit.configs.schema import Config
@@ -19,6 +20,7 @@ from shardfit.data.rows.holdout import keeping_every_class
 from shardfit.data.rows.keyed_rows import RowBlocks, RowSource
 from shardfit.data.rows.keying import FoundRows
 from shardfit.data.rows.matching import RowId, Trust
+from shardfit.data.rows.packed_numbers import unpacked
 from shardfit.data.rows.spill import RowsSpill
 from shardfit.data.rows.values import HASHED, Hashes, RowValues, rehashed
 from shardfit.data.tables.table_file import TableFile
@@ -28,7 +30,7 @@ from shardfit.kinds.builtin.groups import choose_group
 from shardfit.kinds.builtin.holdout_columns import TIME
 from shardfit.kinds.builtin.parsed_files import ParsedSegment, ParsedSplit
 from shardfit.kinds.builtin.typed_rows import Columns, Parsed, SplitRows, TypedRows, without_holdout_columns
-from shardfit.learning.inputs.number_matrix import NUMBERS, number_matrix, widened
+from shardfit.learning.inputs.number_matrix import NUMBERS, number_matrix
 from shardfit.learning.profiles.profiles import TARGET
 from shardfit.learning.targets.row_weights import WEIGHT
 from shardfit.storage.fs.json_records import digest
@@ -74,7 +76,7 @@ def read_task(config: Config, files: TaskFiles, ids: FileIds) -> FoundRows:
     codes = {name: layout.codes.get(name) for name in layout.categories if name not in layout.readings.forms_by_name}
     parsed = Parsed(
         columns=Columns.of(layout),
-        splits={split: _split_rows(found) for split, found in order.items()},
+        splits={split: _split_rows(found, RowBlocks.of(home)) for split, found in order.items()},
         codes={name: own for name, own in codes.items() if own},
         writes_lists=first.writes_lists,
         notices=notices,
@@ -109,9 +111,11 @@ def _found_rows(
     if task.key:
         row_ids = [RowId([HASHED + name for name in task.key], Trust.FULL)]
     stored = {name: segment for split in segments.values() for name, segment in split.items()}
+    blocks = [block for segment in stored.values() for block in segment.blocks]
+    blocks += [split.files for split in typed.parsed.splits.values()]
     source = RowSource(
         described=typed.parsed.model_dump(mode="json"),
-        blocks=[block.name for segment in stored.values() for block in segment.blocks],
+        blocks=[block.name for block in blocks],
         segments=list(stored),
     )
     return FoundRows(values, count, draws, copies, source, row_ids, group, groups, times, correction)
@@ -164,12 +168,14 @@ def _column(typed: TypedRows, name: str, kind: DTypeLike) -> DiskArray:
     return DiskArray.of((table[name].to_numpy() for table in typed.tables("train")), typed.count("train"), kind)
 
 
-def _split_rows(segments: Sequence[ParsedSegment]) -> SplitRows:
+def _split_rows(segments: Sequence[ParsedSegment], blocks: RowBlocks) -> SplitRows:
     remarks = [file.remarks for segment in segments for file in segment.files]
+    counts = {"rows": [each.rows for each in remarks], "unlabelled": [each.unlabelled_rows for each in remarks]}
     return SplitRows(
         tables=[block for segment in segments for block in segment.tables],
-        rows=[each.rows for each in remarks],
-        unlabelled=[each.unlabelled_rows for each in remarks],
+        rows=sum(counts["rows"]),
+        unlabelled=sum(counts["unlabelled"]),
+        files=blocks.write("files", pa.table(counts)),
     )
 
 
@@ -190,7 +196,7 @@ def _limits(
     lows = np.full(len(names), np.inf)
     highs = -lows
     for block in (block for segment in segments for block in segment.tables):
-        matrix = number_matrix(widened(blocks.read(block)))
+        matrix = number_matrix(unpacked(blocks.read(block)))
         lows = np.fmin(lows, np.fmin.reduce(matrix))
         highs = np.fmax(highs, np.fmax.reduce(matrix))
     ranges = zip(names, lows.tolist(), highs.tolist(), strict=True)

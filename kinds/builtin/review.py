@@ -242,7 +242,7 @@ class _Reviewer:
 
     @cached_property
     def _file_ends(self) -> Places:
-        return np.cumsum([rows for split in self._typed.keyed_splits for rows in self._typed.parsed.splits[split].rows])
+        return np.asarray(self._typed.counts_by_file()["rows"].cumsum())
 
     def _changed_files(self) -> Iterator[tuple[str, _Samples]]:
         """Sample each file that has a row which the champion did not have as it is."""
@@ -306,16 +306,15 @@ class _Reviewer:
             review.note(self._all_files, [Fault(_ROWS, text)])
         if target in limits.unchecked:
             return
-        for split in self._typed.keyed_splits:
-            counts = self._typed.parsed.splits[split]
-            for file, labelled, count in zip(self._files.splits[split], counts.rows, counts.unlabelled, strict=True):
-                # Where labels come late, the champion's data had such rows too.
-                if count >= max(FEWEST_ROWS, 2 * self._profile.unlabelled, _UNLABELLED_PER_LABELLED * labelled):
-                    text = (
-                        f"the target {target!r} was empty in {counted(self._profile.unlabelled)} of all files, "
-                        f"and now is in {count:,} of this one's {count + labelled:,}."
-                    )
-                    review.note(str(file), [Fault(TARGET, text)])
+        counts = self._typed.counts_by_file()
+        for file, labelled, count in zip(self._keyed_files, counts["rows"], counts["unlabelled"], strict=True):
+            # Where labels come late, the champion's data had such rows too.
+            if count >= max(FEWEST_ROWS, 2 * self._profile.unlabelled, _UNLABELLED_PER_LABELLED * labelled):
+                text = (
+                    f"the target {target!r} was empty in {counted(self._profile.unlabelled)} of all files, "
+                    f"and now is in {count:,} of this one's {count + labelled:,}."
+                )
+                review.note(str(file), [Fault(TARGET, text)])
 
     def _checked_profile(self) -> Profile:
         """One of format 1 does not tell how its rows were ordered, but tonight's old rows do."""

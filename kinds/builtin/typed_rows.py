@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+import pandas as pd
 import pyarrow as pa
 from pydantic import Field
 
@@ -11,9 +12,9 @@ from shardfit.core.overlap import overlapped
 from shardfit.core.records import Record
 from shardfit.data.columns.layout import Layout
 from shardfit.data.rows.keyed_rows import KeyedRows, RowBlocks
+from shardfit.data.rows.packed_numbers import unpacked
 from shardfit.data.rows.values import HASHED, RowValues
 from shardfit.kinds.builtin.holdout_columns import TIME
-from shardfit.learning.inputs.number_matrix import widened
 from shardfit.learning.inputs.readings import Readings
 from shardfit.learning.inputs.spelling import respelt
 from shardfit.learning.networks.task_schema import TaskSettings
@@ -41,11 +42,12 @@ class Columns(Record):
 
 
 class SplitRows(Record):
-    """`rows` and `unlabelled` have a count for each file."""
+    """`files` counts each file's `rows` and its `unlabelled` ones."""
 
     tables: tuple[Block, ...]
-    rows: tuple[int, ...]
-    unlabelled: tuple[int, ...]
+    rows: int
+    unlabelled: int
+    files: Block
 
 
 class Parsed(Record):
@@ -76,7 +78,12 @@ class TypedRows:
         return [split for split in ("train", "dev") if split in self.parsed.splits]
 
     def count(self, *splits: str) -> int:
-        return sum(sum(self.parsed.splits[split].rows) for split in splits)
+        return sum(self.parsed.splits[split].rows for split in splits)
+
+    def counts_by_file(self) -> pd.DataFrame:
+        """The `rows` and the `unlabelled` rows of each file of the keyed splits."""
+        tables = (self.blocks.read(self.parsed.splits[split].files) for split in self.keyed_splits)
+        return pa.concat_tables(tables).to_pandas()
 
     def tables(self, *splits: str) -> Iterator[pa.Table]:
         """With the hashed ids and the time."""
@@ -91,7 +98,7 @@ class TypedRows:
         )
 
     def _read(self, block: Block) -> pa.Table:
-        table = widened(self.blocks.read(block))
+        table = unpacked(self.blocks.read(block))
         for name, codes in self.parsed.codes.items():
             spelt = _with_codes(table[name].combine_chunks(), codes)
             table = table.set_column(table.column_names.index(name), name, spelt)

@@ -41,7 +41,7 @@ def keep_reference_files(rows: KeyedRows, files: ItemFiles) -> None:
             with sources[file.name].open(unpack=False) as content:
                 rows.blocks.folder.upload(block.name, content)
             sources[file.name].check_unchanged()
-    columns: dict[str, Any] = {KEY: rows.lineage().keys[:][is_wanted]}
+    columns: dict[str, Any] = {KEY: rows.keys()[:][is_wanted]}
     if found.are_items:
         columns[_ITEM] = found.item_hashes()[is_wanted]
     else:

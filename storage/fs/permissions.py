@@ -6,6 +6,7 @@ import shutil
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 _GROUP, _OTHERS = stat.S_IRWXG, stat.S_IRWXO
@@ -13,16 +14,21 @@ _READ, _ENTER = stat.S_IROTH, stat.S_IXOTH
 _MOST_LINKS = 40
 
 
-def close_like(folder: Path, files: Iterable[Path]) -> None:
+def close_like(folder: Path, files: Iterable[str]) -> None:
     """Close a folder to its group, and to all others, unless they can read every one of the files."""
     facts, above = folder.stat(), set(folder.resolve().parents)
-    # A folder that is above both keeps people from both.
-    gates = {
-        gate: _READ if gate == file else _ENTER
-        for file in map(Path.resolve, files)
-        for gate in (file, *file.parents)
-        if gate not in above
-    }
+    resolved = cache(os.path.realpath)
+    gates: dict[str, int] = {}
+    parents = set()
+    for file in files:
+        # Strings, and one look at each folder, since there may be thousands of files.
+        parent, name = os.path.split(file)
+        path = os.path.realpath(file) if os.path.islink(file) else f"{resolved(parent).rstrip('/')}/{name}"  # noqa: PTH114
+        gates[path] = _READ
+        parents.add(path.rpartition("/")[0] or "/")
+    for inner in map(Path, parents):
+        # A folder that is above both keeps people from both.
+        gates |= {str(gate): _ENTER for gate in (inner, *inner.parents) if gate not in above}
     shut = 0
     for gate, right in gates.items():
         shut |= _shut_out(gate, right, facts.st_gid)
@@ -30,9 +36,9 @@ def close_like(folder: Path, files: Iterable[Path]) -> None:
         folder.chmod(stat.S_IMODE(facts.st_mode) & ~shut)
 
 
-def _shut_out(path: Path, right: int, group: int) -> int:
+def _shut_out(path: str, right: int, group: int) -> int:
     """The bits of those who may lack a right to the path: the members of `group`, and the others."""
-    facts = path.stat()
+    facts = os.stat(path)  # noqa: PTH116
     if facts.st_mode & right and facts.st_mode & right << 3:
         return 0
     # With an access list, the group's bits only bound what the list grants.
@@ -40,7 +46,7 @@ def _shut_out(path: Path, right: int, group: int) -> int:
     return _OTHERS if is_granted else _GROUP | _OTHERS
 
 
-def _has_access_list(path: Path) -> bool:
+def _has_access_list(path: str) -> bool:
     with suppress(AttributeError, OSError):  # Only Linux has them, and not on every disk.
         return "system.posix_acl_access" in os.listxattr(path)
     return False

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import posixpath
 import re
 import shutil
 import socket
@@ -110,11 +111,14 @@ def compression_of(path: str) -> str | None:
 
 def format_suffix(path: str) -> str:
     """The file's extension, looking past one for compression."""
-    return _suffix(str(PurePosixPath(path.partition("?")[0]).with_suffix("")) if compression_of(path) else path)
+    if compression_of(path):
+        return _suffix(path.partition("?")[0].rpartition(".")[0])
+    return _suffix(path)
 
 
 def _suffix(path: str) -> str:
-    return PurePosixPath(path.partition("?")[0]).suffix.lower()
+    # pathlib takes ten times as long, which shows with thousands of files.
+    return posixpath.splitext(path.partition("?")[0].rstrip("/"))[1].lower()
 
 
 def find_sources(locations: Iterable[str], key: str, *, any_file: bool = False) -> list[Source]:
