@@ -57,8 +57,9 @@ class Source:
             raise InputError(f"{self} is an archive. Unpack it, and name the files in it.")
         if unpack and _suffix(self.path) in (".xlsb", ".numbers"):
             raise InputError(f"{self} is a kind of workbook that cannot be read. Save it as .xlsx or CSV.")
-        with self._ask(lambda: self._filesystem.open(self.path, "rb")) as raw:
-            # An open file on S3 keeps to the version that it found, so this pins the one that was listed.
+        # gcsfs's default cache reads ahead by a way of its own, which would pass `_pinned` by.
+        options = {"cache_type": "readahead"} if "gcs" in self._filesystem.protocol else {}
+        with self._ask(lambda: self._filesystem.open(self.path, "rb", **options)) as raw:
             self.check_unchanged()
             if isinstance(raw, AbstractBufferedFile):
                 fetch = raw.cache.fetcher
@@ -66,17 +67,25 @@ class Source:
             compression = compression_of(self.path) if unpack else None
             with compr[compression](raw, mode="rb") as file:
                 yield Unpacked(file, str(self), raw).buffered() if compression else file
+            if not isinstance(raw, AbstractBufferedFile):
+                # A file on a disk may have been overwritten in place.
+                self.check_unchanged()
 
     def check_unchanged(self) -> None:
         if _stamp(self._ask(lambda: self._filesystem.info(self.path))) != self.stamp:
             raise InputError(f"{self} changed while it was being read. Run again once it is fully written.")
 
     def _pinned(self, fetch: Callable[[], bytes]) -> bytes:
+        """Fetch a range of the version that was listed, or stop."""
         try:
-            return fetch()
+            content = fetch()
         except OSError:
             self.check_unchanged()
             raise
+        # Only an open file on S3 keeps to the version that it found.
+        if self.stamp and "s3" not in self._filesystem.protocol:
+            self.check_unchanged()
+        return content
 
     def _ask(self, request: Callable[[], Answer]) -> Answer:
         try:
@@ -241,6 +250,9 @@ def _stamp(info: dict[str, Any]) -> str:
     # An ETag says it all, and a listing gives the time to another precision than a look at one file does.
     wanted = ("ETag",) if info.get("ETag") else _CHANGE_MARKS
     found = {mark: info[mark] for mark in wanted if info.get(mark) is not None}
+    if "etag" in found:
+        # adlfs before 2026.5 quotes it for one file, and not in a listing.
+        found["etag"] = found["etag"].strip('"')
     # memory:// lists a time as a number, and gives it as a date for one file.
     marks = {mark: str(each.timestamp() if isinstance(each, datetime) else each) for mark, each in found.items()}
     return json.dumps([info["size"], marks]) if marks else ""
