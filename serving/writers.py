@@ -1,13 +1,13 @@
 """Writing tables of predictions. A file appears whole or not at all."""
 
 import csv
-import io
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO
 
 import pyarrow as pa
@@ -25,7 +25,7 @@ from shardfit.storage.fs.permissions import behind_own_links, taking_the_place_o
 from shardfit.storage.fs.sources import compression_of, find_sources
 from shardfit.storage.fs.store import whole_file
 
-_FORMULA = r"^\s*(=|[+@-].)"
+_FORMULA = r"(?s)^[\s\pZ\pC]*(=|[+@-].)"
 _SIGNED_NUMBER = r"^\s*[+-][\d.,]+([eE][+-]?\d+)?\s*$"
 
 
@@ -60,12 +60,9 @@ class TableWriter:
 
     def _delimited(self, tables: Iterable[pa.Table], file: IO[bytes], delimiter: str) -> None:
         for position, table in enumerate(tables):
-            text = io.StringIO()
-            writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
             if position == 0:
-                writer.writerow(self._cells(pa.chunked_array([table.column_names])))
-            writer.writerows(zip(*map(self._cells, table.columns), strict=True))
-            file.write(text.getvalue().encode())
+                file.write(_as_lines([self._cells(pa.chunked_array([table.column_names]))], delimiter))
+            file.write(_as_lines(zip(*map(self._cells, table.columns), strict=True), delimiter))
 
     def _cells(self, column: pa.ChunkedArray) -> list[object]:
         if pa.types.is_dictionary(column.type):
@@ -78,6 +75,14 @@ class TableWriter:
             self.escaped += pc.sum(risky).as_py() or 0
             column = pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)
         return list(column.to_pylist())
+
+
+def _as_lines(rows: Iterable[Sequence[object]], delimiter: str) -> bytes:
+    """Join each row's cells into a line that ends in a line feed."""
+    lines: list[str] = []
+    # The csv module quotes only the line breaks that its own line end has, so it is given both.
+    csv.writer(SimpleNamespace(write=lines.append), delimiter=delimiter, lineterminator="\r\n").writerows(rows)
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines).encode()
 
 
 def _json_lines(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
