@@ -17,6 +17,8 @@ from shardfit.core.limits import DEEPEST_CONFIG, LARGEST_CONFIG, MOST_CONFIG_TEX
 from shardfit.core.locations import redacted
 
 _TABS_AS_SPACE = re.compile(r"^\t+|(?<=[:-])\t+(?![\"'](\s|$))|\t+(?=#|\r?$)", re.MULTILINE)
+# In every format, a comma or a line's end sets values apart, unless it is in quotes or in a comment.
+_WRITTEN_VALUE = re.compile(r"""#.*|((?![\s\]}])(?:"[^"\n]*"|'[^'\n]*'|[^,\n])++)""")
 
 
 def read_text(path: Path) -> str:
@@ -28,7 +30,7 @@ def read_text(path: Path) -> str:
                 f"{path} is larger than the limit of {LARGEST_CONFIG >> 20} MiB for a config. If it is data, "
                 "write a config for it with `shardfit init FILE --target COLUMN`."
             )
-        return content.decode("utf-8-sig")
+        text = content.decode(json.detect_encoding(content))
     except OSError as error:
         raise InputError(
             f"Cannot read the config {path}: {error.strerror}. "
@@ -36,6 +38,10 @@ def read_text(path: Path) -> str:
         ) from error
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save the config as UTF-8.") from error
+    # The parsers of YAML and HOCON would take many seconds to reach the same count.
+    if sum(map(bool, _WRITTEN_VALUE.findall(text))) > MOST_CONFIG_VALUES:
+        raise _too_many_values(str(path))
+    return text
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -56,6 +62,12 @@ def too_deep(origin: str) -> InputError:
     return InputError(f"{origin} is nested deeper than the limit of {DEEPEST_CONFIG} levels. Check its brackets.")
 
 
+def _too_many_values(origin: str) -> InputError:
+    return InputError(
+        f"{origin} holds more than the limit of {MOST_CONFIG_VALUES:,} values. Use a glob for many files."
+    )
+
+
 class Allowance:
     """A few lines of a config can refer to each other so often that they stand for billions of values."""
 
@@ -69,10 +81,7 @@ class Allowance:
             self._values += sum(map(len, groups))
             self._characters += sum(len(each) for each in level if isinstance(each, str))
             if self._values > MOST_CONFIG_VALUES:
-                raise InputError(
-                    f"{self._origin} holds more than the limit of {MOST_CONFIG_VALUES:,} values. Use a glob for many "
-                    "files."
-                )
+                raise _too_many_values(self._origin)
             if self._characters > MOST_CONFIG_TEXT:
                 raise InputError(
                     f"{self._origin} stands for more than the limit of {MOST_CONFIG_TEXT >> 20} MiB of text. Refer to "

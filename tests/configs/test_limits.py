@@ -12,7 +12,7 @@ import pytest
 from samples import from_text, settings_for
 from saved_forms import CELLS, workbook
 
-from shardfit import InputError
+from shardfit import InputError, load_config
 
 # It reads each config's files to their end, and prints what came of it.
 READER = """
@@ -106,6 +106,27 @@ def outcomes(tmp_path_factory):
 @pytest.mark.parametrize("name", [*DATA, *CONFIGS])
 def test_past_a_limit_the_refusal_is_clear(outcomes, name):
     assert re.search(f"{name}.*{(DATA | CONFIGS)[name][1]}", outcomes[name]), outcomes[name][:500]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.yaml", "a: [" + "1," * 400_000), ("b.yaml", "a:\n" + "- 1\n" * 200_000), ("a.conf", "a = [" + "1," * 400_000)],
+    ids=["commas", "lines", "hocon"],
+)
+def test_too_many_values_are_refused_before_they_are_parsed(tmp_path, monkeypatch, name, content):
+    monkeypatch.delattr("ruamel.yaml.YAML.compose")
+    monkeypatch.delattr("shardfit.configs.formats.hocon.import_extra")
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match="limit of 100,000 values"):
+        load_config(tmp_path / name)
+
+
+def test_commas_in_quotes_and_comments_are_no_values(tmp_path):
+    commas = "1," * 110_000
+    (tmp_path / "a.toml").write_text(
+        f'# {commas}\nname = "a"\n[tasks.y]\ntype = "regression"\ntrain = "a.csv"\ntarget = "{commas}"\n'
+    )
+    assert load_config(tmp_path / "a.toml").tasks["y"].target == commas
 
 
 def test_too_many_classes(tmp_path):
