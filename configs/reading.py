@@ -54,7 +54,7 @@ class ReadConfig(Section):
         description="The zone, such as Europe/Paris, of times that name none. Others are converted to it. "
         "Unset, it is the commonest zone in training.",
     )
-    encoding: str = Field("utf-8", description="The encoding of text files.")
+    encoding: str = Field("utf-8", description="The encoding of text files. The default also reads UTF-16.")
     columns: Words | None = Field(None, description="The column names, for files with no header.")
     skip_lines: int = Field(
         0, ge=0, description="Lines to skip at the top of each file. A title above the header needs no setting."

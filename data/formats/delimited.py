@@ -13,14 +13,23 @@ import pyarrow.compute as pc
 
 from shardfit.core.errors import InputError
 from shardfit.core.limits import LONGEST_LINE, LONGEST_VALUE, MOST_COLUMNS
-from shardfit.data.tables.dialects import QUOTED_VALUE, Dialect, choose_delimiter, opening_records, quotes_are_text
-from shardfit.data.tables.grids import OPENING_RECORDS, Grid, Piece, Record, find_start
+from shardfit.data.tables.dialects import (
+    DELIMITERS,
+    QUOTED_VALUE,
+    Dialect,
+    choose_delimiter,
+    opening_records,
+    quotes_are_text,
+)
+from shardfit.data.tables.grids import OPENING_RECORDS, Grid, find_start
 from shardfit.data.tables.headers import Header
+from shardfit.data.tables.records import Piece, Record
 from shardfit.data.tables.table_file import TableFile
 from shardfit.data.values.notation import Notation
 from shardfit.data.values.rows import Rows, rows_per_block
 
 _OPENING_CHARACTERS = 1 << 20
+_SHOWN_CHARACTERS = 20
 
 
 class CsvFile(TableFile):
@@ -36,15 +45,13 @@ class CsvFile(TableFile):
             width = len(grid.header.names)
             # A table of one column shows no separator.
             notation = Notation(delimiter=splitter.dialect.delimiter if width > 1 else None)
-            yield from grid.rows(splitter.pieces(rows_per_block(width)), title, notation)
+            yield from grid.rows(splitter.pieces(width), title, notation)
 
     @contextmanager
     def _table(self) -> Iterator[tuple[Grid, "_Splitter", Sequence[Record]]]:
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_VALUE))
         with self._lines() as lines:
             top = _take(lines, OPENING_RECORDS, _OPENING_CHARACTERS)
-            if any("\0" in line for line in top[:2]):
-                raise self._not_text()
             dialect, top_line = self._dialect(top), self.read.skip_lines + 1
             if not (opening := opening_records(top, dialect, top_line)):
                 raise self._empty()
@@ -63,12 +70,24 @@ class CsvFile(TableFile):
                 first = splitter.record()
                 if _has_row_names(first, opening[start.position + 1 :], below):
                     first = first._replace(fields=["", *first.fields])
+            else:
+                first = _filled_up(first, opening[start.position :], len(self.read.columns or ()))
             yield Grid.of(self, "line", first, is_header=start.is_header), splitter, opening[: start.position]
 
     @contextmanager
     def _lines(self) -> Iterator[Iterator[str]]:
         with self.open_text() as text:
-            yield islice(text, self.read.skip_lines, None)
+            yield self._without_nul(islice(text, self.read.skip_lines, None))
+
+    def _without_nul(self, lines: Iterator[str]) -> Iterator[str]:
+        for number, line in enumerate(lines, start=self.read.skip_lines + 1):
+            if "\0" in line:
+                near = line[: line.index("\0") + 1][-_SHOWN_CHARACTERS:]
+                raise InputError(
+                    f"{self}, line {number} holds a NUL character, in {near!r}. Remove it, or export the file again "
+                    "if it is damaged. If every line has some, set read.encoding, as to utf-16."
+                )
+            yield line
 
     def _dialect(self, top: list[str]) -> Dialect:
         dialect = Dialect(self.read.delimiter or self.usual_delimiter, self.read.quotes is not False)
@@ -86,20 +105,41 @@ class _Splitter:
     def __init__(self, file: TableFile, lines: Iterator[str], dialect: Dialect, line: int) -> None:
         self._file, self._lines, self.dialect, self._line = file, lines, dialect, line
         self._notes: list[str] = []
+        self._columns = 0
 
     def record(self) -> Record:
         return self._quoted([next(self._lines)])[0]
 
-    def pieces(self, size: int) -> Iterator[Piece]:
-        while lines := _take(self._lines, size, LONGEST_LINE):
+    def pieces(self, columns: int) -> Iterator[Piece]:
+        self._columns = columns
+        while lines := _take(self._lines, rows_per_block(columns), LONGEST_LINE):
             text = pa.array(lines, pa.string())
             has_quotes = self.dialect.quotes and b'"' in text.buffers()[2].to_pybytes()
             is_long = pc.max(pc.binary_length(text)).as_py() > LONGEST_VALUE
             if has_quotes or is_long or self.dialect.delimiter == " ":
-                yield Piece.of(self._quoted(lines), self._notes)
+                piece = Piece.of(self._quoted(lines), self._notes)
                 self._notes.clear()
             else:
-                yield self._plain(text)
+                piece = self._plain(text)
+            self._check_delimiter(piece)
+            yield replace(piece, lacks_line_end=not lines[-1].endswith(("\n", "\r")))
+
+    def _check_delimiter(self, piece: Piece) -> None:
+        """Refuse a whole row with another separator, which would pass for one that has only its first cell."""
+        alone = np.flatnonzero(np.asarray(piece.fields.value_lengths()) == 1)
+        # With two columns, 0,5 would look like such a row.
+        if self._columns < 3 or not len(alone):
+            return
+        texts = piece.fields.take(alone).flatten()
+        for other in DELIMITERS.replace(self.dialect.delimiter, ""):
+            is_row = np.asarray(pc.count_substring(texts, other)) >= self._columns - 1
+            # Prose has a space after its punctuation.
+            is_row &= ~np.asarray(pc.match_substring(texts, f"{other} "))
+            if is_row.any():
+                raise InputError(
+                    f"{self._file}, line {piece.lines[alone[is_row][0]]} has {other!r} between its fields, but the "
+                    f"table has {self.dialect.delimiter!r}. Use one separator throughout."
+                )
 
     def _plain(self, lines: pa.Array) -> Piece:
         """The same as `_quoted` gives for lines with no quote, several times sooner."""
@@ -152,9 +192,10 @@ class _Splitter:
         return fields
 
     def _check_swallowing(self, lines: list[str], fields: list[str], line: int) -> None:
-        """Two stray quotes join whole rows into one value, and the row that holds it still has the right width."""
+        """Two stray quotes join whole rows into one value, and the row that holds it may be whole or short."""
         delimiter = self.dialect.delimiter
-        if len(fields) < 2 or any(each.count(delimiter) != len(fields) - 1 for each in lines if each.strip()):
+        widths = range(max(len(fields), 2), max(len(fields), self._columns) + 1)
+        if any(each.count(delimiter) + 1 not in widths for each in lines if each.strip()):
             return
         problem = "runs over lines that look like rows of their own. Fix the quotes, or set read.quotes"
         # Prose may have the right number of commas by chance, but has a space or a line's end after each.
@@ -175,6 +216,12 @@ def _has_row_names(header: Record, rows: Sequence[Record], lines: Sequence[str])
     names = [row.fields[0] for row in rows]
     are_quoted = all(lines[row.line - header.line].startswith('"') for row in [header, *rows])
     return len(set(names)) == len(names) if are_quoted else names == [str(at + 1) for at in range(max(len(rows), 3))]
+
+
+def _filled_up(first: Record, rows: Sequence[Record], columns: int) -> Record:
+    """Give the first row of a file with no header the empty cells that it leaves off, as the other rows show."""
+    width = min(max(len(row.fields) for row in rows), columns)
+    return first._replace(fields=first.fields + [""] * (width - len(first.fields)))
 
 
 def _take(lines: Iterator[str], count: int, characters: int) -> list[str]:

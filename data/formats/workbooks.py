@@ -4,7 +4,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, time
 from functools import partial
 from itertools import chain, islice
@@ -14,8 +14,9 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from shardfit.core.errors import InputError, listed
-from shardfit.data.tables.grids import OPENING_RECORDS, Grid, Piece, Record, find_start
+from shardfit.data.tables.grids import OPENING_RECORDS, Grid, find_start
 from shardfit.data.tables.headers import Header
+from shardfit.data.tables.records import Piece, Record
 from shardfit.data.tables.table_file import TableFile, in_lists
 from shardfit.data.values.notation import Notation
 from shardfit.data.values.rows import Rows, rows_per_block
@@ -200,7 +201,7 @@ def _as_text(value: object, *, is_percent: bool = False) -> str:
 
 def _as_piece(records: list[Record]) -> Piece:
     units = [getattr(field, "unit", None) for record in records for field in record.fields]
-    return Piece.of(records)._replace(units=pa.array(units, pa.string()))
+    return replace(Piece.of(records), units=pa.array(units, pa.string()))
 
 
 def _with_gaps(records: Iterable[Record], before: int) -> Iterator[Record]:

@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from shardfit.core.limits import MOST_COLUMNS
-from shardfit.data.tables.grids import Record, find_start
+from shardfit.data.tables.grids import find_start
+from shardfit.data.tables.records import Record
 
 if TYPE_CHECKING:
     from _csv import Reader
 
+DELIMITERS = ",;\t|"
 QUOTED_VALUE = r'"(?:[^"]|"")*+"'
 
-_DELIMITERS = ",;\t|"
 _SNIFFED_CHARACTERS = 20_000
 _QUOTED_LINES_TO_JUDGE = 1_000
 _ENCLOSED = re.compile(rf"\s*{QUOTED_VALUE}\s*")
@@ -53,7 +54,7 @@ def choose_delimiter(top: list[str], usual: Dialect, wanted: Collection[str], gi
         width = len(opening[start.position].fields)
         return start.matches, width > 1 and (start.is_header or abs(width - len(given or ())) <= 1)
 
-    present = [replace(usual, delimiter=each) for each in _DELIMITERS if any(each in line for line in top)]
+    present = [replace(usual, delimiter=each) for each in DELIMITERS if any(each in line for line in top)]
     fits = {dialect: fit(dialect) for dialect in dict.fromkeys([usual, *present])}
     best = max(fits.values())
     rivals = [dialect for dialect, each in fits.items() if each == best]

@@ -1,7 +1,8 @@
-"""The table within a grid of cells, such as a text file or a sheet: below any title, and without the gaps."""
+"""The table within a grid of cells, such as a text file or a sheet: without any title, footnotes and gaps."""
 
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,40 +11,18 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardfit.core.errors import InputError
+from shardfit.data.tables.footnotes import MOST_FOOTNOTES, count_footnotes
 from shardfit.data.tables.headers import Header, folded
+from shardfit.data.tables.records import Piece, Record
 from shardfit.data.tables.table_file import TableFile
 from shardfit.data.values.notation import Notation
-from shardfit.data.values.rows import Rows, counted, mixed
+from shardfit.data.values.rows import Rows, counted
 
 OPENING_RECORDS = 100
 
-
-class Record(NamedTuple):
-    line: int
-    fields: list[str]
-
-    @property
-    def filled(self) -> int:
-        return sum(bool(field.strip()) for field in self.fields)
-
-
-class Piece(NamedTuple):
-    """Records in a row: a list of text for each, where each starts, and what the user should hear of them."""
-
-    fields: pa.ListArray
-    lines: NDArray[np.int64]
-    notes: tuple[str, ...] = ()
-    # Of a sheet: for each field that stores a number, its unit.
-    units: pa.Array | None = None
-
-    @classmethod
-    def of(cls, records: Sequence[Record], notes: Sequence[str] = ()) -> "Piece":
-        fields = pa.array([record.fields for record in records], pa.list_(pa.string()))
-        return cls(fields, np.array([record.line for record in records], np.int64), tuple(notes))
-
-    def take(self, places: NDArray[np.int32]) -> pa.Array:
-        cells = self.fields.values.take(places)
-        return cells if self.units is None else mixed(cells, self.units.take(places))
+# Footnotes are compared with the rows just above them, and with fewer of those in a wide table.
+_CLOSING_RECORDS = 2 * MOST_FOOTNOTES
+_CLOSING_CELLS = 200_000
 
 
 class Start(NamedTuple):
@@ -77,8 +56,10 @@ class Grid:
     header: Header
     first: Record
     is_header: bool
-    # Every row has as many fields as the first, which a separator at the end of a line can set apart from the header.
-    _width: int | None = None
+    # The fields of a whole row. A separator at the end of a line can set it apart from the header.
+    _width: int = 0
+    # How many fields the rows have had that leave off their last cells.
+    _short_sizes: set[int] = field(default_factory=set)
 
     @classmethod
     def of(cls, file: TableFile, unit: str, first: Record, *, is_header: bool) -> "Grid":
@@ -86,51 +67,100 @@ class Grid:
         return cls(file, unit, Header.of(names, str(file), file.wanted, file.read), first, is_header)
 
     def rows(self, pieces: Iterable[Piece], title: Sequence[Record], notation: Notation) -> Iterator[Rows]:
-        notes = []
-        if title:
-            words = " ".join(" ".join(title[0].fields).split())[:60]
-            notes.append(f"{counted(len(title), self.unit)} stood above the table, as a title does: {words!r}.")
-        for piece in pieces:
-            rows, notes = self._as_rows(piece._replace(notes=(*notes, *piece.notes)), notation), []
-            yield self.header.checked(rows, self.file.used)
+        notes = self._passed_over(title, "above the table, as a title does")
+        for piece, footnotes in self._with_footnotes(pieces):
+            if footnotes and footnotes[0].line in piece.lines:
+                notes += self._passed_over(footnotes, "below the table, as a footnote does")
+            rows = self._as_rows(piece, footnotes, notation)
+            yield self.header.checked(replace(rows, notes=(*notes, *rows.notes)), self.file.used)
+            notes = []
 
-    def _as_rows(self, piece: Piece, notation: Notation) -> Rows:
-        cells, starts, names = piece.fields.values, np.asarray(piece.fields.offsets), self.header.names
-        sizes, starts = np.diff(starts), starts[:-1]
-        is_filled = (np.asarray(pc.binary_length(cells)) > 0) & ~np.asarray(pc.utf8_is_space(cells))
-        filled_before = np.concatenate([[0], is_filled.cumsum(dtype=np.int32)])
+    def _passed_over(self, records: Sequence[Record], where: str) -> list[str]:
+        if not records:
+            return []
+        words = " ".join(" ".join(records[0].fields).split())[:60]
+        return [f"{counted(len(records), self.unit)} stood {where}: {words!r}."]
+
+    def _with_footnotes(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Sequence[Record]]]:
+        """Yield each piece, and with the last two the table's footnotes, which may start in either."""
+        waiting = deque[Piece]()
+        for piece in pieces:
+            if len(waiting) == 2:
+                yield waiting.popleft(), ()
+            waiting.append(piece)
+        footnotes = self._footnotes_in(waiting)
+        while waiting:
+            yield waiting.popleft(), footnotes
+
+    def _footnotes_in(self, pieces: Iterable[Piece]) -> list[Record]:
+        columns = len(self.header.names)
+        # In a table of one column, every line has the shape of a row.
+        if columns == 1:
+            return []
+        count = min(_CLOSING_RECORDS, _CLOSING_CELLS // columns)
+        records: list[Record] = []
+        ends_in_a_gap = False
+        for piece in pieces:
+            records += piece.last_records(count, follows_a_gap=ends_in_a_gap)
+            ends_in_a_gap = not piece.is_filled[-1]
+        return records[len(records) - count_footnotes(records[-count:]) :]
+
+    def _as_rows(self, piece: Piece, footnotes: Sequence[Record], notation: Notation) -> Rows:
+        offsets, names = np.asarray(piece.fields.offsets), self.header.names
+        sizes, starts = np.diff(offsets), offsets[:-1]
         # In a table of one column, a blank line is a missing value.
-        keep = (filled_before[starts + sizes] > filled_before[starts]) | ((sizes == 1) & (len(names) == 1))
+        keep = piece.is_filled | ((sizes == 1) & (len(names) == 1))
         empty, headers = int((~keep & (sizes > 1)).sum()), self._repeated_headers(piece, keep)
         keep[headers] = False
+        if footnotes:
+            keep &= piece.lines < footnotes[0].line
         sizes, starts, lines = sizes[keep], starts[keep], piece.lines[keep]
-        overflows = filled_before[starts + sizes] > filled_before[starts + np.minimum(sizes, len(names))]
-        width = self._check_widths(sizes, overflows, lines)
-        blank = pa.repeat("", len(starts))
-        table = pa.table({name: piece.take(starts + at) if at < width else blank for at, name in enumerate(names)})
+        overflows = piece.filled_before[starts + sizes] > piece.filled_before[starts + np.minimum(sizes, len(names))]
+        self._refuse_long_rows(sizes, overflows, lines)
         notes = [f"The header stands again in {self.unit} {piece.lines[at]}, which is no row." for at in headers]
+        notes += self._note_short_rows(sizes, lines, lacks_line_end=piece.lacks_line_end and bool(keep[-1]))
+        table = pa.table({name: piece.take(pa.array(starts + at, mask=sizes <= at)) for at, name in enumerate(names)})
         return Rows(table, str(self.file), self.unit, lines, empty, (*piece.notes, *notes), notation)
 
-    def _check_widths(self, sizes: NDArray[np.int32], overflows: NDArray[np.bool_], lines: NDArray[np.int64]) -> int:
-        if not len(sizes):
-            return 0
+    def _refuse_long_rows(
+        self, sizes: NDArray[np.int32], overflows: NDArray[np.bool_], lines: NDArray[np.int64]
+    ) -> None:
         columns = len(self.header.names)
-        if self._width is None:
-            lacks_named = not self.is_header or any(map(str.strip, self.first.fields[sizes[0] :]))
-            self._width = columns if overflows[0] or (sizes[0] < columns and lacks_named) else int(sizes[0])
-        if (wrong := overflows | (sizes != self._width)).any():
-            row = wrong.argmax()
-            expected = (
-                f"the table has {columns} columns" if sizes[row] != columns else f"the first row has {self._width}"
-            )
-            as_r = self.is_header and (sizes == columns + 1).all()
+        if len(sizes) and not self._width:
+            self._width = columns if overflows[0] else max(int(sizes[0]), self._named_columns)
+        if not (wrong := overflows | (sizes > self._width)).any():
+            return
+        row = wrong.argmax()
+        expected = f"the table has {columns} columns" if sizes[row] != columns else f"the first row has {self._width}"
+        fix = f"Fix the {self.unit}, quote values that hold the separator, or set read.delimiter or read.skip_lines."
+        if self.is_header and (sizes == columns + 1).all():
+            fix += " If each row starts with its name, as R writes it, start the header with a separator."
+        raise InputError(
+            f"{self.file}, {self.unit} {lines[row]} has {counted(sizes[row], 'field')}, but {expected}. {fix}"
+        )
+
+    @property
+    def _named_columns(self) -> int:
+        """The columns as far as the last that has a name."""
+        if not self.is_header:
+            return len(self.header.names)
+        return max(at for at, name in enumerate(self.first.fields, start=1) if name.strip())
+
+    def _note_short_rows(
+        self, sizes: NDArray[np.int32], lines: NDArray[np.int64], *, lacks_line_end: bool
+    ) -> list[str]:
+        """Note the first row that leaves off cells. One that the file stops in must be like an earlier one."""
+        if not (is_short := sizes < self._width).any():
+            return []
+        if lacks_line_end and is_short[-1] and sizes[-1] not in {*self._short_sizes, *sizes[:-1].tolist()}:
             raise InputError(
-                f"{self.file}, {self.unit} {lines[row]} has {counted(sizes[row], 'field')}, but {expected}. Fix "
-                f"the {self.unit}, quote values that hold the separator, or set read.delimiter or read.skip_lines."
-                + " If each row starts with its name, as R writes it, start the header with a separator."
-                * bool(as_r)
+                f"{self.file} stops within {self.unit} {lines[-1]}, after {sizes[-1]} of {self._width} fields, so it "
+                "seems cut short. Copy it again, or end that line if it is whole."
             )
-        return self._width
+        is_first = not self._short_sizes
+        self._short_sizes.update(sizes[is_short].tolist())
+        note = f"Rows with too few fields, first in {self.unit} {lines[is_short][0]}, have empty cells at their end."
+        return [note] if is_first else []
 
     def _repeated_headers(self, piece: Piece, filled: NDArray[np.bool_]) -> list[int]:
         """Files that were joined end to end have them, perhaps each behind a byte-order mark."""

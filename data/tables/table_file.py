@@ -1,6 +1,7 @@
 """What all readers share. They split files into rows and judge no value."""
 
 import io
+import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
@@ -99,15 +100,18 @@ class TableFile:
 
     @contextmanager
     def open_text(self) -> Iterator[IO[str]]:
-        # utf-8-sig also reads files without a byte-order mark.
-        encoding = "utf-8-sig" if self.read.encoding.lower() in ("utf-8", "utf8") else self.read.encoding
         with self._open() as file:
-            yield io.TextIOWrapper(ShortLines(file, str(self)).buffered(), encoding=encoding, newline="")
+            content = ShortLines(file, str(self)).buffered()
+            encoding = self.read.encoding
+            if encoding.lower() in ("utf-8", "utf8"):
+                # The standard library's reading of a byte-order mark, which serves for any text.
+                encoding = json.detect_encoding(content.peek())
+            yield io.TextIOWrapper(content, encoding=encoding, newline="")
 
     def _not_text(self) -> InputError:
         return InputError(
-            f"{self} is not {self.read.encoding} text. Set read.encoding to its encoding, such as cp1252 "
-            "or utf-16, or save it as CSV, TSV, JSON Lines, Parquet or .xlsx."
+            f"{self} is not {self.read.encoding} text. Set read.encoding to its encoding, such as cp1252, "
+            "or save it as CSV, TSV, JSON Lines, Parquet or .xlsx."
         )
 
     def _unreadable(self, error: Exception) -> InputError:

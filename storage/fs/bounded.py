@@ -26,7 +26,7 @@ class _Watched(io.RawIOBase):
         view[: len(data)] = data
         return len(data)
 
-    def buffered(self) -> IO[bytes]:
+    def buffered(self) -> io.BufferedReader:
         return io.BufferedReader(self, _STEP)
 
     def _check(self, data: bytes) -> None:

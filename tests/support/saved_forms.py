@@ -131,6 +131,6 @@ FORMS = {
     "no header, with a title": ("a.csv", "|1x3 Cross validator\n" + BODY.replace("\n", ",\n"), {"columns": NAMES}),
     "another header": ("a.csv", "a,b,c,d,e,f\n" + BODY, {"columns": NAMES, "skip_lines": 1}),
     "other labels": ("a.csv", CLEAN.replace("s\n", "s.\n"), {"labels": {"yes.": "yes"}}),
-    "UTF-16": ("a.csv", CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+    "UTF-16": ("a.csv", CLEAN.encode("utf-16"), {}),
     "Windows-1252": ("a.csv", CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
 }

@@ -75,8 +75,8 @@ def test_a_quoted_value_may_cross_the_end_of_a_block(monkeypatch):
     text = io.StringIO()
     csv.writer(text).writerows([["x", "label"], *rows])
     assert read_back(text.getvalue()) == rows
-    with pytest.raises(InputError, match="line 46 has 1 field,"):
-        read_back(text.getvalue() + "short\n")
+    with pytest.raises(InputError, match="line 46 has 3 fields,"):
+        read_back(text.getvalue() + "too,long,row\n")
 
 
 READ_AS = {
@@ -96,6 +96,8 @@ READ_AS = {
     "R's row names": ('"x","label"\n"7",1,"a"\n"Fiat",2,"b"\n', {}, [["7", "1", "a"], ["Fiat", "2", "b"]]),
     "R's row numbers": ("x\tlabel\n1\t5\ta\n2\t6\tb\n3\t5\ta\n", {}, [list("15a"), list("26b"), list("35a")]),
     "row numbers and a last separator": ("x,label\n1,a,\n2,b,\n3,a,\n", {}, [list("1a"), list("2b"), list("3a")]),
+    "short rows with no header": ("1\t2\n3\t4\ta\n", {"columns": ["x", "y", "label"]}, [["1", "2", ""], list("34a")]),
+    "a last short row like others": ("x,label,y\n1,a\n2,b,3\n4,c", {}, [["1", "a", ""], list("2b3"), ["4", "c", ""]]),
     "runs of spaces": ("x  label\n1   a\n", {"delimiter": " "}, [["1", "a"]]),
 }
 
@@ -110,11 +112,18 @@ REFUSED = {
     "a quote that never closes": ('x,label\n1,a\n"2,b\n3,a\n', "line 3: cannot split the row.*read.quotes"),
     "two stray quotes": ('x,label\n1,a\n"2,b\n3",a\n', "line 3: a quoted value runs over lines.*read.quotes"),
     "a comma that shifts a blank": ("x,label,note\n1,a,\n1,5,b,\n", "line 3 has 4 fields, but the table has 3"),
-    "a footer": ("x,label\n1,a\nSource: survey\n", "line 3 has 1 field, but"),
+    "stray quotes that leave a short row": ('x,y,label\n1,2,a\n3,"4,b\n5,6,c"\n', "line 3: a quoted value runs over"),
+    "another separator": ("x,y,label\n1,2,a\n3;4;b\n", "line 3 has ';' between its fields, but the table has ','"),
+    "a field too many before a last separator": ("x,label,\n1,a\n1,5,b\n", "line 3 has 3 fields"),
+    "a cut within a row": ("x,y,label\n1,2,a\n3,4", "stops within line 3, after 2 of 3 fields"),
+    "a cut within a text": ("x,label\nwhat a film,a\nnot my sort of", "stops within line 3"),
+    "a cut among short rows": ("x,y,label\n1,2,a\n3,4\n5", "stops within line 4"),
     "row names": ("x,label\nr1,1,a\n", "line 2 has 3 fields.* as R writes it"),
     "a decimal comma in every row": ("x,label\n1,5,a\n2,5,b\n4,5,a\n", "line 2 has 3 fields"),
     "twins that differ": ("label,x,label\na,1,a\na,2,b\n", "line 3: the columns named 'label'.*read.duplicates"),
-    "UTF-16 with no mark": ("x,label\n1,a\n".encode("utf-16-le"), "Set read.encoding"),
+    "a NUL in the first row": ("x,label\n1,sand\0\n", r"line 2 holds a NUL character, in '1,sand\\x00'"),
+    "a NUL within a quoted value": ("x,label\n" + "1,a\n" * 200 + '2,"b\nc\0"\n', "line 203 holds a NUL"),
+    "zeros after a crash": ("x,label\n1,a\n" + "\0" * 4096, "line 3 holds a NUL"),
 }
 
 
@@ -123,6 +132,82 @@ def test_what_cannot_be_split_is_named(fault):
     content, message = REFUSED[fault]
     with pytest.raises(InputError, match=message):
         read_back(content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.txt", "x\tlabel\r\n1\tcafé 上\r\n"), ("a.jsonl", '{"x": "1", "label": "café 上"}\n')],
+)
+def test_a_byte_order_mark_names_the_encoding(encoding, name, text):
+    assert read_back(f"\ufeff{text}".encode(encoding), name) == [["1", "café 上"]]
+
+
+@given(tables, st.sampled_from(",;\t|"))
+def test_rows_may_leave_off_their_empty_last_cells(rows, delimiter):
+    rows = [[str(at), *(cell if cell.isalnum() else "" for cell in row)] for at, row in enumerate(rows)]
+    header = [*"abcde"[: len(rows[0]) - 1], "label"]
+    assert read_back("".join(delimiter.join(row).rstrip(delimiter) + "\n" for row in [header, *rows])) == rows
+
+
+FARMS = [[name, str(size), "a"] for size, name in enumerate(["Kent", "North Wales", "Fife"] * 4)]
+FOOTNOTES = [
+    "Source: survey",
+    "Source: survey,,\n",
+    "\nProvisional figures\n2024\n\n",
+    ",,\nNotes:,,\n1 Estimated,,\n,,\n",
+    "Source: the district survey, 2024\n* Kent, Fife, Devon, and others are estimates.\n",
+    "Source:,the survey,\n",
+    '"Note: two\nlines"\n',
+    "(12 rows)\n",
+]
+
+
+def farms(below):
+    return "".join(",".join(row) + "\n" for row in [["name", "size", "label"], *FARMS]) + below
+
+
+@pytest.mark.parametrize("below", FOOTNOTES)
+@pytest.mark.parametrize("block", [6, 7, 100])
+def test_footnotes_are_no_rows_wherever_a_block_ends(monkeypatch, below, block):
+    monkeypatch.setattr(blocks, "_MOST_ROWS_PER_BLOCK", block)
+    assert read_back(farms(below)) == FARMS
+
+
+def test_a_sheet_may_have_footnotes():
+    content = workbook(("A", [[None, "x", "label"], [None, 1, "a"], [None, 2, "b"], [], [None, "Source: survey"]]))
+    assert read_back(content, "a.xlsx") == [["", "1", "a"], ["", "2", "b"]]
+
+
+@pytest.mark.parametrize(
+    "below",
+    [
+        "South Wales\n",
+        "South Wales,,\n",
+        "Isle of Man,3,\n",
+        "\nIsle of Man,,b\nKent,4\n",
+        "Note: old\nKent,4\nFife,5\n",
+    ],
+)
+def test_a_last_row_with_gaps_is_no_footnote(below):
+    expected = [[*line.split(","), "", ""][:3] for line in below.splitlines() if line]
+    assert read_back(farms(below)) == FARMS + expected
+
+
+def test_texts_with_nothing_beside_them_are_no_footnotes():
+    rows = [["it was a fine film", "a"], ["not my sort of thing", "b"], ["Verdict: dull.", ""]]
+    assert read_back("x,label\n" + "".join(",".join(row).rstrip(",") + "\n" for row in rows)) == rows
+
+
+def test_short_rows_and_footnotes_get_one_notice_each(tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "_MOST_ROWS_PER_BLOCK", 5)
+    content = "x,label,y\n1,a,2\n" + "2,b\n3,a,4\n" * 6 + "\nSource: survey\nFigures are provisional.\n"
+    data = from_text(tmp_path, content, dev_fraction=0)
+    assert data.rows("train") == 13
+    assert data.index().notices == (
+        "In train, train.csv: Rows with too few fields, first in line 3, have empty cells at their end.",
+        "In train, train.csv: 2 lines stood below the table, as a footnote does: 'Source: survey'.",
+    )
 
 
 def test_what_is_passed_over_or_doubtful_gets_a_notice(tmp_path):

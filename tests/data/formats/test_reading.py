@@ -115,7 +115,7 @@ REFUSED = {
     "one value": ("a.csv", "x,label\n1,5\n2,5\n3,5\n", {"type": "regression"}, "the one value 5"),
     "text target": ("a.csv", CLEAN, {"type": "regression"}, "line 2: the column 'label' needs numbers"),
     "amounts as classes": ("a.csv", shapes().to_csv(), {"target": "price"}, "type to regression"),
-    "short row": ("a.csv", with_line(50, "1,2,red"), {}, "a.csv, line 50 has 3 fields, but the table has 4"),
+    "short row": ("a.csv", with_line(50, "1,2,red"), {}, "a.csv, line 50: the target 'label' has no value"),
     "long row": ("a.csv", with_line(9, "1,2,red,big,5"), {}, "line 9 has 5 fields"),
     "open quote": ("a.csv", with_line(30, '1,2,red,"big'), {}, "line 30: cannot split the row"),
     "stray word": ("a.csv", with_line(70, "wide,2,red,big"), {}, "line 70: the column 'width' .* 'wide'"),

@@ -1,0 +1,53 @@
+"""Lines below a table, such as its source, that are no rows of it."""
+
+import re
+from collections.abc import Sequence
+
+from shardfit.data.tables.records import Record
+
+MOST_FOOTNOTES = 100
+
+_LETTER = re.compile(r"[^\W\d_]")
+_THIRD_WORD = re.compile(r"\s\S+\s+[^\W\d_]")
+# How a remark may differ from a column's values: by a letter, a colon, an opening sign, a full stop or a third word.
+_SIGNS_OF_PROSE = (_LETTER, re.compile(r":(?!\d)"), re.compile(r"^\W"), re.compile(r"\.$"), _THIRD_WORD)
+_FIGURE = re.compile(r"[-+\d.,]+")
+
+
+def count_footnotes(records: Sequence[Record]) -> int:
+    """Count the footnotes among a table's last filled records.
+
+    The first is a remark, and none has the shape of a row. They never outnumber the rows that they are compared with.
+    """
+    for count in range(min(MOST_FOOTNOTES, len(records) // 2), 0, -1):
+        rows, below = records[:-count], records[-count:]
+        if not any(_may_be_a_row(each, rows) for each in reversed(below)) and _is_a_remark(below[0], rows):
+            return count
+    return 0
+
+
+def _may_be_a_row(record: Record, rows: Sequence[Record]) -> bool:
+    """Say whether it has several cells, and more than the commas of a sentence can account for."""
+    if record.filled == 1:
+        return False
+    if not _has_a_figure(record) and all(map(_has_a_figure, rows)):
+        return False
+    return any(len(row.fields) == len(record.fields) for row in rows) or not _is_a_remark(record, rows)
+
+
+def _has_a_figure(record: Record) -> bool:
+    return any(_FIGURE.fullmatch(field.strip()) for field in record.fields)
+
+
+def _is_a_remark(record: Record, rows: Sequence[Record]) -> bool:
+    """Say whether it starts with words that a gap sets apart, or that are written unlike the values above them."""
+    column, text = next((at, field.strip()) for at, field in enumerate(record.fields) if field.strip())
+    if not (_LETTER.search(text) and re.search("[ :]", text)):
+        return False
+    if record.follows_a_gap and not rows[-1].follows_a_gap:
+        return True
+    values = [value for row in rows if column < len(row.fields) and (value := row.fields[column].strip())]
+    # In a column of phrases, or an empty one, any text may be a value.
+    if 2 * sum(bool(_THIRD_WORD.search(value)) for value in values) >= len(values):
+        return False
+    return any(sign.search(text) and not any(map(sign.search, values)) for sign in _SIGNS_OF_PROSE)

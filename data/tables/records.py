@@ -1,0 +1,65 @@
+"""The lines of a text file or the rows of a sheet, split into fields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardfit.data.values.rows import mixed
+
+
+class Record(NamedTuple):
+    line: int
+    fields: list[str]
+    # Whether the record before it is empty. Only `Piece.last_records` tells.
+    follows_a_gap: bool = False
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(field.strip()) for field in self.fields)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Records in a row: a list of text for each, where each starts, and what the user should hear of them."""
+
+    fields: pa.ListArray
+    lines: NDArray[np.int64]
+    notes: tuple[str, ...] = ()
+    # Of a sheet: for each field that stores a number, its unit.
+    units: pa.Array | None = None
+    # Whether the file stops within the last line.
+    lacks_line_end: bool = False
+
+    @classmethod
+    def of(cls, records: Sequence[Record], notes: Sequence[str] = ()) -> Self:
+        fields = pa.array([record.fields for record in records], pa.list_(pa.string()))
+        return cls(fields, np.array([record.line for record in records], np.int64), tuple(notes))
+
+    @cached_property
+    def filled_before(self) -> NDArray[np.int32]:
+        """How many of the fields hold anything, before each field and in all."""
+        cells = self.fields.values
+        is_filled = (np.asarray(pc.binary_length(cells)) > 0) & ~np.asarray(pc.utf8_is_space(cells))
+        return np.concatenate([np.zeros(1, np.int32), is_filled.cumsum(dtype=np.int32)])
+
+    @property
+    def is_filled(self) -> NDArray[np.bool_]:
+        return np.diff(self.filled_before[np.asarray(self.fields.offsets)]).astype(bool)
+
+    def take(self, places: pa.Array | NDArray[np.int32]) -> pa.Array:
+        """Give the fields at these places, and an empty one where a place is null."""
+        cells = self.fields.values.take(places).fill_null("")
+        return cells if self.units is None else mixed(cells, self.units.take(places))
+
+    def last_records(self, count: int, *, follows_a_gap: bool) -> list[Record]:
+        """Give up to `count` of the last filled records. `follows_a_gap` is said of the piece as a whole."""
+        gaps = np.concatenate([[follows_a_gap], ~self.is_filled])
+        places = np.flatnonzero(self.is_filled)[::-1][:count][::-1]
+        fields = self.fields.take(places).to_pylist()
+        return list(map(Record, self.lines[places].tolist(), fields, gaps[places].tolist()))
