@@ -8,6 +8,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -101,13 +102,19 @@ class RowScorer:
             )
 
     def convert(self, rows: Rows) -> pa.Table:
+        if rows.sums:
+            rows = rows.where(rows.is_data)
         inputs = self.warnings.converted(self.layout.inputs, rows)
         if self.checks:
             self.checks.add(rows.origin, inputs)
         return inputs
 
     def predict(self, rows: Rows) -> pa.Table:
-        return pa.table(self._outputs(self.convert(rows)))
+        """Give the outputs of each row, which are empty for a row of sums."""
+        outputs = pa.table(self._outputs(self.convert(rows)))
+        if not rows.sums:
+            return outputs
+        return outputs.take(pa.array(np.cumsum(rows.is_data) - 1, mask=~rows.is_data))
 
     def predict_dicts(self, dicts: Sequence[Dict]) -> list[dict[str, Any]]:
         predictions = []

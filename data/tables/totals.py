@@ -17,7 +17,10 @@ from shardfit.data.values.number_forms import Flags, matches
 from shardfit.data.values.rows import Rows, as_written, counted, is_text, typed_by_hand
 
 Sums = Literal["any", "named", "none"]
-"""Which rows of sums to leave out. A named one has a word such as Total, and any other must be the last."""
+"""Which rows of sums to find. A named one has a word such as Total, and any other must be the last.
+
+With "any" they are left out. With "named", which is for predicting, they stay, and are listed in `Rows.sums`.
+"""
 
 _WORD = (
     r"(?i:(grand |overall |sub-?)?(totals?|sum)|total (général|general|geral)|(zwischen)?summe|gesamt(summe|ergebnis)?"
@@ -54,7 +57,11 @@ def without_sums(
         near = [*near[-1:], rows.between(max(len(rows) - _NEAR_ROWS, 0), len(rows))] if len(rows) else near
         if found is None and (_names(rows, known) or (is_last and sums == "any" and _stands_out(near, used, read))):
             found = _Suspects([rows] if is_last and len(near) == 1 else blocks(), used, read, sums, known)
-        yield found.removed_from(rows) if found else rows
+        if found is None:
+            yield rows
+        else:
+            marked = found.marked_in(rows)
+            yield marked if sums == "named" else marked.where(marked.is_data)
 
 
 class _Suspects:
@@ -78,11 +85,13 @@ class _Suspects:
             total, largest, count = running[-1], np.maximum(largest, np.abs(matrix).max(axis=0)), count + len(rows)
         own, is_named = np.concatenate(values), np.array(words) != ""
         is_sum = _are_sums(own, np.concatenate(above), largest, words) & (is_named | (sums == "any")) & (count > 2)
-        self._left_out, self._notes = np.array(positions)[is_sum], dict[int, str]()
-        if len(self._left_out):
-            first, *others = self._left_out.tolist()
+        self._sums = tuple(np.array(positions)[is_sum].tolist())
+        self._notes = dict[int, str]()
+        if self._sums:
+            first, *others = self._sums
+            fate = "gets no prediction" if sums == "named" else "is left out"
             also = f" That goes for {counted(len(others), f'more {rows.unit}')}." if others else ""
-            self._notes[first] = f"The {rows.unit} {first} holds the sums of other rows, and is left out.{also}"
+            self._notes[first] = f"The {rows.unit} {first} holds the sums of other rows, and {fate}.{also}"
         kept = [at for at in np.flatnonzero(~is_sum).tolist() if re.fullmatch(_WORD, words[at])]
         for at in kept if len(kept) <= max(_RARE_SHARE * count, 1) else ():
             if sums == "any" and ((np.abs(own[at]) > _FAR * largest) & (total[1] >= _FEWEST_ROWS[1])).any():
@@ -93,9 +102,9 @@ class _Suspects:
             note = f"The {rows.unit} {positions[at]} has {words[at]!r} but no sum of other rows, so it counts as data."
             self._notes |= {positions[at]: note} if at == kept[0] else {}
 
-    def removed_from(self, rows: Rows) -> Rows:
+    def marked_in(self, rows: Rows) -> Rows:
         notes = [note for position, note in sorted(self._notes.items()) if position in rows.positions]
-        return replace(rows.where(~np.isin(rows.positions, self._left_out)), notes=(*rows.notes, *notes))
+        return replace(rows, sums=self._sums, notes=(*rows.notes, *notes))
 
 
 def _are_sums(values: Matrix, above: Matrix, largest: Matrix, words: list[str]) -> Flags:

@@ -33,12 +33,20 @@ class Rows:
     # Sentences for the user about how these rows were read.
     notes: tuple[str, ...] = ()
     notation: Notation = field(default_factory=Notation)
+    # The positions of rows of sums that keep their place, though they are no data.
+    sums: tuple[int, ...] = ()
+    # Whether each row shows a notation of its own, as a file of that one row would.
+    stand_alone: bool = False
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def place(self, row: int) -> str:
         return f"{self.origin}, {self.unit} {self.positions[row]}"
+
+    @property
+    def is_data(self) -> NDArray[np.bool_]:
+        return ~np.isin(self.positions, self.sums)
 
     def where(self, keep: NDArray[np.bool_]) -> Self:
         return replace(self, table=self.table.filter(keep), positions=self.positions[keep])

@@ -94,13 +94,26 @@ def test_a_huge_total_that_adds_nothing_up_is_refused(tmp_path):
         prepared_with(tmp_path / "a.csv", table=pd.concat([TABLE[:200], TOTAL, TABLE[200:220]]))
 
 
-def test_scores_leave_it_out_and_predictions_only_if_a_file_names_it(tmp_path):
+def test_scores_leave_it_out_and_it_gets_no_prediction_if_a_file_names_it(tmp_path):
     model = untrained(prepared_with(tmp_path / "named.csv", SUMS | {"colour": "Total"}))
     prepared_with(tmp_path / "bare.csv", SUMS)
     frame = pd.read_csv(tmp_path / "named.csv")
     assert model.evaluate(tmp_path / "bare.csv") == model.evaluate(frame) == model.evaluate(TABLE)
     inputs = (tmp_path / "named.csv", tmp_path / "bare.csv", frame)
-    assert [len(predicted(model, each)) for each in inputs] == [300, 301, 301]
+    named, bare, of_frame = (predicted(model, each) for each in inputs)
+    assert named == [*bare[:300], None]
+    assert len(bare) == len(of_frame) == 301 and None not in bare + of_frame
+
+
+@pytest.mark.parametrize("parts", [PLACES["on top"], PLACES["each part's head"], [TABLE, TOTAL]])
+def test_predictions_line_up_with_a_file_that_has_sums(tmp_path, monkeypatch, parts):
+    model, table = untrained(prepared_with(tmp_path / "clean.csv")), pd.concat(parts, ignore_index=True)
+    # A last block then holds nothing but the sums.
+    monkeypatch.setattr(rows_module, "_MOST_ROWS_PER_BLOCK", 100)
+    path, is_sum = write(table, tmp_path / "new.csv"), table.colour.str.endswith("Total")
+    expected = model.predict(table[~is_sum]).prediction.reindex(table.index)
+    assert predicted(model, path, "colour") == table.colour.tolist()
+    np.testing.assert_allclose(np.array(predicted(model, path), float), expected, rtol=1e-6)
 
 
 def test_large_rows_of_one_category_stay_though_a_few_add_up(tmp_path):
@@ -128,7 +141,7 @@ def test_rows_with_such_a_name_count_in_the_sums(tmp_path, word):
 def test_a_row_is_predicted_though_its_neighbours_add_up_to_it(tmp_path, rows):
     table = pd.DataFrame(np.random.default_rng(0).integers(50, size=(60, 4)), columns=["x", "y", "z", "price"])
     model = untrained(prepared_with(tmp_path / "a.csv", table=table.assign(colour=["red", "Total"] * 30)))
-    assert len(predicted(model, write(pd.DataFrame(rows), tmp_path / "new.csv"))) == 3
+    assert None not in predicted(model, write(pd.DataFrame(rows), tmp_path / "new.csv"))
 
 
 def test_subtotals_of_small_counts_are_left_out(tmp_path):
