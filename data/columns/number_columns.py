@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 from shardfit.configs.reading import ReadConfig
 from shardfit.core.errors import InputError
 from shardfit.data.columns.memo import Memo
+from shardfit.data.columns.row_notations import alike_rows
 from shardfit.data.values.cells import Cells, Matrix, Texts, marks_for, read_cells, typed_numbers
 from shardfit.data.values.dates import (
     COMPACT_DAYS,
@@ -43,6 +45,8 @@ class NumberColumns:
 
     def matrix(self, names: Sequence[str]) -> Matrix:
         """NaN stands for a value that is missing or infinite."""
+        if self._rows.stand_alone:
+            return self._matrix_by_row(names)
         readings = self._readings
         parts = {name: part for each in readings.dates for name, part in each.split(self._seconds(each)).items()}
         parts |= {name: self._duration(name) for name in readings.durations if name in names}
@@ -63,6 +67,15 @@ class NumberColumns:
             if position not in done:
                 read = self._truths if name in booleans else self._number
                 matrix[:, position] = parts[name] if name in parts else read(name)
+        return matrix
+
+    def _matrix_by_row(self, names: Sequence[str]) -> Matrix:
+        matrix = np.empty((len(self._rows), len(names)))
+        for notation, where in alike_rows(self._rows, self._readings.sources(names), self._read):
+            rows = replace(self._rows.where(where), notation=notation, stand_alone=False)
+            alike = NumberColumns(rows, self._read, self._limits, self._memo)
+            matrix[where] = alike.matrix(names)
+            self.infinite += alike.infinite
         return matrix
 
     def target(self, name: str) -> Floats:
@@ -96,7 +109,7 @@ class NumberColumns:
             numbers = column.to_numpy().astype(np.float64, copy=False)
         elif column.type == pa.string():
             marks, limits = marks_for(self._rows, name, self._read), self._limits.get(name, (low, high))
-            numbers = cast_to_floats(column) if marks.decimal == marks.settled.get(".") == "." else None
+            numbers = cast_to_floats(column) if marks.decimal != "," and marks.settled.get(".") == "." else None
             low, high = max(low, limits[0]), min(high, limits[1])
         return self._input(name) if numbers is None or ((numbers < low) | (numbers > high)).any() else numbers
 
@@ -155,7 +168,11 @@ class NumberColumns:
             seconds[is_count] = self._in_zone(column, instants, np.zeros(len(instants)))
         if cells.texts is not None:
             moments, codes = Moments(cells.texts.distinct), cells.texts.codes
-            clock = moments.clock(order, notation.dotted_order(read.dates), read.first_year or column.first_year)[codes]
+            dotted, first_year = notation.dotted_order(read.dates), read.first_year or column.first_year
+            clock = moments.clock(order, dotted, first_year)[codes]
+            if notation.is_by_row and not read.dates:
+                # A date that has one reading shows its own order.
+                clock = np.where(np.isnan(clock), moments.clock(None, dotted, first_year)[codes], clock)
             if limits and not read.dates and moments.three_pairs:
                 doubtful = self._may_start_with_years(column, cells.texts, clock, moments) & cells.is_word
                 fault = "nearer to those of training if its year is first"
@@ -206,7 +223,10 @@ class NumberColumns:
         return clock
 
     def _require_numbers(self, name: str, cells: Cells, words: Flags, advice: str) -> None:
-        self._refuse(name, cells, words, "numbers", "not a plain number", f"Correct the value, {advice}")
+        needs, fault = "numbers", "not a plain number"
+        if suffix := self._readings.form_of(name).suffix:
+            needs, fault = f"numbers in {suffix}", "no number in that unit"
+        self._refuse(name, cells, words, needs, fault, f"Correct the value, {advice}")
         fix = 'Set read.decimal to "," or ".", whichever comes before the fraction in all of them'
         unsure = cells.is_unsure | self._fits_only_the_other_mark(name, cells)
         self._refuse(name, cells, unsure, "numbers", "a number only once its decimal mark is settled", fix)
@@ -214,7 +234,7 @@ class NumberColumns:
 
     def _fits_only_the_other_mark(self, name: str, cells: Cells) -> Flags:
         """Where the mark was a guess, as for 1.040 in a column that training had from 800 to 1100."""
-        shown, texts = self._rows.notation.marks.get(name), cells.texts
+        shown, texts = self._rows.notation.marks_shown(name), cells.texts
         is_settled = (shown and shown.rows) or self._read.decimal or self._readings.form_of(name).met
         if is_settled or not (texts and texts.numbers.in_doubt and name in self._limits):
             return cells.is_unsure
@@ -228,14 +248,17 @@ class NumberColumns:
             {unit: where[texts.codes] for unit, where in texts.numbers.units.items() if where.any()} if texts else {}
         )
         # A currency leaves a number as it is, but a model that learnt 12 would take 12% for 0.12.
-        unit = form.unit or min(units.keys() - {"%"}, default="")
-        for other in sorted(units.keys() - {unit}):
+        currencies = units.keys() - {"%"}
+        unit = form.unit or min(currencies, default="")
+        is_by_row = self._rows.notation.is_by_row
+        allowed = currencies if is_by_row and not form.unit else {unit}
+        for other in sorted(units.keys() - allowed):
             self._refuse(name, cells, units[other], f"numbers in {unit or 'no unit'}", f"in {other}", fix)
         if unit == "%":
             is_bare = np.abs(cells.numbers) > form.largest_fraction
             if cells.is_percentage is not None:
                 is_bare &= ~cells.is_percentage
-            if texts and units:
+            if texts and units and not is_by_row:
                 is_bare = (is_bare | (np.abs(texts.numbers.by_either) > 0)[texts.codes]) & ~units[unit]
             fix = "Write 12 per cent as 12% or as 0.12, the same way in all rows"
             self._refuse(name, cells, is_bare, "numbers in %", "without that sign", fix)

@@ -22,10 +22,11 @@ from shardfit.data.values.dates import (
     may_start_with_years,
     zone_named,
 )
-from shardfit.data.values.durations import SHORT_CLOCK, parse_durations
+from shardfit.data.values.durations import SHORT_CLOCK, is_exact_unit, parse_durations
 from shardfit.data.values.notation import Evidence
-from shardfit.data.values.number_forms import TRUTHS, are_truths, matches
+from shardfit.data.values.number_forms import TRUTHS, Numbers, are_truths, matches, parse_numbers
 from shardfit.data.values.rows import Rows
+from shardfit.data.values.suffixes import is_a_multiple, split_suffixes, unit_of
 from shardfit.learning.inputs.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
 from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
 
@@ -35,6 +36,8 @@ _FEW_WORDS = 3
 _MOST_SPELLINGS = 30
 _MANY_NUMBERS = 10
 _SHORTEST_CODE = 4
+# For each that has a unit. With more, a suffix marks the odd one out, as among the house numbers 7, 9 and 9A.
+_MOST_BARE_NUMBERS = 2
 _CLOCKS = {"short": SHORT_CLOCK, "past a day": r"^(2[5-9]|[3-5]\d):\d\d$", "long": r"^\d+:\d\d:([1-5]\d|0[1-9])"}
 _SUMMED = (
     "rows",
@@ -77,9 +80,10 @@ class ColumnSummary:
     padded: LevelCounts = field(default_factory=LevelCounts)
     # Whether any number is stored as such, and so can have no leading zero.
     has_stored: bool = False
-    # Of the words.
+    # Of the words. Those that are a number with a suffix count in the notation above.
+    suffixes: LevelCounts = field(default_factory=LevelCounts)
     durations: int = 0
-    # How many durations have each form of `_CLOCKS`.
+    # How many durations have each form of `_CLOCKS`, and how many are also a "date", as 10.11.12 is.
     clocks: Counter[str] = field(default_factory=Counter)
     dates: int = 0
     orders: Evidence = field(default_factory=Evidence)
@@ -104,7 +108,11 @@ class ColumnSummary:
                 self._add_notation(cells.texts)
         if len(words := cells.words):
             self.words.add(words)
-            self._add_times(words, zone, order)
+            distinct, counts = words.value_counts().flatten()
+            if (has_digits := matches(distinct, r"^.{0,24}\d")).any():
+                distinct, counts = distinct.filter(has_digits), np.asarray(counts)[has_digits]
+                self._add_times(distinct, counts, zone, order)
+                self._add_suffixes(distinct, counts)
 
     def add_typed(self, values: NDArray[np.float64], blanks: int) -> None:
         """For a column that its file stores as numbers, with NaN for each of the `blanks`."""
@@ -122,6 +130,7 @@ class ColumnSummary:
             setattr(self, found, getattr(self, found) | getattr(later, found))
         self.words.add_counts(later.words.counts, later.words.rows)
         self.padded.add_counts(later.padded.counts, later.padded.rows)
+        self.suffixes.add_counts(later.suffixes.counts, later.suffixes.rows)
         self.highest_percentage = max(self.highest_percentage, later.highest_percentage)
         self.may_count_rows &= later.may_count_rows
         self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
@@ -145,22 +154,44 @@ class ColumnSummary:
         """True even with a few stray words, which are then reported instead of making categories of it all."""
         numbers, words = self.numbers, self.words.rows
         few_markers = len(self.words.counts) <= _FEW_WORDS and len(self.some_numbers) > _MANY_NUMBERS
-        return numbers > 0 and not self.holds_codes and (few_markers or words <= _STRAY_SHARE * (numbers + words))
+        are_plain = numbers > 0 and (few_markers or words <= _STRAY_SHARE * (numbers + words))
+        return (are_plain or bool(self.suffix)) and not self.holds_codes
+
+    @property
+    def suffix(self) -> str:
+        """The unit in words that the numbers share, in its commonest spelling. Some numbers may go without it."""
+        if not self.suffixes.rows or len(self.words.counts) == 1 or _ID_NAME.fullmatch(self.name):
+            return ""
+        spellings = self.suffixes.commonest(_MOST_SPELLINGS)
+        suffix = spellings[0]
+        rows = sum(self.suffixes.counts[each] for each in spellings if unit_of(each) == unit_of(suffix))
+        has_other_scale = is_a_multiple(suffix) and not self.some_numbers <= {0}
+        if self.numbers > _MOST_BARE_NUMBERS * rows or has_other_scale:
+            return ""
+        # Among a few values, such as 3G, 4G and LTE, a rare one is no slip.
+        has_slips = len(self.words.counts) > _MANY_NUMBERS and self._is_mostly(rows + self.numbers)
+        return suffix if rows == self.words.rows or has_slips else ""
 
     @property
     def holds_only_numbers(self) -> bool:
-        return self.holds_numbers and not self.words.rows
+        return not self.words.rows and self.holds_numbers
 
     @property
     def holds_dates(self) -> bool:
         """Some of them may be a spreadsheet's day numbers, or such as 20240131."""
         are_days = any(first <= self.lowest and self.highest <= last for first, last in (SHEET_DAYS, COMPACT_DAYS))
-        return self._is_mostly(self.dates + self.numbers * (are_days and self.dates > _STRAY_SHARE * self.numbers))
+        days = self.numbers if are_days and self.dates > _STRAY_SHARE * self.numbers else 0
+        return self._is_mostly(self.dates + days) and not self.holds_durations
 
     @property
     def holds_durations(self) -> bool:
         """Beside 1:02:03, those such as 59:30 may be minutes and seconds, if they are most or are no time of day."""
         clocks = self.clocks
+        if clocks["date"] >= (1 - _STRAY_SHARE) * self.durations:
+            return False
+        # If all have the one unit, 5 m may be metres, and 1,200 hours needs its column's notation.
+        if (suffix := self.suffix) and not (is_exact_unit(suffix) and self.durations >= self.suffixes.rows):
+            return False
         is_doubtful = clocks["long"] and (clocks["short"] > clocks["long"] or clocks["past a day"])
         # A sheet may store them as numbers of days. Any other number is then refused, with its row.
         numbers = self.numbers * (self.durations > _STRAY_SHARE * self.numbers and not self.holds_codes)
@@ -213,6 +244,8 @@ class ColumnSummary:
             short = sorted(first + (year - first) % 100 for year in self.years if year < 100)
             fix = "If that is wrong, set read.first_year"
             return f"has years of two digits, which are read as {short[0]} to {short[-1]}. {fix}" if short else None
+        if suffix := self.suffix:
+            return f"is read as numbers in {suffix!r}. If they are names, list it under categorical"
         if self.holds_numbers:
             is_consecutive = self._counts_rows and self.highest - self.lowest + 1 == self.rows
             return "numbers the rows. If it is an id, list it under ignore" if is_consecutive else None
@@ -222,6 +255,11 @@ class ColumnSummary:
             return (
                 f"is mostly numbers, but words such as {self.words.commonest(1)[0][:60]!r} make it categories. "
                 "If they mean missing, list them under read.missing"
+            )
+        if 2 * self.suffixes.rows > self.words.rows and len(self.words.counts) > _MANY_NUMBERS:
+            return (
+                f"is read as categories, since only some of its values are numbers in {self.suffixes.commonest(1)[0]!r}"
+                ". If all are amounts, write them in one unit"
             )
         return None
 
@@ -234,37 +272,52 @@ class ColumnSummary:
         return count > 0 and others <= max(_STRAY_SHARE * count, min(_FEW_WORDS, count / _MANY_NUMBERS))
 
     def _add_notation(self, texts: Texts) -> None:
-        numbers, counts = texts.numbers, texts.counts
-        self.marks += texts.evidence
-        self.met |= numbers.in_doubt.keys()
-        self.units += Counter({unit: int(counts[where].sum()) for unit, where in numbers.units.items()})
-        if "%" in numbers.units:
-            self._add_percentages(numbers.by_either[numbers.units["%"]])
-        written = texts.distinct.filter(is_number := ~np.isnan(numbers.by_either))
-        for sign in set(MARKS) - self.groupings:
-            if pc.match_substring(written, sign).filter(np.isnan(numbers.by(sign))[is_number]).true_count:
-                self.groupings.add(sign)
+        self._add_marks(texts.distinct, texts.numbers, texts.counts)
+        written = texts.distinct.filter(is_number := ~np.isnan(texts.numbers.by_either))
         widths = np.asarray(pc.binary_length(written))
         self.widths.update(np.flatnonzero(np.bincount(widths)).tolist())
         padded = np.asarray(pc.and_(pc.starts_with(written, "0"), pc.ascii_is_decimal(written))) & (widths > 1)
         if padded.any():
-            rows = counts[is_number][padded].tolist()
+            rows = texts.counts[is_number][padded].tolist()
             self.padded.add_counts(dict(zip(written.filter(padded).to_pylist(), rows, strict=True)), sum(rows))
+
+    def _add_suffixes(self, words: pa.Array, counts: NDArray[np.int64]) -> None:
+        figures, suffixes = split_suffixes(words)
+        if not (has_suffix := np.asarray(figures.is_valid())).any():
+            return
+        figures, suffixes, counts = figures.drop_null(), suffixes.drop_null(), counts[has_suffix]
+        numbers = parse_numbers(figures)
+        is_number = ~np.isnan(numbers.by_either)
+        self._add_marks(figures, numbers, counts)
+        self.suffixes.add(suffixes.take(np.flatnonzero(is_number).repeat(counts[is_number])))
+
+    def _add_marks(self, text: pa.Array, numbers: Numbers, counts: NDArray[np.int64]) -> None:
+        self.marks += Evidence.of(numbers.by_mark, counts)
+        self.met |= numbers.in_doubt.keys()
+        self.units += Counter({unit: int(counts[where].sum()) for unit, where in numbers.units.items()})
+        if "%" in numbers.units:
+            self._add_percentages(numbers.by_either[numbers.units["%"]])
+        written = text.filter(is_number := ~np.isnan(numbers.by_either))
+        for sign in set(MARKS) - self.groupings:
+            if pc.match_substring(written, sign).filter(np.isnan(numbers.by(sign))[is_number]).true_count:
+                self.groupings.add(sign)
 
     def _add_percentages(self, fractions: NDArray[np.float64]) -> None:
         self.highest_percentage = float(np.fmax.reduce(np.abs(fractions), initial=self.highest_percentage))
 
-    def _add_times(self, words: pa.Array, zone: str | None, order: DateOrder | None) -> None:
-        distinct, counts = words.value_counts().flatten()
-        if not (has_digits := matches(distinct, r"^.{0,24}\d")).any():
-            return
-        distinct, counts = distinct.filter(has_digits), np.asarray(counts)[has_digits]
+    def _add_times(
+        self, distinct: pa.Array, counts: NDArray[np.int64], zone: str | None, order: DateOrder | None
+    ) -> None:
         moments = Moments(distinct)
-        others = ~moments.look_like_dates
-        self.durations += int(counts[others][~np.isnan(parse_durations(distinct.filter(others)))].sum())
+        is_duration = ~np.isnan(parse_durations(distinct))
+        self.durations += int(counts[is_duration].sum())
+        if (is_both := is_duration & moments.look_like_dates).any():
+            # Zeros throughout stand for a missing date as often as for midnight.
+            is_date = moments.are_dates | matches(distinct, r"^[0.]+$")
+            self.clocks["date"] += int(counts[is_both & is_date].sum())
         if self.durations:
             self.clocks += Counter({name: int(counts[matches(distinct, form)].sum()) for name, form in _CLOCKS.items()})
-        if dates := int(counts[~others].sum()):
+        if dates := int(counts[moments.look_like_dates].sum()):
             self.dates += dates
             self.orders += moments.evidence(counts)
             self.dotted += moments.evidence(counts, dotted=True)

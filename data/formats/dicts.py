@@ -1,6 +1,7 @@
 """Rows that come as dicts. Each stands alone, since those of one list may have different authors."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -11,7 +12,6 @@ import pyarrow as pa
 from shardfit.configs.reading import ReadConfig
 from shardfit.core.errors import InputError, listed
 from shardfit.data.formats.python_values import as_array
-from shardfit.data.tables.first_rows import with_notation
 from shardfit.data.tables.headers import Header
 from shardfit.data.values.rows import Rows, rows_per_block
 
@@ -36,18 +36,15 @@ class DictRows:
             yield from self._by_halves(dicts[start : start + size], start, convert)
 
     def _by_halves(self, dicts: Sequence[Dict], start: int, convert: Callable[[Rows], Result]) -> list[Result]:
-        """Together, dicts have no say in the notation. One that is then refused is read as a frame of one row is."""
+        """Convert the dicts, and halve those that are refused until the first at fault stands alone."""
         try:
-            return [convert(self._rows(dicts, start))]
-        except InputError:
-            if half := len(dicts) // 2:
-                first = self._by_halves(dicts[:half], start, convert)
-                return first + self._by_halves(dicts[half:], start + half, convert)
-        try:
-            return list(map(convert, with_notation([self._rows(dicts, start)], self._wanted)))
+            return [_each_alone(self._rows(dicts, start), convert)]
         except InputError as error:
-            error.row = start
-            raise
+            if len(dicts) == 1:
+                error.row = start
+                raise
+        half = len(dicts) // 2
+        return self._by_halves(dicts[:half], start, convert) + self._by_halves(dicts[half:], start + half, convert)
 
     def _rows(self, dicts: Sequence[Dict], start: int) -> Rows:
         try:
@@ -79,3 +76,12 @@ class DictRows:
                 raise InputError(f"it lacks {name!r}, but has {near[0]!r}. Rename it, or add {name!r}.", column=name)
         copies = [(first, found[first], found[copy]) for copy, first in header.copies.items() if first in wanted]
         return [found.get(name, name) for name in self._wanted], copies
+
+
+def _each_alone(rows: Rows, convert: Callable[[Rows], Result]) -> Result:
+    """Convert each row as a frame of that one row would be."""
+    try:
+        # Most rows are written as in training, and then what they show need not be looked at.
+        return convert(rows)
+    except InputError:
+        return convert(replace(rows, stand_alone=True))

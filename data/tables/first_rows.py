@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from shardfit.data.values.cells import Texts
 from shardfit.data.values.dates import Moments
-from shardfit.data.values.notation import Notation
-from shardfit.data.values.number_forms import matches
+from shardfit.data.values.notation import Evidence, Notation
+from shardfit.data.values.number_forms import matches, parse_numbers
 from shardfit.data.values.rows import Rows, typed_by_hand
+from shardfit.data.values.suffixes import without_suffix
 
 
 def with_notation(blocks: Iterable[Rows], used: Collection[str]) -> Iterator[Rows]:
@@ -30,11 +31,13 @@ def _notation_of(table: pa.Table, used: Collection[str], usual: Notation) -> Not
         if not matches(text, r"[.,]\d|^\s*(\w+,? )?\d\d?[-/]\d\d?[-/]").any():
             continue
         texts = Texts(text)
-        numbers = int((~np.isnan(texts.numbers.by_either)).sum())
+        has_words = np.isnan(texts.numbers.by_either).any()
+        figures = parse_numbers(without_suffix(texts.distinct)) if has_words else texts.numbers
+        numbers = int((~np.isnan(figures.by_either)).sum())
         # A few words are for missing values, and more make it a column of text.
         if len(texts.distinct) - numbers <= max(numbers, 3):
-            marks[name] = texts.evidence
-        if numbers < len(texts.distinct):
+            marks[name] = Evidence.of(figures.by_mark, texts.counts)
+        if has_words:
             moments = Moments(texts.distinct)
             orders[name], dotted[name] = moments.evidence(texts.counts), moments.evidence(texts.counts, dotted=True)
     return replace(usual, marks=marks, orders=orders, dotted=dotted)

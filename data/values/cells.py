@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from shardfit.configs.reading import ReadConfig
 from shardfit.core.errors import InputError
 from shardfit.data.values.durations import written_durations
-from shardfit.data.values.notation import Evidence, Marks
+from shardfit.data.values.notation import Marks
 from shardfit.data.values.number_forms import Flags, Floats, parse_numbers
 from shardfit.data.values.rows import MIXED, Rows, typed_by_hand
+from shardfit.data.values.suffixes import without_suffix
 from shardfit.learning.inputs.spelling import composed
 
 Matrix = NDArray[np.float64]
@@ -35,24 +36,24 @@ _NO_TEXT = pa.scalar(None, pa.string())
 
 
 class Texts:
-    """A column of text. Most columns repeat their values, so each distinct one is parsed once."""
+    """A column of text. Most columns repeat their values, so each distinct one is parsed once.
 
-    def __init__(self, column: pa.Array) -> None:
+    Its numbers may end in `suffix`.
+    """
+
+    def __init__(self, column: pa.Array, suffix: str = "") -> None:
         encoded = pc.dictionary_encode(column.fill_null("") if column.null_count else column)
         self.distinct, self.indices = composed(pc.utf8_trim_whitespace(encoded.dictionary)), encoded.indices
-        self.codes, self.numbers = self.indices.to_numpy(), parse_numbers(self.distinct)
+        self.codes = self.indices.to_numpy()
+        self.numbers = parse_numbers(without_suffix(self.distinct, suffix) if suffix else self.distinct)
 
     @cached_property
     def counts(self) -> NDArray[np.int64]:
         return np.bincount(self.codes, minlength=len(self.distinct))
 
-    @property
-    def evidence(self) -> Evidence:
-        return Evidence.of({".": self.numbers.by_point, ",": self.numbers.by_comma}, self.counts)
-
     def read_by(self, marks: Marks) -> Floats:
         """Each distinct value's number, or NaN."""
-        numbers = self.numbers.by(marks.decimal)
+        numbers = self.numbers.by(marks.decimal) if marks.decimal else self.numbers.by_either
         for sign, where in self.numbers.in_doubt.items():
             numbers = np.where(
                 where, self.numbers.by(marks.settled[sign]) if sign in marks.settled else np.nan, numbers
@@ -126,8 +127,9 @@ def read_cells(rows: Rows, name: str, read: ReadConfig, known: Collection[str] =
     if pa.types.is_decimal(column.type):
         return replace(_from_text(column.cast(pa.string()), read, blanks, Marks.throughout(".")), texts=None)
     marks = marks_for(rows, name, read)
+    suffix = rows.notation.knows.form_of(name).suffix
     if column.type == MIXED:
-        return _from_mixed(column, read, blanks, marks)
+        return _from_mixed(column, read, blanks, marks, suffix)
     try:
         text = written_durations(column) if pa.types.is_duration(column.type) else column.cast(pa.string())
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
@@ -136,7 +138,7 @@ def read_cells(rows: Rows, name: str, read: ReadConfig, known: Collection[str] =
             "Split it into plain columns, or list it under the task's ignore.",
             column=name,
         ) from error
-    return _from_text(text, read, blanks, marks)
+    return _from_text(text, read, blanks, marks, suffix)
 
 
 def marks_for(rows: Rows, name: str, read: ReadConfig) -> Marks:
@@ -176,8 +178,8 @@ def _from_numbers(column: pa.Array, read: ReadConfig) -> Cells:
     return Cells(column, numbers, nowhere, nowhere)
 
 
-def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: Marks) -> Cells:
-    texts = Texts(column)
+def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: Marks, suffix: str = "") -> Cells:
+    texts = Texts(column, suffix)
     distinct, codes, numbers, either = texts.distinct, texts.codes, texts.read_by(marks), texts.numbers.by_either
     missing = np.asarray(pc.is_in(distinct, pa.array(blanks, pa.string())))
     missing = missing | _is_marker(np.where(np.isnan(numbers), either, numbers), read)
@@ -189,10 +191,11 @@ def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: Mar
     return Cells(values, np.where(missing, np.nan, numbers)[codes], is_word[codes], is_unsure[codes], texts)
 
 
-def _from_mixed(column: pa.StructArray, read: ReadConfig, blanks: list[str], marks: Marks) -> Cells:
+def _from_mixed(column: pa.StructArray, read: ReadConfig, blanks: list[str], marks: Marks, suffix: str) -> Cells:
     """A number that its file stores as one has no notation."""
     text, units = column.flatten()
-    is_stored, typed = np.asarray(units.is_valid()), _from_text(typed_by_hand(column), read, blanks, marks)
+    is_stored = np.asarray(units.is_valid())
+    typed = _from_text(typed_by_hand(column), read, blanks, marks, suffix)
     stored = _from_text(pc.if_else(is_stored, text, _NO_TEXT), read, blanks, Marks.throughout("."))
     return replace(
         typed,

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import date
 from functools import lru_cache
+from typing import get_args
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +29,9 @@ _DAYS = (
     rf"{_MONTH}[- ]\d\d?(?:-|,? )\d{{4}}",
     rf"\d{{4}}-{_SHORT_MONTH}-\d\d?|\d{{4}}年\d\d?月\d\d?日",
 )
-_TIME = r"(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:[.,]\d+)?)?\p{Zs}?(?P<half>[ap]m)?"
+_TIME = (
+    r"(?P<hour>[01]?\d|2[0-3])[:.](?P<minute>[0-5]\d)(?:[:.](?P<second>[0-5]\d)(?:[.,]\d+)?)?\p{Zs}?(?P<half>[ap]m)?"
+)
 _ZONE = r" ?(?P<zone>z|utc|gmt|(?:utc|gmt)?[+-]\d\d?(?::?\d\d)?)?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _MOMENT = rf"(?i)^{_WEEKDAY}(?P<day>{'|'.join(_DAYS)})(?:(?:t|,? +){_TIME}{_ZONE})?$"
@@ -70,6 +73,12 @@ class Moments:
         hour = np.where(pc.equal(half, ""), hour, hour % 12 + 12 * np.asarray(pc.equal(half, "pm")))
         days = self._day_numbers(order, dotted, first_year)[self._day_codes]
         return np.asarray(days * SECONDS_PER_DAY + hour * 3600 + minute * 60 + second, dtype=np.float64)
+
+    @property
+    def are_dates(self) -> NDArray[np.bool_]:
+        """Whether each has a day of the calendar, in some order."""
+        orders = get_args(DateOrder)
+        return np.array([any(_parse_day(day, order) for order in orders) for day in self._days])[self._day_codes]
 
     @property
     def offsets(self) -> Floats:

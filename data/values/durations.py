@@ -1,5 +1,7 @@
 """Lengths of time as people and programs write them. A time of day is the time since midnight."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,40 +11,71 @@ from shardfit.learning.inputs.readings import SECONDS_PER_DAY
 
 SHORT_CLOCK = r"^\d+:\d\d$"
 
+_DAYS_PER_YEAR = 365.25
+# By unit, its seconds and the words for it. A single letter must be small, as 3D and 5S are names.
+# There is none for years and weeks, beside which m would be months.
+_UNITS = {
+    "years": (_DAYS_PER_YEAR * SECONDS_PER_DAY, "(?i:years?|yrs?)"),
+    "months": (_DAYS_PER_YEAR * SECONDS_PER_DAY / 12, "(?i:months?|mons?|mos?)"),
+    "weeks": (7 * SECONDS_PER_DAY, "(?i:weeks?|wks?)"),
+    "days": (SECONDS_PER_DAY, "(?i:days?)|d"),
+    "hours": (3600, "(?i:hours?|hrs?)|h"),
+    "minutes": (60, "(?i:minutes?|mins?)|m"),
+    "seconds": (1, "(?i:seconds?|secs?)|s"),
+    "milliseconds": (1e-3, "(?i:milliseconds?|msecs?)|ms"),
+}
+_EXACT_UNIT = "|".join(_UNITS[name][1] for name in ("weeks", "days", "hours", "minutes", "seconds"))
 _SECONDS = r"(?:\.\d+)?"
+_HALF = r"\p{Zs}?(?P<half>[ap]m)?$"
+# Three digits after a sign may be thousands, unless they are the usual fraction of a second.
+_COUNT = r"\d{1,9}(?:[.,](?:\d\d?|\d{4,}))?|0[.,]\d+"
+
+
+def _in_words(unit: str) -> str:
+    count = rf"{_COUNT}|\d+\.\d+" if unit == "seconds" else _COUNT
+    return rf"(?:(?P<{unit}>{count})[ \xa0]*(?:{_UNITS[unit][1]})\.?,?[ \xa0]*(?:and )?)?"
+
+
 _FORMS = (
     # 14:05, 2:05:30 PM, 26:00:00, and Python's and pandas' -1 days +23:59:00.
     r"(?i)^(?:(?P<days>-?\d{1,9}) days?,? \+?|(?P<minus>-))?(?P<hours>\d{1,9}):(?P<minutes>[0-5]\d)"
-    rf"(?::(?P<seconds>[0-5]\d{_SECONDS}))?\p{{Zs}}?(?P<half>[ap]m)?$",
-    r"(?i)^(?P<days>-?\d{1,9}) days?$",
+    rf"(?::(?P<seconds>[0-5]\d{_SECONDS}))?{_HALF}",
+    # 18.00.00. With two parts it is a number.
+    rf"(?i)^(?P<hours>[01]?\d|2[0-3])\.(?P<minutes>[0-5]\d)\.(?P<seconds>[0-5]\d(?:[.,]\d+)?){_HALF}",
     # ISO 8601. With no T, such as P3D, it could be a code.
     r"^(?P<minus>-)?P(?:(?P<days>-?\d{1,9})D)?T(?:(?P<hours>\d{1,9})H)?(?:(?P<minutes>\d{1,9})M)?"
     rf"(?:(?P<seconds>-?\d+{_SECONDS}(?:e[+-]?\d+)?)S)?$",
+    # 1 hr 5 min, 2h30m, and 1 year, 2 months and 3 days.
+    rf"^(?P<minus>-)?{''.join(map(_in_words, _UNITS))}$",
 )
-_UNITS = {"days": SECONDS_PER_DAY, "hours": 3600, "minutes": 60, "seconds": 1}
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def parse_durations(text: pa.Array) -> Floats:
     """Seconds, to the microsecond, or NaN."""
     seconds = np.full(len(text), np.nan)
-    if not (has_digits := matches(text, r"\d(:| day|[HMS]$)")).any():
-        return seconds
+    unread = matches(text, r"\d")
     for form in _FORMS:
-        if (fits := has_digits & matches(text, form)).any():
+        if unread.any() and (fits := unread & matches(text, form)).any():
+            unread &= ~fits
             found = pc.extract_regex(text.filter(fits), form)
             parts = {field.name: pc.struct_field(found, field.name) for field in found.type}
-            counts = {
-                name: np.asarray(pc.utf8_lpad(parts[name], 1, "0").cast(pa.float64()))
-                for name in _UNITS
-                if name in parts
-            }
+            counts = {name: _as_counts(parts[name]) for name in _UNITS if name in parts}
             if "half" in parts:
                 half = np.asarray(pc.ascii_lower(parts["half"]))
                 counts["hours"] = np.where(half == "", counts["hours"], counts["hours"] % 12 + 12 * (half == "pm"))
             sign = np.where(pc.equal(parts["minus"], "-"), -1, 1) if "minus" in parts else 1
-            seconds[fits] = sign * sum(count * _UNITS[name] for name, count in counts.items())
+            seconds[fits] = sign * sum(count * _UNITS[name][0] for name, count in counts.items())
     return np.round(seconds, 6)
+
+
+def is_exact_unit(word: str) -> bool:
+    """Say whether a word can mean only one length of time. A letter may be another unit, and months vary."""
+    return len(word) > 1 and bool(re.fullmatch(rf"(?:{_EXACT_UNIT})\.?", word))
+
+
+def _as_counts(text: pa.Array) -> Floats:
+    return np.asarray(pc.utf8_lpad(pc.replace_substring(text, ",", "."), 1, "0").cast(pa.float64()))
 
 
 def written_durations(column: pa.Array) -> pa.Array:

@@ -4,8 +4,9 @@ The model says how, unless the file plainly uses another notation. Where neither
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple, Self, cast
 
@@ -17,6 +18,24 @@ from shardfit.learning.inputs.readings import MARKS, DateColumn, Mark, NumberFor
 
 _USUAL_MARKS: dict[str | None, Mark] = {";": ",", ",": "."}
 _NO_READINGS = Readings()
+
+
+class Shown(IntEnum):
+    """What one value shows of two notations."""
+
+    NOTHING = 0
+    FIRST = 1
+    SECOND = 2
+    DOUBT = 3
+
+    @classmethod
+    def by(cls, first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.int8]:
+        """Tell it for each value, from its reading in either notation."""
+        shown = np.full(len(first), cls.NOTHING, np.int8)
+        shown[np.isnan(second) & ~np.isnan(first)] = cls.FIRST
+        shown[np.isnan(first) & ~np.isnan(second)] = cls.SECOND
+        shown[(first < second) | (second < first)] = cls.DOUBT
+        return shown
 
 
 @dataclass
@@ -31,11 +50,10 @@ class Evidence:
     @classmethod
     def of(cls, readings: Mapping[str, NDArray[np.float64]], counts: NDArray[np.int64]) -> Self:
         """From each notation's reading of the distinct values, and how often each value occurs."""
-        one, other = readings.values()
-        alone = dict(zip(readings, (np.isnan(other) & ~np.isnan(one), np.isnan(one) & ~np.isnan(other)), strict=True))
+        shown = Shown.by(*readings.values())
+        alone = dict(zip(readings, (shown == Shown.FIRST, shown == Shown.SECOND), strict=True))
         rows = Counter({name: int(counts[where].sum()) for name, where in alone.items() if where.any()})
-        in_doubt = int(counts[(one < other) | (other < one)].sum())
-        return cls(rows, sum(int(where.sum()) for where in alone.values()), in_doubt)
+        return cls(rows, sum(int(where.sum()) for where in alone.values()), int(counts[shown == Shown.DOUBT].sum()))
 
     def __add__(self, other: "Evidence") -> "Evidence":
         return Evidence(self.rows + other.rows, self.distinct + other.distinct, self.in_doubt + other.in_doubt)
@@ -66,9 +84,12 @@ class Evidence:
 
 
 class Marks(NamedTuple):
-    """A column's decimal mark, and the mark by which to read 1.234 and 1,234, for each sign that is settled."""
+    """A column's decimal mark, and the mark by which to read 1.234 and 1,234, for each sign that is settled.
 
-    decimal: Mark
+    With no decimal mark, each number that has one reading shows its own.
+    """
+
+    decimal: Mark | None
     settled: Mapping[Mark, Mark]
 
     @classmethod
@@ -86,14 +107,24 @@ class Notation:
     delimiter: str | None = None
     is_sheet: bool = False
     knows: Readings = _NO_READINGS
+    # Whether the evidence is that of a single row, and is to serve for any row with the same `verdict`.
+    is_by_row: bool = False
 
     def for_model(self, readings: Readings, categories: Collection[str]) -> Self:
         """Categories are no numbers, so they say nothing about how those are written."""
         marks = {name: each for name, each in self.marks.items() if name not in categories}
         return replace(self, marks=marks, knows=readings)
 
+    def marks_shown(self, name: str) -> Evidence | None:
+        """Give what a column's other values say of one that has two readings. A row alone has no others."""
+        return None if self.is_by_row else self.marks.get(name)
+
+    def verdict(self, given: DateOrder | None) -> Hashable:
+        """Give all that the reading of a row alone depends on. `given` is the order in read.dates."""
+        return self._departure, self._sole_mark, tuple(map(self.order_of, self.knows.dates)), self.dotted_order(given)
+
     def order_of(self, column: DateColumn) -> DateOrder | None:
-        shown = self.orders.get(column.name, Evidence())
+        shown = Evidence() if self.is_by_row else self.orders.get(column.name, Evidence())
         if shown.choice is None:
             # First days of months show no order, so the file's other dates speak for them if theirs is new.
             others = ((self.orders.get(each.name, Evidence()), each.order) for each in self.knows.dates)
@@ -111,12 +142,14 @@ class Notation:
         return shown.order_against(self.knows.dotted or "day_first") if shown.choice else self.knows.dotted
 
     def marks_of(self, name: str) -> Marks:
-        known, shown = self.knows.form_of(name), self.marks.get(name)
+        known, shown = self.knows.form_of(name), self.marks_shown(name)
         if shown and (own := cast(Mark | None, shown.choice)):
             if known.decimal in (None, own) or shown.is_plain:
                 return Marks.throughout(own)
             return Marks(own, {own: own} if own == self._usual and own not in known.met else {})
         settled = {sign: mark for sign in MARKS if (mark := self._settle(sign, known))}
+        if self.is_by_row:
+            return Marks(None, settled)
         return Marks(self._departure[0] or ("," if known.decimal == "," else "."), settled)
 
     def _settle(self, sign: Mark, known: NumberForm) -> Mark | None:
@@ -137,8 +170,13 @@ class Notation:
         # As a program writes it.
         if sign == "." and (usual == "." or "," not in (usual, known.decimal)):
             return "."
+        return other or self._sole_mark
+
+    @cached_property
+    def _sole_mark(self) -> Mark | None:
+        """The mark that the columns plainly show, if none shows the other."""
         shown = sum(self.marks.values(), Evidence())
-        return other or (cast(Mark, shown.choice) if len(shown.rows) == 1 and shown.is_plain else None)
+        return cast(Mark, shown.choice) if len(shown.rows) == 1 and shown.is_plain else None
 
     @property
     def _usual(self) -> Mark | None:

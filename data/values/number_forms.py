@@ -30,7 +30,8 @@ def _form(point: str, grouping: str) -> str:
 
 _FORMS: dict[Mark, str] = {".": _form(r"\.", ","), ",": _form(",", r"\.")}
 # Such as $3 or 12%, and a ledger's negative ones, (3) or 3-.
-_MONEY, _DIGITS = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY)", rf"\p{{Zs}}*[.,]?\d[\d.,{_SPACES}]*"
+_MONEY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR)"
+_DIGITS = rf"\p{{Zs}}*[.,]?\d[\d.,{_SPACES}]*"
 _UNIT = rf"\p{{Zs}}?(?:{_MONEY}|%)"
 _UNSIGNED = rf"(?:{_MONEY}{_DIGITS}|{_DIGITS}(?:{_UNIT})?)"
 _NEGATIVE = rf"(?:\({_DIGITS}\)|{_DIGITS}-|[{_MINUS}]{_DIGITS})"
@@ -49,6 +50,10 @@ class Numbers(NamedTuple):
 
     def by(self, mark: Mark) -> Floats:
         return self.by_point if mark == "." else self.by_comma
+
+    @property
+    def by_mark(self) -> dict[str, Floats]:
+        return {".": self.by_point, ",": self.by_comma}
 
     @property
     def by_either(self) -> Floats:

@@ -34,6 +34,8 @@ class NumberForm(Record):
     met: tuple[Mark, ...] = ()
     # A currency, or a percent sign.
     unit: str = ""
+    # A unit in words, such as kg, that followed the numbers.
+    suffix: str = ""
     # Whether its percentages were at most 100, which is all that older models know of them.
     is_share: bool = False
     # As a fraction.

@@ -2,6 +2,7 @@
 
 from datetime import date, datetime
 from decimal import Decimal
+from random import Random
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pytest
 from samples import from_text, predicted, prepared, settings_for, untrained, write
 
 from shardfit import InputError
+from shardfit.data.columns.layout import Layout
 
 ROUNDING = 5e-7
 TABLE = pd.DataFrame(
@@ -74,6 +76,44 @@ def test_many_dicts_in_another_notation_turn_no_other_round(model):
     own = FIRST | {"kg": "2.125", "sold": "02/01/2024"}
     others = [FIRST | {"kg": f"{each},5"} for each in range(12)]
     assert model.predict([*others, own])[-1] == pytest.approx(model.predict(own), rel=ROUNDING)
+
+
+NOTATIONS = {
+    "kg": ["2.125", "2,125", "0,5", "0.5", "1.234,5", "$5", "€6", "7", 2.125],
+    "litres": ["3.512 l", "3,512 l", "2,25 l", "2.25", None],
+    "euros": ["1.040", "1,040", "12,5", "12.5", 3],
+    "rate": ["12%", "12,5%", "0.12"],
+    "sold": ["02/01/2024", "31/01/2024", "01/31/2024", "02.01.2024", "01.31.2024", "2024-01-02"],
+    "due": ["03/02/2024", "02/13/2024", "13/02/2024", "02.13.2024"],
+}
+
+
+@pytest.fixture(scope="module")
+def numeric_model(tmp_path_factory):
+    sizes = np.arange(60) * 50 + 0.5
+    table = TABLE[["rate", "sold", "label"]].assign(kg=sizes, litres=[f"{each} l" for each in sizes], due=TABLE.sold)
+    table["euros"] = [str(each).replace(".", ",") for each in sizes]
+    path = write(table, tmp_path_factory.mktemp("notations") / "train.tsv")
+    return untrained(prepared(settings_for(str(path), type="regression", dev_fraction=0)))
+
+
+def test_dicts_in_any_notations_are_converted_together_as_frames_of_one_row_are(numeric_model, monkeypatch):
+    random, accepted, expected = Random(0), [], []
+    for _ in range(60):
+        row = {name: random.choice(values) for name, values in NOTATIONS.items()}
+        try:
+            expected += predicted(numeric_model, pd.DataFrame([row]))
+            accepted.append(row)
+        except InputError:
+            with pytest.raises(InputError):
+                numeric_model.predict(row)
+    assert 15 < len(accepted) < 60
+    blocks, convert = [], Layout.inputs
+    monkeypatch.setattr(
+        Layout, "inputs", lambda self, rows, *rest: blocks.append(len(rows)) or convert(self, rows, *rest)
+    )
+    assert expected * 20 == numbers(numeric_model.predict(accepted * 20))
+    assert blocks == [20 * len(accepted)] * 2
 
 
 def test_keys_match_as_the_names_of_a_header_do(model):
