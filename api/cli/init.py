@@ -4,8 +4,10 @@ import io
 import os
 import re
 import shlex
+import tempfile
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from importlib import resources
 from operator import getitem
@@ -13,11 +15,10 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 from pydantic_core import to_jsonable_python
 from ruamel.yaml import YAML
 
+from shardfit.cli.task_keys import Findings
 from shardfit.configs.keys import ANY_NAME, dotted_keys
 from shardfit.configs.loading import load_config, override_reading
 from shardfit.configs.reading import ReadConfig
@@ -27,38 +28,46 @@ from shardfit.configs.sql.query import Query
 from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored, redacted
-from shardfit.data.columns.type_inference import ColumnSummary, survey
-from shardfit.data.datasets.task_files import TaskFiles, find_task_files
-from shardfit.data.values.cells import read_cells
-from shardfit.data.values.rows import Rows, as_written
 from shardfit.storage.fs.store import whole_file
+from shardfit.task_manager import TaskManager
 
 DEPLOYMENTS = Path("prefect.yaml")
 
-_MOST_NUMBERED_CLASSES = 20
-_BIRTH = re.compile(r"(?i)birth|born|\bdob\b")
 _TEXT_KEYS = {"inference", "encoder", "head_hidden"}
 _OPENING = "# A line that starts with `# key:` shows a default. Remove the `# ` to change it."
 
 
-def write_starter(data: str, target: str, output: Path | None, read: Sequence[str]) -> tuple[Path, str, str | None]:
-    """Write a config for the file, never over another. Returns its path, the guessed task type and any date column."""
+@dataclass(frozen=True)
+class Starter:
+    """A config that was written. `keys` are those that its file needs, each as a line of YAML."""
+
+    path: Path
+    task_type: str
+    date_column: str | None
+    keys: Sequence[str]
+    # Why training would refuse the file all the same.
+    refusal: str | None
+
+
+def write_starter(data: str, target: str, output: Path | None, read: Sequence[str]) -> Starter:
+    """Write a config for the file, never over another, and try it on all rows."""
     reading, location = override_reading(ReadConfig(), read), anchored(data, Path())
-    files = find_task_files(target, TaskConfig(type="classification", train=(location,), target=target, read=reading))
-    rows = _first_rows(files)
-    task_type, dates = _guess_type(rows, target, reading), _date_columns(rows, files)
+    task = TaskConfig(type="classification", train=(location,), target=target, read=reading)
+    findings = Findings.of(target, task)
     stem = Path(redacted(location).partition("?")[0]).name.partition(".")[0]
     name = re.sub(r"[\W_]+", "-", stem).strip("-")[:80] or "model"
     path = output or Path(f"{name}.yaml")
     train = os.path.relpath(location, path.absolute().parent) if location != data else data
-    task = f"tasks.{ANY_NAME}"
-    given = {"name": name, f"{task}.type": task_type, f"{task}.train": train, f"{task}.target": target}
-    given |= {f"{task}.read.{key}": value for key, value in reading.model_dump(exclude_defaults=True).items()}
-    defaults = Config(name=name, tasks={target: files.config}).model_dump(include={"model", "training"})
+    needed, dates = findings.needed_keys(), findings.date_columns
+    keys = {"type": findings.task_type, "train": train, "target": target}
+    keys |= {f"read.{key}": value for key, value in reading.model_dump(exclude_defaults=True).items()}
+    given = {"name": name} | {f"tasks.{ANY_NAME}.{key}": value for key, value in (keys | needed).items()}
+    defaults = Config(name=name, tasks={target: task}).model_dump(include={"model", "training"})
     _write_new(
         path, "\n".join([_OPENING, *_lines(given, defaults, target, dates), ""]), "Name another file with --output"
     )
-    return path, task_type, next(iter(dates), None)
+    shown = [f"{key}: {_as_yaml(value)}" for key, value in needed.items()]
+    return Starter(path, findings.task_type, next(iter(dates), None), shown, _refusal(path))
 
 
 def write_deployments(path: Path) -> str:
@@ -94,29 +103,14 @@ def _write_new(path: Path, text: str, fix: str) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}. {fix}.") from error
 
 
-def _first_rows(files: TaskFiles) -> Rows:
-    rows = next((rows for file in files.splits["train"] for rows in file.blocks() if len(rows)), None)
-    if rows is None:
-        raise InputError(f"{files.splits['train'][0]} has no rows of data. Add some.")
-    return rows
-
-
-def _date_columns(rows: Rows, files: TaskFiles) -> list[str]:
-    """In the file's order, without dates of birth and those that are the same in all rows."""
-    names = [name for name in rows.table.column_names if name in files.inputs and not _BIRTH.search(name)]
-    columns = {name: as_written(rows.table[name]) for name in names}
-    summary = {name: ColumnSummary(name) for name in names if not pa.types.is_nested(columns[name].type)}
-    survey(rows, summary, files.config.read)
-    return [name for name, each in summary.items() if each.holds_dates and len(columns[name].unique()) > 1]
-
-
-def _guess_type(rows: Rows, target: str, read: ReadConfig) -> str:
-    """Regression if the first rows of the target are numbers, with fractions or with many values."""
-    cells, summary = read_cells(rows, target, read), ColumnSummary(target)
-    summary.add(cells)
-    values = np.unique(cells.numbers[~np.isnan(cells.numbers)])
-    is_amount = len(values) > _MOST_NUMBERED_CLASSES or (values != np.floor(values)).any()
-    return "regression" if summary.holds_numbers and is_amount else "classification"
+def _refusal(path: Path) -> str | None:
+    """Prepare the data as training would, in a store that is thrown away, and give any error."""
+    with tempfile.TemporaryDirectory(prefix="shardfit-") as store:
+        try:
+            _ = TaskManager(path, [f"store={_as_yaml(store)}"]).tasks
+        except InputError as error:
+            return str(error)
+    return None
 
 
 def _lines(given: dict[str, Any], defaults: dict[str, Any], task: str, dates: Sequence[str]) -> Iterator[str]:

@@ -26,12 +26,17 @@ def init(
 
     path = Path(data)
     if target is not None:
-        path, task_type, date = write_starter(data, target, output, read or [])
-        if date:
+        starter = write_starter(data, target, output, read or [])
+        path = starter.path
+        for line in starter.keys:
+            show_text(f"The file needs `{line}`, so that is set. Check that it is right.")
+        if starter.refusal:
+            raise InputError(f"Wrote {path}, but it does not train yet. {starter.refusal}")
+        if date := starter.date_column:
             show_text(
                 f"{date!r} holds dates. To score the model on the newest rows, turn on the line `time:` in {path}."
             )
-        show_commands(f"Wrote {path}, for {task_type}. Train it with:", ["shardfit", "train", str(path)])
+        show_commands(f"Wrote {path}, for {starter.task_type}. Train it with:", ["shardfit", "train", str(path)])
     elif not (prefect and is_config_file(data)) or output or read:
         raise InputError("Name the column to predict with --target, or give a config and --prefect alone.")
     if prefect:

@@ -34,9 +34,10 @@ def test_a_form_leaves_no_trace(tmp_path, clean, form):
     flags = [f"{key}={json.dumps(value) if isinstance(value, list | dict) else value}" for key, value in read.items()]
     assert predictions(model, path, flags) == predictions(model, clean_path)
     assert model.evaluate(path, read=flags) == model.evaluate(clean_path)
-    config, *_ = write_starter(str(path), "label", tmp_path / "new.yaml", flags)
+    starter = write_starter(str(path), "label", tmp_path / "new.yaml", flags)
+    assert starter.refusal is None
     assert (
-        shardfit.load_config(config).tasks["label"]
+        shardfit.load_config(starter.path).tasks["label"]
         == shardfit.load_config(settings_for(str(path), read=read)).tasks["main"]
     )
 

@@ -1,0 +1,95 @@
+"""The keys of a task that `shardfit init` works out from its file."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from shardfit.configs.task import TaskConfig
+from shardfit.data.columns.data_warnings import DataWarnings
+from shardfit.data.columns.type_inference import ColumnSummary, survey
+from shardfit.data.datasets.task_files import find_task_files
+from shardfit.data.values.cells import read_cells
+from shardfit.data.values.rows import as_written
+
+_MOST_NUMBERED_CLASSES = 20
+# More words than these among a column's numbers are no way of saying that one is missing.
+_MOST_MARKERS = 3
+_BIRTH = re.compile(r"(?i)birth|born|\bdob\b")
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What all rows of a task's training files hold. `inputs` are in the order of the first file."""
+
+    task: TaskConfig
+    target: ColumnSummary
+    inputs: list[ColumnSummary]
+    # The columns of lists or structs.
+    nested: list[str]
+    # Whether the target's numbers have fractions or many values.
+    has_amounts: bool
+
+    @classmethod
+    def of(cls, name: str, task: TaskConfig) -> Self:
+        files = find_task_files(name, task)
+        target = ColumnSummary(str(task.target))
+        inputs = {column: ColumnSummary(column) for column in files.columns if column in files.inputs}
+        nested: list[str] = []
+        values = np.empty(0)
+        for rows in DataWarnings().rows(files.splits["train"]):
+            nested += [column for column in inputs if pa.types.is_nested(as_written(rows.table[column]).type)]
+            inputs = {column: summary for column, summary in inputs.items() if column not in nested}
+            survey(rows, inputs | {target.name: target}, task.read)
+            if len(values) <= _MOST_NUMBERED_CLASSES:
+                numbers = read_cells(rows, target.name, task.read).likely_numbers
+                values = np.union1d(values, numbers[~np.isnan(numbers)])
+        has_amounts = len(values) > _MOST_NUMBERED_CLASSES or bool((values != np.floor(values)).any())
+        return cls(task, target, list(inputs.values()), nested, has_amounts)
+
+    @property
+    def task_type(self) -> str:
+        target = self.target
+        if target.suffix or target.holds_durations:
+            is_amount = len(target.words.counts) > _MOST_NUMBERED_CLASSES
+        else:
+            is_amount = target.holds_numbers and self.has_amounts
+        return "regression" if is_amount else "classification"
+
+    @property
+    def date_columns(self) -> list[str]:
+        """Those that vary, without dates of birth."""
+        dates = [each for each in self.inputs if each.holds_dates and not _BIRTH.search(each.name)]
+        return [each.name for each in dates if len(each.words.counts) + len(each.some_numbers) > 1]
+
+    def needed_keys(self) -> dict[str, Any]:
+        """Give the keys without which training would refuse the file, where the file leaves no doubt about them."""
+        keys: dict[str, Any] = {}
+        target = self.target
+        is_regression = self.task_type == "regression"
+        markers = _markers([*self.inputs, target] if is_regression else self.inputs)
+        if not is_regression:
+            # A class must not turn into a missing label.
+            markers -= target.words.counts.keys()
+        if markers:
+            keys["read.missing"] = [*self.task.read.missing, *sorted(markers)]
+        has_gaps = target.holds_missing_words or bool(markers & target.words.counts.keys())
+        if target.blanks or (has_gaps and (is_regression or target.holds_only_numbers)):
+            keys["drop_unlabelled"] = True
+        if self.nested:
+            keys["ignore"] = self.nested
+        return keys
+
+
+def _markers(columns: Iterable[ColumnSummary]) -> set[str]:
+    """Find the few words with no digit, such as tbd or a dash, that stand among numbers, dates or durations."""
+    markers: set[str] = set()
+    for column in columns:
+        if (column.holds_numbers or column.holds_dates or column.holds_durations) and not column.truth_words:
+            words = {word for word in column.words.counts if not re.search(r"\d", word)}
+            if len(words) <= _MOST_MARKERS:
+                markers |= words
+    return markers
