@@ -89,7 +89,7 @@ def _markers(columns: Iterable[ColumnSummary]) -> set[str]:
     markers: set[str] = set()
     for column in columns:
         if (column.holds_numbers or column.holds_dates or column.holds_durations) and not column.truth_words:
-            words = {word for word in column.words.counts if not re.search(r"\d", word)}
+            words = set(column.words_without_digits)
             if len(words) <= _MOST_MARKERS:
                 markers |= words
     return markers

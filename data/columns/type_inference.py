@@ -31,6 +31,7 @@ from shardfit.learning.inputs.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
 from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index)|row)|.*[a-z](Id|ID)")
+_DIGIT = re.compile(r"\d")
 _STRAY_SHARE = 0.02
 _FEW_WORDS = 3
 _MOST_SPELLINGS = 30
@@ -38,6 +39,8 @@ _MANY_NUMBERS = 10
 _SHORTEST_CODE = 4
 # For each that has a unit. With more, a suffix marks the odd one out, as among the house numbers 7, 9 and 9A.
 _MOST_BARE_NUMBERS = 2
+# Seats and addresses spread over more endings than amounts do over units.
+_MAIN_UNIT_SHARE = 1 / 3
 _CLOCKS = {"short": SHORT_CLOCK, "past a day": r"^(2[5-9]|[3-5]\d):\d\d$", "long": r"^\d+:\d\d:([1-5]\d|0[1-9])"}
 _SUMMED = (
     "rows",
@@ -169,8 +172,18 @@ class ColumnSummary:
         if self.numbers > _MOST_BARE_NUMBERS * rows or has_other_scale:
             return ""
         # Among a few values, such as 3G, 4G and LTE, a rare one is no slip.
-        has_slips = len(self.words.counts) > _MANY_NUMBERS and self._is_mostly(rows + self.numbers)
-        return suffix if rows == self.words.rows or has_slips else ""
+        if len(self.words.counts) <= _MANY_NUMBERS:
+            return suffix if rows == self.words.rows else ""
+        return suffix if self._is_mostly(rows + self.numbers) or self._has_only_markers_besides(rows) else ""
+
+    def _has_only_markers_besides(self, rows: int) -> bool:
+        """Say whether all words but this many are a few with no digit, such as unknown."""
+        markers = self.words_without_digits
+        return len(markers) <= _FEW_WORDS and rows + markers.total() == self.words.rows
+
+    @property
+    def words_without_digits(self) -> Counter[str]:
+        return Counter({word: count for word, count in self.words.counts.items() if not _DIGIT.search(word)})
 
     @property
     def holds_only_numbers(self) -> bool:
@@ -233,6 +246,8 @@ class ColumnSummary:
         if self.holds_numbers or self.holds_dates or self.holds_durations:
             return None
         if self.words.rarely_repeats and self.words.rows > self.numbers / 4:
+            if fault := self._unit_fault:
+                return f"it rarely repeats, and {fault}"
             return "its values rarely repeat, as ids do. If they are text, list it under the task's text"
         one_word = self.words.rows == self.rows and len(self.words.counts) == 1
         return "it holds one value throughout" if one_word or self.blanks == self.rows else None
@@ -256,12 +271,19 @@ class ColumnSummary:
                 f"is mostly numbers, but words such as {self.words.commonest(1)[0][:60]!r} make it categories. "
                 "If they mean missing, list them under read.missing"
             )
-        if 2 * self.suffixes.rows > self.words.rows and len(self.words.counts) > _MANY_NUMBERS:
-            return (
-                f"is read as categories, since only some of its values are numbers in {self.suffixes.commonest(1)[0]!r}"
-                ". If all are amounts, write them in one unit"
-            )
+        if fault := self._unit_fault:
+            return f"is read as categories, since {fault}"
         return None
+
+    @property
+    def _unit_fault(self) -> str | None:
+        """What to say of many values, of which a good part are numbers in one unit."""
+        if not self.suffixes.rows or len(self.words.counts) <= _MANY_NUMBERS:
+            return None
+        (suffix,) = self.suffixes.commonest(1)
+        if self.suffixes.counts[suffix] <= _MAIN_UNIT_SHARE * self.words.rows:
+            return None
+        return f"only some of its values are numbers in {suffix!r}. If all are amounts, write them in one unit"
 
     @property
     def _counts_rows(self) -> bool:

@@ -70,7 +70,8 @@ class CsvFile(TableFile):
                 first = splitter.record()
                 if _has_row_names(first, opening[start.position + 1 :], below):
                     first = first._replace(fields=["", *first.fields])
-            else:
+            elif self.optional not in (self.read.columns or ()):
+                # Where the target may be absent, only the first row's width tells whether it is.
                 first = _filled_up(first, opening[start.position :], len(self.read.columns or ()))
             yield Grid.of(self, "line", first, is_header=start.is_header), splitter, opening[: start.position]
 

@@ -50,7 +50,7 @@ class Piece:
 
     @property
     def is_filled(self) -> NDArray[np.bool_]:
-        return np.diff(self.filled_before[np.asarray(self.fields.offsets)]).astype(bool)
+        return np.asarray(np.diff(self.filled_before[np.asarray(self.fields.offsets)]) > 0)
 
     def take(self, places: pa.Array | NDArray[np.int32]) -> pa.Array:
         """Give the fields at these places, and an empty one where a place is null."""

@@ -11,9 +11,9 @@ from shardfit.data.values.number_forms import matches
 # Arrow compiles a pattern at each call, which takes long for a class such as all letters. So these are kept plain.
 _SPACE = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _SIGN = "$¢£¥€₹₽₩"
-# With a leading zero it is a code.
-_DIGITS = rf"0|[1-9](?:[\d.,'\x{{2019}}{_SPACE}]*\d)?|0?[.,]\d+"
-_NUMBER = rf"[+\x{{2212}}-]?[{_SIGN}]?(?:{_DIGITS})(?:[{_SPACE}]?[{_SIGN}%])?"
+# A whole number that is padded beyond two digits is a code.
+_DIGITS = rf"0\d?|[1-9](?:[\d.,'\x{{2019}}{_SPACE}]*\d)?|\d*[.,]\d+"
+_NUMBER = rf"[+\x{{2212}}-]?[{_SIGN}]?(?:{_DIGITS})(?:[eE][+-]\d+)?(?:[{_SPACE}]?[{_SIGN}%])?"
 _START = rf"[a-zA-Z/'\x22]|[^\x00-\x7f{_SPACE}{_SIGN}]"
 _MEASURE = rf"^(?P<number>{_NUMBER})[{_SPACE}]*(?P<suffix>(?:{_START})[^\s,;:@]*(?: [^\s\d,;:@][^\s,;:@]*){{0,2}})$"
 _MULTIPLE = re.compile(r"(?i)(k|m|mn|mio|b|bn|cr|thousand|million|billion|lakh|crore)s?\b")

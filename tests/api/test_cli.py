@@ -87,10 +87,10 @@ def test_a_script_needs_no_main_guard_and_no_server(tmp_path):
 def test_a_fault_deep_in_a_file_is_one_message(prefect_url, tmp_path):
     job = shapes_job(tmp_path)
     with (tmp_path / "train.csv").open("a") as file:
-        file.write("1,2\n")
+        file.write("1,2")
     done = run_process("train", write_config(job, tmp_path / "job.yaml"), "--json", api_url=prefect_url)
     assert (done.returncode, done.stdout) == (2, "")
-    assert re.fullmatch(r"Preparing the data\nerror: \S+train.csv, line 402 has 2 fields.*\n", done.stderr)
+    assert re.fullmatch(r"Preparing the data\nerror: \S+train.csv stops within line 402.*\n", done.stderr)
 
 
 def test_an_unreachable_prefect_server_is_one_message(tmp_path):
@@ -153,7 +153,7 @@ def test_predict_writes_the_format_of_the_extension(cli, model, tmp_path, name):
 
 
 def test_an_output_is_whole_or_absent_and_never_an_input(cli, model, tmp_path):
-    content = write(NEW, tmp_path / "new.csv").read_text() + "1,2\n"
+    content = write(NEW, tmp_path / "new.csv").read_text() + "1,2"
     (tmp_path / "new.csv").write_text(content)
     assert cli("predict", model, "new.csv", "-o", "out.csv")[0] == 2
     assert "names no format" in cli("predict", model, "new.csv", "-o", "out.xlsx")[2]

@@ -130,7 +130,7 @@ def test_bad_input_gets_the_message_that_one_job_gives(tmp_path, a_part_for_each
 
 def test_a_file_that_cannot_be_parsed_is_reported_by_the_gathering_job(tmp_path, a_part_for_each_file):
     settings = job_of(tmp_path, thirds())
-    (tmp_path / "1.csv").write_text((tmp_path / "1.csv").read_text() + "1,2\n")
+    (tmp_path / "1.csv").write_text((tmp_path / "1.csv").read_text() + "1,2,3,4,5,6,7,8,9\n")
     job = converted(settings)
     assert [part is None for part in job.parts] == [False, True, False]
     with pytest.raises(InputError, match=r"1\.csv, line 202"):

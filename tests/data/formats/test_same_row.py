@@ -326,6 +326,12 @@ def test_minutes_and_seconds_are_refused_by_a_model_of_three_parts(tmp_path):
     assert on(model, ["23:00"]) == on(model, ["23:00:00"])
 
 
+def test_a_long_row_does_not_shift_a_file_with_neither_header_nor_target(tmp_path):
+    (tmp_path / "new.csv").write_text("1,a\n2,5,b\n")
+    with pytest.raises(InputError, match="line 2 has 3 fields"):
+        predicted(model_of(tmp_path, range(20)), tmp_path / "new.csv", read=["columns=[label, x, note]"])
+
+
 def test_an_empty_row_of_a_sheet_is_noted(tmp_path, caplog):
     write(pd.DataFrame({"x": [1, None, 3], "note": ["a", None, "b"]}), tmp_path / "new.xlsx")
     assert len(predicted(model_of(tmp_path, range(20)), tmp_path / "new.xlsx")) == 2

@@ -55,6 +55,7 @@ def test_a_unit_that_the_numbers_share_leaves_them_numbers(tmp_path, form):
         (["1.250 kg", "0,5 kg"], 625.25),
         (["1,200 hours", "0.5 hours"], 600.25),
         (["1 lb", "2 lbs", "3LB", "6"], 3),
+        (["1.5e+02 mol/l", "05 mol/l", "01.0 mol/l"], 52),
         (["36 months", "60 months"], 48),
     ],
 )
@@ -85,6 +86,11 @@ def test_a_rare_other_unit_is_refused_and_a_common_one_is_noted(tmp_path):
         prepared_with(tmp_path, [*kilos, "9 lb"])
     (note,) = prepared_with(tmp_path, [*kilos, *["9 lb"] * 20] * 2).index().notices
     assert "is read as categories, since only some of its values are numbers in 'kg'" in note
+
+
+def test_a_common_word_among_numbers_with_a_unit_is_named_as_among_plain_ones(tmp_path):
+    with pytest.raises(InputError, match=r"line 22: .* 'unknown' is no number in that unit.* read\.missing"):
+        prepared_with(tmp_path, [*(f"{each} kg" for each in range(20)), *["unknown"] * 9])
 
 
 def test_a_model_keeps_its_units(tmp_path):
