@@ -125,6 +125,8 @@ def write_fixture(scratch):
     write_newer_models(scratch)
     # These remember files by their paths on this machine.
     shutil.rmtree("store/table/hashes", ignore_errors=True)
+    for litter in (*Path("store").glob("*/configs.json"), *Path("store").glob("*/reserve")):
+        litter.unlink()
     expected = outputs() | {"finished": probabilities(finished(config, scratch), "table.csv")}
     Path("expected.json").write_text(json.dumps({name: each.tolist() for name, each in expected.items()}))
     Path("expected.conll").write_text(tags())

@@ -5,7 +5,10 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+from own_modules import write_points
+from samples import shapes
 from stored_formats import SPARSE, STORED, UNFINISHED, outputs, probabilities, tags
 
 import shardfit
@@ -52,6 +55,29 @@ def test_a_stored_registry_goes_on(expected, cli, tmp_path):
     assert cli("report", f"{config}@2")[0] == cli("rollback", config, "--to", 2)[0] == 0
     np.testing.assert_allclose(probabilities(config, config.with_suffix(".csv")), expected["version 2"], atol=1e-5)
     assert shardfit.retrain(config, ["seed=3"], ignore_champion=True).version == 3
+
+
+@pytest.mark.usefixtures("prefect_url")
+@pytest.mark.parametrize("warm_start", [False, True])
+def test_a_stored_champion_knows_its_rows_among_new_ones(expected, warm_start):
+    rows = pd.read_csv("table.csv")
+    pd.concat([rows[10:], shapes(60, seed=7)[rows.columns]]).to_csv("table.csv", index=False)
+    settings = [f"retrain={{margin: -1, warm_start: {warm_start}}}"]
+    changes = shardfit.retrain("table.yaml", settings).row_changes["main"]
+    assert (changes.unchanged, changes.new, changes.vanished) == (len(rows) - 10, 60, 10)
+    pd.read_csv("table.csv")[5:].to_csv("table.csv", index=False)
+    later = shardfit.retrain("table.yaml", settings)
+    assert (later.version, later.row_changes["main"].vanished, later.row_changes["main"].new) == (4, 5, 0)
+
+
+@pytest.mark.usefixtures("prefect_url")
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_so_does_one_of_type_torch(tmp_path, monkeypatch, version):
+    monkeypatch.chdir(shutil.copytree(STORED / f"v{version}", tmp_path / "copy"))
+    assert shardfit.retrain("torch.yaml").decision == "skipped"
+    write_points(Path("points"), ["b"], rows=10, seed=1)
+    changes = shardfit.retrain("torch.yaml").row_changes["main"]
+    assert (changes.unchanged, changes.new, changes.vanished) == (48, 20, 0)
 
 
 @pytest.mark.usefixtures("prefect_url")
