@@ -172,7 +172,7 @@ class PrepareJob:
 
     def data(self) -> Prepared:
         """Until the rows are stored, it is the place that the files and settings alone would give."""
-        return self.kind.locate(self.task, self.source.rows.index().split if has_rows(self.source) else None)
+        return self.kind.locate(self.task, self.source.rows.index().past if has_rows(self.source) else None)
 
 
 def prepare(job: PrepareJob, device: torch.device | None = None) -> None:

@@ -54,7 +54,7 @@ def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
         ]
         show_table(["version", "state", "promoted (UTC)", "run"], ["parent", "rows", "dev"], rows)
         show_text("Each score is on the dev rows of its day. `shardfit report` compares on the same rows.")
-    _show_troubles(list(takewhile(lambda night: night["outcome"] in _TROUBLES, reversed(_nights(registry))))[::-1])
+    _show_troubles(registry)
 
 
 def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
@@ -81,7 +81,7 @@ def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
         for run in runs:
             if run["state"] == "rejected":
                 show_text(f"{run['run']} was rejected. {run['reason']}")
-    _show_troubles([night for night in _nights(registry) if night["outcome"] in _TROUBLES])
+    _show_troubles(registry)
 
 
 def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
@@ -180,8 +180,9 @@ def _nights(registry: Registry) -> list[dict[str, Any]]:
     ]
 
 
-def _show_troubles(nights: Sequence[Mapping[str, Any]]) -> None:
-    """Show the last of these nights, which stopped or failed. Neighbours with one reason go together."""
+def _show_troubles(registry: Registry) -> None:
+    """Show the nights that stopped or failed since the last that ended well. Neighbours with one reason go together."""
+    nights = list(takewhile(lambda night: night["outcome"] in _TROUBLES, reversed(_nights(registry))))[::-1]
     groups = [list(same) for _, same in groupby(nights, key=lambda night: (night["outcome"], night["reason"]))]
     if len(groups) > _MOST_SHOWN_NIGHTS:
         show_text("Earlier nights that stopped or failed are left out here. --json has them all.")

@@ -21,8 +21,8 @@ def is_read_as_text(column: ColumnSummary, task: TaskConfig) -> bool:
         return False
     values = sorted(column.words.counts)
     sample = [value[:_SAMPLED_CHARACTERS] for value in values[:: len(values) // _SAMPLED_TEXTS + 1]]
-    return sum(map(_is_a_phrase, sample)) >= _LEAST_SHARE * len(sample)
+    return sum(map(is_a_phrase, sample)) >= _LEAST_SHARE * len(sample)
 
 
-def _is_a_phrase(value: str) -> bool:
+def is_a_phrase(value: str) -> bool:
     return len(_WORD.findall(value)) >= _FEWEST_WORDS or bool(_UNSPACED_PHRASE.search(value))

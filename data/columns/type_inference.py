@@ -95,6 +95,8 @@ class ColumnSummary:
     zones: Counter[str] = field(default_factory=Counter)
     # Those such as 24-01-31, unless their order is given.
     three_pairs: set[str] = field(default_factory=set)
+    # Whether stand-ins have taken the place of its values. See `masked`, in masking.py.
+    is_masked: bool = False
 
     def add(self, cells: Cells, zone: str | None = None, order: DateOrder | None = None) -> None:
         """`zone` is that of the column's type, if it has one. `order` is the one in read.dates."""
@@ -243,6 +245,11 @@ class ColumnSummary:
     @property
     def may_be_an_id(self) -> bool:
         return self._counts_rows or self.words.rarely_repeats
+
+    @property
+    def holds_amounts(self) -> bool:
+        """Whether it holds numbers, dates or durations, under a name that is not an id's."""
+        return (self.holds_numbers or self.holds_dates or self.holds_durations) and not _ID_NAME.fullmatch(self.name)
 
     def reason_to_ignore(self) -> str | None:
         if self._counts_rows and (self.holds_codes or _ID_NAME.fullmatch(self.name)):

@@ -18,7 +18,7 @@ from shardfit.data.rows.disk_array import DiskArray, concatenated, count_rows, i
 from shardfit.data.rows.marks import MARKS_TYPE, RowMark, count_marked, has, marked, with_marks
 from shardfit.data.rows.spill import pack_table, unpack_table
 from shardfit.storage.fs.blocks import Block, block_for, read_verified
-from shardfit.storage.fs.json_records import pack_record, read_record
+from shardfit.storage.fs.json_records import digest, pack_record, read_record
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.row_changes import RowChanges
 
@@ -49,6 +49,8 @@ class RowSource(Record):
     described: JsonValue
     blocks: tuple[str, ...] = ()
     segments: tuple[str, ...] = ()
+    # The columns that are left out only because the champion left them out.
+    left_out: tuple[str, ...] = ()
 
 
 class RowIndex(Record):
@@ -74,6 +76,11 @@ class RowIndex(Record):
     split: str | None
     source: RowSource
     notices: tuple[str, ...] = ()
+
+    @property
+    def past(self) -> str | None:
+        """A hash of all that earlier nights decided about these rows, or None if they decided nothing."""
+        return digest([self.split, self.source.left_out]) if self.source.left_out else self.split
 
     @property
     def block_names(self) -> set[str]:

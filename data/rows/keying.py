@@ -32,7 +32,7 @@ from shardfit.data.rows.keyed_rows import KeyedRows, Lineage, RowIndex, RowSourc
 from shardfit.data.rows.keys import RowKeys, count_changes, hand_out_keys
 from shardfit.data.rows.marks import RowMark, count_marked, has, marked, with_marks
 from shardfit.data.rows.matching import Matching, RowId, Trust
-from shardfit.data.rows.values import HASHED, RowValues
+from shardfit.data.rows.values import HASHED, TIME, RowValues
 from shardfit.data.rows.variants import is_mostly_seen, without_seen_rows
 from shardfit.data.values.rows import counted
 
@@ -93,7 +93,7 @@ class Keying:
 
     def store(self, found: FoundRows, rows: KeyedRows) -> None:
         row_id = self._choose_id(found)
-        matching = _match(self.earlier, found, row_id) if self.earlier else None
+        matching = self._match(self.earlier, found, row_id) if self.earlier else None
         renumbered = self.earlier.renumbered if self.earlier else ()
         notices = list(found.notices)
         if matching and row_id and matching.is_renumbered:
@@ -103,6 +103,12 @@ class Keying:
                 f"values. If it does tell them apart, set {self.key}.key."
             )
             row_id = None
+        if matching and (missed := matching.missed_by_named_key()):
+            notices.append(
+                f"By {self.key}.key, {counted(missed)} are new that have the values of rows which vanished. If "
+                f"{listed(self.task.key)} is only written in another way, the earlier model is scored on rows that it "
+                "trained on. Write it as before, or remove the key."
+            )
         keyed = self._hand_out_keys(found, row_id, matching)
         lineage = Lineage(keyed.keys, self._with_sides(found, keyed), DiskArray(0, np.uint64))
         if self.start:
@@ -266,13 +272,14 @@ class Keying:
         return Lineage(lineage.keys, without_seen_rows(lineage.marks, is_seen), trained), seen
 
     def _keys_in(self, other: EarlierRows, found: FoundRows, row_id: RowId | None) -> DiskArray:
-        matching = _match(other, found, row_id)
+        matching = self._match(other, found, row_id)
         usable = None if matching.is_renumbered else row_id
         return replace(self, earlier=other)._hand_out_keys(found, usable, matching).keys
 
-
-def _match(earlier: EarlierRows, found: FoundRows, row_id: RowId | None) -> Matching:
-    return Matching(earlier.values, earlier.tonight or found.values, row_id)
+    def _match(self, earlier: EarlierRows, found: FoundRows, row_id: RowId | None) -> Matching:
+        # Rows from before they had keys are compared in encoded form, which lacks the time.
+        are_timed = found.times is not None and earlier.time == self.task.time and earlier.values.has_column(TIME)
+        return Matching(earlier.values, earlier.tonight or found.values, row_id, are_timed=are_timed)
 
 
 def _titles(row_id: RowId) -> tuple[str, ...]:

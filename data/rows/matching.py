@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -102,6 +101,14 @@ class Pairs:
             self.is_taken[partners] = True
             self.count += len(partners)
 
+    def remove(self, is_wrong: DiskArray) -> None:
+        """Take their partners from these of tonight's rows."""
+        for span in is_wrong.spans():
+            places = np.flatnonzero(is_wrong[span]) + span.start
+            self.is_taken[self.partners[places]] = False
+            self.partners[places] = UNPAIRED
+            self.count -= len(places)
+
     def carried(self, old: DiskArray) -> DiskArray:
         """Give each of tonight's rows its partner's value, or zero."""
 
@@ -116,24 +123,31 @@ class Pairs:
 class Matching:
     """The pairs of two nights' rows, by the columns that both have.
 
-    `is_renumbered` says that the id turned out to be no key, and so was not used.
+    `is_renumbered` says that the id turned out to be no key, and so was not used. Rows that `are_timed` have the same
+    column as their time on both nights.
     """
 
-    def __init__(self, old: RowValues, new: RowValues, row_id: RowId | None) -> None:
+    def __init__(self, old: RowValues, new: RowValues, row_id: RowId | None, *, are_timed: bool) -> None:
         shared = new.shared_with(old)
         self.old = old.only(shared)
         self.new = new.only(shared)
         self._inputs = [name for name in shared if name not in (TARGET, WEIGHT)]
         self._contents = (self.old.hashes(), self.new.hashes())
-        self.is_renumbered = False
-        if row_id and all(map(old.has_column, row_id.columns)):
-            if pairs := self._by_id(row_id):
-                self.pairs = pairs
-                return
-            self.is_renumbered = True
-        pairs = Pairs(old.rows, new.rows)
-        self._add_by_values(pairs, only_distinct=False)
-        self.pairs = self._with_pairs_in_order(pairs)
+        if row_id and not all(map(old.has_column, row_id.columns)):
+            row_id = None
+        by_id = self._by_id(row_id) if row_id else None
+        self.is_renumbered = row_id is not None and by_id is None
+        self.pairs = by_id or self._with_pairs_in_order(self._by_values(Pairs(old.rows, new.rows), only_distinct=False))
+        self._is_by_named_key = row_id is not None and row_id.trust is Trust.FULL
+        if are_timed and not self._is_by_named_key:
+            self._part_rows_of_other_times()
+
+    def missed_by_named_key(self) -> int:
+        """Count the rows that only their values pair, if those are most of the pairs. Otherwise return 0."""
+        if not self._is_by_named_key or 2 * self.pairs.count >= min(self.old.rows, self.new.rows):
+            return 0
+        missed = self._by_values(self.pairs, only_distinct=True).count - self.pairs.count
+        return missed if missed > max(self.pairs.count, _FEWEST_ROWS_TO_DOUBT) else 0
 
     def is_changed(self) -> DiskArray:
         """Whether each of tonight's rows has a partner with other values."""
@@ -163,29 +177,46 @@ class Matching:
         unchanged.add(old_contents, new_contents, only_distinct=True)
         if row_id.trust is Trust.UNLESS_MOVED:
             old, new = self._only_inputs()
-            unchanged.add(old.hashes(), new.hashes(), only_distinct=True)
+            # A copy that kept its name does not make the one that moved doubtful.
+            unpaired = mapped_rows(np.multiply, old.hashes(), mapped_rows(np.invert, unchanged.is_taken))
+            unchanged.add(unpaired, new.hashes(), only_distinct=True)
         unchanged.add(old_ids, new_ids)
         return unchanged
 
+    def _part_rows_of_other_times(self) -> None:
+        """Undo the pairs whose times differ. If none kept its time, that is the export's date, and they all stay."""
+        before = self.pairs.carried(self.old.times())
+        now = self.new.times()
+        is_known = mapped_rows(
+            lambda partners, old, new: (partners != UNPAIRED) & np.isfinite(old) & np.isfinite(new),
+            self.pairs.partners,
+            before,
+            now,
+        )
+        differs = mapped_rows(lambda known, old, new: known & (old != new), is_known, before, now)
+        if count_rows(np.asarray, differs) < count_rows(np.asarray, is_known):
+            self.pairs.remove(differs)
+
     def _is_numbered_afresh(self, unchanged: Pairs, by_id: Pairs) -> bool:
         """Whether the rows that the id pairs are unlike each other, or their values give them other partners."""
-        by_values = unchanged.copy()
-        self._add_by_values(by_values, only_distinct=True)
+        by_values = self._by_values(unchanged, only_distinct=True)
         contradicted = count_rows(
             lambda own, others: (others != UNPAIRED) & (own != others), by_id.partners, by_values.partners
         )
         changed = by_id.count - unchanged.count
         if contradicted >= max(changed / 2, _FEWEST_ROWS_TO_DOUBT):
             return True
-        return changed >= _FEWEST_ROWS_TO_DOUBT and self._likeness(unchanged, by_id) < _LEAST_LIKENESS
+        return changed >= _FEWEST_ROWS_TO_DOUBT and not self._are_alike(unchanged, by_id, self._inputs)
 
-    def _likeness(self, unchanged: Pairs, by_id: Pairs) -> float:
-        """How often a changed row's value is nearer to its partner's than to that of another row's partner."""
-        if not self._inputs:
-            return 1.0
-        own, others = self._gaps(unchanged, by_id)
-        decided = np.count_nonzero(own != others)
-        return float(np.count_nonzero(own < others) / decided) if decided else 1.0
+    def _are_alike(self, before: Pairs, after: Pairs, columns: Sequence[str]) -> bool:
+        """Whether, in the pairs that were added, a value is mostly nearer to its partner's than to another row's.
+
+        A date counts once. Its hour and its weekday come round again, so they agree in rows that are months apart.
+        """
+        if not columns or after.count == before.count:
+            return True
+        own, others = self._gaps(before, after, self.old.only(columns).without_parts().columns)
+        return bool(np.count_nonzero(own < others) >= _LEAST_LIKENESS * np.count_nonzero(own != others))
 
     def _with_pairs_in_order(self, pairs: Pairs) -> Pairs:
         """Pair the leftover rows by their order if all their values have moved a little, as after a new scaling."""
@@ -197,34 +228,32 @@ class Matching:
         if in_order.count - pairs.count < _FEWEST_ROWS_TO_DOUBT:
             return pairs
         # Two categories are no further apart than two numbers that differ by a standard deviation.
-        own, others = (gaps.clip(max=1).sum(axis=1) for gaps in self._gaps(pairs, in_order))
+        own, others = (gaps.clip(max=1).sum(axis=1) for gaps in self._gaps(pairs, in_order, self._inputs))
         return in_order if np.mean(_NEARER * own < others) >= _LEAST_NEAR_SHARE else pairs
 
-    def _gaps(self, before: Pairs, after: Pairs) -> tuple[Matrix, Matrix]:
+    def _gaps(self, before: Pairs, after: Pairs, columns: Sequence[str]) -> tuple[Matrix, Matrix]:
         """For a sample of the pairs that were added: each value's distance from its partner's, and from another's."""
         sample = RowSample(_COMPARED_PAIRS)
         for span in after.partners.spans():
             partners = after.partners[span]
             places = np.flatnonzero(partners != before.partners[span])
             sample.add(pa.table({"new": places + span.start, "old": partners[places]}))
-        old, new = self._only_inputs()
-        tonight = _rows_at(self._scaled.matrices(new), sample.rows["new"].to_numpy())
-        earlier = _rows_at(self._scaled.matrices(old), sample.rows["old"].to_numpy())
+        old = self.old.only(columns)
+        scaled = ScaledRows(old)
+        earlier = _rows_at(scaled.matrices(old), sample.rows["old"].to_numpy())
+        tonight = _rows_at(scaled.matrices(self.new.only(columns)), sample.rows["new"].to_numpy())
         return np.abs(tonight - earlier), np.abs(tonight - np.roll(earlier, len(earlier) // 2, axis=0))
 
-    @cached_property
-    def _scaled(self) -> ScaledRows:
-        return ScaledRows(self._only_inputs()[0])
-
-    def _add_by_values(self, pairs: Pairs, *, only_distinct: bool) -> None:
-        """Pair equal rows, then those with equal inputs, and then those in which some inputs have moved on."""
+    def _by_values(self, known: Pairs, *, only_distinct: bool) -> Pairs:
+        """Also pair equal rows, then those with equal inputs, and then those in which some inputs have moved on."""
+        pairs = known.copy()
         if not self._inputs:
-            return
+            return pairs
         pairs.add(*self._contents, only_distinct=only_distinct)
         if not pairs.has_leftovers:
-            return
+            return pairs
         old, new = self._only_inputs()
-        scaled = self._scaled
+        scaled = ScaledRows(old)
         labels = [name for name in self.new.columns if name == TARGET]
         targets = [each.only(labels).hashes() for each in (self.old, self.new)]
         exact = Matcher(np.zeros(next(scaled.matrices(old)).shape[1]))
@@ -244,15 +273,20 @@ class Matching:
         add_by(exact)
         for _ in range(_MOST_SEARCHES):
             if not pairs.has_leftovers or old.rows - pairs.count < _FEWEST_PROBES:
-                return
+                break
             lost = RowSample(_PROBES)
             for matrix in _rows_where(scaled.matrices(old), mapped_rows(np.logical_not, pairs.is_taken)):
                 lost.add(pa.table(as_column(matrix)))
             probes = number_matrix(lost.rows).astype(np.float32)
             matcher = find_matcher(exact, probes, lambda: scaled.matrices(old), unpaired)
             if matcher is exact:
-                return
+                break
+            before = pairs.copy()
             add_by(matcher)
+            # The search picks the columns that agree, so some rows of any two tables may. The rest must bear it out.
+            if not self._are_alike(before, pairs, [*self._inputs, *labels]):
+                return before
+        return pairs
 
     def _only_inputs(self) -> tuple[RowValues, RowValues]:
         return self.old.only(self._inputs), self.new.only(self._inputs)

@@ -1,7 +1,7 @@
 """Recognising a model's training rows in a later export, in which some columns may have moved on or been rounded."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -64,6 +64,16 @@ def simplified(column: pa.Array) -> pa.Array:
     if not is_text(text.type):
         return column
     return pc.replace_substring_regex(pc.utf8_lower(text), r"[\s\pP]+", "")
+
+
+def with_simplified_texts(values: RowValues, texts: Sequence[str]) -> RowValues:
+    def blocks() -> Iterator[pa.Table]:
+        for table in values.blocks():
+            for name in texts:
+                table = table.set_column(table.column_names.index(name), name, simplified(table[name].combine_chunks()))
+            yield table
+
+    return replace(values, blocks=blocks)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ Hashes = NDArray[np.uint64]
 
 # It goes before the name of a column that is kept only as a hash. No input starts so, since names are trimmed.
 HASHED = " hashed "
+# The column of the task's time, as a number. It is minus infinity where the time is missing.
+TIME = " time"
 
 _CELLS_IN_CACHE = 16_000
 
@@ -72,6 +74,16 @@ class RowValues:
 
     def has_column(self, name: str) -> bool:
         return any(name in table.column_names for table in islice(self.blocks(), 1))
+
+    def times(self) -> DiskArray:
+        return DiskArray.of((table[TIME].to_numpy() for table in self.blocks()), self.rows, np.float64)
+
+    def without_parts(self) -> Self:
+        """Keep the first of the columns that share a title, such as a date's days but not its month or hour."""
+        first: dict[str, str] = {}
+        for name in self.columns:
+            first.setdefault(self.titles.get(name, name), name)
+        return self.only(list(first.values()))
 
     def shared_with(self, other: "RowValues") -> list[str]:
         """The columns that hold the same kind of value in both, with the numbers first."""

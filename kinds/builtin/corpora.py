@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 
 from shardfit.configs.reading import DateOrder
@@ -18,7 +17,6 @@ from shardfit.data.columns.number_inference import with_number_forms
 from shardfit.data.columns.type_inference import ColumnSummary, dotted_order
 from shardfit.data.datasets.task_files import TaskFiles, require_columns
 from shardfit.data.formats.word_vectors import VectorFile
-from shardfit.data.rows.values import rehashed
 from shardfit.data.values.rows import Rows, rows_per_block
 from shardfit.kinds.builtin.typed_rows import Parsed
 from shardfit.learning.inputs.pretrained import SubwordFeatures
@@ -35,12 +33,18 @@ _CODE = re.compile(r"(?=.*\d{3})[\w-]{4,}")
 
 
 class Corpus:
-    """Sentences. `inherited` is the task's schema in the model that training starts from."""
+    """Sentences.
+
+    `inherited` is the task's schema in the model that training starts from. `champions_ids` are the columns that the
+    champion ignored as ids.
+    """
 
     # Small, so that even a small dev set is scored on several workers.
     block_rows = 512
 
-    def __init__(self, config: Config, files: TaskFiles, inherited: TaskSchema | None) -> None:
+    def __init__(
+        self, config: Config, files: TaskFiles, inherited: TaskSchema | None, champions_ids: Sequence[str] = ()
+    ) -> None:
         self._config, self._files = config, files
         self._inherited = inherited.features if inherited else None
         self.layout: Layout = files.config.kind.inputs.load("layout")(TaskSettings.of(files.config))
@@ -50,8 +54,11 @@ class Corpus:
         self.clock: Layout | None = None
         # The columns that may be a key, in order of preference.
         self.key_columns = _key_columns(files)
-        # Those whose values are not stored, not even in a summary.
-        self.masked_columns = sorted(set(self.key_columns) - set(files.config.categorical))
+        # Those that are ignored as ids. Their values are not stored, not even in a summary.
+        self.ignored_ids: list[str] = []
+        # Those of them that only the champion's rows showed to be ids.
+        self.former_ids: list[str] = []
+        self._champions_ids = champions_ids
 
     @property
     def hashed_columns(self) -> list[str]:
@@ -67,14 +74,6 @@ class Corpus:
 
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
         """Complete the layout from what the columns hold."""
-
-    def mask(self, summary: dict[str, ColumnSummary]) -> None:
-        """Put hashes in place of the ids that a file's summary has counted."""
-        for name in summary.keys() & self.masked_columns:
-            counts = summary[name].words.counts
-            ids = [word for word in counts if _CODE.fullmatch(word)]
-            for word, hashed in zip(ids, rehashed(np.array(ids, dtype=object)).tolist(), strict=True):
-                counts[f"id{hashed}"] = counts.pop(word)
 
     def completed(self, target: Target, parsed: Parsed) -> Target:
         """The fitted target, with what only the files tell."""
@@ -117,8 +116,10 @@ class TextCorpus(Corpus):
 
 
 class TableCorpus(TextCorpus):
-    def __init__(self, config: Config, files: TaskFiles, inherited: TaskSchema | None) -> None:
-        super().__init__(config, files, inherited)
+    def __init__(
+        self, config: Config, files: TaskFiles, inherited: TaskSchema | None, champions_ids: Sequence[str] = ()
+    ) -> None:
+        super().__init__(config, files, inherited, champions_ids)
         self.block_rows = rows_per_block(len(files.inputs))
         if inherited:
             self.layout = layout_of(inherited, self.layout.settings)
@@ -167,8 +168,15 @@ class TableCorpus(TextCorpus):
                 self.notices += [f"The column {name!r} is read as free text."] * (not self._files.config.text_columns)
             elif reason := summary[name].reason_to_ignore():
                 self.notices.append(f"The column {name!r} is ignored: {reason}.")
-                if summary[name].may_be_an_id and not self._files.config.key and name not in self.key_columns:
-                    self.key_columns.append(name)
+                if summary[name].may_be_an_id:
+                    self._ignore_as_an_id(name)
+            elif name in self._champions_ids and not summary[name].holds_amounts:
+                self.notices.append(
+                    f"The column {name!r} is ignored: it is an id for the champion, though its values now repeat. To "
+                    f"learn from it, list it under {self._files.key}.categorical."
+                )
+                self._ignore_as_an_id(name)
+                self.former_ids.append(name)
             elif summary[name].truth_words:
                 numbers.append(name)
                 booleans.append(name)
@@ -183,6 +191,7 @@ class TableCorpus(TextCorpus):
                 (numbers if summary[name].holds_numbers else categories).append(name)
                 self._note_doubt(summary[name])
         if _looks_for_a_group(self._files):
+            self.id_columns += [name for name in self.former_ids if name not in self.id_columns]
             free = set(categories) - {*self._files.config.categorical, *self.id_columns}
             self.id_columns += [name for name in sorted(free) if _holds_codes(summary[name])]
         if not numbers + categories + texts:
@@ -205,6 +214,11 @@ class TableCorpus(TextCorpus):
         self.layout = replace(
             self.layout, numbers=numbers, categories=categories, readings=readings, texts=texts, codes=codes
         )
+
+    def _ignore_as_an_id(self, name: str) -> None:
+        self.ignored_ids.append(name)
+        if not self._files.config.key and name not in self.key_columns:
+            self.key_columns.append(name)
 
     def _check_texts(self, texts: Sequence[str], *, has_others: bool) -> None:
         model, key, named = self._config.model, self._files.key, self._files.config.text_columns

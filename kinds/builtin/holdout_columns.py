@@ -9,14 +9,11 @@ from numpy.typing import NDArray
 
 from shardfit.core.errors import InputError
 from shardfit.data.columns.layout import Layout
-from shardfit.data.rows.values import HASHED, column_hashes
+from shardfit.data.rows.values import HASHED, TIME, column_hashes
 from shardfit.data.values.cells import read_cells
 from shardfit.data.values.rows import Rows, as_written
 from shardfit.learning.inputs.number_matrix import number_matrix
 from shardfit.learning.inputs.spelling import canonical
-
-# No input has this name, since names are trimmed.
-TIME = " time"
 
 # A month, a quarter or a week, such as 2024-01, 2024Q1 or 2024-W05.
 _PERIOD = r"^(?P<year>\d{4})(?:[-/.]|[- ]?[QWM])(?P<part>\d\d?)$"

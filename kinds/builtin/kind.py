@@ -1,6 +1,7 @@
 """Built-in tasks as a kind of model."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -9,6 +10,7 @@ import pyarrow as pa
 import torch
 
 from shardfit.configs.schema import Config
+from shardfit.core.errors import DamageError
 from shardfit.data.datasets.identity import describe_model
 from shardfit.data.datasets.prepared import Prepared
 from shardfit.data.datasets.task_files import (
@@ -32,7 +34,7 @@ from shardfit.kinds.builtin.prepare import prepare_task
 from shardfit.kinds.builtin.reading import read_task
 from shardfit.kinds.builtin.review import review_tasks
 from shardfit.kinds.builtin.spec import NetworkSpec
-from shardfit.kinds.builtin.typed_rows import Parsed, TypedRows, without_holdout_columns
+from shardfit.kinds.builtin.typed_rows import Parsed, TypedRows, is_a_holdout_column, without_holdout_columns
 from shardfit.kinds.protocol import Challenger, Night, Refit, Review
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.inputs.number_matrix import with_named_numbers
@@ -104,7 +106,11 @@ class BuiltinKind:
         return [self._ids[task], self._settings(task), self._model.get("init_from"), task, checked]
 
     def find_rows(self, task: str, champion: Ancestor | None) -> FoundRows:
-        return read_task(self.config, self.files[task], self._ids[task])
+        champions_ids: Sequence[str] = ()
+        if champion and champion.rows:
+            with suppress(DamageError):
+                champions_ids = TypedRows.of(champion.rows).parsed.ids
+        return read_task(self.config, self.files[task], self._ids[task], champions_ids)
 
     def earlier_rows(self, task: str, ancestor: Ancestor, found: FoundRows) -> EarlierRows | None:
         if ancestor.rows:
@@ -112,7 +118,8 @@ class BuiltinKind:
             # A column that has lost its values is no input any more, but its rows have changed all the same.
             offered = set(self.files[task].inputs)
             present = set(found.values.columns)
-            lost = [name for name in old.columns if name not in present and old.titles.get(name, name) in offered]
+            absent = [name for name in old.columns if name not in present and not is_a_holdout_column(name)]
+            lost = [name for name in absent if old.titles.get(name, name) in offered]
             tonight = found.values.with_missing(lost, old) if lost else None
             return replace(EarlierRows.of(ancestor.rows, old), tonight=tonight)
         if not ancestor.prepared or not ancestor.prepared.is_whole():

@@ -5,7 +5,7 @@ other segments as they are. One that changes is put together from the old ones, 
 """
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +17,7 @@ from shardfit.core.errors import DamageError
 from shardfit.core.overlap import overlapped
 from shardfit.core.records import Record
 from shardfit.data.columns.data_warnings import FileRemarks
+from shardfit.data.columns.masking import masked, merged
 from shardfit.data.columns.type_inference import ColumnSummary, survey
 from shardfit.data.rows.keyed_rows import ROWS, RowBlocks
 from shardfit.data.rows.packed_numbers import packed, unpacked
@@ -47,12 +48,16 @@ class ParsedFile(Record):
 
 
 class ParsedSegment(Record):
-    """Training files also have a `summary` of their columns, and if there are several, one for `each_file`."""
+    """Training files also have a `summary` of their columns, and if there are several, one for `each_file`.
+
+    In those, the `masked` columns have stand-ins for their values.
+    """
 
     files: tuple[ParsedFile, ...]
     tables: tuple[Block, ...]
     summary: Block | None
     each_file: Block | None
+    masked: tuple[str, ...] = ()
 
     @property
     def blocks(self) -> list[Block]:
@@ -94,7 +99,7 @@ class ParsedSplit:
         self._runs = _in_runs(files)
         first = files[0][1]
         settings = corpus.layout.settings.model_dump(mode="json")
-        way = [RELEASE, settings, sorted(set(first.wanted)), first.ignored, self._columns, corpus.masked_columns]
+        way = [RELEASE, settings, sorted(set(first.wanted)), first.ignored, self._columns]
         self._prefix = digest([way, surveyed])
         self._names = [
             name for name in self._folder.names() if name.startswith(self._prefix) and name.endswith(".json")
@@ -102,6 +107,12 @@ class ParsedSplit:
         self._loaded: dict[str, ParsedSegment | None] = {}
         self._raw: dict[str, _Raw] = {}
         self._is_surveyed = surveyed
+
+    def forget_masked(self, columns: Collection[str]) -> None:
+        """Pass over the stored segments in which any of these columns is masked, so that their files are parsed."""
+        for name in self._names:
+            if (segment := self._load(name)) and not set(segment.masked).isdisjoint(columns):
+                self._loaded[name] = None
 
     def survey(self) -> Summaries:
         """What the columns hold over all files."""
@@ -114,16 +125,16 @@ class ParsedSplit:
                 _merge(total, self._merged(self._summaries_of(run)))
         return total
 
-    def segments(self, convert: Conversion) -> Iterator[tuple[str, ParsedSegment]]:
-        """Yield each segment with its name, after storing it if need be."""
+    def segments(self, convert: Conversion, ids: Sequence[str]) -> Iterator[tuple[str, ParsedSegment]]:
+        """Yield each segment with its name, after storing it if need be. The columns in `ids` are masked."""
         for run in self._runs:
             name = f"{self._prefix}-{run.name}-{convert.way}.json"
             if (segment := self._load(name) if name in self._names_by_run.get(run.name, ()) else None) is None:
-                segment = self._build(run, convert)
+                segment = self._build(run, convert, ids)
                 self._folder.write(name, pack_record(segment))
             yield name, segment
 
-    def _build(self, run: _Run, convert: Conversion) -> ParsedSegment:
+    def _build(self, run: _Run, convert: Conversion, ids: Sequence[str]) -> ParsedSegment:
         parsed: list[ParsedFile] = []
         old_tables: dict[str, pa.Table] = {}
 
@@ -145,10 +156,16 @@ class ParsedSplit:
         blocks = tuple(overlapped(lambda table: self._blocks.write("rows", packed(table.combine_chunks())), cut, 2))
         if not self._is_surveyed:
             return ParsedSegment(files=parsed, tables=blocks, summary=None, each_file=None)
-        summaries = self._summaries_of(run)
+        summaries = [own | {name: masked(own[name]) for name in ids} for own in self._summaries_of(run)]
         each_file = self._write_summaries(summaries) if len(summaries) > 1 else None
-        summary = self._write_summaries([self._merged(summaries)])
-        return ParsedSegment(files=parsed, tables=blocks, summary=summary, each_file=each_file)
+        total = self._merged(summaries)
+        return ParsedSegment(
+            files=parsed,
+            tables=blocks,
+            summary=self._write_summaries([total]),
+            each_file=each_file,
+            masked=[name for name, column in total.items() if column.is_masked],
+        )
 
     def _convert(self, file_id: str, file: TableFile, convert: Conversion) -> Generator[pa.Table, None, FileRemarks]:
         if (raw := self._raw.get(file_id)) is None:
@@ -161,7 +178,7 @@ class ParsedSplit:
         found = []
         opened: dict[Block, list[Summaries]] = {}
         for file_id, file in run.files:
-            name, place = next(iter(self._holders(file_id)), ("", 0))
+            name, place = next(self._holders(file_id), ("", 0))
             holder = self._load(name) if name else None
             if holder and (block := holder.each_file or holder.summary):
                 if block not in opened:
@@ -189,12 +206,11 @@ class ParsedSplit:
             notes += rows.notes
             if len(rows):
                 blocks.append(self._spill.add(self._corpus.needed(rows)))
-        self._corpus.mask(summaries)
         return _Raw(summaries, blocks, empty_rows, tuple(notes))
 
-    def _holders(self, file_id: str) -> Sequence[tuple[str, int]]:
+    def _holders(self, file_id: str) -> Iterator[tuple[str, int]]:
         """The stored segments that have this file, each with its place there."""
-        return self._places_by_file.get(file_id, ())
+        return ((name, place) for name, place in self._places_by_file.get(file_id, ()) if self._load(name))
 
     @cached_property
     def _places_by_file(self) -> dict[str, list[tuple[str, int]]]:
@@ -248,7 +264,7 @@ _SEGMENT = TypeAdapter(ParsedSegment)
 
 def _merge(total: Summaries, later: Summaries) -> None:
     for name, summary in total.items():
-        summary.merge(later[name])
+        total[name] = merged(summary, later[name])
 
 
 def _in_runs(files: Sequence[tuple[str, TableFile]]) -> list[_Run]:

@@ -116,6 +116,11 @@ class _Preparation:
                 f"Rows with the same {self._group!r} are held out together, so the dev scores are for new ones. To "
                 f"hold out single rows, list it under {self._files.key}.categorical."
             )
+            if self._group in self._corpus.layout.input_columns:
+                yield (
+                    f"The column {self._group!r} is also an input, so the model stores its values. To prevent that, "
+                    f"name it in {self._files.key}.group."
+                )
         for split, warnings in self._warnings.items():
             yield from (f"In {split}, {sentence}" for sentence in warnings.sentences())
 

@@ -20,14 +20,14 @@ from shardfit.data.rows.holdout import keeping_every_class
 from shardfit.data.rows.keyed_rows import RowBlocks, RowSource
 from shardfit.data.rows.keying import FoundRows
 from shardfit.data.rows.matching import RowId, Trust
+from shardfit.data.rows.moved_values import with_simplified_texts
 from shardfit.data.rows.packed_numbers import unpacked
 from shardfit.data.rows.spill import RowsSpill
-from shardfit.data.rows.values import HASHED, Hashes, RowValues, rehashed
+from shardfit.data.rows.values import HASHED, TIME, Hashes, RowValues, rehashed
 from shardfit.data.tables.table_file import TableFile
 from shardfit.kinds.builtin.conversion import Conversion
 from shardfit.kinds.builtin.corpora import Corpus
 from shardfit.kinds.builtin.groups import choose_group
-from shardfit.kinds.builtin.holdout_columns import TIME
 from shardfit.kinds.builtin.parsed_files import ParsedSegment, ParsedSplit
 from shardfit.kinds.builtin.typed_rows import Columns, Parsed, SplitRows, TypedRows, without_holdout_columns
 from shardfit.learning.inputs.number_matrix import NUMBERS, number_matrix
@@ -41,10 +41,12 @@ from shardfit.storage.fs.store import Store
 _COPIES_KEPT_TOGETHER = 16
 
 
-def read_task(config: Config, files: TaskFiles, ids: FileIds) -> FoundRows:
-    """Parse the files that the store has no typed rows of."""
+def read_task(config: Config, files: TaskFiles, ids: FileIds, champions_ids: Sequence[str]) -> FoundRows:
+    """Parse the files that the store has no typed rows of. The champion ignored the columns `champions_ids` as ids."""
     home = Store(config.store) / config.name
-    corpus: Corpus = files.config.kind.inputs.load("corpus")(config, files, inherited_schema(config, files.name))
+    inherited = inherited_schema(config, files.name)
+    new_corpus = partial(files.config.kind.inputs.load("corpus"), config, files, inherited, champions_ids)
+    corpus: Corpus = new_corpus()
     segments: dict[str, dict[str, ParsedSegment]] = {}
     order: dict[str, list[ParsedSegment]] = {}
     with RowsSpill() as spill:
@@ -54,7 +56,7 @@ def read_task(config: Config, files: TaskFiles, ids: FileIds) -> FoundRows:
             return ParsedSplit(home, named, corpus, spill, surveyed=split == "train")
 
         def store(split: str, parsed: ParsedSplit, conversion: Conversion) -> None:
-            stored = list(parsed.segments(conversion))
+            stored = list(parsed.segments(conversion, corpus.ignored_ids))
             segments[split] = dict(stored)
             order[split] = [segment for _, segment in stored]
 
@@ -63,6 +65,11 @@ def read_task(config: Config, files: TaskFiles, ids: FileIds) -> FoundRows:
         if summaries and not any(summary.rows for summary in summaries.values()):
             raise NoRowsError(f"{files.splits['train'][0]} has no rows of data. Add some.")
         corpus.settle(summaries)
+        if hidden := [name for name, own in summaries.items() if own.is_masked and name not in corpus.ignored_ids]:
+            # They were taken for ids, and now their values are needed.
+            training.forget_masked(hidden)
+            corpus = new_corpus()
+            corpus.settle(training.survey())
         layout = corpus.layout
         plain = replace(layout, codes={name: own for name, own in layout.codes.items() if name == layout.target_column})
         conversion = Conversion(plain, corpus.hashed_columns, corpus.clock)
@@ -78,6 +85,7 @@ def read_task(config: Config, files: TaskFiles, ids: FileIds) -> FoundRows:
         columns=Columns.of(layout),
         splits={split: _split_rows(found, RowBlocks.of(home)) for split, found in order.items()},
         codes={name: own for name, own in codes.items() if own},
+        ids=corpus.ignored_ids,
         writes_lists=first.writes_lists,
         notices=notices,
     )
@@ -93,6 +101,9 @@ def _found_rows(
     typed = _with_compared_columns(typed, corpus.layout, task, group)
     values = typed.values()
     draws, copies = _draws_and_copies(values, corpus.layout)
+    if texts := corpus.layout.converted_texts:
+        # A text in another spelling repeats its original.
+        _, copies = _draws_and_copies(with_simplified_texts(values, texts), corpus.layout)
     groups = times = None
     if group:
         # A row that has no value is a group of its own.
@@ -117,6 +128,7 @@ def _found_rows(
         described=typed.parsed.model_dump(mode="json"),
         blocks=[block.name for block in blocks],
         segments=list(stored),
+        left_out=corpus.former_ids,
     )
     return FoundRows(values, count, draws, copies, source, row_ids, group, groups, times, correction)
 

@@ -13,8 +13,7 @@ from shardfit.core.records import Record
 from shardfit.data.columns.layout import Layout
 from shardfit.data.rows.keyed_rows import KeyedRows, RowBlocks
 from shardfit.data.rows.packed_numbers import unpacked
-from shardfit.data.rows.values import HASHED, RowValues
-from shardfit.kinds.builtin.holdout_columns import TIME
+from shardfit.data.rows.values import HASHED, TIME, RowValues
 from shardfit.learning.inputs.readings import Readings
 from shardfit.learning.inputs.spelling import respelt
 from shardfit.learning.networks.task_schema import TaskSettings
@@ -59,6 +58,8 @@ class Parsed(Record):
     codes: dict[str, dict[str, str]]
     compared: tuple[str, ...] = ()
     titles: dict[str, str] = Field(default_factory=dict)
+    # The columns that are ignored as ids.
+    ids: tuple[str, ...] = ()
     writes_lists: bool
     notices: tuple[str, ...]
 
@@ -105,8 +106,12 @@ class TypedRows:
         return table
 
 
+def is_a_holdout_column(name: str) -> bool:
+    return name == TIME or name.startswith(HASHED)
+
+
 def without_holdout_columns(table: pa.Table) -> pa.Table:
-    return table.select([name for name in table.column_names if name != TIME and not name.startswith(HASHED)])
+    return table.select([name for name in table.column_names if not is_a_holdout_column(name)])
 
 
 def _with_codes(values: pa.Array, codes: Mapping[str, str]) -> pa.Array:

@@ -133,7 +133,7 @@ class ModuleKind:
     def review(self, night: Night, device: torch.device) -> Review:
         """The checks need what preparing finds out about the items."""
         ((task, rows),) = night.rows.items()
-        data = self.locate(task, rows.index().split)
+        data = self.locate(task, rows.index().past)
         if not data.is_whole():
             self.prepare(task, rows, data)
         return review_items(night, Scorer(self.config, self.maker, data, device))

@@ -9,6 +9,10 @@ from samples import write
 from shardfit import InputError
 from shardfit.data.rows import disk_array
 from shardfit.data.rows.marks import RowMark
+from shardfit.data.rows.matching import Matching, RowId, Trust
+from shardfit.data.rows.values import HASHED
+from shardfit.kinds.module.files import StoredFile
+from shardfit.kinds.module.rows import file_values
 
 
 def counts(index):
@@ -128,3 +132,64 @@ def test_rows_that_are_drawn_afresh_are_new(tmp_path):
     nights.read(customers(400))
     assert counts(nights.read(customers(400, 1))) == changes(new=400, vanished=400)
     assert not nights.marked(RowMark.SEEN).any()
+
+
+def hourly(first_day, seed):
+    """Four weeks, whose hours and weekdays are those of any other four."""
+    when = pd.date_range(first_day, periods=28 * 24, freq="h")
+    return customers(len(when), seed).assign(when=when.strftime("%Y-%m-%d %H:%M"))
+
+
+@pytest.mark.parametrize("task", [{}, {"time": "when"}], ids=str)
+@pytest.mark.parametrize("kept", [[], [hourly("2012-02-01", 1), hourly("2012-03-01", 2)]], ids=["replaced", "sliding"])
+def test_a_new_month_is_not_taken_for_the_one_that_was_dropped(tmp_path, task, kept):
+    nights = RowNights(tmp_path, **task)
+    nights.read(pd.concat([hourly("2012-01-01", 0), *kept]))
+    index = nights.read(pd.concat([*kept, hourly("2012-04-01", 3)]))
+    assert counts(index) == changes(672 * len(kept), new=672, vanished=672)
+
+
+@pytest.mark.parametrize("has_id", [True, False], ids=["id", "values"])
+def test_a_row_of_another_time_is_another_row_unless_all_times_were_rewritten(tmp_path, has_id):
+    nights = RowNights(tmp_path, time="day")
+    rows = (with_ids(customers(400)) if has_id else customers(400)).assign(day=np.arange(400) // 100)
+    nights.read(rows)
+    rows.loc[:99, "day"] = 4
+    assert counts(nights.read(rows)) == changes(300, new=100, vanished=100)
+    assert counts(nights.read(rows.assign(day=rows.day + 1))) == changes(changed=400, day=400)
+
+
+def test_a_night_of_repeated_rows_does_not_cost_the_id(tmp_path):
+    nights = RowNights(tmp_path)
+    rows = with_ids(customers(400))
+    nights.read(rows)
+    assert nights.read(pd.concat([rows, rows[:60]])).group == "customer_id"
+    index = nights.read(rows)
+    assert index.key_columns == ("customer_id",) and counts(index) == changes(400, vanished=60)
+
+
+def test_a_named_key_in_another_spelling_gets_a_note_and_other_rows_do_not(tmp_path):
+    nights = RowNights(tmp_path, key="customer_id")
+    rows = with_ids(customers(300))
+    nights.read(rows)
+    (note,) = nights.read(rows.assign(customer_id=rows.customer_id.str.lower(), tenure=rows.tenure + 1)).notices
+    assert "300 rows are new that have the values of rows which vanished" in note
+    assert not nights.read(with_ids(customers(300, 1), 300)).notices
+
+
+def test_a_copy_of_a_text_in_another_spelling_repeats_it(tmp_path):
+    nights = RowNights(tmp_path, type="text", text="message")
+    rows = pd.DataFrame({"message": [f"Where is order {each}?" for each in range(60)], "label": ["a", "b"] * 30})
+    nights.read(rows)
+    index = nights.read(pd.concat([rows.assign(message=rows.message.str.upper())[:20], rows]))
+    assert counts(index) == changes(60, repeated=20) and (nights.keys[:20] == nights.keys[20:40]).all()
+
+
+def test_renumbered_files_are_found_even_if_they_have_copies():
+    def listing(contents):
+        return file_values([StoredFile(name=name, sha256=content) for name, content in contents.items()])
+
+    old = listing({"0": "a", "1": "b", "2": "c", "copy": "b"})
+    new = listing({"0": "b", "1": "c", "copy": "b"})
+    matching = Matching(old, new, RowId([f"{HASHED}file"], Trust.UNLESS_MOVED), are_timed=False)
+    assert matching.pairs.partners[:].tolist() == [1, 2, 3]

@@ -50,7 +50,8 @@ def test_a_stopped_night_shows_everywhere_until_a_later_one_ends_well(project, c
     (project.data / "bad.csv").unlink()
     assert [project.retrain().decision for _ in range(2)] == ["skipped"] * 2 and len(project.registry.nights) == 4
     cli("report", project.config, "-o", "page.html")
-    assert "last night" not in Path("page.html").read_text() and "stopped" not in cli("models", project.config)[1]
+    assert "last night" not in Path("page.html").read_text()
+    assert not any("stopped" in cli(command, project.config)[1] for command in ("runs", "models"))
 
 
 def test_a_first_night_that_finds_no_file_has_a_report(project, cli):
