@@ -41,7 +41,8 @@ class DataWarnings:
     def __init__(self) -> None:
         self._empty_rows = self._unlabelled_rows = self._scored_rows = self._unseen_label_rows = 0
         self._unit, self._scored_weight = "row", 0.0
-        self._notes: dict[str, None] = {}
+        # Each note, with the name of its file.
+        self._notes: dict[str, str] = {}
         self._infinite: Counter[str] = Counter()
         self._has_rows = self._has_labels = False
         self._first_file = self._last_origin = ""
@@ -65,7 +66,7 @@ class DataWarnings:
             self._first_file, found = self._first_file or str(file), False
             for rows in file.blocks():
                 self._empty_rows += rows.empty_rows
-                self._notes |= {f"{_name_of(file)}: {note}": None for note in rows.notes}
+                self._notes |= {f"{_name_of(file)}: {note}": _name_of(file) for note in rows.notes}
                 if len(rows):
                     found = self._has_rows = True
                     yield rows
@@ -87,7 +88,7 @@ class DataWarnings:
             self._empty_files.append(_name_of(file))
         self._empty_rows += remarks.empty_rows
         self._unlabelled_rows += remarks.unlabelled_rows
-        self._notes |= {f"{_name_of(file)}: {note}": None for note in remarks.notes}
+        self._notes |= {f"{_name_of(file)}: {note}": _name_of(file) for note in remarks.notes}
         self._infinite.update(remarks.infinite)
 
     def labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[pa.Table]:
@@ -163,8 +164,9 @@ class DataWarnings:
     def sentences(self) -> Iterator[str]:
         """Each starts with a count or a file's name, so that it can follow other words."""
         yield from list(self._notes)[:_MOST_NAMED]
-        if len(self._notes) > _MOST_NAMED:
-            yield f"{counted(len(self._notes) - _MOST_NAMED, 'further remark')} of this kind are left out."
+        if further := list(self._notes.values())[_MOST_NAMED:]:
+            files = listed(list(dict.fromkeys(reversed(further))), _MOST_NAMED)
+            yield f"{counted(len(further), 'further note')} of this kind had no room here, on {files}."
         if self._empty_files:
             yield f"{counted(len(self._empty_files), 'file')} had no rows: {listed(self._empty_files, _MOST_NAMED)}."
         if self._empty_rows:

@@ -14,20 +14,24 @@ _SIGNS_OF_PROSE = (_LETTER, re.compile(r":(?!\d)"), re.compile(r"^\W"), re.compi
 _FIGURE = re.compile(r"[-+\d.,]+")
 
 
-def count_footnotes(records: Sequence[Record]) -> int:
-    """Count the footnotes among a table's last filled records.
+def count_footnotes(records: Sequence[Record], columns: range) -> int:
+    """Count the footnotes among the last filled records of a table that spans these `columns`.
 
     The first is a remark, and none has the shape of a row. They never outnumber the rows that they are compared with.
     """
     for count in range(min(MOST_FOOTNOTES, len(records) // 2), 0, -1):
         rows, below = records[:-count], records[-count:]
-        if not any(_may_be_a_row(each, rows) for each in reversed(below)) and _is_a_remark(below[0], rows):
+        has_a_row = any(_may_be_a_row(each, rows, columns) for each in reversed(below))
+        if not has_a_row and _is_a_remark(below[0], rows):
             return count
     return 0
 
 
-def _may_be_a_row(record: Record, rows: Sequence[Record]) -> bool:
-    """Say whether it has several cells, and more than the commas of a sentence can account for."""
+def _may_be_a_row(record: Record, rows: Sequence[Record], columns: range) -> bool:
+    """Say whether it is a whole row that starts empty, or has more cells than the commas of a sentence account for."""
+    starts_empty = not any(map(str.strip, record.fields[: columns.start + 1]))
+    if starts_empty and len(record.fields) >= columns.stop and any(map(str.strip, record.fields[: columns.stop])):
+        return True
     if record.filled == 1:
         return False
     if not _has_a_figure(record) and all(map(_has_a_figure, rows)):

@@ -103,7 +103,7 @@ class Grid:
         for piece in pieces:
             records += piece.last_records(count, follows_a_gap=ends_in_a_gap)
             ends_in_a_gap = not piece.is_filled[-1]
-        return records[len(records) - count_footnotes(records[-count:]) :]
+        return records[len(records) - count_footnotes(records[-count:], self._named_columns) :]
 
     def _as_rows(self, piece: Piece, footnotes: Sequence[Record], notation: Notation) -> Rows:
         offsets, names = np.asarray(piece.fields.offsets), self.header.names
@@ -127,7 +127,7 @@ class Grid:
     ) -> None:
         columns = len(self.header.names)
         if len(sizes) and not self._width:
-            self._width = columns if overflows[0] else max(int(sizes[0]), self._named_columns)
+            self._width = columns if overflows[0] else max(int(sizes[0]), self._named_columns.stop)
         if not (wrong := overflows | (sizes > self._width)).any():
             return
         row = wrong.argmax()
@@ -140,11 +140,12 @@ class Grid:
         )
 
     @property
-    def _named_columns(self) -> int:
-        """The columns as far as the last that has a name."""
+    def _named_columns(self) -> range:
+        """The columns from the first that has a name to the last."""
         if not self.is_header:
-            return len(self.header.names)
-        return max(at for at, name in enumerate(self.first.fields, start=1) if name.strip())
+            return range(len(self.header.names))
+        named = [at for at, name in enumerate(self.first.fields) if name.strip()]
+        return range(named[0], named[-1] + 1)
 
     def _note_short_rows(
         self, sizes: NDArray[np.int32], lines: NDArray[np.int64], *, lacks_line_end: bool

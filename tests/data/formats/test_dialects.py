@@ -2,13 +2,14 @@
 
 import csv
 import io
+import re
 import tempfile
 import zipfile
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings, strategies as st
-from samples import from_text
+from samples import from_text, prepared, settings_for
 from saved_forms import CELLS, workbook
 
 from shardfit import InputError
@@ -52,7 +53,10 @@ def test_a_random_table_in_any_dialect_reads_back_equal(rows, delimiter, line_en
         writer.writerow(row)
         lines.append(text.getvalue()[:-2] + line_end)
     breaks = any("\n" in cell or "\r" in cell for row in rows for cell in row)
-    assert read_back(top + "".join(lines), quotes=True if breaks else None) == rows
+    found = read_back(top + "".join(lines), quotes=True if breaks else None)
+    assert found == rows[: len(found)]
+    # Words in the first column of the last rows cannot be told from a footnote that a spreadsheet has padded.
+    assert found == rows or (found and re.search(r"[^\W\d_].*[ :]|[ :].*[^\W\d_]", rows[len(found)][0], re.DOTALL))
 
 
 @given(tables.map(lambda rows: [[" ".join(cell.split()) for cell in row] for row in rows]))
@@ -187,11 +191,18 @@ def test_a_sheet_may_have_footnotes():
         "Isle of Man,3,\n",
         "\nIsle of Man,,b\nKent,4\n",
         "Note: old\nKent,4\nFife,5\n",
+        ",,Note: called twice\n",
+        "\n,,called twice\n",
+        ",see above,b\n",
     ],
 )
 def test_a_last_row_with_gaps_is_no_footnote(below):
     expected = [[*line.split(","), "", ""][:3] for line in below.splitlines() if line]
     assert read_back(farms(below)) == FARMS + expected
+
+
+def test_a_whole_row_is_data_if_its_text_is_not_in_the_first_column():
+    assert read_back("a,label\n,0\n,:A\n") == [["", "0"], ["", ":A"]]
 
 
 def test_texts_with_nothing_beside_them_are_no_footnotes():
@@ -208,6 +219,13 @@ def test_short_rows_and_footnotes_get_one_notice_each(tmp_path, monkeypatch):
         "In train, train.csv: Rows with too few fields, first in line 3, have empty cells at their end.",
         "In train, train.csv: 2 lines stood below the table, as a footnote does: 'Source: survey'.",
     )
+
+
+def test_notes_that_have_no_room_name_their_files_from_the_last(tmp_path):
+    for day in range(7):
+        (tmp_path / f"{day}.csv").write_text(f"x,label\n{day},a\n9,b\nSource: survey\n")
+    notices = prepared(settings_for(str(tmp_path / "*.csv"), "label", dev_fraction=0)).index().notices
+    assert "In train, 2 further notes of this kind had no room here, on '6.csv', '5.csv'." in notices
 
 
 def test_what_is_passed_over_or_doubtful_gets_a_notice(tmp_path):
