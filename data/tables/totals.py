@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 
 from shardfit.configs.reading import ReadConfig
 from shardfit.core.errors import InputError
-from shardfit.data.values.cells import Matrix, read_cells
-from shardfit.data.values.number_forms import Flags, matches
+from shardfit.data.values.cells import Cells, Matrix, read_cells
+from shardfit.data.values.number_forms import Flags, Floats, matches, parse_numbers
 from shardfit.data.values.rows import Rows, as_written, counted, is_text, typed_by_hand
+from shardfit.data.values.suffixes import without_suffix
 
 Sums = Literal["any", "named", "none"]
 """Which rows of sums to find. A named one has a word such as Total, and any other must be the last.
@@ -56,7 +57,8 @@ def without_sums(
     for rows, is_last in _marking_the_last(blocks()):
         near = [*near[-1:], rows.between(max(len(rows) - _NEAR_ROWS, 0), len(rows))] if len(rows) else near
         if found is None and (_names(rows, known) or (is_last and sums == "any" and _stands_out(near, used, read))):
-            found = _Suspects([rows] if is_last and len(near) == 1 else blocks(), used, read, sums, known)
+            compared = _columns_to_compare(rows, used, known) if sums == "named" else used
+            found = _Suspects([rows] if is_last and len(near) == 1 else blocks(), compared, read, sums, known)
         if found is None:
             yield rows
         else:
@@ -179,6 +181,17 @@ def _names(rows: Rows, known: Container[str]) -> dict[int, str]:
     return {at: word for at, word in found.items() if counts[word] <= max(_CATEGORY_SHARE * len(rows), 2)}
 
 
+def _columns_to_compare(rows: Rows, inputs: Collection[str], known: Container[str]) -> Collection[str]:
+    """Give the inputs, or all columns if a named row leaves its inputs empty, as one that sums only the target does."""
+    names = _names(rows, known)
+    columns = [as_written(rows.table[name]).take(list(names)) for name in rows.table.column_names if name in inputs]
+    for word, *values in zip(names.values(), *(column.to_pylist() for column in columns), strict=True):
+        texts = {"" if value is None else str(value).strip() for value in values}
+        if texts - {word} == {""}:
+            return list(rows.table.column_names)
+    return inputs
+
+
 def _stands_out(near: list[Rows], used: Collection[str], read: ReadConfig) -> bool:
     sizes = np.abs(np.concatenate([_numbers(rows, used, read) for rows in near]))
     return bool((sizes[-1] > sizes[:-1].max(axis=0, initial=0) * (1 if len(sizes) < _NEAR_ROWS else _FAR)).any())
@@ -192,5 +205,13 @@ def _numbers(rows: Rows, used: Collection[str], read: ReadConfig) -> Matrix:
         kind = as_written(rows.table[name]).type
         is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
         if is_number or is_text(kind):
-            matrix[:, at] = read_cells(rows, name, read).likely_numbers
+            matrix[:, at] = _amounts(read_cells(rows, name, read))
     return np.where(np.abs(matrix) < 1e100, matrix, 0)
+
+
+def _amounts(cells: Cells) -> Floats:
+    """Give the numbers, and those before a unit in words too, since the column's unit is not settled yet."""
+    amounts = cells.likely_numbers.copy()
+    if cells.is_word.any():
+        amounts[cells.is_word] = parse_numbers(without_suffix(cells.words)).by_either
+    return amounts

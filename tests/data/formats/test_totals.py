@@ -148,3 +148,25 @@ def test_subtotals_of_small_counts_are_left_out(tmp_path):
     parts = [[("a", 1), ("b", 1 + at % 3), (f"Shop {at} Total", 2 + at % 3)] for at in range(12)]
     table = pd.DataFrame([row for part in parts for row in part], columns=["item", "price"])
     assert prepared_with(tmp_path / "a.csv", table=table).rows("train") == 24
+
+
+@pytest.mark.parametrize("name", ["new.csv", "new.parquet"])
+@pytest.mark.parametrize("column", ["price", "paid"])
+def test_a_total_of_a_column_that_is_no_input_gets_no_prediction(tmp_path, name, column):
+    model, table = untrained(prepared_with(tmp_path / "clean.csv")), TABLE.rename(columns={"price": column})
+    total = pd.DataFrame([{"colour": "Total", column: SUMS["price"]}])
+    found = predicted(model, write(pd.concat([table, total]), tmp_path / name))
+    assert [each is None for each in found] == [False] * len(TABLE) + [True]
+
+
+def test_a_row_with_inputs_is_predicted_whatever_the_other_columns_add_up_to(tmp_path):
+    model = untrained(prepared_with(tmp_path / "clean.csv"))
+    last = pd.DataFrame([{"colour": "Total", "width": 1, "mass": 1, "price": SUMS["price"]}])
+    assert None not in predicted(model, write(pd.concat([TABLE, last]), tmp_path / "new.csv"))
+
+
+@pytest.mark.parametrize("word", ["Total", None])
+def test_a_sum_of_numbers_with_a_unit_is_left_out(tmp_path, word):
+    table = TABLE.assign(mass=[f"{50 + at} kg" for at in range(len(TABLE))])
+    last = {"colour": word, "mass": f"{sum(range(50, 50 + len(TABLE)))} kg"}
+    assert prepared_with(tmp_path / "a.csv", last, table).rows("train") == len(TABLE)
