@@ -200,7 +200,8 @@ def _fan_out(jobs: Sequence[PredictJob], folder: BatchFolder, compute: ComputeCo
 def _pass_on_notices(receipts: Sequence[Receipt], folder: BatchFolder) -> None:
     for receipt in receipts:
         for notice in receipt.notices:
-            announce(Notice(notice if notice in receipt.faults else f"{receipt.output}: {notice}"))
+            names_its_file = notice in receipt.faults or notice.startswith(f"{receipt.output}: ")
+            announce(Notice(notice if names_its_file else f"{receipt.output}: {notice}"))
     if leftovers := folder.leftovers([receipt.output for receipt in receipts]):
         announce(
             Notice(f"{folder.store} also holds {listed(leftovers, 3)}, which an earlier run wrote for other inputs.")

@@ -10,6 +10,7 @@ import numpy as np
 from shardfit.core.errors import InputError, did_you_mean
 from shardfit.data.columns.layout import layout_of
 from shardfit.data.tables.headers import Header
+from shardfit.learning.inputs.readings import NumberForm
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.networks.task_schema import TaskSchema
 
@@ -99,7 +100,8 @@ class InputColumns:
 def _table_columns(features: Features) -> Iterator[InputColumn]:
     """A later one replaces an earlier one of its name."""
     readings, means = features.readings, {each.name: each.mean for each in features.numbers}
-    yield from (InputColumn(name, "number", "A number.", [float(f"{mean:.4g}")]) for name, mean in means.items())
+    for name, mean in means.items():
+        yield InputColumn(name, "number", _describe_number(readings.form_of(name)), [float(f"{mean:.4g}")])
     yield from (InputColumn(name, "boolean", "True or false.", [True]) for name in readings.booleans)
     yield from (InputColumn(name, "string", "A time or a duration.", ["00:05:00"]) for name in readings.durations)
     for date in readings.dates:
@@ -112,3 +114,11 @@ def _table_columns(features: Features) -> Iterator[InputColumn]:
         else:
             held_lists = any(each.startswith("[") and each.endswith("]") for each in levels)
             yield InputColumn(column.name, "string", description, levels or [None], held_lists=held_lists)
+
+
+def _describe_number(form: NumberForm) -> str:
+    """Name the unit, since a bare number is taken to be in it."""
+    words = ["A fraction, so 12% is 0.12." if form.unit == "%" else "A number."]
+    if unit := f"{form.unit.replace('%', '')} {form.suffix}".strip():
+        words.append(f"Its unit is {unit!r}.")
+    return " ".join(words)

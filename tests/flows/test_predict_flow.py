@@ -96,3 +96,10 @@ def test_an_output_that_was_changed_is_written_again(project, inputs, tmp_path):
     whole = (output := tmp_path / "out" / "mon" / "a.csv").read_text()
     output.write_text(whole[:100])
     assert shardfit.predict(project.config, inputs, tmp_path / "out").reused == 2 and output.read_text() == whole
+
+
+def test_a_note_names_its_file_once(project, tmp_path, caplog):
+    path = write(shapes(20).drop(columns="label"), tmp_path / "a.csv")
+    path.write_text(path.read_text() + "\nSource: survey\n")
+    shardfit.predict(project.config, path, tmp_path / "out")
+    assert "a.csv: 1 line stood below the table, as a footnote does: 'Source: survey'." in caplog.messages

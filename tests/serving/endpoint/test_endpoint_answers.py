@@ -9,11 +9,12 @@ import pytest
 from corpus import text_job
 from endpoints import ask, endpoint, gauges
 from own_modules import job_for, write_points
-from samples import settings_for, shapes, write
+from samples import prepared, settings_for, shapes, write
 
 import shardfit
 from shardfit.flows.runtime.references import reaching
 from shardfit.serving.endpoint.app import LARGEST_BODY, MOST_ROWS
+from shardfit.serving.endpoint.columns import InputColumns
 from shardfit.serving.endpoint.served import Query, Served
 
 ODD = 'wet "days" \\ {%}'
@@ -267,3 +268,16 @@ def test_a_token_guards_all_but_the_probes(folder):
         assert client.get("/docs", auth=("anyone", "sesame")).status_code == 200
         client.headers.update({"authorization": "Bearer sesame", "host": "models.test"})
         assert ask(client, rows_of(1), task="tags").status_code == 200
+
+
+def test_the_description_of_a_number_names_its_unit(tmp_path):
+    forms = {"plain": "{}", "weight": "{} kg", "fee": "${}", "share": "{}%"}
+    frame = pd.DataFrame({name: map(form.format, range(10, 70)) for name, form in forms.items()})
+    path = write(frame.assign(label=["a", "b"] * 30), tmp_path / "a.csv")
+    columns = InputColumns(prepared(settings_for(str(path), "label")).index().task)
+    assert {each.name: each.description for each in columns.all} == {
+        "plain": "A number.",
+        "weight": "A number. Its unit is 'kg'.",
+        "fee": "A number. Its unit is '$'.",
+        "share": "A fraction, so 12% is 0.12.",
+    }
