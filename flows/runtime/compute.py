@@ -1,7 +1,7 @@
 """The engine that a flow run's tasks hand their jobs to."""
 
 import sys
-from contextlib import closing
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 
 from prefect.context import FlowRunContext
@@ -9,12 +9,15 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from shardfit.core.errors import InputError
 from shardfit.flows.runtime.progress import Notice, announce
+from shardfit.flows.runtime.rehearsal import rehearsal_engine
 from shardfit.tasks.dask.cluster import Workforce
 from shardfit.tasks.engines import Engine, open_engine
 
 
-def engine_for(config: Workforce) -> closing[Engine]:
+def engine_for(config: Workforce) -> AbstractContextManager[Engine]:
     """Under a task runner that has workers of its own, each task does its job where it runs."""
+    if lent := rehearsal_engine():
+        return nullcontext(lent)
     flow_run, context = FlowRunContext.get(), copy_context()
     runner = flow_run and flow_run.task_runner
     is_users = not isinstance(runner, ThreadPoolTaskRunner)

@@ -1,0 +1,24 @@
+"""Marking work as a rehearsal, which borrows a running engine and tells Prefect nothing of the model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from shardfit.tasks.engines import Engine
+
+_engine: ContextVar[Engine | None] = ContextVar("rehearsal_engine", default=None)
+
+
+@contextmanager
+def rehearsing(engine: Engine) -> Iterator[None]:
+    """Have the flows' bodies that run within use this engine, and send no event, artifact or run name."""
+    token = _engine.set(engine)
+    try:
+        yield
+    finally:
+        _engine.reset(token)
+
+
+def rehearsal_engine() -> Engine | None:
+    """Return the engine of the rehearsal that is under way, if one is."""
+    return _engine.get()
