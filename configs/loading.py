@@ -4,6 +4,7 @@ import difflib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from pathlib import Path
@@ -24,6 +25,7 @@ from shardfit.core.locations import redacted, redacted_within
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 _forced: list[Sequence[str]] = []
+_is_unforced: ContextVar[bool] = ContextVar("is_unforced", default=False)
 
 
 @contextmanager
@@ -34,6 +36,16 @@ def forcing(overrides: Sequence[str]) -> Iterator[None]:
         yield
     finally:
         _forced.pop()
+
+
+@contextmanager
+def unforced() -> Iterator[None]:
+    """Suspend `forcing`, for a config that was derived from a loaded one and must keep its changes."""
+    token = _is_unforced.set(True)
+    try:
+        yield
+    finally:
+        _is_unforced.reset(token)
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
@@ -71,8 +83,9 @@ class Settings:
         return changed
 
     def checked(self) -> Config:
+        forced = [] if _is_unforced.get() else _forced
         try:
-            values = _overridden(self.values, chain(*_forced), parse_value)
+            values = _overridden(self.values, chain(*forced), parse_value)
             return Config.model_validate(values, context={"base": self.base})
         except ValidationError as error:
             raise InputError(f"{self.origin}: {_explain(error)}") from None
