@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         StoreError as StoreError,
     )
     from shardfit.export import export_onnx as export_onnx
+    from shardfit.flows.backtest import backtest as backtest
     from shardfit.flows.predict import predict as predict
     from shardfit.flows.retrain import retrain as retrain
     from shardfit.flows.train import train as train
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from shardfit.model import Model as Model, load as load
     from shardfit.serving.batch_folder import PredictResult as PredictResult
     from shardfit.storage.runs.all_reduce import AllReduceParameter as AllReduceParameter
+    from shardfit.storage.runs.replay_results import BacktestResult as BacktestResult
     from shardfit.storage.runs.results import (
         RetrainResult as RetrainResult,
         TrainResult as TrainResult,
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 # Every worker imports this package, so a name's module is imported only when the name is used.
 _HOMES = {
     "AllReduceParameter": "storage.runs.all_reduce",
+    "BacktestResult": "storage.runs.replay_results",
     "Checkpoint": "builder.callbacks",
     "Config": "configs.schema",
     "DivergedError": "core.errors",
@@ -63,6 +66,7 @@ _HOMES = {
     "TuneResult": "storage.runs.results",
     "Uniform": "learning.feed_forward.initializers",
     "Xavier": "learning.feed_forward.initializers",
+    "backtest": "flows.backtest",
     "export_onnx": "export",
     "load": "model",
     "load_config": "configs.loading",

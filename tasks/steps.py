@@ -24,6 +24,7 @@ from shardfit.tasks.jobs.predict import predict_file
 from shardfit.tasks.jobs.reduce import average_states, reduce_partition
 from shardfit.tasks.jobs.runner import Effort, Job, Result, Work
 from shardfit.tasks.jobs.save import save_checkpoint
+from shardfit.tasks.jobs.score import score_models
 from shardfit.tasks.jobs.shard import train_shard
 
 
@@ -125,4 +126,5 @@ compare_step = Step("evaluate", compare_models, effort=None)
 keep_step = Step("save", keep_reference_rows, effort=None)
 explain_step = Step("explain", explain_dev_rows, effort=None)
 predict_step = Step("predict", predict_file, effort=None)
+score_step = Step("evaluate", score_models, effort=None)
 save_step = Step("save", save_checkpoint)

@@ -12,13 +12,16 @@ from typing import TYPE_CHECKING, Any
 from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import StoppedError
+from shardfit.core.figures import figure
 from shardfit.core.imports import importing_for_good
+from shardfit.flows.backtesting.options import Options
 from shardfit.flows.runtime.checks import check_job, check_places
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.tasks.dask.worker_template import worker_template
-from shardfit.terminal import short_path, show_metrics, show_status, show_text, waiting
+from shardfit.terminal import short_path, show_metrics, show_status, show_table, show_text, waiting
 
 if TYPE_CHECKING:
+    from shardfit.storage.runs.replay_results import BacktestResult
     from shardfit.storage.runs.results import RetrainResult, TrainResult, TuneResult
 
 _ROUNDS_RESUME = "from the last round that was committed"
@@ -76,6 +79,40 @@ def launch_retraining(
         _show_trained(result.challenger)
     show_text(f"{result.headline}. {result.reason}")
     _show_places(Champion=result.model, Report=result.challenger.report if result.challenger else None)
+
+
+def launch_backtest(
+    path: Path, settings: Sequence[str], options: Mapping[str, Any], *, as_json: bool, verbose: bool
+) -> None:
+    config = load_config(path, settings)
+    Options.of(**options)
+    _choose_log(verbose)
+    with ExitStack() as stack:
+        # The files' headers are left to the nights, since a broken one is part of the history.
+        with store_credentials(config):
+            check_places(config)
+            stack.enter_context(worker_template.offered(config.compute))
+        backtest = stack.enter_context(_running("backtest", _ROUNDS_RESUME, verbose))
+        result: BacktestResult = backtest(str(path), settings, **options)
+    if as_json:
+        print(result.model_dump_json())
+    else:
+        _show_backtest(result)
+
+
+def _show_backtest(result: "BacktestResult") -> None:
+    # Importing this needs PyTorch, which the quick checks should not wait for.
+    from shardfit.reports.served_errors import error_title
+
+    show_text(result.headline)
+    rows = []
+    for task, each in result.errors.items():
+        errors = (each.served, each.never_retraining, each.every_challenger)
+        rows.append([task, error_title(each.metric), *map(figure, errors)])
+    if rows:
+        show_text("The mean error on the rows that came next:")
+        show_table(["task", "error"], ["served", "never retraining", "every challenger"], rows)
+    _show_places(Folder=result.folder, Report=result.report)
 
 
 def launch_scoring(**parameters: Any) -> None:

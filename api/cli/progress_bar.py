@@ -6,7 +6,7 @@ from functools import singledispatchmethod
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
-from shardfit.flows.runtime.progress import EpochDone, Event, InTrial, Notice, RoundDone, TrialDone, listening
+from shardfit.flows.runtime.progress import EpochDone, Event, InNight, InTrial, Notice, RoundDone, TrialDone, listening
 from shardfit.terminal import messages, plain, show_notice, show_status
 
 
@@ -53,6 +53,13 @@ class _Lines:
     def _(self, event: TrialDone) -> None:
         self.finish_trial(event)
 
+    @show.register
+    def _(self, event: InNight) -> None:
+        self.advance_night(event)
+
+    def advance_night(self, event: InNight) -> None:
+        """A line per night is enough for a log."""
+
     def advance_trial(self, event: InTrial) -> None:
         """A line per trial is enough for a log."""
 
@@ -84,6 +91,12 @@ class _Bar(_Lines):
 
     def finish_epoch(self, event: EpochDone) -> None:
         self._dev = plain(event.dev_summary.partition("  ")[0])
+
+    def advance_night(self, event: InNight) -> None:
+        description = f"night {event.number}/{event.total}"
+        self._progress.update(self._bar, description=description, total=event.total, completed=event.number - 1)
+        if isinstance(event.event, RoundDone):
+            self._progress.update(self._bar, figures=f"epoch {event.event.epoch}  loss {event.event.loss:.4f}")
 
     def advance_trial(self, event: InTrial) -> None:
         if isinstance(event.event, RoundDone):

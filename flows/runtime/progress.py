@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from textwrap import indent
 from typing import ClassVar
 
 from prefect.logging import get_run_logger
 
 from shardfit.core.figures import figure
+from shardfit.learning.metrics.tallies import headline_of
 from shardfit.learning.training.replica import StepRecord
+from shardfit.storage.runs.replay_results import PROMOTED, ReplayedNight
 from shardfit.storage.runs.results import Trial
 from shardfit.storage.runs.run_log import Checkpoint, EpochEnd
 
@@ -113,10 +116,41 @@ class TrialDone:
         return "  ".join(filter(None, parts))
 
 
-Event = Status | RoundDone | EpochDone | InTrial | TrialDone
+@dataclass(frozen=True)
+class InNight:
+    """Progress within one of a backtest's nights."""
+
+    number: int
+    total: int
+    event: "Event"
+    level: ClassVar[int] = logging.DEBUG
+
+    def __str__(self) -> str:
+        return f"night {self.number}: {self.event}"
+
+
+@dataclass(frozen=True)
+class NightDone:
+    night: ReplayedNight
+    total: int
+    level: ClassVar[int] = logging.INFO
+
+    def __str__(self) -> str:
+        night = self.night
+        parts = [f"night {night.number}/{self.total}", night.until, night.decision]
+        for task, metrics in night.on_next_rows.items():
+            if name := headline_of(metrics):
+                parts.append(f"{task}: next {name} {figure(metrics[name])}")
+        if night.decision == PROMOTED:
+            return "  ".join(parts)
+        return "  ".join(parts) + "\n" + indent(night.reason, "  ")
+
+
+Event = Status | RoundDone | EpochDone | InTrial | TrialDone | InNight | NightDone
 
 _listeners: ContextVar[tuple[Callable[[Event], None], ...]] = ContextVar("listeners", default=())
 _trial: ContextVar[int | None] = ContextVar("trial", default=None)
+_night: ContextVar[tuple[int, int] | None] = ContextVar("night", default=None)
 _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 
 
@@ -140,6 +174,16 @@ def in_trial(number: int) -> Iterator[None]:
 
 
 @contextmanager
+def in_night(number: int, total: int) -> Iterator[None]:
+    """Take all but notices for that night's own progress."""
+    token = _night.set((number, total))
+    try:
+        yield
+    finally:
+        _night.reset(token)
+
+
+@contextmanager
 def without_repeats() -> Iterator[None]:
     """Every trial would remark on the same data."""
     token = _said.set(set())
@@ -152,6 +196,8 @@ def without_repeats() -> Iterator[None]:
 def announce(event: Event) -> None:
     if (number := _trial.get()) is not None and not isinstance(event, Notice):
         event = InTrial(number, event)
+    if (night := _night.get()) is not None and not isinstance(event, Notice):
+        event = InNight(*night, event)
     if (said := _said.get()) is not None and isinstance(event, Status):
         if event.text in said:
             return

@@ -24,10 +24,13 @@ from shardfit.core.figures import figure
 from shardfit.core.locations import redacted
 from shardfit.flows.runtime.hosting import server_is_temporary
 from shardfit.flows.runtime.progress import Event, Notice, RoundDone, announce, listening
+from shardfit.flows.runtime.rehearsal import rehearsal_engine
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
+from shardfit.reports.served_errors import error_title
 from shardfit.serving.batch_folder import PredictResult
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.registry.entries import Decision
+from shardfit.storage.runs.replay_results import BacktestResult
 from shardfit.storage.runs.results import RetrainResult, TrainResult, TuneResult
 
 _SECONDS_BETWEEN_UPDATES = 5
@@ -37,11 +40,11 @@ _MARKUP = r"[\\`*\[\]<>|#&~!$:@]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\."
 
 
 class RunPage:
-    """A temporary server has no UI, so it is sent nothing."""
+    """A temporary server has no UI, so it is sent nothing. Nor is anything sent of a rehearsal."""
 
     def __init__(self, model: str, *, artifacts: bool) -> None:
         self._model, self._slug = model, slug_of(model)
-        self.is_seen = not server_is_temporary()
+        self.is_seen = not server_is_temporary() and rehearsal_engine() is None
         self._has_artifacts = artifacts and self.is_seen
         self._bar: Any = None
         self._updated = time.monotonic()
@@ -79,6 +82,16 @@ class RunPage:
             description = f"Metrics of run {result.run}, at epoch {result.best_epoch} of {result.epochs}"
             with _optional("metrics"):
                 create_table_artifact(rows, key=f"{self._slug}-metrics", description=description)
+
+    def show_backtest(self, result: BacktestResult) -> None:
+        rows = [
+            (task, error_title(each.metric), *map(figure, (each.served, each.never_retraining, each.every_challenger)))
+            for task, each in result.errors.items()
+        ]
+        parts = [result.headline, _table(["task", "error", "served", "never retraining", "every challenger"], rows)]
+        if result.report:
+            parts.append(f"Report: {_as_text(result.report)}")
+        self._show_markdown("backtest", parts, "Backtest")
 
     def show_trials(self, result: TuneResult) -> None:
         self.name(f"best of {len(result.trials)} trials")

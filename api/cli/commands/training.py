@@ -60,6 +60,29 @@ def tune(
     launch_tuning(config, [*(settings or []), *chosen], as_json=as_json, verbose=verbose)
 
 
+def backtest(
+    config: ConfigFile,
+    every: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="A night this often along the task's time, as in 14d. Unset, one per file."),
+    ] = None,
+    nights: Annotated[
+        int | None, typer.Option(metavar="COUNT", help="Replay only the last nights. The first has no champion.")
+    ] = None,
+    label_delay: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How long a row waits for its label, as in 30d.")
+    ] = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Replay history through retrain in a store of its own, and score each night's model on the rows that came next."""
+    from shardfit.cli.launch import launch_backtest
+
+    options = {"every": every, "nights": nights, "label_delay": label_delay}
+    launch_backtest(config, settings or [], options, as_json=as_json, verbose=verbose)
+
+
 def serve(
     config: ConfigFile,
     cron: Annotated[str | None, typer.Option(metavar="EXPR", help='When to run, as in "0 2 * * *".')] = None,

@@ -1,0 +1,136 @@
+"""The backtest flow: replay history through retrain, and score each night's model on the rows that came next."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardfit.configs.loading import load_config
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError
+from shardfit.flows.backtesting.arrivals import Arrivals
+from shardfit.flows.backtesting.history import History, history_of
+from shardfit.flows.backtesting.night import Nights, rehearsal_config
+from shardfit.flows.backtesting.options import Options
+from shardfit.flows.runtime.checks import check_places, check_store, find_kind
+from shardfit.flows.runtime.compute import engine_for
+from shardfit.flows.runtime.credentials import store_credentials
+from shardfit.flows.runtime.hosting import hosted_flow
+from shardfit.flows.runtime.progress import NightDone, Notice, Status, announce, in_night, without_repeats
+from shardfit.flows.runtime.run_page import RunPage
+from shardfit.flows.runtime.snapshots import snapshotted
+from shardfit.flows.training.recovery import holding
+from shardfit.reports.served_errors import summarize_errors
+from shardfit.storage.fs.json_records import RELEASE
+from shardfit.storage.fs.store import Store
+from shardfit.storage.runs.replay import BACKTESTS, Replay
+from shardfit.storage.runs.replay_results import BacktestResult
+from shardfit.storage.runs.run_history import REPORT
+
+# The store for the snapshots and the hashes of files that all backtests of a model share.
+_INPUTS = "inputs"
+
+
+@hosted_flow
+def backtest(
+    config: str | Path | dict[str, Any] | Config,
+    overrides: Sequence[str] = (),
+    every: str | float | None = None,
+    nights: int | None = None,
+    label_delay: str | float | None = None,
+) -> BacktestResult:
+    """Replay history through the data checks and the gate in a store of its own, or go on from where that stopped.
+
+    Args:
+        config: The path of a config file, or its settings.
+        overrides: Settings to change, each as KEY=VALUE, such as retrain.margin=0.01.
+        every: The time between nights, such as 14d. Unset, there is a night for each training file.
+        nights: How many of the last nights to replay. Unset, all are.
+        label_delay: How long a row waits for its label, such as 30d.
+    """
+    settings = load_config(config, overrides)
+    options = Options.of(every, nights, label_delay)
+    _check_dev_rows(settings)
+    page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
+    page.name("backtest")
+    home = Store(settings.store) / settings.name
+    apart = settings.model_copy(update={"store": (home / BACKTESTS / _INPUTS).url})
+    queried = [name for name, task in settings.tasks.items() if "train" in task.queries()]
+    with store_credentials(settings), without_repeats():
+        check_places(settings)
+        with snapshotted(apart, "backtest") as data:
+            # Close the model's folder as retrain would, since copies of the rows will lie below it.
+            check_store(find_kind(data.config.model_copy(update={"store": settings.store})))
+            arrivals = {name: Arrivals.of(name, task) for name, task in data.config.tasks.items()}
+            history = history_of(data.config, arrivals, options, queried)
+            steps = _last_steps(history, options)
+            replay = Replay(home, _identity(data.config, arrivals, options))
+            _replay(data.config, history, steps, replay, page)
+        result = _result_of(settings, replay)
+    page.show_backtest(result)
+    return result
+
+
+def _check_dev_rows(config: Config) -> None:
+    for name, task in config.tasks.items():
+        if task.dev:
+            announce(
+                Notice(f"{name}: every night has all of tasks.{name}.dev. If those rows are recent, they flatter it.")
+            )
+        elif not task.dev_fraction:
+            raise InputError(
+                f"tasks.{name}.dev_fraction is 0, so no night could judge a challenger. Raise it, or set "
+                f"tasks.{name}.dev."
+            )
+
+
+def _last_steps(history: History, options: Options) -> list[int]:
+    steps = history.steps
+    if not steps:
+        spans = " and ".join(str(span) for span in (options.every, options.label_delay) if span)
+        raise InputError(f"{spans}, so no night has both labelled rows and rows after it. Give less, or more history.")
+    if options.nights is None:
+        return steps
+    if options.nights > len(steps):
+        announce(Notice(f"--nights is {options.nights:,}, but the history has only {len(steps):,}."))
+    return steps[-options.nights :]
+
+
+def _identity(config: Config, arrivals: Mapping[str, Arrivals], options: Options) -> object:
+    """Describe all that decides the nights, so that the same command finds them and any other starts anew."""
+    kind = find_kind(config)
+    settings = config.model_dump(
+        mode="json",
+        include={"seed", "tasks", "training", "parallel", "retrain"},
+        exclude={"tasks": {"__all__": {"train", "dev", "test", "depends"}}},
+    )
+    order = {name: each.steps for name, each in arrivals.items()}
+    return [RELEASE, kind.describe_data(), kind.describe_model(), settings, order, options.describe()]
+
+
+def _replay(config: Config, history: History, steps: Sequence[int], replay: Replay, page: RunPage) -> None:
+    with holding(replay.lease, config.compute), engine_for(config) as engine:
+        done = len(replay.ends)
+        if not done:
+            # A slip in the config is an error, where it would otherwise stop every night.
+            files = history.training_files(steps[0], replay.files)
+            find_kind(rehearsal_config(config, replay.store, files)).check_files()
+        announce(Status(f"Backtest {replay.name}: {done} of {len(steps)} nights are done"))
+        nights = Nights(config, history, replay, engine)
+        with page.showing_progress():
+            for number, step in enumerate(steps[done:], start=done + 1):
+                with in_night(number, len(steps)):
+                    night = nights.replay(step)
+                announce(NightDone(night, len(steps)))
+                page.advance(number / len(steps))
+
+
+def _result_of(config: Config, replay: Replay) -> BacktestResult:
+    nights = [end.night for end in replay.ends]
+    result = BacktestResult(nights=nights, errors=summarize_errors(config, nights), folder=str(replay.folder))
+    if not config.tracking.report:
+        return result
+    # Importing Matplotlib takes half a second.
+    from shardfit.reports.backtest_page import render_backtest
+
+    replay.folder.write(REPORT, render_backtest(config.name, result).encode())
+    return result.model_copy(update={"report": str(replay.folder / REPORT)})

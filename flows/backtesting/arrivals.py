@@ -1,0 +1,74 @@
+"""The order in which a task's training files arrived."""
+
+import posixpath
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Self
+
+from shardfit.configs.task import TaskConfig
+from shardfit.core.locations import is_local, redacted
+from shardfit.storage.fs.filesystems import open_filesystem
+from shardfit.storage.fs.sources import Source, find_sources
+
+_NUMBER = re.compile(r"([0-9]+)")
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """`sources` are in the order in which training reads them. `steps` has their positions, in order of arrival."""
+
+    sources: list[Source]
+    steps: list[list[int]]
+
+    @classmethod
+    def of(cls, name: str, task: TaskConfig) -> Self:
+        """Keep the order of a list, and sort the files of each folder or glob by name."""
+        has_module = bool(task.module)
+        sources = find_sources(task.files()["train"], f"tasks.{name}.train", any_file=has_module)
+        steps = []
+        for _, positions in groupby(range(len(sources)), lambda position: sources[position].location):
+            by_name = defaultdict(list)
+            for position in positions:
+                path = sources[position].path
+                by_name[_without_class_folders(path) if has_module else path].append(position)
+            steps += [by_name[each] for each in sorted(by_name, key=_with_numbers_by_value)]
+        return cls(sources, steps)
+
+    def positions(self, start: int, stop: int) -> list[int]:
+        """List the files of these steps, in the order in which training reads them."""
+        return sorted(position for step in self.steps[start:stop] for position in step)
+
+    def locations(self, start: int, stop: int) -> tuple[str, ...]:
+        return tuple(_location_of(self.sources[position]) for position in self.positions(start, stop))
+
+    def title(self, step: int) -> str:
+        """Name a step by its file, less the folders that all files share."""
+        shared = posixpath.commonpath([posixpath.dirname(source.path) for source in self.sources])
+        first, *others = self.steps[step]
+        name = redacted(self.sources[first].path.removeprefix(f"{shared}/").partition("?")[0])
+        return f"{name} and {len(others):,} more" if others else name
+
+
+def _without_class_folders(path: str) -> str:
+    """Drop the folders with no digit, so that cat/03.npy and dog/03.npy arrive together."""
+    *folders, name = path.split("/")
+    return "/".join([*filter(_NUMBER.search, folders), name])
+
+
+def _with_numbers_by_value(name: str) -> list[str | int]:
+    """Give a key by which 9.csv comes before 10.csv."""
+    return [int(part) if _NUMBER.fullmatch(part) else part for part in _NUMBER.split(name)]
+
+
+def _location_of(source: Source) -> str:
+    """Give a location for this file alone, with the host and the login of the one that led to it."""
+    if is_local(source.location):
+        return source.path
+    pattern = open_filesystem(source.location)[1].rstrip("/")
+    if pattern == source.path:
+        return source.location
+    folder = posixpath.commonpath([posixpath.dirname(pattern), source.path])
+    before, _, after = source.location.rpartition(pattern.removeprefix(folder))
+    return before + source.path.removeprefix(folder) + after.removeprefix("/")

@@ -1,0 +1,80 @@
+"""Writing a file as it was when it had only some of its rows."""
+
+import csv
+import io
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from shardfit.data.formats.delimited import CsvFile
+from shardfit.data.values.rows import MIXED, Rows
+from shardfit.flows.backtesting.timed_rows import TimedRows
+from shardfit.storage.fs.store import Store
+
+
+def write_cut_files(rows: TimedRows, positions: Sequence[int], start: float, end: float, folder: Store) -> list[str]:
+    """Write the rows from `start` and before `end` of these files, and return the locations of those that have any.
+
+    Each file keeps its name from night to night, as an export that grows does. Other files in the folder are deleted.
+    """
+    names = []
+    for position in positions:
+        times = rows.times[position]
+        wanted = (times >= start) & (times < end)
+        if not wanted.any():
+            continue
+        file = rows.files[position]
+        table = _rows_where(rows.blocks[position], wanted).drop_columns(list(file.header().copies))
+        if isinstance(file, CsvFile):
+            name = f"{position:06d}.{file.format}"
+            content = _as_text(table, file, rows.blocks[position][0].notation.delimiter)
+        else:
+            name = f"{position:06d}.parquet"
+            content = _as_parquet(table)
+        # A file that is left as it is need not be hashed again.
+        if not folder.exists(name) or folder.read(name) != content:
+            folder.write(name, content)
+        names.append(name)
+    folder.delete(set(folder.names()) - set(names))
+    return [(folder / name).url for name in names]
+
+
+def _rows_where(blocks: Sequence[Rows], wanted: NDArray[np.bool_]) -> pa.Table:
+    mixed = {field.name for rows in blocks for field in rows.table.schema if field.type == MIXED}
+    tables = [_as_mixed(rows.table, mixed) for rows in blocks]
+    return pa.concat_tables(tables, promote_options="permissive").filter(wanted)
+
+
+def _as_mixed(table: pa.Table, names: set[str]) -> pa.Table:
+    """Give these columns the type that they have in the blocks where a sheet or JSON stores numbers in them."""
+    for position, field in enumerate(table.schema):
+        if field.name in names and field.type != MIXED:
+            text = table[position].combine_chunks().cast(pa.string())
+            column = pa.StructArray.from_arrays([text, pa.nulls(len(text), pa.string())], fields=list(MIXED))
+            table = table.set_column(position, field.name, column)
+    return table
+
+
+def _as_text(table: pa.Table, file: CsvFile, delimiter: str | None) -> bytes:
+    """Write the cells so that the task's settings read them. The delimiter stays, since it hints at a decimal mark."""
+    read = file.read
+    text = io.StringIO()
+    text.write("\n" * read.skip_lines)
+    separator = delimiter or file.usual_delimiter
+    if read.quotes is False:
+        writer = csv.writer(text, delimiter=separator, quoting=csv.QUOTE_NONE, quotechar=None)
+    else:
+        writer = csv.writer(text, delimiter=separator)
+    if not read.columns:
+        writer.writerow(table.column_names)
+    writer.writerows(zip(*(column.to_pylist() for column in table.columns), strict=True))
+    return text.getvalue().encode(read.encoding)
+
+
+def _as_parquet(table: pa.Table) -> bytes:
+    content = io.BytesIO()
+    pq.write_table(table, content)
+    return content.getvalue()

@@ -1,0 +1,179 @@
+"""One night of a backtest: retrain in its own store, and score the models on the rows that came next."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shardfit.configs.loading import unforced
+from shardfit.configs.retraining import TrackingConfig
+from shardfit.configs.schema import Config
+from shardfit.core.errors import DivergedError, InputError
+from shardfit.core.locations import redacted
+from shardfit.flows.backtesting.history import Files, History
+from shardfit.flows.retrain import retrain
+from shardfit.flows.runtime.progress import Notice, announce
+from shardfit.flows.runtime.rehearsal import rehearsing
+from shardfit.learning.metrics.tallies import Metrics
+from shardfit.serving.addresses import vouched_for
+from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import copy_model, holds_model, read_description
+from shardfit.storage.registry.entries import Decision, Undecided
+from shardfit.storage.registry.registry import Registry
+from shardfit.storage.runs.replay import NightEnd, Replay
+from shardfit.storage.runs.replay_results import ReplayedNight
+from shardfit.storage.runs.run_history import RunHistory
+from shardfit.tasks.engines import Engine
+from shardfit.tasks.jobs.score import ScoreJob
+from shardfit.tasks.steps import score_step
+
+_STOPPED = "stopped"
+_FAILED = "failed"
+_FIRST = "first"
+
+# The body alone, since a subflow that stops would look like a failed retrain to anyone who watches for those.
+_retrain = inspect.unwrap(retrain.fn)
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    decision: str
+    reason: str
+
+
+def rehearsal_config(config: Config, store: Store, files: Files) -> Config:
+    """Give the config of a night: the same model and gate, on these files, with nothing that reaches outside."""
+    tasks = {name: task.model_copy(update={"train": files[name]}) for name, task in config.tasks.items()}
+    gate = config.retrain
+    if "approval" in type(gate).model_fields:
+        # Nobody is there to approve.
+        gate = gate.model_copy(update={"approval": "automatic"})
+    return config.model_copy(
+        update={
+            "store": store.url,
+            "tasks": tasks,
+            "retrain": gate,
+            "tracking": TrackingConfig(report=False, artifacts=False),
+            # The backtest has put them in the environment.
+            "credentials": None,
+        }
+    )
+
+
+class Nights:
+    """Replays the nights of one backtest, in their order. The caller holds its lease."""
+
+    def __init__(self, config: Config, history: History, replay: Replay, engine: Engine) -> None:
+        self._config = config
+        self._history = history
+        self._replay = replay
+        self._engine = engine
+        self._registry = Registry(config.model_copy(update={"store": replay.store.url}))
+
+    def replay(self, step: int) -> ReplayedNight:
+        """Run the night that follows the last one in the log, and commit it."""
+        earlier = self._replay.ends
+        number = len(earlier) + 1
+        known = earlier[-1].registry_nights if earlier else 0
+        first = earlier[-1].first if earlier else None
+        challenger = earlier[-1].challenger if earlier else None
+
+        outcome = self._decide(step, known)
+        if trained := self._challenger_since(known):
+            challenger = self._keep(trained, f"night-{number:04d}")
+        champion = self._registry.champion()
+        if champion and not first:
+            first = self._keep(champion.folder, _FIRST)
+
+        in_use = _Scored.of(champion.folder if champion else None)
+        newest = _Scored.of(self._replay.models / challenger if challenger else None)
+        oldest = _Scored.of(self._replay.models / first if first else None)
+        scores, refusals = self._score(number, step, [in_use, newest, oldest])
+        reported = champion.version.result.metrics if champion else {}
+        night = ReplayedNight(
+            number=number,
+            until=self._history.title(step),
+            decision=outcome.decision,
+            reason=outcome.reason,
+            version=champion.version.number if champion else None,
+            weights_sha256=in_use.weights_sha256,
+            challenger_weights_sha256=newest.weights_sha256,
+            reported={task: splits["dev"] for task, splits in reported.items()},
+            on_next_rows=in_use.among(scores),
+            challenger_on_next_rows=newest.among(scores),
+            first_on_next_rows=oldest.among(scores),
+            unscored=refusals,
+        )
+        count = len(self._registry.nights)
+        self._replay.commit(NightEnd(night=night, registry_nights=count, first=first, challenger=challenger))
+        return night
+
+    def _decide(self, step: int, known: int) -> _Outcome:
+        """Retrain, unless a process that was killed got as far as the decision. A second try would be a new night."""
+        ended = self._ending_since(known)
+        if ended and ended.outcome != _FAILED:
+            return _Outcome(ended.outcome, ended.reason)
+        files = self._history.training_files(step, self._replay.files)
+        try:
+            # A test's sandbox would otherwise put its own store back.
+            with rehearsing(self._engine), unforced():
+                result = _retrain(rehearsal_config(self._config, self._replay.store, files))
+        except InputError as error:
+            ended = self._ending_since(known)
+            return _Outcome(_STOPPED, ended.reason if isinstance(ended, Decision) else redacted(str(error)))
+        except DivergedError as error:
+            return _Outcome(_FAILED, redacted(str(error)))
+        return _Outcome(result.decision, result.reason)
+
+    def _ending_since(self, known: int) -> Decision | Undecided | None:
+        """Return the registry's last night, if it has more than these `known` ones."""
+        self._registry.refresh()
+        nights = self._registry.nights
+        return nights[-1] if len(nights) > known else None
+
+    def _challenger_since(self, known: int) -> Store | None:
+        """Find the model that tonight's decision was about, which is the refit if there was one."""
+        decision = self._ending_since(known)
+        if not isinstance(decision, Decision):
+            return None
+        refits = [attempt.run for attempt in self._registry.attempts if attempt.refit_of == decision.run]
+        for run in [*reversed(refits), decision.run]:
+            folder = RunHistory(self._registry.home / "runs" / run).model_folder(decision.epoch)
+            if holds_model(folder):
+                return folder
+        return None
+
+    def _keep(self, model: Store, name: str) -> str:
+        copy_model(model, self._replay.models / name)
+        return name
+
+    def _score(
+        self, number: int, step: int, models: list["_Scored"]
+    ) -> tuple[dict[str, dict[str, Metrics]], dict[str, str]]:
+        """Score each distinct model once. Return the metrics by its weights' hash, and why any rows were refused."""
+        addresses = {
+            each.weights_sha256: vouched_for(each.folder, self._config)
+            for each in models
+            if each.folder and each.weights_sha256
+        }
+        if not addresses:
+            return {}, {}
+        files = self._history.next_files(step, self._replay.files)
+        scores = score_step(self._engine, ScoreJob(f"the rows after night {number}", addresses, files))
+        for task, refusal in scores.refusals.items():
+            announce(Notice(f"{task}: the rows after night {number} could not be scored. {refusal}"))
+        return scores.metrics, scores.refusals
+
+
+@dataclass(frozen=True)
+class _Scored:
+    """A model to score, or the lack of one."""
+
+    folder: Store | None
+    weights_sha256: str | None
+
+    @classmethod
+    def of(cls, folder: Store | None) -> "_Scored":
+        return cls(folder, read_description(folder).weights_sha256 if folder else None)
+
+    def among(self, scores: Mapping[str, dict[str, Metrics]]) -> dict[str, Metrics]:
+        return scores[self.weights_sha256] if self.weights_sha256 else {}

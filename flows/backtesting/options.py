@@ -1,0 +1,56 @@
+"""The options of a backtest, from what a user types."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from shardfit.core.errors import InputError
+
+_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
+_SPAN = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) *([smhdw]?)")
+
+
+@dataclass(frozen=True)
+class Span:
+    """A length of time in seconds if it `has_unit`, and else a plain number."""
+
+    option: str
+    text: str
+    amount: float
+    has_unit: bool
+
+    @classmethod
+    def of(cls, option: str, given: str | float) -> Self:
+        text = str(given).strip()
+        found = _SPAN.fullmatch(text)
+        if not found:
+            raise InputError(f"{option} is {text!r}. Give a number with s, m, h, d or w, as in 14d.")
+        number, unit = found.groups()
+        return cls(option, text, float(number) * _SECONDS.get(unit, 1), bool(unit))
+
+    def __str__(self) -> str:
+        return f"{self.option} is {self.text!r}"
+
+
+@dataclass(frozen=True)
+class Options:
+    every: Span | None
+    nights: int | None
+    label_delay: Span | None
+
+    @classmethod
+    def of(cls, every: str | float | None, nights: int | None, label_delay: str | float | None) -> Self:
+        if nights is not None and (not isinstance(nights, int) or nights < 1):
+            raise InputError(f"--nights is {nights!r}. Give a whole number from 1 up, or leave it out for all nights.")
+        period = None if every is None else Span.of("--every", every)
+        if period and not period.amount:
+            raise InputError(f"{period}. Give more than 0, as in 14d.")
+        delay = None if label_delay is None else Span.of("--label-delay", label_delay)
+        if delay and not delay.amount:
+            delay = None
+        return cls(period, nights, delay)
+
+    def describe(self) -> object:
+        """Give a JSON value that is the same for 2w and 14d."""
+        spans = [span and [span.amount, span.has_unit] for span in (self.every, self.label_delay)]
+        return [self.nights, spans]

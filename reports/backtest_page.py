@@ -1,0 +1,78 @@
+"""A backtest's report: one HTML page that needs nothing else."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from shardfit.learning.metrics.tallies import Metrics
+from shardfit.reports.drawing import ACCENT, OTHER, OWN, WIDTH, chart, shortened
+from shardfit.reports.page import template
+from shardfit.reports.served_errors import error_in, error_title
+from shardfit.storage.runs.replay_results import PROMOTED, BacktestResult, ReplayedNight
+
+_HEIGHT = 3.6
+_MOST_TICKS = 8
+_MARK_COLOUR = "#c53030"
+_MARKERS = {"rejected": "v", "stopped": "X", "failed": "s"}
+_OTHER_MARKER = "D"
+# A broken file can give an error that would flatten all others on a linear axis.
+_WIDEST_LINEAR_RANGE = 20
+
+
+def render_backtest(name: str, result: BacktestResult) -> str:
+    charts = {task: _error_lines(result.nights, task, summary.metric) for task, summary in result.errors.items()}
+    return template("backtest.html").render(
+        name=name, result=result, charts=charts, error_in=error_in, error_title=error_title
+    )
+
+
+@chart
+def _error_lines(figure: Figure, nights: Sequence[ReplayedNight], task: str, metric: str) -> None:
+    def errors(scores: list[dict[str, Metrics]]) -> list[float]:
+        found = (error_in(each, task, metric) for each in scores)
+        return [math.nan if error is None else error for error in found]
+
+    figure.set_size_inches(WIDTH, _HEIGHT)
+    axes = figure.add_subplot()
+    numbers = [night.number for night in nights]
+    served = errors([night.on_next_rows for night in nights])
+    never = errors([night.first_on_next_rows for night in nights])
+    always = errors([night.challenger_on_next_rows for night in nights])
+    reported = errors([night.reported for night in nights])
+    axes.plot(numbers, served, color=OWN, linewidth=2.5, marker="o", markersize=4, label="served")
+    axes.plot(numbers, never, color=OTHER, marker=".", zorder=1, label="never retraining")
+    axes.plot(numbers, always, color=ACCENT, linestyle="--", linewidth=1.2, marker=".", label="every challenger")
+    axes.plot(numbers, reported, color=OWN, linestyle=":", linewidth=1, label="reported")
+    _mark_decisions(axes, {night.number: night.decision for night in nights})
+
+    drawn = [error for error in (*served, *never, *always, *reported) if not math.isnan(error)]
+    if min(drawn) > 0 and max(drawn) > _WIDEST_LINEAR_RANGE * min(drawn):
+        axes.set_yscale("log")
+        # The usual labels of this scale are formulas, which the page's style leaves unparsed.
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+    elif min(drawn) >= 0:
+        axes.set_ylim(bottom=0)
+    labelled = nights[:: math.ceil(len(nights) / _MOST_TICKS)]
+    axes.set_xticks([night.number for night in labelled], [shortened(night.until, 18) for night in labelled])
+    axes.set_ylabel(f"{shortened(error_title(metric))} on the next rows")
+    figure.legend(loc="outside upper left", ncols=len(axes.lines))
+
+
+def _mark_decisions(axes: Axes, decisions: Mapping[int, str]) -> None:
+    """Mark the nights without a promotion on the lower edge, where those that have no score show too."""
+    for decision in sorted(set(decisions.values()) - {PROMOTED}):
+        numbers = [number for number, each in decisions.items() if each == decision]
+        axes.plot(
+            numbers,
+            [0] * len(numbers),
+            transform=axes.get_xaxis_transform(),
+            linestyle="none",
+            marker=_MARKERS.get(decision, _OTHER_MARKER),
+            color=_MARK_COLOUR if decision in _MARKERS else OTHER,
+            clip_on=False,
+            zorder=3,
+            label=decision,
+        )

@@ -1,0 +1,75 @@
+"""What a backtest came to."""
+
+from collections import Counter
+
+from pydantic import Field
+
+from shardfit.core.records import Record
+from shardfit.learning.metrics.tallies import Metrics
+
+PROMOTED = "promoted"
+
+
+class ReplayedNight(Record):
+    """One night. `version`, `weights_sha256`, `reported` and `on_next_rows` describe the model in use after it.
+
+    The challenger is the newest one, which is an earlier night's if this night trained none.
+    """
+
+    number: int
+    until: str
+    decision: str
+    reason: str
+    version: int | None
+    weights_sha256: str | None
+    challenger_weights_sha256: str | None
+    reported: dict[str, Metrics]
+    on_next_rows: dict[str, Metrics]
+    challenger_on_next_rows: dict[str, Metrics]
+    first_on_next_rows: dict[str, Metrics]
+    # By task, why a model could not be scored on the next rows.
+    unscored: dict[str, str] = Field(default_factory=dict)
+
+
+class ErrorSummary(Record):
+    """One task's mean error on the next rows, over the `nights` on which all three models were scored.
+
+    The error is `metric`, or 1 minus that if more is better.
+    """
+
+    metric: str
+    nights: int
+    served: float
+    never_retraining: float
+    every_challenger: float
+    # The median of the reported error over the served one.
+    reported_ratio: float | None
+
+
+class BacktestResult(Record):
+    """What `backtest` returns, and what `--json` prints."""
+
+    nights: tuple[ReplayedNight, ...]
+    errors: dict[str, ErrorSummary]
+    folder: str
+    report: str | None = None
+
+    @property
+    def decisions(self) -> dict[str, int]:
+        """Count the nights by decision, the commonest first."""
+        return dict(Counter(night.decision for night in self.nights).most_common())
+
+    @property
+    def longest_stall(self) -> int:
+        """Count the most nights in a row without a promotion."""
+        longest = 0
+        current = 0
+        for night in self.nights:
+            current = 0 if night.decision == PROMOTED else current + 1
+            longest = max(longest, current)
+        return longest
+
+    @property
+    def headline(self) -> str:
+        counts = ", ".join(f"{count} {decision}" for decision, count in self.decisions.items())
+        return f"Nights: {counts}. The longest run without a promotion is {self.longest_stall}."
