@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,8 @@ from shardfit.data.formats.delimited import CsvFile
 from shardfit.data.values.rows import MIXED, Rows
 from shardfit.flows.backtesting.timed_rows import TimedRows
 from shardfit.storage.fs.store import Store
+
+_LONGEST_STEM = 40
 
 
 def write_cut_files(rows: TimedRows, positions: Sequence[int], start: float, end: float, folder: Store) -> list[str]:
@@ -27,12 +30,13 @@ def write_cut_files(rows: TimedRows, positions: Sequence[int], start: float, end
         if not wanted.any():
             continue
         file = rows.files[position]
-        table = _rows_where(rows.blocks[position], wanted).drop_columns(list(file.header().copies))
+        table = _rows_where(rows.blocks[position], wanted)
+        stem = f"{position:06d}-{_plain_stem(file.source.path)}"
         if isinstance(file, CsvFile):
-            name = f"{position:06d}.{file.format}"
+            name = f"{stem}.{file.format}"
             content = _as_text(table, file, rows.blocks[position][0].notation.delimiter)
         else:
-            name = f"{position:06d}.parquet"
+            name = f"{stem}.parquet"
             content = _as_parquet(table)
         # A file that is left as it is need not be hashed again.
         if not folder.exists(name) or folder.read(name) != content:
@@ -40,6 +44,12 @@ def write_cut_files(rows: TimedRows, positions: Sequence[int], start: float, end
         names.append(name)
     folder.delete(set(folder.names()) - set(names))
     return [(folder / name).url for name in names]
+
+
+def _plain_stem(path: str) -> str:
+    """Give enough of a file's name for a message about its cut copy to be understood."""
+    name = path.partition("?")[0].rpartition("/")[2]
+    return re.sub(r"[^\w-]", "_", name.partition(".")[0])[:_LONGEST_STEM]
 
 
 def _rows_where(blocks: Sequence[Rows], wanted: NDArray[np.bool_]) -> pa.Table:

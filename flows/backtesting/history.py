@@ -12,7 +12,7 @@ from shardfit.data.values.rows import counted
 from shardfit.flows.backtesting.arrivals import Arrivals
 from shardfit.flows.backtesting.cut_files import write_cut_files
 from shardfit.flows.backtesting.options import Options, Span
-from shardfit.flows.backtesting.timed_rows import TimedRows, named_time
+from shardfit.flows.backtesting.timed_rows import TimedRows, Times, named_time
 from shardfit.flows.runtime.progress import Notice, announce
 from shardfit.learning.inputs.readings import SECONDS_PER_DAY
 from shardfit.storage.fs.json_records import digest
@@ -94,7 +94,7 @@ class _ByFileWithLateLabels(_ByFile):
             files[name] = tuple(write_cut_files(self._rows[name], arrivals.positions(0, step + 1), -np.inf, end, place))
         return files
 
-    def _times(self, task: str, step: int) -> np.typing.NDArray[np.float64]:
+    def _times(self, task: str, step: int) -> Times:
         return np.concatenate([self._rows[task].times[each] for each in self._arrivals[task].positions(0, step + 1)])
 
     def _has_labels(self, task: str, step: int) -> bool:

@@ -55,7 +55,7 @@ class TimedRows:
                 "out for a night for each file, and give any --label-delay as a number of files."
             )
         files = find_task_files(name, task, {"train": arrivals.sources}).splits["train"]
-        blocks = [[rows for rows in file.blocks() if len(rows)] for file in files]
+        blocks = [_blocks_of(file) for file in files]
         if not any(blocks):
             raise NoRowsError(f"{files[0]} has no rows of data. Add some.")
         column = named_time(task)
@@ -88,6 +88,12 @@ class TimedRows:
         if self.are_dates:
             raise InputError(f"{start} dates. Add a unit, as in {span.text}d.")
         raise InputError(f"{start} plain numbers. Give a number in the column's own unit, with no letter.")
+
+
+def _blocks_of(file: TableFile) -> list[Rows]:
+    """Read a file, less the columns that only repeat another and that training leaves out too."""
+    copies = list(file.header().copies)
+    return [rows.holding(rows.table.drop_columns(copies)) for rows in file.blocks() if len(rows)]
 
 
 def _only_date_column(
