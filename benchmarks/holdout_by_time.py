@@ -24,7 +24,7 @@ def trained(rows: pd.DataFrame, end: pd.Period, months: int, target: str, **keys
 
 def errors(rows: pd.DataFrame) -> None:
     print("| holdout | reported | next quarter | best epoch |\n|---|---|---|---|")
-    for title, keys in {"at random": {}, "`time: dteday`": {"time": "dteday"}}.items():
+    for title, keys in {"at random": {"time": None}, "`time: dteday`": {"time": "dteday"}}.items():
         result = trained(rows, pd.Period("2012-07"), 3, "cnt", **keys)
         dev, test = (result["metrics"]["bike"][split]["rmse"] for split in ("dev", "test"))
         print(f"| {title} | {dev:.1f} | {test:.1f} | {result['best_epoch']} of {result['epochs']} |", flush=True)
@@ -33,7 +33,7 @@ def errors(rows: pd.DataFrame) -> None:
 def ranges(rows: pd.DataFrame) -> None:
     months = pd.period_range("2011-05", "2012-11", freq="M")[::3]
     print(f"\n| holdout | {' | '.join(map(str, months))} | mean |\n{'|---' * (len(months) + 2)}|")
-    for title, keys in {"at random": {}, "`time: dteday`": {"time": "dteday"}}.items():
+    for title, keys in {"at random": {"time": None}, "`time: dteday`": {"time": "dteday"}}.items():
         results = (trained(rows, month, 1, "cnt", quantiles=[0.1, 0.9], **keys) for month in months)
         found = [result["metrics"]["bike"]["test"]["coverage"] for result in results]
         print(f"| {title} | {' | '.join(map('{:.0%}'.format, [*found, fmean(found)]))} |", flush=True)

@@ -1,6 +1,7 @@
 """The settings of scheduled retraining, and of where a run is shown."""
 
 import re
+from typing import Literal
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
@@ -20,8 +21,13 @@ class RetrainConfig(Section):
         description="What challenger and champion are compared on, such as accuracy, or TASK.accuracy for one task. "
         "Unset, it is the skill, which is 0 for a constant prediction and 1 for a perfect one.",
     )
-    margin: float = Field(
-        0.0, description="How much better than the champion a challenger must be. Below 0, it may be that much worse."
+    margin: float | None = Field(
+        None,
+        description="How much better than the champion a challenger must be on the dev rows. Below 0, it may be that "
+        "much worse. Unset, it must only not be clearly worse.",
+    )
+    approval: Literal["automatic", "manual"] = Field(
+        "automatic", description="With manual, a challenger that passes the gate waits for `shardfit approve`."
     )
     floors: dict[str, dict[str, float]] = Field(
         {},
@@ -29,11 +35,6 @@ class RetrainConfig(Section):
         "pinball that is the most.",
     )
     min_skill: Share = Field(0.01, description="The least skill that counts as better than a constant prediction.")
-    min_kept_fit: Share = Field(
-        0.5,
-        description="On the champion's reference rows, the least share of its squared correlation with the "
-        "target that a challenger must keep. 0 turns that test off.",
-    )
     min_kept_rows: Share = Field(0.5, description="The data must have at least this share of the champion's rows.")
     max_scale_change: float = Field(
         1.8, gt=1, description="The factor by which a column or the target may grow or shrink, if it was steady so far."
@@ -45,14 +46,11 @@ class RetrainConfig(Section):
         "many times the largest so far.",
     )
     max_seasonal_target_change: float = Field(
-        2.0, gt=1, description="The factor by which a seasonal target may differ from the champion's predictions."
+        4.0, gt=1, description="The factor by which a seasonal target may differ from the champion's predictions."
     )
     max_missing_rise: float = Field(0.4, gt=0, le=1, description="How far a column's share of missing values may rise.")
     max_unseen_share: float = Field(
         0.8, gt=0, le=1, description="The share of a file's categories or words that may be unlike the champion's."
-    )
-    max_column_skill: float = Field(
-        0.75, gt=0, le=1, description="The skill above which one new or rewritten column counts as a leak."
     )
     unchecked: Words = Field((), description="Columns that the data checks skip.")
     keep: PositiveInt = Field(

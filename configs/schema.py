@@ -151,6 +151,11 @@ class Config(Section):
         """The settings under which the weights depend on timing, and so do not repeat."""
         return (*self.parallel.depends_on_timing, *(["max_minutes"] if self.training.max_minutes else []))
 
+    @property
+    def names_a_gate_metric(self) -> bool:
+        """Whether a challenger is to lead on a metric that the user chose."""
+        return self.retrain.metric not in (None, "loss" if _has_own_module(self.tasks) else None)
+
     def named_metrics(self) -> dict[str, str]:
         """By key, the metrics that pick the best epoch and decide at the gate."""
         named = {"training.monitor": self.training.monitor, "retrain.metric": self.retrain.metric}

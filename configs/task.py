@@ -31,6 +31,8 @@ from shardfit.core.locations import redacted_within
 
 TaskTypeName = Annotated[str, OneOf(TASK_TYPES)]
 
+AUTO = "auto"
+
 _DEV_FRACTION = 0.1
 # They give an 80% range a standard error of 2 points.
 _CALIBRATING_ROWS, _MOST_FOR_CALIBRATING = 400, 0.25
@@ -78,13 +80,14 @@ class TaskConfig(Section):
     )
     group: Word | None = Field(
         None,
-        description="A column, such as a customer's id, whose rows are all trained on or all held out. It is no input. "
-        "Unset, it is an id column whose values repeat, if there is one.",
+        description="A column, such as a customer's id, whose rows are all trained on or all held out. It is no input, "
+        "unless categorical lists it. Unset, it is an id column whose values repeat, which may stay an input.",
     )
     time: Word | None = Field(
-        None,
+        AUTO,
         description="A column of dates or numbers. The newest rows are held out, and once they have picked the best "
-        "epoch, the model is refitted on all rows.",
+        "epoch, the model is refitted on all rows. With auto, it is a date column that the rows or files follow in "
+        "order, if there is one. With null, rows are held out at random.",
     )
     key: Words = Field(
         (),
@@ -189,7 +192,7 @@ class TaskConfig(Section):
             raise ValueError("read.label_separator does nothing unless type is multilabel. Remove it")
         if fault := self.read.idle_setting(is_sentences=is_sentences):
             raise ValueError(fault)
-        for key, column in {"group": self.group, "time": self.time}.items():
+        for key, column in {"group": self.group, "time": self.time_column}.items():
             if column is not None and column == self.target:
                 raise ValueError(f"{key} is the target {column!r}. Name another column")
             if column is not None and self.dev:
@@ -262,9 +265,14 @@ class TaskConfig(Section):
     @property
     def named_columns(self) -> dict[str, str]:
         """By key, for tables and texts."""
-        named = {"target": self.target, "text": self.sole_text, "group": self.group, "time": self.time}
+        named = {"target": self.target, "text": self.sole_text, "group": self.group, "time": self.time_column}
         named["row_weight"] = self.row_weight
         return {key: column for key, column in named.items() if column is not None}
+
+    @property
+    def time_column(self) -> str | None:
+        """The column that `time` names, if it names one."""
+        return None if self.time == AUTO else self.time
 
     @property
     def holds_rows_out(self) -> bool:
@@ -278,7 +286,7 @@ class TaskConfig(Section):
 
     def holdout_columns(self, split: str) -> list[str]:
         """The columns by which that split's rows are held out."""
-        return [column for column in (self.group, self.time) if column is not None and split == "train"]
+        return [column for column in (self.group, self.time_column) if column is not None and split == "train"]
 
     def files(self) -> dict[str, tuple[str, ...]]:
         """The locations of each split that names files."""

@@ -12,10 +12,11 @@ from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import LeaseError, RequestError, StoppedError, StoreError
 from shardfit.flows.retraining.events import send_owed_events
-from shardfit.flows.retraining.ledger import Ledger, Waivers, fingerprints_of
+from shardfit.flows.retraining.ledger import Ledger, Waivers, fingerprints_of, left_out_sentence
 from shardfit.flows.retraining.mirror import mirrored
-from shardfit.flows.retraining.night import run_night
+from shardfit.flows.retraining.night import Venue
 from shardfit.flows.retraining.retention import apply_retention, exceeds_retention
+from shardfit.flows.retraining.ways_out import run_night
 from shardfit.flows.runtime.checks import check_store, check_writable, find_kind
 from shardfit.flows.runtime.compute import engine_for
 from shardfit.flows.runtime.config_turns import taking_turn
@@ -42,13 +43,13 @@ def retrain(
     ignore_champion: bool = False,
     accept_data: bool = False,
 ) -> RetrainResult:
-    """Train on new data or settings, and replace the champion if the new model is at least as good.
+    """Train on new data or settings, and replace the champion unless the new model is clearly worse.
 
     Args:
         config: The path of a config file, or its settings.
         overrides: Settings to change, each as KEY=VALUE, such as training.max_epochs=5.
         ignore_champion: Judge the new model on its own, after a change that the champion cannot be scored under.
-        accept_data: Train on this data though the data checks would stop it, after a change that is meant.
+        accept_data: Go on though the data checks or the gate would stop this data, after a change that is meant.
     """
     settings = load_config(config, overrides)
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
@@ -122,15 +123,15 @@ def _skip_or_challenge(settings: Config, ledger: Ledger, page: RunPage) -> Retra
             fingerprints = fingerprints_of(kind)
             if result := _skip(settings, fingerprints, ledger, page):
                 return result
-        kind.check_files()
-        ledger.begin(fingerprints)
+        ledger.begin(kind, fingerprints)
         with engine_for(settings) as engine:
-            decision, challenger, run = run_night(engine, kind, ledger, page)
+            decision, judgement = run_night(Venue(engine, ledger, page), kind)
+            challenger = judgement.result
             result = _result_of(registry, decision, challenger)
             send_owed_events(registry, page)
             page.show_decision(result, decision)
             if challenger.report:
-                store_report(engine, settings, run, challenger.best_epoch)
+                store_report(engine, settings, judgement.run, challenger.best_epoch)
         _apply_retention(registry, settings)
     with suppress(RequestError):  # A disk that is full has no room to set aside.
         keep_reserve(registry.home)
@@ -146,7 +147,10 @@ def _skip(settings: Config, fingerprints: Fingerprints, ledger: Ledger, page: Ru
     if earlier.version in registry.kept():
         # A new gate is not tried until there is new data, but its typing errors should show today.
         check_gate(settings, read_description(registry.find(earlier.version).folder).tasks)
-    result = _result(registry, decision="skipped", reason=_reason_to_skip(earlier, registry))
+    reason = _reason_to_skip(earlier, registry)
+    if earlier.version and earlier.left_out:
+        reason += f" {left_out_sentence(earlier.left_out)}"
+    result = _result(registry, decision="skipped", reason=reason)
     ledger.note_skip(result.reason)
     page.show_decision(result, None)
     return result
@@ -167,6 +171,8 @@ def _result_of(registry: Registry, decision: Decision, challenger: TrainResult) 
 
 def _reason_to_skip(earlier: Decision, registry: Registry) -> str:
     same = f"The data and the settings are the same as on {earlier.at:%Y-%m-%d at %H:%M} UTC, when"
+    if earlier.halt:
+        return f"{same} their model was held. It waits for `shardfit approve`. {earlier.reason}"
     if earlier.version is None:
         return f"{same} their model was rejected. {earlier.reason}"
     return (

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardfit.configs.schema import Config
+from shardfit.configs.task import AUTO
 from shardfit.core.errors import DamageError, InputError, RequestError, listed
 from shardfit.data.datasets.identity import ancestors_in, parent_model
 from shardfit.data.datasets.prepared import Prepared, prepared_of
@@ -28,7 +29,7 @@ _PLACE_IN_A_STORE = re.compile(r"/(runs/[^/]+/models|registry/versions)/[^/]+(/b
 class Ancestor:
     """One task of an earlier model, and what its store still has of its rows.
 
-    A model from before rows had keys has only its `prepared` data. `time` is the task's setting.
+    A model from before rows had keys has only its `prepared` data. `time` is the column that it went by.
     """
 
     task: str
@@ -61,8 +62,9 @@ class Champion:
     identity: Mapping[str, Any] | None
 
     @classmethod
-    def of(cls, registry: Registry, config: Config) -> "Champion | None":
-        if (registered := registry.champion()) is None:
+    def of(cls, registry: Registry, config: Config, number: int | None = None) -> "Champion | None":
+        """With a `number`, that version stands in for the champion."""
+        if (registered := registry.find(number) if number else registry.champion()) is None:
             return None
         version = registered.version
         decision = registry.promotions[version.number]
@@ -119,13 +121,19 @@ def starting_tasks(config: Config) -> dict[str, Ancestor]:
         return {}
     run = _run_of(parent, config)
     names = run.row_names() if run else {}
-    return {new: _ancestor(run, old, names.get(old), config.tasks[new].time) for new, old in _pairs(parent, config)}
+    return {
+        new: _ancestor(run, old, names.get(old), config.tasks[new].time_column) for new, old in _pairs(parent, config)
+    }
 
 
 def _ancestor(run: RunHistory | None, task: str, rows: str | None, time: str | None) -> Ancestor:
     if run is None:
         return Ancestor(task, None, None, time)
     keyed = KeyedRows(run.home, rows) if rows else None
+    if time == AUTO:
+        time = None
+        with suppress(DamageError):
+            time = keyed.index().time if keyed else None
     prepared = prepared_of(run, task) if run.started else None
     return Ancestor(task, keyed, prepared if prepared and prepared.exists() else None, time)
 

@@ -1,6 +1,6 @@
 """What a kind of model must provide. The flows know no more of it than this."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, Self
 
@@ -14,6 +14,7 @@ from shardfit.kinds.ancestors import Ancestor, Champion
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.tallies import Tuning
+from shardfit.promotion.data_review import Finding
 from shardfit.promotion.gate import Comparison
 from shardfit.storage.fs.sources import Source
 from shardfit.storage.fs.store import Store
@@ -42,14 +43,16 @@ class Night:
 
 @dataclass(frozen=True)
 class Review:
-    """What the data checks found. A fault stops the night, and an `obstacle` rules a warm start out."""
+    """What the data checks found. A harmful finding stops the night, and an `obstacle` rules a warm start out."""
 
-    faults: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     obstacle: str | None = None
     # Whether today's code runs the champion as it was trained.
     can_run_champion: bool = True
     on_new_rows: dict[str, NewRows] = field(default_factory=dict)
+    # The tasks on whose new rows the champion's predictions are of next to no use.
+    fails_on_new_rows: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,12 @@ class Kind(Protocol):
         """The same files under other settings."""
 
     def sources(self) -> list[Source]: ...
+
+    def training_files(self) -> dict[str, str]:
+        """The hash of each training file, by the name that messages give it."""
+
+    def without(self, names: Collection[str]) -> Self:
+        """The same, less these training files."""
 
     def check_files(self) -> None:
         """Refuse what shows to be wrong without reading any row."""

@@ -9,8 +9,7 @@ from shardfit.learning.inputs.number_matrix import number_matrix, with_named_num
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.profiles.row_sample import RowSample
 from shardfit.promotion.data_checks import DataChecks
-
-_MOST_SHOWN = 6
+from shardfit.promotion.limits import MOST_SHOWN
 
 
 class BatchChecks:
@@ -36,8 +35,8 @@ class BatchChecks:
         """A sentence for each broken column, with the first file that showed it."""
         self._end_file()
         found = [text + f" So it is in {files - 1:,} more files." * (files > 1) for text, files in self._found.values()]
-        rest = len(found) - _MOST_SHOWN
-        return found[:_MOST_SHOWN] + [f"{rest:,} more columns look broken."] * (rest > 0)
+        rest = len(found) - MOST_SHOWN
+        return found[:MOST_SHOWN] + [f"{rest:,} more columns look broken."] * (rest > 0)
 
     def notes(self) -> Iterator[str]:
         """On single wild values, which do not make a batch broken. Dates move on, so they are left out."""
@@ -45,7 +44,7 @@ class BatchChecks:
         parts = (
             {part for each in features.readings.dates for part in each.parts} if isinstance(features, Features) else ()
         )
-        for name in [name for name in self._beyond if name not in self._found and name not in parts][:_MOST_SHOWN]:
+        for name in [name for name in self._beyond if name not in self._found and name not in parts][:MOST_SHOWN]:
             rows = f"{self._beyond[name]:,} row{'s' * (self._beyond[name] > 1)}"
             yield f"{rows} had a value of {name!r} far outside those of training. It is read as the nearest limit."
 

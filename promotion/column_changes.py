@@ -12,12 +12,9 @@ from shardfit.learning.profiles.profiles import (
     Distribution,
     RowOrder,
 )
+from shardfit.promotion.limits import COMPARED_QUANTILES, FEWEST_ROWS, RARE_CHANCE, TRENDING
 
 Floats = NDArray[np.float64]
-FEWEST_ROWS, MANY_ROWS = 10, 100
-# As the negative log of a chance. Many columns are checked in many files, night after night.
-_CLEAR_EVIDENCE = 14.0
-_TRENDING = 0.3
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ class Column:
 
     @property
     def trends(self) -> bool:
-        return max(self.order.trend, self.order.repeats) > _TRENDING
+        return max(self.order.trend, self.order.repeats) > TRENDING
 
     @property
     def extremes(self) -> tuple[float, ...]:
@@ -71,7 +68,7 @@ class Column:
 
     @property
     def noise(self) -> float:
-        return math.sqrt(_CLEAR_EVIDENCE / 2 / len(self.values)) / 2
+        return math.sqrt(RARE_CHANCE / 2 / len(self.values)) / 2
 
     @cached_property
     def factor(self) -> float:
@@ -93,7 +90,7 @@ def scale_factor(before: Floats, now: Floats) -> float:
     before, now = np.abs(before[before != 0]), np.abs(now[now != 0])
     if len(before) < 3 or len(now) < FEWEST_ROWS:
         return 1.0
-    factors = np.quantile(now, (0.25, 0.5, 0.75, 0.9)) / np.quantile(before, (0.25, 0.5, 0.75, 0.9))
+    factors = np.quantile(now, COMPARED_QUANTILES) / np.quantile(before, COMPARED_QUANTILES)
     # So few rows could be off by this much by chance.
     doubt = math.exp(float(np.log(before).std()) / math.sqrt(len(now)))
     return max(float(factors.min()) / doubt, 1.0) * min(float(factors.max()) * doubt, 1.0)
@@ -108,4 +105,4 @@ def is_clear_rise(before: float, now: float, rows: float) -> bool:
     before, now = min(max(before, 1e-3), 1 - 1e-3), min(now, 1 - 1e-9)
     if now <= before:
         return False
-    return rows * (now * math.log(now / before) + (1 - now) * math.log((1 - now) / (1 - before))) > _CLEAR_EVIDENCE
+    return rows * (now * math.log(now / before) + (1 - now) * math.log((1 - now) / (1 - before))) > RARE_CHANCE

@@ -32,18 +32,24 @@ from shardfit.learning.profiles.profiles import (
 from shardfit.learning.targets.label_sets import LabelSetTarget
 from shardfit.learning.targets.row_weights import WEIGHT
 from shardfit.promotion.column_changes import (
-    FEWEST_ROWS,
-    MANY_ROWS,
     Column,
     Fault,
     is_beyond,
     is_clear_rise,
 )
+from shardfit.promotion.limits import (
+    BLOCKWISE,
+    COMMON_WORDS,
+    FEWEST_ROWS,
+    KEPT_VARIETY,
+    LEAST_DATE_ROOM,
+    MANY_ROWS,
+    MOST,
+    MOST_PAIRED_COLUMNS,
+    NOTABLE_SHARE,
+    NOTABLE_SHIFT,
+)
 
-_BLOCKWISE = 0.9
-_WILD_SHARE, _JOINED_SHARE = 0.05, 0.02
-_FIVE_YEARS = 1826
-_MOST_PAIRED_COLUMNS = 12
 _PLACEHOLDERS = {"unknown", "null", "none", "nan", "na", "n/a", "#n/a", "undefined", "missing", "?", "-", "\\n"}
 _LABEL_SEPARATORS = re.compile(r"\s*[,;|]\s*")
 
@@ -90,7 +96,7 @@ class DataChecks:
     def _fault_of(self, column: Column, target: Column | None) -> Fault | None:
         if column.aspect == WORDS:
             # A new label brings its own words.
-            return None if target and _unseen_share(target) > 0.5 else self._other_words(column)
+            return None if target and _unseen_share(target) > MOST else self._other_words(column)
         if column.name == WEIGHT:
             # Weights that favour recent rows are high and alike in all new ones.
             return self._wild(column)
@@ -118,7 +124,7 @@ class DataChecks:
         low, high = column.extremes
         outside = np.mean((values < low - (high - low) / 2) | (values > high + (high - low) / 2))
         # No season takes most values that far, but an offset does, as from Celsius to Fahrenheit.
-        has_left = outside > 0.5 and is_beyond(
+        has_left = outside > MOST and is_beyond(
             column.now.median / (column.before.median or 1e-300), limits.max_scale_change
         )
         limit = limits.max_seasonal_change if column.trends or column.aspect == LENGTH else limits.max_scale_change
@@ -133,7 +139,7 @@ class DataChecks:
         # A counter may outgrow any bound, but not as fast as seconds that turn into milliseconds.
         room = self.limits.max_seasonal_change ** (3 if column.order.counts_rows else 1)
         wild = column.numbers[np.abs(column.numbers) > room * max(map(abs, extremes))]
-        if len(wild) >= _WILD_SHARE * len(column.numbers):
+        if len(wild) >= NOTABLE_SHARE * len(column.numbers):
             return column.fault(
                 f"lay between {extremes[0]:,.4g} and {extremes[1]:,.4g}, and now has values such as "
                 f"{np.median(wild):,.6g} in {len(wild) / len(column.values):.0%} of the rows"
@@ -150,16 +156,19 @@ class DataChecks:
             for level, share in column.now.shares.items()
             if level not in known and known.issuperset(canonical(pa.array(_LABEL_SEPARATORS.split(level))).to_pylist())
         }
-        if sum(joined.values()) > _JOINED_SHARE:
+        if sum(joined.values()) > NOTABLE_SHARE:
             return column.fault(f"has another separator between its labels, as in {listed(list(joined)[:3])}")
         return None
 
     def _recoded(self, column: Column) -> Fault | None:
         """One new value may be a new shop or a new label, with a file of its own."""
         unseen = [level for level in column.now.shares if level not in column.before.shares]
-        is_closed = sum(column.before.shares.values()) + column.before.missing > 0.95 and len(column.before.shares) > 1
+        is_closed = (
+            sum(column.before.shares.values()) + column.before.missing > 1 - NOTABLE_SHARE
+            and len(column.before.shares) > 1
+        )
         is_odd = is_closed and len(unseen) > 1 and len(column.values) >= FEWEST_ROWS
-        if is_odd and column.order.repeats < _BLOCKWISE and _unseen_share(column) > self.limits.max_unseen_share:
+        if is_odd and column.order.repeats < BLOCKWISE and _unseen_share(column) > self.limits.max_unseen_share:
             return column.fault(
                 f"had values such as {listed(list(column.before.shares)[:3])}, and now has others in "
                 f"{_unseen_share(column):.0%} of the rows, such as {listed(unseen[:3])}"
@@ -171,7 +180,7 @@ class DataChecks:
         before, words = sum(column.before.shares[word] for word in usual), canonical(column.values.combine_chunks())
         words = words.filter(pc.not_equal(words, ""))
         now = pc.mean(pc.is_in(words, pa.array(usual, pa.string()))).as_py()
-        if before > 0.2 and len(words) >= 3 * FEWEST_ROWS and 1 - now / before > self.limits.max_unseen_share:
+        if before > COMMON_WORDS and len(words) >= 3 * FEWEST_ROWS and 1 - now / before > self.limits.max_unseen_share:
             return column.fault(
                 f"has other words: those such as {listed(usual[:3])} made up {before:.0%} of it, and now make up "
                 f"{now:.0%}. Its commonest are {listed(list(column.now.shares)[:3])}"
@@ -180,7 +189,7 @@ class DataChecks:
 
     def _swaps(self, columns: Mapping[str, Column]) -> Iterator[tuple[Column, Column]]:
         """Pairs in which each is far from its own past, and near the other's."""
-        moved = [each for each in most_shifted(columns) if each.shift > 0.25]
+        moved = [each for each in most_shifted(columns) if each.shift > NOTABLE_SHIFT]
         for first, second in combinations(moved, 2):
             pairs = ((first, second), (second, first))
             # Two columns that each hold for a day or a month can look swapped by chance.
@@ -193,7 +202,7 @@ class DataChecks:
 def most_shifted(columns: Mapping[str, Column]) -> list[Column]:
     others = (each for each in columns.values() if each.name != WEIGHT)
     plain = (each for each in others if not each.is_date and len(each.values) >= FEWEST_ROWS)
-    return sorted(plain, key=lambda each: (not each.is_rewritten, -each.shift))[:_MOST_PAIRED_COLUMNS]
+    return sorted(plain, key=lambda each: (not each.is_rewritten, -each.shift))[:MOST_PAIRED_COLUMNS]
 
 
 def swap_fault(first: Column, second: Column) -> Fault:
@@ -209,8 +218,8 @@ def _misdated(column: Column) -> Fault | None:
     if not (column.is_date and len(column.numbers)):
         return None
     low, high = column.extremes
-    room = max(high - low, _FIVE_YEARS)
-    if np.mean((column.numbers < low - 2 * room) | (column.numbers > high + room)) > 0.5:
+    room = max(high - low, LEAST_DATE_ROOM)
+    if np.mean((column.numbers < low - 2 * room) | (column.numbers > high + room)) > MOST:
         first, last, now = (np.datetime64(int(day), "D") for day in (low, high, column.now.median))
         return column.fault(f"lay between {first} and {last}, and now has dates such as {now}")
     return None
@@ -234,12 +243,12 @@ def _constant(column: Column) -> Fault | None:
         now, usual = column.now.shares[level] / (1 - column.now.missing), before.shares[level] / (1 - before.missing)
         commonest, shown = 1.0, listed([level])
     # On a foggy day, most hours have one humidity.
-    has_taken_half = commonest < 0.2 and now > 0.5 and (filled >= MANY_ROWS or not column.trends)
-    has_taken_over = 1 - now < (1 - usual) / 10 or has_taken_half
+    has_taken_half = commonest < 0.2 and now > MOST and (filled >= MANY_ROWS or not column.trends)
+    has_taken_over = 1 - now < (1 - usual) * KEPT_VARIETY or has_taken_half
     # Quantiles give a share only to within their spacing.
     is_clear = is_clear_rise(usual + 0.02 * bool(before.quantiles), now, filled * (1 - column.order.repeats) ** 2)
     # A flag for a season may have been off for months before, and an export's date is the same in all of its rows.
-    has_been_so = (before.quantiles and commonest == 1) or (usual > 0.5 and column.order.longest_run > filled / 8)
+    has_been_so = (before.quantiles and commonest == 1) or (usual > MOST and column.order.longest_run > filled / 8)
     may_be_constant = has_been_so or (column.is_date and not column.is_rewritten)
     if has_taken_over and not may_be_constant and is_clear:
         return column.fault(f"has gone constant: {shown} was in {usual:.0%} of the rows, and now is in {now:.0%}")
@@ -248,7 +257,7 @@ def _constant(column: Column) -> Fault | None:
 
 def _is_calendar(column: Column) -> bool:
     """Whole numbers that stay the same for many rows, as a month does, have no scale to speak of."""
-    return column.is_date or (column.order.repeats > _BLOCKWISE and not (column.numbers % 1).any())
+    return column.is_date or (column.order.repeats > BLOCKWISE and not (column.numbers % 1).any())
 
 
 def _unseen_share(column: Column) -> float:

@@ -1,106 +1,137 @@
-"""The data checks of a retrain, over each changed file, over its new rows, and over the data as a whole."""
+"""The data checks of a retrain. A column that looks broken stops the night only if that harms the champion."""
 
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
-from shardfit.core.errors import listed
+from shardfit.configs.metric_names import SKILL
+from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.profiles.profiles import TARGET
-from shardfit.promotion.column_changes import Column, Fault
+from shardfit.learning.targets.row_weights import WEIGHT
+from shardfit.promotion.column_changes import Column, Fault, is_beyond, scale_factor
 from shardfit.promotion.data_checks import DataChecks
-from shardfit.promotion.label_checks import LabelChecks, column_skill
+from shardfit.promotion.folds import FoldScores
+from shardfit.promotion.limits import (
+    CLEAR_ERRORS,
+    CLEAR_EVIDENCE,
+    CLEAR_LOSS,
+    FEWEST_ROWS,
+    KEPT_CORRELATION,
+    MOST_SHOWN,
+    NOTABLE_SHARE,
+)
 
-# It goes before the name of a column that the champion does not take.
-FURTHER = " further "
 
-_MOST_SHOWN = 6
-_COMMON_LABEL = 0.05
+@dataclass(frozen=True)
+class Finding:
+    """What the checks found in one column of some rows. `file` is set if those are of one file."""
+
+    place: str
+    file: str | None
+    column: str
+    text: str
+    is_harmful: bool = True
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataReview:
-    """Give it samples of converted rows whose numbers are named. `unlearnt` columns were constant in training."""
+    """`score` has the champion score rows whose numbers are named, and `own_rows` are some of its dev rows."""
 
-    data: DataChecks
-    labels: LabelChecks | None
-    unlearnt: Collection[str]
-    _found: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
-    _misjoined: list[tuple[str, Fault]] = field(default_factory=list)
-    _spares_the_target: bool = False
+    checks: DataChecks
+    score: Callable[[pa.Table], FoldScores] | None
+    evaluate: Callable[[pa.Table], TaskEvaluation] | None
+    own_rows: pa.Table | None
 
-    def check_old_rows(self, place: str, rows: pa.Table, rewritten: Collection[str]) -> None:
-        """First of all, and only if most rows are old. `rewritten` are the inputs that have changed in them."""
-        if self.labels:
-            misjoined = list(self.labels.misjoined(rows, self.data.columns(rows, rewritten)))
-            self._misjoined = [(place, fault) for fault in misjoined]
-            # A challenger learns nothing from labels that are noise throughout, so the gate rejects it.
-            self._spares_the_target = bool(misjoined) or (abs(self.labels.score(rows).evidence) < 3 and not rewritten)
-
-    def check(self, place: str, rows: pa.Table, *, spared: Collection[str] = ()) -> bool:
-        """Whether the rows are sound. The `spared` columns may well be unlike the champion's in them."""
-        self.note(place, faults := self._faults(rows, (), spared))
-        return not faults
-
-    def check_whole(self, place: str, rows: pa.Table, rewritten: Collection[str]) -> None:
-        """Last, since it adds only what no file has shown."""
-        self.note(place, [fault for fault in self._faults(rows, rewritten, ()) if fault.column not in self._found])
-        for where, fault in self._misjoined if not self._found else ():
-            self.note(where, [fault])
-        if (target := self.data.columns(rows).get(TARGET)) and TARGET not in self._found:
-            self.note(place, _vanished_labels(target))
-
-    def note(self, place: str, faults: Iterable[Fault]) -> None:
+    def findings(
+        self,
+        place: str,
+        file: str | None,
+        rows: pa.Table,
+        rewritten: Collection[str] = (),
+        spared: Collection[str] = (),
+    ) -> Iterator[Finding]:
+        """Check converted rows. The `spared` columns may well be unlike the champion's in them."""
+        columns = {name: each for name, each in self.checks.columns(rows, rewritten).items() if name not in spared}
+        faults = list(self.checks.faults(columns))
         for fault in faults:
-            places = self._found.setdefault(fault.column, (fault.text, []))[1]
-            places += [] if place in places else [place]
+            yield Finding(place, file, fault.column, fault.text, self._does_harm(fault.column, rows))
+        # A broken input also breaks the champion's predictions, which would then blame the target.
+        if not faults and TARGET in columns and (fault_of_target := self._target_fault(columns[TARGET], rows)):
+            yield Finding(place, file, TARGET, fault_of_target.text)
 
-    def sentences(self) -> list[str]:
-        """One for each column, with the first place that showed it."""
-        found = [
-            f"{places[0]}{f' and {len(places) - 1:,} more' * (len(places) > 1)}: {text}"
-            for text, places in self._found.values()
-        ]
-        rest = len(found) - _MOST_SHOWN
-        return found[:_MOST_SHOWN] + [f"{rest:,} more columns are left out here."] * (rest > 0)
+    def _does_harm(self, column: str, rows: pa.Table) -> bool:
+        """Whether the champion does clearly worse on these rows, and on its own once they have this column's values."""
+        if column in (TARGET, WEIGHT) or not (self.score and self.own_rows):
+            return True
+        if self.score(rows).mean_error() <= (1 + CLEAR_LOSS) * self._on_own_rows.mean_error():
+            return False
+        if column not in rows.column_names or column not in self.own_rows.column_names:
+            # It is an aspect of a text, such as its length.
+            return True
+        values = rows[column].take(np.random.default_rng(0).integers(len(rows), size=len(self.own_rows)))
+        altered = self.own_rows.set_column(self.own_rows.column_names.index(column), column, values)
+        return self.score(altered).against(self._on_own_rows).is_loss(CLEAR_LOSS, CLEAR_ERRORS)
 
-    def _faults(self, rows: pa.Table, rewritten: Collection[str], spared: Collection[str]) -> list[Fault]:
-        columns = self.data.columns(rows, rewritten)
-        # A broken column also breaks the champion's predictions, which would then blame the target.
-        found = list(self.data.faults({name: each for name, each in columns.items() if name not in spared}))
-        if self.labels and not found and not self._found:
-            found = list(self.labels.faults(rows, {name: each for name, each in columns.items() if name not in spared}))
-            found = found or ([] if self._spares_the_target else list(self.labels.unrelated(rows, columns)))
-        return [*self._leaks(rows, rewritten), *found]
+    @cached_property
+    def _on_own_rows(self) -> FoldScores:
+        assert self.score and self.own_rows
+        return self.score(self.own_rows)
 
-    def _leaks(self, rows: pa.Table, rewritten: Collection[str]) -> Iterator[Fault]:
-        """A column is a leak if it says far more about the target than any that the champion had."""
-        changed = {*self.unlearnt, *rewritten} - {TARGET}
-        suspects = {name: rows[name] for name in rows.column_names if name in changed} | _further_columns(rows)
-        limit = self.data.limits.max_column_skill
-        for name, values in suspects.items():
-            if name not in self.data.limits.unchecked and (skill := column_skill(values, rows[TARGET])) > limit:
-                others = (each for each in rows.column_names if each not in changed and not each.startswith(" "))
-                best = max((column_skill(rows[each], rows[TARGET]) for each in others), default=0.0)
-                best = max(best, self.labels.promised.correlation**2 if self.labels and name in rewritten else 0.0)
-                if 1 - skill < (1 - best) / 2:
-                    yield Fault(
-                        name,
-                        f"the {'column' if name in changed else 'new column'} {name!r} all but gives away the target: "
-                        f"alone it has a skill of {skill:.2f}, and the best column so far had {best:.2f}. If it is "
-                        "filled in only once the target is known, list it under the task's ignore.",
-                    )
+    def _target_fault(self, target: Column, rows: pa.Table) -> Fault | None:
+        """A number that would outweigh all others in the loss, or a unit or sign that the champion did not foresee."""
+        limits = self.checks.limits
+        if not len(values := target.numbers):
+            return None
+        furthest = values[np.abs(values).argmax()]
+        usual = np.array(target.before.quantiles)
+        outweighs_all = (furthest - usual.mean()) ** 2 > self.checks.profile.rows * usual.var()
+        if outweighs_all and abs(furthest) > limits.max_seasonal_change * max(map(abs, target.extremes)):
+            low, high = target.extremes
+            return target.fault(f"lay between {low:,.4g} and {high:,.4g}, and now has the value {furthest:,.10g}")
+        # A season that crosses zero, as temperatures do, changes the sign and any ratio.
+        crosses_zero = target.trends and target.extremes[0] < 0 < target.extremes[1]
+        if not self.evaluate or len(values) < FEWEST_ROWS or crosses_zero:
+            return None
+        actual, predicted = np.array(self.evaluate(rows).mistakes.pairs).T
+        if (
+            np.mean(np.sign(actual) == -np.sign(predicted)) > 1 - NOTABLE_SHARE
+            and np.sign(actual).mean() * np.sign(usual).mean() < 0
+        ):
+            return target.fault(f"has changed its sign: {target.medians}")
+        # A season or a segment moves the target too, but then the champion foresees it. A weak champion is no
+        # evidence, so the target's own past must agree.
+        limit = limits.max_seasonal_target_change if target.trends else limits.max_scale_change
+        factors = (scale_factor(predicted, actual), target.factor)
+        if is_beyond(factors[0], limit) and is_beyond(factors[1], limits.max_scale_change):
+            return target.fault(
+                f"has changed its scale: {target.medians}, {factors[0]:.2g} times what the champion predicts"
+            )
+        return None
 
 
-def _further_columns(rows: pa.Table) -> dict[str, pa.ChunkedArray]:
-    return {name.removeprefix(FURTHER): rows[name] for name in rows.column_names if name.startswith(FURTHER)}
+def has_lost_its_skill(found: TaskEvaluation, promised: TaskEvaluation) -> bool:
+    """Whether a model that had skill has next to none on other rows, whose labels it clearly does not follow."""
+    if promised.evidence < CLEAR_EVIDENCE or found.metrics[SKILL] > KEPT_CORRELATION * promised.metrics[SKILL]:
+        return False
+    error = 1 / math.sqrt(found.effective_rows)
+    lost = promised.correlation - found.correlation
+    return found.correlation < KEPT_CORRELATION * promised.correlation and lost > CLEAR_EVIDENCE * error
 
 
-def _vanished_labels(target: Column) -> Iterator[Fault]:
-    shares, listed_share = target.before.shares, sum(target.now.shares.values())
-    least = max(_COMMON_LABEL, 20 / len(target.values))
-    gone = [label for label, share in shares.items() if share > least and label not in target.now.shares]
-    if gone and listed_share > 1 - _COMMON_LABEL:
-        yield target.fault(
-            f"was {listed(gone, 3)} in {sum(map(shares.__getitem__, gone)):.0%} of the rows, and is in none"
-        )
+def sentences_of(findings: Iterable[Finding]) -> list[str]:
+    """One for each column, with the first place that showed it."""
+    by_column: dict[str, list[Finding]] = {}
+    for finding in findings:
+        by_column.setdefault(finding.column, []).append(finding)
+    sentences = []
+    for first, *others in by_column.values():
+        more = len({each.file for each in others if each.file} - {first.file})
+        place = f"{first.place} and {more:,} more" if more else first.place
+        sentences.append(f"{place}: {first.text}")
+    if rest := sentences[MOST_SHOWN:]:
+        return [*sentences[:MOST_SHOWN], f"{len(rest):,} more columns are left out here."]
+    return sentences

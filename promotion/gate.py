@@ -1,57 +1,86 @@
 """Whether a challenger may replace the champion, from how both did on the same rows."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import NormalDist, fmean
+from typing import Literal
+
+import numpy as np
 
 from shardfit.configs.metric_names import SKILL, is_lower_better
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
 from shardfit.core.figures import figure
+from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.promotion.limits import (
+    CLEAR_ERRORS,
+    CLEAR_EVIDENCE,
+    CLEAR_LOSS,
+    FEWEST_PROMOTIONS,
+    MOST_SHOWN,
+    REWRITTEN_SHARE,
+    ROUNDING,
+    SUSPECT_ERRORS,
+    SUSPECT_LOSS,
+)
 
 ByTask = Mapping[str, TaskEvaluation]
-
-# In standard errors. More is asked where the champion fails too, which is how ruined labels look.
-_CLEAR_EVIDENCE, _EVIDENCE_UNDER_SUSPICION = 3.0, 4.0
-# The same weights must tie, though their sums were taken in another order.
-_ROUNDING = 1e-9
-_LEAKING_SKILL, _LEAKING_ERROR = 0.97, 0.15
-_IF_MEANT = "If the change is meant, retrain once with --accept-data."
+Outcome = Literal["promoted", "rejected", "held", "stopped"]
 
 
 @dataclass(frozen=True)
 class Ruling:
-    passes: bool
+    """`losses` has, by task, how far the challenger is behind the best of its line on the reference rows."""
+
+    outcome: Outcome
     reason: str
+    losses: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class ReferenceScores:
-    """How both models do on the champion's reference rows. `level` is the size of a numeric target."""
+class Paired:
+    """Both models on the same rows."""
 
+    difference: Difference
     challenger: TaskEvaluation
     champion: TaskEvaluation
-    level: float
-    # Whether the challenger's data has most of the champion's rows.
-    has_its_rows: bool
+
+
+@dataclass
+class TaskEvidence:
+    """What one task's rows say about the two models. A pair is None if it has too few rows."""
+
+    # The share of the champion's rows that changed, repeat, or vanished other than by age, and what happened to them.
+    rewritten: float
+    history: str
+    is_replaced: bool = False
+    # On rows that the champion held out, as they were then.
+    old: Paired | None = None
+    # On new dev rows, before any refit, and on new reference rows, after it.
+    new: Paired | None = None
+    new_after_refit: Paired | None = None
+    # The challenger without the inputs that the champion lacks, against itself with them.
+    further_columns: Sequence[str] = ()
+    without_them: Difference | None = None
 
 
 @dataclass
 class Comparison:
-    """All that the gate decides on. `own` is the challenger on all its dev rows.
+    """All that the gate knows of the two models. `own` is the challenger on all its dev rows.
 
-    `challenger` and `champion` are on the same rows. The latter has only the tasks on which the two can be compared.
+    `challenger` and `champion` are on the dev rows that neither has seen. The latter has only the tasks on which the
+    two can be compared.
     """
 
     own: dict[str, TaskEvaluation]
     challenger: dict[str, TaskEvaluation]
     champion: dict[str, TaskEvaluation] = field(default_factory=dict)
-    on_reference_rows: dict[str, ReferenceScores] = field(default_factory=dict)
-    # By task, the challenger's inputs that the champion lacks.
-    further_columns: dict[str, list[str]] = field(default_factory=dict)
+    # The model that would serve, on its own reference rows.
+    on_own_reference: dict[str, TaskEvaluation] = field(default_factory=dict)
+    evidence: dict[str, TaskEvidence] = field(default_factory=dict)
     # A reason to reject the challenger whatever its scores.
     objection: str | None = None
     # Sentences for the decision's reason: in any case, and after a rejection. The `notes` are for the terminal.
@@ -60,18 +89,69 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
 
 
-def decide(comparison: Comparison, allowed: ByTask, config: Config, baseline: str, *, is_accepted: bool) -> Ruling:
-    """Rule on a challenger. `allowed` is its scores less their optimism, and `baseline` what has a skill of 0."""
-    ruling = rule_on(
-        comparison.challenger, comparison.champion, config, baseline, on_all_rows=comparison.own, allowed=allowed
-    )
-    if ruling.passes and comparison.objection:
-        ruling = Ruling(False, f"{ruling.reason} {comparison.objection}")
-    if ruling.passes and not is_accepted:
-        leak = joint_leak(comparison.challenger, comparison.champion, comparison.further_columns, config)
-        ruling = leak or collapse(comparison.on_reference_rows, config) or ruling
-    remarks = comparison.remarks if ruling.passes else comparison.remarks + comparison.remarks_on_a_rejection
-    return Ruling(ruling.passes, " ".join([ruling.reason, *remarks]))
+@dataclass(frozen=True)
+class Circumstances:
+    """What else the gate knows of a night. `allowed` has the challenger's dev scores less their optimism."""
+
+    # What has a skill of 0.
+    baseline: str
+    allowed: ByTask
+    has_same_data: bool = False
+    has_same_settings: bool = True
+    is_accepted: bool = False
+    # Whether a file has stopped an earlier night.
+    is_suspect: bool = False
+    # By task: whether the champion's predictions fail on the new rows, how far it is behind the best of its line, and
+    # the loss that was accepted on an earlier night.
+    fails_on_new_rows: Collection[str] = ()
+    losses: Mapping[str, float] = field(default_factory=dict)
+    accepted_losses: Mapping[str, float] = field(default_factory=dict)
+    # By task: how the error on old rows changed with each earlier promotion.
+    earlier_changes: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    # The tasks on whose new rows the champion does as well as it promised, if no challenger has lost to it yet.
+    has_usual_new_rows: Collection[str] = ()
+
+    def luck(self, task: str) -> float:
+        """The standard deviation of such changes, which is what training anew does to this model's error."""
+        changes = np.array(self.earlier_changes.get(task, ()))
+        if len(changes) < FEWEST_PROMOTIONS:
+            return 0.0
+        # A night of real drift or of far more data must not widen it.
+        return float(np.median(np.abs(changes - np.median(changes)))) / NormalDist().inv_cdf(0.75)
+
+
+def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruling:
+    """Promote the challenger unless it is clearly worse, or has to wait for approval."""
+    scores = " ".join(
+        _described(task, each, len(comparison.own) > 1) for task, each in comparison.evidence.items()
+    ).strip()
+    losses = {task: _loss_so_far(each, night.losses.get(task, 0.0)) for task, each in comparison.evidence.items()}
+    leaning = [] if night.is_accepted else list(_leaning(comparison))
+    if not (night.is_accepted or night.has_same_data or leaning):
+        for task, evidence in comparison.evidence.items():
+            if harm := _harm(task, evidence, night, config):
+                # New settings or bad luck may as well be the cause, unless the old rows have changed too.
+                is_the_data = night.has_same_settings and task not in night.has_usual_new_rows
+                is_the_data |= evidence.rewritten >= REWRITTEN_SHARE
+                return Ruling("stopped" if is_the_data else "rejected", harm, losses)
+    objection = next(_objections(comparison, night, config), None)
+    reason = scores or f"It is clearly better than {night.baseline}, and was compared with no champion."
+    if not objection and _has_to_lead(comparison, night, config):
+        leads, reason = _on_dev_rows(comparison, night, config)
+        reason = f"{reason} {scores}".strip()
+        if not leads or comparison.objection:
+            objection = f"{reason} {comparison.objection or ''}".strip()
+    elif not (objection or night.is_accepted or leaning):
+        objection = next(_clear_losses(comparison, night, losses, scores), None)
+    if objection:
+        return Ruling(
+            "rejected", " ".join([objection, *comparison.remarks, *comparison.remarks_on_a_rejection]), losses
+        )
+    reason = " ".join([reason, *comparison.remarks])
+    if leaning:
+        return Ruling("held", " ".join([*leaning, reason]))
+    outcome: Outcome = "held" if config.retrain.approval == "manual" else "promoted"
+    return Ruling(outcome, reason, {} if night.is_accepted else losses)
 
 
 def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
@@ -89,96 +169,126 @@ def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
             )
 
 
-def rule_on(
-    challenger: ByTask,
-    champion: ByTask,
-    config: Config,
-    baseline: str,
-    *,
-    on_all_rows: ByTask | None = None,
-    allowed: ByTask | None = None,
-) -> Ruling:
-    """`champion` has the tasks on which both were scored, and is empty if there is none.
+def _harm(task: str, evidence: TaskEvidence, night: Circumstances, config: Config) -> str | None:
+    """Say how tonight's data has harmed the challenger, if it has."""
+    is_rewritten = evidence.rewritten >= REWRITTEN_SHARE
+    on_new_rows = [each for each in (evidence.new, evidence.new_after_refit) if each]
+    follows = [each for each in on_new_rows if each.challenger.evidence >= CLEAR_EVIDENCE]
+    if task in night.fails_on_new_rows and on_new_rows and not follows:
+        return f"On {task!r} the new rows' labels no longer follow their inputs: neither model can predict them."
+    if (old := evidence.old) is None:
+        return None
+    is_intact = not (is_rewritten or evidence.is_replaced)
+    if is_intact and any(each.difference.is_gain(CLEAR_ERRORS) for each in follows):
+        # The world has changed, and the challenger has learnt how.
+        return None
+    margin = config.retrain.margin
+    if margin and margin < 0 and _lead_on(config, old.challenger, old.champion) >= margin:
+        return None
+    share, errors = max(CLEAR_LOSS, CLEAR_EVIDENCE * night.luck(task)), CLEAR_ERRORS
+    if is_rewritten or night.is_suspect:
+        share, errors = max(SUSPECT_LOSS, SUSPECT_ERRORS * night.luck(task)), SUSPECT_ERRORS
+    if not old.difference.shifted(-night.accepted_losses.get(task, 0.0)).is_loss(share, errors):
+        return None
+    found = (
+        f"On {task!r} the challenger's error is {old.difference} against the champion's, on {old.difference.rows:,} "
+        "rows that the champion held out, as they were then."
+    )
+    return f"{evidence.history} {found}".strip()
 
-    The challenger may have more dev rows than those, which `on_all_rows` covers. `allowed` is `challenger` less its
-    optimism.
-    """
-    for objection in _objections(on_all_rows or challenger, champion, config, baseline):
-        return Ruling(False, objection)
-    if not champion:
-        return Ruling(True, f"It is clearly better than {baseline}, and was compared with no champion.")
+
+def _leaning(comparison: Comparison) -> Iterator[str]:
+    for task, evidence in comparison.evidence.items():
+        if evidence.without_them and evidence.without_them.is_loss(CLEAR_LOSS, CLEAR_ERRORS):
+            yield (
+                f"On {task!r} it leans on the new column {listed(evidence.further_columns, MOST_SHOWN)}: without "
+                f"that, its error is {evidence.without_them}. If the column is filled in only once the target is "
+                "known, list it under the task's ignore. If not, make sure that callers send it."
+            )
+
+
+def _has_to_lead(comparison: Comparison, night: Circumstances, config: Config) -> bool:
+    """Whether a challenger that is only as good as the champion, within the noise, is not enough."""
+    if not comparison.champion:
+        return False
+    has_intervals = all(task in comparison.evidence and comparison.evidence[task].old for task in comparison.champion)
+    return night.has_same_data or config.retrain.margin is not None or config.names_a_gate_metric or not has_intervals
+
+
+def _on_dev_rows(comparison: Comparison, night: Circumstances, config: Config) -> tuple[bool, str]:
+    """Whether the challenger leads by the margin on the dev rows, and the figures."""
+    challenger = comparison.challenger
+    champion = comparison.champion
     chosen, _, metric = (config.retrain.metric or SKILL).rpartition(".")
     tasks = [task for task in champion if chosen in ("", task) and _both_have(metric, challenger[task], champion[task])]
     if not tasks:
         # As when the champion has two classes and the challenger three, which leaves no AUC or loss to compare.
-        metric, tasks = SKILL, list(champion)
+        metric = SKILL
+        tasks = list(champion)
     weights = [config.tasks[task].weight for task in tasks]
-    models = (challenger, allowed or challenger, champion)
+    models = (challenger, night.allowed, champion)
     new, fair, old = (fmean([model[task].metrics[metric] for task in tasks], weights) for model in models)
-    margin = config.retrain.margin
-    passes = _lead(metric, fair, old) >= margin - _ROUNDING * max(abs(old), 1)
+    margin = config.retrain.margin or 0.0
     name = metric if len(challenger) == 1 else f"{metric} on {listed(tasks)}"
     reason = f"On the held-out rows its {name} is {figure(new)}, and the champion's {figure(old)}."
     if figure(fair) != figure(new):
         reason += f" Corrected for picking its best epoch on those rows, its own is {figure(fair)}."
-    return Ruling(passes, reason + (f" A lead of {margin:g} is asked for." if margin else ""))
+    if margin:
+        reason += f" A lead of {margin:g} is asked for."
+    return _lead(metric, fair, old) >= margin - ROUNDING * max(abs(old), 1), reason
 
 
-def collapse(on_reference_rows: Mapping[str, ReferenceScores], config: Config) -> Ruling | None:
-    """A correlation forgives a model that has followed a target's level, as through a season."""
+def _clear_losses(
+    comparison: Comparison, night: Circumstances, losses: Mapping[str, float], scores: str
+) -> Iterator[str]:
+    for task, evidence in comparison.evidence.items():
+        old = evidence.old
+        new = evidence.new
+        share = max(CLEAR_LOSS, CLEAR_EVIDENCE * night.luck(task))
+        if new and new.difference.is_loss(share, CLEAR_ERRORS) and not (old and old.difference.change < 0):
+            yield f"On {task!r} it is clearly worse on the new rows. {scores}"
+        if old and old.difference.change > 0 and losses[task] > max(share, CLEAR_ERRORS * old.difference.error):
+            yield f"On {task!r} small losses have added up to {losses[task]:.1%} over several versions. {scores}"
+
+
+def _loss_so_far(evidence: TaskEvidence, earlier: float) -> float:
+    """Add tonight's loss on old rows to those of earlier nights. A gain on the new rows pays for them all."""
+    on_new_rows = (each for each in (evidence.new, evidence.new_after_refit) if each)
+    if evidence.old is None or any(each.difference.is_gain(SUSPECT_ERRORS) for each in on_new_rows):
+        return 0.0
+    return max(earlier + evidence.old.difference.change, 0.0)
+
+
+def _described(task: str, evidence: TaskEvidence, is_named: bool) -> str:
+    pairs = {"old": evidence.old, "new": evidence.new}
+    parts = [f"{pair.difference} on {pair.difference.rows:,} {age} rows" for age, pair in pairs.items() if pair]
+    if not parts:
+        return ""
+    subject = f"its error on {task!r}" if is_named else "its error"
+    return f"Against the champion's, {subject} is {', and '.join(parts)}."
+
+
+def _objections(comparison: Comparison, night: Circumstances, config: Config) -> Iterator[str]:
+    """The tests that need no champion."""
     gate = config.retrain
-    if not gate.min_kept_fit:
-        return None
-    for task, scores in on_reference_rows.items():
-        new, old = scores.challenger, scores.champion
-        noise = 2 * (1 - new.correlation**2) / math.sqrt(new.effective_rows)
-        has_lost_its_fit = new.correlation + noise < math.sqrt(gate.min_kept_fit) * old.correlation
-        is_far_off = 1 - new.metrics[SKILL] > gate.max_seasonal_change**2 * max(1 - old.metrics[SKILL], 0.1)
-        # Where it has the champion's rows to learn from, only a level that has moved a little excuses it.
-        has_lost_its_skill = new.metrics[SKILL] < min(gate.min_kept_fit * old.metrics[SKILL], old.metrics[SKILL] - 0.3)
-        is_worse = scores.has_its_rows and has_lost_its_skill and new.metrics.get("rmse", 0) > scores.level / 4 > 0
-        if old.evidence >= _CLEAR_EVIDENCE and (has_lost_its_fit or is_far_off or is_worse):
-            return Ruling(
-                False,
-                f"On {task!r} it collapses on the champion's reference rows: its skill there is "
-                f"{new.metrics[SKILL]:.3g}, and the champion's {old.metrics[SKILL]:.3g}. Check the new data. "
-                + _IF_MEANT,
+
+    def has_skill(found: TaskEvaluation) -> bool:
+        return found.metrics[SKILL] > gate.min_skill and found.evidence >= CLEAR_EVIDENCE
+
+    for task, found in comparison.own.items():
+        # The newest rows may be hard for any model that has not been refitted on them.
+        others = comparison.on_own_reference.get(task)
+        if not (has_skill(found) or (others and has_skill(others))):
+            rows = f"{found.rows:,} held-out labels"
+            if found.weighted_rows:
+                rows += f", whose weights make them count as {found.weighted_rows:,.0f}"
+            doubt = (
+                f"On {task!r} it is not clearly better than {night.baseline}: its skill is {found.metrics[SKILL]:.3g}"
             )
-    return None
-
-
-def joint_leak(
-    challenger: ByTask, champion: ByTask, columns: Mapping[str, Sequence[str]], config: Config
-) -> Ruling | None:
-    """A new column may give the target away only beside an old one, as a price per carat does. Training shows it."""
-    for task in (task for task in champion if columns.get(task)):
-        new, old = (model[task].metrics[SKILL] for model in (challenger, champion))
-        if new > max(_LEAKING_SKILL, config.retrain.max_column_skill) and 1 - new < _LEAKING_ERROR * (1 - old):
-            return Ruling(
-                False,
-                f"On {task!r} the new column {listed(columns[task], 5)} all but gives away the target: its skill is "
-                f"{new:.4g}, and the champion's {old:.4g}. If it is filled in only once the target is known, list it "
-                f"under the task's ignore. {_IF_MEANT}",
-            )
-    return None
-
-
-def _objections(challenger: ByTask, champion: ByTask, config: Config, baseline: str) -> Iterator[str]:
-    gate = config.retrain
-    for task, found in challenger.items():
-        champion_fails = task in champion and champion[task].metrics[SKILL] < gate.min_skill
-        needed = _EVIDENCE_UNDER_SUSPICION if champion_fails else _CLEAR_EVIDENCE
-        skill, rows = found.metrics[SKILL], f"{found.rows:,} held-out labels"
-        if found.weighted_rows:
-            rows += f", whose weights make them count as {found.weighted_rows:,.0f}"
-        doubt = f"On {task!r} it is not clearly better than {baseline}: its skill is {skill:.3g}"
-        if skill <= gate.min_skill:
-            advice = " The champion fails on them too, so check the new labels." if champion_fails else ""
-            yield f"{doubt} on {rows}, and retrain.min_skill is {gate.min_skill:g}.{advice}"
-        if found.evidence < needed:
-            evidence = f"{found.evidence:.1f} standard errors, of {needed:g} needed"
-            advice = "Check the new labels." if champion_fails else "More held-out rows would settle it."
-            yield f"{doubt}, which could be luck on {rows} ({evidence}). {advice}"
+            if found.metrics[SKILL] <= gate.min_skill:
+                yield f"{doubt} on {rows}, and retrain.min_skill is {gate.min_skill:g}."
+            evidence = f"{found.evidence:.1f} standard errors, of {CLEAR_EVIDENCE:g} needed"
+            yield f"{doubt}, which could be luck on {rows} ({evidence}). More held-out rows would settle it."
         if found.shortfall:
             yield f"On {task!r} {found.shortfall}. Lower the goal in tasks.{task}.threshold."
         for metric, floor in gate.floors.get(task, {}).items():
@@ -186,6 +296,13 @@ def _objections(challenger: ByTask, champion: ByTask, config: Config, baseline: 
             if not _lead(metric, value, floor) >= 0:
                 shown = "undefined on the held-out rows" if math.isnan(value) else f"{value:.4g}"
                 yield f"On {task!r} its {metric} is {shown}, and retrain.floors asks for {floor:g} or better."
+
+
+def _lead_on(config: Config, challenger: TaskEvaluation, champion: TaskEvaluation) -> float:
+    metric = (config.retrain.metric or SKILL).rpartition(".")[2]
+    if not _both_have(metric, challenger, champion):
+        metric = SKILL
+    return _lead(metric, challenger.metrics[metric], champion.metrics[metric])
 
 
 def _both_have(metric: str, *findings: TaskEvaluation) -> bool:

@@ -22,8 +22,8 @@ from shardfit.learning.networks.head_marks import has_marks
 from shardfit.learning.networks.network import Factory, Network, checked_factory
 from shardfit.learning.runtime.user_code import factory_hashes, import_function
 from shardfit.promotion.batch_checks import BatchChecks
-from shardfit.promotion.column_changes import MANY_ROWS
 from shardfit.promotion.data_checks import DataChecks
+from shardfit.promotion.limits import MANY_ROWS
 from shardfit.serving.importance import Explanation, permutation_importance
 from shardfit.serving.scorer import Location, Reader, RowScorer, Warn
 from shardfit.storage.fs.json_records import digest

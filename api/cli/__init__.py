@@ -39,7 +39,7 @@ def _options(
 
 _COMMANDS = (
     *(training.train, training.retrain, training.tune, training.backtest, training.serve, training.plan),
-    *(versions.models, versions.runs, versions.rollback, versions.report),
+    *(versions.models, versions.runs, versions.approve, versions.rollback, versions.report),
     *(scoring.predict, scoring.endpoint, scoring.evaluate, scoring.explain, scoring.export),
     *(starting.init, starting.demo),
 )

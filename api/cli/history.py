@@ -8,6 +8,7 @@ from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
+from shardfit.cli.launch import launch_retraining
 from shardfit.configs.loading import ConfigSource, load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
@@ -79,9 +80,22 @@ def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
         ]
         show_table(["run", "last commit (UTC)", "state"], ["epochs", "dev"], rows)
         for run in runs:
-            if run["state"] == "rejected":
-                show_text(f"{run['run']} was rejected. {run['reason']}")
+            if run["state"] in ("rejected", "held"):
+                show_text(f"{run['run']} was {run['state']}. {run['reason']}")
     _show_troubles(registry)
+
+
+def approve_challenger(path: Path, settings: Sequence[str]) -> None:
+    from shardfit.flows.retraining.approval import approve
+
+    with _opened(path, settings) as (config, registry):
+        if decision := approve(config):
+            show_text(f"Version {decision.version} is the champion of {registry.name!r}. {decision.reason}")
+            for note in mirror_registry(config, vouched_for):
+                show_notice(note)
+            return
+    show_text("The data of the last night is accepted. That night stopped before training, so it trains now.")
+    launch_retraining(path, settings, {}, as_json=False, verbose=False)
 
 
 def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
@@ -89,7 +103,7 @@ def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
         move = registry.roll_back(version)
         show_text(
             f"Version {move.version} is the champion of {registry.name!r}, in place of version {move.replaced}. "
-            "It stays until new data or settings give a model that is at least as good."
+            "It stays until new data or settings give a model that passes the gate."
         )
         for note in mirror_registry(config, vouched_for):
             show_notice(note)

@@ -131,7 +131,7 @@ def _lines(given: dict[str, Any], defaults: dict[str, Any], task: str, dates: Se
         elif key in given:
             yield f"{indent}{name}: {_as_yaml(given[key])}"
         elif key == f"tasks.{ANY_NAME}.time" and dates:
-            yield f"{indent}## This file has dates. If the model is to predict later rows, remove the `# ` below."
+            yield f"{indent}## If the rows are not in order of date, remove the `# ` below to predict later rows."
             yield f"{indent}# {name}: {_as_yaml(dates[0])}"
         else:
             path = key.split(".")

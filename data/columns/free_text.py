@@ -17,7 +17,9 @@ _SAMPLED_TEXTS, _SAMPLED_CHARACTERS = 1_000, 300
 def is_read_as_text(column: ColumnSummary, task: TaskConfig) -> bool:
     if task.text_columns is not None:
         return column.name in task.text_columns
-    if column.name in (*task.categorical, task.time) or not (column.words.rarely_repeats and column.reason_to_ignore()):
+    if column.name in (*task.categorical, task.time_column) or not (
+        column.words.rarely_repeats and column.reason_to_ignore()
+    ):
         return False
     values = sorted(column.words.counts)
     sample = [value[:_SAMPLED_CHARACTERS] for value in values[:: len(values) // _SAMPLED_TEXTS + 1]]

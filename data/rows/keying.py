@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +53,8 @@ class FoundRows:
     # The column by which rows are held out together, and each row's hash of it.
     group: str | None = None
     groups: DiskArray | None = None
+    # The column by which the newest rows are held out, and each row's value of it.
+    time: str | None = None
     times: DiskArray | None = None
     correction: Correction | None = None
     # The bytes that keeping each row takes, if they count. Reference rows are then dev rows.
@@ -116,7 +119,9 @@ class Keying:
             if dropped:
                 notices.append(f"{counted(dropped)} of dev are not scored, since model.init_from was trained on them.")
         is_left_out = count_rows(lambda marks: ~has(marks, RowMark.TRAIN | RowMark.DEV), lineage.marks)
-        is_plain = not (is_left_out or self.start or (self.earlier and self.keeps_sides))
+        is_plain = not (
+            is_left_out or self.start or found.time != self.task.time_column or (self.earlier and self.keeps_sides)
+        )
         index = RowIndex(
             rows=found.values.rows,
             training_file_rows=found.training_file_rows,
@@ -124,7 +129,7 @@ class Keying:
             key_columns=_titles(row_id) if row_id else (),
             renumbered=renumbered,
             group=found.group,
-            time=self.task.time,
+            time=found.time,
             changes=count_changes(matching, keyed.marks) if matching else None,
             source=found.source,
             notices=tuple(notices),
@@ -160,7 +165,7 @@ class Keying:
         """Add the marks that say what each row is used for."""
         count = found.training_file_rows
         was_dev, was_reference, was_trained = self._earlier_sides(keyed.keys)
-        past = mapped_rows(self._past, was_dev, was_trained)
+        past = mapped_rows(partial(self._past, found), was_dev, was_trained)
         units = self._units(found, past.head(count))
         in_dev_files = mapped_rows(np.invert, DiskArray(found.values.rows - count, bool))
         is_dev = concatenated(self._held_out(found, units), in_dev_files)
@@ -194,12 +199,12 @@ class Keying:
             was_reference = is_among(keys, lineage.keys_marked(RowMark.REFERENCE))
         return is_among(keys, lineage.keys_marked(RowMark.DEV)), was_reference, is_among(keys, lineage.trained_keys())
 
-    def _past(self, was_dev: NDArray[np.bool_], was_trained: NDArray[np.bool_]) -> NDArray[np.int8]:
+    def _past(self, found: FoundRows, was_dev: NDArray[np.bool_], was_trained: NDArray[np.bool_]) -> NDArray[np.int8]:
         was_by_time = bool(self.earlier and self.earlier.time)
-        if self.task.time and not was_by_time:
+        if found.time and not was_by_time:
             # Rows that were held out at random lie among the model's own, which it can interpolate.
             held = Past.TRAINED
-        elif was_by_time and not self.task.time:
+        elif was_by_time and not found.time:
             held = Past.NEW
         else:
             held = Past.HELD_OUT
@@ -218,10 +223,10 @@ class Keying:
         if not task.holds_rows_out:
             return DiskArray(len(units.draws), bool)
         share = task.dev_share(len(units.draws))
-        is_held = newest_rows(units, share) if task.time else held_out_by_hash(units, share)
+        is_held = newest_rows(units, share) if found.time else held_out_by_hash(units, share)
         if is_held is None:
             raise InputError(
-                f"{self.key}.time is {task.time!r}, which is the same in all rows, so none is newer than the "
+                f"{self.key}.time is {found.time!r}, which is the same in all rows, so none is newer than the "
                 "rest. Name another column, or remove the key."
             )
         return found.correction(is_held, units) if found.correction else is_held
@@ -235,7 +240,7 @@ class Keying:
         if found.sizes is not None:
             return reference_sample(hashes, is_dev, found.sizes, 1.0)
         weightless_rows = DiskArray(len(keys), np.int8)
-        if self.task.holds_rows_out and not self.task.time:
+        if self.task.holds_rows_out and not found.time:
             share = min(REFERENCE_SHARE / self.task.dev_share(count), 1.0)
             return reference_sample(hashes, is_dev, weightless_rows, share)
         none_of_dev_files = DiskArray(len(keys) - count, bool)
@@ -278,7 +283,7 @@ class Keying:
 
     def _match(self, earlier: EarlierRows, found: FoundRows, row_id: RowId | None) -> Matching:
         # Rows from before they had keys are compared in encoded form, which lacks the time.
-        are_timed = found.times is not None and earlier.time == self.task.time and earlier.values.has_column(TIME)
+        are_timed = found.times is not None and earlier.time == found.time and earlier.values.has_column(TIME)
         return Matching(earlier.values, earlier.tonight or found.values, row_id, are_timed=are_timed)
 
 

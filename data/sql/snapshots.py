@@ -84,7 +84,9 @@ class Snapshots:
 
     def _take(self) -> tuple[str, Pin]:
         times = {
-            f"tasks.{name}.{split}": task.time for name, task in self._config.tasks.items() for split in task.queries()
+            f"tasks.{name}.{split}": task.time_column
+            for name, task in self._config.tasks.items()
+            for split in task.queries()
         }
         self._tell(f"Reading from {', '.join(sorted({redacted(each.url) for each in self._queries.values()}))}")
         with exported(self._queries, times) as exports:

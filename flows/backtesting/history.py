@@ -12,7 +12,7 @@ from shardfit.data.values.rows import counted
 from shardfit.flows.backtesting.arrivals import Arrivals
 from shardfit.flows.backtesting.cut_files import write_cut_files
 from shardfit.flows.backtesting.options import Options, Span
-from shardfit.flows.backtesting.timed_rows import TimedRows, Times, named_time
+from shardfit.flows.backtesting.timed_rows import TimedRows, Times
 from shardfit.flows.runtime.progress import Notice, announce
 from shardfit.learning.inputs.readings import SECONDS_PER_DAY
 from shardfit.storage.fs.json_records import digest
@@ -151,7 +151,7 @@ def _place(folder: Store, use: str, task: str) -> Store:
 def _read(config: Config, name: str, arrivals: Arrivals, span: Span, is_queried: bool) -> TimedRows:
     task = config.tasks[name]
     rows = TimedRows.read(name, task, arrivals, span, has_order=not is_queried)
-    if named_time(task) is None:
+    if task.time_column is None:
         announce(Notice(f"{name}: the nights follow the column {rows.column!r}."))
     if rows.untimed:
         untimed = counted(rows.untimed)

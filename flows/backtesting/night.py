@@ -43,10 +43,8 @@ class _Outcome:
 def rehearsal_config(config: Config, store: Store, files: Files) -> Config:
     """Give the config of a night: the same model and gate, on these files, with nothing that reaches outside."""
     tasks = {name: task.model_copy(update={"train": files[name]}) for name, task in config.tasks.items()}
-    gate = config.retrain
-    if "approval" in type(gate).model_fields:
-        # Nobody is there to approve.
-        gate = gate.model_copy(update={"approval": "automatic"})
+    # Nobody is there to approve.
+    gate = config.retrain.model_copy(update={"approval": "automatic"})
     return config.model_copy(
         update={
             "store": store.url,

@@ -25,13 +25,6 @@ from shardfit.learning.networks.task_schema import TaskSettings
 
 Times = NDArray[np.float64]
 
-_AUTO = "auto"
-
-
-def named_time(task: TaskConfig) -> str | None:
-    """Return the column that the task names as its time, if it names one."""
-    return None if task.time == _AUTO else task.time
-
 
 @dataclass(frozen=True)
 class TimedRows:
@@ -58,7 +51,7 @@ class TimedRows:
         blocks = [_blocks_of(file) for file in files]
         if not any(blocks):
             raise NoRowsError(f"{files[0]} has no rows of data. Add some.")
-        column = named_time(task)
+        column = task.time_column
         if column is None:
             in_order = [blocks[position] for step in arrivals.steps for position in step]
             column = _only_date_column(name, task, in_order, span, has_order=has_order)

@@ -1,26 +1,31 @@
 """What a night writes to the registry: its attempt, an acceptance, and how it ended."""
 
+import math
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardfit.configs.schema import Config
 from shardfit.core.cancellation import stop_if_cancelled
-from shardfit.core.errors import DamageError, InputError, ShardfitError
+from shardfit.core.errors import DamageError, InputError, ShardfitError, listed
 from shardfit.core.locations import redacted, redacted_within
 from shardfit.data.datasets.prepared import Prepared, profiles_in
 from shardfit.data.rows.keyed_rows import RowIndex
+from shardfit.flows.retraining.bad_files import BadFiles
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.ancestors import Champion, starting_tasks
 from shardfit.kinds.jobs import ReadJob, RowsJob
-from shardfit.kinds.protocol import Challenger, Kind, Review
-from shardfit.promotion.gate import Comparison, Ruling
+from shardfit.kinds.protocol import Challenger, Kind, Night, Review
+from shardfit.promotion.data_review import Finding, sentences_of
+from shardfit.promotion.gate import ByTask, Circumstances, Comparison, Ruling
+from shardfit.promotion.limits import CLEAR_LOSS, MOST_PROMOTIONS, MOST_SHOWN
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.models.model_folder import read_profiles
-from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Fingerprints, Undecided
+from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Fingerprints, NewRows, Undecided
+from shardfit.storage.registry.file_lists import FileLists
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.registry.versions import Version, library_versions
 from shardfit.storage.runs.results import TrainResult
@@ -34,9 +39,29 @@ class Waivers:
 
     def reopen(self, earlier: Decision) -> bool:
         """Whether a rejection may have come from a test that is waived now."""
+        if earlier.left_out and (self.accept_data or self.ignore_champion):
+            return True
         if earlier.version or earlier.against is None or earlier.waived == "champion":
             return False
         return self.ignore_champion or (self.accept_data and not earlier.waived)
+
+
+class BrokenDataError(InputError):
+    """The data checks or the gate have stopped the night."""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The gate's ruling on a challenger, and all that led to it."""
+
+    ruling: Ruling
+    night: Night
+    recipe: Recipe
+    review: Review
+    run: Run
+    result: TrainResult
+    challenger: Challenger
+    comparison: Comparison
 
 
 def fingerprints_of(kind: Kind) -> Fingerprints:
@@ -66,10 +91,12 @@ class Ledger:
         self._config = config
         self._sends_events = sends_events
         self._is_decided = False
+        self.bad_files: BadFiles | None = None
+        self.left_out: Sequence[str] = ()
         # What a night that ends without a decision leaves in the store, and what it has found out.
         self._facts: dict[str, Any] = {}
 
-    def begin(self, fingerprints: Fingerprints) -> None:
+    def begin(self, kind: Kind, fingerprints: Fingerprints) -> None:
         for name, task in self._config.tasks.items():
             if not (task.dev or task.dev_fraction):
                 raise InputError(
@@ -79,6 +106,8 @@ class Ledger:
         self._fingerprints = fingerprints
         self._against = self.registry.champion_number
         self._standing = None
+        self._facts = {"data": fingerprints.data}
+        self.bad_files = BadFiles(self.registry, kind)
         if self.waivers.ignore_champion:
             # It only lends its keys, so it may as well be broken.
             with suppress(InputError, DamageError, FileNotFoundError):
@@ -88,9 +117,10 @@ class Ledger:
             self.champion = self._standing = champion
         self.is_accepted = self.registry.has_accepted(fingerprints.data)
 
-    def rows_to_read(self, kind: Kind) -> dict[str, RowsJob]:
+    def rows_to_read(self, kind: Kind, champion: Champion | None) -> dict[str, RowsJob]:
         starts = starting_tasks(kind.config)
-        champions = self._standing.tasks if self._standing else {}
+        standing = champion or self._standing
+        champions = standing.tasks if standing else {}
         return {
             task: ReadJob(
                 kind,
@@ -103,34 +133,78 @@ class Ledger:
             for task in kind.config.tasks
         }
 
-    def note_rows(self, recipe: Recipe) -> None:
+    def ancestors(self) -> Iterator[Champion]:
+        """The versions before the champion in its line, newest first, as far as they are kept."""
+        kept = self.registry.kept()
+        number = self._against and self.registry.promotions[self._against].against
+        while number and number in kept:
+            if ancestor := Champion.of(self.registry, self._config, number):
+                yield ancestor
+            number = self.registry.promotions[number].against
+
+    def note_rows(self, recipe: Recipe, champion: Champion | None) -> None:
         """Say how tonight's rows differ from the champion's, and refuse them if none can judge a challenger."""
         indexes = {task: rows.index() for task, rows in recipe.rows.items()}
-        self._facts = {
+        self._facts |= {
+            "findings": (),
             "rows": {task: rows.name for task, rows in recipe.rows.items()},
             "prepared": [data.fingerprint for data in recipe.data().values()],
             "row_changes": {task: index.changes for task, index in indexes.items() if index.changes},
         }
         for task, index in indexes.items():
             if index.changes:
-                announce(Status(f"{task}: against version {self._against}, the rows are {index.changes}"))
+                number = champion.version.number if champion else self._against
+                announce(Status(f"{task}: against version {number}, the rows are {index.changes}"))
             elif self.champion and task in self.champion.tasks:
                 announce(
                     Notice(f"{task}: the champion's rows are gone from the store, so its stored dev scores stand in.")
                 )
             _require_dev_rows(f"tasks.{task}", index)
-        if self.champion and self.waivers.accept_data and not self.is_accepted:
-            self.registry.note(Acceptance(data=self._fingerprints.data, rows=self._facts["rows"]))
-            self.is_accepted = True
 
-    def stop_at(self, faults: Sequence[str]) -> None:
+    def stop_at(self, findings: Sequence[Finding]) -> None:
+        """Stop at the harmful findings that were not accepted, and make a note of the others."""
+        harmful = [each for each in findings if each.is_harmful]
+        flaws = tuple(dict.fromkeys((each.file, each.column) for each in harmful))
+        if self.champion and self.waivers.accept_data and not self.is_accepted:
+            self.registry.note(Acceptance(data=self._fingerprints.data, rows=self._facts["rows"], findings=flaws))
+            self.is_accepted = True
+        acceptances = [entry for entry in self.registry.since_the_champion() if isinstance(entry, Acceptance)]
+        accepted = {flaw for entry in acceptances for flaw in entry.findings}
+        faults = [each for each in harmful if (each.file, each.column) not in accepted]
         if faults and not self.is_accepted:
-            raise InputError(
-                "\n  ".join([f"The data looks broken, so version {self._against} stays the champion.", *faults])
-                + "\nRepair the data. If the change is meant, retrain once with --accept-data."
-            )
-        for fault in faults:
-            announce(Notice(f"Accepted: {fault}"))
+            self._facts["findings"] = flaws
+            raise self._stop(sentences_of(faults))
+        for sentence in sentences_of(harmful):
+            announce(Notice(f"Accepted: {sentence}"))
+        for sentence in sentences_of(each for each in findings if not each.is_harmful):
+            announce(Notice(f"{sentence} That does the champion no harm."))
+
+    def circumstances(self, night: Night, review: Review, allowed: ByTask, *, is_suspect: bool) -> Circumstances:
+        if night.champion is None:
+            return Circumstances(night.kind.baseline, allowed)
+        promotion = self.registry.promotions[night.champion.version.number]
+        changes = [rows.index().changes for rows in night.rows.values()]
+        decisions = [entry for entry in self.registry.since_the_champion() if isinstance(entry, Decision)]
+        earlier = [each for each in self.registry.promotions.values() if not each.waived][-MOST_PROMOTIONS:]
+        has_lost = any(each.fingerprints.data != self._fingerprints.data for each in decisions)
+        return Circumstances(
+            earlier_changes={
+                task: [each.on_old_rows[task].change for each in earlier if task in each.on_old_rows]
+                for task in night.rows
+            },
+            has_usual_new_rows=[task for task, each in review.on_new_rows.items() if _are_usual(each) and not has_lost],
+            baseline=night.kind.baseline,
+            allowed=allowed,
+            has_same_data=all(
+                each and not (each.new or each.changed or each.repeated or each.vanished) for each in changes
+            ),
+            has_same_settings=promotion.fingerprints.settings == self._fingerprints.settings,
+            is_accepted=self.is_accepted,
+            is_suspect=is_suspect,
+            fails_on_new_rows=review.fails_on_new_rows,
+            losses=promotion.losses,
+            accepted_losses=next((each.losses for each in decisions if each.waived == "data checks"), {}),
+        )
 
     def claim(self, run: Run, data: Mapping[str, Prepared]) -> None:
         """Log the attempt, since retention may remove what retrain began, and only that."""
@@ -144,51 +218,84 @@ class Ledger:
     def repeats_a_rollback(self, result: TrainResult) -> Ruling | None:
         for number in sorted(self.registry.barred(ignore_champion=self.waivers.ignore_champion)):
             if self.registry.promotions[number].weights_sha256 == result.weights_sha256:
-                return Ruling(False, f"It has the very weights of version {number}, which was rolled back.")
+                return Ruling("rejected", f"It has the very weights of version {number}, which was rolled back.")
         return None
 
-    def commit(
-        self,
-        ruling: Ruling,
-        recipe: Recipe,
-        result: TrainResult,
-        challenger: Challenger,
-        comparison: Comparison,
-        review: Review,
-    ) -> Decision:
+    def commit(self, judgement: Judgement) -> Decision:
+        """Log the decision. After one that stops the night, raise `BrokenDataError`."""
         stop_if_cancelled()
-        decision = Decision(
+        ruling = judgement.ruling
+        decision = self._decision(judgement)
+        if ruling.outcome == "rejected":
+            self.registry.decline(decision)
+        else:
+            FileLists(self.registry.home).write(self._fingerprints.data, judgement.night.kind.training_files())
+            version = Version(
+                number=self.registry.next_number,
+                parent=self._against,
+                warm_start=judgement.recipe.config.model.init_from != self._config.model.init_from,
+                data_fingerprint=self._fingerprints.data,
+                config=redacted_within(self._config.model_dump(mode="json")),
+                result=judgement.result,
+                libraries=library_versions(),
+            )
+            decision = self._keep(decision, judgement, version)
+        self._is_decided = True
+        if ruling.outcome == "stopped":
+            raise self._stop([decision.reason])
+        return decision
+
+    def _keep(self, decision: Decision, judgement: Judgement, version: Version) -> Decision:
+        """Promote the challenger, or let it wait for approval."""
+        challenger = judgement.challenger
+        outcome = judgement.ruling.outcome
+        if outcome == "promoted":
+            # A model that an earlier release saved has no profiles in its folder.
+            profiles = read_profiles(challenger.final) or profiles_in(challenger.data)
+            return self.registry.promote(decision, challenger.final, version, profiles)
+        update: dict[str, Any] = {"halt": outcome, "pending": version}
+        if outcome == "stopped" and self.bad_files:
+            # The error that ends the night sends its own event.
+            update |= {"blamed": self.bad_files.all_new(), "event": None}
+        return self.registry.decline(decision.model_copy(update=update))
+
+    def _decision(self, judgement: Judgement) -> Decision:
+        result = judgement.result
+        evidence = judgement.comparison.evidence
+        sentences = [judgement.ruling.reason]
+        judge = judgement.night.champion
+        if judge and judge.version.number != self._against:
+            sentences.append(
+                f"The old rows are again as version {judge.version.number} had them, so that was the judge."
+            )
+        if self.left_out:
+            sentences.append(left_out_sentence(self.left_out))
+        return Decision(
             fingerprints=self._fingerprints,
             run=result.run,
             epoch=result.best_epoch,
             weights_sha256=result.weights_sha256,
             against=self._against,
-            reason=ruling.reason,
-            challenger=comparison.challenger,
-            champion=comparison.champion,
-            champion_on_new_rows=review.on_new_rows,
+            reason=" ".join(sentences),
+            challenger=judgement.comparison.challenger,
+            champion=judgement.comparison.champion,
+            champion_on_new_rows=judgement.review.on_new_rows,
             waived=self._waived,
-            rows=recipe.row_names(challenger.data),
+            rows=judgement.recipe.row_names(judgement.challenger.data),
             row_changes=self._facts["row_changes"],
             event=uuid.uuid4() if self._sends_events else None,
+            on_old_rows={task: each.old.difference for task, each in evidence.items() if each.old},
+            on_new_rows={task: each.new.difference for task, each in evidence.items() if each.new},
+            losses=judgement.ruling.losses,
+            left_out=self.left_out,
         )
-        if ruling.passes:
-            version = Version(
-                number=self.registry.next_number,
-                parent=self._against,
-                warm_start=recipe.config.model.init_from != self._config.model.init_from,
-                data_fingerprint=self._fingerprints.data,
-                config=redacted_within(self._config.model_dump(mode="json")),
-                result=result,
-                libraries=library_versions(),
-            )
-            # A model that an earlier release saved has no profiles in its folder.
-            profiles = read_profiles(challenger.final) or profiles_in(challenger.data)
-            decision = self.registry.promote(decision, challenger.final, version, profiles)
-        else:
-            self.registry.reject(decision)
-        self._is_decided = True
-        return decision
+
+    def _stop(self, sentences: Sequence[str]) -> BrokenDataError:
+        return BrokenDataError(
+            "\n  ".join([f"The data looks broken, so version {self._against} stays the champion.", *sentences])
+            + "\nRepair the data. If the change is meant, or the champion's own data was wrong, run "
+            "`shardfit approve`, or retrain once with --accept-data."
+        )
 
     def note_skip(self, reason: str) -> None:
         """Log a skipped night only after a stop or a failure, which would otherwise seem to go on."""
@@ -201,6 +308,9 @@ class Ledger:
             return
         self.registry.refresh()
         reason = str(error) if isinstance(error, ShardfitError) else repr(error)
+        if self.bad_files and isinstance(error, InputError):
+            named = (file for file, _ in self._facts.get("findings", ()))
+            self._facts["blamed"] = self.bad_files.blame(reason, named) or self._blame_on_the_whole(error)
         entry = Undecided(
             outcome="stopped" if isinstance(error, InputError) else "failed",
             reason=redacted(reason),
@@ -209,11 +319,25 @@ class Ledger:
         )
         self.registry.note(entry)
 
+    def _blame_on_the_whole(self, error: InputError) -> dict[str, str]:
+        return self.bad_files.all_new() if self.bad_files and isinstance(error, BrokenDataError) else {}
+
     @property
     def _waived(self) -> Literal["data checks", "champion"] | None:
         if self.waivers.ignore_champion:
             return "champion"
         return "data checks" if self.is_accepted else None
+
+
+def _are_usual(found: NewRows) -> bool:
+    return found.metrics.get("loss", math.inf) <= found.promised.get("loss", 0) * (1 + CLEAR_LOSS)
+
+
+def left_out_sentence(names: Sequence[str]) -> str:
+    return (
+        f"The file {listed(names, MOST_SHOWN)} stopped an earlier night, and is left out. Repair or remove it, or "
+        "retrain once with --accept-data."
+    )
 
 
 def _require_dev_rows(key: str, index: RowIndex) -> None:

@@ -1,11 +1,12 @@
-"""One night, for any kind of model: read the rows, check them, train a challenger, judge it, commit the decision."""
+"""One night, for any kind of model: read the rows, check them, train a challenger, and judge it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from shardfit.core.errors import InputError
 from shardfit.data.datasets.prepared import Prepared
 from shardfit.data.rows.variants import is_mostly_seen
-from shardfit.flows.retraining.ledger import Ledger
+from shardfit.flows.retraining.ledger import Judgement, Ledger
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.train import train_to_the_end
@@ -17,29 +18,39 @@ from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.optimism import Optimism, less_optimism
 from shardfit.promotion.gate import Comparison, check_gate, decide
 from shardfit.reports.trackers import Trackers
-from shardfit.storage.models.model_folder import write_profiles
-from shardfit.storage.registry.entries import Decision
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
 from shardfit.tasks.engines import Engine
-from shardfit.tasks.steps import compare_step, keep_step, review_step
+from shardfit.tasks.steps import compare_step, review_step
 
 
-def run_night(engine: Engine, kind: Kind, ledger: Ledger, page: RunPage) -> tuple[Decision, TrainResult, Run]:
-    champion = ledger.champion
+@dataclass(frozen=True)
+class Venue:
+    """What all of a night's work shares."""
+
+    engine: Engine
+    ledger: Ledger
+    page: RunPage
+
+
+def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspect: bool = False) -> Judgement:
+    """It commits no decision. Data that fails the checks raises `BrokenDataError`."""
+    engine = venue.engine
+    ledger = venue.ledger
     trackers = Trackers(kind.config)
 
-    recipe = Recipe(kind, ledger.rows_to_read(kind), ledger.claim)
+    kind.check_files()
+    recipe = Recipe(kind, ledger.rows_to_read(kind, champion), ledger.claim)
     recipe.read(engine)
-    ledger.note_rows(recipe)
+    ledger.note_rows(recipe, champion)
 
     review = _review(engine, Night(kind, recipe.rows, champion))
-    ledger.stop_at(review.faults)
+    ledger.stop_at(review.findings)
 
     recipe = _from_the_champion(recipe, champion, review) or recipe
     spec, run = recipe.open(engine)
     check_gate(kind.config, {task: data.schema for task, data in spec.data.items() if data.schema})
-    result = train_to_the_end(engine, recipe, spec, run, page, trackers)
+    result = train_to_the_end(engine, recipe, spec, run, venue.page, trackers)
 
     night = Night(kind, recipe.rows, champion)
     challenger = _challenger(run, result, spec.data)
@@ -47,13 +58,9 @@ def run_night(engine: Engine, kind: Kind, ledger: Ledger, page: RunPage) -> tupl
     for note in comparison.notes:
         announce(Notice(note))
     allowed = _less_optimism(comparison, run, result, champion)
-    ruling = decide(comparison, allowed, kind.config, kind.baseline, is_accepted=ledger.is_accepted)
-    ruling = ledger.repeats_a_rollback(result) or ruling
-
-    if ruling.passes:
-        keep_step(engine, night)
-    write_profiles(run.champion_folder, champion.profiles() if champion else {})
-    return ledger.commit(ruling, recipe, result, challenger, comparison, review), result, run
+    circumstances = ledger.circumstances(night, review, allowed, is_suspect=is_suspect)
+    ruling = ledger.repeats_a_rollback(result) or decide(comparison, circumstances, kind.config)
+    return Judgement(ruling, night, recipe, review, run, result, challenger, comparison)
 
 
 def _review(engine: Engine, night: Night) -> Review:

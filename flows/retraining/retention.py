@@ -9,6 +9,7 @@ from shardfit.data.rows.keyed_rows import NIGHTLY, KeyedRows, night_of, stored_r
 from shardfit.data.rows.reference import ReferenceRows
 from shardfit.data.rows.sweeping import delete_rows, erase_from_reference_rows
 from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Undecided
+from shardfit.storage.registry.file_lists import FileLists
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.registry.versions import delete_version
 from shardfit.storage.runs.run_history import RunHistory, is_kept, runs_in
@@ -57,6 +58,8 @@ def apply_retention(registry: Registry, keep: int, lease_seconds: float) -> list
         delete_rows(registry.home, spare_rows)
     for version, source in _unchecked_reference_rows(registry, keep):
         erase_from_reference_rows(version, source)
+    decisions = [*_kept(registry, keep), *registry.decisions[-1:]]
+    FileLists(registry.home).keep_only({decision.fingerprints.data for decision in decisions})
     return numbers
 
 
@@ -121,7 +124,7 @@ def _is_keyed(data: Prepared) -> bool:
 
 def _spare_rows(registry: Registry, keep: int) -> list[KeyedRows]:
     """The rows that retrain read, but for those of the versions, of the last night, and of the runs that train used."""
-    wanted = [decision.rows for decision in _kept(registry, keep)]
+    wanted = [decision.rows for decision in (*_kept(registry, keep), *filter(None, [registry.waiting()]))]
     named = (entry for entry in reversed(registry.entries) if isinstance(entry, Attempt | Decision | Undecided))
     wanted += [next((entry.rows for entry in named if entry.rows), {}), _last_trusted_rows(registry)]
     nights = {night_of(name) for rows in wanted for name in rows.values()}

@@ -1,108 +1,84 @@
 """The gate's scores for built-in tasks: challenger and champion on the same rows."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, reduce
-from statistics import fmean
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
 from shardfit.core.errors import DamageError, listed
 from shardfit.data.columns.data_warnings import DataWarnings
 from shardfit.data.columns.layout import layout_of
+from shardfit.data.datasets.prepared import Prepared
 from shardfit.data.datasets.task_files import TaskFiles
+from shardfit.data.rows.disk_array import Array, DiskArray, is_among, mapped_rows, selected
 from shardfit.data.rows.keyed_rows import KeyedRows, with_their_marks
 from shardfit.data.rows.marks import RowMark, has
+from shardfit.data.rows.old_rows import OldRows, trace_old_rows
 from shardfit.data.rows.reference import KEY, ReferenceRows
 from shardfit.data.rows.spill import bounded_spans, in_blocks
 from shardfit.data.values.rows import rows_per_block
-from shardfit.kinds.ancestors import Ancestor
+from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.builtin.model_view import ModelInputs
-from shardfit.kinds.builtin.typed_rows import TypedRows
+from shardfit.kinds.builtin.typed_rows import TypedRows, without_holdout_columns
 from shardfit.kinds.protocol import Challenger, Night, Review
+from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.networks.network import Network
 from shardfit.learning.profiles.named_rows import score_rows
-from shardfit.learning.profiles.profiles import Profile
-from shardfit.promotion.gate import Comparison, ReferenceScores
+from shardfit.learning.profiles.row_sample import RowSample
+from shardfit.learning.targets.base import Target
+from shardfit.promotion.folds import FoldScores
+from shardfit.promotion.gate import Comparison, Paired, TaskEvidence
+from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, MOST_COMPARED_ROWS
 from shardfit.promotion.remarks import lacking_outputs, unpredicted_labels
 from shardfit.serving.addresses import vouched_for
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.model_folder import before_refit, read_description, read_profiles
-
-# Where only some of the dev rows are new to the champion, fewer than these decide nothing.
-_FEWEST_FAIR_ROWS = 20
-# The challenger counts as having the champion's rows if it has this share of them.
-_MOST_ROWS = 0.7
-# A column's level may move by this factor, as prices do, and still be the same column.
-_ORDINARY_CHANGE = 1.5
-# Whole numbers below this are counts or grades, which have no level.
-_LARGEST_COUNT = 50
+from shardfit.storage.models.model_folder import before_refit, read_description
 
 
 def compare_networks(
     night: Night, files: Mapping[str, TaskFiles], review: Review, challenger: Challenger, device: torch.device
 ) -> Comparison:
+    config = night.kind.config
     own = {task: found.in_brief() for task, found in challenger.on_dev.items()}
     targets = {task: data.index().task.target for task, data in challenger.data.items()}
     comparison = Comparison(own, dict(own), remarks=list(unpredicted_labels(own, targets)))
-    if (champion := night.champion) is None:
-        return comparison
-    config = night.kind.config
 
     @cache
     def network_in(folder: Store) -> Network:
         return vouched_for(folder, config).open().network.to(device)
 
-    judged = before_refit(champion.folder)
-    old_tasks = read_description(judged).tasks
+    for task, rows in night.rows.items():
+        reference = _sample(rows, lambda marks: has(marks, RowMark.REFERENCE))
+        if len(reference) >= FEWEST_COMPARED_ROWS and challenger.final != challenger.picked:
+            comparison.on_own_reference[task] = score_rows(network_in(challenger.final), task, reference).in_brief()
+    if (champion := night.champion) is None:
+        return comparison
+    old_tasks = read_description(before_refit(champion.folder)).tasks
     old_targets = {task: old_tasks[old.task].target for task, old in champion.tasks.items()}
     comparison.remarks_on_a_rejection += lacking_outputs(targets, old_targets)
-    for task, old in champion.tasks.items():
-        rows = night.rows[task]
-        index = rows.index()
-        inputs = ModelInputs(champion.stored.tasks[old.task], files[task])
-        comparison.further_columns[task] = [
-            name for name in inputs.further_columns(TypedRows.of(rows)) if name not in config.retrain.unchecked
-        ]
-        if index.changes is None or not review.can_run_champion:
-            is_same_data = bool(index.changes and index.changes.unchanged == index.rows)
-            if is_same_data or review.can_run_champion:
-                comparison.champion[task] = champion.promised[task]
-        elif index.counts.fair < max(min(index.counts.dev, _FEWEST_FAIR_ROWS), 1):
-            comparison.notes.append(
-                f"{task}: the champion was trained on the held-out rows, so it is not compared on them."
-            )
-        else:
-            found = _on_fair_rows(network_in(judged), old.task, files[task], rows)
-            if index.counts.fair < index.counts.dev:
-                comparison.challenger[task] = _on_fair_rows(network_in(challenger.picked), task, files[task], rows)
-            if gained := sorted(set(targets[task].labels) - set(old_targets[task].labels)):
-                comparison.notes.append(
-                    f"{task}: the champion lacks the label {listed(gained)}, and misses every such row."
-                )
-                # These pass over rows whose label a model lacks, so they would not be on the same rows.
-                found = found.without("loss", "auc", "average_precision")
-            comparison.champion[task] = found.without(*old_targets[task].metrics_unlike(targets[task]))
-        if (reference := _reference_rows(old)) is not None:
-            reference = reference.drop_columns(inputs.ignored_inputs & set(reference.column_names))
-            before = champion.profiles()[task]
-            now = read_profiles(challenger.final).get(task, before)
-            theirs = champion.promised[task]
-            if review.can_run_champion:
-                theirs = score_rows(network_in(champion.folder if old.rows else judged), old.task, reference)
-            kept_rows = index.changes.unchanged + index.changes.changed if index.changes else 0
-            comparison.on_reference_rows[task] = ReferenceScores(
-                challenger=score_rows(network_in(challenger.final), task, _at_tonights_level(reference, before, now)),
-                champion=theirs,
-                level=fmean(map(abs, before.target.quantiles or [0])),
-                has_its_rows=kept_rows > _MOST_ROWS * champion.version.result.rows[old.task],
-            )
+    for task in champion.tasks:
+        if night.rows[task].index().changes is None or not review.can_run_champion:
+            comparison.champion[task] = champion.promised[task]
+            comparison.remarks.append(f"On {task!r} the champion's stored dev scores count.")
+            continue
+        judge = _Judge(champion, challenger, task, files[task], night.rows[task], network_in)
+        judge.add_dev_scores(comparison, targets[task], old_targets[task])
+        comparison.evidence[task] = evidence = judge.evidence()
+        if task in comparison.champion:
+            continue
+        if evidence.old is None:
+            comparison.champion[task] = champion.promised[task]
+            comparison.remarks.append(f"On {task!r} the champion's stored dev scores count.")
+        elif config.retrain.margin is not None or config.names_a_gate_metric:
+            comparison.challenger[task] = evidence.old.challenger
+            comparison.champion[task] = evidence.old.champion
     return comparison
 
 
@@ -114,37 +90,160 @@ def tally_rows(network: Network, task: str, converted: pa.Table) -> Tally:
     return reduce(operator.add, (network.tally(task, network.infer(task, each), each) for each in blocks))
 
 
-def _on_fair_rows(network: Network, task: str, files: TaskFiles, rows: KeyedRows) -> TaskEvaluation:
-    """Score the dev rows that neither model has trained on."""
+class _Judge:
+    """Scores both models on one task. A refit is scored only on reference rows, and the model before it on dev rows."""
+
+    def __init__(
+        self,
+        champion: Champion,
+        challenger: Challenger,
+        task: str,
+        files: TaskFiles,
+        rows: KeyedRows,
+        network_in: Callable[[Store], Network],
+    ) -> None:
+        self._task = task
+        self._old = champion.tasks[task]
+        self._files = files
+        self._rows = rows
+        self._typed = TypedRows.of(rows)
+        self._inputs = ModelInputs(champion.stored.tasks[self._old.task], files)
+        self._picked = (network_in(challenger.picked), network_in(before_refit(champion.folder)))
+        self._final = (network_in(challenger.final), network_in(champion.folder))
+        self._is_refitted = challenger.final != challenger.picked
+
+    def add_dev_scores(self, comparison: Comparison, target: Target, old_target: Target) -> None:
+        task = self._task
+        counts = self._rows.index().counts
+        if counts.fair < max(min(counts.dev, FEWEST_COMPARED_ROWS), 1):
+            comparison.notes.append(f"{task}: the champion was trained on the dev rows, so it is not compared on them.")
+            return
+        found = self._on_fair_rows(self._picked[1], self._old.task)
+        if counts.fair < counts.dev:
+            comparison.challenger[task] = self._on_fair_rows(self._picked[0], task)
+        if gained := sorted(set(target.labels) - set(old_target.labels)):
+            comparison.notes.append(
+                f"{task}: the champion lacks the label {listed(gained)}, and misses every such row."
+            )
+            # These pass over rows whose label a model lacks, so they would not be on the same rows.
+            found = found.without("loss", "auc", "average_precision")
+        comparison.champion[task] = found.without(*old_target.metrics_unlike(target))
+
+    def evidence(self) -> TaskEvidence:
+        evidence = TaskEvidence(0.0, "")
+        if self._old.rows:
+            times = TypedRows.of(self._old.rows).times(self._old.time) if self._old.time else None
+            start = -np.inf
+            if self._old.time and self._rows.index().time == self._old.time:
+                start = min(block.min() for block in self._typed.times(self._old.time).blocks())
+            history = trace_old_rows(self._old.rows, self._rows, times, start)
+            evidence = TaskEvidence(history.rewritten, self._with_values(history.text), history.is_replaced)
+            evidence.old = self._on_old_rows(self._old.rows, history)
+        elif self._old.prepared and (changes := self._rows.index().changes):
+            old_rows = changes.unchanged + changes.changed + changes.vanished
+            evidence = TaskEvidence(changes.changed / old_rows, f"The rows are {changes}.")
+            evidence.old = self._on_old_dev_sample(self._old.prepared)
+        new = _sample(self._rows, lambda marks: has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
+        evidence.new = self._paired((self._picked, new))
+        if self._is_refitted:
+            new = _sample(self._rows, lambda marks: has(marks, RowMark.NEW) & has(marks, RowMark.REFERENCE))
+            evidence.new_after_refit = self._paired((self._final, new))
+        known = self._inputs.layout.input_columns
+        evidence.further_columns = [name for name in self._inputs.further_columns(self._typed) if name not in known]
+        if evidence.further_columns:
+            dev = _sample(self._rows, lambda marks: has(marks, RowMark.DEV))
+            hidden = dev.drop_columns(self._typed.parts_of(evidence.further_columns))
+            with_them, without = (FoldScores.of(self._picked[0], self._task, each) for each in (dev, hidden))
+            evidence.without_them = without.against(with_them)
+        return evidence
+
+    def _on_old_rows(self, earlier: KeyedRows, history: OldRows) -> Paired | None:
+        """Its reference rows, and those of its dev rows that the challenger has not trained on either."""
+        lineage = earlier.lineage()
+        aged = selected(lineage.keys, history.is_aged)
+        reference = None
+        with suppress(DamageError):
+            reference = ReferenceRows(earlier).read()
+        parts = []
+        if reference:
+            table = reference[0]
+            is_aged = is_among(DiskArray.holding(table[KEY].to_numpy()), aged)[:]
+            parts.append((self._final, table.filter(~is_aged).drop_columns([KEY])))
+        if self._old.time:
+            # Its dev rows were the newest. How a model does past its last date is too much a matter of luck.
+            return self._paired(*parts)
+        is_trained = is_among(lineage.keys, self._rows.lineage().keys_marked(RowMark.TRAIN))
+        is_spare = mapped_rows(
+            lambda marks, trained, old: has(marks, RowMark.DEV) & ~(has(marks, RowMark.REFERENCE) | trained | old),
+            lineage.marks,
+            is_trained,
+            history.is_aged,
+        )
+        parts.append((self._picked, _sample(earlier, np.asarray, is_spare)))
+        return self._paired(*parts)
+
+    def _on_old_dev_sample(self, prepared: Prepared) -> Paired | None:
+        """A champion from before there were reference rows has a sample of its dev rows.
+
+        Unless it held them out at random, the challenger has trained on them.
+        """
+        with suppress(DamageError):
+            if not (self._old.time or self._rows.index().time) and (rows := prepared.dev_sample()):
+                return self._paired((self._picked, rows))
+        return None
+
+    def _paired(self, *parts: tuple[tuple[Network, Network], pa.Table]) -> Paired | None:
+        """Each part has the challenger, the champion, and rows that neither has trained on."""
+        if sum(len(rows) for _, rows in parts) < FEWEST_COMPARED_ROWS:
+            return None
+        ours = theirs = FoldScores(0, [])
+        for (challenger, champion), rows in parts:
+            rows = rows.drop_columns(self._inputs.ignored_inputs & set(rows.column_names))
+            ours += FoldScores.of(challenger, self._task, rows)
+            theirs += FoldScores.of(champion, self._old.task, rows)
+        # Tallies add up only within one model.
+        longest = max(parts, key=lambda part: len(part[1]))
+        scored = (
+            score_rows(*each, longest[1]).in_brief()
+            for each in zip(longest[0], (self._task, self._old.task), strict=True)
+        )
+        return Paired(ours.against(theirs), *scored)
+
+    def _with_values(self, history: str) -> str:
+        """Add the value that all changed rows now have in a column, if there is one."""
+        changes = self._rows.index().changes
+        if not changes or changes.changed < 2:
+            return history
+        changed = _sample(self._rows, lambda marks: has(marks, RowMark.CHANGED))
+        names = {title: name for name, title in self._typed.parsed.titles.items()}
+        for title in changes.columns:
+            name = names.get(title, title)
+            if name in changed.column_names and not pa.types.is_nested(changed[name].type):
+                values = changed[name].unique().to_pylist()
+                if len(values) == 1 and title not in [each.name for each in self._typed.parsed.columns.readings.dates]:
+                    shown = (
+                        "empty"
+                        if pd.isna(values[0])
+                        else listed([f"{values[0]:g}" if isinstance(values[0], float) else values[0]])
+                    )
+                    history = history.replace(f"{title!r}.", f"{title!r}, which is now {shown} in all of them.")
+        return history
+
+    def _on_fair_rows(self, network: Network, task: str) -> TaskEvaluation:
+        """Score the dev rows that neither model has trained on."""
+        split = self._typed.keyed_splits[-1]
+        start = self._typed.count("train") if split == "dev" else 0
+        inputs = ModelInputs(network.tasks[task], self._files)
+        blocks = with_their_marks(inputs.tables(self._typed, split), self._rows.marks(), start)
+        fair = (table.filter(has(marks, RowMark.FAIR)) for _, table, marks in blocks)
+        joined = in_blocks(fair, rows_per_block(len(inputs.layout.numbers)), inputs.layout.converted_texts)
+        return TaskEvaluation.of(reduce(operator.add, (tally_rows(network, task, each) for each in joined))).in_brief()
+
+
+def _sample(rows: KeyedRows, is_wanted: Callable[[Array], Array], flags: DiskArray | None = None) -> pa.Table:
+    """Draw a bounded sample of the rows whose marks, or else `flags`, are wanted. Its numbers are named."""
     typed = TypedRows.of(rows)
-    split = typed.keyed_splits[-1]
-    start = typed.count("train") if split == "dev" else 0
-    inputs = ModelInputs(network.tasks[task], files)
-    blocks = with_their_marks(inputs.tables(typed, split), rows.marks(), start)
-    fair = (table.filter(has(marks, RowMark.FAIR)) for _, table, marks in blocks)
-    joined = in_blocks(fair, rows_per_block(len(inputs.layout.numbers)), inputs.layout.converted_texts)
-    return TaskEvaluation.of(reduce(operator.add, (tally_rows(network, task, each) for each in joined))).in_brief()
-
-
-def _reference_rows(champion: Ancestor) -> pa.Table | None:
-    """A champion from before there were reference rows has a sample of its dev rows."""
-    with suppress(DamageError):
-        if champion.rows:
-            found = ReferenceRows(champion.rows).read()
-            return found[0].drop_columns([KEY]) if found else None
-        if champion.prepared:
-            return champion.prepared.dev_sample()
-    return None
-
-
-def _at_tonights_level(rows: pa.Table, before: Profile, now: Profile) -> pa.Table:
-    """Scale each column whose level has moved a little, as that of prices does."""
-    for position, name in enumerate(rows.column_names):
-        quantiles = [profile.columns[name].quantiles for profile in (before, now) if name in profile.columns]
-        if len(quantiles) < 2 or not all(quantiles) or name.endswith(")"):
-            continue
-        old, new = (float(np.median(np.abs(each))) for each in quantiles)
-        is_count = not (np.array(quantiles) % 1).any() and old < _LARGEST_COUNT
-        if old / _ORDINARY_CHANGE < new < old * _ORDINARY_CHANGE and not is_count:
-            rows = rows.set_column(position, name, pc.multiply(rows[name], new / old))
-    return rows
+    sample = RowSample(MOST_COMPARED_ROWS)
+    for table in typed.where(mapped_rows(is_wanted, rows.marks() if flags is None else flags)):
+        sample.add(without_holdout_columns(table))
+    return with_named_numbers(sample.rows, typed.parsed.columns.numbers) if sample.count else sample.rows

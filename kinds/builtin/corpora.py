@@ -94,7 +94,10 @@ class Corpus:
 class TextCorpus(Corpus):
     @property
     def columns_to_survey(self) -> list[str]:
-        return [self.layout.target_column, *filter(None, [self._files.config.time, self._files.config.row_weight])]
+        return [
+            self.layout.target_column,
+            *filter(None, [self._files.config.time_column, self._files.config.row_weight]),
+        ]
 
     def needed(self, rows: Rows) -> Rows:
         ids = [name for name in self.hashed_columns if name in rows.table.column_names]
@@ -111,7 +114,9 @@ class TextCorpus(Corpus):
         codes = {target.name: {number: code for number, code in target.codes.items() if number not in task.read.labels}}
         self.layout = replace(self.layout, labels_are_numbers=numbered, truth_labels=truths, codes=codes)
         self.clock = (
-            _clock(summary[task.time], self.layout.settings, dotted_order(summary.values())) if task.time else None
+            _clock(summary[task.time_column], self.layout.settings, dotted_order(summary.values()))
+            if task.time_column
+            else None
         )
 
 
@@ -128,9 +133,9 @@ class TableCorpus(TextCorpus):
 
     def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
         config, layout = self._config, self.layout
-        fitter = FeatureFitter(
-            layout.numbers, layout.categories, config.model, rows=rows, seed=derive_seed(config.seed, "sample")
-        )
+        times = [*(date.parts[0] for date in layout.readings.dates), *filter(None, [self._files.config.time_column])]
+        seed = derive_seed(config.seed, "sample")
+        fitter = FeatureFitter(layout.numbers, layout.categories, config.model, rows=rows, seed=seed, times=times)
         pretrained = config.model.encoder.pretrained
         ngrams = NgramFitter(() if pretrained else layout.texts)
         for block in blocks:
@@ -270,7 +275,7 @@ class LabelListCorpus(TableCorpus):
 
 def _looks_for_a_group(files: TaskFiles) -> bool:
     """With `time`, the model is meant for later rows of the same customers."""
-    return files.config.holds_rows_out and not (files.config.group or files.config.time)
+    return files.config.holds_rows_out and not (files.config.group or files.config.time_column)
 
 
 def _id_columns(files: TaskFiles) -> list[str]:

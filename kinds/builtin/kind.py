@@ -1,6 +1,6 @@
 """Built-in tasks as a kind of model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -80,6 +80,22 @@ class BuiltinKind:
 
     def sources(self) -> list[Source]:
         return [source for task in self._sources.values() for sources in task.splits.values() for source in sources]
+
+    def training_files(self) -> dict[str, str]:
+        found = {}
+        for task in self._sources.values():
+            sources = [(split, source) for split, each in task.splits.items() for source in each]
+            for (split, source), sha256 in zip(sources, task.hashes, strict=True):
+                if split == "train":
+                    found[str(source)] = sha256
+        return found
+
+    def without(self, names: Collection[str]) -> Self:
+        sources = {}
+        for name, task in self._sources.items():
+            kept = [source for source in task.splits["train"] if str(source) not in names]
+            sources[name] = replace(task, splits={**task.splits, "train": kept or task.splits["train"]})
+        return replace(self, _sources=sources)
 
     @cached_property
     def files(self) -> dict[str, TaskFiles]:

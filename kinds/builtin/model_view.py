@@ -1,6 +1,6 @@
 """Tonight's rows as a trained model reads them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,7 +24,7 @@ from shardfit.learning.targets.row_weights import WEIGHT
 
 @dataclass(frozen=True)
 class ModelInputs:
-    """What a model takes of a task's files. A column that the config now ignores is missing for it."""
+    """What a model takes of a task's files. A column that is gone or now ignored is missing for it."""
 
     schema: TaskSchema
     files: TaskFiles
@@ -37,7 +37,14 @@ class ModelInputs:
     def ignored_columns(self) -> list[str]:
         task = self.files.config
         unused = {*task.ignore, task.group} - set(self.files.inputs)
-        return [name for name in self.layout.input_columns if name in unused]
+        return [name for name in self.layout.input_columns if name in unused or name in self.removed_columns]
+
+    @cached_property
+    def removed_columns(self) -> list[str]:
+        """Its inputs that tonight's tables lack."""
+        if not self.files.config.kind.inputs.is_table:
+            return []
+        return [name for name in self.layout.input_columns if name not in self.files.columns]
 
     @property
     def wanted_columns(self) -> list[str]:
@@ -127,21 +134,6 @@ class ModelInputs:
                 require_columns(str(file), table.column_names, self.layout.input_columns, "Add it to the file")
                 yield self.layout.labelled(replace(rows, table=table))
             file.source.check_unchanged()
-
-
-class Cursor:
-    """Hands out the rows of a stream of tables in pieces of any size."""
-
-    def __init__(self, tables: Iterable[pa.Table]) -> None:
-        self._tables = iter(tables)
-        self._waiting = next(self._tables)
-
-    def take(self, rows: int) -> pa.Table:
-        while len(self._waiting) < rows:
-            self._waiting = pa.concat_tables([self._waiting, next(self._tables)])
-        taken = self._waiting[:rows]
-        self._waiting = self._waiting[rows:]
-        return taken
 
 
 def listed_files(files: Sequence[TableFile]) -> str:

@@ -71,6 +71,7 @@ class _Preparation:
         self._typed = TypedRows.of(rows)
         self._marks = rows.marks()
         self._group = rows.index().group
+        self._time = rows.index().time
         self._inherited = inherited_schema(config, files.name)
         self._corpus: Corpus = files.config.kind.inputs.load("corpus")(config, files, self._inherited)
         if not self._reads_as_its_parent:
@@ -102,7 +103,7 @@ class _Preparation:
     def _gains_by_a_refit(self, target: Target, chunks: Mapping[str, Sequence[Chunk]]) -> bool:
         config, task = self._config, self._task
         # A model would never learn the latest trend, or the ids that were held out.
-        if task.time or self._group in self._corpus.layout.input_columns:
+        if self._time or self._group in self._corpus.layout.input_columns:
             return True
         is_small = sum(chunk.rows for chunk in (*chunks["train"], *chunks["dev"])) <= _MOST_ROWS_TO_REFIT
         is_default = config.model.members and len(config.tasks) == 1 and task.holds_rows_out

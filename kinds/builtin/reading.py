@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from shardfit.configs.schema import Config
-from shardfit.configs.task import TaskConfig
+from shardfit.configs.task import AUTO, TaskConfig
 from shardfit.core.errors import InputError, NoRowsError
 from shardfit.data.columns.data_warnings import DataWarnings
 from shardfit.data.columns.layout import Layout
@@ -27,8 +27,10 @@ from shardfit.data.rows.values import HASHED, TIME, Hashes, RowValues, rehashed
 from shardfit.data.tables.table_file import TableFile
 from shardfit.kinds.builtin.conversion import Conversion
 from shardfit.kinds.builtin.corpora import Corpus
+from shardfit.kinds.builtin.cut_labels import refuse_a_cut_label
 from shardfit.kinds.builtin.groups import choose_group
 from shardfit.kinds.builtin.parsed_files import ParsedSegment, ParsedSplit
+from shardfit.kinds.builtin.time_order import ordering_date
 from shardfit.kinds.builtin.typed_rows import Columns, Parsed, SplitRows, TypedRows, without_holdout_columns
 from shardfit.learning.inputs.number_matrix import NUMBERS, number_matrix
 from shardfit.learning.profiles.profiles import TARGET
@@ -71,6 +73,8 @@ def read_task(config: Config, files: TaskFiles, ids: FileIds, champions_ids: Seq
             corpus = new_corpus()
             corpus.settle(training.survey())
         layout = corpus.layout
+        if (labels := summaries.get(layout.target_column)) and not files.config.kind.predicts_numbers:
+            refuse_a_cut_label(labels.words.counts, files.splits["train"])
         plain = replace(layout, codes={name: own for name, own in layout.codes.items() if name == layout.target_column})
         conversion = Conversion(plain, corpus.hashed_columns, corpus.clock)
         store("train", training, conversion)
@@ -113,8 +117,15 @@ def _found_rows(
                 f"{files.key}.group is {group!r}, which has one value in all rows, so none can be held out. Name "
                 "another column, or remove the key."
             )
-    if task.time:
-        times = _column(typed, TIME, np.float64)
+    time = task.time_column
+    notices = []
+    if task.time == AUTO and task.holds_rows_out and (time := ordering_date(typed)):
+        notices.append(
+            f"The rows follow {time!r}, so the newest are held out, and the dev scores are for later rows. To hold "
+            f"rows out at random, set {files.key}.time to null."
+        )
+    if time:
+        times = typed.times(time)
     correction = None
     if not task.kind.predicts_numbers:
         correction = keeping_every_class(lambda: (table[TARGET] for table in typed.tables("train")))
@@ -130,7 +141,9 @@ def _found_rows(
         segments=list(stored),
         left_out=corpus.former_ids,
     )
-    return FoundRows(values, count, draws, copies, source, row_ids, group, groups, times, correction)
+    return FoundRows(
+        values, count, draws, copies, source, row_ids, group, groups, time, times, correction, notices=notices
+    )
 
 
 def _with_compared_columns(typed: TypedRows, layout: Layout, task: TaskConfig, group: str | None) -> TypedRows:
@@ -143,7 +156,7 @@ def _with_compared_columns(typed: TypedRows, layout: Layout, task: TaskConfig, g
         titles["text"] = task.sole_text
     if task.row_weight:
         titles[WEIGHT] = task.row_weight
-    for name, column in ((group, f"{HASHED}{group}"), (task.time, TIME)):
+    for name, column in ((group, f"{HASHED}{group}"), (task.time_column, TIME)):
         if name and name not in layout.input_columns:
             compared.append(column)
             titles[column] = name

@@ -2,22 +2,20 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import DamageError, InputError, MisfitError, listed
-from shardfit.data.columns.id_names import may_name_a_group
 from shardfit.data.datasets.identity import shape_misfit
 from shardfit.data.datasets.task_files import TaskFiles, require_columns
 from shardfit.data.rows.disk_array import Places
@@ -28,7 +26,7 @@ from shardfit.data.tables.table_file import TableFile
 from shardfit.data.values.rows import counted
 from shardfit.kinds.ancestors import Champion, for_the_champion
 from shardfit.kinds.builtin.comparison import tally_rows
-from shardfit.kinds.builtin.model_view import Cursor, ModelInputs
+from shardfit.kinds.builtin.model_view import ModelInputs
 from shardfit.kinds.builtin.typed_rows import TypedRows
 from shardfit.kinds.protocol import Kind, Night, Review
 from shardfit.learning.inputs.number_matrix import with_named_numbers
@@ -39,23 +37,15 @@ from shardfit.learning.profiles.named_rows import score_rows
 from shardfit.learning.profiles.profiles import TARGET, Profile, Profiler
 from shardfit.learning.profiles.row_sample import RowSample
 from shardfit.learning.targets.row_weights import WEIGHT
-from shardfit.promotion.column_changes import FEWEST_ROWS, Fault
 from shardfit.promotion.data_checks import DataChecks
-from shardfit.promotion.data_review import FURTHER, DataReview
-from shardfit.promotion.label_checks import LabelChecks
+from shardfit.promotion.data_review import DataReview, Finding, has_lost_its_skill
+from shardfit.promotion.folds import FoldScores
+from shardfit.promotion.limits import FEWEST_ROWS, KEPT_VARIETY, REWRITTEN_SHARE
 from shardfit.serving.addresses import vouched_for
 from shardfit.storage.models.model_folder import before_refit
 
 _ROWS = " rows"
-_LONGEST_VALUE = 60
-_MOSTLY_OLD = 0.8
-# A file whose new rows are fewer than this share has had them appended.
-_MOSTLY_NEW = 0.9
-# A column that differs in this share of the old rows was rewritten, and not just corrected.
-_REWRITTEN_SHARE = 0.05
-# A file has lost its targets if it has this many rows without one for each row with one.
-_UNLABELLED_PER_LABELLED = 9
-_DIFFERENT = RowMark.NEW | RowMark.CHANGED | RowMark.REPEATED
+_DIFFERENT = RowMark.NEW | RowMark.CHANGED
 
 
 def review_tasks(night: Night, files: Mapping[str, TaskFiles], device: torch.device) -> Review:
@@ -84,15 +74,19 @@ def review_tasks(night: Night, files: Mapping[str, TaskFiles], device: torch.dev
             continue
         with TableSpill() as converted:
             reviewer = _Reviewer(champion, task, inputs[task], rows, config, converted, device if can_run else None)
-            review.faults.extend(reviewer.faults())
+            review.findings.extend(reviewer.findings())
         if reviewer.on_new_rows:
-            metrics = TaskEvaluation.of(reviewer.on_new_rows).metrics
-            review.on_new_rows[task] = champion.new_rows(task, reviewer.new_rows, metrics)
+            found = TaskEvaluation.of(reviewer.on_new_rows)
+            review.on_new_rows[task] = champion.new_rows(task, reviewer.new_rows, found.metrics)
+            if has_lost_its_skill(found, champion.promised[task]):
+                review.fails_on_new_rows.append(task)
+        if removed := inputs[task].removed_columns:
+            review.notes.append(f"{task}: the column {listed(removed)} is gone, so both models are scored without it.")
         for column in inputs[task].retired_columns:
             obstacles.append(f"the column {column!r} is now ignored, but is an input in the champion")
         for column in inputs[task].further_columns(TypedRows.of(rows)):
             obstacles.append(f"the champion does not take the column {column!r}")
-    if review.faults:
+    if any(each.is_harmful for each in review.findings):
         obstacles.append("the data has changed too much for the champion's scaling")
     return replace(review, obstacle=next(iter(obstacles), None))
 
@@ -124,13 +118,12 @@ def _survives_edits(champion: Champion, kind: Kind, device: torch.device) -> boo
 class _Samples:
     whole: RowSample = field(default_factory=RowSample)
     new: RowSample = field(default_factory=RowSample)
-    old: RowSample = field(default_factory=RowSample)
+    changed: int = 0
 
     def add(self, table: pa.Table, marks: NDArray[Any]) -> None:
-        is_new = has(marks, RowMark.NEW)
         self.whole.add(table)
-        self.new.add(table.filter(is_new))
-        self.old.add(table.filter(~is_new))
+        self.new.add(table.filter(has(marks, RowMark.NEW)))
+        self.changed += int(has(marks, RowMark.CHANGED).sum())
 
 
 class _Reviewer:
@@ -162,38 +155,49 @@ class _Reviewer:
         self.new_rows = 0
         self.on_new_rows: Tally | None = None
 
-    def faults(self) -> list[str]:
+    def findings(self) -> list[Finding]:
+        """Check what is new in each file. What all of those rows show together is no one file's fault."""
         whole = self._take_stock()
-        schema = self._inputs.schema
-        limits = self._config.retrain
-        unlearnt = []
-        if isinstance(schema.features, Features):
-            unlearnt = [each.name for each in schema.features.numbers if not each.deviation]
-        labels = LabelChecks(self._score, self._on_its_dev_rows(), limits) if self._network else None
-        review = DataReview(DataChecks(schema, self._checked_profile(), limits), labels, unlearnt)
-        self._check_row_counts(review, whole.whole.count)
+        review = self._review()
+        found = list(self._lost_rows(whole.whole.count))
         rewritten = self._rewritten()
-        is_mostly_old = whole.old.count > _MOSTLY_OLD * max(whole.whole.count, self._old_rows)
-        if is_mostly_old:
-            review.check_old_rows(self._all_files, self._named(whole.old), rewritten)
         # In a snapshot, the new rows are the new customers: none has left yet, and their tenures are short.
-        spared = [*rewritten, TARGET] if rewritten and schema.target.labels else rewritten
-        for origin, samples in self._changed_files():
-            place = f"{origin}, in its {counted(samples.new.count, 'new row')}"
-            has_a_tail = 0 < samples.new.count < _MOSTLY_NEW * samples.whole.count
-            if not has_a_tail or review.check(place, self._named(samples.new), spared=spared):
-                review.check(origin, self._named(samples.whole))
-        if whole.new.count and not review.sentences():
-            review.check(f"The new rows of {self._files.key}.train", self._named(whole.new), spared=spared)
-        review.check_whole(self._all_files, self._named(whole.whole), [*rewritten, TARGET] if is_mostly_old else [])
-        return review.sentences()
+        spared = [*rewritten, TARGET] if rewritten and self._inputs.schema.target.labels else rewritten
+        for file, samples in self._changed_files():
+            name = str(file.source)
+            if samples.changed >= REWRITTEN_SHARE * samples.whole.count:
+                found += review.findings(str(file), name, self._named(samples.whole), rewritten)
+            if samples.new.count == samples.whole.count:
+                found += review.findings(str(file), name, self._named(samples.new))
+            elif samples.new.count:
+                place = f"{file}, in its {counted(samples.new.count, 'new row')}"
+                found += review.findings(place, name, self._named(samples.new), spared=spared)
+        together = whole.new if self._changes else whole.whole
+        if together.count and not found:
+            found += review.findings(self._all_files, None, self._named(together), spared=spared)
+        return found
+
+    def _review(self) -> DataReview:
+        checks = DataChecks(self._inputs.schema, self._checked_profile(), self._config.retrain)
+        if not (self._network and self._device):
+            return DataReview(checks, None, None, None)
+        network = self._network
+        task = self._old.task
+        own_rows = None
+        with suppress(DamageError):
+            own_rows = self._old.prepared.dev_sample() if self._old.prepared else None
+        judge = network
+        if own_rows:
+            own_rows = own_rows.drop_columns(self._inputs.ignored_inputs & set(own_rows.column_names))
+            if self._champion.stored.is_refit:
+                # A refit has trained on those rows.
+                judge = vouched_for(before_refit(self._champion.folder), self._config).open().network.to(self._device)
+        return DataReview(checks, partial(FoldScores.of, judge, task), partial(score_rows, network, task), own_rows)
 
     def _take_stock(self) -> _Samples:
         """Fill the scratch file, sample the training files, and score the champion on the new rows."""
         whole = _Samples()
         splits = self._typed.keyed_splits
-        further = self._inputs.further_columns(self._typed)
-        typed = Cursor(self._typed.tables(*splits)) if further else None
         with for_the_champion():
             for start, table, marks in with_their_marks(self._inputs.tables(self._typed, *splits), self._marks):
                 self._refuse_respelled_labels(table, start)
@@ -201,29 +205,10 @@ class _Reviewer:
                     tally = tally_rows(self._network, self._old.task, new)
                     self.new_rows += len(new)
                     self.on_new_rows = self.on_new_rows + tally if self.on_new_rows else tally
-                if typed:
-                    for name, column in self._further_values(typed.take(len(table)), further).items():
-                        table = table.append_column(name, column)
                 self._converted.append(table)
                 if start < self._typed.count("train"):
                     whole.add(table, marks)
         return whole
-
-    def _further_values(self, typed: pa.Table, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
-        """The columns that the champion lacks. Of a date, its days."""
-        columns = self._typed.parsed.columns
-        named = with_named_numbers(typed, columns.numbers)
-        days = {column.name: column.parts[0] for column in columns.readings.dates}
-        found = {}
-        for name in names:
-            values = named[days.get(name, name)]
-            if may_name_a_group(name):
-                # An id that repeats tells its customer's label, but is no leak. Only whether it is filled in counts.
-                values = pc.if_else(values.is_null(nan_is_null=True), pa.scalar(None, pa.string()), "")
-            elif not pa.types.is_floating(values.type):
-                values = pc.utf8_slice_codeunits(values.cast(pa.string()), 0, _LONGEST_VALUE)
-            found[FURTHER + name] = values
-        return found
 
     def _refuse_respelled_labels(self, table: pa.Table, start: int) -> None:
         """The champion misses every row of a label that it lacks, so a mere change of spelling would beat it."""
@@ -244,7 +229,7 @@ class _Reviewer:
     def _file_ends(self) -> Places:
         return np.asarray(self._typed.counts_by_file()["rows"].cumsum())
 
-    def _changed_files(self) -> Iterator[tuple[str, _Samples]]:
+    def _changed_files(self) -> Iterator[tuple[TableFile, _Samples]]:
         """Sample each file that has a row which the champion did not have as it is."""
         if self._changes is None:
             return
@@ -265,13 +250,13 @@ class _Reviewer:
             samples = _Samples()
             for _, table, marks in own:
                 samples.add(table, marks)
-            yield str(self._keyed_files[number]), samples
+            yield self._keyed_files[number], samples
 
     def _rewritten(self) -> list[str]:
         """The champion's inputs that have other values in many old rows."""
         if self._changes is None:
             return []
-        least = _REWRITTEN_SHARE * (self._changes.changed + self._changes.unchanged)
+        least = REWRITTEN_SHARE * (self._changes.changed + self._changes.unchanged)
         sources = {name for name, count in self._changes.columns.items() if count >= least}
         layout = self._inputs.layout
         titles = {part: column.name for column in layout.readings.dates for part in column.parts}
@@ -279,42 +264,28 @@ class _Reviewer:
             name for name in (*layout.numbers, *layout.categories, *layout.texts) if titles.get(name, name) in sources
         ]
 
-    def _on_its_dev_rows(self) -> TaskEvaluation:
-        """Its own dev rows, by a model that has not trained on them."""
-        rows = None
-        with suppress(DamageError):
-            rows = self._old.prepared and self._old.prepared.dev_sample()
-        if not (rows and self._network and self._device):
-            return self._champion.promised[self._files.name]
-        network = self._network
-        if self._champion.stored.is_refit:
-            network = vouched_for(before_refit(self._champion.folder), self._config).open().network.to(self._device)
-        return score_rows(
-            network, self._old.task, rows.drop_columns(self._inputs.ignored_inputs & {*rows.column_names})
-        )
-
     @property
     def _all_files(self) -> str:
         names = [file.source.path.partition("?")[0].rpartition("/")[2] for file in self._files.splits["train"]]
         return f"{self._files.key}.train ({listed(names, 3)})"
 
-    def _check_row_counts(self, review: DataReview, rows: int) -> None:
+    def _lost_rows(self, rows: int) -> Iterator[Finding]:
         limits = self._config.retrain
         target = self._files.config.target
         if rows < limits.min_kept_rows * self._old_rows:
             text = f"most rows are gone: the champion was trained on {self._old_rows:,}, and now there are {rows:,}."
-            review.note(self._all_files, [Fault(_ROWS, text)])
+            yield Finding(self._all_files, None, _ROWS, text)
         if target in limits.unchecked:
             return
         counts = self._typed.counts_by_file()
         for file, labelled, count in zip(self._keyed_files, counts["rows"], counts["unlabelled"], strict=True):
             # Where labels come late, the champion's data had such rows too.
-            if count >= max(FEWEST_ROWS, 2 * self._profile.unlabelled, _UNLABELLED_PER_LABELLED * labelled):
+            if count >= max(FEWEST_ROWS, 2 * self._profile.unlabelled, labelled / KEPT_VARIETY):
                 text = (
                     f"the target {target!r} was empty in {counted(self._profile.unlabelled)} of all files, "
                     f"and now is in {count:,} of this one's {count + labelled:,}."
                 )
-                review.note(str(file), [Fault(TARGET, text)])
+                yield Finding(str(file), str(file.source), TARGET, text)
 
     def _checked_profile(self) -> Profile:
         """One of format 1 does not tell how its rows were ordered, but tonight's old rows do."""
@@ -337,10 +308,6 @@ class _Reviewer:
 
     def _named(self, sample: RowSample) -> pa.Table:
         return with_named_numbers(sample.rows, self._inputs.layout.numbers)
-
-    def _score(self, rows: pa.Table) -> TaskEvaluation:
-        assert self._network is not None
-        return score_rows(self._network, self._old.task, rows)
 
 
 def _bare(label: str) -> str:

@@ -1,9 +1,10 @@
 """A built-in task's typed rows in the store, and what their columns are."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pydantic import Field
@@ -11,11 +12,14 @@ from pydantic import Field
 from shardfit.core.overlap import overlapped
 from shardfit.core.records import Record
 from shardfit.data.columns.layout import Layout
-from shardfit.data.rows.keyed_rows import KeyedRows, RowBlocks
+from shardfit.data.rows.disk_array import DiskArray
+from shardfit.data.rows.keyed_rows import KeyedRows, RowBlocks, with_their_marks
 from shardfit.data.rows.packed_numbers import unpacked
 from shardfit.data.rows.values import HASHED, TIME, RowValues
+from shardfit.learning.inputs.number_matrix import number_matrix
 from shardfit.learning.inputs.readings import Readings
 from shardfit.learning.inputs.spelling import respelt
+from shardfit.learning.metrics.tallies import Floats
 from shardfit.learning.networks.task_schema import TaskSettings
 from shardfit.storage.fs.blocks import Block
 
@@ -90,6 +94,30 @@ class TypedRows:
         """With the hashed ids and the time."""
         stored = (block for split in splits for block in self.parsed.splits[split].tables)
         return overlapped(self._read, stored)
+
+    def where(self, flags: DiskArray) -> Iterator[pa.Table]:
+        """The rows of the keyed splits whose flag is set."""
+        for _, table, own in with_their_marks(self.tables(*self.keyed_splits), flags):
+            yield table.filter(own)
+
+    def times(self, date: str | None = None) -> DiskArray:
+        """The time of each row of the training files: that of the column which the task names, or else of `date`.
+
+        A row with no time counts as the oldest.
+        """
+
+        def of(table: pa.Table) -> Floats:
+            if TIME in table.column_names:
+                return np.asarray(table[TIME])
+            place = self.parsed.columns.numbers.index(self.parts_of([str(date)])[0])
+            return np.nan_to_num(number_matrix(table)[:, place], nan=-np.inf)
+
+        return DiskArray.of(map(of, self.tables("train")), self.count("train"), np.float64)
+
+    def parts_of(self, names: Sequence[str]) -> list[str]:
+        """The converted columns that come from these columns of the files."""
+        dates = {column.name: column.parts for column in self.parsed.columns.readings.dates}
+        return [part for name in names for part in dates.get(name, [name])]
 
     def values(self) -> RowValues:
         parsed = self.parsed

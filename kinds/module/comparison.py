@@ -7,14 +7,17 @@ from shardfit.configs.metric_names import SKILL, has_direction, is_lower_better
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
-from shardfit.kinds.ancestors import Ancestor
+from shardfit.data.rows.marks import RowMark, has
+from shardfit.data.rows.old_rows import trace_old_rows
 from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion, Scorer
 from shardfit.kinds.module.reference import reference_items
 from shardfit.kinds.protocol import Night
+from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.scores import Scores
-from shardfit.promotion.gate import Comparison, ReferenceScores
+from shardfit.promotion.gate import Comparison, Paired, TaskEvidence
+from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, FOLDS, LEAST_LOSS_SCALE
 from shardfit.serving.addresses import vouched_for
 from shardfit.serving.module_model import ModuleAddress
 from shardfit.storage.fs.store import Store
@@ -38,8 +41,22 @@ def compare_modules(night: Night, model: Store, score: Scorer) -> Comparison:
     if night.champion:
         champion = ModuleChampion(night, score)
         _add_champion(comparison, task, champion, challenger, score)
-        if scores := _on_reference_rows(night.champion.tasks[task], champion, challenger, score):
-            comparison.on_reference_rows[task] = scores
+        old = night.champion.tasks[task]
+        # After an edit, the two models may not take the same items.
+        if old.rows and champion.learner and champion.rows.index.changes and not champion.is_edited:
+            history = trace_old_rows(old.rows, night.rows[task])
+            evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced)
+            learners = (score.untrained, challenger, champion.learner)
+            with reference_items(old.rows, challenger, champion.origin.traits) as kept:
+                if kept is not None:
+                    evidence.old = _paired(
+                        *(Scores.gathered(kept.scored(each, score.data.batch_size)) for each in learners)
+                    )
+            marks = champion.rows.marks
+            new = champion.rows.selection(has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
+            if new and score.data.can_score(new):
+                evidence.new = _paired(*(score(each, new) for each in learners))
+            comparison.evidence[task] = evidence
     return comparison
 
 
@@ -93,25 +110,12 @@ def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str 
     return None
 
 
-def _on_reference_rows(
-    old: Ancestor, champion: ModuleChampion, challenger: ModuleLearner, score: Scorer
-) -> ReferenceScores | None:
-    """After an edit, the two models may not take the same items."""
-    if champion.is_edited or not (old.rows and champion.learner):
+def _paired(base: Scores, ours: Scores, theirs: Scores) -> Paired | None:
+    """Compare the challenger's losses with the champion's. `base` has those of untrained weights."""
+    if ours.rows < FEWEST_COMPARED_ROWS:
         return None
-    with reference_items(old.rows, challenger, champion.origin.traits) as items:
-        if items is None:
-            return None
-        learners = (score.untrained, challenger, champion.learner)
-        base, ours, theirs = (Scores.gathered(items.scored(each, score.data.batch_size)) for each in learners)
-
-    def evaluated(tally: Scores) -> TaskEvaluation:
-        found = _evaluation(tally, base)
-        # Its skill stands for the squared correlation, which a module's outputs do not have.
-        fit = max(found.metrics[SKILL], 0)
-        return found.model_copy(update={"evidence": math.sqrt(fit * max(found.rows - 1, 1))})
-
-    return ReferenceScores(evaluated(ours), evaluated(theirs), level=0, has_its_rows=False)
+    difference = Difference.of(ours.rows, ours.folds(FOLDS), theirs.folds(FOLDS), LEAST_LOSS_SCALE * abs(base.loss))
+    return Paired(difference, _evaluation(ours, base), _evaluation(theirs, base))
 
 
 def _is_better(one: TaskEvaluation, other: TaskEvaluation, metric: str, share: float = SAME_LOSS) -> bool:

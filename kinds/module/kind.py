@@ -1,6 +1,6 @@
 """A task of type torch as a kind of model. The builder's module is one too."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -60,6 +60,13 @@ class ModuleKind:
 
     def sources(self) -> list[Source]:
         return [source for split, each in self.files.sources.items() if split != DEPENDS for source in each.values()]
+
+    def training_files(self) -> dict[str, str]:
+        return {each.name: each.sha256 for each in self.files.hashed["train"]}
+
+    def without(self, names: Collection[str]) -> Self:
+        kept = {name: source for name, source in self.files.sources["train"].items() if name not in names}
+        return replace(self, files=replace(self.files, sources={**self.files.sources, "train": kept}))
 
     def check_files(self) -> None:
         """Only the module can read them."""

@@ -13,33 +13,37 @@ from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.scores import Scores
 from shardfit.learning.modules.traits import folders_of
 from shardfit.learning.modules.values import ValueTally
-
-# The share of its lead over untrained weights that the champion must keep on new items.
-_LEAST_KEPT_LEAD = 0.2
-_STANDARD_ERRORS = 3
+from shardfit.promotion.data_review import Finding
+from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_EVIDENCE, KEPT_CORRELATION
 
 
 def review_items(night: Night, score: Scorer) -> Review:
     assert night.champion is not None
     (task,) = night.rows
     champion = ModuleChampion(night, score)
-    faults = [f"tasks.{task}.train: {each}" for each in _losses(champion, score, night.champion.version.result.rows)]
-    notes = []
-    on_new_rows = {}
+    review = Review(can_run_champion=bool(champion.learner))
+    for text in _losses(champion, score, night.champion.version.result.rows):
+        review.findings.append(Finding(f"tasks.{task}.train", None, text, text))
     if champion.learner:
         changed = {"new": champion.arrived(), "changed": champion.rows.having(RowMark.CHANGED)}
         for change, selection in changed.items():
-            if selection:
-                count, tally, found = _check(champion, champion.learner, score, selection)
-                faults += [f"{count:,} {change} items, as in {_example(champion, selection)}: {each}" for each in found]
-                if change == "new":
-                    on_new_rows[task] = night.champion.new_rows(task, count, tally.metrics())
+            if not selection:
+                continue
+            count, tally, base, faults = _check(champion, champion.learner, score, selection)
+            place = f"{count:,} {change} items, as in {_example(champion, selection)}"
+            is_worse = tally.loss - champion.dev["loss"] > CLEAR_ERRORS * tally.standard_error
+            for number, text in enumerate(faults):
+                review.findings.append(Finding(place, None, f"{change} {number}", text, is_worse or not tally.rows))
+            if change == "new":
+                review.on_new_rows[task] = night.champion.new_rows(task, count, tally.metrics())
+                if _has_lost_its_lead(champion, score, tally, base):
+                    review.fails_on_new_rows.append(task)
     else:
-        notes.append(f"{champion.obstacle}. So it cannot check the new items, and its stored dev scores stand in.")
-    obstacle = None
-    if faults or champion.is_edited or not champion.learner:
-        obstacle = "the module has changed, or the data too much"
-    return Review(faults, notes, obstacle, bool(champion.learner), on_new_rows)
+        note = f"{champion.obstacle}. So it cannot check the new items, and its stored dev scores stand in."
+        review.notes.append(note)
+    if review.findings or champion.is_edited or not champion.learner:
+        return replace(review, obstacle="the module has changed, or the data too much")
+    return review
 
 
 def _losses(champion: ModuleChampion, score: Scorer, old_items: Mapping[str, int]) -> Iterator[str]:
@@ -62,8 +66,8 @@ def _losses(champion: ModuleChampion, score: Scorer, old_items: Mapping[str, int
 
 def _check(
     champion: ModuleChampion, learner: ModuleLearner, score: Scorer, selection: Selection
-) -> tuple[int, Scores, list[str]]:
-    """Return the number of items, the champion's scores on them, and their faults."""
+) -> tuple[int, Scores, Scores, list[str]]:
+    """Return the number of items, the scores of the champion and of untrained weights on them, and their faults."""
     traits = champion.origin.traits
     if traits.folders:
         # The dataset numbers its classes by the folders that it is given, so it needs a file of each.
@@ -73,7 +77,7 @@ def _check(
     items = selection.items(learner, score.copies)
     faults = list(traits.profile.faults(ItemProfile.of(items.profiled()), score.config.retrain, labelled=True))
     tally, base = (score(each, selection, most=MOST_CHECKED_ITEMS) for each in (learner, score.untrained))
-    return len(items), tally, faults or list(_lost_lead(champion, score, tally, base))
+    return len(items), tally, base, faults
 
 
 def _example(champion: ModuleChampion, selection: Selection) -> str:
@@ -82,12 +86,10 @@ def _example(champion: ModuleChampion, selection: Selection) -> str:
     return ([each for each in selection.files if each.sha256 not in known] or selection.files)[-1].name
 
 
-def _lost_lead(champion: ModuleChampion, score: Scorer, found: ValueTally, base: ValueTally) -> Iterator[str]:
-    earlier, promised = champion.earlier(fair=False), champion.dev["loss"]
+def _has_lost_its_lead(champion: ModuleChampion, score: Scorer, found: ValueTally, base: ValueTally) -> bool:
+    """Whether it is hardly better than untrained weights on these items, though it was on its own."""
+    earlier = champion.earlier(fair=False)
+    promised = champion.dev["loss"]
     lead = (score(score.untrained, earlier, most=MOST_CHECKED_ITEMS) if earlier else base).loss - promised
-    is_worse = found.loss - promised > _STANDARD_ERRORS * found.standard_error
-    if found.rows and lead > 0 and is_worse and not base.loss - found.loss > _LEAST_KEPT_LEAD * lead:
-        yield (
-            f"the champion's loss was {promised:.4g} and on them is {found.loss:.4g}, where untrained weights give "
-            f"{base.loss:.4g}."
-        )
+    is_worse = found.loss - promised > CLEAR_EVIDENCE * found.standard_error
+    return bool(found.rows and lead > 0 and is_worse and not base.loss - found.loss > KEPT_CORRELATION * lead)

@@ -33,6 +33,8 @@ class NumberColumn(Record):
     bin_means: tuple[float, ...] = ()
     # A value beyond these is read as the nearer one, so that one wild value cannot throw a prediction far.
     limits: tuple[float, float] | None = None
+    # Of a date, these take the place of the limits, so that a model never extrapolates along it.
+    span: tuple[float, float] | None = None
 
     def ranks(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """How many bins lie below each value, with fractions. A missing value stands in the middle.
@@ -80,6 +82,12 @@ class Features(Record):
         """The lowest value of each number, and then the highest."""
         return np.array([column.limits or (-np.inf, np.inf) for column in self.numbers]).reshape(-1, 2).T
 
+    @cached_property
+    def bounds(self) -> NDArray[np.float64]:
+        """As `limits`, with the span of each date."""
+        found = [column.span or column.limits or (-np.inf, np.inf) for column in self.numbers]
+        return np.array(found).reshape(-1, 2).T
+
     def encode(self, table: pa.Table) -> Examples:
         """Scaled numbers followed by their missing flags, the ranks of binned numbers, and category codes."""
         raw = number_matrix(table)
@@ -106,7 +114,7 @@ class Features(Record):
 
     def _inputs(self, raw: NDArray[np.float64], missing: NDArray[np.bool_]) -> NDArray[np.float64]:
         means = np.array([column.mean for column in self.numbers])
-        scaled: NDArray[np.float64] = np.minimum(np.maximum(raw, self.limits[0]), self.limits[1])
+        scaled: NDArray[np.float64] = np.minimum(np.maximum(raw, self.bounds[0]), self.bounds[1])
         if not self.scaled:
             return np.where(missing, means, scaled)
         scaled -= means

@@ -1,6 +1,7 @@
 """Learn scaling, bins and vocabularies from a stream of training rows, in bounded memory."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,9 @@ _ENSEMBLE_BINS, _ENSEMBLE_BINS_IN_ALL, _ENSEMBLE_SAMPLE_ROWS = 128, 4096, 50_000
 _SAMPLE_CELLS = 2_000_000
 _FEWEST_SAMPLE_ROWS = 2_000
 _INPUT_MARGIN = 1.0
+# The newest rows. A model reads them and all later ones as one date, so a spike at the very end does not last. A column
+# that was constant before them has too few values to take its scale or its bins from.
+_NEWEST_SHARE = 0.05
 
 
 class Moments:
@@ -55,6 +59,11 @@ class Moments:
         varies = self._highest > self._lowest
         return np.where(varies, np.sqrt(self._squares / np.maximum(self.counts, 1)), 0)
 
+    def vary_with(self, matrix: Floats) -> NDArray[np.bool_]:
+        """Whether each column would have several values, if these rows were added."""
+        lowest = np.fmin(self._lowest, np.fmin.reduce(matrix, axis=0, initial=np.inf))
+        return np.asarray(np.fmax(self._highest, np.fmax.reduce(matrix, axis=0, initial=-np.inf)) > lowest)
+
     def limits(self, column: int, margin: float, inherited: Sequence[float] = ()) -> tuple[float, float]:
         """A column's range, widened on each side by `margin` times its width, and as far as the `inherited` limits."""
         low, high = (self._lowest[column], self._highest[column]) if self.counts[column] else (0.0, 0.0)
@@ -66,10 +75,20 @@ class FeatureFitter:
     """Feed it the training rows in blocks of a fixed size, and the result depends on the rows alone."""
 
     def __init__(
-        self, numbers: Sequence[str], categories: Sequence[str], model: ModelConfig, *, rows: int, seed: int
+        self,
+        numbers: Sequence[str],
+        categories: Sequence[str],
+        model: ModelConfig,
+        *,
+        rows: int,
+        seed: int,
+        times: Collection[str] = (),
     ) -> None:
         self._numbers = list(numbers)
+        self._times = times
         self._moments = Moments(len(numbers))
+        self._older_rows = round(rows * (1 - _NEWEST_SHARE))
+        self._varied_early = np.zeros(len(numbers), bool)
         self._levels = {name: LevelCounts() for name in categories}
         self._binned, self._scaled = model.numeric == "bins", model.numeric != "raw"
         width = max(len(numbers), 1)
@@ -83,20 +102,19 @@ class FeatureFitter:
 
     def add(self, table: pa.Table) -> None:
         matrix = number_matrix(table)
+        if not self._varied_early.all() and self._moments.rows < self._older_rows:
+            self._varied_early = self._moments.vary_with(matrix[: self._older_rows - self._moments.rows])
         self._moments.add(matrix)
-        if self._bins > 1:
+        if self._bins > 1 or self._times:
             self._sample.append(matrix[self._random.random(len(matrix)) < self._sample_share])
         for name, levels in self._levels.items():
             levels.add(table[name])
 
     def features(self) -> Features:
-        sample, deviations = np.concatenate(self._sample), self._moments.deviations
+        sample = np.concatenate(self._sample)
         return Features(
             scaled=self._scaled,
-            numbers=tuple(
-                self._number_column(position, deviations[position], sample[:, position])
-                for position in range(len(self._numbers))
-            ),
+            numbers=tuple(self._number_column(position, sample[:, position]) for position in range(len(self._numbers))),
             categories=tuple(
                 CategoryColumn(name=name, levels=tuple(sorted(levels.commonest())))
                 for name, levels in self._levels.items()
@@ -105,32 +123,54 @@ class FeatureFitter:
 
     def grown(self, inherited: Features) -> Features:
         """The features of an earlier model, with the new values of its categories and the new range of its numbers."""
-        numbers = tuple(self._grown_number(position, old) for position, old in enumerate(inherited.numbers))
+        sample = np.concatenate(self._sample)
+        numbers = tuple(
+            self._grown_number(position, old, sample[:, position]) for position, old in enumerate(inherited.numbers)
+        )
         categories = tuple(
             CategoryColumn(name=old.name, levels=tuple(sorted({*old.levels, *self._levels[old.name].commonest()})))
             for old in inherited.categories
         )
         return Features(scaled=inherited.scaled, numbers=numbers, categories=categories)
 
-    def _grown_number(self, position: int, old: NumberColumn) -> NumberColumn:
+    def _grown_number(self, position: int, old: NumberColumn, sample: Floats) -> NumberColumn:
         update: dict[str, object] = {"limits": self._moments.limits(position, _INPUT_MARGIN, old.limits or ())}
-        if not old.deviation and (deviation := self._moments.deviations[position]):
+        if span := self._span(position, sample):
+            ends = (*span, *(old.span or ()))
+            update["span"] = min(ends), max(ends)
+        if not old.deviation and (deviation := self._deviations[position]):
             # The old scaling would keep its input at zero for good.
             update |= {"mean": float(self._moments.means[position]), "deviation": float(deviation)}
         return NumberColumn.model_validate(dict(old) | update)
 
-    def _number_column(self, position: int, deviation: float, sample: Floats) -> NumberColumn:
+    @cached_property
+    def _deviations(self) -> Floats:
+        """That of a column which has only just begun to vary is its range."""
+        ranges = np.array([np.ptp(self._moments.limits(position, 0)) for position in range(len(self._numbers))])
+        return np.where(self._varied_early, self._moments.deviations, ranges)
+
+    def _span(self, position: int, sample: Floats) -> tuple[float, float] | None:
+        if self._numbers[position] not in self._times or np.isnan(sample).all():
+            return None
+        newest = np.nanquantile(sample, 1 - _NEWEST_SHARE, method="higher")
+        return self._moments.limits(position, 0)[0], float(newest)
+
+    def _number_column(self, position: int, sample: Floats) -> NumberColumn:
         mean, filled = self._moments.means[position], self._moments.counts[position]
         values = sample[~np.isnan(sample)]
-        edges = quantile_edges(values, self._bins)
+        span = self._span(position, sample)
+        # With bins, a model would learn each period by heart, and take the last one for all time to come.
+        has_bins = self._varied_early[position] and not span
+        edges = quantile_edges(values, self._bins if has_bins else 0)
         return NumberColumn(
             name=self._numbers[position],
             mean=mean,
-            deviation=deviation,
+            deviation=self._deviations[position],
             flags_missing=bool(self._binned and 0 < filled < self._moments.rows),
             edges=tuple(edges.tolist()),
             bin_means=tuple(_bin_means(values, edges).tolist()),
             limits=self._moments.limits(position, _INPUT_MARGIN),
+            span=span,
         )
 
 

@@ -67,6 +67,9 @@ class LabelTally(Tally):
     def effective_rows(self) -> float:
         return self.mass.effective_rows
 
+    def error(self) -> tuple[float, float]:
+        return self.mass.total - float(self.hits.sum()), self.mass.total
+
     def evidence(self) -> float:
         sums = (self.mass.total, float(self.actual.sum()), float(self.hits.sum()))
         return Agreement(self.predicted, self.actual, *sums).evidence(self.mass)
@@ -148,6 +151,9 @@ class ClassTally(LabelTally):
         # The Brier skill. Accuracy is blind on rare classes, and log loss turns up while accuracy still gains.
         counts, total = [*self.actual.tolist(), *self.unseen.values()], self.mass.total
         return skill(self.squared_error, total - sum(count**2 for count in counts) / total, total)
+
+    def error(self) -> tuple[float, float]:
+        return self.squared_error, self.mass.total
 
     def evidence(self) -> float:
         return self.agreement.evidence(self.mass)

@@ -76,10 +76,15 @@ class LabelSetTally(Tally):
 
     def score(self) -> float:
         """The Brier skill, against predicting each label's share."""
-        rows, total = self._all, float(self._all.weights.sum())
-        error = (rows.weights @ (rows.probabilities - rows.truths) ** 2).sum() + self.unseen.total()
+        rows = self._all
+        error, total = self.error()
         actual = np.array([*(rows.weights @ rows.truths), *self.unseen.values()])
-        return skill(float(error), float((actual * (1 - actual / total)).sum()), total)
+        return skill(error, float((actual * (1 - actual / total)).sum()), total)
+
+    def error(self) -> tuple[float, float]:
+        rows = self._all
+        squares = (rows.weights @ (rows.probabilities - rows.truths) ** 2).sum()
+        return float(squares + self.unseen.total()), float(rows.weights.sum())
 
     def evidence(self) -> float:
         rows = self._all

@@ -59,6 +59,10 @@ class NumberTally(Tally):
     def score(self) -> float:
         return skill(self.squared_error, self._spread, self.mass.total)
 
+    def error(self) -> tuple[float, float]:
+        # Squared errors have too heavy a tail for a test on a few hundred rows.
+        return self.absolute_error, self.mass.total
+
     def evidence(self) -> float:
         return self.agreement.evidence(self.mass) if self._spread else 0.0
 

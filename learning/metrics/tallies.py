@@ -115,6 +115,10 @@ class Tally:
         """The skill: 1 is perfect, and 0 is no better than the best constant prediction."""
         raise NotImplementedError
 
+    def error(self) -> tuple[float, float]:
+        """The sum of the errors by which two models are compared, and the weight of the rows."""
+        raise NotImplementedError
+
     def evidence(self) -> float:
         """How surely the predictions follow the targets, in standard errors."""
         return 0.0

@@ -40,6 +40,11 @@ class Scores(ValueTally):
             return None
         return float(torch.cat(gaps).std()) / math.sqrt(sum(map(len, gaps)))
 
+    def folds(self, count: int) -> list[tuple[float, float]]:
+        """The sum of the losses and their number, for each of up to `count` runs of neighbouring targets."""
+        losses = torch.cat([batch["loss"] for batch in self.batches]).double()
+        return [(float(part.sum()), len(part)) for part in losses.tensor_split(min(count, len(losses)))]
+
     def lead_over(self, other: Self) -> float:
         """By how many standard errors its loss is the lower one."""
         error = self.paired_error(other, "loss") or math.hypot(self.standard_error, other.standard_error)

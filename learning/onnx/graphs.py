@@ -81,7 +81,7 @@ class TableGraph(Graph):
     def _scaled(self, raw: Tensor) -> Tensor:
         columns, missing = self._features.numbers, raw.isnan()
         means = _doubles([column.mean for column in columns])
-        values = torch.where(missing, means, raw.clamp(*map(_doubles, self._features.limits)))
+        values = torch.where(missing, means, raw.clamp(*map(_doubles, self._features.bounds)))
         if self._features.scaled:
             deviations = _doubles([column.deviation or np.inf for column in columns])
             values = ((values - means) / deviations).clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS)

@@ -10,6 +10,7 @@ from shardfit.learning.inputs.spelling import spelt_as
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.text_columns import FREE_TEXT, text_names
 from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.networks.network import Network
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.profiles.profiles import TARGET
@@ -17,10 +18,14 @@ from shardfit.learning.targets.row_weights import scoring_weights
 
 
 def score_rows(network: Network, task: str, rows: pa.Table) -> TaskEvaluation:
+    return TaskEvaluation.of(tally_named_rows(network, task, rows))
+
+
+def tally_named_rows(network: Network, task: str, rows: pa.Table) -> Tally:
     """A column that the rows lack counts as missing."""
     schema = network.tasks[task]
     examples = encode_inputs(schema, rows) | schema.target.for_scoring(rows[TARGET]) | scoring_weights(rows)
-    return TaskEvaluation.of(network.tally(task, network.infer(task, examples), examples))
+    return network.tally(task, network.infer(task, examples), examples)
 
 
 def encode_inputs(schema: TaskSchema, rows: pa.Table) -> Examples:

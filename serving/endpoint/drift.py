@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from shardfit.data.formats.dicts import DictRows
 from shardfit.learning.inputs.number_matrix import with_named_numbers
-from shardfit.promotion.column_changes import FEWEST_ROWS
 from shardfit.promotion.data_checks import DataChecks
+from shardfit.promotion.limits import FEWEST_ROWS
 from shardfit.serving.endpoint.columns import InputColumns, Row
 
 _MOST_ROWS = 2_000

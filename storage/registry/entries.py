@@ -6,10 +6,15 @@ from uuid import UUID
 from pydantic import Field
 
 from shardfit.core.records import Record
+from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.tallies import Metrics
 from shardfit.storage.fs.numbered_log import Dated
+from shardfit.storage.registry.versions import Version
 from shardfit.storage.runs.row_changes import RowChanges
+
+# A file, or None for the data as a whole, and a column in which the checks found a fault.
+Flaw = tuple[str | None, str]
 
 
 class Fingerprints(Record):
@@ -32,11 +37,12 @@ class Attempt(Dated):
 
 
 class Acceptance(Dated):
-    """The data of this fingerprint passes the data checks, whatever they find, until the champion moves."""
+    """Until the champion moves, the data of this fingerprint passes the checks, and these `findings` do in any data."""
 
     kind: Literal["acceptance"] = "acceptance"
     data: str
     rows: dict[str, str] = Field(default_factory=dict)
+    findings: tuple[Flaw, ...] = ()
 
 
 class NewRows(Record):
@@ -48,7 +54,10 @@ class NewRows(Record):
 
 
 class Decision(Dated):
-    """A challenger that was judged `against` a version. One that was promoted has a `version` and its `folder`."""
+    """A challenger that was judged `against` a version. One that was promoted has a `version` and its `folder`.
+
+    One that came to a `halt` can still be approved, and then becomes the version that is `pending`.
+    """
 
     kind: Literal["decision"] = "decision"
     fingerprints: Fingerprints
@@ -67,10 +76,19 @@ class Decision(Dated):
     row_changes: dict[str, RowChanges] = Field(default_factory=dict)
     # The id of the event that tells Prefect of it, unless its server was a temporary one.
     event: UUID | None = None
+    halt: Literal["held", "stopped"] | None = None
+    pending: Version | None = None
+    # By task: against the champion on its old rows and on the new ones, and the loss against the best of its line.
+    on_old_rows: dict[str, Difference] = Field(default_factory=dict)
+    on_new_rows: dict[str, Difference] = Field(default_factory=dict)
+    losses: dict[str, float] = Field(default_factory=dict)
+    # Here and below, the hashes of the files that stopped the night, by name.
+    blamed: dict[str, str] = Field(default_factory=dict)
+    left_out: tuple[str, ...] = ()
 
     @property
-    def outcome(self) -> Literal["promoted", "rejected"]:
-        return "promoted" if self.version else "rejected"
+    def outcome(self) -> Literal["promoted", "rejected", "held", "stopped"]:
+        return "promoted" if self.version else self.halt or "rejected"
 
 
 class Undecided(Dated):
@@ -84,6 +102,10 @@ class Undecided(Dated):
     rows: dict[str, str] = Field(default_factory=dict)
     prepared: tuple[str, ...] = ()
     row_changes: dict[str, RowChanges] = Field(default_factory=dict)
+    # The data's fingerprint, and what the checks found in it.
+    data: str | None = None
+    findings: tuple[Flaw, ...] = ()
+    blamed: dict[str, str] = Field(default_factory=dict)
 
 
 class Announcement(Dated):

@@ -65,12 +65,18 @@ class Registry:
         return [entry for entry in self._log.entries if isinstance(entry, Decision | Undecided)]
 
     @property
-    def open_trouble(self) -> Undecided | None:
+    def open_trouble(self) -> Decision | Undecided | None:
         """The last night, if it stopped or failed."""
-        for night in self.nights[-1:]:
-            if isinstance(night, Undecided) and night.outcome != "skipped":
-                return night
-        return None
+        return next((night for night in self.nights[-1:] if night.outcome in ("stopped", "failed")), None)
+
+    def waiting(self) -> Decision | None:
+        """The last decision, if its challenger can be approved."""
+        last = self.decisions[-1:]
+        return next((each for each in last if each.pending and each.against == self.champion_number), None)
+
+    def since_the_champion(self) -> list[object]:
+        """The entries since the champion last moved, newest first."""
+        return list(takewhile(lambda entry: not getattr(entry, "version", None), reversed(self._log.entries)))
 
     def unannounced(self) -> list[Decision]:
         sent = {entry.event for entry in self._log.entries if isinstance(entry, Announcement)}
@@ -144,7 +150,7 @@ class Registry:
             if decision.fingerprints.model_copy(update=regardless if decision.version else {}) == fingerprints:
                 if decision.version:
                     return decision if decision.version in {self.champion_number, *barred} else None
-                return None if is_overtaken else decision
+                return None if is_overtaken or decision.halt == "stopped" else decision
             is_overtaken |= bool(decision.version)
         return None
 
@@ -161,8 +167,7 @@ class Registry:
             self.lease.confirm()
 
     def has_accepted(self, data: str) -> bool:
-        recent = takewhile(lambda entry: not getattr(entry, "version", None), reversed(self._log.entries))
-        return any(isinstance(entry, Acceptance) and entry.data == data for entry in recent)
+        return any(isinstance(entry, Acceptance) and entry.data == data for entry in self.since_the_champion())
 
     def give_up(self, numbers: set[int]) -> bool:
         """Whether these versions may now be deleted. If not, the log had news, which may spare some."""
@@ -172,7 +177,8 @@ class Registry:
             return False
         return True
 
-    def reject(self, decision: Decision) -> Decision:
+    def decline(self, decision: Decision) -> Decision:
+        """Commit a decision that leaves the champion as it is."""
         self._commit(decision)
         return decision
 

@@ -70,7 +70,7 @@ class TuneResult(TrainResult):
 class RetrainResult(Record):
     """What `retrain` returns. The fields that it shares with TrainResult describe the champion, if there is one."""
 
-    decision: Literal["promoted", "rejected", "skipped"]
+    decision: Literal["promoted", "rejected", "held", "skipped"]
     reason: str
     version: int | None = None
     challenger: TrainResult | None = None
@@ -95,4 +95,6 @@ class RetrainResult(Record):
         if self.decision == "promoted":
             return f"Promoted: version {self.version} is the champion"
         standing = f"version {self.version} stays the champion" if self.version else "there is no champion yet"
+        if self.decision == "held":
+            return f"Held until `shardfit approve`: {standing}"
         return f"{self.decision.capitalize()}: {standing}"

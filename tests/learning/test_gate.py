@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
-from samples import settings_for
+from samples import rule_on, settings_for
+from scipy import stats
 
 from shardfit import load_config
 from shardfit.learning.metrics.classes import ClassTally
+from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.promotion.gate import rule_on
+from shardfit.promotion.gate import Circumstances, Comparison, Paired, TaskEvidence, decide
 
 
 def found(skill=0.5, evidence=10.0, **metrics):
@@ -35,18 +37,18 @@ def config(**retrain):
     ],
 )
 def test_rulings(new, old, gate, passes):
-    assert rule_on({"main": new}, {"main": old}, config(**gate), "a guess").passes == passes
+    assert rule_on({"main": new}, {"main": old}, config(**gate)).outcome == ("promoted" if passes else "rejected")
 
 
 def test_tasks_count_by_their_weight_unless_one_is_named():
     new, old = {"main": found(0.3), "other": found(0.6)}, {"main": found(0.5), "other": found(0.5)}
-    assert "is 0.5250, and the champion's 0.5000" in rule_on(new, old, config(), "a guess").reason
-    assert not rule_on(new, old, config(metric="main.skill"), "a guess").passes
+    assert "is 0.5250, and the champion's 0.5000" in rule_on(new, old, config()).reason
+    assert rule_on(new, old, config(metric="main.skill")).outcome == "rejected"
 
 
 def test_one_ruined_task_is_enough_to_reject():
     new, old = {"main": found(0.0), "other": found(0.9)}, {"main": found(0.2), "other": found(0.2)}
-    assert not rule_on(new, old, config(), "a guess").passes
+    assert rule_on(new, old, config()).outcome == "rejected"
 
 
 @pytest.mark.parametrize("rows", [10, 30, 300])
@@ -55,5 +57,63 @@ def test_guesses_that_ignore_the_labels_almost_never_pass(rows):
     for _ in range(500):
         chance = random.uniform(0.3, 0.7, rows)
         tally = ClassTally.of(np.stack([chance, 1 - chance], axis=1), random.integers(2, size=rows))
-        passed += rule_on({"main": TaskEvaluation.of(tally)}, {}, settings, "a guess").passes
+        passed += rule_on({"main": TaskEvaluation.of(tally)}, {}, settings).outcome == "promoted"
     assert passed <= 2
+
+
+def paired(change, error=0.01, evidence=10.0):
+    difference = Difference(rows=400, challenger=1 + change, champion=1, change=change, error=error)
+    return Paired(difference, found(0.5 - change, evidence), found(0.5))
+
+
+def ruling_for(old, new, rewritten=0.0, gate=None, **night):
+    scores = {"main": found(0.49)}
+    evidence = {"main": TaskEvidence(rewritten, "", old=old, new=new)}
+    comparison = Comparison(scores, scores, {"main": found(0.5)}, evidence=evidence)
+    return decide(comparison, Circumstances("a guess", scores, **night), config(**gate or {}))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "more", "outcome"),
+    [
+        (paired(0.05), paired(0.05), {}, "promoted"),
+        (paired(0.01), None, {"has_same_data": True}, "rejected"),
+        (paired(0.01), None, {"gate": {"margin": 0}}, "rejected"),
+        (paired(0.01), None, {"gate": {"approval": "manual"}}, "held"),
+        (paired(0.1), paired(0.0), {}, "stopped"),
+        (paired(0.1, error=0.06), paired(0.0), {}, "promoted"),
+        (paired(0.1), paired(0.0), {"gate": {"margin": -0.2}}, "promoted"),
+        (paired(0.1), paired(0.0), {"has_same_settings": False}, "rejected"),
+        (paired(0.1), paired(0.0), {"is_accepted": True}, "promoted"),
+        (paired(0.1), paired(0.0), {"has_usual_new_rows": ["main"]}, "rejected"),
+        (paired(0.1), paired(0.0), {"earlier_changes": {"main": [0.06, -0.07, 0.05, -0.04]}}, "promoted"),
+        (paired(0.1), paired(0.0), {"earlier_changes": {"main": [0.01, -0.01, 0.7, 0.0, -0.3]}}, "stopped"),
+        (paired(0.04), paired(0.0), {"rewritten": 0.1}, "stopped"),
+        (paired(0.3), paired(-0.3), {}, "promoted"),
+        (paired(0.3), paired(-0.3), {"rewritten": 0.1}, "stopped"),
+        (paired(0.3), paired(-0.3, evidence=0.5), {}, "stopped"),
+        (paired(0.0), paired(0.0, evidence=0.5), {"fails_on_new_rows": ["main"]}, "stopped"),
+        (paired(0.01), paired(0.2), {}, "rejected"),
+    ],
+)
+def test_a_challenger_is_promoted_unless_it_is_clearly_worse(old, new, more, outcome):
+    assert ruling_for(old, new, **more).outcome == outcome
+
+
+def test_small_losses_do_not_add_up():
+    losses = {}
+    outcomes = []
+    for _ in range(3):
+        ruling = ruling_for(paired(0.03), paired(0.0), losses=losses)
+        losses = ruling.losses
+        outcomes.append(ruling.outcome)
+    assert outcomes == ["promoted", "promoted", "rejected"]
+
+
+def test_the_standard_error_is_that_of_a_paired_t_test():
+    random = np.random.default_rng(0)
+    theirs = random.uniform(1, 3, 40)
+    ours = theirs + random.normal(0.1, 0.2, 40)
+    difference = Difference.of(40, *([(error, 1.0) for error in each] for each in (ours, theirs)))
+    assert difference.change == pytest.approx(ours.mean() / theirs.mean() - 1)
+    assert difference.change / difference.error == pytest.approx(stats.ttest_rel(ours, theirs).statistic)

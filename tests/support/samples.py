@@ -20,6 +20,7 @@ from shardfit.flows.runtime.checks import find_kind
 from shardfit.flows.runtime.progress import RoundDone, listening
 from shardfit.kinds.jobs import PrepareJob, prepare, rows_for_training
 from shardfit.learning.networks.network import Network
+from shardfit.promotion.gate import Circumstances, Comparison, decide
 from shardfit.serving.trained_model import Model
 from shardfit.storage.models.model_folder import StoredModel
 from shardfit.storage.registry.registry import Registry
@@ -196,3 +197,8 @@ def predicted(model, data, column="prediction", **options):
     if isinstance(data, pd.DataFrame):
         return model.predict(data)[column].tolist()
     return [value for table in model.predict_files(data, **options) for value in table[column].to_pylist()]
+
+
+def rule_on(challenger, champion, config):
+    """The gate's ruling from dev scores alone."""
+    return decide(Comparison(challenger, challenger, champion), Circumstances("a guess", challenger), config)

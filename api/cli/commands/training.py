@@ -31,12 +31,12 @@ def retrain(
         bool, typer.Option("--ignore-champion", help="Judge the new model on its own, as if it were the first.")
     ] = False,
     accept_data: Annotated[
-        bool, typer.Option("--accept-data", help="Train on this data though the data checks would stop it.")
+        bool, typer.Option("--accept-data", help="Go on though the checks or the gate would stop this data.")
     ] = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """Train if the data or settings changed, and replace the champion if the new model is at least as good."""
+    """Train if the data or settings changed, and replace the champion unless the new model is clearly worse."""
     from shardfit.cli.launch import launch_retraining
 
     waivers = {"ignore_champion": ignore_champion, "accept_data": accept_data}

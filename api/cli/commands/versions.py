@@ -21,6 +21,13 @@ def runs(config: ConfigFile, settings: Settings = None, as_json: AsJson = False)
     show_runs(config, settings or [], as_json=as_json)
 
 
+def approve(config: ConfigFile, settings: Settings = None) -> None:
+    """Promote the challenger that was held, or accept the data that stopped the last night."""
+    from shardfit.cli.history import approve_challenger
+
+    approve_challenger(config, settings or [])
+
+
 def rollback(
     config: ConfigFile,
     to: Annotated[

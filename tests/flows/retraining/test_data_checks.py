@@ -1,25 +1,19 @@
 """Broken data stops a retrain before training, and ordinary data does not."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 from corpus import as_columns, as_frame, requests, text_job
 from samples import Project, log_entries, said, shapes, write
 
 import shardfit
 from shardfit import InputError
-from shardfit.configs.retraining import RetrainConfig
 from shardfit.flows.retraining.ledger import Ledger
-from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.learning.metrics.numbers import NumberTally
-from shardfit.learning.profiles.profiles import TARGET, Distribution, RowOrder
-from shardfit.promotion.column_changes import Column
-from shardfit.promotion.label_checks import LabelChecks
 
 
 def month(number, rows=200):
@@ -83,31 +77,22 @@ NEWEST, ALL = [6], range(1, 7)
 BROKEN = {
     "target x100": (NEWEST, lambda f: f.eval("sales = sales * 100"), r"06\.csv: the target 'sales' lay between \d+"),
     "target / 10": (NEWEST, lambda f: f.eval("sales = sales / 10"), r"06\.csv: the target 'sales' has changed its sc"),
-    "pounds": (
-        NEWEST,
-        lambda f: f.eval("stock = stock * 2.2"),
-        r"'stock' has changed its scale: .* was 1?[09].* now 2",
-    ),
+    "pounds": (NEWEST, lambda f: f.eval("price = price * 2.2"), "'price' has changed its scale: .* was .* now 2"),
     "Fahrenheit": (NEWEST, lambda f: f.eval("temp = temp * 1.8 + 32"), r"06\.csv: the column 'temp'"),
     "x3 everywhere": (ALL, lambda f: f.eval("temp = temp * 3"), "the column 'temp' has changed its (scale|unit)"),
     "empty": (ALL, lambda f: f.assign(price=np.nan), r"01\.csv and 5 more: .*'price' was empty in 0% .* in 100%"),
-    "empty dates": (NEWEST, lambda f: f.assign(day=None), "the column 'day' was empty"),
     "placeholder": (NEWEST, lambda f: f.assign(shop="N/A"), "'shop' was empty or 'N/A'"),
-    "constant": (NEWEST, lambda f: f.assign(stock=10), "'stock' has gone constant: 10 was"),
+    "constant": (NEWEST, lambda f: f.assign(price=10), "'price' has gone constant: 10 was"),
     "one category": (NEWEST, lambda f: f.assign(shop="mall"), "'shop' has gone constant: 'mall' was in 3"),
     "recoded": (NEWEST, lambda f: f.assign(shop=f.shop.str.upper()), "'shop' had values such as"),
     "swapped": (NEWEST, lambda f: f.assign(price=f.sales, sales=f.price), "has traded places with"),
-    "swapped look-alikes": (NEWEST, lambda f: f.assign(price=f.stock, stock=f.price), "has traded places with"),
-    "misjoined": (ALL, lambda f: f.assign(price=mixed(f.price)), "'price' has values in old rows that do not fit"),
-    "shuffled labels": (NEWEST, lambda f: f.assign(sales=mixed(f.sales)), "'sales' no longer follows the inputs"),
-    "leak": (ALL, lambda f: f.eval("tax = sales * 0.2"), "the new column 'tax' all but gives away the target"),
-    "partway": (NEWEST, lambda f: f.assign(sales=f.sales * np.where(f.index < 150, 1, 7)), "scale in 2.% of the rows"),
     "1970": (NEWEST, lambda f: f.assign(day="1970-01-01"), "'day' lay between 2023-01-15 and 2023-05-15"),
     "three rows": (NEWEST, lambda f: f[:3].eval("sales = sales * 100"), r"06\.csv: the target 'sales'"),
-    "end of a file": ([5], lambda f: pd.concat([f, month(6, 30).assign(stock=np.nan)]), "30 new rows: .*'stock' was"),
+    "end of a file": ([5], lambda f: pd.concat([f, month(6, 30).assign(price=np.nan)]), "30 new rows: .*'price' was"),
 }
 ORDINARY = {
     "a new season": (range(6, 9), lambda f: f),
+    "a fault in a column that does not matter": (NEWEST, lambda f: f.assign(stock=10)),
     "a small file": (NEWEST, lambda f: f[:12]),
     "dearer by a fifth": (ALL, lambda f: f.eval("price = price * 1.2").eval("sales = sales * 1.2")),
     "a new category": (NEWEST, lambda f: f.assign(shop="airport")),
@@ -119,9 +104,10 @@ ORDINARY = {
 def test_broken_data_stops_the_night_by_name(shop, case):
     months, change, message = BROKEN[case]
     shop.export(months, change)
+    runs = len(log_entries(shop.store, "start"))
     with pytest.raises(InputError, match=f"(?s)version 1 stays.*{message}.*--accept-data"):
         shop.retrain()
-    assert len(log_entries(shop.store, "start")) == 1
+    assert len(log_entries(shop.store, "start")) == runs
 
 
 @pytest.mark.parametrize("case", ORDINARY)
@@ -150,8 +136,7 @@ def test_a_window_may_slide_but_not_shrink_to_a_fraction(shop, no_training):
         ("pounds", "max_scale_change=3"),
         ("empty", "max_missing_rise=1"),
         ("recoded", "max_unseen_share=1"),
-        ("leak", "max_column_skill=1"),
-        ("constant", "unchecked=stock"),
+        ("constant", "unchecked=price"),
     ],
 )
 def test_a_limit_can_be_widened(shop, no_training, case, setting):
@@ -159,16 +144,6 @@ def test_a_limit_can_be_widened(shop, no_training, case, setting):
     shop.export(months, lambda rows: change(rows) if case != "empty" else rows.assign(stock=np.nan))
     with pytest.raises(PassedTheChecks):
         shop.retrain(f"retrain.{setting}")
-
-
-@pytest.mark.parametrize(("factor", "limit", "stops"), [(1.7, 2, False), (1 / 3, 2, True), (1 / 3, 4, False)])
-def test_a_seasonal_target_may_stray_only_so_far_from_the_predictions(factor, limit, stops):
-    predicted = np.random.default_rng(0).uniform(50, 300, 400)
-    promised, found = (TaskEvaluation.of(NumberTally.of(predicted + 9, predicted * each, 0)) for each in (1, factor))
-    before = Distribution.of(pa.chunked_array([predicted]), RowOrder(trend=0.9))
-    rows = pa.table({TARGET: predicted * factor})
-    checks = LabelChecks(lambda _: found, promised, RetrainConfig(max_seasonal_target_change=limit))
-    assert any(checks.faults(rows, {TARGET: Column(TARGET, "the target", before, rows[TARGET])})) == stops
 
 
 def test_a_file_that_loses_its_targets_is_not_dropped_quietly(shop):
@@ -189,12 +164,20 @@ def test_acceptance_holds_for_that_data_alone(shop, cli):
         shop.retrain()
 
 
-def test_a_challenger_that_collapses_on_the_champions_rows_is_rejected(shop):
-    """With the checks on the target off, the second line of defence is on its own."""
-    shop.export(ALL, lambda rows: rows.assign(sales=400 - rows.sales))
-    result = shop.retrain("retrain.unchecked=sales", "training.max_epochs=5")
-    assert result.decision == "rejected" and "collapses on the champion's reference rows" in result.reason
-    assert shop.retrain("retrain.unchecked=sales", "training.max_epochs=5", accept_data=True).decision == "promoted"
+AFTER_TRAINING = {
+    "swapped look-alikes": (ALL, lambda f: f.assign(price=f.stock, stock=f.price)),
+    "misjoined": (ALL, lambda f: f.assign(price=mixed(f.price))),
+    "shuffled labels": (NEWEST, lambda f: f.assign(sales=mixed(f.sales))),
+    "mirrored labels": (ALL, lambda f: f.assign(sales=400 - f.sales)),
+}
+
+
+@pytest.mark.parametrize("case", AFTER_TRAINING)
+def test_what_the_checks_cannot_see_stops_at_the_gate(shop, case):
+    shop.export(*AFTER_TRAINING[case])
+    with pytest.raises(InputError, match="version 1 stays"):
+        shop.retrain("retrain.unchecked=sales", "training.max_epochs=6")
+    assert shop.registry.waiting().outcome == "stopped"
 
 
 def test_the_new_rows_of_a_snapshot_are_checked_on_their_own(shop):
@@ -210,18 +193,17 @@ def test_an_id_that_only_one_class_has_is_a_leak(prefect_url, tmp_path):
     project.retrain()
     rows = pd.read_csv(project.data / "0.csv")
     write(rows.assign(case_id=rows.index.where(rows.label == "big")), project.data / "0.csv")
-    with pytest.raises(InputError, match="the new column 'case_id' all but gives away"):
-        project.retrain()
+    assert "leans on the new column 'case_id'" in project.retrain().reason
 
 
-def test_a_leak_that_needs_two_columns_is_rejected(prefect_url, tmp_path):
+def test_a_leak_that_needs_two_columns_is_held(prefect_url, tmp_path):
     shop, settings = Shop(tmp_path), ["training.max_epochs=12", "model={hidden: [], dropout: 0, numeric: standard}"]
     rows = month(1, 1500).assign(sales=lambda f: 100 + 10 * f.price + np.random.default_rng(0).normal(0, 25, 1500))
     write(rows, shop.data / "a.csv")
     shop.retrain(*settings)
     write(rows.eval("margin = sales - 10 * price"), shop.data / "a.csv")
     result = shop.retrain(*settings)
-    assert result.decision == "rejected" and "the new column 'margin' all but gives away" in result.reason
+    assert result.decision == "held" and "leans on the new column 'margin'" in result.reason
 
 
 def test_texts_and_sentences_are_checked_too(prefect_url, tmp_path):
@@ -238,8 +220,8 @@ def test_texts_and_sentences_are_checked_too(prefect_url, tmp_path):
     )
     with pytest.raises(InputError) as raised:
         shardfit.retrain(job)
-    assert "new.csv: the column 'message' has other words" in str(raised.value)
-    assert "new.conll: the target 'labels' has gone constant: 'O'" in str(raised.value)
+    assert re.search(r"new\.csv.*: the column 'message' has other words", str(raised.value))
+    assert re.search(r"new\.conll.*: the target 'labels' has gone constant: 'O'", str(raised.value))
 
 
 def test_prediction_names_a_broken_column_and_strict_refuses_it(shop, cli):

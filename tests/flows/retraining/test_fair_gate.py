@@ -122,7 +122,7 @@ def test_a_champion_that_trained_on_every_customer_is_not_compared_on_them(proje
     write(table(600).assign(buyer=[f"b{each % 40}" for each in range(600)]), project.data / "0.csv")
     project.retrain("tasks.main.ignore=buyer")
     result = project.retrain("tasks.main.group=buyer", "training.max_epochs=4")
-    assert "the champion was trained on the held-out rows" in said(project) and result.decision == "promoted"
+    assert "the champion was trained on the dev rows" in said(project) and result.decision == "promoted"
 
 
 def test_rows_of_a_dev_file_that_the_champion_trained_on_do_not_count(project):
@@ -176,7 +176,7 @@ def test_the_gate_counts_a_challenger_less_its_optimism(project, monkeypatch):
     project.retrain()
     project.add_rows(1500)
     monkeypatch.setattr("shardfit.storage.runs.run.Run.optimism", lambda *_: {"main": {"skill": 0.9}})
-    result, decision = project.retrain(), project.registry.decisions[-1]
+    result, decision = project.retrain("retrain.margin=0"), project.registry.decisions[-1]
     assert decision.challenger["main"].metrics["skill"] > decision.champion["main"].metrics["skill"]
     assert result.decision == "rejected" and "Corrected for picking its best epoch" in result.reason
 

@@ -160,12 +160,12 @@ def test_a_module_keeps_their_files_until_they_are_erased(tmp_path):
 
 @pytest.mark.usefixtures("prefect_url")
 @pytest.mark.parametrize(("files", "rows"), [(40, 6), (1, 240)], ids=["files", "items"])
-def test_a_module_that_collapses_on_them_is_rejected(tmp_path, monkeypatch, files, rows):
+def test_a_module_that_collapses_on_them_is_stopped(tmp_path, monkeypatch, files, rows):
     """With the data checks off, the gate is on its own."""
     job = job_for(tmp_path, "own_modules:Points", write_points(tmp_path / "data", range(files), rows), dev_fraction=0.3)
     job["training"] = {"max_epochs": 2, "batch_size": 8, "optimizer": {"lr": 0.02}}
     shardfit.retrain(job)
     write_points(tmp_path / "data", range(files), rows, seed=1, flip=True)
     monkeypatch.setattr("shardfit.flows.retraining.ledger.Ledger.stop_at", lambda *_: None)
-    result = shardfit.retrain(job)
-    assert result.decision == "rejected" and "collapses on the champion's reference rows" in result.reason
+    with pytest.raises(shardfit.InputError, match="rows that the champion held out, as they were then"):
+        shardfit.retrain(job)

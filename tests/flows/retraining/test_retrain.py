@@ -39,14 +39,15 @@ def test_the_champion_only_improves(prefect_url, tmp_path, has_dev):
     more = project.retrain()
     before = shardfit.load(project.config).predict(probe)
     project.shuffle_labels()
-    ruined, again = project.retrain(), project.retrain()
+    for _ in range(2):
+        with pytest.raises(InputError, match=r"(?s)version 2 stays.*old rows have another 'label'"):
+            project.retrain()
 
-    outcomes = [(each.decision, each.version) for each in (first, same, more, ruined, again)]
-    assert outcomes == [("promoted", 1), ("skipped", 1), ("promoted", 2), ("rejected", 2), ("skipped", 2)]
-    assert project.registry.decisions[-1].challenger["main"].metrics["skill"] < 0.1 and ruined.reason in again.reason
+    outcomes = [(each.decision, each.version) for each in (first, same, more)]
+    assert outcomes == [("promoted", 1), ("skipped", 1), ("promoted", 2)]
+    assert project.registry.decisions[-1].challenger["main"].metrics["skill"] < 0.1
     assert len(log_entries(project.store, "start")) == 3
     pd.testing.assert_frame_equal(shardfit.load(project.config).predict(probe), before)
-    assert ruined.weights_sha256 == more.challenger.weights_sha256 != ruined.challenger.weights_sha256
 
 
 def test_both_models_are_scored_on_the_dev_file_as_scikit_learn_would(prefect_url, tmp_path, cluster):
@@ -155,8 +156,8 @@ def test_a_gate_on_an_unknown_metric_is_refused_before_training(project):
 
 
 def test_a_champion_that_cannot_read_the_new_data_is_replaced_only_on_request(promoted):
-    write(shapes(600).drop(columns=["price", "colour"]), promoted.data / "0.csv")
-    with pytest.raises(InputError, match=r"champion cannot be scored.*0\.csv.*'colour'.*--ignore-champion"):
+    write(shapes(600).drop(columns="price").assign(width="wide"), promoted.data / "0.csv")
+    with pytest.raises(InputError, match=r"champion cannot be scored.*0\.csv.*'width'.*--ignore-champion"):
         promoted.retrain()
     assert shardfit.retrain(promoted.config, ignore_champion=True).version == 2
 

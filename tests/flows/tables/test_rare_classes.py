@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from samples import prepared, said, settings_for, shapes, write
+from samples import prepared, rule_on, said, settings_for, shapes, write
 from sklearn import metrics as oracle
 from sklearn.calibration import calibration_curve
 from table_jobs import exported, quick_job
@@ -12,7 +12,6 @@ import shardfit
 from shardfit.learning.metrics.classes import ClassTally, Rule
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.goals import Goal
-from shardfit.promotion.gate import rule_on
 
 RANDOM = np.random.default_rng(0)
 CHANCES, WEIGHTS = RANDOM.beta(0.5, 2, 500).round(2), RANDOM.exponential(size=500)
@@ -98,9 +97,10 @@ def test_a_goal_that_is_out_of_reach_is_named():
         {"main": tuned.model_copy(update={"metrics": {"skill": 0.5}})},
         {},
         shardfit.load_config(settings_for("a.csv")),
-        "a guess",
     )
-    assert not ruling.passes and "no threshold gives a precision of 0.8, and the best is 0.5" in ruling.reason
+    assert (
+        ruling.outcome == "rejected" and "no threshold gives a precision of 0.8, and the best is 0.5" in ruling.reason
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from own_modules import write_points
-from samples import shapes
 from stored_formats import SPARSE, STORED, UNFINISHED, outputs, probabilities, tags
 
 import shardfit
@@ -61,7 +60,9 @@ def test_a_stored_registry_goes_on(expected, cli, tmp_path):
 @pytest.mark.parametrize("warm_start", [False, True])
 def test_a_stored_champion_knows_its_rows_among_new_ones(expected, warm_start):
     rows = pd.read_csv("table.csv")
-    pd.concat([rows[10:], shapes(60, seed=7)[rows.columns]]).to_csv("table.csv", index=False)
+    further = rows.apply(np.random.default_rng(0).permutation)[:60].assign(price=np.linspace(3000, 9000, 60).round(2))
+    further[["width", "label"]] = rows[["width", "label"]][-60:].to_numpy()
+    pd.concat([rows[10:], further]).to_csv("table.csv", index=False)
     settings = [f"retrain={{margin: -1, warm_start: {warm_start}}}"]
     changes = shardfit.retrain("table.yaml", settings).row_changes["main"]
     assert (changes.unchanged, changes.new, changes.vanished) == (len(rows) - 10, 60, 10)

@@ -1,0 +1,63 @@
+"""What has become of an earlier model's rows: which aged out of a sliding window, and how many were rewritten."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from shardfit.data.rows.disk_array import DiskArray, count_rows, is_among
+from shardfit.data.rows.keyed_rows import KeyedRows
+from shardfit.data.rows.marks import RowMark, has
+from shardfit.data.values.rows import counted
+from shardfit.storage.runs.row_changes import RowChanges
+
+
+@dataclass(frozen=True)
+class OldRows:
+    """`is_aged` has a flag for each of the earlier rows. `rewritten` is a share of them, and `text` says how."""
+
+    is_aged: DiskArray
+    rewritten: float
+    text: str
+    # No row is left, and nothing shows that the data has merely moved on.
+    is_replaced: bool = False
+
+
+def trace_old_rows(
+    earlier: KeyedRows, tonight: KeyedRows, times: DiskArray | None = None, start: float = -np.inf
+) -> OldRows:
+    """A row has aged out if it vanished, and all that are left are newer. Without `times`, later rows are newer.
+
+    `start` is the time of tonight's oldest row, which tells if no row is left.
+    """
+    index = earlier.index()
+    changes = tonight.index().changes
+    assert changes is not None
+    count = index.training_file_rows
+    is_aged = DiskArray(index.rows, bool)
+    if not changes.unchanged + changes.changed:
+        has_moved_on = times is not None and not count_rows(lambda each: each > start, times)
+        return OldRows(is_aged, 0.0, "None of the old rows is left as it was.", is_replaced=not has_moved_on)
+    if changes.vanished:
+        is_left = is_among(earlier.keys(), tonight.keys()).head(count)
+        if times is None:
+            times = DiskArray.of((np.arange(span.start, span.stop) for span in is_left.spans()), count, np.float64)
+        oldest = min(times[span][is_left[span]].min(initial=np.inf) for span in is_left.spans())
+        for span in is_left.spans():
+            is_aged[span] = ~is_left[span] & (times[span] <= oldest)
+    vanished = max(changes.vanished - count_rows(np.asarray, is_aged), 0)
+    repeated = count_rows(lambda marks: has(marks, RowMark.REPEATED) & has(marks, RowMark.SEEN), tonight.marks())
+    return OldRows(
+        is_aged, (changes.changed + repeated + vanished) / index.rows, _described(changes, repeated, vanished)
+    )
+
+
+def _described(changes: RowChanges, repeated: int, vanished: int) -> str:
+    sentences = [
+        f"{counted(count, 'old row')} have another {name!r}." for name, count in islice(changes.columns.items(), 3)
+    ]
+    if repeated:
+        sentences.append(f"{counted(repeated)} repeat old ones.")
+    if vanished:
+        sentences.append(f"{counted(vanished, 'old row')} are gone, though older ones are still there.")
+    return " ".join(sentences)

@@ -1,0 +1,59 @@
+"""Which files a stopped night blames, and which of them a later night may go on without."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from shardfit.kinds.protocol import Kind
+from shardfit.storage.registry.entries import Acceptance, Decision, Undecided
+from shardfit.storage.registry.file_lists import FileLists
+from shardfit.storage.registry.registry import Registry
+
+
+class BadFiles:
+    """Only a file that has arrived since the champion can be left out. One that was rewritten holds its rows too."""
+
+    def __init__(self, registry: Registry, kind: Kind) -> None:
+        self._registry = registry
+        self._kind = kind
+
+    def blame(self, reason: str, named: Iterable[str | None] = ()) -> dict[str, str]:
+        """The new files that are `named`, or that the `reason` for a stop speaks of."""
+        wanted = set(named)
+        return {name: sha256 for name, sha256 in self._arrived.items() if name in wanted or name in reason}
+
+    def all_new(self) -> dict[str, str]:
+        """The new files, unless an old one has changed, which may then as well be the cause."""
+        known = self._of_the_champion or {}
+        if any(known.get(name, sha256) != sha256 for name, sha256 in self._tonight.items()):
+            return {}
+        return dict(self._arrived)
+
+    def to_leave_out(self) -> list[str]:
+        """The files that stopped a night and are still as they were, if another has arrived that is worth a night."""
+        blamed: dict[str, str] = {}
+        for entry in self._registry.entries:
+            if isinstance(entry, Acceptance):
+                blamed = {}
+            elif isinstance(entry, Decision | Undecided):
+                blamed |= entry.blamed
+        found = [name for name, sha256 in blamed.items() if self._arrived.get(name) == sha256]
+        return found if len(found) < len(self._arrived) else []
+
+    @cached_property
+    def _tonight(self) -> dict[str, str]:
+        return self._kind.training_files()
+
+    @cached_property
+    def _of_the_champion(self) -> Mapping[str, str] | None:
+        if (number := self._registry.champion_number) is None:
+            return None
+        return FileLists(self._registry.home).read(self._registry.promotions[number].fingerprints.data)
+
+    @cached_property
+    def _arrived(self) -> dict[str, str]:
+        if (known := self._of_the_champion) is None:
+            return {}
+        hashes = set(known.values())
+        found = {name: each for name, each in self._tonight.items() if name not in known and each not in hashes}
+        # With no old file left, as when a query gives a new one each night, there is nothing to go on with.
+        return found if len(found) < len(self._tonight) else {}

@@ -1,0 +1,84 @@
+"""What a night tries before it stops: whether the data is a repair, and whether it can do without a bad file."""
+
+from shardfit.core.errors import InputError
+from shardfit.data.rows.old_rows import trace_old_rows
+from shardfit.flows.retraining.ledger import BrokenDataError, Judgement, left_out_sentence
+from shardfit.flows.retraining.night import Venue, judge_data
+from shardfit.flows.runtime.progress import Notice, Status, announce
+from shardfit.flows.training.recipe import Recipe
+from shardfit.kinds.ancestors import Champion
+from shardfit.kinds.protocol import Kind
+from shardfit.promotion.limits import REWRITTEN_SHARE
+from shardfit.storage.models.model_folder import write_profiles
+from shardfit.storage.registry.entries import Decision
+from shardfit.tasks.steps import keep_step
+
+
+def run_night(venue: Venue, kind: Kind) -> tuple[Decision, Judgement]:
+    """Judge tonight's data and commit the decision."""
+    judgement = _judge_night(venue, kind)
+    if judgement.ruling.outcome != "rejected":
+        keep_step(venue.engine, judgement.night)
+    champion = judgement.night.champion
+    write_profiles(judgement.run.champion_folder, champion.profiles() if champion else {})
+    return venue.ledger.commit(judgement), judgement
+
+
+def _judge_night(venue: Venue, kind: Kind) -> Judgement:
+    """Judge all files. If that fails, go on without those that stopped an earlier night."""
+    ledger = venue.ledger
+    blamed = []
+    if ledger.bad_files and ledger.champion and not ledger.waivers.accept_data:
+        blamed = ledger.bad_files.to_leave_out()
+    if not blamed:
+        return _judge_or_repair(venue, kind, is_suspect=False)
+    try:
+        judgement = _judge_or_repair(venue, kind, is_suspect=True)
+        if judgement.ruling.outcome in ("promoted", "held"):
+            return judgement
+        cause = judgement.ruling.reason
+    except InputError as error:
+        cause = str(error)
+    announce(Notice(left_out_sentence(blamed)))
+    announce(Status(f"With it: {cause}"))
+    ledger.left_out = blamed
+    return _judge_or_repair(venue, kind.without(blamed), is_suspect=False)
+
+
+def _judge_or_repair(venue: Venue, kind: Kind, *, is_suspect: bool) -> Judgement:
+    champion = venue.ledger.champion
+    try:
+        judgement = judge_data(venue, kind, champion, is_suspect=is_suspect)
+    except BrokenDataError:
+        if ancestor := _repaired_to(venue, kind):
+            return judge_data(venue, kind, ancestor, is_suspect=is_suspect)
+        raise
+    if judgement.ruling.outcome == "stopped" and (ancestor := _repaired_to(venue, kind)):
+        return judge_data(venue, kind, ancestor, is_suspect=is_suspect)
+    return judgement
+
+
+def _repaired_to(venue: Venue, kind: Kind) -> Champion | None:
+    """Find the newest kept ancestor whose rows tonight's have returned to, after the champion's had left them."""
+    ledger = venue.ledger
+    if ledger.champion is None:
+        return None
+    if _rewritten_share(venue, kind, ledger.champion) < REWRITTEN_SHARE:
+        return None
+    for ancestor in ledger.ancestors():
+        if _rewritten_share(venue, kind, ancestor) < REWRITTEN_SHARE:
+            return ancestor
+    return None
+
+
+def _rewritten_share(venue: Venue, kind: Kind, version: Champion) -> float:
+    """The largest share of a task's rows that are no longer as that version had them. It is 1 if they are not known."""
+    recipe = Recipe(kind, venue.ledger.rows_to_read(kind, version))
+    recipe.read(venue.engine)
+    shares = []
+    for task, old in version.tasks.items():
+        changes = recipe.rows[task].index().changes
+        if old.rows is None or changes is None or not changes.unchanged + changes.changed:
+            return 1.0
+        shares.append(trace_old_rows(old.rows, recipe.rows[task]).rewritten)
+    return max(shares)

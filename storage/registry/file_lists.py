@@ -1,0 +1,36 @@
+"""Which training files each version was given, so that a night can tell which have arrived since."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from pydantic import TypeAdapter
+
+from shardfit.core.errors import DamageError
+from shardfit.core.records import Record
+from shardfit.storage.fs.json_records import pack_record, read_record
+from shardfit.storage.fs.store import Store
+
+
+class _FileList(Record):
+    hashes: dict[str, str]
+
+
+_FILE_LIST = TypeAdapter(_FileList)
+
+
+class FileLists:
+    """Each has the files' hashes by name, and goes by the fingerprint of the night's data."""
+
+    def __init__(self, home: Store) -> None:
+        self._folder = home / "registry" / "files"
+
+    def write(self, data: str, hashes: Mapping[str, str]) -> None:
+        self._folder.write(f"{data}.json", pack_record(_FileList(hashes=hashes)))
+
+    def read(self, data: str) -> dict[str, str] | None:
+        with suppress(FileNotFoundError, DamageError):
+            return read_record(self._folder, f"{data}.json", _FILE_LIST).hashes
+        return None
+
+    def keep_only(self, wanted: Collection[str]) -> None:
+        self._folder.delete([name for name in self._folder.names() if name.removesuffix(".json") not in wanted])

@@ -1,0 +1,175 @@
+"""What the gate makes of damaged and harmless exports, and the ways out of a stop."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from samples import Project, log_entries, said, write
+
+import shardfit
+from shardfit import InputError
+
+SETTINGS = ["tasks.main.type=regression", "tasks.main.target=price", "training.max_epochs=6"]
+
+
+def flats(seed, count=500):
+    random = np.random.default_rng(seed)
+    area = random.lognormal(4.5, 0.4, count).round(1)
+    grade = random.integers(1, 6, count)
+    price = (area * (2 + grade) * random.lognormal(0, 0.15, count)).round()
+    return pd.DataFrame({"area": area, "grade": grade, "age": random.uniform(0, 99, count).round(2), "price": price})
+
+
+def capped(rows):
+    return rows.assign(price=rows.price.clip(upper=500))
+
+
+def shuffled(rows):
+    return rows.assign(price=np.random.default_rng(0).permutation(rows.price))
+
+
+class Agency(Project):
+    def retrain(self, *overrides, **waivers):
+        return super().retrain(*SETTINGS, *overrides, **waivers)
+
+    def export(self, numbers, change=lambda rows: rows):
+        for number in numbers:
+            write(change(flats(number)), self.data / f"{number}.csv")
+
+    def command(self, name):
+        return [name, self.config, *(f"--set={each}" for each in SETTINGS)]
+
+    def error(self):
+        later = flats(99, 2000)
+        return (shardfit.load(self.registry.find().folder.url).predict(later).prediction - later.price).abs().mean()
+
+
+@pytest.fixture(scope="module")
+def original(prefect_url, tmp_path_factory):
+    agency = Agency(tmp_path_factory.mktemp("agency"))
+    agency.export(range(4))
+    assert agency.retrain().decision == "promoted"
+    return agency
+
+
+@pytest.fixture
+def agency(original, tmp_path):
+    """Its champion was trained on the files 0 to 3."""
+    shutil.copytree(original.folder, tmp_path, dirs_exist_ok=True)
+    return Agency(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (capped, "old rows have another 'price', which is now '500' in all of them"),
+        (lambda rows: rows[rows.price < 550], "old rows are gone, though older ones are still there"),
+    ],
+)
+def test_a_damaged_history_stops_the_night(agency, change, message):
+    agency.export(range(5), change)
+    with pytest.raises(InputError, match=f"(?s)version 1 stays.*{message}.*shardfit approve"):
+        agency.retrain()
+    assert agency.registry.open_trouble.outcome == "stopped"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rows: rows.sample(frac=1, random_state=0),
+        lambda rows: rows.drop(rows.index[::50]),
+        lambda rows: rows.assign(price=rows.price + 20 * (rows.index % 100 == 0)),
+    ],
+    ids=["another order", "erased rows", "corrected labels"],
+)
+def test_a_harmless_export_goes_through(agency, change):
+    agency.export(range(5), change)
+    assert agency.retrain().decision == "promoted"
+
+
+def test_drift_goes_through_a_sliding_window(agency):
+    for number in (4, 5):
+        (agency.data / f"{number - 4}.csv").unlink()
+        agency.export([number], lambda rows: rows.assign(price=rows.area * (8 - rows.grade / 2)))
+        assert agency.retrain().decision == "promoted"
+
+
+def test_a_stopped_challenger_is_approved_without_training_and_a_repair_undoes_it(agency, cli):
+    good = agency.error()
+    agency.export(range(5), capped)
+    assert cli(*agency.command("retrain"))[0] == 2
+    runs = len(log_entries(agency.store, "start"))
+    assert "Version 2 is the champion" in cli(*agency.command("approve"))[1]
+    assert len(log_entries(agency.store, "start")) == runs
+    assert agency.error() > 1.3 * good
+    agency.export(range(5))
+    assert "again as version 1 had them" in agency.retrain().reason
+    assert agency.error() < 1.1 * good
+
+
+def test_later_nights_go_on_without_a_bad_file_until_it_is_repaired(agency):
+    agency.export([4], shuffled)
+    for _ in range(2):
+        with pytest.raises(InputError, match="version 1 stays"):
+            agency.retrain()
+    for number in (5, 6):
+        agency.export([number])
+        result = agency.retrain()
+        assert (result.decision, result.row_changes["main"].new) == ("promoted", 500)
+        assert "4.csv' stopped an earlier night" in result.reason
+    assert "4.csv' stopped an earlier night" in agency.retrain().reason
+    agency.export([4])
+    assert "earlier night" not in agency.retrain().reason
+
+
+def test_an_unreadable_file_is_left_out_too(agency):
+    agency.export([4], lambda rows: rows.drop(columns="price"))
+    with pytest.raises(InputError, match=r"4\.csv"):
+        agency.retrain()
+    agency.export([5])
+    assert agency.retrain().decision == "promoted"
+
+
+def test_with_manual_approval_a_challenger_waits(agency, cli):
+    agency.export([4])
+    result = agency.retrain("retrain.approval=manual")
+    assert (result.decision, result.version) == ("held", 1)
+    assert "waits for `shardfit approve`" in agency.retrain("retrain.approval=manual").reason
+    assert cli(*agency.command("approve"))[0] == 0
+    assert agency.registry.find().version.result.weights_sha256 == result.challenger.weights_sha256
+    assert cli(*agency.command("approve"))[0] == 2
+
+
+def test_approving_a_night_that_the_checks_stopped_trains_it(agency, cli):
+    agency.export(range(5), lambda rows: rows.eval("price = price * 100"))
+    assert cli(*agency.command("retrain"))[0] == 2
+    assert "Promoted: version 2" in cli(*agency.command("approve"))[1]
+
+
+def test_only_a_new_column_that_the_challenger_leans_on_waits(agency):
+    agency.export(range(5), lambda rows: rows.assign(floor=rows.index % 7))
+    assert agency.retrain().decision == "promoted"
+    agency.export(range(5), lambda rows: rows.assign(floor=rows.index % 7, tax=rows.price / 5))
+    result = agency.retrain()
+    assert result.decision == "held" and "leans on the new column 'tax'" in result.reason
+
+
+def test_a_removed_column_is_hidden_from_both_models(agency):
+    agency.export(range(5), lambda rows: rows.drop(columns="age"))
+    assert agency.retrain().decision == "promoted"
+    assert "the column 'age' is gone" in said(agency)
+
+
+def test_a_shift_that_does_no_harm_gets_a_note(agency):
+    agency.export([4], lambda rows: rows.eval("age = age / 3"))
+    assert agency.retrain().decision == "promoted"
+    assert "'age' has changed its scale" in said(agency)
+
+
+def test_half_a_label_is_no_class(prefect_url, tmp_path):
+    project = Project(tmp_path)
+    rows = flats(0).assign(label=lambda f: np.where(f.price > 450, "high", "low")).drop(columns="price")
+    (project.data / "0.csv").write_text(rows.to_csv(index=False) + "80,3,10,hi")
+    with pytest.raises(InputError, match="stops at the label 'hi', which looks like the start of 'high'"):
+        project.retrain()
