@@ -11,8 +11,10 @@ from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import LeaseError, RequestError, StoppedError, StoreError
+from shardfit.flows.retraining.bad_files import left_out_sentence
 from shardfit.flows.retraining.events import send_owed_events
-from shardfit.flows.retraining.ledger import Ledger, Waivers, fingerprints_of, left_out_sentence
+from shardfit.flows.retraining.fingerprints import fingerprints_of
+from shardfit.flows.retraining.ledger import Ledger, Waivers
 from shardfit.flows.retraining.mirror import mirrored
 from shardfit.flows.retraining.night import Venue
 from shardfit.flows.retraining.retention import apply_retention, exceeds_retention

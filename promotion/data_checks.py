@@ -40,14 +40,18 @@ from shardfit.promotion.column_changes import (
 from shardfit.promotion.limits import (
     BLOCKWISE,
     COMMON_WORDS,
+    COUNTER_POWER,
     FEWEST_ROWS,
     KEPT_VARIETY,
     LEAST_DATE_ROOM,
+    LONG_RUN,
     MANY_ROWS,
     MOST,
     MOST_PAIRED_COLUMNS,
     NOTABLE_SHARE,
     NOTABLE_SHIFT,
+    SWAPPED_NEARNESS,
+    VARIED_SHARE,
 )
 
 _PLACEHOLDERS = {"unknown", "null", "none", "nan", "na", "n/a", "#n/a", "undefined", "missing", "?", "-", "\\n"}
@@ -136,8 +140,7 @@ class DataChecks:
     def _wild(self, column: Column) -> Fault | None:
         if not len(column.numbers) or (extremes := column.extremes)[0] == extremes[1]:
             return None
-        # A counter may outgrow any bound, but not as fast as seconds that turn into milliseconds.
-        room = self.limits.max_seasonal_change ** (3 if column.order.counts_rows else 1)
+        room = self.limits.max_seasonal_change ** (COUNTER_POWER if column.order.counts_rows else 1)
         wild = column.numbers[np.abs(column.numbers) > room * max(map(abs, extremes))]
         if len(wild) >= NOTABLE_SHARE * len(column.numbers):
             return column.fault(
@@ -195,7 +198,9 @@ class DataChecks:
             # Two columns that each hold for a day or a month can look swapped by chance.
             is_varied = len(first.values) >= MANY_ROWS and not (_is_calendar(first) or _is_calendar(second))
             is_plain = is_varied or not (first.trends and second.trends)
-            if is_plain and all(own.now.shift_from(other.before) - own.noise < own.shift / 3 for own, other in pairs):
+            if is_plain and all(
+                own.now.shift_from(other.before) - own.noise < own.shift * SWAPPED_NEARNESS for own, other in pairs
+            ):
                 yield first, second
 
 
@@ -243,12 +248,15 @@ def _constant(column: Column) -> Fault | None:
         now, usual = column.now.shares[level] / (1 - column.now.missing), before.shares[level] / (1 - before.missing)
         commonest, shown = 1.0, listed([level])
     # On a foggy day, most hours have one humidity.
-    has_taken_half = commonest < 0.2 and now > MOST and (filled >= MANY_ROWS or not column.trends)
+    has_taken_half = commonest < VARIED_SHARE and now > MOST and (filled >= MANY_ROWS or not column.trends)
     has_taken_over = 1 - now < (1 - usual) * KEPT_VARIETY or has_taken_half
     # Quantiles give a share only to within their spacing.
-    is_clear = is_clear_rise(usual + 0.02 * bool(before.quantiles), now, filled * (1 - column.order.repeats) ** 2)
+    spacing = 1 / len(before.quantiles) if before.quantiles else 0
+    is_clear = is_clear_rise(usual + spacing, now, filled * (1 - column.order.repeats) ** 2)
     # A flag for a season may have been off for months before, and an export's date is the same in all of its rows.
-    has_been_so = (before.quantiles and commonest == 1) or (usual > MOST and column.order.longest_run > filled / 8)
+    has_been_so = (before.quantiles and commonest == 1) or (
+        usual > MOST and column.order.longest_run > filled * LONG_RUN
+    )
     may_be_constant = has_been_so or (column.is_date and not column.is_rewritten)
     if has_taken_over and not may_be_constant and is_clear:
         return column.fault(f"has gone constant: {shown} was in {usual:.0%} of the rows, and now is in {now:.0%}")

@@ -43,6 +43,8 @@ MOST = 0.5
 LEAST_DATE_ROOM = 1826
 # Columns may have traded places if their distributions have each moved this far.
 NOTABLE_SHIFT = 0.25
+# And if each is this much nearer to the other's past than to its own.
+SWAPPED_NEARNESS = 1 / 3
 # Looking for such pairs takes time in the square of this.
 MOST_PAIRED_COLUMNS = 12
 # As the negative log of a chance. Many columns are checked in many files, night after night.
@@ -55,6 +57,12 @@ BLOCKWISE = 0.9
 NOTABLE_SHARE = 0.05
 # A column has gone constant if it has lost all but this share of its other values.
 KEPT_VARIETY = 0.1
+# A column is varied if no value has more than this share of its rows. One value in most rows is then a fault too.
+VARIED_SHARE = 0.2
+# A flag may stay off in all new rows if it has been off before for this share of their number.
+LONG_RUN = 1 / 8
+# A counter may outgrow any bound, but not as fast as seconds that turn into milliseconds. Its limit is raised to this.
+COUNTER_POWER = 3
 # Texts are told by their commonest words only if those make up this share of them.
 COMMON_WORDS = 0.2
 # Small, middling and large values must all have moved by a factor, for that to be a change of unit.

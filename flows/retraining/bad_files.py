@@ -1,9 +1,11 @@
 """Which files a stopped night blames, and which of them a later night may go on without."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
+from shardfit.core.errors import listed
 from shardfit.kinds.protocol import Kind
+from shardfit.promotion.limits import MOST_SHOWN
 from shardfit.storage.registry.entries import Acceptance, Decision, Undecided
 from shardfit.storage.registry.file_lists import FileLists
 from shardfit.storage.registry.registry import Registry
@@ -57,3 +59,10 @@ class BadFiles:
         found = {name: each for name, each in self._tonight.items() if name not in known and each not in hashes}
         # With no old file left, as when a query gives a new one each night, there is nothing to go on with.
         return found if len(found) < len(self._tonight) else {}
+
+
+def left_out_sentence(names: Sequence[str]) -> str:
+    return (
+        f"The file {listed(names, MOST_SHOWN)} stopped an earlier night, and is left out. Repair or remove it, or "
+        "retrain once with --accept-data."
+    )

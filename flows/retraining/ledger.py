@@ -1,6 +1,5 @@
 """What a night writes to the registry: its attempt, an acceptance, and how it ended."""
 
-import math
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,22 +8,21 @@ from typing import Any, Literal
 
 from shardfit.configs.schema import Config
 from shardfit.core.cancellation import stop_if_cancelled
-from shardfit.core.errors import DamageError, InputError, ShardfitError, listed
+from shardfit.core.errors import DamageError, InputError, ShardfitError
 from shardfit.core.locations import redacted, redacted_within
 from shardfit.data.datasets.prepared import Prepared, profiles_in
 from shardfit.data.rows.keyed_rows import RowIndex
-from shardfit.flows.retraining.bad_files import BadFiles
+from shardfit.flows.retraining.bad_files import BadFiles, left_out_sentence
+from shardfit.flows.retraining.judgement import Judgement
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.ancestors import Champion, starting_tasks
 from shardfit.kinds.jobs import ReadJob, RowsJob
-from shardfit.kinds.protocol import Challenger, Kind, Night, Review
+from shardfit.kinds.protocol import Kind
 from shardfit.promotion.data_review import Finding, sentences_of
-from shardfit.promotion.gate import ByTask, Circumstances, Comparison, Ruling
-from shardfit.promotion.limits import CLEAR_LOSS, MOST_PROMOTIONS, MOST_SHOWN
-from shardfit.storage.fs.json_records import digest
+from shardfit.promotion.gate import Ruling
 from shardfit.storage.models.model_folder import read_profiles
-from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Fingerprints, NewRows, Undecided
+from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Fingerprints, Undecided
 from shardfit.storage.registry.file_lists import FileLists
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.registry.versions import Version, library_versions
@@ -50,36 +48,6 @@ class BrokenDataError(InputError):
     """The data checks or the gate have stopped the night."""
 
 
-@dataclass(frozen=True)
-class Judgement:
-    """The gate's ruling on a challenger, and all that led to it."""
-
-    ruling: Ruling
-    night: Night
-    recipe: Recipe
-    review: Review
-    run: Run
-    result: TrainResult
-    challenger: Challenger
-    comparison: Comparison
-
-
-def fingerprints_of(kind: Kind) -> Fingerprints:
-    """Describe what a retrain is given, without opening a file that has not changed. The champion has no part in it."""
-    config = kind.config
-    settings = config.model_dump(
-        mode="json",
-        include={"seed": True, "tasks": True, "training": True, "parallel": True, "retrain": {"warm_start"}},
-        exclude={"tasks": {"__all__": {"train", "dev", "test", "depends"}}},
-        exclude_defaults=True,
-    )
-    # A section that differs from its default only in keys that are left out must count as absent.
-    settings = {section: keys for section, keys in settings.items() if keys != {}}
-    gate = config.retrain.model_dump(mode="json", exclude={"warm_start", "keep"}, exclude_defaults=True)
-    model = kind.describe_model()
-    return Fingerprints(data=digest(kind.describe_data()), settings=digest([settings, model]), gate=digest(gate))
-
-
 class Ledger:
     """Call `begin` under the registry's lease. Its `champion` is then None if there is none, or if it is ignored."""
 
@@ -103,7 +71,7 @@ class Ledger:
                     f"tasks.{name}.dev_fraction is 0, so no rows are left to judge a challenger on. Raise it, or set "
                     f"tasks.{name}.dev."
                 )
-        self._fingerprints = fingerprints
+        self.fingerprints = fingerprints
         self._against = self.registry.champion_number
         self._standing = None
         self._facts = {"data": fingerprints.data}
@@ -166,7 +134,7 @@ class Ledger:
         harmful = [each for each in findings if each.is_harmful]
         flaws = tuple(dict.fromkeys((each.file, each.column) for each in harmful))
         if self.champion and self.waivers.accept_data and not self.is_accepted:
-            self.registry.note(Acceptance(data=self._fingerprints.data, rows=self._facts["rows"], findings=flaws))
+            self.registry.note(Acceptance(data=self.fingerprints.data, rows=self._facts["rows"], findings=flaws))
             self.is_accepted = True
         acceptances = [entry for entry in self.registry.since_the_champion() if isinstance(entry, Acceptance)]
         accepted = {flaw for entry in acceptances for flaw in entry.findings}
@@ -178,33 +146,6 @@ class Ledger:
             announce(Notice(f"Accepted: {sentence}"))
         for sentence in sentences_of(each for each in findings if not each.is_harmful):
             announce(Notice(f"{sentence} That does the champion no harm."))
-
-    def circumstances(self, night: Night, review: Review, allowed: ByTask, *, is_suspect: bool) -> Circumstances:
-        if night.champion is None:
-            return Circumstances(night.kind.baseline, allowed)
-        promotion = self.registry.promotions[night.champion.version.number]
-        changes = [rows.index().changes for rows in night.rows.values()]
-        decisions = [entry for entry in self.registry.since_the_champion() if isinstance(entry, Decision)]
-        earlier = [each for each in self.registry.promotions.values() if not each.waived][-MOST_PROMOTIONS:]
-        has_lost = any(each.fingerprints.data != self._fingerprints.data for each in decisions)
-        return Circumstances(
-            earlier_changes={
-                task: [each.on_old_rows[task].change for each in earlier if task in each.on_old_rows]
-                for task in night.rows
-            },
-            has_usual_new_rows=[task for task, each in review.on_new_rows.items() if _are_usual(each) and not has_lost],
-            baseline=night.kind.baseline,
-            allowed=allowed,
-            has_same_data=all(
-                each and not (each.new or each.changed or each.repeated or each.vanished) for each in changes
-            ),
-            has_same_settings=promotion.fingerprints.settings == self._fingerprints.settings,
-            is_accepted=self.is_accepted,
-            is_suspect=is_suspect,
-            fails_on_new_rows=review.fails_on_new_rows,
-            losses=promotion.losses,
-            accepted_losses=next((each.losses for each in decisions if each.waived == "data checks"), {}),
-        )
 
     def claim(self, run: Run, data: Mapping[str, Prepared]) -> None:
         """Log the attempt, since retention may remove what retrain began, and only that."""
@@ -229,12 +170,12 @@ class Ledger:
         if ruling.outcome == "rejected":
             self.registry.decline(decision)
         else:
-            FileLists(self.registry.home).write(self._fingerprints.data, judgement.night.kind.training_files())
+            FileLists(self.registry.home).write(self.fingerprints.data, judgement.night.kind.training_files())
             version = Version(
                 number=self.registry.next_number,
                 parent=self._against,
                 warm_start=judgement.recipe.config.model.init_from != self._config.model.init_from,
-                data_fingerprint=self._fingerprints.data,
+                data_fingerprint=self.fingerprints.data,
                 config=redacted_within(self._config.model_dump(mode="json")),
                 result=judgement.result,
                 libraries=library_versions(),
@@ -271,7 +212,7 @@ class Ledger:
         if self.left_out:
             sentences.append(left_out_sentence(self.left_out))
         return Decision(
-            fingerprints=self._fingerprints,
+            fingerprints=self.fingerprints,
             run=result.run,
             epoch=result.best_epoch,
             weights_sha256=result.weights_sha256,
@@ -327,17 +268,6 @@ class Ledger:
         if self.waivers.ignore_champion:
             return "champion"
         return "data checks" if self.is_accepted else None
-
-
-def _are_usual(found: NewRows) -> bool:
-    return found.metrics.get("loss", math.inf) <= found.promised.get("loss", 0) * (1 + CLEAR_LOSS)
-
-
-def left_out_sentence(names: Sequence[str]) -> str:
-    return (
-        f"The file {listed(names, MOST_SHOWN)} stopped an earlier night, and is left out. Repair or remove it, or "
-        "retrain once with --accept-data."
-    )
 
 
 def _require_dev_rows(key: str, index: RowIndex) -> None:

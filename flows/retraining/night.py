@@ -1,12 +1,13 @@
 """One night, for any kind of model: read the rows, check them, train a challenger, and judge it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardfit.core.errors import InputError
 from shardfit.data.datasets.prepared import Prepared
 from shardfit.data.rows.variants import is_mostly_seen
-from shardfit.flows.retraining.ledger import Judgement, Ledger
+from shardfit.flows.retraining.judgement import Judgement, circumstances_of
+from shardfit.flows.retraining.ledger import Ledger
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.train import train_to_the_end
@@ -58,7 +59,8 @@ def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspec
     for note in comparison.notes:
         announce(Notice(note))
     allowed = _less_optimism(comparison, run, result, champion)
-    circumstances = ledger.circumstances(night, review, allowed, is_suspect=is_suspect)
+    circumstances = circumstances_of(night, review, allowed, ledger.registry, ledger.fingerprints)
+    circumstances = replace(circumstances, is_suspect=is_suspect)
     ruling = ledger.repeats_a_rollback(result) or decide(comparison, circumstances, kind.config)
     return Judgement(ruling, night, recipe, review, run, result, challenger, comparison)
 

@@ -2,7 +2,9 @@
 
 from shardfit.core.errors import InputError
 from shardfit.data.rows.old_rows import trace_old_rows
-from shardfit.flows.retraining.ledger import BrokenDataError, Judgement, left_out_sentence
+from shardfit.flows.retraining.bad_files import left_out_sentence
+from shardfit.flows.retraining.judgement import Judgement
+from shardfit.flows.retraining.ledger import BrokenDataError
 from shardfit.flows.retraining.night import Venue, judge_data
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.recipe import Recipe

@@ -1,0 +1,61 @@
+"""What the gate is told about a night from the registry's log, and what it makes of it."""
+
+import math
+from dataclasses import dataclass
+
+from shardfit.flows.training.recipe import Recipe
+from shardfit.kinds.protocol import Challenger, Night, Review
+from shardfit.promotion.gate import ByTask, Circumstances, Comparison, Ruling
+from shardfit.promotion.limits import CLEAR_LOSS, MOST_PROMOTIONS
+from shardfit.storage.registry.entries import Decision, Fingerprints, NewRows
+from shardfit.storage.registry.registry import Registry
+from shardfit.storage.runs.results import TrainResult
+from shardfit.storage.runs.row_changes import RowChanges
+from shardfit.storage.runs.run import Run
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The gate's ruling on a challenger, and all that led to it."""
+
+    ruling: Ruling
+    night: Night
+    recipe: Recipe
+    review: Review
+    run: Run
+    result: TrainResult
+    challenger: Challenger
+    comparison: Comparison
+
+
+def circumstances_of(
+    night: Night, review: Review, allowed: ByTask, registry: Registry, tonight: Fingerprints
+) -> Circumstances:
+    if night.champion is None:
+        return Circumstances(night.kind.baseline, allowed)
+    promotion = registry.promotions[night.champion.version.number]
+    earlier = [each for each in registry.promotions.values() if not each.waived][-MOST_PROMOTIONS:]
+    decisions = [entry for entry in registry.since_the_champion() if isinstance(entry, Decision)]
+    has_lost = any(each.fingerprints.data != tonight.data for each in decisions)
+    return Circumstances(
+        baseline=night.kind.baseline,
+        allowed=allowed,
+        has_same_data=all(_is_unchanged(rows.index().changes) for rows in night.rows.values()),
+        has_same_settings=promotion.fingerprints.settings == tonight.settings,
+        is_accepted=registry.has_accepted(tonight.data),
+        fails_on_new_rows=review.fails_on_new_rows,
+        losses=promotion.losses,
+        accepted_losses=next((each.losses for each in decisions if each.waived == "data checks"), {}),
+        earlier_changes={
+            task: [each.on_old_rows[task].change for each in earlier if task in each.on_old_rows] for task in night.rows
+        },
+        has_usual_new_rows=[task for task, each in review.on_new_rows.items() if _are_usual(each) and not has_lost],
+    )
+
+
+def _is_unchanged(changes: RowChanges | None) -> bool:
+    return changes is not None and not (changes.new or changes.changed or changes.repeated or changes.vanished)
+
+
+def _are_usual(found: NewRows) -> bool:
+    return found.metrics.get("loss", math.inf) <= found.promised.get("loss", 0) * (1 + CLEAR_LOSS)
