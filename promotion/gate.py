@@ -178,7 +178,7 @@ def _harm(task: str, evidence: TaskEvidence, night: Circumstances, config: Confi
         return f"On {task!r} the new rows' labels no longer follow their inputs: neither model can predict them."
     if (old := evidence.old) is None:
         return None
-    is_intact = not (is_rewritten or evidence.is_replaced)
+    is_intact = not (is_rewritten or evidence.is_replaced or night.is_suspect)
     if is_intact and any(each.difference.is_gain(CLEAR_ERRORS) for each in follows):
         # The world has changed, and the challenger has learnt how.
         return None

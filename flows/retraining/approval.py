@@ -20,7 +20,7 @@ def approve(config: Config) -> Decision | None:
     registry = Registry(config)
     with registry.lease.held(config.compute.silence_seconds):
         last = registry.open_trouble
-        if isinstance(last, Undecided) and last.data and last.findings:
+        if isinstance(last, Undecided) and last.findings:
             registry.note(Acceptance(data=last.data, rows=last.rows, findings=last.findings))
             return None
         waiting = registry.waiting()

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
-from shardfit.core.errors import listed
 from shardfit.kinds.protocol import Kind
 from shardfit.promotion.limits import MOST_SHOWN
 from shardfit.storage.registry.entries import Acceptance, Decision, Undecided
@@ -35,7 +34,8 @@ class BadFiles:
         blamed: dict[str, str] = {}
         for entry in self._registry.entries:
             if isinstance(entry, Acceptance):
-                blamed = {}
+                accepted = set(blamed) if entry.data else {file for file, _ in entry.findings}
+                blamed = {name: sha256 for name, sha256 in blamed.items() if name not in accepted}
             elif isinstance(entry, Decision | Undecided):
                 blamed |= entry.blamed
         found = [name for name, sha256 in blamed.items() if self._arrived.get(name) == sha256]
@@ -62,7 +62,8 @@ class BadFiles:
 
 
 def left_out_sentence(names: Sequence[str]) -> str:
-    return (
-        f"The file {listed(names, MOST_SHOWN)} stopped an earlier night, and is left out. Repair or remove it, or "
-        "retrain once with --accept-data."
-    )
+    shown = ", ".join(names[:MOST_SHOWN])
+    if rest := names[MOST_SHOWN:]:
+        shown += f" and {len(rest):,} more"
+    advice = "Repair or remove that, or retrain once with --accept-data."
+    return f"Left out, after stopping an earlier night: {shown}. {advice}"

@@ -252,6 +252,9 @@ class Ledger:
         if self.bad_files and isinstance(error, InputError):
             named = (file for file, _ in self._facts.get("findings", ()))
             self._facts["blamed"] = self.bad_files.blame(reason, named) or self._blame_on_the_whole(error)
+        if self.left_out:
+            # Approving this night must not let the files in that it did without.
+            self._facts["data"] = None
         entry = Undecided(
             outcome="stopped" if isinstance(error, InputError) else "failed",
             reason=redacted(reason),

@@ -10,7 +10,7 @@ from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.protocol import Kind
-from shardfit.promotion.limits import REWRITTEN_SHARE
+from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_LOSS, REWRITTEN_SHARE
 from shardfit.storage.models.model_folder import write_profiles
 from shardfit.storage.registry.entries import Decision
 from shardfit.tasks.steps import keep_step
@@ -63,24 +63,36 @@ def _judge_or_repair(venue: Venue, kind: Kind, *, is_suspect: bool) -> Judgement
 def _repaired_to(venue: Venue, kind: Kind) -> Champion | None:
     """Find the newest kept ancestor whose rows tonight's have returned to, after the champion's had left them."""
     ledger = venue.ledger
-    if ledger.champion is None:
+    if (later := ledger.champion) is None:
         return None
-    if _rewritten_share(venue, kind, ledger.champion) < REWRITTEN_SHARE:
+    share, has_changed_rows = _rewritten(venue, kind, later)
+    if share < REWRITTEN_SHARE:
         return None
+    # An export that merely lacks the newest rows is stale, unless those rows did harm.
+    may_be_a_repair = has_changed_rows
     for ancestor in ledger.ancestors():
-        if _rewritten_share(venue, kind, ancestor) < REWRITTEN_SHARE:
+        promotion = ledger.registry.promotions[later.version.number]
+        did_harm = any(each.is_loss(CLEAR_LOSS, CLEAR_ERRORS) for each in promotion.on_old_rows.values())
+        may_be_a_repair = may_be_a_repair or did_harm or bool(promotion.waived)
+        if may_be_a_repair and _rewritten(venue, kind, ancestor)[0] < REWRITTEN_SHARE:
             return ancestor
+        later = ancestor
     return None
 
 
-def _rewritten_share(venue: Venue, kind: Kind, version: Champion) -> float:
-    """The largest share of a task's rows that are no longer as that version had them. It is 1 if they are not known."""
+def _rewritten(venue: Venue, kind: Kind, version: Champion) -> tuple[float, bool]:
+    """The largest share of a task's rows that are no longer as that version had them, and whether any has changed.
+
+    Where no row is known to be left, all count as changed.
+    """
     recipe = Recipe(kind, venue.ledger.rows_to_read(kind, version))
     recipe.read(venue.engine)
-    shares = []
+    share = 0.0
+    has_changed_rows = False
     for task, old in version.tasks.items():
         changes = recipe.rows[task].index().changes
         if old.rows is None or changes is None or not changes.unchanged + changes.changed:
-            return 1.0
-        shares.append(trace_old_rows(old.rows, recipe.rows[task]).rewritten)
-    return max(shares)
+            return 1.0, True
+        share = max(share, trace_old_rows(old.rows, recipe.rows[task]).rewritten)
+        has_changed_rows = has_changed_rows or bool(changes.changed)
+    return share, has_changed_rows

@@ -40,7 +40,7 @@ class Acceptance(Dated):
     """Until the champion moves, the data of this fingerprint passes the checks, and these `findings` do in any data."""
 
     kind: Literal["acceptance"] = "acceptance"
-    data: str
+    data: str | None
     rows: dict[str, str] = Field(default_factory=dict)
     findings: tuple[Flaw, ...] = ()
 

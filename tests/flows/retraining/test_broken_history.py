@@ -1,6 +1,7 @@
 """What the gate makes of damaged and harmless exports, and the ways out of a stop."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -117,10 +118,31 @@ def test_later_nights_go_on_without_a_bad_file_until_it_is_repaired(agency):
         agency.export([number])
         result = agency.retrain()
         assert (result.decision, result.row_changes["main"].new) == ("promoted", 500)
-        assert "4.csv' stopped an earlier night" in result.reason
-    assert "4.csv' stopped an earlier night" in agency.retrain().reason
+        assert "4.csv. Repair or remove" in result.reason
+    assert "4.csv. Repair or remove" in agency.retrain().reason
     agency.export([4])
     assert "earlier night" not in agency.retrain().reason
+
+
+def test_approving_one_file_does_not_let_another_in(agency, cli):
+    agency.export([4], shuffled)
+    assert cli(*agency.command("retrain"))[0] == 2
+    agency.export([5], lambda rows: rows.eval("area = area * 3").eval("price = price * 3"))
+    assert cli(*agency.command("retrain"))[0] == 2
+    cli(*agency.command("approve"))
+    decision = agency.registry.decisions[-1]
+    assert [Path(name).name for name in decision.left_out] == ["4.csv"]
+    assert decision.row_changes["main"].new == 500
+
+
+def test_a_stale_export_is_no_repair(agency):
+    agency.export(range(4, 10))
+    result = agency.retrain("training.optimizer.lr=0.002")
+    assert result.version == 2, result.reason
+    for number in range(4, 10):
+        (agency.data / f"{number}.csv").unlink()
+    with pytest.raises(InputError, match=r"(?s)version 2 stays.*most rows are gone"):
+        agency.retrain()
 
 
 def test_an_unreadable_file_is_left_out_too(agency):
