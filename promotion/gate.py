@@ -256,6 +256,9 @@ def _loss_so_far(evidence: TaskEvidence, earlier: float) -> float:
     on_new_rows = (each for each in (evidence.new, evidence.new_after_refit) if each)
     if evidence.old is None or any(each.difference.is_gain(SUSPECT_ERRORS) for each in on_new_rows):
         return 0.0
+    if evidence.old.difference.error > CLEAR_LOSS:
+        # So vague a figure says nothing about a small loss.
+        return earlier
     return max(earlier + evidence.old.difference.change, 0.0)
 
 

@@ -11,6 +11,8 @@ from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.values.rows import counted
 from shardfit.storage.runs.row_changes import RowChanges
 
+_MOST_NAMED_COLUMNS = 3
+
 
 @dataclass(frozen=True)
 class OldRows:
@@ -52,12 +54,19 @@ def trace_old_rows(
     )
 
 
+def are_still_there(earlier: KeyedRows, tonight: KeyedRows) -> bool:
+    """Whether tonight has all rows that were new or changed on an earlier night."""
+    keys = earlier.lineage().keys_marked(RowMark.NEW | RowMark.CHANGED)
+    return not count_rows(np.invert, is_among(keys, tonight.keys()))
+
+
 def _described(changes: RowChanges, repeated: int, vanished: int) -> str:
-    sentences = [
-        f"{counted(count, 'old row')} have another {name!r}." for name, count in islice(changes.columns.items(), 3)
-    ]
+    sentences = []
+    for name, count in islice(changes.columns.items(), _MOST_NAMED_COLUMNS):
+        sentences.append(f"{counted(count, 'old row')} {'has' if count == 1 else 'have'} another {name!r}.")
     if repeated:
-        sentences.append(f"{counted(repeated)} repeat old ones.")
+        sentences.append(f"Copies of old rows make up {counted(repeated)}.")
     if vanished:
-        sentences.append(f"{counted(vanished, 'old row')} are gone, though older ones are still there.")
+        verb = "is" if vanished == 1 else "are"
+        sentences.append(f"{counted(vanished, 'old row')} {verb} gone, though older ones are still there.")
     return " ".join(sentences)

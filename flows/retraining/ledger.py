@@ -11,7 +11,8 @@ from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import DamageError, InputError, ShardfitError
 from shardfit.core.locations import redacted, redacted_within
 from shardfit.data.datasets.prepared import Prepared, profiles_in
-from shardfit.data.rows.keyed_rows import RowIndex
+from shardfit.data.rows.keyed_rows import KeyedRows, RowIndex
+from shardfit.data.rows.old_rows import are_still_there
 from shardfit.flows.retraining.bad_files import BadFiles, left_out_sentence
 from shardfit.flows.retraining.judgement import Judgement
 from shardfit.flows.runtime.progress import Notice, Status, announce
@@ -137,7 +138,7 @@ class Ledger:
             self.registry.note(Acceptance(data=self.fingerprints.data, rows=self._facts["rows"], findings=flaws))
             self.is_accepted = True
         acceptances = [entry for entry in self.registry.since_the_champion() if isinstance(entry, Acceptance)]
-        accepted = {flaw for entry in acceptances for flaw in entry.findings}
+        accepted = {flaw for entry in acceptances if self._has_rows_of(entry) for flaw in entry.findings}
         faults = [each for each in harmful if (each.file, each.column) not in accepted]
         if faults and not self.is_accepted:
             self._facts["findings"] = flaws
@@ -146,6 +147,14 @@ class Ledger:
             announce(Notice(f"Accepted: {sentence}"))
         for sentence in sentences_of(each for each in findings if not each.is_harmful):
             announce(Notice(f"{sentence} That does the champion no harm."))
+
+    def _has_rows_of(self, acceptance: Acceptance) -> bool:
+        """Whether the rows that were accepted are still there. Another file of the same name is not accepted."""
+        home = self.registry.home
+        with suppress(DamageError, KeyError):
+            pairs = [(name, self._facts["rows"][task]) for task, name in acceptance.rows.items()]
+            return all(are_still_there(KeyedRows(home, then), KeyedRows(home, now)) for then, now in pairs)
+        return False
 
     def claim(self, run: Run, data: Mapping[str, Prepared]) -> None:
         """Log the attempt, since retention may remove what retrain began, and only that."""

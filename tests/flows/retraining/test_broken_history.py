@@ -135,6 +135,14 @@ def test_approving_one_file_does_not_let_another_in(agency, cli):
     assert decision.row_changes["main"].new == 500
 
 
+def test_an_acceptance_is_for_those_rows_and_not_for_the_name_of_their_file(agency):
+    agency.export([4], lambda rows: rows.eval("price = price * 100"))
+    assert agency.retrain("retrain.margin=1e9", accept_data=True).decision == "rejected"
+    write(flats(5).eval("price = price * 100"), agency.data / "4.csv")
+    with pytest.raises(InputError, match=r"4\.csv: the target 'price'"):
+        agency.retrain()
+
+
 def test_a_stale_export_is_no_repair(agency):
     agency.export(range(4, 10))
     result = agency.retrain("training.optimizer.lr=0.002")
