@@ -129,7 +129,7 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
     leaning = [] if night.is_accepted else list(_leaning(comparison))
     if not (night.is_accepted or night.has_same_data or leaning):
         for task, evidence in comparison.evidence.items():
-            if harm := _harm(task, evidence, night, config):
+            if harm := _harm(task, comparison, night, config):
                 # New settings or bad luck may as well be the cause, unless the old rows have changed too.
                 is_the_data = night.has_same_settings and task not in night.has_usual_new_rows
                 is_the_data |= evidence.rewritten >= REWRITTEN_SHARE
@@ -169,12 +169,14 @@ def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
             )
 
 
-def _harm(task: str, evidence: TaskEvidence, night: Circumstances, config: Config) -> str | None:
+def _harm(task: str, comparison: Comparison, night: Circumstances, config: Config) -> str | None:
     """Say how tonight's data has harmed the challenger, if it has."""
+    evidence = comparison.evidence[task]
     is_rewritten = evidence.rewritten >= REWRITTEN_SHARE
     on_new_rows = [each for each in (evidence.new, evidence.new_after_refit) if each]
     follows = [each for each in on_new_rows if each.challenger.evidence >= CLEAR_EVIDENCE]
-    if task in night.fails_on_new_rows and on_new_rows and not follows:
+    has_learnt_them = (follows or not on_new_rows) and _has_skill(comparison, task, config)
+    if task in night.fails_on_new_rows and not has_learnt_them:
         return f"On {task!r} the new rows' labels no longer follow their inputs: neither model can predict them."
     if (old := evidence.old) is None:
         return None
@@ -274,14 +276,8 @@ def _described(task: str, evidence: TaskEvidence, is_named: bool) -> str:
 def _objections(comparison: Comparison, night: Circumstances, config: Config) -> Iterator[str]:
     """The tests that need no champion."""
     gate = config.retrain
-
-    def has_skill(found: TaskEvaluation) -> bool:
-        return found.metrics[SKILL] > gate.min_skill and found.evidence >= CLEAR_EVIDENCE
-
     for task, found in comparison.own.items():
-        # The newest rows may be hard for any model that has not been refitted on them.
-        others = comparison.on_own_reference.get(task)
-        if not (has_skill(found) or (others and has_skill(others))):
+        if not _has_skill(comparison, task, config):
             rows = f"{found.rows:,} held-out labels"
             if found.weighted_rows:
                 rows += f", whose weights make them count as {found.weighted_rows:,.0f}"
@@ -299,6 +295,12 @@ def _objections(comparison: Comparison, night: Circumstances, config: Config) ->
             if not _lead(metric, value, floor) >= 0:
                 shown = "undefined on the held-out rows" if math.isnan(value) else f"{value:.4g}"
                 yield f"On {task!r} its {metric} is {shown}, and retrain.floors asks for {floor:g} or better."
+
+
+def _has_skill(comparison: Comparison, task: str, config: Config) -> bool:
+    # The newest rows may be hard for any model that has not been refitted on them.
+    findings = filter(None, [comparison.own[task], comparison.on_own_reference.get(task)])
+    return any(each.metrics[SKILL] > config.retrain.min_skill and each.evidence >= CLEAR_EVIDENCE for each in findings)
 
 
 def _lead_on(config: Config, challenger: TaskEvaluation, champion: TaskEvaluation) -> float:

@@ -41,7 +41,7 @@ def test_a_new_kind_of_model_goes_through_two_nights(prefect_url, tmp_path, monk
     write(shapes(200, seed=1).drop(columns="price"), tmp_path / "more.csv")
     job["tasks"]["main"]["train"] = str(tmp_path / "*.csv")
     second = shardfit.retrain(job)
-    assert second.row_changes["main"].new == 200 and "and the champion's" in second.reason
+    assert second.row_changes["main"].new == 200 and "Against the champion's" in second.reason
 
 
 class HalfWay(SyncMode):

@@ -68,6 +68,8 @@ def test_the_commands_run(income, cli):
     pages = ("retraining", "scheduling", "reports", "predict")
     others += [each for page in pages for each in commands(f"docs/how-to/{page}.md")]
     for command in (each for each in others if each[0] != "serve"):
+        if command[0] == "approve":
+            shardfit.retrain(income, ["seed=4", "retrain.approval=manual"], ignore_champion=True)
         status, _, messages = cli(*(model if word == "MODEL" else word for word in command))
         assert status == 0, (command, messages)
     assert len(pd.read_csv("predictions.csv")) == len(pd.read_parquet("scored/a.parquet")) == 2000
@@ -75,7 +77,7 @@ def test_the_commands_run(income, cli):
 
 
 def without_figures(text):
-    return " ".join(re.sub(r"\b[0-9a-f]{16}\b|\d[\d,.:-]*", "#", text).split())
+    return " ".join(re.sub(r"\b[0-9a-f]{16}\b|[-+]?\d[\d,.:-]*", "#", text).split())
 
 
 def test_the_tutorial_prints_what_it_shows(cli):

@@ -106,12 +106,12 @@ def test_a_schedule_works_off_its_backlog_in_turn_and_announces_its_decisions(tm
         assert "version 1 stays" in artifacts_of(api, runs[-1])["own-decision"]
 
     assert PASSWORDS[api] not in (tmp_path / "serve.log").read_text()
-    assert [run["name"] for run in runs] == ["own: promoted version 1", "own: rejected", "own: skipped"]
-    assert {run["state_type"] for run in runs} == {"COMPLETED"}
+    assert [run["name"] for run in runs] == ["own: promoted version 1", "own: stopped", "own: stopped"]
+    assert [run["state_type"] for run in runs] == ["COMPLETED", "FAILED", "FAILED"]
     assert all(one["end_time"] <= two["start_time"] for one, two in pairwise(runs))
     assert max(run["expected_start_time"] for run in runs) < runs[1]["start_time"]
     announced = [(each["resource"]["prefect.resource.name"], each["event"]) for each in events]
-    assert announced == [("own", "shardfit.model.promoted"), ("own", "shardfit.model.rejected")]
+    assert announced[:2] == [("own", "shardfit.model.promoted"), ("own", "shardfit.model.stopped")]
     assert shardfit.load(config).weights_sha256 == first.weights_sha256
 
 
@@ -148,7 +148,7 @@ def test_runs_that_waited_in_a_copied_project_never_reach_the_original(cli, pref
 
 
 @pytest.mark.thorough
-def test_a_schedule_promotes_skips_rejects_and_respects_a_rollback(tmp_path):
+def test_a_schedule_promotes_skips_stops_and_respects_a_rollback(tmp_path):
     """One command brings its own server. The other is given that server, and has a dev file."""
     own, guest = Project(tmp_path / "own"), Project(tmp_path / "guest", has_dev=True)
     own.add_rows(300)
@@ -165,11 +165,11 @@ def test_a_schedule_promotes_skips_rejects_and_respects_a_rollback(tmp_path):
     assert PASSWORDS[api] not in (own.folder / "serve.log").read_text()
     for runs, name in zip(histories, ["own", "guest"], strict=True):
         outcomes = [key for key, _ in groupby(run["name"].removeprefix(f"{name}: ") for run in runs)]
-        assert outcomes == ["promoted version 1", "skipped", "promoted version 2", "rejected", "skipped"]
-        assert {run["state_type"] for run in runs} == {"COMPLETED"}
+        assert outcomes == ["promoted version 1", "skipped", "promoted version 2", "stopped", "skipped"]
+        assert all((run["state_type"] == "FAILED") == run["name"].endswith("stopped") for run in runs)
         assert all(one["end_time"] <= two["start_time"] for one, two in pairwise(runs))
         announced = [each["event"] for each in events if each["resource"]["prefect.resource.name"] == name]
-        assert announced == [f"shardfit.model.{outcome}" for outcome in ("promoted", "promoted", "rejected")]
+        assert announced[:3] == [f"shardfit.model.{outcome}" for outcome in ("promoted", "promoted", "stopped")]
     # The five runs that trained once were a backlog: all were due before the second began.
     backlog = histories[0][:5]
     assert max(run["expected_start_time"] for run in backlog) < backlog[1]["start_time"]

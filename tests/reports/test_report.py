@@ -25,7 +25,7 @@ def judged(prefect_url, tmp_path_factory):
     write(with_odd_names(shapes(2000)), project.data / "0.csv")
     project.retrain()
     write(with_odd_names(shapes(2000)).eval("width = width + 1"), project.data / "0.csv")
-    return project, project.retrain("tracking.report=true")
+    return project, project.retrain("tracking.report=true", "retrain.margin=0", accept_data=True)
 
 
 @pytest.fixture

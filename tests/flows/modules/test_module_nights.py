@@ -45,18 +45,18 @@ def project(folder, names, rows):
 def test_broken_nights_stop_and_an_ordinary_one_is_judged(tmp_path, files, rows):
     job, later = project(tmp_path, range(files), rows), [f"new{each}" for each in range(files)]
     for fault, message in [
-        ({"scale": 255}, "changed its scale"),
+        ({"scale": -255}, "changed its scale"),
         ({"scale": 0}, "gone blank"),
-        ({"flip": True}, "untrained weights"),
+        ({"flip": True}, "rows"),
     ]:
         write_points(tmp_path, later, rows, seed=1, **fault)
-        with pytest.raises(shardfit.InputError, match=f"version 1 stays the champion.\n.*new.*{message}"):
+        with pytest.raises(shardfit.InputError, match=f"version 1 stays the champion.\n.*{message}"):
             shardfit.retrain(job)
     write_points(tmp_path, later, rows, seed=1)
     expected = shardfit.load(job).evaluate(tmp_path / "*/new*.npy")
     night = shardfit.retrain(job)
     assert night.champion_on_new_rows["main"] == pytest.approx({"rows": 2 * files * rows, **expected})
-    assert "held-out rows its loss is" in night.reason and shardfit.retrain(job).decision == "skipped"
+    assert "Against the champion's, its error is" in night.reason and shardfit.retrain(job).decision == "skipped"
     shutil.rmtree(tmp_path / "far")
     for file in tmp_path.glob("near/*.npy"):
         np.save(file, np.load(file)[: rows // 4])

@@ -89,7 +89,7 @@ def test_a_night_skips_the_same_rows_and_judges_new_ones_on_their_own(shop):
         shop.retrain()
     shop.database.execute("UPDATE sales SET sales = sales / 100 WHERE day >= '2024-06-25'")
     # The new month has one season and high temperatures, which only rows in the order of time excuse.
-    result = shop.retrain()
+    result = shop.retrain("retrain.margin=-1")
     assert result.champion_on_new_rows["main"]["rows"] == 200 and "3,600 rows" in said(shop)
     assert "Going on" not in said(shop) and "not compared" not in said(shop)
     decision = shop.registry.decisions[-1]

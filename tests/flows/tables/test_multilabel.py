@@ -55,7 +55,7 @@ def test_labels_go_through_retrain_batch_scoring_the_report_and_onnx(prefect_url
     broken = {
         "was empty in": later.assign(label=[[]] * len(later)),
         "another separator": later.assign(label=[[";".join(tags)] for tags in later.label]),
-        "no longer follows the inputs": later.assign(label=later.label.to_numpy()[::-1]),
+        "no longer follow their inputs": later.assign(label=later.label.to_numpy()[::-1]),
     }
     for message, rows in broken.items():
         write(joined(pd.concat([frame[:700], rows])), tmp_path / "a.csv")

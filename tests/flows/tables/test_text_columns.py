@@ -42,7 +42,8 @@ def test_a_champion_without_text_is_replaced_and_the_text_is_checked_from_then_o
     frame = reviews(1200)
     job, later = quick_job(frame[:600], tmp_path / "a.csv", dev_fraction=0.3), frame[900:]
     blind = shardfit.retrain(job, ["tasks.main.text=[]"])
-    second = shardfit.retrain(job, ["retrain.warm_start=true"])
+    assert "leans on the new column 'review'" in shardfit.retrain(job, ["retrain.warm_start=true"]).reason
+    second = shardfit.retrain(job, ["retrain.warm_start=true"], accept_data=True)
     assert (blind.version, second.version) == (1, 2)
     model = shardfit.load(job)
     found = model.predict(later)

@@ -126,7 +126,7 @@ def test_a_stale_holder_of_the_registry_neither_decides_nor_removes(prefect_url,
         with project.registry.lease.held(60):
             (under_way := project.store / "sample/registry/versions/0002-rival").mkdir()
             with pytest.raises(LeaseError):
-                stale.reject(stale.decisions[0].model_copy(update={"against": 1, "version": None}))
+                stale.decline(stale.decisions[0].model_copy(update={"against": 1, "version": None}))
             with pytest.raises(LeaseError):
                 apply_retention(stale, 1, 60)
     assert under_way.exists() and len(project.registry.decisions) == 1

@@ -44,7 +44,7 @@ def test_a_version_says_where_it_came_from(project, cli):
 
 def test_runs_say_what_became_of_them(project, cli):
     project.shuffle_labels()
-    project.retrain()
+    project.retrain(accept_data=True)
     shardfit.train(project.config, ["seed=5"])
     runs = json.loads(cli("runs", project.config, "--json")[1])["runs"]
     assert [run["state"] for run in runs] == ["promoted"] * 3 + ["rejected", "trained"]

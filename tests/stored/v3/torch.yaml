@@ -1,0 +1,1 @@
+{"store": "store", "compute": {"engine": "inline", "device": "cpu"}, "tracking": {"report": false}, "name": "torch", "tasks": {"main": {"type": "torch", "module": "stored_net:Net", "train": "points/*/*.npy", "dev_fraction": 0.4}}, "training": {"max_epochs": 1, "batch_size": 4, "optimizer": {"lr": 0.05}}, "parallel": {"replicas": 1, "partitions": 1}}
