@@ -8,10 +8,12 @@ from torch import Tensor
 
 from shardfit.core.errors import DamageError
 from shardfit.core.records import Record
-from shardfit.storage.fs.json_records import FORMAT_VERSION
 from shardfit.storage.fs.store import Store
 
 _NAME_DIGITS = 16
+
+# It is part of the weights' hash, so it changes only if the layout of tensor files does.
+_TENSOR_FORMAT = "2"
 
 
 class Block(Record):
@@ -24,7 +26,7 @@ class Block(Record):
 def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save(
         {name: tensor.contiguous() for name, tensor in tensors.items()},
-        metadata={"format_version": str(FORMAT_VERSION)},
+        metadata={"format_version": _TENSOR_FORMAT},
     )
 
 
