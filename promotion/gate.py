@@ -177,7 +177,8 @@ def _harm(task: str, comparison: Comparison, night: Circumstances, config: Confi
     follows = [each for each in on_new_rows if each.challenger.evidence >= CLEAR_EVIDENCE]
     has_learnt_them = (follows or not on_new_rows) and _has_skill(comparison, task, config)
     if task in night.fails_on_new_rows and not has_learnt_them:
-        return f"On {task!r} the new rows' labels no longer follow their inputs: neither model can predict them."
+        found = f"On {task!r} the new rows' labels no longer follow their inputs: neither model can predict them."
+        return f"{evidence.history} {found}".strip()
     if (old := evidence.old) is None:
         return None
     is_intact = not (is_rewritten or evidence.is_replaced or night.is_suspect)

@@ -37,11 +37,11 @@ def trace_old_rows(
     assert changes is not None
     count = index.training_file_rows
     is_aged = DiskArray(index.rows, bool)
-    if not changes.unchanged + changes.changed:
+    is_left = is_among(earlier.keys(), tonight.keys()).head(count)
+    if not count_rows(np.asarray, is_left):
         has_moved_on = times is not None and not count_rows(lambda each: each > start, times)
         return OldRows(is_aged, 0.0, "None of the old rows is left as it was.", is_replaced=not has_moved_on)
     if changes.vanished:
-        is_left = is_among(earlier.keys(), tonight.keys()).head(count)
         if times is None:
             times = DiskArray.of((np.arange(span.start, span.stop) for span in is_left.spans()), count, np.float64)
         oldest = min(times[span][is_left[span]].min(initial=np.inf) for span in is_left.spans())

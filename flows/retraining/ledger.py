@@ -22,6 +22,7 @@ from shardfit.kinds.jobs import ReadJob, RowsJob
 from shardfit.kinds.protocol import Kind
 from shardfit.promotion.data_review import Finding, sentences_of
 from shardfit.promotion.gate import Ruling
+from shardfit.promotion.limits import MOST_SHOWN
 from shardfit.storage.models.model_folder import read_profiles
 from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Fingerprints, Undecided
 from shardfit.storage.registry.file_lists import FileLists
@@ -192,7 +193,8 @@ class Ledger:
             decision = self._keep(decision, judgement, version)
         self._is_decided = True
         if ruling.outcome == "stopped":
-            raise self._stop([decision.reason])
+            files = [f"New since the champion: {name}" for name in decision.blamed][:MOST_SHOWN]
+            raise self._stop([decision.reason, *files])
         return decision
 
     def _keep(self, decision: Decision, judgement: Judgement, version: Version) -> Decision:

@@ -14,6 +14,8 @@ SCRIPT, IMAGE = "<script>document.title='run'</script>", '"><img src=http://127.
 
 def with_odd_names(frame):
     frame = frame.drop(columns="price").replace({"big": SCRIPT, "small": IMAGE, "red": "</svg><b>"})
+    # Rows keep their sides from night to night only if they can be told apart.
+    frame = frame.assign(row_id=[f"r{len(frame)}-{each}" for each in range(len(frame))])
     return frame.rename(columns={"mass": "<i>mass"})
 
 

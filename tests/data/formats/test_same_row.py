@@ -275,7 +275,8 @@ def test_dates_with_points_start_with_the_day_unless_they_show_otherwise(tmp_pat
         for form in ("%m.%d.%Y", "%d.%m.%Y"):
             assert on(model, days.strftime(form)) == on(dotted, days)
         assert on(model, ["01.13.2024"]) == on(model, ["2024-01-13"])
-    assert on(dotted, ["01.02.2024"]) + on(slashed, ["01.02.2024"]) == on(dotted, ["2024-01-02", "2024-02-01"])
+    assert on(dotted, ["01.02.2024"]) == on(dotted, ["2024-01-02"])
+    assert on(slashed, ["01.02.2024"]) == on(dotted, ["2024-02-01"])
     with pytest.raises(InputError, match=r"position 0: .*'01.02.2024'.* Set read\.dates"):
         on(slashed, ["01.02.2024"] * 9 + ["01.13.2024"])
     with pytest.raises(InputError, match=r"line 2: .*'01.02.2024'.* Set read\.dates"):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from samples import Project, log_entries, said, write
+from samples import Project, log_entries, said, shapes, write
 
 import shardfit
 from shardfit import InputError
@@ -112,7 +112,7 @@ def test_a_stopped_challenger_is_approved_without_training_and_a_repair_undoes_i
 def test_later_nights_go_on_without_a_bad_file_until_it_is_repaired(agency):
     agency.export([4], shuffled)
     for _ in range(2):
-        with pytest.raises(InputError, match="version 1 stays"):
+        with pytest.raises(InputError, match=r"(?s)version 1 stays.*4\.csv"):
             agency.retrain()
     for number in (5, 6):
         agency.export([number])
@@ -141,6 +141,18 @@ def test_an_acceptance_is_for_those_rows_and_not_for_the_name_of_their_file(agen
     write(flats(5).eval("price = price * 100"), agency.data / "4.csv")
     with pytest.raises(InputError, match=r"4\.csv: the target 'price'"):
         agency.retrain()
+
+
+def test_an_unchanged_dev_file_does_not_make_replaced_rows_aged(prefect_url, tmp_path):
+    project = Project(tmp_path, has_dev=True)
+    project.add_rows(1500)
+    project.retrain()
+    write(
+        shapes(1500, seed=5).drop(columns="price").eval("width = 0.0005 - width").eval("mass = mass + 0.0005"),
+        project.data / "0.csv",
+    )
+    with pytest.raises(InputError, match="None of the old rows is left"):
+        project.retrain()
 
 
 def test_a_stale_export_is_no_repair(agency):
