@@ -35,8 +35,9 @@ class BatchChecks:
         """A sentence for each broken column, with the first file that showed it."""
         self._end_file()
         found = [text + f" So it is in {files - 1:,} more files." * (files > 1) for text, files in self._found.values()]
-        rest = len(found) - MOST_SHOWN
-        return found[:MOST_SHOWN] + [f"{rest:,} more columns look broken."] * (rest > 0)
+        if rest := found[MOST_SHOWN:]:
+            return [*found[:MOST_SHOWN], f"{len(rest):,} more columns look broken."]
+        return found
 
     def notes(self) -> Iterator[str]:
         """On single wild values, which do not make a batch broken. Dates move on, so they are left out."""
