@@ -76,8 +76,16 @@ class WorkerLostError(ShardfitError):
     """A job's worker died, hung or left, so the job may be tried on another."""
 
 
+class DeviceError(ShardfitError):
+    """A GPU failed in a way that only a new process recovers from."""
+
+
 class LinkError(ShardfitError):
     """A worker that others were stepping with is gone, so their round must start again."""
+
+
+class NcclStartError(LinkError):
+    """The workers can reach each other, but NCCL could not connect their GPUs."""
 
 
 class LostPeerError(LinkError):

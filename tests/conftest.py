@@ -7,7 +7,6 @@ import socket
 import sys
 import tempfile
 import uuid
-from contextlib import ExitStack
 from pathlib import Path
 
 import certifi
@@ -110,25 +109,11 @@ def recorded_tasks(prefect_url, unrecorded):
 
 @pytest.fixture(scope="session")
 def cluster():
-    """Two real worker processes, shared by the suite. Its keys are in Dask's settings, for any tls:// address.
+    """Two real worker processes, shared by the suite."""
+    from local_workers import two_workers
 
-    They are forked, as the command's are, so one that a test kills is back at once.
-    """
-    import dask
-    from samples import settings_for
-
-    from shardfit import load_config
-    from shardfit.tasks.dask.cluster import local_cluster
-    from shardfit.tasks.dask.worker_template import worker_template
-
-    config = load_config(settings_for("unused.csv"), ["compute={workers: 2, device: cpu}"])
-    with ExitStack() as stack:
-        with worker_template.offered(config.compute):
-            started = stack.enter_context(local_cluster(config))
-        keys = started.security
-        own = {"cert": keys.tls_client_cert, "key": keys.tls_client_key}
-        with dask.config.set({"distributed.comm.tls.ca-file": keys.tls_ca_file, "distributed.comm.tls.client": own}):
-            yield started
+    with two_workers("cpu") as started:
+        yield started
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,8 @@ import uuid
 from collections.abc import Callable
 from queue import Empty
 
-from shardfit.core.errors import LinkError, LostPeerError, ShardfitError
+from shardfit.configs.compute import Route
+from shardfit.core.errors import LinkError, LostPeerError, NcclStartError, ShardfitError
 from shardfit.flows.runtime.compute import tasks_at_once
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.rounds import FinishedRound, finished_round
@@ -21,38 +22,53 @@ from shardfit.tasks.jobs.allreduce import AllReduceJob, AllReduceResult
 from shardfit.tasks.steps import Arrivals, allreduce_step
 
 
-def train_allreduce_round(
-    engine: Engine, spec: RunSpec, run: Run, round_: Round, before: Checkpoint, meanwhile: Callable[[], None]
-) -> FinishedRound:
-    started, attempts = time.perf_counter(), spec.config.compute.retries + 1
-    for attempt in range(1, attempts + 1):
-        try:
-            results = _attempt(engine, spec, round_, before, meanwhile)
-            break
-        except LinkError as error:
-            if attempt == attempts:
-                raise ShardfitError(
-                    f"A worker was lost in each of {attempts} attempts at {round_}. {error} Fix that, or set "
-                    "compute.route to store if the network is at fault, and the same command goes on."
-                ) from error
-            announce(Notice(f"A worker was lost, so {round_} starts again. {error}"))
-    route, checkpoint = results[0].route, results[0].checkpoint
-    assert checkpoint is not None
-    if route not in [last.route for last in run.manifests[-1:]]:
-        announce(Status(f"Gradients are combined by way of: {route}"))
-    reports = [report for result in results for report in result.reports]
-    return finished_round(round_, checkpoint, reports, started, route=route)
+class AllReduceRounds:
+    """Trains a run's rounds. If NCCL fails to start, gloo takes its place for the rest of them."""
+
+    def __init__(self, engine: Engine, spec: RunSpec, run: Run) -> None:
+        self._engine = engine
+        self._spec = spec
+        self._run = run
+        self._route = spec.config.compute.route
+
+    def __call__(self, round_: Round, before: Checkpoint, meanwhile: Callable[[], None]) -> FinishedRound:
+        started = time.perf_counter()
+        results = self._results(round_, before, meanwhile)
+        route = results[0].route
+        checkpoint = results[0].checkpoint
+        assert checkpoint is not None
+        if route not in [last.route for last in self._run.manifests[-1:]]:
+            announce(Status(f"Gradients are combined by way of: {route}"))
+        reports = [report for result in results for report in result.reports]
+        return finished_round(round_, checkpoint, reports, started, route=route)
+
+    def _results(self, round_: Round, before: Checkpoint, meanwhile: Callable[[], None]) -> list[AllReduceResult]:
+        losses = 0
+        while True:
+            try:
+                return _attempt(self._engine, self._spec, round_, before, self._route, meanwhile)
+            except NcclStartError as error:
+                self._route = "gloo"
+                announce(Notice(f"NCCL did not start, so gradients go by gloo, which is slower. {error}"))
+            except LinkError as error:
+                losses += 1
+                if losses > self._spec.config.compute.retries:
+                    raise ShardfitError(
+                        f"A worker was lost in each of {losses} attempts at {round_}. {error} Fix that, or set "
+                        "compute.route to store if the network is at fault, and the same command goes on."
+                    ) from error
+                announce(Notice(f"A worker was lost, so {round_} starts again. {error}"))
 
 
 def _attempt(
-    engine: Engine, spec: RunSpec, round_: Round, before: Checkpoint, meanwhile: Callable[[], None]
+    engine: Engine, spec: RunSpec, round_: Round, before: Checkpoint, route: Route, meanwhile: Callable[[], None]
 ) -> list[AllReduceResult]:
     workers = engine.workers(min(len(round_.shards), tasks_at_once()))
     mailbox = Mailbox(spec.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))
     secret = secrets.token_bytes()
     arrivals, results, errors = Arrivals(allreduce_step, engine), {}, list[Exception]()
     for rank, worker in enumerate(workers):
-        job = AllReduceJob(spec, round_, before, mailbox, rank, len(workers), worker.host, secret)
+        job = AllReduceJob(spec, round_, before, mailbox, rank, len(workers), worker.host, route, secret)
         arrivals.submit(job, worker.strictly())
     meanwhile()
     while arrivals.pending:
@@ -68,5 +84,10 @@ def _attempt(
             mailbox.close()
     if errors:
         # One worker's failure breaks the link of all others, and it is the one to tell of.
-        raise min(errors, key=lambda error: (isinstance(error, LinkError), not isinstance(error, LostPeerError)))
+        raise min(errors, key=_causes_first)
     return [results[rank] for rank in sorted(results)]
+
+
+def _causes_first(error: Exception) -> tuple[bool, bool]:
+    """A sort key: a job's own error, then what broke the link, then the broken links that followed."""
+    return isinstance(error, LinkError), not isinstance(error, LostPeerError | NcclStartError)

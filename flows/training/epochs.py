@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 
 from shardfit.configs.sync_modes import Dispatch
-from shardfit.flows.training.allreduce import train_allreduce_round
+from shardfit.flows.training.allreduce import AllReduceRounds
 from shardfit.flows.training.asynchronous import AsyncEpochs
 from shardfit.flows.training.local_rounds import LocalRounds
 from shardfit.flows.training.rounds import FinishedRound, rounds_left
@@ -38,9 +37,7 @@ class _Epochs:
         dispatch = spec.config.parallel.mode.dispatch
         self._train_epoch = AsyncEpochs(engine, spec, run) if dispatch is Dispatch.ON_ARRIVAL else self._train_rounds
         by_step = dispatch is Dispatch.EACH_STEP
-        self._train_round = (
-            partial(train_allreduce_round, engine, spec, run) if by_step else LocalRounds(engine, spec, run)
-        )
+        self._train_round = AllReduceRounds(engine, spec, run) if by_step else LocalRounds(engine, spec, run)
         # Settings that depend on timing read it from the last commit, and so does async.
         needs_commits = spec.config.depends_on_timing or spec.config.parallel.replay or dispatch is Dispatch.ON_ARRIVAL
         self._may_run_ahead = engine.works_apart and not needs_commits

@@ -12,9 +12,8 @@ from shardfit.core.errors import InputError, blaming, listed
 from shardfit.learning.modules.state import ModuleState, snapshot
 from shardfit.learning.modules.values import Values, ValueTally, checked_values
 from shardfit.learning.networks.learner import Learner, own_schedule
-from shardfit.learning.runtime.devices import moved
+from shardfit.learning.runtime.devices import batch_on
 from shardfit.learning.runtime.generators import generator_states, own_generators
-from shardfit.learning.runtime.trees import mapped
 
 
 class ModuleLearner(Learner):
@@ -74,12 +73,7 @@ class ModuleLearner(Learner):
         return self._call("predict", self.placed(batch))
 
     def placed(self, batch: Any) -> Any:
-        device = self.device
-
-        def move(leaf: Any) -> Any:
-            return moved(leaf, device) if isinstance(leaf, Tensor) else leaf.to(device) if hasattr(leaf, "to") else leaf
-
-        return batch if device.type == "cpu" else mapped(batch, move)
+        return batch_on(batch, self.device)
 
     def parameters_by_name(self) -> dict[str, nn.Parameter]:
         return dict(self.module.named_parameters())

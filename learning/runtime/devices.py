@@ -1,5 +1,6 @@
 """Choosing a device, and the PyTorch settings under which work repeats bit for bit."""
 
+import copy
 import os
 import platform
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from shardfit.configs.compute import ComputeConfig, Device
 from shardfit.core.errors import InputError
 from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.runtime.linear import prefers_onednn
+from shardfit.learning.runtime.trees import mapped
 
 _IS_PRESENT: dict[str, Callable[[], bool]] = {
     "cuda": lambda: torch.cuda.is_available(),
@@ -84,21 +86,55 @@ def full_float32() -> Iterator[None]:
 def cuda_kernels(*, deterministic: bool) -> Iterator[None]:
     """cuDNN's benchmark picks kernels by the clock, so it goes with the kernels that do not repeat."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
-    torch.use_deterministic_algorithms(deterministic)
-    torch.backends.cudnn.benchmark = not deterministic
-    try:
+    filling: Any = torch.utils.deterministic
+    with ExitStack() as undo:
+        undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        torch.use_deterministic_algorithms(deterministic)
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = not deterministic
+        # PyTorch would launch one more kernel for each new tensor, to fill what is then overwritten.
+        undo.callback(setattr, filling, "fill_uninitialized_memory", filling.fill_uninitialized_memory)
+        filling.fill_uninitialized_memory = False
         yield
-    finally:
-        torch.use_deterministic_algorithms(before[0])
-        torch.backends.cudnn.benchmark = before[1]
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy to a GPU leaves from pinned memory, so that the host need not wait for the steps that are queued."""
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    if device.type != "cuda" or not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+        return tensor.to(device)
+    # pin_memory() would keep the strides of an expanded tensor, and then refuse to fill it.
+    pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return pinned.to(device, non_blocking=True)
+
+
+def batch_on(batch: Any, device: torch.device) -> Any:
+    """A copy of a user's batch on the device. A container with a `to` of its own, such as a PackedSequence, uses it."""
+
+    def moves_itself(part: Any) -> bool:
+        return callable(getattr(type(part), "to", None))
+
+    def move(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return moved(part, device)
+        if moves_itself(part):
+            # A BatchEncoding moves in place.
+            return copy.copy(part).to(device)
+        return part
+
+    if device.type == "cpu":
+        return batch
+    return mapped(batch, move, moves_itself)
+
+
+def failure_of(device: torch.device) -> str | None:
+    """CUDA's words for an error after which this process cannot use the GPU again, such as a failed assert."""
+    if device.type != "cuda":
+        return None
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
+    return None
 
 
 def describe_environment(device: torch.device) -> str:

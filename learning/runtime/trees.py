@@ -1,5 +1,6 @@
 """Nested lists, dicts and tuples of tensors and plain values, stored as named tensors so that loading runs no code."""
 
+import copy
 import json
 import random
 from collections import Counter, OrderedDict, deque
@@ -113,14 +114,25 @@ def leaves_of(tree: Any, name: str = "") -> list[tuple[str, Any]]:
     return [leaf for key, each in members for leaf in leaves_of(each, f"{name}.{key}".lstrip("."))]
 
 
-def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """The tree with each of `leaves_of` changed."""
+def mapped(tree: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] = lambda _: False) -> Any:
+    """A copy of the tree, in the same types, with each leaf changed. `is_leaf` names containers to change whole."""
+
+    def descend(member: Any) -> Any:
+        return mapped(member, change, is_leaf)
+
+    if is_leaf(tree):
+        return change(tree)
+    if isinstance(tree, dict):
+        # A subclass may have attributes, and a constructor of its own.
+        clone = copy.copy(tree)
+        for key, member in tree.items():
+            clone[key] = descend(member)
+        return clone
     if isinstance(tree, Mapping):
-        members = {key: mapped(each, change) for key, each in tree.items()}
-        return members if isinstance(tree, dict) else type(tree)(members)  # type: ignore[call-arg]
+        return type(tree)({key: descend(member) for key, member in tree.items()})  # type: ignore[call-arg]
     if isinstance(tree, list | tuple):
-        values = [mapped(each, change) for each in tree]
+        values = [descend(member) for member in tree]
         return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
     if hasattr(tree, "__dataclass_fields__"):
-        return replace(tree, **{key: mapped(getattr(tree, key), change) for key in tree.__dataclass_fields__})
+        return replace(tree, **{key: descend(getattr(tree, key)) for key in tree.__dataclass_fields__})
     return change(tree)

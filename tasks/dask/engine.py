@@ -17,7 +17,7 @@ from distributed.comm.core import CommClosedError
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.core.cancellation import stop_if_cancelled
-from shardfit.core.errors import LostPeerError, StoppedError, WorkerLostError
+from shardfit.core.errors import DeviceError, LostPeerError, ShardfitError, StoppedError, WorkerLostError
 from shardfit.storage.fs.store import Store
 from shardfit.tasks.dask.cluster import Workforce
 from shardfit.tasks.dask.deadlines import Deadlines
@@ -46,6 +46,9 @@ class DaskEngine:
             deadline, started = self._deadlines.of(work) if effort else None, time.monotonic()
             try:
                 result: Result = self._attempt(member, work, job, deadline)
+            except DeviceError as error:
+                self.replace(member.worker, "lost its GPU")
+                raise self._loss(f"The worker {member} {member.fate}", f" {error}", job, worker) from None
             except WorkerLostError as error:
                 fate, cause = str(error), ""
                 if deadline and time.monotonic() - started >= deadline:
@@ -55,11 +58,7 @@ class DaskEngine:
                 elif fate == DIED:
                     found = member.cause_of_death()
                     cause = f" It {found}." if found else " No nanny told why, so see the log of its machine."
-                news = f"The worker {member} {fate}"
-                if worker and worker.is_strict:
-                    raise LostPeerError(f"{news}.{cause}") from None
-                self._notify(f"{news}, and left {job} undone.{cause}")
-                raise WorkerLostError(f"{news}.{cause}") from None
+                raise self._loss(f"The worker {member} {fate}", cause, job, worker) from None
             if effort:
                 self._deadlines.met(work, max(time.monotonic() - started, effort(result)))
             return result
@@ -79,6 +78,13 @@ class DaskEngine:
             self._is_closed = True
         if self._pool:
             self._pool.close()
+
+    def _loss(self, news: str, cause: str, job: object, wish: Worker | None) -> ShardfitError:
+        """The error to raise for a lost worker. A job that needed that very worker is not tried on another."""
+        if wish and wish.is_strict:
+            return LostPeerError(f"{news}.{cause}")
+        self._notify(f"{news}, and left {job} undone.{cause}")
+        return WorkerLostError(f"{news}.{cause}")
 
     def _joined(self) -> WorkerPool:
         with self._lock:

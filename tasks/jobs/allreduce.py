@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from shardfit.configs.compute import Route
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.epoch_sizes import even_ranges
 from shardfit.learning.batching.planning import Round
@@ -32,6 +33,7 @@ class AllReduceJob:
     rank: int
     workers: int
     host: str
+    route: Route
     secret: bytes = field(repr=False)
 
     @property
@@ -61,7 +63,7 @@ def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResu
     state = (stored and resident.find(spec.blocks, _STATE, stored.sha256)) or spec.read_state(stored)
     updaters = [spec.updater(each, state, round_) for each in networks[: 1 if first.shares_parameters else None]]
     seat = Seat(job.mailbox, job.rank, job.workers, job.host, job.secret)
-    with open_link(seat, config.compute.route, device) as (link, route):
+    with open_link(seat, job.route, device) as (link, route):
         replicas = [
             spec.replica(network, round_, shard, device, round_.common_steps)
             for network, shard in zip(networks, shards, strict=True)

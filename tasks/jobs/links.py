@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardfit.configs.compute import Route
-from shardfit.core.errors import InputError, LinkError, StoreError
+from shardfit.core.errors import InputError, LinkError, NcclStartError, StoreError
 from shardfit.learning.training.link import LONGEST_STEP, Alone, Link, row_of, stacked
 from shardfit.storage.runs.mailbox import Mailbox
 from shardfit.tasks.jobs.shared_memory import through_shared_memory
@@ -174,8 +174,23 @@ class DirectLink:
 def _breaking() -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:
-        raise LinkError(f"The link between the workers broke: {str(error).splitlines()[0]}") from None
+        # NCCL gives its reason on the last of several lines. PyTorch may add a C++ stack trace.
+        reason = " ".join(str(error).partition("Exception raised from")[0].split())
+        raise LinkError(f"The link between the workers broke: {reason}") from None
+
+
+@contextmanager
+def _starting(*, by_nccl: bool) -> Iterator[None]:
+    """Tell a start of NCCL that fails from a link that breaks later, since gloo may work in its place."""
+    try:
+        yield
+    except LinkError as error:
+        if by_nccl:
+            raise NcclStartError(str(error)) from None
+        raise
 
 
 @contextmanager
@@ -192,9 +207,11 @@ def open_link(seat: Seat, route: Route, device: torch.device) -> Iterator[tuple[
         return
     # NCCL needs a GPU for each worker.
     by_nccl = route != "gloo" and len(set(gpus) - {""}) == seat.size and dist.is_nccl_available()
-    link = DirectLink(seat, device if by_nccl else torch.device("cpu"))
+    with _starting(by_nccl=by_nccl):
+        link = DirectLink(seat, device if by_nccl else torch.device("cpu"))
     try:
-        link.authenticate(seat.secret)
+        with _starting(by_nccl=by_nccl):
+            link.authenticate(seat.secret)
         with nullcontext() if by_nccl or route == "gloo" else through_shared_memory(link) as shared:
             yield (shared, "shared memory") if shared else (link, "nccl" if by_nccl else "gloo")
     except BaseException:

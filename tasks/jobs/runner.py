@@ -12,8 +12,8 @@ import torch
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.core.cancellation import stop_if_cancelled
-from shardfit.core.errors import InputError, ShardfitError
-from shardfit.learning.runtime.devices import computing
+from shardfit.core.errors import DeviceError, InputError, ShardfitError
+from shardfit.learning.runtime.devices import computing, failure_of
 from shardfit.storage.fs.chunk_cache import caching_chunks
 
 Job = TypeVar("Job")
@@ -26,9 +26,23 @@ _turn = threading.Lock()
 
 
 def run_job(work: Work[Job, Result], job: Job, compute: ComputeConfig) -> Result:
-    with _turn, computing(compute) as device, caching_chunks(compute), _naming_shortages(job):
+    with _turn, computing(compute) as device, caching_chunks(compute), _naming_shortages(job), _watching(device):
         stop_if_cancelled()
         return work(job, device)
+
+
+@contextmanager
+def _watching(device: torch.device) -> Iterator[None]:
+    """A GPU reports a failure late, from whichever call comes next, so the device is asked and not the error."""
+    try:
+        yield
+    except Exception as error:
+        if failure := failure_of(device):
+            raise DeviceError(
+                f"The GPU on {socket.gethostname()} failed, with {failure!r}. If that is an assert, a label or an id "
+                "is probably out of range: set compute.device to cpu to see which."
+            ) from error
+        raise
 
 
 @contextmanager
