@@ -4,10 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, Self
 
+import numpy as np
 import torch
 
 from shardfit.configs.schema import Config
 from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.rows.disk_array import DiskArray, is_among, mapped_rows
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.keying import EarlierRows, FoundRows
 from shardfit.kinds.ancestors import Ancestor, Champion
@@ -36,9 +38,19 @@ class Night:
     kind: "Kind"
     rows: Mapping[str, KeyedRows]
     champion: Champion | None
+    # The rows of an earlier night that was held until later ones confirm a drift.
+    held_rows: Mapping[str, KeyedRows] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return ", ".join(self.rows)
+
+    def later_marks(self, task: str) -> DiskArray | None:
+        """The marks of a task's rows, with none on the rows that the held night had. None without such a night."""
+        if task not in self.held_rows:
+            return None
+        rows = self.rows[task]
+        was_there = is_among(rows.keys(), self.held_rows[task].keys())
+        return mapped_rows(lambda marks, known: np.where(known, 0, marks).astype(marks.dtype), rows.marks(), was_there)
 
 
 @dataclass(frozen=True)

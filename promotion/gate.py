@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from statistics import NormalDist, fmean
 from typing import Literal
 
@@ -30,6 +31,23 @@ from shardfit.promotion.limits import (
 ByTask = Mapping[str, TaskEvaluation]
 Outcome = Literal["promoted", "rejected", "held", "stopped"]
 
+_UNCONFIRMED = (
+    "the new rows contradict the old ones. That may be drift or a faulty export, so a challenger is promoted once "
+    "the next rows bear it out."
+)
+_REFUTED = "The rows that came next follow the old ones, so what looked like drift on an earlier night was a fault."
+
+
+class Drift(Enum):
+    """What is known of a challenger that has lost on the old rows and won on the new ones.
+
+    On the first night, a faulty export that a model can learn looks just like drift. The rows that come next tell.
+    """
+
+    UNCONFIRMED = auto()
+    CONFIRMED = auto()
+    REFUTED = auto()
+
 
 @dataclass(frozen=True)
 class Ruling:
@@ -38,6 +56,7 @@ class Ruling:
     outcome: Outcome
     reason: str
     losses: Mapping[str, float] = field(default_factory=dict)
+    drift: Drift | None = None
 
 
 @dataclass(frozen=True)
@@ -62,9 +81,19 @@ class TaskEvidence:
     # On new dev rows, before any refit, and on new reference rows, after it.
     new: Paired | None = None
     new_after_refit: Paired | None = None
+    # The same two, as far as there are rows that came after a night that was held for drift.
+    later: Sequence[Paired] = ()
     # The challenger without the inputs that the champion lacks, against itself with them.
     further_columns: Sequence[str] = ()
     without_them: Difference | None = None
+
+    @property
+    def on_new_rows(self) -> list[Paired]:
+        return [each for each in (self.new, self.new_after_refit) if each]
+
+    @property
+    def is_rewritten(self) -> bool:
+        return self.rewritten >= REWRITTEN_SHARE
 
 
 @dataclass
@@ -127,13 +156,20 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
     ).strip()
     losses = {task: _loss_so_far(each, night.losses.get(task, 0.0)) for task, each in comparison.evidence.items()}
     leaning = [] if night.is_accepted else list(_leaning(comparison))
+    drifting = []
     if not (night.is_accepted or night.has_same_data or leaning):
         for task, evidence in comparison.evidence.items():
-            if harm := _harm(task, comparison, night, config):
-                # New settings or bad luck may as well be the cause, unless the old rows have changed too.
-                is_the_data = night.has_same_settings and task not in night.has_usual_new_rows
-                is_the_data |= evidence.rewritten >= REWRITTEN_SHARE
-                return Ruling("stopped" if is_the_data else "rejected", harm, losses)
+            if failure := _unlearnable(task, comparison, night, config):
+                return _against_the_data(task, failure, evidence, night, losses)
+            if (harm := _loss_on_old_rows(task, evidence, night, config)) is None:
+                continue
+            drift = _drift(evidence, night)
+            if drift is None:
+                return _against_the_data(task, harm, evidence, night, losses)
+            if drift is Drift.REFUTED:
+                return Ruling("stopped", f"{harm} {_REFUTED}", losses, drift)
+            if drift is Drift.UNCONFIRMED:
+                drifting.append(task)
     objection = next(_objections(comparison, night, config), None)
     reason = scores or f"It is clearly better than {night.baseline}, and was compared with no champion."
     if not objection and _has_to_lead(comparison, night, config):
@@ -150,6 +186,8 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
     reason = " ".join([reason, *comparison.remarks])
     if leaning:
         return Ruling("held", " ".join([*leaning, reason]))
+    if drifting:
+        return Ruling("held", f"On {listed(drifting)} {_UNCONFIRMED} {reason}", drift=Drift.UNCONFIRMED)
     outcome: Outcome = "held" if config.retrain.approval == "manual" else "promoted"
     return Ruling(outcome, reason, {} if night.is_accepted else losses)
 
@@ -169,28 +207,62 @@ def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
             )
 
 
-def _harm(task: str, comparison: Comparison, night: Circumstances, config: Config) -> str | None:
-    """Say how tonight's data has harmed the challenger, if it has."""
-    evidence = comparison.evidence[task]
-    is_rewritten = evidence.rewritten >= REWRITTEN_SHARE
-    on_new_rows = [each for each in (evidence.new, evidence.new_after_refit) if each]
-    follows = [each for each in on_new_rows if each.challenger.evidence >= CLEAR_EVIDENCE]
-    has_learnt_them = (follows or not on_new_rows) and _has_skill(comparison, task, config)
-    if task in night.fails_on_new_rows and not has_learnt_them:
-        found = f"On {task!r} the new rows' labels no longer follow their inputs: neither model can predict them."
-        return f"{evidence.history} {found}".strip()
-    if (old := evidence.old) is None:
+def _against_the_data(
+    task: str, harm: str, evidence: TaskEvidence, night: Circumstances, losses: Mapping[str, float]
+) -> Ruling:
+    """Stop the night, or only reject the challenger if new settings or bad luck may as well be the cause."""
+    may_be_training = not night.has_same_settings or task in night.has_usual_new_rows
+    if may_be_training and not evidence.is_rewritten:
+        return Ruling("rejected", harm, losses)
+    return Ruling("stopped", harm, losses)
+
+
+def _unlearnable(task: str, comparison: Comparison, night: Circumstances, config: Config) -> str | None:
+    """Say that neither model can predict the new rows, if that is so."""
+    if task not in night.fails_on_new_rows:
         return None
-    is_intact = not (is_rewritten or evidence.is_replaced or night.is_suspect)
-    if is_intact and any(each.difference.is_gain(CLEAR_ERRORS) for each in follows):
-        # The world has changed, and the challenger has learnt how.
+    evidence = comparison.evidence[task]
+    follows_them = not evidence.on_new_rows or any(map(_follows_the_labels, evidence.on_new_rows))
+    if follows_them and _has_skill(comparison, task, config):
+        return None
+    found = f"On {task!r} the new rows' labels no longer follow their inputs: neither model can predict them."
+    return f"{evidence.history} {found}".strip()
+
+
+def _drift(evidence: TaskEvidence, night: Circumstances) -> Drift | None:
+    """Whether drift explains a loss on the old rows. It is None if nothing speaks for drift."""
+    if evidence.is_rewritten or evidence.is_replaced or night.is_suspect:
+        return None
+    if _wins(evidence.later, SUSPECT_ERRORS):
+        return Drift.CONFIRMED
+    if evidence.later and all(each.difference.is_loss(0, SUSPECT_ERRORS) for each in evidence.later):
+        return Drift.REFUTED
+    if _wins(evidence.on_new_rows, CLEAR_ERRORS):
+        return Drift.UNCONFIRMED
+    return None
+
+
+def _wins(pairs: Sequence[Paired], errors: float) -> bool:
+    """Whether the challenger has learnt the rows of any pair, and leads there by so many standard errors."""
+    return any(_follows_the_labels(each) and each.difference.is_gain(errors) for each in pairs)
+
+
+def _follows_the_labels(pair: Paired) -> bool:
+    return pair.challenger.evidence >= CLEAR_EVIDENCE
+
+
+def _loss_on_old_rows(task: str, evidence: TaskEvidence, night: Circumstances, config: Config) -> str | None:
+    """Say how much the challenger loses on the old rows, if that is more than tonight allows."""
+    if (old := evidence.old) is None:
         return None
     margin = config.retrain.margin
     if margin and margin < 0 and _lead_on(config, old.challenger, old.champion) >= margin:
         return None
-    share, errors = max(CLEAR_LOSS, CLEAR_EVIDENCE * night.luck(task)), CLEAR_ERRORS
-    if is_rewritten or night.is_suspect:
-        share, errors = max(SUSPECT_LOSS, SUSPECT_ERRORS * night.luck(task)), SUSPECT_ERRORS
+    share = max(CLEAR_LOSS, CLEAR_EVIDENCE * night.luck(task))
+    errors = CLEAR_ERRORS
+    if evidence.is_rewritten or night.is_suspect:
+        share = max(SUSPECT_LOSS, SUSPECT_ERRORS * night.luck(task))
+        errors = SUSPECT_ERRORS
     if not old.difference.shifted(-night.accepted_losses.get(task, 0.0)).is_loss(share, errors):
         return None
     found = (
@@ -256,7 +328,7 @@ def _clear_losses(
 
 def _loss_so_far(evidence: TaskEvidence, earlier: float) -> float:
     """Add tonight's loss on old rows to those of earlier nights. A gain on the new rows pays for them all."""
-    on_new_rows = (each for each in (evidence.new, evidence.new_after_refit) if each)
+    on_new_rows = [*evidence.on_new_rows, *evidence.later]
     if evidence.old is None or any(each.difference.is_gain(SUSPECT_ERRORS) for each in on_new_rows):
         return 0.0
     if evidence.old.difference.error > CLEAR_LOSS:
@@ -268,6 +340,7 @@ def _loss_so_far(evidence: TaskEvidence, earlier: float) -> float:
 def _described(task: str, evidence: TaskEvidence, is_named: bool) -> str:
     pairs = {"old": evidence.old, "new": evidence.new}
     parts = [f"{pair.difference} on {pair.difference.rows:,} {age} rows" for age, pair in pairs.items() if pair]
+    parts += [f"{pair.difference} on the {pair.difference.rows:,} newest" for pair in evidence.later[-1:]]
     if not parts:
         return ""
     subject = f"its error on {task!r}" if is_named else "its error"

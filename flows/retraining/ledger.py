@@ -21,7 +21,7 @@ from shardfit.kinds.ancestors import Champion, starting_tasks
 from shardfit.kinds.jobs import ReadJob, RowsJob
 from shardfit.kinds.protocol import Kind
 from shardfit.promotion.data_review import Finding, sentences_of
-from shardfit.promotion.gate import Ruling
+from shardfit.promotion.gate import Drift, Ruling
 from shardfit.promotion.limits import MOST_SHOWN
 from shardfit.storage.models.model_folder import read_profiles
 from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Fingerprints, Undecided
@@ -111,6 +111,14 @@ class Ledger:
             if ancestor := Champion.of(self.registry, self._config, number):
                 yield ancestor
             number = self.registry.promotions[number].against
+
+    def rows_held_for_drift(self) -> dict[str, KeyedRows]:
+        """Each task's rows on the night whose drift is still to be confirmed, if there was one."""
+        held = self.registry.held_for_drift()
+        if held is None:
+            return {}
+        found = {task: KeyedRows(self.registry.home, name) for task, name in held.rows.items()}
+        return {task: rows for task, rows in found.items() if rows.exists()}
 
     def note_rows(self, recipe: Recipe, champion: Champion | None) -> None:
         """Say how tonight's rows differ from the champion's, and refuse them if none can judge a challenger."""
@@ -206,9 +214,14 @@ class Ledger:
             profiles = read_profiles(challenger.final) or profiles_in(challenger.data)
             return self.registry.promote(decision, challenger.final, version, profiles)
         update: dict[str, Any] = {"halt": outcome, "pending": version}
-        if outcome == "stopped" and self.bad_files:
+        new_files = self.bad_files.all_new() if self.bad_files else {}
+        if judgement.ruling.drift is Drift.UNCONFIRMED:
+            update["drifting"] = new_files
+        if judgement.ruling.drift is Drift.REFUTED and (held := self.registry.held_for_drift()):
+            new_files = {name: sha256 for name, sha256 in new_files.items() if name in (held.drifting or {})}
+        if outcome == "stopped":
             # The error that ends the night sends its own event.
-            update |= {"blamed": self.bad_files.all_new(), "event": None}
+            update |= {"blamed": new_files, "event": None}
         return self.registry.decline(decision.model_copy(update=update))
 
     def _decision(self, judgement: Judgement) -> Decision:

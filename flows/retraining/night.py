@@ -53,7 +53,7 @@ def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspec
     check_gate(kind.config, {task: data.schema for task, data in spec.data.items() if data.schema})
     result = train_to_the_end(engine, recipe, spec, run, venue.page, trackers)
 
-    night = Night(kind, recipe.rows, champion)
+    night = Night(kind, recipe.rows, champion, ledger.rows_held_for_drift())
     challenger = _challenger(run, result, spec.data)
     comparison = compare_step(engine, CompareJob(night, review, challenger))
     for note in comparison.notes:

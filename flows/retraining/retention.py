@@ -124,7 +124,8 @@ def _is_keyed(data: Prepared) -> bool:
 
 def _spare_rows(registry: Registry, keep: int) -> list[KeyedRows]:
     """The rows that retrain read, but for those of the versions, of the last night, and of the runs that train used."""
-    wanted = [decision.rows for decision in (*_kept(registry, keep), *filter(None, [registry.waiting()]))]
+    undecided = filter(None, [registry.waiting(), registry.held_for_drift()])
+    wanted = [decision.rows for decision in (*_kept(registry, keep), *undecided)]
     named = (entry for entry in reversed(registry.entries) if isinstance(entry, Attempt | Decision | Undecided))
     wanted += [next((entry.rows for entry in named if entry.rows), {}), _last_trusted_rows(registry)]
     nights = {night_of(name) for rows in wanted for name in rows.values()}

@@ -71,6 +71,8 @@ def compare_networks(
         judge = _Judge(champion, challenger, task, files[task], night.rows[task], network_in)
         judge.add_dev_scores(comparison, targets[task], old_targets[task])
         comparison.evidence[task] = evidence = judge.evidence()
+        if (marks := night.later_marks(task)) is not None:
+            evidence.later = [each for each in judge.on_new_rows(marks) if each]
         if task in comparison.champion:
             continue
         if evidence.old is None:
@@ -143,11 +145,7 @@ class _Judge:
             old_rows = changes.unchanged + changes.changed + changes.vanished
             evidence = TaskEvidence(changes.changed / old_rows, f"The rows are {changes}.")
             evidence.old = self._on_old_dev_sample(self._old.prepared)
-        new = _sample(self._rows, lambda marks: has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
-        evidence.new = self._paired((self._picked, new))
-        if self._is_refitted:
-            new = _sample(self._rows, lambda marks: has(marks, RowMark.NEW) & has(marks, RowMark.REFERENCE))
-            evidence.new_after_refit = self._paired((self._final, new))
+        evidence.new, evidence.new_after_refit = self.on_new_rows(self._rows.marks())
         known = self._inputs.layout.input_columns
         evidence.further_columns = [name for name in self._inputs.further_columns(self._typed) if name not in known]
         if evidence.further_columns:
@@ -156,6 +154,15 @@ class _Judge:
             with_them, without = (FoldScores.of(self._picked[0], self._task, each) for each in (dev, hidden))
             evidence.without_them = without.against(with_them)
         return evidence
+
+    def on_new_rows(self, marks: DiskArray) -> tuple[Paired | None, Paired | None]:
+        """Both models on the rows that these marks call new: before any refit, and after it."""
+        dev = _sample(self._rows, lambda each: has(each, RowMark.NEW) & has(each, RowMark.FAIR), marks)
+        before = self._paired((self._picked, dev))
+        if not self._is_refitted:
+            return before, None
+        reference = _sample(self._rows, lambda each: has(each, RowMark.NEW) & has(each, RowMark.REFERENCE), marks)
+        return before, self._paired((self._final, reference))
 
     def _on_old_rows(self, earlier: KeyedRows, history: OldRows) -> Paired | None:
         """Its reference rows, and those of its dev rows that the challenger has not trained on either."""

@@ -1,12 +1,14 @@
 """The gate's scores for a task of type torch: challenger, champion and untrained weights on the same items."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 from shardfit.configs.metric_names import SKILL, has_direction, is_lower_better
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
+from shardfit.data.rows.disk_array import Array
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.rows.old_rows import trace_old_rows
 from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion, Scorer
@@ -52,12 +54,22 @@ def compare_modules(night: Night, model: Store, score: Scorer) -> Comparison:
                     evidence.old = _paired(
                         *(Scores.gathered(kept.scored(each, score.data.batch_size)) for each in learners)
                     )
-            marks = champion.rows.marks
-            new = champion.rows.selection(has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
-            if new and score.data.can_score(new):
-                evidence.new = _paired(*(score(each, new) for each in learners))
+            evidence.new = _on_new_items(champion, champion.rows.marks, learners, score)
+            marks = night.later_marks(task)
+            if marks is not None and (later := _on_new_items(champion, marks[:], learners, score)):
+                evidence.later = [later]
             comparison.evidence[task] = evidence
     return comparison
+
+
+def _on_new_items(
+    champion: ModuleChampion, marks: Array, learners: Sequence[ModuleLearner], score: Scorer
+) -> Paired | None:
+    """Untrained weights, challenger and champion on the dev items that these marks call new."""
+    new = champion.rows.selection(has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
+    if not (new and score.data.can_score(new)):
+        return None
+    return _paired(*(score(each, new) for each in learners))
 
 
 def _add_champion(

@@ -85,6 +85,8 @@ class Decision(Dated):
     # Here and below, the hashes of the files that stopped the night, by name.
     blamed: dict[str, str] = Field(default_factory=dict)
     left_out: tuple[str, ...] = ()
+    # If it was held until later rows confirm a drift: the hashes of the files that brought that, as far as known.
+    drifting: dict[str, str] | None = None
 
     @property
     def outcome(self) -> Literal["promoted", "rejected", "held", "stopped"]:

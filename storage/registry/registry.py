@@ -74,6 +74,11 @@ class Registry:
         last = self.decisions[-1:]
         return next((each for each in last if each.pending and each.against == self.champion_number), None)
 
+    def held_for_drift(self) -> Decision | None:
+        """The first night since the champion that was held until later rows confirm a drift."""
+        decisions = (entry for entry in reversed(self.since_the_champion()) if isinstance(entry, Decision))
+        return next((each for each in decisions if each.drifting is not None), None)
+
     def since_the_champion(self) -> list[object]:
         """The entries since the champion last moved, newest first."""
         return list(takewhile(lambda entry: not getattr(entry, "version", None), reversed(self._log.entries)))

@@ -96,5 +96,5 @@ class RetrainResult(Record):
             return f"Promoted: version {self.version} is the champion"
         standing = f"version {self.version} stays the champion" if self.version else "there is no champion yet"
         if self.decision == "held":
-            return f"Held until `shardfit approve`: {standing}"
+            return f"Held: {standing}, and `shardfit approve` promotes the challenger"
         return f"{self.decision.capitalize()}: {standing}"

@@ -66,9 +66,9 @@ def paired(change, error=0.01, evidence=10.0):
     return Paired(difference, found(0.5 - change, evidence), found(0.5))
 
 
-def ruling_for(old, new, rewritten=0.0, gate=None, **night):
+def ruling_for(old, new, rewritten=0.0, gate=None, later=(), **night):
     scores = {"main": found(0.49)}
-    evidence = {"main": TaskEvidence(rewritten, "", old=old, new=new)}
+    evidence = {"main": TaskEvidence(rewritten, "", old=old, new=new, later=later)}
     comparison = Comparison(scores, scores, {"main": found(0.5)}, evidence=evidence)
     return decide(comparison, Circumstances("a guess", scores, **night), config(**gate or {}))
 
@@ -89,7 +89,14 @@ def ruling_for(old, new, rewritten=0.0, gate=None, **night):
         (paired(0.1), paired(0.0), {"earlier_changes": {"main": [0.06, -0.07, 0.05, -0.04]}}, "promoted"),
         (paired(0.1), paired(0.0), {"earlier_changes": {"main": [0.01, -0.01, 0.7, 0.0, -0.3]}}, "stopped"),
         (paired(0.04), paired(0.0), {"rewritten": 0.1}, "stopped"),
-        (paired(0.3), paired(-0.3), {}, "promoted"),
+        (paired(0.3), paired(-0.3), {}, "held"),
+        (paired(0.3), paired(-0.3), {"later": [paired(-0.2)]}, "promoted"),
+        (paired(0.3), paired(-0.3), {"later": [paired(-0.05, error=0.1)]}, "held"),
+        (paired(0.3), paired(-0.3), {"later": [paired(0.2)]}, "stopped"),
+        (paired(0.3), paired(-0.3), {"later": [paired(-0.2)], "rewritten": 0.1}, "stopped"),
+        (paired(0.3), paired(-0.3), {"is_accepted": True}, "promoted"),
+        (paired(0.3), paired(-0.3), {"gate": {"floors": {"main": {"skill": 0.6}}}}, "rejected"),
+        (paired(0.05), paired(-0.3), {}, "promoted"),
         (paired(0.3), paired(-0.3), {"rewritten": 0.1}, "stopped"),
         (paired(0.3), paired(-0.3, evidence=0.5), {}, "stopped"),
         (paired(0.0), paired(0.0, evidence=0.5), {"fails_on_new_rows": ["main"]}, "stopped"),

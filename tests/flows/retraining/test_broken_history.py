@@ -89,11 +89,41 @@ def test_a_harmless_export_goes_through(agency, change):
     assert agency.retrain().decision == "promoted"
 
 
-def test_drift_goes_through_a_sliding_window(agency):
-    for number in (4, 5):
+def drifted(rows):
+    return rows.assign(price=rows.area * (8 - rows.grade / 2))
+
+
+def test_drift_goes_through_a_sliding_window_once_the_next_rows_confirm_it(agency):
+    decisions = []
+    for number in (4, 5, 6):
         (agency.data / f"{number - 4}.csv").unlink()
-        agency.export([number], lambda rows: rows.assign(price=rows.area * (8 - rows.grade / 2)))
-        assert agency.retrain().decision == "promoted"
+        agency.export([number], drifted)
+        decisions.append(agency.retrain().decision)
+    assert decisions == ["held", "promoted", "promoted"]
+
+
+def test_drift_in_one_growing_file_is_confirmed_too(agency):
+    decisions = []
+    for number in (4, 5):
+        drifted(flats(number)).to_csv(agency.data / "3.csv", mode="a", header=False, index=False)
+        decisions.append(agency.retrain().decision)
+    assert decisions == ["held", "promoted"]
+
+
+def test_a_fault_that_looks_like_drift_is_never_served(agency):
+    good = agency.error()
+    agency.export([4], drifted)
+    assert "contradict the old ones" in agency.retrain().reason
+    agency.export([5])
+    with pytest.raises(InputError, match=r"(?s)looked like drift.*4\.csv") as stop:
+        agency.retrain()
+    assert "5.csv" not in str(stop.value)
+    for number in (6, 7):
+        agency.export([number])
+        result = agency.retrain()
+        assert result.decision == "promoted"
+        assert "4.csv. Repair or remove" in result.reason
+    assert agency.error() < 1.1 * good
 
 
 def test_a_stopped_challenger_is_approved_without_training_and_a_repair_undoes_it(agency, cli):
