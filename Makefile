@@ -6,7 +6,7 @@ TREE := build/tree
 # Each process that a test or a benchmark starts would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test faults chaos bench lint format docs
+.PHONY: demo test gpu slurm faults chaos bench lint format docs
 
 demo: $(VENV)/runtime
 	$(BIN)/shardfit demo
@@ -14,6 +14,15 @@ demo: $(VENV)/runtime
 # The processes fill the cores, so idle threads of PyTorch would only spin.
 test: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+# It needs a CUDA device and no network. The suite runs the same tests on the CPU.
+gpu: $(VENV)/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 -m gpu tests/gpu
+	cd benchmarks && $(abspath $(BIN))/python -m speed.gpu
+
+# The tests start a SLURM that asks for no password, so they get a network of their own.
+slurm: $(VENV)/installed
+	$(if $(filter 0,$(shell id -u)),,sudo) unshare --net --uts $(BIN)/pytest -p no:cacheprovider -m slurm tests/tasks/test_slurm.py
 
 # FAULTS=15 is one of each kind. CHAOS takes further options, such as --seed 1.
 FAULTS ?= 120

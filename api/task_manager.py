@@ -117,7 +117,7 @@ class TaskManager:
         config, network = self.config, self._network
         workers = min(config.compute.workers or config.parallel.replicas, config.parallel.replicas)
         state_bytes = optimizer_state_bytes(network, config.training)
-        return round_traffic(config.parallel, flatten(network).nbytes, state_bytes, workers)
+        return round_traffic(config, flatten(network).nbytes, state_bytes, workers)
 
     def sentences(self, seed: int | None = None, epoch: int = 1) -> Iterator[tuple[LearningTask, dict[str, Any]]]:
         """Each (task, example) of an epoch, shard by shard. With the config's seed, it is the order of training.

@@ -14,6 +14,7 @@ import pytest
 _CUT_OFF = (
     "credentials",
     "compute.address",
+    "compute.cluster",
     "compute.resources",
     "compute.tls",
     "tracking.mlflow",

@@ -1,10 +1,10 @@
 """The settings of where the work runs, and of how long it is waited for."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from shardfit.configs.section import Location, Section
+from shardfit.configs.section import ImportName, Location, Section
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Route = Literal["auto", "direct", "gloo", "store"]
@@ -18,11 +18,22 @@ class TlsConfig(Section):
     key: Location | None = Field(None, description="Its private key, unless that is in the same file.")
 
 
+class ClusterConfig(Section):
+    """A Dask cluster that a run starts when it has work, and closes when it ends."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    class_name: ImportName = Field(alias="class", description="Its class, such as dask_jobqueue:SLURMCluster.")
+    options: dict[str, Any] = Field(default_factory=dict, repr=False, description="The arguments of that class.")
+    wait_minutes: PositiveFloat = Field(60.0, description="How long a run may be without any worker.")
+
+
 class ComputeConfig(Section):
     """Where the work runs. Changing these settings never starts a new run."""
 
     applies_when = {
         "address": ("engine", ("dask",)),
+        "cluster": ("engine", ("dask",)),
         "deadline_seconds": ("engine", ("dask",)),
         "workers": ("address", (None,)),
         "gpus": ("device", ("cuda",)),
@@ -40,13 +51,18 @@ class ComputeConfig(Section):
     address: str | None = Field(
         None, description="The scheduler of a running Dask cluster, to use instead of starting workers."
     )
+    cluster: ClusterConfig | None = Field(
+        None,
+        description="A Dask cluster that the run starts for itself, with `workers` workers: its `class`, such as "
+        "dask_jobqueue:SLURMCluster, that class's `options`, and `wait_minutes` (60) without any worker.",
+    )
     threads: PositiveInt = Field(
         1, description="PyTorch threads per worker. Another value can change the last bits of the weights."
     )
     device: Device = Field(
         "auto",
-        description="What to train on. auto takes cuda if this machine has it, and else cpu. On a cluster it takes "
-        "cpu, unless resources has GPU.",
+        description="What to train on. auto takes cuda if the workers' machine has it, and else cpu. With address it "
+        "takes cpu, unless resources has GPU.",
     )
     gpus: tuple[NonNegativeInt, ...] | None = Field(
         None, min_length=1, description="The CUDA devices that local workers take in turn. Unset, they take all."
@@ -93,6 +109,11 @@ class ComputeConfig(Section):
     )
 
     @property
+    def is_remote(self) -> bool:
+        """Whether the workers may be on other machines than the flow."""
+        return bool(self.address or self.cluster)
+
+    @property
     def wanted_resources(self) -> dict[str, float]:
         if self.resources is None:
             return {"GPU": 1} if self.address and self.device == "cuda" else {}
@@ -100,12 +121,14 @@ class ComputeConfig(Section):
 
     @model_validator(mode="after")
     def _leave_gpus_to_local_workers(self) -> Self:
-        if self.gpus and (self.address or self.engine == "inline"):
+        if self.gpus and (self.is_remote or self.engine == "inline"):
             raise ValueError("gpus does nothing without local workers. Remove it, and set CUDA_VISIBLE_DEVICES")
         return self
 
     @model_validator(mode="after")
     def _refuse_keys_of_another_place(self) -> Self:
+        if self.address and self.cluster:
+            raise ValueError("address joins a running cluster, and cluster starts one. Remove either")
         for key in ("resources", "tls"):
             if getattr(self, key) and not self.address:
                 raise ValueError(f"{key} does nothing without address. Remove it, or name the cluster's scheduler")

@@ -16,6 +16,8 @@ _SHORTEST_SECRET = 4
 _WORD = re.compile(r"""(?P<quote>['"]?)(?P<word>[^\s'"]\S*)(?P=quote)""")
 # A URL by itself, or as the value of --set.
 _WHOLE_URL = re.compile(r"""([\w.-]+=['"]?)?[\w+.:-]+://""")
+# A cluster's options may hold a token, or a script that sets one, under any name.
+_SETS_CLUSTER_OPTIONS = re.compile(r"(compute\.cluster\.options[^=]*|compute(\.cluster)?(?==.*options))=.*", re.DOTALL)
 
 
 def anchored(location: str | os.PathLike[str], base: Path) -> str:
@@ -75,11 +77,15 @@ def is_redacted(location: str) -> bool:
 
 
 def redacted_within(value: Any) -> Any:
-    """A JSON value with every text in it redacted."""
+    """A JSON value with every text in it redacted, and without the values of a cluster's options."""
     if isinstance(value, dict):
+        if "class" in value and isinstance(value.get("options"), dict):
+            value = value | {"options": dict.fromkeys(value["options"], "***")}
         return {key: redacted_within(member) for key, member in value.items()}
     if isinstance(value, list):
         return [redacted_within(member) for member in value]
     if not isinstance(value, str):
         return value
+    if setting := _SETS_CLUSTER_OPTIONS.match(value):
+        return f"{setting[1]}=***"
     return _without_secrets(value) if _WHOLE_URL.match(value) else redacted(value)

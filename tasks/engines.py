@@ -79,8 +79,11 @@ def open_engine(config: Workforce, notify: Notify, *, has_runner: bool = False) 
 
 
 def _on_one_device(compute: ComputeConfig, *, is_remote: bool) -> ComputeConfig:
-    """`auto` is settled once for all workers. A cluster's come and go, so there the config alone decides."""
-    if compute.device != "auto":
+    """`auto` is settled once for all workers. A shared cluster's come and go, so there the config alone decides.
+
+    On the run's own cluster the first worker settles it, and the others must agree.
+    """
+    if compute.device != "auto" or compute.cluster:
         return compute
     remote = "cuda" if "GPU" in compute.wanted_resources else "cpu"
     return compute.model_copy(update={"device": remote if is_remote else choose_device("auto").type})

@@ -106,6 +106,11 @@ class Arrivals(Generic[Job, Result]):
         self.pending.append(job)
         future.add_done_callback(lambda _: self._ended.put((job, future)))
 
+    @property
+    def has_one(self) -> bool:
+        """Whether `wait` would return at once."""
+        return not self._ended.empty()
+
     def wait(self, seconds: float | None = None) -> tuple[Job, Result]:
         """The next job to end, and its result. It raises what the job raised, or `queue.Empty` after `seconds`."""
         job, future = self._ended.get(timeout=seconds)

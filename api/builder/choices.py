@@ -53,7 +53,7 @@ class Choices:
         kvstore, own = self.kvstore_object or self.kvstore, self.settings.get("set_config", {})
         by_setter = {"set_kvstore": kvstore.settings, **self.settings}
         given = {key: value for settings in (*by_setter.values(), own) for key, value in settings.items()}
-        if "compute.address" in given and "store" not in given:
+        if any(key.startswith(("compute.address", "compute.cluster")) for key in given) and "store" not in given:
             raise InputError("set_workers names a cluster, so call set_store with a place that its workers can reach.")
         defaults = {
             "name": "feedforward",

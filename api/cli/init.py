@@ -1,18 +1,15 @@
-"""The files that `shardfit init` writes: a commented config, and Prefect deployments for it."""
+"""The commented config that `shardfit init` writes."""
 
 import io
 import os
 import re
-import shlex
 import tempfile
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from importlib import resources
 from operator import getitem
 from pathlib import Path
-from string import Template
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -20,18 +17,15 @@ from ruamel.yaml import YAML
 
 from shardfit.cli.task_keys import Findings
 from shardfit.configs.keys import ANY_NAME, dotted_keys
-from shardfit.configs.loading import load_config, override_reading
+from shardfit.configs.loading import override_reading
 from shardfit.configs.reading import ReadConfig
 from shardfit.configs.schema import Config
 from shardfit.configs.section import Section
-from shardfit.configs.sql.query import Query
 from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored, redacted
 from shardfit.storage.fs.store import whole_file
 from shardfit.task_manager import TaskManager
-
-DEPLOYMENTS = Path("prefect.yaml")
 
 _TEXT_KEYS = {"inference", "encoder", "head_hidden"}
 _OPENING = "# A line that starts with `# key:` shows a default. Remove the `# ` to change it."
@@ -63,39 +57,15 @@ def write_starter(data: str, target: str, output: Path | None, read: Sequence[st
     keys |= {f"read.{key}": value for key, value in reading.model_dump(exclude_defaults=True).items()}
     given = {"name": name} | {f"tasks.{ANY_NAME}.{key}": value for key, value in (keys | needed).items()}
     defaults = Config(name=name, tasks={target: task}).model_dump(include={"model", "training"})
-    _write_new(
+    write_new(
         path, "\n".join([_OPENING, *_lines(given, defaults, target, dates), ""]), "Name another file with --output"
     )
-    shown = [f"{key}: {_as_yaml(value)}" for key, value in needed.items()]
+    shown = [f"{key}: {as_yaml(value)}" for key, value in needed.items()]
     return Starter(path, findings.task_type, next(iter(dates), None), shown, _refusal(path))
 
 
-def write_deployments(path: Path) -> str:
-    """Write prefect.yaml into the working directory, never over another. Returns the deployments' name."""
-    config = load_config(path)
-    task, settings = next(iter(config.tasks.items()))
-    data = _as_parameter(settings.test or settings.train)
-    values = {"name": config.name, "config": os.path.relpath(path.expanduser()), "task": task, "data": data}
-    written = {key: _as_yaml(value) for key, value in values.items()}
-    for key, text in written.items():
-        if "{{" in text:
-            raise InputError(f"The {key} {text} holds {{{{, which Prefect would read as a placeholder. Rename it.")
-    template = Template(resources.files(__package__).joinpath("deployments.yaml").read_text("utf-8"))
-    content = template.substitute(written, retrain_path=shlex.quote(f"retrain/{config.name}"))
-    _write_new(DEPLOYMENTS, content, "Run this in an empty folder, and copy the deployments over")
-    return config.name
-
-
-def _as_parameter(data: tuple[str, ...] | Query) -> list[str] | dict[str, str]:
-    if not isinstance(data, Query):
-        return [redacted(url) if "://" in url else os.path.relpath(url) for url in data]
-    from shardfit.data.sql.connections import without_password
-
-    file = data.sqlite_file
-    return {"sql": data.sql, "url": f"sqlite:///{os.path.relpath(file)}" if file else without_password(data, "url")}
-
-
-def _write_new(path: Path, text: str, fix: str) -> None:
+def write_new(path: Path, text: str, fix: str) -> None:
+    """Write a file, but never over another."""
     try:
         with whole_file(path, exclusive=True) as draft:
             draft.write_text(text, encoding="utf-8")
@@ -107,7 +77,7 @@ def _refusal(path: Path) -> str | None:
     """Prepare the data as training would, in a store that is thrown away, and give any error."""
     with tempfile.TemporaryDirectory(prefix="shardfit-") as store:
         try:
-            _ = TaskManager(path, [f"store={_as_yaml(store)}"]).tasks
+            _ = TaskManager(path, [f"store={as_yaml(store)}"]).tasks
         except InputError as error:
             return str(error)
     return None
@@ -125,21 +95,21 @@ def _lines(given: dict[str, Any], defaults: dict[str, Any], task: str, dates: Se
             field.description or "", 100, initial_indent=f"{indent}## ", subsequent_indent=f"{indent}## "
         )
         if key == "tasks":
-            yield f"tasks:\n  {_as_yaml(task)}:"
+            yield f"tasks:\n  {as_yaml(task)}:"
         elif isinstance(field.default, Section):
             yield f"{indent}{name}:"
         elif key in given:
-            yield f"{indent}{name}: {_as_yaml(given[key])}"
+            yield f"{indent}{name}: {as_yaml(given[key])}"
         elif key == f"tasks.{ANY_NAME}.time" and dates:
             yield f"{indent}## If the rows are not in order of date, remove the `# ` below to predict later rows."
-            yield f"{indent}# {name}: {_as_yaml(dates[0])}"
+            yield f"{indent}# {name}: {as_yaml(dates[0])}"
         else:
             path = key.split(".")
             default = reduce(getitem, path, defaults) if path[0] in defaults else field.default
-            yield f"{indent}# {name}: {_as_yaml(default)}"
+            yield f"{indent}# {name}: {as_yaml(default)}"
 
 
-def _as_yaml(value: Any) -> str:
+def as_yaml(value: Any) -> str:
     """One line, without the dots by which YAML marks the end of a bare value."""
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style, yaml.width = True, 1 << 20

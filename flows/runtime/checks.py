@@ -62,7 +62,7 @@ def _require_shared_files(config: Config) -> None:
 
 def check_places(config: Config, *, has_files: bool = True) -> None:
     """Check the device and the store."""
-    if config.compute.device not in ("auto", "cpu") and config.compute.address is None:
+    if config.compute.device not in ("auto", "cpu") and not config.compute.is_remote:
         # Importing PyTorch takes seconds, which no other check should wait for.
         from shardfit.learning.runtime.devices import choose_device
 

@@ -21,10 +21,9 @@ def engine_for(config: Workforce) -> AbstractContextManager[Engine]:
     flow_run, context = FlowRunContext.get(), copy_context()
     runner = flow_run and flow_run.task_runner
     is_users = not isinstance(runner, ThreadPoolTaskRunner)
-    if is_users and config.compute.address:
-        raise InputError(
-            f"compute.address is set, but the flow's {type(runner).__name__} brings its own workers. Remove either."
-        )
+    if is_users and config.compute.is_remote:
+        key = "compute.address" if config.compute.address else "compute.cluster"
+        raise InputError(f"{key} is set, but the flow's {type(runner).__name__} brings its own workers. Remove either.")
     return open_engine(config, lambda text: context.copy().run(announce, Notice(text)), has_runner=is_users)
 
 

@@ -58,7 +58,7 @@ def _job(config: Config) -> PrepareJob | None:
         config.compute,
         [url for task in config.tasks.values() for each in task.files().values() for url in each],
     )
-    is_here = compute.engine == "dask" and not compute.address and all(map(is_local, [config.store, *urls]))
+    is_here = compute.engine == "dask" and not compute.is_remote and all(map(is_local, [config.store, *urls]))
     # Users' code is not run in a fork.
     is_plain = len(config.tasks) == 1 and config.model_kind == BUILTIN and not (config.credentials or config.queries())
     is_plain = is_plain and may_need_a_server()

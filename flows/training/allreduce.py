@@ -7,6 +7,7 @@ from collections.abc import Callable
 from queue import Empty
 
 from shardfit.configs.compute import Route
+from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import LinkError, LostPeerError, NcclStartError, ShardfitError
 from shardfit.flows.runtime.compute import tasks_at_once
 from shardfit.flows.runtime.progress import Notice, Status, announce
@@ -20,6 +21,8 @@ from shardfit.storage.runs.run_log import Checkpoint
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.allreduce import AllReduceJob, AllReduceResult
 from shardfit.tasks.steps import Arrivals, allreduce_step
+
+_POLL_SECONDS = 0.005
 
 
 class AllReduceRounds:
@@ -67,9 +70,16 @@ def _attempt(
     mailbox = Mailbox(spec.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))
     secret = secrets.token_bytes()
     arrivals, results, errors = Arrivals(allreduce_step, engine), {}, list[Exception]()
-    for rank, worker in enumerate(workers):
+    # Every flow takes a shared cluster's workers one by one, in the same order. So no two can each hold a worker that
+    # the other waits for.
+    for rank, worker in sorted(enumerate(workers), key=lambda pair: pair[1].address):
         job = AllReduceJob(spec, round_, before, mailbox, rank, len(workers), worker.host, route, secret)
         arrivals.submit(job, worker.strictly())
+        while spec.config.compute.address and not (job.has_begun or arrivals.has_one):
+            stop_if_cancelled()
+            time.sleep(_POLL_SECONDS)
+        if arrivals.has_one:
+            break
     meanwhile()
     while arrivals.pending:
         try:

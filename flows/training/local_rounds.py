@@ -55,7 +55,7 @@ class LocalRounds:
         return shards
 
     def _saving(self, job: ShardJob, stays: bool) -> Saving:
-        if not (stays and self._engine.follows_wishes) or writes_every_state(self._spec.config.parallel):
+        if not (stays and self._engine.follows_wishes) or writes_every_state(self._spec.config):
             return Saving.LAST
         replays = job.state.replays
         is_long = replays and replays[0].epoch < job.round.epoch and len(replays) * self._seconds > _BRIEF_SECONDS

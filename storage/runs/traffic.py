@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 import torch
 
 from shardfit.configs.parallel import ParallelConfig
+from shardfit.configs.schema import Config
 from shardfit.configs.sync_modes import Dispatch
 from shardfit.learning.sync.compression import BLOCK, encode
 from shardfit.learning.sync.outer_step import DOWN_TO_UP
@@ -13,9 +14,14 @@ ROUNDS_BETWEEN_STATES = 4
 """A replica's state stays on its worker, and is written after this many rounds at the latest."""
 
 
-def writes_every_state(parallel: ParallelConfig) -> bool:
-    """The mean of the states needs them all, and which shards a replica gets may not follow from the plan."""
-    return parallel.average_optimizer_state or parallel.drop_stragglers or parallel.mode.dispatch is Dispatch.ON_ARRIVAL
+def writes_every_state(config: Config) -> bool:
+    """Whether a replica's state is stored after each round, so that it never has to be replayed."""
+    parallel = config.parallel
+    # The mean of the states needs them all. And a worker whose job may end at any time should cost only its shard.
+    if parallel.average_optimizer_state or config.compute.cluster:
+        return True
+    # Which shards a replica gets may not follow from the plan.
+    return parallel.drop_stragglers or parallel.mode.dispatch is Dispatch.ON_ARRIVAL
 
 
 @dataclass(frozen=True)
@@ -40,11 +46,12 @@ class Traffic:
         return self.reads + self.writes + self.others
 
 
-def round_traffic(parallel: ParallelConfig, weight_bytes: int, state_bytes: int, workers: int) -> Traffic:
+def round_traffic(config: Config, weight_bytes: int, state_bytes: int, workers: int) -> Traffic:
     """The mean of full rounds, with no fault, once the workers hold the prepared data and have room for the states.
 
     `state_bytes` is one replica's optimizer state. With allreduce, the gradients are left out.
     """
+    parallel = config.parallel
     weights, state = (parallel.partitions, weight_bytes), (1, state_bytes)
     commit, receipt = Traffic(writes=1, others=1), _written(1, 0)
     if parallel.mode.dispatch is Dispatch.EACH_STEP:
@@ -59,7 +66,7 @@ def round_traffic(parallel: ParallelConfig, weight_bytes: int, state_bytes: int,
         reduce += _read(*weights) * (1 if parallel.mode.dispatch is Dispatch.ON_ARRIVAL else workers)
     has_private = parallel.mode.keeps_own_weights or parallel.feeds_errors_back
     saving = _written(*state) + _written(1, weight_bytes) * has_private
-    shard += saving if writes_every_state(parallel) else (saving + receipt) * (1 / ROUNDS_BETWEEN_STATES)
+    shard += saving if writes_every_state(config) else (saving + receipt) * (1 / ROUNDS_BETWEEN_STATES)
     if parallel.average_optimizer_state:
         shard += _read(*state) * 2 + _read(1, weight_bytes) * has_private
         reduce += _written(*state)

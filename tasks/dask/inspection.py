@@ -1,4 +1,4 @@
-"""Checking a worker of an existing cluster before it gets any work."""
+"""Checking a worker of a cluster before it gets any work."""
 
 import hashlib
 import os
@@ -18,6 +18,7 @@ from shardfit.configs.schema import Config
 from shardfit.learning.runtime.user_code import source_hashes
 from shardfit.storage.fs.store import PROBE, Store
 from shardfit.tasks.dask.cluster import Workforce
+from shardfit.tasks.dask.own_cluster import set_up_worker
 from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS
 
 _THIS_PROCESS = uuid.uuid4().hex
@@ -30,6 +31,7 @@ class Inspection:
     process: str
     versions: dict[str, str]
     probe: str
+    device: str
     hindrances: tuple[str, ...]
 
 
@@ -38,11 +40,16 @@ def inspect_worker(config: Workforce, device: torch.device) -> Inspection:
     probe = f"{PROBE}{uuid.uuid4().hex}"
     _shared_folder(config).write(probe, b"probe", durable=False)
     _shared_folder(config).read(probe)
-    return Inspection(_THIS_PROCESS, _versions(config), probe, tuple(_hindrances(config, device)))
+    hindrances: tuple[str, ...] = ()
+    if config.compute.cluster:
+        set_up_worker()
+    else:
+        hindrances = tuple(_hindrances(config, device))
+    return Inspection(_THIS_PROCESS, _versions(config), probe, device.type, hindrances)
 
 
-def objection_to(findings: Inspection, config: Workforce) -> str | None:
-    """The end of a sentence on why the worker cannot be used, and what to do."""
+def objection_to(findings: Inspection, config: Workforce, device: str | None) -> str | None:
+    """The end of a sentence on why the worker cannot be used, and what to do. Earlier workers have the `device`."""
     is_shared = _shared_folder(config).exists(findings.probe)
     _shared_folder(config).delete([findings.probe])
     if findings.process == _THIS_PROCESS:
@@ -50,6 +57,8 @@ def objection_to(findings: Inspection, config: Workforce) -> str | None:
     for name, own in _versions(config).items():
         if (theirs := findings.versions.get(name)) != own:
             return f"has {name} {theirs}, but the flow has {own}. Install the same on both, and restart the worker."
+    if device and findings.device != device:
+        return f"trains on {findings.device}, and the others on {device}. Set compute.device, or ask for like machines."
     if not is_shared:
         return f"has a {Store(config.store)} of its own. Use a bucket or a disk that the flow and all workers share."
     return None

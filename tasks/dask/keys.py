@@ -1,6 +1,7 @@
 """The TLS key of a cluster that shardfit starts. Whoever lacks it cannot reach the scheduler or a worker."""
 
 from datetime import UTC, datetime
+from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -15,11 +16,28 @@ _ALWAYS = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
 
 def temporary_keys() -> Security:
     """Like `Security.temporary`, whose RSA key can take half a second to find."""
+    return _for_all_roles(*_new_pair())
+
+
+def keys_in(folder: Path) -> Security:
+    """The same as a file that only this user can read, for workers that are started by a command."""
+    file = folder / "keys.pem"
+    file.touch(0o600)
+    file.write_text("".join(_new_pair()))
+    return _for_all_roles(str(file), str(file))
+
+
+def _new_pair() -> tuple[str, str]:
+    """A certificate and its private key."""
     key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=shardfit")
     unsigned = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
     signed = unsigned.not_valid_before(_ALWAYS[0]).not_valid_after(_ALWAYS[1]).sign(key, hashes.SHA256())
     certificate = signed.public_bytes(Encoding.PEM).decode()
     secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()
+    return certificate, secret
+
+
+def _for_all_roles(certificate: str, secret: str) -> Security:
     return Security(
         require_encryption=True,
         tls_ca_file=certificate,

@@ -53,6 +53,11 @@ def connected(address: str, compute: ComputeConfig, keys: Security | None) -> It
             logging.getLogger(__name__).info("The scheduler did not take our leave: %r", error)
 
 
+def close_when_idle(client: Client, seconds: float) -> None:
+    """Have the scheduler end by itself, with its workers, if the flow's whole machine vanishes."""
+    client.run_on_scheduler(lambda dask_scheduler: setattr(dask_scheduler, "idle_timeout", seconds))
+
+
 def workers_of(client: Client, seconds: float) -> dict[str, dict[str, Any]]:
     """What the scheduler knows of each worker, by address. `scheduler_info` would hide that it has gone."""
     if client.status != "running" or client.scheduler is None:

@@ -6,21 +6,31 @@ import random
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from distributed import Client, Future, Security
+from distributed import Client, Future, KilledWorker, Security
 from distributed.comm.addressing import get_address_host
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import InputError, LinkError, ShardfitError, StoppedError
+from shardfit.core.locations import redacted
 from shardfit.tasks.dask.cluster import Workforce, local_cluster
+from shardfit.tasks.dask.cluster_keeper import Delay
 from shardfit.tasks.dask.inspection import inspect_worker, objection_to
 from shardfit.tasks.dask.job import submit_job
+from shardfit.tasks.dask.own_cluster import OwnCluster
 from shardfit.tasks.dask.post_mortem import Process, cause_of_death
-from shardfit.tasks.dask.scheduler import connected, jobs_on_workers, restart_worker, run_on, workers_of
+from shardfit.tasks.dask.scheduler import (
+    close_when_idle,
+    connected,
+    jobs_on_workers,
+    restart_worker,
+    run_on,
+    workers_of,
+)
 
 Notify = Callable[[str], None]
 
@@ -30,7 +40,10 @@ _WAIT_SLICE = 0.25
 _INSPECTION_SECONDS = 60.0
 # After this long, an address that was given up belongs to a new worker.
 _GRUDGE_SECONDS = 20.0
-_QUIET_WAIT, _LONGEST_WAIT = 10.0, 3600.0
+_QUIET_WAIT = 10.0
+_LONGEST_WAIT_MINUTES = 60.0
+# How much longer than any wait for workers the run's own scheduler stays up without work.
+_IDLE_SECONDS = 900.0
 _CLOSE_SECONDS = 8.0
 
 DIED = "died or left"
@@ -91,12 +104,18 @@ class WorkerPool:
         self._changed, self._news = threading.Condition(), threading.Event()
         self._failure: Exception | None = None
         self._is_open, self._is_closed, self._said = False, False, set[str]()
+        self._own: OwnCluster | None = None
+        self._device: str | None = None
+        # The jobs that have a worker or wait for one, and the most that were wanted at once since the last look.
+        self._jobs = 0
+        self._demand = 0
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
     def workers(self, most: int | None, favoured: Collection[Worker]) -> list[Worker]:
         preference = self._preference(favoured)
         with self._changed:
+            self._demand = max(self._demand, most or 0)
             usable = self._usable()
             chosen = {member.worker for member in sorted(usable, key=preference)[:most]}
             return [member.worker for member in usable if member.worker in chosen]
@@ -104,6 +123,21 @@ class WorkerPool:
     @contextmanager
     def lending(self, wish: Worker | None) -> Iterator[Member]:
         """Wait for a free worker, and keep it for one job."""
+        with self._changed:
+            self._jobs += 1
+            self._demand = max(self._demand, self._jobs)
+        member = None
+        try:
+            member = self._take(wish)
+            yield member
+        finally:
+            with self._changed:
+                self._jobs -= 1
+                if member:
+                    member.is_busy = False
+                self._changed.notify_all()
+
+    def _take(self, wish: Worker | None) -> Member:
         preference = self._preference()
         with self._changed:
             while True:
@@ -115,12 +149,7 @@ class WorkerPool:
                     break
                 self._changed.wait(_WAIT_SLICE)
             member.is_busy, member.favour = True, time.monotonic()
-        try:
-            yield member
-        finally:
-            with self._changed:
-                member.is_busy = False
-                self._changed.notify_all()
+        return member
 
     def replace(self, worker: Worker, reason: str) -> None:
         if (member := self._members.get(worker.address)) and not member.fate:
@@ -160,36 +189,81 @@ class WorkerPool:
                 raise self._failure or StoppedError("The run ended before this job began.")
             if self._is_open and (usable := [each for each in self._members.values() if each.is_usable]):
                 return sorted(usable, key=lambda each: (len(each.name), each.name))
-            if time.monotonic() - started > _LONGEST_WAIT:
-                raise ShardfitError("No worker has come for an hour. Start some, and the same command goes on.")
-            is_one_coming = any(each.inspection for each in self._members.values())
-            if time.monotonic() - started > _QUIET_WAIT and self._compute.address and not is_one_coming:
-                self._say_once("Waiting for a worker to join the cluster.")
+            self._explain_wait(time.monotonic() - started)
             self._changed.wait(_WAIT_SLICE)
+
+    @property
+    def _wait_minutes(self) -> float:
+        return self._compute.cluster.wait_minutes if self._compute.cluster else _LONGEST_WAIT_MINUTES
+
+    def _explain_wait(self, seconds: float) -> None:
+        """Say why there is no worker, and raise if none will come."""
+        delay = self._own.delay if self._own else Delay()
+        is_one_coming = any(each.inspection for each in self._members.values())
+        if delay.is_hopeless and not is_one_coming:
+            raise InputError(
+                f"compute.cluster: no worker can start. {redacted(delay.reason)} Change compute.cluster.options, and "
+                "the same command goes on."
+            )
+        if seconds > 60 * self._wait_minutes:
+            fix = "Raise compute.cluster.wait_minutes" if self._own else "Start some"
+            sentences = [f"No worker has come in {self._wait_minutes:g} minutes.", redacted(delay.reason)]
+            raise ShardfitError(" ".join(filter(None, [*sentences, f"{fix}, and the same command goes on."])))
+        if seconds > _QUIET_WAIT and self._compute.is_remote and not is_one_coming:
+            self._say_once(f"Waiting for a worker to join the cluster. {redacted(delay.reason)}".strip())
 
     def _watch(self) -> None:
         try:
-            with ExitStack() as stack:
-                address, keys = self._compute.address, None
-                if not address:
-                    cluster = stack.enter_context(local_cluster(self._config))
-                    address, keys = cluster.scheduler_address, cluster.security
-                while not self._is_closed:
-                    self._follow(address, keys)
+            while not self._is_closed:
+                if self._compute.address:
+                    self._follow(self._compute.address, None)
+                elif self._compute.cluster:
+                    self._follow_own_cluster()
+                else:
+                    self._follow_local_cluster()
         except Exception as error:  # noqa: BLE001  Raised in each thread that wants a worker.
             self._failure = error
         for member in list(self._members.values()):
             self.forget(member, "was cut off")
 
+    def _follow_local_cluster(self) -> None:
+        with local_cluster(self._config) as cluster:
+            while not self._is_closed:
+                self._follow(cluster.scheduler_address, cluster.security)
+
+    def _follow_own_cluster(self) -> None:
+        """For as long as its scheduler answers. After that, another cluster is started."""
+        most = self._compute.workers or self._config.parallel.replicas
+        with closing(OwnCluster(self._compute, most)) as self._own:
+            if started := self._own.started(lambda: self._is_closed):
+                self._follow(started.address, started.keys)
+
+    def _resize(self, own: OwnCluster) -> None:
+        """Ask for the workers that are in demand, and let idle ones go that are not."""
+        with self._changed:
+            size = own.size_for(max(self._demand, self._jobs))
+            self._demand = 0
+            present = [each for each in self._members.values() if not each.fate]
+            idle = sorted((each for each in present if not each.is_busy), key=lambda each: each.favour)
+            spare = idle[: max(len(present) - size, 0)] if size < own.size else []
+            for member in spare:
+                member.fate = "was let go"
+                member.since = time.monotonic()
+        own.resize(size, [each.name for each in spare])
+
     def _follow(self, address: str, keys: Security | None) -> None:
         """For as long as one connection to the scheduler lasts."""
         try:
             with connected(address, self._compute, keys) as client:
+                if self._own:
+                    close_when_idle(client, 60 * self._wait_minutes + _IDLE_SECONDS)
                 while not self._is_closed:
                     self._news.clear()
                     began = time.monotonic()
                     present = workers_of(client, self._compute.silence_seconds)
                     self._take_in(client, present)
+                    if self._own:
+                        self._resize(self._own)
                     self._news.wait(_POLL_SECONDS)
                     # Capped, since time in which this process was stopped says nothing of a worker.
                     self._count_silence(min(time.monotonic() - began, 4 * _POLL_SECONDS))
@@ -197,7 +271,8 @@ class WorkerPool:
             if not self._is_open:
                 raise
             if self._members:
-                self._notify("The scheduler does not answer. Waiting for it to come back.")
+                remedy = "Starting another cluster." if self._own else "Waiting for it to come back."
+                self._notify(f"The scheduler does not answer. {remedy}")
             for member in list(self._members.values()):
                 self.forget(member, "was cut off with the scheduler")
             self._news.wait(_POLL_SECONDS)
@@ -238,7 +313,7 @@ class WorkerPool:
     def _greet(self, client: Client, address: str, facts: dict[str, Any]) -> Member:
         """Local workers are copies of this process, and need no inspection."""
         inspection = None
-        if self._compute.address:
+        if self._compute.is_remote:
             inspection = submit_job(client, address, inspect_worker, self._config, self._compute, None)
             inspection.add_done_callback(lambda _: self._news.set())
         if facts["nthreads"] > 1:
@@ -252,7 +327,7 @@ class WorkerPool:
 
     def _judge(self, member: Member, inspection: "Future[Any]") -> None:
         member.inspection = None
-        if inspection.cancelled():
+        if inspection.cancelled() or isinstance(inspection.exception(), KilledWorker | StoppedError):
             self.forget(member, "was cut off")
             return
         if error := inspection.exception():
@@ -264,11 +339,16 @@ class WorkerPool:
             except TimeoutError:
                 self.forget(member, DIED)
                 return
-            objection = objection_to(findings, self._config)
+            objection = objection_to(findings, self._config, self._device)
+            if not objection:
+                self._device = findings.device
             for hindrance in () if objection else findings.hindrances:
                 self._say_once(f"On a worker, {hindrance}")
         if objection and not self._is_open:
             raise InputError(f"compute.address: the worker {member} {objection}")
+        # The run's own workers are alike, so waiting for another would not help.
+        if objection and self._own and not any(each.is_usable for each in self._members.values()):
+            raise ShardfitError(f"compute.cluster: the worker {member} {objection}")
         if objection:
             self._notify(f"The worker {member} gets no work, since it {objection}")
         member.is_fit = not objection

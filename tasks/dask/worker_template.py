@@ -46,7 +46,7 @@ class _Template:
 
     def _is_ready(self, compute: ComputeConfig) -> bool:
         # Only on Linux is it safe to fork after such imports, and CUDA does not survive a fork.
-        if compute.engine != "dask" or compute.address or compute.device == "cuda" or sys.platform != "linux":
+        if compute.engine != "dask" or compute.is_remote or compute.device == "cuda" or sys.platform != "linux":
             return False
         now = os.getpid(), {name: value for name, value in os.environ.items() if name not in _OF_NO_EFFECT}
         if forkserver._forkserver._forkserver_pid is None:  # type: ignore[attr-defined]

@@ -40,6 +40,11 @@ class AllReduceJob:
     def replicas(self) -> range:
         return even_ranges(len(self.round.shards), self.workers)[self.rank]
 
+    @property
+    def has_begun(self) -> bool:
+        """Only a job on a shared cluster tells."""
+        return self.mailbox.holds(f"began-{self.rank}")
+
     def __str__(self) -> str:
         first, last = (self.round.shards[self.replicas[end]].number for end in (0, -1))
         return f"{self.round}, shard {first}" if first == last else f"{self.round}, shards {first}-{last}"
@@ -56,6 +61,8 @@ class AllReduceResult:
 
 def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResult:
     spec, round_, config = job.spec, job.round, job.spec.config
+    if config.compute.address:
+        job.mailbox.post(f"began-{job.rank}", b"")
     start, shards = spec.read_weights(job.checkpoint.weights), [round_.shards[each] for each in job.replicas]
     first, *others = (spec.network_with(start, device, job.checkpoint.module_state) for _ in shards)
     networks = [first, *(_sharing_parameters(each, first) if first.shares_parameters else each for each in others)]

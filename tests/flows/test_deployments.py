@@ -15,10 +15,11 @@ from prefect.flow_engine import run_flow
 from prefect.flows import load_flow_from_entrypoint
 from prefect.states import Pending
 from prefect_api import artifacts_of, flow_runs, request, search
-from samples import after_round, shapes, shapes_job, write
-from servers import eventually
+from samples import after_round, log_entries, shapes, shapes_job, write, write_config
+from servers import Processes, eventually
 
 import shardfit
+from shardfit.storage.registry.registry import Registry
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = (
@@ -175,3 +176,38 @@ def test_a_run_outlives_a_slot_that_the_server_has_forgotten(prefect_url, tmp_pa
         result = run_flow(shardfit.train, run, {"config": shapes_job(tmp_path)})
     assert "Execution will continue" in caplog.text
     assert result.epochs == 2 and flow_runs(prefect_url, "limited", "COMPLETED")
+
+
+@pytest.mark.thorough
+def test_a_run_that_kubernetes_evicts_is_rescheduled_and_resumes(api, trap, tmp_path):
+    """Prefect's Kubernetes worker runs this command in the pod, with this variable."""
+    job = shapes_job(tmp_path) | {"name": "evicted", "model": trap.model, "compute": {"workers": 1, "device": "cpu"}}
+    job["training"] = {"max_epochs": 4}
+    clean = shardfit.retrain(job, ["compute={engine: inline, device: cpu}", f"store={tmp_path / 'clean'}"])
+    clean_steps = trap.steps
+    shell = Shell(tmp_path, api)
+    shell("python", "-m", "shardfit", "init", write_config(job, tmp_path / "job.yaml"), "--prefect")
+    shell("prefect", "deploy", "--name", "retrain/evicted")
+    with get_client(sync_client=True) as client:
+        run = client.create_flow_run_from_deployment(client.read_deployment_by_name("retrain/evicted").id)
+        command = [sys.executable, "-m", "prefect", "flow-run", "execute", run.id]
+        variables = {"PREFECT_API_URL": api, "PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR": "reschedule"}
+
+        trap.slow_down(0.3)
+        client.set_flow_run_state(run.id, Pending())
+        with Processes(tmp_path) as pod:
+            first = pod.start("pod", *command, **variables)
+            assert eventually(lambda: len(log_entries(job["store"], "epoch")) >= 2, 180), pod.log_of("pod")
+            first.terminate()
+            assert first.wait(60) == 0
+        assert client.read_flow_run(run.id).state.is_scheduled()
+
+        trap.slow_down(0)
+        evicted_steps = trap.steps
+        client.set_flow_run_state(run.id, Pending())
+        with Processes(tmp_path) as pod:
+            assert pod.start("pod", *command, **variables).wait(180) == 0
+        assert client.read_flow_run(run.id).state.is_completed(), pod.log_of("pod")
+    assert trap.steps - evicted_steps < clean_steps
+    (night,) = Registry(shardfit.load_config(job)).nights
+    assert night.weights_sha256 == clean.weights_sha256

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -31,3 +32,11 @@ Reading = Annotated[
     list[str] | None,
     typer.Option("--read", metavar="KEY=VALUE", help="Set a read setting for this file, as in encoding=cp1252."),
 ]
+
+
+class Pool(StrEnum):
+    """The types of Prefect work pool that `init` writes deployments for."""
+
+    PROCESS = "process"
+    DOCKER = "docker"
+    KUBERNETES = "kubernetes"

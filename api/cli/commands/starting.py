@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shardfit.cli.commands.options import AsJson, Reading, Settings, Verbose
+from shardfit.cli.commands.options import AsJson, Pool, Reading, Settings, Verbose
 from shardfit.core.errors import InputError
 from shardfit.terminal import show_commands, show_text
 
@@ -19,11 +19,18 @@ def init(
     ] = None,
     read: Reading = None,
     prefect: Annotated[bool, typer.Option("--prefect", help="Write a prefect.yaml with deployments.")] = False,
+    pool: Annotated[
+        Pool | None,
+        typer.Option(metavar="TYPE", help="With --prefect, the work pool's type: process, docker or kubernetes."),
+    ] = None,
 ) -> None:
     """Write a commented config for a data file, Prefect deployments for a config, or both."""
-    from shardfit.cli.init import DEPLOYMENTS, write_deployments, write_starter
+    from shardfit.cli.deployments import write_deployments
+    from shardfit.cli.init import write_starter
     from shardfit.flows.runtime.references import is_config_file
 
+    if pool and not prefect:
+        raise InputError("--pool does nothing without --prefect. Give both.")
     path = Path(data)
     if target is not None:
         starter = write_starter(data, target, output, read or [])
@@ -40,14 +47,9 @@ def init(
     elif not (prefect and is_config_file(data)) or output or read:
         raise InputError("Name the column to predict with --target, or give a config and --prefect alone.")
     if prefect:
-        name = write_deployments(path)
-        show_commands(
-            f"Wrote {DEPLOYMENTS}. With PREFECT_API_URL set to your server, go on with:",
-            ["prefect", "work-pool", "create", "shardfit", "--type", "process"],
-            ["prefect", "deploy", "--all"],
-            ["prefect", "worker", "start", "--pool", "shardfit", "--limit", "3"],
-            ["prefect", "deployment", "run", f"retrain/{name}"],
-        )
+        written = write_deployments(path, pool or Pool.PROCESS)
+        files = ", ".join(written.files)
+        show_commands(f"Wrote {files}. With PREFECT_API_URL set to your server, go on with:", *written.commands)
 
 
 def demo(

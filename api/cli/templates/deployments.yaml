@@ -1,28 +1,15 @@
 # Deployments of shardfit's flows. With PREFECT_API_URL set, run these in this folder:
 #
-#   prefect work-pool create shardfit --type process
-#   prefect deploy --all
-#   prefect worker start --pool shardfit --limit 3
-#   prefect deployment run $retrain_path
+$commands
 #
-# The worker needs shardfit installed, and this folder at the same path. For a worker on another machine, replace
-# the two steps below with one that fetches the project, such as prefect.deployments.steps.git_clone.
-build:
-  - prefect.deployments.steps.run_shell_script:
-      id: project
-      script: pwd
-      stream_output: false
-pull:
-  - prefect.deployments.steps.set_working_directory:
-      directory: "{{ project.stdout }}"
-
+$steps
 deployments:
   - name: $name
     entrypoint: shardfit.flows.train.train
     parameters:
       config: $config
     work_pool:
-      name: shardfit
+      name: shardfit$job_variables
 
   - name: $name
     entrypoint: shardfit.flows.tune.tune
@@ -30,7 +17,7 @@ deployments:
     parameters:
       config: $config
     work_pool:
-      name: shardfit
+      name: shardfit$job_variables
 
   - name: $name
     entrypoint: shardfit.flows.retrain.retrain
@@ -41,7 +28,7 @@ deployments:
     #   - cron: "0 2 * * *"
     #     timezone: UTC
     work_pool:
-      name: shardfit
+      name: shardfit$job_variables
 
   - name: $name
     entrypoint: shardfit.flows.predict.predict
@@ -50,8 +37,8 @@ deployments:
       task: $task
       # Name the files to score here, or for one run with --param data=GLOB.
       data: $data
-      into: predictions
+      into: $into
     # Scoring holds no lease, so this keeps two runs from writing into one folder.
     concurrency_limit: 1
     work_pool:
-      name: shardfit
+      name: shardfit$job_variables

@@ -1,0 +1,202 @@
+"""The files that `shardfit init --prefect` writes: deployments for a config, and what their work pool needs."""
+
+import json
+import os
+import platform
+import shlex
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib import resources
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from shardfit.cli.commands.options import Pool
+from shardfit.cli.init import as_yaml, write_new
+from shardfit.configs.loading import load_config
+from shardfit.configs.schema import Config
+from shardfit.configs.sql.query import Query
+from shardfit.core.errors import InputError
+from shardfit.core.locations import is_local, redacted
+
+_DEPLOYMENTS = "prefect.yaml"
+_JOB_TEMPLATE = "kubernetes-job.json"
+# NCCL exchanges gradients through /dev/shm, which a container has only 64 MB of.
+_SHARED_GIGABYTES = 2
+# A cancelled flow needs a moment to give up its lease.
+_GRACE_SECONDS = 60
+# A machine with a GPU may have to be started first.
+_NODE_START_SECONDS = 900
+
+Command = Sequence[str]
+
+
+@dataclass(frozen=True)
+class Written:
+    files: Sequence[str]
+    commands: Sequence[Command]
+
+
+@dataclass(frozen=True)
+class _PoolSetup:
+    """What differs between the types of work pool."""
+
+    steps: str
+    into: str = "predictions"
+    job_variables: Mapping[str, Any] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)
+    first_commands: Sequence[Command] = ()
+    pool_options: Command = ()
+
+
+def write_deployments(path: Path, pool: Pool) -> Written:
+    """Write the files into the working directory, or none of them if one is there."""
+    config = load_config(path)
+    config_file = os.path.relpath(path.expanduser())
+    setup = _SETUPS[pool](config, config_file)
+    commands = [
+        *setup.first_commands,
+        ["prefect", "work-pool", "create", "shardfit", "--type", pool.value, *setup.pool_options],
+        ["prefect", "deploy", "--all"],
+        ["prefect", "worker", "start", "--pool", "shardfit", "--limit", "3"],
+        ["prefect", "deployment", "run", f"retrain/{config.name}"],
+    ]
+    files = {_DEPLOYMENTS: _deployments(config, config_file, setup, commands), **setup.files}
+    fix = "Run this in an empty folder, and copy over what you need"
+    for name in files:
+        if Path(name).exists():
+            raise InputError(f"Cannot write {name}: File exists. {fix}.")
+    for name, text in files.items():
+        write_new(Path(name), text, fix)
+    return Written(list(files), commands)
+
+
+def _deployments(config: Config, config_file: str, setup: _PoolSetup, commands: Sequence[Command]) -> str:
+    task, settings = next(iter(config.tasks.items()))
+    data = _as_parameter(settings.test or settings.train)
+    values = {"name": config.name, "config": config_file, "task": task, "data": data, "into": setup.into}
+    written = {key: as_yaml(value) for key, value in values.items()}
+    for key, text in written.items():
+        if "{{" in text:
+            raise InputError(f"The {key} {text} holds {{{{, which Prefect would read as a placeholder. Rename it.")
+    job_variables = ""
+    if setup.job_variables:
+        job_variables = f"\n      job_variables: {json.dumps(setup.job_variables)}"
+    shown = textwrap.indent("\n".join(map(shlex.join, commands)), "#   ")
+    return _filled("deployments.yaml", **written, commands=shown, steps=setup.steps, job_variables=job_variables)
+
+
+def _as_parameter(data: tuple[str, ...] | Query) -> list[str] | dict[str, str]:
+    if not isinstance(data, Query):
+        return [redacted(url) if "://" in url else os.path.relpath(url) for url in data]
+    from shardfit.data.sql.connections import without_password
+
+    file = data.sqlite_file
+    return {"sql": data.sql, "url": f"sqlite:///{os.path.relpath(file)}" if file else without_password(data, "url")}
+
+
+def _for_processes(config: Config, config_file: str) -> _PoolSetup:
+    return _PoolSetup(_filled("process-steps.yaml"))
+
+
+def _for_docker(config: Config, config_file: str) -> _PoolSetup:
+    container: dict[str, Any] = {"shm_size": f"{_SHARED_GIGABYTES}g"}
+    if gpus := _gpus(config):
+        container["device_requests"] = [{"Count": gpus, "Capabilities": [["gpu"]]}]
+    return _in_containers(config, config_file, {"container_create_kwargs": container})
+
+
+def _for_kubernetes(config: Config, config_file: str) -> _PoolSetup:
+    setup = _in_containers(config, config_file, {})
+    files = {**setup.files, _JOB_TEMPLATE: json.dumps(_kubernetes_job(_gpus(config)), indent=2) + "\n"}
+    return replace(setup, files=files, pool_options=["--base-job-template", _JOB_TEMPLATE])
+
+
+def _in_containers(config: Config, config_file: str, job_variables: Mapping[str, Any]) -> _PoolSetup:
+    _require_remote_places(config, config_file)
+    python = ".".join(platform.python_version_tuple()[:2])
+    # Only these go into the image, so that no data or key is pushed to a registry.
+    wanted = ["*", "!wheels", "!**/*.py", f"!{config_file}", "**/.*", "**/site-packages", ""]
+    return _PoolSetup(
+        steps=_filled("container-steps.yaml", image=as_yaml(f"shardfit-{config.name.lower()}")),
+        into=f"{config.store.rstrip('/')}/{config.name}-predictions",
+        job_variables={"image": "{{ image.image }}", **job_variables},
+        files={"Dockerfile": _filled("Dockerfile.txt", python=python), ".dockerignore": "\n".join(wanted)},
+        first_commands=[["pip", "wheel", "--no-deps", "--wheel-dir", "wheels", "FOLDER_OF_SHARDFIT"]],
+    )
+
+
+def _require_remote_places(config: Config, config_file: str) -> None:
+    """A container's disk goes with it, and it sees none of this machine's files."""
+    if config_file.startswith(os.pardir):
+        raise InputError(f"{config_file} is outside this folder, which the image is built from. Run this beside it.")
+    places = [("store", config.store)]
+    for name, task in config.tasks.items():
+        places += [(f"tasks.{name}.{split}", url) for split, urls in task.files().items() for url in urls]
+    for key, place in places:
+        if is_local(place):
+            raise InputError(f"{key} is {place}, which a container cannot see. Use a bucket, such as s3://models/a.")
+    if redacted(config.store) != config.store:
+        raise InputError("store has a credential in its URL, which would go into the image. Use `credentials`.")
+
+
+def _gpus(config: Config) -> int:
+    """How many the flow's own container needs. It has none if its workers are elsewhere."""
+    if config.compute.device != "cuda" or config.compute.is_remote:
+        return 0
+    return config.compute.workers or 1
+
+
+def _kubernetes_job(gpus: int) -> dict[str, Any]:
+    """A work pool's base job template. Prefect's own has no place for a GPU or a volume."""
+    container = {
+        "name": "prefect-job",
+        "image": "{{ image }}",
+        "args": "{{ command }}",
+        "env": "{{ env }}",
+        "resources": {"limits": {"nvidia.com/gpu": gpus} if gpus else {}},
+        "volumeMounts": [{"name": "shared-memory", "mountPath": "/dev/shm"}],
+    }
+    pod = {
+        "parallelism": 1,
+        "completions": 1,
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": _GRACE_SECONDS,
+        "containers": [container],
+        "volumes": [{"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": f"{_SHARED_GIGABYTES}Gi"}}],
+    }
+    manifest = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {
+            "generateName": "{{ name }}-",
+            "namespace": "{{ namespace }}",
+            "labels": "{{ labels }}",
+            "annotations": {},
+        },
+        # With no retries of its own, Prefect reschedules a run whose pod is evicted.
+        "spec": {"backoffLimit": 0, "template": {"spec": pod}},
+    }
+    variables = {
+        "image": {"type": "string"},
+        "name": {"type": "string"},
+        "command": {"type": "string"},
+        "namespace": {"type": "string", "default": "default"},
+        "env": {"type": "object", "default": {}},
+        "labels": {"type": "object", "default": {}},
+    }
+    job = {"job_manifest": manifest, "pod_watch_timeout_seconds": _NODE_START_SECONDS}
+    job |= {name: f"{{{{ {name} }}}}" for name in variables if name != "image"}
+    return {"job_configuration": job, "variables": {"type": "object", "properties": variables}}
+
+
+def _filled(template: str, **values: str) -> str:
+    return Template(resources.files(__package__).joinpath("templates", template).read_text("utf-8")).substitute(values)
+
+
+_SETUPS: dict[Pool, Callable[[Config, str], _PoolSetup]] = {
+    Pool.PROCESS: _for_processes,
+    Pool.DOCKER: _for_docker,
+    Pool.KUBERNETES: _for_kubernetes,
+}

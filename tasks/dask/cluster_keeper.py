@@ -1,0 +1,192 @@
+"""The process that owns the cluster of `compute.cluster`, and replaces the workers that it loses.
+
+It is apart from the flow so that it can still cancel every job after the flow was killed.
+"""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import dask
+from distributed import Security, SpecCluster
+from distributed.comm.addressing import get_address_host
+
+from shardfit.configs.compute import ComputeConfig
+from shardfit.core.errors import InputError, blaming
+from shardfit.tasks.dask.cluster_options import is_slurm, options_for
+from shardfit.tasks.dask.slurm import slurm_jobs
+
+# A site's scheduler serves many users, so it is not asked more often.
+_POLL_SECONDS = 3.0
+_MOST_FAILED_STARTS = 3
+_LOG_LINES = 3
+_NO_PAGES: dict[str, list[str]] = {"distributed.scheduler.http.routes": []}
+
+
+@dataclass(frozen=True)
+class Started:
+    address: str
+    keys: Security | None
+
+
+@dataclass(frozen=True)
+class Order:
+    """How many workers the flow wants, and the names of idle ones that it has let go."""
+
+    workers: int
+    let_go: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Delay:
+    """Why a worker has not come, in the words of the site's scheduler. It is empty if none is awaited."""
+
+    reason: str = ""
+    is_hopeless: bool = False
+
+
+class _Keeper:
+    def __init__(self, cluster: Any, *, is_slurm: bool) -> None:
+        self._cluster = cluster
+        self._is_slurm = is_slurm
+        self._have_joined: set[str] = set()
+        self._failed_starts = 0
+        self._last_failure = ""
+
+    def tend(self, order: Order) -> Delay:
+        """Bring the cluster to the size that was ordered, and say what holds that up."""
+        cluster = self._cluster
+        if not isinstance(cluster, SpecCluster):
+            cluster.scale(order.workers)
+            return Delay()
+        # A cluster over SSH has one worker for each host.
+        if not cluster.new_spec:
+            return Delay()
+        self._drop([name for name in cluster.worker_spec if str(name) in order.let_go])
+        self._note_arrivals()
+        delay = self._ask_slurm() if self._is_slurm else Delay()
+        if self._failed_starts >= _MOST_FAILED_STARTS:
+            return Delay(self._last_failure, is_hopeless=True)
+        cluster.scale(order.workers)
+        try:
+            cluster.sync(_submitted, cluster)
+        except (OSError, RuntimeError) as error:
+            self._fail(" ".join(str(error).split()))
+            return Delay(self._last_failure)
+        return delay
+
+    def _note_arrivals(self) -> None:
+        names = {str(facts["name"]) for facts in list(self._cluster.scheduler_info["workers"].values())}
+        if names - self._have_joined:
+            self._failed_starts = 0
+        self._have_joined |= names
+
+    def _ask_slurm(self) -> Delay:
+        """Drop the jobs that have ended, so that others are submitted, and tell of those that wait."""
+        submitted = {job.job_id: name for name, job in dict(self._cluster.workers).items() if job.job_id}
+        try:
+            jobs = slurm_jobs(submitted)
+        except (OSError, subprocess.SubprocessError) as error:
+            return Delay(f"SLURM does not answer: {error}")
+        for job in jobs.values():
+            if not job.has_ended:
+                continue
+            name = submitted[job.number]
+            # A job with several workers numbers their names.
+            if not any(name in (each, each.rpartition("-")[0]) for each in self._have_joined):
+                self._fail(f"{job} {_end_of_log(self._cluster.workers.get(name))}".strip())
+            self._drop([name])
+        for job in jobs.values():
+            if job.state == "PENDING":
+                return Delay(str(job), job.will_never_start)
+        return Delay(self._last_failure if self._failed_starts else "")
+
+    def _fail(self, reason: str) -> None:
+        self._failed_starts += 1
+        self._last_failure = reason
+
+    def _drop(self, names: list[Any]) -> None:
+        if names:
+            self._cluster.sync(self._cluster.scale_down, names)
+
+
+async def _submitted(cluster: SpecCluster) -> None:
+    """Wait until each worker's job is submitted, and raise if one was refused."""
+    await cluster
+    await asyncio.gather(*cluster.workers.values())
+
+
+def _end_of_log(job: Any) -> str:
+    if job is None or job.log_directory is None:
+        return ""
+    logs = Path(job.log_directory).glob(f"*-{job.job_id}.*err")
+    lines = [line for log in logs for line in log.read_text(errors="replace").splitlines() if line.strip()]
+    return f"Its log ends: {' '.join(lines[-_LOG_LINES:])}" if lines else ""
+
+
+def _start(factory: Callable[..., Any], compute: ComputeConfig, folder: Path) -> Any:
+    assert compute.cluster is not None
+    fault = f"compute.cluster: {compute.cluster.class_name} did not start"
+    with blaming(fault, "Check compute.cluster.options against that class's manual"):
+        return factory(**options_for(factory, compute, folder))
+
+
+def _require_privacy(address: str, compute: ComputeConfig) -> None:
+    """Whoever reaches a scheduler can run code on its workers."""
+    assert compute.cluster is not None
+    if address.startswith(("tls://", "wss://")) or "security" in compute.cluster.options:
+        return
+    host = get_address_host(address)
+    if host == "localhost" or (host[:1].isdigit() and ipaddress.ip_address(host).is_loopback):
+        return
+    raise InputError(
+        f"compute.cluster: {compute.cluster.class_name} listens at {address} without TLS, so anyone who reaches it "
+        "could run code on the workers. In a network that you trust, set compute.cluster.options.security to null."
+    )
+
+
+def _keep(flow: Connection, compute: ComputeConfig, shared: Path, order: Order) -> None:
+    """Run the cluster until the flow hangs up. Its jobs read their keys from a folder in `shared`."""
+    assert compute.cluster is not None
+    with blaming(f"compute.cluster.class is {compute.cluster.class_name!r}, which cannot be imported", "Install it"):
+        factory = resolve_name(compute.cluster.class_name)
+    shared.mkdir(0o700, parents=True, exist_ok=True)
+    with (
+        dask.config.set(_NO_PAGES),
+        tempfile.TemporaryDirectory(prefix="cluster-", dir=shared, ignore_cleanup_errors=True) as folder,
+        _start(factory, compute, Path(folder)) as cluster,
+    ):
+        _require_privacy(cluster.scheduler_address, compute)
+        flow.send(Started(cluster.scheduler_address, getattr(cluster, "security", None)))
+        keeper = _Keeper(cluster, is_slurm=is_slurm(factory))
+        said = Delay()
+        while True:
+            if (delay := keeper.tend(order)) != said:
+                flow.send(delay)
+                said = delay
+            order = flow.recv() if flow.poll(_POLL_SECONDS) else Order(order.workers)
+
+
+def main() -> None:
+    """The argument is the descriptor of a connection to the flow."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Dask would log a traceback for each worker that is lost, which the flow tells of in a line.
+    logging.disable(logging.ERROR)
+    flow = Connection(int(sys.argv[1]))
+    try:
+        sys.path[:] = flow.recv()
+        _keep(flow, *flow.recv())
+    except InputError as error:
+        flow.send(InputError(str(error)))
+    except (EOFError, ConnectionError, KeyboardInterrupt):
+        logging.getLogger(__name__).info("The run has ended, and its cluster is closed.")

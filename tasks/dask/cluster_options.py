@@ -1,0 +1,54 @@
+"""What shardfit adds to the options of the cluster class that `compute.cluster` names."""
+
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import dask
+
+from shardfit.configs.compute import ComputeConfig
+from shardfit.tasks.dask.keys import keys_in, temporary_keys
+
+# Dask's HTTP servers ask for no key, so they stay on loopback.
+_NO_DASHBOARD = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+_SCHEDULER = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+# One shard at a time. Dask's memory limit would pause a worker for memory that Dask does not manage.
+_ONE_SHARD = ["--nthreads", "1", "--memory-limit", "0"]
+_ASKS_FOR_GPUS = re.compile(r"--gres|--gpus|--tres-per|-G")
+
+
+def options_for(factory: Callable[..., Any], compute: ComputeConfig, folder: Path) -> dict[str, Any]:
+    """The user's options over shardfit's. The workers' keys and logs go into `folder`."""
+    assert compute.cluster is not None
+    given = compute.cluster.options
+    if not _is_job_queue(factory):
+        accepted = inspect.signature(factory).parameters
+        ours = {"security": temporary_keys(), "dashboard_address": _SCHEDULER["dashboard_address"]}
+        return {name: value for name, value in ours.items() if name in accepted} | given
+    options = {"security": keys_in(folder), "processes": 1, "log_directory": str(folder)} | given
+    options["scheduler_options"] = _SCHEDULER | (_setting(factory, given, "scheduler_options") or {})
+    options["worker_extra_args"] = [*_ONE_SHARD, *_NO_DASHBOARD, *_setting(factory, given, "worker_extra_args")]
+    directives = _setting(factory, given, "job_extra_directives")
+    if is_slurm(factory) and compute.device == "cuda" and not any(map(_ASKS_FOR_GPUS.match, directives)):
+        options["job_extra_directives"] = [*directives, "--gres=gpu:1"]
+    return options
+
+
+def is_slurm(factory: Callable[..., Any]) -> bool:
+    return _is_job_queue(factory) and _section_of(factory) == "slurm"
+
+
+def _is_job_queue(factory: Callable[..., Any]) -> bool:
+    """Whether it is one of dask-jobqueue's classes, which all take the same options."""
+    return hasattr(factory, "job_cls")
+
+
+def _section_of(factory: Any) -> str:
+    return str(factory.job_cls.config_name)
+
+
+def _setting(factory: Callable[..., Any], given: dict[str, Any], name: str) -> Any:
+    """An option as the config gives it, or else as the site's jobqueue.yaml does."""
+    return given.get(name, dask.config.get(f"jobqueue.{_section_of(factory)}.{name}", None)) or []

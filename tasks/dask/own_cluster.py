@@ -1,0 +1,105 @@
+"""The flow's side of a cluster that exists only for its run."""
+
+import ctypes
+import platform
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from multiprocessing import Pipe
+from typing import Any
+
+import dask
+from distributed import get_worker
+
+from shardfit.configs.compute import ComputeConfig
+from shardfit.core.errors import ShardfitError
+from shardfit.core.locations import redacted
+from shardfit.storage.fs.chunk_cache import cache_folder
+from shardfit.tasks.dask.cluster_keeper import Delay, Order, Started
+from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS
+
+_KEEPER = "from shardfit.tasks.dask.cluster_keeper import main; main()"
+_POLL_SECONDS = 0.1
+_CLOSE_SECONDS = 60
+# Getting a worker back means queueing again, so one is kept through the pauses between a night's stages.
+_SPARE_SECONDS = 120.0
+# glibc's numbers for the two settings.
+_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
+
+
+class OwnCluster:
+    """It has `most` workers at first, and then as many as were lately in demand. Only one thread may use it."""
+
+    def __init__(self, compute: ComputeConfig, most: int) -> None:
+        self.delay = Delay()
+        self.size = most
+        self._most = most
+        self._demands = deque([(time.monotonic(), most)])
+        self._keeper, theirs = Pipe()
+        with theirs:
+            # In a session of its own, it is spared a signal for the flow's whole process group.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _KEEPER, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._keeper.send(sys.path)
+        self._keeper.send((compute, cache_folder(compute), Order(most)))
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def started(self, is_cancelled: Callable[[], bool]) -> Started | None:
+        """Wait for its scheduler. It is None if the run ends first."""
+        while not self._keeper.poll(_POLL_SECONDS):
+            if is_cancelled():
+                return None
+        try:
+            answer: Started | ShardfitError = self._keeper.recv()
+        except (EOFError, ConnectionError):
+            raise ShardfitError(f"compute.cluster ended as it started, with status {self._process.wait()}.") from None
+        if isinstance(answer, ShardfitError):
+            raise type(answer)(redacted(str(answer)))
+        return answer
+
+    def size_for(self, demand: int) -> int:
+        """Note how many workers could be used now, and return how many to have."""
+        now = time.monotonic()
+        self._demands.append((now, demand))
+        while self._demands[0][0] < now - _SPARE_SECONDS:
+            self._demands.popleft()
+        return min(max(1, *(each for _, each in self._demands)), self._most)
+
+    def resize(self, size: int, let_go: Collection[str]) -> None:
+        """Pass a change on, and take in what the keeper has said. It raises ConnectionError if that is gone."""
+        if size != self.size or let_go:
+            self._keeper.send(Order(size, let_go))
+            self.size = size
+        try:
+            while self._keeper.poll():
+                self.delay = self._keeper.recv()
+        except EOFError as error:
+            raise ConnectionError("The cluster's process has ended.") from error
+
+    def close(self) -> None:
+        """Wait until its jobs are cancelled. If that is slow, it goes on by itself."""
+        self._keeper.close()
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        while self.is_running and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+
+def set_up_worker() -> None:
+    """Do in a running worker what the manual has users do with variables, so that it works for any cluster class."""
+    if platform.libc_ver()[0] == "glibc":
+        for name, number in _MALLOPT.items():
+            ctypes.CDLL(None).mallopt(number, int(ALLOCATOR_SETTINGS[name]))
+    worker: Any = get_worker()
+    if dask.config.get("distributed.worker.profile.enabled"):
+        worker.loop.add_callback(worker.periodic_callbacks["profile"].stop)
+    worker.memory_manager.memory_pause_fraction = False
