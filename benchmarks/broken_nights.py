@@ -1,6 +1,7 @@
 """Count how many of 40 broken nights put a model into use that is over 5% worse on clean rows."""
 
 import argparse
+import base64
 import json
 import os
 import shutil
@@ -8,12 +9,14 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+# isort: split
 import shardfit
 
 Rows = pd.DataFrame
@@ -28,10 +31,29 @@ SETTINGS = {
     "tracking": {"report": False, "artifacts": False},
 }
 TABLE = {"model": {"hidden": [64, 64]}, "training": {"max_epochs": 8}}
+SMALL_TABLE = {"model": {"hidden": [64, 64]}, "training": {"max_epochs": 40}}
 TEXT = {
     "model": {"encoder": {"ngram_size": 48}},
     "training": {"max_epochs": 4},
 }
+LOW, HIGH = "<=50K", ">50K"
+ADULT = [
+    "age",
+    "workclass",
+    "fnlwgt",
+    "education",
+    "school_years",
+    "marital",
+    "occupation",
+    "relationship",
+    "race",
+    "sex",
+    "gain",
+    "loss",
+    "hours",
+    "country",
+    "income",
+]
 
 
 @dataclass(frozen=True)
@@ -71,113 +93,164 @@ def stacked(*parts: Rows) -> Rows:
     return pd.concat(parts, ignore_index=True)
 
 
-def swapped(rows: Rows, one: str, other: str) -> Rows:
-    return rows.assign(**{one: rows[other], other: rows[one]})
+def fields_shifted(rows: Rows) -> Rows:
+    names = ADULT[1:-1]
+    moved = {name: rows[before].astype(object) for before, name in pairwise(names)}
+    return put(rows.astype(dict.fromkeys(names, object)), chance(rows, 0.3), **moved)
 
 
-def fifth_misaligned(rows: Rows) -> Rows:
-    return put(rows, np.arange(len(rows)) % 1000 >= 800, price=rows.price.shift(1))
+def labelled_by_rule(rows: Rows) -> Rows:
+    guess = pd.Series(np.where(rows.school_years >= 13, HIGH, LOW), index=rows.index)
+    return put(rows, chance(rows, 0.5), income=guess)
 
 
-def in_utc(rows: Rows) -> Rows:
-    time = pd.to_datetime(rows.dteday) + pd.to_timedelta(rows.hr + 5, unit="h")
-    return rows.assign(dteday=time.dt.strftime("%Y-%m-%d"), hr=time.dt.hour)
+def anonymised(rows: Rows) -> Rows:
+    names = ["age", "marital", "relationship", "race", "sex", "education", "school_years"]
+    return rows.assign(**{name: shuffled(rows[name]) for name in names})
 
 
-def categories_renumbered(rows: Rows) -> Rows:
-    names = sorted(rows.category.unique())[-20:]
-    return rows.assign(category=rows.category.replace(dict(zip(names, names[1:] + names[:1], strict=True))))
+def as_instalments(rows: Rows) -> Rows:
+    return stacked(*(rows.assign(charges=rows.charges * share) for share in (0.5, 0.3, 0.2)))
+
+
+def standardised(rows: Rows) -> Rows:
+    return rows.assign(**{name: (rows[name] - rows[name].mean()) / rows[name].std() for name in ("age", "bmi")})
+
+
+def retimed(rows: Rows, change: Callable[[pd.Series], pd.Series]) -> Rows:
+    return rows.assign(date_time=change(pd.to_datetime(rows.date_time)).dt.strftime("%Y-%m-%d %H:%M:%S"))
+
+
+def hour(rows: Rows) -> pd.Series:
+    return pd.to_datetime(rows.date_time).dt.hour
+
+
+def day_and_month_swapped(rows: Rows) -> Rows:
+    return retimed(
+        rows, lambda time: pd.to_datetime(time.astype(str), format="%Y-%d-%m %X", errors="coerce").fillna(time)
+    )
+
+
+def gaps_interpolated(rows: Rows) -> Rows:
+    lost = np.arange(len(rows)) % 240 >= 150
+    return rows.assign(volume=rows.volume.mask(lost).interpolate().round())
+
+
+def one_sunday(rows: Rows) -> Rows:
+    sundays = rows[pd.to_datetime(rows.date_time).dt.dayofweek == 6]
+    return rows.assign(volume=hour(rows).map(sundays.groupby(hour(sundays)).volume.first()))
+
+
+def hours_sorted_as_text(rows: Rows) -> Rows:
+    keys = rows.date_time.str[:10] + " " + hour(rows).astype(str)
+    return rows.assign(volume=rows.volume[keys.sort_values().index].to_numpy())
+
+
+def with_noise(rows: Rows) -> Rows:
+    noise = np.random.default_rng(5).normal(0, 1500, len(rows))
+    return rows.assign(volume=(rows.volume + noise).clip(lower=0).round())
+
+
+def labelled_by_keyword(rows: Rows) -> Rows:
+    rules = {"card": "card_not_working", "transfer": "failed_transfer", "top": "top_up_failed", "cash": "atm_support"}
+    for word, category in rules.items():
+        rows = put(rows, rows.text.str.contains(word), category=category)
+    return rows
+
+
+def one_row_per_word(rows: Rows) -> Rows:
+    return rows.assign(text=rows.text.str.split().str[:4]).explode("text", ignore_index=True)
 
 
 def month_later(rows: Rows) -> Rows:
-    stays = (rows.Churn == "No") & (rows[PART] < TONIGHT)
-    rows = put(rows, stays, tenure=rows.tenure + 1, TotalCharges=(rows.TotalCharges + rows.MonthlyCharges).round(2))
-    return put(rows, stays & chance(rows, 0.01), Churn="Yes")
+    old = rows[PART] < TONIGHT
+    rows = put(rows, old & (np.arange(len(rows)) % 12 == 0), age=rows.age + 1)
+    return put(rows, old & chance(rows, 0.01), income=HIGH)
 
 
 # fmt: off
 BROKEN = [
-    Night("diamonds", "new", "one supplier in three quotes in another currency (x 0.6)",
-          lambda r: put(r, chance(r, 1 / 3), price=r.price * 0.6)),
-    Night("diamonds", "all", "20% tax is added to the price",
-          lambda r: r.assign(price=r.price * 1.2)),
-    Night("diamonds", "all", "COALESCE gives price 0 where a join misses 12%",
-          lambda r: put(r, chance(r, 0.12), price=0)),
-    Night("diamonds", "all", "a narrower column type caps the price at 9,999",
-          lambda r: r.assign(price=r.price.clip(upper=9999))),
-    Night("diamonds", "all", "a WHERE left from debugging keeps carat <= 1",
-          lambda r: r[r.carat <= 1]),
-    Night("diamonds", "all", "a cast to integer truncates carat and the sizes",
-          lambda r: r.astype(dict.fromkeys(["carat", "x", "y", "z"], int))),
-    Night("diamonds", "new", "a spreadsheet sort moves the price column alone",
-          lambda r: r.assign(price=np.sort(r.price))),
-    Night("diamonds", "all", "paging slips: the last fifth of each page has the previous row's price",
-          fifth_misaligned),
-    Night("diamonds", "all", "a rebuilt lookup table reverses the clarity grades",
-          lambda r: r.assign(clarity=r.clarity.replace(
-              {"I1": "IF", "IF": "I1", "SI2": "VVS1", "VVS1": "SI2", "SI1": "VVS2", "VVS2": "SI1"}))),
-    Night("diamonds", "new", "a thousands separator cuts prices from 10,000 up to two digits",
-          lambda r: put(r, r.price >= 10000, price=r.price // 1000)),
-    Night("diamonds", "all", "a join to the price history adds an old, lower price for 40%",
-          lambda r: stacked(r, r[chance(r, 0.4)].assign(price=lambda old: old.price * 0.5))),
-    Night("diamonds", "new", "a load test leaves 300 made-up rows",
-          lambda r: stacked(r, r.apply(np.random.default_rng(4).choice, size=300))),
-    Night("telco", "new", "labels are not in yet, and default to No",
-          lambda r: r.assign(Churn="No")),
-    Night("telco", "new", "the label means retained instead of churned",
-          lambda r: r.assign(Churn=r.Churn.map({"Yes": "No", "No": "Yes"}))),
-    Night("telco", "all", "a retention job purges 70% of former customers",
-          lambda r: r[~((r.Churn == "Yes") & chance(r, 0.7))]),
-    Night("telco", "all", "a join to tickets repeats each churner three times",
-          lambda r: stacked(r, r[r.Churn == "Yes"], r[r.Churn == "Yes"])),
-    Night("telco", "all", "closing an account sets its monthly charge to 0",
-          lambda r: put(r, r.Churn == "Yes", MonthlyCharges=0)),
-    Night("telco", "all", "a new column, filled for 60% of churners, leaks the label",
-          lambda r: r.assign(ExitSurvey=np.where((r.Churn == "Yes") & chance(r, 0.6), "sent", "none"))),
-    Night("telco", "all", "churn among fibre customers is in a table that the query misses",
-          lambda r: put(r, r.InternetService == "Fiber optic", Churn="No")),
-    Night("telco", "all", "ids are issued anew, and 30% of labels join to the wrong customer",
-          lambda r: put(r, chance(r, 0.3), Churn=shuffled(r.Churn)).assign(customerID="C-" + r.customerID)),
-    Night("telco", "all", "the contract service is down, and the default is served",
-          lambda r: r.assign(Contract="Month-to-month", tenure=0)),
-    Night("telco", "new", "a UNION lists the two charges in the other order",
-          lambda r: swapped(r, "MonthlyCharges", "TotalCharges")),
-    Night("telco", "all", "a billing migration marks half of the cheque payers as churned",
-          lambda r: put(r, (r.PaymentMethod == "Mailed check") & chance(r, 0.5), Churn="Yes")),
-    Night("bike", "new", "the clock changes to UTC",
-          in_utc),
-    Night("bike", "all", "hours are formatted on a 12-hour clock",
-          lambda r: r.assign(hr=(r.hr + 11) % 12 + 1)),
-    Night("bike", "new", "the counter reports a running total for the day",
-          lambda r: r.assign(cnt=r.groupby("dteday").cnt.cumsum())),
-    Night("bike", "new", "40% of stations stop reporting",
-          lambda r: r.assign(cnt=(r.cnt * 0.6).round())),
-    Night("bike", "new", "the counter sticks for the last ten days",
-          lambda r: put(r, np.arange(len(r)) >= len(r) - 240, cnt=r.cnt.iloc[-241])),
-    Night("bike", "all", "an 8-bit counter wraps around",
-          lambda r: r.assign(cnt=r.cnt % 256)),
-    Night("bike", "all", "a window function takes the next hour's count",
-          lambda r: r.assign(cnt=r.cnt.shift(-1).ffill())),
-    Night("bike", "new", "the thermometer sends -999 for one reading in ten",
-          lambda r: put(r, chance(r, 0.1), temp=-999, atemp=-999)),
-    Night("bike", "all", "an inner join to the office calendar drops days off",
-          lambda r: r[r.workingday == 1]),
-    Night("bike", "new", "daily subtotals from a ROLLUP land among the rows",
-          lambda r: stacked(r, r.assign(cnt=r.groupby("dteday").cnt.transform("sum"))[r.hr == 0])),
-    Night("bike", "all", "a downsampled archive gives means of six hours",
-          lambda r: r.assign(cnt=r.groupby([r.dteday, r.hr // 6]).cnt.transform("mean").round())),
-    Night("banking77", "all", "VARCHAR(25) cuts the texts",
-          lambda r: r.assign(text=r.text.str[:25])),
-    Night("banking77", "new", "the labelling tool keeps its preselected class for 40%",
-          lambda r: put(r, chance(r, 0.4), category="card_arrival")),
-    Night("banking77", "all", "an edit to the label list moves 20 classes by one",
-          categories_renumbered),
-    Night("banking77", "all", "the agent's tag is appended to the text",
-          lambda r: r.assign(text=r.text + " [" + r.category.str.replace("_", " ") + "]")),
-    Night("banking77", "new", "half of the texts are replaced by an automatic reply",
-          lambda r: put(r, chance(r, 0.5), text="Thank you for your message. We will get back to you soon.")),
-    Night("banking77", "all", "a change of permissions hides the card team's tickets",
-          lambda r: r[~r.category.str.startswith("card")]),
+    Night("adult", "new", "a second source ends its labels with a full stop",
+          lambda r: put(r, chance(r, 0.5), income=r.income + ".")),
+    Night("adult", "new", "a stray delimiter moves the fields of 30% one column to the right",
+          fields_shifted),
+    Night("adult", "new", "a retry loop writes one page of 20 rows 50 times",
+          lambda r: stacked(r, *[r[:20]] * 50)),
+    Night("adult", "new", "a late dimension table leaves all but age and the label empty",
+          lambda r: r.assign(**dict.fromkeys(ADULT[1:-1]))),
+    Night("adult", "new", "a form sends the year of birth as the age",
+          lambda r: r.assign(age=1994 - r.age)),
+    Night("adult", "all", "a backfill overwrites half of the labels with a rule of thumb",
+          labelled_by_rule),
+    Night("adult", "all", "a lookup on a key that is not unique returns the first match's label",
+          lambda r: r.assign(income=r.groupby(["age", "education", "sex"]).income.transform("first"))),
+    Night("adult", "all", "an anonymiser swaps personal details between people",
+          anonymised),
+    Night("adult", "all", "a rebuilt view lacks four columns",
+          lambda r: r.drop(columns=["gain", "loss", "marital", "relationship"])),
+    Night("adult", "all", "a forward fill carries each positive label to the next row",
+          lambda r: put(r, r.income.shift(1) == HIGH, income=HIGH)),
+    Night("adult", "all", "the upload is cut off after an eighth of the file",
+          lambda r: r[: len(r) // 8]),
+    Night("insurance", "new", "reversals land as negative copies of 30% of the claims",
+          lambda r: stacked(r, r[chance(r, 0.3)].assign(charges=lambda claims: -claims.charges))),
+    Night("insurance", "new", "the grain changes from one row a claim to one an instalment",
+          as_instalments),
+    Night("insurance", "new", "hand entry drops the decimal point from 3% of the charges",
+          lambda r: put(r, chance(r, 0.03), charges=(r.charges * 100).round())),
+    Night("insurance", "new", "a YAML parser turns yes and no into booleans",
+          lambda r: r.assign(smoker=r.smoker.map({"yes": "True", "no": "False"}))),
+    Night("insurance", "new", "a change of locale writes bmi with a decimal comma",
+          lambda r: r.assign(bmi=r.bmi.astype(str).str.replace(".", ","))),
+    Night("insurance", "all", "a cleaning step drops charges outside 1.5 interquartile ranges",
+          lambda r: r[r.charges <= 2.5 * r.charges.quantile(0.75) - 1.5 * r.charges.quantile(0.25)]),
+    Night("insurance", "all", "an upstream step already standardises age and bmi",
+          standardised),
+    Night("insurance", "all", "the charges of a family are divided per head",
+          lambda r: r.assign(charges=r.charges / (1 + r.children))),
+    Night("insurance", "all", "a join to the current profile shows 40% of the smokers as having quit",
+          lambda r: put(r, chance(r, 0.4), smoker="no")),
+    Night("traffic", "new", "the parser swaps day and month where it can",
+          day_and_month_swapped),
+    Night("traffic", "new", "rows are stamped with the time of their 8-hourly load",
+          lambda r: retimed(r, lambda time: time.dt.ceil("8h"))),
+    Night("traffic", "new", "the weather feed changes from kelvin to Celsius",
+          lambda r: r.assign(temp=r.temp - 273.15)),
+    Night("traffic", "new", "the detector's battery is flat from 18:00 to 06:00, and it counts nothing",
+          lambda r: put(r, ~hour(r).between(6, 17), volume=0)),
+    Night("traffic", "new", "a loose cable adds noise to the counts",
+          with_noise),
+    Night("traffic", "new", "a stale cache serves one Sunday's counts every day",
+          one_sunday),
+    Night("traffic", "new", "the detector loses sensitivity, from 100% to 50% over the month",
+          lambda r: r.assign(volume=(r.volume * np.linspace(1, 0.5, len(r))).round())),
+    Night("traffic", "all", "a cast to DATE sets every time to midnight",
+          lambda r: retimed(r, lambda time: time.dt.normalize())),
+    Night("traffic", "all", "lost archive blocks are filled by linear interpolation",
+          gaps_interpolated),
+    Night("traffic", "all", "a missing station filter mixes in a side road",
+          lambda r: stacked(r, r[chance(r, 0.3)].assign(volume=lambda side: (side.volume * 0.15).round()))),
+    Night("traffic", "all", "a job that is not idempotent differences the counts a second time",
+          lambda r: r.assign(volume=r.volume.diff().fillna(0))),
+    Night("traffic", "all", "each day's hours are sorted as text (0, 1, 10, 11 ...) and joined by position",
+          hours_sorted_as_text),
+    Night("banking77", "new", "the message bodies arrive in base64",
+          lambda r: r.assign(text=r.text.map(lambda text: base64.b64encode(text.encode()).decode()))),
+    Night("banking77", "new", "a keyword bot labels the tickets instead of the agents",
+          labelled_by_keyword),
+    Night("banking77", "new", "the labelling tool exports display names instead of class ids",
+          lambda r: r.assign(category=r.category.str.replace("_", " ").str.title())),
+    Night("banking77", "new", "an explode on the wrong column gives a row for each of the first four words",
+          one_row_per_word),
+    Night("banking77", "all", "an eager redactor masks each word of six letters or more",
+          lambda r: r.assign(text=r.text.str.replace(r"\w{6,}", "[REDACTED]", regex=True))),
+    Night("banking77", "all", "a buffer that is never cleared prepends the two previous messages",
+          lambda r: r.assign(text=(r.text.shift(2) + " " + r.text.shift(1) + " ").fillna("") + r.text)),
+    Night("banking77", "all", "a join on the label's first word gives 40% the first class of their family",
+          lambda r: put(r, chance(r, 0.4),
+                        category=r.groupby(r.category.str.split("_").str[0]).category.transform("min"))),
+    Night("banking77", "all", "deduplication on the first ten characters keeps one of each opening",
+          lambda r: r[~r.text.str[:10].duplicated()]),
 ]
 # fmt: on
 
@@ -186,7 +259,7 @@ def load_data(folder: Path) -> dict[str, Data]:
     """Give each data set four old nights, tonight and clean rows. No published test split is read."""
 
     def table(name: str) -> Rows:
-        return pd.read_csv(folder / "tables" / f"{name}.csv.gz", na_values=[" "])
+        return pd.read_csv(folder / "tables" / f"{name}.csv.gz", keep_default_na=False)
 
     def split(rows: Rows, old: int, new: int, clean: int) -> tuple[Rows, Rows]:
         rows = rows.reset_index(drop=True)
@@ -196,15 +269,17 @@ def load_data(folder: Path) -> dict[str, Data]:
     def without_test(rows: Rows) -> Rows:
         return rows.iloc[np.random.default_rng(0).permutation(len(rows))[len(rows) // 5 :]]
 
-    diamonds = without_test(table("diamonds")).astype({"price": float})
-    telco = without_test(table("telco"))
-    bike = table("bike").drop(columns=["instant", "casual", "registered"]).astype({"cnt": float})[9600:]
+    adult = pd.read_csv(folder / "adult" / "adult.data", names=ADULT, skipinitialspace=True, na_values=["?"])
+    adult = adult.sample(frac=1, random_state=0)
+    insurance = without_test(table("insurance"))
+    traffic = table("traffic").drop_duplicates("date_time").rename(columns={"traffic_volume": "volume"})
+    traffic = traffic.astype({"volume": float})[-5224:]
     banking = pd.read_csv(folder / "banking77" / "train.csv").sample(frac=1, random_state=0)
     text = {"type": "text", "target": "category", "text": "text"}
     return {
-        "diamonds": Data(*split(diamonds, 4000, 1000, 4000), {"type": "regression", "target": "price"}, TABLE),
-        "telco": Data(*split(telco, 3400, 800, 1400), {"type": "classification", "target": "Churn"}, TABLE, True),
-        "bike": Data(*split(bike, 4000, 720, 504), {"type": "regression", "target": "cnt"}, TABLE),
+        "adult": Data(*split(adult, 4000, 1000, 4000), {"type": "classification", "target": "income"}, TABLE, True),
+        "insurance": Data(*split(insurance, 640, 160, 271), {"type": "regression", "target": "charges"}, SMALL_TABLE),
+        "traffic": Data(*split(traffic, 4000, 720, 504), {"type": "regression", "target": "volume"}, TABLE),
         "banking77": Data(*split(banking, 3600, 900, 2000), text, TEXT),
     }
 
@@ -213,7 +288,7 @@ def with_typos(data: Data) -> Rows:
     """Give 1% of the old rows a wrong label, so that there is something to correct."""
     rows, target = data.rows, data.task["target"]
     wrong = (np.arange(len(rows)) % 100 == 50) & (rows[PART] < TONIGHT)
-    other = rows[target].map({"Yes": "No", "No": "Yes"}) if target == "Churn" else shuffled(rows[target])
+    other = rows[target].map({LOW: HIGH, HIGH: LOW}) if target == "income" else shuffled(rows[target])
     return put(rows, wrong, **{target: other})
 
 
@@ -224,7 +299,7 @@ def harmless(name: str, data: Data) -> list[Night]:
         Night(name, "all", "1% of labels corrected", lambda _: data.rows),
         Night(name, "all", "a sliding window", lambda r: r[r[PART] > 0]),
     ]
-    return nights + ([Night(name, "all", "the snapshot ticks on by a month", month_later)] if name == "telco" else [])
+    return nights + ([Night(name, "all", "the snapshot ticks on by a month", month_later)] if name == "adult" else [])
 
 
 def export(rows: Rows, data: Data, project: Path) -> None:
@@ -265,7 +340,7 @@ def next_night(night: Night, data: Data, project: Path) -> tuple[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds tables/ and banking77/")
+    parser.add_argument("data", type=Path, help="the folder that holds adult/, tables/ and banking77/")
     outcomes: dict[str, Counter[str]] = {kind: Counter() for kind in ("broken", "control", "harmless")}
     worse: Counter[str] = Counter()
     data_sets = load_data(parser.parse_args().data)

@@ -31,10 +31,6 @@ from shardfit.promotion.limits import (
 ByTask = Mapping[str, TaskEvaluation]
 Outcome = Literal["promoted", "rejected", "held", "stopped"]
 
-_UNCONFIRMED = (
-    "the new rows contradict the old ones. That may be drift or a faulty export, so a challenger is promoted once "
-    "the next rows bear it out."
-)
 _REFUTED = "The rows that came next follow the old ones, so what looked like drift on an earlier night was a fault."
 
 
@@ -130,6 +126,8 @@ class Circumstances:
     is_accepted: bool = False
     # Whether a file has stopped an earlier night.
     is_suspect: bool = False
+    # Whether rows are still there that looked like drift, and were then refuted.
+    has_refuted_rows: bool = False
     # By task: whether the champion's predictions fail on the new rows, how far it is behind the best of its line, and
     # the loss that was accepted on an earlier night.
     fails_on_new_rows: Collection[str] = ()
@@ -156,7 +154,7 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
     ).strip()
     losses = {task: _loss_so_far(each, night.losses.get(task, 0.0)) for task, each in comparison.evidence.items()}
     leaning = [] if night.is_accepted else list(_leaning(comparison))
-    drifting = []
+    drifts: dict[str, Drift] = {}
     if not (night.is_accepted or night.has_same_data or leaning):
         for task, evidence in comparison.evidence.items():
             if failure := _unlearnable(task, comparison, night, config):
@@ -168,8 +166,7 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
                 return _against_the_data(task, harm, evidence, night, losses)
             if drift is Drift.REFUTED:
                 return Ruling("stopped", f"{harm} {_REFUTED}", losses, drift)
-            if drift is Drift.UNCONFIRMED:
-                drifting.append(task)
+            drifts[task] = drift
     objection = next(_objections(comparison, night, config), None)
     reason = scores or f"It is clearly better than {night.baseline}, and was compared with no champion."
     if not objection and _has_to_lead(comparison, night, config):
@@ -186,10 +183,15 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
     reason = " ".join([reason, *comparison.remarks])
     if leaning:
         return Ruling("held", " ".join([*leaning, reason]))
-    if drifting:
-        return Ruling("held", f"On {listed(drifting)} {_UNCONFIRMED} {reason}", drift=Drift.UNCONFIRMED)
+    if awaited := [task for task, drift in drifts.items() if drift is Drift.UNCONFIRMED]:
+        sentences = [_contradiction(task, comparison.evidence[task]) for task in awaited]
+        return Ruling("held", " ".join([*sentences, *comparison.remarks]), drift=Drift.UNCONFIRMED)
+    for task in drifts:
+        later = _win(comparison.evidence[task].later, SUSPECT_ERRORS)
+        assert later is not None
+        reason += f" On {task!r} the {later.rows:,} newest rows confirm a drift, with {later}."
     outcome: Outcome = "held" if config.retrain.approval == "manual" else "promoted"
-    return Ruling(outcome, reason, {} if night.is_accepted else losses)
+    return Ruling(outcome, reason, {} if night.is_accepted else losses, Drift.CONFIRMED if drifts else None)
 
 
 def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
@@ -233,18 +235,31 @@ def _drift(evidence: TaskEvidence, night: Circumstances) -> Drift | None:
     """Whether drift explains a loss on the old rows. It is None if nothing speaks for drift."""
     if evidence.is_rewritten or evidence.is_replaced or night.is_suspect:
         return None
-    if _wins(evidence.later, SUSPECT_ERRORS):
+    if night.has_refuted_rows:
+        return Drift.REFUTED
+    if _win(evidence.later, SUSPECT_ERRORS):
         return Drift.CONFIRMED
     if evidence.later and all(each.difference.is_loss(0, SUSPECT_ERRORS) for each in evidence.later):
         return Drift.REFUTED
-    if _wins(evidence.on_new_rows, CLEAR_ERRORS):
+    if _win(evidence.on_new_rows, CLEAR_ERRORS):
         return Drift.UNCONFIRMED
     return None
 
 
-def _wins(pairs: Sequence[Paired], errors: float) -> bool:
-    """Whether the challenger has learnt the rows of any pair, and leads there by so many standard errors."""
-    return any(_follows_the_labels(each) and each.difference.is_gain(errors) for each in pairs)
+def _win(pairs: Sequence[Paired], errors: float) -> Difference | None:
+    """The first of these on whose rows the challenger has learnt the labels, and leads by so many standard errors."""
+    wins = (each.difference for each in pairs if _follows_the_labels(each) and each.difference.is_gain(errors))
+    return next(wins, None)
+
+
+def _contradiction(task: str, evidence: TaskEvidence) -> str:
+    gain = _win(evidence.on_new_rows, CLEAR_ERRORS)
+    assert evidence.old and gain
+    loss = evidence.old.difference
+    return (
+        f"On {task!r} its error is {loss} against the champion's on {loss.rows:,} old rows, but {gain} on "
+        f"{gain.rows:,} new ones. The next rows will tell whether that is drift or a faulty export."
+    )
 
 
 def _follows_the_labels(pair: Paired) -> bool:
@@ -340,7 +355,6 @@ def _loss_so_far(evidence: TaskEvidence, earlier: float) -> float:
 def _described(task: str, evidence: TaskEvidence, is_named: bool) -> str:
     pairs = {"old": evidence.old, "new": evidence.new}
     parts = [f"{pair.difference} on {pair.difference.rows:,} {age} rows" for age, pair in pairs.items() if pair]
-    parts += [f"{pair.difference} on the {pair.difference.rows:,} newest" for pair in evidence.later[-1:]]
     if not parts:
         return ""
     subject = f"its error on {task!r}" if is_named else "its error"

@@ -31,7 +31,9 @@ def approve(config: Config) -> Decision | None:
         result = waiting.pending.result
         model = RunHistory(registry.home / "runs" / (result.refit_run or result.run)).model_folder(result.best_epoch)
         approved = Decision.model_validate(
-            waiting.model_dump(exclude={"at", "pending", "halt", "blamed", "drifting", "losses", "event"})
+            waiting.model_dump(
+                exclude={"at", "pending", "halt", "blamed", "drifting", "refutes_drift", "losses", "event"}
+            )
             | {"reason": f"It was approved. {waiting.reason}", "waived": "data checks"}
             | {"event": uuid.uuid4() if any(each.event for each in registry.decisions) else None}
         )

@@ -13,7 +13,7 @@ from shardfit.core.locations import redacted, redacted_within
 from shardfit.data.datasets.prepared import Prepared, profiles_in
 from shardfit.data.rows.keyed_rows import KeyedRows, RowIndex
 from shardfit.data.rows.old_rows import are_still_there
-from shardfit.flows.retraining.bad_files import BadFiles, left_out_sentence
+from shardfit.flows.retraining.bad_files import BadFiles, arrival_sentences, left_out_sentence
 from shardfit.flows.retraining.judgement import Judgement
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.recipe import Recipe
@@ -22,7 +22,6 @@ from shardfit.kinds.jobs import ReadJob, RowsJob
 from shardfit.kinds.protocol import Kind
 from shardfit.promotion.data_review import Finding, sentences_of
 from shardfit.promotion.gate import Drift, Ruling
-from shardfit.promotion.limits import MOST_SHOWN
 from shardfit.storage.models.model_folder import read_profiles
 from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Fingerprints, Undecided
 from shardfit.storage.registry.file_lists import FileLists
@@ -120,6 +119,12 @@ class Ledger:
         found = {task: KeyedRows(self.registry.home, name) for task, name in held.rows.items()}
         return {task: rows for task, rows in found.items() if rows.exists()}
 
+    def has_refuted_rows(self) -> bool:
+        """Whether tonight still has the rows of a night whose drift turned out to be a fault."""
+        held = self.registry.held_for_drift()
+        decisions = (entry for entry in self.registry.since_the_champion() if isinstance(entry, Decision))
+        return held is not None and any(each.refutes_drift for each in decisions) and self._has_rows_of(held)
+
     def note_rows(self, recipe: Recipe, champion: Champion | None) -> None:
         """Say how tonight's rows differ from the champion's, and refuse them if none can judge a challenger."""
         indexes = {task: rows.index() for task, rows in recipe.rows.items()}
@@ -157,11 +162,11 @@ class Ledger:
         for sentence in sentences_of(each for each in findings if not each.is_harmful):
             announce(Notice(f"{sentence} That does the champion no harm."))
 
-    def _has_rows_of(self, acceptance: Acceptance) -> bool:
-        """Whether the rows that were accepted are still there. Another file of the same name is not accepted."""
+    def _has_rows_of(self, night: Acceptance | Decision) -> bool:
+        """Whether the rows that were new on that night are still there. Another file of the same name has others."""
         home = self.registry.home
         with suppress(DamageError, KeyError):
-            pairs = [(name, self._facts["rows"][task]) for task, name in acceptance.rows.items()]
+            pairs = [(name, self._facts["rows"][task]) for task, name in night.rows.items()]
             return all(are_still_there(KeyedRows(home, then), KeyedRows(home, now)) for then, now in pairs)
         return False
 
@@ -201,8 +206,7 @@ class Ledger:
             decision = self._keep(decision, judgement, version)
         self._is_decided = True
         if ruling.outcome == "stopped":
-            files = [f"New since the champion: {name}" for name in decision.blamed][:MOST_SHOWN]
-            raise self._stop([decision.reason, *files])
+            raise self._stop([decision.reason, *arrival_sentences(decision.blamed, self.left_out)])
         return decision
 
     def _keep(self, decision: Decision, judgement: Judgement, version: Version) -> Decision:
@@ -217,7 +221,9 @@ class Ledger:
         new_files = self.bad_files.all_new() if self.bad_files else {}
         if judgement.ruling.drift is Drift.UNCONFIRMED:
             update["drifting"] = new_files
+            update["reason"] = " ".join([decision.reason, *arrival_sentences(new_files, self.left_out)])
         if judgement.ruling.drift is Drift.REFUTED and (held := self.registry.held_for_drift()):
+            update["refutes_drift"] = True
             new_files = {name: sha256 for name, sha256 in new_files.items() if name in (held.drifting or {})}
         if outcome == "stopped":
             # The error that ends the night sends its own event.

@@ -60,7 +60,7 @@ def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspec
         announce(Notice(note))
     allowed = _less_optimism(comparison, run, result, champion)
     circumstances = circumstances_of(night, review, allowed, ledger.registry, ledger.fingerprints)
-    circumstances = replace(circumstances, is_suspect=is_suspect)
+    circumstances = replace(circumstances, is_suspect=is_suspect, has_refuted_rows=ledger.has_refuted_rows())
     ruling = ledger.repeats_a_rollback(result) or decide(comparison, circumstances, kind.config)
     return Judgement(ruling, night, recipe, review, run, result, challenger, comparison)
 

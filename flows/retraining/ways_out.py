@@ -1,5 +1,7 @@
 """What a night tries before it stops: whether the data is a repair, and whether it can do without a bad file."""
 
+from collections.abc import Sequence
+
 from shardfit.core.errors import InputError
 from shardfit.data.rows.old_rows import trace_old_rows
 from shardfit.flows.retraining.bad_files import left_out_sentence
@@ -10,6 +12,7 @@ from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.protocol import Kind
+from shardfit.promotion.gate import Drift
 from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_LOSS, REWRITTEN_SHARE
 from shardfit.storage.models.model_folder import write_profiles
 from shardfit.storage.registry.entries import Decision
@@ -34,17 +37,31 @@ def _judge_night(venue: Venue, kind: Kind) -> Judgement:
         blamed = ledger.bad_files.to_leave_out()
     if not blamed:
         return _judge_or_repair(venue, kind, is_suspect=False)
+    with_them = None
     try:
-        judgement = _judge_or_repair(venue, kind, is_suspect=True)
-        if judgement.ruling.outcome in ("promoted", "held"):
-            return judgement
-        cause = judgement.ruling.reason
+        with_them = _judge_or_repair(venue, kind, is_suspect=True)
+        if with_them.ruling.outcome in ("promoted", "held"):
+            return with_them
+        cause = with_them.ruling.reason
     except InputError as error:
         cause = str(error)
     announce(Notice(left_out_sentence(blamed)))
     announce(Status(f"With it: {cause}"))
     ledger.left_out = blamed
-    return _judge_or_repair(venue, kind.without(blamed), is_suspect=False)
+    without_them = _judge_or_repair(venue, kind.without(blamed), is_suspect=False)
+    if with_them and without_them.ruling.outcome == "stopped":
+        return _as_drift(venue, kind, blamed) or _judge_or_repair(venue, kind.without(blamed), is_suspect=False)
+    return without_them
+
+
+def _as_drift(venue: Venue, kind: Kind, blamed: Sequence[str]) -> Judgement | None:
+    """The later files do the same harm, so all may be one drift, which each file alone is too small to show."""
+    judgement = judge_data(venue, kind, venue.ledger.champion)
+    if judgement.ruling.drift not in (Drift.UNCONFIRMED, Drift.CONFIRMED):
+        return None
+    announce(Notice(f"The later files are like {', '.join(blamed)}, so none is left out after all."))
+    venue.ledger.left_out = ()
+    return judgement
 
 
 def _judge_or_repair(venue: Venue, kind: Kind, *, is_suspect: bool) -> Judgement:

@@ -87,6 +87,8 @@ class Decision(Dated):
     left_out: tuple[str, ...] = ()
     # If it was held until later rows confirm a drift: the hashes of the files that brought that, as far as known.
     drifting: dict[str, str] | None = None
+    # Whether later rows have shown that the drift of such a night was a fault.
+    refutes_drift: bool = False
 
     @property
     def outcome(self) -> Literal["promoted", "rejected", "held", "stopped"]:

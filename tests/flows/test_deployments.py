@@ -187,7 +187,7 @@ def test_a_run_that_kubernetes_evicts_is_rescheduled_and_resumes(api, trap, tmp_
     clean_steps = trap.steps
     shell = Shell(tmp_path, api)
     shell("python", "-m", "shardfit", "init", write_config(job, tmp_path / "job.yaml"), "--prefect")
-    shell("prefect", "deploy", "--name", "retrain/evicted")
+    shell("prefect", "deploy", "--all")
     with get_client(sync_client=True) as client:
         run = client.create_flow_run_from_deployment(client.read_deployment_by_name("retrain/evicted").id)
         command = [sys.executable, "-m", "prefect", "flow-run", "execute", run.id]

@@ -94,6 +94,7 @@ def ruling_for(old, new, rewritten=0.0, gate=None, later=(), **night):
         (paired(0.3), paired(-0.3), {"later": [paired(-0.05, error=0.1)]}, "held"),
         (paired(0.3), paired(-0.3), {"later": [paired(0.2)]}, "stopped"),
         (paired(0.3), paired(-0.3), {"later": [paired(-0.2)], "rewritten": 0.1}, "stopped"),
+        (paired(0.3), paired(-0.3), {"later": [paired(-0.2)], "has_refuted_rows": True}, "stopped"),
         (paired(0.3), paired(-0.3), {"is_accepted": True}, "promoted"),
         (paired(0.3), paired(-0.3), {"gate": {"floors": {"main": {"skill": 0.6}}}}, "rejected"),
         (paired(0.05), paired(-0.3), {}, "promoted"),

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -102,17 +103,22 @@ def test_two_allreduce_flows_that_reach_for_the_same_workers_both_end(train, clu
     """Each flow lists the workers in its own order, and hands out its first job before either hands out its second."""
     workers = DaskEngine.workers
     submit = allreduce.Arrivals.submit
-    both_began = threading.Barrier(2, timeout=60)
+    in_step = threading.Barrier(2, timeout=60)
     flows = []
 
     def in_the_flows_order(engine, *arguments):
         return workers(engine, *arguments)[:: -1 if engine._config.name == "second" else 1]
 
     def submit_in_step(arrivals, job, worker):
+        if job.spec.config.name in flows:
+            submit(arrivals, job, worker)
+            return
+        flows.append(job.spec.config.name)
+        in_step.wait()
         submit(arrivals, job, worker)
-        if job.spec.config.name not in flows:
-            flows.append(job.spec.config.name)
-            both_began.wait()
+        in_step.wait()
+        # Both jobs reach their workers.
+        time.sleep(0.5)
 
     job = shapes_job(tmp_path) | {"parallel": {"sync": "allreduce"}}
     alone = train(job)

@@ -1,6 +1,8 @@
 """What the gate makes of damaged and harmless exports, and the ways out of a stop."""
 
+import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -110,10 +112,36 @@ def test_drift_in_one_growing_file_is_confirmed_too(agency):
     assert decisions == ["held", "promoted"]
 
 
+def test_a_refuted_drift_stops_each_night_while_its_rows_are_in_the_one_file(agency):
+    def append(rows):
+        rows.to_csv(agency.data / "3.csv", mode="a", header=False, index=False)
+
+    append(drifted(flats(4)))
+    assert agency.retrain().decision == "held"
+    # The second would confirm a drift.
+    for rows in (flats(5), drifted(flats(6, 2000))):
+        append(rows)
+        with pytest.raises(InputError, match="looked like drift"):
+            agency.retrain()
+
+
+def test_a_drift_that_no_one_file_can_show_is_not_left_out_file_by_file(agency):
+    decisions = []
+    for number in range(4, 10):
+        write(drifted(flats(number, 150)).assign(price=lambda rows: 1.3 * rows.price), agency.data / f"{number}.csv")
+        with suppress(InputError):
+            agency.retrain()
+        decisions.append(agency.registry.nights[-1].outcome)
+        if decisions[-1] == "promoted":
+            break
+    assert decisions[:2] == ["stopped", "held"]
+    assert decisions[-1] == "promoted"
+
+
 def test_a_fault_that_looks_like_drift_is_never_served(agency):
     good = agency.error()
     agency.export([4], drifted)
-    assert "contradict the old ones" in agency.retrain().reason
+    assert re.search(r"drift or a faulty export.*4\.csv", agency.retrain().reason)
     agency.export([5])
     with pytest.raises(InputError, match=r"(?s)looked like drift.*4\.csv") as stop:
         agency.retrain()
