@@ -14,6 +14,7 @@ from shardfit.core.errors import InputError, blaming, did_you_mean, listed
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.runtime.trees import pack_tree, unpack_tree
 from shardfit.learning.sync.partitions import laid_out_like, trainable
+from shardfit.learning.sync.sparse_rows import with_zero_rows, without_zero_rows
 from shardfit.learning.training.muon import muon_and_adamw
 from shardfit.learning.training.segments import Segments
 
@@ -89,7 +90,7 @@ def build_segments(network: Learner, training: TrainingConfig, state: Mapping[st
     if optimizers := network.own_optimizers():
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):
             group |= {"own": True, "base_rate": group.get("lr"), "rate_scale": 1.0}
-        stored = unpack_tree(state, next(iter(parameters.values())).device) or []
+        stored = unpack_tree(with_zero_rows(state), next(iter(parameters.values())).device) or []
     else:
         optimizers = []
         for part, config in _optimizers_by_part(training).items():
@@ -115,7 +116,8 @@ def build_segments(network: Learner, training: TrainingConfig, state: Mapping[st
 
 def own_optimizer_state(segments: Segments) -> dict[str, Tensor]:
     with blaming("The state of the module's optimizer cannot be stored", "Keep only tensors and plain values in it"):
-        return pack_tree([each.state_dict() | {"counters": _counters(each)} for each in segments.optimizers])
+        packed = pack_tree([each.state_dict() | {"counters": _counters(each)} for each in segments.optimizers])
+    return without_zero_rows(packed)
 
 
 def _counters(optimizer: optim.Optimizer) -> dict[str, Any]:

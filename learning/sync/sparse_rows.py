@@ -1,0 +1,77 @@
+"""Embedding tables of which a step reaches few rows. Only those rows are sent, added up and stored."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+_ROWS = "/rows"
+_IS_KEPT = "/is_kept"
+
+
+class Rows(NamedTuple):
+    """Some rows of a table. Their `numbers` are distinct and in order."""
+
+    numbers: Tensor
+    values: Tensor
+
+    @classmethod
+    def of(cls, gradient: Tensor) -> "Rows":
+        """A dense gradient, as of a table that is also an output layer, has all rows."""
+        if gradient.is_sparse and gradient.sparse_dim() == 1:
+            summed = gradient.coalesce()
+            return cls(summed.indices()[0], summed.values())
+        return cls(torch.arange(len(gradient), device=gradient.device), gradient.to_dense())
+
+    @classmethod
+    def none_of(cls, table: Tensor) -> "Rows":
+        return cls(table.new_zeros(0, dtype=torch.int64), table.new_zeros(0, *table.shape[1:]))
+
+    def as_gradient(self, table: Tensor) -> Tensor:
+        return torch.sparse_coo_tensor(
+            self.numbers[None], self.values, table.shape, is_coalesced=True, check_invariants=False
+        )
+
+
+def sparse_tables(network: nn.Module) -> set[Tensor]:
+    """The weights of the embeddings that ask for sparse gradients."""
+    layers = (each for each in network.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    return {layer.weight for layer in layers if layer.sparse}
+
+
+def weighted_sum(parts: Sequence[Rows], weights: Sequence[float]) -> Rows:
+    """The parts are added in their order, so the bits do not depend on which worker had each."""
+    numbers, places = torch.cat([part.numbers for part in parts]).unique(return_inverse=True)
+    total = parts[0].values.new_zeros(len(numbers), *parts[0].values.shape[1:])
+    for part, weight, own in zip(parts, weights, places.split([len(part.numbers) for part in parts]), strict=True):
+        total.index_add_(0, own, part.values * weight)
+    return Rows(numbers, total)
+
+
+def without_zero_rows(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Leave out each matrix's rows of zeros, as a sparse optimizer has for every id that it has not met."""
+    kept = {}
+    for name, tensor in tensors.items():
+        if tensor.ndim != 2 or tensor.dtype != torch.float32:
+            kept[name] = tensor
+            continue
+        # By their bits, so that a negative zero stays.
+        is_kept = tensor.view(torch.int32).any(dim=1)
+        if is_kept.all():
+            kept[name] = tensor
+        else:
+            kept[name + _ROWS] = tensor[is_kept]
+            kept[name + _IS_KEPT] = is_kept
+    return kept
+
+
+def with_zero_rows(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Undo `without_zero_rows`."""
+    whole = {name: tensor for name, tensor in tensors.items() if not name.endswith((_ROWS, _IS_KEPT))}
+    for name in [each.removesuffix(_ROWS) for each in tensors if each.endswith(_ROWS)]:
+        rows = tensors[name + _ROWS]
+        is_kept = tensors[name + _IS_KEPT]
+        whole[name] = rows.new_zeros(len(is_kept), rows.shape[1])
+        whole[name][is_kept] = rows
+    return whole
