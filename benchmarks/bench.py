@@ -17,13 +17,14 @@ from speed.tables import WRITERS
 SECTIONS = {
     "peers_side_by_side": ["reference", "modes", "h2o", "start"],
     "turns": ["turns", "text_turns"],
-    "other_conditions": ["text", "slow_link", "bf16", "cuda"],
+    "other_conditions": ["text", "slow_link", "bf16"],
     "gpt": ["gpt", "gpt_slow_link"],
+    "sparse": ["sparse"],
     "growth": ["rows", "preparing", "large_model", "replicas"],
     "slowed_store": ["costs"],
     "small_table": ["small_table"],
 }
-_RUN_ONCE = {"rows", "large_model", "replicas", "gpt", "gpt_slow_link"}
+_RUN_ONCE = {"rows", "large_model", "replicas", "gpt", "gpt_slow_link", "sparse"}
 _APART = "SHARDFIT_BENCH_IS_APART"
 
 

@@ -19,9 +19,12 @@ class Loop:
         torch.set_flush_denormal(True)
         torch.manual_seed(trial.seed)
         self._trial, self._rank = trial, rank
-        self.model = WORKLOADS[Path(trial.data).suffix](trial, rank, processes).to(trial.device)
+        self.model = WORKLOADS[Path(trial.data).suffix](trial, rank, processes)
         self.stepped: nn.Module = self.model
-        self._optimizer = torch.optim.Adam(self.model.parameters(), lr=self.model.rate, fused=True)
+        if hasattr(self.model, "optimizer"):
+            self._optimizer = self.model.optimizer()
+        else:
+            self._optimizer = torch.optim.Adam(self.model.parameters(), lr=self.model.rate, fused=True)
         self._done = 0
 
     def epochs(self) -> Iterator[int]:
@@ -36,8 +39,6 @@ class Loop:
                 loss.backward()
                 self._optimizer.step()
                 rows += size
-            # This waits for a GPU.
-            loss.item()
             rate, self._done = rows / (time.perf_counter() - started), self._done + 1
             with torch.no_grad():
                 accuracy = self.model.eval().accuracy()

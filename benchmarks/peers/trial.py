@@ -29,7 +29,6 @@ class Trial:
     seed: int = 0
     epochs: int = 10
     mode: str = "DDP"
-    device: str = "cpu"
     resumes: bool = False
 
     @classmethod

@@ -6,10 +6,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from peers import recommender
 from peers.trial import Trial
 from shardfit.learning.runtime.linear import Linear
 
@@ -19,7 +21,7 @@ TRAINING_BYTES = 1_000_000
 
 
 class Fashion(nn.Module):
-    """All rows stay on the device."""
+    """All rows stay in memory."""
 
     rate = 0.001
 
@@ -38,16 +40,16 @@ class Fashion(nn.Module):
     def batches(self, epoch: int) -> Iterator[tuple[Any, int]]:
         pixels, labels = self._train
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(self._trial.seed * 1000 + epoch))
-        for rows in order[self._share].to(labels.device).split(BATCH_SIZE):
+        for rows in order[self._share].split(BATCH_SIZE):
             yield (pixels.index_select(0, rows), labels[rows]), len(rows)
 
     def accuracy(self) -> float:
         return (self.layers(self._test[0]).argmax(dim=1) == self._test[1]).float().mean().item()
 
     def _load(self, split: str) -> tuple[Tensor, Tensor]:
-        frame, device = pd.read_parquet(Path(self._trial.data, f"{split}.parquet")), self._trial.device
-        labels = torch.tensor(frame.pop("label").to_numpy(), dtype=torch.int64, device=device)
-        return torch.tensor(frame.to_numpy()).contiguous().to(device, torch.float32), labels
+        frame = pd.read_parquet(Path(self._trial.data, f"{split}.parquet"))
+        labels = torch.tensor(frame.pop("label").to_numpy(), dtype=torch.int64)
+        return torch.tensor(frame.to_numpy()).contiguous().float(), labels
 
 
 class Configured(nn.Module):
@@ -95,7 +97,7 @@ class Characters(nn.Module):
         self.gpt = runpy.run_path(str(EXAMPLES / "gpt.py"))["Gpt"]()
         text, context = torch.frombuffer(bytearray(Path(trial.data).read_bytes()), dtype=torch.uint8), self.gpt.context
         parts = text[:TRAINING_BYTES], text[TRAINING_BYTES:]
-        self._train, self._dev = (each.unfold(0, context + 1, context).to(trial.device) for each in parts)
+        self._train, self._dev = (each.unfold(0, context + 1, context) for each in parts)
 
     def forward(self, batch: Tensor) -> Tensor:
         return self.gpt.step(batch)["loss"].mean()
@@ -111,4 +113,29 @@ class Characters(nn.Module):
         return torch.cat([self.gpt.step(batch)["loss"] for batch in batches]).mean().item()
 
 
-WORKLOADS = {"": Fashion, ".txt": Characters, ".yaml": Configured}
+class Ratings(nn.Module):
+    """The recommender, with tables as large as the ids need. It is not scored."""
+
+    def __init__(self, trial: Trial, rank: int, processes: int) -> None:
+        super().__init__()
+        self._seed = trial.seed
+        self._share = slice(rank, None, processes)
+        self._ratings = torch.from_numpy(np.load(trial.data))
+        self.recommender = recommender.Recommender(int(self._ratings.max()) + 1)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return self.recommender.step(batch)["loss"].mean()
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.recommender.optimizer()
+
+    def batches(self, epoch: int) -> Iterator[tuple[Any, int]]:
+        order = torch.randperm(len(self._ratings), generator=torch.Generator().manual_seed(self._seed * 1000 + epoch))
+        for rows in order[self._share].split(recommender.BATCH_SIZE):
+            yield self._ratings[rows], len(rows)
+
+    def accuracy(self) -> float:
+        return 0.0
+
+
+WORKLOADS = {"": Fashion, ".npy": Ratings, ".txt": Characters, ".yaml": Configured}

@@ -1,4 +1,4 @@
-"""Text, a slow link, mixed precision and a GPU."""
+"""Text, a slow link and mixed precision."""
 
 import subprocess
 import tempfile
@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from fashion import CONFIG
 from peers.isolation import require_loopback_alone
 from text import tasks_in
@@ -63,23 +62,6 @@ def bf16(options: Options) -> list[str]:
 
     field = Field({precision: at(precision) for precision in ("float32", "bf16")}, options.repeats)
     return [_speeds(field, "rows/s")]
-
-
-def cuda(options: Options) -> list[str]:
-    if not torch.cuda.is_available():
-        raise NotMeasurable("PyTorch finds no CUDA device")
-    return [*on_one_device(options, "cuda"), f"The GPU was an {torch.cuda.get_device_name()}."]
-
-
-def on_one_device(options: Options, device: str) -> list[str]:
-    def ours(seed: int) -> Outcome:
-        return run_reference(options, seed, "parallel.replicas=1", f"compute={{device: {device}}}")
-
-    def plain(seed: int) -> Outcome:
-        return run_peer(options.fashion, seed=seed, epochs=options.epochs, mode="plain loop", device=device)
-
-    field = Field({OURS: ours, "plain loop": plain}, options.repeats)
-    return [_speeds(field, "rows/s"), f"That is {field.ratio('rate', OURS, 'plain loop'):.2f} of the plain loop."]
 
 
 def _speeds(field: Field, unit: str, **more: str) -> str:
