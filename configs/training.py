@@ -172,3 +172,10 @@ class TrainingConfig(Section):
                 f"batch_size is {self.batch_size} and total_batch_size is {self.total_batch_size}. Remove one of them"
             )
         return self
+
+
+class UpdateConfig(TrainingConfig):
+    """The training of an incremental night, which starts from the weights that serve. No config file gives one."""
+
+    # Every learning rate starts at this multiple of its usual value, and falls to 0 at max_epochs.
+    rate_factor: PositiveFloat

@@ -12,6 +12,7 @@ from shardfit.core.errors import DamageError, InputError, RequestError
 from shardfit.data.datasets.prepared import Prepared
 from shardfit.data.rows.keyed_rows import NIGHTLY, KeyedRows
 from shardfit.data.rows.keying import EarlierRows, FoundRows, Keying
+from shardfit.data.rows.updates import store_for_update
 from shardfit.data.rows.variants import store_for_refit, store_for_warm_start
 from shardfit.kinds.ancestors import Ancestor, starting_tasks
 from shardfit.kinds.protocol import Challenger, Kind, Night, Review
@@ -53,8 +54,19 @@ class ReadJob:
     def rows(self) -> KeyedRows:
         config = self.kind.config
         earlier = [each and each.name for each in (self.start, self.champion)]
-        name = digest([RELEASE, self.kind.describe_rows(self.task), earlier, self.is_ignored])
+        described = [RELEASE, self.kind.describe_rows(self.task), earlier, self.is_ignored]
+        task = config.tasks[self.task]
+        if task.window or task.fixed_half_life:
+            described.append([task.window, task.fixed_half_life, task.can_weigh_rows])
+        if self._updated:
+            described.append({"is_refit": self._updated.is_refit})
+        name = digest(described)
         return KeyedRows(Store(config.store) / config.name, NIGHTLY + name if self.is_nightly else name)
+
+    @property
+    def _updated(self) -> Ancestor | None:
+        """The champion, if tonight may update it."""
+        return self.champion if self.kind.config.retrain.incremental and not self.is_ignored else None
 
     def store(self) -> None:
         for _ in range(_MOST_ATTEMPTS - 1):
@@ -75,6 +87,9 @@ class ReadJob:
         if self.start and not start:
             note = "The rows of model.init_from are not in its store. If it was trained on the dev rows, their scores"
             found = replace(found, notices=[*found.notices, f"{note} are too good."])
+        learnt = None
+        if champion and self._updated:
+            learnt = champion.lineage.learnt_keys(is_refit=self._updated.is_refit)
         keying = Keying(
             task=self.kind.config.tasks[self.task],
             key=f"tasks.{self.task}",
@@ -82,6 +97,7 @@ class ReadJob:
             keeps_sides=not self.is_ignored,
             start=start,
             keeps_reference_rows=self.is_nightly,
+            learnt=learnt,
         )
         keying.store(found, self.rows)
 
@@ -142,6 +158,23 @@ class WarmStartJob(_Variant):
     def store(self) -> None:
         store_rows(self.base)
         store_for_warm_start(self.base.rows, self.champion.rows, self.rows)
+
+
+@dataclass(frozen=True)
+class UpdateJob(_Variant):
+    champion: Ancestor
+    seed: int
+
+    @property
+    def rows(self) -> KeyedRows:
+        return self.base.rows.variant(f"update-{self.seed}")
+
+    def store(self) -> None:
+        store_rows(self.base)
+        earlier = self.champion.rows
+        assert earlier is not None
+        learnt = earlier.lineage().learnt_keys(is_refit=self.champion.is_refit)
+        store_for_update(self.base.rows, earlier, learnt, self.seed, self.rows)
 
 
 def rows_for_training(kind: Kind) -> dict[str, RowsJob]:

@@ -9,14 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from shardfit.configs.training import OptimizerConfig, ScheduleConfig, TrainingConfig
+from shardfit.configs.training import OptimizerConfig, ScheduleConfig, TrainingConfig, UpdateConfig
 from shardfit.core.errors import InputError, blaming, did_you_mean, listed
+from shardfit.learning.inputs.table_input import Embeddings
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.runtime.trees import pack_tree, unpack_tree
 from shardfit.learning.sync.partitions import laid_out_like, trainable
 from shardfit.learning.sync.sparse_rows import with_zero_rows, without_zero_rows
 from shardfit.learning.training.muon import muon_and_adamw
 from shardfit.learning.training.segments import Segments
+
+# An update has few steps in which to learn a new category, so categories learn this much faster than usual.
+_UPDATED_CATEGORY_RATE = 5.0
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,9 @@ def assign_parts(network: Learner, training: TrainingConfig) -> dict[str, str | 
 
 def build_segments(network: Learner, training: TrainingConfig, state: Mapping[str, Tensor]) -> Segments:
     """The network's own optimizers, or one for each part. `state` is empty, or is what they had after a round."""
-    parameters, parts, scales = _trainable_by_name(network), assign_parts(network, training), network.rate_scales()
+    parameters = _trainable_by_name(network)
+    parts = assign_parts(network, training)
+    scales = _rate_scales(network, training)
     if optimizers := network.own_optimizers():
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):
             group |= {"own": True, "base_rate": group.get("lr"), "rate_scale": 1.0}
@@ -150,6 +156,14 @@ def optimizer_state_bytes(network: Learner, training: TrainingConfig) -> int:
         has_only_momentum = configs[part].name == "muon" and parameters[name] in network.hidden_matrices()
         total += parameters[name].nbytes if has_only_momentum else parameters[name].numel() * kept[part]
     return total
+
+
+def _rate_scales(network: Learner, training: TrainingConfig) -> dict[Tensor, float]:
+    scales = network.rate_scales()
+    if isinstance(training, UpdateConfig):
+        for table in (each.table.weight for each in network.modules() if isinstance(each, Embeddings)):
+            scales[table] = scales.get(table, 1.0) * _UPDATED_CATEGORY_RATE / training.rate_factor
+    return scales
 
 
 def _optimizers_by_part(training: TrainingConfig) -> dict[str | None, OptimizerConfig]:

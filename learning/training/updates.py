@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from shardfit.configs.training import TrainingConfig
+from shardfit.configs.training import TrainingConfig, UpdateConfig
 from shardfit.learning.networks.learner import Learner, own_schedule
 from shardfit.learning.sync.partitions import views_of
 from shardfit.learning.training.context import TrainingContext
@@ -53,6 +53,8 @@ class Updater:
             self._penalize(parameter, gradient)
         own_rate = self._network.own_rate(self.last_step + 1, self._steps)
         share = rate_share(training, epochs_done) if own_rate is None else own_rate
+        if isinstance(training, UpdateConfig):
+            share *= training.rate_factor * (1 - epochs_done / training.max_epochs)
         for optimizer in self.segments.optimizers:
             for group in optimizer.param_groups:
                 # Some optimizers find their own rate.
