@@ -101,8 +101,8 @@ class ComputeConfig(Section):
     )
     cache_gb: NonNegativeFloat = Field(
         10.0,
-        description="The most prepared data of a remote store that each machine keeps on its own disk. For type torch, "
-        "all remote files must fit.",
+        description="How much of a remote store's rows and prepared data each machine keeps on its own disk. For type "
+        "torch, all remote files must fit.",
     )
     cache_dir: str | None = Field(
         None, description="The folder for that, on the workers' machines. Unset, it is ~/.cache/shardfit."

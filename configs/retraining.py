@@ -1,9 +1,9 @@
 """The settings of scheduled retraining, and of where a run is shown."""
 
 import re
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from shardfit.configs.section import Location, Section, Share, Words, base_of
 from shardfit.core.locations import anchored
@@ -16,6 +16,11 @@ class RetrainConfig(Section):
     """How `retrain` decides. `predict` uses the limits of the data checks too, and `train` reads none of it."""
 
     warm_start: bool = Field(False, description="Start from the champion's weights instead of from scratch.")
+    incremental: bool = Field(
+        False,
+        description="Update the champion with the new rows and a sample of old ones. A night trains from scratch, and "
+        "says why, if history, columns or settings have changed, or the updates have fallen behind.",
+    )
     metric: str | None = Field(
         None,
         description="What challenger and champion are compared on, such as accuracy, or TASK.accuracy for one task. "
@@ -56,6 +61,12 @@ class RetrainConfig(Section):
     keep: PositiveInt = Field(
         5, description="How many of the newest versions, and of retrain's runs, stay in the store."
     )
+
+    @model_validator(mode="after")
+    def _take_one_start(self) -> Self:
+        if self.warm_start and self.incremental:
+            raise ValueError("warm_start trains on all rows, and incremental on the new ones. Set only one of them")
+        return self
 
 
 class TrackingConfig(Section):

@@ -6,6 +6,7 @@ from pydantic import (
     Field,
     JsonValue,
     PositiveFloat,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -28,6 +29,7 @@ from shardfit.configs.sql.query import FilesOrQuery, Query
 from shardfit.configs.task_types import TABLE_WITH_LABEL_LISTS, TASK_TYPES, TaskType
 from shardfit.configs.threshold import Threshold
 from shardfit.core.locations import redacted_within
+from shardfit.core.spans import Length, Unit
 
 TaskTypeName = Annotated[str, OneOf(TASK_TYPES)]
 
@@ -35,7 +37,8 @@ AUTO = "auto"
 
 _DEV_FRACTION = 0.1
 # They give an 80% range a standard error of 2 points.
-_CALIBRATING_ROWS, _MOST_FOR_CALIBRATING = 400, 0.25
+CALIBRATING_ROWS = 400
+_MOST_FOR_CALIBRATING = 0.25
 
 
 class TaskConfig(Section):
@@ -88,6 +91,16 @@ class TaskConfig(Section):
         description="A column of dates or numbers. The newest rows are held out, and once they have picked the best "
         "epoch, the model is refitted on all rows. With auto, it is a date column that the rows or files follow in "
         "order, if there is one. With null, rows are held out at random.",
+    )
+    window: str | int | None = Field(
+        None,
+        description="How far back training looks: a time such as 180d, a number of rows, or a share of them such as "
+        "50%. Older rows are left out. Age goes by time, or else by the order of arrival.",
+    )
+    half_life: str | int | None = Field(
+        AUTO,
+        description="The age at which a row counts half, written like window. With auto, retrain tries shorter ones "
+        "and lets the newest held-out rows choose. With null, all rows count alike.",
     )
     key: Words = Field(
         (),
@@ -162,6 +175,25 @@ class TaskConfig(Section):
         if given is not None and not all(isinstance(name, str | int) for name in names):
             raise ValueError("Give a column's name, or a list of them")
         return given
+
+    @field_validator("window", "half_life", mode="before")
+    @classmethod
+    def _check_length(cls, given: Any, info: ValidationInfo) -> Any:
+        if given is None or (given == AUTO and info.field_name == "half_life"):
+            return given
+        length = Length.parse(given)
+        if length is None or not length.amount or (length.unit is Unit.PLAIN and not length.amount.is_integer()):
+            raise ValueError("Give a time such as 36h, 180d or 26w, a whole number of rows, or a share such as 20%")
+        return int(length.amount) if length.unit is Unit.PLAIN else given.strip()
+
+    @model_validator(mode="after")
+    def _check_dates(self) -> Self:
+        may_have_dates = self.time_column or (self.time and self.kind.inputs.is_table)
+        for key, given in {"window": self.window, "half_life": self.fixed_half_life}.items():
+            if given and Length.of(given).unit is Unit.SECONDS and not may_have_dates:
+                fix = "Name a column of dates in time, or give" if "time" in self.kind.inputs.task_keys else "Give"
+                raise ValueError(f"{key} is {given!r}, but the task has no time. {fix} a number of rows")
+        return self
 
     @model_validator(mode="after")
     def _check_text_columns(self) -> Self:
@@ -275,13 +307,21 @@ class TaskConfig(Section):
         return None if self.time == AUTO else self.time
 
     @property
+    def fixed_half_life(self) -> str | int | None:
+        return None if self.half_life == AUTO else self.half_life
+
+    @property
+    def can_weigh_rows(self) -> bool:
+        return "row_weight" in self.kind.target_keys and not self.loss
+
+    @property
     def holds_rows_out(self) -> bool:
         return bool(self.dev_fraction) and not self.dev
 
     def dev_share(self, rows: int) -> float:
         """The coverage of a range is only as sure as the rows that calibrate it."""
         if self.quantiles and self.dev_fraction == _DEV_FRACTION:
-            return min(max(_CALIBRATING_ROWS / max(rows, 1), _DEV_FRACTION), _MOST_FOR_CALIBRATING)
+            return min(max(CALIBRATING_ROWS / max(rows, 1), _DEV_FRACTION), _MOST_FOR_CALIBRATING)
         return self.dev_fraction
 
     def holdout_columns(self, split: str) -> list[str]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardfit.configs.schema import Config
@@ -36,6 +36,8 @@ class Ancestor:
     rows: KeyedRows | None
     prepared: Prepared | None
     time: str | None
+    # Whether the weights that serve have learnt its dev rows too.
+    is_refit: bool = False
 
     @property
     def name(self) -> str:
@@ -72,7 +74,10 @@ class Champion:
         run = RunHistory(registry.home / "runs" / version.result.run)
         names = ancestors_in(stored, config.tasks)
         tasks = {
-            new: _ancestor(run, old, decision.rows.get(old), version.config["tasks"][old].get("time"))
+            new: replace(
+                _ancestor(run, old, decision.rows.get(old), version.config["tasks"][old].get("time")),
+                is_refit=stored.is_refit,
+            )
             for new, old in names.items()
         }
         promised = {new: decision.challenger[old] for new, old in names.items() if old in decision.challenger}

@@ -17,6 +17,7 @@ from shardfit.learning.batching.examples import Examples, take
 from shardfit.learning.batching.planning import EpochPlan, Round, Shard
 from shardfit.learning.metrics.tallies import Tally, Tuning
 from shardfit.learning.networks.learner import Learner
+from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.runtime.generators import seed_generators
 from shardfit.learning.sync.partitions import constant_tensors, load_flat, load_named
 from shardfit.learning.training.context import TrainingContext
@@ -61,6 +62,11 @@ class RunSpec(ABC):
     @abstractmethod
     def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
         """Write a model folder, and return the hash of its weights."""
+
+    @property
+    def schemas(self) -> dict[str, TaskSchema]:
+        """A module of the user's own has none."""
+        return {task: data.schema for task, data in self.data.items() if data.schema}
 
     @property
     def chunk_rows(self) -> ChunkRows:

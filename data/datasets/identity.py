@@ -8,6 +8,7 @@ import torch
 from shardfit.configs.schema import Config, ModelConfig
 from shardfit.configs.task import TaskConfig
 from shardfit.configs.task_types import Inputs
+from shardfit.configs.training import UpdateConfig
 from shardfit.core.errors import InputError
 from shardfit.data.datasets.task_files import file_memory
 from shardfit.data.formats.word_vectors import VectorFile, find_vectors
@@ -62,15 +63,20 @@ def load_starting_weights(network: Network, config: Config, factory: Factory | N
         rows = {word: row for row, word in enumerate(table.keys)}
         for word, vector in VectorFile.at(settings.vectors).vectors(rows):
             table.weight[rows[word]] = torch.from_numpy(vector)
-    parent, location = parent_model(config), config.model.init_from
-    if parent is None or location is None:
+    if (parent := parent_model(config)) is None:
         return None
-    old = load_network(before_refit(Store(location)), parent, factory)
+    old = load_network(_parent_folder(config), parent, factory)
     return f"From model.init_from: {transfer_weights(old, network, ancestors_in(parent, config.tasks))}"
 
 
 def parent_model(config: Config) -> StoredModel | None:
-    return read_description(before_refit(Store(config.model.init_from))) if config.model.init_from else None
+    return read_description(_parent_folder(config)) if config.model.init_from else None
+
+
+def _parent_folder(config: Config) -> Store:
+    """An update goes on from the weights that serve. Any other run needs weights that have not seen the dev rows."""
+    folder = Store(str(config.model.init_from))
+    return folder if isinstance(config.training, UpdateConfig) else before_refit(folder)
 
 
 def ancestors_in(parent: StoredModel, tasks: Mapping[str, TaskConfig]) -> dict[str, str]:

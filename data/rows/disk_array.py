@@ -101,6 +101,12 @@ class DiskArray:
             self._map.madvise(mmap.MADV_DONTNEED)
 
 
+def positions(rows: int) -> DiskArray:
+    """Number so many rows from 0."""
+    blocks = (np.arange(start, min(start + WINDOW, rows)) for start in range(0, rows, WINDOW))
+    return DiskArray.of(blocks, rows, np.int64)
+
+
 def mapped_rows(function: Callable[..., Array], *arrays: DiskArray) -> DiskArray:
     """Apply a function that works row by row."""
     kind = function(*(array[:0] for array in arrays)).dtype

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardfit.data.rows.disk_array import DiskArray, Places, count_rows, mapped_rows
-from shardfit.data.rows.values import Hashes, rehashed, salt_of
+from shardfit.data.rows.values import Hashes, rehashed, salt_of, uniform
 from shardfit.learning.inputs.levels import LevelCounts
 from shardfit.learning.inputs.spelling import canonical
 from shardfit.learning.profiles.row_sample import RowSample
@@ -61,25 +61,27 @@ def held_out_by_hash(units: Units, share: float) -> DiskArray:
     least = min(draws.min() for draws in units.draws.blocks()) if units.are_groups else np.uint64(0)
 
     def is_held(draws: Hashes, past: NDArray[np.int8]) -> NDArray[np.bool_]:
-        again = rehashed(draws) / _HASHES
+        again = uniform(rehashed(draws))
         is_drawn = (draws < np.uint64(share * _HASHES)) | (draws == least)
         return np.asarray(np.choose(past, [is_drawn, again >= released, again < taken]))
 
     return mapped_rows(is_held, units.draws, units.past)
 
 
-def newest_rows(units: Units, share: float) -> DiskArray | None:
-    """Hold out the newest `share`, or return None if no row is newer than another.
+def newest_rows(units: Units, share: float, is_offered: DiskArray) -> DiskArray | None:
+    """Hold out the newest `share` of the offered rows, or return None if none is newer than another.
 
     Rows of one time stay together. Groups go by their first row, and by their draw among equals.
     """
     assert units.times is not None
     ties = DiskArray(len(units.draws), np.float64)
     if units.are_groups:
-        ties = mapped_rows(lambda draws: draws / _HASHES, units.draws)
+        ties = mapped_rows(uniform, units.draws)
     sample = RowSample(_SAMPLED_TIMES)
     for span in ties.spans():
-        sample.add(pa.table({"time": units.times[span], "tie": ties[span]}))
+        sample.add(pa.table({"time": units.times[span], "tie": ties[span]}).filter(is_offered[span]))
+    if not sample.count:
+        return None
     places, counts = np.unique(np.column_stack(sample.rows.columns), axis=0, return_counts=True)
     if len(places) < 2:
         return None
@@ -100,7 +102,7 @@ def reference_sample(units: DiskArray, is_offered: DiskArray, sizes: DiskArray, 
 
     As the data grows, units leave the sample in the order of their hashes, and none that was passed over joins it.
     """
-    ranks = mapped_rows(lambda hashes: rehashed(hashes ^ salt_of("reference")) / _HASHES, units)
+    ranks = mapped_rows(lambda hashes: uniform(rehashed(hashes ^ salt_of("reference"))), units)
     # One large group must not take far more than the share.
     most = min(MOST_REFERENCE_ROWS, math.ceil(2 * share * count_rows(np.asarray, is_offered)))
     lowest = pd.DataFrame({"rank": ranks[:0], "size": sizes[:0]})

@@ -17,7 +17,8 @@ from shardfit.core.records import Record
 from shardfit.data.rows.disk_array import DiskArray, concatenated, count_rows, is_among, mapped_rows, selected
 from shardfit.data.rows.marks import MARKS_TYPE, RowMark, count_marked, has, marked, with_marks
 from shardfit.data.rows.spill import pack_table, unpack_table
-from shardfit.storage.fs.blocks import Block, block_for, read_verified
+from shardfit.storage.fs.blocks import Block, block_for
+from shardfit.storage.fs.chunk_cache import read_chunk
 from shardfit.storage.fs.json_records import digest, pack_record, read_record
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.row_changes import RowChanges
@@ -41,6 +42,22 @@ class RowCounts(Record):
     fair: int
     seen: int
     reference: int
+    update_dev: int = 0
+    # The rows that are not trained on because of their age, and because the starting weights have learnt them.
+    forgotten: int = 0
+    inherited: int = 0
+
+    @property
+    def used(self) -> int:
+        return self.train + self.dev + self.inherited
+
+
+class Updates(Record):
+    """The incremental updates since the last full training: how many rows that had, and how many they have added."""
+
+    count: int
+    rows_at_first: int
+    rows_since: int
 
 
 class RowSource(Record):
@@ -76,15 +93,29 @@ class RowIndex(Record):
     split: str | None
     source: RowSource
     notices: tuple[str, ...] = ()
+    # The column that gives the rows their age. Without one, `nights` has the night on which each came.
+    aged_by: str | None = None
+    nights: tuple[Block, ...] = ()
+    # The half-life in force, and each row's age in half-lives if the rows are weighted by it.
+    half_life: str | int | None = None
+    half_lives: tuple[Block, ...] = ()
+    updates: Updates | None = None
 
     @property
     def past(self) -> str | None:
         """A hash of all that earlier nights decided about these rows, or None if they decided nothing."""
-        return digest([self.split, self.source.left_out]) if self.source.left_out else self.split
+        others = [each for each in (self.source.left_out, [block.sha256 for block in self.half_lives]) if each]
+        return digest([self.split, *others]) if others else self.split
+
+    @property
+    def weighs_dev_rows(self) -> bool:
+        """Dev rows of all periods are weighted by age as training rows are. The newest, or those of files, are not."""
+        return bool(self.half_lives) and not self.time and self.rows == self.training_file_rows
 
     @property
     def block_names(self) -> set[str]:
-        return {block.name for block in (*self.keys, *self.marks, *self.ancestors)} | set(self.source.blocks)
+        own = (*self.keys, *self.marks, *self.ancestors, *self.nights, *self.half_lives)
+        return {block.name for block in own} | set(self.source.blocks)
 
 
 @dataclass(frozen=True)
@@ -100,7 +131,14 @@ class Lineage:
 
     def trained_keys(self) -> DiskArray:
         """The keys that it or an ancestor trained on."""
-        return concatenated(self.keys_marked(RowMark.TRAIN), self.ancestors)
+        return concatenated(self.keys_marked(RowMark.TRAIN | RowMark.INHERITED), self.ancestors)
+
+    def learnt_keys(self, *, is_refit: bool) -> DiskArray:
+        """The same for the weights that serve, which after a refit have learnt the dev rows too."""
+        if not is_refit:
+            return self.trained_keys()
+        is_added = mapped_rows(lambda own: has(own, RowMark.DEV) & ~has(own, RowMark.RESERVED), self.marks)
+        return concatenated(self.trained_keys(), selected(self.keys, is_added))
 
 
 @dataclass(frozen=True)
@@ -123,7 +161,7 @@ class RowBlocks:
     def read(self, block: Block) -> pa.Table:
         stop_if_cancelled()
         try:
-            return unpack_table(read_verified(self.folder, block))
+            return unpack_table(read_chunk(self.folder, block))
         except DamageError:
             # So that the next reading of the files writes it again.
             self.folder.delete([block.name])
@@ -182,6 +220,20 @@ class KeyedRows:
         index = self.index()
         return DiskArray.of(self.blocks.arrays(index.marks), index.rows, MARKS_TYPE)
 
+    def nights(self) -> DiskArray:
+        """Give the night on which each row came, counted from 0."""
+        index = self.index()
+        if not index.nights:
+            return DiskArray(index.rows, np.uint32)
+        return DiskArray.of(self.blocks.arrays(index.nights), index.rows, np.uint32)
+
+    def half_lives(self) -> DiskArray | None:
+        index = self.index()
+        return DiskArray.of(self.blocks.arrays(index.half_lives), index.rows, np.float32) if index.half_lives else None
+
+    def write_half_lives(self, ages: DiskArray) -> tuple[Block, ...]:
+        return self.blocks.write_array("ages", ages, _MARKS_PER_BLOCK)
+
     def lineage(self) -> Lineage:
         index = self.index()
         return Lineage(
@@ -196,7 +248,6 @@ class KeyedRows:
         The sides are `is_plain` if the files and settings alone decide them.
         """
         marks = lineage.marks
-        trained = lineage.keys_marked(RowMark.TRAIN)
         is_dev = marked(marks, RowMark.DEV)
         others = selected(lineage.keys, mapped_rows(np.invert, is_dev))
         # Looking up the few that have copies is quicker than looking up all.
@@ -207,6 +258,7 @@ class KeyedRows:
         )
         ancestors = lineage.ancestors
         if len(ancestors):
+            trained = lineage.keys_marked(RowMark.TRAIN | RowMark.INHERITED)
             ancestors = selected(ancestors, mapped_rows(np.invert, is_among(ancestors, trained)))
         return {
             "marks": self.blocks.write_array("marks", marks, _MARKS_PER_BLOCK),
@@ -214,12 +266,17 @@ class KeyedRows:
             "ancestor_rows": len(ancestors),
             "split": None if is_plain else _hash_of_sides(marks),
             "counts": RowCounts(
-                train=len(trained),
+                train=count_marked(marks, RowMark.TRAIN),
                 dev=count_marked(marks, RowMark.DEV),
                 apart=count_rows(np.asarray, apart),
                 fair=count_marked(marks, RowMark.FAIR),
                 seen=count_rows(lambda each: has(each, RowMark.DEV) & has(each, RowMark.SEEN), marks),
                 reference=count_marked(marks, RowMark.REFERENCE),
+                update_dev=count_marked(marks, RowMark.UPDATE_DEV),
+                forgotten=count_marked(marks, RowMark.FORGOTTEN),
+                inherited=count_rows(
+                    lambda each: has(each, RowMark.INHERITED) & ~has(each, RowMark.TRAIN | RowMark.FORGOTTEN), marks
+                ),
             ),
         }
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError, listed
+from shardfit.data.rows.ages import Ageing, Timeline, apply_ages
 from shardfit.data.rows.disk_array import (
     DiskArray,
     concatenated,
@@ -17,6 +18,7 @@ from shardfit.data.rows.disk_array import (
     is_among,
     mapped_rows,
     over_equal,
+    positions,
     selected,
 )
 from shardfit.data.rows.holdout import (
@@ -32,10 +34,12 @@ from shardfit.data.rows.holdout import (
 from shardfit.data.rows.keyed_rows import KeyedRows, Lineage, RowIndex, RowSource
 from shardfit.data.rows.keys import RowKeys, count_changes, hand_out_keys
 from shardfit.data.rows.marks import RowMark, count_marked, has, marked, with_marks
-from shardfit.data.rows.matching import Matching, RowId, Trust
+from shardfit.data.rows.matching import UNPAIRED, Matching, RowId, Trust
+from shardfit.data.rows.updates import dev_rows_of_an_update
 from shardfit.data.rows.values import HASHED, TIME, RowValues
 from shardfit.data.rows.variants import is_mostly_seen, without_seen_rows
 from shardfit.data.values.rows import counted
+from shardfit.storage.fs.blocks import Block
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,10 @@ class FoundRows:
     # The bytes that keeping each row takes, if they count. Reference rows are then dev rows.
     sizes: DiskArray | None = None
     notices: Sequence[str] = ()
+    # How old the rows are by a column. With none, they go by the night on which they came, and then by their place in
+    # `order`, or else by their position.
+    timeline: Timeline | None = None
+    order: DiskArray | None = None
 
 
 @dataclass(frozen=True)
@@ -72,11 +80,12 @@ class EarlierRows:
     key_columns: tuple[str, ...] = ()
     renumbered: tuple[str, ...] = ()
     time: str | None = None
+    nights: DiskArray | None = None
 
     @classmethod
     def of(cls, rows: KeyedRows, values: RowValues) -> "EarlierRows":
         index = rows.index()
-        return cls(rows.lineage(), values, None, index.key_columns, index.renumbered, index.time)
+        return cls(rows.lineage(), values, None, index.key_columns, index.renumbered, index.time, rows.nights())
 
 
 @dataclass(frozen=True)
@@ -84,7 +93,8 @@ class Keying:
     """How one task's rows get their keys and sides.
 
     Rows keep the keys that they have in `earlier`, and also their sides if `keeps_sides`. `start` has the rows of
-    model.init_from, and may be `earlier` itself.
+    model.init_from, and may be `earlier` itself. `learnt` has the keys that the champion's served weights have learnt,
+    if an update may go on from those.
     """
 
     task: TaskConfig
@@ -93,6 +103,7 @@ class Keying:
     keeps_sides: bool
     start: EarlierRows | None
     keeps_reference_rows: bool
+    learnt: DiskArray | None = None
 
     def store(self, found: FoundRows, rows: KeyedRows) -> None:
         row_id = self._choose_id(found)
@@ -113,7 +124,10 @@ class Keying:
                 "trained on. Write it as before, or remove the key."
             )
         keyed = self._hand_out_keys(found, row_id, matching)
-        lineage = Lineage(keyed.keys, self._with_sides(found, keyed), DiskArray(0, np.uint64))
+        nights = None if found.timeline else self._nights(matching)
+        ageing = self._ageing(found, nights)
+        notices += ageing.notices
+        lineage = Lineage(keyed.keys, self._with_sides(found, keyed, ageing.is_forgotten), DiskArray(0, np.uint64))
         if self.start:
             lineage, dropped = self._inherit(lineage, found, row_id, self.start)
             if dropped:
@@ -122,6 +136,10 @@ class Keying:
         is_plain = not (
             is_left_out or self.start or found.time != self.task.time_column or (self.earlier and self.keeps_sides)
         )
+        half_lives: tuple[Block, ...] = ()
+        if ageing.half_lives is not None:
+            of_dev_files = DiskArray(found.values.rows - found.training_file_rows, np.float32)
+            half_lives = rows.write_half_lives(concatenated(ageing.half_lives, of_dev_files))
         index = RowIndex(
             rows=found.values.rows,
             training_file_rows=found.training_file_rows,
@@ -133,9 +151,34 @@ class Keying:
             changes=count_changes(matching, keyed.marks) if matching else None,
             source=found.source,
             notices=tuple(notices),
+            aged_by=found.timeline.column if found.timeline else None,
+            nights=() if nights is None else rows.blocks.write_array("nights", nights),
+            half_life=self.task.fixed_half_life,
+            half_lives=half_lives,
             **rows.describe_sides(lineage, is_plain=is_plain),
         )
         rows.publish(index)
+
+    def _nights(self, matching: Matching | None) -> DiskArray | None:
+        """Give each row the night on which it came, or return None if all came on the first."""
+        if not (matching and self.earlier):
+            return None
+        before = self.earlier.nights or DiskArray(matching.old.rows, np.uint32)
+        tonight = np.uint32(max(block.max(initial=0) for block in before.blocks()) + 1)
+        return mapped_rows(
+            lambda partners, old: np.where(partners == UNPAIRED, tonight, old),
+            matching.pairs.partners,
+            matching.pairs.carried(before),
+        )
+
+    def _ageing(self, found: FoundRows, nights: DiskArray | None) -> Ageing:
+        count = found.training_file_rows
+        if not (self.task.window or self.task.fixed_half_life):
+            return Ageing(DiskArray(count, bool))
+        timeline = found.timeline or Timeline.by_arrival(
+            nights or DiskArray(count, np.uint32), found.order or positions(count)
+        )
+        return apply_ages(self.task, self.key, timeline, found.draws.head(count))
 
     def _choose_id(self, found: FoundRows) -> RowId | None:
         """Take the id that was given, or the one that the earlier night chose, or the first that no two rows share."""
@@ -161,32 +204,40 @@ class Keying:
         earlier = (matching, self.earlier.lineage.keys) if matching and self.earlier else None
         return hand_out_keys(copies, ids, earlier)
 
-    def _with_sides(self, found: FoundRows, keyed: RowKeys) -> DiskArray:
+    def _with_sides(self, found: FoundRows, keyed: RowKeys, is_forgotten: DiskArray) -> DiskArray:
         """Add the marks that say what each row is used for."""
         count = found.training_file_rows
         was_dev, was_reference, was_trained = self._earlier_sides(keyed.keys)
         past = mapped_rows(partial(self._past, found), was_dev, was_trained)
         units = self._units(found, past.head(count))
         in_dev_files = mapped_rows(np.invert, DiskArray(found.values.rows - count, bool))
-        is_dev = concatenated(self._held_out(found, units), in_dev_files)
+        is_kept = mapped_rows(np.invert, is_forgotten)
+        is_dev = concatenated(self._held_out(found, units, is_kept), in_dev_files)
+        is_used = concatenated(is_kept, in_dev_files)
         is_reference = DiskArray(len(is_dev), bool)
         if self.keeps_reference_rows:
-            is_reference = self._reference_rows(found, keyed.keys, units, is_dev)
+            is_reference = self._reference_rows(found, keyed.keys, units, is_dev, is_kept)
         is_reserved = concatenated(mapped_rows(np.logical_or, is_reference, was_reference).head(count), in_dev_files)
         in_turns = DiskArray.holding(np.arange(len(in_dev_files)) % 2 == 1)
         is_seen = mapped_rows(lambda each: each == Past.TRAINED, past)
         for span in units.past.spans():
             is_seen[span] = units.past[span] == Past.TRAINED
         flags = {
-            RowMark.TRAIN: mapped_rows(lambda dev, reserved: ~dev & ~reserved, is_dev, is_reserved),
+            RowMark.TRAIN: mapped_rows(
+                lambda used, dev, reserved: used & ~dev & ~reserved, is_used, is_dev, is_reserved
+            ),
             RowMark.DEV: is_dev,
             RowMark.HALF: mapped_rows(np.logical_and, is_dev, concatenated(halves(units), in_turns)),
             RowMark.RESERVED: is_reserved,
             RowMark.REFERENCE: is_reference,
             RowMark.WAS_DEV: was_dev,
             RowMark.SEEN: is_seen,
+            RowMark.FORGOTTEN: mapped_rows(np.invert, is_used),
         }
-        return with_marks(keyed.marks, flags)
+        if self.learnt is None:
+            return with_marks(keyed.marks, flags)
+        marks = with_marks(keyed.marks, flags | {RowMark.LEARNT: is_among(keyed.keys, self.learnt)})
+        return with_marks(marks, {RowMark.UPDATE_DEV: dev_rows_of_an_update(marks, units if found.time else None)})
 
     def _earlier_sides(self, keys: DiskArray) -> tuple[DiskArray, DiskArray, DiskArray]:
         """Whether each row was a dev row, is a reference row that must be left alone, and was trained on."""
@@ -218,20 +269,24 @@ class Keying:
         starts = None if times is None else over_equal(groups, times, "min")
         return Units(groups, over_equal(groups, past, "max"), starts, are_groups=True)
 
-    def _held_out(self, found: FoundRows, units: Units) -> DiskArray:
+    def _held_out(self, found: FoundRows, units: Units, is_kept: DiskArray) -> DiskArray:
         task = self.task
         if not task.holds_rows_out:
             return DiskArray(len(units.draws), bool)
-        share = task.dev_share(len(units.draws))
-        is_held = newest_rows(units, share) if found.time else held_out_by_hash(units, share)
+        share = task.dev_share(count_rows(np.asarray, is_kept))
+        is_held = newest_rows(units, share, is_kept) if found.time else held_out_by_hash(units, share)
         if is_held is None:
             raise InputError(
                 f"{self.key}.time is {found.time!r}, which is the same in all rows, so none is newer than the "
                 "rest. Name another column, or remove the key."
             )
-        return found.correction(is_held, units) if found.correction else is_held
+        if found.correction:
+            is_held = found.correction(mapped_rows(lambda held, kept: held | ~kept, is_held, is_kept), units)
+        return mapped_rows(np.logical_and, is_held, is_kept)
 
-    def _reference_rows(self, found: FoundRows, keys: DiskArray, units: Units, is_dev: DiskArray) -> DiskArray:
+    def _reference_rows(
+        self, found: FoundRows, keys: DiskArray, units: Units, is_dev: DiskArray, is_kept: DiskArray
+    ) -> DiskArray:
         """Draw them from the dev rows if those are a fair sample, which costs no training row before a refit."""
         count = found.training_file_rows
         hashes = keys
@@ -241,14 +296,15 @@ class Keying:
             return reference_sample(hashes, is_dev, found.sizes, 1.0)
         weightless_rows = DiskArray(len(keys), np.int8)
         if self.task.holds_rows_out and not found.time:
-            share = min(REFERENCE_SHARE / self.task.dev_share(count), 1.0)
+            share = min(REFERENCE_SHARE / self.task.dev_share(count_rows(np.asarray, is_kept)), 1.0)
             return reference_sample(hashes, is_dev, weightless_rows, share)
         none_of_dev_files = DiskArray(len(keys) - count, bool)
-        in_training_files = concatenated(mapped_rows(np.invert, DiskArray(count, bool)), none_of_dev_files)
+        in_training_files = concatenated(is_kept, none_of_dev_files)
         is_drawn = reference_sample(hashes, in_training_files, weightless_rows, REFERENCE_SHARE).head(count)
         if found.correction:
             by_key = replace(units, draws=hashes.head(count))
-            is_spare = found.correction(mapped_rows(np.logical_or, is_drawn, is_dev.head(count)), by_key)
+            is_unused = mapped_rows(lambda drawn, dev, kept: drawn | dev | ~kept, is_drawn, is_dev.head(count), is_kept)
+            is_spare = found.correction(is_unused, by_key)
             is_drawn = mapped_rows(np.logical_and, is_drawn, is_spare)
         return concatenated(is_drawn, none_of_dev_files)
 

@@ -32,6 +32,13 @@ class RowMark(IntFlag):
     SEEN = auto()
     # It is a dev row that neither model trains on.
     FAIR = auto()
+    # It is too old to be used.
+    FORGOTTEN = auto()
+    # With retrain.incremental: the champion's served weights have learnt it, and an update would hold it out.
+    LEARNT = auto()
+    UPDATE_DEV = auto()
+    # The weights that an update starts from have learnt it.
+    INHERITED = auto()
 
 
 def has(marks: NDArray[Any], wanted: RowMark) -> NDArray[np.bool_]:

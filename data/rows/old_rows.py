@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 
-from shardfit.data.rows.disk_array import DiskArray, count_rows, is_among
+from shardfit.data.rows.disk_array import DiskArray, count_rows, is_among, mapped_rows, positions
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.values.rows import counted
@@ -23,6 +23,8 @@ class OldRows:
     text: str
     # No row is left, and nothing shows that the data has merely moved on.
     is_replaced: bool = False
+    # How many rows are gone other than by age.
+    vanished: int = 0
 
 
 def trace_old_rows(
@@ -30,7 +32,8 @@ def trace_old_rows(
 ) -> OldRows:
     """A row has aged out if it vanished, and all that are left are newer. Without `times`, later rows are newer.
 
-    `start` is the time of tonight's oldest row, which tells if no row is left.
+    So has one that tonight's window leaves out. `start` is the time of tonight's oldest row, which tells if no row
+    is left.
     """
     index = earlier.index()
     changes = tonight.index().changes
@@ -43,15 +46,17 @@ def trace_old_rows(
         return OldRows(is_aged, 0.0, "None of the old rows is left as it was.", is_replaced=not has_moved_on)
     if changes.vanished:
         if times is None:
-            times = DiskArray.of((np.arange(span.start, span.stop) for span in is_left.spans()), count, np.float64)
+            times = mapped_rows(lambda places: places.astype(np.float64), positions(count))
         oldest = min(times[span][is_left[span]].min(initial=np.inf) for span in is_left.spans())
         for span in is_left.spans():
             is_aged[span] = ~is_left[span] & (times[span] <= oldest)
     vanished = max(changes.vanished - count_rows(np.asarray, is_aged), 0)
+    if tonight.index().counts.forgotten:
+        is_forgotten = is_among(earlier.keys(), tonight.lineage().keys_marked(RowMark.FORGOTTEN))
+        is_aged = mapped_rows(np.logical_or, is_aged, is_forgotten)
     repeated = count_rows(lambda marks: has(marks, RowMark.REPEATED) & has(marks, RowMark.SEEN), tonight.marks())
-    return OldRows(
-        is_aged, (changes.changed + repeated + vanished) / index.rows, _described(changes, repeated, vanished)
-    )
+    rewritten = (changes.changed + repeated + vanished) / index.rows
+    return OldRows(is_aged, rewritten, _described(changes, repeated, vanished), vanished=vanished)
 
 
 def are_still_there(earlier: KeyedRows, tonight: KeyedRows) -> bool:

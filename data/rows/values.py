@@ -118,6 +118,11 @@ def rehashed(hashes: NDArray[Any]) -> Hashes:
     return mixed_up
 
 
+def uniform(hashes: Hashes) -> NDArray[np.float64]:
+    """Turn hashes into numbers from 0 to 1."""
+    return np.asarray(hashes / 2.0**64)
+
+
 def salt_of(name: str) -> np.uint64:
     """A number for a column, which is the same for its name in another letter case."""
     return np.uint64(derive_seed(name.casefold()))

@@ -19,7 +19,7 @@ def without_seen_rows(marks: DiskArray, is_seen: DiskArray) -> DiskArray:
     """Take the rows that a starting model has trained on out of the dev and reference rows."""
 
     def is_trained(block: NDArray[Any], seen: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        return has(block, RowMark.TRAIN) | (seen & ~has(block, RowMark.RESERVED))
+        return has(block, RowMark.TRAIN) | (seen & ~has(block, RowMark.RESERVED | RowMark.FORGOTTEN))
 
     def keeping(mark: RowMark) -> DiskArray:
         return mapped_rows(lambda block, seen: has(block, mark) & ~seen, marks, is_seen)

@@ -1,7 +1,6 @@
 """The order in which a task's training files arrived."""
 
 import posixpath
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
@@ -9,10 +8,9 @@ from typing import Self
 
 from shardfit.configs.task import TaskConfig
 from shardfit.core.locations import is_local, redacted
+from shardfit.data.rows.time_order import with_numbers_by_value, without_class_folders
 from shardfit.storage.fs.filesystems import open_filesystem
 from shardfit.storage.fs.sources import Source, find_sources
-
-_NUMBER = re.compile(r"([0-9]+)")
 
 
 @dataclass(frozen=True)
@@ -32,8 +30,8 @@ class Arrivals:
             by_name = defaultdict(list)
             for position in positions:
                 path = sources[position].path
-                by_name[_without_class_folders(path) if has_module else path].append(position)
-            steps += [by_name[each] for each in sorted(by_name, key=_with_numbers_by_value)]
+                by_name[without_class_folders(path) if has_module else path].append(position)
+            steps += [by_name[each] for each in sorted(by_name, key=with_numbers_by_value)]
         return cls(sources, steps)
 
     def positions(self, start: int, stop: int) -> list[int]:
@@ -49,17 +47,6 @@ class Arrivals:
         first, *others = self.steps[step]
         name = redacted(self.sources[first].path.removeprefix(f"{shared}/").partition("?")[0])
         return f"{name} and {len(others):,} more" if others else name
-
-
-def _without_class_folders(path: str) -> str:
-    """Drop the folders with no digit, so that cat/03.npy and dog/03.npy arrive together."""
-    *folders, name = path.split("/")
-    return "/".join([*filter(_NUMBER.search, folders), name])
-
-
-def _with_numbers_by_value(name: str) -> list[str | int]:
-    """Give a key by which 9.csv comes before 10.csv."""
-    return [int(part) if _NUMBER.fullmatch(part) else part for part in _NUMBER.split(name)]
 
 
 def _location_of(source: Source) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -15,6 +14,7 @@ from shardfit.data.columns.layout import Layout
 from shardfit.data.columns.number_inference import with_number_forms
 from shardfit.data.columns.type_inference import ColumnSummary, dotted_order, survey
 from shardfit.data.datasets.task_files import find_task_files
+from shardfit.data.rows.time_order import are_in_order
 from shardfit.data.tables.table_file import TableFile
 from shardfit.data.values.rows import MIXED, Rows, is_text
 from shardfit.flows.backtesting.arrivals import Arrivals
@@ -97,7 +97,12 @@ def _only_date_column(
     candidates = [column for column in sorted(shared) if all(_may_hold_dates(table[column].type) for table in tables)]
     summaries = [_summary_of(column, task, blocks) for column in candidates]
     dates = [summary for summary in summaries if summary.holds_dates]
-    found = [each.name for each in dates if not has_order or _follow_in_order(_times_of(each, task, blocks))]
+
+    def is_followed(column: ColumnSummary) -> bool:
+        files = enumerate(_times_of(column, task, blocks))
+        return are_in_order((np.full(len(times), number), times) for number, times in files)
+
+    found = [each.name for each in dates if not has_order or is_followed(each)]
     if len(found) == 1:
         return found[0]
     start = f"{span}, but tasks.{name}.time names no column, and"
@@ -111,17 +116,6 @@ def _only_date_column(
 
 def _may_hold_dates(kind: pa.DataType) -> bool:
     return bool(is_text(kind) or kind == MIXED or pa.types.is_temporal(kind) or pa.types.is_null(kind))
-
-
-def _follow_in_order(times: Sequence[Times]) -> bool:
-    """Tell whether the rows only rise or only fall in time, or else the files follow each other."""
-    files = [known for each in times if len(known := each[np.isfinite(each)])]
-    steps = np.diff(np.concatenate(files))
-    if not steps.any():
-        return False
-    if (steps >= 0).all() or (steps <= 0).all():
-        return True
-    return len(files) > 1 and all(earlier.max() <= later.min() for earlier, later in pairwise(files))
 
 
 def _summary_of(column: str, task: TaskConfig, blocks: Sequence[Sequence[Rows]]) -> ColumnSummary:

@@ -23,6 +23,7 @@ from shardfit.data.rows.reference import KEY, ReferenceRows
 from shardfit.data.rows.spill import bounded_spans, in_blocks
 from shardfit.data.values.rows import rows_per_block
 from shardfit.kinds.ancestors import Champion
+from shardfit.kinds.builtin.age_weights import LEAST_WEIGHT, OldWeights, own_weights
 from shardfit.kinds.builtin.model_view import ModelInputs
 from shardfit.kinds.builtin.typed_rows import TypedRows, without_holdout_columns
 from shardfit.kinds.protocol import Challenger, Night, Review
@@ -33,6 +34,7 @@ from shardfit.learning.networks.network import Network
 from shardfit.learning.profiles.named_rows import score_rows
 from shardfit.learning.profiles.row_sample import RowSample
 from shardfit.learning.targets.base import Target
+from shardfit.learning.targets.row_weights import with_weights
 from shardfit.promotion.folds import FoldScores
 from shardfit.promotion.gate import Comparison, Paired, TaskEvidence
 from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, MOST_COMPARED_ROWS
@@ -55,7 +57,7 @@ def compare_networks(
         return vouched_for(folder, config).open().network.to(device)
 
     for task, rows in night.rows.items():
-        reference = _sample(rows, lambda marks: has(marks, RowMark.REFERENCE))
+        reference = _sample(rows, lambda marks: has(marks, RowMark.REFERENCE), weights=own_weights(rows))
         if len(reference) >= FEWEST_COMPARED_ROWS and challenger.final != challenger.picked:
             comparison.on_own_reference[task] = score_rows(network_in(challenger.final), task, reference).in_brief()
     if (champion := night.champion) is None:
@@ -110,7 +112,9 @@ class _Judge:
         self._rows = rows
         self._typed = TypedRows.of(rows)
         self._inputs = ModelInputs(champion.stored.tasks[self._old.task], files)
-        self._picked = (network_in(challenger.picked), network_in(before_refit(champion.folder)))
+        # An update starts from the champion's refit, and has no dev row that this has seen.
+        rival = champion.folder if rows.index().updates else before_refit(champion.folder)
+        self._picked = (network_in(challenger.picked), network_in(rival))
         self._final = (network_in(challenger.final), network_in(champion.folder))
         self._is_refitted = challenger.final != challenger.picked
 
@@ -168,6 +172,7 @@ class _Judge:
         """Its reference rows, and those of its dev rows that the challenger has not trained on either."""
         lineage = earlier.lineage()
         aged = selected(lineage.keys, history.is_aged)
+        by_age = OldWeights.of(earlier, self._rows)
         reference = None
         with suppress(DamageError):
             reference = ReferenceRows(earlier).read()
@@ -175,18 +180,18 @@ class _Judge:
         if reference:
             table = reference[0]
             is_aged = is_among(DiskArray.holding(table[KEY].to_numpy()), aged)[:]
-            parts.append((self._final, table.filter(~is_aged).drop_columns([KEY])))
+            parts.append((self._final, by_age.applied_to(table.filter(~is_aged)).drop_columns([KEY])))
         if self._old.time:
             # Its dev rows were the newest. How a model does past its last date is too much a matter of luck.
             return self._paired(*parts)
-        is_trained = is_among(lineage.keys, self._rows.lineage().keys_marked(RowMark.TRAIN))
+        is_trained = is_among(lineage.keys, self._rows.lineage().keys_marked(RowMark.TRAIN | RowMark.INHERITED))
         is_spare = mapped_rows(
             lambda marks, trained, old: has(marks, RowMark.DEV) & ~(has(marks, RowMark.REFERENCE) | trained | old),
             lineage.marks,
             is_trained,
             history.is_aged,
         )
-        parts.append((self._picked, _sample(earlier, np.asarray, is_spare)))
+        parts.append((self._picked, _sample(earlier, np.asarray, is_spare, by_age.weights)))
         return self._paired(*parts)
 
     def _on_old_dev_sample(self, prepared: Prepared) -> Paired | None:
@@ -242,15 +247,28 @@ class _Judge:
         start = self._typed.count("train") if split == "dev" else 0
         inputs = ModelInputs(network.tasks[task], self._files)
         blocks = with_their_marks(inputs.tables(self._typed, split), self._rows.marks(), start)
+        if self._rows.index().weighs_dev_rows and (weights := own_weights(self._rows)):
+            blocks = ((at, with_weights(table, weights[at : at + len(table)]), marks) for at, table, marks in blocks)
         fair = (table.filter(has(marks, RowMark.FAIR)) for _, table, marks in blocks)
         joined = in_blocks(fair, rows_per_block(len(inputs.layout.numbers)), inputs.layout.converted_texts)
         return TaskEvaluation.of(reduce(operator.add, (tally_rows(network, task, each) for each in joined))).in_brief()
 
 
-def _sample(rows: KeyedRows, is_wanted: Callable[[Array], Array], flags: DiskArray | None = None) -> pa.Table:
+def _sample(
+    rows: KeyedRows,
+    is_wanted: Callable[[Array], Array],
+    flags: DiskArray | None = None,
+    weights: DiskArray | None = None,
+) -> pa.Table:
     """Draw a bounded sample of the rows whose marks, or else `flags`, are wanted. Its numbers are named."""
     typed = TypedRows.of(rows)
+    wanted = mapped_rows(is_wanted, rows.marks() if flags is None else flags)
+    if weights is not None:
+        wanted = mapped_rows(lambda own, weight: own & (weight >= LEAST_WEIGHT), wanted, weights)
+    tables = typed.where(wanted)
+    if weights is not None:
+        tables = (with_weights(table, own) for _, table, own in with_their_marks(tables, selected(weights, wanted)))
     sample = RowSample(MOST_COMPARED_ROWS)
-    for table in typed.where(mapped_rows(is_wanted, rows.marks() if flags is None else flags)):
+    for table in tables:
         sample.add(without_holdout_columns(table))
     return with_named_numbers(sample.rows, typed.parsed.columns.numbers) if sample.count else sample.rows

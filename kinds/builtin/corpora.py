@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from shardfit.configs.reading import DateOrder
 from shardfit.configs.schema import Config
+from shardfit.configs.training import UpdateConfig
 from shardfit.core.errors import InputError, listed
 from shardfit.core.seeds import derive_seed
 from shardfit.data.columns.free_text import is_read_as_text
@@ -135,7 +136,11 @@ class TableCorpus(TextCorpus):
         config, layout = self._config, self.layout
         times = [*(date.parts[0] for date in layout.readings.dates), *filter(None, [self._files.config.time_column])]
         seed = derive_seed(config.seed, "sample")
-        fitter = FeatureFitter(layout.numbers, layout.categories, config.model, rows=rows, seed=seed, times=times)
+        # With bins for the day of the month, a model would learn single days by heart.
+        days = [date.day_of_month for date in layout.readings.dates]
+        fitter = FeatureFitter(
+            layout.numbers, layout.categories, config.model, rows=rows, seed=seed, times=times, unbinned=days
+        )
         pretrained = config.model.encoder.pretrained
         ngrams = NgramFitter(() if pretrained else layout.texts)
         for block in blocks:
@@ -145,9 +150,13 @@ class TableCorpus(TextCorpus):
         features = features.model_copy(update={"readings": layout.readings})
         if not layout.texts:
             return features
+        kept: Sequence[TextColumn] = ()
+        if isinstance(config.training, UpdateConfig) and isinstance(self._inherited, TextTableFeatures):
+            # An update sees only a sample of the old texts.
+            kept = self._inherited.texts
         return TextTableFeatures(
             **{key: value for key, value in features if key != "kind"},
-            texts=ngrams.columns() or [TextColumn(name=name) for name in layout.texts],
+            texts=ngrams.columns(kept) or [TextColumn(name=name) for name in layout.texts],
             subwords=SubwordFeatures.of(pretrained) if pretrained else None,
         )
 

@@ -31,7 +31,7 @@ from shardfit.kinds.ancestors import Ancestor
 from shardfit.kinds.builtin.comparison import compare_networks
 from shardfit.kinds.builtin.migration import encoded_rows
 from shardfit.kinds.builtin.prepare import prepare_task
-from shardfit.kinds.builtin.reading import read_task
+from shardfit.kinds.builtin.reading import file_order, read_task
 from shardfit.kinds.builtin.review import review_tasks
 from shardfit.kinds.builtin.spec import NetworkSpec
 from shardfit.kinds.builtin.typed_rows import Parsed, TypedRows, is_a_holdout_column, without_holdout_columns
@@ -119,7 +119,8 @@ class BuiltinKind:
     def describe_rows(self, task: str) -> object:
         pretrained = bool(self.config.model.encoder.pretrained)
         checked = [pretrained, bool(self.config.model.factory), len(self.config.tasks)]
-        return [self._ids[task], self._settings(task), self._model.get("init_from"), task, checked]
+        order = file_order(self.files[task])
+        return [self._ids[task], self._settings(task), self._model.get("init_from"), task, checked, order]
 
     def find_rows(self, task: str, champion: Ancestor | None) -> FoundRows:
         champions_ids: Sequence[str] = ()

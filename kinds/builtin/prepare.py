@@ -20,10 +20,12 @@ from shardfit.data.columns.data_warnings import DataWarnings, weightless
 from shardfit.data.datasets.identity import inherited_schema
 from shardfit.data.datasets.prepared import Chunk, Index, Prepared
 from shardfit.data.datasets.task_files import TaskFiles
+from shardfit.data.rows.disk_array import selected
 from shardfit.data.rows.keyed_rows import KeyedRows, with_their_marks
-from shardfit.data.rows.marks import RowMark, has
+from shardfit.data.rows.marks import RowMark, has, marked
 from shardfit.data.rows.spill import TableSpill, in_blocks
 from shardfit.data.values.rows import rows_per_block
+from shardfit.kinds.builtin.age_weights import own_weights
 from shardfit.kinds.builtin.corpora import Corpus
 from shardfit.kinds.builtin.model_view import ModelInputs
 from shardfit.kinds.builtin.typed_rows import TypedRows, without_holdout_columns
@@ -33,7 +35,7 @@ from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.profiles.profiles import TARGET, Profiler
 from shardfit.learning.profiles.row_sample import RowSample
 from shardfit.learning.targets.base import Fitter, Target
-from shardfit.learning.targets.row_weights import rows_that_count, total_weight, training_weights
+from shardfit.learning.targets.row_weights import rows_that_count, total_weight, training_weights, with_weights
 
 # What a dev chunk says of each row: its place among the labelled rows of its files, and its half.
 _PLACE = " row"
@@ -70,8 +72,10 @@ class _Preparation:
         self._task = files.config
         self._typed = TypedRows.of(rows)
         self._marks = rows.marks()
-        self._group = rows.index().group
-        self._time = rows.index().time
+        self._row_index = rows.index()
+        self._group = self._row_index.group
+        self._time = self._row_index.time
+        self._by_age = own_weights(rows)
         self._inherited = inherited_schema(config, files.name)
         self._corpus: Corpus = files.config.kind.inputs.load("corpus")(config, files, self._inherited)
         if not self._reads_as_its_parent:
@@ -105,7 +109,8 @@ class _Preparation:
         # A model would never learn the latest trend, or the ids that were held out.
         if self._time or self._group in self._corpus.layout.input_columns:
             return True
-        is_small = sum(chunk.rows for chunk in (*chunks["train"], *chunks["dev"])) <= _MOST_ROWS_TO_REFIT
+        rows = sum(chunk.rows for chunk in (*chunks["train"], *chunks["dev"])) + self._row_index.counts.inherited
+        is_small = rows <= _MOST_ROWS_TO_REFIT
         is_default = config.model.members and len(config.tasks) == 1 and task.holds_rows_out
         return bool(is_default and is_small and not target.is_tuned_on_dev)
 
@@ -145,11 +150,11 @@ class _Preparation:
         fitter: Fitter = self._task.kind.load_target().fitter(corpus.layout.target_column, self._files.key, inherited)
         seed, is_text = derive_seed(self._config.seed, "profile"), not self._task.kind.inputs.is_table
         profiler = Profiler(train.rows, self.numbers, seed, is_text=is_text)
-        for block in self._blocks(train):
+        for block, weighted in self._with_ages(self._blocks(train)):
             # A wild number in a row that is not to count must not set the target's scale.
             fitter.add((rows_that_count(block) if self._task.kind.predicts_numbers else block)[TARGET])
             profiler.add(block)
-            self._weight += total_weight(block)
+            self._weight += total_weight(weighted)
         if not self._weight:
             raise weightless(f"{self._files.key}.train", self._task.row_weight)
         target = corpus.completed(fitter.target().as_configured(self._config, self._files.name), self._typed.parsed)
@@ -168,6 +173,8 @@ class _Preparation:
             marks = [name for name in (_PLACE, _HALF) if name in block.column_names]
             if split == "dev":
                 self._dev_sample.add(block.drop_columns(marks))
+            if split == "dev" and self._by_age is not None and self._row_index.weighs_dev_rows:
+                block = with_weights(block, self._by_age[block[_PLACE].to_numpy()])
             examples = self._warnings[split].encode_for_scoring(schema, block)
             return examples | {name.strip(): torch.tensor(block[name].to_numpy()) for name in marks}
 
@@ -198,9 +205,18 @@ class _Preparation:
             return schema.features.encode(block) | schema.target.for_training(block[TARGET]) | weights
 
         done = 0
-        for examples in overlapped(encode, self._blocks(train, schema.target.cells_per_row), 2):
+        blocks = (weighted for _, weighted in self._with_ages(self._blocks(train, schema.target.cells_per_row)))
+        for examples in overlapped(encode, blocks, 2):
             yield {"row": torch.arange(row_count(examples)) + done} | examples
             done += row_count(examples)
+
+    def _with_ages(self, blocks: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, pa.Table]]:
+        """Yield each block of the training rows as it is, and weighted by age."""
+        if self._by_age is None:
+            yield from ((block, block) for block in blocks)
+            return
+        for _, block, weights in with_their_marks(blocks, selected(self._by_age, marked(self._marks, RowMark.TRAIN))):
+            yield block, with_weights(block, weights)
 
     def _blocks(self, tables: Iterable[pa.Table], outputs: int = 1) -> Iterator[pa.Table]:
         rows = min(self._corpus.block_rows, rows_per_block(outputs))

@@ -15,6 +15,7 @@ from shardfit.data.columns.data_warnings import DataWarnings
 from shardfit.data.columns.layout import Layout
 from shardfit.data.datasets.identity import inherited_schema
 from shardfit.data.datasets.task_files import FileIds, TaskFiles
+from shardfit.data.rows.ages import Timeline
 from shardfit.data.rows.disk_array import DiskArray, Places, copy_numbers, count_rows, filled_from, mapped_rows
 from shardfit.data.rows.holdout import keeping_every_class
 from shardfit.data.rows.keyed_rows import RowBlocks, RowSource
@@ -23,6 +24,7 @@ from shardfit.data.rows.matching import RowId, Trust
 from shardfit.data.rows.moved_values import with_simplified_texts
 from shardfit.data.rows.packed_numbers import unpacked
 from shardfit.data.rows.spill import RowsSpill
+from shardfit.data.rows.time_order import order_of_arrival
 from shardfit.data.rows.values import HASHED, TIME, Hashes, RowValues, rehashed
 from shardfit.data.tables.table_file import TableFile
 from shardfit.kinds.builtin.conversion import Conversion
@@ -30,7 +32,6 @@ from shardfit.kinds.builtin.corpora import Corpus
 from shardfit.kinds.builtin.cut_labels import refuse_a_cut_label
 from shardfit.kinds.builtin.groups import choose_group
 from shardfit.kinds.builtin.parsed_files import ParsedSegment, ParsedSplit
-from shardfit.kinds.builtin.time_order import ordering_date
 from shardfit.kinds.builtin.typed_rows import Columns, Parsed, SplitRows, TypedRows, without_holdout_columns
 from shardfit.learning.inputs.number_matrix import NUMBERS, number_matrix
 from shardfit.learning.profiles.profiles import TARGET
@@ -92,8 +93,13 @@ def read_task(config: Config, files: TaskFiles, ids: FileIds, champions_ids: Seq
         ids=corpus.ignored_ids,
         writes_lists=first.writes_lists,
         notices=notices,
+        file_order=file_order(files),
     )
     return _found_rows(TypedRows(RowBlocks.of(home), parsed), files, corpus, segments)
+
+
+def file_order(files: TaskFiles) -> tuple[int, ...]:
+    return order_of_arrival([file.source.path for file in files.splits["train"]])
 
 
 def _found_rows(
@@ -119,13 +125,14 @@ def _found_rows(
             )
     time = task.time_column
     notices = []
-    if task.time == AUTO and task.holds_rows_out and (time := ordering_date(typed)):
+    if task.time == AUTO and task.holds_rows_out and (time := typed.ordering_date()):
         notices.append(
             f"The rows follow {time!r}, so the newest are held out, and the dev scores are for later rows. To hold "
             f"rows out at random, set {files.key}.time to null."
         )
-    if time:
-        times = typed.times(time)
+    timeline = _timeline(typed, task, corpus, time)
+    if time and timeline:
+        times = timeline.moments
     correction = None
     if not task.kind.predicts_numbers:
         correction = keeping_every_class(lambda: (table[TARGET] for table in typed.tables("train")))
@@ -141,9 +148,18 @@ def _found_rows(
         segments=list(stored),
         left_out=corpus.former_ids,
     )
-    return FoundRows(
-        values, count, draws, copies, source, row_ids, group, groups, time, times, correction, notices=notices
-    )
+    found = FoundRows(values, count, draws, copies, source, row_ids, group, groups, time, times, correction)
+    return replace(found, notices=notices, timeline=timeline, order=None if timeline else typed.order())
+
+
+def _timeline(typed: TypedRows, task: TaskConfig, corpus: Corpus, time: str | None) -> Timeline | None:
+    """Go by the task's time. If no rows are held out by one, a date that they follow still gives them their age."""
+    if task.time == AUTO and not task.holds_rows_out and (task.window or task.fixed_half_life):
+        time = typed.ordering_date()
+    if not time:
+        return None
+    are_dates = corpus.clock is None or bool(corpus.clock.readings.dates)
+    return Timeline(typed.times(time), time, are_dates)
 
 
 def _with_compared_columns(typed: TypedRows, layout: Layout, task: TaskConfig, group: str | None) -> TypedRows:

@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardfit.configs.schema import Config
+from shardfit.configs.task import CALIBRATING_ROWS
 from shardfit.core.errors import DamageError, InputError, MisfitError, listed
 from shardfit.data.datasets.identity import shape_misfit
 from shardfit.data.datasets.task_files import TaskFiles, require_columns
@@ -80,6 +81,10 @@ def review_tasks(night: Night, files: Mapping[str, TaskFiles], device: torch.dev
             review.on_new_rows[task] = champion.new_rows(task, reviewer.new_rows, found.metrics)
             if has_lost_its_skill(found, champion.promised[task]):
                 review.fails_on_new_rows.append(task)
+        counts = rows.index().counts
+        has_too_few = config.retrain.incremental and counts.update_dev < min(counts.dev, CALIBRATING_ROWS)
+        if has_too_few and inputs[task].schema.target.is_tuned_on_dev:
+            obstacles.append(f"an update would set thresholds or quantiles on only {counted(counts.update_dev)}")
         if removed := inputs[task].removed_columns:
             review.notes.append(f"{task}: the column {listed(removed)} is gone, so both models are scored without it.")
         for column in inputs[task].retired_columns:
@@ -151,6 +156,8 @@ class _Reviewer:
         self._marks = rows.marks()
         self._changes = rows.index().changes
         self._old_rows = champion.version.result.rows[self._old.task]
+        if self._old.rows and self._changes:
+            self._old_rows += self._old.rows.index().counts.inherited + self._old.rows.index().counts.forgotten
         self._network = vouched_for(champion.folder, config).open().network.to(device) if device else None
         self.new_rows = 0
         self.on_new_rows: Tally | None = None

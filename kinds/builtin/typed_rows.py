@@ -12,9 +12,10 @@ from pydantic import Field
 from shardfit.core.overlap import overlapped
 from shardfit.core.records import Record
 from shardfit.data.columns.layout import Layout
-from shardfit.data.rows.disk_array import DiskArray
+from shardfit.data.rows.disk_array import DiskArray, Places, positions
 from shardfit.data.rows.keyed_rows import KeyedRows, RowBlocks, with_their_marks
 from shardfit.data.rows.packed_numbers import unpacked
+from shardfit.data.rows.time_order import are_in_order
 from shardfit.data.rows.values import HASHED, TIME, RowValues
 from shardfit.learning.inputs.number_matrix import number_matrix
 from shardfit.learning.inputs.readings import Readings
@@ -22,6 +23,9 @@ from shardfit.learning.inputs.spelling import respelt
 from shardfit.learning.metrics.tallies import Floats
 from shardfit.learning.networks.task_schema import TaskSettings
 from shardfit.storage.fs.blocks import Block
+
+# With fewer dates, the newest is too large a share to hold out.
+_FEWEST_DATES = 5
 
 
 class Columns(Record):
@@ -66,6 +70,8 @@ class Parsed(Record):
     ids: tuple[str, ...] = ()
     writes_lists: bool
     notices: tuple[str, ...]
+    # The positions of the training files in their order of arrival, if that is not their own.
+    file_order: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,37 @@ class TypedRows:
             return np.nan_to_num(number_matrix(table)[:, place], nan=-np.inf)
 
         return DiskArray.of(map(of, self.tables("train")), self.count("train"), np.float64)
+
+    def ordering_date(self) -> str | None:
+        """Name the first date column that the rows of the training files follow.
+
+        Only whole days count, so the timestamps of one export are no such column.
+        """
+        columns = self.parsed.columns
+        file_ends = self.counts_by_file()["rows"].cumsum().to_numpy()
+
+        def blocks(place: int) -> Iterator[tuple[Places, Floats]]:
+            start = 0
+            for table in self.tables("train"):
+                files = file_ends.searchsorted(np.arange(start, start + len(table)), "right")
+                yield files, np.floor(number_matrix(table)[:, place])
+                start += len(table)
+
+        for date in columns.readings.dates:
+            if are_in_order(blocks(columns.numbers.index(date.parts[0])), _FEWEST_DATES):
+                return date.name
+        return None
+
+    def order(self) -> DiskArray:
+        """Give each row of the training files its place, with the files in their order of arrival."""
+        count = self.count("train")
+        if not (order := list(self.parsed.file_order)):
+            return positions(count)
+        sizes = self.counts_by_file()["rows"].to_numpy()[: len(order)]
+        starts = np.empty_like(sizes)
+        starts[order] = sizes[order].cumsum() - sizes[order]
+        places = (np.arange(start, start + size) for start, size in zip(starts, sizes, strict=True))
+        return DiskArray.of(places, count, np.int64)
 
     def parts_of(self, names: Sequence[str]) -> list[str]:
         """The converted columns that come from these columns of the files."""

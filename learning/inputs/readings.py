@@ -70,6 +70,10 @@ class DateColumn(Record):
     def parts(self) -> list[str]:
         return [f"{self.name} ({part})" for part in DATE_PARTS]
 
+    @property
+    def day_of_month(self) -> str:
+        return f"{self.name} (day)"
+
     def split(self, seconds: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
         whole, within = np.divmod(np.nan_to_num(seconds).astype(np.int64), SECONDS_PER_DAY)
         days = whole.astype("datetime64[D]")

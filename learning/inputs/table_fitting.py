@@ -83,9 +83,11 @@ class FeatureFitter:
         rows: int,
         seed: int,
         times: Collection[str] = (),
+        unbinned: Collection[str] = (),
     ) -> None:
         self._numbers = list(numbers)
         self._times = times
+        self._unbinned = unbinned
         self._moments = Moments(len(numbers))
         self._older_rows = round(rows * (1 - _NEWEST_SHARE))
         self._varied_early = np.zeros(len(numbers), bool)
@@ -160,7 +162,7 @@ class FeatureFitter:
         values = sample[~np.isnan(sample)]
         span = self._span(position, sample)
         # With bins, a model would learn each period by heart, and take the last one for all time to come.
-        has_bins = self._varied_early[position] and not span
+        has_bins = self._varied_early[position] and not span and self._numbers[position] not in self._unbinned
         edges = quantile_edges(values, self._bins if has_bins else 0)
         return NumberColumn(
             name=self._numbers[position],

@@ -93,11 +93,14 @@ class NgramFitter:
             counts = np.bincount(_distinct(lengths.numpy(), encoded.indices.to_numpy())[1])
             levels.add_counts(dict(zip(encoded.dictionary.to_pylist(), counts.tolist(), strict=True)), len(table))
 
-    def columns(self) -> tuple[TextColumn, ...]:
-        return tuple(
-            TextColumn(name=name, ngrams=[each for each in levels.commonest() if levels.counts[each] > 1])
-            for name, levels in self._counts.items()
-        )
+    def columns(self, kept: Sequence[TextColumn] = ()) -> tuple[TextColumn, ...]:
+        """The n-grams of the `kept` columns stay, whether or not these texts have them."""
+        known = {column.name: column.ngrams for column in kept}
+        columns = []
+        for name, levels in self._counts.items():
+            repeated = [each for each in levels.commonest() if levels.counts[each] > 1]
+            columns.append(TextColumn(name=name, ngrams=list(dict.fromkeys([*known.get(name, ()), *repeated]))))
+        return tuple(columns)
 
 
 def text_names(features: object) -> list[str]:

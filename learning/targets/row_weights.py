@@ -24,6 +24,13 @@ def total_weight(rows: pa.Table) -> float:
     return float(rows[WEIGHT].to_numpy().sum()) if WEIGHT in rows.column_names else len(rows)
 
 
+def with_weights(rows: pa.Table, factors: Floats) -> pa.Table:
+    """Multiply the rows' weights, which are 1 if they have none."""
+    if WEIGHT not in rows.column_names:
+        return rows.append_column(WEIGHT, pa.array(factors))
+    return rows.set_column(rows.column_names.index(WEIGHT), WEIGHT, pa.array(rows[WEIGHT].to_numpy() * factors))
+
+
 def rows_that_count(rows: pa.Table) -> pa.Table:
     return rows.filter(rows[WEIGHT].to_numpy() > 0) if WEIGHT in rows.column_names else rows
 

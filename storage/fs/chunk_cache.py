@@ -1,4 +1,4 @@
-"""Copies of a remote store's prepared data on a worker's own disk, named by hash and kept within a bound."""
+"""Copies of a remote store's rows and prepared data on a worker's own disk, named by hash and kept within a bound."""
 
 import hashlib
 import logging

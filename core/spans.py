@@ -1,0 +1,39 @@
+"""Lengths of history as a user writes them: 180d, 5000 or 20%."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Self
+
+_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
+_LENGTH = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) *([smhdw%]?)")
+
+
+class Unit(Enum):
+    SECONDS = auto()
+    PLAIN = auto()
+    PERCENT = auto()
+
+
+@dataclass(frozen=True)
+class Length:
+    amount: float
+    unit: Unit
+
+    @classmethod
+    def parse(cls, given: object) -> Self | None:
+        """Return None for anything but a number from 0 up, alone or with s, m, h, d, w or a percent sign."""
+        found = _LENGTH.fullmatch(str(given).strip())
+        if not found:
+            return None
+        number, sign = found.groups()
+        if sign in _SECONDS:
+            return cls(float(number) * _SECONDS[sign], Unit.SECONDS)
+        return cls(float(number), Unit.PERCENT if sign else Unit.PLAIN)
+
+    @classmethod
+    def of(cls, checked: object) -> Self:
+        """Read a value that is known to be a length."""
+        length = cls.parse(checked)
+        assert length is not None
+        return length

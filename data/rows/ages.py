@@ -1,0 +1,156 @@
+"""How old each row is, and what a task's window and half-life make of that."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfit.configs.task import TaskConfig
+from shardfit.core.errors import InputError
+from shardfit.core.spans import Length, Unit
+from shardfit.data.rows.disk_array import DiskArray, count_rows, mapped_rows
+from shardfit.data.rows.values import rehashed, salt_of, uniform
+from shardfit.data.values.rows import counted
+from shardfit.learning.inputs.readings import SECONDS_PER_DAY
+
+# Ages are stored in half-lives. So rounded, they compress well, and no weight is off by more than 0.04%.
+_STEPS_PER_HALF_LIFE = 1024
+# A float64 holds the weight of a row this old.
+_MOST_HALF_LIVES = 1000
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class AgeError(InputError):
+    """A window or a half-life does not suit the rows."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """`moments` has a number for each row of the training files, which is larger for a newer row.
+
+    They come from the `column`, or else from the order of arrival. A row with no time has minus infinity.
+    """
+
+    moments: DiskArray
+    column: str | None = None
+    # Whether they are days since 1970.
+    are_dates: bool = False
+
+    @classmethod
+    def by_arrival(cls, nights: DiskArray, order: DiskArray) -> Self:
+        """Go by the night on which each row came, and within a night by its place in `order`."""
+        count = len(order)
+        return cls(mapped_rows(lambda night, place: night * float(count) + place, nights.head(count), order))
+
+    def ages(self, length: Length, rows: int) -> DiskArray:
+        """Give each row's age as a multiple of the length. A percentage is one of so many `rows`."""
+        if length.unit is Unit.SECONDS:
+            return mapped_rows(lambda seconds: seconds / length.amount, self._seconds_before_the_newest())
+        amount = length.amount * rows / 100 if length.unit is Unit.PERCENT else length.amount
+        return mapped_rows(lambda newer: newer / amount, self._newer_rows())
+
+    def half_lives(self, length: Length, rows: int) -> DiskArray:
+        """Give each row's age in half-lives. A row with no time is as old as the oldest."""
+        ages = self.ages(length, rows)
+        oldest = min(max(block[np.isfinite(block)].max(initial=0) for block in ages.blocks()), _MOST_HALF_LIVES)
+
+        def rounded(block: NDArray[np.float64]) -> NDArray[np.float32]:
+            steps = np.round(block.clip(max=oldest) * _STEPS_PER_HALF_LIFE)
+            return np.asarray(steps / _STEPS_PER_HALF_LIFE, np.float32)
+
+        return mapped_rows(rounded, ages)
+
+    @property
+    def newest(self) -> float:
+        return float(max(block.max() for block in self.moments.blocks()))
+
+    def shortest_step(self) -> float:
+        """Find the fewest seconds between two dates, as far as they lie in one block."""
+        distinct = (np.unique(block[np.isfinite(block)]) for block in self._seconds_before_the_newest().blocks())
+        return float(min(np.diff(each).min(initial=np.inf) for each in distinct))
+
+    def _seconds_before_the_newest(self) -> DiskArray:
+        newest = self.newest
+        return mapped_rows(lambda days: np.round((newest - days) * SECONDS_PER_DAY), self.moments)
+
+    def _newer_rows(self) -> DiskArray:
+        """Count the rows that are newer than each. Rows of one time have one age."""
+        counts = DiskArray(len(self.moments), np.int64)
+        for block in self.moments.blocks():
+            ordered = np.sort(block)
+            for span in counts.spans():
+                counts[span] = counts[span] + len(ordered) - ordered.searchsorted(self.moments[span], "right")
+        return counts
+
+
+@dataclass(frozen=True)
+class Ageing:
+    """Which rows of the training files are forgotten, and each one's age in half-lives if the rest are weighted."""
+
+    is_forgotten: DiskArray
+    half_lives: DiskArray | None = None
+    notices: tuple[str, ...] = ()
+
+
+def weights_of(half_lives: DiskArray) -> DiskArray:
+    return mapped_rows(lambda ages: np.exp2(-ages.astype(np.float64)), half_lives)
+
+
+def apply_ages(task: TaskConfig, key: str, timeline: Timeline, draws: DiskArray) -> Ageing:
+    """Apply the window and the half-life. Where the loss takes no weights, a row's weight is its chance to be kept."""
+    count = len(timeline.moments)
+    is_forgotten = DiskArray(count, bool)
+    notices = []
+    if task.window:
+        is_forgotten = _beyond_the_window(task, key, timeline)
+        if forgotten := count_rows(np.asarray, is_forgotten):
+            notices.append(f"{key}.window is {task.window}, which leaves out the oldest {counted(forgotten)}.")
+    if not (given := task.fixed_half_life):
+        return Ageing(is_forgotten, None, tuple(notices))
+    length = _checked(f"{key}.half_life", given, key, timeline)
+    if length.unit is Unit.SECONDS and length.amount < timeline.shortest_step() < np.inf:
+        raise AgeError(
+            f"{key}.half_life is {given!r}, which is less than the time between any two values of "
+            f"{timeline.column!r}. Give a longer one. The unit m is minutes, so write 6 months as 180d."
+        )
+    kept = count_rows(np.invert, is_forgotten)
+    half_lives = timeline.half_lives(length, kept)
+    if task.can_weigh_rows:
+        return Ageing(is_forgotten, half_lives, tuple(notices))
+    # A row's lot stays the same from night to night, so one that is left out never comes back.
+    lots = mapped_rows(lambda hashes: uniform(rehashed(hashes ^ salt_of("half-life"))), draws)
+    is_forgotten = mapped_rows(lambda gone, lot, own: gone | (lot >= own), is_forgotten, lots, weights_of(half_lives))
+    notices.append(
+        f"{key}.half_life is {given}, and this task's loss takes no weights. So a row's weight is its chance to be "
+        f"used, which leaves {count_rows(np.invert, is_forgotten):,} of {counted(kept)}."
+    )
+    return Ageing(is_forgotten, None, tuple(notices))
+
+
+def _beyond_the_window(task: TaskConfig, key: str, timeline: Timeline) -> DiskArray:
+    count = len(timeline.moments)
+    length = _checked(f"{key}.window", task.window, key, timeline)
+    is_forgotten = mapped_rows(lambda ages: ages >= 1, timeline.ages(length, count))
+    newest = timeline.newest
+    has_older_rows = count_rows(lambda gone, moments: ~gone & (moments < newest), is_forgotten, timeline.moments)
+    if count_rows(np.asarray, is_forgotten) and not has_older_rows:
+        left = f"the newest {counted(count_rows(np.invert, is_forgotten))}"
+        if timeline.are_dates:
+            left += f", whose {timeline.column!r} is {_EPOCH + timedelta(days=newest):%Y-%m-%d}"
+        raise AgeError(
+            f"{key}.window is {task.window!r}, which leaves only {left}. Give a longer one. The unit m is minutes, so "
+            "write 6 months as 180d."
+        )
+    return is_forgotten
+
+
+def _checked(setting: str, given: object, key: str, timeline: Timeline) -> Length:
+    length = Length.of(given)
+    if length.unit is Unit.SECONDS and not timeline.are_dates:
+        fault = f"{timeline.column!r} holds no dates" if timeline.column else "the rows follow no column of dates"
+        raise AgeError(
+            f"{setting} is {given!r}, but {fault}. Name a column of dates in {key}.time, or give a number of rows."
+        )
+    return length

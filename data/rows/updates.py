@@ -1,0 +1,94 @@
+"""The rows of an incremental update: those that the champion has not learnt, and a sample of those that it has."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfit.core.seeds import derive_seed
+from shardfit.data.rows.ages import weights_of
+from shardfit.data.rows.disk_array import DiskArray, count_rows, mapped_rows
+from shardfit.data.rows.holdout import Units, newest_rows
+from shardfit.data.rows.keyed_rows import KeyedRows, Lineage, Updates
+from shardfit.data.rows.marks import RowMark, has, marked, with_marks
+from shardfit.data.rows.values import rehashed, uniform
+
+# With four, a model's error creeps up from night to night. With nine it follows that of a full training.
+_OLD_ROWS_PER_NEW_ONE = 9
+# Fewer would be learnt by heart.
+_FEWEST_OLD_ROWS = 2_000
+_MOST_OLD_SHARE = 1 / 3
+
+
+def dev_rows_of_an_update(marks: DiskArray, by_time: Units | None) -> DiskArray:
+    """Pick the dev rows that the champion has not learnt. `by_time` has the units if the newest are held out.
+
+    Then nearly all of tonight's new rows are dev rows. Only their newer half is taken, so that it shows what an update
+    has learnt from the older half.
+    """
+    is_free = mapped_rows(lambda own: has(own, RowMark.DEV) & ~has(own, RowMark.SEEN | RowMark.LEARNT), marks)
+    if by_time is None:
+        return is_free
+    is_free = mapped_rows(
+        lambda free, own: free & (has(own, RowMark.NEW) | ~has(own, RowMark.RESERVED)), is_free, marks
+    )
+    # The rows of a night often share one date, so their draws break the ties.
+    is_newer = newest_rows(replace(by_time, are_groups=True), 0.5, is_free)
+    return is_free if is_newer is None else mapped_rows(np.logical_and, is_free, is_newer)
+
+
+def store_for_update(rows: KeyedRows, champion: KeyedRows, inherited: DiskArray, seed: int, variant: KeyedRows) -> None:
+    """Store the rows of a challenger that goes on from the champion, which has learnt the `inherited` keys."""
+    index = rows.index()
+    lineage = rows.lineage()
+    unused = RowMark.RESERVED | RowMark.FORGOTTEN
+    is_new = mapped_rows(lambda own: ~has(own, unused | RowMark.LEARNT | RowMark.UPDATE_DEV), lineage.marks)
+    is_old = mapped_rows(lambda own: has(own, RowMark.LEARNT) & ~has(own, unused), lineage.marks)
+    new = count_rows(lambda own: has(own, RowMark.NEW) & ~has(own, RowMark.FORGOTTEN), lineage.marks)
+    earlier = champion.index()
+    updates = earlier.updates or Updates(count=0, rows_at_first=earlier.counts.used, rows_since=0)
+    updates = updates.model_copy(update={"count": updates.count + 1, "rows_since": updates.rows_since + new})
+
+    half_lives = rows.half_lives()
+    salt = np.uint64(derive_seed(seed, "update", updates.count, index.rows))
+    is_drawn, half_lives = _sample(lineage.keys, is_old, half_lives, _sample_size(new, is_old), salt)
+    is_dev = marked(lineage.marks, RowMark.UPDATE_DEV)
+    flags = {
+        RowMark.TRAIN: mapped_rows(np.logical_or, is_new, is_drawn),
+        RowMark.DEV: is_dev,
+        RowMark.HALF: mapped_rows(np.logical_and, is_dev, marked(lineage.marks, RowMark.HALF)),
+        RowMark.REFERENCE: mapped_rows(_is_unlearnt_reference_row, lineage.marks),
+        RowMark.INHERITED: marked(lineage.marks, RowMark.LEARNT),
+    }
+    marks = with_marks(lineage.marks, flags)
+    sides = variant.describe_sides(Lineage(lineage.keys, marks, inherited), is_plain=False)
+    if half_lives is not None:
+        sides["half_lives"] = variant.write_half_lives(half_lives)
+    variant.publish(index.model_copy(update=sides | {"updates": updates}))
+
+
+def _is_unlearnt_reference_row(marks: NDArray[Any]) -> NDArray[np.bool_]:
+    return has(marks, RowMark.REFERENCE) & ~has(marks, RowMark.SEEN | RowMark.LEARNT)
+
+
+def _sample_size(new: int, is_old: DiskArray) -> float:
+    wanted = max(_OLD_ROWS_PER_NEW_ONE * new, _FEWEST_OLD_ROWS)
+    return max(min(wanted, _MOST_OLD_SHARE * count_rows(np.asarray, is_old)), new, 1)
+
+
+def _sample(
+    keys: DiskArray, is_old: DiskArray, half_lives: DiskArray | None, size: float, salt: np.uint64
+) -> tuple[DiskArray, DiskArray | None]:
+    """Draw about `size` old rows, each with a chance that follows its weight. Also return the ages that then count."""
+    weights = mapped_rows(lambda old: old.astype(np.float64), is_old)
+    if half_lives is not None:
+        weights = mapped_rows(np.multiply, weights, weights_of(half_lives))
+    total = sum(block.sum() for block in weights.blocks())
+    factor = size / total if total else 1.0
+    is_drawn = mapped_rows(lambda own, weight: uniform(rehashed(own ^ salt)) < factor * weight, keys, weights)
+    if half_lives is None:
+        return is_drawn, None
+    # A row that was unlikely to be drawn must not be weighed down a second time.
+    oldest = np.float32(max(np.log2(factor), 0))
+    return is_drawn, mapped_rows(lambda drawn, ages: np.where(drawn, ages.clip(max=oldest), ages), is_drawn, half_lives)
