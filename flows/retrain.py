@@ -30,6 +30,7 @@ from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.runtime.snapshots import snapshotted
 from shardfit.flows.training.recovery import holding
 from shardfit.promotion.gate import check_gate
+from shardfit.storage.fs.chunk_cache import caching_chunks
 from shardfit.storage.fs.reserve import keep_reserve, release_reserve
 from shardfit.storage.models.model_folder import read_description
 from shardfit.storage.registry.entries import Decision, Fingerprints
@@ -56,7 +57,7 @@ def retrain(
     settings = load_config(config, overrides)
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
     page.name("retrain")
-    with page.showing_a_stop(), store_credentials(settings), mirrored(settings):
+    with page.showing_a_stop(), store_credentials(settings), mirrored(settings), caching_chunks(settings.compute):
         check_writable(settings)
         ledger = Ledger(settings, Waivers(ignore_champion, accept_data), sends_events=page.is_seen)
         with taking_turn(config, overrides, settings), _on_the_record(ledger, settings):

@@ -70,7 +70,12 @@ def train_to_the_end(
 
 
 def _finish(engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, on_epoch: Callable[[Run], None]) -> TrainResult:
-    """A run that is done is only read, and needs no lease."""
+    complete_run(engine, recipe, spec, run, on_epoch)
+    return summarize(spec, run)
+
+
+def complete_run(engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, on_epoch: Callable[[Run], None]) -> None:
+    """Train what is left of a run. One that is done is only read, and needs no lease."""
     if is_done(run):
         begin_run(engine, spec, run)
     else:
@@ -78,4 +83,3 @@ def _finish(engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, on_epoch: C
             work = partial(train_epochs, engine, spec, run, on_epoch)
             despite_damage(work, spec, run, partial(recipe.restore, engine))
     run.note_rows(recipe.row_names(spec.data))
-    return summarize(spec, run)

@@ -16,6 +16,6 @@ def fingerprints_of(kind: Kind) -> Fingerprints:
     )
     # A section that differs from its default only in keys that are left out must count as absent.
     settings = {section: keys for section, keys in settings.items() if keys != {}}
-    gate = config.retrain.model_dump(mode="json", exclude={"warm_start", "keep"}, exclude_defaults=True)
+    gate = config.retrain.model_dump(mode="json", exclude={"warm_start", "incremental", "keep"}, exclude_defaults=True)
     model = kind.describe_model()
     return Fingerprints(data=digest(kind.describe_data()), settings=digest([settings, model]), gate=digest(gate))

@@ -64,6 +64,7 @@ class Ledger:
         self.left_out: Sequence[str] = ()
         # What a night that ends without a decision leaves in the store, and what it has found out.
         self._facts: dict[str, Any] = {}
+        self._runs: dict[str, Run] = {}
 
     def begin(self, kind: Kind, fingerprints: Fingerprints) -> None:
         for name, task in self._config.tasks.items():
@@ -173,6 +174,7 @@ class Ledger:
     def claim(self, run: Run, data: Mapping[str, Prepared]) -> None:
         """Log the attempt, since retention may remove what retrain began, and only that."""
         run.outer_leases.append(self.registry.lease)
+        self._runs[run.name] = run
         refit_of = run.identity.get("refit_of")
         self._facts["run"] = refit_of or run.name
         if not run.started and run.name not in [attempt.run for attempt in self.registry.attempts[-1:]]:
@@ -259,6 +261,7 @@ class Ledger:
             on_new_rows={task: each.new.difference for task, each in evidence.items() if each.new},
             losses=judgement.ruling.losses,
             left_out=self.left_out,
+            trained_rows=sum(sum(each.examples.values()) for run in self._runs.values() for each in run.manifests),
         )
 
     def _stop(self, sentences: Sequence[str]) -> BrokenDataError:

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from shardfit.core.errors import InputError
 from shardfit.data.datasets.prepared import Prepared
 from shardfit.data.rows.variants import is_mostly_seen
+from shardfit.flows.retraining.half_lives import choose_half_life, tasks_to_choose_for, with_standing_choice
 from shardfit.flows.retraining.judgement import Judgement, circumstances_of
 from shardfit.flows.retraining.ledger import Ledger
+from shardfit.flows.retraining.updates import best_update, is_an_update, obstacles_to_an_update
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.train import train_to_the_end
@@ -38,31 +40,78 @@ def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspec
     """It commits no decision. Data that fails the checks raises `BrokenDataError`."""
     engine = venue.engine
     ledger = venue.ledger
-    trackers = Trackers(kind.config)
 
     kind.check_files()
-    recipe = Recipe(kind, ledger.rows_to_read(kind, champion), ledger.claim)
-    recipe.read(engine)
+    recipe = _read(venue, with_standing_choice(kind, champion), champion)
     ledger.note_rows(recipe, champion)
 
-    review = _review(engine, Night(kind, recipe.rows, champion))
+    night = Night(kind, recipe.rows, champion)
+    review = _review(engine, night)
     ledger.stop_at(review.findings)
 
-    recipe = _from_the_champion(recipe, champion, review) or recipe
-    spec, run = recipe.open(engine)
-    check_gate(kind.config, {task: data.schema for task, data in spec.data.items() if data.schema})
-    result = train_to_the_end(engine, recipe, spec, run, venue.page, trackers)
+    remark = ""
+    if champion and kind.config.retrain.incremental:
+        obstacle = next(obstacles_to_an_update(recipe, champion, review, ledger.registry, ledger.fingerprints), None)
+        if obstacle is None:
+            update = best_update(engine, venue.page, recipe, champion)
+            judgement = _train_and_judge(venue, night, review, update, is_suspect=is_suspect)
+            if judgement.ruling.outcome in ("promoted", "held"):
+                return _remarking(judgement, f"It is an incremental update of version {champion.version.number}.")
+            announce(Status(f"The update did not pass the gate. {judgement.ruling.reason}"))
+            obstacle = "an update did not pass the gate"
+        announce(Notice(f"Training starts from scratch: {obstacle}."))
+        remark = f"It was trained from scratch: {obstacle}."
+    recipe = _full_training(venue, night, review, recipe)
+    return _remarking(_train_and_judge(venue, night, review, recipe, is_suspect=is_suspect), remark)
 
-    night = Night(kind, recipe.rows, champion, ledger.rows_held_for_drift())
+
+def _read(venue: Venue, kind: Kind, champion: Champion | None) -> Recipe:
+    recipe = Recipe(kind, venue.ledger.rows_to_read(kind, champion), venue.ledger.claim)
+    recipe.read(venue.engine)
+    return recipe
+
+
+def _full_training(venue: Venue, night: Night, review: Review, standing: Recipe) -> Recipe:
+    """Give the recipe that trains on all rows. `standing` has the half-lives that were chosen for the champion."""
+    champion = night.champion
+    is_warm = bool(champion and _starts_warm(standing, champion, review))
+
+    def started(recipe: Recipe) -> Recipe:
+        return recipe.warm_start(champion) if champion and is_warm else recipe
+
+    # Updates choose nothing, so the choice may be many nights old.
+    tasks = tasks_to_choose_for(night.kind, standing, champion, is_forced=bool(champion and is_an_update(champion)))
+    if not tasks:
+        return started(standing)
+    return choose_half_life(
+        venue.engine, venue.page, standing.kind, tasks, lambda kind: started(_read(venue, kind, champion))
+    )
+
+
+def _train_and_judge(venue: Venue, night: Night, review: Review, recipe: Recipe, *, is_suspect: bool) -> Judgement:
+    engine = venue.engine
+    ledger = venue.ledger
+    config = night.kind.config
+
+    spec, run = recipe.open(engine)
+    check_gate(config, spec.schemas)
+    result = train_to_the_end(engine, recipe, spec, run, venue.page, Trackers(config))
+
+    night = replace(night, rows=recipe.rows, held_rows=ledger.rows_held_for_drift())
     challenger = _challenger(run, result, spec.data)
     comparison = compare_step(engine, CompareJob(night, review, challenger))
     for note in comparison.notes:
         announce(Notice(note))
-    allowed = _less_optimism(comparison, run, result, champion)
+    allowed = _less_optimism(comparison, run, result, night.champion)
     circumstances = circumstances_of(night, review, allowed, ledger.registry, ledger.fingerprints)
     circumstances = replace(circumstances, is_suspect=is_suspect, has_refuted_rows=ledger.has_refuted_rows())
-    ruling = ledger.repeats_a_rollback(result) or decide(comparison, circumstances, kind.config)
+    ruling = ledger.repeats_a_rollback(result) or decide(comparison, circumstances, config)
     return Judgement(ruling, night, recipe, review, run, result, challenger, comparison)
+
+
+def _remarking(judgement: Judgement, sentence: str) -> Judgement:
+    reason = f"{judgement.ruling.reason} {sentence}".strip()
+    return replace(judgement, ruling=replace(judgement.ruling, reason=reason))
 
 
 def _review(engine: Engine, night: Night) -> Review:
@@ -77,10 +126,10 @@ def _review(engine: Engine, night: Night) -> Review:
     return review
 
 
-def _from_the_champion(recipe: Recipe, champion: Champion | None, review: Review) -> Recipe | None:
-    """The recipe of a warm start, if the config asks for one and nothing speaks against it."""
-    if not (champion and recipe.config.retrain.warm_start):
-        return None
+def _starts_warm(recipe: Recipe, champion: Champion, review: Review) -> bool:
+    """Whether the config asks for a warm start, and nothing speaks against it."""
+    if not recipe.config.retrain.warm_start:
+        return False
     indexes = [recipe.rows[task].index() for task in champion.tasks]
     obstacle = review.obstacle
     if any(index.changes is None for index in indexes):
@@ -89,9 +138,9 @@ def _from_the_champion(recipe: Recipe, champion: Champion | None, review: Review
         obstacle = obstacle or "the champion was trained on rows that are now held out"
     if obstacle:
         announce(Notice(f"Training starts from scratch: {obstacle}."))
-        return None
+        return False
     announce(Status("Training starts from the champion's weights"))
-    return recipe.warm_start(champion)
+    return True
 
 
 def _challenger(run: Run, result: TrainResult, data: Mapping[str, Prepared]) -> Challenger:

@@ -8,14 +8,14 @@ from pydantic import Field
 
 from shardfit.configs.loading import ConfigSource, load_config
 from shardfit.configs.schema import Config
-from shardfit.configs.training import LAST_EPOCH
+from shardfit.configs.training import LAST_EPOCH, UpdateConfig
 from shardfit.data.datasets.prepared import Prepared
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.flows.runtime.checks import check_store, find_kind
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.stages import prepare_data
 from shardfit.kinds.ancestors import Champion
-from shardfit.kinds.jobs import PrepareJob, RefitJob, RowsJob, WarmStartJob, has_rows, rows_for_training
+from shardfit.kinds.jobs import PrepareJob, RefitJob, RowsJob, UpdateJob, WarmStartJob, has_rows, rows_for_training
 from shardfit.kinds.protocol import Kind, Refit
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.storage.models.model_folder import before_refit
@@ -91,6 +91,18 @@ class Recipe:
             for task, source in self.sources.items()
         }
         return replace(self, kind=self.kind.under(self.config.model_copy(update={"model": model})), sources=sources)
+
+    def update(self, champion: Champion, rate_factor: float, epochs: int) -> "Recipe":
+        """A short run from the weights that serve, on the rows that they lack and a sample of the others."""
+        config = self.config
+        model = config.model.model_copy(update={"init_from": champion.folder.url})
+        own = {"rate_factor": rate_factor, "max_epochs": epochs, "patience": epochs, "epoch_size": None}
+        training = UpdateConfig.model_validate(dict(config.training) | own)
+        return replace(
+            self,
+            kind=self.kind.under(config.model_copy(update={"model": model, "training": training})),
+            sources={task: UpdateJob(job, champion.tasks[task], config.seed) for task, job in self.sources.items()},
+        )
 
     def refit(self, run: Run, data: Mapping[str, Prepared]) -> "Recipe | None":
         """The training that follows this finished run, if the model must also learn from its dev rows."""

@@ -85,6 +85,8 @@ class Decision(Dated):
     # Here and below, the hashes of the files that stopped the night, by name.
     blamed: dict[str, str] = Field(default_factory=dict)
     left_out: tuple[str, ...] = ()
+    # Over all epochs of all the night's runs.
+    trained_rows: int = 0
     # If it was held until later rows confirm a drift: the hashes of the files that brought that, as far as known.
     drifting: dict[str, str] | None = None
     # Whether later rows have shown that the drift of such a night was a fault.
