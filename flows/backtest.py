@@ -9,8 +9,10 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.flows.backtesting.arrivals import Arrivals
 from shardfit.flows.backtesting.history import History, history_of
-from shardfit.flows.backtesting.night import Nights, rehearsal_config
+from shardfit.flows.backtesting.night import Nights
 from shardfit.flows.backtesting.options import Options
+from shardfit.flows.backtesting.policies import Policy, policies_of
+from shardfit.flows.backtesting.results import result_of
 from shardfit.flows.runtime.checks import check_places, check_store, find_kind
 from shardfit.flows.runtime.compute import engine_for
 from shardfit.flows.runtime.credentials import store_credentials
@@ -18,13 +20,10 @@ from shardfit.flows.runtime.hosting import hosted_flow
 from shardfit.flows.runtime.progress import NightDone, Notice, Status, announce, in_night, without_repeats
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.runtime.snapshots import snapshotted
-from shardfit.flows.training.recovery import holding
-from shardfit.reports.served_errors import summarize_errors
 from shardfit.storage.fs.json_records import RELEASE
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.replay import BACKTESTS, Replay
 from shardfit.storage.runs.replay_results import BacktestResult
-from shardfit.storage.runs.run_history import REPORT
 
 # The store for the snapshots and the hashes of files that all backtests of a model share.
 _INPUTS = "inputs"
@@ -37,6 +36,7 @@ def backtest(
     every: str | float | None = None,
     nights: int | None = None,
     label_delay: str | float | None = None,
+    vary: Sequence[str] = (),
 ) -> BacktestResult:
     """Replay history through the data checks and the gate in a store of its own, or go on from where that stopped.
 
@@ -46,16 +46,18 @@ def backtest(
         every: The time between nights, such as 14d. Unset, there is a night for each training file.
         nights: How many of the last nights to replay. Unset, all are.
         label_delay: How long a row waits for its label, such as 30d.
+        vary: Policies to set side by side, each as KEY=A,B,C. The key is a setting, or every.
     """
     settings = load_config(config, overrides)
-    options = Options.of(every, nights, label_delay)
-    _check_dev_rows(settings)
+    policies, options = policies_of(config, overrides, vary, Options.of(every, nights, label_delay))
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
     page.name("backtest")
     home = Store(settings.store) / settings.name
     apart = settings.model_copy(update={"store": (home / BACKTESTS / _INPUTS).url})
     queried = [name for name, task in settings.tasks.items() if "train" in task.queries()]
     with store_credentials(settings), without_repeats():
+        for policy in policies:
+            _check_dev_rows(policy.config)
         check_places(settings)
         with snapshotted(apart, "backtest") as data:
             # Close the model's folder as retrain would, since copies of the rows will lie below it.
@@ -63,9 +65,19 @@ def backtest(
             arrivals = {name: Arrivals.of(name, task) for name, task in data.config.tasks.items()}
             history = history_of(data.config, arrivals, options, queried)
             steps = _last_steps(history, options)
-            replay = Replay(home, _identity(data.config, arrivals, options))
-            _replay(data.config, history, steps, replay, page)
-        result = _result_of(settings, replay)
+            replays = [Replay(home, _identity(each, data.config, arrivals, options)) for each in policies]
+            with engine_for(settings) as engine:
+                nights_of = [
+                    Nights(policy.reading(data.config), history, replay, engine, policy.stride)
+                    for policy, replay in zip(policies, replays, strict=True)
+                ]
+                for each in nights_of:
+                    each.check(steps[0])
+                for policy, each in zip(policies, nights_of, strict=True):
+                    if policy.settings:
+                        announce(Status(f"Policy {policy}"))
+                    _replay(each, steps, page)
+        result = result_of(settings, policies, replays)
     page.show_backtest(result)
     return result
 
@@ -95,42 +107,26 @@ def _last_steps(history: History, options: Options) -> list[int]:
     return steps[-options.nights :]
 
 
-def _identity(config: Config, arrivals: Mapping[str, Arrivals], options: Options) -> object:
+def _identity(policy: Policy, shared: Config, arrivals: Mapping[str, Arrivals], options: Options) -> object:
     """Describe all that decides the nights, so that the same command finds them and any other starts anew."""
+    config = policy.reading(shared)
     kind = find_kind(config)
     settings = config.model_dump(
         mode="json",
         include={"seed", "tasks", "training", "parallel", "retrain"},
         exclude={"tasks": {"__all__": {"train", "dev", "test", "depends"}}},
     )
-    order = {name: each.steps for name, each in arrivals.items()}
-    return [RELEASE, kind.describe_data(), kind.describe_model(), settings, order, options.describe()]
+    order = {name: [each.steps, shared.tasks[name].time] for name, each in arrivals.items()}
+    return [RELEASE, kind.describe_data(), kind.describe_model(), settings, order, options.describe(), policy.stride]
 
 
-def _replay(config: Config, history: History, steps: Sequence[int], replay: Replay, page: RunPage) -> None:
-    with holding(replay.lease, config.compute), engine_for(config) as engine:
+def _replay(nights: Nights, steps: Sequence[int], page: RunPage) -> None:
+    with nights.held() as replay:
         done = len(replay.ends)
-        if not done:
-            # A slip in the config is an error, where it would otherwise stop every night.
-            files = history.training_files(steps[0], replay.files)
-            find_kind(rehearsal_config(config, replay.store, files)).check_files()
         announce(Status(f"Backtest {replay.name}: {done} of {len(steps)} nights are done"))
-        nights = Nights(config, history, replay, engine)
         with page.showing_progress():
             for number, step in enumerate(steps[done:], start=done + 1):
                 with in_night(number, len(steps)):
                     night = nights.replay(step)
                 announce(NightDone(night, len(steps)))
                 page.advance(number / len(steps))
-
-
-def _result_of(config: Config, replay: Replay) -> BacktestResult:
-    nights = [end.night for end in replay.ends]
-    result = BacktestResult(nights=nights, errors=summarize_errors(config, nights), folder=str(replay.folder))
-    if not config.tracking.report:
-        return result
-    # Importing Matplotlib takes half a second.
-    from shardfit.reports.backtest_page import render_backtest
-
-    replay.folder.write(REPORT, render_backtest(config.name, result).encode())
-    return result.model_copy(update={"report": str(replay.folder / REPORT)})

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,11 +10,13 @@ from matplotlib.figure import Figure
 from shardfit.learning.metrics.tallies import Metrics
 from shardfit.reports.drawing import ACCENT, OTHER, OWN, WIDTH, chart, shortened
 from shardfit.reports.page import template
-from shardfit.reports.served_errors import error_in, error_title
-from shardfit.storage.runs.replay_results import PROMOTED, BacktestResult, ReplayedNight
+from shardfit.reports.served_errors import error_in, error_title, policy_table
+from shardfit.storage.runs.replay_results import IDLE, PROMOTED, BacktestResult, PolicyResult, ReplayedNight
+from shardfit.storage.runs.run_history import REPORT
 
 _HEIGHT = 3.6
 _MOST_TICKS = 8
+_LONGEST_TITLE = 60
 _MARK_COLOUR = "#c53030"
 _MARKERS = {"rejected": "v", "stopped": "X", "failed": "s"}
 _OTHER_MARKER = "D"
@@ -26,6 +29,40 @@ def render_backtest(name: str, result: BacktestResult) -> str:
     return template("backtest.html").render(
         name=name, result=result, charts=charts, error_in=error_in, error_title=error_title
     )
+
+
+def render_policies(name: str, policies: Sequence[PolicyResult]) -> str:
+    charts = {task: (_error_by_cost(policies, task), _policy_lines(policies, task)) for task in policies[0].errors}
+    headings, rows = policy_table(policies)
+    links = [f"../{PurePosixPath(policy.folder).name}/{REPORT}" for policy in policies]
+    return template("policies.html").render(
+        name=name, first=policies[0], charts=charts, headings=headings, rows=zip(links, rows, strict=True)
+    )
+
+
+@chart
+def _error_by_cost(figure: Figure, policies: Sequence[PolicyResult], task: str) -> None:
+    figure.set_size_inches(WIDTH, _HEIGHT)
+    axes = figure.add_subplot()
+    for policy in policies:
+        axes.plot(policy.trained_rows, policy.errors[task].served, "o", label=shortened(policy.title, _LONGEST_TITLE))
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.set_xlabel("rows trained")
+    axes.set_ylabel(f"mean {shortened(error_title(policies[0].errors[task].metric))}")
+    figure.legend(loc="outside upper left", ncols=2)
+
+
+@chart
+def _policy_lines(figure: Figure, policies: Sequence[PolicyResult], task: str) -> None:
+    figure.set_size_inches(WIDTH, _HEIGHT)
+    axes = figure.add_subplot()
+    metric = policies[0].errors[task].metric
+    for policy in policies:
+        errors = [error_in(night.on_next_rows, task, metric) for night in policy.nights]
+        numbers = [night.number for night in policy.nights]
+        axes.plot(numbers, [math.nan if each is None else each for each in errors], marker=".")
+    _label_axes(axes, policies[0].nights, metric)
 
 
 @chart
@@ -55,15 +92,19 @@ def _error_lines(figure: Figure, nights: Sequence[ReplayedNight], task: str, met
         axes.yaxis.set_minor_formatter("")
     elif min(drawn) >= 0:
         axes.set_ylim(bottom=0)
+    _label_axes(axes, nights, metric)
+    figure.legend(loc="outside upper left", ncols=len(axes.lines))
+
+
+def _label_axes(axes: Axes, nights: Sequence[ReplayedNight], metric: str) -> None:
     labelled = nights[:: math.ceil(len(nights) / _MOST_TICKS)]
     axes.set_xticks([night.number for night in labelled], [shortened(night.until, 18) for night in labelled])
     axes.set_ylabel(f"{shortened(error_title(metric))} on the next rows")
-    figure.legend(loc="outside upper left", ncols=len(axes.lines))
 
 
 def _mark_decisions(axes: Axes, decisions: Mapping[int, str]) -> None:
     """Mark the nights without a promotion on the lower edge, where those that have no score show too."""
-    for decision in sorted(set(decisions.values()) - {PROMOTED}):
+    for decision in sorted(set(decisions.values()) - {PROMOTED, IDLE}):
         numbers = [number for number, each in decisions.items() if each == decision]
         axes.plot(
             numbers,

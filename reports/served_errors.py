@@ -5,8 +5,9 @@ from statistics import fmean, median
 
 from shardfit.configs.metric_names import GATE_METRICS, is_lower_better
 from shardfit.configs.schema import Config
+from shardfit.core.figures import figure
 from shardfit.learning.metrics.tallies import Metrics, headline_of
-from shardfit.storage.runs.replay_results import ErrorSummary, ReplayedNight
+from shardfit.storage.runs.replay_results import ErrorSummary, PolicyResult, ReplayedNight
 
 
 def error_in(scores: Mapping[str, Metrics], task: str, metric: str) -> float | None:
@@ -29,6 +30,41 @@ def summarize_errors(config: Config, nights: Sequence[ReplayedNight]) -> dict[st
         if metric and (summary := _summarize(task, metric, nights)):
             summaries[task] = summary
     return summaries
+
+
+def summarize_side_by_side(
+    config: Config, policies: Sequence[Sequence[ReplayedNight]]
+) -> list[dict[str, ErrorSummary]]:
+    """Sum up each policy's nights, but only those on which all policies were scored."""
+    summaries: list[dict[str, ErrorSummary]] = [{} for _ in policies]
+    for task in config.tasks:
+        if (metric := _metric_of(config, task, policies[0])) is None:
+            continue
+        shared = [
+            same for same in zip(*policies, strict=True) if all(_summarize(task, metric, [each]) for each in same)
+        ]
+        for position, own in enumerate(summaries):
+            if summary := _summarize(task, metric, [same[position] for same in shared]):
+                own[task] = summary
+    return summaries
+
+
+def policy_table(policies: Sequence[PolicyResult]) -> tuple[list[str], list[list[str]]]:
+    """Give the headings and the rows of a table with each policy's served error beside its cost."""
+    tasks = policies[0].errors
+    headings = ["policy"]
+    for task, errors in tasks.items():
+        title = f"served {error_title(errors.metric)}"
+        headings += [f"{task}: {title}" if len(tasks) > 1 else title, "against the best"]
+    rows = []
+    for policy in policies:
+        cells = [policy.title]
+        for task in tasks:
+            served = policy.errors[task].served
+            best = min(each.errors[task].served for each in policies)
+            cells += [figure(served), f"{served / best - 1:+.1%}" if best > 0 else ""]
+        rows.append([*cells, f"{policy.retrains:,}", f"{policy.trained_rows:,}", f"{policy.seconds:,.0f}"])
+    return [*headings, "retrains", "rows trained", "seconds"], rows
 
 
 def _metric_of(config: Config, task: str, nights: Sequence[ReplayedNight]) -> str | None:

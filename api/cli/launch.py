@@ -15,6 +15,7 @@ from shardfit.core.errors import StoppedError
 from shardfit.core.figures import figure
 from shardfit.core.imports import importing_for_good
 from shardfit.flows.backtesting.options import Options
+from shardfit.flows.backtesting.policies import policies_of
 from shardfit.flows.runtime.checks import check_job, check_places
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.tasks.dask.worker_template import worker_template
@@ -82,10 +83,16 @@ def launch_retraining(
 
 
 def launch_backtest(
-    path: Path, settings: Sequence[str], options: Mapping[str, Any], *, as_json: bool, verbose: bool
+    path: Path,
+    settings: Sequence[str],
+    options: Mapping[str, Any],
+    vary: Sequence[str],
+    *,
+    as_json: bool,
+    verbose: bool,
 ) -> None:
     config = load_config(path, settings)
-    Options.of(**options)
+    policies_of(path, settings, vary, Options.of(**options))
     _choose_log(verbose)
     with ExitStack() as stack:
         # The files' headers are left to the nights, since a broken one is part of the history.
@@ -93,7 +100,7 @@ def launch_backtest(
             check_places(config)
             stack.enter_context(worker_template.offered(config.compute))
         backtest = stack.enter_context(_running("backtest", _ROUNDS_RESUME, verbose))
-        result: BacktestResult = backtest(str(path), settings, **options)
+        result: BacktestResult = backtest(str(path), settings, **options, vary=vary)
     if as_json:
         print(result.model_dump_json())
     else:
@@ -102,8 +109,14 @@ def launch_backtest(
 
 def _show_backtest(result: "BacktestResult") -> None:
     # Importing this needs PyTorch, which the quick checks should not wait for.
-    from shardfit.reports.served_errors import error_title
+    from shardfit.reports.served_errors import error_title, policy_table
 
+    if result.policies:
+        headings, cells = policy_table(result.policies)
+        show_text("The mean error on the rows that came next, and the cost after the first night:")
+        show_table(headings[:1], headings[1:], cells)
+        _show_places(Report=result.report)
+        return
     show_text(result.headline)
     rows = []
     for task, each in result.errors.items():

@@ -1,7 +1,9 @@
 """One night of a backtest: retrain in its own store, and score the models on the rows that came next."""
 
 import inspect
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from shardfit.configs.loading import unforced
@@ -9,10 +11,15 @@ from shardfit.configs.retraining import TrackingConfig
 from shardfit.configs.schema import Config
 from shardfit.core.errors import DivergedError, InputError
 from shardfit.core.locations import redacted
+from shardfit.data.rows.ages import AgeError
 from shardfit.flows.backtesting.history import Files, History
 from shardfit.flows.retrain import retrain
+from shardfit.flows.runtime.checks import find_kind
 from shardfit.flows.runtime.progress import Notice, announce
 from shardfit.flows.runtime.rehearsal import rehearsing
+from shardfit.flows.training.recipe import Recipe
+from shardfit.flows.training.recovery import holding
+from shardfit.kinds.protocol import Kind
 from shardfit.learning.metrics.tallies import Metrics
 from shardfit.serving.addresses import vouched_for
 from shardfit.storage.fs.store import Store
@@ -20,7 +27,7 @@ from shardfit.storage.models.model_folder import copy_model, holds_model, read_d
 from shardfit.storage.registry.entries import Decision, Undecided
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.runs.replay import NightEnd, Replay
-from shardfit.storage.runs.replay_results import ReplayedNight
+from shardfit.storage.runs.replay_results import IDLE, ReplayedNight
 from shardfit.storage.runs.run_history import RunHistory
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.score import ScoreJob
@@ -57,25 +64,58 @@ def rehearsal_config(config: Config, store: Store, files: Files) -> Config:
     )
 
 
-class Nights:
-    """Replays the nights of one backtest, in their order. The caller holds its lease."""
+def _check_ages(engine: Engine, kind: Kind) -> None:
+    """Only the rows tell whether a window or a half-life suits them."""
+    if not any(task.window or task.fixed_half_life for task in kind.config.tasks.values()):
+        return
+    try:
+        Recipe.for_training(kind).read(engine)
+    except AgeError:
+        raise
+    except InputError:
+        # A broken file is part of the history, and stops its night.
+        return
 
-    def __init__(self, config: Config, history: History, replay: Replay, engine: Engine) -> None:
+
+class Nights:
+    """Replays the nights of one backtest, in their order, and retrains on every `stride`-th."""
+
+    def __init__(self, config: Config, history: History, replay: Replay, engine: Engine, stride: int) -> None:
         self._config = config
         self._history = history
         self._replay = replay
         self._engine = engine
+        self._stride = stride
         self._registry = Registry(config.model_copy(update={"store": replay.store.url}))
 
+    @contextmanager
+    def held(self) -> Iterator[Replay]:
+        """Hold the backtest's lease, which `replay` needs."""
+        with holding(self._replay.lease, self._config.compute):
+            yield self._replay
+
+    def check(self, first_step: int) -> None:
+        """Refuse a slip in the config, which would otherwise stop every night."""
+        with self.held() as replay:
+            if not replay.ends:
+                files = self._history.training_files(first_step, replay.files)
+                kind = find_kind(rehearsal_config(self._config, replay.store, files))
+                kind.check_files()
+                _check_ages(self._engine, kind)
+
     def replay(self, step: int) -> ReplayedNight:
-        """Run the night that follows the last one in the log, and commit it."""
+        """Run the night that follows the last one in the log, and commit it. With no retrain due, it only scores."""
         earlier = self._replay.ends
         number = len(earlier) + 1
         known = earlier[-1].registry_nights if earlier else 0
         first = earlier[-1].first if earlier else None
         challenger = earlier[-1].challenger if earlier else None
 
-        outcome = self._decide(step, known)
+        is_due = len(earlier) % self._stride == 0
+        started = time.perf_counter()
+        outcome = self._decide(step, known) if is_due else _Outcome(IDLE, "No retrain is due.")
+        seconds = time.perf_counter() - started if is_due else 0.0
+        ended = self._ending_since(known)
         if trained := self._challenger_since(known):
             challenger = self._keep(trained, f"night-{number:04d}")
         champion = self._registry.champion()
@@ -100,9 +140,11 @@ class Nights:
             challenger_on_next_rows=newest.among(scores),
             first_on_next_rows=oldest.among(scores),
             unscored=refusals,
+            trained_rows=ended.trained_rows if isinstance(ended, Decision) else 0,
         )
         count = len(self._registry.nights)
-        self._replay.commit(NightEnd(night=night, registry_nights=count, first=first, challenger=challenger))
+        end = NightEnd(night=night, registry_nights=count, first=first, challenger=challenger, seconds=seconds)
+        self._replay.commit(end)
         return night
 
     def _decide(self, step: int, known: int) -> _Outcome:

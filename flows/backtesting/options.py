@@ -1,13 +1,10 @@
 """The options of a backtest, from what a user types."""
 
-import re
 from dataclasses import dataclass
 from typing import Self
 
 from shardfit.core.errors import InputError
-
-_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
-_SPAN = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) *([smhdw]?)")
+from shardfit.core.spans import Length, Unit
 
 
 @dataclass(frozen=True)
@@ -22,11 +19,10 @@ class Span:
     @classmethod
     def of(cls, option: str, given: str | float) -> Self:
         text = str(given).strip()
-        found = _SPAN.fullmatch(text)
-        if not found:
+        length = Length.parse(text)
+        if length is None or length.unit is Unit.PERCENT:
             raise InputError(f"{option} is {text!r}. Give a number with s, m, h, d or w, as in 14d.")
-        number, unit = found.groups()
-        return cls(option, text, float(number) * _SECONDS.get(unit, 1), bool(unit))
+        return cls(option, text, length.amount, length.unit is Unit.SECONDS)
 
     def __str__(self) -> str:
         return f"{self.option} is {self.text!r}"

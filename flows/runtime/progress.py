@@ -14,7 +14,7 @@ from prefect.logging import get_run_logger
 from shardfit.core.figures import figure
 from shardfit.learning.metrics.tallies import headline_of
 from shardfit.learning.training.replica import StepRecord
-from shardfit.storage.runs.replay_results import PROMOTED, ReplayedNight
+from shardfit.storage.runs.replay_results import IDLE, PROMOTED, ReplayedNight
 from shardfit.storage.runs.results import Trial
 from shardfit.storage.runs.run_log import Checkpoint, EpochEnd
 
@@ -141,7 +141,7 @@ class NightDone:
         for task, metrics in night.on_next_rows.items():
             if name := headline_of(metrics):
                 parts.append(f"{task}: next {name} {figure(metrics[name])}")
-        if night.decision == PROMOTED:
+        if night.decision in (PROMOTED, IDLE):
             return "  ".join(parts)
         return "  ".join(parts) + "\n" + indent(night.reason, "  ")
 

@@ -26,7 +26,7 @@ from shardfit.flows.runtime.hosting import server_is_temporary
 from shardfit.flows.runtime.progress import Event, Notice, RoundDone, announce, listening
 from shardfit.flows.runtime.rehearsal import rehearsal_engine
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
-from shardfit.reports.served_errors import error_title
+from shardfit.reports.served_errors import error_title, policy_table
 from shardfit.serving.batch_folder import PredictResult
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.registry.entries import Decision
@@ -89,6 +89,9 @@ class RunPage:
             for task, each in result.errors.items()
         ]
         parts = [result.headline, _table(["task", "error", "served", "never retraining", "every challenger"], rows)]
+        if result.policies:
+            headings, cells = policy_table(result.policies)
+            parts = [_table(list(map(_as_text, headings)), cells)]
         if result.report:
             parts.append(f"Report: {_as_text(result.report)}")
         self._show_markdown("backtest", parts, "Backtest")

@@ -22,6 +22,8 @@ class NightEnd(Dated):
     registry_nights: int
     first: str | None
     challenger: str | None
+    # How long its retrain took on the clock.
+    seconds: float = 0.0
 
 
 _ENTRY: TypeAdapter[Any] = TypeAdapter(Annotated[NightEnd | Claim, Field(discriminator="kind")])

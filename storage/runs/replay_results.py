@@ -8,6 +8,8 @@ from shardfit.core.records import Record
 from shardfit.learning.metrics.tallies import Metrics
 
 PROMOTED = "promoted"
+# The decision of a night on which a policy does not retrain.
+IDLE = "idle"
 
 
 class ReplayedNight(Record):
@@ -29,6 +31,8 @@ class ReplayedNight(Record):
     first_on_next_rows: dict[str, Metrics]
     # By task, why a model could not be scored on the next rows.
     unscored: dict[str, str] = Field(default_factory=dict)
+    # What its retrain cost: the rows of all epochs of all its runs.
+    trained_rows: int = 0
 
 
 class ErrorSummary(Record):
@@ -46,13 +50,34 @@ class ErrorSummary(Record):
     reported_ratio: float | None
 
 
+class PolicyResult(Record):
+    """One combination of the values of --vary. Its `errors` are over the nights on which all policies were scored.
+
+    Its costs leave out the first night, on which every policy trains from scratch.
+    """
+
+    settings: dict[str, str]
+    errors: dict[str, ErrorSummary]
+    retrains: int
+    trained_rows: int
+    seconds: float
+    nights: tuple[ReplayedNight, ...]
+    folder: str
+    report: str | None = None
+
+    @property
+    def title(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.settings.items())
+
+
 class BacktestResult(Record):
-    """What `backtest` returns, and what `--json` prints."""
+    """What `backtest` returns, and what `--json` prints. With `policies`, the other fields describe the first."""
 
     nights: tuple[ReplayedNight, ...]
     errors: dict[str, ErrorSummary]
     folder: str
     report: str | None = None
+    policies: tuple[PolicyResult, ...] = ()
 
     @property
     def decisions(self) -> dict[str, int]:
@@ -61,10 +86,10 @@ class BacktestResult(Record):
 
     @property
     def longest_stall(self) -> int:
-        """Count the most nights in a row without a promotion."""
+        """Count the most retrains in a row without a promotion."""
         longest = 0
         current = 0
-        for night in self.nights:
+        for night in (each for each in self.nights if each.decision != IDLE):
             current = 0 if night.decision == PROMOTED else current + 1
             longest = max(longest, current)
         return longest

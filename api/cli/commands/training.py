@@ -72,6 +72,10 @@ def backtest(
     label_delay: Annotated[
         str | None, typer.Option(metavar="TIME", help="How long a row waits for its label, as in 30d.")
     ] = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B,C", help="Set these values of a setting, or of every, side by side. Repeatable."),
+    ] = None,
     settings: Settings = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
@@ -80,7 +84,7 @@ def backtest(
     from shardfit.cli.launch import launch_backtest
 
     options = {"every": every, "nights": nights, "label_delay": label_delay}
-    launch_backtest(config, settings or [], options, as_json=as_json, verbose=verbose)
+    launch_backtest(config, settings or [], options, vary or [], as_json=as_json, verbose=verbose)
 
 
 def serve(

@@ -220,3 +220,45 @@ def test_a_slip_in_the_config_is_an_error_and_no_night(tmp_path):
         write(prices(2), tmp_path / f"{name}.csv")
     with pytest.raises(shardfit.InputError, match="Did you mean 'mass'"):
         shardfit.backtest(price_job(tmp_path, str(tmp_path / "*.csv"), ignore=["masss"]))
+
+
+def test_policies_are_scored_on_the_same_rows_beside_their_cost(tmp_path, cli):
+    rows = prices(40)
+    job = price_job(tmp_path, str(write(rows, tmp_path / "all.csv")))
+    job |= {"tracking": {"report": True}, "retrain": {"margin": -1}}
+    command = ["backtest", write_config(job, tmp_path / "job.yaml"), "--nights=3"]
+    command += ["--vary=every=5d,10d", "--vary=tasks.main.window=null,20d"]
+    status, output, messages = cli(*command, "--json")
+    assert status == 0, messages
+    result = shardfit.BacktestResult.model_validate_json(output)
+    often, often_windowed, seldom, _ = result.policies
+    assert seldom.settings == {"every": "10d", "tasks.main.window": "null"}
+    assert [night.decision for night in seldom.nights] == ["promoted", "idle", "promoted"]
+    assert (often.retrains, seldom.retrains) == (2, 1)
+    assert seldom.trained_rows < often.trained_rows > often_windowed.trained_rows > 0
+
+    # The idle night scores the first model on the second night's next rows.
+    first = Path(seldom.folder) / "models" / "first"
+    assert seldom.nights[1].on_next_rows["main"]["rmse"] == pytest.approx(rmse(first, rows[600:700]), rel=1e-4)
+    served = np.mean([night.on_next_rows["main"]["rmse"] for night in seldom.nights])
+    assert seldom.errors["main"].served == pytest.approx(served)
+    assert "every=10d, tasks.main.window=20d" in Path(result.report).read_text()
+    assert "rows trained" in cli(*command)[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"vary": ["seed=1"]}, "two or more different values"),
+        ({"vary": ["seed=1,2", "seed=3,4"]}, "names seed twice"),
+        ({"vary": ["tasks.main.train=a.csv,b.csv"]}, "all policies must share"),
+        ({"vary": ["model.hiden=[8,8],[4]"]}, "Did you mean model.hidden"),
+        ({"vary": ["every=7d,10d"], "every": "7d"}, "is '10d'. Give multiples of 7d"),
+        ({"vary": ["every=7d,2"]}, "write them all alike"),
+        ({"vary": ["tasks.main.window=20d,6m"], "every": "10d"}, "6 months as 180d"),
+    ],
+)
+def test_a_bad_policy_is_refused_before_any_training(tmp_path, options, message):
+    with pytest.raises(shardfit.InputError, match=message):
+        shardfit.backtest(price_job(tmp_path, str(write(prices(40), tmp_path / "all.csv"))), **options)
+    assert not list(tmp_path.rglob("runs"))

@@ -1,0 +1,90 @@
+"""The policies that a backtest sets side by side, from its --vary options."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from shardfit.configs.loading import ConfigSource, load_config
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError
+from shardfit.core.locations import redacted
+from shardfit.flows.backtesting.options import Options, Span
+
+EVERY = "every"
+# A comma within brackets belongs to its value, as in [64,64].
+_VALUE = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+")
+# Policies must replay the same rows, and be scored in the same way.
+_FIXED = re.compile(r"(name|store|credentials|tasks|(compute|tracking|tune)(\..*)?|tasks\..*\.(train|dev|test|target))")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """`settings` has the value of each varied key. It retrains on every `stride`-th night, starting with the first."""
+
+    settings: Mapping[str, str]
+    config: Config
+    stride: int = 1
+
+    def __str__(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.settings.items())
+
+    def reading(self, files: Config) -> Config:
+        """Give its config with the store and the files of another, such as one whose queries have become files."""
+        tasks = {
+            name: task.model_copy(
+                update={split: getattr(files.tasks[name], split) for split in ("train", "dev", "test")}
+            )
+            for name, task in self.config.tasks.items()
+        }
+        return self.config.model_copy(update={"store": files.store, "tasks": tasks})
+
+
+def policies_of(
+    source: ConfigSource, overrides: Sequence[str], vary: Sequence[str], options: Options
+) -> tuple[list[Policy], Options]:
+    """Check and list every combination of the values. The options that it returns have the nights that all share."""
+    varied: dict[str, list[str]] = {}
+    for given in vary:
+        key, values = _parsed(given)
+        if key in varied:
+            raise InputError(f"--vary names {key} twice. Give all its values at once, as in {key}=A,B,C.")
+        varied[key] = values
+    strides, options = _strides(varied.get(EVERY, ()), options)
+    policies = []
+    for combination in product(*varied.values()):
+        settings = dict(zip(varied, combination, strict=True))
+        config = load_config(source, [*overrides, *(f"{key}={settings[key]}" for key in settings if key != EVERY)])
+        policies.append(Policy(settings, config, strides[settings[EVERY]] if EVERY in settings else 1))
+    return policies, options
+
+
+def _parsed(given: str) -> tuple[str, list[str]]:
+    key, _, text = (part.strip() for part in given.partition("="))
+    values = [value.strip() for value in _VALUE.findall(text)]
+    if not key or len(set(values)) < max(len(values), 2):
+        raise InputError(
+            f"--vary is {redacted(given)!r}. Give a key and two or more different values, as in every=7d,14d,28d or "
+            "retrain.incremental=false,true."
+        )
+    if _FIXED.fullmatch(key):
+        raise InputError(f"--vary names {key}, which all policies must share. Run a backtest for each value instead.")
+    return key, values
+
+
+def _strides(values: Sequence[str], options: Options) -> tuple[dict[str, int], Options]:
+    """Count the nights in each period. Without --every, numbers count files, and times set the nights."""
+    spans = [Span.of(f"--vary {EVERY}", value) for value in values]
+    period = options.every
+    if period is None and any(span.has_unit for span in spans):
+        seconds = math.gcd(*(round(span.amount) for span in spans))
+        period = next((span for span in spans if span.amount == seconds), Span.of(f"--vary {EVERY}", f"{seconds}s"))
+    strides = {}
+    for span in spans:
+        nights = span.amount / period.amount if period and period.amount else span.amount
+        if span.has_unit != bool(period and period.has_unit) or nights < 1 or not math.isclose(nights, round(nights)):
+            wanted = f"multiples of {period.text}" if options.every and period else "whole numbers of files, or times"
+            raise InputError(f"{span}. Give {wanted}, and write them all alike.")
+        strides[span.text] = round(nights)
+    return strides, replace(options, every=period)
