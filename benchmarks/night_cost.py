@@ -1,4 +1,4 @@
-"""What a night costs: CPU with many old files, disk after many nights, memory with many rows, and the data checks."""
+"""What a night costs: CPU with many old files, disk after many nights, memory, the data checks, and updates."""
 
 import argparse
 import multiprocessing
@@ -15,12 +15,15 @@ from unittest.mock import patch
 
 os.environ.update(DO_NOT_TRACK="1", PREFECT_LOGGING_LEVEL="CRITICAL")
 
+import fsspec
 import numpy as np
 import pandas as pd
+from histories import History, as_one_file, trees_for
 from quality import adult
 
 import shardfit
 from shardfit.flows.retraining import night
+from shardfit.storage.fs.store import Store
 
 # So little training that all else shows.
 QUICK = [
@@ -36,6 +39,10 @@ ROWS_PER_FILE = 50
 GROWING_NIGHTS = 15
 ROWS_PER_NIGHT = 10_000
 ROWS_PER_LARGE_FILE = 250_000
+UPDATED_ROWS = 250_000
+UPDATES = 30
+NEW_ROWS = 2_500
+SHOPS = 60
 
 
 def rows(count: int, seed: int) -> pd.DataFrame:
@@ -141,7 +148,94 @@ def share_of_the_checks(data: Path) -> None:
             print(f"{title} ({result.row_changes['task']}): the checks add {seconds['checks'] / rest:.1%}", flush=True)
 
 
-SECTIONS = {"files": many_files, "store": growing_store, "memory": many_rows, "checks": share_of_the_checks}
+def sales(day: int, count: int = NEW_ROWS) -> pd.DataFrame:
+    """One day of a made-up history. One effect drifts, and a shop opens every third day."""
+    effects = np.random.default_rng(0).normal(size=SHOPS)
+    random = np.random.default_rng([1, day, count])
+    x = random.normal(size=(8, count)).round(4)
+    shops = random.integers(min(10 + day // 3, SHOPS), size=count)
+    signal = np.sin(2 * x[0]) + x[1] * x[2] + np.abs(x[3]) + np.tanh(x[4] + x[5]) * effects[shops] + effects[shops]
+    units = signal + day / 200 * x[6] + random.normal(0, 0.5, count)
+    date = pd.Timestamp("2024-01-01") + pd.Timedelta(days=day)
+    return pd.DataFrame(x.T).add_prefix("x").assign(day=date, shop=[f"s{each}" for each in shops], y=units.round(4))
+
+
+def timed_night(settings: dict[str, Any], overrides: list[str]) -> tuple[shardfit.RetrainResult, float]:
+    started = time.process_time()
+    result = shardfit.retrain(settings, ["compute.engine=inline", *overrides])
+    return result, time.process_time() - started
+
+
+def sales_config(folder: Path, store: str) -> dict[str, Any]:
+    task = {"type": "regression", "train": str(folder / "*.csv"), "target": "y", "half_life": None}
+    return {"name": "nightly", "store": store, "tasks": {"task": task}}
+
+
+def incremental_nights(data: Path) -> None:
+    """Thirty updates against one full retrain on the same rows, with default settings but for the half-life."""
+    first = UPDATED_ROWS // NEW_ROWS
+    later = sales(first + UPDATES, 20 * NEW_ROWS)
+    seconds = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for day in range(first + UPDATES):
+            sales(day).to_csv(folder / f"{day:03}.csv", index=False)
+            if day + 1 >= first:
+                updated, own = timed_night(sales_config(folder, f"{folder}/updated"), ["retrain.incremental=true"])
+                seconds.append(own)
+                print(f"day {day}: {own:.1f} CPU seconds, {updated.decision}. {updated.reason}", flush=True)
+        full, full_seconds = timed_night(sales_config(folder, f"{folder}/full"), [])
+        errors = [shardfit.load(each.model).evaluate(later)["rmse"] for each in (updated, full)]
+    ratio = np.mean(seconds[1:]) / full_seconds
+    print(f"CPU: {np.mean(seconds[1:]):.1f} / {full_seconds:.1f} = {ratio:.3f}; the target is 0.2 at most")
+    print(f"RMSE: {errors[0]:.4f} / {errors[1]:.4f} = {errors[0] / errors[1]:.3f}; the target is 1.02 at most")
+    every = pd.concat([*map(sales, range(first + UPDATES)), later]).astype({"shop": "category"})
+    labels = every.pop("y").to_numpy()
+    dates = every.pop("day")
+    every = every.assign(days=(dates - dates.min()).dt.days, month=dates.dt.month, weekday=dates.dt.weekday)
+    started = time.process_time()
+    trees = trees_for(
+        History({"type": "regression"}, as_one_file, "1d", "day"), every[: -len(later)], labels[: -len(later)]
+    )
+    error = np.sqrt(np.mean((trees.predict(every[-len(later) :]) - later.y) ** 2))
+    print(f"LightGBM: RMSE {error:.4f}, {time.process_time() - started:.1f} CPU seconds", flush=True)
+
+
+def bytes_of_an_update(data: Path) -> None:
+    """What a full night and three updates read from a remote store, at two sizes. It trains a tiny network."""
+    read = Store.read
+    counts = Counter[str]()
+
+    def counting(store: Store, name: str) -> bytes:
+        content = read(store, name)
+        counts["bytes"] += len(content)
+        return content
+
+    for first in (UPDATED_ROWS // NEW_ROWS, 4 * UPDATED_ROWS // NEW_ROWS):
+        with tempfile.TemporaryDirectory() as scratch, patch.object(Store, "read", counting):
+            folder = Path(scratch)
+            overrides = [*QUICK, "training.batch_size=1024", "retrain.incremental=true"]
+            for day in range(first + 3):
+                sales(day).to_csv(folder / f"{day:03}.csv", index=False)
+                # The last night is on another machine, whose cache is empty.
+                cache = folder / ("cold" if day == first + 2 else "warm")
+                if day + 1 >= first:
+                    counts.clear()
+                    settings = sales_config(folder, "memory://store")
+                    result, seconds = timed_night(settings, [*overrides, f"compute.cache_dir={cache}"])
+                    size = f"{counts['bytes'] / 1e6:.1f} MB, {seconds:.1f} CPU seconds"
+                    print(f"{(day + 1) * NEW_ROWS:,} rows, {cache.name} cache: {size}. {result.reason}", flush=True)
+        fsspec.filesystem("memory").rm("/store", recursive=True)
+
+
+SECTIONS = {
+    "files": many_files,
+    "store": growing_store,
+    "memory": many_rows,
+    "checks": share_of_the_checks,
+    "updates": incremental_nights,
+    "bytes": bytes_of_an_update,
+}
 
 
 def main() -> None:
