@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from shardfit.core.errors import InputError
+from shardfit.core.errors import DivergedError, InputError
+from shardfit.core.locations import redacted
 from shardfit.data.datasets.prepared import Prepared
 from shardfit.data.rows.variants import is_mostly_seen
 from shardfit.flows.retraining.half_lives import choose_half_life, tasks_to_choose_for, with_standing_choice
@@ -53,12 +54,17 @@ def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspec
     if champion and kind.config.retrain.incremental:
         obstacle = next(obstacles_to_an_update(recipe, champion, review, ledger.registry, ledger.fingerprints), None)
         if obstacle is None:
-            update = best_update(engine, venue.page, recipe, champion)
-            judgement = _train_and_judge(venue, night, review, update, is_suspect=is_suspect)
-            if judgement.ruling.outcome in ("promoted", "held"):
-                return _remarking(judgement, f"It is an incremental update of version {champion.version.number}.")
-            announce(Status(f"The update did not pass the gate. {judgement.ruling.reason}"))
-            obstacle = "an update did not pass the gate"
+            try:
+                update = best_update(engine, venue.page, recipe, champion)
+                judgement = _train_and_judge(venue, night, review, update, is_suspect=is_suspect)
+            except (InputError, DivergedError) as error:
+                # Its sample may lack what all rows have, such as a rare class. Any other fault shows again below.
+                obstacle = f"an update failed. {redacted(str(error)).removesuffix('.')}"
+            else:
+                if judgement.ruling.outcome in ("promoted", "held"):
+                    return _remarking(judgement, f"It is an incremental update of version {champion.version.number}.")
+                announce(Status(f"The update did not pass the gate. {judgement.ruling.reason}"))
+                obstacle = "an update did not pass the gate"
         announce(Notice(f"Training starts from scratch: {obstacle}."))
         remark = f"It was trained from scratch: {obstacle}."
     recipe = _full_training(venue, night, review, recipe)

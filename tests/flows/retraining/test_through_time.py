@@ -171,6 +171,8 @@ def test_a_night_says_why_it_trains_from_scratch(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(updates, "_RATE_FACTORS", (1000, 2000))
         assert "an update did not pass the gate" in reason_with(sales(1800, 1900))
+        patch.setattr(updates, "_RATE_FACTORS", (1e30, 1e30))
+        assert "an update failed" in reason_with(sales(3000, 3050))
     assert "the settings or the code have changed" in reason_with(sales(1900, 2000), "seed=1")
     assert "'shop' is now ignored" in reason_with(sales(2000, 2100), "seed=1", "tasks.main.ignore=[shop]")
 
