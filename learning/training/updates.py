@@ -1,6 +1,7 @@
 """From a step's gradient to new weights: clipping, penalties, the optimizers, and the bound on norms."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -53,14 +54,13 @@ class Updater:
             self._penalize(parameter, gradient)
         own_rate = self._network.own_rate(self.last_step + 1, self._steps)
         share = rate_share(training, epochs_done) if own_rate is None else own_rate
-        if isinstance(training, UpdateConfig):
-            share *= training.rate_factor * (1 - epochs_done / training.max_epochs)
         for optimizer in self.segments.optimizers:
             for group in optimizer.param_groups:
                 # Some optimizers find their own rate.
                 if group["base_rate"] is not None:
                     group["lr"] = group["base_rate"] * share * group["rate_scale"]
-        context.update(self.segments)
+        with self._at_the_rate_of_an_update(epochs_done):
+            context.update(self.segments)
         if training.max_norm:
             for weights in filter(_is_weight, reached):
                 weights.renorm_(2, 0, training.max_norm)
@@ -82,6 +82,21 @@ class Updater:
         if gradient.is_sparse:
             gradient = parameter.grad = gradient.coalesce() if self._is_own else gradient.to_dense()
         return gradient.values() if gradient.is_sparse else gradient
+
+    @contextmanager
+    def _at_the_rate_of_an_update(self, epochs_done: float) -> Iterator[None]:
+        """On an incremental night, scale every learning rate for one step, whatever has set it."""
+        training = self._training
+        if not isinstance(training, UpdateConfig):
+            yield
+            return
+        groups = [group for each in self.segments.optimizers for group in each.param_groups if group.get("lr")]
+        rates = [group["lr"] for group in groups]
+        for group in groups:
+            group["lr"] = group["lr"] * training.rate_factor * (1 - epochs_done / training.max_epochs)
+        yield
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
 
     def _penalize(self, parameter: Tensor, gradient: Tensor) -> None:
         if self._pull:
