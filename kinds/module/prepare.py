@@ -92,6 +92,11 @@ def prepare_items(job: ModuleJob, rows: ItemRows, data: Prepared) -> None:
     if by_items:
         stored = rows.item_hashes().view(np.int64)
         dataset_checks.check_same_order(items["train"], stored, draws_differ=draws_differ)
+    if rows.are_items and rows.index.counts.forgotten and traits.is_labelled_by_folder:
+        raise InputError(
+            f"tasks.{job}.train has a few files in a folder for each class, so its items have no order of arrival, and "
+            "the oldest would be whole classes. Remove window and half_life, or give 20 or more files to each class."
+        )
     copies.require_unchanged()
     data.publish(
         ItemIndex(

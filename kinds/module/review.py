@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from shardfit.core.errors import listed
+from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark
 from shardfit.kinds.module.champion import MOST_CHECKED_ITEMS, ModuleChampion, Scorer
 from shardfit.kinds.module.data import Selection
@@ -22,7 +23,7 @@ def review_items(night: Night, score: Scorer) -> Review:
     (task,) = night.rows
     champion = ModuleChampion(night, score)
     review = Review(can_run_champion=bool(champion.learner))
-    for text in _losses(champion, score, night.champion.version.result.rows):
+    for text in _losses(champion, score, night.champion.version.result.rows, night.champion.tasks[task].rows):
         review.findings.append(Finding(f"tasks.{task}.train", None, text, text))
     if champion.learner:
         changed = {"new": champion.arrived(), "changed": champion.rows.having(RowMark.CHANGED)}
@@ -46,12 +47,17 @@ def review_items(night: Night, score: Scorer) -> Review:
     return review
 
 
-def _losses(champion: ModuleChampion, score: Scorer, old_items: Mapping[str, int]) -> Iterator[str]:
+def _losses(
+    champion: ModuleChampion, score: Scorer, old_items: Mapping[str, int], old_rows: KeyedRows | None
+) -> Iterator[str]:
     """Say if most items, or a whole class, are gone."""
     limits = score.config.retrain
     traits = champion.origin.traits
     before = champion.data.record.files["train"] if champion.data else ()
     now, then, unit = score.data.rows("train"), sum(old_items.values()), "items"
+    # Items that were left out for their age, or from an update, were there all the same.
+    now += _left_out(champion.rows.rows, now)
+    then += _left_out(old_rows, then) if champion.rows.index.changes else 0
     if champion.is_edited:
         # Other code or options may cut the same files into fewer items.
         now, then, unit = len(score.data.record.files["train"]), len(before), "files"
@@ -62,6 +68,14 @@ def _losses(champion: ModuleChampion, score: Scorer, old_items: Mapping[str, int
         yield f"every file of the class {listed(lost, 5)} is gone."
     elif champion.learner and not champion.is_edited:
         yield from traits.profile.lost_labels(score.data.record.traits.profile, limits)
+
+
+def _left_out(rows: KeyedRows | None, items: int) -> int:
+    """Estimate the items of the rows that a run left out, from the `items` of those that it trained on."""
+    if rows is None:
+        return 0
+    counts = rows.index().counts
+    return items * (counts.forgotten + counts.inherited) // counts.train
 
 
 def _check(

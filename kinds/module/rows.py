@@ -17,6 +17,7 @@ from shardfit.data.rows.keyed_rows import KeyedRows, Lineage, RowBlocks, RowInde
 from shardfit.data.rows.keying import EarlierRows, FoundRows
 from shardfit.data.rows.marks import MARKS_TYPE, RowMark, has
 from shardfit.data.rows.matching import RowId, Trust
+from shardfit.data.rows.time_order import with_numbers_by_value, without_class_folders
 from shardfit.data.rows.values import HASHED, Hashes, RowValues, rehashed
 from shardfit.kinds.module.data import ItemData, Selection
 from shardfit.kinds.module.files import StoredFile
@@ -96,6 +97,7 @@ def files_as_rows(splits: Splits, sizes: Mapping[str, int], seed: int) -> FoundR
         groups=draws,
         correction=every_class_on_both_sides(splits["train"]),
         sizes=DiskArray.holding(np.array([sizes[file.name] for file in files])),
+        order=_order_of_arrival(splits["train"]),
     )
 
 
@@ -146,6 +148,13 @@ def rows_of_old_data(data: ItemData) -> EarlierRows:
 def _source(splits: Splits, items: tuple[Block, ...] | None) -> RowSource:
     listing = Listing(files={split: splits[split] for split in ("train", "dev") if split in splits}, items=items)
     return RowSource(described=listing.model_dump(mode="json"), blocks=[block.name for block in items or ()])
+
+
+def _order_of_arrival(files: Sequence[StoredFile]) -> DiskArray:
+    """Give each file its place by name. Files of one name arrive together, whatever their class or their suffix."""
+    names = [without_class_folders(file.path.with_suffix("").as_posix()) for file in files]
+    places = {name: place for place, name in enumerate(sorted(set(names), key=with_numbers_by_value))}
+    return DiskArray.holding(np.array([places[name] for name in names]))
 
 
 def _copies(files: Sequence[StoredFile], groups: Sequence[str], training_files: int) -> Hashes:

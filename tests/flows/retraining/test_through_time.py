@@ -13,6 +13,7 @@ from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.flows.retraining import updates
 from shardfit.flows.runtime.progress import listening
+from shardfit.kinds.module.rows import ItemRows
 from shardfit.storage.registry.registry import Registry
 
 pytestmark = pytest.mark.usefixtures("prefect_url")
@@ -196,3 +197,19 @@ def test_a_module_is_updated_with_its_new_items(tmp_path):
     assert result.decision == "promoted" and "incremental update" in result.reason
     assert 80 < result.rows["main"] < first.rows["main"] / 2
     assert result.metrics["main"]["dev"]["loss"] < first.metrics["main"]["dev"]["loss"]
+
+
+def test_the_window_of_a_module_keeps_the_newest_files_of_each_class(tmp_path):
+    job = job_for(tmp_path, "own_modules:Points", write_points(tmp_path / "data", range(100), rows=8))
+    job |= {"parallel": {"replicas": 1, "shards_per_epoch": 1}, "retrain": {"margin": -1}}
+    shardfit.retrain(job)
+    assert shardfit.retrain(job, ["tasks.main.window=80"]).decision == "promoted"
+    registry = Registry(load_config(job))
+    kept = ItemRows.of(KeyedRows(registry.home, registry.decisions[-1].rows["main"])).having(
+        RowMark.TRAIN | RowMark.DEV
+    )
+    assert sorted(int(file.path.stem) for file in kept.files) == sorted([*range(60, 100)] * 2)
+
+    few = job_for(tmp_path / "few", "own_modules:Points", write_points(tmp_path / "few", ["0"], rows=50), window=50)
+    with pytest.raises(InputError, match="would be whole classes"):
+        shardfit.train(few)
