@@ -43,6 +43,8 @@ UPDATED_ROWS = 250_000
 UPDATES = 30
 NEW_ROWS = 2_500
 SHOPS = 60
+# The default of 30 would make a full night dearer, and so flatter the updates' cost.
+FULL_EPOCHS = 10
 
 
 def rows(count: int, seed: int) -> pd.DataFrame:
@@ -168,11 +170,11 @@ def timed_night(settings: dict[str, Any], overrides: list[str]) -> tuple[shardfi
 
 def sales_config(folder: Path, store: str) -> dict[str, Any]:
     task = {"type": "regression", "train": str(folder / "*.csv"), "target": "y", "half_life": None}
-    return {"name": "nightly", "store": store, "tasks": {"task": task}}
+    return {"name": "nightly", "store": store, "tasks": {"task": task}, "training": {"max_epochs": FULL_EPOCHS}}
 
 
 def incremental_nights(data: Path) -> None:
-    """Thirty updates against one full retrain on the same rows, with default settings but for the half-life."""
+    """Thirty updates against one full retrain on the same rows, with the default network and no half-life."""
     first = UPDATED_ROWS // NEW_ROWS
     later = sales(first + UPDATES, 20 * NEW_ROWS)
     seconds = []
