@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from corpus import text_job
+from oracles import on
 from own_modules import job_for, write_points
 from samples import interrupted_after_round, settings_for, write
 from table_jobs import reviews
@@ -110,7 +112,7 @@ def test_the_gate_counts_old_rows_as_training_does(tmp_path, key, half_life):
 
 
 @pytest.mark.parametrize("dated", [True, False], ids=["by date", "at random"])
-def test_an_update_learns_a_new_category_from_few_rows_and_repeats_after_a_kill(tmp_path, dated):
+def test_an_update_learns_a_new_category_and_resumes_to_the_same_weights_on_other_workers(tmp_path, cluster, dated):
     new = sales(3000, 3200, dated=dated)
     new.loc[::3, "shop"] = "c"
     new.loc[::3, "units"] += 3
@@ -124,7 +126,8 @@ def test_an_update_learns_a_new_category_from_few_rows_and_repeats_after_a_kill(
         if name == "killed":
             with interrupted_after_round(4):
                 team.retrain(INCREMENTAL)
-        results.append(team.retrain(INCREMENTAL))
+        workers = [on(cluster)] if name == "killed" and dated else []
+        results.append(team.retrain(INCREMENTAL, *workers))
     result = results[1]
     assert result.weights_sha256 == results[0].weights_sha256
     assert result.decision == "promoted" and "incremental update of version 1" in result.reason
@@ -150,6 +153,18 @@ def test_an_update_learns_a_new_label_and_keeps_the_old_words(tmp_path):
     assert (after.predict(new).prediction == new.label).mean() > 0.9
     (known,), (kept,) = (model.network.tasks["main"].features.texts for model in (before, after))
     assert set(known.ngrams) < set(kept.ngrams)
+
+
+def test_texts_and_sentences_are_updated_together_under_a_half_life(tmp_path):
+    def night(count):
+        job = text_job(tmp_path, "intent", "entities", count=count)
+        job |= {"parallel": {"replicas": 1, "shards_per_epoch": 1}, "retrain": {"incremental": True}}
+        return shardfit.retrain(job, ["tasks.intent.half_life=400", "tasks.entities.half_life=400"])
+
+    first = night(500)
+    result = night(560)
+    assert "incremental update" in result.reason
+    assert all(result.rows[task] < first.rows[task] * 0.6 for task in ("intent", "entities"))
 
 
 def test_a_night_says_why_it_trains_from_scratch(tmp_path, monkeypatch):
