@@ -107,7 +107,7 @@ def nightly_lightgbm(name: str, folder: Path, result: BacktestResult) -> tuple[f
     if history.date:
         dates = pd.to_datetime(inputs.pop(history.date))
         days = (dates - dates.min()) / pd.Timedelta("1D")
-        inputs = inputs.assign(days=days, month=dates.dt.month, day_of_week=dates.dt.weekday, hour=dates.dt.hour)
+        inputs = inputs.assign(days=days, month=dates.dt.month, day_of_week=dates.dt.day_of_week, hour=dates.dt.hour)
     inputs = inputs.astype(dict.fromkeys(inputs.select_dtypes(exclude="number"), "category"))
     errors = []
     started = time.process_time()

@@ -43,7 +43,7 @@ UPDATED_ROWS = 250_000
 UPDATES = 30
 NEW_ROWS = 2_500
 SHOPS = 60
-# The default of 30 would make a full night dearer, and so flatter the updates' cost.
+# The most epochs of a full night, in place of the default of 30.
 FULL_EPOCHS = 10
 
 
@@ -194,7 +194,7 @@ def incremental_nights(data: Path) -> None:
     every = pd.concat([*map(sales, range(first + UPDATES)), later]).astype({"shop": "category"})
     labels = every.pop("y").to_numpy()
     dates = every.pop("day")
-    every = every.assign(days=(dates - dates.min()).dt.days, month=dates.dt.month, weekday=dates.dt.weekday)
+    every = every.assign(days=(dates - dates.min()).dt.days, month=dates.dt.month, weekday=dates.dt.day_of_week)
     started = time.process_time()
     trees = trees_for(
         History({"type": "regression"}, as_one_file, "1d", "day"), every[: -len(later)], labels[: -len(later)]
