@@ -51,6 +51,8 @@ class RowSource(Record):
     segments: tuple[str, ...] = ()
     # The columns that are left out only because the champion left them out.
     left_out: tuple[str, ...] = ()
+    # A hash of anything else that preparing takes from the champion.
+    inherited: str | None = None
 
 
 class RowIndex(Record):
@@ -80,6 +82,8 @@ class RowIndex(Record):
     @property
     def past(self) -> str | None:
         """A hash of all that earlier nights decided about these rows, or None if they decided nothing."""
+        if self.source.inherited:
+            return digest([self.split, self.source.left_out, self.source.inherited])
         return digest([self.split, self.source.left_out]) if self.source.left_out else self.split
 
     @property

@@ -166,7 +166,7 @@ class BuiltinKind:
         fingerprint = digest(described | {key: value for key, value in optional.items() if value})
         return Prepared(Store(config.store) / config.name / "prepared" / fingerprint, fingerprint)
 
-    def prepare(self, task: str, rows: KeyedRows, data: Prepared) -> None:
+    def prepare(self, task: str, rows: KeyedRows, data: Prepared, device: torch.device) -> None:
         prepare_task(self.config, self.files[task], rows, data)
 
     def notices(self, task: str) -> list[str]:

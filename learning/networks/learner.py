@@ -1,21 +1,24 @@
 """What training needs of a network, be it built from a config or handed over whole."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from torch import Tensor, nn, optim
+from torch.optim.lr_scheduler import LRScheduler
 
-from shardfit.core.errors import InputError
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.metrics.tallies import Tally
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-def own_schedule() -> InputError:
-    return InputError(
-        "The module sets its optimizer's learning rate, or has a scheduler, which would start again in each round. "
-        "Write the schedule as rate(self, step, steps), which returns a factor as LambdaLR's function does."
-    )
+@dataclass(frozen=True)
+class OwnOptimizers:
+    """A network's optimizers and their schedulers. Those that are `stepped` take a step after each update."""
+
+    optimizers: Sequence[optim.Optimizer]
+    schedulers: Sequence[LRScheduler]
+    stepped: Sequence[LRScheduler]
 
 
 class Learner(nn.Module):
@@ -48,8 +51,8 @@ class Learner(nn.Module):
         """The weights that Muon steps, each with the number of members whose matrices it holds."""
         return {}
 
-    def own_optimizers(self) -> list[optim.Optimizer] | None:
-        """In place of those of the config."""
+    def own_optimizers(self, steps: int) -> OwnOptimizers | None:
+        """In place of those of the config, for a run of that many steps."""
         return None
 
     def own_rate(self, step: int, steps: int) -> float | None:
