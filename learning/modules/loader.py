@@ -3,20 +3,22 @@
 A thread would share the random generators with the step, and a DataLoader cannot start in one of Dask's workers.
 """
 
+import fcntl
 import gc
 import io
 import os
 import pickle
 import signal
+import stat
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -26,6 +28,7 @@ from shardfit.core.errors import ShardfitError, blaming
 Batch = TypeVar("Batch")
 
 _MOST_DEATHS = 3
+_STANDARD_STREAMS = (0, 1, 2)
 _NUMPYS = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
@@ -80,12 +83,15 @@ class _Loader(Generic[Batch]):
     def _start(self) -> None:
         self._pipe, sending = Pipe(duplex=False)
         parent = os.getpid()
+        # After the fork, another process may already have moved them.
+        positions = _file_positions()
         if process := os.fork():
             self._process = process
             sending.close()
             return
         try:
             _leave_the_parent(parent)
+            _reopen(positions)
             self._serve(sending)
         finally:
             os._exit(0)
@@ -117,13 +123,33 @@ def _leave_the_parent(parent: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)
     threading.Thread(target=end_with_it, daemon=True).start()
-    # A file that the dataset keeps open would share its position with the parent and the other loaders.
-    for file in psutil.Process().open_files():
-        if file.mode in ("r", "r+"):
-            own = os.open(f"/proc/self/fd/{file.fd}", file.flags & os.O_ACCMODE)
-            os.lseek(own, file.position, os.SEEK_SET)
-            os.dup2(own, file.fd)
-            os.close(own)
+
+
+def _file_positions() -> dict[int, int]:
+    """Find the position of each file that is open for reading, by its descriptor. A temporary file has no name."""
+    positions = {}
+    for entry in Path("/proc/self/fd").iterdir():
+        descriptor = int(entry.name)
+        # Another thread may close it meanwhile.
+        with suppress(OSError):
+            is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
+            only_writes = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_WRONLY
+            if is_file and not only_writes and descriptor not in _STANDARD_STREAMS:
+                positions[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return positions
+
+
+def _reopen(positions: Mapping[int, int]) -> None:
+    """Give each file a position of this process's own, which it would else share with the parent and other loaders."""
+    for descriptor, position in positions.items():
+        # It may have been closed just before the fork.
+        with suppress(FileNotFoundError):
+            path = Path(f"/proc/self/fd/{descriptor}")
+            if stat.S_ISREG(path.stat().st_mode):
+                own = os.open(path, fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND))
+                os.lseek(own, position, os.SEEK_SET)
+                os.dup2(own, descriptor)
+                os.close(own)
 
 
 class _Pickler(pickle.Pickler):

@@ -108,7 +108,7 @@ def loaded_source(name: str) -> str:
 def _current_module(name: str, folder: str | None) -> ModuleType:
     """The module as its files are now, even in a worker or notebook that imported it before an edit."""
     importlib.invalidate_caches()
-    for package in _own_packages if folder else ():
+    for package in _own_packages.copy() if folder else ():
         _forget_namesake(package, folder or "")
     read, data = _loaded_data.get(name, (set(), ""))
     is_stale = hash_files(read) != data
@@ -134,8 +134,10 @@ def _forget_namesake(package: str, folder: str) -> None:
     """Two projects may each have a module of this name, and an earlier run may have imported the other one."""
     found, loaded = PathFinder.find_spec(package, [folder]), sys.modules.get(package)
     if found and loaded and found.origin != getattr(loaded, "__file__", None):
-        for name in [name for name in sys.modules if name.partition(".")[0] == package]:
-            del sys.modules[name]
+        # Another thread may be importing meanwhile.
+        for name in sys.modules.copy():
+            if name.partition(".")[0] == package:
+                sys.modules.pop(name, None)
 
 
 @contextmanager
