@@ -1,5 +1,8 @@
 """The metrics that a config may name, and which way each is better."""
 
+import re
+from collections.abc import Collection, Mapping
+
 _CLASS_METRICS = ("accuracy", "f1", "micro_f1", "precision", "recall", "auc", "average_precision")
 METRICS = ("loss", *_CLASS_METRICS, "span_f1", "token_f1", "rmse", "mae", "r2", "pinball")
 SKILL = "skill"
@@ -9,10 +12,26 @@ _LOWER = {"loss", "error", "rmse", "mse", "mae", "pinball", "perplexity"}
 _HIGHER = {"score", "accuracy", "f1", "precision", "recall", "auc", "r2", SKILL}
 
 
-def is_lower_better(name: str) -> bool:
-    return bool(_LOWER & set(name.lower().split("_")))
+Directions = Mapping[str, str]
+"""For some of a module's metrics, "higher" or "lower", as `training.directions` has them."""
 
 
-def has_direction(name: str) -> bool:
-    """A module's own metric tells by a word in its name, as in word_error or top5_accuracy."""
-    return is_lower_better(name) or bool(_HIGHER & set(name.lower().split("_")))
+def is_lower_better(name: str, directions: Directions | None = None) -> bool:
+    if directions and name in directions:
+        return directions[name] == "lower"
+    return bool(_LOWER & _words_of(name))
+
+
+def has_direction(name: str, directions: Directions | None = None) -> bool:
+    """A module's own metric may tell by a word in its name, as in word_error or recall@20."""
+    return name in (directions or {}) or bool((_LOWER | _HIGHER) & _words_of(name))
+
+
+def split_metric(name: str, tasks: Collection[str]) -> tuple[str, str]:
+    """Split TASK.METRIC. The task is empty if the name starts with none, as map@0.5 does."""
+    task = max((each for each in tasks if name.startswith(f"{each}.")), key=len, default="")
+    return task, name.removeprefix(f"{task}.")
+
+
+def _words_of(name: str) -> set[str]:
+    return set(re.split(r"[\W_]+", name.lower()))

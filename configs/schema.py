@@ -15,7 +15,15 @@ from pydantic import (
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.encoder import EncoderConfig
 from shardfit.configs.ensemble import ENSEMBLE_DEFAULTS, MEMBERS, for_an_ensemble
-from shardfit.configs.metric_names import GATE_METRICS, METRICS, has_direction, is_lower_better
+from shardfit.configs.metric_names import (
+    GATE_METRICS,
+    METRICS,
+    SKILL,
+    Directions,
+    has_direction,
+    is_lower_better,
+    split_metric,
+)
 from shardfit.configs.own_module import TORCH, TRAINING_DEFAULTS, with_default_sync
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.retraining import RetrainConfig, TrackingConfig
@@ -160,7 +168,7 @@ class Config(Section):
         """By key, the metrics that pick the best epoch and decide at the gate."""
         named = {"training.monitor": self.training.monitor, "retrain.metric": self.retrain.metric}
         named |= {f"retrain.floors.{task}.{name}": name for task, own in self.retrain.floors.items() for name in own}
-        return {key: name.rpartition(".")[2] for key, name in named.items() if name and name != LAST_EPOCH}
+        return {key: split_metric(name, self.tasks)[1] for key, name in named.items() if name and name != LAST_EPOCH}
 
     @model_validator(mode="before")
     @classmethod
@@ -223,8 +231,13 @@ class Config(Section):
     def _fit_training_to_model(cls, training: TrainingConfig, info: ValidationInfo) -> TrainingConfig:
         if not {"tasks", "model"} <= info.data.keys():
             return training
+        if training.directions and not _has_own_module(info.data["tasks"]):
+            raise ValueError("directions does nothing without type torch. Remove it")
+        if fixed := training.directions.keys() & {"loss", SKILL}:
+            raise ValueError(f"directions names {min(fixed)!r}, whose direction is fixed. Remove it")
         if training.monitor not in (None, LAST_EPOCH):
-            _check_metric("monitor", training.monitor, info.data["tasks"], METRICS, f", or {LAST_EPOCH}")
+            tasks = info.data["tasks"]
+            _check_metric("monitor", training.monitor, tasks, training.directions, METRICS, f", or {LAST_EPOCH}")
         sized = {"batch_size": None} if training.total_batch_size else {}
         optimizers = [training.optimizer, *(part.optimizer for part in training.parts.values())]
         if not info.data["model"].members and any(each.name == "muon" for each in optimizers):
@@ -258,14 +271,15 @@ class Config(Section):
     def _fit_gate_to_tasks(cls, retrain: RetrainConfig, info: ValidationInfo) -> RetrainConfig:
         if not (tasks := info.data.get("tasks")):
             return retrain
+        directions = info.data["training"].directions if "training" in info.data else {}
         if retrain.metric is not None:
-            _check_metric("metric", retrain.metric, tasks, GATE_METRICS)
+            _check_metric("metric", retrain.metric, tasks, directions, GATE_METRICS)
         for task, floors in retrain.floors.items():
             if task not in tasks:
                 raise ValueError(f"floors names {task!r}, which is no task.{did_you_mean(task, tasks)} Name a task")
             if _has_own_module(tasks):
                 for name in floors:
-                    _check_metric(f"floors.{task}", name, tasks, ())
+                    _check_metric(f"floors.{task}", name, tasks, directions, ())
                 continue
             if unknown := floors.keys() - set(GATE_METRICS):
                 raise ValueError(f"floors.{task} names {min(unknown)!r}. Use one of {', '.join(GATE_METRICS)}")
@@ -290,16 +304,21 @@ def _with_members(model: ModelConfig, tasks: dict[str, TaskConfig]) -> ModelConf
 
 
 def _check_metric(
-    key: str, name: str | None, tasks: dict[str, TaskConfig], known: tuple[str, ...], other_choices: str = ""
+    key: str,
+    name: str | None,
+    tasks: dict[str, TaskConfig],
+    directions: Directions,
+    known: tuple[str, ...],
+    other_choices: str = "",
 ) -> None:
-    task, _, metric = (name or "").rpartition(".")
-    if _has_own_module(tasks) and task in ("", *tasks):
-        if not has_direction(metric):
+    metric = split_metric(name or "", tasks)[1]
+    if _has_own_module(tasks):
+        if not has_direction(metric, directions):
             raise ValueError(
-                f"{key} names {metric!r}, which does not tell whether more is better. Have the module's step return "
-                f"it as {metric}_score if it is, or as {metric}_error"
+                f"{key} names {metric!r}, which does not tell whether more is better. Set training.directions to "
+                f"{{{metric}: higher}} or {{{metric}: lower}}"
             )
-    elif metric not in known or task not in ("", *tasks):
+    elif metric not in known:
         raise ValueError(
             f"{key} is {name!r}. Use one of {', '.join(known)}, with a task's name and a dot "
             f"in front if it is to follow one task{other_choices}"

@@ -41,7 +41,7 @@ _CALIBRATING_ROWS, _MOST_FOR_CALIBRATING = 400, 0.25
 class TaskConfig(Section):
     """One thing to learn."""
 
-    applies_when = {"dev_fraction": ("dev", (None,)), "refit": ("dev", (None,))}
+    applies_when = {"dev_fraction": ("dev", (None,)), "refit": ("dev", (None,)), "holdout": ("dev", (None,))}
 
     type: TaskTypeName = Field(
         description="What is predicted: a class, a number or several labels for a row of a table, a class for a text, "
@@ -77,6 +77,11 @@ class TaskConfig(Section):
         _DEV_FRACTION,
         description="The share of train to hold out when there is no dev file. With 0, every row is "
         "trained on and the last epoch is saved. With quantiles, 0.1 rises as far as 0.25 to give 400 dev rows.",
+    )
+    holdout: Literal["random", "newest"] = Field(
+        "random",
+        description="For type torch, which files are held out. With newest, they are those with the latest date or "
+        "the highest number in their paths.",
     )
     group: Word | None = Field(
         None,
@@ -208,6 +213,8 @@ class TaskConfig(Section):
             raise ValueError("module is missing. Add it, with your class as package.module:Class")
         if idle := {"target", "loss", "read", "weight"} & set(self.changed_keys()):
             raise ValueError(f"{min(idle)} does nothing for type torch, whose module decides that. Remove it")
+        if self.holdout == "newest" and not self.dev_fraction:
+            raise ValueError("holdout does nothing while dev_fraction is 0. Remove either")
         if redacted_within(self.options) != self.options:
             raise ValueError("options may hold a credential, and are stored with the model. Use the environment")
         return self

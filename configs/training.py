@@ -116,6 +116,11 @@ class TrainingConfig(Section):
         description="The dev metric that picks the best epoch, as METRIC or TASK.METRIC, or last to keep the last "
         "epoch. Unset, it is the mean of the tasks' scores, by weight.",
     )
+    directions: dict[str, Literal["higher", "lower"]] = Field(
+        {},
+        description="For type torch, which way each of the module's metrics is better, as in {wer: lower}. A name "
+        "with a word such as loss, error, accuracy or recall needs none.",
+    )
     precision: Precision = Field(
         "float32",
         description="bf16 runs the forward pass of training in mixed precision. Weights, the loss and the optimizer "

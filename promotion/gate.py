@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from shardfit.configs.metric_names import SKILL, is_lower_better
+from shardfit.configs.metric_names import SKILL, is_lower_better, split_metric
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
 from shardfit.core.figures import figure
@@ -309,7 +309,7 @@ def _on_dev_rows(comparison: Comparison, night: Circumstances, config: Config) -
     """Whether the challenger leads by the margin on the dev rows, and the figures."""
     challenger = comparison.challenger
     champion = comparison.champion
-    chosen, _, metric = (config.retrain.metric or SKILL).rpartition(".")
+    chosen, metric = split_metric(config.retrain.metric or SKILL, config.tasks)
     tasks = [task for task in champion if chosen in ("", task) and _both_have(metric, challenger[task], champion[task])]
     if not tasks:
         # As when the champion has two classes and the challenger three, which leaves no AUC or loss to compare.
@@ -325,7 +325,7 @@ def _on_dev_rows(comparison: Comparison, night: Circumstances, config: Config) -
         reason += f" Corrected for picking its best epoch on those rows, its own is {figure(fair)}."
     if margin:
         reason += f" A lead of {margin:g} is asked for."
-    return _lead(metric, fair, old) >= margin - ROUNDING * max(abs(old), 1), reason
+    return _lead(config, metric, fair, old) >= margin - ROUNDING * max(abs(old), 1), reason
 
 
 def _clear_losses(
@@ -380,7 +380,7 @@ def _objections(comparison: Comparison, night: Circumstances, config: Config) ->
             yield f"On {task!r} {found.shortfall}. Lower the goal in tasks.{task}.threshold."
         for metric, floor in gate.floors.get(task, {}).items():
             value = found.metrics.get(metric, math.nan)
-            if not _lead(metric, value, floor) >= 0:
+            if not _lead(config, metric, value, floor) >= 0:
                 shown = "undefined on the held-out rows" if math.isnan(value) else f"{value:.4g}"
                 yield f"On {task!r} its {metric} is {shown}, and retrain.floors asks for {floor:g} or better."
 
@@ -392,15 +392,15 @@ def _has_skill(comparison: Comparison, task: str, config: Config) -> bool:
 
 
 def _lead_on(config: Config, challenger: TaskEvaluation, champion: TaskEvaluation) -> float:
-    metric = (config.retrain.metric or SKILL).rpartition(".")[2]
+    metric = split_metric(config.retrain.metric or SKILL, config.tasks)[1]
     if not _both_have(metric, challenger, champion):
         metric = SKILL
-    return _lead(metric, challenger.metrics[metric], champion.metrics[metric])
+    return _lead(config, metric, challenger.metrics[metric], champion.metrics[metric])
 
 
 def _both_have(metric: str, *findings: TaskEvaluation) -> bool:
     return all(metric in found.metrics for found in findings)
 
 
-def _lead(metric: str, value: float, other: float) -> float:
-    return other - value if is_lower_better(metric) else value - other
+def _lead(config: Config, metric: str, value: float, other: float) -> float:
+    return other - value if is_lower_better(metric, config.training.directions) else value - other

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardfit.configs.metric_names import has_direction, is_lower_better
+from shardfit.configs.metric_names import Directions, has_direction, is_lower_better
 from shardfit.storage.registry.entries import Decision
 
 
@@ -12,18 +12,21 @@ class MetricPair:
     metric: str
     challenger: float
     champion: float | None
+    directions: Directions | None = None
 
     @property
     def lead(self) -> float:
         """Above 0 where the challenger is better. Some metrics, such as coverage, are neither."""
-        change = 0.0 if self.champion is None or not has_direction(self.metric) else self.challenger - self.champion
-        return -change if is_lower_better(self.metric) else change
+        if self.champion is None or not has_direction(self.metric, self.directions):
+            return 0.0
+        change = self.challenger - self.champion
+        return -change if is_lower_better(self.metric, self.directions) else change
 
 
-def compared_metrics(decision: Decision) -> list[MetricPair]:
+def compared_metrics(decision: Decision, directions: Directions | None = None) -> list[MetricPair]:
     champion = {task: found.metrics for task, found in decision.champion.items()}
     return [
-        MetricPair(task, metric, value, champion.get(task, {}).get(metric))
+        MetricPair(task, metric, value, champion.get(task, {}).get(metric), directions)
         for task, found in decision.challenger.items()
         for metric, value in found.metrics.items()
     ]

@@ -62,7 +62,7 @@ def render_report(
         decision=decision,
         trouble=registry.open_trouble if is_latest else None,
         nights=_nights(registry, None if is_latest else decision) if is_latest or decision else [],
-        comparisons=compared_metrics(decision) if decision else [],
+        comparisons=compared_metrics(decision, config.training.directions) if decision else [],
         promises=new_row_metrics(decision) if decision else [],
         track_record=records and versions.track_record_lines(records),
         baseline=resolve_name(config.model_kind.trainer).baseline,

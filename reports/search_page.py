@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from shardfit.configs.metric_names import SKILL, is_lower_better
+from shardfit.configs.metric_names import SKILL, is_lower_better, split_metric
 from shardfit.configs.schema import Config
 from shardfit.configs.tuning import Dimension
 from shardfit.reports import trials
@@ -13,7 +13,7 @@ from shardfit.storage.runs.results import TuneResult
 def render_search(config: Config, name: str, space: Mapping[str, Dimension], result: TuneResult) -> str:
     """`result` still has the report of the best trial's run."""
     metric = config.training.monitor or SKILL
-    sign = -1 if is_lower_better(metric.rpartition(".")[2]) else 1
+    sign = -1 if is_lower_better(split_metric(metric, config.tasks)[1], config.training.directions) else 1
     scores = trials.Scores(result.trials, result.best_trial, metric, sign)
     rows = [(task, split, each) for task, splits in result.metrics.items() for split, each in splits.items() if each]
     return template("search.html").render(

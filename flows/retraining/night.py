@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from shardfit.configs.metric_names import Directions
 from shardfit.core.errors import InputError
 from shardfit.data.datasets.prepared import Prepared
 from shardfit.data.rows.variants import is_mostly_seen
@@ -58,7 +59,7 @@ def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspec
     comparison = compare_step(engine, CompareJob(night, review, challenger))
     for note in comparison.notes:
         announce(Notice(note))
-    allowed = _less_optimism(comparison, run, result, champion)
+    allowed = _less_optimism(comparison, run, result, champion, kind.config.training.directions)
     circumstances = circumstances_of(night, review, allowed, ledger.registry, ledger.fingerprints)
     circumstances = replace(circumstances, is_suspect=is_suspect, has_refuted_rows=ledger.has_refuted_rows())
     ruling = ledger.repeats_a_rollback(result) or decide(comparison, circumstances, kind.config)
@@ -103,7 +104,7 @@ def _challenger(run: Run, result: TrainResult, data: Mapping[str, Prepared]) -> 
 
 
 def _less_optimism(
-    comparison: Comparison, run: Run, result: TrainResult, champion: Champion | None
+    comparison: Comparison, run: Run, result: TrainResult, champion: Champion | None, directions: Directions
 ) -> dict[str, TaskEvaluation]:
     """Take off what the challenger gained by picking its best epoch on the dev rows, less what the champion did."""
     theirs: Optimism = {}
@@ -118,6 +119,6 @@ def _less_optimism(
             theirs[task] = {name: share * amount for name, amount in found.get(old.task, {}).items()}
     own = run.optimism(result.epochs, result.best_epoch)
     return {
-        task: less_optimism(scores, own.get(task, {}), theirs.get(task, {}))
+        task: less_optimism(scores, own.get(task, {}), theirs.get(task, {}), directions)
         for task, scores in comparison.challenger.items()
     }

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from pydantic import Field
 
-from shardfit.configs.metric_names import is_lower_better
+from shardfit.configs.metric_names import Directions, is_lower_better
 from shardfit.core.records import Record
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.tallies import Metrics
@@ -28,7 +28,9 @@ class HalfScores(Record):
     crossed: dict[str, Metrics] = Field(default_factory=dict)
 
 
-def optimism_of(epochs: Sequence[Sequence[HalfScores]], best_epoch: int) -> Optimism:
+def optimism_of(
+    epochs: Sequence[Sequence[HalfScores]], best_epoch: int, directions: Directions | None = None
+) -> Optimism:
     """`epochs` has the two halves of each epoch."""
     if not all(len(halves) == 2 and None not in (halves[0].score, halves[1].score) for halves in epochs):
         return {}
@@ -41,16 +43,20 @@ def optimism_of(epochs: Sequence[Sequence[HalfScores]], best_epoch: int) -> Opti
             for own, other in zip(saved, unbiased, strict=True)
         ]
         shared = (name for name in metrics if all(name in each for pair in pairs for each in pair))
-        found[task] = {name: max(_sign(name) * fmean(a[name] - b[name] for a, b in pairs), 0.0) for name in shared}
+        found[task] = {
+            name: max(_sign(name, directions) * fmean(a[name] - b[name] for a, b in pairs), 0.0) for name in shared
+        }
     return found
 
 
-def less_optimism(found: TaskEvaluation, own: Metrics, rivals: Mapping[str, float]) -> TaskEvaluation:
+def less_optimism(
+    found: TaskEvaluation, own: Metrics, rivals: Mapping[str, float], directions: Directions | None = None
+) -> TaskEvaluation:
     """The findings without the part of their optimism that the rival's scores do not have too."""
     excess = {name: max(amount - rivals.get(name, 0.0), 0.0) for name, amount in own.items()}
-    metrics = {name: value - _sign(name) * excess.get(name, 0.0) for name, value in found.metrics.items()}
+    metrics = {name: value - _sign(name, directions) * excess.get(name, 0.0) for name, value in found.metrics.items()}
     return found.model_copy(update={"metrics": metrics})
 
 
-def _sign(metric: str) -> int:
-    return -1 if is_lower_better(metric) else 1
+def _sign(metric: str, directions: Directions | None) -> int:
+    return -1 if is_lower_better(metric, directions) else 1

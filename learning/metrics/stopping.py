@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from statistics import fmean, median
 
-from shardfit.configs.metric_names import SKILL, is_lower_better
+from shardfit.configs.metric_names import SKILL, is_lower_better, split_metric
 from shardfit.configs.schema import Config
 from shardfit.configs.training import LAST_EPOCH, TrainingConfig
 from shardfit.core.errors import InputError, listed
@@ -84,9 +84,9 @@ def _score(tallies: Mapping[str, Tally], config: Config) -> float | None:
     if config.training.monitor is None:
         scores = {task: tally.score() for task, tally in tallies.items()}
     else:
-        chosen, _, metric = config.training.monitor.rpartition(".")
+        chosen, metric = split_metric(config.training.monitor, config.tasks)
         found = {task: tally.metrics() for task, tally in tallies.items() if chosen in ("", task)}
-        sign = -1 if is_lower_better(metric) else 1
+        sign = -1 if is_lower_better(metric, config.training.directions) else 1
         scores = {task: sign * metrics[metric] for task, metrics in found.items() if metric in metrics}
     return fmean(scores.values(), [config.tasks[task].weight for task in scores]) if scores else None
 

@@ -109,7 +109,8 @@ class RunHistory:
         return self if name == self.name else RunHistory(self.home / "runs" / name)
 
     def optimism(self, epochs: int, best_epoch: int) -> Optimism:
-        return optimism_of([end.halves for end in self.epochs[:epochs]], best_epoch)
+        directions = self.start.identity["training"].get("directions")
+        return optimism_of([end.halves for end in self.epochs[:epochs]], best_epoch, directions)
 
     def keep(self) -> None:
         """Retention leaves it alone from now on, even if retrain began it."""
