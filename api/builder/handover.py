@@ -16,11 +16,11 @@ from shardfit.kinds.module.makers import GivenModule
 from shardfit.learning.batching.examples import row_count, take
 from shardfit.learning.feed_forward.blueprint import Blueprint, ModuleSource, build_module
 from shardfit.learning.feed_forward.code_hash import CodeHash
-from shardfit.learning.feed_forward.trial import check_loss_keeps_nothing, choose_goal
+from shardfit.learning.feed_forward.trial import choose_goal
 from shardfit.learning.modules.items import key_of
-from shardfit.learning.modules.trial import GLOBAL_GENERATORS
 from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.sync.partitions import load_named
+from shardfit.learning.trials.behaviour import GLOBAL_GENERATORS
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.frozen import keep_block
 from shardfit.storage.models.model_folder import Usage
@@ -48,7 +48,6 @@ def hand_over(
         sample = take(rows, torch.arange(_TRIAL_ROWS) % row_count(rows))
         ranges = {data[split].setting: each.range for split, each in stored.items()}
         goal = Blueprint.of(choose_goal(module, sample, ranges, choices.loss, metrics), "The loss or a metric")
-        check_loss_keeps_nothing(goal.build(), module, sample)
     given = GivenModule(
         module=blueprint,
         weights=(folder, keep_block(folder, "weights", weights)),

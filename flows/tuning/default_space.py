@@ -18,7 +18,7 @@ def default_space(config: Config) -> dict[str, Dimension]:
     rate = base_rate(training.optimizer)
     space: dict[str, Dimension] = {RATE: Range(low=_short(rate / 4), high=_short(rate * 4), log=True)}
     if config.has_own_module:
-        if ModuleClass.of(config).build().method("optimizer"):
+        if ModuleClass.of(config).has_method("optimizer"):
             del space[RATE]
     elif not model.factory:
         space["model.dropout"] = _choices([model.dropout, *((0.0, 0.1, 0.2) if model.members else (0.1, 0.3, 0.5))])

@@ -151,10 +151,10 @@ class Supervised(ModuleLearner):
         with blaming("The stored rows cannot be read", "Run again"):
             return self._augmented.build() if train and self._augmented else StackedRows(files)
 
-    def step(self, batch: Examples) -> Values:
+    def step(self, batch: Examples, items: int) -> Values:
         return self._outputs_and_values(batch)[1]
 
-    def step_and_tally(self, batch: Examples) -> tuple[Values, ValueTally]:
+    def step_and_tally(self, batch: Examples, items: int) -> tuple[Values, ValueTally]:
         outputs, values = self._outputs_and_values(batch)
         return values, self._tally(outputs.detach(), batch["target"])
 

@@ -25,10 +25,9 @@ from shardfit.learning.feed_forward.network import (
 )
 from shardfit.learning.modules.ignored_labels import IgnoredLabels
 from shardfit.learning.modules.learner import check_module
-from shardfit.learning.modules.trial import reads_other_parameters
 from shardfit.learning.networks.learner import Loss
-from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.sync.partitions import trainable
+from shardfit.learning.trials.first_step import reads_other_parameters
 
 # With an output for each target, only the loss tells classes from amounts.
 _GOALS_OF_LOSSES: dict[object, type[Goal]] = {
@@ -121,20 +120,6 @@ def choose_goal(
             "an output for each target, or one for each class along the second dimension, or call set_loss."
         )
     return _with_metrics(Goal(loss, may_ignore=may_ignore), metrics, "loss")
-
-
-def check_loss_keeps_nothing(goal: Goal, module: nn.Module, sample: Examples) -> None:
-    """Each job has a fresh copy of the loss, so a count in it would start over in every round."""
-    outputs, losses = outputs_of(module, sample["inputs"]).float(), list[str]()
-    for _ in range(2):
-        # The first step explains any failure.
-        with own_generators(0), suppress(Exception):
-            losses.append(repr(float(goal.loss(outputs.clone(), goal.shaped(outputs, sample["target"].clone())))))
-    if len(set(losses)) > 1:
-        raise InputError(
-            "set_loss has a loss that changes from call to call, and each round would start it afresh. Keep the "
-            "count or the mean in the module, and use it in the step of a task of type torch."
-        )
 
 
 def _squeezed(shape: torch.Size) -> list[int]:

@@ -1,19 +1,27 @@
 """A user's module as a network that training can step. It needs `dataset` and `step`, and no base class."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.data import IterableDataset, default_collate
 
 from shardfit.core.errors import InputError, blaming, listed
-from shardfit.learning.modules.state import ModuleState, snapshot
+from shardfit.learning.metrics.tallies import Metrics
+from shardfit.learning.modules.own_optimizers import own_optimizers
+from shardfit.learning.modules.state import ATTRIBUTES, ModuleState, move_attributes, snapshot
 from shardfit.learning.modules.values import Values, ValueTally, checked_values
-from shardfit.learning.networks.learner import Learner, own_schedule
+from shardfit.learning.networks.learner import Learner, OwnOptimizers
 from shardfit.learning.runtime.devices import batch_on
 from shardfit.learning.runtime.generators import generator_states, own_generators
+from shardfit.learning.sync.partitions import is_trained, saved_buffers
+
+# A method of one of these names that takes other arguments is a helper of the module's own.
+_ONE_ARGUMENT = ("outputs", "metrics", "item", "weights")
 
 
 class ModuleLearner(Learner):
@@ -22,24 +30,45 @@ class ModuleLearner(Learner):
     required_methods: ClassVar[Mapping[str, str]] = {"dataset": "files, train", "step": "batch"}
     # The generators as the last call of `dataset` left them.
     after_dataset: tuple[object, ...] = ()
+    # Whether tensors in plain attributes follow the module to a device.
+    moves_attributes = False
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+        # As they were last loaded. They tell which tensors were on the device in training.
+        self.stored_attributes: dict[str, Tensor] = {}
 
     @property
     def device(self) -> torch.device:
         return next(self.module.parameters()).device
 
+    def on(self, device: torch.device) -> Self:
+        """Move the module, with the attributes that it needs there."""
+        if device.type == "cpu":
+            return self
+        self.to(device)
+        if self.stored_attributes:
+            ModuleState(self.module).load(self.stored_attributes)
+        if self.moves_attributes:
+            move_attributes(self.module, device)
+        return self
+
+    def on_the_host(self) -> "ModuleLearner":
+        """What makes items and batches. It sees the module's buffers and attributes on the CPU."""
+        return self if self.device.type == "cpu" else ModuleLearner(snapshot(self.module, {}))
+
     def method(self, name: str) -> Callable[..., Any] | None:
         """Only the class's own count, since a layer or a number may well be called `rate`."""
-        return getattr(self.module, name) if callable(getattr(type(self.module), name, None)) else None
+        if not callable(getattr(type(self.module), name, None)):
+            return None
+        found: Callable[..., Any] = getattr(self.module, name)
+        return found if name not in _ONE_ARGUMENT or takes(found, 1) else None
 
     def dataset(self, files: Sequence[Path], *, train: bool) -> Any:
+        named = listed(["/".join(each.parts[-2:]) for each in files], 3)
         with own_generators(seed=0):
-            dataset = self._call(
-                "dataset", list(files), train, on=f" on {listed(['/'.join(each.parts[-2:]) for each in files], 3)}"
-            )
+            dataset = self.on_the_host()._call("dataset", list(files), train, on=f" on {named}")
             self.after_dataset = generator_states()
         if isinstance(dataset, IterableDataset) or not all(
             hasattr(dataset, each) for each in ("__len__", "__getitem__")
@@ -60,12 +89,52 @@ class ModuleLearner(Learner):
         """What collates for a whole job. In any process, and at any step, it sees the module as it is now."""
         return ModuleLearner(snapshot(self.module, {})).train(train) if self.method("collate") else self
 
-    def step(self, batch: Any) -> Values:
-        return checked_values(self._call("step", self.placed(batch)))
+    def item(self, row: Mapping[str, Any]) -> Any:
+        if not self.method("item"):
+            raise InputError(
+                "The module reads files and not rows. Add item(self, row), which makes an item from a dict."
+            )
+        with blaming("The module's item failed", "Fix the row"):
+            return self.module.item(dict(row))  # type: ignore[operator]
 
-    def step_and_tally(self, batch: Any) -> tuple[Values, ValueTally]:
-        values = self.step(batch)
+    def draw_weights(self, dataset: Any) -> Tensor | None:
+        """How often to draw each item of a training dataset, if the module says."""
+        if not self.method("weights"):
+            return None
+        given = self._call("weights", dataset)
+        with blaming("The module's weights returned no numbers", "Return a tensor with one for each item"):
+            weights = torch.as_tensor(given).detach().cpu().double()
+        if weights.shape != (len(dataset),) or not (weights.isfinite() & (weights >= 0)).all():
+            raise InputError(
+                f"The module's weights returned the shape {tuple(weights.shape)} for {len(dataset):,} items. Return a "
+                "finite number of 0 or more for each."
+            )
+        return weights
+
+    def step(self, batch: Any, items: int) -> Values:
+        return checked_values(self._call("step", self.placed(batch)), items)
+
+    def step_and_tally(self, batch: Any, items: int) -> tuple[Values, ValueTally]:
+        values = self.step(batch, items)
         return values, ValueTally.of(values)
+
+    def outputs(self, batch: Any) -> Values:
+        """What `metrics` needs of a batch, on the CPU. It is empty if the module has no such method."""
+        if not self.method("metrics"):
+            return {}
+        given = self._call("outputs", self.placed(batch))
+        with blaming("The module's outputs returned something else", "Return a dict of tensors"):
+            return {name: torch.atleast_1d(each.detach().cpu()) for name, each in given.items()}
+
+    def metrics(self, outputs: Sequence[Values]) -> Metrics:
+        """The module's metrics of the outputs of all these batches."""
+        if not any(outputs):
+            return {}
+        with blaming("The module's outputs cannot be joined", "Let their shapes differ only in the first dimension"):
+            joined = {name: torch.cat([each[name] for each in outputs]) for name in outputs[0]}
+        given = self.on_the_host()._call("metrics", joined)
+        with blaming("The module's metrics returned something else", "Return a dict of numbers"):
+            return {str(name): float(each) for name, each in given.items()}
 
     def predict(self, batch: Any) -> Any:
         if not self.method("predict"):
@@ -78,19 +147,21 @@ class ModuleLearner(Learner):
     def parameters_by_name(self) -> dict[str, nn.Parameter]:
         return dict(self.module.named_parameters())
 
-    def own_optimizers(self) -> list[optim.Optimizer] | None:
-        if not self.method("optimizer"):
+    def trained_tensors(self) -> dict[str, Tensor]:
+        """The parameters and buffers of the flat vector, by name."""
+        parameters = {name: each.detach() for name, each in self.module.named_parameters() if is_trained(each)}
+        return parameters | saved_buffers(self.module)
+
+    def follows_the_last_step(self) -> bool:
+        """Whether its learning rate may depend on how many steps the run has."""
+        optimizer = self.method("optimizer")
+        return bool(self.method("rate") or (optimizer and not takes(optimizer, 0)))
+
+    def own_optimizers(self, steps: int) -> OwnOptimizers | None:
+        if not (optimizer := self.method("optimizer")):
             return None
-        given = self._call("optimizer")
-        optimizers = list(given) if isinstance(given, list | tuple) else [given]
-        if not optimizers or not all(isinstance(each, optim.Optimizer) for each in optimizers):
-            raise InputError(
-                f"The module's optimizer returned a {type(given).__name__}. Return a torch.optim.Optimizer or a list "
-                "of them, and write any schedule as rate(self, step, steps)."
-            )
-        if any("initial_lr" in group for each in optimizers for group in each.param_groups):
-            raise own_schedule()
-        return optimizers
+        arguments = () if takes(optimizer, 0) else (steps,)
+        return own_optimizers(self.module, lambda: self._call("optimizer", *arguments))
 
     def own_rate(self, step: int, steps: int) -> float | None:
         if not self.method("rate"):
@@ -112,15 +183,30 @@ class ModuleLearner(Learner):
     def load_changed_state(self, state: Mapping[str, Tensor]) -> None:
         self.state = ModuleState(self.module)
         self.state.load(state)
+        self.stored_attributes = {name: each for name, each in state.items() if name.startswith(ATTRIBUTES)}
 
     def _call(self, name: str, *arguments: Any, on: str = "") -> Any:
         with blaming(f"The module's {name} failed{on}", "Fix the module or the data"):
             return getattr(self.module, name)(*arguments)
 
 
-def check_module(module: nn.Module) -> None:
+def takes(function: Callable[..., Any], arguments: int) -> bool:
+    """Whether it can be called with that many arguments."""
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError:
+        return False
+    return True
+
+
+def lazy_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers that have no shape until the first batch."""
+    return {name: each for name, each in (*module.named_parameters(), *module.named_buffers()) if is_lazy(each)}
+
+
+def check_module(module: nn.Module, *, may_be_lazy: bool = False) -> None:
     parameters = dict(module.named_parameters())
-    if lazy := [name for name, each in parameters.items() if isinstance(each, nn.UninitializedParameter)]:
+    if not may_be_lazy and (lazy := list(lazy_tensors(module))):
         raise InputError(f"The module's {listed(lazy, 3)} has no shape yet. Run the module on a batch first.")
     if not parameters:
         raise InputError("The module has no parameters. Give one that has some to train.")

@@ -8,8 +8,7 @@ import numpy as np
 
 from shardfit.configs.retraining import RetrainConfig
 from shardfit.core.records import Record
-from shardfit.learning.modules.items import array_of
-from shardfit.learning.runtime.trees import leaves_of
+from shardfit.learning.modules.items import array_of, parts_of
 
 _MOST_PARTS, _MOST_LABELS = 64, 20
 # A sample all but never misses a label that is this common.
@@ -35,7 +34,7 @@ class ItemProfile(Record):
     def of(cls, items: Iterable[Any]) -> Self:
         seen = defaultdict(list)
         for item in items:
-            for name, leaf in leaves_of(item)[:_MOST_PARTS]:
+            for name, leaf in parts_of(item)[:_MOST_PARTS]:
                 if (values := array_of(leaf)) is not None and values.size:
                     wide = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
                     has_scale = values.dtype.kind == "f" or values.dtype == np.uint8

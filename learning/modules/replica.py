@@ -13,8 +13,8 @@ from shardfit.learning.runtime.generators import seed_generators
 from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.replica import Replica
 
-Step = tuple[float, int, Sequence[Any]]
-"""How far through the shard its middle lies, its rows, and a batch for each sub-model."""
+Step = tuple[float, int, Sequence[tuple[Any, int]]]
+"""How far through the shard its middle lies, its rows, and for each sub-model a batch and the items in it."""
 
 
 class ModuleReplica(Replica):
@@ -36,8 +36,8 @@ class ModuleReplica(Replica):
         # Loading may have drawn from the generators, if it ran in this process.
         seed_generators(derive_seed(self._seed, number), self.loss_sum.device)
         total, targets = torch.zeros_like(self.loss_sum), 0
-        for batch in batches:
-            if len(losses := self._losses(batch)):
+        for batch, items in batches:
+            if len(losses := self._losses(batch, items)):
                 # A mean that stands for each of its targets is taken as it is.
                 loss = losses.sum() if len(batches) > 1 else losses.mean() if losses.stride(0) else losses[0]
                 loss.backward()
@@ -53,10 +53,10 @@ class ModuleReplica(Replica):
         """A module may move a parameter by itself, as an AveragedModel does."""
         return [count or -1 for count in self.reached]
 
-    def _losses(self, batch: Any) -> Tensor:
+    def _losses(self, batch: Any, items: int) -> Tensor:
         with self._precision():
             if self._tallies is None:
-                return self._learner.step(batch)["loss"].float()
-            values, tally = self._learner.step_and_tally(batch)
+                return self._learner.step(batch, items)["loss"].float()
+            values, tally = self._learner.step_and_tally(batch, items)
         self._tallies.append(tally)
         return values["loss"].float()

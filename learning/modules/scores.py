@@ -2,11 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
+from torch import Tensor
 
+from shardfit.core.errors import InputError
+from shardfit.learning.metrics.tallies import Metrics
+from shardfit.learning.modules.items import ScoredBatch
+from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.values import Values, ValueTally
 
 _MOST_TARGETS = 1 << 22
@@ -19,16 +25,30 @@ class Scores(ValueTally):
     batches: Sequence[Values] = ()
 
     @classmethod
-    def gathered(cls, scored: Iterable[tuple[Values, ValueTally]]) -> Self:
-        total, batches = ValueTally(0, {}, 0.0), []
-        for values, tally in scored:
+    def gathered(cls, scored: Iterable[ScoredBatch], learner: ModuleLearner | None = None) -> Self:
+        """With the `learner`'s own metrics, if they are defined on these items."""
+        total = ValueTally(0, {}, 0.0)
+        batches = []
+        outputs = []
+        for batch in scored:
             if total.rows < _MOST_TARGETS:
-                batches.append({name: each.to("cpu", torch.float32, copy=True) for name, each in values.items()})
-            total += tally
+                batches.append({name: each.to("cpu", torch.float32, copy=True) for name, each in batch.values.items()})
+            total += batch.tally
+            outputs.append(batch.outputs)
+        if learner:
+            total = total.with_metrics(metrics_if_defined(learner, outputs))
         return cls(total.rows, total.sums, total.squared_loss, batches)
 
+    def __add__(self, other: Self) -> Self:
+        return replace(super().__add__(other), batches=[*self.batches, *other.batches])
+
     def part(self, numbers: Iterable[int]) -> Self:
-        return self.gathered((self.batches[each], ValueTally.of(self.batches[each])) for each in numbers)
+        return self.gathered(ScoredBatch(self.batches[each], ValueTally.of(self.batches[each]), {}) for each in numbers)
+
+    @property
+    def standard_error(self) -> float:
+        means = _means_of([batch["loss"] for batch in self.batches])
+        return super().standard_error if means is None else _error_of(means)
 
     def paired_error(self, other: Self, metric: str) -> float | None:
         """The standard error of the difference between their means. It is None unless their targets pair up."""
@@ -38,14 +58,41 @@ class Scores(ValueTally):
         gaps = [a.double() - b for a, b in pairs if a is not None and b is not None and len(a) == len(b)]
         if len(gaps) < len(pairs) or sum(map(len, gaps)) < 2:
             return None
-        return float(torch.cat(gaps).std()) / math.sqrt(sum(map(len, gaps)))
+        means = _means_of(gaps)
+        return _error_of(torch.cat(gaps) if means is None else means)
 
-    def folds(self, count: int) -> list[tuple[float, float]]:
-        """The sum of the losses and their number, for each of up to `count` runs of neighbouring targets."""
+    @property
+    def independent_losses(self) -> int:
+        """The number of losses, or of batches if the step returns only their means."""
+        losses = [batch["loss"] for batch in self.batches]
+        means = _means_of(losses)
+        return sum(map(len, losses)) if means is None else len(means)
+
+    def folds(self, count: int) -> list[tuple[float, int]]:
+        """The sum of the losses and their number, for each of `count` runs of neighbouring targets."""
         losses = torch.cat([batch["loss"] for batch in self.batches]).double()
-        return [(float(part.sum()), len(part)) for part in losses.tensor_split(min(count, len(losses)))]
+        return [(float(part.sum()), len(part)) for part in losses.tensor_split(count)]
 
     def lead_over(self, other: Self) -> float:
         """By how many standard errors its loss is the lower one."""
         error = self.paired_error(other, "loss") or math.hypot(self.standard_error, other.standard_error)
         return (other.loss - self.loss) / max(error, 1e-12)
+
+
+def metrics_if_defined(learner: ModuleLearner, outputs: Sequence[Values]) -> Metrics:
+    """The module's metrics on a part of the dev items, where AUC, for one, fails if a class is missing."""
+    with suppress(InputError):
+        return learner.metrics(outputs)
+    return {}
+
+
+def _means_of(batches: Sequence[Tensor]) -> Tensor | None:
+    """The one value of each batch, if there are several batches and all their values are only their means."""
+    filled = [each for each in batches if len(each)]
+    if len(filled) > 1 and all((each == each[0]).all() for each in filled):
+        return torch.stack([each[0] for each in filled]).double()
+    return None
+
+
+def _error_of(values: Tensor) -> float:
+    return float(values.std()) / math.sqrt(len(values))

@@ -1,8 +1,9 @@
 """The class that a task names, and building it."""
 
 import hashlib
+import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,10 +13,10 @@ from torch import nn
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, blaming
 from shardfit.core.seeds import derive_seed
-from shardfit.learning.modules.learner import ModuleLearner, check_module
+from shardfit.learning.modules.built import Built
+from shardfit.learning.modules.learner import ModuleLearner, check_module, takes
 from shardfit.learning.runtime.factory_files import hash_file
 from shardfit.learning.runtime.generators import own_generators
-from shardfit.learning.runtime.own_files import is_installed, unordered_places
 from shardfit.learning.runtime.trees import mapped
 from shardfit.learning.runtime.user_code import files_read, import_function, keep_searching, source_files
 
@@ -47,27 +48,61 @@ class ModuleClass:
         paths = filter(Path.is_file, files_read(str(self.name), self.key, self.import_path))
         return {os.path.normpath(each).removeprefix(f"{self.import_path}/"): hash_file(each) for each in paths}
 
-    def check_source(self) -> None:
-        files = [each for each in source_files(self._class(), self.import_path) if not is_installed(each)]
-        for place in unordered_places(files):
-            raise InputError(
-                f"{place} takes the order of a set, which differs from process to process, so classes or words would "
-                "be numbered differently. Write sorted(...) around the set."
-            )
+    def is_importable(self) -> bool:
+        """Whether another process can find it. A class in a script or a notebook lives only in this one."""
+        maker = self._class()
+        return maker.__module__ != "__main__" and bool(source_files(maker, self.import_path))
 
-    def build(self) -> ModuleLearner:
+    def has_method(self, name: str) -> bool:
+        maker = self._class()
+        return hasattr(maker, name) if isinstance(maker, type) else bool(self.build(Built()).method(name))
+
+    def prepare(self, files: Sequence[Path], previous: Built) -> Built:
+        """Call the class's `prepare`, if it has one. `previous` is of the champion."""
+        if not (prepare := self._prepare_method()):
+            return Built()
+        keep_searching(self.import_path)
+        seed = derive_seed(self.seed, "prepare")
+        fix = "Fix the module or the data"
+        if previous.tensors:
+            fix += ". If it cannot take what the champion prepared, retrain once with --ignore-champion"
+        with own_generators(seed), blaming("The module's prepare failed", fix):
+            prepared = prepare(list(files), previous.prepared)
+        if not isinstance(prepared, Mapping):
+            raise InputError(f"The module's prepare returned a {type(prepared).__name__}. Return a dict.")
+        with blaming("What the module's prepare returned cannot be stored", "Return JSON values, arrays and tensors"):
+            return Built().with_prepared(prepared)
+
+    def build(self, built: Built) -> ModuleLearner:
         """It is always drawn from one seed, on the CPU."""
         maker = self._class()
         keep_searching(self.import_path)
         fault = f"{self.key} is {self.name!r}, which cannot be built"
-        with own_generators(derive_seed(self.seed, "weights")), blaming(fault, "Check its options"):
-            module = maker(**mapped(dict(self.options), self._anchored))
+        fix = "Check its options"
+        arguments = [] if (prepared := built.prepared) is None else [prepared]
+        if arguments:
+            fix = "Check its options, and let __init__ take what prepare returns as its first argument"
+        with own_generators(derive_seed(self.seed, "weights")), blaming(fault, fix):
+            module = maker(*arguments, **mapped(dict(self.options), self._anchored))
         if not isinstance(module, nn.Module):
             raise InputError(
                 f"{self.key} is {self.name!r}, which gives a {type(module).__name__}. Name a torch.nn.Module."
             )
-        check_module(module)
-        return ModuleLearner(module.cpu())
+        check_module(module, may_be_lazy=True)
+        built.complete(module.cpu())
+        return ModuleLearner(module)
+
+    def _prepare_method(self) -> Callable[..., Any] | None:
+        """A method that takes `self` is a helper of the module's own, unless it is plainly meant as this one."""
+        maker = self._class()
+        found = inspect.getattr_static(maker, "prepare", None)
+        if isinstance(found, staticmethod | classmethod):
+            prepare: Callable[..., Any] = getattr(maker, "prepare")  # noqa: B009
+            if takes(prepare, 2):
+                return prepare
+        if inspect.isfunction(found) and "previous" in inspect.signature(found).parameters:
+            raise InputError("The module's prepare runs before there is a module. Put @staticmethod above it.")
+        return None
 
     def _anchored(self, option: Any) -> Any:
         """A path starts at the config's folder, on any worker. A bare word such as train may be no path at all."""

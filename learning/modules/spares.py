@@ -28,7 +28,7 @@ class Spares:
             if spare.device == device and (learner := spare.renewed()):
                 return learner
             self._spares.remove(spare)
-        learner = build().to(device).eval()
+        learner = build().on(device).eval()
         if (spare := _Spare(learner, device)).mark:
             self._spares = [*self._spares, spare][-self._most :]
         return learner

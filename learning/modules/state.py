@@ -9,24 +9,24 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.parameter import is_lazy
 
 from shardfit.core.errors import InputError, listed
 from shardfit.learning.runtime.own_files import is_installed
-from shardfit.learning.runtime.trees import leaves_of, outline_of, pack_tree, unpack_tree
-from shardfit.learning.sync.partitions import load_named, saved_buffers
+from shardfit.learning.runtime.trees import leaves_of, mapped, outline_of, pack_tree, unpack_tree
+from shardfit.learning.sync.partitions import is_trained, load_named, saved_buffers
 
 ATTRIBUTES = "attributes/"
 _REPLACED = "replaced"
+_REQUIRES_GRAD = "requires_grad"
 _PYTORCHS = vars(nn.Module()).keys() - {"_modules", "_buffers"}
 _WORDS_IN_A_ROW = 512
-_MOST_PARTS = 32
 
 Place = tuple[Any, ...]
 
@@ -62,16 +62,13 @@ class ModuleState:
         changed = ((place, value) for place, mark, value in self._values() if self._attributes.get(place) != mark)
         return {place: value for place, value in changed if place[:-1] in self._dicts or not _has_gradient(value)}
 
+    def values(self) -> dict[Place, Any]:
+        """Every attribute that can be stored."""
+        return {place: value for place, _, value in self._values()}
+
     def attributes(self, places: Collection[Place]) -> dict[str, Tensor]:
         """Those at these places, as `load` takes them."""
         return self._packed({place: value for place, _, value in self._values() if place in places})
-
-    def check_flags(self) -> None:
-        if switched := [name for name, each, flag in self._flags if each.requires_grad != flag]:
-            raise InputError(
-                f"The module froze or unfroze {listed(switched, 3)} while it ran. Settle requires_grad in "
-                "__init__. To hold a layer still for a while, detach its output."
-            )
 
     def changes(self) -> dict[str, Tensor]:
         known = {id(each) for _, each, _ in self._flags}
@@ -79,15 +76,27 @@ class ModuleState:
             raise InputError(f"The module made {listed(added, 3)} while it ran. Make every parameter in __init__.")
         moved = {name for name, mark in self._frozen_marks().items() if self._frozen.get(name) != mark}
         tensors = {name: each.detach().cpu() for name, each in self._module.named_parameters() if name in moved}
-        attributes = self.changed_attributes()
+        attributes: dict[Any, Any] = self.changed_attributes()
+        if switched := {name: each.requires_grad for name, each, flag in self._flags if each.requires_grad != flag}:
+            attributes[_REQUIRES_GRAD] = switched
         return tensors | (self._packed(attributes) if attributes else {})
+
+    def check_flags(self) -> None:
+        """Refuse a parameter that has entered or left the flat vector."""
+        if switched := [name for name, each, _ in self._flags if is_trained(each) == (name in self._frozen)]:
+            raise InputError(
+                f"The module froze or unfroze {listed(switched, 3)} where that could not be foreseen. In a task of "
+                "type torch, leave it trainable in __init__, and set requires_grad at the start of step."
+            )
 
     @torch.no_grad()
     def load(self, changes: Mapping[str, Tensor]) -> None:
         load_named(self._module, {name: each for name, each in changes.items() if not name.startswith(ATTRIBUTES)})
         if attributes := unpack_tree(changes, next(self._module.parameters()).device, ATTRIBUTES):
-            holders = {place[:-1]: holder for place, holder, _ in self._walk()}
+            holders = self._holders()
             replaced = set(attributes.pop(_REPLACED, ()))
+            for name, flag in attributes.pop(_REQUIRES_GRAD, {}).items():
+                self._module.get_parameter(name).requires_grad_(flag)
             for place, value in attributes.items():
                 if place[:-1] not in holders:
                     raise InputError(
@@ -96,12 +105,28 @@ class ModuleState:
                     )
                 _put(holders[place[:-1]], place, value, replaced)
 
+    def differing(self, values: Mapping[Place, Any]) -> list[Place]:
+        """The places at which the module had another value than these, when this was made."""
+        marks = {place: json.dumps(outline_of(value, checksum)) for place, value in values.items()}
+        return [place for place, mark in marks.items() if self._attributes.get(place) != mark]
+
+    def replace(self, values: Mapping[Place, Any]) -> None:
+        """Put these values in, wherever the module has a place for them."""
+        holders = self._holders()
+        for (*above, key), value in values.items():
+            holder = holders.get(tuple(above))
+            if isinstance(holder, dict) or (isinstance(holder, list) and key < len(holder)):
+                holder[key] = value
+
+    def _holders(self) -> dict[Place, Any]:
+        return {place[:-1]: holder for place, holder, _ in self._walk()}
+
     def _packed(self, values: Mapping[Place, Any]) -> dict[str, Tensor]:
         replaced = [place for place, each in _shareable(values) if self._objects.get(place) is not each]
         return pack_tree({**values, _REPLACED: replaced} if replaced else dict(values), ATTRIBUTES)
 
     def _frozen_marks(self) -> dict[str, list[Any]]:
-        return {name: checksum(each) for name, each in self._module.named_parameters() if not each.requires_grad}
+        return {name: checksum(each) for name, each in self._module.named_parameters() if not is_trained(each)}
 
     def _values(self) -> Iterator[tuple[Place, str, Any]]:
         return ((place, mark, holder[place[-1]]) for place, holder, mark in self._walk() if mark)
@@ -109,11 +134,11 @@ class ModuleState:
     def _walk(self) -> Iterator[tuple[Place, Any, str | None]]:
         """Each place with the dict or list that holds it, and a mark of its value if that can be stored."""
         module, seen = self._module, set[int]()
-        weights = [*module.parameters(), *saved_buffers(module).values()]
+        weights = [each for each in (*module.parameters(), *saved_buffers(module).values()) if not is_lazy(each)]
         shared = set(map(_address, weights)) - {0}
 
         def note(tensor: Tensor) -> list[Any]:
-            if (tensor.requires_grad and tensor.is_leaf) or _address(tensor) in shared:
+            if is_lazy(tensor) or (tensor.requires_grad and tensor.is_leaf) or _address(tensor) in shared:
                 raise TypeError("a weight is no attribute")
             return checksum(tensor)
 
@@ -137,11 +162,11 @@ class ModuleState:
 
 
 def snapshot(thing: Any, copies: dict[int, Any]) -> Any:
-    """A copy whose state stays as it is now. It shares the parameters, and any library's objects."""
+    """A copy whose state stays as it is now, on the CPU. It shares the parameters, and any library's objects."""
     if id(thing) in copies or isinstance(thing, nn.Parameter | Enum | str | int | float):
         return copies.get(id(thing), thing)
     if isinstance(thing, Tensor):
-        return thing.detach().clone()
+        return thing.detach().to("cpu", copy=True)
     if type(thing) is tuple:
         return tuple(snapshot(each, copies) for each in thing)
     if isinstance(thing, tuple) or not _may_hold_state(thing):
@@ -159,24 +184,35 @@ def snapshot(thing: Any, copies: dict[int, Any]) -> Any:
     return own
 
 
-def numbers_in(thing: Any, name: str, seen: set[int]) -> Iterator[tuple[str, float]]:
-    """The attributes of a dataset that are numbers, and those of its parts, such as its transforms."""
-    if isinstance(thing, int | float):
-        yield name, thing
-    # A library's Subset or Compose may hold the user's objects, as the builder's Arrays do.
-    elif id(thing) not in seen and (_may_hold_state(thing) or type(thing).__module__.startswith(("torch", "shardfit"))):
-        seen.add(id(thing))
-        holder = thing if isinstance(thing, dict | list | tuple) else getattr(thing, "__dict__", {})
-        for key, each in islice(holder.items() if isinstance(holder, dict) else enumerate(holder), _MOST_PARTS):
-            yield from numbers_in(each, f"{name}.{key}", seen)
-
-
 def name_of(place: Place) -> str:
     return ".".join(["self", *(str(key) for key in place if key not in ("_modules", "_buffers"))])
 
 
+def move_attributes(module: nn.Module, device: torch.device) -> None:
+    """Move the tensors in plain attributes, which `nn.Module.to` leaves where they are."""
+    moved: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        # Two attributes may be one tensor.
+        return moved.setdefault(id(leaf), (leaf, leaf.to(device)))[1]
+
+    state = ModuleState(module)
+    state.replace({place: mapped(value, move) for place, value in state.values().items() if tensors_in(value)})
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for _, leaf in leaves_of(value) if isinstance(leaf, Tensor)]
+
+
 def _may_hold_state(thing: Any) -> bool:
-    return isinstance(thing, dict | list | tuple | nn.Module) or is_of_own_class(thing)
+    return isinstance(thing, dict | list | tuple | nn.Module) or is_of_own_class(thing) or _is_estimator(thing)
+
+
+def _is_estimator(thing: Any) -> bool:
+    """As scikit-learn's scalers and encoders are, which keep what they learn in plain attributes."""
+    return hasattr(type(thing), "fit") and hasattr(type(thing), "get_params") and hasattr(thing, "__dict__")
 
 
 def is_of_own_class(thing: Any) -> bool:
@@ -192,7 +228,7 @@ def _address(tensor: Tensor) -> int:
 
 
 def _has_gradient(value: Any) -> bool:
-    return any(isinstance(each, Tensor) and each.requires_grad for _, each in leaves_of(value))
+    return any(each.requires_grad for each in tensors_in(value))
 
 
 def _shareable(values: Mapping[Place, Any]) -> Iterator[tuple[Place, Any]]:

@@ -1,6 +1,7 @@
 """What was learnt about a module's items before training, and is kept with the model."""
 
-from collections.abc import Iterable
+from collections import OrderedDict, UserDict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from shardfit.core.errors import MisfitError, listed
 from shardfit.core.records import Record
 from shardfit.learning.modules.profile import ItemProfile
-from shardfit.learning.runtime.trees import mapped, outline_of, tree_of
+from shardfit.learning.runtime.trees import outline_of, tree_of
 
 
 class Traits(Record):
@@ -21,6 +22,9 @@ class Traits(Record):
     folders: tuple[str, ...] | None
     is_labelled_by_folder: bool
     batch: Any
+    # Whether its step runs without a GPU, and whether tensors in its plain attributes have to be moved to one.
+    runs_on_cpu: bool = True
+    moves_attributes: bool = False
 
     def require_folders(self, files: Iterable[PurePath], origin: str) -> None:
         if self.folders and (odd := sorted(set(self.folders) ^ set(folders_of(files)))):
@@ -40,7 +44,38 @@ class Traits(Record):
             values: Tensor = low + shares * (high - low)
             return (values if dtype.is_floating_point else values.round()).to(dtype)
 
-        return tree_of(self.batch, made_up, torch.device("cpu"))
+        return _with_fields(tree_of(self.batch, made_up, torch.device("cpu")))
+
+
+class _Fields(UserDict[str, Any]):
+    """Stands in for a mapping such as Hugging Face's BatchEncoding, whose entries are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("data", ()):
+            raise AttributeError(name)
+        return self.data[name]
+
+    def to(self, *arguments: Any, **options: Any) -> "_Fields":
+        return _Fields({name: each.to(*arguments, **options) for name, each in self.items()})
+
+
+def _without_text(tree: Any) -> Any:
+    """Blank all text. A mapping that is no dict becomes an OrderedDict, which an outline can hold."""
+    if isinstance(tree, Mapping):
+        members = {key: _without_text(each) for key, each in tree.items()}
+        return members if isinstance(tree, dict) else OrderedDict(members)
+    if type(tree) in (list, tuple):
+        return type(tree)(map(_without_text, tree))
+    return "" if isinstance(tree, str) else tree
+
+
+def _with_fields(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        members = {key: _with_fields(each) for key, each in tree.items()}
+        return _Fields(members) if isinstance(tree, OrderedDict) else members
+    if type(tree) in (list, tuple):
+        return type(tree)(map(_with_fields, tree))
+    return tree
 
 
 def folders_of(files: Iterable[PurePath]) -> tuple[str, ...]:
@@ -56,5 +91,5 @@ def batch_outline(batch: Any, rows: int) -> Any:
         return [list(tensor.shape), kind, float(values.min()), float(values.max()), tensor.shape[:1] == (rows,)]
 
     with suppress(TypeError):
-        return outline_of(mapped(batch, lambda leaf: "" if isinstance(leaf, str) else leaf), note)
+        return outline_of(_without_text(batch), note)
     return None

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from shardfit.core.errors import InputError
@@ -12,17 +14,27 @@ from shardfit.learning.metrics.tallies import Metrics, Tally
 
 Values = dict[str, Tensor]
 
-_ONE_EACH = 'Return one value for each target, as in {"loss": F.cross_entropy(logits, labels, reduction="none")}'
+_COUNT = "count"
+_FORM = 'Return a dict such as {"loss": loss}, with a number for the batch or a value for each target'
 
 
-def checked_values(given: Any) -> Values:
-    if not isinstance(given, Mapping) or "loss" not in given:
-        raise InputError(f"The module's step returned a {type(given).__name__} with no 'loss'. {_ONE_EACH}.")
+def checked_values(given: Any, items: int) -> Values:
+    """Give a mean to each of the targets that it stands for: as many as `count` says, or else the batch's items."""
+    if isinstance(given, Tensor):
+        given = {"loss": given}
+    elif hasattr(given, "to_tuple"):
+        # The rest of a Hugging Face model's output, such as its logits, are no metrics.
+        given = {"loss": given.get("loss")}
+    if not isinstance(given, Mapping) or given.get("loss") is None:
+        raise InputError(f"The module's step returned a {type(given).__name__} with no 'loss'. {_FORM}.")
+    found = {}
     for name, values in given.items():
-        if not isinstance(values, Tensor) or not values.ndim:
-            what = "a single number" if isinstance(values, Tensor | float) else f"a {type(values).__name__}"
-            raise InputError(f"The module's step returned {what} as {name!r}. {_ONE_EACH}.")
-    return {str(name): values.flatten() for name, values in given.items()}
+        if not isinstance(values, Tensor | Real):
+            raise InputError(f"The module's step returned a {type(values).__name__} as {name!r}. {_FORM}.")
+        found[str(name)] = values if isinstance(values, Tensor) else torch.tensor(float(values))
+    if _COUNT in found and not found[_COUNT].ndim:
+        items = round(float(found.pop(_COUNT)))
+    return {name: values.flatten() if values.ndim else values.expand(items) for name, values in found.items()}
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,11 @@ class ValueTally(Tally):
             other, rows=self.rows + other.rows, sums=sums, squared_loss=self.squared_loss + other.squared_loss
         )
 
+    def with_metrics(self, metrics: Metrics) -> Self:
+        """Add metrics that were worked out from the outputs of all its items."""
+        count = max(self.rows, 1)
+        return replace(self, sums={**self.sums, **{name: (each * count, count) for name, each in metrics.items()}})
+
     def metrics(self) -> Metrics:
         return {name: total / count for name, (total, count) in self.sums.items() if count and math.isfinite(total)}
 
@@ -66,3 +83,13 @@ class ValueTally(Tally):
     def standard_error(self) -> float:
         rows = max(self.rows, 2)
         return math.sqrt(max(self.squared_loss / rows - self.loss**2, 0) / (rows - 1)) if self.loss < math.inf else 0.0
+
+
+@dataclass(frozen=True)
+class HalfTally(ValueTally):
+    """One half of the dev items. A metric such as AUC does not add up, so it carries those `of_both` halves."""
+
+    of_both: Metrics
+
+    def __add__(self, other: Self) -> Self:
+        return super().__add__(other).with_metrics(self.of_both)

@@ -58,23 +58,10 @@ def _texts(source: bytes) -> frozenset[str]:
     return frozenset(each for each in constants if isinstance(each, str))
 
 
-def unordered_places(sources: Iterable[Path]) -> Iterator[str]:
-    """Where a set is numbered or listed without being sorted. A set of texts has another order in each process."""
-    for source in (each for each in sources if each.suffix == ".py"):
-        nodes = list(ast.walk(_parsed(source.read_bytes())))
-        settled = {each for node in nodes if _calls(node, "sorted", "len") for each in ast.walk(node)}
-        for node in (node for node in nodes if node not in settled):
-            listed = node.args[:1] if isinstance(node, ast.Call) and _calls(node, "list", "tuple", "enumerate") else []
-            listed += [each.iter for each in node.generators] if isinstance(node, ast.ListComp) else []
-            yield from (f"{source.name}, line {each.lineno}" for each in listed if _is_set(each))
-
-
-def _calls(node: ast.AST, *names: str) -> bool:
-    return isinstance(node, ast.Call) and getattr(node.func, "id", None) in names
-
-
-def _is_set(node: ast.AST) -> bool:
-    return isinstance(node, ast.Set | ast.SetComp) or _calls(node, "set")
+def imported_packages(sources: Iterable[Path]) -> set[str]:
+    """The top-level names that these sources import."""
+    names = (name for source in sources if source.suffix == ".py" for name in _imports(source.read_bytes(), ""))
+    return {name.partition(".")[0] for name in names}
 
 
 @lru_cache(maxsize=64)
@@ -90,10 +77,18 @@ def _parsed(source: bytes) -> ast.Module:
 
 
 def is_installed(path: Path) -> bool:
-    """A package that was installed with `pip install -e` does not count."""
-    return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(
-        sysconfig.get_path("stdlib")
-    )
+    """Whether a file belongs to Python or to an installed package. `pip install -e` does not count."""
+    if {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib")):
+        return True
+    folders = (folder for folder in path.parents if str(folder) in sys.path)
+    return any(path.relative_to(folder).parts[0] in _installed_in(folder) for folder in folders)
+
+
+@lru_cache(maxsize=64)
+def _installed_in(folder: Path) -> set[str]:
+    """The packages that pip has put there, as with `pip install --target`."""
+    lines = (line for record in folder.glob("*.dist-info/RECORD") for line in record.read_text().splitlines())
+    return {line.partition(",")[0].partition("/")[0] for line in lines}
 
 
 def _source_of(name: str) -> Path | None:

@@ -25,6 +25,8 @@ def outline_of(tree: Any, note: Callable[[Tensor], Any]) -> Any:
         return tree
     if isinstance(tree, Tensor):
         return ["tensor", [note(tree), tree.is_cpu, tree.sparse_dim() if tree.is_sparse else 0]]
+    if isinstance(tree, np.ndarray | np.generic) and tree.dtype.kind in "UO":
+        return ["texts", [outline_of(tree.tolist(), note), tree.dtype.str]]
     if isinstance(tree, np.ndarray | np.generic):
         return ["array", note(torch.from_numpy(np.array(tree)))]
     if isinstance(tree, np.random.Generator | np.random.RandomState | random.Random | torch.Generator):
@@ -53,6 +55,8 @@ def tree_of(outline: Any, tensor_for: Callable[[Any], Tensor], device: torch.dev
         return tensor.to_sparse(sparse_dim) if sparse_dim else tensor
     if kind == "array":
         return tensor_for(content).numpy()[()]
+    if kind == "texts":
+        return np.array(grown(content[0]), content[1])[()]
     if kind == "generator":
         return _generator(*grown(content))
     if kind == "deque":

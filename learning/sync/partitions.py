@@ -11,9 +11,20 @@ from torch import Tensor, nn
 
 from shardfit.learning.sync.gradients import Gradient, move_to
 
+_IS_TRAINED = "is_trained_by_shardfit"
+
+
+def mark_as_trained(parameter: Tensor) -> None:
+    """Keep it in the flat vector, even while its module has it frozen."""
+    setattr(parameter, _IS_TRAINED, True)
+
+
+def is_trained(parameter: Tensor) -> bool:
+    return parameter.requires_grad or hasattr(parameter, _IS_TRAINED)
+
 
 def trainable(network: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+    return [parameter for parameter in network.parameters() if is_trained(parameter)]
 
 
 def saved_buffers(network: nn.Module) -> dict[str, Tensor]:
@@ -28,7 +39,7 @@ def named_tensors(network: nn.Module) -> dict[str, Tensor]:
 
 def constant_tensors(network: nn.Module) -> dict[str, Tensor]:
     """What the flat vector lacks: the frozen parameters, and the buffers that float32 might not hold exactly."""
-    frozen = {name: each.detach() for name, each in network.named_parameters() if not each.requires_grad}
+    frozen = {name: each.detach() for name, each in network.named_parameters() if not is_trained(each)}
     return frozen | {name: each for name, each in saved_buffers(network).items() if each.dtype != torch.float32}
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, optim
 
 from shardfit.configs.training import OptimizerConfig, ScheduleConfig, TrainingConfig
 from shardfit.core.errors import InputError, blaming, did_you_mean, listed
-from shardfit.learning.networks.learner import Learner
+from shardfit.learning.networks.learner import Learner, OwnOptimizers
 from shardfit.learning.runtime.trees import pack_tree, unpack_tree
 from shardfit.learning.sync.partitions import laid_out_like, trainable
 from shardfit.learning.sync.sparse_rows import with_zero_rows, without_zero_rows
@@ -84,12 +84,15 @@ def assign_parts(network: Learner, training: TrainingConfig) -> dict[str, str | 
     return parts
 
 
-def build_segments(network: Learner, training: TrainingConfig, state: Mapping[str, Tensor]) -> Segments:
-    """The network's own optimizers, or one for each part. `state` is empty, or is what they had after a round."""
+def build_segments(
+    network: Learner, training: TrainingConfig, state: Mapping[str, Tensor], given: OwnOptimizers | None = None
+) -> Segments:
+    """The `given` optimizers, or one for each part. `state` is empty, or is what they had after a round."""
     parameters, parts, scales = _trainable_by_name(network), assign_parts(network, training), network.rate_scales()
-    if optimizers := network.own_optimizers():
+    if given:
+        optimizers = list(given.optimizers)
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-            group |= {"own": True, "base_rate": group.get("lr"), "rate_scale": 1.0}
+            group |= {"base_rate": group.get("lr"), "rate_scale": 1.0}
         stored = unpack_tree(with_zero_rows(state), next(iter(parameters.values())).device) or []
     else:
         optimizers = []

@@ -5,11 +5,16 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from shardfit.configs.training import TrainingConfig
-from shardfit.learning.networks.learner import Learner, own_schedule
+from shardfit.configs.training import ScheduleConfig, TrainingConfig
+from shardfit.core.errors import InputError, blaming
+from shardfit.learning.networks.learner import Learner
+from shardfit.learning.runtime.trees import pack_tree, unpack_tree
 from shardfit.learning.sync.partitions import views_of
 from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.optimizers import build_segments, optimizer_state, own_optimizer_state, rate_share
+
+_SCHEDULERS = "schedulers/"
+_NO_SCHEDULE = ScheduleConfig()
 
 
 class Updater:
@@ -25,10 +30,16 @@ class Updater:
         state: Mapping[str, Tensor],
         position: tuple[int, int] = (0, 1),
     ) -> None:
-        self.segments = build_segments(network, training, state)
+        own = network.own_optimizers(position[1])
+        self.segments = build_segments(network, training, state, own)
+        self._schedulers = own.schedulers if own else ()
+        self._stepped = own.stepped if own else ()
+        stored = unpack_tree(state, self.segments.parameters[0].device, _SCHEDULERS) or ()
+        for scheduler, each in zip(self._schedulers, stored, strict=False):
+            scheduler.load_state_dict(each)
         self._network, self._training = network, training
         # A user's optimizer may need sparse gradients, and those of the config need dense ones.
-        self._is_own = "own" in self.segments.optimizers[0].param_groups[0]
+        self._is_own = own is not None
         self.last_step, self._steps = position[0] - 1, position[1]
         self._pull, self._anchors = 0.0, dict[Tensor, Tensor]()
 
@@ -51,25 +62,43 @@ class Updater:
                 gradient.mul_(scale)
         for parameter, gradient in reached.items():
             self._penalize(parameter, gradient)
-        own_rate = self._network.own_rate(self.last_step + 1, self._steps)
-        share = rate_share(training, epochs_done) if own_rate is None else own_rate
-        for optimizer in self.segments.optimizers:
-            for group in optimizer.param_groups:
-                # Some optimizers find their own rate.
-                if group["base_rate"] is not None:
-                    group["lr"] = group["base_rate"] * share * group["rate_scale"]
+        sets_rates = self._set_rates(epochs_done)
         context.update(self.segments)
         if training.max_norm:
             for weights in filter(_is_weight, reached):
                 weights.renorm_(2, 0, training.max_norm)
         self.last_step += 1
+        for scheduler in self._stepped:
+            with blaming(f"The module's {type(scheduler).__name__} failed", "Give it as many steps as the run has"):
+                scheduler.step()
         rates = self._rates()
         self._network.after_step(self.last_step)
-        if rates != self._rates():
-            raise own_schedule()
+        if (sets_rates or self._stepped) and rates != self._rates():
+            raise _two_schedules("The module's after_step sets the learning rate")
 
     def state(self) -> dict[str, Tensor]:
-        return (own_optimizer_state if self._is_own else optimizer_state)(self.segments)
+        if not self._is_own:
+            return optimizer_state(self.segments)
+        state = own_optimizer_state(self.segments)
+        if self._schedulers:
+            with blaming("The state of the module's scheduler cannot be stored", "Keep only plain values in it"):
+                state |= pack_tree([each.state_dict() for each in self._schedulers], _SCHEDULERS)
+        return state
+
+    def _set_rates(self, epochs_done: float) -> bool:
+        """Follow the module's `rate` or the config's schedule. Without either, its own optimizer is left alone."""
+        own_rate = self._network.own_rate(self.last_step + 1, self._steps)
+        if self._is_own and own_rate is None and self._training.schedule == _NO_SCHEDULE:
+            return False
+        if self._schedulers:
+            raise _two_schedules("The module's scheduler sets the learning rate")
+        share = rate_share(self._training, epochs_done) if own_rate is None else own_rate
+        for optimizer in self.segments.optimizers:
+            for group in optimizer.param_groups:
+                # Some optimizers find their own rate.
+                if group["base_rate"] is not None:
+                    group["lr"] = group["base_rate"] * share * group["rate_scale"]
+        return True
 
     def _rates(self) -> list[object]:
         return [group.get("lr") for each in self.segments.optimizers if self._is_own for group in each.param_groups]
@@ -88,6 +117,12 @@ class Updater:
             gradient.add_(_like_gradient(parameter, parameter).sign(), alpha=self._training.l1)
         if self._training.l2 and _is_weight(parameter):
             gradient.add_(_like_gradient(parameter, parameter), alpha=self._training.l2)
+
+
+def _two_schedules(fault: str) -> InputError:
+    return InputError(
+        f"{fault}, but so does its rate method, training.schedule or a scheduler that optimizer returns. Keep one."
+    )
 
 
 def _like_gradient(values: Tensor, parameter: Tensor) -> Tensor:

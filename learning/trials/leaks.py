@@ -1,4 +1,4 @@
-"""Trying a user's dataset on parts of its files. An item must be the same whichever other files come with it."""
+"""Probes for leaks between training and dev items. An item must be the same whichever other files come with it."""
 
 import tempfile
 from collections.abc import Sequence
@@ -10,11 +10,12 @@ import numpy as np
 from shardfit.core.errors import InputError
 from shardfit.learning.modules.items import Items, Positions, array_of, key_of
 from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.state import name_of
 from shardfit.learning.runtime.trees import leaves_of
 
 _TRIED_ITEMS = 8
 _START_BYTES = 4096
-_FIX_IN_INIT = "Fix any vocabulary, classes or scaling in __init__, from options or from a file under depends."
+_FIX = "Learn any vocabulary, classes or scaling in prepare(files, previous), whose result __init__ gets."
 
 
 def name_the_bad_file(learner: ModuleLearner, files: Sequence[Path]) -> None:
@@ -25,6 +26,28 @@ def name_the_bad_file(learner: ModuleLearner, files: Sequence[Path]) -> None:
             return
         files = failing[0]
     learner.dataset(files, train=False)
+
+
+def check_loading_sets_nothing(learner: ModuleLearner) -> None:
+    """Call it once the module has made datasets and batches, and taken no step."""
+    if changed := learner.state.changed_attributes():
+        raise InputError(
+            f"The module's dataset or collate sets {name_of(next(iter(changed)))}, which prediction would lack. {_FIX}"
+        )
+
+
+def check_loading_counts_nothing(items: Items) -> None:
+    """A counter in a dataset starts again in each process, and may change the items only after many steps."""
+    numbers = []
+    for _ in range(2):
+        items.load([0], 0)
+        attributes = getattr(items.dataset, "__dict__", {})
+        numbers.append({name: repr(each) for name, each in attributes.items() if isinstance(each, int | float)})
+    if counters := [name for name, each in numbers[0].items() if numbers[1].get(name) != each]:
+        raise InputError(
+            f"Loading an item changes the dataset's {counters[0]}, so the weights would depend on which process loads "
+            "it. Count in the module's after_step. The dataset may read the module's attributes."
+        )
 
 
 def check_files_are_used(learner: ModuleLearner, whole: Items) -> None:
@@ -43,7 +66,7 @@ def check_same_order(trained: Items, keys: Positions, *, draws_differ: bool) -> 
     if draws_differ or np.isin(own[own != keys[places]], keys).any():
         raise InputError(
             "The module's dataset is shuffled or drawn differently when train is true, so dev items would be trained "
-            "on. Leave shuffling to shardfit and draw in __getitem__, or set dev."
+            "on. Return the same item for the same index. To draw some more often, add weights(self, dataset)."
         )
 
 
@@ -53,7 +76,7 @@ def depends_on_folders(learner: ModuleLearner, whole: Items) -> bool:
     if first == last and _changes_with_its_rest(learner, whole):
         raise InputError(
             f"The first items of {first.name} change with the rest of that file, so other files would be encoded "
-            f"differently. {_FIX_IN_INIT}"
+            f"differently. {_FIX}"
         )
     if first == last or not _changes_beside(learner, first, last):
         return False
@@ -62,7 +85,7 @@ def depends_on_folders(learner: ModuleLearner, whole: Items) -> bool:
         return True
     raise InputError(
         f"The items of {first.name} change when the dataset is also given {last.name}, so they would differ between "
-        f"training, dev and prediction. {_FIX_IN_INIT}"
+        f"training, dev and prediction. {_FIX}"
     )
 
 

@@ -1,0 +1,128 @@
+"""What a module is built from, and how it came out. Every job and every load builds it again, and gets this back."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardfit.core.errors import MisfitError
+from shardfit.core.locations import redacted
+from shardfit.learning.modules.learner import lazy_tensors
+from shardfit.learning.modules.state import ModuleState, Place, checksum, tensors_in
+from shardfit.learning.runtime.trees import outline_of, pack_tree, unpack_tree
+from shardfit.learning.sync.partitions import mark_as_trained, saved_buffers
+
+_CPU = torch.device("cpu")
+_SECRET_VARIABLE = re.compile("TOKEN|SECRET|PASSWORD|CREDENTIAL|_KEY")
+# A shorter value, such as `false`, is a switch.
+_SHORTEST_SECRET = 8
+
+
+@dataclass(frozen=True)
+class Built:
+    """It stays packed as tensors, so that storing it runs no code, and each module gets values of its own."""
+
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def prepared(self) -> dict[str, Any] | None:
+        """What the class's `prepare` returned, if it has one."""
+        prepared: dict[str, Any] | None = self._part("prepared")
+        return prepared
+
+    def with_prepared(self, prepared: Mapping[str, Any]) -> "Built":
+        return self._with("prepared", _with_plain_dicts(prepared))
+
+    def only_prepared(self) -> "Built":
+        return Built({name: each for name, each in self.tensors.items() if name.startswith("prepared/")})
+
+    def with_lazy(self, tensors: Mapping[str, Tensor]) -> "Built":
+        """Add the values that the first batch gave to lazy layers."""
+        return self._with("lazy", dict(tensors))
+
+    def with_unfrozen(self, names: Collection[str]) -> "Built":
+        """Add the names of the parameters that start frozen and are trained later."""
+        return self._with("unfrozen", sorted(names))
+
+    def with_state_of(self, module: nn.Module) -> "Built":
+        """Add the shapes and attributes of a module that was just built, such as a vocabulary that it read."""
+        shapes = {name: tuple(each.shape) for name, each in _tensors_of(module).items()}
+        buffers = {name: checksum(each) for name, each in saved_buffers(module).items()}
+        values = ModuleState(module).values()
+        attributes = {place: value for place, value in values.items() if _may_be_learnt(place, value)}
+        return self._with("shapes", shapes)._with("buffers", buffers)._with("attributes", attributes)
+
+    def complete(self, module: nn.Module) -> None:
+        """Give lazy layers their values, and settle which parameters are trained."""
+        first_values = self._part("lazy") or {}
+        for name, lazy in lazy_tensors(module).items():
+            if name in first_values:
+                lazy.materialize(first_values[name].shape)  # type: ignore[attr-defined]
+                lazy.data.copy_(first_values[name])
+        unfrozen = self._part("unfrozen") or ()
+        for name, parameter in module.named_parameters():
+            if parameter.requires_grad or name in unfrozen:
+                mark_as_trained(parameter)
+
+    def restore(self, module: nn.Module) -> None:
+        """Give a module the shapes and attributes that it had, whatever its `__init__` has read since."""
+        own = _tensors_of(module)
+        for name, shape in (self._part("shapes") or {}).items():
+            if name in own and own[name].shape != shape:
+                if own[name].ndim != len(shape):
+                    raise MisfitError(f"The module's {name} has other dimensions than it was trained with.")
+                own[name].data = resized(own[name].data, own[name].new_zeros(shape))
+        if attributes := self._part("attributes"):
+            state = ModuleState(module)
+            state.replace({place: attributes[place] for place in state.differing(attributes)})
+
+    def differences(self, module: nn.Module) -> list[Place]:
+        """The attributes that a module which was just built has otherwise."""
+        return ModuleState(module).differing(self._part("attributes") or {})
+
+    def unchanged_buffers(self, tensors: Mapping[str, Tensor]) -> set[str]:
+        """The names of those among a trained model's tensors that are buffers which training left as they were."""
+        marks = self._part("buffers") or {}
+        return {name for name, mark in marks.items() if name in tensors and checksum(tensors[name]) == mark}
+
+    def _part(self, name: str) -> Any:
+        return unpack_tree(self.tensors, _CPU, f"{name}/")
+
+    def _with(self, name: str, tree: Any) -> "Built":
+        return Built({**self.tensors, **pack_tree(tree, f"{name}/")})
+
+
+def resized(old: Tensor, new: Tensor) -> Tensor:
+    """A copy of `new` that has the values of `old` wherever their shapes overlap."""
+    overlap = tuple(slice(min(sizes)) for sizes in zip(old.shape, new.shape, strict=True))
+    merged = new.clone()
+    merged[overlap] = old[overlap]
+    return merged
+
+
+def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **saved_buffers(module)}
+
+
+def _with_plain_dicts(tree: Any) -> Any:
+    """A defaultdict would need its function."""
+    if isinstance(tree, Mapping):
+        return {key: _with_plain_dicts(each) for key, each in tree.items()}
+    return tree
+
+
+def _may_be_learnt(place: Place, value: Any) -> bool:
+    """A lone text or flag, such as a path or a device, belongs to the machine, and a credential is never stored."""
+    if value is None or isinstance(value, str | bool):
+        return False
+    # Buffers are stored with the weights or with the frozen tensors.
+    if "_buffers" in place or any(each.layout != torch.strided for each in tensors_in(value)):
+        return False
+    text = json.dumps(outline_of(value, lambda _: None), ensure_ascii=False)
+    secrets = (each for name, each in os.environ.items() if _SECRET_VARIABLE.search(name))
+    return redacted(text) == text and not any(each in text for each in secrets if len(each) >= _SHORTEST_SECRET)

@@ -1,0 +1,262 @@
+"""The one test of a module's behaviour: a few steps straight through, against the same steps resumed elsewhere.
+
+The first half runs as plain PyTorch would, in a process that has used the module before. The second runs as a worker
+does after a crash, and as `predict` does on another day. Whatever the module keeps where it is not stored, or takes
+from the process, makes them differ.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError, blaming, listed
+from shardfit.learning.modules.built import Built
+from shardfit.learning.modules.items import Items, Positions, key_of, parts_of
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.predicting import ANSWERED_ITEMS, Answers, answers_to, differing_columns, few_items
+from shardfit.learning.modules.state import ModuleState, checksum, name_of
+from shardfit.learning.runtime.devices import computing
+from shardfit.learning.runtime.generators import seed_generators
+from shardfit.learning.runtime.trees import leaves_of
+from shardfit.learning.sync.partitions import load_named, named_tensors, saved_buffers
+from shardfit.learning.training.context import TrainingContext
+from shardfit.learning.training.updates import Updater
+from shardfit.learning.trials.fresh_process import in_fresh_process
+
+GLOBAL_GENERATORS = (
+    "Draw from the global generators, as in torch.rand, np.random.rand or random.random, or seed yours from them"
+)
+_FIXES = (
+    "Learn vocabularies and scaling in prepare, and sort any set. Keep counters in the module's own attributes, not in "
+    f"a dataset, a loss, a global or a library's object, and use the weights only in step. {GLOBAL_GENERATORS}."
+)
+# The run is resumed before this step, which is its last.
+_RESUMED_STEP = 2
+TRIED_STEPS = _RESUMED_STEP + 1
+_ROUNDING = 1e-5
+# Of a loss, under kernels that do not repeat.
+_NOISE = 1e-2
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`build` makes the module from `built`, and restores nothing. `prepare` calls the class's own again.
+
+    `batches` has the positions of each step's items in the dataset of `files`. The model is scored on `scored_files`.
+    """
+
+    build: Callable[[], ModuleLearner]
+    prepare: Callable[[], Built]
+    built: Built
+    config: Config
+    files: Sequence[Path]
+    batches: Sequence[Positions]
+    scored_files: Sequence[Path]
+    steps: int
+    device: torch.device
+    moves_attributes: bool
+
+    def placed(self, learner: ModuleLearner) -> ModuleLearner:
+        learner.moves_attributes = self.moves_attributes
+        return learner.on(self.device)
+
+    def batch(self, items: Items, collator: ModuleLearner, step: int) -> Any:
+        return items.at(self.batches[step]).batch(collator, range(len(self.batches[step])), step)
+
+    def take_step(self, learner: ModuleLearner, updater: Updater, batch: Any, step: int) -> Tensor:
+        """Train on the batch, and return its losses."""
+        seed_generators(step, self.device)
+        losses = learner.step(batch, len(self.batches[step]))["loss"].float()
+        with blaming(
+            "The module's loss or optimizer failed", "The loss needs a gradient, and the optimizer no closure"
+        ):
+            if len(losses):
+                losses.mean().backward()
+            updater.apply(TrainingContext(), self.config.training.max_epochs * step / self.steps)
+        return losses.detach().cpu()
+
+    @property
+    def repeats_exactly(self) -> bool:
+        return self.device.type == "cpu" or (self.device.type == "cuda" and self.config.compute.deterministic)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """What a checkpoint or a model folder holds."""
+
+    weights: Tensors
+    changes: Tensors
+
+    @classmethod
+    def of(cls, learner: ModuleLearner) -> "_Stored":
+        weights = {name: each.to("cpu", copy=True) for name, each in learner.trained_tensors().items()}
+        return cls(weights, {name: each.clone() for name, each in learner.changed_state().items()})
+
+    def load_into(self, learner: ModuleLearner) -> ModuleLearner:
+        learner.eval().load_changed_state(self.changes)
+        load_named(learner.module, self.weights)
+        return learner
+
+
+@dataclass(frozen=True)
+class _Scored:
+    """Hashes of the parts of some items, and the losses and predictions on them."""
+
+    items: Mapping[str, int]
+    losses: Tensor
+    answers: Answers
+
+
+@dataclass(frozen=True)
+class _Straight:
+    """What the steps gave when they ran straight through. `batch` and `losses` are of the last."""
+
+    first_tensors: Mapping[str, list[Any]]
+    checkpoint: _Stored
+    optimizer: Tensors
+    batch: Mapping[str, int]
+    losses: Tensor
+    model: _Stored
+    scored: _Scored
+
+
+def check_behaviour(trial: Trial, owner: ModuleLearner, items: Items, *, is_importable: bool) -> None:
+    """Refuse a module whose resumed steps, or whose saved model, differ from those that ran straight through.
+
+    `owner` made the dataset of the `items`, and is changed. A module that is not importable stays in this process.
+    """
+    straight = _straight_through(trial, owner, items)
+    if not is_importable:
+        _compare(trial, straight)
+        return
+    if trial.device.type == "cuda":
+        # The other process needs the memory.
+        torch.cuda.empty_cache()
+    in_fresh_process(partial(_compare_as_a_job, trial, straight))
+
+
+def _straight_through(trial: Trial, owner: ModuleLearner, items: Items) -> _Straight:
+    learner = trial.build()
+    first_tensors = _checksums(learner)
+    trial.placed(learner).eval().load_changed_state({})
+    updater = Updater(learner.train(), trial.config.training, {}, (0, trial.steps))
+    collator = learner.collator(train=True)
+    for step in range(_RESUMED_STEP):
+        trial.take_step(learner, updater, trial.batch(items, collator, step), step)
+    checkpoint = _Stored.of(learner)
+    optimizer = {name: each.clone() for name, each in updater.state().items()}
+
+    # In plain PyTorch the dataset belongs to the very module that trains.
+    checkpoint.load_into(owner)
+    batch = trial.batch(items, learner.collator(train=True), _RESUMED_STEP)
+    hashes = _hashes(batch)
+    losses = trial.take_step(learner, updater, batch, _RESUMED_STEP)
+    model = _Stored.of(learner)
+    scored = _score(trial, learner, model.load_into(owner))
+    return _Straight(first_tensors, checkpoint, optimizer, hashes, losses, model, scored)
+
+
+def _compare_as_a_job(trial: Trial, straight: _Straight) -> None:
+    with computing(trial.config.compute.model_copy(update={"device": trial.device.type})):
+        _compare(trial, straight)
+
+
+def _compare(trial: Trial, straight: _Straight) -> None:
+    learner = trial.build()
+    suspects = [name_of(place) for place in trial.built.differences(learner.module)]
+    fault = _other(straight.first_tensors, _checksums(learner), "it starts with another {}")
+    # This comes first, since a dataset may learn from the first files that it is given.
+    loading_fault = fault or _loading_fault(trial, straight, learner)
+    del learner
+    fault = fault or _resuming_fault(trial, straight) or loading_fault or _preparing_fault(trial)
+    if fault:
+        cause = f" Built again, it has another {listed(suspects, 3)}." if suspects else ""
+        raise InputError(f"The module does not repeat in another process: {fault}.{cause} {_FIXES}")
+
+
+def _loading_fault(trial: Trial, straight: _Straight, learner: ModuleLearner) -> str | None:
+    trial.placed(straight.model.load_into(learner))
+    scored = _score(trial, learner, learner)
+    name = trial.scored_files[0].name
+    if fault := _other(
+        straight.scored.items, scored.items, f"once saved and loaded, it reads {name} with another {{}}"
+    ):
+        return fault
+    if not _are_close(straight.scored.losses, scored.losses, trial):
+        return f"once saved and loaded, it has another loss on {name}"
+    if trial.repeats_exactly and (columns := differing_columns(straight.scored.answers, scored.answers)):
+        return f"once saved and loaded, it predicts another {listed(columns, 3)} for {name}"
+    return None
+
+
+def _resuming_fault(trial: Trial, straight: _Straight) -> str | None:
+    learner = straight.checkpoint.load_into(trial.placed(trial.build())).train()
+    updater = Updater(learner, trial.config.training, straight.optimizer, (_RESUMED_STEP, trial.steps))
+    owner = trial.build()
+    items = Items(owner.dataset(trial.files, train=True), trial.files)
+    load_named(owner.module, saved_buffers(learner.module))
+    ModuleState(owner.module).load(learner.state.attributes(learner.state.changed_attributes()))
+
+    load = partial(trial.batch, items, learner.collator(train=True), _RESUMED_STEP)
+    batch = load()
+    if fault := _other(straight.batch, _hashes(batch), "a resumed run loads a batch with another {}"):
+        return fault
+    if not _are_close(straight.losses, trial.take_step(learner, updater, batch, _RESUMED_STEP), trial):
+        return "a resumed run has another loss on the same batch"
+    if trial.repeats_exactly:
+        for name, tensor in _Stored.of(learner).weights.items():
+            if not _are_close(straight.model.weights[name], tensor, trial):
+                return f"a resumed run updates {name} otherwise"
+    # A batch may be loaded before or after the steps that come before it.
+    return _other(straight.batch, _hashes(load()), "after a step, the same items give a batch with another {}")
+
+
+def _preparing_fault(trial: Trial) -> str | None:
+    first, again = (each.prepared or {} for each in (trial.built, trial.prepare()))
+    return _other(_prepared_hashes(first), _prepared_hashes(again), "its prepare returns another {}")
+
+
+def _score(trial: Trial, learner: ModuleLearner, owner: ModuleLearner) -> _Scored:
+    loaded = few_items(owner, trial.scored_files, min(len(trial.batches[0]), ANSWERED_ITEMS))
+    hashes = _hashes(loaded[0]) | {"item": key_of(loaded)}
+    answers = answers_to(learner, loaded) if learner.method("predict") else {}
+    (scored,) = Items(loaded).scored(learner, len(loaded))
+    return _Scored(hashes, scored.values["loss"].float().cpu(), answers)
+
+
+def _checksums(learner: ModuleLearner) -> dict[str, list[Any]]:
+    return {name: checksum(each) for name, each in named_tensors(learner.module).items()}
+
+
+def _hashes(tree: Any) -> dict[str, int]:
+    return {f"part {name!r}" if name else "value": key_of(part) for name, part in parts_of(tree)}
+
+
+def _prepared_hashes(prepared: Mapping[str, Any]) -> dict[str, int]:
+    """A set has no order to differ in."""
+    hashes = {}
+    for key, value in prepared.items():
+        leaves = {name: sorted(leaf, key=repr) if isinstance(leaf, set) else leaf for name, leaf in leaves_of(value)}
+        hashes[repr(key)] = key_of(sorted(leaves.items()))
+    return hashes
+
+
+def _other(first: Mapping[str, Any], second: Mapping[str, Any], sentence: str) -> str | None:
+    """Put the first name under which they differ into the sentence."""
+    names = (name for name in {**first, **second} if first.get(name) != second.get(name))
+    return next((sentence.replace("{}", name) for name in names), None)
+
+
+def _are_close(first: Tensor, second: Tensor, trial: Trial) -> bool:
+    if first.shape != second.shape:
+        return False
+    tolerance = _ROUNDING if trial.repeats_exactly else _NOISE
+    return torch.allclose(first.float(), second.float(), tolerance, tolerance**2, equal_nan=True)

@@ -1,0 +1,52 @@
+"""Whether a dataset's items are overlapping windows of one series or text."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfit.learning.modules.items import Items, array_of, parts_of
+
+_TRIED_PAIRS = 9
+_MOST_TRIED_STRIDES = 256
+# Windows of a text that follow each other share one token, which is a target of one and an input of the other.
+_LEAST_OVERLAP = 2
+
+
+def overlap_of(items: Items) -> int:
+    """Count the items on either side of an item that may share values with it. It is 0 unless they are windows."""
+    places = np.unique(np.linspace(0, len(items) - 2, _TRIED_PAIRS).astype(int)) if len(items) > 1 else ()
+    found = Counter(_overlap(*items.load([place, place + 1], 0)) for place in places)
+    # Two neighbours may agree by chance, or lie in different files.
+    return next((overlap for overlap, pairs in found.items() if 2 * pairs > len(places)), 0)
+
+
+def _overlap(item: Any, following: Any) -> int:
+    """A window's targets may lie after it, so all parts of the item count towards its length."""
+    pairs = [(_series(a), _series(b)) for (_, a), (_, b) in zip(parts_of(item), parts_of(following), strict=False)]
+    for axis in (0, -1):
+        series = [(a.swapaxes(0, axis), b.swapaxes(0, axis)) for a, b in pairs if a.size and a.shape == b.shape]
+        strides = [_stride(a, b) for a, b in series]
+        if stride := min(filter(None, strides), default=0):
+            lengths = {len(a) for (a, _), own in zip(series, strides, strict=True) if own}
+            return math.ceil(sum(lengths) / stride)
+    return 0
+
+
+def _series(part: Any) -> NDArray[Any]:
+    values = np.array(list(map(ord, part))) if isinstance(part, str) else array_of(part)
+    return np.zeros(0) if values is None else np.nan_to_num(np.atleast_1d(values))
+
+
+def _stride(first: NDArray[Any], second: NDArray[Any]) -> int:
+    """Find by how many steps the second continues the first, or return 0."""
+    starts = np.flatnonzero((first == second[0]).reshape(len(first), -1).all(axis=1))
+    for stride in starts[starts > 0][:_MOST_TRIED_STRIDES]:
+        shared = first[stride:]
+        # Padding agrees with any padding.
+        is_varied = len(shared) >= _LEAST_OVERLAP and (shared != shared[0]).any()
+        if is_varied and np.array_equal(shared, second[: len(shared)]):
+            return int(stride)
+    return 0
