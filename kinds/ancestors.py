@@ -29,13 +29,15 @@ _PLACE_IN_A_STORE = re.compile(r"/(runs/[^/]+/models|registry/versions)/[^/]+(/b
 class Ancestor:
     """One task of an earlier model, and what its store still has of its rows.
 
-    A model from before rows had keys has only its `prepared` data. `time` is the column that it went by.
+    A model from before rows had keys has only its `prepared` data. `time` is the column that it went by, and
+    `folder` has the model itself.
     """
 
     task: str
     rows: KeyedRows | None
     prepared: Prepared | None
     time: str | None
+    folder: Store | None = None
 
     @property
     def name(self) -> str:
@@ -72,7 +74,9 @@ class Champion:
         run = RunHistory(registry.home / "runs" / version.result.run)
         names = ancestors_in(stored, config.tasks)
         tasks = {
-            new: _ancestor(run, old, decision.rows.get(old), version.config["tasks"][old].get("time"))
+            new: _ancestor(
+                registered.folder, run, old, decision.rows.get(old), version.config["tasks"][old].get("time")
+            )
             for new, old in names.items()
         }
         promised = {new: decision.challenger[old] for new, old in names.items() if old in decision.challenger}
@@ -121,21 +125,23 @@ def starting_tasks(config: Config) -> dict[str, Ancestor]:
         return {}
     run = _run_of(parent, config)
     names = run.row_names() if run else {}
+    folder = Store(str(config.model.init_from))
     return {
-        new: _ancestor(run, old, names.get(old), config.tasks[new].time_column) for new, old in _pairs(parent, config)
+        new: _ancestor(folder, run, old, names.get(old), config.tasks[new].time_column)
+        for new, old in _pairs(parent, config)
     }
 
 
-def _ancestor(run: RunHistory | None, task: str, rows: str | None, time: str | None) -> Ancestor:
+def _ancestor(folder: Store, run: RunHistory | None, task: str, rows: str | None, time: str | None) -> Ancestor:
     if run is None:
-        return Ancestor(task, None, None, time)
+        return Ancestor(task, None, None, time, folder)
     keyed = KeyedRows(run.home, rows) if rows else None
     if time == AUTO:
         time = None
         with suppress(DamageError):
             time = keyed.index().time if keyed else None
     prepared = prepared_of(run, task) if run.started else None
-    return Ancestor(task, keyed, prepared if prepared and prepared.exists() else None, time)
+    return Ancestor(task, keyed, prepared if prepared and prepared.exists() else None, time, folder)
 
 
 def _pairs(parent: StoredModel, config: Config) -> Iterator[tuple[str, str]]:

@@ -21,6 +21,7 @@ from shardfit.storage.fs.store import Store
 
 # Each attempt repairs the block that it finds damaged.
 _MOST_ATTEMPTS = 5
+_CPU = torch.device("cpu")
 
 
 class RowsJob(Protocol):
@@ -175,25 +176,25 @@ class PrepareJob:
         return self.kind.locate(self.task, self.source.rows.index().past if has_rows(self.source) else None)
 
 
-def prepare(job: PrepareJob, device: torch.device | None = None) -> None:
+def prepare(job: PrepareJob, device: torch.device = _CPU) -> None:
     """Store the rows and then their prepared data, as far as either is missing."""
     try:
-        _prepare(job)
+        _prepare(job, device)
     except DamageError as damage:
         if not job.source.rows.owns(damage):
             raise
         job.source.withdraw()
-        _prepare(job)
+        _prepare(job, device)
 
 
-def _prepare(job: PrepareJob) -> None:
+def _prepare(job: PrepareJob, device: torch.device) -> None:
     store_rows(job.source)
     data = job.data()
     with suppress(DamageError):
         if data.is_whole():
             return
     try:
-        job.kind.prepare(job.task, job.source.rows, data)
+        job.kind.prepare(job.task, job.source.rows, data, device)
     except (InputError, RequestError, OSError):
         if not data.exists():
             data.delete()

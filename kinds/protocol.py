@@ -62,6 +62,8 @@ class Review:
     obstacle: str | None = None
     # Whether today's code runs the champion as it was trained.
     can_run_champion: bool = True
+    # Whether the data has changed the shape of the model, as a new label does.
+    has_grown: bool = False
     on_new_rows: dict[str, NewRows] = field(default_factory=dict)
     # The tasks on whose new rows the champion's predictions are of next to no use.
     fails_on_new_rows: list[str] = field(default_factory=list)
@@ -123,7 +125,7 @@ class Kind(Protocol):
     def locate(self, task: str, split: str | None) -> Prepared:
         """Where the prepared data is, or will be, of the rows whose index has this `split`."""
 
-    def prepare(self, task: str, rows: KeyedRows, data: Prepared) -> None:
+    def prepare(self, task: str, rows: KeyedRows, data: Prepared, device: torch.device) -> None:
         """On a worker, make the rows ready for training."""
 
     def notices(self, task: str) -> list[str]:

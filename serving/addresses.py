@@ -14,7 +14,8 @@ def vouched_for(folder: Store, config: Config) -> ModelAddress:
     """The model, with the right to import the code that this config names."""
     stored = read_description(folder)
     address = _address_class(stored)
-    return address(folder, address.code_named_in(config, stored), config.model.import_path, config.retrain)
+    code = address.code_named_in(config, stored)
+    return address(folder, code, config.model.import_path, config.retrain, config.compute.device)
 
 
 def trusting(folder: Store, code: str | Factory | None) -> ModelAddress:

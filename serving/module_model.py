@@ -1,5 +1,6 @@
 """A trained model of type torch, for predicting and scoring. Its class is imported only if its user names it."""
 
+import glob
 import logging
 import os
 import tempfile
@@ -13,28 +14,32 @@ from typing import Any, NoReturn
 import pandas as pd
 import pyarrow as pa
 import torch
-from torch import Tensor
+from torch import nn
 
 from shardfit.configs.schema import Config
-from shardfit.core.errors import InputError, NoRowsError, blaming, listed
+from shardfit.core.errors import InputError, MisfitError, NoRowsError, listed
 from shardfit.core.locations import anchored, is_local
 from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.modules.items import PROFILED_ITEMS, Items
 from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.predicting import Columns, predicted
 from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.runtime.devices import full_float32
-from shardfit.learning.runtime.generators import own_generators
+from shardfit.learning.runtime.generators import own_generators, seed_generators
+from shardfit.serving.reproducing import check_answers
 from shardfit.serving.scorer import Location, Warn
-from shardfit.serving.trained_model import Model, ModelAddress, choose_task, refuse_faults
+from shardfit.serving.trained_model import Model, ModelAddress, choose_task, names_beside, refuse_faults
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.sources import Source, below, download, find_sources, hash_source
 from shardfit.storage.models.model_folder import StoredClass, StoredModel, read_description
-from shardfit.storage.models.own_module import load_own_module
+from shardfit.storage.models.own_module import load_own_module, read_built
 
 logger = logging.getLogger("shardfit")
 
 Data = Location | Source | Sequence[Location]
+
+_SOURCE_COLUMNS = ("file", "item")
 
 
 @dataclass(frozen=True)
@@ -46,11 +51,34 @@ class ModuleAddress(ModelAddress):
         return next(iter(config.tasks.values())).module
 
     def open(self, warn: Warn = logger.warning) -> "ModuleModel":
+        """Refuse a model that today's code and files do not reproduce."""
         stored = read_description(self.folder)
-        model = ModuleModel(self, stored, load_own_module(self.folder, stored, self.source(stored).build()), warn)
+        origin = origin_of(stored)
+        built = read_built(self.folder, stored)
+        learner = self.source(stored).build(built)
+        built.restore(learner.module)
+        load_own_module(self.folder, stored, learner)
+        edits = self.edits(stored)
+        try:
+            has_read_a_sample = check_answers(origin, learner, self.import_path)
+        except InputError as error:
+            changes = [*edits, *self._further_files(origin)]
+            cause = f"{listed(changes, 3)} changed" if changes else "a library, or something that it reads, changed"
+            raise MisfitError(
+                f"{self.folder} cannot be reproduced. {error} Since it was trained, {cause}. Put that back, or "
+                "retrain. Whatever the module learns from data belongs in prepare(files, previous)."
+            ) from error
+        if not has_read_a_sample:
+            edits += self._further_files(origin)
+        model = ModuleModel(self, stored, learner, edits, warn)
         for edit in model.edits:
             warn(edit)
         return model
+
+    def is_built_like(self, module: nn.Module) -> bool:
+        """Whether the model has nothing prepared, and was built with the attributes that this module has."""
+        built = read_built(self.folder, read_description(self.folder))
+        return built.prepared is None and not built.differences(module)
 
     def fingerprint(self) -> str:
         stored = read_description(self.folder)
@@ -86,16 +114,30 @@ class ModuleAddress(ModelAddress):
         files = [name for name, sha256 in self.depends(stored).items() if sha256 != origin.depends[name]]
         return [f"the code of {name}"] * (not is_same) + files
 
+    def _further_files(self, origin: StoredClass) -> list[str]:
+        """Those that have come under depends since the model was trained."""
+        root = self.import_path or "."
+        patterns = (each for pattern in origin.patterns for each in (pattern, f"{pattern}/**"))
+        names = {name for each in patterns for name in glob.iglob(each, root_dir=root, recursive=True)}  # noqa: PTH207
+        return sorted(name for name in names - origin.depends.keys() if Path(root, name).is_file())
+
 
 class ModuleModel(Model):
-    """`module` is the trained `torch.nn.Module`. Where a built-in model takes rows, this takes files."""
+    """`module` is the trained `torch.nn.Module`. It takes files, and also rows if it has a method `item`."""
 
-    def __init__(self, address: ModuleAddress, stored: StoredModel, learner: ModuleLearner, warn: Warn) -> None:
-        self._address, self._stored, self.learner, self.warn = address, stored, learner, warn
-        self.module, self.origin = learner.module, origin_of(stored)
+    def __init__(
+        self, address: ModuleAddress, stored: StoredModel, learner: ModuleLearner, edits: Sequence[str], warn: Warn
+    ) -> None:
+        self._address = address
+        self._stored = stored
+        self.learner = learner
+        self._host = learner
+        self.warn = warn
+        self.module = learner.module
+        self.origin = origin_of(stored)
         self.edits = [
             f"The model was not trained with {edit} as it is now, so its outputs may be wrong. Retrain, or put it back."
-            for edit in address.edits(stored)
+            for edit in edits
         ]
         self.faults = list(self.edits)
 
@@ -103,25 +145,54 @@ class ModuleModel(Model):
     def tasks(self) -> list[str]:
         return [self.origin.task]
 
-    def predict(self, frame: Data, task: str | None = None) -> pd.DataFrame:  # type: ignore[override]
-        """Of a file, a glob or a list of them: a row for each item, with its `file` and its `item` number there."""
-        return pa.concat_tables(self.predict_files(frame, task), promote_options="permissive").to_pandas()
+    def to(self, device: torch.device) -> "ModuleModel":
+        """Predict on that device from now on."""
+        self._host = self.learner.on(device).on_the_host()
+        if device.type != "cpu":
+            for layer in self.module.modules():
+                if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                    layer.register_forward_pre_hook(_refuse_unknown_ids)
+        return self
+
+    def predict(self, frame: Any, task: str | None = None) -> Any:
+        """Of a file, a glob or a list of them: a row for each item, with its `file` and its `item` number there.
+
+        For a frame, it is a copy with the output columns. For a dict or a list of dicts, it has only those.
+        """
+        choose_task(self.tasks, task)
+        if isinstance(frame, Mapping):
+            return self.predict_rows([frame])[0]
+        if isinstance(frame, list) and all(isinstance(each, Mapping) for each in frame):
+            return self.predict_rows(frame)
+        if not isinstance(frame, pd.DataFrame):
+            return pa.concat_tables(self.predict_files(frame, task), promote_options="permissive").to_pandas()
+        rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
+        added = pd.DataFrame(self.predict_rows(rows), frame.index)
+        names = names_beside(list(frame.columns), list(added.columns), self.warn)
+        return pd.concat([frame.set_axis(names, axis="columns"), added], axis="columns")
+
+    def predict_rows(self, rows: Sequence[Any]) -> list[dict[str, Any]]:
+        """An `InputError` has the `row` at fault."""
+        predictions = []
+        with own_generators(), full_float32():
+            for start in range(0, len(rows), self.origin.batch_size):
+                numbers = range(start, min(start + self.origin.batch_size, len(rows)))
+                columns = self._predicted_rows(rows, numbers)
+                predictions += [{name: each[place] for name, each in columns.items()} for place in range(len(numbers))]
+        return predictions
 
     def predict_files(self, data: Data, task: str | None = None, read: Sequence[str] = ()) -> Iterator[pa.Table]:
-        rows, has_rows = self._items(self._sources(data, task, read)), False
+        rows = self._items(self._sources(data, task, read))
+        has_rows = False
         while True:
-            with own_generators(seed=0), full_float32(), torch.no_grad():
+            with own_generators(seed=0), full_float32():
                 if not (taken := list(islice(rows, self.origin.batch_size))):
                     break
                 files, numbers, items = zip(*taken, strict=True)
-                # A collate of the user's may sort its items, which would part the rows from their files.
-                batches = [[each] for each in items] if self.learner.method("collate") else [list(items)]
-                parts = [
-                    _columns(self.learner.eval().predict(self.learner.collate(each)), len(each)) for each in batches
-                ]
-                outputs = {name: pa.array([row for part in parts for row in part[name]]) for name in parts[0]}
+                outputs = predicted(self.learner, self._host, items)
             has_rows = True
-            yield pa.table({"file": files, "item": numbers, **outputs})
+            file, item = names_beside(list(_SOURCE_COLUMNS), list(outputs), lambda _: None)
+            yield pa.table({file: files, item: numbers, **outputs})
         if not has_rows:
             raise NoRowsError("The module's dataset finds no item in the input. Give other files.")
 
@@ -135,7 +206,11 @@ class ModuleModel(Model):
         with ExitStack() as stack, own_generators(), full_float32():
             paths = [_local(source, stack) for source in self._sources(data, task, read)]
             self.origin.traits.require_folders(paths, "the input")
-            tally = Items(self.learner.dataset(paths, train=False), paths).score(self.learner, self.origin.batch_size)
+            tally = (
+                Items(self.learner.dataset(paths, train=False), paths)
+                .shuffled()
+                .score(self.learner, self.origin.batch_size)
+            )
         if "loss" not in tally.metrics():
             raise InputError("The input has no target, or its loss is not finite. Check the files.")
         return tally.metrics()
@@ -148,6 +223,21 @@ class ModuleModel(Model):
 
     def check_columns(self, source: Source, task: str | None = None, read: Sequence[str] = ()) -> None:
         self._sources(source, task, read)
+
+    def _predicted_rows(self, rows: Sequence[Any], numbers: range) -> Columns:
+        seed_generators(0, self.learner.device)
+        try:
+            if not all(isinstance(rows[number], Mapping) for number in numbers):
+                raise InputError("It is no JSON object. Write it as {COLUMN: VALUE}.")
+            return predicted(self.learner, self._host, [self._host.item(rows[number]) for number in numbers])
+        except InputError as error:
+            if not self.learner.method("item"):
+                raise
+            if len(numbers) == 1:
+                raise InputError(f"Row {numbers[0]}: {error}", row=numbers[0]) from error
+            for number in numbers:
+                self._predicted_rows(rows, range(number, number + 1))
+            raise
 
     def _sources(self, data: Data, task: str | None, read: Sequence[str]) -> list[Source]:
         choose_task(self.tasks, task)
@@ -164,7 +254,7 @@ class ModuleModel(Model):
         for place, source in enumerate(sources):
             with ExitStack() as stack:
                 path = _local(source, stack)
-                items = Items(self.learner.dataset([path], train=False), [path])
+                items = Items(self._host.dataset([path], train=False), [path])
                 empty += [str(source)] * (not len(items))
                 gap = -(-len(items) // max(PROFILED_ITEMS // len(sources), 1))
                 for number in range(len(items)):
@@ -192,17 +282,9 @@ def _local(source: Source, stack: ExitStack) -> Path:
     return path
 
 
-def _columns(outputs: Any, rows: int) -> dict[str, list[Any]]:
-    wanted = "Return a dict with a tensor or a list for each column, and a row for each item"
-    if not isinstance(outputs, Mapping) or {"file", "item"} & outputs.keys():
-        raise InputError(f"The module's predict returned a {type(outputs).__name__}. {wanted}, not named file or item.")
-    with blaming("The module's predict returned something that is no column", wanted):
-        columns = {
-            str(name): pa.array(each.tolist() if isinstance(each, Tensor) else list(each)).to_pylist()
-            for name, each in outputs.items()
-        }
-    for name in (name for name, column in columns.items() if len(column) != rows):
-        raise InputError(
-            f"The module's predict returned {len(columns[name])} rows as {name!r} for {rows} items. {wanted}."
-        )
-    return columns
+def _refuse_unknown_ids(table: Any, arguments: tuple[Any, ...]) -> None:
+    """On CUDA, an id that is out of range would ruin the process, and with it every later prediction."""
+    for ids in arguments[:1]:
+        on_host = ids.cpu()
+        if ((on_host < 0) | (on_host >= len(table.weight))).any():
+            raise IndexError("index out of range")

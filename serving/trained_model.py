@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from shardfit.configs.compute import Device
 from shardfit.configs.metric_names import SKILL
 from shardfit.configs.retraining import RetrainConfig
 from shardfit.configs.schema import Config
@@ -42,6 +43,8 @@ class ModelAddress:
     factory: str | Factory | None = None
     import_path: str | None = None
     limits: RetrainConfig = field(default_factory=RetrainConfig)
+    # Where a module of type torch is served.
+    device: Device = "auto"
 
     @staticmethod
     def code_named_in(config: Config, stored: StoredModel) -> str | None:
@@ -128,7 +131,7 @@ class Model:
         scorer.require([table], scorer.inputs)
         added = pa.concat_tables(map(scorer.predict, scorer.cut(table.blocks()))).to_pandas().set_axis(frame.index)
         self._pass_on(scorer)
-        names = _names_beside(list(frame.columns), list(added.columns), self.warn)
+        names = names_beside(list(frame.columns), list(added.columns), self.warn)
         return pd.concat([frame.set_axis(names, axis="columns"), added], axis="columns")
 
     def predict_files(
@@ -146,7 +149,7 @@ class Model:
         for rows in scorer.cut(scorer.warnings.rows(files)):
             added, present = scorer.predict(rows), set(rows.table.column_names)
             kept = [as_written(rows.table[name]) if name in present else pa.nulls(len(rows)) for name in columns]
-            names = names or _names_beside(list(columns.values()), added.column_names, self.warn) + added.column_names
+            names = names or names_beside(list(columns.values()), added.column_names, self.warn) + added.column_names
             yield pa.table(kept + added.columns, names=names)
         self._pass_on(scorer)
 
@@ -248,7 +251,7 @@ def choose_task(tasks: list[str], task: str | None) -> str:
     return task or tasks[0]
 
 
-def _names_beside(columns: list[str], added: list[str], warn: Warn) -> list[str]:
+def names_beside(columns: list[str], added: list[str], warn: Warn) -> list[str]:
     """The input's column names, with `input_` before any that an added column takes."""
     names = list(columns)
     for position, name in enumerate(columns):

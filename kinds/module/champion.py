@@ -2,19 +2,14 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
-from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 
-from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.data.rows.marks import RowMark, has
-from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.data import ItemData, Selection
-from shardfit.kinds.module.makers import ModuleMaker, untrained
 from shardfit.kinds.module.rows import ItemRows
+from shardfit.kinds.module.scoring import OtherModel, Scorer
 from shardfit.kinds.protocol import Night
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.scores import Scores
@@ -23,7 +18,7 @@ from shardfit.learning.modules.traits import folders_of
 from shardfit.serving.addresses import vouched_for
 from shardfit.serving.module_model import ModuleAddress, origin_of
 from shardfit.storage.models.dev_values import read_dev_values
-from shardfit.storage.models.own_module import load_own_module
+from shardfit.storage.models.own_module import load_own_module, read_built
 
 MOST_CHECKED_ITEMS = 20_000
 SAME_LOSS = 1e-3
@@ -31,36 +26,8 @@ _COMPARED_KEYS = 8
 _LEAST_RECALLED_SHARE = 0.25
 
 
-class Scorer:
-    """Scores any model on tonight's files, and never twice on the same items."""
-
-    def __init__(self, config: Config, maker: ModuleMaker, data: ItemData, device: torch.device) -> None:
-        self.config = config
-        self.maker = maker
-        self.data = data
-        self.device = device
-        self.copies = LocalCopies(config, data.fingerprint)
-        self.copies.paths(data.depends())
-        self._known: WeakKeyDictionary[ModuleLearner, dict[object, Scores]] = WeakKeyDictionary()
-
-    @cached_property
-    def untrained(self) -> ModuleLearner:
-        return untrained(self.maker, self.config, self.data, self.copies).to(self.device)
-
-    def __call__(
-        self, learner: ModuleLearner, selection: Selection, *, most: int | None = None, batch_size: int | None = None
-    ) -> Scores:
-        known, size = self._known.setdefault(learner, {}), batch_size or self.data.batch_size
-        key = tuple(selection.files), None if selection.positions is None else selection.positions.tobytes(), most, size
-        if key not in known:
-            items = selection.items(learner, self.copies)
-            scored = (items.sample(most) if most else items).scored(learner, size, self.config.compute.loaders)
-            known[key] = Scores.gathered(scored)
-        return known[key]
-
-
 class ModuleChampion:
-    """`learner` is the champion under its own options. It is None, with an `obstacle`, unless it runs as it did."""
+    """`model` is the champion under its own options. It is None, with an `obstacle`, unless it runs as it did."""
 
     def __init__(self, night: Night, score: Scorer) -> None:
         champion = night.champion
@@ -85,9 +52,9 @@ class ModuleChampion:
         self.is_edited = bool(self.code_edits) or self.origin.options != ModuleClass.of(score.config).options
         self.obstacle = f"Since the champion was trained, {(self.code_edits or ['the options'])[0]} changed"
         try:
-            self.learner = self._as_trained()
+            self.model = self._as_trained()
         except InputError as error:
-            self.learner = None
+            self.model = None
             self.obstacle = self.obstacle if self.is_edited else f"The champion does not fit ({str(error).rstrip('.')})"
 
     def fair(self) -> Selection:
@@ -95,10 +62,15 @@ class ModuleChampion:
         return self.rows.having(RowMark.FAIR) if self.rows.index.changes else Selection(())
 
     def arrived(self) -> Selection:
-        """The new items. A new folder may be a new class, which it cannot know."""
+        """The items that came after it. A new folder may be a new class, which it cannot know.
+
+        Copies of old items count too. In a log of clicks, those that never came before are mostly the odd ones.
+        """
         if not self.rows.index.changes:
             return Selection(())
         found = self.rows.having(RowMark.NEW)
+        if found and self.rows.are_items:
+            return self.rows.having(RowMark.NEW | RowMark.REPEATED)
         if self.rows.are_items or not (self.data and self._data.record.traits.is_labelled_by_folder):
             return found
         folders = folders_of(each.path for each in self.data.record.files["train"])
@@ -117,8 +89,26 @@ class ModuleChampion:
         before = (each for each in self.data.record.files["dev"] if each.sha256 in left)
         return Selection([named.get((each.name, each.sha256), left[each.sha256]) for each in before])
 
-    def under_tonights_code(self) -> ModuleLearner:
-        return load_own_module(self._address.folder, self._stored, self._score.maker.build()).to(self._score.device)
+    def has_other_shapes(self) -> bool:
+        """Whether it runs, with parameters of other shapes than tonight's module has."""
+        if not self.model:
+            return False
+        own = [each.shape for each in self.model.learner.parameters()]
+        return own != [each.shape for each in self._score.untrained.parameters()]
+
+    def lead(self, base: Scores) -> float:
+        """How far its dev loss was below that of untrained weights. `base` stands in if no dev item is left."""
+        if earlier := self.earlier(fair=False):
+            base = self._score(self._score.untrained, earlier, most=MOST_CHECKED_ITEMS)
+        return base.loss - self.dev["loss"]
+
+    def under_tonights_code(self) -> OtherModel:
+        """Its weights and what it prepared, with tonight's options and attributes."""
+        return OtherModel(self._build_with_tonights_code, self._score, self.origin.traits, is_alike=False)
+
+    def _build_with_tonights_code(self) -> ModuleLearner:
+        learner = self._score.maker.build(read_built(self._address.folder, self._stored))
+        return load_own_module(self._address.folder, self._stored, learner)
 
     def recall(self, learner: ModuleLearner, *, fair: bool) -> tuple[Selection, Scores] | None:
         """What is left of its dev items, as `learner` cuts them, with its stored values there. None if too little is.
@@ -130,7 +120,8 @@ class ModuleChampion:
         keys, batches = read_dev_values(self._address.folder)
         stored = replace(self.means, batches=batches)
         if self._is_all_of_its_dev(earlier):
-            return earlier, stored
+            # Format 2 scored them in the order of their files.
+            return replace(earlier, is_ordered=not self.origin.built), stored
         items, size = earlier.items(learner, self._score.copies), self.origin.batch_size
         present, places = np.unique(items.keys(), return_index=True)
         numbers = np.arange(len(keys)) // size
@@ -138,7 +129,7 @@ class ModuleChampion:
         if is_kept.sum() <= _LEAST_RECALLED_SHARE * len(keys):
             return None
         positions = items.at(places[present.searchsorted(keys[is_kept])]).positions
-        return replace(earlier, positions=positions), stored.part(np.unique(numbers[is_kept]))
+        return replace(earlier, positions=positions, is_ordered=True), stored.part(np.unique(numbers[is_kept]))
 
     def _is_all_of_its_dev(self, earlier: Selection) -> bool:
         if self.data is None:
@@ -149,26 +140,32 @@ class ModuleChampion:
             return len(earlier.positions) == self.data.rows("dev")
         return [each.sha256 for each in earlier.files] == [each.sha256 for each in self.data.record.files["dev"]]
 
-    def _as_trained(self) -> ModuleLearner | None:
-        learner = self._address.open(lambda _: None).learner.to(self._score.device)
+    def _as_trained(self) -> OtherModel | None:
+        is_alike = not self.is_edited and self.origin.built in (None, self._data.record.built)
+        model = OtherModel(self._open, self._score, self.origin.traits, is_alike=is_alike)
         self.origin.traits.require_folders((each.path for each in self._data.record.files["train"]), "train")
-        if not self.is_edited:
-            return learner
-        if not self._cuts_the_same_items(learner):
+        if self.is_edited and not self._cuts_the_same_items(model.learner):
             return None
         if self.code_edits:
-            earlier, stored = self.recall(learner, fair=False) or (None, self.means)
-            loss = self._score(learner, earlier, batch_size=self.origin.batch_size).loss if earlier else math.nan
+            earlier, stored = self.recall(model.learner, fair=False) or (None, self.means)
+            loss = self._score(model.learner, earlier, batch_size=self.origin.batch_size).loss if earlier else math.nan
             if not math.isclose(loss, stored.loss, rel_tol=SAME_LOSS):
                 return None
-        # It fails on a label or an id that only the new options know.
-        for selection in filter(None, [self.arrived(), self.fair()]):
-            self._score(learner, selection, most=MOST_CHECKED_ITEMS)
-        return learner
+        return model
+
+    def _open(self) -> ModuleLearner:
+        return self._address.open(lambda _: None).learner
 
     def _cuts_the_same_items(self, learner: ModuleLearner) -> bool:
-        if not len(keys := self._data.keys()[0]):
+        """Whether its options make the same items as tonight's do, from what it prepared."""
+        if not self.rows.are_items:
             return True
-        items = Selection(self._data.record.files["train"]).items(learner, self._score.copies)
-        places = np.linspace(0, len(keys) - 1, _COMPARED_KEYS).astype(int)
-        return len(items) == len(keys) and np.array_equal(items.at(places).keys(), keys[places])
+        files = self._data.record.files["train"]
+        if self.data:
+            known = {each.sha256 for each in self.data.record.files["train"]}
+            files = tuple(each for each in files if each.sha256 in known) or files
+        twin = self._score.maker.build(read_built(self._address.folder, self._stored))
+        own, tonights = (Selection(files).items(each, self._score.copies) for each in (learner, twin))
+        if len(own) != len(tonights):
+            return False
+        return np.array_equal(own.spread(_COMPARED_KEYS).keys(), tonights.spread(_COMPARED_KEYS).keys())

@@ -1,8 +1,11 @@
 """The gate's scores for a task of type torch: challenger, champion and untrained weights on the same items."""
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from shardfit.configs.metric_names import SKILL, has_direction, is_lower_better
 from shardfit.configs.schema import Config
@@ -11,15 +14,18 @@ from shardfit.core.figures import figure
 from shardfit.data.rows.disk_array import Array
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.rows.old_rows import trace_old_rows
-from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion, Scorer
-from shardfit.kinds.module.reference import reference_items
-from shardfit.kinds.protocol import Night
+from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion
+from shardfit.kinds.module.reference import KeptItems, reference_items
+from shardfit.kinds.module.rows import ItemRows
+from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
+from shardfit.kinds.protocol import Night, Review
 from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.predicting import ANSWERED_ITEMS, answers_to
 from shardfit.learning.modules.scores import Scores
 from shardfit.promotion.gate import Comparison, Paired, TaskEvidence
-from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, FOLDS, LEAST_LOSS_SCALE
+from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, FOLDS, KEPT_CORRELATION, LEAST_LOSS_SCALE
 from shardfit.serving.addresses import vouched_for
 from shardfit.serving.module_model import ModuleAddress
 from shardfit.storage.fs.store import Store
@@ -28,79 +34,150 @@ from shardfit.storage.models.dev_values import write_dev_values
 _CLEARLY = 0.02
 
 
-def compare_modules(night: Night, model: Store, score: Scorer) -> Comparison:
-    """Score the challenger in `model`, and leave its dev values in that folder."""
+def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -> Comparison:
+    """Load the challenger in `model` afresh, make it predict, score it, and leave its dev values in that folder."""
     (task,) = night.rows
     address = vouched_for(model, score.config)
     assert isinstance(address, ModuleAddress)
-    challenger = address.open().learner.to(score.device)
+    trained = OtherModel(lambda: address.open().learner, score, score.data.record.traits, is_alike=True)
+    challenger = trained.learner
     dev = score.data.selection("dev")
     base, found = score(score.untrained, dev), score(challenger, dev)
-    own, items = _evaluation(found, base), dev.items(challenger, score.copies)
+    own, items = _evaluation(found, base), dev.items(challenger, score.copies).shuffled()
+    if challenger.method("predict"):
+        tried = items.spread(min(ANSWERED_ITEMS, score.data.batch_size))
+        answers_to(challenger, tried.load(range(len(tried)), 0))
     keys = items.at(range(min(len(items), len(found.batches) * score.data.batch_size))).keys()
     write_dev_values(model, keys, found.batches)
     comparison = Comparison({task: own}, {task: own})
     if night.champion:
         champion = ModuleChampion(night, score)
-        _add_champion(comparison, task, champion, challenger, score)
+        match = _add_champion(comparison, task, champion, challenger, score)
         old = night.champion.tasks[task]
         # After an edit, the two models may not take the same items.
-        if old.rows and champion.learner and champion.rows.index.changes and not champion.is_edited:
+        if old.rows and champion.model and champion.rows.index.changes and not champion.is_edited:
             history = trace_old_rows(old.rows, night.rows[task])
-            evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced)
-            learners = (score.untrained, challenger, champion.learner)
-            with reference_items(old.rows, challenger, champion.origin.traits) as kept:
-                if kept is not None:
-                    evidence.old = _paired(
-                        *(Scores.gathered(kept.scored(each, score.data.batch_size)) for each in learners)
-                    )
-            evidence.new = _on_new_items(champion, champion.rows.marks, learners, score)
-            marks = night.later_marks(task)
-            if marks is not None and (later := _on_new_items(champion, marks[:], learners, score)):
+            rewritten = max(history.rewritten - _usual_repeats(ItemRows.of(old.rows), champion.rows), 0.0)
+            evidence = TaskEvidence(rewritten, history.text, history.is_replaced)
+            with reference_items(old.rows, champion.origin.traits) as kept:
+                evidence.old = _on_old_items(kept, champion.model, trained, match, score) if kept else None
+            on_new_items = partial(_on_new_items, champion, challenger, score, task in review.fails_on_new_rows)
+            marks = champion.rows.marks
+            evidence.new = on_new_items(marks)
+            later_marks = night.later_marks(task)
+            if later_marks is not None and (later := on_new_items(marks & later_marks[:])):
                 evidence.later = [later]
             comparison.evidence[task] = evidence
     return comparison
 
 
-def _on_new_items(
-    champion: ModuleChampion, marks: Array, learners: Sequence[ModuleLearner], score: Scorer
+def _on_old_items(
+    kept: KeptItems, champion: OtherModel, challenger: OtherModel, on_dev: Match | None, score: Scorer
 ) -> Paired | None:
-    """Untrained weights, challenger and champion on the dev items that these marks call new."""
-    new = champion.rows.selection(has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
-    if not (new and score.data.can_score(new)):
+    """Each model makes the items in its own way. The challenger may have lost a label or an id that they have.
+
+    Further labels or ids cost it something on the old ones. So the dev items that only it can take count too.
+    """
+    try:
+        if not (made := kept.for_each(champion.learner, challenger.learner)):
+            return None
+        theirs, ours = (each.shuffled() for each in made)
+        challenger.probe(ours)
+        own = score.of_items(challenger.learner, ours)
+    except InputError:
+        if champion.is_alike:
+            raise
         return None
-    return _paired(*(score(each, new) for each in learners))
+    base = score.of_items(score.untrained, ours)
+    old = score.of_items(champion.learner, theirs)
+    if on_dev and on_dev.rest:
+        # In the same proportion as among the dev items.
+        taken = max(len(on_dev.items), 1)
+        most = math.ceil(len(ours) * (on_dev.count - taken) / taken)
+        unknown = score(score.untrained, on_dev.rest, most=most)
+        base += unknown
+        old += unknown
+        own += score(challenger.learner, on_dev.rest, most=most)
+    return _paired(base, own, old)
+
+
+def _usual_repeats(old: ItemRows, tonight: ItemRows) -> float:
+    """The copies of old items that are to be expected, as a share of the old items. A log of clicks repeats by nature.
+
+    A further item is new about as often as an old one is the only one of its kind.
+    """
+    if not old.are_items:
+        return 0.0
+    counts = np.unique(old.item_hashes(), return_counts=True)[1]
+    expected = (1 - (counts == 1).sum() / counts.sum()) * has(tonight.marks, RowMark.NEW | RowMark.REPEATED).sum()
+    found = (has(tonight.marks, RowMark.REPEATED) & has(tonight.marks, RowMark.SEEN)).sum()
+    return float(min(expected, found) / counts.sum())
+
+
+def _on_new_items(
+    champion: ModuleChampion, challenger: ModuleLearner, score: Scorer, is_failing: bool, marks: Array
+) -> Paired | None:
+    """Both models on the dev items that these marks call new. If `is_failing`, the champion is of no use on them.
+
+    The challenger has evidence of learning them only if its loss there is under twice what the champion promised,
+    and it wins back a fair part of any lead that the champion has lost.
+    """
+    new = champion.rows.selection(has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
+    if not (champion.model and score.data.can_score(new)):
+        return None
+    match = champion.model.match(new)
+    base = match.scores_of(score.untrained)
+    ours = match.scores_of(challenger)
+    theirs = match.all_scores()
+    paired = _paired(base, ours, theirs)
+    # Beating untrained weights shows little: a language model does so on any text, by learning how common words are.
+    promised = champion.dev["loss"]
+    is_unlearnt = ours.loss - promised > max(abs(promised), LEAST_LOSS_SCALE * abs(base.loss))
+    if is_failing:
+        is_unlearnt |= min(base.loss, theirs.loss) - ours.loss < KEPT_CORRELATION * champion.lead(base)
+    if paired and is_unlearnt:
+        return replace(paired, challenger=paired.challenger.model_copy(update={"evidence": 0.0}))
+    return paired
 
 
 def _add_champion(
     comparison: Comparison, task: str, champion: ModuleChampion, challenger: ModuleLearner, score: Scorer
-) -> None:
+) -> Match | None:
+    """Add both models' dev scores, and return the champion's match with the dev items if it was run on them."""
     metric = score.config.named_metrics()["retrain.metric"]
     remarks = comparison.remarks
-    reason = "No dev item is new to the champion" if champion.learner else champion.obstacle
-    if champion.learner and score.data.can_score(items := champion.fair()):
-        theirs, size = score(champion.learner, items), None
+    reason = "No dev item is new to the champion" if champion.model else champion.obstacle
+    match = None
+    if champion.model and score.data.can_score(items := champion.fair()):
+        match = champion.model.match(items)
+        reason = "The champion can take none of the dev items"
+    if match and len(match.items):
+        size = None
+        base, ours, theirs = match.scores_of(score.untrained), match.scores_of(challenger), match.all_scores()
+        if match.rest:
+            remarks.append("On items with labels or ids that it does not know, the champion counts as untrained.")
         if champion.code_edits:
             remarks.append(f"The champion ran with {champion.code_edits[0]} as it is now, which repeats its dev loss.")
     elif recalled := champion.recall(challenger, fair=True):
         (items, theirs), size = recalled, champion.origin.batch_size
+        base, ours = (score(each, items, batch_size=size) for each in (score.untrained, challenger))
         remarks.append(f"{reason}, so its stored dev scores count, on the same items.")
     else:
         old = _stored_scores(champion.means, score(score.untrained, score.data.selection("dev")))
         remarks.append(f"{reason}, so its stored dev scores count, which are of other items.")
         comparison.champion[task] = old
         comparison.objection = _objection(comparison.own[task], old, score.config)
-        return
-    base, ours = (score(each, items, batch_size=size) for each in (score.untrained, challenger))
+        return match
     new, old = _evaluation(ours, base), _stored_scores(theirs, base) if size else _evaluation(theirs, base)
     # An edit may only have made the loss smaller. Weights that no longer fit keep their first score.
     objection = _objection(new, old, score.config) if champion.is_edited else None
     with suppress(InputError):
-        again = score(champion.under_tonights_code(), items, batch_size=size) if champion.is_edited else None
-        objection = None
-        if again and _is_better(_evaluation(again, base), old, metric):
-            theirs, old = again, _evaluation(again, base)
-            remarks.append("Its weights score better under the new code and options, so that score counts instead.")
+        again = champion.under_tonights_code().match(items, batch_size=size) if champion.is_edited else None
+        if again and len(again.items):
+            objection = None
+            if _is_better(_evaluation(again.all_scores(), base), old, metric, score.config):
+                theirs, old = again.all_scores(), _evaluation(again.all_scores(), base)
+                remarks.append("Its weights score better under the new code and options, so that score counts instead.")
     paired = "loss" if metric == SKILL else metric
     if paired in new.metrics.keys() & old.metrics.keys() and (error := ours.paired_error(theirs, paired)) is not None:
         gap = new.metrics[paired] - old.metrics[paired]
@@ -108,13 +185,14 @@ def _add_champion(
     comparison.challenger[task] = new
     comparison.champion[task] = old
     comparison.objection = objection
+    return match
 
 
 def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str | None:
     """The two losses may be different functions, so the other metrics must agree with them."""
     names = new.metrics.keys() & old.metrics.keys() - {"loss", SKILL} if config.retrain.metric == "loss" else set()
-    for name in sorted(filter(has_direction, names)):
-        if _is_better(old, new, name, _CLEARLY):
+    for name in sorted(names):
+        if has_direction(name, config.training.directions) and _is_better(old, new, name, config, _CLEARLY):
             return (
                 f"But an edit may have changed what the loss means, and its {name} is {figure(new.metrics[name])} "
                 f"against the champion's {figure(old.metrics[name])}. To take it anyway, pass --ignore-champion."
@@ -124,17 +202,27 @@ def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str 
 
 def _paired(base: Scores, ours: Scores, theirs: Scores) -> Paired | None:
     """Compare the challenger's losses with the champion's. `base` has those of untrained weights."""
-    if ours.rows < FEWEST_COMPARED_ROWS:
+    if min(ours.rows, theirs.rows) < FEWEST_COMPARED_ROWS:
         return None
-    difference = Difference.of(ours.rows, ours.folds(FOLDS), theirs.folds(FOLDS), LEAST_LOSS_SCALE * abs(base.loss))
+    count = min(FOLDS, ours.independent_losses, theirs.independent_losses)
+    own = ours.folds(count)
+    # The champion may count other targets, as when it leaves out a label that it does not know.
+    others = [
+        (total * weight / size, weight) for (total, size), (_, weight) in zip(theirs.folds(count), own, strict=True)
+    ]
+    difference = Difference.of(ours.rows, own, others, LEAST_LOSS_SCALE * abs(base.loss))
     return Paired(difference, _evaluation(ours, base), _evaluation(theirs, base))
 
 
-def _is_better(one: TaskEvaluation, other: TaskEvaluation, metric: str, share: float = SAME_LOSS) -> bool:
-    if metric not in other.metrics:
-        return True
+def _is_better(
+    one: TaskEvaluation, other: TaskEvaluation, metric: str, config: Config, share: float = SAME_LOSS
+) -> bool:
+    if metric not in one.metrics or metric not in other.metrics:
+        return metric in one.metrics
     lead = one.metrics[metric] - other.metrics[metric]
-    return (-lead if is_lower_better(metric) else lead) > share * abs(other.metrics[metric])
+    if is_lower_better(metric, config.training.directions):
+        lead = -lead
+    return lead > share * abs(other.metrics[metric])
 
 
 def _stored_scores(stored: Scores, base: Scores) -> TaskEvaluation:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +12,10 @@ from shardfit.data.datasets.prepared import Prepared, read_index
 from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.files import DEPENDS, StoredFile
 from shardfit.learning.batching.epoch_sizes import even_ranges
+from shardfit.learning.modules.built import Built
 from shardfit.learning.modules.items import Items, Positions, chunk_sizes
 from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.predicting import Sample
 from shardfit.learning.modules.traits import Traits, folders_of
 from shardfit.storage.fs.blocks import Block, read_block
 from shardfit.storage.fs.store import Store
@@ -35,14 +38,19 @@ class ItemIndex(Record):
     notices: tuple[str, ...]
     # False for data from before rows had keys.
     is_keyed: bool = False
+    built: Block | None = None
+    samples: tuple[Sample, ...] = ()
+    # Whether its metrics need the outputs of all items at once.
+    gathers_outputs: bool = False
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The items of these files at these positions, or all of them."""
+    """The items of these files at these positions, or all of them. Unless `is_ordered`, scoring shuffles them."""
 
     files: Sequence[StoredFile]
     positions: Positions | None = None
+    is_ordered: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.files) and (self.positions is None or bool(len(self.positions)))
@@ -64,7 +72,10 @@ class ItemData(Prepared):
 
     def is_whole(self) -> bool:
         home = Store(self.folder.url.rsplit("/", 2)[0])
-        return self.exists() and bool(self.keys()) and holds_frozen(home, self.record.frozen)
+        return self.exists() and bool(self.keys() and self.built()) and holds_frozen(home, self.record.frozen)
+
+    def built(self) -> Built:
+        return _read_built(self.folder, self.record.built) if self.record.built else Built()
 
     @property
     def is_keyed(self) -> bool:
@@ -93,6 +104,8 @@ class ItemData(Prepared):
     def batches(self, split: str) -> list[range]:
         """The numbers of the batches in each chunk that is scored."""
         count = -(-self.rows(split) // self.batch_size)
+        if count and self.record.gathers_outputs:
+            return [range(count)]
         return even_ranges(count, min(-(-count // _FEWEST_BATCHES_IN_A_CHUNK), _MOST_SCORED_CHUNKS)) if count else []
 
     def keys(self) -> tuple[Positions, NDArray[np.bool_]]:
@@ -118,3 +131,8 @@ class ItemData(Prepared):
 
     def depends(self) -> tuple[StoredFile, ...]:
         return self.record.files[DEPENDS]
+
+
+@lru_cache(maxsize=1)
+def _read_built(folder: Store, block: Block) -> Built:
+    return Built(read_block(folder, block))

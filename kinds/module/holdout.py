@@ -1,11 +1,14 @@
 """Which files of a task of type torch go together, and what holding files out must leave of each class."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import median
 
 import numpy as np
+from numpy.typing import NDArray
 
+from shardfit.core.errors import InputError
 from shardfit.data.rows.disk_array import DiskArray, count_rows
 from shardfit.data.rows.holdout import Correction, Past, Units
 from shardfit.kinds.module.files import StoredFile
@@ -16,6 +19,8 @@ Files = Sequence[StoredFile]
 FEWEST_FILES = 20
 # Folders of fewer files than this are samples, not classes.
 _FILES_OF_A_CLASS = 5
+# Of the new windows, up to this many stretches are held out, since one may hold a single class or season.
+_MOST_STRETCHES = 10
 
 
 def group_names(files: Files) -> list[str]:
@@ -68,3 +73,47 @@ def every_class_on_both_sides(files: Files) -> Correction:
 def some_left_to_train_on(is_held: DiskArray, units: Units) -> DiskArray:
     """A correction that holds no item out if it would be all of them."""
     return is_held if count_rows(np.invert, is_held) else DiskArray(len(is_held), bool)
+
+
+def newest_files(files: Files, share: float, key: str) -> Correction:
+    """Make a correction that holds out the newest `share` of the files, by the numbers in their paths."""
+    dates = [tuple(map(int, re.findall(r"\d+", file.name))) for file in files]
+    distinct = sorted(set(dates))
+    if len(distinct) < 2:
+        raise InputError(
+            f"{key}.holdout is 'newest', but no file is newer than {files[0].name}. Give several, each with a date "
+            "such as 2024-05-31 or a running number in its path."
+        )
+    held = min(max(round(share * len(distinct)), 1), len(distinct) - 1)
+    is_newest = np.array([date >= distinct[-held] for date in dates])
+    return lambda is_held, units: DiskArray.holding(is_newest)
+
+
+def whole_stretches(overlap: int, share: float) -> Correction:
+    """Make a correction that holds out new windows in stretches, which are long enough to lose both their ends."""
+
+    def correct(is_held: DiskArray, units: Units) -> DiskArray:
+        past = units.past[:]
+        held = past == Past.HELD_OUT
+        if not (held & ~within(overlap, past == Past.TRAINED)).any():
+            # An earlier model held out single windows, so the sides are drawn afresh.
+            held[:] = False
+            past = np.full_like(past, Past.NEW)
+        edges = np.flatnonzero(np.diff(np.concatenate([[False], past == Past.NEW, [False]])))
+        for start, stop in edges.reshape(-1, 2):
+            wanted = share * (stop - start)
+            count = int(np.clip(wanted // (2 * overlap), 1, _MOST_STRETCHES))
+            length = min(round(wanted / count) + 2 * overlap, (stop - start) // (2 * count))
+            if length > overlap:
+                for end in np.linspace(start, stop, count + 1)[1:].astype(int):
+                    held[end - length : end] = True
+        return DiskArray.holding(held)
+
+    return correct
+
+
+def within(distance: int, is_marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Whether each place is marked, or at most that far from one that is."""
+    before = np.concatenate([[0], is_marked.cumsum()])
+    places = np.arange(len(is_marked))
+    return np.asarray(before[(places + distance + 1).clip(max=len(places))] > before[(places - distance).clip(0)])

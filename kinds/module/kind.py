@@ -15,24 +15,28 @@ from shardfit.data.datasets.prepared import Prepared
 from shardfit.data.rows.keyed_rows import KeyedRows, RowBlocks
 from shardfit.data.rows.keying import EarlierRows, FoundRows
 from shardfit.kinds.ancestors import Ancestor
-from shardfit.kinds.module.champion import Scorer
+from shardfit.kinds.module.alignment import FoundItems
 from shardfit.kinds.module.comparison import compare_modules
 from shardfit.kinds.module.data import ItemData
 from shardfit.kinds.module.files import DEPENDS, ItemFiles
-from shardfit.kinds.module.holdout import are_few
+from shardfit.kinds.module.holdout import are_few, newest_files
 from shardfit.kinds.module.makers import ModuleMaker, NamedModule
 from shardfit.kinds.module.prepare import ModuleJob, hash_items, prepare_items
 from shardfit.kinds.module.reference import keep_reference_files
 from shardfit.kinds.module.review import review_items
-from shardfit.kinds.module.rows import ItemRows, files_as_rows, items_as_rows, rows_of_old_data
+from shardfit.kinds.module.rows import ItemRows, files_as_rows, items_as_rows, rows_of_old_data, with_previous
+from shardfit.kinds.module.scoring import Scorer
 from shardfit.kinds.module.spec import ItemSpec
 from shardfit.kinds.protocol import Challenger, Night, Refit, Review
 from shardfit.kinds.run_spec import RunSpec
-from shardfit.learning.modules.trial import check_metrics
+from shardfit.learning.modules.built import Built
+from shardfit.learning.trials.contract import check_metrics
 from shardfit.promotion.gate import Comparison
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.sources import Source
 from shardfit.storage.fs.store import Store
+from shardfit.storage.models.model_folder import read_description
+from shardfit.storage.models.own_module import read_built
 
 
 @dataclass(frozen=True)
@@ -78,22 +82,37 @@ class ModuleKind:
         return describe_model(self.config) | self.files.described(DEPENDS)
 
     def describe_rows(self, task: str) -> dict[str, Any]:
+        settings = self.config.tasks[task]
+        keys = {"module", "options", "dev_fraction"} | ({"holdout"} & set(settings.changed_keys()))
         return {
             "files": self.files.described("train", "dev", "test", DEPENDS),
-            "task": self.config.tasks[task].model_dump(mode="json", include={"module", "options", "dev_fraction"}),
+            "task": settings.model_dump(mode="json", include=keys),
             "code": [self._model["code"], self._model.get("files")],
             "seed": self.config.seed,
         }
 
     def find_rows(self, task: str, champion: Ancestor | None) -> FoundRows:
         config = self.config
+        settings = config.tasks[task]
         splits = self.files.hashed
+        blocks = RowBlocks.of(Store(config.store) / config.name)
+        job = self._job(task, self._previous(champion))
+        correction = None
         are_items = _are_items(champion) if champion else None
-        if are_items is None:
-            are_items = are_few(splits["train"]) and (config.tasks[task].holds_rows_out or self.maker.can_be_retrained)
-        if are_items and (hashes := hash_items(self._job(task), digest(self.describe_rows(task)))):
-            return items_as_rows(splits, hashes, config.seed, RowBlocks.of(Store(config.store) / config.name))
-        return files_as_rows(splits, {name: each.size for name, each in self.files.by_name.items()}, config.seed)
+        if settings.holdout == "newest":
+            correction = newest_files(splits["train"], settings.dev_fraction, f"tasks.{task}")
+            are_items = False
+        elif are_items is None:
+            are_items = are_few(splits["train"]) and (settings.holds_rows_out or self.maker.can_be_retrained)
+        if are_items:
+            copies = job.fetched(digest(self.describe_rows(task)))
+            if hashed := hash_items(job, copies):
+                items, learner = hashed
+                rows = items_as_rows(splits, items, config.seed, settings.dev_fraction, blocks)
+                rows = with_previous(rows, job.previous, blocks)
+                return FoundItems(**vars(rows), job=job, local_files=copies, learner=learner, hashes=items.hashes)
+        sizes = {name: each.size for name, each in self.files.by_name.items()}
+        return with_previous(files_as_rows(splits, sizes, config.seed, correction), job.previous, blocks)
 
     def earlier_rows(self, task: str, ancestor: Ancestor, found: FoundRows) -> EarlierRows | None:
         if ancestor.rows:
@@ -109,7 +128,7 @@ class ModuleKind:
         tonight = {file.sha256 for each in self.files.hashed.values() for file in each}
         # Files cannot be set beside items, unless it is plain that they have nothing in common.
         if earlier.values.shared_with(found.values) or tonight.isdisjoint(file.sha256 for file in files):
-            return earlier
+            return replace(earlier, tonight=found.as_made_by(ancestor)) if isinstance(found, FoundItems) else earlier
         return None
 
     def locate(self, task: str, split: str | None) -> ItemData:
@@ -124,8 +143,9 @@ class ModuleKind:
         batch_size = training.batch_size or max((training.total_batch_size or 1) // config.parallel.replicas, 1)
         return ItemData(Store(config.store) / config.name / "prepared" / fingerprint, fingerprint, batch_size)
 
-    def prepare(self, task: str, rows: KeyedRows, data: Prepared) -> None:
-        prepare_items(self._job(task), ItemRows.of(rows), data)
+    def prepare(self, task: str, rows: KeyedRows, data: Prepared, device: torch.device) -> None:
+        found = ItemRows.of(rows)
+        prepare_items(self._job(task, found.previous()), found, data, device)
 
     def notices(self, task: str) -> list[str]:
         return []
@@ -142,12 +162,12 @@ class ModuleKind:
         ((task, rows),) = night.rows.items()
         data = self.locate(task, rows.index().past)
         if not data.is_whole():
-            self.prepare(task, rows, data)
+            self.prepare(task, rows, data, device)
         return review_items(night, Scorer(self.config, self.maker, data, device))
 
     def compare(self, night: Night, review: Review, challenger: Challenger, device: torch.device) -> Comparison:
         return compare_modules(
-            night, challenger.picked, Scorer(self.config, self.maker, _only(challenger.data), device)
+            night, review, challenger.picked, Scorer(self.config, self.maker, _only(challenger.data), device)
         )
 
     def keep_reference_rows(self, task: str, rows: KeyedRows) -> None:
@@ -157,8 +177,14 @@ class ModuleKind:
     def _model(self) -> dict[str, Any]:
         return self.maker.described()
 
-    def _job(self, task: str) -> ModuleJob:
-        return ModuleJob(self.config, task, self.maker, self.files.hashed)
+    def _job(self, task: str, previous: Built) -> ModuleJob:
+        return ModuleJob(self.config, task, self.maker, self.files.hashed, previous)
+
+    def _previous(self, champion: Ancestor | None) -> Built:
+        """What the champion prepared, or else the model that training starts from."""
+        start = self.config.model.init_from
+        folder = champion.folder if champion else Store(start) if start else None
+        return read_built(folder, read_description(folder)).only_prepared() if folder else Built()
 
 
 def _only(data: Mapping[str, Prepared]) -> ItemData:

@@ -1,30 +1,34 @@
 """Where a run's module comes from: a class that a config names, or an object that a program gives the builder."""
 
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
+from shardfit.core.locations import is_local
 from shardfit.data.datasets.identity import describe_model
 from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.data import ItemData
 from shardfit.learning.feed_forward.blueprint import Blueprint, ModuleSource, build_module
 from shardfit.learning.feed_forward.network import Goal, Supervised
+from shardfit.learning.modules.built import Built
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.modules.spares import Spares
 from shardfit.learning.sync.partitions import load_named
-from shardfit.storage.fs.blocks import Block, read_block
+from shardfit.serving.reproducing import with_answers
+from shardfit.storage.fs.blocks import Block, read_block, read_verified
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.frozen import restore_frozen
 from shardfit.storage.models.model_folder import StoredClass, Usage, save_module
-from shardfit.storage.models.own_module import save_own_module
+from shardfit.storage.models.own_module import pack_own_module, save_own_module
 
 
 @dataclass(frozen=True)
@@ -40,14 +44,19 @@ class NamedModule:
     @classmethod
     def of(cls, config: Config) -> Self:
         source = ModuleClass.of(config)
-        source.check_source()
         return cls(config, source.code(), source.imported_files())
 
     def described(self) -> dict[str, Any]:
         return describe_model(self.config)
 
-    def build(self) -> ModuleLearner:
-        return self._unedited().build()
+    def is_importable(self) -> bool:
+        return self._unedited().is_importable()
+
+    def prepare(self, files: Sequence[Path], previous: Built) -> Built:
+        return self._unedited().prepare(files, previous)
+
+    def build(self, built: Built) -> ModuleLearner:
+        return self._unedited().build(built)
 
     def for_a_job(self, build: Callable[[], ModuleLearner], spares: Spares, device: torch.device) -> ModuleLearner:
         self._unedited()
@@ -58,6 +67,11 @@ class NamedModule:
 
     def save(self, learner: ModuleLearner, folder: Store, data: ItemData, run: str, epoch: int) -> str:
         ((task, settings),) = self.config.tasks.items()
+        record = data.record
+        root = self.config.model.import_path
+        if record.built:
+            folder.write(record.built.name, read_verified(data.folder, record.built))
+        weights = pack_own_module(learner)
         origin = StoredClass(
             task=task,
             name=settings.module or "",
@@ -66,10 +80,14 @@ class NamedModule:
             code=self.code,
             depends={**self.imported, **{each.name: each.sha256 for each in data.depends()}},
             batch_size=data.batch_size,
-            frozen=data.record.frozen,
-            traits=data.record.traits,
+            frozen=record.frozen,
+            traits=record.traits,
+            built=record.built,
+            patterns=tuple(each.removeprefix(f"{root}/") for each in settings.depends if is_local(each)),
+            depends_on_data=not set(data.depends()).isdisjoint(record.files["train"]),
+            samples=tuple(each for each in record.samples if is_local(each.name)),
         )
-        return save_own_module(folder, learner, origin, self.config.name, run, epoch)
+        return save_own_module(folder, weights, with_answers(origin, learner, root), self.config.name, run, epoch)
 
     def _unedited(self) -> ModuleClass:
         source = ModuleClass.of(self.config)
@@ -99,14 +117,20 @@ class GivenModule:
     def described(self) -> dict[str, Any]:
         return {"code": [self.code, self.weights[1].sha256, self.usage.columns, self.first_epoch]}
 
-    def build(self) -> ModuleLearner:
+    def is_importable(self) -> bool:
+        return False
+
+    def prepare(self, files: Sequence[Path], previous: Built) -> Built:
+        return Built()
+
+    def build(self, built: Built) -> ModuleLearner:
         module = build_module(self.module, self.seed)
         load_named(module, _read_weights(*self.weights))
         return Supervised(module, self.goal.build(), self.augmented)
 
     def for_a_job(self, build: Callable[[], ModuleLearner], spares: Spares, device: torch.device) -> ModuleLearner:
         """It is only unpickled, as a rule, and a callback may keep it."""
-        return build().to(device)
+        return build().on(device)
 
     def watching(self, copies: LocalCopies) -> AbstractContextManager[None]:
         """What it takes from any file is in the weights and rows that name the run."""
@@ -124,7 +148,9 @@ ModuleMaker = NamedModule | GivenModule
 
 def untrained(maker: ModuleMaker, config: Config, data: ItemData, copies: LocalCopies) -> ModuleLearner:
     copies.paths(data.depends())
-    learner = maker.build()
+    learner = maker.build(data.built())
+    data.built().restore(learner.module)
+    learner.moves_attributes = data.record.traits.moves_attributes
     restore_frozen(learner.module, data.record.frozen, Store(config.store) / config.name)
     return learner
 

@@ -9,18 +9,25 @@ import torch
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
+from shardfit.core.seeds import derive_seed
 from shardfit.data.datasets.prepared import Prepared
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.data import ItemIndex, Selection
 from shardfit.kinds.module.files import StoredFile
 from shardfit.kinds.module.makers import ModuleMaker
-from shardfit.kinds.module.rows import ItemRows
-from shardfit.learning.modules import dataset_checks, trial
-from shardfit.learning.modules.items import Items, Positions
-from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.kinds.module.rows import HashedItems, ItemRows
+from shardfit.kinds.module.trial import TRIED_ITEMS, metric_names, plan_trial, scoring_a_sample, with_unfreezing
+from shardfit.learning.modules.built import Built
+from shardfit.learning.modules.items import Items
+from shardfit.learning.modules.learner import ModuleLearner, lazy_tensors
+from shardfit.learning.modules.predicting import choose_samples
 from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.traits import Traits, batch_outline, folders_of
+from shardfit.learning.trials import first_step, leaks
+from shardfit.learning.trials.behaviour import check_behaviour
+from shardfit.learning.trials.contract import check_methods
+from shardfit.learning.trials.windows import overlap_of
 from shardfit.storage.fs.blocks import Block, write_block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.frozen import write_frozen
@@ -34,29 +41,37 @@ Splits = dict[str, tuple[StoredFile, ...]]
 
 @dataclass(frozen=True)
 class ModuleJob:
+    """`previous` is what the champion prepared."""
+
     config: Config
     task: str
     maker: ModuleMaker
     files: Splits
+    previous: Built
 
     def __str__(self) -> str:
         return self.task
 
+    def fetched(self, version: str) -> LocalCopies:
+        copies = LocalCopies(self.config, version)
+        copies.paths([each for files in self.files.values() for each in files])
+        return copies
 
-def hash_items(job: ModuleJob, version: str) -> dict[str, Positions] | None:
-    """A hash of each item of train and dev. Return None if they are too many and none has to be held out."""
-    copies = _fetched(job, version)
+
+def hash_items(job: ModuleJob, copies: LocalCopies) -> tuple[HashedItems, ModuleLearner] | None:
+    """Hash the items, and return the module that made them. Return None if they are too many and none is held out."""
+    holds_out = job.config.tasks[job.task].holds_rows_out
     with job.maker.watching(copies):
-        learner = _built(job)
-        trial.check_methods(learner, job.config)
+        learner = job.maker.build(job.maker.prepare(copies.paths(job.files["train"]), job.previous))
+        check_methods(learner, job.config)
         splits: list[str] = [split for split in ("train", "dev") if split in job.files]
         items = {split: _items(job, learner, copies, job.files, split) for split in splits}
-        trial.check_items(learner, *items.values())
         if (count := sum(map(len, items.values()))) <= _MOST_KEYED_ITEMS:
             hashes = {split: each.keys() for split, each in items.items()}
+            overlap = overlap_of(items["train"]) if holds_out else 0
             copies.require_unchanged()
-            return hashes
-    if job.config.tasks[job.task].holds_rows_out:
+            return HashedItems(hashes, overlap), learner
+    if holds_out:
         raise InputError(
             f"tasks.{job}.train has few files, so single items would be held out. That needs at most "
             f"{_MOST_KEYED_ITEMS:,} items, but there are {count:,}. Set tasks.{job}.dev."
@@ -64,34 +79,41 @@ def hash_items(job: ModuleJob, version: str) -> dict[str, Positions] | None:
     return None
 
 
-def prepare_items(job: ModuleJob, rows: ItemRows, data: Prepared) -> None:
+def prepare_items(job: ModuleJob, rows: ItemRows, data: Prepared, device: torch.device) -> None:
     config = job.config
-    copies = _fetched(job, data.fingerprint)
+    copies = job.fetched(data.fingerprint)
     by_items = rows.are_items and config.tasks[job.task].holds_rows_out
     files = _files_by_side(job, rows, by_items=by_items)
+    paths = copies.paths(files["train"])
+    prepare = partial(job.maker.prepare, paths, job.previous)
     with job.maker.watching(copies):
-        learner = _built(job)
-        trial.check_methods(learner, config)
-        frozen = write_frozen(Store(config.store) / config.name, learner.module)
+        built, learner = _first_build(job, prepare(), copies, files)
         items = {"train": _items(job, learner, copies, files, "train", train=True)}
         after_drawing = learner.after_dataset
         plain = _items(job, learner, copies, files, "train")
         draws_differ = learner.after_dataset != after_drawing
         for split in sorted(files.keys() & {"dev", "test"}):
             items[split] = plain if by_items and split == "dev" else _items(job, learner, copies, files, split)
-        trial.check_items(learner, *items.values())
-        dataset_checks.check_files_are_used(learner, plain)
-        trial.check_loading_keeps_nothing(learner, items["train"], partial(_built, job))
         traits = _traits(learner, plain)
-        for split in items:
-            traits.require_folders(items[split].files, split)
-        metrics = tuple(plain.sample(_OUTLINED_ITEMS).score(learner, _OUTLINED_ITEMS).sums)
-        trial.try_a_step(partial(_built, job), items["train"], config)
+        leaks.check_files_are_used(learner, plain)
+        leaks.check_loading_counts_nothing(items["train"])
+        for split, each in items.items():
+            traits.require_folders(each.files, split)
+        items["train"].weighted_by(learner)
         counts = {split: len(each) for split, each in items.items()}
         keys = _write_sides(job, rows, data, counts) if rows.are_items else None
+
+        trial, runs_on_cpu = plan_trial(config, job.maker, prepare, built, items["train"], device)
+        trial = with_unfreezing(trial, job.maker, learner)
+        traits = traits.model_copy(update={"runs_on_cpu": runs_on_cpu, "moves_attributes": trial.moves_attributes})
+        frozen = write_frozen(Store(config.store) / config.name, learner.module)
+        metrics = metric_names(trial, items.get("dev", plain))
+        by_name = {file.name: path for file, path in zip(files["train"], paths, strict=True)}
+        samples = choose_samples(learner, by_name) if job.maker.can_be_retrained else ()
+        with scoring_a_sample(trial, samples, by_name) as sampled:
+            check_behaviour(sampled, learner, items["train"], is_importable=job.maker.is_importable())
     if by_items:
-        stored = rows.item_hashes().view(np.int64)
-        dataset_checks.check_same_order(items["train"], stored, draws_differ=draws_differ)
+        leaks.check_same_order(items["train"], rows.item_hashes().view(np.int64), draws_differ=draws_differ)
     copies.require_unchanged()
     data.publish(
         ItemIndex(
@@ -100,19 +122,31 @@ def prepare_items(job: ModuleJob, rows: ItemRows, data: Prepared) -> None:
             keys=keys,
             holds_items_out=by_items,
             metrics=metrics,
-            has_rate=bool(learner.method("rate")),
+            has_rate=learner.follows_the_last_step(),
             traits=traits,
             frozen=frozen,
-            notices=tuple(_notices(files, by_items=by_items)),
+            notices=(*_notices(files, by_items=by_items), *_overlap_notices(rows, counts)),
             is_keyed=True,
+            built=write_block(data.folder, "built", trial.built.tensors) if built.tensors else None,
+            samples=samples,
+            gathers_outputs=bool(learner.method("metrics")),
         )
     )
 
 
-def _built(job: ModuleJob) -> ModuleLearner:
-    learner = job.maker.build()
+def _first_build(job: ModuleJob, built: Built, copies: LocalCopies, files: Splits) -> tuple[Built, ModuleLearner]:
+    """Build the module, and add to `built` how it came out."""
+    learner = job.maker.build(built)
+    check_methods(learner, job.config)
+    if lazy_tensors(learner.module):
+        items = _items(job, learner, copies, files, "train").sample(TRIED_ITEMS)
+        built = built.with_lazy(first_step.first_values(learner, items, derive_seed(job.config.seed, "lazy")))
+        learner = job.maker.build(built)
+    # The builder's module is a copy of one object, and so cannot come out otherwise.
+    if job.maker.can_be_retrained:
+        built = built.with_state_of(learner.module)
     learner.load_changed_state({})
-    return learner
+    return built, learner
 
 
 def _items(
@@ -121,17 +155,11 @@ def _items(
     try:
         items = Selection(files[split]).items(learner, copies, train=train)
     except InputError:
-        dataset_checks.name_the_bad_file(learner, copies.paths(files[split]))
+        leaks.name_the_bad_file(learner, copies.paths(files[split]))
         raise
     if not len(items):
         raise InputError(f"tasks.{job}.{split}: the module's dataset finds no item in its {len(files[split])} files.")
     return items
-
-
-def _fetched(job: ModuleJob, version: str) -> LocalCopies:
-    copies = LocalCopies(job.config, version)
-    copies.paths([each for files in job.files.values() for each in files])
-    return copies
 
 
 def _files_by_side(job: ModuleJob, rows: ItemRows, *, by_items: bool) -> Splits:
@@ -157,18 +185,24 @@ def _write_sides(job: ModuleJob, rows: ItemRows, data: Prepared, counts: dict[st
             )
         stored[f"{split} positions"] = np.flatnonzero(is_used)
         counts[split] = int(is_used.sum())
+    if rows.listing.overlap and not counts["dev"]:
+        raise InputError(
+            f"tasks.{job}.train has too few overlapping windows to hold any out. Add data, or set tasks.{job}.dev."
+        )
     return write_block(data.folder, "keys", {name: torch.from_numpy(each.copy()) for name, each in stored.items()})
 
 
 def _traits(learner: ModuleLearner, plain: Items) -> Traits:
     sample = plain.sample(_OUTLINED_ITEMS)
     few = sample.load(range(len(sample)), 0)
-    numbers_folders = dataset_checks.depends_on_folders(learner, plain)
+    batch = learner.collate(few)
+    leaks.check_loading_sets_nothing(learner)
+    numbers_folders = leaks.depends_on_folders(learner, plain)
     return Traits(
         profile=ItemProfile.of(plain.profiled()),
         folders=folders_of(plain.files) if numbers_folders else None,
-        is_labelled_by_folder=numbers_folders or dataset_checks.is_labelled_by_folder(learner, plain.files),
-        batch=batch_outline(learner.collate(few), len(few)),
+        is_labelled_by_folder=numbers_folders or leaks.is_labelled_by_folder(learner, plain.files),
+        batch=batch_outline(batch, len(few)),
     )
 
 
@@ -178,3 +212,9 @@ def _notices(files: Splits, *, by_items: bool) -> Iterator[str]:
         if copied := [each.name for each in files.get(split, ()) if each.sha256 in trained]:
             names = split if len(copied) == len(files[split]) else listed(copied, 3)
             yield f"train has the same content as {names}, so the {split} scores flatter the model."
+
+
+def _overlap_notices(rows: ItemRows, counts: dict[str, int]) -> Iterator[str]:
+    if rows.listing.overlap:
+        unused = rows.index.counts.dev - counts["dev"]
+        yield f"The items overlap, so whole stretches are held out. {unused:,} items at their ends are not scored."

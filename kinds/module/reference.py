@@ -1,8 +1,9 @@
 """The reference rows of a task of type torch, which are kept as copies of their files."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardfit.data.rows.holdout import MOST_REFERENCE_BYTES
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.rows.reference import FILE_HASH, KEY, ReferenceRows
+from shardfit.data.rows.values import Hashes
 from shardfit.kinds.module.files import ItemFiles
 from shardfit.kinds.module.rows import ItemRows
 from shardfit.learning.modules.items import Items
@@ -49,18 +51,36 @@ def keep_reference_files(rows: KeyedRows, files: ItemFiles) -> None:
     ReferenceRows(rows).write(pa.table(columns), kept)
 
 
+@dataclass(frozen=True)
+class KeptItems:
+    """The files of a version's reference rows. If its rows are items, `hashes` picks them from those files."""
+
+    paths: Sequence[Path]
+    hashes: Hashes | None
+
+    def for_each(self, champion: ModuleLearner, *others: ModuleLearner) -> list[Items] | None:
+        """The items as the champion and each other module make them, or None if those are not the same items."""
+        made = [Items(each.dataset(self.paths, train=False), self.paths) for each in (champion, *others)]
+        if self.hashes is not None:
+            if len(set(map(len, made))) > 1:
+                return None
+            places = np.flatnonzero(np.isin(made[0].keys().view(np.uint64), self.hashes))
+            made = [each.at(places) for each in made]
+        return made if all(map(len, made)) else None
+
+
 @contextmanager
-def reference_items(rows: KeyedRows, learner: ModuleLearner, traits: Traits) -> Iterator[Items | None]:
-    """Lay the files out in a scratch folder, and yield their items. Yield None if none can be scored."""
+def reference_items(rows: KeyedRows, traits: Traits) -> Iterator[KeptItems | None]:
+    """Lay the files out in a scratch folder. Yield None if there are none that can be scored."""
     with tempfile.TemporaryDirectory(prefix="shardfit-") as folder:
         try:
-            items = _laid_out(rows, Path(folder), learner, traits)
+            kept = _laid_out(rows, Path(folder), traits)
         except DamageError:
-            items = None
-        yield items
+            kept = None
+        yield kept
 
 
-def _laid_out(rows: KeyedRows, folder: Path, learner: ModuleLearner, traits: Traits) -> Items | None:
+def _laid_out(rows: KeyedRows, folder: Path, traits: Traits) -> KeptItems | None:
     if (found := ReferenceRows(rows).read()) is None:
         return None
     table, files = found
@@ -70,7 +90,4 @@ def _laid_out(rows: KeyedRows, folder: Path, learner: ModuleLearner, traits: Tra
     for path, block in zip(paths, files.values(), strict=True):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(read_verified(rows.blocks.folder, block))
-    items = Items(learner.dataset(paths, train=False), paths)
-    if _ITEM in table.column_names:
-        items = items.at(np.flatnonzero(np.isin(items.keys().view(np.uint64), table[_ITEM].to_numpy())))
-    return items if len(items) else None
+    return KeptItems(paths, table[_ITEM].to_numpy() if _ITEM in table.column_names else None)

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from shardfit.core.errors import listed
 from shardfit.data.rows.marks import RowMark
-from shardfit.kinds.module.champion import MOST_CHECKED_ITEMS, ModuleChampion, Scorer
+from shardfit.kinds.module.champion import MOST_CHECKED_ITEMS, ModuleChampion
 from shardfit.kinds.module.data import Selection
+from shardfit.kinds.module.scoring import OtherModel, Scorer
 from shardfit.kinds.protocol import Night, Review
-from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.scores import Scores
 from shardfit.learning.modules.traits import folders_of
-from shardfit.learning.modules.values import ValueTally
 from shardfit.promotion.data_review import Finding
 from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_EVIDENCE, KEPT_CORRELATION
 
@@ -21,27 +20,30 @@ def review_items(night: Night, score: Scorer) -> Review:
     assert night.champion is not None
     (task,) = night.rows
     champion = ModuleChampion(night, score)
-    review = Review(can_run_champion=bool(champion.learner))
+    review = Review(can_run_champion=bool(champion.model), has_grown=champion.has_other_shapes())
     for text in _losses(champion, score, night.champion.version.result.rows):
         review.findings.append(Finding(f"tasks.{task}.train", None, text, text))
-    if champion.learner:
+    if champion.model:
         changed = {"new": champion.arrived(), "changed": champion.rows.having(RowMark.CHANGED)}
         for change, selection in changed.items():
             if not selection:
                 continue
-            count, tally, base, faults = _check(champion, champion.learner, score, selection)
+            if not (checked := _check(champion, champion.model, score, selection)):
+                review.notes.append(f"The champion does not know the labels or ids of the {change} items.")
+                continue
+            count, tally, base, faults = checked
             place = f"{count:,} {change} items, as in {_example(champion, selection)}"
             is_worse = tally.loss - champion.dev["loss"] > CLEAR_ERRORS * tally.standard_error
             for number, text in enumerate(faults):
                 review.findings.append(Finding(place, None, f"{change} {number}", text, is_worse or not tally.rows))
             if change == "new":
                 review.on_new_rows[task] = night.champion.new_rows(task, count, tally.metrics())
-                if _has_lost_its_lead(champion, score, tally, base):
+                if _has_lost_its_lead(champion, tally, base):
                     review.fails_on_new_rows.append(task)
     else:
         note = f"{champion.obstacle}. So it cannot check the new items, and its stored dev scores stand in."
         review.notes.append(note)
-    if review.findings or champion.is_edited or not champion.learner:
+    if review.findings or champion.is_edited or not champion.model:
         return replace(review, obstacle="the module has changed, or the data too much")
     return review
 
@@ -60,24 +62,28 @@ def _losses(champion: ModuleChampion, score: Scorer, old_items: Mapping[str, int
     folders = [set(folders_of(each.path for each in files)) for files in (before, champion.rows.files)]
     if traits.is_labelled_by_folder and (lost := sorted(folders[0] - folders[1])):
         yield f"every file of the class {listed(lost, 5)} is gone."
-    elif champion.learner and not champion.is_edited:
+    elif champion.model and not champion.is_edited:
         yield from traits.profile.lost_labels(score.data.record.traits.profile, limits)
 
 
 def _check(
-    champion: ModuleChampion, learner: ModuleLearner, score: Scorer, selection: Selection
-) -> tuple[int, Scores, Scores, list[str]]:
-    """Return the number of items, the scores of the champion and of untrained weights on them, and their faults."""
+    champion: ModuleChampion, model: OtherModel, score: Scorer, selection: Selection
+) -> tuple[int, Scores, Scores, list[str]] | None:
+    """Return the number of items, the scores of the champion and of untrained weights on them, and their faults.
+
+    Only items that the champion can take are checked. Return None if there is none.
+    """
     traits = champion.origin.traits
     if traits.folders:
         # The dataset numbers its classes by the folders that it is given, so it needs a file of each.
         present = {each.path.parent.name for each in selection.files}
         fillers = {each.path.parent.name: each for each in champion.rows.files if each.path.parent.name not in present}
         selection = replace(selection, files=[*selection.files, *fillers.values()])
-    items = selection.items(learner, score.copies)
-    faults = list(traits.profile.faults(ItemProfile.of(items.profiled()), score.config.retrain, labelled=True))
-    tally, base = (score(each, selection, most=MOST_CHECKED_ITEMS) for each in (learner, score.untrained))
-    return len(items), tally, base, faults
+    match = model.match(selection, most=MOST_CHECKED_ITEMS)
+    if not len(match.items):
+        return None
+    faults = list(traits.profile.faults(ItemProfile.of(match.items.profiled()), score.config.retrain, labelled=True))
+    return match.count, match.scores, score(score.untrained, match.taken), faults
 
 
 def _example(champion: ModuleChampion, selection: Selection) -> str:
@@ -86,10 +92,10 @@ def _example(champion: ModuleChampion, selection: Selection) -> str:
     return ([each for each in selection.files if each.sha256 not in known] or selection.files)[-1].name
 
 
-def _has_lost_its_lead(champion: ModuleChampion, score: Scorer, found: ValueTally, base: ValueTally) -> bool:
-    """Whether it is hardly better than untrained weights on these items, though it was on its own."""
-    earlier = champion.earlier(fair=False)
-    promised = champion.dev["loss"]
-    lead = (score(score.untrained, earlier, most=MOST_CHECKED_ITEMS) if earlier else base).loss - promised
-    is_worse = found.loss - promised > CLEAR_EVIDENCE * found.standard_error
-    return bool(found.rows and lead > 0 and is_worse and not base.loss - found.loss > KEPT_CORRELATION * lead)
+def _has_lost_its_lead(champion: ModuleChampion, found: Scores, base: Scores) -> bool:
+    """Whether it is hardly better on these items than untrained weights are, on them or on its own dev items."""
+    lead = champion.lead(base)
+    rise = found.loss - champion.dev["loss"]
+    is_worse = rise > CLEAR_EVIDENCE * found.standard_error
+    kept = min(base.loss - found.loss, lead - rise)
+    return bool(found.rows and lead > 0 and is_worse and not kept > KEPT_CORRELATION * lead)

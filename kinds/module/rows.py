@@ -8,11 +8,13 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import safetensors.torch
 from numpy.typing import NDArray
 
 from shardfit.core.records import Record
 from shardfit.core.seeds import derive_seed
 from shardfit.data.rows.disk_array import DiskArray
+from shardfit.data.rows.holdout import Correction
 from shardfit.data.rows.keyed_rows import KeyedRows, Lineage, RowBlocks, RowIndex, RowSource
 from shardfit.data.rows.keying import EarlierRows, FoundRows
 from shardfit.data.rows.marks import MARKS_TYPE, RowMark, has
@@ -20,10 +22,17 @@ from shardfit.data.rows.matching import RowId, Trust
 from shardfit.data.rows.values import HASHED, Hashes, RowValues, rehashed
 from shardfit.kinds.module.data import ItemData, Selection
 from shardfit.kinds.module.files import StoredFile
-from shardfit.kinds.module.holdout import every_class_on_both_sides, group_names, some_left_to_train_on
+from shardfit.kinds.module.holdout import (
+    every_class_on_both_sides,
+    group_names,
+    some_left_to_train_on,
+    whole_stretches,
+    within,
+)
+from shardfit.learning.modules.built import Built
 from shardfit.learning.modules.items import Positions
 from shardfit.learning.profiles.profiles import TARGET
-from shardfit.storage.fs.blocks import Block, read_block
+from shardfit.storage.fs.blocks import Block, pack_tensors, read_block
 
 # The columns by which rows are compared. A file's folder may be its label.
 _CONTENT = "content"
@@ -33,10 +42,23 @@ Splits = Mapping[str, Sequence[StoredFile]]
 
 
 class Listing(Record):
-    """The files of train and dev. If their items are the rows, `items` has a hash of each, with train's first."""
+    """The files of train and dev. If their items are the rows, `items` has a hash of each, with train's first.
+
+    `previous` is what the champion prepared. An item shares values with the `overlap` items on either side of it.
+    """
 
     files: dict[str, tuple[StoredFile, ...]]
     items: tuple[Block, ...] | None
+    previous: Block | None = None
+    overlap: int = 0
+
+
+@dataclass(frozen=True)
+class HashedItems:
+    """A hash of each item of train and dev, as `Items.keys` gives them, and how far they overlap."""
+
+    hashes: Mapping[str, Positions]
+    overlap: int
 
 
 @dataclass(frozen=True)
@@ -60,7 +82,18 @@ class ItemRows:
 
     @cached_property
     def marks(self) -> NDArray[Any]:
-        return self.rows.marks()[:]
+        """A held-out window that overlaps a training window is not scored."""
+        marks = self.rows.marks()[:]
+        if not self.listing.overlap:
+            return marks
+        is_near = within(self.listing.overlap, has(marks, RowMark.TRAIN))
+        scored = MARKS_TYPE(RowMark.DEV | RowMark.FAIR | RowMark.REFERENCE | RowMark.WAS_DEV)
+        return np.where(is_near, marks & ~scored, marks)
+
+    def previous(self) -> Built:
+        if not self.listing.previous:
+            return Built()
+        return Built(safetensors.torch.load(self.rows.blocks.read(self.listing.previous)[0][0].as_py()))
 
     def item_hashes(self) -> Hashes:
         return np.concatenate([np.zeros(0, np.uint64), *self.rows.blocks.arrays(self.listing.items or ())])
@@ -82,7 +115,9 @@ class ItemRows:
         return Selection(self.listing.files[split], None if wanted.all() else np.flatnonzero(wanted))
 
 
-def files_as_rows(splits: Splits, sizes: Mapping[str, int], seed: int) -> FoundRows:
+def files_as_rows(
+    splits: Splits, sizes: Mapping[str, int], seed: int, correction: Correction | None = None
+) -> FoundRows:
     files = [*splits["train"], *splits.get("dev", ())]
     groups = [name for split in ("train", "dev") if split in splits for name in group_names(splits[split])]
     draws = DiskArray.holding(np.array([derive_seed(seed, "holdout", name) << 1 for name in groups], np.uint64))
@@ -91,28 +126,43 @@ def files_as_rows(splits: Splits, sizes: Mapping[str, int], seed: int) -> FoundR
         training_file_rows=len(splits["train"]),
         draws=draws,
         copies=DiskArray.holding(_copies(files, groups, len(splits["train"]))),
-        source=_source(splits, None),
+        source=_source(Listing(files=_listed(splits), items=None)),
         ids=[RowId([_NAME], Trust.UNLESS_MOVED)],
         groups=draws,
-        correction=every_class_on_both_sides(splits["train"]),
+        correction=correction or every_class_on_both_sides(splits["train"]),
         sizes=DiskArray.holding(np.array([sizes[file.name] for file in files])),
     )
 
 
-def items_as_rows(splits: Splits, hashes: Mapping[str, Positions], seed: int, blocks: RowBlocks) -> FoundRows:
-    """`hashes` has each split's items, as `Items.keys` gives them."""
-    signed = np.concatenate(list(hashes.values()))
-    copies = DiskArray.holding(signed.view(np.uint64))
+def items_as_rows(splits: Splits, items: HashedItems, seed: int, share: float, blocks: RowBlocks) -> FoundRows:
+    signed = np.concatenate(list(items.hashes.values()))
+    stored = blocks.write_array("keys", DiskArray.holding(signed.view(np.uint64)))
+    copies = signed
+    correction: Correction = some_left_to_train_on
+    if items.overlap:
+        # A window's side follows from its place, so one that comes again is a row of its own.
+        copies = signed + pd.Series(signed).groupby(signed).cumcount().to_numpy()
+        correction = whole_stretches(items.overlap, share)
     return FoundRows(
         values=item_values(signed.view(np.uint64)),
-        training_file_rows=len(hashes["train"]),
-        draws=DiskArray.holding(rehashed(signed ^ derive_seed(seed, "holdout"))),
-        copies=copies,
-        source=_source(splits, blocks.write_array("keys", copies)),
-        correction=some_left_to_train_on,
+        training_file_rows=len(items.hashes["train"]),
+        draws=DiskArray.holding(rehashed(copies ^ derive_seed(seed, "holdout"))),
+        copies=DiskArray.holding(copies.view(np.uint64)),
+        source=_source(Listing(files=_listed(splits), items=stored, overlap=items.overlap)),
+        correction=correction,
         # Their files are kept whole, or not at all.
         sizes=DiskArray(len(signed), np.int8),
     )
+
+
+def with_previous(found: FoundRows, previous: Built, blocks: RowBlocks) -> FoundRows:
+    """Keep what the champion prepared with the rows, since tonight's module is prepared from it."""
+    if previous.prepared is None:
+        return found
+    content = pa.array([pack_tensors(previous.tensors)], pa.large_binary())
+    block = blocks.write("previous", pa.table({"previous": content}))
+    listing = Listing.model_validate(found.source.described)
+    return replace(found, source=_source(listing.model_copy(update={"previous": block})))
 
 
 def file_values(files: Sequence[StoredFile]) -> RowValues:
@@ -143,9 +193,14 @@ def rows_of_old_data(data: ItemData) -> EarlierRows:
     return EarlierRows(Lineage(values.hashes(), marks, DiskArray(0, np.uint64)), values)
 
 
-def _source(splits: Splits, items: tuple[Block, ...] | None) -> RowSource:
-    listing = Listing(files={split: splits[split] for split in ("train", "dev") if split in splits}, items=items)
-    return RowSource(described=listing.model_dump(mode="json"), blocks=[block.name for block in items or ()])
+def _listed(splits: Splits) -> dict[str, tuple[StoredFile, ...]]:
+    return {split: tuple(splits[split]) for split in ("train", "dev") if split in splits}
+
+
+def _source(listing: Listing) -> RowSource:
+    blocks = [block.name for block in (*(listing.items or ()), listing.previous) if block]
+    inherited = listing.previous.sha256 if listing.previous else None
+    return RowSource(described=listing.model_dump(mode="json"), blocks=blocks, inherited=inherited)
 
 
 def _copies(files: Sequence[StoredFile], groups: Sequence[str], training_files: int) -> Hashes:

@@ -1,7 +1,7 @@
 """The spec of a run whose task is of type torch, as the builder's is too."""
 
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from weakref import WeakValueDictionary
@@ -16,11 +16,13 @@ from shardfit.kinds.module.makers import ModuleMaker, untrained
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.planning import Round, Shard
 from shardfit.learning.metrics.tallies import Tally
-from shardfit.learning.modules.items import Items
+from shardfit.learning.modules.items import Items, ScoredBatch
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.replica import ModuleReplica, Step
+from shardfit.learning.modules.scores import metrics_if_defined
 from shardfit.learning.modules.spares import Spares
 from shardfit.learning.modules.state import ModuleState, Place
+from shardfit.learning.modules.values import HalfTally, ValueTally
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.sync.partitions import load_named, saved_buffers
 from shardfit.learning.training.context import TrainingContext
@@ -64,7 +66,8 @@ class ItemSpec(RunSpec):
     def start_weights(self, network: Learner) -> str | None:
         assert isinstance(network, ModuleLearner)
         parent = self.config.model.init_from
-        return inherit_weights(network, Store(parent)) if parent else None
+        (task,) = self.config.tasks.values()
+        return inherit_weights(network, Store(parent), task.options) if parent else None
 
     def write_constants(self, network: Learner) -> None:
         """They were stored with the prepared data."""
@@ -86,7 +89,8 @@ class ItemSpec(RunSpec):
         assert isinstance(network, ModuleLearner)
         data, batches = self._data, self._data.batches(split)[chunk]
         found = self._items(network, split).scored(network, data.batch_size, self.config.compute.loaders, batches)
-        for number, (_, tally) in zip(batches, found, strict=True):
+        tallies = _by_halves(network, list(found)) if data.record.gathers_outputs else (each.tally for each in found)
+        for number, tally in enumerate(tallies, batches.start):
             yield bool(number % 2), tally if tally.is_finite else None
         self._open().copies.require_unchanged()
 
@@ -128,6 +132,7 @@ class ItemSpec(RunSpec):
                     f"The module's dataset has {len(items):,} {split} items on {socket.gethostname()}, and had "
                     f"{self._data.rows(split):,} when the run began. List any other file that it reads under depends."
                 )
+            items = items.weighted_by(owner) if split == "train" else items.shuffled()
             opened.items[split] = replace(items, watch=partial(self.maker.watching, opened.copies))
         # A dataset may read the module's attributes or buffers, as in a curriculum.
         if (module := opened.owners.get(split)) is not None:
@@ -136,3 +141,12 @@ class ItemSpec(RunSpec):
             if opened.copied:
                 ModuleState(module).load(learner.state.attributes(opened.copied))
         return opened.items[split]
+
+
+def _by_halves(learner: ModuleLearner, batches: Sequence[ScoredBatch]) -> Iterator[ValueTally]:
+    """Yield the tally of the even batches and that of the odd ones, each with the module's metrics of its outputs."""
+    of_both = learner.metrics([each.outputs for each in batches])
+    for half in filter(None, [batches[::2], batches[1::2]]):
+        total = sum((each.tally for each in half), ValueTally(0, {}, 0.0))
+        metrics = of_both if len(half) == len(batches) else metrics_if_defined(learner, [each.outputs for each in half])
+        yield HalfTally(total.rows, total.sums, total.squared_loss, of_both).with_metrics(metrics)

@@ -9,7 +9,7 @@ from shardfit.core.errors import MisfitError
 from shardfit.core.records import Record
 from shardfit.learning.modules.state import checksum
 from shardfit.learning.modules.unsaved import restore_unsaved, unsaved_tensors
-from shardfit.learning.sync.partitions import load_named
+from shardfit.learning.sync.partitions import is_trained, load_named
 from shardfit.storage.fs.blocks import Block, block_for, is_intact, pack_tensors, read_block
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.store import Store
@@ -82,7 +82,7 @@ def read_frozen(frozen: Frozen, near: Store) -> dict[str, Tensor]:
 
 
 def _frozen_parameters(module: nn.Module) -> dict[str, Tensor]:
-    return {name: each.detach() for name, each in module.named_parameters() if not each.requires_grad}
+    return {name: each.detach() for name, each in module.named_parameters() if not is_trained(each)}
 
 
 def _checksum(module: nn.Module) -> str:

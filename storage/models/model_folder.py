@@ -11,6 +11,7 @@ from shardfit.configs.schema import ModelConfig
 from shardfit.configs.task_types import TASK_TYPES, TaskType
 from shardfit.core.errors import DamageError, InputError, MisfitError
 from shardfit.core.records import Record
+from shardfit.learning.modules.predicting import Answers, Sample
 from shardfit.learning.modules.state import ModuleState, Place
 from shardfit.learning.modules.traits import Traits
 from shardfit.learning.modules.unsaved import restore_unsaved, unsaved_tensors
@@ -34,7 +35,7 @@ BEFORE_REFIT = "before-refit"
 
 
 class StoredClass(Record):
-    """The module of a task of type torch. `code` and `depends` have hashes."""
+    """The module of a task of type torch. `code` and `depends` have hashes. Format 2 lacks the rest from `built`."""
 
     task: str
     name: str
@@ -45,6 +46,15 @@ class StoredClass(Record):
     batch_size: int
     frozen: Frozen | None
     traits: Traits
+    built: Block | None = None
+    # The local globs under depends, which may come to match further files.
+    patterns: tuple[str, ...] = ()
+    # Whether it depends on its own training files.
+    depends_on_data: bool = False
+    # What it predicted for each of the samples, by their names, and for a made-up batch.
+    samples: tuple[Sample, ...] = ()
+    answers: dict[str, Answers] = Field(default_factory=dict)
+    made_up_answers: Answers = Field(default_factory=dict)
 
 
 class StoredModel(Record):
@@ -163,6 +173,8 @@ def verified_weights(folder: Store, stored: StoredModel) -> bytes:
 
 def copy_model(source: Store, target: Store) -> None:
     stored = read_description(source)
+    if stored.module and (built := stored.module.built):
+        target.write(built.name, read_verified(source, built))
     write_model(target, verified_weights(source, stored), stored)
     if stored.module:
         write_dev_values(target, *read_dev_values(source))

@@ -1,60 +1,90 @@
 """The model folder of a task of type torch. It names its class, and holds no code."""
 
 import hashlib
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardfit.configs.schema import ModelConfig
 from shardfit.core.errors import InputError, MisfitError
-from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.built import Built, resized
+from shardfit.learning.modules.learner import ModuleLearner, lazy_tensors
 from shardfit.learning.modules.state import ATTRIBUTES
-from shardfit.learning.sync.partitions import load_named, named_tensors, saved_buffers
-from shardfit.storage.fs.blocks import pack_tensors
+from shardfit.learning.sync.partitions import load_named, named_tensors
+from shardfit.storage.fs.blocks import pack_tensors, read_block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.frozen import read_frozen, restore_frozen
 from shardfit.storage.models.model_folder import StoredClass, StoredModel, read_description, read_weights, write_model
 
 
-def save_own_module(folder: Store, learner: ModuleLearner, origin: StoredClass, name: str, run: str, epoch: int) -> str:
+def pack_own_module(learner: ModuleLearner) -> bytes:
+    """The weights of a module that has just been loaded from a checkpoint."""
+    changed = {name: each for name, each in learner.changed_state().items() if not name.startswith(ATTRIBUTES)}
+    return pack_tensors(learner.trained_tensors() | changed | learner.stored_attributes)
+
+
+def save_own_module(folder: Store, weights: bytes, origin: StoredClass, name: str, run: str, epoch: int) -> str:
     """Returns the hash of the weights."""
-    content = pack_tensors(_trained(learner) | learner.changed_state())
-    sha256 = hashlib.sha256(content).hexdigest()
+    sha256 = hashlib.sha256(weights).hexdigest()
     facts = {"name": name, "run": run, "epoch": epoch, "weights_sha256": sha256}
-    write_model(folder, content, StoredModel(**facts, network=ModelConfig(), tasks={}, module=origin))
+    write_model(folder, weights, StoredModel(**facts, network=ModelConfig(), tasks={}, module=origin))
     return sha256
+
+
+def read_built(folder: Store, stored: StoredModel) -> Built:
+    block = stored.module.built if stored.module else None
+    return Built(read_block(folder, block)) if block else Built()
 
 
 def load_own_module(folder: Store, stored: StoredModel, learner: ModuleLearner) -> ModuleLearner:
     assert stored.module is not None
-    tensors, own, needed = read_weights(folder, stored), named_tensors(learner.module), _trained(learner)
-    for name in sorted(name for name in tensors.keys() | needed.keys() if not name.startswith(ATTRIBUTES)):
-        if name not in tensors or name not in own or tensors[name].shape != own[name].shape:
-            raise MisfitError(
-                f"The weights in {folder} do not fit what {stored.module.name} builds now, at {name}. Use the code "
-                "that the model was trained with."
-            )
+    tensors = read_weights(folder, stored)
+    if misfits := list(lazy_tensors(learner.module)) or _misfits(tensors, learner):
+        raise MisfitError(
+            f"The weights in {folder} do not fit what {stored.module.name} builds now, at {misfits[0]}. Use the code "
+            "that the model was trained with."
+        )
     restore_frozen(learner.module, stored.module.frozen, folder)
     learner.load_changed_state(tensors)
+    learner.moves_attributes = stored.module.traits.moves_attributes
     return learner.eval()
 
 
 @torch.no_grad()
-def inherit_weights(learner: ModuleLearner, folder: Store) -> str:
-    """Take those of the same name and shape, and say how many. Attributes start afresh, as the optimizer does."""
+def inherit_weights(learner: ModuleLearner, folder: Store, options: Mapping[str, Any]) -> str:
+    """Take those of the same name and shape, and say how many. Attributes start afresh, as the optimizer does.
+
+    Under the same `options`, only the data can have made a tensor grow, and it keeps its old rows.
+    """
     if not (origin := (stored := read_description(folder)).module):
         raise InputError(f"model.init_from is {folder}, which is no model of type torch. Name one that is.")
-    tensors, own = read_weights(folder, stored), named_tensors(learner.module)
+    tensors = read_weights(folder, stored)
+    own = named_tensors(learner.module)
     # What was frozen and still is comes from the module, so that a new base counts.
-    if origin.frozen and (thawed := _trained(learner).keys() - tensors.keys()):
+    if origin.frozen and (thawed := learner.trained_tensors().keys() - tensors.keys()):
         tensors |= {name: each for name, each in read_frozen(origin.frozen, folder).items() if name in thawed}
-    fitting = {name: tensors[name] for name in own if name in tensors and tensors[name].shape == own[name].shape}
-    if not fitting:
+    # So does a buffer that training never changed, which may hold tonight's scaling.
+    names = (own.keys() & tensors.keys()) - read_built(folder, stored).unchanged_buffers(tensors)
+    fitting = {name: tensors[name] for name in names if tensors[name].shape == own[name].shape}
+    grown = {}
+    if origin.options == options:
+        grown = {name: resized(tensors[name], own[name]) for name in names if _has_grown(tensors[name], own[name])}
+    if not (fitting or grown):
         raise InputError(f"model.init_from is {folder}, but none of its weights fits the module. Remove it.")
-    load_named(learner.module, fitting)
-    return f"From model.init_from: {len(fitting):,} of the module's {len(own):,} tensors"
+    load_named(learner.module, fitting | grown)
+    sentence = f"From model.init_from: {len(fitting):,} of the module's {len(own):,} tensors"
+    return f"{sentence}, and the old rows of {len(grown):,} that grew" if grown else sentence
 
 
-def _trained(learner: ModuleLearner) -> dict[str, Tensor]:
-    parameters = {name: each.detach() for name, each in learner.module.named_parameters() if each.requires_grad}
-    return parameters | saved_buffers(learner.module)
+def _misfits(tensors: Mapping[str, Tensor], learner: ModuleLearner) -> list[str]:
+    own = named_tensors(learner.module)
+    names = sorted(name for name in {**tensors, **learner.trained_tensors()} if not name.startswith(ATTRIBUTES))
+    return [name for name in names if name not in tensors or name not in own or tensors[name].shape != own[name].shape]
+
+
+def _has_grown(old: Tensor, new: Tensor) -> bool:
+    if old.ndim != new.ndim or old.shape == new.shape:
+        return False
+    return all(then <= now for then, now in zip(old.shape, new.shape, strict=True))

@@ -1,0 +1,90 @@
+"""Tonight's items as an earlier model makes them, with its own vocabulary and scaling.
+
+An item is the same for both if it has the same place in the same file.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset
+
+from shardfit.core.errors import DamageError, InputError
+from shardfit.data.rows.keying import FoundRows
+from shardfit.data.rows.values import RowValues
+from shardfit.kinds.ancestors import Ancestor
+from shardfit.kinds.module.copies import LocalCopies
+from shardfit.kinds.module.prepare import ModuleJob
+from shardfit.kinds.module.rows import item_values
+from shardfit.learning.modules.items import Items, Positions
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.serving.addresses import vouched_for
+from shardfit.serving.module_model import ModuleAddress
+
+
+def aligned(
+    earlier: ModuleLearner, tonight: ModuleLearner, files: Sequence[Path], count: int
+) -> tuple[Items, NDArray[np.bool_]]:
+    """Make the `count` items of these files with the earlier model, and tell which of them it can make.
+
+    It cannot make those of a file on which its dataset fails, as at a new label, or finds another number of items.
+    """
+    with suppress(InputError):
+        if len(dataset := earlier.dataset(files, train=False)) == count:
+            return Items(dataset, files), np.ones(count, bool)
+    parts = []
+    is_made = []
+    with suppress(InputError):
+        for file in files:
+            size = len(tonight.dataset([file], train=False))
+            part = None
+            with suppress(InputError):
+                part = earlier.dataset([file], train=False)
+            fits = part is not None and len(part) == size
+            parts.append(part if fits else range(size))
+            is_made.append(np.full(size, fits))
+    if sum(map(len, is_made)) != count or not count:
+        return Items(range(count), files), np.zeros(count, bool)
+    return Items(ConcatDataset(parts), files), np.concatenate(is_made)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoundItems(FoundRows):
+    """Rows that are items, with the `learner` that made them and their `hashes` by split."""
+
+    job: ModuleJob
+    local_files: LocalCopies
+    learner: ModuleLearner
+    hashes: Mapping[str, Positions]
+
+    def as_made_by(self, ancestor: Ancestor) -> RowValues | None:
+        """The rows as that model makes them, if it may make them otherwise. New scaling would make every item new."""
+        if not (ancestor.folder and self.job.maker.can_be_retrained):
+            return None
+        try:
+            address = vouched_for(ancestor.folder, self.job.config)
+            assert isinstance(address, ModuleAddress)
+            if address.is_built_like(self.learner.module):
+                return None
+            earlier = address.open(lambda _: None).learner
+        except (InputError, DamageError):
+            return None
+        hashes = [self._hashes_by(earlier, split) for split in self.hashes]
+        return item_values(np.concatenate(hashes).view(np.uint64))
+
+    def _hashes_by(self, earlier: ModuleLearner, split: str) -> Positions:
+        hashes = self.hashes[split].copy()
+        items, is_made = aligned(earlier, self.learner, self.local_files.paths(self.job.files[split]), len(hashes))
+        waiting = [np.flatnonzero(is_made)]
+        # A dataset may meet a new label only when its item is loaded. That item keeps tonight's hash.
+        while waiting:
+            places = waiting.pop()
+            try:
+                hashes[places] = items.at(places).keys()
+            except InputError:
+                if len(places) > 1:
+                    waiting += np.array_split(places, 2)
+        return hashes

@@ -1,0 +1,200 @@
+"""Scoring models on tonight's items, of which an earlier model may not know every label, id or word."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError
+from shardfit.kinds.module.alignment import aligned
+from shardfit.kinds.module.copies import LocalCopies
+from shardfit.kinds.module.data import ItemData, Selection
+from shardfit.kinds.module.makers import ModuleMaker, untrained
+from shardfit.learning.modules.items import Items, Positions, array_of, parts_of
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.scores import Scores
+from shardfit.learning.modules.traits import Traits
+
+# Up to this width, each column of a batch may hold ids of its own kind, as (user, item) does.
+_MOST_ID_COLUMNS = 64
+
+
+class Scorer:
+    """Scores any model on tonight's files, and never twice on the same items."""
+
+    def __init__(self, config: Config, maker: ModuleMaker, data: ItemData, device: torch.device) -> None:
+        self.config = config
+        self.maker = maker
+        self.data = data
+        self.device = device
+        self.copies = LocalCopies(config, data.fingerprint)
+        self.copies.paths(data.depends())
+        self._known: WeakKeyDictionary[ModuleLearner, dict[object, Scores]] = WeakKeyDictionary()
+
+    @cached_property
+    def untrained(self) -> ModuleLearner:
+        return untrained(self.maker, self.config, self.data, self.copies).on(self.device)
+
+    def __call__(
+        self, learner: ModuleLearner, selection: Selection, *, most: int | None = None, batch_size: int | None = None
+    ) -> Scores:
+        known = self._known.setdefault(learner, {})
+        positions = None if selection.positions is None else selection.positions.tobytes()
+        key = tuple(selection.files), positions, selection.is_ordered, most, batch_size or self.data.batch_size
+        if key not in known:
+            items = selection.items(learner, self.copies)
+            if most:
+                items = items.sample(most)
+            known[key] = self.of_items(learner, items if selection.is_ordered else items.shuffled(), batch_size)
+        return known[key]
+
+    def of_items(self, learner: ModuleLearner, items: Items, batch_size: int | None = None) -> Scores:
+        """Score them in their order."""
+        scored = items.scored(learner, batch_size or self.data.batch_size, self.config.compute.loaders)
+        return Scores.gathered(scored, learner)
+
+
+@dataclass(frozen=True)
+class Match:
+    """Of `count` items, those that a model can take, as it makes them, and its `scores` on them.
+
+    `taken` selects the same items for tonight's module, and `rest` the others.
+    """
+
+    score: Scorer
+    count: int
+    items: Items
+    scores: Scores
+    taken: Selection
+    rest: Selection
+    batch_size: int | None
+
+    def scores_of(self, learner: ModuleLearner) -> Scores:
+        """Score a module of tonight's on both parts."""
+        parts = (self.score(learner, each, batch_size=self.batch_size) for each in (self.taken, self.rest) if each)
+        return sum(parts, Scores(0, {}, 0.0))
+
+    def all_scores(self) -> Scores:
+        """The model's scores, with those of untrained weights where it has none."""
+        if not self.rest:
+            return self.scores
+        return self.scores + self.score(self.score.untrained, self.rest, batch_size=self.batch_size)
+
+
+class OtherModel:
+    """A stored model, which `load` opens on the CPU. If it `is_alike`, it must take every item that tonight's does."""
+
+    def __init__(self, load: Callable[[], ModuleLearner], score: Scorer, traits: Traits, *, is_alike: bool) -> None:
+        self.is_alike = is_alike
+        self._load = load
+        self._score = score
+        self._runs_on_cpu = traits.runs_on_cpu
+        self.learner = load().on(score.device)
+
+    def match(self, selection: Selection, *, most: int | None = None, batch_size: int | None = None) -> Match:
+        """Score it on as many of these items as it can take, or of a sample of `most`."""
+        score = self._score
+        paths = score.copies.paths(selection.files)
+        if self.is_alike:
+            whole = Items(self.learner.dataset(paths, train=False), paths)
+            is_made = np.ones(len(whole), bool)
+        else:
+            count = len(score.untrained.dataset(paths, train=False))
+            whole, is_made = aligned(self.learner, score.untrained, paths, count)
+            if (
+                selection.positions is None
+                and not is_made.all()
+                and (own := self._in_its_own_cut(selection, batch_size))
+            ):
+                return own
+        wanted = whole.at(range(len(whole)) if selection.positions is None else selection.positions)
+        sample = wanted.sample(most) if most else wanted
+        positions = (sample if selection.is_ordered else sample.shuffled()).positions
+        assert positions is not None
+        items, scores = self._scored(whole.at(positions[is_made[positions]]), batch_size)
+        assert items.positions is not None
+        taken = Selection(selection.files, items.positions, is_ordered=True)
+        rest = replace(taken, positions=positions[~np.isin(positions, items.positions)])
+        return Match(
+            score, len(wanted), items, scores, selection if len(items) == len(wanted) else taken, rest, batch_size
+        )
+
+    def probe(self, items: Items, batch_size: int | None = None) -> None:
+        """Raise `InputError` if a label or an id is out of its range. On CUDA, that would ruin the process.
+
+        So the batches with the highest and the lowest numbers are first scored on the CPU.
+        """
+        if self._score.device.type == "cpu":
+            return
+        size = batch_size or self._score.data.batch_size
+        if self._runs_on_cpu:
+            for number in _extreme_batches(items, self._on_cpu, size):
+                list(items.scored(self._on_cpu, size, batches=range(number, number + 1)))
+        elif not self.is_alike:
+            raise InputError("The module does not run on a CPU, where it would be tried on these items.")
+
+    @cached_property
+    def _on_cpu(self) -> ModuleLearner:
+        return self.learner if self._score.device.type == "cpu" else self._load()
+
+    def _in_its_own_cut(self, selection: Selection, batch_size: int | None) -> Match | None:
+        """Whole files can be scored even if it cuts them into other items, as another tokenizer does."""
+        with suppress(InputError):
+            items = selection.items(self.learner, self._score.copies).shuffled()
+            items, scores = self._scored(items, batch_size)
+            return Match(self._score, len(items), items, scores, selection, Selection(()), batch_size)
+        return None
+
+    def _scored(self, items: Items, batch_size: int | None) -> tuple[Items, Scores]:
+        """Return the items that it can take, and its scores on them."""
+        size = batch_size or self._score.data.batch_size
+        batches = [np.arange(len(items))[start : start + size] for start in range(0, len(items), size)]
+        try:
+            self.probe(items, size)
+            scores = self._score.of_items(self.learner, items, size)
+        except InputError:
+            if self.is_alike:
+                raise
+            taken = [_taken(self._on_cpu, items, batch) for batch in batches if self._runs_on_cpu]
+        else:
+            if self.is_alike or not len(items) or (scores.is_finite and scores.rows >= len(items)):
+                return items, scores
+            # It leaves out a label that it does not know, as with ignore_index.
+            taken = [_taken(self.learner, items, batch) for batch in batches]
+        items = items.at([place for places in taken for place in places])
+        return items, self._score.of_items(self.learner, items, size)
+
+
+def _taken(learner: ModuleLearner, items: Items, places: Positions) -> list[int]:
+    """Halve a batch on which the model fails or lacks targets, until the items at fault stand alone."""
+    with suppress(InputError):
+        (batch,) = items.at(places).scored(learner, len(places))
+        if batch.tally.is_finite and batch.tally.rows >= len(places):
+            return list(places)
+    if len(places) == 1:
+        return []
+    return [place for half in np.array_split(places, 2) for place in _taken(learner, items, half)]
+
+
+def _extreme_batches(items: Items, learner: ModuleLearner, size: int) -> list[int]:
+    """Find the numbers of the batches that hold the highest and the lowest value of each part."""
+    highest: dict[tuple[str, int, int], tuple[float, int]] = {}
+    for number, start in enumerate(range(0, len(items), size)):
+        batch = items.batch(learner, range(start, min(start + size, len(items))), number)
+        for name, part in parts_of(batch):
+            if (values := array_of(part)) is None or not values.size:
+                continue
+            is_narrow = values.ndim == 2 and values.shape[1] <= _MOST_ID_COLUMNS
+            # Amounts are no ids, so a wide table of them need not be tried column by column.
+            has_ids = values.dtype.kind != "f" or (values == values.round()).all(axis=0).any()
+            columns = values.T if is_narrow and has_ids else values.reshape(1, -1)
+            for column, each in enumerate(columns):
+                for sign, extreme in ((1, each.max()), (-1, each.min())):
+                    found = sign * float(extreme), number
+                    highest[name, column, sign] = max(highest.get((name, column, sign), found), found)
+    return sorted({number for _, number in highest.values()})

@@ -1,0 +1,81 @@
+"""Trying a task's module on its items and its device, before any training."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from shardfit.configs.schema import Config
+from shardfit.core.errors import InputError
+from shardfit.kinds.module.makers import ModuleMaker
+from shardfit.learning.batching.epoch_sizes import choose_epoch_sizes
+from shardfit.learning.batching.planning import EpochPlan
+from shardfit.learning.modules.built import Built
+from shardfit.learning.modules.items import PROFILED_ITEMS, Items, chunk_sizes
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.predicting import Sample
+from shardfit.learning.sync.partitions import is_trained
+from shardfit.learning.trials.behaviour import TRIED_STEPS, Trial
+from shardfit.learning.trials.first_step import try_devices, unfrozen_later
+
+TRIED_ITEMS = 8
+
+
+def plan_trial(
+    config: Config, maker: ModuleMaker, prepare: Callable[[], Built], built: Built, items: Items, device: torch.device
+) -> tuple[Trial, bool]:
+    """Take a first step on the training `items`. Return the trial, and whether the module runs on a CPU."""
+    chunks = {"": chunk_sizes(len(items))}
+    pace = choose_epoch_sizes(config, chunks)
+    rounds = EpochPlan(chunks, pace, seed=config.seed, epoch=1).rounds()
+    steps = config.training.max_epochs * sum(each.common_steps[""] for each in rounds)
+    size = max(min(TRIED_ITEMS, min(pace.batch_sizes) // config.parallel.sub_models), 1)
+    build = partial(maker.build, built)
+    runs_on_cpu, moves_attributes = try_devices(build, items.sample(size), device)
+    trial = Trial(
+        build=build,
+        prepare=prepare,
+        built=built,
+        config=config,
+        files=items.files,
+        batches=list(np.resize(np.random.default_rng(0).permutation(len(items)), (TRIED_STEPS, size))),
+        scored_files=items.files,
+        steps=max(steps, TRIED_STEPS),
+        device=device,
+        moves_attributes=moves_attributes,
+    )
+    return trial, runs_on_cpu
+
+
+def with_unfreezing(trial: Trial, maker: ModuleMaker, learner: ModuleLearner) -> Trial:
+    """Count the parameters that `after_step` will unfreeze as trained, in the trial and in the `learner`."""
+    if not learner.method("after_step") or all(map(is_trained, learner.parameters())):
+        return trial
+    built = trial.built.with_unfrozen(unfrozen_later(trial.placed(trial.build()), trial.config.training, trial.steps))
+    built.complete(learner.module)
+    return replace(trial, built=built, build=partial(maker.build, built))
+
+
+@contextmanager
+def scoring_a_sample(trial: Trial, samples: tuple[Sample, ...], files: Mapping[str, Path]) -> Iterator[Trial]:
+    """Have the saved model scored on the last sample, if there is one, and not on the files that it trained on."""
+    if not samples:
+        yield trial
+        return
+    with samples[-1].laid_out(files[samples[-1].name]) as path:
+        yield replace(trial, scored_files=[path]) if path else trial
+
+
+def metric_names(trial: Trial, items: Items) -> tuple[str, ...]:
+    learner = trial.placed(trial.build())
+    size = len(trial.batches[0])
+    if not learner.method("metrics"):
+        return tuple(items.sample(size).score(learner, size).sums)
+    # A sample may lack a rare class.
+    with suppress(InputError):
+        return tuple(items.sample(PROFILED_ITEMS).score(learner, size).sums)
+    return tuple(items.score(learner, size).sums)
