@@ -10,7 +10,7 @@ from prefect import get_run_logger
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
-from shardfit.core.errors import LeaseError, RequestError, StoppedError, StoreError
+from shardfit.core.errors import InputError, LeaseError, RequestError, StoppedError, StoreError
 from shardfit.flows.retraining.bad_files import left_out_sentence
 from shardfit.flows.retraining.events import send_owed_events
 from shardfit.flows.retraining.fingerprints import fingerprints_of
@@ -30,6 +30,7 @@ from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.runtime.snapshots import snapshotted
 from shardfit.flows.training.recovery import holding
 from shardfit.promotion.gate import check_gate
+from shardfit.serving.proof import require_predictions
 from shardfit.storage.fs.reserve import keep_reserve, release_reserve
 from shardfit.storage.models.model_folder import read_description
 from shardfit.storage.registry.entries import Decision, Fingerprints
@@ -135,6 +136,7 @@ def _skip_or_challenge(settings: Config, ledger: Ledger, page: RunPage) -> Retra
             if challenger.report:
                 store_report(engine, settings, judgement.run, challenger.best_epoch)
         _apply_retention(registry, settings)
+    _require_a_working_champion(registry, settings, decision)
     with suppress(RequestError):  # A disk that is full has no room to set aside.
         keep_reserve(registry.home)
     return result
@@ -149,6 +151,7 @@ def _skip(settings: Config, fingerprints: Fingerprints, ledger: Ledger, page: Ru
     if earlier.version in registry.kept():
         # A new gate is not tried until there is new data, but its typing errors should show today.
         check_gate(settings, read_description(registry.find(earlier.version).folder).tasks)
+    _require_a_working_champion(registry, settings, earlier)
     reason = _reason_to_skip(earlier, registry)
     if earlier.version and earlier.left_out:
         reason += f" {left_out_sentence(earlier.left_out)}"
@@ -156,6 +159,18 @@ def _skip(settings: Config, fingerprints: Fingerprints, ledger: Ledger, page: Ru
     ledger.note_skip(result.reason)
     page.show_decision(result, None)
     return result
+
+
+def _require_a_working_champion(registry: Registry, settings: Config, decision: Decision) -> None:
+    """Fail a night that leaves a champion which its module, as it is today, can no longer run."""
+    if settings.has_own_module and decision.version != registry.champion_number and (champion := registry.champion()):
+        try:
+            require_predictions(champion.folder, settings, f"Version {champion.version.number}, the champion,")
+        except InputError as error:
+            raise InputError(
+                f"{error}\nNo challenger has replaced it. {decision.reason} To take one anyway, retrain once with "
+                "--ignore-champion."
+            ) from error
 
 
 def _result_of(registry: Registry, decision: Decision, challenger: TrainResult) -> RetrainResult:

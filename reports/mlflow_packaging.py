@@ -11,9 +11,12 @@ from typing import Any
 
 import pandas as pd
 
-from shardfit.learning.runtime.own_files import is_installed
+from shardfit.core.errors import InputError
+from shardfit.learning.runtime.own_files import imported_packages, is_installed
 from shardfit.learning.runtime.user_code import import_function, module_files
 from shardfit.serving.endpoint.served import Served
+from shardfit.serving.endpoint.served_module import require_rows
+from shardfit.serving.module_model import ModuleAddress, origin_of
 from shardfit.serving.pyfunc import refuse_old_mlflow
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.fs.store import Store
@@ -37,24 +40,30 @@ def save_for_mlflow(
 ) -> None:
     # The model would require this very release, and then refuse it.
     refuse_old_mlflow()
-    stored, served = read_description(address.folder), Served(address, None)
+    stored = read_description(address.folder)
     with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
         (data := Path(scratch, "shardfit")).mkdir()
+        packages = {"transformers"} if stored.network.encoder.pretrained else set()
+        described = {}
+        if isinstance(address, ModuleAddress):
+            packages |= _copy_module(address, stored, data / "factory")
+        else:
+            served = Served(address, None)
+            described = {"signature": _signature(mlflow, served), "input_example": _example(served)}
+        if stored.network.factory:
+            _copy_code(stored.network.factory, "model.factory", address.import_path, data / "factory")
         copy_model(address.folder, model := Store(str(data / "model")))
         write_profiles(model, profiles_of(address.folder, stored))
         _copy_library(data / "shardfit.zip")
-        if stored.network.factory:
-            _copy_factory(stored.network.factory, address.import_path, data / "factory")
         mlflow.pyfunc.save_model(
             folder,
             loader_module=_LOADER_NAME,
             data_path=str(data),
             code_paths=[shutil.copy(_LOADER, f"{scratch}/{_LOADER_NAME}.py")],
-            signature=_signature(mlflow, served),
-            input_example=_example(served),
             # Left to find them, MLflow would load the model in a new process, and ask PyPI for shardfit.
-            pip_requirements=_requirements(stored),
+            pip_requirements=_requirements(packages),
             metadata={f"shardfit.{key}": value for key, value in facts.items()},
+            **described,
         )
     (folder / "decision.json").write_text(json.dumps(decision, indent=2))
 
@@ -84,12 +93,11 @@ def _signature(mlflow: Any, served: Served) -> Any:
     return mlflow.models.ModelSignature(types.Schema(inputs), types.Schema(outputs))
 
 
-def _requirements(stored: StoredModel) -> list[str]:
+def _requirements(packages: set[str]) -> list[str]:
     names = {re.split(r"[^\w.-]", each)[0] for each in metadata.requires("shardfit") or () if "extra ==" not in each}
-    if stored.network.encoder.pretrained:
-        names.add("transformers")
+    names = (names - _NOT_FOR_PREDICTING) | packages
     # PyPI has no local versions, such as 2.6.0+cpu.
-    return [f"{name}=={metadata.version(name).partition('+')[0]}" for name in sorted(names - _NOT_FOR_PREDICTING)]
+    return [f"{name}=={metadata.version(name).partition('+')[0]}" for name in sorted(names)]
 
 
 def _copy_library(path: Path) -> None:
@@ -101,12 +109,31 @@ def _copy_library(path: Path) -> None:
                 archive.write(source, f"shardfit/{name}/{source.relative_to(root).as_posix()}")
 
 
-def _copy_factory(name: str, import_path: str | None, folder: Path) -> None:
-    """Its source and helpers alone. Other files that it reads may be large or secret."""
-    import_function(name, "model.factory", import_path)
-    for module, source in module_files(name.partition(":")[0], import_path).items():
+def _copy_module(address: ModuleAddress, stored: StoredModel, folder: Path) -> set[str]:
+    """Copy its code and the project's files under depends, and return the packages that the code imports."""
+    require_rows(address)
+    origin = origin_of(stored)
+    if edits := address.edits(stored):
+        raise InputError(f"It would be packaged with {edits[0]}, which has changed since it was trained.")
+    if origin.depends_on_data:
+        raise InputError("Its training files are under depends, and are not uploaded. Read them in prepare instead.")
+    sources = _copy_code(origin.name, "module", address.import_path, folder)
+    for name in address.depends(stored):
+        if (folder / name).resolve().is_relative_to(folder.resolve()):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(Path(address.import_path or "", name), folder / name)
+    installed = metadata.packages_distributions()
+    return {each for name in imported_packages(sources) - {"shardfit"} for each in installed.get(name, ())}
+
+
+def _copy_code(name: str, key: str, import_path: str | None, folder: Path) -> list[Path]:
+    """Copy its source and helpers alone, and return them. Other files that it reads may be large or secret."""
+    import_function(name, key, import_path)
+    sources = module_files(name.partition(":")[0], import_path)
+    for module, source in sources.items():
         if not is_installed(source):
             parts = module.split(".")
             target = folder.joinpath(*(parts if source.name == "__init__.py" else parts[:-1]), source.name)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, target)
+    return list(sources.values())

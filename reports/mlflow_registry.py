@@ -15,7 +15,6 @@ from shardfit.reports.mlflow_packaging import save_for_mlflow
 from shardfit.reports.trackers import MLflowRun, import_mlflow
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.model_folder import read_description
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.runs.run_history import RunHistory
 
@@ -97,7 +96,9 @@ class _Mirror:
                 try:
                     registered |= self._register(client, registry, number)
                 except ShardfitError as error:
-                    self.notes.append(f"Version {number} was not registered in MLflow. {error}")
+                    # A module's older versions often lack their code, and would be named night after night.
+                    if number == champion or not self._config.has_own_module:
+                        self.notes.append(f"Version {number} was not registered in MLflow. {error}")
         current = next((each.aliases.get(_ALIAS) for each in self._model(client)), None)
         if champion in registered and str(current) != registered[champion]:
             client.set_registered_model_alias(self._name, _ALIAS, registered[champion])
@@ -130,13 +131,6 @@ class _Mirror:
 
     def _register(self, client: Any, registry: Registry, number: int) -> dict[int, str]:
         found, decision = registry.find(number), registry.promotions[number]
-        if read_description(found.folder).module:
-            if number == registry.champion_number:
-                self.notes.append(
-                    f"Version {number} is not registered in MLflow: a model of type torch reads files, and MLflow "
-                    "would give it rows. Its runs are logged."
-                )
-            return {}
         facts: dict[str, Any] = {"version": number, "decision": decision.outcome}
         facts["reason"] = redacted(decision.reason)[:_LONGEST_TAG]
         facts |= {"folder": decision.folder, "weights_sha256": decision.weights_sha256}

@@ -10,8 +10,10 @@ import pandas as pd
 
 from shardfit.core.errors import InputError
 from shardfit.data.columns.layout import layout_of
+from shardfit.learning.runtime.devices import choose_device
 from shardfit.serving.mlflow_csv import read_csv_as_text
-from shardfit.serving.trained_model import ModelAddress
+from shardfit.serving.module_model import ModuleAddress
+from shardfit.serving.trained_model import Model, ModelAddress
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import read_description
 
@@ -30,17 +32,25 @@ def refuse_old_mlflow() -> None:
 
 
 class PyfuncModel:
-    """Loading any MLflow model runs its code, so whoever loads this one trusts the factory that lies in it."""
+    """Loading any MLflow model runs its code, so whoever loads this one trusts the code that lies in it."""
 
     def __init__(self, data: Path) -> None:
         refuse_old_mlflow()
         folder = Store(str(data.absolute() / "model"))
         stored = read_description(folder)
-        self._model = ModelAddress(folder, stored.network.factory, str(data.absolute() / "factory")).open()
+        code = str(data.absolute() / "factory")
+        self._model: Model
+        if stored.module:
+            self._model = ModuleAddress(folder, stored.module.name, code).open().to(choose_device("auto"))
+            return
+        self._model = ModelAddress(folder, stored.network.factory, code).open()
         layouts = [layout_of(task, task.settings) for task in stored.tasks.values()]
         read_csv_as_text(name for layout in layouts for name in layout.input_columns)
 
-    def predict(self, model_input: pd.DataFrame, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
+    def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
         """Only the columns that shardfit's `predict` adds."""
+        # With no signature to go by, as for a module, MLflow passes dicts as they come.
+        if not isinstance(model_input, pd.DataFrame):
+            model_input = pd.DataFrame(model_input)
         predicted = self._model.predict(model_input, (params or {}).get("task") or None)
         return predicted.iloc[:, len(model_input.columns) :]

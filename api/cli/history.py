@@ -99,8 +99,12 @@ def approve_challenger(path: Path, settings: Sequence[str]) -> None:
 
 
 def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
+    from shardfit.serving.proof import require_predictions
+
     with _opened(path, settings) as (config, registry):
-        move = registry.roll_back(version)
+        move = registry.roll_back(
+            version, lambda folder, number: require_predictions(folder, config, f"Version {number}")
+        )
         show_text(
             f"Version {move.version} is the champion of {registry.name!r}, in place of version {move.replaced}. "
             "It stays until new data or settings give a model that passes the gate."

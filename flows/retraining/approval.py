@@ -5,6 +5,7 @@ import uuid
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.flows.retraining.retention import apply_retention
+from shardfit.serving.proof import require_predictions
 from shardfit.storage.models.model_folder import read_profiles
 from shardfit.storage.registry.entries import Acceptance, Decision, Undecided
 from shardfit.storage.registry.registry import Registry
@@ -30,6 +31,7 @@ def approve(config: Config) -> Decision | None:
             )
         result = waiting.pending.result
         model = RunHistory(registry.home / "runs" / (result.refit_run or result.run)).model_folder(result.best_epoch)
+        require_predictions(model, config, "The challenger")
         approved = Decision.model_validate(
             waiting.model_dump(
                 exclude={"at", "pending", "halt", "blamed", "drifting", "refutes_drift", "losses", "event"}

@@ -10,6 +10,8 @@ from shardfit.core.cancellation import cancellable
 from shardfit.core.errors import ShardfitError
 from shardfit.core.locations import redacted
 from shardfit.serving.endpoint.served import Served
+from shardfit.serving.endpoint.served_module import ServedModule
+from shardfit.serving.module_model import ModuleAddress
 from shardfit.serving.trained_model import ModelAddress
 
 logger = logging.getLogger("shardfit")
@@ -29,7 +31,7 @@ class Follower:
 
     def __init__(self, locate: Locate, task: str | None = None) -> None:
         self._locate, self._task = locate, task
-        self.served: Served | None = None
+        self.served: Served | ServedModule | None = None
         self._problem: str | None = None
         self._asking_since: float | None = None
         self._failed: tuple[str, float] | None = None
@@ -82,7 +84,10 @@ class Follower:
         if self._failed and self._failed[0] == address.folder.url and time.monotonic() < self._failed[1]:
             return
         self._failed = address.folder.url, time.monotonic() + _SECONDS_AFTER_A_FAILED_LOAD
-        self.served = Served(address, version, self._task)
+        if isinstance(address, ModuleAddress):
+            self.served = ServedModule(address, version, self._task)
+        else:
+            self.served = Served(address, version, self._task)
         self._failed = self._problem = None
         logger.info("Serving %s of %r.", f"version {version}" if version else "the model", self.served.name)
 

@@ -3,8 +3,10 @@
 from typing import Any
 
 from shardfit.serving.endpoint.served import Served
+from shardfit.serving.endpoint.served_module import ServedModule
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+_VERSION = {"type": ["integer", "null"]}
 _REFUSAL = {
     "type": "object",
     "properties": {
@@ -15,17 +17,26 @@ _REFUSAL = {
 }
 
 
-def predict_operation(served: Served) -> dict[str, Any]:
+def predict_operation(served: Served | ServedModule) -> dict[str, Any]:
+    if isinstance(served, ServedModule):
+        # Only the module's code knows its columns.
+        request = {"type": "object", "required": ["rows"], "properties": {"rows": _list_of({})}}
+        answer = {"type": "object", "properties": {"version": _VERSION, "predictions": _list_of({})}}
+        return _operation(_as_json([request]), [answer])
     tasks = list(served.columns)
     examples = {
         task: {"value": ({"task": task} if tasks[1:] else {}) | {"rows": [columns.example]}}
         for task, columns in served.columns.items()
     }
     body = _as_json([_request(served, task) for task in tasks], examples=examples)
+    return _operation(body, [_answer(served, task) for task in tasks])
+
+
+def _operation(body: dict[str, Any], answers: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "requestBody": {"required": True, **body},
         "responses": {
-            "200": {"description": "A prediction for each row.", **_as_json([_answer(served, each) for each in tasks])},
+            "200": {"description": "A prediction for each row.", **_as_json(answers)},
             "413": {"description": "The body is too large."},
             "422": {"description": "A row cannot be read.", **_as_json([_REFUSAL])},
             "503": {"description": "Too many requests are waiting, or there is no champion yet."},
@@ -46,7 +57,7 @@ def _answer(served: Served, task: str) -> dict[str, Any]:
     columns = {name: {"type": _JSON_TYPES[type(value)]} for name, value in served.examples[task].items()}
     return {
         "type": "object",
-        "properties": {"version": {"type": ["integer", "null"]}, "predictions": _list_of(columns)},
+        "properties": {"version": _VERSION, "predictions": _list_of(columns)},
         "examples": [{"version": served.version, "predictions": [served.examples[task]]}],
     }
 

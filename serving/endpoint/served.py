@@ -10,6 +10,7 @@ from typing import Any
 
 from shardfit.core.errors import InputError, listed
 from shardfit.learning.networks.branches import FEW_TABLE_ROWS
+from shardfit.learning.runtime.trees import leaves_of
 from shardfit.promotion.data_checks import DataChecks
 from shardfit.serving.endpoint.columns import InputColumns, Row
 from shardfit.serving.endpoint.drift import RecentRows
@@ -37,17 +38,20 @@ class Answer:
     def refusal(cls, error: InputError) -> "Answer":
         return cls(422, {"detail": str(error), "row": error.row, "column": error.column})
 
+    @classmethod
+    def success(cls, version: int | None, predictions: list[Row]) -> "Answer":
+        for row, prediction in enumerate(predictions):
+            # JSON has no NaN, and the class that is chosen among such probabilities would look like any other.
+            if not all(map(_is_finite, prediction.values())):
+                return cls(500, {"detail": f"The model's output for row {row} is not finite.", "row": row})
+        return cls(200, {"version": version, "predictions": predictions})
+
 
 class Served:
     """`task` is the one for requests that name none. It has scored a made-up row of each task before it exists."""
 
     def __init__(self, address: ModelAddress, version: int | None, task: str | None = None) -> None:
         stored = read_description(address.folder)
-        if stored.module:
-            raise InputError(
-                f"{address.folder} is a model of type torch, which reads files and not rows, so it has no endpoint. "
-                "Use `shardfit predict`, or shardfit.load in a server of your own."
-            )
         self.folder, self.version, self.name = address.folder, version, stored.name
         # Warnings quote values, and one row is too few for the data checks. The metrics have those of recent rows.
         self._model = Model(stored, address.open().network, lambda _: None, {})
@@ -90,14 +94,13 @@ class Served:
             if middle := len(requests) // 2:
                 return self._score(task, requests[:middle]) + self._score(task, requests[middle:])
             return [Answer.refusal(error) if isinstance(error, InputError) else failed(error)]
-        return [self._success([next(predictions) for _ in rows]) for rows in requests]
+        return [Answer.success(self.version, [next(predictions) for _ in rows]) for rows in requests]
 
-    def _success(self, predictions: list[Row]) -> Answer:
-        for row, prediction in enumerate(predictions):
-            # JSON has no NaN, and the class that is chosen among such probabilities would look like any other.
-            if any(type(each) is float and not math.isfinite(each) for each in prediction.values()):
-                return Answer(500, {"detail": f"The model's output for row {row} is not finite.", "row": row})
-        return Answer(200, {"version": self.version, "predictions": predictions})
+
+def _is_finite(value: Any) -> bool:
+    if type(value) in (list, dict):
+        return all(_is_finite(leaf) for _, leaf in leaves_of(value))
+    return type(value) is not float or math.isfinite(value)
 
 
 def _groups(requests: Mapping[int, Sized], most_rows: int) -> list[list[int]]:

@@ -1,7 +1,7 @@
 """A model's versions, and the log whose next entry is the only way to move its champion."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Annotated
@@ -203,8 +203,11 @@ class Registry:
             raise
         return promoted
 
-    def roll_back(self, number: int | None = None) -> Rollback:
-        """Make an earlier version the champion, by default the one that the champion replaced."""
+    def roll_back(self, number: int | None = None, check: Callable[[Store, int], None] | None = None) -> Rollback:
+        """Make an earlier version the champion, by default the one that the champion replaced.
+
+        `check` gets its folder and number first, and may refuse it.
+        """
         current = self.champion_number or self.find().version.number
         number = self.promotions[current].against if number is None else number
         if number is None:
@@ -213,6 +216,8 @@ class Registry:
             raise InputError(f"Version {number} already is the champion of {self.name!r}.")
         folder = self.find(number).folder
         verified_weights(folder, read_description(folder))
+        if check:
+            check(folder, number)
         entry = Rollback(version=number, replaced=current)
         self._commit(entry)
         return entry
