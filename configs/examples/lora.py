@@ -33,6 +33,9 @@ class Lora(nn.Module):
         lines = [line for file in files for line in file.read_text().splitlines() if line]
         return self.tokenizer(lines, truncation=True, max_length=self.most_tokens)["input_ids"]
 
+    def item(self, row: dict[str, str]) -> list[int]:
+        return self.tokenizer(row["text"], truncation=True, max_length=self.most_tokens)["input_ids"]
+
     def collate(self, items: list[list[int]]) -> Tensor:
         return nn.utils.rnn.pad_sequence(list(map(torch.tensor, items)), batch_first=True, padding_value=PADDING)
 

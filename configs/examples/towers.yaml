@@ -4,5 +4,4 @@ tasks:
   watched:
     type: torch
     module: towers:TwoTowers
-    options: {viewers: 100, films: 200}
     train: views.csv
