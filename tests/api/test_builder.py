@@ -17,6 +17,7 @@ from torch import nn
 
 import shardfit
 from shardfit import Checkpoint, FeedForward, InputError, KVStore, Mixed, Normal, Speedometer, Uniform, Xavier
+from shardfit.learning.modules.built import Built
 from shardfit.storage.runs.run import open_run
 
 pytestmark = pytest.mark.usefixtures("prefect_url")
@@ -335,7 +336,7 @@ def test_initializers(initializer, deviation, bound):
 def test_given_parameters_and_buffers_win_over_the_initializer(recipe_of, tmp_path):
     job = builder(normalised).set_initializer(Uniform(0.01)).set_allow_extra_params(True).set_store(tmp_path)
     job.set_arg_params({"3.bias": np.array([1.0, 2, 3]), "gone": 0}).set_aux_params({"0.running_mean": [7.0]})
-    start = recipe_of(job).kind.maker.build().module.state_dict()
+    start = recipe_of(job).kind.maker.build(Built()).module.state_dict()
     assert (
         start["3.bias"].tolist() == [1, 2, 3] and start["0.running_mean"] == 7 and start["3.weight"].abs().max() < 0.01
     )

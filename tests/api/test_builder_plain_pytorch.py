@@ -157,7 +157,7 @@ def test_what_would_train_as_something_else_is_refused():
     module = nn.Linear(4, 2)
     for job, message in [
         (builder(Lightning(4, 2)), "has training_step"),
-        (builder(module).set_loss(WarmUp()), "changes from call to call"),
+        (builder(module).set_loss(WarmUp()), "a resumed run has another loss"),
         (builder(module).set_config({"compute.loaders": 2}), "loaders does nothing"),
         (builder(module).set_loss(lambda outputs, _: outputs.mean() + module.weight.norm()), "its own copy"),
         (builder(nn.Embedding(2, 4), (INPUTS > 0).long(), (INPUTS > 1).long()), "either of two dimensions"),

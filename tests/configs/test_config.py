@@ -104,7 +104,7 @@ EXAMPLES = sorted(path for path in (ROOT / "configs" / "examples").iterdir() if 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_examples_load_and_train(example, train, tmp_path):
-    if (config := load_config(example)).model.encoder.pretrained or config.name == "lora":
+    if (config := load_config(example)).model.encoder.pretrained or config.name in ("lora", "intents"):
         return  # It loads, and training it would need the hub.
     result = train(example, f"store={tmp_path}", "training.max_epochs=1", "compute={engine: inline, device: cpu}")
     assert all(splits["dev"] for splits in result.metrics.values())

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from corpus import text_job
 from own_modules import job_for, write_points
 from samples import Project, shapes
@@ -22,6 +24,12 @@ from shardfit.reports.trackers import import_mlflow
 from shardfit.serving.addresses import vouched_for
 
 ROWS = pd.DataFrame({"width": [1, -2, 0], "mass": [2.5, np.nan, 1], "colour": ["red", None, "new"], "id": [7, 8, 9]})
+TAKES_ROWS = """
+import pathlib, torch, own_modules
+class Net(own_modules.Points):
+    def item(self, row):
+        return [torch.full((4,), row["x"]) * int(pathlib.Path(__file__).with_name("scale.txt").read_text())]
+"""
 # Another machine, as far as shardfit goes: it is not installed, and Prefect and Dask are not either.
 ELSEWHERE = """
 import json, sys
@@ -239,12 +247,27 @@ def test_a_model_with_several_tasks_takes_one_as_a_parameter(mlflow, tmp_path):
         pd.testing.assert_frame_equal(logged.predict(frame, params={"task": task}), added(own, frame, task))
 
 
-def test_type_torch_says_why_it_is_not_registered(mlflow, tmp_path):
-    write_points(tmp_path / "points", range(60))
-    job, events = job_for(tmp_path, "own_modules:Points", tmp_path / "points/*/*"), []
+def test_a_module_is_registered_if_it_takes_rows(mlflow, tmp_path):
+    files = write_points(tmp_path / "points", range(60))
+    settings = ["tracking.mlflow=mlruns", "training.optimizer.lr=0.05"]
+    events = []
     with listening(events.append):
-        result = shardfit.retrain(job, ["tracking.mlflow=mlruns", "training.optimizer.lr=0.05"])
-    assert result.decision == "promoted" and "a model of type torch reads files" in str(events)
+        shardfit.retrain(job_for(tmp_path, "own_modules:Points", files) | {"name": "files"}, settings)
+    assert "no method item(self, row)" in str(events)
+
+    (tmp_path / "scale.txt").write_text("2")
+    (tmp_path / "rows.py").write_text(TAKES_ROWS)
+    job = job_for(tmp_path, "rows:Net", files, depends=str(tmp_path / "scale.txt"))
+    shardfit.retrain(job, settings)
+    rows = {"x": [-1.0, 0.5]}
+    expected = shardfit.load(job).module.layers(torch.tensor([[-2.0] * 4, [1.0] * 4])).softmax(1)[:, 1].tolist()
+    (tmp_path / "scale.txt").unlink()
+    (tmp_path / "rows.py").unlink()
+    environment = os.environ | {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri()}
+    command = [sys.executable, "-c", ELSEWHERE, "models:/own@champion", json.dumps(rows)]
+    printed = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert printed.returncode == 0, printed.stderr
+    assert [each["far"] for each in json.loads(printed.stdout)] == pytest.approx(expected)
 
 
 @pytest.mark.thorough

@@ -183,6 +183,9 @@ class Annealed(Points):
     def after_step(self, step):
         self.shift += 0.1
 
+    def predict(self, batch):
+        return super().predict([batch.points])
+
 
 class Masked(Points):
     """A causal mask, and a running maximum that starts at minus infinity."""
@@ -216,7 +219,7 @@ class Decaying(Points):
 
 
 class Costly(Points):
-    """It counts its builds. If `hides`, it counts its steps where they cannot be restored."""
+    """It counts its builds. If `hides`, it counts its steps where they are not restored, to no effect."""
 
     builds = 0
 
@@ -230,4 +233,6 @@ class Costly(Points):
         return super().train(mode)
 
     def step(self, batch):
-        return super().step([self.norm(batch[0]) * (next(self.steps) if self.steps else 1), batch[1]])
+        if self.steps:
+            next(self.steps)
+        return super().step([self.norm(batch[0]), batch[1]])

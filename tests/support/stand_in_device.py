@@ -51,6 +51,7 @@ class StandIn(TorchDispatchMode):
 
 def train_on_it(monkeypatch):
     """Every job of the inline engine then runs on the stand-in. Returns the count of its operations."""
+    from shardfit.learning.modules.source import ModuleClass
     from shardfit.tasks.jobs import runner
 
     computing, operations, modules = runner.computing, Counter(), torch.get_device_module
@@ -61,6 +62,8 @@ def train_on_it(monkeypatch):
             yield DEVICE
 
     monkeypatch.setattr(runner, "computing", on_the_stand_in)
+    # No other process has this device.
+    monkeypatch.setattr(ModuleClass, "is_importable", lambda _: False)
     # What PyTorch offers on a GPU, but not on this device.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(

@@ -1,4 +1,4 @@
-"""Tiny forms of the four examples, through a kill, another number of workers and two nights."""
+"""Tiny forms of four examples, through a kill, another number of workers and two nights."""
 
 import shutil
 from pathlib import Path
@@ -12,14 +12,15 @@ import shardfit
 
 EXAMPLES = Path(__file__).parents[3] / "configs" / "examples"
 DYING = """
-import os, pathlib, signal
+import contextlib, os, pathlib, signal
 from {0} import {1}
 class Dying({1}):
     def after_step(self, step):
         bait = pathlib.Path(__file__).with_name("bait")
-        if step == 3 and bait.exists():
-            bait.rename(bait.with_name(f"killed-{{os.getpid()}}"))
-            os.kill(os.getpid(), signal.SIGKILL)
+        with contextlib.suppress(FileNotFoundError):
+            if step == 3:
+                bait.rename(bait.with_name(f"killed-{{os.getpid()}}"))
+                os.kill(os.getpid(), signal.SIGKILL)
 """
 TINY = {
     "gpt": (

@@ -1,5 +1,7 @@
 """The other files that a module reads, and the copies of remote ones."""
 
+import sys
+
 import fsspec
 import pytest
 import safetensors.torch
@@ -10,6 +12,8 @@ import shardfit
 from shardfit.flows.runtime.checks import find_kind
 from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.files import ItemFiles
+from shardfit.learning.runtime.own_files import is_installed
+from shardfit.learning.runtime.user_code import import_function
 
 HEAD = """
 from pathlib import Path
@@ -109,3 +113,24 @@ def test_the_cache_keeps_to_its_size_and_lists_once(tmp_path, monkeypatch):
     assert in_use.are_unchanged() and sorted(kept) == ["a1", "a4", "b1", "b4"] and len(listings) == 4
     with pytest.raises(shardfit.InputError, match=r"cache_gb is 9e-07, but a worker needs all 1e-06 GB"):
         fetched(5, 900)
+
+
+def test_a_package_that_pip_put_in_a_folder_is_no_code_of_the_users(tmp_path, monkeypatch):
+    (tmp_path / "lib-1.0.dist-info").mkdir()
+    (tmp_path / "lib-1.0.dist-info/RECORD").write_text("lib/__init__.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert is_installed(tmp_path / "lib/__init__.py") and not is_installed(tmp_path / "net.py")
+
+
+def test_a_namesake_is_forgotten_while_another_thread_imports(tmp_path, monkeypatch):
+    class Importing(str):
+        def partition(self, separator):
+            monkeypatch.setitem(sys.modules, "latecomer", sys)
+            return super().partition(separator)
+
+    for project_name in "ab":
+        (tmp_path / project_name).mkdir()
+        (tmp_path / project_name / "namesake.py").write_text(f"def name(): return {project_name!r}")
+    import_function("namesake:name", "module", str(tmp_path / "a"))
+    monkeypatch.setitem(sys.modules, Importing("trigger"), sys)
+    assert import_function("namesake:name", "module", str(tmp_path / "b"))() == "b" and "latecomer" in sys.modules

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.usefixtures("prefect_url")
 
 NET = "import helper\nfrom own_modules import Points\nclass Net(Points):\n    {}\n"
 SCALED = "def step(self, batch): return (own := super().step(batch)) | {'loss': own['loss'] * helper.FACTOR}"
+DEEPER = "def __init__(self): super().__init__(); self.layers.append(__import__('torch').nn.Linear(2, 2))"
 
 
 def project(folder, names, rows):
@@ -80,15 +81,16 @@ def test_each_edit_is_noticed_and_a_smaller_loss_wins_nothing(tmp_path, caplog):
     assert night.version == 2 and shardfit.load(job).module.layers[0].out_features == 32
 
 
-def test_another_network_is_judged_by_the_champions_stored_scores(tmp_path):
+def test_a_night_that_leaves_a_dead_champion_fails(tmp_path):
     job = project(tmp_path, range(30), 4)
-    (tmp_path / "nightly.py").write_text(NET.format("def __init__(self): super().__init__(32)"))
-    stored = shardfit.retrain(job, ["training.optimizer.lr=0.001"])
-    assert (
-        stored.decision == "rejected" and f"the champion's {stored.metrics['main']['dev']['loss']:.4f}" in stored.reason
-    )
+    loss = shardfit.retrain(job).metrics["main"]["dev"]["loss"]
+    (tmp_path / "nightly.py").write_text(NET.format(DEEPER))
+    for _ in ("judged", "skipped"):
+        with pytest.raises(shardfit.InputError, match=f"the champion, cannot predict.*\n.*the champion's {loss:.4f}"):
+            shardfit.retrain(job, ["training.optimizer.lr=0.003"])
     with pytest.raises(shardfit.InputError, match="do not fit what nightly:Net builds now"):
         shardfit.load(job)
+    assert shardfit.retrain(job, ["training.optimizer.lr=0.003"], ignore_champion=True).version == 2
 
 
 def test_stored_dev_values_count_on_the_items_that_are_left_and_a_rollback_works(tmp_path, cli, monkeypatch):
@@ -104,19 +106,21 @@ def test_stored_dev_values_count_on_the_items_that_are_left_and_a_rollback_works
         batch = torch.utils.data.default_collate(Points().dataset(sorted(tmp_path.glob("dev/*/*.npy")), False))
         return champion.module.step(batch)["loss"].detach()
 
-    torch.testing.assert_close(torch.cat([each["loss"] for each in read_dev_values(Store(first.model))[1]]), losses())
+    stored = torch.cat([each["loss"] for each in read_dev_values(Store(first.model))[1]])
+    torch.testing.assert_close(stored.sort().values, losses().sort().values)
     monkeypatch.setattr(Items, "scored", lambda *given: calls.append(len(given[0])) or scored(*given))
     assert shardfit.retrain(config, ["training.max_epochs=2"]).version == 2
     # Two epochs, and then the challenger, the champion and untrained weights, on the dev and on the reference rows.
     assert calls.count(48) == 2 + 3 + 3
     assert not shardfit.load(config).predict(files).equals(before) and cli("rollback", config)[0] == 0
     assert shardfit.load(config).predict(files).equals(before)
-    (tmp_path / "dev/far/b.npy").unlink()
+    np.save(tmp_path / "dev/far/b.npy", np.load(tmp_path / "dev/far/b.npy")[1:])
     with (tmp_path / "rolled.py").open("a") as source:
-        source.write("\nNet.__init__ = lambda self: Points.__init__(self, 3)")
-    reason = shardfit.retrain(config).reason
-    assert f"the champion's {losses().mean():.4f}" in reason and "paired standard error" in reason
-    assert "stored dev scores count, on the same items" in reason
+        source.write("\nNet.predict = lambda self, batch: {'far': batch[1]}")
+    status, _, message = cli("rollback", config, "--to", 2)
+    assert status == 2 and "Version 2 cannot predict" in message and "'far'" in message
+    reason = shardfit.retrain(config, ["training.max_epochs=3"]).reason
+    assert "stored dev scores count, on the same items" in reason and "paired standard error" in reason
 
 
 def test_a_new_base_counts_in_a_warm_start_and_an_unused_one_goes(train, tmp_path):

@@ -16,6 +16,7 @@ class Counted(Noise):
     loads = 0
     def __getitem__(self, row): self.loads += 1; return self.rows[row][0] * (self.loads < 999), self.rows[row][1]
 WORDS, stack = {}, torch.utils.data.default_collate
+NAMES = set('abcdefghijklmnop')
 class Net(Points):
     """
 DATASET = "def dataset(self, files, train):"
@@ -25,14 +26,23 @@ DATASET = "def dataset(self, files, train):"
     ("method", "message"),
     [
         ("step = None", "has no method step"),
-        ("def step(self, b): return {'loss': super().step(b)['loss'].mean()}", "single number as 'loss'"),
+        ("def step(self, b): return {'cost': super().step(b)['loss']}", "with no 'loss'"),
+        ("def predict(self, b): return {'y': b[0][:1]}", "returned 1 rows as 'y'"),
+        ("def metrics(self, outputs): return {}", "metrics would never be called"),
+        ("def on_train_batch_end(self, *_): pass", "'on_train_batch_end' would never be called"),
+        ("def prepare(self, files, previous): return {}", "Put @staticmethod above it"),
+        ("prepare = staticmethod(lambda files, previous: {'a': print})", "prepare returned cannot be stored"),
+        ("def weights(self, dataset): return torch.ones(3)", r"the shape \(3,\) for 100 items"),
         (
             "def step(self, b): return {'loss': F.cross_entropy(self.layers(b[0]), b[1], None, None, 0, None, 'none')}",
             r"loss\[labels != 0\]",
         ),
         (f"{DATASET} return iter([])", "__len__ and __getitem__"),
         (f"{DATASET} self.count = len(files); return super().dataset(files, train)", r"sets self\.count"),
-        (f"{DATASET} return Own(super().dataset(files, train), train)", "other items under the same seed"),
+        (
+            f"{DATASET} return Own(super().dataset(files, train), train)",
+            "a resumed run loads a batch with another part '0'",
+        ),
         (
             f"{DATASET} return [(x / len(files), y) for x, y in super().dataset(files, train)]",
             "when the dataset is also",
@@ -42,7 +52,30 @@ DATASET = "def dataset(self, files, train):"
             "def optimizer(self): return torch.optim.SGD(self.layers[0].parameters())",
             "none has 'layers.2.weight'",
         ),
-        ("def __init__(self): super().__init__(); self.names = list({'a', 'b'})", "line 12 takes the order of a set"),
+        (
+            "def __init__(self): super().__init__(); self.names = list(NAMES)\n"
+            "    def predict(self, b): return {'y': [self.names] * len(b[0])}",
+            r"predicts another 'y'.*it has another 'self\.names'",
+        ),
+        (
+            "prepare = staticmethod(lambda files, previous: {'words': list(NAMES)})\n"
+            "    def __init__(self, prepared): super().__init__()",
+            "its prepare returns another 'words'",
+        ),
+        (
+            f"{DATASET} rows = super().dataset(files, train); WORDS.setdefault('mean', rows[0][0]); "
+            "return [(x - WORDS['mean'], y) for x, y in rows]",
+            "with another part '0'",
+        ),
+        (
+            "def after_step(self, step): WORDS[step] = 1; self.layers[0].bias.data.add_(len(WORDS))",
+            r"a resumed run updates layers\.0\.bias otherwise",
+        ),
+        (
+            "def __init__(self): super().__init__(); self.steps = __import__('itertools').count(1)\n"
+            "    def step(self, b): return super().step([b[0] * next(self.steps), b[1]])",
+            "a resumed run has another loss",
+        ),
         (
             f"{DATASET} rows = super().dataset(files, train); train and np.random.shuffle(rows); return rows",
             "shuffled or drawn differently",
@@ -54,21 +87,29 @@ DATASET = "def dataset(self, files, train):"
         (
             "def optimizer(self): torch.optim.lr_scheduler.StepLR(o := torch.optim.SGD([*self.parameters()]), 1); "
             "return o",
-            r"as rate\(self, step, steps\)",
+            "a scheduler that nothing steps",
         ),
-        ("def after_step(self, step): self.layers[0].requires_grad_(step < 2)", "froze or unfroze"),
-        (f"{DATASET} return Counted(super().dataset(files, train), train)", r"changes dataset\.loads"),
-        ("n = 0\n    def collate(self, items): self.n += 1; return stack(items)", r"batch changes self\.n"),
+        (
+            "def optimizer(self): o = torch.optim.SGD(self.parameters()); "
+            "return o, torch.optim.lr_scheduler.StepLR(o, 1)\n"
+            "    def rate(self, step, steps): return 1",
+            "Keep one",
+        ),
+        (f"{DATASET} return Counted(super().dataset(files, train), train)", "changes the dataset's loads"),
+        ("n = 0\n    def collate(self, items): self.n += 1; return stack(items)", r"collate sets self\.n"),
         (
             "def collate(self, items): WORDS[len(WORDS)] = 1; return [*stack(items), torch.tensor(len(WORDS))]",
-            "on what was loaded before",
+            "loads a batch with another part '2'",
         ),
-        ("def collate(self, items): x, y = stack(items); return [x, y, self.layers(x).detach()]", "on the weights"),
+        (
+            "def collate(self, items): x, y = stack(items); return [x, y, self.layers(x).detach()]",
+            "after a step, the same items",
+        ),
         (
             "def __init__(self): super().__init__(); self.mean = torch.nn.Parameter(torch.zeros(4), False)\n"
             "    def after_step(self, step): self.mean += 1\n"
             "    def collate(self, items): x, y = stack(items); return [x + self.mean, y]",
-            "A step changes what collate returns",
+            "after a step, the same items",
         ),
     ],
 )
@@ -87,7 +128,7 @@ def test_a_module(train, tmp_path, method, message):
         ("tasks.main.options={url: 'https://me:hunter2@host'}", "may hold a credential"),
         ("tasks.more={type: regression, train: a.csv, target: y}", "a config of its own"),
         ("model.dropout=0.1", "dropout does nothing"),
-        ("retrain.metric=wer", "wer_score if it is, or as wer_error"),
+        ("retrain.metric=wer", "Set training.directions"),
     ],
 )
 def test_a_setting(tmp_path, setting, message):

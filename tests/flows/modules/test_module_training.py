@@ -5,7 +5,9 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import threading
+import time
 from pathlib import Path
 
 import fsspec
@@ -18,6 +20,7 @@ from torch import nn
 
 import shardfit
 from shardfit.flows.runtime.progress import EpochDone, listening
+from shardfit.learning.modules.built import Built
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.loader import loaded_ahead
 from shardfit.learning.modules.source import ModuleClass
@@ -42,7 +45,7 @@ def test_whole_batches_with_padding_equal_a_plain_loop(train, tmp_path, sentence
     job = job_for(tmp_path, "own_modules:Tagger", sentences, dev=str(sentences))
     job["training"] = {"max_epochs": 4, "total_batch_size": 24, "monitor": "last", "clip_norm": 100}
     result = train(job, f"parallel={parallel}")
-    plain = ModuleClass.of(shardfit.load_config(job)).build().module
+    plain = ModuleClass.of(shardfit.load_config(job)).build(Built()).module
     optimizers, batch = plain.optimizer(), plain.collate(plain.dataset([sentences], True))
     schedules = [torch.optim.lr_scheduler.LambdaLR(each, lambda step: plain.rate(step, 4)) for each in optimizers]
     for step in range(4):
@@ -85,17 +88,18 @@ def test_another_thread_does_not_disturb_pythons_generator():
     assert drawn == [alone.random(), alone.random()] and isinstance(random.random.__self__, random.Random)
 
 
-def test_a_loader_that_is_killed_is_replaced_and_an_open_file_is_its_own(tmp_path):
-    (tmp_path / "numbers").write_bytes(np.arange(100_000).tobytes())
-
+@pytest.mark.parametrize("opener", [tempfile.TemporaryFile, tempfile.NamedTemporaryFile])
+def test_a_loader_that_is_killed_is_replaced_and_an_open_file_is_its_own(tmp_path, opener):
     def load(number):
         if number == 5 and not (tmp_path / "killed").exists():
             (tmp_path / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         file.seek(8 * 300 * number)
+        time.sleep(0.001)
         return os.getpid(), int.from_bytes(file.read(8), "little")
 
-    with (tmp_path / "numbers").open("rb") as file:
+    with opener(buffering=0) as file:
+        file.write(np.arange(100_000).tobytes())
         processes, numbers = zip(*loaded_ahead(load, 300, 2), strict=True)
     assert numbers == tuple(range(0, 90_000, 300)) and len(set(processes) - {os.getpid()}) == 3
 
@@ -197,7 +201,7 @@ def test_buffers_may_hold_minus_infinity(train, tmp_path, parallel):
 def test_an_optimizers_own_counter_goes_on_through_rounds(train, tmp_path):
     job = job_for(tmp_path, "own_modules:Decaying", write_points(tmp_path, ["a"], rows=8), dev_fraction=0)
     result = train(job, "parallel.replicas=1", "training.max_epochs=3")
-    plain = ModuleClass.of(shardfit.load_config(job)).build().module
+    plain = ModuleClass.of(shardfit.load_config(job)).build(Built()).module
     optimizer, items = plain.optimizer(), plain.dataset(sorted(tmp_path.glob("*/a.npy")), True)
     for _ in range(3):
         plain.zero_grad()

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from corpus import text_job
 from endpoints import ask, endpoint, gauges
-from own_modules import job_for, write_points
+from own_modules import Points, job_for, write_points
 from samples import prepared, settings_for, shapes, write
 
 import shardfit
@@ -223,11 +223,11 @@ def test_a_network_that_fails_on_one_row_fails_one_request_and_logs_no_value(tra
     assert "ValueError" in caplog.text and "tensor(" not in caplog.text + str(answers)
 
 
-def test_type_torch_is_refused_with_the_reason(train, tmp_path):
+def test_a_module_without_item_is_refused_with_the_reason(train, tmp_path):
     write_points(tmp_path / "points", range(20))
     model = train(job_for(tmp_path, "own_modules:Points", tmp_path / "points/*/*"), "training.max_epochs=1").model
-    with pytest.raises(shardfit.InputError, match="reads files and not rows"):
-        served(model)
+    with pytest.raises(shardfit.InputError, match=r"no method item\(self, row\)"), endpoint(model, factory=Points):
+        pass
 
 
 def test_the_docs_page_links_only_to_the_endpoint(client):

@@ -86,8 +86,9 @@ def test_a_stored_champion_of_type_torch_is_judged_by_its_dev_values(tmp_path, m
     monkeypatch.chdir(shutil.copytree(STORED / "v2", tmp_path / "copy"))
     source = Path("stored_net.py")
     source.write_text(source.read_text().replace("(4, 2)", "(4, 3)"))
-    reason = shardfit.retrain("torch.yaml").reason
-    assert "stored dev scores count, on the same items" in reason and "paired standard error" in reason
+    with pytest.raises(shardfit.InputError, match="Version 1, the champion, cannot predict") as failure:
+        shardfit.retrain("torch.yaml")
+    assert failure.match("paired standard error.*stored dev scores count, on the same items")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,181 @@
+"""A version predicts tomorrow what it predicted today, and new words, ids, labels and scaling stop no night."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from endpoints import ask, endpoint
+from own_modules import job_for
+
+import shardfit
+
+pytestmark = pytest.mark.usefixtures("prefect_url")
+
+HEAD = """
+import os, pathlib, numpy as np, pandas as pd, torch
+from torch import nn
+HERE = pathlib.Path(__file__).parent
+def read(files): return pd.concat(map(pd.read_csv, files))
+def everything(): return read(sorted(HERE.glob("data/*.csv")))
+class Base(nn.Module):
+    def __init__(self, words, labels):
+        super().__init__()
+        self.words, self.labels, self.table = words, labels, nn.Embedding(len(words), len(labels))
+        nn.init.zeros_(self.table.weight)
+    def number(self, word): return self.words.index(word)
+    def item(self, row):
+        return self.number(row["word"]), list(self.labels).index(row.get("label", "a")), self.scaled(row.get("n", 0))
+    def scaled(self, n): return n
+    def dataset(self, files, train): return [self.item(row) for row in read(files).to_dict("records")]
+    def step(self, b): return {"loss": nn.functional.cross_entropy(self.table(b[0]), b[1], reduction="none")}
+    def predict(self, b): return {"label": [str(self.labels[each]) for each in self.table(b[0]).argmax(1)]}
+class Net(Base):
+"""
+PREPARED = """
+    @staticmethod
+    def prepare(files, previous):
+        rows, known = read(files), previous or {"words": [], "labels": []}
+        words = known["words"] + sorted(set(rows.word) - set(known["words"]))
+        labels = np.array([*known["labels"], *sorted(set(rows.label) - set(known["labels"]))])
+        return {"words": words, "labels": labels, "mean": rows.n.mean()}
+    def __init__(self, prepared):
+        super().__init__(prepared["words"], prepared["labels"])
+        self.register_buffer("mean", torch.tensor(float(prepared["mean"])))
+    def scaled(self, n): return n - float(self.mean)
+"""
+# Its loss grows with the number of labels, and it leaves out those that it does not know.
+SMOOTHED = """
+    def item(self, row): return super().item(row) if row["word"] in self.words else (0, -100, 0.0)
+    def step(self, b):
+        loss = nn.functional.cross_entropy(self.table(b[0]), b[1], label_smoothing=0.2)
+        return {"loss": loss, "count": (b[1] >= 0).sum()}
+"""
+READ_IN_INIT = """
+    def __init__(self):
+        super().__init__(sorted(set(everything().word)), np.unique(everything().label))
+        self.headers = {"Authorization": os.environ["HUB_TOKEN"]}
+"""
+READ_AT_IMPORT = """
+    def __init__(self): super().__init__([None] * 9, ["a", "b", "c"])
+    def number(self, word): return WORDS.index(word)
+WORDS = sorted(set(everything().word))
+"""
+FITTED_ON_FIRST_USE = """
+    def __init__(self): super().__init__([*"mno"], [*"abc"])
+    def scaled(self, n): return n - FITTED["mean"]
+    def dataset(self, files, train):
+        FITTED.setdefault("mean", read(files).n.mean())
+        return super().dataset(files, train)
+FITTED = {}
+"""
+MONDAY = {"m": "b", "n": "c", "o": "a"}
+TUESDAY = MONDAY | {"d": "a", "e": "aa"}
+
+
+def write_day(folder, name, meanings, rows=300):
+    draws = np.random.default_rng(list(name.encode()))
+    frame = pd.DataFrame({"word": draws.choice(list(meanings), rows), "n": draws.random(rows)})
+    (folder / "data").mkdir(exist_ok=True)
+    frame.assign(label=frame.word.map(meanings)).to_csv(folder / "data" / f"{name}.csv", index=False)
+
+
+def project(folder, source, **task):
+    (folder / "worded.py").write_text(HEAD + source)
+    write_day(folder, "monday", MONDAY)
+    job = job_for(folder, "worded:Net", folder / "data/*.csv", dev_fraction=0.2, **task)
+    job["training"] = {"max_epochs": 1, "batch_size": 8, "optimizer": {"lr": 0.3}}
+    job["compute"]["loaders"] = 0
+    assert shardfit.retrain(job).decision == "promoted"
+    return job
+
+
+def meanings_by(model, words):
+    return {word: model.predict({"word": word})["label"] for word in words}
+
+
+def test_what_was_prepared_grows_and_each_version_keeps_its_own(tmp_path):
+    job = project(tmp_path, PREPARED)
+    first = shardfit.retrain(job)
+    write_day(tmp_path, "tuesday", TUESDAY)
+    night = shardfit.retrain(job)
+    changes = night.row_changes["main"]
+    assert (night.version, changes.unchanged, changes.new, changes.vanished) == (2, 300, 300, 0), night.reason
+    assert "the champion counts as untrained" in night.reason
+    model = shardfit.load(job)
+    assert model.module.words == [*"mnode"] and meanings_by(model, TUESDAY) == TUESDAY
+    folder = shutil.copytree(first.model, tmp_path / "copy")
+    for name in ("data", "store"):
+        shutil.rmtree(tmp_path / name)
+    assert meanings_by(shardfit.load(folder, module=type(model.module)), MONDAY) == MONDAY
+
+
+@pytest.mark.parametrize(("rows", "decision"), [(100, "promoted"), (1, "rejected")])
+def test_a_new_label_costs_the_old_ones_something_and_stops_no_night(tmp_path, rows, decision):
+    job = project(tmp_path, PREPARED + SMOOTHED)
+    write_day(tmp_path, "tuesday", {"e": "aa"}, rows)
+    assert shardfit.retrain(job).decision == decision
+
+
+def test_a_warm_start_keeps_the_old_rows_and_takes_tonights_scaling(train, tmp_path):
+    job = project(tmp_path, PREPARED)
+    old = shardfit.load(job).module
+    write_day(tmp_path, "tuesday", TUESDAY)
+    result = train(job, f"model.init_from={newest_version(tmp_path)}", "training.optimizer.lr=1.0e-9")
+    new = shardfit.load(result.model, module=type(old)).module
+    torch.testing.assert_close(new.table.weight, torch.nn.functional.pad(old.table.weight, (0, 1, 0, 2)))
+    assert float(new.mean) == pytest.approx(pd.concat(map(pd.read_csv, tmp_path.glob("data/*"))).n.mean())
+
+
+def newest_version(folder):
+    return max(folder.glob("store/own/registry/versions/*"))
+
+
+def test_what_init_has_read_comes_back_but_no_credential_is_stored(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("HUB_TOKEN", "hunter2-hunter2")
+    job = project(tmp_path, READ_IN_INIT, depends=str(tmp_path / "data/*.csv"))
+    write_day(tmp_path, "tuesday", TUESDAY)
+    assert meanings_by(shardfit.load(job), MONDAY) == MONDAY and "may be wrong" not in caplog.text
+    assert not any(b"hunter2" in each.read_bytes() for each in (tmp_path / "store").rglob("*") if each.is_file())
+    assert shardfit.retrain(job).row_changes["main"].unchanged == 300
+    assert meanings_by(shardfit.load(job), TUESDAY) == TUESDAY
+
+
+def test_what_cannot_be_stored_is_refused_with_the_cause(tmp_path):
+    job = project(tmp_path, READ_AT_IMPORT, depends=str(tmp_path / "data/*.csv"))
+    write_day(tmp_path, "tuesday", MONDAY | {"d": "a"})
+    # As in a new process.
+    del sys.modules["worded"]
+    with pytest.raises(shardfit.InputError, match=r"no longer predicts the 'label'.*'data/tuesday\.csv' changed"):
+        shardfit.load(job)
+    Path(tmp_path, "data/monday.csv").unlink()
+    assert "data/tuesday.csv" in shardfit.load(job).faults[0]
+
+
+def test_scaling_that_a_global_learns_on_first_use_is_refused(tmp_path):
+    with pytest.raises(shardfit.InputError, match="does not repeat in another process"):
+        project(tmp_path, FITTED_ON_FIRST_USE)
+
+
+def test_the_newest_files_judge_each_night_and_are_trained_on_later(tmp_path):
+    write_day(tmp_path, "monday-1", MONDAY)
+    job = project(tmp_path, PREPARED, holdout="newest")
+    rows = []
+    for day in (2, 3):
+        write_day(tmp_path, f"monday-{day}", MONDAY)
+        rows.append(shardfit.retrain(job).rows["main"])
+    assert rows == [300, 600]
+
+
+def test_rows_are_served_and_a_bad_one_is_named(tmp_path):
+    job = project(tmp_path, PREPARED)
+    frame = shardfit.load(job).predict(pd.DataFrame({"word": ["o", "m"], "label": "c"}, index=[7, 3]))
+    assert frame.to_dict("index")[3] == {"word": "m", "input_label": "c", "label": "b"}
+    with endpoint(job) as client:
+        assert ask(client, [{"word": "n"}]).json() == {"version": 1, "predictions": [{"label": "c"}]}
+        refusal = ask(client, [{"word": "n"}, {"word": "unheard of"}])
+        assert (refusal.status_code, refusal.json()["row"]) == (422, 1)
+        assert client.get("/openapi.json").status_code == client.get("/metrics").status_code == 200
