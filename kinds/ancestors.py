@@ -29,13 +29,15 @@ _PLACE_IN_A_STORE = re.compile(r"/(runs/[^/]+/models|registry/versions)/[^/]+(/b
 class Ancestor:
     """One task of an earlier model, and what its store still has of its rows.
 
-    A model from before rows had keys has only its `prepared` data. `time` is the column that it went by.
+    A model from before rows had keys has only its `prepared` data. `time` is the column that it went by, and
+    `folder` has the model itself.
     """
 
     task: str
     rows: KeyedRows | None
     prepared: Prepared | None
     time: str | None
+    folder: Store | None = None
     # Whether the weights that serve have learnt its dev rows too.
     is_refit: bool = False
 
@@ -75,7 +77,9 @@ class Champion:
         names = ancestors_in(stored, config.tasks)
         tasks = {
             new: replace(
-                _ancestor(run, old, decision.rows.get(old), version.config["tasks"][old].get("time")),
+                _ancestor(
+                    registered.folder, run, old, decision.rows.get(old), version.config["tasks"][old].get("time")
+                ),
                 is_refit=stored.is_refit,
             )
             for new, old in names.items()
@@ -126,21 +130,23 @@ def starting_tasks(config: Config) -> dict[str, Ancestor]:
         return {}
     run = _run_of(parent, config)
     names = run.row_names() if run else {}
+    folder = Store(str(config.model.init_from))
     return {
-        new: _ancestor(run, old, names.get(old), config.tasks[new].time_column) for new, old in _pairs(parent, config)
+        new: _ancestor(folder, run, old, names.get(old), config.tasks[new].time_column)
+        for new, old in _pairs(parent, config)
     }
 
 
-def _ancestor(run: RunHistory | None, task: str, rows: str | None, time: str | None) -> Ancestor:
+def _ancestor(folder: Store, run: RunHistory | None, task: str, rows: str | None, time: str | None) -> Ancestor:
     if run is None:
-        return Ancestor(task, None, None, time)
+        return Ancestor(task, None, None, time, folder)
     keyed = KeyedRows(run.home, rows) if rows else None
     if time == AUTO:
         time = None
         with suppress(DamageError):
             time = keyed.index().time if keyed else None
     prepared = prepared_of(run, task) if run.started else None
-    return Ancestor(task, keyed, prepared if prepared and prepared.exists() else None, time)
+    return Ancestor(task, keyed, prepared if prepared and prepared.exists() else None, time, folder)
 
 
 def _pairs(parent: StoredModel, config: Config) -> Iterator[tuple[str, str]]:

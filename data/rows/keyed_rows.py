@@ -68,6 +68,8 @@ class RowSource(Record):
     segments: tuple[str, ...] = ()
     # The columns that are left out only because the champion left them out.
     left_out: tuple[str, ...] = ()
+    # A hash of anything else that preparing takes from the champion.
+    inherited: str | None = None
 
 
 class RowIndex(Record):
@@ -104,7 +106,8 @@ class RowIndex(Record):
     @property
     def past(self) -> str | None:
         """A hash of all that earlier nights decided about these rows, or None if they decided nothing."""
-        others = [each for each in (self.source.left_out, [block.sha256 for block in self.half_lives]) if each]
+        ages = [block.sha256 for block in self.half_lives]
+        others = [each for each in (self.source.left_out, self.source.inherited, ages) if each]
         return digest([self.split, *others]) if others else self.split
 
     @property

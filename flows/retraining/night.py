@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from shardfit.configs.metric_names import Directions
 from shardfit.core.errors import DivergedError, InputError
 from shardfit.core.locations import redacted
 from shardfit.data.datasets.prepared import Prepared
@@ -108,7 +109,7 @@ def _train_and_judge(venue: Venue, night: Night, review: Review, recipe: Recipe,
     comparison = compare_step(engine, CompareJob(night, review, challenger))
     for note in comparison.notes:
         announce(Notice(note))
-    allowed = _less_optimism(comparison, run, result, night.champion)
+    allowed = _less_optimism(comparison, run, result, night.champion, config.training.directions)
     circumstances = circumstances_of(night, review, allowed, ledger.registry, ledger.fingerprints)
     circumstances = replace(circumstances, is_suspect=is_suspect, has_refuted_rows=ledger.has_refuted_rows())
     ruling = ledger.repeats_a_rollback(result) or decide(comparison, circumstances, config)
@@ -158,7 +159,7 @@ def _challenger(run: Run, result: TrainResult, data: Mapping[str, Prepared]) -> 
 
 
 def _less_optimism(
-    comparison: Comparison, run: Run, result: TrainResult, champion: Champion | None
+    comparison: Comparison, run: Run, result: TrainResult, champion: Champion | None, directions: Directions
 ) -> dict[str, TaskEvaluation]:
     """Take off what the challenger gained by picking its best epoch on the dev rows, less what the champion did."""
     theirs: Optimism = {}
@@ -173,6 +174,6 @@ def _less_optimism(
             theirs[task] = {name: share * amount for name, amount in found.get(old.task, {}).items()}
     own = run.optimism(result.epochs, result.best_epoch)
     return {
-        task: less_optimism(scores, own.get(task, {}), theirs.get(task, {}))
+        task: less_optimism(scores, own.get(task, {}), theirs.get(task, {}), directions)
         for task, scores in comparison.challenger.items()
     }
