@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
+from importlib.metadata import version
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -28,6 +29,7 @@ _SHARED_GIGABYTES = 2
 _GRACE_SECONDS = 60
 # A machine with a GPU may have to be started first.
 _NODE_START_SECONDS = 900
+_KEPT_SECONDS = 7 * 24 * 3600
 
 Command = Sequence[str]
 
@@ -36,6 +38,7 @@ Command = Sequence[str]
 class Written:
     files: Sequence[str]
     commands: Sequence[Command]
+    note: str
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class _PoolSetup:
     steps: str
     into: str = "predictions"
     job_variables: Mapping[str, Any] = field(default_factory=dict)
+    # What the flows that train need besides. Batch scoring runs on CPUs.
+    for_training: Mapping[str, Any] = field(default_factory=dict)
+    note: str = ""
     files: Mapping[str, str] = field(default_factory=dict)
     first_commands: Sequence[Command] = ()
     pool_options: Command = ()
@@ -69,7 +75,7 @@ def write_deployments(path: Path, pool: Pool) -> Written:
             raise InputError(f"Cannot write {name}: File exists. {fix}.")
     for name, text in files.items():
         write_new(Path(name), text, fix)
-    return Written(list(files), commands)
+    return Written(list(files), commands, setup.note)
 
 
 def _deployments(config: Config, config_file: str, setup: _PoolSetup, commands: Sequence[Command]) -> str:
@@ -80,11 +86,18 @@ def _deployments(config: Config, config_file: str, setup: _PoolSetup, commands: 
     for key, text in written.items():
         if "{{" in text:
             raise InputError(f"The {key} {text} holds {{{{, which Prefect would read as a placeholder. Rename it.")
-    job_variables = ""
-    if setup.job_variables:
-        job_variables = f"\n      job_variables: {json.dumps(setup.job_variables)}"
-    shown = textwrap.indent("\n".join(map(shlex.join, commands)), "#   ")
-    return _filled("deployments.yaml", **written, commands=shown, steps=setup.steps, job_variables=job_variables)
+    return _filled(
+        "deployments.yaml",
+        **written,
+        commands=textwrap.indent("\n".join(map(shlex.join, commands)), "#   "),
+        steps=setup.steps,
+        for_training=_line_for({**setup.job_variables, **setup.for_training}),
+        for_scoring=_line_for(setup.job_variables),
+    )
+
+
+def _line_for(job_variables: Mapping[str, Any]) -> str:
+    return f"\n      job_variables: {json.dumps(job_variables)}" if job_variables else ""
 
 
 def _as_parameter(data: tuple[str, ...] | Query) -> list[str] | dict[str, str]:
@@ -108,21 +121,24 @@ def _for_docker(config: Config, config_file: str) -> _PoolSetup:
 
 
 def _for_kubernetes(config: Config, config_file: str) -> _PoolSetup:
-    setup = _in_containers(config, config_file, {})
-    files = {**setup.files, _JOB_TEMPLATE: json.dumps(_kubernetes_job(_gpus(config)), indent=2) + "\n"}
+    setup = _in_containers(config, config_file, {"gpus": _gpus(config)})
+    files = {**setup.files, _JOB_TEMPLATE: json.dumps(_kubernetes_job(), indent=2) + "\n"}
     return replace(setup, files=files, pool_options=["--base-job-template", _JOB_TEMPLATE])
 
 
-def _in_containers(config: Config, config_file: str, job_variables: Mapping[str, Any]) -> _PoolSetup:
+def _in_containers(config: Config, config_file: str, for_training: Mapping[str, Any]) -> _PoolSetup:
     _require_remote_places(config, config_file)
     python = ".".join(platform.python_version_tuple()[:2])
+    pins = " ".join(f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "numpy"))
     # Only these go into the image, so that no data or key is pushed to a registry.
     wanted = ["*", "!wheels", "!**/*.py", f"!{config_file}", "**/.*", "**/site-packages", ""]
     return _PoolSetup(
         steps=_filled("container-steps.yaml", image=as_yaml(f"shardfit-{config.name.lower()}")),
         into=f"{config.store.rstrip('/')}/{config.name}-predictions",
-        job_variables={"image": "{{ image.image }}", **job_variables},
-        files={"Dockerfile": _filled("Dockerfile.txt", python=python), ".dockerignore": "\n".join(wanted)},
+        job_variables={"image": "{{ image.image }}"},
+        for_training=for_training,
+        note=f"Put your registry's address before the image_name in {_DEPLOYMENTS}.",
+        files={"Dockerfile": _filled("Dockerfile.txt", python=python, pins=pins), ".dockerignore": "\n".join(wanted)},
         first_commands=[["pip", "wheel", "--no-deps", "--wheel-dir", "wheels", "FOLDER_OF_SHARDFIT"]],
     )
 
@@ -148,14 +164,17 @@ def _gpus(config: Config) -> int:
     return config.compute.workers or 1
 
 
-def _kubernetes_job(gpus: int) -> dict[str, Any]:
+def _kubernetes_job() -> dict[str, Any]:
     """A work pool's base job template. Prefect's own has no place for a GPU or a volume."""
     container = {
         "name": "prefect-job",
         "image": "{{ image }}",
         "args": "{{ command }}",
         "env": "{{ env }}",
-        "resources": {"limits": {"nvidia.com/gpu": gpus} if gpus else {}},
+        "resources": {
+            "limits": {"nvidia.com/gpu": "{{ gpus }}"},
+            "requests": {"cpu": "{{ cpu_request }}", "memory": "{{ memory_request }}"},
+        },
         "volumeMounts": [{"name": "shared-memory", "mountPath": "/dev/shm"}],
     }
     pod = {
@@ -163,6 +182,7 @@ def _kubernetes_job(gpus: int) -> dict[str, Any]:
         "completions": 1,
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": _GRACE_SECONDS,
+        "serviceAccountName": "{{ service_account_name }}",
         "containers": [container],
         "volumes": [{"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": f"{_SHARED_GIGABYTES}Gi"}}],
     }
@@ -176,10 +196,9 @@ def _kubernetes_job(gpus: int) -> dict[str, Any]:
             "annotations": {},
         },
         # With no retries of its own, Prefect reschedules a run whose pod is evicted.
-        "spec": {"backoffLimit": 0, "template": {"spec": pod}},
+        "spec": {"backoffLimit": 0, "ttlSecondsAfterFinished": _KEPT_SECONDS, "template": {"spec": pod}},
     }
-    variables = {
-        "image": {"type": "string"},
+    variables: dict[str, Any] = {
         "name": {"type": "string"},
         "command": {"type": "string"},
         "namespace": {"type": "string", "default": "default"},
@@ -187,7 +206,14 @@ def _kubernetes_job(gpus: int) -> dict[str, Any]:
         "labels": {"type": "object", "default": {}},
     }
     job = {"job_manifest": manifest, "pod_watch_timeout_seconds": _NODE_START_SECONDS}
-    job |= {name: f"{{{{ {name} }}}}" for name in variables if name != "image"}
+    job |= {name: f"{{{{ {name} }}}}" for name in variables}
+    variables |= {
+        "image": {"type": "string"},
+        "gpus": {"type": "integer", "default": 0},
+        "cpu_request": {"type": "string", "default": "2"},
+        "memory_request": {"type": "string", "default": "4Gi"},
+        "service_account_name": {"type": "string"},
+    }
     return {"job_configuration": job, "variables": {"type": "object", "properties": variables}}
 
 

@@ -18,12 +18,12 @@ from pkgutil import resolve_name
 from typing import Any
 
 import dask
-from distributed import Security, SpecCluster
+from distributed import Security, SpecCluster, Status
 from distributed.comm.addressing import get_address_host
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.core.errors import InputError, blaming
-from shardfit.tasks.dask.cluster_options import is_slurm, options_for
+from shardfit.tasks.dask.cluster_options import is_slurm, options_for, without_options
 from shardfit.tasks.dask.slurm import slurm_jobs
 
 # A site's scheduler serves many users, so it is not asked more often.
@@ -82,6 +82,11 @@ class _Keeper:
             cluster.sync(_submitted, cluster)
         except (OSError, RuntimeError) as error:
             self._fail(" ".join(str(error).split()))
+            for job in cluster.workers.values():
+                # Closing the cluster asserts that each job has got somewhere.
+                if job.status == Status.created:
+                    job.status = Status.failed
+            self._drop([name for name, job in cluster.workers.items() if job.status == Status.failed])
             return Delay(self._last_failure)
         return delay
 
@@ -172,7 +177,7 @@ def _keep(flow: Connection, compute: ComputeConfig, shared: Path, order: Order) 
         said = Delay()
         while True:
             if (delay := keeper.tend(order)) != said:
-                flow.send(delay)
+                flow.send(Delay(without_options(delay.reason, compute.cluster.options), delay.is_hopeless))
                 said = delay
             order = flow.recv() if flow.poll(_POLL_SECONDS) else Order(order.workers)
 
@@ -185,8 +190,10 @@ def main() -> None:
     flow = Connection(int(sys.argv[1]))
     try:
         sys.path[:] = flow.recv()
-        _keep(flow, *flow.recv())
-    except InputError as error:
-        flow.send(InputError(str(error)))
+        compute, shared, order = flow.recv()
+        try:
+            _keep(flow, compute, shared, order)
+        except InputError as error:
+            flow.send(InputError(without_options(str(error), compute.cluster.options)))
     except (EOFError, ConnectionError, KeyboardInterrupt):
         logging.getLogger(__name__).info("The run has ended, and its cluster is closed.")

@@ -17,6 +17,8 @@ _SCHEDULER = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 # One shard at a time. Dask's memory limit would pause a worker for memory that Dask does not manage.
 _ONE_SHARD = ["--nthreads", "1", "--memory-limit", "0"]
 _ASKS_FOR_GPUS = re.compile(r"--gres|--gpus|--tres-per|-G")
+_SEPARATORS = re.compile(r"""[\s='"\\]+""")
+_SHORTEST_SECRET = 6
 
 
 def options_for(factory: Callable[..., Any], compute: ComputeConfig, folder: Path) -> dict[str, Any]:
@@ -34,6 +36,22 @@ def options_for(factory: Callable[..., Any], compute: ComputeConfig, folder: Pat
     if is_slurm(factory) and compute.device == "cuda" and not any(map(_ASKS_FOR_GPUS.match, directives)):
         options["job_extra_directives"] = [*directives, "--gres=gpu:1"]
     return options
+
+
+def without_options(text: str, options: Any, name: str = "options") -> str:
+    """The text with each option's name in place of its value. A cluster's errors and logs quote them, tokens and all."""
+    if isinstance(options, dict):
+        for key, value in options.items():
+            text = without_options(text, value, f"{name}.{key}")
+    elif isinstance(options, list):
+        for value in options:
+            text = without_options(text, value, name)
+    elif isinstance(options, str):
+        # A shell or a parser may show any word of it alone.
+        pieces = {options, *_SEPARATORS.split(options)}
+        for piece in sorted((each for each in pieces if len(each) >= _SHORTEST_SECRET), key=len, reverse=True):
+            text = re.sub(rf"(?<![\w.<]){re.escape(piece)}(?!\w)", lambda _: f"<{name}>", text)
+    return text
 
 
 def is_slurm(factory: Callable[..., Any]) -> bool:

@@ -201,10 +201,10 @@ class WorkerPool:
         delay = self._own.delay if self._own else Delay()
         is_one_coming = any(each.inspection for each in self._members.values())
         if delay.is_hopeless and not is_one_coming:
-            raise InputError(
-                f"compute.cluster: no worker can start. {redacted(delay.reason)} Change compute.cluster.options, and "
-                "the same command goes on."
-            )
+            fix = "Change compute.cluster.options"
+            if self._compute.device == "cuda":
+                fix += ", or compute.device, which asks for a GPU"
+            raise InputError(f"compute.cluster: no worker can start. {redacted(delay.reason).rstrip('.')}. {fix}.")
         if seconds > 60 * self._wait_minutes:
             fix = "Raise compute.cluster.wait_minutes" if self._own else "Start some"
             sentences = [f"No worker has come in {self._wait_minutes:g} minutes.", redacted(delay.reason)]

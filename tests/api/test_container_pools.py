@@ -38,12 +38,14 @@ def job_of(worker, template, deployment):
 
 def test_a_docker_container_gets_gpus_and_shared_memory(cli):
     written = written_for(cli, "docker")
-    for deployment in written["deployments"]:
+    *training, scoring = written["deployments"]
+    assert not job_of(DockerWorker, DockerWorker.get_default_base_job_template(), scoring).container_create_kwargs
+    for deployment in training:
         job = job_of(DockerWorker, DockerWorker.get_default_base_job_template(), deployment)
         host = HostConfig("1.44", **job.container_create_kwargs)
         assert host["ShmSize"] == 2 * 2**30
         assert [(each["Count"], each["Capabilities"]) for each in host["DeviceRequests"]] == [(2, [["gpu"]])]
-    assert written["deployments"][-1]["parameters"]["into"] == "s3://models/shardfit/Income-predictions"
+    assert scoring["parameters"]["into"] == "s3://models/shardfit/Income-predictions"
     for step in written["build"] + written["push"] + written["pull"]:
         assert callable(_get_function_for_step(*step))
     assert "!job.yaml" in Path(".dockerignore").read_text().splitlines()

@@ -67,7 +67,8 @@ def test_the_commands_run(income, cli):
         )
     pages = ("retraining", "scheduling", "reports", "predict")
     others += [each for page in pages for each in commands(f"docs/how-to/{page}.md")]
-    for command in (each for each in others if each[0] != "serve"):
+    # A container needs a bucket, and test_container_pools.py has one.
+    for command in (each for each in others if each[0] != "serve" and "--pool" not in each):
         if command[0] == "approve":
             shardfit.retrain(income, ["seed=4", "retrain.approval=manual"], ignore_champion=True)
         status, _, messages = cli(*(model if word == "MODEL" else word for word in command))

@@ -21,6 +21,7 @@ from shardfit.tasks.engines import open_engine
 
 SECRET = "hunter2-token"
 OPTIONS = {"n_workers": 0, "threads_per_worker": 1, "host": "127.0.0.1", "env": {"ANY_NAME": SECRET}}
+LEAKING = {"cores": 1, "memory": "1GB", "partition": "a", "job_script_prologue": [f"export T='{SECRET}'"]}
 OPEN_CLUSTER = """
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -77,14 +78,16 @@ def test_a_worker_is_let_go_while_it_is_not_needed(tmp_path, monkeypatch):
     [
         ("no_such_package:Cluster", {}, "compute.cluster.class is 'no_such_package:Cluster', which cannot be imported"),
         ("dask_jobqueue:SLURMCluster", {"cores": 1}, "did not start.*how much cores and memory"),
+        ("dask_jobqueue:SLURMCluster", LEAKING, "unexpected keyword argument.*<options.job_script_prologue>"),
         ("open_cluster:make", {}, "listens at tcp://192.0.2.1:8786 without TLS"),
     ],
 )
 def test_a_cluster_that_cannot_be_used_is_one_error(train, tmp_path, monkeypatch, name, options, message):
     (tmp_path / "open_cluster.py").write_text(OPEN_CLUSTER)
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(shardfit.InputError, match=message):
+    with pytest.raises(shardfit.InputError, match=message) as refusal:
         train(on_own_cluster(tmp_path, 1, name, options))
+    assert SECRET not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

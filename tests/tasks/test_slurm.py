@@ -102,11 +102,12 @@ def test_no_job_outlives_a_flow_that_is_killed(prefect_url, trap, tmp_path):
         ({"queue": "typo"}, "[Ii]nvalid partition"),
         ({"queue": "short"}, "PENDING, for the reason PartitionTimeLimit"),
         ({"queue": "closed", "wait_minutes": 0.2}, "PENDING, for the reason PartitionDown"),
-        ({"python": "/no/python"}, "FAILED.*/no/python: No such file"),
+        ({"python": "/no/python"}, "FAILED.*<options.python>: No such file"),
     ],
     ids=["refused", "too long", "closed", "broken"],
 )
-def test_a_job_that_never_starts_ends_in_slurms_own_reason(train, tmp_path, options, reason):
+def test_a_job_that_never_starts_ends_in_slurms_own_reason(train, capfd, tmp_path, options, reason):
     with pytest.raises(shardfit.ShardfitError, match=reason):
         in_background(train, shapes_job(tmp_path) | on_slurm(**options)).result(120)
+    assert "cluster_keeper.py" not in capfd.readouterr().err
     assert eventually(lambda: not live_jobs())

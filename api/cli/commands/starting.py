@@ -49,7 +49,8 @@ def init(
     if prefect:
         written = write_deployments(path, pool or Pool.PROCESS)
         files = ", ".join(written.files)
-        show_commands(f"Wrote {files}. With PREFECT_API_URL set to your server, go on with:", *written.commands)
+        sentences = [f"Wrote {files}.", written.note, "With PREFECT_API_URL set to your server, go on with:"]
+        show_commands(" ".join(filter(None, sentences)), *written.commands)
 
 
 def demo(

@@ -9,7 +9,7 @@ deployments:
     parameters:
       config: $config
     work_pool:
-      name: shardfit$job_variables
+      name: shardfit$for_training
 
   - name: $name
     entrypoint: shardfit.flows.tune.tune
@@ -17,7 +17,7 @@ deployments:
     parameters:
       config: $config
     work_pool:
-      name: shardfit$job_variables
+      name: shardfit$for_training
 
   - name: $name
     entrypoint: shardfit.flows.retrain.retrain
@@ -28,7 +28,7 @@ deployments:
     #   - cron: "0 2 * * *"
     #     timezone: UTC
     work_pool:
-      name: shardfit$job_variables
+      name: shardfit$for_training
 
   - name: $name
     entrypoint: shardfit.flows.predict.predict
@@ -41,4 +41,4 @@ deployments:
     # Scoring holds no lease, so this keeps two runs from writing into one folder.
     concurrency_limit: 1
     work_pool:
-      name: shardfit$job_variables
+      name: shardfit$for_scoring
