@@ -38,20 +38,24 @@ def options_for(factory: Callable[..., Any], compute: ComputeConfig, folder: Pat
     return options
 
 
-def without_options(text: str, options: Any, name: str = "options") -> str:
-    """The text with each option's name in place of its value. A cluster's errors and logs quote them, tokens and all."""
-    if isinstance(options, dict):
-        for key, value in options.items():
-            text = without_options(text, value, f"{name}.{key}")
-    elif isinstance(options, list):
-        for value in options:
-            text = without_options(text, value, name)
-    elif isinstance(options, str):
-        # A shell or a parser may show any word of it alone.
-        pieces = {options, *_SEPARATORS.split(options)}
-        for piece in sorted((each for each in pieces if len(each) >= _SHORTEST_SECRET), key=len, reverse=True):
-            text = re.sub(rf"(?<![\w.<]){re.escape(piece)}(?!\w)", lambda _: f"<{name}>", text)
-    return text
+def without_options(text: str, options: dict[str, Any]) -> str:
+    """The text with each option's name in place of its value, which may be a token that an error or a log quotes."""
+    names = {piece: name for name, value in options.items() for piece in _pieces_of(value)}
+    if not names:
+        return text
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.sub("|".join(map(re.escape, longest_first)), lambda found: f"<options.{names[found[0]]}>", text)
+
+
+def _pieces_of(value: Any) -> set[str]:
+    """Each text within a value, and each of its words, since a shell may show one alone."""
+    if isinstance(value, dict):
+        return _pieces_of(list(value.values()))
+    if isinstance(value, list):
+        return {piece for member in value for piece in _pieces_of(member)}
+    if not isinstance(value, str):
+        return set()
+    return {piece for piece in (value, *_SEPARATORS.split(value)) if len(piece) >= _SHORTEST_SECRET}
 
 
 def is_slurm(factory: Callable[..., Any]) -> bool:

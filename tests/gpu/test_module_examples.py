@@ -43,7 +43,11 @@ TINY = {
         ["tasks.next.options.base=BASE", "training.optimizer.lr=0.05", "parallel.sync=allreduce"],
     ),
     "towers": ("TwoTowers", "views.csv", ["training.max_epochs=3", "parallel.sync=average"]),
+    "demand": ("Demand", "demand.csv", ["training.max_epochs=3"]),
+    "intents": ("Intents", "requests.csv", ["tasks.intent.options={base: BASE, lr: 0.01}", "training.max_epochs=5"]),
 }
+# On the CPU, test_example_nights.py covers these too.
+SLOW = ("demand", "intents")
 
 
 def write_base(folder):
@@ -56,12 +60,16 @@ def write_base(folder):
     transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=len(words) + 5, **sizes)).save_pretrained(folder)
 
 
-@pytest.mark.parametrize("name", TINY)
-def test_an_example(prefect_url, workers, tmp_path, name):
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=pytest.mark.thorough) if each in SLOW else each for each in TINY]
+)
+def test_an_example(request, prefect_url, workers, tmp_path, name):
     (maker, file, settings), folder = TINY[name], shutil.copytree(EXAMPLES, tmp_path / "examples")
     (folder / f"dying_{name}.py").write_text(DYING.format(name, maker))
     if name == "lora":
         write_base(folder / "base")
+    if name == "intents":
+        shutil.copytree(request.getfixturevalue("encoder"), folder / "base")
     config = folder / f"{name}.yaml"
     (task,) = shardfit.load_config(config).tasks
     settings = ["training.max_epochs=1", *(each.replace("BASE", str(folder / "base")) for each in settings)]
