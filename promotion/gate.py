@@ -278,6 +278,9 @@ def _loss_on_old_rows(task: str, evidence: TaskEvidence, night: Circumstances, c
     if evidence.is_rewritten or night.is_suspect:
         share = max(SUSPECT_LOSS, SUSPECT_ERRORS * night.luck(task))
         errors = SUSPECT_ERRORS
+    if night.is_suspect:
+        # A file that has stopped a night must show that it is harmless. A vague figure does not.
+        errors = 0.0
     if not old.difference.shifted(-night.accepted_losses.get(task, 0.0)).is_loss(share, errors):
         return None
     found = (

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from shardfit.learning.metrics.tallies import Metrics
 from shardfit.reports.drawing import ACCENT, OTHER, OWN, WIDTH, chart, shortened
 from shardfit.reports.page import template
-from shardfit.reports.served_errors import error_in, error_title, policy_table
+from shardfit.reports.served_errors import error_in, error_title, policy_table, unscored_nights
 from shardfit.storage.runs.replay_results import IDLE, PROMOTED, BacktestResult, PolicyResult, ReplayedNight
 from shardfit.storage.runs.run_history import REPORT
 
@@ -36,7 +36,12 @@ def render_policies(name: str, policies: Sequence[PolicyResult]) -> str:
     headings, rows = policy_table(policies)
     links = [f"../{PurePosixPath(policy.folder).name}/{REPORT}" for policy in policies]
     return template("policies.html").render(
-        name=name, first=policies[0], charts=charts, headings=headings, rows=zip(links, rows, strict=True)
+        name=name,
+        first=policies[0],
+        charts=charts,
+        headings=headings,
+        rows=zip(links, rows, strict=True),
+        gaps=unscored_nights(policies),
     )
 
 

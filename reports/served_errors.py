@@ -107,3 +107,14 @@ def _summarize(task: str, metric: str, nights: Sequence[ReplayedNight]) -> Error
         every_challenger=fmean(always),
         reported_ratio=median(ratios) if ratios else None,
     )
+
+
+def unscored_nights(policies: Sequence[PolicyResult]) -> list[str]:
+    """A sentence for each policy that has no score on some nights, which no policy's mean then includes."""
+    sentences = []
+    for policy in policies:
+        if missing := sum(not night.on_next_rows for night in policy.nights):
+            sentences.append(
+                f"{policy.title} has no score on {missing} of {len(policy.nights)} nights, which all means leave out."
+            )
+    return sentences

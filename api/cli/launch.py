@@ -109,12 +109,14 @@ def launch_backtest(
 
 def _show_backtest(result: "BacktestResult") -> None:
     # Importing this needs PyTorch, which the quick checks should not wait for.
-    from shardfit.reports.served_errors import error_title, policy_table
+    from shardfit.reports.served_errors import error_title, policy_table, unscored_nights
 
     if result.policies:
         headings, cells = policy_table(result.policies)
         show_text("The mean error on the rows that came next, and the cost after the first night:")
         show_table(headings[:1], headings[1:], cells)
+        for sentence in unscored_nights(result.policies):
+            show_text(sentence)
         _show_places(Report=result.report)
         return
     show_text(result.headline)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -19,6 +20,11 @@ from shardfit.learning.inputs.readings import SECONDS_PER_DAY
 _STEPS_PER_HALF_LIFE = 1024
 # A float64 holds the weight of a row this old.
 _MOST_HALF_LIVES = 1000
+# So few rows do not move the present if they lie far past all others, as a mistyped year does.
+_MOST_STRAY_ROWS = 10
+# Far is twice the longest pause among so many of the newest rows.
+_RECENT_ROWS = 1000
+_MINUTES = "The unit m is minutes, so write 6 months as 180d."
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -47,7 +53,7 @@ class Timeline:
     def ages(self, length: Length, rows: int) -> DiskArray:
         """Give each row's age as a multiple of the length. A percentage is one of so many `rows`."""
         if length.unit is Unit.SECONDS:
-            return mapped_rows(lambda seconds: seconds / length.amount, self._seconds_before_the_newest())
+            return mapped_rows(lambda seconds: seconds / length.amount, self._seconds_before_the_present())
         amount = length.amount * rows / 100 if length.unit is Unit.PERCENT else length.amount
         return mapped_rows(lambda newer: newer / amount, self._newer_rows())
 
@@ -66,14 +72,24 @@ class Timeline:
     def newest(self) -> float:
         return float(max(block.max() for block in self.moments.blocks()))
 
+    @cached_property
+    def present(self) -> float:
+        """The moment from which durations are measured: the newest, apart from a few rows far past all others."""
+        tails = [np.sort(block[np.isfinite(block)])[-_RECENT_ROWS:] for block in self.moments.blocks()]
+        recent = np.sort(np.concatenate(tails))[-_RECENT_ROWS:]
+        pauses = np.diff(recent)
+        longest = pauses[:-_MOST_STRAY_ROWS].max(initial=0)
+        far = np.flatnonzero(pauses > 2 * longest)
+        return float(recent[far[0]]) if longest and len(far) else self.newest
+
     def shortest_step(self) -> float:
         """Find the fewest seconds between two dates, as far as they lie in one block."""
-        distinct = (np.unique(block[np.isfinite(block)]) for block in self._seconds_before_the_newest().blocks())
+        distinct = (np.unique(block[np.isfinite(block)]) for block in self._seconds_before_the_present().blocks())
         return float(min(np.diff(each).min(initial=np.inf) for each in distinct))
 
-    def _seconds_before_the_newest(self) -> DiskArray:
-        newest = self.newest
-        return mapped_rows(lambda days: np.round((newest - days) * SECONDS_PER_DAY), self.moments)
+    def _seconds_before_the_present(self) -> DiskArray:
+        present = self.present
+        return mapped_rows(lambda days: np.round((present - days).clip(min=0) * SECONDS_PER_DAY), self.moments)
 
     def _newer_rows(self) -> DiskArray:
         """Count the rows that are newer than each. Rows of one time have one age."""
@@ -102,7 +118,7 @@ def apply_ages(task: TaskConfig, key: str, timeline: Timeline, draws: DiskArray)
     """Apply the window and the half-life. Where the loss takes no weights, a row's weight is its chance to be kept."""
     count = len(timeline.moments)
     is_forgotten = DiskArray(count, bool)
-    notices = []
+    notices = _on_stray_rows(task, key, timeline)
     if task.window:
         is_forgotten = _beyond_the_window(task, key, timeline)
         if forgotten := count_rows(np.asarray, is_forgotten):
@@ -113,7 +129,7 @@ def apply_ages(task: TaskConfig, key: str, timeline: Timeline, draws: DiskArray)
     if length.unit is Unit.SECONDS and length.amount < timeline.shortest_step() < np.inf:
         raise AgeError(
             f"{key}.half_life is {given!r}, which is less than the time between any two values of "
-            f"{timeline.column!r}. Give a longer one. The unit m is minutes, so write 6 months as 180d."
+            f"{timeline.column!r}. Give a longer one. {_MINUTES}"
         )
     kept = count_rows(np.invert, is_forgotten)
     half_lives = timeline.half_lives(length, kept)
@@ -129,20 +145,35 @@ def apply_ages(task: TaskConfig, key: str, timeline: Timeline, draws: DiskArray)
     return Ageing(is_forgotten, None, tuple(notices))
 
 
+def _on_stray_rows(task: TaskConfig, key: str, timeline: Timeline) -> list[str]:
+    lengths = [Length.of(each) for each in (task.window, task.fixed_half_life) if each]
+    if not (timeline.are_dates and any(each.unit is Unit.SECONDS for each in lengths)):
+        return []
+    present = timeline.present
+    if not (strays := count_rows(lambda moments: moments > present, timeline.moments)):
+        return []
+    return [
+        f"{key}: ages count from {_day(present)}, though {timeline.column!r} goes up to {_day(timeline.newest)} in "
+        f"{counted(strays)}. Check that date."
+    ]
+
+
+def _day(moment: float) -> str:
+    return f"{_EPOCH + timedelta(days=moment):%Y-%m-%d}"
+
+
 def _beyond_the_window(task: TaskConfig, key: str, timeline: Timeline) -> DiskArray:
     count = len(timeline.moments)
     length = _checked(f"{key}.window", task.window, key, timeline)
     is_forgotten = mapped_rows(lambda ages: ages >= 1, timeline.ages(length, count))
-    newest = timeline.newest
+    newest = timeline.present if length.unit is Unit.SECONDS else timeline.newest
     has_older_rows = count_rows(lambda gone, moments: ~gone & (moments < newest), is_forgotten, timeline.moments)
     if count_rows(np.asarray, is_forgotten) and not has_older_rows:
         left = f"the newest {counted(count_rows(np.invert, is_forgotten))}"
         if timeline.are_dates:
-            left += f", whose {timeline.column!r} is {_EPOCH + timedelta(days=newest):%Y-%m-%d}"
-        raise AgeError(
-            f"{key}.window is {task.window!r}, which leaves only {left}. Give a longer one. The unit m is minutes, so "
-            "write 6 months as 180d."
-        )
+            left += f", whose {timeline.column!r} is {_day(newest)}"
+        hint = f" {_MINUTES}" if length.unit is Unit.SECONDS else ""
+        raise AgeError(f"{key}.window is {task.window!r}, which leaves only {left}. Give a longer one.{hint}")
     return is_forgotten
 
 

@@ -74,7 +74,7 @@ def compare_networks(
         judge.add_dev_scores(comparison, targets[task], old_targets[task])
         comparison.evidence[task] = evidence = judge.evidence()
         if (marks := night.later_marks(task)) is not None:
-            evidence.later = [each for each in judge.on_new_rows(marks) if each]
+            evidence.later = judge.on_later_rows(marks)
         if task in comparison.champion:
             continue
         if evidence.old is None:
@@ -167,6 +167,18 @@ class _Judge:
             return before, None
         reference = _sample(self._rows, lambda each: has(each, RowMark.NEW) & has(each, RowMark.REFERENCE), marks)
         return before, self._paired((self._final, reference))
+
+    def on_later_rows(self, marks: DiskArray) -> list[Paired]:
+        """The same for the rows that came after a night that was held.
+
+        A refit has trained on the dev rows. If it loses even there, the model before it cannot speak for it.
+        """
+        if self._is_refitted:
+            dev = _sample(self._rows, lambda each: has(each, RowMark.NEW) & has(each, RowMark.FAIR), marks)
+            serving = self._paired((self._final, dev))
+            if serving and serving.difference.change >= 0:
+                return [serving]
+        return [each for each in self.on_new_rows(marks) if each]
 
     def _on_old_rows(self, earlier: KeyedRows, history: OldRows) -> Paired | None:
         """Its reference rows, and those of its dev rows that the challenger has not trained on either."""

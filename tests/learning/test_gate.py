@@ -88,6 +88,8 @@ def ruling_for(old, new, rewritten=0.0, gate=None, later=(), **night):
         (paired(0.1), paired(0.0), {"has_usual_new_rows": ["main"]}, "rejected"),
         (paired(0.1), paired(0.0), {"earlier_changes": {"main": [0.06, -0.07, 0.05, -0.04]}}, "promoted"),
         (paired(0.1), paired(0.0), {"earlier_changes": {"main": [0.01, -0.01, 0.7, 0.0, -0.3]}}, "stopped"),
+        (paired(0.08, error=0.09), paired(0.0), {"is_suspect": True}, "stopped"),
+        (paired(0.02, error=0.09), paired(0.0), {"is_suspect": True}, "promoted"),
         (paired(0.04), paired(0.0), {"rewritten": 0.1}, "stopped"),
         (paired(0.3), paired(-0.3), {}, "held"),
         (paired(0.3), paired(-0.3), {"later": [paired(-0.2)]}, "promoted"),

@@ -43,6 +43,17 @@ def test_a_window_keeps_whole_days_and_holds_out_the_newest_of_them(tmp_path, wi
     assert "leaves out the oldest 420 rows" in index.notices[0]
 
 
+@pytest.mark.parametrize("typo", ["2025-04-09", "2204-04-09"])
+def test_a_mistyped_year_ages_no_other_row(tmp_path, typo):
+    rows = dated()
+    age = (rows.day.max() - rows.day).dt.days.to_numpy()
+    rows.loc[len(rows) - 1, "day"] = pd.Timestamp(typo)
+    nights = RowNights(tmp_path, time="day", window="30d")
+    index = nights.read(rows)
+    assert (nights.marked(USED) == (age < 30)).all()
+    assert f"ages count from 2024-04-09, though 'day' goes up to {typo} in 1 row" in index.notices[0]
+
+
 def test_with_no_time_age_is_the_order_of_arrival_whatever_order_the_export_has(tmp_path):
     rows = customers(500)
     nights = RowNights(tmp_path, window=200)
