@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from statistics import NormalDist, fmean
 from typing import Literal
@@ -45,6 +45,15 @@ class Drift(Enum):
     REFUTED = auto()
 
 
+class UnknownRows(Enum):
+    """What the challenger made of the new rows, if some have labels or ids that the champion cannot take."""
+
+    LEARNT = auto()
+    UNLEARNT = auto()
+    # It would predict their labels about as well if those were shuffled.
+    RANDOM = auto()
+
+
 @dataclass(frozen=True)
 class Ruling:
     """`losses` has, by task, how far the challenger is behind the best of its line on the reference rows."""
@@ -74,6 +83,10 @@ class TaskEvidence:
     is_replaced: bool = False
     # On rows that the champion held out, as they were then.
     old: Paired | None = None
+    # Further labels or ids cost something on the old ones. So this adds the rows that only the challenger can take,
+    # if it has learnt them, with the champion counted as untrained.
+    old_and_unknown: Paired | None = None
+    unknown: UnknownRows = UnknownRows.LEARNT
     # On new dev rows, before any refit, and on new reference rows, after it.
     new: Paired | None = None
     new_after_refit: Paired | None = None
@@ -123,6 +136,8 @@ class Circumstances:
     allowed: ByTask
     has_same_data: bool = False
     has_same_settings: bool = True
+    # Whether new labels or ids have made it another model, and no challenger has lost to the champion yet.
+    has_grown: bool = False
     is_accepted: bool = False
     # Whether a file has stopped an earlier night.
     is_suspect: bool = False
@@ -160,6 +175,8 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
             if failure := _unlearnable(task, comparison, night, config):
                 return _against_the_data(task, failure, evidence, night, losses)
             if (harm := _loss_on_old_rows(task, evidence, night, config)) is None:
+                continue
+            if _is_paid_for(task, evidence, night, config):
                 continue
             drift = _drift(evidence, night)
             if drift is None:
@@ -212,8 +229,9 @@ def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
 def _against_the_data(
     task: str, harm: str, evidence: TaskEvidence, night: Circumstances, losses: Mapping[str, float]
 ) -> Ruling:
-    """Stop the night, or only reject the challenger if new settings or bad luck may as well be the cause."""
-    may_be_training = not night.has_same_settings or task in night.has_usual_new_rows
+    """Stop the night, or only reject the challenger if new settings, growth or bad luck may as well be the cause."""
+    has_sound_rows = (night.has_grown or task in night.has_usual_new_rows) and evidence.unknown is UnknownRows.LEARNT
+    may_be_training = not night.has_same_settings or has_sound_rows
     if may_be_training and not evidence.is_rewritten:
         return Ruling("rejected", harm, losses)
     return Ruling("stopped", harm, losses)
@@ -221,14 +239,22 @@ def _against_the_data(
 
 def _unlearnable(task: str, comparison: Comparison, night: Circumstances, config: Config) -> str | None:
     """Say that neither model can predict the new rows, if that is so."""
-    if task not in night.fails_on_new_rows:
-        return None
     evidence = comparison.evidence[task]
     follows_them = not evidence.on_new_rows or any(map(_follows_the_labels, evidence.on_new_rows))
-    if follows_them and _has_skill(comparison, task, config):
+    both_fail = task in night.fails_on_new_rows and not (follows_them and _has_skill(comparison, task, config))
+    # The old rows cannot show that a file with new labels is harmless.
+    is_still_unlearnt = night.is_suspect and evidence.unknown is UnknownRows.UNLEARNT
+    if not (both_fail or is_still_unlearnt or evidence.unknown is UnknownRows.RANDOM):
         return None
     found = f"On {task!r} the new rows' labels no longer follow their inputs: neither model can predict them."
     return f"{evidence.history} {found}".strip()
+
+
+def _is_paid_for(task: str, evidence: TaskEvidence, night: Circumstances, config: Config) -> bool:
+    """Whether the rows that only the challenger can take make up for its loss on the old ones."""
+    if evidence.old_and_unknown is None or night.is_suspect:
+        return False
+    return _loss_on_old_rows(task, replace(evidence, old=evidence.old_and_unknown), night, config) is None
 
 
 def _drift(evidence: TaskEvidence, night: Circumstances) -> Drift | None:
@@ -332,7 +358,7 @@ def _clear_losses(
     comparison: Comparison, night: Circumstances, losses: Mapping[str, float], scores: str
 ) -> Iterator[str]:
     for task, evidence in comparison.evidence.items():
-        old = evidence.old
+        old = evidence.old_and_unknown or evidence.old
         new = evidence.new
         share = max(CLEAR_LOSS, CLEAR_EVIDENCE * night.luck(task))
         if new and new.difference.is_loss(share, CLEAR_ERRORS) and not (old and old.difference.change < 0):
@@ -344,12 +370,13 @@ def _clear_losses(
 def _loss_so_far(evidence: TaskEvidence, earlier: float) -> float:
     """Add tonight's loss on old rows to those of earlier nights. A gain on the new rows pays for them all."""
     on_new_rows = [*evidence.on_new_rows, *evidence.later]
-    if evidence.old is None or any(each.difference.is_gain(SUSPECT_ERRORS) for each in on_new_rows):
+    old = evidence.old_and_unknown or evidence.old
+    if old is None or any(each.difference.is_gain(SUSPECT_ERRORS) for each in on_new_rows):
         return 0.0
-    if evidence.old.difference.error > CLEAR_LOSS:
+    if old.difference.error > CLEAR_LOSS:
         # So vague a figure says nothing about a small loss.
         return earlier
-    return max(earlier + evidence.old.difference.change, 0.0)
+    return max(earlier + old.difference.change, 0.0)
 
 
 def _described(task: str, evidence: TaskEvidence, is_named: bool) -> str:

@@ -37,13 +37,12 @@ def circumstances_of(
     earlier = [each for each in registry.promotions.values() if not each.waived][-MOST_PROMOTIONS:]
     decisions = [entry for entry in registry.since_the_champion() if isinstance(entry, Decision)]
     has_lost = any(each.fingerprints.data != tonight.data for each in decisions)
-    # A model that has grown may lose on old rows without any fault of the data.
-    is_another_model = review.has_grown and not review.fails_on_new_rows
     return Circumstances(
         baseline=night.kind.baseline,
         allowed=allowed,
         has_same_data=all(_is_unchanged(rows.index().changes) for rows in night.rows.values()),
-        has_same_settings=promotion.fingerprints.settings == tonight.settings and not is_another_model,
+        has_same_settings=promotion.fingerprints.settings == tonight.settings,
+        has_grown=review.has_grown and not review.fails_on_new_rows and not has_lost,
         is_accepted=registry.has_accepted(tonight.data),
         fails_on_new_rows=review.fails_on_new_rows,
         losses=promotion.losses,

@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from shardfit.data.rows.disk_array import Array
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.rows.old_rows import trace_old_rows
 from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion
+from shardfit.kinds.module.data import Selection
+from shardfit.kinds.module.labels import labels_follow_inputs
 from shardfit.kinds.module.reference import KeptItems, reference_items
 from shardfit.kinds.module.rows import ItemRows
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
@@ -24,14 +26,29 @@ from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import ANSWERED_ITEMS, answers_to
 from shardfit.learning.modules.scores import Scores
-from shardfit.promotion.gate import Comparison, Paired, TaskEvidence
-from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, FOLDS, KEPT_CORRELATION, LEAST_LOSS_SCALE
+from shardfit.promotion.gate import Comparison, Paired, TaskEvidence, UnknownRows
+from shardfit.promotion.limits import (
+    FEWEST_COMPARED_ROWS,
+    FOLDS,
+    KEPT_CORRELATION,
+    LEAST_LOSS_SCALE,
+    MOST_COMPARED_ROWS,
+)
 from shardfit.serving.addresses import vouched_for
 from shardfit.serving.module_model import ModuleAddress
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.dev_values import write_dev_values
 
 _CLEARLY = 0.02
+
+
+class _OnOldItems(NamedTuple):
+    """The scores of untrained weights, the challenger and the champion on so many items."""
+
+    items: int
+    base: Scores
+    ours: Scores
+    theirs: Scores
 
 
 def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -> Comparison:
@@ -59,25 +76,28 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
             history = trace_old_rows(old.rows, night.rows[task])
             rewritten = max(history.rewritten - _usual_repeats(ItemRows.of(old.rows), champion.rows), 0.0)
             evidence = TaskEvidence(rewritten, history.text, history.is_replaced)
-            with reference_items(old.rows, champion.origin.traits) as kept:
-                evidence.old = _on_old_items(kept, champion.model, trained, match, score) if kept else None
-            on_new_items = partial(_on_new_items, champion, challenger, score, task in review.fails_on_new_rows)
+            is_failing = task in review.fails_on_new_rows
             marks = champion.rows.marks
-            evidence.new = on_new_items(marks)
+            if new := _match_new_items(champion, score, marks):
+                evidence.new = _on_new_items(champion, challenger, new, is_failing=is_failing)
+                if evidence.new and new.rest:
+                    evidence.unknown = _unknown_rows(champion, challenger, new)
             later_marks = night.later_marks(task)
-            if later_marks is not None and (later := on_new_items(marks & later_marks[:])):
-                evidence.later = [later]
+            later = None if later_marks is None else _match_new_items(champion, score, marks & later_marks[:])
+            if later and (paired := _on_new_items(champion, challenger, later, is_failing=is_failing)):
+                evidence.later = [paired]
+            with reference_items(old.rows, champion.origin.traits) as kept:
+                on_old = _on_old_items(kept, champion.model, trained, score) if kept else None
+            if on_old:
+                evidence.old = _paired(on_old.base, on_old.ours, on_old.theirs)
+                if match and match.rest and evidence.unknown is UnknownRows.LEARNT:
+                    evidence.old_and_unknown = _with_unknown_items(on_old, match, challenger)
             comparison.evidence[task] = evidence
     return comparison
 
 
-def _on_old_items(
-    kept: KeptItems, champion: OtherModel, challenger: OtherModel, on_dev: Match | None, score: Scorer
-) -> Paired | None:
-    """Each model makes the items in its own way. The challenger may have lost a label or an id that they have.
-
-    Further labels or ids cost it something on the old ones. So the dev items that only it can take count too.
-    """
+def _on_old_items(kept: KeptItems, champion: OtherModel, challenger: OtherModel, score: Scorer) -> _OnOldItems | None:
+    """Each model makes the items in its own way. The challenger may have lost a label or an id that they have."""
     try:
         if not (made := kept.for_each(champion.learner, challenger.learner)):
             return None
@@ -89,16 +109,17 @@ def _on_old_items(
             raise
         return None
     base = score.of_items(score.untrained, ours)
-    old = score.of_items(champion.learner, theirs)
-    if on_dev and on_dev.rest:
-        # In the same proportion as among the dev items.
-        taken = max(len(on_dev.items), 1)
-        most = math.ceil(len(ours) * (on_dev.count - taken) / taken)
-        unknown = score(score.untrained, on_dev.rest, most=most)
-        base += unknown
-        old += unknown
-        own += score(challenger.learner, on_dev.rest, most=most)
-    return _paired(base, own, old)
+    return _OnOldItems(len(ours), base, own, score.of_items(champion.learner, theirs))
+
+
+def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearner) -> Paired | None:
+    """Add the dev items that only the challenger can take, in the same proportion as among the dev items."""
+    score = on_dev.score
+    taken = max(len(on_dev.items), 1)
+    most = math.ceil(old.items * (on_dev.count - taken) / taken)
+    untrained = score(score.untrained, on_dev.rest, most=most)
+    ours = score(challenger, on_dev.rest, most=most)
+    return _paired(old.base + untrained, old.ours + ours, old.theirs + untrained)
 
 
 def _usual_repeats(old: ItemRows, tonight: ItemRows) -> float:
@@ -114,30 +135,63 @@ def _usual_repeats(old: ItemRows, tonight: ItemRows) -> float:
     return float(min(expected, found) / counts.sum())
 
 
-def _on_new_items(
-    champion: ModuleChampion, challenger: ModuleLearner, score: Scorer, is_failing: bool, marks: Array
-) -> Paired | None:
-    """Both models on the dev items that these marks call new. If `is_failing`, the champion is of no use on them.
-
-    The challenger has evidence of learning them only if its loss there is under twice what the champion promised,
-    and it wins back a fair part of any lead that the champion has lost.
-    """
+def _match_new_items(champion: ModuleChampion, score: Scorer, marks: Array) -> Match | None:
+    """The champion on the dev items that these marks call new."""
     new = champion.rows.selection(has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
     if not (champion.model and score.data.can_score(new)):
         return None
-    match = champion.model.match(new)
-    base = match.scores_of(score.untrained)
-    ours = match.scores_of(challenger)
-    theirs = match.all_scores()
+    return champion.model.match(new)
+
+
+def _on_new_items(
+    champion: ModuleChampion, challenger: ModuleLearner, new: Match, *, is_failing: bool
+) -> Paired | None:
+    """Both models on new dev items. If `is_failing`, the champion is of no use on them.
+
+    The challenger has evidence of learning them only if it keeps the champion's promise there, and wins back a fair
+    part of any lead that the champion has lost.
+    """
+    base = new.scores_of(new.score.untrained)
+    ours = new.scores_of(challenger)
+    theirs = new.all_scores()
     paired = _paired(base, ours, theirs)
-    # Beating untrained weights shows little: a language model does so on any text, by learning how common words are.
-    promised = champion.dev["loss"]
-    is_unlearnt = ours.loss - promised > max(abs(promised), LEAST_LOSS_SCALE * abs(base.loss))
+    is_unlearnt = _breaks_the_promise(champion, ours, base)
     if is_failing:
         is_unlearnt |= min(base.loss, theirs.loss) - ours.loss < KEPT_CORRELATION * champion.lead(base)
     if paired and is_unlearnt:
         return replace(paired, challenger=paired.challenger.model_copy(update={"evidence": 0.0}))
     return paired
+
+
+def _breaks_the_promise(champion: ModuleChampion, ours: Scores, base: Scores) -> bool:
+    """Whether the challenger's loss is over twice the champion's dev loss.
+
+    Beating untrained weights shows little: a language model does so on any text, by learning how common words are.
+    """
+    promised = champion.dev["loss"]
+    return ours.loss - promised > max(abs(promised), LEAST_LOSS_SCALE * abs(base.loss))
+
+
+def _unknown_rows(champion: ModuleChampion, challenger: ModuleLearner, new: Match) -> UnknownRows:
+    """Judge the new items by the challenger alone, since the champion cannot take them all."""
+    assert new.items.positions is not None and new.rest.positions is not None
+    every = Selection(new.rest.files, np.union1d(new.items.positions, new.rest.positions))
+    found = _how_learnt(champion, challenger, every, new.score)
+    # Sound items must not vouch for the others. Nor may those stop a night, as new ids with one item each would.
+    if found is UnknownRows.LEARNT and _how_learnt(champion, challenger, new.rest, new.score) is UnknownRows.RANDOM:
+        return UnknownRows.UNLEARNT
+    return found
+
+
+def _how_learnt(champion: ModuleChampion, challenger: ModuleLearner, items: Selection, score: Scorer) -> UnknownRows:
+    if not _breaks_the_promise(champion, score(challenger, items), score(score.untrained, items)):
+        return UnknownRows.LEARNT
+    # A high loss does not tell labels that are hard or rare from those that are wrong.
+    sample = items.items(challenger, score.copies).sample(MOST_COMPARED_ROWS).shuffled()
+    follow = labels_follow_inputs(challenger, sample, score.data.batch_size)
+    if follow is None:
+        return UnknownRows.UNLEARNT
+    return UnknownRows.LEARNT if follow else UnknownRows.RANDOM
 
 
 def _add_champion(

@@ -8,7 +8,7 @@ from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark
 from shardfit.kinds.module.champion import MOST_CHECKED_ITEMS, ModuleChampion
 from shardfit.kinds.module.data import Selection
-from shardfit.kinds.module.scoring import OtherModel, Scorer
+from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
 from shardfit.kinds.protocol import Night, Review
 from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.scores import Scores
@@ -29,10 +29,19 @@ def review_items(night: Night, score: Scorer) -> Review:
         for change, selection in changed.items():
             if not selection:
                 continue
-            if not (checked := _check(champion, champion.model, score, selection)):
-                review.notes.append(f"The champion does not know the labels or ids of the {change} items.")
+            match = _match(champion, champion.model, selection)
+            count = match.taken_count
+            if count < match.count:
+                review.notes.append(
+                    f"The champion is not scored on {match.count - count:,} of the {match.count:,} {change} items, "
+                    "since they or their files have labels or ids that it does not know."
+                )
+            if not len(match.items):
                 continue
-            count, tally, base, faults = checked
+            tally = match.scores
+            base = score(score.untrained, match.taken)
+            profile = ItemProfile.of(match.items.profiled())
+            faults = champion.origin.traits.profile.faults(profile, score.config.retrain, labelled=True)
             place = f"{count:,} {change} items, as in {_example(champion, selection)}"
             is_worse = tally.loss - champion.dev["loss"] > CLEAR_ERRORS * tally.standard_error
             for number, text in enumerate(faults):
@@ -80,24 +89,14 @@ def _left_out(rows: KeyedRows | None, items: int) -> int:
     return items * (counts.forgotten + counts.inherited) // counts.train
 
 
-def _check(
-    champion: ModuleChampion, model: OtherModel, score: Scorer, selection: Selection
-) -> tuple[int, Scores, Scores, list[str]] | None:
-    """Return the number of items, the scores of the champion and of untrained weights on them, and their faults.
-
-    Only items that the champion can take are checked. Return None if there is none.
-    """
-    traits = champion.origin.traits
-    if traits.folders:
+def _match(champion: ModuleChampion, model: OtherModel, selection: Selection) -> Match:
+    """Score the champion on those of the items that it can take."""
+    if champion.origin.traits.folders:
         # The dataset numbers its classes by the folders that it is given, so it needs a file of each.
         present = {each.path.parent.name for each in selection.files}
         fillers = {each.path.parent.name: each for each in champion.rows.files if each.path.parent.name not in present}
         selection = replace(selection, files=[*selection.files, *fillers.values()])
-    match = model.match(selection, most=MOST_CHECKED_ITEMS)
-    if not len(match.items):
-        return None
-    faults = list(traits.profile.faults(ItemProfile.of(match.items.profiled()), score.config.retrain, labelled=True))
-    return match.count, match.scores, score(score.untrained, match.taken), faults
+    return model.match(selection, most=MOST_CHECKED_ITEMS)
 
 
 def _example(champion: ModuleChampion, selection: Selection) -> str:

@@ -14,6 +14,7 @@ from shardfit.core.errors import InputError
 from shardfit.kinds.module.alignment import aligned
 from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.data import ItemData, Selection
+from shardfit.kinds.module.labels import is_ignored
 from shardfit.kinds.module.makers import ModuleMaker, untrained
 from shardfit.learning.modules.items import Items, Positions, array_of, parts_of
 from shardfit.learning.modules.learner import ModuleLearner
@@ -74,6 +75,13 @@ class Match:
     rest: Selection
     batch_size: int | None
 
+    @property
+    def taken_count(self) -> int:
+        """How many of the `count` items it can take. That is an estimate if only a sample was tried."""
+        if self.rest.positions is None or not self.rest:
+            return self.count
+        return round(self.count * len(self.items) / (len(self.items) + len(self.rest.positions)))
+
     def scores_of(self, learner: ModuleLearner) -> Scores:
         """Score a module of tonight's on both parts."""
         parts = (self.score(learner, each, batch_size=self.batch_size) for each in (self.taken, self.rest) if each)
@@ -117,6 +125,8 @@ class OtherModel:
         positions = (sample if selection.is_ordered else sample.shuffled()).positions
         assert positions is not None
         items, scores = self._scored(whole.at(positions[is_made[positions]]), batch_size)
+        if not self.is_alike and len(unknown := self._with_ignored_labels(items, selection, batch_size)):
+            items, scores = self._scored(items.at(np.setdiff1d(np.arange(len(items)), unknown)), batch_size)
         assert items.positions is not None
         taken = Selection(selection.files, items.positions, is_ordered=True)
         rest = replace(taken, positions=positions[~np.isin(positions, items.positions)])
@@ -149,6 +159,16 @@ class OtherModel:
             items, scores = self._scored(items, batch_size)
             return Match(self._score, len(items), items, scores, selection, Selection(()), batch_size)
         return None
+
+    def _with_ignored_labels(self, items: Items, selection: Selection, batch_size: int | None) -> Positions:
+        """The places of the items whose label only this model ignores. Its loss of 0 on them is no score."""
+        score = self._score
+        size = batch_size or score.data.batch_size
+        places = np.flatnonzero(is_ignored(self.learner, items, size))
+        if not len(places):
+            return places
+        tonights = Selection(selection.files, items.at(places).positions).items(score.untrained, score.copies)
+        return places[~is_ignored(score.untrained, tonights, size)]
 
     def _scored(self, items: Items, batch_size: int | None) -> tuple[Items, Scores]:
         """Return the items that it can take, and its scores on them."""

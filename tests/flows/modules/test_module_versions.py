@@ -1,5 +1,6 @@
 """A version predicts tomorrow what it predicted today, and new words, ids, labels and scaling stop no night."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from endpoints import ask, endpoint
 from own_modules import job_for
 
 import shardfit
+from shardfit.flows.retraining.ledger import BrokenDataError
 
 pytestmark = pytest.mark.usefixtures("prefect_url")
 
@@ -54,6 +56,12 @@ SMOOTHED = """
         loss = nn.functional.cross_entropy(self.table(b[0]), b[1], label_smoothing=0.2)
         return {"loss": loss, "count": (b[1] >= 0).sum()}
 """
+# Its loss is 0 for a label that it does not know.
+IGNORING = """
+    def item(self, row): return super().item(row) if row["word"] in self.words else (0, -100, 0.0)
+    def step(self, b):
+        return {"loss": nn.functional.cross_entropy(self.table(b[0]), b[1], label_smoothing=0.2, reduction="none")}
+"""
 READ_IN_INIT = """
     def __init__(self):
         super().__init__(sorted(set(everything().word)), np.unique(everything().label))
@@ -81,6 +89,11 @@ def write_day(folder, name, meanings, rows=300):
     frame = pd.DataFrame({"word": draws.choice(list(meanings), rows), "n": draws.random(rows)})
     (folder / "data").mkdir(exist_ok=True)
     frame.assign(label=frame.word.map(meanings)).to_csv(folder / "data" / f"{name}.csv", index=False)
+
+
+def shuffle_labels(file):
+    frame = pd.read_csv(file)
+    frame.assign(label=np.random.default_rng(0).permutation(frame.label)).to_csv(file, index=False)
 
 
 def project(folder, source, **task):
@@ -113,11 +126,45 @@ def test_what_was_prepared_grows_and_each_version_keeps_its_own(tmp_path):
     assert meanings_by(shardfit.load(folder, module=type(model.module)), MONDAY) == MONDAY
 
 
-@pytest.mark.parametrize(("rows", "decision"), [(100, "promoted"), (1, "rejected")])
-def test_a_new_label_costs_the_old_ones_something_and_stops_no_night(tmp_path, rows, decision):
+@pytest.mark.parametrize("loss", [SMOOTHED, IGNORING], ids=["mean", "per item"])
+def test_a_new_label_costs_the_old_ones_something_and_stops_no_night(tmp_path, loss):
+    job = project(tmp_path, PREPARED + loss)
+    old_rows = 300 - shardfit.retrain(job).rows["main"]
+    write_day(tmp_path, "tuesday", {"e": "aa"}, 100)
+    write_day(tmp_path, "wednesday", MONDAY, 30)
+    expected = shardfit.load(job).evaluate(tmp_path / "data/wednesday.csv")
+    night = shardfit.retrain(job)
+    assert night.decision == "promoted"
+    assert re.search(rf"its error is \+.* on {old_rows} old rows", night.reason)
+    assert night.champion_on_new_rows["main"] == pytest.approx({"rows": 30, **expected})
+
+
+def test_growth_excuses_a_loss_only_once(tmp_path):
     job = project(tmp_path, PREPARED + SMOOTHED)
-    write_day(tmp_path, "tuesday", {"e": "aa"}, rows)
-    assert shardfit.retrain(job).decision == decision
+    write_day(tmp_path, "tuesday", {"e": "aa"}, 1)
+    assert shardfit.retrain(job).decision == "rejected"
+    write_day(tmp_path, "wednesday", MONDAY, 30)
+    with pytest.raises(BrokenDataError, match=r"data/tuesday\.csv"):
+        shardfit.retrain(job)
+
+
+@pytest.mark.parametrize("meanings", [TUESDAY, {"d": "x", "e": "y", "f": "z"}], ids=["one is new", "all are new"])
+def test_shuffled_labels_stop_the_night_and_are_left_out_though_some_are_new(tmp_path, meanings):
+    job = project(tmp_path, PREPARED)
+    write_day(tmp_path, "tuesday", meanings)
+    shuffle_labels(tmp_path / "data/tuesday.csv")
+    with pytest.raises(BrokenDataError, match=r"no longer follow their inputs.*\n.*data/tuesday\.csv"):
+        shardfit.retrain(job)
+    write_day(tmp_path, "wednesday", MONDAY)
+    night = shardfit.retrain(job)
+    assert night.version == 2 and "Left out, after stopping an earlier night: data/tuesday.csv" in night.reason
+
+
+def test_new_labels_that_are_only_hard_stop_no_night(tmp_path):
+    job = project(tmp_path, PREPARED)
+    write_day(tmp_path, "tuesday", {"d": "w", "e": "x"}, 150)
+    write_day(tmp_path, "wednesday", {"d": "y", "e": "z"}, 150)
+    assert shardfit.retrain(job).decision == "promoted"
 
 
 def test_a_warm_start_keeps_the_old_rows_and_takes_tonights_scaling(train, tmp_path):
