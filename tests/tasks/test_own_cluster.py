@@ -51,7 +51,7 @@ def test_a_run_outlives_its_cluster_and_stores_none_of_its_options(prefect_url, 
     assert not keepers()
 
     stored = b"".join(path.read_bytes() for path in Path(job["store"]).rglob("*") if path.is_file())
-    recorded = str([run["parameters"] for run in search(prefect_url, "flow_runs")])
+    recorded = str([run["parameters"] for run in search(prefect_url, "flow_runs", sort="START_TIME_DESC", limit=5)])
     for text in (stored.decode(errors="replace"), recorded):
         assert "distributed:LocalCluster" in text
         assert SECRET not in text

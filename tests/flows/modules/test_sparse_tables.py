@@ -11,6 +11,7 @@ from own_modules import job_for, trained
 from samples import log_entries
 
 import shardfit
+from shardfit.learning.modules.built import Built
 from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.sync.sparse_rows import with_zero_rows, without_zero_rows
 
@@ -59,7 +60,7 @@ def job(tmp_path):
 
 def test_it_equals_one_large_batch_in_plain_pytorch(train, job):
     result = train(job, "training.total_batch_size=48")
-    plain = ModuleClass.of(shardfit.load_config(job)).build().module
+    plain = ModuleClass.of(shardfit.load_config(job)).build(Built()).module
     optimizers = plain.optimizer()
     batch = plain.dataset([Path(job["tasks"]["main"]["train"])], True)
     for _ in range(3):

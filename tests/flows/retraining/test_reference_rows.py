@@ -69,9 +69,9 @@ def test_no_run_trains_on_them_and_they_are_as_the_file_had_them(project, monkey
     trained = []
     prepare = BuiltinKind.prepare
 
-    def noting(kind, task, rows, data):
+    def noting(kind, task, rows, data, device):
         trained.append(set(read_training_rows(kind.config, kind.files[task], rows)["serial"].to_pylist()))
-        prepare(kind, task, rows, data)
+        prepare(kind, task, rows, data, device)
 
     monkeypatch.setattr(BuiltinKind, "prepare", noting)
     rows = shapes(900).drop(columns="price").assign(serial=np.random.default_rng(0).random(900).round(9))

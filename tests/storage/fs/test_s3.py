@@ -165,7 +165,9 @@ def test_workers_with_nothing_but_the_bucket_give_the_local_weights(train, clust
     write(rows(400), f"{bucket}/data/part-0.csv.gz")
     remote = [on(cluster, cache_dir=str(tmp_path / "cache")), f"tasks.main.train={bucket}/data/*.gz"]
     result = train(job, *remote, f"store={bucket}/store")
-    assert result.model.startswith(bucket) and len(list((tmp_path / "cache").iterdir())) == 2
+    assert result.model.startswith(bucket)
+    # The chunks of train and dev, and three blocks of the keyed rows.
+    assert len(list((tmp_path / "cache").iterdir())) == 5
     assert shardfit.load(result.model).weights_sha256 == train(job).weights_sha256
     proxy.seen.clear()
     train(job, *remote, f"store={bucket}/another", "training.max_epochs=1")
