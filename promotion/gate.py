@@ -150,7 +150,7 @@ class Circumstances:
     accepted_losses: Mapping[str, float] = field(default_factory=dict)
     # By task: how the error on old rows changed with each earlier promotion.
     earlier_changes: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    # The tasks on whose new rows the champion does as well as it promised, if no challenger has lost to it yet.
+    # The tasks on whose new rows the champion does as well as it promised, unless too many challengers have lost to it.
     has_usual_new_rows: Collection[str] = ()
 
     def luck(self, task: str) -> float:

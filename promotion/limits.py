@@ -19,6 +19,8 @@ SUSPECT_ERRORS = 1.0
 # How much training anew moves a model's error is measured on its last promotions, once there are enough.
 FEWEST_PROMOTIONS = 4
 MOST_PROMOTIONS = 30
+# A champion that was lucky beats several challengers, though the data is sound. After so many, a person should look.
+MOST_UNLUCKY_NIGHTS = 2
 # Erasures and corrections touch a percent or two of the old rows. From this share, history was rewritten.
 REWRITTEN_SHARE = 0.05
 # In standard errors of a correlation. Predictions that know nothing pass it about once in a thousand nights.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.protocol import Challenger, Night, Review
 from shardfit.promotion.gate import ByTask, Circumstances, Comparison, Ruling
-from shardfit.promotion.limits import CLEAR_LOSS, MOST_PROMOTIONS
+from shardfit.promotion.limits import CLEAR_LOSS, MOST_PROMOTIONS, MOST_UNLUCKY_NIGHTS
 from shardfit.storage.registry.entries import Decision, Fingerprints, NewRows
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.runs.results import TrainResult
@@ -36,13 +36,14 @@ def circumstances_of(
     promotion = registry.promotions[night.champion.version.number]
     earlier = [each for each in registry.promotions.values() if not each.waived][-MOST_PROMOTIONS:]
     decisions = [entry for entry in registry.since_the_champion() if isinstance(entry, Decision)]
-    has_lost = any(each.fingerprints.data != tonight.data for each in decisions)
+    lost_nights = len({each.fingerprints.data for each in decisions} - {tonight.data})
+    usual = [task for task, each in review.on_new_rows.items() if _are_usual(each)]
     return Circumstances(
         baseline=night.kind.baseline,
         allowed=allowed,
         has_same_data=all(_is_unchanged(rows.index().changes) for rows in night.rows.values()),
         has_same_settings=promotion.fingerprints.settings == tonight.settings,
-        has_grown=review.has_grown and not review.fails_on_new_rows and not has_lost,
+        has_grown=review.has_grown and not review.fails_on_new_rows and not lost_nights,
         is_accepted=registry.has_accepted(tonight.data),
         fails_on_new_rows=review.fails_on_new_rows,
         losses=promotion.losses,
@@ -50,7 +51,7 @@ def circumstances_of(
         earlier_changes={
             task: [each.on_old_rows[task].change for each in earlier if task in each.on_old_rows] for task in night.rows
         },
-        has_usual_new_rows=[task for task, each in review.on_new_rows.items() if _are_usual(each) and not has_lost],
+        has_usual_new_rows=usual if lost_nights < MOST_UNLUCKY_NIGHTS else [],
     )
 
 
