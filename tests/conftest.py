@@ -59,7 +59,11 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     # The longest files go first, so that the test processes end at about the same time.
-    longest = "serve same_weights deployments stopping export fair_gate cli lost_workers cluster s3 lease saved_forms"
+    longest = (
+        "serve same_weights through_time broken_history module_examples deployments stopping module_versions export "
+        "fair_gate cli doc_examples two_nights module_nights module_training tune lost_workers cluster s3 "
+        "lease saved_forms"
+    )
     places = {f"test_{name}.py": place for place, name in enumerate(longest.split())}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
 

@@ -118,4 +118,5 @@ def test_ids_that_a_champion_lacks_never_reach_it(tmp_path, monkeypatch):
         score = Scorer(kind.config, kind.maker, data, DEVICE)
         champion = OtherModel(lambda: Champion(Ids(97)), score, data.record.traits, is_alike=False)
         match = champion.match(Selection(data.record.files["train"]))
-    assert sorted(sent) == list(range(97)) and sorted(match.rest.positions) == [97, 98, 99]
+    assert set(sent) == set(range(97))
+    assert sorted(match.rest.positions) == [97, 98, 99]

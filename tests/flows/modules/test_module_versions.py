@@ -139,11 +139,13 @@ def test_a_new_label_costs_the_old_ones_something_and_stops_no_night(tmp_path, l
     assert night.champion_on_new_rows["main"] == pytest.approx({"rows": 30, **expected})
 
 
-def test_growth_excuses_a_loss_only_once(tmp_path):
+def test_a_loss_that_growth_excused_stops_a_later_night(tmp_path):
     job = project(tmp_path, PREPARED + SMOOTHED)
     write_day(tmp_path, "tuesday", {"e": "aa"}, 1)
     assert shardfit.retrain(job).decision == "rejected"
     write_day(tmp_path, "wednesday", MONDAY, 30)
+    assert shardfit.retrain(job).decision == "rejected"
+    write_day(tmp_path, "thursday", MONDAY, 30)
     with pytest.raises(BrokenDataError, match=r"data/tuesday\.csv"):
         shardfit.retrain(job)
 

@@ -125,6 +125,7 @@ def test_a_refuted_drift_stops_each_night_while_its_rows_are_in_the_one_file(age
             agency.retrain()
 
 
+@pytest.mark.thorough
 def test_a_drift_that_no_one_file_can_show_is_not_left_out_file_by_file(agency):
     decisions = []
     for number in range(4, 10):

@@ -214,6 +214,7 @@ def test_a_module_is_updated_with_its_new_items(tmp_path):
     assert result.metrics["main"]["dev"]["loss"] < first.metrics["main"]["dev"]["loss"]
 
 
+@pytest.mark.thorough
 def test_the_window_of_a_module_keeps_the_newest_files_of_each_class(tmp_path):
     job = job_for(tmp_path, "own_modules:Points", write_points(tmp_path / "data", range(100), rows=8))
     job |= {"parallel": {"replicas": 1, "shards_per_epoch": 1}, "retrain": {"margin": -1}}

@@ -190,6 +190,7 @@ def test_only_the_best_is_refitted_and_other_prepared_data_is_removed(tune, tmp_
     assert len(list(Path(job["store"]).glob("sample/prepared/*"))) == 3
 
 
+@pytest.mark.thorough
 def test_modules_that_allreduce_run_side_by_side(tune, cluster, tmp_path):
     """Two trials that each held one of two workers, and waited for the other, would never end."""
     job = job_for(tmp_path, "own_modules:Points", write_points(tmp_path / "points", map(str, range(20)), rows=2))
