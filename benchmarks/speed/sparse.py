@@ -31,7 +31,7 @@ def sparse(options: Options) -> list[str]:
             return lambda seed: run_peer(folder / "train.npy", seed=seed, epochs=_EPOCHS, mode=mode)
 
         ours = {"shardfit": lambda seed: run_shardfit(folder, config, metric="loss")}
-        field = Field({"upper bound": peer("ceiling"), **ours, "DDP": peer("forked DDP")}, 1)
+        field = Field({"upper bound": peer("ceiling"), **ours, "DDP": peer("DDP")}, 1)
         growth = _step_seconds(folder) / small_step
         stored = sum(path.stat().st_size for path in (folder / "runs").rglob("*") if path.is_file())
     rows = [
