@@ -241,10 +241,11 @@ class WorkerPool:
     def _resize(self, own: OwnCluster) -> None:
         """Ask for the workers that are in demand, and let idle ones go that are not."""
         with self._changed:
-            size = own.size_for(max(self._demand, self._jobs))
-            self._demand = 0
             present = [each for each in self._members.values() if not each.fate]
             idle = sorted((each for each in present if not each.is_busy), key=lambda each: each.favour)
+            # While no worker is idle, the jobs that wait keep their place in the site's queue.
+            size = own.size_for(max(self._demand, self._jobs, 0 if idle else own.size))
+            self._demand = 0
             spare = idle[: max(len(present) - size, 0)] if size < own.size else []
             for member in spare:
                 member.fate = "was let go"

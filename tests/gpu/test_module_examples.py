@@ -46,8 +46,8 @@ TINY = {
     "demand": ("Demand", "demand.csv", ["training.max_epochs=3"]),
     "intents": ("Intents", "requests.csv", ["tasks.intent.options={base: BASE, lr: 0.01}", "training.max_epochs=5"]),
 }
-# On the CPU, test_example_nights.py covers these too.
-SLOW = ("demand", "intents")
+# On the CPU, test_example_nights.py and the manual's example cover these too.
+SLOW = ("demand", "intents", "signs")
 
 
 def write_base(folder):

@@ -64,6 +64,11 @@ def test_a_worker_is_let_go_while_it_is_not_needed(tmp_path, monkeypatch):
 
     config = shardfit.load_config(on_own_cluster(tmp_path, workers=2))
     with open_engine(config, print) as engine:
+        with monkeypatch.context() as impatient:
+            # Starting takes far longer than this, as a site's queue does.
+            impatient.setattr(own_cluster, "_SPARE_SECONDS", 0.1)
+            engine.workers()
+            assert engine._pool._own.size == 2
         assert eventually(lambda: len(engine.workers(2)) == 2, 120)
         processes = [engine.run(process_of, None, worker, None) for worker in engine.workers()]
         monkeypatch.setattr(own_cluster, "_SPARE_SECONDS", 1)
