@@ -242,7 +242,8 @@ class WorkerPool:
         """Ask for the workers that are in demand, and let idle ones go that are not."""
         with self._changed:
             present = [each for each in self._members.values() if not each.fate]
-            idle = sorted((each for each in present if not each.is_busy), key=lambda each: each.favour)
+            idle = [each for each in present if each.is_usable and not each.is_busy]
+            idle.sort(key=lambda each: each.favour)
             # While no worker is idle, the jobs that wait keep their place in the site's queue.
             size = own.size_for(max(self._demand, self._jobs, 0 if idle else own.size))
             self._demand = 0
