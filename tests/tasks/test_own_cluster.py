@@ -58,17 +58,31 @@ def test_a_run_outlives_its_cluster_and_stores_none_of_its_options(prefect_url, 
 
 
 @pytest.mark.thorough
+def test_jobs_keep_their_place_in_the_queue_until_a_worker_is_idle(tmp_path, monkeypatch):
+    sizes = []
+    resize = own_cluster.OwnCluster.resize
+
+    def noting(cluster, size, let_go):
+        sizes.append(size)
+        resize(cluster, size, let_go)
+
+    monkeypatch.setattr(own_cluster.OwnCluster, "resize", noting)
+    # Starting takes far longer than this, as a site's queue does.
+    monkeypatch.setattr(own_cluster, "_SPARE_SECONDS", 0.1)
+    with open_engine(shardfit.load_config(on_own_cluster(tmp_path, workers=2)), print) as engine:
+        engine.workers()
+        while_waiting = sizes[:-1]
+    assert len(while_waiting) > 1
+    assert set(while_waiting) == {2}
+
+
+@pytest.mark.thorough
 def test_a_worker_is_let_go_while_it_is_not_needed(tmp_path, monkeypatch):
     def process_of(job, device):
         return os.getpid()
 
     config = shardfit.load_config(on_own_cluster(tmp_path, workers=2))
     with open_engine(config, print) as engine:
-        with monkeypatch.context() as impatient:
-            # Starting takes far longer than this, as a site's queue does.
-            impatient.setattr(own_cluster, "_SPARE_SECONDS", 0.1)
-            engine.workers()
-            assert engine._pool._own.size == 2
         assert eventually(lambda: len(engine.workers(2)) == 2, 120)
         processes = [engine.run(process_of, None, worker, None) for worker in engine.workers()]
         monkeypatch.setattr(own_cluster, "_SPARE_SECONDS", 1)
