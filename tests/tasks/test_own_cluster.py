@@ -63,7 +63,8 @@ def test_jobs_keep_their_place_in_the_queue_until_a_worker_is_idle(tmp_path, mon
     resize = own_cluster.OwnCluster.resize
 
     def noting(cluster, size, let_go):
-        sizes.append(size)
+        if not any(each.is_usable for each in engine._pool._members.values()):
+            sizes.append(size)
         resize(cluster, size, let_go)
 
     monkeypatch.setattr(own_cluster.OwnCluster, "resize", noting)
@@ -71,9 +72,8 @@ def test_jobs_keep_their_place_in_the_queue_until_a_worker_is_idle(tmp_path, mon
     monkeypatch.setattr(own_cluster, "_SPARE_SECONDS", 0.1)
     with open_engine(shardfit.load_config(on_own_cluster(tmp_path, workers=2)), print) as engine:
         engine.workers()
-        while_waiting = sizes[:-1]
-    assert len(while_waiting) > 1
-    assert set(while_waiting) == {2}
+    assert len(sizes) > 1
+    assert set(sizes) == {2}
 
 
 @pytest.mark.thorough
