@@ -63,7 +63,7 @@ def test_jobs_keep_their_place_in_the_queue_until_a_worker_is_idle(tmp_path, mon
     resize = own_cluster.OwnCluster.resize
 
     def noting(cluster, size, let_go):
-        if not any(each.is_usable for each in engine._pool._members.values()):
+        if not any(each.is_fit for each in engine._pool._members.values()):
             sizes.append(size)
         resize(cluster, size, let_go)
 
