@@ -10,7 +10,8 @@ from shardfit.learning.runtime.devices import choose_device
 from shardfit.storage.fs.store import Store
 from shardfit.tasks.dask.cluster import Workforce
 from shardfit.tasks.dask.engine import DaskEngine
-from shardfit.tasks.dask.worker_pool import Notify, Worker
+from shardfit.tasks.dask.members import Worker
+from shardfit.tasks.dask.worker_pool import Notify
 from shardfit.tasks.jobs import resident
 from shardfit.tasks.jobs.runner import Effort, Job, Result, Work, run_job
 

@@ -15,7 +15,7 @@ from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import ShardfitError, WorkerLostError
 from shardfit.kinds.jobs import compare_models, keep_reference_rows, prepare, review_night, store_rows
 from shardfit.serving.dev_importance import explain_dev_rows
-from shardfit.tasks.dask.worker_pool import Worker
+from shardfit.tasks.dask.members import Worker
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.allreduce import train_by_allreduce
 from shardfit.tasks.jobs.evaluate import evaluate_chunks

@@ -8,7 +8,7 @@ from shardfit.flows.training.rounds import finished_round, rows_in
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.sync.outer_step import OuterStep
 from shardfit.storage.runs.run import Run
-from shardfit.tasks.dask.worker_pool import Worker
+from shardfit.tasks.dask.members import Worker
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.reduce import checkpoint_after, reduce_jobs
 from shardfit.tasks.jobs.shard import ShardJob, ShardResult, shard_job

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
-from shardfit.tasks.dask.worker_pool import Worker
+from shardfit.tasks.dask.members import Worker
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.shard import ShardJob, ShardResult
 

@@ -8,7 +8,7 @@ from contextvars import copy_context
 from shardfit.core.cancellation import cancellable, stop_if_cancelled
 from shardfit.flows.runtime.compute import tasks_at_once
 from shardfit.storage.fs.store import Store
-from shardfit.tasks.dask.worker_pool import Worker
+from shardfit.tasks.dask.members import Worker
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.runner import Effort, Job, Result, Work
 

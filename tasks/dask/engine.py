@@ -22,8 +22,9 @@ from shardfit.storage.fs.store import Store
 from shardfit.tasks.dask.cluster import Workforce
 from shardfit.tasks.dask.deadlines import Deadlines
 from shardfit.tasks.dask.job import submit_job
+from shardfit.tasks.dask.members import DIED, Member, Worker
 from shardfit.tasks.dask.scheduler import fetch
-from shardfit.tasks.dask.worker_pool import DIED, Member, Notify, Worker, WorkerPool
+from shardfit.tasks.dask.worker_pool import Notify, WorkerPool
 from shardfit.tasks.jobs import resident
 from shardfit.tasks.jobs.runner import Effort, Job, Result, Work
 

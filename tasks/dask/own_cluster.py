@@ -18,6 +18,7 @@ from shardfit.core.errors import ShardfitError
 from shardfit.core.locations import redacted
 from shardfit.storage.fs.chunk_cache import cache_folder
 from shardfit.tasks.dask.cluster_keeper import Delay, Order, Started
+from shardfit.tasks.dask.members import Member
 from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS
 
 _KEEPER = "from shardfit.tasks.dask.cluster_keeper import main; main()"
@@ -67,7 +68,20 @@ class OwnCluster:
             raise type(answer)(redacted(str(answer)))
         return answer
 
-    def size_for(self, demand: int) -> int:
+    def plan(self, members: Collection[Member], demand: int) -> tuple[int, list[Member]]:
+        """Return how many workers to have, and the idle ones that are too many."""
+        present = [each for each in members if not each.fate]
+        idle = [each for each in present if each.is_usable and not each.is_busy]
+        if not idle:
+            # The jobs that wait keep their place in the site's queue.
+            demand = max(demand, self.size)
+        size = self._size_for(demand)
+        if size >= self.size:
+            return size, []
+        idle.sort(key=lambda each: each.favour)
+        return size, idle[: max(len(present) - size, 0)]
+
+    def _size_for(self, demand: int) -> int:
         """Note how many workers could be used now, and return how many to have."""
         now = time.monotonic()
         self._demands.append((now, demand))

@@ -2,12 +2,10 @@
 
 import concurrent.futures
 import os
-import random
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distributed import Client, Future, KilledWorker, Security
@@ -21,8 +19,8 @@ from shardfit.tasks.dask.cluster import Workforce, local_cluster
 from shardfit.tasks.dask.cluster_keeper import Delay
 from shardfit.tasks.dask.inspection import inspect_worker, objection_to
 from shardfit.tasks.dask.job import submit_job
+from shardfit.tasks.dask.members import DIED, Member, Worker
 from shardfit.tasks.dask.own_cluster import OwnCluster
-from shardfit.tasks.dask.post_mortem import Process, cause_of_death
 from shardfit.tasks.dask.scheduler import (
     close_when_idle,
     connected,
@@ -45,54 +43,6 @@ _LONGEST_WAIT_MINUTES = 60.0
 # How much longer than any wait for workers the run's own scheduler stays up without work.
 _IDLE_SECONDS = 900.0
 _CLOSE_SECONDS = 8.0
-
-DIED = "died or left"
-
-
-@dataclass(frozen=True)
-class Worker:
-    """Where a job should run. If it is gone, another worker takes the job, unless the wish `is_strict`."""
-
-    address: str
-    host: str
-    is_strict: bool = False
-
-    def strictly(self) -> "Worker":
-        return replace(self, is_strict=True)
-
-
-@dataclass
-class Member:
-    """`fate` ends a sentence on how it was lost. Of equally free workers, the one most in `favour` gets a job."""
-
-    client: Client
-    worker: Worker
-    name: str
-    nanny: str | None
-    first_seen: float
-    pid: concurrent.futures.Future[int]
-    inspection: "Future[Any] | None"
-    is_fit: bool
-    is_taking_work: bool = True
-    is_busy: bool = False
-    fate: str | None = None
-    heartbeat: float = 0.0
-    silent_seconds: float = 0.0
-    since: float = field(default_factory=time.monotonic)
-    # It starts by chance, so that flows which share a cluster settle on different workers.
-    favour: float = field(default_factory=lambda: -random.SystemRandom().random())
-
-    def __str__(self) -> str:
-        # Unless it is given one, a worker's name is its address.
-        return f"{self.name} at {self.worker.address}".removeprefix(f"{self.worker.address} ")
-
-    @property
-    def is_usable(self) -> bool:
-        return self.is_fit and self.is_taking_work and not self.fate and self.client.status == "running"
-
-    def cause_of_death(self) -> str | None:
-        pid = self.pid.result() if self.pid.done() and not (self.pid.cancelled() or self.pid.exception()) else None
-        return cause_of_death(self.client, Process(self.worker.address, self.nanny, pid, self.first_seen))
 
 
 class WorkerPool:
@@ -241,13 +191,8 @@ class WorkerPool:
     def _resize(self, own: OwnCluster) -> None:
         """Ask for the workers that are in demand, and let idle ones go that are not."""
         with self._changed:
-            present = [each for each in self._members.values() if not each.fate]
-            idle = [each for each in present if each.is_usable and not each.is_busy]
-            idle.sort(key=lambda each: each.favour)
-            # While no worker is idle, the jobs that wait keep their place in the site's queue.
-            size = own.size_for(max(self._demand, self._jobs, 0 if idle else own.size))
+            size, spare = own.plan(self._members.values(), max(self._demand, self._jobs))
             self._demand = 0
-            spare = idle[: max(len(present) - size, 0)] if size < own.size else []
             for member in spare:
                 member.fate = "was let go"
                 member.since = time.monotonic()

@@ -17,7 +17,7 @@ from shardfit.flows.runtime.progress import RoundDone, listening
 from shardfit.flows.training import local_rounds
 from shardfit.flows.training.placement import Placement
 from shardfit.storage.fs.store import Store
-from shardfit.tasks.dask.worker_pool import Worker
+from shardfit.tasks.dask.members import Worker
 from shardfit.tasks.jobs import resident
 from shardfit.tasks.jobs.shard import train_shard
 from shardfit.tasks.steps import Step
