@@ -189,6 +189,8 @@ class TaskConfig(Section):
         length = Length.parse(given)
         if length is None or not length.amount or (length.unit is Unit.PLAIN and not length.amount.is_integer()):
             raise ValueError("Give a time such as 36h, 180d or 26w, a whole number of rows, or a share such as 20%")
+        if info.field_name == "window" and length.unit is Unit.PERCENT and length.amount > 100:
+            raise ValueError("A share of the rows is at most 100%. To train on all rows, remove the key")
         return int(length.amount) if length.unit is Unit.PLAIN else given.strip()
 
     @model_validator(mode="after")

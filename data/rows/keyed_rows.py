@@ -19,7 +19,7 @@ from shardfit.data.rows.marks import MARKS_TYPE, RowMark, count_marked, has, mar
 from shardfit.data.rows.spill import pack_table, unpack_table
 from shardfit.storage.fs.blocks import Block, block_for
 from shardfit.storage.fs.chunk_cache import read_chunk
-from shardfit.storage.fs.json_records import digest, pack_record, read_record
+from shardfit.storage.fs.json_records import digest, pack_record, reread_record
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.row_changes import RowChanges
 
@@ -201,7 +201,7 @@ class KeyedRows:
 
     def index(self) -> RowIndex:
         try:
-            return read_record(self.folder, self._file, _INDEX)
+            return reread_record(self.folder, self._file, _INDEX)
         except FileNotFoundError:
             raise DamageError(str(self.folder), self._file, "is missing") from None
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from importlib import metadata
 from typing import Any, TypeVar
 
@@ -16,6 +17,9 @@ FORMAT_VERSION = 3
 # What was worked out from input files is remembered under it, since another release may read them otherwise.
 RELEASE = metadata.version("shardfit")
 _CHECKSUM_DIGITS = 16
+# The checksum is a record's second field, so it lies within these.
+_START_BYTES = 80
+_MOST_KEPT_RECORDS = 64
 Stored = TypeVar("Stored")
 
 
@@ -26,7 +30,7 @@ def digest(value: Any) -> str:
 
 def pack_record(record: Record) -> bytes:
     fields = record.model_dump(mode="json")
-    return json.dumps({"format_version": FORMAT_VERSION, **fields, "checksum": _checksum(fields)}, indent=1).encode()
+    return json.dumps({"format_version": FORMAT_VERSION, "checksum": _checksum(fields), **fields}, indent=1).encode()
 
 
 def read_record(store: Store, name: str, kind: TypeAdapter[Stored]) -> Stored:
@@ -44,6 +48,17 @@ def read_record(store: Store, name: str, kind: TypeAdapter[Stored]) -> Stored:
         f"{store / name} has format version {version}, and this shardfit reads up to {FORMAT_VERSION}. "
         "Upgrade shardfit."
     )
+
+
+def reread_record(store: Store, name: str, kind: TypeAdapter[Stored]) -> Stored:
+    """Read a record that is large and often needed. While its checksum stays the same, only that is fetched."""
+    record: Stored = _record_starting_with(store.read_start(name, _START_BYTES), store, name, kind)
+    return record
+
+
+@lru_cache(maxsize=_MOST_KEPT_RECORDS)
+def _record_starting_with(start: bytes, store: Store, name: str, kind: TypeAdapter[Any]) -> Any:
+    return read_record(store, name, kind)
 
 
 def _checksum(fields: Mapping[str, Any]) -> str:

@@ -60,6 +60,10 @@ class Store:
     def read(self, name: str) -> bytes:
         return bytes(self._ask("read", name, lambda filesystem, path: filesystem.cat_file(path)))
 
+    def read_start(self, name: str, count: int) -> bytes:
+        """Read the first `count` bytes of a file."""
+        return bytes(self._ask("read", name, lambda filesystem, path: filesystem.cat_file(path, start=0, end=count)))
+
     def sha256(self, name: str) -> str:
         """A file's hash, in little memory."""
 

@@ -108,6 +108,7 @@ def test_a_bad_length_is_refused_with_the_config(key, value):
 @pytest.mark.parametrize(
     ("task", "message"),
     [
+        ({"window": "150%"}, "window is '150%'.*at most 100%"),
         ({"window": "30d", "time": None}, "window is '30d', but the task has no time"),
         ({"window": "30d", "ignore": ["day"]}, "window is '30d', but the rows follow no column of dates"),
         ({"half_life": "30d", "time": "tenure"}, "half_life is '30d', but 'tenure' holds no dates"),

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from shardfit import InputError, StoreError
 from shardfit.core.locations import redacted
 from shardfit.storage.fs.blocks import Block, read_block, write_block
-from shardfit.storage.fs.json_records import pack_record, read_record
+from shardfit.storage.fs.json_records import pack_record, read_record, reread_record
 from shardfit.storage.fs.store import Store, whole_file
 
 
@@ -85,6 +85,21 @@ def test_a_damaged_block_is_refused(store):
     store.write(block.name, store.read(block.name)[:-1] + b"\x01")
     with pytest.raises(StoreError, match="does not match its hash"):
         read_block(store, block)
+
+
+def test_a_record_that_is_read_again_is_fetched_only_if_it_has_changed(store, monkeypatch):
+    kind = TypeAdapter(Block)
+    fetched = []
+    read = Store.read
+    monkeypatch.setattr(Store, "read", lambda self, name: fetched.append(name) or read(self, name))
+    for sha256 in ("first", "second"):
+        record = Block(name="the same long start " * 20, sha256=sha256)
+        store.write("record", pack_record(record))
+        assert reread_record(store, "record", kind) == reread_record(store, "record", kind) == record
+    assert len(fetched) == 2
+    store.delete(["record"])
+    with pytest.raises(FileNotFoundError):
+        reread_record(store, "record", kind)
 
 
 def test_a_newer_format_is_refused_by_number(tmp_path):
