@@ -1,4 +1,4 @@
-"""Tiny forms of four examples, through a kill, another number of workers and two nights."""
+"""Tiny forms of the module examples, through a kill, another number of workers and two nights."""
 
 import shutil
 from pathlib import Path
@@ -46,8 +46,6 @@ TINY = {
     "demand": ("Demand", "demand.csv", ["training.max_epochs=3"]),
     "intents": ("Intents", "requests.csv", ["tasks.intent.options={base: BASE, lr: 0.01}", "training.max_epochs=5"]),
 }
-# On the CPU, test_example_nights.py and the manual's example cover these too.
-SLOW = ("demand", "intents", "signs")
 
 
 def write_base(folder):
@@ -60,9 +58,7 @@ def write_base(folder):
     transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=len(words) + 5, **sizes)).save_pretrained(folder)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(each, marks=pytest.mark.thorough) if each in SLOW else each for each in TINY]
-)
+@pytest.mark.parametrize("name", TINY)
 def test_an_example(request, prefect_url, workers, tmp_path, name):
     (maker, file, settings), folder = TINY[name], shutil.copytree(EXAMPLES, tmp_path / "examples")
     (folder / f"dying_{name}.py").write_text(DYING.format(name, maker))

@@ -82,6 +82,22 @@ def test_cancelled_jobs_and_a_short_wall_time_leave_the_inline_weights(train, tr
     assert eventually(lambda: not live_jobs())
 
 
+def test_allreduce_between_two_jobs_survives_a_cancelled_one(train, trap, tmp_path):
+    job = shapes_job(tmp_path) | {"model": trap.model, "training": {"max_epochs": 6, "batch_size": 16}}
+    job["parallel"] = {"sync": "allreduce", "replicas": 2}
+    inline = train(job, f"store={tmp_path / 'inline'}")
+
+    running, caught = trap.catch(train, job | on_slurm())
+    trap.slow_down(1)
+    slurm("scancel", job_of(caught))
+    assert eventually(lambda: has_ended(caught))
+    assert eventually(lambda: any(each["route"] for each in log_entries(job["store"], "round")), 120)
+    trap.slow_down(0)
+
+    assert running.result(180).weights_sha256 == inline.weights_sha256
+    assert eventually(lambda: not live_jobs())
+
+
 def test_no_job_outlives_a_flow_that_is_killed(prefect_url, trap, tmp_path):
     """Each job takes the whole node, so the second one waits in the queue."""
     config = write_config(shapes_job(tmp_path) | {"model": trap.model} | on_slurm(cores=16), tmp_path / "job.yaml")
