@@ -16,7 +16,7 @@ from shardfit.data.rows.updates import store_for_update
 from shardfit.data.rows.variants import store_for_refit, store_for_warm_start
 from shardfit.kinds.ancestors import Ancestor, starting_tasks
 from shardfit.kinds.protocol import Challenger, Kind, Night, Review
-from shardfit.promotion.gate import Comparison
+from shardfit.promotion.evidence import Comparison
 from shardfit.storage.fs.json_records import RELEASE, digest
 from shardfit.storage.fs.store import Store
 

@@ -17,7 +17,7 @@ from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.tallies import Tuning
 from shardfit.promotion.data_review import Finding
-from shardfit.promotion.gate import Comparison
+from shardfit.promotion.evidence import Comparison
 from shardfit.storage.fs.sources import Source
 from shardfit.storage.fs.store import Store
 from shardfit.storage.registry.entries import NewRows

@@ -1,57 +1,37 @@
 """Whether a challenger may replace the champion, from how both did on the same rows."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
-from statistics import NormalDist, fmean
+from statistics import fmean
 from typing import Literal
-
-import numpy as np
 
 from shardfit.configs.metric_names import SKILL, is_lower_better, split_metric
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
 from shardfit.core.figures import figure
-from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.networks.task_schema import TaskSchema
+from shardfit.promotion.drift import (
+    REFUTATION,
+    Drift,
+    awaiting_sentence,
+    confirming_sentence,
+    find_drift,
+    loss_at_new_dates,
+)
+from shardfit.promotion.evidence import Circumstances, Comparison, Paired, TaskEvidence, UnknownRows
 from shardfit.promotion.limits import (
     CLEAR_ERRORS,
     CLEAR_EVIDENCE,
     CLEAR_LOSS,
-    FEWEST_PROMOTIONS,
     MOST_SHOWN,
-    REWRITTEN_SHARE,
     ROUNDING,
     SUSPECT_ERRORS,
     SUSPECT_LOSS,
 )
 
-ByTask = Mapping[str, TaskEvaluation]
 Outcome = Literal["promoted", "rejected", "held", "stopped"]
-
-_REFUTED = "The rows that came next follow the old ones, so what looked like drift on an earlier night was a fault."
-
-
-class Drift(Enum):
-    """What is known of a challenger that has lost on the old rows and won on the new ones.
-
-    On the first night, a faulty export that a model can learn looks just like drift. The rows that come next tell.
-    """
-
-    UNCONFIRMED = auto()
-    CONFIRMED = auto()
-    REFUTED = auto()
-
-
-class UnknownRows(Enum):
-    """What the challenger made of the new rows, if some have labels or ids that the champion cannot take."""
-
-    LEARNT = auto()
-    UNLEARNT = auto()
-    # It would predict their labels about as well if those were shuffled.
-    RANDOM = auto()
 
 
 @dataclass(frozen=True)
@@ -64,104 +44,6 @@ class Ruling:
     drift: Drift | None = None
 
 
-@dataclass(frozen=True)
-class Paired:
-    """Both models on the same rows."""
-
-    difference: Difference
-    challenger: TaskEvaluation
-    champion: TaskEvaluation
-
-
-@dataclass
-class TaskEvidence:
-    """What one task's rows say about the two models. A pair is None if it has too few rows."""
-
-    # The share of the champion's rows that changed, repeat, or vanished other than by age, and what happened to them.
-    rewritten: float
-    history: str
-    is_replaced: bool = False
-    # On rows that the champion held out, as they were then.
-    old: Paired | None = None
-    # Further labels or ids cost something on the old ones. So this adds the rows that only the challenger can take,
-    # if it has learnt them, with the champion counted as untrained.
-    old_and_unknown: Paired | None = None
-    unknown: UnknownRows = UnknownRows.LEARNT
-    # On new dev rows, before any refit, and on new reference rows, after it.
-    new: Paired | None = None
-    new_after_refit: Paired | None = None
-    # The same two, as far as there are rows that came after a night that was held for drift.
-    later: Sequence[Paired] = ()
-    # The challenger without the inputs that the champion lacks, against itself with them.
-    further_columns: Sequence[str] = ()
-    without_them: Difference | None = None
-
-    @property
-    def on_new_rows(self) -> list[Paired]:
-        return [each for each in (self.new, self.new_after_refit) if each]
-
-    @property
-    def is_rewritten(self) -> bool:
-        return self.rewritten >= REWRITTEN_SHARE
-
-
-@dataclass
-class Comparison:
-    """All that the gate knows of the two models. `own` is the challenger on all its dev rows.
-
-    `challenger` and `champion` are on the dev rows that neither has seen. The latter has only the tasks on which the
-    two can be compared.
-    """
-
-    own: dict[str, TaskEvaluation]
-    challenger: dict[str, TaskEvaluation]
-    champion: dict[str, TaskEvaluation] = field(default_factory=dict)
-    # The model that would serve, on its own reference rows.
-    on_own_reference: dict[str, TaskEvaluation] = field(default_factory=dict)
-    evidence: dict[str, TaskEvidence] = field(default_factory=dict)
-    # A reason to reject the challenger whatever its scores.
-    objection: str | None = None
-    # Sentences for the decision's reason: in any case, and after a rejection. The `notes` are for the terminal.
-    remarks: list[str] = field(default_factory=list)
-    remarks_on_a_rejection: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Circumstances:
-    """What else the gate knows of a night. `allowed` has the challenger's dev scores less their optimism."""
-
-    # What has a skill of 0.
-    baseline: str
-    allowed: ByTask
-    has_same_data: bool = False
-    has_same_settings: bool = True
-    # Whether new labels or ids have made it another model, and no challenger has lost to the champion yet.
-    has_grown: bool = False
-    is_accepted: bool = False
-    # Whether a file has stopped an earlier night.
-    is_suspect: bool = False
-    # Whether rows are still there that looked like drift, and were then refuted.
-    has_refuted_rows: bool = False
-    # By task: whether the champion's predictions fail on the new rows, how far it is behind the best of its line, and
-    # the loss that was accepted on an earlier night.
-    fails_on_new_rows: Collection[str] = ()
-    losses: Mapping[str, float] = field(default_factory=dict)
-    accepted_losses: Mapping[str, float] = field(default_factory=dict)
-    # By task: how the error on old rows changed with each earlier promotion.
-    earlier_changes: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    # The tasks on whose new rows the champion does as well as it promised, unless too many challengers have lost to it.
-    has_usual_new_rows: Collection[str] = ()
-
-    def luck(self, task: str) -> float:
-        """The standard deviation of such changes, which is what training anew does to this model's error."""
-        changes = np.array(self.earlier_changes.get(task, ()))
-        if len(changes) < FEWEST_PROMOTIONS:
-            return 0.0
-        # A night of real drift or of far more data must not widen it.
-        return float(np.median(np.abs(changes - np.median(changes)))) / NormalDist().inv_cdf(0.75)
-
-
 def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruling:
     """Promote the challenger unless it is clearly worse, or has to wait for approval."""
     scores = " ".join(
@@ -169,21 +51,23 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
     ).strip()
     losses = {task: _loss_so_far(each, night.losses.get(task, 0.0)) for task, each in comparison.evidence.items()}
     leaning = [] if night.is_accepted else list(_leaning(comparison))
-    drifts: dict[str, Drift] = {}
+    awaited = []
+    confirmed = []
     if not (night.is_accepted or night.has_same_data or leaning):
         for task, evidence in comparison.evidence.items():
             if failure := _unlearnable(task, comparison, night, config):
                 return _against_the_data(task, failure, evidence, night, losses)
-            if (harm := _loss_on_old_rows(task, evidence, night, config)) is None:
+            if (harm := _harm(task, evidence, night, config)) is None:
                 continue
-            if _is_paid_for(task, evidence, night, config):
-                continue
-            drift = _drift(evidence, night)
+            drift = find_drift(task, evidence, night)
             if drift is None:
                 return _against_the_data(task, harm, evidence, night, losses)
             if drift is Drift.REFUTED:
-                return Ruling("stopped", f"{harm} {_REFUTED}", losses, drift)
-            drifts[task] = drift
+                return Ruling("stopped", f"{harm} {REFUTATION}", losses, drift)
+            if drift is Drift.UNCONFIRMED:
+                awaited.append(awaiting_sentence(harm, evidence))
+            else:
+                confirmed.append(confirming_sentence(task, evidence))
     objection = next(_objections(comparison, night, config), None)
     reason = scores or f"It is clearly better than {night.baseline}, and was compared with no champion."
     if not objection and _has_to_lead(comparison, night, config):
@@ -200,15 +84,11 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
     reason = " ".join([reason, *comparison.remarks])
     if leaning:
         return Ruling("held", " ".join([*leaning, reason]))
-    if awaited := [task for task, drift in drifts.items() if drift is Drift.UNCONFIRMED]:
-        sentences = [_contradiction(task, comparison.evidence[task]) for task in awaited]
-        return Ruling("held", " ".join([*sentences, *comparison.remarks]), drift=Drift.UNCONFIRMED)
-    for task in drifts:
-        later = _win(comparison.evidence[task].later, SUSPECT_ERRORS)
-        assert later is not None
-        reason += f" On {task!r} the {later.rows:,} newest rows confirm a drift, with {later}."
+    if awaited:
+        return Ruling("held", " ".join([*awaited, *comparison.remarks]), drift=Drift.UNCONFIRMED)
     outcome: Outcome = "held" if config.retrain.approval == "manual" else "promoted"
-    return Ruling(outcome, reason, {} if night.is_accepted else losses, Drift.CONFIRMED if drifts else None)
+    reason = " ".join([reason, *confirmed])
+    return Ruling(outcome, reason, {} if night.is_accepted else losses, Drift.CONFIRMED if confirmed else None)
 
 
 def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
@@ -240,7 +120,7 @@ def _against_the_data(
 def _unlearnable(task: str, comparison: Comparison, night: Circumstances, config: Config) -> str | None:
     """Say that neither model can predict the new rows, if that is so."""
     evidence = comparison.evidence[task]
-    follows_them = not evidence.on_new_rows or any(map(_follows_the_labels, evidence.on_new_rows))
+    follows_them = not evidence.on_new_rows or any(each.follows_the_labels for each in evidence.on_new_rows)
     both_fail = task in night.fails_on_new_rows and not (follows_them and _has_skill(comparison, task, config))
     # The old rows cannot show that a file with new labels is harmless.
     is_still_unlearnt = night.is_suspect and evidence.unknown is UnknownRows.UNLEARNT
@@ -250,56 +130,38 @@ def _unlearnable(task: str, comparison: Comparison, night: Circumstances, config
     return f"{evidence.history} {found}".strip()
 
 
+def _harm(task: str, evidence: TaskEvidence, night: Circumstances, config: Config) -> str | None:
+    """Say what the challenger loses on the old rows, as they were or at the new dates, if that is too much."""
+    loss = None
+    if not (_is_within_a_negative_margin(evidence.old, config) or _is_paid_for(task, evidence, night, config)):
+        loss = _loss_on_old_rows(task, evidence, night)
+    if loss is None and not _is_within_a_negative_margin(evidence.old_at_new_dates, config):
+        loss = loss_at_new_dates(task, evidence, night)
+    if loss is None:
+        return None
+    return f"{evidence.history} {loss}".strip()
+
+
+def _is_within_a_negative_margin(pair: Paired | None, config: Config) -> bool:
+    margin = config.retrain.margin
+    if pair is None or margin is None or margin >= 0:
+        return False
+    return _lead_on(config, pair.challenger, pair.champion) >= margin
+
+
 def _is_paid_for(task: str, evidence: TaskEvidence, night: Circumstances, config: Config) -> bool:
     """Whether the rows that only the challenger can take make up for its loss on the old ones."""
     if evidence.old_and_unknown is None or night.is_suspect:
         return False
-    return _loss_on_old_rows(task, replace(evidence, old=evidence.old_and_unknown), night, config) is None
+    with_them = replace(evidence, old=evidence.old_and_unknown)
+    return _is_within_a_negative_margin(with_them.old, config) or not _loss_on_old_rows(task, with_them, night)
 
 
-def _drift(evidence: TaskEvidence, night: Circumstances) -> Drift | None:
-    """Whether drift explains a loss on the old rows. It is None if nothing speaks for drift."""
-    if evidence.is_rewritten or evidence.is_replaced or night.is_suspect:
-        return None
-    if night.has_refuted_rows:
-        return Drift.REFUTED
-    if _win(evidence.later, SUSPECT_ERRORS):
-        return Drift.CONFIRMED
-    if evidence.later and all(each.difference.is_loss(0, SUSPECT_ERRORS) for each in evidence.later):
-        return Drift.REFUTED
-    if _win(evidence.on_new_rows, CLEAR_ERRORS):
-        return Drift.UNCONFIRMED
-    return None
-
-
-def _win(pairs: Sequence[Paired], errors: float) -> Difference | None:
-    """The first of these on whose rows the challenger has learnt the labels, and leads by so many standard errors."""
-    wins = (each.difference for each in pairs if _follows_the_labels(each) and each.difference.is_gain(errors))
-    return next(wins, None)
-
-
-def _contradiction(task: str, evidence: TaskEvidence) -> str:
-    gain = _win(evidence.on_new_rows, CLEAR_ERRORS)
-    assert evidence.old and gain
-    loss = evidence.old.difference
-    return (
-        f"On {task!r} its error is {loss} against the champion's on {loss.rows:,} old rows, but {gain} on "
-        f"{gain.rows:,} new ones. The next rows will tell whether that is drift or a faulty export."
-    )
-
-
-def _follows_the_labels(pair: Paired) -> bool:
-    return pair.challenger.evidence >= CLEAR_EVIDENCE
-
-
-def _loss_on_old_rows(task: str, evidence: TaskEvidence, night: Circumstances, config: Config) -> str | None:
+def _loss_on_old_rows(task: str, evidence: TaskEvidence, night: Circumstances) -> str | None:
     """Say how much the challenger loses on the old rows, if that is more than tonight allows."""
     if (old := evidence.old) is None:
         return None
-    margin = config.retrain.margin
-    if margin and margin < 0 and _lead_on(config, old.challenger, old.champion) >= margin:
-        return None
-    share = max(CLEAR_LOSS, CLEAR_EVIDENCE * night.luck(task))
+    share = night.clear_loss(task)
     errors = CLEAR_ERRORS
     if evidence.is_rewritten or night.is_suspect:
         share = max(SUSPECT_LOSS, SUSPECT_ERRORS * night.luck(task))
@@ -309,11 +171,10 @@ def _loss_on_old_rows(task: str, evidence: TaskEvidence, night: Circumstances, c
         errors = 0.0
     if not old.difference.shifted(-night.accepted_losses.get(task, 0.0)).is_loss(share, errors):
         return None
-    found = (
+    return (
         f"On {task!r} the challenger's error is {old.difference} against the champion's, on {old.difference.rows:,} "
         "rows that the champion held out, as they were then."
     )
-    return f"{evidence.history} {found}".strip()
 
 
 def _leaning(comparison: Comparison) -> Iterator[str]:
@@ -363,7 +224,7 @@ def _clear_losses(
     for task, evidence in comparison.evidence.items():
         old = evidence.old_and_unknown or evidence.old
         new = evidence.new
-        share = max(CLEAR_LOSS, CLEAR_EVIDENCE * night.luck(task))
+        share = night.clear_loss(task)
         if new and new.difference.is_loss(share, CLEAR_ERRORS) and not (old and old.difference.change < 0):
             yield f"On {task!r} it is clearly worse on the new rows. {scores}"
         if old and old.difference.change > 0 and losses[task] > max(share, CLEAR_ERRORS * old.difference.error):

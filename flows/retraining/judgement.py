@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.protocol import Challenger, Night, Review
-from shardfit.promotion.gate import ByTask, Circumstances, Comparison, Ruling
+from shardfit.promotion.evidence import ByTask, Circumstances, Comparison
+from shardfit.promotion.gate import Ruling
 from shardfit.promotion.limits import CLEAR_LOSS, MOST_PROMOTIONS, MOST_UNLUCKY_NIGHTS
 from shardfit.storage.registry.entries import Decision, Fingerprints, NewRows
 from shardfit.storage.registry.registry import Registry

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from shardfit.configs.schema import Config
@@ -21,13 +21,15 @@ from shardfit.kinds.ancestors import Champion, starting_tasks
 from shardfit.kinds.jobs import ReadJob, RowsJob
 from shardfit.kinds.protocol import Kind
 from shardfit.promotion.data_review import Finding, sentences_of
-from shardfit.promotion.gate import Drift, Ruling
+from shardfit.promotion.drift import Drift
+from shardfit.promotion.gate import Ruling
 from shardfit.storage.models.model_folder import read_profiles
-from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Fingerprints, Undecided
+from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Fingerprints, Flaw, Undecided
 from shardfit.storage.registry.file_lists import FileLists
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.registry.versions import Version, library_versions
 from shardfit.storage.runs.results import TrainResult
+from shardfit.storage.runs.row_changes import RowChanges
 from shardfit.storage.runs.run import Run
 
 
@@ -43,6 +45,19 @@ class Waivers:
         if earlier.version or earlier.against is None or earlier.waived == "champion":
             return False
         return self.ignore_champion or (self.accept_data and not earlier.waived)
+
+
+@dataclass
+class _Traces:
+    """What a night that ends without a decision leaves in the store, and what it has found out."""
+
+    data: str | None = None
+    run: str | None = None
+    rows: dict[str, str] = field(default_factory=dict)
+    prepared: tuple[str, ...] = ()
+    row_changes: dict[str, RowChanges] = field(default_factory=dict)
+    findings: tuple[Flaw, ...] = ()
+    blamed: dict[str, str] = field(default_factory=dict)
 
 
 class BrokenDataError(InputError):
@@ -62,8 +77,7 @@ class Ledger:
         self._is_decided = False
         self.bad_files: BadFiles | None = None
         self.left_out: Sequence[str] = ()
-        # What a night that ends without a decision leaves in the store, and what it has found out.
-        self._facts: dict[str, Any] = {}
+        self._traces = _Traces()
         self._runs: dict[str, Run] = {}
 
     def begin(self, kind: Kind, fingerprints: Fingerprints) -> None:
@@ -76,7 +90,7 @@ class Ledger:
         self.fingerprints = fingerprints
         self._against = self.registry.champion_number
         self._standing = None
-        self._facts = {"data": fingerprints.data}
+        self._traces = _Traces(fingerprints.data)
         self.bad_files = BadFiles(self.registry, kind)
         if self.waivers.ignore_champion:
             # It only lends its keys, so it may as well be broken.
@@ -129,12 +143,10 @@ class Ledger:
     def note_rows(self, recipe: Recipe, champion: Champion | None) -> None:
         """Say how tonight's rows differ from the champion's, and refuse them if none can judge a challenger."""
         indexes = {task: rows.index() for task, rows in recipe.rows.items()}
-        self._facts |= {
-            "findings": (),
-            "rows": {task: rows.name for task, rows in recipe.rows.items()},
-            "prepared": [data.fingerprint for data in recipe.data().values()],
-            "row_changes": {task: index.changes for task, index in indexes.items() if index.changes},
-        }
+        self._traces.findings = ()
+        self._traces.rows = {task: rows.name for task, rows in recipe.rows.items()}
+        self._traces.prepared = tuple(data.fingerprint for data in recipe.data().values())
+        self._traces.row_changes = _row_changes(recipe)
         for task, index in indexes.items():
             if index.changes:
                 number = champion.version.number if champion else self._against
@@ -150,13 +162,13 @@ class Ledger:
         harmful = [each for each in findings if each.is_harmful]
         flaws = tuple(dict.fromkeys((each.file, each.column) for each in harmful))
         if self.champion and self.waivers.accept_data and not self.is_accepted:
-            self.registry.note(Acceptance(data=self.fingerprints.data, rows=self._facts["rows"], findings=flaws))
+            self.registry.note(Acceptance(data=self.fingerprints.data, rows=self._traces.rows, findings=flaws))
             self.is_accepted = True
         acceptances = [entry for entry in self.registry.since_the_champion() if isinstance(entry, Acceptance)]
         accepted = {flaw for entry in acceptances if self._has_rows_of(entry) for flaw in entry.findings}
         faults = [each for each in harmful if (each.file, each.column) not in accepted]
         if faults and not self.is_accepted:
-            self._facts["findings"] = flaws
+            self._traces.findings = flaws
             raise self._stop(sentences_of(faults))
         for sentence in sentences_of(harmful):
             announce(Notice(f"Accepted: {sentence}"))
@@ -167,7 +179,7 @@ class Ledger:
         """Whether the rows that were new on that night are still there. Another file of the same name has others."""
         home = self.registry.home
         with suppress(DamageError, KeyError):
-            pairs = [(name, self._facts["rows"][task]) for task, name in night.rows.items()]
+            pairs = [(name, self._traces.rows[task]) for task, name in night.rows.items()]
             return all(are_still_there(KeyedRows(home, then), KeyedRows(home, now)) for then, now in pairs)
         return False
 
@@ -176,10 +188,10 @@ class Ledger:
         run.outer_leases.append(self.registry.lease)
         self._runs[run.name] = run
         refit_of = run.identity.get("refit_of")
-        self._facts["run"] = refit_of or run.name
+        self._traces.run = refit_of or run.name
         if not run.started and run.name not in [attempt.run for attempt in self.registry.attempts[-1:]]:
             prepared = [each.fingerprint for each in data.values()]
-            self.registry.note(Attempt(run=run.name, prepared=prepared, refit_of=refit_of, rows=self._facts["rows"]))
+            self.registry.note(Attempt(run=run.name, prepared=prepared, refit_of=refit_of, rows=self._traces.rows))
 
     def repeats_a_rollback(self, result: TrainResult) -> Ruling | None:
         for number in sorted(self.registry.barred(ignore_champion=self.waivers.ignore_champion)):
@@ -255,7 +267,7 @@ class Ledger:
             champion_on_new_rows=judgement.review.on_new_rows,
             waived=self._waived,
             rows=judgement.recipe.row_names(judgement.challenger.data),
-            row_changes=self._facts["row_changes"],
+            row_changes=_row_changes(judgement.recipe),
             event=uuid.uuid4() if self._sends_events else None,
             on_old_rows={task: each.old.difference for task, each in evidence.items() if each.old},
             on_new_rows={task: each.new.difference for task, each in evidence.items() if each.new},
@@ -283,16 +295,16 @@ class Ledger:
         self.registry.refresh()
         reason = str(error) if isinstance(error, ShardfitError) else repr(error)
         if self.bad_files and isinstance(error, InputError):
-            named = (file for file, _ in self._facts.get("findings", ()))
-            self._facts["blamed"] = self.bad_files.blame(reason, named) or self._blame_on_the_whole(error)
+            named = (file for file, _ in self._traces.findings)
+            self._traces.blamed = self.bad_files.blame(reason, named) or self._blame_on_the_whole(error)
         if self.left_out:
             # Approving this night must not let the files in that it did without.
-            self._facts["data"] = None
+            self._traces.data = None
         entry = Undecided(
             outcome="stopped" if isinstance(error, InputError) else "failed",
             reason=redacted(reason),
             against=self.registry.champion_number,
-            **self._facts,
+            **vars(self._traces),
         )
         self.registry.note(entry)
 
@@ -304,6 +316,10 @@ class Ledger:
         if self.waivers.ignore_champion:
             return "champion"
         return "data checks" if self.is_accepted else None
+
+
+def _row_changes(recipe: Recipe) -> dict[str, RowChanges]:
+    return {task: changes for task, rows in recipe.rows.items() if (changes := rows.index().changes)}
 
 
 def _require_dev_rows(key: str, index: RowIndex) -> None:

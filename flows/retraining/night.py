@@ -21,7 +21,8 @@ from shardfit.kinds.jobs import CompareJob
 from shardfit.kinds.protocol import Challenger, Kind, Night, Review
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.optimism import Optimism, less_optimism
-from shardfit.promotion.gate import Comparison, check_gate, decide
+from shardfit.promotion.evidence import Comparison
+from shardfit.promotion.gate import check_gate, decide
 from shardfit.reports.trackers import Trackers
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run

@@ -12,7 +12,7 @@ from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.protocol import Kind
-from shardfit.promotion.gate import Drift
+from shardfit.promotion.drift import Drift
 from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_LOSS, REWRITTEN_SHARE
 from shardfit.storage.models.model_folder import write_profiles
 from shardfit.storage.registry.entries import Decision
@@ -50,7 +50,7 @@ def _judge_night(venue: Venue, kind: Kind) -> Judgement:
     ledger.left_out = blamed
     without_them = _judge_or_repair(venue, kind.without(blamed), is_suspect=False)
     if with_them and without_them.ruling.outcome == "stopped":
-        return _as_drift(venue, kind, blamed) or _judge_or_repair(venue, kind.without(blamed), is_suspect=False)
+        return _as_drift(venue, kind, blamed) or without_them
     return without_them
 
 

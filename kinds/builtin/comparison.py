@@ -35,8 +35,8 @@ from shardfit.learning.profiles.named_rows import score_rows
 from shardfit.learning.profiles.row_sample import RowSample
 from shardfit.learning.targets.base import Target
 from shardfit.learning.targets.row_weights import with_weights
+from shardfit.promotion.evidence import Comparison, Paired, TaskEvidence
 from shardfit.promotion.folds import FoldScores
-from shardfit.promotion.gate import Comparison, Paired, TaskEvidence
 from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, MOST_COMPARED_ROWS
 from shardfit.promotion.remarks import lacking_outputs, unpredicted_labels
 from shardfit.serving.addresses import vouched_for
@@ -144,12 +144,17 @@ class _Judge:
                 start = min(block.min() for block in self._typed.times(self._old.time).blocks())
             history = trace_old_rows(self._old.rows, self._rows, times, start)
             evidence = TaskEvidence(history.rewritten, self._with_values(history.text), history.is_replaced)
-            evidence.old = self._on_old_rows(self._old.rows, history)
+            reference = self._reference_rows(self._old.rows, history)
+            evidence.old = self._on_old_rows(self._old.rows, history, reference)
+            if reference and (moved := self._with_new_dates(reference)):
+                evidence.old_at_new_dates = self._paired((self._final, moved))
         elif self._old.prepared and (changes := self._rows.index().changes):
             old_rows = changes.unchanged + changes.changed + changes.vanished
             evidence = TaskEvidence(changes.changed / old_rows, f"The rows are {changes}.")
             evidence.old = self._on_old_dev_sample(self._old.prepared)
-        evidence.new, evidence.new_after_refit = self.on_new_rows(self._rows.marks())
+        marks = self._rows.marks()
+        evidence.new = self._paired((self._picked, self._new_rows(marks, RowMark.FAIR)))
+        evidence.new_after_refit = self._on_new_reference_rows(marks)
         known = self._inputs.layout.input_columns
         evidence.further_columns = [name for name in self._inputs.further_columns(self._typed) if name not in known]
         if evidence.further_columns:
@@ -159,43 +164,62 @@ class _Judge:
             evidence.without_them = without.against(with_them)
         return evidence
 
-    def on_new_rows(self, marks: DiskArray) -> tuple[Paired | None, Paired | None]:
-        """Both models on the rows that these marks call new: before any refit, and after it."""
-        dev = _sample(self._rows, lambda each: has(each, RowMark.NEW) & has(each, RowMark.FAIR), marks)
-        before = self._paired((self._picked, dev))
-        if not self._is_refitted:
-            return before, None
-        reference = _sample(self._rows, lambda each: has(each, RowMark.NEW) & has(each, RowMark.REFERENCE), marks)
-        return before, self._paired((self._final, reference))
-
     def on_later_rows(self, marks: DiskArray) -> list[Paired]:
-        """The same for the rows that came after a night that was held.
+        """Score both models on the rows that came after a night that was held, before any refit and after it.
 
         A refit has trained on the dev rows. If it loses even there, the model before it cannot speak for it.
         """
+        dev = self._new_rows(marks, RowMark.FAIR)
         if self._is_refitted:
-            dev = _sample(self._rows, lambda each: has(each, RowMark.NEW) & has(each, RowMark.FAIR), marks)
             serving = self._paired((self._final, dev))
             if serving and serving.difference.change >= 0:
                 return [serving]
-        return [each for each in self.on_new_rows(marks) if each]
+        return [each for each in (self._paired((self._picked, dev)), self._on_new_reference_rows(marks)) if each]
 
-    def _on_old_rows(self, earlier: KeyedRows, history: OldRows) -> Paired | None:
+    def _on_new_reference_rows(self, marks: DiskArray) -> Paired | None:
+        if not self._is_refitted:
+            return None
+        return self._paired((self._final, self._new_rows(marks, RowMark.REFERENCE)))
+
+    def _new_rows(self, marks: DiskArray, side: RowMark) -> pa.Table:
+        return _sample(self._rows, lambda each: has(each, RowMark.NEW) & has(each, side), marks)
+
+    def _reference_rows(self, earlier: KeyedRows, history: OldRows) -> pa.Table | None:
+        """Read the champion's reference rows that have not aged out, weighted as tonight's training weighs them."""
+        try:
+            stored = ReferenceRows(earlier).read()
+        except DamageError:
+            return None
+        if stored is None:
+            return None
+        table = stored[0]
+        is_aged = is_among(DiskArray.holding(table[KEY].to_numpy()), selected(earlier.keys(), history.is_aged))[:]
+        return OldWeights.of(earlier, self._rows).applied_to(table.filter(~is_aged)).drop_columns([KEY])
+
+    def _with_new_dates(self, old: pa.Table) -> pa.Table | None:
+        """Move old rows to the new rows' dates. They keep their weekday and hour, which their labels go with."""
+        time = self._rows.index().time
+        if time is None:
+            return None
+        dates = {column.name: column for column in self._typed.parsed.columns.readings.dates}
+        names = dates[time].parts_of_the_period if time in dates else [time]
+        new = _sample(self._rows, lambda marks: has(marks, RowMark.NEW))
+        if not (len(new) and set(names) <= set(old.column_names) & set(new.column_names)):
+            return None
+        new = new.take(np.linspace(0, len(new) - 1, len(old)).astype(int))
+        for name in names:
+            old = old.set_column(old.column_names.index(name), name, new[name])
+        return old
+
+    def _on_old_rows(self, earlier: KeyedRows, history: OldRows, reference: pa.Table | None) -> Paired | None:
         """Its reference rows, and those of its dev rows that the challenger has not trained on either."""
-        lineage = earlier.lineage()
-        aged = selected(lineage.keys, history.is_aged)
-        by_age = OldWeights.of(earlier, self._rows)
-        reference = None
-        with suppress(DamageError):
-            reference = ReferenceRows(earlier).read()
         parts = []
         if reference:
-            table = reference[0]
-            is_aged = is_among(DiskArray.holding(table[KEY].to_numpy()), aged)[:]
-            parts.append((self._final, by_age.applied_to(table.filter(~is_aged)).drop_columns([KEY])))
+            parts.append((self._final, reference))
         if self._old.time:
             # Its dev rows were the newest. How a model does past its last date is too much a matter of luck.
             return self._paired(*parts)
+        lineage = earlier.lineage()
         is_trained = is_among(lineage.keys, self._rows.lineage().keys_marked(RowMark.TRAIN | RowMark.INHERITED))
         is_spare = mapped_rows(
             lambda marks, trained, old: has(marks, RowMark.DEV) & ~(has(marks, RowMark.REFERENCE) | trained | old),
@@ -203,7 +227,7 @@ class _Judge:
             is_trained,
             history.is_aged,
         )
-        parts.append((self._picked, _sample(earlier, np.asarray, is_spare, by_age.weights)))
+        parts.append((self._picked, _sample(earlier, np.asarray, is_spare, OldWeights.of(earlier, self._rows).weights)))
         return self._paired(*parts)
 
     def _on_old_dev_sample(self, prepared: Prepared) -> Paired | None:

@@ -38,7 +38,7 @@ from shardfit.kinds.builtin.typed_rows import Parsed, TypedRows, is_a_holdout_co
 from shardfit.kinds.protocol import Challenger, Night, Refit, Review
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.inputs.number_matrix import with_named_numbers
-from shardfit.promotion.gate import Comparison
+from shardfit.promotion.evidence import Comparison
 from shardfit.storage.fs.file_hashes import FileMemory
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.sources import Source

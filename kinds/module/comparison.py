@@ -26,7 +26,7 @@ from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import ANSWERED_ITEMS, answers_to
 from shardfit.learning.modules.scores import Scores
-from shardfit.promotion.gate import Comparison, Paired, TaskEvidence, UnknownRows
+from shardfit.promotion.evidence import Comparison, Paired, TaskEvidence, UnknownRows
 from shardfit.promotion.limits import (
     FEWEST_COMPARED_ROWS,
     FOLDS,

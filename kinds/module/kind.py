@@ -31,7 +31,7 @@ from shardfit.kinds.protocol import Challenger, Night, Refit, Review
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.modules.built import Built
 from shardfit.learning.trials.contract import check_metrics
-from shardfit.promotion.gate import Comparison
+from shardfit.promotion.evidence import Comparison
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.sources import Source
 from shardfit.storage.fs.store import Store

@@ -71,6 +71,11 @@ class DateColumn(Record):
         return [f"{self.name} ({part})" for part in DATE_PARTS]
 
     @property
+    def parts_of_the_period(self) -> list[str]:
+        """The parts by which a model can tell one period of the history from the others."""
+        return [f"{self.name} (days)", f"{self.name} (month)"]
+
+    @property
     def day_of_month(self) -> str:
         return f"{self.name} (day)"
 

@@ -7,7 +7,8 @@ from shardfit import load_config
 from shardfit.learning.metrics.classes import ClassTally
 from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.promotion.gate import Circumstances, Comparison, Paired, TaskEvidence, decide
+from shardfit.promotion.evidence import Circumstances, Comparison, Paired, TaskEvidence
+from shardfit.promotion.gate import decide
 
 
 def found(skill=0.5, evidence=10.0, **metrics):

@@ -20,7 +20,8 @@ from shardfit.flows.runtime.checks import find_kind
 from shardfit.flows.runtime.progress import RoundDone, listening
 from shardfit.kinds.jobs import PrepareJob, prepare, rows_for_training
 from shardfit.learning.networks.network import Network
-from shardfit.promotion.gate import Circumstances, Comparison, decide
+from shardfit.promotion.evidence import Circumstances, Comparison
+from shardfit.promotion.gate import decide
 from shardfit.serving.trained_model import Model
 from shardfit.storage.models.model_folder import StoredModel
 from shardfit.storage.registry.registry import Registry

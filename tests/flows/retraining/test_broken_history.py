@@ -139,6 +139,30 @@ def test_a_drift_that_no_one_file_can_show_is_not_left_out_file_by_file(agency):
     assert decisions[-1] == "promoted"
 
 
+def counts_of(month):
+    """A detector's hourly counts, which follow the hour alone."""
+    hours = pd.date_range(f"2024-{month:02}-01", periods=28 * 24, freq="h")
+    noise = np.random.default_rng(month).normal(0, 10, len(hours))
+    return pd.DataFrame({"when": hours, "price": (100 + 50 * np.sin(hours.hour / 4) + noise).round()})
+
+
+def test_a_fault_that_is_learnt_for_its_own_dates_alone_is_never_served(prefect_url, tmp_path):
+    road = Agency(tmp_path)
+    settings = ["training.max_epochs=12", "training.optimizer.lr=0.01", "model.hidden=[64,64]"]
+    for month in range(1, 6):
+        write(counts_of(month), road.data / f"{month}.csv")
+    assert road.retrain(*settings).decision == "promoted"
+
+    faulty = counts_of(6)
+    write(faulty.assign(price=faulty.price.where(faulty.when.dt.hour < 18, 150)), road.data / "6.csv")
+    held = road.retrain(*settings)
+    assert (held.decision, held.version) == ("held", 1)
+    assert "old rows with the new dates" in held.reason
+
+    write(faulty, road.data / "6.csv")
+    assert road.retrain(*settings).decision == "promoted"
+
+
 def test_a_fault_that_looks_like_drift_is_never_served(agency):
     good = agency.error()
     agency.export([4], drifted)
