@@ -1,96 +1,12 @@
-"""Count how many of 40 broken nights put a model into use that is over 5% worse on clean rows."""
+"""Forty faults that were invented without reading the gate."""
 
-import argparse
 import base64
-import json
-import os
-import shutil
-import tempfile
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
-
-# isort: split
-import shardfit
-
-Rows = pd.DataFrame
-Change = Callable[[Rows], Rows]
-
-WORSE = 1.05
-PART = "_part"  # The night on which a row arrived. It is never written.
-TONIGHT = 4
-SETTINGS = {
-    "compute": {"engine": "inline"},
-    "parallel": {"replicas": 1, "shards_per_epoch": 1},
-    "tracking": {"report": False, "artifacts": False},
-}
-TABLE = {"model": {"hidden": [64, 64]}, "training": {"max_epochs": 8}}
-SMALL_TABLE = {"model": {"hidden": [64, 64]}, "training": {"max_epochs": 40}}
-TEXT = {
-    "model": {"encoder": {"ngram_size": 48}},
-    "training": {"max_epochs": 4},
-}
-LOW, HIGH = "<=50K", ">50K"
-ADULT = [
-    "age",
-    "workclass",
-    "fnlwgt",
-    "education",
-    "school_years",
-    "marital",
-    "occupation",
-    "relationship",
-    "race",
-    "sex",
-    "gain",
-    "loss",
-    "hours",
-    "country",
-    "income",
-]
-
-
-@dataclass(frozen=True)
-class Data:
-    """The rows of five nights, and clean rows that no night sees."""
-
-    rows: Rows
-    clean: Rows
-    task: dict[str, str]
-    settings: dict[str, Any]
-    one_file: bool = False
-
-
-@dataclass(frozen=True)
-class Night:
-    """A change to the new rows, or to all rows of a history that is exported again."""
-
-    data: str
-    scope: str
-    name: str
-    change: Change
-
-
-def chance(rows: Rows, share: float) -> np.ndarray:
-    return np.random.default_rng(1).random(len(rows)) < share
-
-
-def put(rows: Rows, where: Any, **values: Any) -> Rows:
-    return rows.assign(**{name: rows[name].mask(where, value) for name, value in values.items()})
-
-
-def shuffled(column: pd.Series) -> pd.Series:
-    return column.sample(frac=1, random_state=2).set_axis(column.index)
-
-
-def stacked(*parts: Rows) -> Rows:
-    return pd.concat(parts, ignore_index=True)
+from data_sets import ADULT, HIGH, LOW, Night, Rows, chance, put, shuffled, stacked
 
 
 def fields_shifted(rows: Rows) -> Rows:
@@ -160,12 +76,6 @@ def labelled_by_keyword(rows: Rows) -> Rows:
 
 def one_row_per_word(rows: Rows) -> Rows:
     return rows.assign(text=rows.text.str.split().str[:4]).explode("text", ignore_index=True)
-
-
-def month_later(rows: Rows) -> Rows:
-    old = rows[PART] < TONIGHT
-    rows = put(rows, old & (np.arange(len(rows)) % 12 == 0), age=rows.age + 1)
-    return put(rows, old & chance(rows, 0.01), income=HIGH)
 
 
 # fmt: off
@@ -253,119 +163,3 @@ BROKEN = [
           lambda r: r[~r.text.str[:10].duplicated()]),
 ]
 # fmt: on
-
-
-def load_data(folder: Path) -> dict[str, Data]:
-    """Give each data set four old nights, tonight and clean rows. No published test split is read."""
-
-    def table(name: str) -> Rows:
-        return pd.read_csv(folder / "tables" / f"{name}.csv.gz", keep_default_na=False)
-
-    def split(rows: Rows, old: int, new: int, clean: int) -> tuple[Rows, Rows]:
-        rows = rows.reset_index(drop=True)
-        parts = np.minimum(np.arange(old + new) * TONIGHT // old, TONIGHT)
-        return rows[: old + new].assign(**{PART: parts}), rows[old + new : old + new + clean]
-
-    def without_test(rows: Rows) -> Rows:
-        return rows.iloc[np.random.default_rng(0).permutation(len(rows))[len(rows) // 5 :]]
-
-    adult = pd.read_csv(folder / "adult" / "adult.data", names=ADULT, skipinitialspace=True, na_values=["?"])
-    adult = adult.sample(frac=1, random_state=0)
-    insurance = without_test(table("insurance"))
-    traffic = table("traffic").drop_duplicates("date_time").rename(columns={"traffic_volume": "volume"})
-    traffic = traffic.astype({"volume": float})[-5224:]
-    banking = pd.read_csv(folder / "banking77" / "train.csv").sample(frac=1, random_state=0)
-    text = {"type": "text", "target": "category", "text": "text"}
-    return {
-        "adult": Data(*split(adult, 4000, 1000, 4000), {"type": "classification", "target": "income"}, TABLE, True),
-        "insurance": Data(*split(insurance, 640, 160, 271), {"type": "regression", "target": "charges"}, SMALL_TABLE),
-        "traffic": Data(*split(traffic, 4000, 720, 504), {"type": "regression", "target": "volume"}, TABLE),
-        "banking77": Data(*split(banking, 3600, 900, 2000), text, TEXT),
-    }
-
-
-def with_typos(data: Data) -> Rows:
-    """Give 1% of the old rows a wrong label, so that there is something to correct."""
-    rows, target = data.rows, data.task["target"]
-    wrong = (np.arange(len(rows)) % 100 == 50) & (rows[PART] < TONIGHT)
-    other = rows[target].map({LOW: HIGH, HIGH: LOW}) if target == "income" else shuffled(rows[target])
-    return put(rows, wrong, **{target: other})
-
-
-def harmless(name: str, data: Data) -> list[Night]:
-    nights = [
-        Night(name, "all", "rows in another order", lambda r: r.sample(frac=1, random_state=3)),
-        Night(name, "all", "2% of rows erased", lambda r: r[~chance(r, 0.02)]),
-        Night(name, "all", "1% of labels corrected", lambda _: data.rows),
-        Night(name, "all", "a sliding window", lambda r: r[r[PART] > 0]),
-    ]
-    return nights + ([Night(name, "all", "the snapshot ticks on by a month", month_later)] if name == "adult" else [])
-
-
-def export(rows: Rows, data: Data, project: Path) -> None:
-    folder = project / "data"
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    for part, some in [(0, rows)] if data.one_file else rows.groupby(PART):
-        some.drop(columns=PART).to_csv(folder / f"part-{part}.csv", index=False, float_format="%.10g")
-
-
-def error(project: Path, data: Data) -> float:
-    """Score the model in use on the clean rows. A column that only a fault has added is empty there."""
-    added = [name for name in pd.read_csv(max((project / "data").iterdir()), nrows=0) if name not in data.clean]
-    data.clean.assign(**dict.fromkeys(added)).to_csv(project / "clean.csv", index=False)
-    scores = shardfit.load(project / "config.json").evaluate(str(project / "clean.csv"))
-    return scores["rmse" if data.task["type"] == "regression" else "loss"]
-
-
-def first_night(data: Data, project: Path) -> float:
-    rows = with_typos(data)
-    export(rows[rows[PART] < TONIGHT], data, project)
-    config = {"name": "model", "tasks": {"task": {**data.task, "train": "data/*.csv"}}, **SETTINGS, **data.settings}
-    (project / "config.json").write_text(json.dumps(config))
-    shardfit.retrain(project / "config.json")
-    return error(project, data)
-
-
-def next_night(night: Night, data: Data, project: Path) -> tuple[str, str]:
-    rows = with_typos(data)
-    old, new = rows[rows[PART] < TONIGHT], rows[rows[PART] == TONIGHT]
-    export(night.change(rows) if night.scope == "all" else stacked(old, night.change(new)), data, project)
-    try:
-        result = shardfit.retrain(project / "config.json")
-    except shardfit.InputError as stop:
-        return "stopped", str(stop)
-    return result.decision, result.reason
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds adult/, tables/ and banking77/")
-    outcomes: dict[str, Counter[str]] = {kind: Counter() for kind in ("broken", "control", "harmless")}
-    worse: Counter[str] = Counter()
-    data_sets = load_data(parser.parse_args().data)
-    print("| data | kind | rows | night | outcome | error ratio | reason |\n|---|---|---|---|---|---|---|")
-    for name, data in data_sets.items():
-        nights = [("control", Night(name, "new", "a clean night", lambda r: r))]
-        nights += [("broken", night) for night in BROKEN if night.data == name]
-        nights += [("harmless", night) for night in harmless(name, data)]
-        with tempfile.TemporaryDirectory() as folder:
-            champion = Path(folder) / "champion"
-            before = first_night(data, champion)
-            for number, (kind, night) in enumerate(nights):
-                project = shutil.copytree(champion, Path(folder) / str(number))
-                outcome, reason = next_night(night, data, project)
-                ratio = error(project, data) / before
-                outcomes[kind][outcome] += 1
-                worse[kind] += ratio > WORSE
-                reason = " ".join(reason.replace(f"{project}{os.sep}", "").replace("|", "/").split())
-                cells = [name, kind, night.scope, night.name, outcome, f"{ratio:.3f}", reason]
-                print(f"| {' | '.join(cells)} |", flush=True)
-    print()
-    for kind, counts in outcomes.items():
-        listed = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
-        print(f"- {kind}: {listed}. {worse[kind]} of {counts.total()} promoted a model that is over 5% worse.")
-
-
-if __name__ == "__main__":
-    main()
