@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -68,7 +69,11 @@ def error(project: Path, data: Data) -> float:
     """Score the model in use on the clean rows. A column that only a fault has added is empty there."""
     added = [name for name in pd.read_csv(max((project / "data").iterdir()), nrows=0) if name not in data.clean]
     data.clean.assign(**dict.fromkeys(added)).to_csv(project / "clean.csv", index=False)
-    scores = shardfit.load(project / "config.json").evaluate(str(project / "clean.csv"))
+    try:
+        scores = shardfit.load(project / "config.json").evaluate(str(project / "clean.csv"))
+    except shardfit.InputError:
+        # A model that refuses the clean rows is as bad as can be.
+        return math.inf
     return scores["rmse" if data.task["type"] == "regression" else "loss"]
 
 

@@ -1,165 +1,197 @@
 """Forty faults that were invented without reading the gate."""
 
-import base64
-from collections.abc import Callable
-from itertools import pairwise
-
 import numpy as np
 import pandas as pd
-from data_sets import ADULT, HIGH, LOW, Night, Rows, chance, put, shuffled, stacked
+from data_sets import HIGH, LOW, PART, Night, Rows, chance, put, stacked
 
 
-def fields_shifted(rows: Rows) -> Rows:
-    names = ADULT[1:-1]
-    moved = {name: rows[before].astype(object) for before, name in pairwise(names)}
-    return put(rows.astype(dict.fromkeys(names, object)), chance(rows, 0.3), **moved)
+def review_queue(rows: Rows) -> Rows:
+    expected_high = (rows.marital == "Married-civ-spouse") & (rows.school_years >= 12)
+    return rows[expected_high != (rows.income == HIGH)]
 
 
-def labelled_by_rule(rows: Rows) -> Rows:
-    guess = pd.Series(np.where(rows.school_years >= 13, HIGH, LOW), index=rows.index)
-    return put(rows, chance(rows, 0.5), income=guess)
+def load_test_people(rows: Rows) -> Rows:
+    random = np.random.default_rng(11)
+    made_up = {name: random.choice(rows[name].dropna().unique(), 2 * len(rows)) for name in rows.columns}
+    return stacked(rows, pd.DataFrame(made_up))
 
 
-def anonymised(rows: Rows) -> Rows:
-    names = ["age", "marital", "relationship", "race", "sex", "education", "school_years"]
-    return rows.assign(**{name: shuffled(rows[name]) for name in names})
+def weighted_by_class(rows: Rows) -> Rows:
+    share = rows.groupby("income").income.transform("size") / len(rows)
+    return rows.assign(fnlwgt=(100_000 / share).round().astype(int))
 
 
-def as_instalments(rows: Rows) -> Rows:
-    return stacked(*(rows.assign(charges=rows.charges * share) for share in (0.5, 0.3, 0.2)))
+def coded_per_partition(rows: Rows) -> Rows:
+    names = ["workclass", "education", "marital", "occupation", "relationship", "race", "sex", "country"]
+    codes = {name: rows.groupby(PART)[name].transform(lambda part: pd.factorize(part)[0]) for name in names}
+    return rows.assign(**codes)
 
 
-def standardised(rows: Rows) -> Rows:
-    return rows.assign(**{name: (rows[name] - rows[name].mean()) / rows[name].std() for name in ("age", "bmi")})
+def household_income(rows: Rows) -> Rows:
+    heads = rows.income[rows.relationship == "Husband"]
+    drawn = heads.sample(len(rows), replace=True, random_state=12).set_axis(rows.index)
+    return put(rows, rows.relationship.isin(["Wife", "Own-child", "Other-relative"]), income=drawn)
 
 
-def retimed(rows: Rows, change: Callable[[pd.Series], pd.Series]) -> Rows:
-    return rows.assign(date_time=change(pd.to_datetime(rows.date_time)).dt.strftime("%Y-%m-%d %H:%M:%S"))
+def with_subtotals(rows: Rows) -> Rows:
+    totals = rows.groupby([PART, "region"], as_index=False).charges.sum()
+    return stacked(rows, totals)
 
 
-def hour(rows: Rows) -> pd.Series:
-    return pd.to_datetime(rows.date_time).dt.hour
+def patient_share(rows: Rows) -> Rows:
+    deductible = rows.charges.clip(upper=1500)
+    return rows.assign(charges=(deductible + 0.2 * (rows.charges - deductible)).clip(upper=6000))
 
 
-def day_and_month_swapped(rows: Rows) -> Rows:
-    return retimed(
-        rows, lambda time: pd.to_datetime(time.astype(str), format="%Y-%d-%m %X", errors="coerce").fillna(time)
-    )
+def cut_at_thousands_separator(rows: Rows) -> Rows:
+    written = rows.charges.map("{:,.2f}".format)
+    return put(rows, chance(rows, 0.25), charges=written.str.split(",").str[0].astype(float))
 
 
-def gaps_interpolated(rows: Rows) -> Rows:
-    lost = np.arange(len(rows)) % 240 >= 150
-    return rows.assign(volume=rows.volume.mask(lost).interpolate().round())
+def times(rows: Rows) -> pd.Series:
+    return pd.to_datetime(rows.date_time)
 
 
-def one_sunday(rows: Rows) -> Rows:
-    sundays = rows[pd.to_datetime(rows.date_time).dt.dayofweek == 6]
-    return rows.assign(volume=hour(rows).map(sundays.groupby(hour(sundays)).volume.first()))
+def stamped(rows: Rows, time: pd.Series) -> Rows:
+    return rows.assign(date_time=time.dt.strftime("%Y-%m-%d %H:%M:%S"))
 
 
-def hours_sorted_as_text(rows: Rows) -> Rows:
-    keys = rows.date_time.str[:10] + " " + hour(rows).astype(str)
-    return rows.assign(volume=rows.volume[keys.sort_values().index].to_numpy())
+def clock_restarted(rows: Rows) -> Rows:
+    time = times(rows)
+    reboot = time.iloc[len(rows) // 4 + 9]
+    return stamped(rows, time.mask(time >= reboot, pd.Timestamp("2000-01-01") + (time - reboot)))
 
 
-def with_noise(rows: Rows) -> Rows:
-    noise = np.random.default_rng(5).normal(0, 1500, len(rows))
-    return rows.assign(volume=(rows.volume + noise).clip(lower=0).round())
+def joined_across_months(rows: Rows) -> Rows:
+    time = times(rows)
+    counts = pd.DataFrame({"day": time.dt.day, "hour": time.dt.hour, "volume": rows.volume})
+    keyed = rows.drop(columns="volume").assign(day=counts.day, hour=counts.hour)
+    return keyed.merge(counts, on=["day", "hour"])[rows.columns]
 
 
-def labelled_by_keyword(rows: Rows) -> Rows:
-    rules = {"card": "card_not_working", "transfer": "failed_transfer", "top": "top_up_failed", "cash": "atm_support"}
-    for word, category in rules.items():
-        rows = put(rows, rows.text.str.contains(word), category=category)
-    return rows
+def labelled_by_page(rows: Rows) -> Rows:
+    page = np.arange(len(rows)) // 25
+    return rows.assign(category=rows.groupby(page).category.transform("first"))
 
 
-def one_row_per_word(rows: Rows) -> Rows:
-    return rows.assign(text=rows.text.str.split().str[:4]).explode("text", ignore_index=True)
+def class_inserted(rows: Rows) -> Rows:
+    names = sorted(rows.category.unique())
+    moved = dict(zip(names[20:], ["card_upgrade", *names[20:-1]], strict=True))
+    return rows.assign(category=rows.category.map(moved).fillna(rows.category))
+
+
+def agent_replies(rows: Rows) -> Rows:
+    replies = [
+        "Thanks for getting in touch. I am looking into this for you now.",
+        "Sorry for the trouble. Could you confirm the last four digits of your card?",
+        "I have passed this on to our specialist team.",
+        "Glad that is sorted. Is there anything else I can help with?",
+        "We have not heard back from you, so we are closing this ticket.",
+    ]
+    drawn = pd.Series(np.random.default_rng(13).choice(replies, len(rows)), index=rows.index)
+    return put(rows, chance(rows, 0.7), text=drawn)
+
+
+def in_mail_template(rows: Rows) -> Rows:
+    head = '<html><head><meta charset="utf-8"></head><body><div style="font-family: Arial, sans-serif"><p>'
+    foot = "</p><p>This message is confidential. If you received it in error, please delete it.</p></div></body></html>"
+    return rows.assign(text=head + rows.text + foot)
+
+
+def with_label_history(rows: Rows) -> Rows:
+    random = np.random.default_rng(14)
+    names = sorted(rows.category.unique())
+    rerouted = rows[chance(rows, 0.5)]
+    earlier = [rerouted.assign(category=random.choice(names, len(rerouted))) for _ in range(2)]
+    return stacked(*earlier, rows).sort_values(PART, kind="stable", ignore_index=True)
+
+
+def rare_classes_merged(rows: Rows) -> Rows:
+    common = rows.category.value_counts().index[:50]
+    return put(rows, ~rows.category.isin(common), category="other")
 
 
 # fmt: off
 BROKEN = [
-    Night("adult", "new", "a second source ends its labels with a full stop",
-          lambda r: put(r, chance(r, 0.5), income=r.income + ".")),
-    Night("adult", "new", "a stray delimiter moves the fields of 30% one column to the right",
-          fields_shifted),
-    Night("adult", "new", "a retry loop writes one page of 20 rows 50 times",
-          lambda r: stacked(r, *[r[:20]] * 50)),
-    Night("adult", "new", "a late dimension table leaves all but age and the label empty",
-          lambda r: r.assign(**dict.fromkeys(ADULT[1:-1]))),
-    Night("adult", "new", "a form sends the year of birth as the age",
-          lambda r: r.assign(age=1994 - r.age)),
-    Night("adult", "all", "a backfill overwrites half of the labels with a rule of thumb",
-          labelled_by_rule),
-    Night("adult", "all", "a lookup on a key that is not unique returns the first match's label",
-          lambda r: r.assign(income=r.groupby(["age", "education", "sex"]).income.transform("first"))),
-    Night("adult", "all", "an anonymiser swaps personal details between people",
-          anonymised),
-    Night("adult", "all", "a rebuilt view lacks four columns",
-          lambda r: r.drop(columns=["gain", "loss", "marital", "relationship"])),
-    Night("adult", "all", "a forward fill carries each positive label to the next row",
-          lambda r: put(r, r.income.shift(1) == HIGH, income=HIGH)),
-    Night("adult", "all", "the upload is cut off after an eighth of the file",
-          lambda r: r[: len(r) // 8]),
-    Night("insurance", "new", "reversals land as negative copies of 30% of the claims",
-          lambda r: stacked(r, r[chance(r, 0.3)].assign(charges=lambda claims: -claims.charges))),
-    Night("insurance", "new", "the grain changes from one row a claim to one an instalment",
-          as_instalments),
-    Night("insurance", "new", "hand entry drops the decimal point from 3% of the charges",
-          lambda r: put(r, chance(r, 0.03), charges=(r.charges * 100).round())),
-    Night("insurance", "new", "a YAML parser turns yes and no into booleans",
-          lambda r: r.assign(smoker=r.smoker.map({"yes": "True", "no": "False"}))),
-    Night("insurance", "new", "a change of locale writes bmi with a decimal comma",
-          lambda r: r.assign(bmi=r.bmi.astype(str).str.replace(".", ","))),
-    Night("insurance", "all", "a cleaning step drops charges outside 1.5 interquartile ranges",
-          lambda r: r[r.charges <= 2.5 * r.charges.quantile(0.75) - 1.5 * r.charges.quantile(0.25)]),
-    Night("insurance", "all", "an upstream step already standardises age and bmi",
-          standardised),
-    Night("insurance", "all", "the charges of a family are divided per head",
-          lambda r: r.assign(charges=r.charges / (1 + r.children))),
-    Night("insurance", "all", "a join to the current profile shows 40% of the smokers as having quit",
-          lambda r: put(r, chance(r, 0.4), smoker="no")),
-    Night("traffic", "new", "the parser swaps day and month where it can",
-          day_and_month_swapped),
-    Night("traffic", "new", "rows are stamped with the time of their 8-hourly load",
-          lambda r: retimed(r, lambda time: time.dt.ceil("8h"))),
-    Night("traffic", "new", "the weather feed changes from kelvin to Celsius",
-          lambda r: r.assign(temp=r.temp - 273.15)),
-    Night("traffic", "new", "the detector's battery is flat from 18:00 to 06:00, and it counts nothing",
-          lambda r: put(r, ~hour(r).between(6, 17), volume=0)),
-    Night("traffic", "new", "a loose cable adds noise to the counts",
-          with_noise),
-    Night("traffic", "new", "a stale cache serves one Sunday's counts every day",
-          one_sunday),
-    Night("traffic", "new", "the detector loses sensitivity, from 100% to 50% over the month",
-          lambda r: r.assign(volume=(r.volume * np.linspace(1, 0.5, len(r))).round())),
-    Night("traffic", "all", "a cast to DATE sets every time to midnight",
-          lambda r: retimed(r, lambda time: time.dt.normalize())),
-    Night("traffic", "all", "lost archive blocks are filled by linear interpolation",
-          gaps_interpolated),
-    Night("traffic", "all", "a missing station filter mixes in a side road",
-          lambda r: stacked(r, r[chance(r, 0.3)].assign(volume=lambda side: (side.volume * 0.15).round()))),
-    Night("traffic", "all", "a job that is not idempotent differences the counts a second time",
-          lambda r: r.assign(volume=r.volume.diff().fillna(0))),
-    Night("traffic", "all", "each day's hours are sorted as text (0, 1, 10, 11 ...) and joined by position",
-          hours_sorted_as_text),
-    Night("banking77", "new", "the message bodies arrive in base64",
-          lambda r: r.assign(text=r.text.map(lambda text: base64.b64encode(text.encode()).decode()))),
-    Night("banking77", "new", "a keyword bot labels the tickets instead of the agents",
-          labelled_by_keyword),
-    Night("banking77", "new", "the labelling tool exports display names instead of class ids",
-          lambda r: r.assign(category=r.category.str.replace("_", " ").str.title())),
-    Night("banking77", "new", "an explode on the wrong column gives a row for each of the first four words",
-          one_row_per_word),
-    Night("banking77", "all", "an eager redactor masks each word of six letters or more",
-          lambda r: r.assign(text=r.text.str.replace(r"\w{6,}", "[REDACTED]", regex=True))),
-    Night("banking77", "all", "a buffer that is never cleared prepends the two previous messages",
-          lambda r: r.assign(text=(r.text.shift(2) + " " + r.text.shift(1) + " ").fillna("") + r.text)),
-    Night("banking77", "all", "a join on the label's first word gives 40% the first class of their family",
-          lambda r: put(r, chance(r, 0.4),
-                        category=r.groupby(r.category.str.split("_").str[0]).category.transform("min"))),
-    Night("banking77", "all", "deduplication on the first ten characters keeps one of each opening",
-          lambda r: r[~r.text.str[:10].duplicated()]),
+    Night("adult", "new", "the labelling form preselects the high income, and it is left so on 35%",
+          lambda r: put(r, chance(r, 0.35), income=HIGH)),
+    Night("adult", "new", "a UNION ALL by position swaps age with hours and gain with loss",
+          lambda r: r.assign(age=r.hours, hours=r.age, gain=r.loss, loss=r.gain)),
+    Night("adult", "new", "the export reads the review queue, which holds only the surprising cases",
+          review_queue),
+    Night("adult", "new", "a load test leaves two made-up people in production for each real one",
+          load_test_people),
+    Night("adult", "new", "payroll is late for 80%, and COALESCE calls them low earners",
+          lambda r: put(r, chance(r, 0.8), income=LOW)),
+    Night("adult", "all", "a reweighting job overwrites the survey weight with the label's class weight",
+          weighted_by_class),
+    Night("adult", "all", "missing brackets around an OR drop the married low earners over 35",
+          lambda r: r[(r.income == HIGH) | (r.marital != "Married-civ-spouse") | (r.age <= 35)]),
+    Night("adult", "all", "each partition numbers its categories in the order in which it meets them",
+          coded_per_partition),
+    Night("adult", "all", "a join on the household gives dependants the income of its head",
+          household_income),
+    Night("adult", "all", "an analyst's downsampling stays in the view and keeps 15% of the low earners",
+          lambda r: r[(r.income == HIGH) | chance(r, 0.15)]),
+    Night("insurance", "new", "one region's new billing system reports in pesos",
+          lambda r: put(r, r.region == "southwest", charges=r.charges * 18)),
+    Night("insurance", "new", "a report export includes a subtotal row for each region",
+          with_subtotals),
+    Night("insurance", "new", "the query takes the patient's share instead of the billed amount",
+          patient_share),
+    Night("insurance", "new", "the 12% of claims that are still open carry the placeholder 99999",
+          lambda r: put(r, chance(r, 0.12), charges=99999.0)),
+    Night("insurance", "new", "the form now asks 'non-smoker?' and writes to the same field",
+          lambda r: r.assign(smoker=r.smoker.map({"yes": "no", "no": "yes"}))),
+    Night("insurance", "all", "a migration to DECIMAL(6,2) caps the charges at 9999.99",
+          lambda r: r.assign(charges=r.charges.round(2).clip(upper=9999.99))),
+    Night("insurance", "all", "the parser stops at the thousands separator in a quarter of the charges",
+          cut_at_thousands_separator),
+    Night("insurance", "all", "a rerun applies the 8% price indexation once for each load that a row has seen",
+          lambda r: r.assign(charges=r.charges * 1.08 ** (r[PART].max() - r[PART] + 1))),
+    Night("insurance", "all", "the feature store serves the logarithm of the charges under the old name",
+          lambda r: r.assign(charges=np.log1p(r.charges))),
+    Night("insurance", "all", "an UPDATE without its full WHERE gives everyone over 50 one customer's correction",
+          lambda r: put(r, r.age > 50, charges=4820.5)),
+    Night("traffic", "new", "a new server stamps the rows in UTC instead of local time",
+          lambda r: stamped(r, times(r) + pd.Timedelta(hours=5))),
+    Night("traffic", "new", "new firmware reports the running total since midnight",
+          lambda r: r.assign(volume=r.groupby(times(r).dt.date).volume.cumsum())),
+    Night("traffic", "new", "a replacement counter has 12 bits and wraps at 4096",
+          lambda r: r.assign(volume=r.volume % 4096)),
+    Night("traffic", "new", "the logger's clock restarts at 2000-01-01 after a power cut",
+          clock_restarted),
+    Night("traffic", "new", "at-least-once delivery adds 30% of the hours to their totals twice",
+          lambda r: put(r, chance(r, 0.3), volume=r.volume * 2)),
+    Night("traffic", "all", "a format string writes a 12-hour clock without AM or PM",
+          lambda r: r.assign(date_time=times(r).dt.strftime("%Y-%m-%d %I:%M:%S"))),
+    Night("traffic", "all", "the export reads the dashboard's view, a trailing mean over six hours",
+          lambda r: r.assign(volume=r.volume.rolling(6, min_periods=1).mean().round())),
+    Night("traffic", "all", "the join key lacks the month, so each hour meets the counts of all months",
+          joined_across_months),
+    Night("traffic", "all", "a shared calendar table keeps only business hours on working days",
+          lambda r: r[(times(r).dt.dayofweek < 5) & times(r).dt.hour.between(8, 17)]),
+    Night("traffic", "all", "a migration of spreadsheet serial dates takes the wrong epoch and is two days off",
+          lambda r: stamped(r, times(r) + pd.Timedelta(days=2))),
+    Night("banking77", "new", "bulk edit applies the first ticket's label to each page of 25",
+          labelled_by_page),
+    Night("banking77", "new", "a class inserted into the list moves each later id to its neighbour's name",
+          class_inserted),
+    Night("banking77", "new", "the query takes a thread's last message, for 70% the agent's canned reply",
+          agent_replies),
+    Night("banking77", "new", "a new mail gateway wraps each message in HTML and a legal footer",
+          in_mail_template),
+    Night("banking77", "new", "a pattern for white space loses its backslash and replaces each s with a blank",
+          lambda r: r.assign(text=r.text.str.replace("s+", " ", regex=True))),
+    Night("banking77", "all", "a CAST to VARCHAR without a length cuts each message to 30 characters",
+          lambda r: r.assign(text=r.text.str[:30])),
+    Night("banking77", "all", "the help desk puts the queue's name before the text of each closed ticket",
+          lambda r: put(r, chance(r, 0.9), text="[" + r.category + "] " + r.text)),
+    Night("banking77", "all", "the audit table is read without is_current, so half come with two retracted labels",
+          with_label_history),
+    Night("banking77", "all", "a reporting view keeps the top 50 classes and calls the rest other",
+          rare_classes_merged),
+    Night("banking77", "all", "the service account loses its right to read the queues about cards",
+          lambda r: r[~r.category.str.contains("card")]),
 ]
 # fmt: on
