@@ -1,7 +1,7 @@
 """The data checks of a retrain. A column that looks broken stops the night only if that harms the champion."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -57,23 +57,33 @@ class DataReview:
         """Check converted rows. The `spared` columns may well be unlike the champion's in them."""
         columns = {name: each for name, each in self.checks.columns(rows, rewritten).items() if name not in spared}
         faults = list(self.checks.faults(columns))
+        harmful = self._harmful_columns([fault.column for fault in faults], rows)
         for fault in faults:
-            yield Finding(place, file, fault.column, fault.text, self._does_harm(fault.column, rows))
+            yield Finding(place, file, fault.column, fault.text, fault.column in harmful)
         # A broken input also breaks the champion's predictions, which would then blame the target.
         if not faults and TARGET in columns and (fault_of_target := self._target_fault(columns[TARGET], rows)):
             yield Finding(place, file, TARGET, fault_of_target.text)
 
-    def _does_harm(self, column: str, rows: pa.Table) -> bool:
-        """Whether the champion does clearly worse on these rows, and on its own once they have this column's values."""
-        if column in (TARGET, WEIGHT) or not (self.score and self.own_rows):
+    def _harmful_columns(self, columns: Sequence[str], rows: pa.Table) -> Sequence[str]:
+        """Pick those that harm the champion. If none does by itself, they may all do so together."""
+        harmful = [column for column in columns if self._do_harm([column], rows)]
+        if not harmful and len(columns) > 1 and self._do_harm(columns, rows):
+            return columns
+        return harmful
+
+    def _do_harm(self, columns: Sequence[str], rows: pa.Table) -> bool:
+        """Whether the champion does clearly worse on these rows, and on its own once those have these values."""
+        if {TARGET, WEIGHT}.intersection(columns) or not (self.score and self.own_rows):
             return True
         if self.score(rows).mean_error() <= (1 + CLEAR_LOSS) * self._on_own_rows.mean_error():
             return False
-        if column not in rows.column_names or column not in self.own_rows.column_names:
-            # It is an aspect of a text, such as its length.
-            return True
-        values = rows[column].take(np.random.default_rng(0).integers(len(rows), size=len(self.own_rows)))
-        altered = self.own_rows.set_column(self.own_rows.column_names.index(column), column, values)
+        altered = self.own_rows
+        drawn = rows.take(np.random.default_rng(0).integers(len(rows), size=len(altered)))
+        for column in columns:
+            if column not in rows.column_names or column not in altered.column_names:
+                # It is an aspect of a text, such as its length.
+                return True
+            altered = altered.set_column(altered.column_names.index(column), column, drawn[column])
         return self.score(altered).against(self._on_own_rows).is_loss(CLEAR_LOSS, CLEAR_ERRORS)
 
     @cached_property

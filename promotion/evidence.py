@@ -61,6 +61,8 @@ class TaskEvidence:
     # The challenger without the inputs that the champion lacks, against itself with them.
     further_columns: Sequence[str] = ()
     without_them: Difference | None = None
+    # The columns in which the champion takes words, and the challenger only numbers.
+    recoded_columns: Sequence[str] = ()
 
     @property
     def on_new_rows(self) -> list[Paired]:

@@ -50,10 +50,10 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
         _described(task, each, len(comparison.own) > 1) for task, each in comparison.evidence.items()
     ).strip()
     losses = {task: _loss_so_far(each, night.losses.get(task, 0.0)) for task, each in comparison.evidence.items()}
-    leaning = [] if night.is_accepted else list(_leaning(comparison))
+    demands = [] if night.is_accepted else list(_demands_on_callers(comparison))
     awaited = []
     confirmed = []
-    if not (night.is_accepted or night.has_same_data or leaning):
+    if not (night.is_accepted or night.has_same_data or demands):
         for task, evidence in comparison.evidence.items():
             if failure := _unlearnable(task, comparison, night, config):
                 return _against_the_data(task, failure, evidence, night, losses)
@@ -75,15 +75,15 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
         reason = f"{reason} {scores}".strip()
         if not leads or comparison.objection:
             objection = f"{reason} {comparison.objection or ''}".strip()
-    elif not (objection or night.is_accepted or leaning):
+    elif not (objection or night.is_accepted or demands):
         objection = next(_clear_losses(comparison, night, losses, scores), None)
     if objection:
         return Ruling(
             "rejected", " ".join([objection, *comparison.remarks, *comparison.remarks_on_a_rejection]), losses
         )
     reason = " ".join([reason, *comparison.remarks])
-    if leaning:
-        return Ruling("held", " ".join([*leaning, reason]))
+    if demands:
+        return Ruling("held", " ".join([*demands, reason]))
     if awaited:
         return Ruling("held", " ".join([*awaited, *comparison.remarks]), drift=Drift.UNCONFIRMED)
     outcome: Outcome = "held" if config.retrain.approval == "manual" else "promoted"
@@ -177,8 +177,14 @@ def _loss_on_old_rows(task: str, evidence: TaskEvidence, night: Circumstances) -
     )
 
 
-def _leaning(comparison: Comparison) -> Iterator[str]:
+def _demands_on_callers(comparison: Comparison) -> Iterator[str]:
+    """Say what callers would have to send that they do not send to the champion."""
     for task, evidence in comparison.evidence.items():
+        if evidence.recoded_columns:
+            yield (
+                f"On {task!r} the column {listed(evidence.recoded_columns, MOST_SHOWN)} held words, and now holds "
+                "numbers. It would refuse the words, so make sure that callers send the numbers."
+            )
         if evidence.without_them and evidence.without_them.is_loss(CLEAR_LOSS, CLEAR_ERRORS):
             yield (
                 f"On {task!r} it leans on the new column {listed(evidence.further_columns, MOST_SHOWN)}: without "

@@ -155,6 +155,7 @@ class _Judge:
         marks = self._rows.marks()
         evidence.new = self._paired((self._picked, self._new_rows(marks, RowMark.FAIR)))
         evidence.new_after_refit = self._on_new_reference_rows(marks)
+        evidence.recoded_columns = self._inputs.recoded_columns(self._typed)
         known = self._inputs.layout.input_columns
         evidence.further_columns = [name for name in self._inputs.further_columns(self._typed) if name not in known]
         if evidence.further_columns:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from shardfit.data.columns.layout import Layout, layout_of
@@ -20,6 +21,7 @@ from shardfit.learning.inputs.text_columns import FREE_TEXT
 from shardfit.learning.networks.task_schema import TaskSchema, TaskSettings
 from shardfit.learning.profiles.profiles import TARGET, text_aspects
 from shardfit.learning.targets.row_weights import WEIGHT
+from shardfit.promotion.limits import MOST
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,18 @@ class ModelInputs:
         own = set(self.layout.input_columns)
         named = set(self.files.config.text_columns or ()) - set(self.layout.texts)
         return [name for name in tonight if name not in own or name in named]
+
+    def recoded_columns(self, typed: TypedRows) -> list[str]:
+        """Those that hold words for this model, and plain numbers tonight. A challenger would refuse the words."""
+        columns = typed.parsed.columns
+        readings = columns.readings
+        plain = set(columns.numbers) - {*readings.booleans, *readings.durations, *readings.forms_by_name}
+        recoded = []
+        for name in plain.intersection(self.layout.categories):
+            words = pd.Series([level for level in self.layout.known[name] if level])
+            if pd.to_numeric(words, errors="coerce").isna().mean() > MOST:
+                recoded.append(name)
+        return sorted(recoded)
 
     def tables(self, typed: TypedRows, *splits: str) -> Iterator[pa.Table]:
         """The labelled rows of these splits, in the model's own layout.

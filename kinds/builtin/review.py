@@ -91,6 +91,8 @@ def review_tasks(night: Night, files: Mapping[str, TaskFiles], device: torch.dev
             obstacles.append(f"the column {column!r} is now ignored, but is an input in the champion")
         for column in inputs[task].further_columns(TypedRows.of(rows)):
             obstacles.append(f"the champion does not take the column {column!r}")
+        for column in inputs[task].recoded_columns(TypedRows.of(rows)):
+            obstacles.append(f"the column {column!r} holds numbers, where the champion takes words")
     if any(each.is_harmful for each in review.findings):
         obstacles.append("the data has changed too much for the champion's scaling")
     return replace(review, obstacle=next(iter(obstacles), None))

@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import numpy as np
+import pyarrow as pa
 import pytest
 from samples import rule_on, settings_for
 from scipy import stats
@@ -7,7 +10,9 @@ from shardfit import load_config
 from shardfit.learning.metrics.classes import ClassTally
 from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.promotion.data_review import DataReview
 from shardfit.promotion.evidence import Circumstances, Comparison, Paired, TaskEvidence
+from shardfit.promotion.folds import FoldScores
 from shardfit.promotion.gate import decide
 
 
@@ -128,3 +133,21 @@ def test_the_standard_error_is_that_of_a_paired_t_test():
     difference = Difference.of(40, *([(error, 1.0) for error in each] for each in (ours, theirs)))
     assert difference.change == pytest.approx(ours.mean() / theirs.mean() - 1)
     assert difference.change / difference.error == pytest.approx(stats.ttest_rel(ours, theirs).statistic)
+
+
+def test_columns_that_harm_only_together_stop_the_night():
+    """Each column that is zeroed raises the error by 5%, which alone is no clear loss."""
+
+    def score(rows):
+        error = 1 + 0.05 * sum(not rows[name][0].as_py() for name in "abc")
+        return FoldScores(len(rows), [SimpleNamespace(error=lambda: (error, 1.0))] * 10)
+
+    def harmful(names):
+        faults = [SimpleNamespace(column=name, text="") for name in names]
+        checks = SimpleNamespace(columns=lambda *_: {}, faults=lambda _: faults)
+        own_rows = pa.table({name: [1] for name in "abc"})
+        rows = pa.table({name: [int(name not in names)] for name in "abc"})
+        return [each.is_harmful for each in DataReview(checks, score, None, own_rows).findings("", None, rows)]
+
+    assert harmful("a") == [False]
+    assert harmful("abc") == [True, True, True]

@@ -139,6 +139,20 @@ def test_a_drift_that_no_one_file_can_show_is_not_left_out_file_by_file(agency):
     assert decisions[-1] == "promoted"
 
 
+def with_districts(rows):
+    return rows.assign(district=np.where(rows.age < 50, "north", "south"))
+
+
+def test_a_model_that_would_refuse_the_words_that_callers_send_waits_for_approval(prefect_url, tmp_path):
+    agency = Agency(tmp_path)
+    agency.export(range(3), with_districts)
+    agency.retrain()
+    agency.export(range(4), lambda rows: rows.assign(district=np.where(rows.age < 50, 0.5, 7.25)))
+    result = agency.retrain()
+    assert (result.decision, result.version) == ("held", 1)
+    assert "'district' held words, and now holds numbers" in result.reason
+
+
 def counts_of(month):
     """A detector's hourly counts, which follow the hour alone."""
     hours = pd.date_range(f"2024-{month:02}-01", periods=28 * 24, freq="h")
