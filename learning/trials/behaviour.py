@@ -28,6 +28,7 @@ from shardfit.learning.sync.partitions import load_named, named_tensors, saved_b
 from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.updates import Updater
 from shardfit.learning.trials.fresh_process import in_fresh_process
+from shardfit.learning.trials.set_order import SetOrder
 
 GLOBAL_GENERATORS = (
     "Draw from the global generators, as in torch.rand, np.random.rand or random.random, or seed yours from them"
@@ -140,7 +141,9 @@ def check_behaviour(trial: Trial, owner: ModuleLearner, items: Items, *, is_impo
     if trial.device.type == "cuda":
         # The other process needs the memory.
         torch.cuda.empty_cache()
-    in_fresh_process(partial(_compare_as_a_job, trial, straight))
+    compare = partial(_compare_as_a_job, trial, straight)
+    if in_fresh_process(partial(compare, is_falling=False)):
+        in_fresh_process(partial(compare, is_falling=True))
 
 
 def _straight_through(trial: Trial, owner: ModuleLearner, items: Items) -> _Straight:
@@ -164,9 +167,13 @@ def _straight_through(trial: Trial, owner: ModuleLearner, items: Items) -> _Stra
     return _Straight(first_tensors, checkpoint, optimizer, hashes, losses, model, scored)
 
 
-def _compare_as_a_job(trial: Trial, straight: _Straight) -> None:
+def _compare_as_a_job(trial: Trial, straight: _Straight, *, is_falling: bool) -> bool:
+    """Compare with the user's sets in rising or falling order, and return whether that order was used."""
+    order = SetOrder(is_falling=is_falling)
+    order.impose()
     with computing(trial.config.compute.model_copy(update={"device": trial.device.type})):
         _compare(trial, straight)
+    return order.is_used
 
 
 def _compare(trial: Trial, straight: _Straight) -> None:

@@ -17,10 +17,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
+from typing import TypeVar
 
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import ShardfitError
 from shardfit.core.locations import redacted
+
+Result = TypeVar("Result")
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # The second is imported by the first optimizer that is made.
@@ -34,7 +37,7 @@ _DONE = b"d"
 _templates: list[subprocess.Popen[bytes]] = []
 
 
-def in_fresh_process(work: Callable[[], None]) -> None:
+def in_fresh_process(work: Callable[[], Result]) -> Result:
     """Run `work`, which must pickle, with this process's path, folder and environment. Raise what it raises."""
     with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
         folder = Path(scratch)
@@ -47,8 +50,10 @@ def in_fresh_process(work: Callable[[], None]) -> None:
         if not (folder / "outcome").exists():
             log = redacted((folder / "log").read_text(errors="replace")[-_SHOWN_CHARACTERS:].strip())
             raise ShardfitError(f"The process that tries the module died, perhaps for lack of memory. {log}".strip())
-        if error := pickle.loads((folder / "outcome").read_bytes()):
-            raise error
+        outcome: Result | Exception = pickle.loads((folder / "outcome").read_bytes())
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def _ask(folder: Path) -> bool:
@@ -118,13 +123,12 @@ def _run(folder: Path) -> None:
     with (folder / "log").open("wb") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
-    outcome = None
     try:
         sys.path[:], directory, environment = pickle.loads((folder / "place").read_bytes())
         os.chdir(directory)
         os.environ.clear()
         os.environ.update(environment)
-        pickle.loads((folder / "work").read_bytes())()
+        outcome = pickle.loads((folder / "work").read_bytes())()
     except Exception as error:  # noqa: BLE001  The parent raises it.
         traceback.print_exc()
         outcome = error

@@ -1,5 +1,7 @@
 """Modules that would train as something else are refused, with the way to write them."""
 
+import os
+
 import pytest
 from own_modules import job_for, write_points
 from samples import log_entries, settings_for
@@ -161,3 +163,29 @@ def test_a_vocabulary_from_the_one_file_and_a_file_that_cannot_be_read(train, tm
     (tmp_path / "near" / "6.npy").write_bytes(b"")
     with pytest.raises(shardfit.InputError, match=r"failed on 'near/6\.npy', with"):
         train(job_for(tmp_path, "own_modules:Points", files))
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        "list({'near', 'far'})",
+        "[each for each in {name for name in ('near', 'far')}]",
+        "[*frozenset(['near', 'far'])]",
+        "list(dict.fromkeys(['near', 'far', 'other']).keys() - {'other'})",
+    ],
+)
+@pytest.mark.parametrize("first", ["near", "far"])
+def test_a_set_of_two_classes_is_refused_in_either_order(train, tmp_path, classes, first):
+    # This process cannot choose its hash seed, so it is told its order.
+    source = f"CLASSES = sorted({classes}, key={first!r}.__ne__) if os.getpid() == {os.getpid()} else {classes}"
+    method = "def predict(self, b): return {'y': [CLASSES[each] for each in self.layers(b[0]).argmax(1)]}"
+    (tmp_path / "refused.py").write_text(f"import os\n{HEAD}{method}\n{source}")
+    with pytest.raises(shardfit.InputError, match="predicts another 'y'"):
+        train(job_for(tmp_path, "refused:Net", write_points(tmp_path, ["a"], rows=10)))
+
+
+def test_sets_whose_order_is_steady_or_unused_are_accepted(train, tmp_path):
+    method = "def step(self, b): return super().step([b[0][:, list({3, 1, 0, 2})] * sum(map(len, NAMES)), b[1]])"
+    (tmp_path / "accepted.py").write_text(HEAD + method)
+    job = job_for(tmp_path, "accepted:Net", write_points(tmp_path, ["a"], rows=10))
+    assert train(job, "training.max_epochs=1").weights_sha256
