@@ -2,26 +2,44 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from shardfit.core.errors import InputError
 from shardfit.learning.modules.ignored_labels import IgnoredLabels
-from shardfit.learning.modules.items import Items
+from shardfit.learning.modules.items import Items, Positions, array_of, parts_of
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, KEPT_CORRELATION, SUSPECT_ERRORS
 
+_DRAWS = 8
 
-def is_ignored(learner: ModuleLearner, items: Items, batch_size: int) -> NDArray[np.bool_]:
-    """Tell for each item whether its label is the `ignore_index`. That is known only if each has one label."""
-    found = np.zeros(len(items), bool)
-    for start, seen in _batches(learner, items, batch_size):
-        places = found[start : start + batch_size]
-        if seen.labels is None or seen.labels.shape != places.shape:
-            return np.zeros(len(items), bool)
-        places[:] = (seen.labels == seen.ignore_index).numpy(force=True)
-    return found
+
+def with_fewer_targets(
+    earlier: ModuleLearner, own: Items, tonight: ModuleLearner, tonights: Items, batch_size: int
+) -> Positions:
+    """Find the places of the items of which the earlier model leaves out targets, such as tags that it does not know.
+
+    `own` and `tonights` are the same items, as each model makes them.
+    """
+    found = []
+    waiting = [np.arange(len(own))[start : start + batch_size] for start in range(0, len(own), batch_size)]
+    while waiting:
+        places = waiting.pop()
+        theirs = _targets(earlier, own.at(places))
+        ours = _targets(tonight, tonights.at(places))
+        if not (theirs and ours) or theirs[0] >= ours[0]:
+            continue
+        if len(places) > 1:
+            waiting += np.array_split(places, 2)
+        # Another tokenizer cuts an item into fewer targets, and leaves none out.
+        elif _shapes(own.at(places)) == _shapes(tonights.at(places)):
+            found.append(places[0])
+    # Targets that are drawn at random, as masked words are, differ in number by chance.
+    if found and len(set(_targets(tonight, tonights.spread(batch_size), _DRAWS))) > 1:
+        return np.zeros(0, np.int64)
+    return np.array(found, np.int64)
 
 
 def labels_follow_inputs(learner: ModuleLearner, items: Items, batch_size: int) -> bool | None:
@@ -30,7 +48,7 @@ def labels_follow_inputs(learner: ModuleLearner, items: Items, batch_size: int) 
     If it predicts them well, the loss rises by their entropy or more. So items that all have one label pass.
     """
     surpluses = []
-    for _, seen in _batches(learner, items, batch_size):
+    for seen in _batches(learner, items, batch_size):
         if seen.labels is None or seen.logits is None or not seen.labels.ndim:
             return None
         is_counted = seen.labels != seen.ignore_index
@@ -47,10 +65,27 @@ def labels_follow_inputs(learner: ModuleLearner, items: Items, batch_size: int) 
     return float(surplus.mean()) >= -SUSPECT_ERRORS * error
 
 
-def _batches(learner: ModuleLearner, items: Items, batch_size: int) -> Iterator[tuple[int, IgnoredLabels]]:
-    """Yield the place of each batch's first item, and what the module gave to its cross-entropy."""
+def _targets(learner: ModuleLearner, items: Items, draws: int = 1) -> list[int]:
+    """Count the targets of the loss in these items as one batch, under so many seeds, unless the step fails."""
+    scored = items.at(np.tile(np.arange(len(items)), draws)).scored(learner, len(items))
+    counts = []
+    with suppress(InputError):
+        for _ in range(draws):
+            with IgnoredLabels() as seen:
+                rows = next(scored).tally.rows
+            counts.append(rows if seen.labels is None else int((seen.labels != seen.ignore_index).sum()))
+    return counts
+
+
+def _shapes(items: Items) -> list[tuple[int, ...]]:
+    arrays = (array_of(part) for _, part in parts_of(items.load([0], 0)[0]))
+    return [each.shape for each in arrays if each is not None]
+
+
+def _batches(learner: ModuleLearner, items: Items, batch_size: int) -> Iterator[IgnoredLabels]:
+    """Yield, for each batch, what the module gave to its cross-entropy."""
     scored = items.scored(learner, batch_size)
-    for start in range(0, len(items), batch_size):
+    for _ in range(0, len(items), batch_size):
         with IgnoredLabels() as seen:
             next(scored)
-        yield start, seen
+        yield seen

@@ -14,7 +14,7 @@ from shardfit.core.errors import InputError
 from shardfit.kinds.module.alignment import aligned
 from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.data import ItemData, Selection
-from shardfit.kinds.module.labels import is_ignored
+from shardfit.kinds.module.labels import with_fewer_targets
 from shardfit.kinds.module.makers import ModuleMaker, untrained
 from shardfit.learning.modules.items import Items, Positions, array_of, parts_of
 from shardfit.learning.modules.learner import ModuleLearner
@@ -161,14 +161,10 @@ class OtherModel:
         return None
 
     def _with_ignored_labels(self, items: Items, selection: Selection, batch_size: int | None) -> Positions:
-        """The places of the items whose label only this model ignores. Its loss of 0 on them is no score."""
+        """The places of the items with a label that only this model ignores. Its loss on the rest is no score."""
         score = self._score
-        size = batch_size or score.data.batch_size
-        places = np.flatnonzero(is_ignored(self.learner, items, size))
-        if not len(places):
-            return places
-        tonights = Selection(selection.files, items.at(places).positions).items(score.untrained, score.copies)
-        return places[~is_ignored(score.untrained, tonights, size)]
+        tonights = Selection(selection.files, items.positions).items(score.untrained, score.copies)
+        return with_fewer_targets(self.learner, items, score.untrained, tonights, batch_size or score.data.batch_size)
 
     def _scored(self, items: Items, batch_size: int | None) -> tuple[Items, Scores]:
         """Return the items that it can take, and its scores on them."""

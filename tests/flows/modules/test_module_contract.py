@@ -16,7 +16,9 @@ import shardfit
 from shardfit.flows.runtime.checks import find_kind
 from shardfit.flows.runtime.progress import EpochDone
 from shardfit.kinds.jobs import PrepareJob, prepare, rows_for_training
+from shardfit.kinds.module.labels import with_fewer_targets
 from shardfit.learning.modules.items import Items
+from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.scores import Scores
 from shardfit.learning.modules.source import ModuleClass
@@ -198,3 +200,32 @@ def test_a_column_may_have_any_name_and_a_batch_encoding_is_exported(train, tmp_
 def test_a_list_of_token_ids_is_one_part_of_an_item_and_no_labels():
     profile = ItemProfile.of({"ids": [5, 6, 7][:length], "label": 1} for length in (1, 2, 3))
     assert {name: part.shares for name, part in profile.parts.items()} == {"ids": {}, "label": {1: 1.0}}
+
+
+class Counted(nn.Linear):
+    """Its items are their own labels. With `draws`, it picks targets at random, after so many other draws."""
+
+    def __init__(self, draws=0):
+        super().__init__(1, 9)
+        self.draws = draws
+
+    def collate(self, items):
+        labels = torch.tensor([label for item in items for label in item])
+        if self.draws:
+            labels[torch.rand(self.draws, len(labels))[-1] < 0.5] = -100
+        return labels
+
+    def step(self, labels):
+        return nn.functional.cross_entropy(self(torch.ones(len(labels), 1)), labels)
+
+
+@pytest.mark.parametrize(
+    ("third", "draws", "places"),
+    [([1, -100, 3], (0, 0), [2]), ([-100] * 3, (0, 0), [2]), ([1, 2], (0, 0), []), ([1, 2, 3], (1, 2), [])],
+    ids=["one tag", "all tags", "another tokenizer", "random masks"],
+)
+def test_only_a_label_that_is_left_out_counts_against_a_champion(third, draws, places):
+    tonights = [[1, 2, 3], [4, -100, 6], [1, 2, 3], *[[7, 8, 0]] * 37]
+    own = [*tonights[:2], third, *tonights[3:]]
+    earlier, tonight = (ModuleLearner(Counted(each)) for each in draws)
+    assert with_fewer_targets(earlier, Items(own), tonight, Items(tonights), 4).tolist() == places

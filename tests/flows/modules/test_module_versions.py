@@ -228,3 +228,30 @@ def test_rows_are_served_and_a_bad_one_is_named(tmp_path):
         refusal = ask(client, [{"word": "n"}, {"word": "unheard of"}])
         assert (refusal.status_code, refusal.json()["row"]) == (422, 1)
         assert client.get("/openapi.json").status_code == client.get("/metrics").status_code == 200
+
+
+TAGGER = """
+    def dataset(self, files, train):
+        rows = read(files)
+        words = [self.words.index(each) if each in self.words else 0 for each in rows.word]
+        tags = [list(self.labels).index(each) if each in self.labels else -100 for each in rows.label]
+        return list(zip(*(torch.tensor(each).view(-1, 3) for each in (words, tags, rows.n.tolist()))))
+    def predict(self, b): return {"tags": self.table(b[0]).argmax(2)}
+    def step(self, b):
+        logits, tags = self.table(b[0]).flatten(0, 1), b[1].flatten()
+        return """
+TOKEN_LOSSES = {
+    "mean": "nn.functional.cross_entropy(logits, tags)",
+    "picked": "nn.functional.cross_entropy(logits[tags >= 0], tags[tags >= 0], reduction='none')",
+}
+
+
+@pytest.mark.parametrize("loss", TOKEN_LOSSES)
+def test_a_champion_gets_no_score_on_a_sentence_with_a_tag_that_it_leaves_out(tmp_path, loss):
+    job = project(tmp_path, PREPARED + TAGGER + TOKEN_LOSSES[loss])
+    write_day(tmp_path, "tuesday", MONDAY | {"e": "aa"})
+    tags = pd.read_csv(tmp_path / "data/tuesday.csv").label.to_numpy().reshape(-1, 3)
+    known = int((tags != "aa").all(axis=1).sum())
+    night = shardfit.retrain(job)
+    assert night.decision == "promoted" and "the champion counts as untrained" in night.reason
+    assert 0 < known == night.champion_on_new_rows["main"]["rows"] < len(tags)
