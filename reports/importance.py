@@ -9,7 +9,7 @@ from shardfit.core.errors import DamageError, InputError
 from shardfit.data.datasets.prepared import prepared_of
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.networks.task_schema import TaskSchema
-from shardfit.learning.runtime.user_code import data_hash, source_hashes
+from shardfit.learning.runtime.edits import describe_code
 from shardfit.reports.drawing import OTHER, OWN, chart, shortened
 from shardfit.serving.dev_importance import ExplainJob
 from shardfit.serving.importance import Explanation, source_columns
@@ -44,10 +44,8 @@ def _explanation(
     trained = run.start.identity["model"]
     if columns > _MOST_COLUMNS:
         return f"The table has more than {_MOST_COLUMNS} columns."
-    if trained.get("factory") and (trained["code"], trained.get("files")) != (
-        source_hashes(config),
-        data_hash(config) or None,
-    ):
+    code = {key: trained[key] for key in ("code", "files") if key in trained}
+    if trained.get("factory") and code != describe_code(config):
         return "model.factory has changed since the run."
     model = ModelAddress(run.model_folder(epoch), config.model.factory, config.model.import_path)
     return explain(ExplainJob(model, task, prepared, min(_MOST_ROWS, _ROWS_IN_ALL // (columns * _REPEATS)), _REPEATS))

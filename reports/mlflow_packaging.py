@@ -20,6 +20,7 @@ from shardfit.serving.module_model import ModuleAddress, origin_of
 from shardfit.serving.pyfunc import refuse_old_mlflow
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.fs.store import Store
+from shardfit.storage.models.frozen import copy_frozen
 from shardfit.storage.models.model_folder import (
     StoredModel,
     copy_model,
@@ -53,6 +54,8 @@ def save_for_mlflow(
         if stored.network.factory:
             _copy_code(stored.network.factory, "model.factory", address.import_path, data / "factory")
         copy_model(address.folder, model := Store(str(data / "model")))
+        if stored.module and stored.module.frozen:
+            copy_frozen(stored.module.frozen, address.folder, model)
         write_profiles(model, profiles_of(address.folder, stored))
         _copy_library(data / "shardfit.zip")
         mlflow.pyfunc.save_model(

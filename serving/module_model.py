@@ -27,11 +27,13 @@ from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.runtime.devices import full_float32
 from shardfit.learning.runtime.generators import own_generators, seed_generators
+from shardfit.learning.runtime.user_code import hash_sources
 from shardfit.serving.reproducing import check_answers
 from shardfit.serving.scorer import Location, Warn
 from shardfit.serving.trained_model import Model, ModelAddress, choose_task, names_beside, refuse_faults
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.sources import Source, below, download, find_sources, hash_source
+from shardfit.storage.models.migrations import source_hash_of_format_2
 from shardfit.storage.models.model_folder import StoredClass, StoredModel, read_description
 from shardfit.storage.models.own_module import load_own_module, read_built
 
@@ -83,9 +85,8 @@ class ModuleAddress(ModelAddress):
     def fingerprint(self) -> str:
         stored = read_description(self.folder)
         described = stored.model_dump(mode="json", exclude={"run"})
-        return digest(
-            [described, self.source(stored).code(), self.depends(stored), self.limits.model_dump(mode="json")]
-        )
+        code = hash_sources(self.source(stored).source_files())
+        return digest([described, code, self.depends(stored), self.limits.model_dump(mode="json")])
 
     def source(self, stored: StoredModel) -> ModuleClass:
         origin = origin_of(stored)
@@ -108,11 +109,15 @@ class ModuleAddress(ModelAddress):
 
     def edits(self, stored: StoredModel) -> list[str]:
         """What is no longer as the model was trained with."""
-        origin, source = origin_of(stored), self.source(stored)
+        origin = origin_of(stored)
+        source = self.source(stored)
+        files = source.source_files()
         name = source.name if isinstance(source.name, str) else source.name.__name__
-        is_same = source.code() == origin.code and name.rpartition(":")[2] == origin.name.rpartition(":")[2]
-        files = [name for name, sha256 in self.depends(stored).items() if sha256 != origin.depends[name]]
-        return [f"the code of {name}"] * (not is_same) + files
+        has_its_source = origin.code in (hash_sources(files), source_hash_of_format_2(files.values()))
+        edits = [file for file, sha256 in self.depends(stored).items() if sha256 != origin.depends[file]]
+        if not has_its_source or name.rpartition(":")[2] != origin.name.rpartition(":")[2]:
+            edits.insert(0, f"the code of {name}")
+        return edits
 
     def _further_files(self, origin: StoredClass) -> list[str]:
         """Those that have come under depends since the model was trained."""

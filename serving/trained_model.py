@@ -21,7 +21,9 @@ from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.networks.head_marks import has_marks
 from shardfit.learning.networks.network import Factory, Network, checked_factory
-from shardfit.learning.runtime.user_code import factory_hashes, import_function
+from shardfit.learning.runtime.edits import FACTORY, files_read, source_hash
+from shardfit.learning.runtime.read_files import hash_files
+from shardfit.learning.runtime.user_code import import_function
 from shardfit.promotion.batch_checks import BatchChecks
 from shardfit.promotion.data_checks import DataChecks
 from shardfit.promotion.limits import MANY_ROWS
@@ -66,11 +68,10 @@ class ModelAddress:
     def fingerprint(self) -> str:
         """Of all that predictions and their warnings depend on. The same weights may come with another scaling."""
         stored = read_description(self.folder)
-        code = (
-            factory_hashes(self.factory, self.import_path)
-            if stored.network.factory and isinstance(self.factory, str)
-            else None
-        )
+        code = None
+        if stored.network.factory and isinstance(self.factory, str):
+            read = files_read(self.factory, FACTORY, self.import_path)
+            code = hash_files(read), source_hash(self.factory, FACTORY, self.import_path)
         profiles = {task: each.model_dump(mode="json") for task, each in profiles_of(self.folder, stored).items()}
         return digest(
             [stored.model_dump(mode="json", exclude={"run"}), code, profiles, self.limits.model_dump(mode="json")]

@@ -17,7 +17,7 @@ from shardfit.learning.inputs.recurrent import RecurrentEncoder
 from shardfit.learning.networks.network import Factory, Network
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.networks.warm_start import transfer_weights
-from shardfit.learning.runtime.user_code import data_hash, source_hashes
+from shardfit.learning.runtime.edits import describe_code
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import StoredModel, before_refit, load_network, read_description
 
@@ -32,9 +32,7 @@ def describe_model(config: Config) -> dict[str, Any]:
     """
     model, encoder = config.model, config.model.encoder
     described = model.model_dump(mode="json", exclude={"import_path"}, exclude_defaults=True)
-    described |= {"code": source_hashes(config)}
-    if files := data_hash(config):
-        described["files"] = files
+    described |= describe_code(config)
     if encoder.pretrained:
         described["encoder"]["pretrained"] = revision_of(encoder.pretrained)
     if encoder.vectors:

@@ -1,11 +1,9 @@
 """The spec of a run of built-in tasks."""
 
-import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardfit.core.errors import InputError
 from shardfit.data.datasets.identity import load_starting_weights
 from shardfit.data.datasets.prepared import profiles_in
 from shardfit.kinds.run_spec import RunSpec
@@ -13,7 +11,8 @@ from shardfit.learning.metrics.stopping import check_monitor
 from shardfit.learning.networks.ensemble import Ensemble
 from shardfit.learning.networks.learner import Learner
 from shardfit.learning.networks.network import Factory, Network, checked_factory
-from shardfit.learning.runtime.user_code import import_function, loaded_source
+from shardfit.learning.runtime.edits import edited_in_mid_run, source_hash
+from shardfit.learning.runtime.user_code import import_function
 from shardfit.learning.training.replica import Objective
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import save_model, write_profiles
@@ -55,10 +54,7 @@ class NetworkSpec(RunSpec):
         return save_model(folder, network, name=self.config.name, run=run, epoch=epoch, is_refit=self.is_refit)
 
     def _import(self, name: str, key: str) -> Callable[..., Any]:
-        function = import_function(name, key, self.config.model.import_path)
-        if self.code.get(key, loaded_source(name)) != loaded_source(name):
-            raise InputError(
-                f"{key} is {name!r}, whose code on {socket.gethostname()} has changed since the run began. Put it "
-                "back, and the same command goes on; or leave it, and that starts a new run."
-            )
-        return function
+        folder = self.config.model.import_path
+        if key in self.code and source_hash(name, key, folder) != self.code[key]:
+            raise edited_in_mid_run(name, key)
+        return import_function(name, key, folder)

@@ -15,7 +15,7 @@ from shardfit.core.errors import InputError, listed
 from shardfit.core.locations import is_local
 from shardfit.core.overlap import MOST_REQUESTS, overlapped
 from shardfit.kinds.module.files import ItemFiles, StoredFile
-from shardfit.learning.runtime.factory_files import is_cached, noting_reads
+from shardfit.learning.runtime.read_files import is_cached, noting_reads
 from shardfit.storage.fs.chunk_cache import cache_folder
 from shardfit.storage.fs.sources import Source, below, download
 from shardfit.storage.fs.store import DRAFT, Store, whole_file

@@ -11,8 +11,7 @@ from shardfit.configs.schema import Config
 from shardfit.core.locations import anchored, is_local, redacted
 from shardfit.core.records import Record
 from shardfit.data.datasets.task_files import file_memory
-from shardfit.learning.runtime.factory_files import is_cached
-from shardfit.learning.runtime.own_files import native_files
+from shardfit.learning.runtime.read_files import is_cached, native_files
 from shardfit.learning.runtime.trees import leaves_of
 from shardfit.storage.fs.file_hashes import FileMemory, hashes_of
 from shardfit.storage.fs.sources import Source, find_sources

@@ -1,6 +1,6 @@
 """Where a run's module comes from: a class that a config names, or an object that a program gives the builder."""
 
-import socket
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Self
 import torch
 
 from shardfit.configs.schema import Config
-from shardfit.core.errors import InputError
 from shardfit.core.locations import is_local
 from shardfit.data.datasets.identity import describe_model
 from shardfit.kinds.module.copies import LocalCopies
@@ -22,6 +21,9 @@ from shardfit.learning.modules.built import Built
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.modules.spares import Spares
+from shardfit.learning.runtime.edits import edited_in_mid_run, files_read, source_hash
+from shardfit.learning.runtime.read_files import hash_file
+from shardfit.learning.runtime.user_code import hash_sources
 from shardfit.learning.sync.partitions import load_named
 from shardfit.serving.reproducing import with_answers
 from shardfit.storage.fs.blocks import Block, read_block, read_verified
@@ -44,7 +46,11 @@ class NamedModule:
     @classmethod
     def of(cls, config: Config) -> Self:
         source = ModuleClass.of(config)
-        return cls(config, source.code(), source.imported_files())
+        name = str(source.name)
+        folder = source.import_path
+        read = files_read(name, source.key, folder)
+        imported = {os.path.normpath(each).removeprefix(f"{folder}/"): hash_file(each) for each in sorted(read)}
+        return cls(config, source_hash(name, source.key, folder), imported)
 
     def described(self) -> dict[str, Any]:
         return describe_model(self.config)
@@ -77,7 +83,7 @@ class NamedModule:
             name=settings.module or "",
             options=settings.options,
             seed=self.config.seed,
-            code=self.code,
+            code=hash_sources(self._unedited().source_files()),
             depends={**self.imported, **{each.name: each.sha256 for each in data.depends()}},
             batch_size=data.batch_size,
             frozen=record.frozen,
@@ -91,11 +97,9 @@ class NamedModule:
 
     def _unedited(self) -> ModuleClass:
         source = ModuleClass.of(self.config)
-        if source.code() != self.code or not source.imported_files().items() >= self.imported.items():
-            raise InputError(
-                f"{source.key} is {source.name!r}, whose code on {socket.gethostname()} has changed since the run "
-                "began. Put it back to resume, or leave it to start a new run."
-            )
+        now = self.of(self.config)
+        if now.code != self.code or not now.imported.items() >= self.imported.items():
+            raise edited_in_mid_run(str(source.name), source.key)
         return source
 
 

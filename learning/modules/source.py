@@ -1,6 +1,5 @@
 """The class that a task names, and building it."""
 
-import hashlib
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,10 +14,9 @@ from shardfit.core.errors import InputError, blaming
 from shardfit.core.seeds import derive_seed
 from shardfit.learning.modules.built import Built
 from shardfit.learning.modules.learner import ModuleLearner, check_module, takes
-from shardfit.learning.runtime.factory_files import hash_file
 from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.runtime.trees import mapped
-from shardfit.learning.runtime.user_code import files_read, import_function, keep_searching, source_files
+from shardfit.learning.runtime.user_code import import_function, keep_searching, module_files
 
 
 @dataclass(frozen=True)
@@ -38,20 +36,13 @@ class ModuleClass:
             settings.module or "", config.model.import_path, settings.options, config.seed, f"tasks.{task}.module"
         )
 
-    def code(self) -> str:
-        """A hash of its source and helpers as they are now."""
-        texts = (each.read_bytes().replace(b"\r\n", b"\n") for each in source_files(self._class(), self.import_path))
-        return hashlib.sha256(b"".join(sorted(hashlib.sha256(each).digest() for each in texts))).hexdigest()
-
-    def imported_files(self) -> dict[str, str]:
-        """By name, the hashes of the data files that importing it reads, or that its source names."""
-        paths = filter(Path.is_file, files_read(str(self.name), self.key, self.import_path))
-        return {os.path.normpath(each).removeprefix(f"{self.import_path}/"): hash_file(each) for each in paths}
+    def source_files(self) -> dict[str, Path]:
+        """The files of the class and its helpers."""
+        return module_files(self._class().__module__, self.import_path)
 
     def is_importable(self) -> bool:
         """Whether another process can find it. A class in a script or a notebook lives only in this one."""
-        maker = self._class()
-        return maker.__module__ != "__main__" and bool(source_files(maker, self.import_path))
+        return self._class().__module__ != "__main__" and bool(self.source_files())
 
     def has_method(self, name: str) -> bool:
         maker = self._class()

@@ -2,7 +2,6 @@
 
 import ast
 import gc
-import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -10,9 +9,6 @@ from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-
-# Libraries read these in native code, where Python does not see them being opened.
-_NATIVE_FORMATS = (".safetensors", ".parquet", ".feather", ".arrow", ".h5", ".hdf5", ".onnx", ".pt", ".sqlite")
 
 
 def own_files(module: ModuleType) -> dict[str, Path]:
@@ -33,31 +29,6 @@ def own_files(module: ModuleType) -> dict[str, Path]:
     return files
 
 
-def named_files(sources: Iterable[Path]) -> Iterator[Path]:
-    """The files in a native format that these sources name, beside themselves or from the working directory.
-
-    A folder's name and a file's may be written apart, and a pretrained model's folder stands for its weights.
-    """
-    for source in (each for each in sources if each.suffix == ".py"):
-        texts, roots = _texts(source.read_bytes()), {source.parent, Path.cwd()}
-        names = [each for each in texts if each.endswith(_NATIVE_FORMATS)]
-        yield from (root / name for root in roots for name in names)
-        # Unlike Path.is_dir, this takes any text.
-        for folder in filter(os.path.isdir, (root / each for root in roots for each in texts if each.strip("./"))):
-            yield from (folder / name.lstrip("/") for name in names)
-            yield from folder.glob("*.safetensors") if os.path.isfile(folder / "config.json") else ()  # noqa: PTH113
-
-
-def native_files(folder: Path) -> list[Path]:
-    return sorted(each for each in folder.iterdir() if each.name.endswith(_NATIVE_FORMATS) and each.is_file())
-
-
-@lru_cache(maxsize=64)
-def _texts(source: bytes) -> frozenset[str]:
-    constants = (node.value for node in ast.walk(_parsed(source)) if isinstance(node, ast.Constant))
-    return frozenset(each for each in constants if isinstance(each, str))
-
-
 def imported_packages(sources: Iterable[Path]) -> set[str]:
     """The top-level names that these sources import."""
     names = (name for source in sources if source.suffix == ".py" for name in _imports(source.read_bytes(), ""))
@@ -65,7 +36,7 @@ def imported_packages(sources: Iterable[Path]) -> set[str]:
 
 
 @lru_cache(maxsize=64)
-def _parsed(source: bytes) -> ast.Module:
+def parsed(source: bytes) -> ast.Module:
     """In Python 3.11, parsing fails if a garbage collection lets another thread parse meanwhile."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -106,7 +77,7 @@ def _source_of(name: str) -> Path | None:
 @lru_cache(maxsize=1024)
 def _imports(source: bytes, package: str) -> frozenset[str]:
     """Each name that may be a module, with the packages above it."""
-    names = (name.split(".") for node in ast.walk(_parsed(source)) for name in _named_by(node, package))
+    names = (name.split(".") for node in ast.walk(parsed(source)) for name in _named_by(node, package))
     return frozenset(".".join(parts[: end + 1]) for parts in names for end in range(len(parts)) if all(parts))
 
 

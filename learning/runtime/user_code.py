@@ -1,30 +1,34 @@
-"""Importing the functions that a config names as package.module:function."""
+"""Importing the functions that a config names as package.module:function, as their files are now."""
 
 import hashlib
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
-
-from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
-from shardfit.learning.runtime.factory_files import hash_files, noting_reads
-from shardfit.learning.runtime.own_files import named_files, own_files
+from shardfit.learning.runtime.own_files import own_files
+from shardfit.learning.runtime.read_files import hash_files, named_files, noting_reads
 
-# For each module, the hash of its source when this process last ran it.
-_loaded_sources: dict[str, str] = {}
-# The data files that it read as it ran, and their hash.
-_loaded_data: dict[str, tuple[set[Path], str]] = {}
+
+@dataclass(frozen=True)
+class Imported:
+    """A module as this process last ran it: the hash of its source, and the data files that it read, with theirs."""
+
+    source: str
+    read: frozenset[Path]
+    data: str
+
+
+_imported: dict[str, Imported] = {}
 # The top-level names of those modules and their helpers.
 _own_packages: set[str] = set()
-_TRIAL_SIZES = (8, 2)
 
 
 def import_function(name: str, key: str, folder: str | None) -> Callable[..., Any]:
@@ -42,97 +46,70 @@ def import_function(name: str, key: str, folder: str | None) -> Callable[..., An
     return function  # type: ignore[no-any-return]
 
 
-def source_hashes(config: Config) -> dict[str, str]:
-    """For each setting that names a function, a hash of its source. An edit there starts a new run."""
-    hashes = {}
-    for key, name in _named_functions(config).items():
-        import_function(name, key, config.model.import_path)
-        hashes[key] = loaded_source(name)
-    return hashes
-
-
-def data_hash(config: Config) -> str:
-    """A hash of the files that the config's functions read, as far as importing them and building a network shows."""
-    functions = _named_functions(config).items()
-    return hash_files({path for key, name in functions for path in files_read(name, key, config.model.import_path)})
-
-
-def factory_hashes(name: str, folder: str | None) -> tuple[str, str]:
-    """Of the files that it reads, and of its source."""
-    return hash_files(files_read(name, "model.factory", folder)), loaded_source(name)
-
-
-def files_read(name: str, key: str, folder: str | None) -> set[Path]:
-    function = import_function(name, key, folder)
-    paths = set(_loaded_data[name.partition(":")[0]][0])
-    if key == "model.factory":
-        # A factory may refuse these sizes. If it fails on the real ones too, that is reported then.
-        with noting_reads(paths), torch.random.fork_rng(devices=[]), suppress(Exception):
-            function(*_TRIAL_SIZES)
-    return paths
-
-
-def _named_functions(config: Config) -> dict[str, str]:
-    losses = {f"tasks.{name}.loss": task.loss for name, task in config.tasks.items()}
-    modules = {f"tasks.{name}.module": task.module for name, task in config.tasks.items()}
-    return {key: name for key, name in ({"model.factory": config.model.factory} | losses | modules).items() if name}
-
-
-def source_files(function: Callable[..., Any], folder: str | None) -> list[Path]:
-    """Those that a class or function comes from, with its helpers. A notebook's has none."""
-    return list(module_files(function.__module__, folder).values())
+def last_import(name: str) -> Imported:
+    """The module of this function as `import_function` last found it."""
+    return _imported[name.partition(":")[0]]
 
 
 def module_files(name: str, folder: str | None) -> dict[str, Path]:
-    """Of a module that has been imported and its helpers, by their names."""
+    """The source files of a module that has been imported and of its helpers, by their names. A notebook has none."""
     with _searching(folder):
         return own_files(module) if (module := sys.modules.get(name)) else {}
 
 
+def hash_sources(files: Mapping[str, Path]) -> str:
+    """Hash source files, whatever their folder and their line endings."""
+    text = b"".join(files[name].read_bytes() for name in sorted(files))
+    return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()
+
+
 def keep_searching(folder: str | None) -> None:
-    """For helpers that a method imports only once it runs. It replaces the folder of the project before."""
-    sys.path[:] = [each for each in sys.path if not isinstance(each, _Searched)] + (
-        [_Searched(folder)] if folder else []
-    )
+    """Let methods import helpers from this folder once they run. It replaces the folder of the project before."""
+    sys.path[:] = [each for each in sys.path if not isinstance(each, _Searched)]
+    if folder:
+        sys.path.append(_Searched(folder))
 
 
 class _Searched(str):
     """An entry of `sys.path` that shardfit added."""
 
 
-def loaded_source(name: str) -> str:
-    """What stands for a function as `import_function` last found it."""
-    return f"{name} {_loaded_sources[name.partition(':')[0]]}"
-
-
 def _current_module(name: str, folder: str | None) -> ModuleType:
     """The module as its files are now, even in a worker or notebook that imported it before an edit."""
     importlib.invalidate_caches()
-    for package in _own_packages.copy() if folder else ():
-        _forget_namesake(package, folder or "")
-    read, data = _loaded_data.get(name, (set(), ""))
-    is_stale = hash_files(read) != data
+    if folder:
+        for package in _own_packages.copy():
+            _forget_namesake(package, folder)
+    earlier = _imported.get(name)
+    read = set(earlier.read if earlier else ())
+    data = hash_files(read)
     with noting_reads(read):
         module = importlib.import_module(name)
     files = own_files(module)
-    source_hash = hashlib.sha256(b"".join(files[each].read_bytes() for each in sorted(files))).hexdigest()
-    if is_stale or _loaded_sources.get(name, source_hash) != source_hash:
-        for each, path in files.items():
-            sys.modules.pop(each, None)
-            # Python would trust the cached bytecode of a file of the same size, saved within the same second.
-            with suppress(OSError):
-                Path(cache_from_source(str(path))).unlink()
-        with noting_reads(read := set()):
+    source = hash_sources(files)
+    if earlier and (earlier.source, earlier.data) != (source, data):
+        _forget(files)
+        read.clear()
+        with noting_reads(read):
             module = importlib.import_module(name)
     _own_packages.update(each.partition(".")[0] for each in files)
     read.update(named_files(files.values()))
-    _loaded_sources[name], _loaded_data[name] = source_hash, (read, hash_files(read))
+    _imported[name] = Imported(source, frozenset(read), hash_files(read))
     return module
+
+
+def _forget(files: Mapping[str, Path]) -> None:
+    for name, path in files.items():
+        sys.modules.pop(name, None)
+        # Python would trust the cached bytecode of a file of the same size, saved within the same second.
+        with suppress(OSError):
+            Path(cache_from_source(str(path))).unlink()
 
 
 def _forget_namesake(package: str, folder: str) -> None:
     """Two projects may each have a module of this name, and an earlier run may have imported the other one."""
-    found, loaded = PathFinder.find_spec(package, [folder]), sys.modules.get(package)
+    found = PathFinder.find_spec(package, [folder])
+    loaded = sys.modules.get(package)
     if found and loaded and found.origin != getattr(loaded, "__file__", None):
         # Another thread may be importing meanwhile.
         for name in sys.modules.copy():

@@ -10,7 +10,7 @@ from shardfit.core.records import Record
 from shardfit.learning.modules.state import checksum
 from shardfit.learning.modules.unsaved import restore_unsaved, unsaved_tensors
 from shardfit.learning.sync.partitions import is_trained, load_named
-from shardfit.storage.fs.blocks import Block, block_for, is_intact, pack_tensors, read_block
+from shardfit.storage.fs.blocks import Block, block_for, is_intact, pack_tensors, read_block, read_verified
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.store import Store
 
@@ -72,12 +72,21 @@ def restore_frozen(module: nn.Module, frozen: Frozen | None, near: Store) -> Non
 
 def read_frozen(frozen: Frozen, near: Store) -> dict[str, Tensor]:
     """`near` is STORE/NAME, or a folder below it."""
+    return read_block(_folder_of(frozen, near), frozen.block)
+
+
+def copy_frozen(frozen: Frozen, model: Store, copy: Store) -> None:
+    """Give the copy of a model folder its own frozen tensors, so that it opens without the store."""
+    (copy / FROZEN).write(frozen.block.name, read_verified(_folder_of(frozen, model), frozen.block))
+
+
+def _folder_of(frozen: Frozen, near: Store) -> Store:
     for up in range(_DEEPEST + 1):
         if (folder := Store(near.url.rsplit("/", up)[0] or "/") / FROZEN).exists(frozen.block.name):
-            return read_block(folder, frozen.block)
+            return folder
     raise MisfitError(
-        f"The module builds other frozen weights than {near} was trained with. Copy {FROZEN}/{frozen.block.name} from "
-        f"its store into {near / FROZEN}."
+        f"{near} needs the frozen weights that it was trained with. Copy {FROZEN}/{frozen.block.name} from its store "
+        f"into {near / FROZEN}."
     )
 
 

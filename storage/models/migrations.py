@@ -1,5 +1,8 @@
-"""Reading what format 1 stored. Most of its records lack only fields that have defaults."""
+"""Reading what formats 1 and 2 stored. Most of their records lack only fields that have defaults."""
 
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
 from statistics import NormalDist
 from typing import Any
 
@@ -20,6 +23,12 @@ def without_holdout_keys(version: Any) -> Any:
     return (
         {key: each for key, each in version.items() if key != "holdout_keys"} if isinstance(version, dict) else version
     )
+
+
+def source_hash_of_format_2(files: Iterable[Path]) -> str:
+    """The hash that a version of format 2 has of its module's source."""
+    hashes = (hashlib.sha256(each.read_bytes().replace(b"\r\n", b"\n")).digest() for each in files)
+    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()
 
 
 def profile_from_features(schema: TaskSchema) -> Profile | None:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from shardfit.configs.schema import Config
-from shardfit.learning.runtime.user_code import source_hashes
+from shardfit.learning.runtime.edits import source_hashes
 from shardfit.storage.fs.store import PROBE, Store
 from shardfit.tasks.dask.cluster import Workforce
 from shardfit.tasks.dask.own_cluster import set_up_worker

@@ -25,8 +25,12 @@ from shardfit.serving.addresses import vouched_for
 
 ROWS = pd.DataFrame({"width": [1, -2, 0], "mass": [2.5, np.nan, 1], "colour": ["red", None, "new"], "id": [7, 8, 9]})
 TAKES_ROWS = """
-import pathlib, torch, own_modules
+import pathlib, sys, torch, own_modules
 class Net(own_modules.Points):
+    def __init__(self):
+        super().__init__()
+        # Elsewhere, it builds another base.
+        self.layers[0].requires_grad_(False).bias.add_("shardfit.zip" in str(sys.path))
     def item(self, row):
         return [torch.full((4,), row["x"]) * int(pathlib.Path(__file__).with_name("scale.txt").read_text())]
 """

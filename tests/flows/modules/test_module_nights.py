@@ -167,7 +167,7 @@ def test_a_frozen_base_is_stored_once_and_a_warm_start_goes_on(tmp_path):
     (tmp_path / "helper.py").write_text("FACTOR = 2")
     assert shardfit.load(job).predict(tmp_path / "far/1.npy").equals(before)
     shutil.rmtree(home / "frozen")
-    with pytest.raises(shardfit.InputError, match="other frozen weights"):
+    with pytest.raises(shardfit.InputError, match="needs the frozen weights"):
         shardfit.load(job)
 
 

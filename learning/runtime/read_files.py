@@ -1,5 +1,6 @@
 """The data files that a user's code reads, such as a JSON file of layer sizes."""
 
+import ast
 import hashlib
 import os
 import sys
@@ -10,10 +11,12 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from shardfit.learning.runtime.own_files import is_installed
+from shardfit.learning.runtime.own_files import is_installed, parsed
 
 _opened: ContextVar[dict[Path, bool] | None] = ContextVar("opened", default=None)
 _NO_DATA = (".py", ".pyc", ".so", ".pem", ".crt")
+# Libraries read these in native code, where Python does not see them being opened.
+_NATIVE_FORMATS = (".safetensors", ".parquet", ".feather", ".arrow", ".h5", ".hdf5", ".onnx", ".pt", ".sqlite")
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr/share", "/usr/lib", "/run/secrets", "/var/run/secrets")
 # Where libraries keep what they have downloaded, if that is not in a hidden folder.
 _DOWNLOAD_FOLDERS = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TIKTOKEN_CACHE_DIR")
@@ -30,6 +33,33 @@ def noting_reads(paths: set[Path], known: Container[Path] = ()) -> Iterator[None
     finally:
         _opened.reset(token)
         paths.update(path for path, writes in opened.items() if not (writes or path in known) and _is_data(path))
+
+
+def named_files(sources: Iterable[Path]) -> Iterator[Path]:
+    """The files in a native format that these sources name, beside themselves or from the working directory.
+
+    A folder's name and a file's may be written apart, and a pretrained model's folder stands for its weights.
+    """
+    for source in (each for each in sources if each.suffix == ".py"):
+        texts = _texts(source.read_bytes())
+        names = [each for each in texts if each.endswith(_NATIVE_FORMATS)]
+        for root in {source.parent, Path.cwd()}:
+            yield from (root / name for name in names)
+            # Unlike Path.is_dir, this takes any text.
+            for folder in filter(os.path.isdir, (root / each for each in texts if each.strip("./"))):
+                yield from (folder / name.lstrip("/") for name in names)
+                if os.path.isfile(folder / "config.json"):  # noqa: PTH113
+                    yield from folder.glob("*.safetensors")
+
+
+def native_files(folder: Path) -> list[Path]:
+    return sorted(each for each in folder.iterdir() if each.name.endswith(_NATIVE_FORMATS) and each.is_file())
+
+
+@lru_cache(maxsize=64)
+def _texts(source: bytes) -> frozenset[str]:
+    constants = (node.value for node in ast.walk(parsed(source)) if isinstance(node, ast.Constant))
+    return frozenset(each for each in constants if isinstance(each, str))
 
 
 def is_cached(path: Path, root: Path) -> bool:
