@@ -21,9 +21,9 @@ from shardfit.learning.modules.built import Built
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.modules.spares import Spares
-from shardfit.learning.runtime.edits import edited_in_mid_run, files_read, source_hash
+from shardfit.learning.runtime.edits import edited_in_mid_run, source_hash
 from shardfit.learning.runtime.read_files import hash_file
-from shardfit.learning.runtime.user_code import hash_sources
+from shardfit.learning.runtime.user_code import hash_sources, last_import
 from shardfit.learning.sync.partitions import load_named
 from shardfit.serving.reproducing import with_answers
 from shardfit.storage.fs.blocks import Block, read_block, read_verified
@@ -48,9 +48,10 @@ class NamedModule:
         source = ModuleClass.of(config)
         name = str(source.name)
         folder = source.import_path
-        read = files_read(name, source.key, folder)
+        code = source_hash(name, source.key, folder)
+        read = filter(Path.is_file, last_import(name).read)
         imported = {os.path.normpath(each).removeprefix(f"{folder}/"): hash_file(each) for each in sorted(read)}
-        return cls(config, source_hash(name, source.key, folder), imported)
+        return cls(config, code, imported)
 
     def described(self) -> dict[str, Any]:
         return describe_model(self.config)

@@ -10,6 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
 
 def own_files(module: ModuleType) -> dict[str, Path]:
     """By name, the module and all that it imports, apart from other installed packages."""
@@ -49,7 +51,7 @@ def parsed(source: bytes) -> ast.Module:
 
 def is_installed(path: Path) -> bool:
     """Whether a file belongs to Python or to an installed package. `pip install -e` does not count."""
-    if {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib")):
+    if {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(_STANDARD_LIBRARY):
         return True
     folders = (folder for folder in path.parents if str(folder) in sys.path)
     return any(path.relative_to(folder).parts[0] in _installed_in(folder) for folder in folders)

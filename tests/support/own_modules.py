@@ -23,7 +23,7 @@ def job_for(folder, module, train, **task):
         "tasks": {"main": {"type": "torch", "module": module, "train": str(train), **task}},
         "model": {"import_path": str(HERE if module.startswith("own_modules:") else folder)},
         "training": {"max_epochs": 2, "batch_size": 16},
-        "compute": {"engine": "inline", "device": "cpu"},
+        "compute": {"engine": "inline", "device": "cpu", "loaders": 0},
         "tracking": {"report": False, "artifacts": False},
     }
 

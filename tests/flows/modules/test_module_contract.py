@@ -21,23 +21,16 @@ from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.scores import Scores
-from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.modules.values import checked_values
 from shardfit.learning.trials.windows import overlap_of
+
+pytestmark = pytest.mark.usefixtures("tried_in_this_process")
 
 STEPS = 6
 
 
-@pytest.fixture(autouse=True)
-def _tried_in_this_process(monkeypatch):
-    """A fresh one would import this whole file for each test."""
-    monkeypatch.setattr(ModuleClass, "is_importable", lambda _: False)
-
-
 def job_of(folder, maker, files, **task):
-    job = job_for(folder, f"{__name__}:{maker.__name__}", files, **task)
-    job["compute"]["loaders"] = 0
-    return job
+    return job_for(folder, f"{__name__}:{maker.__name__}", files, **task)
 
 
 def items_of(folder):

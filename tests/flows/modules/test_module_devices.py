@@ -15,9 +15,10 @@ from shardfit.kinds.jobs import PrepareJob, prepare, rows_for_training
 from shardfit.kinds.module.data import Selection
 from shardfit.kinds.module.scoring import OtherModel, Scorer
 from shardfit.learning.modules.learner import ModuleLearner
-from shardfit.learning.modules.source import ModuleClass
 from shardfit.serving.endpoint import served_module
 from shardfit.serving.endpoint.served import Query
+
+pytestmark = pytest.mark.usefixtures("tried_in_this_process")
 
 
 class Placed(Points):
@@ -62,7 +63,6 @@ class NeedsTheDevice(Placed):
 def job_of(folder, maker):
     job = job_for(folder, f"{__name__}:{maker.__name__}", write_points(folder, ["a"], rows=60), dev_fraction=0.4)
     job["training"] = {"max_epochs": 1, "batch_size": 16, "optimizer": {"lr": 0.05}}
-    job["compute"]["loaders"] = 0
     return job
 
 
@@ -75,7 +75,6 @@ def test_the_trial_and_the_gate_run_on_it(prefect_url, tmp_path, monkeypatch, ma
 
 
 def test_a_module_is_served_on_it(prefect_url, tmp_path, monkeypatch):
-    monkeypatch.setattr(ModuleClass, "is_importable", lambda _: False)
     job = job_of(tmp_path, Placed)
     shardfit.retrain(job)
     train_on_it(monkeypatch)
@@ -100,7 +99,6 @@ class Ids(nn.Embedding):
 
 
 def test_ids_that_a_champion_lacks_never_reach_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(ModuleClass, "is_importable", lambda _: False)
     (tmp_path / "ids.txt").touch()
     kind = find_kind(shardfit.load_config(job_for(tmp_path, f"{__name__}:Ids", tmp_path / "ids.txt", dev_fraction=0)))
     prepare(work := PrepareJob(kind, "main", rows_for_training(kind)["main"]))

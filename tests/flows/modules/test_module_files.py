@@ -15,6 +15,8 @@ from shardfit.kinds.module.files import ItemFiles
 from shardfit.learning.runtime.own_files import is_installed
 from shardfit.learning.runtime.user_code import import_function
 
+pytestmark = pytest.mark.usefixtures("tried_in_this_process")
+
 HEAD = """
 from pathlib import Path
 from safetensors.torch import load_file
@@ -52,6 +54,7 @@ def fingerprint(job):
 )
 def test_a_file_that_is_not_listed_is_refused(train, tmp_path, method):
     job = project(tmp_path, method)
+    job["compute"]["loaders"] = 1
     with pytest.raises(shardfit.InputError, match=r"reads 'scale\.txt'.*depends: \[scale\.txt\]"):
         train(job)
     job["tasks"]["main"]["depends"] = str(tmp_path / "scale.txt")

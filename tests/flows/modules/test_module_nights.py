@@ -22,14 +22,14 @@ from shardfit.learning.modules.items import Items
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.dev_values import read_dev_values
 
-pytestmark = pytest.mark.usefixtures("prefect_url")
+pytestmark = pytest.mark.usefixtures("prefect_url", "tried_in_this_process")
 
 NET = "import helper\nfrom own_modules import Points\nclass Net(Points):\n    {}\n"
 SCALED = "def step(self, batch): return (own := super().step(batch)) | {'loss': own['loss'] * helper.FACTOR}"
 DEEPER = "def __init__(self): super().__init__(); self.layers.append(__import__('torch').nn.Linear(2, 2))"
 
 
-def project(folder, names, rows):
+def untrained_project(folder, names, rows):
     (folder / "nightly.py").write_text(NET.format(SCALED))
     (folder / "helper.py").write_text("FACTOR = 1")
     (folder / "notes.txt").write_text("one")
@@ -37,7 +37,12 @@ def project(folder, names, rows):
         folder, "nightly:Net", write_points(folder, names, rows), dev_fraction=0.3, depends=str(folder / "notes.txt")
     )
     job["training"] = {"max_epochs": 1, "batch_size": 8, "optimizer": {"lr": 0.02}}
-    job["parallel"], job["compute"]["loaders"] = {"replicas": 1}, 0
+    job["parallel"] = {"replicas": 1}
+    return job
+
+
+def project(folder, names, rows):
+    job = untrained_project(folder, names, rows)
     assert shardfit.retrain(job).decision == "promoted"
     return job
 
@@ -153,7 +158,7 @@ def test_a_worse_network_does_not_win_by_another_loss(tmp_path):
 
 
 def test_a_frozen_base_is_stored_once_and_a_warm_start_goes_on(tmp_path):
-    job = project(tmp_path, range(30), 4)
+    job = untrained_project(tmp_path, range(30), 4)
     base = "def __init__(self): super().__init__(4096); self.layers[0].requires_grad_(False).weight.mul_(helper.FACTOR)"
     (tmp_path / "nightly.py").write_text(NET.format(base))
     job |= {"name": "frozen", "retrain": {"warm_start": True, "margin": -9}}

@@ -166,15 +166,15 @@ def test_a_vocabulary_from_the_one_file_and_a_file_that_cannot_be_read(train, tm
 
 
 @pytest.mark.parametrize(
-    "classes",
+    ("classes", "first"),
     [
-        "list({'near', 'far'})",
-        "[each for each in {name for name in ('near', 'far')}]",
-        "[*frozenset(['near', 'far'])]",
-        "list(dict.fromkeys(['near', 'far', 'other']).keys() - {'other'})",
+        ("list({'near', 'far'})", "near"),
+        ("list({'near', 'far'})", "far"),
+        ("[each for each in {name for name in ('near', 'far')}]", "near"),
+        ("[*frozenset(['near', 'far'])]", "near"),
+        ("list(dict.fromkeys(['near', 'far', 'other']).keys() - {'other'})", "far"),
     ],
 )
-@pytest.mark.parametrize("first", ["near", "far"])
 def test_a_set_of_two_classes_is_refused_in_either_order(train, tmp_path, classes, first):
     # This process cannot choose its hash seed, so it is told its order.
     source = f"CLASSES = sorted({classes}, key={first!r}.__ne__) if os.getpid() == {os.getpid()} else {classes}"

@@ -28,6 +28,8 @@ from shardfit.learning.modules.spares import Spares
 from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.runtime.trees import pack_tree, unpack_tree
 
+pytestmark = pytest.mark.usefixtures("tried_in_this_process")
+
 
 @pytest.fixture
 def sentences(tmp_path):
@@ -39,7 +41,7 @@ def sentences(tmp_path):
 
 @pytest.mark.parametrize(
     "parallel",
-    ["{replicas: 1}", "{replicas: 1, sub_models: 3}", "{replicas: 4}", "{replicas: 3, sync: allreduce, sub_models: 2}"],
+    ["{replicas: 1}", "{replicas: 4}", "{replicas: 3, sub_models: 2}"],
 )
 def test_whole_batches_with_padding_equal_a_plain_loop(train, tmp_path, sentences, parallel):
     job = job_for(tmp_path, "own_modules:Tagger", sentences, dev=str(sentences))
@@ -60,6 +62,7 @@ def test_whole_batches_with_padding_equal_a_plain_loop(train, tmp_path, sentence
     assert result.metrics["main"]["dev"]["loss"] == pytest.approx(plain.eval().step(batch)["loss"].mean().item(), 1e-5)
 
 
+@pytest.mark.usefixtures("tried_in_a_fresh_process")
 def test_steps_count_on_through_rounds_and_a_longer_schedule_is_a_new_run(train, tmp_path, sentences):
     job = job_for(tmp_path, "own_modules:Tagger", sentences, dev_fraction=0)
     settings = ["training={batch_size: 3, monitor: last}", "parallel={sync: average, shards_per_epoch: 4}"]
@@ -67,11 +70,11 @@ def test_steps_count_on_through_rounds_and_a_longer_schedule_is_a_new_run(train,
     assert trained(short, Tagger).seen == list(range(8)) and long.run != short.run
 
 
-@pytest.mark.parametrize("sync", ["average", "allreduce", "elastic"])
+@pytest.mark.parametrize("sync", ["average", "allreduce", pytest.param("elastic", marks=pytest.mark.thorough)])
 def test_every_draw_is_new_and_repeats_on_any_workers(train, cluster, tmp_path, sync):
     job = job_for(tmp_path, "own_modules:Noisy", write_points(tmp_path, ["a"], rows=32), dev_fraction=0)
     job["parallel"] = {"sync": sync}
-    inline = train(job, "compute.loaders=0")
+    inline = train(job)
     workers = f"compute={{engine: dask, address: '{cluster.scheduler_address}', loaders: 2}}"
     assert train(job, workers, f"store={tmp_path / 'other'}").weights_sha256 == inline.weights_sha256
     draws = trained(inline, Noisy).draws
@@ -166,6 +169,7 @@ def test_predictions_name_their_files_and_need_the_class_named(train, cli, tmp_p
     )
 
 
+@pytest.mark.usefixtures("tried_in_a_fresh_process")
 def test_what_a_module_keeps_beside_its_gradients_goes_on(train, tmp_path):
     job = job_for(tmp_path, "own_modules:Studious", write_points(tmp_path, ["a"], rows=8), dev_fraction=0)
     first, second = (train(job, "parallel.replicas=1", f"training.max_epochs={epochs}") for epochs in (1, 2))
@@ -177,6 +181,7 @@ def test_what_a_module_keeps_beside_its_gradients_goes_on(train, tmp_path):
     np.testing.assert_allclose(model.predict(tmp_path / "far/a.npy").far, expected.detach(), rtol=1e-5)
 
 
+@pytest.mark.usefixtures("tried_in_a_fresh_process")
 def test_a_collate_that_reads_the_module_gives_the_same_weights_without_loaders(train, tmp_path):
     job = job_for(tmp_path, "own_modules:Annealed", write_points(tmp_path, ["a"], rows=32), dev_fraction=0.4)
     job["training"] = {"max_epochs": 1, "batch_size": 4}

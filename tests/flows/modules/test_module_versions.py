@@ -15,7 +15,7 @@ from own_modules import job_for
 import shardfit
 from shardfit.flows.retraining.ledger import BrokenDataError
 
-pytestmark = pytest.mark.usefixtures("prefect_url")
+pytestmark = pytest.mark.usefixtures("prefect_url", "tried_in_this_process")
 
 HEAD = """
 import os, pathlib, numpy as np, pandas as pd, torch
@@ -100,8 +100,8 @@ def project(folder, source, **task):
     (folder / "worded.py").write_text(HEAD + source)
     write_day(folder, "monday", MONDAY)
     job = job_for(folder, "worded:Net", folder / "data/*.csv", dev_fraction=0.2, **task)
-    job["training"] = {"max_epochs": 1, "batch_size": 8, "optimizer": {"lr": 0.3}}
-    job["compute"]["loaders"] = 0
+    job["training"] = {"max_epochs": 1, "batch_size": 16, "optimizer": {"lr": 0.3}}
+    job["parallel"] = {"replicas": 1}
     assert shardfit.retrain(job).decision == "promoted"
     return job
 
@@ -110,6 +110,7 @@ def meanings_by(model, words):
     return {word: model.predict({"word": word})["label"] for word in words}
 
 
+@pytest.mark.usefixtures("tried_in_a_fresh_process")
 def test_what_was_prepared_grows_and_each_version_keeps_its_own(tmp_path):
     job = project(tmp_path, PREPARED)
     first = shardfit.retrain(job)
@@ -183,6 +184,7 @@ def newest_version(folder):
     return max(folder.glob("store/own/registry/versions/*"))
 
 
+@pytest.mark.usefixtures("tried_in_a_fresh_process")
 def test_what_init_has_read_comes_back_but_no_credential_is_stored(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("HUB_TOKEN", "hunter2-hunter2")
     job = project(tmp_path, READ_IN_INIT, depends=str(tmp_path / "data/*.csv"))
@@ -204,6 +206,7 @@ def test_what_cannot_be_stored_is_refused_with_the_cause(tmp_path):
     assert "data/tuesday.csv" in shardfit.load(job).faults[0]
 
 
+@pytest.mark.usefixtures("tried_in_a_fresh_process")
 def test_scaling_that_a_global_learns_on_first_use_is_refused(tmp_path):
     with pytest.raises(shardfit.InputError, match="does not repeat in another process"):
         project(tmp_path, FITTED_ON_FIRST_USE)
