@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from shardfit.core.errors import DamageError, InputError, RequestError
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import TaskData
 from shardfit.data.rows.keyed_rows import NIGHTLY, KeyedRows
 from shardfit.data.rows.keying import EarlierRows, FoundRows, Keying
 from shardfit.data.rows.updates import store_for_update
@@ -204,7 +204,7 @@ class PrepareJob:
     def __str__(self) -> str:
         return self.task
 
-    def data(self) -> Prepared:
+    def data(self) -> TaskData:
         """Until the rows are stored, it is the place that the files and settings alone would give."""
         return self.kind.locate(self.task, self.source.rows.index().past if has_rows(self.source) else None)
 

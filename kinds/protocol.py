@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from shardfit.configs.schema import Config
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import TaskData
 from shardfit.data.rows.disk_array import DiskArray, is_among, mapped_rows
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.keying import EarlierRows, FoundRows
@@ -75,7 +75,7 @@ class Challenger:
 
     picked: Store
     final: Store
-    data: Mapping[str, Prepared]
+    data: Mapping[str, TaskData]
     on_dev: Mapping[str, TaskEvaluation]
 
 
@@ -122,19 +122,19 @@ class Kind(Protocol):
     def earlier_rows(self, task: str, ancestor: Ancestor, found: FoundRows) -> EarlierRows | None:
         """On a worker, open an earlier model's rows, or return None if they cannot be set beside tonight's."""
 
-    def locate(self, task: str, split: str | None) -> Prepared:
+    def locate(self, task: str, split: str | None) -> TaskData:
         """Where the prepared data is, or will be, of the rows whose index has this `split`."""
 
-    def prepare(self, task: str, rows: KeyedRows, data: Prepared, device: torch.device) -> None:
+    def prepare(self, task: str, rows: KeyedRows, data: TaskData, device: torch.device) -> None:
         """On a worker, make the rows ready for training."""
 
     def notices(self, task: str) -> list[str]:
         """What the user should know about a task's files."""
 
-    def identify_model(self, data: Mapping[str, Prepared]) -> dict[str, Any]:
+    def identify_model(self, data: Mapping[str, TaskData]) -> dict[str, Any]:
         """The model's part in the name of a run."""
 
-    def spec(self, data: Mapping[str, Prepared], blocks: Store, refit: Refit | None) -> RunSpec: ...
+    def spec(self, data: Mapping[str, TaskData], blocks: Store, refit: Refit | None) -> RunSpec: ...
 
     def review(self, night: Night, device: torch.device) -> Review:
         """On a worker, check the data against the champion's."""

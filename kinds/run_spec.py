@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardfit.configs.schema import Config
 from shardfit.core.seeds import derive_seed
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import Prepared, TaskData
 from shardfit.learning.batching.batches import shard_batches
 from shardfit.learning.batching.epoch_sizes import ChunkRows, EpochSizes, choose_epoch_sizes, rows_per_epoch
 from shardfit.learning.batching.examples import Examples, take
@@ -37,7 +37,7 @@ class RunSpec(ABC):
     """
 
     config: Config
-    data: Mapping[str, Prepared]
+    data: Mapping[str, TaskData]
     blocks: Store
     size: int = 0
     constants: Block | None = None
@@ -84,7 +84,7 @@ class RunSpec(ABC):
         return EpochPlan(self.chunk_rows, self.pace, seed=self.config.seed, epoch=epoch)
 
     def load_chunk(self, task: str, chunk: int) -> Examples:
-        return self.data[task].load("train", chunk)
+        return Prepared.of(self.data[task]).load("train", chunk)
 
     def parameter(self, blocks: Iterable[Block]) -> AllReduceParameter:
         """The run's flat vector, as far as these blocks hold it."""
@@ -138,7 +138,7 @@ class RunSpec(ABC):
         self, network: Learner, task: str, split: str, chunk: int
     ) -> Iterator[tuple[bool | None, Tally | None]]:
         """Of each half of a chunk's rows, or of all under None. A tally is None if the outputs are not finite."""
-        examples = self.data[task].load(split, chunk)
+        examples = Prepared.of(self.data[task]).load(split, chunk)
         halves = {half: (examples["half"] == half).nonzero()[:, 0] for half in (False, True) if "half" in examples}
         parts: list[tuple[bool | None, Examples]]
         parts = [(half, take(examples, rows)) for half, rows in halves.items() if len(rows)]

@@ -223,6 +223,9 @@ class ModuleModel(Model):
     def explain(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InputError("explain shuffles the columns of a table, but the task's type is torch.")
 
+    def tag_files(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise InputError("tag_files labels the tokens of sentences, but the task's type is torch. Use predict_files.")
+
     def labels_tokens(self, task: str | None = None) -> bool:
         return False
 

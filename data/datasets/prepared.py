@@ -1,11 +1,12 @@
 """Prepared data in the store: chunks of encoded rows, and an index that is written last."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -56,17 +57,64 @@ AnyIndex = TypeVar("AnyIndex", bound=Record)
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """The address of one task's prepared data. The fingerprint covers its files and settings."""
+class TaskData(ABC):
+    """The address of one task's prepared data, for any kind of model. The fingerprint covers its files and settings."""
 
     folder: Store
     fingerprint: str
 
+    @abstractmethod
+    def is_whole(self) -> bool:
+        """Whether it can be trained on."""
+
+    @abstractmethod
+    def chunk_rows(self, split: str) -> list[int]: ...
+
+    @abstractmethod
+    def rows(self, split: str) -> int: ...
+
+    @property
+    @abstractmethod
+    def is_keyed(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def schema(self) -> TaskSchema | None: ...
+
+    @property
+    @abstractmethod
+    def needs_refit(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def notices(self) -> tuple[str, ...]: ...
+
     def exists(self) -> bool:
         return self.folder.exists(INDEX)
 
+    def publish(self, index: Record) -> None:
+        self.folder.write(INDEX, pack_record(index))
+
+    def withdraw(self) -> None:
+        """From now on it counts as not prepared."""
+        self.folder.delete([INDEX])
+
+    def delete(self) -> None:
+        # With the index gone first, what a crash leaves is not taken for whole.
+        self.withdraw()
+        self.folder.delete_all()
+
+
+@dataclass(frozen=True)
+class Prepared(TaskData):
+    """The data of a built-in task, as chunks of encoded rows."""
+
+    @classmethod
+    def of(cls, data: TaskData) -> Self:
+        assert isinstance(data, cls)
+        return data
+
     def is_whole(self) -> bool:
-        """Whether it can be trained on."""
         return self.exists() and all(self.folder.exists(chunk.block.name) for chunk in self.chunks("train")[:1])
 
     @property
@@ -74,7 +122,7 @@ class Prepared:
         return self.index().is_keyed
 
     @property
-    def schema(self) -> TaskSchema | None:
+    def schema(self) -> TaskSchema:
         return self.index().task
 
     @property
@@ -113,9 +161,6 @@ class Prepared:
             chunks = (join([safetensors.torch.load(dealt.get(part)) for part in hand]) for hand in hands if hand)
             return self.write_chunks("train", chunks)
 
-    def publish(self, index: Record) -> None:
-        self.folder.write(INDEX, pack_record(index))
-
     def write_profile(self, profile: Profile) -> None:
         self.folder.write(_PROFILE, pack_record(profile))
 
@@ -143,15 +188,6 @@ class Prepared:
             stop_if_cancelled()
             yield _read_chunk(self.folder, chunk.block)
 
-    def withdraw(self) -> None:
-        """From now on it counts as not prepared."""
-        self.folder.delete([INDEX])
-
-    def delete(self) -> None:
-        # With the index gone first, what a crash leaves is not taken for whole.
-        self.withdraw()
-        self.folder.delete_all()
-
     def index(self) -> Index:
         return read_index(self.folder, Index)
 
@@ -176,8 +212,10 @@ def prepared_of(run: RunHistory, task: str) -> Prepared:
     return Prepared(run.home / "prepared" / run.prepared[task], run.prepared[task])
 
 
-def profiles_in(data: Mapping[str, Prepared]) -> dict[str, Profile]:
-    return {name: profile for name, prepared in data.items() if (profile := prepared.profile())}
+def profiles_in(data: Mapping[str, TaskData]) -> dict[str, Profile]:
+    """Only built-in tasks have one."""
+    builtin = {name: each for name, each in data.items() if isinstance(each, Prepared)}
+    return {name: profile for name, each in builtin.items() if (profile := each.profile())}
 
 
 @lru_cache(maxsize=64)

@@ -10,7 +10,7 @@ from shardfit.configs.schema import Config
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import DamageError, InputError, ShardfitError
 from shardfit.core.locations import redacted, redacted_within
-from shardfit.data.datasets.prepared import Prepared, profiles_in
+from shardfit.data.datasets.prepared import TaskData, profiles_in
 from shardfit.data.rows.keyed_rows import KeyedRows, RowIndex
 from shardfit.data.rows.old_rows import are_still_there
 from shardfit.flows.retraining.bad_files import BadFiles, arrival_sentences, left_out_sentence
@@ -183,7 +183,7 @@ class Ledger:
             return all(are_still_there(KeyedRows(home, then), KeyedRows(home, now)) for then, now in pairs)
         return False
 
-    def claim(self, run: Run, data: Mapping[str, Prepared]) -> None:
+    def claim(self, run: Run, data: Mapping[str, TaskData]) -> None:
         """Log the attempt, since retention may remove what retrain began, and only that."""
         run.outer_leases.append(self.registry.lease)
         self._runs[run.name] = run

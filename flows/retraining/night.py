@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from shardfit.configs.metric_names import Directions
 from shardfit.core.errors import DivergedError, InputError
 from shardfit.core.locations import redacted
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import TaskData
 from shardfit.data.rows.variants import is_mostly_seen
 from shardfit.flows.retraining.half_lives import choose_half_life, tasks_to_choose_for, with_standing_choice
 from shardfit.flows.retraining.judgement import Judgement, circumstances_of
@@ -151,7 +151,7 @@ def _starts_warm(recipe: Recipe, champion: Champion, review: Review) -> bool:
     return True
 
 
-def _challenger(run: Run, result: TrainResult, data: Mapping[str, Prepared]) -> Challenger:
+def _challenger(run: Run, result: TrainResult, data: Mapping[str, TaskData]) -> Challenger:
     on_dev = run.evaluation_of(result.best_epoch)
     if on_dev.keys() != data.keys():
         raise InputError(f"{run.folder} lacks the scores of its best epoch. Delete that folder and run again.")

@@ -9,7 +9,7 @@ from pydantic import Field
 from shardfit.configs.loading import ConfigSource, load_config
 from shardfit.configs.schema import Config
 from shardfit.configs.training import LAST_EPOCH, UpdateConfig
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import TaskData
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.flows.runtime.checks import check_store, find_kind
 from shardfit.flows.runtime.progress import Notice, Status, announce
@@ -30,7 +30,7 @@ class Recipe:
 
     kind: Kind
     sources: Mapping[str, RowsJob]
-    claim: Callable[[Run, Mapping[str, Prepared]], None] = lambda run, data: None
+    claim: Callable[[Run, Mapping[str, TaskData]], None] = lambda run, data: None
     refit_of: Refit | None = None
 
     @classmethod
@@ -49,7 +49,7 @@ class Recipe:
     def jobs(self) -> list[PrepareJob]:
         return [PrepareJob(self.kind, task, source) for task, source in self.sources.items()]
 
-    def data(self) -> dict[str, Prepared]:
+    def data(self) -> dict[str, TaskData]:
         return {job.task: job.data() for job in self.jobs}
 
     def read(self, engine: Engine) -> None:
@@ -79,7 +79,7 @@ class Recipe:
             self._describe(spec.data)
         return spec, run
 
-    def row_names(self, data: Mapping[str, Prepared]) -> dict[str, str]:
+    def row_names(self, data: Mapping[str, TaskData]) -> dict[str, str]:
         """The rows behind this data. Data that an earlier release prepared may have other sides than they do."""
         return {task: rows.name for task, rows in self.rows.items() if data[task].is_keyed}
 
@@ -104,7 +104,7 @@ class Recipe:
             sources={task: UpdateJob(job, champion.tasks[task], config.seed) for task, job in self.sources.items()},
         )
 
-    def refit(self, run: Run, data: Mapping[str, Prepared]) -> "Recipe | None":
+    def refit(self, run: Run, data: Mapping[str, TaskData]) -> "Recipe | None":
         """The training that follows this finished run, if the model must also learn from its dev rows."""
         if not (wanted := [task for task, each in data.items() if each.needs_refit]):
             return None
@@ -119,7 +119,7 @@ class Recipe:
             refit_of=Refit(run.name, run.epochs[best_epoch - 1].tunings),
         )
 
-    def _describe(self, data: Mapping[str, Prepared]) -> None:
+    def _describe(self, data: Mapping[str, TaskData]) -> None:
         for task, prepared in data.items():
             counts = [f"{prepared.rows(split):,} {split}" for split in ("train", "dev", "test") if prepared.rows(split)]
             announce(Status(f"{task}: {', '.join(counts)} {self.kind.unit}"))

@@ -70,7 +70,7 @@ def _remark_on(spec: RunSpec, run: Run, epoch: int) -> None:
     findings, tunings = run.evaluation_of(epoch), run.epochs[epoch - 1].tunings
     # A module of the user's own has neither, and no schema.
     named = [task for task, found in findings.items() if found.never_predicted or task in tunings]
-    targets = {task: spec.data[task].index().task.tuned(tunings.get(task, ())).target for task in named}
+    targets = {task: spec.schemas[task].tuned(tunings.get(task, ())).target for task in named}
     for sentence in (*unpredicted_labels(findings, targets), *missed_goals(findings)):
         announce(Notice(sentence))
     for task, target in targets.items():

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from shardfit.core.errors import InputError
 from shardfit.data.datasets.identity import describe_model
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import TaskData
 from shardfit.flows.training.recipe import Recipe
 from shardfit.flows.tuning.space import Space, Values, described
 from shardfit.kinds.module.data import ItemData
@@ -60,7 +60,7 @@ class Candidates:
         shapes = {key: getattr(each, "log", None) for key, each in self.space.dimensions.items()}
         return [tune, shapes, *map(self._described, ({}, *self.space.probes()))]
 
-    def prepared_for(self, all_values: Iterable[Values]) -> dict[str, Prepared]:
+    def prepared_for(self, all_values: Iterable[Values]) -> dict[str, TaskData]:
         """By fingerprint."""
         return {each.fingerprint: each for values in all_values for each in self.recipe_for(values).data().values()}
 

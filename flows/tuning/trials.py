@@ -8,7 +8,7 @@ from functools import partial
 from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.metric_names import SKILL
 from shardfit.core.errors import DivergedError, LeaseError
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import TaskData
 from shardfit.flows.training.epochs import train_epochs
 from shardfit.flows.training.recipe import Recipe
 from shardfit.flows.training.recovery import despite_damage, owning
@@ -85,7 +85,7 @@ def discard_losers(home: Store, trials: Iterable[Trial], best: Trial | None, com
                 run.discard()
 
 
-def delete_unused_data(home: Store, made: Mapping[str, Prepared]) -> None:
+def delete_unused_data(home: Store, made: Mapping[str, TaskData]) -> None:
     """Of the data that was `made` for trials, what no run can go on from."""
     if spare := made.keys() & set((home / "prepared").folders()):
         spare -= {each for run in runs_in(home) if not run.is_discarded for each in run.prepared.values()}

@@ -49,7 +49,7 @@ def compare_networks(
 ) -> Comparison:
     config = night.kind.config
     own = {task: found.in_brief() for task, found in challenger.on_dev.items()}
-    targets = {task: data.index().task.target for task, data in challenger.data.items()}
+    targets = {task: Prepared.of(data).schema.target for task, data in challenger.data.items()}
     comparison = Comparison(own, dict(own), remarks=list(unpredicted_labels(own, targets)))
 
     @cache

@@ -12,7 +12,7 @@ import torch
 from shardfit.configs.schema import Config
 from shardfit.core.errors import DamageError
 from shardfit.data.datasets.identity import describe_model
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import Prepared, TaskData
 from shardfit.data.datasets.task_files import (
     FileIds,
     TaskFiles,
@@ -167,16 +167,16 @@ class BuiltinKind:
         fingerprint = digest(described | {key: value for key, value in optional.items() if value})
         return Prepared(Store(config.store) / config.name / "prepared" / fingerprint, fingerprint)
 
-    def prepare(self, task: str, rows: KeyedRows, data: Prepared, device: torch.device) -> None:
-        prepare_task(self.config, self.files[task], rows, data)
+    def prepare(self, task: str, rows: KeyedRows, data: TaskData, device: torch.device) -> None:
+        prepare_task(self.config, self.files[task], rows, Prepared.of(data))
 
     def notices(self, task: str) -> list[str]:
         return list(self.files[task].notices())
 
-    def identify_model(self, data: Mapping[str, Prepared]) -> dict[str, Any]:
+    def identify_model(self, data: Mapping[str, TaskData]) -> dict[str, Any]:
         return self._model
 
-    def spec(self, data: Mapping[str, Prepared], blocks: Store, refit: Refit | None) -> RunSpec:
+    def spec(self, data: Mapping[str, TaskData], blocks: Store, refit: Refit | None) -> RunSpec:
         tunings = refit.tunings if refit else {}
         return NetworkSpec(self.config, data, blocks, code=self._model["code"], is_refit=bool(refit), tunings=tunings)
 

@@ -38,7 +38,7 @@ class NetworkSpec(RunSpec):
     def new_network(self) -> Network:
         factory = self.factory()
         self._seed_weights()
-        schemas = {task: data.index().task.tuned(self.tunings.get(task, ())) for task, data in self.data.items()}
+        schemas = {task: schema.tuned(self.tunings.get(task, ())) for task, schema in self.schemas.items()}
         return (Ensemble if self.config.model.members else Network)(schemas, self.config.model, factory)
 
     def start_weights(self, network: Learner) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardfit.core.records import Record
-from shardfit.data.datasets.prepared import Prepared, read_index
+from shardfit.data.datasets.prepared import TaskData, read_index
 from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.files import DEPENDS, StoredFile
 from shardfit.learning.batching.epoch_sizes import even_ranges
@@ -61,7 +61,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class ItemData(Prepared):
+class ItemData(TaskData):
     """Dev and test items are scored in batches of `batch_size`."""
 
     batch_size: int = 1

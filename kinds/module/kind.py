@@ -11,7 +11,7 @@ import torch
 from shardfit.configs.schema import Config
 from shardfit.core.errors import DamageError
 from shardfit.data.datasets.identity import describe_model
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import TaskData
 from shardfit.data.rows.keyed_rows import KeyedRows, RowBlocks
 from shardfit.data.rows.keying import EarlierRows, FoundRows
 from shardfit.kinds.ancestors import Ancestor
@@ -143,17 +143,17 @@ class ModuleKind:
         batch_size = training.batch_size or max((training.total_batch_size or 1) // config.parallel.replicas, 1)
         return ItemData(Store(config.store) / config.name / "prepared" / fingerprint, fingerprint, batch_size)
 
-    def prepare(self, task: str, rows: KeyedRows, data: Prepared, device: torch.device) -> None:
+    def prepare(self, task: str, rows: KeyedRows, data: TaskData, device: torch.device) -> None:
         found = ItemRows.of(rows)
         prepare_items(self._job(task, found.previous()), found, data, device)
 
     def notices(self, task: str) -> list[str]:
         return []
 
-    def identify_model(self, data: Mapping[str, Prepared]) -> dict[str, Any]:
+    def identify_model(self, data: Mapping[str, TaskData]) -> dict[str, Any]:
         return self._model | {"has_rate": _only(data).record.has_rate}
 
-    def spec(self, data: Mapping[str, Prepared], blocks: Store, refit: Refit | None) -> RunSpec:
+    def spec(self, data: Mapping[str, TaskData], blocks: Store, refit: Refit | None) -> RunSpec:
         check_metrics(self.config, _only(data).record.metrics)
         return ItemSpec(self.config, data, blocks, traced=self.traced, maker=self.maker)
 
@@ -187,7 +187,7 @@ class ModuleKind:
         return read_built(folder, read_description(folder)).only_prepared() if folder else Built()
 
 
-def _only(data: Mapping[str, Prepared]) -> ItemData:
+def _only(data: Mapping[str, TaskData]) -> ItemData:
     (found,) = data.values()
     assert isinstance(found, ItemData)
     return found

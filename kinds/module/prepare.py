@@ -10,7 +10,7 @@ import torch
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
 from shardfit.core.seeds import derive_seed
-from shardfit.data.datasets.prepared import Prepared
+from shardfit.data.datasets.prepared import TaskData
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.data import ItemIndex, Selection
@@ -79,7 +79,7 @@ def hash_items(job: ModuleJob, copies: LocalCopies) -> tuple[HashedItems, Module
     return None
 
 
-def prepare_items(job: ModuleJob, rows: ItemRows, data: Prepared, device: torch.device) -> None:
+def prepare_items(job: ModuleJob, rows: ItemRows, data: TaskData, device: torch.device) -> None:
     config = job.config
     copies = job.fetched(data.fingerprint)
     by_items = rows.are_items and config.tasks[job.task].holds_rows_out
@@ -174,7 +174,7 @@ def _files_by_side(job: ModuleJob, rows: ItemRows, *, by_items: bool) -> Splits:
     return job.files | {split: tuple(files) for split, files in sides.items() if files}
 
 
-def _write_sides(job: ModuleJob, rows: ItemRows, data: Prepared, counts: dict[str, int]) -> Block:
+def _write_sides(job: ModuleJob, rows: ItemRows, data: TaskData, counts: dict[str, int]) -> Block:
     """Store the positions of the items of each side that has only some of its files' items, and correct `counts`."""
     count = rows.index.training_file_rows
     is_dev = has(rows.marks, RowMark.DEV)

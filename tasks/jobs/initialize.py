@@ -48,7 +48,7 @@ def _try_custom_losses(network: Learner, spec: RunSpec) -> None:
     for task, objective in spec.objectives().items():
         if objective.loss is None:
             continue
-        chunk = spec.data[task].load("train", 0)
+        chunk = spec.load_chunk(task, 0)
         examples = take(chunk, torch.arange(min(row_count(chunk), 2)))
         wanted = (
             f"tasks.{task}.loss must take outputs and targets, and return their mean loss as one differentiable number"

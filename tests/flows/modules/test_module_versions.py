@@ -226,6 +226,8 @@ def test_rows_are_served_and_a_bad_one_is_named(tmp_path):
     job = project(tmp_path, PREPARED)
     frame = shardfit.load(job).predict(pd.DataFrame({"word": ["o", "m"], "label": "c"}, index=[7, 3]))
     assert frame.to_dict("index")[3] == {"word": "m", "input_label": "c", "label": "b"}
+    with pytest.raises(shardfit.InputError, match="Use predict_files"):
+        shardfit.load(job).tag_files(tmp_path / "data/monday.csv")
     with endpoint(job) as client:
         assert ask(client, [{"word": "n"}]).json() == {"version": 1, "predictions": [{"label": "c"}]}
         refusal = ask(client, [{"word": "n"}, {"word": "unheard of"}])
