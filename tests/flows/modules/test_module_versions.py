@@ -15,7 +15,7 @@ from own_modules import job_for
 import shardfit
 from shardfit.flows.retraining.ledger import BrokenDataError
 
-pytestmark = pytest.mark.usefixtures("prefect_url")
+pytestmark = pytest.mark.usefixtures("prefect_url", "tried_in_this_process")
 
 HEAD = """
 import os, pathlib, numpy as np, pandas as pd, torch
@@ -100,8 +100,8 @@ def project(folder, source, **task):
     (folder / "worded.py").write_text(HEAD + source)
     write_day(folder, "monday", MONDAY)
     job = job_for(folder, "worded:Net", folder / "data/*.csv", dev_fraction=0.2, **task)
-    job["training"] = {"max_epochs": 1, "batch_size": 8, "optimizer": {"lr": 0.3}}
-    job["compute"]["loaders"] = 0
+    job["training"] = {"max_epochs": 1, "batch_size": 16, "optimizer": {"lr": 0.3}}
+    job["parallel"] = {"replicas": 1}
     assert shardfit.retrain(job).decision == "promoted"
     return job
 
@@ -110,6 +110,7 @@ def meanings_by(model, words):
     return {word: model.predict({"word": word})["label"] for word in words}
 
 
+@pytest.mark.usefixtures("tried_in_a_fresh_process")
 def test_what_was_prepared_grows_and_each_version_keeps_its_own(tmp_path):
     job = project(tmp_path, PREPARED)
     first = shardfit.retrain(job)
@@ -183,6 +184,7 @@ def newest_version(folder):
     return max(folder.glob("store/own/registry/versions/*"))
 
 
+@pytest.mark.usefixtures("tried_in_a_fresh_process")
 def test_what_init_has_read_comes_back_but_no_credential_is_stored(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("HUB_TOKEN", "hunter2-hunter2")
     job = project(tmp_path, READ_IN_INIT, depends=str(tmp_path / "data/*.csv"))
@@ -204,6 +206,7 @@ def test_what_cannot_be_stored_is_refused_with_the_cause(tmp_path):
     assert "data/tuesday.csv" in shardfit.load(job).faults[0]
 
 
+@pytest.mark.usefixtures("tried_in_a_fresh_process")
 def test_scaling_that_a_global_learns_on_first_use_is_refused(tmp_path):
     with pytest.raises(shardfit.InputError, match="does not repeat in another process"):
         project(tmp_path, FITTED_ON_FIRST_USE)
@@ -223,8 +226,37 @@ def test_rows_are_served_and_a_bad_one_is_named(tmp_path):
     job = project(tmp_path, PREPARED)
     frame = shardfit.load(job).predict(pd.DataFrame({"word": ["o", "m"], "label": "c"}, index=[7, 3]))
     assert frame.to_dict("index")[3] == {"word": "m", "input_label": "c", "label": "b"}
+    with pytest.raises(shardfit.InputError, match="Use predict_files"):
+        shardfit.load(job).tag_files(tmp_path / "data/monday.csv")
     with endpoint(job) as client:
         assert ask(client, [{"word": "n"}]).json() == {"version": 1, "predictions": [{"label": "c"}]}
         refusal = ask(client, [{"word": "n"}, {"word": "unheard of"}])
         assert (refusal.status_code, refusal.json()["row"]) == (422, 1)
         assert client.get("/openapi.json").status_code == client.get("/metrics").status_code == 200
+
+
+TAGGER = """
+    def dataset(self, files, train):
+        rows = read(files)
+        words = [self.words.index(each) if each in self.words else 0 for each in rows.word]
+        tags = [list(self.labels).index(each) if each in self.labels else -100 for each in rows.label]
+        return list(zip(*(torch.tensor(each).view(-1, 3) for each in (words, tags, rows.n.tolist()))))
+    def predict(self, b): return {"tags": self.table(b[0]).argmax(2)}
+    def step(self, b):
+        logits, tags = self.table(b[0]).flatten(0, 1), b[1].flatten()
+        return """
+TOKEN_LOSSES = {
+    "mean": "nn.functional.cross_entropy(logits, tags)",
+    "picked": "nn.functional.cross_entropy(logits[tags >= 0], tags[tags >= 0], reduction='none')",
+}
+
+
+@pytest.mark.parametrize("loss", TOKEN_LOSSES)
+def test_a_champion_gets_no_score_on_a_sentence_with_a_tag_that_it_leaves_out(tmp_path, loss):
+    job = project(tmp_path, PREPARED + TAGGER + TOKEN_LOSSES[loss])
+    write_day(tmp_path, "tuesday", MONDAY | {"e": "aa"})
+    tags = pd.read_csv(tmp_path / "data/tuesday.csv").label.to_numpy().reshape(-1, 3)
+    known = int((tags != "aa").all(axis=1).sum())
+    night = shardfit.retrain(job)
+    assert night.decision == "promoted" and "the champion counts as untrained" in night.reason
+    assert 0 < known == night.champion_on_new_rows["main"]["rows"] < len(tags)
