@@ -11,7 +11,7 @@ from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import LinkError, LostPeerError, NcclStartError, ShardfitError
 from shardfit.flows.runtime.compute import tasks_at_once
 from shardfit.flows.runtime.progress import Notice, Status, announce
-from shardfit.flows.training.rounds import FinishedRound, finished_round
+from shardfit.flows.training.rounds import FinishedRound, finished_round, rows_in
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.planning import Round
 from shardfit.storage.fs.blocks import block_label
@@ -20,6 +20,7 @@ from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_log import Checkpoint
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.allreduce import AllReduceJob, AllReduceResult
+from shardfit.tasks.jobs.checkpoints import checkpoint_with
 from shardfit.tasks.steps import Arrivals, allreduce_step
 
 _POLL_SECONDS = 0.005
@@ -38,8 +39,7 @@ class AllReduceRounds:
         started = time.perf_counter()
         results = self._results(round_, before, meanwhile)
         route = results[0].route
-        checkpoint = results[0].checkpoint
-        assert checkpoint is not None
+        checkpoint = checkpoint_with(before, [result.stored for result in results])
         if route not in [last.route for last in self._run.manifests[-1:]]:
             announce(Status(f"Gradients are combined by way of: {route}"))
         reports = [report for result in results for report in result.reports]
@@ -69,11 +69,12 @@ def _attempt(
     workers = engine.workers(min(len(round_.shards), tasks_at_once()))
     mailbox = Mailbox(spec.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))
     secret = secrets.token_bytes()
+    may_patch = _is_followed(spec, round_)
     arrivals, results, errors = Arrivals(allreduce_step, engine), {}, list[Exception]()
     # Every flow takes a shared cluster's workers one by one, in the same order. So no two can each hold a worker that
     # the other waits for.
     for rank, worker in sorted(enumerate(workers), key=lambda pair: pair[1].address):
-        job = AllReduceJob(spec, round_, before, mailbox, rank, len(workers), worker.host, route, secret)
+        job = AllReduceJob(spec, round_, before, mailbox, rank, len(workers), worker.host, route, secret, may_patch)
         arrivals.submit(job, worker.strictly())
         while spec.config.compute.address and not (job.has_begun or arrivals.has_one):
             stop_if_cancelled()
@@ -96,6 +97,13 @@ def _attempt(
         # One worker's failure breaks the link of all others, and it is the one to tell of.
         raise min(errors, key=_causes_first)
     return [results[rank] for rank in sorted(results)]
+
+
+def _is_followed(spec: RunSpec, round_: Round) -> bool:
+    """Whether another round of its epoch is sure to come. That is not known of rounds whose length is tuned."""
+    if spec.config.parallel.sync_fraction == "auto":
+        return False
+    return any(each.number > round_.number and rows_in(each.shards) for each in spec.plan(round_.epoch).rounds())
 
 
 def _causes_first(error: Exception) -> tuple[bool, bool]:

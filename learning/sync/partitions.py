@@ -50,7 +50,11 @@ def load_named(network: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 
 def flatten(network: nn.Module) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1).float() for tensor in _segments(network)]).cpu()
+    return _flat(_segments(network))
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1).float() for tensor in tensors]).cpu()
 
 
 @torch.no_grad()
@@ -71,8 +75,17 @@ def movement(start: Tensor, network: nn.Module, reached: Sequence[int], targets:
     `reached` counts examples for each trainable parameter. A buffer that moved counts all `targets`, and so
     does a parameter for which it has -1.
     """
-    end = flatten(network)
-    values, lengths, counts = start - end, [tensor.numel() for tensor in _segments(network)], [*reached]
+    return _movement(start, _segments(network), reached, targets)
+
+
+def buffers_moved(start: Tensor, network: nn.Module, targets: int) -> Gradient:
+    """The same for the buffers alone, whose flat values were `start`."""
+    return _movement(start, list(saved_buffers(network).values()), [], targets)
+
+
+def _movement(start: Tensor, tensors: Sequence[Tensor], reached: Sequence[int], targets: int) -> Gradient:
+    end = _flat(tensors)
+    values, lengths, counts = start - end, [tensor.numel() for tensor in tensors], [*reached]
     counts += [-1] * (len(lengths) - len(counts))
     for place, (first, stop) in enumerate(pairwise(accumulate(lengths, initial=0))):
         if counts[place] >= 0:

@@ -8,6 +8,10 @@ from torch import Tensor, nn
 
 _ROWS = "/rows"
 _IS_KEPT = "/is_kept"
+_CHANGED_ROWS = "/changed_rows"
+_NUMBERS = "/numbers"
+# Rows are compared in parts of about this many values, which stay in the processor's cache.
+_COMPARED_AT_ONCE = 1 << 18
 
 
 class Rows(NamedTuple):
@@ -17,16 +21,15 @@ class Rows(NamedTuple):
     values: Tensor
 
     @classmethod
-    def of(cls, gradient: Tensor) -> "Rows":
-        """A dense gradient, as of a table that is also an output layer, has all rows."""
+    def of(cls, table: Tensor) -> "Rows":
+        """The rows of a table's gradient. A dense one, as of a table that is also an output layer, has all rows."""
+        gradient = table.grad
+        if gradient is None:
+            return cls(table.new_zeros(0, dtype=torch.int64), table.new_zeros(0, *table.shape[1:]))
         if gradient.is_sparse and gradient.sparse_dim() == 1:
             summed = gradient.coalesce()
             return cls(summed.indices()[0], summed.values())
         return cls(torch.arange(len(gradient), device=gradient.device), gradient.to_dense())
-
-    @classmethod
-    def none_of(cls, table: Tensor) -> "Rows":
-        return cls(table.new_zeros(0, dtype=torch.int64), table.new_zeros(0, *table.shape[1:]))
 
     def as_gradient(self, table: Tensor) -> Tensor:
         return torch.sparse_coo_tensor(
@@ -74,4 +77,30 @@ def with_zero_rows(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         is_kept = tensors[name + _IS_KEPT]
         whole[name] = rows.new_zeros(len(is_kept), rows.shape[1])
         whole[name][is_kept] = rows
+    return whole
+
+
+def changed_rows(before: Tensor, after: Tensor) -> Tensor:
+    """The numbers of the rows in which two float32 matrices on the CPU differ, by their bits."""
+    rows = max(_COMPARED_AT_ONCE // before.shape[1], 1)
+    old = before.view(torch.int32).split(rows)
+    new = after.contiguous().view(torch.int32).split(rows)
+    differs = [first.bitwise_xor(second).count_nonzero(dim=1) for first, second in zip(old, new, strict=True)]
+    return torch.cat(differs).nonzero()[:, 0]
+
+
+def as_patch(tensors: Mapping[str, Tensor], numbers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Keep only the rows with these `numbers` of the tensors that they name, and the other tensors whole."""
+    patch = {name: tensor for name, tensor in tensors.items() if name not in numbers}
+    for name, rows in numbers.items():
+        patch[name + _NUMBERS] = rows
+        patch[name + _CHANGED_ROWS] = tensors[name].index_select(0, rows)
+    return patch
+
+
+def patched(tensors: Mapping[str, Tensor], patch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors that `as_patch` was given. Its rows are written into the earlier `tensors`, in place."""
+    whole = {name: tensor for name, tensor in patch.items() if not name.endswith((_NUMBERS, _CHANGED_ROWS))}
+    for name in [each.removesuffix(_NUMBERS) for each in patch if each.endswith(_NUMBERS)]:
+        whole[name] = tensors[name].index_copy_(0, patch[name + _NUMBERS], patch[name + _CHANGED_ROWS])
     return whole

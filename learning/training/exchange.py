@@ -1,133 +1,200 @@
-"""One step's exchange of gradients between the workers of allreduce.
+"""One step's exchange between the workers of allreduce: gradients go to their owners, and new values come back.
 
-Every replica's gradient arrives whole or in slices, and only then are they added, in replica order. So neither the
-number of workers nor the link between them leaves a trace in the bits.
+Every replica's gradient arrives first, and only then are they added, in replica order. So neither the number of
+workers nor the link between them leaves a trace in the bits.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardfit.configs.parallel import ParallelConfig
-from shardfit.learning.batching.epoch_sizes import even_ranges
-from shardfit.learning.sync.compression import BLOCK, decode, encode
-from shardfit.learning.sync.partitions import laid_out_like, views_of
-from shardfit.learning.sync.sparse_rows import Rows, sparse_tables, weighted_sum
-from shardfit.learning.training.context import TrainingContext
-from shardfit.learning.training.link import Link
-from shardfit.learning.training.replica import Replica
+from shardfit.learning.sync.partitions import laid_out_like
+from shardfit.learning.sync.sparse_rows import Rows, weighted_sum
+from shardfit.learning.training.early_buckets import EarlyBuckets
+from shardfit.learning.training.flat_gradients import Bucket, FlatGradients
+from shardfit.learning.training.team import Team
 
-# How a replica reached a parameter. The largest over all replicas says which kind of gradient their mean is.
-_UNREACHED = 0
-_SPARSE = 1
-_DENSE = 2
+
+class Reach(IntEnum):
+    """The kind of a gradient. The largest over all replicas is the kind that one large batch would have given."""
+
+    NONE = 0
+    SPARSE = 1
+    DENSE = 2
+
+    @classmethod
+    def of(cls, gradient: Tensor | None) -> "Reach":
+        if gradient is None:
+            return cls.NONE
+        return cls.SPARSE if gradient.is_sparse else cls.DENSE
+
+
+class _Header(NamedTuple):
+    """What a replica tells all others of its step."""
+
+    targets: int
+    must_send_again: bool
+    # For each parameter, its `Reach`.
+    reaches: Sequence[int]
+    # For each table, the rows that its gradient has.
+    row_counts: Sequence[int]
+
+    def packed(self) -> list[int]:
+        return [self.targets, int(self.must_send_again), *self.reaches, *self.row_counts]
+
+    @classmethod
+    def unpack(cls, packed: Sequence[int], parameters: int) -> "_Header":
+        targets, must_send_again, *rest = packed
+        return cls(targets, bool(must_send_again), rest[:parameters], rest[parameters:])
+
+
+class Means(NamedTuple):
+    """A step's gradients, weighted by the replicas' targets. Each is known by its parameter's position."""
+
+    # Of every parameter that some replica reached.
+    reaches: dict[int, Reach]
+    # Of every table among those, the rows that were reached.
+    numbers: dict[int, Tensor]
+    # Of those that this worker's replicas own. A table has only its rows.
+    values: dict[int, Tensor]
+
+    def gradient(self, position: int, parameter: Tensor, values: Tensor) -> Tensor:
+        """Make these values the kind of gradient that one large batch would have given."""
+        if position in self.numbers:
+            values = Rows(self.numbers[position], values).as_gradient(parameter)
+        if self.reaches[position] is Reach.DENSE:
+            return laid_out_like(parameter, values.to_dense())
+        return values if values.is_sparse else values.to_sparse(1)
 
 
 class Exchange:
-    """Each of this worker's replicas has a slot. Every worker sends as many slots as the fullest has."""
+    """Each of this worker's replicas has a slot. `last_parameters` are those of the one that steps last."""
 
-    def __init__(self, link: Link, replica: Replica, config: ParallelConfig) -> None:
-        shares = even_ranges(config.replicas, link.size)
-        self.slots = len(shares[0])
-        # Where each replica is in what arrives, as (worker, slot).
-        self.places = [(worker, slot) for worker, share in enumerate(shares) for slot in range(len(share))]
-        self._link = link
-        self._compression = config.compression
-        self._parameters = replica.parameters
+    def __init__(self, team: Team, last_parameters: Sequence[Tensor], config: ParallelConfig) -> None:
+        self._team = team
+        self._link = team.link
+        sends_early = self._link.sends_in_background and last_parameters[0].is_cpu and config.compression == "none"
+        self._flat = FlatGradients(team, config, in_buckets=sends_early)
+        self._early = EarlyBuckets(self._link, self._flat, last_parameters, len(team.own) - 1)
+        # By replica.
+        self._headers: dict[int, _Header] = {}
+        self._rows: dict[int, list[Rows]] = {}
 
-        tables = sparse_tables(replica.network)
-        self._tables = [position for position, each in enumerate(self._parameters) if each in tables]
-        self._others = [position for position, each in enumerate(self._parameters) if each not in tables]
-        size = sum(self._parameters[position].numel() for position in self._others)
-        width = max(math.ceil(size / (link.size * BLOCK)), 1) * BLOCK
-        self._flat = torch.zeros(self.slots, link.size * width, device=self._parameters[0].device)
-        self._views = [self._views_of(row) for row in self._flat]
-        self._residuals = torch.zeros_like(self._flat) if config.feeds_errors_back else None
-        self._rows = [{each: Rows.none_of(self._parameters[each]) for each in self._tables} for _ in range(self.slots)]
-        # For each slot: its targets, how it reached each parameter, and its number of rows of each table.
-        self._counts = [[0] * (1 + len(self._parameters) + len(self._tables)) for _ in range(self.slots)]
+    def sending_early(self) -> AbstractContextManager[None]:
+        return self._early.watching()
 
-    def take(self, slot: int, parameters: Sequence[Tensor], targets: int) -> None:
-        """Move a replica's gradients out of its parameters and into its slot."""
-        reached = []
-        for position, parameter in enumerate(parameters):
-            gradient = parameter.grad
+    def take(self, replica: int, parameters: Sequence[Tensor], targets: int) -> None:
+        """Move a replica's gradients out of its parameters."""
+        team = self._team
+        is_last = replica == team.own[-1]
+        must_send_again = is_last and self._early.took_too_early()
+        for position in team.dense:
+            if must_send_again or not (is_last and self._early.has_taken(position)):
+                self._flat.put(replica - team.own.start, position, parameters[position].grad)
+        self._rows[replica] = [Rows.of(parameters[table]) for table in team.tables]
+        reaches = [Reach.of(parameter.grad) for parameter in parameters]
+        row_counts = [len(rows.numbers) for rows in self._rows[replica]]
+        self._headers[replica] = _Header(targets, must_send_again, reaches, row_counts)
+        for parameter in parameters:
             parameter.grad = None
-            reached.append(_UNREACHED if gradient is None else _SPARSE if gradient.is_sparse else _DENSE)
-            if position in self._rows[slot]:
-                self._rows[slot][position] = Rows.none_of(parameter) if gradient is None else Rows.of(gradient)
-            elif gradient is None:
-                self._views[slot][position].zero_()
+
+    def means(self) -> Means:
+        """Send what was taken to its owners, and add it up there."""
+        team = self._team
+        self._flat.compress()
+        headers = self._send(self._early.unsent())
+        self._early.wait()
+        if any(header.must_send_again for header in headers):
+            self._early.stop()
+            self._send(self._flat.buckets)
+        total = sum(header.targets for header in headers) or 1
+        weights = [header.targets / total for header in headers]
+        kinds = map(max, zip(*(header.reaches for header in headers), strict=True))
+        reaches = {position: Reach(kind) for position, kind in enumerate(kinds) if kind}
+        values = {position: mean for position, mean in self._flat.means(weights).items() if position in reaches}
+
+        numbers = {}
+        for table, parts in self._tables(headers).items():
+            if table not in reaches:
+                continue
+            if team.owners[table] in team.own:
+                numbers[table], values[table] = weighted_sum(parts, weights)
             else:
-                self._views[slot][position].copy_(gradient.to_dense())
-        self._counts[slot] = [targets, *reached, *(len(rows.numbers) for rows in self._rows[slot].values())]
+                numbers[table] = torch.cat([part.numbers for part in parts]).unique()
+        return Means(reaches, numbers, values)
 
-    def means(self) -> list[Tensor | None]:
-        """For each parameter, all replicas' gradients weighted by their targets. It is None if none reached it."""
-        counts = torch.tensor(self._counts)
-        arrived = self._link.swap(self._slices() | {"counts": counts.expand(self._link.size, *counts.shape)})
-        all_counts = arrived.pop("counts").tolist()
-        by_replica = [all_counts[worker][slot] for worker, slot in self.places]
-        total = sum(each[0] for each in by_replica) or 1
-        weights = [each[0] / total for each in by_replica]
-        most = [max(column) for column in zip(*by_replica, strict=True)]
-        reached = most[1 : 1 + len(self._parameters)]
+    def share(self, own: Mapping[int, Tensor], row_counts: Mapping[int, int]) -> dict[int, Tensor]:
+        """Send values for the parameters that are owned here, and add those that the others send.
 
-        values = decode(arrived)
-        # Multiplying and adding apart: fused, they could round differently at the end of a slice.
-        weighted = (values[place].mul_(weight) for place, weight in zip(self.places, weights, strict=True))
-        sent = {"mean": TrainingContext.aggregate(weighted)}
-        columns = {table: number for number, table in enumerate(self._tables, 1 + len(self._parameters))}
-        for table, column in columns.items():
-            sent |= self._padded_rows(table, most[column])
-        gathered = self._link.gather(sent)
+        A table is sent only if it is in `row_counts`, with that many rows. Other parameters always have a value,
+        which means nothing if its owner gave none.
+        """
+        team = self._team
+        values = dict(own)
+        if not self._link.peers:
+            return values
+        outgoing = {peer: list(tensors) for peer, tensors in self._flat.values_out.items()}
+        incoming = {peer: list(tensors) for peer, tensors in self._flat.values_in.items()}
+        for position in team.dense:
+            if position in own:
+                self._flat.value_of(position).copy_(own[position])
+            else:
+                values[position] = self._flat.value_of(position)
+        for table, count in row_counts.items():
+            if table in own:
+                for tensors in outgoing.values():
+                    tensors.append(own[table])
+            else:
+                values[table] = self._room_for(table, count)
+                incoming[team.worker_of(team.owners[table])].append(values[table])
+        self._link.exchange(outgoing, incoming)
+        return values
 
-        means = self._views_of(gathered["mean"].flatten())
-        for table, column in columns.items():
-            parts = [
-                Rows(
-                    gathered[f"numbers {table}"][place][: each[column]],
-                    gathered[f"rows {table}"][place][: each[column]],
-                )
-                for place, each in zip(self.places, by_replica, strict=True)
-            ]
-            means[table] = weighted_sum(parts, weights).as_gradient(self._parameters[table])
-        return [_as_reached(each, means[position], reached[position]) for position, each in enumerate(self._parameters)]
+    def _send(self, buckets: Sequence[Bucket]) -> list[_Header]:
+        """Exchange these buckets and the headers. Return every replica's header."""
+        team = self._team
+        if not self._link.peers:
+            return [self._headers[replica] for replica in team.own]
+        own = torch.tensor([self._headers[replica].packed() for replica in team.own])
+        arrived = {peer: own.new_empty(len(team.shares[peer]), own.shape[1]) for peer in self._link.peers}
+        outgoing = {peer: [*(each for bucket in buckets for each in bucket.outgoing[peer]), own] for peer in arrived}
+        incoming = {
+            peer: [*(each for bucket in buckets for each in bucket.incoming[peer]), arrived[peer]] for peer in arrived
+        }
+        self._link.exchange(outgoing, incoming)
+        for peer, rows in arrived.items():
+            for replica, packed in zip(team.shares[peer], rows.tolist(), strict=True):
+                self._headers[replica] = _Header.unpack(packed, len(team.parameters))
+        return [self._headers[replica] for replica in range(team.replicas)]
 
-    def _views_of(self, flat: Tensor) -> dict[int, Tensor]:
-        """The parts of a flat vector, by the position of their parameter. It has none for the tables."""
-        views = views_of(flat, [self._parameters[position] for position in self._others])
-        return dict(zip(self._others, views, strict=True))
+    def _tables(self, headers: Sequence[_Header]) -> dict[int, list[Rows]]:
+        """Each replica's rows of each table. All workers get their numbers, and only the owner gets their values."""
+        team = self._team
+        outgoing: dict[int, list[Tensor]] = {peer: [] for peer in self._link.peers}
+        incoming: dict[int, list[Tensor]] = {peer: [] for peer in self._link.peers}
+        found: dict[int, list[Rows]] = {table: [] for table in team.tables}
+        for index, table in enumerate(team.tables):
+            home = team.worker_of(team.owners[table])
+            for replica, header in enumerate(headers):
+                if replica in team.own:
+                    rows = self._rows[replica][index]
+                    for peer, tensors in outgoing.items():
+                        tensors += rows if peer == home else [rows.numbers]
+                else:
+                    count = header.row_counts[index]
+                    numbers = team.parameters[table].new_empty(count, dtype=torch.int64)
+                    rows = Rows(numbers, self._room_for(table, count if home == self._link.rank else 0))
+                    incoming[team.worker_of(replica)] += rows if home == self._link.rank else [rows.numbers]
+                found[table].append(rows)
+        if found:
+            self._link.exchange(outgoing, incoming)
+        return found
 
-    def _slices(self) -> dict[str, Tensor]:
-        """The flat gradients, compressed and cut into a slice for each worker."""
-        if self._residuals is not None:
-            self._flat.add_(self._residuals)
-        encoded = encode(self._flat, self._compression)
-        if self._residuals is not None:
-            torch.sub(self._flat, decode(encoded), out=self._residuals)
-        return {name: tensor.unflatten(1, (self._link.size, -1)).transpose(0, 1) for name, tensor in encoded.items()}
-
-    def _padded_rows(self, table: int, most: int) -> dict[str, Tensor]:
-        """Each slot's rows of a table, in tensors of the same shapes on every worker."""
-        parameter = self._parameters[table]
-        # Not every link can carry an empty tensor.
-        length = max(most, 1)
-        numbers = parameter.new_zeros(self.slots, length, dtype=torch.int64)
-        values = parameter.new_zeros(self.slots, length, *parameter.shape[1:])
-        for slot, own in enumerate(self._rows):
-            count = len(own[table].numbers)
-            numbers[slot, :count] = own[table].numbers
-            values[slot, :count] = own[table].values
-        return {f"numbers {table}": numbers, f"rows {table}": values}
-
-
-def _as_reached(parameter: Tensor, mean: Tensor, reached: int) -> Tensor | None:
-    """The mean as the kind of gradient that one large batch would have given."""
-    if reached == _UNREACHED:
-        return None
-    if reached == _DENSE:
-        return laid_out_like(parameter, mean.to_dense())
-    return mean if mean.is_sparse else mean.to_sparse(1)
+    def _room_for(self, table: int, rows: int) -> Tensor:
+        parameter = self._team.parameters[table]
+        return parameter.new_empty(rows, *parameter.shape[1:])

@@ -1,8 +1,8 @@
 """What allreduce asks of the connection between its workers."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,36 +10,50 @@ from torch import Tensor
 # A link gives up on a peer after this long.
 LONGEST_STEP = timedelta(minutes=30)
 
-
-class Link(Protocol):
-    """One worker's way to the others. Every worker makes the same calls, with tensors of the same shapes."""
-
-    rank: int
-    size: int
-
-    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Send row k of each tensor to worker k. Row k of each result came from worker k."""
-
-    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Send each tensor to all workers. Row k of each result came from worker k."""
+Messages = Mapping[int, Sequence[Tensor]]
+"""Tensors by the peer that they go to, or come from. Sender and receiver agree on their number, sizes and types."""
 
 
-def row_of(tensors: Mapping[str, Tensor], worker: int) -> dict[str, Tensor]:
-    return {name: tensor[worker] for name, tensor in tensors.items()}
+class Link(ABC):
+    """One worker's way to the others. Every worker makes the same calls."""
+
+    # Whether tensors on the CPU travel while the worker computes. One worker may then start in several calls what
+    # another starts in one.
+    sends_in_background = False
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self.peers = [peer for peer in range(size) if peer != rank]
+
+    @abstractmethod
+    def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
+        """Send to each peer, and fill the contiguous `incoming` tensors. Call what it returns to wait for both."""
+
+    def exchange(self, outgoing: Messages, incoming: Messages) -> None:
+        self.start(outgoing, incoming)()
+
+    def swap(self, rows: Tensor) -> Tensor:
+        """Send row k to worker k. Row k of the result came from worker k."""
+        arrived = torch.empty(rows.shape, dtype=rows.dtype, device=rows.device)
+        arrived[self.rank] = rows[self.rank]
+        self.exchange({peer: [rows[peer]] for peer in self.peers}, {peer: [arrived[peer]] for peer in self.peers})
+        return arrived
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Send the tensor to all workers. Row k of the result came from worker k."""
+        return self.swap(tensor.expand(self.size, *tensor.shape))
 
 
-def stacked(sent: Mapping[str, Tensor], arrived: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """A copy of what arrived from each worker, on the devices of what was sent."""
-    return {name: torch.stack([each[name].to(tensor.device) for each in arrived]) for name, tensor in sent.items()}
-
-
-class Alone:
+class Alone(Link):
     """The link of a worker that has all the replicas."""
 
-    rank, size = 0, 1
+    def __init__(self) -> None:
+        super().__init__(0, 1)
 
-    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return dict(tensors)
+    def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
+        return nothing_to_wait_for
 
-    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}
+
+def nothing_to_wait_for() -> None:
+    """What `start` returns if the tensors have already arrived."""

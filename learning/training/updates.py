@@ -1,6 +1,6 @@
 """From a step's gradient to new weights: clipping, penalties, the optimizers, and the bound on norms."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -13,6 +13,7 @@ from shardfit.learning.runtime.trees import pack_tree, unpack_tree
 from shardfit.learning.sync.partitions import views_of
 from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.optimizers import build_segments, optimizer_state, own_optimizer_state, rate_share
+from shardfit.learning.training.partitioned import holds_an_optimizer, leaves_other_rows, steps_each_alone
 
 _SCHEDULERS = "schedulers/"
 _NO_SCHEDULE = ScheduleConfig()
@@ -41,6 +42,7 @@ class Updater:
         self._network, self._training = network, training
         # A user's optimizer may need sparse gradients, and those of the config need dense ones.
         self._is_own = own is not None
+        self._sets_rates = False
         self.last_step, self._steps = position[0] - 1, position[1]
         self._pull, self._anchors = 0.0, dict[Tensor, Tensor]()
 
@@ -50,33 +52,80 @@ class Updater:
         self._pull = strength
         self._anchors = dict(zip(parameters, views_of(weights.to(parameters[0].device), parameters), strict=True))
 
-    @torch.no_grad()
+    @property
+    def clips_norm(self) -> bool:
+        return bool(self._training.clip_norm)
+
     def apply(self, context: TrainingContext, epochs_done: float) -> None:
+        """Take a whole step on the gradients that the parameters have."""
+        gradients = self.clipped_values()
+        norm = nn.utils.get_total_norm(list(gradients.values())) if self.clips_norm and gradients else None
+        self.step(context, epochs_done, gradients, norm)
+        self.finish()
+
+    @torch.no_grad()
+    def clipped_values(self) -> dict[int, Tensor]:
+        """Clip the values of each gradient in place, and return them by the position of their parameter."""
+        gradients = {
+            position: self._gradient_values(parameter)
+            for position, parameter in enumerate(self.segments.parameters)
+            if parameter.grad is not None
+        }
+        if limit := self._training.clip_value:
+            for gradient in gradients.values():
+                gradient.clamp_(-limit, limit)
+        return gradients
+
+    @torch.no_grad()
+    def step(
+        self, context: TrainingContext, epochs_done: float, gradients: Mapping[int, Tensor], norm: Tensor | None
+    ) -> None:
+        """Step the optimizers on what `clipped_values` gave. `norm` is of all the step's gradients, if it clips."""
         training = self._training
-        reached = {each: self._gradient_values(each) for each in self.segments.parameters if each.grad is not None}
-        if training.clip_value:
-            for gradient in reached.values():
-                gradient.clamp_(-training.clip_value, training.clip_value)
-        if training.clip_norm and reached:
-            scale = (training.clip_norm / nn.utils.get_total_norm(list(reached.values()))).clamp_max(1)
+        reached = {self.segments.parameters[position]: gradient for position, gradient in gradients.items()}
+        if training.clip_norm and norm is not None:
+            scale = (training.clip_norm / norm).clamp_max(1)
             for gradient in reached.values():
                 gradient.mul_(scale)
         for parameter, gradient in reached.items():
             self._penalize(parameter, gradient)
-        sets_rates = self._set_rates(epochs_done)
+        self._sets_rates = self._set_rates(epochs_done)
         with self._at_the_rate_of_an_update(epochs_done):
             context.update(self.segments)
         if training.max_norm:
             for weights in filter(_is_weight, reached):
                 weights.renorm_(2, 0, training.max_norm)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Step the schedulers and tell the network, once it has all its new weights."""
         self.last_step += 1
         for scheduler in self._stepped:
             with blaming(f"The module's {type(scheduler).__name__} failed", "Give it as many steps as the run has"):
                 scheduler.step()
         rates = self._rates()
         self._network.after_step(self.last_step)
-        if (sets_rates or self._stepped) and rates != self._rates():
+        if (self._sets_rates or self._stepped) and rates != self._rates():
             raise _two_schedules("The module's after_step sets the learning rate")
+
+    def can_be_partitioned(self) -> bool:
+        """Whether several updaters, each with some of the gradients, together take the step of one with all."""
+        if not self._is_own:
+            return True
+        return all(map(steps_each_alone, self.segments.optimizers)) and not holds_an_optimizer(self._network)
+
+    def steps_only_reached_rows(self, position: int) -> bool:
+        """Whether a sparse gradient leaves the other rows of this parameter, and of its state, as they are."""
+        if not self._is_own or self._training.max_norm:
+            return False
+        return leaves_other_rows(self.segments, self.segments.parameters[position])
+
+    def keep_only(self, positions: Collection[int]) -> None:
+        """Drop the optimizers' state for all other parameters."""
+        for position, parameter in enumerate(self.segments.parameters):
+            if position not in positions:
+                for optimizer in self.segments.optimizers:
+                    optimizer.state.pop(parameter, None)
 
     def state(self) -> dict[str, Tensor]:
         if not self._is_own:

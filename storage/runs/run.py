@@ -15,9 +15,20 @@ from shardfit.storage.fs.json_records import digest, pack_record
 from shardfit.storage.fs.lease import Lease
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.run_history import RunHistory
-from shardfit.storage.runs.run_log import Checkpoint, Entry, EpochEnd, Manifest, Rewind, Start, standing_entries
+from shardfit.storage.runs.run_log import (
+    MOST_PATCHES,
+    Checkpoint,
+    Entry,
+    EpochEnd,
+    Manifest,
+    Rewind,
+    Start,
+    standing_entries,
+)
 
-_KEPT_ROUNDS, _FURTHEST_FALLBACK = 2, 16
+_KEPT_ROUNDS = 2
+# Far enough back to pass a checkpoint's patches, and the blocks that they come on top of.
+_FURTHEST_FALLBACK = MOST_PATCHES + 2
 
 
 class Run(RunHistory):
@@ -130,6 +141,9 @@ class Run(RunHistory):
         lag = self._staleness if isinstance(self._entries[-1], Manifest) else 0
         checkpoints = [self.start.checkpoint, *(each.checkpoint for each in manifests)]
         kept = [*checkpoints[-_KEPT_ROUNDS - lag :], *_fallback_among(checkpoints)]
+        if self.is_saved:
+            # Only wider limits make it go on. If its last checkpoint is damaged then, it trains again from the start.
+            kept = checkpoints[-1:]
         needed = {block.name for checkpoint in kept for block in checkpoint.blocks()}
         if best := self._best_epoch:
             needed |= {block.name for block in self.checkpoint_of(best).model_blocks()}

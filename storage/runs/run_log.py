@@ -14,6 +14,9 @@ from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.numbered_log import Claim, Dated, NumberedLog
 from shardfit.storage.fs.store import Store
 
+MOST_PATCHES = 60
+"""In one checkpoint. Each entry of the log lists them all."""
+
 
 class PastRound(Record):
     """A round whose steps the stored states of some replicas lack, with all that it takes to train it again."""
@@ -51,6 +54,16 @@ class Change(Record):
     block: Block
 
 
+class Patch(Record):
+    """What a round of allreduce changed: of a sparse table only the rows, and every other tensor whole."""
+
+    weights: Block
+    # For each replica.
+    states: tuple[Block, ...]
+    # The share of all weights that the round stepped.
+    share: float
+
+
 class Checkpoint(Record):
     """The blocks from which all of training's state follows. A state is None until it is first written."""
 
@@ -63,6 +76,8 @@ class Checkpoint(Record):
     module_state: Block | None = None
     replays: tuple[PastRound, ...] = ()
     changes: tuple[Change, ...] = ()
+    # They come on top of the weights and the replicas' states, in order. An epoch's last checkpoint has none.
+    patches: tuple[Patch, ...] = ()
 
     def state_of(self, replica: int) -> StateAddress:
         own = (past for past in self.replays if replica in past.marks)
@@ -92,7 +107,9 @@ class Checkpoint(Record):
     def blocks(self) -> Iterator[Block]:
         earlier = (block for past in self.replays for block in (*past.weights, past.module_state))
         states = (*self.outer_states, *self.replica_states, *self.private_states)
-        return filter(None, (*self.model_blocks(), *states, *earlier, *(each.block for each in self.changes)))
+        changes = (each.block for each in self.changes)
+        patches = (block for patch in self.patches for block in (patch.weights, *patch.states))
+        return filter(None, (*self.model_blocks(), *states, *earlier, *changes, *patches))
 
 
 class Start(Dated):

@@ -55,7 +55,7 @@ def round_traffic(config: Config, weight_bytes: int, state_bytes: int, workers: 
     weights, state = (parallel.partitions, weight_bytes), (1, state_bytes)
     commit, receipt = Traffic(writes=1, others=1), _written(1, 0)
     if parallel.mode.dispatch is Dispatch.EACH_STEP:
-        return _read(*weights) * workers + _written(*weights) + _written(*state) + commit
+        return _read(*weights) * workers + _written(*weights) + _written(parallel.replicas, state_bytes) + commit
     gradient = parallel.partitions, weight_bytes * _share_sent(parallel, parallel.topk_share)
     shard, reduce = _written(*gradient) + _read(*gradient) + Traffic(others=1) + receipt, _written(*weights)
     if parallel.is_sparse:

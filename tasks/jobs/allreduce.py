@@ -10,21 +10,22 @@ from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.epoch_sizes import even_ranges
 from shardfit.learning.batching.planning import Round
 from shardfit.learning.networks.learner import Learner
+from shardfit.learning.sync.sparse_rows import sparse_tables
 from shardfit.learning.training.allreduce import AllReduce
-from shardfit.storage.fs.blocks import block_for, block_label, pack_tensors
+from shardfit.learning.training.team import Team
 from shardfit.storage.runs.mailbox import Mailbox
 from shardfit.storage.runs.run_log import Checkpoint
-from shardfit.tasks.jobs import resident
-from shardfit.tasks.jobs.divergence import require_finite
+from shardfit.tasks.jobs.checkpoints import CheckpointKeeper, Stored
 from shardfit.tasks.jobs.links import Seat, open_link
 from shardfit.tasks.jobs.local_steps import Report, report_on
-
-_STATE = "optimizer"
 
 
 @dataclass(frozen=True)
 class AllReduceJob:
-    """`host` is the address at which the other workers may reach this one, and they share the `secret`."""
+    """`host` is the address at which the other workers may reach this one, and they share the `secret`.
+
+    Unless it `may_patch`, it writes a whole checkpoint.
+    """
 
     spec: RunSpec
     round: Round
@@ -35,6 +36,7 @@ class AllReduceJob:
     host: str
     route: Route
     secret: bytes = field(repr=False)
+    may_patch: bool = False
 
     @property
     def replicas(self) -> range:
@@ -52,51 +54,51 @@ class AllReduceJob:
 
 @dataclass(frozen=True)
 class AllReduceResult:
-    """All workers end with the same weights and optimizer state, so only the first has a `checkpoint`."""
-
     reports: list[Report]
     route: str
-    checkpoint: Checkpoint | None
+    stored: Stored
 
 
 def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResult:
-    spec, round_, config = job.spec, job.round, job.spec.config
-    if config.compute.address:
+    spec = job.spec
+    round_ = job.round
+    parallel = spec.config.parallel
+    if spec.config.compute.address:
         job.mailbox.post(f"began-{job.rank}", b"")
-    start, shards = spec.read_weights(job.checkpoint.weights), [round_.shards[each] for each in job.replicas]
-    first, *others = (spec.network_with(start, device, job.checkpoint.module_state) for _ in shards)
-    networks = [first, *(_sharing_parameters(each, first) if first.shares_parameters else each for each in others)]
-    stored = job.checkpoint.replica_states[0]
-    state = (stored and resident.find(spec.blocks, _STATE, stored.sha256)) or spec.read_state(stored)
-    updaters = [spec.updater(each, state, round_) for each in networks[: 1 if first.shares_parameters else None]]
+    shards = [round_.shards[each] for each in job.replicas]
+    keeper = CheckpointKeeper(spec, round_, job.checkpoint)
+    networks = _networks(job, keeper, device)
+    updaters = [keeper.updater(replica, network) for replica, network in zip(job.replicas, networks, strict=True)]
     seat = Seat(job.mailbox, job.rank, job.workers, job.host, job.secret)
     with open_link(seat, job.route, device) as (link, route):
         replicas = [
             spec.replica(network, round_, shard, device, round_.common_steps)
             for network, shard in zip(networks, shards, strict=True)
         ]
-        lockstep, started = AllReduce(link, replicas, updaters, config.parallel), time.perf_counter()
+        team = Team(link, parallel.replicas, replicas[0].parameters, sparse_tables(networks[0]))
+        lockstep = AllReduce(team, replicas, updaters, parallel)
+        started = time.perf_counter()
         lockstep.train(round_)
-        weights = lockstep.final_weights(start)
+        buffers = lockstep.mean_buffers(keeper.first_buffers)
     reports = [report_on(spec, round_, *pair, started) for pair in zip(shards, replicas, strict=True)]
     # The replicas took turns, so each had a share of the time.
     share = reports[0].seconds / len(reports)
     reports = [replace(each, began=each.began + turn * share, seconds=share) for turn, each in enumerate(reports)]
-    # Each worker hashes its own, and so uses it again only if it is the very one that is stored.
-    content = pack_tensors(state := updaters[0].state())
-    stepped = block_for(block_label(round_.number, "optimizer"), content)
-    resident.keep(spec.blocks, _STATE, stepped.sha256, round_.number, state)
-    if job.rank:
-        return AllReduceResult(reports, route, None)
-    require_finite(weights, start, config, str(round_))
-    spec.blocks.write(stepped.name, content)
-    blocks = spec.parameter(()).send_weights(weights, round_.number)
-    changes = {
-        "weights": blocks,
-        "replica_states": (stepped,) * config.parallel.replicas,
-        "module_state": spec.write_changed_state(first, round_.number, 0),
-    }
-    return AllReduceResult(reports, route, job.checkpoint.model_copy(update=changes))
+    stepped_rows = {table: is_stepped.nonzero()[:, 0].cpu() for table, is_stepped in lockstep.stepped_rows.items()}
+    # Its gradients take as much memory as the weights, and writing those needs room.
+    del lockstep
+    stored = keeper.write(
+        networks[0], dict(zip(job.replicas, updaters, strict=True)), buffers, stepped_rows, may_patch=job.may_patch
+    )
+    return AllReduceResult(reports, route, stored)
+
+
+def _networks(job: AllReduceJob, keeper: CheckpointKeeper, device: torch.device) -> list[Learner]:
+    first, *others = (job.spec.network_on(device, job.checkpoint.module_state) for _ in job.replicas)
+    if first.shares_parameters:
+        others = [_sharing_parameters(each, first) for each in others]
+    keeper.load_weights([first, *others])
+    return [first, *others]
 
 
 def _sharing_parameters(network: Learner, first: Learner) -> Learner:

@@ -2,11 +2,12 @@
 
 import hashlib
 import hmac
+import itertools
 import json
 import logging
 import socket
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -18,12 +19,16 @@ from torch import Tensor
 
 from shardfit.configs.compute import Route
 from shardfit.core.errors import InputError, LinkError, NcclStartError, StoreError
-from shardfit.learning.training.link import LONGEST_STEP, Alone, Link, row_of, stacked
+from shardfit.learning.training.link import LONGEST_STEP, Alone, Link, Messages, nothing_to_wait_for
+from shardfit.storage.fs.blocks import pack_tensors
 from shardfit.storage.runs.mailbox import Mailbox
-from shardfit.tasks.jobs.shared_memory import through_shared_memory
+from shardfit.tasks.jobs import resident
+from shardfit.tasks.jobs.shared_memory import SharedMemoryLink, through_shared_memory
 from shardfit.tasks.jobs.threads import starting_patient_threads
 
 _PROBE_SECONDS = 3
+# Far more than the messages that are ever under way between two workers.
+_TAGS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -37,37 +42,29 @@ class Seat:
     secret: bytes = field(repr=False)
 
 
-class StoreLink:
+class StoreLink(Link):
     def __init__(self, mailbox: Mailbox, rank: int, size: int) -> None:
-        self._mailbox, self.rank, self.size = mailbox, rank, size
-        self._peers = [peer for peer in range(size) if peer != rank]
+        super().__init__(rank, size)
+        self._mailbox = mailbox
         self._exchanges = 0
         self._posted: list[str] = []
 
-    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        rows = [row_of(tensors, peer) for peer in range(self.size)]
-        return self._exchange({str(peer): rows[peer] for peer in self._peers}, str(self.rank), rows[self.rank])
-
-    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._exchange({"all": tensors}, "all", tensors)
-
-    def _exchange(
-        self, letters: Mapping[str, Mapping[str, Tensor]], address: str, own: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
         self._exchanges += 1
-        names = [f"{self._exchanges}-{self.rank}-{to}" for to in letters]
-        for name, letter in zip(names, letters.values(), strict=True):
-            self._mailbox.post(name, safetensors.torch.save({key: each.contiguous() for key, each in letter.items()}))
-        arrived = [
-            own
-            if peer == self.rank
-            else safetensors.torch.load(self._mailbox.receive(f"{self._exchanges}-{peer}-{address}"))
-            for peer in range(self.size)
-        ]
+        posted = []
+        for peer in self.peers:
+            # safetensors refuses two views of one tensor.
+            letter = {str(number): tensor.to("cpu", copy=True) for number, tensor in enumerate(outgoing[peer])}
+            posted.append(f"{self._exchanges}-{self.rank}-{peer}")
+            self._mailbox.post(posted[-1], pack_tensors(letter))
+        for peer in self.peers:
+            letter = safetensors.torch.load(self._mailbox.receive(f"{self._exchanges}-{peer}-{self.rank}"))
+            for number, tensor in enumerate(incoming[peer]):
+                tensor.copy_(letter[str(number)])
         # Every peer has posted for this exchange, so it has read the one before.
         self._mailbox.discard(self._posted)
-        self._posted = names
-        return stacked(own, arrived)
+        self._posted = posted
+        return nothing_to_wait_for
 
 
 class _Rendezvous(dist.Store):  # type: ignore[name-defined, misc]
@@ -104,29 +101,14 @@ def _key_name(key: str) -> str:
     return f"key-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 
 
-class DirectLink:
+class DirectLink(Link):
     """A process group of its own, so that any default group of the user's is left alone."""
 
-    def __init__(self, seat: Seat, device: torch.device) -> None:
-        self.rank, self.size, self._device = seat.rank, seat.size, device
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat.rank, seat.size)
         # The group holds only the C++ half of this object.
         self._rendezvous = _Rendezvous(seat.mailbox)
-        backends: Any = dist
-        with _breaking(), starting_patient_threads():
-            if device.type == "cuda":
-                options = backends.ProcessGroupNCCL.Options()
-                options._timeout = LONGEST_STEP
-                self._group = backends.ProcessGroupNCCL(self._rendezvous, self.rank, self.size, options)
-            else:
-                options = backends.ProcessGroupGloo._Options()
-                options._devices, options._timeout = [backends.ProcessGroupGloo.create_device(seat.host)], LONGEST_STEP
-                self._group = backends.ProcessGroupGloo(self._rendezvous, self.rank, self.size, options)
-
-    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._exchange(tensors, lambda tensor, peer: tensor[peer])
-
-    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._exchange(tensors, lambda tensor, peer: tensor)
+        self._group: Any = None
 
     def authenticate(self, secret: bytes) -> None:
         """gloo takes whoever connects first for the peer. Each proof is for one direction, so an echo is none."""
@@ -134,40 +116,104 @@ class DirectLink:
         def proofs(pairs: Iterable[tuple[int, int]]) -> Tensor:
             return torch.tensor([list(hmac.digest(secret, b"%d>%d" % pair, "sha256")) for pair in pairs])
 
-        arrived = self.swap({"proof": proofs((self.rank, peer) for peer in range(self.size))})["proof"]
+        arrived = self.swap(proofs((self.rank, peer) for peer in range(self.size)))
         if not torch.equal(arrived, proofs((peer, self.rank) for peer in range(self.size))):
             raise LinkError("A process that is no worker of this run connected in a worker's place.")
 
     def close(self, *, is_done: bool) -> None:
         """Its sockets close with it, which frees any peer that still waits."""
-        group = self._group
-        del self._group
-        if self._device.type == "cuda":
-            # Dropping the group would abort it, and with it what a slower peer has yet to receive. After a failure,
-            # though, a shutdown would wait for the peer that is gone. PyTorch 2.6 has it under a private name.
-            with _breaking():
-                (getattr(group, "shutdown", None) or group._shutdown)() if is_done else group.abort()
+        self._group = None
 
-    def _exchange(self, tensors: Mapping[str, Tensor], meant_for: Callable[[Tensor, int], Tensor]) -> dict[str, Tensor]:
-        arrived, works = {}, []
+
+class GlooLink(DirectLink):
+    """It sends plain messages. gloo's collectives hand over to a thread of their own, which costs more."""
+
+    sends_in_background = True
+
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat)
+        backends: Any = dist
+        with _breaking(), starting_patient_threads():
+            options = backends.ProcessGroupGloo._Options()
+            options._devices = [backends.ProcessGroupGloo.create_device(seat.host)]
+            options._timeout = LONGEST_STEP
+            self._group = backends.ProcessGroupGloo(self._rendezvous, self.rank, self.size, options)
+        # A message's tag is its number among those between two workers.
+        self._sent = {peer: itertools.count() for peer in self.peers}
+        self._received = {peer: itertools.count() for peer in self.peers}
+        self._under_way: list[Any] = []
+
+    def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
+        # Each tensor that is on a GPU, with the one on the CPU that receives for it.
+        detours = []
         with _breaking():
-            for tag, (name, tensor) in enumerate(tensors.items()):
-                rows = [meant_for(tensor.to(self._device), peer).contiguous() for peer in range(self.size)]
-                arrived[name] = rows[0].new_empty(self.size, *rows[0].shape)
-                works += self._start(rows, arrived[name], tag)
-            for work in works:
-                work.wait()
-        return {name: arrived[name].to(tensor.device) for name, tensor in tensors.items()}
+            for peer in self.peers:
+                for tensor in filter(Tensor.numel, incoming[peer]):
+                    on_host = tensor if tensor.is_cpu else torch.empty_like(tensor, device="cpu")
+                    self._under_way.append(self._group.recv([on_host], peer, next(self._received[peer]) % _TAGS))
+                    if on_host is not tensor:
+                        detours.append((tensor, on_host))
+            for peer in self.peers:
+                for tensor in filter(Tensor.numel, outgoing[peer]):
+                    tag = next(self._sent[peer]) % _TAGS
+                    self._under_way.append(self._group.send([tensor.cpu().contiguous()], peer, tag))
 
-    def _start(self, rows: list[Tensor], arrived: Tensor, tag: int) -> list[Any]:
-        if self._device.type == "cuda":
-            return [self._group.alltoall(list(arrived), rows)]
-        # gloo's collectives hand over to a thread of their own, which costs more than these plain messages.
-        peers = [peer for peer in range(self.size) if peer != self.rank]
-        works = [self._group.recv([arrived[peer]], peer, tag) for peer in peers]
-        works += [self._group.send([rows[peer]], peer, tag) for peer in peers]
-        arrived[self.rank] = rows[self.rank]
-        return works
+        def wait() -> None:
+            with _breaking():
+                while self._under_way:
+                    self._under_way.pop(0).wait()
+            for tensor, on_host in detours:
+                tensor.copy_(on_host)
+
+        return wait
+
+    def close(self, *, is_done: bool) -> None:
+        super().close(is_done=is_done)
+        self._under_way.clear()
+
+
+class NcclLink(DirectLink):
+    def __init__(self, seat: Seat, device: torch.device) -> None:
+        super().__init__(seat)
+        self._device = device
+        backends: Any = dist
+        with _breaking(), starting_patient_threads():
+            options = backends.ProcessGroupNCCL.Options()
+            options._timeout = LONGEST_STEP
+            self._group = backends.ProcessGroupNCCL(self._rendezvous, self.rank, self.size, options)
+
+    def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
+        """All that goes to one peer travels as one message of bytes. It ends with a spare one, so none is empty."""
+        spare = torch.zeros(1, dtype=torch.uint8, device=self._device)
+        sent = []
+        arrived = []
+        for worker in range(self.size):
+            parts = [_bytes_of(tensor.contiguous()).to(self._device) for tensor in outgoing.get(worker, ())]
+            sent.append(torch.cat([*parts, spare]))
+            arrived.append(spare.new_empty(sum(tensor.nbytes for tensor in incoming.get(worker, ())) + 1))
+        with _breaking():
+            self._group.alltoall(arrived, sent).wait()
+        for peer in self.peers:
+            parts = list(arrived[peer][:-1].split([tensor.nbytes for tensor in incoming[peer]] or [0]))
+            for tensor, part in zip(incoming[peer], parts, strict=False):
+                _bytes_of(tensor).copy_(part)
+        return nothing_to_wait_for
+
+    def close(self, *, is_done: bool) -> None:
+        group = self._group
+        super().close(is_done=is_done)
+        # Dropping the group would abort it, and with it what a slower peer has yet to receive. After a failure,
+        # though, a shutdown would wait for the peer that is gone. PyTorch 2.6 has it under a private name.
+        with _breaking():
+            if is_done:
+                (getattr(group, "shutdown", None) or group._shutdown)()
+            else:
+                group.abort()
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    # A lone value counts as contiguous with any stride.
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 @contextmanager
@@ -193,47 +239,103 @@ def _starting(*, by_nccl: bool) -> Iterator[None]:
         raise
 
 
+@dataclass(frozen=True)
+class _Kept:
+    """A link that outlives its round. Workers know by its `name` that they hold ends of the same one."""
+
+    name: str
+    # What it was opened for: the run, the rank, the number of workers and the route that was asked for.
+    purpose: tuple[object, ...]
+    link: Link
+    route: str
+    closing: ExitStack
+
+
+# A process keeps at most one, and only between two rounds.
+_kept: list[_Kept] = []
+
+
 @contextmanager
 def open_link(seat: Seat, route: Route, device: torch.device) -> Iterator[tuple[Link, str]]:
-    """The link, and the name of the route that it takes."""
+    """The link, and the name of the route that it takes. That of the round before is used if all workers have it."""
     if seat.size == 1:
         yield Alone(), "one worker"
         return
-    gpus = None if route == "store" else _meet(seat, device)
-    if gpus is None:
-        if route not in ("auto", "store"):
-            raise InputError(f"compute.route is {route!r}, but the workers cannot reach each other. Set it to auto.")
+    if route == "store":
         yield StoreLink(seat.mailbox, seat.rank, seat.size), "store"
         return
+    purpose = seat.mailbox.store, seat.rank, seat.size, route
+    with ExitStack() as closing:
+        if kept := _agreed_on(seat, purpose, closing):
+            name, link, taken = kept.name, kept.link, kept.route
+        else:
+            name = seat.mailbox.prefix
+            link, taken = _connect(seat, route, device, closing)
+        yield link, taken
+        # NCCL and the store's link go on using the round's mailbox, which is pruned.
+        if isinstance(link, GlooLink | SharedMemoryLink):
+            _close_kept()
+            _kept.append(_Kept(name, purpose, link, taken, closing.pop_all()))
+            resident.at_release(seat.mailbox.store, _close_kept)
+
+
+def _agreed_on(seat: Seat, purpose: tuple[object, ...], closing: ExitStack) -> _Kept | None:
+    """Take the kept link if every worker has its end of it, and else close it."""
+    kept = _take_kept()
+    with ExitStack() as undecided:
+        if kept:
+            undecided.enter_context(kept.closing)
+        name = kept.name if kept and kept.purpose == purpose else None
+        if set(_tell_all(seat, "kept", name)) != {name} or name is None:
+            return None
+        closing.enter_context(undecided.pop_all())
+    return kept
+
+
+def _take_kept() -> _Kept | None:
+    # The end of a run closes it from another thread.
+    with suppress(IndexError):
+        return _kept.pop()
+    return None
+
+
+def _close_kept() -> None:
+    if kept := _take_kept():
+        kept.closing.close()
+
+
+def _connect(seat: Seat, route: Route, device: torch.device, closing: ExitStack) -> tuple[Link, str]:
+    gpus = _meet(seat, device)
+    if gpus is None:
+        if route != "auto":
+            raise InputError(f"compute.route is {route!r}, but the workers cannot reach each other. Set it to auto.")
+        return StoreLink(seat.mailbox, seat.rank, seat.size), "store"
     # NCCL needs a GPU for each worker.
     by_nccl = route != "gloo" and len(set(gpus) - {""}) == seat.size and dist.is_nccl_available()
     with _starting(by_nccl=by_nccl):
-        link = DirectLink(seat, device if by_nccl else torch.device("cpu"))
-    try:
-        with _starting(by_nccl=by_nccl):
-            link.authenticate(seat.secret)
-        with nullcontext() if by_nccl or route == "gloo" else through_shared_memory(link) as shared:
-            yield (shared, "shared memory") if shared else (link, "nccl" if by_nccl else "gloo")
-    except BaseException:
-        link.close(is_done=False)
-        raise
-    link.close(is_done=True)
+        link = NcclLink(seat, device) if by_nccl else GlooLink(seat)
+        closing.push(lambda failure, *_: link.close(is_done=failure is None))
+        link.authenticate(seat.secret)
+    if by_nccl:
+        return link, "nccl"
+    if route != "gloo" and (shared := closing.enter_context(through_shared_memory(link))):
+        return shared, "shared memory"
+    return link, "gloo"
+
+
+def _tell_all(seat: Seat, subject: str, news: Any) -> list[Any]:
+    """Tell the other workers, through the store, and return what each worker told."""
+    seat.mailbox.post(f"{subject}-{seat.rank}", json.dumps(news).encode())
+    return [json.loads(seat.mailbox.receive(f"{subject}-{peer}")) for peer in range(seat.size)]
 
 
 def _meet(seat: Seat, device: torch.device) -> list[str] | None:
     """Each worker's GPU, if all can connect to all."""
-    mailbox, rank, size, host = seat.mailbox, seat.rank, seat.size, seat.host
-
-    def tell_all(subject: str, news: Any) -> list[Any]:
-        mailbox.post(f"{subject}-{rank}", json.dumps(news).encode())
-        return [json.loads(mailbox.receive(f"{subject}-{peer}")) for peer in range(size)]
-
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-    with socket.create_server(
-        (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=size
-    ) as door:
-        hellos = tell_all("hello", [host, door.getsockname()[1], gpu])
-        reached = tell_all("reached", all(_answers(peer_host, port) for peer_host, port, _ in hellos))
+    family = socket.AF_INET6 if ":" in seat.host else socket.AF_INET
+    with socket.create_server((seat.host, 0), family=family, backlog=seat.size) as door:
+        hellos = _tell_all(seat, "hello", [seat.host, door.getsockname()[1], gpu])
+        reached = _tell_all(seat, "reached", all(_answers(host, port) for host, port, _ in hellos))
     return [peer_gpu for _, _, peer_gpu in hellos] if all(reached) else None
 
 

@@ -1,7 +1,7 @@
 """Tensors that a worker keeps between a run's jobs. The store can always give them again, so any may be lost."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -30,12 +30,20 @@ class _Kept:
 
 # By run and name, with the oldest first.
 _kept: dict[tuple[Store, str], _Kept] = {}
+_closers: dict[Store, Callable[[], None]] = {}
 _lock = threading.Lock()
 
 
 def find(run: Store, name: str, key: str) -> Tensors | None:
     """The tensors are shared with later calls, so they must not be changed."""
     found = _kept.get((run, name))
+    return found.tensors if found and found.key == key else None
+
+
+def take(run: Store, name: str, key: str) -> Tensors | None:
+    """Like `find`, but the tensors are the caller's to change, and are no longer kept."""
+    with _lock:
+        found = _kept.pop((run, name), None)
     return found.tensors if found and found.key == key else None
 
 
@@ -62,7 +70,14 @@ def keep(run: Store, name: str, key: str, round_number: int, tensors: Tensors) -
     return True
 
 
+def at_release(run: Store, close: Callable[[], None]) -> None:
+    """Have `release` call this too, in place of what it was last given for that run."""
+    _closers[run] = close
+
+
 def release(run: Store) -> None:
+    if close := _closers.pop(run, None):
+        close()
     with _lock:
         for place in [place for place in _kept if place[0] == run]:
             del _kept[place]

@@ -6,8 +6,9 @@ import os
 import secrets
 import select
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import LinkError
-from shardfit.learning.training.link import LONGEST_STEP, Link, row_of, stacked
+from shardfit.learning.training.link import LONGEST_STEP, Link, Messages, nothing_to_wait_for
 
 # Each tensor starts at a multiple of this, so that its bytes can be viewed as any type.
 _ALIGNMENT = 64
@@ -23,24 +24,23 @@ _SPIN_SECONDS, _SLEEP_MILLISECONDS = 0.01, 100
 
 
 class _Outbox:
-    """A file in memory that one worker writes and the others read. It goes with the last process that has it open."""
+    """A file in memory that one worker writes and another reads. It goes with the last process that has it open."""
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._bytes = descriptor, torch.empty(0, dtype=torch.uint8)
+        self._descriptor = descriptor
+        self._bytes = torch.empty(0, dtype=torch.uint8)
 
-    def places_of(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Every worker asks for the same shapes, and so finds them at the same places."""
-        starts, end = {}, 0
-        for name, tensor in tensors.items():
-            starts[name], end = end, end + tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-        if end > len(self._bytes):
+    def places_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Both workers ask for the same shapes, and so find them at the same places."""
+        starts = list(accumulate((each.nbytes + -each.nbytes % _ALIGNMENT for each in tensors), initial=0))
+        if starts[-1] > len(self._bytes):
             # Memory that is lacking is an error here, and would be a bus error at the first write.
-            os.posix_fallocate(self._descriptor, 0, end)
-            self._bytes = torch.frombuffer(mmap.mmap(self._descriptor, end), dtype=torch.uint8)
-        return {
-            name: self._bytes[starts[name] : starts[name] + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            for name, tensor in tensors.items()
-        }
+            os.posix_fallocate(self._descriptor, 0, starts[-1])
+            self._bytes = torch.frombuffer(mmap.mmap(self._descriptor, starts[-1]), dtype=torch.uint8)
+        return [
+            self._bytes[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            for start, tensor in zip(starts, tensors, strict=False)
+        ]
 
 
 class _Signals:
@@ -66,32 +66,30 @@ class _Signals:
                 raise LinkError("Another worker left the round.")
 
 
-class SharedMemoryLink:
-    """`outboxes` has two for each worker. Exchanges take them in turn, since a peer may still read the last one."""
+Outboxes = Mapping[int, Sequence[_Outbox]]
+"""Two for each peer. Exchanges take them in turn, since the peer may still read the last one."""
 
-    def __init__(self, rank: int, signals: _Signals, outboxes: Sequence[Sequence[_Outbox]]) -> None:
-        self.rank, self.size = rank, len(outboxes)
-        self._signals, self._outboxes, self._turn = signals, outboxes, 0
 
-    def swap(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        for name, place in self._own_places(tensors).items():
-            for peer in set(range(self.size)) - {self.rank}:
-                place[peer] = tensors[name][peer]
-        # It must be a copy, since a peer that runs ahead soon writes to its outbox again.
-        return stacked(tensors, [row_of(each, self.rank) for each in self._wait_for_all(tensors)])
+class SharedMemoryLink(Link):
+    def __init__(self, rank: int, signals: _Signals, written: Outboxes, read: Outboxes) -> None:
+        super().__init__(rank, len(written) + 1)
+        self._signals = signals
+        self._written = written
+        self._read = read
+        self._turn = 0
 
-    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        for name, place in self._own_places(tensors).items():
-            place.copy_(tensors[name])
-        return stacked(tensors, self._wait_for_all(tensors))
-
-    def _own_places(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._outboxes[self.rank][self._turn].places_of(tensors)
-
-    def _wait_for_all(self, own: Mapping[str, Tensor]) -> list[Mapping[str, Tensor]]:
+    def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
+        for peer in self.peers:
+            tensors = list(filter(Tensor.numel, outgoing[peer]))
+            for tensor, place in zip(tensors, self._written[peer][self._turn].places_of(tensors), strict=True):
+                place.copy_(tensor)
         self._signals.wait_for_all()
-        turn, self._turn = self._turn, 1 - self._turn
-        return [own if peer == self.rank else pair[turn].places_of(own) for peer, pair in enumerate(self._outboxes)]
+        for peer in self.peers:
+            tensors = list(filter(Tensor.numel, incoming[peer]))
+            for tensor, place in zip(tensors, self._read[peer][self._turn].places_of(tensors), strict=True):
+                tensor.copy_(place)
+        self._turn = 1 - self._turn
+        return nothing_to_wait_for
 
 
 @contextmanager
@@ -103,20 +101,28 @@ def through_shared_memory(link: Link) -> Iterator[SharedMemoryLink | None]:
             files.callback(os.close, descriptor)
             return descriptor
 
-        token, peers = secrets.randbits(63), [peer for peer in range(link.size) if peer != link.rank]
-        own = [kept(os.memfd_create(f"shardfit-{token}")) if hasattr(os, "memfd_create") else -1 for _ in range(2)]
+        def new_file() -> int:
+            return kept(os.memfd_create(f"shardfit-{token}")) if hasattr(os, "memfd_create") else -1
+
+        token = secrets.randbits(63)
+        pairs = [[new_file(), new_file()] for _ in range(link.size)]
         pipes = [list(map(kept, os.pipe())) for _ in range(link.size)]
-        addresses = torch.tensor([[os.getpid(), token, reader, *own] for reader, _ in pipes])
-        arrived, outboxes, incoming, shared = link.swap({"address": addresses}), [], [], None
+        addresses = [[os.getpid(), token, reader, *pair] for (reader, _), pair in zip(pipes, pairs, strict=True)]
+        arrived = link.swap(torch.tensor(addresses)).tolist()
+        shared = None
         try:
-            for pid, theirs, reader, *pair in arrived["address"].tolist():
-                outboxes.append([_Outbox(kept(_open_outbox(pid, theirs, each))) for each in pair])
+            read = {}
+            incoming = []
+            for peer in link.peers:
+                pid, theirs, reader, *pair = arrived[peer]
+                read[peer] = [_Outbox(kept(_open_outbox(pid, theirs, each))) for each in pair]
                 incoming.append(kept(os.open(f"/proc/{pid}/fd/{reader}", os.O_RDONLY | os.O_NONBLOCK)))
-            signals = _Signals([pipes[peer][1] for peer in peers], [incoming[peer] for peer in peers])
-            shared = SharedMemoryLink(link.rank, signals, outboxes)
+            written = {peer: list(map(_Outbox, pairs[peer])) for peer in link.peers}
+            signals = _Signals([pipes[peer][1] for peer in link.peers], incoming)
+            shared = SharedMemoryLink(link.rank, signals, written, read)
         except OSError as error:
             logging.getLogger(__name__).info("The workers share no memory: %s", error)
-        yield shared if link.gather({"opened": torch.tensor([bool(shared)])})["opened"].all() else None
+        yield shared if link.gather(torch.tensor([bool(shared)])).all() else None
 
 
 def _open_outbox(pid: int, token: int, descriptor: int) -> int:

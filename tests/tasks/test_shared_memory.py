@@ -26,29 +26,27 @@ def on_each_worker(folder, work):
         return [pool.submit(join, rank) for rank in range(WORKERS)]
 
 
-def sent_by(rank, step):
+def message(sender, receiver, step):
     """Lengths rise and fall from step to step, and few are a multiple of another type's size."""
-    lengths, values = random.Random(step), torch.Generator().manual_seed(step * WORKERS + rank)
-    return {
-        str(dtype): torch.randint(100, (WORKERS, lengths.randrange(1 + 50 * step)), generator=values).to(dtype)
+    seed = (step * WORKERS + sender) * WORKERS + receiver
+    lengths = random.Random(seed)
+    values = torch.Generator().manual_seed(seed)
+    return [
+        torch.randint(100, (lengths.randrange(1 + 50 * step),), generator=values).to(dtype)
         for dtype in (torch.int8, torch.float32, torch.bfloat16, torch.int64)
-    }
+    ]
 
 
 def exchange(link, steps):
-    pauses, gathered = random.Random(link.rank), []
+    pauses = random.Random(link.rank)
     for step in range(steps):
-        arrived = link.swap(sent_by(link.rank, step))
+        expected = {peer: message(peer, link.rank, step) for peer in link.peers}
+        arrived = {peer: list(map(torch.empty_like, tensors)) for peer, tensors in expected.items()}
+        link.exchange({peer: message(link.rank, peer, step) for peer in link.peers}, arrived)
         # The others run ahead, and must not write over what has arrived.
         time.sleep(pauses.choice([0, 0, 0.003]))
-        for peer in range(WORKERS):
-            rows = {name: each[peer] for name, each in arrived.items()}
-            torch.testing.assert_close(rows, {name: each[link.rank] for name, each in sent_by(peer, step).items()})
-        gathered.append(link.gather(sent_by(link.rank, 100 + step)))
-    for step, found in enumerate(gathered, 100):
-        sent = [sent_by(peer, step) for peer in range(WORKERS)]
-        torch.testing.assert_close(found, {name: torch.stack([each[name] for each in sent]) for name in sent[0]})
-    return len(gathered)
+        torch.testing.assert_close(arrived, expected)
+    return steps
 
 
 def test_each_worker_gets_what_was_sent_to_it(tmp_path):
@@ -57,8 +55,8 @@ def test_each_worker_gets_what_was_sent_to_it(tmp_path):
 
 
 def test_a_worker_that_leaves_frees_the_others(tmp_path):
-    results = on_each_worker(tmp_path, lambda link: exchange(link, 5 if link.rank else 2))
-    assert results[0].result() == ("shared memory", 2)
+    results = on_each_worker(tmp_path, lambda link: exchange(link, 5) if link.rank else exchange(link, 2) / 0)
+    assert isinstance(results[0].exception(), ZeroDivisionError)
     assert all(isinstance(each.exception(), LinkError) for each in results[1:])
 
 

@@ -1,0 +1,67 @@
+"""Sending a step's gradients while its backward pass still runs, in buckets of a fixed order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from torch import Tensor
+
+from shardfit.learning.training.flat_gradients import Bucket, FlatGradients
+from shardfit.learning.training.link import Link
+
+
+class EarlyBuckets:
+    """Watches the `parameters` of a worker's last replica, which has the `slot`. The last bucket is never early."""
+
+    def __init__(self, link: Link, flat: FlatGradients, parameters: Sequence[Tensor], slot: int) -> None:
+        self._link = link
+        self._flat = flat
+        self._parameters = parameters
+        self._slot = slot
+        self._hooks = ExitStack()
+        # Each gradient of this step that is in the flat vector already, with its count of changes then.
+        self._taken: dict[int, tuple[Tensor, int]] = {}
+        self._waits: list[Callable[[], None]] = []
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._hooks:
+            for bucket in self._flat.buckets[:-1]:
+                for position in bucket.positions:
+                    if (parameter := self._parameters[position]).requires_grad:
+                        hook = parameter.register_post_accumulate_grad_hook(partial(self._take, position))
+                        self._hooks.callback(hook.remove)
+            yield
+
+    def stop(self) -> None:
+        self._hooks.close()
+
+    def has_taken(self, position: int) -> bool:
+        return position in self._taken
+
+    def took_too_early(self) -> bool:
+        """Whether a gradient changed after it was taken, as it does if a step has several backward passes."""
+        return any(
+            self._parameters[position].grad is not gradient or gradient._version != version
+            for position, (gradient, version) in self._taken.items()
+        )
+
+    def unsent(self) -> Sequence[Bucket]:
+        return self._flat.buckets[len(self._waits) :]
+
+    def wait(self) -> None:
+        """Wait for the buckets that were sent early, and be ready for the next step."""
+        for wait in self._waits:
+            wait()
+        self._waits.clear()
+        self._taken.clear()
+
+    def _take(self, position: int, parameter: Tensor) -> None:
+        if position in self._taken or parameter.grad is None:
+            return
+        self._taken[position] = parameter.grad, parameter.grad._version
+        self._flat.put(self._slot, position, parameter.grad)
+        for bucket in self.unsent()[:-1]:
+            if not all(map(self.has_taken, bucket.positions)):
+                return
+            self._waits.append(self._link.start(bucket.outgoing, bucket.incoming))

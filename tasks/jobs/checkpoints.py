@@ -1,0 +1,203 @@
+"""The checkpoints of allreduce. Each replica stores its partition of the optimizer, and the first the weights.
+
+Where sparse tables are most of the weights, a round stores a patch with the rows that changed. A whole checkpoint
+follows at the end of each epoch, and once the patches together have as many rows.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardfit.kinds.run_spec import RunSpec
+from shardfit.learning.batching.planning import Round
+from shardfit.learning.networks.learner import Learner
+from shardfit.learning.sync.partitions import flatten, load_flat, trainable, views_of
+from shardfit.learning.sync.sparse_rows import (
+    as_patch,
+    changed_rows,
+    patched,
+    sparse_tables,
+    with_zero_rows,
+    without_zero_rows,
+)
+from shardfit.learning.training.partitioned import SLOTS, put_slots, slot_name, take_slots
+from shardfit.learning.training.updates import Updater
+from shardfit.storage.fs.blocks import Block, block_label, write_block
+from shardfit.storage.runs.run_log import MOST_PATCHES, Checkpoint, Patch
+from shardfit.tasks.jobs import resident
+from shardfit.tasks.jobs.divergence import require_finite
+
+_WEIGHTS = "patched-weights"
+_BUFFERS = "buffers"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What one worker wrote. It has a `share` if that is a patch. Only the first worker has `weights`."""
+
+    states: dict[int, Block]
+    share: float | None
+    weights: tuple[Block, ...] = ()
+    module_state: Block | None = None
+
+
+def checkpoint_with(before: Checkpoint, parts: Sequence[Stored]) -> Checkpoint:
+    """The checkpoint after a round, from what each worker wrote."""
+    first = parts[0]
+    by_replica = {replica: block for part in parts for replica, block in part.states.items()}
+    # If the optimizer is not partitioned, all replicas have the first one's state.
+    states = tuple(by_replica.get(replica, by_replica[0]) for replica in range(len(before.replica_states)))
+    changes: dict[str, object] = {"module_state": first.module_state}
+    if first.share is None:
+        changes |= {"weights": first.weights, "replica_states": states, "patches": ()}
+    else:
+        changes["patches"] = (*before.patches, Patch(weights=first.weights[0], states=states, share=first.share))
+    return before.model_copy(update=changes)
+
+
+class CheckpointKeeper:
+    """Reads the checkpoint `before` a round, as far as this worker has not kept it, and writes the one after."""
+
+    def __init__(self, spec: RunSpec, round_: Round, before: Checkpoint) -> None:
+        self._spec = spec
+        self._round = round_
+        self._before = before
+        self.first_buffers = torch.empty(0)
+        # The flat weights of `before`. They are held only if there are tables, to find the rows that change.
+        self._start: Tensor | None = None
+        # For each replica, the names of the tensors in its state before.
+        self._state_names: dict[int, set[str]] = {}
+
+    def load_weights(self, networks: Sequence[Learner]) -> None:
+        parameters = trainable(networks[0])
+        weights = self._read_weights(parameters)
+        for network in networks:
+            load_flat(network, weights)
+        self.first_buffers = _named(weights, parameters)[_BUFFERS].clone()
+        if sparse_tables(networks[0]):
+            self._start = weights
+
+    def updater(self, replica: int, network: Learner) -> Updater:
+        state = self._read_state(replica)
+        self._state_names[replica] = set(state)
+        slots = {name: tensor for name, tensor in state.items() if name.startswith(SLOTS)}
+        updater = self._spec.updater(network, {name: state[name] for name in state if name not in slots}, self._round)
+        put_slots(updater.segments, slots)
+        return updater
+
+    def write(
+        self,
+        network: Learner,
+        updaters: Mapping[int, Updater],
+        buffers: Tensor,
+        stepped_rows: Mapping[int, Tensor],
+        *,
+        may_patch: bool,
+    ) -> Stored:
+        """Store this worker's part. Of the tables in `stepped_rows`, the optimizer has changed only those rows."""
+        share = self._patch_share(trainable(network), stepped_rows) if may_patch and stepped_rows else None
+        is_first = 0 in updaters
+        weights: tuple[Block, ...] = ()
+        if is_first and share is None:
+            weights = self._write_weights(network, buffers)
+        elif is_first:
+            weights = (self._write_patch(network, buffers, list(stepped_rows)),)
+        if share is not None and self._start is not None:
+            key = self._weights_key(len(self._before.patches))
+            resident.keep(self._spec.blocks, _WEIGHTS, key, self._round.number, {"weights": self._start})
+        states = {
+            replica: self._write_state(replica, updater, {} if share is None else stepped_rows)
+            for replica, updater in updaters.items()
+            if replica == 0 or updater.can_be_partitioned()
+        }
+        module_state = self._spec.write_changed_state(network, self._round.number, 0) if is_first else None
+        return Stored(states, share, weights, module_state)
+
+    def _patch_share(self, parameters: Sequence[Tensor], stepped_rows: Mapping[int, Tensor]) -> float | None:
+        """The share of the weights that a patch would have, or None if a whole checkpoint is due."""
+        sizes = [parameter.numel() for parameter in parameters]
+        for table, numbers in stepped_rows.items():
+            sizes[table] = len(numbers) * parameters[table].shape[1]
+        share = (sum(sizes) + len(self.first_buffers)) / self._spec.size
+        earlier = self._before.patches
+        is_due = len(earlier) == MOST_PATCHES or share + sum(patch.share for patch in earlier) >= 1
+        return None if is_due else share
+
+    def _read_weights(self, parameters: Sequence[Tensor]) -> Tensor:
+        patches = self._before.patches
+        # What was kept lacks the patch of its own round.
+        kept = resident.take(self._spec.blocks, _WEIGHTS, self._weights_key(len(patches) - 1))
+        weights = kept["weights"] if kept else self._spec.read_weights(self._before.weights)
+        views = _named(weights, parameters)
+        for patch in patches[-1:] if kept else patches:
+            for name, tensor in patched(views, self._spec.read_state(patch.weights)).items():
+                if tensor is not views[name]:
+                    views[name].copy_(tensor)
+        return weights
+
+    def _weights_key(self, patches: int) -> str:
+        blocks = [*self._before.weights, *(patch.weights for patch in self._before.patches[:patches])]
+        return f"{patches} {_key(blocks)}"
+
+    def _write_weights(self, network: Learner, buffers: Tensor) -> tuple[Block, ...]:
+        spec = self._spec
+        self._start = None
+        weights = flatten(network)
+        weights[len(weights) - len(buffers) :] = buffers
+        if not weights.sum().isfinite():
+            require_finite(weights, self._read_weights(trainable(network)), spec.config, str(self._round))
+        return spec.parameter(()).send_weights(weights, self._round.number)
+
+    def _write_patch(self, network: Learner, buffers: Tensor, tables: Sequence[int]) -> Block:
+        assert self._start is not None
+        parameters = trainable(network)
+        before = _named(self._start, parameters)
+        after = {str(position): each.detach().cpu() for position, each in enumerate(parameters)} | {_BUFFERS: buffers}
+        # They are compared, since the module itself may have changed rows that the optimizer has not.
+        numbers = {str(table): changed_rows(before[str(table)], after[str(table)]) for table in tables}
+        patch = as_patch(after, numbers)
+        for name, old in as_patch(before, numbers).items():
+            require_finite(patch[name], old, self._spec.config, str(self._round))
+        return write_block(self._spec.blocks, block_label(self._round.number, "model-weights-patch"), patch)
+
+    def _state_blocks(self, replica: int) -> list[Block]:
+        blocks = [self._before.replica_states[replica], *(patch.states[replica] for patch in self._before.patches)]
+        return list(filter(None, blocks))
+
+    def _read_state(self, replica: int) -> Mapping[str, Tensor]:
+        blocks = self._state_blocks(replica)
+        if kept := resident.take(self._spec.blocks, f"optimizer {replica}", _key(blocks)):
+            return kept
+        state: dict[str, Tensor] = {}
+        for block in blocks:
+            state = patched(state, with_zero_rows(self._spec.read_state(block)))
+        return state
+
+    def _write_state(self, replica: int, updater: Updater, stepped_rows: Mapping[int, Tensor]) -> Block:
+        """Store a replica's state, as a patch if there are `stepped_rows`, and keep it for the next round."""
+        slots = take_slots(updater.segments) if updater.can_be_partitioned() else {}
+        numbers = {
+            name: rows
+            for table, rows in stepped_rows.items()
+            for name in slots.keys() & self._state_names[replica]
+            if name.startswith(slot_name(table))
+        }
+        whole = {name: tensor for name, tensor in slots.items() if name not in numbers}
+        rest = updater.state()
+        tensors = rest | without_zero_rows(whole) | as_patch({name: slots[name] for name in numbers}, numbers)
+        block = write_block(self._spec.blocks, block_label(self._round.number, "optimizer", replica), tensors)
+        blocks = [*self._state_blocks(replica), block] if stepped_rows else [block]
+        resident.keep(self._spec.blocks, f"optimizer {replica}", _key(blocks), self._round.number, rest | slots)
+        return block
+
+
+def _named(weights: Tensor, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Views of the flat weights: each parameter under its position, and all buffers together."""
+    views = {str(position): view for position, view in enumerate(views_of(weights, parameters))}
+    return views | {_BUFFERS: weights[sum(parameter.numel() for parameter in parameters) :]}
+
+
+def _key(blocks: Sequence[Block]) -> str:
+    return " ".join(block.sha256 for block in blocks)
