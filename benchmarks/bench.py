@@ -19,12 +19,15 @@ SECTIONS = {
     "turns": ["turns", "text_turns"],
     "other_conditions": ["text", "slow_link", "bf16"],
     "gpt": ["gpt", "gpt_slow_link"],
-    "sparse": ["sparse"],
+    "large.sparse": ["sparse", "sparse_step"],
+    "large.encoder": ["minilm"],
+    "large.gloo": ["gloo"],
+    "large.streaming": ["streaming"],
     "growth": ["rows", "preparing", "large_model", "replicas"],
     "slowed_store": ["costs"],
     "small_table": ["small_table"],
 }
-_RUN_ONCE = {"rows", "large_model", "replicas", "gpt", "gpt_slow_link", "sparse"}
+_RUN_ONCE = {"rows", "large_model", "replicas", "gpt", "gpt_slow_link", "sparse", "sparse_step", "minilm", "streaming"}
 _APART = "SHARDFIT_BENCH_IS_APART"
 
 
@@ -39,6 +42,9 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000, help="the smaller of two tables")
     parser.add_argument("--files", nargs="+", choices=WRITERS, default=["table.parquet"], help="for the section rows")
     parser.add_argument("--page", type=Path, default=PAGE)
+    parser.add_argument(
+        "--scale", type=float, default=1.0, help="below 1, a quick trial of the large modules' sections"
+    )
     given = parser.parse_args()
     if not given.fashion.is_dir():
         parser.error(f"{given.fashion} is no folder. Install Debian's dataset-fashion-mnist, or give --fashion.")
@@ -46,7 +52,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as home, workload(given.fashion) as folder:
         _keep_to_ourselves(home)
         data = given.data and given.data.absolute()
-        options = Options(folder, data, given.repeats, given.epochs, given.rows, given.files, given.page)
+        options = Options(folder, data, given.repeats, given.epochs, given.rows, given.files, given.page, given.scale)
         for section in given.sections:
             print(f"\n# {section}", flush=True)
             try:
@@ -55,7 +61,8 @@ def main() -> None:
                 print(f"It is left as it was: {lack}.")
                 continue
             print(*parts, sep="\n\n", flush=True)
-            write_section(section, parts, 1 if section in _RUN_ONCE else given.repeats, given.page)
+            if given.scale == 1:
+                write_section(section, parts, 1 if section in _RUN_ONCE else given.repeats, given.page)
 
 
 def _enter_own_network() -> None:

@@ -102,7 +102,7 @@ class ComputeConfig(Section):
     cache_gb: NonNegativeFloat = Field(
         10.0,
         description="How much of a remote store's rows and prepared data each machine keeps on its own disk. For type "
-        "torch, all remote files must fit.",
+        "torch, all remote files must fit, unless the task sets stream_files.",
     )
     cache_dir: str | None = Field(
         None, description="The folder for that, on the workers' machines. Unset, it is ~/.cache/shardfit."

@@ -6,6 +6,7 @@ from pydantic import (
     Field,
     JsonValue,
     PositiveFloat,
+    PositiveInt,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -57,6 +58,11 @@ class TaskConfig(Section):
     options: dict[str, JsonValue] = Field({}, description="The keyword arguments of module.")
     depends: MaybeLocations = Field(
         (), description="Other files that module reads, such as a vocabulary. An edit to one starts a new run."
+    )
+    stream_files: PositiveInt | None = Field(
+        None,
+        description="For type torch, stream the data: read it a file at a time, and shuffle this many files together. "
+        "It may then be larger than a worker's disk, and dataset may return an iterable.",
     )
     train: FilesOrQuery = Field(
         description="The training data: a path or fsspec URL, a glob, or a list of them. Or a query on PostgreSQL or "

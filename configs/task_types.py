@@ -89,7 +89,13 @@ SENTENCE_WITH_HEADS = replace(
 )
 
 # A user's module reads its own files and has its own loss, so there is no class to name.
-FILES = Inputs(layout="", corpus="", branch="", task_keys=("module", "options", "depends", "holdout"), model_keys=())
+FILES = Inputs(
+    layout="",
+    corpus="",
+    branch="",
+    task_keys=("module", "options", "depends", "holdout", "stream_files"),
+    model_keys=(),
+)
 
 _CLASS_KEYS = ("row_weight", "threshold", "positive")
 _NUMBER_KEYS = ("row_weight", "quantiles")

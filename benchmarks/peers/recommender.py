@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 BATCH_SIZE = 256
 WIDTH = 32
+NARROW = 8
 
 
 class Recommender(nn.Module):
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, width: int) -> None:
         super().__init__()
-        self.users = nn.Embedding(rows, WIDTH, sparse=True)
-        self.items = nn.Embedding(rows, WIDTH, sparse=True)
+        self.users = nn.Embedding(rows, width, sparse=True)
+        self.items = nn.Embedding(rows, width, sparse=True)
 
     def dataset(self, files: list[Path], train: bool) -> Tensor:
         return torch.from_numpy(np.load(files[0]))

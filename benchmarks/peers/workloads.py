@@ -1,5 +1,6 @@
 """The peers' models and data. Each is a module that maps a batch to its loss."""
 
+import json
 import runpy
 from collections.abc import Iterator
 from itertools import islice
@@ -121,7 +122,8 @@ class Ratings(nn.Module):
         self._seed = trial.seed
         self._share = slice(rank, None, processes)
         self._ratings = torch.from_numpy(np.load(trial.data))
-        self.recommender = recommender.Recommender(int(self._ratings.max()) + 1)
+        width = recommender.NARROW if trial.data.endswith(".narrow") else recommender.WIDTH
+        self.recommender = recommender.Recommender(int(self._ratings.max()) + 1, width)
 
     def forward(self, batch: Tensor) -> Tensor:
         return self.recommender.step(batch)["loss"].mean()
@@ -138,4 +140,33 @@ class Ratings(nn.Module):
         return 0.0
 
 
-WORKLOADS = {"": Fashion, ".npy": Ratings, ".txt": Characters, ".yaml": Configured}
+class Lines(nn.Module):
+    """The pretrained encoder. It is not scored."""
+
+    def __init__(self, trial: Trial, rank: int, processes: int) -> None:
+        # The other workloads' peers must not pay for this import.
+        from peers import encoder
+
+        super().__init__()
+        self._seed = trial.seed
+        self._share = slice(rank, None, processes)
+        self._batch_size = encoder.BATCH_SIZE
+        self.encoder = encoder.Encoder(json.loads(Path(trial.data).read_text())["base"])
+        self._items = self.encoder.dataset([Path(trial.data)], train=True)
+
+    def forward(self, batch: Any) -> Tensor:
+        return self.encoder.step(batch)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.encoder.optimizer()
+
+    def batches(self, epoch: int) -> Iterator[tuple[Any, int]]:
+        order = torch.randperm(len(self._items), generator=torch.Generator().manual_seed(self._seed * 1000 + epoch))
+        for rows in order[self._share].split(self._batch_size):
+            yield self.encoder.collate([self._items[row] for row in rows]), len(rows)
+
+    def accuracy(self) -> float:
+        return 0.0
+
+
+WORKLOADS = {"": Fashion, ".json": Lines, ".narrow": Ratings, ".npy": Ratings, ".txt": Characters, ".yaml": Configured}

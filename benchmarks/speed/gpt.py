@@ -19,10 +19,12 @@ _IN_HALVES = [f"training.epoch_size={_STEPS_PER_EPOCH // 2}", f"training.max_epo
 
 
 def gpt(options: Options) -> list[str]:
+    epochs = min(options.epochs, _EPOCHS)
     with _job(options) as (folder, config, text):
+        config["training"]["max_epochs"] = epochs
 
         def peer(mode: str) -> object:
-            return lambda seed: run_peer(text, seed=seed, epochs=_EPOCHS, mode=mode)
+            return lambda seed: run_peer(text, seed=seed, epochs=epochs, mode=mode)
 
         ours = {"shardfit": lambda seed: run_shardfit(folder, config, metric="loss")}
         field = Field({"upper bound": peer("ceiling"), **ours, "DDP": peer("forked DDP")}, 1)

@@ -15,6 +15,10 @@ class Options:
     rows: int
     files: list[str]
     page: Path
+    scale: float = 1.0
+
+    def scaled(self, size: int) -> int:
+        return max(round(size * self.scale), 1)
 
 
 class NotMeasurable(Exception):

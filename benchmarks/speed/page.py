@@ -34,5 +34,8 @@ def write_section(name: str, parts: Sequence[str], repeats: int, page: Path) -> 
         f"Runs of each: {repeats}. Machine: {psutil.cpu_count()} cores, {processor().get('model name', 'unnamed')}, "
         f"PyTorch {version('torch')}, Prefect {version('prefect')}."
     )
+    if f"<!-- {name} -->" not in page.read_text():
+        print(f"{page} has no place for it.")
+        return
     before, _, after = re.split(rf"<!-- /?{name} -->", page.read_text())
     page.write_text("\n\n".join([f"{before}<!-- {name} -->", *parts, hardware, f"<!-- /{name} -->{after}"]))

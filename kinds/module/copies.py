@@ -14,7 +14,8 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, listed
 from shardfit.core.locations import is_local
 from shardfit.core.overlap import MOST_REQUESTS, overlapped
-from shardfit.kinds.module.files import ItemFiles, StoredFile
+from shardfit.kinds.module.files import DEPENDS, ItemFiles, StoredFile
+from shardfit.kinds.module.streaming import FileStream
 from shardfit.learning.runtime.factory_files import is_cached, noting_reads
 from shardfit.storage.fs.chunk_cache import cache_folder
 from shardfit.storage.fs.sources import Source, below, download
@@ -84,13 +85,23 @@ class LocalCopies:
 
     def _take(self, files: Sequence[StoredFile], sources: Mapping[str, Source]) -> None:
         paths = {name: Path(each.path) for name, each in sources.items() if is_local(each.location)}
+        self._taken += paths.values()
+        paths |= {each.name: self._stream.path(each, sources[each.name]) for each in files if self._streams(each.name)}
         if remote := [each for each in files if each.name not in paths]:
             self._make_room({self._kept(each): sources[each.name].size for each in remote})
             fetched = overlapped(lambda file: self._fetch(file, sources[file.name]), remote, MOST_REQUESTS)
             for file, path in zip(remote, fetched, strict=True):
                 paths[file.name], self._stamps[path] = path, _stamp(path)
+                self._taken.append(path)
         self._paths |= paths
-        self._taken += paths.values()
+
+    def _streams(self, name: str) -> bool:
+        (task,) = self._config.tasks.values()
+        return bool(task.stream_files) and name not in self._listing.sources[DEPENDS]
+
+    @cached_property
+    def _stream(self) -> FileStream:
+        return FileStream.of(self._listing, self._folder / "streams")
 
     def _kept(self, file: StoredFile) -> Path:
         # A stored index gave the hash, so it is not trusted as a path.
@@ -111,10 +122,13 @@ class LocalCopies:
     def _make_room(self, wanted: Mapping[Path, int]) -> None:
         """The versions that were opened longest ago go first, and none that a process has open."""
         limit = self._config.compute.cache_gb * 1e9
-        if (needed := sum(each.size for each in self._listing.by_name.values() if not is_local(each.location))) > limit:
+        whole = (each for name, each in self._listing.by_name.items() if not self._streams(name))
+        if (needed := sum(each.size for each in whole if not is_local(each.location))) > limit:
+            (task,) = self._config.tasks
             raise InputError(
                 f"compute.cache_gb is {self._config.compute.cache_gb:g}, but a worker needs all {needed / 1e9:.3g} GB "
-                f"of the remote files on its disk, in {self._folder}. Raise it."
+                f"of the remote files on its disk, in {self._folder}. Raise it, or stream the data, as with "
+                f"tasks.{task}.stream_files: 8."
             )
         os.utime(self._lock)
         trees = filter(Path.is_dir, self._tree.parent.iterdir())

@@ -12,8 +12,9 @@ from shardfit.data.datasets.prepared import Prepared, read_index
 from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.files import DEPENDS, StoredFile
 from shardfit.learning.batching.epoch_sizes import even_ranges
+from shardfit.learning.batching.item_order import chunk_sizes, selected_by_file
 from shardfit.learning.modules.built import Built
-from shardfit.learning.modules.items import Items, Positions, chunk_sizes
+from shardfit.learning.modules.items import Items, Positions
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import Sample
 from shardfit.learning.modules.traits import Traits, folders_of
@@ -42,6 +43,8 @@ class ItemIndex(Record):
     samples: tuple[Sample, ...] = ()
     # Whether its metrics need the outputs of all items at once.
     gathers_outputs: bool = False
+    # If the data is streamed, the items in each training file, with any that are held out.
+    items_by_file: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,8 @@ class ItemData(Prepared):
         return self.record.counts.get(split, 0)
 
     def chunk_rows(self, split: str) -> list[int]:
+        if split == "train" and self.record.items_by_file:
+            return _training_items_by_file(self)
         if split == "train":
             return chunk_sizes(self.rows(split))
         return [len(each) * self.batch_size for each in self.batches(split)]
@@ -131,6 +136,11 @@ class ItemData(Prepared):
 
     def depends(self) -> tuple[StoredFile, ...]:
         return self.record.files[DEPENDS]
+
+
+@lru_cache(maxsize=1)
+def _training_items_by_file(data: ItemData) -> list[int]:
+    return selected_by_file(data.record.items_by_file, data.selection("train").positions)
 
 
 @lru_cache(maxsize=1)

@@ -83,7 +83,7 @@ class ModuleKind:
 
     def describe_rows(self, task: str) -> dict[str, Any]:
         settings = self.config.tasks[task]
-        keys = {"module", "options", "dev_fraction"} | ({"holdout"} & set(settings.changed_keys()))
+        keys = {"module", "options", "dev_fraction"} | ({"holdout", "stream_files"} & set(settings.changed_keys()))
         return {
             "files": self.files.described("train", "dev", "test", DEPENDS),
             "task": settings.model_dump(mode="json", include=keys),

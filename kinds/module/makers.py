@@ -24,7 +24,8 @@ from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.modules.spares import Spares
 from shardfit.learning.sync.partitions import load_named
 from shardfit.serving.reproducing import with_answers
-from shardfit.storage.fs.blocks import Block, read_block, read_verified
+from shardfit.storage.fs.blocks import Block, block_for, pack_tensors, read_block, read_verified
+from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.frozen import restore_frozen
 from shardfit.storage.models.model_folder import StoredClass, Usage, save_module
@@ -56,7 +57,12 @@ class NamedModule:
         return self._unedited().prepare(files, previous)
 
     def build(self, built: Built) -> ModuleLearner:
-        return self._unedited().build(built)
+        learner = self._unedited().build(built)
+        (task,) = self.config.tasks.values()
+        if task.stream_files:
+            prepared = block_for("", pack_tensors(built.only_prepared().tensors)).sha256
+            learner.name = digest([self.code, dict(self.imported), task.module, task.options, prepared])
+        return learner
 
     def for_a_job(self, build: Callable[[], ModuleLearner], spares: Spares, device: torch.device) -> ModuleLearner:
         self._unedited()

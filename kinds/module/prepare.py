@@ -17,6 +17,7 @@ from shardfit.kinds.module.data import ItemIndex, Selection
 from shardfit.kinds.module.files import StoredFile
 from shardfit.kinds.module.makers import ModuleMaker
 from shardfit.kinds.module.rows import HashedItems, ItemRows
+from shardfit.kinds.module.streaming import check_files_stand_alone
 from shardfit.kinds.module.trial import TRIED_ITEMS, metric_names, plan_trial, scoring_a_sample, with_unfreezing
 from shardfit.learning.modules.built import Built
 from shardfit.learning.modules.items import Items
@@ -94,6 +95,7 @@ def prepare_items(job: ModuleJob, rows: ItemRows, data: Prepared, device: torch.
         draws_differ = learner.after_dataset != after_drawing
         for split in sorted(files.keys() & {"dev", "test"}):
             items[split] = plain if by_items and split == "dev" else _items(job, learner, copies, files, split)
+        check_files_stand_alone(learner, paths)
         traits = _traits(learner, plain)
         leaks.check_files_are_used(learner, plain)
         leaks.check_loading_counts_nothing(items["train"])
@@ -134,6 +136,7 @@ def prepare_items(job: ModuleJob, rows: ItemRows, data: Prepared, device: torch.
             is_keyed=True,
             built=write_block(data.folder, "built", trial.built.tensors) if built.tensors else None,
             samples=samples,
+            items_by_file=items["train"].items_by_file,
             gathers_outputs=bool(learner.method("metrics")),
         )
     )

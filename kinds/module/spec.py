@@ -82,7 +82,7 @@ class ItemSpec(RunSpec):
     ) -> Replica:
         assert isinstance(network, ModuleLearner)
         context = TrainingContext(self.config.parallel.sub_models, sum(shard.rows.values()))
-        batches, precision = self._steps(network, shard, steps), self.config.training.precision
+        batches, precision = self._steps(network, round_, shard, steps), self.config.training.precision
         return ModuleReplica(network, context, batches, shard.seed, traced=self.traced, precision=precision)
 
     def tallies(self, network: Learner, task: str, split: str, chunk: int) -> Iterator[tuple[bool, Tally | None]]:
@@ -103,14 +103,26 @@ class ItemSpec(RunSpec):
         _opened[:] = [each for each in _opened if each.copies.are_unchanged()]
         return self.maker.for_a_job(self.new_network, self._open().spares, device)
 
-    def _steps(self, learner: ModuleLearner, shard: Shard, steps: Mapping[str, int] | None) -> Iterator[Step]:
+    def _steps(
+        self, learner: ModuleLearner, round_: Round, shard: Shard, steps: Mapping[str, int] | None
+    ) -> Iterator[Step]:
         items, copies = self._items(learner, "train"), self._open().copies
         last = sum((steps or shard.steps).values()) - 1
-        loaded = items.steps(learner, shard, steps, self.config.parallel.sub_models, self.config.compute.loaders)
+        following = self._shard_after(round_, shard) if items.items_by_file else None
+        sub_models = self.config.parallel.sub_models
+        loaded = items.steps(learner, shard, steps, sub_models, self.config.compute.loaders, following)
         for number, step in enumerate(loaded):
             if number == last:
                 copies.require_unchanged()
             yield step
+
+    def _shard_after(self, round_: Round, shard: Shard) -> Shard | None:
+        """The shard that the same replica is to train next, as far as the plan tells."""
+        epochs = range(round_.epoch, min(round_.epoch + 1, self.config.training.max_epochs) + 1)
+        later = (each for epoch in epochs for each in self.plan(epoch).rounds() if each.number > round_.number)
+        shards = next(later, replace(round_, shards=())).shards
+        replica = (shard.number - 1) % self.config.parallel.replicas
+        return shards[replica] if replica < len(shards) else None
 
     def _open(self) -> _Opened:
         data = replace(self._data, batch_size=1)

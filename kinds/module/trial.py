@@ -13,9 +13,10 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.kinds.module.makers import ModuleMaker
 from shardfit.learning.batching.epoch_sizes import choose_epoch_sizes
+from shardfit.learning.batching.item_order import chunk_sizes
 from shardfit.learning.batching.planning import EpochPlan
 from shardfit.learning.modules.built import Built
-from shardfit.learning.modules.items import PROFILED_ITEMS, Items, chunk_sizes
+from shardfit.learning.modules.items import PROFILED_ITEMS, Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import Sample
 from shardfit.learning.sync.partitions import is_trained

@@ -101,6 +101,11 @@ def choose_epoch_sizes(config: Config, chunk_rows: ChunkRows) -> EpochSizes:
     rounds = math.ceil(round(1 / fraction, 6) if fraction else parallel.mode.rounds_per_epoch(steps, parallel.replicas))
     if (config.has_own_module or parallel.is_sparse) and parallel.mode.dispatch is Dispatch.EACH_ROUND and not fraction:
         rounds = max(rounds, fewest_rounds(steps))
+    window = max(task.stream_files or 0 for task in config.tasks.values())
+    if window and parallel.mode.dispatch is Dispatch.EACH_STEP and not fraction:
+        # Items are shuffled within a shard, so each should have a whole window of files.
+        files = sum(map(len, chunk_rows.values()))
+        rounds = min(rounds, max(files // (window * parallel.replicas), 1))
     shards = parallel.shards_per_epoch or rounds * parallel.replicas
     pace = replace(pace, shards_per_epoch=shards, sync_fraction=fraction)
     if shards % parallel.replicas and not pace.has_even_shards:

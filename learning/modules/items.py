@@ -6,8 +6,9 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,20 +18,21 @@ from torch import Tensor
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import InputError, blaming
 from shardfit.core.seeds import derive_seed
-from shardfit.learning.batching.batches import shuffled_rows
-from shardfit.learning.batching.epoch_sizes import even_ranges
+from shardfit.learning.batching.item_order import chunk_sizes, drawn, order_by_chunks, order_by_files, selected_by_file
 from shardfit.learning.batching.planning import Shard, batch_sizes, step_order
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.loader import loaded_ahead
 from shardfit.learning.modules.replica import Step
-from shardfit.learning.modules.stacked_rows import StackedRows
+from shardfit.learning.modules.stacked_rows import StackedRows, keys_of_rows, stacked_rows_of, tensors_of
+from shardfit.learning.modules.streamed import FileByFile
 from shardfit.learning.modules.values import Values, ValueTally
 from shardfit.learning.runtime.generators import seed_generators
 from shardfit.learning.runtime.trees import leaves_of, mapped
 
 Positions = NDArray[np.int64]
+Places = Sequence[int] | Positions
+Loaded = TypeVar("Loaded")
 
-_ITEMS_IN_A_CHUNK = 1 << 20
 _PROBES = 8
 PROFILED_ITEMS = 256
 
@@ -57,8 +59,13 @@ class Items:
     def __len__(self) -> int:
         return len(self.dataset if self.positions is None else self.positions)
 
+    @property
+    def items_by_file(self) -> tuple[int, ...]:
+        """Of the whole dataset, if it is streamed."""
+        return tuple(self.dataset.counts) if isinstance(self.dataset, FileByFile) else ()
+
     def at(self, places: Any) -> "Items":
-        return replace(self, positions=np.asarray(self._positions(places), dtype=np.int64))
+        return replace(self, positions=self._positions(places))
 
     def sample(self, most: int) -> "Items":
         return self if len(self) <= most else self.at(np.sort(np.random.default_rng(0).choice(len(self), most, False)))
@@ -69,10 +76,20 @@ class Items:
 
     def shuffled(self) -> "Items":
         """In the order for scoring. A loss may depend on the whole batch, and a file is often sorted."""
-        return self.at(np.random.default_rng(0).permutation(len(self)))
+        draws = np.random.default_rng(0)
+        order = draws.permutation(len(self))
+        if isinstance(self.dataset, FileByFile):
+            windows = draws.permutation(len(self.dataset.counts)) // self.dataset.window
+            order = order[np.argsort(windows[self.dataset.files_of(self._positions(order))], kind="stable")]
+        return self.at(order)
 
     def weighted_by(self, learner: ModuleLearner) -> "Items":
         """With the module's weights for drawing them, if it has any."""
+        if self.items_by_file and learner.method("weights"):
+            raise InputError(
+                "The module's weights draws from all items at once, but the task sets stream_files. Remove either, and "
+                "weigh the loss instead."
+            )
         if (weights := learner.draw_weights(self.dataset)) is None:
             return self
         if self.positions is not None:
@@ -81,14 +98,16 @@ class Items:
             raise InputError("The module's weights are 0 for every training item. Give some a weight above 0.")
         return replace(self, running_weights=weights.cumsum(0))
 
-    def load(self, places: Sequence[int], seed: int | None) -> list[Any]:
+    def load(self, places: Places, seed: int | None) -> list[Any]:
         if seed is not None:
             seed_generators(seed)
-        return [self._item(position) for position in self._positions(places)]
+        return [self._item(position) for position in self._positions(places).tolist()]
 
-    def batch(self, learner: ModuleLearner, places: Sequence[int], seed: int) -> Any:
+    def batch(self, learner: ModuleLearner, places: Places, seed: int) -> Any:
         if isinstance(self.dataset, StackedRows):
             return self.dataset.stacked(self._positions(places))
+        if self._stacks_at_once(learner):
+            return stacked_rows_of(self.dataset, torch.from_numpy(self._positions(places)))
         with self.watch():
             return learner.collate(self.load(places, seed))
 
@@ -99,6 +118,8 @@ class Items:
 
     def keys(self, seed: int = 0) -> Positions:
         """Equal items have equal keys, wherever they are."""
+        if tensors := tensors_of(self.dataset):
+            return keys_of_rows(tensors, self._positions(np.arange(len(self))))
         probes = range(min(len(self), _PROBES))
         draws = any(key_of(self.load([each], 1)) != key_of(self.load([each], 2)) for each in probes)
         seed_generators(seed)
@@ -110,42 +131,59 @@ class Items:
         return np.fromiter(map(key_at, range(len(self))), np.int64, len(self))
 
     def steps(
-        self, learner: ModuleLearner, shard: Shard, steps: Mapping[str, int] | None, sub_models: int, loaders: int
+        self,
+        learner: ModuleLearner,
+        shard: Shard,
+        steps: Mapping[str, int] | None,
+        sub_models: int,
+        loaders: int,
+        following: Shard | None = None,
     ) -> Iterator[Step]:
-        """Empty steps make up any further `steps`, as for a replica that steps with longer ones."""
-        (pieces,), chunks = shard.pieces.values(), chunk_sizes(len(self))
-        # A chunk takes every so-manyth item, since a dataset is often sorted by class.
-        shuffled = (
-            shuffled_rows(chunks[each.chunk], each.order_seed)[each.start : each.stop] * len(chunks) + each.chunk
-            for each in pieces
-        )
-        order = torch.cat([torch.zeros(0, dtype=torch.int64), *shuffled])
-        if self.running_weights is not None:
-            order = _drawn(self.running_weights, len(order), derive_seed(shard.seed, "draws"))
-        sizes, progress = batch_sizes(len(order), shard.batch_size), step_order(steps or shard.steps)
-        places, collator = order.split(sizes + [0] * (len(progress) - len(sizes))), learner.collator(train=True)
+        """Empty steps make up any further `steps`, as for a replica that steps with longer ones.
 
-        def load(step: int) -> Step:
-            parts = (each.tolist() for each in places[step].tensor_split(sub_models) if len(each))
-            seeds = (derive_seed(shard.seed, "items", step, part) for part in range(sub_models))
-            batches = [(self.batch(collator, part, seed), len(part)) for part, seed in zip(parts, seeds, strict=False)]
+        A stream ends by fetching the first files of the `following` shard.
+        """
+        (pieces,) = shard.pieces.values()
+        if isinstance(self.dataset, FileByFile):
+            sizes = selected_by_file(self.dataset.counts, self.positions)
+            order = order_by_files(pieces, sizes, self.dataset.window, shard.seed)
+        else:
+            order = order_by_chunks(pieces, chunk_sizes(len(self)))
+        if self.running_weights is not None:
+            order = drawn(self.running_weights, len(order), derive_seed(shard.seed, "draws"))
+        sizes = batch_sizes(len(order), shard.batch_size)
+        progress = step_order(steps or shard.steps)
+        places = [each.numpy() for each in order.split(sizes + [0] * (len(progress) - len(sizes)))]
+        collator = learner.collator(train=True)
+
+        def load(items: Items, step: int) -> Step:
+            parts = [places[step]] if sub_models == 1 else np.array_split(places[step], sub_models)
+            batches = [
+                (items.batch(collator, part, derive_seed(shard.seed, "items", step, number)), len(part))
+                for number, part in enumerate(parts)
+                if len(part)
+            ]
             return progress[step][0], len(places[step]), batches
 
-        return loaded_ahead(load, len(progress), loaders)
+        # Two shards may share a file, and must then find its items in the same order.
+        seeds = {piece.chunk: piece.order_seed for piece in pieces}
+        afterwards = [piece.chunk for each in following.pieces.values() for piece in each] if following else []
+        return self._loaded(load, places, 0 if self._stacks_at_once(learner) else loaders, seeds, afterwards)
 
     def scored(
         self, learner: ModuleLearner, batch_size: int, loaders: int = 0, batches: range | None = None
     ) -> Iterator[ScoredBatch]:
         """Batch by batch, so that no activation outlives its batch. Any draws are the same for every model."""
         numbers = range(-(-len(self) // batch_size)) if batches is None else batches
+        places = [range(len(self))[number * batch_size :][:batch_size] for number in numbers]
         collator = learner.collator(train=False)
 
-        def load(turn: int) -> tuple[Any, int]:
-            places = range(len(self))[numbers[turn] * batch_size :][:batch_size]
-            return self.batch(collator, places, derive_seed("items", numbers[turn])), len(places)
+        def load(items: Items, turn: int) -> tuple[Any, int]:
+            return items.batch(collator, places[turn], derive_seed("items", numbers[turn])), len(places[turn])
 
+        loaded = self._loaded(load, places, 0 if self._stacks_at_once(learner) else loaders, {}, [])
         learner.eval()
-        for number, (batch, items) in zip(numbers, loaded_ahead(load, len(numbers), loaders), strict=True):
+        for number, (batch, items) in zip(numbers, loaded, strict=True):
             stop_if_cancelled()
             seed_generators(derive_seed("scoring", number), learner.device)
             with torch.no_grad():
@@ -162,9 +200,35 @@ class Items:
             outputs.append(batch.outputs)
         return tally.with_metrics(learner.metrics(outputs))
 
-    def _positions(self, places: Any) -> list[int]:
-        positions = np.asarray(places, dtype=np.int64)
-        return list((positions if self.positions is None else self.positions[positions]).tolist())
+    def _loaded(
+        self,
+        load: Callable[["Items", int], Loaded],
+        places: Sequence[Places],
+        loaders: int,
+        seeds: Mapping[int, int],
+        afterwards: Sequence[int],
+    ) -> Iterator[Loaded]:
+        """Load each batch of `places`, ahead of its use. The last two arguments are for `FileByFile.in_windows`."""
+        if not isinstance(self.dataset, FileByFile):
+            yield from loaded_ahead(partial(load, self), range(len(places)), loaders)
+            return
+        # This process fetches and opens the files, since a store's client does not survive a fork.
+        windows = self.dataset.in_windows([self._positions(each) for each in places], seeds, afterwards)
+        while True:
+            with self.watch():
+                window = next(windows, None)
+            if window is None:
+                return
+            numbers, dataset = window
+            yield from loaded_ahead(partial(load, replace(self, dataset=dataset)), numbers, loaders)
+
+    def _stacks_at_once(self, learner: ModuleLearner) -> bool:
+        """Whether a batch is just rows of tensors, which is far quicker to take than item by item."""
+        return bool(tensors_of(self.dataset)) and not learner.method("collate")
+
+    def _positions(self, places: Any) -> Positions:
+        positions = np.array(places, dtype=np.int64)
+        return positions if self.positions is None else np.asarray(self.positions[positions], dtype=np.int64)
 
     def _item(self, position: int) -> Any:
         try:
@@ -173,17 +237,6 @@ class Items:
             file = self.files[position % len(self.files)] if len(self.files) in (1, len(self.dataset)) else None
             with blaming(f"Item {position:,}{f' ({file})' * bool(file)} cannot be loaded", "Fix or remove it"):
                 raise
-
-
-def _drawn(running_weights: Tensor, count: int, seed: int) -> Tensor:
-    """Draw that many places, with replacement."""
-    shares = torch.rand(count, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-    return torch.searchsorted(running_weights, shares * running_weights[-1], right=True)
-
-
-def chunk_sizes(items: int) -> list[int]:
-    """Training shuffles within a chunk, so that its memory does not follow the number of items."""
-    return [len(each) for each in even_ranges(items, max(-(-items // _ITEMS_IN_A_CHUNK), 1))]
 
 
 def key_of(item: Any) -> int:

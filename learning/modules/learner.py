@@ -1,9 +1,9 @@
 """A user's module as a network that training can step. It needs `dataset` and `step`, and no base class."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from shardfit.core.errors import InputError, blaming, listed
 from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.modules.own_optimizers import own_optimizers
 from shardfit.learning.modules.state import ATTRIBUTES, ModuleState, move_attributes, snapshot
+from shardfit.learning.modules.streamed import FileByFile, StreamedPath, stream_of
 from shardfit.learning.modules.values import Values, ValueTally, checked_values
 from shardfit.learning.networks.learner import Learner, OwnOptimizers
 from shardfit.learning.runtime.devices import batch_on
@@ -32,6 +33,8 @@ class ModuleLearner(Learner):
     after_dataset: tuple[object, ...] = ()
     # Whether tensors in plain attributes follow the module to a device.
     moves_attributes = False
+    # A hash of what it was built from, under which a stream remembers how many items it finds in each file.
+    name: str | None = None
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -66,18 +69,29 @@ class ModuleLearner(Learner):
         return found if name not in _ONE_ARGUMENT or takes(found, 1) else None
 
     def dataset(self, files: Sequence[Path], *, train: bool) -> Any:
+        if stream_of(files):
+            return FileByFile(cast(Sequence[StreamedPath], files), self._read, self.name, train=train)
+        return self._read(list(files), train, None)
+
+    def _read(self, files: list[Path], train: bool, seed: int | None) -> Any:
+        """Call the module's `dataset`. An iterable is read to its end, and only a stream has a `seed` for that."""
         named = listed(["/".join(each.parts[-2:]) for each in files], 3)
         with own_generators(seed=0):
-            dataset = self.on_the_host()._call("dataset", list(files), train, on=f" on {named}")
+            dataset = self.on_the_host()._call("dataset", files, train, on=f" on {named}")
             self.after_dataset = generator_states()
-        if isinstance(dataset, IterableDataset) or not all(
-            hasattr(dataset, each) for each in ("__len__", "__getitem__")
-        ):
+        has_positions = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if has_positions and not isinstance(dataset, IterableDataset):
+            return dataset
+        if not isinstance(dataset, Iterable) or (train and seed is None):
             raise InputError(
                 f"The module's dataset returned a {type(dataset).__name__}. Return something with __len__ and "
-                "__getitem__, so that any worker can load any item."
+                "__getitem__, or set the task's stream_files to read an iterable a file at a time."
             )
-        return dataset
+        with (
+            own_generators(seed or 0),
+            blaming(f"The module's dataset failed on {named}", "Fix the module or the data"),
+        ):
+            return list(dataset)
 
     def collate(self, items: list[Any]) -> Any:
         if self.method("collate"):

@@ -32,18 +32,18 @@ _STANDARD_STREAMS = (0, 1, 2)
 _NUMPYS = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
-def loaded_ahead(load: Callable[[int], Batch], count: int, processes: int) -> Iterator[Batch]:
-    """`load` of each number below `count`, in order. Only on Linux is it safe to fork after PyTorch is imported."""
+def loaded_ahead(load: Callable[[int], Batch], numbers: range, processes: int) -> Iterator[Batch]:
+    """`load` of each number, in order. Only on Linux is it safe to fork after PyTorch is imported."""
     if not (processes and sys.platform == "linux"):
-        yield from map(load, range(count))
+        yield from map(load, numbers)
         return
     with ExitStack() as stack:
-        loaders = [_Loader(load, range(first, count, processes)) for first in range(min(processes, count))]
+        loaders = [_Loader(load, numbers[first::processes]) for first in range(min(processes, len(numbers)))]
         for loader in loaders:
             stack.callback(loader.stop)
-        for number in range(count):
-            batch = loaders[number % processes].take()
-            if number == count - 1:
+        for turn in range(len(numbers)):
+            batch = loaders[turn % processes].take()
+            if turn == len(numbers) - 1:
                 stack.close()
             yield batch
 

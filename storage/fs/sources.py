@@ -114,6 +114,11 @@ def download(source: Source, path: Path) -> None:
     source.check_unchanged()
 
 
+def download_unchecked(source: Source, path: Path) -> None:
+    """In as few requests as can be. The file may have changed, so check the hash of what arrives."""
+    source._ask(lambda: source._filesystem.get_file(source.path, str(path)))
+
+
 def compression_of(path: str) -> str | None:
     return COMPRESSIONS.get(_suffix(path))
 

@@ -100,7 +100,7 @@ def test_a_loader_that_is_killed_is_replaced_and_an_open_file_is_its_own(tmp_pat
 
     with opener(buffering=0) as file:
         file.write(np.arange(100_000).tobytes())
-        processes, numbers = zip(*loaded_ahead(load, 300, 2), strict=True)
+        processes, numbers = zip(*loaded_ahead(load, range(300), 2), strict=True)
     assert numbers == tuple(range(0, 90_000, 300)) and len(set(processes) - {os.getpid()}) == 3
 
 

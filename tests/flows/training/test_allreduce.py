@@ -14,10 +14,12 @@ import torch
 from oracles import PLAIN, assert_same_weights, on, plain_job, starting_point, step
 from prefect.task_runners import ThreadPoolTaskRunner
 from samples import log_entries, said, shapes_job
+from servers import eventually
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import shardfit
 from shardfit.core.errors import LinkError
+from shardfit.learning.training.link import Link
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.mailbox import Mailbox
 from shardfit.tasks.jobs import links, shared_memory
@@ -196,9 +198,41 @@ def test_an_nccl_group_is_shut_down_and_only_a_failed_one_aborted(tmp_path, monk
     group = Mock(torch._C._distributed_c10d.Backend)
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Mock(return_value=group), raising=False)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(links, "_tell_all", lambda seat, subject, news: [news, news])
     monkeypatch.setattr(links, "_meet", lambda seat, device: ["gpu-0", "gpu-1"])
     monkeypatch.setattr(links.DirectLink, "authenticate", Mock())
     with suppress(LinkError), links.open_link(seat_in(tmp_path, 0), "auto", torch.device("cuda")):
         if fails:
             raise LinkError
     assert [name for name, *_ in group.method_calls] == [ending]
+
+
+def test_messages_to_nccl_are_packed_and_unpacked_whole():
+    """NCCL needs GPUs, so its group is replaced by one that hands back what is sent."""
+    link = links.NcclLink.__new__(links.NcclLink)
+    Link.__init__(link, 0, 3)
+    link._device = torch.device("cpu")
+    link._group = Mock(alltoall=lambda arrived, sent: torch._foreach_copy_(arrived, sent) and Mock())
+    sent = {1: [torch.arange(3).char(), torch.rand(4, 2).T, torch.zeros(0), torch.tensor([7])], 2: []}
+    arrived = {peer: [each.new_empty(each.shape) for each in tensors] for peer, tensors in sent.items()}
+    link.exchange(sent, arrived)
+    torch.testing.assert_close(arrived, sent, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("route", ["direct", "gloo"])
+def test_workers_connect_once_for_all_rounds(train, cluster, clean, tmp_path, monkeypatch, route):
+    def counting(job, device):
+        connect = links._connect
+
+        def noted(*arguments):
+            (tmp_path / f"connected-{job.round.number}-{job.rank}").touch()
+            return connect(*arguments)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(links, "_connect", noted)
+            return train_by_allreduce(job, device)
+
+    with_work(monkeypatch, counting)
+    assert train(restless_job(tmp_path / "a"), on(cluster, route=route)).weights_sha256 == clean.weights_sha256
+    assert sorted(each.name for each in tmp_path.glob("connected-*")) == ["connected-1-0", "connected-1-1"]
+    assert eventually(lambda: not any(cluster.run(lambda: len(links._kept)).values()))

@@ -1,0 +1,1 @@
+"""Large modules and data: sparse tables, a pretrained encoder, the link between machines, and streaming."""

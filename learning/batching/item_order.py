@@ -1,0 +1,56 @@
+"""The order in which a shard takes the items of a user's dataset."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shardfit.core.seeds import derive_seed
+from shardfit.learning.batching.batches import shuffled_rows
+from shardfit.learning.batching.epoch_sizes import even_ranges
+from shardfit.learning.batching.planning import Piece
+
+_ITEMS_IN_A_CHUNK = 1 << 20
+
+
+def selected_by_file(counts: Sequence[int], positions: NDArray[np.int64] | None) -> list[int]:
+    """How many of these positions, which are in order, lie in each file. None stands for all."""
+    if positions is None:
+        return list(counts)
+    return list(np.diff(positions.searchsorted(np.cumsum([0, *counts]))).tolist())
+
+
+def order_by_chunks(pieces: Sequence[Piece], chunks: Sequence[int]) -> Tensor:
+    """A shard's places. A chunk takes every so-manyth item, since a dataset is often sorted by class."""
+    shuffled = (_places_in(piece, chunks) * len(chunks) + piece.chunk for piece in pieces)
+    return torch.cat([torch.zeros(0, dtype=torch.int64), *shuffled])
+
+
+def order_by_files(pieces: Sequence[Piece], sizes: Sequence[int], window: int, seed: int) -> Tensor:
+    """A shard's places, where each chunk is a file. The items of up to `window` files are shuffled together."""
+    starts = list(accumulate(sizes, initial=0))
+    order = [torch.zeros(0, dtype=torch.int64)]
+    windows = even_ranges(len(pieces), math.ceil(len(pieces) / window)) if pieces else []
+    for number, part in enumerate(windows):
+        places = torch.cat([_places_in(pieces[each], sizes) + starts[pieces[each].chunk] for each in part])
+        order.append(places[shuffled_rows(len(places), derive_seed(seed, "window", number))])
+    return torch.cat(order)
+
+
+def _places_in(piece: Piece, chunks: Sequence[int]) -> Tensor:
+    return shuffled_rows(chunks[piece.chunk], piece.order_seed)[piece.start : piece.stop]
+
+
+def drawn(running_weights: Tensor, count: int, seed: int) -> Tensor:
+    """Draw that many places, with replacement."""
+    shares = torch.rand(count, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return torch.searchsorted(running_weights, shares * running_weights[-1], right=True)
+
+
+def chunk_sizes(items: int) -> list[int]:
+    """Training shuffles within a chunk, so that its memory does not follow the number of items."""
+    return [len(each) for each in even_ranges(items, max(-(-items // _ITEMS_IN_A_CHUNK), 1))]

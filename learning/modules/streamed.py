@@ -1,0 +1,202 @@
+"""A dataset that is made a file at a time, so that only a few of its files are on the disk or in memory at once."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from itertools import accumulate, chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfit.core.cancellation import stop_if_cancelled
+from shardfit.core.errors import InputError
+
+# Before Python 3.12, only the class of the platform's own paths can have subclasses.
+if TYPE_CHECKING:
+    _LocalPath = Path
+else:
+    _LocalPath = type(Path())
+
+_COUNTED_AHEAD = 2
+
+Counts = dict[str, tuple[int, int]]
+"""By each file's key, its items with `train` false and true."""
+
+
+class Fetched(Protocol):
+    """A file stays on the disk for as long as something refers to this."""
+
+    def wait(self) -> None: ...
+
+
+class Stream(Protocol):
+    """Where a task's files come from. Training shuffles a `window` of them together."""
+
+    @property
+    def window(self) -> int: ...
+
+    def fetch(self, key: str) -> Fetched | None:
+        """Start to fetch a file. It is None for one that is local anyway."""
+
+    def recall_counts(self, module: str) -> Counts: ...
+
+    def note_counts(self, module: str, counts: Counts) -> None:
+        """Replace what is remembered for that module."""
+
+
+class StreamedPath(_LocalPath):
+    """The place of a file that is fetched when it is opened. A path that is derived from it is an ordinary one."""
+
+    stream: Stream | None = None
+    key = ""
+
+    @staticmethod
+    def of(path: Path, stream: Stream, key: str) -> "StreamedPath":
+        streamed = StreamedPath(path)
+        streamed.stream = stream
+        streamed.key = key
+        return streamed
+
+    def fetch(self) -> Fetched | None:
+        return self.stream.fetch(self.key) if self.stream else None
+
+    def __fspath__(self) -> str:
+        if fetched := self.fetch():
+            fetched.wait()
+        return str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StreamedPath.of, (Path(str(self)), self.stream, self.key)
+
+
+def stream_of(files: Sequence[Path]) -> Stream | None:
+    return files[0].stream if files and isinstance(files[0], StreamedPath) else None
+
+
+Read = Callable[[list[Path], bool, int], Any]
+"""Makes the dataset of some files, for training or not. An iterable one draws from the given seed."""
+
+
+class _Open(NamedTuple):
+    dataset: Any
+    fetched: Fetched | None
+
+
+class FileByFile:
+    """The items of each of the `files` in turn. Their counts are remembered if the `module` has a name."""
+
+    def __init__(self, files: Sequence[StreamedPath], read: Read, module: str | None, *, train: bool) -> None:
+        stream = stream_of(files)
+        assert stream is not None
+        self.window = stream.window
+        self._stream = stream
+        self._files = files
+        self._read = read
+        self._module = module
+        self._train = train
+        counts = self._counted()
+        self.counts = [counts[file.key][train] for file in files]
+        self._starts = list(accumulate(self.counts, initial=0))
+        # By the file's number, the oldest first.
+        self._open: dict[int, _Open] = {}
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, position: int) -> Any:
+        if not 0 <= position < len(self):
+            raise IndexError(position)
+        number = bisect_right(self._starts, position) - 1
+        if number not in self._open:
+            if len(self._open) >= self.window:
+                del self._open[next(iter(self._open))]
+            # With another seed for training, the checks notice an iterable whose order is drawn.
+            self._open[number] = self._opened(number, seed=int(self._train))
+        return self._open[number].dataset[position - self._starts[number]]
+
+    def files_of(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The number of each item's file."""
+        return np.searchsorted(self._starts, positions, "right") - 1
+
+    def in_windows(
+        self, batches: Sequence[NDArray[np.int64]], seeds: Mapping[int, int], afterwards: Sequence[int]
+    ) -> Iterator[tuple[range, "FileByFile"]]:
+        """Yield runs of these batches of positions, each with a dataset in which their files are open.
+
+        Meanwhile the next files are fetched, and at the end those that are needed `afterwards`.
+        """
+        runs = _runs([self.files_of(positions).tolist() for positions in batches], self.window)
+        opened: dict[int, _Open] = {}
+        fetched: dict[int, Fetched | None] = {}
+        for place, (numbers, files) in enumerate(runs):
+            opened = {number: each for number, each in opened.items() if number in files}
+            later = (number for _, others in runs[place + 1 :] for number in others)
+            ahead = _first_others(chain(later, afterwards), files, self.window)
+            wanted = [*files, *ahead]
+            # What is done with goes first, and makes room.
+            fetched = {number: each for number, each in fetched.items() if number in wanted}
+            fetched |= {number: self._files[number].fetch() for number in wanted}
+            for number in files:
+                if number not in opened:
+                    opened[number] = self._opened(number, seeds.get(number, 0))
+            view = copy(self)
+            view._open = dict(opened)
+            yield numbers, view
+            view._open.clear()
+
+    def _opened(self, number: int, seed: int) -> _Open:
+        file = self._files[number]
+        fetched = file.fetch()
+        dataset = self._read([Path(file.__fspath__())], self._train, seed)
+        if len(dataset) != self.counts[number]:
+            if self._module:
+                self._stream.note_counts(self._module, {})
+            raise InputError(
+                f"The module's dataset finds {len(dataset):,} items in {file.name}, and found {self.counts[number]:,} "
+                "before. Give a file the same number each time, and list any other file that it reads under depends."
+            )
+        return _Open(dataset, fetched)
+
+    def _counted(self) -> Counts:
+        counts = self._stream.recall_counts(self._module) if self._module else {}
+        unknown = [file for file in self._files if file.key not in counts]
+        fetched = deque((file.fetch() for file in unknown[:_COUNTED_AHEAD]), _COUNTED_AHEAD + 1)
+        for place, file in enumerate(unknown):
+            stop_if_cancelled()
+            fetched.extend(each.fetch() for each in unknown[place + _COUNTED_AHEAD : place + _COUNTED_AHEAD + 1])
+            path = Path(file.__fspath__())
+            # Both now, so that the file is fetched once.
+            counts[file.key] = len(self._read([path], False, 0)), len(self._read([path], True, 0))
+        if unknown and self._module:
+            self._stream.note_counts(self._module, counts)
+        return counts
+
+
+def _runs(files_by_batch: Sequence[Sequence[int]], window: int) -> list[tuple[range, dict[int, None]]]:
+    """Group consecutive batches that together need a window of files. A batch that needs more starts a group."""
+    runs: list[tuple[range, dict[int, None]]] = []
+    for number, needed in enumerate(files_by_batch):
+        files = dict.fromkeys(needed)
+        if runs:
+            numbers, held = runs[-1]
+            new = files.keys() - held.keys()
+            if not new or len(held) + len(new) <= window:
+                held.update(files)
+                runs[-1] = range(numbers.start, number + 1), held
+                continue
+        runs.append((range(number, number + 1), files))
+    return runs
+
+
+def _first_others(numbers: Iterable[int], known: Collection[int], most: int) -> list[int]:
+    """The first of the numbers that are not known, each once."""
+    found: dict[int, None] = {}
+    for number in numbers:
+        if len(found) == most:
+            break
+        if number not in known:
+            found[number] = None
+    return list(found)

@@ -1,0 +1,123 @@
+"""Copies of remote files that one process fetches ahead of their use, and drops afterwards."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import uuid
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from shardfit.core.cancellation import stop_if_cancelled
+from shardfit.core.errors import InputError, StoreError
+from shardfit.storage.fs.sources import Source, download_unchecked
+from shardfit.storage.fs.store import whole_file
+
+_DOWNLOADS_AT_ONCE = 4
+_POLL_SECONDS = 0.2
+
+
+class Copy:
+    """A file that is here or on its way. It is deleted once nothing refers to this."""
+
+    def __init__(self, source: Source, sha256: str, path: Path, downloads: ThreadPoolExecutor) -> None:
+        self.size = source.size
+        self._file = source, sha256, path
+        self.arrival: Future[None] = downloads.submit(_download, *self._file)
+        self._is_here = False
+
+    def wait(self) -> None:
+        if self._is_here:
+            return
+        while not wait([self.arrival], _POLL_SECONDS).done:
+            stop_if_cancelled()
+        # It may have failed long ago, so the error that counts is that of an attempt now.
+        if self.arrival.exception():
+            _download(*self._file)
+        self._is_here = True
+
+
+class ScratchCopies:
+    """Beside the copies that are in use, it keeps those that were asked for last, up to `most_bytes` in all.
+
+    Pickled, it serves a helper process that works while this one waits, at the same paths.
+    """
+
+    def __init__(self, folder: Path, *, is_helper: bool = False) -> None:
+        self.folder = folder
+        self.most_bytes = 0.0
+        self._is_helper = is_helper
+        self._process = os.getpid()
+        self._downloads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+        self._present = weakref.WeakValueDictionary[Path, Copy]()
+        self._bytes = 0
+        # The oldest first.
+        self._recent: dict[Path, Copy] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _for_a_helper, (self.folder,)
+
+    def fetch(self, source: Source, sha256: str, path: Path) -> Copy:
+        """Start to fetch a file, unless it is here. Its `path` lies in a subfolder of `folder` that is its own."""
+        copy = self._present.get(path)
+        if copy is None:
+            while self._recent and self._bytes + source.size > self.most_bytes:
+                del self._recent[next(iter(self._recent))]
+            is_borrowed = self._is_helper and path.exists()
+            copy = Copy(source, sha256, path, self._downloads)
+            self._present[path] = copy
+            if not is_borrowed:
+                self._bytes += copy.size
+                weakref.finalize(copy, self._drop, path, copy.size, copy.arrival)
+        self._recent.pop(path, None)
+        self._recent[path] = copy
+        return copy
+
+    def _drop(self, path: Path, size: int, arrival: Future[None]) -> None:
+        # A forked loader only reads.
+        if os.getpid() != self._process:
+            return
+        if not arrival.cancel():
+            wait([arrival])
+        shutil.rmtree(self.folder / path.relative_to(self.folder).parts[0], ignore_errors=True)
+        self._bytes -= size
+
+
+@cache
+def scratch_copies_in(parent: Path, process: int) -> ScratchCopies:
+    """This process's own, in a new folder. It first deletes the folders of processes that have ended."""
+    parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for each in parent.glob("*.lock"):
+        with suppress(BlockingIOError, FileNotFoundError), each.open("r+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(each.with_suffix(""), ignore_errors=True)
+            each.unlink()
+    folder = parent / uuid.uuid4().hex
+    # It is locked before others can see it, and stays open for as long as the process lives.
+    with whole_file(folder.with_suffix(".lock"), durable=False) as draft:
+        fcntl.flock(os.open(draft, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+    return ScratchCopies(folder)
+
+
+def _for_a_helper(folder: Path) -> ScratchCopies:
+    return ScratchCopies(folder, is_helper=True)
+
+
+def _download(source: Source, sha256: str, path: Path) -> None:
+    if path.exists():
+        return
+    try:
+        with whole_file(path, durable=False) as draft:
+            download_unchecked(source, draft)
+            with draft.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
+                    raise StoreError(
+                        f"{source} arrived with other content than it had when the run began. Keep the files as they "
+                        "are until the run ends, and run again."
+                    )
+    except InputError as error:
+        # It must not pass for a file that a model cannot read.
+        raise StoreError(str(error)) from None
