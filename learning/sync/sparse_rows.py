@@ -93,7 +93,8 @@ def as_patch(tensors: Mapping[str, Tensor], numbers: Mapping[str, Tensor]) -> di
     """Keep only the rows with these `numbers` of the tensors that they name, and the other tensors whole."""
     patch = {name: tensor for name, tensor in tensors.items() if name not in numbers}
     for name, rows in numbers.items():
-        patch[name + _NUMBERS] = rows
+        # Two tensors may have the same, and a stored file holds none twice.
+        patch[name + _NUMBERS] = rows.clone()
         patch[name + _CHANGED_ROWS] = tensors[name].index_select(0, rows)
     return patch
 
