@@ -56,15 +56,15 @@ def without_zero_rows(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Leave out each matrix's rows of zeros, as a sparse optimizer has for every id that it has not met."""
     kept = {}
     for name, tensor in tensors.items():
-        if tensor.ndim != 2 or tensor.dtype != torch.float32:
+        if tensor.ndim != 2 or tensor.dtype != torch.float32 or not tensor.numel():
             kept[name] = tensor
             continue
         # By their bits, so that a negative zero stays.
-        is_kept = tensor.view(torch.int32).any(dim=1)
+        is_kept = _has_bits(tensor.view(torch.int32))
         if is_kept.all():
             kept[name] = tensor
         else:
-            kept[name + _ROWS] = tensor[is_kept]
+            kept[name + _ROWS] = tensor.index_select(0, is_kept.nonzero()[:, 0])
             kept[name + _IS_KEPT] = is_kept
     return kept
 
@@ -85,8 +85,13 @@ def changed_rows(before: Tensor, after: Tensor) -> Tensor:
     rows = max(_COMPARED_AT_ONCE // before.shape[1], 1)
     old = before.view(torch.int32).split(rows)
     new = after.contiguous().view(torch.int32).split(rows)
-    differs = [first.bitwise_xor(second).count_nonzero(dim=1) for first, second in zip(old, new, strict=True)]
+    differs = [_has_bits(first.bitwise_xor(second)) for first, second in zip(old, new, strict=True)]
     return torch.cat(differs).nonzero()[:, 0]
+
+
+def _has_bits(integers: Tensor) -> Tensor:
+    """Whether each row has any but zeros. This is several times as quick as `any`."""
+    return integers.amax(dim=1).bitwise_or_(integers.amin(dim=1)).bool()
 
 
 def as_patch(tensors: Mapping[str, Tensor], numbers: Mapping[str, Tensor]) -> dict[str, Tensor]:

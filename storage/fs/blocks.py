@@ -1,19 +1,25 @@
 """Immutable files that are named by their hash, as a rule of tensors."""
 
 import hashlib
+import uuid
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
 import safetensors.torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from shardfit.core.errors import DamageError
 from shardfit.core.records import Record
-from shardfit.storage.fs.store import Store
+from shardfit.storage.fs.store import DRAFT, Store, whole_file
 
 _NAME_DIGITS = 16
+_SUFFIX = ".safetensors"
+_LARGE_BYTES = 16 << 20
 
 # It is part of the weights' hash, so it changes only if the layout of tensor files does.
-_TENSOR_FORMAT = "2"
+_METADATA = {"format_version": "2"}
 
 
 class Block(Record):
@@ -24,10 +30,7 @@ class Block(Record):
 
 
 def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:
-    return safetensors.torch.save(
-        {name: tensor.contiguous() for name, tensor in tensors.items()},
-        metadata={"format_version": _TENSOR_FORMAT},
-    )
+    return safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}, metadata=_METADATA)
 
 
 def block_label(round_number: int, role: str, *position: int) -> str:
@@ -39,17 +42,44 @@ def round_of(block: Block) -> int:
     return int(block.name.partition("-")[0])
 
 
-def block_for(label: str, content: bytes, suffix: str = ".safetensors") -> Block:
+def block_for(label: str, content: bytes, suffix: str = _SUFFIX) -> Block:
     """The name includes the hash, so it never stands for other content, and writing twice is harmless."""
-    sha256 = hashlib.sha256(content).hexdigest()
+    return _named(label, hashlib.sha256(content).hexdigest(), suffix)
+
+
+def _named(label: str, sha256: str, suffix: str = _SUFFIX) -> Block:
     return Block(name=f"{label}-{sha256[:_NAME_DIGITS]}{suffix}", sha256=sha256)
 
 
 def write_block(store: Store, label: str, tensors: Mapping[str, Tensor], *, durable: bool = True) -> Block:
+    if sum(tensor.nbytes for tensor in tensors.values()) >= _LARGE_BYTES and (folder := store.local_path):
+        # After a failure, the usual way tries again and explains it.
+        with suppress(OSError, SafetensorError):
+            return _write_without_copies(folder, label, tensors, durable=durable)
     content = pack_tensors(tensors)
     block = block_for(label, content)
     store.write(block.name, content, durable=durable)
     return block
+
+
+def _write_without_copies(folder: Path, label: str, tensors: Mapping[str, Tensor], *, durable: bool) -> Block:
+    """Write the same file straight from the tensors. Packing them first takes twice their memory."""
+    unnamed = folder / f"{label}.{uuid.uuid4().hex[:8]}{DRAFT}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        unnamed.touch()
+        # safetensors may replace the file by one that only its owner can read.
+        mode = unnamed.stat().st_mode
+        contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        safetensors.torch.save_file(contiguous, unnamed, metadata=_METADATA)
+        unnamed.chmod(mode)
+        with unnamed.open("rb") as file:
+            block = _named(label, hashlib.file_digest(file, "sha256").hexdigest())
+        with whole_file(folder / block.name, durable=durable) as draft:
+            unnamed.rename(draft)
+        return block
+    finally:
+        unnamed.unlink(missing_ok=True)
 
 
 def read_block(store: Store, block: Block) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shardfit.core.overlap import meanwhile
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.planning import Round
 from shardfit.learning.networks.learner import Learner
@@ -98,22 +99,27 @@ class CheckpointKeeper:
     ) -> Stored:
         """Store this worker's part. Of the tables in `stepped_rows`, the optimizer has changed only those rows."""
         share = self._patch_share(trainable(network), stepped_rows) if may_patch and stepped_rows else None
+        patched_rows = {} if share is None else stepped_rows
         is_first = 0 in updaters
-        weights: tuple[Block, ...] = ()
-        if is_first and share is None:
-            weights = self._write_weights(network, buffers)
-        elif is_first:
-            weights = (self._write_patch(network, buffers, list(stepped_rows)),)
+
+        def write_weights() -> tuple[Block, ...]:
+            if not is_first:
+                return ()
+            if share is None:
+                return self._write_weights(network, buffers)
+            return (self._write_patch(network, buffers, list(stepped_rows)),)
+
+        with meanwhile(write_weights) as weights:
+            states = {
+                replica: self._write_state(replica, updater, patched_rows)
+                for replica, updater in updaters.items()
+                if replica == 0 or updater.can_be_partitioned()
+            }
         if share is not None and self._start is not None:
             key = self._weights_key(len(self._before.patches))
             resident.keep(self._spec.blocks, _WEIGHTS, key, self._round.number, {"weights": self._start})
-        states = {
-            replica: self._write_state(replica, updater, {} if share is None else stepped_rows)
-            for replica, updater in updaters.items()
-            if replica == 0 or updater.can_be_partitioned()
-        }
         module_state = self._spec.write_changed_state(network, self._round.number, 0) if is_first else None
-        return Stored(states, share, weights, module_state)
+        return Stored(states, share, weights.result(), module_state)
 
     def _patch_share(self, parameters: Sequence[Tensor], stepped_rows: Mapping[int, Tensor]) -> float | None:
         """The share of the weights that a patch would have, or None if a whole checkpoint is due."""

@@ -127,3 +127,14 @@ def test_a_flipped_bit_never_gives_another_record(place, bit, name):
     store.write("record", bytes(content))
     with suppress(InputError, StoreError):
         assert read_record(store, "record", TypeAdapter(Block)) == record
+
+
+def test_a_large_block_is_the_same_file_as_a_small_one_would_be(tmp_path, monkeypatch):
+    tensors = {"b": torch.rand(3, 5).T, "a": torch.arange(3).char()}
+    packed = write_block(Store(str(tmp_path / "packed")), "x", tensors)
+    monkeypatch.setattr("shardfit.storage.fs.blocks._LARGE_BYTES", 0)
+    monkeypatch.setattr(Store, "write", None)
+    assert write_block(Store(str(tmp_path / "direct")), "x", tensors) == packed
+    first, second = tmp_path.glob("*/*")
+    assert first.read_bytes() == second.read_bytes()
+    assert first.stat().st_mode == second.stat().st_mode
