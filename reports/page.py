@@ -26,7 +26,9 @@ _MOST_NIGHTS = 30
 
 
 def template(name: str) -> jinja2.Template:
-    loader = jinja2.FunctionLoader(lambda name: resources.files(__package__).joinpath(name).read_text("utf-8"))
+    loader = jinja2.FunctionLoader(
+        lambda name: resources.files(__package__).joinpath("templates", name).read_text("utf-8")
+    )
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"figure": figure, "thousands": "{:,.0f}".format}
     return environment.get_template(name)

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from shardfit.configs.schema import Config
 from shardfit.core.extras import import_extra
 from shardfit.core.locations import redacted, redacted_within
-from shardfit.reports.mlflow_experiments import experiment_for
+from shardfit.reports.mlflow.experiments import experiment_for
 from shardfit.storage.fs.store import Store
 from shardfit.storage.registry.versions import Version
 from shardfit.storage.runs.results import TrainResult

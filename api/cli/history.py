@@ -17,7 +17,7 @@ from shardfit.core.locations import anchored
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.flows.runtime.references import split_version
 from shardfit.learning.metrics.tallies import Metrics, headline_of
-from shardfit.reports.mlflow_registry import mirror_registry
+from shardfit.reports.mlflow.registry import mirror_registry
 from shardfit.serving.addresses import vouched_for
 from shardfit.serving.writers import output_file, require_suffix
 from shardfit.storage.fs.store import Store

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from shardfit.configs.schema import Config
 from shardfit.core.errors import DivergedError, InputError
 from shardfit.flows.runtime.progress import Notice, announce
-from shardfit.reports.mlflow_registry import mirror_registry
+from shardfit.reports.mlflow.registry import mirror_registry
 from shardfit.serving.addresses import vouched_for
 
 

@@ -18,8 +18,8 @@ from servers import Processes, free_port
 
 import shardfit
 from shardfit.flows.runtime.progress import listening
-from shardfit.reports.mlflow_experiments import experiment_for
-from shardfit.reports.mlflow_registry import mirror_registry
+from shardfit.reports.mlflow.experiments import experiment_for
+from shardfit.reports.mlflow.registry import mirror_registry
 from shardfit.reports.trackers import import_mlflow
 from shardfit.serving.addresses import vouched_for
 
@@ -197,13 +197,13 @@ def test_an_untagged_experiment_is_left_only_if_its_folder_moved(mlflow, tmp_pat
 
 @pytest.mark.parametrize("uri", ["databricks", "databricks://profile", "databricks-uc", "uc:http://127.0.0.1:1"])
 def test_unity_catalog_gets_one_note_and_no_request(mlflow, project, uri, monkeypatch):
-    monkeypatch.delattr("shardfit.reports.mlflow_registry._Mirror")
+    monkeypatch.delattr("shardfit.reports.mlflow.registry._Mirror")
     (note,) = mirror(project, uri)
     assert "Unity Catalog, which shardfit does not support" in note
 
 
 def test_a_server_that_hangs_does_not_hold_up_a_rollback(mlflow, project, cli, monkeypatch):
-    monkeypatch.setattr("shardfit.reports.mlflow_registry._MOST_SECONDS_TO_ANSWER", 0.3)
+    monkeypatch.setattr("shardfit.reports.mlflow.registry._MOST_SECONDS_TO_ANSWER", 0.3)
     promote(project, 1), promote(project, 2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"tracking.mlflow=http://127.0.0.1:{silent.getsockname()[1]}"

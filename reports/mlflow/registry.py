@@ -10,8 +10,8 @@ from typing import Any
 from shardfit.configs.schema import Config
 from shardfit.core.errors import ShardfitError
 from shardfit.core.locations import redacted, redacted_within
-from shardfit.reports.mlflow_experiments import experiment_for
-from shardfit.reports.mlflow_packaging import save_for_mlflow
+from shardfit.reports.mlflow.experiments import experiment_for
+from shardfit.reports.mlflow.packaging import save_for_mlflow
 from shardfit.reports.trackers import MLflowRun, import_mlflow
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.fs.store import Store
