@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     )
     from shardfit.learning.training.context import TrainingContext as TrainingContext
     from shardfit.learning.training.segments import Segment as Segment, Segments as Segments
-    from shardfit.model import Model as Model, load as load
+    from shardfit.model import Model as Model, compare as compare, load as load
     from shardfit.serving.batch_folder import PredictResult as PredictResult
     from shardfit.storage.runs.all_reduce import AllReduceParameter as AllReduceParameter
     from shardfit.storage.runs.replay_results import BacktestResult as BacktestResult
@@ -67,6 +67,7 @@ _HOMES = {
     "Uniform": "learning.feed_forward.initializers",
     "Xavier": "learning.feed_forward.initializers",
     "backtest": "flows.backtest",
+    "compare": "model",
     "export_onnx": "export",
     "load": "model",
     "load_config": "configs.loading",

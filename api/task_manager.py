@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from shardfit.configs.loading import ConfigSource, hocon_values, load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
+from shardfit.data.sql.delta import with_delta_queries
 from shardfit.flows.runtime.checks import check_places, check_store, find_kind
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.kinds.builtin.kind import BuiltinKind
@@ -186,13 +187,15 @@ class TaskManager:
 
     @cached_property
     def _jobs(self) -> dict[str, PrepareJob]:
-        if not self.config.queries():
-            return _prepared(self._inline)
+        with store_credentials(self.config):
+            inline = with_delta_queries(self._inline)
+        if not inline.queries():
+            return _prepared(inline)
         from shardfit.data.sql.snapshots import Snapshots
 
         with store_credentials(self.config):
             check_places(self._inline)
-            with Snapshots(self._inline, None).held() as config:
+            with Snapshots(inline, None).held() as config:
                 return _prepared(config)
 
     @cached_property

@@ -1,7 +1,7 @@
 """The metrics that a config may name, and which way each is better."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 _CLASS_METRICS = ("accuracy", "f1", "micro_f1", "precision", "recall", "auc", "average_precision")
 METRICS = ("loss", *_CLASS_METRICS, "span_f1", "token_f1", "rmse", "mae", "r2", "pinball")
@@ -25,6 +25,13 @@ def is_lower_better(name: str, directions: Directions | None = None) -> bool:
 def has_direction(name: str, directions: Directions | None = None) -> bool:
     """A module's own metric may tell by a word in its name, as in word_error or recall@20."""
     return name in (directions or {}) or bool((_LOWER | _HIGHER) & _words_of(name))
+
+
+def verdict_on(name: str, interval: Sequence[float] | None, directions: Directions | None = None) -> str:
+    """Call a change of a metric better or worse if its whole interval says so, and else nothing."""
+    if interval is None or interval[0] <= 0 <= interval[1] or not has_direction(name, directions):
+        return ""
+    return "better" if (interval[1] < 0) == is_lower_better(name, directions) else "worse"
 
 
 def split_metric(name: str, tasks: Collection[str]) -> tuple[str, str]:

@@ -59,8 +59,8 @@ class TaskConfig(Section):
         (), description="Other files that module reads, such as a vocabulary. An edit to one starts a new run."
     )
     train: FilesOrQuery = Field(
-        description="The training data: a path or fsspec URL, a glob, or a list of them. Or a query on PostgreSQL or "
-        "SQLite, as {sql: SELECT ..., url: postgresql://USER@HOST/DATABASE}, which dev and test take too."
+        description="The training data: a path or fsspec URL, a glob, a list of them, or a Delta table. Or a query on "
+        "a database, as {sql: SELECT ..., url: postgresql://USER@HOST/DATABASE}, which dev and test take too."
     )
     target: str | None = Field(
         None,

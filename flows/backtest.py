@@ -7,6 +7,7 @@ from typing import Any
 from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
+from shardfit.data.sql.delta import with_delta_queries
 from shardfit.flows.backtesting.arrivals import Arrivals
 from shardfit.flows.backtesting.history import History, history_of
 from shardfit.flows.backtesting.night import Nights
@@ -54,7 +55,7 @@ def backtest(
     page.name("backtest")
     home = Store(settings.store) / settings.name
     apart = settings.model_copy(update={"store": (home / BACKTESTS / _INPUTS).url})
-    queried = [name for name, task in settings.tasks.items() if "train" in task.queries()]
+    queried = [name for name, task in with_delta_queries(settings).tasks.items() if "train" in task.queries()]
     with store_credentials(settings), without_repeats():
         for policy in policies:
             _check_dev_rows(policy.config)

@@ -15,6 +15,7 @@ from shardfit.configs.schema import Config
 from shardfit.configs.sql.query import Query, is_database
 from shardfit.core.errors import InputError, listed
 from shardfit.core.locations import anchored, redacted
+from shardfit.data.sql.delta import delta_query
 from shardfit.flows.runtime.checks import require_shared
 from shardfit.flows.runtime.compute import engine_for
 from shardfit.flows.runtime.hosting import hosted_flow
@@ -43,7 +44,7 @@ _QUERY_FOLDER = "_shardfit-query"
 def predict(
     model: str | Path | dict[str, Any] | Config,
     data: str | Path | Sequence[str] | dict[str, str],
-    into: str | Path,
+    into: str | Path | None = None,
     task: str | None = None,
     output_format: OutputFormat | None = None,
     read: Sequence[str] = (),
@@ -52,12 +53,15 @@ def predict(
     verbatim: bool = False,
     compute: ComputeConfig | None = None,
     strict: bool = False,
+    reasons: int = 0,
+    to_sql: str | None = None,
+    table: str | None = None,
 ) -> PredictResult:
     """Write a file of predictions for each input file. A second run scores only what is new or unfinished.
 
     Args:
         model: A config file for its champion, CONFIG@3 for a version, or a model folder.
-        data: The input files: a path, URL or glob, or a list of them. Or a query, as {sql: ..., url: ...}.
+        data: A path, URL or glob, a list of them, a Delta table, or a query as {sql: ..., url: ...}.
         into: The folder or URL to write to.
         task: The task, if the model has several.
         output_format: The format of the outputs. Unset, each has that of its input, a workbook gives CSV, and a
@@ -68,22 +72,30 @@ def predict(
         verbatim: Leave CSV cells that a spreadsheet would run as formulas as they are.
         compute: Where the work runs. Unset, it is where the config trains, or on local workers.
         strict: Fail on an input that looks unlike the training data, instead of warning.
+        reasons: For a table, how many of the columns that moved each prediction most to name.
+        to_sql: The URL of a database to write to, in place of `into`.
+        table: The table in that database.
     """
     query, locations = (Query.of(data, "data"), []) if isinstance(data, Mapping) else (None, _locations(data))
+    if to_sql or table:
+        if into or output_format:
+            raise InputError("to_sql writes a table, and into and output_format are for files. Give one kind.")
+        request = Request(task, tuple(read), verbatim, strict, reasons)
+        with reaching(model, overrides, factory) as reference:
+            return _predict_to_sql(reference, query or locations, request, to_sql, table)
+    if into is None:
+        raise InputError("predict has nowhere to write. Give a folder as into, or a database as to_sql with a table.")
     folder = BatchFolder(anchored(into, Path()))
     with reaching(model, overrides, factory) as reference, ExitStack() as stack:
         stored, workers = read_description(reference.address.folder), _compute_for(reference, compute)
         require_shared(
             workers, "The model, an input or the output", [reference.address.folder.url, *locations, str(into)]
         )
-        request = Request(
-            choose_task(list(stored.task_types), task),
-            tuple(read),
-            verbatim,
-            strict,
-        )
-        page = RunPage(stored.name, artifacts=not reference.config or reference.config.tracking.artifacts)
-        page.name(f"predict with version {reference.version}" if reference.version else "predict")
+        task = choose_task(list(stored.task_types), task)
+        request = Request(task, tuple(read), verbatim, strict, reasons)
+        page = _page_for(reference, stored.name)
+        if len(locations) == 1:
+            query = delta_query(locations[0])
         if query:
             jobs = [stack.enter_context(_plan_query(reference, request, query, folder, output_format))]
         else:
@@ -103,7 +115,7 @@ def predict(
             model=str(reference.address.folder),
             version=reference.version,
             weights_sha256=stored.weights_sha256,
-            task=request.task,
+            task=task,
             into=str(folder.store),
             outputs={source: output if receipts[output].has_rows else None for source, output in outputs.items()},
             reused=reused,
@@ -111,6 +123,28 @@ def predict(
         )
         folder.close(result)
     page.show_predictions(result)
+    return result
+
+
+def _page_for(reference: Reference, name: str) -> RunPage:
+    page = RunPage(name, artifacts=not reference.config or reference.config.tracking.artifacts)
+    page.name(f"predict with version {reference.version}" if reference.version else "predict")
+    return page
+
+
+def _predict_to_sql(
+    reference: Reference, data: Query | Sequence[str], request: Request, url: str | None, table: str | None
+) -> PredictResult:
+    """Predict in the flow's own process, since all rows go into one transaction."""
+    # Importing SQLAlchemy takes time that scoring files should not spend.
+    from shardfit.serving.to_database import prediction_table, write_to_table
+
+    destination = prediction_table(url, table)
+    model = reference.address.open(lambda sentence: announce(Notice(sentence)))
+    page = _page_for(reference, model.name)
+    result = write_to_table(model, reference.version, data, destination, request)
+    result = result.model_copy(update={"model": str(reference.address.folder)})
+    page.show_predictions(result, has_manifest=False)
     return result
 
 
@@ -144,6 +178,7 @@ def _plan(
     if not locations:
         raise InputError("data is an empty list. Name the files to score.")
     model = reference.address.open()
+    model.check_reasons(request.reasons, request.task)
     tags = model.labels_tokens(request.task)
     _check_format(extension, tags=tags)
     sources = find_sources(locations, "input", any_file=isinstance(model, ModuleModel))
@@ -164,6 +199,7 @@ def _plan_query(
 ) -> Iterator[PredictJob]:
     """Its rows wait in the output folder, which every worker can reach."""
     model, output = reference.address.open(), f"predictions.{extension or 'parquet'}"
+    model.check_reasons(request.reasons, request.task)
     _check_format(extension, tags=False)
     folder.store.check_writable("The output folder", exclusive=False)
     announce(Status(f"Reading from {redacted(query.url)}"))
@@ -182,7 +218,7 @@ def _check_format(extension: str | None, *, tags: bool) -> None:
 
 def _scoring(reference: Reference, request: Request) -> list[object]:
     """All that an output depends on besides its input."""
-    return [reference.address.fingerprint(), request.task, request.read, request.verbatim]
+    return [reference.address.fingerprint(), request.task, request.read, request.verbatim, request.reasons]
 
 
 def _fan_out(jobs: Sequence[PredictJob], folder: BatchFolder, compute: ComputeConfig) -> Iterator[Receipt]:

@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -19,7 +19,6 @@ from torch import nn
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, MisfitError, NoRowsError, listed
 from shardfit.core.locations import anchored, is_local
-from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.modules.items import PROFILED_ITEMS, Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import Columns, predicted
@@ -27,6 +26,7 @@ from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.runtime.devices import full_float32
 from shardfit.learning.runtime.generators import own_generators, seed_generators
+from shardfit.serving.analysis.segments import column_names, module_segments
 from shardfit.serving.reproducing import check_answers
 from shardfit.serving.scorer import Location, Warn
 from shardfit.serving.trained_model import Model, ModelAddress, choose_task, names_beside, refuse_faults
@@ -154,12 +154,12 @@ class ModuleModel(Model):
                     layer.register_forward_pre_hook(_refuse_unknown_ids)
         return self
 
-    def predict(self, frame: Any, task: str | None = None) -> Any:
+    def predict(self, frame: Any, task: str | None = None, *, reasons: int = 0) -> Any:
         """Of a file, a glob or a list of them: a row for each item, with its `file` and its `item` number there.
 
         For a frame, it is a copy with the output columns. For a dict or a list of dicts, it has only those.
         """
-        choose_task(self.tasks, task)
+        self.check_reasons(reasons, task)
         if isinstance(frame, Mapping):
             return self.predict_rows([frame])[0]
         if isinstance(frame, list) and all(isinstance(each, Mapping) for each in frame):
@@ -181,7 +181,10 @@ class ModuleModel(Model):
                 predictions += [{name: each[place] for name, each in columns.items()} for place in range(len(numbers))]
         return predictions
 
-    def predict_files(self, data: Data, task: str | None = None, read: Sequence[str] = ()) -> Iterator[pa.Table]:
+    def predict_files(
+        self, data: Data, task: str | None = None, read: Sequence[str] = (), *, reasons: int = 0
+    ) -> Iterator[pa.Table]:
+        self.check_reasons(reasons, task)
         rows = self._items(self._sources(data, task, read))
         has_rows = False
         while True:
@@ -202,18 +205,22 @@ class ModuleModel(Model):
                 pass
         refuse_faults(self.faults)
 
-    def evaluate(self, data: Data, task: str | None = None, read: Sequence[str] = ()) -> Metrics:
+    def evaluate(
+        self, data: Data, task: str | None = None, read: Sequence[str] = (), *, by: str | Sequence[str] = ()
+    ) -> dict[str, Any]:
+        with self.labelled_items(data, task, read) as items:
+            segments = module_segments(self.learner, items, self.origin.batch_size, column_names(by))
+            tally = items.shuffled().score(self.learner, self.origin.batch_size)
+        if "loss" not in tally.metrics():
+            raise InputError("The input has no target, or its loss is not finite. Check the files.")
+        return {**tally.metrics(), "segments": segments} if by else tally.metrics()
+
+    @contextmanager
+    def labelled_items(self, data: Data, task: str | None, read: Sequence[str]) -> Iterator[Items]:
         with ExitStack() as stack, own_generators(), full_float32():
             paths = [_local(source, stack) for source in self._sources(data, task, read)]
             self.origin.traits.require_folders(paths, "the input")
-            tally = (
-                Items(self.learner.dataset(paths, train=False), paths)
-                .shuffled()
-                .score(self.learner, self.origin.batch_size)
-            )
-        if "loss" not in tally.metrics():
-            raise InputError("The input has no target, or its loss is not finite. Check the files.")
-        return tally.metrics()
+            yield Items(self.learner.dataset(paths, train=False), paths)
 
     def explain(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InputError("explain shuffles the columns of a table, but the task's type is torch.")

@@ -1,10 +1,12 @@
 """Writing a model's predictions for some files."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+
+import pyarrow as pa
 
 from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored, redacted
@@ -25,6 +27,10 @@ class Request:
     read: Sequence[str]
     verbatim: bool
     strict: bool = False
+    reasons: int = 0
+
+    def tables(self, model: Model, data: str | Source) -> Iterator[pa.Table]:
+        return model.predict_files(data, self.task, self.read, reasons=self.reasons)
 
 
 def write_to_file(model: Model, data: str, output: str | None, request: Request) -> None:
@@ -38,6 +44,7 @@ def write_to_file(model: Model, data: str, output: str | None, request: Request)
 def write_predictions(model: Model, data: str | Source, url: str | None, request: Request) -> None:
     """With no URL, they go to standard output."""
     task, read = request.task, request.read
+    model.check_reasons(request.reasons, task)
     if request.strict:
         model.require_sound_input(data, task, read)
     if model.labels_tokens(task) and format_of(url or "") not in ("jsonl", "parquet"):
@@ -48,7 +55,7 @@ def write_predictions(model: Model, data: str | Source, url: str | None, request
         with output_file(url) if url else nullcontext(sys.stdout.buffer) as file:
             file.writelines(text.encode() for text in model.tag_files(data, task, read))
         return
-    tables, writer = model.predict_files(data, task, read), TableWriter(verbatim=request.verbatim)
+    tables, writer = request.tables(model, data), TableWriter(verbatim=request.verbatim)
     if url:
         writer.to_url(tables, url)
     else:

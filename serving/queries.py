@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from shardfit.configs.sql.query import Query
 from shardfit.core.errors import InputError
+from shardfit.data.sql.delta import delta_query
 from shardfit.serving.module_model import ModuleModel
 from shardfit.serving.trained_model import Model
 from shardfit.storage.fs.store import Store
@@ -13,9 +14,15 @@ from shardfit.storage.fs.store import Store
 _NAME = "query.parquet"
 
 
+def query_for(data: str | Query) -> str | Query:
+    """Put a query in the place of a location that names a Delta table."""
+    return data if isinstance(data, Query) else delta_query(data) or data
+
+
 @contextmanager
 def as_file(data: str | Query, model: Model, task: str | None) -> Iterator[str]:
     """A location as it is, or a temporary file with a query's rows."""
+    data = query_for(data)
     if isinstance(data, str):
         yield data
         return

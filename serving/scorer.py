@@ -1,16 +1,15 @@
 """One task of a model on some rows: reading them as it was trained, and predicting or scoring them."""
 
-import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from torch import Tensor
 
 from shardfit.configs.loading import override_reading
 from shardfit.core.errors import InputError
@@ -25,11 +24,15 @@ from shardfit.data.formats.readers import format_of
 from shardfit.data.rows.spill import bounded_spans
 from shardfit.data.tables.table_file import TableFile
 from shardfit.data.values.rows import Rows, Table, rows_per_block
+from shardfit.learning.batching.examples import Examples
 from shardfit.learning.metrics.tallies import Metrics, Tally
 from shardfit.learning.networks.network import Network
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.profiles.row_sample import RowSample
 from shardfit.promotion.batch_checks import BatchChecks
+from shardfit.promotion.groups import GroupTallies, has_weight
+from shardfit.serving.analysis.reasons import Explainer
+from shardfit.serving.analysis.segments import Segmenter, SegmentMetrics, largest_first
 from shardfit.storage.fs.sources import Source, find_sources
 
 Location = str | os.PathLike[str]
@@ -62,27 +65,33 @@ class RowScorer:
         self.layout, self.read, self.inputs = reader.layout, reader.layout.settings.read, reader.layout.input_columns
         self.warnings, self._block_rows = DataWarnings(), rows_per_block(reader.schema.target.outputs)
         self.checks: BatchChecks | None = None
+        # With it, each prediction has so many reasons.
+        self.explainer: Explainer | None = None
+        self.reasons = 0
 
-    def open(self, data: Location | Source, *, labelled: bool) -> Sequence[TableFile]:
+    def open(self, data: Location | Source, *, labelled: bool, by: Sequence[str] = ()) -> Sequence[TableFile]:
         sources = [data] if isinstance(data, Source) else find_sources([anchored(data, Path())], "input")
-        files = open_files(sources, self.layout.settings, labelled=labelled, inputs=self.inputs)
+        further = () if self.layout.settings.kind.inputs.is_sentence else by
+        files = open_files(sources, self.layout.settings, labelled=labelled, inputs=[*self.inputs, *further])
         known = frozenset[str]().union(*self.layout.known.values())
         return files if labelled else [replace(each, known=known) for each in files]
 
-    def open_labelled(self, data: pd.DataFrame | Location, warn: Warn) -> Sequence[Table]:
-        """Rows that lack the model's column of weights count equally."""
+    def open_labelled(self, data: pd.DataFrame | Location, warn: Warn, by: Sequence[str] = ()) -> Sequence[Table]:
+        """Rows that lack the model's column of weights count equally. They must have the columns `by`."""
         weight = self.layout.settings.row_weight
         wanted = [*self.inputs, self.layout.target_column, *filter(None, [weight])]
         tables: Sequence[Table] = (
-            [FrameTable(data, wanted, self.read, "any")]
+            [FrameTable(data, list(dict.fromkeys([*wanted, *by])), self.read, "any")]
             if isinstance(data, pd.DataFrame)
-            else self.open(data, labelled=True)
+            else self.open(data, labelled=True, by=by)
         )
         if weight and not any(weight in table.columns() for table in tables):
             warn(f"The input lacks the row weight {weight!r}, so all rows count equally.")
             self.layout = replace(self.layout, settings=self.layout.settings.model_copy(update={"row_weight": None}))
-            return self.open_labelled(data, warn)
+            return self.open_labelled(data, warn, by)
         self.require(tables, wanted)
+        for table in tables:
+            require_columns(str(table), table.columns(), by, "Name one of its columns to make segments of")
         return tables
 
     def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
@@ -125,12 +134,27 @@ class RowScorer:
                 predictions += [dict(zip(columns, row, strict=True)) for row in values]
         return predictions
 
-    def evaluate(self, tables: Sequence[Table]) -> Metrics:
-        pooled = reduce(
-            operator.add, map(self._tally, self.warnings.labelled(self.cut(self.warnings.rows(tables)), self.layout))
-        )
+    def evaluate(self, tables: Sequence[Table], by: Sequence[str] = ()) -> tuple[Metrics, SegmentMetrics]:
+        pooled: Tally | None = None
+        groups = {Segmenter(column): GroupTallies(self._network, self._task) for column in by}
+        for rows, examples, outputs in self.scored(tables):
+            tally = self._network.tally(self._task, outputs, examples)
+            pooled = pooled + tally if pooled else tally
+            for segmenter, tallies in groups.items():
+                tallies.add(outputs, examples, segmenter.of_rows(rows, self.read))
+        assert pooled is not None
+        return pooled.metrics(), {each.column: _by_value(each, tallies) for each, tallies in groups.items()}
+
+    def labelled_rows(self, tables: Sequence[Table]) -> Iterator[Rows]:
+        return self.warnings.with_labels(self.cut(self.warnings.rows(tables)), self.layout)
+
+    def scored(self, tables: Sequence[Table]) -> Iterator[tuple[Rows, Examples, Tensor]]:
+        """Yield each block of labelled rows, with its encoding and the network's outputs."""
+        for rows in self.labelled_rows(tables):
+            converted = self.warnings.converted(self.layout.labelled, rows)
+            examples = self.warnings.encode_for_scoring(self._schema, converted)
+            yield rows, examples, self._network.infer(self._task, examples)
         self._require_targets(str(tables[0]))
-        return pooled.metrics()
 
     def sample(self, tables: Sequence[Table]) -> RowSample:
         sample = RowSample(_MOST_EXPLAINED_ROWS)
@@ -143,12 +167,17 @@ class RowScorer:
         return sample
 
     def _outputs(self, inputs: pa.Table) -> dict[str, pa.Array]:
-        return self._network.predict(self._task, self.warnings.encode(self._schema, inputs))
+        outputs = self._network.predict(self._task, self.warnings.encode(self._schema, inputs))
+        return outputs | self.explainer.reasons(inputs, outputs, self.reasons) if self.explainer else outputs
 
     def _require_targets(self, origin: str) -> None:
         self.warnings.require_a_known_label(self._schema, origin)
         self.warnings.require_weight(self._schema, origin)
 
-    def _tally(self, table: pa.Table) -> Tally:
-        examples = self.warnings.encode_for_scoring(self._schema, table)
-        return self._network.tally(self._task, self._network.infer(self._task, examples), examples)
+
+def _by_value(segmenter: Segmenter, groups: GroupTallies) -> dict[str, Metrics]:
+    found = {}
+    for value, number in segmenter.values.items():
+        tally = groups.tallies[number]
+        found[value] = {"rows": groups.rows[number], **(tally.metrics() if has_weight(tally) else {})}
+    return largest_first(found)

@@ -18,13 +18,15 @@ from shardfit.data.formats.frames import FrameTable
 from shardfit.data.formats.sentence_files import SentenceFile
 from shardfit.data.values.rows import as_written
 from shardfit.learning.inputs.number_matrix import with_named_numbers
-from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.networks.head_marks import has_marks
 from shardfit.learning.networks.network import Factory, Network, checked_factory
+from shardfit.learning.profiles.profiles import Profile
 from shardfit.learning.runtime.user_code import factory_hashes, import_function
 from shardfit.promotion.batch_checks import BatchChecks
 from shardfit.promotion.data_checks import DataChecks
 from shardfit.promotion.limits import MANY_ROWS
+from shardfit.serving.analysis.reasons import Explainer, check_reasons
+from shardfit.serving.analysis.segments import column_names
 from shardfit.serving.importance import Explanation, permutation_importance
 from shardfit.serving.scorer import Location, Reader, RowScorer, Warn
 from shardfit.storage.fs.json_records import digest
@@ -61,7 +63,7 @@ class ModelAddress:
             )
         profiles = profiles_of(self.folder, stored)
         checks = {task: DataChecks(stored.tasks[task], profile, self.limits) for task, profile in profiles.items()}
-        return Model(stored, network, warn, checks)
+        return Model(stored, network, warn, checks, profiles)
 
     def fingerprint(self) -> str:
         """Of all that predictions and their warnings depend on. The same weights may come with another scaling."""
@@ -92,11 +94,22 @@ class Model:
     """What is odd about the rows, such as unknown categories or a new unit, gets warnings on the `shardfit` logger.
 
     `task` may be left out for a model with one task. `read` overrides the stored reading settings, as in
-    `["delimiter=;"]`.
+    `["delimiter=;"]`. `reasons` adds so many of the columns that moved each prediction most, with their effects.
     """
 
-    def __init__(self, stored: StoredModel, network: Network, warn: Warn, checks: Mapping[str, DataChecks]) -> None:
-        self._stored, self.warn, self._checks = stored, warn, checks
+    def __init__(
+        self,
+        stored: StoredModel,
+        network: Network,
+        warn: Warn,
+        checks: Mapping[str, DataChecks],
+        profiles: Mapping[str, Profile],
+    ) -> None:
+        self._stored = stored
+        self.warn = warn
+        self._checks = checks
+        self._profiles = profiles
+        self._explainers: dict[str, Explainer] = {}
         # What the data checks found in the rows of the last prediction.
         self.faults: list[str] = []
         self.network = network
@@ -114,7 +127,7 @@ class Model:
     def weights_sha256(self) -> str:
         return self._stored.weights_sha256
 
-    def predict(self, frame: pd.DataFrame | Dict | list[Dict], task: str | None = None) -> Any:
+    def predict(self, frame: pd.DataFrame | Dict | list[Dict], task: str | None = None, *, reasons: int = 0) -> Any:
         """A copy of the frame with `prediction`, and for classes a `probability_LABEL` column each.
 
         For a dict or a list of dicts, it is a dict or a list with only those keys. A key that a dict lacks is a
@@ -123,10 +136,10 @@ class Model:
         For tagging, a row has a list or a spaced string in `tokens`, and for a dual task also `heads`.
         """
         if isinstance(frame, Mapping):
-            return self._predict_dicts([frame], task)[0]
+            return self._predict_dicts([frame], task, reasons)[0]
         if isinstance(frame, list):
-            return self._predict_dicts(frame, task)
-        scorer = self._checking_scorer(task)
+            return self._predict_dicts(frame, task, reasons)
+        scorer = self._checking_scorer(task, reasons=reasons)
         table = FrameTable(frame, scorer.inputs, scorer.read)
         scorer.require([table], scorer.inputs)
         added = pa.concat_tables(map(scorer.predict, scorer.cut(table.blocks()))).to_pandas().set_axis(frame.index)
@@ -135,10 +148,10 @@ class Model:
         return pd.concat([frame.set_axis(names, axis="columns"), added], axis="columns")
 
     def predict_files(
-        self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()
+        self, data: Location | Source, task: str | None = None, read: Sequence[str] = (), *, reasons: int = 0
     ) -> Iterator[pa.Table]:
         """Stream the rows of a file or glob in order, a block at a time, with the same added columns."""
-        scorer = self._checking_scorer(task, read)
+        scorer = self._checking_scorer(task, read, reasons)
         files = scorer.open(data, labelled=False)
         scorer.require(files, scorer.inputs)
         columns: dict[str, str] = {}
@@ -155,6 +168,18 @@ class Model:
 
     def labels_tokens(self, task: str | None = None) -> bool:
         return self._stored.tasks[choose_task(self.tasks, task)].settings.kind.inputs.is_sentence
+
+    def subject(self, task: str | None = None) -> str:
+        """Say what a task predicts."""
+        task = choose_task(self.tasks, task)
+        target = self._stored.tasks[task].settings.target if task in self._stored.tasks else None
+        return f"type {self._stored.task_types[task]}" + (f" for {target!r}" if target else "")
+
+    def check_reasons(self, reasons: int, task: str | None = None) -> None:
+        """Refuse reasons that this task cannot give."""
+        task = choose_task(self.tasks, task)
+        is_table = task in self._stored.tasks and self._stored.tasks[task].settings.kind.inputs.is_table
+        check_reasons(reasons, self._stored.task_types[task], is_table=is_table)
 
     def tag_files(self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()) -> Iterator[str]:
         """Stream the text of CoNLL or plain files, with a predicted label for each token."""
@@ -174,12 +199,20 @@ class Model:
             scorer.convert(rows)
         refuse_faults(scorer.checks.faults() if scorer.checks else [])
 
-    def evaluate(self, data: pd.DataFrame | Location, task: str | None = None, read: Sequence[str] = ()) -> Metrics:
-        """The metrics of a labelled frame, file or glob."""
-        scorer = self._scorer(task, read)
-        metrics = scorer.evaluate(scorer.open_labelled(data, self.warn))
+    def evaluate(
+        self,
+        data: pd.DataFrame | Location,
+        task: str | None = None,
+        read: Sequence[str] = (),
+        *,
+        by: str | Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """The metrics of a labelled frame, file or glob. `by` adds `segments`, as {COLUMN: {VALUE: metrics}}."""
+        by = column_names(by)
+        scorer = self.scorer(task, read)
+        metrics, segments = scorer.evaluate(scorer.open_labelled(data, self.warn, by), by)
         self._pass_on(scorer)
-        return metrics
+        return {**metrics, "segments": segments} if by else metrics
 
     def explain(
         self,
@@ -191,7 +224,7 @@ class Model:
         repeats: int = 5,
     ) -> Explanation:
         """How much the metric suffers on a labelled table when each column is shuffled. A long table is sampled."""
-        scorer = self._scorer(task, read)
+        scorer = self.scorer(task, read)
         if not scorer.layout.settings.kind.inputs.is_table:
             raise InputError(
                 f"explain shuffles the columns of a table, but the task's type is {scorer.layout.settings.type}."
@@ -207,26 +240,34 @@ class Model:
 
     def check_columns(self, source: Source, task: str | None = None, read: Sequence[str] = ()) -> None:
         """Refuse a file whose header lacks an input."""
-        scorer = self._scorer(task, read)
+        scorer = self.scorer(task, read)
         scorer.require(scorer.open(source, labelled=False), scorer.inputs)
 
-    def _predict_dicts(self, dicts: Sequence[Dict], task: str | None) -> list[dict[str, Any]]:
-        scorer = self._checking_scorer(task)
+    def _predict_dicts(self, dicts: Sequence[Dict], task: str | None, reasons: int) -> list[dict[str, Any]]:
+        scorer = self._checking_scorer(task, reasons=reasons)
         predictions = scorer.predict_dicts(dicts)
         # On a few rows, the checks of whole columns would cost several times the prediction, and show little.
         self._pass_on(scorer, judges=len(dicts) >= MANY_ROWS)
         return predictions
 
-    def _scorer(self, task: str | None, read: Sequence[str] = ()) -> RowScorer:
+    def scorer(self, task: str | None, read: Sequence[str] = ()) -> RowScorer:
+        """Begin one pass over some rows."""
         key = (task := choose_task(self.tasks, task), *read)
         if key not in self._readers:
             self._readers[key] = Reader.of(self._stored.tasks[task], read)
         return RowScorer(self._readers[key], self.network, task)
 
-    def _checking_scorer(self, task: str | None, read: Sequence[str] = ()) -> RowScorer:
-        scorer = self._scorer(task, read)
-        if checks := self._checks.get(choose_task(self.tasks, task)):
+    def _checking_scorer(self, task: str | None, read: Sequence[str] = (), reasons: int = 0) -> RowScorer:
+        task = choose_task(self.tasks, task)
+        self.check_reasons(reasons, task)
+        scorer = self.scorer(task, read)
+        if checks := self._checks.get(task):
             scorer.checks = BatchChecks(checks, scorer.layout.numbers)
+        if reasons:
+            if task not in self._explainers:
+                self._explainers[task] = Explainer(self.network, task, self._profiles[task])
+            scorer.explainer = self._explainers[task]
+            scorer.reasons = reasons
         return scorer
 
     def _pass_on(self, scorer: RowScorer, *, judges: bool = True) -> None:

@@ -99,13 +99,13 @@ def _parquet(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
         for table in tables:
             spill.append(table)
             schemas[table.schema.remove_metadata()] = None
-        schema = pa.schema([_common_field(fields) for fields in zip(*schemas, strict=True)])
+        schema = pa.schema([common_field(fields) for fields in zip(*schemas, strict=True)])
         with pq.ParquetWriter(file, schema) as writer:
             for table in spill:
                 writer.write_table(table.cast(schema))
 
 
-def _common_field(fields: Iterable[pa.Field]) -> pa.Field:
+def common_field(fields: Iterable[pa.Field]) -> pa.Field:
     schemas = [pa.schema([field]) for field in fields]
     try:
         return pa.unify_schemas(schemas, promote_options="permissive").field(0)

@@ -40,7 +40,7 @@ def _options(
 _COMMANDS = (
     *(training.train, training.retrain, training.tune, training.backtest, training.serve, training.plan),
     *(versions.models, versions.runs, versions.approve, versions.rollback, versions.report),
-    *(scoring.predict, scoring.endpoint, scoring.evaluate, scoring.explain, scoring.export),
+    *(scoring.predict, scoring.endpoint, scoring.evaluate, scoring.compare, scoring.explain, scoring.export),
     *(starting.init, starting.demo),
 )
 for _command in _COMMANDS:

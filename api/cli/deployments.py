@@ -105,8 +105,9 @@ def _as_parameter(data: tuple[str, ...] | Query) -> list[str] | dict[str, str]:
         return [redacted(url) if "://" in url else os.path.relpath(url) for url in data]
     from shardfit.data.sql.connections import without_password
 
-    file = data.sqlite_file
-    return {"sql": data.sql, "url": f"sqlite:///{os.path.relpath(file)}" if file else without_password(data, "url")}
+    if data.file:
+        return {"sql": data.sql, "url": data.url.replace(str(data.file), os.path.relpath(data.file))}
+    return {"sql": data.sql, "url": without_password(data, "url")}
 
 
 def _for_processes(config: Config, config_file: str) -> _PoolSetup:

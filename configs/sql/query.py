@@ -11,8 +11,10 @@ from shardfit.configs.section import Locations, Section, base_of
 from shardfit.core.errors import InputError, listed
 from shardfit.core.locations import anchored, redacted
 
-_SQLITE = re.compile(r"sqlite(?:\+\w+)?:///(.+)", re.DOTALL)
-_POSTGRESQL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://\S*")
+_FILE = re.compile(r"(sqlite|duckdb)(?:\+\w+)?:///(?!:memory:$)(.+)", re.DOTALL)
+_SERVER = re.compile(r"\w+(?:\+\w+)?://\S*")
+# A query's URL may have any dialect. These are the ones that are told from a filesystem's without a query beside them.
+_KNOWN = re.compile(r"(postgres(ql)?|sqlite|duckdb|mysql|mariadb|mssql|oracle|snowflake|bigquery|trino)(\+\w+)?://")
 _LOCATIONS: TypeAdapter[tuple[str, ...]] = TypeAdapter(Locations)
 
 
@@ -31,8 +33,8 @@ class Query(Section):
             raise InputError(f"{key}: {error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
 
     @property
-    def sqlite_file(self) -> Path | None:
-        return Path(found[1]) if (found := _SQLITE.fullmatch(self.url)) else None
+    def file(self) -> Path | None:
+        return database_file(self.url)
 
     @model_validator(mode="before")
     @classmethod
@@ -46,14 +48,28 @@ class Query(Section):
             )
         if not isinstance(sql := given["sql"], str) or not sql.strip() or "\0" in sql:
             raise ValueError(f"sql is {sql!r}. Give the text of one SELECT")
-        if found := _SQLITE.fullmatch(url := str(given["url"])):
-            return {"sql": sql, "url": f"sqlite:///{anchored(found[1], base_of(info))}"}
-        if not _POSTGRESQL.fullmatch(url):
-            raise ValueError(
-                "url names no PostgreSQL or SQLite database. Write it like postgresql://USER@HOST/DATABASE, with no "
-                "spaces, or like sqlite:///FILE. From another database, export the rows to Parquet"
-            )
-        return given
+        try:
+            return {"sql": sql, "url": database_url(str(given["url"]), base_of(info))}
+        except ValueError as error:
+            raise ValueError(f"url {error}") from None
+
+
+def database_url(url: str, base: Path) -> str:
+    """Check a database's URL, and make a file's path in it absolute."""
+    if found := _FILE.fullmatch(url):
+        return f"{found[1]}:///{anchored(found[2], base)}"
+    if not _SERVER.fullmatch(url):
+        raise ValueError(
+            "names no database. Write it as SQLAlchemy does, with no spaces: like postgresql://USER@HOST/DATABASE or "
+            "sqlite:///FILE"
+        )
+    return url
+
+
+def database_file(url: str) -> Path | None:
+    """Return the file of a SQLite or DuckDB database."""
+    found = _FILE.fullmatch(url)
+    return Path(found[2]) if found else None
 
 
 def _files_or_query(given: Any, info: ValidationInfo) -> Any:
@@ -77,7 +93,7 @@ def input_of(location: str, sql: str | None) -> str | Query:
 
 
 def is_database(location: str) -> bool:
-    return bool(_SQLITE.match(location) or _POSTGRESQL.match(location))
+    return bool(_KNOWN.match(location))
 
 
 FilesOrQuery = Annotated[tuple[str, ...] | Query, BeforeValidator(_files_or_query)]

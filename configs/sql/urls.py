@@ -1,10 +1,11 @@
-"""The parts of a PostgreSQL URL, whose password may hold any sign."""
+"""The parts of a database's URL, whose password may hold any sign."""
 
 import re
 from dataclasses import dataclass, replace
 from typing import Self
 
 _OPTIONS_START = re.compile(r"\?(?=\w+=|$)")
+_SECRET_OPTION = re.compile(r"password$|passwd|pwd|token|secret|api_?key|private_key$|credentials_|odbc_connect", re.I)
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +29,7 @@ class DatabaseUrl:
         return cls(scheme, user, password, place, tuple((name, value) for name, _, value in pairs))
 
     def without_passwords(self) -> Self:
-        options = tuple((name, value) for name, value in self.options if not name.lower().endswith("password"))
+        options = tuple((name, value) for name, value in self.options if not _SECRET_OPTION.search(name))
         return replace(self, password="", options=options)
 
     def written(self) -> str:

@@ -1,5 +1,6 @@
-"""A transaction that can only read, and whose statements all see the database at one moment."""
+"""A transaction that only reads, and one that writes, on any database that SQLAlchemy has a driver for."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,73 +8,266 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Connection, CursorResult, Engine, NullPool, create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy.exc import ArgumentError, DBAPIError, NoSuchModuleError
 
-from shardfit.configs.sql.query import Query
+from shardfit.configs.sql.query import Query, database_file
 from shardfit.configs.sql.urls import DatabaseUrl
 from shardfit.core.errors import InputError
 from shardfit.core.extras import import_extra
 from shardfit.core.locations import redacted
 
 _LOCK_SECONDS = 60
+_CONNECT_SECONDS = 15
 # Without these, a server that falls silent would hold the night up for hours.
-_TIMEOUTS = {"connect_timeout": "15", "keepalives_idle": "60", "keepalives_interval": "10", "keepalives_count": "6"}
-# Values must not depend on how the server likes to print them, and the plan is for all rows, not the first.
-_SETTINGS = ("DateStyle = ISO", "IntervalStyle = postgres", "extra_float_digits = 3", "cursor_tuple_fraction = 1")
+_KEEPALIVES = {"keepalives_idle": "60", "keepalives_interval": "10", "keepalives_count": "6"}
 
 
-@contextmanager
-def reading(query: Query, key: str) -> Iterator[Connection]:
-    """It is never committed. `key` names the setting, for messages."""
-    file = query.sqlite_file
-    with (_sqlite(file, key) if file else _postgresql(query, key)).connect() as connection:
-        for statement in ["BEGIN"] if file else [f"SET LOCAL {each}" for each in _SETTINGS]:
-            connection.exec_driver_sql(statement)
-        yield connection
+class Database:
+    """A database of which only SQLAlchemy knows more. `key` names the setting, for messages."""
+
+    password_variable: str | None = "SHARDFIT_DB_PASSWORD"
+    example = "DIALECT+DRIVER://USER@HOST/DATABASE"
+    # The statements that begin each kind of transaction.
+    before_reading: tuple[str, ...] = ()
+    before_writing: tuple[str, ...] = ()
+
+    def __init__(self, url: str, key: str) -> None:
+        self.url = url
+        self.key = key
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        """Begin a transaction that is never committed."""
+        with self._engine(writes=False).connect() as connection:
+            for statement in self.before_reading:
+                connection.exec_driver_sql(statement)
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        """Begin a transaction that is committed unless there is an error."""
+        with self._engine(writes=True).begin() as connection:
+            for statement in self.before_writing:
+                connection.exec_driver_sql(statement)
+            yield connection
+
+    def run(self, connection: Connection, sql: str) -> CursorResult[Any]:
+        """Hand the text to the driver as it is.
+
+        On PostgreSQL it becomes a cursor's declaration, which admits one SELECT, so it cannot end the transaction.
+        """
+        return connection.exec_driver_sql(sql, execution_options={"stream_results": True, "no_parameters": True})
+
+    def is_conflict(self, error: DBAPIError) -> bool:
+        """Whether another session was in the way, so that a second try may work."""
+        return False
+
+    def without_password(self) -> str:
+        driver = self._parsed().drivername
+        url = make_url(DatabaseUrl.parse(self.url).without_passwords().written())
+        return url.set(drivername=driver).render_as_string()
+
+    def reason(self, error: DBAPIError) -> str:
+        """Give the driver's own words, less the lines that point into the statement."""
+        lines = [line.strip() for line in str(error.orig).splitlines() if not line.startswith("LINE ")]
+        return redacted(" ".join(line for line in lines if line.strip("^")), self.url).rstrip(".")
+
+    def unreachable(self, error: DBAPIError) -> str:
+        """Word a failure to connect."""
+        text = (
+            f"{self.key}: cannot connect to {redacted(self.url)}: {self.reason(error)}. Check the address and your "
+            "access to it."
+        )
+        if self.password_variable is None:
+            return text
+        return (
+            f"{text} The password goes in {self.password_variable}, in the environment or in the block that "
+            "credentials names."
+        )
+
+    def _engine(self, *, writes: bool) -> Engine:
+        return self._created(self._with_password(self._parsed()))
+
+    def _created(self, url: URL, **options: Any) -> Engine:
+        try:
+            return create_engine(url, poolclass=NullPool, **options)
+        except NoSuchModuleError:
+            raise InputError(
+                f"{self.key}: SQLAlchemy has no driver for {url.drivername!r}. Check the start of the URL, or install "
+                "that database's package for SQLAlchemy."
+            ) from None
+        except ImportError as error:
+            raise InputError(
+                f"{self.key}: the driver for {url.drivername!r} needs the package {error.name}. Install it."
+            ) from None
+        except (ArgumentError, TypeError, ValueError):
+            raise self._invalid() from None
+
+    def _with_password(self, url: URL) -> URL:
+        return url.set(password=url.password or os.environ.get(self.password_variable or ""))
+
+    def _parsed(self) -> URL:
+        url = DatabaseUrl.parse(self.url)
+        if self._has_sound_options(url) and "?" not in url.place and "/" not in url.user:
+            # The cause would quote the URL.
+            with suppress(ArgumentError, ValueError):
+                return make_url(url.written())
+        raise self._invalid()
+
+    def _has_sound_options(self, url: DatabaseUrl) -> bool:
+        """Whether none can be the rest of a password, which the driver would quote."""
+        return not any("@" in name + value for name, value in url.without_passwords().options)
+
+    def _invalid(self) -> InputError:
+        return InputError(
+            f"{self.key}: {redacted(self.url)} is no valid URL. Write it like {self.example}, with only the driver's "
+            f"options after a ?, and put the password in {self.password_variable}."
+        )
 
 
-def run(connection: Connection, sql: str) -> CursorResult[Any]:
-    """The text goes to the driver as it is.
+class _PostgreSQL(Database):
+    password_variable = "PGPASSWORD"
+    example = "postgresql://USER@HOST:5432/DATABASE"
+    # Values must not depend on how the server likes to print them, and the plan is for all rows, not the first.
+    before_reading = (
+        "SET LOCAL DateStyle = ISO",
+        "SET LOCAL IntervalStyle = postgres",
+        "SET LOCAL extra_float_digits = 3",
+        "SET LOCAL cursor_tuple_fraction = 1",
+    )
+    # A conflict with recovery, a deadlock, lock_timeout and too old a snapshot.
+    _CONFLICTS = ("40001", "40P01", "55P03", "72000")
 
-    On PostgreSQL it becomes a cursor's declaration, which admits one SELECT, so it cannot end the transaction.
-    """
-    return connection.exec_driver_sql(sql, execution_options={"stream_results": True, "no_parameters": True})
+    def is_conflict(self, error: DBAPIError) -> bool:
+        return getattr(error.orig, "sqlstate", None) in self._CONFLICTS
+
+    def _engine(self, *, writes: bool) -> Engine:
+        url = self._parsed()
+        defaults = {"connect_timeout": str(_CONNECT_SECONDS), **_KEEPALIVES, "client_encoding": "utf8"}
+        options: dict[str, Any] = {"isolation_level": "REPEATABLE READ", "postgresql_readonly": True}
+        if writes:
+            # Of two runs that write the same rows at once, one must fail.
+            options = {"isolation_level": "SERIALIZABLE"}
+        engine = self._created(url.set(query={**defaults, **url.query}), execution_options=options)
+        event.listen(engine, "connect", _register_loaders)
+        return engine
+
+    def _parsed(self) -> URL:
+        return super()._parsed().set(drivername="postgresql+psycopg")
+
+    def _has_sound_options(self, url: DatabaseUrl) -> bool:
+        psycopg = import_extra("psycopg", extra="sql", needed_by=self.key)
+        known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
+        return all(name in known for name, _ in url.options)
+
+
+class _MySQL(Database):
+    password_variable = "MYSQL_PWD"
+    example = "mysql://USER@HOST:3306/DATABASE"
+    # For the whole session, since a statement such as DROP would end a single transaction and then run.
+    before_reading = (
+        "SET SESSION time_zone = '+00:00'",
+        "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY",
+        "START TRANSACTION WITH CONSISTENT SNAPSHOT",
+    )
+    # Unless it is strict, the server cuts a value that does not fit.
+    before_writing = (
+        "SET SESSION time_zone = '+00:00', sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES')",
+        "SET SESSION TRANSACTION ISOLATION LEVEL SERIALIZABLE",
+    )
+    # A lock's timeout, a deadlock, and a table that was truncated or rebuilt after the snapshot.
+    _CONFLICTS = (1205, 1213, 1412)
+
+    def is_conflict(self, error: DBAPIError) -> bool:
+        return any(code in self._CONFLICTS for code in getattr(error.orig, "args", ())[:1])
+
+    def _engine(self, *, writes: bool) -> Engine:
+        url = self._with_password(self._parsed())
+        if url.drivername.endswith("+pymysql"):
+            import_extra("pymysql", extra="sql", needed_by=self.key)
+        defaults = {"connect_timeout": str(_CONNECT_SECONDS), "charset": "utf8mb4"}
+        return self._created(url.set(query={**defaults, **url.query}))
+
+    def _parsed(self) -> URL:
+        url = super()._parsed()
+        return url if "+" in url.drivername else url.set(drivername="mysql+pymysql")
+
+
+class _FileDatabase(Database):
+    password_variable = None
+
+    def without_password(self) -> str:
+        return self.url
+
+    def _file(self, *, must_exist: bool) -> Path:
+        file = database_file(self.url)
+        if file is None or (must_exist and not file.is_file()):
+            scheme = self.url.partition(":")[0]
+            raise InputError(
+                f"{self.key}: the database {file or redacted(self.url)} does not exist. Check the path; in a config, a "
+                f"relative one starts at the config file, and an absolute one has four slashes, as in "
+                f"{scheme}:////data/shop.db."
+            )
+        return file
+
+
+class _SQLite(_FileDatabase):
+    before_reading = ("BEGIN",)
+    before_writing = ("BEGIN IMMEDIATE",)
+
+    def is_conflict(self, error: DBAPIError) -> bool:
+        return getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+    def _engine(self, *, writes: bool) -> Engine:
+        file = self._file(must_exist=not writes)
+
+        def connect() -> sqlite3.Connection:
+            if writes:
+                return sqlite3.connect(file, timeout=_LOCK_SECONDS)
+            connection = sqlite3.connect(f"{file.as_uri()}?mode=ro", timeout=_LOCK_SECONDS, uri=True)
+            # ATTACH and VACUUM INTO would create files, whatever the mode.
+            connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
+            connection.execute("PRAGMA query_only = ON")
+            return connection
+
+        return create_engine("sqlite://", creator=connect, poolclass=NullPool)
+
+
+class _DuckDB(_FileDatabase):
+    def run(self, connection: Connection, sql: str) -> CursorResult[Any]:
+        """Refuse all but one SELECT, since COPY writes files even from a database that is read-only."""
+        duckdb = import_extra("duckdb", extra="duckdb", needed_by=self.key)
+        # Running it then gives the error.
+        with suppress(duckdb.ParserException):
+            if [each.type for each in duckdb.extract_statements(sql)] != [duckdb.StatementType.SELECT]:
+                raise InputError(f"{self.key}: the query is not one SELECT. Give one; the connection only reads.")
+        return super().run(connection, sql)
+
+    def _engine(self, *, writes: bool) -> Engine:
+        import_extra("duckdb_engine", extra="duckdb", needed_by=self.key)
+        if self.url.endswith(":///:memory:") and not writes:
+            return self._created(make_url(self.url))
+        url = URL.create("duckdb", database=str(self._file(must_exist=not writes)))
+        return self._created(url, connect_args={"read_only": not writes})
+
+
+_DATABASES: dict[str, type[Database]] = {
+    "postgres": _PostgreSQL,
+    "postgresql": _PostgreSQL,
+    "mysql": _MySQL,
+    "mariadb": _MySQL,
+    "sqlite": _SQLite,
+    "duckdb": _DuckDB,
+}
+
+
+def database_at(url: str, key: str) -> Database:
+    dialect = url.partition(":")[0].partition("+")[0]
+    return _DATABASES.get(dialect, Database)(url, key)
 
 
 def without_password(query: Query, key: str) -> str:
-    if query.sqlite_file:
-        return query.url
-    url = _parsed(query, key).difference_update_query(["password", "sslpassword"])
-    return URL.create(
-        url.drivername, url.username, None, url.host, url.port, url.database, url.query
-    ).render_as_string()
-
-
-def _parsed(query: Query, key: str) -> URL:
-    psycopg = import_extra("psycopg", extra="sql", needed_by=key)
-    known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
-    url = DatabaseUrl.parse(query.url)
-    # Any other option may be the rest of a password, which the driver would quote.
-    has_known_options = all(name in known for name, _ in url.options)
-    if has_known_options and "?" not in url.place and "/" not in url.user:
-        # The cause would quote the URL.
-        with suppress(ArgumentError, ValueError):
-            return make_url(url.written()).set(drivername="postgresql+psycopg")
-    raise InputError(
-        f"{key}: {redacted(query.url)} is no valid URL. Write it like postgresql://USER@HOST:5432/DATABASE, with only "
-        "libpq's options after a ?, and put the password in PGPASSWORD."
-    )
-
-
-def _postgresql(query: Query, key: str) -> Engine:
-    url = _parsed(query, key)
-    engine = create_engine(
-        url.set(query={**_TIMEOUTS, "client_encoding": "utf8", **url.query}),
-        poolclass=NullPool,
-        execution_options={"isolation_level": "REPEATABLE READ", "postgresql_readonly": True},
-    )
-    event.listen(engine, "connect", _register_loaders)
-    return engine
+    return database_at(query.url, key).without_password()
 
 
 def _register_loaders(connection: Any, _record: object) -> None:
@@ -81,19 +275,3 @@ def _register_loaders(connection: Any, _record: object) -> None:
     from shardfit.data.sql.instants import InstantLoader
 
     connection.adapters.register_loader("timestamptz", InstantLoader)
-
-
-def _sqlite(file: Path, key: str) -> Engine:
-    def connect() -> sqlite3.Connection:
-        connection = sqlite3.connect(f"{file.as_uri()}?mode=ro", timeout=_LOCK_SECONDS, uri=True)
-        # ATTACH and VACUUM INTO would create files, whatever the mode.
-        connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
-        connection.execute("PRAGMA query_only = ON")
-        return connection
-
-    if not file.is_file():
-        raise InputError(
-            f"{key}: the database {file} does not exist. Check the path; in a config, a relative one starts at the "
-            "config file, and an absolute one has four slashes, as in sqlite:////data/shop.db."
-        )
-    return create_engine("sqlite://", creator=connect, poolclass=NullPool)

@@ -19,6 +19,7 @@ class Export:
     file: IO[bytes]
     rows: int
     sha256: str
+    version: int | None
 
     def save(self, folder: Store, name: str) -> None:
         make_private(folder)
@@ -35,7 +36,8 @@ def exported(queries: Mapping[str, Query], times: Mapping[str, str | None]) -> I
                 file = files.enter_context(tempfile.TemporaryFile(prefix="shardfit-"))
                 result.write_sorted(file, times[key]) if key in times else result.write(file)
                 file.seek(0)
-                exports[key] = Export(file, result.rows, hashlib.file_digest(file, "sha256").hexdigest())
+                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+                exports[key] = Export(file, result.rows, sha256, result.version)
         yield exports
 
 

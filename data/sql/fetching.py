@@ -13,7 +13,8 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_aft
 from shardfit.configs.sql.query import Query
 from shardfit.core.errors import InputError, ShardfitError, listed
 from shardfit.core.locations import redacted
-from shardfit.data.sql.connections import reading, run
+from shardfit.data.sql.connections import database_at
+from shardfit.data.sql.delta import DeltaQuery, read_delta_table
 from shardfit.data.sql.reloads import reloaded_tables
 from shardfit.data.sql.results import Result
 
@@ -21,8 +22,6 @@ TRIES, FIRST_PAUSE_SECONDS = 5, 1.0
 
 _ONE_SELECT = "Give one SELECT that this user may run; the connection only reads"
 _WHEN_QUIET = "None of its rows were used. Run it when the tables are not being loaded"
-# PostgreSQL's codes for a conflict with recovery, a deadlock, lock_timeout and too old a snapshot.
-_CONFLICT_STATES = ("40001", "40P01", "55P03", "72000")
 
 
 class _PassingError(ShardfitError):
@@ -70,6 +69,10 @@ def _fetch_all(queries: Mapping[str, Query], *, is_retry: bool) -> tuple[dict[st
     with ExitStack() as scratch:
         with ExitStack() as transactions:
             for key, query in queries.items():
+                if isinstance(query, DeltaQuery):
+                    if query not in results:
+                        results[query] = scratch.enter_context(read_delta_table(query, key))
+                    continue
                 if query.url not in connections:
                     connections[query.url] = _connect(transactions, key, query, is_retry=is_retry)
                 if query not in results:
@@ -85,18 +88,16 @@ def _connect(stack: ExitStack, key: str, query: Query, *, is_retry: bool) -> Con
     """At first contact, a failure more likely means a wrong address than a server that is restarting."""
     # For a connection that is lost while it closes.
     stack.enter_context(_explained(key, query))
+    database = database_at(query.url, key)
     try:
-        return stack.enter_context(reading(query, key))
+        return stack.enter_context(database.reading())
     except DBAPIError as error:
-        hint = " The password goes in PGPASSWORD, in the environment or in the block that credentials names."
-        raise (_PassingError if is_retry or error.connection_invalidated else InputError)(
-            f"{key}: cannot connect to {redacted(query.url)}: {_reason(error, query)}. Check the address and your "
-            f"access to it.{'' if query.sqlite_file else hint}"
-        ) from None
+        failure = _PassingError if is_retry or error.connection_invalidated else InputError
+        raise failure(database.unreachable(error)) from None
 
 
 def _start(connection: Connection, key: str, query: Query) -> CursorResult[Any]:
-    cursor = run(connection, query.sql)
+    cursor = database_at(query.url, key).run(connection, query.sql)
     if not (cursor.returns_rows and cursor.keys()):
         raise InputError(f"{key}: the query returns no columns. {_ONE_SELECT}.")
     return cursor
@@ -116,30 +117,20 @@ def _explained(key: str, query: Query) -> Iterator[None]:
     try:
         yield
     except DBAPIError as error:
-        place, reason = redacted(query.url), _reason(error, query)
+        database = database_at(query.url, key)
+        place = redacted(query.url)
+        reason = database.reason(error)
         if error.connection_invalidated:
             raise _PassingError(
                 f"{key}: the connection to {place} was lost in mid-query: {reason}. None of its rows were used. "
                 "Check that the database is up, and that nothing ends long connections."
             ) from None
-        if _is_conflict(error):
+        if database.is_conflict(error):
             raise _PassingError(
                 f"{key}: the query gave way to another session on {place}: {reason}. {_WHEN_QUIET}."
             ) from None
         fix = "Leave out or cast the values that cannot be read" if isinstance(error, DataError) else _ONE_SELECT
         raise InputError(f"{key}: the query failed on {place}: {reason}. {fix}.") from None
-
-
-def _is_conflict(error: DBAPIError) -> bool:
-    if isinstance(error.orig, sqlite3.Error):
-        return getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-    return getattr(error.orig, "sqlstate", None) in _CONFLICT_STATES
-
-
-def _reason(error: DBAPIError, query: Query) -> str:
-    """The driver's own words, less the lines that point into the cursor's declaration."""
-    lines = [line.strip() for line in str(error.orig).splitlines() if not line.startswith("LINE ")]
-    return redacted(" ".join(line for line in lines if line.strip("^")), query.url).rstrip(".")
 
 
 def _warn(state: RetryCallState) -> None:

@@ -28,8 +28,10 @@ _CALENDAR = ("year", "quarter", "month", "week", "day")
 class Result(Spill):
     """What is pickled here stays in nameless files of this process."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], version: int | None = None) -> None:
         super().__init__()
+        # Of the Delta table that the rows are from.
+        self.version = version
         self._columns = [ColumnType(name) for name in names]
         self._most_rows = _CELLS_PER_BLOCK // len(names) + 1
         self._blocks: list[int] = []

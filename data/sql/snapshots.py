@@ -13,6 +13,7 @@ from shardfit.configs.sql.query import Query
 from shardfit.core.errors import DamageError, DivergedError, InputError, LeaseError, StoppedError, StoreError
 from shardfit.core.locations import redacted
 from shardfit.data.sql.connections import without_password
+from shardfit.data.sql.delta import DeltaQuery
 from shardfit.data.sql.exports import exported, make_private
 from shardfit.data.values.rows import counted
 from shardfit.storage.fs.blocks import Block, is_intact
@@ -106,7 +107,8 @@ class Snapshots:
                 # Another process may be reading an equal file, and would see it change.
                 if not is_intact(self._folder, files[key]):
                     export.save(self._folder, files[key].name)
-                self._tell(f"{key}: {counted(export.rows)}, in {self._folder / files[key].name}")
+                version = "" if export.version is None else f" of version {export.version}"
+                self._tell(f"{key}: {counted(export.rows)}{version}, in {self._folder / files[key].name}")
         return name, pin
 
     def _release(self, pin: Pin) -> None:
@@ -141,7 +143,10 @@ class Snapshots:
 
 
 def _described(queries: Mapping[str, Query]) -> dict[str, list[str]]:
-    return {key: [query.sql, without_password(query, key)] for key, query in queries.items()}
+    return {
+        key: [query.sql, query.url if isinstance(query, DeltaQuery) else without_password(query, key)]
+        for key, query in queries.items()
+    }
 
 
 def _settings(config: Config) -> object:

@@ -11,6 +11,7 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.locations import is_local
 from shardfit.data.datasets.task_files import find_task_files, header_memory, look_up_sources
+from shardfit.data.sql.delta import with_delta_queries
 from shardfit.storage.fs.permissions import close_like
 from shardfit.storage.fs.reserve import release_reserve
 from shardfit.storage.fs.sources import Source, find_sources
@@ -28,7 +29,7 @@ def check_job(config: Config) -> None:
     _require_shared_files(config)
     tables = {}
     sources = []
-    for name, task in config.tasks.items():
+    for name, task in with_delta_queries(config).tasks.items():
         if task.module:
             for split, urls in task.files().items():
                 sources += find_sources(urls, f"tasks.{name}.{split}", any_file=True)

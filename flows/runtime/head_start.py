@@ -13,6 +13,7 @@ from shardfit.configs.schema import Config
 from shardfit.configs.task_types import BUILTIN
 from shardfit.core.locations import is_local
 from shardfit.data.rows.keyed_rows import KeyedRows
+from shardfit.data.sql.delta import with_delta_queries
 from shardfit.flows.runtime.checks import find_kind
 from shardfit.flows.runtime.local_server import may_need_a_server
 from shardfit.kinds.jobs import PrepareJob, prepare, rows_for_training
@@ -62,7 +63,7 @@ def _job(config: Config) -> PrepareJob | None:
     # Users' code is not run in a fork.
     is_plain = len(config.tasks) == 1 and config.model_kind == BUILTIN and not (config.credentials or config.queries())
     is_plain = is_plain and may_need_a_server()
-    if not (is_here and is_plain and sys.platform == "linux"):
+    if not (is_here and is_plain and sys.platform == "linux") or with_delta_queries(config).queries():
         return None
     kind = find_kind(config)
     ((task, source),) = rows_for_training(kind).items()

@@ -140,12 +140,13 @@ class RunPage:
             self.emit("stopped", reason=str(error))
             raise
 
-    def show_predictions(self, result: PredictResult) -> None:
+    def show_predictions(self, result: PredictResult, *, has_manifest: bool = True) -> None:
         rows = [(source, output or "none: it has no rows") for source, output in result.outputs.items()]
         model = f"version {result.version}" if result.version else _as_text(result.model)
+        listing = ", whose `_predictions.json` lists them all" if has_manifest else ""
         parts = [
             f"Files scored with {model} (weights `{result.weights_sha256}`): {len(rows):,}.",
-            f"They are in {_as_text(result.into)}, whose `_predictions.json` lists them all.",
+            f"They are in {_as_text(result.into)}{listing}.",
             _table(["input", "output"], rows[:_MOST_LISTED_FILES]),
         ]
         if warnings := [(source, each) for source, found in result.warnings.items() for each in found]:

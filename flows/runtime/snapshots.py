@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from shardfit.configs.schema import Config
+from shardfit.data.sql.delta import with_delta_queries
 from shardfit.flows.runtime.checks import check_places
 from shardfit.flows.runtime.progress import Notice, Status, announce
 
@@ -19,6 +20,7 @@ class Snapshotted:
 @contextmanager
 def snapshotted(config: Config, flow: str) -> Iterator[Snapshotted]:
     """Wrap all of a flow's work in it, within `store_credentials`. If that is cut short, `flow` gets the same rows."""
+    config = with_delta_queries(config)
     if not config.queries():
         yield Snapshotted(config)
         return

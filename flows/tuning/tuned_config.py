@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from ruamel.yaml import YAML
 
 from shardfit.configs.loading import Settings
 from shardfit.configs.schema import Config
+from shardfit.configs.sql.query import database_file, is_database
 from shardfit.configs.sql.urls import DatabaseUrl
 from shardfit.core.errors import InputError
 from shardfit.core.locations import redacted_within
@@ -20,7 +20,6 @@ from shardfit.storage.fs.store import Store, whole_file
 
 _SIGNATURE = "# Written by `shardfit tune`, which replaces this file only while it is unedited. Checksum: {}\n"
 # A database's URL works without its password, which the driver also takes from the environment.
-_DATABASE = re.compile(r"postgres(ql)?(\+\w+)?://")
 
 
 class TunedConfig:
@@ -106,6 +105,6 @@ def _without_credentials(value: Any) -> Any:
         }
     if isinstance(value, list):
         return list(map(_without_credentials, value))
-    if isinstance(value, str) and _DATABASE.match(value):
+    if isinstance(value, str) and is_database(value) and not database_file(value):
         return DatabaseUrl.parse(value).without_passwords().written()
     return redacted_within(value)

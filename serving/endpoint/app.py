@@ -25,14 +25,18 @@ from shardfit.serving.endpoint.served import Answer, Query, failed
 
 LARGEST_BODY = 8 << 20
 MOST_ROWS = 20_000
+# Each takes some hundred predictions, and other requests wait meanwhile.
+MOST_EXPLAINED_ROWS = 1_000
 
-_LIMITS = f"A request may have {LARGEST_BODY >> 20} MiB and {MOST_ROWS:,} rows."
+_LIMITS = (
+    f"A request may have {LARGEST_BODY >> 20} MiB and {MOST_ROWS:,} rows, or {MOST_EXPLAINED_ROWS:,} with reasons."
+)
 _TOO_LARGE = Answer(413, {"detail": f"{_LIMITS} Send the rows in several."})
 _BUSY = Answer(503, {"detail": "Too many requests are waiting. Send this one again in a moment."})
 # Nobody receives it, but the metrics count it, by the status that nginx logs.
 _ABANDONED = Answer(499, {"detail": "The client hung up."})
 _RETRY_SOON = {"Retry-After": "1"}
-_FORM = 'Write it as {"rows": [{COLUMN: VALUE}]}, with a "task" if the model has several.'
+_FORM = 'Write it as {"rows": [{COLUMN: VALUE}]}, with a "task" if the model has several, and any "reasons".'
 
 
 def build_app(follower: Follower, token: str | None) -> FastAPI:
@@ -126,10 +130,11 @@ async def _read(request: Request, take_room: Callable[[int], None]) -> Query | A
         body = from_json(content, cache_strings="keys")
     except ValueError as error:
         return Answer.refusal(InputError(f"The body is not valid JSON: {error}. {_FORM}"))
-    is_known = isinstance(body, dict) and body.keys() <= {"rows", "task"}
+    is_known = isinstance(body, dict) and body.keys() <= {"rows", "task", "reasons"}
     if not (is_known and isinstance(body.get("rows"), list) and isinstance(body.get("task"), str | None)):
         return Answer.refusal(InputError(f"The body has another form. {_FORM}"))
-    return _TOO_LARGE if len(body["rows"]) > MOST_ROWS else Query(body["rows"], body.get("task"), len(content))
+    query = Query(body["rows"], body.get("task"), len(content), body.get("reasons", 0))
+    return _TOO_LARGE if len(query.rows) > (MOST_EXPLAINED_ROWS if query.reasons else MOST_ROWS) else query
 
 
 def _standing(follower: Follower, request: Request) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from shardfit.serving.endpoint.served_module import ServedModule
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 _VERSION = {"type": ["integer", "null"]}
+_REASONS = {"type": "integer", "minimum": 0, "description": "For a table, how many columns to name for each row."}
 _REFUSAL = {
     "type": "object",
     "properties": {
@@ -49,7 +50,7 @@ def _request(served: Served, task: str) -> dict[str, Any]:
     return {
         "type": "object",
         "required": ["rows"] if task == served.default_task else ["task", "rows"],
-        "properties": {"task": {"const": task}, "rows": _list_of(columns)},
+        "properties": {"task": {"const": task}, "rows": _list_of(columns), "reasons": _REASONS},
     }
 
 

@@ -27,6 +27,7 @@ class Query:
     rows: Sequence[Any]
     task: str | None
     size: int
+    reasons: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,28 +55,31 @@ class Served:
         stored = read_description(address.folder)
         self.folder, self.version, self.name = address.folder, version, stored.name
         # Warnings quote values, and one row is too few for the data checks. The metrics have those of recent rows.
-        self._model = Model(stored, address.open().network, lambda _: None, {})
+        profiles = profiles_of(address.folder, stored)
+        self._model = Model(stored, address.open().network, lambda _: None, {}, profiles)
         self.columns = {name: InputColumns(schema) for name, schema in stored.tasks.items()}
         self.default_task = choose_task(self._model.tasks, task) if task or len(stored.tasks) == 1 else None
         self.examples = {name: self._model.predict(each.example, name) for name, each in self.columns.items()}
         self.recent = {
             name: RecentRows(self.columns[name], DataChecks(stored.tasks[name], profile, address.limits))
-            for name, profile in profiles_of(address.folder, stored).items()
+            for name, profile in profiles.items()
         }
 
     def answer(self, queries: Sequence[Query]) -> list[Answer]:
         """Each gets what it would get alone."""
-        answers, checked = dict[int, Answer](), defaultdict[str, dict[int, list[Row]]](dict)
+        answers: dict[int, Answer] = {}
+        checked = defaultdict[tuple[str, int], dict[int, list[Row]]](dict)
         for place, query in enumerate(queries):
             try:
                 task = self._task_of(query)
-                checked[task][place] = self.columns[task].checked(query.rows)
+                self._model.check_reasons(query.reasons, task)
+                checked[task, query.reasons][place] = self.columns[task].checked(query.rows)
             except InputError as error:
                 answers[place] = Answer.refusal(error)
-        for task, requests in checked.items():
+        for (task, reasons), requests in checked.items():
             # A table's network gets so few rows in one shape of matrix, and so rounds them as it does a single row.
             for group in _groups(requests, 0 if self.columns[task].depend_on_neighbours else FEW_TABLE_ROWS):
-                answers |= zip(group, self._score(task, [requests[each] for each in group]), strict=True)
+                answers |= zip(group, self._score(task, [requests[each] for each in group], reasons), strict=True)
             for place, rows in requests.items():
                 if answers[place].status == 200 and task in self.recent:
                     self.recent[task].add(rows, queries[place].size)
@@ -86,13 +90,13 @@ class Served:
             raise InputError(f'Set "task" in the body to one of the model\'s tasks: {listed(list(self.columns))}.')
         return str(task)
 
-    def _score(self, task: str, requests: list[list[Row]]) -> list[Answer]:
+    def _score(self, task: str, requests: list[list[Row]], reasons: int) -> list[Answer]:
         """A group that fails is halved, until the request at fault stands alone and its rows have their own numbers."""
         try:
-            predictions = iter(self._model.predict([row for rows in requests for row in rows], task))
+            predictions = iter(self._model.predict([row for rows in requests for row in rows], task, reasons=reasons))
         except Exception as error:  # noqa: BLE001  A user's network may raise anything, and the server goes on.
             if middle := len(requests) // 2:
-                return self._score(task, requests[:middle]) + self._score(task, requests[middle:])
+                return self._score(task, requests[:middle], reasons) + self._score(task, requests[middle:], reasons)
             return [Answer.refusal(error) if isinstance(error, InputError) else failed(error)]
         return [Answer.success(self.version, [next(predictions) for _ in rows]) for rows in requests]
 

@@ -33,7 +33,7 @@ class ServedModule:
 
     def _answer(self, query: Query) -> Answer:
         try:
-            choose_task(self._model.tasks, query.task)
+            self._model.check_reasons(query.reasons, query.task)
             return Answer.success(self.version, self._model.predict_rows(query.rows))
         except InputError as error:
             return Answer.refusal(error)

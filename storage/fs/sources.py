@@ -31,6 +31,7 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 # What filesystems call the facts that change when a file does. `created` is the local ctime, which
 # moves even when a copy keeps the size and the modification time.
 _CHANGE_MARKS = ("mtime", "created", "ino", "etag", "LastModified", "last_modified", "generation")
+_NAME_THE_TABLE = "Its files hold deleted rows too, so name the table's folder, and nothing beside it."
 
 
 @dataclass(frozen=True, repr=False)
@@ -176,6 +177,10 @@ def _expand(location: str, key: str, any_file: bool) -> list[Source]:
         ) from None
     if is_folder:
         _check_folder(f"{key}: {redacted(location)}", path.rstrip("/"), found)
+    elif has_magic(path) and any(name.endswith(".parquet") for name in found):
+        folder = re.split(r"[*?\[]", location)[0].rpartition("/")[0]
+        if is_delta_table(folder):
+            raise InputError(f"{key}: {redacted(location)} lies in a Delta table. {_NAME_THE_TABLE}")
     files = sorted(name for name, info in found.items() if info["type"] != "directory")
     files = [
         name for name in files if not is_hidden(re.sub(r"/_+(?=[^/]+\.\w+$)", "/", name) if any_file else name, path)
@@ -187,10 +192,19 @@ def _expand(location: str, key: str, any_file: bool) -> list[Source]:
     return [Source(location, name, _stamp(found[name]), found[name]["size"] or 0) for name in files]
 
 
+def is_delta_table(location: str) -> bool:
+    filesystem, path = open_filesystem(location)
+    log = f"{path.rstrip('/')}/_delta_log"
+    try:
+        return not has_magic(path) and bool(patiently(location, lambda: filesystem.isdir(log), FIRST_PATIENCE_SECONDS))
+    except Exception as error:  # noqa: BLE001  Each filesystem library has exceptions of its own.
+        raise InputError(redacted(f"Cannot reach {location}: {error}. Check your access to it.", location)) from None
+
+
 def _check_folder(origin: str, path: str, found: dict[str, Any]) -> None:
     for name, info in found.items():
         if "/_delta_log/" in name.removeprefix(path):
-            raise InputError(f"{origin} is a Delta table, which also holds replaced rows. Export it to Parquet.")
+            raise InputError(f"{origin} is a Delta table, or holds one. {_NAME_THE_TABLE}")
         # A listing does not follow it, which would lose its rows.
         if info["type"] == "directory" and info.get("islink") and not is_hidden(name, path):
             raise InputError(f"{origin} holds {name}, a link to another folder. List the folders one by one.")

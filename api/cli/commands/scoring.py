@@ -9,14 +9,16 @@ import typer
 
 from shardfit.cli.commands.options import AsJson, Input, ModelReference, Reading, Settings, Sql, Task, TrustedFactory
 from shardfit.core.errors import InputError
-from shardfit.core.figures import figure
+from shardfit.core.figures import difference, figure
 from shardfit.core.locations import redacted
 from shardfit.terminal import show_metrics, show_table, show_text, waiting
 
 
 def predict(
     model: ModelReference,
-    data: Annotated[list[str], typer.Argument(metavar="INPUT", help="A file, URL or glob; with --into, several.")],
+    data: Annotated[
+        list[str], typer.Argument(metavar="INPUT", help="A file, URL or glob; with --into or --to-sql, several.")
+    ],
     output: Annotated[
         str | None,
         typer.Option("--output", "-o", metavar="FILE", help="Write here, in the format of the extension."),
@@ -27,6 +29,14 @@ def predict(
     output_format: Annotated[
         str | None, typer.Option("--format", metavar="FORMAT", help="With --into: csv, tsv, jsonl, parquet or conll.")
     ] = None,
+    to_sql: Annotated[str | None, typer.Option(metavar="URL", help="Write to this database, with --table.")] = None,
+    table: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A new table, or one that shardfit made. A rerun replaces its rows."),
+    ] = None,
+    reasons: Annotated[
+        int, typer.Option(metavar="COUNT", help="Name so many of the columns that moved each prediction most.")
+    ] = 0,
     sql: Sql = None,
     task: Task = None,
     read: Reading = None,
@@ -46,6 +56,21 @@ def predict(
     if sql is not None and len(data) > 1:
         raise InputError(f"There are {len(data)} inputs. With --sql, give only the database's URL.")
     first = input_of(data[0], sql)
+    if to_sql is not None or table is not None:
+        if output or into or output_format:
+            raise InputError("--to-sql writes a table, and --output, --into and --format are for files. Give one kind.")
+        from shardfit.flows.runtime.references import reaching
+        from shardfit.serving.predictions import Request
+        from shardfit.serving.to_database import prediction_table, write_to_table
+
+        destination = prediction_table(to_sql, table)
+        inputs = [str(input_of(each, None)) for each in data] if isinstance(first, str) else first
+        with reaching(model, settings or [], factory) as reference:
+            request = Request(task, read or [], verbatim, strict, reasons)
+            result = write_to_table(reference.address.open(), reference.version, inputs, destination, request)
+        source = f"version {result.version}" if result.version else "the model"
+        show_text(f"The table {result.into} has the predictions of {source}. Inputs: {len(result.outputs):,}.")
+        return
     if output and into:
         raise InputError("--output names one file, and --into a folder with a file for each input. Give one of them.")
     if into:
@@ -53,7 +78,8 @@ def predict(
 
         options = {"task": task, "read": read or [], "overrides": settings or [], "factory": factory, "strict": strict}
         given = data if isinstance(first, str) else first.model_dump()
-        launch_scoring(model=model, data=given, into=into, output_format=output_format, verbatim=verbatim, **options)
+        options |= {"output_format": output_format, "verbatim": verbatim, "reasons": reasons}
+        launch_scoring(model=model, data=given, into=into, **options)
         return
     if output_format:
         raise InputError("--format goes with --into. For one file, give --output a name with that extension.")
@@ -66,7 +92,7 @@ def predict(
     with reaching(model, settings or [], factory) as reference:
         loaded = reference.address.open()
         with as_file(first, loaded, task) as file:
-            write_to_file(loaded, file, output, Request(task, read or [], verbatim, strict))
+            write_to_file(loaded, file, output, Request(task, read or [], verbatim, strict, reasons))
 
 
 def endpoint(
@@ -88,6 +114,10 @@ def endpoint(
 def evaluate(
     model: ModelReference,
     data: Input,
+    by: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Score each value of this column too. It may be repeated."),
+    ] = None,
     sql: Sql = None,
     task: Task = None,
     read: Reading = None,
@@ -103,11 +133,51 @@ def evaluate(
     with reaching(model, settings or [], factory) as reference:
         loaded = reference.address.open()
         with as_file(input_of(data, sql), loaded, task) as file:
-            metrics, task = loaded.evaluate(file, task, read or []), task or loaded.tasks[0]
+            metrics = loaded.evaluate(file, task, read or [], by=by or [])
+    task = task or loaded.tasks[0]
+    segments = {"segments": metrics.pop("segments")} if by else {}
     if as_json:
-        print(json.dumps({"task": task, "metrics": metrics}))
+        print(json.dumps({"task": task, "metrics": metrics, **segments}))
+        return
+    show_metrics({task: {"input": metrics}})
+    for column, found in segments.get("segments", {}).items():
+        rows = [
+            [value, f"{own['rows']:,}", *(figure(own.get(name)) for name in metrics)] for value, own in found.items()
+        ]
+        show_table([column], ["rows", *metrics], rows)
+
+
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help="A model folder, a config for its champion, or CONFIG@3.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
+    data: Input,
+    sql: Sql = None,
+    task: Task = None,
+    read: Reading = None,
+    settings: Settings = None,
+    factory: TrustedFactory = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score two models on the same labelled rows, with the 95% interval of each difference."""
+    from shardfit import model
+    from shardfit.configs.metric_names import verdict_on
+    from shardfit.configs.sql.query import input_of
+
+    found = model.compare(a, b, input_of(data, sql), task, read or [], factory=factory, overrides=settings or [])
+    if as_json:
+        print(json.dumps(found))
+        return
+    rows = []
+    for name, each in found.items():
+        if isinstance(each, dict):
+            gap = difference(each["b"] - each["a"], each["interval"])
+            rows.append([name, figure(each["a"]), figure(each["b"]), gap, verdict_on(name, each["interval"])])
+    show_table(["metric"], ["A", "B", "B less A (95% interval)", "B is"], rows)
+    if found["changed"] is None:
+        show_text(f"That is on {found['rows']:,} items. The module has no output named prediction to count changes in.")
     else:
-        show_metrics({task: {"input": metrics}})
+        size = f", by {figure(found['mean_change'])} on average" if "mean_change" in found else ""
+        show_text(f"Of {found['rows']:,} predictions, {found['changed']:.1%} change{size}.")
 
 
 def explain(

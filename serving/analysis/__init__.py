@@ -1,0 +1,1 @@
+"""Looking into a model: by segment, beside another, and row by row."""

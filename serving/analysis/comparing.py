@@ -1,0 +1,139 @@
+"""Two models on the same labelled rows."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from shardfit.core.errors import InputError
+from shardfit.learning.inputs.spelling import canonical
+from shardfit.learning.modules.scores import Scores, metrics_if_defined
+from shardfit.learning.targets.base import Target
+from shardfit.promotion.groups import GroupTallies, fold_numbers
+from shardfit.promotion.jackknife import Jackknife
+from shardfit.promotion.limits import FEWEST_COMPARED_ROWS
+from shardfit.serving.module_model import ModuleModel
+from shardfit.serving.scorer import Location
+from shardfit.serving.trained_model import Model, choose_task
+
+# These pass over the rows whose label a model lacks.
+_OF_KNOWN_LABELS = ("loss", "auc", "average_precision")
+
+
+@dataclass(frozen=True)
+class _Scored:
+    rows: int
+    jackknife: Jackknife
+    # None for a module that has no output named `prediction`.
+    predictions: pa.ChunkedArray | None
+    target: Target | None = None
+
+
+def compare_models(
+    a: Model, b: Model, data: pd.DataFrame | Location, task: str | None, read: Sequence[str]
+) -> dict[str, Any]:
+    """Give `a`, `b` and the `interval` of b less a for each metric, and `rows`, `changed` and `mean_change`."""
+    task = choose_task(a.tasks, task)
+    subjects = [each.subject(task) for each in (a, b)]
+    if subjects[0] != subjects[1]:
+        raise InputError(f"A is a model of {subjects[0]}, and B of {subjects[1]}. Give two of the same.")
+    first = _score(a, data, task, read)
+    second = _score(b, data, task, read)
+    if first.rows != second.rows:
+        raise InputError(
+            f"A finds {first.rows:,} rows in the input, and B {second.rows:,}, so they cannot be paired. "
+            "Evaluate each on its own."
+        )
+    intervals = second.jackknife.intervals_above(first.jackknife)
+    unlike = _unlike(first.target, second.target)
+    found: dict[str, Any] = {}
+    for name, value in first.jackknife.metrics.items():
+        if name in second.jackknife.metrics and name not in unlike:
+            interval = list(intervals[name]) if name in intervals else None
+            found[name] = {"a": value, "b": second.jackknife.metrics[name], "interval": interval}
+    if unlike := [name for name in unlike if name in first.jackknife.metrics]:
+        a.warn(f"The two differ in their labels or quantiles, so {', '.join(unlike)} cannot be compared.")
+    return found | {"rows": first.rows} | _changes(first, second)
+
+
+def _score(model: Model, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _Scored:
+    if isinstance(model, ModuleModel):
+        return _score_module(model, data, task, read)
+    counter = model.scorer(task, read)
+    rows = sum(map(len, counter.labelled_rows(counter.open_labelled(data, lambda _: None))))
+    _require_rows(rows)
+
+    scorer = model.scorer(task, read)
+    folds = fold_numbers(rows)
+    tallies = GroupTallies(model.network, task)
+    decoder = model.network.layers_of(task).decoder
+    predictions = []
+    for block, examples, outputs in scorer.scored(scorer.open_labelled(data, model.warn)):
+        start = tallies.rows.total()
+        tallies.add(outputs, examples, folds[start : start + len(block)])
+        predictions.append(decoder.predictions(outputs, examples)["prediction"])
+    for sentence in scorer.warnings.sentences():
+        model.warn(sentence)
+    target = model.network.tasks[task].target
+    return _Scored(rows, Jackknife.of(tallies.in_order()), pa.chunked_array(predictions), target)
+
+
+def _score_module(model: ModuleModel, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _Scored:
+    """A loss may depend on the whole batch, so the folds give only the intervals, and `evaluate` the metrics."""
+    metrics = model.evaluate(data, task, read)
+    learner = model.learner
+    with model.labelled_items(data, task, read) as whole:
+        _require_rows(len(whole))
+        items = whole.shuffled()
+        numbers = fold_numbers(len(items))
+        parts = (items.at(np.flatnonzero(numbers == number)) for number in np.unique(numbers))
+        folds = [list(part.scored(learner, model.origin.batch_size)) for part in parts]
+        tallies = [Scores.gathered(fold) for fold in folds]
+        left_out = []
+        for place in range(len(folds)):
+            outputs = [batch.outputs for fold in folds[:place] + folds[place + 1 :] for batch in fold]
+            rest = reduce(operator.add, tallies[:place] + tallies[place + 1 :])
+            left_out.append(rest.metrics() | metrics_if_defined(learner, outputs))
+    predictions = None
+    if learner.method("predict"):
+        table = pa.concat_tables(model.predict_files(data, task, read), promote_options="permissive")
+        predictions = table["prediction"] if "prediction" in table.column_names else None
+    return _Scored(len(items), Jackknife(metrics, left_out), predictions)
+
+
+def _require_rows(rows: int) -> None:
+    if rows < FEWEST_COMPARED_ROWS:
+        raise InputError(f"The input has too few labelled rows to compare on: {rows}. Give some hundreds.")
+
+
+def _unlike(first: Target | None, second: Target | None) -> list[str]:
+    """List the metrics that mean something else for each model."""
+    if first is None or second is None:
+        return []
+    names = list(first.metrics_unlike(second))
+    if first.labels and set(first.keys.to_pylist()) != set(second.keys.to_pylist()):
+        names += _OF_KNOWN_LABELS
+    return list(dict.fromkeys(names))
+
+
+def _changes(first: _Scored, second: _Scored) -> dict[str, float | None]:
+    """Give the share of the rows whose prediction differs, and for a number the mean size of the change."""
+    if first.predictions is None or second.predictions is None or len(first.predictions) != len(second.predictions):
+        return {"changed": None}
+    if pa.types.is_floating(first.predictions.type):
+        gaps = np.abs(second.predictions.to_numpy() - first.predictions.to_numpy())
+        return {"changed": float(np.mean(gaps > 0)), "mean_change": float(gaps.mean())}
+    pairs = zip(_comparable(first.predictions), _comparable(second.predictions), strict=True)
+    return {"changed": sum(own != other for own, other in pairs) / len(first.predictions)}
+
+
+def _comparable(predictions: pa.ChunkedArray) -> list[Any]:
+    """One model may give as the number 1 what another gives as the text 1.0."""
+    if pa.types.is_nested(predictions.type):
+        return [list(map(str, each)) for each in predictions.to_pylist()]
+    return list(canonical(predictions.combine_chunks().cast(pa.string())).to_pylist())

@@ -1,0 +1,118 @@
+"""Writing a model's predictions into a table of a database."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from shardfit.configs.sql.query import Query, database_url
+from shardfit.core.errors import InputError, NoRowsError
+from shardfit.core.locations import anchored, redacted
+from shardfit.data.rows.spill import TableSpill
+from shardfit.data.sql.connections import database_at
+from shardfit.data.sql.writing import INPUT, PredictionTable
+from shardfit.serving.batch_folder import PredictResult
+from shardfit.serving.module_model import ModuleModel
+from shardfit.serving.predictions import Request
+from shardfit.serving.queries import as_file, query_for
+from shardfit.serving.trained_model import Model, choose_task, names_beside
+from shardfit.serving.writers import common_field
+from shardfit.storage.fs.json_records import digest
+from shardfit.storage.fs.sources import Source, find_sources
+
+VERSION = "model_version"
+
+
+def prediction_table(url: str | None, name: str | None) -> PredictionTable:
+    if url is None or name is None:
+        raise InputError("--to-sql names the database, and --table the table in it. Give both.")
+    try:
+        url = database_url(url, Path())
+    except ValueError as error:
+        raise InputError(f"--to-sql {error}.") from None
+    return PredictionTable(database_at(url, "--to-sql"), name)
+
+
+def write_to_table(
+    model: Model, version: int | None, data: Sequence[str] | Query, table: PredictionTable, request: Request
+) -> PredictResult:
+    """Predict all rows first, so that the transaction is short and bad input leaves the table alone."""
+    task = choose_task(model.tasks, request.task)
+    model.check_reasons(request.reasons, task)
+    table.check()
+    fields: dict[str, list[pa.Field]] = {}
+    outputs: dict[str, str | None] = {}
+    warnings = {}
+    with TableSpill() as spill:
+        for name, file in _inputs(model, data, task):
+            if name in outputs:
+                continue
+            outputs[name] = None
+            # An input that has become empty still has its earlier rows removed.
+            with suppress(NoRowsError):
+                for rows in _predictions(model, version, file, name, request):
+                    spill.append(rows)
+                    outputs[name] = str(table)
+                    for field in rows.schema:
+                        fields.setdefault(field.name, []).append(field)
+                if model.faults:
+                    warnings[name] = tuple(model.faults)
+        if not fields:
+            raise NoRowsError(f"The input has no rows of data, so the table {table} is left as it is. Add some.")
+        schema = pa.schema([common_field(set(each)) for each in fields.values()])
+        table.replace(list(outputs), schema, (_conformed(rows, schema) for rows in spill))
+    return PredictResult(
+        model=model.name,
+        version=version,
+        weights_sha256=model.weights_sha256,
+        task=task,
+        into=str(table),
+        outputs=outputs,
+        reused=0,
+        warnings=warnings,
+    )
+
+
+def _inputs(model: Model, data: Sequence[str] | Query, task: str) -> Iterator[tuple[str, str | Source]]:
+    """Yield each file or query, after the name that its rows go by."""
+    for given in [data] if isinstance(data, Query) else data:
+        source = query_for(given)
+        if isinstance(source, Query):
+            with as_file(source, model, task) as file:
+                yield _name_of(source), file
+        else:
+            files = find_sources([anchored(source, Path())], "input", any_file=isinstance(model, ModuleModel))
+            yield from ((str(file), file) for file in files)
+
+
+def _name_of(query: Query) -> str:
+    """Name a query without quoting it, since it may hold anything."""
+    place = redacted(query.url).replace("***@", "").removesuffix("?***")
+    return f"{place}, query {digest(query.sql.split())[:12]}" if query.sql else place
+
+
+def _predictions(
+    model: Model, version: int | None, file: str | Source, name: str, request: Request
+) -> Iterator[pa.Table]:
+    if request.strict:
+        model.require_sound_input(file, request.task, request.read)
+    names = None
+    for rows in request.tables(model, file):
+        if names is None:
+            written = [each or f"column_{place}" for place, each in enumerate(rows.column_names, start=1)]
+            names = [*names_beside(written, [VERSION, INPUT], model.warn), VERSION, INPUT]
+            if len(set(names)) < len(names):
+                raise InputError(f"{name} has two columns of one name, which a table cannot have. Rename one.")
+        added = [pa.repeat(pa.scalar(version, pa.int64()), len(rows)), pa.repeat(name, len(rows))]
+        yield pa.table([*map(_without_dictionary, rows.columns), *added], names=names)
+
+
+def _without_dictionary(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+
+
+def _conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    present = set(rows.column_names)
+    columns = [rows[name] if name in present else pa.nulls(len(rows)) for name in schema.names]
+    return pa.table(columns, names=schema.names).cast(schema)
