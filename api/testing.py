@@ -17,6 +17,7 @@ _CUT_OFF = (
     "compute.cluster",
     "compute.resources",
     "compute.tls",
+    "notify",
     "tracking.mlflow",
     "tracking.tensorboard",
 )

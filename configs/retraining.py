@@ -1,15 +1,36 @@
 """The settings of scheduled retraining, and of where a run is shown."""
 
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from shardfit.configs.section import Location, Section, Share, Words, base_of
 from shardfit.core.locations import anchored
+from shardfit.core.spans import Length, Unit
 
 # The forms of an MLflow URI that hold a relative path. `databricks` is no folder.
 _MLFLOW_PATH = re.compile(r"(sqlite(?:\+\w+)?:///|file:|(?!databricks(?:-uc)?$))([^/:][^:]*)")
+_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
+_BLOCK = re.compile(r"([a-z0-9-]+/)?[a-z0-9-]+")
+
+
+def variable_in(notify: str) -> str | None:
+    """Name the environment variable that `notify` stands for, unless it names a Prefect block."""
+    found = _VARIABLE.fullmatch(notify)
+    return found[1] or found[2] if found else None
+
+
+def _check_recipient(notify: str) -> str:
+    if not (variable_in(notify) or _BLOCK.fullmatch(notify)):
+        raise ValueError(
+            "give the name of a Prefect notification block, such as ml-team, or the variable that holds an Apprise "
+            "URL, such as $ALERT_URL. The URL itself is a secret, and a config is stored"
+        )
+    return notify
+
+
+Recipient = Annotated[str, AfterValidator(_check_recipient)]
 
 
 class RetrainConfig(Section):
@@ -39,6 +60,11 @@ class RetrainConfig(Section):
         description="The worst that each task may score, as in {TASK: {accuracy: 0.8}}. For loss, rmse, mae and "
         "pinball that is the most.",
     )
+    segments: Words = Field(
+        (),
+        description="Columns, such as region, whose values are each scored on their own. A challenger that is clearly "
+        "worse in one is rejected.",
+    )
     min_skill: Share = Field(0.01, description="The least skill that counts as better than a constant prediction.")
     min_kept_rows: Share = Field(0.5, description="The data must have at least this share of the champion's rows.")
     max_scale_change: float = Field(
@@ -61,6 +87,17 @@ class RetrainConfig(Section):
     keep: PositiveInt = Field(
         5, description="How many of the newest versions, and of retrain's runs, stay in the store."
     )
+    stale_after: str | None = Field(
+        None, description="The age, such as 14d, from which the report and notify call the champion stale."
+    )
+
+    @field_validator("stale_after", mode="before")
+    @classmethod
+    def _check_age(cls, age: object) -> object:
+        length = Length.parse(age)
+        if age is not None and not (length and length.unit is Unit.SECONDS):
+            raise ValueError("Give a time with its unit, such as 36h, 14d or 2w")
+        return age
 
     @model_validator(mode="after")
     def _take_one_start(self) -> Self:

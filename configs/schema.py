@@ -26,7 +26,7 @@ from shardfit.configs.metric_names import (
 )
 from shardfit.configs.own_module import TORCH, TRAINING_DEFAULTS, with_default_sync
 from shardfit.configs.parallel import ParallelConfig
-from shardfit.configs.retraining import RetrainConfig, TrackingConfig
+from shardfit.configs.retraining import Recipient, RetrainConfig, TrackingConfig
 from shardfit.configs.section import (
     ImportName,
     Location,
@@ -137,6 +137,11 @@ class Config(Section):
         RetrainConfig(), validate_default=True, description="When a new model replaces the one in use."
     )
     tracking: TrackingConfig = Field(TrackingConfig(), description="Where a run is shown.")
+    notify: Recipient | None = Field(
+        None,
+        description="Whom retrain tells of trouble: the name of a Prefect notification block, or a variable that holds "
+        "an Apprise URL, such as $ALERT_URL.",
+    )
     tune: TuneConfig = Field(TuneConfig(), description="What `shardfit tune` searches.")
 
     @property

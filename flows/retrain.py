@@ -17,6 +17,7 @@ from shardfit.flows.retraining.fingerprints import fingerprints_of
 from shardfit.flows.retraining.ledger import Ledger, Waivers
 from shardfit.flows.retraining.mirror import mirrored
 from shardfit.flows.retraining.night import Venue
+from shardfit.flows.retraining.notifying import notifying
 from shardfit.flows.retraining.retention import apply_retention, exceeds_retention
 from shardfit.flows.retraining.ways_out import run_night
 from shardfit.flows.runtime.checks import check_store, check_writable, find_kind
@@ -58,7 +59,13 @@ def retrain(
     settings = load_config(config, overrides)
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
     page.name("retrain")
-    with page.showing_a_stop(), store_credentials(settings), mirrored(settings), caching_chunks(settings.compute):
+    with (
+        notifying(settings),
+        page.showing_a_stop(),
+        store_credentials(settings),
+        mirrored(settings),
+        caching_chunks(settings.compute),
+    ):
         check_writable(settings)
         ledger = Ledger(settings, Waivers(ignore_champion, accept_data), sends_events=page.is_seen)
         with taking_turn(config, overrides, settings), _on_the_record(ledger, settings):

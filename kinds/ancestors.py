@@ -1,5 +1,6 @@
 """The earlier models that a run has to know: the champion, and the model that training starts from."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -103,9 +104,19 @@ class Champion:
             if (factory := self.stored.network.factory) not in (None, config.model.factory):
                 raise InputError(f"It was built by {factory!r}, which model.factory no longer names.")
 
-    def new_rows(self, task: str, rows: int, metrics: Metrics) -> NewRows:
-        """Its metrics on the rows that came after it, beside those on its own dev rows."""
-        return NewRows(rows=rows, metrics=metrics, promised=self.version.result.metrics[self.tasks[task].task]["dev"])
+    def new_rows(self, task: str, rows: int, metrics: Metrics, errors: Metrics, targets: int) -> NewRows:
+        """Set its metrics on the rows that came after it beside those on its own dev rows.
+
+        `errors` are the standard errors of the former, on so many `targets`. The dev rows are taken to vary as much.
+        """
+        dev_targets = self.promised[task].rows if task in self.promised else targets
+        widening = math.sqrt(1 + targets / max(dev_targets, 1))
+        return NewRows(
+            rows=rows,
+            metrics=metrics,
+            promised=self.version.result.metrics[self.tasks[task].task]["dev"],
+            errors={name: widening * error for name, error in errors.items() if math.isfinite(error)},
+        )
 
     def profiles(self) -> dict[str, Profile]:
         stored = read_profiles(self.folder)

@@ -16,6 +16,7 @@ from shardfit.kinds.ancestors import Ancestor, Champion
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.tallies import Tuning
+from shardfit.learning.profiles.profiles import Profile
 from shardfit.promotion.data_review import Finding
 from shardfit.promotion.evidence import Comparison
 from shardfit.storage.fs.sources import Source
@@ -67,6 +68,8 @@ class Review:
     on_new_rows: dict[str, NewRows] = field(default_factory=dict)
     # The tasks on whose new rows the champion's predictions are of next to no use.
     fails_on_new_rows: list[str] = field(default_factory=list)
+    # By task, how the new rows are distributed.
+    new_profiles: dict[str, Profile] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.promotion.limits import CLEAR_EVIDENCE, CLEAR_LOSS, FEWEST_PROMOTIONS, REWRITTEN_SHARE
+from shardfit.storage.runs.night_findings import Breakdown
 
 ByTask = Mapping[str, TaskEvaluation]
 
@@ -85,6 +86,7 @@ class Comparison:
     # The model that would serve, on its own reference rows.
     on_own_reference: dict[str, TaskEvaluation] = field(default_factory=dict)
     evidence: dict[str, TaskEvidence] = field(default_factory=dict)
+    breakdowns: dict[str, Breakdown] = field(default_factory=dict)
     # A reason to reject the challenger whatever its scores.
     objection: str | None = None
     # Sentences for the decision's reason: in any case, and after a rejection. The `notes` are for the terminal.

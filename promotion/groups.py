@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardfit.learning.batching.examples import Examples, entries_of, take
+from shardfit.learning.batching.examples import Examples, entries_of, row_count, take
 from shardfit.learning.metrics.tallies import Integers, Tally
 from shardfit.learning.networks.network import Network
 from shardfit.promotion.limits import FOLDS
@@ -22,7 +22,7 @@ class GroupTallies:
         # A tally of sentences counts their tokens instead.
         self.rows = Counter[int]()
 
-    def add(self, outputs: Tensor, examples: Examples, groups: Integers) -> None:
+    def add_groups(self, outputs: Tensor, examples: Examples, groups: Integers) -> None:
         order = np.argsort(groups, kind="stable")
         numbers, starts = np.unique(groups[order], return_index=True)
         for number, places in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False):
@@ -36,6 +36,19 @@ class GroupTallies:
 
     def in_order(self) -> list[Tally]:
         return [self.tallies[number] for number in sorted(self.tallies)]
+
+
+class PlannedTallies(GroupTallies):
+    """The same, where the `groups` of all rows are known from the start."""
+
+    def __init__(self, network: Network, task: str, groups: Integers) -> None:
+        super().__init__(network, task)
+        self._groups = groups
+
+    def add(self, outputs: Tensor, examples: Examples) -> None:
+        """Add the rows that come next."""
+        start = self.rows.total()
+        self.add_groups(outputs, examples, self._groups[start : start + row_count(examples)])
 
 
 def fold_numbers(rows: int) -> Integers:

@@ -32,8 +32,8 @@ class Jackknife:
         rests = []
         for place in range(len(folds)):
             if others := [*before[:place][-1:], *after[place + 1 :][:1]]:
-                rests.append(_metrics(reduce(operator.add, others)))
-        return cls(_metrics(before[-1]), rests)
+                rests.append(metrics_with_skill(reduce(operator.add, others)))
+        return cls(metrics_with_skill(before[-1]), rests)
 
     def standard_errors(self) -> Metrics:
         return {name: _standard_error([each[name] for each in self.left_out]) for name in self._always_defined()}
@@ -55,7 +55,7 @@ class Jackknife:
         return [name for name in self.metrics if all(name in each for each in self.left_out)]
 
 
-def _metrics(tally: Tally) -> Metrics:
+def metrics_with_skill(tally: Tally) -> Metrics:
     return tally.metrics() | {SKILL: tally.score()} if has_weight(tally) else {}
 
 

@@ -1,52 +1,59 @@
-"""A challenger's metrics beside the champion's."""
+"""A challenger's metrics beside the champion's, and the champion's on new rows beside its own dev scores."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shardfit.configs.metric_names import Directions, has_direction, is_lower_better
+from shardfit.configs.metric_names import Directions, verdict_on
+from shardfit.core.figures import difference
+from shardfit.promotion.limits import CLEAR_ERRORS
 from shardfit.storage.registry.entries import Decision
+from shardfit.storage.runs.night_findings import Breakdown
 
 
 @dataclass(frozen=True)
 class MetricPair:
-    task: str
-    metric: str
-    challenger: float
-    champion: float | None
-    directions: Directions | None = None
-
-    @property
-    def lead(self) -> float:
-        """Above 0 where the challenger is better. Some metrics, such as coverage, are neither."""
-        if self.champion is None or not has_direction(self.metric, self.directions):
-            return 0.0
-        change = self.challenger - self.champion
-        return -change if is_lower_better(self.metric, self.directions) else change
-
-
-def compared_metrics(decision: Decision, directions: Directions | None = None) -> list[MetricPair]:
-    champion = {task: found.metrics for task, found in decision.champion.items()}
-    return [
-        MetricPair(task, metric, value, champion.get(task, {}).get(metric), directions)
-        for task, found in decision.challenger.items()
-        for metric, value in found.metrics.items()
-    ]
-
-
-@dataclass(frozen=True)
-class Promise:
-    """A metric of the champion's: on its dev rows, and as it was `found` on the rows that came later."""
+    """`interval` is that of the `value` less the `reference`."""
 
     task: str
     rows: int
     metric: str
-    promised: float
-    found: float
+    value: float
+    reference: float | None
+    interval: tuple[float, float] | None
+    directions: Directions | None
+
+    @property
+    def change(self) -> str:
+        return "" if self.reference is None else difference(self.value - self.reference, self.interval)
+
+    @property
+    def verdict(self) -> str:
+        return "" if self.reference is None else verdict_on(self.metric, self.interval, self.directions)
 
 
-def new_row_metrics(decision: Decision) -> list[Promise]:
-    return [
-        Promise(task, later.rows, metric, promised, later.metrics[metric])
-        for task, later in decision.champion_on_new_rows.items()
-        for metric, promised in later.promised.items()
-        if metric in later.metrics
-    ]
+def compared_metrics(
+    decision: Decision, breakdowns: Mapping[str, Breakdown] | None = None, directions: Directions | None = None
+) -> list[MetricPair]:
+    pairs = []
+    for task, found in decision.challenger.items():
+        champion = decision.champion[task].metrics if task in decision.champion else {}
+        intervals = (breakdowns or {}).get(task, Breakdown()).intervals
+        for metric, value in found.metrics.items():
+            pairs.append(
+                MetricPair(task, found.rows, metric, value, champion.get(metric), intervals.get(metric), directions)
+            )
+    return pairs
+
+
+def new_row_metrics(decision: Decision, directions: Directions | None = None) -> list[MetricPair]:
+    pairs = []
+    for task, later in decision.champion_on_new_rows.items():
+        for metric, promised in later.promised.items():
+            if (value := later.metrics.get(metric)) is None:
+                continue
+            interval = None
+            if metric in later.errors:
+                reach = CLEAR_ERRORS * later.errors[metric]
+                interval = (value - promised - reach, value - promised + reach)
+            pairs.append(MetricPair(task, later.rows, metric, value, promised, interval, directions))
+    return pairs

@@ -3,18 +3,21 @@
 import io
 import warnings
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec
 
 import matplotlib.style
 from markupsafe import Markup
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, ScalarFormatter
 
 Parameters = ParamSpec("Parameters")
 
 OWN, OTHER, ACCENT = "#2b6cb0", "#9aa5b1", "#dd6b20"
 WIDTH = 10.0
 
+_SUFFIXES = {1e9: "bn", 1e6: "M", 1e3: "k"}
 _STYLE: dict[str, Any] = {
     # The browser sets the text, so a label in any script is drawn, and can be searched for.
     "svg.fonttype": "none",
@@ -41,10 +44,28 @@ def chart(draw: Callable[Concatenate[Figure, Parameters], None]) -> Callable[Par
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
             figure, text = Figure(layout="constrained"), io.StringIO()
             draw(figure, *args, **kwargs)
+            for axes in figure.axes:
+                _shorten_large_numbers(axes.xaxis)
+                _shorten_large_numbers(axes.yaxis)
             figure.savefig(text, format="svg", dpi=150, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
         return Markup(text.getvalue()[text.getvalue().index("<svg") :])
 
     return as_svg
+
+
+def _shorten_large_numbers(axis: Axis) -> None:
+    """Write 250000 as 250k, so that labels neither overlap nor need a factor in the corner."""
+    low, high = axis.get_view_interval()
+    if not isinstance(axis.get_major_formatter(), ScalarFormatter):
+        return
+    for size, suffix in _SUFFIXES.items():
+        if max(abs(low), abs(high)) >= 10 * size:
+            axis.set_major_formatter(FuncFormatter(partial(_in_units_of, size, suffix)))
+            return
+
+
+def _in_units_of(size: float, suffix: str, value: float, _place: int) -> str:
+    return f"{value / size:,.10g}{suffix}" if value else "0"
 
 
 def shortened(label: str, most: int = 22) -> str:

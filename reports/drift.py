@@ -38,14 +38,14 @@ def shifts_between(before: Profile, now: Profile) -> list[Shift]:
 
 
 @chart
-def distributions(figure: Figure, shifts: Sequence[Shift]) -> None:
+def distributions(figure: Figure, shifts: Sequence[Shift], subject: str) -> None:
     rows = -(-len(shifts) // _PANELS_PER_ROW)
     figure.set_size_inches(WIDTH, 0.3 + 1.9 * rows)
     for place, shift in enumerate(shifts):
         axes = figure.add_subplot(rows, _PANELS_PER_ROW, place + 1)
         (_draw_shares if shift.now.shares else _draw_quantiles)(axes, shift)
         axes.set_title(f"{shortened(shift.column)}: {shift.share:.1%}")
-    keys = [Patch(color=OWN, label="this run"), Patch(color=OTHER, label="the champion")]
+    keys = [Patch(color=OWN, label=subject), Patch(color=OTHER, label="the champion's rows")]
     figure.legend(handles=keys, loc="outside upper left", ncols=2)
 
 

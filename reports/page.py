@@ -1,28 +1,35 @@
 """A run's report: one HTML page that needs nothing else, made from what the store holds."""
 
+import math
 from collections.abc import Mapping
+from functools import partial
 from importlib import resources
 from pkgutil import resolve_name
 from typing import Any
 
 import jinja2
 
+from shardfit.configs.metric_names import SKILL, verdict_on
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
 from shardfit.data.datasets.prepared import Prepared, prepared_of
 from shardfit.learning.targets.base import Target
 from shardfit.learning.targets.classes import ClassTarget
-from shardfit.reports import calibration, curves, drift, errors, importance, versions
+from shardfit.learning.targets.label_sets import LabelSetTarget
+from shardfit.promotion.limits import CLEAR_LOSS
+from shardfit.promotion.segments import JudgedSegment, judged_segments
+from shardfit.reports import calibration, curves, drift, errors, importance
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
+from shardfit.reports.state import State, gate_metric
+from shardfit.reports.track_record import track_record_lines, track_records
 from shardfit.serving.dev_importance import explain_dev_rows
 from shardfit.storage.models.model_folder import holds_network, read_description, read_profiles
-from shardfit.storage.registry.entries import Decision, Undecided
 from shardfit.storage.registry.registry import Registry
+from shardfit.storage.runs.night_findings import NightFindings, read_night_findings
 from shardfit.storage.runs.run_history import RunHistory
 
 _DRAWN_COLUMNS = 6
-_MOST_NIGHTS = 30
 
 
 def template(name: str) -> jinja2.Template:
@@ -44,29 +51,43 @@ def render_report(
 ) -> str:
     """It describes `epoch`: by default the last that was saved, or the best so far. Only `explain` opens the model.
 
-    If the run `is_latest`, the page also has the nights since, and opens with the last if that stopped or failed.
+    If the run `is_latest`, the page opens with the model as it is now, and else as it was after that run.
     """
     if not run.epochs:
         raise InputError(f"The run {run.name} has not finished an epoch, so there is nothing to show. Let it train.")
-    registry, epoch = Registry(config), epoch or run.chosen_epoch
+    registry = Registry(config)
+    epoch = epoch or run.chosen_epoch
     decision = registry.decision_on(run.name, epoch)
-    saved, dev = run.saved_model_of(epoch), run.epochs[epoch - 1].dev
-    splits = [("dev", dev), ("test", saved.test if saved else {})]
-    scores = [(task, split, of[task]) for task in run.prepared for split, of in splits if of.get(task)]
-    records = versions.track_records(registry.decisions[: registry.decisions.index(decision) + 1] if decision else [])
+    state = State.of(config, registry, None if is_latest else decision) if is_latest or decision else None
+    records = track_records(config, registry, state.nights) if state else []
+    findings = read_night_findings(run) if decision else NightFindings()
+    directions = config.training.directions
     schemas = read_description(folder).tasks if holds_network(folder := run.model_folder(epoch)) else {}
     targets = {task: schema.target for task, schema in schemas.items()}
+    label = partial(metric_label, config, targets)
+    saved = run.saved_model_of(epoch)
+    splits = {"dev": run.epochs[epoch - 1].dev, "test": saved.test if saved else {}}
+    scores = [
+        (task, split, {label(task, name): value for name, value in found[task].items()})
+        for task in run.prepared
+        for split, found in splits.items()
+        if found.get(task)
+    ]
     return template("report.html").render(
         name=config.name,
         run=run,
         epoch=epoch,
         saved=saved,
         decision=decision,
+        state=state,
         trouble=registry.open_trouble if is_latest else None,
-        nights=_nights(registry, None if is_latest else decision) if is_latest or decision else [],
-        comparisons=compared_metrics(decision, config.training.directions) if decision else [],
-        promises=new_row_metrics(decision) if decision else [],
-        track_record=records and versions.track_record_lines(records),
+        label=label,
+        comparisons=compared_metrics(decision, findings.breakdowns, directions) if decision else [],
+        promises=new_row_metrics(decision, directions) if decision else [],
+        segments=_segments(config, findings),
+        verdict_on=verdict_on,
+        clear_loss=CLEAR_LOSS,
+        track_record=records and track_record_lines(records),
         baseline=resolve_name(config.model_kind.trainer).baseline,
         is_refitted=bool(schemas) and any(_needs_refit(prepared_of(run, task)) for task in run.prepared),
         scores=scores,
@@ -77,7 +98,7 @@ def render_report(
         weighted=[name for name, schema in schemas.items() if schema.settings.row_weight],
         explanations=importance.explanations(config, run, epoch, schemas, explain),
         importance_bars=importance.bars,
-        drifts=_drifts(run) if decision else {},
+        drifts=_drifts(run, findings) if decision else {},
         timeline=any(each.stints for each in run.manifests) and curves.timeline(run.manifests),
     )
 
@@ -85,14 +106,38 @@ def render_report(
 def render_nights(config: Config) -> str:
     """The page of a model that has nothing to show but nights that stopped or failed."""
     registry = Registry(config)
-    return template("no_run.html").render(name=config.name, trouble=registry.open_trouble, nights=_nights(registry))
+    return template("no_run.html").render(
+        name=config.name,
+        trouble=registry.open_trouble,
+        state=State.of(config, registry),
+        label=partial(metric_label, config, {}),
+    )
 
 
-def _nights(registry: Registry, last: Decision | None = None) -> list[tuple[int, Decision | Undecided]]:
-    nights = registry.nights
-    if last:
-        nights = nights[: nights.index(last) + 1]
-    return list(enumerate(nights, start=1))[-_MOST_NIGHTS:]
+def metric_label(config: Config, targets: Mapping[str, Target], task: str, metric: str) -> str:
+    """Say of a metric that it is the mean over the labels, if it is. A module's metrics are its own."""
+    if config.has_own_module:
+        return metric
+    if metric == "f1":
+        return "macro F1"
+    target = targets.get(task)
+    is_mean = isinstance(target, LabelSetTarget) or (isinstance(target, ClassTarget) and len(target.labels) > 2)
+    return f"macro {metric}" if is_mean and metric in ("precision", "recall") else metric
+
+
+def _segments(config: Config, findings: NightFindings) -> list[tuple[JudgedSegment, str]]:
+    """List each segment with the metric to show, the worst first."""
+    judged = sorted(
+        judged_segments(findings.breakdowns),
+        key=lambda each: (-each.interval[0] if each.interval else math.inf, -each.scores.rows),
+    )
+    return [(each, _segment_metric(config, each)) for each in judged]
+
+
+def _segment_metric(config: Config, segment: JudgedSegment) -> str:
+    """A segment's skill is against a constant of its own, so it says little beside another's."""
+    measured = {name: value for name, value in segment.scores.challenger.items() if name != SKILL}
+    return "mae" if "mae" in measured and not config.retrain.metric else gate_metric(config, segment.task, measured)
 
 
 def _needs_refit(prepared: Prepared) -> bool:
@@ -130,11 +175,13 @@ def _calibrations(run: RunHistory, epoch: int, targets: Mapping[str, Target]) ->
     return sections
 
 
-def _drifts(run: RunHistory) -> dict[str, dict[str, Any]]:
+def _drifts(run: RunHistory, findings: NightFindings) -> dict[str, dict[str, Any]]:
+    """Among all rows, the old ones would hide how the new ones differ. So all count only if none is new."""
     sections = {}
     for task, before in read_profiles(run.champion_folder).items():
-        if now := prepared_of(run, task).profile():
+        if now := findings.new_rows.get(task) or prepared_of(run, task).profile():
             shifts = drift.shifts_between(before, now)
-            chart = drift.distributions(shifts[:_DRAWN_COLUMNS])
-            sections[task] = {"before": before, "now": now, "shifts": shifts, "chart": chart}
+            is_of_new_rows = task in findings.new_rows
+            chart = drift.distributions(shifts[:_DRAWN_COLUMNS], "the new rows" if is_of_new_rows else "this run")
+            sections[task] = {"now": now, "is_of_new_rows": is_of_new_rows, "shifts": shifts, "chart": chart}
     return sections

@@ -141,7 +141,7 @@ class RowScorer:
             tally = self._network.tally(self._task, outputs, examples)
             pooled = pooled + tally if pooled else tally
             for segmenter, tallies in groups.items():
-                tallies.add(outputs, examples, segmenter.of_rows(rows, self.read))
+                tallies.add_groups(outputs, examples, segmenter.of_rows(rows, self.read))
         assert pooled is not None
         return pooled.metrics(), {each.column: _by_value(each, tallies) for each, tallies in groups.items()}
 

@@ -16,6 +16,7 @@ def fingerprints_of(kind: Kind) -> Fingerprints:
     )
     # A section that differs from its default only in keys that are left out must count as absent.
     settings = {section: keys for section, keys in settings.items() if keys != {}}
-    gate = config.retrain.model_dump(mode="json", exclude={"warm_start", "incremental", "keep"}, exclude_defaults=True)
+    outside_the_gate = {"warm_start", "incremental", "keep", "stale_after"}
+    gate = config.retrain.model_dump(mode="json", exclude=outside_the_gate, exclude_defaults=True)
     model = kind.describe_model()
     return Fingerprints(data=digest(kind.describe_data()), settings=digest([settings, model]), gate=digest(gate))

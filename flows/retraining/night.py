@@ -23,6 +23,7 @@ from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.metrics.optimism import Optimism, less_optimism
 from shardfit.promotion.evidence import Comparison
 from shardfit.promotion.gate import check_gate, decide
+from shardfit.promotion.segments import held_to_segments
 from shardfit.reports.trackers import Trackers
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
@@ -114,6 +115,8 @@ def _train_and_judge(venue: Venue, night: Night, review: Review, recipe: Recipe,
     circumstances = circumstances_of(night, review, allowed, ledger.registry, ledger.fingerprints)
     circumstances = replace(circumstances, is_suspect=is_suspect, has_refuted_rows=ledger.has_refuted_rows())
     ruling = ledger.repeats_a_rollback(result) or decide(comparison, circumstances, config)
+    if not circumstances.is_accepted:
+        ruling = held_to_segments(ruling, comparison.breakdowns)
     return Judgement(ruling, night, recipe, review, run, result, challenger, comparison)
 
 

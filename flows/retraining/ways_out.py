@@ -16,6 +16,7 @@ from shardfit.promotion.drift import Drift
 from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_LOSS, REWRITTEN_SHARE
 from shardfit.storage.models.model_folder import write_profiles
 from shardfit.storage.registry.entries import Decision
+from shardfit.storage.runs.night_findings import NightFindings, write_night_findings
 from shardfit.tasks.steps import keep_step
 
 
@@ -26,6 +27,8 @@ def run_night(venue: Venue, kind: Kind) -> tuple[Decision, Judgement]:
         keep_step(venue.engine, judgement.night)
     champion = judgement.night.champion
     write_profiles(judgement.run.champion_folder, champion.profiles() if champion else {})
+    findings = NightFindings(breakdowns=judgement.comparison.breakdowns, new_rows=judgement.review.new_profiles)
+    write_night_findings(judgement.run, findings)
     return venue.ledger.commit(judgement), judgement
 
 

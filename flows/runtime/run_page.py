@@ -114,14 +114,13 @@ class RunPage:
         parts = [f"### {result.headline}", _as_text(result.reason)]
         if decision:
             rows = [
-                (row.task, row.metric, figure(row.challenger), figure(row.champion))
-                for row in compared_metrics(decision)
+                (row.task, row.metric, figure(row.value), figure(row.reference)) for row in compared_metrics(decision)
             ]
             parts.append(_table(["task", "metric", "challenger", "champion"], rows))
             if later := new_row_metrics(decision):
                 parts.append(f"Version {decision.against} on the rows that came after it:")
                 cells = [
-                    (row.task, f"{row.rows:,}", row.metric, figure(row.promised), figure(row.found)) for row in later
+                    (row.task, f"{row.rows:,}", row.metric, figure(row.reference), figure(row.value)) for row in later
                 ]
                 parts.append(_table(["task", "new rows", "metric", "promised", "on the new rows"], cells))
             parts += [_as_text(f"The rows of {task} are {each}.") for task, each in decision.row_changes.items()]

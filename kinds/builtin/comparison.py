@@ -1,9 +1,8 @@
 """The gate's scores for built-in tasks: challenger and champion on the same rows."""
 
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, reduce
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -11,8 +10,6 @@ import pyarrow as pa
 import torch
 
 from shardfit.core.errors import DamageError, listed
-from shardfit.data.columns.data_warnings import DataWarnings
-from shardfit.data.columns.layout import layout_of
 from shardfit.data.datasets.prepared import Prepared
 from shardfit.data.datasets.task_files import TaskFiles
 from shardfit.data.rows.disk_array import Array, DiskArray, is_among, mapped_rows, selected
@@ -20,16 +17,13 @@ from shardfit.data.rows.keyed_rows import KeyedRows, with_their_marks
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.rows.old_rows import OldRows, trace_old_rows
 from shardfit.data.rows.reference import KEY, ReferenceRows
-from shardfit.data.rows.spill import bounded_spans, in_blocks
-from shardfit.data.values.rows import rows_per_block
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.builtin.age_weights import LEAST_WEIGHT, OldWeights, own_weights
+from shardfit.kinds.builtin.dev_scores import DevRows
 from shardfit.kinds.builtin.model_view import ModelInputs
 from shardfit.kinds.builtin.typed_rows import TypedRows, without_holdout_columns
 from shardfit.kinds.protocol import Challenger, Night, Review
 from shardfit.learning.inputs.number_matrix import with_named_numbers
-from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.networks.network import Network
 from shardfit.learning.profiles.named_rows import score_rows
 from shardfit.learning.profiles.row_sample import RowSample
@@ -71,7 +65,7 @@ def compare_networks(
             comparison.remarks.append(f"On {task!r} the champion's stored dev scores count.")
             continue
         judge = _Judge(champion, challenger, task, files[task], night.rows[task], network_in)
-        judge.add_dev_scores(comparison, targets[task], old_targets[task])
+        judge.add_dev_scores(comparison, targets[task], old_targets[task], config.retrain.segments)
         comparison.evidence[task] = evidence = judge.evidence()
         if (marks := night.later_marks(task)) is not None:
             evidence.later = judge.on_later_rows(marks)
@@ -84,14 +78,6 @@ def compare_networks(
             comparison.challenger[task] = evidence.old.challenger
             comparison.champion[task] = evidence.old.champion
     return comparison
-
-
-def tally_rows(network: Network, task: str, converted: pa.Table) -> Tally:
-    schema = network.tasks[task]
-    texts = layout_of(schema, schema.settings).converted_texts
-    spans = bounded_spans(converted, rows_per_block(schema.target.outputs), texts)
-    blocks = (DataWarnings().encode_for_scoring(schema, converted[start:stop]) for start, stop in spans)
-    return reduce(operator.add, (network.tally(task, network.infer(task, each), each) for each in blocks))
 
 
 class _Judge:
@@ -118,15 +104,21 @@ class _Judge:
         self._final = (network_in(challenger.final), network_in(champion.folder))
         self._is_refitted = challenger.final != challenger.picked
 
-    def add_dev_scores(self, comparison: Comparison, target: Target, old_target: Target) -> None:
+    def add_dev_scores(
+        self, comparison: Comparison, target: Target, old_target: Target, segments: Sequence[str]
+    ) -> None:
         task = self._task
         counts = self._rows.index().counts
         if counts.fair < max(min(counts.dev, FEWEST_COMPARED_ROWS), 1):
             comparison.notes.append(f"{task}: the champion was trained on the dev rows, so it is not compared on them.")
             return
-        found = self._on_fair_rows(self._picked[1], self._old.task)
+        fair = DevRows(self._rows, self._files, RowMark.FAIR, segments)
+        ours = fair.score(self._picked[0], task)
+        theirs = fair.score(self._picked[1], self._old.task)
+        comparison.breakdowns[task] = fair.breakdown(ours, theirs)
+        found = theirs.evaluation()
         if counts.fair < counts.dev:
-            comparison.challenger[task] = self._on_fair_rows(self._picked[0], task)
+            comparison.challenger[task] = ours.evaluation()
         if gained := sorted(set(target.labels) - set(old_target.labels)):
             comparison.notes.append(
                 f"{task}: the champion lacks the label {listed(gained)}, and misses every such row."
@@ -276,18 +268,6 @@ class _Judge:
                     )
                     history = history.replace(f"{title!r}.", f"{title!r}, which is now {shown} in all of them.")
         return history
-
-    def _on_fair_rows(self, network: Network, task: str) -> TaskEvaluation:
-        """Score the dev rows that neither model has trained on."""
-        split = self._typed.keyed_splits[-1]
-        start = self._typed.count("train") if split == "dev" else 0
-        inputs = ModelInputs(network.tasks[task], self._files)
-        blocks = with_their_marks(inputs.tables(self._typed, split), self._rows.marks(), start)
-        if self._rows.index().weighs_dev_rows and (weights := own_weights(self._rows)):
-            blocks = ((at, with_weights(table, weights[at : at + len(table)]), marks) for at, table, marks in blocks)
-        fair = (table.filter(has(marks, RowMark.FAIR)) for _, table, marks in blocks)
-        joined = in_blocks(fair, rows_per_block(len(inputs.layout.numbers)), inputs.layout.converted_texts)
-        return TaskEvaluation.of(reduce(operator.add, (tally_rows(network, task, each) for each in joined))).in_brief()
 
 
 def _sample(

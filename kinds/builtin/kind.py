@@ -29,6 +29,7 @@ from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.rows.reference import KEY, ReferenceRows
 from shardfit.kinds.ancestors import Ancestor
 from shardfit.kinds.builtin.comparison import compare_networks
+from shardfit.kinds.builtin.dev_scores import check_segment_columns, lone_breakdowns
 from shardfit.kinds.builtin.migration import encoded_rows
 from shardfit.kinds.builtin.prepare import prepare_task
 from shardfit.kinds.builtin.reading import file_order, read_task
@@ -105,7 +106,7 @@ class BuiltinKind:
         }
 
     def check_files(self) -> None:
-        assert self.files
+        check_segment_columns(self.files.values(), self.config.retrain.segments)
 
     def describe_data(self) -> object:
         return {
@@ -184,7 +185,9 @@ class BuiltinKind:
         return review_tasks(night, self.files, device)
 
     def compare(self, night: Night, review: Review, challenger: Challenger, device: torch.device) -> Comparison:
-        return compare_networks(night, self.files, review, challenger, device)
+        comparison = compare_networks(night, self.files, review, challenger, device)
+        comparison.breakdowns |= lone_breakdowns(night, self.files, challenger, comparison.breakdowns, device)
+        return comparison
 
     def keep_reference_rows(self, task: str, rows: KeyedRows) -> None:
         typed = TypedRows.of(rows)

@@ -21,27 +21,28 @@ from shardfit.data.datasets.identity import shape_misfit
 from shardfit.data.datasets.task_files import TaskFiles, require_columns
 from shardfit.data.rows.disk_array import Places
 from shardfit.data.rows.keyed_rows import KeyedRows, with_their_marks
-from shardfit.data.rows.marks import RowMark, has
+from shardfit.data.rows.marks import RowMark, count_marked, has
 from shardfit.data.rows.spill import TableSpill
 from shardfit.data.tables.table_file import TableFile
 from shardfit.data.values.rows import counted
 from shardfit.kinds.ancestors import Champion, for_the_champion
-from shardfit.kinds.builtin.comparison import tally_rows
+from shardfit.kinds.builtin.dev_scores import inferred
 from shardfit.kinds.builtin.model_view import ModelInputs
 from shardfit.kinds.builtin.typed_rows import TypedRows
 from shardfit.kinds.protocol import Kind, Night, Review
 from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.learning.metrics.tallies import Tally
 from shardfit.learning.profiles.named_rows import score_rows
-from shardfit.learning.profiles.profiles import TARGET, Profile, Profiler
+from shardfit.learning.profiles.profiles import TARGET, Distribution, Profile, Profiler, described_columns
 from shardfit.learning.profiles.row_sample import RowSample
 from shardfit.learning.targets.row_weights import WEIGHT
 from shardfit.promotion.data_checks import DataChecks
 from shardfit.promotion.data_review import DataReview, Finding, has_lost_its_skill
 from shardfit.promotion.folds import FoldScores
-from shardfit.promotion.limits import FEWEST_ROWS, KEPT_VARIETY, REWRITTEN_SHARE
+from shardfit.promotion.groups import PlannedTallies, fold_numbers
+from shardfit.promotion.jackknife import Jackknife
+from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, FEWEST_ROWS, KEPT_VARIETY, REWRITTEN_SHARE
 from shardfit.serving.addresses import vouched_for
 from shardfit.storage.models.model_folder import before_refit
 
@@ -76,9 +77,13 @@ def review_tasks(night: Night, files: Mapping[str, TaskFiles], device: torch.dev
         with TableSpill() as converted:
             reviewer = _Reviewer(champion, task, inputs[task], rows, config, converted, device if can_run else None)
             review.findings.extend(reviewer.findings())
-        if reviewer.on_new_rows:
-            found = TaskEvaluation.of(reviewer.on_new_rows)
-            review.on_new_rows[task] = champion.new_rows(task, reviewer.new_rows, found.metrics)
+        if reviewer.new_profile:
+            review.new_profiles[task] = reviewer.new_profile
+        if reviewer.on_new_rows and (folds := reviewer.on_new_rows.in_order()):
+            found = TaskEvaluation.of(reduce(operator.add, folds))
+            count = reviewer.on_new_rows.rows.total()
+            errors = Jackknife.of(folds).standard_errors() if count >= FEWEST_COMPARED_ROWS else {}
+            review.on_new_rows[task] = champion.new_rows(task, count, found.metrics, errors, found.rows)
             if has_lost_its_skill(found, champion.promised[task]):
                 review.fails_on_new_rows.append(task)
         counts = rows.index().counts
@@ -159,12 +164,17 @@ class _Reviewer:
         if self._old.rows and self._changes:
             self._old_rows += self._old.rows.index().counts.inherited + self._old.rows.index().counts.forgotten
         self._network = vouched_for(champion.folder, config).open().network.to(device) if device else None
-        self.new_rows = 0
-        self.on_new_rows: Tally | None = None
+        self.new_profile: Profile | None = None
+        self.on_new_rows = None
+        if self._network and self._changes:
+            folds = fold_numbers(count_marked(self._marks, RowMark.NEW))
+            self.on_new_rows = PlannedTallies(self._network, self._old.task, folds)
 
     def findings(self) -> list[Finding]:
         """Check what is new in each file. What all of those rows show together is no one file's fault."""
         whole = self._take_stock()
+        if self._changes and whole.new.count:
+            self.new_profile = self._profile_of(whole.new)
         review = self._review()
         found = list(self._lost_rows(whole.whole.count))
         rewritten = self._rewritten()
@@ -208,10 +218,9 @@ class _Reviewer:
         with for_the_champion():
             for start, table, marks in with_their_marks(self._inputs.tables(self._typed, *splits), self._marks):
                 self._refuse_respelled_labels(table, start)
-                if self._network and self._changes and len(new := table.filter(has(marks, RowMark.NEW))):
-                    tally = tally_rows(self._network, self._old.task, new)
-                    self.new_rows += len(new)
-                    self.on_new_rows = self.on_new_rows + tally if self.on_new_rows else tally
+                if self._network and self.on_new_rows and len(new := table.filter(has(marks, RowMark.NEW))):
+                    for outputs, examples in inferred(self._network, self._old.task, new):
+                        self.on_new_rows.add(outputs, examples)
                 self._converted.append(table)
                 if start < self._typed.count("train"):
                     whole.add(table, marks)
@@ -312,6 +321,11 @@ class _Reviewer:
             ignored.add(WEIGHT)
         inputs = {name: each for name, each in profile.inputs.items() if name not in ignored}
         return profile.model_copy(update={"inputs": inputs})
+
+    def _profile_of(self, sample: RowSample) -> Profile:
+        columns = described_columns(self._named(sample), is_text=not isinstance(self._inputs.schema.features, Features))
+        inputs = {name: Distribution.of(column) for name, column in columns.items()}
+        return Profile(rows=sample.count, target=inputs.pop(TARGET), inputs=inputs)
 
     def _named(self, sample: RowSample) -> pa.Table:
         return with_named_numbers(sample.rows, self._inputs.layout.numbers)

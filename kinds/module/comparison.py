@@ -20,6 +20,7 @@ from shardfit.kinds.module.labels import labels_follow_inputs
 from shardfit.kinds.module.reference import KeptItems, reference_items
 from shardfit.kinds.module.rows import ItemRows
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
+from shardfit.kinds.module.segments import module_breakdown
 from shardfit.kinds.protocol import Night, Review
 from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
@@ -67,9 +68,14 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     keys = items.at(range(min(len(items), len(found.batches) * score.data.batch_size))).keys()
     write_dev_values(model, keys, found.batches)
     comparison = Comparison({task: own}, {task: own})
-    if night.champion:
+    if not night.champion:
+        comparison.breakdowns[task] = module_breakdown(score, challenger)
+    else:
         champion = ModuleChampion(night, score)
         match = _add_champion(comparison, task, champion, challenger, score)
+        # After an edit, the two losses may be different functions.
+        rival = champion.model.learner if champion.model and not champion.is_edited else None
+        comparison.breakdowns[task] = module_breakdown(score, challenger, rival, match)
         old = night.champion.tasks[task]
         # After an edit, the two models may not take the same items.
         if old.rows and champion.model and champion.rows.index.changes and not champion.is_edited:

@@ -14,7 +14,7 @@ from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.scores import Scores
 from shardfit.learning.modules.traits import folders_of
 from shardfit.promotion.data_review import Finding
-from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_EVIDENCE, KEPT_CORRELATION
+from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_EVIDENCE, FEWEST_COMPARED_ROWS, KEPT_CORRELATION
 
 
 def review_items(night: Night, score: Scorer) -> Review:
@@ -47,7 +47,8 @@ def review_items(night: Night, score: Scorer) -> Review:
             for number, text in enumerate(faults):
                 review.findings.append(Finding(place, None, f"{change} {number}", text, is_worse or not tally.rows))
             if change == "new":
-                review.on_new_rows[task] = night.champion.new_rows(task, count, tally.metrics())
+                errors = {"loss": tally.standard_error} if tally.rows >= FEWEST_COMPARED_ROWS else {}
+                review.on_new_rows[task] = night.champion.new_rows(task, count, tally.metrics(), errors, tally.rows)
                 if _has_lost_its_lead(champion, tally, base):
                     review.fails_on_new_rows.append(task)
     else:

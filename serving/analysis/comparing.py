@@ -14,7 +14,7 @@ from shardfit.core.errors import InputError
 from shardfit.learning.inputs.spelling import canonical
 from shardfit.learning.modules.scores import Scores, metrics_if_defined
 from shardfit.learning.targets.base import Target
-from shardfit.promotion.groups import GroupTallies, fold_numbers
+from shardfit.promotion.groups import PlannedTallies, fold_numbers
 from shardfit.promotion.jackknife import Jackknife
 from shardfit.promotion.limits import FEWEST_COMPARED_ROWS
 from shardfit.serving.module_model import ModuleModel
@@ -69,13 +69,11 @@ def _score(model: Model, data: pd.DataFrame | Location, task: str, read: Sequenc
     _require_rows(rows)
 
     scorer = model.scorer(task, read)
-    folds = fold_numbers(rows)
-    tallies = GroupTallies(model.network, task)
+    tallies = PlannedTallies(model.network, task, fold_numbers(rows))
     decoder = model.network.layers_of(task).decoder
     predictions = []
-    for block, examples, outputs in scorer.scored(scorer.open_labelled(data, model.warn)):
-        start = tallies.rows.total()
-        tallies.add(outputs, examples, folds[start : start + len(block)])
+    for _, examples, outputs in scorer.scored(scorer.open_labelled(data, model.warn)):
+        tallies.add(outputs, examples)
         predictions.append(decoder.predictions(outputs, examples)["prediction"])
     for sentence in scorer.warnings.sentences():
         model.warn(sentence)

@@ -136,7 +136,7 @@ def _owners(features: Features, sources: Mapping[str, Sequence[str]]) -> dict[st
 
 def _balanced_turns(count: int, width: int, random: np.random.Generator) -> NDArray[np.int64]:
     """Draw orders of the columns, each followed by its reverse, so that any two come first equally often."""
-    orders = []
+    orders: list[NDArray[np.int64]] = []
     while len(orders) < count:
         order = random.permutation(width)
         orders += [order, width - 1 - order]

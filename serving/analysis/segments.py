@@ -73,13 +73,18 @@ def largest_first(found: Mapping[str, Metrics]) -> dict[str, Metrics]:
     return dict(sorted(found.items(), key=lambda each: (-each[1]["rows"], each[0])))
 
 
+def items_by_value(items: Items, column: str) -> dict[str, Items]:
+    """Split a module's items into segments, each in the order for scoring."""
+    segmenter = Segmenter(column)
+    numbers = segmenter.of_items(items)
+    return {value: items.at(np.flatnonzero(numbers == number)).shuffled() for value, number in segmenter.values.items()}
+
+
 def module_segments(learner: ModuleLearner, items: Items, batch_size: int, by: Sequence[str]) -> SegmentMetrics:
     segments = {}
-    for segmenter in map(Segmenter, by):
-        numbers = segmenter.of_items(items)
+    for column in by:
         found = {}
-        for value, number in segmenter.values.items():
-            own = items.at(np.flatnonzero(numbers == number)).shuffled()
+        for value, own in items_by_value(items, column).items():
             found[value] = {"rows": len(own), **Scores.gathered(own.scored(learner, batch_size), learner).metrics()}
-        segments[segmenter.column] = largest_first(found)
+        segments[column] = largest_first(found)
     return segments

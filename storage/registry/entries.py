@@ -51,6 +51,8 @@ class NewRows(Record):
     rows: int
     metrics: Metrics
     promised: Metrics
+    # The standard error of the difference between the two, as far as it is known.
+    errors: Metrics = Field(default_factory=dict)
 
 
 class Decision(Dated):

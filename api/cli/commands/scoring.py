@@ -78,8 +78,8 @@ def predict(
 
         options = {"task": task, "read": read or [], "overrides": settings or [], "factory": factory, "strict": strict}
         given = data if isinstance(first, str) else first.model_dump()
-        options |= {"output_format": output_format, "verbatim": verbatim, "reasons": reasons}
-        launch_scoring(model=model, data=given, into=into, **options)
+        writing = {"into": into, "output_format": output_format, "verbatim": verbatim, "reasons": reasons}
+        launch_scoring(model=model, data=given, **options, **writing)
         return
     if output_format:
         raise InputError("--format goes with --into. For one file, give --output a name with that extension.")

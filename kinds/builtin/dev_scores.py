@@ -1,0 +1,193 @@
+"""Models on tonight's dev rows: as a whole, with intervals, and in each segment of `retrain.segments`."""
+
+import operator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from shardfit.core.errors import InputError, did_you_mean
+from shardfit.data.columns.data_warnings import DataWarnings
+from shardfit.data.columns.layout import layout_of
+from shardfit.data.datasets.task_files import TaskFiles, require_columns
+from shardfit.data.rows.keyed_rows import KeyedRows, with_their_marks
+from shardfit.data.rows.marks import RowMark, has
+from shardfit.data.rows.spill import bounded_spans, in_blocks
+from shardfit.data.values.rows import rows_per_block
+from shardfit.kinds.builtin.age_weights import own_weights
+from shardfit.kinds.builtin.model_view import ModelInputs
+from shardfit.kinds.builtin.typed_rows import TypedRows
+from shardfit.kinds.protocol import Challenger, Night
+from shardfit.learning.batching.examples import Examples
+from shardfit.learning.metrics.differences import Difference
+from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.learning.metrics.tallies import Integers, Metrics, Tally
+from shardfit.learning.networks.network import Network
+from shardfit.learning.networks.task_schema import TaskSettings
+from shardfit.learning.targets.row_weights import with_weights
+from shardfit.promotion.groups import PlannedTallies, fold_numbers, has_weight
+from shardfit.promotion.jackknife import Jackknife, metrics_with_skill
+from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, FOLDS, LEAST_LOSS_SCALE
+from shardfit.serving.addresses import vouched_for
+from shardfit.serving.analysis.segments import Segmenter
+from shardfit.storage.runs.night_findings import Breakdown, SegmentScores
+
+
+@dataclass(frozen=True)
+class DevScores:
+    """One model's tally for each fold of the rows, and for each fold of each segment, by column and value."""
+
+    folds: Sequence[Tally]
+    segments: Mapping[tuple[str, str], Sequence[Tally]]
+
+    def evaluation(self) -> TaskEvaluation:
+        return TaskEvaluation.of(reduce(operator.add, self.folds)).in_brief()
+
+
+class DevRows:
+    """The rows that have a mark: all dev rows, or those that neither model has trained on."""
+
+    def __init__(self, rows: KeyedRows, files: TaskFiles, mark: RowMark, segments: Sequence[str]) -> None:
+        self._rows = rows
+        self._files = files
+        self._mark = mark
+        self._typed = TypedRows.of(rows)
+        self._split = self._typed.keyed_splits[-1]
+        self._start = self._typed.count("train") if self._split == "dev" else 0
+        counts = rows.index().counts
+        self._folds = fold_numbers(counts.fair if mark is RowMark.FAIR else counts.dev)
+        self._segments = self._read_segments(segment_columns(files, segments))
+
+    def score(self, network: Network, task: str) -> DevScores:
+        whole = PlannedTallies(network, task, self._folds)
+        groups = {each: PlannedTallies(network, task, _with_folds(numbers)) for each, numbers in self._segments.items()}
+        for table in self._tables(network, task):
+            for outputs, examples in inferred(network, task, table):
+                whole.add(outputs, examples)
+                for tallies in groups.values():
+                    tallies.add(outputs, examples)
+        segments: dict[tuple[str, str], list[Tally]] = {}
+        for segmenter, tallies in groups.items():
+            values = list(segmenter.values)
+            for number, tally in sorted(tallies.tallies.items()):
+                segments.setdefault((segmenter.column, values[number // FOLDS]), []).append(tally)
+        return DevScores(whole.in_order(), segments)
+
+    def breakdown(self, ours: DevScores, theirs: DevScores | None = None) -> Breakdown:
+        """Set the challenger's scores beside the champion's, if there are any."""
+        segments = []
+        for segmenter, numbers in self._segments.items():
+            for value, rows in zip(segmenter.values, np.bincount(numbers).tolist(), strict=True):
+                key = (segmenter.column, value)
+                segment = SegmentScores(
+                    column=segmenter.column,
+                    value=value,
+                    rows=rows,
+                    challenger=_metrics(ours.segments[key]),
+                    champion=_metrics(theirs.segments[key]) if theirs else {},
+                    difference=_difference(rows, ours, theirs, key) if theirs else None,
+                )
+                segments.append(segment)
+        if theirs is None or len(self._folds) < FEWEST_COMPARED_ROWS:
+            return Breakdown(segments=segments)
+        return Breakdown(
+            segments=segments, intervals=Jackknife.of(ours.folds).intervals_above(Jackknife.of(theirs.folds))
+        )
+
+    def _tables(self, network: Network, task: str) -> Iterator[pa.Table]:
+        """Give the rows as this model reads them."""
+        inputs = ModelInputs(network.tasks[task], self._files)
+        blocks = with_their_marks(inputs.tables(self._typed, self._split), self._rows.marks(), self._start)
+        if self._rows.index().weighs_dev_rows and (weights := own_weights(self._rows)):
+            blocks = ((at, with_weights(table, weights[at : at + len(table)]), marks) for at, table, marks in blocks)
+        wanted = (table.filter(has(marks, self._mark)) for _, table, marks in blocks)
+        return in_blocks(wanted, rows_per_block(len(inputs.layout.numbers)), inputs.layout.converted_texts)
+
+    def _read_segments(self, columns: Sequence[str]) -> dict[Segmenter, Integers]:
+        """Number each row's value in each column. They come from the files, since typed rows have only the inputs."""
+        if not columns:
+            return {}
+        found: dict[Segmenter, list[Integers]] = {Segmenter(column): [] for column in columns}
+        layout = self._typed.parsed.columns.layout(TaskSettings.of(self._files.config))
+        marks = self._rows.marks()
+        start = self._start
+        for file in self._files.splits[self._split]:
+            for rows in map(layout.with_labels, filter(len, file.blocks())):
+                wanted = rows.where(has(marks[start : start + len(rows)], self._mark))
+                start += len(rows)
+                for segmenter, numbers in found.items():
+                    numbers.append(segmenter.of_rows(wanted, layout.settings.read))
+            file.source.check_unchanged()
+        return {segmenter: np.concatenate(numbers) for segmenter, numbers in found.items()}
+
+
+def lone_breakdowns(
+    night: Night, files: Mapping[str, TaskFiles], challenger: Challenger, done: Collection[str], device: torch.device
+) -> dict[str, Breakdown]:
+    """Score the challenger alone in the segments of the tasks that are not `done`, for want of a champion."""
+    config = night.kind.config
+    breakdowns = {}
+    for task, rows in night.rows.items():
+        if task not in done and segment_columns(files[task], config.retrain.segments):
+            network = vouched_for(challenger.picked, config).open().network.to(device)
+            dev = DevRows(rows, files[task], RowMark.DEV, config.retrain.segments)
+            breakdowns[task] = dev.breakdown(dev.score(network, task))
+    return breakdowns
+
+
+def inferred(network: Network, task: str, converted: pa.Table) -> Iterator[tuple[Tensor, Examples]]:
+    """Yield the outputs and the encoding of labelled rows, in blocks that fit in memory."""
+    schema = network.tasks[task]
+    texts = layout_of(schema, schema.settings).converted_texts
+    for start, stop in bounded_spans(converted, rows_per_block(schema.target.outputs), texts):
+        examples = DataWarnings().encode_for_scoring(schema, converted[start:stop])
+        yield network.infer(task, examples), examples
+
+
+def segment_columns(files: TaskFiles, segments: Iterable[str]) -> list[str]:
+    """Choose those of the columns that a task's files have."""
+    return [column for column in dict.fromkeys(segments) if column in files.columns]
+
+
+def check_segment_columns(tasks: Iterable[TaskFiles], segments: Sequence[str]) -> None:
+    """Refuse a column that no task has, or that only some of a task's files have."""
+    if not segments:
+        return
+    known = set()
+    for files in tasks:
+        known |= set(files.columns)
+        for file in files.splits.get("dev") or files.splits["train"]:
+            wanted = segment_columns(files, segments)
+            require_columns(str(file), file.columns(), wanted, "Add it, or remove it from retrain.segments")
+    for column in segments:
+        if column not in known:
+            raise InputError(
+                f"retrain.segments lists {column!r}, which is no column of a training table."
+                f"{did_you_mean(column, known)} Name one, or remove it."
+            )
+
+
+def _with_folds(segments: Integers) -> Integers:
+    """Cut each segment into folds of its own, and number them all."""
+    groups = segments * FOLDS
+    for number in np.unique(segments):
+        places = np.flatnonzero(segments == number)
+        groups[places] += fold_numbers(len(places))
+    return groups
+
+
+def _metrics(folds: Sequence[Tally]) -> Metrics:
+    return metrics_with_skill(reduce(operator.add, folds))
+
+
+def _difference(rows: int, ours: DevScores, theirs: DevScores, key: tuple[str, str]) -> Difference | None:
+    if rows < FEWEST_COMPARED_ROWS or not any(map(has_weight, ours.segments[key])):
+        return None
+    own, others = ([tally.error() for tally in each.segments[key]] for each in (ours, theirs))
+    errors, weights = np.sum([tally.error() for tally in theirs.folds], axis=0)
+    # Where the champion is all but perfect, any noise is a large share of its error.
+    return Difference.of(rows, own, others, LEAST_LOSS_SCALE * errors / weights)

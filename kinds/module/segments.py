@@ -1,0 +1,45 @@
+"""Modules on tonight's dev items, in each segment of `retrain.segments`."""
+
+import numpy as np
+
+from shardfit.kinds.module.scoring import Match, Scorer
+from shardfit.learning.metrics.differences import Difference
+from shardfit.learning.modules.items import Items
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.scores import Scores
+from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, FOLDS, LEAST_LOSS_SCALE
+from shardfit.serving.analysis.segments import items_by_value
+from shardfit.storage.runs.night_findings import Breakdown, SegmentScores
+
+
+def module_breakdown(
+    score: Scorer, challenger: ModuleLearner, champion: ModuleLearner | None = None, match: Match | None = None
+) -> Breakdown:
+    """Score the items that both can take, or with no `match` the challenger alone on all dev items."""
+    if not (champion and match and len(match.items)):
+        match = None
+    selection = match.taken if match else score.data.selection("dev")
+    segments = []
+    for column in dict.fromkeys(score.config.retrain.segments):
+        theirs = items_by_value(_in_order(match.items), column) if match else {}
+        for value, items in items_by_value(_in_order(selection.items(challenger, score.copies)), column).items():
+            own = score.of_items(challenger, items)
+            found = SegmentScores(column=column, value=value, rows=len(items), challenger=own.metrics())
+            if champion and match and value in theirs:
+                other = score.of_items(champion, theirs[value])
+                difference = _difference(len(items), own, other, LEAST_LOSS_SCALE * abs(match.scores.loss))
+                found = found.model_copy(update={"champion": other.metrics(), "difference": difference})
+            segments.append(found)
+    return Breakdown(segments=segments)
+
+
+def _in_order(items: Items) -> Items:
+    """Both models must get a segment's items in one order, for their losses to pair up."""
+    return items if items.positions is None else items.at(np.argsort(items.positions))
+
+
+def _difference(items: int, ours: Scores, theirs: Scores, least_scale: float) -> Difference | None:
+    count = min(FOLDS, items, ours.independent_losses, theirs.independent_losses)
+    if ours.rows != theirs.rows or count < FEWEST_COMPARED_ROWS or not (ours.is_finite and theirs.is_finite):
+        return None
+    return Difference.of(items, ours.folds(count), theirs.folds(count), least_scale)

@@ -1,0 +1,65 @@
+"""Whether a challenger is clearly worse than the champion in some segment of the rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+from shardfit.core.errors import listed
+from shardfit.promotion.gate import Ruling
+from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_LOSS, MOST_SHOWN
+from shardfit.storage.runs.night_findings import Breakdown, SegmentScores
+
+
+@dataclass(frozen=True)
+class JudgedSegment:
+    """`interval` is that of the change in its error. All of a night's intervals hold together at about 95%."""
+
+    task: str
+    scores: SegmentScores
+    interval: tuple[float, float] | None
+
+    @property
+    def is_clearly_worse(self) -> bool:
+        """Another seed alone makes a model truly worse in some segments, so a small loss does not count."""
+        return self.interval is not None and self.interval[0] > CLEAR_LOSS
+
+    @property
+    def change(self) -> str:
+        if self.scores.difference is None or self.interval is None:
+            return ""
+        return f"{self.scores.difference.change:+.1%} ({self.interval[0]:+.1%} to {self.interval[1]:+.1%})"
+
+
+def judged_segments(breakdowns: Mapping[str, Breakdown]) -> list[JudgedSegment]:
+    """Widen each segment's interval for how many there are, by Bonferroni's rule."""
+    segments = [(task, each) for task, breakdown in breakdowns.items() for each in breakdown.segments]
+    count = sum(each.difference is not None for _, each in segments)
+    errors = -NormalDist().inv_cdf(NormalDist().cdf(-CLEAR_ERRORS) / max(count, 1))
+    judged = []
+    for task, scores in segments:
+        interval = None
+        if found := scores.difference:
+            interval = (found.change - errors * found.error, found.change + errors * found.error)
+        judged.append(JudgedSegment(task, scores, interval))
+    return judged
+
+
+def held_to_segments(ruling: Ruling, breakdowns: Mapping[str, Breakdown]) -> Ruling:
+    """Reject a challenger that would otherwise serve, if it is clearly worse in a segment.
+
+    After a drift it is meant to be worse on the old rows, of which the segments mostly consist.
+    """
+    if ruling.outcome not in ("promoted", "held") or ruling.drift is not None:
+        return ruling
+    worse = [each for each in judged_segments(breakdowns) if each.is_clearly_worse]
+    if not worse:
+        return ruling
+    sentences = [
+        f"On {each.task!r} it is clearly worse where {each.scores.column!r} is {listed([each.scores.value])}: its "
+        f"error is {each.change} against the champion's, on {each.scores.rows:,} rows."
+        for each in worse[:MOST_SHOWN]
+    ]
+    if len(worse) > MOST_SHOWN:
+        sentences.append(f"The report has all {len(worse):,} such segments.")
+    sentences.append("To take it anyway, retrain once with --accept-data.")
+    return replace(ruling, outcome="rejected", reason=" ".join(sentences))

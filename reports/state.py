@@ -1,0 +1,94 @@
+"""The state of a model as a whole: the version in use, how it does, and every night so far."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Self
+
+from shardfit.configs.metric_names import SKILL, split_metric
+from shardfit.configs.schema import Config
+from shardfit.learning.metrics.tallies import Metrics, headline_of
+from shardfit.promotion.decay import has_decayed, is_stale
+from shardfit.storage.registry.entries import Decision, Undecided
+from shardfit.storage.registry.registry import Registry
+
+Night = Decision | Undecided
+
+
+@dataclass(frozen=True)
+class LatestScores:
+    """The scores of a version on the newest rows that any has served, beside those on its dev rows."""
+
+    task: str
+    version: int
+    rows: int
+    # Each metric's name, its value on these rows, and that on the dev rows.
+    metrics: Sequence[tuple[str, float, float | None]]
+    has_decayed: bool
+
+
+@dataclass(frozen=True)
+class State:
+    nights: Sequence[Night]
+    # The decision that promoted the version in use.
+    promotion: Decision | None
+    days: int
+    is_stale: bool
+    is_rolled_back: bool
+    is_current: bool
+    waiting: Decision | None
+    latest: Sequence[LatestScores]
+
+    @classmethod
+    def of(cls, config: Config, registry: Registry, last: Decision | None = None) -> Self:
+        """Describe the model as it is now, or as it was after the night `last`."""
+        nights = registry.nights
+        number = registry.champion_number
+        now = datetime.now(UTC)
+        if last:
+            nights = nights[: nights.index(last) + 1]
+            number = last.version or last.against
+            now = last.at
+        promotion = registry.promotions[number] if number else None
+        decisions = [night for night in nights if isinstance(night, Decision)]
+        return cls(
+            nights=nights,
+            promotion=promotion,
+            days=(now - promotion.at).days if promotion else 0,
+            is_stale=bool(promotion and is_stale(promotion, config.retrain, now)),
+            is_rolled_back=any(number and each.version and each.version > number for each in decisions),
+            is_current=last is None or last == registry.nights[-1],
+            waiting=registry.waiting() if last is None or last == registry.nights[-1] else None,
+            latest=_latest_scores(config, registry, decisions, promotion) if promotion else [],
+        )
+
+
+def gate_metric(config: Config, task: str, measured: Metrics) -> str:
+    """Name the metric that the gate judges a task by."""
+    owner, metric = split_metric(config.retrain.metric or SKILL, config.tasks)
+    if owner in ("", task) and metric in measured:
+        return metric
+    return SKILL if SKILL in measured else "loss"
+
+
+def promised_by(registry: Registry, decision: Decision, task: str) -> Metrics:
+    """Give the dev scores of the champion that a decision was made against. Only its promotion has its skill."""
+    promotion = registry.promotions.get(decision.against or 0)
+    found = promotion.challenger[task].metrics if promotion and task in promotion.challenger else {}
+    return found | decision.champion_on_new_rows[task].promised
+
+
+def _latest_scores(
+    config: Config, registry: Registry, decisions: Sequence[Decision], promotion: Decision
+) -> list[LatestScores]:
+    """A version that has met no new rows yet is spoken for by the one that it replaced."""
+    own = [each for each in decisions if each.against == promotion.version and each.champion_on_new_rows]
+    decision = own[-1] if own else promotion
+    scores = []
+    for task, found in decision.champion_on_new_rows.items():
+        promised = promised_by(registry, decision, task)
+        usual = "auc" if "auc" in found.metrics else headline_of(found.metrics)
+        names = dict.fromkeys([gate_metric(config, task, found.metrics), usual])
+        metrics = [(name, found.metrics[name], promised.get(name)) for name in names if name and name in found.metrics]
+        scores.append(LatestScores(task, decision.against or 0, found.rows, metrics, has_decayed(found)))
+    return scores

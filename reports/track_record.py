@@ -1,0 +1,62 @@
+"""What each champion scored on its dev rows, beside how it did on the rows that came after it, night by night."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from shardfit.configs.schema import Config
+from shardfit.promotion.limits import CLEAR_ERRORS
+from shardfit.reports.drawing import ACCENT, OTHER, WIDTH, chart, shortened
+from shardfit.reports.state import Night, gate_metric, promised_by
+from shardfit.storage.registry.entries import Decision
+from shardfit.storage.registry.registry import Registry
+
+_PANELS_PER_ROW = 2
+
+
+@dataclass
+class TrackRecord:
+    """One metric of a task, by night. Within `reach` of the dev score, a difference may be chance."""
+
+    title: str
+    nights: list[int] = field(default_factory=list)
+    promised: list[float] = field(default_factory=list)
+    found: list[float] = field(default_factory=list)
+    reach: list[float] = field(default_factory=list)
+
+
+def track_records(config: Config, registry: Registry, nights: Sequence[Night]) -> list[TrackRecord]:
+    """Follow the gate's metric, and the loss, by which a decay is told."""
+    scored = [(number, each) for number, each in enumerate(nights, start=1) if isinstance(each, Decision)]
+    newest = {task: found.metrics for _, each in scored for task, found in each.champion_on_new_rows.items()}
+    records = []
+    for task, measured in newest.items():
+        for metric in dict.fromkeys([gate_metric(config, task, measured), "rmse" if "rmse" in measured else "loss"]):
+            record = TrackRecord(f"{shortened(task)}: {metric}" if len(newest) > 1 else metric)
+            for number, decision in scored:
+                later = decision.champion_on_new_rows.get(task)
+                if later and metric in later.metrics and metric in (promised := promised_by(registry, decision, task)):
+                    record.nights.append(number)
+                    record.promised.append(promised[metric])
+                    record.found.append(later.metrics[metric])
+                    record.reach.append(CLEAR_ERRORS * later.errors.get(metric, 0.0))
+            if record.nights:
+                records.append(record)
+    return records
+
+
+@chart
+def track_record_lines(figure: Figure, records: Sequence[TrackRecord]) -> None:
+    rows = -(-len(records) // _PANELS_PER_ROW)
+    figure.set_size_inches(WIDTH, 0.3 + 2.2 * rows)
+    for place, record in enumerate(records):
+        axes = figure.add_subplot(rows, _PANELS_PER_ROW, place + 1)
+        style: dict[str, Any] = {"marker": "o", "markersize": 4}
+        axes.errorbar(record.nights, record.promised, record.reach, color=OTHER, label="on its dev rows", **style)
+        axes.errorbar(record.nights, record.found, color=ACCENT, label="on the rows that came after it", **style)
+        axes.set(title=record.title, xlabel="night")
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper left", ncols=2)
