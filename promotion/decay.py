@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from shardfit.configs.retraining import RetrainConfig
 from shardfit.core.spans import Length
-from shardfit.promotion.limits import CLEAR_EVIDENCE, CLEAR_LOSS
+from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_LOSS
 from shardfit.storage.registry.entries import Decision, NewRows
 
 
@@ -13,7 +13,8 @@ def has_decayed(found: NewRows) -> bool:
     if not all("loss" in each for each in (found.metrics, found.promised, found.errors)):
         return False
     rise = found.metrics["loss"] - found.promised["loss"]
-    return rise > max(CLEAR_LOSS * abs(found.promised["loss"]), CLEAR_EVIDENCE * found.errors["loss"])
+    # The best epoch was picked on the dev rows, so a small rise is to be expected.
+    return rise - CLEAR_ERRORS * found.errors["loss"] > CLEAR_LOSS * abs(found.promised["loss"])
 
 
 def is_stale(promotion: Decision, settings: RetrainConfig, now: datetime) -> bool:

@@ -1,8 +1,9 @@
 """Whether a challenger is clearly worse than the champion in some segment of the rows."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
 from shardfit.core.errors import listed
 from shardfit.promotion.gate import Ruling
@@ -20,7 +21,6 @@ class JudgedSegment:
 
     @property
     def is_clearly_worse(self) -> bool:
-        """Another seed alone makes a model truly worse in some segments, so a small loss does not count."""
         return self.interval is not None and self.interval[0] > CLEAR_LOSS
 
     @property
@@ -31,17 +31,32 @@ class JudgedSegment:
 
 
 def judged_segments(breakdowns: Mapping[str, Breakdown]) -> list[JudgedSegment]:
-    """Widen each segment's interval for how many there are, by Bonferroni's rule."""
-    segments = [(task, each) for task, breakdown in breakdowns.items() for each in breakdown.segments]
-    count = sum(each.difference is not None for _, each in segments)
+    """Widen each segment's interval for the luck of training, and by Bonferroni's rule for how many there are."""
+    columns: dict[tuple[str, str], list[SegmentScores]] = {}
+    for task, breakdown in breakdowns.items():
+        for scores in breakdown.segments:
+            columns.setdefault((task, scores.column), []).append(scores)
+    count = sum(each.difference is not None for segments in columns.values() for each in segments)
     errors = -NormalDist().inv_cdf(NormalDist().cdf(-CLEAR_ERRORS) / max(count, 1))
     judged = []
-    for task, scores in segments:
-        interval = None
-        if found := scores.difference:
-            interval = (found.change - errors * found.error, found.change + errors * found.error)
-        judged.append(JudgedSegment(task, scores, interval))
+    for (task, _), segments in columns.items():
+        for scores in segments:
+            interval = None
+            if found := scores.difference:
+                others = [each.difference.change for each in segments if each.difference and each is not scores]
+                reach = errors * math.hypot(found.error, _luck(others))
+                interval = (found.change - reach, found.change + reach)
+            judged.append(JudgedSegment(task, scores, interval))
     return judged
+
+
+def _luck(changes: Sequence[float]) -> float:
+    """Estimate how far training anew moves the error of a segment, from the changes in the others.
+
+    Another seed alone makes a model truly worse in some segments and better in others. Only the losses count, twice,
+    since gains may come from more data.
+    """
+    return math.sqrt(2 * fmean(max(change, 0) ** 2 for change in changes)) if changes else 0.0
 
 
 def held_to_segments(ruling: Ruling, breakdowns: Mapping[str, Breakdown]) -> Ruling:

@@ -14,6 +14,8 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
 from shardfit.data.datasets.prepared import Prepared, prepared_of
+from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.targets.base import Target
 from shardfit.learning.targets.classes import ClassTarget
 from shardfit.learning.targets.label_sets import LabelSetTarget
@@ -98,7 +100,7 @@ def render_report(
         weighted=[name for name, schema in schemas.items() if schema.settings.row_weight],
         explanations=importance.explanations(config, run, epoch, schemas, explain),
         importance_bars=importance.bars,
-        drifts=_drifts(run, findings) if decision else {},
+        drifts=_drifts(run, findings, schemas) if decision else {},
         timeline=any(each.stints for each in run.manifests) and curves.timeline(run.manifests),
     )
 
@@ -175,13 +177,22 @@ def _calibrations(run: RunHistory, epoch: int, targets: Mapping[str, Target]) ->
     return sections
 
 
-def _drifts(run: RunHistory, findings: NightFindings) -> dict[str, dict[str, Any]]:
+def _parts_of_dates(schema: TaskSchema | None) -> set[str]:
+    if schema is None or not isinstance(schema.features, Features):
+        return set()
+    return {part for date in schema.features.readings.dates for part in date.parts}
+
+
+def _drifts(run: RunHistory, findings: NightFindings, schemas: Mapping[str, TaskSchema]) -> dict[str, dict[str, Any]]:
     """Among all rows, the old ones would hide how the new ones differ. So all count only if none is new."""
     sections = {}
     for task, before in read_profiles(run.champion_folder).items():
         if now := findings.new_rows.get(task) or prepared_of(run, task).profile():
             shifts = drift.shifts_between(before, now)
             is_of_new_rows = task in findings.new_rows
-            chart = drift.distributions(shifts[:_DRAWN_COLUMNS], "the new rows" if is_of_new_rows else "this run")
+            # New rows have new dates, which is no news.
+            dates = _parts_of_dates(schemas.get(task))
+            drawn = [each for each in shifts if each.column not in dates][:_DRAWN_COLUMNS]
+            chart = drift.distributions(drawn, "the new rows" if is_of_new_rows else "this run")
             sections[task] = {"now": now, "is_of_new_rows": is_of_new_rows, "shifts": shifts, "chart": chart}
     return sections

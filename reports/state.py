@@ -37,6 +37,8 @@ class State:
     is_rolled_back: bool
     is_current: bool
     waiting: Decision | None
+    # Each task, with the gate's metric and its value when that version was promoted.
+    held_out: Sequence[tuple[str, str, float]]
     latest: Sequence[LatestScores]
 
     @classmethod
@@ -49,6 +51,7 @@ class State:
             nights = nights[: nights.index(last) + 1]
             number = last.version or last.against
             now = last.at
+        is_current = last is None or last == registry.nights[-1]
         promotion = registry.promotions[number] if number else None
         decisions = [night for night in nights if isinstance(night, Decision)]
         return cls(
@@ -57,8 +60,9 @@ class State:
             days=(now - promotion.at).days if promotion else 0,
             is_stale=bool(promotion and is_stale(promotion, config.retrain, now)),
             is_rolled_back=any(number and each.version and each.version > number for each in decisions),
-            is_current=last is None or last == registry.nights[-1],
-            waiting=registry.waiting() if last is None or last == registry.nights[-1] else None,
+            is_current=is_current,
+            waiting=registry.waiting() if is_current else None,
+            held_out=_held_out(config, promotion) if promotion else [],
             latest=_latest_scores(config, registry, decisions, promotion) if promotion else [],
         )
 
@@ -76,6 +80,14 @@ def promised_by(registry: Registry, decision: Decision, task: str) -> Metrics:
     promotion = registry.promotions.get(decision.against or 0)
     found = promotion.challenger[task].metrics if promotion and task in promotion.challenger else {}
     return found | decision.champion_on_new_rows[task].promised
+
+
+def _held_out(config: Config, promotion: Decision) -> list[tuple[str, str, float]]:
+    scores = []
+    for task, found in promotion.challenger.items():
+        metric = gate_metric(config, task, found.metrics)
+        scores.append((task, metric, found.metrics[metric]))
+    return scores
 
 
 def _latest_scores(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import certifi
 import pytest
-from databases import running_postgres
+from databases import Database, running_mariadb, running_postgres, sqlite_at
 from faulty_s3 import Proxy
 from hypothesis import settings
 from servers import Processes, free_port
@@ -26,7 +26,7 @@ _PREFECT_HOME = tempfile.TemporaryDirectory(prefix="shardfit-tests-")
 # Each of Prefect's clients loads all certificates, even for plain HTTP, and a flow makes several clients.
 _ONE_CERTIFICATE = Path(_PREFECT_HOME.name, "certificate.pem")
 _ONE_CERTIFICATE.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----")[:2]))
-for _name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "PG"))]:
+for _name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "PG", "MYSQL_"))]:
     del os.environ[_name]
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -222,6 +222,29 @@ def postgres(postgres_server, monkeypatch):
     """An empty database on a real PostgreSQL, whose password is in PGPASSWORD."""
     monkeypatch.setenv("PGPASSWORD", postgres_server.password)
     return postgres_server.new_database()
+
+
+@pytest.fixture(scope="session")
+def mariadb_server():
+    with running_mariadb() as server:
+        yield server
+
+
+@pytest.fixture
+def mariadb(mariadb_server, monkeypatch):
+    """An empty database on a real MariaDB, whose password is in MYSQL_PWD."""
+    monkeypatch.setenv("MYSQL_PWD", mariadb_server.password)
+    return mariadb_server.new_database()
+
+
+@pytest.fixture
+def duckdb(tmp_path):
+    return Database(f"duckdb:///{tmp_path}/shop.duckdb")
+
+
+@pytest.fixture(params=["postgres", "mariadb", "duckdb", "sqlite"])
+def any_database(request, tmp_path):
+    return sqlite_at(tmp_path / "shop.db") if request.param == "sqlite" else request.getfixturevalue(request.param)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Retrain a small model with 50 segments, and count the planted losses that are caught and the new seeds that are not."""
+"""Retrain a small model with 50 segments, and count the planted losses and the mere new seeds that are blocked."""
 
 import argparse
 import os
@@ -34,7 +34,8 @@ TABLES = {
 def with_regions(rows: pd.DataFrame, column: str) -> pd.DataFrame:
     shares = np.full(SEGMENTS, (1 - len(LARGE) / 20) / (SEGMENTS - len(LARGE)))
     shares[list(LARGE)] = 1 / 20
-    ranks = (rows[column].rank(method="first") - 0.5) / len(rows)
+    # Ties are broken at random, or the dev rows would come first in each.
+    ranks = (rows[column].sample(frac=1, random_state=1).rank(method="first")[rows.index] - 0.5) / len(rows)
     return rows.assign(region=[f"r{each}" for each in shares.cumsum().searchsorted(ranks)])
 
 
@@ -62,7 +63,7 @@ def worse_regions(config: dict, seed: int) -> list[str]:
 
 def measure(name: str, data: Path, folder: Path, seeds: int, planted: int) -> None:
     task, column = TABLES[name]
-    rows = with_regions(pd.read_csv(data / "tables" / f"{name}.csv.gz").sample(ROWS, random_state=0), column)
+    rows = with_regions(pd.read_csv(data / "tables" / f"{name}.csv.gz").sample(ROWS, random_state=2), column)
     train = rows[DEV_ROWS:]
     train.to_csv(folder / "train.csv", index=False)
     rows[:DEV_ROWS].to_csv(folder / "dev.csv", index=False)

@@ -23,9 +23,8 @@ from shardfit.learning.profiles.profiles import Distribution, Profile
 from shardfit.serving.importance import source_columns
 
 # A row costs about this many predictions, unless the table is so wide that it would get too few typical rows.
-_PREDICTIONS_PER_ROW = 320
+_PREDICTIONS_PER_ROW = 480
 _FEWEST_TYPICAL_ROWS = 16
-_MOST_TYPICAL_ROWS = 128
 # Of encoded inputs or of outputs.
 _CELLS_AT_ONCE = 1_000_000
 
@@ -51,10 +50,10 @@ class Explainer:
         self._columns = list(sources)
 
         width = len(sources)
-        count = min(max(_PREDICTIONS_PER_ROW // width, _FEWEST_TYPICAL_ROWS), _MOST_TYPICAL_ROWS)
+        count = max(_PREDICTIONS_PER_ROW // (width + 1), _FEWEST_TYPICAL_ROWS)
         random = np.random.default_rng(0)
-        self.typical_rows = _typical_rows(self._features, profile, count, random)
-        self._typical = self._encoded(as_inputs(self.typical_rows, self._features))
+        typical = _typical_rows(self._features, profile, count, random)
+        self._typical = self._encoded(as_inputs(typical, self._features))
         # By typical row and column, the step at which that column takes the value of the row in question.
         self._turns = torch.from_numpy(_balanced_turns(count, width, random))
         self._is_taken = self._turns[:, None, :] < torch.arange(width + 1)[None, :, None]

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +11,12 @@ from shardfit.learning.metrics.tallies import Errors
 from shardfit.reports.errors import confusion_counts
 
 SCRIPT, IMAGE = "<script>document.title='run'</script>", '"><img src=http://127.0.0.1:1/x>$x^$ 大'
+
+OVERLAPPING_LABELS = """() => {
+    const labels = [...document.querySelectorAll("svg text")].map(each => [each.textContent, each.getBoundingClientRect()]);
+    const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top + 2 < b.bottom && b.top + 2 < a.bottom;
+    return labels.flatMap(([text, box], at) => labels.slice(0, at).filter(([, other]) => overlap(box, other)).map(() => text));
+}"""
 
 
 def with_odd_names(frame):
@@ -27,7 +34,8 @@ def judged(prefect_url, tmp_path_factory):
     write(with_odd_names(shapes(2000)), project.data / "0.csv")
     project.retrain()
     write(with_odd_names(shapes(2000)).eval("width = width + 1"), project.data / "0.csv")
-    return project, project.retrain("tracking.report=true", "retrain.margin=0", accept_data=True)
+    settings = ("tracking.report=true", "retrain.margin=0", "retrain.segments=[colour]")
+    return project, project.retrain(*settings, accept_data=True)
 
 
 @pytest.fixture
@@ -72,6 +80,46 @@ def test_drift_finds_the_column_that_moved(page):
     shifts = {row[0]: float(row[1].rstrip("%")) for row in cells(page, ".drift")}
     # Two normal distributions one deviation apart are 2 * Phi(0.5) - 1 apart at most.
     assert shifts == {"(target)": 0, "width": pytest.approx(38.3, abs=4), "<i>mass": 0, "colour": 0}
+
+
+def test_only_a_difference_beyond_its_interval_has_a_colour(page):
+    rows = cells(page, "#comparison")
+    assert "macro F1" in [row[1] for row in rows]
+    for row, shown in zip(rows, page.locator("#comparison td.nowrap").all(), strict=True):
+        low, high = map(float, re.search(r"\((\S+) to (\S+)\)", row[4]).groups())
+        assert ("within" in shown.get_attribute("class")) == (low <= 0 <= high) == (row[5] == "")
+    assert {row[1] for row in cells(page, "#segments")} == {"</svg><b>", "blue", "grey"}
+
+
+def test_it_opens_with_the_state_and_shows_the_drift_of_the_new_rows(prefect_url, tmp_path, cli, browser):
+    project = Project(tmp_path)
+    settings = ("tasks.main.type=regression", "tasks.main.target=price")
+
+    def add(name, rows, change="price = price"):
+        write(rows.drop(columns="label").eval(change).eval("price = price * 400"), project.data / name)
+
+    add("0.csv", shapes(2000))
+    project.retrain(*settings)
+    add("1.csv", shapes(200, seed=1), "mass = mass * 1000")
+    with pytest.raises(shardfit.InputError):
+        project.retrain(*settings)
+    add("1.csv", shapes(200, seed=1), "width = width + 1")
+    result = project.retrain(*settings, accept_data=True)
+    assert cli("report", project.config, *(f"--set={each}" for each in settings))[0] == 0
+    page = browser.new_page()
+    page.goto(Path("sample-report.html").absolute().as_uri())
+
+    state = page.locator("body > section").first
+    assert f"version {result.version}" in state.inner_text() and "latest 200 rows" in state.inner_text()
+    nights = [each.get_attribute("class") for each in state.locator("div.strip span").all()]
+    assert nights == ["promoted", "stopped", result.decision]
+    assert "skill" in page.locator("#track-record svg").text_content()
+    assert not re.search(r"\de[+-]?\d\d?\b|\d{5}\.\d", page.locator("#comparison").inner_text())
+    # Among all rows it would be an eleventh of that.
+    shifts = {row[0]: float(row[1].rstrip("%")) for row in cells(page, ".drift")}
+    assert shifts["width"] == pytest.approx(38.3, abs=8)
+    assert page.evaluate(OVERLAPPING_LABELS) == []
+    page.close()
 
 
 def test_the_command_writes_the_same_page(judged, cli):

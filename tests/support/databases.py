@@ -1,4 +1,4 @@
-"""A real PostgreSQL on loopback, SQLite files, and a proxy that cuts connections."""
+"""A real PostgreSQL and MariaDB on loopback, SQLite and DuckDB files, and a proxy that cuts connections."""
 
 import os
 import secrets
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from servers import eventually, free_port
+from servers import eventually, free_port, listens
 
 USER = "analyst"
 
@@ -32,26 +32,27 @@ class Database:
 
     def execute(self, sql):
         """Returns the rows, if there are any."""
-        with self._connected() as connection:
+        with self.connected() as connection:
             result = connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
             return [tuple(row) for row in result] if result.returns_rows else None
 
     @contextmanager
     def session(self):
         """Gives a function that runs statements on one connection."""
-        with self._connected() as connection:
+        with self.connected() as connection:
             yield connection.exec_driver_sql
 
     def append(self, table, frame):
         """The table is made if it is not there."""
-        with self._connected() as connection:
+        with self.connected() as connection:
             frame.to_sql(table, connection, if_exists="append", index=False)
 
     @contextmanager
-    def _connected(self):
+    def connected(self):
         from sqlalchemy import NullPool, create_engine, make_url
 
-        url = make_url(self.url.replace("postgresql:", "postgresql+psycopg:")).set(password=self.password)
+        with_driver = self.url.replace("postgresql:", "postgresql+psycopg:").replace("mariadb:", "mysql+pymysql:")
+        url = make_url(with_driver).set(password=self.password)
         mode = {"isolation_level": "AUTOCOMMIT"} if self.password else {}
         with create_engine(url, poolclass=NullPool, **mode).begin() as connection:
             yield connection
@@ -116,6 +117,51 @@ def _programs():
     if not found:
         (pytest.fail if os.environ.get("SHARDFIT_REQUIRE_POSTGRES") else pytest.skip)("PostgreSQL is not installed")
     return Path(found[-1]).resolve().parent
+
+
+@dataclass(frozen=True)
+class MariaDB:
+    port: int
+    password: str
+
+    def new_database(self):
+        name = f"test_{uuid.uuid4().hex[:8]}"
+        self._database("mysql").execute(f"CREATE DATABASE {name}")
+        return self._database(name)
+
+    def _database(self, name):
+        return Database(f"mariadb://{USER}@127.0.0.1:{self.port}/{name}", self.password)
+
+
+@contextmanager
+def running_mariadb():
+    program = shutil.which("mariadbd", path=os.pathsep.join([os.environ["PATH"], "/usr/sbin"]))
+    if not program:
+        (pytest.fail if os.environ.get("SHARDFIT_REQUIRE_MARIADB") else pytest.skip)("MariaDB is not installed")
+    server = MariaDB(free_port(), f"pw{secrets.token_hex(8)}")
+    with tempfile.TemporaryDirectory(prefix="shardfit-mariadb-") as folder, Path(folder, "log").open("w") as log:
+        common = ["--no-defaults", f"--datadir={folder}/data", "--innodb-log-file-size=8M", "--skip-name-resolve"]
+        if os.geteuid() == 0:
+            common.append("--user=root")
+        output = {"stdout": log, "stderr": log}
+        assert not subprocess.call(["mariadb-install-db", *common, "--skip-test-db"], **output)
+        Path(folder, "start.sql").write_text(
+            f"GRANT ALL ON *.* TO {USER}@'127.0.0.1' IDENTIFIED BY '{server.password}';"
+        )
+        settings = [
+            f"--port={server.port}",
+            "--bind-address=127.0.0.1",
+            f"--socket={folder}/socket",
+            f"--init-file={folder}/start.sql",
+            "--innodb-flush-log-at-trx-commit=0",
+        ]
+        with subprocess.Popen([program, *common, *settings], **output) as process:
+            try:
+                eventually(lambda: process.poll() is not None or listens(server.port), 120)
+                assert listens(server.port), Path(log.name).read_text()
+                yield server
+            finally:
+                process.kill()
 
 
 class CuttingProxy(socketserver.ThreadingTCPServer):

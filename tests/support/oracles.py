@@ -1,5 +1,10 @@
 """Plain PyTorch to compare the flow with. Only the batches and the starting weights come from shardfit."""
 
+import math
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
 import torch
 from safetensors.torch import load_file
 from samples import prepared, settings_for, shapes, write
@@ -51,3 +56,29 @@ def assert_same_weights(result, network, within=1e-5):
 def on(cluster, **compute):
     """The override that trains on the suite's two workers."""
     return f"compute={ {'address': cluster.scheduler_address, 'device': 'cpu', **compute} }"
+
+
+def exact_shapley(predict, rows, background):
+    """Each row's Shapley values, from every subset of the columns. An absent column has the background's values."""
+    columns = list(rows.columns)
+    own = rows.loc[rows.index.repeat(len(background))].reset_index(drop=True)
+    others = pd.concat([background[columns]] * len(rows), ignore_index=True)
+    worth = {}
+    for size in range(len(columns) + 1):
+        for subset in combinations(columns, size):
+            mixed = others.assign(**{name: own[name] for name in subset})
+            worth[frozenset(subset)] = np.asarray(predict(mixed)).reshape(len(rows), -1).mean(axis=1)
+    values = pd.DataFrame(0.0, rows.index, columns)
+    for subset, value in worth.items():
+        for name in subset:
+            weight = 1 / (len(columns) * math.comb(len(columns) - 1, len(subset) - 1))
+            values[name] += weight * (value - worth[subset - {name}])
+    return values
+
+
+def effects_by_column(predicted):
+    """Turn the reasons of a frame of predictions into a column of effects for each input."""
+    pairs = zip(
+        predicted.filter(regex="^reason_").to_numpy(), predicted.filter(regex="^effect_").to_numpy(), strict=True
+    )
+    return pd.DataFrame([dict(zip(*each, strict=True)) for each in pairs], predicted.index)

@@ -60,6 +60,23 @@ class Points(nn.Module):
         return {"far": self.layers(batch[0]).softmax(dim=1)[:, 1]}
 
 
+class Regional(Points):
+    """Its items are dicts, whose region is the name of their file."""
+
+    def dataset(self, files, train):
+        return [
+            {"point": point, "label": label, "region": file.stem}
+            for file in files
+            for point, label in Points.dataset(self, [file], train)
+        ]
+
+    def step(self, batch):
+        return super().step((batch["point"], batch["label"]))
+
+    def predict(self, batch):
+        return {"prediction": self.layers(batch["point"]).argmax(dim=1)}
+
+
 class Tagger(nn.Module):
     """Ragged dict batches, a sparse embedding, optimizers with groups, a schedule, an EMA and a counter."""
 

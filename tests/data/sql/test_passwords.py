@@ -19,6 +19,7 @@ FORMS = (
     "postgresql://me:{password}@127.0.0.1:{port}/shop?sslmode=disable",
     "postgresql://127.0.0.1:{port}/shop?user=me&password={password}",
     "postgresql://me@127.0.0.1:{port}/shop?sslpassword={password}&sslmode=disable",
+    "mysql://me:{password}@127.0.0.1:{port}/shop",
 )
 # Those that mean something in a URL or a quotation come up more often.
 SIGNS = string.punctuation + "@?=&/:'\"#" * 4

@@ -267,7 +267,7 @@ def test_a_query_that_fails_late_leaves_nothing(postgres, tmp_path):
 
 def test_a_relative_sqlite_path_starts_at_the_config(tmp_path):
     config = load_config(write_config(job(tmp_path, {"sql": "SELECT 1", "url": "sqlite:///a.db"}), tmp_path / "c.yaml"))
-    assert config.tasks["main"].train.sqlite_file == tmp_path / "a.db" and load_config(config) == config
+    assert config.tasks["main"].train.file == tmp_path / "a.db" and load_config(config) == config
 
 
 SECRET_URL = "postgresql://me:hunter2@127.0.0.1/db"
@@ -282,7 +282,7 @@ SECRET_URL = "postgresql://me:hunter2@127.0.0.1/db"
         ),
         ({"dev": {"sql": "SELECT 1"}}, "dev: a query has the keys sql and url"),
         ({"train": {"sql": " ", "url": SECRET_URL}}, "sql is ' '. Give the text of one SELECT"),
-        ({"train": {"sql": "SELECT 1", "url": "password=hunter2"}}, "url names no PostgreSQL or SQLite database"),
+        ({"train": {"sql": "SELECT 1", "url": "password=hunter2"}}, "url names no database"),
         ({"train": ["a.csv", {"sql": "SELECT 1", "url": SECRET_URL}]}, "A query cannot be in a list"),
         ({"train": SECRET_URL}, "That is a database"),
         ({"train": []}, r"tasks.main.train is \[\]. Value should have at least 1 item"),
