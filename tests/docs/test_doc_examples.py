@@ -32,7 +32,7 @@ def commands(page):
 def income(prefect_url, tmp_path, monkeypatch):
     """The README's config and files, in the working directory."""
     monkeypatch.chdir(tmp_path)
-    table = shapes(2000).rename(columns={"label": "income"})
+    table = shapes(2000).rename(columns={"label": "income", "colour": "region"})
     Path("incoming").mkdir()
     for name in ("income.csv", "labelled.csv", "new.csv", "incoming/a.csv"):
         write(table, tmp_path / name)

@@ -13,9 +13,9 @@ from shardfit.reports.errors import confusion_counts
 SCRIPT, IMAGE = "<script>document.title='run'</script>", '"><img src=http://127.0.0.1:1/x>$x^$ 大'
 
 OVERLAPPING_LABELS = """() => {
-    const labels = [...document.querySelectorAll("svg text")].map(each => [each.textContent, each.getBoundingClientRect()]);
+    const boxes = [...document.querySelectorAll("svg text")].map(each => each.getBoundingClientRect());
     const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top + 2 < b.bottom && b.top + 2 < a.bottom;
-    return labels.flatMap(([text, box], at) => labels.slice(0, at).filter(([, other]) => overlap(box, other)).map(() => text));
+    return boxes.filter((box, at) => boxes.slice(0, at).some(other => overlap(box, other)));
 }"""
 
 

@@ -45,7 +45,7 @@ def test_segments_have_scikit_learns_metrics(models, cli, tmp_path):
 
 def test_bad_segments_are_refused(models):
     model = shardfit.load(models[0])
-    with pytest.raises(InputError, match="lacks the column 'color'. Did you mean 'colour'"):
+    with pytest.raises(InputError, match=r"lacks the column 'color'. Did you mean 'colour'"):
         model.evaluate(shapes(30), by="color")
     with pytest.raises(InputError, match="over 1,000 values"):
         model.evaluate(shapes(1100).assign(id=range(1100)), by="id")

@@ -34,7 +34,7 @@ def test_a_loss_in_one_segment_rejects_and_a_new_seed_does_not(prefect_url, tmp_
     write(dev, tmp_path / "dev.csv")
     rows = regional(2000, seed=0)
     write(rows, project.data / "0.csv")
-    with pytest.raises(InputError, match="retrain.segments lists 'regoin', .* Did you mean 'region'"):
+    with pytest.raises(InputError, match=r"retrain.segments lists 'regoin', .* Did you mean 'region'"):
         project.retrain("retrain.segments=[regoin]")
     assert not project.registry.attempts
     project.retrain(*SETTINGS)
