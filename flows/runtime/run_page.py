@@ -114,14 +114,13 @@ class RunPage:
         parts = [f"### {result.headline}", _as_text(result.reason)]
         if decision:
             rows = [
-                (row.task, row.metric, figure(row.challenger), figure(row.champion))
-                for row in compared_metrics(decision)
+                (row.task, row.metric, figure(row.value), figure(row.reference)) for row in compared_metrics(decision)
             ]
             parts.append(_table(["task", "metric", "challenger", "champion"], rows))
             if later := new_row_metrics(decision):
                 parts.append(f"Version {decision.against} on the rows that came after it:")
                 cells = [
-                    (row.task, f"{row.rows:,}", row.metric, figure(row.promised), figure(row.found)) for row in later
+                    (row.task, f"{row.rows:,}", row.metric, figure(row.reference), figure(row.value)) for row in later
                 ]
                 parts.append(_table(["task", "new rows", "metric", "promised", "on the new rows"], cells))
             parts += [_as_text(f"The rows of {task} are {each}.") for task, each in decision.row_changes.items()]
@@ -140,12 +139,13 @@ class RunPage:
             self.emit("stopped", reason=str(error))
             raise
 
-    def show_predictions(self, result: PredictResult) -> None:
+    def show_predictions(self, result: PredictResult, *, has_manifest: bool = True) -> None:
         rows = [(source, output or "none: it has no rows") for source, output in result.outputs.items()]
         model = f"version {result.version}" if result.version else _as_text(result.model)
+        listing = ", whose `_predictions.json` lists them all" if has_manifest else ""
         parts = [
             f"Files scored with {model} (weights `{result.weights_sha256}`): {len(rows):,}.",
-            f"They are in {_as_text(result.into)}, whose `_predictions.json` lists them all.",
+            f"They are in {_as_text(result.into)}{listing}.",
             _table(["input", "output"], rows[:_MOST_LISTED_FILES]),
         ]
         if warnings := [(source, each) for source, found in result.warnings.items() for each in found]:
