@@ -20,10 +20,10 @@ from shardfit.data.values.rows import as_written
 from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.networks.head_marks import has_marks
 from shardfit.learning.networks.network import Factory, Network, checked_factory
+from shardfit.learning.profiles.profiles import Profile
 from shardfit.learning.runtime.edits import FACTORY, files_read, source_hash
 from shardfit.learning.runtime.read_files import hash_files
 from shardfit.learning.runtime.user_code import import_function
-from shardfit.learning.profiles.profiles import Profile
 from shardfit.promotion.batch_checks import BatchChecks
 from shardfit.promotion.data_checks import DataChecks
 from shardfit.promotion.limits import MANY_ROWS
