@@ -63,7 +63,8 @@ def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], tas
             f"ONNX Runtime's outputs differ from the model's by {gap:.2g}, so nothing was written. Your module "
             "must not branch on the values or the number of its rows."
         )
-    url, notes = anchored(output, Path()), {"weights_sha256": model.weights_sha256, **described}
+    url = anchored(output, Path())
+    notes = {"weights_sha256": model.weights_sha256, **described}
     with output_file(url) as file, output_file(f"{url}.json") as beside:
         file.write(content)
         beside.write(json.dumps(notes, ensure_ascii=False, indent=1).encode())
@@ -91,7 +92,8 @@ def _of_module(model: ModuleModel, runtime: Any) -> _Export:
     probes = [model.origin.traits.made_up_batch(rows) for rows in (3, 5, 1)]
     graph = PredictGraph(model.learner, probes[0])
     with torch.no_grad():
-        feeds, expected = graph.feeds(probes[0]), [graph.outputs(batch) for batch in probes]
+        feeds = graph.feeds(probes[0])
+        expected = [graph.outputs(batch) for batch in probes]
     axes = [dict.fromkeys(range(each.ndim), torch.export.Dim.AUTO) for each in feeds.values()]
     content = _traced(graph, feeds, list(expected[0]), axes)
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -161,13 +163,15 @@ def _gap(found: np.ndarray, graph: Graph, network: Network, rows: pa.Table) -> f
 
 def _made_up_rows(schema: TaskSchema, size: int) -> pa.Table:
     """That many rows of a table, or one row with that many words."""
-    random, features = np.random.default_rng(size), schema.features
+    random = np.random.default_rng(size)
+    features = schema.features
     texts = {}
     if isinstance(features, TextTableFeatures):
         size, length = (1, size) if features.subwords else (size, 30)
         texts = {column.name: _made_up_texts(column, size, length, random) for column in features.texts}
     if isinstance(features, Features):
-        means, deviations = [each.mean for each in features.numbers], [each.deviation for each in features.numbers]
+        means = [each.mean for each in features.numbers]
+        deviations = [each.deviation for each in features.numbers]
         values = random.normal(means, deviations, (size, len(means)))
         numbers = as_column(np.where(random.random(values.shape) < 0.1, np.nan, values))
         categories = {each.name: random.choice([*each.levels, "?"], size) for each in features.categories}

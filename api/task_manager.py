@@ -62,7 +62,8 @@ class TaskManager:
 
     @property
     def tasks(self) -> list[LearningTask]:
-        spec, per_epoch = self._setup, rows_per_epoch(self._setup.chunk_rows, self.pace)
+        spec = self._setup
+        per_epoch = rows_per_epoch(self._setup.chunk_rows, self.pace)
         return [
             LearningTask(
                 index=index,
@@ -115,7 +116,8 @@ class TaskManager:
 
     def round_traffic(self) -> Traffic:
         """The requests and bytes that a round costs the store, on average."""
-        config, network = self.config, self._network
+        config = self.config
+        network = self._network
         workers = min(config.compute.workers or config.parallel.replicas, config.parallel.replicas)
         state_bytes = optimizer_state_bytes(network, config.training)
         return round_traffic(config, flatten(network).nbytes, state_bytes, workers)

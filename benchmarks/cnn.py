@@ -22,7 +22,8 @@ def cnn() -> nn.Module:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help=DATA_HELP)
-    data, started = parser.parse_args().data, time.perf_counter()
+    data = parser.parse_args().data
+    started = time.perf_counter()
     builder = shardfit.FeedForward.builder(cnn).set_context(["cpu"] * 2).set_train_data(*read_images(data, "train"))
     model = builder.set_num_epoch(4).set_config({"training.schedule.name": "cosine"}).build()
     images, labels = read_images(data, "test")

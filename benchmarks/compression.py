@@ -34,7 +34,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help=DATA_HELP)
     parser.add_argument("--seeds", type=int, default=3)
-    arguments, sizes = parser.parse_args(), {}
+    arguments = parser.parse_args()
+    sizes = {}
     os.environ["PREFECT_LOGGING_LEVEL"] = "WARNING"
     fsspec.register_implementation("memory", CountingStore, clobber=True)
     print(
@@ -43,7 +44,8 @@ def main() -> None:
     with workload(arguments.data) as folder:
         for name in ("none", "bf16", "int8", "topk"):
             counts, scores = zip(*(measure(folder, name, seed) for seed in range(arguments.seeds)), strict=True)
-            sizes[name], each = fmean(counts), ", ".join(map("{:.4f}".format, scores))
+            sizes[name] = fmean(counts)
+            each = ", ".join(map("{:.4f}".format, scores))
             size = f"{sizes[name]:,.0f} | {sizes['none'] / sizes[name]:.2f}"
             print(f"| {name} | {size} | {each} | {fmean(scores):.4f} |", flush=True)
 

@@ -19,7 +19,8 @@ from shardfit.tasks.dask import cluster
 from shardfit.tasks.dask.keys import temporary_keys
 from shardfit.tasks.dask.worker_template import worker_template
 
-_TURNS, _REQUESTS = 7, 20
+_TURNS = 7
+_REQUESTS = 20
 
 
 def first_job(keys: Callable[[], Security]) -> float:

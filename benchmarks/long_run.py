@@ -11,7 +11,8 @@ import pandas as pd
 import psutil
 from command import command_for, wait_for
 
-EARLY, ROUNDS = 20, 200
+EARLY = 20
+ROUNDS = 200
 CONFIG = {
     "name": "long",
     "tasks": {"main": {"type": "classification", "train": "train.csv", "target": "label"}},
@@ -24,9 +25,11 @@ CONFIG = {
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        folder, frame = Path(scratch), pd.DataFrame(np.random.default_rng(0).normal(size=(350, 4))).add_prefix("x")
+        folder = Path(scratch)
+        frame = pd.DataFrame(np.random.default_rng(0).normal(size=(350, 4))).add_prefix("x")
         frame.assign(label=frame.x0 > 0).to_csv(folder / "train.csv", index=False)
-        memory, stored = {}, []
+        memory = {}
+        stored = []
         with subprocess.Popen(command_for(folder, CONFIG), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as flow:
 
             def has_reached_the_end() -> bool:

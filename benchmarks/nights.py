@@ -78,7 +78,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with tables/, adult/, banking77/ and ud_english_atis/")
     parser.add_argument("--teams", nargs="+", choices=TEAMS, default=list(TEAMS))
     parser.add_argument("--epochs", type=int, default=12, help="the only setting that is not a default")
-    given, counts = parser.parse_args(), Counter[str]()
+    given = parser.parse_args()
+    counts = Counter[str]()
     print("| data | kind | night | decision | later error, times the champion's | reason |\n" + "|---" * 6 + "|")
     for name in given.teams:
         with tempfile.TemporaryDirectory() as scratch:

@@ -55,7 +55,8 @@ class Case:
     def load(cls, name: str, data: Path) -> "Case":
         train, test = adult(data) if name == "adult" else table(name, data).values()
         text = pd.concat([train, test]).drop(columns="customerID", errors="ignore").to_csv(index=False)
-        frame, target = pd.read_csv(io.StringIO(text), na_values=[" "], keep_default_na=False), TARGETS[name]
+        frame = pd.read_csv(io.StringIO(text), na_values=[" "], keep_default_na=False)
+        target = TARGETS[name]
         if name not in NUMBERS:
             frame[target] = pd.factorize(frame[target], sort=True)[0]
         frame = frame.astype({each: "category" for each in frame if not pd.api.types.is_numeric_dtype(frame[each])})
@@ -117,7 +118,8 @@ def cpu_seconds() -> float:
 
 
 def measure(tool: str, name: str, seed: int, data: Path) -> dict[str, Any]:
-    case, started = Case.load(name, data), cpu_seconds()
+    case = Case.load(name, data)
+    started = cpu_seconds()
     predicted = TOOLS[tool](case, seed)
     return {"tool": tool, "table": name, "seed": seed, "cpu": cpu_seconds() - started, "error": case.error(predicted)}
 
@@ -160,7 +162,8 @@ def cross_validate(name: str, data: Path) -> None:
     cases = [replace(whole, train=whole.train.iloc[kept], test=whole.train.iloc[held]) for kept, held in folds]
     errors = {tool: np.array([case.error(fit(case, 0)) for case in cases]) for tool, fit in TOOLS.items()}
     for tool, found in errors.items():
-        share, shares = found.mean() / errors["CatBoost"].mean(), found / errors["CatBoost"]
+        share = found.mean() / errors["CatBoost"].mean()
+        shares = found / errors["CatBoost"]
         print(f"{tool}: {found.mean():.4g}, {share:.3f} of CatBoost's (folds {shares.min():.2f}-{shares.max():.2f})")
 
 

@@ -77,9 +77,11 @@ def main() -> None:
             splits = case.load(arguments.data)
             for split, frame in splits.items():
                 frame.to_csv(Path(scratch, f"{split}.csv"), index=False)
-            task, started = case.task | {split: f"{split}.csv" for split in splits}, time.perf_counter()
+            task = case.task | {split: f"{split}.csv" for split in splits}
+            started = time.perf_counter()
             result = train(Path(scratch), {"name": name, "tasks": {name: task}}, *arguments.set)
-        found, seconds = result["metrics"][name][arguments.rows], time.perf_counter() - started
+        found = result["metrics"][name][arguments.rows]
+        seconds = time.perf_counter() - started
         scores = ", ".join(f"{metric} {found[metric]:.4f}" for metric in case.metrics)
         print(f"| {name} | {scores} | {result['best_epoch']} of {result['epochs']} | {seconds:.0f} |", flush=True)
 

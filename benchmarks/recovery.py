@@ -21,7 +21,8 @@ from peers.trial import Trial
 
 from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS
 
-BEFORE, LAST = 3, 10
+BEFORE = 3
+LAST = 10
 
 
 def run_shardfit(folder: Path, kills: bool) -> tuple[float, str]:
@@ -63,12 +64,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help=DATA_HELP)
     parser.add_argument("--repeats", type=int, default=3)
-    options, lost = parser.parse_args(), {"shardfit": list[float](), "DDP": list[float]()}
+    options = parser.parse_args()
+    lost = {"shardfit": list[float](), "DDP": list[float]()}
     with workload(options.data) as folder:
         for _ in range(options.repeats):
-            (clean, expected), (hurt, found) = run_shardfit(folder, False), run_shardfit(folder, True)
+            (clean, expected) = run_shardfit(folder, False)
+            (hurt, found) = run_shardfit(folder, True)
             assert found == expected
-            peer_clean, peer_hurt = run_ddp(folder, False), run_ddp(folder, True)
+            peer_clean = run_ddp(folder, False)
+            peer_hurt = run_ddp(folder, True)
             print(f"shardfit {clean:.1f} s, {hurt:.1f} s; DDP {peer_clean:.1f} s, {peer_hurt:.1f} s", flush=True)
             lost["shardfit"].append(hurt - clean)
             lost["DDP"].append(peer_hurt - peer_clean)

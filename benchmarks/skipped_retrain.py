@@ -19,7 +19,8 @@ from prefect.testing.utilities import prefect_test_harness
 
 import shardfit
 
-ROWS_PER_FILE, COLUMNS = 250_000, 50
+ROWS_PER_FILE = 250_000
+COLUMNS = 50
 CONFIG = """
 name: nightly
 tasks: {label: {type: classification, train: data/*.parquet, target: label}}
@@ -55,7 +56,8 @@ def main() -> None:
     size = parser.parse_args().gigabytes * 1e9
     os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
     with tempfile.TemporaryDirectory() as scratch, prefect_test_harness(server_startup_timeout=180):
-        files, config = write_input(Path(scratch, "data"), size), Path(scratch, "nightly.yaml")
+        files = write_input(Path(scratch, "data"), size)
+        config = Path(scratch, "nightly.yaml")
         config.write_text(CONFIG)
         environment = get_current_settings().to_environment_variables(exclude_unset=True)
 

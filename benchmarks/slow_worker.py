@@ -17,7 +17,8 @@ from shardfit import load_config
 from shardfit.tasks.dask.cluster import local_cluster
 
 MODES = {"wait for it": [], "async": ["parallel.sync=async"], "drop it": ["parallel.drop_stragglers=true"]}
-RUNNING_SECONDS, SLOWDOWN = 0.02, 4
+RUNNING_SECONDS = 0.02
+SLOWDOWN = 4
 
 
 @contextmanager
@@ -29,7 +30,8 @@ def slowed(process: int) -> Iterator[None]:
             os.kill(process, signal.SIGCONT)
             time.sleep(RUNNING_SECONDS)
 
-    done, holder = threading.Event(), threading.Thread(target=hold_and_release)
+    done = threading.Event()
+    holder = threading.Thread(target=hold_and_release)
     holder.start()
     try:
         yield
@@ -41,7 +43,8 @@ def slowed(process: int) -> Iterator[None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help=DATA_HELP)
-    data, rates = parser.parse_args().data, []
+    data = parser.parse_args().data
+    rates = []
     print("| run | rows/s that reach the model | against waiting | test accuracy |\n|---|---|---|---|")
     with workload(data) as folder, local_cluster(load_config(CONFIG)) as cluster, Client(cluster) as client:
         compute = setting_to_join(cluster, folder)

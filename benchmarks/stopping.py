@@ -49,9 +49,11 @@ def main() -> None:
             flow = subprocess.Popen(command, stderr=subprocess.DEVNULL, env=environment, start_new_session=True)
             wait_for(lambda claims=claims: len(entries_in(folder / "runs", "lease")) > claims, flow)
             time.sleep(0.5 if name == EARLY else 20)
-            children, started = psutil.Process(flow.pid).children(recursive=True), time.perf_counter()
+            children = psutil.Process(flow.pid).children(recursive=True)
+            started = time.perf_counter()
             stop(flow)
-            status, ended = flow.wait(), time.perf_counter() - started
+            status = flow.wait()
+            ended = time.perf_counter() - started
             psutil.wait_procs(children)
             print(
                 f"{name}: status {status} after {ended:.1f} s, no process after {time.perf_counter() - started:.1f} s"

@@ -14,7 +14,8 @@ ANY_NAME = "NAME"
 def dotted_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every key in order, each heading before its members. A task's or part's name appears as NAME."""
     for name, field in section.model_fields.items():
-        key, kind = prefix + name, field.annotation
+        key = prefix + name
+        kind = field.annotation
         yield key, field
         if get_origin(kind) is dict and _is_section(get_args(kind)[1]):
             yield from dotted_keys(get_args(kind)[1], f"{key}.{ANY_NAME}.")

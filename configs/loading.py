@@ -186,7 +186,8 @@ def _not_a_section(path: list[str], problem: ErrorDetails) -> str:
 
 
 def _wrong_value(path: list[str], problem: ErrorDetails) -> str:
-    key, reason = ".".join(path), problem["msg"].removeprefix("Value error, ")
+    key = ".".join(path)
+    reason = problem["msg"].removeprefix("Value error, ")
     # What was given as notify may be a secret.
     if isinstance(problem["input"], Mapping | Section) or path == ["notify"]:
         return f"{key}: {reason}."

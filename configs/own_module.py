@@ -5,7 +5,8 @@ from typing import Any
 
 TORCH = "torch"
 TRAINING_DEFAULTS = {"batch_size": 32, "max_epochs": 10, "patience": 3}
-_ROUNDS_PER_EPOCH, _FEWEST_STEPS_IN_A_ROUND = 8, 16
+_ROUNDS_PER_EPOCH = 8
+_FEWEST_STEPS_IN_A_ROUND = 16
 
 
 def with_default_sync(given: Any) -> Any:

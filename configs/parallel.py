@@ -138,7 +138,8 @@ class ParallelConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
-        shards, replicas = self.shards_per_epoch or self.replicas, self.replicas
+        shards = self.shards_per_epoch or self.replicas
+        replicas = self.replicas
         if shards < replicas:
             raise ValueError(
                 f"shards_per_epoch is {shards}, which leaves some of the {replicas} replicas idle. "

@@ -182,7 +182,8 @@ class Config(Section):
 
     def implies_a_threshold(self, name: str) -> bool:
         """Whether that task has none of its own, and is judged by its F1."""
-        task, metrics = self.tasks[name], {self.training.monitor, self.retrain.metric}
+        task = self.tasks[name]
+        metrics = {self.training.monitor, self.retrain.metric}
         return "positive" in task.kind.target_keys and task.threshold is None and bool(metrics & {"f1", f"{name}.f1"})
 
     @field_validator("name")
@@ -217,7 +218,8 @@ class Config(Section):
             )
         if (model.factory or any(task.loss or task.module for task in tasks.values())) and model.import_path is None:
             model = model.model_copy(update={"import_path": str(base_of(info).absolute())})
-        encoder, has_sentences = model.encoder, any(task.kind.inputs.is_sentence for task in tasks.values())
+        encoder = model.encoder
+        has_sentences = any(task.kind.inputs.is_sentence for task in tasks.values())
         only_tables = bool(tasks) and all(task.kind.inputs.is_table for task in tasks.values())
         if only_tables and not encoder.pretrained and (keys_set := encoder.changed_keys()):
             raise ValueError(f"encoder.{min(keys_set)} does nothing for the text columns of a table. Remove it")

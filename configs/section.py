@@ -116,7 +116,8 @@ class Section(BaseModel):
     @model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:
         for key, (switch, values) in self.conditions().items():
-            value, choice = getattr(self, key), getattr(self, switch)
+            value = getattr(self, key)
+            choice = getattr(self, switch)
             if key in self.changed_keys() and choice not in values:
                 wanted = " or ".join("null" if each is None else str(each).lower() for each in values)
                 raise ValueError(

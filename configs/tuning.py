@@ -10,7 +10,8 @@ from pydantic_core import to_jsonable_python
 from shardfit.configs.section import Location, Section
 from shardfit.core.locations import redacted_within
 
-_MOST_KEYS, _MOST_CHOICES = 32, 100
+_MOST_KEYS = 32
+_MOST_CHOICES = 100
 _SHAPES = "Give a list of values, or a range such as {low: 0.0001, high: 0.03, log: true}"
 
 

@@ -20,7 +20,8 @@ class InputError(ShardfitError, ValueError):
 
     def __init__(self, *args: object, row: int | None = None, column: str | None = None) -> None:
         super().__init__(*args)
-        self.row, self.column = row, column
+        self.row = row
+        self.column = column
 
 
 class NoRowsError(InputError):
@@ -55,7 +56,9 @@ class DamageError(StoreError):
 
     def __init__(self, folder: str, name: str, fault: str) -> None:
         super().__init__(folder, name, fault)
-        self.folder, self.name, self.finding = folder, name, f"{folder}/{name} {fault}."
+        self.folder = folder
+        self.name = name
+        self.finding = f"{folder}/{name} {fault}."
 
     def __str__(self) -> str:
         return (

@@ -87,7 +87,8 @@ def predict(
         raise InputError("predict has nowhere to write. Give a folder as into, or a database as to_sql with a table.")
     folder = BatchFolder(anchored(into, Path()))
     with reaching(model, overrides, factory) as reference, ExitStack() as stack:
-        stored, workers = read_description(reference.address.folder), _compute_for(reference, compute)
+        stored = read_description(reference.address.folder)
+        workers = _compute_for(reference, compute)
         require_shared(
             workers, "The model, an input or the output", [reference.address.folder.url, *locations, str(into)]
         )
@@ -184,7 +185,8 @@ def _plan(
     sources = find_sources(locations, "input", any_file=isinstance(model, ModuleModel))
     outputs = folder.name_outputs(sources, extension, "" if tags else ".csv")
     folder.store.check_writable("The output folder", exclusive=False)
-    jobs, scoring = [], _scoring(reference, request)
+    jobs = []
+    scoring = _scoring(reference, request)
     for output, source in outputs.items():
         model.check_columns(source, request.task, request.read)
         # Where the filesystem does not tell when a file changed, no output is ever taken for current.
@@ -198,7 +200,8 @@ def _plan_query(
     reference: Reference, request: Request, query: Query, folder: BatchFolder, extension: str | None
 ) -> Iterator[PredictJob]:
     """Its rows wait in the output folder, which every worker can reach."""
-    model, output = reference.address.open(), f"predictions.{extension or 'parquet'}"
+    model = reference.address.open()
+    output = f"predictions.{extension or 'parquet'}"
     model.check_reasons(request.reasons, request.task)
     _check_format(extension, tags=False)
     folder.store.check_writable("The output folder", exclusive=False)

@@ -39,7 +39,8 @@ def train(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str]
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
     with store_credentials(settings), snapshotted(settings, "train") as data:
         settings = data.config
-        recipe, trackers = recipe_of(settings), Trackers(settings)
+        recipe = recipe_of(settings)
+        trackers = Trackers(settings)
         with engine_for(settings) as engine:
             spec, run = recipe.open(engine)
             run.keep()

@@ -48,7 +48,8 @@ def tune(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] 
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
     page.name("tune")
     with store_credentials(settings), without_repeats(), ExitStack() as stack:
-        space, output = Space(written, settings), TunedConfig(written, settings)
+        space = Space(written, settings)
+        output = TunedConfig(written, settings)
         # A tracker that cannot be used must not wait for the end of the search to say so.
         Trackers(settings)
         # Every trial reads the files of this one recipe.

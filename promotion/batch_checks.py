@@ -16,8 +16,10 @@ class BatchChecks:
     """Feed it converted rows in order. `numbers` names the entries of their vectors."""
 
     def __init__(self, checks: DataChecks, numbers: Sequence[str]) -> None:
-        self._checks, self._numbers = checks, numbers
-        self._origin, self._sample = "", RowSample()
+        self._checks = checks
+        self._numbers = numbers
+        self._origin = ""
+        self._sample = RowSample()
         self._found: dict[str, tuple[str, int]] = {}
         self._beyond = Counter[str]()
 
@@ -27,7 +29,8 @@ class BatchChecks:
             self._origin = origin
         self._sample.add(inputs)
         if isinstance(features := self._checks.schema.features, Features):
-            matrix, (low, high) = number_matrix(inputs), features.limits
+            matrix = number_matrix(inputs)
+            (low, high) = features.limits
             counts = (((matrix < low) | (matrix > high)) & (high > low)).sum(axis=0).tolist()
             self._beyond.update({name: count for name, count in zip(self._numbers, counts, strict=True) if count})
 

@@ -87,7 +87,8 @@ class Column:
 
 def scale_factor(before: Floats, now: Floats) -> float:
     """The least factor by which small, middling and large values have all grown or shrunk. It is 1 if they differ."""
-    before, now = np.abs(before[before != 0]), np.abs(now[now != 0])
+    before = np.abs(before[before != 0])
+    now = np.abs(now[now != 0])
     if len(before) < 3 or len(now) < FEWEST_ROWS:
         return 1.0
     factors = np.quantile(now, COMPARED_QUANTILES) / np.quantile(before, COMPARED_QUANTILES)
@@ -102,7 +103,8 @@ def is_beyond(factor: float, limit: float) -> bool:
 
 def is_clear_rise(before: float, now: float, rows: float) -> bool:
     """Whether a share could hardly rise this far by chance in so many rows, by Chernoff's bound."""
-    before, now = min(max(before, 1e-3), 1 - 1e-3), min(now, 1 - 1e-9)
+    before = min(max(before, 1e-3), 1 - 1e-3)
+    now = min(now, 1 - 1e-9)
     if now <= before:
         return False
     return rows * (now * math.log(now / before) + (1 - now) * math.log((1 - now) / (1 - before))) > RARE_CHANCE

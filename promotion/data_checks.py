@@ -68,16 +68,19 @@ class DataChecks:
 
     def columns(self, rows: pa.Table, rewritten: Collection[str] = ()) -> dict[str, Column]:
         """Those that are checked, of converted rows whose numbers are named."""
-        features, settings = self.schema.features, self.schema.settings
+        features = self.schema.features
+        settings = self.schema.settings
         dates = features.readings.dates if isinstance(features, Features) else ()
-        days, other_parts = {each.parts[0]: each.name for each in dates}, {p for each in dates for p in each.parts[1:]}
+        days = {each.parts[0]: each.name for each in dates}
+        other_parts = {p for each in dates for p in each.parts[1:]}
         sources = {TARGET: settings.target or "labels", WEIGHT: settings.row_weight or "", **days}
         texts = {name: text_aspects(name) for name in text_names(features)}
         if not isinstance(features, Features):
             texts = {settings.text or "tokens": {LENGTH: LENGTH, WORDS: WORDS}}
         sources |= {name: source for source, each in texts.items() for name in each}
         aspects = {name: aspect for each in texts.values() for name, aspect in each.items()}
-        found, before = {}, self.profile.columns
+        found = {}
+        before = self.profile.columns
         for name, values in described_columns(rows, is_text=not isinstance(features, Features)).items():
             source = sources.get(name, name)
             if name in before and name not in other_parts and source not in self.limits.unchecked:
@@ -110,7 +113,8 @@ class DataChecks:
         return next(filter(None, (check(column) for check in checks)), None)
 
     def _emptied(self, column: Column) -> Fault | None:
-        before, now = column.before.missing, column.now.missing
+        before = column.before.missing
+        now = column.now.missing
         stand_ins = {level for level in column.now.shares if level.casefold() in _PLACEHOLDERS}
         stand_ins -= column.now.shares.keys() if column.name == TARGET else column.before.shares.keys()
         now += sum(column.now.shares[level] for level in stand_ins)
@@ -122,7 +126,8 @@ class DataChecks:
         return None
 
     def _rescaled(self, column: Column) -> Fault | None:
-        values, limits = column.numbers, self.limits
+        values = column.numbers
+        limits = self.limits
         if len(values) < FEWEST_ROWS or column.name == TARGET or column.order.counts_rows or _is_calendar(column):
             return None
         low, high = column.extremes
@@ -180,7 +185,8 @@ class DataChecks:
 
     def _other_words(self, column: Column) -> Fault | None:
         usual = [word for word in column.before.shares if word]
-        before, words = sum(column.before.shares[word] for word in usual), canonical(column.values.combine_chunks())
+        before = sum(column.before.shares[word] for word in usual)
+        words = canonical(column.values.combine_chunks())
         words = words.filter(pc.not_equal(words, ""))
         now = pc.mean(pc.is_in(words, pa.array(usual, pa.string()))).as_py()
         if before > COMMON_WORDS and len(words) >= 3 * FEWEST_ROWS and 1 - now / before > self.limits.max_unseen_share:
@@ -232,12 +238,14 @@ def _misdated(column: Column) -> Fault | None:
 
 def _constant(column: Column) -> Fault | None:
     """One value has taken over."""
-    before, filled = column.before, round(len(column.values) * (1 - column.now.missing))
+    before = column.before
+    filled = round(len(column.values) * (1 - column.now.missing))
     if filled < FEWEST_ROWS or not (before.quantiles or before.shares):
         return None
     if before.quantiles:
         values, counts = np.unique(column.numbers, return_counts=True)
-        value, now = values[counts.argmax()], counts.max() / filled
+        value = values[counts.argmax()]
+        now = counts.max() / filled
         usual = np.mean(np.array(before.quantiles) == value)
         commonest = np.unique(before.quantiles, return_counts=True)[1].max() / len(before.quantiles)
         shown = str(np.datetime64(int(value), "D")) if column.is_date else f"{value:,.6g}"
@@ -245,8 +253,10 @@ def _constant(column: Column) -> Fault | None:
         level = next(iter(column.now.shares))
         if level not in before.shares:
             return None
-        now, usual = column.now.shares[level] / (1 - column.now.missing), before.shares[level] / (1 - before.missing)
-        commonest, shown = 1.0, listed([level])
+        now = column.now.shares[level] / (1 - column.now.missing)
+        usual = before.shares[level] / (1 - before.missing)
+        commonest = 1.0
+        shown = listed([level])
     # On a foggy day, most hours have one humidity.
     has_taken_half = commonest < VARIED_SHARE and now > MOST and (filled >= MANY_ROWS or not column.trends)
     has_taken_over = 1 - now < (1 - usual) * KEPT_VARIETY or has_taken_half

@@ -20,7 +20,8 @@ _LEAST_PAUSE_SECONDS = 30
 @chart
 def learning_curves(figure: Figure, rounds: Sequence[Manifest], epochs: Sequence[EpochEnd], saved: int) -> None:
     curves = list(_dev_curves(epochs))
-    columns, rows = min(len(curves) + 1, _PANELS_PER_ROW), len(curves) // _PANELS_PER_ROW + 1
+    columns = min(len(curves) + 1, _PANELS_PER_ROW)
+    rows = len(curves) // _PANELS_PER_ROW + 1
     figure.set_size_inches(WIDTH * max(columns, 2) / _PANELS_PER_ROW, 2.4 * rows)
     first, *others = (figure.add_subplot(rows, columns, place + 1) for place in range(len(curves) + 1))
     if len(rounds) > len(epochs):
@@ -73,7 +74,8 @@ def _without_pauses(stints: Sequence[Stint]) -> tuple[list[float], list[float]]:
     """When each stint starts once the long pauses, as before a resume, are cut out, and where the cuts are."""
     longest_gap = max(_LEAST_PAUSE_SECONDS, 10 * median(stint.seconds for stint in stints))
     origin = busy_until = stints[0].began
-    starts, pauses = [], []
+    starts = []
+    pauses = []
     for stint in stints:
         if stint.began - busy_until > longest_gap:
             pauses.append(busy_until - origin)

@@ -42,7 +42,8 @@ def chart(draw: Callable[Concatenate[Figure, Parameters], None]) -> Callable[Par
         with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
             # Matplotlib's own font only measures the text.
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-            figure, text = Figure(layout="constrained"), io.StringIO()
+            figure = Figure(layout="constrained")
+            text = io.StringIO()
             draw(figure, *args, **kwargs)
             for axes in figure.axes:
                 _shorten_large_numbers(axes.xaxis)

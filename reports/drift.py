@@ -50,7 +50,8 @@ def distributions(figure: Figure, shifts: Sequence[Shift], subject: str) -> None
 
 
 def _draw_shares(axes: Axes, shift: Shift) -> None:
-    before, now = shift.before.shares, shift.now.shares
+    before = shift.before.shares
+    now = shift.now.shares
     by_change = sorted(now | before, key=lambda level: -abs(now.get(level, 0) - before.get(level, 0)))
     levels = by_change[:_MOST_DRAWN_LEVELS]
     for shares, offset, colour in [(now, -0.19, OWN), (before, 0.19, OTHER)]:

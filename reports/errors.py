@@ -27,7 +27,9 @@ class LabelScore:
 
 def label_scores(mistakes: Errors, labels: Sequence[str]) -> list[LabelScore]:
     """The commonest label comes first."""
-    actual, predicted, hits = Counter[int](), Counter[int](), Counter[int]()
+    actual = Counter[int]()
+    predicted = Counter[int]()
+    hits = Counter[int]()
     for truth, choice, count in mistakes.confusion:
         actual[truth] += count
         predicted[choice] += count
@@ -56,7 +58,8 @@ def confusion_counts(mistakes: Errors, labels: Sequence[str]) -> tuple[list[str]
     drawn = sorted(label for label, _ in trouble.most_common(room))
     names = [_name_of(label, labels) for label in drawn]
     names += [f"({len(trouble) - room:,} others)"] if len(trouble) > room else []
-    places, counts = {label: place for place, label in enumerate(drawn)}, [[0] * len(names) for _ in names]
+    places = {label: place for place, label in enumerate(drawn)}
+    counts = [[0] * len(names) for _ in names]
     for truth, choice, count in mistakes.confusion:
         counts[places.get(truth, -1)][places.get(choice, -1)] += count
     return names, counts
@@ -65,8 +68,10 @@ def confusion_counts(mistakes: Errors, labels: Sequence[str]) -> tuple[list[str]
 @chart
 def confusion_matrix(figure: Figure, mistakes: Errors, labels: Sequence[str]) -> None:
     names, rows = confusion_counts(mistakes, labels)
-    names, counts = list(map(shortened, names)), np.array(rows)
-    shares, longest = counts / counts.sum(axis=1, keepdims=True).clip(1), max(map(len, names))
+    names = list(map(shortened, names))
+    counts = np.array(rows)
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
+    longest = max(map(len, names))
     side = max(2.0, 0.32 * len(names)) + 0.6 + 0.075 * longest
     figure.set_size_inches(side, side)
     axes = figure.add_subplot(aspect="equal")

@@ -17,7 +17,10 @@ from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.runs.run_history import RunHistory
 
 # They keep the page from taking longer than the training.
-_MOST_COLUMNS, _MOST_ROWS, _ROWS_IN_ALL, _REPEATS = 100, 2_000, 100_000, 3
+_MOST_COLUMNS = 100
+_MOST_ROWS = 2_000
+_ROWS_IN_ALL = 100_000
+_REPEATS = 3
 _MOST_DRAWN = 15
 
 Explain = Callable[[ExplainJob], Explanation]
@@ -55,7 +58,8 @@ def _explanation(
 def bars(figure: Figure, explanation: Explanation) -> None:
     drawn = explanation.columns[:_MOST_DRAWN]
     figure.set_size_inches(4.6, 0.7 + 0.24 * len(drawn))
-    axes, places = figure.add_subplot(), range(len(drawn))
+    axes = figure.add_subplot()
+    places = range(len(drawn))
     axes.barh(
         places,
         [each.importance for each in drawn],

@@ -97,7 +97,10 @@ class MLflowRun:
     """An experiment for each model, and one MLflow run for a run however often it is resumed."""
 
     def __init__(self, config: Config) -> None:
-        self._mlflow, self._config, self._id, self._logged = import_mlflow(), config, "", 0
+        self._mlflow = import_mlflow()
+        self._config = config
+        self._id = ""
+        self._logged = 0
         self._settings = config.model_dump(mode="json")
 
     def catch_up(self, version: Version, epochs: Sequence[EpochEnd]) -> str:
@@ -146,7 +149,8 @@ class MLflowRun:
 class _TensorBoard:
     def __init__(self, config: Config) -> None:
         import_extra("tensorboard", extra="tensorboard", needed_by="tracking.tensorboard")
-        self._folder, self._logged = Store(str(config.tracking.tensorboard)) / config.name, 0
+        self._folder = Store(str(config.tracking.tensorboard)) / config.name
+        self._logged = 0
         self._writer: Any = None
 
     def log_epochs(self, run: str, epochs: Sequence[EpochEnd]) -> None:

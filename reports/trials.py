@@ -37,7 +37,8 @@ class Scores:
     def floor(self) -> float:
         """Scores below it are drawn at the edge, or one bad trial would flatten all others."""
         scores = [score for _, score in self.scored]
-        top, middle = max(scores), float(np.median(scores))
+        top = max(scores)
+        middle = float(np.median(scores))
         return max(min(scores), top - 5 * (top - middle)) if top > middle else min(scores)
 
     def kind_of(self, trial: Trial) -> str:
@@ -68,7 +69,8 @@ class Scores:
 @chart
 def history(figure: Figure, scores: Scores) -> None:
     figure.set_size_inches(WIDTH, 3.1)
-    by_trial, by_epoch = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
+    by_trial = figure.add_subplot(1, 2, 1)
+    by_epoch = figure.add_subplot(1, 2, 2)
     scores.scatter(by_trial, {each.number: each.number for each in scores.trials})
     complete = {each.number: max(score, scores.floor) for each, score in scores.scored if each.state == "complete"}
     bests = [scores.sign * score for score in accumulate(complete.values(), max)]
@@ -77,7 +79,8 @@ def history(figure: Figure, scores: Scores) -> None:
     by_trial.set(title=f"best dev {shortened(scores.metric)}, by trial", xlabel="trial")
     figure.legend(*by_trial.get_legend_handles_labels(), loc="outside lower center", ncols=6)
     for trial, _ in scores.scored:
-        kind, values = scores.kind_of(trial), [scores.sign * score for score in trial.scores]
+        kind = scores.kind_of(trial)
+        values = [scores.sign * score for score in trial.scores]
         style: dict[str, Any] = {"linewidth": 2, "zorder": 3} if kind == "best" else {"linewidth": 0.7}
         by_epoch.plot(range(1, len(values) + 1), values, ".-", color=_COLOURS[kind], markevery=[-1], **style)
     top = max(score for _, score in scores.scored)
@@ -91,7 +94,8 @@ def history(figure: Figure, scores: Scores) -> None:
 
 @chart
 def by_setting(figure: Figure, scores: Scores, space: Mapping[str, Dimension]) -> None:
-    columns, rows = min(len(space), _PANELS_PER_ROW), -(-len(space) // _PANELS_PER_ROW)
+    columns = min(len(space), _PANELS_PER_ROW)
+    rows = -(-len(space) // _PANELS_PER_ROW)
     figure.set_size_inches(WIDTH * max(columns, 1.5) / _PANELS_PER_ROW, 2.3 * rows)
     for place, (key, dimension) in enumerate(space.items()):
         axes = figure.add_subplot(rows, columns, place + 1)

@@ -15,7 +15,8 @@ from shardfit.storage.fs.sources import Source, find_sources, format_suffix
 from shardfit.storage.fs.store import Store
 
 # Spark and Arrow pass over names that start with an underscore when they read a folder.
-_MANIFEST, _RECEIPTS = "_predictions.json", "_receipts"
+_MANIFEST = "_predictions.json"
+_RECEIPTS = "_receipts"
 
 
 class Receipt(Record):
@@ -47,12 +48,14 @@ class PredictResult(Record):
 
 class BatchFolder:
     def __init__(self, url: str) -> None:
-        self.store, self._receipts = Store(url), Store(url) / _RECEIPTS
+        self.store = Store(url)
+        self._receipts = Store(url) / _RECEIPTS
 
     def name_outputs(self, sources: Sequence[Source], extension: str | None, fallback: str) -> dict[str, Source]:
         """Each input's path below the folder that they share. `fallback` is for files whose names tell no format."""
         shared = posixpath.commonpath([posixpath.dirname(source.path).lstrip("/") for source in sources])
-        own, named = open_filesystem(self.store.url)[1].rstrip("/"), dict[str, Source]()
+        own = open_filesystem(self.store.url)[1].rstrip("/")
+        named = dict[str, Source]()
         for source in sources:
             if source.path.startswith(f"{own}/"):
                 raise InputError(f"The input {source} lies in the output folder {self.store}. Choose another folder.")

@@ -50,7 +50,8 @@ def source_columns(features: Features) -> dict[str, list[str]]:
 def permutation_importance(network: Network, task: str, rows: pa.Table, metric: str, repeats: int) -> Explanation:
     """Of converted rows whose numbers are named. All columns get the same shuffles, so that they compare fairly."""
     trials = _Trials(network, task, rows, metric)
-    score, sign = trials.score(rows), -1 if is_lower_better(metric) else 1
+    score = trials.score(rows)
+    sign = -1 if is_lower_better(metric) else 1
     orders = [np.random.default_rng(derive_seed("shuffle", each)).permutation(len(rows)) for each in range(repeats)]
     found = []
     for column, inputs in source_columns(trials.features).items():
@@ -70,9 +71,13 @@ class _Trials:
     def __init__(self, network: Network, task: str, rows: pa.Table, metric: str) -> None:
         schema = network.tasks[task]
         assert isinstance(schema.features, Features)
-        self._network, self._task, self._metric, self.features = network.eval(), task, metric, schema.features
+        self._network = network.eval()
+        self._task = task
+        self._metric = metric
+        self.features = schema.features
         self._targets = schema.target.for_scoring(rows[TARGET]) | scoring_weights(rows)
-        self._others, self._texts = self._of_others(rows), self._of_texts(rows)
+        self._others = self._of_others(rows)
+        self._texts = self._of_texts(rows)
 
     def score(self, rows: pa.Table, changed: str | None = None) -> float:
         is_text = changed in text_names(self.features)

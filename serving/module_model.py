@@ -265,7 +265,9 @@ class ModuleModel(Model):
 
     def _items(self, sources: Sequence[Source], *, warns: bool = True) -> Iterator[tuple[str, int, Any]]:
         """The dataset gets one file at a time, which is how each item's file is known."""
-        sample, empty, stride = list[Any](), list[str](), -(-len(sources) // PROFILED_ITEMS)
+        sample = list[Any]()
+        empty = list[str]()
+        stride = -(-len(sources) // PROFILED_ITEMS)
         for place, source in enumerate(sources):
             with ExitStack() as stack:
                 path = _local(source, stack)

@@ -43,7 +43,8 @@ def write_to_file(model: Model, data: str, output: str | None, request: Request)
 
 def write_predictions(model: Model, data: str | Source, url: str | None, request: Request) -> None:
     """With no URL, they go to standard output."""
-    task, read = request.task, request.read
+    task = request.task
+    read = request.read
     model.check_reasons(request.reasons, task)
     if request.strict:
         model.require_sound_input(data, task, read)
@@ -55,7 +56,8 @@ def write_predictions(model: Model, data: str | Source, url: str | None, request
         with output_file(url) if url else nullcontext(sys.stdout.buffer) as file:
             file.writelines(text.encode() for text in model.tag_files(data, task, read))
         return
-    tables, writer = request.tables(model, data), TableWriter(verbatim=request.verbatim)
+    tables = request.tables(model, data)
+    writer = TableWriter(verbatim=request.verbatim)
     if url:
         writer.to_url(tables, url)
     else:

@@ -61,9 +61,15 @@ class RowScorer:
     """One task of a model, for one pass over some rows."""
 
     def __init__(self, reader: Reader, network: Network, task: str) -> None:
-        self._network, self._task, self._schema, self._dicts = network, task, reader.schema, reader.dicts
-        self.layout, self.read, self.inputs = reader.layout, reader.layout.settings.read, reader.layout.input_columns
-        self.warnings, self._block_rows = DataWarnings(), rows_per_block(reader.schema.target.outputs)
+        self._network = network
+        self._task = task
+        self._schema = reader.schema
+        self._dicts = reader.dicts
+        self.layout = reader.layout
+        self.read = reader.layout.settings.read
+        self.inputs = reader.layout.input_columns
+        self.warnings = DataWarnings()
+        self._block_rows = rows_per_block(reader.schema.target.outputs)
         self.checks: BatchChecks | None = None
         # With it, each prediction has so many reasons.
         self.explainer: Explainer | None = None

@@ -161,7 +161,8 @@ class Model:
                 columns.setdefault(name, written)
         names = None
         for rows in scorer.cut(scorer.warnings.rows(files)):
-            added, present = scorer.predict(rows), set(rows.table.column_names)
+            added = scorer.predict(rows)
+            present = set(rows.table.column_names)
             kept = [as_written(rows.table[name]) if name in present else pa.nulls(len(rows)) for name in columns]
             names = names or names_beside(list(columns.values()), added.column_names, self.warn) + added.column_names
             yield pa.table(kept + added.columns, names=names)

@@ -40,10 +40,12 @@ class Engine(Protocol):
 class InlineEngine:
     """Its jobs share the random generators with the flow's callbacks, so the two take turns."""
 
-    follows_wishes, works_apart = True, False
+    follows_wishes = True
+    works_apart = False
 
     def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
-        self.compute, self._is_closed = compute, False
+        self.compute = compute
+        self._is_closed = False
 
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
         with cancellable(lambda: self._is_closed):

@@ -32,7 +32,9 @@ class _Order(Generic[Job]):
     """A plain class, since Prefect and Dask would search a dataclass or a tuple for futures, and rebuild it."""
 
     def __init__(self, engine: Engine, job: Job, worker: Worker | None) -> None:
-        self.engine, self.job, self.worker = engine, job, worker
+        self.engine = engine
+        self.job = job
+        self.worker = worker
 
 
 class Step(Generic[Job, Result]):
@@ -59,7 +61,8 @@ class Step(Generic[Job, Result]):
                 retry_condition_fn=_lost_its_worker,
             )
 
-        self._name, self._task_with = name, task_with
+        self._name = name
+        self._task_with = task_with
 
     def __call__(self, engine: Engine, job: Job) -> Result:
         return self.result_of(job, self.submit(engine, job))
@@ -97,7 +100,8 @@ class Arrivals(Generic[Job, Result]):
     """Task runs of one step, taken in the order in which they end."""
 
     def __init__(self, step: Step[Job, Result], engine: Engine) -> None:
-        self._step, self._engine = step, engine
+        self._step = step
+        self._engine = engine
         self._ended = SimpleQueue[tuple[Job, PrefectFuture[Result]]]()
         self.pending: list[Job] = []
 

@@ -24,7 +24,9 @@ class RunningMetrics(Mapping[str, float]):
     """The metrics of the epoch's training batches so far, which held `rows` rows and took `seconds`."""
 
     def __init__(self, tally: Tally, seconds: float) -> None:
-        self._tally, self.rows, self.seconds = tally, tally.rows, seconds
+        self._tally = tally
+        self.rows = tally.rows
+        self.seconds = seconds
 
     def __getitem__(self, name: str) -> float:
         return self._values[name]
@@ -57,11 +59,15 @@ class BatchEnds:
     """Plays a round's steps back to the callbacks. A batch is one step of each replica in the round."""
 
     def __init__(self, callbacks: Sequence[BatchEndCallback]) -> None:
-        self._callbacks, self._epoch = callbacks, -1
+        self._callbacks = callbacks
+        self._epoch = -1
 
     def play(self, epoch: int, records: Sequence[Sequence[StepRecord]], rows_per_second: float) -> None:
         if epoch != self._epoch:
-            self._epoch, self._batch, self._seconds, self._tallies = epoch, 0, 0.0, list[Tally]()
+            self._epoch = epoch
+            self._batch = 0
+            self._seconds = 0.0
+            self._tallies = list[Tally]()
         steps = [list(filter(None, step)) for step in zip_longest(*records)]
         # The steps share out the round's whole time, so that a speed counts its overhead too.
         rows = sum(record.tally.rows for step in steps for record in step)
@@ -79,17 +85,21 @@ class Speedometer:
     """Every `frequent` batches, tells the speed and the running metrics, to `logger` or else to standard error."""
 
     def __init__(self, *, frequent: int = 50, logger: logging.Logger | None = None) -> None:
-        self._frequent, self._logger = _positive(frequent, "frequent"), logger
-        self._rows, self._seconds = 0, 0.0
+        self._frequent = _positive(frequent, "frequent")
+        self._logger = logger
+        self._rows = 0
+        self._seconds = 0.0
 
     def __call__(self, epoch: int, batch: int, metrics: RunningMetrics) -> None:
         if batch == 1:
-            self._rows, self._seconds = 0, 0.0
+            self._rows = 0
+            self._seconds = 0.0
         if batch % self._frequent == 0:
             speed = (metrics.rows - self._rows) / (metrics.seconds - self._seconds)
             line = f"epoch {epoch}  batch {batch}  {speed:,.0f} rows/s  {metrics_line(metrics)}"
             self._logger.info("%s", line) if self._logger else show_status(line)
-            self._rows, self._seconds = metrics.rows, metrics.seconds
+            self._rows = metrics.rows
+            self._seconds = metrics.seconds
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,8 @@ class Choices:
 
     def config(self, temporary_store: str = ".") -> Config:
         """The settings as a checked config. An error names the setters behind its keys."""
-        kvstore, own = self.kvstore_object or self.kvstore, self.settings.get("set_config", {})
+        kvstore = self.kvstore_object or self.kvstore
+        own = self.settings.get("set_config", {})
         by_setter = {"set_kvstore": kvstore.settings, **self.settings}
         given = {key: value for settings in (*by_setter.values(), own) for key, value in settings.items()}
         if any(key.startswith(("compute.address", "compute.cluster")) for key in given) and "store" not in given:
@@ -83,7 +84,8 @@ class Choices:
 
     def monitored_metrics(self, config: Config) -> Mapping[str, Metric | None]:
         """The chosen metrics, and any other that picks the best epoch."""
-        monitor, own = config.training.monitor, self.settings.get("set_config", {})
+        monitor = config.training.monitor
+        own = self.settings.get("set_config", {})
         if monitor == LAST_EPOCH and "training.patience" in own:
             raise InputError("set_config: training.patience does nothing unless training.monitor names a metric.")
         if monitor != LAST_EPOCH and (monitor not in METRICS or self.eval_data is None):

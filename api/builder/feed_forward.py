@@ -48,7 +48,8 @@ class FeedForward:
         config = choices.config()
         if isinstance(module, nn.Module):
             check_module(module)
-        self._choices, self._blueprint = choices, Blueprint[ModuleSource].of(module, "The module")
+        self._choices = choices
+        self._blueprint = Blueprint[ModuleSource].of(module, "The module")
         self.module = build_module(self._blueprint, config.seed).eval()
         check_plain(self.module)
         check_loss(choices.loss, module, self.module)
@@ -60,7 +61,9 @@ class FeedForward:
         give_weights(self.module, choices.aux_params, "set_aux_params", allow_extra=choices.allow_extra_params)
         if choices.has_optimizer_per_layer:
             _require_no_gap(self.module, config)
-        self.epoch, self._usage, self._first_outline = choices.begin_epoch, Usage(), _outline(self.module)
+        self.epoch = choices.begin_epoch
+        self._usage = Usage()
+        self._first_outline = _outline(self.module)
         self.result: TrainResult | None = None
         self.history: dict[int, Metrics] = {}
 
@@ -149,7 +152,8 @@ class FeedForward:
 
     def _take(self, folder: Store) -> Self:
         stored = load_module(folder, self.module)
-        self.epoch, self._usage = stored.epoch, stored.usage
+        self.epoch = stored.epoch
+        self._usage = stored.usage
         return self
 
     def _blueprint_now(self) -> Blueprint[ModuleSource]:

@@ -36,8 +36,11 @@ class _Relay:
     """The flow counts epochs from 1, and the builder from its begin epoch."""
 
     def __init__(self, recipe: Recipe, given: GivenModule, choices: Choices) -> None:
-        self._recipe, self._given, self._choices = recipe, given, choices
-        self._batch_ends, self._offset = BatchEnds(choices.batch_end), choices.begin_epoch - 1
+        self._recipe = recipe
+        self._given = given
+        self._choices = choices
+        self._batch_ends = BatchEnds(choices.batch_end)
+        self._offset = choices.begin_epoch - 1
 
     def take(self, event: Event) -> None:
         if isinstance(event, RoundDone):
@@ -48,7 +51,8 @@ class _Relay:
             self._say(event.level, str(event))
 
     def _end_epoch(self, event: EpochDone) -> None:
-        end, epoch = event.end, event.end.epoch + self._offset
+        end = event.end
+        epoch = event.end.epoch + self._offset
         scores = metrics_line(end.dev.get(TASK, {}), "eval ")
         parts = [f"epoch {epoch}", f"loss {end.loss:.4f}", scores, f"{end.rows_per_second:,.0f} rows/s"]
         self._say(event.level, "  ".join(filter(None, parts)))

@@ -25,7 +25,8 @@ from shardfit.storage.fs.store import Store
 from shardfit.storage.models.frozen import keep_block
 from shardfit.storage.models.model_folder import Usage
 
-_TRIAL_ROWS, _COMPARED_ROWS = 4, 32
+_TRIAL_ROWS = 4
+_COMPARED_ROWS = 32
 
 
 def hand_over(
@@ -37,12 +38,14 @@ def hand_over(
 ) -> tuple[Config, GivenModule]:
     """Store the data and the weights, and settle what the targets mean. That needs neither Prefect nor a worker."""
     check_places(config, has_files=False)
-    folder, metrics = Store(config.store) / config.name / "arrays", choices.monitored_metrics(config)
+    folder = Store(config.store) / config.name / "arrays"
+    metrics = choices.monitored_metrics(config)
     load_named(module := build_module(blueprint, config.seed), weights)
     # A Dataset with random transforms must give the same rows after a restart, or the run would not resume.
     with own_generators(derive_seed(config.seed, "transforms")):
         stored = _stored(folder, data)
-        rows, is_augmented = stored["train"].last, stored["train"].draws
+        rows = stored["train"].last
+        is_augmented = stored["train"].draws
         if data["train"].dataset is not None and not is_augmented:
             _require_same_rows(data["train"])
         sample = take(rows, torch.arange(_TRIAL_ROWS) % row_count(rows))
@@ -85,7 +88,8 @@ def _require_same_rows(arrays: Arrays) -> None:
 
 
 def _with_files(config: Config, folder: Store, stored: Mapping[str, StoredArrays]) -> Config:
-    compute, is_augmented = config.compute, stored["train"].draws
+    compute = config.compute
+    is_augmented = stored["train"].draws
     if "loaders" in compute.changed_keys() and not is_augmented:
         raise InputError("set_config: compute.loaders does nothing unless a Dataset draws random numbers. Remove it.")
     # A worker needs all the rows of a remote store on its disk.

@@ -30,7 +30,8 @@ _MXNET_KEYS = {"learning_rate": "lr", "wd": "weight_decay"}
 
 class Builder(Generic[Model]):
     def __init__(self, make: Callable[[Choices], Model]) -> None:
-        self._make, self._choices = make, Choices()
+        self._make = make
+        self._choices = Choices()
 
     def build(self) -> Model:
         """A trained model."""

@@ -45,14 +45,16 @@ class Starter:
 
 def write_starter(data: str, target: str, output: Path | None, read: Sequence[str]) -> Starter:
     """Write a config for the file, never over another, and try it on all rows."""
-    reading, location = override_reading(ReadConfig(), read), anchored(data, Path())
+    reading = override_reading(ReadConfig(), read)
+    location = anchored(data, Path())
     task = TaskConfig(type="classification", train=(location,), target=target, read=reading)
     findings = Findings.of(target, task)
     stem = Path(redacted(location).partition("?")[0]).name.partition(".")[0]
     name = re.sub(r"[\W_]+", "-", stem).strip("-")[:80] or "model"
     path = output or Path(f"{name}.yaml")
     train = os.path.relpath(location, path.absolute().parent) if location != data else data
-    needed, dates = findings.needed_keys(), findings.date_columns
+    needed = findings.needed_keys()
+    dates = findings.date_columns
     keys = {"type": findings.task_type, "train": train, "target": target}
     keys |= {f"read.{key}": value for key, value in reading.model_dump(exclude_defaults=True).items()}
     given = {"name": name} | {f"tasks.{ANY_NAME}.{key}": value for key, value in (keys | needed).items()}
@@ -88,7 +90,8 @@ def _lines(given: dict[str, Any], defaults: dict[str, Any], task: str, dates: Se
     for key, field in dotted_keys():
         if _TEXT_KEYS & set(key.split(".")) or key.startswith("training.parts."):
             continue
-        indent, name = "  " * key.count("."), key.rpartition(".")[2]
+        indent = "  " * key.count(".")
+        name = key.rpartition(".")[2]
         if not indent:
             yield ""
         yield from textwrap.wrap(
@@ -111,7 +114,9 @@ def _lines(given: dict[str, Any], defaults: dict[str, Any], task: str, dates: Se
 
 def as_yaml(value: Any) -> str:
     """One line, without the dots by which YAML marks the end of a bare value."""
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.default_flow_style, yaml.width = True, 1 << 20
+    yaml = YAML(typ="safe", pure=True)
+    text = io.StringIO()
+    yaml.default_flow_style = True
+    yaml.width = 1 << 20
     yaml.dump(to_jsonable_python(value), text)
     return text.getvalue().removesuffix("...\n").strip()

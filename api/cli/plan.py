@@ -12,7 +12,9 @@ from shardfit.terminal import show_notice, show_table, show_text
 
 def show_plan(config: Path, settings: Sequence[str]) -> None:
     manager = TaskManager(config, settings)
-    tasks, pace, shards = manager.tasks, manager.pace, manager.shards
+    tasks = manager.tasks
+    pace = manager.pace
+    shards = manager.shards
     for task in tasks:
         for notice in task.notices:
             show_notice(f"{task.name}: {notice}")
@@ -33,7 +35,8 @@ def show_plan(config: Path, settings: Sequence[str]) -> None:
         ],
     )
     trained, frozen = manager.count_parameters()
-    traffic, is_allreduce = manager.round_traffic(), manager.config.parallel.mode.dispatch is Dispatch.EACH_STEP
+    traffic = manager.round_traffic()
+    is_allreduce = manager.config.parallel.mode.dispatch is Dispatch.EACH_STEP
     figures = {
         "Replicas": f"{pace.replicas}, with batches of {pace.batch_size}",
         "Shards per epoch": str(pace.shards_per_epoch),

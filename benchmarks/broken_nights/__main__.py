@@ -41,7 +41,8 @@ def month_later(rows: Rows) -> Rows:
 
 def with_typos(data: Data) -> Rows:
     """Give 1% of the old rows a wrong label, so that there is something to correct."""
-    rows, target = data.rows, data.task["target"]
+    rows = data.rows
+    target = data.task["target"]
     wrong = (np.arange(len(rows)) % 100 == 50) & (rows[PART] < TONIGHT)
     other = rows[target].map({LOW: HIGH, HIGH: LOW}) if target == "income" else shuffled(rows[target])
     return put(rows, wrong, **{target: other})
@@ -88,7 +89,8 @@ def first_night(data: Data, project: Path) -> float:
 
 def next_night(night: Night, data: Data, project: Path) -> tuple[str, str]:
     rows = with_typos(data)
-    old, new = rows[rows[PART] < TONIGHT], rows[rows[PART] == TONIGHT]
+    old = rows[rows[PART] < TONIGHT]
+    new = rows[rows[PART] == TONIGHT]
     export(night.change(rows) if night.scope == "all" else stacked(old, night.change(new)), data, project)
     try:
         result = shardfit.retrain(project / "config.json")

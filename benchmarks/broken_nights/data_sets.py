@@ -24,7 +24,8 @@ TEXT = {
     "model": {"encoder": {"ngram_size": 48}},
     "training": {"max_epochs": 4},
 }
-LOW, HIGH = "<=50K", ">50K"
+LOW = "<=50K"
+HIGH = ">50K"
 ADULT = [
     "age",
     "workclass",

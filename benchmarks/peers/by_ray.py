@@ -35,6 +35,7 @@ def main(trial: Trial) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         ray.init(num_cpus=WORKERS, include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=scratch)
-        scaling, run = ScalingConfig(num_workers=WORKERS), RunConfig(storage_path=trial.results)
+        scaling = ScalingConfig(num_workers=WORKERS)
+        run = RunConfig(storage_path=trial.results)
         TorchTrainer(work, train_loop_config={"trial": trial}, scaling_config=scaling, run_config=run).fit()
         ray.shutdown()

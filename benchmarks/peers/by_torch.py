@@ -27,7 +27,8 @@ CORES = 2
 
 
 def work(rank: int, processes: int, trial: Trial, rendezvous: str) -> None:
-    loop, results = Loop(trial, rank, processes, CORES // processes), Path(trial.results)
+    loop = Loop(trial, rank, processes, CORES // processes)
+    results = Path(trial.results)
     (results / f"pid-{rank}").write_text(str(os.getpid()))
     if (results / "checkpoint").exists():
         loop.load(results / "checkpoint")

@@ -18,7 +18,8 @@ class Loop:
         torch.set_num_threads(threads)
         torch.set_flush_denormal(True)
         torch.manual_seed(trial.seed)
-        self._trial, self._rank = trial, rank
+        self._trial = trial
+        self._rank = rank
         self.model = WORKLOADS[Path(trial.data).suffix](trial, rank, processes)
         self.stepped: nn.Module = self.model
         if hasattr(self.model, "optimizer"):
@@ -29,9 +30,11 @@ class Loop:
 
     def epochs(self) -> Iterator[int]:
         """Train and score each epoch, and yield its number."""
-        first_step, epochs = time.time(), []
+        first_step = time.time()
+        epochs = []
         while self._done < self._trial.epochs:
-            started, rows = time.perf_counter(), 0
+            started = time.perf_counter()
+            rows = 0
             self.model.train()
             for batch, size in self.model.batches(self._done + 1):
                 self._optimizer.zero_grad()
@@ -39,7 +42,8 @@ class Loop:
                 loss.backward()
                 self._optimizer.step()
                 rows += size
-            rate, self._done = rows / (time.perf_counter() - started), self._done + 1
+            rate = rows / (time.perf_counter() - started)
+            self._done = self._done + 1
             with torch.no_grad():
                 accuracy = self.model.eval().accuracy()
             epochs.append(Epoch(time.time(), rows / (time.perf_counter() - started), accuracy, rate))

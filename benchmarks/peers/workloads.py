@@ -28,9 +28,11 @@ class Fashion(nn.Module):
 
     def __init__(self, trial: Trial, rank: int, processes: int) -> None:
         super().__init__()
-        self._trial, self._share = trial, slice(rank, None, processes)
+        self._trial = trial
+        self._share = slice(rank, None, processes)
         (pixels, labels), (test, answers) = (self._load(split) for split in ("train", "test"))
-        mean, deviation = pixels.mean(dim=0), pixels.std(dim=0)
+        mean = pixels.mean(dim=0)
+        deviation = pixels.std(dim=0)
         self._train = pixels.sub_(mean).div_(deviation), labels
         self._test = ((test - mean) / deviation)[self._share].contiguous(), answers[self._share]
         self.layers = nn.Sequential(Linear(784, 512), nn.ReLU(), Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
@@ -64,7 +66,8 @@ class Configured(nn.Module):
 
         super().__init__()
         overrides = [f"seed={trial.seed}", f"parallel.replicas={processes}", "compute={}"]
-        self._setup, self._rank = TaskManager(trial.data, overrides)._setup, rank
+        self._setup = TaskManager(trial.data, overrides)._setup
+        self._rank = rank
         (self._task,) = self._setup.data
         self.network = self._setup.new_network()
 
@@ -81,7 +84,8 @@ class Configured(nn.Module):
             yield from ((batch.examples, batch.rows) for batch in islice(batches, steps))
 
     def accuracy(self) -> float:
-        data, task = self._setup.data[self._task], self._task
+        data = self._setup.data[self._task]
+        task = self._task
         chunks = [data.load("dev", number) for number in range(len(data.chunks("dev")))]
         first, *others = (self.network.tally(task, self.network.infer(task, chunk), chunk) for chunk in chunks)
         return float(sum(others, first).metrics()["accuracy"])
@@ -90,13 +94,17 @@ class Configured(nn.Module):
 class Characters(nn.Module):
     """The example GPT, on the start of a text. The rest is dev."""
 
-    rate, batch_size = 0.002, 32
+    rate = 0.002
+    batch_size = 32
 
     def __init__(self, trial: Trial, rank: int, processes: int) -> None:
         super().__init__()
-        self._seed, self._rank, self._processes = trial.seed, rank, processes
+        self._seed = trial.seed
+        self._rank = rank
+        self._processes = processes
         self.gpt = runpy.run_path(str(EXAMPLES / "gpt.py"))["Gpt"]()
-        text, context = torch.frombuffer(bytearray(Path(trial.data).read_bytes()), dtype=torch.uint8), self.gpt.context
+        text = torch.frombuffer(bytearray(Path(trial.data).read_bytes()), dtype=torch.uint8)
+        context = self.gpt.context
         parts = text[:TRAINING_BYTES], text[TRAINING_BYTES:]
         self._train, self._dev = (each.unfold(0, context + 1, context) for each in parts)
 

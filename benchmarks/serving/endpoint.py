@@ -40,7 +40,8 @@ end
 def trained(table: pd.DataFrame, folder: Path, epochs: int) -> tuple[Path, str]:
     """The config, and the folder of its champion in MLflow."""
     table.to_csv(folder / "telco.csv", index=False)
-    config, uri = folder / "telco.json", str(folder / "mlruns")
+    config = folder / "telco.json"
+    uri = str(folder / "mlruns")
     settings = {
         "name": "telco",
         "tasks": {"churn": {"type": "classification", "train": "telco.csv", "target": "Churn"}},
@@ -87,7 +88,9 @@ def cpu_seconds(process: psutil.Process) -> float:
 
 
 def one_client(port: int, path: str, bodies: list[str]) -> tuple[list[float], list[dict]]:
-    connection, seconds, predictions = http.client.HTTPConnection("127.0.0.1", port), [], []
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    seconds = []
+    predictions = []
     for body in bodies:
         started = time.perf_counter()
         connection.request("POST", path, body.encode(), {"Content-Type": "application/json"})

@@ -42,7 +42,8 @@ class Shape:
     @property
     def requests_in_turn(self) -> int:
         """Those of the busiest worker, which reads the weights once."""
-        shard, reduce = self.partitions + 2, TRIPS_PER_READ * self.replicas + 1
+        shard = self.partitions + 2
+        reduce = TRIPS_PER_READ * self.replicas + 1
         weights = TRIPS_PER_READ * self.partitions
         return weights + self._turns(self.replicas) * shard + self._turns(self.partitions) * reduce
 

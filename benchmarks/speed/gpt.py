@@ -13,7 +13,8 @@ from speed.other_conditions import loopback_at
 from speed.outcomes import Field, Outcome, run_on_s3, run_peer, run_shardfit
 from speed.page import table
 
-_EPOCHS, _STEPS_PER_EPOCH = 3, 244
+_EPOCHS = 3
+_STEPS_PER_EPOCH = 244
 # It is scored twice in an epoch, and gets half as many epochs again to catch up.
 _IN_HALVES = [f"training.epoch_size={_STEPS_PER_EPOCH // 2}", f"training.max_epochs={3 * _EPOCHS}"]
 

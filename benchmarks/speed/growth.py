@@ -28,12 +28,14 @@ from speed.peers_side_by_side import run_reference
 from speed.tables import WRITERS, write_csv
 
 _STAGES = ("prepare", "train", "predict")
-_LARGE, _PARTITIONS = [10_000, 10_000], 8
+_LARGE = [10_000, 10_000]
+_PARTITIONS = 8
 _REPLICAS = (8, 16, 32, 64)
 
 
 def rows(options: Options) -> list[str]:
-    counts, figures = (options.rows, 10 * options.rows), []
+    counts = (options.rows, 10 * options.rows)
+    figures = []
     for file in options.files:
         runs = [_stages_on(file, count) for count in counts]
         for stage in _STAGES:
@@ -47,7 +49,8 @@ def _stages_on(file: str, count: int) -> dict[str, Watched]:
     task = {"type": "classification", "train": file, "target": "label"}
     config = {"name": "long", "tasks": {"label": task}, "model": {"hidden": [64]}, "compute": {"device": "cpu"}}
     with tempfile.TemporaryDirectory() as scratch:
-        folder, shardfit = Path(scratch), [sys.executable, "-m", "shardfit"]
+        folder = Path(scratch)
+        shardfit = [sys.executable, "-m", "shardfit"]
         WRITERS[file](folder / file, count)
         training = command_for(folder, config | {"training": {"max_epochs": 1, "batch_size": 1024}})
         stages = {"prepare": watch([*shardfit, "plan", f"{folder}/long.yaml"]), "train": watch(training)}
@@ -62,10 +65,8 @@ def preparing(options: Options) -> list[str]:
     def first_step(workers: int) -> float:
         return run_shardfit(Path(scratch), config, f"compute.workers={workers}", "tracking.report=false").first_step
 
-    task, training = (
-        {"type": "classification", "train": "*.csv", "target": "label"},
-        {"max_epochs": 1, "epoch_size": 10},
-    )
+    task = {"type": "classification", "train": "*.csv", "target": "label"}
+    training = {"max_epochs": 1, "epoch_size": 10}
     config = {"name": "long", "tasks": {"label": task}, "training": training, "compute": {"device": "cpu"}}
     seconds = {1: [], 2: []}
     with tempfile.TemporaryDirectory() as scratch:
@@ -83,7 +84,8 @@ def large_model(options: Options) -> list[str]:
     training = {"max_epochs": 1, "batch_size": 32, "optimizer": {"name": "sgd", "lr": 0.001, "momentum": 0}}
     config = {"name": "large", "tasks": {"label": task}, "training": training, "compute": {"device": "cpu"}}
     with tempfile.TemporaryDirectory() as scratch:
-        folder, frame = Path(scratch), pd.DataFrame(np.random.default_rng(0).normal(size=(70, 4))).add_prefix("x")
+        folder = Path(scratch)
+        frame = pd.DataFrame(np.random.default_rng(0).normal(size=(70, 4))).add_prefix("x")
         frame.assign(label=frame.x0 > 0).to_csv(folder / "few.csv", index=False)
         tiny, large = (
             watch(command_for(folder, config, f"model.hidden={hidden}", f"parallel.partitions={_PARTITIONS}"))
@@ -110,7 +112,8 @@ def _reduce_job(config: Path, size: int, partitions: int, replicas: int) -> Redu
     setup = replace(TaskManager(config, [parallel])._setup, size=size)
     parameter = setup.parameter(())
     values = torch.randn(len(part := parameter.partition_range(0)))
-    weights, packed = parameter.send_weight_partition(0, values, 0), Gradient.plain(values, 1).pack(part, "none")
+    weights = parameter.send_weight_partition(0, values, 0)
+    packed = Gradient.plain(values, 1).pack(part, "none")
     gradients = tuple(
         write_block(setup.blocks, parameter.gradient_block_id(each, 0), packed) for each in range(replicas)
     )

@@ -36,7 +36,8 @@ class Watched:
         for process in [root, *root.children(recursive=True)]:
             with suppress(OSError, KeyError):  # It may have ended.
                 memory = memory_of(process.pid)
-                total, self.peaks[process.pid] = total + memory["VmRSS"], memory["VmHWM"]
+                total = total + memory["VmRSS"]
+                self.peaks[process.pid] = memory["VmHWM"]
         self.memory = max(self.memory, total)
 
 

@@ -16,8 +16,10 @@ from speed.services import prefect_server
 
 # Like the peers, it trains on all 60,000 rows and scores the 10,000 test rows after each epoch.
 SAME_WORK = ["tasks.item.dev=test.parquet", "tasks.item.test=null", "training.patience=100"]
-OURS, SERVED = "shardfit", "shardfit, server running"
-_FIRST_MARK, _SECOND_MARK = 0.85, 0.88
+OURS = "shardfit"
+SERVED = "shardfit, server running"
+_FIRST_MARK = 0.85
+_SECOND_MARK = 0.88
 _MODES = {
     **{f"`{mode}`": [f"parallel.sync={mode}"] for mode in ("average", "diloco", "elastic", "allreduce", "async")},
     "one replica on one core": ["parallel.replicas=1", "compute.workers=1"],
@@ -73,7 +75,8 @@ def modes(options: Options) -> list[str]:
                 fashion.run_shardfit(options.fashion, seed, f"training.max_epochs={options.epochs}", *settings)
             )
     rates, accuracies = ({name: [run[at] for run in runs[name]] for name in runs} for at in (0, 1))
-    base_rate, base_accuracy = median(rates["`average`"]), fmean(accuracies["`average`"])
+    base_rate = median(rates["`average`"])
+    base_accuracy = fmean(accuracies["`average`"])
     rows = [
         (
             name,
@@ -118,7 +121,8 @@ def start(options: Options) -> list[str]:
         short = ["training.max_epochs=1", "training.epoch_size=10", "tracking.report=false"]
         return run_reference(options, 0, *short, **conditions).first_step
 
-    bare, seconds = [], {}
+    bare = []
+    seconds = {}
     for _ in range(options.repeats):
         bare.append(watch([sys.executable, "-c", "import torch, prefect"]).seconds)
         for is_prepared in (False, True):

@@ -42,7 +42,8 @@ def s3_environment(port: int) -> dict[str, str]:
 
 @contextmanager
 def _serving(module: Sequence[str], port: int, environment: Mapping[str, str]) -> Iterator[None]:
-    command, quiet = [sys.executable, "-m", *module], subprocess.DEVNULL
+    command = [sys.executable, "-m", *module]
+    quiet = subprocess.DEVNULL
     with subprocess.Popen(command, env={**os.environ, **environment}, stdout=quiet, stderr=quiet) as server:
         try:
             while not _listens(port):

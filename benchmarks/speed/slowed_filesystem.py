@@ -16,8 +16,10 @@ class SlowedFileSystem(fsspec.AbstractFileSystem):
     """Each request waits for the latency, and its bytes for their turn on this process's link."""
 
     # It stands in for S3, and has one writer.
-    protocol, root_marker = ("slowed", "s3"), "/"
-    link, _turn = Link(), threading.Lock()
+    protocol = ("slowed", "s3")
+    root_marker = "/"
+    link = Link()
+    _turn = threading.Lock()
 
     def cat_file(self, path: str, **options: Any) -> bytes:
         self._travel()

@@ -18,7 +18,9 @@ from speed.options import Options
 from speed.page import table
 from speed.slowed_filesystem import slow_down
 
-_WORKERS, _ROUNDS, _STEPS = 2, 6, 10
+_WORKERS = 2
+_ROUNDS = 6
+_STEPS = 10
 # A layer's width, replicas and partitions.
 _FITTED = [(64, 2, 1), (64, 8, 1), (64, 4, 6), (512, 2, 1), (512, 8, 2), (1400, 2, 2)]
 _CHECKED = [
@@ -82,7 +84,8 @@ def _overhead(config: shardfit.Config, width: int, replicas: int, partitions: in
     own = [f"parallel={parallel}", f"training={training}", f"model.hidden={[width, width]}", "tracking.report=false"]
     shardfit.train(config, own)
     store = Path(config.store.removeprefix("slowed://"))
-    rounds, (start,) = entries_in(store, "round"), entries_in(store, "start")
+    rounds = entries_in(store, "round")
+    (start,) = entries_in(store, "start")
     # A round's own clock stops before its commit and its pruning.
     ends = [datetime.fromisoformat(each["at"]).timestamp() for each in rounds]
     seconds = median(ends[n] - ends[n - 1] - rounds[n]["stepping_seconds"] for n in range(2, _ROUNDS))

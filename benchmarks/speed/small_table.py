@@ -19,7 +19,8 @@ def small_table(options: Options) -> list[str]:
     if options.data is None:
         raise NotMeasurable("DATA must name the folder that has tables/")
     os.environ["PREFECT_LOGGING_LEVEL"] = "ERROR"
-    frame, rows = pd.read_csv(options.data / "tables" / "credit_g.csv.gz"), []
+    frame = pd.read_csv(options.data / "tables" / "credit_g.csv.gz")
+    rows = []
     for name, settings in _SETTINGS.items():
         whole, steps = zip(*(_second_night(frame, seed, settings) for seed in range(options.repeats)), strict=True)
         ratios = [one / other for one, other in zip(whole, steps, strict=True)]
@@ -29,7 +30,8 @@ def small_table(options: Options) -> list[str]:
 
 def _second_night(frame: pd.DataFrame, seed: int, settings: list[str]) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as scratch:
-        file, store = Path(scratch, "rows.csv"), Path(scratch, "store")
+        file = Path(scratch, "rows.csv")
+        store = Path(scratch, "store")
         task = {"type": "classification", "train": str(file), "target": "default"}
         config = {"name": "small", "store": str(store), "seed": seed, "tasks": {"main": task}}
         frame.head(900).to_csv(file, index=False)

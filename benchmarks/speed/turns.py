@@ -49,11 +49,13 @@ def _causes(options: Options, config: Path, peers_data: Path, *settings: str) ->
 
 def _shares(path: Path, peers_data: Path, settings: Sequence[str], epochs: int, seed: int) -> list[tuple[float, ...]]:
     """For each epoch, the share of the speed that each cause leaves, and their product."""
-    folder, spawning = path.parent, multiprocessing.get_context("spawn")
+    folder = path.parent
+    spawning = multiprocessing.get_context("spawn")
     shutil.rmtree(folder / "runs", ignore_errors=True)
     config = shardfit.load_config(path, [*settings, f"seed={seed}", f"training.max_epochs={epochs}"])
     with tempfile.TemporaryDirectory() as results:
-        trial, pipes = Trial(str(peers_data), results, seed, epochs), [spawning.Pipe() for _ in range(2)]
+        trial = Trial(str(peers_data), results, seed, epochs)
+        pipes = [spawning.Pipe() for _ in range(2)]
         peers = [spawning.Process(target=_on_cue, args=(trial, rank, pipes[rank][1]), daemon=True) for rank in range(2)]
         with environment_with(ALLOCATOR_SETTINGS | {"OMP_NUM_THREADS": "1"}):
             for peer in peers:
@@ -76,10 +78,12 @@ def _shares(path: Path, peers_data: Path, settings: Sequence[str], epochs: int, 
         ceiling = trial.reported()[1]
     shares = []
     for round_, bound in zip(entries_in(folder / "runs", "round"), ceiling, strict=True):
-        rows, slowest = sum(round_["examples"].values()), round_["stepping_seconds"]
+        rows = sum(round_["examples"].values())
+        slowest = round_["stepping_seconds"]
         stepping = fmean(rows / stint["seconds"] for stint in round_["stints"])
         # A round's time includes scoring the epoch before.
-        steps, waiting = stepping / bound.stepping, rows / slowest / stepping
+        steps = stepping / bound.stepping
+        waiting = rows / slowest / stepping
         total = rows / round_["seconds"] / bound.rows_per_second
         shares.append((steps, waiting, total / steps / waiting, total))
     return shares

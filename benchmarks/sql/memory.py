@@ -60,7 +60,8 @@ def main() -> None:
     sizes = [(rows := parser.parse_args().rows) // 10, rows]
     print(f"| database | work | {sizes[0]:,} rows | {sizes[1]:,} rows | ratio |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch, running_postgres() as server:
-        os.environ["PGPASSWORD"], folder = server.password, Path(scratch)
+        os.environ["PGPASSWORD"] = server.password
+        folder = Path(scratch)
         for name, database in {"PostgreSQL": server.new_database(), "SQLite": sqlite_at(folder / "rows.db")}.items():
             few, many = (measure(name, database, size, folder, trains=name == "PostgreSQL") for size in sizes)
             for work in few:

@@ -32,7 +32,8 @@ def error_of(model: str, case: Case) -> float:
 
 def measure(name: str, seed: int, trials: int, data: Path, store: Path) -> dict[str, Any]:
     """The search never sees the test rows. Its first trial is the default run, so `cpu` includes that."""
-    case, started = Case.load(name, data), cpu_seconds()
+    case = Case.load(name, data)
+    started = cpu_seconds()
     case.train.to_csv(path := store / f"{name}.csv", index=False)
     task = {"type": "regression" if case.is_regression else "classification", "train": path, "target": case.target}
     config = {"name": name, "store": store, "seed": seed, "tasks": {"main": task}}

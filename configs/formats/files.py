@@ -72,7 +72,9 @@ class Allowance:
     """A few lines of a config can refer to each other so often that they stand for billions of values."""
 
     def __init__(self, origin: str) -> None:
-        self._origin, self._values, self._characters = origin, 0, 0
+        self._origin = origin
+        self._values = 0
+        self._characters = 0
 
     def spend(self, settings: object) -> None:
         level = [_plain(settings)]

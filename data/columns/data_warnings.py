@@ -40,7 +40,8 @@ class FileRemarks(Record):
 class DataWarnings:
     def __init__(self) -> None:
         self._empty_rows = self._unlabelled_rows = self._scored_rows = self._unseen_label_rows = 0
-        self._unit, self._scored_weight = "row", 0.0
+        self._unit = "row"
+        self._scored_weight = 0.0
         # Each note, with the name of its file.
         self._notes: dict[str, str] = {}
         self._infinite: Counter[str] = Counter()
@@ -63,7 +64,8 @@ class DataWarnings:
     def blocks(self, files: Sequence[Table]) -> Iterator[Rows]:
         """The same for some of the files, so the caller must `require_rows` in the end."""
         for file in files:
-            self._first_file, found = self._first_file or str(file), False
+            self._first_file = self._first_file or str(file)
+            found = False
             for rows in file.blocks():
                 self._empty_rows += rows.empty_rows
                 self._notes |= {f"{_name_of(file)}: {note}": _name_of(file) for note in rows.notes}
@@ -111,7 +113,8 @@ class DataWarnings:
     def only_labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[Rows]:
         """The same for some of the blocks, so the caller must `require_labels` in the end."""
         for rows in blocks:
-            self._last_origin, labelled = rows.origin, layout.with_labels(rows)
+            self._last_origin = rows.origin
+            labelled = layout.with_labels(rows)
             self._unlabelled_rows += len(rows) - len(labelled)
             if len(labelled):
                 self._has_labels = True
@@ -152,7 +155,8 @@ class DataWarnings:
                 "to a list of the signs in use."
             )
         if self._unseen_label_rows == self._scored_rows:
-            known, fix = schema.target.labels, ""
+            known = schema.target.labels
+            fix = ""
             if not schema.settings.kind.inputs.is_sentence:
                 nearest = {each: get_close_matches(each, known, 1, cutoff=0)[0] for each in self._unseen_labels}
                 fix = f" Or map them with read.labels, as in {json.dumps(nearest, ensure_ascii=False)}."

@@ -11,7 +11,8 @@ _WORD = re.compile(r"(?<!\S)\W{0,3}[^\W\d_][^\s\d]*(?!\S)")
 _UNSPACED_PHRASE = re.compile(f"[{UNSPACED}]{{5}}")
 _FEWEST_WORDS = 3
 _LEAST_SHARE = 0.25
-_SAMPLED_TEXTS, _SAMPLED_CHARACTERS = 1_000, 300
+_SAMPLED_TEXTS = 1_000
+_SAMPLED_CHARACTERS = 300
 
 
 def is_read_as_text(column: ColumnSummary, task: TaskConfig) -> bool:

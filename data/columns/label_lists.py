@@ -44,7 +44,8 @@ class LabelListLayout(Layout):
         return read_cells(rows, self.target_column, self.settings.read, self.known.get(TARGET, ())).text
 
     def _target(self, rows: Rows) -> pa.Array:
-        cells, read = pc.dictionary_encode(self._cells(rows).fill_null("")), self.settings.read
+        cells = pc.dictionary_encode(self._cells(rows).fill_null(""))
+        read = self.settings.read
         lists = [_members(cell, read.label_separators) for cell in cells.dictionary.to_pylist()]
         if None in lists:
             row = int((np.asarray(cells.indices) == lists.index(None)).argmax())
@@ -58,7 +59,8 @@ class LabelListLayout(Layout):
 
     def _meanings(self, found: list[str]) -> dict[str, tuple[str, str]]:
         """For each that stands for a label, the canonical form of that label and its spelling."""
-        read, written = self.settings.read, composed(pc.utf8_trim_whitespace(pa.array(found, pa.string())))
+        read = self.settings.read
+        written = composed(pc.utf8_trim_whitespace(pa.array(found, pa.string())))
         pairs = zip(written.to_pylist(), canonical(written).to_pylist(), strict=True)
         labels = [read.labels.get(own, read.labels.get(usual, own)) for own, usual in pairs]
         keys = canonical(pa.array(labels, pa.string())).to_pylist()
@@ -76,7 +78,9 @@ def _members(cell: str, separators: Sequence[str]) -> list[str] | None:
     cell = cell.removeprefix("set")
     if not cell.endswith(_CLOSINGS[cell[0]]):
         return None
-    members, inner, start = [], cell[1:-1].strip(), 0
+    members = []
+    inner = cell[1:-1].strip()
+    start = 0
     while start < len(inner):
         if not (match := _MEMBER.match(inner, start)):
             return None

@@ -138,7 +138,8 @@ class Layout:
         """Categories or labels as they are written, unless they are numbers that training met in several notations."""
         known = self.known.get(known_as, ())
         if name not in self.readings.forms_by_name:
-            text, codes = read_cells(rows, name, self.settings.read, known).text, self.codes.get(name)
+            text = read_cells(rows, name, self.settings.read, known).text
+            codes = self.codes.get(name)
             return respelt(text, lambda written, usual: codes.get(usual, written)) if codes else text
         notation = rows.notation.for_model(self.readings, rows.notation.marks.keys() - {name})
         cells = read_cells(replace(rows, notation=notation), name, self.settings.read, known)
@@ -211,7 +212,8 @@ class SentenceLayout(Layout):
 
     def _per_token(self, rows: Rows, name: str) -> pa.Array:
         """A frame may hold a list or a string with spaces in each cell, and has not been through a reader's checks."""
-        column, tokens = _as_lists(rows.table[name]), _as_lists(rows.table["tokens"])
+        column = _as_lists(rows.table[name])
+        tokens = _as_lists(rows.table["tokens"])
         lengths = np.asarray(pc.list_value_length(tokens).fill_null(0))
         wrong = (np.asarray(pc.list_value_length(column).fill_null(0)) != lengths) | (lengths == 0)
         if name == "heads" and not wrong.any():
@@ -240,8 +242,13 @@ def _as_lists(column: pa.ChunkedArray) -> pa.Array:
 
 def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
     """How to convert rows for a fitted task, under settings that may differ from those of training."""
-    features, numbers, categories, readings = schema.features, [], [], Readings()
-    known, composes, limits = {TARGET: schema.target.labels}, True, {}
+    features = schema.features
+    numbers = []
+    categories = []
+    readings = Readings()
+    known = {TARGET: schema.target.labels}
+    composes = True
+    limits = {}
     if isinstance(features, Features):
         numbers, categories = ([column.name for column in kind] for kind in (features.numbers, features.categories))
         readings = features.readings
@@ -251,7 +258,8 @@ def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
         categories = sorted(features.vocabularies.keys() & {"pos", "entities"})
         known |= {name: features.vocabularies[name] for name in categories}
         composes = features.has_composed_words
-    labels, truths = schema.target.labels, None
+    labels = schema.target.labels
+    truths = None
     if len(labels) == 2 and are_truths(labels):
         truths = (labels[1], labels[0]) if TRUTHS[labels[0].lower()] else (labels[0], labels[1])
     layout: type[Layout] = settings.kind.inputs.load("layout")

@@ -40,8 +40,12 @@ class NumberColumns:
     """The notation of `rows` knows the model's readings. `limits` are those at which it clips each column."""
 
     def __init__(self, rows: Rows, read: ReadConfig, limits: Mapping[str, tuple[float, float]], memo: Memo) -> None:
-        self._rows, self._read, self._readings, self._limits = rows, read, rows.notation.knows, limits
-        self._memo, self.infinite = memo, Counter[str]()
+        self._rows = rows
+        self._read = read
+        self._readings = rows.notation.knows
+        self._limits = limits
+        self._memo = memo
+        self.infinite = Counter[str]()
 
     def matrix(self, names: Sequence[str]) -> Matrix:
         """NaN stands for a value that is missing or infinite."""
@@ -52,7 +56,9 @@ class NumberColumns:
         parts |= {name: self._duration(name) for name in readings.durations if name in names}
         checked = parts.keys() | {form.name for form in readings.forms if form.unit == "%"}
         own = [position for position, name in enumerate(names) if name not in checked]
-        matrix, done, booleans = np.empty((len(self._rows), len(names))), set[int](), set(readings.booleans)
+        matrix = np.empty((len(self._rows), len(names)))
+        done = set[int]()
+        booleans = set(readings.booleans)
         # Taking the columns of a type together pays only if they are many.
         together = typed_numbers(self._rows, [names[position] for position in own], self._read)
         for among_own, values in together if len(own) > _FEW_COLUMNS else ():
@@ -89,7 +95,8 @@ class NumberColumns:
         return cells.numbers
 
     def weights(self, name: str) -> Floats:
-        cells, needs = read_cells(self._rows, name, self._read), "row weights"
+        cells = read_cells(self._rows, name, self._read)
+        needs = "row weights"
         self._require_numbers(name, cells, cells.is_word, "or name another column in the task's row_weight")
         if cells.is_gap.any():
             raise InputError(
@@ -102,15 +109,20 @@ class NumberColumns:
 
     def _number(self, name: str) -> Floats:
         """Stored numbers need only a cast. So does text as a program writes it, if all speaks for that reading."""
-        column, numbers, low, high = self._rows.table[name], None, -_LARGEST_NUMBER, _LARGEST_NUMBER
+        column = self._rows.table[name]
+        numbers = None
+        low = -_LARGEST_NUMBER
+        high = _LARGEST_NUMBER
         if self._read.missing or self._readings.form_of(name).unit == "%":
             return self._input(name)
         if column.type in (pa.int64(), pa.float64()):
             numbers = column.to_numpy().astype(np.float64, copy=False)
         elif column.type == pa.string():
-            marks, limits = marks_for(self._rows, name, self._read), self._limits.get(name, (low, high))
+            marks = marks_for(self._rows, name, self._read)
+            limits = self._limits.get(name, (low, high))
             numbers = cast_to_floats(column) if marks.decimal != "," and marks.settled.get(".") == "." else None
-            low, high = max(low, limits[0]), min(high, limits[1])
+            low = max(low, limits[0])
+            high = min(high, limits[1])
         return self._input(name) if numbers is None or ((numbers < low) | (numbers > high)).any() else numbers
 
     def _truths(self, name: str) -> Floats:
@@ -123,7 +135,8 @@ class NumberColumns:
 
     def _input(self, name: str, *, is_boolean: bool = False) -> Floats:
         cells = read_cells(self._rows, name, self._read)
-        numbers, unread = cells.numbers, cells.is_word
+        numbers = cells.numbers
+        unread = cells.is_word
         if is_boolean and unread.any():
             places = pc.index_in(pc.ascii_lower(cells.text), pa.array(list(TRUTHS)))
             numbers = np.where(unread, np.asarray(pa.array(map(float, TRUTHS.values())).take(places)), numbers)
@@ -157,9 +170,13 @@ class NumberColumns:
         return max(high, min(longest * 60**0.5, SECONDS_PER_DAY))
 
     def _seconds(self, column: DateColumn) -> Floats:
-        name, read, notation = column.name, self._read, self._rows.notation
-        cells, limits = read_cells(self._rows, name, read), self._limits.get(column.parts[0])
-        seconds, order = numbered_days(cells.numbers), read.dates or notation.order_of(column)
+        name = column.name
+        read = self._read
+        notation = self._rows.notation
+        cells = read_cells(self._rows, name, read)
+        limits = self._limits.get(column.parts[0])
+        seconds = numbered_days(cells.numbers)
+        order = read.dates or notation.order_of(column)
         if limits and (is_count := np.isnan(seconds) & np.isfinite(cells.numbers)).any():
             # The limits lie one width of training's range beyond it.
             room = (limits[1] - limits[0]) / 3 - _NEAR_DAYS
@@ -167,8 +184,10 @@ class NumberColumns:
             instants = counted_from_1970(cells.numbers[is_count], *ends)
             seconds[is_count] = self._in_zone(column, instants, np.zeros(len(instants)))
         if cells.texts is not None:
-            moments, codes = Moments(cells.texts.distinct), cells.texts.codes
-            dotted, first_year = notation.dotted_order(read.dates), read.first_year or column.first_year
+            moments = Moments(cells.texts.distinct)
+            codes = cells.texts.codes
+            dotted = notation.dotted_order(read.dates)
+            first_year = read.first_year or column.first_year
             clock = moments.clock(order, dotted, first_year)[codes]
             if notation.is_by_row and not read.dates:
                 # A date that has one reading shows its own order.
@@ -185,13 +204,15 @@ class NumberColumns:
             seconds = np.where(cells.is_word, self._in_zone(column, clock, offsets), seconds)
         if (unread := np.isnan(seconds) & ~cells.is_gap).any():
             value = Moments(cells.text.slice(unread.argmax(), 1))
-            fault, fix = "no date", f"Write it as 2024-01-31, {_OTHER_WAYS}"
+            fault = "no date"
+            fix = f"Write it as 2024-01-31, {_OTHER_WAYS}"
             if not all(np.isnan(value.clock(each, each)[0]) for each in ("day_first", "month_first")):
                 is_either = np.isnan(value.clock(None, None)[0])
                 fault = self._doubt_about_order(column) if is_either else "in another order than the rest"
                 fix = "Set read.dates to day_first or month_first, and write all of them that way"
             elif not np.isnan(value.clock("year_first", "year_first")[0]):
-                fault, fix = "a date only if its year is first", SET_YEAR_ORDER
+                fault = "a date only if its year is first"
+                fix = SET_YEAR_ORDER
             elif limits and abs(cells.numbers[unread.argmax()]) > COMPACT_DAYS[1]:
                 fault = "in no unit that training's dates settle, if it counts from 1970"
             self._refuse(name, cells, unread, "dates", fault, fix)
@@ -223,9 +244,11 @@ class NumberColumns:
         return clock
 
     def _require_numbers(self, name: str, cells: Cells, words: Flags, advice: str) -> None:
-        needs, fault = "numbers", "not a plain number"
+        needs = "numbers"
+        fault = "not a plain number"
         if suffix := self._readings.form_of(name).suffix:
-            needs, fault = f"numbers in {suffix}", "no number in that unit"
+            needs = f"numbers in {suffix}"
+            fault = "no number in that unit"
         self._refuse(name, cells, words, needs, fault, f"Correct the value, {advice}")
         fix = 'Set read.decimal to "," or ".", whichever comes before the fraction in all of them'
         unsure = cells.is_unsure | self._fits_only_the_other_mark(name, cells)
@@ -234,7 +257,8 @@ class NumberColumns:
 
     def _fits_only_the_other_mark(self, name: str, cells: Cells) -> Flags:
         """Where the mark was a guess, as for 1.040 in a column that training had from 800 to 1100."""
-        shown, texts = self._rows.notation.marks_shown(name), cells.texts
+        shown = self._rows.notation.marks_shown(name)
+        texts = cells.texts
         is_settled = (shown and shown.rows) or self._read.decimal or self._readings.form_of(name).met
         if is_settled or not (texts and texts.numbers.in_doubt and name in self._limits):
             return cells.is_unsure
@@ -243,7 +267,8 @@ class NumberColumns:
         return np.asarray(may_fit[texts.codes] & ((cells.numbers < low) | (cells.numbers > high)))
 
     def _require_unit(self, name: str, cells: Cells, fix: str) -> None:
-        form, texts = self._readings.form_of(name), cells.texts
+        form = self._readings.form_of(name)
+        texts = cells.texts
         units = (
             {unit: where[texts.codes] for unit, where in texts.numbers.units.items() if where.any()} if texts else {}
         )
@@ -266,7 +291,8 @@ class NumberColumns:
     def _refuse(self, name: str, cells: Cells, faulty: Flags, needs: str, fault: str, fix: str) -> None:
         if not faulty.any():
             return
-        rows, (first, *others) = self._rows, np.flatnonzero(faulty).tolist()
+        rows = self._rows
+        (first, *others) = np.flatnonzero(faulty).tolist()
         shown = {row: repr(cells.text[row].as_py()[:60]) for row in [first, *others[:_MOST_NAMED]]}
         named = ", ".join(f"{shown[row]} in {rows.unit} {rows.positions[row]}" for row in others[:_MOST_NAMED])
         more = f", and at least {len(others) - _MOST_NAMED:,} more" if len(others) > _MOST_NAMED else ""

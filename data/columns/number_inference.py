@@ -45,7 +45,8 @@ def _form(column: ColumnSummary, usual: Mark | None) -> NumberForm:
 
 
 def _decimal(column: ColumnSummary, usual: Mark | None) -> Mark | Literal["unsure"]:
-    marks, has_semicolons = column.marks, ";" in column.delimiters
+    marks = column.marks
+    has_semicolons = ";" in column.delimiters
     if len(marks.rows) > 1:
         return "unsure"
     if marks.choice == ",":

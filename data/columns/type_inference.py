@@ -115,7 +115,8 @@ class ColumnSummary:
             self.words.add(words)
             distinct, counts = words.value_counts().flatten()
             if (has_digits := matches(distinct, r"^.{0,24}\d")).any():
-                distinct, counts = distinct.filter(has_digits), np.asarray(counts)[has_digits]
+                distinct = distinct.filter(has_digits)
+                counts = np.asarray(counts)[has_digits]
                 self._add_times(distinct, counts, zone, order)
                 self._add_suffixes(distinct, counts)
 
@@ -149,7 +150,8 @@ class ColumnSummary:
     @property
     def codes(self) -> dict[str, str]:
         """The code 01001 under the number 1001, if some rows may have lost zeros. In text, 1 and 01 may differ."""
-        widths, numbers = set(map(len, self.padded.counts)), Counter(each.lstrip("0") for each in self.padded.counts)
+        widths = set(map(len, self.padded.counts))
+        numbers = Counter(each.lstrip("0") for each in self.padded.counts)
         if not (self.has_stored or (widths == {max(self.widths, default=0)} and min(widths) >= _SHORTEST_CODE)):
             return {}
         return {each.lstrip("0") or "0": each for each in self.padded.counts if numbers[each.lstrip("0")] == 1}
@@ -157,7 +159,8 @@ class ColumnSummary:
     @property
     def holds_numbers(self) -> bool:
         """True even with a few stray words, which are then reported instead of making categories of it all."""
-        numbers, words = self.numbers, self.words.rows
+        numbers = self.numbers
+        words = self.words.rows
         few_markers = len(self.words.counts) <= _FEW_WORDS and len(self.some_numbers) > _MANY_NUMBERS
         are_plain = numbers > 0 and (few_markers or words <= _STRAY_SHARE * (numbers + words))
         return (are_plain or bool(self.suffix)) and not self.holds_codes
@@ -318,7 +321,9 @@ class ColumnSummary:
         figures, suffixes = split_suffixes(words)
         if not (has_suffix := np.asarray(figures.is_valid())).any():
             return
-        figures, suffixes, counts = figures.drop_null(), suffixes.drop_null(), counts[has_suffix]
+        figures = figures.drop_null()
+        suffixes = suffixes.drop_null()
+        counts = counts[has_suffix]
         numbers = parse_numbers(figures)
         is_number = ~np.isnan(numbers.by_either)
         self._add_marks(figures, numbers, counts)
@@ -377,7 +382,8 @@ def dotted_order(columns: Iterable[ColumnSummary]) -> DateOrder | None:
 
 def survey(rows: Rows, columns: Mapping[str, ColumnSummary], read: ReadConfig) -> None:
     """Add a block to each column's summary."""
-    names, others = list(columns), dict(columns)
+    names = list(columns)
+    others = dict(columns)
     for positions, matrix in typed_numbers(rows, names, read, by_column=True):
         for position, values, blanks in zip(positions, matrix.T, np.isnan(matrix).sum(axis=0).tolist(), strict=True):
             others.pop(names[position]).add_typed(values, blanks)

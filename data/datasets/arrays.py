@@ -43,8 +43,10 @@ class Arrays:
     def __init__(self, setting: str, inputs: Any, targets: Any = None, columns: Sequence[str] | None = None) -> None:
         if isinstance(inputs, tuple) and len(inputs) == 2 and targets is None:
             inputs, targets = inputs
-        self.setting, self.columns = setting, columns
-        self._inputs, self._targets = inputs, targets
+        self.setting = setting
+        self.columns = columns
+        self._inputs = inputs
+        self._targets = targets
 
     @property
     def dataset(self) -> Any:
@@ -69,7 +71,8 @@ class Arrays:
         return (inputs for inputs, _ in self._checked_blocks())
 
     def examples(self) -> Iterator[Examples]:
-        separate, rows = self._separate_targets(), 0
+        separate = self._separate_targets()
+        rows = 0
         for inputs, own in self._checked_blocks():
             if (own is None) == (separate is None):
                 fault = "no targets. Give them, or their column's name, as" if own is None else "its own targets. Drop"
@@ -83,7 +86,8 @@ class Arrays:
             raise InputError(f"{self.setting} has {rows:,} rows but {len(separate):,} targets. Give one for each row.")
 
     def _checked_blocks(self) -> _Blocks:
-        rows, first = 0, None
+        rows = 0
+        first = None
         for inputs, targets in self._blocks():
             kind = [(tuple(each.shape[1:]), each.dtype) for each in (inputs, targets) if each is not None]
             if kind != (first := first or kind):
@@ -156,7 +160,8 @@ class Arrays:
         return self._of_arrays(inputs, *targets)
 
     def _of_tables(self, tables: Sequence[Table]) -> _Blocks:
-        target, known = self._target_name, self.columns
+        target = self._target_name
+        known = self.columns
         self.columns = known or [name for name in tables[0].columns() if name != target]
         for table in tables:
             require_columns(str(table), table.columns(), self._wanted(()), "Add or rename it")

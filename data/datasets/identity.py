@@ -30,7 +30,8 @@ def describe_model(config: Config) -> dict[str, Any]:
 
     Looking these up also checks them, before any training.
     """
-    model, encoder = config.model, config.model.encoder
+    model = config.model
+    encoder = config.model.encoder
     described = model.model_dump(mode="json", exclude={"import_path"}, exclude_defaults=True)
     described |= describe_code(config)
     if encoder.pretrained:
@@ -53,7 +54,8 @@ def describe_model(config: Config) -> dict[str, Any]:
 
 def load_starting_weights(network: Network, config: Config, factory: Factory | None) -> str | None:
     """Overlay drawn weights with pretrained ones, and those with inherited ones. Says what was inherited."""
-    encoder, settings = network.shared.encoder, config.model.encoder
+    encoder = network.shared.encoder
+    settings = config.model.encoder
     if isinstance(encoder, PretrainedEncoder) and settings.pretrained:
         encoder.fetch_weights(settings.pretrained)
     if isinstance(encoder, RecurrentEncoder) and settings.vectors:

@@ -31,8 +31,10 @@ from shardfit.storage.models.migrations import decoded
 from shardfit.storage.runs.run_history import RunHistory
 
 CHUNK_BYTES = 16 << 20
-_RESIDENT_CHUNKS, _PASSING_CHUNKS = 16, 3
-INDEX, _PROFILE = "index.json", "profile.json"
+_RESIDENT_CHUNKS = 16
+_PASSING_CHUNKS = 3
+INDEX = "index.json"
+_PROFILE = "profile.json"
 
 
 class Chunk(Record):

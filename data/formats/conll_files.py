@@ -17,7 +17,8 @@ class ConlluFile(SentenceFile):
     format = "conllu"
 
     def _parse(self, lines: NumberedLines) -> Sentence:
-        label, sentence = self._label_column(), Sentence(lines[0][0], [line.split("\t") for _, line in lines])
+        label = self._label_column()
+        sentence = Sentence(lines[0][0], [line.split("\t") for _, line in lines])
         numbers: list[int] = []
         for (number, line), fields in zip(lines, sentence.lines, strict=True):
             if not line.startswith("#") and self._is_word(number, fields, expected=len(numbers) + 1):
@@ -127,13 +128,15 @@ class ColumnsFile(SentenceFile):
                     f"{self} is read as CoNLL columns, but the task's target is {self.target!r}. Leave it out, give a "
                     "tagging task a column's number from 2 on, or set read.format to conllu."
                 )
-            column, present = int(self.target) - 1, int(self.target) <= width
+            column = int(self.target) - 1
+            present = int(self.target) <= width
         elif has_pairs:
             return range(word + 3, width, 2)
         elif self.with_heads:
             if self.labelled or width != 4:
                 raise InputError(f"{place}, but a dual task needs word, POS, NE and then pairs of label and head.")
-            column, present = 3, False
+            column = 3
+            present = False
         elif own > 4:
             raise InputError(f"{place}. Set the task's target to the label's column, or read.format to conllu.")
         else:

@@ -52,7 +52,8 @@ class CsvFile(TableFile):
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_VALUE))
         with self._lines() as lines:
             top = _take(lines, OPENING_RECORDS, _OPENING_CHARACTERS)
-            dialect, top_line = self._dialect(top), self.read.skip_lines + 1
+            dialect = self._dialect(top)
+            top_line = self.read.skip_lines + 1
             if not (opening := opening_records(top, dialect, top_line)):
                 raise self._empty()
             start = find_start(opening, self.wanted, self.read.columns)
@@ -104,7 +105,10 @@ class _Splitter:
     """Splits lines into records. `line` is the number of the next one."""
 
     def __init__(self, file: TableFile, lines: Iterator[str], dialect: Dialect, line: int) -> None:
-        self._file, self._lines, self.dialect, self._line = file, lines, dialect, line
+        self._file = file
+        self._lines = lines
+        self.dialect = dialect
+        self._line = line
         self._notes: list[str] = []
         self._columns = 0
 
@@ -144,7 +148,8 @@ class _Splitter:
 
     def _plain(self, lines: pa.Array) -> Piece:
         """The same as `_quoted` gives for lines with no quote, several times sooner."""
-        lines, first = pc.utf8_rtrim(lines, "\r\n"), self._line
+        lines = pc.utf8_rtrim(lines, "\r\n")
+        first = self._line
         self._line += len(lines)
         split = pc.split_pattern(lines, self.dialect.delimiter)
         if b" " in lines.buffers()[2].to_pybytes():
@@ -153,7 +158,9 @@ class _Splitter:
 
     def _quoted(self, lines: list[str]) -> list[Record]:
         """The records that start in these lines. The last may run on, and its further lines are added to them."""
-        count, records, done = len(lines), [], 0
+        count = len(lines)
+        records = []
+        done = 0
 
         def further() -> Iterator[str]:
             for line in self._lines:

@@ -26,7 +26,9 @@ class DictRows:
     """Keys match the `wanted` columns as a header's names do. One that a dict lacks is a missing value."""
 
     def __init__(self, wanted: Sequence[str], read: ReadConfig, *, holds_lists: bool) -> None:
-        self._wanted, self._read, self._holds_lists = list(wanted), read, holds_lists
+        self._wanted = list(wanted)
+        self._read = read
+        self._holds_lists = holds_lists
         self._keys_among = lru_cache(maxsize=64)(self._match)
 
     def converted(self, dicts: Sequence[Dict], convert: Callable[[Rows], Result]) -> Iterator[Result]:
@@ -65,9 +67,11 @@ class DictRows:
 
     def _match(self, keys: tuple[str, ...]) -> tuple[list[str], list[tuple[str, str, str]]]:
         """The key of each wanted column, and each further key for a column, after its name and first key."""
-        header, wanted = Header.of(keys, "it", self._wanted, self._read), set(self._wanted)
+        header = Header.of(keys, "it", self._wanted, self._read)
+        wanted = set(self._wanted)
         found = dict(zip(header.names, keys, strict=True))
-        absent, spare = [name for name in self._wanted if name not in found], sorted(found.keys() - wanted)
+        absent = [name for name in self._wanted if name not in found]
+        spare = sorted(found.keys() - wanted)
         if len(absent) == len(wanted):
             raise InputError(f"it has none of the keys {listed(absent, 5)}. Add them.", column=absent[0])
         for name in absent[:_MOST_COMPARED]:

@@ -28,7 +28,9 @@ class FrameTable:
             frame = frame.reset_index(levels)
         self._header = Header.of(frame.columns, str(self), wanted, read)
         self._frame = frame.set_axis(self._header.names, axis="columns")
-        self._wanted, self._read, self._sums = list(wanted), read, sums
+        self._wanted = list(wanted)
+        self._read = read
+        self._sums = sums
 
     def __str__(self) -> str:
         return "The frame"

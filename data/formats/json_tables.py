@@ -32,8 +32,10 @@ class JsonFile(TableFile):
         return self._header_of(self._keys())
 
     def _blocks(self) -> Iterator[Rows]:
-        keys, unit = self._keys(), self._unit()
-        known, header = set(keys), self._header_of(keys)
+        keys = self._keys()
+        unit = self._unit()
+        known = set(keys)
+        header = self._header_of(keys)
         for block in in_lists(self.records(), rows_per_block(len(keys)), lambda entry: entry.characters):
             for number, record, _ in block:
                 if not record.keys() <= known:

@@ -27,9 +27,12 @@ class ParquetFile(TableFile):
     def _blocks(self) -> Iterator[Rows]:
         with self._open() as file:
             described = pq.ParquetFile(file)
-            schema, metadata, done = described.schema_arrow, described.metadata, 0
+            schema = described.schema_arrow
+            metadata = described.metadata
+            done = 0
             stored = _stored_names(schema)
-            header, (packed, size) = self._header_of(list(stored.values())), _plan(metadata, len(stored))
+            header = self._header_of(list(stored.values()))
+            (packed, size) = _plan(metadata, len(stored))
             # Left to itself, Arrow buffers whole row groups, and one may be the whole file.
             parquet = pq.ParquetFile(
                 file, metadata=metadata, read_dictionary=packed, buffer_size=1 << 16, pre_buffer=False
@@ -52,12 +55,17 @@ def _pieces(batches: Iterable[pa.RecordBatch], kinds: Mapping[int, pa.DataType])
 
 def _joined(pieces: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
     """Dictionaries end with each row group, and a block costs as much for few rows as for many."""
-    waiting, count, size = list[pa.Table](), 0, 0
+    waiting = list[pa.Table]()
+    count = 0
+    size = 0
     for piece in pieces:
-        count, size = count + len(piece), size + piece.nbytes
+        count = count + len(piece)
+        size = size + piece.nbytes
         if waiting and (count > rows or size > BYTES_PER_BLOCK):
             yield pa.concat_tables(waiting)
-            waiting, count, size = [], len(piece), piece.nbytes
+            waiting = []
+            count = len(piece)
+            size = piece.nbytes
         waiting.append(piece)
     if waiting:
         yield pa.concat_tables(waiting)
@@ -72,7 +80,8 @@ def _plan(metadata: pq.FileMetaData, columns: int) -> tuple[list[int], int]:
     """The columns of text to read as dictionaries, which hold a repeated value once, and how many rows to read."""
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     widest = max((group.total_byte_size / max(group.num_rows, 1) for group in groups), default=0)
-    packed, size = [], min(rows_per_block(columns), int(BYTES_PER_BLOCK / (widest + 1)) + 1)
+    packed = []
+    size = min(rows_per_block(columns), int(BYTES_PER_BLOCK / (widest + 1)) + 1)
     for position in range(metadata.num_columns):
         if (column := metadata.schema.column(position)).physical_type == "BYTE_ARRAY":
             chunks = [group.column(position) for group in groups]

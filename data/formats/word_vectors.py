@@ -38,7 +38,8 @@ class VectorFile(TableFile):
                     continue
                 size = size or len(fields) - 1
                 # A few words of the published files hold spaces.
-                word, leading = " ".join(fields[: max(len(fields) - size, 1)]), leading - 1
+                word = " ".join(fields[: max(len(fields) - size, 1)])
+                leading = leading - 1
                 if leading >= 0 or word in wanted:
                     yield word, self._parse(number, fields[1:][-size:], size)
         if not size:

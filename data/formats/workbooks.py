@@ -62,14 +62,16 @@ class _Workbook(TableFile):
             with self._parsing():
                 if zipfile.is_zipfile(file):
                     parts = zipfile.ZipFile(file).infolist()
-                    packed, unpacked = sum(each.compress_size for each in parts), sum(each.file_size for each in parts)
+                    packed = sum(each.compress_size for each in parts)
+                    unpacked = sum(each.file_size for each in parts)
                     check_expansion(str(self), packed, unpacked, "Save it as CSV")
                 file.seek(0)
                 sheets = self._sheets(file)
             records = self._records(self._choose(sheets), computed=True)
             opening = list(islice(records, OPENING_RECORDS))
             start = find_start(opening, self.wanted, self.read.columns)
-            first, below = opening[start.position], opening[start.position + start.is_header :]
+            first = opening[start.position]
+            below = opening[start.position + start.is_header :]
             # A sheet does not store the empty cells at the end of a row.
             first = self._fitted(first, max(len(record.fields) for record in [first, *below]))
             yield (

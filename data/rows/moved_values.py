@@ -19,11 +19,13 @@ Matrix = NDArray[np.float32]
 
 # In standard deviations. Two values this close are one value, saved with less precision.
 _TOLERANCE = 0.02
-_LEAST_GRID, _GRID_PER_NOISE = 1e-3, 40
+_LEAST_GRID = 1e-3
+_GRID_PER_NOISE = 40
 # A value near a grid line may be rounded across it, so rounded columns are matched on several shifted grids.
 _GRIDS = 4
 # As shares of the lost rows that are found again.
-_LEAST_GAIN, _COST_OF_ALL_COLUMNS = 0.1, 0.25
+_LEAST_GAIN = 0.1
+_COST_OF_ALL_COLUMNS = 0.25
 _MOST_CONFUSED = 0.6
 _CELLS_AT_ONCE = 1 << 20
 # No number is further from the middle, in standard deviations. A missing one is twice as far.
@@ -107,7 +109,8 @@ def find_matcher(
     as far as that finds lost rows again without confusing them with other old rows.
     """
     compared = np.flatnonzero(~exact.rewritten)
-    probes, lost = lost, lost[:, compared]
+    probes = lost
+    lost = lost[:, compared]
 
     def blocks(source: Callable[[], Iterable[Matrix]]) -> Iterator[Matrix]:
         size = max(_CELLS_AT_ONCE // len(lost), 1)
@@ -138,7 +141,9 @@ def find_matcher(
 
 def _share_confused(matcher: Matcher, exact: Matcher, probes: Matrix, old: Iterable[Matrix]) -> float:
     """The share of the probes that the matcher takes for another old row."""
-    keys, own, is_confused = matcher.keys(probes), exact.keys(probes)[0], np.zeros(len(probes), dtype=bool)
+    keys = matcher.keys(probes)
+    own = exact.keys(probes)[0]
+    is_confused = np.zeros(len(probes), dtype=bool)
     for rows in old:
         others = rows[~np.isin(exact.keys(rows)[0], own)]
         if len(others):
@@ -150,13 +155,15 @@ def _nearest(probes: Matrix, blocks: Iterable[Matrix]) -> Matrix:
     """For each probe the row that agrees with it most, counting a rare agreement for more."""
     chances = [np.mean(np.abs(column[:, None] - column) <= _TOLERANCE) for column in probes.T]
     weights = (0.1 - np.log(chances)).astype(np.float32)
-    nearest, best = np.full_like(probes, np.inf), np.full(len(probes), -1.0)
+    nearest = np.full_like(probes, np.inf)
+    best = np.full(len(probes), -1.0)
     for rows in blocks:
         scores = np.zeros((len(probes), len(rows)), dtype=np.float32)
         for weight, gaps in zip(weights, _gaps(probes, rows, range(len(weights))), strict=True):
             scores += weight * (gaps <= _TOLERANCE) + weight * (gaps <= _LEAST_GRID)
         is_better = scores.max(axis=1) > best
-        nearest[is_better], best = rows[scores.argmax(axis=1)[is_better]], np.maximum(best, scores.max(axis=1))
+        nearest[is_better] = rows[scores.argmax(axis=1)[is_better]]
+        best = np.maximum(best, scores.max(axis=1))
     return nearest
 
 
@@ -164,14 +171,16 @@ def _columns_to_leave_out(
     probes: Matrix, blocks: Iterable[Matrix], ranking: NDArray[np.intp], *, has_self: bool
 ) -> tuple[NDArray[np.int32], int]:
     """For each probe, how many of the ranked columns must go before some row equals it. Also counts the rows."""
-    fewest, total = np.full(len(probes), len(ranking), dtype=np.int32), 0
+    fewest = np.full(len(probes), len(ranking), dtype=np.int32)
+    total = 0
     for rows in blocks:
         needed = np.zeros((len(probes), len(rows)), dtype=np.int32)
         is_self = np.full(needed.shape, has_self)
         for count, gaps in enumerate(_gaps(probes, rows, ranking.tolist()), start=1):
             np.putmask(needed, gaps > _TOLERANCE, count)
             is_self &= gaps == 0
-        fewest, total = np.minimum(fewest, np.where(is_self, len(ranking), needed).min(axis=1)), total + len(rows)
+        fewest = np.minimum(fewest, np.where(is_self, len(ranking), needed).min(axis=1))
+        total = total + len(rows)
     return fewest, total
 
 

@@ -18,7 +18,8 @@ from shardfit.data.sql.delta import DeltaQuery, read_delta_table
 from shardfit.data.sql.reloads import reloaded_tables
 from shardfit.data.sql.results import Result
 
-TRIES, FIRST_PAUSE_SECONDS = 5, 1.0
+TRIES = 5
+FIRST_PAUSE_SECONDS = 1.0
 
 _ONE_SELECT = "Give one SELECT that this user may run; the connection only reads"
 _WHEN_QUIET = "None of its rows were used. Run it when the tables are not being loaded"
@@ -65,7 +66,8 @@ def needing_scratch_space() -> Iterator[None]:
 
 
 def _fetch_all(queries: Mapping[str, Query], *, is_retry: bool) -> tuple[dict[str, Result], ExitStack]:
-    connections, results = dict[str, Connection](), dict[Query, Result]()
+    connections = dict[str, Connection]()
+    results = dict[Query, Result]()
     with ExitStack() as scratch:
         with ExitStack() as transactions:
             for key, query in queries.items():

@@ -20,7 +20,9 @@ from shardfit.data.tables.table_file import in_lists
 
 Row = tuple[Any, ...]
 
-_CELLS_PER_BLOCK, _BYTES_PER_BLOCK, _FIRST_BLOCK = 100_000, 4 << 20, 16
+_CELLS_PER_BLOCK = 100_000
+_BYTES_PER_BLOCK = 4 << 20
+_FIRST_BLOCK = 16
 _BIRTH = re.compile(r"birth|born|^dob$")
 _CALENDAR = ("year", "quarter", "month", "week", "day")
 
@@ -35,7 +37,8 @@ class Result(Spill):
         self._columns = [ColumnType(name) for name in names]
         self._most_rows = _CELLS_PER_BLOCK // len(names) + 1
         self._blocks: list[int] = []
-        self.rows, self.next_block = 0, _FIRST_BLOCK
+        self.rows = 0
+        self.next_block = _FIRST_BLOCK
 
     def add(self, rows: Sequence[Sequence[Any]]) -> None:
         """`next_block` then says how many more rows like these fit in memory."""
@@ -68,7 +71,8 @@ class Result(Spill):
         The data checks know a season from a fault by how alike neighbouring rows are. So shuffled rows would stop sound
         nights, and rows that were sorted by any other column would excuse its faults.
         """
-        columns, names = self._columns, [folded(column.name) for column in self._columns]
+        columns = self._columns
+        names = [folded(column.name) for column in self._columns]
         given = [at for at, name in enumerate(names) if time and name == folded(time)]
         ids = [at for at, name in enumerate(names) if name == "id" or (at == 0 and name.endswith("_id"))]
         serial = [at for at in ids if columns[at].may_be_serial(self.rows)]

@@ -39,7 +39,10 @@ class Snapshots:
     """A `flow` that was cut short gets the same rows again, under the same settings. With None, they are always new."""
 
     def __init__(self, config: Config, flow: str | None, tell: Tell = _LOG.info, warn: Tell = _LOG.warning) -> None:
-        self._config, self._queries, self._tell, self._warn = config, config.queries(), tell, warn
+        self._config = config
+        self._queries = config.queries()
+        self._tell = tell
+        self._warn = warn
         self._folder = Store(config.store) / config.name / "snapshots"
         self._pins = self._folder / "pins"
         self._subject = digest([flow, _settings(config), _described(self._queries)]) if flow else uuid.uuid4().hex
@@ -101,7 +104,8 @@ class Snapshots:
             }
             make_private(self._folder)
             # The pin comes first, so that no other process takes the files for spare.
-            name, pin = f"{self._subject}-{uuid.uuid4().hex[:8]}.json", Pin(files=files)
+            name = f"{self._subject}-{uuid.uuid4().hex[:8]}.json"
+            pin = Pin(files=files)
             self._pins.write(name, pack_record(pin))
             for key, export in exports.items():
                 # Another process may be reading an equal file, and would see it change.
@@ -113,7 +117,8 @@ class Snapshots:
 
     def _release(self, pin: Pin) -> None:
         """Its files stay until the next release, so that a row which a message names can be looked up."""
-        files, names = self._folder.names(), self._pins.names()
+        files = self._folder.names()
+        names = self._pins.names()
         over = {name for name, each in self._own_pins().items() if each.at <= pin.at}
         standing = {name: each for name, each in self._standing_pins().items() if name not in over}
         self._pins.delete(name for name in names if name.endswith(".json") and name not in standing)

@@ -34,7 +34,9 @@ class Dialect:
 
 def opening_records(lines: Sequence[str], dialect: Dialect, first_line: int = 1) -> list[Record]:
     """The records that hold anything. A fault in them is left for the real reading to name."""
-    reader, records, done = dialect.reader(lines, strict=False), [], 0
+    reader = dialect.reader(lines, strict=False)
+    records = []
+    done = 0
     try:
         for fields in reader:
             records.append(Record(first_line + done, fields[: MOST_COLUMNS + 1]))
@@ -73,7 +75,9 @@ def _sniffed(top: list[str], rivals: list[Dialect]) -> Dialect:
 
 def quotes_are_text(lines: Iterable[str]) -> bool:
     """Whether each line of a tab-separated table is a whole row, though some quote in it encloses no field."""
-    tabs, quoted_lines, has_stray = None, 0, False
+    tabs = None
+    quoted_lines = 0
+    has_stray = False
     for line in filter(str.strip, lines):
         tabs = line.rstrip().count("\t") if tabs is None else tabs
         if not tabs or line.count("\t") < tabs:

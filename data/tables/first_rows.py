@@ -24,7 +24,9 @@ def with_notation(blocks: Iterable[Rows], used: Collection[str]) -> Iterator[Row
 
 
 def _notation_of(table: pa.Table, used: Collection[str], usual: Notation) -> Notation:
-    marks, orders, dotted = {}, {}, {}
+    marks = {}
+    orders = {}
+    dotted = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         if (used and name not in used) or (text := typed_by_hand(column)) is None:
             continue
@@ -39,5 +41,6 @@ def _notation_of(table: pa.Table, used: Collection[str], usual: Notation) -> Not
             marks[name] = Evidence.of(figures.by_mark, texts.counts)
         if has_words:
             moments = Moments(texts.distinct)
-            orders[name], dotted[name] = moments.evidence(texts.counts), moments.evidence(texts.counts, dotted=True)
+            orders[name] = moments.evidence(texts.counts)
+            dotted[name] = moments.evidence(texts.counts, dotted=True)
     return replace(usual, marks=marks, orders=orders, dotted=dotted)

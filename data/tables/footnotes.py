@@ -20,7 +20,8 @@ def count_footnotes(records: Sequence[Record], columns: range) -> int:
     The first is a remark, and none has the shape of a row. They never outnumber the rows that they are compared with.
     """
     for count in range(min(MOST_FOOTNOTES, len(records) // 2), 0, -1):
-        rows, below = records[:-count], records[-count:]
+        rows = records[:-count]
+        below = records[-count:]
         has_a_row = any(_may_be_a_row(each, rows, columns) for each in reversed(below))
         if not has_a_row and _is_a_remark(below[0], rows):
             return count

@@ -36,7 +36,8 @@ class Start(NamedTuple):
 
 def find_start(opening: Sequence[Record], wanted: Collection[str], given: Sequence[str] | None) -> Start:
     """`given` are the names from read.columns. A file that has a header all the same is read by its header."""
-    names, filled = set(map(folded, given or wanted)), [record.filled for record in opening]
+    names = set(map(folded, given or wanted))
+    filled = [record.filled for record in opening]
     matches = [len(names.intersection(map(folded, record.fields))) for record in opening]
     # A title has fewer cells than the header under it.
     places = [at for at, count in enumerate(filled) if count > max(filled[:at], default=0)]
@@ -106,15 +107,20 @@ class Grid:
         return records[len(records) - count_footnotes(records[-count:], self._named_columns) :]
 
     def _as_rows(self, piece: Piece, footnotes: Sequence[Record], notation: Notation) -> Rows:
-        offsets, names = np.asarray(piece.fields.offsets), self.header.names
-        sizes, starts = np.diff(offsets), offsets[:-1]
+        offsets = np.asarray(piece.fields.offsets)
+        names = self.header.names
+        sizes = np.diff(offsets)
+        starts = offsets[:-1]
         # In a table of one column, a blank line is a missing value.
         keep = piece.is_filled | ((sizes == 1) & (len(names) == 1))
-        empty, headers = int((~keep & (sizes > 1)).sum()), self._repeated_headers(piece, keep)
+        empty = int((~keep & (sizes > 1)).sum())
+        headers = self._repeated_headers(piece, keep)
         keep[headers] = False
         if footnotes:
             keep &= piece.lines < footnotes[0].line
-        sizes, starts, lines = sizes[keep], starts[keep], piece.lines[keep]
+        sizes = sizes[keep]
+        starts = starts[keep]
+        lines = piece.lines[keep]
         overflows = piece.filled_before[starts + sizes] > piece.filled_before[starts + np.minimum(sizes, len(names))]
         self._refuse_long_rows(sizes, overflows, lines)
         notes = [f"The header stands again in {self.unit} {piece.lines[at]}, which is no row." for at in headers]
@@ -175,7 +181,8 @@ class Grid:
 
 
 def _given_names(file: TableFile, first: Record, unit: str) -> list[str]:
-    given, fields = list(file.read.columns or ()), first.fields
+    given = list(file.read.columns or ())
+    fields = first.fields
     if len(fields) == len(given) - 1 and file.optional in given:
         return [name for name in given if name != file.optional]
     place = f"{file}, {unit} {first.line}"

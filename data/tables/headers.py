@@ -63,7 +63,9 @@ def _tidy(name: str) -> str:
 
 
 def _numbered(given: list[str]) -> list[str]:
-    taken, counts, names = set(given), Counter[str](), []
+    taken = set(given)
+    counts = Counter[str]()
+    names = []
     for first in given:
         name = first
         while counts[first] and name in taken:
@@ -79,7 +81,8 @@ def _spelled_as(wanted: Collection[str], written: list[str]) -> list[str]:
     """A name takes a wanted one's spelling only where there is no doubt which is meant."""
     exact = set(wanted) & set(written)
     absent, spare = ([name for name in names if name not in exact] for names in (set(wanted), written))
-    spellings, rivals = {folded(name): name for name in absent}, Counter(map(folded, [*absent, *spare]))
+    spellings = {folded(name): name for name in absent}
+    rivals = Counter(map(folded, [*absent, *spare]))
     matched = {name: spellings[key] for name in spare if (key := folded(name)) in spellings and rivals[key] == 2}
     return [matched.get(name, name) for name in written]
 

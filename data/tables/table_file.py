@@ -51,7 +51,8 @@ class TableFile:
 
     def header(self) -> Header:
         """Read from the start of the file alone."""
-        own, added = self._header(), list(self._from_folders)
+        own = self._header()
+        added = list(self._from_folders)
         return replace(own, written=own.written + added, names=own.names + added)
 
     def columns(self) -> list[str]:
@@ -127,7 +128,8 @@ class TableFile:
 def in_lists(items: Iterator[Item], size: int, weigh: Callable[[Item], int] = lambda _: 0) -> Iterator[list[Item]]:
     """Lists of up to `size` items, which end early once they weigh as many bytes as a block may."""
     while True:
-        block, weight = [], 0
+        block = []
+        weight = 0
         for item in islice(items, size):
             block.append(item)
             if (weight := weight + weigh(item)) > BYTES_PER_BLOCK:

@@ -35,8 +35,11 @@ _MOST_COLUMNS = 64
 _TOLERANCE = 2e-3
 # By how many columns add up, the rows that it takes to rule chance out.
 _FEWEST_ROWS = {1: 20, 2: 3}
-_CATEGORY_SHARE, _RARE_SHARE, _CHANCE_SHARE = 0.2, 0.02, 0.25
-_FAR, _SMALL = 3, 10
+_CATEGORY_SHARE = 0.2
+_RARE_SHARE = 0.02
+_CHANCE_SHARE = 0.25
+_FAR = 3
+_SMALL = 10
 
 
 def without_sums(
@@ -53,7 +56,8 @@ def without_sums(
     if sums == "none":
         yield from blocks()
         return
-    found, near = None, list[Rows]()
+    found = None
+    near = list[Rows]()
     for rows, is_last in _marking_the_last(blocks()):
         near = [*near[-1:], rows.between(max(len(rows) - _NEAR_ROWS, 0), len(rows))] if len(rows) else near
         if found is None and (_names(rows, known) or (is_last and sums == "any" and _stands_out(near, used, read))):
@@ -72,20 +76,29 @@ class _Suspects:
     def __init__(
         self, blocks: Iterable[Rows], used: Collection[str], read: ReadConfig, sums: Sums, known: Container[str]
     ) -> None:
-        positions, words, values, above = list[int](), list[str](), list[Matrix](), list[Matrix]()
+        positions = list[int]()
+        words = list[str]()
+        values = list[Matrix]()
+        above = list[Matrix]()
         # For each column, the sum of the other rows and how many of them are filled.
-        total, largest, count = np.zeros((2, 1)), np.zeros(1), 0
+        total = np.zeros((2, 1))
+        largest = np.zeros(1)
+        count = 0
         for rows, is_last in _marking_the_last(filter(len, blocks)):
             names = ({len(rows) - 1: ""} if is_last else {}) | _names(rows, known)
-            matrix, places = _numbers(rows, used, read), sorted(names)
+            matrix = _numbers(rows, used, read)
+            places = sorted(names)
             positions += rows.positions[places].tolist()
             words += [names[at] for at in places]
             values.append(matrix[places])
             matrix[places] = 0
             running = total + np.stack([matrix, matrix != 0], axis=1).cumsum(axis=0)
             above.append(running[places])
-            total, largest, count = running[-1], np.maximum(largest, np.abs(matrix).max(axis=0)), count + len(rows)
-        own, is_named = np.concatenate(values), np.array(words) != ""
+            total = running[-1]
+            largest = np.maximum(largest, np.abs(matrix).max(axis=0))
+            count = count + len(rows)
+        own = np.concatenate(values)
+        is_named = np.array(words) != ""
         is_sum = _are_sums(own, np.concatenate(above), largest, words) & (is_named | (sums == "any")) & (count > 2)
         self._sums = tuple(np.array(positions)[is_sum].tolist())
         self._notes = dict[int, str]()
@@ -111,19 +124,23 @@ class _Suspects:
 
 def _are_sums(values: Matrix, above: Matrix, largest: Matrix, words: list[str]) -> Flags:
     """Suspects that turn out to be data, such as Total Loss, count in the sums of the others on a second look."""
-    is_named, is_word = np.array(words) != "", np.array([bool(re.fullmatch(_WORD, each)) for each in words])
-    is_sum, same = _add_up(values, above, largest, is_named, is_word), np.unique(words, return_inverse=True)[1]
+    is_named = np.array(words) != ""
+    is_word = np.array([bool(re.fullmatch(_WORD, each)) for each in words])
+    is_sum = _add_up(values, above, largest, is_named, is_word)
+    same = np.unique(words, return_inverse=True)[1]
     # Of many rows that share a word, a few add up by chance.
-    counts, hits = np.bincount(same)[same], np.bincount(same, is_sum)[same]
+    counts = np.bincount(same)[same]
+    hits = np.bincount(same, is_sum)[same]
     is_category = (counts > 2) & (hits < _CHANCE_SHARE * counts)
     is_data = is_category | ~(is_sum | is_word)
-    is_sum, is_named[-1], is_data[-1] = is_sum & ~is_category, is_named[-1] and not is_category[-1], False
+    is_sum = is_sum & ~is_category
+    is_named[-1] = is_named[-1] and not is_category[-1]
+    is_data[-1] = False
     if is_data.any():
-        data, left = values * is_data[:, None], ~is_data
-        above, largest = (
-            above + np.stack([data, data != 0], axis=1).cumsum(axis=0),
-            np.maximum(largest, np.abs(data).max(axis=0)),
-        )
+        data = values * is_data[:, None]
+        left = ~is_data
+        above = above + np.stack([data, data != 0], axis=1).cumsum(axis=0)
+        largest = np.maximum(largest, np.abs(data).max(axis=0))
         is_sum[left] |= _add_up(values[left], above[left], largest, is_named[left], is_word[left])
     return is_sum
 

@@ -43,7 +43,8 @@ class Texts:
 
     def __init__(self, column: pa.Array, suffix: str = "") -> None:
         encoded = pc.dictionary_encode(column.fill_null("") if column.null_count else column)
-        self.distinct, self.indices = composed(pc.utf8_trim_whitespace(encoded.dictionary)), encoded.indices
+        self.distinct = composed(pc.utf8_trim_whitespace(encoded.dictionary))
+        self.indices = encoded.indices
         self.codes = self.indices.to_numpy()
         self.numbers = parse_numbers(without_suffix(self.distinct, suffix) if suffix else self.distinct)
 
@@ -173,14 +174,18 @@ def _from_numbers(column: pa.Array, read: ReadConfig) -> Cells:
     numbers = np.asarray(column.cast(pa.float64(), safe=False))
     missing = np.isnan(numbers) | _is_marker(numbers, read, column.type)
     if missing.any():
-        column, numbers = pc.if_else(missing, None, column), np.where(missing, np.nan, numbers)
+        column = pc.if_else(missing, None, column)
+        numbers = np.where(missing, np.nan, numbers)
     nowhere = np.zeros(len(column), dtype=bool)
     return Cells(column, numbers, nowhere, nowhere)
 
 
 def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: Marks, suffix: str = "") -> Cells:
     texts = Texts(column, suffix)
-    distinct, codes, numbers, either = texts.distinct, texts.codes, texts.read_by(marks), texts.numbers.by_either
+    distinct = texts.distinct
+    codes = texts.codes
+    numbers = texts.read_by(marks)
+    either = texts.numbers.by_either
     missing = np.asarray(pc.is_in(distinct, pa.array(blanks, pa.string())))
     missing = missing | _is_marker(np.where(np.isnan(numbers), either, numbers), read)
     if (is_word := np.isnan(either) & ~missing).any():

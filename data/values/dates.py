@@ -98,7 +98,8 @@ class Moments:
 
     def years(self, counts: NDArray[np.int64], given: DateOrder | None = None) -> Counter[int]:
         """How many rows have each year, as it is written: 55 or 1955."""
-        years, orders = Counter[int](), (given, *_ORDERS) if given else _ORDERS
+        years = Counter[int]()
+        orders = (given, *_ORDERS) if given else _ORDERS
         for text, count in zip(self._days, self._by_day(counts).tolist(), strict=True):
             if day := next(filter(None, (_parse_day(text, order) for order in orders)), None):
                 years[day[0].year % 100 if day[1] else day[0].year] += count
@@ -162,7 +163,8 @@ def may_start_with_years(days: Collection[str]) -> bool:
     """Whether a column's `three_pairs` all read with the year first, and look no less like dates that way."""
     if not days or not all(_parse_day(day, "year_first") for day in days):
         return False
-    firsts, lasts = {int(day[:2]) for day in days}, {int(day[-2:]) for day in days}
+    firsts = {int(day[:2]) for day in days}
+    lasts = {int(day[-2:]) for day in days}
     return len(firsts) < len(lasts) or (max(firsts) <= _PRESENT % 100 + 1 and all("-" in day for day in days))
 
 
@@ -180,7 +182,8 @@ def first_year_for(years: Mapping[int, int]) -> int:
         first += ((middle + 50 if full else _PRESENT + 10) - first - length // 2) // 100 * 100
         last = first + length
     elif near := [year for year in full if abs(year - middle) < 50 or full[-1] - full[0] < 100]:
-        first, last = near[0], near[-1]
+        first = near[0]
+        last = near[-1]
     else:
         return USUAL_FIRST_YEAR
     # Rounded, so that a little more data leaves it where it is.

@@ -142,7 +142,8 @@ class Notation:
         return shown.order_against(self.knows.dotted or "day_first") if shown.choice else self.knows.dotted
 
     def marks_of(self, name: str) -> Marks:
-        known, shown = self.knows.form_of(name), self.marks_shown(name)
+        known = self.knows.form_of(name)
+        shown = self.marks_shown(name)
         if shown and (own := cast(Mark | None, shown.choice)):
             if known.decimal in (None, own) or shown.is_plain:
                 return Marks.throughout(own)
@@ -154,7 +155,8 @@ class Notation:
 
     def _settle(self, sign: Mark, known: NumberForm) -> Mark | None:
         """The mark for a column that shows none itself, if three digits follow this sign."""
-        (other, is_plain), usual = self._departure, self._usual
+        (other, is_plain) = self._departure
+        usual = self._usual
         if known.decimal == "unsure":
             return "." if sign == usual == "." and other != "," else None
         if sign in known.met:

@@ -14,7 +14,8 @@ from shardfit.learning.inputs.readings import MARKS, Mark
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
-_NO, _NO_TEXT = pa.scalar(False), pa.scalar(None, pa.string())
+_NO = pa.scalar(False)
+_NO_TEXT = pa.scalar(None, pa.string())
 _TRIED = 100
 _SPACES = r"\p{Zs}'" "\N{RIGHT SINGLE QUOTATION MARK}"
 _MINUS = "\\-\N{MINUS SIGN}"
@@ -62,7 +63,8 @@ class Numbers(NamedTuple):
     @property
     def in_doubt(self) -> dict[Mark, Flags]:
         """Where any texts such as 1.234 are, and any such as 1,234. Either sign may group thousands."""
-        point, comma = np.abs(self.by_point), np.abs(self.by_comma)
+        point = np.abs(self.by_point)
+        comma = np.abs(self.by_comma)
         return {sign: where for sign, where in zip(MARKS, (point < comma, comma < point), strict=True) if where.any()}
 
 
@@ -72,13 +74,16 @@ def parse_numbers(text: pa.Array) -> Numbers:
     point = np.asarray(pc.find_substring(dotted, "."))
     if (numbers := cast_to_floats(dotted)) is None:
         numbers = _as_floats(dotted, matches(dotted, _PLAIN))
-    has_point, units = (point >= 0) & ~has_comma, dict[str, Flags]()
+    has_point = (point >= 0) & ~has_comma
+    units = dict[str, Flags]()
     # What each is if its sign groups thousands.
-    grouped, may_group = np.full(len(text), np.nan), (point > 0) & (np.abs(numbers) >= 1) & (np.abs(numbers) < 1000)
+    grouped = np.full(len(text), np.nan)
+    may_group = (point > 0) & (np.abs(numbers) >= 1) & (np.abs(numbers) < 1000)
     if (may_group := may_group & (np.asarray(pc.binary_length(text)) == point + 4)).any():
         may_group[may_group] = matches(dotted.filter(may_group), r"^[+-]?[1-9]\d?\d?\.\d\d\d$")
         grouped[may_group] = np.round(numbers[may_group] * 1000)
-    by_point, by_comma = np.where(has_comma, grouped, numbers), np.where(has_point, grouped, numbers)
+    by_point = np.where(has_comma, grouped, numbers)
+    by_comma = np.where(has_point, grouped, numbers)
     if (rest := np.isnan(numbers)).any():
         rest &= matches(text, _MAY_BE_FORMATTED)
     if rest.any():
@@ -116,10 +121,12 @@ def _parse_formatted(text: pa.Array) -> Numbers:
         text = pc.replace_with_mask(text, foreign, pa.array(map(_in_ascii_digits, text.filter(foreign).to_pylist())))
     # A spreadsheet's accounting format shows zero as a dash.
     text = pc.replace_substring_regex(text, rf"^({_MONEY})\p{{Zs}}*-$|^-\p{{Zs}}*({_MONEY})$", r"0\1\2")
-    units, is_amount = {}, ~matches(text, r"^-?[\d.,]*$")
+    units = {}
+    is_amount = ~matches(text, r"^-?[\d.,]*$")
     is_amount[is_amount] = matches(text.filter(is_amount), _AMOUNT)
     if is_amount.any():
-        amounts, codes = text.filter(is_amount), np.full(len(text), -1)
+        amounts = text.filter(is_amount)
+        codes = np.full(len(text), -1)
         signs = pc.dictionary_encode(pc.replace_substring_regex(amounts, r"[^A-Z\p{Sc}%]+", ""))
         codes[is_amount] = signs.indices
         units = {unit: codes == code for code, unit in enumerate(signs.dictionary.to_pylist()) if unit}

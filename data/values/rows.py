@@ -98,7 +98,8 @@ def rows_per_block(columns: int) -> int:
 
 def spans(sizes: NDArray[np.int64], most_rows: int, most_bytes: float) -> Iterator[tuple[int, int]]:
     """Cut rows of these sizes into runs within both bounds. A row that is too large has a run to itself."""
-    before, start = np.concatenate([[0], sizes.cumsum()]), 0
+    before = np.concatenate([[0], sizes.cumsum()])
+    start = 0
     while start < len(sizes):
         fitting = int(np.searchsorted(before, before[start] + most_bytes, "right")) - 1
         yield start, (start := max(min(fitting, start + most_rows), start + 1))

@@ -32,7 +32,8 @@ def apply_retention(registry: Registry, keep: int, lease_seconds: float) -> list
 
     The caller holds the registry's lease, which is confirmed between each listing and its deletions.
     """
-    folders, runs = set(registry.folders.folders()), registry.home / "runs"
+    folders = set(registry.folders.folders())
+    runs = registry.home / "runs"
     registry.lease.confirm()
     while True:
         spare = _spare_versions(registry, keep, folders)
@@ -70,7 +71,8 @@ def _spare_versions(registry: Registry, keep: int, folders: set[str]) -> set[str
 
 
 def _kept(registry: Registry, keep: int) -> list[Decision]:
-    promotions, champion = registry.promotions, registry.champion_number
+    promotions = registry.promotions
+    champion = registry.champion_number
     # The champion's parent stays too, so that one rollback is always possible.
     wanted = {*list(promotions)[-keep:], champion, champion and promotions[champion].against}
     return [decision for number, decision in promotions.items() if number in wanted - registry.removed]
@@ -80,7 +82,8 @@ def _old_runs(registry: Registry, keep: int) -> set[str]:
     """A refit goes with the run that it follows."""
     attempts = [attempt for attempt in registry.attempts if not attempt.refit_of]
     newest: list[Attempt | Decision] = [*attempts[-keep:], *registry.decisions[-1:], *_kept(registry, keep)]
-    runs, old = registry.home / "runs", {attempt.run for attempt in attempts} - {each.run for each in newest}
+    runs = registry.home / "runs"
+    old = {attempt.run for attempt in attempts} - {each.run for each in newest}
     old -= {name for name in old & set(runs.folders()) if is_kept(runs / name)}
     return old | {attempt.run for attempt in registry.attempts if attempt.refit_of in old}
 

@@ -25,7 +25,9 @@ def heeding_cancel(body: Callable[..., Any], is_reachable: Callable[[], bool]) -
 
     @wraps(body)
     def heeding(*args: Any, **kwargs: Any) -> Any:
-        context, ended, cancelled = FlowRunContext.get(), threading.Event(), threading.Event()
+        context = FlowRunContext.get()
+        ended = threading.Event()
+        cancelled = threading.Event()
         if context and context.flow_run and is_reachable():
             watch = (_watch, context.flow_run.id, ended, cancelled)
             threading.Thread(target=copy_context().run, args=watch, daemon=True).start()

@@ -18,7 +18,8 @@ def engine_for(config: Workforce) -> AbstractContextManager[Engine]:
     """Under a task runner that has workers of its own, each task does its job where it runs."""
     if lent := rehearsal_engine():
         return nullcontext(lent)
-    flow_run, context = FlowRunContext.get(), copy_context()
+    flow_run = FlowRunContext.get()
+    context = copy_context()
     runner = flow_run and flow_run.task_runner
     is_users = not isinstance(runner, ThreadPoolTaskRunner)
     if is_users and config.compute.is_remote:

@@ -28,7 +28,8 @@ def head_start(config: Config) -> Iterator[None]:
     if not (job := _job(config)):
         yield
         return
-    compute, (listening, holding) = config.compute.model_copy(update={"device": "cpu"}), os.pipe()
+    compute = config.compute.model_copy(update={"device": "cpu"})
+    (listening, holding) = os.pipe()
     forks = ProcessPoolExecutor(1, get_context("fork"), _end_with_the_command, (listening, holding))
     try:
         _under_way[job.source.rows] = forks.submit(run_job, prepare, job, compute)
@@ -55,10 +56,8 @@ def was_prepared_early(job: PrepareJob) -> bool:
 
 def _job(config: Config) -> PrepareJob | None:
     """A running server shows the flow's own tasks. A remote filesystem's thread would not survive the fork."""
-    compute, urls = (
-        config.compute,
-        [url for task in config.tasks.values() for each in task.files().values() for url in each],
-    )
+    compute = config.compute
+    urls = [url for task in config.tasks.values() for each in task.files().values() for url in each]
     is_here = compute.engine == "dask" and not compute.is_remote and all(map(is_local, [config.store, *urls]))
     # Users' code is not run in a fork.
     is_plain = len(config.tasks) == 1 and config.model_kind == BUILTIN and not (config.credentials or config.queries())

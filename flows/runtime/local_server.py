@@ -26,7 +26,8 @@ class LocalServer:
     """
 
     def __init__(self, listener: socket.socket, home: str, password: str, *, lasting: bool = False) -> None:
-        self._listener, self._arguments = listener, [home, *["--lasting"] * lasting]
+        self._listener = listener
+        self._arguments = [home, *["--lasting"] * lasting]
         self._password = password
         self._url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         self._booted: Future[None] = Future()

@@ -43,7 +43,8 @@ class RunPage:
     """A temporary server has no UI, so it is sent nothing. Nor is anything sent of a rehearsal."""
 
     def __init__(self, model: str, *, artifacts: bool) -> None:
-        self._model, self._slug = model, slug_of(model)
+        self._model = model
+        self._slug = slug_of(model)
         self.is_seen = not server_is_temporary() and rehearsal_engine() is None
         self._has_artifacts = artifacts and self.is_seen
         self._bar: Any = None

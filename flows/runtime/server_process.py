@@ -16,7 +16,9 @@ from shardfit.core.imports import importing_for_good
 
 
 def main() -> None:
-    descriptor, home, lasting = int(sys.argv[1]), sys.argv[2], "--lasting" in sys.argv[3:]
+    descriptor = int(sys.argv[1])
+    home = sys.argv[2]
+    lasting = "--lasting" in sys.argv[3:]
     threading.Thread(target=_exit_with_parent, args=(home, lasting), daemon=True).start()
     announcements = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

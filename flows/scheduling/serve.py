@@ -40,7 +40,8 @@ def serving_api(home: Path, port: int | None) -> Iterator[str | None]:
         yield None
         return
     with _alone_in(home):
-        given, file = PREFECT_SERVER_API_AUTH_STRING.value(), home / "password"
+        given = PREFECT_SERVER_API_AUTH_STRING.value()
+        file = home / "password"
         server = LocalServer(_listen(port), str(home), given or _password_in(file), lasting=True)
         with temporary_settings(server.client_settings | {PREFECT_UI_URL: server.api_url.removesuffix("/api")}):
             _close_stale_runs()

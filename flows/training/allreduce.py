@@ -70,7 +70,9 @@ def _attempt(
     mailbox = Mailbox(spec.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))
     secret = secrets.token_bytes()
     may_patch = _is_followed(spec, round_)
-    arrivals, results, errors = Arrivals(allreduce_step, engine), {}, list[Exception]()
+    arrivals = Arrivals(allreduce_step, engine)
+    results = {}
+    errors = list[Exception]()
     # Every flow takes a shared cluster's workers one by one, in the same order. So no two can each hold a worker that
     # the other waits for.
     for rank, worker in sorted(enumerate(workers), key=lambda pair: pair[1].address):

@@ -26,13 +26,16 @@ class AsyncEpochs:
     """Every commit is a round. A job is numbered as the round that it would be, were it the next to arrive."""
 
     def __init__(self, engine: Engine, spec: RunSpec, run: Run) -> None:
-        self._engine, self._setup, self._run = engine, spec, run
+        self._engine = engine
+        self._setup = spec
+        self._run = run
         # How long each worker's last shard took.
         self._seconds: dict[Worker, float] = {}
         self._flights: dict[int, _Flight] = {}
 
     def __call__(self, epoch: int) -> None:
-        spec, run = self._setup, self._run
+        spec = self._setup
+        run = self._run
         done = {number for manifest in run.manifests_of(epoch) for number in manifest.shards}
         waiting = deque(
             (round_, shard)
@@ -40,7 +43,8 @@ class AsyncEpochs:
             for shard in round_.shards
             if shard.number not in done and rows_in([shard])
         )
-        arrivals, last_commit = Arrivals(train_step, self._engine), time.perf_counter()
+        arrivals = Arrivals(train_step, self._engine)
+        last_commit = time.perf_counter()
         while waiting or self._flights:
             while waiting and (worker := self._next_worker(len(waiting))):
                 round_, shard = waiting.popleft()
@@ -54,7 +58,10 @@ class AsyncEpochs:
             last_commit = time.perf_counter()
 
     def _apply(self, flight: _Flight, result: ShardResult, since: float) -> None:
-        spec, run, job, before = self._setup, self._run, flight.job, self._run.checkpoint
+        spec = self._setup
+        run = self._run
+        job = flight.job
+        before = self._run.checkpoint
         self._seconds[flight.worker] = time.perf_counter() - flight.started
         round_ = replace(job.round, number=run.rounds_done + 1)
         outer_step = OuterStep(spec.config.parallel, staleness=round_.number - job.round.number)
@@ -74,7 +81,8 @@ class AsyncEpochs:
 
     def _next_worker(self, waiting: int) -> Worker | None:
         """The quickest free worker, if another shard may start and that would end the epoch sooner."""
-        parallel, flights = self._setup.config.parallel, self._flights.values()
+        parallel = self._setup.config.parallel
+        flights = self._flights.values()
         oldest = min((flight.job.round.number for flight in flights), default=self._run.rounds_done + 1)
         # At worst, the oldest shard arrives after all the others and this one.
         worst = self._run.rounds_done + 1 - oldest + len(flights)

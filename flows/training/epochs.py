@@ -30,7 +30,10 @@ class _Epochs:
     """The log keeps its order, and no round is trained that the run could turn out not to need."""
 
     def __init__(self, engine: Engine, spec: RunSpec, run: Run, on_epoch: Callable[[Run], None]) -> None:
-        self._engine, self._spec, self._run, self._on_epoch = engine, spec, run, on_epoch
+        self._engine = engine
+        self._spec = spec
+        self._run = run
+        self._on_epoch = on_epoch
         self._uncommitted: FinishedRound | None = None
         self._unscored: tuple[int, float] | None = None
         self._scoring: Callable[[], None] | None = None
@@ -43,7 +46,8 @@ class _Epochs:
         self._may_run_ahead = engine.works_apart and not needs_commits
 
     def train(self, may_be_stopped: bool) -> None:
-        run, epoch = self._run, self._run.verdict.epochs
+        run = self._run
+        epoch = self._run.verdict.epochs
         while not run.verdict.finished:
             epoch += 1
             # After a resume, the epoch's clock goes on from its committed rounds.
@@ -74,7 +78,8 @@ class _Epochs:
             self._uncommitted = None
             finished.commit(self._spec, self._run)
         if self._unscored:
-            self._scoring, self._unscored = begin_scoring(self._engine, self._spec, self._run, *self._unscored), None
+            self._scoring = begin_scoring(self._engine, self._spec, self._run, *self._unscored)
+            self._unscored = None
 
     def _end_epoch(self) -> None:
         if scoring := self._scoring:

@@ -16,7 +16,8 @@ _STALE_SECONDS = 24 * 3600
 
 def collect_leftovers(home: Store, lease_seconds: float) -> list[str]:
     """Returns what went wrong with dead runs, which must not fail the run that tidies up after them."""
-    heartbeats, failures = home / LEASES, []
+    heartbeats = home / LEASES
+    failures = []
     names = heartbeats.names()
     for subject in set(map(subject_of, names)) & set((home / "runs").folders()):
         try:

@@ -24,16 +24,23 @@ _BRIEF_SECONDS = 3.0
 
 class LocalRounds:
     def __init__(self, engine: Engine, spec: RunSpec, run: Run) -> None:
-        self._engine, self._spec, self._run, self._placement = engine, spec, run, Placement(engine)
+        self._engine = engine
+        self._spec = spec
+        self._run = run
+        self._placement = Placement(engine)
         # The time that the busiest worker spent in the steps of the last round.
         self._seconds = 0.0
 
     def __call__(self, round_: Round, before: Checkpoint, meanwhile: Callable[[], None]) -> FinishedRound:
-        engine, spec, parallel, started = self._engine, self._spec, self._spec.config.parallel, time.perf_counter()
+        engine = self._engine
+        spec = self._spec
+        parallel = self._spec.config.parallel
+        started = time.perf_counter()
         shards = self._train(shard_jobs(spec, round_, before), meanwhile)
         outer_step = OuterStep(parallel, is_first=not self._run.rounds_done)
         partitions = reduce_step.fan_out(engine, reduce_jobs(spec, round_, before, shards, outer_step))
-        checkpoint, reports = checkpoint_after(before, shards, partitions), [shard.report for shard in shards]
+        checkpoint = checkpoint_after(before, shards, partitions)
+        reports = [shard.report for shard in shards]
         if parallel.average_optimizer_state:
             states = tuple((shard.state.optimizer, shard.report.targets) for shard in shards)
             mean = states_step(engine, StatesJob(spec, round_, states))

@@ -33,7 +33,8 @@ class Placement:
 
     def place(self, jobs: Sequence[ShardJob]) -> list[Place]:
         wanted = list(filter(None, fixed_places(self._engine, jobs))) or self._balanced(jobs)
-        present, places = self._engine.workers(), []
+        present = self._engine.workers()
+        places = []
         for job, worker in zip(jobs, wanted, strict=True):
             home = self._homes.get(job.replica)
             self._homes[job.replica] = home if home and job.state.replays and home in present else worker

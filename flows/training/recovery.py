@@ -41,7 +41,8 @@ def writing(run: Run, compute: ComputeConfig) -> Iterator[None]:
 
 def despite_damage(work: Callable[[], None], spec: RunSpec, run: Run, restore: Callable[[], None]) -> None:
     """Do the work again from what is whole. `restore` writes again what the run is made from, if it is not there."""
-    found, damage = list[str](), run.damage
+    found = list[str]()
+    damage = run.damage
     while True:
         if damage:
             found.append(damage.name)

@@ -78,7 +78,8 @@ def _next_stop(spec: RunSpec, run: Run, start: float) -> float:
     """It follows from committed manifests alone, so a resumed run makes the choice that the killed one did."""
     if run.rounds_done < len(run.replayed_stops):
         return run.replayed_stops[run.rounds_done]
-    parallel, wanted = spec.config.parallel, spec.pace.sync_fraction or 1.0
+    parallel = spec.config.parallel
+    wanted = spec.pace.sync_fraction or 1.0
     for last in run.manifests[-1:]:
         wanted = last.span[1] - last.span[0]
         if not parallel.replay:

@@ -49,7 +49,8 @@ def is_done(run: Run) -> bool:
 
 def begin_run(engine: Engine, spec: RunSpec, run: Run) -> RunSpec:
     """Commit the starting weights if the run has none, and complete the spec from them."""
-    pace, untimely = spec.pace, spec.config.depends_on_timing
+    pace = spec.pace
+    untimely = spec.config.depends_on_timing
     if not run.started:
         first = initialize_step(engine, spec)
         run.commit(
@@ -88,9 +89,12 @@ def begin_scoring(engine: Engine, spec: RunSpec, run: Run, epoch: int, seconds: 
 def _end_epoch(
     spec: RunSpec, run: Run, epoch: int, seconds: float, jobs: list[EvaluateJob], results: Callable[[], list[Parts]]
 ) -> None:
-    started, manifests = time.perf_counter() - seconds, run.manifests_of(epoch)
-    rows, scored = [sum(manifest.examples.values()) for manifest in manifests], (jobs, results())
-    tallies, halves = pool(*scored), [pool(*scored, half) for half in (False, True)]
+    started = time.perf_counter() - seconds
+    manifests = run.manifests_of(epoch)
+    rows = [sum(manifest.examples.values()) for manifest in manifests]
+    scored = (jobs, results())
+    tallies = pool(*scored)
+    halves = [pool(*scored, half) for half in (False, True)]
     tallies = tuned(tallies, tunings := best_tunings(tallies))
     end = EpochEnd(
         epoch=epoch,
@@ -104,7 +108,8 @@ def _end_epoch(
         seconds=_time_counted(spec, time.perf_counter() - started),
     )
     run.end_epoch(end, Evaluation(tasks={task: TaskEvaluation.of(tally) for task, tally in tallies.items()}))
-    verdict, max_epochs = run.verdict, spec.config.training.max_epochs
+    verdict = run.verdict
+    max_epochs = spec.config.training.max_epochs
     seconds_left = 0 if verdict.finished else (max_epochs - epoch) * (time.perf_counter() - started)
     if minutes := spec.config.training.max_minutes:
         seconds_left = min(seconds_left, max(60 * minutes - sum(each.seconds for each in run.epochs), 0))

@@ -22,7 +22,8 @@ def train_punctual_shards(engine: Engine, run: Run, jobs: Sequence[ShardJob]) ->
     needed = math.ceil(round(parallel.min_share * len(jobs), 6))
     paces = sorted(pace for last in run.manifests[-1:] for pace in last.seconds_per_step)[:needed]
     limit = parallel.straggler_factor * paces[-1] if paces else None
-    arrivals, results = Arrivals(train_step, engine), list[ShardResult]()
+    arrivals = Arrivals(train_step, engine)
+    results = list[ShardResult]()
     timed = [replace(job, allowance=limit and limit * sum(job.shard.steps.values())) for job in jobs]
     for job, worker in zip(timed, fixed_places(engine, jobs), strict=True):
         arrivals.submit(job, worker)

@@ -25,13 +25,15 @@ def announce_round(spec: RunSpec, run: Run, round_: Round, reports: Sequence[Rep
             )
         )
     rate = sum(manifest.examples.values()) / manifest.seconds
-    records, max_epochs = tuple(report.records for report in reports), spec.config.training.max_epochs
+    records = tuple(report.records for report in reports)
+    max_epochs = spec.config.training.max_epochs
     announce(RoundDone(round_.epoch, round_.epochs_done(1), max_epochs, manifest.loss, rate, records))
 
 
 def summarize(spec: RunSpec, run: Run) -> TrainResult:
     verdict = run.verdict
-    epochs, saved = run.epochs[: verdict.epochs], run.saved_model_of(verdict.best_epoch)
+    epochs = run.epochs[: verdict.epochs]
+    saved = run.saved_model_of(verdict.best_epoch)
     assert saved is not None
     best = epochs[verdict.best_epoch - 1]
     for task, score in best.task_scores.items():
@@ -67,7 +69,8 @@ def summarize(spec: RunSpec, run: Run) -> TrainResult:
 
 
 def _remark_on(spec: RunSpec, run: Run, epoch: int) -> None:
-    findings, tunings = run.evaluation_of(epoch), run.epochs[epoch - 1].tunings
+    findings = run.evaluation_of(epoch)
+    tunings = run.epochs[epoch - 1].tunings
     # A module of the user's own has neither, and no schema.
     named = [task for task, found in findings.items() if found.never_predicted or task in tunings]
     targets = {task: spec.schemas[task].tuned(tunings.get(task, ())).target for task in named}

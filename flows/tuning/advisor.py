@@ -22,17 +22,20 @@ from shardfit.flows.tuning.trials import IsHopeless
 from shardfit.storage.runs.results import Trial
 
 _RANDOM_TRIALS = 6
-_GUIDED_ATTEMPTS, _MOST_ATTEMPTS = 3, 30
+_GUIDED_ATTEMPTS = 3
+_MOST_ATTEMPTS = 30
 # A larger one is never near its end, with 1,000 trials at most.
 _LARGEST_GRID = 4_000
 _DIGITS = 3
 # Optuna's usual median would also stop the slow starters, such as those with more dropout.
-_KEPT_PERCENT, _FEWEST_TO_COMPARE = 75.0, 3
+_KEPT_PERCENT = 75.0
+_FEWEST_TO_COMPARE = 3
 
 
 class Advisor:
     def __init__(self, space: Space, config: Config) -> None:
-        self._dimensions, self._config = space.dimensions, config
+        self._dimensions = space.dimensions
+        self._config = config
         self._distributions = {key: _distribution(space, key) for key in space.dimensions}
         self._grid = _grid(space)
 
@@ -53,7 +56,8 @@ class Advisor:
 
     def pruner(self, ended: Sequence[Trial]) -> IsHopeless:
         """From a trial's scores so far, whether it should stop."""
-        training, curves = self._config.training, [each.scores for each in ended if each.state == "complete"]
+        training = self._config.training
+        curves = [each.scores for each in ended if each.state == "complete"]
         if not self._config.tune.prune:
             return lambda scores: False
         warmup = min(training.patience, max(training.max_epochs // 4, 2))

@@ -21,12 +21,14 @@ class Candidates:
     """`recipe` is that of the config as it stands, which no values change. Its files were looked up once."""
 
     def __init__(self, space: Space, recipe: Recipe) -> None:
-        self.space, self._recipe = space, recipe
+        self.space = space
+        self._recipe = recipe
         # No lease covers the preparing of data, which trials share.
         self._preparing = threading.Lock()
 
     def recipe_for(self, values: Values) -> Recipe:
-        own, config = self._recipe, self.space.config_for(values)
+        own = self._recipe
+        config = self.space.config_for(values)
         tasks = {}
         for name, task in own.config.tasks.items():
             keys = {key.split(".")[2] for key in values if key.startswith(f"tasks.{name}.")}
@@ -79,7 +81,8 @@ class Candidates:
     def _require_same_items(self, recipe: Recipe) -> None:
         """A module's options may reach its dataset."""
         if isinstance(recipe.kind, ModuleKind):
-            found, wanted = _dev_items(recipe), _dev_items(self._recipe)
+            found = _dev_items(recipe)
+            wanted = _dev_items(self._recipe)
             if found != wanted:
                 raise InputError(
                     f"the module then has other dev items ({found[0]:,}, against {wanted[0]:,}), so the scores would "

@@ -14,7 +14,8 @@ RATE = "training.optimizer.lr"
 
 def default_space(config: Config) -> dict[str, Dimension]:
     """No key changes the prepared data of a built-in task."""
-    model, training = config.model, config.training
+    model = config.model
+    training = config.training
     rate = base_rate(training.optimizer)
     space: dict[str, Dimension] = {RATE: Range(low=_short(rate / 4), high=_short(rate * 4), log=True)}
     if config.has_own_module:

@@ -16,7 +16,8 @@ from shardfit.tasks.jobs.runner import Effort, Job, Result, Work
 def side_by_side(engine: Engine, works: Sequence[Callable[[Engine], None]]) -> None:
     """As many at a time as there are workers. The first failure ends the others."""
     threads = min(len(works), len(engine.workers()), tasks_at_once())
-    claims, has_ended = _Claims(engine, threads), threading.Event()
+    claims = _Claims(engine, threads)
+    has_ended = threading.Event()
 
     def do(work: Callable[[Engine], None]) -> None:
         share = _Share(engine, claims)
@@ -43,7 +44,9 @@ class _Claims:
     """The jobs of allreduce wait for each other, so two trials that wanted the same two workers could each get one."""
 
     def __init__(self, engine: Engine, sharers: int) -> None:
-        self._engine, self._sharers, self._turn = engine, sharers, threading.Lock()
+        self._engine = engine
+        self._sharers = sharers
+        self._turn = threading.Lock()
         self.held: dict[object, list[Worker]] = {}
 
     def take(self, holder: object, most: int) -> list[Worker]:
@@ -62,8 +65,12 @@ class _Share:
     """One trial's view of the engine."""
 
     def __init__(self, engine: Engine, claims: _Claims) -> None:
-        self.compute, self._engine, self._claims = engine.compute, engine, claims
-        self.follows_wishes, self.works_apart, self._jobs = engine.follows_wishes, engine.works_apart, 0
+        self.compute = engine.compute
+        self._engine = engine
+        self._claims = claims
+        self.follows_wishes = engine.follows_wishes
+        self.works_apart = engine.works_apart
+        self._jobs = 0
 
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
         """A trial that has workers of its own keeps to them, where its dataset is open."""

@@ -17,7 +17,8 @@ from shardfit.learning.training.optimizers import base_rate
 Values = Mapping[str, Any]
 
 _PAIRED_VALUES = 6
-_OTHER_ROWS, _OTHER_METRIC = "changes which rows are held out", "changes the score by which trials are compared"
+_OTHER_ROWS = "changes which rows are held out"
+_OTHER_METRIC = "changes the score by which trials are compared"
 _FIXED = {
     "training.monitor": _OTHER_METRIC,
     "training.max_minutes": "makes a trial's score depend on timing",
@@ -35,7 +36,8 @@ class Space:
     def __init__(self, written: Settings, config: Config) -> None:
         if config.training.monitor == LAST_EPOCH:
             raise InputError("training.monitor is last, which gives trials no score. Name a metric, or remove it.")
-        self._written, self._config = written, config
+        self._written = written
+        self._config = config
         self.dimensions = config.tune.space or default_space(config)
         for key in self.dimensions:
             if objection := _objection_to(key, config):

@@ -26,7 +26,8 @@ class TunedConfig:
     """Making one checks that the file may be written."""
 
     def __init__(self, written: Settings, config: Config) -> None:
-        self._written, source = written, written.path
+        self._written = written
+        source = written.path
         home = (Store(config.store) / config.name).local_path or Path()
         beside = source.with_name(f"{source.stem}.tuned.yaml") if source else home / f"{config.name}.tuned.yaml"
         self.path = Path(config.tune.output or beside).absolute()
@@ -45,8 +46,11 @@ class TunedConfig:
             tuned, values=to_jsonable_python({key: each for key, each in tuned.values.items() if key != "tune"})
         )
         settings = _moved(tuned, self.path.parent).values
-        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-        yaml.default_flow_style, yaml.allow_unicode, yaml.width = None, True, 120
+        yaml = YAML(typ="safe", pure=True)
+        text = io.StringIO()
+        yaml.default_flow_style = None
+        yaml.allow_unicode = True
+        yaml.width = 120
         yaml.representer.sort_base_mapping_type_on_output = False
         yaml.dump(public := _without_credentials(settings), text)
         self._require_replaceable()

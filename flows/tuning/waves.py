@@ -30,14 +30,17 @@ from shardfit.tasks.engines import Engine
 
 class Waves:
     def __init__(self, config: Config, candidates: Candidates, search: Search) -> None:
-        self._config, self._candidates, self._search = config, candidates, search
+        self._config = config
+        self._candidates = candidates
+        self._search = search
         self._advisor = Advisor(candidates.space, config)
         # The first trial of each config that has been tried.
         self._firsts: dict[str, int] = {}
 
     def run(self, engine: Engine, on_wave: Callable[[float], None]) -> list[Trial]:
         """`on_wave` hears what share of the search is done. The caller holds the search's lease."""
-        tune, ended = self._config.tune, list[Trial]()
+        tune = self._config.tune
+        ended = list[Trial]()
         for first in range(0, tune.trials, tune.concurrency):
             numbers = range(first, min(first + tune.concurrency, tune.trials))
             self._run_wave(engine, self._plan(numbers, ended), self._advisor.pruner(ended))
@@ -49,7 +52,8 @@ class Waves:
         return ended
 
     def _plan(self, numbers: range, ended: Sequence[Trial]) -> dict[int, Values]:
-        wave, known = dict[int, Values](), self._search.trials
+        wave = dict[int, Values]()
+        known = self._search.trials
         for number in numbers:
             if number in known:
                 wave[number] = changes_of(known[number])

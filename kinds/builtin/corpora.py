@@ -46,7 +46,8 @@ class Corpus:
     def __init__(
         self, config: Config, files: TaskFiles, inherited: TaskSchema | None, champions_ids: Sequence[str] = ()
     ) -> None:
-        self._config, self._files = config, files
+        self._config = config
+        self._files = files
         self._inherited = inherited.features if inherited else None
         self.layout: Layout = files.config.kind.inputs.load("layout")(TaskSettings.of(files.config))
         self.notices: list[str] = []
@@ -106,7 +107,8 @@ class TextCorpus(Corpus):
         return replace(rows, table=rows.table.select(list(dict.fromkeys(columns))))
 
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
-        task, target = self._files.config, summary[self.layout.target_column]
+        task = self._files.config
+        target = summary[self.layout.target_column]
         # Beside yes and no, a label such as None is a third class.
         is_pair = not task.read.labels and not target.holds_missing_words
         truths = self.layout.truth_labels or (target.truth_words if is_pair else None)
@@ -133,7 +135,8 @@ class TableCorpus(TextCorpus):
             require_columns(f"{files.key}.train", files.inputs, self.layout.input_columns, fix)
 
     def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
-        config, layout = self._config, self.layout
+        config = self._config
+        layout = self.layout
         times = [*(date.parts[0] for date in layout.readings.dates), *filter(None, [self._files.config.time_column])]
         seed = derive_seed(config.seed, "sample")
         # With bins for the day of the month, a model would learn single days by heart.
@@ -173,7 +176,10 @@ class TableCorpus(TextCorpus):
             return
         numbers: list[str] = []
         categories: list[str] = []
-        booleans, dates, durations, texts = [], [], [], []
+        booleans = []
+        dates = []
+        durations = []
+        texts = []
         for name in self._files.inputs:
             if name in self._files.config.categorical:
                 categories.append(name)
@@ -215,7 +221,8 @@ class TableCorpus(TextCorpus):
                 f"{self._files.key}.text."
             )
         self._check_texts(texts, has_others=bool(numbers + categories))
-        target, is_regression = self.layout.target_column, self._files.config.kind.predicts_numbers
+        target = self.layout.target_column
+        is_regression = self._files.config.kind.predicts_numbers
         durations += [target] * (is_regression and summary[target].holds_durations)
         dotted = dotted_order(summary[each.name] for each in dates)
         weights = filter(None, [self._files.config.row_weight])
@@ -235,7 +242,9 @@ class TableCorpus(TextCorpus):
             self.key_columns.append(name)
 
     def _check_texts(self, texts: Sequence[str], *, has_others: bool) -> None:
-        model, key, named = self._config.model, self._files.key, self._files.config.text_columns
+        model = self._config.model
+        key = self._files.key
+        named = self._files.config.text_columns
         if named is not None and set(named) != set(texts):
             raise InputError(
                 f"{key}.text is {listed(named) or 'empty'}, but the model in model.init_from reads "

@@ -105,7 +105,8 @@ class _Preparation:
         )
 
     def _gains_by_a_refit(self, target: Target, chunks: Mapping[str, Sequence[Chunk]]) -> bool:
-        config, task = self._config, self._task
+        config = self._config
+        task = self._task
         # A model would never learn the latest trend, or the ids that were held out.
         if self._time or self._group in self._corpus.layout.input_columns:
             return True
@@ -146,9 +147,11 @@ class _Preparation:
             )
 
     def fit(self, train: TableSpill, prepared: Prepared) -> TaskSchema:
-        corpus, inherited = self._corpus, self._inherited and self._inherited.target
+        corpus = self._corpus
+        inherited = self._inherited and self._inherited.target
         fitter: Fitter = self._task.kind.load_target().fitter(corpus.layout.target_column, self._files.key, inherited)
-        seed, is_text = derive_seed(self._config.seed, "profile"), not self._task.kind.inputs.is_table
+        seed = derive_seed(self._config.seed, "profile")
+        is_text = not self._task.kind.inputs.is_table
         profiler = Profiler(train.rows, self.numbers, seed, is_text=is_text)
         for block, weighted in self._with_ages(self._blocks(train)):
             # A wild number in a row that is not to count must not set the target's scale.

@@ -122,7 +122,8 @@ class ModuleChampion:
         if self._is_all_of_its_dev(earlier):
             # Format 2 scored them in the order of their files.
             return replace(earlier, is_ordered=not self.origin.built), stored
-        items, size = earlier.items(learner, self._score.copies), self.origin.batch_size
+        items = earlier.items(learner, self._score.copies)
+        size = self.origin.batch_size
         present, places = np.unique(items.keys(), return_index=True)
         numbers = np.arange(len(keys)) // size
         is_kept = ~np.isin(numbers, numbers[~np.isin(keys, present)])

@@ -60,8 +60,10 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     trained = OtherModel(lambda: address.open().learner, score, score.data.record.traits, is_alike=True)
     challenger = trained.learner
     dev = score.data.selection("dev")
-    base, found = score(score.untrained, dev), score(challenger, dev)
-    own, items = _evaluation(found, base), dev.items(challenger, score.copies).shuffled()
+    base = score(score.untrained, dev)
+    found = score(challenger, dev)
+    own = _evaluation(found, base)
+    items = dev.items(challenger, score.copies).shuffled()
     if challenger.method("predict"):
         tried = items.spread(min(ANSWERED_ITEMS, score.data.batch_size))
         answers_to(challenger, tried.load(range(len(tried)), 0))
@@ -213,13 +215,16 @@ def _add_champion(
         reason = "The champion can take none of the dev items"
     if match and len(match.items):
         size = None
-        base, ours, theirs = match.scores_of(score.untrained), match.scores_of(challenger), match.all_scores()
+        base = match.scores_of(score.untrained)
+        ours = match.scores_of(challenger)
+        theirs = match.all_scores()
         if match.rest:
             remarks.append("On items with labels or ids that it does not know, the champion counts as untrained.")
         if champion.code_edits:
             remarks.append(f"The champion ran with {champion.code_edits[0]} as it is now, which repeats its dev loss.")
     elif recalled := champion.recall(challenger, fair=True):
-        (items, theirs), size = recalled, champion.origin.batch_size
+        (items, theirs) = recalled
+        size = champion.origin.batch_size
         base, ours = (score(each, items, batch_size=size) for each in (score.untrained, challenger))
         remarks.append(f"{reason}, so its stored dev scores count, on the same items.")
     else:
@@ -228,7 +233,8 @@ def _add_champion(
         comparison.champion[task] = old
         comparison.objection = _objection(comparison.own[task], old, score.config)
         return match
-    new, old = _evaluation(ours, base), _stored_scores(theirs, base) if size else _evaluation(theirs, base)
+    new = _evaluation(ours, base)
+    old = _stored_scores(theirs, base) if size else _evaluation(theirs, base)
     # An edit may only have made the loss smaller. Weights that no longer fit keep their first score.
     objection = _objection(new, old, score.config) if champion.is_edited else None
     with suppress(InputError):
@@ -236,7 +242,8 @@ def _add_champion(
         if again and len(again.items):
             objection = None
             if _is_better(_evaluation(again.all_scores(), base), old, metric, score.config):
-                theirs, old = again.all_scores(), _evaluation(again.all_scores(), base)
+                theirs = again.all_scores()
+                old = _evaluation(again.all_scores(), base)
                 remarks.append("Its weights score better under the new code and options, so that score counts instead.")
     paired = "loss" if metric == SKILL else metric
     if paired in new.metrics.keys() & old.metrics.keys() and (error := ours.paired_error(theirs, paired)) is not None:

@@ -28,7 +28,8 @@ class LocalCopies:
     """Remote files are kept by hash. For each version of the data, a tree of links gives them their folders back."""
 
     def __init__(self, config: Config, version: str) -> None:
-        self._config, self._folder = config, cache_folder(config.compute) / "files"
+        self._config = config
+        self._folder = cache_folder(config.compute) / "files"
         self._tree = self._folder / "trees" / version
         self._paths: dict[str, Path] = {}
         # Of every file that is listed or was fetched, and then those that were handed out.
@@ -56,7 +57,8 @@ class LocalCopies:
         """Refuse code that reads a file whose edit would start no new run. The names `besides` are hashed elsewhere."""
         with noting_reads(read := set[Path](), self._stamps):
             yield
-        root, store = Path(self._config.model.import_path or ""), Store(self._config.store)
+        root = Path(self._config.model.import_path or "")
+        store = Store(self._config.store)
         own = [self._folder, *filter(None, [(store / self._config.name).local_path])] if read else []
         others = (
             each for each in read - set(map(root.joinpath, besides)) if each.is_file() and not is_cached(each, root)
@@ -91,7 +93,8 @@ class LocalCopies:
             self._make_room({self._kept(each): sources[each.name].size for each in remote})
             fetched = overlapped(lambda file: self._fetch(file, sources[file.name]), remote, MOST_REQUESTS)
             for file, path in zip(remote, fetched, strict=True):
-                paths[file.name], self._stamps[path] = path, _stamp(path)
+                paths[file.name] = path
+                self._stamps[path] = _stamp(path)
                 self._taken.append(path)
         self._paths |= paths
 
@@ -108,7 +111,8 @@ class LocalCopies:
         return self._folder / bytes.fromhex(file.sha256).hex()
 
     def _fetch(self, file: StoredFile, source: Source) -> Path:
-        path, kept = self._tree / below(source.path), self._kept(file)
+        path = self._tree / below(source.path)
+        kept = self._kept(file)
         path.parent.mkdir(parents=True, exist_ok=True)
         while not path.exists():
             if not kept.exists():

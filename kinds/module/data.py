@@ -22,7 +22,8 @@ from shardfit.storage.fs.blocks import Block, read_block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.frozen import Frozen, holds_frozen
 
-_MOST_SCORED_CHUNKS, _FEWEST_BATCHES_IN_A_CHUNK = 8, 16
+_MOST_SCORED_CHUNKS = 8
+_FEWEST_BATCHES_IN_A_CHUNK = 16
 
 
 class ItemIndex(Record):

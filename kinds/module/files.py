@@ -39,7 +39,8 @@ class ItemFiles:
 
     @classmethod
     def find(cls, config: Config) -> "ItemFiles":
-        ((task, settings),), root = config.tasks.items(), config.model.import_path or ""
+        ((task, settings),) = config.tasks.items()
+        root = config.model.import_path or ""
 
         def found(split: str, urls: Sequence[str]) -> dict[str, Source]:
             return {name_of(each, root): each for each in find_sources(urls, f"tasks.{task}.{split}", any_file=True)}

@@ -66,13 +66,17 @@ def _losses(
     limits = score.config.retrain
     traits = champion.origin.traits
     before = champion.data.record.files["train"] if champion.data else ()
-    now, then, unit = score.data.rows("train"), sum(old_items.values()), "items"
+    now = score.data.rows("train")
+    then = sum(old_items.values())
+    unit = "items"
     # Items that were left out for their age, or from an update, were there all the same.
     now += _left_out(champion.rows.rows, now)
     then += _left_out(old_rows, then) if champion.rows.index.changes else 0
     if champion.is_edited:
         # Other code or options may cut the same files into fewer items.
-        now, then, unit = len(score.data.record.files["train"]), len(before), "files"
+        now = len(score.data.record.files["train"])
+        then = len(before)
+        unit = "files"
     if now < limits.min_kept_rows * then:
         yield f"most {unit} are gone: there were {then:,}, and now there are {now:,}."
     folders = [set(folders_of(each.path for each in files)) for files in (before, champion.rows.files)]

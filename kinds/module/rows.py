@@ -110,9 +110,11 @@ class ItemRows:
         if not self.are_items:
             return Selection([file for file, wanted in zip(self.files, is_wanted, strict=True) if wanted])
         count = self.index.training_file_rows
-        split, wanted = "train", is_wanted[:count]
+        split = "train"
+        wanted = is_wanted[:count]
         if not wanted.any() and "dev" in self.listing.files:
-            split, wanted = "dev", is_wanted[count:]
+            split = "dev"
+            wanted = is_wanted[count:]
         return Selection(self.listing.files[split], None if wanted.all() else np.flatnonzero(wanted))
 
 

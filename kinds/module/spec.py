@@ -82,12 +82,14 @@ class ItemSpec(RunSpec):
     ) -> Replica:
         assert isinstance(network, ModuleLearner)
         context = TrainingContext(self.config.parallel.sub_models, sum(shard.rows.values()))
-        batches, precision = self._steps(network, round_, shard, steps), self.config.training.precision
+        batches = self._steps(network, round_, shard, steps)
+        precision = self.config.training.precision
         return ModuleReplica(network, context, batches, shard.seed, traced=self.traced, precision=precision)
 
     def tallies(self, network: Learner, task: str, split: str, chunk: int) -> Iterator[tuple[bool, Tally | None]]:
         assert isinstance(network, ModuleLearner)
-        data, batches = self._data, self._data.batches(split)[chunk]
+        data = self._data
+        batches = self._data.batches(split)[chunk]
         found = self._items(network, split).scored(network, data.batch_size, self.config.compute.loaders, batches)
         tallies = _by_halves(network, list(found)) if data.record.gathers_outputs else (each.tally for each in found)
         for number, tally in enumerate(tallies, batches.start):
@@ -106,7 +108,8 @@ class ItemSpec(RunSpec):
     def _steps(
         self, learner: ModuleLearner, round_: Round, shard: Shard, steps: Mapping[str, int] | None
     ) -> Iterator[Step]:
-        items, copies = self._items(learner, "train"), self._open().copies
+        items = self._items(learner, "train")
+        copies = self._open().copies
         last = sum((steps or shard.steps).values()) - 1
         following = self._shard_after(round_, shard) if items.items_by_file else None
         sub_models = self.config.parallel.sub_models

@@ -13,7 +13,8 @@ from shardfit.core.errors import InputError
 _BATCH_SIZES = (16, 32, 64, 128, 256)
 _FEWEST_STEPS_PER_EPOCH = 32
 # An ensemble passes over a small table several times in an epoch, and sizes its batches for that many rows.
-_MOST_PASSES, _SMALL_TABLE_ROWS = 4, 2048
+_MOST_PASSES = 4
+_SMALL_TABLE_ROWS = 2048
 _FIRST_TUNED_STEPS = 32
 _MOST_TUNING_FACTOR = 2.0
 
@@ -85,7 +86,8 @@ def rows_per_epoch(chunk_rows: ChunkRows, pace: EpochSizes) -> dict[str, int]:
 
 
 def choose_epoch_sizes(config: Config, chunk_rows: ChunkRows) -> EpochSizes:
-    training, parallel = config.training, config.parallel
+    training = config.training
+    parallel = config.parallel
     one_pass = EpochSizes((1,), 1, training.temperature)
     sizes = _batch_sizes(config, sum(rows_per_epoch(chunk_rows, one_pass).values()))
     pace = replace(one_pass, batch_sizes=sizes, replicate=parallel.replicate, epoch_size=training.epoch_size)
@@ -124,7 +126,8 @@ def tuned_fraction(last: float, seconds: float, stepping_seconds: float, communi
 
 
 def _batch_sizes(config: Config, rows: int) -> tuple[int, ...]:
-    training, parallel = config.training, config.parallel
+    training = config.training
+    parallel = config.parallel
     if config.model.members:
         rows = max(rows, min(rows * _MOST_PASSES, _SMALL_TABLE_ROWS))
     roomy = [size for size in _BATCH_SIZES if rows / size >= _FEWEST_STEPS_PER_EPOCH]

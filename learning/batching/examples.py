@@ -65,7 +65,8 @@ def pad_rows(entries: Tensor, lengths: Tensor, *, reverse: bool = False) -> tupl
 
     `padded.flatten(0, 1)[places]` gives the entries back. `lengths` is on the host, so nothing waits for a device.
     """
-    steps, rows = positions_within(lengths), torch.arange(len(lengths)).repeat_interleave(lengths)
+    steps = positions_within(lengths)
+    rows = torch.arange(len(lengths)).repeat_interleave(lengths)
     places = moved((lengths[rows] - 1 - steps if reverse else steps) * len(lengths) + rows, entries.device)
     shape = (int(lengths.max()), len(lengths))
     padded = entries.new_zeros((shape[0] * shape[1], *entries.shape[1:])).index_copy(0, places, entries)

@@ -67,12 +67,16 @@ class EpochPlan:
     """An epoch's rounds. Together they hold every row once, unless the pace asks for repeats or a set length."""
 
     def __init__(self, chunk_rows: ChunkRows, pace: EpochSizes, *, seed: int, epoch: int) -> None:
-        self._chunk_rows, self._pace, self._seed, self._epoch = chunk_rows, pace, seed, epoch
+        self._chunk_rows = chunk_rows
+        self._pace = pace
+        self._seed = seed
+        self._epoch = epoch
         self._rows = rows_per_epoch(chunk_rows, pace)
         self._lines: dict[tuple[str, int], _Line] = {}
 
     def rounds(self) -> list[Round]:
-        pace, count = self._pace, self._pace.rounds_per_epoch
+        pace = self._pace
+        count = self._pace.rounds_per_epoch
         first = (self._epoch - 1) * count + 1
         if pace.has_even_shards:
             cuts = {task: even_ranges(rows, pace.shards_per_epoch) for task, rows in self._rows.items()}
@@ -108,7 +112,8 @@ class EpochPlan:
 
     def _ranges(self, rows: int, span: tuple[float, float]) -> list[range]:
         """Where each replica's rows lie on its line."""
-        sizes, passed = self._pace.batch_sizes, self._epoch - 1 if self._pace.epoch_size else 0
+        sizes = self._pace.batch_sizes
+        passed = self._epoch - 1 if self._pace.epoch_size else 0
         if self._pace.replicate:
             return [range(*(round(rows * size / sum(sizes) * (passed + end)) for end in span)) for size in sizes]
         start, stop = (round(rows * (passed + end)) for end in span)
@@ -135,7 +140,9 @@ class _Line:
     """A task's chunks end to end in a seeded order, lap after lap."""
 
     def __init__(self, chunks: Sequence[int], seed: int) -> None:
-        self._chunks, self._seed, self._rows = chunks, seed, sum(chunks)
+        self._chunks = chunks
+        self._seed = seed
+        self._rows = sum(chunks)
         self._laps: dict[int, tuple[list[int], list[int]]] = {}
 
     def pieces(self, rows: range) -> Iterator[Piece]:
@@ -144,7 +151,8 @@ class _Line:
             lap, offset = divmod(position, self._rows)
             order, starts = self._lap(lap)
             place = bisect_right(starts, offset) - 1
-            chunk, start = order[place], offset - starts[place]
+            chunk = order[place]
+            start = offset - starts[place]
             stop = min(self._chunks[chunk], start + rows.stop - position)
             yield Piece(chunk, start, stop, derive_seed(self._seed + lap, "within", chunk))
             position += stop - start

@@ -62,7 +62,8 @@ class Blueprint(Generic[Thing]):
 
 
 def build_module(blueprint: Blueprint[ModuleSource], seed: int) -> nn.Module:
-    source, fix = blueprint.build(), "Give one that takes no arguments, or the module itself"
+    source = blueprint.build()
+    fix = "Give one that takes no arguments, or the module itself"
     with own_generators(derive_seed(seed, "weights")), blaming("The function for the module failed", fix):
         module = source if isinstance(source, nn.Module) else source()
     if not isinstance(module, nn.Module):

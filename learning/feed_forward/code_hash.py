@@ -39,7 +39,8 @@ class CodeHash:
     """`parameters` has the ids of those that were met."""
 
     def __init__(self, *things: object) -> None:
-        self._hash, self.parameters = hashlib.sha256(), set[int]()
+        self._hash = hashlib.sha256()
+        self.parameters = set[int]()
         # It holds each object, so that no other takes its id.
         self._seen: dict[int, tuple[int, object]] = {}
         waiting = list(things)

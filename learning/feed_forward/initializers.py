@@ -68,7 +68,8 @@ class Xavier(_Scheme):
             raise InputError(f"{self}: rnd_type is uniform or gaussian, and factor_type is avg, in or out.")
 
     def draw(self, weights: Tensor) -> None:
-        fan_out, fan_in = len(weights), weights[0].numel()
+        fan_out = len(weights)
+        fan_in = weights[0].numel()
         fan = {"in": fan_in, "out": fan_out, "avg": (fan_in + fan_out) / 2}[self.factor_type]
         scheme = Uniform if self.rnd_type == "uniform" else Normal
         scheme(math.sqrt(self.magnitude / fan)).draw(weights)

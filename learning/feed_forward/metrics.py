@@ -67,7 +67,8 @@ def top_k(name: str) -> Metric | None:
 
 def class_tally(outputs: Tensor, targets: Tensor) -> Tally:
     """A negative label is one that the user's loss ignores."""
-    probabilities, labels = outputs.double().softmax(dim=1).movedim(1, -1).flatten(0, -2), targets.flatten()
+    probabilities = outputs.double().softmax(dim=1).movedim(1, -1).flatten(0, -2)
+    labels = targets.flatten()
     return ClassTally.of(probabilities[labels >= 0].numpy(), labels[labels >= 0].numpy())
 
 

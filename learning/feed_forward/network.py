@@ -142,7 +142,9 @@ class Supervised(ModuleLearner):
 
     def __init__(self, module: nn.Module, goal: Goal, augmented: Blueprint[Any] | None = None) -> None:
         super().__init__(module)
-        self._goal, self._augmented, self._takes_ids = goal, augmented, _takes_ids(module)
+        self._goal = goal
+        self._augmented = augmented
+        self._takes_ids = _takes_ids(module)
 
     def method(self, name: str) -> None:
         return None
@@ -162,9 +164,12 @@ class Supervised(ModuleLearner):
     def _tally(self, outputs: Tensor, targets: Tensor) -> ValueTally:
         if not outputs.isfinite().all():
             return ModuleTally(len(outputs), {"loss": (math.nan, 1)}, 0.0)
-        goal, targets = self._goal, self._goal.shaped(outputs, targets.to(outputs.device))
+        goal = self._goal
+        targets = self._goal.shaped(outputs, targets.to(outputs.device))
         loss, labels, count = goal.measure(outputs, targets)
-        outputs, targets, labels = outputs.cpu(), targets.cpu(), labels.cpu()
+        outputs = outputs.cpu()
+        targets = targets.cpu()
+        labels = labels.cpu()
         means: dict[str, tuple[Tensor | float, int]] = dict.fromkeys(("loss", *goal.metrics), (0.0, 0))
         means["loss"] = loss, count
         with blaming("set_eval_metric has a function that failed", _ONE_NUMBER):
@@ -193,7 +198,8 @@ class Supervised(ModuleLearner):
 @torch.no_grad()
 def outputs_of(module: nn.Module, inputs: Tensor) -> Tensor:
     """In evaluation mode, a few rows at a time, and on the CPU wherever the module is."""
-    device, inputs = next(module.eval().parameters()).device, _typed(inputs, _takes_ids(module))
+    device = next(module.eval().parameters()).device
+    inputs = _typed(inputs, _takes_ids(module))
     rows = _OUTPUTS_PER_PASS // max(_one_pass(module, inputs[:1].to(device)).numel(), 1)
     parts = inputs.split(min(max(rows, 1), _ROWS_PER_PASS))
     return torch.cat([_one_pass(module, each.to(device)).cpu() for each in parts])

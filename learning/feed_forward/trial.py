@@ -76,7 +76,8 @@ def choose_goal(
         f"The module failed on inputs of the shape {tuple(sample['inputs'].shape)}", "Fix that, and return one tensor"
     ):
         outputs = outputs_of(module, sample["inputs"])
-    targets, centre = sample["target"], next(iter(ranges.values())).mean
+    targets = sample["target"]
+    centre = next(iter(ranges.values())).mean
     if len(outputs) != len(targets):
         raise InputError(f"The module gave the shape {tuple(outputs.shape)} for {len(targets)} rows. Put rows first.")
     if _squeezed(outputs.shape) == _squeezed(targets.shape):

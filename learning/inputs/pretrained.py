@@ -37,7 +37,8 @@ def _transformers() -> Any:
 @contextmanager
 def _quietly(transformers: Any) -> Iterator[None]:
     """For one call. What its report would say of the checkpoint is checked, and the rest is of heads that we drop."""
-    log, library = transformers.logging, logging.getLogger("transformers")
+    log = transformers.logging
+    library = logging.getLogger("transformers")
     with ExitStack() as undo:
         undo.callback(library.setLevel, library.level)
         library.setLevel(logging.ERROR)
@@ -101,7 +102,8 @@ class SubwordFeatures(Record):
         tokenizer.no_padding()
         tokenizer.no_truncation()
         sample = tokenizer.encode("a")
-        first, count = sample.special_tokens_mask.index(0), sample.special_tokens_mask.count(0)
+        first = sample.special_tokens_mask.index(0)
+        count = sample.special_tokens_mask.count(0)
         # XLNet has no limit, which it gives as -1. RoBERTa and its kin keep two positions for padding.
         limit = getattr(config, "max_position_embeddings", -1)
         positions = min(wrapped.model_max_length, (limit if limit > 0 else 1 << 20) - 2)
@@ -166,7 +168,8 @@ class PretrainedEncoder(nn.Module):
         self.transformer.requires_grad_(config.freeze != "all")
         self.transformer.get_input_embeddings().requires_grad_(config.freeze == "none")
         self.width: int = architecture.hidden_size
-        self._features, self._padding = features, getattr(architecture, "pad_token_id", None) or 0
+        self._features = features
+        self._padding = getattr(architecture, "pad_token_id", None) or 0
         self.window = min(config.window or _DEFAULT_WINDOW, features.most_pieces)
 
     def fetch_weights(self, name: str) -> None:
@@ -200,7 +203,8 @@ class PretrainedEncoder(nn.Module):
 
     def windows(self, examples: Examples) -> tuple[list[Tensor], list[tuple[int, int]]]:
         """The ids of each window, and for each piece the window and the position that its state is read from."""
-        opening, closing = self._features.opening, self._features.closing
+        opening = self._features.opening
+        closing = self._features.closing
         inputs: list[Tensor] = []
         kept: list[tuple[int, int]] = []
         for row in examples["pieces.ids"].split(examples["pieces.lengths"].tolist()):

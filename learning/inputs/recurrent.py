@@ -49,7 +49,8 @@ class Spelling(nn.Module):
 
     def forward(self, task: str, spellings: Tensor) -> Tensor:
         distinct, of_token = spellings.unique(dim=0, return_inverse=True)
-        present, device = distinct != NO_CHARACTER, self.characters.weight.device
+        present = distinct != NO_CHARACTER
+        device = self.characters.weight.device
         lengths = present.sum(dim=1)
         ahead, back = self.rnn(self.characters(task, distinct[present].long()), lengths)
         firsts = starts_of(lengths)[of_token]
@@ -64,7 +65,8 @@ class Placement(nn.Module):
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self._reach, self._flags = config.distance_window + 1, int(config.predicate_flag)
+        self._reach = config.distance_window + 1
+        self._flags = int(config.predicate_flag)
         self.positions = nn.Embedding(_LAST_POSITION + 1, config.position_size) if config.position_size else None
         self.distances = nn.Embedding(2 * self._reach + 1, config.distance_size) if config.distance_size else None
         self.width = config.position_size + config.distance_size + self._flags
@@ -120,7 +122,8 @@ class RecurrentEncoder(nn.Module):
         if self.training:
             # Half the time a word that was seen once is hidden, so that the unknown word is learnt too.
             words = words.masked_fill((words > self._repeated_words[task]) & (torch.rand(len(words)) < 0.5), UNKNOWN)
-        ids, unknown = examples | {"tokens.words": words}, torch.full_like(words, UNKNOWN)
+        ids = examples | {"tokens.words": words}
+        unknown = torch.full_like(words, UNKNOWN)
         parts = [table(task, ids.get(f"tokens.{name}", unknown)) for name, table in self.tables.items()]
         if self.spelling is not None:
             parts.append(self.spelling(task, examples["tokens.characters"]))
@@ -142,10 +145,12 @@ class NgramBag(nn.Module):
     def __init__(self, tasks: Mapping[str, WordFeatures], size: int, dropout: float) -> None:
         super().__init__()
         self.ngrams = SharedEmbedding(_vocabularies(tasks, "ngrams"), size, deviation=0.1)
-        self.width, self._dropout = size, dropout
+        self.width = size
+        self._dropout = dropout
 
     def forward(self, task: str, examples: Examples) -> Tensor:
-        ids, device = examples["ngrams.ids"], self.ngrams.weight.device
+        ids = examples["ngrams.ids"]
+        device = self.ngrams.weight.device
         if self.training:
             ids = ids.masked_fill(torch.rand(len(ids)) < self._dropout, UNKNOWN)
         firsts = moved(starts_of(examples["ngrams.lengths"]), device)

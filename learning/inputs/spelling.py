@@ -52,7 +52,8 @@ def respelt(values: pa.Array, choose: Callable[[str, str], str]) -> pa.Array:
 def spelt_as(values: pa.Array, known: pa.Array) -> pa.Array:
     """Each value as the one in `known` that it stands for, or in its canonical form if there is none."""
     encoded = pc.dictionary_encode(values)
-    written, keys = encoded.dictionary, canonical(encoded.dictionary)
+    written = encoded.dictionary
+    keys = canonical(encoded.dictionary)
     found = pc.coalesce(known.take(pc.index_in(written, known)), known.take(pc.index_in(keys, known)))
     if found.null_count and len(known):
         found = pc.coalesce(found, known.take(pc.index_in(keys, canonical(known))))
@@ -71,7 +72,8 @@ def lists_of_labels(labels: Collection[str]) -> list[str]:
 
 def joined_labels(labels: Iterable[str], known: Collection[str]) -> tuple[str, str] | None:
     """The first label that is known ones with a sign between them, and that sign."""
-    found, own = ((label, sign) for label in labels for sign in ",;|" if sign in label), set(known)
+    found = ((label, sign) for label in labels for sign in ",;|" if sign in label)
+    own = set(known)
     return next(((label, sign) for label, sign in found if own >= set(map(str.strip, label.split(sign)))), None)
 
 

@@ -47,8 +47,10 @@ class MemberInput(nn.Module):
 
     def __init__(self, features: Features, embedding_size: int, members: int) -> None:
         super().__init__()
-        binned, categories = [column for column in features.numbers if column.edges], features.categories
-        self._members, self._is_clipped = members, features.scaled
+        binned = [column for column in features.numbers if column.edges]
+        categories = features.categories
+        self._members = members
+        self._is_clipped = features.scaled
         self.numbers = NumberEmbeddings(binned, members * _NUMBER_SIZE) if binned else None
         self.embeddings = Embeddings(categories, members * embedding_size, _DEVIATION) if categories else None
         self._category_shape = (len(categories), members, embedding_size)
@@ -58,7 +60,8 @@ class MemberInput(nn.Module):
 
     def forward(self, examples: Examples) -> Tensor:
         """(members, rows, width)"""
-        numbers, parts = examples["numbers"], []
+        numbers = examples["numbers"]
+        parts = []
         if numbers.shape[1]:
             clipped = numbers * (1 + (numbers / _CLIP).square()).rsqrt() if self._is_clipped else numbers
             parts.append(clipped.expand(self._members, -1, -1))

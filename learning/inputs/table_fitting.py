@@ -17,7 +17,9 @@ Floats = NDArray[np.float64]
 _DEFAULT_BINS = 32
 _DEFAULT_BINS_IN_ALL = 512
 # An ensemble looks its bins up, so more of them cost it little.
-_ENSEMBLE_BINS, _ENSEMBLE_BINS_IN_ALL, _ENSEMBLE_SAMPLE_ROWS = 128, 4096, 50_000
+_ENSEMBLE_BINS = 128
+_ENSEMBLE_BINS_IN_ALL = 4096
+_ENSEMBLE_SAMPLE_ROWS = 50_000
 _SAMPLE_CELLS = 2_000_000
 _FEWEST_SAMPLE_ROWS = 2_000
 _INPUT_MARGIN = 1.0
@@ -92,11 +94,14 @@ class FeatureFitter:
         self._older_rows = round(rows * (1 - _NEWEST_SHARE))
         self._varied_early = np.zeros(len(numbers), bool)
         self._levels = {name: LevelCounts() for name in categories}
-        self._binned, self._scaled = model.numeric == "bins", model.numeric != "raw"
+        self._binned = model.numeric == "bins"
+        self._scaled = model.numeric != "raw"
         width = max(len(numbers), 1)
-        bins, sampled = min(_DEFAULT_BINS, _DEFAULT_BINS_IN_ALL // width), _SAMPLE_CELLS / width
+        bins = min(_DEFAULT_BINS, _DEFAULT_BINS_IN_ALL // width)
+        sampled = _SAMPLE_CELLS / width
         if model.members and bins > 1:
-            bins, sampled = min(_ENSEMBLE_BINS, _ENSEMBLE_BINS_IN_ALL // width), min(sampled, _ENSEMBLE_SAMPLE_ROWS)
+            bins = min(_ENSEMBLE_BINS, _ENSEMBLE_BINS_IN_ALL // width)
+            sampled = min(sampled, _ENSEMBLE_SAMPLE_ROWS)
         self._bins = (model.bins or bins) if self._binned else 0
         self._sample_share = max(sampled, _FEWEST_SAMPLE_ROWS) / rows
         self._sample = [np.empty((0, len(numbers)))]
@@ -158,7 +163,8 @@ class FeatureFitter:
         return self._moments.limits(position, 0)[0], float(newest)
 
     def _number_column(self, position: int, sample: Floats) -> NumberColumn:
-        mean, filled = self._moments.means[position], self._moments.counts[position]
+        mean = self._moments.means[position]
+        filled = self._moments.counts[position]
         values = sample[~np.isnan(sample)]
         span = self._span(position, sample)
         # With bins, a model would learn each period by heart, and take the last one for all time to come.

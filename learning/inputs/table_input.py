@@ -41,7 +41,8 @@ class Embeddings(nn.Module):
 
     def __init__(self, columns: Sequence[CategoryColumn], size: int, deviation: float = _EMBEDDING_DEVIATION) -> None:
         super().__init__()
-        self._columns, levels = columns, [len(column.levels) for column in columns]
+        self._columns = columns
+        levels = [len(column.levels) for column in columns]
         self.table = nn.Embedding(1 + sum(levels), size, padding_idx=UNKNOWN)
         with torch.no_grad():
             self.table.weight.mul_(deviation)

@@ -68,7 +68,8 @@ class TextTableFeatures(Features):
 
     def _ngrams(self, table: pa.Table) -> Examples:
         """A row's n-grams lie column after column, and `ngram_counts` has how many each column has."""
-        found, width = [column.ids(table[column.name]) for column in self.texts], len(self.texts)
+        found = [column.ids(table[column.name]) for column in self.texts]
+        width = len(self.texts)
         cells = np.concatenate([rows * width + position for position, (rows, _) in enumerate(found)])
         ids = np.concatenate([ids for _, ids in found])[cells.argsort(kind="stable")]
         counts = torch.from_numpy(np.bincount(cells, minlength=len(table) * width).reshape(-1, width))

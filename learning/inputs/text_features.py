@@ -110,8 +110,10 @@ class WordFeatures(Record):
         return torch.from_numpy(self._lookups[vocabulary].ids(values))
 
     def encode(self, table: pa.Table) -> Examples:
-        table, lookups = _with_tokens(table, self.word), self._lookups
-        examples, tokens = sentence_structure(table), ragged(table["tokens"])[0]
+        table = _with_tokens(table, self.word)
+        lookups = self._lookups
+        examples = sentence_structure(table)
+        tokens = ragged(table["tokens"])[0]
         examples["tokens.words"] = self._ids(pc.utf8_lower(tokens), "words")
         if "characters" in lookups:
             examples["tokens.characters"] = self._spell(tokens)
@@ -146,7 +148,8 @@ class WordFitter:
         self._counts = {name: LevelCounts(most) for name, most in _MOST_ENTRIES.items()}
 
     def add(self, table: pa.Table) -> None:
-        config, is_text = self._config, "text" in table.column_names
+        config = self._config
+        is_text = "text" in table.column_names
         table = _with_tokens(table, WORD)
         tokens = ragged(table["tokens"])[0]
         self._counts["words"].add(pc.utf8_lower(tokens))
@@ -169,7 +172,8 @@ class WordFitter:
             if counts.counts.keys() - {""} or name == "words"
         }
         fresh |= {"vectors": list(vector_words)} if vector_words else {}
-        words, known = self._counts["words"].counts, set(self._inherited.get("words", ()))
+        words = self._counts["words"].counts
+        known = set(self._inherited.get("words", ()))
         return WordFeatures(
             vocabularies={
                 name: tuple(dict.fromkeys([*self._inherited.get(name, ()), *entries]))

@@ -23,7 +23,8 @@ class Calibration:
 
     @classmethod
     def of(cls, probabilities: Floats, outcomes: NDArray[np.bool_], weights: Floats) -> Self:
-        bands, terms = np.searchsorted(_EDGES, probabilities), (weights > 0, weights, weights * probabilities)
+        bands = np.searchsorted(_EDGES, probabilities)
+        terms = (weights > 0, weights, weights * probabilities)
         return cls(np.array([np.bincount(bands, each, len(_EDGES) + 1) for each in (*terms, weights * outcomes)]))
 
     def __add__(self, other: Self) -> Self:

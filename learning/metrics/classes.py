@@ -50,7 +50,8 @@ class LabelTally(Tally):
         weights: Floats | None = None,
     ) -> "LabelTally":
         weights = np.ones(len(labels)) if weights is None else weights
-        known, is_hit = labels >= 0, choices == labels
+        known = labels >= 0
+        is_hit = choices == labels
         return LabelTally(
             rows=len(labels),
             mass=Mass.of(weights),
@@ -119,12 +120,17 @@ class ClassTally(LabelTally):
     def of(
         cls, probabilities: Floats, labels: Integers, weights: Floats | None = None, rule: Rule | None = None
     ) -> Self:
-        weights, rule = np.ones(len(labels)) if weights is None else weights, rule or Rule()
-        classes, known, choices = probabilities.shape[1], labels >= 0, rule.choices(probabilities)
-        of_truth, weighted = probabilities[known, labels[known]], probabilities * weights[:, None]
+        weights = np.ones(len(labels)) if weights is None else weights
+        rule = rule or Rule()
+        classes = probabilities.shape[1]
+        known = labels >= 0
+        choices = rule.choices(probabilities)
+        of_truth = probabilities[known, labels[known]]
+        weighted = probabilities * weights[:, None]
         log_loss = float(-(np.log(of_truth.clip(LEAST_PROBABILITY)) * weights[known]).sum())
         counts = LabelTally.of_choices(choices, labels, classes, log_loss, float(weights[known].sum()), weights)
-        squares, products = float((probabilities * weighted).sum()), float((of_truth * weights[known]).sum())
+        squares = float((probabilities * weighted).sum())
+        products = float((of_truth * weights[known]).sum())
         claimed = np.full(len(labels), rule.positive) if classes == 2 else choices
         return cls(
             **vars(counts),
@@ -149,7 +155,8 @@ class ClassTally(LabelTally):
 
     def score(self) -> float:
         # The Brier skill. Accuracy is blind on rare classes, and log loss turns up while accuracy still gains.
-        counts, total = [*self.actual.tolist(), *self.unseen.values()], self.mass.total
+        counts = [*self.actual.tolist(), *self.unseen.values()]
+        total = self.mass.total
         return skill(self.squared_error, total - sum(count**2 for count in counts) / total, total)
 
     def error(self) -> tuple[float, float]:
@@ -186,7 +193,8 @@ class ClassTally(LabelTally):
 
     def _ranking(self, *, known: bool = False) -> Ranking:
         """If `known`, without the rows of a label that training never saw."""
-        (probabilities, labels, weights), positive = self._rows, self.rule.positive
+        (probabilities, labels, weights) = self._rows
+        positive = self.rule.positive
         kept = labels >= 0 if known else slice(None)
         return Ranking.of(probabilities[kept, positive], labels[kept] == positive, weights[kept])
 

@@ -58,7 +58,8 @@ class LabelSetTally(Tally):
         return Mass.of(self._all.weights).effective_rows
 
     def metrics(self) -> Metrics:
-        rows, (actual, predicted, hits) = self._all, self._counts(self._all.weights)
+        rows = self._all
+        (actual, predicted, hits) = self._counts(self._all.weights)
         of_truth = np.where(rows.truths, rows.probabilities, 1 - rows.probabilities).clip(LEAST_PROBABILITY)
         is_right = (self._choices == rows.truths).all(axis=1) & ~rows.is_foreign
         found = {
@@ -92,7 +93,8 @@ class LabelSetTally(Tally):
         return agreement.evidence(Mass.of(rows.weights))
 
     def mistakes(self) -> Errors:
-        rows, counts = self._all, np.column_stack(self._counts(np.ones(self.rows))).astype(int)
+        rows = self._all
+        counts = np.column_stack(self._counts(np.ones(self.rows))).astype(int)
         weights = rows.weights.repeat(rows.truths.shape[1])
         calibration = Calibration.of(rows.probabilities.ravel(), rows.truths.ravel(), weights)
         return Errors(labels=counts.tolist(), calibration=calibration.bands())
@@ -110,7 +112,8 @@ class LabelSetTally(Tally):
         return None
 
     def best_tuning(self) -> Tuning:
-        rows, goal = self._all, self.cutoffs.goal
+        rows = self._all
+        goal = self.cutoffs.goal
         if goal is None or not rows.truths.any():
             return ()
         weights = rows.weights.repeat(rows.truths.shape[1])

@@ -33,7 +33,8 @@ class NumberTally(Tally):
     def of(predictions: Floats, targets: Floats, centre: float, weights: Floats | None = None) -> "NumberTally":
         """`centre` lies near the targets, so that their variance survives a large mean."""
         weights = np.ones(len(targets)) if weights is None else weights
-        errors, offsets = predictions - targets, targets - centre
+        errors = predictions - targets
+        offsets = targets - centre
         sums = (np.abs(errors), errors**2, offsets, offsets**2)
         absolute, squared, offset, squared_offset = (float((values * weights).sum()) for values in sums)
         agreement = Agreement.of(predictions - centre, offsets, weights)

@@ -31,7 +31,8 @@ class QuantileTally(NumberTally):
     parts: tuple[tuple[Floats, Floats, Floats], ...]
 
     def metrics(self) -> Metrics:
-        (raw, targets, weights), levels = self._rows, np.array(self.ranges.levels)
+        (raw, targets, weights) = self._rows
+        levels = np.array(self.ranges.levels)
         above = targets[:, None] - self.ranges.bounds(raw)
         losses = np.maximum(levels * above, (levels - 1) * above).mean(axis=1)
         found = super().metrics() | {"pinball": float(np.average(losses, weights=weights))}
@@ -63,6 +64,8 @@ class QuantileTally(NumberTally):
 
 def _conformal_shift(residuals: Floats, weights: Floats, level: float) -> float:
     """A new row falls below the kth of n residuals with a chance of k / (n + 1)."""
-    order, mass = np.argsort(residuals, kind="stable"), Mass.of(weights)
-    shares, row = weights[order] / mass.total, 1 / mass.effective_rows
+    order = np.argsort(residuals, kind="stable")
+    mass = Mass.of(weights)
+    shares = weights[order] / mass.total
+    row = 1 / mass.effective_rows
     return float(np.interp(level, (shares.cumsum() + (row - shares) / 2) / (1 + row), residuals[order]))

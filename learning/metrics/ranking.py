@@ -46,5 +46,6 @@ class Ranking:
 
     def threshold_below(self, place: int) -> float:
         """Halfway to the next score, so that rounding moves no row across it."""
-        score, lower = self.scores[place], self.scores[place + 1] if place + 1 < len(self.scores) else 0.0
+        score = self.scores[place]
+        lower = self.scores[place + 1] if place + 1 < len(self.scores) else 0.0
         return float(min(max((score + lower) / 2, np.nextafter(lower, 1)), score))

@@ -35,5 +35,6 @@ def find_spans(codes: Integers, is_first: NDArray[np.bool_]) -> set[Span]:
 
     inside = ~among(OUTSIDE)
     breaks_before = is_first | among("BSUO") | np.roll(among("ELSUO"), 1) | (types != np.roll(types, 1))
-    firsts, lasts = np.flatnonzero(inside & breaks_before), np.flatnonzero(inside & np.roll(breaks_before, -1))
+    firsts = np.flatnonzero(inside & breaks_before)
+    lasts = np.flatnonzero(inside & np.roll(breaks_before, -1))
     return set(zip(firsts.tolist(), lasts.tolist(), types[firsts].tolist(), strict=True))

@@ -25,10 +25,8 @@ class Verdict:
 
 def check_monitor(config: Config, metric_names: Mapping[str, Sequence[str]]) -> None:
     """Refuse a metric that the tasks will not give, before training is spent on them."""
-    offered, monitor = (
-        [f"{task}.{name}" for task, names in metric_names.items() for name in names],
-        config.training.monitor,
-    )
+    offered = [f"{task}.{name}" for task, names in metric_names.items() for name in names]
+    monitor = config.training.monitor
     if monitor not in (None, LAST_EPOCH, *offered, *(each.rpartition(".")[2] for each in offered)):
         raise InputError(
             f"training.monitor is {monitor!r}, but the dev rows give no such metric. They give {listed(offered)}."
@@ -96,10 +94,14 @@ def judge(scores: Sequence[float | None], training: TrainingConfig, seconds: Seq
 
     An epoch with no score counts as the best so far. `max_minutes` applies only if each epoch's `seconds` are given.
     """
-    best_epoch, best_score, limit, spent = 0, None, training.max_minutes, list(accumulate(seconds))
+    best_epoch = 0
+    best_score = None
+    limit = training.max_minutes
+    spent = list(accumulate(seconds))
     for epoch, score in enumerate(scores, start=1):
         if score is None or best_score is None or score > best_score:
-            best_epoch, best_score = epoch, score
+            best_epoch = epoch
+            best_score = score
         if epoch >= training.max_epochs or epoch - best_epoch >= training.patience:
             return Verdict(epoch, best_epoch, finished=True)
         # An epoch that lost a worker says little about the next, hence the median.

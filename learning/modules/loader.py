@@ -52,7 +52,8 @@ class _Loader(Generic[Batch]):
     """A batch follows from its number alone, so a process that is killed is simply replaced."""
 
     def __init__(self, load: Callable[[int], Batch], numbers: range) -> None:
-        self._load, self._numbers = load, numbers
+        self._load = load
+        self._numbers = numbers
         self._start()
 
     def take(self) -> Batch:

@@ -10,7 +10,8 @@ from shardfit.configs.retraining import RetrainConfig
 from shardfit.core.records import Record
 from shardfit.learning.modules.items import array_of, parts_of
 
-_MOST_PARTS, _MOST_LABELS = 64, 20
+_MOST_PARTS = 64
+_MOST_LABELS = 20
 # A sample all but never misses a label that is this common.
 _COMMON_SHARE = 0.06
 
@@ -63,8 +64,10 @@ class ItemProfile(Record):
 
     def faults(self, now: Self, limits: RetrainConfig, *, labelled: bool) -> Iterator[str]:
         for name in (name for name in self.parts if name in now.parts and name not in limits.unchecked):
-            (low, typical, high), found = self.parts[name].sizes, now.parts[name]
-            part, factor = f"part {name!r} of an item" if name else "an item", limits.max_scale_change
+            (low, typical, high) = self.parts[name].sizes
+            found = now.parts[name]
+            part = f"part {name!r} of an item" if name else "an item"
+            factor = limits.max_scale_change
             is_compared = found.has_scale and high and (labelled or found.is_array)
             if found.blank_share - self.parts[name].blank_share > limits.max_missing_rise:
                 yield (

@@ -29,19 +29,23 @@ class ModuleReplica(Replica):
         precision: Precision,
     ) -> None:
         super().__init__(network, context, iter(()), {}, traced=traced, precision=precision)
-        self._learner, self._steps, self._seed = network, enumerate(steps), seed
+        self._learner = network
+        self._steps = enumerate(steps)
+        self._seed = seed
 
     def _gradient(self) -> tuple[float, int]:
         number, (progress, rows, batches) = next(self._steps)
         # Loading may have drawn from the generators, if it ran in this process.
         seed_generators(derive_seed(self._seed, number), self.loss_sum.device)
-        total, targets = torch.zeros_like(self.loss_sum), 0
+        total = torch.zeros_like(self.loss_sum)
+        targets = 0
         for batch, items in batches:
             if len(losses := self._losses(batch, items)):
                 # A mean that stands for each of its targets is taken as it is.
                 loss = losses.sum() if len(batches) > 1 else losses.mean() if losses.stride(0) else losses[0]
                 loss.backward()
-                total, targets = total + loss.detach(), targets + len(losses)
+                total = total + loss.detach()
+                targets = targets + len(losses)
         if len(batches) > 1 and targets:
             for gradient in (total, *(each.grad for each in self.parameters if each.grad is not None)):
                 gradient.div_(targets)

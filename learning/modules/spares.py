@@ -20,7 +20,8 @@ class Spares:
     """A module is used again only if it is provably as it was built, so the weights cannot depend on the worker."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._spares = most, list[_Spare]()
+        self._most = most
+        self._spares = list[_Spare]()
 
     def take(self, build: Callable[[], ModuleLearner], device: torch.device) -> ModuleLearner:
         """In evaluation mode, with any values in its trainable parameters. It is free once the learner is dropped."""
@@ -36,7 +37,9 @@ class Spares:
 
 class _Spare:
     def __init__(self, learner: ModuleLearner, device: torch.device) -> None:
-        self._module, self._user, self.device = learner.module, weakref.ref(learner), device
+        self._module = learner.module
+        self._user = weakref.ref(learner)
+        self.device = device
         self._buffers = {name: each.detach().clone() for name, each in saved_buffers(self._module).items()}
         self.mark = self._marked()
 
@@ -54,7 +57,8 @@ class _Spare:
 
     def _marked(self) -> bytes | None:
         """A hash of all that the module refers to, with its closures and any library's objects."""
-        content, flat = io.BytesIO(), [*trainable(self._module), *saved_buffers(self._module).values()]
+        content = io.BytesIO()
+        flat = [*trainable(self._module), *saved_buffers(self._module).values()]
         try:
             _Marker(content, set(map(id, flat))).dump(self._module)
         except Exception as error:  # noqa: BLE001 - the user's objects may raise anything

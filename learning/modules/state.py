@@ -52,7 +52,8 @@ class ModuleState:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._flags = [(name, each, each.requires_grad) for name, each in module.named_parameters()]
-        self._frozen, found = self._frozen_marks(), list(self._walk())
+        self._frozen = self._frozen_marks()
+        found = list(self._walk())
         self._attributes = {place: mark for place, _, mark in found if mark}
         self._dicts = {place[:-1] for place, holder, _ in found if isinstance(holder, dict)}
         self._objects = dict(_shareable({place: holder[place[-1]] for place, holder, mark in found if mark}))
@@ -133,7 +134,8 @@ class ModuleState:
 
     def _walk(self) -> Iterator[tuple[Place, Any, str | None]]:
         """Each place with the dict or list that holds it, and a mark of its value if that can be stored."""
-        module, seen = self._module, set[int]()
+        module = self._module
+        seen = set[int]()
         weights = [each for each in (*module.parameters(), *saved_buffers(module).values()) if not is_lazy(each)]
         shared = set(map(_address, weights)) - {0}
 
@@ -149,7 +151,8 @@ class ModuleState:
             for key in list(holder) if isinstance(holder, dict) else range(len(holder)):
                 if not isinstance(key, str | int) or (isinstance(thing, nn.Module) and key in _PYTORCHS):
                     continue
-                value, mark = holder[key], None
+                value = holder[key]
+                mark = None
                 if key not in ("_modules", "_buffers"):
                     with suppress(TypeError, RecursionError):
                         mark = json.dumps(outline_of(value, note))

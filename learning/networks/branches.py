@@ -30,7 +30,8 @@ class Maxout(nn.Module):
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "elu": nn.ELU, "tanh": nn.Tanh, "maxout": Maxout}
 _PIECES = {"maxout": 2}
-_TABLE_ROWS_PER_PASS, FEW_TABLE_ROWS = 256, 32
+_TABLE_ROWS_PER_PASS = 256
+FEW_TABLE_ROWS = 32
 _SEQUENCES_PER_PASS = 64
 # The share of steps in which a text task that has a bag of n-grams does without the encoder.
 _ENCODER_RESTS = 0.75
@@ -94,7 +95,8 @@ class TableBranch(Branch):
         self.inputs = MemberInput(*columns, config.members) if config.members else TableInput(*columns)
         self.dropout = _dropout(config.input_dropout)
         widths = [self.inputs.width, *(() if config.factory else config.hidden)]
-        self.entry, self.width = hidden_layers(widths[:2], config), widths[-1]
+        self.entry = hidden_layers(widths[:2], config)
+        self.width = widths[-1]
 
     def forward(self, examples: Examples, shared: Shared) -> Tensor:
         hidden: Tensor = shared.trunk(self.entry(self.dropout(self.inputs(examples))))
@@ -102,7 +104,8 @@ class TableBranch(Branch):
 
     def passes(self, examples: Examples, device: torch.device) -> tuple[list[Examples], Tensor]:
         """Matrix kernels round by shape. With one shape, a row's outputs do not depend on the rows around it."""
-        rows, names = row_count(examples), ("numbers", "ranks", "categories")
+        rows = row_count(examples)
+        names = ("numbers", "ranks", "categories")
         # A second shape spares a request for one row most of its time. It rounds alike on the CPUs tried.
         size = FEW_TABLE_ROWS if rows <= FEW_TABLE_ROWS and device.type == "cpu" else _TABLE_ROWS_PER_PASS
         padded = (_with_zero_rows(examples[name], -rows % size).to(device) for name in names)
@@ -163,10 +166,13 @@ class DualBranch(TagBranch):
         super().__init__(name, task, shared, config)
         self.root = nn.Parameter(torch.zeros(1, self.width))
         widths = [2 * self.width, *([config.head_hidden] if config.head_hidden and not config.factory else [])]
-        self.pair, self.width = hidden_layers(widths, config), widths[-1]
+        self.pair = hidden_layers(widths, config)
+        self.width = widths[-1]
 
     def forward(self, examples: Examples, shared: Shared) -> Tensor:
-        states, heads, lengths = super().forward(examples, shared), examples["tokens.heads"], examples["tokens.lengths"]
+        states = super().forward(examples, shared)
+        heads = examples["tokens.heads"]
+        lengths = examples["tokens.lengths"]
         places = torch.where(heads < 0, len(states), heads + starts_of(lengths).repeat_interleave(lengths))
         return self.beside_heads(states, places)
 

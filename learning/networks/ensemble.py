@@ -18,7 +18,8 @@ from shardfit.learning.sync.partitions import trainable, views_of
 # The average looks back over about this fraction of the steps so far, so it suits a run of any length.
 _AVERAGED_PART = 5
 # A bin learns with its neighbours, but a category has only its own rows, and would soon know them by heart.
-_NUMBER_RATE_SCALE, _CATEGORY_RATE_SCALE = 4.0, 0.5
+_NUMBER_RATE_SCALE = 4.0
+_CATEGORY_RATE_SCALE = 0.5
 # Scales that move quickly silence the columns that say nothing, before the layers learn their noise.
 _SCALE_RATE_SCALE = 15.0
 # Text columns learn at the rate that they have beside a plain network.

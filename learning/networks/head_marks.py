@@ -23,7 +23,8 @@ def head_marks(network: Network) -> Marks:
 
 def has_marks(network: Network, marks: Mapping[str, Sequence[float]]) -> bool:
     for task, wanted in marks.items():
-        found, reach = _mark(network.layers_of(task), 0), _TOLERANCE * max(1, *map(abs, wanted))
+        found = _mark(network.layers_of(task), 0)
+        reach = _TOLERANCE * max(1, *map(abs, wanted))
         if len(found) != len(wanted) or any(abs(a - b) > reach for a, b in zip(found, wanted, strict=True)):
             return False
     return True

@@ -54,7 +54,8 @@ class TaskLayers(nn.Module):
 class Network(Learner):
     def __init__(self, tasks: Mapping[str, TaskSchema], config: ModelConfig, factory: Factory | None = None) -> None:
         super().__init__()
-        self.tasks, self.config = dict(tasks), config
+        self.tasks = dict(tasks)
+        self.config = config
         self.shared = Shared(tasks, config)
         head = factory or (partial(MemberHead, members=config.members) if config.members else nn.Linear)
         self._layers = {name: TaskLayers(name, task, self.shared, config, head) for name, task in tasks.items()}
@@ -81,7 +82,8 @@ class Network(Learner):
             self.eval()
         if not row_count(examples):
             return torch.empty(0, self.tasks[task].target.outputs)
-        outputs, texts = self.infer_without_texts(task, examples), self._layers[task].texts
+        outputs = self.infer_without_texts(task, examples)
+        texts = self._layers[task].texts
         return outputs + texts.infer(examples, self.shared) if texts else outputs
 
     @torch.no_grad()

@@ -15,9 +15,12 @@ from shardfit.learning.networks.branches import Branch, Shared
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.runtime.devices import moved
 
-_ROWS_PER_PASS, _SEQUENCES_PER_PASS = 256, 64
-_WIDTH, _DEVIATION = 64, 0.1
-_NGRAM_DROPOUT, _HIDDEN_DROPOUT = 0.5, 0.3
+_ROWS_PER_PASS = 256
+_SEQUENCES_PER_PASS = 64
+_WIDTH = 64
+_DEVIATION = 0.1
+_NGRAM_DROPOUT = 0.5
+_HIDDEN_DROPOUT = 0.3
 _RATE_SCALE = 5.0
 
 
@@ -38,7 +41,8 @@ class TextLayers(nn.Module):
 
     def __init__(self, name: str, task: TaskSchema, width: int) -> None:
         super().__init__()
-        self._task, self._labels = name, task.target.keys.to_pylist()
+        self._task = name
+        self._labels = task.target.keys.to_pylist()
         self.head = nn.Linear(width, task.target.outputs)
         with torch.no_grad():
             self.head.bias.copy_(task.target.first_outputs())

@@ -29,7 +29,8 @@ class Transfer:
 
 def transfer_weights(old: Network, new: Network, ancestors: Mapping[str, str]) -> Transfer:
     """Copy what fits, matching rows by what they stand for. `ancestors` maps new tasks to old ones."""
-    sources, report = _by_owner(old), Transfer()
+    sources = _by_owner(old)
+    report = Transfer()
     for (task, name), (tensor, keys) in _by_owner(new).items():
         source = sources.get((None if task is None else ancestors.get(task, ""), name))
         copied = _copy(*source, tensor, keys) if source else 0
@@ -48,7 +49,8 @@ def _copy(source: Tensor, source_keys: Keys, target: Tensor, target_keys: Keys) 
         return 0
     if not keyed:
         return target.copy_(source).numel()
-    taken, placed = [], []
+    taken = []
+    placed = []
     for old_keys, new_keys in zip(source_keys, target_keys, strict=True):
         rows = {key: row for row, key in enumerate(old_keys)}
         taken.append(torch.tensor([rows[key] for key in new_keys if key in rows], dtype=torch.int64))

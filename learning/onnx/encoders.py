@@ -21,7 +21,8 @@ _OPERATORS: dict[str, tuple[list[int], dict[str, int]]] = {
 class OneBag(nn.Module):
     def __init__(self, bag: NgramBag) -> None:
         super().__init__()
-        self.ngrams, self.axes = bag.ngrams, {"ngrams": {0: "ngrams"}}
+        self.ngrams = bag.ngrams
+        self.axes = {"ngrams": {0: "ngrams"}}
 
     def feeds(self, examples: Examples) -> Examples:
         return {"ngrams": examples["ngrams.ids"]}
@@ -43,7 +44,8 @@ class OneSentence(nn.Module):
         return {}
 
     def forward(self, task: str, feeds: Examples) -> Tensor:
-        encoder, unknown = self.encoder, torch.full_like(feeds["words"], UNKNOWN)
+        encoder = self.encoder
+        unknown = torch.full_like(feeds["words"], UNKNOWN)
         parts = [table(task, feeds.get(name, unknown)) for name, table in encoder.tables.items()]
         if encoder.spelling is not None:
             lengths = (feeds["characters"] != NO_CHARACTER).sum(dim=1).int()
@@ -62,7 +64,8 @@ class OneText(nn.Module):
 
     def __init__(self, encoder: PretrainedEncoder) -> None:
         super().__init__()
-        self.encoder, self.axes = encoder, {"pieces": {0: "windows", 1: "pieces"}, "kept": {0: "tokens"}}
+        self.encoder = encoder
+        self.axes = {"pieces": {0: "windows", 1: "pieces"}, "kept": {0: "tokens"}}
 
     def feeds(self, examples: Examples) -> Examples:
         ids, kept = self.encoder.windows(examples)
@@ -81,7 +84,8 @@ def _both_ways(rnn: BothWays, steps: Tensor, lengths: Tensor | None) -> list[tup
 def _run(stack: Any, direction: str, steps: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     """The top layer's state at every step, and its last. PyTorch's own export would fix the number of steps."""
     gates, attributes = _OPERATORS[stack.mode]
-    size, (length, rows, _) = stack.hidden_size, steps.shape
+    size = stack.hidden_size
+    (length, rows, _) = steps.shape
     for layer in stack.all_weights:
         inner, recurrent, *biases = (each.unflatten(0, (-1, size))[gates].flatten(0, 1)[None] for each in layer)
         states, last = torch.onnx.ops.symbolic_multi_out(

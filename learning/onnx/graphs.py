@@ -31,8 +31,10 @@ class Graph(nn.Module):
     def __init__(self, network: Network, task: str) -> None:
         super().__init__()
         network = deepcopy(network).eval().requires_grad_(False)
-        self.task, self.schema = task, network.tasks[task]
-        self.shared, self.layers = network.shared, network.layers_of(task)
+        self.task = task
+        self.schema = network.tasks[task]
+        self.shared = network.shared
+        self.layers = network.layers_of(task)
         self.output = self.schema.target.onnx_output
 
     def feeds(self, table: pa.Table) -> Feeds:
@@ -79,7 +81,8 @@ class TableGraph(Graph):
         return outputs
 
     def _scaled(self, raw: Tensor) -> Tensor:
-        columns, missing = self._features.numbers, raw.isnan()
+        columns = self._features.numbers
+        missing = raw.isnan()
         means = _doubles([column.mean for column in columns])
         values = torch.where(missing, means, raw.clamp(*map(_doubles, self._features.bounds)))
         if self._features.scaled:
@@ -94,13 +97,13 @@ class TableGraph(Graph):
             return raw
         # A column with fewer bins gets endless ones, which no value enters.
         shape = len(binned), max(len(column.bin_means) for column in binned.values())
-        starts, widths = np.zeros(shape), np.full(shape, np.inf)
+        starts = np.zeros(shape)
+        widths = np.full(shape, np.inf)
         for row, column in enumerate(binned.values()):
-            starts[row, : len(column.bin_means)], widths[row, : len(column.bin_means)] = (
-                column.edges[:-1],
-                np.diff(column.edges),
-            )
-        values, middles = raw[:, list(binned)], _doubles([sum(column.bin_means) for column in binned.values()])
+            starts[row, : len(column.bin_means)] = column.edges[:-1]
+            widths[row, : len(column.bin_means)] = np.diff(column.edges)
+        values = raw[:, list(binned)]
+        middles = _doubles([sum(column.bin_means) for column in binned.values()])
         ranks = ((values[:, :, None] - _doubles(starts)) / _doubles(widths)).clamp(0, 1).sum(dim=2)
         return torch.where(values.isnan(), middles, ranks).float()
 
@@ -110,7 +113,8 @@ class SentenceGraph(Graph):
 
     def __init__(self, network: Network, task: str) -> None:
         super().__init__(network, task)
-        shared, kind = self.shared, self.schema.settings.kind.inputs
+        shared = self.shared
+        kind = self.schema.settings.kind.inputs
         parts: dict[str, Any] = {"bag": OneBag(shared.bag)} if shared.bag and not kind.is_sentence else {}
         if isinstance(shared.encoder, RecurrentEncoder):
             parts["encoder"] = OneSentence(shared.encoder, self.schema.features)

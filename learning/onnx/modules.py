@@ -13,7 +13,8 @@ class PredictGraph(nn.Module):
 
     def __init__(self, learner: ModuleLearner, batch: Any) -> None:
         super().__init__()
-        self.learner, self._batch = learner.eval(), batch
+        self.learner = learner.eval()
+        self._batch = batch
 
     @staticmethod
     def feeds(batch: Any) -> dict[str, Tensor]:

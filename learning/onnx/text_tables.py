@@ -17,7 +17,8 @@ class TextTableGraph(TableGraph):
     def __init__(self, network: Network, task: str) -> None:
         super().__init__(network, task)
         assert isinstance(self.schema.features, TextTableFeatures)
-        self.features, self._other_inputs = self.schema.features, list(self.axes)
+        self.features = self.schema.features
+        self._other_inputs = list(self.axes)
 
     def _with_others(self, of_texts: Tensor, feeds: Feeds) -> Tensor:
         others = {name: feeds[name] for name in self._other_inputs}

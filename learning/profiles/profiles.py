@@ -20,7 +20,8 @@ from shardfit.learning.targets.row_weights import WEIGHT
 
 TARGET = " target"
 """The target's name among converted columns. No input has it, since names are trimmed."""
-LENGTH, WORDS = "length in words", "words"
+LENGTH = "length in words"
+WORDS = "words"
 
 _QUANTILES = 50
 _MOST_LEVELS = 100
@@ -68,7 +69,8 @@ def _longest_run(values: NDArray[np.generic]) -> int:
     """It is 0 unless it is too long to be chance."""
     starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))
     longest = np.diff(starts).argmax()
-    length, share = int(np.diff(starts)[longest]), np.mean(values == values[starts[longest]])
+    length = int(np.diff(starts)[longest])
+    share = np.mean(values == values[starts[longest]])
     return length if len(values) * share**length < 1e-6 else 0
 
 
@@ -98,7 +100,8 @@ class Distribution(Record):
         if not len(present := np.sort(values[~np.isnan(values)])):
             return cls(missing=1, order=order)
         middles = ((np.arange(_QUANTILES) + 0.5) / _QUANTILES * len(present)).astype(int)
-        quantiles, extremes = present[middles].tolist(), present[[0, -1]].tolist()
+        quantiles = present[middles].tolist()
+        extremes = present[[0, -1]].tolist()
         return cls(missing=1 - len(present) / len(values), quantiles=quantiles, extremes=extremes, order=order)
 
     @property
@@ -178,7 +181,10 @@ class Profiler:
     """Feed it the training rows in blocks. It keeps a random sample of a bounded size, and each one's neighbour."""
 
     def __init__(self, rows: int, numbers: Sequence[str], seed: int, *, is_text: bool) -> None:
-        self._rows, self._numbers, self._random, self._is_text = rows, numbers, np.random.default_rng(seed), is_text
+        self._rows = rows
+        self._numbers = numbers
+        self._random = np.random.default_rng(seed)
+        self._is_text = is_text
         self._sample: list[pa.Table] = []
         self._earlier: list[pa.Table] = []
 

@@ -23,7 +23,8 @@ class RowSample:
     """Every row has the same chance, and the rows keep their order. `count` is how many it was given."""
 
     def __init__(self, most: int = 4_000) -> None:
-        self._most, self.count = most, 0
+        self._most = most
+        self.count = 0
         self._draws = np.empty(0)
         self._rows = _NO_ROWS
         # Drawn from only when the next comes or the sample is asked for, which a lone prediction never does.
@@ -46,9 +47,11 @@ class RowSample:
     def _draw(self) -> None:
         if (table := self._waiting) is None:
             return
-        self._most, self._waiting = rows_that_fit(table, self._most), None
+        self._most = rows_that_fit(table, self._most)
+        self._waiting = None
         draws = np.concatenate([self._draws, self._random.random(len(table))])
         kept = np.sort(np.argsort(draws)[: self._most])
         earlier = [self._rows.take(kept[kept < len(self._draws)])] if len(self._draws) else []
         later = table.take(kept[kept >= len(self._draws)] - len(self._draws))
-        self._rows, self._draws = pa.concat_tables([*earlier, later]).combine_chunks(), draws[kept]
+        self._rows = pa.concat_tables([*earlier, later]).combine_chunks()
+        self._draws = draws[kept]

@@ -62,7 +62,8 @@ def computing(compute: ComputeConfig) -> Iterator[torch.device]:
 def full_float32() -> Iterator[None]:
     """cuDNN rounds float32 to TF32 by default, and the caller may have asked the same of matrix products."""
     backends: Any = torch.backends
-    cudnn, onednn = backends.cudnn, backends.mkldnn
+    cudnn = backends.cudnn
+    onednn = backends.mkldnn
     # PyTorch 2.9 added a switch for each kind of kernel. Reading one of the older two raises if those disagree.
     has_switches = hasattr(backends, "fp32_precision")
     switches = (

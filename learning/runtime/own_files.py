@@ -15,10 +15,12 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 def own_files(module: ModuleType) -> dict[str, Path]:
     """By name, the module and all that it imports, apart from other installed packages."""
-    name, path = module.__name__, Path(getattr(module, "__file__", None) or "")
+    name = module.__name__
+    path = Path(getattr(module, "__file__", None) or "")
     if path.suffix != ".py":
         return {name: path} if path.is_file() else {}
-    files, waiting = {name: path}, [name]
+    files = {name: path}
+    waiting = [name]
     while waiting:
         current = waiting.pop()
         package = current if files[current].name == "__init__.py" else current.rpartition(".")[0]

@@ -43,7 +43,8 @@ def _topk(values: Tensor, share: float) -> dict[str, Tensor]:
 
 
 def _int8(values: Tensor) -> dict[str, Tensor]:
-    length, blocks = values.shape[-1], _in_blocks(values)
+    length = values.shape[-1]
+    blocks = _in_blocks(values)
     scales = blocks.abs().amax(dim=-1) / 127
     codes = (blocks / scales.clamp_min(torch.finfo(torch.float32).tiny).unsqueeze(-1)).round_().to(torch.int8)
     return {"codes": codes.flatten(-2)[..., :length], "scales": scales}

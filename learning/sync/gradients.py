@@ -112,7 +112,8 @@ def weighted_mean(gradients: Iterable[Gradient]) -> Gradient:
     They must come in replica order, as float sums depend on it. Every operation works element by element
     and rounds once, so the number of partitions leaves no trace in the bits.
     """
-    total, buffers = None, _BufferMean()
+    total = None
+    buffers = _BufferMean()
     for gradient in gradients:
         total = total or replace(
             gradient,
@@ -140,10 +141,13 @@ class _BufferMean:
     """Value by value, since a replica may have set only some of a buffer's."""
 
     def __init__(self) -> None:
-        self._sums, self._counts, self._is_unset = torch.tensor(0.0), torch.tensor(0), torch.tensor(True)
+        self._sums = torch.tensor(0.0)
+        self._counts = torch.tensor(0)
+        self._is_unset = torch.tensor(True)
 
     def add(self, gradient: Gradient) -> None:
-        values, which = gradient.values[len(gradient.parameters) :], gradient.is_buffer
+        values = gradient.values[len(gradient.parameters) :]
+        which = gradient.is_buffer
         counts = gradient.examples[which].repeat_interleave(gradient.lengths[which]) * ~values.isinf()
         self._sums = self._sums + values.masked_fill(values.isinf(), 0).double() * counts
         self._counts, self._is_unset = self._counts + counts, self._is_unset & values.isinf()

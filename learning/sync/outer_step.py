@@ -42,7 +42,8 @@ class OuterStep:
         # Buffers take the plain mean, since momentum could push a variance below zero. For a segment that
         # no example reached that mean is zero, so it stands still, and its momentum does not fade.
         kept = {name: torch.where(optimized, tensor, state.get(name, 0.0)) for name, tensor in moved.items()}
-        after, first = weights - torch.where(optimized, step, mean.values), int(mean.lengths[~mean.is_buffer].sum())
+        after = weights - torch.where(optimized, step, mean.values)
+        first = int(mean.lengths[~mean.is_buffer].sum())
         after[first:] = after_move(weights[first:], mean.values[first:])
         return after, kept
 

@@ -85,12 +85,15 @@ def buffers_moved(start: Tensor, network: nn.Module, targets: int) -> Gradient:
 
 def _movement(start: Tensor, tensors: Sequence[Tensor], reached: Sequence[int], targets: int) -> Gradient:
     end = _flat(tensors)
-    values, lengths, counts = start - end, [tensor.numel() for tensor in tensors], [*reached]
+    values = start - end
+    lengths = [tensor.numel() for tensor in tensors]
+    counts = [*reached]
     counts += [-1] * (len(lengths) - len(counts))
     for place, (first, stop) in enumerate(pairwise(accumulate(lengths, initial=0))):
         if counts[place] >= 0:
             continue
-        before, after = start[first:stop], end[first:stop]
+        before = start[first:stop]
+        after = end[first:stop]
         values[first:stop] = (
             move_to(before, after) if place >= len(reached) else (before - after).masked_fill(before == after, 0)
         )

@@ -55,7 +55,8 @@ class ClassTarget(Target):
         return ["loss", "accuracy", "f1", "precision", "recall", *ranked]
 
     def as_configured(self, config: Config, task: str) -> Self:
-        settings, key = config.tasks[task], f"tasks.{task}"
+        settings = config.tasks[task]
+        key = f"tasks.{task}"
         if len(self.labels) > 2:
             for name in (name for name in ("threshold", "positive") if getattr(settings, name) is not None):
                 raise InputError(
@@ -161,7 +162,9 @@ class ClassTarget(Target):
 
 class ClassFitter(Fitter):
     def __init__(self, name: str, key: str, inherited: ClassTarget | None) -> None:
-        self._name, self._key, self._inherited = name, key, inherited.labels if inherited else ()
+        self._name = name
+        self._key = key
+        self._inherited = inherited.labels if inherited else ()
         self._levels = LevelCounts()
 
     def add(self, values: pa.ChunkedArray) -> None:
@@ -193,7 +196,8 @@ class ClassFitter(Fitter):
         """Of two classes, the one that means yes, or else the rare one."""
         if len(keys) != 2:
             return None
-        counts, written = Counter[str](), self._levels.counts
+        counts = Counter[str]()
+        written = self._levels.counts
         for key, count in zip(canonical(pa.array(written, pa.string())).to_pylist(), written.values(), strict=True):
             counts[key] += count
         is_yes = [own.lower() in _TRUE_WORDS and other.lower() in _FALSE_WORDS for own, other in (keys, keys[::-1])]

@@ -19,7 +19,8 @@ class Crf(nn.Module):
 
     def log_likelihood(self, scores: Tensor, labels: Tensor, lengths: Tensor) -> Tensor:
         """The sum over sentences. `labels` and `lengths` are on the host."""
-        firsts, follows = starts_of(lengths), positions_within(lengths)[1:] > 0
+        firsts = starts_of(lengths)
+        follows = positions_within(lengths)[1:] > 0
         pairs = (labels[:-1] * len(self._labels) + labels[1:])[follows]
         device = scores.device
         path = (
@@ -38,7 +39,8 @@ class Crf(nn.Module):
     def viterbi(self, scores: Tensor, lengths: Tensor) -> Tensor:
         """Each token's label on its sentence's best path."""
         steps, going = self._steps(scores, lengths)
-        best, origins = self.first + steps[0], []
+        best = self.first + steps[0]
+        origins = []
         # Past a sentence's end each label comes from itself, which carries the last label back to there.
         staying = torch.arange(len(self._labels), device=scores.device)
         for step in range(1, len(steps)):

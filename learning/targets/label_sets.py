@@ -86,7 +86,8 @@ class LabelSetTarget(Target):
         return len(values), list(pc.list_flatten(values).take(firsts).to_pylist())
 
     def for_training(self, values: pa.ChunkedArray) -> Examples:
-        (ids, rows), truths = self._ids(values), np.zeros((len(values), len(self.labels)), np.float32)
+        (ids, rows) = self._ids(values)
+        truths = np.zeros((len(values), len(self.labels)), np.float32)
         truths[rows[ids >= 0], ids[ids >= 0]] = 1
         return {"target": torch.from_numpy(truths)}
 
@@ -110,13 +111,15 @@ class LabelSetTarget(Target):
         return weighted_mean(losses.mean(dim=1), examples)
 
     def tally(self, outputs: Tensor, examples: Examples) -> Tally:
-        weights, others = weights_of(examples), examples["unseen.lengths"].numpy()
+        weights = weights_of(examples)
+        others = examples["unseen.lengths"].numpy()
         rows = ScoredRows(_probabilities(outputs), examples["target"].numpy() > 0, weights, others > 0)
         unseen = weight_of_unseen(examples["unseen.ids"].numpy(), weights.repeat(others))
         return LabelSetTally(len(weights), (rows,), unseen, Cutoffs(self.cutoffs, self.goal))
 
     def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
-        probabilities, typed = _probabilities(outputs), typed_labels(self.labels)
+        probabilities = _probabilities(outputs)
+        typed = typed_labels(self.labels)
         choices = Cutoffs(self.cutoffs).choices(probabilities)
         labels = (self._written if self.separator else typed).take(choices.nonzero()[1])
         lists = pa.ListArray.from_arrays([0, *choices.sum(axis=1).cumsum().tolist()], labels)
@@ -136,8 +139,13 @@ class LabelSetTarget(Target):
 
 class LabelSetFitter(Fitter):
     def __init__(self, name: str, key: str, inherited: LabelSetTarget | None) -> None:
-        self._name, self._key, self._inherited = name, key, inherited.labels if inherited else ()
-        self._levels, self._rows, self._bare_rows, self._longest = LevelCounts(), 0, 0, 0
+        self._name = name
+        self._key = key
+        self._inherited = inherited.labels if inherited else ()
+        self._levels = LevelCounts()
+        self._rows = 0
+        self._bare_rows = 0
+        self._longest = 0
 
     def add(self, values: pa.ChunkedArray) -> None:
         lengths = np.asarray(pc.list_value_length(values))
@@ -146,7 +154,8 @@ class LabelSetFitter(Fitter):
         self._longest = max(self._longest, int(lengths.max()))
 
     def target(self) -> LabelSetTarget:
-        labels, subject = first_spellings([*self._inherited, *self._levels.counts]), self._subject
+        labels = first_spellings([*self._inherited, *self._levels.counts])
+        subject = self._subject
         if len(labels) > _MOST_LABELS or self._levels.rarely_repeats:
             raise InputError(
                 f"{subject}, whose labels are too varied: {listed(labels, 4)}. Labels must repeat, and the limit is "
@@ -161,7 +170,8 @@ class LabelSetFitter(Fitter):
         if all(count == self._rows for count in self._levels.counts.values()):
             same = f"the same labels, {listed(labels, 4)}" if self._levels.counts else "no label"
             raise InputError(f"{subject}, but every training row has {same}. Add other rows, or name another column.")
-        known, counts = pa.array(labels, pa.string()), self._levels.counts
+        known = pa.array(labels, pa.string())
+        counts = self._levels.counts
         ids = label_ids(spelt_as(pa.array(counts, pa.string()), known), known).numpy()
         shares = np.bincount(ids, list(counts.values()), len(labels)) / self._rows
         return LabelSetTarget(name=self._name, labels=labels, shares=shares.tolist())

@@ -108,12 +108,15 @@ class NumberTarget(Target):
             return functional.mse_loss(outputs[:, 0], targets)
         losses = (outputs[:, 0] - targets) ** 2
         if self.quantiles:
-            above, levels = targets[:, None] - outputs[:, 1:], moved(torch.tensor(self.quantiles), outputs.device)
+            above = targets[:, None] - outputs[:, 1:]
+            levels = moved(torch.tensor(self.quantiles), outputs.device)
             losses = losses + torch.maximum(levels * above, (levels - 1) * above).mean(dim=1)
         return weighted_mean(losses, examples)
 
     def tally(self, outputs: Tensor, examples: Examples) -> Tally:
-        values, targets, weights = self._unscaled(outputs), examples["target"].numpy(), weights_of(examples)
+        values = self._unscaled(outputs)
+        targets = examples["target"].numpy()
+        weights = weights_of(examples)
         plain = NumberTally.of(self._within_limits(values[:, 0]).numpy(), targets, self.mean, weights)
         if not self.quantiles:
             return plain
@@ -147,7 +150,9 @@ def _doubles(values: Sequence[float]) -> Tensor:
 
 class NumberFitter(Fitter):
     def __init__(self, name: str, key: str, inherited: NumberTarget | None) -> None:
-        self._name, self._key, self._inherited = name, key, inherited
+        self._name = name
+        self._key = key
+        self._inherited = inherited
         self._moments = Moments(1)
 
     def add(self, values: pa.ChunkedArray) -> None:
@@ -156,7 +161,8 @@ class NumberFitter(Fitter):
     def target(self) -> NumberTarget:
         if self._inherited:
             return self._inherited.model_copy(update={"name": self._name, "limits": self._limits()})
-        mean, deviation = self._moments.means[0], self._moments.deviations[0]
+        mean = self._moments.means[0]
+        deviation = self._moments.deviations[0]
         if not deviation:
             raise InputError(
                 f"{self._key}.target is {self._name!r}, but every training row has the one value {mean:g}. "
@@ -167,6 +173,7 @@ class NumberFitter(Fitter):
     def _limits(self) -> tuple[float, float]:
         """They leave room for growth, but never for a change of sign."""
         (lowest, highest), (low, high) = (self._moments.limits(0, margin) for margin in (0, _TARGET_MARGIN))
-        low, high = max(low, lowest / 2) if lowest >= 0 else low, min(high, highest / 2) if highest <= 0 else high
+        low = max(low, lowest / 2) if lowest >= 0 else low
+        high = min(high, highest / 2) if highest <= 0 else high
         inherited = (self._inherited and self._inherited.limits) or ()
         return float(min([low, *inherited])), float(max([high, *inherited]))

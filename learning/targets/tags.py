@@ -100,14 +100,18 @@ class Tagger(nn.Module):
         return -self.crf.log_likelihood(scores, labels, examples["tokens.lengths"]) / len(labels)
 
     def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
-        lengths, labels = examples["tokens.lengths"], self._target.keys.take(self._choose(outputs, examples).numpy())
+        lengths = examples["tokens.lengths"]
+        labels = self._target.keys.take(self._choose(outputs, examples).numpy())
         return {"prediction": pa.ListArray.from_arrays([0, *lengths.cumsum(0).tolist()], labels)}
 
     @torch.no_grad()
     def tally(self, outputs: Tensor, examples: Examples) -> TagTally:
-        names, choices = self._target.labels, self._choose(outputs, examples).numpy()
-        labels, lengths = examples["tokens.target"], examples["tokens.lengths"]
-        spans, marked = Counter[str](), Counter[str]()
+        names = self._target.labels
+        choices = self._choose(outputs, examples).numpy()
+        labels = examples["tokens.target"]
+        lengths = examples["tokens.lengths"]
+        spans = Counter[str]()
+        marked = Counter[str]()
         if marks_spans(names):
             is_first = (positions_within(lengths) == 0).numpy()
             actual = find_spans(examples["tokens.span_codes"].numpy(), is_first)
@@ -141,7 +145,8 @@ class Tagger(nn.Module):
 
 class TagFitter(Fitter):
     def __init__(self, name: str, key: str, inherited: TagTarget | None) -> None:
-        self._key, self._inherited = key, inherited.labels if inherited else ()
+        self._key = key
+        self._inherited = inherited.labels if inherited else ()
         self._levels = LevelCounts()
 
     def add(self, values: pa.ChunkedArray) -> None:

@@ -53,7 +53,8 @@ class TrainingContext:
     def __init__(self, sub_models: int = 1, samples: int = 0) -> None:
         if sub_models < 1:
             raise InputError(f"sub_models is {sub_models}. Give 1 or more.")
-        self.sub_models, self.samples = sub_models, samples
+        self.sub_models = sub_models
+        self.samples = samples
         self.state: dict[str, Any] = {"epoch": 1, "step": 1, "loss": math.inf, "score": 0.0, "samples_done": 0}
         self.state["parallelism"] = sub_models
 
@@ -77,7 +78,8 @@ class TrainingContext:
 
         A part's loss is `criterion(model(inputs), targets)`, or with no criterion `model(part)`.
         """
-        results, total = [], sum(part.target_count for part in parts)
+        results = []
+        total = sum(part.target_count for part in parts)
         for index, part in enumerate(parts):
             started = time.perf_counter()
             loss = model(part) if criterion is None else criterion(model(part.inputs), part.targets)

@@ -11,7 +11,8 @@ from shardfit.configs.training import OptimizerConfig
 _WEIGHT_DECAY = 0.1
 _MATRIX_RATE_SCALE = 5.0
 # Keller Jordan's polynomial, which takes each singular value towards 1.
-_COEFFICIENTS, _ITERATIONS = (3.4445, -4.775, 2.0315), 3
+_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+_ITERATIONS = 3
 # The root mean square of a typical step of Adam, as a share of its rate.
 _ADAM_STEP = 0.2
 

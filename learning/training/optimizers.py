@@ -154,7 +154,9 @@ def optimizer_state_bytes(network: Learner, training: TrainingConfig) -> int:
         return sum(each.nbytes // 2 for each in optimizer.state[sample].values() if each is not None and each.ndim)
 
     kept = {part: kept_for_one(config) for part, config in _optimizers_by_part(training).items()}
-    parameters, configs, total = _trainable_by_name(network), _optimizers_by_part(training), 0
+    parameters = _trainable_by_name(network)
+    configs = _optimizers_by_part(training)
+    total = 0
     for name, part in assign_parts(network, training).items():
         has_only_momentum = configs[part].name == "muon" and parameters[name] in network.hidden_matrices()
         total += parameters[name].nbytes if has_only_momentum else parameters[name].numel() * kept[part]
@@ -181,7 +183,8 @@ def _trainable_by_name(network: Learner) -> dict[str, Tensor]:
 def _build_optimizer(
     parameters: list[Tensor], config: OptimizerConfig, scales: Mapping[Tensor, float]
 ) -> optim.Optimizer:
-    recipe, rate = _RECIPES[config.name], base_rate(config)
+    recipe = _RECIPES[config.name]
+    rate = base_rate(config)
     options = {"weight_decay": config.weight_decay, "eps": config.eps} | recipe.options(config)
     groups = [
         {

@@ -49,8 +49,12 @@ class Replica:
         traced: bool = False,
         precision: Precision = "float32",
     ) -> None:
-        self.network, self.context, self.parameters = network.train(), context, trainable(network)
-        self._batches, self._objectives, self._is_mixed = batches, objectives, precision == "bf16"
+        self.network = network.train()
+        self.context = context
+        self.parameters = trainable(network)
+        self._batches = batches
+        self._objectives = objectives
+        self._is_mixed = precision == "bf16"
         self.targets = 0
         # For each trainable parameter, the targets whose gradient reached it.
         self.reached = [0] * len(self.parameters)
@@ -70,7 +74,8 @@ class Replica:
             if parameter.grad is not None:
                 self.reached[position] += targets
         if self._tallies:
-            before, self._clock = self._clock, time.perf_counter()
+            before = self._clock
+            self._clock = time.perf_counter()
             self.records.append(StepRecord(reduce(operator.add, self._tallies), self._clock - before))
             self._tallies.clear()
         return progress
@@ -104,7 +109,8 @@ class Replica:
         return outputs.float() if self._is_mixed else outputs
 
     def _loss(self, part: Batch) -> Tensor:
-        objective, outputs = self._objectives[part.task], self._outputs(part)
+        objective = self._objectives[part.task]
+        outputs = self._outputs(part)
         if self._tallies is not None:
             on_host = {name: tensor.cpu() for name, tensor in part.examples.items()}
             self._tallies.append(self.network.tally(part.task, outputs.detach().cpu(), on_host))

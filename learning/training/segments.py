@@ -21,7 +21,8 @@ class Segments:
     """`parameters` are named, in the order of the flat vector. Each must be in exactly one of the optimizers."""
 
     def __init__(self, parameters: Mapping[str, Tensor], optimizers: Sequence[optim.Optimizer]) -> None:
-        self.parameters, self.optimizers = list(parameters.values()), list(optimizers)
+        self.parameters = list(parameters.values())
+        self.optimizers = list(optimizers)
         owned = [id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
         owners = dict.fromkeys(map(id, self.parameters), 0)
         for each in owned:
@@ -37,14 +38,18 @@ class Segments:
 
         If it is a partition that starts at `offset`, each segment is cut down to its overlap with it.
         """
-        views, optimizers, covered = {}, [], 0
+        views = {}
+        optimizers = []
+        covered = 0
         for name, segment in sorted(segments.items(), key=lambda pair: pair[1].start):
-            start, stop = max(segment.start - offset, 0), min(segment.start + segment.length - offset, len(weights))
+            start = max(segment.start - offset, 0)
+            stop = min(segment.start + segment.length - offset, len(weights))
             if stop <= start:
                 continue
             if start != covered:
                 raise _misfit(covered + offset, start + offset, f"before {name!r}")
-            views[name], covered = weights.detach()[start:stop], stop
+            views[name] = weights.detach()[start:stop]
+            covered = stop
             optimizers.append(segment.optimizer([views[name]]))
         if covered != len(weights):
             raise _misfit(covered + offset, len(weights) + offset, "at the end")

@@ -39,12 +39,15 @@ class Updater:
         stored = unpack_tree(state, self.segments.parameters[0].device, _SCHEDULERS) or ()
         for scheduler, each in zip(self._schedulers, stored, strict=False):
             scheduler.load_state_dict(each)
-        self._network, self._training = network, training
+        self._network = network
+        self._training = training
         # A user's optimizer may need sparse gradients, and those of the config need dense ones.
         self._is_own = own is not None
         self._sets_rates = False
-        self.last_step, self._steps = position[0] - 1, position[1]
-        self._pull, self._anchors = 0.0, dict[Tensor, Tensor]()
+        self.last_step = position[0] - 1
+        self._steps = position[1]
+        self._pull = 0.0
+        self._anchors = dict[Tensor, Tensor]()
 
     def pull_towards(self, weights: Tensor, strength: float) -> None:
         """From now on, a gradient gains `strength` times the parameter's distance from these flat weights."""

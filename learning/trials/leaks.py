@@ -72,7 +72,8 @@ def check_same_order(trained: Items, keys: Positions, *, draws_differ: bool) -> 
 
 def depends_on_folders(learner: ModuleLearner, whole: Items) -> bool:
     """Whether classes are numbered by the folders at hand. Items that depend on other data otherwise are refused."""
-    first, last = whole.files[0], whole.files[-1]
+    first = whole.files[0]
+    last = whole.files[-1]
     if first == last and _changes_with_its_rest(learner, whole):
         raise InputError(
             f"The first items of {first.name} change with the rest of that file, so other files would be encoded "
@@ -90,7 +91,8 @@ def depends_on_folders(learner: ModuleLearner, whole: Items) -> bool:
 
 
 def is_labelled_by_folder(learner: ModuleLearner, files: Sequence[Path]) -> bool:
-    first, last = files[0], files[-1]
+    first = files[0]
+    last = files[-1]
     with tempfile.TemporaryDirectory() as scratch, suppress(InputError):
         (moved := Path(scratch, last.parent.name, first.name)).parent.mkdir(exist_ok=True)
         moved.symlink_to(first)
@@ -106,7 +108,8 @@ def is_labelled_by_folder(learner: ModuleLearner, files: Sequence[Path]) -> bool
 
 def _changes_beside(learner: ModuleLearner, *pair: Path) -> bool:
     # A dataset may need its files in pairs, as an image and its mask. Then this test cannot tell.
-    both, alone = _items(learner, *pair), [_items(learner, each) for each in pair]
+    both = _items(learner, *pair)
+    alone = [_items(learner, each) for each in pair]
     # Items of the second file may be cut at other places once the first comes before it.
     return bool(both and any(own and _lacks(both, own.at([0])) for own in (alone if len(both) == 2 else alone[:1])))
 

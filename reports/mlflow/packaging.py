@@ -80,7 +80,8 @@ def _example(served: Served) -> pd.DataFrame | tuple[pd.DataFrame, dict[str, str
 
 def _signature(mlflow: Any, served: Served) -> Any:
     """Inputs are of type Any. As `double`, MLflow would refuse whole numbers, and as `long`, missing ones."""
-    types, tasks = import_module("mlflow.types.schema"), list(served.columns)
+    types = import_module("mlflow.types.schema")
+    tasks = list(served.columns)
     names = dict.fromkeys(name for each in served.columns.values() for name in each.example)
     inputs = [
         types.ColSpec(types.AnyType(), name, required=all(name in each.example for each in served.columns.values()))

@@ -68,12 +68,17 @@ def _is_live_in(client: Any, run: str, experiment: str) -> bool:
 
 class _Mirror:
     def __init__(self, config: Config, vouch: Vouch) -> None:
-        self._config, self._vouch, self._name = config, vouch, config.name
-        self.has_answer, self.notes, self.failure = threading.Event(), list[str](), ""
+        self._config = config
+        self._vouch = vouch
+        self._name = config.name
+        self.has_answer = threading.Event()
+        self.notes = list[str]()
+        self.failure = ""
 
     def run(self) -> None:
         try:
-            registry, mirrored = Registry(self._config), None
+            registry = Registry(self._config)
+            mirrored = None
             # Another process may move the champion meanwhile, and be the first to set the alias.
             while registry.champion_number not in (mirrored, None):
                 mirrored = registry.champion_number
@@ -87,7 +92,8 @@ class _Mirror:
             self.has_answer.set()
 
     def _mirror(self, registry: Registry) -> None:
-        client, champion = import_mlflow().MlflowClient(self._config.tracking.mlflow), registry.champion_number
+        client = import_mlflow().MlflowClient(self._config.tracking.mlflow)
+        champion = registry.champion_number
         registered = self._registered(client, registry)
         # An older one that is absent was removed there, so only a rollback brings it back.
         newest = max(registered, default=0)
@@ -130,7 +136,8 @@ class _Mirror:
         return registered
 
     def _register(self, client: Any, registry: Registry, number: int) -> dict[int, str]:
-        found, decision = registry.find(number), registry.promotions[number]
+        found = registry.find(number)
+        decision = registry.promotions[number]
         facts: dict[str, Any] = {"version": number, "decision": decision.outcome}
         facts["reason"] = redacted(decision.reason)[:_LONGEST_TAG]
         facts |= {"folder": decision.folder, "weights_sha256": decision.weights_sha256}

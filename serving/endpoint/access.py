@@ -20,7 +20,8 @@ class Access:
     """It leaves `is_trusted` in a request's state, for the routes that anyone may call."""
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._digest = app, _digest(token.encode()) if token else None
+        self._app = app
+        self._digest = _digest(token.encode()) if token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":

@@ -138,7 +138,8 @@ async def _read(request: Request, take_room: Callable[[int], None]) -> Query | A
 
 
 def _standing(follower: Follower, request: Request) -> dict[str, Any]:
-    served, problem = follower.served, follower.problem
+    served = follower.served
+    problem = follower.problem
     status = "waiting" if served is None else "stale" if problem else "ok"
     standing = {"status": status, "version": served and served.version}
     # It names places in the store.

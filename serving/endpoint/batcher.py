@@ -13,7 +13,8 @@ _MOST_ROWS = 1_024
 
 class Batcher:
     def __init__(self, follower: Follower, metrics: Metrics) -> None:
-        self._follower, self._metrics = follower, metrics
+        self._follower = follower
+        self._metrics = metrics
         # In order of arrival.
         self._waiting: dict[asyncio.Future[Answer], Query] = {}
         self._has_work = asyncio.Event()

@@ -52,7 +52,8 @@ class InputColumn:
 
 class InputColumns:
     def __init__(self, schema: TaskSchema) -> None:
-        self.layout, self.are_sentences = layout_of(schema, schema.settings), schema.settings.kind.inputs.is_sentence
+        self.layout = layout_of(schema, schema.settings)
+        self.are_sentences = schema.settings.kind.inputs.is_sentence
         found = {each.name: each for each in self._describe(schema)}
         self.all = [found[name] for name in self.layout.input_columns]
         self.example: Row = {each.name: each.examples[0] for each in self.all}
@@ -99,7 +100,8 @@ class InputColumns:
 
 def _table_columns(features: Features) -> Iterator[InputColumn]:
     """A later one replaces an earlier one of its name."""
-    readings, means = features.readings, {each.name: each.mean for each in features.numbers}
+    readings = features.readings
+    means = {each.name: each.mean for each in features.numbers}
     for name, mean in means.items():
         yield InputColumn(name, "number", _describe_number(readings.form_of(name)), [float(f"{mean:.4g}")])
     yield from (InputColumn(name, "boolean", "True or false.", [True]) for name in readings.booleans)
@@ -108,7 +110,8 @@ def _table_columns(features: Features) -> Iterator[InputColumn]:
         day = np.datetime64(int(means.get(date.parts[0], 0)), "D")
         yield InputColumn(date.name, "string", "A date, or a date and time.", [str(day)])
     for column in features.categories:
-        levels, description = [each for each in column.levels if each], "A category. A new one is read as unknown."
+        levels = [each for each in column.levels if each]
+        description = "A category. A new one is read as unknown."
         if levels and all(re.fullmatch(r"0|-?[1-9]\d{0,14}", each) for each in levels):
             yield InputColumn(column.name, "integer", description, list(map(int, levels)))
         else:

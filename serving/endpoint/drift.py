@@ -30,9 +30,12 @@ class Drift:
 
 class RecentRows:
     def __init__(self, columns: InputColumns, checks: DataChecks) -> None:
-        self._layout, self._checks, self._lock = (layout := columns.layout), checks, threading.Lock()
+        self._layout = (layout := columns.layout)
+        self._checks = checks
+        self._lock = threading.Lock()
         self._reader = DictRows(layout.input_columns, layout.settings.read, holds_lists=columns.are_sentences)
-        self._rows, self._bytes = deque[tuple[Row, int]](), 0
+        self._rows = deque[tuple[Row, int]]()
+        self._bytes = 0
 
     def __len__(self) -> int:
         return len(self._rows)

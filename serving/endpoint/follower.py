@@ -30,7 +30,8 @@ class Follower:
     """What stops the first look is raised. Later, it becomes the `problem`, and the version in memory stays."""
 
     def __init__(self, locate: Locate, task: str | None = None) -> None:
-        self._locate, self._task = locate, task
+        self._locate = locate
+        self._task = task
         self.served: Served | ServedModule | None = None
         self._problem: str | None = None
         self._asking_since: float | None = None

@@ -42,7 +42,8 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        served, is_stale = self._follower.served, bool(self._follower.problem)
+        served = self._follower.served
+        is_stale = bool(self._follower.problem)
         yield GaugeMetricFamily("shardfit_model_stale", "1 if the champion cannot be found or loaded.", int(is_stale))
         yield GaugeMetricFamily("shardfit_open_requests", "Requests that await an answer.", self._backlog.requests)
         if served is None:

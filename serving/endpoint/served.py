@@ -53,7 +53,9 @@ class Served:
 
     def __init__(self, address: ModelAddress, version: int | None, task: str | None = None) -> None:
         stored = read_description(address.folder)
-        self.folder, self.version, self.name = address.folder, version, stored.name
+        self.folder = address.folder
+        self.version = version
+        self.name = stored.name
         # Warnings quote values, and one row is too few for the data checks. The metrics have those of recent rows.
         profiles = profiles_of(address.folder, stored)
         self._model = Model(stored, address.open().network, lambda _: None, {}, profiles)
@@ -109,7 +111,8 @@ def _is_finite(value: Any) -> bool:
 
 def _groups(requests: Mapping[int, Sized], most_rows: int) -> list[list[int]]:
     """A request with more rows is a group of its own."""
-    groups, rows = list[list[int]](), math.inf
+    groups = list[list[int]]()
+    rows = math.inf
     for place, request in requests.items():
         if (rows := rows + len(request)) > most_rows:
             groups.append([])

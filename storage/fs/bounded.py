@@ -14,7 +14,8 @@ _STEP = 1 << 16
 
 class _Watched(io.RawIOBase):
     def __init__(self, file: IO[bytes], origin: str) -> None:
-        self._file, self._origin = file, origin
+        self._file = file
+        self._origin = origin
 
     def readable(self) -> bool:
         return True

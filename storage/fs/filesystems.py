@@ -31,7 +31,8 @@ def open_filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     try:
         filesystem, path = fsspec.url_to_fs(url)
     except Exception as error:  # noqa: BLE001  Some log in here, and each library has exceptions of its own.
-        reason, fix = str(error).rstrip("."), "Check the URL and its login, or install the package for its protocol"
+        reason = str(error).rstrip(".")
+        fix = "Check the URL and its login, or install the package for its protocol"
         raise InputError(redacted(f"Cannot open {url}: {reason}. {fix}.", url)) from None
     # A cached listing would hide what other processes wrote. As an option, some would hand this on to their client.
     if isinstance(listings := filesystem.dircache, DirCache) and listings.use_listings_cache:

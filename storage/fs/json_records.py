@@ -37,7 +37,8 @@ def read_record(store: Store, name: str, kind: TypeAdapter[Stored]) -> Stored:
     content = store.read(name)
     try:
         fields = dict(json.loads(content))
-        version, checksum = fields.pop("format_version"), fields.pop("checksum", None)
+        version = fields.pop("format_version")
+        checksum = fields.pop("checksum", None)
         if version <= FORMAT_VERSION:
             if checksum != _checksum(fields):
                 raise DamageError(str(store), name, "does not match its checksum")

@@ -38,9 +38,13 @@ class Lease:
     """
 
     def __init__(self, log: NumberedLog[Any], home: Store, subject: str, title: str) -> None:
-        self._log, self._heartbeats, self._subject, self._title = log, home / LEASES, subject, title
+        self._log = log
+        self._heartbeats = home / LEASES
+        self._subject = subject
+        self._title = title
         self._claim: Claim | None = None
-        self._renewed, self._has_lapsed = 0.0, False
+        self._renewed = 0.0
+        self._has_lapsed = False
         # The last heartbeat that was seen of another holder, and since when.
         self._seen = b"", 0.0
 
@@ -48,7 +52,8 @@ class Lease:
     def held(self, seconds: float, on_busy: Callable[[str], None] | None = None) -> Iterator[None]:
         """While another process holds it, tell `on_busy` once and wait. With none, raise LeaseError."""
         claim = self._acquire(seconds, on_busy)
-        ending, left = threading.Event(), [_RELEASED]
+        ending = threading.Event()
+        left = [_RELEASED]
         beating = threading.Thread(target=self._beat, args=(claim, ending, left), daemon=True)
         beating.start()
         try:
@@ -115,7 +120,8 @@ class Lease:
             # The heartbeat comes first, since a claim without one counts as released.
             self._renew(claim)
             if self._log.append(claim):
-                self._claim, self._has_lapsed = claim, False
+                self._claim = claim
+                self._has_lapsed = False
                 return claim
             self._heartbeats.delete([self._heartbeat(claim)])
             return None

@@ -47,7 +47,9 @@ class NumberedLog(Generic[Entry]):
     """If it `bears_damage`, an entry that cannot be read stands as the error that reading it gave."""
 
     def __init__(self, folder: Store, kind: TypeAdapter[Entry], *, bears_damage: bool = False) -> None:
-        self._folder, self._kind, self._bears_damage = folder, kind, bears_damage
+        self._folder = folder
+        self._kind = kind
+        self._bears_damage = bears_damage
         self.entries: list[Entry | Claim | DamageError] = []
         # It rises whenever the entries may have changed.
         self.changes = 0

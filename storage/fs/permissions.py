@@ -9,14 +9,17 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-_GROUP, _OTHERS = stat.S_IRWXG, stat.S_IRWXO
-_READ, _ENTER = stat.S_IROTH, stat.S_IXOTH
+_GROUP = stat.S_IRWXG
+_OTHERS = stat.S_IRWXO
+_READ = stat.S_IROTH
+_ENTER = stat.S_IXOTH
 _MOST_LINKS = 40
 
 
 def close_like(folder: Path, files: Iterable[str]) -> None:
     """Close a folder to its group, and to all others, unless they can read every one of the files."""
-    facts, above = folder.stat(), set(folder.resolve().parents)
+    facts = folder.stat()
+    above = set(folder.resolve().parents)
     resolved = cache(os.path.realpath)
     gates: dict[str, int] = {}
     parents = set()

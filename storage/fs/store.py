@@ -22,7 +22,8 @@ from shardfit.core.locations import redacted
 from shardfit.core.overlap import MOST_REQUESTS, overlapped
 from shardfit.storage.fs.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
 
-PROBE, DRAFT = ".probe-", ".draft"
+PROBE = ".probe-"
+DRAFT = ".draft"
 
 _HASHED_BYTES = 8 << 20
 # Elsewhere fsspec makes an exclusive write of a look and a write. That passes any probe, and loses a race.
@@ -154,7 +155,8 @@ class Store:
         """With `exclusive`, the first check in a process also proves that the store refuses a second writer."""
         if exclusive:
             self._require_atomic(key)
-        probe, wants_proof = f"{PROBE}{uuid.uuid4().hex}", exclusive and self.url not in _proven_exclusive
+        probe = f"{PROBE}{uuid.uuid4().hex}"
+        wants_proof = exclusive and self.url not in _proven_exclusive
         try:
             self._put(probe, b"first", exclusive=exclusive, patience=FIRST_PATIENCE_SECONDS)
             if wants_proof:

@@ -25,7 +25,8 @@ class _Index(Record):
 
 def write_dev_values(folder: Store, keys: NDArray[np.int64], batches: Sequence[Values]) -> None:
     """`keys` has one for each item of those batches."""
-    tensors, metrics = {"keys": torch.from_numpy(keys)}, sorted({name for each in batches for name in each})
+    tensors = {"keys": torch.from_numpy(keys)}
+    metrics = sorted({name for each in batches for name in each})
     for name in metrics:
         parts = [each.get(name, torch.zeros(0)) for each in batches]
         tensors |= {f"values/{name}": torch.cat(parts), f"counts/{name}": torch.tensor(list(map(len, parts)))}

@@ -63,7 +63,8 @@ def _contents(folder: Store, pattern: list[str]) -> Iterator[bytes]:
 def restore_frozen(module: nn.Module, frozen: Frozen | None, near: Store) -> None:
     """As a rule the module has just built the same tensors, and nothing is read."""
     if frozen and _checksum(module) != frozen.checksum:
-        tensors, own = read_frozen(frozen, near), _frozen_parameters(module)
+        tensors = read_frozen(frozen, near)
+        own = _frozen_parameters(module)
         for name in (name for name in own.keys() & tensors.keys() if own[name].shape != tensors[name].shape):
             raise MisfitError(f"The module's frozen {name} has another shape than it was trained with. Use that code.")
         load_named(module, {name: each for name, each in tensors.items() if name in dict(module.named_parameters())})

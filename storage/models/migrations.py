@@ -44,7 +44,8 @@ def decoded(schema: TaskSchema, examples: Examples) -> pa.Table | None:
     """Prepared data of format 1 has no sample of its dev rows, but a table's can be worked out from their encoding."""
     if not isinstance(features := schema.features, Features):
         return None
-    matrix, columns = examples["numbers"].double().numpy(), {}
+    matrix = examples["numbers"].double().numpy()
+    columns = {}
     flags = iter(matrix[:, len(features.numbers) :].T)
     for column, values in zip(features.numbers, matrix.T, strict=False):
         values = values * column.deviation + column.mean if features.scaled else values

@@ -252,7 +252,8 @@ def load_module(folder: Store, module: nn.Module) -> StoredModule:
 
 
 def _load_weights(folder: Store, sha256: str, network: nn.Module, maker: str) -> None:
-    tensors, own = read_block(folder, Block(name=_WEIGHTS, sha256=sha256)), named_tensors(network)
+    tensors = read_block(folder, Block(name=_WEIGHTS, sha256=sha256))
+    own = named_tensors(network)
     for name in sorted(tensors.keys() | own.keys()):
         if name not in tensors or name not in own or tensors[name].shape != own[name].shape:
             raise MisfitError(

@@ -41,7 +41,8 @@ class Registry:
     """It reads the log once, and again only when it finds that another process has written to it."""
 
     def __init__(self, config: Config) -> None:
-        self.name, self.home = config.name, Store(config.store) / config.name
+        self.name = config.name
+        self.home = Store(config.store) / config.name
         self.folders = self.home / "registry" / "versions"
         self._log = NumberedLog(self.home / "registry" / "log", _ENTRY)
         # A retrain holds it. A rollback does not wait for it, since it may be urgent.
@@ -149,7 +150,8 @@ class Registry:
 
         A later promotion reopens either, since data that was restored must be able to win again.
         """
-        regardless, is_overtaken = {"gate": fingerprints.gate}, False
+        regardless = {"gate": fingerprints.gate}
+        is_overtaken = False
         barred = self.barred(ignore_champion=ignore_champion)
         for decision in reversed(self.decisions):
             if decision.fingerprints.model_copy(update=regardless if decision.version else {}) == fingerprints:
@@ -190,7 +192,8 @@ class Registry:
     def promote(self, decision: Decision, model: Store, version: Version, profiles: dict[str, Profile]) -> Decision:
         # A name of its own, so that a writer who goes on to lose cannot change the winner's files.
         folder = f"{version.number:04d}-{uuid.uuid4().hex[:8]}"
-        promoted, may_yet_land = decision.model_copy(update={"version": version.number, "folder": folder}), False
+        promoted = decision.model_copy(update={"version": version.number, "folder": folder})
+        may_yet_land = False
         try:
             write_version(self.folders / folder, model, version, profiles)
             # A request to a remote store can take effect after it has failed.

@@ -53,11 +53,15 @@ class AllReduceParameter:
         known = [each for each in get_args(Compression) if each != "topk" or topk_share]
         if compression not in known:
             raise InputError(f"compression is {compression!r}. Use one of {listed(known)}.")
-        unit, self._share = BLOCK if compression == "topk" else 1, topk_share or 1.0
+        unit = BLOCK if compression == "topk" else 1
+        self._share = topk_share or 1.0
         if not 1 <= partitions <= (most := math.ceil(size / unit)):
             found = f"{size} parameters" + f", which topk sends in blocks of {unit}" * (unit > 1)
             raise InputError(f"partitions is {partitions}, but there are {found}. Use from 1 to {most}.")
-        self.id, self.partitions, self.size, self.compression = id, partitions, size, compression
+        self.id = id
+        self.partitions = partitions
+        self.size = size
+        self.compression = compression
         self.store = store if isinstance(store, Store) else Store(anchored(store, Path()))
         self._ranges = [range(each.start * unit, min(each.stop * unit, size)) for each in even_ranges(most, partitions)]
         self._blocks = None if blocks is None else list(blocks)
@@ -118,7 +122,8 @@ class AllReduceParameter:
         self, partition: int, step: int | None = None, *, senders: int | None = None
     ) -> Tensor:
         """The mean, by examples, of what was put for a partition. With `senders`, that many must have arrived."""
-        size, step = len(self.partition_range(partition)), self._next_step(step)
+        size = len(self.partition_range(partition))
+        step = self._next_step(step)
         arrived = self._find("gradient")[partition][step]
         if len(arrived) < (senders or 1):
             raise InputError(

@@ -8,7 +8,9 @@ from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import DamageError, LinkError
 from shardfit.storage.fs.store import Store
 
-_FIRST_PAUSE, _LONGEST_PAUSE, _PAUSE_GROWTH = 0.0002, 0.05, 1.3
+_FIRST_PAUSE = 0.0002
+_LONGEST_PAUSE = 0.05
+_PAUSE_GROWTH = 1.3
 _CLOSED = "closed"
 _HASH_BYTES = 32
 

@@ -58,7 +58,8 @@ class TuneResult(TrainResult):
 
     @property
     def verdict(self) -> str:
-        first, best = self.trials[0], self.trials[self.best_trial]
+        first = self.trials[0]
+        best = self.trials[self.best_trial]
         if not best.is_config:
             rest = ", and beats your config." if first.is_config else ". Your config lies outside the space."
             return f"Trial {best.number} is the best of {len(self.trials)}{rest}"

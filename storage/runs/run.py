@@ -39,7 +39,8 @@ class Run(RunHistory):
         self.identity = identity
         # Those that must hold too for a commit, as the registry's does in a retrain.
         self.outer_leases: list[Lease] = []
-        self._training, self._staleness = config.training, config.parallel.staleness
+        self._training = config.training
+        self._staleness = config.parallel.staleness
 
     @property
     def replayed_stops(self) -> list[float]:
@@ -87,7 +88,8 @@ class Run(RunHistory):
         broken = standing_entries(self._log)[1]
         if not (naming or broken):
             return
-        to, present = min(naming + ([broken[0]] if broken else [])), set(self.blocks.names())
+        to = min(naming + ([broken[0]] if broken else []))
+        present = set(self.blocks.names())
         for number in sorted((each for each in records if each < to), reverse=True):
             blocks = list(records[number].blocks())
             if all(each.name in present for each in blocks) and all(is_intact(self.blocks, each) for each in blocks):

@@ -37,8 +37,10 @@ class _RowNames(Record):
 
 class RunHistory:
     def __init__(self, folder: Store) -> None:
-        self.folder, self.name = folder, folder.url.rpartition("/")[2]
-        self.home, self.blocks = Store(folder.url.rsplit("/", 2)[0]), folder / "blocks"
+        self.folder = folder
+        self.name = folder.url.rpartition("/")[2]
+        self.home = Store(folder.url.rsplit("/", 2)[0])
+        self.blocks = folder / "blocks"
         self._log = open_log(folder)
         self.lease = Lease(self._log, self.home, self.name, f"run {self.name}")
         self._standing: dict[int, Entry] = {}

@@ -220,7 +220,8 @@ def standing_entries(log: RunLog) -> tuple[dict[int, Entry], tuple[int, DamageEr
     broken = None
     for number, entry in enumerate(log.entries):
         if isinstance(entry, Rewind) and (broken is None or entry.to <= broken[0]):
-            standing, broken = {each: standing[each] for each in standing if each < entry.to}, None
+            standing = {each: standing[each] for each in standing if each < entry.to}
+            broken = None
         elif isinstance(entry, DamageError):
             broken = broken or (number, entry)
         elif broken is None and isinstance(entry, Entry):

@@ -26,7 +26,8 @@ class Search:
 
     def __init__(self, home: Store, identity: object) -> None:
         self.name = digest(identity)
-        self.home, self.folder = home, home / "searches" / self.name
+        self.home = home
+        self.folder = home / "searches" / self.name
         self._log: NumberedLog[_TrialEnd] = NumberedLog(self.folder / "log", _ENTRY, bears_damage=True)
         self.lease = Lease(self._log, home, f"search-{self.name}", f"search {self.name}")
         self._turn = threading.Lock()

@@ -52,12 +52,15 @@ def round_traffic(config: Config, weight_bytes: int, state_bytes: int, workers: 
     `state_bytes` is one replica's optimizer state. With allreduce, the gradients are left out.
     """
     parallel = config.parallel
-    weights, state = (parallel.partitions, weight_bytes), (1, state_bytes)
-    commit, receipt = Traffic(writes=1, others=1), _written(1, 0)
+    weights = (parallel.partitions, weight_bytes)
+    state = (1, state_bytes)
+    commit = Traffic(writes=1, others=1)
+    receipt = _written(1, 0)
     if parallel.mode.dispatch is Dispatch.EACH_STEP:
         return _read(*weights) * workers + _written(*weights) + _written(parallel.replicas, state_bytes) + commit
     gradient = parallel.partitions, weight_bytes * _share_sent(parallel, parallel.topk_share)
-    shard, reduce = _written(*gradient) + _read(*gradient) + Traffic(others=1) + receipt, _written(*weights)
+    shard = _written(*gradient) + _read(*gradient) + Traffic(others=1) + receipt
+    reduce = _written(*weights)
     if parallel.is_sparse:
         change = parallel.partitions, weight_bytes * _share_sent(parallel, DOWN_TO_UP * parallel.topk_share)
         residual = parallel.partitions, weight_bytes / 2

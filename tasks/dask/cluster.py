@@ -69,8 +69,10 @@ def visible_gpus(config: Workforce) -> list[str]:
     """The ids of the GPUs to train on, as CUDA_VISIBLE_DEVICES spells them."""
     if choose_device(config.compute.device).type != "cuda":
         return []
-    count, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    visible, wanted = chosen.split(",")[:count] if chosen else list(map(str, range(count))), config.compute.gpus
+    count = torch.cuda.device_count()
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = chosen.split(",")[:count] if chosen else list(map(str, range(count)))
+    wanted = config.compute.gpus
     if wanted and max(wanted) >= count:
         raise InputError(f"compute.gpus is {list(wanted)}, but PyTorch finds {count} here. Use from 0 to {count - 1}.")
     if config.compute.device == "auto":
@@ -142,7 +144,8 @@ def _without_rerunning_main() -> Iterator[None]:
     multiprocessing skips the import when the main module's spec is itself named `__main__`.
     """
     main = sys.modules["__main__"]
-    spec, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
+    spec = getattr(main, "__spec__", None)
+    main.__spec__ = ModuleSpec("__main__", None)
     try:
         yield
     finally:

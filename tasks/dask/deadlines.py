@@ -10,7 +10,8 @@ class Deadlines:
     """Unless they are `fixed`, they follow the slowest job of each kind, so that a slow worker still gets through."""
 
     def __init__(self, fixed: float | None) -> None:
-        self._fixed, self._allowed = fixed, dict[object, float]()
+        self._fixed = fixed
+        self._allowed = dict[object, float]()
 
     def of(self, kind: object) -> float:
         return self._fixed or self._allowed.get(kind, _FIRST_SECONDS)

@@ -37,21 +37,26 @@ class DaskEngine:
     follows_wishes = works_apart = True
 
     def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
-        self.compute, self._config, self._notify = compute, config, notify
-        self._deadlines, self._lock = Deadlines(config.compute.deadline_seconds), threading.Lock()
+        self.compute = compute
+        self._config = config
+        self._notify = notify
+        self._deadlines = Deadlines(config.compute.deadline_seconds)
+        self._lock = threading.Lock()
         self._pool: WorkerPool | None = None
         self._is_closed = False
 
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
         with self._joined().lending(worker) as member:
-            deadline, started = self._deadlines.of(work) if effort else None, time.monotonic()
+            deadline = self._deadlines.of(work) if effort else None
+            started = time.monotonic()
             try:
                 result: Result = self._attempt(member, work, job, deadline)
             except DeviceError as error:
                 self.replace(member.worker, "lost its GPU")
                 raise self._loss(f"The worker {member} {member.fate}", f" {error}", job, worker) from None
             except WorkerLostError as error:
-                fate, cause = str(error), ""
+                fate = str(error)
+                cause = ""
                 if deadline and time.monotonic() - started >= deadline:
                     self._deadlines.missed(work, deadline)
                     fate = f"was ended at its deadline of {deadline:g} seconds"

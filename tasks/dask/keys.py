@@ -29,7 +29,8 @@ def keys_in(folder: Path) -> Security:
 
 def _new_pair() -> tuple[str, str]:
     """A certificate and its private key."""
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=shardfit")
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=shardfit")
     unsigned = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
     signed = unsigned.not_valid_before(_ALWAYS[0]).not_valid_after(_ALWAYS[1]).sign(key, hashes.SHA256())
     certificate = signed.public_bytes(Encoding.PEM).decode()

@@ -9,7 +9,8 @@ from typing import Any
 
 from distributed import Client
 
-_PATIENCE_SECONDS, _PAUSE_SECONDS = 2.0, 0.02
+_PATIENCE_SECONDS = 2.0
+_PAUSE_SECONDS = 0.02
 _CRASH = ", a crash in native code"
 _MEANINGS = {
     "SIGKILL": ", which is also how the kernel ends a process when memory runs out",

@@ -49,11 +49,16 @@ class WorkerPool:
     """No job starts until the first workers have been inspected, and an unfit one among them is fatal."""
 
     def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
-        self._config, self._compute, self._notify = config, compute, notify
+        self._config = config
+        self._compute = compute
+        self._notify = notify
         self._members: dict[str, Member] = {}
-        self._changed, self._news = threading.Condition(), threading.Event()
+        self._changed = threading.Condition()
+        self._news = threading.Event()
         self._failure: Exception | None = None
-        self._is_open, self._is_closed, self._said = False, False, set[str]()
+        self._is_open = False
+        self._is_closed = False
+        self._said = set[str]()
         self._own: OwnCluster | None = None
         self._device: str | None = None
         # The jobs that have a worker or wait for one, and the most that were wanted at once since the last look.
@@ -98,12 +103,14 @@ class WorkerPool:
                 if member := min((each for each in wished or usable if not each.is_busy), key=preference, default=None):
                     break
                 self._changed.wait(_WAIT_SLICE)
-            member.is_busy, member.favour = True, time.monotonic()
+            member.is_busy = True
+            member.favour = time.monotonic()
         return member
 
     def replace(self, worker: Worker, reason: str) -> None:
         if (member := self._members.get(worker.address)) and not member.fate:
-            member.fate, member.since = f"{reason}, so it is being replaced", time.monotonic()
+            member.fate = f"{reason}, so it is being replaced"
+            member.since = time.monotonic()
             restart_worker(member.client, worker.address)
 
     def tell_all(self, deed: Callable[[], None]) -> None:
@@ -249,7 +256,8 @@ class WorkerPool:
             # One that Dask has paused for its memory never starts the job that it was handed.
             is_stuck = facts["status"] == "paused" and not facts["metrics"].get("task_counts", {}).get("executing")
             if facts["last_seen"] != member.heartbeat and not is_stuck:
-                member.heartbeat, member.silent_seconds = facts["last_seen"], 0.0
+                member.heartbeat = facts["last_seen"]
+                member.silent_seconds = 0.0
             if member.inspection and member.inspection.done():
                 self._judge(member, member.inspection)
         awaited = [each for each in self._members.values() if each.inspection and not each.fate]
@@ -265,8 +273,11 @@ class WorkerPool:
             inspection.add_done_callback(lambda _: self._news.set())
         if facts["nthreads"] > 1:
             self._say_once("A worker trains one shard at a time. Start one for each core, with --nthreads 1.")
-        worker, pid = Worker(address, get_address_host(address)), run_on(client, address, os.getpid)
-        name, nanny, seen = str(facts["name"]), facts["nanny"], facts["last_seen"]
+        worker = Worker(address, get_address_host(address))
+        pid = run_on(client, address, os.getpid)
+        name = str(facts["name"])
+        nanny = facts["nanny"]
+        seen = facts["last_seen"]
         member = Member(client, worker, name, nanny, seen, pid, inspection, not inspection)
         with self._changed:
             self._members[address] = member

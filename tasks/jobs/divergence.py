@@ -14,7 +14,8 @@ def require_finite(weights: Tensor, before: Tensor, config: Config, when: str) -
 
 
 def diverged(config: Config, when: str, what: str) -> DivergedError:
-    rate, parallel = base_rate(config.training.optimizer), config.parallel
+    rate = base_rate(config.training.optimizer)
+    parallel = config.parallel
     outer = f", or parallel.outer_lr from {parallel.outer_lr:g}" if "outer_lr" in parallel.mode.keys else ""
     return DivergedError(
         f"Training diverged in {when}: {what} not finite, and nothing from that point was committed. "

@@ -24,7 +24,8 @@ class FirstWeights:
 
 def initialize(spec: RunSpec, device: torch.device) -> FirstWeights:
     """They are made on the CPU, so every device starts from the same ones."""
-    parallel, network = spec.config.parallel, spec.new_network()
+    parallel = spec.config.parallel
+    network = spec.new_network()
     network.load_changed_state({})
     inheritance = spec.start_weights(network)
     weights = flatten(network)

@@ -267,7 +267,9 @@ def open_link(seat: Seat, route: Route, device: torch.device) -> Iterator[tuple[
     purpose = seat.mailbox.store, seat.rank, seat.size, route
     with ExitStack() as closing:
         if kept := _agreed_on(seat, purpose, closing):
-            name, link, taken = kept.name, kept.link, kept.route
+            name = kept.name
+            link = kept.link
+            taken = kept.route
         else:
             name = seat.mailbox.prefix
             link, taken = _connect(seat, route, device, closing)

@@ -67,14 +67,13 @@ def step_through(
     allowance: float | None = None,
 ) -> Trained | None:
     """It leaves `weights` and `state` as they are. It returns None if it cannot keep to its `allowance` in seconds."""
-    parallel, start, residual = (
-        spec.config.parallel,
-        state.private.get("weights", weights),
-        state.private.get("residual"),
-    )
+    parallel = spec.config.parallel
+    start = state.private.get("weights", weights)
+    residual = state.private.get("residual")
     if parallel.is_sparse and residual is not None:
         # From the global weights alone, it would learn again what it has not sent yet, and then send that twice.
-        start, residual = weights - functional.pad(residual, (0, len(weights) - len(residual))), None
+        start = weights - functional.pad(residual, (0, len(weights) - len(residual)))
+        residual = None
     load_flat(network, start)
     updater = spec.updater(network, state.optimizer, round_)
     if parallel.mode.keeps_own_weights:
@@ -96,7 +95,8 @@ def report_on(spec: RunSpec, round_: Round, shard: Shard, replica: Replica, star
     loss_sum = replica.loss_sum.item()
     if not math.isfinite(loss_sum):
         raise diverged(spec.config, f"{round_}, shard {shard.number}", "the loss is")
-    seconds, worker = time.perf_counter() - started, f"{socket.gethostname()}:{os.getpid()}"
+    seconds = time.perf_counter() - started
+    worker = f"{socket.gethostname()}:{os.getpid()}"
     environment = describe_environment(replica.loss_sum.device)
     return Report(
         shard, loss_sum, replica.targets, replica.records, time.time() - seconds, seconds, worker, environment

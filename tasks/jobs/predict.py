@@ -27,14 +27,16 @@ class PredictJob:
 def predict_file(job: PredictJob, device: torch.device) -> Receipt:
     """It runs on the CPU, as `shardfit predict` does, so that both give the same figures."""
     notices: list[str] = []
-    folder, has_rows = job.folder, True
+    folder = job.folder
+    has_rows = True
     folder.file(Receipt(output=job.output))
     model = job.model.open(notices.append)
     try:
         write_predictions(model, job.source, (folder.store / job.output).url, job.request)
     except NoRowsError:
         folder.store.delete([job.output] if folder.store.exists(job.output) else [])
-        notices, has_rows = ["The input has no rows, so there is no output."], False
+        notices = ["The input has no rows, so there is no output."]
+        has_rows = False
     job.source.check_unchanged()
     stamp = folder.stamp_of(job.output)
     receipt = Receipt(

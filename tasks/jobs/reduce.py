@@ -68,14 +68,17 @@ def reduce_jobs(
 
 def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
     """It stays on the CPU, and holds only a few gradients at a time."""
-    spec, partition, number = job.spec, job.partition, job.round.number
+    spec = job.spec
+    partition = job.partition
+    number = job.round.number
     parameter = spec.parameter(job.gradients)
     with (
         meanwhile(lambda: weight_partition(spec, partition, job.weights, job.change)) as fetched,
         meanwhile(lambda: spec.read_state(job.outer_state)) as outer_state,
     ):
         parameter.aggregate_gradient_partition(partition, number - job.outer_step.staleness, senders=len(job.gradients))
-    before, mean = fetched.result(), parameter.aggregated(partition)
+    before = fetched.result()
+    mean = parameter.aggregated(partition)
     if job.stale and mean.is_buffer.any():
         mean = mean.with_buffers_rebased(spec.parameter([job.stale]).weight_partition(partition), before)
     weights, state, change = job.outer_step.apply(before, outer_state.result(), mean)

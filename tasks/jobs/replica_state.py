@@ -46,7 +46,8 @@ class StateKeeper:
         return state
 
     def write(self, state: ReplicaState) -> StateAddress:
-        blocks, (optimizer, private) = self.spec.blocks, state
+        blocks = self.spec.blocks
+        (optimizer, private) = state
         return StateAddress(
             optimizer=write_block(blocks, block_label(self.round, "optimizer", self.replica), optimizer),
             private=write_block(blocks, block_label(self.round, "private", self.replica), private) if private else None,
@@ -66,8 +67,10 @@ class StateKeeper:
         return f"{block_label(self.round, 'state-receipt', self.replica)}-{address.key(self.replica)}.json"
 
     def _replay(self, past: PastRound, state: ReplicaState, device: torch.device) -> ReplicaState:
-        spec, round_ = self.spec, self.spec.plan(past.epoch).round_at(past.round, past.index, past.span)
-        network, weights = spec.network_on(device, past.module_state), spec.read_weights(past.weights)
+        spec = self.spec
+        round_ = self.spec.plan(past.epoch).round_at(past.round, past.index, past.span)
+        network = spec.network_on(device, past.module_state)
+        weights = spec.read_weights(past.weights)
         trained = step_through(spec, round_, round_.shards[self.replica], network, weights, state, device)
         assert trained is not None
         return trained.state

@@ -92,7 +92,9 @@ def train_shard(job: ShardJob, device: torch.device) -> ShardResult | None:
 
 
 def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
-    spec, number, keeper = job.spec, job.round.number, StateKeeper(job.spec, job.round.number, job.replica)
+    spec = job.spec
+    number = job.round.number
+    keeper = StateKeeper(job.spec, job.round.number, job.replica)
     found = keeper.on_this_worker(job.state)
     # A replica that has moved may move again, and should not be replayed each time.
     first, saving = (found, job.saving) if found else (keeper.recover(job.state, device), Saving.LAST)

@@ -20,7 +20,8 @@ from shardfit.learning.training.link import LONGEST_STEP, Link, Messages, nothin
 
 # Each tensor starts at a multiple of this, so that its bytes can be viewed as any type.
 _ALIGNMENT = 64
-_SPIN_SECONDS, _SLEEP_MILLISECONDS = 0.01, 100
+_SPIN_SECONDS = 0.01
+_SLEEP_MILLISECONDS = 100
 
 
 class _Outbox:
@@ -47,7 +48,8 @@ class _Signals:
     """A pipe to each peer, and one from each. That from a lost peer is at its end."""
 
     def __init__(self, outgoing: Sequence[int], incoming: Sequence[int]) -> None:
-        self._outgoing, self._incoming = outgoing, [(each, select.poll()) for each in incoming]
+        self._outgoing = outgoing
+        self._incoming = [(each, select.poll()) for each in incoming]
         for descriptor, poller in self._incoming:
             poller.register(descriptor, select.POLLIN)
 
