@@ -23,7 +23,7 @@ SECTIONS = {
     "large.encoder": ["minilm"],
     "large.gloo": ["gloo"],
     "large.streaming": ["streaming"],
-    "growth": ["rows", "preparing", "large_model", "replicas"],
+    "growth": ["rows", "large_model", "replicas"],
     "slowed_store": ["costs"],
     "small_table": ["small_table"],
 }

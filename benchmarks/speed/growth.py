@@ -21,11 +21,10 @@ from shardfit.learning.sync.outer_step import OuterStep
 from shardfit.storage.fs.blocks import write_block
 from shardfit.tasks.jobs.reduce import ReduceJob, reduce_partition
 from speed.options import Options
-from speed.outcomes import run_shardfit
 from speed.outside import Watched, memory_of, watch
-from speed.page import spread, table
+from speed.page import table
 from speed.peers_side_by_side import run_reference
-from speed.tables import WRITERS, write_csv
+from speed.tables import WRITERS
 
 _STAGES = ("prepare", "train", "predict")
 _LARGE = [10_000, 10_000]
@@ -59,24 +58,6 @@ def _stages_on(file: str, count: int) -> dict[str, Watched]:
         assert pq.ParquetFile(folder / "o.parquet").metadata.num_rows == count
     print(f"{file}, {count:,} rows:", {stage: round(watched.seconds) for stage, watched in stages.items()}, flush=True)
     return stages
-
-
-def preparing(options: Options) -> list[str]:
-    def first_step(workers: int) -> float:
-        return run_shardfit(Path(scratch), config, f"compute.workers={workers}", "tracking.report=false").first_step
-
-    task = {"type": "classification", "train": "*.csv", "target": "label"}
-    training = {"max_epochs": 1, "epoch_size": 10}
-    config = {"name": "long", "tasks": {"label": task}, "training": training, "compute": {"device": "cpu"}}
-    seconds = {1: [], 2: []}
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in ("a.csv", "b.csv"):
-            write_csv(Path(scratch, name), options.rows)
-        for workers in [*seconds] * options.repeats:
-            seconds[workers].append(first_step(workers))
-    return [
-        table(["workers", f"seconds, {2 * options.rows:,} rows"], [(n, spread(seconds[n], ".1f")) for n in seconds])
-    ]
 
 
 def large_model(options: Options) -> list[str]:
