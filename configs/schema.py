@@ -39,7 +39,7 @@ from shardfit.configs.section import (
 from shardfit.configs.sql.query import Query
 from shardfit.configs.sync_modes import Dispatch
 from shardfit.configs.task import TaskConfig
-from shardfit.configs.task_types import TASK_TYPES, ModelKind
+from shardfit.configs.task_types import BUILTIN, TASK_TYPES, ModelKind
 from shardfit.configs.training import LAST_EPOCH, ScheduleConfig, TrainingConfig
 from shardfit.configs.tuning import TuneConfig
 from shardfit.core.errors import did_you_mean
@@ -146,12 +146,8 @@ class Config(Section):
 
     @property
     def model_kind(self) -> ModelKind:
-        """All its tasks have the same."""
-        return next(iter(self.tasks.values())).kind.model
-
-    @property
-    def has_own_module(self) -> bool:
-        return _has_own_module(self.tasks)
+        """The kind of model, which all the tasks share."""
+        return _kind_of(self.tasks)
 
     def queries(self) -> dict[str, Query]:
         """By key, the splits that come from a database."""
@@ -167,7 +163,7 @@ class Config(Section):
     @property
     def names_a_gate_metric(self) -> bool:
         """Whether a challenger is to lead on a metric that the user chose."""
-        return self.retrain.metric not in (None, "loss" if _has_own_module(self.tasks) else None)
+        return self.retrain.metric not in (None, self.model_kind.default_metric)
 
     def named_metrics(self) -> dict[str, str]:
         """By key, the metrics that pick the best epoch and decide at the gate."""
@@ -199,7 +195,7 @@ class Config(Section):
     @field_validator("tasks")
     @classmethod
     def _sort_tasks(cls, tasks: dict[str, TaskConfig]) -> dict[str, TaskConfig]:
-        if len(tasks) > 1 and _has_own_module(tasks):
+        if len(tasks) > 1 and any(task.type == TORCH for task in tasks.values()):
             raise ValueError("a task of type torch shares no layers with another. Give it a config of its own")
         # The order in which tasks are written must not reach the weights.
         return dict(sorted(tasks.items()))
@@ -212,7 +208,7 @@ class Config(Section):
         for key, (_, types) in used_by("type", keys).items():
             if tasks and key in model.changed_keys() and not any(task.type in types for task in tasks.values()):
                 raise ValueError(f"{key} does nothing without a task of type {' or '.join(map(str, types))}. Remove it")
-        if _has_own_module(tasks) and (idle := set(model.changed_keys()) - {"import_path", "init_from"}):
+        if not _kind_of(tasks).builds_network and (idle := set(model.changed_keys()) - {"import_path", "init_from"}):
             raise ValueError(
                 f"{min(idle)} does nothing for type torch. Remove it, and pass any to the module's options"
             )
@@ -238,7 +234,8 @@ class Config(Section):
     def _fit_training_to_model(cls, training: TrainingConfig, info: ValidationInfo) -> TrainingConfig:
         if not {"tasks", "model"} <= info.data.keys():
             return training
-        if training.directions and not _has_own_module(info.data["tasks"]):
+        kind = _kind_of(info.data["tasks"])
+        if training.directions and not kind.has_custom_metrics:
             raise ValueError("directions does nothing without type torch. Remove it")
         if fixed := training.directions.keys() & {"loss", SKILL}:
             raise ValueError(f"directions names {min(fixed)!r}, whose direction is fixed. Remove it")
@@ -249,9 +246,9 @@ class Config(Section):
         optimizers = [training.optimizer, *(part.optimizer for part in training.parts.values())]
         if not info.data["model"].members and any(each.name == "muon" for each in optimizers):
             raise ValueError("optimizer.name is 'muon', which needs an ensemble. Set model.members, or use adamw")
-        if _has_own_module(info.data["tasks"]):
+        if not kind.builds_network:
             defaults = training.with_defaults(TRAINING_DEFAULTS | sized)
-            return defaults.model_copy(update={"monitor": training.monitor or "loss"})
+            return defaults.model_copy(update={"monitor": training.monitor or kind.default_metric})
         if info.data["model"].encoder.pretrained:
             has_sentences = any(task.kind.inputs.is_sentence for task in info.data["tasks"].values())
             return training.with_defaults(PRETRAINED_DEFAULTS | (_FOR_SENTENCES if has_sentences else {}) | sized)
@@ -269,7 +266,8 @@ class Config(Section):
             raise ValueError(
                 f"route is {compute.route!r}, but it does nothing unless parallel.sync is allreduce. Remove it"
             )
-        if "loaders" in compute.changed_keys() and "tasks" in info.data and not _has_own_module(info.data["tasks"]):
+        tasks = info.data.get("tasks", {})
+        if "loaders" in compute.changed_keys() and any(task.type != TORCH for task in tasks.values()):
             raise ValueError(f"loaders is {compute.loaders}, but it does nothing without type torch. Remove it")
         return compute
 
@@ -278,13 +276,14 @@ class Config(Section):
     def _fit_gate_to_tasks(cls, retrain: RetrainConfig, info: ValidationInfo) -> RetrainConfig:
         if not (tasks := info.data.get("tasks")):
             return retrain
+        kind = _kind_of(tasks)
         directions = info.data["training"].directions if "training" in info.data else {}
         if retrain.metric is not None:
             _check_metric("metric", retrain.metric, tasks, directions, GATE_METRICS)
         for task, floors in retrain.floors.items():
             if task not in tasks:
                 raise ValueError(f"floors names {task!r}, which is no task.{did_you_mean(task, tasks)} Name a task")
-            if _has_own_module(tasks):
+            if kind.has_custom_metrics:
                 for name in floors:
                     _check_metric(f"floors.{task}", name, tasks, directions, ())
                 continue
@@ -293,11 +292,14 @@ class Config(Section):
             for name in floors:
                 if floors[name] > 1 and not is_lower_better(name):
                     raise ValueError(f"floors.{task}.{name} is {floors[name]:g}, and 1 is the best. Write 90% as 0.9")
-        return retrain.model_copy(update={"metric": retrain.metric or "loss"}) if _has_own_module(tasks) else retrain
+        if retrain.metric is None and kind.default_metric:
+            return retrain.model_copy(update={"metric": kind.default_metric})
+        return retrain
 
 
-def _has_own_module(tasks: dict[str, TaskConfig]) -> bool:
-    return any(task.type == TORCH for task in tasks.values())
+def _kind_of(tasks: dict[str, TaskConfig]) -> ModelKind:
+    """Return the tasks' kind of model. There are no tasks where they failed their own checks."""
+    return next((task.kind.model for task in tasks.values()), BUILTIN)
 
 
 def _with_members(model: ModelConfig, tasks: dict[str, TaskConfig]) -> ModelConfig:
@@ -319,7 +321,7 @@ def _check_metric(
     other_choices: str = "",
 ) -> None:
     metric = split_metric(name or "", tasks)[1]
-    if _has_own_module(tasks):
+    if _kind_of(tasks).has_custom_metrics:
         if not has_direction(metric, directions):
             raise ValueError(
                 f"{key} names {metric!r}, which does not tell whether more is better. Set training.directions to "

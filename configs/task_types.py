@@ -32,10 +32,25 @@ class ModelKind:
 
     trainer: str
     address: str
+    # What picks the best epoch and decides at the gate, unless the config names a metric. None stands for the skill.
+    default_metric: str | None = None
+    # Whether shardfit builds the network from the `model` section. If not, a stored model needs the user's code.
+    builds_network: bool = True
+    # Whether metrics may have any name and range, since the user's code defines them.
+    has_custom_metrics: bool = False
+    # Whether replicas are averaged several times an epoch, because deep networks drift apart sooner.
+    needs_short_rounds: bool = False
 
 
 BUILTIN = ModelKind("shardfit.kinds.builtin.kind:BuiltinKind", "shardfit.serving.trained_model:ModelAddress")
-MODULE = ModelKind("shardfit.kinds.module.kind:ModuleKind", "shardfit.serving.module_model:ModuleAddress")
+MODULE = ModelKind(
+    "shardfit.kinds.module.kind:ModuleKind",
+    "shardfit.serving.module_model:ModuleAddress",
+    default_metric="loss",
+    builds_network=False,
+    has_custom_metrics=True,
+    needs_short_rounds=True,
+)
 
 
 @dataclass(frozen=True)

@@ -171,7 +171,11 @@ def _skip(settings: Config, fingerprints: Fingerprints, ledger: Ledger, page: Ru
 
 def _require_a_working_champion(registry: Registry, settings: Config, decision: Decision) -> None:
     """Fail a night that leaves a champion which its module, as it is today, can no longer run."""
-    if settings.has_own_module and decision.version != registry.champion_number and (champion := registry.champion()):
+    if (
+        not settings.model_kind.builds_network
+        and decision.version != registry.champion_number
+        and (champion := registry.champion())
+    ):
         try:
             require_predictions(champion.folder, settings, f"Version {champion.version.number}, the champion,")
         except InputError as error:

@@ -118,7 +118,7 @@ def render_nights(config: Config) -> str:
 
 def metric_label(config: Config, targets: Mapping[str, Target], task: str, metric: str) -> str:
     """Say of a metric that it is the mean over the labels, if it is. A module's metrics are its own."""
-    if config.has_own_module:
+    if config.model_kind.has_custom_metrics:
         return metric
     if metric == "f1":
         return "macro F1"

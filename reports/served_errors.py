@@ -75,9 +75,7 @@ def _metric_of(config: Config, task: str, nights: Sequence[ReplayedNight]) -> st
     makes_an_error = metric in GATE_METRICS or is_lower_better(metric)
     if owner in ("", task) and metric in measured and makes_an_error:
         return metric
-    if config.has_own_module:
-        return "loss"
-    return headline_of(measured)
+    return config.model_kind.default_metric or headline_of(measured)
 
 
 def _summarize(task: str, metric: str, nights: Sequence[ReplayedNight]) -> ErrorSummary | None:

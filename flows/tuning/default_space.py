@@ -18,7 +18,7 @@ def default_space(config: Config) -> dict[str, Dimension]:
     training = config.training
     rate = base_rate(training.optimizer)
     space: dict[str, Dimension] = {RATE: Range(low=_short(rate / 4), high=_short(rate * 4), log=True)}
-    if config.has_own_module:
+    if not config.model_kind.builds_network:
         if ModuleClass.of(config).has_method("optimizer"):
             del space[RATE]
     elif not model.factory:

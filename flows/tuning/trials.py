@@ -63,7 +63,7 @@ def changes_of(trial: Trial) -> Values:
 
 def standard_error(spec: RunSpec, skill: float) -> float:
     """Of the dev skill, as if its errors were normal. It is 0 for another metric, whose spread is not known."""
-    if spec.config.has_own_module or spec.config.training.monitor not in (None, SKILL):
+    if spec.config.model_kind.has_custom_metrics or spec.config.training.monitor not in (None, SKILL):
         return 0.0
     return (1 - skill) * math.sqrt(2 / sum(each.rows("dev") for each in spec.data.values()))
 

@@ -101,7 +101,11 @@ def choose_epoch_sizes(config: Config, chunk_rows: ChunkRows) -> EpochSizes:
             f"parallel.sync_fraction is {fraction:g}, which leaves a replica less than a row in a round. Raise it."
         )
     rounds = math.ceil(round(1 / fraction, 6) if fraction else parallel.mode.rounds_per_epoch(steps, parallel.replicas))
-    if (config.has_own_module or parallel.is_sparse) and parallel.mode.dispatch is Dispatch.EACH_ROUND and not fraction:
+    if (
+        (config.model_kind.needs_short_rounds or parallel.is_sparse)
+        and parallel.mode.dispatch is Dispatch.EACH_ROUND
+        and not fraction
+    ):
         rounds = max(rounds, fewest_rounds(steps))
     window = max(task.stream_files or 0 for task in config.tasks.values())
     if window and parallel.mode.dispatch is Dispatch.EACH_STEP and not fraction:

@@ -36,9 +36,8 @@ def check_monitor(config: Config, metric_names: Mapping[str, Sequence[str]]) -> 
 def epoch_score(tallies: Mapping[str, Tally], config: Config) -> float | None:
     """The mean, by task weight, of the tasks' scores or of the monitored metric. Higher is better."""
     score = _score(tallies, config)
-    # For a module, the loss is the default rather than a choice.
-    is_default = config.has_own_module and config.training.monitor == "loss"
-    if score is None and config.training.monitor not in (None, LAST_EPOCH) and not is_default:
+    is_users_choice = config.training.monitor not in (None, LAST_EPOCH, config.model_kind.default_metric)
+    if score is None and is_users_choice:
         raise InputError(
             f"training.monitor is {config.training.monitor!r}, but the dev rows give no such metric. They give "
             f"{listed([f'{task}.{name}' for task in tallies for name in tallies[task].metrics()]) or 'none'}."

@@ -103,7 +103,7 @@ class _Mirror:
                     registered |= self._register(client, registry, number)
                 except ShardfitError as error:
                     # A module's older versions often lack their code, and would be named night after night.
-                    if number == champion or not self._config.has_own_module:
+                    if number == champion or self._config.model_kind.builds_network:
                         self.notes.append(f"Version {number} was not registered in MLflow. {error}")
         current = next((each.aliases.get(_ALIAS) for each in self._model(client)), None)
         if champion in registered and str(current) != registered[champion]:
