@@ -10,7 +10,7 @@ from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import StoredModel, read_description
 
 
-def vouched_for(folder: Store, config: Config) -> ModelAddress:
+def trusted_address(folder: Store, config: Config) -> ModelAddress:
     """The model, with the right to import the code that this config names."""
     stored = read_description(folder)
     address = _address_class(stored)
@@ -18,7 +18,7 @@ def vouched_for(folder: Store, config: Config) -> ModelAddress:
     return address(folder, code, config.model.import_path, config.retrain, config.compute.device)
 
 
-def trusting(folder: Store, code: str | Factory | None) -> ModelAddress:
+def address_with_code(folder: Store, code: str | Factory | None) -> ModelAddress:
     """The model, with the factory or module that its user has named."""
     return _address_class(read_description(folder))(folder, code, str(Path.cwd()))
 

@@ -18,7 +18,7 @@ from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.flows.runtime.references import split_version
 from shardfit.learning.metrics.tallies import Metrics, headline_of
 from shardfit.reports.mlflow.registry import mirror_registry
-from shardfit.serving.addresses import vouched_for
+from shardfit.serving.addresses import trusted_address
 from shardfit.serving.writers import output_file, require_suffix
 from shardfit.storage.fs.store import Store
 from shardfit.storage.registry.entries import Undecided
@@ -91,7 +91,7 @@ def approve_challenger(path: Path, settings: Sequence[str]) -> None:
     with _opened(path, settings) as (config, registry):
         if decision := approve(config):
             show_text(f"Version {decision.version} is the champion of {registry.name!r}. {decision.reason}")
-            for note in mirror_registry(config, vouched_for):
+            for note in mirror_registry(config, trusted_address):
                 show_notice(note)
             return
     show_text("The data of the last night is accepted. That night stopped before training, so it trains now.")
@@ -109,7 +109,7 @@ def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
             f"Version {move.version} is the champion of {registry.name!r}, in place of version {move.replaced}. "
             "It stays until new data or settings give a model that passes the gate."
         )
-        for note in mirror_registry(config, vouched_for):
+        for note in mirror_registry(config, trusted_address):
             show_notice(note)
 
 

@@ -21,7 +21,7 @@ from shardfit.flows.training.recipe import Recipe
 from shardfit.flows.training.recovery import holding
 from shardfit.kinds.protocol import Kind
 from shardfit.learning.metrics.tallies import Metrics
-from shardfit.serving.addresses import vouched_for
+from shardfit.serving.addresses import trusted_address
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import copy_model, holds_model, read_description
 from shardfit.storage.registry.entries import Decision, Undecided
@@ -191,7 +191,7 @@ class Nights:
     ) -> tuple[dict[str, dict[str, Metrics]], dict[str, str]]:
         """Score each distinct model once. Return the metrics by its weights' hash, and why any rows were refused."""
         addresses = {
-            each.weights_sha256: vouched_for(each.folder, self._config)
+            each.weights_sha256: trusted_address(each.folder, self._config)
             for each in models
             if each.folder and each.weights_sha256
         }

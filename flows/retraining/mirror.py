@@ -7,7 +7,7 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import DivergedError, InputError
 from shardfit.flows.runtime.progress import Notice, announce
 from shardfit.reports.mlflow.registry import mirror_registry
-from shardfit.serving.addresses import vouched_for
+from shardfit.serving.addresses import trusted_address
 
 
 @contextmanager
@@ -22,5 +22,5 @@ def mirrored(config: Config) -> Iterator[None]:
 
 
 def _mirror(config: Config) -> None:
-    for note in mirror_registry(config, vouched_for):
+    for note in mirror_registry(config, trusted_address):
         announce(Notice(note))

@@ -15,7 +15,7 @@ from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored, redacted
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.learning.networks.network import Factory
-from shardfit.serving.addresses import trusting, vouched_for
+from shardfit.serving.addresses import address_with_code, trusted_address
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.fs.store import Store
 from shardfit.storage.registry.registry import Registry
@@ -42,7 +42,7 @@ def reaching(
             raise InputError(f"--set changes a config, but {redacted(str(source))} is a model folder. Remove it.")
         folder = Store(anchored(source, Path()))
         version = read_version(folder).number if holds_version(folder) else None
-        yield Reference(trusting(folder, factory), version, None)
+        yield Reference(address_with_code(folder, factory), version, None)
         return
     config = load_config(source, overrides)
     with store_credentials(config):
@@ -82,7 +82,7 @@ def _is_folder(source: ConfigSource) -> TypeGuard[str | os.PathLike[str]]:
 
 
 def _address_in(folder: Store, config: Config, factory: str | Factory | None) -> ModelAddress:
-    return trusting(folder, factory) if factory else vouched_for(folder, config)
+    return address_with_code(folder, factory) if factory else trusted_address(folder, config)
 
 
 def split_version(model: ConfigSource) -> tuple[ConfigSource, int | None]:

@@ -33,7 +33,7 @@ from shardfit.promotion.evidence import Comparison, Paired, TaskEvidence
 from shardfit.promotion.folds import FoldScores
 from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, MOST_COMPARED_ROWS
 from shardfit.promotion.remarks import lacking_outputs, unpredicted_labels
-from shardfit.serving.addresses import vouched_for
+from shardfit.serving.addresses import trusted_address
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import before_refit, read_description
 
@@ -48,7 +48,7 @@ def compare_networks(
 
     @cache
     def network_in(folder: Store) -> Network:
-        return vouched_for(folder, config).open().network.to(device)
+        return trusted_address(folder, config).open().network.to(device)
 
     for task, rows in night.rows.items():
         reference = _sample(rows, lambda marks: has(marks, RowMark.REFERENCE), weights=own_weights(rows))

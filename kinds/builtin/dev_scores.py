@@ -32,7 +32,7 @@ from shardfit.learning.targets.row_weights import with_weights
 from shardfit.promotion.groups import PlannedTallies, fold_numbers, has_weight
 from shardfit.promotion.jackknife import Jackknife, metrics_with_skill
 from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, FOLDS, LEAST_LOSS_SCALE
-from shardfit.serving.addresses import vouched_for
+from shardfit.serving.addresses import trusted_address
 from shardfit.serving.analysis.segments import Segmenter
 from shardfit.storage.runs.night_findings import Breakdown, SegmentScores
 
@@ -133,7 +133,7 @@ def lone_breakdowns(
     breakdowns = {}
     for task, rows in night.rows.items():
         if task not in done and segment_columns(files[task], config.retrain.segments):
-            network = vouched_for(challenger.picked, config).open().network.to(device)
+            network = trusted_address(challenger.picked, config).open().network.to(device)
             dev = DevRows(rows, files[task], RowMark.DEV, config.retrain.segments)
             breakdowns[task] = dev.breakdown(dev.score(network, task))
     return breakdowns

@@ -43,7 +43,7 @@ from shardfit.promotion.folds import FoldScores
 from shardfit.promotion.groups import PlannedTallies, fold_numbers
 from shardfit.promotion.jackknife import Jackknife
 from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, FEWEST_ROWS, KEPT_VARIETY, REWRITTEN_SHARE
-from shardfit.serving.addresses import vouched_for
+from shardfit.serving.addresses import trusted_address
 from shardfit.storage.models.model_folder import before_refit
 
 _ROWS = " rows"
@@ -112,7 +112,7 @@ def _survives_edits(champion: Champion, kind: Kind, device: torch.device) -> boo
     if (then["code"], then.get("files")) == (now["code"], now.get("files")):
         return True
     try:
-        network = vouched_for(before_refit(champion.folder), kind.config).open().network.to(device)
+        network = trusted_address(before_refit(champion.folder), kind.config).open().network.to(device)
     except MisfitError:
         return False
     for old in champion.tasks.values():
@@ -165,7 +165,7 @@ class _Reviewer:
         self._old_rows = champion.version.result.rows[self._old.task]
         if self._old.rows and self._changes:
             self._old_rows += self._old.rows.index().counts.inherited + self._old.rows.index().counts.forgotten
-        self._network = vouched_for(champion.folder, config).open().network.to(device) if device else None
+        self._network = trusted_address(champion.folder, config).open().network.to(device) if device else None
         self.new_profile: Profile | None = None
         self.on_new_rows = None
         if self._network and self._changes:
@@ -210,7 +210,9 @@ class _Reviewer:
             own_rows = own_rows.drop_columns(self._inputs.ignored_inputs & set(own_rows.column_names))
             if self._champion.stored.is_refit:
                 # A refit has trained on those rows.
-                judge = vouched_for(before_refit(self._champion.folder), self._config).open().network.to(self._device)
+                judge = (
+                    trusted_address(before_refit(self._champion.folder), self._config).open().network.to(self._device)
+                )
         return DataReview(checks, partial(FoldScores.of, judge, task), partial(score_rows, network, task), own_rows)
 
     def _take_stock(self) -> _Samples:

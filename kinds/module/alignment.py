@@ -21,7 +21,7 @@ from shardfit.kinds.module.prepare import ModuleJob
 from shardfit.kinds.module.rows import item_values
 from shardfit.learning.modules.items import Items, Positions
 from shardfit.learning.modules.learner import ModuleLearner
-from shardfit.serving.addresses import vouched_for
+from shardfit.serving.addresses import trusted_address
 from shardfit.serving.module_model import ModuleAddress
 
 
@@ -65,7 +65,7 @@ class FoundItems(FoundRows):
         if not (ancestor.folder and self.job.maker.can_be_retrained):
             return None
         try:
-            address = vouched_for(ancestor.folder, self.job.config)
+            address = trusted_address(ancestor.folder, self.job.config)
             assert isinstance(address, ModuleAddress)
             if address.is_built_like(self.learner.module):
                 return None

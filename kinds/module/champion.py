@@ -15,7 +15,7 @@ from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.scores import Scores
 from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.modules.traits import folders_of
-from shardfit.serving.addresses import vouched_for
+from shardfit.serving.addresses import trusted_address
 from shardfit.serving.module_model import ModuleAddress, origin_of
 from shardfit.storage.models.dev_values import read_dev_values
 from shardfit.storage.models.own_module import load_own_module, read_built
@@ -34,7 +34,7 @@ class ModuleChampion:
         assert champion is not None
         ((task, rows),) = night.rows.items()
         old = champion.tasks[task]
-        address = vouched_for(champion.folder, score.config)
+        address = trusted_address(champion.folder, score.config)
         assert isinstance(address, ModuleAddress)
         self._address = address
         self._score = score

@@ -35,7 +35,7 @@ from shardfit.promotion.limits import (
     LEAST_LOSS_SCALE,
     MOST_COMPARED_ROWS,
 )
-from shardfit.serving.addresses import vouched_for
+from shardfit.serving.addresses import trusted_address
 from shardfit.serving.module_model import ModuleAddress
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.dev_values import write_dev_values
@@ -55,7 +55,7 @@ class _OnOldItems(NamedTuple):
 def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -> Comparison:
     """Load the challenger in `model` afresh, make it predict, score it, and leave its dev values in that folder."""
     (task,) = night.rows
-    address = vouched_for(model, score.config)
+    address = trusted_address(model, score.config)
     assert isinstance(address, ModuleAddress)
     trained = OtherModel(lambda: address.open().learner, score, score.data.record.traits, is_alike=True)
     challenger = trained.learner

@@ -21,7 +21,7 @@ from shardfit.serving.endpoint.batcher import Batcher
 from shardfit.serving.endpoint.follower import Follower
 from shardfit.serving.endpoint.metrics import Metrics
 from shardfit.serving.endpoint.openapi import predict_operation
-from shardfit.serving.endpoint.served import Answer, Query, failed
+from shardfit.serving.endpoint.served import Answer, PredictBody, failed
 
 LARGEST_BODY = 8 << 20
 MOST_ROWS = 20_000
@@ -116,7 +116,7 @@ async def _while_connected(request: Request, answer: asyncio.Future[Answer]) -> 
         hang_up.cancel()
 
 
-async def _read(request: Request, take_room: Callable[[int], None]) -> Query | Answer:
+async def _read(request: Request, take_room: Callable[[int], None]) -> PredictBody | Answer:
     if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
         return _TOO_LARGE
     content = bytearray()
@@ -133,7 +133,7 @@ async def _read(request: Request, take_room: Callable[[int], None]) -> Query | A
     is_known = isinstance(body, dict) and body.keys() <= {"rows", "task", "reasons"}
     if not (is_known and isinstance(body.get("rows"), list) and isinstance(body.get("task"), str | None)):
         return Answer.refusal(InputError(f"The body has another form. {_FORM}"))
-    query = Query(body["rows"], body.get("task"), len(content), body.get("reasons", 0))
+    query = PredictBody(body["rows"], body.get("task"), len(content), body.get("reasons", 0))
     return _TOO_LARGE if len(query.rows) > (MOST_EXPLAINED_ROWS if query.reasons else MOST_ROWS) else query
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shardfit.serving.endpoint.follower import Follower
 from shardfit.serving.endpoint.metrics import Metrics
-from shardfit.serving.endpoint.served import Answer, Query, failed
+from shardfit.serving.endpoint.served import Answer, PredictBody, failed
 
 # So that a queue of large requests is answered one by one, and not all at its end.
 _MOST_ROWS = 1_024
@@ -16,10 +16,10 @@ class Batcher:
         self._follower = follower
         self._metrics = metrics
         # In order of arrival.
-        self._waiting: dict[asyncio.Future[Answer], Query] = {}
+        self._waiting: dict[asyncio.Future[Answer], PredictBody] = {}
         self._has_work = asyncio.Event()
 
-    def submit(self, query: Query) -> asyncio.Future[Answer]:
+    def submit(self, query: PredictBody) -> asyncio.Future[Answer]:
         """Queue a query. Cancelling its future takes it off the queue."""
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         future.add_done_callback(lambda _: self._waiting.pop(future, None))
@@ -36,7 +36,7 @@ class Batcher:
                     if not future.done():
                         future.set_result(answer)
 
-    async def _next_batch(self) -> dict[asyncio.Future[Answer], Query]:
+    async def _next_batch(self) -> dict[asyncio.Future[Answer], PredictBody]:
         while not self._waiting:
             self._has_work.clear()
             await self._has_work.wait()
@@ -48,7 +48,7 @@ class Batcher:
             rows += len(batch[future].rows)
         return batch
 
-    def _score(self, queries: list[Query]) -> list[Answer]:
+    def _score(self, queries: list[PredictBody]) -> list[Answer]:
         # It is read once, so one version checks, scores and signs the whole batch.
         if (served := self._follower.served) is None:
             return [Answer(503, {"detail": self._follower.problem})] * len(queries)

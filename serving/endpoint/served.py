@@ -21,7 +21,7 @@ logger = logging.getLogger("shardfit")
 
 
 @dataclass(frozen=True)
-class Query:
+class PredictBody:
     """The body of a request. `size` is its length in bytes."""
 
     rows: Sequence[Any]
@@ -67,7 +67,7 @@ class Served:
             for name, profile in profiles.items()
         }
 
-    def answer(self, queries: Sequence[Query]) -> list[Answer]:
+    def answer(self, queries: Sequence[PredictBody]) -> list[Answer]:
         """Each gets what it would get alone."""
         answers: dict[int, Answer] = {}
         checked = defaultdict[tuple[str, int], dict[int, list[Row]]](dict)
@@ -87,7 +87,7 @@ class Served:
                     self.recent[task].add(rows, queries[place].size)
         return [answers[place] for place in range(len(queries))]
 
-    def _task_of(self, query: Query) -> str:
+    def _task_of(self, query: PredictBody) -> str:
         if (task := self.default_task if query.task is None else query.task) not in self.columns:
             raise InputError(f'Set "task" in the body to one of the model\'s tasks: {listed(list(self.columns))}.')
         return str(task)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from shardfit.core.errors import InputError
 from shardfit.learning.runtime.devices import choose_device
 from shardfit.serving.endpoint.drift import RecentRows
-from shardfit.serving.endpoint.served import Answer, Query, failed
+from shardfit.serving.endpoint.served import Answer, PredictBody, failed
 from shardfit.serving.module_model import ModuleAddress, origin_of
 from shardfit.serving.reproducing import try_on_its_device
 from shardfit.serving.trained_model import choose_task
@@ -27,11 +27,11 @@ class ServedModule:
         # Drift is measured by column, and only the module knows its columns.
         self.recent: dict[str, RecentRows] = {}
 
-    def answer(self, queries: Sequence[Query]) -> list[Answer]:
+    def answer(self, queries: Sequence[PredictBody]) -> list[Answer]:
         """Each is scored alone, since a module's outputs may depend on the whole batch."""
         return [self._answer(query) for query in queries]
 
-    def _answer(self, query: Query) -> Answer:
+    def _answer(self, query: PredictBody) -> Answer:
         try:
             self._model.check_reasons(query.reasons, query.task)
             return Answer.success(self.version, self._model.predict_rows(query.rows))

@@ -21,7 +21,7 @@ from shardfit.flows.runtime.progress import listening
 from shardfit.reports.mlflow.experiments import experiment_for
 from shardfit.reports.mlflow.registry import mirror_registry
 from shardfit.reports.trackers import import_mlflow
-from shardfit.serving.addresses import vouched_for
+from shardfit.serving.addresses import trusted_address
 
 ROWS = pd.DataFrame({"width": [1, -2, 0], "mass": [2.5, np.nan, 1], "colour": ["red", None, "new"], "id": [7, 8, 9]})
 TAKES_ROWS = """
@@ -77,7 +77,7 @@ def promote(project, seed, *settings):
 
 
 def mirror(project, uri):
-    return mirror_registry(shardfit.load_config(project.config, [f"tracking.mlflow={uri}"]), vouched_for)
+    return mirror_registry(shardfit.load_config(project.config, [f"tracking.mlflow={uri}"]), trusted_address)
 
 
 def champion_in(mlflow, uri, name="sample"):

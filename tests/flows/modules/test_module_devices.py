@@ -16,7 +16,7 @@ from shardfit.kinds.module.data import Selection
 from shardfit.kinds.module.scoring import OtherModel, Scorer
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.serving.endpoint import served_module
-from shardfit.serving.endpoint.served import Query
+from shardfit.serving.endpoint.served import PredictBody
 
 pytestmark = pytest.mark.usefixtures("tried_in_this_process")
 
@@ -83,7 +83,7 @@ def test_a_module_is_served_on_it(prefect_url, tmp_path, monkeypatch):
     with reaching(job) as reference, StandIn(operations):
         served = served_module.ServedModule(reference.address, 1)
         operations.clear()
-        (answer,) = served.answer([Query([{"point": [1.0] * 4}], None, 0)])
+        (answer,) = served.answer([PredictBody([{"point": [1.0] * 4}], None, 0)])
     assert answer.status == 200 and operations["tanh"], answer
 
 

@@ -15,7 +15,7 @@ import shardfit
 from shardfit.flows.runtime.references import reaching
 from shardfit.serving.endpoint.app import LARGEST_BODY, MOST_ROWS
 from shardfit.serving.endpoint.columns import InputColumns
-from shardfit.serving.endpoint.served import Query, Served
+from shardfit.serving.endpoint.served import PredictBody, Served
 
 ODD = 'wet "days" \\ {%}'
 INPUTS = ["width", "mass", "colour", "day", "shop", "open", ODD]
@@ -100,7 +100,7 @@ def test_text_and_tokens_equal_predict_whatever_is_in_the_batch(train, tmp_path)
         "relations": [{"tokens": short, "heads": [-1, 2, 0]}, {"tokens": long, "heads": [-1] + [0] * 6}],
     }
     for task, rows in requests.items():
-        answers = served(model).answer([Query([row], task, 1) for row in rows])
+        answers = served(model).answer([PredictBody([row], task, 1) for row in rows])
         assert [each.content["predictions"] for each in answers] == [from_a_frame(model, [row], task) for row in rows]
     with endpoint(model) as client:
         assert "'entities', 'intent', 'relations'" in ask(client, []).json()["detail"]
@@ -128,7 +128,7 @@ def test_a_request_gets_the_same_in_any_batch(folder, task):
     changes += [{"day": "01/02/2024"}, {"day": "01/30/2024"}, {"day": "02/28/2024"}, {"colour": True}, {"open": "no"}]
     for at, change in enumerate(changes):
         rows[4 * at + 1] |= change
-    queries = [Query(rows[at : at + 2], task, 1) for at in range(0, len(rows), 2)]
+    queries = [PredictBody(rows[at : at + 2], task, 1) for at in range(0, len(rows), 2)]
     model = served(folder)
     together = model.answer(queries)
     assert together == [model.answer([each])[0] for each in queries]
@@ -162,7 +162,7 @@ def test_a_column_that_held_arrays_takes_them(train, tmp_path):
     frame.to_json(path := tmp_path / "train.jsonl", orient="records", lines=True)
     model = train(settings_for(str(path)), "training.max_epochs=1").model
     rows = frame[:2].to_dict("records")
-    (answer,) = served(model).answer([Query(rows, None, 1)])
+    (answer,) = served(model).answer([PredictBody(rows, None, 1)])
     assert answer.status == 200, answer
     chances = [[each[key] for key in each if key.startswith("probability")] for each in answer.content["predictions"]]
     assert np.allclose(chances, next(shardfit.load(model).predict_files(path)).to_pandas().filter(like="probab")[:2])
@@ -217,7 +217,9 @@ def test_a_network_that_fails_on_one_row_fails_one_request_and_logs_no_value(tra
         served(model)
     caplog.clear()
     with caplog.at_level(logging.DEBUG, "shardfit"):
-        answers = served(model, "touchy:build").answer([Query([{"width": each}], None, 1) for each in (0, 9, -9, 1)])
+        answers = served(model, "touchy:build").answer(
+            [PredictBody([{"width": each}], None, 1) for each in (0, 9, -9, 1)]
+        )
     assert [each.status for each in answers] == [200, 500, 500, 200]
     assert "not finite" in answers[1].content["detail"]
     assert "ValueError" in caplog.text and "tensor(" not in caplog.text + str(answers)
