@@ -15,19 +15,16 @@ from speed.page import PAGE, write_section
 from speed.tables import WRITERS
 
 SECTIONS = {
-    "peers_side_by_side": ["reference", "modes", "h2o", "start"],
-    "turns": ["turns", "text_turns"],
+    "peers_side_by_side": ["reference", "modes", "h2o"],
     "other_conditions": ["text", "slow_link", "bf16"],
     "gpt": ["gpt", "gpt_slow_link"],
     "large.sparse": ["sparse", "sparse_step"],
     "large.encoder": ["minilm"],
     "large.gloo": ["gloo"],
     "large.streaming": ["streaming"],
-    "growth": ["rows", "large_model", "replicas"],
-    "slowed_store": ["costs"],
+    "growth": ["rows", "replicas"],
     "small_table": ["small_table"],
 }
-_RUN_ONCE = {"rows", "large_model", "replicas", "gpt", "gpt_slow_link", "sparse", "sparse_step", "minilm", "streaming"}
 _APART = "SHARDFIT_BENCH_IS_APART"
 
 
@@ -62,7 +59,7 @@ def main() -> None:
                 continue
             print(*parts, sep="\n\n", flush=True)
             if given.scale == 1:
-                write_section(section, parts, 1 if section in _RUN_ONCE else given.repeats, given.page)
+                write_section(section, parts, given.page)
 
 
 def _enter_own_network() -> None:

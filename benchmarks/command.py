@@ -23,14 +23,6 @@ def train(folder: Path, config: dict[str, Any], *settings: str) -> dict[str, Any
     return dict(json.loads(done.stdout))
 
 
-def setting_to_join(cluster: Any, folder: Path) -> str:
-    """For a local cluster of this process, whose keys are written into the folder."""
-    (keys := folder / "keys.pem").touch(0o600)
-    keys.write_text(cluster.security.tls_client_cert + cluster.security.tls_client_key)
-    tls = {"ca": str(keys), "cert": str(keys)}
-    return f"compute={json.dumps({'address': cluster.scheduler_address, 'device': 'cpu', 'tls': tls})}"
-
-
 def entries_in(store: Path, kind: str) -> list[dict[str, Any]]:
     """What the runs in a store have committed so far."""
     entries = (json.loads(path.read_text()) for path in sorted(store.glob("*/runs/*/log/*.json")))

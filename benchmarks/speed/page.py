@@ -22,20 +22,29 @@ def middle(values: Sequence[float], style: str) -> str:
 
 
 def spread(values: Sequence[float], style: str) -> str:
-    return middle(values, style) + f" ({min(values):{style}}-{max(values):{style}})" * (len(values) > 1)
+    if len(values) == 1:
+        return middle(values, style)
+    return f"{middle(values, style)} ({min(values):{style}}-{max(values):{style}})"
 
 
 def processor() -> dict[str, str]:
     return dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
 
 
-def write_section(name: str, parts: Sequence[str], repeats: int, page: Path) -> None:
-    hardware = (
-        f"Runs of each: {repeats}. Machine: {psutil.cpu_count()} cores, {processor().get('model name', 'unnamed')}, "
-        f"PyTorch {version('torch')}, Prefect {version('prefect')}."
+def write_section(name: str, parts: Sequence[str], page: Path) -> None:
+    """Replace a section's figures, and the page's one line on the machine."""
+    machine = (
+        f"`make bench` last ran on {psutil.cpu_count()} cores ({processor().get('model name', 'unnamed')}), "
+        f"with PyTorch {version('torch')} and Prefect {version('prefect')}."
     )
-    if f"<!-- {name} -->" not in page.read_text():
+    text = page.read_text()
+    if f"<!-- {name} -->" not in text:
         print(f"{page} has no place for it.")
         return
-    before, _, after = re.split(rf"<!-- /?{name} -->", page.read_text())
-    page.write_text("\n\n".join([f"{before}<!-- {name} -->", *parts, hardware, f"<!-- /{name} -->{after}"]))
+    text = _with_section(text, name, parts)
+    page.write_text(_with_section(text, "machine", [machine]))
+
+
+def _with_section(text: str, name: str, parts: Sequence[str]) -> str:
+    before, _, after = re.split(rf"<!-- /?{name} -->", text)
+    return "\n\n".join([f"{before}<!-- {name} -->", *parts, f"<!-- /{name} -->{after}"])

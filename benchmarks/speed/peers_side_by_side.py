@@ -1,6 +1,5 @@
 """shardfit beside its peers, and its modes beside each other, on the reference workload."""
 
-import sys
 from importlib.metadata import version
 from statistics import fmean, median
 
@@ -10,7 +9,6 @@ from fashion import CONFIG
 from speed.chart import draw
 from speed.options import Options
 from speed.outcomes import Field, Outcome, run_peer, run_shardfit
-from speed.outside import watch
 from speed.page import middle, spread, table
 from speed.services import prefect_server
 
@@ -44,8 +42,6 @@ def reference(options: Options) -> list[str]:
     contenders = {"upper bound": peer(mode="ceiling"), OURS: lambda seed: run_reference(options, seed)}
     contenders |= {"DDP": peer(mode="tuned DDP"), "DDP, forked": peer(mode="forked DDP"), SERVED: served}
     contenders["shardfit, allreduce"] = lambda seed: run_reference(options, seed, "parallel.sync=allreduce")
-    by_gloo = ["parallel.sync=allreduce", "compute.route=gloo"]
-    contenders["shardfit, allreduce by gloo"] = lambda seed: run_reference(options, seed, *by_gloo)
     contenders["plain loop"] = peer(mode="plain loop")
     field = Field(contenders | {"Ray Train": peer(program="by_ray")}, options.repeats)
     draw(field, options.page.parent / "images" / "speed.png")
@@ -114,23 +110,3 @@ def h2o(options: Options) -> list[str]:
         table(["run", "epochs", "rows/s", "accuracy", "whole command, s", "memory, GB"], rows),
         f"H2O was version {version('h2o')}.",
     ]
-
-
-def start(options: Options) -> list[str]:
-    def first_step(**conditions: object) -> float:
-        short = ["training.max_epochs=1", "training.epoch_size=10", "tracking.report=false"]
-        return run_reference(options, 0, *short, **conditions).first_step
-
-    bare = []
-    seconds = {}
-    for _ in range(options.repeats):
-        bare.append(watch([sys.executable, "-c", "import torch, prefect"]).seconds)
-        for is_prepared in (False, True):
-            seconds.setdefault(("a temporary", is_prepared), []).append(first_step(is_prepared=is_prepared))
-        with prefect_server() as environment:
-            for is_prepared in (False, True):
-                found = first_step(is_prepared=is_prepared, environment=environment)
-                seconds.setdefault(("a running", is_prepared), []).append(found)
-    names = {key: f"{key[0]} server, {'prepared' if key[1] else 'new'} data" for key in seconds}
-    rows = [("`import torch, prefect`", spread(bare, ".1f")), *((names[k], spread(seconds[k], ".1f")) for k in seconds)]
-    return [table(["run", "seconds"], rows)]

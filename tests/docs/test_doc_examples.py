@@ -1,6 +1,5 @@
 """The manual's examples, run as they are printed. Only their data is made up, and their training cut short."""
 
-import json
 import re
 import runpy
 import shlex
@@ -34,8 +33,11 @@ def income(prefect_url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = shapes(2000).rename(columns={"label": "income", "colour": "region"})
     Path("incoming").mkdir()
-    for name in ("income.csv", "labelled.csv", "new.csv", "incoming/a.csv"):
+    Path("data").mkdir()
+    for name in ("labelled.csv", "new.csv", "incoming/a.csv"):
         write(table, tmp_path / name)
+    write(table[:1000], tmp_path / "data/1.csv")
+    write(table[1000:], tmp_path / "data/2.csv")
     Path("income.yaml").write_text(blocks("README.md", "yaml")[0] + QUICK)
     return Path("income.yaml")
 
@@ -56,22 +58,18 @@ def test_each_config_is_valid(page, example):
 
 
 def test_the_commands_run(income, cli):
-    (train, *others) = commands("README.md")
-    status, output, messages = cli(*train, "--json")
-    assert status == 0, messages
-    model = json.loads(output)["model"]
     # A rollback needs a version to go back to, and test_serve.py runs `serve`.
     for seed in (1, 2, 3):
         shardfit.retrain(
             income, [f"seed={seed}", "training.max_epochs=1", "tracking.report=false"], ignore_champion=True
         )
     pages = ("retraining", "scheduling", "reports", "predict")
-    others += [each for page in pages for each in commands(f"docs/how-to/{page}.md")]
+    shown = commands("README.md") + [each for page in pages for each in commands(f"docs/how-to/{page}.md")]
     # A container needs a bucket, and test_container_pools.py has one.
-    for command in (each for each in others if each[0] != "serve" and "--pool" not in each):
+    for command in (each for each in shown if each[0] != "serve" and "--pool" not in each):
         if command[0] == "approve":
             shardfit.retrain(income, ["seed=4", "retrain.approval=manual"], ignore_champion=True)
-        status, _, messages = cli(*(model if word == "MODEL" else word for word in command))
+        status, _, messages = cli(*command)
         assert status == 0, (command, messages)
     assert len(pd.read_csv("predictions.csv")) == len(pd.read_parquet("scored/a.parquet")) == 2000
     assert Path("income.onnx").exists()

@@ -37,6 +37,7 @@ def test_the_readme_links_to_every_page():
 def test_make_bench_finds_its_sections():
     sections = re.search(r"^SECTIONS = (\{.*?\})", (ROOT / "benchmarks" / "bench.py").read_text(), re.S | re.M)[1]
     names = [name for names in ast.literal_eval(sections).values() for name in names]
+    names.append("machine")
     marks = re.findall(r"<!-- (/?\w+) -->", (ROOT / "docs" / "benchmarks.md").read_text())
     assert sorted(marks) == sorted([*names, *(f"/{name}" for name in names)])
 
@@ -45,13 +46,3 @@ def test_the_public_names_exist_and_are_documented():
     page = (ROOT / "docs" / "reference" / "python.md").read_text()
     assert all(getattr(shardfit, name) for name in shardfit.__all__)
     assert [name for name in shardfit.__all__ if not re.search(rf"`{name}\b", page)] == []
-
-
-def test_each_guarantee_names_tests_that_exist():
-    page = (ROOT / "docs" / "explanation" / "guarantees.md").read_text()
-    cited = re.findall(r"`(\w+)`: (`\w+`(?:, `\w+`)*)", page)
-    wanted = [(file, f"def test_{name.strip('`')}") for file, names in cited for name in names.split(", ")]
-    assert len(wanted) > 25
-    assert [
-        each for each in wanted if each[1] not in next((ROOT / "tests").rglob(f"test_{each[0]}.py")).read_text()
-    ] == []

@@ -189,7 +189,6 @@ def test_a_full_disk_says_so_and_the_run_resumes(train, clean, trap, tmp_path, m
 
 
 def test_neither_the_flow_nor_dask_nor_the_store_keeps_what_passes_through(train, workers, tmp_path, monkeypatch):
-    """benchmarks/long_run.py measures the memory of a large model's run."""
     job, read, seen, sizes = shapes_job(tmp_path), Store.read, [], []
     monkeypatch.setattr(Store, "read", lambda store, name: seen.append(len(content := read(store, name))) or content)
 
