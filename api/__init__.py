@@ -1,4 +1,14 @@
-"""Train PyTorch models in parallel with Prefect, and get the same weights after any crash."""
+"""Train PyTorch models in parallel with Prefect, and get the same weights after any crash.
+
+Example:
+    >>> import shardfit
+    >>> result = shardfit.train("income.yaml")
+    >>> model = shardfit.load(result.model)
+    >>> model.predict({"age": 41, "education": "Masters"})
+
+`retrain` keeps a model up to date, `tune` searches its settings, and `backtest` replays its history. `FeedForward`
+trains a module of your own on arrays.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -34,6 +34,8 @@ from shardfit.serving.writers import output_file, require_suffix
 
 _TOLERANCE = 1e-4
 _OPSET = 18
+_WORDS_PER_TEXT = 30
+_MISSING_SHARE = 0.1
 _PROBE_WORDS = ("the", "Report", "of", "3", "March", "was", "late", ",", "uncharacteristically", "so", "it", "?")
 
 _Export = tuple[bytes, dict[str, Any], list[float]]
@@ -41,13 +43,23 @@ _Export = tuple[bytes, dict[str, Any], list[float]]
 
 
 def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], task: str | None = None) -> float:
-    """Write the graph to `output`, and a description of its inputs and output to the same name plus `.json`.
+    """Write a model as an ONNX file, after checking that ONNX Runtime agrees with it.
 
-    `model` is an open model, or whatever `load` takes. Returns how far ONNX Runtime was from the model on made-up rows;
-    for a number, in the target's deviations.
+    Args:
+        model: An open model, or whatever `load` opens.
+        output: A path or URL that ends in .onnx. The inputs and the output are described in that name plus .json.
+        task: The task, if the model has several.
+
+    Returns:
+        The largest difference between ONNX Runtime and the model on made-up rows. For a regression it is in standard
+        deviations of the target.
+
+    Example:
+        >>> gap = shardfit.export_onnx("income.yaml", "income.onnx")
     """
     require_suffix(os.fspath(output), ".onnx")
-    runtime, _ = (import_extra(name, extra="onnx", needed_by="Export") for name in ("onnxruntime", "onnxscript"))
+    runtime = import_extra("onnxruntime", extra="onnx", needed_by="Export")
+    import_extra("onnxscript", extra="onnx", needed_by="Export")
     if not isinstance(model, Model | Config | Mapping | str | os.PathLike):
         raise InputError(
             f"export_onnx was given a {type(model).__name__}. Give it a model from shardfit.load, a model folder or a "
@@ -55,10 +67,12 @@ def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], tas
         )
     model = model if isinstance(model, Model) else load(model)
     task = choose_task(model.tasks, task)
-    content, described, gaps = (
-        _of_module(model, runtime) if isinstance(model, ModuleModel) else _of_task(model, task, runtime)
-    )
-    if not (gap := float(np.max(gaps))) <= _TOLERANCE:
+    if isinstance(model, ModuleModel):
+        content, described, gaps = _of_module(model, runtime)
+    else:
+        content, described, gaps = _of_task(model, task, runtime)
+    gap = float(np.max(gaps))
+    if np.isnan(gap) or gap > _TOLERANCE:
         raise ShardfitError(
             f"ONNX Runtime's outputs differ from the model's by {gap:.2g}, so nothing was written. Your module "
             "must not branch on the values or the number of its rows."
@@ -72,6 +86,7 @@ def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], tas
 
 
 def _of_task(model: Model, task: str, runtime: Any) -> _Export:
+    """Export a built-in task, and try the file on made-up rows."""
     graph = any_graph_of(model.network, task)
     # The sizes differ, so that a size which got fixed in the graph shows.
     probes = [_made_up_rows(graph.schema, size) for size in (700, 37, 1)]
@@ -85,6 +100,7 @@ def _of_task(model: Model, task: str, runtime: Any) -> _Export:
 
 
 def _of_module(model: ModuleModel, runtime: Any) -> _Export:
+    """Export a module of type torch, and try the file on made-up batches."""
     if model.origin.traits.batch is None:
         raise InputError(
             "The module's batches hold more than tensors and text, which ONNX cannot take. Collate into those."
@@ -101,22 +117,30 @@ def _of_module(model: ModuleModel, runtime: Any) -> _Export:
     for batch, outputs in zip(probes, expected, strict=True):
         given = graph.feeds(batch)
         found = session.run(None, {each.name: given[each.name].numpy() for each in session.get_inputs()})
-        for got, wanted in zip(found, (each.double().numpy() for each in outputs.values()), strict=True):
-            gaps.append(
-                np.abs(got - wanted).max() / max(np.abs(wanted).max(), 1) if got.shape == wanted.shape else np.inf
-            )
-    sides = {"inputs": session.get_inputs(), "outputs": session.get_outputs()}
-    return (
-        content,
-        {side: {each.name: {"type": each.type, "shape": each.shape} for each in own} for side, own in sides.items()},
-        gaps,
-    )
+        for got, wanted in zip(found, outputs.values(), strict=True):
+            gaps.append(_relative_gap(got, wanted.double().numpy()))
+    described = {"inputs": _types_and_shapes(session.get_inputs()), "outputs": _types_and_shapes(session.get_outputs())}
+    return content, described, gaps
+
+
+def _relative_gap(found: np.ndarray, expected: np.ndarray) -> float:
+    """Measure the largest difference, as a share of the largest expected value if that is above 1."""
+    if found.shape != expected.shape:
+        return np.inf
+    return float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1))
+
+
+def _types_and_shapes(nodes: Sequence[Any]) -> dict[str, Any]:
+    return {node.name: {"type": node.type, "shape": node.shape} for node in nodes}
 
 
 def _traced(
     graph: torch.nn.Module, feeds: Mapping[str, torch.Tensor], outputs: list[str], axes: Sequence[Any]
 ) -> bytes:
-    """An input that the outputs do not need, such as a batch's labels, is left out."""
+    """Trace the graph into an ONNX file.
+
+    An input of a module that the outputs do not need, such as a batch's labels, is left out.
+    """
     try:
         with _quiet():
             program = torch.onnx.export(
@@ -134,8 +158,9 @@ def _traced(
         raise InputError(f"PyTorch cannot export this network: {cause} Use layers that ONNX has.") from error
     assert program is not None
     inputs = program.model.graph.inputs
-    for idle in [each for each in inputs if not each.uses() and isinstance(graph, PredictGraph)]:
-        inputs.remove(idle)
+    if isinstance(graph, PredictGraph):
+        for unused in [each for each in inputs if not each.uses()]:
+            inputs.remove(unused)
     for node in program.model.graph.all_nodes():
         # They hold stack traces, with this machine's paths.
         node.metadata_props.clear()
@@ -144,7 +169,7 @@ def _traced(
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns of its own internals. What counts is checked on its result."""
+    """Silence the exporter, which warns of its own internals. What counts is checked on its result."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.ERROR))
     try:
@@ -155,6 +180,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _gap(found: np.ndarray, graph: Graph, network: Network, rows: pa.Table) -> float:
+    """Measure how far ONNX Runtime's outputs for these rows are from the network's."""
     outputs = network.infer(graph.task, graph.schema.features.encode(rows))
     unit = getattr(graph.schema.target, "deviation", 1.0)
     expected = graph.finish(outputs).numpy()
@@ -162,18 +188,21 @@ def _gap(found: np.ndarray, graph: Graph, network: Network, rows: pa.Table) -> f
 
 
 def _made_up_rows(schema: TaskSchema, size: int) -> pa.Table:
-    """That many rows of a table, or one row with that many words."""
+    """Make up `size` rows of a table, or one row with `size` words."""
     random = np.random.default_rng(size)
     features = schema.features
     texts = {}
     if isinstance(features, TextTableFeatures):
-        size, length = (1, size) if features.subwords else (size, 30)
+        length = _WORDS_PER_TEXT
+        if features.subwords:
+            length = size
+            size = 1
         texts = {column.name: _made_up_texts(column, size, length, random) for column in features.texts}
     if isinstance(features, Features):
         means = [each.mean for each in features.numbers]
         deviations = [each.deviation for each in features.numbers]
         values = random.normal(means, deviations, (size, len(means)))
-        numbers = as_column(np.where(random.random(values.shape) < 0.1, np.nan, values))
+        numbers = as_column(np.where(random.random(values.shape) < _MISSING_SHARE, np.nan, values))
         categories = {each.name: random.choice([*each.levels, "?"], size) for each in features.categories}
         return pa.table(numbers | categories | texts)
     known = getattr(features, "vocabularies", {})
@@ -186,6 +215,6 @@ def _made_up_rows(schema: TaskSchema, size: int) -> pa.Table:
 
 
 def _made_up_texts(column: TextColumn, rows: int, length: int, random: np.random.Generator) -> list[str]:
-    """The first has that many words, and the rest up to as many."""
+    """Make up texts. The first has `length` words, and the rest fewer."""
     words = [*_PROBE_WORDS, *(ngram.strip("<>") for ngram in column.ngrams[:300])]
     return [" ".join(random.choice(words, count)) for count in [length, *random.integers(length, size=rows - 1)]]

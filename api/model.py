@@ -25,11 +25,20 @@ def load(
     module: str | type | None = None,
     overrides: Sequence[str] = (),
 ) -> Model:
-    """Open a model folder by its path or fsspec URL, a config's champion, or the version in `CONFIG@3`.
+    """Open a trained model.
 
-    A model that was built by a factory runs that code. So it opens only if the config names that factory, or if
-    you pass it: the function, or its name as package.module:function. The same goes for the `module` of a task of
-    type torch.
+    A model that was built by a factory or a module runs that code. So it opens only if the config names it, or if you
+    pass it.
+
+    Args:
+        model: A model folder's path or fsspec URL, a config for its champion, or "CONFIG@3" for a version.
+        factory: The function that built the network, or its name as package.module:function.
+        module: The class of a task of type torch, or its name as package.module:Class.
+        overrides: Settings of the config to change, each as KEY=VALUE.
+
+    Example:
+        >>> model = shardfit.load("income.yaml")
+        >>> model.predict(pd.read_csv("new.csv"))["prediction"]
     """
     with reaching(model, overrides, factory or module) as reference:
         return reference.address.open()
@@ -46,10 +55,25 @@ def compare(
     module: str | type | None = None,
     overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Score two models, or whatever `load` opens, on the same labelled frame, files or query.
+    """Score two models on the same labelled rows.
 
-    Each metric has its value for `a` and for `b`, and the 95% `interval` of b less a. `changed` is the share of the
-    `rows` whose prediction differs, and a regression has the `mean_change` too.
+    Args:
+        a: An open model, or whatever `load` opens.
+        b: The model to compare with it.
+        data: A frame, a file, URL or glob, or a query as {"sql": ..., "url": ...}.
+        task: The task, if the models have several.
+        read: Settings for reading the files, such as ["encoding=cp1252"].
+        factory: As for `load`.
+        module: As for `load`.
+        overrides: As for `load`.
+
+    Returns:
+        For each metric, its value for "a" and for "b", and the 95% "interval" of b less a. "changed" is the share of
+        the "rows" whose prediction differs, and a regression has the "mean_change" too.
+
+    Example:
+        >>> found = shardfit.compare("income.yaml@1", "income.yaml", "labelled.csv")
+        >>> low, high = found["accuracy"]["interval"]
     """
     with ExitStack() as stack:
 

@@ -51,9 +51,20 @@ class LearningTask:
 
 
 class TaskManager:
-    """It prepares the data when first needed, into the store, where training then finds it. It trains nothing.
+    """The plan that training would follow: its tasks, shards and order of examples.
 
-    Tasks are in the order of their names.
+    It trains nothing. It prepares the data when first needed, into the store, where training then finds it.
+
+    Args:
+        config: The path of a config file, or its settings.
+        overrides: Settings to change, each as KEY=VALUE.
+
+    Example:
+        >>> manager = shardfit.TaskManager("income.yaml")
+        >>> for task in manager.tasks:
+        ...     print(task.name, task.rows["train"], task.labels)
+        >>> manager.get_int("training.max_epochs")
+        30
     """
 
     def __init__(self, config: ConfigSource, overrides: Iterable[str] = ()) -> None:
@@ -62,8 +73,9 @@ class TaskManager:
 
     @property
     def tasks(self) -> list[LearningTask]:
-        spec = self._setup
-        per_epoch = rows_per_epoch(self._setup.chunk_rows, self.pace)
+        """The tasks, in the order of their names."""
+        spec = self._spec
+        per_epoch = rows_per_epoch(self._spec.chunk_rows, self.pace)
         return [
             LearningTask(
                 index=index,
@@ -97,7 +109,7 @@ class TaskManager:
     @property
     def pace(self) -> EpochSizes:
         """The batch size, shards and rounds, as settled from the row counts."""
-        return self._setup.pace
+        return self._spec.pace
 
     @property
     def shards_per_epoch(self) -> int:
@@ -108,14 +120,18 @@ class TaskManager:
         """The first epoch's shards. Each has a slice of every task, whose size is in its `rows`."""
         return self._shards(self.config.seed, epoch=1)
 
+    def describe_defaults(self) -> str | None:
+        """Say which set of defaults the config chose, and the values in force. Type torch gives None."""
+        return self._spec.describe_defaults()
+
     def count_parameters(self) -> tuple[int, int]:
-        """The trained parameters, and the frozen ones."""
+        """Count the trained parameters, and the frozen ones."""
         parameters = list(self._network.parameters())
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         return trained, sum(parameter.numel() for parameter in parameters) - trained
 
     def round_traffic(self) -> Traffic:
-        """The requests and bytes that a round costs the store, on average."""
+        """Work out the requests and bytes that a round costs the store, on average."""
         config = self.config
         network = self._network
         workers = min(config.compute.workers or config.parallel.replicas, config.parallel.replicas)
@@ -123,9 +139,10 @@ class TaskManager:
         return round_traffic(config, flatten(network).nbytes, state_bytes, workers)
 
     def sentences(self, seed: int | None = None, epoch: int = 1) -> Iterator[tuple[LearningTask, dict[str, Any]]]:
-        """Each (task, example) of an epoch, shard by shard. With the config's seed, it is the order of training.
+        """Yield each (task, example) of an epoch, shard by shard.
 
-        An example holds its input columns and `target`. The training rows are read into memory.
+        With the config's seed, that is the order of training. An example holds its input columns and `target`. The
+        training rows are read into memory.
         """
         kind = self._kind
         if not isinstance(kind, BuiltinKind):
@@ -135,27 +152,33 @@ class TaskManager:
             name: read_training_rows(kind.config, kind.files[name], job.source.rows) for name, job in self._jobs.items()
         }
         for shard in self._shards(self.config.seed if seed is None else seed, epoch):
-            for batch in shard_batches(shard, self._setup.load_chunk, torch.device("cpu")):
+            for batch in shard_batches(shard, self._spec.load_chunk, torch.device("cpu")):
                 for example in tables[batch.task].take(batch.examples["row"].numpy()).to_pylist():
                     example["target"] = example.pop(TARGET)
                     yield tasks[batch.task], example
 
     def contains(self, key: str) -> bool:
+        """Whether the setting with this dotted key has a value."""
         return self._find(key) is not None
 
     def get_int(self, key: str, default: int = _ABSENT) -> int:
+        """Return a setting by its dotted key. One that is not set gives `default`, or an error without that."""
         return self._get(key, int, default)
 
     def get_float(self, key: str, default: float = _ABSENT) -> float:
+        """Return a setting as a float, like `get_int`."""
         return self._get(key, float, default)
 
     def get_bool(self, key: str, default: bool = _ABSENT) -> bool:
+        """Return a setting as a bool, like `get_int`."""
         return self._get(key, bool, default)
 
     def get_str(self, key: str, default: str = _ABSENT) -> str:
+        """Return a setting as text, like `get_int`."""
         return self._get(key, str, default)
 
     def get_strings(self, key: str, default: list[str] = _ABSENT) -> list[str]:
+        """Return a setting as a list of texts, like `get_int`."""
         return self._get(key, list[str], default)
 
     def _get(self, key: str, kind: type[Value], default: Value) -> Value:
@@ -170,13 +193,14 @@ class TaskManager:
             raise InputError(f"{key} is {value!r}. {TypeAdapter(kind).core_schema['type']} was asked for.") from None
 
     def _find(self, key: str) -> Any:
+        """Look a dotted key up in a HOCON config's own values, and else in the checked config."""
         value: Any = self.config.model_dump()
         for part in key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
         return self._foreign_settings.get(key, value)
 
     def _shards(self, seed: int, epoch: int) -> list[Shard]:
-        rounds = EpochPlan(self._setup.chunk_rows, self.pace, seed=seed, epoch=epoch).rounds()
+        rounds = EpochPlan(self._spec.chunk_rows, self.pace, seed=seed, epoch=epoch).rounds()
         return [shard for round_ in rounds for shard in round_.shards]
 
     @property
@@ -185,10 +209,12 @@ class TaskManager:
 
     @cached_property
     def _inline(self) -> Config:
+        """The config, set to work in this process on the CPU."""
         return self.config.model_copy(update={"compute": type(self.config.compute)(engine="inline", device="cpu")})
 
     @cached_property
     def _jobs(self) -> dict[str, PrepareJob]:
+        """Each task's job of preparation, which has been run."""
         with store_credentials(self.config):
             inline = with_delta_queries(self._inline)
         if not inline.queries():
@@ -201,17 +227,18 @@ class TaskManager:
                 return _prepared(config)
 
     @cached_property
-    def _setup(self) -> RunSpec:
+    def _spec(self) -> RunSpec:
         data = {name: job.data() for name, job in self._jobs.items()}
         return self._kind.spec(data, Store(self.config.store), None)
 
     @cached_property
     def _network(self) -> Learner:
         with own_generators():
-            return self._setup.new_network()
+            return self._spec.new_network()
 
 
 def _prepared(config: Config) -> dict[str, PrepareJob]:
+    """Prepare each task's data in this process, and return the jobs that did it."""
     kind = find_kind(config)
     check_store(kind)
     kind.check_files()

@@ -14,21 +14,25 @@ from rich.text import Text
 
 from shardfit.core.figures import figure
 
+_WIDEST_TABLE = 4096
+
 # Users' names and values stay text: no markup is read in them, and paths are not wrapped.
 results = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 messages = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 
 def plain(text: str) -> str:
-    """The text with control characters, which a terminal would obey, spelt out."""
+    """Escape the control characters in a text, which a terminal would obey."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def show_text(text: str) -> None:
+    """Print a result, on standard output."""
     results.print(plain(text))
 
 
 def show_status(text: str) -> None:
+    """Print progress, on standard error."""
     messages.print(plain(text))
 
 
@@ -41,11 +45,12 @@ def show_error(text: str) -> None:
 
 
 def show_commands(heading: str, *commands: Sequence[str]) -> None:
+    """Print a heading, and below it commands that can be pasted into a shell."""
     show_text("\n  ".join([heading, *map(shlex.join, commands)]))
 
 
 def show_metrics(metrics: Mapping[str, Mapping[str, Mapping[str, float]]]) -> None:
-    """A row for each task and split that has metrics."""
+    """Print a table with a row for each task and split that has metrics."""
     rows = [(task, split, values) for task, splits in metrics.items() for split, values in splits.items() if values]
     names = list(dict.fromkeys(name for _, _, values in rows for name in values))
     figures = [[task, split, *(figure(values.get(name)) for name in names)] for task, split, values in rows]
@@ -54,28 +59,30 @@ def show_metrics(metrics: Mapping[str, Mapping[str, Mapping[str, float]]]) -> No
 
 
 def show_table(words: Sequence[str], figures: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """The columns headed by `words` are aligned left, and those after them right."""
+    """Print a table. The columns headed by `words` are aligned left, and those headed by `figures` right."""
     table = Table(
         *words, *(Column(name, justify="right") for name in figures), box=box.SIMPLE_HEAD, collapse_padding=True
     )
     for row in rows:
         table.add_row(*(Text(plain(cell)) for cell in row))
     # A narrow screen may wrap the table, but must not cut digits off.
-    table.width = results.measure(table, options=results.options.update_width(1 << 12)).maximum
+    table.width = results.measure(table, options=results.options.update_width(_WIDEST_TABLE)).maximum
     results.print(table, crop=False, soft_wrap=False)
 
 
 def waiting(text: str) -> AbstractContextManager[object]:
-    """A spinner, on a terminal."""
+    """Show a spinner during the block, on a terminal."""
     return messages.status(text)
 
 
 def short_path(location: str) -> str:
-    """A path relative to the working directory if it lies within it."""
+    """Make a path relative to the working directory if it lies within it."""
     path = Path(location)
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else location
 
 
 class NoticeHandler(logging.Handler):
+    """Shows each log record as a note."""
+
     def emit(self, record: logging.LogRecord) -> None:
         show_notice(record.getMessage())

@@ -25,7 +25,7 @@ _CUT_OFF = (
 
 @dataclass(frozen=True)
 class Sandbox:
-    """While it lasts, every config that this process loads has `store` as its store."""
+    """A place to test in. While it lasts, every config that this process loads has `store` as its store."""
 
     api_url: str
     store: Path
@@ -38,7 +38,7 @@ class Sandbox:
 
 @pytest.fixture(scope="session")
 def shardfit_server() -> Iterator[str]:
-    """The API's URL of a temporary Prefect server, which all flows report to from then on.
+    """Start a temporary Prefect server, which all flows report to from then on, and yield its API's URL.
 
     Its password is in PREFECT_API_AUTH_STRING, where the processes that a test starts find it too.
     """
@@ -64,7 +64,13 @@ def shardfit_server() -> Iterator[str]:
 
 @pytest.fixture
 def shardfit_sandbox(shardfit_server: str, tmp_path: Path) -> Iterator[Sandbox]:
-    """The temporary Prefect server, and an empty store in place of the config's own."""
+    """Give a test the temporary Prefect server, and an empty store in place of the config's own.
+
+    Example:
+        def test_the_first_night_promotes(shardfit_sandbox):
+            shardfit_sandbox.set("training.max_epochs=2")
+            assert shardfit.retrain("income.yaml").decision == "promoted"
+    """
     from shardfit.configs.loading import forcing
 
     sandbox = Sandbox(shardfit_server, tmp_path / "shardfit-store")

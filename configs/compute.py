@@ -40,73 +40,54 @@ class ComputeConfig(Section):
     }
 
     engine: Literal["dask", "inline"] = Field(
-        "dask",
-        description="dask uses worker processes. inline works in the flow's process, one job at a time.",
+        "dask", description="dask uses worker processes; inline uses the flow's own."
     )
     workers: PositiveInt | None = Field(
-        None,
-        description="Dask worker processes to start. Unset, there is one per replica, up to what the cores or "
-        "GPUs allow.",
+        None, description="Workers to start. Unset, one per replica, as cores or GPUs allow."
     )
-    address: str | None = Field(
-        None, description="The scheduler of a running Dask cluster, to use instead of starting workers."
-    )
+    address: str | None = Field(None, description="The scheduler of a running Dask cluster.")
     cluster: ClusterConfig | None = Field(
         None,
-        description="A Dask cluster that the run starts for itself, with `workers` workers: its `class`, such as "
-        "dask_jobqueue:SLURMCluster, that class's `options`, and `wait_minutes` (60) without any worker.",
+        description="A Dask cluster to start: its `class`, such as dask_jobqueue:SLURMCluster, its `options`, and "
+        "`wait_minutes` (60) for a worker.",
     )
-    threads: PositiveInt = Field(
-        1, description="PyTorch threads per worker. Another value can change the last bits of the weights."
-    )
+    threads: PositiveInt = Field(1, description="PyTorch threads per worker. It can change the weights' last bits.")
     device: Device = Field(
-        "auto",
-        description="What to train on. auto takes cuda if the workers' machine has it, and else cpu. With address it "
-        "takes cpu, unless resources has GPU.",
+        "auto", description="cpu, cuda or mps. auto takes cuda if present; with address, only if resources has GPU."
     )
     gpus: tuple[NonNegativeInt, ...] | None = Field(
-        None, min_length=1, description="The CUDA devices that local workers take in turn. Unset, they take all."
+        None, min_length=1, description="The CUDA devices of local workers. Unset, all."
     )
     route: Route = Field(
         "auto",
-        description="How allreduce's workers exchange gradients. direct uses NCCL between GPUs, shared memory "
-        "within one Linux machine, and else gloo. auto is direct where the workers can reach each other, and else "
-        "goes through the store.",
+        description="How allreduce exchanges gradients. direct uses NCCL, shared memory or gloo. auto tries direct, "
+        "then store.",
     )
 
-    deterministic: bool = Field(
-        True, description="On CUDA, use only kernels that repeat bit for bit. Without, the weights differ on each run."
-    )
+    deterministic: bool = Field(True, description="On CUDA, use only kernels that repeat bit for bit.")
     resources: dict[str, PositiveFloat] | None = Field(
-        None,
-        description="The Dask resources that a worker of the cluster must offer. Unset, it is {GPU: 1} with device "
-        "cuda, and else none.",
+        None, description="Dask resources that workers must offer. Unset, {GPU: 1} with device cuda."
     )
-    tls: TlsConfig | None = Field(None, description="The keys for a tls:// address. Unset, Dask's own settings apply.")
-    retries: NonNegativeInt = Field(5, description="How often a job is tried again after it has lost its worker.")
+    tls: TlsConfig | None = Field(
+        None, description="The ca, cert and key for a tls:// address. Unset, Dask's settings."
+    )
+    retries: NonNegativeInt = Field(5, description="Retries of a job that loses its worker.")
     deadline_seconds: PositiveFloat | None = Field(
         None,
-        description="How long a worker may take over one shard, reduce or evaluation before it is replaced. Unset, "
-        "it is ten times the slowest so far and 5 minutes at least, 2 hours at first, and doubles after a miss, "
-        "up to 8 hours.",
+        description="A job's time before its worker is replaced. Unset, 2 hours, then ten times the slowest job, from "
+        "5 minutes; misses double it, up to 8 hours.",
     )
     silence_seconds: float = Field(
-        60.0, ge=1, description="How long a worker, or the holder of a lease, may be silent before it counts as dead."
+        60.0, ge=1, description="Silence after which a worker or lease holder counts as dead."
     )
     when_busy: Literal["wait", "exit"] = Field(
-        "wait", description="What to do while another process trains the same run, or retrains the same model."
+        "wait", description="Whether to wait or exit while another process has the run or model."
     )
-    loaders: NonNegativeInt = Field(
-        1, description="For type torch, the processes that load items ahead of each replica. With 0, the worker does."
-    )
+    loaders: NonNegativeInt = Field(1, description="For type torch, loader processes per replica. It may be 0.")
     cache_gb: NonNegativeFloat = Field(
-        10.0,
-        description="How much of a remote store's rows and prepared data each machine keeps on its own disk. For type "
-        "torch, all remote files must fit, unless the task sets stream_files.",
+        10.0, description="Each machine's disk cache of a remote store. Type torch's files must fit, unless streamed."
     )
-    cache_dir: str | None = Field(
-        None, description="The folder for that, on the workers' machines. Unset, it is ~/.cache/shardfit."
-    )
+    cache_dir: str | None = Field(None, description="The cache's folder. Unset, ~/.cache/shardfit.")
 
     @property
     def is_remote(self) -> bool:
@@ -115,6 +96,7 @@ class ComputeConfig(Section):
 
     @property
     def wanted_resources(self) -> dict[str, float]:
+        """The Dask resources that a worker must offer, with the default filled in."""
         if self.resources is None:
             return {"GPU": 1} if self.address and self.device == "cuda" else {}
         return self.resources

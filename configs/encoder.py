@@ -14,54 +14,45 @@ class EncoderConfig(Section):
     """The encoder that text, tagging and dual tasks share."""
 
     pretrained: str | None = Field(
-        None, description="An encoder from the Hugging Face hub, or its folder. Unset, the built-in encoder is used."
+        None, description="A Hugging Face encoder's name or folder. Unset, the built-in one."
     )
     freeze: Literal["embeddings", "none", "all"] = Field(
-        "embeddings", description="The part of a pretrained encoder that is not trained."
+        "embeddings", description="The pretrained part that is not trained: embeddings, none or all."
     )
     window: int | None = Field(
         None,
         ge=2,
-        description="The most sub-words that a pretrained encoder sees at once; longer input is read in overlapping "
-        "windows. Unset, it is 256. It never exceeds what the encoder allows.",
+        description="The sub-words that a pretrained encoder sees at once; longer input takes overlapping windows. "
+        "Unset, 256, or its limit if lower.",
     )
     lr_scale: PositiveFloat | None = Field(
         None,
-        description="A pretrained encoder's learning rate, as a share of the optimizer's. Unset, it is 0.2 for an "
-        "encoder up to 384 wide, 0.1 up to 768, and else 0.02.",
+        description="A pretrained encoder's share of the learning rate. Unset, 0.2 up to width 384, 0.1 up to 768, "
+        "else 0.02.",
     )
-    rnn: Literal["lstm", "gru"] = Field("lstm", description="The cell of the built-in encoder.")
-    hidden: Widths = Field((128,), description="The state size, per direction, of each bidirectional block.")
-    layers: PositiveInt = Field(1, description="The layers that each direction of a block stacks.")
+    rnn: Literal["lstm", "gru"] = Field("lstm", description="The built-in encoder's cell: lstm or gru.")
+    hidden: Widths = Field((128,), description="Each bidirectional block's state size, per direction.")
+    layers: PositiveInt = Field(1, description="Layers per block.")
     highway: bool = Field(False, description="Append each block's input to its output.")
-    word_size: PositiveInt = Field(128, description="The length of a word's learned vector.")
-    character_size: PositiveInt = Field(32, description="The length of a character's learned vector.")
-    character_state: NonNegativeInt = Field(
-        32, description="The state size, per direction, of the LSTM that spells words. 0 turns it off."
-    )
-    pos_size: NonNegativeInt = Field(0, description="The length of the vector of a file's POS tag. 0 turns it off.")
-    entity_size: NonNegativeInt = Field(0, description="The length of the vector of a file's NE tag. 0 turns it off.")
-    position_size: NonNegativeInt = Field(
-        0, description="The length of the vector of a token's position, up to 100. 0 turns it off."
-    )
-    distance_size: NonNegativeInt = Field(
-        0, description="In dual tasks, the length of the vector of a token's distance to its head. 0 turns it off."
-    )
-    distance_window: PositiveInt = Field(10, description="Distances beyond this share a vector on each side.")
-    predicate_flag: bool = Field(False, description="In dual tasks, flag each token that is its own head.")
-    vectors: Location | None = Field(None, description="A GloVe text file of word vectors, which are kept frozen.")
+    word_size: PositiveInt = Field(128, description="The word embedding's size.")
+    character_size: PositiveInt = Field(32, description="The character embedding's size.")
+    character_state: NonNegativeInt = Field(32, description="The character LSTM's state size; 0 for none.")
+    pos_size: NonNegativeInt = Field(0, description="The embedding size of a file's POS tags; 0 for none.")
+    entity_size: NonNegativeInt = Field(0, description="The same for its NE tags.")
+    position_size: NonNegativeInt = Field(0, description="The same for positions, up to 100.")
+    distance_size: NonNegativeInt = Field(0, description="The same for the distance to the head, in dual tasks.")
+    distance_window: PositiveInt = Field(10, description="Longer distances share an embedding.")
+    predicate_flag: bool = Field(False, description="In dual tasks, flag tokens that head themselves.")
+    vectors: Location | None = Field(None, description="A GloVe file of frozen word vectors.")
     vector_words: PositiveInt = Field(
-        100_000, description="How many of that file's first words are kept, beside those that training has."
+        100_000, description="How many of its first words to keep, besides those in training."
     )
-    ngram_size: NonNegativeInt = Field(
-        128,
-        description="The length of a text task's mean vector of words, word pairs and character 4-grams. "
-        "0 turns it off.",
-    )
+    ngram_size: NonNegativeInt = Field(128, description="The embedding size of a text's n-grams; 0 for none.")
 
     @field_validator("pretrained")
     @classmethod
     def _find_folder(cls, name: Any, info: ValidationInfo) -> Any:
+        """Make the name absolute if it is a folder, and leave a name on the hub as it is."""
         if name is not None and (name.startswith((".", "~")) or (base_of(info) / name).is_dir()):
             return anchored(name, base_of(info))
         return name

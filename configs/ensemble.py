@@ -7,7 +7,10 @@ ENSEMBLE_DEFAULTS = {"hidden": (96, 96, 96), "activation": "gelu", "dropout": 0.
 
 
 def for_an_ensemble(training: TrainingConfig) -> TrainingConfig:
-    """The rate stays constant, since the weight average does what a decay would. So a run can always go on."""
+    """Fill in an ensemble's defaults for training.
+
+    The rate stays constant, since the weight average does what a decay would. So a run can always go on.
+    """
     optimizer = training.optimizer.with_defaults({"name": "muon"})
     if optimizer.name == "muon":
         optimizer = optimizer.with_defaults({"betas": (0.9, 0.95)})

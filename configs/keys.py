@@ -12,7 +12,7 @@ ANY_NAME = "NAME"
 
 
 def dotted_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every key in order, each heading before its members. A task's or part's name appears as NAME."""
+    """Yield every key in order, each heading before its members. A task's or part's name appears as NAME."""
     for name, field in section.model_fields.items():
         key = prefix + name
         kind = field.annotation

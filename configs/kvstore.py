@@ -17,7 +17,15 @@ _TYPES: dict[str, dict[str, str]] = {
 
 
 class KVStore:
-    """A kvstore's type or a value of `parallel.sync`, with any other keys of `parallel`."""
+    """How a `FeedForward` model combines its devices.
+
+    Args:
+        type: One of MXNet's types, such as "local" or "dist_async", or a value of `parallel.sync`.
+        **parallel: Any other keys of the config's `parallel` section.
+
+    Example:
+        >>> builder.set_kvstore(KVStore("average", compression="bf16"))
+    """
 
     def __init__(self, type: str = "local", **parallel: Any) -> None:
         if not isinstance(type, str) or type not in _TYPES:

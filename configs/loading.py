@@ -24,13 +24,16 @@ from shardfit.core.locations import redacted, redacted_within
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
+# Added to the likeness of two keys' names, which is from 0 to 1.
+_SAME_SECTION_BONUS = 0.25
+
 _forced: list[Sequence[str]] = []
 _is_unforced: ContextVar[bool] = ContextVar("is_unforced", default=False)
 
 
 @contextmanager
 def forcing(overrides: Sequence[str]) -> Iterator[None]:
-    """Within it, these overrides have the last word on every config that this process loads."""
+    """Apply these overrides last to every config that this process loads within the block."""
     _forced.append(overrides)
     try:
         yield
@@ -49,9 +52,20 @@ def unforced() -> Iterator[None]:
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
-    """Check a config, after applying overrides of the form `a.b=VALUE`.
+    """Read and check a config.
 
-    Relative paths start at the config file, or at the working directory for a mapping.
+    Args:
+        source: The path of a config file, its settings as a mapping, or a `Config`. Relative paths start at the file,
+        or else at the working directory.
+        overrides: Settings to change, each as KEY=VALUE. The value is YAML.
+
+    Raises:
+        InputError: A key or value is wrong. The message names it and the fix.
+
+    Example:
+        >>> config = shardfit.load_config("income.yaml", ["training.max_epochs=5"])
+        >>> config.training.max_epochs
+        5
     """
     return Settings.read(source, overrides).checked()
 
@@ -77,12 +91,14 @@ class Settings:
         return replace(self, values=_with_value(self.values, list(path), value))
 
     def with_values(self, dotted: Mapping[str, Any], origin: str | None = None) -> Self:
+        """Return a copy with these dotted keys set, whose errors name `origin` if one is given."""
         changed = replace(self, origin=origin or self.origin)
         for key, value in dotted.items():
             changed = changed.with_value(key.split("."), value)
         return changed
 
     def checked(self) -> Config:
+        """Apply any forced overrides, fill in the defaults, and check the result."""
         forced = [] if _is_unforced.get() else _forced
         try:
             values = _overridden(self.values, chain(*forced), parse_value)
@@ -92,11 +108,13 @@ class Settings:
 
 
 def override_reading(read: ReadConfig, overrides: Sequence[str], *, is_sentences: bool = False) -> ReadConfig:
-    """Reading settings with overrides of the form `delimiter=VALUE` applied."""
+    """Apply overrides of the form `delimiter=VALUE` to the settings for reading."""
 
     def parse(text: str, origin: str) -> Any:
         # These values are mostly punctuation, which YAML would take for syntax.
-        return parse_value(text, origin) if text.startswith(("[", "{")) or text == "null" else text.replace("\\t", "\t")
+        if text.startswith(("[", "{")) or text == "null":
+            return parse_value(text, origin)
+        return text.replace("\\t", "\t")
 
     try:
         is_lines = _overridden({}, overrides, parse).get("format") == "lines"
@@ -110,7 +128,7 @@ def override_reading(read: ReadConfig, overrides: Sequence[str], *, is_sentences
 
 
 def hocon_values(source: ConfigSource) -> dict[str, Any]:
-    """A HOCON config's own values by dotted key, and nothing for any other kind of config."""
+    """Read a HOCON config's own values by dotted key. Any other kind of config has none."""
     if isinstance(source, Config | Mapping) or Path(source).suffix.lower() not in hocon.SUFFIXES:
         return {}
     path = Path(source).expanduser()
@@ -118,7 +136,7 @@ def hocon_values(source: ConfigSource) -> dict[str, Any]:
 
 
 def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings by dotted key, as sections."""
+    """Turn settings by dotted key into nested sections."""
     settings: dict[str, Any] = {}
     for key, value in dotted.items():
         settings = _with_value(settings, key.split("."), value)
@@ -144,12 +162,14 @@ def _overridden(
 
 
 def _with_value(section: Any, path: list[str], value: Any) -> dict[str, Any]:
+    """Return a copy of `section` with `value` at `path`, adding any sections on the way."""
     members = dict(section) if isinstance(section, Mapping) else {}
     first, *rest = path
     return members | {first: _with_value(members.get(first), rest, value) if rest else value}
 
 
 def _explain(error: ValidationError) -> str:
+    """Describe one of pydantic's errors with its key, its value and the fix."""
     # A misspelt key also shows up as a missing one, and the misspelling is the cause.
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     path = [str(part) for part in problem["loc"]]
@@ -157,7 +177,7 @@ def _explain(error: ValidationError) -> str:
 
 
 def _keys_for(path: list[str]) -> dict[str, str]:
-    """Each known key and its description, spelt with the name of the task or part that the path uses."""
+    """Map each known key to its description, spelt with the name of the task or part that the path uses."""
     name = next((later for heading, later in pairwise(path) if heading in ("tasks", "parts")), ANY_NAME)
     return {key.replace(ANY_NAME, name): info.description or "" for key, info in dotted_keys()}
 
@@ -166,7 +186,9 @@ def _unknown_key(path: list[str], _problem: ErrorDetails) -> str:
     def closeness(key: str) -> float:
         section, _, name = key.rpartition(".")
         same_section = section == ".".join(path[:-1])
-        return difflib.SequenceMatcher(None, path[-1].lower(), name).ratio() + 0.25 * same_section
+        return difflib.SequenceMatcher(None, path[-1].lower(), name).ratio() + (
+            _SAME_SECTION_BONUS if same_section else 0
+        )
 
     return f"{'.'.join(path)} is not a setting. Did you mean {max(_keys_for(path), key=closeness)}?"
 

@@ -10,15 +10,26 @@ _FEWEST_STEPS_IN_A_ROUND = 16
 
 
 def with_default_sync(given: Any) -> Any:
-    """Of a config's settings before they are checked. Even in short rounds, averaging falls behind one large batch."""
-    tasks = given.get("tasks") if isinstance(given, Mapping) else None
-    if not isinstance(tasks, Mapping) or not isinstance(parallel := given.get("parallel") or {}, Mapping):
+    """Make allreduce the default for type torch, in a config's settings before they are checked.
+
+    Even in short rounds, averaging falls behind one large batch.
+    """
+    if not isinstance(given, Mapping):
         return given
-    is_own = any(isinstance(task, Mapping) and task.get("type") == TORCH for task in tasks.values())
-    averages = str(parallel.get("replicas")) == "1" or parallel.get("compression") == "topk"
-    return {**given, "parallel": {"sync": "allreduce", **parallel}} if is_own and not averages else given
+    tasks = given.get("tasks")
+    parallel = given.get("parallel") or {}
+    if not isinstance(tasks, Mapping) or not isinstance(parallel, Mapping):
+        return given
+    is_torch = any(isinstance(task, Mapping) and task.get("type") == TORCH for task in tasks.values())
+    keeps_averaging = str(parallel.get("replicas")) == "1" or parallel.get("compression") == "topk"
+    if is_torch and not keeps_averaging:
+        return {**given, "parallel": {"sync": "allreduce", **parallel}}
+    return given
 
 
 def fewest_rounds(steps: float) -> int:
-    """In an epoch of that many steps. Deep networks drift apart sooner, and topk sends a part in each."""
+    """Return the fewest rounds of averaging in an epoch of that many steps.
+
+    Deep networks drift apart sooner, and topk sends only a part of the changes in each round.
+    """
     return min(_ROUNDS_PER_EPOCH, int(steps / _FEWEST_STEPS_IN_A_ROUND))

@@ -40,72 +40,52 @@ class ParallelConfig(Section):
         "topk_share": ("compression", ("topk",)),
     }
 
-    replicas: PositiveInt = Field(
-        2, description="Copies of the model that train side by side, each with its own optimizer state."
-    )
-    replicate: bool = Field(
-        False, description="Let each replica pass over all training rows in an epoch, in an order of its own."
-    )
+    replicas: PositiveInt = Field(2, description="Model copies that train side by side, each with its own optimizer.")
+    replicate: bool = Field(False, description="Let every replica see all rows in each epoch.")
     work_load: tuple[PositiveFloat, ...] | None = Field(
-        None, description="A number for each replica, in proportion to which they share the rows and each batch."
+        None, description="Each replica's relative share of the rows and batches."
     )
-    sub_models: PositiveInt = Field(
-        1, description="Parts that a replica cuts each batch into. Their gradients add up to one step."
-    )
+    sub_models: PositiveInt = Field(1, description="Parts of a batch whose gradients add up to one step.")
     shards_per_epoch: PositiveInt | None = Field(
         None,
-        description="Slices of the data per epoch; a round trains one on each replica. Unset, it is the "
-        "smallest multiple of replicas that keeps a shard within 500 steps, or 50 with async. "
-        "diloco takes a round for every 4 replicas at least, while a shard keeps 16 steps.",
+        description="Slices of an epoch; a round trains one per replica. Unset, each has at most 500 steps (async: "
+        "50). diloco adds rounds: one per 4 replicas, down to 16 steps.",
     )
     sync_fraction: Fraction | Literal["auto"] | None = Field(
-        None,
-        description="The share of an epoch that a round covers, in place of shards_per_epoch. auto tunes it to "
-        "communication_share.",
+        None, description="A round's share of an epoch, instead of shards_per_epoch. auto tunes it."
     )
     communication_share: float = Field(
-        0.05, gt=0, lt=1, description="The share of a round's time that auto aims to spend outside training steps."
+        0.05, gt=0, lt=1, description="The share of time outside training steps that auto aims for."
     )
-    replay: str | None = Field(
-        None, description="The name or folder of an earlier run, whose round lengths auto repeats instead of tuning."
-    )
+    replay: str | None = Field(None, description="An earlier run, by name or folder, whose round lengths auto repeats.")
     partitions: PositiveInt = Field(
-        1, description="Slices of the weights, each with its own reduce task. It does not change the result."
+        1, description="Slices of the weights, reduced in parallel. The result is the same."
     )
     sync: Sync = Field(
         "average",
-        description="average takes the mean of the replicas, weighted by examples. diloco treats the change "
-        "in that mean as a gradient, and takes a Nesterov step. elastic lets each replica keep its own model, drawn "
-        "to a consensus. allreduce combines gradients at every step. async applies each shard as it arrives. "
-        "From 4 replicas on, the default is diloco. For type torch, it is allreduce.",
+        description="average takes the replicas' mean; diloco adds outer momentum; elastic draws replicas to a "
+        "consensus; allreduce combines every step's gradients; async applies shards on arrival. The "
+        "default is diloco from 4 replicas, and allreduce for type torch.",
     )
-    outer_lr: PositiveFloat = Field(0.7, description="The learning rate of diloco's step.")
-    outer_momentum: Share = Field(0.9, description="The momentum of diloco's step.")
-    moving_rate: Fraction = Field(0.9, description="How far elastic moves the consensus to the replicas' mean.")
-    elastic_pull: NonNegativeFloat = Field(
-        0.001, description="elastic's regularisation: a gradient gains this times the distance from the consensus."
-    )
-    average_optimizer_state: bool = Field(False, description="Average the replicas' optimizer states after each round.")
+    outer_lr: PositiveFloat = Field(0.7, description="diloco's learning rate.")
+    outer_momentum: Share = Field(0.9, description="diloco's Nesterov momentum.")
+    moving_rate: Fraction = Field(0.9, description="How far elastic's consensus moves to the replicas' mean.")
+    elastic_pull: NonNegativeFloat = Field(0.001, description="How strongly elastic pulls replicas to the consensus.")
+    average_optimizer_state: bool = Field(False, description="Average the optimizer states after each round.")
     max_staleness: NonNegativeInt | None = Field(
-        None,
-        description="The most updates that async applies while one shard is trained. Unset, it is 4 per replica.",
+        None, description="The most async updates while one shard trains. Unset, 4 per replica."
     )
     compression: Compression = Field(
-        "none",
-        description="The number format in which replicas send their gradients. topk sends only the largest changes, "
-        "of the weights too, and keeps the rest for later rounds. It needs sync average, which is then the default.",
+        "none", description="How gradients are sent. topk sends the largest changes first, and implies sync average."
     )
-    topk_share: float = Field(
-        0.125, ge=0.004, le=0.5, description="The share of its values that a replica sends. Twice as many come back."
-    )
+    topk_share: float = Field(0.125, ge=0.004, le=0.5, description="The share of values sent. Twice as many come back.")
     error_feedback: bool | None = Field(
-        None,
-        description="Add what compression rounded away to the replica's next gradient. Unset, only allreduce does.",
+        None, description="Add compression's rounding error to the next gradient. Unset, only allreduce does."
     )
-    drop_stragglers: bool = Field(False, description="Let a round end without the shards that run late.")
-    min_share: float = Field(0.5, gt=0, lt=1, description="The least share of a round's shards that must arrive.")
+    drop_stragglers: bool = Field(False, description="End a round without its late shards.")
+    min_share: float = Field(0.5, gt=0, lt=1, description="The share of a round's shards that must arrive.")
     straggler_factor: float = Field(
-        2.0, gt=1, description="A shard is late at this many times the pace at which min_share last arrived."
+        2.0, gt=1, description="A shard is late at this multiple of the time that min_share last took."
     )
 
     @property
@@ -119,7 +99,10 @@ class ParallelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _choose_sync(cls, given: Any) -> Any:
-        replicas = str(given.get("replicas")) if isinstance(given, Mapping) else ""
+        """Make diloco the default for many replicas."""
+        if not isinstance(given, Mapping):
+            return given
+        replicas = str(given.get("replicas"))
         is_many = replicas.isdecimal() and int(replicas) >= _FEWEST_REPLICAS_FOR_DILOCO
         return {"sync": "diloco", **given} if is_many and given.get("compression") != "topk" else given
 
@@ -183,6 +166,7 @@ class ParallelConfig(Section):
 
     @property
     def feeds_errors_back(self) -> bool:
+        """Whether what compression drops is added to the replica's next gradient."""
         wanted = self.mode.feeds_errors_back if self.error_feedback is None else self.error_feedback
         return self.is_sparse or (wanted and self.compression != "none")
 

@@ -20,62 +20,38 @@ class ReadConfig(Section):
     """How a task's files are read."""
 
     format: TableFormat | SentenceFormat | None = Field(
-        None,
-        description="The format of files whose extension names none. "
-        "Unset, it is csv for tables and conll for sentences.",
+        None, description="For unknown extensions. Unset, csv, or conll for sentences."
     )
     delimiter: str | None = Field(
         None,
         min_length=1,
         max_length=1,
-        description="The character between fields. Unset, it is the comma, semicolon, tab or bar that each file uses.",
+        description="The character between fields. Unset, comma, semicolon, tab or bar is detected.",
     )
     quotes: bool | None = Field(
-        None,
-        description="Whether double quotes enclose values. Unset, they do, except in a tab-separated file that "
-        "has them loose in its text.",
+        None, description="Whether double quotes enclose values. Unset, yes, except in TSV with stray quotes."
     )
-    decimal: Literal[".", ","] | None = Field(
-        None,
-        description="The decimal mark of numbers that are written as text. Unset, it is the one that training showed.",
-    )
-    dates: DateOrder | None = Field(
-        None,
-        description="How to read a date such as 01/02/2024 or 24-01-31. Unset, it is the order that its column shows.",
-    )
+    decimal: Literal[".", ","] | None = Field(None, description="The decimal mark. Unset, as in training.")
+    dates: DateOrder | None = Field(None, description="How to read 01/02/2024. Unset, detected per column.")
     first_year: int | None = Field(
-        None,
-        ge=1000,
-        le=9000,
-        description="The earliest year that two digits stand for. Unset, it follows from the years in training.",
+        None, ge=1000, le=9000, description="The earliest year that two digits stand for. Unset, inferred in training."
     )
     timezone: str | None = Field(
-        None,
-        description="The zone, such as Europe/Paris, of times that name none. Others are converted to it. "
-        "Unset, it is the commonest zone in training.",
+        None, description="The zone, such as Europe/Paris, that times are read in. Unset, training's commonest."
     )
-    encoding: str = Field("utf-8", description="The encoding of text files. The default also reads UTF-16.")
-    columns: Words | None = Field(None, description="The column names, for files with no header.")
-    skip_lines: int = Field(
-        0, ge=0, description="Lines to skip at the top of each file. A title above the header needs no setting."
-    )
-    sheet: str | None = Field(
-        None, description="The sheet of a workbook. Unset, it is the only one that has the task's columns."
-    )
+    encoding: str = Field("utf-8", description="The text encoding. The default also reads UTF-16.")
+    columns: Words | None = Field(None, description="Column names, for files with no header.")
+    skip_lines: int = Field(0, ge=0, description="Lines to skip in each file. Titles are skipped anyway.")
+    sheet: str | None = Field(None, description="A workbook's sheet. Unset, the one with the task's columns.")
     duplicates: Literal["copies", "numbered"] = Field(
-        "copies",
-        description="Columns with the same name are copies, which must agree, or are numbered as x, x.1 and x.2.",
+        "copies", description="Same-named columns are copies, which must agree, or numbered: x, x.1."
     )
-    labels: dict[Word, Word] = Field(
-        {}, description='Labels to read as others, such as {">50K.": ">50K"}, in every file of the task.'
-    )
+    labels: dict[Word, Word] = Field({}, description='Labels to rename: {">50K.": ">50K"}.')
     label_separator: _Sign | Annotated[tuple[_Sign, ...], Field(min_length=1)] = Field(
-        ",", description="What stands between the labels in a cell of a multilabel task, or a list of such signs."
+        ",", description="The sign, or signs, between labels in a multilabel cell."
     )
     missing: Words = Field(
-        (),
-        description="Values that mean missing in any column. Empty cells always do, and so do NA, null, "
-        "None, nan and ? in a column of numbers.",
+        (), description="Missing values, besides empty cells and, among numbers, NA, null, None, nan and ?."
     )
 
     def __hash__(self) -> int:
@@ -86,7 +62,7 @@ class ReadConfig(Section):
         return (self.label_separator,) if isinstance(self.label_separator, str) else self.label_separator
 
     def idle_setting(self, *, is_sentences: bool) -> str | None:
-        """What to say, if a key is set that the files' format has no use for."""
+        """Return the error's text if a key is set that the files' format has no use for."""
         changed = set(self.changed_keys())
         if is_sentences and (idle := changed - {"format", "encoding"}):
             return f"read.{min(idle)} does nothing for files of sentences. Remove it"
@@ -110,7 +86,7 @@ class ReadConfig(Section):
     @classmethod
     def _check_timezone(cls, name: str | None) -> str | None:
         try:
-            return name and zoneinfo.ZoneInfo(name).key
+            return zoneinfo.ZoneInfo(name).key if name else name
         except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError) as error:
             raise ValueError("Use a zone's name, such as UTC or America/New_York") from error
 

@@ -55,53 +55,49 @@ class ModelConfig(Section):
 
     members: PositiveInt | None = Field(
         None,
-        description="The networks in an ensemble for tables, or null for one plain network. The default is 4, unless "
-        "the config has another kind of task, or names hidden, factory or a pretrained encoder. An ensemble has "
-        "defaults of its own: hidden [96, 96, 96], gelu and no dropout.",
+        description="Networks in a table's ensemble; null for a plain one. Unset, 4, unless there is hidden, factory, "
+        "a pretrained encoder or another kind of task. Ensembles default to hidden [96, 96, 96], gelu and "
+        "no dropout.",
     )
     hidden: Widths = Field(
         (256, 256),
-        description="The width of each hidden layer for tables. Without members, it chooses the plain network, and an "
-        "empty list gives a linear model.",
+        description="A table's hidden widths; [] is linear. Without members, it chooses the plain network and its "
+        "defaults.",
     )
     activation: Literal["relu", "gelu", "silu", "elu", "tanh", "maxout"] = Field(
-        "relu", description="The function after each hidden layer. maxout takes the larger of two linear pieces."
+        "relu", description="The hidden layers' activation."
     )
-    input_dropout: Share = Field(0.0, description="The share of a table's inputs that is dropped in training.")
-    dropout: Share = Field(0.3, description="The share of each hidden layer that is dropped in training.")
+    input_dropout: Share = Field(0.0, description="Dropout on a table's inputs.")
+    dropout: Share = Field(0.3, description="Dropout on the hidden layers.")
     numeric: Literal["bins", "standard", "raw"] = Field(
         "bins",
-        description="standard gives one scaled input per number. bins adds piecewise-linear quantile "
-        "bins, which suit skewed columns, and a flag for missing values. raw leaves numbers unscaled. "
-        "With a factory, the default is standard.",
+        description="standard scales numbers, and is a factory's default. bins adds piecewise-linear quantile bins "
+        "and missing flags. raw does neither.",
     )
     bins: int | None = Field(
         None,
         ge=2,
         le=128,
-        description="The most bins per column. Unset, it is 32, lowered to keep a table under 512 bins in all. "
-        "For an ensemble it is 128, under 4,096 in all. Either way, a table of over 256 numbers gets none.",
+        description="The most bins per column. Unset, 32, and 512 in all; for ensembles, 128 and 4,096. None with "
+        "over 256 numbers.",
     )
-    embedding_size: PositiveInt = Field(8, description="The length of the learned vector of a category.")
-    head_hidden: NonNegativeInt = Field(
-        256, description="The width of the hidden layer in the head of a dual task. With 0, the head is linear."
-    )
+    embedding_size: PositiveInt = Field(8, description="The category embedding's size.")
+    head_hidden: NonNegativeInt = Field(256, description="The hidden width of a dual task's head; 0 is linear.")
     factory: ImportName | None = Field(
-        None,
-        description="Your own network, as package.module:function. For each task it gets the input and output "
-        "sizes, and returns a torch.nn.Module.",
+        None, description="Your package.module:function from a task's input and output sizes to a torch.nn.Module."
     )
     import_path: Location | None = Field(
-        None, description="A folder to look in for module, factory and loss. Unset, it is the config's folder."
+        None, description="Where to find module, factory and loss. Unset, the config's folder."
     )
     init_from: Location | None = Field(
-        None, description="A model folder whose weights, scaling and vocabularies training starts from."
+        None, description="A model folder with the starting weights, scaling and vocabularies."
     )
     encoder: EncoderConfig = Field(
         EncoderConfig(), description="The encoder of texts and sentences, which tasks share."
     )
 
 
+LONGEST_NAME = 80
 TEXT_ADAM_RATE = 0.003
 TEXT_DEFAULTS = {"batch_size": 32, "max_epochs": 30, "patience": 5}
 PRETRAINED_DEFAULTS = {"batch_size": 32, "max_epochs": 5, "schedule": ScheduleConfig(name="linear", warmup_epochs=0.3)}
@@ -111,21 +107,27 @@ _FOR_SENTENCES = {"batch_size": 16, "clip_norm": 1.0}
 
 
 class Config(Section):
-    """A whole training job."""
+    """A whole training job, checked and with its defaults filled in. It cannot be changed.
+
+    `load_config` makes one from a file or a mapping, and every flow takes one in place of a path.
+
+    Example:
+        >>> task = {"type": "classification", "train": "income.csv", "target": "income"}
+        >>> config = shardfit.load_config({"name": "income", "tasks": {"income": task}})
+        >>> result = shardfit.train(config)
+    """
 
     name: str = Field(description="The model's name, and its folder in the store.")
     store: Location = Field(
-        "runs",
-        validate_default=True,
-        description="The folder or fsspec URL that holds prepared data, checkpoints and models.",
+        "runs", validate_default=True, description="The folder or fsspec URL for data, checkpoints and models."
     )
     credentials: str | None = Field(
         None,
         pattern=r"^[a-z0-9-]+$",
-        description="The name of a Prefect Secret block that holds the credentials of the store and of databases, as a "
-        "JSON object of environment variables. Unset, they come from the environment.",
+        description="A Prefect Secret block with the store's and databases' credentials, as a JSON object of "
+        "environment variables. Unset, the environment's.",
     )
-    seed: int = Field(0, description="Fixes the starting weights, the order of the rows and dropout.")
+    seed: int = Field(0, description="Fixes the starting weights, row order and dropout.")
     tasks: dict[str, TaskConfig] = Field(min_length=1, description="What to learn, by name.")
     model: ModelConfig = Field(ModelConfig(), validate_default=True, description="The network.")
     training: TrainingConfig = Field(
@@ -138,9 +140,7 @@ class Config(Section):
     )
     tracking: TrackingConfig = Field(TrackingConfig(), description="Where a run is shown.")
     notify: Recipient | None = Field(
-        None,
-        description="Whom retrain tells of trouble: the name of a Prefect notification block, or a variable that holds "
-        "an Apprise URL, such as $ALERT_URL.",
+        None, description="Whom retrain alerts: a Prefect notification block, or a $VARIABLE with an Apprise URL."
     )
     tune: TuneConfig = Field(TuneConfig(), description="What `shardfit tune` searches.")
 
@@ -150,7 +150,7 @@ class Config(Section):
         return _kind_of(self.tasks)
 
     def queries(self) -> dict[str, Query]:
-        """By key, the splits that come from a database."""
+        """Return the splits that come from a database, by their dotted keys."""
         return {
             f"tasks.{name}.{split}": each for name, task in self.tasks.items() for split, each in task.queries().items()
         }
@@ -166,9 +166,10 @@ class Config(Section):
         return self.retrain.metric not in (None, self.model_kind.default_metric)
 
     def named_metrics(self) -> dict[str, str]:
-        """By key, the metrics that pick the best epoch and decide at the gate."""
+        """Return the metrics that pick the best epoch and decide at the gate, by the keys that name them."""
         named = {"training.monitor": self.training.monitor, "retrain.metric": self.retrain.metric}
-        named |= {f"retrain.floors.{task}.{name}": name for task, own in self.retrain.floors.items() for name in own}
+        for task, floors in self.retrain.floors.items():
+            named |= {f"retrain.floors.{task}.{name}": name for name in floors}
         return {key: split_metric(name, self.tasks)[1] for key, name in named.items() if name and name != LAST_EPOCH}
 
     @model_validator(mode="before")
@@ -177,7 +178,7 @@ class Config(Section):
         return with_default_sync(given)
 
     def implies_a_threshold(self, name: str) -> bool:
-        """Whether that task has none of its own, and is judged by its F1."""
+        """Whether that task has no threshold of its own, and is judged by its F1."""
         task = self.tasks[name]
         metrics = {self.training.monitor, self.retrain.metric}
         return "positive" in task.kind.target_keys and task.threshold is None and bool(metrics & {"f1", f"{name}.f1"})
@@ -186,9 +187,11 @@ class Config(Section):
     @classmethod
     def _check_name(cls, name: str) -> str:
         name = unicodedata.normalize("NFC", name)
-        if not (name[:1].isalnum() and len(name) <= 80 and all(c.isalnum() or c in " ._-" for c in name)):
+        has_plain_signs = all(sign.isalnum() or sign in " ._-" for sign in name)
+        if not (name[:1].isalnum() and len(name) <= LONGEST_NAME and has_plain_signs):
             raise ValueError(
-                "Use up to 80 letters, digits, spaces, dots, dashes and underscores, with a letter or digit first"
+                f"Use up to {LONGEST_NAME} letters, digits, spaces, dots, dashes and underscores, with a letter or "
+                "digit first"
             )
         return name
 
@@ -203,64 +206,43 @@ class Config(Section):
     @field_validator("model")
     @classmethod
     def _fit_model_to_tasks(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
+        """Refuse keys that these tasks have no use for, and fill in the defaults that follow from them."""
         tasks: dict[str, TaskConfig] = info.data.get("tasks", {})
-        keys = {name: each.inputs.model_keys for name, each in TASK_TYPES.items()}
-        for key, (_, types) in used_by("type", keys).items():
-            if tasks and key in model.changed_keys() and not any(task.type in types for task in tasks.values()):
-                raise ValueError(f"{key} does nothing without a task of type {' or '.join(map(str, types))}. Remove it")
-        if not _kind_of(tasks).builds_network and (idle := set(model.changed_keys()) - {"import_path", "init_from"}):
-            raise ValueError(
-                f"{min(idle)} does nothing for type torch. Remove it, and pass any to the module's options"
-            )
-        if (model.factory or any(task.loss or task.module for task in tasks.values())) and model.import_path is None:
+        if tasks:
+            _refuse_idle_model_keys(model, tasks)
+            _refuse_idle_encoder_keys(model.encoder, tasks)
+        imports_code = model.factory or any(task.loss or task.module for task in tasks.values())
+        if imports_code and model.import_path is None:
             model = model.model_copy(update={"import_path": str(base_of(info).absolute())})
-        encoder = model.encoder
-        has_sentences = any(task.kind.inputs.is_sentence for task in tasks.values())
-        only_tables = bool(tasks) and all(task.kind.inputs.is_table for task in tasks.values())
-        if only_tables and not encoder.pretrained and (keys_set := encoder.changed_keys()):
-            raise ValueError(f"encoder.{min(keys_set)} does nothing for the text columns of a table. Remove it")
-        only_ngrams = bool(tasks and encoder.ngram_size) and not (has_sentences or encoder.pretrained)
-        if only_ngrams and (idle := set(encoder.changed_keys()) - {"ngram_size"}):
-            raise ValueError(
-                f"encoder.{min(idle)} does nothing, since text tasks on their own use only n-grams. "
-                "Remove it, or set encoder.ngram_size to 0 to use the RNN"
-            )
         model = _with_members(model, tasks)
         has_table = any(task.kind.inputs.is_table for task in tasks.values())
-        return model.with_defaults({"numeric": "standard"} if model.factory and has_table and not model.bins else {})
+        if model.factory and has_table and not model.bins:
+            return model.with_defaults({"numeric": "standard"})
+        return model
 
     @field_validator("training")
     @classmethod
     def _fit_training_to_model(cls, training: TrainingConfig, info: ValidationInfo) -> TrainingConfig:
+        """Check the metrics and optimizers against the model, and fill in its defaults."""
         if not {"tasks", "model"} <= info.data.keys():
             return training
-        kind = _kind_of(info.data["tasks"])
-        if training.directions and not kind.has_custom_metrics:
+        tasks = info.data["tasks"]
+        model = info.data["model"]
+        if training.directions and not _kind_of(tasks).has_custom_metrics:
             raise ValueError("directions does nothing without type torch. Remove it")
         if fixed := training.directions.keys() & {"loss", SKILL}:
             raise ValueError(f"directions names {min(fixed)!r}, whose direction is fixed. Remove it")
         if training.monitor not in (None, LAST_EPOCH):
-            tasks = info.data["tasks"]
             _check_metric("monitor", training.monitor, tasks, training.directions, METRICS, f", or {LAST_EPOCH}")
-        sized = {"batch_size": None} if training.total_batch_size else {}
         optimizers = [training.optimizer, *(part.optimizer for part in training.parts.values())]
-        if not info.data["model"].members and any(each.name == "muon" for each in optimizers):
+        if not model.members and any(each.name == "muon" for each in optimizers):
             raise ValueError("optimizer.name is 'muon', which needs an ensemble. Set model.members, or use adamw")
-        if not kind.builds_network:
-            defaults = training.with_defaults(TRAINING_DEFAULTS | sized)
-            return defaults.model_copy(update={"monitor": training.monitor or kind.default_metric})
-        if info.data["model"].encoder.pretrained:
-            has_sentences = any(task.kind.inputs.is_sentence for task in info.data["tasks"].values())
-            return training.with_defaults(PRETRAINED_DEFAULTS | (_FOR_SENTENCES if has_sentences else {}) | sized)
-        if info.data["model"].members:
-            return for_an_ensemble(training)
-        has_text = any(not task.kind.inputs.is_table for task in info.data["tasks"].values())
-        training = training.with_adam_rate(TEXT_ADAM_RATE) if has_text else training
-        return training.with_defaults(TEXT_DEFAULTS | sized if has_text else {})
+        return _with_training_defaults(training, model, tasks)
 
     @field_validator("compute")
     @classmethod
     def _fit_compute_to_job(cls, compute: ComputeConfig, info: ValidationInfo) -> ComputeConfig:
+        """Refuse keys that the sync mode or the tasks have no use for."""
         parallel = info.data.get("parallel")
         if compute.route != "auto" and parallel and parallel.mode.dispatch is not Dispatch.EACH_STEP:
             raise ValueError(
@@ -274,6 +256,7 @@ class Config(Section):
     @field_validator("retrain")
     @classmethod
     def _fit_gate_to_tasks(cls, retrain: RetrainConfig, info: ValidationInfo) -> RetrainConfig:
+        """Check the gate's metric and floors, and fill in the default metric."""
         if not (tasks := info.data.get("tasks")):
             return retrain
         kind = _kind_of(tasks)
@@ -302,8 +285,58 @@ def _kind_of(tasks: dict[str, TaskConfig]) -> ModelKind:
     return next((task.kind.model for task in tasks.values()), BUILTIN)
 
 
+def _refuse_idle_model_keys(model: ModelConfig, tasks: dict[str, TaskConfig]) -> None:
+    keys = {name: each.inputs.model_keys for name, each in TASK_TYPES.items()}
+    for key, (_, types) in used_by("type", keys).items():
+        if key in model.changed_keys() and not any(task.type in types for task in tasks.values()):
+            raise ValueError(f"{key} does nothing without a task of type {' or '.join(map(str, types))}. Remove it")
+    network_keys = set(model.changed_keys()) - {"import_path", "init_from"}
+    if network_keys and not _kind_of(tasks).builds_network:
+        raise ValueError(
+            f"{min(network_keys)} does nothing for type torch. Remove it, and pass any to the module's options"
+        )
+
+
+def _refuse_idle_encoder_keys(encoder: EncoderConfig, tasks: dict[str, TaskConfig]) -> None:
+    changed = set(encoder.changed_keys())
+    if encoder.pretrained or not changed:
+        return
+    if all(task.kind.inputs.is_table for task in tasks.values()):
+        raise ValueError(f"encoder.{min(changed)} does nothing for the text columns of a table. Remove it")
+    has_sentences = any(task.kind.inputs.is_sentence for task in tasks.values())
+    rnn_keys = changed - {"ngram_size"}
+    if rnn_keys and encoder.ngram_size and not has_sentences:
+        raise ValueError(
+            f"encoder.{min(rnn_keys)} does nothing, since text tasks on their own use only n-grams. "
+            "Remove it, or set encoder.ngram_size to 0 to use the RNN"
+        )
+
+
+def _with_training_defaults(
+    training: TrainingConfig, model: ModelConfig, tasks: dict[str, TaskConfig]
+) -> TrainingConfig:
+    """Fill in the defaults of a module, a pretrained encoder, an ensemble or text."""
+    kind = _kind_of(tasks)
+    # A total batch size takes the place of any default for one replica.
+    sized = {"batch_size": None} if training.total_batch_size else {}
+    if not kind.builds_network:
+        training = training.with_defaults(TRAINING_DEFAULTS | sized)
+        return training.model_copy(update={"monitor": training.monitor or kind.default_metric})
+    if model.encoder.pretrained:
+        has_sentences = any(task.kind.inputs.is_sentence for task in tasks.values())
+        return training.with_defaults(PRETRAINED_DEFAULTS | (_FOR_SENTENCES if has_sentences else {}) | sized)
+    if model.members:
+        return for_an_ensemble(training)
+    if all(task.kind.inputs.is_table for task in tasks.values()):
+        return training
+    return training.with_adam_rate(TEXT_ADAM_RATE).with_defaults(TEXT_DEFAULTS | sized)
+
+
 def _with_members(model: ModelConfig, tasks: dict[str, TaskConfig]) -> ModelConfig:
-    """A stored model that lacks the key is a plain network, so this default is not the field's."""
+    """Choose between an ensemble and a plain network, and fill in an ensemble's defaults.
+
+    A stored model that lacks `members` is a plain network, so this default cannot be the field's.
+    """
     others = [name for name, task in tasks.items() if not task.kind.inputs.is_table]
     if model.members and others:
         raise ValueError(f"members is {model.members}, but the task {others[0]!r} is no table's. Remove members")
@@ -320,6 +353,7 @@ def _check_metric(
     known: tuple[str, ...],
     other_choices: str = "",
 ) -> None:
+    """Refuse a metric that is not `known`, or a module's own whose direction is not."""
     metric = split_metric(name or "", tasks)[1]
     if _kind_of(tasks).has_custom_metrics:
         if not has_direction(metric, directions):

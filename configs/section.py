@@ -26,7 +26,7 @@ from shardfit.core.locations import anchored
 
 
 def base_of(info: ValidationInfo) -> Path:
-    """The folder at which relative paths start."""
+    """Return the folder at which relative paths start."""
     return Path((info.context or {}).get("base", "."))
 
 
@@ -41,7 +41,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_word(value: Any) -> Any:
-    """YAML makes other things of the words true and null and of a date, where the user meant text."""
+    """Turn back into text what YAML read as true, false, null or a date."""
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     return value.isoformat() if isinstance(value, date) else value
@@ -77,7 +77,7 @@ Conditions = Mapping[str, tuple[str, tuple[object, ...]]]
 
 @dataclass(frozen=True, eq=False)
 class OneOf:
-    """Annotates a name that must be in a table, which may have grown since the schema was built."""
+    """An annotation for a name that must be in a table, which may have grown since the schema was built."""
 
     table: Collection[str]
 
@@ -95,7 +95,7 @@ class OneOf:
 
 
 def used_by(switch: str, keys: Mapping[str, Collection[str]]) -> Conditions:
-    """From the `keys` that each value of `switch` uses."""
+    """Turn the `keys` that each value of `switch` uses into the values under which each key has an effect."""
     every = dict.fromkeys(key for each in keys.values() for key in each)
     return {key: (switch, tuple(value for value in keys if key in keys[value])) for key in every}
 
@@ -128,12 +128,13 @@ class Section(BaseModel):
 
     @classmethod
     def conditions(cls) -> Conditions:
+        """Return the keys that have an effect only under some values of another key."""
         return cls.applies_when
 
     def changed_keys(self) -> list[str]:
-        """The keys that are not at their defaults."""
+        """List the keys that are not at their defaults."""
         return [key for key, field in type(self).model_fields.items() if getattr(self, key) != field.default]
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """A copy in which the keys that the user left out take these values."""
+        """Return a copy in which the keys that the user left out take these values."""
         return self.model_copy(update={key: defaults[key] for key in defaults.keys() - self.model_fields_set})

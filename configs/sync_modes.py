@@ -14,6 +14,10 @@ OuterState = dict[str, "Tensor"]
 """What a mode keeps between rounds, each tensor as long as the partition."""
 
 _BY_ROUND = ("average_optimizer_state", "drop_stragglers", "work_load")
+_MOST_STEPS_PER_SHARD = 500
+_MOST_STEPS_PER_ASYNC_SHARD = 50
+_FEWEST_STEPS_PER_DILOCO_SHARD = 16
+_REPLICAS_PER_DILOCO_ROUND = 4
 
 
 class Dispatch(Enum):
@@ -24,7 +28,7 @@ class Dispatch(Enum):
     ON_ARRIVAL = auto()
 
 
-class Settings(Protocol):
+class OuterSettings(Protocol):
     """The keys of `parallel` that the built-in modes read."""
 
     @property
@@ -44,7 +48,7 @@ class Update:
 
 
 class SyncMode:
-    """This one is `average`. Any other changes some of it."""
+    """The mode `average`, and the base of all others."""
 
     dispatch = Dispatch.EACH_ROUND
     # The keys of `parallel` that it uses, of those that some mode has no use for.
@@ -55,62 +59,79 @@ class SyncMode:
     keeps_own_weights = False
     feeds_errors_back = False
 
-    def step(self, mean: "Tensor", state: OuterState, settings: Settings, at: Update) -> tuple["Tensor", OuterState]:
-        """From the replicas' mean move: what to subtract from the weights, and the next state.
+    def step(
+        self, mean: "Tensor", state: OuterState, settings: OuterSettings, at: Update
+    ) -> tuple["Tensor", OuterState]:
+        """Turn the replicas' mean move into what to subtract from the weights, and the next state.
 
         It must work element by element, so that the number of partitions leaves no trace in the bits.
         """
         return mean, {}
 
     def rounds_per_epoch(self, steps: float, replicas: int) -> float:
-        """The default, before rounding up, where each replica takes this many steps in an epoch."""
-        return steps / 500
+        """Return the default, before rounding up, where each replica takes `steps` in an epoch."""
+        return steps / _MOST_STEPS_PER_SHARD
 
 
 class DiLoCo(SyncMode):
+    """Treats the mean move as a gradient, and takes a Nesterov step."""
+
     keys = (*_BY_ROUND, "outer_lr", "outer_momentum")
     outer_tensors = 1
 
-    def step(self, mean: "Tensor", state: OuterState, settings: Settings, at: Update) -> tuple["Tensor", OuterState]:
+    def step(
+        self, mean: "Tensor", state: OuterState, settings: OuterSettings, at: Update
+    ) -> tuple["Tensor", OuterState]:
         momentum = state["momentum"] * settings.outer_momentum + mean if state else mean
         return (momentum * settings.outer_momentum + mean) * settings.outer_lr, {"momentum": momentum}
 
     def rounds_per_epoch(self, steps: float, replicas: int) -> float:
-        # The more replicas, the more outer steps it takes to get as far as one would. A shard keeps 16 steps.
-        return max(super().rounds_per_epoch(steps, replicas), min(replicas // 4, int(steps / 16)))
+        # The more replicas, the more outer steps it takes to get as far as one would.
+        wanted = min(replicas // _REPLICAS_PER_DILOCO_ROUND, int(steps / _FEWEST_STEPS_PER_DILOCO_SHARD))
+        return max(super().rounds_per_epoch(steps, replicas), wanted)
 
 
 class Elastic(SyncMode):
+    """Elastic averaging: each replica keeps its own weights, and the global ones move towards their mean."""
+
     keys = (*_BY_ROUND, "moving_rate", "elastic_pull")
     keeps_own_weights = True
 
-    def step(self, mean: "Tensor", state: OuterState, settings: Settings, at: Update) -> tuple["Tensor", OuterState]:
+    def step(
+        self, mean: "Tensor", state: OuterState, settings: OuterSettings, at: Update
+    ) -> tuple["Tensor", OuterState]:
         return mean if at.is_first else mean * settings.moving_rate, {}
 
 
-class AllReduce(SyncMode):
+class AllReduceMode(SyncMode):
+    """Combines the gradients at every step."""
+
     dispatch = Dispatch.EACH_STEP
     keys = ("work_load",)
     feeds_errors_back = True
 
 
 class Async(SyncMode):
+    """Applies each shard's move as it arrives."""
+
     dispatch = Dispatch.ON_ARRIVAL
     keys = ("max_staleness",)
 
-    def step(self, mean: "Tensor", state: OuterState, settings: Settings, at: Update) -> tuple["Tensor", OuterState]:
+    def step(
+        self, mean: "Tensor", state: OuterState, settings: OuterSettings, at: Update
+    ) -> tuple["Tensor", OuterState]:
         # Shards that overlap in time make much the same move, so taking each in full would overshoot.
         return mean / (1 + at.staleness), {}
 
     def rounds_per_epoch(self, steps: float, replicas: int) -> float:
         # A quick worker can only make up for a slow one if there are shards to spare.
-        return steps / 50
+        return steps / _MOST_STEPS_PER_ASYNC_SHARD
 
 
 SYNC_MODES: dict[str, SyncMode] = {
     "average": SyncMode(),
     "diloco": DiLoCo(),
     "elastic": Elastic(),
-    "allreduce": AllReduce(),
+    "allreduce": AllReduceMode(),
     "async": Async(),
 }

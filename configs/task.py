@@ -37,7 +37,7 @@ TaskTypeName = Annotated[str, OneOf(TASK_TYPES)]
 AUTO = "auto"
 
 _DEV_FRACTION = 0.1
-# They give an 80% range a standard error of 2 points.
+# So many rows give the coverage of an 80% range a standard error of 2 points.
 CALIBRATING_ROWS = 400
 _MOST_FOR_CALIBRATING = 0.25
 
@@ -48,120 +48,91 @@ class TaskConfig(Section):
     applies_when = {"dev_fraction": ("dev", (None,)), "refit": ("dev", (None,)), "holdout": ("dev", (None,))}
 
     type: TaskTypeName = Field(
-        description="What is predicted: a class, a number or several labels for a row of a table, a class for a text, "
-        "a label for each token (tagging, also called basic), or a label for each token given its head (dual). "
-        "With torch, your own module decides."
+        description="For tables, classification, regression or multilabel. text classifies a text, tagging (or basic) "
+        "each token, and dual each token given its head. torch trains your module."
     )
-    module: ImportName | None = Field(
-        None, description="For type torch, your torch.nn.Module class, as package.module:Class."
-    )
-    options: dict[str, JsonValue] = Field({}, description="The keyword arguments of module.")
-    depends: MaybeLocations = Field(
-        (), description="Other files that module reads, such as a vocabulary. An edit to one starts a new run."
-    )
+    module: ImportName | None = Field(None, description="For type torch, your package.module:Class.")
+    options: dict[str, JsonValue] = Field({}, description="The module's keyword arguments.")
+    depends: MaybeLocations = Field((), description="Other files that the module reads. Editing one starts a new run.")
     stream_files: PositiveInt | None = Field(
         None,
-        description="For type torch, stream the data: read it a file at a time, and shuffle this many files together. "
-        "It may then be larger than a worker's disk, and dataset may return an iterable.",
+        description="For type torch, stream the data, shuffling this many files together. It may then exceed a "
+        "worker's disk, and dataset may return an iterable.",
     )
     train: FilesOrQuery = Field(
-        description="The training data: a path or fsspec URL, a glob, a list of them, or a Delta table. Or a query on "
-        "a database, as {sql: SELECT ..., url: postgresql://USER@HOST/DATABASE}, which dev and test take too."
+        description="The training data: a path, fsspec URL, glob, list, Delta table, or {sql: SELECT ..., url: "
+        "postgresql://USER@HOST/DATABASE}. dev and test take the same."
     )
     target: str | None = Field(
         None,
-        description="The column to predict. For CoNLL-U it is a field, such as upos or deprel. For CoNLL columns "
-        "it is a number, counted from 1, and may be left out.",
+        description="The column to predict. For CoNLL-U, a field such as upos. For CoNLL columns, an optional number "
+        "from 1.",
     )
     text: str | tuple[str, ...] | None = Field(
-        None,
-        description="The column that holds the text of a text task. In a table, the columns to read as free text; "
-        "unset, they are those whose values are phrases that rarely repeat.",
+        None, description="A text task's column, or a table's free-text columns. Unset, those are detected."
     )
-    dev: FilesOrQuery | None = Field(
-        None, description="The data that picks the best epoch. Unset, a share of train is held out."
-    )
-    test: FilesOrQuery | None = Field(None, description="Data that is scored once, with the saved model.")
+    dev: FilesOrQuery | None = Field(None, description="Data that picks the best epoch. Unset, part of train.")
+    test: FilesOrQuery | None = Field(None, description="Data that scores the saved model.")
     dev_fraction: Share = Field(
         _DEV_FRACTION,
-        description="The share of train to hold out when there is no dev file. With 0, every row is "
-        "trained on and the last epoch is saved. With quantiles, 0.1 rises as far as 0.25 to give 400 dev rows.",
+        description="The share of train held out. With 0, the last epoch is saved. With quantiles, 0.1 rises as far "
+        "as 0.25 to give 400 rows.",
     )
     holdout: Literal["random", "newest"] = Field(
-        "random",
-        description="For type torch, which files are held out. With newest, they are those with the latest date or "
-        "the highest number in their paths.",
+        "random", description="For type torch, hold out random files, or the newest by their paths' dates or numbers."
     )
     group: Word | None = Field(
         None,
-        description="A column, such as a customer's id, whose rows are all trained on or all held out. It is no input, "
-        "unless categorical lists it. Unset, it is an id column whose values repeat, which may stay an input.",
+        description="A column whose equal values are held out together. It is no input unless categorical. Unset, a "
+        "repeating id, which may stay an input.",
     )
     time: Word | None = Field(
         AUTO,
-        description="A column of dates or numbers. The newest rows are held out, and once they have picked the best "
-        "epoch, the model is refitted on all rows. With auto, it is a date column that the rows or files follow in "
-        "order, if there is one. With null, rows are held out at random.",
+        description="A column of dates or numbers: the newest rows are held out, then refitted on. auto finds a date "
+        "that orders the rows; null holds out at random.",
     )
     window: str | int | None = Field(
-        None,
-        description="How far back training looks: a time such as 180d, a number of rows, or a share of them such as "
-        "50%. Older rows are left out. Age goes by time, or else by the order of arrival.",
+        None, description="How far back to train, by time or else arrival: 180d, a number of rows, or 50%."
     )
     half_life: str | int | None = Field(
         AUTO,
-        description="The age at which a row counts half, written like window. With auto, retrain tries shorter ones "
-        "and lets the newest held-out rows choose. With null, all rows count alike.",
+        description="The age at which a row counts half, written like window. auto lets retrain choose; null weighs "
+        "all alike.",
     )
     key: Words = Field(
-        (),
-        description="The column or columns that tell which row is which from night to night. Unset, it is an id column "
-        "that no two rows share, or else the rows' values.",
+        (), description="The columns that identify a row across nights. Unset, a unique id, or else its values."
     )
     refit: bool | None = Field(
         None,
-        description="Whether to train again on all rows, once the held-out ones have picked the best epoch. Unset, "
-        "that is done with time, with a group that is an input, and for an ensemble on up to 10,000 rows.",
+        description="Train again with the dev rows too. Unset, yes with time, a group that is an input, or an "
+        "ensemble on up to 10,000 rows.",
     )
-    ignore: Words = Field((), description="Columns that the model must not see.")
-    categorical: Words = Field(
-        (), description="Columns to treat as categories whatever they hold, such as numeric codes."
-    )
-    drop_unlabelled: bool = Field(
-        False, description="Drop and count rows with no target, instead of refusing the file."
-    )
-    weight: PositiveFloat = Field(
-        1.0, description="Multiplies this task's loss, and its share of the score that picks the best epoch."
-    )
+    ignore: Words = Field((), description="Columns to leave out.")
+    categorical: Words = Field((), description="Columns to read as categories, such as numeric codes.")
+    drop_unlabelled: bool = Field(False, description="Drop rows with no target, instead of refusing the file.")
+    weight: PositiveFloat = Field(1.0, description="The task's weight in the loss and the dev score.")
     row_weight: Word | None = Field(
-        None,
-        description="A column of numbers from 0 up: how much each row counts in the loss and in the metrics. It is "
-        "no input.",
+        None, description="A column of weights from 0 up, for the loss and metrics. It is no input."
     )
     threshold: Threshold | None = Field(
         None,
-        description="The probability from which the positive class is predicted, or a goal for which that is chosen on "
-        "the dev rows: f1, {precision: 0.8} or {recall: 0.9}. Unset, the likelier class is predicted, unless "
-        "training.monitor or retrain.metric is f1, which is then the goal. For multilabel, each label has its own, "
-        "and the default is f1.",
+        description="The probability from which the positive class is predicted, or a goal on the dev rows: f1, "
+        "{precision: 0.8} or {recall: 0.9}. Unset, the likelier class wins, unless training.monitor or "
+        "retrain.metric is f1. Multilabel has one per label, for f1 by default.",
     )
     positive: Word | None = Field(
         None,
-        description="Of two classes, the one that precision, recall, average_precision and threshold are about. Unset, "
-        "it is the one that means yes, such as true or 1, or else the rare one.",
+        description="Which of two classes precision, recall and threshold are about. Unset, the one that means yes, "
+        "or else the rarer.",
     )
     quantiles: Levels = Field(
-        (),
-        description="Quantiles to predict beside the mean, such as [0.1, 0.9] for a range that holds 80% of the "
-        "targets. Each adds a column, and is calibrated on the dev rows.",
+        (), description="Quantiles to predict too, such as [0.1, 0.9], calibrated on the dev rows."
     )
     inference: Literal["greedy", "viterbi"] = Field(
-        "greedy", description="greedy labels each token on its own. viterbi adds a CRF, and takes its best path."
+        "greedy", description="greedy labels each token alone; viterbi adds a CRF."
     )
     loss: ImportName | None = Field(
-        None,
-        description="Your own training loss, as package.module:function. It takes outputs and targets, and "
-        "returns their mean loss.",
+        None, description="Your package.module:function from outputs and targets to their mean loss."
     )
     read: ReadConfig = Field(ReadConfig(), description="How the files are read.")
 
@@ -190,6 +161,7 @@ class TaskConfig(Section):
     @field_validator("window", "half_life", mode="before")
     @classmethod
     def _check_length(cls, given: Any, info: ValidationInfo) -> Any:
+        """Check a window or half-life, and make a count of rows an int."""
         if given is None or (given == AUTO and info.field_name == "half_life"):
             return given
         length = Length.parse(given)
@@ -201,6 +173,7 @@ class TaskConfig(Section):
 
     @model_validator(mode="after")
     def _check_dates(self) -> Self:
+        """Refuse a window or half-life in units of time where the rows can have no dates."""
         may_have_dates = self.time_column or (self.time and self.kind.inputs.is_table)
         for key, given in {"window": self.window, "half_life": self.fixed_half_life}.items():
             if given and Length.of(given).unit is Unit.SECONDS and not may_have_dates:
@@ -213,9 +186,11 @@ class TaskConfig(Section):
         if not self.kind.inputs.is_table and isinstance(self.text, tuple):
             raise ValueError("a text task takes one column as text. Name one, or set type to classification")
         uses = {"target": [self.target], "ignore": self.ignore, "categorical": self.categorical}
-        for key, columns in (uses | {"group": [self.group], "row_weight": [self.row_weight]}).items():
-            for column in (column for column in self.text_columns or () if column in columns):
-                raise ValueError(f"text lists {column!r}, which {key} names too. Name it in only one of them")
+        uses |= {"group": [self.group], "row_weight": [self.row_weight]}
+        for key, columns in uses.items():
+            for column in self.text_columns or ():
+                if column in columns:
+                    raise ValueError(f"text lists {column!r}, which {key} names too. Name it in only one of them")
         return self
 
     @model_validator(mode="after")
@@ -277,8 +252,9 @@ class TaskConfig(Section):
             "ignore": self.ignore,
             "categorical": self.categorical,
         }
-        for key in (key for key, columns in uses.items() if column in columns):
-            raise ValueError(f"row_weight is {column!r}, which {key} names too. Name it in only one of them")
+        for key, columns in uses.items():
+            if column in columns:
+                raise ValueError(f"row_weight is {column!r}, which {key} names too. Name it in only one of them")
         if self.loss:
             raise ValueError("loss returns a mean, in which rows cannot be weighted. Remove it, or row_weight")
         return self
@@ -304,14 +280,14 @@ class TaskConfig(Section):
 
     @property
     def text_columns(self) -> tuple[str, ...] | None:
-        """Those that a table's task names, if it does."""
+        """The columns that a table's task names as free text, or None if they are to be detected."""
         if not self.kind.inputs.is_table:
             return None
         return (self.text,) if isinstance(self.text, str) else self.text
 
     @property
     def named_columns(self) -> dict[str, str]:
-        """By key, for tables and texts."""
+        """The single columns that a table's or text's task names, by the key that names each."""
         named = {"target": self.target, "text": self.sole_text, "group": self.group, "time": self.time_column}
         named["row_weight"] = self.row_weight
         return {key: column for key, column in named.items() if column is not None}
@@ -323,6 +299,7 @@ class TaskConfig(Section):
 
     @property
     def fixed_half_life(self) -> str | int | None:
+        """The half-life that the config gives, or None for null and auto."""
         return None if self.half_life == AUTO else self.half_life
 
     @property
@@ -334,17 +311,22 @@ class TaskConfig(Section):
         return bool(self.dev_fraction) and not self.dev
 
     def dev_share(self, rows: int) -> float:
-        """The coverage of a range is only as sure as the rows that calibrate it."""
+        """Return the share of these rows to hold out.
+
+        Quantiles raise the default, since their coverage is only as sure as the rows that calibrate it.
+        """
         if self.quantiles and self.dev_fraction == _DEV_FRACTION:
             return min(max(CALIBRATING_ROWS / max(rows, 1), _DEV_FRACTION), _MOST_FOR_CALIBRATING)
         return self.dev_fraction
 
     def holdout_columns(self, split: str) -> list[str]:
-        """The columns by which that split's rows are held out."""
-        return [column for column in (self.group, self.time_column) if column is not None and split == "train"]
+        """List the columns by which that split's rows are held out."""
+        if split != "train":
+            return []
+        return [column for column in (self.group, self.time_column) if column is not None]
 
     def files(self) -> dict[str, tuple[str, ...]]:
-        """The locations of each split that names files."""
+        """Return the locations of each split that names files."""
         return {split: given for split, given in self._splits().items() if isinstance(given, tuple)}
 
     def queries(self) -> dict[str, Query]:

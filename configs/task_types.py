@@ -23,6 +23,7 @@ class Inputs:
     has_heads: bool = False
 
     def load(self, part: str) -> Any:
+        """Import the class that the field `part` names."""
         return resolve_name(getattr(self, part))
 
 
@@ -55,7 +56,10 @@ MODULE = ModelKind(
 
 @dataclass(frozen=True)
 class TaskType:
-    """`target` names a subclass of `Target`. If it `predicts_numbers`, its column is read as numbers, not labels."""
+    """A value of a task's `type`.
+
+    `target` names a subclass of `Target`. If it `predicts_numbers`, its column is read as numbers, not labels.
+    """
 
     inputs: Inputs
     target: str

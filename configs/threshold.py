@@ -10,6 +10,7 @@ def _is_number(given: Any) -> bool:
 
 
 def _check(given: Any) -> Any:
+    """Refuse anything but a probability, f1, or one least precision or recall."""
     if isinstance(given, dict) and list(given) in (["precision"], ["recall"]):
         is_valid = all(_is_number(least) and 0 < least <= 1 for least in given.values())
     else:

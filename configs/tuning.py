@@ -37,21 +37,18 @@ Dimension = Range | tuple[JsonValue, ...]
 class TuneConfig(Section):
     """What `tune` searches. Other commands do not read it."""
 
-    trials: int = Field(20, ge=1, le=1000, description="The settings to try. Raising it goes on with the same search.")
+    trials: int = Field(20, ge=1, le=1000, description="The settings to try. Raising it continues the search.")
     space: dict[str, Dimension] | None = Field(
         None,
-        description="For each dotted key, a list of values or a range such as {low: 0.0001, high: 0.03, log: true}. "
-        "Unset, it is chosen for the kind of network, around the config's own values.",
+        description="For each dotted key, a list or a range: {low: 0.0001, high: 0.03, log: true}. Unset, it "
+        "surrounds the config's values.",
     )
     concurrency: int = Field(
-        4,
-        ge=1,
-        description="The trials that are chosen together, and run side by side if there are workers for them. "
-        "Changing it starts a new search.",
+        4, ge=1, description="Trials that are chosen and run together. Changing it starts a new search."
     )
-    prune: bool = Field(True, description="Stop a trial that lags behind three quarters of the earlier ones.")
+    prune: bool = Field(True, description="Stop trials that trail three quarters of the earlier ones.")
     output: Location | None = Field(
-        None, description="The YAML file for the tuned config. Unset, it is beside the config, as income.tuned.yaml."
+        None, description="The tuned config's file. Unset, income.yaml gives income.tuned.yaml."
     )
 
     @field_validator("space", mode="before")
@@ -76,16 +73,23 @@ class TuneConfig(Section):
 
 
 def _flattened(given: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """TOML and --set turn a dotted key into sections."""
+    """Join nested sections into dotted keys again, since TOML and --set split them. A range stays whole."""
     for name, value in given.items():
-        ends = [value[end] for end in ("low", "high") if end in value] if isinstance(value, Mapping) else []
-        if isinstance(value, Mapping) and value and all(isinstance(end, Mapping | list) for end in ends):
+        if _is_a_section(value):
             yield from _flattened(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 
 
+def _is_a_section(value: Any) -> bool:
+    """Whether a value holds further keys. In a range, low and high are single numbers."""
+    if not (isinstance(value, Mapping) and value):
+        return False
+    return all(isinstance(value[end], Mapping | list) for end in ("low", "high") if end in value)
+
+
 def _dimension(key: str, given: Any) -> Dimension:
+    """Check one key's range or list of values, and drop repeated values."""
     if isinstance(given, Mapping | Range):
         try:
             return Range.model_validate(given)
@@ -94,10 +98,12 @@ def _dimension(key: str, given: Any) -> Dimension:
                 error.errors()[0].get("ctx", {}).get("error", "A range has two numbers, low and high, and log")
             )
             raise ValueError(f"{key} is {redacted_within(given)!r}: {reason}") from None
-    if not (isinstance(given, list | tuple) and 0 < len(given) <= _MOST_CHOICES):
-        fix = f"Give up to {_MOST_CHOICES}" if given and isinstance(given, list | tuple) else _SHAPES
-        shown = f"{len(given)} values" if isinstance(given, list | tuple) else repr(redacted_within(given))
-        raise ValueError(f"{key} has {shown}. {fix}")
+    if not isinstance(given, list | tuple):
+        raise ValueError(f"{key} has {redacted_within(given)!r}. {_SHAPES}")
+    if not given:
+        raise ValueError(f"{key} has 0 values. {_SHAPES}")
+    if len(given) > _MOST_CHOICES:
+        raise ValueError(f"{key} has {len(given)} values. Give up to {_MOST_CHOICES}")
     choices = to_jsonable_python(given)
     if redacted_within(choices) != choices:
         raise ValueError(f"a value of {key} may hold a credential, and would be in the report. Use the environment")

@@ -1,4 +1,4 @@
-"""Giving up work that nobody waits for. Python cannot stop a thread, so long loops ask."""
+"""Cancelling work that nobody waits for. Python cannot stop a thread, so long loops check for it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,19 +6,21 @@ from contextvars import ContextVar
 
 from shardfit.core.errors import StoppedError
 
-_signs: ContextVar[tuple[Callable[[], bool], ...]] = ContextVar("signs", default=())
+_checks: ContextVar[tuple[Callable[[], bool], ...]] = ContextVar("cancellation_checks", default=())
 
 
 @contextmanager
 def cancellable(is_cancelled: Callable[[], bool]) -> Iterator[None]:
-    token = _signs.set((*_signs.get(), is_cancelled))
+    """Make `stop_if_cancelled` raise within the block once `is_cancelled` returns true."""
+    token = _checks.set((*_checks.get(), is_cancelled))
     try:
         yield
     finally:
-        _signs.reset(token)
+        _checks.reset(token)
 
 
 def stop_if_cancelled() -> None:
-    for is_cancelled in _signs.get():
+    """Raise `StoppedError` if any enclosing `cancellable` block has been cancelled."""
+    for is_cancelled in _checks.get():
         if is_cancelled():
             raise StoppedError("The run was stopped. The same command goes on.")

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def restoring_environment(names: Collection[str]) -> Iterator[None]:
+    """Put these variables back as they were when the block ends."""
     before = {name: os.environ[name] for name in names if name in os.environ}
     try:
         yield
@@ -18,6 +19,7 @@ def restoring_environment(names: Collection[str]) -> Iterator[None]:
 
 @contextmanager
 def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set these variables until the block ends."""
     with restoring_environment(variables):
         os.environ.update(variables)
         yield

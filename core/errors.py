@@ -6,10 +6,18 @@ from contextlib import contextmanager
 
 # PyTorch's words for faults of the machine, not of the user's code.
 _EXPLAINED_ELSEWHERE = ("out of memory", "can't allocate memory", "does not have a deterministic implementation")
+_LONGEST_LISTED_VALUE = 60
 
 
 class ShardfitError(Exception):
-    """A failure whose message names the cause and the fix."""
+    """The base of shardfit's errors. The message names the cause and the fix.
+
+    Example:
+        >>> try:
+        ...     shardfit.train("income.yaml")
+        ... except shardfit.ShardfitError as error:
+        ...     print(error)
+    """
 
 
 class InputError(ShardfitError, ValueError):
@@ -33,7 +41,7 @@ class MisfitError(InputError):
 
 
 class DivergedError(ShardfitError):
-    """Training produced numbers that are not finite."""
+    """Training produced numbers that are not finite. A lower learning rate usually helps."""
 
 
 class StoreError(ShardfitError):
@@ -92,11 +100,11 @@ class NcclStartError(LinkError):
 
 
 class LostPeerError(LinkError):
-    """The loss itself, as against the broken links by which the other workers learn of it."""
+    """The error of the lost worker's own job. The other workers raise a plain `LinkError`."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or nothing if none is near."""
+    """Return a sentence that offers the nearest choice, or an empty string if none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
@@ -104,13 +112,19 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def listed(values: Sequence[str], most: int = 12) -> str:
     """Quote values for a message, cutting long lists and long values."""
-    shown = ", ".join(repr(value if len(value) <= 60 else f"{value[:57]}...") for value in values[:most])
+    shown = ", ".join(repr(_shortened(value)) for value in values[:most])
     return shown if len(values) <= most else f"{shown} and {len(values) - most:,} more"
+
+
+def _shortened(value: str) -> str:
+    if len(value) <= _LONGEST_LISTED_VALUE:
+        return value
+    return value[: _LONGEST_LISTED_VALUE - len("...")] + "..."
 
 
 @contextmanager
 def blaming(fault: str, fix: str) -> Iterator[None]:
-    """Whatever the user's code raises within is bad input."""
+    """Turn an exception of the user's code into an `InputError` that states the `fault` and the `fix`."""
     try:
         yield
     except (ShardfitError, MemoryError):

@@ -7,6 +7,7 @@ from shardfit.core.errors import InputError
 
 
 def import_extra(module: str, *, extra: str, needed_by: str) -> ModuleType:
+    """Import a module, or raise an `InputError` that names the extra which installs it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

@@ -29,6 +29,7 @@ def difference(value: float, interval: Sequence[float] | None) -> str:
 
 
 def _decimals(value: float) -> int:
+    """Choose the decimals to show: about five significant digits, and three for a value below 0.001."""
     whole_digits = math.floor(math.log10(abs(value))) + 1 if value else 0
     if whole_digits <= -3:
         return 3 - whole_digits

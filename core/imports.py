@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing_for_good() -> Iterator[None]:
-    """PyTorch and Prefect make many objects that never die, so the collector need not search them, now or later."""
+    """Pause the garbage collector during imports, and exempt what they made from later collections.
+
+    PyTorch and Prefect make many objects that never die, and searching them is slow.
+    """
     gc.disable()
     try:
         yield

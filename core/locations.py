@@ -21,7 +21,7 @@ _SETS_CLUSTER_OPTIONS = re.compile(r"(compute\.cluster\.options[^=]*|compute(\.c
 
 
 def anchored(location: str | os.PathLike[str], base: Path) -> str:
-    """A URL as it is, and a path made absolute, so that every process finds the same file."""
+    """Make a path absolute from `base`, so that every process finds the same file. A URL stays as it is."""
     text = os.fspath(location)
     if _URL.match(text):
         return text
@@ -33,7 +33,7 @@ def is_local(location: str) -> bool:
 
 
 def redacted(text: str, url: str = "") -> str:
-    """The text without the parts of a URL that can hold credentials, nor any piece of those of `url`.
+    """Hide the parts of any URL in `text` that can hold credentials, and every piece of those of `url`.
 
     A library's error may quote such a piece, as the name of a bucket or a host.
     """
@@ -73,11 +73,12 @@ def _secret_pieces(url: str) -> set[str]:
 
 
 def is_redacted(location: str) -> bool:
+    """Whether a URL has had its credentials replaced by ***."""
     return "://" in location and (location.endswith("?***") or "://***@" in location)
 
 
 def redacted_within(value: Any) -> Any:
-    """A JSON value with every text in it redacted, and without the values of a cluster's options."""
+    """Redact every text in a JSON value, and hide the values of a cluster's options."""
     if isinstance(value, dict):
         if "class" in value and isinstance(value.get("options"), dict):
             value = value | {"options": dict.fromkeys(value["options"], "***")}

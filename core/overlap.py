@@ -15,7 +15,7 @@ _MOST_BYTES_UNDER_WAY = 64 << 20
 
 
 def overlapped(work: Callable[[Item], Answer], items: Iterable[Item], threads: int = 1) -> Iterator[Answer]:
-    """Like `map`, but the caller makes the next item and uses the last answer meanwhile.
+    """Map `work` over `items` on helper threads, while the caller makes the next item and uses the last answer.
 
     It keeps `threads` items ahead and no more, which bounds the memory. With one thread, the work is done in order.
     """
@@ -31,11 +31,14 @@ def overlapped(work: Callable[[Item], Answer], items: Iterable[Item], threads: i
 
 @contextmanager
 def meanwhile(work: Callable[[], Answer]) -> Iterator[Future[Answer]]:
-    """The work has ended when the block has."""
+    """Run `work` on a helper thread during the block, and wait for it at the end."""
     with ThreadPoolExecutor(1) as helper:
         yield helper.submit(copy_context().run, work)
 
 
 def requests_at_once(bytes_each: float) -> int:
-    """Many small requests hide a store's latency, and few large ones spare the memory."""
+    """Choose how many requests of this size to have under way.
+
+    Many small requests hide a store's latency, and few large ones spare the memory.
+    """
     return max(min(int(_MOST_BYTES_UNDER_WAY / max(bytes_each, 1)), MOST_REQUESTS), 1)

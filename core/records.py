@@ -4,4 +4,6 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Record(BaseModel):
+    """An immutable value that refuses unknown fields and numbers that are not finite."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)

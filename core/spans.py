@@ -17,12 +17,14 @@ class Unit(Enum):
 
 @dataclass(frozen=True)
 class Length:
+    """A length of history, in seconds, rows or percent."""
+
     amount: float
     unit: Unit
 
     @classmethod
     def parse(cls, given: object) -> Self | None:
-        """Return None for anything but a number from 0 up, alone or with s, m, h, d, w or a percent sign."""
+        """Read a number from 0 up, alone or with s, m, h, d, w or a percent sign. Anything else gives None."""
         found = _LENGTH.fullmatch(str(given).strip())
         if not found:
             return None

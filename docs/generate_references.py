@@ -1,6 +1,7 @@
 """Rewrite the keys in config.md from the schema, and the commands in commands.md from the command line."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,8 +30,11 @@ def choices(annotation: object) -> list[str]:
 def row(key: str, field: FieldInfo) -> str:
     default = "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(field.default))}`"
     tabled = [choice for each in field.metadata if isinstance(each, OneOf) for choice in each.table]
-    options = ", ".join(f"`{choice}`" for choice in [*tabled, *choices(field.annotation)])
-    return f"| `{key}` | {default} | {field.description}{f' One of {options}.' if ',' in options else ''} |"
+    options = [*tabled, *choices(field.annotation)]
+    meaning = field.description
+    if len(options) > 1 and not set(options) <= set(re.findall(r"\w+", meaning)):
+        meaning += f" One of {', '.join(f'`{choice}`' for choice in options)}."
+    return f"| `{key}` | {default} | {meaning} |"
 
 
 def config_lines() -> Iterator[str]:
@@ -47,26 +51,26 @@ def config_lines() -> Iterator[str]:
 def parameter(each) -> tuple[str, str]:
     """An argument or option as it is typed, and what it means."""
     flags = [] if each.param_type_name == "argument" else [", ".join(each.opts)]
-    default = f" By default, `{each.default}`." if each.default and each.metavar else ""
+    default = f" Default `{each.default}`." if each.default and each.metavar else ""
     return " ".join(filter(None, [*flags, each.metavar])), f"{each.help}{default}"
 
 
-def parameter_table(parameters: list[tuple[str, str]]) -> list[str]:
-    rows = [f"| `{typed}` | {meaning} |" for typed, meaning in parameters]
-    return ["", "| takes | meaning |", "|---|---|", *rows] if rows else []
+def parameter_list(parameters: list[tuple[str, str]]) -> list[str]:
+    items = [f"- `{typed}`: {meaning}" for typed, meaning in parameters]
+    return ["", *items] if items else []
 
 
 def command_lines() -> Iterator[str]:
     commands = typer.main.get_command(app).commands
     uses = Counter(parameter(each) for command in commands.values() for each in command.params)
     shared = [each for each, count in uses.items() if count > 2]
-    yield from ("", "## Shared arguments and options", *parameter_table(shared))
+    yield from ("", "## Shared arguments and options", *parameter_list(shared))
     for name, command in commands.items():
         arguments = [each.metavar for each in command.params if each.param_type_name == "argument"]
         options = [each for each in command.params if each.param_type_name != "argument"]
         common = [f"[{each.opts[0]}]" for each in options if parameter(each) in shared]
         yield from ("", f"## {name}", "", f"`{' '.join(['shardfit', name, *arguments, *common])}`", "", command.help)
-        yield from parameter_table([each for each in map(parameter, command.params) if each not in shared])
+        yield from parameter_list([each for each in map(parameter, command.params) if each not in shared])
 
 
 def pages() -> dict[Path, str]:

@@ -63,6 +63,10 @@ class RunSpec(ABC):
     def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
         """Write a model folder, and return the hash of its weights."""
 
+    def describe_defaults(self) -> str | None:
+        """Say which set of defaults the config chose, if this kind of model has several."""
+        return None
+
     @property
     def schemas(self) -> dict[str, TaskSchema]:
         """A module of the user's own has none."""

@@ -46,7 +46,7 @@ class RunningMetrics(Mapping[str, float]):
 
 
 class EpochParams(dict[str, Tensor]):
-    """An epoch's parameters by name. It also knows how the module is trained, which a checkpoint records."""
+    """An epoch's parameters by name, and in `usage` how the module is trained, which a checkpoint records."""
 
     usage = Usage()
 
@@ -63,6 +63,7 @@ class BatchEnds:
         self._epoch = -1
 
     def play(self, epoch: int, records: Sequence[Sequence[StepRecord]], rows_per_second: float) -> None:
+        """Call back for each batch of a round. `records` has each replica's steps."""
         if epoch != self._epoch:
             self._epoch = epoch
             self._batch = 0
@@ -71,7 +72,8 @@ class BatchEnds:
         steps = [list(filter(None, step)) for step in zip_longest(*records)]
         # The steps share out the round's whole time, so that a speed counts its overhead too.
         rows = sum(record.tally.rows for step in steps for record in step)
-        stretch = rows / rows_per_second / (sum(record.seconds for step in steps for record in step) or 1)
+        seconds_in_steps = sum(record.seconds for step in steps for record in step)
+        stretch = rows / rows_per_second / (seconds_in_steps or 1)
         for step in steps:
             self._batch += 1
             self._seconds += stretch * sum(record.seconds for record in step)
@@ -82,7 +84,15 @@ class BatchEnds:
 
 
 class Speedometer:
-    """Every `frequent` batches, tells the speed and the running metrics, to `logger` or else to standard error."""
+    """A batch-end callback that reports the speed and the running metrics.
+
+    Args:
+        frequent: The batches between two reports.
+        logger: Where the reports go. Unset, they go to standard error.
+
+    Example:
+        >>> builder.set_batch_end_callback(Speedometer(frequent=100))
+    """
 
     def __init__(self, *, frequent: int = 50, logger: logging.Logger | None = None) -> None:
         self._frequent = _positive(frequent, "frequent")
@@ -97,14 +107,26 @@ class Speedometer:
         if batch % self._frequent == 0:
             speed = (metrics.rows - self._rows) / (metrics.seconds - self._seconds)
             line = f"epoch {epoch}  batch {batch}  {speed:,.0f} rows/s  {metrics_line(metrics)}"
-            self._logger.info("%s", line) if self._logger else show_status(line)
+            if self._logger:
+                self._logger.info("%s", line)
+            else:
+                show_status(line)
             self._rows = metrics.rows
             self._seconds = metrics.seconds
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """After every `period` epochs, saves the model as `prefix-0001` and so on, counting the epochs that are done."""
+    """An epoch-end callback that saves the model as `prefix-0001` and so on, by the epochs that are done.
+
+    Args:
+        prefix: The path or URL that the folders' names start with.
+        period: The epochs between two saves.
+
+    Example:
+        >>> builder.set_epoch_end_callback(Checkpoint("models/digits", period=5)).build()
+        >>> model = FeedForward.load("models/digits", module, epoch=5)
+    """
 
     prefix: str | os.PathLike[str]
     period: int = 1
@@ -118,6 +140,7 @@ class Checkpoint:
 
 
 def module_folder(prefix: str | os.PathLike[str], epoch: int | None) -> Store:
+    """Return the folder `prefix`, or with an epoch `prefix-0007`."""
     return Store(anchored(prefix if epoch is None else f"{os.fspath(prefix)}-{epoch:04d}", Path()))
 
 

@@ -26,6 +26,8 @@ _BATCH_SIZE = 128
 
 @dataclass(frozen=True)
 class Choices:
+    """What the setters of a builder have collected."""
+
     # For each setter, the dotted config keys that it sets.
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     num_epoch: int | None = None
@@ -49,7 +51,7 @@ class Choices:
         return "training.parts" in self.settings.get("set_optimizer", {})
 
     def config(self, temporary_store: str = ".") -> Config:
-        """The settings as a checked config. An error names the setters behind its keys."""
+        """Make a checked config of the settings. An error names the setters behind its keys."""
         kvstore = self.kvstore_object or self.kvstore
         own = self.settings.get("set_config", {})
         by_setter = {"set_kvstore": kvstore.settings, **self.settings}
@@ -76,14 +78,17 @@ class Choices:
             raise InputError(f"{', '.join(setters) or 'set_config'}: {message}") from None
 
     def from_epoch(self, epoch: int, end: int | None) -> Self:
-        """For training on from `epoch`: up to `end`, or to the builder's end, or past that for as long again."""
+        """Return the choices for training on from `epoch`.
+
+        Training goes up to `end`, or else to the builder's end, or past that for as long again.
+        """
         if end is None:
             planned = self.begin_epoch + self._epochs()
             end = planned if epoch < planned else epoch + self._epochs()
         return replace(self, begin_epoch=epoch, num_epoch=end)
 
     def monitored_metrics(self, config: Config) -> Mapping[str, Metric | None]:
-        """The chosen metrics, and any other that picks the best epoch."""
+        """Return the chosen metrics, and any other that picks the best epoch."""
         monitor = config.training.monitor
         own = self.settings.get("set_config", {})
         if monitor == LAST_EPOCH and "training.patience" in own:
@@ -93,6 +98,7 @@ class Choices:
         return self.metrics if monitor in (None, LAST_EPOCH) else {str(monitor): None, **self.metrics}
 
     def _epochs(self) -> int:
+        """Check the first and the last epoch, and count the epochs to train."""
         first = self.begin_epoch
         if not isinstance(first, Integral) or first < 0:
             raise InputError(f"set_begin_epoch is {first!r}. Give a whole number from 0.")

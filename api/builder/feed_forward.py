@@ -37,9 +37,25 @@ Location = str | os.PathLike[str]
 
 
 class FeedForward:
-    """`module` is a copy, so the one that was handed over never changes. `epoch` counts the epochs behind it.
+    """A module of your own, trained in parallel on arrays, in the manner of MXNet's FeedForward.
 
-    After `fit`, `result` is the flow's, and `history` has the metrics on the eval data by epoch.
+    Make one with `FeedForward.builder`, or open a saved one with `FeedForward.load`.
+
+    Attributes:
+        module: A copy of the module, so the one that was handed over never changes.
+        epoch: The epochs that it has been trained for.
+        result: The flow's `TrainResult`, after `fit`.
+        history: The metrics on the eval data, by epoch.
+
+    Example:
+        >>> model = (
+        ...     FeedForward.builder(torch.nn.Linear(64, 10))
+        ...     .set_train_data(inputs, labels)
+        ...     .set_optimizer("sgd", lr=0.1)
+        ...     .set_num_epoch(5)
+        ...     .build()
+        ... )
+        >>> classes = model.predict(inputs).argmax(axis=1)
     """
 
     def __init__(self, module: ModuleSource, choices: Choices) -> None:
@@ -69,7 +85,10 @@ class FeedForward:
 
     @classmethod
     def builder(cls, module: ModuleSource) -> Builder[Self]:
-        """`module` may be a function that builds one, which is then called under the seed."""
+        """Start a chain of setters, which ends with `build` or `setup`.
+
+        `module` is a torch.nn.Module, or a function that builds one, which is then called under the seed.
+        """
         return Builder(partial(cls, module))
 
     @classmethod
@@ -88,16 +107,25 @@ class FeedForward:
 
     @property
     def arg_params(self) -> dict[str, Tensor]:
+        """The module's parameters by name."""
         return {name: each.detach() for name, each in self.module.named_parameters()}
 
     @property
     def aux_params(self) -> dict[str, Tensor]:
+        """The module's buffers by name."""
         return saved_buffers(self.module)
 
     def fit(
         self, inputs: Any = None, targets: Any = None, *, eval_data: Any = None, num_epoch: int | None = None
     ) -> Self:
-        """Train `module` as it is now, with a fresh optimizer. What is left out is as the builder set it."""
+        """Train `module` as it is now, with a fresh optimizer. What is left out is as the builder set it.
+
+        Args:
+            inputs: The training data, in a form that `set_train_data` takes.
+            targets: Its targets, or the name of their column.
+            eval_data: Data that is scored after each epoch, in place of that of `set_eval_data`.
+            num_epoch: The epoch before which training ends.
+        """
         choices = replace(
             self._choices.from_epoch(self.epoch, num_epoch),
             train_data=self._choices.train_data if inputs is None else (inputs, targets),
@@ -111,7 +139,8 @@ class FeedForward:
         if choices.train_data is None:
             raise InputError("There is no data to train on. Call set_train_data, or give the data to fit.")
         data = {"train": Arrays("set_train_data", *choices.train_data, columns=self.columns)}
-        data |= {"dev": Arrays("set_eval_data", *choices.eval_data)} if choices.eval_data else {}
+        if choices.eval_data:
+            data["dev"] = Arrays("set_eval_data", *choices.eval_data)
         with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
             config = choices.config(scratch)
             weights = {name: tensor.cpu() for name, tensor in named_tensors(self.module).items()}
@@ -128,12 +157,13 @@ class FeedForward:
         return self
 
     def predict(self, inputs: Any) -> NDArray[Any]:
-        """The module's outputs for each row, from the first device or the CPU. For classes they are logits."""
+        """Compute the module's outputs for each row, on the first device or the CPU. Classes get logits."""
         compute = self._choices.config().compute
         # The devices that it was trained on may be a cluster's.
         device = choose_device(compute.device if is_present(compute.device) else "cpu")
-        is_there = compute.gpus and device.type == "cuda" and compute.gpus[0] < torch.cuda.device_count()
-        self.module.to(torch.device(device.type, compute.gpus[0]) if compute.gpus and is_there else device)
+        if device.type == "cuda" and compute.gpus and compute.gpus[0] < torch.cuda.device_count():
+            device = torch.device("cuda", compute.gpus[0])
+        self.module.to(device)
         outputs = []
         try:
             for block in Arrays("The data to predict", inputs, columns=self.columns).inputs():
@@ -151,13 +181,14 @@ class FeedForward:
         return str(folder)
 
     def _take(self, folder: Store) -> Self:
+        """Load the weights, the epoch and the usage from a model folder."""
         stored = load_module(folder, self.module)
         self.epoch = stored.epoch
         self._usage = stored.usage
         return self
 
     def _blueprint_now(self) -> Blueprint[ModuleSource]:
-        """Layers may have been frozen or replaced since the module was built."""
+        """Pickle the module as it is now. Layers may have been frozen or replaced since it was built."""
         check_module(self.module)
         try:
             return Blueprint[ModuleSource].of(self.module, "The module")
@@ -169,10 +200,12 @@ class FeedForward:
 
 
 def _outline(module: nn.Module) -> tuple[str, list[bool]]:
+    """Describe a module's layers, and which of its parameters are trained."""
     return repr(module), [parameter.requires_grad for parameter in module.parameters()]
 
 
 def _require_no_gap(module: nn.Module, config: Config) -> None:
+    """Refuse optimizers for single layers that leave a trained parameter without one."""
     names = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
     patterns = [pattern for part in config.training.parts.values() for pattern in part.parameters]
     covered = {name for pattern in patterns for name in names_matching(names, pattern)}

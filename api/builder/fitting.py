@@ -26,6 +26,7 @@ from shardfit.terminal import show_notice, show_status
 
 
 def run_flow(config: Config, given: GivenModule, choices: Choices) -> tuple[TrainResult, Run]:
+    """Train the module with the `train` flow, and return its result and its run."""
     recipe = Recipe.for_training(ModuleKind(config, ItemFiles.find(config), given, traced=bool(choices.batch_end)))
     with _quiet_prefect(), listening(_Relay(recipe, given, choices).take):
         result: TrainResult = train(SuppliedConfig.model_construct(**dict(config), recipe=recipe))
@@ -33,7 +34,10 @@ def run_flow(config: Config, given: GivenModule, choices: Choices) -> tuple[Trai
 
 
 class _Relay:
-    """The flow counts epochs from 1, and the builder from its begin epoch."""
+    """Passes a flow's events to the logger and the callbacks.
+
+    The flow counts epochs from 1, and the builder from its begin epoch.
+    """
 
     def __init__(self, recipe: Recipe, given: GivenModule, choices: Choices) -> None:
         self._recipe = recipe
@@ -71,13 +75,18 @@ class _Relay:
     def _say(self, level: int, line: str) -> None:
         if self._choices.logger:
             self._choices.logger.log(level, "%s", line)
+        elif level >= logging.WARNING:
+            show_notice(line)
         else:
-            (show_notice if level >= logging.WARNING else show_status)(line)
+            show_status(line)
 
 
 @contextmanager
 def _quiet_prefect() -> Iterator[None]:
-    """Its server still gets the log, and a failure reaches the caller as an exception."""
+    """Keep Prefect's log off the console.
+
+    Its server still gets the log, and a failure reaches the caller as an exception.
+    """
 
     def is_not_prefects(record: logging.LogRecord) -> bool:
         return record.name.partition(".")[0] != "prefect"

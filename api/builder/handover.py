@@ -1,5 +1,6 @@
 """The builder's module and data, as a task of type torch."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -40,7 +41,8 @@ def hand_over(
     check_places(config, has_files=False)
     folder = Store(config.store) / config.name / "arrays"
     metrics = choices.monitored_metrics(config)
-    load_named(module := build_module(blueprint, config.seed), weights)
+    module = build_module(blueprint, config.seed)
+    load_named(module, weights)
     # A Dataset with random transforms must give the same rows after a restart, or the run would not resume.
     with own_generators(derive_seed(config.seed, "transforms")):
         stored = _stored(folder, data)
@@ -65,11 +67,13 @@ def hand_over(
 
 
 def _stored(folder: Store, data: Mapping[str, Arrays]) -> dict[str, StoredArrays]:
+    """Store each split's arrays, and refuse a split whose shapes are not those of the training data."""
     stored = {}
     for split, arrays in data.items():
         arrays.columns = data["train"].columns
         stored[split] = store_arrays(folder, split, arrays)
-        own, wanted = ([tuple(each.shape[1:]) for each in stored[name].last.values()] for name in (split, "train"))
+        own = _row_shapes(stored[split])
+        wanted = _row_shapes(stored["train"])
         if own != wanted:
             raise InputError(
                 f"{arrays.setting} has inputs and targets of the shapes {own}, but the training data's are {wanted}. "
@@ -78,9 +82,16 @@ def _stored(folder: Store, data: Mapping[str, Arrays]) -> dict[str, StoredArrays
     return stored
 
 
+def _row_shapes(stored: StoredArrays) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape[1:]) for tensor in stored.last.values()]
+
+
 def _require_same_rows(arrays: Arrays) -> None:
-    """Its rows are stored, so what it draws from a generator of its own would be replayed in each epoch."""
-    rows = range(0, len(arrays), -(-len(arrays) // _COMPARED_ROWS))
+    """Refuse a Dataset that draws from a generator of its own.
+
+    Its rows are stored, so the same draws would be replayed in each epoch.
+    """
+    rows = range(0, len(arrays), math.ceil(len(arrays) / _COMPARED_ROWS))
     if any(key_of(arrays[row]) != key_of(arrays[row]) for row in rows):
         raise InputError(
             f"{arrays.setting} has a Dataset whose rows differ each time, but not by the seed. {GLOBAL_GENERATORS}."
@@ -88,6 +99,7 @@ def _require_same_rows(arrays: Arrays) -> None:
 
 
 def _with_files(config: Config, folder: Store, stored: Mapping[str, StoredArrays]) -> Config:
+    """Point the config's task at the stored arrays."""
     compute = config.compute
     is_augmented = stored["train"].draws
     if "loaders" in compute.changed_keys() and not is_augmented:
@@ -95,10 +107,11 @@ def _with_files(config: Config, folder: Store, stored: Mapping[str, StoredArrays
     # A worker needs all the rows of a remote store on its disk.
     room = max(compute.cache_gb, sum(len(each.urls) for each in stored.values()) * 2 * FILE_BYTES / 1e9)
     files = {split: each.urls for split, each in stored.items()}
+    loaders = compute.loaders if is_augmented else 0
     changes = {
         "tasks": {TASK: config.tasks[TASK].model_copy(update={"module": None, **files})},
         # Files are named from here, so a run is the same in any store.
         "model": config.model.model_copy(update={"import_path": folder.url}),
-        "compute": compute.model_copy(update={"loaders": compute.loaders * is_augmented, "cache_gb": room}),
+        "compute": compute.model_copy(update={"loaders": loaders, "cache_gb": room}),
     }
     return config.model_copy(update=changes)

@@ -29,20 +29,22 @@ _MXNET_KEYS = {"learning_rate": "lr", "wd": "weight_decay"}
 
 
 class Builder(Generic[Model]):
+    """The settings of a `FeedForward` model. Each setter returns the builder, so that calls can be chained."""
+
     def __init__(self, make: Callable[[Choices], Model]) -> None:
         self._make = make
         self._choices = Choices()
 
     def build(self) -> Model:
-        """A trained model."""
+        """Make the model, and train it."""
         return self.setup().fit()
 
     def setup(self) -> Model:
-        """A model with its starting weights. Its `fit` trains it, with all that was set here."""
+        """Make the model with its starting weights. Its `fit` trains it, with all that was set here."""
         return self._make(self._choices)
 
     def set_context(self, devices: str | torch.device | Sequence[str | torch.device]) -> Self:
-        """A replica for each device, such as `["cpu"] * 4` or `["cuda:0", "cuda:1"]`."""
+        """Train a replica on each device, such as `["cpu"] * 4` or `["cuda:0", "cuda:1"]`."""
         try:
             found = [torch.device(device) for device in _several(devices)]
         except (RuntimeError, TypeError) as error:
@@ -55,23 +57,30 @@ class Builder(Generic[Model]):
         return self._configure("set_context", settings)
 
     def set_num_epoch(self, epoch: int) -> Self:
-        """The epoch before which training ends. Epochs count from 0."""
+        """Set the epoch before which training ends. Epochs count from 0."""
         return self._choose(num_epoch=epoch)
 
     def set_begin_epoch(self, epoch: int) -> Self:
-        """The number of the first epoch. It loads nothing."""
+        """Set the number of the first epoch. It loads nothing."""
         return self._choose(begin_epoch=epoch)
 
     def set_epoch_size(self, batches: int | None) -> Self:
-        """The batches in an epoch. With None or -1, an epoch is one pass."""
+        """Set the batches in an epoch. With None or -1, an epoch is one pass."""
         return self._configure("set_epoch_size", {"training.epoch_size": None if batches == -1 else batches})
 
     def set_batch_size(self, rows: int) -> Self:
-        """The rows in one step of all devices together."""
+        """Set the rows in one step of all devices together."""
         return self._configure("set_batch_size", {"training.total_batch_size": rows})
 
     def set_optimizer(self, name: str | Mapping[str, Mapping[str, Any]], **options: Any) -> Self:
-        """A name and the keys of `training.optimizer`, or such keys for each layer, which must cover the module."""
+        """Choose the optimizer, by its name and the keys of `training.optimizer`.
+
+        A mapping gives such keys for each layer, and must cover the module.
+
+        Example:
+            >>> builder.set_optimizer("sgd", lr=0.1, momentum=0.9)
+            >>> builder.set_optimizer({"body": {"name": "adam"}, "head": {"name": "sgd", "lr": 0.1}})
+        """
         if not isinstance(name, Mapping):
             return self._configure("set_optimizer", {"training.optimizer": _our_keys({"name": name, **options})})
         if not all(isinstance(own, Mapping) for own in name.values()):
@@ -89,11 +98,11 @@ class Builder(Generic[Model]):
         return self._choose(initializer=_function(initializer, "set_initializer"))
 
     def set_arg_params(self, parameters: Mapping[str, Any]) -> Self:
-        """Starting values for some or all parameters, by name."""
+        """Give starting values for some or all parameters, by name."""
         return self._choose(arg_params=dict(parameters))
 
     def set_aux_params(self, buffers: Mapping[str, Any]) -> Self:
-        """Starting values for some or all buffers, by name."""
+        """Give starting values for some or all buffers, by name."""
         return self._choose(aux_params=dict(buffers))
 
     def set_allow_extra_params(self, allow: bool = True) -> Self:
@@ -101,34 +110,35 @@ class Builder(Generic[Model]):
         return self._choose(allow_extra_params=allow)
 
     def set_train_data(self, inputs: Any, targets: Any = None) -> Self:
-        """Arrays or tensors, a frame or URLs with the target column's name, or a Dataset of pairs."""
+        """Set the training data: arrays or tensors, a frame or URLs with the target's name, or a Dataset of pairs."""
         return self._choose(train_data=(inputs, targets))
 
     def set_eval_data(self, inputs: Any, targets: Any = None) -> Self:
-        """Data that is scored after each epoch, in the same forms."""
+        """Set the data that is scored after each epoch, in a form that `set_train_data` takes."""
         return self._choose(eval_data=(inputs, targets))
 
     def set_eval_metric(self, metrics: str | Metric | Sequence[str | Metric] | Mapping[str, Metric]) -> Self:
-        """Names, or functions of outputs and targets that return their mean over the rows."""
+        """Choose metrics by name, or as functions of outputs and targets that return their mean over the rows."""
         named: dict[str, Metric | None] = {}
-        for metric in metrics.items() if isinstance(metrics, Mapping) else map(_named, _several(metrics)):
-            if metric[0] in named or (metric[0] == "loss" and metric[1]):
-                raise InputError(f"set_eval_metric: the name {metric[0]!r} is taken. Give a mapping with other names.")
-            named[metric[0]] = metric[1]
+        pairs = metrics.items() if isinstance(metrics, Mapping) else map(_named, _several(metrics))
+        for name, function in pairs:
+            if name in named or (name == "loss" and function):
+                raise InputError(f"set_eval_metric: the name {name!r} is taken. Give a mapping with other names.")
+            named[name] = function
         return self._choose(metrics=named)
 
     def set_kvstore(self, kvstore: str | KVStore) -> Self:
-        """How the devices are combined. An object wins over a name, whichever came first."""
+        """Choose how the devices are combined. An object wins over a name, whichever came first."""
         if isinstance(kvstore, KVStore):
             return self._choose(kvstore_object=kvstore)
         return self._choose(kvstore=KVStore(kvstore))
 
     def set_work_load_list(self, shares: Sequence[float]) -> Self:
-        """A number for each device, in proportion to which they share each batch."""
+        """Give a number for each device, in proportion to which they share each batch."""
         return self._configure("set_work_load_list", {"parallel.work_load": list(shares)})
 
     def set_batch_end_callback(self, callbacks: BatchEndCallback | Sequence[BatchEndCallback]) -> Self:
-        """Each gets the epoch, the batch's number from 1, and the running metrics."""
+        """Call functions after each batch, with the epoch, the batch's number from 1, and the running metrics."""
         return self._choose(
             batch_end=[
                 _callback(each, "set_batch_end_callback", "epoch", "batch", "metrics") for each in _several(callbacks)
@@ -136,35 +146,40 @@ class Builder(Generic[Model]):
         )
 
     def set_epoch_end_callback(self, callbacks: EpochEndCallback | Sequence[EpochEndCallback]) -> Self:
-        """Each gets the epoch, a copy of the module, and that copy's parameters and buffers by name."""
+        """Call functions after each epoch, with the epoch, a copy of the module, and its parameters and buffers."""
         described = "set_epoch_end_callback", "epoch", "module", "arg_params", "aux_params"
         return self._choose(epoch_end=[_callback(each, *described) for each in _several(callbacks)])
 
     def set_logger(self, logger: logging.Logger) -> Self:
-        """Where progress and notes go. Unset, they go to standard error."""
+        """Send progress and notes to a logger, instead of standard error."""
         if not hasattr(logger, "log"):
             raise InputError(f"set_logger has {logger!r}. Give a logging.Logger.")
         return self._choose(logger=logger)
 
     def set_loss(self, loss: Loss) -> Self:
-        """A function of outputs and targets that returns their mean loss."""
+        """Train with a function of outputs and targets that returns their mean loss."""
         return self._choose(loss=_function(loss, "set_loss"))
 
     def set_store(self, store: str | os.PathLike[str]) -> Self:
-        """A folder or URL that keeps the run, so that it can resume. Unset, it is a temporary folder."""
+        """Keep the run in a folder or URL, so that it can resume. Unset, it is in a temporary folder."""
         return self._configure("set_store", {"store": store})
 
     def set_workers(self, workers: int | str) -> Self:
-        """A number of local workers, a Dask scheduler's address, or "inline". It changes only the speed."""
-        key = "engine" if workers == "inline" else "address" if isinstance(workers, str) else "workers"
+        """Use a number of local workers, a Dask scheduler's address, or "inline". It changes only the speed."""
+        if workers == "inline":
+            key = "engine"
+        elif isinstance(workers, str):
+            key = "address"
+        else:
+            key = "workers"
         return self._configure("set_workers", {f"compute.{key}": workers})
 
     def set_seed(self, seed: int) -> Self:
-        """Fixes the initializer, the order of the rows and dropout."""
+        """Fix the initializer, the order of the rows and dropout."""
         return self._configure("set_seed", {"seed": seed})
 
     def set_config(self, settings: Mapping[str, Any]) -> Self:
-        """Any other keys, such as `{"training.clip_norm": 1.0}`. They win over the setters."""
+        """Set any other keys, such as `{"training.clip_norm": 1.0}`. They win over the setters."""
         for key in settings:
             if key != "name" and not key.startswith(("training.", "parallel.", "compute.")):
                 raise InputError(
@@ -185,12 +200,14 @@ def _several(given: Any) -> list[Any]:
 
 
 def _function(given: Item, setter: str) -> Item:
+    """Return `given` if it is a function or an instance that can be called, and else refuse it."""
     if not callable(given) or isinstance(given, type):
         raise InputError(f"{setter} has {given!r}. Give a function, or an instance that can be called.")
     return given
 
 
 def _callback(given: Any, setter: str, *arguments: str) -> Any:
+    """Return `given` if it can be called with these arguments, and else refuse it."""
     with blaming(f"{setter} has a function that cannot be called", f"It must take {', '.join(arguments)}"):
         # A built-in function, such as print, may have no signature.
         if not inspect.isbuiltin(_function(given, setter)):
@@ -199,10 +216,12 @@ def _callback(given: Any, setter: str, *arguments: str) -> Any:
 
 
 def _our_keys(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Rename MXNet's keys of an optimizer to the config's."""
     return {_MXNET_KEYS.get(key, key): value for key, value in options.items()}
 
 
 def _named(metric: str | Metric) -> tuple[str, Metric | None]:
+    """Pair a metric's name with its function, which is None for a built-in metric."""
     if isinstance(metric, str):
         return metric, None
     return getattr(metric, "__name__", type(metric).__name__).strip("<>"), _function(metric, "set_eval_metric")

@@ -48,6 +48,7 @@ for _command in _COMMANDS:
 
 
 def main() -> None:
+    """Run the command line, and turn shardfit's errors into one message and an exit status."""
     # Prefect reads this on import; its usage notice would be chatter.
     os.environ.setdefault("DO_NOT_TRACK", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

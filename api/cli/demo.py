@@ -8,6 +8,7 @@ import pandas as pd
 from shardfit.core.errors import InputError
 from shardfit.storage.fs.store import whole_file
 
+_ROWS_PER_TEST_ROW = 5
 _CONFIG = """\
 # Handwritten digits of 8 by 8 pixels, by E. Alpaydin and C. Kaynak (UCI), under CC BY 4.0.
 name: digits
@@ -24,7 +25,7 @@ def write_demo(folder: Path) -> tuple[Path, Path]:
     """Write the files that are not there yet, and return the config and the test file."""
     with resources.files(__package__).joinpath("digits.csv.gz").open("rb") as file:
         digits = pd.read_csv(file, compression="gzip")
-    is_test = digits.index % 5 == 4
+    is_test = digits.index % _ROWS_PER_TEST_ROW == _ROWS_PER_TEST_ROW - 1
     contents = {
         "train.csv": digits[~is_test].to_csv(index=False),
         "test.csv": digits[is_test].to_csv(index=False),

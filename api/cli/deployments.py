@@ -36,6 +36,8 @@ Command = Sequence[str]
 
 @dataclass(frozen=True)
 class Written:
+    """The files that were written, the commands to run next, and what to do before them."""
+
     files: Sequence[str]
     commands: Sequence[Command]
     note: str
@@ -79,6 +81,7 @@ def write_deployments(path: Path, pool: Pool) -> Written:
 
 
 def _deployments(config: Config, config_file: str, setup: _PoolSetup, commands: Sequence[Command]) -> str:
+    """Return the text of prefect.yaml."""
     task, settings = next(iter(config.tasks.items()))
     data = _as_parameter(settings.test or settings.train)
     values = {"name": config.name, "config": config_file, "task": task, "data": data, "into": setup.into}
@@ -101,6 +104,7 @@ def _line_for(job_variables: Mapping[str, Any]) -> str:
 
 
 def _as_parameter(data: tuple[str, ...] | Query) -> list[str] | dict[str, str]:
+    """Write a split as the `data` of the predict flow, with relative paths and no credentials."""
     if not isinstance(data, Query):
         return [redacted(url) if "://" in url else os.path.relpath(url) for url in data]
     from shardfit.data.sql.connections import without_password
@@ -128,6 +132,7 @@ def _for_kubernetes(config: Config, config_file: str) -> _PoolSetup:
 
 
 def _in_containers(config: Config, config_file: str, for_training: Mapping[str, Any]) -> _PoolSetup:
+    """Return what Docker and Kubernetes share: the image, its files and the place for predictions."""
     _require_remote_places(config, config_file)
     python = ".".join(platform.python_version_tuple()[:2])
     pins = " ".join(f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "numpy"))
@@ -145,12 +150,13 @@ def _in_containers(config: Config, config_file: str, for_training: Mapping[str, 
 
 
 def _require_remote_places(config: Config, config_file: str) -> None:
-    """A container's disk goes with it, and it sees none of this machine's files."""
+    """Refuse local files and stores, since a container sees none and loses its own disk."""
     if config_file.startswith(os.pardir):
         raise InputError(f"{config_file} is outside this folder, which the image is built from. Run this beside it.")
     places = [("store", config.store)]
     for name, task in config.tasks.items():
-        places += [(f"tasks.{name}.{split}", url) for split, urls in task.files().items() for url in urls]
+        for split, urls in task.files().items():
+            places += [(f"tasks.{name}.{split}", url) for url in urls]
     for key, place in places:
         if is_local(place):
             raise InputError(f"{key} is {place}, which a container cannot see. Use a bucket, such as s3://models/a.")
@@ -159,14 +165,14 @@ def _require_remote_places(config: Config, config_file: str) -> None:
 
 
 def _gpus(config: Config) -> int:
-    """How many the flow's own container needs. It has none if its workers are elsewhere."""
+    """Count the GPUs that the flow's own container needs: none if its workers are elsewhere."""
     if config.compute.device != "cuda" or config.compute.is_remote:
         return 0
     return config.compute.workers or 1
 
 
 def _kubernetes_job() -> dict[str, Any]:
-    """A work pool's base job template. Prefect's own has no place for a GPU or a volume."""
+    """Build a work pool's base job template. Prefect's own has no place for a GPU or a volume."""
     container = {
         "name": "prefect-job",
         "image": "{{ image }}",
@@ -219,6 +225,7 @@ def _kubernetes_job() -> dict[str, Any]:
 
 
 def _filled(template: str, **values: str) -> str:
+    """Read a file of the templates folder, and fill in its values."""
     return Template(resources.files(__package__).joinpath("templates", template).read_text("utf-8")).substitute(values)
 
 

@@ -22,6 +22,7 @@ _SHORTEST_TOKEN = 16
 def serve_endpoint(
     model: str, settings: Sequence[str], host: str, port: int, task: str | None, factory: str | None
 ) -> None:
+    """Check the address and the token, load the model, and answer requests until a signal comes."""
     for package in _PACKAGES:
         import_extra(package, extra="endpoint", needed_by="shardfit endpoint")
     from shardfit.serving.endpoint.access import TOKEN_VARIABLE
@@ -59,7 +60,10 @@ def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str, int
 
 
 def _bound(family: socket.AddressFamily, address: tuple[str, int]) -> socket.socket:
-    """It listens only once the model is loaded, so an open port means that requests are answered."""
+    """Bind a socket without listening on it.
+
+    It listens only once the model is loaded, so an open port means that requests are answered.
+    """
     listener = socket.socket(family)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -76,7 +80,10 @@ def _unusable(address: tuple[str, int], error: OSError) -> InputError:
 
 
 def _cap_threads() -> None:
-    """PyTorch would start a thread for each core of the host, whatever share of them a container may use."""
+    """Keep PyTorch to one thread, unless OMP_NUM_THREADS is set.
+
+    It would start one for each core of the host, whatever share of them a container may use.
+    """
     import torch
 
     if not os.environ.get("OMP_NUM_THREADS"):
@@ -84,6 +91,7 @@ def _cap_threads() -> None:
 
 
 def _run(server: uvicorn.Server, listener: socket.socket) -> None:
+    """Listen, print the address, and serve until SIGINT or SIGTERM."""
     # Uvicorn raises the signal again once it has drained. With these, the command then ends with status 0.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
@@ -92,6 +100,7 @@ def _run(server: uvicorn.Server, listener: socket.socket) -> None:
         listener.listen(server.config.backlog)
     except OSError as error:
         raise _unusable((host, port), error) from error
-    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    is_ipv6 = ":" in host
+    url = f"http://[{host}]:{port}" if is_ipv6 else f"http://{host}:{port}"
     show_text(f"POST rows to {url}/predict. {url}/docs has the columns. Ctrl-C stops it.")
     server.run([listener])

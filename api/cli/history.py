@@ -31,9 +31,12 @@ _MOST_SHOWN_NIGHTS = 10
 
 
 def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
+    """Print the versions that are kept, and any nights that have stopped or failed since."""
     with _opened(path, settings) as (_, registry):
         kept = [registry.find(number) for number in registry.kept()]
-    states = dict.fromkeys(registry.withdrawn, "rolled back") | {registry.champion_number or 0: "champion"}
+    states = dict.fromkeys(registry.withdrawn, "rolled back")
+    if registry.champion_number:
+        states[registry.champion_number] = "champion"
     if as_json:
         versions = [
             each.version.model_dump(mode="json", exclude={"format"})
@@ -47,8 +50,12 @@ def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
     else:
         rows = [
             [
-                *(str(version.number), states.get(version.number, ""), _minute(version.at), version.result.run),
-                *(str(version.parent or ""), f"{sum(version.result.rows.values()):,}"),
+                str(version.number),
+                states.get(version.number, ""),
+                _minute(version.at),
+                version.result.run,
+                str(version.parent or ""),
+                f"{sum(version.result.rows.values()):,}",
                 _headlines({task: splits["dev"] for task, splits in version.result.metrics.items()}),
             ]
             for version in (each.version for each in kept)
@@ -59,6 +66,7 @@ def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
 
 
 def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
+    """Print each run with what became of it, and any nights that have stopped or failed since."""
     with _opened(path, settings) as (_, registry):
         runs = [_facts_of(run, registry) for run in runs_in(registry.home)]
     if as_json:
@@ -69,12 +77,11 @@ def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
     else:
         rows = [
             [
-                *(
-                    run["run"],
-                    _minute(run["at"]),
-                    f"{run['state']} as {run['version']}" if run["version"] else run["state"],
-                ),
-                *(str(run["epochs"]), _headlines(run["dev"])),
+                run["run"],
+                _minute(run["at"]),
+                f"{run['state']} as {run['version']}" if run["version"] else run["state"],
+                str(run["epochs"]),
+                _headlines(run["dev"]),
             ]
             for run in runs
         ]
@@ -86,6 +93,7 @@ def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
 
 
 def approve_challenger(path: Path, settings: Sequence[str]) -> None:
+    """Promote the challenger that was held, or accept the last night's data and retrain on it."""
     from shardfit.flows.retraining.approval import approve
 
     with _opened(path, settings) as (config, registry):
@@ -99,6 +107,7 @@ def approve_challenger(path: Path, settings: Sequence[str]) -> None:
 
 
 def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
+    """Make `version` the champion, or else the one that the champion replaced."""
     from shardfit.serving.proof import require_predictions
 
     with _opened(path, settings) as (config, registry):
@@ -114,6 +123,7 @@ def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
 
 
 def write_report(source: str, settings: Sequence[str], run_name: str | None, output: str | None) -> None:
+    """Write the report of a version or a run, or of the nights so far if none has trained."""
     from shardfit.reports.page import render_nights, render_report
 
     path, number = split_version(source)
@@ -140,13 +150,14 @@ def write_report(source: str, settings: Sequence[str], run_name: str | None, out
 
 @contextmanager
 def _opened(source: ConfigSource, settings: Sequence[str]) -> Iterator[tuple[Config, Registry]]:
+    """Load a config and open its registry, with the store's credentials in force."""
     config = load_config(source, settings)
     with store_credentials(config):
         yield config, Registry(config)
 
 
 def _find_run(home: Store, name: str | None) -> RunHistory:
-    """The start of a name is enough. With none, it is the last run that has something to show."""
+    """Find the run whose name starts with `name`, or else the last one that has something to show."""
     runs = runs_in(home)
     if not runs:
         raise InputError(f"{home} holds no run yet. Run `shardfit train` or `shardfit retrain` first.")
@@ -161,6 +172,7 @@ def _find_run(home: Store, name: str | None) -> RunHistory:
 
 
 def _facts_of(run: RunHistory, registry: Registry) -> dict[str, Any]:
+    """Describe a run as `runs --json` prints it."""
     epoch = run.chosen_epoch
     decision = registry.decision_on(run.name, epoch) if run.is_saved else None
     trouble = next((each for each in reversed(registry.nights) if each.run == (run.refit_of or run.name)), None)
@@ -181,7 +193,7 @@ def _facts_of(run: RunHistory, registry: Registry) -> dict[str, Any]:
         "at": run.last_commit,
         "state": state,
         "refit_of": run.refit_of,
-        "version": decision and decision.version,
+        "version": decision.version if decision else None,
         "reason": reason,
         "epochs": len(run.epochs),
         "best_epoch": epoch,
@@ -191,6 +203,7 @@ def _facts_of(run: RunHistory, registry: Registry) -> dict[str, Any]:
 
 
 def _nights(registry: Registry) -> list[dict[str, Any]]:
+    """Describe each night as --json prints it."""
     shown = {"at", "reason", "run", "against", "version", "row_changes"}
     return [
         {"night": number, "outcome": night.outcome, "version": None} | night.model_dump(mode="json", include=shown)
@@ -212,9 +225,13 @@ def _show_troubles(registry: Registry) -> None:
 
 
 def _headlines(dev: Mapping[str, Metrics]) -> str:
-    """A line for each task."""
-    chosen = [(task, name, metrics[name]) for task, metrics in dev.items() if (name := headline_of(metrics))]
-    return "\n".join(f"{f'{task} ' * (len(dev) > 1)}{name} {figure(value)}" for task, name, value in chosen)
+    """Write each task's main dev metric on a line, after the task's name if there are several."""
+    lines = []
+    for task, metrics in dev.items():
+        if name := headline_of(metrics):
+            score = f"{name} {figure(metrics[name])}"
+            lines.append(f"{task} {score}" if len(dev) > 1 else score)
+    return "\n".join(lines)
 
 
 def _minute(moment: datetime) -> str:

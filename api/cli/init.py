@@ -19,7 +19,7 @@ from shardfit.cli.task_keys import Findings
 from shardfit.configs.keys import ANY_NAME, dotted_keys
 from shardfit.configs.loading import override_reading
 from shardfit.configs.reading import ReadConfig
-from shardfit.configs.schema import Config
+from shardfit.configs.schema import LONGEST_NAME, Config
 from shardfit.configs.section import Section
 from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError
@@ -50,7 +50,7 @@ def write_starter(data: str, target: str, output: Path | None, read: Sequence[st
     task = TaskConfig(type="classification", train=(location,), target=target, read=reading)
     findings = Findings.of(target, task)
     stem = Path(redacted(location).partition("?")[0]).name.partition(".")[0]
-    name = re.sub(r"[\W_]+", "-", stem).strip("-")[:80] or "model"
+    name = re.sub(r"[\W_]+", "-", stem).strip("-")[:LONGEST_NAME] or "model"
     path = output or Path(f"{name}.yaml")
     train = os.path.relpath(location, path.absolute().parent) if location != data else data
     needed = findings.needed_keys()
@@ -59,9 +59,8 @@ def write_starter(data: str, target: str, output: Path | None, read: Sequence[st
     keys |= {f"read.{key}": value for key, value in reading.model_dump(exclude_defaults=True).items()}
     given = {"name": name} | {f"tasks.{ANY_NAME}.{key}": value for key, value in (keys | needed).items()}
     defaults = Config(name=name, tasks={target: task}).model_dump(include={"model", "training"})
-    write_new(
-        path, "\n".join([_OPENING, *_lines(given, defaults, target, dates), ""]), "Name another file with --output"
-    )
+    text = "\n".join([_OPENING, *_lines(given, defaults, target, dates), ""])
+    write_new(path, text, "Name another file with --output")
     shown = [f"{key}: {as_yaml(value)}" for key, value in needed.items()]
     return Starter(path, findings.task_type, next(iter(dates), None), shown, _refusal(path))
 
@@ -86,7 +85,7 @@ def _refusal(path: Path) -> str | None:
 
 
 def _lines(given: dict[str, Any], defaults: dict[str, Any], task: str, dates: Sequence[str]) -> Iterator[str]:
-    """Every key for tables under its description: set if it is given, and else commented out at its default."""
+    """Yield every key for tables under its description: set if it is given, and else commented out at its default."""
     for key, field in dotted_keys():
         if _TEXT_KEYS & set(key.split(".")) or key.startswith("training.parts."):
             continue
@@ -113,7 +112,7 @@ def _lines(given: dict[str, Any], defaults: dict[str, Any], task: str, dates: Se
 
 
 def as_yaml(value: Any) -> str:
-    """One line, without the dots by which YAML marks the end of a bare value."""
+    """Write a value as one line of YAML, without the dots that mark the end of a bare value."""
     yaml = YAML(typ="safe", pure=True)
     text = io.StringIO()
     yaml.default_flow_style = True

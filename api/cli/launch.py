@@ -30,7 +30,8 @@ _ROUNDS_RESUME = "from the last round that was committed"
 
 def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbose: bool) -> str:
     """Train, show the result, and return the model's path."""
-    with _checked_and_running("train", config := load_config(path, settings), verbose) as train:
+    config = load_config(path, settings)
+    with _checked_and_running("train", config, verbose) as train:
         result: TrainResult = train(config)
     if as_json:
         print(result.model_dump_json())
@@ -41,6 +42,7 @@ def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbo
 
 
 def launch_tuning(path: Path, settings: Sequence[str], *, as_json: bool, verbose: bool) -> None:
+    """Search, and show the best trial."""
     with _checked_and_running("tune", load_config(path, settings), verbose) as tune:
         # Trials and the tuned config start from the file, without the defaults that loading fills in.
         result: TuneResult = tune(str(path), settings)
@@ -57,6 +59,7 @@ def launch_tuning(path: Path, settings: Sequence[str], *, as_json: bool, verbose
 def launch_retraining(
     path: Path, settings: Sequence[str], waivers: Mapping[str, bool], *, as_json: bool, verbose: bool
 ) -> None:
+    """Retrain, and show how the rows have changed, both models' scores and the decision."""
     config = load_config(path, settings)
     _choose_log(verbose)
     with store_credentials(config):
@@ -71,10 +74,11 @@ def launch_retraining(
     if later := result.champion_on_new_rows:
         show_text("The champion so far, on its own dev rows and on the rows that came after it:")
         promised = result.champion_promised or {}
-        found = {task: {name: each[name] for name in promised[task] if name in each} for task, each in later.items()}
-        show_metrics(
-            {task: {"promised": promised[task], f"{later[task]['rows']:,} new": found[task]} for task in later}
-        )
+        table = {}
+        for task, metrics in later.items():
+            found = {name: metrics[name] for name in promised[task] if name in metrics}
+            table[task] = {"promised": promised[task], f"{metrics['rows']:,} new": found}
+        show_metrics(table)
     if result.challenger:
         show_text("The challenger:")
         _show_trained(result.challenger)
@@ -91,6 +95,7 @@ def launch_backtest(
     as_json: bool,
     verbose: bool,
 ) -> None:
+    """Check the options, replay the nights, and show the errors."""
     config = load_config(path, settings)
     policies_of(path, settings, vary, Options.of(**options))
     _choose_log(verbose)
@@ -131,6 +136,7 @@ def _show_backtest(result: "BacktestResult") -> None:
 
 
 def launch_scoring(**parameters: Any) -> None:
+    """Run the predict flow with these parameters, and say where the predictions are."""
     _choose_log(verbose=False)
     with _running("predict", "with the files that are not done", verbose=False) as predict:
         result = predict(**parameters)
@@ -139,6 +145,7 @@ def launch_scoring(**parameters: Any) -> None:
 
 
 def _choose_log(verbose: bool) -> None:
+    """Keep Prefect's log off the console unless it is asked for. Call it before Prefect is imported."""
     if not verbose:
         # Prefect reads this on import. Its server still gets the log.
         os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
@@ -146,6 +153,7 @@ def _choose_log(verbose: bool) -> None:
 
 @contextmanager
 def _checked_and_running(flow: str, config: Config, verbose: bool) -> Iterator[Any]:
+    """Check the job and start its workers early, and then yield the flow of that name."""
     _choose_log(verbose)
     with ExitStack() as stack:
         with store_credentials(config):
@@ -160,7 +168,10 @@ def _checked_and_running(flow: str, config: Config, verbose: bool) -> Iterator[A
 
 @contextmanager
 def _running(name: str, resumes: str, verbose: bool) -> Iterator[Any]:
-    """Yields the flow of that name."""
+    """Import and yield the flow of that name, and show its progress.
+
+    If it is stopped, say where the same command `resumes`.
+    """
     with waiting("Starting"), importing_for_good():
         from shardfit.flows.runtime.hosting import settle_on_a_server
 
@@ -196,6 +207,7 @@ def _show_trained(result: "TrainResult") -> None:
 
 
 def _show_places(**places: str | None) -> None:
+    """Print the paths that are given, each after its name."""
     width = max(map(len, places)) + 2
     for name, place in places.items():
         if place:

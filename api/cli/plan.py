@@ -11,6 +11,7 @@ from shardfit.terminal import show_notice, show_table, show_text
 
 
 def show_plan(config: Path, settings: Sequence[str]) -> None:
+    """Print a table of the tasks, and the sizes and costs of training."""
     manager = TaskManager(config, settings)
     tasks = manager.tasks
     pace = manager.pace
@@ -36,15 +37,17 @@ def show_plan(config: Path, settings: Sequence[str]) -> None:
     )
     trained, frozen = manager.count_parameters()
     traffic = manager.round_traffic()
-    is_allreduce = manager.config.parallel.mode.dispatch is Dispatch.EACH_STEP
+    moved = f"{decimal(round(traffic.read_bytes))} read, {decimal(round(traffic.written_bytes))} written"
+    if manager.config.parallel.mode.dispatch is Dispatch.EACH_STEP:
+        moved += ", and the gradients of each step between the workers"
     figures = {
+        "Defaults": manager.describe_defaults(),
         "Replicas": f"{pace.replicas}, with batches of {pace.batch_size}",
         "Shards per epoch": str(pace.shards_per_epoch),
         "Rounds per epoch": str(pace.rounds_per_epoch),
         "Epochs": f"at most {manager.max_epochs}, with a patience of {manager.epoch_patience}",
         "Parameters": f"{trained:,} trained, {frozen:,} frozen",
-        "Bytes per round": f"{decimal(round(traffic.read_bytes))} read, {decimal(round(traffic.written_bytes))} written"
-        + ", and the gradients of each step between the workers" * is_allreduce,
+        "Bytes per round": moved,
         "Requests per round": f"{traffic.reads:,.0f} reads, {traffic.writes:,.0f} writes, {traffic.others:,.0f} others",
     }
-    show_text("\n".join(f"{name + ':':<20}{figure}" for name, figure in figures.items()))
+    show_text("\n".join(f"{name + ':':<20}{figure}" for name, figure in figures.items() if figure))

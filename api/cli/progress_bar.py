@@ -12,6 +12,7 @@ from shardfit.terminal import messages, plain, show_notice, show_status
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
+    """Show the events of the flows that run within the block."""
     if not messages.is_interactive:
         with listening(_Lines().show):
             yield
@@ -29,6 +30,8 @@ def showing_progress() -> Iterator[None]:
 
 
 class _Lines:
+    """Prints a line for each event that a log should have."""
+
     @singledispatchmethod
     def show(self, event: Event) -> None:
         show_status(str(event))
@@ -58,22 +61,24 @@ class _Lines:
         self.advance_night(event)
 
     def advance_night(self, event: InNight) -> None:
-        """A line per night is enough for a log."""
+        """Print nothing: a line per night is enough for a log."""
 
     def advance_trial(self, event: InTrial) -> None:
-        """A line per trial is enough for a log."""
+        """Print nothing: a line per trial is enough for a log."""
 
     def finish_trial(self, event: TrialDone) -> None:
         show_status(str(event))
 
     def advance(self, event: RoundDone) -> None:
-        """A line per epoch is enough for a log."""
+        """Print nothing: a line per epoch is enough for a log."""
 
     def finish_epoch(self, event: EpochDone) -> None:
         show_status(str(event))
 
 
 class _Bar(_Lines):
+    """Shows rounds and epochs in a progress bar, and other events as lines."""
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._bar = progress.add_task("Starting", total=None, figures="")

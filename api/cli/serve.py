@@ -17,6 +17,8 @@ from shardfit.terminal import show_notice, show_text, waiting
 
 @dataclass(frozen=True)
 class Timing:
+    """When `serve` retrains: by `cron` or `interval`, and perhaps also `now`."""
+
     cron: str | None
     interval: str | None
     timezone: str
@@ -24,6 +26,7 @@ class Timing:
 
 
 def serve_config(path: Path, settings: Sequence[str], timing: Timing, port: int | None) -> None:
+    """Deploy the retrain flow of a config, and carry out its runs until the process is stopped."""
     config = load_config(path, settings)
     for setting in settings:
         if redacted_within(setting) != setting:
@@ -48,7 +51,8 @@ def serve_config(path: Path, settings: Sequence[str], timing: Timing, port: int 
         if timing.now:
             queue_run(identifier)
         first = f"{due.astimezone(ZoneInfo(timing.timezone)):%Y-%m-%d %H:%M:%S} {timing.timezone}"
-        show_text(f"Serving retrain/{config.name}. It runs {'now, and then ' * timing.now}at {first}. Ctrl-C stops it.")
+        when = f"now, and then at {first}" if timing.now else f"at {first}"
+        show_text(f"Serving retrain/{config.name}. It runs {when}. Ctrl-C stops it.")
         show_text(f"Prefect's UI: {redacted(PREFECT_UI_URL.value())}")
         if password_place:
             show_text(f"Its password is in {password_place}")
@@ -56,7 +60,7 @@ def serve_config(path: Path, settings: Sequence[str], timing: Timing, port: int 
 
 
 def _check_what_is_there(config: Config) -> None:
-    """Data may arrive before the first run, so its faults do not stop the schedule from being set."""
+    """Refuse a bad store, but only warn of bad data, which may be put right before the first run."""
     with store_credentials(config):
         check_places(config)
         try:

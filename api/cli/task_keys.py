@@ -35,6 +35,7 @@ class Findings:
 
     @classmethod
     def of(cls, name: str, task: TaskConfig) -> Self:
+        """Survey all rows of the task's training files."""
         files = find_task_files(name, task)
         target = ColumnSummary(str(task.target))
         inputs = {column: ColumnSummary(column) for column in files.columns if column in files.inputs}
@@ -52,6 +53,7 @@ class Findings:
 
     @property
     def task_type(self) -> str:
+        """regression if the target holds amounts, and else classification."""
         target = self.target
         if target.suffix or target.holds_durations:
             is_amount = len(target.words.counts) > _MOST_NUMBERED_CLASSES
@@ -61,7 +63,7 @@ class Findings:
 
     @property
     def date_columns(self) -> list[str]:
-        """Those that vary, without dates of birth."""
+        """The columns of dates that vary, without dates of birth."""
         dates = [each for each in self.inputs if each.holds_dates and not _BIRTH.search(each.name)]
         return [each.name for each in dates if len(each.words.counts) + len(each.some_numbers) > 1]
 

@@ -66,7 +66,7 @@ class Configured(nn.Module):
 
         super().__init__()
         overrides = [f"seed={trial.seed}", f"parallel.replicas={processes}", "compute={}"]
-        self._setup = TaskManager(trial.data, overrides)._setup
+        self._setup = TaskManager(trial.data, overrides)._spec
         self._rank = rank
         (self._task,) = self._setup.data
         self.network = self._setup.new_network()

@@ -22,6 +22,7 @@ _WRITTEN_VALUE = re.compile(r"""#.*|((?![\s\]}])(?:"[^"\n]*"|'[^'\n]*'|[^,\n])++
 
 
 def read_text(path: Path) -> str:
+    """Read a config file's text, and refuse one that is too large."""
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_CONFIG + 1)
@@ -45,6 +46,7 @@ def read_text(path: Path) -> str:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    """Parse a config file in the format of its extension, or else as YAML."""
     settings = _within_limits(_PARSERS.get(path.suffix.lower(), _yaml_file), read_text(path), str(path))
     if not isinstance(settings, dict):
         raise InputError(
@@ -55,6 +57,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def parse_value(text: str, origin: str) -> Any:
+    """Parse the YAML value of an override. Errors name the `origin`."""
     return _within_limits(_yaml, text, origin)
 
 
@@ -69,7 +72,10 @@ def _too_many_values(origin: str) -> InputError:
 
 
 class Allowance:
-    """A few lines of a config can refer to each other so often that they stand for billions of values."""
+    """A count of a config's values and characters, which refuses it once either passes its limit.
+
+    A few lines of a config can refer to each other so often that they stand for billions of values.
+    """
 
     def __init__(self, origin: str) -> None:
         self._origin = origin
@@ -77,6 +83,7 @@ class Allowance:
         self._characters = 0
 
     def spend(self, settings: object) -> None:
+        """Count these settings, a level of nesting at a time."""
         level = [_plain(settings)]
         for _ in range(DEEPEST_CONFIG):
             groups = [each for each in level if isinstance(each, Mapping | list)]
@@ -89,7 +96,8 @@ class Allowance:
                     f"{self._origin} stands for more than the limit of {MOST_CONFIG_TEXT >> 20} MiB of text. Refer to "
                     "long values less often."
                 )
-            if not (level := [_plain(member) for group in groups for member in _members(group)]):
+            level = [_plain(member) for group in groups for member in _members(group)]
+            if not level:
                 return
         raise too_deep(self._origin)
 
@@ -99,13 +107,18 @@ def check_size(settings: object, origin: str) -> None:
 
 
 def _plain(value: object) -> object:
+    """Unwrap a YAML node."""
     return value.value if isinstance(value, Node) else value
 
 
 def _members(group: Mapping[Any, Any] | list[Any]) -> Iterator[object]:
-    """Keys count too. A YAML node holds them in pairs."""
-    for member in group.items() if isinstance(group, Mapping) else group:
-        yield from member if isinstance(member, tuple) else [member]
+    """Yield the items of a list, or the keys and values of a mapping. A YAML node holds those in pairs."""
+    members = group.items() if isinstance(group, Mapping) else group
+    for member in members:
+        if isinstance(member, tuple):
+            yield from member
+        else:
+            yield member
 
 
 def _within_limits(parse: Callable[[str, str], Any], text: str, origin: str) -> Any:
@@ -118,17 +131,21 @@ def _within_limits(parse: Callable[[str, str], Any], text: str, origin: str) -> 
 
 
 def _yaml_file(text: str, origin: str) -> Any:
+    """Parse YAML in which tabs may stand for spaces."""
     # Beside lines that are indented with spaces, the width of a tab is anyone's guess.
     is_mixed = re.search(r"^\t* +[^\s#]", text, re.MULTILINE) and re.search(r"^ *\t+ *[^\s#]", text, re.MULTILINE)
-    return _yaml(text if is_mixed else _TABS_AS_SPACE.sub(lambda tabs: "  " * len(tabs[0]), text), origin)
+    if not is_mixed:
+        text = _TABS_AS_SPACE.sub(lambda tabs: "  " * len(tabs[0]), text)
+    return _yaml(text, origin)
 
 
 def _yaml(text: str, origin: str) -> Any:
     try:
         yaml = YAML(typ="safe", pure=True)
         # Merge keys are multiplied out as the values are built, so the nodes are counted first.
-        check_size(document := yaml.compose(text), origin)
-        return document and yaml.constructor.construct_document(document)
+        document = yaml.compose(text)
+        check_size(document, origin)
+        return None if document is None else yaml.constructor.construct_document(document)
     except InputError:
         raise
     except MarkedYAMLError as error:

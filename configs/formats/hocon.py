@@ -30,7 +30,7 @@ _TASK_KEYS = {"train": "train", "dev": "dev", "test": "test", "weight": "weight"
 
 
 def read_hocon(path: Path, text: str) -> dict[str, Any]:
-    """Every value of the file, by dotted key."""
+    """Read every value of the file, by dotted key."""
     pyhocon = import_extra("pyhocon", extra="hocon", needed_by=f"The HOCON config {path}")
     pyparsing = import_extra("pyparsing", extra="hocon", needed_by=f"The HOCON config {path}")
     allowance = Allowance(str(path))
@@ -53,7 +53,7 @@ def read_hocon(path: Path, text: str) -> dict[str, Any]:
 
 
 def translate(path: Path, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The same job in shardfit's dotted keys, with each task as one value. What is left over is named in a warning."""
+    """Give the same job in shardfit's dotted keys, with each task as one value. A warning names the rest."""
     left = dict(values)
 
     def required(key: str) -> Any:
@@ -81,18 +81,20 @@ def translate(path: Path, values: Mapping[str, Any]) -> dict[str, Any]:
         "training.patience": left.pop("mtl.epochPatience", 5),
         "training.optimizer.lr": left.pop("mtl.learningRate", 0.001),
         "training.optimizer.name": left.pop("mtl.trainer", "adam"),
-        **({"training.batch_size": left.pop("mtl.batchSize")} if "mtl.batchSize" in left else {}),
-        **({"model.head_hidden": 0} if any(task["type"] == "dual" for task in tasks.values()) else {}),
-        **_layers(left),
-        **{key.removeprefix("shardfit."): left.pop(key) for key in values if key.startswith("shardfit.")},
     }
+    if "mtl.batchSize" in left:
+        settings["training.batch_size"] = left.pop("mtl.batchSize")
+    if any(task["type"] == "dual" for task in tasks.values()):
+        settings["model.head_hidden"] = 0
+    settings |= _layers(left)
+    settings |= {key.removeprefix("shardfit."): left.pop(key) for key in values if key.startswith("shardfit.")}
     if left:
         logger.warning("%s: shardfit cannot honour these keys, and trains without them: %s.", path, ", ".join(left))
     return settings
 
 
 def _layers(left: dict[str, Any]) -> dict[str, Any]:
-    """Takes the keys that it honours out of `left`."""
+    """Translate the keys of the encoder's layers, and take them out of `left`."""
     initial = "mtl.layers.initial."
     encoder = {ours: left.pop(initial + key) for key, ours in _EMBEDDING_KEYS.items() if initial + key in left}
     # There, -1 turns a feature off, which is our default.
@@ -107,7 +109,10 @@ def _layers(left: dict[str, Any]) -> dict[str, Any]:
 
 
 def _take_common(left: dict[str, Any], keys: list[str], default: Any) -> Any:
-    """One of our settings stands for all of these keys. It follows the first, and those that differ are left over."""
+    """Return the first value of these keys, and take those that have it out of `left`.
+
+    One of our settings stands for them all, so those that differ are left over.
+    """
     value = next((left[key] for key in keys if key in left), default)
     for key in keys:
         if left.get(key) == value:

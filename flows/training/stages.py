@@ -72,7 +72,10 @@ def begin_run(engine: Engine, spec: RunSpec, run: Run) -> RunSpec:
         announce(Status(f"Resuming run {run.name} after round {run.rounds_done}"))
     else:
         sizes = f"replicas {pace.replicas}, shards per epoch {pace.shards_per_epoch}, batch size {pace.batch_size}"
-        announce(Status(f"Starting run {run.name}: {sizes}"))
+        line = f"Starting run {run.name}: {sizes}"
+        if defaults := spec.describe_defaults():
+            line += f". Defaults {defaults}"
+        announce(Status(line))
     if not spec.config.compute.deterministic:
         announce(Notice("compute.deterministic is false, so on CUDA another run will give other weights."))
     if untimely:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardfit.configs.schema import Config
+from shardfit.configs.training import UpdateConfig
 from shardfit.data.datasets.identity import load_starting_weights
 from shardfit.data.datasets.prepared import profiles_in
 from shardfit.kinds.run_spec import RunSpec
@@ -53,8 +55,35 @@ class NetworkSpec(RunSpec):
         write_profiles(folder, profiles_in(self.data))
         return save_model(folder, network, name=self.config.name, run=run, epoch=epoch, is_refit=self.is_refit)
 
+    def describe_defaults(self) -> str | None:
+        """Name the set of defaults, and give the values in force of the settings in which the sets differ."""
+        config = self.config
+        training = config.training
+        # A refit and an update take their epochs from an earlier run.
+        if self.is_refit or isinstance(training, UpdateConfig):
+            return None
+        values = [f"optimizer {training.optimizer.name}"]
+        if not config.model.factory:
+            values.append(f"dropout {config.model.dropout:g}")
+        values += [f"max_epochs {training.max_epochs}", f"patience {training.patience}"]
+        values.append("a refit" if any(data.needs_refit for data in self.data.values()) else "no refit")
+        return f"{_name_of_the_defaults(config)}. In force: {', '.join(values)}"
+
     def _import(self, name: str, key: str) -> Callable[..., Any]:
         folder = self.config.model.import_path
         if key in self.code and source_hash(name, key, folder) != self.code[key]:
             raise edited_in_mid_run(name, key)
         return import_function(name, key, folder)
+
+
+def _name_of_the_defaults(config: Config) -> str:
+    model = config.model
+    if model.encoder.pretrained:
+        return "for a pretrained encoder"
+    if model.members:
+        return "for an ensemble"
+    if not all(task.kind.inputs.is_table for task in config.tasks.values()):
+        return "for text"
+    if model.factory:
+        return "for model.factory"
+    return "for a plain network, which model.hidden chooses unless model.members is set"

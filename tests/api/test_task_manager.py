@@ -3,9 +3,10 @@ from collections import Counter
 import pytest
 import torch
 from corpus import as_columns, requests, text_job
-from samples import log_entries, write_config
+from samples import log_entries, shapes_job, write_config
 
 import shardfit
+from shardfit.flows.runtime.progress import listening
 from shardfit.learning.networks.network import Network
 
 
@@ -72,6 +73,35 @@ def test_batches_hold_rows_of_like_length(job):
         [len(example["text"].split()) for task, example in manager.sentences() if task.name == "intent"]
     )
     assert sum(len(batch) * batch.max() for batch in lengths.split(16)) < 1.05 * lengths.sum()
+
+
+@pytest.mark.parametrize(
+    ("model", "defaults"),
+    [
+        ({}, "for an ensemble. In force: optimizer muon, dropout 0, max_epochs 30, patience 5, a refit"),
+        ({"hidden": [8], "members": 2}, "for an ensemble. In force: optimizer muon, dropout 0,"),
+        (
+            {"hidden": [8]},
+            "for a plain network, which model.hidden chooses unless model.members is set. "
+            "In force: optimizer adam, dropout 0.3, max_epochs 100, patience 10, no refit",
+        ),
+    ],
+)
+def test_plan_says_which_defaults_are_in_force(model, defaults, cli, tmp_path):
+    job = shapes_job(tmp_path) | {"model": model, "training": {}}
+    job["tasks"]["main"].pop("refit", None)
+    _, output, _ = cli("plan", write_config(job, tmp_path / "job.yaml"))
+    assert f"Defaults: {defaults}" in " ".join(output.split())
+
+
+def test_a_runs_first_line_says_which_defaults_are_in_force(train, tmp_path):
+    job = shapes_job(tmp_path) | {"model": {"hidden": [8]}, "training": {"max_epochs": 1}}
+    events = []
+    with listening(events.append):
+        train(job)
+    (line,) = [line for line in map(str, events) if line.startswith("Starting run")]
+    assert "Defaults for a plain network, which model.hidden chooses" in line
+    assert line.endswith("optimizer adam, dropout 0.3, max_epochs 1, patience 10, no refit")
 
 
 def test_plan_prints_it_without_training(job, cli, tmp_path):

@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +12,10 @@ from shardfit.core.errors import InputError
 from shardfit.core.figures import difference, figure
 from shardfit.core.locations import redacted
 from shardfit.terminal import show_metrics, show_table, show_text, waiting
+
+if TYPE_CHECKING:
+    from shardfit.configs.sql.query import Query
+    from shardfit.serving.predictions import Request
 
 
 def predict(
@@ -24,7 +28,7 @@ def predict(
         typer.Option("--output", "-o", metavar="FILE", help="Write here, in the format of the extension."),
     ] = None,
     into: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="Score the files side by side, and write one output for each.")
+        str | None, typer.Option(metavar="FOLDER", help="Score files in parallel, with one output each.")
     ] = None,
     output_format: Annotated[
         str | None, typer.Option("--format", metavar="FORMAT", help="With --into: csv, tsv, jsonl, parquet or conll.")
@@ -34,9 +38,7 @@ def predict(
         str | None,
         typer.Option(metavar="NAME", help="A new table, or one that shardfit made. A rerun replaces its rows."),
     ] = None,
-    reasons: Annotated[
-        int, typer.Option(metavar="COUNT", help="Name so many of the columns that moved each prediction most.")
-    ] = 0,
+    reasons: Annotated[int, typer.Option(metavar="COUNT", help="Name each prediction's most influential columns.")] = 0,
     sql: Sql = None,
     task: Task = None,
     read: Reading = None,
@@ -44,10 +46,10 @@ def predict(
     factory: TrustedFactory = None,
     verbatim: Annotated[
         bool,
-        typer.Option("--verbatim", help="Leave CSV cells that a spreadsheet would run as formulas as they are."),
+        typer.Option("--verbatim", help="Do not escape CSV cells that look like formulas."),
     ] = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Fail on input that looks unlike the training data, instead of warning.")
+        bool, typer.Option("--strict", help="Fail, not warn, on input unlike the training data.")
     ] = False,
 ) -> None:
     """Add predictions to rows, on standard output by default."""
@@ -59,17 +61,11 @@ def predict(
     if to_sql is not None or table is not None:
         if output or into or output_format:
             raise InputError("--to-sql writes a table, and --output, --into and --format are for files. Give one kind.")
-        from shardfit.flows.runtime.references import reaching
         from shardfit.serving.predictions import Request
-        from shardfit.serving.to_database import prediction_table, write_to_table
 
-        destination = prediction_table(to_sql, table)
         inputs = [str(input_of(each, None)) for each in data] if isinstance(first, str) else first
-        with reaching(model, settings or [], factory) as reference:
-            request = Request(task, read or [], verbatim, strict, reasons)
-            result = write_to_table(reference.address.open(), reference.version, inputs, destination, request)
-        source = f"version {result.version}" if result.version else "the model"
-        show_text(f"The table {result.into} has the predictions of {source}. Inputs: {len(result.outputs):,}.")
+        request = Request(task, read or [], verbatim, strict, reasons)
+        _predict_to_table(model, settings or [], factory, inputs, request, to_sql, table)
         return
     if output and into:
         raise InputError("--output names one file, and --into a folder with a file for each input. Give one of them.")
@@ -95,6 +91,25 @@ def predict(
             write_to_file(loaded, file, output, Request(task, read or [], verbatim, strict, reasons))
 
 
+def _predict_to_table(
+    model: str,
+    settings: list[str],
+    factory: str | None,
+    inputs: "list[str] | Query",
+    request: "Request",
+    url: str | None,
+    table: str | None,
+) -> None:
+    from shardfit.flows.runtime.references import reaching
+    from shardfit.serving.to_database import prediction_table, write_to_table
+
+    destination = prediction_table(url, table)
+    with reaching(model, settings, factory) as reference:
+        result = write_to_table(reference.address.open(), reference.version, inputs, destination, request)
+    source = f"version {result.version}" if result.version else "the model"
+    show_text(f"The table {result.into} has the predictions of {source}. Inputs: {len(result.outputs):,}.")
+
+
 def endpoint(
     model: ModelReference,
     port: Annotated[int, typer.Option(metavar="NUMBER", min=0, max=65535, help="With 0, any that is free.")] = 8000,
@@ -116,7 +131,7 @@ def evaluate(
     data: Input,
     by: Annotated[
         list[str] | None,
-        typer.Option(metavar="COLUMN", help="Score each value of this column too. It may be repeated."),
+        typer.Option(metavar="COLUMN", help="Score each value of this column too. Repeatable."),
     ] = None,
     sql: Sql = None,
     task: Task = None,
@@ -192,7 +207,7 @@ def explain(
     factory: TrustedFactory = None,
     as_json: AsJson = False,
 ) -> None:
-    """Rank the columns of labelled rows by how much the model's score suffers when each is shuffled."""
+    """Rank the columns of labelled rows by permutation importance."""
     from shardfit.configs.sql.query import input_of
     from shardfit.flows.runtime.references import reaching
     from shardfit.serving.queries import as_file
@@ -211,7 +226,7 @@ def explain(
 
 def export(
     model: ModelReference,
-    onnx: Annotated[bool, typer.Option("--onnx", help="The format, and so far the only one.")] = True,
+    onnx: Annotated[bool, typer.Option("--onnx", help="The only format.")] = True,
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="FILE", help="By default, NAME.onnx or NAME-TASK.onnx.")
     ] = None,
@@ -225,7 +240,9 @@ def export(
 
     with reaching(model, settings or [], factory) as reference, waiting("Exporting"):
         loaded = reference.address.open()
-        output = output or re.sub(r"[^\w.-]+", "-", "-".join(filter(None, [loaded.name, task]))) + ".onnx"
+        if not output:
+            name = "-".join(filter(None, [loaded.name, task]))
+            output = re.sub(r"[^\w.-]+", "-", name) + ".onnx"
         gap = export_onnx(loaded, output, task)
     source = f"version {reference.version}" if reference.version else "the model"
     show_text(

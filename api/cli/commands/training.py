@@ -28,15 +28,15 @@ def retrain(
     config: ConfigFile,
     settings: Settings = None,
     ignore_champion: Annotated[
-        bool, typer.Option("--ignore-champion", help="Judge the new model on its own, as if it were the first.")
+        bool, typer.Option("--ignore-champion", help="Judge the new model as if it were the first.")
     ] = False,
     accept_data: Annotated[
-        bool, typer.Option("--accept-data", help="Go on though the checks or the gate would stop this data.")
+        bool, typer.Option("--accept-data", help="Accept data that the checks or gate would stop.")
     ] = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """Train if the data or settings changed, and replace the champion unless the new model is clearly worse."""
+    """Train if data or settings changed, and replace the champion unless the new model is clearly worse."""
     from shardfit.cli.launch import launch_retraining
 
     waivers = {"ignore_champion": ignore_champion, "accept_data": accept_data}
@@ -47,24 +47,26 @@ def tune(
     config: ConfigFile,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="CONFIG", help="For the tuned config, in place of tune.output."),
+        typer.Option("--output", "-o", metavar="CONFIG", help="Overrides tune.output."),
     ] = None,
     settings: Settings = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """Search for the settings with the best dev score, or resume the search, and write them as a config."""
+    """Search for the best settings, or resume the search, and write them as a config."""
     from shardfit.cli.launch import launch_tuning
 
-    chosen = [f"tune.output={json.dumps(str(output.expanduser().absolute()), ensure_ascii=False)}"] if output else []
-    launch_tuning(config, [*(settings or []), *chosen], as_json=as_json, verbose=verbose)
+    overrides = list(settings or [])
+    if output:
+        overrides.append(f"tune.output={json.dumps(str(output.expanduser().absolute()), ensure_ascii=False)}")
+    launch_tuning(config, overrides, as_json=as_json, verbose=verbose)
 
 
 def backtest(
     config: ConfigFile,
     every: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="A night this often along the task's time, as in 14d. Unset, one per file."),
+        typer.Option(metavar="TIME", help="The time between nights, as in 14d. Unset, one per file."),
     ] = None,
     nights: Annotated[
         int | None, typer.Option(metavar="COUNT", help="Replay only the last nights. The first has no champion.")
@@ -74,13 +76,13 @@ def backtest(
     ] = None,
     vary: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=A,B,C", help="Set these values of a setting, or of every, side by side. Repeatable."),
+        typer.Option(metavar="KEY=A,B,C", help="Compare values of a setting, or of every. Repeatable."),
     ] = None,
     settings: Settings = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """Replay history through retrain in a store of its own, and score each night's model on the rows that came next."""
+    """Replay history through retrain in a separate store, scoring each night on the rows that came next."""
     from shardfit.cli.launch import launch_backtest
 
     options = {"every": every, "nights": nights, "label_delay": label_delay}
@@ -95,20 +97,18 @@ def serve(
     now: Annotated[bool, typer.Option("--now", help="Also run once right away.")] = False,
     port: Annotated[
         int | None,
-        typer.Option(
-            metavar="NUMBER", min=0, max=65535, help="For the server that it starts. By default 4200, if it is free."
-        ),
+        typer.Option(metavar="NUMBER", min=0, max=65535, help="The local server's port. Default 4200, if free."),
     ] = None,
     settings: Settings = None,
 ) -> None:
-    """Retrain on a schedule. With no Prefect server configured, start one with its UI on this machine."""
+    """Retrain on a schedule, starting a local Prefect server if none is configured."""
     from shardfit.cli.serve import Timing, serve_config
 
     serve_config(config, settings or [], Timing(cron, interval, timezone, now), port)
 
 
 def plan(config: ConfigFile, settings: Settings = None) -> None:
-    """Prepare the data, and show the tasks, shards, rounds and parameters without training."""
+    """Prepare the data, and show the tasks, defaults, shards and parameters without training."""
     from shardfit.cli.plan import show_plan
 
     show_plan(config, settings or [])

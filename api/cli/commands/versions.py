@@ -8,7 +8,7 @@ from shardfit.cli.commands.options import AsJson, ConfigFile, Settings
 
 
 def models(config: ConfigFile, settings: Settings = None, as_json: AsJson = False) -> None:
-    """List a model's versions, and show which is the champion."""
+    """List a model's versions and its champion."""
     from shardfit.cli.history import show_models
 
     show_models(config, settings or [], as_json=as_json)
@@ -22,7 +22,7 @@ def runs(config: ConfigFile, settings: Settings = None, as_json: AsJson = False)
 
 
 def approve(config: ConfigFile, settings: Settings = None) -> None:
-    """Promote the challenger that was held, or accept the data that stopped the last night."""
+    """Promote the held challenger, or accept the data that stopped the last night."""
     from shardfit.cli.history import approve_challenger
 
     approve_challenger(config, settings or [])
