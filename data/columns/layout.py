@@ -24,6 +24,7 @@ from shardfit.learning.inputs.text_features import WordFeatures
 from shardfit.learning.networks.task_schema import TaskSchema, TaskSettings
 from shardfit.learning.profiles.profiles import TARGET
 from shardfit.learning.targets.row_weights import WEIGHT
+from shardfit.storage.models.migrations import with_durations_as_learnt
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Layout:
 
         An infinite value is missing too, and is counted by column in `infinite`.
         """
-        rows = self._counted(rows)
+        rows = self._as_learnt(rows)
         columns = self._number_columns(rows)
         numbers = as_column(columns.matrix(self.numbers))
         if infinite is not None:
@@ -85,7 +86,7 @@ class Layout:
 
     def labelled(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
         """The inputs, the target and any weights."""
-        table = self.inputs(rows, infinite).append_column(TARGET, self._target(self._counted(rows)))
+        table = self.inputs(rows, infinite).append_column(TARGET, self._target(self._as_learnt(rows)))
         if (name := self.settings.row_weight) is None:
             return table
         return table.append_column(WEIGHT, pa.array(self._number_columns(rows).weights(name)))
@@ -106,12 +107,8 @@ class Layout:
             )
         return rows.where(~blank) if blank.any() else rows
 
-    def _counted(self, rows: Rows) -> Rows:
-        """A model that stores no notation learnt a duration as the count of whatever unit it was stored in."""
-        if self.readings.decimal or not any(map(pa.types.is_duration, rows.table.schema.types)):
-            return rows
-        fields = [each.with_type(pa.int64()) if pa.types.is_duration(each.type) else each for each in rows.table.schema]
-        return rows.holding(rows.table.cast(pa.schema(fields)))
+    def _as_learnt(self, rows: Rows) -> Rows:
+        return rows.holding(with_durations_as_learnt(rows.table, self.readings))
 
     def _number_columns(self, rows: Rows) -> NumberColumns:
         classes = [] if self.settings.kind.predicts_numbers else [self.target_column]

@@ -16,7 +16,7 @@ from shardfit.data.values.cells import Cells, Matrix, Texts, marks_for, read_cel
 from shardfit.data.values.dates import (
     COMPACT_DAYS,
     SET_YEAR_ORDER,
-    Moments,
+    DateTexts,
     counted_from_1970,
     end_with_years,
     numbered_days,
@@ -184,26 +184,26 @@ class NumberColumns:
             instants = counted_from_1970(cells.numbers[is_count], *ends)
             seconds[is_count] = self._in_zone(column, instants, np.zeros(len(instants)))
         if cells.texts is not None:
-            moments = Moments(cells.texts.distinct)
+            dates = DateTexts(cells.texts.distinct)
             codes = cells.texts.codes
             dotted = notation.dotted_order(read.dates)
             first_year = read.first_year or column.first_year
-            clock = moments.clock(order, dotted, first_year)[codes]
+            clock = dates.clock(order, dotted, first_year)[codes]
             if notation.is_by_row and not read.dates:
                 # A date that has one reading shows its own order.
-                clock = np.where(np.isnan(clock), moments.clock(None, dotted, first_year)[codes], clock)
-            if limits and not read.dates and moments.three_pairs:
-                doubtful = self._may_start_with_years(column, cells.texts, clock, moments) & cells.is_word
+                clock = np.where(np.isnan(clock), dates.clock(None, dotted, first_year)[codes], clock)
+            if limits and not read.dates and dates.three_pairs:
+                doubtful = self._may_start_with_years(column, cells.texts, clock, dates) & cells.is_word
                 fault = "nearer to those of training if its year is first"
                 self._refuse(name, cells, doubtful, "dates", fault, SET_YEAR_ORDER)
-            offsets = moments.offsets[codes]
+            offsets = dates.offsets[codes]
             if (read.timezone or column.zone) == NO_ZONE:
                 fix = "Set read.timezone to the zone of the training data, or convert to that zone and leave it out"
                 fault = "in a time zone, and the training data named none"
                 self._refuse(name, cells, (np.abs(offsets) > 0) & cells.is_word, "dates", fault, fix)
             seconds = np.where(cells.is_word, self._in_zone(column, clock, offsets), seconds)
         if (unread := np.isnan(seconds) & ~cells.is_gap).any():
-            value = Moments(cells.text.slice(unread.argmax(), 1))
+            value = DateTexts(cells.text.slice(unread.argmax(), 1))
             fault = "no date"
             fix = f"Write it as 2024-01-31, {_OTHER_WAYS}"
             if not all(np.isnan(value.clock(each, each)[0]) for each in ("day_first", "month_first")):
@@ -218,12 +218,12 @@ class NumberColumns:
             self._refuse(name, cells, unread, "dates", fault, fix)
         return seconds
 
-    def _may_start_with_years(self, column: DateColumn, texts: Texts, clock: Floats, moments: Moments) -> Flags:
+    def _may_start_with_years(self, column: DateColumn, texts: Texts, clock: Floats, dates: DateTexts) -> Flags:
         """Only training's range tells that 24-01-31 may not be in 2031."""
         low, high = self._limits[column.parts[0]]
-        other = moments.clock("year_first", "year_first", self._read.first_year or column.first_year)[texts.codes]
+        other = dates.clock("year_first", "year_first", self._read.first_year or column.first_year)[texts.codes]
         taken_off, other_off = (np.abs(each / SECONDS_PER_DAY - (low + high) / 2) for each in (clock, other))
-        is_usual = bool(column.order and column.met_three_pairs) or end_with_years(moments.three_pairs)
+        is_usual = bool(column.order and column.met_three_pairs) or end_with_years(dates.three_pairs)
         # With a reason to take the year to be last, 24/01/25 is just a year after training.
         reach = (high - low) / 2
         only_other_fits = (other_off <= reach) & (taken_off > reach + _NEAR_DAYS * bool(is_usual or column.order))

@@ -39,7 +39,6 @@ def _form(column: ColumnSummary, usual: Mark | None) -> NumberForm:
         met=() if decimal == "unsure" else sorted(met),
         unit=unit,
         suffix="" if column.holds_durations else column.suffix,
-        is_share=highest is not None and highest <= 1,
         highest_percentage=highest,
     )
 

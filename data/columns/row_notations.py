@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from shardfit.configs.reading import DateOrder, ReadConfig
 from shardfit.data.values.cells import Texts
-from shardfit.data.values.dates import Moments
+from shardfit.data.values.dates import DateTexts
 from shardfit.data.values.notation import Evidence, Notation, Shown
 from shardfit.data.values.number_forms import Flags
-from shardfit.data.values.rows import Rows, typed_by_hand
+from shardfit.data.values.rows import Rows, text_values
 from shardfit.learning.inputs.readings import MARKS
 
 _ORDERS: tuple[DateOrder, ...] = ("day_first", "month_first")
@@ -60,15 +60,15 @@ def _columns_of_text(rows: Rows, names: Sequence[str]) -> Iterator[_Column]:
     readings = rows.notation.knows
     orders = {column.name: column.order for column in readings.dates}
     for name in names:
-        if (text := typed_by_hand(rows.table[name])) is None:
+        if (text := text_values(rows.table[name])) is None:
             continue
         form = readings.form_of(name)
         texts = Texts(text, form.suffix)
         yield _Column("marks", name, form.decimal, Shown.by(*texts.numbers.by_mark.values())[texts.codes])
         if name in orders:
-            moments = Moments(texts.distinct)
-            slashed = Shown.by(*(moments.clock(order, None) for order in _ORDERS))
-            dotted = Shown.by(*(moments.clock(None, order) for order in _ORDERS))
+            dates = DateTexts(texts.distinct)
+            slashed = Shown.by(*(dates.clock(order, None) for order in _ORDERS))
+            dotted = Shown.by(*(dates.clock(None, order) for order in _ORDERS))
             yield _Column("orders", name, orders[name], slashed[texts.codes])
             yield _Column("dotted", name, None, dotted[texts.codes])
 

@@ -17,14 +17,14 @@ from shardfit.data.values.dates import (
     COMPACT_DAYS,
     SET_YEAR_ORDER,
     SHEET_DAYS,
-    Moments,
+    DateTexts,
     first_year_for,
     may_start_with_years,
     zone_named,
 )
 from shardfit.data.values.durations import SHORT_CLOCK, is_exact_unit, parse_durations
 from shardfit.data.values.notation import Evidence
-from shardfit.data.values.number_forms import TRUTHS, Numbers, are_truths, matches, parse_numbers
+from shardfit.data.values.number_forms import TRUTHS, ParsedNumbers, are_truths, matches, parse_numbers
 from shardfit.data.values.rows import Rows
 from shardfit.data.values.suffixes import is_a_multiple, split_suffixes, unit_of
 from shardfit.learning.inputs.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
@@ -329,7 +329,7 @@ class ColumnSummary:
         self._add_marks(figures, numbers, counts)
         self.suffixes.add(suffixes.take(np.flatnonzero(is_number).repeat(counts[is_number])))
 
-    def _add_marks(self, text: pa.Array, numbers: Numbers, counts: NDArray[np.int64]) -> None:
+    def _add_marks(self, text: pa.Array, numbers: ParsedNumbers, counts: NDArray[np.int64]) -> None:
         self.marks += Evidence.of(numbers.by_mark, counts)
         self.met |= numbers.in_doubt.keys()
         self.units += Counter({unit: int(counts[where].sum()) for unit, where in numbers.units.items()})
@@ -346,22 +346,22 @@ class ColumnSummary:
     def _add_times(
         self, distinct: pa.Array, counts: NDArray[np.int64], zone: str | None, order: DateOrder | None
     ) -> None:
-        moments = Moments(distinct)
+        texts = DateTexts(distinct)
         is_duration = ~np.isnan(parse_durations(distinct))
         self.durations += int(counts[is_duration].sum())
-        if (is_both := is_duration & moments.look_like_dates).any():
+        if (is_both := is_duration & texts.look_like_dates).any():
             # Zeros throughout stand for a missing date as often as for midnight.
-            is_date = moments.are_dates | matches(distinct, r"^[0.]+$")
+            is_date = texts.are_dates | matches(distinct, r"^[0.]+$")
             self.clocks["date"] += int(counts[is_both & is_date].sum())
         if self.durations:
             self.clocks += Counter({name: int(counts[matches(distinct, form)].sum()) for name, form in _CLOCKS.items()})
-        if dates := int(counts[moments.look_like_dates].sum()):
+        if dates := int(counts[texts.look_like_dates].sum()):
             self.dates += dates
-            self.orders += moments.evidence(counts)
-            self.dotted += moments.evidence(counts, dotted=True)
-            self.years += moments.years(counts, order)
-            self.three_pairs |= set() if order else moments.three_pairs
-            offsets = moments.offsets
+            self.orders += texts.evidence(counts)
+            self.dotted += texts.evidence(counts, dotted=True)
+            self.years += texts.years(counts, order)
+            self.three_pairs |= set() if order else texts.three_pairs
+            offsets = texts.offsets
             for offset in np.unique(offsets[np.abs(offsets) < SECONDS_PER_DAY]).tolist():
                 self.zones[zone or zone_named(offset)] += int(counts[offsets == offset].sum())
 

@@ -27,7 +27,7 @@ from shardfit.storage.fs.blocks import Block, block_for, read_verified, write_bl
 from shardfit.storage.fs.chunk_cache import read_chunk
 from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.migrations import decoded
+from shardfit.storage.models.migrations import StoredSchema, decoded
 from shardfit.storage.runs.run_history import RunHistory
 
 CHUNK_BYTES = 16 << 20
@@ -45,7 +45,7 @@ class Chunk(Record):
 class Index(Record):
     # All that planning needs, so that it opens no chunk.
     chunks: dict[str, tuple[Chunk, ...]]
-    task: TaskSchema
+    task: StoredSchema
     notices: tuple[str, ...]
     # Some dev rows as they were before encoding, for a later model to be scored on.
     dev_sample: Block | None = None

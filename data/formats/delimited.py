@@ -23,7 +23,7 @@ from shardfit.data.tables.dialects import (
 )
 from shardfit.data.tables.grids import OPENING_RECORDS, Grid, find_start
 from shardfit.data.tables.headers import Header
-from shardfit.data.tables.records import Piece, Record
+from shardfit.data.tables.records import RawBlock, RawRow
 from shardfit.data.tables.table_file import TableFile
 from shardfit.data.values.notation import Notation
 from shardfit.data.values.rows import Rows, rows_per_block
@@ -45,10 +45,10 @@ class CsvFile(TableFile):
             width = len(grid.header.names)
             # A table of one column shows no separator.
             notation = Notation(delimiter=splitter.dialect.delimiter if width > 1 else None)
-            yield from grid.rows(splitter.pieces(width), title, notation)
+            yield from grid.rows(splitter.blocks(width), title, notation)
 
     @contextmanager
-    def _table(self) -> Iterator[tuple[Grid, "_Splitter", Sequence[Record]]]:
+    def _table(self) -> Iterator[tuple[Grid, "_Splitter", Sequence[RawRow]]]:
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_VALUE))
         with self._lines() as lines:
             top = _take(lines, OPENING_RECORDS, _OPENING_CHARACTERS)
@@ -112,41 +112,41 @@ class _Splitter:
         self._notes: list[str] = []
         self._columns = 0
 
-    def record(self) -> Record:
+    def record(self) -> RawRow:
         return self._quoted([next(self._lines)])[0]
 
-    def pieces(self, columns: int) -> Iterator[Piece]:
+    def blocks(self, columns: int) -> Iterator[RawBlock]:
         self._columns = columns
         while lines := _take(self._lines, rows_per_block(columns), LONGEST_LINE):
             text = pa.array(lines, pa.string())
             has_quotes = self.dialect.quotes and b'"' in text.buffers()[2].to_pybytes()
             is_long = pc.max(pc.binary_length(text)).as_py() > LONGEST_VALUE
             if has_quotes or is_long or self.dialect.delimiter == " ":
-                piece = Piece.of(self._quoted(lines), self._notes)
+                block = RawBlock.of(self._quoted(lines), self._notes)
                 self._notes.clear()
             else:
-                piece = self._plain(text)
-            self._check_delimiter(piece)
-            yield replace(piece, lacks_line_end=not lines[-1].endswith(("\n", "\r")))
+                block = self._plain(text)
+            self._check_delimiter(block)
+            yield replace(block, lacks_line_end=not lines[-1].endswith(("\n", "\r")))
 
-    def _check_delimiter(self, piece: Piece) -> None:
+    def _check_delimiter(self, block: RawBlock) -> None:
         """Refuse a whole row with another separator, which would pass for one that has only its first cell."""
-        alone = np.flatnonzero(np.asarray(piece.fields.value_lengths()) == 1)
+        alone = np.flatnonzero(np.asarray(block.fields.value_lengths()) == 1)
         # With two columns, 0,5 would look like such a row.
         if self._columns < 3 or not len(alone):
             return
-        texts = piece.fields.take(alone).flatten()
+        texts = block.fields.take(alone).flatten()
         for other in DELIMITERS.replace(self.dialect.delimiter, ""):
             is_row = np.asarray(pc.count_substring(texts, other)) >= self._columns - 1
             # Prose has a space after its punctuation.
             is_row &= ~np.asarray(pc.match_substring(texts, f"{other} "))
             if is_row.any():
                 raise InputError(
-                    f"{self._file}, line {piece.lines[alone[is_row][0]]} has {other!r} between its fields, but the "
+                    f"{self._file}, line {block.lines[alone[is_row][0]]} has {other!r} between its fields, but the "
                     f"table has {self.dialect.delimiter!r}. Use one separator throughout."
                 )
 
-    def _plain(self, lines: pa.Array) -> Piece:
+    def _plain(self, lines: pa.Array) -> RawBlock:
         """The same as `_quoted` gives for lines with no quote, several times sooner."""
         lines = pc.utf8_rtrim(lines, "\r\n")
         first = self._line
@@ -154,9 +154,9 @@ class _Splitter:
         split = pc.split_pattern(lines, self.dialect.delimiter)
         if b" " in lines.buffers()[2].to_pybytes():
             split = pa.ListArray.from_arrays(split.offsets, pc.ascii_ltrim(split.values, " "))
-        return Piece(split, np.arange(first, self._line))
+        return RawBlock(split, np.arange(first, self._line))
 
-    def _quoted(self, lines: list[str]) -> list[Record]:
+    def _quoted(self, lines: list[str]) -> list[RawRow]:
         """The records that start in these lines. The last may run on, and its further lines are added to them."""
         count = len(lines)
         records = []
@@ -180,7 +180,7 @@ class _Splitter:
                 )
             if reader.line_num > done + 1 and self._file.read.quotes is None:
                 self._check_swallowing(lines[done : reader.line_num], fields, self._line + done)
-            records.append(Record(self._line + done, fields or [""]))
+            records.append(RawRow(self._line + done, fields or [""]))
             done = reader.line_num
         self._line += done
         return records
@@ -216,7 +216,7 @@ class _Splitter:
             self._notes.append(f"The quoted value in line {line} {problem} to false if they are plain text.")
 
 
-def _has_row_names(header: Record, rows: Sequence[Record], lines: Sequence[str]) -> bool:
+def _has_row_names(header: RawRow, rows: Sequence[RawRow], lines: Sequence[str]) -> bool:
     """R leaves them out of the header. A comma within every row looks alike, so they must be quoted or count rows."""
     rows = rows[: OPENING_RECORDS // 2]
     if {len(row.fields) for row in rows} != {len(header.fields) + 1} or not any(row.fields[-1].strip() for row in rows):
@@ -226,7 +226,7 @@ def _has_row_names(header: Record, rows: Sequence[Record], lines: Sequence[str])
     return len(set(names)) == len(names) if are_quoted else names == [str(at + 1) for at in range(max(len(rows), 3))]
 
 
-def _filled_up(first: Record, rows: Sequence[Record], columns: int) -> Record:
+def _filled_up(first: RawRow, rows: Sequence[RawRow], columns: int) -> RawRow:
     """Give the first row of a file with no header the empty cells that it leaves off, as the other rows show."""
     width = min(max(len(row.fields) for row in rows), columns)
     return first._replace(fields=first.fields + [""] * (width - len(first.fields)))

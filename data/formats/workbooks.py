@@ -16,7 +16,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 from shardfit.core.errors import InputError, listed
 from shardfit.data.tables.grids import OPENING_RECORDS, Grid, find_start
 from shardfit.data.tables.headers import Header
-from shardfit.data.tables.records import Piece, Record
+from shardfit.data.tables.records import RawBlock, RawRow
 from shardfit.data.tables.table_file import TableFile, in_lists
 from shardfit.data.values.notation import Notation
 from shardfit.data.values.rows import Rows, rows_per_block
@@ -51,13 +51,13 @@ class _Workbook(TableFile):
             # An empty row is counted for a note or, in a table of one column, is a missing value.
             fitted = (self._fitted(record, width) for record in _with_gaps(records, grid.first.line))
             blocks = in_lists(fitted, rows_per_block(width), lambda record: sum(map(len, record.fields)))
-            yield from grid.rows(map(_as_piece, blocks), title, Notation(is_sheet=True))
+            yield from grid.rows(map(_as_block, blocks), title, Notation(is_sheet=True))
 
     def _sheets(self, file: IO[bytes]) -> dict[str, _Sheet]:
         raise NotImplementedError
 
     @contextmanager
-    def _table(self) -> Iterator[tuple[Grid, Iterator[Record], Sequence[Record]]]:
+    def _table(self) -> Iterator[tuple[Grid, Iterator[RawRow], Sequence[RawRow]]]:
         with self._open() as file:
             with self._parsing():
                 if zipfile.is_zipfile(file):
@@ -80,13 +80,13 @@ class _Workbook(TableFile):
                 opening[: start.position],
             )
 
-    def _fitted(self, record: Record, width: int) -> Record:
+    def _fitted(self, record: RawRow, width: int) -> RawRow:
         if len(record.fields) > width:
             raise InputError(
                 f"{self}, row {record.line} has {record.fields[-1][:60]!r} to the right of the table. "
                 "Clear that cell, or give its column a name."
             )
-        return Record(record.line, record.fields + [""] * (width - len(record.fields)))
+        return RawRow(record.line, record.fields + [""] * (width - len(record.fields)))
 
     def _choose(self, sheets: dict[str, _Sheet]) -> _Sheet:
         """The one in read.sheet, or else the only one that shows the most of the wanted columns."""
@@ -106,14 +106,14 @@ class _Workbook(TableFile):
             raise InputError(f"{self} has tables on the sheets {listed(best)}. Set read.sheet to one of them.")
         return sheets[best[0]]
 
-    def _records(self, sheet: _Sheet, *, computed: bool) -> Iterator[Record]:
+    def _records(self, sheet: _Sheet, *, computed: bool) -> Iterator[RawRow]:
         """The rows that hold anything."""
         with self._parsing():
             for number, fields in islice(enumerate(sheet.rows(computed), start=1), self.read.skip_lines, None):
                 while fields and not fields[-1].strip():
                     fields.pop()
                 if fields:
-                    yield Record(number, fields)
+                    yield RawRow(number, fields)
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:
@@ -201,13 +201,13 @@ def _as_text(value: object, *, is_percent: bool = False) -> str:
     return "" if value is None else str(value)
 
 
-def _as_piece(records: list[Record]) -> Piece:
+def _as_block(records: list[RawRow]) -> RawBlock:
     units = [getattr(field, "unit", None) for record in records for field in record.fields]
-    return replace(Piece.of(records), units=pa.array(units, pa.string()))
+    return replace(RawBlock.of(records), units=pa.array(units, pa.string()))
 
 
-def _with_gaps(records: Iterable[Record], before: int) -> Iterator[Record]:
+def _with_gaps(records: Iterable[RawRow], before: int) -> Iterator[RawRow]:
     for record in records:
-        yield from (Record(line, []) for line in range(before + 1, record.line))
+        yield from (RawRow(line, []) for line in range(before + 1, record.line))
         yield record
         before = record.line

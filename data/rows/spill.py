@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.data.values.notation import Notation
-from shardfit.data.values.rows import Rows, spans, typed_by_hand
+from shardfit.data.values.rows import Rows, spans, text_values
 
 # Encoding a text takes some hundred times its size.
 _TEXT_BYTES_PER_BLOCK = 1 << 20
@@ -99,6 +99,6 @@ def in_blocks(tables: Iterable[pa.Table], rows: int, texts: Sequence[str] = ()) 
 def bounded_spans(table: pa.Table, rows: int, texts: Sequence[str]) -> list[tuple[int, int]]:
     """Runs of up to that many rows, and fewer if the columns `texts` have long ones. An empty table is one run."""
     sizes = np.zeros(len(table), np.int64)
-    for column in (typed_by_hand(table[name]) for name in texts):
+    for column in (text_values(table[name]) for name in texts):
         sizes += 0 if column is None else np.asarray(pc.binary_length(column).fill_null(0), np.int64)
     return list(spans(sizes, rows, _TEXT_BYTES_PER_BLOCK)) or [(0, 0)]

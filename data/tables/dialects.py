@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from shardfit.core.limits import MOST_COLUMNS
 from shardfit.data.tables.grids import find_start
-from shardfit.data.tables.records import Record
+from shardfit.data.tables.records import RawRow
 
 if TYPE_CHECKING:
     from _csv import Reader
@@ -24,6 +24,8 @@ _ENCLOSED_IN_LINE = re.compile(rf"(?<![^\t]) *+{QUOTED_VALUE} *+(?![^\t\r\n])")
 
 @dataclass(frozen=True)
 class Dialect:
+    """The separator of a text file, and whether its quotes enclose fields."""
+
     delimiter: str
     quotes: bool
 
@@ -32,24 +34,25 @@ class Dialect:
         return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
 
 
-def opening_records(lines: Sequence[str], dialect: Dialect, first_line: int = 1) -> list[Record]:
-    """The records that hold anything. A fault in them is left for the real reading to name."""
+def opening_records(lines: Sequence[str], dialect: Dialect, first_line: int = 1) -> list[RawRow]:
+    """Split a file's first lines, and return those that hold anything. The real reading reports any fault."""
     reader = dialect.reader(lines, strict=False)
     records = []
     done = 0
     try:
         for fields in reader:
-            records.append(Record(first_line + done, fields[: MOST_COLUMNS + 1]))
+            records.append(RawRow(first_line + done, fields[: MOST_COLUMNS + 1]))
             done = reader.line_num
     except csv.Error:
-        records.append(Record(first_line + done, [lines[done][:100]]))
+        records.append(RawRow(first_line + done, [lines[done][:100]]))
     return [record for record in records if record.filled]
 
 
 def choose_delimiter(top: list[str], usual: Dialect, wanted: Collection[str], given: Sequence[str] | None) -> Dialect:
-    """The one that brings the expected columns to light. Where several do, a sniffer decides."""
+    """Choose the separator that reveals the `wanted` or `given` columns. Where several do, a sniffer decides."""
 
     def fit(dialect: Dialect) -> tuple[int, bool]:
+        """Count the expected names that the dialect finds, and say whether it gives a table."""
         if not (opening := opening_records(top, dialect)):
             return 0, False
         start = find_start(opening, wanted, given)
@@ -60,10 +63,14 @@ def choose_delimiter(top: list[str], usual: Dialect, wanted: Collection[str], gi
     fits = {dialect: fit(dialect) for dialect in dict.fromkeys([usual, *present])}
     best = max(fits.values())
     rivals = [dialect for dialect, each in fits.items() if each == best]
-    return _sniffed(top, rivals) if len(rivals) > 1 and best[1] else rivals[0]
+    _, gives_a_table = best
+    if len(rivals) > 1 and gives_a_table:
+        return _sniffed(top, rivals)
+    return rivals[0]
 
 
 def _sniffed(top: list[str], rivals: list[Dialect]) -> Dialect:
+    """Choose the dialect that CleverCSV finds most consistent."""
     from clevercsv.consistency import ConsistencyDetector
     from clevercsv.dialect import SimpleDialect
 
@@ -74,12 +81,13 @@ def _sniffed(top: list[str], rivals: list[Dialect]) -> Dialect:
 
 
 def quotes_are_text(lines: Iterable[str]) -> bool:
-    """Whether each line of a tab-separated table is a whole row, though some quote in it encloses no field."""
+    """Say whether each line of a tab-separated table is a whole row, though some quote in it encloses no field."""
     tabs = None
     quoted_lines = 0
     has_stray = False
     for line in filter(str.strip, lines):
-        tabs = line.rstrip().count("\t") if tabs is None else tabs
+        if tabs is None:
+            tabs = line.rstrip().count("\t")
         if not tabs or line.count("\t") < tabs:
             return False
         if '"' in line:
@@ -87,6 +95,7 @@ def quotes_are_text(lines: Iterable[str]) -> bool:
             bare = _ENCLOSED_IN_LINE.sub("", line)
             fields = (bare if bare.count("\t") >= tabs else line).split("\t")
             has_stray |= any('"' in field and not _ENCLOSED.fullmatch(field) for field in fields)
-            if (quoted_lines := quoted_lines + 1) >= _QUOTED_LINES_TO_JUDGE:
+            quoted_lines += 1
+            if quoted_lines >= _QUOTED_LINES_TO_JUDGE:
                 break
     return has_stray

@@ -7,15 +7,18 @@ import numpy as np
 import pyarrow as pa
 
 from shardfit.data.values.cells import Texts
-from shardfit.data.values.dates import Moments
+from shardfit.data.values.dates import DateTexts
 from shardfit.data.values.notation import Evidence, Notation
 from shardfit.data.values.number_forms import matches, parse_numbers
-from shardfit.data.values.rows import Rows, typed_by_hand
+from shardfit.data.values.rows import Rows, text_values
 from shardfit.data.values.suffixes import without_suffix
+
+_MAY_SHOW_A_NOTATION = r"[.,]\d|^\s*(\w+,? )?\d\d?[-/]\d\d?[-/]"
+_FEW_WORDS = 3
 
 
 def with_notation(blocks: Iterable[Rows], used: Collection[str]) -> Iterator[Rows]:
-    """Only the `used` columns have a say, or all if none is named."""
+    """Give all blocks the notation that the first shows in its `used` columns, or in all if none is named."""
     notation = None
     for rows in blocks:
         if notation is None and len(rows):
@@ -24,23 +27,25 @@ def with_notation(blocks: Iterable[Rows], used: Collection[str]) -> Iterator[Row
 
 
 def _notation_of(table: pa.Table, used: Collection[str], usual: Notation) -> Notation:
+    """Add to a notation what each column shows of its decimal mark and of its order of day and month."""
     marks = {}
     orders = {}
     dotted = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
-        if (used and name not in used) or (text := typed_by_hand(column)) is None:
+        if used and name not in used:
             continue
-        if not matches(text, r"[.,]\d|^\s*(\w+,? )?\d\d?[-/]\d\d?[-/]").any():
+        text = text_values(column)
+        if text is None or not matches(text, _MAY_SHOW_A_NOTATION).any():
             continue
         texts = Texts(text)
         has_words = np.isnan(texts.numbers.by_either).any()
         figures = parse_numbers(without_suffix(texts.distinct)) if has_words else texts.numbers
         numbers = int((~np.isnan(figures.by_either)).sum())
         # A few words are for missing values, and more make it a column of text.
-        if len(texts.distinct) - numbers <= max(numbers, 3):
+        if len(texts.distinct) - numbers <= max(numbers, _FEW_WORDS):
             marks[name] = Evidence.of(figures.by_mark, texts.counts)
         if has_words:
-            moments = Moments(texts.distinct)
-            orders[name] = moments.evidence(texts.counts)
-            dotted[name] = moments.evidence(texts.counts, dotted=True)
+            dates = DateTexts(texts.distinct)
+            orders[name] = dates.evidence(texts.counts)
+            dotted[name] = dates.evidence(texts.counts, dotted=True)
     return replace(usual, marks=marks, orders=orders, dotted=dotted)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from shardfit.data.tables.records import Record
+from shardfit.data.tables.records import RawRow
 
 MOST_FOOTNOTES = 100
 
@@ -14,7 +14,7 @@ _SIGNS_OF_PROSE = (_LETTER, re.compile(r":(?!\d)"), re.compile(r"^\W"), re.compi
 _FIGURE = re.compile(r"[-+\d.,]+")
 
 
-def count_footnotes(records: Sequence[Record], columns: range) -> int:
+def count_footnotes(records: Sequence[RawRow], columns: range) -> int:
     """Count the footnotes among the last filled records of a table that spans these `columns`.
 
     The first is a remark, and none has the shape of a row. They never outnumber the rows that they are compared with.
@@ -28,7 +28,7 @@ def count_footnotes(records: Sequence[Record], columns: range) -> int:
     return 0
 
 
-def _may_be_a_row(record: Record, rows: Sequence[Record], columns: range) -> bool:
+def _may_be_a_row(record: RawRow, rows: Sequence[RawRow], columns: range) -> bool:
     """Say whether it is a whole row that starts empty, or has more cells than the commas of a sentence account for."""
     starts_empty = not any(map(str.strip, record.fields[: columns.start + 1]))
     if starts_empty and len(record.fields) >= columns.stop and any(map(str.strip, record.fields[: columns.stop])):
@@ -40,18 +40,19 @@ def _may_be_a_row(record: Record, rows: Sequence[Record], columns: range) -> boo
     return any(len(row.fields) == len(record.fields) for row in rows) or not _is_a_remark(record, rows)
 
 
-def _has_a_figure(record: Record) -> bool:
+def _has_a_figure(record: RawRow) -> bool:
     return any(_FIGURE.fullmatch(field.strip()) for field in record.fields)
 
 
-def _is_a_remark(record: Record, rows: Sequence[Record]) -> bool:
+def _is_a_remark(record: RawRow, rows: Sequence[RawRow]) -> bool:
     """Say whether it starts with words that a gap sets apart, or that are written unlike the values above them."""
     column, text = next((at, field.strip()) for at, field in enumerate(record.fields) if field.strip())
     if not (_LETTER.search(text) and re.search("[ :]", text)):
         return False
     if record.follows_a_gap and not rows[-1].follows_a_gap:
         return True
-    values = [value for row in rows if column < len(row.fields) and (value := row.fields[column].strip())]
+    cells = (row.fields[column].strip() for row in rows if column < len(row.fields))
+    values = list(filter(None, cells))
     # In a column of phrases, or an empty one, any text may be a value.
     if 2 * sum(bool(_THIRD_WORD.search(value)) for value in values) >= len(values):
         return False

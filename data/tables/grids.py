@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shardfit.core.errors import InputError
 from shardfit.data.tables.footnotes import MOST_FOOTNOTES, count_footnotes
 from shardfit.data.tables.headers import Header, folded
-from shardfit.data.tables.records import Piece, Record
+from shardfit.data.tables.records import RawBlock, RawRow
 from shardfit.data.tables.table_file import TableFile
 from shardfit.data.values.notation import Notation
 from shardfit.data.values.rows import Rows, counted
@@ -25,7 +25,7 @@ _CLOSING_RECORDS = 2 * MOST_FOOTNOTES
 _CLOSING_CELLS = 200_000
 
 
-class Start(NamedTuple):
+class TableStart(NamedTuple):
     """Where a table starts, among the filled records at the top of a grid."""
 
     position: int
@@ -34,28 +34,33 @@ class Start(NamedTuple):
     is_header: bool
 
 
-def find_start(opening: Sequence[Record], wanted: Collection[str], given: Sequence[str] | None) -> Start:
-    """`given` are the names from read.columns. A file that has a header all the same is read by its header."""
+def find_start(opening: Sequence[RawRow], wanted: Collection[str], given: Sequence[str] | None) -> TableStart:
+    """Find the header, or else the first row, among the records at the top of a grid.
+
+    `given` are the names from read.columns. A file that has a header all the same is read by its header.
+    """
     names = set(map(folded, given or wanted))
     filled = [record.filled for record in opening]
     matches = [len(names.intersection(map(folded, record.fields))) for record in opening]
     # A title has fewer cells than the header under it.
     places = [at for at, count in enumerate(filled) if count > max(filled[:at], default=0)]
-    best = max(places, key=lambda at: (matches[at], 2 * filled[at] > max(filled), -at))
+    widest = max(filled)
+    # Prefer the most expected names, then a record over half as wide as the widest, and then the first.
+    best = max(places, key=lambda at: (matches[at], 2 * filled[at] > widest, -at))
     if given is None or matches[best] > len(given) / 2:
-        return Start(best, matches[best], is_header=True)
+        return TableStart(best, matches[best], is_header=True)
     rows = (at for at, record in enumerate(opening) if len(record.fields) > 1 or len(given) <= 2)
-    return Start(next(rows, 0), 0, is_header=False)
+    return TableStart(next(rows, 0), 0, is_header=False)
 
 
 @dataclass
 class Grid:
-    """Turns pieces into rows. `first` is the header or, with read.columns, the first row."""
+    """A table's header, by which raw blocks become rows. `first` is the header or, with read.columns, the first row."""
 
     file: TableFile
     unit: str
     header: Header
-    first: Record
+    first: RawRow
     is_header: bool
     # The fields of a whole row. A separator at the end of a line can set it apart from the header.
     _width: int = 0
@@ -63,78 +68,86 @@ class Grid:
     _short_sizes: set[int] = field(default_factory=set)
 
     @classmethod
-    def of(cls, file: TableFile, unit: str, first: Record, *, is_header: bool) -> "Grid":
+    def of(cls, file: TableFile, unit: str, first: RawRow, *, is_header: bool) -> "Grid":
         names = first.fields if is_header else _given_names(file, first, unit)
         return cls(file, unit, Header.of(names, str(file), file.wanted, file.read), first, is_header)
 
-    def rows(self, pieces: Iterable[Piece], title: Sequence[Record], notation: Notation) -> Iterator[Rows]:
+    def rows(self, blocks: Iterable[RawBlock], title: Sequence[RawRow], notation: Notation) -> Iterator[Rows]:
+        """Yield each block as rows, with notes on the title and the footnotes that were left out."""
         notes = self._passed_over(title, "above the table, as a title does")
-        for piece, footnotes in self._with_footnotes(pieces):
-            if footnotes and footnotes[0].line in piece.lines:
+        for block, footnotes in self._with_footnotes(blocks):
+            if footnotes and footnotes[0].line in block.lines:
                 notes += self._passed_over(footnotes, "below the table, as a footnote does")
-            rows = self._as_rows(piece, footnotes, notation)
+            rows = self._as_rows(block, footnotes, notation)
             yield self.header.checked(replace(rows, notes=(*notes, *rows.notes)), self.file.used)
             notes = []
 
-    def _passed_over(self, records: Sequence[Record], where: str) -> list[str]:
+    def _passed_over(self, records: Sequence[RawRow], where: str) -> list[str]:
+        """Write a note on the records that were left out, if there are any."""
         if not records:
             return []
         words = " ".join(" ".join(records[0].fields).split())[:60]
         return [f"{counted(len(records), self.unit)} stood {where}: {words!r}."]
 
-    def _with_footnotes(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Sequence[Record]]]:
-        """Yield each piece, and with the last two the table's footnotes, which may start in either."""
-        waiting = deque[Piece]()
-        for piece in pieces:
+    def _with_footnotes(self, blocks: Iterable[RawBlock]) -> Iterator[tuple[RawBlock, Sequence[RawRow]]]:
+        """Yield each block, and with the last two the table's footnotes, which may start in either."""
+        waiting = deque[RawBlock]()
+        for block in blocks:
             if len(waiting) == 2:
                 yield waiting.popleft(), ()
-            waiting.append(piece)
+            waiting.append(block)
         footnotes = self._footnotes_in(waiting)
         while waiting:
             yield waiting.popleft(), footnotes
 
-    def _footnotes_in(self, pieces: Iterable[Piece]) -> list[Record]:
+    def _footnotes_in(self, blocks: Iterable[RawBlock]) -> list[RawRow]:
+        """Find the footnotes at the end of a table's last blocks."""
         columns = len(self.header.names)
         # In a table of one column, every line has the shape of a row.
         if columns == 1:
             return []
         count = min(_CLOSING_RECORDS, _CLOSING_CELLS // columns)
-        records: list[Record] = []
+        records: list[RawRow] = []
         ends_in_a_gap = False
-        for piece in pieces:
-            records += piece.last_records(count, follows_a_gap=ends_in_a_gap)
-            ends_in_a_gap = not piece.is_filled[-1]
+        for block in blocks:
+            records += block.last_records(count, follows_a_gap=ends_in_a_gap)
+            ends_in_a_gap = not block.is_filled[-1]
         return records[len(records) - count_footnotes(records[-count:], self._named_columns) :]
 
-    def _as_rows(self, piece: Piece, footnotes: Sequence[Record], notation: Notation) -> Rows:
-        offsets = np.asarray(piece.fields.offsets)
+    def _as_rows(self, block: RawBlock, footnotes: Sequence[RawRow], notation: Notation) -> Rows:
+        """Cut a block into columns, without its empty lines, repeated headers and footnotes."""
+        offsets = np.asarray(block.fields.offsets)
         names = self.header.names
         sizes = np.diff(offsets)
         starts = offsets[:-1]
-        # In a table of one column, a blank line is a missing value.
-        keep = piece.is_filled | ((sizes == 1) & (len(names) == 1))
+        keep = block.is_filled
+        if len(names) == 1:
+            # In a table of one column, a blank line is a missing value.
+            keep |= sizes == 1
         empty = int((~keep & (sizes > 1)).sum())
-        headers = self._repeated_headers(piece, keep)
+        headers = self._repeated_headers(block, keep)
         keep[headers] = False
         if footnotes:
-            keep &= piece.lines < footnotes[0].line
+            keep &= block.lines < footnotes[0].line
         sizes = sizes[keep]
         starts = starts[keep]
-        lines = piece.lines[keep]
-        overflows = piece.filled_before[starts + sizes] > piece.filled_before[starts + np.minimum(sizes, len(names))]
+        lines = block.lines[keep]
+        overflows = block.filled_before[starts + sizes] > block.filled_before[starts + np.minimum(sizes, len(names))]
         self._refuse_long_rows(sizes, overflows, lines)
-        notes = [f"The header stands again in {self.unit} {piece.lines[at]}, which is no row." for at in headers]
-        notes += self._note_short_rows(sizes, lines, lacks_line_end=piece.lacks_line_end and bool(keep[-1]))
-        table = pa.table({name: piece.take(pa.array(starts + at, mask=sizes <= at)) for at, name in enumerate(names)})
-        return Rows(table, str(self.file), self.unit, lines, empty, (*piece.notes, *notes), notation)
+        notes = [f"The header stands again in {self.unit} {block.lines[at]}, which is no row." for at in headers]
+        notes += self._note_short_rows(sizes, lines, lacks_line_end=block.lacks_line_end and bool(keep[-1]))
+        table = pa.table({name: block.take(pa.array(starts + at, mask=sizes <= at)) for at, name in enumerate(names)})
+        return Rows(table, str(self.file), self.unit, lines, empty, (*block.notes, *notes), notation)
 
     def _refuse_long_rows(
         self, sizes: NDArray[np.int32], overflows: NDArray[np.bool_], lines: NDArray[np.int64]
     ) -> None:
+        """Refuse the first row that has more fields than the table. `overflows` flags those with a value beyond it."""
         columns = len(self.header.names)
         if len(sizes) and not self._width:
             self._width = columns if overflows[0] else max(int(sizes[0]), self._named_columns.stop)
-        if not (wrong := overflows | (sizes > self._width)).any():
+        wrong = overflows | (sizes > self._width)
+        if not wrong.any():
             return
         row = wrong.argmax()
         expected = f"the table has {columns} columns" if sizes[row] != columns else f"the first row has {self._width}"
@@ -157,7 +170,8 @@ class Grid:
         self, sizes: NDArray[np.int32], lines: NDArray[np.int64], *, lacks_line_end: bool
     ) -> list[str]:
         """Note the first row that leaves off cells. One that the file stops in must be like an earlier one."""
-        if not (is_short := sizes < self._width).any():
+        is_short = sizes < self._width
+        if not is_short.any():
             return []
         if lacks_line_end and is_short[-1] and sizes[-1] not in {*self._short_sizes, *sizes[:-1].tolist()}:
             raise InputError(
@@ -169,18 +183,19 @@ class Grid:
         note = f"Rows with too few fields, first in {self.unit} {lines[is_short][0]}, have empty cells at their end."
         return [note] if is_first else []
 
-    def _repeated_headers(self, piece: Piece, filled: NDArray[np.bool_]) -> list[int]:
-        """Files that were joined end to end have them, perhaps each behind a byte-order mark."""
+    def _repeated_headers(self, block: RawBlock, filled: NDArray[np.bool_]) -> list[int]:
+        """Find the rows that repeat the header, as in files that were joined, perhaps with their byte-order marks."""
         header = self.first.fields
         if not self.is_header or len(header) < 2:
             return []
-        last = piece.fields.values.take(np.asarray(piece.fields.offsets)[1:][filled] - 1)
+        last = block.fields.values.take(np.asarray(block.fields.offsets)[1:][filled] - 1)
         suspects = np.flatnonzero(filled)[np.asarray(pc.equal(last, header[-1]))]
-        rows = zip(suspects.tolist(), piece.fields.take(suspects).to_pylist(), strict=True)
+        rows = zip(suspects.tolist(), block.fields.take(suspects).to_pylist(), strict=True)
         return [at for at, fields in rows if fields[1:] == header[1:] and fields[0].strip('\ufeff"') == header[0]]
 
 
-def _given_names(file: TableFile, first: Record, unit: str) -> list[str]:
+def _given_names(file: TableFile, first: RawRow, unit: str) -> list[str]:
+    """Return the names in read.columns, without the optional one if the first row is one field short."""
     given = list(file.read.columns or ())
     fields = first.fields
     if len(fields) == len(given) - 1 and file.optional in given:

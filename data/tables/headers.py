@@ -21,7 +21,10 @@ NAMELESS = "Unnamed: "
 
 @dataclass(frozen=True)
 class Header:
-    """Names are trimmed and distinct. As in pandas, a blank one is `Unnamed: 3`, and a second `x` is `x.1`."""
+    """A table's column names, trimmed and distinct.
+
+    As in pandas, a blank one is `Unnamed: 3`, and a second `x` is `x.1`.
+    """
 
     written: list[str]
     # The same, but in the task's letter case.
@@ -43,9 +46,12 @@ class Header:
         return cls(written, list(spelling.values()), copies if read.duplicates == "copies" else {})
 
     def checked(self, rows: Rows, wanted: Collection[str]) -> Rows:
-        """The same rows, if the copies of each wanted column agree."""
+        """Return the rows, after checking that the copies of each wanted column agree."""
         for copy, first in self.copies.items():
-            if first in wanted and (differs := _as_text(rows, copy) != _as_text(rows, first)).any():
+            if first not in wanted:
+                continue
+            differs = _as_text(rows, copy) != _as_text(rows, first)
+            if differs.any():
                 raise InputError(
                     f"{rows.place(int(differs.argmax()))}: the columns named {first!r} hold different values. "
                     f"Rename one, or set read.duplicates to numbered, to read them as {first!r} and {copy!r}."
@@ -54,7 +60,7 @@ class Header:
 
 
 def folded(name: str) -> str:
-    """Equal for two spellings of one name."""
+    """Return what the spellings of one name have in common, whatever their case and spacing."""
     return " ".join(_tidy(name).casefold().split())
 
 
@@ -63,6 +69,7 @@ def _tidy(name: str) -> str:
 
 
 def _numbered(given: list[str]) -> list[str]:
+    """Make names distinct: the second `x` becomes `x.1`, or the next such name that is free."""
     taken = set(given)
     counts = Counter[str]()
     names = []
@@ -71,19 +78,25 @@ def _numbered(given: list[str]) -> list[str]:
         while counts[first] and name in taken:
             name = f"{first}.{counts[first]}"
             counts[first] += 1
-        counts[first] = counts[first] or 1
+        counts[first] = max(counts[first], 1)
         taken.add(name)
         names.append(name)
     return names
 
 
 def _spelled_as(wanted: Collection[str], written: list[str]) -> list[str]:
-    """A name takes a wanted one's spelling only where there is no doubt which is meant."""
+    """Give each written name the spelling of the wanted one that it stands for, where there is no doubt which."""
     exact = set(wanted) & set(written)
-    absent, spare = ([name for name in names if name not in exact] for names in (set(wanted), written))
+    absent = set(wanted) - exact
+    spare = [name for name in written if name not in exact]
     spellings = {folded(name): name for name in absent}
     rivals = Counter(map(folded, [*absent, *spare]))
-    matched = {name: spellings[key] for name in spare if (key := folded(name)) in spellings and rivals[key] == 2}
+    matched = {}
+    for name in spare:
+        key = folded(name)
+        # One absent name and one spare name, and no third that looks alike.
+        if key in spellings and rivals[key] == 2:
+            matched[name] = spellings[key]
     return [matched.get(name, name) for name in written]
 
 

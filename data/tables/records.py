@@ -13,20 +13,23 @@ from numpy.typing import NDArray
 from shardfit.data.values.rows import mixed
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
+    """One record of a text file or row of a sheet, with the number of its first line."""
+
     line: int
     fields: list[str]
-    # Whether the record before it is empty. Only `Piece.last_records` tells.
+    # Whether the record before it is empty. Only `RawBlock.last_records` tells.
     follows_a_gap: bool = False
 
     @property
     def filled(self) -> int:
+        """How many of its fields hold anything."""
         return sum(bool(field.strip()) for field in self.fields)
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Records in a row: a list of text for each, where each starts, and what the user should hear of them."""
+class RawBlock:
+    """Consecutive records: each one's fields and first line, and notes on them for the user."""
 
     fields: pa.ListArray
     lines: NDArray[np.int64]
@@ -37,7 +40,7 @@ class Piece:
     lacks_line_end: bool = False
 
     @classmethod
-    def of(cls, records: Sequence[Record], notes: Sequence[str] = ()) -> Self:
+    def of(cls, records: Sequence[RawRow], notes: Sequence[str] = ()) -> Self:
         fields = pa.array([record.fields for record in records], pa.list_(pa.string()))
         return cls(fields, np.array([record.line for record in records], np.int64), tuple(notes))
 
@@ -50,6 +53,7 @@ class Piece:
 
     @property
     def is_filled(self) -> NDArray[np.bool_]:
+        """Whether each record holds anything."""
         return np.asarray(np.diff(self.filled_before[np.asarray(self.fields.offsets)]) > 0)
 
     def take(self, places: pa.Array | NDArray[np.int32]) -> pa.Array:
@@ -57,9 +61,9 @@ class Piece:
         cells = self.fields.values.take(places).fill_null("")
         return cells if self.units is None else mixed(cells, self.units.take(places))
 
-    def last_records(self, count: int, *, follows_a_gap: bool) -> list[Record]:
-        """Give up to `count` of the last filled records. `follows_a_gap` is said of the piece as a whole."""
+    def last_records(self, count: int, *, follows_a_gap: bool) -> list[RawRow]:
+        """Give up to `count` of the last filled records. `follows_a_gap` is said of the block as a whole."""
         gaps = np.concatenate([[follows_a_gap], ~self.is_filled])
         places = np.flatnonzero(self.is_filled)[::-1][:count][::-1]
         fields = self.fields.take(places).to_pylist()
-        return list(map(Record, self.lines[places].tolist(), fields, gaps[places].tolist()))
+        return list(map(RawRow, self.lines[places].tolist(), fields, gaps[places].tolist()))

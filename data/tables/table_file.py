@@ -1,4 +1,4 @@
-"""What all readers share. They split files into rows and judge no value."""
+"""The base class of all readers. A reader splits a file into rows, and judges no value."""
 
 import io
 import json
@@ -50,7 +50,7 @@ class TableFile:
         return str(self.source)
 
     def header(self) -> Header:
-        """Read from the start of the file alone."""
+        """Read the column names from the start of the file, and add those of its folders."""
         own = self._header()
         added = list(self._from_folders)
         return replace(own, written=own.written + added, names=own.names + added)
@@ -59,6 +59,8 @@ class TableFile:
         return self.header().names
 
     def blocks(self) -> Iterator[Rows]:
+        """Read the rows a block at a time, with the file's notation and with its rows of sums dealt with."""
+
         def blocks() -> Iterator[Rows]:
             return with_notation(map(self._with_folders, self._blocks()), self.used)
 
@@ -76,9 +78,14 @@ class TableFile:
 
     @cached_property
     def _from_folders(self) -> dict[str, str]:
+        """The value of each wanted column that the file lacks, and that a folder such as region=north gives."""
         values = {folded(key): value for key, value in partition_of(self.source.path).items()}
-        offered = [name for name in self.wanted if folded(name) in values] if values else []
-        own = self._header().names if offered else []
+        if not values:
+            return {}
+        offered = [name for name in self.wanted if folded(name) in values]
+        if not offered:
+            return {}
+        own = self._header().names
         return {name: values[folded(name)] for name in offered if name not in own}
 
     def _with_folders(self, rows: Rows) -> Rows:
@@ -91,6 +98,7 @@ class TableFile:
 
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
+        """Open the file as bytes, and turn any failure to read it into an InputError."""
         try:
             with self.source.open() as file:
                 yield file
@@ -126,13 +134,14 @@ class TableFile:
 
 
 def in_lists(items: Iterator[Item], size: int, weigh: Callable[[Item], int] = lambda _: 0) -> Iterator[list[Item]]:
-    """Lists of up to `size` items, which end early once they weigh as many bytes as a block may."""
+    """Group items into lists of up to `size`, which end early once they `weigh` as many bytes as a block may."""
     while True:
         block = []
         weight = 0
         for item in islice(items, size):
             block.append(item)
-            if (weight := weight + weigh(item)) > BYTES_PER_BLOCK:
+            weight += weigh(item)
+            if weight > BYTES_PER_BLOCK:
                 break
         if not block:
             return

@@ -3,18 +3,19 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
-from dataclasses import replace
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shardfit.configs.reading import ReadConfig
 from shardfit.core.errors import InputError
 from shardfit.data.values.cells import Cells, Matrix, read_cells
 from shardfit.data.values.number_forms import Flags, Floats, matches, parse_numbers
-from shardfit.data.values.rows import Rows, as_written, counted, is_text, typed_by_hand
+from shardfit.data.values.rows import Rows, as_written, counted, is_text, text_values
 from shardfit.data.values.suffixes import without_suffix
 
 Sums = Literal["any", "named", "none"]
@@ -29,17 +30,21 @@ _WORD = (
 )
 # A spreadsheet names its subtotals as in North Total.
 _NAME = rf"^\s*({_WORD}|.{{1,30}} Total|(Subt|T)otal .{{1,30}})\s*$"
-_NEAR_ROWS = 200
 _MOST_COLUMNS = 64
+_LARGEST_NUMBER = 1e100
+# The last row is compared with so many rows above it, before the whole file is summed.
+_NEAR_ROWS = 200
+_TIMES_FAR_ABOVE = 3
 # A sheet shows rounded figures, and sums the exact ones.
 _TOLERANCE = 2e-3
-# By how many columns add up, the rows that it takes to rule chance out.
-_FEWEST_ROWS = {1: 20, 2: 3}
+# A few rows may add up to another by chance, but many do not. Nor do whole numbers under ten say much: 1 + 2 is 3.
+_FEW_ROWS = 3
+_MANY_ROWS = 20
+_SMALL_NUMBER = 10
+# A name is a category if this share of the rows has it, or if a lower share of its rows adds up.
 _CATEGORY_SHARE = 0.2
-_RARE_SHARE = 0.02
 _CHANCE_SHARE = 0.25
-_FAR = 3
-_SMALL = 10
+_RARE_SHARE = 0.02
 
 
 def without_sums(
@@ -49,9 +54,9 @@ def without_sums(
     sums: Sums,
     known: Container[str] = (),
 ) -> Iterator[Rows]:
-    """The blocks are read a second time only if a row is named, or the last stands out from those just above it.
+    """Yield the blocks with their rows of sums left out, or only marked. A model's `known` categories name no sum.
 
-    A word that a model has `known` as a category names no sum.
+    The blocks are read a second time only if a row is named, or the last stands out from those just above it.
     """
     if sums == "none":
         yield from blocks()
@@ -59,10 +64,13 @@ def without_sums(
     found = None
     near = list[Rows]()
     for rows, is_last in _marking_the_last(blocks()):
-        near = [*near[-1:], rows.between(max(len(rows) - _NEAR_ROWS, 0), len(rows))] if len(rows) else near
-        if found is None and (_names(rows, known) or (is_last and sums == "any" and _stands_out(near, used, read))):
+        if len(rows):
+            near = [*near[-1:], rows.between(max(len(rows) - _NEAR_ROWS, 0), len(rows))]
+        may_end_in_sums = is_last and sums == "any"
+        if found is None and (_names(rows, known) or (may_end_in_sums and _stands_out(near, used, read))):
             compared = _columns_to_compare(rows, used, known) if sums == "named" else used
-            found = _Suspects([rows] if is_last and len(near) == 1 else blocks(), compared, read, sums, known)
+            is_only_block = is_last and len(near) == 1
+            found = _find_sums(_scan([rows] if is_only_block else blocks(), compared, read, known), sums, rows)
         if found is None:
             yield rows
         else:
@@ -70,110 +78,190 @@ def without_sums(
             yield marked if sums == "named" else marked.where(marked.is_data)
 
 
-class _Suspects:
-    """The rows that are named and the last one, each compared with the sums of the rows around it."""
+@dataclass(frozen=True)
+class _FoundSums:
+    """The positions of a file's rows of sums, and notes for the user by position."""
 
-    def __init__(
-        self, blocks: Iterable[Rows], used: Collection[str], read: ReadConfig, sums: Sums, known: Container[str]
-    ) -> None:
-        positions = list[int]()
-        words = list[str]()
-        values = list[Matrix]()
-        above = list[Matrix]()
-        # For each column, the sum of the other rows and how many of them are filled.
-        total = np.zeros((2, 1))
-        largest = np.zeros(1)
-        count = 0
-        for rows, is_last in _marking_the_last(filter(len, blocks)):
-            names = ({len(rows) - 1: ""} if is_last else {}) | _names(rows, known)
-            matrix = _numbers(rows, used, read)
-            places = sorted(names)
-            positions += rows.positions[places].tolist()
-            words += [names[at] for at in places]
-            values.append(matrix[places])
-            matrix[places] = 0
-            running = total + np.stack([matrix, matrix != 0], axis=1).cumsum(axis=0)
-            above.append(running[places])
-            total = running[-1]
-            largest = np.maximum(largest, np.abs(matrix).max(axis=0))
-            count = count + len(rows)
-        own = np.concatenate(values)
-        is_named = np.array(words) != ""
-        is_sum = _are_sums(own, np.concatenate(above), largest, words) & (is_named | (sums == "any")) & (count > 2)
-        self._sums = tuple(np.array(positions)[is_sum].tolist())
-        self._notes = dict[int, str]()
-        if self._sums:
-            first, *others = self._sums
-            fate = "gets no prediction" if sums == "named" else "is left out"
-            also = f" That goes for {counted(len(others), f'more {rows.unit}')}." if others else ""
-            self._notes[first] = f"The {rows.unit} {first} holds the sums of other rows, and {fate}.{also}"
-        kept = [at for at in np.flatnonzero(~is_sum).tolist() if re.fullmatch(_WORD, words[at])]
-        for at in kept if len(kept) <= max(_RARE_SHARE * count, 1) else ():
-            if sums == "any" and ((np.abs(own[at]) > _FAR * largest) & (total[1] >= _FEWEST_ROWS[1])).any():
-                raise InputError(
-                    f"{rows.origin}, {rows.unit} {positions[at]} has {words[at]!r} and a number far above all others, "
-                    f"but it is no sum of them. Remove the {rows.unit}, or change that word if it is data."
-                )
-            note = f"The {rows.unit} {positions[at]} has {words[at]!r} but no sum of other rows, so it counts as data."
-            self._notes |= {positions[at]: note} if at == kept[0] else {}
+    positions: tuple[int, ...]
+    notes: dict[int, str]
 
     def marked_in(self, rows: Rows) -> Rows:
-        notes = [note for position, note in sorted(self._notes.items()) if position in rows.positions]
-        return replace(rows, sums=self._sums, notes=(*rows.notes, *notes))
+        notes = [note for position, note in sorted(self.notes.items()) if position in rows.positions]
+        return replace(rows, sums=self.positions, notes=(*rows.notes, *notes))
 
 
-def _are_sums(values: Matrix, above: Matrix, largest: Matrix, words: list[str]) -> Flags:
-    """Suspects that turn out to be data, such as Total Loss, count in the sums of the others on a second look."""
-    is_named = np.array(words) != ""
-    is_word = np.array([bool(re.fullmatch(_WORD, each)) for each in words])
-    is_sum = _add_up(values, above, largest, is_named, is_word)
-    same = np.unique(words, return_inverse=True)[1]
-    # Of many rows that share a word, a few add up by chance.
-    counts = np.bincount(same)[same]
-    hits = np.bincount(same, is_sum)[same]
-    is_category = (counts > 2) & (hits < _CHANCE_SHARE * counts)
-    is_data = is_category | ~(is_sum | is_word)
-    is_sum = is_sum & ~is_category
-    is_named[-1] = is_named[-1] and not is_category[-1]
-    is_data[-1] = False
-    if is_data.any():
-        data = values * is_data[:, None]
-        left = ~is_data
-        above = above + np.stack([data, data != 0], axis=1).cumsum(axis=0)
-        largest = np.maximum(largest, np.abs(data).max(axis=0))
-        is_sum[left] |= _add_up(values[left], above[left], largest, is_named[left], is_word[left])
-    return is_sum
+@dataclass(frozen=True)
+class _Scan:
+    """A file's named rows, and the tallies of its other rows, which count as data. See `_tallies`."""
+
+    # For each named row: its position, its name, its numbers, and the tally of the data above it.
+    positions: NDArray[np.int64]
+    names: NDArray[np.str_]
+    values: Matrix
+    above: Matrix
+    rows: int
+    total: Matrix
+    # Each column's largest size in the data, apart from the last row.
+    largest: Floats
+    last_position: int
+    # Zeros if the last row is named.
+    last_values: Floats
+
+    @property
+    def is_bare(self) -> Flags:
+        """Whether each name is only a word such as Total, unlike North Total or Total Recall."""
+        return np.array([bool(re.fullmatch(_WORD, name)) for name in self.names], bool)
+
+    def with_data(self, is_data: Flags) -> Self:
+        """Count these named rows as data."""
+        data = np.where(is_data[:, None], self.values, 0)
+        tallies = _tallies(data)
+        return replace(
+            self,
+            positions=self.positions[~is_data],
+            names=self.names[~is_data],
+            values=self.values[~is_data],
+            above=(self.above + tallies.cumsum(axis=0))[~is_data],
+            total=self.total + tallies.sum(axis=0),
+            largest=np.maximum(self.largest, np.abs(data).max(axis=0, initial=0)),
+        )
 
 
-def _add_up(values: Matrix, above: Matrix, largest: Matrix, is_named: Flags, is_word: Flags) -> Flags:
-    """A suspect may sum all rows above it, all rows of the file, or those as far as the suspect before or after it."""
-    # To the named rows, a last one with no name is data like any other.
-    whole = above[-1:] + np.stack([values[-1], values[-1] != 0]) * ~is_named[-1]
-    ends = np.concatenate([0 * whole, above[:-1], whole, whole])
-    spans = np.stack([above, np.broadcast_to(whole, above.shape), above - ends[:-2], ends[2:] - above])
-    spans[:, -1] = spans[:, -1] if is_named[-1] else above[-1]
-    # For each suspect and column, the most rows that add up to it.
-    is_equal = np.isclose(spans[:, :, 0], values, rtol=_TOLERANCE, atol=0) & (values != 0)
-    summands = (spans[:, :, 1] * is_equal).max(axis=0)
-    telling = summands * (np.abs(values) > largest)
-    long_columns = (telling >= _FEWEST_ROWS[1]).sum(axis=1)
-    mostly = 2 * (summands > 1).sum(axis=1) >= np.count_nonzero(values, axis=1).clip(min=1)
-    is_clear = ((summands > 1) & ((np.abs(values) >= _SMALL) | (values % 1 != 0))).any(axis=1)
-    if (mostly & is_named).sum() < _FEWEST_ROWS[2]:
-        # In one column, 1 and 2 often stand above a 3. And a title such as Total Recall says less than the word alone.
-        mostly &= is_clear | ((summands > 1).sum(axis=1) > 1)
-        mostly &= is_word | (summands > 2).any(axis=1) | ((summands > 1) | (values == 0)).all(axis=1)
-    is_enough = np.any([(telling >= rows).sum(axis=1) >= columns for columns, rows in _FEWEST_ROWS.items()], axis=0)
-    is_sure = np.where(is_named, mostly | (long_columns > 0), is_enough & (mostly | (long_columns > 1)))
-    is_sure[-1] |= is_named[-1] and is_word[-1] and is_clear[-1]
-    # If most named rows add up, so does the sum of a single row.
-    if 2 * is_sure[is_named].sum() >= is_named.sum():
-        return np.asarray(is_sure | (is_named & summands.any(axis=1)))
-    return np.asarray(is_sure & (~is_named | (long_columns > 0)))
+def _scan(blocks: Iterable[Rows], used: Collection[str], read: ReadConfig, known: Container[str]) -> _Scan:
+    """Sum a file's rows, and set the named ones apart."""
+    positions = list[int]()
+    names = list[str]()
+    values = list[Matrix]()
+    above = list[Matrix]()
+    total = np.zeros((2, 1))
+    largest = np.zeros(1)
+    count = 0
+    for rows, is_last in _marking_the_last(filter(len, blocks)):
+        named = _names(rows, known)
+        places = sorted(named)
+        matrix = _numbers(rows, used, read)
+        positions += rows.positions[places].tolist()
+        names += [named[place] for place in places]
+        values.append(matrix[places])
+        matrix[places] = 0
+        running = total + _tallies(matrix).cumsum(axis=0)
+        above.append(running[places])
+        total = running[-1]
+        sizes = np.abs(matrix[:-1] if is_last else matrix)
+        largest = np.maximum(largest, sizes.max(axis=0, initial=0))
+        count += len(rows)
+    return _Scan(
+        positions=np.array(positions, np.int64),
+        names=np.array(names, str),
+        values=np.concatenate(values),
+        above=np.concatenate(above),
+        rows=count,
+        total=total,
+        largest=largest,
+        last_position=int(rows.positions[-1]),
+        last_values=matrix[-1],
+    )
+
+
+def _find_sums(scan: _Scan, sums: Sums, block: Rows) -> _FoundSums:
+    """Decide which rows hold sums. `block` names the file and its unit for messages."""
+    is_sum = _add_up(scan)
+    is_category = _seldom_add_up(scan.names, is_sum)
+    is_sum &= ~is_category
+    # Rows that turn out to be data, such as Total Loss, count in the sums of the others.
+    is_data = is_category | ~(is_sum | scan.is_bare)
+    rest = scan.with_data(is_data)
+    is_sum[~is_data] |= _add_up(rest)
+    positions = scan.positions[is_sum].tolist()
+    if sums == "any" and _ends_in_sums(rest):
+        positions.append(scan.last_position)
+    notes = {}
+    if positions:
+        first, *others = positions
+        fate = "gets no prediction" if sums == "named" else "is left out"
+        notes[first] = f"The {block.unit} {first} holds the sums of other rows, and {fate}."
+        if others:
+            notes[first] += f" That goes for {counted(len(others), f'more {block.unit}')}."
+    kept = np.flatnonzero(scan.is_bare & ~is_sum).tolist()
+    if kept and len(kept) <= max(_RARE_SHARE * scan.rows, 1):
+        if sums == "any":
+            _refuse_huge_rows(scan, kept, block)
+        first = int(scan.positions[kept[0]])
+        name = str(scan.names[kept[0]])
+        notes[first] = f"The {block.unit} {first} has {name!r} but no sum of other rows, so it counts as data."
+    return _FoundSums(tuple(positions), notes)
+
+
+def _add_up(scan: _Scan) -> Flags:
+    """Flag the named rows that sum all rows above them, the whole file, or the part just above or below them."""
+    edges = np.concatenate([[np.zeros_like(scan.total)], scan.above, [scan.total]])
+    parts = np.diff(edges, axis=0)
+    spans = [scan.above, scan.total, parts[:-1], parts[1:]]
+    summed = np.max([_rows_summed(scan.values, span) for span in spans], axis=0)
+    fewest_rows = np.where(scan.is_bare, 2, _FEW_ROWS)[:, None]
+    is_telling = (np.abs(scan.values) >= _SMALL_NUMBER) | (scan.values % 1 != 0)
+    is_sum = ((summed >= fewest_rows) & is_telling).any(axis=1)
+    # Several subtotals bear each other out, however small their parts are.
+    is_subtotal = _mostly_sums(scan.values, summed)
+    if is_subtotal.sum() >= _FEW_ROWS:
+        is_sum |= is_subtotal
+    if 2 * is_sum.sum() >= len(is_sum):
+        # The names stand for sums, so a part may even have a single row.
+        return np.asarray(summed.any(axis=1))
+    return np.asarray(((summed >= _MANY_ROWS) & (np.abs(scan.values) > scan.largest)).any(axis=1))
+
+
+def _ends_in_sums(scan: _Scan) -> bool:
+    """Say whether a last row with no name sums the data: in two columns, or over many rows in half of its numbers."""
+    values = scan.last_values
+    summed = _rows_summed(values, scan.total - _tallies(values))
+    above_all = summed[np.abs(values) > scan.largest]
+    if (above_all >= _FEW_ROWS).sum() >= 2:
+        return True
+    return bool((above_all >= _MANY_ROWS).any() and _mostly_sums(values, summed))
+
+
+def _seldom_add_up(names: NDArray[np.str_], is_sum: Flags) -> Flags:
+    """Flag the rows of each name that several rows have, and of which only a few add up, as some do by chance."""
+    groups = np.unique(names, return_inverse=True)[1]
+    counts = np.bincount(groups)[groups]
+    hits = np.bincount(groups, is_sum)[groups]
+    return np.asarray((counts >= _FEW_ROWS) & (hits < _CHANCE_SHARE * counts))
+
+
+def _refuse_huge_rows(scan: _Scan, named_rows: list[int], block: Rows) -> None:
+    """Refuse a named row that is no sum, but has a number far above those of a well filled column."""
+    _, filled = scan.total
+    for row in named_rows:
+        if ((np.abs(scan.values[row]) > _TIMES_FAR_ABOVE * scan.largest) & (filled >= _MANY_ROWS)).any():
+            raise InputError(
+                f"{block.origin}, {block.unit} {scan.positions[row]} has {str(scan.names[row])!r} and a number far "
+                f"above all others, but it is no sum of them. Remove the {block.unit}, or change that word if it is "
+                "data."
+            )
+
+
+def _tallies(values: Matrix) -> Matrix:
+    """Stack each row's numbers on flags for those that are filled. Adding rows then gives both sums and counts."""
+    return np.stack([values, values != 0], axis=-2)
+
+
+def _rows_summed(values: Matrix, tallies: Matrix) -> Matrix:
+    """Return, for each value that equals its tally's sum, how many rows that has. Other values give 0."""
+    sums = tallies[..., 0, :]
+    counts = tallies[..., 1, :]
+    is_equal = np.isclose(sums, values, rtol=_TOLERANCE, atol=0) & (values != 0)
+    return np.where(is_equal, counts, 0)
+
+
+def _mostly_sums(values: Matrix, summed: Matrix) -> Flags:
+    """Flag the rows in which at least half of the numbers are sums of several rows."""
+    numbers = np.maximum(np.count_nonzero(values, axis=-1), 1)
+    return np.asarray(2 * (summed > 1).sum(axis=-1) >= numbers)
 
 
 def _marking_the_last(blocks: Iterable[Rows]) -> Iterator[tuple[Rows, bool]]:
-    """Each block, and whether it is the last that has rows."""
+    """Yield each block, and whether it is the last that has rows."""
     waiting: list[Rows] = []
     for rows in blocks:
         if len(rows):
@@ -184,18 +272,25 @@ def _marking_the_last(blocks: Iterable[Rows]) -> Iterator[tuple[Rows, bool]]:
 
 
 def _names(rows: Rows, known: Container[str]) -> dict[int, str]:
-    """The rows that have a word such as Total, with that word. One that many rows have is a category."""
+    """Find the rows that have a name such as Total, by index. A name that many rows have is a category."""
     found: dict[int, str] = {}
-    for text in map(typed_by_hand, rows.table.columns[:_MOST_COLUMNS]):
-        # Looking at the bytes spares a column of numbers the search.
-        if text and np.frombuffer(text.buffers()[2] or b"", np.uint8).max(initial=0) >= ord("A"):
-            distinct = text.unique()
-            if len(words := distinct.filter(matches(distinct, _NAME))):
-                places = np.flatnonzero(pc.is_in(text, words))
-                found |= zip(places.tolist(), map(str.strip, text.take(places).to_pylist()), strict=True)
-    found = {at: word for at, word in found.items() if word not in known}
+    for text in map(text_values, rows.table.columns[:_MOST_COLUMNS]):
+        if not (text and _has_letters(text)):
+            continue
+        distinct = text.unique()
+        names = distinct.filter(matches(distinct, _NAME))
+        if len(names):
+            places = np.flatnonzero(pc.is_in(text, names))
+            found |= zip(places.tolist(), map(str.strip, text.take(places).to_pylist()), strict=True)
     counts = Counter(found.values())
-    return {at: word for at, word in found.items() if counts[word] <= max(_CATEGORY_SHARE * len(rows), 2)}
+    most = max(_CATEGORY_SHARE * len(rows), 2)
+    return {at: name for at, name in found.items() if name not in known and counts[name] <= most}
+
+
+def _has_letters(text: pa.Array) -> bool:
+    """Say from its bytes whether a column may have letters, which spares a column of numbers the search."""
+    content = np.frombuffer(text.buffers()[2] or b"", np.uint8)
+    return bool(content.max(initial=0) >= ord("A"))
 
 
 def _columns_to_compare(rows: Rows, inputs: Collection[str], known: Container[str]) -> Collection[str]:
@@ -210,12 +305,16 @@ def _columns_to_compare(rows: Rows, inputs: Collection[str], known: Container[st
 
 
 def _stands_out(near: list[Rows], used: Collection[str], read: ReadConfig) -> bool:
+    """Say whether the last of these rows has a number above all others in its column, or far above many."""
     sizes = np.abs(np.concatenate([_numbers(rows, used, read) for rows in near]))
-    return bool((sizes[-1] > sizes[:-1].max(axis=0, initial=0) * (1 if len(sizes) < _NEAR_ROWS else _FAR)).any())
+    largest = sizes[:-1].max(axis=0, initial=0)
+    if len(sizes) >= _NEAR_ROWS:
+        largest *= _TIMES_FAR_ABOVE
+    return bool((sizes[-1] > largest).any())
 
 
 def _numbers(rows: Rows, used: Collection[str], read: ReadConfig) -> Matrix:
-    """Zero stands for all that is no finite number."""
+    """Return the used columns as a matrix, with 0 for all that is no finite number."""
     names = [name for name in rows.table.column_names if name in used][-_MOST_COLUMNS:]
     matrix = np.zeros((len(rows), len(names)))
     for at, name in enumerate(names):
@@ -223,7 +322,7 @@ def _numbers(rows: Rows, used: Collection[str], read: ReadConfig) -> Matrix:
         is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
         if is_number or is_text(kind):
             matrix[:, at] = _amounts(read_cells(rows, name, read))
-    return np.where(np.abs(matrix) < 1e100, matrix, 0)
+    return np.where(np.abs(matrix) < _LARGEST_NUMBER, matrix, 0)
 
 
 def _amounts(cells: Cells) -> Floats:

@@ -15,7 +15,7 @@ from shardfit.core.errors import InputError
 from shardfit.data.values.durations import written_durations
 from shardfit.data.values.notation import Marks
 from shardfit.data.values.number_forms import Flags, Floats, parse_numbers
-from shardfit.data.values.rows import MIXED, Rows, typed_by_hand
+from shardfit.data.values.rows import MIXED, Rows, text_values
 from shardfit.data.values.suffixes import without_suffix
 from shardfit.learning.inputs.spelling import composed
 
@@ -36,9 +36,9 @@ _NO_TEXT = pa.scalar(None, pa.string())
 
 
 class Texts:
-    """A column of text. Most columns repeat their values, so each distinct one is parsed once.
+    """A column of text, of which each distinct value is parsed once.
 
-    Its numbers may end in `suffix`.
+    `codes` has each row's position among the `distinct` values. Its numbers may end in `suffix`.
     """
 
     def __init__(self, column: pa.Array, suffix: str = "") -> None:
@@ -50,20 +50,21 @@ class Texts:
 
     @cached_property
     def counts(self) -> NDArray[np.int64]:
+        """How many rows have each distinct value."""
         return np.bincount(self.codes, minlength=len(self.distinct))
 
     def read_by(self, marks: Marks) -> Floats:
-        """Each distinct value's number, or NaN."""
+        """Return each distinct value's number in this notation, or NaN."""
         numbers = self.numbers.by(marks.decimal) if marks.decimal else self.numbers.by_either
         for sign, where in self.numbers.in_doubt.items():
-            numbers = np.where(
-                where, self.numbers.by(marks.settled[sign]) if sign in marks.settled else np.nan, numbers
-            )
+            reading = self.numbers.by(marks.settled[sign]) if sign in marks.settled else np.nan
+            numbers = np.where(where, reading, numbers)
         return numbers
 
     def forget(self, where: Flags) -> None:
-        """These distinct values are no numbers, whatever they look like."""
-        self.numbers.by_point[where] = self.numbers.by_comma[where] = np.nan
+        """Treat these distinct values as no numbers, whatever they look like."""
+        self.numbers.by_point[where] = np.nan
+        self.numbers.by_comma[where] = np.nan
         for each in self.numbers.units.values():
             each[where] = False
 
@@ -90,7 +91,7 @@ class Cells:
 
     @property
     def is_gap(self) -> Flags:
-        """Blank, or a usual word for a missing number."""
+        """Whether each value is blank, or a usual word for a missing number."""
         return np.isnan(self.numbers) & ~self.is_word & ~self.is_unsure
 
     @property
@@ -99,7 +100,7 @@ class Cells:
 
     @property
     def likely_numbers(self) -> Floats:
-        """With a guess for those that are unsure."""
+        """The numbers, with a guess for those whose notation is unsure."""
         if self.texts is None or not self.is_unsure.any():
             return self.numbers
         return np.where(self.is_unsure, self.texts.numbers.by_either[self.texts.codes], self.numbers)
@@ -110,7 +111,7 @@ class Cells:
 
 
 def plain_text(floats: pa.Array) -> pa.Array:
-    """Whole numbers that a gap turned into floats must read as they did before, never as 1e+10."""
+    """Write floats as text, and whole ones as integers, since a gap may have turned those into floats."""
     numbers = np.asarray(floats.cast(pa.float64()))
     whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < 2**63)
     integers = pa.array(np.where(whole, numbers, 0).astype(np.int64))
@@ -118,7 +119,10 @@ def plain_text(floats: pa.Array) -> pa.Array:
 
 
 def read_cells(rows: Rows, name: str, read: ReadConfig, known: Collection[str] = ()) -> Cells:
-    """A spreadsheet's error is missing, unless it is among the values that a model has `known`."""
+    """Read one column of a block as numbers, words and missing values.
+
+    A spreadsheet's error is missing, unless it is among a model's `known` values.
+    """
     column = rows.table[name].combine_chunks()
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
@@ -143,27 +147,32 @@ def read_cells(rows: Rows, name: str, read: ReadConfig, known: Collection[str] =
 
 
 def marks_for(rows: Rows, name: str, read: ReadConfig) -> Marks:
+    """Return a column's decimal marks: those of read.decimal, or else those that the file and the model show."""
     return Marks.throughout(read.decimal) if read.decimal else rows.notation.marks_of(name)
 
 
 def typed_numbers(
     rows: Rows, names: Sequence[str], read: ReadConfig, *, by_column: bool = False
 ) -> Iterator[tuple[list[int], Matrix]]:
-    """The columns that a file stores as numbers, a type at a time: their positions in `names`, and their values.
+    """Yield the columns that a file stores as numbers, a type at a time.
 
-    Those lie in memory row by row, or `by_column`.
+    Each item has their positions in `names`, and a matrix that lies in memory row by row, or `by_column`.
     """
     types = dict(zip(rows.table.column_names, rows.table.schema.types, strict=True))
     groups = defaultdict[pa.DataType, list[int]](list)
     for position, name in enumerate(names):
         groups[types[name]].append(position)
     for kind, positions in groups.items():
-        if len(rows) and (pa.types.is_integer(kind) or kind in (pa.float32(), pa.float64())):
-            (batch,) = rows.table.select([names[each] for each in positions]).combine_chunks().to_batches()
-            # Narrow integers are turned from columns to rows before they are widened, which is quicker.
-            stored = batch.to_tensor(null_to_nan=any(each.null_count for each in batch.columns), row_major=False)
-            matrix = np.asarray(stored.to_numpy(), order="F" if by_column else "C").astype(np.float64, copy=False)
-            yield positions, np.where(_is_marker(matrix, read, kind), np.nan, matrix) if read.missing else matrix
+        is_number = pa.types.is_integer(kind) or kind in (pa.float32(), pa.float64())
+        if not (len(rows) and is_number):
+            continue
+        (batch,) = rows.table.select([names[each] for each in positions]).combine_chunks().to_batches()
+        # Narrow integers are turned from columns to rows before they are widened, which is quicker.
+        stored = batch.to_tensor(null_to_nan=any(each.null_count for each in batch.columns), row_major=False)
+        matrix = np.asarray(stored.to_numpy(), order="F" if by_column else "C").astype(np.float64, copy=False)
+        if read.missing:
+            matrix = np.where(_is_marker(matrix, read, kind), np.nan, matrix)
+        yield positions, matrix
 
 
 def are_numbers(words: Sequence[str]) -> bool:
@@ -171,6 +180,7 @@ def are_numbers(words: Sequence[str]) -> bool:
 
 
 def _from_numbers(column: pa.Array, read: ReadConfig) -> Cells:
+    """Read a column that its file stores as numbers."""
     numbers = np.asarray(column.cast(pa.float64(), safe=False))
     missing = np.isnan(numbers) | _is_marker(numbers, read, column.type)
     if missing.any():
@@ -181,6 +191,7 @@ def _from_numbers(column: pa.Array, read: ReadConfig) -> Cells:
 
 
 def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: Marks, suffix: str = "") -> Cells:
+    """Read a column of text, in which `blanks` are missing and numbers may end in `suffix`."""
     texts = Texts(column, suffix)
     distinct = texts.distinct
     codes = texts.codes
@@ -188,7 +199,8 @@ def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: Mar
     either = texts.numbers.by_either
     missing = np.asarray(pc.is_in(distinct, pa.array(blanks, pa.string())))
     missing = missing | _is_marker(np.where(np.isnan(numbers), either, numbers), read)
-    if (is_word := np.isnan(either) & ~missing).any():
+    is_word = np.isnan(either) & ~missing
+    if is_word.any():
         is_word[is_word] = pc.invert(pc.is_in(pc.ascii_lower(distinct.filter(is_word)), _MISSING_WORDS))
     is_unsure = np.isnan(numbers) & ~np.isnan(either) & ~missing
     texts.forget(missing)
@@ -197,10 +209,10 @@ def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: Mar
 
 
 def _from_mixed(column: pa.StructArray, read: ReadConfig, blanks: list[str], marks: Marks, suffix: str) -> Cells:
-    """A number that its file stores as one has no notation."""
+    """Read a column that has both text and stored numbers. The `marks` apply only to the text."""
     text, units = column.flatten()
     is_stored = np.asarray(units.is_valid())
-    typed = _from_text(typed_by_hand(column), read, blanks, marks, suffix)
+    typed = _from_text(text_values(column), read, blanks, marks, suffix)
     stored = _from_text(pc.if_else(is_stored, text, _NO_TEXT), read, blanks, Marks.throughout("."))
     return replace(
         typed,
@@ -211,11 +223,16 @@ def _from_mixed(column: pa.StructArray, read: ReadConfig, blanks: list[str], mar
 
 
 def _is_marker(numbers: Floats, read: ReadConfig, kind: pa.DataType | None = None) -> Flags:
-    """A marker such as -999 is matched by value, so that -999.0 is missing too, and -999.9 as float32 rounds it."""
+    """Flag the numbers that read.missing lists.
+
+    They match by value, so -999 stands for -999.0 too, and -999.9 also as float32 rounds it.
+    """
     if not read.missing:
         return np.zeros(numbers.shape, dtype=bool)
     markers = parse_numbers(pa.array(read.missing)).by_either
-    # Beside wider numbers, 99999999 must not stand for 100000000.
-    narrow = markers if kind == pa.float32() else markers[(markers != np.floor(markers)) | (np.abs(markers) > 2**63)]
+    narrow = markers
+    if kind != pa.float32():
+        # Beside wider numbers, 99999999 must not stand for 100000000.
+        narrow = markers[(markers != np.floor(markers)) | (np.abs(markers) > 2**63)]
     with np.errstate(over="ignore"):
         return np.isin(numbers, [*markers, *narrow.astype(np.float32)])

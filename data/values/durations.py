@@ -1,10 +1,12 @@
 """Lengths of time as people and programs write them. A time of day is the time since midnight."""
 
 import re
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shardfit.data.values.number_forms import Floats, matches
 from shardfit.learning.inputs.readings import SECONDS_PER_DAY
@@ -32,6 +34,7 @@ _COUNT = r"\d{1,9}(?:[.,](?:\d\d?|\d{4,}))?|0[.,]\d+"
 
 
 def _in_words(unit: str) -> str:
+    """Build the pattern for an optional count of one unit, such as 5 min."""
     count = rf"{_COUNT}|\d+\.\d+" if unit == "seconds" else _COUNT
     return rf"(?:(?P<{unit}>{count})[ \xa0]*(?:{_UNITS[unit][1]})\.?,?[ \xa0]*(?:and )?)?"
 
@@ -52,21 +55,37 @@ _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def parse_durations(text: pa.Array) -> Floats:
-    """Seconds, to the microsecond, or NaN."""
+    """Return each text's seconds, to the microsecond, or NaN if it is no duration."""
     seconds = np.full(len(text), np.nan)
     unread = matches(text, r"\d")
     for form in _FORMS:
-        if unread.any() and (fits := unread & matches(text, form)).any():
+        if not unread.any():
+            break
+        fits = unread & matches(text, form)
+        if fits.any():
+            seconds[fits] = _seconds_in_form(text.filter(fits), form)
             unread &= ~fits
-            found = pc.extract_regex(text.filter(fits), form)
-            parts = {field.name: pc.struct_field(found, field.name) for field in found.type}
-            counts = {name: _as_counts(parts[name]) for name in _UNITS if name in parts}
-            if "half" in parts:
-                half = np.asarray(pc.ascii_lower(parts["half"]))
-                counts["hours"] = np.where(half == "", counts["hours"], counts["hours"] % 12 + 12 * (half == "pm"))
-            sign = np.where(pc.equal(parts["minus"], "-"), -1, 1) if "minus" in parts else 1
-            seconds[fits] = sign * sum(count * _UNITS[name][0] for name, count in counts.items())
     return np.round(seconds, 6)
+
+
+def _seconds_in_form(text: pa.Array, form: str) -> Floats:
+    """Add up the seconds of texts that all match one of `_FORMS`."""
+    found = pc.extract_regex(text, form)
+    parts = {field.name: pc.struct_field(found, field.name) for field in found.type}
+    counts = {name: _as_counts(parts[name]) for name in _UNITS if name in parts}
+    if "half" in parts:
+        counts["hours"] = hours_of_the_day(counts["hours"], parts["half"])
+    seconds = np.asarray(sum(count * _UNITS[name][0] for name, count in counts.items()))
+    if "minus" in parts:
+        return np.where(pc.equal(parts["minus"], "-"), -seconds, seconds)
+    return seconds
+
+
+def hours_of_the_day(hours: NDArray[Any], halves: pa.Array) -> NDArray[Any]:
+    """Convert the hours whose half is AM or PM to the 24-hour clock."""
+    lowered = pc.ascii_lower(halves)
+    starts = np.where(pc.equal(lowered, "pm"), 12, 0)
+    return np.where(pc.equal(lowered, ""), hours, hours % 12 + starts)
 
 
 def is_exact_unit(word: str) -> bool:
@@ -75,11 +94,12 @@ def is_exact_unit(word: str) -> bool:
 
 
 def _as_counts(text: pa.Array) -> Floats:
+    """Parse counts with either decimal mark. An empty one is 0."""
     return np.asarray(pc.utf8_lpad(pc.replace_substring(text, ",", "."), 1, "0").cast(pa.float64()))
 
 
 def written_durations(column: pa.Array) -> pa.Array:
-    """The same text for equal durations, in whatever unit they are stored."""
+    """Write typed durations as ISO 8601 text, which is the same in whatever unit they are stored."""
     counts = column.cast(pa.int64()).cast(pa.float64(), safe=False)
     seconds = pa.array(np.round(np.asarray(counts) / _PER_SECOND[column.type.unit], 6), from_pandas=True)
     return pc.binary_join_element_wise("PT", seconds.cast(pa.string()), "S", "")

@@ -18,6 +18,13 @@ from shardfit.learning.inputs.readings import MARKS, DateColumn, Mark, NumberFor
 
 _USUAL_MARKS: dict[str | None, Mark] = {";": ",", ",": "."}
 _NO_READINGS = Readings()
+# A notation is plain if so many distinct values show it, in such a share of the rows that could.
+_FEW_VALUES = 2
+_SHARE_WITH_FEW_VALUES = 1 / 3
+# Of numbers rounded to three places, only a tenth show their mark.
+_MANY_VALUES = 10
+_SHARE_WITH_MANY_VALUES = 0.05
+_MOST_SLIPS = 2
 
 
 class Shown(IntEnum):
@@ -30,7 +37,7 @@ class Shown(IntEnum):
 
     @classmethod
     def by(cls, first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.int8]:
-        """Tell it for each value, from its reading in either notation."""
+        """Classify each value by its readings in the two notations, which are NaN where it has none."""
         shown = np.full(len(first), cls.NOTHING, np.int8)
         shown[np.isnan(second) & ~np.isnan(first)] = cls.FIRST
         shown[np.isnan(first) & ~np.isnan(second)] = cls.SECOND
@@ -49,7 +56,7 @@ class Evidence:
 
     @classmethod
     def of(cls, readings: Mapping[str, NDArray[np.float64]], counts: NDArray[np.int64]) -> Self:
-        """From each notation's reading of the distinct values, and how often each value occurs."""
+        """Count the evidence, from each notation's reading of the distinct values and how often each occurs."""
         shown = Shown.by(*readings.values())
         alone = dict(zip(readings, (shown == Shown.FIRST, shown == Shown.SECOND), strict=True))
         rows = Counter({name: int(counts[where].sum()) for name, where in alone.items() if where.any()})
@@ -60,27 +67,38 @@ class Evidence:
 
     @property
     def choice(self) -> str | None:
+        """The notation that most rows show, if any does."""
         return max(self.rows, key=self.rows.__getitem__, default=None)
 
     @property
     def share(self) -> float:
+        """The share of rows that show a notation, among those to which it matters."""
         return self.rows.total() / max(self.rows.total() + self.in_doubt, 1)
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is more than a few slips. Of numbers rounded to three places, only a tenth show their mark."""
-        return (self.distinct >= 2 and self.share >= 1 / 3) or (self.distinct >= 10 and self.share >= 0.05)
+        """Whether more values show a notation than a few slips would."""
+        if self.distinct >= _MANY_VALUES:
+            return self.share >= _SHARE_WITH_MANY_VALUES
+        return self.distinct >= _FEW_VALUES and self.share >= _SHARE_WITH_FEW_VALUES
 
     @property
     def is_mixed(self) -> bool:
-        """Files may differ in their notation, but one or two values that do are slips."""
-        return len(self.rows) > 1 and min(self.rows.values()) > 2
+        """Whether both notations are in use, each in more rows than slips account for."""
+        return len(self.rows) > 1 and min(self.rows.values()) > _MOST_SLIPS
 
     def order_against(self, known: DateOrder | None) -> DateOrder | None:
-        """With no order, only the dates that have one reading are read."""
+        """Return the order of day and month to read by, or None if a few dates contradict the `known` one."""
         if self.choice in (None, known):
             return known
         return cast(DateOrder, self.choice) if self.is_plain or known is None else None
+
+
+class _NewMark(NamedTuple):
+    """A decimal mark that a file shows where the model expects another. It `is_plain` if that is no slip."""
+
+    mark: Mark | None
+    is_plain: bool
 
 
 class Marks(NamedTuple):
@@ -94,6 +112,7 @@ class Marks(NamedTuple):
 
     @classmethod
     def throughout(cls, mark: Mark) -> Self:
+        """Read every number by this decimal mark."""
         return cls(mark, dict.fromkeys(MARKS, mark))
 
 
@@ -111,7 +130,7 @@ class Notation:
     is_by_row: bool = False
 
     def for_model(self, readings: Readings, categories: Collection[str]) -> Self:
-        """Categories are no numbers, so they say nothing about how those are written."""
+        """Combine this with a model's readings. Its `categories` are no numbers, so their evidence is dropped."""
         marks = {name: each for name, each in self.marks.items() if name not in categories}
         return replace(self, marks=marks, knows=readings)
 
@@ -121,20 +140,24 @@ class Notation:
 
     def verdict(self, given: DateOrder | None) -> Hashable:
         """Give all that the reading of a row alone depends on. `given` is the order in read.dates."""
-        return self._departure, self._sole_mark, tuple(map(self.order_of, self.knows.dates)), self.dotted_order(given)
+        return self._new_mark, self._sole_mark, tuple(map(self.order_of, self.knows.dates)), self.dotted_order(given)
 
     def order_of(self, column: DateColumn) -> DateOrder | None:
+        """Return the order for a column's dates such as 01/02/2024, or None if it is in doubt."""
         shown = Evidence() if self.is_by_row else self.orders.get(column.name, Evidence())
         if shown.choice is None:
             # First days of months show no order, so the file's other dates speak for them if theirs is new.
-            others = ((self.orders.get(each.name, Evidence()), each.order) for each in self.knows.dates)
-            shown = sum((each for each, known in others if each.choice != known and each.rows), Evidence())
+            shown = Evidence()
+            for other in self.knows.dates:
+                evidence = self.orders.get(other.name, Evidence())
+                if evidence.rows and evidence.choice != other.order:
+                    shown += evidence
             if len(shown.rows) > 1 or (column.order is None and not shown.is_plain):
                 return None
         return shown.order_against(column.order)
 
     def dotted_order(self, given: DateOrder | None) -> DateOrder | None:
-        """For dates such as 01.02.2024. `given` is the one in read.dates."""
+        """Return the order for dates such as 01.02.2024. `given` is the one in read.dates."""
         shown = sum((self.dotted.get(each.name, Evidence()) for each in self.knows.dates), Evidence())
         if given:
             # A setting that is meant for 01/02/2024 leaves a file of 31.01.2024 as it is.
@@ -142,29 +165,40 @@ class Notation:
         return shown.order_against(self.knows.dotted or "day_first") if shown.choice else self.knows.dotted
 
     def marks_of(self, name: str) -> Marks:
+        """Return the marks by which to read a column's numbers."""
         known = self.knows.form_of(name)
         shown = self.marks_shown(name)
-        if shown and (own := cast(Mark | None, shown.choice)):
+        if shown and shown.choice:
+            own = cast(Mark, shown.choice)
             if known.decimal in (None, own) or shown.is_plain:
                 return Marks.throughout(own)
-            return Marks(own, {own: own} if own == self._usual and own not in known.met else {})
+            # A few values contradict the model. They settle their own sign only if the separator backs them up.
+            if own == self._separators_mark and own not in known.met:
+                return Marks(own, {own: own})
+            return Marks(own, {})
         settled = {sign: mark for sign in MARKS if (mark := self._settle(sign, known))}
         if self.is_by_row:
             return Marks(None, settled)
-        return Marks(self._departure[0] or ("," if known.decimal == "," else "."), settled)
+        if self._new_mark.mark:
+            return Marks(self._new_mark.mark, settled)
+        return Marks("," if known.decimal == "," else ".", settled)
 
     def _settle(self, sign: Mark, known: NumberForm) -> Mark | None:
-        """The mark for a column that shows none itself, if three digits follow this sign."""
-        (other, is_plain) = self._departure
-        usual = self._usual
+        """Choose the decimal mark for values such as 1.234 with this `sign`, in a column that shows no mark itself.
+
+        Return None if neither the model, the file's other columns nor its separator settles it.
+        """
+        other, is_plain = self._new_mark
+        usual = self._separators_mark
         if known.decimal == "unsure":
             return "." if sign == usual == "." and other != "," else None
         if sign in known.met:
+            if is_plain and other != known.decimal:
+                return None
             # If training had three decimals too, a separator that goes with the other mark is a reason for doubt.
-            is_doubted = (is_plain and other != known.decimal) or (
-                len(known.met) == 2 and sign == usual != known.decimal
-            )
-            return None if is_doubted else known.decimal
+            if len(known.met) == len(MARKS) and sign == usual and usual != known.decimal:
+                return None
+            return known.decimal
         if is_plain or (known.decimal is None and other and self.delimiter not in (None, ",")):
             return other
         if usual and usual == known.decimal and (sign == usual or not known.met):
@@ -181,15 +215,18 @@ class Notation:
         return cast(Mark, shown.choice) if len(shown.rows) == 1 and shown.is_plain else None
 
     @property
-    def _usual(self) -> Mark | None:
+    def _separators_mark(self) -> Mark | None:
+        """The decimal mark that goes with the file's separator."""
         return _USUAL_MARKS.get(self.delimiter)
 
     @cached_property
-    def _departure(self) -> tuple[Mark | None, bool]:
-        """The one mark that columns show where the model expects another, and whether that is more than a slip."""
+    def _new_mark(self) -> _NewMark:
+        """The one mark that columns show where the model expects another."""
         news = [
             each for name, each in self.marks.items() if each.choice not in (None, self.knows.form_of(name).decimal)
         ]
-        if len(marks := {each.choice for each in news}) != 1:
-            return None, False
-        return cast(Mark, marks.pop()), any(each.is_plain for each in [*news, sum(news, Evidence())])
+        marks = {each.choice for each in news}
+        if len(marks) != 1:
+            return _NewMark(None, is_plain=False)
+        is_plain = any(each.is_plain for each in news) or sum(news, Evidence()).is_plain
+        return _NewMark(cast(Mark, marks.pop()), is_plain)

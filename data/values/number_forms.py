@@ -24,8 +24,11 @@ _MAY_BE_FORMATTED = r"^[A-Z]{0,3}[^A-Za-z/:]+([A-Z]{1,3}[^A-Za-z]*|e[+-]?\d+)?$"
 
 
 def _form(point: str, grouping: str) -> str:
-    # India groups 1,23,456.
-    grouped = rf"[1-9]\d{{0,2}}([{grouping}{_SPACES}]\d{{3}})+" + r"|[1-9]\d?(,\d\d)+,\d{3}" * (grouping == ",")
+    """Build the pattern for numbers with this decimal point, and this sign between thousands."""
+    grouped = rf"[1-9]\d{{0,2}}([{grouping}{_SPACES}]\d{{3}})+"
+    if grouping == ",":
+        # India groups 1,23,456.
+        grouped += r"|[1-9]\d?(,\d\d)+,\d{3}"
     return rf"(?i)^[+{_MINUS}]?((\d+({point}\d*)?|{point}\d+)(e[+-]?\d+)?|({grouped})({point}\d*)?|∞)$"
 
 
@@ -41,7 +44,7 @@ _TRUTH_PAIRS = (("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"), ("off"
 TRUTHS = {word: truth for pair in _TRUTH_PAIRS for truth, word in enumerate(pair)}
 
 
-class Numbers(NamedTuple):
+class ParsedNumbers(NamedTuple):
     """What each text is if the decimal mark is a point, and if it is a comma. NaN where it is no number."""
 
     by_point: Floats
@@ -58,6 +61,7 @@ class Numbers(NamedTuple):
 
     @property
     def by_either(self) -> Floats:
+        """The reading with a decimal point, or else that with a comma."""
         return np.where(np.isnan(self.by_point), self.by_comma, self.by_point)
 
     @property
@@ -68,47 +72,65 @@ class Numbers(NamedTuple):
         return {sign: where for sign, where in zip(MARKS, (point < comma, comma < point), strict=True) if where.any()}
 
 
-def parse_numbers(text: pa.Array) -> Numbers:
+def parse_numbers(text: pa.Array) -> ParsedNumbers:
+    """Parse each text both with a decimal point and with a decimal comma."""
     has_comma = np.asarray(pc.find_substring(text, ",")) >= 0
     dotted = pc.replace_substring(text, ",", ".") if has_comma.any() else text
-    point = np.asarray(pc.find_substring(dotted, "."))
-    if (numbers := cast_to_floats(dotted)) is None:
+    point_at = np.asarray(pc.find_substring(dotted, "."))
+    numbers = cast_to_floats(dotted)
+    if numbers is None:
         numbers = _as_floats(dotted, matches(dotted, _PLAIN))
-    has_point = (point >= 0) & ~has_comma
+    has_point = (point_at >= 0) & ~has_comma
+    thousands = _as_thousands(dotted, numbers, point_at)
+    by_point = np.where(has_comma, thousands, numbers)
+    by_comma = np.where(has_point, thousands, numbers)
+    # The slower way is for the rest, such as 1,234.5 and $3.
     units = dict[str, Flags]()
-    # What each is if its sign groups thousands.
-    grouped = np.full(len(text), np.nan)
-    may_group = (point > 0) & (np.abs(numbers) >= 1) & (np.abs(numbers) < 1000)
-    if (may_group := may_group & (np.asarray(pc.binary_length(text)) == point + 4)).any():
-        may_group[may_group] = matches(dotted.filter(may_group), r"^[+-]?[1-9]\d?\d?\.\d\d\d$")
-        grouped[may_group] = np.round(numbers[may_group] * 1000)
-    by_point = np.where(has_comma, grouped, numbers)
-    by_comma = np.where(has_point, grouped, numbers)
-    if (rest := np.isnan(numbers)).any():
+    rest = np.isnan(numbers)
+    if rest.any():
         rest &= matches(text, _MAY_BE_FORMATTED)
     if rest.any():
-        by_point[rest], by_comma[rest], found = _parse_formatted(text.filter(rest))
-        for unit, where in found.items():
+        formatted = _parse_formatted(text.filter(rest))
+        by_point[rest] = formatted.by_point
+        by_comma[rest] = formatted.by_comma
+        for unit, where in formatted.units.items():
             units[unit] = rest.copy()
             units[unit][rest] = where
-    return Numbers(by_point, by_comma, units)
+    return ParsedNumbers(by_point, by_comma, units)
+
+
+def _as_thousands(dotted: pa.Array, numbers: Floats, point_at: NDArray[np.int32]) -> Floats:
+    """Read the texts such as 1.234 as 1234, and all others as NaN."""
+    thousands = np.full(len(dotted), np.nan)
+    may_group = (point_at > 0) & (np.abs(numbers) >= 1) & (np.abs(numbers) < 1000)
+    may_group &= np.asarray(pc.binary_length(dotted)) == point_at + len(".234")
+    if may_group.any():
+        may_group[may_group] = matches(dotted.filter(may_group), r"^[+-]?[1-9]\d?\d?\.\d\d\d$")
+        thousands[may_group] = np.round(numbers[may_group] * 1000)
+    return thousands
 
 
 def matches(text: pa.Array, pattern: str) -> Flags:
+    """Flag the texts in which the pattern is found."""
     return np.array(pc.match_substring_regex(text, pattern).fill_null(_NO))
 
 
 def are_truths(words: Collection[str]) -> bool:
-    """Whether these spell both false and true, and nothing else. N and F may be near and far, so pairs are whole."""
+    """Say whether the words spell both false and true, and nothing else.
+
+    Short ones count only in whole pairs, since N and F may be near and far.
+    """
     lowered = {word.lower() for word in words}
     spelled_out = lowered <= {"false", "true", "no", "yes", "0", "1"}
-    paired = lowered == {word for pair in _TRUTH_PAIRS if lowered.issuperset(pair) for word in pair}
+    whole_pairs = [pair for pair in _TRUTH_PAIRS if lowered.issuperset(pair)]
+    paired = lowered == {word for pair in whole_pairs for word in pair}
     return (spelled_out or paired) and {TRUTHS[word] for word in lowered} == {0, 1}
 
 
 def cast_to_floats(text: pa.Array | pa.ChunkedArray) -> Floats | None:
-    """None unless all are written as a program writes numbers. Failing on many is slow, so a few are tried first."""
+    """Parse texts that are all written as a program writes numbers, or else return None."""
     try:
+        # Failing on many is slow, so a few are tried first.
         if len(text) > _TRIED:
             text[:_TRIED].cast(pa.float64())
         return np.array(text.cast(pa.float64()))
@@ -116,7 +138,8 @@ def cast_to_floats(text: pa.Array | pa.ChunkedArray) -> Floats | None:
         return None
 
 
-def _parse_formatted(text: pa.Array) -> Numbers:
+def _parse_formatted(text: pa.Array) -> ParsedNumbers:
+    """Parse numbers that have a currency, a percent sign, grouped thousands or the digits of another script."""
     if (foreign := matches(text, r"[^\P{Nd}0-9]")).any():
         text = pc.replace_with_mask(text, foreign, pa.array(map(_in_ascii_digits, text.filter(foreign).to_pylist())))
     # A spreadsheet's accounting format shows zero as a dash.
@@ -134,10 +157,11 @@ def _parse_formatted(text: pa.Array) -> Numbers:
         minus = pc.if_else(matches(amounts, f"[({_MINUS}]"), "-", "")
         text = pc.replace_with_mask(text, is_amount, pc.binary_join_element_wise(minus, digits, ""))
     by_point, by_comma = (_parse_with(text, mark, units.get("%")) for mark in _FORMS)
-    return Numbers(by_point, by_comma, units)
+    return ParsedNumbers(by_point, by_comma, units)
 
 
 def _parse_with(text: pa.Array, mark: Mark, is_percent: Flags | None) -> Floats:
+    """Parse texts that have no unit by one decimal mark. Those that were percentages become fractions."""
     if not (is_number := matches(text, _FORMS[mark])).any():
         return np.full(len(text), np.nan)
     text = pc.replace_substring(pc.if_else(is_number, text, _NO_TEXT), "." if mark == "," else ",", "")
@@ -151,6 +175,7 @@ def _parse_with(text: pa.Array, mark: Mark, is_percent: Flags | None) -> Floats:
 
 
 def _as_floats(text: pa.Array, is_number: Flags) -> Floats:
+    """Cast the flagged texts, and give NaN for the others."""
     return np.array((text if is_number.all() else pc.if_else(is_number, text, _NO_TEXT)).cast(pa.float64()))
 
 

@@ -42,6 +42,7 @@ class Rows:
         return len(self.positions)
 
     def place(self, row: int) -> str:
+        """Name a row's file and line, for a message."""
         return f"{self.origin}, {self.unit} {self.positions[row]}"
 
     @property
@@ -55,6 +56,7 @@ class Rows:
         return replace(self, table=self.table.slice(start, stop - start), positions=self.positions[start:stop])
 
     def holding(self, table: pa.Table) -> Self:
+        """Return the same rows with other columns."""
         return replace(self, table=table)
 
 
@@ -66,16 +68,17 @@ class Table(Protocol):
 
 
 def mixed(text: pa.Array, units: pa.Array) -> pa.Array:
+    """Make a MIXED column, or a plain one of text if no cell stores a number."""
     return text if units.null_count == len(units) else pa.StructArray.from_arrays([text, units], fields=list(MIXED))
 
 
 def as_written(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A column in a type that can be shown or saved."""
+    """Return a column in a type that can be shown or saved."""
     return pc.struct_field(column, "text") if column.type == MIXED else column
 
 
-def typed_by_hand(column: pa.ChunkedArray | pa.Array) -> pa.Array | None:
-    """The values that their file holds as text, and null for the rest. None if it is no column of text."""
+def text_values(column: pa.ChunkedArray | pa.Array) -> pa.Array | None:
+    """Return the values that the file holds as text, and null for the rest. Other columns give None."""
     if column.type == MIXED:
         column = pc.if_else(pc.struct_field(column, "unit").is_null(), pc.struct_field(column, "text"), None)
     if not is_text(column.type):
@@ -84,15 +87,13 @@ def typed_by_hand(column: pa.ChunkedArray | pa.Array) -> pa.Array | None:
 
 
 def is_text(kind: pa.DataType) -> bool:
-    return (kind.value_type if pa.types.is_dictionary(kind) else kind) in (
-        pa.string(),
-        pa.large_string(),
-        pa.string_view(),
-    )
+    if pa.types.is_dictionary(kind):
+        kind = kind.value_type
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def rows_per_block(columns: int) -> int:
-    """How many rows to hold at once, so that memory follows neither the length nor the width of a table."""
+    """Choose how many rows to hold at once, so that memory follows neither a table's length nor its width."""
     return min(max(_CELLS_PER_BLOCK // max(columns, 1), _FEWEST_ROWS_PER_BLOCK), _MOST_ROWS_PER_BLOCK)
 
 
@@ -102,8 +103,11 @@ def spans(sizes: NDArray[np.int64], most_rows: int, most_bytes: float) -> Iterat
     start = 0
     while start < len(sizes):
         fitting = int(np.searchsorted(before, before[start] + most_bytes, "right")) - 1
-        yield start, (start := max(min(fitting, start + most_rows), start + 1))
+        stop = max(min(fitting, start + most_rows), start + 1)
+        yield start, stop
+        start = stop
 
 
 def counted(count: int, unit: str = "row") -> str:
+    """Write a count with its unit, as in 1 row or 1,200 rows."""
     return f"{count:,} {unit}{'' if count == 1 else 's'}"

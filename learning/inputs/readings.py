@@ -16,6 +16,11 @@ MARKS: tuple[Mark, Mark] = (".", ",")
 NO_ZONE = "none"
 USUAL_FIRST_YEAR = 1969
 SECONDS_PER_DAY = 86_400
+# A bare number may be twice the highest percentage or twice 100%, but never over ten times the highest.
+_LEEWAY = 2
+_LEEWAY_OF_SMALL_PERCENTAGES = 10
+# 1970-01-01 was a Thursday.
+_FIRST_WEEKDAY = 3
 DATE_PARTS = {
     "days": "the days since 1970-01-01, with the time of day as a fraction",
     "month": "1 to 12",
@@ -36,17 +41,18 @@ class NumberForm(Record):
     unit: str = ""
     # A unit in words, such as kg, that followed the numbers.
     suffix: str = ""
-    # Whether its percentages were at most 100, which is all that older models know of them.
-    is_share: bool = False
-    # As a fraction.
+    # The largest size among its percentages, as a fraction.
     highest_percentage: float | None = None
 
     @property
     def largest_fraction(self) -> float:
-        """A bare number beyond this, such as 12, must be a slip for 12%."""
-        if highest := self.highest_percentage:
-            return min(10 * highest, 2 * max(highest, 1))
-        return 2 if self.is_share else np.inf
+        """The largest bare number that may stand among the percentages. A larger one is a slip, as 12 for 12%."""
+        highest = self.highest_percentage
+        if highest is None:
+            return np.inf
+        if highest == 0:
+            return _LEEWAY
+        return min(_LEEWAY_OF_SMALL_PERCENTAGES * highest, _LEEWAY * max(highest, 1))
 
 
 @lru_cache(maxsize=1024)
@@ -63,11 +69,12 @@ class DateColumn(Record):
     first_year: int = USUAL_FIRST_YEAR
     # On whose clock the parts are read, or NO_ZONE if training named none. Unset, it is any clock that is written.
     zone: str | None = None
-    # Whether it had days such as 31-01-24. Older models do not say.
-    met_three_pairs: bool = True
+    # Whether it had days such as 31-01-24.
+    met_three_pairs: bool = False
 
     @property
     def parts(self) -> list[str]:
+        """The names of the columns of numbers that it becomes."""
         return [f"{self.name} ({part})" for part in DATE_PARTS]
 
     @property
@@ -80,6 +87,7 @@ class DateColumn(Record):
         return f"{self.name} (day)"
 
     def split(self, seconds: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
+        """Turn seconds since 1970 into a column for each of the `parts`."""
         whole, within = np.divmod(np.nan_to_num(seconds).astype(np.int64), SECONDS_PER_DAY)
         days = whole.astype("datetime64[D]")
         months = days.astype("datetime64[M]")
@@ -87,14 +95,17 @@ class DateColumn(Record):
             seconds / SECONDS_PER_DAY,
             months.astype(np.int64) % 12 + 1,
             (days - months).astype(np.int64) + 1,
-            (whole + 3) % 7,
+            (whole + _FIRST_WEEKDAY) % 7,
             within / 3600,
         )
         return {name: np.where(np.isnan(seconds), np.nan, each) for name, each in zip(self.parts, values, strict=True)}
 
 
 class Readings(Record):
-    """`booleans` are 0 for false and 1 for true. `durations` are in seconds, and a time of day counts from midnight."""
+    """How a table's columns are read.
+
+    `booleans` are 0 for false and 1 for true. `durations` are in seconds, and a time of day counts from midnight.
+    """
 
     booleans: tuple[str, ...] = ()
     dates: tuple[DateColumn, ...] = ()
@@ -113,6 +124,6 @@ class Readings(Record):
         return {form.name: form for form in self.forms}
 
     def sources(self, numbers: Sequence[str]) -> list[str]:
-        """The columns of a file from which these columns of numbers are made."""
+        """Name the columns of a file from which these columns of numbers are made."""
         dates = {part: column.name for column in self.dates for part in column.parts}
         return list(dict.fromkeys(dates.get(name, name) for name in numbers))

@@ -4,35 +4,68 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import NormalDist
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
+from pydantic import BeforeValidator
 
 from shardfit.learning.batching.examples import Examples
+from shardfit.learning.inputs.readings import Readings
 from shardfit.learning.inputs.table_features import Features, NumberColumn
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.profiles.profiles import TARGET, Distribution, Profile
 from shardfit.learning.targets.numbers import NumberTarget
 
 _SHARES = (np.arange(50) + 0.5) / 50
+# In standard deviations, how far float32 may have moved a whole number.
+_ROUNDING = 1e-5
+# Format 1 knows only whether a column had gaps.
+_ASSUMED_MISSING_SHARE = 0.5
+
+
+def _with_current_readings(schema: Any) -> Any:
+    """Bring the readings in a task's stored schema up to date."""
+    if not isinstance(schema, dict):
+        return schema
+    readings = schema["features"].get("readings", {})
+    for form in readings.get("forms", ()):
+        # Format 2 has this beside highest_percentage, from which it follows.
+        form.pop("is_share", None)
+    for column in readings.get("dates", ()):
+        # Format 1 does not say, and read such days with the year last.
+        column.setdefault("met_three_pairs", True)
+    return schema
+
+
+StoredSchema = Annotated[TaskSchema, BeforeValidator(_with_current_readings)]
+"""A task's schema as a field of a record, in any format."""
+
+
+def with_durations_as_learnt(table: pa.Table, readings: Readings) -> pa.Table:
+    """Turn typed durations into counts of their own unit for a model of format 1, which learnt them that way."""
+    is_format_1 = readings.decimal is None
+    if not (is_format_1 and any(map(pa.types.is_duration, table.schema.types))):
+        return table
+    fields = [each.with_type(pa.int64()) if pa.types.is_duration(each.type) else each for each in table.schema]
+    return table.cast(pa.schema(fields))
 
 
 def without_holdout_keys(version: Any) -> Any:
-    """A version of format 1 names the columns that it held rows out by. Its prepared rows tell more."""
-    return (
-        {key: each for key, each in version.items() if key != "holdout_keys"} if isinstance(version, dict) else version
-    )
+    """Drop the holdout's columns from a version of format 1. Its prepared rows tell more."""
+    if not isinstance(version, dict):
+        return version
+    return {key: each for key, each in version.items() if key != "holdout_keys"}
 
 
 def source_hash_of_format_2(files: Iterable[Path]) -> str:
-    """The hash that a version of format 2 has of its module's source."""
+    """Hash a module's source files as format 2 did."""
     hashes = (hashlib.sha256(each.read_bytes().replace(b"\r\n", b"\n")).digest() for each in files)
     return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()
 
 
 def profile_from_features(schema: TaskSchema) -> Profile | None:
-    """A model folder of format 1 has no profile, but a table's bins and levels say much of what one would."""
+    """Estimate a table's profile from its bins and levels, since a model folder of format 1 has none."""
     if not isinstance(features := schema.features, Features):
         return None
     inputs = {column.name: _distribution(column) for column in features.numbers}
@@ -41,17 +74,20 @@ def profile_from_features(schema: TaskSchema) -> Profile | None:
 
 
 def decoded(schema: TaskSchema, examples: Examples) -> pa.Table | None:
-    """Prepared data of format 1 has no sample of its dev rows, but a table's can be worked out from their encoding."""
+    """Work out a table's rows from their encoding, since prepared data of format 1 has no sample of them."""
     if not isinstance(features := schema.features, Features):
         return None
     matrix = examples["numbers"].double().numpy()
     columns = {}
     flags = iter(matrix[:, len(features.numbers) :].T)
     for column, values in zip(features.numbers, matrix.T, strict=False):
-        values = values * column.deviation + column.mean if features.scaled else values
-        # Rounding makes whole numbers whole again.
-        values = np.where(np.abs(values - values.round()) < 1e-5 * column.deviation, values.round(), values)
-        columns[column.name] = pa.array(np.where(next(flags) if column.flags_missing else False, np.nan, values))
+        if features.scaled:
+            values = values * column.deviation + column.mean
+        is_whole = np.abs(values - values.round()) < _ROUNDING * column.deviation
+        values = np.where(is_whole, values.round(), values)
+        if column.flags_missing:
+            values = np.where(next(flags), np.nan, values)
+        columns[column.name] = pa.array(values)
     for each, codes in zip(features.categories, examples["categories"].numpy().T, strict=True):
         columns[each.name] = pa.array(["?", *each.levels]).take(codes)
     targets = examples["target"].numpy()
@@ -61,6 +97,7 @@ def decoded(schema: TaskSchema, examples: Examples) -> pa.Table | None:
 
 
 def _distribution(column: NumberColumn) -> Distribution:
+    """Estimate a column's quantiles from its bins, or else take it to be normal."""
     if column.edges:
         # A bin's mean is about the share of the rows above its middle.
         below = np.array([0, *(1 - np.convolve(column.bin_means, [0.5, 0.5], "valid")), 1])
@@ -68,7 +105,7 @@ def _distribution(column: NumberColumn) -> Distribution:
     else:
         quantiles = column.mean + column.deviation * np.array([NormalDist().inv_cdf(share) for share in _SHARES])
     return Distribution(
-        missing=0.5 * column.flags_missing,
+        missing=_ASSUMED_MISSING_SHARE if column.flags_missing else 0.0,
         quantiles=quantiles.tolist(),
         extremes=column.edges[:1] + column.edges[-1:],
     )

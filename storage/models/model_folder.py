@@ -17,7 +17,6 @@ from shardfit.learning.modules.traits import Traits
 from shardfit.learning.modules.unsaved import restore_unsaved, unsaved_tensors
 from shardfit.learning.networks.head_marks import Marks, head_marks
 from shardfit.learning.networks.network import Factory, Network
-from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.profiles.profiles import Profile
 from shardfit.learning.sync.partitions import load_named, named_tensors
 from shardfit.storage.fs.blocks import Block, is_intact, pack_tensors, read_block, read_verified, write_block
@@ -25,7 +24,7 @@ from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.dev_values import read_dev_values, write_dev_values
 from shardfit.storage.models.frozen import Frozen
-from shardfit.storage.models.migrations import profile_from_features
+from shardfit.storage.models.migrations import StoredSchema, profile_from_features
 
 _DESCRIPTION = "model.json"
 _MODULE_DESCRIPTION = "module.json"
@@ -68,7 +67,7 @@ class StoredModel(Record):
     epoch: int
     weights_sha256: str
     network: ModelConfig
-    tasks: dict[str, TaskSchema]
+    tasks: dict[str, StoredSchema]
     module: StoredClass | None = None
     head_marks: Marks = Field(default_factory=dict)
     is_refit: bool = False

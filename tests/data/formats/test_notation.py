@@ -14,7 +14,7 @@ from saved_forms import TABLE
 import shardfit
 from shardfit import InputError
 from shardfit.data.values import rows as blocks
-from shardfit.data.values.dates import Moments
+from shardfit.data.values.dates import DateTexts
 from shardfit.learning.inputs.readings import DateColumn
 
 
@@ -113,7 +113,7 @@ FORMATS = ["%Y-%m-%d %H:%M:%S", "%Y/%m/%dT%H:%M:%S.%f+02:00", "%d.%m.%Y %H:%M:%S
 
 @given(st.datetimes(datetime(1000, 1, 1)), st.sampled_from(FORMATS))
 def test_a_dates_parts_are_those_of_the_calendar(moment, form):
-    parts = DateColumn(name="x").split(Moments(pa.array([moment.strftime(form)])).clock(None, "day_first"))
+    parts = DateColumn(name="x").split(DateTexts(pa.array([moment.strftime(form)])).clock(None, "day_first"))
     hour = moment.hour + moment.minute / 60 + moment.second / 3600
     days = (moment - datetime(1970, 1, 1)).days + hour / 24
     expected = [days, moment.month, moment.day, moment.weekday(), hour]
