@@ -190,6 +190,7 @@ def untrained(data):
         network,
         logging.getLogger("shardfit").warning,
         {},
+        {},
     )
 
 
