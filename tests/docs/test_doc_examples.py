@@ -110,7 +110,7 @@ def test_the_python_example_runs(income, capsys):
 
 def test_a_users_test_passes_and_spares_the_real_store(income, shardfit_sandbox):
     income.write_text(blocks("README.md", "yaml")[0] + "credentials: production\n")
-    exec(blocks("docs/how-to/scheduling.md", "python")[0], module := {})
+    exec(blocks("docs/how-to/scheduling.md", "python")[-1], module := {})
     module["test_the_nightly_retrain"](shardfit_sandbox)
     assert list(shardfit_sandbox.store.glob("income/registry/versions/*")) and not Path("runs").exists()
 
