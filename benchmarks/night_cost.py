@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -205,16 +206,20 @@ def incremental_nights(data: Path) -> None:
 
 def bytes_of_an_update(data: Path) -> None:
     """What a full night and three updates read from a remote store, at two sizes. It trains a tiny network."""
-    read = Store.read
     counts = Counter[str]()
 
-    def counting(store: Store, name: str) -> bytes:
-        content = read(store, name)
-        counts["bytes"] += len(content)
-        return content
+    def counted(method: str) -> AbstractContextManager:
+        read = getattr(Store, method)
+
+        def counting(store: Store, *arguments: object) -> bytes:
+            content = read(store, *arguments)
+            counts["bytes"] += len(content)
+            return content
+
+        return patch.object(Store, method, counting)
 
     for first in (UPDATED_ROWS // NEW_ROWS, 4 * UPDATED_ROWS // NEW_ROWS):
-        with tempfile.TemporaryDirectory() as scratch, patch.object(Store, "read", counting):
+        with tempfile.TemporaryDirectory() as scratch, counted("read"), counted("read_start"):
             folder = Path(scratch)
             overrides = [*QUICK, "training.batch_size=1024", "retrain.incremental=true"]
             for day in range(first + 3):
