@@ -1,5 +1,6 @@
 """Which files a stopped night blames, and which of them a later night may go on without."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
@@ -11,26 +12,29 @@ from shardfit.storage.registry.registry import Registry
 
 
 class BadFiles:
-    """Only a file that has arrived since the champion can be left out. One that was rewritten holds its rows too."""
+    """The training files that may be blamed for a stop.
+
+    Only a file that has arrived since the champion can be left out. One that was rewritten holds its rows too.
+    """
 
     def __init__(self, registry: Registry, kind: Kind) -> None:
         self._registry = registry
         self._kind = kind
 
     def blame(self, reason: str, named: Iterable[str | None] = ()) -> dict[str, str]:
-        """The new files that are `named`, or that the `reason` for a stop speaks of."""
+        """Give the hashes of the new files that are `named`, or that the `reason` for a stop mentions."""
         wanted = set(named)
-        return {name: sha256 for name, sha256 in self._arrived.items() if name in wanted or name in reason}
+        return {name: sha256 for name, sha256 in self._arrived.items() if name in wanted or mentions(reason, name)}
 
     def all_new(self) -> dict[str, str]:
-        """The new files, unless an old one has changed, which may then as well be the cause."""
+        """Give the hashes of the new files, unless an old one has changed and may as well be the cause."""
         known = self._of_the_champion or {}
         if any(known.get(name, sha256) != sha256 for name, sha256 in self._tonight.items()):
             return {}
         return dict(self._arrived)
 
     def to_leave_out(self) -> list[str]:
-        """The files that stopped a night and are still as they were, if another has arrived that is worth a night."""
+        """List the files that stopped a night and are still as they were, if another file has arrived too."""
         blamed: dict[str, str] = {}
         for entry in self._registry.entries:
             if isinstance(entry, Acceptance):
@@ -53,12 +57,18 @@ class BadFiles:
 
     @cached_property
     def _arrived(self) -> dict[str, str]:
+        """The hash of each file whose name and content the champion's data lacked."""
         if (known := self._of_the_champion) is None:
             return {}
         hashes = set(known.values())
         found = {name: each for name, each in self._tonight.items() if name not in known and each not in hashes}
         # With no old file left, as when a query gives a new one each night, there is nothing to go on with.
         return found if len(found) < len(self._tonight) else {}
+
+
+def mentions(text: str, file: str) -> bool:
+    """Whether a text has the file's whole name, as against 11.csv or 1.csv.gz for 1.csv."""
+    return re.search(rf"(?<![\w.-]){re.escape(file)}(?![.-]?\w)", text) is not None
 
 
 def left_out_sentence(names: Sequence[str]) -> str:
@@ -73,6 +83,7 @@ def arrival_sentences(names: Iterable[str], left_out: Sequence[str]) -> list[str
 
 
 def _shown(names: Sequence[str]) -> str:
+    """Join the first few names, and count the rest."""
     shown = ", ".join(names[:MOST_SHOWN])
     if rest := names[MOST_SHOWN:]:
         shown += f" and {len(rest):,} more"
