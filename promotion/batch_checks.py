@@ -13,7 +13,7 @@ from shardfit.promotion.limits import MOST_SHOWN
 
 
 class BatchChecks:
-    """Feed it converted rows in order. `numbers` names the entries of their vectors."""
+    """The checks of rows that `add` is given in order. `numbers` names the entries of their vectors."""
 
     def __init__(self, checks: DataChecks, numbers: Sequence[str]) -> None:
         self._checks = checks
@@ -24,39 +24,47 @@ class BatchChecks:
         self._beyond = Counter[str]()
 
     def add(self, origin: str, inputs: pa.Table) -> None:
+        """Take converted rows from the file `origin`, and count their values beyond the limits of training."""
         if origin != self._origin:
             self._end_file()
             self._origin = origin
         self._sample.add(inputs)
-        if isinstance(features := self._checks.schema.features, Features):
+        features = self._checks.schema.features
+        if isinstance(features, Features):
             matrix = number_matrix(inputs)
             (low, high) = features.limits
             counts = (((matrix < low) | (matrix > high)) & (high > low)).sum(axis=0).tolist()
             self._beyond.update({name: count for name, count in zip(self._numbers, counts, strict=True) if count})
 
     def faults(self) -> list[str]:
-        """A sentence for each broken column, with the first file that showed it."""
+        """Give a sentence for each broken column, with the first file that showed it."""
         self._end_file()
-        found = [text + f" So it is in {files - 1:,} more files." * (files > 1) for text, files in self._found.values()]
+        found = []
+        for text, files in self._found.values():
+            if files > 1:
+                text += f" So it is in {files - 1:,} more files."
+            found.append(text)
         if rest := found[MOST_SHOWN:]:
             return [*found[:MOST_SHOWN], f"{len(rest):,} more columns look broken."]
         return found
 
     def notes(self) -> Iterator[str]:
-        """On single wild values, which do not make a batch broken. Dates move on, so they are left out."""
+        """Yield a note for each column with a few wild values. Dates move on, so they are left out."""
         features = self._checks.schema.features
-        parts = (
-            {part for each in features.readings.dates for part in each.parts} if isinstance(features, Features) else ()
-        )
-        for name in [name for name in self._beyond if name not in self._found and name not in parts][:MOST_SHOWN]:
-            rows = f"{self._beyond[name]:,} row{'s' * (self._beyond[name] > 1)}"
+        parts = set[str]()
+        if isinstance(features, Features):
+            parts = {part for each in features.readings.dates for part in each.parts}
+        names = [name for name in self._beyond if name not in self._found and name not in parts]
+        for name in names[:MOST_SHOWN]:
+            count = self._beyond[name]
+            rows = "1 row" if count == 1 else f"{count:,} rows"
             yield f"{rows} had a value of {name!r} far outside those of training. It is read as the nearest limit."
 
     def _end_file(self) -> None:
+        """Check the sample of the current file, and start a new one."""
         if self._sample.count:
-            for fault in self._checks.faults(
-                self._checks.columns(with_named_numbers(self._sample.rows, self._numbers))
-            ):
+            columns = self._checks.columns(with_named_numbers(self._sample.rows, self._numbers))
+            for fault in self._checks.faults(columns):
                 text, files = self._found.get(fault.column, (f"{self._origin}: {fault.text}", 0))
                 self._found[fault.column] = text, files + 1
         self._sample = RowSample()

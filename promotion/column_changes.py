@@ -8,10 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardfit.learning.profiles.profiles import (
-    Distribution,
-    RowOrder,
-)
+from shardfit.learning.profiles.profiles import Distribution, RowOrder
 from shardfit.promotion.limits import COMPARED_QUANTILES, FEWEST_ROWS, RARE_CHANCE, TRENDING
 
 Floats = NDArray[np.float64]
@@ -19,7 +16,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Fault:
-    """`column` is its name among converted columns, and `text` a sentence that starts in lower case."""
+    """What is wrong with one converted column. `text` is a sentence that starts in lower case."""
 
     column: str
     text: str
@@ -44,21 +41,26 @@ class Column:
 
     @cached_property
     def numbers(self) -> Floats:
-        """Those that are there, sorted. It is empty for categories, and where training had none."""
+        """The values that are not missing, sorted. Empty for categories, and where training had no numbers."""
         values = self.values.to_numpy() if self.before.quantiles else np.empty(0)
         return np.sort(values[~np.isnan(values)])
 
     @property
     def order(self) -> RowOrder:
+        """How the column's values followed one another in training. Rewritten rows have no season to allow for."""
         known = self.before.order or RowOrder(repeats=1.0, trend=1.0)
-        return RowOrder(counts_rows=known.counts_rows) if self.is_rewritten and not self.is_date else known
+        if self.is_rewritten and not self.is_date:
+            return RowOrder(counts_rows=known.counts_rows)
+        return known
 
     @property
     def trends(self) -> bool:
+        """Whether the column follows a season or a trend."""
         return max(self.order.trend, self.order.repeats) > TRENDING
 
     @property
     def extremes(self) -> tuple[float, ...]:
+        """The least and the greatest value in training."""
         return self.before.extremes or (self.before.quantiles[0], self.before.quantiles[-1])
 
     @cached_property
@@ -68,21 +70,29 @@ class Column:
 
     @property
     def noise(self) -> float:
+        """The distance from training that chance alone may give so few rows."""
         return math.sqrt(RARE_CHANCE / 2 / len(self.values)) / 2
 
     @cached_property
     def factor(self) -> float:
+        """The factor by which the values have clearly grown since training."""
         return scale_factor(np.array(self.before.quantiles), self.numbers)
 
     @property
     def medians(self) -> str:
-        """Without the zeros, which no change of unit moves."""
-        before, now = (each[each != 0] for each in (np.array(self.before.quantiles), self.numbers))
-        before, now = (np.median(each) if len(each) else 0 for each in (before, now))
+        """A phrase with the median then and now, without the zeros, which no change of unit moves."""
+        before = _median_without_zeros(np.array(self.before.quantiles))
+        now = _median_without_zeros(self.numbers)
         return f"a typical value was {before:,.4g} and is now {now:,.4g}"
 
     def fault(self, text: str) -> Fault:
         return Fault(self.name, f"{self.title} {text}.")
+
+
+def _median_without_zeros(values: Floats) -> float:
+    if not values.any():
+        return 0
+    return float(np.median(values[values != 0]))
 
 
 def scale_factor(before: Floats, now: Floats) -> float:
@@ -98,6 +108,7 @@ def scale_factor(before: Floats, now: Floats) -> float:
 
 
 def is_beyond(factor: float, limit: float) -> bool:
+    """Whether a factor is above `limit`, or below its inverse."""
     return not 1 / limit <= factor <= limit
 
 

@@ -31,12 +31,7 @@ from shardfit.learning.profiles.profiles import (
 )
 from shardfit.learning.targets.label_sets import LabelSetTarget
 from shardfit.learning.targets.row_weights import WEIGHT
-from shardfit.promotion.column_changes import (
-    Column,
-    Fault,
-    is_beyond,
-    is_clear_rise,
-)
+from shardfit.promotion.column_changes import Column, Fault, is_beyond, is_clear_rise
 from shardfit.promotion.limits import (
     BLOCKWISE,
     COMMON_WORDS,
@@ -60,14 +55,14 @@ _LABEL_SEPARATORS = re.compile(r"\s*[,;|]\s*")
 
 @dataclass(frozen=True)
 class DataChecks:
-    """For one task of a model. They need no labels, so a batch to predict takes them too."""
+    """The checks for one task of a model. They need no labels, so a batch to predict takes them too."""
 
     schema: TaskSchema
     profile: Profile
     limits: RetrainConfig
 
     def columns(self, rows: pa.Table, rewritten: Collection[str] = ()) -> dict[str, Column]:
-        """Those that are checked, of converted rows whose numbers are named."""
+        """Pair each checked column of converted rows with its profile from training."""
         features = self.schema.features
         settings = self.schema.settings
         dates = features.readings.dates if isinstance(features, Features) else ()
@@ -84,14 +79,15 @@ class DataChecks:
         for name, values in described_columns(rows, is_text=not isinstance(features, Features)).items():
             source = sources.get(name, name)
             if name in before and name not in other_parts and source not in self.limits.unchecked:
-                title = f"the {'target' if name == TARGET else 'column'} {source!r}"
-                title = f"the length of {title}" if aspects.get(name) == LENGTH else title
+                title = f"the target {source!r}" if name == TARGET else f"the column {source!r}"
+                if aspects.get(name) == LENGTH:
+                    title = f"the length of {title}"
                 is_rewritten = name in rewritten or (aspects.get(name) == LENGTH and source in rewritten)
                 found[name] = Column(name, title, before[name], values, name in days, is_rewritten, aspects.get(name))
         return found
 
     def faults(self, columns: Mapping[str, Column]) -> Iterator[Fault]:
-        """At most one for a column. The scale of a target is left to the checks that have predictions."""
+        """Yield at most one fault for a column. The scale of a target is left to the checks that have predictions."""
         swapped = set[str]()
         for first, second in self._swaps(columns):
             swapped |= {first.name, second.name}
@@ -101,9 +97,12 @@ class DataChecks:
                 yield fault
 
     def _fault_of(self, column: Column, target: Column | None) -> Fault | None:
+        """Give the first fault that the checks for this kind of column find."""
         if column.aspect == WORDS:
-            # A new label brings its own words.
-            return None if target and _unseen_share(target) > MOST else self._other_words(column)
+            if target and _unseen_share(target) > MOST:
+                # A new label brings its own words.
+                return None
+            return self._other_words(column)
         if column.name == WEIGHT:
             # Weights that favour recent rows are high and alike in all new ones.
             return self._wild(column)
@@ -113,6 +112,7 @@ class DataChecks:
         return next(filter(None, (check(column) for check in checks)), None)
 
     def _emptied(self, column: Column) -> Fault | None:
+        """Find a clear rise in missing values, counting new placeholders such as NULL."""
         before = column.before.missing
         now = column.now.missing
         stand_ins = {level for level in column.now.shares if level.casefold() in _PLACEHOLDERS}
@@ -126,6 +126,7 @@ class DataChecks:
         return None
 
     def _rescaled(self, column: Column) -> Fault | None:
+        """Find a change of unit: a common factor, or an offset that takes most values out of their range."""
         values = column.numbers
         limits = self.limits
         if len(values) < FEWEST_ROWS or column.name == TARGET or column.order.counts_rows or _is_calendar(column):
@@ -143,7 +144,11 @@ class DataChecks:
         return None
 
     def _wild(self, column: Column) -> Fault | None:
-        if not len(column.numbers) or (extremes := column.extremes)[0] == extremes[1]:
+        """Find a notable share of values that are many times the largest of training."""
+        if not len(column.numbers):
+            return None
+        extremes = column.extremes
+        if extremes[0] == extremes[1]:
             return None
         room = self.limits.max_seasonal_change ** (COUNTER_POWER if column.order.counts_rows else 1)
         wild = column.numbers[np.abs(column.numbers) > room * max(map(abs, extremes))]
@@ -155,8 +160,9 @@ class DataChecks:
         return None
 
     def _joined(self, column: Column) -> Fault | None:
-        """With another separator, each set of labels would be learnt as a new label."""
-        if column.name != TARGET or not isinstance(target := self.schema.target, LabelSetTarget):
+        """Find another separator between labels, with which each set of them would be learnt as a new label."""
+        target = self.schema.target
+        if column.name != TARGET or not isinstance(target, LabelSetTarget):
             return None
         known = set(target.keys.to_pylist())
         joined = {
@@ -169,7 +175,7 @@ class DataChecks:
         return None
 
     def _recoded(self, column: Column) -> Fault | None:
-        """One new value may be a new shop or a new label, with a file of its own."""
+        """Find categories that were renamed. One new value is no fault: it may be a new shop, with its own file."""
         unseen = [level for level in column.now.shares if level not in column.before.shares]
         is_closed = (
             sum(column.before.shares.values()) + column.before.missing > 1 - NOTABLE_SHARE
@@ -184,6 +190,7 @@ class DataChecks:
         return None
 
     def _other_words(self, column: Column) -> Fault | None:
+        """Find texts that have lost the commonest words of training, as in another language or encoding."""
         usual = [word for word in column.before.shares if word]
         before = sum(column.before.shares[word] for word in usual)
         words = canonical(column.values.combine_chunks())
@@ -197,7 +204,7 @@ class DataChecks:
         return None
 
     def _swaps(self, columns: Mapping[str, Column]) -> Iterator[tuple[Column, Column]]:
-        """Pairs in which each is far from its own past, and near the other's."""
+        """Yield the pairs of columns in which each is far from its own past, and near the other's."""
         moved = [each for each in most_shifted(columns) if each.shift > NOTABLE_SHIFT]
         for first, second in combinations(moved, 2):
             pairs = ((first, second), (second, first))
@@ -211,6 +218,7 @@ class DataChecks:
 
 
 def most_shifted(columns: Mapping[str, Column]) -> list[Column]:
+    """List the columns that have moved furthest, rewritten ones first, without dates and weights."""
     others = (each for each in columns.values() if each.name != WEIGHT)
     plain = (each for each in others if not each.is_date and len(each.values) >= FEWEST_ROWS)
     return sorted(plain, key=lambda each: (not each.is_rewritten, -each.shift))[:MOST_PAIRED_COLUMNS]
@@ -220,12 +228,13 @@ def swap_fault(first: Column, second: Column) -> Fault:
     def typical(distribution: Distribution) -> str:
         return f"{distribution.median:,.4g}" if distribution.quantiles else listed(list(distribution.shares)[:1])
 
-    then, now = (" and ".join(typical(getattr(each, when)) for each in (first, second)) for when in ("before", "now"))
+    then = f"{typical(first.before)} and {typical(second.before)}"
+    now = f"{typical(first.now)} and {typical(second.now)}"
     return first.fault(f"has traded places with {second.title}: typical values were {then}, and are now {now}")
 
 
 def _misdated(column: Column) -> Fault | None:
-    """Dates that were not parsed often become 1970, and those with a wrong year land in the future."""
+    """Find dates far outside those of training. Unparsed ones often become 1970, and a wrong year is in the future."""
     if not (column.is_date and len(column.numbers)):
         return None
     low, high = column.extremes
@@ -237,7 +246,7 @@ def _misdated(column: Column) -> Fault | None:
 
 
 def _constant(column: Column) -> Fault | None:
-    """One value has taken over."""
+    """Find a column in which one value has taken over."""
     before = column.before
     filled = round(len(column.values) * (1 - column.now.missing))
     if filled < FEWEST_ROWS or not (before.quantiles or before.shares):
@@ -274,10 +283,11 @@ def _constant(column: Column) -> Fault | None:
 
 
 def _is_calendar(column: Column) -> bool:
-    """Whole numbers that stay the same for many rows, as a month does, have no scale to speak of."""
+    """Whether a column has dates, or whole numbers that stay the same for many rows. Those have no scale."""
     return column.is_date or (column.order.repeats > BLOCKWISE and not (column.numbers % 1).any())
 
 
 def _unseen_share(column: Column) -> float:
+    """Give the share of rows whose category training did not have."""
     seen = sum(share for level, share in column.now.shares.items() if level in column.before.shares)
     return 1 - column.now.missing - seen if column.before.shares else 0.0

@@ -39,7 +39,10 @@ class Finding:
 
 @dataclass(frozen=True)
 class DataReview:
-    """`score` has the champion score rows whose numbers are named, and `own_rows` are some of its dev rows."""
+    """The data checks of one task, with the champion to measure harm.
+
+    `score` and `evaluate` run the champion on rows whose numbers are named. `own_rows` are some of its dev rows.
+    """
 
     checks: DataChecks
     score: Callable[[pa.Table], FoldScores] | None
@@ -92,9 +95,10 @@ class DataReview:
         return self.score(self.own_rows)
 
     def _target_fault(self, target: Column, rows: pa.Table) -> Fault | None:
-        """A number that would outweigh all others in the loss, or a unit or sign that the champion did not foresee."""
+        """Find a number that would dominate the loss, or a unit or sign that the champion did not foresee."""
         limits = self.checks.limits
-        if not len(values := target.numbers):
+        values = target.numbers
+        if not len(values):
             return None
         furthest = values[np.abs(values).argmax()]
         usual = np.array(target.before.quantiles)
@@ -107,18 +111,16 @@ class DataReview:
         if not self.evaluate or len(values) < FEWEST_ROWS or crosses_zero:
             return None
         actual, predicted = np.array(self.evaluate(rows).mistakes.pairs).T
-        if (
-            np.mean(np.sign(actual) == -np.sign(predicted)) > 1 - NOTABLE_SHARE
-            and np.sign(actual).mean() * np.sign(usual).mean() < 0
-        ):
+        opposite_share = np.mean(np.sign(actual) == -np.sign(predicted))
+        if opposite_share > 1 - NOTABLE_SHARE and np.sign(actual).mean() * np.sign(usual).mean() < 0:
             return target.fault(f"has changed its sign: {target.medians}")
         # A season or a segment moves the target too, but then the champion foresees it. A weak champion is no
         # evidence, so the target's own past must agree.
         limit = limits.max_seasonal_target_change if target.trends else limits.max_scale_change
-        factors = (scale_factor(predicted, actual), target.factor)
-        if is_beyond(factors[0], limit) and is_beyond(factors[1], limits.max_scale_change):
+        factor = scale_factor(predicted, actual)
+        if is_beyond(factor, limit) and is_beyond(target.factor, limits.max_scale_change):
             return target.fault(
-                f"has changed its scale: {target.medians}, {factors[0]:.2g} times what the champion predicts"
+                f"has changed its scale: {target.medians}, {factor:.2g} times what the champion predicts"
             )
         return None
 
@@ -133,7 +135,7 @@ def has_lost_its_skill(found: TaskEvaluation, promised: TaskEvaluation) -> bool:
 
 
 def sentences_of(findings: Iterable[Finding]) -> list[str]:
-    """One for each column, with the first place that showed it."""
+    """Give one sentence for each column, with the first place that showed its fault."""
     by_column: dict[str, list[Finding]] = {}
     for finding in findings:
         by_column.setdefault(finding.column, []).append(finding)

@@ -34,7 +34,7 @@ class Paired:
 
     @property
     def follows_the_labels(self) -> bool:
-        """Whether the challenger's predictions clearly do."""
+        """Whether the challenger's predictions clearly correlate with the labels."""
         return self.challenger.evidence >= CLEAR_EVIDENCE
 
 

@@ -19,15 +19,17 @@ from shardfit.promotion.limits import FOLDS
 
 @dataclass(frozen=True)
 class FoldScores:
-    """A tally for each fold."""
+    """A model's tally on each run of neighbouring rows."""
 
     rows: int
     tallies: Sequence[Tally]
 
     @classmethod
     def of(cls, network: Network, task: str, rows: pa.Table) -> Self:
-        """The rows have named numbers. A column that they lack counts as missing."""
-        parts = np.array_split(np.arange(len(rows)), min(FOLDS, len(rows))) if len(rows) else []
+        """Score rows whose numbers are named. A column that they lack counts as missing."""
+        if not len(rows):
+            return cls(0, [])
+        parts = np.array_split(np.arange(len(rows)), min(FOLDS, len(rows)))
         return cls(len(rows), [tally_named_rows(network, task, rows[part[0] : part[-1] + 1]) for part in parts])
 
     def __add__(self, other: Self) -> Self:
@@ -37,8 +39,9 @@ class FoldScores:
         return TaskEvaluation.of(reduce(operator.add, self.tallies)).in_brief()
 
     def against(self, other: Self) -> Difference:
-        """`other` is on the same rows."""
-        ours, theirs = ([tally.error() for tally in each.tallies] for each in (self, other))
+        """Compare this model's error with that of another on the same rows."""
+        ours = [tally.error() for tally in self.tallies]
+        theirs = [tally.error() for tally in other.tallies]
         return Difference.of(self.rows, ours, theirs)
 
     def mean_error(self) -> float:

@@ -36,7 +36,10 @@ Outcome = Literal["promoted", "rejected", "held", "stopped"]
 
 @dataclass(frozen=True)
 class Ruling:
-    """`losses` has, by task, how far the challenger is behind the best of its line on the reference rows."""
+    """The gate's outcome, with its reason.
+
+    `losses` has, by task, how far the challenger is behind the best of its line on the reference rows.
+    """
 
     outcome: Outcome
     reason: str
@@ -99,7 +102,9 @@ def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
     offered = [f"{task}.{name}" for task, schema in schemas.items() for name in (*schema.target.metric_names, SKILL)]
     gate = config.retrain
     wanted = {f"floors.{task}.{name}": f"{task}.{name}" for task, floors in gate.floors.items() for name in floors}
-    for key, name in (wanted | ({"metric": gate.metric} if gate.metric else {})).items():
+    if gate.metric:
+        wanted["metric"] = gate.metric
+    for key, name in wanted.items():
         if not any(name in (each, each.rpartition(".")[2]) for each in offered):
             raise InputError(
                 f"retrain.{key} asks for {name!r}, but the tasks give {listed(offered)}. Use one of those."
@@ -143,6 +148,7 @@ def _harm(task: str, evidence: TaskEvidence, night: Circumstances, config: Confi
 
 
 def _is_within_a_negative_margin(pair: Paired | None, config: Config) -> bool:
+    """Whether the user has allowed a challenger to be this much worse."""
     margin = config.retrain.margin
     if pair is None or margin is None or margin >= 0:
         return False
@@ -159,7 +165,8 @@ def _is_paid_for(task: str, evidence: TaskEvidence, night: Circumstances, config
 
 def _loss_on_old_rows(task: str, evidence: TaskEvidence, night: Circumstances) -> str | None:
     """Say how much the challenger loses on the old rows, if that is more than tonight allows."""
-    if (old := evidence.old) is None:
+    old = evidence.old
+    if old is None:
         return None
     share = night.clear_loss(task)
     errors = CLEAR_ERRORS
@@ -213,20 +220,21 @@ def _on_dev_rows(comparison: Comparison, night: Circumstances, config: Config) -
         tasks = list(champion)
     weights = [config.tasks[task].weight for task in tasks]
     models = (challenger, night.allowed, champion)
-    new, fair, old = (fmean([model[task].metrics[metric] for task in tasks], weights) for model in models)
+    new, corrected, old = (fmean([model[task].metrics[metric] for task in tasks], weights) for model in models)
     margin = config.retrain.margin or 0.0
     name = metric if len(challenger) == 1 else f"{metric} on {listed(tasks)}"
     reason = f"On the held-out rows its {name} is {figure(new)}, and the champion's {figure(old)}."
-    if figure(fair) != figure(new):
-        reason += f" Corrected for picking its best epoch on those rows, its own is {figure(fair)}."
+    if figure(corrected) != figure(new):
+        reason += f" Corrected for picking its best epoch on those rows, its own is {figure(corrected)}."
     if margin:
         reason += f" A lead of {margin:g} is asked for."
-    return _lead(config, metric, fair, old) >= margin - ROUNDING * max(abs(old), 1), reason
+    return _lead(config, metric, corrected, old) >= margin - ROUNDING * max(abs(old), 1), reason
 
 
 def _clear_losses(
     comparison: Comparison, night: Circumstances, losses: Mapping[str, float], scores: str
 ) -> Iterator[str]:
+    """Yield the reasons to reject a challenger that is worse on the new rows, or after many small losses."""
     for task, evidence in comparison.evidence.items():
         old = evidence.old_and_unknown or evidence.old
         new = evidence.new
@@ -250,6 +258,7 @@ def _loss_so_far(evidence: TaskEvidence, earlier: float) -> float:
 
 
 def _described(task: str, evidence: TaskEvidence, is_named: bool) -> str:
+    """Say how the challenger's error compares on the old and the new rows."""
     pairs = {"old": evidence.old, "new": evidence.new}
     parts = [f"{pair.difference} on {pair.difference.rows:,} {age} rows" for age, pair in pairs.items() if pair]
     if not parts:
@@ -259,7 +268,7 @@ def _described(task: str, evidence: TaskEvidence, is_named: bool) -> str:
 
 
 def _objections(comparison: Comparison, night: Circumstances, config: Config) -> Iterator[str]:
-    """The tests that need no champion."""
+    """Yield the reasons to reject a challenger whatever the champion does: no skill, a missed goal or a floor."""
     gate = config.retrain
     for task, found in comparison.own.items():
         if not _has_skill(comparison, task, config):
@@ -283,12 +292,14 @@ def _objections(comparison: Comparison, night: Circumstances, config: Config) ->
 
 
 def _has_skill(comparison: Comparison, task: str, config: Config) -> bool:
+    """Whether the challenger clearly beats the baseline, on its dev rows or on its reference rows."""
     # The newest rows may be hard for any model that has not been refitted on them.
     findings = filter(None, [comparison.own[task], comparison.on_own_reference.get(task)])
     return any(each.metrics[SKILL] > config.retrain.min_skill and each.evidence >= CLEAR_EVIDENCE for each in findings)
 
 
 def _lead_on(config: Config, challenger: TaskEvaluation, champion: TaskEvaluation) -> float:
+    """Give the challenger's lead in the gate's metric, or in skill if either model lacks that."""
     metric = split_metric(config.retrain.metric or SKILL, config.tasks)[1]
     if not _both_have(metric, challenger, champion):
         metric = SKILL
@@ -300,4 +311,5 @@ def _both_have(metric: str, *findings: TaskEvaluation) -> bool:
 
 
 def _lead(config: Config, metric: str, value: float, other: float) -> float:
+    """Give the amount by which `value` is better than `other`."""
     return other - value if is_lower_better(metric, config.training.directions) else value - other

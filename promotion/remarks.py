@@ -12,10 +12,13 @@ _ALL_THE_SAME = "To replace it all the same, retrain once with --ignore-champion
 
 
 def unpredicted_labels(findings: Mapping[str, TaskEvaluation], targets: Mapping[str, Target]) -> Iterator[str]:
+    """Name the labels that a model never predicts on the held-out rows."""
     for task, found in findings.items():
         if labels := [targets[task].labels[position] for position in found.never_predicted]:
-            advice = f" Set tasks.{task}.threshold to f1, or lower it." * _has_two_classes(targets[task])
-            yield f"On {task!r} the model never predicts {listed(labels, _MOST_NAMED)} on the held-out rows.{advice}"
+            remark = f"On {task!r} the model never predicts {listed(labels, _MOST_NAMED)} on the held-out rows."
+            if _has_two_classes(targets[task]):
+                remark += f" Set tasks.{task}.threshold to f1, or lower it."
+            yield remark
 
 
 def _has_two_classes(target: Target) -> bool:
@@ -23,11 +26,12 @@ def _has_two_classes(target: Target) -> bool:
 
 
 def missed_goals(findings: Mapping[str, TaskEvaluation]) -> Iterator[str]:
+    """Name the thresholds that fall short of their goal."""
     return (f"On {task!r} {found.shortfall}." for task, found in findings.items() if found.shortfall)
 
 
 def lacking_outputs(challenger: Mapping[str, Target], champion: Mapping[str, Target]) -> Iterator[str]:
-    """After a rejection. The gate weighs scores, and would otherwise keep a new setting from the user unexplained."""
+    """Name the outputs and thresholds that the champion lacks, which a rejection would keep from the user."""
     for task, old in champion.items():
         new = challenger[task]
         if lacking := [name for name in new.value_columns[1:] if name not in old.value_columns]:

@@ -12,6 +12,9 @@ from shardfit.storage.registry.registry import Registry
 from shardfit.storage.registry.versions import Version
 from shardfit.storage.runs.run_history import RunHistory
 
+# The fields of a decision that do not carry over to its approval.
+_OF_WAITING = {"at", "pending", "halt", "blamed", "drifting", "refutes_drift", "losses", "event"}
+
 
 def approve(config: Config) -> Decision | None:
     """Make the waiting challenger the champion. Its event is left for the next retrain to send.
@@ -32,13 +35,12 @@ def approve(config: Config) -> Decision | None:
         result = waiting.pending.result
         model = RunHistory(registry.home / "runs" / (result.refit_run or result.run)).model_folder(result.best_epoch)
         require_predictions(model, config, "The challenger")
-        approved = Decision.model_validate(
-            waiting.model_dump(
-                exclude={"at", "pending", "halt", "blamed", "drifting", "refutes_drift", "losses", "event"}
-            )
-            | {"reason": f"It was approved. {waiting.reason}", "waived": "data checks"}
-            | {"event": uuid.uuid4() if any(each.event for each in registry.decisions) else None}
-        )
+        fields = waiting.model_dump(exclude=_OF_WAITING)
+        fields["reason"] = f"It was approved. {waiting.reason}"
+        fields["waived"] = "data checks"
+        if any(each.event for each in registry.decisions):
+            fields["event"] = uuid.uuid4()
+        approved = Decision.model_validate(fields)
         version = Version.model_validate(waiting.pending.model_dump(exclude={"at"}) | {"number": registry.next_number})
         decision = registry.promote(approved, model, version, read_profiles(model))
         apply_retention(registry, config.retrain.keep, config.compute.silence_seconds)

@@ -24,6 +24,7 @@ class Candidate:
 
     @classmethod
     def trained(cls, engine: Engine, page: RunPage, recipe: Recipe) -> "Candidate":
+        """Train a recipe, or finish its stored run."""
         recipe.restore(engine)
         spec, run = recipe.find_run()
         recipe.claim(run, spec.data)

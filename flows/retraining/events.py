@@ -6,7 +6,7 @@ from shardfit.storage.registry.registry import Registry
 
 
 def send_owed_events(registry: Registry, page: RunPage) -> None:
-    """Send those of tonight's decision and of any night that was killed just after its commit."""
+    """Send the events of tonight's decision, and of any night that was killed just after its commit."""
     if not page.is_seen:
         return
     for decision in registry.unannounced():

@@ -74,15 +74,19 @@ def choose_half_life(
 
 
 def _open_tasks(kind: Kind) -> list[str]:
+    """List the tasks whose half-life the dev rows may choose."""
     tasks = kind.config.tasks
     return [name for name, task in tasks.items() if task.half_life == AUTO and task.can_weigh_rows and not task.dev]
 
 
 def _with_half_lives(kind: Kind, half_lives: Mapping[str, str | int]) -> Kind:
+    """Give the kind a config in which these tasks have these half-lives."""
     config = kind.config
     changed = {
         name: config.tasks[name].model_copy(update={"half_life": each})
         for name, each in half_lives.items()
         if each != config.tasks[name].half_life
     }
-    return kind.under(config.model_copy(update={"tasks": config.tasks | changed})) if changed else kind
+    if not changed:
+        return kind
+    return kind.under(config.model_copy(update={"tasks": config.tasks | changed}))

@@ -32,6 +32,7 @@ class Judgement:
 def circumstances_of(
     night: Night, review: Review, allowed: ByTask, registry: Registry, tonight: Fingerprints
 ) -> Circumstances:
+    """Gather what the gate needs to know of earlier nights. `allowed` has the dev scores less their optimism."""
     if night.champion is None:
         return Circumstances(night.kind.baseline, allowed)
     promotion = registry.promotions[night.champion.version.number]
@@ -61,4 +62,5 @@ def _is_unchanged(changes: RowChanges | None) -> bool:
 
 
 def _are_usual(found: NewRows) -> bool:
+    """Whether the champion's loss on the new rows is about that on its own dev rows."""
     return found.metrics.get("loss", math.inf) <= found.promised.get("loss", 0) * (1 + CLEAR_LOSS)

@@ -35,6 +35,8 @@ from shardfit.storage.runs.run import Run
 
 @dataclass(frozen=True)
 class Waivers:
+    """The flags of `retrain` that switch tests off."""
+
     ignore_champion: bool
     accept_data: bool
 
@@ -65,7 +67,10 @@ class BrokenDataError(InputError):
 
 
 class Ledger:
-    """Call `begin` under the registry's lease. Its `champion` is then None if there is none, or if it is ignored."""
+    """The writer of one night's entries in the registry's log.
+
+    Call `begin` under the registry's lease. `champion` is then None if there is none, or if it is ignored.
+    """
 
     def __init__(self, config: Config, waivers: Waivers, *, sends_events: bool) -> None:
         self.registry = Registry(config)
@@ -81,6 +86,7 @@ class Ledger:
         self._runs: dict[str, Run] = {}
 
     def begin(self, kind: Kind, fingerprints: Fingerprints) -> None:
+        """Start a night on data with these fingerprints, and load the champion."""
         for name, task in self._config.tasks.items():
             if not (task.dev or task.dev_fraction):
                 raise InputError(
@@ -98,10 +104,12 @@ class Ledger:
                 self._standing = Champion.of(self.registry, self._config)
         elif champion := Champion.of(self.registry, self._config):
             champion.require_comparable(self._config)
-            self.champion = self._standing = champion
+            self.champion = champion
+            self._standing = champion
         self.is_accepted = self.registry.has_accepted(fingerprints.data)
 
     def rows_to_read(self, kind: Kind, champion: Champion | None) -> dict[str, RowsJob]:
+        """Make the job that reads each task's rows, and matches them with the champion's."""
         starts = starting_tasks(kind.config)
         standing = champion or self._standing
         champions = standing.tasks if standing else {}
@@ -118,9 +126,11 @@ class Ledger:
         }
 
     def ancestors(self) -> Iterator[Champion]:
-        """The versions before the champion in its line, newest first, as far as they are kept."""
+        """Yield the kept versions from which the champion descends, newest first."""
         kept = self.registry.kept()
-        number = self._against and self.registry.promotions[self._against].against
+        if self._against is None:
+            return
+        number = self.registry.promotions[self._against].against
         while number and number in kept:
             if ancestor := Champion.of(self.registry, self._config, number):
                 yield ancestor
@@ -193,7 +203,8 @@ class Ledger:
             prepared = [each.fingerprint for each in data.values()]
             self.registry.note(Attempt(run=run.name, prepared=prepared, refit_of=refit_of, rows=self._traces.rows))
 
-    def repeats_a_rollback(self, result: TrainResult) -> Ruling | None:
+    def reject_if_rolled_back(self, result: TrainResult) -> Ruling | None:
+        """Reject a challenger that has the weights of a version which was rolled back."""
         for number in sorted(self.registry.barred(ignore_champion=self.waivers.ignore_champion)):
             if self.registry.promotions[number].weights_sha256 == result.weights_sha256:
                 return Ruling("rejected", f"It has the very weights of version {number}, which was rolled back.")
@@ -245,6 +256,7 @@ class Ledger:
         return self.registry.decline(decision.model_copy(update=update))
 
     def _decision(self, judgement: Judgement) -> Decision:
+        """Make the log's entry for a judgement."""
         result = judgement.result
         evidence = judgement.comparison.evidence
         sentences = [judgement.ruling.reason]
@@ -277,6 +289,7 @@ class Ledger:
         )
 
     def _stop(self, sentences: Sequence[str]) -> BrokenDataError:
+        """Make the error that stops the night, with these sentences and the ways out."""
         return BrokenDataError(
             "\n  ".join([f"The data looks broken, so version {self._against} stays the champion.", *sentences])
             + "\nRepair the data. If the change is meant, or the champion's own data was wrong, run "
@@ -309,7 +322,10 @@ class Ledger:
         self.registry.note(entry)
 
     def _blame_on_the_whole(self, error: InputError) -> dict[str, str]:
-        return self.bad_files.all_new() if self.bad_files and isinstance(error, BrokenDataError) else {}
+        """Blame all new files, if the checks or the gate stopped the night without naming one."""
+        if self.bad_files and isinstance(error, BrokenDataError):
+            return self.bad_files.all_new()
+        return {}
 
     @property
     def _waived(self) -> Literal["data checks", "champion"] | None:
@@ -323,6 +339,7 @@ def _row_changes(recipe: Recipe) -> dict[str, RowChanges]:
 
 
 def _require_dev_rows(key: str, index: RowIndex) -> None:
+    """Refuse a task that has no rows on which to judge a challenger."""
     if not index.counts.dev:
         raise InputError(
             f"{key}.train has so few rows ({index.counts.train}) that none was held out to judge a challenger on. Add "

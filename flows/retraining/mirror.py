@@ -12,7 +12,7 @@ from shardfit.serving.addresses import trusted_address
 
 @contextmanager
 def mirrored(config: Config) -> Iterator[None]:
-    """Also after a night that is skipped or stopped by its data, since MLflow may have missed a rollback."""
+    """Copy the registry to MLflow after the block, even if bad data stopped it: MLflow may have missed a rollback."""
     try:
         yield
     except (InputError, DivergedError):

@@ -33,7 +33,7 @@ from shardfit.tasks.steps import compare_step, review_step
 
 @dataclass(frozen=True)
 class Venue:
-    """What all of a night's work shares."""
+    """What all of a night's work shares: its workers, its log and its page in Prefect."""
 
     engine: Engine
     ledger: Ledger
@@ -41,7 +41,10 @@ class Venue:
 
 
 def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspect: bool = False) -> Judgement:
-    """It commits no decision. Data that fails the checks raises `BrokenDataError`."""
+    """Read and check tonight's data, train a challenger, and judge it, without committing a decision.
+
+    Data that fails the checks raises `BrokenDataError`. `is_suspect` says that a file has stopped an earlier night.
+    """
     engine = venue.engine
     ledger = venue.ledger
 
@@ -65,16 +68,17 @@ def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspec
                 obstacle = f"an update failed. {redacted(str(error)).removesuffix('.')}"
             else:
                 if judgement.ruling.outcome in ("promoted", "held"):
-                    return _remarking(judgement, f"It is an incremental update of version {champion.version.number}.")
+                    return _with_remark(judgement, f"It is an incremental update of version {champion.version.number}.")
                 announce(Status(f"The update did not pass the gate. {judgement.ruling.reason}"))
                 obstacle = "an update did not pass the gate"
         announce(Notice(f"Training starts from scratch: {obstacle}."))
         remark = f"It was trained from scratch: {obstacle}."
     recipe = _full_training(venue, night, review, recipe)
-    return _remarking(_train_and_judge(venue, night, review, recipe, is_suspect=is_suspect), remark)
+    return _with_remark(_train_and_judge(venue, night, review, recipe, is_suspect=is_suspect), remark)
 
 
 def _read(venue: Venue, kind: Kind, champion: Champion | None) -> Recipe:
+    """Read every task's rows into a new recipe."""
     recipe = Recipe(kind, venue.ledger.rows_to_read(kind, champion), venue.ledger.claim)
     recipe.read(venue.engine)
     return recipe
@@ -83,13 +87,16 @@ def _read(venue: Venue, kind: Kind, champion: Champion | None) -> Recipe:
 def _full_training(venue: Venue, night: Night, review: Review, standing: Recipe) -> Recipe:
     """Give the recipe that trains on all rows. `standing` has the half-lives that were chosen for the champion."""
     champion = night.champion
-    is_warm = bool(champion and _starts_warm(standing, champion, review))
+    starts_warm = champion is not None and _starts_warm(standing, champion, review)
 
     def started(recipe: Recipe) -> Recipe:
-        return recipe.warm_start(champion) if champion and is_warm else recipe
+        if champion and starts_warm:
+            return recipe.warm_start(champion)
+        return recipe
 
     # Updates choose nothing, so the choice may be many nights old.
-    tasks = tasks_to_choose_for(night.kind, standing, champion, is_forced=bool(champion and is_an_update(champion)))
+    follows_an_update = champion is not None and is_an_update(champion)
+    tasks = tasks_to_choose_for(night.kind, standing, champion, is_forced=follows_an_update)
     if not tasks:
         return started(standing)
     return choose_half_life(
@@ -98,6 +105,7 @@ def _full_training(venue: Venue, night: Night, review: Review, standing: Recipe)
 
 
 def _train_and_judge(venue: Venue, night: Night, review: Review, recipe: Recipe, *, is_suspect: bool) -> Judgement:
+    """Train a recipe to the end, compare its model with the champion, and apply the gate."""
     engine = venue.engine
     ledger = venue.ledger
     config = night.kind.config
@@ -114,19 +122,22 @@ def _train_and_judge(venue: Venue, night: Night, review: Review, recipe: Recipe,
     allowed = _less_optimism(comparison, run, result, night.champion, config.training.directions)
     circumstances = circumstances_of(night, review, allowed, ledger.registry, ledger.fingerprints)
     circumstances = replace(circumstances, is_suspect=is_suspect, has_refuted_rows=ledger.has_refuted_rows())
-    ruling = ledger.repeats_a_rollback(result) or decide(comparison, circumstances, config)
+    ruling = ledger.reject_if_rolled_back(result) or decide(comparison, circumstances, config)
     if not circumstances.is_accepted:
         ruling = held_to_segments(ruling, comparison.breakdowns)
     return Judgement(ruling, night, recipe, review, run, result, challenger, comparison)
 
 
-def _remarking(judgement: Judgement, sentence: str) -> Judgement:
+def _with_remark(judgement: Judgement, sentence: str) -> Judgement:
+    """Add a sentence to the reason of a judgement."""
     reason = f"{judgement.ruling.reason} {sentence}".strip()
     return replace(judgement, ruling=replace(judgement.ruling, reason=reason))
 
 
 def _review(engine: Engine, night: Night) -> Review:
-    if (champion := night.champion) is None:
+    """Run the data checks against the champion, and announce their notes."""
+    champion = night.champion
+    if champion is None:
         return Review()
     for name in sorted(champion.stored.task_types.keys() - {old.task for old in champion.tasks.values()}):
         announce(Notice(f"The champion has the task {name!r}, which the challenger will lack."))
@@ -143,10 +154,10 @@ def _starts_warm(recipe: Recipe, champion: Champion, review: Review) -> bool:
         return False
     indexes = [recipe.rows[task].index() for task in champion.tasks]
     obstacle = review.obstacle
-    if any(index.changes is None for index in indexes):
-        obstacle = obstacle or "the champion's rows are not known"
-    if any(is_mostly_seen(index.counts.seen, index.counts.dev) for index in indexes):
-        obstacle = obstacle or "the champion was trained on rows that are now held out"
+    if not obstacle and any(index.changes is None for index in indexes):
+        obstacle = "the champion's rows are not known"
+    if not obstacle and any(is_mostly_seen(index.counts.seen, index.counts.dev) for index in indexes):
+        obstacle = "the champion was trained on rows that are now held out"
     if obstacle:
         announce(Notice(f"Training starts from scratch: {obstacle}."))
         return False
@@ -155,6 +166,7 @@ def _starts_warm(recipe: Recipe, champion: Champion, review: Review) -> bool:
 
 
 def _challenger(run: Run, result: TrainResult, data: Mapping[str, TaskData]) -> Challenger:
+    """Collect a finished run's models, before and after any refit, with its dev scores."""
     on_dev = run.evaluation_of(result.best_epoch)
     if on_dev.keys() != data.keys():
         raise InputError(f"{run.folder} lacks the scores of its best epoch. Delete that folder and run again.")
@@ -170,7 +182,9 @@ def _less_optimism(
     if champion:
         earlier = champion.version.result
         history = run.sibling(earlier.run)
-        found = history.optimism(earlier.epochs, earlier.best_epoch) if len(history.epochs) >= earlier.epochs else {}
+        found: Optimism = {}
+        if len(history.epochs) >= earlier.epochs:
+            found = history.optimism(earlier.epochs, earlier.best_epoch)
         for task, scores in comparison.champion.items():
             old = champion.tasks[task]
             # Its own dev rows are only some of tonight's, and hardly any if they were the newest.

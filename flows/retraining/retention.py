@@ -16,6 +16,7 @@ from shardfit.storage.runs.run_history import RunHistory, is_kept, runs_in
 
 
 def exceeds_retention(registry: Registry, keep: int) -> bool:
+    """Whether `apply_retention` would remove anything."""
     old = _old_runs(registry, keep)
     return bool(
         _spare_versions(registry, keep, set(registry.folders.folders()))
@@ -28,9 +29,10 @@ def exceeds_retention(registry: Registry, keep: int) -> bool:
 
 
 def apply_retention(registry: Registry, keep: int, lease_seconds: float) -> list[int]:
-    """Returns the versions that it removed. Each step may be cut short by a crash, and the next call finishes it.
+    """Remove what the newest `keep` versions and runs do not need, and return the removed versions' numbers.
 
-    The caller holds the registry's lease, which is confirmed between each listing and its deletions.
+    The caller holds the registry's lease, which is confirmed between each listing and its deletions. Each step may be
+    cut short by a crash, and the next call finishes it.
     """
     folders = set(registry.folders.folders())
     runs = registry.home / "runs"
@@ -44,8 +46,9 @@ def apply_retention(registry: Registry, keep: int, lease_seconds: float) -> list
         delete_version(registry.folders / name)
     old = _old_runs(registry, keep)
     for name in old & set(runs.folders()):
+        run = RunHistory(runs / name)
         # One that `train` is working on stays.
-        with suppress(LeaseError), (run := RunHistory(runs / name)).lease.held(lease_seconds):
+        with suppress(LeaseError), run.lease.held(lease_seconds):
             registry.lease.confirm()
             run.delete()
     for fingerprint in _spare_data(registry, old):
@@ -65,21 +68,24 @@ def apply_retention(registry: Registry, keep: int, lease_seconds: float) -> list
 
 
 def _spare_versions(registry: Registry, keep: int, folders: set[str]) -> set[str]:
-    """Those of promotions that were killed too."""
+    """Pick the folders that belong to no kept version, such as those of promotions that were killed."""
     ours = {name for name in folders if name.partition("-")[0].isdigit()}
     return ours - {decision.folder for decision in _kept(registry, keep)}
 
 
 def _kept(registry: Registry, keep: int) -> list[Decision]:
+    """List the promotions of the newest versions, of the champion and of its parent."""
     promotions = registry.promotions
     champion = registry.champion_number
-    # The champion's parent stays too, so that one rollback is always possible.
-    wanted = {*list(promotions)[-keep:], champion, champion and promotions[champion].against}
+    wanted: set[int | None] = set(list(promotions)[-keep:])
+    if champion:
+        # Its parent stays too, so that one rollback is always possible.
+        wanted |= {champion, promotions[champion].against}
     return [decision for number, decision in promotions.items() if number in wanted - registry.removed]
 
 
 def _old_runs(registry: Registry, keep: int) -> set[str]:
-    """A refit goes with the run that it follows."""
+    """Name the runs of retrain that are no longer needed. A refit goes with the run that it follows."""
     attempts = [attempt for attempt in registry.attempts if not attempt.refit_of]
     newest: list[Attempt | Decision] = [*attempts[-keep:], *registry.decisions[-1:], *_kept(registry, keep)]
     runs = registry.home / "runs"
@@ -89,16 +95,19 @@ def _old_runs(registry: Registry, keep: int) -> set[str]:
 
 
 def _spare_data(registry: Registry, old: set[str]) -> set[str]:
+    """Name the prepared data that only the `old` runs, or earlier nights without a decision, have used."""
     made = {each for attempt in registry.attempts if attempt.run in old for each in attempt.prepared}
     made |= {each for night in registry.nights[:-1] if isinstance(night, Undecided) for each in night.prepared}
     made -= {each for attempt in registry.attempts if attempt.run not in old for each in attempt.prepared}
     made -= {each for night in registry.nights[-1:] if isinstance(night, Undecided) for each in night.prepared}
     spare = made & set((registry.home / "prepared").folders())
-    return spare and spare - {each for run in runs_in(registry.home) for each in run.prepared.values()}
+    if not spare:
+        return spare
+    return spare - {each for run in runs_in(registry.home) for each in run.prepared.values()}
 
 
 def _spare_chunks(registry: Registry) -> list[Prepared]:
-    """The data whose training chunks can go, since they can be made again from the keyed rows.
+    """List the data whose training chunks can go, since they can be made again from the keyed rows.
 
     Those of the last night stay until it is decided, so that it can resume.
     """
@@ -126,7 +135,7 @@ def _is_keyed(data: Prepared) -> bool:
 
 
 def _spare_rows(registry: Registry, keep: int) -> list[KeyedRows]:
-    """The rows that retrain read, but for those of the versions, of the last night, and of the runs that train used."""
+    """List the rows that retrain read, but for those of the versions, the last night and the runs that train used."""
     undecided = filter(None, [registry.waiting(), registry.held_for_drift()])
     wanted = [decision.rows for decision in (*_kept(registry, keep), *undecided)]
     named = (entry for entry in reversed(registry.entries) if isinstance(entry, Attempt | Decision | Undecided))
@@ -141,7 +150,7 @@ def _spare_rows(registry: Registry, keep: int) -> list[KeyedRows]:
 
 
 def _last_trusted_rows(registry: Registry) -> dict[str, str]:
-    """Those of the last promotion or acceptance. What they lack was erased on purpose."""
+    """Name the rows of the last promotion or acceptance. What they lack was erased on purpose."""
     for entry in reversed(registry.entries):
         if isinstance(entry, Acceptance) or (isinstance(entry, Decision) and entry.version):
             return entry.rows
@@ -154,8 +163,10 @@ def _unchecked_reference_rows(registry: Registry, keep: int) -> list[tuple[Keyed
     pairs = []
     for decision in _kept(registry, keep):
         for task, name in decision.rows.items():
-            # A lone task may have been renamed.
-            source = next(iter(trusted.values())) if len(trusted) == len(decision.rows) == 1 else trusted.get(task)
+            source = trusted.get(task)
+            if len(trusted) == len(decision.rows) == 1:
+                # A lone task may have been renamed.
+                (source,) = trusted.values()
             if source:
                 pairs.append((KeyedRows(registry.home, name), KeyedRows(registry.home, source)))
     return [pair for pair in pairs if pair[1].exists() and not ReferenceRows(pair[0]).is_checked_against(pair[1])]

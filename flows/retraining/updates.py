@@ -40,7 +40,8 @@ def obstacles_to_an_update(
             yield "the champion's rows are not known"
             continue
         yield from _rewriting(old.rows, rows)
-        if (held := rows.index().counts.update_dev) < FEWEST_COMPARED_ROWS:
+        held = rows.index().counts.update_dev
+        if held < FEWEST_COMPARED_ROWS:
             yield f"an update would be judged on {held} {recipe.kind.unit}, and needs {FEWEST_COMPARED_ROWS}"
         if updates := old.rows.index().updates:
             yield from _falling_behind(task, updates, champion, registry)
@@ -58,11 +59,15 @@ def best_update(engine: Engine, page: RunPage, recipe: Recipe, champion: Champio
 
 
 def is_an_update(champion: Champion) -> bool:
+    """Whether the champion came from an incremental night."""
     return champion.version.warm_start and bool(champion.version.config["retrain"].get("incremental"))
 
 
 def _rewriting(earlier: KeyedRows, tonight: KeyedRows) -> Iterator[str]:
-    """An update cannot unlearn a row. A few copies of old rows come by chance, and do no harm."""
+    """Yield a reason to train from scratch if old rows have changed or gone, since an update cannot unlearn them.
+
+    A few copies of old rows come by chance, and do no harm.
+    """
     changes = tonight.index().changes
     assert changes is not None
     if not (changes.changed or changes.repeated or changes.vanished):
@@ -75,6 +80,7 @@ def _rewriting(earlier: KeyedRows, tonight: KeyedRows) -> Iterator[str]:
 
 
 def _falling_behind(task: str, updates: Updates, champion: Champion, registry: Registry) -> Iterator[str]:
+    """Yield a reason to train from scratch if the updates so far have added too many rows or too much error."""
     if updates.rows_since > _MOST_GROWTH * updates.rows_at_first:
         yield (
             f"the updates have fallen behind. They added {updates.rows_since:,} rows to the {updates.rows_at_first:,} "

@@ -58,7 +58,7 @@ def _judge_night(venue: Venue, kind: Kind) -> Judgement:
 
 
 def _as_drift(venue: Venue, kind: Kind, blamed: Sequence[str]) -> Judgement | None:
-    """The later files do the same harm, so all may be one drift, which each file alone is too small to show."""
+    """Judge all files as one drift, which each alone may be too small to show. Return None if they are no drift."""
     judgement = judge_data(venue, kind, venue.ledger.champion)
     if judgement.ruling.drift not in (Drift.UNCONFIRMED, Drift.CONFIRMED):
         return None
@@ -68,6 +68,7 @@ def _as_drift(venue: Venue, kind: Kind, blamed: Sequence[str]) -> Judgement | No
 
 
 def _judge_or_repair(venue: Venue, kind: Kind, *, is_suspect: bool) -> Judgement:
+    """Judge the data against the champion. If that stops a night that repairs history, judge it against an ancestor."""
     champion = venue.ledger.champion
     try:
         judgement = judge_data(venue, kind, champion, is_suspect=is_suspect)
@@ -83,7 +84,8 @@ def _judge_or_repair(venue: Venue, kind: Kind, *, is_suspect: bool) -> Judgement
 def _repaired_to(venue: Venue, kind: Kind) -> Champion | None:
     """Find the newest kept ancestor whose rows tonight's have returned to, after the champion's had left them."""
     ledger = venue.ledger
-    if (later := ledger.champion) is None:
+    later = ledger.champion
+    if later is None:
         return None
     share, has_changed_rows = _rewritten(venue, kind, later)
     if share < REWRITTEN_SHARE:
@@ -101,7 +103,7 @@ def _repaired_to(venue: Venue, kind: Kind) -> Champion | None:
 
 
 def _rewritten(venue: Venue, kind: Kind, version: Champion) -> tuple[float, bool]:
-    """The largest share of a task's rows that are no longer as that version had them, and whether any has changed.
+    """Give the largest share of a task's rows that differ from that version's, and whether any row has changed.
 
     Where no row is known to be left, all count as changed.
     """
