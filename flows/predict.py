@@ -76,7 +76,12 @@ def predict(
         to_sql: The URL of a database to write to, in place of `into`.
         table: The table in that database.
     """
-    query, locations = (Query.of(data, "data"), []) if isinstance(data, Mapping) else (None, _locations(data))
+    query = None
+    locations = []
+    if isinstance(data, Mapping):
+        query = Query.of(data, "data")
+    else:
+        locations = _locations(data)
     if to_sql or table:
         if into or output_format:
             raise InputError("to_sql writes a table, and into and output_format are for files. Give one kind.")
@@ -102,10 +107,8 @@ def predict(
         else:
             jobs = _plan(reference, request, locations, folder, output_format)
         outputs = {"query" if query else str(job.source): job.output for job in jobs}
-        receipts = {job.output: found for job in jobs if (found := folder.finished(job.output, job.made_from))}
+        receipts = _finished_before(jobs, folder, strict=strict)
         reused = len(receipts)
-        refuse_faults([fault for receipt in receipts.values() for fault in receipt.faults] if strict else [])
-        announce(Status(f"Files to score: {len(jobs) - reused:,}" + f". Done before: {reused:,}" * bool(reused)))
         folder.reopen()
         with page.showing_progress():
             for receipt in _fan_out([job for job in jobs if job.output not in receipts], folder, workers):
@@ -127,7 +130,23 @@ def predict(
     return result
 
 
+def _finished_before(jobs: Sequence[PredictJob], folder: BatchFolder, *, strict: bool) -> dict[str, Receipt]:
+    """Find the receipts of the outputs that need no scoring, and say how many are left."""
+    receipts = {}
+    for job in jobs:
+        if receipt := folder.finished(job.output, job.made_from):
+            receipts[job.output] = receipt
+    if strict:
+        refuse_faults([fault for receipt in receipts.values() for fault in receipt.faults])
+    status = f"Files to score: {len(jobs) - len(receipts):,}"
+    if receipts:
+        status += f". Done before: {len(receipts):,}"
+    announce(Status(status))
+    return receipts
+
+
 def _page_for(reference: Reference, name: str) -> RunPage:
+    """Name the flow run in Prefect's UI, and return its page."""
     page = RunPage(name, artifacts=not reference.config or reference.config.tracking.artifacts)
     page.name(f"predict with version {reference.version}" if reference.version else "predict")
     return page
@@ -151,12 +170,15 @@ def _predict_to_sql(
 
 @dataclass(frozen=True)
 class _Workforce:
+    """The part of a config that an engine needs."""
+
     store: str
     compute: ComputeConfig
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
 
 
 def _locations(data: str | Path | Sequence[str]) -> list[str]:
+    """List the input's locations as absolute ones, and refuse a database among them."""
     locations = [data] if isinstance(data, str | Path) else data
     if any(isinstance(each, Mapping) or is_database(str(each)) for each in locations):
         raise InputError('data names a database. Give one query, as {"sql": "SELECT * FROM orders", "url": URL}.')
@@ -164,8 +186,11 @@ def _locations(data: str | Path | Sequence[str]) -> list[str]:
 
 
 def _compute_for(reference: Reference, given: ComputeConfig | None) -> ComputeConfig:
+    """Choose where to score: as given, or where the config trains, but always on the CPU."""
+    if not given and reference.config:
+        given = reference.config.compute
     try:
-        chosen = ComputeConfig.model_validate(given or (reference.config.compute if reference.config else {}))
+        chosen = ComputeConfig.model_validate(given or {})
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{'.'.join(['compute', *map(str, problem['loc'])])}: {problem['msg']}.") from None
@@ -175,7 +200,7 @@ def _compute_for(reference: Reference, given: ComputeConfig | None) -> ComputeCo
 def _plan(
     reference: Reference, request: Request, locations: Sequence[str], folder: BatchFolder, extension: str | None
 ) -> list[PredictJob]:
-    """A job for each input, once every header has been checked."""
+    """Make a job for each input, once every header has been checked."""
     if not locations:
         raise InputError("data is an empty list. Name the files to score.")
     model = reference.address.open()
@@ -199,7 +224,7 @@ def _plan(
 def _plan_query(
     reference: Reference, request: Request, query: Query, folder: BatchFolder, extension: str | None
 ) -> Iterator[PredictJob]:
-    """Its rows wait in the output folder, which every worker can reach."""
+    """Make the job for a query. Its rows wait in the output folder, which every worker can reach."""
     model = reference.address.open()
     output = f"predictions.{extension or 'parquet'}"
     model.check_reasons(request.reasons, request.task)
@@ -220,16 +245,19 @@ def _check_format(extension: str | None, *, tags: bool) -> None:
 
 
 def _scoring(reference: Reference, request: Request) -> list[object]:
-    """All that an output depends on besides its input."""
+    """List all that an output depends on besides its input."""
     return [reference.address.fingerprint(), request.task, request.read, request.verbatim, request.reasons]
 
 
 def _fan_out(jobs: Sequence[PredictJob], folder: BatchFolder, compute: ComputeConfig) -> Iterator[Receipt]:
+    """Run the jobs on workers, and yield each receipt as it arrives."""
     # The engine starts a worker for each replica, as far as the cores allow.
     with engine_for(_Workforce(folder.store.url, compute, ParallelConfig(replicas=max(len(jobs), 1)))) as engine:
         arrivals = Arrivals(predict_step, engine)
+        workers = compute.workers or 0
+        most_pending = max(_MOST_PENDING, 2 * workers)
         for job in jobs:
-            if len(arrivals.pending) >= max(_MOST_PENDING, 2 * (compute.workers or 0)):
+            if len(arrivals.pending) >= most_pending:
                 yield arrivals.wait()[1]
             arrivals.submit(job)
         while arrivals.pending:
@@ -237,6 +265,7 @@ def _fan_out(jobs: Sequence[PredictJob], folder: BatchFolder, compute: ComputeCo
 
 
 def _pass_on_notices(receipts: Sequence[Receipt], folder: BatchFolder) -> None:
+    """Announce each output's notices, and any outputs of earlier runs that this one did not touch."""
     for receipt in receipts:
         for notice in receipt.notices:
             names_its_file = notice in receipt.faults or notice.startswith(f"{receipt.output}: ")

@@ -18,6 +18,7 @@ def has_decayed(found: NewRows) -> bool:
 
 
 def is_stale(promotion: Decision, settings: RetrainConfig, now: datetime) -> bool:
+    """Whether a champion has been in use for longer than `retrain.stale_after`."""
     if settings.stale_after is None:
         return False
     return (now - promotion.at) / timedelta(seconds=1) > Length.of(settings.stale_after).amount

@@ -23,6 +23,7 @@ class GroupTallies:
         self.rows = Counter[int]()
 
     def add_groups(self, outputs: Tensor, examples: Examples, groups: Integers) -> None:
+        """Add a block of rows, each to the tally of its number in `groups`."""
         order = np.argsort(groups, kind="stable")
         numbers, starts = np.unique(groups[order], return_index=True)
         for number, places in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False):
@@ -39,7 +40,7 @@ class GroupTallies:
 
 
 class PlannedTallies(GroupTallies):
-    """The same, where the `groups` of all rows are known from the start."""
+    """Tallies by group, where the `groups` of all rows are known from the start."""
 
     def __init__(self, network: Network, task: str, groups: Integers) -> None:
         super().__init__(network, task)
@@ -57,5 +58,5 @@ def fold_numbers(rows: int) -> Integers:
 
 
 def has_weight(tally: Tally) -> bool:
-    """Whether it has metrics. Rows whose weights are all 0 have none."""
+    """Tell whether a tally has metrics. Rows whose weights are all 0 have none."""
     return tally.error()[1] > 0

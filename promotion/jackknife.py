@@ -27,11 +27,17 @@ class Jackknife:
 
     @classmethod
     def of(cls, folds: Sequence[Tally]) -> Self:
+        """Leave out each fold in turn, by adding the sum of the folds before it to that of the folds after it."""
         before = list(accumulate(folds))
         after = list(accumulate(reversed(folds)))[::-1]
         rests = []
         for place in range(len(folds)):
-            if others := [*before[:place][-1:], *after[place + 1 :][:1]]:
+            others = []
+            if place > 0:
+                others.append(before[place - 1])
+            if place + 1 < len(folds):
+                others.append(after[place + 1])
+            if others:
                 rests.append(metrics_with_skill(reduce(operator.add, others)))
         return cls(metrics_with_skill(before[-1]), rests)
 
@@ -50,13 +56,16 @@ class Jackknife:
         return intervals
 
     def _always_defined(self) -> list[str]:
+        """List the metrics that have a value whichever fold is left out."""
         if not self.left_out:
             return []
         return [name for name in self.metrics if all(name in each for each in self.left_out)]
 
 
 def metrics_with_skill(tally: Tally) -> Metrics:
-    return tally.metrics() | {SKILL: tally.score()} if has_weight(tally) else {}
+    if not has_weight(tally):
+        return {}
+    return tally.metrics() | {SKILL: tally.score()}
 
 
 def _standard_error(left_out: Sequence[float]) -> float:

@@ -13,7 +13,10 @@ from shardfit.storage.runs.night_findings import Breakdown, SegmentScores
 
 @dataclass(frozen=True)
 class JudgedSegment:
-    """`interval` is that of the change in its error. All of a night's intervals hold together at about 95%."""
+    """A segment's scores, with the `interval` of the change in its error.
+
+    All of a night's intervals hold together at about 95%.
+    """
 
     task: str
     scores: SegmentScores

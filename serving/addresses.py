@@ -11,7 +11,7 @@ from shardfit.storage.models.model_folder import StoredModel, read_description
 
 
 def trusted_address(folder: Store, config: Config) -> ModelAddress:
-    """The model, with the right to import the code that this config names."""
+    """Address a model, with the right to import the code that this config names."""
     stored = read_description(folder)
     address = _address_class(stored)
     code = address.code_named_in(config, stored)
@@ -19,7 +19,7 @@ def trusted_address(folder: Store, config: Config) -> ModelAddress:
 
 
 def address_with_code(folder: Store, code: str | Factory | None) -> ModelAddress:
-    """The model, with the factory or module that its user has named."""
+    """Address a model, with the factory or module that its user has named."""
     return _address_class(read_description(folder))(folder, code, str(Path.cwd()))
 
 

@@ -20,7 +20,7 @@ _RECEIPTS = "_receipts"
 
 
 class Receipt(Record):
-    """It claims a name for this folder's own use. `made_from` and the output's `stamp` are set once it is whole."""
+    """The record that an output is shardfit's to replace. `made_from` and `stamp` are set once it is whole."""
 
     output: str
     made_from: str | None = None
@@ -32,7 +32,18 @@ class Receipt(Record):
 
 
 class PredictResult(Record):
-    """What `predict` returns, and what _predictions.json holds. An input with no rows has no output."""
+    """What `shardfit.predict` returns, and what _predictions.json holds.
+
+    Attributes:
+        model: The model's folder.
+        version: Its number in the registry, if it has one.
+        weights_sha256: The hash of its weights.
+        task: The task that was predicted.
+        into: The output folder, or the table.
+        outputs: The output of each input, or None for one with no rows.
+        reused: How many of the inputs an earlier run had already scored.
+        warnings: What the data checks found, by input.
+    """
 
     model: str
     version: int | None
@@ -40,35 +51,37 @@ class PredictResult(Record):
     task: str
     into: str
     outputs: dict[str, str | None]
-    # How many of the inputs an earlier run had already scored.
     reused: int
-    # What the data checks found, by input.
     warnings: dict[str, tuple[str, ...]] = Field(default_factory=dict)
 
 
 class BatchFolder:
+    """The output folder of batch scoring."""
+
     def __init__(self, url: str) -> None:
         self.store = Store(url)
         self._receipts = Store(url) / _RECEIPTS
 
     def name_outputs(self, sources: Sequence[Source], extension: str | None, fallback: str) -> dict[str, Source]:
-        """Each input's path below the folder that they share. `fallback` is for files whose names tell no format."""
+        """Name each output by its input's path below the folder that all inputs share.
+
+        `fallback` is the suffix for files whose names tell no format.
+        """
         shared = posixpath.commonpath([posixpath.dirname(source.path).lstrip("/") for source in sources])
         own = open_filesystem(self.store.url)[1].rstrip("/")
         named = dict[str, Source]()
         for source in sources:
             if source.path.startswith(f"{own}/"):
                 raise InputError(f"The input {source} lies in the output folder {self.store}. Choose another folder.")
-            name = source.path.partition("?")[0].lstrip("/").removeprefix(shared).lstrip("/")
-            written_as = extension or ("csv" if format_of(name) in WORKBOOKS else None)
-            if written_as and (suffix := format_suffix(name)):
-                name = name[: name.lower().rindex(suffix)]
-            name += f".{written_as}" if written_as else "" if format_of(name) else fallback
-            if str(other := named.setdefault(name, source)) != str(source):
+            relative = source.path.partition("?")[0].lstrip("/").removeprefix(shared).lstrip("/")
+            name = _output_name(relative, extension, fallback)
+            other = named.setdefault(name, source)
+            if str(other) != str(source):
                 raise InputError(f"{other} and {source} would both be written to {name}. Rename one of them.")
         return named
 
     def receipt_of(self, output: str) -> Receipt | None:
+        """Read an output's receipt, if it has one. A file of that name without a receipt is refused."""
         if self._receipts.exists(_receipt_name(output)):
             return read_record(self._receipts, _receipt_name(output), TypeAdapter(Receipt))
         if self.store.exists(output):
@@ -79,29 +92,47 @@ class BatchFolder:
         return None
 
     def finished(self, output: str, made_from: str) -> Receipt | None:
+        """Return the receipt of an output that is whole, unchanged, and made from the same model and input."""
         receipt = self.receipt_of(output)
-        is_current = receipt and (receipt.made_from, receipt.stamp) == (made_from, self.stamp_of(output))
-        return receipt if is_current else None
+        if receipt and receipt.made_from == made_from and receipt.stamp == self.stamp_of(output):
+            return receipt
+        return None
 
     def stamp_of(self, output: str) -> str | None:
-        """It changes when the output does."""
-        return find_sources([(self.store / output).url], "into")[0].stamp if self.store.exists(output) else None
+        """Return a text that changes when the output does."""
+        if not self.store.exists(output):
+            return None
+        return find_sources([(self.store / output).url], "into")[0].stamp
 
     def file(self, receipt: Receipt) -> None:
+        """Store a receipt."""
         self._receipts.write(_receipt_name(receipt.output), pack_record(receipt))
 
     def leftovers(self, outputs: Sequence[str]) -> list[str]:
-        """What earlier runs wrote for inputs that this one lacks."""
+        """List what earlier runs wrote for inputs that this one lacks."""
         others = set(self._receipts.names()) - set(map(_receipt_name, outputs))
         receipts = (read_record(self._receipts, name, TypeAdapter(Receipt)) for name in others if name.endswith("json"))
         return sorted(receipt.output for receipt in receipts if self.store.exists(receipt.output))
 
     def reopen(self) -> None:
-        """While there is a manifest, every output that it lists is of the model that it names."""
-        self.store.delete([_MANIFEST] if self.store.exists(_MANIFEST) else [])
+        """Remove the manifest before any output changes, so that it never lists those of another model."""
+        if self.store.exists(_MANIFEST):
+            self.store.delete([_MANIFEST])
 
     def close(self, result: PredictResult) -> None:
+        """Write the manifest."""
         self.store.write(_MANIFEST, pack_record(result))
+
+
+def _output_name(name: str, extension: str | None, fallback: str) -> str:
+    """Give an input's name the suffix of the format that its predictions are written in."""
+    if not extension and format_of(name) in WORKBOOKS:
+        extension = "csv"
+    if not extension:
+        return name if format_of(name) else name + fallback
+    if suffix := format_suffix(name):
+        name = name[: name.lower().rindex(suffix)]
+    return f"{name}.{extension}"
 
 
 def _receipt_name(output: str) -> str:

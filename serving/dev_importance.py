@@ -14,7 +14,7 @@ from shardfit.serving.trained_model import ModelAddress
 
 @dataclass(frozen=True)
 class ExplainJob:
-    """On up to `most_rows` of the dev rows of `data`."""
+    """A job that measures importance on up to `most_rows` of the dev rows of `data`."""
 
     model: ModelAddress
     task: str
@@ -27,8 +27,9 @@ class ExplainJob:
 
 
 def explain_dev_rows(job: ExplainJob, device: torch.device | None = None) -> Explanation:
-    """It stays on the CPU."""
-    if (rows := job.data.dev_sample() if job.data.exists() else None) is None or len(rows) < 2:
+    """Measure each column's importance on evenly spaced dev rows. It runs on the CPU, whatever the `device`."""
+    rows = job.data.dev_sample() if job.data.exists() else None
+    if rows is None or len(rows) < 2:
         raise InputError("The store has too few of the run's dev rows.")
     spread = np.linspace(0, len(rows) - 1, min(len(rows), job.most_rows)).astype(int)
     return permutation_importance(job.model.open().network, job.task, rows.take(spread), SKILL, job.repeats)

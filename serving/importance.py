@@ -31,7 +31,7 @@ class ColumnImportance:
 
 @dataclass(frozen=True)
 class Explanation:
-    """`score` is the metric with no column shuffled. The most important column comes first."""
+    """Each column's importance, the highest first. `score` is the metric with no column shuffled."""
 
     metric: str
     score: float
@@ -40,7 +40,7 @@ class Explanation:
 
 
 def source_columns(features: Features) -> dict[str, list[str]]:
-    """Each column of a file, with the inputs that are made of it. A date's parts move together."""
+    """Map each column of a file to the inputs that are made of it, such as a date's parts."""
     parts = {each.name: each.parts for each in features.readings.dates}
     return {
         name: parts.get(name, [name]) for name in (*features.readings.sources(features.names), *text_names(features))
@@ -48,25 +48,32 @@ def source_columns(features: Features) -> dict[str, list[str]]:
 
 
 def permutation_importance(network: Network, task: str, rows: pa.Table, metric: str, repeats: int) -> Explanation:
-    """Of converted rows whose numbers are named. All columns get the same shuffles, so that they compare fairly."""
-    trials = _Trials(network, task, rows, metric)
-    score = trials.score(rows)
+    """Measure each column's importance on converted rows whose numbers are named.
+
+    All columns get the same shuffles, so that they compare fairly.
+    """
+    scorer = _ShuffleScorer(network, task, rows, metric)
+    score = scorer.score(rows)
     sign = -1 if is_lower_better(metric) else 1
     orders = [np.random.default_rng(derive_seed("shuffle", each)).permutation(len(rows)) for each in range(repeats)]
     found = []
-    for column, inputs in source_columns(trials.features).items():
-        losses = [sign * (score - trials.score(each, column)) for each in _shuffled(rows, inputs, orders)]
+    for column, inputs in source_columns(scorer.features).items():
+        losses = [sign * (score - scorer.score(each, column)) for each in _shuffled(rows, inputs, orders)]
         found.append(ColumnImportance(column, fmean(losses), pstdev(losses)))
     return Explanation(metric, score, len(rows), tuple(sorted(found, key=lambda each: -each.importance)))
 
 
 def _shuffled(rows: pa.Table, names: list[str], orders: list[np.ndarray]) -> Iterator[pa.Table]:
+    """Yield the rows once for each order, with only these columns put in that order."""
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
     return (pa.table(columns | {name: columns[name].take(order) for name in names}) for order in orders)
 
 
-class _Trials:
-    """The outputs of the texts and of the other columns add up, so only the part that changes is worked out again."""
+class _ShuffleScorer:
+    """Scores the same rows again and again, each time with one column changed.
+
+    The outputs of the texts and of the other columns add up, so only the part that changes is worked out again.
+    """
 
     def __init__(self, network: Network, task: str, rows: pa.Table, metric: str) -> None:
         schema = network.tasks[task]
@@ -80,24 +87,29 @@ class _Trials:
         self._texts = self._of_texts(rows)
 
     def score(self, rows: pa.Table, changed: str | None = None) -> float:
-        is_text = changed in text_names(self.features)
-        outputs = self._others + self._of_texts(rows) if is_text else self._of_others(rows) + self._texts
+        if changed in text_names(self.features):
+            outputs = self._others + self._of_texts(rows)
+        else:
+            outputs = self._of_others(rows) + self._texts
         tally = self._network.tally(self._task, outputs, self._targets)
         if self._metric == SKILL:
             return tally.score()
-        if self._metric not in (metrics := tally.metrics()):
+        metrics = tally.metrics()
+        if self._metric not in metrics:
             raise InputError(
                 f"The metric is {self._metric!r}, but these rows give {listed([SKILL, *metrics])}. Use one of those."
             )
         return metrics[self._metric]
 
     def _of_others(self, rows: pa.Table) -> Tensor:
+        """Compute what the columns other than texts add to the outputs."""
         features = self.features
         encode = features.encode_others if isinstance(features, TextTableFeatures) else features.encode
         return self._network.infer_without_texts(self._task, encode(as_inputs(rows, features)))
 
     @torch.no_grad()
     def _of_texts(self, rows: pa.Table) -> Tensor:
+        """Compute what the texts add to the outputs."""
         layers = self._network.layers_of(self._task).texts
         if layers is None or not isinstance(self.features, TextTableFeatures):
             return torch.zeros(())

@@ -12,6 +12,8 @@ import pandas as pd
 
 
 class _CsvReader:
+    """Stands in for MLflow's CSV reader, and reads the requests to shardfit's models as text."""
+
     def __init__(self, usual: Callable[..., pd.DataFrame]) -> None:
         self._usual = usual
         self.signatures: set[frozenset[str]] = set()
@@ -26,6 +28,7 @@ class _CsvReader:
             raise refusal(f"The request is not valid CSV: {error}. Send a header and rows.") from error
 
     def _is_ours(self, schema: Any) -> bool:
+        """Tell whether an input schema is that of one of shardfit's models."""
         # `mlflow models predict` of 3.17 passes none, and has loaded only one model.
         if schema is None:
             return True

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,14 +47,14 @@ _SOURCE_COLUMNS = ("file", "item")
 
 @dataclass(frozen=True)
 class ModuleAddress(ModelAddress):
-    """`factory` is the class, or its name."""
+    """The address of a model of type torch. `factory` is the class, or its name."""
 
     @staticmethod
     def code_named_in(config: Config, stored: StoredModel) -> str | None:
         return next(iter(config.tasks.values())).module
 
     def open(self, warn: Warn = logger.warning) -> "ModuleModel":
-        """Refuse a model that today's code and files do not reproduce."""
+        """Load the model, and refuse it if today's code and files do not reproduce its predictions."""
         stored = read_description(self.folder)
         origin = origin_of(stored)
         built = read_built(self.folder, stored)
@@ -89,6 +90,7 @@ class ModuleAddress(ModelAddress):
         return digest([described, code, self.depends(stored), self.limits.model_dump(mode="json")])
 
     def source(self, stored: StoredModel) -> ModuleClass:
+        """Return the class that the user named, with the options and seed that it was trained with."""
         origin = origin_of(stored)
         if self.factory is None:
             raise InputError(
@@ -98,17 +100,18 @@ class ModuleAddress(ModelAddress):
         return ModuleClass(self.factory, self.import_path, origin.options, origin.seed)
 
     def depends(self, stored: StoredModel) -> dict[str, str]:
-        """The hashes of the files that the model depends on, as far as they can be found from here."""
+        """Hash the files that the model depends on, as far as they can be found from here."""
         found = {}
         for name in origin_of(stored).depends:
             # A stored name is never fetched, and a module that needs a missing file says so itself.
             with suppress(InputError):
-                if is_local(name) and (path := Path(self.import_path or "", name)).is_file():
+                path = Path(self.import_path or "", name)
+                if is_local(name) and path.is_file():
                     found[name] = hash_source(find_sources([str(path.absolute())], "depends", any_file=True)[0])
         return found
 
     def edits(self, stored: StoredModel) -> list[str]:
-        """What is no longer as the model was trained with."""
+        """List the code and files that have changed since the model was trained."""
         origin = origin_of(stored)
         source = self.source(stored)
         files = source.source_files()
@@ -120,15 +123,18 @@ class ModuleAddress(ModelAddress):
         return edits
 
     def _further_files(self, origin: StoredClass) -> list[str]:
-        """Those that have come under depends since the model was trained."""
+        """List the files that have come under depends since the model was trained."""
         root = self.import_path or "."
-        patterns = (each for pattern in origin.patterns for each in (pattern, f"{pattern}/**"))
+        patterns = [*origin.patterns, *(f"{pattern}/**" for pattern in origin.patterns)]
         names = {name for each in patterns for name in glob.iglob(each, root_dir=root, recursive=True)}  # noqa: PTH207
         return sorted(name for name in names - origin.depends.keys() if Path(root, name).is_file())
 
 
 class ModuleModel(Model):
-    """`module` is the trained `torch.nn.Module`. It takes files, and also rows if it has a method `item`."""
+    """A trained model of type torch, which takes files, and also rows if it has a method `item`.
+
+    `module` is the trained `torch.nn.Module`.
+    """
 
     def __init__(
         self, address: ModuleAddress, stored: StoredModel, learner: ModuleLearner, edits: Sequence[str], warn: Warn
@@ -136,6 +142,7 @@ class ModuleModel(Model):
         self._address = address
         self._stored = stored
         self.learner = learner
+        # Makes the items, on the CPU wherever the module predicts.
         self._host = learner
         self.warn = warn
         self.module = learner.module
@@ -160,9 +167,10 @@ class ModuleModel(Model):
         return self
 
     def predict(self, frame: Any, task: str | None = None, *, reasons: int = 0) -> Any:
-        """Of a file, a glob or a list of them: a row for each item, with its `file` and its `item` number there.
+        """Predict for files, a frame, a dict or a list of dicts.
 
-        For a frame, it is a copy with the output columns. For a dict or a list of dicts, it has only those.
+        Files give a row for each item, with its `file` and its `item` number there. A frame gives a copy with the
+        output columns, and dicts give only those.
         """
         self.check_reasons(reasons, task)
         if isinstance(frame, Mapping):
@@ -177,7 +185,7 @@ class ModuleModel(Model):
         return pd.concat([frame.set_axis(names, axis="columns"), added], axis="columns")
 
     def predict_rows(self, rows: Sequence[Any]) -> list[dict[str, Any]]:
-        """An `InputError` has the `row` at fault."""
+        """Predict for dicts, a batch at a time. An `InputError` has the `row` at fault."""
         predictions = []
         with own_generators(), full_float32():
             for start in range(0, len(rows), self.origin.batch_size):
@@ -194,7 +202,8 @@ class ModuleModel(Model):
         has_rows = False
         while True:
             with own_generators(seed=0), full_float32():
-                if not (taken := list(islice(rows, self.origin.batch_size))):
+                taken = list(islice(rows, self.origin.batch_size))
+                if not taken:
                     break
                 files, numbers, items = zip(*taken, strict=True)
                 outputs = predicted(self.learner, self._host, items)
@@ -222,6 +231,7 @@ class ModuleModel(Model):
 
     @contextmanager
     def labelled_items(self, data: Data, task: str | None, read: Sequence[str]) -> Iterator[Items]:
+        """Open the files with the module's dataset, for scoring."""
         with ExitStack() as stack, own_generators(), full_float32():
             paths = [_local(source, stack) for source in self._sources(data, task, read)]
             self.origin.traits.require_folders(paths, "the input")
@@ -240,6 +250,7 @@ class ModuleModel(Model):
         self._sources(source, task, read)
 
     def _predicted_rows(self, rows: Sequence[Any], numbers: range) -> Columns:
+        """Predict for one batch of rows. If that fails, try each alone, to name the one at fault."""
         seed_generators(0, self.learner.device)
         try:
             if not all(isinstance(rows[number], Mapping) for number in numbers):
@@ -255,6 +266,7 @@ class ModuleModel(Model):
             raise
 
     def _sources(self, data: Data, task: str | None, read: Sequence[str]) -> list[Source]:
+        """Find the input files."""
         choose_task(self.tasks, task)
         if read or isinstance(data, pd.DataFrame):
             raise InputError("A model of type torch reads files with its own dataset. Give only their paths or URLs.")
@@ -264,34 +276,46 @@ class ModuleModel(Model):
         return find_sources([anchored(each, Path()) for each in locations], "input", any_file=True)
 
     def _items(self, sources: Sequence[Source], *, warns: bool = True) -> Iterator[tuple[str, int, Any]]:
-        """The dataset gets one file at a time, which is how each item's file is known."""
-        sample = list[Any]()
-        empty = list[str]()
-        stride = -(-len(sources) // PROFILED_ITEMS)
+        """Yield each item after its file and its number there, and at the end run the data checks on a sample.
+
+        The dataset gets one file at a time, which is how each item's file is known.
+        """
+        sample: list[Any] = []
+        empty: list[str] = []
+        file_stride = math.ceil(len(sources) / PROFILED_ITEMS)
+        sampled_per_file = max(PROFILED_ITEMS // len(sources), 1)
         for place, source in enumerate(sources):
             with ExitStack() as stack:
                 path = _local(source, stack)
                 items = Items(self._host.dataset([path], train=False), [path])
-                empty += [str(source)] * (not len(items))
-                gap = -(-len(items) // max(PROFILED_ITEMS // len(sources), 1))
+                if len(items) == 0:
+                    empty.append(str(source))
+                item_stride = math.ceil(len(items) / sampled_per_file)
                 for number in range(len(items)):
                     (item,) = items.load([number], number)
-                    sample += [item] * (place % stride == 0 and number % gap == 0)
+                    if place % file_stride == 0 and number % item_stride == 0:
+                        sample.append(item)
                     yield str(source), number, item
         faults = self.origin.traits.profile.faults(ItemProfile.of(sample), self._address.limits, labelled=False)
         origin = str(sources[0]) if len(sources) == 1 else f"{len(sources):,} input files"
         found = [f"{origin}: {fault}" for fault in faults]
         self.faults = [*self.edits, *found]
-        for sentence in (*found, *[f"The dataset finds no item in {listed(empty, 3)}."] * bool(empty)) if warns else ():
+        if not warns:
+            return
+        for sentence in found:
             self.warn(sentence)
+        if empty:
+            self.warn(f"The dataset finds no item in {listed(empty, 3)}.")
 
 
 def origin_of(stored: StoredModel) -> StoredClass:
+    """Return what a model of type torch has stored about its class."""
     assert stored.module is not None
     return stored.module
 
 
 def _local(source: Source, stack: ExitStack) -> Path:
+    """Return a local path for a file. A download lasts until the stack closes."""
     if is_local(source.location):
         return Path(source.path)
     path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardfit-")), below(source.path))
@@ -300,7 +324,10 @@ def _local(source: Source, stack: ExitStack) -> Path:
 
 
 def _refuse_unknown_ids(table: Any, arguments: tuple[Any, ...]) -> None:
-    """On CUDA, an id that is out of range would ruin the process, and with it every later prediction."""
+    """Check an embedding's ids on the CPU.
+
+    On CUDA, an id that is out of range would ruin the process, and with it every later prediction.
+    """
     for ids in arguments[:1]:
         on_host = ids.cpu()
         if ((on_host < 0) | (on_host >= len(table.weight))).any():

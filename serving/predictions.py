@@ -30,11 +30,12 @@ class Request:
     reasons: int = 0
 
     def tables(self, model: Model, data: str | Source) -> Iterator[pa.Table]:
+        """Stream the input's rows with their predictions."""
         return model.predict_files(data, self.task, self.read, reasons=self.reasons)
 
 
 def write_to_file(model: Model, data: str, output: str | None, request: Request) -> None:
-    """For paths as a user types them."""
+    """Write predictions, for paths as a user types them. The output may not be an input."""
     url = anchored(output, Path()) if output else None
     if url:
         refuse_to_overwrite(url, anchored(data, Path()))
@@ -42,7 +43,7 @@ def write_to_file(model: Model, data: str, output: str | None, request: Request)
 
 
 def write_predictions(model: Model, data: str | Source, url: str | None, request: Request) -> None:
-    """With no URL, they go to standard output."""
+    """Write predictions to a URL, or with None to standard output."""
     task = request.task
     read = request.read
     model.check_reasons(request.reasons, task)

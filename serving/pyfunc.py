@@ -32,7 +32,10 @@ def refuse_old_mlflow() -> None:
 
 
 class PyfuncModel:
-    """Loading any MLflow model runs its code, so whoever loads this one trusts the code that lies in it."""
+    """A model within MLflow.
+
+    Loading any MLflow model runs its code, so whoever loads this one trusts the code that lies in it.
+    """
 
     def __init__(self, data: Path) -> None:
         refuse_old_mlflow()
@@ -48,7 +51,7 @@ class PyfuncModel:
         read_csv_as_text(name for layout in layouts for name in layout.input_columns)
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
-        """Only the columns that shardfit's `predict` adds."""
+        """Return only the columns that shardfit's `predict` adds."""
         # With no signature to go by, as for a module, MLflow passes dicts as they come.
         if not isinstance(model_input, pd.DataFrame):
             model_input = pd.DataFrame(model_input)

@@ -16,12 +16,14 @@ _NAME = "query.parquet"
 
 def query_for(data: str | Query) -> str | Query:
     """Put a query in the place of a location that names a Delta table."""
-    return data if isinstance(data, Query) else delta_query(data) or data
+    if isinstance(data, Query):
+        return data
+    return delta_query(data) or data
 
 
 @contextmanager
 def as_file(data: str | Query, model: Model, task: str | None) -> Iterator[str]:
-    """A location as it is, or a temporary file with a query's rows."""
+    """Yield a location as it is, or a temporary file with a query's rows."""
     data = query_for(data)
     if isinstance(data, str):
         yield data
@@ -32,7 +34,7 @@ def as_file(data: str | Query, model: Model, task: str | None) -> Iterator[str]:
 
 @contextmanager
 def saved(query: Query, model: Model, task: str | None, folder: Store) -> Iterator[tuple[str, str]]:
-    """The URL and the hash of a file with the query's rows. The folder is deleted afterwards."""
+    """Save a query's rows in a folder, and yield the file's URL and hash. The folder is deleted afterwards."""
     if isinstance(model, ModuleModel) or model.labels_tokens(task):
         raise InputError(
             "The input is a query, which gives a table, but this model reads its own kind of files. Name those."

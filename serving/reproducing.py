@@ -36,12 +36,15 @@ def with_answers(origin: StoredClass, learner: ModuleLearner, root: str | None) 
 
 
 def check_answers(origin: StoredClass, learner: ModuleLearner, root: str | None) -> bool:
-    """Raise `InputError` if it predicts otherwise now. Return whether a sample was there to try its dataset on."""
+    """Raise `InputError` if the module predicts otherwise now. Return whether any sample could be read."""
     has_read_a_sample = False
     with own_generators(), full_float32():
         for sample in origin.samples:
             then = origin.answers.get(sample.name)
-            if then and (now := _sample_answers(origin, learner, root, sample, 0)) is not None:
+            if not then:
+                continue
+            now = _sample_answers(origin, learner, root, sample, 0)
+            if now is not None:
                 _require_same(then, now, sample.name)
                 has_read_a_sample = True
         if origin.made_up_answers:
@@ -59,7 +62,7 @@ def try_on_its_device(origin: StoredClass, learner: ModuleLearner) -> None:
 def _sample_answers(
     origin: StoredClass, learner: ModuleLearner, root: str | None, sample: Sample, seed: int
 ) -> Answers | None:
-    """Return None if the sample is no longer there."""
+    """Predict for a few items of a sample, or return None if it is no longer there."""
     with sample.laid_out(Path(root or "", sample.name)) as path:
         if path is None:
             return None
@@ -68,6 +71,7 @@ def _sample_answers(
 
 @torch.no_grad()
 def _made_up_answers(origin: StoredClass, learner: ModuleLearner, seed: int) -> Answers:
+    """Predict for a made-up batch that has the shapes of a real one."""
     batch = origin.traits.made_up_batch(_MADE_UP_ROWS)
     seed_generators(seed)
     return answers_of(columns_of(learner.eval().predict(batch), _MADE_UP_ROWS))

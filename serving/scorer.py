@@ -76,21 +76,29 @@ class RowScorer:
         self.reasons = 0
 
     def open(self, data: Location | Source, *, labelled: bool, by: Sequence[str] = ()) -> Sequence[TableFile]:
+        """Open a file or glob. `by` names columns to read besides the inputs."""
         sources = [data] if isinstance(data, Source) else find_sources([anchored(data, Path())], "input")
         further = () if self.layout.settings.kind.inputs.is_sentence else by
         files = open_files(sources, self.layout.settings, labelled=labelled, inputs=[*self.inputs, *further])
+        if labelled:
+            return files
         known = frozenset[str]().union(*self.layout.known.values())
-        return files if labelled else [replace(each, known=known) for each in files]
+        return [replace(each, known=known) for each in files]
 
     def open_labelled(self, data: pd.DataFrame | Location, warn: Warn, by: Sequence[str] = ()) -> Sequence[Table]:
-        """Rows that lack the model's column of weights count equally. They must have the columns `by`."""
+        """Open a labelled frame, file or glob, which must have the columns `by` too.
+
+        Rows that lack the model's column of weights count equally.
+        """
         weight = self.layout.settings.row_weight
-        wanted = [*self.inputs, self.layout.target_column, *filter(None, [weight])]
-        tables: Sequence[Table] = (
-            [FrameTable(data, list(dict.fromkeys([*wanted, *by])), self.read, "any")]
-            if isinstance(data, pd.DataFrame)
-            else self.open(data, labelled=True, by=by)
-        )
+        wanted = [*self.inputs, self.layout.target_column]
+        if weight:
+            wanted.append(weight)
+        tables: Sequence[Table]
+        if isinstance(data, pd.DataFrame):
+            tables = [FrameTable(data, list(dict.fromkeys([*wanted, *by])), self.read, "any")]
+        else:
+            tables = self.open(data, labelled=True, by=by)
         if weight and not any(weight in table.columns() for table in tables):
             warn(f"The input lacks the row weight {weight!r}, so all rows count equally.")
             self.layout = replace(self.layout, settings=self.layout.settings.model_copy(update={"row_weight": None}))
@@ -101,6 +109,7 @@ class RowScorer:
         return tables
 
     def require(self, tables: Iterable[Table], columns: Sequence[str]) -> None:
+        """Refuse a table that lacks one of these columns."""
         for table in tables:
             try:
                 require_columns(str(table), table.columns(), columns, _NEEDED)
@@ -110,13 +119,13 @@ class RowScorer:
                 raise
 
     def cut(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
-        """Blocks small enough for their outputs, and for what their texts are encoded as."""
+        """Cut blocks until their outputs and their encoded texts fit in memory."""
         for rows in blocks:
-            yield from (
-                rows.between(*span) for span in bounded_spans(rows.table, self._block_rows, self.layout.text_columns)
-            )
+            for start, stop in bounded_spans(rows.table, self._block_rows, self.layout.text_columns):
+                yield rows.between(start, stop)
 
     def convert(self, rows: Rows) -> pa.Table:
+        """Convert the input columns as in training, without any rows of sums, and show them to the data checks."""
         if rows.sums:
             rows = rows.where(rows.is_data)
         inputs = self.warnings.converted(self.layout.inputs, rows)
@@ -132,6 +141,7 @@ class RowScorer:
         return outputs.take(pa.array(np.cumsum(rows.is_data) - 1, mask=~rows.is_data))
 
     def predict_dicts(self, dicts: Sequence[Dict]) -> list[dict[str, Any]]:
+        """Give the outputs for each dict."""
         predictions = []
         for inputs in self._dicts.converted(dicts, self.convert):
             for start, stop in bounded_spans(inputs, self._block_rows, self.layout.converted_texts):
@@ -141,6 +151,7 @@ class RowScorer:
         return predictions
 
     def evaluate(self, tables: Sequence[Table], by: Sequence[str] = ()) -> tuple[Metrics, SegmentMetrics]:
+        """Return the metrics of all rows, and those for each value of the columns `by`."""
         pooled: Tally | None = None
         groups = {Segmenter(column): GroupTallies(self._network, self._task) for column in by}
         for rows, examples, outputs in self.scored(tables):
@@ -152,6 +163,7 @@ class RowScorer:
         return pooled.metrics(), {each.column: _by_value(each, tallies) for each, tallies in groups.items()}
 
     def labelled_rows(self, tables: Sequence[Table]) -> Iterator[Rows]:
+        """Yield the rows that have a label, in blocks."""
         return self.warnings.with_labels(self.cut(self.warnings.rows(tables)), self.layout)
 
     def scored(self, tables: Sequence[Table]) -> Iterator[tuple[Rows, Examples, Tensor]]:
@@ -163,6 +175,7 @@ class RowScorer:
         self._require_targets(str(tables[0]))
 
     def sample(self, tables: Sequence[Table]) -> RowSample:
+        """Draw the converted rows on which importance is measured."""
         sample = RowSample(_MOST_EXPLAINED_ROWS)
         for table in self.warnings.labelled(self.cut(self.warnings.rows(tables)), self.layout):
             sample.add(table)
@@ -173,8 +186,11 @@ class RowScorer:
         return sample
 
     def _outputs(self, inputs: pa.Table) -> dict[str, pa.Array]:
+        """Predict for converted rows, and add any reasons."""
         outputs = self._network.predict(self._task, self.warnings.encode(self._schema, inputs))
-        return outputs | self.explainer.reasons(inputs, outputs, self.reasons) if self.explainer else outputs
+        if self.explainer:
+            outputs |= self.explainer.reasons(inputs, outputs, self.reasons)
+        return outputs
 
     def _require_targets(self, origin: str) -> None:
         self.warnings.require_a_known_label(self._schema, origin)
@@ -182,8 +198,11 @@ class RowScorer:
 
 
 def _by_value(segmenter: Segmenter, groups: GroupTallies) -> dict[str, Metrics]:
-    found = {}
+    """Give each segment's metrics and count of rows, the largest segment first."""
+    found: dict[str, Metrics] = {}
     for value, number in segmenter.values.items():
         tally = groups.tallies[number]
-        found[value] = {"rows": groups.rows[number], **(tally.metrics() if has_weight(tally) else {})}
+        found[value] = {"rows": groups.rows[number]}
+        if has_weight(tally):
+            found[value] |= tally.metrics()
     return largest_first(found)

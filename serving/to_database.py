@@ -25,6 +25,7 @@ VERSION = "model_version"
 
 
 def prediction_table(url: str | None, name: str | None) -> PredictionTable:
+    """Check the options --to-sql and --table, and return the table that they name."""
     if url is None or name is None:
         raise InputError("--to-sql names the database, and --table the table in it. Give both.")
     try:
@@ -37,7 +38,10 @@ def prediction_table(url: str | None, name: str | None) -> PredictionTable:
 def write_to_table(
     model: Model, version: int | None, data: Sequence[str] | Query, table: PredictionTable, request: Request
 ) -> PredictResult:
-    """Predict all rows first, so that the transaction is short and bad input leaves the table alone."""
+    """Replace the inputs' rows in the table with new predictions.
+
+    All rows are predicted first, so that the transaction is short and bad input leaves the table alone.
+    """
     task = choose_task(model.tasks, request.task)
     model.check_reasons(request.reasons, task)
     table.check()
@@ -76,7 +80,8 @@ def write_to_table(
 
 def _inputs(model: Model, data: Sequence[str] | Query, task: str) -> Iterator[tuple[str, str | Source]]:
     """Yield each file or query, after the name that its rows go by."""
-    for given in [data] if isinstance(data, Query) else data:
+    inputs: Sequence[str | Query] = [data] if isinstance(data, Query) else data
+    for given in inputs:
         source = query_for(given)
         if isinstance(source, Query):
             with as_file(source, model, task) as file:
@@ -95,6 +100,7 @@ def _name_of(query: Query) -> str:
 def _predictions(
     model: Model, version: int | None, file: str | Source, name: str, request: Request
 ) -> Iterator[pa.Table]:
+    """Stream an input's rows with their predictions, the model's version and the input's name."""
     if request.strict:
         model.require_sound_input(file, request.task, request.read)
     names = None
@@ -113,6 +119,7 @@ def _without_dictionary(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Cast rows to the schema, with nulls for the columns that they lack."""
     present = set(rows.column_names)
     columns = [rows[name] if name in present else pa.nulls(len(rows)) for name in schema.names]
     return pa.table(columns, names=schema.names).cast(schema)

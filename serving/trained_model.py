@@ -52,12 +52,13 @@ class ModelAddress:
 
     @staticmethod
     def code_named_in(config: Config, stored: StoredModel) -> str | None:
-        """The name that a config gives for the code which this model needs."""
+        """Return the name that a config gives for the code which this model needs, if it gives one."""
         return config.model.factory if stored.network.factory == config.model.factory else None
 
     def open(self, warn: Warn = logger.warning) -> "Model":
+        """Load the model. Its warnings go to `warn`."""
         stored = read_description(self.folder)
-        network = load_network(self.folder, stored, self._trusted(stored.network.factory))
+        network = load_network(self.folder, stored, self._trusted_factory(stored.network.factory))
         if not has_marks(network, stored.head_marks):
             raise MisfitError(
                 f"The weights in {self.folder} do not fit the factory {stored.network.factory!r}, which no longer "
@@ -68,7 +69,10 @@ class ModelAddress:
         return Model(stored, network, warn, checks, profiles)
 
     def fingerprint(self) -> str:
-        """Of all that predictions and their warnings depend on. The same weights may come with another scaling."""
+        """Hash all that predictions and their warnings depend on.
+
+        The weights alone will not do, since the same weights may come with another scaling.
+        """
         stored = read_description(self.folder)
         code = None
         if stored.network.factory and isinstance(self.factory, str):
@@ -79,23 +83,31 @@ class ModelAddress:
             [stored.model_dump(mode="json", exclude={"run"}), code, profiles, self.limits.model_dump(mode="json")]
         )
 
-    def _trusted(self, name: str | None) -> Factory | None:
+    def _trusted_factory(self, name: str | None) -> Factory | None:
+        """Return the factory that the user gave, if the stored model `name`s one."""
         if name is None:
             return None
-        if (factory := self.factory) is None:
+        factory = self.factory
+        if factory is None:
             raise InputError(
                 f"{self.folder} was built by the factory {name!r}, and a stored model never imports code by itself. "
                 f"If you trust that code, pass --factory {name}, or factory= in Python."
             )
-        function = import_function(factory, "factory", self.import_path) if isinstance(factory, str) else factory
-        return checked_factory(function, name)
+        if isinstance(factory, str):
+            factory = import_function(factory, "factory", self.import_path)
+        return checked_factory(factory, name)
 
 
 class Model:
-    """What is odd about the rows, such as unknown categories or a new unit, gets warnings on the `shardfit` logger.
+    """A trained model, as `shardfit.load` returns it.
+
+        model = shardfit.load("income.yaml")
+        model.predict(frame, reasons=3)
+        model.evaluate("labelled.csv", by="region")
 
     `task` may be left out for a model with one task. `read` overrides the stored reading settings, as in
-    `["delimiter=;"]`. `reasons` adds so many of the columns that moved each prediction most, with their effects.
+    `["delimiter=;"]`. What is odd about the rows, such as unknown categories or a new unit, gets warnings on the
+    `shardfit` logger.
     """
 
     def __init__(
@@ -129,12 +141,20 @@ class Model:
         return self._stored.weights_sha256
 
     def predict(self, frame: pd.DataFrame | Dict | list[Dict], task: str | None = None, *, reasons: int = 0) -> Any:
-        """A copy of the frame with `prediction`, and for classes a `probability_LABEL` column each.
+        """Predict for a frame, a dict or a list of dicts.
 
-        For a dict or a list of dicts, it is a dict or a list with only those keys. A key that a dict lacks is a
-        missing value, and an `InputError` has the `row` and the `column` of a bad value.
+        Args:
+            frame: The rows. A key that a dict lacks is a missing value. For tagging, a row has a list or a spaced
+                string in `tokens`, and for a dual task also `heads`.
+            task: The task, if the model has several.
+            reasons: For a table, how many of the columns that moved each prediction most to add, with their effects.
 
-        For tagging, a row has a list or a spaced string in `tokens`, and for a dual task also `heads`.
+        Returns:
+            A copy of the frame with `prediction`, and for classes a `probability_LABEL` column each. For a dict or
+            a list of dicts, a dict or a list with only those keys.
+
+        Raises:
+            InputError: For a bad value. With dicts, it has the `row` and the `column`.
         """
         if isinstance(frame, Mapping):
             return self._predict_dicts([frame], task, reasons)[0]
@@ -144,7 +164,7 @@ class Model:
         table = FrameTable(frame, scorer.inputs, scorer.read)
         scorer.require([table], scorer.inputs)
         added = pa.concat_tables(map(scorer.predict, scorer.cut(table.blocks()))).to_pandas().set_axis(frame.index)
-        self._pass_on(scorer)
+        self._give_warnings(scorer)
         names = names_beside(list(frame.columns), list(added.columns), self.warn)
         return pd.concat([frame.set_axis(names, axis="columns"), added], axis="columns")
 
@@ -164,18 +184,23 @@ class Model:
             added = scorer.predict(rows)
             present = set(rows.table.column_names)
             kept = [as_written(rows.table[name]) if name in present else pa.nulls(len(rows)) for name in columns]
-            names = names or names_beside(list(columns.values()), added.column_names, self.warn) + added.column_names
+            if names is None:
+                names = names_beside(list(columns.values()), added.column_names, self.warn) + added.column_names
             yield pa.table(kept + added.columns, names=names)
-        self._pass_on(scorer)
+        self._give_warnings(scorer)
 
     def labels_tokens(self, task: str | None = None) -> bool:
+        """Tell whether a task labels each token of a sentence."""
         return self._stored.tasks[choose_task(self.tasks, task)].settings.kind.inputs.is_sentence
 
     def subject(self, task: str | None = None) -> str:
         """Say what a task predicts."""
         task = choose_task(self.tasks, task)
-        target = self._stored.tasks[task].settings.target if task in self._stored.tasks else None
-        return f"type {self._stored.task_types[task]}" + (f" for {target!r}" if target else "")
+        subject = f"type {self._stored.task_types[task]}"
+        schema = self._stored.tasks.get(task)
+        if schema and schema.settings.target:
+            return f"{subject} for {schema.settings.target!r}"
+        return subject
 
     def check_reasons(self, reasons: int, task: str | None = None) -> None:
         """Refuse reasons that this task cannot give."""
@@ -191,15 +216,17 @@ class Model:
                 raise InputError("This task labels rows, not tokens. Use predict_files.")
             scorer.require([file], scorer.inputs)
             yield from file.written_with(lambda rows: scorer.predict(rows)["prediction"].to_pylist())
-        self._pass_on(scorer)
+        self._give_warnings(scorer)
 
     def require_sound_input(self, data: Location | Source, task: str | None = None, read: Sequence[str] = ()) -> None:
         """Refuse files that fail the data checks, without predicting."""
         scorer = self._checking_scorer(task, read)
-        scorer.require(files := scorer.open(data, labelled=False), scorer.inputs)
+        files = scorer.open(data, labelled=False)
+        scorer.require(files, scorer.inputs)
         for rows in scorer.warnings.rows(files):
             scorer.convert(rows)
-        refuse_faults(scorer.checks.faults() if scorer.checks else [])
+        if scorer.checks:
+            refuse_faults(scorer.checks.faults())
 
     def evaluate(
         self,
@@ -209,11 +236,14 @@ class Model:
         *,
         by: str | Sequence[str] = (),
     ) -> dict[str, Any]:
-        """The metrics of a labelled frame, file or glob. `by` adds `segments`, as {COLUMN: {VALUE: metrics}}."""
+        """Return the metrics on a labelled frame, file or glob.
+
+        `by` names one or more columns, and adds `segments`, as {COLUMN: {VALUE: metrics}}.
+        """
         by = column_names(by)
         scorer = self.scorer(task, read)
         metrics, segments = scorer.evaluate(scorer.open_labelled(data, self.warn, by), by)
-        self._pass_on(scorer)
+        self._give_warnings(scorer)
         return {**metrics, "segments": segments} if by else metrics
 
     def explain(
@@ -225,7 +255,10 @@ class Model:
         metric: str = SKILL,
         repeats: int = 5,
     ) -> Explanation:
-        """How much the metric suffers on a labelled table when each column is shuffled. A long table is sampled."""
+        """Measure how much the metric suffers on a labelled table when each column is shuffled.
+
+        Each is shuffled `repeats` times. A long table is sampled.
+        """
         scorer = self.scorer(task, read)
         if not scorer.layout.settings.kind.inputs.is_table:
             raise InputError(
@@ -234,7 +267,7 @@ class Model:
         if repeats < 1:
             raise InputError(f"repeats is {repeats}. Give 1 or more.")
         sample = scorer.sample(scorer.open_labelled(data, self.warn))
-        self._pass_on(scorer)
+        self._give_warnings(scorer)
         if sample.count > len(sample.rows):
             self.warn(f"The columns are shuffled within a random {len(sample.rows):,} of the {sample.count:,} rows.")
         rows = with_named_numbers(sample.rows, scorer.layout.numbers)
@@ -249,17 +282,19 @@ class Model:
         scorer = self._checking_scorer(task, reasons=reasons)
         predictions = scorer.predict_dicts(dicts)
         # On a few rows, the checks of whole columns would cost several times the prediction, and show little.
-        self._pass_on(scorer, judges=len(dicts) >= MANY_ROWS)
+        self._give_warnings(scorer, checks_columns=len(dicts) >= MANY_ROWS)
         return predictions
 
     def scorer(self, task: str | None, read: Sequence[str] = ()) -> RowScorer:
         """Begin one pass over some rows."""
-        key = (task := choose_task(self.tasks, task), *read)
+        task = choose_task(self.tasks, task)
+        key = (task, *read)
         if key not in self._readers:
             self._readers[key] = Reader.of(self._stored.tasks[task], read)
         return RowScorer(self._readers[key], self.network, task)
 
     def _checking_scorer(self, task: str | None, read: Sequence[str] = (), reasons: int = 0) -> RowScorer:
+        """Begin one pass of predictions, with the data checks and any reasons."""
         task = choose_task(self.tasks, task)
         self.check_reasons(reasons, task)
         scorer = self.scorer(task, read)
@@ -272,13 +307,20 @@ class Model:
             scorer.reasons = reasons
         return scorer
 
-    def _pass_on(self, scorer: RowScorer, *, judges: bool = True) -> None:
-        self.faults = scorer.checks.faults() if scorer.checks and judges else []
-        for sentence in (*scorer.warnings.sentences(), *(scorer.checks.notes() if scorer.checks else ()), *self.faults):
+    def _give_warnings(self, scorer: RowScorer, *, checks_columns: bool = True) -> None:
+        """Warn of what a finished pass has found, and keep its `faults`."""
+        self.faults = []
+        if scorer.checks and checks_columns:
+            self.faults = scorer.checks.faults()
+        sentences = list(scorer.warnings.sentences())
+        if scorer.checks:
+            sentences += scorer.checks.notes()
+        for sentence in (*sentences, *self.faults):
             self.warn(sentence)
 
 
 def refuse_faults(faults: Sequence[str]) -> None:
+    """Raise an `InputError` if the data checks found any faults."""
     if faults:
         raise InputError(
             "\n  ".join(["The input looks unlike the model's training data.", *faults])
@@ -287,6 +329,7 @@ def refuse_faults(faults: Sequence[str]) -> None:
 
 
 def choose_task(tasks: list[str], task: str | None) -> str:
+    """Return the task that was named, or the only one."""
     if task is None and len(tasks) > 1:
         raise InputError(f"The model has the tasks {listed(tasks)}. Name one, with --task or task=.")
     if task is not None and task not in tasks:
@@ -295,7 +338,7 @@ def choose_task(tasks: list[str], task: str | None) -> str:
 
 
 def names_beside(columns: list[str], added: list[str], warn: Warn) -> list[str]:
-    """The input's column names, with `input_` before any that an added column takes."""
+    """Return the input's column names, with `input_` before any that an added column takes."""
     names = list(columns)
     for position, name in enumerate(columns):
         if name in added:

@@ -41,8 +41,9 @@ class TableWriter:
         self.escaped = 0
 
     def to_url(self, tables: Iterable[pa.Table], url: str) -> None:
-        """The extension chooses the format and any compression."""
-        if (format_ := format_of(url)) is None or format_ in WORKBOOKS:
+        """Write a file, whose extension chooses the format and any compression."""
+        format_ = format_of(url)
+        if format_ is None or format_ in WORKBOOKS:
             raise InputError(
                 f"The output {redacted(url)} names no format that is written. End it in .csv, .tsv, .jsonl or .parquet."
             )
@@ -65,6 +66,7 @@ class TableWriter:
             file.write(_as_lines(zip(*map(self._cells, table.columns), strict=True), delimiter))
 
     def _cells(self, column: pa.ChunkedArray) -> list[object]:
+        """Return a column's values, with any formulas escaped."""
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
         if not self._verbatim and column.type in (pa.string(), pa.large_string(), pa.string_view()):
@@ -93,7 +95,7 @@ def _json_lines(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
 
 
 def _parquet(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
-    """A Parquet file has one schema, which is known only when every table has been seen."""
+    """Write Parquet by way of a scratch file, since the one schema is known only after the last table."""
     with TableSpill() as spill:
         schemas: dict[pa.Schema, None] = {}
         for table in tables:
@@ -106,6 +108,7 @@ def _parquet(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
 
 
 def common_field(fields: Iterable[pa.Field]) -> pa.Field:
+    """Find a field that holds the values of all these, which share a name."""
     schemas = [pa.schema([field]) for field in fields]
     try:
         return pa.unify_schemas(schemas, promote_options="permissive").field(0)
@@ -115,7 +118,7 @@ def common_field(fields: Iterable[pa.Field]) -> pa.Field:
 
 @contextmanager
 def output_file(url: str) -> Iterator[IO[bytes]]:
-    """A file that appears at the URL once it is complete, compressed if its extension says so."""
+    """Open a file that appears at the URL once it is complete, compressed if its extension says so."""
     try:
         if Path(url).exists() and not Path(url).is_file():
             raise InputError(f"The output {url} is a folder or a device. Name a file.")
@@ -127,6 +130,7 @@ def output_file(url: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _draft_of(url: str) -> Iterator[Path]:
+    """Yield a local path to write to, which then takes the place of the URL."""
     filesystem, path = open_filesystem(url)
     if isinstance(filesystem, LocalFileSystem):
         real = behind_own_links(Path(path))
@@ -139,12 +143,13 @@ def _draft_of(url: str) -> Iterator[Path]:
 
 
 def require_suffix(output: str | None, *suffixes: str) -> None:
-    """So that a slip cannot replace a data file or a config."""
+    """Refuse an output with another suffix, so that a slip cannot replace a data file or a config."""
     if output and not output.lower().endswith(suffixes):
         raise InputError(f"The output is {redacted(output)}. End its name in {suffixes[0]}.")
 
 
 def refuse_to_overwrite(output: str, data: str) -> None:
+    """Refuse an output that is one of the input files."""
     filesystem, path = open_filesystem(output)
     for source in find_sources([data], "input"):
         if isinstance(filesystem, LocalFileSystem):

@@ -15,6 +15,8 @@ from shardfit.storage.registry.registry import Registry
 
 @dataclass(frozen=True)
 class News:
+    """One thing to tell: a few words for the subject, and a sentence for the body."""
+
     headline: str
     text: str
 
@@ -38,6 +40,7 @@ def news_of(config: Config, registry: Registry | None, began: datetime, error: E
 
 
 def _trouble(night: Decision | Undecided | None, error: Exception | None) -> Iterator[News]:
+    """Tell of a night that ended in an error, without its message."""
     if error is None:
         return
     if not isinstance(error, InputError):
@@ -51,6 +54,7 @@ def _trouble(night: Decision | Undecided | None, error: Exception | None) -> Ite
 
 
 def _of_a_decision(decision: Decision) -> Iterator[News]:
+    """Tell of a challenger that is held, and of a champion that has decayed."""
     if decision.outcome == "held":
         yield News("a challenger waits for approval", "A challenger is held. `shardfit approve` promotes it.")
     for task, found in decision.champion_on_new_rows.items():

@@ -21,7 +21,7 @@ from shardfit.storage.registry.registry import Registry
 
 
 class _UnsentError(Exception):
-    """Its message holds no secret, unlike those of the libraries, which may quote a URL."""
+    """A notice cannot be sent. The message holds no secret, unlike those of the libraries, which may quote a URL."""
 
 
 @contextmanager
@@ -39,6 +39,7 @@ def notifying(config: Config) -> Iterator[None]:
 
 
 def _notify(config: Config, began: datetime, error: Exception | None) -> None:
+    """Send the news of the night, if there is any. A failure to send becomes a note."""
     if config.notify is None or rehearsal_engine() is not None:
         return
     try:
@@ -126,7 +127,7 @@ def _with_its_type(given: str) -> str:
 
 @contextmanager
 def _without_apprise_log() -> Iterator[None]:
-    """Its lines may quote the URL, which is a secret."""
+    """Silence Apprise's log, whose lines may quote the secret URL."""
     logger = logging.getLogger("apprise")
     was_disabled = logger.disabled
     logger.disabled = True

@@ -26,7 +26,9 @@ _OF_KNOWN_LABELS = ("loss", "auc", "average_precision")
 
 
 @dataclass(frozen=True)
-class _Scored:
+class _ScoredModel:
+    """One model's metrics and predictions on the rows."""
+
     rows: int
     jackknife: Jackknife
     # None for a module that has no output named `prediction`.
@@ -56,12 +58,13 @@ def compare_models(
         if name in second.jackknife.metrics and name not in unlike:
             interval = list(intervals[name]) if name in intervals else None
             found[name] = {"a": value, "b": second.jackknife.metrics[name], "interval": interval}
-    if unlike := [name for name in unlike if name in first.jackknife.metrics]:
-        a.warn(f"The two differ in their labels or quantiles, so {', '.join(unlike)} cannot be compared.")
+    if left_out := [name for name in unlike if name in first.jackknife.metrics]:
+        a.warn(f"The two differ in their labels or quantiles, so {', '.join(left_out)} cannot be compared.")
     return found | {"rows": first.rows} | _changes(first, second)
 
 
-def _score(model: Model, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _Scored:
+def _score(model: Model, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _ScoredModel:
+    """Score a model fold by fold. The input is read twice, first to count its rows."""
     if isinstance(model, ModuleModel):
         return _score_module(model, data, task, read)
     counter = model.scorer(task, read)
@@ -78,11 +81,14 @@ def _score(model: Model, data: pd.DataFrame | Location, task: str, read: Sequenc
     for sentence in scorer.warnings.sentences():
         model.warn(sentence)
     target = model.network.tasks[task].target
-    return _Scored(rows, Jackknife.of(tallies.in_order()), pa.chunked_array(predictions), target)
+    return _ScoredModel(rows, Jackknife.of(tallies.in_order()), pa.chunked_array(predictions), target)
 
 
-def _score_module(model: ModuleModel, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _Scored:
-    """A loss may depend on the whole batch, so the folds give only the intervals, and `evaluate` the metrics."""
+def _score_module(model: ModuleModel, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _ScoredModel:
+    """Score a model of type torch.
+
+    A loss may depend on the whole batch, so the folds give only the intervals, and `evaluate` the metrics.
+    """
     metrics = model.evaluate(data, task, read)
     learner = model.learner
     with model.labelled_items(data, task, read) as whole:
@@ -100,8 +106,9 @@ def _score_module(model: ModuleModel, data: pd.DataFrame | Location, task: str, 
     predictions = None
     if learner.method("predict"):
         table = pa.concat_tables(model.predict_files(data, task, read), promote_options="permissive")
-        predictions = table["prediction"] if "prediction" in table.column_names else None
-    return _Scored(len(items), Jackknife(metrics, left_out), predictions)
+        if "prediction" in table.column_names:
+            predictions = table["prediction"]
+    return _ScoredModel(len(items), Jackknife(metrics, left_out), predictions)
 
 
 def _require_rows(rows: int) -> None:
@@ -119,7 +126,7 @@ def _unlike(first: Target | None, second: Target | None) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _changes(first: _Scored, second: _Scored) -> dict[str, float | None]:
+def _changes(first: _ScoredModel, second: _ScoredModel) -> dict[str, float | None]:
     """Give the share of the rows whose prediction differs, and for a number the mean size of the change."""
     if first.predictions is None or second.predictions is None or len(first.predictions) != len(second.predictions):
         return {"changed": None}
@@ -131,7 +138,7 @@ def _changes(first: _Scored, second: _Scored) -> dict[str, float | None]:
 
 
 def _comparable(predictions: pa.ChunkedArray) -> list[Any]:
-    """One model may give as the number 1 what another gives as the text 1.0."""
+    """Spell predictions alike, since one model may give as the number 1 what another gives as the text 1.0."""
     if pa.types.is_nested(predictions.type):
         return [list(map(str, each)) for each in predictions.to_pylist()]
     return list(canonical(predictions.combine_chunks().cast(pa.string())).to_pylist())

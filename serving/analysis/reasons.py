@@ -30,6 +30,7 @@ _CELLS_AT_ONCE = 1_000_000
 
 
 def check_reasons(count: object, task_type: str, *, is_table: bool) -> None:
+    """Refuse a count of reasons that is no whole number, and any reasons for a task that is no table."""
     if type(count) is not int or count < 0:
         raise InputError(f"reasons is {count!r}. Give how many columns to name, such as 3.")
     if count and not is_table:
@@ -37,7 +38,10 @@ def check_reasons(count: object, task_type: str, *, is_table: bool) -> None:
 
 
 class Explainer:
-    """The typical rows and the orders are fixed, so a row's reasons depend on no other row."""
+    """Finds the reasons for one task's predictions.
+
+    The typical rows and the orders are fixed, so a row's reasons depend on no other row.
+    """
 
     def __init__(self, network: Network, task: str, profile: Profile) -> None:
         schema = network.tasks[task]
@@ -56,6 +60,7 @@ class Explainer:
         self._typical = self._encoded(as_inputs(typical, self._features))
         # By typical row and column, the step at which that column takes the value of the row in question.
         self._turns = torch.from_numpy(_balanced_turns(count, width, random))
+        # By typical row, step and column, whether the column has that value by then.
         self._is_taken = self._turns[:, None, :] < torch.arange(width + 1)[None, :, None]
         self._owners = _owners(self._features, sources)
 
@@ -66,10 +71,11 @@ class Explainer:
         effects = np.empty((len(inputs), len(self._columns)))
         typical = np.empty(len(inputs))
         cells = max(sum(each.shape[1] for each in self._typical.values()), self._target.outputs)
-        size = max(_CELLS_AT_ONCE // (cells * self._is_taken[..., 0].numel()), 1)
+        predictions_per_row = self._is_taken.shape[0] * self._is_taken.shape[1]
+        size = max(_CELLS_AT_ONCE // (cells * predictions_per_row), 1)
         for start in range(0, len(inputs), size):
             rows = slice(start, start + size)
-            values = self._along_the_way(inputs[rows], torch.from_numpy(explained[rows]))
+            values = self._predict_steps(inputs[rows], torch.from_numpy(explained[rows]))
             steps = values.diff(dim=2).gather(2, self._turns.expand(len(values), -1, -1))
             effects[rows] = steps.mean(dim=1).numpy()
             typical[rows] = values[:, :, 0].mean(dim=1).numpy()
@@ -87,11 +93,12 @@ class Explainer:
         if not self._target.labels:
             return ["prediction"], np.zeros(rows, np.int64)
         names = list(predictions)[1:]
-        if len(names) == 2 and (rule := getattr(self._target, "rule", None)):
+        rule = getattr(self._target, "rule", None)
+        if len(names) == 2 and rule:
             return names, np.full(rows, rule.positive)
         return names, np.column_stack([predictions[name] for name in names]).argmax(axis=1)
 
-    def _along_the_way(self, inputs: pa.Table, explained: Tensor) -> Tensor:
+    def _predict_steps(self, inputs: pa.Table, explained: Tensor) -> Tensor:
         """Predict for each row, typical row and step."""
         mixed = {}
         for name, own in self._encoded(inputs).items():
@@ -158,6 +165,7 @@ def _typical_rows(features: Features, profile: Profile, count: int, random: np.r
 
 
 def _numbers(found: Distribution, mean: float, shares: Floats) -> pa.Array:
+    """Give a column's values at these shares of its distribution, where the highest shares are missing."""
     quantiles = np.array(found.quantiles or [mean])
     values = np.full(len(shares), np.nan)
     is_present = shares < 1 - found.missing
@@ -166,7 +174,10 @@ def _numbers(found: Distribution, mean: float, shares: Floats) -> pa.Array:
 
 
 def _levels(found: Distribution, column: CategoryColumn, shares: Floats) -> pa.Array:
-    """The levels that are too rare to be in the profile share what the others leave."""
+    """Give a category's levels at these shares of its distribution.
+
+    The levels that are too rare to be in the profile share what the others leave.
+    """
     weights = {**found.shares, "": found.missing}
     rare = [level for level in column.levels if level not in weights]
     weights |= dict.fromkeys(rare, max(1 - sum(weights.values()), 0) / max(len(rare), 1))

@@ -31,12 +31,13 @@ class Segmenter:
         self.values: dict[str, int] = {}
 
     def of_rows(self, rows: Rows, read: ReadConfig) -> Integers:
+        """Give each row the number of its segment."""
         if pa.types.is_nested(as_written(rows.table[self.column]).type):
             raise InputError(f"{rows.origin}: the column {self.column!r} holds lists. Name one with single values.")
         return self._numbers(read_cells(rows, self.column, read).text, rows.origin)
 
     def of_items(self, items: Items) -> Integers:
-        """A module's items have columns if they are dicts."""
+        """Give each of a module's items, which must be dicts, the number of its segment."""
         values = [self._value_in(items.load([place], place)[0]) for place in range(len(items))]
         return self._numbers(pa.array(values, pa.string()), "The input")
 
@@ -47,13 +48,15 @@ class Segmenter:
                 f"An item lacks {self.column!r}: it {found}. Let the module's dataset give dicts with that key."
             )
         value = item[self.column]
-        if (array := array_of(value)) is not None and array.size == 1:
+        array = array_of(value)
+        if array is not None and array.size == 1:
             return str(array.item())
         if value is None or isinstance(value, str):
             return value
         raise InputError(f"An item's {self.column!r} is a {type(value).__name__}. Name a key with one text or number.")
 
     def _numbers(self, texts: pa.Array, origin: str) -> Integers:
+        """Look up the number of each value, and give new values the next numbers."""
         encoded = canonical(texts).fill_null("").dictionary_encode()
         names = [value or MISSING for value in encoded.dictionary.to_pylist()]
         numbers = [self.values.setdefault(name, len(self.values)) for name in names]
@@ -66,10 +69,12 @@ class Segmenter:
 
 
 def column_names(by: str | Iterable[str]) -> list[str]:
+    """List the one or more columns that `by` names, each once."""
     return [by] if isinstance(by, str) else list(dict.fromkeys(by))
 
 
 def largest_first(found: Mapping[str, Metrics]) -> dict[str, Metrics]:
+    """Sort segments by their count of rows, and then by name."""
     return dict(sorted(found.items(), key=lambda each: (-each[1]["rows"], each[0])))
 
 
@@ -81,6 +86,7 @@ def items_by_value(items: Items, column: str) -> dict[str, Items]:
 
 
 def module_segments(learner: ModuleLearner, items: Items, batch_size: int, by: Sequence[str]) -> SegmentMetrics:
+    """Score a module's items for each value of the keys `by`."""
     segments = {}
     for column in by:
         found = {}

@@ -17,7 +17,7 @@ _OPEN_PATHS = ("/health", "/ready")
 
 
 class Access:
-    """It leaves `is_trusted` in a request's state, for the routes that anyone may call."""
+    """Middleware that refuses callers. For the open routes, it leaves `is_trusted` in the request's state."""
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app = app
@@ -32,6 +32,7 @@ class Access:
         return await self._app(scope, receive, send)
 
     def _refusal(self, method: str, headers: Headers) -> Response | None:
+        """Return the response that refuses a request, or None if it may pass."""
         # A page cannot read the answer from another site, but its rows would count as drift.
         if method == "POST" and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             return JSONResponse({"detail": "Pages of other sites may not call this endpoint."}, 403)
@@ -48,14 +49,17 @@ class Access:
 
 
 def _digest(token: bytes) -> bytes:
-    """Digests have one length, so comparing them does not tell the token's."""
+    """Hash a token. Digests have one length, so comparing them does not tell the token's."""
     return hashlib.sha256(token).digest()
 
 
 def _token_in(header: str) -> bytes:
+    """Take the token from an Authorization header: the bearer token, or the basic password."""
     scheme, _, given = header.encode("latin-1").partition(b" ")
+    if scheme.lower() == b"bearer":
+        return given.strip()
     if scheme.lower() != b"basic":
-        return given.strip() if scheme.lower() == b"bearer" else b""
+        return b""
     try:
         return base64.b64decode(given).partition(b":")[2]
     except binascii.Error:

@@ -40,6 +40,7 @@ _FORM = 'Write it as {"rows": [{COLUMN: VALUE}]}, with a "task" if the model has
 
 
 def build_app(follower: Follower, token: str | None) -> FastAPI:
+    """Make the app that answers with whatever version the follower holds."""
     backlog = Backlog()
     metrics = Metrics(follower, backlog)
     batcher = Batcher(follower, metrics)
@@ -67,13 +68,13 @@ def build_app(follower: Follower, token: str | None) -> FastAPI:
     @app.head("/health", include_in_schema=False)
     @app.get("/health", description="200 while the process answers. The status is `stale` if it lacks the champion.")
     async def health(request: Request) -> Response:
-        return JSONResponse(_standing(follower, request))
+        return JSONResponse(_health(follower, request))
 
     @app.head("/ready", include_in_schema=False)
     @app.get("/ready", description="200 once a model is loaded, and 503 until then.")
     async def ready(request: Request) -> Response:
-        standing = _standing(follower, request)
-        return JSONResponse(standing, 503 if standing["status"] == "waiting" else 200)
+        found = _health(follower, request)
+        return JSONResponse(found, 503 if found["status"] == "waiting" else 200)
 
     # It is not async, so the data checks run on a thread.
     @app.get("/metrics", description="Latency, the version and input drift, for Prometheus.")
@@ -91,6 +92,7 @@ def build_app(follower: Follower, token: str | None) -> FastAPI:
 
 
 async def _answer(request: Request, backlog: Backlog, batcher: Batcher) -> Answer:
+    """Read a request to /predict and wait for its answer, if the backlog has room."""
     try:
         with backlog.place() as take_room:
             query = await _read(request, take_room)
@@ -117,6 +119,7 @@ async def _while_connected(request: Request, answer: asyncio.Future[Answer]) -> 
 
 
 async def _read(request: Request, take_room: Callable[[int], None]) -> PredictBody | Answer:
+    """Parse a request's body, or return the answer that refuses it."""
     if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
         return _TOO_LARGE
     content = bytearray()
@@ -134,22 +137,28 @@ async def _read(request: Request, take_room: Callable[[int], None]) -> PredictBo
     if not (is_known and isinstance(body.get("rows"), list) and isinstance(body.get("task"), str | None)):
         return Answer.refusal(InputError(f"The body has another form. {_FORM}"))
     query = PredictBody(body["rows"], body.get("task"), len(content), body.get("reasons", 0))
-    return _TOO_LARGE if len(query.rows) > (MOST_EXPLAINED_ROWS if query.reasons else MOST_ROWS) else query
+    most_rows = MOST_EXPLAINED_ROWS if query.reasons else MOST_ROWS
+    return _TOO_LARGE if len(query.rows) > most_rows else query
 
 
-def _standing(follower: Follower, request: Request) -> dict[str, Any]:
+def _health(follower: Follower, request: Request) -> dict[str, Any]:
+    """Give the body of /health and /ready."""
     served = follower.served
     problem = follower.problem
-    status = "waiting" if served is None else "stale" if problem else "ok"
-    standing = {"status": status, "version": served and served.version}
-    # It names places in the store.
-    return standing | {"problem": problem} if request.state.is_trusted else standing
+    health: dict[str, Any] = {"status": "waiting", "version": None}
+    if served is not None:
+        health = {"status": "stale" if problem else "ok", "version": served.version}
+    # A problem names places in the store.
+    if request.state.is_trusted:
+        health["problem"] = problem
+    return health
 
 
 def _description(app: FastAPI, follower: Follower, *, has_token: bool) -> dict[str, Any]:
-    """It is made anew each time, since the next champion may have other columns."""
+    """Make the OpenAPI description anew, since the next champion may have other columns."""
     served = follower.served
-    title, version = (served.name, served.version) if served else (app.title, None)
+    title = served.name if served else app.title
+    version = served.version if served else None
     description = get_openapi(title=title, version=str(version or "none"), routes=app.routes)
     if served:
         description["paths"]["/predict"]["post"] |= predict_operation(served)

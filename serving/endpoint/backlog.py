@@ -13,7 +13,7 @@ class BusyError(Exception):
 
 
 class Backlog:
-    """Only the event loop uses it, so it needs no lock."""
+    """Counts the open requests and their bytes. Only the event loop uses it, so it needs no lock."""
 
     def __init__(self) -> None:
         self.requests = 0

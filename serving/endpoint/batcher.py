@@ -12,6 +12,8 @@ _MOST_ROWS = 1_024
 
 
 class Batcher:
+    """The queue of requests, and the loop that scores them."""
+
     def __init__(self, follower: Follower, metrics: Metrics) -> None:
         self._follower = follower
         self._metrics = metrics
@@ -28,6 +30,7 @@ class Batcher:
         return future
 
     async def run(self) -> None:
+        """Score batch after batch, until cancelled."""
         with ThreadPoolExecutor(1, "scorer") as thread:
             while True:
                 batch = await self._next_batch()
@@ -37,6 +40,7 @@ class Batcher:
                         future.set_result(answer)
 
     async def _next_batch(self) -> dict[asyncio.Future[Answer], PredictBody]:
+        """Wait for a request, and take those that are waiting off the queue, up to a full batch."""
         while not self._waiting:
             self._has_work.clear()
             await self._has_work.wait()
@@ -50,7 +54,8 @@ class Batcher:
 
     def _score(self, queries: list[PredictBody]) -> list[Answer]:
         # It is read once, so one version checks, scores and signs the whole batch.
-        if (served := self._follower.served) is None:
+        served = self._follower.served
+        if served is None:
             return [Answer(503, {"detail": self._follower.problem})] * len(queries)
         try:
             answers = served.answer(queries)

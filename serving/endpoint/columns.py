@@ -22,9 +22,10 @@ _MOST_EXAMPLES = 20
 
 @dataclass(frozen=True)
 class InputColumn:
-    """`entry_type` is set for a column that has a list with an entry for each token.
+    """One input column as JSON has it.
 
-    `held_lists` says that some of a category's values were arrays in training, as a database's may be.
+    `entry_type` is set for a column that has a list with an entry for each token. `held_lists` says that some of a
+    category's values were arrays in training, as a database's may be.
     """
 
     name: str
@@ -38,10 +39,15 @@ class InputColumn:
         known = {"description": self.description, "examples": list(self.examples[:_MOST_EXAMPLES])}
         if self.entry_type:
             return {"type": ["array", "string"], "items": {"type": self.json_type}, **known}
-        return {"type": [self.json_type, *["array"] * self.held_lists, "null"], **known}
+        if self.held_lists:
+            return {"type": [self.json_type, "array", "null"], **known}
+        return {"type": [self.json_type, "null"], **known}
 
     def fault_of(self, value: Any) -> str | None:
-        """A reader would take a list or an object for the text of a new category."""
+        """Say what is wrong with the JSON type of a value, if anything.
+
+        A reader would take a list or an object for the text of a new category.
+        """
         if self.entry_type is None:
             fits = type(value) in _SCALARS or (self.held_lists and type(value) is list)
             return None if fits else f"needs one {self.json_type} or null, not a list or an object"
@@ -51,6 +57,8 @@ class InputColumn:
 
 
 class InputColumns:
+    """A task's input columns, with an `example` row."""
+
     def __init__(self, schema: TaskSchema) -> None:
         self.layout = layout_of(schema, schema.settings)
         self.are_sentences = schema.settings.kind.inputs.is_sentence
@@ -61,7 +69,7 @@ class InputColumns:
         self.depend_on_neighbours = self.are_sentences or bool(self.layout.text_columns)
 
     def checked(self, rows: Sequence[Any]) -> list[Row]:
-        """The rows with the model's columns alone."""
+        """Refuse rows of the wrong form, and return the rows with the model's columns alone."""
         return [self._checked(row, number) for number, row in enumerate(rows)]
 
     def _checked(self, row: Any, number: int) -> Row:
@@ -75,10 +83,15 @@ class InputColumns:
         return {name: row[name] for name in self.example}
 
     def _respelt(self, row: Row, number: int) -> Row:
-        """Names match as in a file's header. An absent one is refused, as a new champion may need more columns."""
+        """Match a row's keys to the columns, as a file's header is matched.
+
+        An absent column is refused, since a new champion may need more columns than its callers send.
+        """
         names = Header.of(list(row), f"Row {number}", self.example, self.layout.settings.read).names
         row = dict(zip(names, row.values(), strict=True))
-        for name in (name for name in self.example if name not in row):
+        for name in self.example:
+            if name in row:
+                continue
             slip = did_you_mean(name, row.keys() - self.example.keys()).replace("Did you mean", "Is it misspelt as")
             raise InputError(
                 f"Row {number} lacks the column {name!r}.{slip} Add it, with null for a missing value.",
@@ -99,7 +112,7 @@ class InputColumns:
 
 
 def _table_columns(features: Features) -> Iterator[InputColumn]:
-    """A later one replaces an earlier one of its name."""
+    """Describe a table's columns. A later description replaces an earlier one of its name."""
     readings = features.readings
     means = {each.name: each.mean for each in features.numbers}
     for name, mean in means.items():

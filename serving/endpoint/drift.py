@@ -20,8 +20,8 @@ _MOST_COLUMNS = 200
 
 
 @dataclass(frozen=True)
-class Drift:
-    """`shift` is None for dates, which always move on."""
+class ColumnDrift:
+    """How far a column has moved from the training data. `shift` is None for dates, which always move on."""
 
     column: str
     shift: float | None
@@ -29,8 +29,11 @@ class Drift:
 
 
 class RecentRows:
+    """The last rows that were answered for one task."""
+
     def __init__(self, columns: InputColumns, checks: DataChecks) -> None:
-        self._layout = (layout := columns.layout)
+        layout = columns.layout
+        self._layout = layout
         self._checks = checks
         self._lock = threading.Lock()
         self._reader = DictRows(layout.input_columns, layout.settings.read, holds_lists=columns.are_sentences)
@@ -41,6 +44,7 @@ class RecentRows:
         return len(self._rows)
 
     def add(self, rows: Sequence[Row], size: int) -> None:
+        """Keep the rows of a request of `size` bytes, and drop the oldest beyond the limits."""
         with self._lock:
             for row in rows[-_MOST_ROWS:]:
                 self._rows.append((row, size // len(rows)))
@@ -48,8 +52,8 @@ class RecentRows:
             while len(self._rows) > _MOST_ROWS or self._bytes > _MOST_BYTES:
                 self._bytes -= self._rows.popleft()[1]
 
-    def drift(self) -> list[Drift]:
-        """The broken columns come first, and then those that moved most."""
+    def drift(self) -> list[ColumnDrift]:
+        """Measure each column's drift. The broken columns come first, and then those that moved most."""
         with self._lock:
             rows = [row for row, _ in self._rows]
         if len(rows) < FEWEST_ROWS:
@@ -59,7 +63,7 @@ class RecentRows:
         broken = {fault.column for fault in self._checks.faults(columns)}
         dates = {each.parts[0]: each.name for each in self._layout.readings.dates}
         found = [
-            Drift(dates.get(name, name).strip(), None if each.is_date else max(each.shift, 0), name in broken)
+            ColumnDrift(dates.get(name, name).strip(), None if each.is_date else max(each.shift, 0), name in broken)
             for name, each in columns.items()
         ]
         return sorted(found, key=lambda each: (not each.is_broken, -(each.shift or 0)))[:_MOST_COLUMNS]

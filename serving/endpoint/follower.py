@@ -27,7 +27,10 @@ _MOST_SILENT_SECONDS = 10.0
 
 
 class Follower:
-    """What stops the first look is raised. Later, it becomes the `problem`, and the version in memory stays."""
+    """Holds the version to serve, and follows the champion.
+
+    An error in the first look is raised. A later one becomes the `problem`, and the version in memory stays.
+    """
 
     def __init__(self, locate: Locate, task: str | None = None) -> None:
         self._locate = locate
@@ -35,7 +38,9 @@ class Follower:
         self.served: Served | ServedModule | None = None
         self._problem: str | None = None
         self._asking_since: float | None = None
-        self._failed: tuple[str, float] | None = None
+        # The folder that last failed to load, and when to try it again.
+        self._failed_folder: str | None = None
+        self._retry_at = 0.0
         self._look()
 
     @property
@@ -48,6 +53,7 @@ class Follower:
 
     @contextmanager
     def following(self) -> Iterator[None]:
+        """Look for a new champion on a thread, for as long as the block lasts."""
         is_over = threading.Event()
 
         def follow() -> None:
@@ -59,7 +65,8 @@ class Follower:
                         if not is_over.is_set():
                             self._note(str(error) if isinstance(error, ShardfitError) else redacted(repr(error)))
 
-        (thread := threading.Thread(target=follow, name="follower", daemon=True)).start()
+        thread = threading.Thread(target=follow, name="follower", daemon=True)
+        thread.start()
         try:
             yield
         finally:
@@ -68,6 +75,7 @@ class Follower:
             thread.join(_MOST_SILENT_SECONDS)
 
     def _look(self) -> None:
+        """Ask once which version to serve, and load it if it is new."""
         self._asking_since = time.monotonic()
         try:
             found = self._locate()
@@ -82,19 +90,26 @@ class Follower:
             self._load(*found)
 
     def _load(self, address: ModelAddress, version: int | None) -> None:
-        if self._failed and self._failed[0] == address.folder.url and time.monotonic() < self._failed[1]:
+        """Load a version and serve it, unless it failed to load a moment ago."""
+        if self._failed_folder == address.folder.url and time.monotonic() < self._retry_at:
             return
-        self._failed = address.folder.url, time.monotonic() + _SECONDS_AFTER_A_FAILED_LOAD
+        # It counts as failed until it has loaded.
+        self._failed_folder = address.folder.url
+        self._retry_at = time.monotonic() + _SECONDS_AFTER_A_FAILED_LOAD
         if isinstance(address, ModuleAddress):
             self.served = ServedModule(address, version, self._task)
         else:
             self.served = Served(address, version, self._task)
-        self._failed = self._problem = None
+        self._failed_folder = None
+        self._problem = None
         logger.info("Serving %s of %r.", f"version {version}" if version else "the model", self.served.name)
 
     def _note(self, problem: str | None) -> None:
+        """Set or clear the problem, and log any change."""
         if problem and problem != self._problem:
             logger.warning("%s%s", f"Still serving version {self.served.version}. " if self.served else "", problem)
         elif self._problem and not problem:
             logger.info("The version that is served is the champion again.")
-        self._problem, self._failed = problem, self._failed if problem else None
+        self._problem = problem
+        if not problem:
+            self._failed_folder = None

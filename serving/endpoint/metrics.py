@@ -13,6 +13,8 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
 class Metrics(Collector):
+    """The endpoint's counters, and the gauges that are worked out when /metrics is read."""
+
     def __init__(self, follower: Follower, backlog: Backlog) -> None:
         self._follower = follower
         self._backlog = backlog

@@ -19,16 +19,17 @@ _REFUSAL = {
 
 
 def predict_operation(served: Served | ServedModule) -> dict[str, Any]:
+    """Describe the body and the responses of /predict."""
     if isinstance(served, ServedModule):
         # Only the module's code knows its columns.
         request = {"type": "object", "required": ["rows"], "properties": {"rows": _list_of({})}}
         answer = {"type": "object", "properties": {"version": _VERSION, "predictions": _list_of({})}}
         return _operation(_as_json([request]), [answer])
     tasks = list(served.columns)
-    examples = {
-        task: {"value": ({"task": task} if tasks[1:] else {}) | {"rows": [columns.example]}}
-        for task, columns in served.columns.items()
-    }
+    examples = {}
+    for task, columns in served.columns.items():
+        named = {"task": task} if len(tasks) > 1 else {}
+        examples[task] = {"value": {**named, "rows": [columns.example]}}
     body = _as_json([_request(served, task) for task in tasks], examples=examples)
     return _operation(body, [_answer(served, task) for task in tasks])
 
@@ -64,8 +65,11 @@ def _answer(served: Served, task: str) -> dict[str, Any]:
 
 
 def _list_of(columns: dict[str, Any]) -> dict[str, Any]:
+    """Give the schema of a list of rows that have these columns."""
     return {"type": "array", "items": {"type": "object", "required": list(columns), "properties": columns}}
 
 
 def _as_json(schemas: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
-    return {"content": {"application/json": {"schema": {"anyOf": schemas} if schemas[1:] else schemas[0], **more}}}
+    """Describe JSON content that has any of these schemas."""
+    schema = {"anyOf": schemas} if len(schemas) > 1 else schemas[0]
+    return {"content": {"application/json": {"schema": schema, **more}}}

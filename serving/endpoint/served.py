@@ -32,6 +32,8 @@ class PredictBody:
 
 @dataclass(frozen=True)
 class Answer:
+    """The HTTP status and the JSON body of a response."""
+
     status: int
     content: dict[str, Any]
 
@@ -41,6 +43,7 @@ class Answer:
 
     @classmethod
     def success(cls, version: int | None, predictions: list[Row]) -> "Answer":
+        """Answer with the predictions, or with an error if one is not finite."""
         for row, prediction in enumerate(predictions):
             # JSON has no NaN, and the class that is chosen among such probabilities would look like any other.
             if not all(map(_is_finite, prediction.values())):
@@ -49,7 +52,7 @@ class Answer:
 
 
 class Served:
-    """`task` is the one for requests that name none. It has scored a made-up row of each task before it exists."""
+    """One version in memory, which has scored a made-up row of each task. `task` is for requests that name none."""
 
     def __init__(self, address: ModelAddress, version: int | None, task: str | None = None) -> None:
         stored = read_description(address.folder)
@@ -60,7 +63,9 @@ class Served:
         profiles = profiles_of(address.folder, stored)
         self._model = Model(stored, address.open().network, lambda _: None, {}, profiles)
         self.columns = {name: InputColumns(schema) for name, schema in stored.tasks.items()}
-        self.default_task = choose_task(self._model.tasks, task) if task or len(stored.tasks) == 1 else None
+        self.default_task = None
+        if task or len(stored.tasks) == 1:
+            self.default_task = choose_task(self._model.tasks, task)
         self.examples = {name: self._model.predict(each.example, name) for name, each in self.columns.items()}
         self.recent = {
             name: RecentRows(self.columns[name], DataChecks(stored.tasks[name], profile, address.limits))
@@ -68,7 +73,7 @@ class Served:
         }
 
     def answer(self, queries: Sequence[PredictBody]) -> list[Answer]:
-        """Each gets what it would get alone."""
+        """Answer a batch of requests. Each gets what it would get alone."""
         answers: dict[int, Answer] = {}
         checked = defaultdict[tuple[str, int], dict[int, list[Row]]](dict)
         for place, query in enumerate(queries):
@@ -80,7 +85,8 @@ class Served:
                 answers[place] = Answer.refusal(error)
         for (task, reasons), requests in checked.items():
             # A table's network gets so few rows in one shape of matrix, and so rounds them as it does a single row.
-            for group in _groups(requests, 0 if self.columns[task].depend_on_neighbours else FEW_TABLE_ROWS):
+            most_rows = 0 if self.columns[task].depend_on_neighbours else FEW_TABLE_ROWS
+            for group in _groups(requests, most_rows):
                 answers |= zip(group, self._score(task, [requests[each] for each in group], reasons), strict=True)
             for place, rows in requests.items():
                 if answers[place].status == 200 and task in self.recent:
@@ -88,16 +94,21 @@ class Served:
         return [answers[place] for place in range(len(queries))]
 
     def _task_of(self, query: PredictBody) -> str:
-        if (task := self.default_task if query.task is None else query.task) not in self.columns:
+        task = self.default_task if query.task is None else query.task
+        if task not in self.columns:
             raise InputError(f'Set "task" in the body to one of the model\'s tasks: {listed(list(self.columns))}.')
         return str(task)
 
     def _score(self, task: str, requests: list[list[Row]], reasons: int) -> list[Answer]:
-        """A group that fails is halved, until the request at fault stands alone and its rows have their own numbers."""
+        """Score several requests together.
+
+        A group that fails is halved, until the request at fault stands alone and its rows have their own numbers.
+        """
         try:
             predictions = iter(self._model.predict([row for rows in requests for row in rows], task, reasons=reasons))
         except Exception as error:  # noqa: BLE001  A user's network may raise anything, and the server goes on.
-            if middle := len(requests) // 2:
+            if len(requests) > 1:
+                middle = len(requests) // 2
                 return self._score(task, requests[:middle], reasons) + self._score(task, requests[middle:], reasons)
             return [Answer.refusal(error) if isinstance(error, InputError) else failed(error)]
         return [Answer.success(self.version, [next(predictions) for _ in rows]) for rows in requests]
@@ -110,11 +121,12 @@ def _is_finite(value: Any) -> bool:
 
 
 def _groups(requests: Mapping[int, Sized], most_rows: int) -> list[list[int]]:
-    """A request with more rows is a group of its own."""
-    groups = list[list[int]]()
-    rows = math.inf
+    """Pack the places of requests into groups of up to `most_rows` rows. A larger request is a group of its own."""
+    groups: list[list[int]] = []
+    rows = 0
     for place, request in requests.items():
-        if (rows := rows + len(request)) > most_rows:
+        rows += len(request)
+        if not groups or rows > most_rows:
             groups.append([])
             rows = len(request)
         groups[-1].append(place)
@@ -122,7 +134,7 @@ def _groups(requests: Mapping[int, Sized], most_rows: int) -> list[list[int]]:
 
 
 def failed(error: Exception) -> Answer:
-    """The error's message may quote a row, so only its type and place are logged."""
+    """Log an unexpected error, and answer 500. Its message may quote a row, so only its type and place are told."""
     place = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     logger.error("A request failed with %s, at:\n%s", type(error).__name__, place)
     return Answer(500, {"detail": f"The request failed with {type(error).__name__}. The endpoint's log says where."})

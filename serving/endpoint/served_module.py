@@ -13,7 +13,7 @@ from shardfit.storage.models.model_folder import read_description
 
 
 class ServedModule:
-    """It has predicted on its device before it exists."""
+    """One version of type torch in memory, which has been tried on its device."""
 
     def __init__(self, address: ModuleAddress, version: int | None, task: str | None = None) -> None:
         device = choose_device(address.device)
@@ -28,7 +28,7 @@ class ServedModule:
         self.recent: dict[str, RecentRows] = {}
 
     def answer(self, queries: Sequence[PredictBody]) -> list[Answer]:
-        """Each is scored alone, since a module's outputs may depend on the whole batch."""
+        """Answer each request alone, since a module's outputs may depend on the whole batch."""
         return [self._answer(query) for query in queries]
 
     def _answer(self, query: PredictBody) -> Answer:
