@@ -25,6 +25,7 @@ _WIDEST_LINEAR_RANGE = 20
 
 
 def render_backtest(name: str, result: BacktestResult) -> str:
+    """Render the page of one backtest."""
     charts = {task: _error_lines(result.nights, task, summary.metric) for task, summary in result.errors.items()}
     return template("backtest.html").render(
         name=name, result=result, charts=charts, error_in=error_in, error_title=error_title
@@ -32,6 +33,7 @@ def render_backtest(name: str, result: BacktestResult) -> str:
 
 
 def render_policies(name: str, policies: Sequence[PolicyResult]) -> str:
+    """Render the page that sets several policies side by side."""
     charts = {task: (_error_by_cost(policies, task), _policy_lines(policies, task)) for task in policies[0].errors}
     headings, rows = policy_table(policies)
     links = [f"../{PurePosixPath(policy.folder).name}/{REPORT}" for policy in policies]
@@ -47,6 +49,7 @@ def render_policies(name: str, policies: Sequence[PolicyResult]) -> str:
 
 @chart
 def _error_by_cost(figure: Figure, policies: Sequence[PolicyResult], task: str) -> None:
+    """Draw each policy's mean error against the rows that it trained on."""
     figure.set_size_inches(WIDTH, _HEIGHT)
     axes = figure.add_subplot()
     for policy in policies:
@@ -60,6 +63,7 @@ def _error_by_cost(figure: Figure, policies: Sequence[PolicyResult], task: str) 
 
 @chart
 def _policy_lines(figure: Figure, policies: Sequence[PolicyResult], task: str) -> None:
+    """Draw each policy's served error by night."""
     figure.set_size_inches(WIDTH, _HEIGHT)
     axes = figure.add_subplot()
     metric = policies[0].errors[task].metric
@@ -72,6 +76,8 @@ def _policy_lines(figure: Figure, policies: Sequence[PolicyResult], task: str) -
 
 @chart
 def _error_lines(figure: Figure, nights: Sequence[ReplayedNight], task: str, metric: str) -> None:
+    """Draw the error by night: as served, when never retraining, and when promoting every challenger."""
+
     def errors(scores: list[dict[str, Metrics]]) -> list[float]:
         found = (error_in(each, task, metric) for each in scores)
         return [math.nan if error is None else error for error in found]

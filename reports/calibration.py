@@ -12,7 +12,10 @@ _Z = 1.96
 
 @chart
 def reliability(figure: Figure, bands: Bands, threshold: float | None) -> None:
-    """The axes are square roots, which leaves room for the small probabilities of a rare class."""
+    """Draw the share that came true against the predicted probability.
+
+    The axes are square roots, which leaves room for the small probabilities of a rare class.
+    """
     expected, found, counts = np.array(bands).T
     figure.set_size_inches(3.4, 3.3)
     axes = figure.add_subplot(aspect="equal")

@@ -12,7 +12,7 @@ from shardfit.storage.runs.night_findings import Breakdown
 
 @dataclass(frozen=True)
 class MetricPair:
-    """`interval` is that of the `value` less the `reference`."""
+    """A metric's `value` beside its `reference`. `interval` is that of the value less the reference."""
 
     task: str
     rows: int
@@ -34,6 +34,7 @@ class MetricPair:
 def compared_metrics(
     decision: Decision, breakdowns: Mapping[str, Breakdown] | None = None, directions: Directions | None = None
 ) -> list[MetricPair]:
+    """Pair each of the challenger's metrics with the champion's."""
     pairs = []
     for task, found in decision.challenger.items():
         champion = decision.champion[task].metrics if task in decision.champion else {}
@@ -46,10 +47,12 @@ def compared_metrics(
 
 
 def new_row_metrics(decision: Decision, directions: Directions | None = None) -> list[MetricPair]:
+    """Pair each of the champion's metrics on the new rows with that on its own dev rows."""
     pairs = []
     for task, later in decision.champion_on_new_rows.items():
         for metric, promised in later.promised.items():
-            if (value := later.metrics.get(metric)) is None:
+            value = later.metrics.get(metric)
+            if value is None:
                 continue
             interval = None
             if metric in later.errors:

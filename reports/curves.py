@@ -15,10 +15,12 @@ from shardfit.storage.runs.run_log import EpochEnd, Manifest, Stint
 _PANELS_PER_ROW = 3
 _MOST_SHAPES = 2_000
 _LEAST_PAUSE_SECONDS = 30
+_LEAST_PAUSE_IN_SHARDS = 10
 
 
 @chart
 def learning_curves(figure: Figure, rounds: Sequence[Manifest], epochs: Sequence[EpochEnd], saved: int) -> None:
+    """Draw the training loss and the dev scores by epoch, and mark the `saved` epoch."""
     curves = list(_dev_curves(epochs))
     columns = min(len(curves) + 1, _PANELS_PER_ROW)
     rows = len(curves) // _PANELS_PER_ROW + 1
@@ -34,6 +36,7 @@ def learning_curves(figure: Figure, rounds: Sequence[Manifest], epochs: Sequence
 
 
 def _dev_curves(epochs: Sequence[EpochEnd]) -> Iterator[tuple[str, dict[int, float]]]:
+    """Yield the title and the values by epoch of each task's dev loss and main metric."""
     tasks = epochs[-1].dev
     for task, metrics in tasks.items():
         for name in [name for name in metrics if name in ("loss", headline_of(metrics))]:
@@ -50,6 +53,7 @@ def _plot_by_epoch(axes: Axes, title: str, values: dict[int, float], saved: int)
 
 @chart
 def timeline(figure: Figure, rounds: Sequence[Manifest]) -> None:
+    """Draw a lane for each worker, with a bar for each shard that it trained."""
     stints = sorted(((stint, each.epoch) for each in rounds for stint in each.stints), key=lambda pair: pair[0].began)
     starts, pauses = _without_pauses([stint for stint, _ in stints])
     lanes: dict[str, list[tuple[float, float, int]]] = defaultdict(list)
@@ -71,9 +75,10 @@ def timeline(figure: Figure, rounds: Sequence[Manifest]) -> None:
 
 
 def _without_pauses(stints: Sequence[Stint]) -> tuple[list[float], list[float]]:
-    """When each stint starts once the long pauses, as before a resume, are cut out, and where the cuts are."""
-    longest_gap = max(_LEAST_PAUSE_SECONDS, 10 * median(stint.seconds for stint in stints))
-    origin = busy_until = stints[0].began
+    """Cut out the long pauses, as before a resume. Return when each stint then starts, and where the cuts are."""
+    longest_gap = max(_LEAST_PAUSE_SECONDS, _LEAST_PAUSE_IN_SHARDS * median(stint.seconds for stint in stints))
+    origin = stints[0].began
+    busy_until = origin
     starts = []
     pauses = []
     for stint in stints:

@@ -14,7 +14,11 @@ from matplotlib.ticker import FuncFormatter, ScalarFormatter
 
 Parameters = ParamSpec("Parameters")
 
-OWN, OTHER, ACCENT = "#2b6cb0", "#9aa5b1", "#dd6b20"
+# The colours of what a chart is about, of what that is compared with, and of a highlight.
+OWN = "#2b6cb0"
+OTHER = "#9aa5b1"
+ACCENT = "#dd6b20"
+# In inches.
 WIDTH = 10.0
 
 _SUFFIXES = {1e9: "bn", 1e6: "M", 1e3: "k"}
@@ -35,7 +39,7 @@ _STYLE: dict[str, Any] = {
 
 
 def chart(draw: Callable[Concatenate[Figure, Parameters], None]) -> Callable[Parameters, Markup]:
-    """Turns a function that fills a figure into one that returns its SVG."""
+    """Turn a function that fills a figure into one that returns its SVG."""
 
     @wraps(draw)
     def as_svg(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Markup:
@@ -70,6 +74,6 @@ def _in_units_of(size: float, suffix: str, value: float, _place: int) -> str:
 
 
 def shortened(label: str, most: int = 22) -> str:
-    """One line that fits beside an axis."""
+    """Cut a label to one line that fits beside an axis."""
     line = "".join(character if character.isprintable() else " " for character in label)
     return line if len(line) <= most else f"{line[: most - 1]}…"

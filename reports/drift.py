@@ -1,5 +1,6 @@
 """How a task's training data differs from what the champion was trained on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,17 +20,20 @@ _MOST_DRAWN_LEVELS = 6
 
 @dataclass(frozen=True)
 class Shift:
+    """A column's distribution before and now."""
+
     column: str
     before: Distribution
     now: Distribution
 
     @property
     def share(self) -> float:
+        """The least share of rows that would have to change to make the two alike."""
         return self.now.shift_from(self.before)
 
 
 def shifts_between(before: Profile, now: Profile) -> list[Shift]:
-    """The target, and then the inputs that both have, from the most changed down."""
+    """List the target, and then the inputs that both have, from the most changed down."""
     shared = (name for name in now.inputs if name in before.inputs)
     inputs = [
         Shift("(row weight)" if name == WEIGHT else name, before.inputs[name], now.inputs[name]) for name in shared
@@ -39,11 +43,15 @@ def shifts_between(before: Profile, now: Profile) -> list[Shift]:
 
 @chart
 def distributions(figure: Figure, shifts: Sequence[Shift], subject: str) -> None:
-    rows = -(-len(shifts) // _PANELS_PER_ROW)
+    """Draw each column before and now. `subject` names the rows of now."""
+    rows = math.ceil(len(shifts) / _PANELS_PER_ROW)
     figure.set_size_inches(WIDTH, 0.3 + 1.9 * rows)
     for place, shift in enumerate(shifts):
         axes = figure.add_subplot(rows, _PANELS_PER_ROW, place + 1)
-        (_draw_shares if shift.now.shares else _draw_quantiles)(axes, shift)
+        if shift.now.shares:
+            _draw_shares(axes, shift)
+        else:
+            _draw_quantiles(axes, shift)
         axes.set_title(f"{shortened(shift.column)}: {shift.share:.1%}")
     keys = [Patch(color=OWN, label=subject), Patch(color=OTHER, label="the champion's rows")]
     figure.legend(handles=keys, loc="outside upper left", ncols=2)

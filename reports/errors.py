@@ -16,7 +16,7 @@ _UNSEEN = -1
 
 @dataclass(frozen=True)
 class LabelScore:
-    """`precision` is None for a label that was never predicted, and `recall` for one that no row has."""
+    """One label's scores. `precision` is None if it was never predicted, and `recall` if no row has it."""
 
     label: str
     rows: int
@@ -26,14 +26,15 @@ class LabelScore:
 
 
 def label_scores(mistakes: Errors, labels: Sequence[str]) -> list[LabelScore]:
-    """The commonest label comes first."""
+    """Score each label, the commonest first."""
     actual = Counter[int]()
     predicted = Counter[int]()
     hits = Counter[int]()
     for truth, choice, count in mistakes.confusion:
         actual[truth] += count
         predicted[choice] += count
-        hits[truth] += count * (truth == choice)
+        if truth == choice:
+            hits[truth] += count
     for label, counts in enumerate(mistakes.labels):
         if any(counts):
             actual[label], predicted[label], hits[label] = counts
@@ -50,14 +51,23 @@ def label_scores(mistakes: Errors, labels: Sequence[str]) -> list[LabelScore]:
 
 
 def confusion_counts(mistakes: Errors, labels: Sequence[str]) -> tuple[list[str], list[list[int]]]:
-    """Of many labels, those in the most mistakes have a row and a column each, and the rest share one."""
+    """Give the names and the counts of a confusion matrix.
+
+    Of many labels, those in the most mistakes have a row and a column each, and the rest share one.
+    """
     trouble = Counter[int]()
     for truth, choice, count in mistakes.confusion:
-        trouble.update(dict.fromkeys([truth, choice], count * (truth != choice)))
-    room = _MOST_DRAWN_LABELS + (len(trouble) == _MOST_DRAWN_LABELS + 1)
+        wrong = 0 if truth == choice else count
+        trouble[truth] += wrong
+        trouble[choice] += wrong
+    room = _MOST_DRAWN_LABELS
+    # A single label is not worth a row of others.
+    if len(trouble) == room + 1:
+        room += 1
     drawn = sorted(label for label, _ in trouble.most_common(room))
     names = [_name_of(label, labels) for label in drawn]
-    names += [f"({len(trouble) - room:,} others)"] if len(trouble) > room else []
+    if len(trouble) > room:
+        names.append(f"({len(trouble) - room:,} others)")
     places = {label: place for place, label in enumerate(drawn)}
     counts = [[0] * len(names) for _ in names]
     for truth, choice, count in mistakes.confusion:

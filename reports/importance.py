@@ -29,12 +29,14 @@ Explain = Callable[[ExplainJob], Explanation]
 def explanations(
     config: Config, run: RunHistory, epoch: int, schemas: Mapping[str, TaskSchema], explain: Explain
 ) -> dict[str, Explanation | str]:
-    """For each table that has dev rows, its explanation, or why there is none."""
+    """Measure importance for each table that has dev rows, or say why that cannot be done."""
     tables = {task: each.features for task, each in schemas.items() if isinstance(each.features, Features)}
     found: dict[str, Explanation | str] = {}
-    for task in (task for task in tables if task in run.epochs[epoch - 1].dev):
+    for task, features in tables.items():
+        if task not in run.epochs[epoch - 1].dev:
+            continue
         try:
-            found[task] = _explanation(config, run, epoch, task, len(source_columns(tables[task])), explain)
+            found[task] = _explanation(config, run, epoch, task, len(source_columns(features)), explain)
         except (InputError, DamageError) as error:
             found[task] = str(error)
     return found
@@ -56,6 +58,7 @@ def _explanation(
 
 @chart
 def bars(figure: Figure, explanation: Explanation) -> None:
+    """Draw a bar for each of the most important columns."""
     drawn = explanation.columns[:_MOST_DRAWN]
     figure.set_size_inches(4.6, 0.7 + 0.24 * len(drawn))
     axes = figure.add_subplot()

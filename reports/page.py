@@ -1,7 +1,7 @@
 """A run's report: one HTML page that needs nothing else, made from what the store holds."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import resources
 from pkgutil import resolve_name
@@ -15,6 +15,7 @@ from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
 from shardfit.data.datasets.prepared import Prepared, prepared_of
 from shardfit.learning.inputs.table_features import Features
+from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.targets.base import Target
 from shardfit.learning.targets.classes import ClassTarget
@@ -35,6 +36,7 @@ _DRAWN_COLUMNS = 6
 
 
 def template(name: str) -> jinja2.Template:
+    """Load a template of this package. It escapes every value."""
     loader = jinja2.FunctionLoader(
         lambda name: resources.files(__package__).joinpath("templates", name).read_text("utf-8")
     )
@@ -51,35 +53,34 @@ def render_report(
     *,
     is_latest: bool = False,
 ) -> str:
-    """It describes `epoch`: by default the last that was saved, or the best so far. Only `explain` opens the model.
+    """Render a run's report, for `epoch`: by default the last that was saved, or the best so far.
 
-    If the run `is_latest`, the page opens with the model as it is now, and else as it was after that run.
+    If the run `is_latest`, the page opens with the model as it is now, and else as it was after that run. Only
+    `explain` opens the model.
     """
     if not run.epochs:
         raise InputError(f"The run {run.name} has not finished an epoch, so there is nothing to show. Let it train.")
     registry = Registry(config)
     epoch = epoch or run.chosen_epoch
     decision = registry.decision_on(run.name, epoch)
-    state = State.of(config, registry, None if is_latest else decision) if is_latest or decision else None
+    state = None
+    if is_latest:
+        state = State.of(config, registry)
+    elif decision:
+        state = State.of(config, registry, decision)
     records = track_records(config, registry, state.nights) if state else []
     findings = read_night_findings(run) if decision else NightFindings()
     directions = config.training.directions
-    schemas = read_description(folder).tasks if holds_network(folder := run.model_folder(epoch)) else {}
+    folder = run.model_folder(epoch)
+    schemas = read_description(folder).tasks if holds_network(folder) else {}
     targets = {task: schema.target for task, schema in schemas.items()}
     label = partial(metric_label, config, targets)
-    saved = run.saved_model_of(epoch)
-    splits = {"dev": run.epochs[epoch - 1].dev, "test": saved.test if saved else {}}
-    scores = [
-        (task, split, {label(task, name): value for name, value in found[task].items()})
-        for task in run.prepared
-        for split, found in splits.items()
-        if found.get(task)
-    ]
+    scores = _scores(run, epoch, label)
     return template("report.html").render(
         name=config.name,
         run=run,
         epoch=epoch,
-        saved=saved,
+        saved=run.saved_model_of(epoch),
         decision=decision,
         state=state,
         trouble=registry.open_trouble if is_latest else None,
@@ -89,7 +90,7 @@ def render_report(
         segments=_segments(config, findings),
         verdict_on=verdict_on,
         clear_loss=CLEAR_LOSS,
-        track_record=records and track_record_lines(records),
+        track_record=track_record_lines(records) if records else None,
         baseline=resolve_name(config.model_kind.trainer).baseline,
         is_refitted=bool(schemas) and any(_needs_refit(prepared_of(run, task)) for task in run.prepared),
         scores=scores,
@@ -101,12 +102,12 @@ def render_report(
         explanations=importance.explanations(config, run, epoch, schemas, explain),
         importance_bars=importance.bars,
         drifts=_drifts(run, findings, schemas) if decision else {},
-        timeline=any(each.stints for each in run.manifests) and curves.timeline(run.manifests),
+        timeline=curves.timeline(run.manifests) if any(each.stints for each in run.manifests) else None,
     )
 
 
 def render_nights(config: Config) -> str:
-    """The page of a model that has nothing to show but nights that stopped or failed."""
+    """Render the page of a model that has nothing to show but nights that stopped or failed."""
     registry = Registry(config)
     return template("no_run.html").render(
         name=config.name,
@@ -117,7 +118,7 @@ def render_nights(config: Config) -> str:
 
 
 def metric_label(config: Config, targets: Mapping[str, Target], task: str, metric: str) -> str:
-    """Say of a metric that it is the mean over the labels, if it is. A module's metrics are its own."""
+    """Name a metric for the page, with `macro` if it is the mean over the labels. A module's metrics are its own."""
     if config.model_kind.has_custom_metrics:
         return metric
     if metric == "f1":
@@ -125,6 +126,19 @@ def metric_label(config: Config, targets: Mapping[str, Target], task: str, metri
     target = targets.get(task)
     is_mean = isinstance(target, LabelSetTarget) or (isinstance(target, ClassTarget) and len(target.labels) > 2)
     return f"macro {metric}" if is_mean and metric in ("precision", "recall") else metric
+
+
+def _scores(run: RunHistory, epoch: int, label: Callable[[str, str], str]) -> list[tuple[str, str, Metrics]]:
+    """List each task's dev and test metrics, under the names that the page shows."""
+    splits = {"dev": run.epochs[epoch - 1].dev}
+    if saved := run.saved_model_of(epoch):
+        splits["test"] = saved.test
+    scores = []
+    for task in run.prepared:
+        for split, found in splits.items():
+            if metrics := found.get(task):
+                scores.append((task, split, {label(task, name): value for name, value in metrics.items()}))
+    return scores
 
 
 def _segments(config: Config, findings: NightFindings) -> list[tuple[JudgedSegment, str]]:
@@ -137,9 +151,14 @@ def _segments(config: Config, findings: NightFindings) -> list[tuple[JudgedSegme
 
 
 def _segment_metric(config: Config, segment: JudgedSegment) -> str:
-    """A segment's skill is against a constant of its own, so it says little beside another's."""
+    """Choose the metric to show for a segment.
+
+    Never skill: that is against a constant of the segment's own, so it says little beside another's.
+    """
     measured = {name: value for name, value in segment.scores.challenger.items() if name != SKILL}
-    return "mae" if "mae" in measured and not config.retrain.metric else gate_metric(config, segment.task, measured)
+    if "mae" in measured and not config.retrain.metric:
+        return "mae"
+    return gate_metric(config, segment.task, measured)
 
 
 def _needs_refit(prepared: Prepared) -> bool:
@@ -147,6 +166,7 @@ def _needs_refit(prepared: Prepared) -> bool:
 
 
 def _mistakes(run: RunHistory, epoch: int, targets: Mapping[str, Target]) -> dict[str, dict[str, Any]]:
+    """Give each task's section on its mistakes: a confusion matrix, scores by label, or residuals."""
     sections: dict[str, dict[str, Any]] = {}
     for task, found in run.evaluation_of(epoch).items():
         labels = targets[task].labels if task in targets else ()
@@ -163,9 +183,12 @@ def _mistakes(run: RunHistory, epoch: int, targets: Mapping[str, Target]) -> dic
 
 
 def _calibrations(run: RunHistory, epoch: int, targets: Mapping[str, Target]) -> dict[str, dict[str, Any]]:
+    """Give the section on calibration for each task that has probabilities."""
     sections = {}
     for task, found in run.evaluation_of(epoch).items():
-        if (bands := found.mistakes.calibration) and (target := targets.get(task)):
+        bands = found.mistakes.calibration
+        target = targets.get(task)
+        if bands and target:
             rule = target.rule if isinstance(target, ClassTarget) and len(target.labels) == 2 else None
             sections[task] = {
                 "chart": calibration.reliability(bands, rule.threshold if rule else None),
@@ -184,7 +207,10 @@ def _parts_of_dates(schema: TaskSchema | None) -> set[str]:
 
 
 def _drifts(run: RunHistory, findings: NightFindings, schemas: Mapping[str, TaskSchema]) -> dict[str, dict[str, Any]]:
-    """Among all rows, the old ones would hide how the new ones differ. So all count only if none is new."""
+    """Give each task's section on drift, of the new rows, or of all rows if none is new.
+
+    Among all rows, the old ones would hide how the new ones differ.
+    """
     sections = {}
     for task, before in read_profiles(run.champion_folder).items():
         if now := findings.new_rows.get(task) or prepared_of(run, task).profile():

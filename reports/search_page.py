@@ -11,11 +11,13 @@ from shardfit.storage.runs.results import TuneResult
 
 
 def render_search(config: Config, name: str, space: Mapping[str, Dimension], result: TuneResult) -> str:
-    """`result` still has the report of the best trial's run."""
+    """Render a search's page. `result` still has the report of the best trial's run."""
     metric = config.training.monitor or SKILL
     sign = -1 if is_lower_better(split_metric(metric, config.tasks)[1], config.training.directions) else 1
-    scores = trials.Scores(result.trials, result.best_trial, metric, sign)
-    rows = [(task, split, each) for task, splits in result.metrics.items() for split, each in splits.items() if each]
+    scores = trials.TrialScores(result.trials, result.best_trial, metric, sign)
+    rows = []
+    for task, splits in result.metrics.items():
+        rows += [(task, split, metrics) for split, metrics in splits.items() if metrics]
     return template("search.html").render(
         name=config.name,
         search=name,

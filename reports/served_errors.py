@@ -38,7 +38,8 @@ def summarize_side_by_side(
     """Sum up each policy's nights, but only those on which all policies were scored."""
     summaries: list[dict[str, ErrorSummary]] = [{} for _ in policies]
     for task in config.tasks:
-        if (metric := _metric_of(config, task, policies[0])) is None:
+        metric = _metric_of(config, task, policies[0])
+        if metric is None:
             continue
         shared = [
             same for same in zip(*policies, strict=True) if all(_summarize(task, metric, [each]) for each in same)
@@ -79,6 +80,7 @@ def _metric_of(config: Config, task: str, nights: Sequence[ReplayedNight]) -> st
 
 
 def _summarize(task: str, metric: str, nights: Sequence[ReplayedNight]) -> ErrorSummary | None:
+    """Average the three errors over the nights that have all three, if there are any."""
     served = []
     never = []
     always = []
@@ -108,7 +110,7 @@ def _summarize(task: str, metric: str, nights: Sequence[ReplayedNight]) -> Error
 
 
 def unscored_nights(policies: Sequence[PolicyResult]) -> list[str]:
-    """A sentence for each policy that has no score on some nights, which no policy's mean then includes."""
+    """Write a sentence for each policy that has no score on some nights, which no policy's mean then includes."""
     sentences = []
     for policy in policies:
         if missing := sum(not night.on_next_rows for night in policy.nights):

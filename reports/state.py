@@ -29,6 +29,8 @@ class LatestScores:
 
 @dataclass(frozen=True)
 class State:
+    """What a report opens with: the version in use, its age, its scores and the nights."""
+
     nights: Sequence[Night]
     # The decision that promoted the version in use.
     promotion: Decision | None
@@ -54,12 +56,13 @@ class State:
         is_current = last is None or last == registry.nights[-1]
         promotion = registry.promotions[number] if number else None
         decisions = [night for night in nights if isinstance(night, Decision)]
+        newest = max((each.version for each in decisions if each.version), default=0)
         return cls(
             nights=nights,
             promotion=promotion,
             days=(now - promotion.at).days if promotion else 0,
             is_stale=bool(promotion and is_stale(promotion, config.retrain, now)),
-            is_rolled_back=any(number and each.version and each.version > number for each in decisions),
+            is_rolled_back=number is not None and newest > number,
             is_current=is_current,
             waiting=registry.waiting() if is_current else None,
             held_out=_held_out(config, promotion) if promotion else [],
@@ -75,7 +78,7 @@ def gate_metric(config: Config, task: str, measured: Metrics) -> str:
     return SKILL if SKILL in measured else "loss"
 
 
-def promised_by(registry: Registry, decision: Decision, task: str) -> Metrics:
+def champion_dev_scores(registry: Registry, decision: Decision, task: str) -> Metrics:
     """Give the dev scores of the champion that a decision was made against. Only its promotion has its skill."""
     promotion = registry.promotions.get(decision.against or 0)
     found = promotion.challenger[task].metrics if promotion and task in promotion.challenger else {}
@@ -93,14 +96,17 @@ def _held_out(config: Config, promotion: Decision) -> list[tuple[str, str, float
 def _latest_scores(
     config: Config, registry: Registry, decisions: Sequence[Decision], promotion: Decision
 ) -> list[LatestScores]:
-    """A version that has met no new rows yet is spoken for by the one that it replaced."""
+    """Find the scores of the version in use on the newest rows.
+
+    If it has met no new rows yet, they are those of the version that it replaced.
+    """
     own = [each for each in decisions if each.against == promotion.version and each.champion_on_new_rows]
     decision = own[-1] if own else promotion
     scores = []
     for task, found in decision.champion_on_new_rows.items():
-        promised = promised_by(registry, decision, task)
+        on_dev = champion_dev_scores(registry, decision, task)
         usual = "auc" if "auc" in found.metrics else headline_of(found.metrics)
         names = dict.fromkeys([gate_metric(config, task, found.metrics), usual])
-        metrics = [(name, found.metrics[name], promised.get(name)) for name in names if name and name in found.metrics]
+        metrics = [(name, found.metrics[name], on_dev.get(name)) for name in names if name and name in found.metrics]
         scores.append(LatestScores(task, decision.against or 0, found.rows, metrics, has_decayed(found)))
     return scores

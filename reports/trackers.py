@@ -20,38 +20,51 @@ from shardfit.storage.runs.run_log import EpochEnd
 
 _MOST_SECONDS_TO_WAIT = 30
 _MLFLOW_BATCH = 100
+# In characters.
+_LONGEST_PARAMETER = 500
+LONGEST_FAILURE = 300
 
 
 class Tracker(Protocol):
+    """A service that is told of the epochs and the result of a run."""
+
     def log_epochs(self, run: str, epochs: Sequence[EpochEnd]) -> None:
-        """It is given every epoch so far, and adds those that it lacks."""
+        """Log those of all epochs so far that the service lacks."""
 
     def finish(self, result: TrainResult) -> None: ...
 
 
 class Trackers:
-    """The run's log is the source, so a tracker that missed a run catches up when the command is run again."""
+    """The trackers that a config names.
+
+    The run's log is the source, so a tracker that missed a run catches up when the command is run again.
+    """
 
     def __init__(self, config: Config) -> None:
         kinds: dict[str, Callable[[Config], Tracker]] = {"mlflow": MLflowRun, "tensorboard": _TensorBoard}
-        places = {key: place for key in kinds if (place := getattr(config.tracking, key))}
-        self._couriers = [_Courier(key, place, kinds[key](config)) for key, place in places.items()]
+        self._threads: list[_TrackerThread] = []
+        for key, kind in kinds.items():
+            if place := getattr(config.tracking, key):
+                self._threads.append(_TrackerThread(key, place, kind(config)))
 
     def log_epochs(self, run: RunHistory) -> None:
         epochs = run.epochs
-        for courier in self._couriers:
-            courier.send(lambda tracker: tracker.log_epochs(run.name, epochs))
+        for thread in self._threads:
+            thread.send(lambda tracker: tracker.log_epochs(run.name, epochs))
 
     def finish(self, run: RunHistory, result: TrainResult) -> list[str]:
-        """Returns a sentence for each tracker that did not get it all."""
+        """Log the result, wait a while, and return a sentence for each tracker that did not get it all."""
         self.log_epochs(run)
-        for courier in self._couriers:
-            courier.send(lambda tracker: tracker.finish(result))
+        for thread in self._threads:
+            thread.send(lambda tracker: tracker.finish(result))
         deadline = time.monotonic() + _MOST_SECONDS_TO_WAIT
-        return [failure for courier in self._couriers if (failure := courier.wait_until(deadline))]
+        failures = [thread.wait_until(deadline) for thread in self._threads]
+        return [failure for failure in failures if failure]
 
 
-class _Courier:
+class _TrackerThread:
+    """Makes the calls to one tracker in order, on a thread, until one fails."""
+
     def __init__(self, key: str, place: str, tracker: Tracker) -> None:
         self._key = key
         self._place = place
@@ -66,6 +79,7 @@ class _Courier:
             self._thread.start()
 
     def wait_until(self, deadline: float) -> str | None:
+        """Wait for the calls that were sent, and return a sentence if they failed or did not end in time."""
         self._calls.put(None)
         self._thread.join(max(deadline - time.monotonic(), 0))
         failure = "it does not answer" if self._thread.is_alive() else self._failure
@@ -78,10 +92,11 @@ class _Courier:
                 call(self._tracker)
         # Each tracker and database driver has exceptions of its own. `wait_until` passes the failure on.
         except Exception as error:  # noqa: BLE001
-            self._failure = redacted(repr(error), self._place)[:300]
+            self._failure = redacted(repr(error), self._place)[:LONGEST_FAILURE]
 
 
 def import_mlflow() -> Any:
+    """Import MLflow, with settings that keep it quiet and private."""
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     # Its links to the run would go to standard output, where --json allows nothing else.
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
@@ -94,7 +109,7 @@ def import_mlflow() -> Any:
 
 
 class MLflowRun:
-    """An experiment for each model, and one MLflow run for a run however often it is resumed."""
+    """Logs a run to its model's experiment, as one MLflow run however often it is resumed."""
 
     def __init__(self, config: Config) -> None:
         self._mlflow = import_mlflow()
@@ -104,7 +119,7 @@ class MLflowRun:
         self._settings = config.model_dump(mode="json")
 
     def catch_up(self, version: Version, epochs: Sequence[EpochEnd]) -> str:
-        """The id of a version's run, which is logged now if MLflow missed it."""
+        """Return the id of a version's run, which is logged now if MLflow missed it."""
         self._settings = version.config
         self.log_epochs(version.result.run, epochs)
         if self._client.get_run(self._id).info.status != "FINISHED":
@@ -112,7 +127,8 @@ class MLflowRun:
         return self._id
 
     def log_epochs(self, run: str, epochs: Sequence[EpochEnd]) -> None:
-        self._id = self._id or self._find_or_create(run)
+        if not self._id:
+            self._id = self._find_or_create(run)
         for end in epochs[self._logged :]:
             self._log(_scalars(end), end.epoch, end.at.timestamp())
         self._logged = len(epochs)
@@ -156,8 +172,9 @@ class _TensorBoard:
     def log_epochs(self, run: str, epochs: Sequence[EpochEnd]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # purge_step tells TensorBoard that this file replaces what was logged before a resume.
-        self._writer = self._writer or SummaryWriter((self._folder / run).url, purge_step=0)
+        if self._writer is None:
+            # purge_step tells TensorBoard that this file replaces what was logged before a resume.
+            self._writer = SummaryWriter((self._folder / run).url, purge_step=0)
         for end in epochs[self._logged :]:
             for key, value in _scalars(end).items():
                 self._writer.add_scalar(key, value, end.epoch, end.at.timestamp())
@@ -180,13 +197,14 @@ def _test_scalars(result: TrainResult) -> dict[str, float]:
 
 
 def _mlflow_key(key: str) -> str:
-    """MLflow refuses most punctuation in a key."""
+    """Replace the punctuation that MLflow refuses in a key."""
     return "".join(character if character.isalnum() or character in "_-. /" else "_" for character in key)
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each nested setting that has a value, as a dotted key and a text."""
     for key, value in settings.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
         elif value is not None:
-            yield f"{prefix}{key}", str(value)[:500]
+            yield f"{prefix}{key}", str(value)[:_LONGEST_PARAMETER]

@@ -1,6 +1,7 @@
 """A search in pictures: the score by trial, by epoch and by each setting."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -17,12 +18,14 @@ from shardfit.storage.runs.results import Trial
 
 _PANELS_PER_ROW = 3
 _COLOURS = {"pruned": OTHER, "complete": OWN, "best": ACCENT}
+# How far below the best score the axis may reach, in gaps between the best and the median.
+_MOST_DRAWN_GAPS = 5
 _INK = "#1f2933"
 
 
 @dataclass(frozen=True)
-class Scores:
-    """`sign` turns a score back into its `metric`, of which less may be better."""
+class TrialScores:
+    """The scores of a search's trials. `sign` turns a score back into its `metric`, of which less may be better."""
 
     trials: Sequence[Trial]
     best: int
@@ -35,17 +38,19 @@ class Scores:
 
     @property
     def floor(self) -> float:
-        """Scores below it are drawn at the edge, or one bad trial would flatten all others."""
+        """The lowest score to draw. Those below it lie at the edge, or one bad trial would flatten all others."""
         scores = [score for _, score in self.scored]
         top = max(scores)
         middle = float(np.median(scores))
-        return max(min(scores), top - 5 * (top - middle)) if top > middle else min(scores)
+        if top == middle:
+            return min(scores)
+        return max(min(scores), top - _MOST_DRAWN_GAPS * (top - middle))
 
     def kind_of(self, trial: Trial) -> str:
         return "best" if trial.number == self.best else trial.state
 
     def scatter(self, axes: Axes, places: Mapping[int, float]) -> None:
-        """`places` has the horizontal position of each trial that is to be drawn."""
+        """Draw a dot for each trial in `places`, which has their horizontal positions."""
         floor = self.floor
         for kind, colour in _COLOURS.items():
             own = [
@@ -62,12 +67,14 @@ class Scores:
                 )
         if lost := [places[each.number] for each in self.trials if each.state == "diverged" and each.number in places]:
             axes.scatter(lost, [self.sign * floor] * len(lost), color="#c53030", s=20, marker="x", label="diverged")
-        if self.trials[0].is_config and (first := self.trials[0].score) is not None and first >= floor:
-            axes.axhline(self.sign * first, color=_INK, linestyle=":", linewidth=0.8, label="your config")
+        first = self.trials[0]
+        if first.is_config and first.score is not None and first.score >= floor:
+            axes.axhline(self.sign * first.score, color=_INK, linestyle=":", linewidth=0.8, label="your config")
 
 
 @chart
-def history(figure: Figure, scores: Scores) -> None:
+def history(figure: Figure, scores: TrialScores) -> None:
+    """Draw the scores by trial, and by epoch."""
     figure.set_size_inches(WIDTH, 3.1)
     by_trial = figure.add_subplot(1, 2, 1)
     by_epoch = figure.add_subplot(1, 2, 2)
@@ -85,7 +92,10 @@ def history(figure: Figure, scores: Scores) -> None:
         by_epoch.plot(range(1, len(values) + 1), values, ".-", color=_COLOURS[kind], markevery=[-1], **style)
     top = max(score for _, score in scores.scored)
     lowest = min(min(trial.scores) for trial, _ in scores.scored)
-    if reach := min(top - lowest, 3 * (top - scores.floor) or top - lowest):
+    reach = top - lowest
+    if top > scores.floor:
+        reach = min(reach, 3 * (top - scores.floor))
+    if reach:
         by_epoch.set_ylim(*sorted([scores.sign * (top - 1.05 * reach), scores.sign * (top + 0.05 * reach)]))
     by_epoch.set(title=f"dev {shortened(scores.metric)}, by epoch", xlabel="epoch")
     for axes in (by_trial, by_epoch):
@@ -93,27 +103,33 @@ def history(figure: Figure, scores: Scores) -> None:
 
 
 @chart
-def by_setting(figure: Figure, scores: Scores, space: Mapping[str, Dimension]) -> None:
+def by_setting(figure: Figure, scores: TrialScores, space: Mapping[str, Dimension]) -> None:
+    """Draw the scores against each setting that was searched."""
     columns = min(len(space), _PANELS_PER_ROW)
-    rows = -(-len(space) // _PANELS_PER_ROW)
+    rows = math.ceil(len(space) / _PANELS_PER_ROW)
     figure.set_size_inches(WIDTH * max(columns, 1.5) / _PANELS_PER_ROW, 2.3 * rows)
     for place, (key, dimension) in enumerate(space.items()):
         axes = figure.add_subplot(rows, columns, place + 1)
         values = {each.number: each.settings[key] for each in scores.trials}
-        scores.scatter(
-            axes,
-            _on_a_scale(axes, dimension, values)
-            if isinstance(dimension, Range)
-            else _in_groups(axes, dimension, values),
-        )
+        if isinstance(dimension, Range):
+            places = _on_a_scale(axes, dimension, values)
+        else:
+            places = _in_groups(axes, dimension, values)
+        scores.scatter(axes, places)
         axes.set(title=shortened(key, 40), ylabel="" if place % _PANELS_PER_ROW else f"dev {shortened(scores.metric)}")
 
 
 def as_written(value: Any) -> str:
-    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    """Write a setting's value as a config has it."""
+    if value is None:
+        return "unset"
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _on_a_scale(axes: Axes, dimension: Range, values: Mapping[int, Any]) -> dict[int, float]:
+    """Set up a numeric axis, and return each trial's position on it."""
     if dimension.log:
         axes.set_xscale("log")
         decades = np.log10(dimension.high / dimension.low)
@@ -128,8 +144,13 @@ def _on_a_scale(axes: Axes, dimension: Range, values: Mapping[int, Any]) -> dict
 
 
 def _in_groups(axes: Axes, choices: Sequence[Any], values: Mapping[int, Any]) -> dict[int, float]:
-    """The config's own value comes first if it is no choice."""
-    groups = [*([] if values[0] in choices else [values[0]]), *choices]
+    """Set up an axis of choices, and return each trial's position on it.
+
+    The config's own value comes first if it is no choice.
+    """
+    groups = list(choices)
+    if values[0] not in choices:
+        groups.insert(0, values[0])
     labels = [shortened(as_written(each), 20) for each in groups]
     slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if len(labels) * max(map(len, labels)) > 40 else {}
     axes.set_xticks(range(len(groups)), labels, **slant)

@@ -26,7 +26,7 @@ class Query(Section):
 
     @classmethod
     def of(cls, given: object, key: str) -> Self:
-        """For a query outside a config."""
+        """Check a query that was given outside a config. `key` names it in the error."""
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -46,7 +46,8 @@ class Query(Section):
                 f"a query has the keys sql and url, but this has {listed(list(map(str, given))) or 'none'}. Write it "
                 "like {sql: SELECT * FROM orders, url: postgresql://USER@HOST/DB}, with any password in PGPASSWORD"
             )
-        if not isinstance(sql := given["sql"], str) or not sql.strip() or "\0" in sql:
+        sql = given["sql"]
+        if not isinstance(sql, str) or not sql.strip() or "\0" in sql:
             raise ValueError(f"sql is {sql!r}. Give the text of one SELECT")
         try:
             return {"sql": sql, "url": database_url(str(given["url"]), base_of(info))}
@@ -73,7 +74,7 @@ def database_file(url: str) -> Path | None:
 
 
 def _files_or_query(given: Any, info: ValidationInfo) -> Any:
-    """Left to the union, a slip would get the errors of both."""
+    """Check a value as either files or a query. Left to the union, a slip would get the errors of both."""
     if isinstance(given, Mapping | Query):
         return Query.model_validate(given, context=info.context)
     locations = given if isinstance(given, list | tuple) else [given]
@@ -85,7 +86,7 @@ def _files_or_query(given: Any, info: ValidationInfo) -> Any:
 
 
 def input_of(location: str, sql: str | None) -> str | Query:
-    """From a command's INPUT and --sql."""
+    """Make a location or a query of a command's INPUT and --sql."""
     if sql is None and is_database(location):
         shown = redacted(location, location)
         raise InputError(f'{shown} is a database. Add the query, as in --sql "SELECT * FROM orders".')

@@ -24,22 +24,33 @@ _TYPES = {
 _AS_THEY_ARE = {type(None), bool, int, float, str, date, timedelta}
 _DECIMALS = {38: pa.decimal128, 76: pa.decimal256}
 _SPARSEST_SERIAL = 100
+_LARGEST_EXACT_FLOAT = 2**53
+_LARGEST_INT64 = 2**63 - 1
 _ISO_DAY = re.compile(r"\d{4}-\d\d-\d\d|$")
 
 
 class ColumnType:
-    """Show it every value in `add`. It then converts the values that `add` returned."""
+    """Finds the type of one column from all its values, and then converts them."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self._kinds: set[type] = set()
-        self.nulls = self._whole_digits = self._scale = 0
+        self.nulls = 0
+        # The most digits of any decimal, before and after its point.
+        self._whole_digits = 0
+        self._scale = 0
         # The lowest and the highest.
         self._integers: list[int] = []
-        self._has_zones = self._has_words = self._has_days = self._has_infinity = False
+        self._has_zones = False
+        self._has_infinity = False
+        # Of the texts: whether any does not start like 2024-01-31, and whether any is not empty.
+        self._has_words = False
+        self._has_text = False
 
     def add(self, values: Sequence[Any]) -> Sequence[Any]:
-        if not (kinds := set(map(type, values))) <= _AS_THEY_ARE:
+        """Take note of some values, and return them in the form that `converted` takes."""
+        kinds = set(map(type, values))
+        if not kinds <= _AS_THEY_ARE:
             values = list(map(_plain, values))
             kinds = set(map(type, values))
         self._kinds |= kinds - {type(None)}
@@ -48,10 +59,11 @@ class ColumnType:
         }
         self.nulls += values.count(None)
         if integers := own.get(int):
-            self._integers = [pick([*self._integers, *integers]) for pick in (min, max)]
+            integers += self._integers
+            self._integers = [min(integers), max(integers)]
         self._has_zones |= any(each.tzinfo for each in own.get(datetime, ()))
         self._has_words = self._has_words or not all(map(_ISO_DAY.match, own.get(str, ())))
-        self._has_days |= any(own.get(str, ()))
+        self._has_text |= any(own.get(str, ()))
         for number in own.get(Decimal, ()):
             self._add_decimal(number)
         return values
@@ -61,28 +73,29 @@ class ColumnType:
         return self._kinds == {int}
 
     def may_be_serial(self, rows: int) -> bool:
-        """A narrower range has repeats, and a far wider one is of random numbers."""
-        return self.holds_integers and rows <= self._integers[1] - self._integers[0] + 1 <= _SPARSEST_SERIAL * rows
+        """Tell whether the values may number the rows. A narrower range has repeats, and a far wider one is random."""
+        if not self.holds_integers:
+            return False
+        lowest, highest = self._integers
+        return rows <= highest - lowest + 1 <= _SPARSEST_SERIAL * rows
 
     @property
     def holds_dates(self) -> bool:
-        """SQLite keeps them as text."""
-        return bool(self._kinds & {date, datetime}) or (self._has_days and not self._has_words)
+        """Whether the values are dates, or texts that all look like dates, as SQLite keeps them."""
+        return bool(self._kinds & {date, datetime}) or (self._has_text and not self._has_words)
 
     @property
     def arrow(self) -> pa.DataType:
+        """The type that holds all values so far."""
         if self._kinds == {Decimal}:
-            fitting = [most for most in _DECIMALS if self._whole_digits + self._scale <= most]
-            return (
-                _DECIMALS[fitting[0]](fitting[0], self._scale) if fitting and not self._has_infinity else pa.float64()
-            )
+            return self._decimal_type()
         if self._has_zones:
             return pa.timestamp("us", "UTC")
         largest = max(map(abs, self._integers), default=0)
-        if self._kinds == {int, float} and largest <= 2**53:
+        if self._kinds == {int, float} and largest <= _LARGEST_EXACT_FLOAT:
             return pa.float64()
         # The integers of JSON have no bound.
-        if len(self._kinds) == 1 and largest < 2**63:
+        if len(self._kinds) == 1 and largest <= _LARGEST_INT64:
             return _TYPES[next(iter(self._kinds))]
         return MIXED if float in self._kinds else pa.string()
 
@@ -96,8 +109,16 @@ class ColumnType:
             values = [None if each is None else float(each) for each in values]
         return _texts(values) if kind == pa.string() else pa.array(values, kind)
 
+    def _decimal_type(self) -> pa.DataType:
+        """Choose the narrowest decimal type that holds every value, or else floats."""
+        for digits, decimal in _DECIMALS.items():
+            if self._whole_digits + self._scale <= digits and not self._has_infinity:
+                return decimal(digits, self._scale)
+        return pa.float64()
+
     def _add_decimal(self, number: Decimal) -> None:
-        if isinstance(exponent := number.as_tuple().exponent, int):
+        exponent = number.as_tuple().exponent
+        if isinstance(exponent, int):
             self._scale = max(self._scale, -exponent)
             self._whole_digits = max(self._whole_digits, number.adjusted() + 1)
         else:
@@ -105,7 +126,7 @@ class ColumnType:
 
 
 def _plain(value: Any) -> Any:
-    """What has no type of its own in a table becomes text: arrays and JSON as JSON, bytes as PostgreSQL writes them."""
+    """Make text of a value that has no type in a table: arrays and JSON as JSON, bytes as PostgreSQL writes them."""
     match value:
         case datetime():
             return value.astimezone(UTC) if value.tzinfo else value

@@ -23,7 +23,7 @@ _KEEPALIVES = {"keepalives_idle": "60", "keepalives_interval": "10", "keepalives
 
 
 class Database:
-    """A database of which only SQLAlchemy knows more. `key` names the setting, for messages."""
+    """Any database that SQLAlchemy has a driver for. `key` names its setting, for messages."""
 
     password_variable: str | None = "SHARDFIT_DB_PASSWORD"
     example = "DIALECT+DRIVER://USER@HOST/DATABASE"
@@ -63,6 +63,7 @@ class Database:
         return False
 
     def without_password(self) -> str:
+        """Return the URL with its driver, and without any secret."""
         driver = self._parsed().drivername
         url = make_url(DatabaseUrl.parse(self.url).without_passwords().written())
         return url.set(drivername=driver).render_as_string()
@@ -89,6 +90,7 @@ class Database:
         return self._created(self._with_password(self._parsed()))
 
     def _created(self, url: URL, **options: Any) -> Engine:
+        """Create an engine, with one clear error for a missing driver or a bad URL."""
         try:
             return create_engine(url, poolclass=NullPool, **options)
         except NoSuchModuleError:
@@ -107,6 +109,7 @@ class Database:
         return url.set(password=url.password or os.environ.get(self.password_variable or ""))
 
     def _parsed(self) -> URL:
+        """Parse the URL, or raise an error that quotes no part of a password."""
         url = DatabaseUrl.parse(self.url)
         if self._has_sound_options(url) and "?" not in url.place and "/" not in url.user:
             # The cause would quote the URL.
@@ -115,7 +118,7 @@ class Database:
         raise self._invalid()
 
     def _has_sound_options(self, url: DatabaseUrl) -> bool:
-        """Whether none can be the rest of a password, which the driver would quote."""
+        """Tell whether no option can be the rest of a password, which the driver would quote."""
         return not any("@" in name + value for name, value in url.without_passwords().options)
 
     def _invalid(self) -> InputError:
@@ -194,6 +197,8 @@ class _MySQL(Database):
 
 
 class _FileDatabase(Database):
+    """A database that is one local file."""
+
     password_variable = None
 
     def without_password(self) -> str:
@@ -262,6 +267,7 @@ _DATABASES: dict[str, type[Database]] = {
 
 
 def database_at(url: str, key: str) -> Database:
+    """Return the database that a URL names, with what is known of its dialect."""
     dialect = url.partition(":")[0].partition("+")[0]
     return _DATABASES.get(dialect, Database)(url, key)
 

@@ -28,13 +28,19 @@ class Export:
 
 @contextmanager
 def exported(queries: Mapping[str, Query], times: Mapping[str, str | None]) -> Iterator[dict[str, Export]]:
-    """By the key of its setting. The rows of those in `times` are sorted, first of all by the column named there."""
+    """Run the queries, and yield each result as Parquet, by the key of its setting.
+
+    The rows of those in `times` are sorted, first of all by the column named there.
+    """
     with ExitStack() as files:
         exports = {}
         with fetched(queries) as results, needing_scratch_space():
             for key, result in results.items():
                 file = files.enter_context(tempfile.TemporaryFile(prefix="shardfit-"))
-                result.write_sorted(file, times[key]) if key in times else result.write(file)
+                if key in times:
+                    result.write_sorted(file, times[key])
+                else:
+                    result.write(file)
                 file.seek(0)
                 sha256 = hashlib.file_digest(file, "sha256").hexdigest()
                 exports[key] = Export(file, result.rows, sha256, result.version)
@@ -42,7 +48,7 @@ def exported(queries: Mapping[str, Query], times: Mapping[str, str | None]) -> I
 
 
 def make_private(folder: Store) -> None:
-    """Rows from a database have no mode to follow. A folder that is there keeps the one that its owner gave it."""
+    """Create a local folder that only its owner can read. One that is there keeps its mode."""
     if path := folder.local_path:
         # Any failure shows in the next write, with its fix.
         with suppress(OSError):

@@ -25,15 +25,15 @@ _ONE_SELECT = "Give one SELECT that this user may run; the connection only reads
 _WHEN_QUIET = "None of its rows were used. Run it when the tables are not being loaded"
 
 
-class _PassingError(ShardfitError):
+class _TransientError(ShardfitError):
     """The connection was lost or another session was in the way, so all queries start again."""
 
 
 @contextmanager
 def fetched(queries: Mapping[str, Query]) -> Iterator[dict[str, Result]]:
-    """By the key of its setting, the whole result of each query. Those of one database share a transaction."""
+    """Yield the whole result of each query, by the key of its setting. Those of one database share a transaction."""
     retrying = Retrying(
-        retry=retry_if_exception_type(_PassingError),
+        retry=retry_if_exception_type(_TransientError),
         wait=wait_exponential(FIRST_PAUSE_SECONDS),
         stop=stop_after_attempt(TRIES),
         before_sleep=_warn,
@@ -47,7 +47,7 @@ def fetched(queries: Mapping[str, Query]) -> Iterator[dict[str, Result]]:
 
 
 def try_out(queries: Mapping[str, Query]) -> None:
-    """Run each up to its first row."""
+    """Run each query up to its first row."""
     for key, query in queries.items():
         with ExitStack() as stack:
             connection = _connect(stack, key, query, is_retry=False)
@@ -57,6 +57,7 @@ def try_out(queries: Mapping[str, Query]) -> None:
 
 @contextmanager
 def needing_scratch_space() -> Iterator[None]:
+    """Turn a failure to write a temporary file into one clear error."""
     try:
         yield
     except (OSError, sqlite3.OperationalError) as error:
@@ -66,6 +67,7 @@ def needing_scratch_space() -> Iterator[None]:
 
 
 def _fetch_all(queries: Mapping[str, Query], *, is_retry: bool) -> tuple[dict[str, Result], ExitStack]:
+    """Try once to read all queries. Return their results, and the stack that closes those."""
     connections = dict[str, Connection]()
     results = dict[Query, Result]()
     with ExitStack() as scratch:
@@ -78,23 +80,32 @@ def _fetch_all(queries: Mapping[str, Query], *, is_retry: bool) -> tuple[dict[st
                 if query.url not in connections:
                     connections[query.url] = _connect(transactions, key, query, is_retry=is_retry)
                 if query not in results:
-                    with _explained(key, query), _start(connections[query.url], key, query) as cursor:
-                        results[query] = result = scratch.enter_context(Result(list(cursor.keys())))
-                        while rows := cursor.fetchmany(result.next_block):
-                            result.add(rows)
-                    _refuse_reloads(connections[query.url], key, query)
+                    results[query] = _fetch(connections[query.url], key, query, scratch)
         return {key: results[query] for key, query in queries.items()}, scratch.pop_all()
 
 
+def _fetch(connection: Connection, key: str, query: Query, scratch: ExitStack) -> Result:
+    """Read a query to its last row. The result lasts until `scratch` closes."""
+    with _explained(key, query), _start(connection, key, query) as cursor:
+        result = scratch.enter_context(Result(list(cursor.keys())))
+        while rows := cursor.fetchmany(result.next_block):
+            result.add(rows)
+    _refuse_reloads(connection, key, query)
+    return result
+
+
 def _connect(stack: ExitStack, key: str, query: Query, *, is_retry: bool) -> Connection:
-    """At first contact, a failure more likely means a wrong address than a server that is restarting."""
+    """Begin a reading transaction.
+
+    A failure at first contact is not retried: it more likely means a wrong address than a server that is restarting.
+    """
     # For a connection that is lost while it closes.
     stack.enter_context(_explained(key, query))
     database = database_at(query.url, key)
     try:
         return stack.enter_context(database.reading())
     except DBAPIError as error:
-        failure = _PassingError if is_retry or error.connection_invalidated else InputError
+        failure = _TransientError if is_retry or error.connection_invalidated else InputError
         raise failure(database.unreachable(error)) from None
 
 
@@ -106,16 +117,18 @@ def _start(connection: Connection, key: str, query: Query) -> CursorResult[Any]:
 
 
 def _refuse_reloads(connection: Connection, key: str, query: Query) -> None:
+    """Start again if a table that the query read was reloaded meanwhile."""
     with _explained(key, query):
         tables = reloaded_tables(connection)
     if tables:
-        raise _PassingError(
+        raise _TransientError(
             f"{key}: the query met a reload of {listed(tables)} on {redacted(query.url)}. {_WHEN_QUIET}."
         )
 
 
 @contextmanager
 def _explained(key: str, query: Query) -> Iterator[None]:
+    """Turn a driver's error into a `_TransientError` if a second try may work, and else into an `InputError`."""
     try:
         yield
     except DBAPIError as error:
@@ -123,12 +136,12 @@ def _explained(key: str, query: Query) -> Iterator[None]:
         place = redacted(query.url)
         reason = database.reason(error)
         if error.connection_invalidated:
-            raise _PassingError(
+            raise _TransientError(
                 f"{key}: the connection to {place} was lost in mid-query: {reason}. None of its rows were used. "
                 "Check that the database is up, and that nothing ends long connections."
             ) from None
         if database.is_conflict(error):
-            raise _PassingError(
+            raise _TransientError(
                 f"{key}: the query gave way to another session on {place}: {reason}. {_WHEN_QUIET}."
             ) from None
         fix = "Leave out or cast the values that cannot be read" if isinstance(error, DataError) else _ONE_SELECT

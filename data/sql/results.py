@@ -23,12 +23,13 @@ Row = tuple[Any, ...]
 _CELLS_PER_BLOCK = 100_000
 _BYTES_PER_BLOCK = 4 << 20
 _FIRST_BLOCK = 16
+_BLOCK_GROWTH = 4
 _BIRTH = re.compile(r"birth|born|^dob$")
 _CALENDAR = ("year", "quarter", "month", "week", "day")
 
 
 class Result(Spill):
-    """What is pickled here stays in nameless files of this process."""
+    """A query's rows, in blocks on disk. What is pickled here stays in nameless files of this process."""
 
     def __init__(self, names: Sequence[str], version: int | None = None) -> None:
         super().__init__()
@@ -41,19 +42,20 @@ class Result(Spill):
         self.next_block = _FIRST_BLOCK
 
     def add(self, rows: Sequence[Sequence[Any]]) -> None:
-        """`next_block` then says how many more rows like these fit in memory."""
+        """Store a block of rows, and set `next_block` to how many to fetch next."""
         columns = zip(self._columns, zip(*rows, strict=True), strict=True)
         packed = pickle.dumps([column.add(values) for column, values in columns])
         self._blocks.append(self.put(packed))
         self.rows += len(rows)
-        self.next_block = min(self._most_rows, 4 * len(rows), _BYTES_PER_BLOCK * len(rows) // len(packed) + 1)
+        fitting_rows = _BYTES_PER_BLOCK * len(rows) // len(packed) + 1
+        self.next_block = min(self._most_rows, _BLOCK_GROWTH * len(rows), fitting_rows)
 
     def write(self, file: IO[bytes]) -> None:
-        """In the order of the query."""
+        """Write Parquet, in the order of the query."""
         self._write(file, self._rows())
 
     def write_sorted(self, file: IO[bytes], time: str | None) -> None:
-        """The same rows in any order give the same bytes."""
+        """Write Parquet, sorted so that the same rows in any order give the same bytes."""
         keys = self._chronology(time)
         names = ", ".join([*(f"key{at}" for at in keys), "hash"])
         entries = ((*(_sortable(row[at]) for at in keys), _hash(row), pickle.dumps(row)) for row in self._rows())
@@ -66,7 +68,7 @@ class Result(Spill):
             self._write(file, (pickle.loads(packed) for (packed,) in in_order))
 
     def _chronology(self, time: str | None) -> list[int]:
-        """The columns that best tell the order in which the rows came.
+        """Find the columns that best tell the order in which the rows came.
 
         The data checks know a season from a fault by how alike neighbouring rows are. So shuffled rows would stop sound
         nights, and rows that were sorted by any other column would excuse its faults.
@@ -97,7 +99,7 @@ class Result(Spill):
 
 
 def _hash(row: Row) -> bytes:
-    """Of its text, since equal rows may pickle differently."""
+    """Hash a row's text, since equal rows may pickle differently."""
     return hashlib.blake2b(repr(row).encode(), digest_size=16).digest()
 
 

@@ -36,7 +36,10 @@ class Pin(Dated):
 
 
 class Snapshots:
-    """A `flow` that was cut short gets the same rows again, under the same settings. With None, they are always new."""
+    """Turns a config's queries into files.
+
+    A `flow` that was cut short gets the same rows again, under the same settings. With None, they are always new.
+    """
 
     def __init__(self, config: Config, flow: str | None, tell: Tell = _LOG.info, warn: Tell = _LOG.warning) -> None:
         self._config = config
@@ -45,12 +48,13 @@ class Snapshots:
         self._warn = warn
         self._folder = Store(config.store) / config.name / "snapshots"
         self._pins = self._folder / "pins"
+        # The names of this flow's pins start with it.
         self._subject = digest([flow, _settings(config), _described(self._queries)]) if flow else uuid.uuid4().hex
         self.is_resumed = False
 
     @contextmanager
     def held(self) -> Iterator[Config]:
-        """The config, with a file in place of each query. A kill or a stop within it leaves the pin."""
+        """Yield the config, with a file in place of each query. A kill or a stop within the block leaves the pin."""
         resumed = self._resume()
         self.is_resumed = bool(resumed)
         name, pin = resumed or self._take()
@@ -66,9 +70,11 @@ class Snapshots:
         self._release(pin)
 
     def _settle_failure(self, name: str, pin: Pin, error: Exception) -> None:
+        """Decide whether the next run gets the same rows as the one that failed."""
         if isinstance(error, LeaseError):
             # Another process is at work, perhaps on these very rows.
-            self._pins.delete([] if self.is_resumed else [name])
+            if not self.is_resumed:
+                self._pins.delete([name])
         elif isinstance(error, InputError | DivergedError) or pin.has_failed:
             self._release(pin)
         elif self._pins.exists(name):
@@ -76,17 +82,22 @@ class Snapshots:
             self._pins.write(name, pack_record(pin.model_copy(update={"has_failed": True})))
 
     def _resume(self) -> tuple[str, Pin] | None:
-        for name, pin in sorted(self._own_pins().items(), key=lambda each: each[1].at)[-1:]:
-            if all(is_intact(self._folder, file) for file in pin.files.values()):
-                self._warn(
-                    f"Going on with the rows that were read on {pin.at:%Y-%m-%d at %H:%M} UTC, whose run has not "
-                    f"ended. To read the database anew, delete {self._pins / name}."
-                )
-                return name, pin
+        """Return this flow's newest pin after its name, if the pin's files are whole."""
+        pins = sorted(self._own_pins().items(), key=lambda each: each[1].at)
+        if not pins:
+            return None
+        name, pin = pins[-1]
+        if not all(is_intact(self._folder, file) for file in pin.files.values()):
             self._warn("The snapshot of an unfinished run is missing or damaged, so the database is read anew.")
-        return None
+            return None
+        self._warn(
+            f"Going on with the rows that were read on {pin.at:%Y-%m-%d at %H:%M} UTC, whose run has not "
+            f"ended. To read the database anew, delete {self._pins / name}."
+        )
+        return name, pin
 
     def _take(self) -> tuple[str, Pin]:
+        """Run the queries, and store and pin their rows. Return the pin after its name."""
         times = {
             f"tasks.{name}.{split}": task.time_column
             for name, task in self._config.tasks.items()
@@ -94,10 +105,11 @@ class Snapshots:
         }
         self._tell(f"Reading from {', '.join(sorted({redacted(each.url) for each in self._queries.values()}))}")
         with exported(self._queries, times) as exports:
-            for key in (key for key, export in exports.items() if not export.rows):
-                raise InputError(
-                    f"{key}: the query returns no rows. Check its conditions, and that the table is filled."
-                )
+            for key, export in exports.items():
+                if not export.rows:
+                    raise InputError(
+                        f"{key}: the query returns no rows. Check its conditions, and that the table is filled."
+                    )
             files = {
                 key: Block(name=f"{key.rpartition('.')[2]}-{export.sha256[:16]}.parquet", sha256=export.sha256)
                 for key, export in exports.items()
@@ -116,38 +128,44 @@ class Snapshots:
         return name, pin
 
     def _release(self, pin: Pin) -> None:
-        """Its files stay until the next release, so that a row which a message names can be looked up."""
+        """Remove a pin, and the files that no pin needs.
+
+        Its own files stay until the next release, so that a row which a message names can be looked up.
+        """
         files = self._folder.names()
         names = self._pins.names()
         over = {name for name, each in self._own_pins().items() if each.at <= pin.at}
         standing = {name: each for name, each in self._standing_pins().items() if name not in over}
         self._pins.delete(name for name in names if name.endswith(".json") and name not in standing)
         needed = {file.name for each in (pin, *standing.values()) for file in each.files.values()}
-        for name in (name for name in files if name.endswith(".parquet") and name not in needed):
-            self._folder.delete([name])
+        for name in files:
+            if name.endswith(".parquet") and name not in needed:
+                self._folder.delete([name])
 
     def _own_pins(self) -> dict[str, Pin]:
         return {name: pin for name, pin in self._standing_pins().items() if name.startswith(self._subject)}
 
     def _standing_pins(self) -> dict[str, Pin]:
+        """Read the pins of all flows that are whole and have not expired."""
         pins = {}
-        for name in (name for name in self._pins.names() if name.endswith(".json")):
+        for name in self._pins.names():
+            if not name.endswith(".json"):
+                continue
             # One that is gone or damaged pins nothing.
             with suppress(FileNotFoundError, DamageError):
                 pins[name] = read_record(self._pins, name, TypeAdapter(Pin))
         return {name: pin for name, pin in pins.items() if datetime.now(UTC) - pin.at < LONGEST_PIN}
 
     def _with_files(self, files: Mapping[str, Block]) -> Config:
-        tasks = {
-            name: task.model_copy(
-                update={split: ((self._folder / files[f"tasks.{name}.{split}"].name).url,) for split in task.queries()}
-            )
-            for name, task in self._config.tasks.items()
-        }
+        tasks = {}
+        for name, task in self._config.tasks.items():
+            urls = {split: ((self._folder / files[f"tasks.{name}.{split}"].name).url,) for split in task.queries()}
+            tasks[name] = task.model_copy(update=urls)
         return self._config.model_copy(update={"tasks": tasks})
 
 
 def _described(queries: Mapping[str, Query]) -> dict[str, list[str]]:
+    """Give each query's text and URL, without any password."""
     return {
         key: [query.sql, query.url if isinstance(query, DeltaQuery) else without_password(query, key)]
         for key, query in queries.items()
@@ -155,7 +173,7 @@ def _described(queries: Mapping[str, Query]) -> dict[str, list[str]]:
 
 
 def _settings(config: Config) -> object:
-    """Those that name another run when they change. Raising a limit goes on with the same one."""
+    """Give the settings that name another run when they change. Raising a limit goes on with the same one."""
     return config.model_dump(
         mode="json",
         include={"seed", "tasks", "model", "training", "parallel"},

@@ -85,6 +85,7 @@ class PredictionTable:
                 connection.execute(_AddColumn(column))
 
     def _present_columns(self, connection: sa.Connection) -> list[str]:
+        """List the table's columns, or none if it is not there. A table that shardfit did not make is refused."""
         self._require_a_short_name(self._name, connection)
         if not sa.inspect(connection).has_table(self._name):
             return []
@@ -95,13 +96,14 @@ class PredictionTable:
         return names
 
     def _require_a_short_name(self, name: str, connection: sa.Connection) -> None:
-        """PostgreSQL would cut a long one without a word."""
+        """Refuse a name that is too long for the database. PostgreSQL would cut it without a word."""
         most = connection.dialect.max_identifier_length
         if len(name.encode()) > most:
             raise InputError(f"The name {name!r} is longer than the {most} bytes that the database allows. Shorten it.")
 
     @contextmanager
     def _transaction(self) -> Iterator[sa.Connection]:
+        """Begin a writing transaction, with one clear error for any of the driver's."""
         connection = None
         try:
             with self._database.writing() as connection:
@@ -133,10 +135,14 @@ def _insert(connection: sa.Connection, table: sa.Table, batch: pa.RecordBatch) -
 
 
 def _sql_type(kind: pa.DataType) -> TypeEngine[Any]:
-    return next((make(kind) for is_such, make in _TYPES.items() if is_such(kind)), _TEXT)
+    for is_such, make in _TYPES.items():
+        if is_such(kind):
+            return make(kind)
+    return _TEXT
 
 
 def _values(column: pa.Array) -> list[Any]:
+    """Give the values of a column in a form that every driver takes."""
     if pa.types.is_timestamp(column.type):
         # Not every database keeps a zone.
         column = column.cast(pa.timestamp("us", "UTC" if column.type.tz else None), safe=False)

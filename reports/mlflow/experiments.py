@@ -41,7 +41,7 @@ def _artifacts_home(uri: str) -> Path | None:
 
 
 def _is_left_behind(experiment: Any, home: Path | None) -> bool:
-    """Tell whether it was made while the registry lay in another folder."""
+    """Tell whether an experiment was made while the registry lay in another folder."""
     if home is None:
         return False
     if _HOME_TAG in experiment.tags:

@@ -39,11 +39,13 @@ _DATA_TYPES = {bool: "boolean", int: "long", float: "double", str: "string"}
 def save_for_mlflow(
     mlflow: Any, address: ModelAddress, folder: Path, facts: dict[str, Any], decision: dict[str, Any]
 ) -> None:
+    """Write a model into `folder` in MLflow's format, with `facts` as its metadata and the gate's `decision`."""
     # The model would require this very release, and then refuse it.
     refuse_old_mlflow()
     stored = read_description(address.folder)
     with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
-        (data := Path(scratch, "shardfit")).mkdir()
+        data = Path(scratch, "shardfit")
+        data.mkdir()
         packages = {"transformers"} if stored.network.encoder.pretrained else set()
         described = {}
         if isinstance(address, ModuleAddress):
@@ -53,7 +55,8 @@ def save_for_mlflow(
             described = {"signature": _signature(mlflow, served), "input_example": _example(served)}
         if stored.network.factory:
             _copy_code(stored.network.factory, "model.factory", address.import_path, data / "factory")
-        copy_model(address.folder, model := Store(str(data / "model")))
+        model = Store(str(data / "model"))
+        copy_model(address.folder, model)
         if stored.module and stored.module.frozen:
             copy_frozen(stored.module.frozen, address.folder, model)
         write_profiles(model, profiles_of(address.folder, stored))
@@ -72,14 +75,17 @@ def save_for_mlflow(
 
 
 def _example(served: Served) -> pd.DataFrame | tuple[pd.DataFrame, dict[str, str]]:
-    """A made-up row."""
+    """Make up a row of input, with the name of its task if there are several."""
     task, columns = next(iter(served.columns.items()))
     rows = pd.DataFrame([columns.example])
     return rows if served.default_task else (rows, {"task": task})
 
 
 def _signature(mlflow: Any, served: Served) -> Any:
-    """Inputs are of type Any. As `double`, MLflow would refuse whole numbers, and as `long`, missing ones."""
+    """Describe the inputs and outputs for MLflow.
+
+    Inputs are of type Any. As `double`, MLflow would refuse whole numbers, and as `long`, missing ones.
+    """
     types = import_module("mlflow.types.schema")
     tasks = list(served.columns)
     names = dict.fromkeys(name for each in served.columns.values() for name in each.example)
@@ -98,6 +104,7 @@ def _signature(mlflow: Any, served: Served) -> Any:
 
 
 def _requirements(packages: set[str]) -> list[str]:
+    """Pin the packages that predicting needs, and these further ones, to the installed versions."""
     names = {re.split(r"[^\w.-]", each)[0] for each in metadata.requires("shardfit") or () if "extra ==" not in each}
     names = (names - _NOT_FOR_PREDICTING) | packages
     # PyPI has no local versions, such as 2.6.0+cpu.
@@ -105,6 +112,7 @@ def _requirements(packages: set[str]) -> list[str]:
 
 
 def _copy_library(path: Path) -> None:
+    """Zip the part of shardfit that predicts."""
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         archive.writestr("shardfit/__init__.py", "")
         for name in _PREDICTING_FOLDERS:
@@ -131,13 +139,17 @@ def _copy_module(address: ModuleAddress, stored: StoredModel, folder: Path) -> s
 
 
 def _copy_code(name: str, key: str, import_path: str | None, folder: Path) -> list[Path]:
-    """Copy its source and helpers alone, and return them. Other files that it reads may be large or secret."""
+    """Copy the source of a function or class and of its helpers, and return their paths.
+
+    Other files that it reads are left out, since they may be large or secret.
+    """
     import_function(name, key, import_path)
     sources = module_files(name.partition(":")[0], import_path)
     for module, source in sources.items():
         if not is_installed(source):
             parts = module.split(".")
-            target = folder.joinpath(*(parts if source.name == "__init__.py" else parts[:-1]), source.name)
+            packages = parts if source.name == "__init__.py" else parts[:-1]
+            target = folder.joinpath(*packages, source.name)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, target)
     return list(sources.values())

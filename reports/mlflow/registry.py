@@ -12,13 +12,13 @@ from shardfit.core.errors import ShardfitError
 from shardfit.core.locations import redacted, redacted_within
 from shardfit.reports.mlflow.experiments import experiment_for
 from shardfit.reports.mlflow.packaging import save_for_mlflow
-from shardfit.reports.trackers import MLflowRun, import_mlflow
+from shardfit.reports.trackers import LONGEST_FAILURE, MLflowRun, import_mlflow
 from shardfit.serving.trained_model import ModelAddress
 from shardfit.storage.fs.store import Store
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.runs.run_history import RunHistory
 
-Vouch = Callable[[Store, Config], ModelAddress]
+AddressOf = Callable[[Store, Config], ModelAddress]
 
 _ALIAS = "champion"
 _MOST_SECONDS_TO_ANSWER = 30
@@ -27,8 +27,8 @@ _LONGEST_TAG = 5_000
 _UNITY_CATALOG = ("databricks-uc", "uc")
 
 
-def mirror_registry(config: Config, vouch: Vouch) -> list[str]:
-    """Register the versions that MLflow lacks, and point the alias at the champion. Returns notes, and never raises."""
+def mirror_registry(config: Config, address_of: AddressOf) -> list[str]:
+    """Register the versions that MLflow lacks, and point the alias at the champion. Return notes, and never raise."""
     if not config.tracking.mlflow:
         return []
     if _is_unity_catalog(config.tracking.mlflow):
@@ -37,15 +37,19 @@ def mirror_registry(config: Config, vouch: Vouch) -> list[str]:
             "registry is Unity Catalog, which shardfit does not support. Name another in MLFLOW_REGISTRY_URI, or set "
             "tracking.mlflow to an MLflow server, database or folder."
         ]
-    mirror = _Mirror(config, vouch)
-    (thread := threading.Thread(target=mirror.run, daemon=True)).start()
-    thread.join(_MOST_SECONDS_TO_UPLOAD if mirror.has_answer.wait(_MOST_SECONDS_TO_ANSWER) else 0)
+    mirror = _Mirror(config, address_of)
+    thread = threading.Thread(target=mirror.run, daemon=True)
+    thread.start()
+    if mirror.has_answer.wait(_MOST_SECONDS_TO_ANSWER):
+        thread.join(_MOST_SECONDS_TO_UPLOAD)
     failure = "it does not answer" if thread.is_alive() else mirror.failure
+    if not failure:
+        return mirror.notes
     behind = (
         f"The registry at tracking.mlflow was not updated: {failure}. Its alias {_ALIAS!r} may name another version "
         "until the next `shardfit retrain`, which catches up even with no new data."
     )
-    return [*mirror.notes, *[behind] * bool(failure)]
+    return [*mirror.notes, behind]
 
 
 def _is_unity_catalog(tracking_uri: str) -> bool:
@@ -67,9 +71,11 @@ def _is_live_in(client: Any, run: str, experiment: str) -> bool:
 
 
 class _Mirror:
-    def __init__(self, config: Config, vouch: Vouch) -> None:
+    """One update of MLflow's registry, which runs on a thread and leaves its `notes` and any `failure`."""
+
+    def __init__(self, config: Config, address_of: AddressOf) -> None:
         self._config = config
-        self._vouch = vouch
+        self._address_of = address_of
         self._name = config.name
         self.has_answer = threading.Event()
         self.notes = list[str]()
@@ -87,11 +93,12 @@ class _Mirror:
         # Each database driver and artifact store has exceptions of its own.
         except Exception as error:  # noqa: BLE001
             text = str(error) if isinstance(error, ShardfitError) else repr(error)
-            self.failure = redacted(text, self._config.tracking.mlflow or "")[:300].rstrip(".")
+            self.failure = redacted(text, self._config.tracking.mlflow or "")[:LONGEST_FAILURE].rstrip(".")
         finally:
             self.has_answer.set()
 
     def _mirror(self, registry: Registry) -> None:
+        """Register the missing versions, and then move the alias."""
         client = import_mlflow().MlflowClient(self._config.tracking.mlflow)
         champion = registry.champion_number
         registered = self._registered(client, registry)
@@ -105,17 +112,20 @@ class _Mirror:
                     # A module's older versions often lack their code, and would be named night after night.
                     if number == champion or self._config.model_kind.builds_network:
                         self.notes.append(f"Version {number} was not registered in MLflow. {error}")
-        current = next((each.aliases.get(_ALIAS) for each in self._model(client)), None)
+        model = self._model(client)
+        current = None if model is None else model.aliases.get(_ALIAS)
         if champion in registered and str(current) != registered[champion]:
             client.set_registered_model_alias(self._name, _ALIAS, registered[champion])
         elif champion not in registered and current:
             client.delete_registered_model_alias(self._name, _ALIAS)
             self.notes.append(f"MLflow lacks version {champion}, so its alias {_ALIAS!r} was removed.")
 
-    def _model(self, client: Any) -> list[Any]:
-        found = client.search_registered_models(f"name = '{self._name}'")
+    def _model(self, client: Any) -> Any:
+        """Fetch MLflow's registered model of this name, or None."""
+        if not client.search_registered_models(f"name = '{self._name}'"):
+            return None
         # A search of a server's database leaves the aliases out.
-        return [client.get_registered_model(self._name) for _ in found]
+        return client.get_registered_model(self._name)
 
     def _registered(self, client: Any, registry: Registry) -> dict[int, str]:
         """Find MLflow's number for each version that we keep. They differ if the name has versions from elsewhere.
@@ -123,9 +133,11 @@ class _Mirror:
         A version's files lie in its run. If that was deleted or left behind by a move, the version counts as absent.
         """
         numbers = {registry.promotions[number].folder: number for number in registry.kept()}
-        versions = list(page := client.search_model_versions(f"name = '{self._name}'"))
+        page = client.search_model_versions(f"name = '{self._name}'")
+        versions = list(page)
         while page.token:
-            versions += (page := client.search_model_versions(f"name = '{self._name}'", page_token=page.token))
+            page = client.search_model_versions(f"name = '{self._name}'", page_token=page.token)
+            versions += page
         self.has_answer.set()
         experiment = experiment_for(client, self._name)
         registered: dict[int, str] = {}
@@ -136,6 +148,7 @@ class _Mirror:
         return registered
 
     def _register(self, client: Any, registry: Registry, number: int) -> dict[int, str]:
+        """Upload and register one version, and return {our number: MLflow's number}."""
         found = registry.find(number)
         decision = registry.promotions[number]
         facts: dict[str, Any] = {"version": number, "decision": decision.outcome}
@@ -145,11 +158,11 @@ class _Mirror:
         with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
             folder = Path(scratch, "model")
             record = redacted_within(decision.model_dump(mode="json"))
-            save_for_mlflow(import_mlflow(), self._vouch(found.folder, self._config), folder, facts, record)
+            save_for_mlflow(import_mlflow(), self._address_of(found.folder, self._config), folder, facts, record)
             epochs = RunHistory(registry.home / "runs" / found.version.result.run).epochs
             run = MLflowRun(self._config).catch_up(found.version, epochs)
             client.log_artifacts(run, str(folder), place)
-        if not self._model(client):
+        if self._model(client) is None:
             client.create_registered_model(self._name)
         source = f"{client.get_run(run).info.artifact_uri}/{place}"
         tags = {f"shardfit.{key}": value for key, value in facts.items()}
