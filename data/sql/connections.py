@@ -2,12 +2,26 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, CursorResult, Engine, NullPool, create_engine, event, make_url
+import pyarrow as pa
+from sqlalchemy import (
+    URL,
+    Column,
+    Connection,
+    CursorResult,
+    Engine,
+    MetaData,
+    NullPool,
+    Table,
+    create_engine,
+    event,
+    make_url,
+)
 from sqlalchemy.exc import ArgumentError, DBAPIError, NoSuchModuleError
 
 from shardfit.configs.sql.query import Query, database_file
@@ -57,6 +71,11 @@ class Database:
         On PostgreSQL it becomes a cursor's declaration, which admits one SELECT, so it cannot end the transaction.
         """
         return connection.exec_driver_sql(sql, execution_options={"stream_results": True, "no_parameters": True})
+
+    def insert(self, connection: Connection, table: Table, columns: Sequence[list[Any]]) -> None:
+        """Add rows, which are given as a list of values for each of the table's columns."""
+        keys = table.columns.keys()
+        connection.execute(table.insert(), [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)])
 
     def is_conflict(self, error: DBAPIError) -> bool:
         """Whether another session was in the way, so that a second try may work."""
@@ -247,6 +266,15 @@ class _DuckDB(_FileDatabase):
             if [each.type for each in duckdb.extract_statements(sql)] != [duckdb.StatementType.SELECT]:
                 raise InputError(f"{self.key}: the query is not one SELECT. Give one; the connection only reads.")
         return super().run(connection, sql)
+
+    def insert(self, connection: Connection, table: Table, columns: Sequence[list[Any]]) -> None:
+        """Hand the rows over as Arrow, since DuckDB is slow to bind single values."""
+        keys = table.columns.keys()
+        view = Table(f"rows_{uuid.uuid4().hex}", MetaData(), *(Column(key) for key in keys))
+        driver: Any = connection.connection.driver_connection
+        driver.register(view.name, pa.table(list(columns), names=keys))
+        connection.execute(table.insert().from_select(keys, view.select()))
+        driver.unregister(view.name)
 
     def _engine(self, *, writes: bool) -> Engine:
         import_extra("duckdb_engine", extra="duckdb", needed_by=self.key)

@@ -70,7 +70,7 @@ class PredictionTable:
             for rows in tables:
                 for batch in rows.to_batches(_CELLS_PER_INSERT // len(columns) + 1):
                     stop_if_cancelled()
-                    _insert(connection, table, batch)
+                    self._database.insert(connection, table, [_values(column) for column in batch.columns])
 
     def _make_room(self, connection: sa.Connection, table: sa.Table) -> None:
         """Create the table, or add the columns that it lacks, such as that of a new class."""
@@ -126,12 +126,6 @@ class _AddColumn(ExecutableDDLElement):
 def _compile_add_column(element: _AddColumn, compiler: DDLCompiler, **options: Any) -> str:
     table = compiler.preparer.format_table(element.column.table)
     return f"ALTER TABLE {table} ADD {compiler.process(CreateColumn(element.column), **options)}"
-
-
-def _insert(connection: sa.Connection, table: sa.Table, batch: pa.RecordBatch) -> None:
-    keys = table.columns.keys()
-    rows = zip(*map(_values, batch.columns), strict=True)
-    connection.execute(table.insert(), [dict(zip(keys, row, strict=True)) for row in rows])
 
 
 def _sql_type(kind: pa.DataType) -> TypeEngine[Any]:

@@ -104,11 +104,18 @@ class Explainer:
         for name, own in self._encoded(inputs).items():
             is_taken = self._is_taken[:, :, self._owners[name]]
             mixed[name] = torch.where(is_taken, own[:, None, None], self._typical[name][:, None]).flatten(0, 2)
-        outputs = self._network.infer_without_texts(self._task, mixed)
+        outputs = self._infer_without_repeats(mixed)
         if text_names(self._features):
             outputs = outputs + self._of_texts(inputs)
         values = self._target.finish(outputs.double()).reshape(len(inputs), *self._is_taken.shape[:2], -1)
         return values[torch.arange(len(inputs)), :, :, explained]
+
+    def _infer_without_repeats(self, steps: Examples) -> Tensor:
+        """Run the network only on the steps that change something. A category often has the row's value already."""
+        differs = [(each[1:] != each[:-1]).any(dim=1) for each in steps.values()]
+        is_new = torch.cat([torch.tensor([True]), torch.stack(differs).any(dim=0)])
+        outputs = self._network.infer_without_texts(self._task, {name: each[is_new] for name, each in steps.items()})
+        return outputs[is_new.cumsum(dim=0) - 1]
 
     def _of_texts(self, inputs: pa.Table) -> Tensor:
         """Give what the texts add to the outputs at each step. A typical row's texts are empty."""

@@ -5,7 +5,7 @@ from databases import sqlite_at
 from samples import shapes, shapes_job, write
 
 import shardfit
-from shardfit.data.sql import writing
+from shardfit.data.sql.connections import database_at
 
 ODD = 'a"b`; DROP TABLE kept; --%s :x'
 
@@ -27,6 +27,7 @@ def read(database, name):
 
 def test_a_rerun_replaces_only_its_own_rows(config, any_database, cli, tmp_path):
     rows = shapes(30).assign(**{ODD: "x'); -- 大", "model_version": "mine"})
+    rows = rows.assign(seen=pd.Timestamp("2024-03-01 12:30"), note=None, tags=[["a", "b"]] * 30)
     first = write(rows, tmp_path / "a.parquet")
     second = write(rows[:7], tmp_path / "b.parquet")
     target = ("--to-sql", any_database.url, "--table", ODD)
@@ -39,6 +40,8 @@ def test_a_rerun_replaces_only_its_own_rows(config, any_database, cli, tmp_path)
     found = read(any_database, ODD)
     assert found.shardfit_input.value_counts().to_dict() == {str(first): 30, str(second): 5}
     assert set(found.model_version) == {1} and set(found[ODD]) == {"x'); -- 大"} and found.reason_1.count() == 5
+    assert set(pd.to_datetime(found.seen)) == {rows.seen[0]} and set(found.tags) == {'["a", "b"]'}
+    assert found.note.isna().all()
     own = found[found.shardfit_input == str(first)].sort_values("width")
     expected = shardfit.load(config).predict(rows).sort_values("width")
     assert list(map(float, own.probability_big)) == pytest.approx(list(expected.probability_big), abs=1e-9)
@@ -55,13 +58,14 @@ def test_a_failure_leaves_the_earlier_rows_and_a_table_of_the_users_is_left_alon
 
     command = ("predict", config, rows, "--to-sql", any_database.url, "--table", "scored")
     cli(*command)
-    insert = writing._insert
+    kind = type(database_at(any_database.url, "--to-sql"))
+    insert = kind.insert
 
-    def insert_and_fail(connection, *arguments):
-        insert(connection, *arguments)
+    def insert_and_fail(database, connection, *arguments):
+        insert(database, connection, *arguments)
         connection.exec_driver_sql("SELECT no_such_column")
 
-    monkeypatch.setattr(writing, "_insert", insert_and_fail)
+    monkeypatch.setattr(kind, "insert", insert_and_fail)
     write(shapes(9), rows)
     status, _, message = cli(*command)
     assert status == 2 and "no_such_column" in message
