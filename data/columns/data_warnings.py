@@ -1,4 +1,4 @@
-"""Keeps count of what a user should hear about their rows, while those rows are read and encoded."""
+"""Counts of what a user should hear about their rows, kept while those rows are read and encoded."""
 
 import json
 import threading
@@ -38,15 +38,22 @@ class FileRemarks(Record):
 
 
 class DataWarnings:
+    """A tally of what was odd about some rows. `sentences` words it for the user."""
+
     def __init__(self) -> None:
-        self._empty_rows = self._unlabelled_rows = self._scored_rows = self._unseen_label_rows = 0
+        self._empty_rows = 0
+        self._unlabelled_rows = 0
+        self._scored_rows = 0
+        self._unseen_label_rows = 0
         self._unit = "row"
         self._scored_weight = 0.0
         # Each note, with the name of its file.
         self._notes: dict[str, str] = {}
         self._infinite: Counter[str] = Counter()
-        self._has_rows = self._has_labels = False
-        self._first_file = self._last_origin = ""
+        self._has_rows = False
+        self._has_labels = False
+        self._first_file = ""
+        self._last_origin = ""
         self._unseen_labels: list[str] = []
         self._typos: dict[str, str] = {}
         self._empty_files: list[str] = []
@@ -57,12 +64,12 @@ class DataWarnings:
         return self._unlabelled_rows
 
     def rows(self, files: Sequence[Table]) -> Iterator[Rows]:
-        """Every block that has rows. Files with no row between them are an error."""
+        """Yield every block that has rows. Files with no row between them are an error."""
         yield from self.blocks(files)
         self.require_rows()
 
     def blocks(self, files: Sequence[Table]) -> Iterator[Rows]:
-        """The same for some of the files, so the caller must `require_rows` in the end."""
+        """Like `rows`, for only some of the files. The caller must `require_rows` in the end."""
         for file in files:
             self._first_file = self._first_file or str(file)
             found = False
@@ -70,9 +77,11 @@ class DataWarnings:
                 self._empty_rows += rows.empty_rows
                 self._notes |= {f"{_name_of(file)}: {note}": _name_of(file) for note in rows.notes}
                 if len(rows):
-                    found = self._has_rows = True
+                    found = True
+                    self._has_rows = True
                     yield rows
-            self._empty_files += [] if found else [_name_of(file)]
+            if not found:
+                self._empty_files.append(_name_of(file))
 
     def require_rows(self) -> None:
         if not self._has_rows:
@@ -82,7 +91,8 @@ class DataWarnings:
         """Take in what was noted when a file was converted."""
         self._first_file = self._first_file or str(file)
         if remarks.rows:
-            self._has_rows = self._has_labels = True
+            self._has_rows = True
+            self._has_labels = True
         elif remarks.unlabelled_rows:
             self._has_rows = True
             self._last_origin = str(file)
@@ -94,11 +104,11 @@ class DataWarnings:
         self._infinite.update(remarks.infinite)
 
     def labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[pa.Table]:
-        """The rows that have a target, converted."""
+        """Convert the rows that have a target."""
         return (self.converted(layout.labelled, rows) for rows in self.with_labels(blocks, layout))
 
     def converted(self, convert: Callable[[Rows, Counter[str]], pa.Table], rows: Rows) -> pa.Table:
-        """Any thread may call it."""
+        """Convert rows, and count their infinite values. Any thread may call it."""
         infinite = Counter[str]()
         table = convert(rows, infinite)
         with _counting:
@@ -106,12 +116,12 @@ class DataWarnings:
         return table
 
     def with_labels(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[Rows]:
-        """The rows that have a target, of which there must be one."""
+        """Yield the rows that have a target, of which there must be one."""
         yield from self.only_labelled(blocks, layout)
         self.require_labels()
 
     def only_labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[Rows]:
-        """The same for some of the blocks, so the caller must `require_labels` in the end."""
+        """Like `with_labels`, for only some of the blocks. The caller must `require_labels` in the end."""
         for rows in blocks:
             self._last_origin = rows.origin
             labelled = layout.with_labels(rows)
@@ -125,15 +135,17 @@ class DataWarnings:
             raise InputError(f"{self._last_origin} has no row with a value for the target. Fill it in.")
 
     def note_typos(self, meant: Mapping[str, str]) -> None:
-        """`meant` has, for each label that looks mistyped, the one that it resembles."""
+        """Note each label that looks mistyped, with the one that it resembles."""
         self._typos = dict(meant)
 
     def encode(self, schema: TaskSchema, table: pa.Table) -> Examples:
+        """Encode the inputs, and count the categories that training never saw."""
         examples = schema.features.encode(table)
         self._unknown_categories.update(schema.features.count_unknown(examples))
         return examples
 
     def encode_for_scoring(self, schema: TaskSchema, table: pa.Table) -> Examples:
+        """Encode the inputs, targets and weights, and count the labels that training never saw."""
         targets = table[TARGET]
         count, unseen = schema.target.unseen(targets)
         self._unit = "row" if count == len(table) else "token"
@@ -144,10 +156,12 @@ class DataWarnings:
         return self.encode(schema, table) | schema.target.for_scoring(targets) | scoring_weights(table)
 
     def require_weight(self, schema: TaskSchema, origin: str) -> None:
+        """Refuse scored rows whose weights are all 0."""
         if self._scored_rows and not self._scored_weight:
             raise weightless(origin, schema.settings.row_weight)
 
     def require_a_known_label(self, schema: TaskSchema, origin: str) -> None:
+        """Refuse scored rows of which none has a training label, or whose labels look like unsplit lists."""
         is_multilabel = isinstance(schema.target, LabelSetTarget)
         if is_multilabel and (joined := joined_labels(self._unseen_labels, schema.target.labels)):
             raise InputError(
@@ -166,7 +180,7 @@ class DataWarnings:
             )
 
     def sentences(self) -> Iterator[str]:
-        """Each starts with a count or a file's name, so that it can follow other words."""
+        """Yield the warnings. Each starts with a count or a file's name, so that it can follow other words."""
         yield from list(self._notes)[:_MOST_NAMED]
         if further := list(self._notes.values())[_MOST_NAMED:]:
             files = listed(list(dict.fromkeys(reversed(further))), _MOST_NAMED)

@@ -16,11 +16,12 @@ _SAMPLED_CHARACTERS = 300
 
 
 def is_read_as_text(column: ColumnSummary, task: TaskConfig) -> bool:
+    """Say whether the task lists a column as text or, with no such list, it holds phrases that rarely repeat."""
     if task.text_columns is not None:
         return column.name in task.text_columns
-    if column.name in (*task.categorical, task.time_column) or not (
-        column.words.rarely_repeats and column.reason_to_ignore()
-    ):
+    if column.name in (*task.categorical, task.time_column):
+        return False
+    if not (column.words.rarely_repeats and column.reason_to_ignore()):
         return False
     values = sorted(column.words.counts)
     sample = [value[:_SAMPLED_CHARACTERS] for value in values[:: len(values) // _SAMPLED_TEXTS + 1]]

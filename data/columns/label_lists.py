@@ -26,17 +26,20 @@ _CLOSINGS = {"[": "]", "{": "}", "(": ")"}
 
 
 class LabelListLayout(Layout):
-    """An empty cell has no label, unless such rows are to be dropped. An empty list is always kept."""
+    """The layout of a multilabel task. An empty cell has no label, or is dropped. An empty list is always kept."""
 
     def with_labels(self, rows: Rows) -> Rows:
-        is_blank = np.asarray(self._cells(rows).is_null()) & self.settings.drop_unlabelled
-        return rows.where(~is_blank) if is_blank.any() else rows
+        is_blank = np.asarray(self._cells(rows).is_null())
+        if self.settings.drop_unlabelled and is_blank.any():
+            return rows.where(~is_blank)
+        return rows
 
     def writes_lists(self, rows: Rows) -> bool:
+        """Say whether any cell has its labels in brackets."""
         return bool(pc.match_substring_regex(self._cells(rows), _OPENING.pattern).true_count)
 
     def _cells(self, rows: Rows) -> pa.Array:
-        """As text."""
+        """Read the target's cells as text, with a typed list as its JSON."""
         column = rows.table[self.target_column]
         if isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
             lists = column.to_pylist()
@@ -58,7 +61,7 @@ class LabelListLayout(Layout):
         return pa.array([list(each.values()) for each in distinct], pa.list_(pa.string())).take(cells.indices)
 
     def _meanings(self, found: list[str]) -> dict[str, tuple[str, str]]:
-        """For each that stands for a label, the canonical form of that label and its spelling."""
+        """Map each text that stands for a label to that label's canonical form and its spelling."""
         read = self.settings.read
         written = composed(pc.utf8_trim_whitespace(pa.array(found, pa.string())))
         pairs = zip(written.to_pylist(), canonical(written).to_pylist(), strict=True)
@@ -72,7 +75,7 @@ class LabelListLayout(Layout):
 
 
 def _members(cell: str, separators: Sequence[str]) -> list[str] | None:
-    """None if it begins as a list, and is none."""
+    """Split a cell into its labels. Return None if it begins as a list, and is none."""
     if not _OPENING.match(cell):
         return re.split("|".join(map(re.escape, separators)), cell)
     cell = cell.removeprefix("set")
@@ -93,6 +96,7 @@ def _members(cell: str, separators: Sequence[str]) -> list[str] | None:
 
 
 def _unquoted(match: re.Match[str]) -> str:
+    """Return the label in a match of `_MEMBER`, which is empty for a null."""
     if match["json"]:
         return str(json.loads(match["json"], strict=False))
     if match["python"] is not None:

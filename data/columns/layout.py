@@ -29,7 +29,7 @@ from shardfit.storage.models.migrations import with_durations_as_learnt
 
 @dataclass(frozen=True)
 class Layout:
-    """A table's columns, by kind."""
+    """A table's columns by kind, and how to convert rows that have them."""
 
     settings: TaskSettings
     numbers: Sequence[str] = ()
@@ -61,7 +61,7 @@ class Layout:
 
     @property
     def converted_texts(self) -> Sequence[str]:
-        """The same among converted columns."""
+        """The converted columns whose values may be long."""
         return self.texts
 
     @property
@@ -70,7 +70,7 @@ class Layout:
         return self.settings.target
 
     def inputs(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
-        """Numbers as one column of vectors with NaN for missing, and categories as canonical text.
+        """Convert the inputs: numbers to one column of vectors with NaN for missing, and categories to canonical text.
 
         An infinite value is missing too, and is counted by column in `infinite`.
         """
@@ -80,12 +80,11 @@ class Layout:
         if infinite is not None:
             infinite.update(columns.infinite)
         categories = {name: self._category(rows, name) for name in self.categories}
-        return pa.table(
-            numbers | categories | {name: self._free_text(rows, name).cast(FREE_TEXT) for name in self.texts}
-        )
+        texts = {name: self._free_text(rows, name).cast(FREE_TEXT) for name in self.texts}
+        return pa.table(numbers | categories | texts)
 
     def labelled(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
-        """The inputs, the target and any weights."""
+        """Convert the inputs, the target and any weights."""
         table = self.inputs(rows, infinite).append_column(TARGET, self._target(self._as_learnt(rows)))
         if (name := self.settings.row_weight) is None:
             return table
@@ -97,7 +96,7 @@ class Layout:
         return [*self.numbers, *self.categories, *self.converted_texts]
 
     def with_labels(self, rows: Rows) -> Rows:
-        """The rows that have a target. Unless the others may be dropped, the first of them is an error."""
+        """Return the rows that have a target. Unless the others may be dropped, the first of them is an error."""
         cells = read_cells(rows, self.target_column, self.settings.read, self.known.get(TARGET, ()))
         blank = cells.is_gap if self.labels_are_numbers else cells.is_blank
         if blank.any() and not self.settings.drop_unlabelled:
@@ -116,14 +115,20 @@ class Layout:
         return NumberColumns(replace(rows, notation=notation), self.settings.read, self.limits, self._memo)
 
     def _category(self, rows: Rows, name: str) -> pa.Array:
+        """Read a column of categories, each spelt as the model knows it."""
+
         def read() -> pa.Array:
             return spelt_as(self._text(rows, name, name), pa.array(self.known.get(name, ()), pa.string()))
 
-        return read() if name in self.readings.forms_by_name else self._memo.converted(name, rows.table[name], read)
+        if name in self.readings.forms_by_name:
+            # Its values depend on their file's notation, so they cannot be remembered.
+            return read()
+        return self._memo.converted(name, rows.table[name], read)
 
     def _free_text(self, rows: Rows, name: str) -> pa.Array:
         texts = read_cells(rows, name, self.settings.read, SHEET_ERRORS).text.fill_null("")
-        if (too_long := np.asarray(pc.utf8_length(texts)) > LONGEST_TEXT).any():
+        too_long = np.asarray(pc.utf8_length(texts)) > LONGEST_TEXT
+        if too_long.any():
             raise InputError(
                 f"{rows.place(int(too_long.argmax()))}: the text is longer than the limit of {LONGEST_TEXT:,} "
                 "characters. Shorten it, or split it into several rows.",
@@ -132,7 +137,9 @@ class Layout:
         return texts
 
     def _text(self, rows: Rows, name: str, known_as: str) -> pa.Array:
-        """Categories or labels as they are written, unless they are numbers that training met in several notations."""
+        """Read categories or labels as they are written, unless they are numbers that training met in several
+        notations.
+        """
         known = self.known.get(known_as, ())
         if name not in self.readings.forms_by_name:
             text = read_cells(rows, name, self.settings.read, known).text
@@ -149,6 +156,7 @@ class Layout:
         return respelt(labels, self._renamed) if self.settings.read.labels or self.truth_labels else labels
 
     def _renamed(self, written: str, usual: str) -> str:
+        """Apply read.labels, and then the model's spelling of true and false. `usual` is the canonical form."""
         renames = self.settings.read.labels
         label = renames.get(written, renames.get(usual, written))
         truth = TRUTHS.get((usual if label == written else label).lower())
@@ -156,6 +164,8 @@ class Layout:
 
 
 class TextLayout(Layout):
+    """The layout of a task whose one input is a text."""
+
     @property
     def input_columns(self) -> list[str]:
         assert self.settings.text is not None
@@ -174,11 +184,14 @@ class TextLayout(Layout):
 
 
 class SentenceLayout(Layout):
-    """Its `categories` are the tags, of `pos` and `entities`, that the model takes as input."""
+    """The layout of a task on sentences. Its `categories` are those of `pos` and `entities` that are inputs."""
 
     @property
     def input_columns(self) -> list[str]:
-        return ["tokens", *self.categories, *(["heads"] if self.settings.kind.inputs.has_heads else [])]
+        columns = ["tokens", *self.categories]
+        if self.settings.kind.inputs.has_heads:
+            columns.append("heads")
+        return columns
 
     @property
     def target_column(self) -> str:
@@ -189,7 +202,8 @@ class SentenceLayout(Layout):
         table = pa.table({name: self._per_token(rows, name) for name in names})
         for name in self.categories:
             # In a file of word and label, the labels stand where the tags are due.
-            absent = {"", "_", *self.known.get(TARGET, ())} - set(self.known.get(name, ())) | {""}
+            stand_ins = {"_", *self.known.get(TARGET, ())} - set(self.known.get(name, ()))
+            absent = stand_ins | {""}
             if len(rows) and absent.issuperset(pc.list_flatten(table[name]).unique().to_pylist()):
                 raise InputError(
                     f"{rows.origin} has no {name} column, which the model takes as input. Add it.", column=name
@@ -198,7 +212,7 @@ class SentenceLayout(Layout):
 
     @property
     def identifying_columns(self) -> list[str]:
-        """Tasks on the same sentences hold out the same ones."""
+        """The tokens alone, so that tasks on the same sentences hold out the same ones."""
         return ["tokens"]
 
     def with_labels(self, rows: Rows) -> Rows:
@@ -208,7 +222,7 @@ class SentenceLayout(Layout):
         return self._per_token(rows, "labels")
 
     def _per_token(self, rows: Rows, name: str) -> pa.Array:
-        """A frame may hold a list or a string with spaces in each cell, and has not been through a reader's checks."""
+        """Convert a column with an entry for each token, and check it, since a frame has not been through a reader."""
         column = _as_lists(rows.table[name])
         tokens = _as_lists(rows.table["tokens"])
         lengths = np.asarray(pc.list_value_length(tokens).fill_null(0))
@@ -216,8 +230,11 @@ class SentenceLayout(Layout):
         if name == "heads" and not wrong.any():
             text = column.flatten().cast(pa.string())
             heads = pc.if_else(matches(text, r"^-?\d{1,9}$"), text, str(LONGEST_SENTENCE)).cast(pa.int64())
-            wrong[np.arange(len(rows)).repeat(lengths)[np.asarray(heads) >= lengths.repeat(lengths)]] = True
-        if (wrong := wrong | (lengths > LONGEST_SENTENCE)).any():
+            is_outside = np.asarray(heads) >= lengths.repeat(lengths)
+            row_of_token = np.arange(len(rows)).repeat(lengths)
+            wrong[row_of_token[is_outside]] = True
+        wrong |= lengths > LONGEST_SENTENCE
+        if wrong.any():
             raise InputError(
                 f"{rows.place(int(wrong.argmax()))}: {name} must have one entry for each token, a sentence at least "
                 f"one token and at most {LONGEST_SENTENCE:,}, and a head must be a token's index or -1.",
@@ -231,6 +248,7 @@ class SentenceLayout(Layout):
 
 
 def _as_lists(column: pa.ChunkedArray) -> pa.Array:
+    """Return a column of lists as it is, and split any other at its spaces."""
     values = column.combine_chunks()
     if pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
         return values
@@ -238,7 +256,7 @@ def _as_lists(column: pa.ChunkedArray) -> pa.Array:
 
 
 def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
-    """How to convert rows for a fitted task, under settings that may differ from those of training."""
+    """Build the layout of a fitted task, under settings that may differ from those of training."""
     features = schema.features
     numbers = []
     categories = []
@@ -247,7 +265,8 @@ def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
     composes = True
     limits = {}
     if isinstance(features, Features):
-        numbers, categories = ([column.name for column in kind] for kind in (features.numbers, features.categories))
+        numbers = [column.name for column in features.numbers]
+        categories = [column.name for column in features.categories]
         readings = features.readings
         limits = {column.name: column.limits for column in features.numbers if column.limits}
         known |= {column.name: column.levels for column in features.categories}

@@ -1,4 +1,4 @@
-"""What values were converted to before. Arrow takes as long over one row as over a thousand."""
+"""A cache of converted values for small requests, since Arrow takes as long over one row as over a thousand."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ _KINDS = {each.id for each in (pa.string(), pa.large_string(), pa.int64(), pa.fl
 
 
 class Memo:
-    """For columns in which a value's reading depends on that value alone."""
+    """A cache for columns in which a value's reading depends on that value alone."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, type, Any], pa.Array] = {}
@@ -24,17 +24,24 @@ class Memo:
         convert: Callable[[], pa.Array],
         only: Callable[[Any], bool] = lambda _: True,
     ) -> pa.Array:
-        """What `convert` gives for the column. It is not called if a few rows hold no value that is new."""
+        """Return what `convert` gives for the column, from the cache if it has a few rows and no new value.
+
+        Only the values that pass `only` are remembered.
+        """
         if not 0 < len(column) <= _FEW_ROWS or column.type.id not in _KINDS:
             return convert()
         keys = [(name, type(value), value) for value in column.to_pylist()]
-        if len(found := [each for each in map(self._known.get, keys) if each is not None]) == len(keys):
+        found = [each for each in map(self._known.get, keys) if each is not None]
+        if len(found) == len(keys):
             return found[0] if len(found) == 1 else pa.concat_arrays(found)
         results = convert()
         if len(self._known) > _MOST_VALUES:
             self._known.clear()
         for at, key in enumerate(keys):
-            if key not in self._known and (key[2] is None or (len(str(key[2])) <= _LONGEST_VALUE and only(key[2]))):
+            _, _, value = key
+            if key in self._known:
+                continue
+            if value is None or (len(str(value)) <= _LONGEST_VALUE and only(value)):
                 # A slice alone would keep the other rows in memory.
                 self._known[key] = pa.concat_arrays([results[at : at + 1]])
         return results

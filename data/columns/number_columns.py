@@ -1,14 +1,14 @@
 """The columns of a block that a model takes as numbers, or a message that names the rows which hold none."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardfit.configs.reading import ReadConfig
+from shardfit.configs.reading import DateOrder, ReadConfig
 from shardfit.core.errors import InputError
 from shardfit.data.columns.memo import Memo
 from shardfit.data.columns.row_notations import alike_rows
@@ -33,11 +33,13 @@ _LARGEST_WEIGHT = 1e30
 _MOST_NAMED = 5
 _FEW_COLUMNS = 12
 _NEAR_DAYS = 5 * 365
+# Between reading 59:30 as minutes and as hours lies a factor of 60. This is halfway.
+_HALFWAY_TO_HOURS = 60**0.5
 _OTHER_WAYS = "add it to read.missing, or list the column under the task's categorical or ignore"
 
 
 class NumberColumns:
-    """The notation of `rows` knows the model's readings. `limits` are those at which it clips each column."""
+    """A reader of a block's numbers. Its notation knows the model's readings, and `limits` are where that clips."""
 
     def __init__(self, rows: Rows, read: ReadConfig, limits: Mapping[str, tuple[float, float]], memo: Memo) -> None:
         self._rows = rows
@@ -48,34 +50,49 @@ class NumberColumns:
         self.infinite = Counter[str]()
 
     def matrix(self, names: Sequence[str]) -> Matrix:
-        """NaN stands for a value that is missing or infinite."""
+        """Read these columns, with NaN for a value that is missing or infinite."""
         if self._rows.stand_alone:
             return self._matrix_by_row(names)
-        readings = self._readings
-        parts = {name: part for each in readings.dates for name, part in each.split(self._seconds(each)).items()}
-        parts |= {name: self._duration(name) for name in readings.durations if name in names}
-        checked = parts.keys() | {form.name for form in readings.forms if form.unit == "%"}
-        own = [position for position, name in enumerate(names) if name not in checked]
+        times = self._times(names)
+        checked = times.keys() | {form.name for form in self._readings.forms if form.unit == "%"}
+        plain = [position for position, name in enumerate(names) if name not in checked]
         matrix = np.empty((len(self._rows), len(names)))
         done = set[int]()
-        booleans = set(readings.booleans)
-        # Taking the columns of a type together pays only if they are many.
-        together = typed_numbers(self._rows, [names[position] for position in own], self._read)
-        for among_own, values in together if len(own) > _FEW_COLUMNS else ():
-            # A value that is too large is left to the slower way, which counts it.
-            if not ((values > _LARGEST_NUMBER).any() or (values < -_LARGEST_NUMBER).any()):
-                if len(among_own) == len(names):
-                    return values
-                positions = [own[each] for each in among_own]
-                matrix[:, positions] = values
-                done.update(positions)
+        for positions, values in self._stored_numbers(names, plain):
+            if len(positions) == len(names):
+                return values
+            matrix[:, positions] = values
+            done.update(positions)
+        booleans = set(self._readings.booleans)
         for position, name in enumerate(names):
-            if position not in done:
-                read = self._truths if name in booleans else self._number
-                matrix[:, position] = parts[name] if name in parts else read(name)
+            if position in done:
+                continue
+            if name in times:
+                matrix[:, position] = times[name]
+            elif name in booleans:
+                matrix[:, position] = self._truths(name)
+            else:
+                matrix[:, position] = self._number(name)
         return matrix
 
+    def _times(self, names: Sequence[str]) -> dict[str, Floats]:
+        """Read the parts of every date, and the durations among these columns."""
+        times: dict[str, Floats] = {}
+        for column in self._readings.dates:
+            times |= column.split(self._seconds(column))
+        return times | {name: self._duration(name) for name in self._readings.durations if name in names}
+
+    def _stored_numbers(self, names: Sequence[str], positions: list[int]) -> Iterator[tuple[list[int], Matrix]]:
+        """Yield the typed columns at these positions a type at a time, which pays only if they are many."""
+        if len(positions) <= _FEW_COLUMNS:
+            return
+        for found, values in typed_numbers(self._rows, [names[position] for position in positions], self._read):
+            # A value that is too large is left to the slower way, which counts it.
+            if not ((values > _LARGEST_NUMBER).any() or (values < -_LARGEST_NUMBER).any()):
+                yield [positions[each] for each in found], values
+
     def _matrix_by_row(self, names: Sequence[str]) -> Matrix:
+        """Read rows that each show their own notation, together with those that show the same."""
         matrix = np.empty((len(self._rows), len(names)))
         for notation, where in alike_rows(self._rows, self._readings.sources(names), self._read):
             rows = replace(self._rows.where(where), notation=notation, stand_alone=False)
@@ -85,6 +102,7 @@ class NumberColumns:
         return matrix
 
     def target(self, name: str) -> Floats:
+        """Read a target of numbers or durations, and refuse an infinite value."""
         if name in self._readings.durations:
             return self._duration(name)
         cells = read_cells(self._rows, name, self._read)
@@ -95,6 +113,7 @@ class NumberColumns:
         return cells.numbers
 
     def weights(self, name: str) -> Floats:
+        """Read the row weights, and refuse one that is missing, negative or infinite."""
         cells = read_cells(self._rows, name, self._read)
         needs = "row weights"
         self._require_numbers(name, cells, cells.is_word, "or name another column in the task's row_weight")
@@ -108,32 +127,38 @@ class NumberColumns:
         return cells.numbers
 
     def _number(self, name: str) -> Floats:
-        """Stored numbers need only a cast. So does text as a program writes it, if all speaks for that reading."""
+        """Read a column of numbers, by a mere cast where that is sure to give the same."""
+        if self._read.missing or self._readings.form_of(name).unit == "%":
+            return self._input(name)
         column = self._rows.table[name]
         numbers = None
         low = -_LARGEST_NUMBER
         high = _LARGEST_NUMBER
-        if self._read.missing or self._readings.form_of(name).unit == "%":
-            return self._input(name)
         if column.type in (pa.int64(), pa.float64()):
             numbers = column.to_numpy().astype(np.float64, copy=False)
         elif column.type == pa.string():
             marks = marks_for(self._rows, name, self._read)
+            if marks.decimal != "," and marks.settled.get(".") == ".":
+                numbers = cast_to_floats(column)
+            # Beyond the limits, a text may have been meant in the other notation.
             limits = self._limits.get(name, (low, high))
-            numbers = cast_to_floats(column) if marks.decimal != "," and marks.settled.get(".") == "." else None
             low = max(low, limits[0])
             high = min(high, limits[1])
-        return self._input(name) if numbers is None or ((numbers < low) | (numbers > high)).any() else numbers
+        if numbers is None or ((numbers < low) | (numbers > high)).any():
+            return self._input(name)
+        return numbers
 
     def _truths(self, name: str) -> Floats:
+        """Read a column of true and false as 1 and 0."""
+
         def read() -> pa.Array:
             return pa.array(self._input(name, is_boolean=True))
 
-        return np.asarray(
-            self._memo.converted(name, self._rows.table[name], read, only=_is_word).to_numpy(), np.float64
-        )
+        truths = self._memo.converted(name, self._rows.table[name], read, only=_is_truth_word)
+        return np.asarray(truths.to_numpy(), np.float64)
 
     def _input(self, name: str, *, is_boolean: bool = False) -> Floats:
+        """Read a column in any notation. Refuse what is no number, and count and drop what is infinite."""
         cells = read_cells(self._rows, name, self._read)
         numbers = cells.numbers
         unread = cells.is_word
@@ -143,14 +168,18 @@ class NumberColumns:
             unread = unread & np.isnan(numbers)
             self._refuse(name, cells, unread, "true or false", "neither", f"Correct the value, {_OTHER_WAYS}")
         self._require_numbers(name, cells, unread, _OTHER_WAYS)
-        if (huge := np.abs(numbers) > _LARGEST_NUMBER).any():
+        huge = np.abs(numbers) > _LARGEST_NUMBER
+        if huge.any():
             self.infinite[name] += int(huge.sum())
             return np.where(huge, np.nan, numbers)
         return numbers
 
     def _duration(self, name: str) -> Floats:
+        """Read a column of durations or times of day, in seconds."""
         cells = read_cells(self._rows, name, self._read)
-        seconds = parse_durations(cells.texts.distinct)[cells.texts.codes] if cells.texts else cells.numbers * np.nan
+        seconds = np.full(len(cells.numbers), np.nan)
+        if cells.texts:
+            seconds = parse_durations(cells.texts.distinct)[cells.texts.codes]
         # A sheet stores them as days. Round numbers could be in any unit, but not one such as 0.0069444.
         if self._rows.notation.is_sheet and (np.abs(cells.numbers - cells.numbers.round(4)) > 1e-9).any():
             seconds = np.where(np.isnan(seconds), (cells.numbers * SECONDS_PER_DAY).round(3), seconds)
@@ -164,72 +193,94 @@ class NumberColumns:
         return np.where(cells.is_gap, np.nan, seconds)
 
     def _most_hours(self, name: str) -> float:
-        """Beyond these seconds, a value of two parts is more like training's as minutes and seconds."""
+        """Return the seconds beyond which a value such as 59:30 is more like training's as minutes and seconds."""
         low, high = self._limits[name]
-        longest = high - (high - low) / 3
-        return max(high, min(longest * 60**0.5, SECONDS_PER_DAY))
+        longest = high - _training_width(low, high)
+        return max(high, min(longest * _HALFWAY_TO_HOURS, SECONDS_PER_DAY))
 
     def _seconds(self, column: DateColumn) -> Floats:
-        name = column.name
-        read = self._read
-        notation = self._rows.notation
-        cells = read_cells(self._rows, name, read)
-        limits = self._limits.get(column.parts[0])
-        seconds = numbered_days(cells.numbers)
-        order = read.dates or notation.order_of(column)
-        if limits and (is_count := np.isnan(seconds) & np.isfinite(cells.numbers)).any():
-            # The limits lie one width of training's range beyond it.
-            room = (limits[1] - limits[0]) / 3 - _NEAR_DAYS
-            ends = (limits[0] + room) * SECONDS_PER_DAY, (limits[1] - room) * SECONDS_PER_DAY
-            instants = counted_from_1970(cells.numbers[is_count], *ends)
-            seconds[is_count] = self._in_zone(column, instants, np.zeros(len(instants)))
+        """Read a column of dates, as seconds since 1970 on the clock of its zone."""
+        cells = read_cells(self._rows, column.name, self._read)
+        seconds = self._seconds_of_numbers(column, cells.numbers)
         if cells.texts is not None:
-            dates = DateTexts(cells.texts.distinct)
-            codes = cells.texts.codes
-            dotted = notation.dotted_order(read.dates)
-            first_year = read.first_year or column.first_year
-            clock = dates.clock(order, dotted, first_year)[codes]
-            if notation.is_by_row and not read.dates:
-                # A date that has one reading shows its own order.
-                clock = np.where(np.isnan(clock), dates.clock(None, dotted, first_year)[codes], clock)
-            if limits and not read.dates and dates.three_pairs:
-                doubtful = self._may_start_with_years(column, cells.texts, clock, dates) & cells.is_word
-                fault = "nearer to those of training if its year is first"
-                self._refuse(name, cells, doubtful, "dates", fault, SET_YEAR_ORDER)
-            offsets = dates.offsets[codes]
-            if (read.timezone or column.zone) == NO_ZONE:
-                fix = "Set read.timezone to the zone of the training data, or convert to that zone and leave it out"
-                fault = "in a time zone, and the training data named none"
-                self._refuse(name, cells, (np.abs(offsets) > 0) & cells.is_word, "dates", fault, fix)
-            seconds = np.where(cells.is_word, self._in_zone(column, clock, offsets), seconds)
-        if (unread := np.isnan(seconds) & ~cells.is_gap).any():
-            value = DateTexts(cells.text.slice(unread.argmax(), 1))
-            fault = "no date"
-            fix = f"Write it as 2024-01-31, {_OTHER_WAYS}"
-            if not all(np.isnan(value.clock(each, each)[0]) for each in ("day_first", "month_first")):
-                is_either = np.isnan(value.clock(None, None)[0])
-                fault = self._doubt_about_order(column) if is_either else "in another order than the rest"
-                fix = "Set read.dates to day_first or month_first, and write all of them that way"
-            elif not np.isnan(value.clock("year_first", "year_first")[0]):
-                fault = "a date only if its year is first"
-                fix = SET_YEAR_ORDER
-            elif limits and abs(cells.numbers[unread.argmax()]) > COMPACT_DAYS[1]:
-                fault = "in no unit that training's dates settle, if it counts from 1970"
-            self._refuse(name, cells, unread, "dates", fault, fix)
+            seconds = np.where(cells.is_word, self._seconds_of_texts(column, cells, cells.texts), seconds)
+        unread = np.isnan(seconds) & ~cells.is_gap
+        if unread.any():
+            fault, fix = self._why_no_date(column, cells, int(unread.argmax()))
+            self._refuse(column.name, cells, unread, "dates", fault, fix)
         return seconds
 
+    def _seconds_of_numbers(self, column: DateColumn, numbers: Floats) -> Floats:
+        """Read day numbers, and the Unix times that lie near training's dates."""
+        seconds = numbered_days(numbers)
+        limits = self._limits.get(column.parts[0])
+        is_count = np.isnan(seconds) & np.isfinite(numbers)
+        if limits and is_count.any():
+            low, high = limits
+            inwards = _training_width(low, high) - _NEAR_DAYS
+            earliest = (low + inwards) * SECONDS_PER_DAY
+            latest = (high - inwards) * SECONDS_PER_DAY
+            instants = counted_from_1970(numbers[is_count], earliest, latest)
+            seconds[is_count] = self._in_zone(column, instants, np.zeros(len(instants)))
+        return seconds
+
+    def _seconds_of_texts(self, column: DateColumn, cells: Cells, texts: Texts) -> Floats:
+        """Read written dates, and refuse those whose year or zone is in doubt."""
+        read = self._read
+        notation = self._rows.notation
+        dates = DateTexts(texts.distinct)
+        order = read.dates or notation.order_of(column)
+        dotted = notation.dotted_order(read.dates)
+        first_year = read.first_year or column.first_year
+        clock = dates.clock(order, dotted, first_year)[texts.codes]
+        if notation.is_by_row and not read.dates:
+            # A date that has one reading shows its own order.
+            clock = np.where(np.isnan(clock), dates.clock(None, dotted, first_year)[texts.codes], clock)
+        if column.parts[0] in self._limits and not read.dates and dates.three_pairs:
+            doubtful = self._may_start_with_years(column, texts, clock, dates) & cells.is_word
+            fault = "nearer to those of training if its year is first"
+            self._refuse(column.name, cells, doubtful, "dates", fault, SET_YEAR_ORDER)
+        offsets = dates.offsets[texts.codes]
+        if (read.timezone or column.zone) == NO_ZONE:
+            fix = "Set read.timezone to the zone of the training data, or convert to that zone and leave it out"
+            fault = "in a time zone, and the training data named none"
+            self._refuse(column.name, cells, (np.abs(offsets) > 0) & cells.is_word, "dates", fault, fix)
+        return self._in_zone(column, clock, offsets)
+
+    def _why_no_date(self, column: DateColumn, cells: Cells, row: int) -> tuple[str, str]:
+        """Word what is wrong with a value that was not read as a date, and the fix."""
+        value = DateTexts(cells.text.slice(row, 1))
+
+        def is_a_date(order: DateOrder | None) -> bool:
+            return not np.isnan(value.clock(order, order)[0])
+
+        if is_a_date("day_first") or is_a_date("month_first"):
+            fault = "in another order than the rest" if is_a_date(None) else self._doubt_about_order(column)
+            return fault, "Set read.dates to day_first or month_first, and write all of them that way"
+        if is_a_date("year_first"):
+            return "a date only if its year is first", SET_YEAR_ORDER
+        fix = f"Write it as 2024-01-31, {_OTHER_WAYS}"
+        if column.parts[0] in self._limits and abs(cells.numbers[row]) > COMPACT_DAYS[1]:
+            return "in no unit that training's dates settle, if it counts from 1970", fix
+        return "no date", fix
+
     def _may_start_with_years(self, column: DateColumn, texts: Texts, clock: Floats, dates: DateTexts) -> Flags:
-        """Only training's range tells that 24-01-31 may not be in 2031."""
+        """Flag the dates such as 24-01-31 that fit training's range better with the year first."""
         low, high = self._limits[column.parts[0]]
         other = dates.clock("year_first", "year_first", self._read.first_year or column.first_year)[texts.codes]
-        taken_off, other_off = (np.abs(each / SECONDS_PER_DAY - (low + high) / 2) for each in (clock, other))
-        is_usual = bool(column.order and column.met_three_pairs) or end_with_years(dates.three_pairs)
-        # With a reason to take the year to be last, 24/01/25 is just a year after training.
+        middle = (low + high) / 2
+        distance = np.abs(clock / SECONDS_PER_DAY - middle)
+        other_distance = np.abs(other / SECONDS_PER_DAY - middle)
+        is_year_last = bool(column.order and column.met_three_pairs) or end_with_years(dates.three_pairs)
         reach = (high - low) / 2
-        only_other_fits = (other_off <= reach) & (taken_off > reach + _NEAR_DAYS * bool(is_usual or column.order))
+        # With a reason to take the year to be last, 24/01/25 is just a year after training.
+        leeway = _NEAR_DAYS if is_year_last or column.order else 0
+        only_other_fits = (other_distance <= reach) & (distance > reach + leeway)
+        if is_year_last:
+            return np.asarray(only_other_fits)
         # Hyphens are what a date that starts with its year usually has.
         has_hyphens = matches(texts.distinct, r"\d\d-\d\d-\d\d")[texts.codes]
-        return np.asarray(only_other_fits | (has_hyphens & (other_off < taken_off) & (not is_usual)))
+        return np.asarray(only_other_fits | (has_hyphens & (other_distance < distance)))
 
     @staticmethod
     def _doubt_about_order(column: DateColumn) -> str:
@@ -237,13 +288,15 @@ class NumberColumns:
         return f"{doubt}, and some dates here are not {column.order}, as in training" if column.order else doubt
 
     def _in_zone(self, column: DateColumn, clock: Floats, offsets: Floats) -> Floats:
-        """A time with no offset is taken to be in the column's zone."""
+        """Move times that have an offset to the clock of the column's zone. The others are taken to be on it."""
         zone = self._read.timezone or column.zone
-        if zone and zone != NO_ZONE and (has_zone := ~np.isnan(clock - offsets)).any():
+        has_zone = ~np.isnan(clock - offsets)
+        if zone and zone != NO_ZONE and has_zone.any():
             clock[has_zone] = on_clock_of(zone, (clock - offsets)[has_zone])
         return clock
 
     def _require_numbers(self, name: str, cells: Cells, words: Flags, advice: str) -> None:
+        """Refuse these `words`, and any number whose decimal mark or unit is in doubt."""
         needs = "numbers"
         fault = "not a plain number"
         if suffix := self._readings.form_of(name).suffix:
@@ -256,7 +309,7 @@ class NumberColumns:
         self._require_unit(name, cells, f"Write all values in one unit, {advice}")
 
     def _fits_only_the_other_mark(self, name: str, cells: Cells) -> Flags:
-        """Where the mark was a guess, as for 1.040 in a column that training had from 800 to 1100."""
+        """Flag the numbers whose mark was a wrong guess, as 1.040 is where training had 800 to 1100."""
         shown = self._rows.notation.marks_shown(name)
         texts = cells.texts
         is_settled = (shown and shown.rows) or self._read.decimal or self._readings.form_of(name).met
@@ -267,11 +320,12 @@ class NumberColumns:
         return np.asarray(may_fit[texts.codes] & ((cells.numbers < low) | (cells.numbers > high)))
 
     def _require_unit(self, name: str, cells: Cells, fix: str) -> None:
+        """Refuse a number in another unit than training's, and a bare one that cannot be a percentage."""
         form = self._readings.form_of(name)
         texts = cells.texts
-        units = (
-            {unit: where[texts.codes] for unit, where in texts.numbers.units.items() if where.any()} if texts else {}
-        )
+        units = {}
+        if texts:
+            units = {unit: where[texts.codes] for unit, where in texts.numbers.units.items() if where.any()}
         # A currency leaves a number as it is, but a model that learnt 12 would take 12% for 0.12.
         currencies = units.keys() - {"%"}
         unit = form.unit or min(currencies, default="")
@@ -289,10 +343,11 @@ class NumberColumns:
             self._refuse(name, cells, is_bare, "numbers in %", "without that sign", fix)
 
     def _refuse(self, name: str, cells: Cells, faulty: Flags, needs: str, fault: str, fix: str) -> None:
+        """Raise an InputError that names the first `faulty` rows, if there are any."""
         if not faulty.any():
             return
         rows = self._rows
-        (first, *others) = np.flatnonzero(faulty).tolist()
+        first, *others = np.flatnonzero(faulty).tolist()
         shown = {row: repr(cells.text[row].as_py()[:60]) for row in [first, *others[:_MOST_NAMED]]}
         named = ", ".join(f"{shown[row]} in {rows.unit} {rows.positions[row]}" for row in others[:_MOST_NAMED])
         more = f", and at least {len(others) - _MOST_NAMED:,} more" if len(others) > _MOST_NAMED else ""
@@ -303,6 +358,11 @@ class NumberColumns:
         )
 
 
-def _is_word(value: object) -> bool:
-    """How a number is read depends on its file, and an infinite one must be counted."""
+def _training_width(low: float, high: float) -> float:
+    """Return the width of training's range, from limits that lie one such width beyond either end of it."""
+    return (high - low) / 3
+
+
+def _is_truth_word(value: object) -> bool:
+    """Say whether a value spells true or false. Other numbers depend on their file, or may have to be counted."""
     return str(value).lower() in TRUTHS

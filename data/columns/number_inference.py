@@ -13,13 +13,20 @@ _LEAST_SHARE = 0.05
 def with_number_forms(
     readings: Readings, numbers: Sequence[ColumnSummary], categories: Sequence[ColumnSummary]
 ) -> Readings:
-    """Categories keep their spelling, and get a form only if they are numbers that spelling would mix up."""
+    """Add the columns' decimal marks and units to the readings.
+
+    Categories keep their spelling, and get a form only if they are numbers that spelling would mix up.
+    """
     # A stray comma must not speak for other columns, unless semicolons back it up.
     telling = [each for each in numbers if each.marks.is_plain or each.marks.choice == "." or ";" in each.delimiters]
     shown = {cast(Mark, mark) for each in telling for mark in each.marks.rows}
     usual = shown.pop() if len(shown) == 1 else None
     decimal = usual or "."
-    forms = [form for each in numbers if (form := _form(each, usual)) != NumberForm(name=each.name, decimal=decimal)]
+    forms = []
+    for each in numbers:
+        form = _form(each, usual)
+        if form != NumberForm(name=each.name, decimal=decimal):
+            forms.append(form)
     for each in categories:
         form = _form(each, usual)
         has_two_marks = len(each.marks.rows) > 1 or (form.decimal == "," and "." in form.met)
@@ -44,6 +51,7 @@ def _form(column: ColumnSummary, usual: Mark | None) -> NumberForm:
 
 
 def _decimal(column: ColumnSummary, usual: Mark | None) -> Mark | Literal["unsure"]:
+    """Settle a column's decimal mark. `usual` is the one that the other columns agree on."""
     marks = column.marks
     has_semicolons = ";" in column.delimiters
     if len(marks.rows) > 1:
@@ -52,9 +60,13 @@ def _decimal(column: ColumnSummary, usual: Mark | None) -> Mark | Literal["unsur
         # One 0,5 among many such as 2.125 may be a slip.
         is_backed = marks.share >= _LEAST_SHARE or "." in column.groupings or has_semicolons or "." not in column.met
         return "," if is_backed else "unsure"
-    if marks.choice == "." or not column.met:
-        return cast(Mark | None, marks.choice) or usual or "."
+    if marks.choice == ".":
+        return "."
+    if not column.met:
+        return usual or "."
     if usual == "," and "." in column.met:
         # Between commas, or outside a text file, that other column may hold lists such as 3,4.
         return "unsure" if column.delimiters & {",", None} else ","
-    return usual or ("." if column.met == {"."} and not has_semicolons else "unsure")
+    if usual:
+        return usual
+    return "." if column.met == {"."} and not has_semicolons else "unsure"

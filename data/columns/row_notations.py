@@ -57,6 +57,7 @@ def alike_rows(rows: Rows, names: Sequence[str], read: ReadConfig) -> list[tuple
 
 
 def _columns_of_text(rows: Rows, names: Sequence[str]) -> Iterator[_Column]:
+    """Yield what each row shows of its decimal mark and its order of dates, for each column that holds text."""
     readings = rows.notation.knows
     orders = {column.name: column.order for column in readings.dates}
     for name in names:
@@ -74,6 +75,7 @@ def _columns_of_text(rows: Rows, names: Sequence[str]) -> Iterator[_Column]:
 
 
 def _notation_of(row: int, columns: Sequence[_Column], usual: Notation) -> Notation:
+    """Build the notation that one row shows."""
     evidence: dict[str, dict[str, Evidence]] = {kind: {} for kind in _NOTATIONS}
     for column in columns:
         shown = int(column.shown[row])

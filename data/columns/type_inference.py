@@ -61,6 +61,8 @@ _JOINED = ("some_numbers", "met", "groupings", "delimiters", "widths", "three_pa
 
 @dataclass
 class ColumnSummary:
+    """Counts of what a column's values look like, from which its type follows."""
+
     name: str
     rows: int = 0
     blanks: int = 0
@@ -99,29 +101,32 @@ class ColumnSummary:
     is_masked: bool = False
 
     def add(self, cells: Cells, zone: str | None = None, order: DateOrder | None = None) -> None:
-        """`zone` is that of the column's type, if it has one. `order` is the one in read.dates."""
+        """Count a block's cells. `zone` is that of the column's type, if any, and `order` the one in read.dates."""
         numbers = cells.likely_numbers
         self.rows += len(numbers)
         self.blanks += cells.values.null_count
         if cells.is_percentage is not None and cells.is_percentage.any():
             self.units["%"] += int(cells.is_percentage.sum())
             self._add_percentages(numbers[cells.is_percentage])
-        if len(numbers := numbers[~np.isnan(numbers)]):
+        numbers = numbers[~np.isnan(numbers)]
+        if len(numbers):
             self._add_numbers(numbers)
             self.has_stored |= cells.texts is None or cells.is_percentage is not None
             if cells.texts:
                 self._add_notation(cells.texts)
-        if len(words := cells.words):
+        words = cells.words
+        if len(words):
             self.words.add(words)
             distinct, counts = words.value_counts().flatten()
-            if (has_digits := matches(distinct, r"^.{0,24}\d")).any():
+            has_digits = matches(distinct, r"^.{0,24}\d")
+            if has_digits.any():
                 distinct = distinct.filter(has_digits)
                 counts = np.asarray(counts)[has_digits]
                 self._add_times(distinct, counts, zone, order)
                 self._add_suffixes(distinct, counts)
 
     def add_typed(self, values: NDArray[np.float64], blanks: int) -> None:
-        """For a column that its file stores as numbers, with NaN for each of the `blanks`."""
+        """Count a block that its file stores as numbers, with NaN for each of the `blanks`."""
         self.rows += len(values)
         self.blanks += blanks
         if blanks < len(values):
@@ -139,7 +144,8 @@ class ColumnSummary:
         self.suffixes.add_counts(later.suffixes.counts, later.suffixes.rows)
         self.highest_percentage = max(self.highest_percentage, later.highest_percentage)
         self.may_count_rows &= later.may_count_rows
-        self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
+        self.lowest = min(self.lowest, later.lowest)
+        self.highest = max(self.highest, later.highest)
 
     @property
     def holds_codes(self) -> bool:
@@ -152,13 +158,14 @@ class ColumnSummary:
         """The code 01001 under the number 1001, if some rows may have lost zeros. In text, 1 and 01 may differ."""
         widths = set(map(len, self.padded.counts))
         numbers = Counter(each.lstrip("0") for each in self.padded.counts)
-        if not (self.has_stored or (widths == {max(self.widths, default=0)} and min(widths) >= _SHORTEST_CODE)):
+        is_fixed = widths == {max(self.widths, default=0)} and min(widths) >= _SHORTEST_CODE
+        if not (self.has_stored or is_fixed):
             return {}
         return {each.lstrip("0") or "0": each for each in self.padded.counts if numbers[each.lstrip("0")] == 1}
 
     @property
     def holds_numbers(self) -> bool:
-        """True even with a few stray words, which are then reported instead of making categories of it all."""
+        """Whether it holds numbers. A few stray words are then reported, and do not make categories of it all."""
         numbers = self.numbers
         words = self.words.rows
         few_markers = len(self.words.counts) <= _FEW_WORDS and len(self.some_numbers) > _MANY_NUMBERS
@@ -196,27 +203,30 @@ class ColumnSummary:
 
     @property
     def holds_dates(self) -> bool:
-        """Some of them may be a spreadsheet's day numbers, or such as 20240131."""
+        """Whether it holds dates, of which some may be a spreadsheet's day numbers, or such as 20240131."""
         are_days = any(first <= self.lowest and self.highest <= last for first, last in (SHEET_DAYS, COMPACT_DAYS))
         days = self.numbers if are_days and self.dates > _STRAY_SHARE * self.numbers else 0
         return self._is_mostly(self.dates + days) and not self.holds_durations
 
     @property
     def holds_durations(self) -> bool:
-        """Beside 1:02:03, those such as 59:30 may be minutes and seconds, if they are most or are no time of day."""
+        """Whether it holds durations or times of day, and leaves no doubt about their units."""
         clocks = self.clocks
         if clocks["date"] >= (1 - _STRAY_SHARE) * self.durations:
             return False
         # If all have the one unit, 5 m may be metres, and 1,200 hours needs its column's notation.
         if (suffix := self.suffix) and not (is_exact_unit(suffix) and self.durations >= self.suffixes.rows):
             return False
+        # Beside 1:02:03, those such as 59:30 may be minutes and seconds, if they are most or are no time of day.
         is_doubtful = clocks["long"] and (clocks["short"] > clocks["long"] or clocks["past a day"])
         # A sheet may store them as numbers of days. Any other number is then refused, with its row.
-        numbers = self.numbers * (self.durations > _STRAY_SHARE * self.numbers and not self.holds_codes)
+        may_be_days = self.durations > _STRAY_SHARE * self.numbers and not self.holds_codes
+        numbers = self.numbers if may_be_days else 0
         return self._is_mostly(self.durations + numbers) and not is_doubtful
 
     @property
     def date_column(self) -> DateColumn:
+        """How to read its dates. It raises InputError if their years may be at either end."""
         if may_start_with_years(self.three_pairs):
             raise InputError(
                 f"The column {self.name!r} has dates such as {max(self.three_pairs)!r}, whose year may be at either "
@@ -243,6 +253,7 @@ class ColumnSummary:
 
     @property
     def holds_missing_words(self) -> bool:
+        """Whether any value is a word for a missing number, such as NA."""
         return self.rows > self.blanks + self.numbers + self.words.rows
 
     @property
@@ -255,6 +266,7 @@ class ColumnSummary:
         return (self.holds_numbers or self.holds_dates or self.holds_durations) and not _ID_NAME.fullmatch(self.name)
 
     def reason_to_ignore(self) -> str | None:
+        """Word why the column should be no input, or return None if it should be one."""
         if self._counts_rows and (self.holds_codes or _ID_NAME.fullmatch(self.name)):
             return "it is an id, with a number of its own in each row"
         if self.holds_numbers or self.holds_dates or self.holds_durations:
@@ -267,7 +279,7 @@ class ColumnSummary:
         return "it holds one value throughout" if one_word or self.blanks == self.rows else None
 
     def doubt(self, first_year: int | None = None) -> str | None:
-        """What the user should check about a column that is used."""
+        """Word what the user should check about a column that is used, if anything."""
         if self.holds_dates:
             first = first_year or first_year_for(self.years)
             short = sorted(first + (year - first) % 100 for year in self.years if year < 100)
@@ -301,15 +313,19 @@ class ColumnSummary:
 
     @property
     def _counts_rows(self) -> bool:
+        """Whether each row has a whole number of its own."""
         return self.may_count_rows and self.numbers == self.rows >= FEWEST_ROWS_TO_SPOT_IDS
 
     def _is_mostly(self, count: int) -> bool:
+        """Say whether so many values are all that it has, but for a few strays."""
         others = self.numbers + self.words.rows - count
         return count > 0 and others <= max(_STRAY_SHARE * count, min(_FEW_WORDS, count / _MANY_NUMBERS))
 
     def _add_notation(self, texts: Texts) -> None:
+        """Count the marks, widths and leading zeros of numbers that are written as text."""
         self._add_marks(texts.distinct, texts.numbers, texts.counts)
-        written = texts.distinct.filter(is_number := ~np.isnan(texts.numbers.by_either))
+        is_number = ~np.isnan(texts.numbers.by_either)
+        written = texts.distinct.filter(is_number)
         widths = np.asarray(pc.binary_length(written))
         self.widths.update(np.flatnonzero(np.bincount(widths)).tolist())
         padded = np.asarray(pc.and_(pc.starts_with(written, "0"), pc.ascii_is_decimal(written))) & (widths > 1)
@@ -318,8 +334,10 @@ class ColumnSummary:
             self.padded.add_counts(dict(zip(written.filter(padded).to_pylist(), rows, strict=True)), sum(rows))
 
     def _add_suffixes(self, words: pa.Array, counts: NDArray[np.int64]) -> None:
+        """Count the distinct words that are a number with a unit, such as 72 kg."""
         figures, suffixes = split_suffixes(words)
-        if not (has_suffix := np.asarray(figures.is_valid())).any():
+        has_suffix = np.asarray(figures.is_valid())
+        if not has_suffix.any():
             return
         figures = figures.drop_null()
         suffixes = suffixes.drop_null()
@@ -330,14 +348,17 @@ class ColumnSummary:
         self.suffixes.add(suffixes.take(np.flatnonzero(is_number).repeat(counts[is_number])))
 
     def _add_marks(self, text: pa.Array, numbers: ParsedNumbers, counts: NDArray[np.int64]) -> None:
+        """Count the decimal marks, thousands signs and currencies of distinct texts."""
         self.marks += Evidence.of(numbers.by_mark, counts)
         self.met |= numbers.in_doubt.keys()
         self.units += Counter({unit: int(counts[where].sum()) for unit, where in numbers.units.items()})
         if "%" in numbers.units:
             self._add_percentages(numbers.by_either[numbers.units["%"]])
-        written = text.filter(is_number := ~np.isnan(numbers.by_either))
+        is_number = ~np.isnan(numbers.by_either)
+        written = text.filter(is_number)
         for sign in set(MARKS) - self.groupings:
-            if pc.match_substring(written, sign).filter(np.isnan(numbers.by(sign))[is_number]).true_count:
+            is_no_decimal_mark = np.isnan(numbers.by(sign))[is_number]
+            if pc.match_substring(written, sign).filter(is_no_decimal_mark).true_count:
                 self.groupings.add(sign)
 
     def _add_percentages(self, fractions: NDArray[np.float64]) -> None:
@@ -346,10 +367,12 @@ class ColumnSummary:
     def _add_times(
         self, distinct: pa.Array, counts: NDArray[np.int64], zone: str | None, order: DateOrder | None
     ) -> None:
+        """Count the distinct words that are durations or dates, with the dates' orders, years and zones."""
         texts = DateTexts(distinct)
         is_duration = ~np.isnan(parse_durations(distinct))
         self.durations += int(counts[is_duration].sum())
-        if (is_both := is_duration & texts.look_like_dates).any():
+        is_both = is_duration & texts.look_like_dates
+        if is_both.any():
             # Zeros throughout stand for a missing date as often as for midnight.
             is_date = texts.are_dates | matches(distinct, r"^[0.]+$")
             self.clocks["date"] += int(counts[is_both & is_date].sum())
@@ -360,7 +383,8 @@ class ColumnSummary:
             self.orders += texts.evidence(counts)
             self.dotted += texts.evidence(counts, dotted=True)
             self.years += texts.years(counts, order)
-            self.three_pairs |= set() if order else texts.three_pairs
+            if not order:
+                self.three_pairs |= texts.three_pairs
             offsets = texts.offsets
             for offset in np.unique(offsets[np.abs(offsets) < SECONDS_PER_DAY]).tolist():
                 self.zones[zone or zone_named(offset)] += int(counts[offsets == offset].sum())
@@ -371,11 +395,12 @@ class ColumnSummary:
             distinct = np.unique(numbers)
             self.some_numbers.update(distinct[: _MANY_NUMBERS + 1].tolist())
             self.may_count_rows &= len(distinct) == len(numbers) and bool((distinct == np.floor(distinct)).all())
-        self.lowest, self.highest = min(self.lowest, numbers.min()), max(self.highest, numbers.max())
+        self.lowest = min(self.lowest, numbers.min())
+        self.highest = max(self.highest, numbers.max())
 
 
 def dotted_order(columns: Iterable[ColumnSummary]) -> DateOrder | None:
-    """Dates such as 01.02.2024 start with the day, unless those of a task plainly do not."""
+    """Settle the order of dates such as 01.02.2024. They start with the day, unless a task's plainly do not."""
     shown = sum((each.dotted for each in columns if each.holds_dates), Evidence())
     return None if shown.is_mixed else shown.order_against("day_first")
 

@@ -15,7 +15,10 @@ FILE_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class StoredArrays:
-    """`draws` tells if reading them drew random numbers, as augmentation does. `last` has the last file's rows."""
+    """The files of one split, and the rows of the `last`.
+
+    `draws` tells if reading the arrays drew random numbers, as augmentation does.
+    """
 
     urls: tuple[str, ...]
     last: Examples
@@ -24,7 +27,7 @@ class StoredArrays:
 
 
 def store_arrays(folder: Store, split: str, arrays: Arrays) -> StoredArrays:
-    """Rows are read once, since a Dataset may be slow."""
+    """Write the rows as files, and find the range of their targets in the same pass, since a Dataset may be slow."""
     urls = list[str]()
     extremes = set[float]()
     total = 0.0
@@ -32,22 +35,26 @@ def store_arrays(folder: Store, split: str, arrays: Arrays) -> StoredArrays:
     is_whole = True
     before = generator_states()
     for examples in _in_files(arrays):
-        urls.append((folder / keep_block(folder, f"{split}-{len(urls):05d}", examples).name).url)
+        block = keep_block(folder, f"{split}-{len(urls):05d}", examples)
+        urls.append((folder / block.name).url)
         targets = examples["target"].double()
-        extremes.update((distinct := targets.unique().tolist())[:2], distinct[-2:])
-        total = total + float(targets.sum()) / targets[0].numel()
-        rows = rows + len(targets)
+        distinct = targets.unique().tolist()
+        extremes.update(distinct[:2], distinct[-2:])
+        total += float(targets.sum()) / targets[0].numel()
+        rows += len(targets)
         is_whole &= bool((targets == targets.round()).all())
     found = TargetRange(extremes=sorted(extremes), mean=total / rows, is_whole=is_whole)
     return StoredArrays(tuple(urls), examples, found, generator_states() != before)
 
 
 def _in_files(arrays: Arrays) -> Iterator[Examples]:
+    """Join the rows into blocks of about FILE_BYTES."""
     blocks = []
     size = 0
     for examples in arrays.examples():
         blocks.append({name: each.clone() for name, each in examples.items()})
-        if (size := size + sum(each.nbytes for each in examples.values())) >= FILE_BYTES:
+        size += sum(each.nbytes for each in examples.values())
+        if size >= FILE_BYTES:
             yield join(blocks)
             blocks = []
             size = 0

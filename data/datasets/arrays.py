@@ -35,9 +35,10 @@ _Blocks = Iterator[tuple[Tensor, Tensor | None]]
 
 
 class Arrays:
-    """`targets` is an array, the name of a column or of an array in an .npz file, or the URL of .npy files.
+    """The inputs and targets that a program gave for one `setting`.
 
-    `columns` are the inputs that a table must have. If they are not given, reading a table sets them.
+    `targets` is an array, the name of a column or of an array in an .npz file, or the URL of .npy files. `columns` are
+    the inputs that a table must have. If they are not given, reading a table sets them.
     """
 
     def __init__(self, setting: str, inputs: Any, targets: Any = None, columns: Sequence[str] | None = None) -> None:
@@ -50,7 +51,7 @@ class Arrays:
 
     @property
     def dataset(self) -> Any:
-        """None unless the inputs are a Dataset."""
+        """The inputs if they are a Dataset, and else None."""
         plain = isinstance(self._inputs, pd.DataFrame | np.ndarray | Tensor | pd.Series | list | str | os.PathLike)
         return None if plain else self._inputs
 
@@ -58,7 +59,7 @@ class Arrays:
         return len(self.dataset)
 
     def __getitem__(self, row: int) -> Examples:
-        """A row of the Dataset, drawn afresh."""
+        """Draw a row of the Dataset afresh."""
         inputs, *own = self._item(self.dataset[row])
         return {"inputs": inputs[0], "target": own[0][0] if own else self._listed_targets[row]}
 
@@ -67,10 +68,11 @@ class Arrays:
         return self._separate_targets()
 
     def inputs(self) -> Iterator[Tensor]:
-        """Blocks of rows, all of one shape and type."""
+        """Yield the inputs in blocks of rows, all of one shape and type."""
         return (inputs for inputs, _ in self._checked_blocks())
 
     def examples(self) -> Iterator[Examples]:
+        """Yield blocks of inputs with their targets, and check that each row has just one."""
         separate = self._separate_targets()
         rows = 0
         for inputs, own in self._checked_blocks():
@@ -86,11 +88,13 @@ class Arrays:
             raise InputError(f"{self.setting} has {rows:,} rows but {len(separate):,} targets. Give one for each row.")
 
     def _checked_blocks(self) -> _Blocks:
+        """Yield the blocks, and refuse rows of several shapes, values that are not finite, and data with no rows."""
         rows = 0
         first = None
         for inputs, targets in self._blocks():
             kind = [(tuple(each.shape[1:]), each.dtype) for each in (inputs, targets) if each is not None]
-            if kind != (first := first or kind):
+            first = first or kind
+            if kind != first:
                 raise InputError(f"{self.setting} has {kind} at row {rows:,}, after {first}. Make all rows alike.")
             if len(inputs):
                 yield self._finite(inputs, "input", rows), targets
@@ -99,6 +103,7 @@ class Arrays:
             raise InputError(f"{self.setting} has no rows. Give some.")
 
     def _blocks(self) -> _Blocks:
+        """Read the inputs by the way that suits their type."""
         data = self._inputs
         if isinstance(data, pd.DataFrame):
             wanted = [str(name).strip() for name in self._wanted(data.columns)]
@@ -139,6 +144,7 @@ class Arrays:
             yield inputs, targets[0] if targets else None
 
     def _item(self, item: Any) -> list[Tensor]:
+        """Turn a Dataset's item into tensors of one row: the input, and any target."""
         parts = item if isinstance(item, tuple | list) else [item]
         if len(parts) > 2:
             raise InputError(f"{self.setting} has items of {len(parts)} parts. Give (input, target) pairs.")
@@ -170,11 +176,12 @@ class Arrays:
         for rows in (rows for table in tables for rows in table.blocks()):
             inputs = np.stack([_numbers(rows, name) for name in self.columns], axis=1)
             are_whole = all(pa.types.is_integer(rows.table[name].type) for name in self.columns)
-            inputs = inputs.astype(np.int64) if are_whole and isinstance(self._inputs, pd.DataFrame) else inputs
+            if are_whole and isinstance(self._inputs, pd.DataFrame):
+                inputs = inputs.astype(np.int64)
             yield self._tensor(inputs), self._tensor(_numbers(rows, target)) if target else None
 
     def _wanted(self, present: Any) -> list[str]:
-        """The input columns, and then the target's."""
+        """List the input columns, by default all that are `present`, and then the target's."""
         target = self._target_name
         inputs = self.columns or [name for name in present if name != target]
         return [*inputs, target] if target else list(inputs)
@@ -185,20 +192,23 @@ class Arrays:
         return self._targets if is_name else None
 
     def _separate_targets(self) -> Tensor | None:
+        """Read the targets if they were given apart from the inputs."""
         if self._targets is None or self._target_name:
             return None
         are_words = isinstance(self._targets, list) and not all(str(each).endswith(".npy") for each in self._targets)
         sources = [] if are_words else self._sources(self._targets)
-        return torch.cat([self._tensor(each) for each in (map(_read_numpy, sources) if sources else [self._targets])])
+        arrays = map(_read_numpy, sources) if sources else [self._targets]
+        return torch.cat([self._tensor(each) for each in arrays])
 
     def _sources(self, data: Any) -> list[Source]:
+        """Find the files that the data names, or none if it is no URL or list of them."""
         urls = data if isinstance(data, list) else [data]
         if not all(isinstance(url, str | os.PathLike) for url in urls):
             return []
         return find_sources([anchored(url, Path()) for url in urls], self.setting)
 
     def _tensor(self, values: Any) -> Tensor:
-        """A copy on the CPU, of float32 or of integers. Bytes stay bytes, so that images take little room."""
+        """Copy values to the CPU, as float32 or as integers. Bytes stay bytes, so that images take little room."""
         try:
             tensor = values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
         except (TypeError, ValueError) as error:
@@ -208,10 +218,12 @@ class Arrays:
             ) from error
         if not tensor.ndim or tensor.is_complex():
             raise InputError(f"{self.setting} is a {tensor.dtype} of the shape {tuple(tensor.shape)}. Give real rows.")
-        tensor = tensor.long() if tensor.dtype in _WIDENED_INTEGERS else tensor
+        if tensor.dtype in _WIDENED_INTEGERS:
+            tensor = tensor.long()
         return (tensor if tensor.dtype in _KEPT_INTEGERS else tensor.float()).contiguous()
 
     def _finite(self, values: Tensor, what: str, first_row: int) -> Tensor:
+        """Return the values, after refusing any that is missing or infinite."""
         if values.is_floating_point() and not values.isfinite().all():
             row = first_row + int((~values.isfinite()).nonzero()[0, 0])
             raise InputError(
@@ -221,6 +233,7 @@ class Arrays:
 
 
 def _lists_pairs(data: Any) -> bool:
+    """Say whether the data is a list of (input, target) pairs, which counts as a Dataset."""
     first = data[0] if isinstance(data, list) and data else None
     return isinstance(first, tuple) and len(first) == 2 and np.ndim(first[0]) > np.ndim(first[1])
 
@@ -239,10 +252,12 @@ def _read_numpy(source: Source) -> Any:
 
 
 def _numbers(rows: Rows, name: str) -> Any:
+    """Read a column as finite numbers, and refuse any other value."""
     if pa.types.is_boolean(rows.table[name].type) and not rows.table[name].null_count:
         return rows.table[name].to_numpy().astype(np.float64)
     cells = read_cells(rows, name, ReadConfig())
-    if (faulty := np.flatnonzero(~np.isfinite(cells.numbers))).size:
+    faulty = np.flatnonzero(~np.isfinite(cells.numbers))
+    if faulty.size:
         value = cells.values[faulty[0]].as_py()
         raise InputError(
             f"{rows.place(faulty[0])}: {name!r} is {'missing' if value is None else repr(value)}, but a module takes "

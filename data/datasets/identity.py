@@ -26,7 +26,7 @@ _FREE_ENCODER_KEYS = {"freeze", "window", "lr_scale", "vectors", "vector_words"}
 
 
 def describe_model(config: Config) -> dict[str, Any]:
-    """The model's settings, with each name or path replaced by a hash of what it leads to.
+    """Return the model's settings, with each name or path replaced by a hash of what it leads to.
 
     Looking these up also checks them, before any training.
     """
@@ -53,7 +53,7 @@ def describe_model(config: Config) -> dict[str, Any]:
 
 
 def load_starting_weights(network: Network, config: Config, factory: Factory | None) -> str | None:
-    """Overlay drawn weights with pretrained ones, and those with inherited ones. Says what was inherited."""
+    """Overlay drawn weights with pretrained ones, and those with inherited ones. Word what was inherited."""
     encoder = network.shared.encoder
     settings = config.model.encoder
     if isinstance(encoder, PretrainedEncoder) and settings.pretrained:
@@ -70,30 +70,36 @@ def load_starting_weights(network: Network, config: Config, factory: Factory | N
 
 
 def parent_model(config: Config) -> StoredModel | None:
+    """Read the description of model.init_from, if that is set."""
     return read_description(_parent_folder(config)) if config.model.init_from else None
 
 
 def _parent_folder(config: Config) -> Store:
-    """An update goes on from the weights that serve. Any other run needs weights that have not seen the dev rows."""
+    """Find the weights to start from: for an update those that serve, and else those that never saw the dev rows."""
     folder = Store(str(config.model.init_from))
     return folder if isinstance(config.training, UpdateConfig) else before_refit(folder)
 
 
 def ancestors_in(parent: StoredModel, tasks: Mapping[str, TaskConfig]) -> dict[str, str]:
-    """For each task, the parent's task of the same name and type. Two lone tasks need not share the name."""
+    """Map each task to the parent's task of the same name and type. Two lone tasks need not share the name."""
     types = parent.task_types
-    pairs = zip(tasks, types if len(tasks) == len(types) == 1 else tasks, strict=True)
+    are_lone = len(tasks) == 1 and len(types) == 1
+    old_names = list(types) if are_lone else list(tasks)
+    pairs = zip(tasks, old_names, strict=True)
     return {new: old for new, old in pairs if types.get(old) == tasks[new].type}
 
 
 def inherited_schema(config: Config, task: str) -> TaskSchema | None:
+    """Return the schema of the task in model.init_from that this one starts from, if any."""
     parent = parent_model(config)
-    ancestor = parent and ancestors_in(parent, config.tasks).get(task)
-    return parent.tasks[ancestor] if parent and ancestor else None
+    if parent is None:
+        return None
+    ancestor = ancestors_in(parent, config.tasks).get(task)
+    return parent.tasks[ancestor] if ancestor else None
 
 
 def shape_misfit(config: Config, parent: StoredModel) -> str | None:
-    """The start of a sentence on the first setting, if any, that keeps the parent's weights from being used."""
+    """Begin a sentence on the first setting, if any, that keeps the parent's weights from being used."""
     new = _shape(config.model, [task.kind.inputs for task in config.tasks.values()])
     old = _shape(parent.network, [task.settings.kind.inputs for task in parent.tasks.values()])
     differing = sorted(key for key in new.keys() & old.keys() if new[key] != old[key])
@@ -103,12 +109,16 @@ def shape_misfit(config: Config, parent: StoredModel) -> str | None:
 
 
 def _shape(model: ModelConfig, inputs: list[Inputs]) -> dict[str, Any]:
-    """The settings that fix what the weights of tasks with these inputs mean."""
+    """Pick the settings that fix what the weights of tasks with these inputs mean."""
     settings = model.model_dump(mode="json")
     used = {key for each in inputs for key in each.model_keys}
-    keys = ["factory", *(_TABLE_SHAPE if "hidden" in used else ()), *used & {"head_hidden"}]
-    has_encoder = model.encoder.pretrained or any("encoder" in each.model_keys and not each.is_table for each in inputs)
-    encoder = settings["encoder"] if has_encoder else {}
-    return {key: settings[key] for key in keys} | {
-        f"encoder.{key}": encoder[key] for key in encoder.keys() - _FREE_ENCODER_KEYS
-    }
+    keys = ["factory"]
+    if "hidden" in used:
+        keys += _TABLE_SHAPE
+    if "head_hidden" in used:
+        keys.append("head_hidden")
+    shape = {key: settings[key] for key in keys}
+    if model.encoder.pretrained or any("encoder" in each.model_keys and not each.is_table for each in inputs):
+        encoder = settings["encoder"]
+        shape |= {f"encoder.{key}": encoder[key] for key in encoder.keys() - _FREE_ENCODER_KEYS}
+    return shape

@@ -43,6 +43,8 @@ class Chunk(Record):
 
 
 class Index(Record):
+    """What a built-in task's prepared data holds. Once it is written, that data is whole."""
+
     # All that planning needs, so that it opens no chunk.
     chunks: dict[str, tuple[Chunk, ...]]
     task: StoredSchema
@@ -98,7 +100,7 @@ class TaskData(ABC):
         self.folder.write(INDEX, pack_record(index))
 
     def withdraw(self) -> None:
-        """From now on it counts as not prepared."""
+        """Delete the index, so that the data counts as not prepared."""
         self.folder.delete([INDEX])
 
     def delete(self) -> None:
@@ -139,7 +141,7 @@ class Prepared(TaskData):
         return [name for name in self.folder.names() if name.startswith("train-")]
 
     def write_chunks(self, split: str, blocks: Iterable[Examples]) -> tuple[Chunk, ...]:
-        """Each is hashed and written while the next one is made."""
+        """Write each block as a chunk, while the next one is made."""
 
         def write(numbered: tuple[int, Examples]) -> Chunk:
             number, examples = numbered
@@ -176,13 +178,13 @@ class Prepared(TaskData):
         return block
 
     def dev_sample(self) -> pa.Table | None:
-        """Converted rows, with their numbers named."""
+        """Read a sample of the converted dev rows, with their numbers named."""
         if block := self.index().dev_sample:
             return unpack_table(read_verified(self.folder, block))
         return next((decoded(self.index().task, examples) for examples in self.stream("dev")), None)
 
     def stream(self, split: str) -> Iterator[Examples]:
-        """Each chunk, with none kept in memory."""
+        """Yield each chunk of a split, and keep none in memory."""
         return self.read(self.chunks(split))
 
     def read(self, chunks: Iterable[Chunk]) -> Iterator[Examples]:
@@ -203,7 +205,7 @@ class Prepared(TaskData):
         return sum(self.chunk_rows(split))
 
     def load(self, split: str, chunk: int) -> Examples:
-        """The tensors are shared with later calls, so they must not be changed."""
+        """Read a chunk through a cache. Its tensors are shared with later calls, so they must not be changed."""
         stop_if_cancelled()
         chunks = self.chunks(split)
         read = _read_resident if len(chunks) <= _RESIDENT_CHUNKS else _read_passing
@@ -215,7 +217,7 @@ def prepared_of(run: RunHistory, task: str) -> Prepared:
 
 
 def profiles_in(data: Mapping[str, TaskData]) -> dict[str, Profile]:
-    """Only built-in tasks have one."""
+    """Read the profile of each task that has one, as only built-in tasks do."""
     builtin = {name: each for name, each in data.items() if isinstance(each, Prepared)}
     return {name: profile for name, each in builtin.items() if (profile := each.profile())}
 

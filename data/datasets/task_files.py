@@ -59,12 +59,13 @@ class TaskFiles:
 def open_files(
     sources: Sequence[Source], task: "TaskConfig | TaskSettings", *, labelled: bool = True, inputs: Sequence[str] = ()
 ) -> list[TableFile]:
-    """Readers for a task's kind of file. Unless `labelled`, the files may lack the target."""
+    """Make readers for a task's kind of file. Unless `labelled`, the files may lack the target."""
     if not task.kind.inputs.is_sentence:
-        wanted = [*inputs, *filter(None, [task.sole_text, *([task.target, task.row_weight] if labelled else [])])]
-        return open_tables(
-            sources, task.read, None if labelled else task.target, wanted, "any" if labelled else "named"
-        )
+        if labelled:
+            named = [task.sole_text, task.target, task.row_weight]
+            return open_tables(sources, task.read, wanted=[*inputs, *filter(None, named)], sums="any")
+        wanted = [*inputs, task.sole_text] if task.sole_text else inputs
+        return open_tables(sources, task.read, optional=task.target, wanted=wanted, sums="named")
     with_heads = task.kind.inputs.has_heads
     return [
         open_sentences(source, task.read, task.target, with_heads=with_heads, labelled=labelled, inputs=inputs)
@@ -73,7 +74,7 @@ def open_files(
 
 
 def look_up_sources(name: str, task: TaskConfig) -> dict[str, list[Source]]:
-    """The files of each split, none of which is opened."""
+    """Find the files of each split, and open none."""
     assert not task.queries(), "Queries become files in `snapshotted`."
     return {split: find_sources(urls, f"tasks.{name}.{split}") for split, urls in task.files().items()}
 
@@ -91,7 +92,7 @@ def file_memory(config: Config, subject: str) -> FileMemory:
 
 
 def file_ids(splits: Splits, hashes: Iterable[str]) -> FileIds:
-    """`hashes` has one for each file, split after split."""
+    """Describe each file by its format, its hash and its folders' columns. `hashes` go split after split."""
     remaining = iter(hashes)
     constant = constant_keys(file.source.path for file in splits["train"])
 
@@ -116,26 +117,12 @@ def find_task_files(
     key = f"tasks.{name}"
     splits = open_splits(sources or look_up_sources(name, task), task)
     if task.kind.inputs.is_table:
-        # The first file shows how the columns are spelled, and the rest may differ from it in letter case.
-        paths = [file.source.path for file in splits["train"]]
-        keys = {key for path in paths for key in partition_of(path)}.difference(constant_keys(paths))
-        named = [*splits["train"][0].wanted, *task.categorical, *task.ignore, *(task.text_columns or ())]
-        spelt = set(
-            map(folded, [*named, *(replace(splits["train"][0], wanted=tuple(named)).columns() if keys else ())])
-        )
-        named += sorted(key for key in keys if folded(key) not in spelt)
-        first = replace(splits["train"][0], wanted=tuple(named)).header()
-        wanted = tuple(name for name in first.names if name not in first.copies and not name.startswith(NAMELESS))
+        wanted = _spelling_of_columns(splits["train"], task)
         splits = {
             split: [replace(file, wanted=wanted, ignored=task.ignore) for file in files]
             for split, files in splits.items()
         }
-    found = iter(_headers([file for files in splits.values() for file in files], memory))
-    # Most files have the same columns, so each header is checked once, under the name of its first file.
-    headers: dict[str, dict[tuple[str, ...], TableFile]] = {split: {} for split in splits}
-    for split, files in splits.items():
-        for file in files:
-            headers[split].setdefault(next(found), file)
+    headers = _distinct_headers(splits, memory)
     if task.kind.inputs.is_sentence:
         return TaskFiles(name, task, splits, [], [])
     for split in splits:
@@ -145,23 +132,56 @@ def find_task_files(
     if task.sole_text is not None:
         return TaskFiles(name, task, splits, [task.sole_text], [], first_columns)
     seen = list(dict.fromkeys(column for columns in headers["train"] for column in columns))
-    for setting, names in {
-        "ignore": task.ignore,
-        "categorical": task.categorical,
-        "text": task.text_columns or (),
-    }.items():
+    inputs, nameless = _choose_inputs(key, task, seen)
+    for split in splits:
+        for columns, file in headers[split].items():
+            require_columns(str(file), columns, inputs, f"Add it to the file, or list it under {key}.ignore")
+    return TaskFiles(name, task, splits, inputs, nameless, first_columns)
+
+
+def _spelling_of_columns(train: Sequence[TableFile], task: TaskConfig) -> tuple[str, ...]:
+    """Name the columns as the task or else its first file spells them. Other files may differ in letter case.
+
+    The keys of folders such as region=north are among them, if they vary.
+    """
+    first = train[0]
+    named = [*first.wanted, *task.categorical, *task.ignore, *(task.text_columns or ())]
+    paths = [file.source.path for file in train]
+    keys = {key for path in paths for key in partition_of(path)}.difference(constant_keys(paths))
+    if keys:
+        present = replace(first, wanted=tuple(named)).columns()
+        spelt = set(map(folded, [*named, *present]))
+        named += sorted(key for key in keys if folded(key) not in spelt)
+    header = replace(first, wanted=tuple(named)).header()
+    return tuple(name for name in header.names if name not in header.copies and not name.startswith(NAMELESS))
+
+
+def _distinct_headers(splits: Splits, memory: FileMemory | None) -> dict[str, dict[tuple[str, ...], TableFile]]:
+    """Map each split's distinct headers to the first file that has each, so that each is checked once."""
+    found = iter(_headers([file for files in splits.values() for file in files], memory))
+    headers: dict[str, dict[tuple[str, ...], TableFile]] = {split: {} for split in splits}
+    for split, files in splits.items():
+        for file in files:
+            headers[split].setdefault(next(found), file)
+    return headers
+
+
+def _choose_inputs(key: str, task: TaskConfig, seen: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Pick the inputs among the training files' columns. Also return those that are left out for lack of a name."""
+    lists = {"ignore": task.ignore, "categorical": task.categorical, "text": task.text_columns or ()}
+    for setting, names in lists.items():
         for column in names:
             if column not in seen:
                 raise _no_such_column(f"{key}.{setting} lists", column, f"{key}.train", seen)
-    unused = {task.target, task.row_weight, *task.ignore, *({task.group} - set(task.categorical))}
+    unused = {task.target, task.row_weight, *task.ignore}
+    if task.group not in task.categorical:
+        unused.add(task.group)
     offered = sorted(set(seen) - unused, key=lambda column: (column.casefold(), column))
     nameless = [column for column in offered if column.startswith(NAMELESS) and column not in task.categorical]
     inputs = [column for column in offered if column not in nameless]
     if not inputs:
         raise InputError(f"{key}.train has no column to learn from besides the target. Add one, or ignore fewer.")
-    for columns, file in (header for each in headers.values() for header in each.items()):
-        require_columns(str(file), columns, inputs, f"Add it to the file, or list it under {key}.ignore")
-    return TaskFiles(name, task, splits, inputs, nameless, first_columns)
+    return inputs, nameless
 
 
 def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], fix: str) -> None:
@@ -173,6 +193,7 @@ def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], 
 
 
 def _require_named_columns(key: str, task: TaskConfig, split: str, file: TableFile, columns: Sequence[str]) -> None:
+    """Check that a file has the columns that the task's settings name, as far as its split needs them."""
     for setting, column in task.named_columns.items():
         if column not in columns and (split == "train" or column not in task.holdout_columns("train")):
             raise _no_such_column(f"{key}.{setting} is", column, str(file), columns)
@@ -186,12 +207,13 @@ def _place_of(file: TableFile) -> tuple[str, str]:
 
 
 def _named_for(split: str, task: TaskConfig) -> list[str]:
-    """The columns beside the inputs and the target that a split's files must have."""
-    return task.holdout_columns(split) + ([] if split == "test" else list(task.key))
+    """List the columns beside the inputs and the target that a split's files must have."""
+    columns = task.holdout_columns(split)
+    return columns if split == "test" else [*columns, *task.key]
 
 
 def _headers(files: Sequence[TableFile], memory: FileMemory | None) -> list[tuple[str, ...]]:
-    """Each file's columns, without those that only repeat another."""
+    """Read or recall each file's columns, without those that only repeat another."""
     known = memory.recall() if memory else {}
     read = files[0].read.model_dump(mode="json")
     way = cache(lambda wanted: digest([RELEASE, read, wanted, getattr(files[0], "target", None)]))

@@ -7,13 +7,18 @@ from itertools import chain, islice, pairwise
 
 from shardfit.core.errors import InputError, listed
 from shardfit.data.formats.sentence_files import NumberedLines, Sentence, SentenceFile
+from shardfit.data.values.rows import counted
 
 _OPENING_SENTENCES = 50
+# Word, POS, NE, and then a label and a head. Lines with further such pairs have the same layout.
+_WIDTH_WITH_HEADS = 5
 _CONLLU_FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 CONLLU_TARGETS = ("upos", "xpos", "deprel", "feats", "lemma")
 
 
 class ConlluFile(SentenceFile):
+    """A CoNLL-U file, in which the task's target names the field that holds the label."""
+
     format = "conllu"
 
     def _parse(self, lines: NumberedLines) -> Sentence:
@@ -26,10 +31,16 @@ class ConlluFile(SentenceFile):
                 numbers.append(number)
                 if self.labelled and fields[label] == "_" and _CONLLU_FIELDS[label] in ("upos", "deprel"):
                     raise InputError(f"{self}, line {number} has no {self.target}. Fill it in, or use a labelled file.")
-        if numbers:
+        if not numbers:
+            return sentence
+        heads = None
+        if self.with_heads:
+            column = _CONLLU_FIELDS.index("head")
             pairs = zip(numbers, sentence.tokens, strict=True)
-            heads = [self._head(at, each[6], len(numbers), first=1) for at, each in pairs] if self.with_heads else None
-            sentence.add_example(word=1, pos=3, entity=None, label=label, heads=heads)
+            heads = [self._head(line, fields[column], len(numbers), first=1) for line, fields in pairs]
+        word = _CONLLU_FIELDS.index("form")
+        pos = _CONLLU_FIELDS.index("upos")
+        sentence.add_example(word=word, pos=pos, entity=None, label=label, heads=heads)
         return sentence
 
     def _label_column(self) -> int:
@@ -42,7 +53,7 @@ class ConlluFile(SentenceFile):
         return _CONLLU_FIELDS.index(target)
 
     def _is_word(self, line: int, fields: list[str], expected: int) -> bool:
-        """Ranges such as 2-3 and empty nodes such as 5.1 are no words."""
+        """Check a token's line, and say whether it is a word. Ranges (2-3) and empty nodes (5.1) are not."""
         if len(fields) != len(_CONLLU_FIELDS):
             raise InputError(f"{self}, line {line} has {len(fields)} fields. CoNLL-U has 10, with tabs between them.")
         if fields[0] != str(expected) and not re.fullmatch(r"[0-9]+[-.][0-9]+", fields[0]):
@@ -54,15 +65,17 @@ class ConlluFile(SentenceFile):
 
 
 class ColumnsFile(SentenceFile):
-    """Word and label; word, POS and label; word, POS, NE and label; or word, POS, NE and (label, head) pairs.
+    """A file of CoNLL columns.
 
-    A column before these may number the tokens. Such a file may have comments, since none of its lines starts with #.
+    They are word and label; word, POS and label; word, POS, NE and label; or word, POS, NE and (label, head) pairs. A
+    column before these may number the tokens. Such a file may have comments, since no token's line starts with #.
     """
 
     format = "conll"
 
     @cached_property
     def _word_column(self) -> int:
+        """The column of the words: 1 if the first sentences show that column 0 numbers the tokens, and else 0."""
         runs = islice((lines for is_blank, lines in self._runs() if not is_blank), _OPENING_SENTENCES)
         opening = [[line.split() for _, line in run if not line.startswith(("#", "-DOCSTART-"))] for run in runs]
         pairs = [(before[0], after[0]) for sentence in opening for before, after in pairwise(sentence)]
@@ -70,7 +83,9 @@ class ColumnsFile(SentenceFile):
             bool(re.fullmatch("[0-9]{1,9}", before)) and after == str(int(before) + 1) for before, after in pairs
         )
         # Numbers that have only a label beside them are the words.
-        return int(counting > len(pairs) / 2 and all(len(each) > 1 + self.labelled for each in chain(*opening)))
+        fewest_fields = 3 if self.labelled else 2
+        is_numbered = counting > len(pairs) / 2 and all(len(each) >= fewest_fields for each in chain(*opening))
+        return 1 if is_numbered else 0
 
     def _sentences(self) -> Iterator[Sentence]:
         # A lone line with the wrong fields would pass for a sentence of another layout.
@@ -79,7 +94,7 @@ class ColumnsFile(SentenceFile):
             if sentence.tokens and self.labelled:
                 width = len(sentence.tokens[0])
                 usual = usual or width
-                if min(width, 5) != min(usual, 5):
+                if min(width, _WIDTH_WITH_HEADS) != min(usual, _WIDTH_WITH_HEADS):
                     raise self._ragged(sentence.first_line, width, usual)
             yield sentence
 
@@ -102,21 +117,22 @@ class ColumnsFile(SentenceFile):
                     "tokens before it. Fix the line."
                 )
         for label in self._label_columns(sentence, width):
-            heads = (
-                [self._head(at, each[label + 1], len(numbered), first=0) for at, each in numbered]
-                if self.with_heads
-                else None
-            )
-            now = len(sentence.tokens[0]) - word
-            sentence.add_example(word, word + 1 if now > 2 else None, word + 2 if now > 3 else None, label, heads)
+            heads = None
+            if self.with_heads:
+                heads = [self._head(at, each[label + 1], len(numbered), first=0) for at, each in numbered]
+            # A tag is there only if the label comes after it.
+            last = len(sentence.tokens[0]) - 1
+            pos = word + 1 if word + 1 < last else None
+            entity = word + 2 if word + 2 < last else None
+            sentence.add_example(word, pos, entity, label, heads)
         return sentence
 
     def _label_columns(self, sentence: Sentence, width: int) -> Sequence[int]:
-        """Where the labels are. In a file for prediction that has no such column, one is made."""
-        place = f"{self}, line {sentence.first_line} has {width} column{'s' * (width > 1)}"
+        """Find the columns of labels. In a file for prediction that has none, insert one."""
+        place = f"{self}, line {sentence.first_line} has {counted(width, 'column')}"
         word = self._word_column
         own = width - word
-        has_pairs = own >= 5 and own % 2 == 1 and width != len(_CONLLU_FIELDS)
+        has_pairs = own >= _WIDTH_WITH_HEADS and own % 2 == 1 and width != len(_CONLLU_FIELDS)
         if word and self.with_heads:
             raise InputError(
                 f"{self}: the first column numbers the tokens, which leaves open where heads count from. Remove that "
@@ -140,9 +156,8 @@ class ColumnsFile(SentenceFile):
         elif own > 4:
             raise InputError(f"{place}. Set the task's target to the label's column, or read.format to conllu.")
         else:
-            # Three columns with no labels are word, POS and NE, and two are word and POS if the model takes that.
-            present = own > 1 and (self.labelled or own not in (3, 2 * ("pos" in self.wanted)))
-            column = width - present
+            present = self._ends_in_a_label(own)
+            column = width - 1 if present else width
         if not present and self.labelled:
             raise InputError(
                 f"{place}, so it has no label in column {column + 1}. Add it, or correct the task's target."
@@ -152,8 +167,19 @@ class ColumnsFile(SentenceFile):
                 fields.insert(column, "_")
         return [min(column, len(sentence.tokens[0]) - 1)]
 
+    def _ends_in_a_label(self, columns: int) -> bool:
+        """Say whether the last of one to four columns is a label."""
+        if columns == 1:
+            return False
+        if self.labelled:
+            return True
+        # Three columns with no labels are word, POS and NE, and two are word and POS if the model takes that.
+        if columns == 2:
+            return "pos" not in self.wanted
+        return columns != 3
+
     def _ragged(self, line: int, width: int, usual: int) -> InputError:
         return InputError(
-            f"{self}, line {line} has {width} field{'s' * (width > 1)}, but the lines before it have {usual}. "
+            f"{self}, line {line} has {counted(width, 'field')}, but the lines before it have {usual}. "
             "Fix the line, or put tabs between fields that hold spaces."
         )

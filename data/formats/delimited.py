@@ -30,6 +30,9 @@ from shardfit.data.values.rows import Rows, rows_per_block
 
 _OPENING_CHARACTERS = 1 << 20
 _SHOWN_CHARACTERS = 20
+# So many lines of prose may have the commas of a row without a note being worth it.
+_MOST_LINES_BY_CHANCE = 3
+_FEWEST_COUNTED_ROWS = 3
 
 
 class CsvFile(TableFile):
@@ -49,6 +52,7 @@ class CsvFile(TableFile):
 
     @contextmanager
     def _table(self) -> Iterator[tuple[Grid, "_Splitter", Sequence[RawRow]]]:
+        """Find the dialect and the header. Yield the grid, a splitter for the lines below, and any title above."""
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_VALUE))
         with self._lines() as lines:
             top = _take(lines, OPENING_RECORDS, _OPENING_CHARACTERS)
@@ -102,7 +106,7 @@ class TsvFile(CsvFile):
 
 
 class _Splitter:
-    """Splits lines into records. `line` is the number of the next one."""
+    """A splitter of a file's lines into records. `line` is the number of the first."""
 
     def __init__(self, file: TableFile, lines: Iterator[str], dialect: Dialect, line: int) -> None:
         self._file = file
@@ -113,9 +117,11 @@ class _Splitter:
         self._columns = 0
 
     def record(self) -> RawRow:
+        """Split off the next record alone."""
         return self._quoted([next(self._lines)])[0]
 
     def blocks(self, columns: int) -> Iterator[RawBlock]:
+        """Split the remaining lines, a block at a time, for a table of so many columns."""
         self._columns = columns
         while lines := _take(self._lines, rows_per_block(columns), LONGEST_LINE):
             text = pa.array(lines, pa.string())
@@ -147,7 +153,7 @@ class _Splitter:
                 )
 
     def _plain(self, lines: pa.Array) -> RawBlock:
-        """The same as `_quoted` gives for lines with no quote, several times sooner."""
+        """Split lines that have no quote. It gives what `_quoted` would, several times sooner."""
         lines = pc.utf8_rtrim(lines, "\r\n")
         first = self._line
         self._line += len(lines)
@@ -157,7 +163,7 @@ class _Splitter:
         return RawBlock(split, np.arange(first, self._line))
 
     def _quoted(self, lines: list[str]) -> list[RawRow]:
-        """The records that start in these lines. The last may run on, and its further lines are added to them."""
+        """Split the records that start in these lines. If the last runs on, its further lines are added to them."""
         count = len(lines)
         records = []
         done = 0
@@ -186,7 +192,7 @@ class _Splitter:
         return records
 
     def _without_padding(self, lines: list[str], line: int, error: csv.Error) -> list[str]:
-        """The csv module takes spaces before a quoted value, but not after one."""
+        """Split a record that the csv module refused, once the spaces after its quoted values are gone."""
         end = rf"(?:{re.escape(self.dialect.delimiter)}|[\r\n]|$)"
         padding = re.compile(rf"(?:^|(?<={re.escape(self.dialect.delimiter)})) *+({QUOTED_VALUE}) *(?={end})")
         try:
@@ -200,7 +206,9 @@ class _Splitter:
         return fields
 
     def _check_swallowing(self, lines: list[str], fields: list[str], line: int) -> None:
-        """Two stray quotes join whole rows into one value, and the row that holds it may be whole or short."""
+        """Refuse a quoted value whose lines look like rows, as when two stray quotes join them. For prose, only note
+        it.
+        """
         delimiter = self.dialect.delimiter
         widths = range(max(len(fields), 2), max(len(fields), self._columns) + 1)
         if any(each.count(delimiter) + 1 not in widths for each in lines if each.strip()):
@@ -212,18 +220,23 @@ class _Splitter:
                 f"{self._file}, line {line}: a quoted value {problem}: to false if quotes are plain text, and to "
                 "true if it is one value."
             )
-        if len(lines) > 3:
+        if len(lines) > _MOST_LINES_BY_CHANCE:
             self._notes.append(f"The quoted value in line {line} {problem} to false if they are plain text.")
 
 
 def _has_row_names(header: RawRow, rows: Sequence[RawRow], lines: Sequence[str]) -> bool:
-    """R leaves them out of the header. A comma within every row looks alike, so they must be quoted or count rows."""
+    """Say whether the rows start with names that the header lacks, as R writes them.
+
+    A separator within every row looks alike, so the names must be quoted or count the rows.
+    """
     rows = rows[: OPENING_RECORDS // 2]
     if {len(row.fields) for row in rows} != {len(header.fields) + 1} or not any(row.fields[-1].strip() for row in rows):
         return False
     names = [row.fields[0] for row in rows]
     are_quoted = all(lines[row.line - header.line].startswith('"') for row in [header, *rows])
-    return len(set(names)) == len(names) if are_quoted else names == [str(at + 1) for at in range(max(len(rows), 3))]
+    if are_quoted:
+        return len(set(names)) == len(names)
+    return len(rows) >= _FEWEST_COUNTED_ROWS and names == [str(at + 1) for at in range(len(rows))]
 
 
 def _filled_up(first: RawRow, rows: Sequence[RawRow], columns: int) -> RawRow:
@@ -233,10 +246,11 @@ def _filled_up(first: RawRow, rows: Sequence[RawRow], columns: int) -> RawRow:
 
 
 def _take(lines: Iterator[str], count: int, characters: int) -> list[str]:
-    """Up to `count` lines, and no more once they hold that many characters."""
+    """Take up to `count` lines. Past the third, stop once they hold more than so many characters."""
     taken: list[str] = []
     for line in islice(lines, count):
         taken.append(line)
-        if (characters := characters - len(line)) < 0 and len(taken) > 2:
+        characters -= len(line)
+        if characters < 0 and len(taken) > 2:
             break
     return taken

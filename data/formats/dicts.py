@@ -23,7 +23,7 @@ _MOST_COMPARED = 50
 
 
 class DictRows:
-    """Keys match the `wanted` columns as a header's names do. One that a dict lacks is a missing value."""
+    """A reader of dicts. Keys match the `wanted` columns as a header's names do, and an absent one is a gap."""
 
     def __init__(self, wanted: Sequence[str], read: ReadConfig, *, holds_lists: bool) -> None:
         self._wanted = list(wanted)
@@ -32,7 +32,7 @@ class DictRows:
         self._keys_among = lru_cache(maxsize=64)(self._match)
 
     def converted(self, dicts: Sequence[Dict], convert: Callable[[Rows], Result]) -> Iterator[Result]:
-        """A block at a time, in order. The error is that of the first bad dict, with its index in `row`."""
+        """Convert the dicts a block at a time. An error is that of the first bad dict, with its index in `row`."""
         size = rows_per_block(len(self._wanted))
         for start in range(0, len(dicts), size):
             yield from self._by_halves(dicts[start : start + size], start, convert)
@@ -57,6 +57,7 @@ class DictRows:
         return Rows(pa.Table.from_arrays(arrays, self._wanted), _ORIGIN, "row", np.arange(start, start + len(dicts)))
 
     def _values(self, record: Dict) -> list[Any]:
+        """Return a dict's values in the order of the wanted columns."""
         if not isinstance(record, Mapping):
             raise InputError(f"it is a {type(record).__name__}. Give a dict of values by column.")
         keys, copies = self._keys_among(tuple(record))
@@ -66,7 +67,7 @@ class DictRows:
         return list(map(record.get, keys))
 
     def _match(self, keys: tuple[str, ...]) -> tuple[list[str], list[tuple[str, str, str]]]:
-        """The key of each wanted column, and each further key for a column, after its name and first key."""
+        """Find the key of each wanted column. Also list each further key for a column, after its name and first key."""
         header = Header.of(keys, "it", self._wanted, self._read)
         wanted = set(self._wanted)
         found = dict(zip(header.names, keys, strict=True))

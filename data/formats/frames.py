@@ -16,15 +16,14 @@ from shardfit.data.values.rows import Rows, rows_per_block
 
 
 class FrameTable:
-    """Only the `wanted` columns are converted, so the others may hold anything. They may be levels of the index."""
+    """A reader of a frame's `wanted` columns, which may be levels of its index. The others may hold anything."""
 
     def __init__(self, frame: pd.DataFrame, wanted: Sequence[str], read: ReadConfig, sums: Sums = "none") -> None:
         if not isinstance(frame, pd.DataFrame):
             raise InputError(f"Expected a pandas DataFrame, not {type(frame).__name__}. Wrap it in pd.DataFrame.")
         absent = set(map(folded, wanted)) - {folded(str(name)) for name in frame.columns}
-        if levels := [
-            at for at, name in enumerate(frame.index.names) if name is not None and folded(str(name)) in absent
-        ]:
+        levels = [at for at, name in enumerate(frame.index.names) if name is not None and folded(str(name)) in absent]
+        if levels:
             frame = frame.reset_index(levels)
         self._header = Header.of(frame.columns, str(self), wanted, read)
         self._frame = frame.set_axis(self._header.names, axis="columns")
@@ -39,7 +38,7 @@ class FrameTable:
         return list(self._frame.columns)
 
     def blocks(self) -> Iterator[Rows]:
-        """An empty frame gives one empty block."""
+        """Yield the rows in blocks. An empty frame gives one empty block."""
         return without_sums(lambda: with_notation(self._blocks(), self._wanted), self._wanted, self._read, self._sums)
 
     def _blocks(self) -> Iterator[Rows]:

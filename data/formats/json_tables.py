@@ -48,6 +48,7 @@ class JsonFile(TableFile):
             yield header.checked(rows, self.used)
 
     def _keys(self) -> list[str]:
+        """List the keys of the first rows, which are the table's columns."""
         keys: dict[str, None] = {}
         for _, record, _ in islice(self.records(), _ROWS_THAT_NAME_KEYS):
             # pandas saves a table so by default. It would otherwise pass for a single row.
@@ -66,7 +67,8 @@ class JsonFile(TableFile):
         return "row" if self._is_array() else "line"
 
     def records(self) -> Iterator[_Entry]:
-        for entry in self._items() if self._is_array() else self._lines():
+        entries = self._items() if self._is_array() else self._lines()
+        for entry in entries:
             if not isinstance(entry.record, dict):
                 raise InputError(f"{self}, {self._unit()} {entry.number} is not an object. {_ADVICE}")
             yield entry

@@ -32,20 +32,21 @@ class ParquetFile(TableFile):
             done = 0
             stored = _stored_names(schema)
             header = self._header_of(list(stored.values()))
-            (packed, size) = _plan(metadata, len(stored))
+            packed, size = _plan(metadata, len(stored))
             # Left to itself, Arrow buffers whole row groups, and one may be the whole file.
             parquet = pq.ParquetFile(
                 file, metadata=metadata, read_dictionary=packed, buffer_size=1 << 16, pre_buffer=False
             )
             kinds = {position: schema.field(position).type for position in stored}
             for table in _joined(_pieces(parquet.iter_batches(size, use_threads=False), kinds), size):
-                positions = np.arange(done, done := done + len(table)) + 1
+                positions = np.arange(done, done + len(table)) + 1
+                done += len(table)
                 rows = Rows(table.rename_columns(header.names), str(self), "row", positions)
                 yield header.checked(rows, self.used)
 
 
 def _pieces(batches: Iterable[pa.RecordBatch], kinds: Mapping[int, pa.DataType]) -> Iterator[pa.Table]:
-    """The columns at these positions, unpacked a bounded number of bytes at a time."""
+    """Yield the columns at the positions in `kinds`, unpacked a bounded number of bytes at a time."""
     for batch in batches:
         columns = {position: batch.column(position) for position in kinds}
         sizes = sum(map(_unpacked_sizes, filter(_is_packed, columns.values())), np.zeros(len(batch), np.int64))
@@ -54,13 +55,16 @@ def _pieces(batches: Iterable[pa.RecordBatch], kinds: Mapping[int, pa.DataType])
 
 
 def _joined(pieces: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-    """Dictionaries end with each row group, and a block costs as much for few rows as for many."""
+    """Join small pieces into blocks of up to so many rows.
+
+    Dictionaries end with each row group, and a block costs as much for few rows as for many.
+    """
     waiting = list[pa.Table]()
     count = 0
     size = 0
     for piece in pieces:
-        count = count + len(piece)
-        size = size + piece.nbytes
+        count += len(piece)
+        size += piece.nbytes
         if waiting and (count > rows or size > BYTES_PER_BLOCK):
             yield pa.concat_tables(waiting)
             waiting = []
@@ -77,23 +81,28 @@ def _stored_names(schema: pa.Schema) -> dict[int, str]:
 
 
 def _plan(metadata: pq.FileMetaData, columns: int) -> tuple[list[int], int]:
-    """The columns of text to read as dictionaries, which hold a repeated value once, and how many rows to read."""
+    """Choose the text columns to read as dictionaries, which hold a repeated value once, and the rows in a batch."""
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     widest = max((group.total_byte_size / max(group.num_rows, 1) for group in groups), default=0)
     packed = []
     size = min(rows_per_block(columns), int(BYTES_PER_BLOCK / (widest + 1)) + 1)
     for position in range(metadata.num_columns):
-        if (column := metadata.schema.column(position)).physical_type == "BYTE_ARRAY":
-            chunks = [group.column(position) for group in groups]
-            encodings = " ".join(each for chunk in chunks for each in chunk.encodings)
-            if "DELTA" in encodings or column.path != column.name:
-                size = size if all(map(_looks_short, chunks)) else min(size, _ROWS_OF_UNKNOWN_SIZE)
-            elif "DICTIONARY" in encodings:
-                packed.append(position)
+        column = metadata.schema.column(position)
+        if column.physical_type != "BYTE_ARRAY":
+            continue
+        chunks = [group.column(position) for group in groups]
+        encodings = " ".join(each for chunk in chunks for each in chunk.encodings)
+        is_nested = column.path != column.name
+        if "DELTA" in encodings or is_nested:
+            if not all(map(_looks_short, chunks)):
+                size = min(size, _ROWS_OF_UNKNOWN_SIZE)
+        elif "DICTIONARY" in encodings:
+            packed.append(position)
     return packed, size
 
 
 def _looks_short(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Say whether a chunk's lowest and highest values are short, which is all that its description tells."""
     ends = chunk.statistics
     return bool(ends and ends.has_min_max and max(len(ends.min_raw), len(ends.max_raw)) < _SHORT_VALUE)
 
@@ -108,6 +117,7 @@ def _unpacked_sizes(column: pa.DictionaryArray) -> NDArray[np.int64]:
 
 
 def _unpacked(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Turn a column that was read as a dictionary back into its own type."""
     if column.type != kind and _is_packed(column):
         return column.dictionary_decode().cast(kind)
     # pandas' intervals and periods, as it writes them in a text file.

@@ -36,12 +36,13 @@ WORKBOOKS = ("xlsx", "xls", "ods")
 
 
 class TextsFile(TableFile):
-    """A text on each line, whatever commas and quotes it has, for a model that takes one column."""
+    """A file with a text on each line, whatever commas and quotes it has, for a model that takes one column."""
 
     format = "lines"
 
     def _header(self) -> Header:
-        if len(names := list(dict.fromkeys(self.wanted))) != 1:
+        names = list(dict.fromkeys(self.wanted))
+        if len(names) != 1:
             raise InputError(
                 f"read.format is 'lines', which gives {self} one column, but {listed(names, 5)} are needed. "
                 "Save it as a table, and leave read.format out."
@@ -63,7 +64,7 @@ _READERS: dict[str, type[TableFile]] = {
 
 
 def format_of(path: str) -> TableFormat | None:
-    """The format that a file's extension names."""
+    """Return the format that a file's extension names, if any."""
     return _EXTENSIONS.get(format_suffix(path))
 
 
@@ -74,6 +75,7 @@ def open_tables(
     wanted: Sequence[str] = (),
     sums: Sums = "none",
 ) -> list[TableFile]:
+    """Make a reader for each file: by its extension, or else by read.format, or else for CSV."""
     if read.format not in (None, *_READERS):
         raise InputError(f"read.format is {read.format!r}, but tables are read as {listed(list(_READERS))}.")
     if read.format == "lines" and (tables := [source for source in sources if format_of(source.path)]):
@@ -81,9 +83,8 @@ def open_tables(
             f"read.format is 'lines', but {tables[0]} has the extension of a table. Rename it to .txt, or leave "
             "read.format out."
         )
+    readers = [_READERS[format_of(source.path) or read.format or "csv"] for source in sources]
     return [
-        _READERS[format_of(source.path) or read.format or "csv"](
-            source, read, optional, wanted=tuple(wanted), sums=sums
-        )
-        for source in sources
+        reader(source, read, optional, wanted=tuple(wanted), sums=sums)
+        for reader, source in zip(readers, sources, strict=True)
     ]

@@ -39,17 +39,22 @@ class Sentence:
     label_columns: list[int] = field(default_factory=list)
 
     def add_example(self, word: int, pos: int | None, entity: int | None, label: int, heads: list[int] | None) -> None:
-        """The arguments are columns, counted from 0."""
+        """Add a row made of these columns of the tokens, which count from 0."""
         columns = {"tokens": word, "pos": pos, "entities": entity, "labels": label}
-        example: dict[str, Sequence[object]] = {
+        example: dict[str, Sequence[object]] = {}
+        for name, column in columns.items():
             # The label must never double as an input.
-            name: ["" if at is None or (at == label and name != "labels") else fields[at] for fields in self.tokens]
-            for name, at in columns.items()
-        }
-        self.examples.append(example | ({} if heads is None else {"heads": heads}))
+            if column is None or (column == label and name != "labels"):
+                example[name] = [""] * len(self.tokens)
+            else:
+                example[name] = [fields[column] for fields in self.tokens]
+        if heads is not None:
+            example["heads"] = heads
+        self.examples.append(example)
         self.label_columns.append(label)
 
     def written_with(self, labels: Iterator[list[str]]) -> str:
+        """Return its text, with the next of these lists of labels in each of its label columns."""
         for column in self.label_columns:
             for fields, label in zip(self.tokens, next(labels), strict=True):
                 fields[column] = label
@@ -58,7 +63,7 @@ class Sentence:
 
 @dataclass(frozen=True)
 class SentenceFile(TableFile):
-    """`target` is the task's setting. Unless `labelled`, the file is for prediction and may lack its labels."""
+    """A file of sentences. `target` is the task's setting. Unless `labelled`, the file may lack its labels."""
 
     target: str | None = None
     with_heads: bool = False
@@ -74,22 +79,27 @@ class SentenceFile(TableFile):
         return map(self._as_rows, in_lists(self._sentences(), _SENTENCES_PER_BLOCK))
 
     def written_with(self, predict: Callable[[Rows], list[list[str]]]) -> Iterator[str]:
-        """The file's text, with the predicted labels in its label columns."""
+        """Yield the file's text, with the predicted labels in its label columns."""
         for block in in_lists(self._sentences(), _SENTENCES_PER_BLOCK):
             rows = self._as_rows(block)
             labels = iter(predict(rows) if len(rows) else [])
             yield "".join(sentence.written_with(labels) for sentence in block)
 
     def _sentences(self) -> Iterator[Sentence]:
-        ends_blank = True
-        for ends_blank, lines in self._runs():
-            self._check_length(lines[0][0], 0 if ends_blank else len(lines))
-            yield Sentence(lines[0][0], [[] for _ in lines]) if ends_blank else self._parse(lines)
-        if not ends_blank:
+        """Yield each sentence, and each run of blank lines as a sentence with no tokens. The last is always such."""
+        is_blank = True
+        for is_blank, lines in self._runs():
+            first_line = lines[0][0]
+            if is_blank:
+                yield Sentence(first_line, [[] for _ in lines])
+            else:
+                self._check_length(first_line, len(lines))
+                yield self._parse(lines)
+        if not is_blank:
             yield Sentence(0, [[]])
 
     def _runs(self) -> Iterator[tuple[bool, NumberedLines]]:
-        """Runs of blank lines and of other lines, in turn. A run that is too long for a sentence comes in parts."""
+        """Yield runs of blank lines and of other lines, each after whether it is blank. Overlong ones come in parts."""
         with self.open_text() as text:
             lines = ((number, line.strip(BLANK)) for number, line in enumerate(text, start=1))
             for is_blank, run in groupby(lines, key=lambda numbered: not numbered[1]):
@@ -111,7 +121,7 @@ class SentenceFile(TableFile):
         return Rows(pa.Table.from_pylist(examples), str(self), "line", np.array(lines, dtype=np.int64))
 
     def _head(self, line: int, value: str, length: int, *, first: int) -> int:
-        """`first` is the number that the format gives a sentence's first token."""
+        """Parse a head as an index from 0, or ROOT. `first` is the format's number for a sentence's first token."""
         if not re.fullmatch(r"-?[0-9]{1,18}", value) or int(value) - first >= length:
             raise InputError(
                 f"{self}, line {line}: the head {value!r} is no token of its sentence. "

@@ -11,6 +11,7 @@ from shardfit.data.formats.sentence_files import BLANK, SentenceFile
 from shardfit.data.formats.sentence_rows import JsonSentences, LinesFile, ParquetSentences
 from shardfit.storage.fs.sources import Source, format_suffix
 
+_OPENING_LINES = 500
 _READERS: dict[str, type[SentenceFile]] = {
     reader.format: reader for reader in (ConlluFile, ColumnsFile, LinesFile, JsonSentences, ParquetSentences)
 }
@@ -25,10 +26,14 @@ def open_sentences(
     labelled: bool,
     inputs: Sequence[str] = (),
 ) -> SentenceFile:
-    """The reader that the extension, read.format or, for a .txt file to be tagged, its first lines call for."""
+    """Make the reader that the extension, read.format or, for a .txt file to be tagged, its first lines call for."""
     suffix = format_suffix(source.path)
     table = format_of(source.path)
-    name = "conllu" if suffix == ".conllu" else table if table in _READERS else read.format
+    name: str | None = read.format
+    if suffix == ".conllu":
+        name = "conllu"
+    elif table in _READERS:
+        name = table
     if name is None and suffix == ".txt" and not labelled:
         name = "conll" if _looks_like_columns(ColumnsFile(source, read)) else "lines"
     if name not in (None, *_READERS):
@@ -41,9 +46,9 @@ def open_sentences(
 
 
 def _looks_like_columns(file: SentenceFile) -> bool:
-    """Whether it has tabs, or runs of several lines that all have as many fields and end in a blank line."""
+    """Say whether a file has tabs, or runs of several lines that all have as many fields and end in a blank line."""
     with file.open_text() as text:
-        lines = [line.strip(BLANK) for line in islice(text, 500)]
+        lines = [line.strip(BLANK) for line in islice(text, _OPENING_LINES)]
     widths = {len(line.split()) for line in lines if line and not line.startswith("-DOCSTART-")}
     has_runs = any(all(pair) for pair in pairwise(lines)) and ("" in lines or widths == {1})
     return any("\t" in line for line in lines) or (len(widths) == 1 and has_runs)

@@ -22,7 +22,8 @@ class LinesFile(SentenceFile):
             )
         for _, lines in self._runs():
             for number, line in lines:
-                self._check_length(number, len(words := line.split(maxsplit=LONGEST_SENTENCE)))
+                words = line.split(maxsplit=LONGEST_SENTENCE)
+                self._check_length(number, len(words))
                 if tokens := [[word, "_"] for word in words]:
                     sentence = Sentence(number, [*tokens, []], tokens=tokens)
                     sentence.add_example(word=0, pos=None, entity=None, label=1, heads=None)
@@ -40,7 +41,11 @@ class JsonSentences(SentenceFile):
 
     def _sentences(self) -> Iterator[Sentence]:
         labels = self.target if self.target and not self.target.isdecimal() else "labels"
-        needed = ["tokens", *["heads"] * self.with_heads, *[labels] * self.labelled]
+        needed = ["tokens"]
+        if self.with_heads:
+            needed.append("heads")
+        if self.labelled:
+            needed.append(labels)
         for number, record in self._records():
             words, pos, entities, heads, tags = (
                 self._list(number, record, key, is_needed=key in needed)
@@ -49,19 +54,27 @@ class JsonSentences(SentenceFile):
             self._check_length(number, len(words))
             if self.labelled and set(tags) == {"_"}:
                 raise InputError(f"{self}, {self.unit} {number} has only _ for {labels}. Use a labelled file.")
-            columns = [words, pos, entities, tags, *[heads] * self.with_heads]
+            columns = [words, pos, entities, tags]
+            if self.with_heads:
+                columns.append(heads)
             tokens = [list(fields) for fields in zip(*columns, strict=True)]
             sentence = Sentence(number, [*tokens, []], tokens=tokens)
             places = [self._head(number, head, len(words), first=0) for head in heads] if self.with_heads else None
             sentence.add_example(word=0, pos=1, entity=2, label=3, heads=places)
             # As columns it is written without the tags that it lacks, or with _ where a later one needs the place.
-            kept = 3 if any(entities) or self.with_heads else 1 + any(pos)
+            if any(entities) or self.with_heads:
+                kept = 3
+            elif any(pos):
+                kept = 2
+            else:
+                kept = 1
             for fields in tokens:
                 fields[:3] = [each or "_" for each in fields[:kept]]
             sentence.label_columns = [kept]
             yield sentence
 
     def _list(self, number: int, record: dict[str, Any], key: str, *, is_needed: bool) -> list[str]:
+        """Return a key's entry for each token, or blanks if the row may go without them."""
         given = record.get(key), record.get("tokens") or []
         values, tokens = (each.split() if isinstance(each, str) else each for each in given)
         length = len(tokens) if isinstance(tokens, list) else 0

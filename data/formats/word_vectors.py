@@ -28,7 +28,7 @@ class VectorFile(TableFile):
         return cls(find_vectors(location), ReadConfig())
 
     def vectors(self, wanted: Container[str | None], leading: int = 0) -> Iterator[tuple[str, NDArray[np.float32]]]:
-        """The first `leading` words, and any later ones that are wanted."""
+        """Yield the first `leading` words, and any later ones that are wanted, each with its vector."""
         size = 0
         with self.open_text() as text:
             for number, line in enumerate(text, start=1):
@@ -39,7 +39,7 @@ class VectorFile(TableFile):
                 size = size or len(fields) - 1
                 # A few words of the published files hold spaces.
                 word = " ".join(fields[: max(len(fields) - size, 1)])
-                leading = leading - 1
+                leading -= 1
                 if leading >= 0 or word in wanted:
                     yield word, self._parse(number, fields[1:][-size:], size)
         if not size:

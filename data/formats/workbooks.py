@@ -58,6 +58,7 @@ class _Workbook(TableFile):
 
     @contextmanager
     def _table(self) -> Iterator[tuple[Grid, Iterator[RawRow], Sequence[RawRow]]]:
+        """Find the sheet and its header. Yield the grid, the rows below, and any title above."""
         with self._open() as file:
             with self._parsing():
                 if zipfile.is_zipfile(file):
@@ -71,7 +72,7 @@ class _Workbook(TableFile):
             opening = list(islice(records, OPENING_RECORDS))
             start = find_start(opening, self.wanted, self.read.columns)
             first = opening[start.position]
-            below = opening[start.position + start.is_header :]
+            below = opening[start.position + 1 :] if start.is_header else opening[start.position :]
             # A sheet does not store the empty cells at the end of a row.
             first = self._fitted(first, max(len(record.fields) for record in [first, *below]))
             yield (
@@ -81,6 +82,7 @@ class _Workbook(TableFile):
             )
 
     def _fitted(self, record: RawRow, width: int) -> RawRow:
+        """Fill a row up to the table's width, and refuse a longer one."""
         if len(record.fields) > width:
             raise InputError(
                 f"{self}, row {record.line} has {record.fields[-1][:60]!r} to the right of the table. "
@@ -89,8 +91,9 @@ class _Workbook(TableFile):
         return RawRow(record.line, record.fields + [""] * (width - len(record.fields)))
 
     def _choose(self, sheets: dict[str, _Sheet]) -> _Sheet:
-        """The one in read.sheet, or else the only one that shows the most of the wanted columns."""
-        if (name := self.read.sheet) is not None and name not in sheets:
+        """Choose the sheet in read.sheet, or else the only one that shows the most of the wanted columns."""
+        name = self.read.sheet
+        if name is not None and name not in sheets:
             raise InputError(f"{self} has no sheet {name!r}. Set read.sheet to one of {listed(list(sheets))}.")
         shown = [title for title, sheet in sheets.items() if sheet.is_visible] if name is None else [name]
         openings = {
@@ -107,7 +110,7 @@ class _Workbook(TableFile):
         return sheets[best[0]]
 
     def _records(self, sheet: _Sheet, *, computed: bool) -> Iterator[RawRow]:
-        """The rows that hold anything."""
+        """Yield the rows that hold anything, without their empty last cells."""
         with self._parsing():
             for number, fields in islice(enumerate(sheet.rows(computed), start=1), self.read.skip_lines, None):
                 while fields and not fields[-1].strip():
@@ -117,6 +120,7 @@ class _Workbook(TableFile):
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:
+        """Turn the errors of the workbook libraries into an InputError."""
         try:
             yield
         except InputError:
@@ -126,7 +130,7 @@ class _Workbook(TableFile):
 
 
 class XlsxFile(_Workbook):
-    """openpyxl streams a sheet, and tells a formula that has no result from an empty cell."""
+    """An .xlsx file, read by openpyxl, which streams a sheet and tells a formula with no result from an empty cell."""
 
     format = "xlsx"
 
@@ -135,6 +139,7 @@ class XlsxFile(_Workbook):
         return {each.title: _Sheet(each.sheet_state == "visible", partial(self._rows, file, each)) for each in sheets}
 
     def _rows(self, file: IO[bytes], sheet: Any, computed: bool) -> Iterator[list[str]]:
+        """Yield each row's cells as text. The saved results are read only once a formula turns up."""
         results = None
         for number, cells in _numbered_cells(sheet):
             if computed and number >= self.read.skip_lines and any(cell.data_type == "f" for cell in cells):
@@ -143,6 +148,7 @@ class XlsxFile(_Workbook):
             yield [_as_text(cell.value, is_percent=_shows_percent(cell)) for cell in cells]
 
     def _computed(self, cells: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:
+        """Return a row's saved results, and refuse a formula that has none."""
         for cell, result in zip(cells, results, strict=True):
             if cell.data_type == "f" and result.value is None and result.data_type == "n":
                 raise InputError(
@@ -160,8 +166,10 @@ class XlsFile(_Workbook):
 
         def rows(name: str, computed: bool) -> Iterator[list[str]]:
             sheet = book.get_sheet_by_name(name)
+            if not sheet.start:
+                return
             # calamine gives every number as a float.
-            for row in sheet.iter_rows() if sheet.start else ():
+            for row in sheet.iter_rows():
                 yield [_as_text(int(each) if isinstance(each, float) and each.is_integer() else each) for each in row]
 
         sheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
@@ -207,6 +215,7 @@ def _as_block(records: list[RawRow]) -> RawBlock:
 
 
 def _with_gaps(records: Iterable[RawRow], before: int) -> Iterator[RawRow]:
+    """Put an empty record in place of each row that is absent, from the row after `before` on."""
     for record in records:
         yield from (RawRow(line, []) for line in range(before + 1, record.line))
         yield record
