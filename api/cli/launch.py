@@ -62,9 +62,11 @@ def launch_retraining(
     """Retrain, and show how the rows have changed, both models' scores and the decision."""
     config = load_config(path, settings)
     _choose_log(verbose)
-    with store_credentials(config):
-        check_places(config)
-    with _running("retrain", _ROUNDS_RESUME, verbose) as retrain:
+    with ExitStack() as stack:
+        with store_credentials(config):
+            check_places(config)
+            stack.enter_context(worker_template.offered(config.compute))
+        retrain = stack.enter_context(_running("retrain", _ROUNDS_RESUME, verbose))
         result: RetrainResult = retrain(str(path), settings, **waivers)
     if as_json:
         print(result.model_dump_json())

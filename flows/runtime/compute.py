@@ -8,6 +8,7 @@ from prefect.context import FlowRunContext
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from shardfit.core.errors import InputError
+from shardfit.flows.runtime.prefect_internals import thread_limit
 from shardfit.flows.runtime.progress import Notice, announce
 from shardfit.flows.runtime.rehearsal import rehearsal_engine
 from shardfit.tasks.dask.cluster import Workforce
@@ -15,20 +16,32 @@ from shardfit.tasks.engines import Engine, open_engine
 
 
 def engine_for(config: Workforce) -> AbstractContextManager[Engine]:
-    """Under a task runner that has workers of its own, each task does its job where it runs."""
-    if lent := rehearsal_engine():
-        return nullcontext(lent)
-    flow_run = FlowRunContext.get()
-    context = copy_context()
-    runner = flow_run and flow_run.task_runner
-    is_users = not isinstance(runner, ThreadPoolTaskRunner)
-    if is_users and config.compute.is_remote:
+    """Open the engine for this flow run, or borrow that of a rehearsal.
+
+    Under a task runner that has workers of its own, each task does its job where it runs.
+    """
+    if borrowed := rehearsal_engine():
+        return nullcontext(borrowed)
+    runner = _task_runner()
+    has_runner = not isinstance(runner, ThreadPoolTaskRunner)
+    if has_runner and config.compute.is_remote:
         key = "compute.address" if config.compute.address else "compute.cluster"
         raise InputError(f"{key} is set, but the flow's {type(runner).__name__} brings its own workers. Remove either.")
-    return open_engine(config, lambda text: context.copy().run(announce, Notice(text)), has_runner=is_users)
+    context = copy_context()
+
+    def notify(text: str) -> None:
+        # The engine's threads lack the flow's context, which has the logger and the listeners.
+        context.copy().run(announce, Notice(text))
+
+    return open_engine(config, notify, has_runner=has_runner)
 
 
 def tasks_at_once() -> int:
-    """Tasks that wait for each other must not outnumber the task runner's threads."""
+    """Return how many tasks can be in progress at once. Tasks that wait for each other must not be more."""
+    runner = _task_runner()
+    return thread_limit(runner) if isinstance(runner, ThreadPoolTaskRunner) else sys.maxsize
+
+
+def _task_runner() -> object:
     flow_run = FlowRunContext.get()
-    return int(getattr(flow_run and flow_run.task_runner, "_max_workers", sys.maxsize))
+    return flow_run.task_runner if flow_run else None

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import fsspec
 from pydantic import Json, TypeAdapter, ValidationError
@@ -31,7 +30,8 @@ def store_credentials(config: Config) -> Iterator[None]:
 
 
 def _read_block(name: str) -> dict[str, str]:
-    from prefect.blocks.system import Secret
+    from prefect import get_client
+    from prefect.exceptions import ObjectNotFound
     from prefect.settings import PREFECT_API_URL
 
     from shardfit.flows.runtime.hosting import check_reachable, server_is_temporary
@@ -43,8 +43,9 @@ def _read_block(name: str) -> dict[str, str]:
         )
     check_reachable(url)
     try:
-        block: Secret[Any] = Secret.load(name, _sync=True)  # type: ignore[assignment, call-arg]
-    except ValueError as error:
+        with get_client(sync_client=True) as client:
+            block = client.read_block_document_by_name(name, "secret")
+    except ObjectNotFound as error:
         raise InputError(
             f"credentials is {name!r}, but the Prefect server at {redacted(url)} has no Secret block of that name. "
             "Create it under Blocks in Prefect's UI."
@@ -54,7 +55,7 @@ def _read_block(name: str) -> dict[str, str]:
         'Write it like {"AWS_ACCESS_KEY_ID": "...", "AWS_SECRET_ACCESS_KEY": "..."}.'
     )
     try:
-        variables = _VARIABLES.validate_python(block.get())
+        variables = _VARIABLES.validate_python(block.data.get("value"))
     except ValidationError:
         # The cause would quote the secret.
         raise misshapen from None

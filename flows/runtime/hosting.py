@@ -8,15 +8,13 @@ from typing import Any, ParamSpec, TypeVar
 
 from httpx import HTTPStatusError
 from prefect import Flow, get_client
-from prefect.events.clients import NullEventsClient
-from prefect.events.worker import EventsWorker
 from prefect.settings import PREFECT_API_URL, PREFECT_LOGGING_TO_API_ENABLED, temporary_settings
 
 from shardfit.core.errors import InputError
 from shardfit.core.locations import redacted, redacted_within
 from shardfit.flows.runtime.cancelling import heeding_cancel
 from shardfit.flows.runtime.local_server import has_temporary_server, temporary_server
-from shardfit.flows.runtime.slots import outlive_lost_slots
+from shardfit.flows.runtime.prefect_internals import outlive_lost_slots, without_events
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
@@ -43,18 +41,8 @@ def _prefect_api() -> Iterator[None]:
     else:
         # It has no UI and no later reader, so logs and events would only take CPU from training.
         settings = temporary_server().client_settings | {PREFECT_LOGGING_TO_API_ENABLED: "false"}
-        with temporary_settings(settings), _without_events():
+        with temporary_settings(settings), without_events():
             yield
-
-
-@contextmanager
-def _without_events() -> Iterator[None]:
-    before = EventsWorker._client_override
-    EventsWorker.set_client_override(NullEventsClient)
-    try:
-        yield
-    finally:
-        EventsWorker._client_override = before
 
 
 def check_reachable(url: str) -> None:

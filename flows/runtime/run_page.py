@@ -17,12 +17,12 @@ from prefect.artifacts import (
 )
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
-from prefect.events.worker import EventsWorker
 
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
 from shardfit.core.locations import redacted
 from shardfit.flows.runtime.hosting import server_is_temporary
+from shardfit.flows.runtime.prefect_internals import flush_events
 from shardfit.flows.runtime.progress import Event, Notice, RoundDone, announce, listening
 from shardfit.flows.runtime.rehearsal import rehearsal_engine
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
@@ -158,7 +158,7 @@ class RunPage:
         if self.is_seen:
             resource = {"prefect.resource.id": f"shardfit.model.{self._slug}", "prefect.resource.name": self._model}
             if emit_event(f"shardfit.model.{outcome}", resource=resource, payload=payload, id=event_id):
-                EventsWorker.instance().wait_until_empty()
+                flush_events()
 
     def _show_markdown(self, topic: str, paragraphs: Sequence[str], description: str) -> None:
         if self._has_artifacts:

@@ -46,12 +46,13 @@ async def _serve(listener: socket.socket, announcements: TextIO, lasting: bool) 
     # Prefect reads its settings on import.
     with importing_for_good():
         import uvicorn
-        from prefect.server.api.server import create_app
+
+        from shardfit.flows.runtime.prefect_internals import create_server_tables, server_app
 
         # With no UI and no later reader, the background services would only take CPU from training.
-        app = create_app(ephemeral=not lasting, webserver_only=not lasting)
+        app = server_app(is_temporary=not lasting)
         if not lasting:
-            await _create_tables()
+            await create_server_tables()
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: Any = None) -> None:
@@ -60,19 +61,6 @@ async def _serve(listener: socket.socket, announcements: TextIO, lasting: bool) 
                 print("ready", file=announcements, flush=True)
 
     await Server(uvicorn.Config(app, log_level="error", lifespan="auto" if lasting else "off")).serve([listener])
-
-
-async def _create_tables() -> None:
-    """A throwaway database needs only its tables. Replaying Prefect's migrations would take several seconds."""
-    from prefect.server.database import provide_database_interface
-    from sqlalchemy.schema import CreateIndex, CreateTable
-
-    database = provide_database_interface()
-    async with (await database.engine()).begin() as connection:
-        for table in database.Base.metadata.tables.values():
-            await connection.execute(CreateTable(table, if_not_exists=True))
-            for index in table.indexes:
-                await connection.execute(CreateIndex(index, if_not_exists=True))
 
 
 def _exit_with_parent(home: str, lasting: bool) -> None:

@@ -1,14 +1,13 @@
 """A schedule from what a user types."""
 
-import asyncio
 import re
 from datetime import datetime, timedelta
 from zoneinfo import available_timezones
 
 from prefect.schedules import Cron, Interval, Schedule
-from prefect.server.schemas.schedules import CronSchedule
 
 from shardfit.core.errors import InputError, did_you_mean
+from shardfit.flows.runtime.prefect_internals import next_cron_time
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _CRON_FORM = 'Give minute, hour, day, month and weekday in quotes, as in "0 2 * * *" for 02:00 each night.'
@@ -34,10 +33,9 @@ def schedule_of(cron: str | None, interval: str | None, timezone: str) -> tuple[
 def _first_due(cron: str, timezone: str) -> datetime:
     try:
         # Prefect accepts a date that never comes, such as 30 February, and would then never run.
-        due: datetime = asyncio.run(CronSchedule(cron=cron, timezone=timezone).get_dates(n=1))[0]
+        return next_cron_time(cron, timezone)
     except ValueError as error:
         raise InputError(f"--cron is {cron!r}, which names no time that will come. {_CRON_FORM}") from error
-    return due
 
 
 def _duration(text: str) -> timedelta:

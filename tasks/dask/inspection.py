@@ -1,5 +1,6 @@
 """Checking a worker of a cluster before it gets any work."""
 
+import ctypes
 import hashlib
 import os
 import platform
@@ -18,12 +19,14 @@ from shardfit.configs.schema import Config
 from shardfit.learning.runtime.edits import source_hashes
 from shardfit.storage.fs.store import PROBE, Store
 from shardfit.tasks.dask.cluster import Workforce
-from shardfit.tasks.dask.own_cluster import set_up_worker
+from shardfit.tasks.dask.dask_internals import stop_profiling_and_pausing
 from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS
 
 _THIS_PROCESS = uuid.uuid4().hex
 _WORKERS_CODE = ("core", "configs", "learning", "storage", "data", "promotion", "serving", "kinds", "tasks.jobs")
 _TRIM = "MALLOC_TRIM_THRESHOLD_"
+# glibc's numbers for the allocator's settings.
+_MALLOPT = {_TRIM: -1, "MALLOC_MMAP_THRESHOLD_": -3}
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ def inspect_worker(config: Workforce, device: torch.device) -> Inspection:
     _shared_folder(config).read(probe)
     hindrances: tuple[str, ...] = ()
     if config.compute.cluster:
-        set_up_worker()
+        _set_up_worker()
     else:
         hindrances = tuple(_hindrances(config, device))
     return Inspection(_THIS_PROCESS, _versions(config), probe, device.type, hindrances)
@@ -62,6 +65,14 @@ def objection_to(findings: Inspection, config: Workforce, device: str | None) ->
     if not is_shared:
         return f"has a {Store(config.store)} of its own. Use a bucket or a disk that the flow and all workers share."
     return None
+
+
+def _set_up_worker() -> None:
+    """Tune a running worker's allocator and Dask settings, since not every cluster class can pass variables on."""
+    if platform.libc_ver()[0] == "glibc":
+        for name, number in _MALLOPT.items():
+            ctypes.CDLL(None).mallopt(number, int(ALLOCATOR_SETTINGS[name]))
+    stop_profiling_and_pausing()
 
 
 def _shared_folder(config: Workforce) -> Store:

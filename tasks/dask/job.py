@@ -10,10 +10,11 @@ from typing import Any
 
 import cloudpickle
 import torch
-from distributed import Client, Future, Status, get_worker
+from distributed import Client, Future
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.core.cancellation import cancellable
+from shardfit.tasks.dask.dask_internals import cancellation_check
 from shardfit.tasks.jobs.runner import Job, Result, Work, run_job
 
 _STANDARD_ERROR = 2
@@ -33,14 +34,11 @@ def submit_job(
 
 
 def _run_on_worker(work: Work[Job, Result], job: Job, compute: ComputeConfig, deadline: float | None) -> Result:
-    worker = get_worker()
-    task = worker.state.tasks[worker.get_current_task()]
-
     def timed(job: Job, device: torch.device) -> Result:
         with _ending_this_process_after(deadline):
             return work(job, device)
 
-    with cancellable(lambda: task.state == "cancelled" or worker.status in (Status.closing, Status.closed)):
+    with cancellable(cancellation_check()):
         return run_job(timed, job, compute)
 
 

@@ -1,17 +1,11 @@
 """The flow's side of a cluster that exists only for its run."""
 
-import ctypes
-import platform
 import subprocess
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Collection
 from multiprocessing import Pipe
-from typing import Any
-
-import dask
-from distributed import get_worker
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.core.errors import ShardfitError
@@ -19,15 +13,12 @@ from shardfit.core.locations import redacted
 from shardfit.storage.fs.chunk_cache import cache_folder
 from shardfit.tasks.dask.cluster_keeper import Delay, Order, Started
 from shardfit.tasks.dask.members import Member
-from shardfit.tasks.dask.worker_template import ALLOCATOR_SETTINGS
 
 _KEEPER = "from shardfit.tasks.dask.cluster_keeper import main; main()"
 _POLL_SECONDS = 0.1
 _CLOSE_SECONDS = 60
 # Getting a worker back means queueing again, so one is kept through the pauses between a night's stages.
 _SPARE_SECONDS = 120.0
-# glibc's numbers for the two settings.
-_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
 
 
 class OwnCluster:
@@ -106,14 +97,3 @@ class OwnCluster:
         deadline = time.monotonic() + _CLOSE_SECONDS
         while self.is_running and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-
-
-def set_up_worker() -> None:
-    """Do in a running worker what the manual has users do with variables, so that it works for any cluster class."""
-    if platform.libc_ver()[0] == "glibc":
-        for name, number in _MALLOPT.items():
-            ctypes.CDLL(None).mallopt(number, int(ALLOCATOR_SETTINGS[name]))
-    worker: Any = get_worker()
-    if dask.config.get("distributed.worker.profile.enabled"):
-        worker.loop.add_callback(worker.periodic_callbacks["profile"].stop)
-    worker.memory_manager.memory_pause_fraction = False

@@ -5,9 +5,10 @@ import logging
 import re
 import signal
 from dataclasses import dataclass
-from typing import Any
 
 from distributed import Client
+
+from shardfit.tasks.dask.dask_internals import closing_event, nanny_log
 
 _PATIENCE_SECONDS = 2.0
 _PAUSE_SECONDS = 0.02
@@ -36,27 +37,26 @@ class Process:
 def cause_of_death(client: Client, process: Process) -> str | None:
     """The end of a sentence that starts with "it", if anyone knows."""
     try:
-        cause: str | None = client.sync(_inquire, client.scheduler, process, callback_timeout=_PATIENCE_SECONDS)
+        cause: str | None = client.sync(_inquire, client, process, callback_timeout=_PATIENCE_SECONDS)
     except (OSError, RuntimeError) as error:  # Its whole machine may be gone.
         logging.getLogger(__name__).info("Nobody tells how the worker at %s ended: %r", process.address, error)
         return None
     return cause
 
 
-async def _inquire(scheduler: Any, process: Process) -> str | None:
-    for moment, event in await scheduler.events(topic=process.address):
-        if moment >= process.seen and isinstance(event, dict) and event.get("action") == "closing-worker":
-            return f"was closed by Dask, for the reason {event.get('reason')!r}"
-    # The scheduler misses a worker a moment before the nanny does.
-    while process.nanny and process.pid:
-        # By way of the scheduler, since the flow may have no link to the nanny.
-        for _, line in await scheduler.proxy(msg={"op": "get_logs"}, worker=process.nanny):
+async def _inquire(client: Client, process: Process) -> str | None:
+    if event := await closing_event(client, process.address, process.seen):
+        return f"was closed by Dask, for the reason {event.get('reason')!r}"
+    if not (process.nanny and process.pid):
+        return None
+    # The scheduler misses a worker a moment before the nanny does, so ask until the caller's timeout.
+    while True:
+        for line in await nanny_log(client, process.nanny):
             if found := re.search(rf"Worker process {process.pid} ((?:was killed|exited) .*)", line):
-                return re.sub(r"signal (\d+)", _named, found[1])
+                return re.sub(r"signal (\d+)", _signal_name, found[1])
         await asyncio.sleep(_PAUSE_SECONDS)
-    return None
 
 
-def _named(found: re.Match[str]) -> str:
+def _signal_name(found: re.Match[str]) -> str:
     name = _SIGNALS.get(int(found[1]), found[0])
     return name + _MEANINGS.get(name, "")

@@ -17,18 +17,12 @@ from shardfit.core.errors import InputError, LinkError, ShardfitError, StoppedEr
 from shardfit.core.locations import redacted
 from shardfit.tasks.dask.cluster import Workforce, local_cluster
 from shardfit.tasks.dask.cluster_keeper import Delay
+from shardfit.tasks.dask.dask_internals import close_when_idle, jobs_on_workers, restart_worker, workers_of
 from shardfit.tasks.dask.inspection import inspect_worker, objection_to
 from shardfit.tasks.dask.job import submit_job
 from shardfit.tasks.dask.members import DIED, Member, Worker
 from shardfit.tasks.dask.own_cluster import OwnCluster
-from shardfit.tasks.dask.scheduler import (
-    close_when_idle,
-    connected,
-    jobs_on_workers,
-    restart_worker,
-    run_on,
-    workers_of,
-)
+from shardfit.tasks.dask.scheduler import connected, run_on
 
 Notify = Callable[[str], None]
 

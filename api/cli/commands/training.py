@@ -37,6 +37,8 @@ def retrain(
     verbose: Verbose = False,
 ) -> None:
     """Train if data or settings changed, and replace the champion unless the new model is clearly worse."""
+    if may_need_a_server():
+        temporary_server()
     from shardfit.cli.launch import launch_retraining
 
     waivers = {"ignore_champion": ignore_champion, "accept_data": accept_data}
