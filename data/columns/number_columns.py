@@ -131,7 +131,7 @@ class NumberColumns:
         if self._read.missing or self._readings.form_of(name).unit == "%":
             return self._input(name)
         column = self._rows.table[name]
-        numbers = None
+        numbers: Floats | None = None
         low = -_LARGEST_NUMBER
         high = _LARGEST_NUMBER
         if column.type in (pa.int64(), pa.float64()):
