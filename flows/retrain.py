@@ -153,7 +153,7 @@ def _skip_or_challenge(settings: Config, ledger: Ledger, page: RunPage) -> Retra
 def _skip(settings: Config, fingerprints: Fingerprints, ledger: Ledger, page: RunPage) -> RetrainResult | None:
     """Return the result, if a decision on this data and these settings still stands."""
     registry = ledger.registry
-    earlier = registry.ruling_on(fingerprints, ignore_champion=ledger.waivers.ignore_champion)
+    earlier = registry.standing_decision(fingerprints, ignore_champion=ledger.waivers.ignore_champion)
     if not earlier or ledger.waivers.reopen(earlier):
         return None
     if earlier.version in registry.kept():

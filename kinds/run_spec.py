@@ -26,7 +26,7 @@ from shardfit.learning.training.updates import Updater
 from shardfit.storage.fs.blocks import Block, block_label, read_block, write_block
 from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.all_reduce import AllReduceParameter
-from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.storage.runs.run_log import RunCheckpoint
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class RunSpec(ABC):
         load_flat(network, weights)
         return network
 
-    def network_at(self, checkpoint: Checkpoint, device: torch.device) -> Learner:
+    def network_at(self, checkpoint: RunCheckpoint, device: torch.device) -> Learner:
         return self.network_with(self.read_weights(checkpoint.weights), device, checkpoint.module_state)
 
     def updater(self, network: Learner, state: Mapping[str, Tensor], round_: Round) -> Updater:

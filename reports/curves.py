@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from shardfit.learning.metrics.tallies import headline_of
 from shardfit.reports.drawing import ACCENT, OTHER, OWN, WIDTH, chart, shortened
-from shardfit.storage.runs.run_log import EpochEnd, Manifest, Stint
+from shardfit.storage.runs.run_log import EpochEnd, RoundEnd, Stint
 
 _PANELS_PER_ROW = 3
 _MOST_SHAPES = 2_000
@@ -19,7 +19,7 @@ _LEAST_PAUSE_IN_SHARDS = 10
 
 
 @chart
-def learning_curves(figure: Figure, rounds: Sequence[Manifest], epochs: Sequence[EpochEnd], saved: int) -> None:
+def learning_curves(figure: Figure, rounds: Sequence[RoundEnd], epochs: Sequence[EpochEnd], saved: int) -> None:
     """Draw the training loss and the dev scores by epoch, and mark the `saved` epoch."""
     curves = list(_dev_curves(epochs))
     columns = min(len(curves) + 1, _PANELS_PER_ROW)
@@ -52,7 +52,7 @@ def _plot_by_epoch(axes: Axes, title: str, values: dict[int, float], saved: int)
 
 
 @chart
-def timeline(figure: Figure, rounds: Sequence[Manifest]) -> None:
+def timeline(figure: Figure, rounds: Sequence[RoundEnd]) -> None:
     """Draw a lane for each worker, with a bar for each shard that it trained."""
     stints = sorted(((stint, each.epoch) for each in rounds for stint in each.stints), key=lambda pair: pair[0].began)
     starts, pauses = _without_pauses([stint for stint, _ in stints])

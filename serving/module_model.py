@@ -33,7 +33,7 @@ from shardfit.serving.reproducing import check_answers
 from shardfit.serving.scorer import Location, Warn
 from shardfit.serving.trained_model import Model, ModelAddress, choose_task, names_beside, refuse_faults
 from shardfit.storage.fs.json_records import digest
-from shardfit.storage.fs.sources import Source, below, download, find_sources, hash_source
+from shardfit.storage.fs.sources import Source, download, find_sources, hash_source, safe_relative_path
 from shardfit.storage.models.migrations import source_hash_of_format_2
 from shardfit.storage.models.model_folder import StoredClass, StoredModel, read_description
 from shardfit.storage.models.own_module import load_own_module, read_built
@@ -318,7 +318,7 @@ def _local(source: Source, stack: ExitStack) -> Path:
     """Return a local path for a file. A download lasts until the stack closes."""
     if is_local(source.location):
         return Path(source.path)
-    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardfit-")), below(source.path))
+    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardfit-")), safe_relative_path(source.path))
     download(source, path)
     return path
 

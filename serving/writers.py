@@ -20,8 +20,8 @@ from shardfit.core.errors import InputError
 from shardfit.core.locations import redacted
 from shardfit.data.formats.readers import WORKBOOKS, format_of
 from shardfit.data.rows.spill import TableSpill
-from shardfit.storage.fs.filesystems import open_filesystem, patiently
-from shardfit.storage.fs.permissions import behind_own_links, taking_the_place_of
+from shardfit.storage.fs.filesystems import open_filesystem, with_retries
+from shardfit.storage.fs.permissions import copying_permissions, resolve_own_links
 from shardfit.storage.fs.sources import compression_of, find_sources
 from shardfit.storage.fs.store import whole_file
 
@@ -133,13 +133,13 @@ def _draft_of(url: str) -> Iterator[Path]:
     """Yield a local path to write to, which then takes the place of the URL."""
     filesystem, path = open_filesystem(url)
     if isinstance(filesystem, LocalFileSystem):
-        real = behind_own_links(Path(path))
-        with whole_file(real) as draft, taking_the_place_of(real, draft):
+        real = resolve_own_links(Path(path))
+        with whole_file(real) as draft, copying_permissions(real, draft):
             yield draft
     else:
         with tempfile.TemporaryDirectory(prefix="shardfit-") as folder:
             yield Path(folder, "draft")
-            patiently(url, lambda: filesystem.put_file(str(Path(folder, "draft")), path))
+            with_retries(url, lambda: filesystem.put_file(str(Path(folder, "draft")), path))
 
 
 def require_suffix(output: str | None, *suffixes: str) -> None:

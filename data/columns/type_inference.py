@@ -26,7 +26,7 @@ from shardfit.data.values.durations import SHORT_CLOCK, is_exact_unit, parse_dur
 from shardfit.data.values.notation import Evidence
 from shardfit.data.values.number_forms import TRUTHS, ParsedNumbers, are_truths, matches, parse_numbers
 from shardfit.data.values.rows import Rows
-from shardfit.data.values.suffixes import is_a_multiple, split_suffixes, unit_of
+from shardfit.data.values.suffixes import is_a_multiplier, split_suffixes, unit_of
 from shardfit.learning.inputs.levels import FEWEST_ROWS_TO_SPOT_IDS, LevelCounts
 from shardfit.learning.inputs.readings import MARKS, NO_ZONE, SECONDS_PER_DAY, DateColumn, Mark
 
@@ -180,7 +180,7 @@ class ColumnSummary:
         spellings = self.suffixes.commonest(_MOST_SPELLINGS)
         suffix = spellings[0]
         rows = sum(self.suffixes.counts[each] for each in spellings if unit_of(each) == unit_of(suffix))
-        has_other_scale = is_a_multiple(suffix) and not self.some_numbers <= {0}
+        has_other_scale = is_a_multiplier(suffix) and not self.some_numbers <= {0}
         if self.numbers > _MOST_BARE_NUMBERS * rows or has_other_scale:
             return ""
         # Among a few values, such as 3G, 4G and LTE, a rare one is no slip.

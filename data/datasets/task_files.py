@@ -14,7 +14,7 @@ from shardfit.data.formats.readers import open_tables
 from shardfit.data.formats.sentence_readers import open_sentences
 from shardfit.data.tables.headers import NAMELESS, folded
 from shardfit.data.tables.table_file import TableFile
-from shardfit.storage.fs.file_hashes import FileMemory, version_of
+from shardfit.storage.fs.file_hashes import FileCache, version_of
 from shardfit.storage.fs.folders import constant_keys, partition_of
 from shardfit.storage.fs.json_records import RELEASE, digest
 from shardfit.storage.fs.sources import Source, find_sources
@@ -83,12 +83,12 @@ def open_splits(sources: Mapping[str, Sequence[Source]], task: TaskConfig) -> Sp
     return {split: open_files(each, task, inputs=_named_for(split, task)) for split, each in sources.items()}
 
 
-def header_memory(config: Config, task: str) -> FileMemory:
+def header_memory(config: Config, task: str) -> FileCache:
     return file_memory(config, f"headers-{digest(task)}")
 
 
-def file_memory(config: Config, subject: str) -> FileMemory:
-    return FileMemory(Store(config.store) / config.name / "hashes", f"{subject}.json")
+def file_memory(config: Config, subject: str) -> FileCache:
+    return FileCache(Store(config.store) / config.name / "hashes", f"{subject}.json")
 
 
 def file_ids(splits: Splits, hashes: Iterable[str]) -> FileIds:
@@ -108,7 +108,7 @@ def file_ids(splits: Splits, hashes: Iterable[str]) -> FileIds:
 
 
 def find_task_files(
-    name: str, task: TaskConfig, sources: Mapping[str, Sequence[Source]] | None = None, memory: FileMemory | None = None
+    name: str, task: TaskConfig, sources: Mapping[str, Sequence[Source]] | None = None, memory: FileCache | None = None
 ) -> TaskFiles:
     """Look the files up if no `sources` are given, and check that each has the target and every input column.
 
@@ -156,7 +156,7 @@ def _spelling_of_columns(train: Sequence[TableFile], task: TaskConfig) -> tuple[
     return tuple(name for name in header.names if name not in header.copies and not name.startswith(NAMELESS))
 
 
-def _distinct_headers(splits: Splits, memory: FileMemory | None) -> dict[str, dict[tuple[str, ...], TableFile]]:
+def _distinct_headers(splits: Splits, memory: FileCache | None) -> dict[str, dict[tuple[str, ...], TableFile]]:
     """Map each split's distinct headers to the first file that has each, so that each is checked once."""
     found = iter(_headers([file for files in splits.values() for file in files], memory))
     headers: dict[str, dict[tuple[str, ...], TableFile]] = {split: {} for split in splits}
@@ -212,7 +212,7 @@ def _named_for(split: str, task: TaskConfig) -> list[str]:
     return columns if split == "test" else [*columns, *task.key]
 
 
-def _headers(files: Sequence[TableFile], memory: FileMemory | None) -> list[tuple[str, ...]]:
+def _headers(files: Sequence[TableFile], memory: FileCache | None) -> list[tuple[str, ...]]:
     """Read or recall each file's columns, without those that only repeat another."""
     known = memory.recall() if memory else {}
     read = files[0].read.model_dump(mode="json")

@@ -124,7 +124,7 @@ def selected(array: DiskArray, is_wanted: DiskArray) -> DiskArray:
     return DiskArray.of(blocks, count_rows(np.asarray, is_wanted), array[:0].dtype)
 
 
-def filled_from(hashes: DiskArray, others: DiskArray) -> DiskArray:
+def fill_missing(hashes: DiskArray, others: DiskArray) -> DiskArray:
     """Replace each hash that is 0, and so missing, by the row's other one."""
     return mapped_rows(np.where, mapped_rows(np.logical_not, hashes), others, hashes)
 
@@ -181,7 +181,7 @@ def copy_numbers(hashes: DiskArray) -> DiskArray:
     return numbers
 
 
-def over_equal(hashes: DiskArray, values: DiskArray, aggregate: str) -> DiskArray:
+def aggregate_by_hash(hashes: DiskArray, values: DiskArray, aggregate: str) -> DiskArray:
     """Give each row an aggregate of pandas, such as max, of the values of all rows that have its hash."""
     found = DiskArray(len(hashes), values[:0].dtype)
     for ((places, part),) in buckets(hashes):

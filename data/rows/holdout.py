@@ -29,7 +29,7 @@ _CHANCE_ERRORS = 4
 _TOLERATED_SHARE = 0.3
 
 
-class Past(IntEnum):
+class PreviousSplit(IntEnum):
     """What the earlier model did with a row. A group has the highest of its rows'."""
 
     NEW = 0
@@ -38,7 +38,7 @@ class Past(IntEnum):
 
 
 @dataclass(frozen=True)
-class Units:
+class HoldoutUnits:
     """A unit goes to one side whole: a group, or else a row and its copies. Each array has a value for each row.
 
     `draws` are hashes, which the rows of a unit share.
@@ -51,10 +51,10 @@ class Units:
 
 
 # It takes whether each row is held out, and corrects that, so that every class is left to train on.
-Correction = Callable[[DiskArray, Units], DiskArray]
+HoldoutCorrection = Callable[[DiskArray, HoldoutUnits], DiskArray]
 
 
-def held_out_by_hash(units: Units, share: float) -> DiskArray:
+def held_out_by_hash(units: HoldoutUnits, share: float) -> DiskArray:
     """Hold out the new units whose draw is below `share`. An old unit stays on its side."""
     taken, released = _changing_sides(units.past, share)
     # Of a few groups, the hash might pick none.
@@ -68,7 +68,7 @@ def held_out_by_hash(units: Units, share: float) -> DiskArray:
     return mapped_rows(is_held, units.draws, units.past)
 
 
-def newest_rows(units: Units, share: float, is_offered: DiskArray) -> DiskArray | None:
+def newest_rows(units: HoldoutUnits, share: float, is_offered: DiskArray) -> DiskArray | None:
     """Hold out the newest `share` of the offered rows, or return None if none is newer than another.
 
     Rows of one time stay together. Groups go by their first row, and by their draw among equals.
@@ -90,7 +90,7 @@ def newest_rows(units: Units, share: float, is_offered: DiskArray) -> DiskArray 
     return mapped_rows(lambda times, own: (times > time) | ((times == time) & (own >= tie)), units.times, ties)
 
 
-def halves(units: Units) -> DiskArray:
+def halves(units: HoldoutUnits) -> DiskArray:
     hashes = units.draws
     if units.times is not None and not units.are_groups:
         hashes = mapped_rows(rehashed, units.times)
@@ -115,7 +115,7 @@ def reference_sample(units: DiskArray, is_offered: DiskArray, sizes: DiskArray, 
     return mapped_rows(lambda offered, own: offered & (own < cutoff), is_offered, ranks)
 
 
-def keeping_every_class(labels: Callable[[], Iterable[pa.ChunkedArray]]) -> Correction:
+def keeping_every_class(labels: Callable[[], Iterable[pa.ChunkedArray]]) -> HoldoutCorrection:
     """Make a correction that trains on all units of a class which would otherwise be held out whole."""
 
     def by_row() -> Iterable[tuple[slice, pa.Array, Places]]:
@@ -124,7 +124,7 @@ def keeping_every_class(labels: Callable[[], Iterable[pa.ChunkedArray]]) -> Corr
             yield slice(start, start + len(target)), *_labels_by_row(target)
             start += len(target)
 
-    def correct(is_held: DiskArray, units: Units) -> DiskArray:
+    def correct(is_held: DiskArray, units: HoldoutUnits) -> DiskArray:
         trained = LevelCounts()
         held = LevelCounts()
         for span, found, rows in by_row():
@@ -143,8 +143,8 @@ def keeping_every_class(labels: Callable[[], Iterable[pa.ChunkedArray]]) -> Corr
 
 def _changing_sides(past: DiskArray, share: float) -> tuple[float, float]:
     """The shares of old training rows to hold out, and of old dev rows to train on, as after a new dev_fraction."""
-    held = count_rows(lambda block: block == Past.HELD_OUT, past)
-    trained = count_rows(lambda block: block == Past.TRAINED, past)
+    held = count_rows(lambda block: block == PreviousSplit.HELD_OUT, past)
+    trained = count_rows(lambda block: block == PreviousSplit.TRAINED, past)
     wanted = share * (held + trained)
     is_off = abs(held - wanted) > max(_CHANCE_ERRORS * math.sqrt(wanted), _TOLERATED_SHARE * wanted)
     if is_off or (wanted and not held):

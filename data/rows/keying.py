@@ -12,20 +12,20 @@ from shardfit.core.errors import InputError, listed
 from shardfit.data.rows.ages import Ageing, Timeline, apply_ages
 from shardfit.data.rows.disk_array import (
     DiskArray,
+    aggregate_by_hash,
     concatenated,
     copy_numbers,
     count_rows,
     is_among,
     mapped_rows,
-    over_equal,
     positions,
     selected,
 )
 from shardfit.data.rows.holdout import (
     REFERENCE_SHARE,
-    Correction,
-    Past,
-    Units,
+    HoldoutCorrection,
+    HoldoutUnits,
+    PreviousSplit,
     halves,
     held_out_by_hash,
     newest_rows,
@@ -34,7 +34,7 @@ from shardfit.data.rows.holdout import (
 from shardfit.data.rows.keyed_rows import KeyedRows, Lineage, RowIndex, RowSource
 from shardfit.data.rows.keys import RowKeys, count_changes, hand_out_keys
 from shardfit.data.rows.marks import RowMark, count_marked, has, marked, with_marks
-from shardfit.data.rows.matching import UNPAIRED, Matching, RowId, Trust
+from shardfit.data.rows.matching import UNPAIRED, IdTrust, Matching, RowId
 from shardfit.data.rows.updates import dev_rows_of_an_update
 from shardfit.data.rows.values import HASHED, TIME, RowValues
 from shardfit.data.rows.variants import is_mostly_seen, without_seen_rows
@@ -60,7 +60,7 @@ class FoundRows:
     # The column by which the newest rows are held out, and each row's value of it.
     time: str | None = None
     times: DiskArray | None = None
-    correction: Correction | None = None
+    correction: HoldoutCorrection | None = None
     # The bytes that keeping each row takes, if they count. Reference rows are then dev rows.
     sizes: DiskArray | None = None
     notices: Sequence[str] = ()
@@ -184,7 +184,7 @@ class Keying:
         """Take the id that was given, or the one that the earlier night chose, or the first that no two rows share."""
         offered = [each for each in found.ids if not (self.earlier and _titles(each)[0] in self.earlier.renumbered)]
         for row_id in found.ids:
-            if row_id.trust is not Trust.CHECKED or (self.earlier and _titles(row_id) == self.earlier.key_columns):
+            if row_id.trust is not IdTrust.CHECKED or (self.earlier and _titles(row_id) == self.earlier.key_columns):
                 return row_id
         for row_id in offered:
             ids = found.values.only(row_id.columns).hashes()
@@ -199,7 +199,7 @@ class Keying:
     def _hand_out_keys(self, found: FoundRows, row_id: RowId | None, matching: Matching | None) -> RowKeys:
         ids = found.values.only(row_id.columns).hashes() if row_id else None
         copies = found.copies
-        if ids is not None and row_id and row_id.trust is not Trust.UNLESS_MOVED:
+        if ids is not None and row_id and row_id.trust is not IdTrust.UNLESS_MOVED:
             copies = _whole_rows(found, ids)
         earlier = (matching, self.earlier.lineage.keys) if matching and self.earlier else None
         return hand_out_keys(copies, ids, earlier)
@@ -219,9 +219,9 @@ class Keying:
             is_reference = self._reference_rows(found, keyed.keys, units, is_dev, is_kept)
         is_reserved = concatenated(mapped_rows(np.logical_or, is_reference, was_reference).head(count), in_dev_files)
         in_turns = DiskArray.holding(np.arange(len(in_dev_files)) % 2 == 1)
-        is_seen = mapped_rows(lambda each: each == Past.TRAINED, past)
+        is_seen = mapped_rows(lambda each: each == PreviousSplit.TRAINED, past)
         for span in units.past.spans():
-            is_seen[span] = units.past[span] == Past.TRAINED
+            is_seen[span] = units.past[span] == PreviousSplit.TRAINED
         flags = {
             RowMark.TRAIN: mapped_rows(
                 lambda used, dev, reserved: used & ~dev & ~reserved, is_used, is_dev, is_reserved
@@ -254,22 +254,22 @@ class Keying:
         was_by_time = bool(self.earlier and self.earlier.time)
         if found.time and not was_by_time:
             # Rows that were held out at random lie among the model's own, which it can interpolate.
-            held = Past.TRAINED
+            held = PreviousSplit.TRAINED
         elif was_by_time and not found.time:
-            held = Past.NEW
+            held = PreviousSplit.NEW
         else:
-            held = Past.HELD_OUT
-        return np.select([was_trained, was_dev], [Past.TRAINED, held], Past.NEW).astype(np.int8)
+            held = PreviousSplit.HELD_OUT
+        return np.select([was_trained, was_dev], [PreviousSplit.TRAINED, held], PreviousSplit.NEW).astype(np.int8)
 
-    def _units(self, found: FoundRows, past: DiskArray) -> Units:
+    def _units(self, found: FoundRows, past: DiskArray) -> HoldoutUnits:
         times = None if found.times is None else found.times.head(len(past))
         if found.groups is None:
-            return Units(found.draws.head(len(past)), past, times, are_groups=False)
+            return HoldoutUnits(found.draws.head(len(past)), past, times, are_groups=False)
         groups = found.groups.head(len(past))
-        starts = None if times is None else over_equal(groups, times, "min")
-        return Units(groups, over_equal(groups, past, "max"), starts, are_groups=True)
+        starts = None if times is None else aggregate_by_hash(groups, times, "min")
+        return HoldoutUnits(groups, aggregate_by_hash(groups, past, "max"), starts, are_groups=True)
 
-    def _held_out(self, found: FoundRows, units: Units, is_kept: DiskArray) -> DiskArray:
+    def _held_out(self, found: FoundRows, units: HoldoutUnits, is_kept: DiskArray) -> DiskArray:
         task = self.task
         if not task.holds_rows_out:
             return DiskArray(len(units.draws), bool)
@@ -285,7 +285,7 @@ class Keying:
         return mapped_rows(np.logical_and, is_held, is_kept)
 
     def _reference_rows(
-        self, found: FoundRows, keys: DiskArray, units: Units, is_dev: DiskArray, is_kept: DiskArray
+        self, found: FoundRows, keys: DiskArray, units: HoldoutUnits, is_dev: DiskArray, is_kept: DiskArray
     ) -> DiskArray:
         """Draw them from the dev rows if those are a fair sample, which costs no training row before a refit."""
         count = found.training_file_rows
@@ -320,7 +320,7 @@ class Keying:
             own_keys = self._keys_in(start, found, row_id)
             is_seen = is_among(own_keys, trained)
             if found.groups is not None:
-                is_seen = over_equal(found.groups, is_seen, "max")
+                is_seen = aggregate_by_hash(found.groups, is_seen, "max")
             trained = concatenated(trained, selected(lineage.keys, is_seen))
         dev = count_marked(lineage.marks, RowMark.DEV)
         seen = count_rows(lambda marks, own: has(marks, RowMark.DEV) & own, lineage.marks, is_seen)

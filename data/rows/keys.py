@@ -8,13 +8,13 @@ import pandas as pd
 
 from shardfit.data.rows.disk_array import (
     DiskArray,
+    aggregate_by_hash,
     concatenated,
     copy_numbers,
     count_rows,
-    filled_from,
+    fill_missing,
     is_among,
     mapped_rows,
-    over_equal,
 )
 from shardfit.data.rows.marks import MARKS_TYPE, RowMark, count_marked, marked, with_marks
 from shardfit.data.rows.matching import UNPAIRED, Matching
@@ -38,7 +38,7 @@ def hand_out_keys(copies: DiskArray, ids: DiskArray | None, earlier: tuple[Match
     is_copy = mapped_rows(lambda numbers: numbers > 0, copy_numbers(copies))
     keys = concatenated(copies)
     if ids is not None:
-        keys = filled_from(ids, copies)
+        keys = fill_missing(ids, copies)
     is_old = is_changed = DiskArray(len(copies), bool)
     old_keys = DiskArray(0, np.uint64)
     if earlier:
@@ -49,13 +49,15 @@ def hand_out_keys(copies: DiskArray, ids: DiskArray | None, earlier: tuple[Match
     is_repeated = DiskArray(len(copies), bool)
     if count_rows(np.asarray, is_copy):
         # A copy of an old row is the one that repeats, even if it stands first.
-        has_old_copy = over_equal(copies, is_old, "max")
+        has_old_copy = aggregate_by_hash(copies, is_old, "max")
         is_repeated = mapped_rows(lambda old, copy, known: ~old & (copy | known), is_old, is_copy, has_old_copy)
     is_new = mapped_rows(lambda old, repeated: ~old & ~repeated, is_old, is_repeated)
     if earlier or ids is not None:
         keys = _without_clashes(keys, is_new, copies, old_keys)
     if count_rows(np.asarray, is_repeated):
-        originals = over_equal(copies, mapped_rows(np.multiply, keys, mapped_rows(np.invert, is_repeated)), "max")
+        originals = aggregate_by_hash(
+            copies, mapped_rows(np.multiply, keys, mapped_rows(np.invert, is_repeated)), "max"
+        )
         keys = mapped_rows(np.where, is_repeated, originals, keys)
     flags = {RowMark.NEW: is_new, RowMark.CHANGED: is_changed, RowMark.REPEATED: is_repeated}
     return RowKeys(keys, with_marks(DiskArray(len(keys), MARKS_TYPE), flags))

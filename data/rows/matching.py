@@ -43,7 +43,7 @@ _LEAST_NEAR_SHARE = 0.9
 _NEARER = 5
 
 
-class Trust(Enum):
+class IdTrust(Enum):
     """How far an id is believed."""
 
     # The user named it, so it alone says which row is which.
@@ -59,7 +59,7 @@ class RowId:
     """The hashed columns that make up an id."""
 
     columns: Sequence[str]
-    trust: Trust
+    trust: IdTrust
 
 
 class Pairs:
@@ -138,7 +138,7 @@ class Matching:
         by_id = self._by_id(row_id) if row_id else None
         self.is_renumbered = row_id is not None and by_id is None
         self.pairs = by_id or self._with_pairs_in_order(self._by_values(Pairs(old.rows, new.rows), only_distinct=False))
-        self._is_by_named_key = row_id is not None and row_id.trust is Trust.FULL
+        self._is_by_named_key = row_id is not None and row_id.trust is IdTrust.FULL
         if are_timed and not self._is_by_named_key:
             self._part_rows_of_other_times()
 
@@ -170,12 +170,12 @@ class Matching:
             return unchanged
         pairs = unchanged.copy()
         pairs.add(old_ids, new_ids)
-        if row_id.trust is Trust.FULL:
+        if row_id.trust is IdTrust.FULL:
             return pairs
-        if row_id.trust is Trust.CHECKED and self._is_numbered_afresh(unchanged, pairs):
+        if row_id.trust is IdTrust.CHECKED and self._is_numbered_afresh(unchanged, pairs):
             return None
         unchanged.add(old_contents, new_contents, only_distinct=True)
-        if row_id.trust is Trust.UNLESS_MOVED:
+        if row_id.trust is IdTrust.UNLESS_MOVED:
             old, new = self._only_inputs()
             # A copy that kept its name does not make the one that moved doubtful.
             unpaired = mapped_rows(np.multiply, old.hashes(), mapped_rows(np.invert, unchanged.is_taken))

@@ -23,7 +23,7 @@ FILE_HASH = " file"
 _REFERENCE = "reference"
 
 
-class _Kept(Record):
+class _ReferenceIndex(Record):
     table: Block
     # Whole files, by name.
     files: dict[str, Block]
@@ -43,7 +43,9 @@ class ReferenceRows:
         """`table` has each row's KEY. `files` are among the blocks, and the table has FILE_HASH if each is a row."""
         holds_other_rows = bool(files) and FILE_HASH not in table.column_names
         block = self.rows.blocks.write(_REFERENCE, table)
-        self._publish(_Kept(table=block, files=files or {}, holds_other_rows=holds_other_rows, checked=self.rows.name))
+        self._publish(
+            _ReferenceIndex(table=block, files=files or {}, holds_other_rows=holds_other_rows, checked=self.rows.name)
+        )
 
     def read(self) -> tuple[pa.Table, dict[str, Block]] | None:
         """Return the rows and their files, or None if the version has none."""
@@ -83,13 +85,13 @@ class ReferenceRows:
     def delete(self) -> None:
         self._folder.delete([self._file])
 
-    def _kept(self) -> _Kept | None:
+    def _kept(self) -> _ReferenceIndex | None:
         try:
-            return read_record(self._folder, self._file, TypeAdapter(_Kept))
+            return read_record(self._folder, self._file, TypeAdapter(_ReferenceIndex))
         except FileNotFoundError:
             return None
 
-    def _publish(self, kept: _Kept) -> None:
+    def _publish(self, kept: _ReferenceIndex) -> None:
         self._folder.write(self._file, pack_record(kept))
 
     @property

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from shardfit.core.seeds import derive_seed
 from shardfit.data.rows.ages import weights_of
 from shardfit.data.rows.disk_array import DiskArray, count_rows, mapped_rows
-from shardfit.data.rows.holdout import Units, newest_rows
+from shardfit.data.rows.holdout import HoldoutUnits, newest_rows
 from shardfit.data.rows.keyed_rows import KeyedRows, Lineage, Updates
 from shardfit.data.rows.marks import RowMark, has, marked, with_marks
 from shardfit.data.rows.values import rehashed, uniform
@@ -21,7 +21,7 @@ _FEWEST_OLD_ROWS = 2_000
 _MOST_OLD_SHARE = 1 / 3
 
 
-def dev_rows_of_an_update(marks: DiskArray, by_time: Units | None) -> DiskArray:
+def dev_rows_of_an_update(marks: DiskArray, by_time: HoldoutUnits | None) -> DiskArray:
     """Pick the dev rows that the champion has not learnt. `by_time` has the units if the newest are held out.
 
     Then nearly all of tonight's new rows are dev rows. Only their newer half is taken, so that it shows what an update

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shardfit.configs.reading import ReadConfig
 from shardfit.core.errors import InputError
 from shardfit.data.values.durations import written_durations
-from shardfit.data.values.notation import Marks
+from shardfit.data.values.notation import DecimalMarks
 from shardfit.data.values.number_forms import Flags, Floats, parse_numbers
 from shardfit.data.values.rows import MIXED, Rows, text_values
 from shardfit.data.values.suffixes import without_suffix
@@ -53,7 +53,7 @@ class Texts:
         """How many rows have each distinct value."""
         return np.bincount(self.codes, minlength=len(self.distinct))
 
-    def read_by(self, marks: Marks) -> Floats:
+    def read_by(self, marks: DecimalMarks) -> Floats:
         """Return each distinct value's number in this notation, or NaN."""
         numbers = self.numbers.by(marks.decimal) if marks.decimal else self.numbers.by_either
         for sign, where in self.numbers.in_doubt.items():
@@ -130,7 +130,7 @@ def read_cells(rows: Rows, name: str, read: ReadConfig, known: Collection[str] =
         return _from_numbers(column, read)
     blanks = ["", *read.missing, *SHEET_ERRORS.difference(known)]
     if pa.types.is_decimal(column.type):
-        return replace(_from_text(column.cast(pa.string()), read, blanks, Marks.throughout(".")), texts=None)
+        return replace(_from_text(column.cast(pa.string()), read, blanks, DecimalMarks.throughout(".")), texts=None)
     marks = marks_for(rows, name, read)
     suffix = rows.notation.knows.form_of(name).suffix
     if column.type == MIXED:
@@ -146,9 +146,9 @@ def read_cells(rows: Rows, name: str, read: ReadConfig, known: Collection[str] =
     return _from_text(text, read, blanks, marks, suffix)
 
 
-def marks_for(rows: Rows, name: str, read: ReadConfig) -> Marks:
+def marks_for(rows: Rows, name: str, read: ReadConfig) -> DecimalMarks:
     """Return a column's decimal marks: those of read.decimal, or else those that the file and the model show."""
-    return Marks.throughout(read.decimal) if read.decimal else rows.notation.marks_of(name)
+    return DecimalMarks.throughout(read.decimal) if read.decimal else rows.notation.marks_of(name)
 
 
 def typed_numbers(
@@ -190,7 +190,7 @@ def _from_numbers(column: pa.Array, read: ReadConfig) -> Cells:
     return Cells(column, numbers, nowhere, nowhere)
 
 
-def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: Marks, suffix: str = "") -> Cells:
+def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: DecimalMarks, suffix: str = "") -> Cells:
     """Read a column of text, in which `blanks` are missing and numbers may end in `suffix`."""
     texts = Texts(column, suffix)
     distinct = texts.distinct
@@ -208,12 +208,12 @@ def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: Mar
     return Cells(values, np.where(missing, np.nan, numbers)[codes], is_word[codes], is_unsure[codes], texts)
 
 
-def _from_mixed(column: pa.StructArray, read: ReadConfig, blanks: list[str], marks: Marks, suffix: str) -> Cells:
+def _from_mixed(column: pa.StructArray, read: ReadConfig, blanks: list[str], marks: DecimalMarks, suffix: str) -> Cells:
     """Read a column that has both text and stored numbers. The `marks` apply only to the text."""
     text, units = column.flatten()
     is_stored = np.asarray(units.is_valid())
     typed = _from_text(text_values(column), read, blanks, marks, suffix)
-    stored = _from_text(pc.if_else(is_stored, text, _NO_TEXT), read, blanks, Marks.throughout("."))
+    stored = _from_text(pc.if_else(is_stored, text, _NO_TEXT), read, blanks, DecimalMarks.throughout("."))
     return replace(
         typed,
         values=pc.coalesce(stored.values, typed.values),

@@ -101,7 +101,7 @@ class _NewMark(NamedTuple):
     is_plain: bool
 
 
-class Marks(NamedTuple):
+class DecimalMarks(NamedTuple):
     """A column's decimal mark, and the mark by which to read 1.234 and 1,234, for each sign that is settled.
 
     With no decimal mark, each number that has one reading shows its own.
@@ -164,24 +164,24 @@ class Notation:
             return "day_first" if given == "month_first" and list(shown.rows) == ["day_first"] else given
         return shown.order_against(self.knows.dotted or "day_first") if shown.choice else self.knows.dotted
 
-    def marks_of(self, name: str) -> Marks:
+    def marks_of(self, name: str) -> DecimalMarks:
         """Return the marks by which to read a column's numbers."""
         known = self.knows.form_of(name)
         shown = self.marks_shown(name)
         if shown and shown.choice:
             own = cast(Mark, shown.choice)
             if known.decimal in (None, own) or shown.is_plain:
-                return Marks.throughout(own)
+                return DecimalMarks.throughout(own)
             # A few values contradict the model. They settle their own sign only if the separator backs them up.
             if own == self._separators_mark and own not in known.met:
-                return Marks(own, {own: own})
-            return Marks(own, {})
+                return DecimalMarks(own, {own: own})
+            return DecimalMarks(own, {})
         settled = {sign: mark for sign in MARKS if (mark := self._settle(sign, known))}
         if self.is_by_row:
-            return Marks(None, settled)
+            return DecimalMarks(None, settled)
         if self._new_mark.mark:
-            return Marks(self._new_mark.mark, settled)
-        return Marks("," if known.decimal == "," else ".", settled)
+            return DecimalMarks(self._new_mark.mark, settled)
+        return DecimalMarks("," if known.decimal == "," else ".", settled)
 
     def _settle(self, sign: Mark, known: NumberForm) -> Mark | None:
         """Choose the decimal mark for values such as 1.234 with this `sign`, in a column that shows no mark itself.

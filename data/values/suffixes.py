@@ -52,6 +52,6 @@ def unit_of(suffix: str) -> str:
     return letters.casefold()
 
 
-def is_a_multiple(suffix: str) -> bool:
+def is_a_multiplier(suffix: str) -> bool:
     """Say whether a bare number beside those with this suffix is on another scale, as 300 is beside 12k."""
     return bool(_MULTIPLE.match(suffix))

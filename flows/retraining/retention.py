@@ -40,7 +40,7 @@ def apply_retention(registry: Registry, keep: int, lease_seconds: float) -> list
     while True:
         spare = _spare_versions(registry, keep, folders)
         numbers = [number for number, decision in registry.promotions.items() if decision.folder in spare]
-        if registry.give_up(set(numbers)):
+        if registry.log_removal(set(numbers)):
             break
     for name in spare:
         delete_version(registry.folders / name)

@@ -12,7 +12,7 @@ from shardfit.core.errors import InputError
 from shardfit.core.locations import is_local
 from shardfit.data.datasets.task_files import find_task_files, header_memory, look_up_sources
 from shardfit.data.sql.delta import with_delta_queries
-from shardfit.storage.fs.permissions import close_like
+from shardfit.storage.fs.permissions import restrict_like
 from shardfit.storage.fs.reserve import release_reserve
 from shardfit.storage.fs.sources import Source, find_sources
 from shardfit.storage.fs.store import Store
@@ -98,7 +98,7 @@ def _close_store(config: Config, sources: Iterable[Source]) -> None:
     others = filter(None, [config.model.encoder.vectors, config.model.init_from])
     paths += [str(path) for url in others if is_local(url) and (path := Store(url).local_path) and path.exists()]
     try:
-        close_like(home, paths)
+        restrict_like(home, paths)
     except OSError as error:
         raise InputError(
             f"store: {home} is open to users who cannot read the training files, and cannot be closed: "

@@ -16,7 +16,7 @@ from shardfit.learning.metrics.tallies import headline_of
 from shardfit.learning.training.replica import StepRecord
 from shardfit.storage.runs.replay_results import IDLE, PROMOTED, ReplayedNight
 from shardfit.storage.runs.results import Trial
-from shardfit.storage.runs.run_log import Checkpoint, EpochEnd
+from shardfit.storage.runs.run_log import EpochEnd, RunCheckpoint
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class EpochDone:
     max_epochs: int
     is_best: bool
     seconds_left: float
-    checkpoint: Checkpoint
+    checkpoint: RunCheckpoint
     level: ClassVar[int] = logging.INFO
 
     @property

@@ -17,7 +17,7 @@ from shardfit.learning.batching.planning import Round
 from shardfit.storage.fs.blocks import block_label
 from shardfit.storage.runs.mailbox import Mailbox
 from shardfit.storage.runs.run import Run
-from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.storage.runs.run_log import RunCheckpoint
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.allreduce import AllReduceJob, AllReduceResult
 from shardfit.tasks.jobs.checkpoints import checkpoint_with
@@ -35,7 +35,7 @@ class AllReduceRounds:
         self._run = run
         self._route = spec.config.compute.route
 
-    def __call__(self, round_: Round, before: Checkpoint, meanwhile: Callable[[], None]) -> FinishedRound:
+    def __call__(self, round_: Round, before: RunCheckpoint, meanwhile: Callable[[], None]) -> FinishedRound:
         started = time.perf_counter()
         results = self._results(round_, before, meanwhile)
         route = results[0].route
@@ -45,7 +45,7 @@ class AllReduceRounds:
         reports = [report for result in results for report in result.reports]
         return finished_round(round_, checkpoint, reports, started, route=route)
 
-    def _results(self, round_: Round, before: Checkpoint, meanwhile: Callable[[], None]) -> list[AllReduceResult]:
+    def _results(self, round_: Round, before: RunCheckpoint, meanwhile: Callable[[], None]) -> list[AllReduceResult]:
         losses = 0
         while True:
             try:
@@ -64,7 +64,7 @@ class AllReduceRounds:
 
 
 def _attempt(
-    engine: Engine, spec: RunSpec, round_: Round, before: Checkpoint, route: Route, meanwhile: Callable[[], None]
+    engine: Engine, spec: RunSpec, round_: Round, before: RunCheckpoint, route: Route, meanwhile: Callable[[], None]
 ) -> list[AllReduceResult]:
     workers = engine.workers(min(len(round_.shards), tasks_at_once()))
     mailbox = Mailbox(spec.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))

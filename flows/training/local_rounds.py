@@ -11,7 +11,7 @@ from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.planning import Round
 from shardfit.learning.sync.outer_step import OuterStep
 from shardfit.storage.runs.run import Run
-from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.storage.runs.run_log import RunCheckpoint
 from shardfit.storage.runs.traffic import ROUNDS_BETWEEN_STATES, writes_every_state
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.reduce import StatesJob, checkpoint_after, reduce_jobs
@@ -31,7 +31,7 @@ class LocalRounds:
         # The time that the busiest worker spent in the steps of the last round.
         self._seconds = 0.0
 
-    def __call__(self, round_: Round, before: Checkpoint, meanwhile: Callable[[], None]) -> FinishedRound:
+    def __call__(self, round_: Round, before: RunCheckpoint, meanwhile: Callable[[], None]) -> FinishedRound:
         engine = self._engine
         spec = self._spec
         parallel = self._spec.config.parallel

@@ -11,7 +11,7 @@ from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.epoch_sizes import tuned_fraction
 from shardfit.learning.batching.planning import Round, Shard
 from shardfit.storage.runs.run import Run
-from shardfit.storage.runs.run_log import Checkpoint, Manifest, Stint
+from shardfit.storage.runs.run_log import RoundEnd, RunCheckpoint, Stint
 from shardfit.tasks.jobs.local_steps import Report
 
 
@@ -30,7 +30,7 @@ def rows_in(shards: Iterable[Shard]) -> Counter[str]:
 @dataclass(frozen=True)
 class FinishedRound:
     round: Round
-    manifest: Manifest
+    manifest: RoundEnd
     reports: Sequence[Report]
 
     def commit(self, spec: RunSpec, run: Run) -> None:
@@ -39,14 +39,14 @@ class FinishedRound:
 
 
 def finished_round(
-    round_: Round, checkpoint: Checkpoint, reports: Sequence[Report], started: float, **facts: Any
+    round_: Round, checkpoint: RunCheckpoint, reports: Sequence[Report], started: float, **facts: Any
 ) -> FinishedRound:
     """`facts` are further fields of the manifest."""
     by_worker: dict[str, float] = {}
     for report in reports:
         by_worker[report.worker] = by_worker.get(report.worker, 0.0) + report.seconds
     steps: Mapping[int, int] = {report.shard.number: sum(report.shard.steps.values()) for report in reports}
-    manifest = Manifest(
+    manifest = RoundEnd(
         round=round_.number,
         epoch=round_.epoch,
         span=round_.span,

@@ -40,7 +40,7 @@ from shardfit.kinds.protocol import Challenger, Night, Refit, Review
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.promotion.evidence import Comparison
-from shardfit.storage.fs.file_hashes import FileMemory
+from shardfit.storage.fs.file_hashes import FileCache
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.sources import Source
 from shardfit.storage.fs.store import Store
@@ -53,7 +53,7 @@ class _TaskSources:
     """One task's files by split. All settings that are tried on them share their hashes."""
 
     splits: Mapping[str, Sequence[Source]]
-    memory: FileMemory
+    memory: FileCache
 
     @cached_property
     def hashes(self) -> list[str]:

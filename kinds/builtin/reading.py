@@ -16,11 +16,11 @@ from shardfit.data.columns.layout import Layout
 from shardfit.data.datasets.identity import inherited_schema
 from shardfit.data.datasets.task_files import FileIds, TaskFiles
 from shardfit.data.rows.ages import Timeline
-from shardfit.data.rows.disk_array import DiskArray, Places, copy_numbers, count_rows, filled_from, mapped_rows
+from shardfit.data.rows.disk_array import DiskArray, Places, copy_numbers, count_rows, fill_missing, mapped_rows
 from shardfit.data.rows.holdout import keeping_every_class
 from shardfit.data.rows.keyed_rows import RowBlocks, RowSource
 from shardfit.data.rows.keying import FoundRows
-from shardfit.data.rows.matching import RowId, Trust
+from shardfit.data.rows.matching import IdTrust, RowId
 from shardfit.data.rows.moved_values import with_simplified_texts
 from shardfit.data.rows.packed_numbers import unpacked
 from shardfit.data.rows.spill import RowsSpill
@@ -117,7 +117,7 @@ def _found_rows(
     groups = times = None
     if group:
         # A row that has no value is a group of its own.
-        groups = filled_from(_column(typed, HASHED + group, np.uint64), draws.head(count))
+        groups = fill_missing(_column(typed, HASHED + group, np.uint64), draws.head(count))
         if not count_rows(lambda hashes: hashes != groups[:1], groups):
             raise InputError(
                 f"{files.key}.group is {group!r}, which has one value in all rows, so none can be held out. Name "
@@ -136,9 +136,9 @@ def _found_rows(
     correction = None
     if not task.kind.predicts_numbers:
         correction = keeping_every_class(lambda: (table[TARGET] for table in typed.tables("train")))
-    row_ids = [RowId([HASHED + name], Trust.CHECKED) for name in corpus.key_columns]
+    row_ids = [RowId([HASHED + name], IdTrust.CHECKED) for name in corpus.key_columns]
     if task.key:
-        row_ids = [RowId([HASHED + name for name in task.key], Trust.FULL)]
+        row_ids = [RowId([HASHED + name for name in task.key], IdTrust.FULL)]
     stored = {name: segment for split in segments.values() for name, segment in split.items()}
     blocks = [block for segment in stored.values() for block in segment.blocks]
     blocks += [split.files for split in typed.parsed.splits.values()]

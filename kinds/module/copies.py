@@ -18,7 +18,7 @@ from shardfit.kinds.module.files import DEPENDS, ItemFiles, StoredFile
 from shardfit.kinds.module.streaming import FileStream
 from shardfit.learning.runtime.read_files import is_cached, noting_reads
 from shardfit.storage.fs.chunk_cache import cache_folder
-from shardfit.storage.fs.sources import Source, below, download
+from shardfit.storage.fs.sources import Source, download, safe_relative_path
 from shardfit.storage.fs.store import DRAFT, Store, whole_file
 
 _STALE_DRAFT_SECONDS = 24 * 3600
@@ -111,7 +111,7 @@ class LocalCopies:
         return self._folder / bytes.fromhex(file.sha256).hex()
 
     def _fetch(self, file: StoredFile, source: Source) -> Path:
-        path = self._tree / below(source.path)
+        path = self._tree / safe_relative_path(source.path)
         kept = self._kept(file)
         path.parent.mkdir(parents=True, exist_ok=True)
         while not path.exists():

@@ -13,7 +13,7 @@ from shardfit.core.records import Record
 from shardfit.data.datasets.task_files import file_memory
 from shardfit.learning.runtime.read_files import is_cached, native_files
 from shardfit.learning.runtime.trees import leaves_of
-from shardfit.storage.fs.file_hashes import FileMemory, hashes_of
+from shardfit.storage.fs.file_hashes import FileCache, hashes_of
 from shardfit.storage.fs.sources import Source, find_sources
 
 DEPENDS = "depends"
@@ -73,7 +73,7 @@ class ItemFiles:
         return {each.name: sources[each.name] for each, now in zip(present, hashes, strict=True) if now == each.sha256}
 
     @property
-    def _memory(self) -> FileMemory:
+    def _memory(self) -> FileCache:
         return file_memory(self.config, "files")
 
 

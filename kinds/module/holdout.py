@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardfit.core.errors import InputError
 from shardfit.data.rows.disk_array import DiskArray, count_rows
-from shardfit.data.rows.holdout import Correction, Past, Units
+from shardfit.data.rows.holdout import HoldoutCorrection, HoldoutUnits, PreviousSplit
 from shardfit.kinds.module.files import StoredFile
 
 Files = Sequence[StoredFile]
@@ -40,10 +40,10 @@ def are_few(files: Files) -> bool:
     return len(set(group_names(files))) < FEWEST_FILES
 
 
-def every_class_on_both_sides(files: Files) -> Correction:
+def every_class_on_both_sides(files: Files) -> HoldoutCorrection:
     """Make a correction that holds out a group of each class, never all its groups, and no copy of a training file."""
 
-    def correct(is_held: DiskArray, units: Units) -> DiskArray:
+    def correct(is_held: DiskArray, units: HoldoutUnits) -> DiskArray:
         draws = units.draws[:].tolist()
         groups: dict[int, list[StoredFile]] = defaultdict(list)
         for draw, file in zip(draws, files, strict=True):
@@ -57,7 +57,7 @@ def every_class_on_both_sides(files: Files) -> Correction:
                 by_folder[file.path.parent].append(draw)
         classes = list(by_folder.values()) if median(map(len, by_folder.values())) >= _FILES_OF_A_CLASS else []
         copies = Counter(file.sha256 for file in files)
-        free = set(units.draws[:][units.past[:] != Past.TRAINED].tolist())
+        free = set(units.draws[:][units.past[:] != PreviousSplit.TRAINED].tolist())
         candidates = {draw for draw in free if any(copies[file.sha256] == 1 for file in groups[draw])}
         for members in (*classes, list(groups)):
             if len(set(members)) > 1 and chosen.isdisjoint(members):
@@ -70,12 +70,12 @@ def every_class_on_both_sides(files: Files) -> Correction:
     return correct
 
 
-def some_left_to_train_on(is_held: DiskArray, units: Units) -> DiskArray:
+def some_left_to_train_on(is_held: DiskArray, units: HoldoutUnits) -> DiskArray:
     """A correction that holds no item out if it would be all of them."""
     return is_held if count_rows(np.invert, is_held) else DiskArray(len(is_held), bool)
 
 
-def newest_files(files: Files, share: float, key: str) -> Correction:
+def newest_files(files: Files, share: float, key: str) -> HoldoutCorrection:
     """Make a correction that holds out the newest `share` of the files, by the numbers in their paths."""
     dates = [tuple(map(int, re.findall(r"\d+", file.name))) for file in files]
     distinct = sorted(set(dates))
@@ -89,17 +89,17 @@ def newest_files(files: Files, share: float, key: str) -> Correction:
     return lambda is_held, units: DiskArray.holding(is_newest)
 
 
-def whole_stretches(overlap: int, share: float) -> Correction:
+def whole_stretches(overlap: int, share: float) -> HoldoutCorrection:
     """Make a correction that holds out new windows in stretches, which are long enough to lose both their ends."""
 
-    def correct(is_held: DiskArray, units: Units) -> DiskArray:
+    def correct(is_held: DiskArray, units: HoldoutUnits) -> DiskArray:
         past = units.past[:]
-        held = past == Past.HELD_OUT
-        if not (held & ~within(overlap, past == Past.TRAINED)).any():
+        held = past == PreviousSplit.HELD_OUT
+        if not (held & ~within(overlap, past == PreviousSplit.TRAINED)).any():
             # An earlier model held out single windows, so the sides are drawn afresh.
             held[:] = False
-            past = np.full_like(past, Past.NEW)
-        edges = np.flatnonzero(np.diff(np.concatenate([[False], past == Past.NEW, [False]])))
+            past = np.full_like(past, PreviousSplit.NEW)
+        edges = np.flatnonzero(np.diff(np.concatenate([[False], past == PreviousSplit.NEW, [False]])))
         for start, stop in edges.reshape(-1, 2):
             wanted = share * (stop - start)
             count = int(np.clip(wanted // (2 * overlap), 1, _MOST_STRETCHES))

@@ -22,7 +22,7 @@ from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.traits import Traits, folders_of
 from shardfit.storage.fs.blocks import Block, is_intact, read_verified
-from shardfit.storage.fs.sources import below
+from shardfit.storage.fs.sources import safe_relative_path
 
 _ITEM = "item"
 
@@ -84,7 +84,7 @@ def _laid_out(rows: KeyedRows, folder: Path, traits: Traits) -> KeptItems | None
     if (found := ReferenceRows(rows).read()) is None:
         return None
     table, files = found
-    paths = [folder / below(name) for name in files]
+    paths = [folder / safe_relative_path(name) for name in files]
     if traits.folders not in (None, folders_of(paths)):
         return None
     for path, block in zip(paths, files.values(), strict=True):

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from shardfit.core.records import Record
 from shardfit.core.seeds import derive_seed
 from shardfit.data.rows.disk_array import DiskArray
-from shardfit.data.rows.holdout import Correction
+from shardfit.data.rows.holdout import HoldoutCorrection
 from shardfit.data.rows.keyed_rows import KeyedRows, Lineage, RowBlocks, RowIndex, RowSource
 from shardfit.data.rows.keying import EarlierRows, FoundRows
 from shardfit.data.rows.marks import MARKS_TYPE, RowMark, has
-from shardfit.data.rows.matching import RowId, Trust
+from shardfit.data.rows.matching import IdTrust, RowId
 from shardfit.data.rows.time_order import with_numbers_by_value, without_class_folders
 from shardfit.data.rows.values import HASHED, Hashes, RowValues, rehashed
 from shardfit.kinds.module.data import ItemData, Selection
@@ -119,7 +119,7 @@ class ItemRows:
 
 
 def files_as_rows(
-    splits: Splits, sizes: Mapping[str, int], seed: int, correction: Correction | None = None
+    splits: Splits, sizes: Mapping[str, int], seed: int, correction: HoldoutCorrection | None = None
 ) -> FoundRows:
     files = [*splits["train"], *splits.get("dev", ())]
     groups = [name for split in ("train", "dev") if split in splits for name in group_names(splits[split])]
@@ -130,7 +130,7 @@ def files_as_rows(
         draws=draws,
         copies=DiskArray.holding(_copies(files, groups, len(splits["train"]))),
         source=_source(Listing(files=_listed(splits), items=None)),
-        ids=[RowId([_NAME], Trust.UNLESS_MOVED)],
+        ids=[RowId([_NAME], IdTrust.UNLESS_MOVED)],
         groups=draws,
         correction=correction or every_class_on_both_sides(splits["train"]),
         sizes=DiskArray.holding(np.array([sizes[file.name] for file in files])),
@@ -142,7 +142,7 @@ def items_as_rows(splits: Splits, items: HashedItems, seed: int, share: float, b
     signed = np.concatenate(list(items.hashes.values()))
     stored = blocks.write_array("keys", DiskArray.holding(signed.view(np.uint64)))
     copies = signed
-    correction: Correction = some_left_to_train_on
+    correction: HoldoutCorrection = some_left_to_train_on
     if items.overlap:
         # A window's side follows from its place, so one that comes again is a row of its own.
         copies = signed + pd.Series(signed).groupby(signed).cumcount().to_numpy()

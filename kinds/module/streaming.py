@@ -23,7 +23,7 @@ from shardfit.learning.trials import leaks
 from shardfit.storage.fs.file_hashes import hashes_of
 from shardfit.storage.fs.json_records import digest, pack_record, read_record
 from shardfit.storage.fs.scratch_copies import Copy, ScratchCopies, scratch_copies_in
-from shardfit.storage.fs.sources import Source, below
+from shardfit.storage.fs.sources import Source, safe_relative_path
 from shardfit.storage.fs.store import Store
 
 # A batch may take items from two windows, while a third is fetched.
@@ -68,7 +68,7 @@ class FileStream:
         if is_local(source.location):
             return StreamedPath.of(Path(source.path), self, key)
         assert self.copies is not None
-        path = self.copies.folder / key / below(source.path)
+        path = self.copies.folder / key / safe_relative_path(source.path)
         self._remote[key] = source, file.sha256, path
         return StreamedPath.of(path, self, key)
 

@@ -21,7 +21,7 @@ class _Note(Record):
 
 
 @dataclass(frozen=True)
-class FileMemory:
+class FileCache:
     """One note on many files, since a note for each would take a request for each. A damaged one counts as empty."""
 
     folder: Store

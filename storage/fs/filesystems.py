@@ -41,7 +41,7 @@ def open_filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     return filesystem, path
 
 
-def patiently(url: str, request: Callable[[], Answer], seconds: float | None = None) -> Answer:
+def with_retries(url: str, request: Callable[[], Answer], seconds: float | None = None) -> Answer:
     """Make a request to the filesystem of a URL, and again after ever longer pauses while its error may pass."""
     if isinstance(open_filesystem(url)[0], LocalFileSystem):
         return request()
@@ -52,7 +52,7 @@ def patiently(url: str, request: Callable[[], Answer], seconds: float | None = N
             logging.getLogger(__name__).warning("%s", message)
 
     return Retrying(
-        retry=retry_if_exception(may_pass),
+        retry=retry_if_exception(is_transient),
         wait=wait_random_exponential(multiplier=0.2, max=10),
         stop=stop_after_delay(PATIENCE_SECONDS if seconds is None else seconds),
         sleep=_pause,
@@ -61,7 +61,7 @@ def patiently(url: str, request: Callable[[], Answer], seconds: float | None = N
     )(request)
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether the network or the server failed. A refusal is an answer, and asking again would not change it."""
     for cause in _causes(error):
         if isinstance(cause, (*_ANSWERS, ValueError, ShardfitError)) or not isinstance(cause, Exception):

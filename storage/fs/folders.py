@@ -26,7 +26,7 @@ def is_hidden(path: str, pattern: str) -> bool:
     )
 
 
-def describes_data(path: str) -> bool:
+def is_side_file(path: str) -> bool:
     return bool(_NOT_DATA.fullmatch(path.rpartition("/")[2]))
 
 

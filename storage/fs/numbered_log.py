@@ -44,12 +44,12 @@ Entry = TypeVar("Entry", bound=Dated)
 
 
 class NumberedLog(Generic[Entry]):
-    """If it `bears_damage`, an entry that cannot be read stands as the error that reading it gave."""
+    """If it `tolerates_damage`, an entry that cannot be read stands as the error that reading it gave."""
 
-    def __init__(self, folder: Store, kind: TypeAdapter[Entry], *, bears_damage: bool = False) -> None:
+    def __init__(self, folder: Store, kind: TypeAdapter[Entry], *, tolerates_damage: bool = False) -> None:
         self._folder = folder
         self._kind = kind
-        self._bears_damage = bears_damage
+        self._bears_damage = tolerates_damage
         self.entries: list[Entry | Claim | DamageError] = []
         # It rises whenever the entries may have changed.
         self.changes = 0

@@ -16,7 +16,7 @@ _ENTER = stat.S_IXOTH
 _MOST_LINKS = 40
 
 
-def close_like(folder: Path, files: Iterable[str]) -> None:
+def restrict_like(folder: Path, files: Iterable[str]) -> None:
     """Close a folder to its group, and to all others, unless they can read every one of the files."""
     facts = folder.stat()
     above = set(folder.resolve().parents)
@@ -55,7 +55,7 @@ def _has_access_list(path: str) -> bool:
     return False
 
 
-def behind_own_links(path: Path) -> Path:
+def resolve_own_links(path: Path) -> Path:
     """The file that a link names. Whoever else can write to its folder could aim one at any of our files."""
     for _ in range(_MOST_LINKS):
         if not path.is_symlink():
@@ -67,7 +67,7 @@ def behind_own_links(path: Path) -> Path:
 
 
 @contextmanager
-def taking_the_place_of(old: Path, draft: Path) -> Iterator[None]:
+def copying_permissions(old: Path, draft: Path) -> Iterator[None]:
     """If there is an old file, the draft is private while it is written, and then gets that file's owner and mode."""
     if not old.exists():
         yield

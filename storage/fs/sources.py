@@ -23,8 +23,8 @@ from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import InputError, ShardfitError
 from shardfit.core.locations import is_redacted, redacted
 from shardfit.storage.fs.bounded import Unpacked
-from shardfit.storage.fs.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
-from shardfit.storage.fs.folders import describes_data, is_hidden
+from shardfit.storage.fs.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, with_retries
+from shardfit.storage.fs.folders import is_hidden, is_side_file
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 
@@ -90,7 +90,7 @@ class Source:
 
     def _ask(self, request: Callable[[], Answer]) -> Answer:
         try:
-            return patiently(self.location, request)
+            return with_retries(self.location, request)
         except FileNotFoundError:
             raise InputError(
                 f"{self} does not exist on {socket.gethostname()}. Workers read the input themselves, so keep it "
@@ -103,7 +103,7 @@ class Source:
             raise InputError(redacted(message, self.location)) from None
 
 
-def below(path: str) -> Path:
+def safe_relative_path(path: str) -> Path:
     """A remote file's path, which cannot lead out of the folder that it is put in."""
     return Path(*(part for part in PurePosixPath(path.partition("?")[0]).parts if part.strip("./")))
 
@@ -170,7 +170,7 @@ def _expand(location: str, key: str, any_file: bool) -> list[Source]:
         return is_folder, {name: filesystem.info(name) if info.get("islink") else info for name, info in found.items()}
 
     try:
-        is_folder, found = patiently(location, look_up, FIRST_PATIENCE_SECONDS)
+        is_folder, found = with_retries(location, look_up, FIRST_PATIENCE_SECONDS)
     except FileNotFoundError:
         raise InputError(
             f"{key}: {redacted(location)} does not exist. Check the path; in a config, a relative one "
@@ -190,7 +190,7 @@ def _expand(location: str, key: str, any_file: bool) -> list[Source]:
     files = [
         name for name in files if not is_hidden(re.sub(r"/_+(?=[^/]+\.\w+$)", "/", name) if any_file else name, path)
     ]
-    files = [name for name in files if not (is_folder and (describes_data(name) or name.endswith("/")))]
+    files = [name for name in files if not (is_folder and (is_side_file(name) or name.endswith("/")))]
     if not files:
         problem = "is a folder with no data file. Add some" if is_folder else "matches no file. Check the pattern"
         raise InputError(f"{key}: {redacted(location)} {problem}.")
@@ -201,7 +201,9 @@ def is_delta_table(location: str) -> bool:
     filesystem, path = open_filesystem(location)
     log = f"{path.rstrip('/')}/_delta_log"
     try:
-        return not has_magic(path) and bool(patiently(location, lambda: filesystem.isdir(log), FIRST_PATIENCE_SECONDS))
+        return not has_magic(path) and bool(
+            with_retries(location, lambda: filesystem.isdir(log), FIRST_PATIENCE_SECONDS)
+        )
     except Exception as error:  # noqa: BLE001  Each filesystem library has exceptions of its own.
         raise InputError(redacted(f"Cannot reach {location}: {error}. Check your access to it.", location)) from None
 

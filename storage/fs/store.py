@@ -20,7 +20,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from shardfit.core.errors import InputError, RequestError, ShardfitError
 from shardfit.core.locations import redacted
 from shardfit.core.overlap import MOST_REQUESTS, overlapped
-from shardfit.storage.fs.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, patiently
+from shardfit.storage.fs.filesystems import FIRST_PATIENCE_SECONDS, Answer, open_filesystem, with_retries
 
 PROBE = ".probe-"
 DRAFT = ".draft"
@@ -220,7 +220,7 @@ class Store:
         """It raises FileNotFoundError and FileExistsError, and for all else a StoreError without credentials."""
         filesystem, root = open_filesystem(self.url)
         try:
-            return patiently(self.url, lambda: request(filesystem, f"{root.rstrip('/')}/{name}"), patience)
+            return with_retries(self.url, lambda: request(filesystem, f"{root.rstrip('/')}/{name}"), patience)
         except (FileNotFoundError, NotADirectoryError):
             raise FileNotFoundError(str(self / name)) from None
         except (FileExistsError, ShardfitError, MemoryError):

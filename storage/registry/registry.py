@@ -145,7 +145,7 @@ class Registry:
             raise InputError(f"The model {self.name!r} {fate} version {number}. It has {kept}.{why}")
         return Registered(self.folder_of(number), read_version(self.folder_of(number)))
 
-    def ruling_on(self, fingerprints: Fingerprints, *, ignore_champion: bool = False) -> Decision | None:
+    def standing_decision(self, fingerprints: Fingerprints, *, ignore_champion: bool = False) -> Decision | None:
         """The decision that stands for this data and these settings. A new gate reopens only a rejection.
 
         A later promotion reopens either, since data that was restored must be able to win again.
@@ -176,7 +176,7 @@ class Registry:
     def has_accepted(self, data: str) -> bool:
         return any(isinstance(entry, Acceptance) and entry.data == data for entry in self.since_the_champion())
 
-    def give_up(self, numbers: set[int]) -> bool:
+    def log_removal(self, numbers: set[int]) -> bool:
         """Whether these versions may now be deleted. If not, the log had news, which may spare some."""
         fresh = sorted(numbers - self.removed)
         if fresh and not self._log.append(Removal(versions=fresh)):

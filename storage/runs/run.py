@@ -17,11 +17,11 @@ from shardfit.storage.fs.store import Store
 from shardfit.storage.runs.run_history import RunHistory
 from shardfit.storage.runs.run_log import (
     MOST_PATCHES,
-    Checkpoint,
     Entry,
     EpochEnd,
-    Manifest,
     Rewind,
+    RoundEnd,
+    RunCheckpoint,
     Start,
     standing_entries,
 )
@@ -52,17 +52,17 @@ class Run(RunHistory):
         return self._judge(self.epochs)
 
     @property
-    def checkpoint(self) -> Checkpoint:
-        return next(entry for entry in reversed(self._entries) if isinstance(entry, Start | Manifest)).checkpoint
+    def checkpoint(self) -> RunCheckpoint:
+        return next(entry for entry in reversed(self._entries) if isinstance(entry, Start | RoundEnd)).checkpoint
 
     @property
     def rounds_done(self) -> int:
         return max((manifest.round for manifest in self.manifests), default=0)
 
-    def manifests_of(self, epoch: int) -> list[Manifest]:
+    def manifests_of(self, epoch: int) -> list[RoundEnd]:
         return [manifest for manifest in self.manifests if manifest.epoch == epoch]
 
-    def checkpoint_of(self, epoch: int) -> Checkpoint:
+    def checkpoint_of(self, epoch: int) -> RunCheckpoint:
         return self.manifests_of(epoch)[-1].checkpoint
 
     @property
@@ -83,7 +83,7 @@ class Run(RunHistory):
 
     def rewind(self, damage: DamageError) -> None:
         """Go back to the newest checkpoint that is whole, if the damage is to the log or to a block that it names."""
-        records = {number: entry for number, entry in self._numbered.items() if isinstance(entry, Start | Manifest)}
+        records = {number: entry for number, entry in self._numbered.items() if isinstance(entry, Start | RoundEnd)}
         naming = [number for number, entry in records.items() if damage.name in (b.name for b in entry.blocks())]
         broken = standing_entries(self._log)[1]
         if not (naming or broken):
@@ -140,7 +140,7 @@ class Run(RunHistory):
         if not manifests:
             return
         # Within an epoch of async, shards are still under way from the weights of earlier rounds.
-        lag = self._staleness if isinstance(self._entries[-1], Manifest) else 0
+        lag = self._staleness if isinstance(self._entries[-1], RoundEnd) else 0
         checkpoints = [self.start.checkpoint, *(each.checkpoint for each in manifests)]
         kept = [*checkpoints[-_KEPT_ROUNDS - lag :], *_fallback_among(checkpoints)]
         if self.is_saved:
@@ -156,7 +156,7 @@ class Run(RunHistory):
         self.blocks.delete(spare)
 
 
-def _fallback_among(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+def _fallback_among(checkpoints: Sequence[RunCheckpoint]) -> list[RunCheckpoint]:
     """The newest that shares no block with the last. A state is read only after a loss, so damage shows late."""
     last = {block.name for block in checkpoints[-1].blocks()}
     recent = reversed(checkpoints[-_FURTHEST_FALLBACK:])

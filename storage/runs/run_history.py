@@ -18,7 +18,7 @@ from shardfit.storage.runs.run_log import (
     Discard,
     Entry,
     EpochEnd,
-    Manifest,
+    RoundEnd,
     SavedModel,
     Start,
     open_log,
@@ -70,8 +70,8 @@ class RunHistory:
         return {task: fingerprint for task, (fingerprint, _) in self.start.identity["tasks"].items()}
 
     @property
-    def manifests(self) -> list[Manifest]:
-        return [entry for entry in self._entries if isinstance(entry, Manifest)]
+    def manifests(self) -> list[RoundEnd]:
+        return [entry for entry in self._entries if isinstance(entry, RoundEnd)]
 
     @property
     def epochs(self) -> list[EpochEnd]:
@@ -149,7 +149,7 @@ class RunHistory:
 
     def sweep(self) -> None:
         """Delete what no entry names: an open round's blocks, and drafts. The caller holds the lease."""
-        records = (entry for entry in self._log.entries if isinstance(entry, Start | Manifest))
+        records = (entry for entry in self._log.entries if isinstance(entry, Start | RoundEnd))
         named = {block.name for entry in records for block in entry.blocks()}
         spare = [f"blocks/{name}" for name in self.blocks.names() if name not in named] + self.folder.drafts()
         # After the listing, so that nothing in it can be a later holder's.

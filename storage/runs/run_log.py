@@ -64,7 +64,7 @@ class Patch(Record):
     share: float
 
 
-class Checkpoint(Record):
+class RunCheckpoint(Record):
     """The blocks from which all of training's state follows. A state is None until it is first written."""
 
     weights: tuple[Block, ...]
@@ -87,7 +87,7 @@ class Checkpoint(Record):
             replays=tuple(past.model_copy(update={"marks": {replica: past.marks[replica]}}) for past in own),
         )
 
-    def with_states(self, changed: Mapping[int, StateAddress]) -> "Checkpoint":
+    def with_states(self, changed: Mapping[int, StateAddress]) -> "RunCheckpoint":
         states = [changed.get(replica) or self.state_of(replica) for replica in range(len(self.replica_states))]
         replays: dict[int, PastRound] = {}
         for past in (past for state in states for past in state.replays):
@@ -123,7 +123,7 @@ class Start(Dated):
     size: int
     # Frozen tensors, which are written once for the whole run.
     constants: Block | None
-    checkpoint: Checkpoint
+    checkpoint: RunCheckpoint
 
     def blocks(self) -> Iterator[Block]:
         return filter(None, (*self.checkpoint.blocks(), self.constants))
@@ -137,7 +137,7 @@ class Stint(Record):
     seconds: float
 
 
-class Manifest(Dated):
+class RoundEnd(Dated):
     """One committed round."""
 
     kind: Literal["round"] = "round"
@@ -146,7 +146,7 @@ class Manifest(Dated):
     # The part of the epoch that it covers, and the numbers of the shards that it took in.
     span: tuple[float, float]
     shards: tuple[int, ...]
-    checkpoint: Checkpoint
+    checkpoint: RunCheckpoint
     examples: dict[str, int]
     # The rows of stragglers.
     dropped: dict[str, int] = Field(default_factory=dict)
@@ -205,13 +205,13 @@ class Rewind(Dated):
     reason: str
 
 
-Entry = Start | Manifest | EpochEnd | SavedModel | Discard
+Entry = Start | RoundEnd | EpochEnd | SavedModel | Discard
 RunLog = NumberedLog[Entry | Rewind]
 _ENTRY: TypeAdapter[Any] = TypeAdapter(Annotated[Entry | Rewind | Claim, Field(discriminator="kind")])
 
 
 def open_log(run: Store) -> RunLog:
-    return NumberedLog(run / "log", _ENTRY, bears_damage=True)
+    return NumberedLog(run / "log", _ENTRY, tolerates_damage=True)
 
 
 def standing_entries(log: RunLog) -> tuple[dict[int, Entry], tuple[int, DamageError] | None]:

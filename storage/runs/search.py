@@ -28,7 +28,7 @@ class Search:
         self.name = digest(identity)
         self.home = home
         self.folder = home / "searches" / self.name
-        self._log: NumberedLog[_TrialEnd] = NumberedLog(self.folder / "log", _ENTRY, bears_damage=True)
+        self._log: NumberedLog[_TrialEnd] = NumberedLog(self.folder / "log", _ENTRY, tolerates_damage=True)
         self.lease = Lease(self._log, home, f"search-{self.name}", f"search {self.name}")
         self._turn = threading.Lock()
 

@@ -14,7 +14,7 @@ from shardfit.learning.sync.sparse_rows import sparse_tables
 from shardfit.learning.training.allreduce import AllReduce
 from shardfit.learning.training.team import Team
 from shardfit.storage.runs.mailbox import Mailbox
-from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.storage.runs.run_log import RunCheckpoint
 from shardfit.tasks.jobs.checkpoints import CheckpointKeeper, Stored
 from shardfit.tasks.jobs.links import Seat, open_link
 from shardfit.tasks.jobs.local_steps import Report, report_on
@@ -29,7 +29,7 @@ class AllReduceJob:
 
     spec: RunSpec
     round: Round
-    checkpoint: Checkpoint
+    checkpoint: RunCheckpoint
     mailbox: Mailbox
     rank: int
     workers: int

@@ -26,7 +26,7 @@ from shardfit.learning.sync.sparse_rows import (
 from shardfit.learning.training.partitioned import SLOTS, put_slots, slot_name, take_slots
 from shardfit.learning.training.updates import Updater
 from shardfit.storage.fs.blocks import Block, block_label, write_block
-from shardfit.storage.runs.run_log import MOST_PATCHES, Checkpoint, Patch
+from shardfit.storage.runs.run_log import MOST_PATCHES, Patch, RunCheckpoint
 from shardfit.tasks.jobs import resident
 from shardfit.tasks.jobs.divergence import require_finite
 
@@ -44,7 +44,7 @@ class Stored:
     module_state: Block | None = None
 
 
-def checkpoint_with(before: Checkpoint, parts: Sequence[Stored]) -> Checkpoint:
+def checkpoint_with(before: RunCheckpoint, parts: Sequence[Stored]) -> RunCheckpoint:
     """The checkpoint after a round, from what each worker wrote."""
     first = parts[0]
     by_replica = {replica: block for part in parts for replica, block in part.states.items()}
@@ -61,7 +61,7 @@ def checkpoint_with(before: Checkpoint, parts: Sequence[Stored]) -> Checkpoint:
 class CheckpointKeeper:
     """Reads the checkpoint `before` a round, as far as this worker has not kept it, and writes the one after."""
 
-    def __init__(self, spec: RunSpec, round_: Round, before: Checkpoint) -> None:
+    def __init__(self, spec: RunSpec, round_: Round, before: RunCheckpoint) -> None:
         self._spec = spec
         self._round = round_
         self._before = before

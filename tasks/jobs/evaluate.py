@@ -8,7 +8,7 @@ import torch
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.epoch_sizes import even_ranges
 from shardfit.learning.metrics.tallies import Tally
-from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.storage.runs.run_log import RunCheckpoint
 from shardfit.tasks.jobs.divergence import diverged
 from shardfit.tasks.jobs.weights import global_weights
 
@@ -20,7 +20,7 @@ Parts = dict[bool | None, Tally]
 class EvaluateJob:
     spec: RunSpec
     epoch: int
-    checkpoint: Checkpoint
+    checkpoint: RunCheckpoint
     task: str
     split: str
     chunks: range
@@ -29,7 +29,7 @@ class EvaluateJob:
         return f"epoch {self.epoch}, {self.task} {self.split}, chunks {self.chunks.start + 1}-{self.chunks.stop}"
 
 
-def evaluate_jobs(spec: RunSpec, epoch: int, checkpoint: Checkpoint, split: str) -> list[EvaluateJob]:
+def evaluate_jobs(spec: RunSpec, epoch: int, checkpoint: RunCheckpoint, split: str) -> list[EvaluateJob]:
     """Up to a job per replica for each task. The worker count has no say, as sums depend on their order."""
     return [
         EvaluateJob(spec, epoch, checkpoint, task, split, chunks)

@@ -11,13 +11,13 @@ from shardfit.learning.networks.learner import Learner
 from shardfit.learning.sync.partitions import flatten
 from shardfit.learning.training.optimizers import assign_parts
 from shardfit.storage.fs.blocks import Block
-from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.storage.runs.run_log import RunCheckpoint
 
 
 @dataclass(frozen=True)
 class FirstWeights:
     size: int
-    checkpoint: Checkpoint
+    checkpoint: RunCheckpoint
     constants: Block | None
     inheritance: str | None
 
@@ -35,7 +35,7 @@ def initialize(spec: RunSpec, device: torch.device) -> FirstWeights:
         )
     assign_parts(network, spec.config.training)
     _try_custom_losses(network.eval(), spec)
-    checkpoint = Checkpoint(
+    checkpoint = RunCheckpoint(
         weights=replace(spec, size=len(weights)).parameter(()).init(weights),
         outer_states=(None,) * parallel.partitions,
         replica_states=(None,) * parallel.replicas,

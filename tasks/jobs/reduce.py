@@ -11,7 +11,7 @@ from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.planning import Round
 from shardfit.learning.sync.outer_step import OuterStep, mean_state
 from shardfit.storage.fs.blocks import Block, block_label, write_block
-from shardfit.storage.runs.run_log import Change, Checkpoint
+from shardfit.storage.runs.run_log import Change, RunCheckpoint
 from shardfit.tasks.jobs.divergence import require_finite
 from shardfit.tasks.jobs.shard import ShardResult
 from shardfit.tasks.jobs.weights import hold_partition, weight_partition
@@ -54,7 +54,7 @@ class StatesJob:
 
 
 def reduce_jobs(
-    spec: RunSpec, round_: Round, checkpoint: Checkpoint, shards: Sequence[ShardResult], outer_step: OuterStep
+    spec: RunSpec, round_: Round, checkpoint: RunCheckpoint, shards: Sequence[ShardResult], outer_step: OuterStep
 ) -> list[ReduceJob]:
     """A job for each partition."""
     return [
@@ -102,8 +102,8 @@ def average_states(job: StatesJob, device: torch.device) -> Block:
 
 
 def checkpoint_after(
-    before: Checkpoint, shards: Sequence[ShardResult], partitions: Sequence[ReduceResult]
-) -> Checkpoint:
+    before: RunCheckpoint, shards: Sequence[ShardResult], partitions: Sequence[ReduceResult]
+) -> RunCheckpoint:
     """A replica that sat the round out keeps its state."""
     changes = {
         "weights": tuple(partition.weights for partition in partitions),

@@ -6,7 +6,7 @@ import torch
 
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.storage.fs.store import Store
-from shardfit.storage.runs.run_log import Checkpoint
+from shardfit.storage.runs.run_log import RunCheckpoint
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class SaveJob:
     spec: RunSpec
     run: str
     epoch: int
-    checkpoint: Checkpoint
+    checkpoint: RunCheckpoint
     folder: Store
 
     def __str__(self) -> str:

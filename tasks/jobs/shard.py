@@ -11,7 +11,7 @@ from shardfit.learning.batching.planning import Round, Shard
 from shardfit.storage.fs.blocks import Block, block_label
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.runs.receipts import ShardReceipt, find_receipt, write_receipt
-from shardfit.storage.runs.run_log import Checkpoint, PastRound, StateAddress
+from shardfit.storage.runs.run_log import PastRound, RunCheckpoint, StateAddress
 from shardfit.tasks.jobs.local_steps import Report, step_through
 from shardfit.tasks.jobs.replica_state import StateKeeper
 from shardfit.tasks.jobs.weights import global_weights
@@ -39,7 +39,7 @@ class ShardJob:
     round: Round
     shard: Shard
     replica: int
-    checkpoint: Checkpoint
+    checkpoint: RunCheckpoint
     state: StateAddress
     saving: Saving = Saving.LAST
     allowance: float | None = None
@@ -64,12 +64,12 @@ class ShardResult:
     module_state: Block | None = None
 
 
-def shard_job(spec: RunSpec, round_: Round, shard: Shard, replica: int, checkpoint: Checkpoint) -> ShardJob:
+def shard_job(spec: RunSpec, round_: Round, shard: Shard, replica: int, checkpoint: RunCheckpoint) -> ShardJob:
     shared = checkpoint.model_copy(update={"replica_states": (), "private_states": (), "replays": ()})
     return ShardJob(spec, round_, shard, replica, shared, checkpoint.state_of(replica))
 
 
-def shard_jobs(spec: RunSpec, round_: Round, checkpoint: Checkpoint) -> list[ShardJob]:
+def shard_jobs(spec: RunSpec, round_: Round, checkpoint: RunCheckpoint) -> list[ShardJob]:
     """A job for each shard that has rows."""
     return [
         shard_job(spec, round_, shard, replica, checkpoint)

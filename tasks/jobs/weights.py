@@ -10,11 +10,11 @@ from shardfit.core.overlap import overlapped, requests_at_once
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.sync.outer_step import after_change
 from shardfit.storage.fs.blocks import Block, block_for, pack_tensors, round_of
-from shardfit.storage.runs.run_log import Change, Checkpoint
+from shardfit.storage.runs.run_log import Change, RunCheckpoint
 from shardfit.tasks.jobs import resident
 
 
-def global_weights(spec: RunSpec, checkpoint: Checkpoint) -> Tensor:
+def global_weights(spec: RunSpec, checkpoint: RunCheckpoint) -> Tensor:
     """It may be shared with later calls, so it must not be changed."""
 
     def read(partition: int) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, strategies as st
 
 from shardfit.data.rows import disk_array
-from shardfit.data.rows.disk_array import DiskArray, copy_numbers, is_among, over_equal, selected
+from shardfit.data.rows.disk_array import DiskArray, aggregate_by_hash, copy_numbers, is_among, selected
 from shardfit.data.rows.values import rehashed
 
 NUMBERS = st.lists(st.integers(0, 12), max_size=40)
@@ -25,7 +25,7 @@ def test_set_operations_do_not_depend_on_the_window(numbers, others, window):
         assert copy_numbers(hashed(numbers))[:].tolist() == [
             numbers[:at].count(each) for at, each in enumerate(numbers)
         ]
-        assert over_equal(hashed(numbers), places, "min")[:].tolist() == list(map(numbers.index, numbers))
+        assert aggregate_by_hash(hashed(numbers), places, "min")[:].tolist() == list(map(numbers.index, numbers))
 
 
 @given(st.permutations(range(30)))

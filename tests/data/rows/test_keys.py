@@ -9,7 +9,7 @@ from samples import write
 from shardfit import InputError
 from shardfit.data.rows import disk_array
 from shardfit.data.rows.marks import RowMark
-from shardfit.data.rows.matching import Matching, RowId, Trust
+from shardfit.data.rows.matching import IdTrust, Matching, RowId
 from shardfit.data.rows.values import HASHED
 from shardfit.kinds.module.files import StoredFile
 from shardfit.kinds.module.rows import file_values
@@ -191,5 +191,5 @@ def test_renumbered_files_are_found_even_if_they_have_copies():
 
     old = listing({"0": "a", "1": "b", "2": "c", "copy": "b"})
     new = listing({"0": "b", "1": "c", "copy": "b"})
-    matching = Matching(old, new, RowId([f"{HASHED}file"], Trust.UNLESS_MOVED), are_timed=False)
+    matching = Matching(old, new, RowId([f"{HASHED}file"], IdTrust.UNLESS_MOVED), are_timed=False)
     assert matching.pairs.partners[:].tolist() == [1, 2, 3]
