@@ -102,11 +102,17 @@ class CheckpointKeeper:
         patched_rows = {} if share is None else stepped_rows
         is_first = 0 in updaters
 
+        # The copy from the device is made on this thread, whose device and stream are the job's.
+        whole = None
+        if is_first and share is None:
+            self._start = None
+            whole = flatten(network)
+
         def write_weights() -> tuple[Block, ...]:
             if not is_first:
                 return ()
-            if share is None:
-                return self._write_weights(network, buffers)
+            if whole is not None:
+                return self._write_weights(network, whole, buffers)
             return (self._write_patch(network, buffers, list(stepped_rows)),)
 
         with meanwhile(write_weights) as weights:
@@ -147,10 +153,8 @@ class CheckpointKeeper:
         blocks = [*self._before.weights, *(patch.weights for patch in self._before.patches[:patches])]
         return f"{patches} {_key(blocks)}"
 
-    def _write_weights(self, network: Learner, buffers: Tensor) -> tuple[Block, ...]:
+    def _write_weights(self, network: Learner, weights: Tensor, buffers: Tensor) -> tuple[Block, ...]:
         spec = self._spec
-        self._start = None
-        weights = flatten(network)
         weights[len(weights) - len(buffers) :] = buffers
         if not weights.sum().isfinite():
             require_finite(weights, self._read_weights(trainable(network)), spec.config, str(self._round))

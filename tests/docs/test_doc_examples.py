@@ -97,7 +97,7 @@ def test_the_tutorial_prints_what_it_shows(cli):
         for piece in re.split(r"\n|\.\.\.", shown):
             assert without_figures(piece) in without_figures(printed)
         assert all(decision in printed for decision in re.findall(r"[Vv]ersion \d \w+ the champion", shown))
-    assert "the rows that came after them" in Path("flats-report.html").read_text()
+    assert "the rows that came after it" in Path("flats-report.html").read_text()
     # `serve` never returns, so it is only parsed here. test_serve.py runs it.
     _, name, *arguments = shlex.split(serve)
     assert typer.main.get_command(app).commands[name].make_context(name, arguments).params["cron"]

@@ -48,13 +48,15 @@ def test_running_out_of_memory_in_an_exchange_is_not_tried_again(train, workers,
                 torch.empty(2**40, device="cuda")
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-        links.DirectLink.real_start = links.DirectLink._start
-        links.DirectLink._start = start
+        for link in (links.GlooLink, links.NcclLink):
+            link.real_start = link.start
+            link.start = start
 
     def undo():
         from shardfit.tasks.jobs import links
 
-        links.DirectLink._start = links.DirectLink.real_start
+        for link in (links.GlooLink, links.NcclLink):
+            link.start = link.real_start
 
     workers.run(fill_memory_in_each_exchange)
     try:

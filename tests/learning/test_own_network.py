@@ -86,7 +86,7 @@ def test_batch_norm_buffers_are_averaged_and_bypass_outer_momentum(train, cluste
 def test_frozen_unused_and_tied_weights(train, nets, tmp_path, monkeypatch):
     job = with_factory(shapes_job(tmp_path, dev_fraction=0), tmp_path, f"{nets}:Awkward")
     overrides = ["training.optimizer={name: adamw, weight_decay: 0.5}", "parallel.sync=diloco"]
-    first = shardfit.TaskManager(job)._setup.new_network().own[0].head.state_dict()
+    first = shardfit.TaskManager(job)._spec.new_network().own[0].head.state_dict()
     train(job, *overrides, "training.max_epochs=1")
     result = train(job, *overrides)
     head = saved(result)
@@ -105,7 +105,7 @@ def test_frozen_unused_and_tied_weights(train, nets, tmp_path, monkeypatch):
 def test_a_tied_weight_is_updated_once(train, nets, tmp_path):
     job = with_factory(shapes_job(tmp_path, rows=16, dev_fraction=0), tmp_path, f"{nets}:Awkward")
     overrides = ["training={max_epochs: 1, optimizer: {name: sgd, lr: 0.1}}", "parallel.replicas=1"]
-    setup = shardfit.TaskManager(job, overrides)._setup
+    setup = shardfit.TaskManager(job, overrides)._spec
     network = setup.new_network()
     chunk = setup.load_chunk("main", 0)
     network.loss("main", network("main", chunk), chunk).backward()
@@ -119,7 +119,7 @@ def test_a_head_trained_on_one_shard_of_four_is_not_diluted(train, tmp_path):
     job["tasks"]["lone"] = {"type": "tagging", "train": str(tmp_path / "lone.conll"), "dev_fraction": 0}
     overrides = ["training={max_epochs: 1, optimizer: {name: sgd}}", "model.dropout=0", "parallel.sync=average"]
     four, one = (saved(train(job, *overrides, f"parallel.replicas={count}")) for count in (4, 1))
-    first = shardfit.TaskManager(job, overrides)._setup.new_network().own[0].head.state_dict()
+    first = shardfit.TaskManager(job, overrides)._spec.new_network().own[0].head.state_dict()
     torch.testing.assert_close(four, one, rtol=0, atol=1e-7)
     assert (four["bias"] - first["bias"]).abs().min() > 1e-3
 

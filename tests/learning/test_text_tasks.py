@@ -155,15 +155,15 @@ def test_an_encoder_setting_changes_the_network_and_all_of_it_is_trained(tmp_pat
     job = text_job(tmp_path, "entities", count=30)
     job["tasks"]["roles"] = {"type": "dual", "train": str(tmp_path / "pairs.conll")}
     plain, changed = (shardfit.TaskManager(job, each) for each in ([], [f"model.encoder.{setting}"]))
-    network = changed._setup.new_network()
-    sum(first_loss(network, changed._setup, task) for task in job["tasks"]).backward()
+    network = changed._spec.new_network()
+    sum(first_loss(network, changed._spec, task) for task in job["tasks"]).backward()
     assert changed.count_parameters() != plain.count_parameters()
     assert [name for name, parameter in network.named_parameters() if not parameter.grad.any()] == []
 
 
 def test_a_text_task_reads_the_rnn_beside_token_tasks_or_when_asked(tmp_path):
     def reaches_rnn(job, *overrides):
-        setup = shardfit.TaskManager(job, overrides)._setup
+        setup = shardfit.TaskManager(job, overrides)._spec
         network = setup.new_network().eval()
         first_loss(network, setup, "intent").backward()
         return any(each.grad is not None for name, each in network.named_parameters() if "encoder" in name)

@@ -39,7 +39,8 @@ DATASET = "def dataset(self, files, train):"
             "def step(self, b): return {'loss': F.cross_entropy(self.layers(b[0]), b[1], None, None, 0, None, 'none')}",
             r"loss\[labels != 0\]",
         ),
-        (f"{DATASET} return iter([])", "__len__ and __getitem__"),
+        (f"{DATASET} return iter([])", "finds no item in its 2 files"),
+        (f"{DATASET} return 7", "__len__ and __getitem__"),
         (f"{DATASET} self.count = len(files); return super().dataset(files, train)", r"sets self\.count"),
         (
             f"{DATASET} return Own(super().dataset(files, train), train)",

@@ -119,6 +119,8 @@ def test_an_update_learns_a_new_category_and_resumes_to_the_same_weights_on_othe
     results = []
     for name in ("whole", "killed"):
         team = Team(tmp_path / name, half_life=None, refit=dated)
+        # With fewer, the update ends before it has told the new shop from the new dates, and is held.
+        team.job["training"]["max_epochs"] = 8
         team.add(sales(0, 3000, dated=dated))
         first = team.retrain(INCREMENTAL)
         learnt = team.rows.lineage().learnt_keys(is_refit=dated)[:]
@@ -130,7 +132,8 @@ def test_an_update_learns_a_new_category_and_resumes_to_the_same_weights_on_othe
         results.append(team.retrain(INCREMENTAL, *workers))
     result = results[1]
     assert result.weights_sha256 == results[0].weights_sha256
-    assert result.decision == "promoted" and "incremental update of version 1" in result.reason
+    assert result.decision == "promoted", result.reason
+    assert "incremental update of version 1" in result.reason
     assert 200 < result.rows["main"] < first.rows["main"] / 2
     assert rmse(result, new[::3]) < 1 < 2 < rmse(first, new[::3])
     lineage = team.rows.lineage()

@@ -11,6 +11,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 import torch
+from local_workers import Workers
 from oracles import PLAIN, assert_same_weights, on, plain_job, starting_point, step
 from prefect.task_runners import ThreadPoolTaskRunner
 from samples import log_entries, said, shapes_job
@@ -235,4 +236,5 @@ def test_workers_connect_once_for_all_rounds(train, cluster, clean, tmp_path, mo
     with_work(monkeypatch, counting)
     assert train(restless_job(tmp_path / "a"), on(cluster, route=route)).weights_sha256 == clean.weights_sha256
     assert sorted(each.name for each in tmp_path.glob("connected-*")) == ["connected-1-0", "connected-1-1"]
-    assert eventually(lambda: not any(cluster.run(lambda: len(links._kept)).values()))
+    workers = Workers(cluster, "cpu")
+    assert eventually(lambda: not any(workers.run(lambda: len(links._kept)).values()))

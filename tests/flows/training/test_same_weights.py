@@ -80,15 +80,14 @@ def remains_after_each_write(store, files, monkeypatch):
         yield remains
 
 
-def blocks_in(store, result):
-    """A resumed run writes its replicas' states in other rounds, so those are checked apart."""
+def spare_blocks(store, result):
+    """Those that neither the last checkpoint nor the best epoch's weights need."""
     run = RunHistory(Store(store) / "sample" / "runs" / result.run)
-    states = [{block.name for block in each.checkpoint.replica_states if block} for each in run.manifests]
+    best = [each for each in run.manifests if each.epoch == result.best_epoch][-1]
+    needed = {block.name for block in (*run.manifests[-1].blocks(), *best.checkpoint.model_blocks())}
     present = set(run.blocks.names())
-    # Beside those of the last two checkpoints, only those of the one to fall back on may stay.
-    older = present & set().union(*states) - set().union(*states[-2:])
-    assert any(older <= each for each in states)
-    return present - set().union(*states)
+    assert needed <= present
+    return present - needed
 
 
 @pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.thorough)])
@@ -105,7 +104,9 @@ def test_dying_after_each_write_of_train(train, place, tmp_path, monkeypatch):
         store = copy_of(files, f"{place}/{number}")
         resumed = train(job, f"store={store}")
         assert (resumed.weights_sha256, resumed.metrics) == (expected.weights_sha256, expected.metrics)
-        assert blocks_in(store, resumed) == blocks_in(job["store"], expected)
+        # The last deletions follow the model's entry, and a finished run is only read.
+        was_finished = any(b'"kind": "model"' in content for name, content in files.items() if "/log/" in name)
+        assert was_finished or not spare_blocks(store, resumed)
     print(f"{len(remains)} writes")
 
 

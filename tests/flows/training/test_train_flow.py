@@ -100,13 +100,12 @@ def test_patience_stops_the_run_and_the_best_epoch_is_saved(overfit):
     assert measured == pytest.approx(result.metrics["main"]["dev"], abs=1e-12)
 
 
-def test_only_the_best_weights_and_two_generations_of_state_keep_their_blocks(overfit):
+def test_a_finished_run_keeps_only_the_best_weights_and_the_last_checkpoint(overfit):
     job, result = overfit
     rounds = log_entries(job["store"], "round")
-    named = [set(re.findall(r"[\w-]+\.safetensors", json.dumps(entry["checkpoint"]))) for entry in rounds]
-    fallback = [each for each in named if not each & named[-1]][-1:]
+    last = set(re.findall(r"[\w-]+\.safetensors", json.dumps(rounds[-1]["checkpoint"])))
     best = {block["name"] for block in rounds[result.best_epoch - 1]["checkpoint"]["weights"]}
-    assert {path.name for path in Path(job["store"]).glob("*/runs/*/blocks/*")} == best.union(*named[-2:], *fallback)
+    assert {path.name for path in Path(job["store"]).glob("*/runs/*/blocks/*")} == best | last
 
 
 def test_a_finished_run_returns_without_a_worker(train, overfit, monkeypatch):
