@@ -1,1 +1,1 @@
-"""Everything that touches fsspec: readers, prepared data, blocks, run logs and model folders."""
+"""Filesystems, logs and leases, and the runs, models and registry that are kept in them."""

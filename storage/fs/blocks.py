@@ -1,4 +1,4 @@
-"""Immutable files that are named by their hash, as a rule of tensors."""
+"""Blocks: immutable files that are named by their hash. Most of them hold tensors."""
 
 import hashlib
 import uuid
@@ -23,27 +23,29 @@ _METADATA = {"format_version": "2"}
 
 
 class Block(Record):
-    """The address of an immutable file, as a rule of tensors."""
+    """The file name and the hash of a block."""
 
     name: str
     sha256: str
 
 
 def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:
+    """Serialize tensors as the content of a safetensors file."""
     return safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}, metadata=_METADATA)
 
 
 def block_label(round_number: int, role: str, *position: int) -> str:
-    """A run's block has a name that starts with its round, which pruning goes by."""
+    """Build the start of a block's name in a run. The round comes first, since pruning goes by it."""
     return "-".join([f"{round_number:08d}", role, *map(str, position)])
 
 
 def round_of(block: Block) -> int:
+    """Return the round in which a run's block was written."""
     return int(block.name.partition("-")[0])
 
 
 def block_for(label: str, content: bytes, suffix: str = _SUFFIX) -> Block:
-    """The name includes the hash, so it never stands for other content, and writing twice is harmless."""
+    """Name a block after its label and its content's hash, so that writing it twice is harmless."""
     return _named(label, hashlib.sha256(content).hexdigest(), suffix)
 
 
@@ -52,7 +54,9 @@ def _named(label: str, sha256: str, suffix: str = _SUFFIX) -> Block:
 
 
 def write_block(store: Store, label: str, tensors: Mapping[str, Tensor], *, durable: bool = True) -> Block:
-    if sum(tensor.nbytes for tensor in tensors.values()) >= _LARGE_BYTES and (folder := store.local_path):
+    """Write tensors as a block. Unless `durable`, it may not survive a power cut."""
+    is_large = sum(tensor.nbytes for tensor in tensors.values()) >= _LARGE_BYTES
+    if is_large and (folder := store.local_path):
         # After a failure, the usual way tries again and explains it.
         with suppress(OSError, SafetensorError):
             return _write_without_copies(folder, label, tensors, durable=durable)
@@ -63,7 +67,7 @@ def write_block(store: Store, label: str, tensors: Mapping[str, Tensor], *, dura
 
 
 def _write_without_copies(folder: Path, label: str, tensors: Mapping[str, Tensor], *, durable: bool) -> Block:
-    """Write the same file straight from the tensors. Packing them first takes twice their memory."""
+    """Write a block to a local folder straight from the tensors, since packing takes twice their memory."""
     unnamed = folder / f"{label}.{uuid.uuid4().hex[:8]}{DRAFT}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -83,10 +87,12 @@ def _write_without_copies(folder: Path, label: str, tensors: Mapping[str, Tensor
 
 
 def read_block(store: Store, block: Block) -> dict[str, Tensor]:
+    """Read a block's tensors, after checking its hash."""
     return safetensors.torch.load(read_verified(store, block))
 
 
 def read_verified(store: Store, block: Block) -> bytes:
+    """Read a block's bytes, and raise DamageError if it is missing or does not match its hash."""
     # Twice, since the damage may have happened on the way.
     for _ in range(2):
         try:
@@ -94,12 +100,14 @@ def read_verified(store: Store, block: Block) -> bytes:
         except FileNotFoundError:
             raise DamageError(str(store), block.name, "is missing") from None
         # A block that was found by listing is known only by the digits in its name.
-        if hashlib.sha256(content).hexdigest()[: max(len(block.sha256), _NAME_DIGITS)] == block.sha256:
+        digits = max(len(block.sha256), _NAME_DIGITS)
+        if hashlib.sha256(content).hexdigest()[:digits] == block.sha256:
             return content
     raise DamageError(str(store), block.name, "does not match its hash")
 
 
 def is_intact(store: Store, block: Block) -> bool:
+    """Say whether a block is there and matches its hash."""
     try:
         return store.sha256(block.name) == block.sha256
     except FileNotFoundError:

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 _STEP = 1 << 16
 
 
-class _Watched(io.RawIOBase):
+class _CheckedStream(io.RawIOBase):
+    """A stream that passes all that it reads to `_check`."""
+
     def __init__(self, file: IO[bytes], origin: str) -> None:
         self._file = file
         self._origin = origin
@@ -34,12 +36,17 @@ class _Watched(io.RawIOBase):
         raise NotImplementedError
 
 
-class ShortLines(_Watched):
+class ShortLines(_CheckedStream):
+    """A stream that refuses a line longer than the limit."""
+
     _since_line_end = 0
 
     def _check(self, data: bytes) -> None:
         end = max(data.rfind(b"\n"), data.rfind(b"\r"))
-        self._since_line_end = self._since_line_end + len(data) if end < 0 else len(data) - end - 1
+        if end < 0:
+            self._since_line_end += len(data)
+        else:
+            self._since_line_end = len(data) - end - 1
         if self._since_line_end > LONGEST_LINE:
             raise InputError(
                 f"{self._origin} has a line longer than the limit of {LONGEST_LINE >> 20} MiB. "
@@ -47,8 +54,8 @@ class ShortLines(_Watched):
             )
 
 
-class Unpacked(_Watched):
-    """`file` decompresses `packed`."""
+class Unpacked(_CheckedStream):
+    """A stream of decompressed bytes that refuses to expand beyond the limit. `file` decompresses `packed`."""
 
     def __init__(self, file: IO[bytes], origin: str, packed: IO[bytes]) -> None:
         super().__init__(file, origin)
@@ -68,5 +75,6 @@ class Unpacked(_Watched):
 
 
 def check_expansion(origin: str, packed: int, unpacked: int, fix: str) -> None:
+    """Raise InputError if `packed` bytes have expanded to more than the limit allows."""
     if unpacked > max(FREE_EXPANSION, MOST_EXPANSION * packed):
         raise InputError(f"{origin} expands to more than the limit of {MOST_EXPANSION} times its size. {fix}.")

@@ -18,12 +18,13 @@ _SUFFIX = ".chunk"
 
 @dataclass(frozen=True)
 class ChunkCache:
-    """The workers of a machine share it without a lock, so any file may vanish at any moment."""
+    """A folder of cached blocks. A machine's workers share it without a lock, so any file may vanish."""
 
     folder: Path
     most_bytes: int
 
     def read(self, store: Store, block: Block) -> bytes:
+        """Read a block from the cache, or else from the store, and cache it."""
         # A stored index gave the hash, so it is not trusted as a path.
         path = self.folder / f"{bytes.fromhex(block.sha256).hex()}{_SUFFIX}"
         with suppress(OSError):
@@ -40,7 +41,7 @@ class ChunkCache:
         return content
 
     def _keep(self, path: Path, content: bytes) -> None:
-        """What was read longest ago makes room, and so do the drafts of killed workers."""
+        """Cache a block, after evicting the least recently read ones and the drafts of killed workers."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         files = {}
         for each in self.folder.glob(f"*{_SUFFIX}*"):
@@ -60,6 +61,7 @@ _current: ContextVar[ChunkCache | None] = ContextVar("cache", default=None)
 
 
 def cache_folder(compute: ComputeConfig) -> Path:
+    """Return compute.cache_dir, or else shardfit's folder in the user's cache."""
     folder = compute.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardfit")
     # Unlike Path.expanduser, this does not raise for a container's user who has no home.
     return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111
@@ -67,6 +69,7 @@ def cache_folder(compute: ComputeConfig) -> Path:
 
 @contextmanager
 def caching_chunks(compute: ComputeConfig) -> Iterator[None]:
+    """Make `read_chunk` use the cache that `compute` describes, within this context."""
     token = _current.set(ChunkCache(cache_folder(compute), int(compute.cache_gb * 1e9)))
     try:
         yield
@@ -75,5 +78,6 @@ def caching_chunks(compute: ComputeConfig) -> Iterator[None]:
 
 
 def read_chunk(store: Store, block: Block) -> bytes:
+    """Read a block, through the cache if one is active and the store is remote."""
     cache = _current.get()
     return cache.read(store, block) if cache and not store.is_local else read_verified(store, block)

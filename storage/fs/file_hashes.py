@@ -15,32 +15,37 @@ from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.sources import Source, hash_source
 from shardfit.storage.fs.store import Store
 
+_VERSION_DIGITS = 24
 
-class _Note(Record):
+
+class _CachedFacts(Record):
     known: dict[str, str]
 
 
 @dataclass(frozen=True)
 class FileCache:
-    """One note on many files, since a note for each would take a request for each. A damaged one counts as empty."""
+    """A cache of one fact about each input file, such as its hash.
+
+    All facts lie in one record, since a record for each file would take a request for each.
+    """
 
     folder: Store
     name: str
 
     def recall(self) -> dict[str, str]:
-        """What was noted, by each file's `version_of`."""
+        """Return the cached facts by each file's `version_of`. A damaged cache counts as empty."""
         with suppress(FileNotFoundError, DamageError):
-            return read_record(self.folder, self.name, TypeAdapter(_Note)).known
+            return read_record(self.folder, self.name, TypeAdapter(_CachedFacts)).known
         return {}
 
     def replace(self, sources: Sequence[Source], facts: Sequence[str], known: Mapping[str, str]) -> None:
-        """Note a fact for each of these files, and forget all others. `known` is what `recall` gave."""
+        """Cache a fact for each of these files, and forget all others. `known` is what `recall` gave."""
         found = {version_of(source): fact for source, fact in zip(sources, facts, strict=True) if source.stamp}
         if found != known:
-            self.folder.write(self.name, pack_record(_Note(known=found)))
+            self.folder.write(self.name, pack_record(_CachedFacts(known=found)))
 
     def hashes(self, sources: Sequence[Source]) -> list[str]:
-        """The SHA-256 of each file."""
+        """Return the SHA-256 of each file, and update the cache."""
         known = self.recall()
         found = hashes_of(sources, known)
         self.replace(sources, found, known)
@@ -48,14 +53,15 @@ class FileCache:
 
 
 def hashes_of(sources: Sequence[Source], known: Mapping[str, str]) -> list[str]:
-    """The SHA-256 of each file. Only those that are not `known` are read."""
+    """Return the SHA-256 of each file, and read only those that are not `known`."""
     versions = list(map(version_of, sources))
     unknown = [source for source, version in zip(sources, versions, strict=True) if version not in known]
-    is_near = all(is_local(source.location) for source in unknown)
-    fresh = map(hash_source, unknown) if is_near else overlapped(hash_source, unknown, MOST_REQUESTS)
+    are_local = all(is_local(source.location) for source in unknown)
+    fresh = map(hash_source, unknown) if are_local else overlapped(hash_source, unknown, MOST_REQUESTS)
     return [known.get(version) or next(fresh) for version in versions]
 
 
 def version_of(source: Source) -> str:
-    """A name that changes whenever the file does."""
-    return hashlib.sha256(f"{source.location.partition(':')[0]} {source.path} {source.stamp}".encode()).hexdigest()[:24]
+    """Return a cache key that changes whenever the file does."""
+    protocol = source.location.partition(":")[0]
+    return hashlib.sha256(f"{protocol} {source.path} {source.stamp}".encode()).hexdigest()[:_VERSION_DIGITS]

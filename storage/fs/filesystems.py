@@ -1,4 +1,4 @@
-"""Opening an fsspec filesystem, and retrying its passing errors."""
+"""Opening an fsspec filesystem, and retrying its transient errors."""
 
 import errno
 import logging
@@ -19,15 +19,15 @@ PATIENCE_SECONDS = 120.0
 # At first contact, silence more likely means a wrong address.
 FIRST_PATIENCE_SECONDS = 15.0
 
-_ANSWERS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-_LASTING_CODES = (errno.EINVAL, errno.ENOSYS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_REFUSALS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
+_PERMANENT_CODES = (errno.EINVAL, errno.ENOSYS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _PAUSE_SLICE = 0.25
 
 Answer = TypeVar("Answer")
 
 
 def open_filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The filesystem behind a URL, and the path on it."""
+    """Return the filesystem behind a URL, and the path on it."""
     try:
         filesystem, path = fsspec.url_to_fs(url)
     except Exception as error:  # noqa: BLE001  Some log in here, and each library has exceptions of its own.
@@ -35,14 +35,15 @@ def open_filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
         fix = "Check the URL and its login, or install the package for its protocol"
         raise InputError(redacted(f"Cannot open {url}: {reason}. {fix}.", url)) from None
     # A cached listing would hide what other processes wrote. As an option, some would hand this on to their client.
-    if isinstance(listings := filesystem.dircache, DirCache) and listings.use_listings_cache:
+    listings = filesystem.dircache
+    if isinstance(listings, DirCache) and listings.use_listings_cache:
         listings.use_listings_cache = False
         listings.clear()
     return filesystem, path
 
 
 def with_retries(url: str, request: Callable[[], Answer], seconds: float | None = None) -> Answer:
-    """Make a request to the filesystem of a URL, and again after ever longer pauses while its error may pass."""
+    """Make a request to the filesystem of a URL, and retry transient errors with backoff for so many `seconds`."""
     if isinstance(open_filesystem(url)[0], LocalFileSystem):
         return request()
 
@@ -62,12 +63,12 @@ def with_retries(url: str, request: Callable[[], Answer], seconds: float | None 
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether the network or the server failed. A refusal is an answer, and asking again would not change it."""
+    """Say whether the network or the server failed. Asking again would not change a refusal."""
     for cause in _causes(error):
-        if isinstance(cause, (*_ANSWERS, ValueError, ShardfitError)) or not isinstance(cause, Exception):
+        if isinstance(cause, (*_REFUSALS, ValueError, ShardfitError)) or not isinstance(cause, Exception):
             return False
         if isinstance(cause, OSError):
-            return cause.errno not in _LASTING_CODES
+            return cause.errno not in _PERMANENT_CODES
         # The clients of S3, GCS and Azure wrap its errors, some of which are no OSError, in classes of their own.
         if type(cause).__module__.startswith("aiohttp"):
             return True
@@ -75,12 +76,14 @@ def is_transient(error: BaseException) -> bool:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error, and then the chain of errors that led to it."""
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
 
 
 def _pause(seconds: float) -> None:
+    """Sleep, but stop early if the job is cancelled."""
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
         stop_if_cancelled()

@@ -24,16 +24,18 @@ Stored = TypeVar("Stored")
 
 
 def digest(value: Any) -> str:
-    """A short name for a JSON value. Stored runs are found by it, so it must survive format versions."""
+    """Hash a JSON value to a short name. Stored runs are found by it, so it must not change between formats."""
     return hashlib.sha256(json.dumps([1, value], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def pack_record(record: Record) -> bytes:
+    """Serialize a record as JSON, with the format version and a checksum."""
     fields = record.model_dump(mode="json")
     return json.dumps({"format_version": FORMAT_VERSION, "checksum": _checksum(fields), **fields}, indent=1).encode()
 
 
 def read_record(store: Store, name: str, kind: TypeAdapter[Stored]) -> Stored:
+    """Read and validate a record. Raise DamageError if it is damaged, and InputError if its format is newer."""
     content = store.read(name)
     try:
         fields = dict(json.loads(content))
@@ -59,9 +61,10 @@ def reread_record(store: Store, name: str, kind: TypeAdapter[Stored]) -> Stored:
 
 @lru_cache(maxsize=_MOST_KEPT_RECORDS)
 def _record_starting_with(start: bytes, store: Store, name: str, kind: TypeAdapter[Any]) -> Any:
+    """Read a record, and cache it under the `start` of its file, which holds the checksum."""
     return read_record(store, name, kind)
 
 
 def _checksum(fields: Mapping[str, Any]) -> str:
-    """Of the values, so that a tool which only changes spaces or line ends does no harm."""
+    """Hash a record's values, so that a tool which only changes spaces or line ends does no harm."""
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:_CHECKSUM_DIGITS]

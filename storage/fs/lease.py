@@ -25,14 +25,14 @@ _BEATS_PER_LEASE = 4
 _POLL_SECONDS = 0.5
 _RELEASE_SECONDS = 3.0
 # A process's start time moves a little when the clock is set.
-_BIRTH_TOLERANCE = 2.0
+_START_TIME_TOLERANCE = 2.0
 _RELEASED = b"released"
 
 _held_here: set[str] = set()
 
 
 class Lease:
-    """A holder keeps writing the time into its heartbeat, `leases/SUBJECT.ID`.
+    """The right to write to a log. Its holder keeps writing the time into a heartbeat file, `leases/SUBJECT.ID`.
 
     One that ends well deletes that file. So the files that are left name the runs which may have leftovers.
     """
@@ -46,21 +46,24 @@ class Lease:
         self._renewed = 0.0
         self._has_lapsed = False
         # The last heartbeat that was seen of another holder, and since when.
-        self._seen = b"", 0.0
+        self._seen_beat = b""
+        self._seen_since = 0.0
 
     @contextmanager
     def held(self, seconds: float, on_busy: Callable[[str], None] | None = None) -> Iterator[None]:
-        """While another process holds it, tell `on_busy` once and wait. With none, raise LeaseError."""
+        """Hold the lease within this context.
+
+        While another process holds it, tell `on_busy` once and wait. Without `on_busy`, raise LeaseError.
+        """
         claim = self._acquire(seconds, on_busy)
         ending = threading.Event()
-        left = [_RELEASED]
-        beating = threading.Thread(target=self._beat, args=(claim, ending, left), daemon=True)
+        succeeded = threading.Event()
+        beating = threading.Thread(target=self._beat, args=(claim, ending, succeeded), daemon=True)
         beating.start()
         try:
-            older = (name for name in self._heartbeats.names() if subject_of(name) == self._subject)
-            self._heartbeats.delete({self._heartbeat(each) for each in self._earlier_claims()} & set(older))
+            self._delete_earlier_heartbeats()
             yield
-            left.clear()
+            succeeded.set()
         finally:
             self._claim = None
             _held_here.discard(claim.id)
@@ -69,25 +72,27 @@ class Lease:
             beating.join(_RELEASE_SECONDS)
 
     def check(self) -> None:
-        """Raise if it has changed hands. That costs a request only if this process has been silent for long."""
+        """Raise LeaseError if the lease was lost. That costs a request only if this process was silent for long."""
         claim = self._claim
         if claim and (self._has_lapsed or self._is_overdue(claim)):
             self._has_lapsed = False
             self.confirm()
 
     def confirm(self) -> None:
-        """Read the log's news, and raise if this process held the lease and has lost it."""
+        """Read the log's new entries, and raise LeaseError if this process held the lease and has lost it."""
         self._log.catch_up()
         last = self._log.last_claim
         if self._claim and last != self._claim:
             self._has_lapsed = True
+            to_whom = f" to {last.holder}" if last else ""
             raise LeaseError(
-                f"This process lost its lease on {self._title}{f' to {last.holder}' if last else ''}, and has changed "
-                "nothing since. Run the same command again for the result."
+                f"This process lost its lease on {self._title}{to_whom}, and has changed nothing since. Run the same "
+                "command again for the result."
             )
 
     def _acquire(self, seconds: float, on_busy: Callable[[str], None] | None) -> Claim:
-        told = None
+        """Claim the lease, once no living process holds it."""
+        announced = None
         while True:
             self._log.catch_up()
             last = self._log.last_claim
@@ -98,14 +103,15 @@ class Lease:
             news = f"The lease on {self._title} is held by {last.holder}, since {last.at:%Y-%m-%d %H:%M:%S} UTC."
             if on_busy is None:
                 raise LeaseError(f"{news} Run again once it has ended, or set compute.when_busy to wait.")
-            if told != last:
+            if announced != last:
                 on_busy(f"{news} Waiting until it ends, or has been silent for {last.seconds:g} seconds.")
-                told = last
+                announced = last
             while self._is_alive(last):
                 stop_if_cancelled()
                 time.sleep(_POLL_SECONDS)
 
     def _try_claim(self, seconds: float) -> Claim | None:
+        """Add a claim to the log, or return None if another process added an entry first."""
         process = psutil.Process()
         claim = Claim(
             id=uuid.uuid4().hex[:16],
@@ -123,51 +129,66 @@ class Lease:
                 self._claim = claim
                 self._has_lapsed = False
                 return claim
-            self._heartbeats.delete([self._heartbeat(claim)])
+            self._heartbeats.delete([self._heartbeat_name(claim)])
             return None
         finally:
             if self._claim != claim:
                 _held_here.discard(claim.id)
 
-    def _earlier_claims(self) -> list[Claim]:
-        return [entry for entry in self._log.entries if isinstance(entry, Claim) and entry != self._claim]
+    def _delete_earlier_heartbeats(self) -> None:
+        """Delete the heartbeats that earlier holders of this lease left behind."""
+        present = set(self._heartbeats.names())
+        earlier = [entry for entry in self._log.entries if isinstance(entry, Claim) and entry != self._claim]
+        self._heartbeats.delete(present.intersection(map(self._heartbeat_name, earlier)))
 
     def _is_alive(self, claim: Claim) -> bool:
+        """Say whether a claim's holder still runs, as its process and its heartbeat show."""
         if claim.machine == _this_machine() and not _is_running(claim):
             return False
         try:
-            beat = self._heartbeats.read(self._heartbeat(claim))
+            beat = self._heartbeats.read(self._heartbeat_name(claim))
         except FileNotFoundError:
             return False
-        if beat != self._seen[0]:
-            self._seen = beat, time.monotonic()
+        if beat != self._seen_beat:
+            self._seen_beat = beat
+            self._seen_since = time.monotonic()
         # The holder's clock may be ahead of ours, so a heartbeat that stands still counts too.
-        is_moving = time.monotonic() - self._seen[1] < claim.seconds
-        return beat.isdigit() and time.time() - int(beat) / 1000 < claim.seconds and is_moving
+        is_moving = time.monotonic() - self._seen_since < claim.seconds
+        is_recent = beat.isdigit() and time.time() - int(beat) / 1000 < claim.seconds
+        return is_recent and is_moving
 
-    def _beat(self, claim: Claim, ending: threading.Event, left: list[bytes]) -> None:
-        name = self._heartbeat(claim)
+    def _beat(self, claim: Claim, ending: threading.Event, succeeded: threading.Event) -> None:
+        """Renew the heartbeat until `ending` is set. Then delete it if the work `succeeded`, or mark it released."""
+        name = self._heartbeat_name(claim)
         while not ending.wait(claim.seconds / _BEATS_PER_LEASE):
             with _logging_failure(name):
                 self._renew(claim)
         with _logging_failure(name):
-            self._heartbeats.write(name, left[0], durable=False) if left else self._heartbeats.delete([name])
+            if succeeded.is_set():
+                self._heartbeats.delete([name])
+            else:
+                self._heartbeats.write(name, _RELEASED, durable=False)
 
     def _renew(self, claim: Claim) -> None:
+        """Write the time into the heartbeat, and note if that came so late that the lease may be lost."""
         now = time.time()
-        self._heartbeats.write(self._heartbeat(claim), str(int(now * 1000)).encode(), durable=False)
+        self._heartbeats.write(self._heartbeat_name(claim), str(int(now * 1000)).encode(), durable=False)
         self._has_lapsed |= self._is_overdue(claim)
         self._renewed = now
 
     def _is_overdue(self, claim: Claim) -> bool:
-        """By the wall clock, which also counts the time that a machine was suspended, and with room for skew."""
+        """Say whether half of the lease has passed since it was renewed, which leaves room for clock skew.
+
+        It goes by the wall clock, which also counts the time that a machine was suspended.
+        """
         return time.time() - self._renewed > claim.seconds / 2
 
-    def _heartbeat(self, claim: Claim) -> str:
+    def _heartbeat_name(self, claim: Claim) -> str:
         return f"{self._subject}.{claim.id}"
 
 
 def subject_of(heartbeat: str) -> str:
+    """Return the name of the run, search or registry that a heartbeat file belongs to."""
     return heartbeat.partition(".")[0]
 
 
@@ -180,7 +201,7 @@ def _logging_failure(name: str) -> Iterator[None]:
 
 
 def _this_machine() -> str:
-    """Containers and clones may share a host name, but not a boot and a namespace of process ids."""
+    """Identify this machine by its name, boot and process namespace, since containers may share a host name."""
     marks: list[object] = [socket.gethostname()]
     with suppress(OSError):  # Only Linux has these.
         marks += [Path("/proc/sys/kernel/random/boot_id").read_text(), Path("/proc/self/ns/pid").stat().st_ino]
@@ -188,12 +209,13 @@ def _this_machine() -> str:
 
 
 def _is_running(claim: Claim) -> bool:
+    """Say whether the process that made a claim on this machine still runs."""
     if claim.pid == os.getpid():
         return claim.id in _held_here
     try:
         process = psutil.Process(claim.pid)
         return bool(
-            process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - claim.born) < _BIRTH_TOLERANCE
+            process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - claim.born) < _START_TIME_TOLERANCE
         )
     except psutil.NoSuchProcess:
         return False

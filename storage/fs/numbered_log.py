@@ -18,11 +18,13 @@ _READERS = 16
 
 
 class Dated(Record):
+    """A record with the time at which it was made."""
+
     at: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
 
 class Claim(Dated):
-    """A process took the lease. The entry's number is its fencing token: all earlier writers find that taken.
+    """The entry by which a process takes the lease. Its number is the fencing token: earlier writers find it taken.
 
     `machine` is the same only for processes that can see each other, and `born` tells a reused process id.
     """
@@ -44,7 +46,10 @@ Entry = TypeVar("Entry", bound=Dated)
 
 
 class NumberedLog(Generic[Entry]):
-    """If it `tolerates_damage`, an entry that cannot be read stands as the error that reading it gave."""
+    """An append-only log with a file for each entry.
+
+    If it `tolerates_damage`, `entries` holds the error in place of an entry that cannot be read.
+    """
 
     def __init__(self, folder: Store, kind: TypeAdapter[Entry], *, tolerates_damage: bool = False) -> None:
         self._folder = folder
@@ -60,11 +65,14 @@ class NumberedLog(Generic[Entry]):
         return next((entry for entry in reversed(self.entries) if isinstance(entry, Claim)), None)
 
     def is_current(self) -> bool:
-        """Whether the last entry that it knows is still the last, found without a listing."""
+        """Say, without listing the folder, whether the last known entry is still the last."""
         count = len(self.entries)
         if self._folder.exists(_name(count)):
             return False
-        return not count or (self._folder.exists(last := _name(count - 1)) and self._read(last) == self.entries[-1])
+        if not count:
+            return True
+        last = _name(count - 1)
+        return self._folder.exists(last) and self._read(last) == self.entries[-1]
 
     def catch_up(self) -> None:
         """Read what others have added, or all of it again if they have deleted the log and perhaps begun it anew."""
@@ -92,7 +100,7 @@ class NumberedLog(Generic[Entry]):
                 is_over.set()
 
     def append(self, entry: Entry | Claim) -> bool:
-        """Whether it was added. If not, another writer took its number."""
+        """Add the next entry. Return False if another writer took its number."""
         try:
             self._folder.create(_name(len(self.entries)), pack_record(entry))
         except FileExistsError:

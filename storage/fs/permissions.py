@@ -13,39 +13,45 @@ _GROUP = stat.S_IRWXG
 _OTHERS = stat.S_IRWXO
 _READ = stat.S_IROTH
 _ENTER = stat.S_IXOTH
+# From a bit for others to the same bit for the group.
+_GROUP_SHIFT = 3
 _MOST_LINKS = 40
 
 
 def restrict_like(folder: Path, files: Iterable[str]) -> None:
     """Close a folder to its group, and to all others, unless they can read every one of the files."""
-    facts = folder.stat()
+    status = folder.stat()
     above = set(folder.resolve().parents)
     resolved = cache(os.path.realpath)
-    gates: dict[str, int] = {}
+    needed_rights: dict[str, int] = {}
     parents = set()
     for file in files:
         # Strings, and one look at each folder, since there may be thousands of files.
         parent, name = os.path.split(file)
-        path = os.path.realpath(file) if os.path.islink(file) else f"{resolved(parent).rstrip('/')}/{name}"  # noqa: PTH114
-        gates[path] = _READ
+        path = f"{resolved(parent).rstrip('/')}/{name}"
+        if os.path.islink(file):  # noqa: PTH114
+            path = os.path.realpath(file)
+        needed_rights[path] = _READ
         parents.add(path.rpartition("/")[0] or "/")
     for inner in map(Path, parents):
         # A folder that is above both keeps people from both.
-        gates |= {str(gate): _ENTER for gate in (inner, *inner.parents) if gate not in above}
-    shut = 0
-    for gate, right in gates.items():
-        shut |= _shut_out(gate, right, facts.st_gid)
-    if facts.st_mode & shut:
-        folder.chmod(stat.S_IMODE(facts.st_mode) & ~shut)
+        needed_rights |= {str(step): _ENTER for step in (inner, *inner.parents) if step not in above}
+    denied = 0
+    for step, right in needed_rights.items():
+        denied |= _denied_bits(step, right, status.st_gid)
+    if status.st_mode & denied:
+        folder.chmod(stat.S_IMODE(status.st_mode) & ~denied)
 
 
-def _shut_out(path: str, right: int, group: int) -> int:
-    """The bits of those who may lack a right to the path: the members of `group`, and the others."""
-    facts = os.stat(path)  # noqa: PTH116
-    if facts.st_mode & right and facts.st_mode & right << 3:
+def _denied_bits(path: str, right: int, group: int) -> int:
+    """Return the mode bits of those who may lack a right to the path: the members of `group`, and the others."""
+    status = os.stat(path)  # noqa: PTH116
+    others_may = status.st_mode & right
+    group_may = status.st_mode & (right << _GROUP_SHIFT)
+    if others_may and group_may:
         return 0
     # With an access list, the group's bits only bound what the list grants.
-    is_granted = facts.st_gid == group and facts.st_mode & right << 3 and not _has_access_list(path)
+    is_granted = status.st_gid == group and group_may and not _has_access_list(path)
     return _OTHERS if is_granted else _GROUP | _OTHERS
 
 
@@ -56,7 +62,7 @@ def _has_access_list(path: str) -> bool:
 
 
 def resolve_own_links(path: Path) -> Path:
-    """The file that a link names. Whoever else can write to its folder could aim one at any of our files."""
+    """Follow symbolic links, but refuse another user's, which could be aimed at any of our files."""
     for _ in range(_MOST_LINKS):
         if not path.is_symlink():
             return path
@@ -68,19 +74,22 @@ def resolve_own_links(path: Path) -> Path:
 
 @contextmanager
 def copying_permissions(old: Path, draft: Path) -> Iterator[None]:
-    """If there is an old file, the draft is private while it is written, and then gets that file's owner and mode."""
+    """Keep the draft private while it is written, and then give it the old file's owner and mode.
+
+    Do nothing if there is no old file.
+    """
     if not old.exists():
         yield
         return
-    facts = old.stat()
+    status = old.stat()
     draft.touch(0o600, exist_ok=False)
     yield
     # Only root gives a file away, and only a member gives it to a group.
-    for owner, group in ((facts.st_uid, -1), (-1, facts.st_gid)):
+    for owner, group in ((status.st_uid, -1), (-1, status.st_gid)):
         with suppress(OSError):
             os.chown(draft, owner, group)
     with suppress(FileNotFoundError, PermissionError):  # It stays private, or its disk has no modes.
         shutil.copystat(old, draft)
         os.utime(draft)
-        if draft.stat().st_gid != facts.st_gid and not facts.st_mode & _READ:
-            draft.chmod(stat.S_IMODE(facts.st_mode) & ~_GROUP)
+        if draft.stat().st_gid != status.st_gid and not status.st_mode & _READ:
+            draft.chmod(stat.S_IMODE(status.st_mode) & ~_GROUP)

@@ -10,13 +10,14 @@ _RESERVED_BYTES = 128 << 10
 
 
 def keep_reserve(home: Store) -> None:
+    """Write the reserve file into a local store, unless it is there."""
     if home.is_local and not home.exists(_RESERVE):
         # Random, since a disk that compresses would set no room aside for zeros.
         home.write(_RESERVE, os.urandom(_RESERVED_BYTES), durable=False)
 
 
 def release_reserve(home: Store) -> bool:
-    """Return whether there was one."""
+    """Delete the reserve file, and return whether there was one."""
     if not (home.is_local and home.exists(_RESERVE)):
         return False
     home.delete([_RESERVE])

@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.2
 
 
 class Copy:
-    """A file that is here or on its way. It is deleted once nothing refers to this."""
+    """A local copy of a file, which may still be downloading. It is deleted once nothing refers to this object."""
 
     def __init__(self, source: Source, sha256: str, path: Path, downloads: ThreadPoolExecutor) -> None:
         self.size = source.size
@@ -30,6 +30,7 @@ class Copy:
         self._is_here = False
 
     def wait(self) -> None:
+        """Wait until the file has arrived, and try once more if its download failed."""
         if self._is_here:
             return
         while not wait([self.arrival], _POLL_SECONDS).done:
@@ -41,7 +42,7 @@ class Copy:
 
 
 class ScratchCopies:
-    """Beside the copies that are in use, it keeps those that were asked for last, up to `most_bytes` in all.
+    """A process's copies: those in use, and the most recently requested ones up to `most_bytes` in all.
 
     Pickled, it serves a helper process that works while this one waits, at the same paths.
     """
@@ -77,6 +78,7 @@ class ScratchCopies:
         return copy
 
     def _drop(self, path: Path, size: int, arrival: Future[None]) -> None:
+        """Delete a copy that nothing refers to any more, once its download has ended."""
         # A forked loader only reads.
         if os.getpid() != self._process:
             return
@@ -88,7 +90,7 @@ class ScratchCopies:
 
 @cache
 def scratch_copies_in(parent: Path, process: int) -> ScratchCopies:
-    """This process's own, in a new folder. It first deletes the folders of processes that have ended."""
+    """Make this process's folder of copies, after deleting the folders of processes that have ended."""
     parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     for each in parent.glob("*.lock"):
         with suppress(BlockingIOError, FileNotFoundError), each.open("r+") as lock:
@@ -107,6 +109,7 @@ def _for_a_helper(folder: Path) -> ScratchCopies:
 
 
 def _download(source: Source, sha256: str, path: Path) -> None:
+    """Download a file unless it is there, and check that it has the expected hash."""
     if path.exists():
         return
     try:

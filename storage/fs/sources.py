@@ -30,7 +30,9 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 
 # What filesystems call the facts that change when a file does. `created` is the local ctime, which
 # moves even when a copy keeps the size and the modification time.
-_CHANGE_MARKS = ("mtime", "created", "ino", "etag", "LastModified", "last_modified", "generation")
+_CHANGE_FIELDS = ("mtime", "created", "ino", "etag", "LastModified", "last_modified", "generation")
+_LEADING_UNDERSCORES = re.compile(r"/_+(?=[^/]+\.\w+$)")
+_HASHED_BYTES = 4 << 20
 _NAME_THE_TABLE = "Its files hold deleted rows too, so name the table's folder, and nothing beside it."
 
 
@@ -54,17 +56,22 @@ class Source:
 
     @contextmanager
     def open(self, *, unpack: bool = True) -> Iterator[IO[bytes]]:
+        """Open the file as bytes, decompressed if `unpack`. Raise InputError if it changes meanwhile."""
         if unpack and (_suffix(self.path) in (".zip", ".tar", ".tgz", ".7z") or format_suffix(self.path) == ".tar"):
             raise InputError(f"{self} is an archive. Unpack it, and name the files in it.")
         if unpack and _suffix(self.path) in (".xlsb", ".numbers"):
             raise InputError(f"{self} is a kind of workbook that cannot be read. Save it as .xlsx or CSV.")
-        # gcsfs's default cache reads ahead by a way of its own, which would pass `_pinned` by.
+        # gcsfs's default cache reads ahead by a way of its own, which would bypass `_fetch_unchanged`.
         options = {"cache_type": "readahead"} if "gcs" in self._filesystem.protocol else {}
-        with self._ask(lambda: self._filesystem.open(self.path, "rb", **options)) as raw:
+        with self._request(lambda: self._filesystem.open(self.path, "rb", **options)) as raw:
             self.check_unchanged()
             if isinstance(raw, AbstractBufferedFile):
                 fetch = raw.cache.fetcher
-                raw.cache.fetcher = lambda start, end: self._ask(lambda: self._pinned(lambda: fetch(start, end)))
+
+                def fetch_with_retries(start: int, end: int) -> bytes:
+                    return self._request(lambda: self._fetch_unchanged(lambda: fetch(start, end)))
+
+                raw.cache.fetcher = fetch_with_retries
             compression = compression_of(self.path) if unpack else None
             with compr[compression](raw, mode="rb") as file:
                 yield Unpacked(file, str(self), raw).buffered() if compression else file
@@ -73,10 +80,11 @@ class Source:
                 self.check_unchanged()
 
     def check_unchanged(self) -> None:
-        if _stamp(self._ask(lambda: self._filesystem.info(self.path))) != self.stamp:
+        """Raise InputError if the file has changed since it was listed."""
+        if _stamp(self._request(lambda: self._filesystem.info(self.path))) != self.stamp:
             raise InputError(f"{self} changed while it was being read. Run again once it is fully written.")
 
-    def _pinned(self, fetch: Callable[[], bytes]) -> bytes:
+    def _fetch_unchanged(self, fetch: Callable[[], bytes]) -> bytes:
         """Fetch a range of the version that was listed, or stop."""
         try:
             content = fetch()
@@ -88,7 +96,8 @@ class Source:
             self.check_unchanged()
         return content
 
-    def _ask(self, request: Callable[[], Answer]) -> Answer:
+    def _request(self, request: Callable[[], Answer]) -> Answer:
+        """Make a request with retries, and turn its failure into an InputError without credentials."""
         try:
             return with_retries(self.location, request)
         except FileNotFoundError:
@@ -104,11 +113,12 @@ class Source:
 
 
 def safe_relative_path(path: str) -> Path:
-    """A remote file's path, which cannot lead out of the folder that it is put in."""
+    """Turn a remote file's path into a relative one that cannot lead out of its folder."""
     return Path(*(part for part in PurePosixPath(path.partition("?")[0]).parts if part.strip("./")))
 
 
 def download(source: Source, path: Path) -> None:
+    """Copy a file to a local path, and check that it has not changed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with source.open(unpack=False) as file, path.open("wb") as copy:
         shutil.copyfileobj(file, copy)
@@ -116,16 +126,17 @@ def download(source: Source, path: Path) -> None:
 
 
 def download_unchecked(source: Source, path: Path) -> None:
-    """In as few requests as can be. The file may have changed, so check the hash of what arrives."""
-    source._ask(lambda: source._filesystem.get_file(source.path, str(path)))
+    """Copy a file in as few requests as possible. It may have changed, so check the hash of the copy."""
+    source._request(lambda: source._filesystem.get_file(source.path, str(path)))
 
 
 def compression_of(path: str) -> str | None:
+    """Name the compression that a path's extension stands for, if any."""
     return COMPRESSIONS.get(_suffix(path))
 
 
 def format_suffix(path: str) -> str:
-    """The file's extension, looking past one for compression."""
+    """Return the file's extension, looking past one for compression."""
     if compression_of(path):
         return _suffix(path.partition("?")[0].rpartition(".")[0])
     return _suffix(path)
@@ -137,7 +148,7 @@ def _suffix(path: str) -> str:
 
 
 def find_sources(locations: Iterable[str], key: str, *, any_file: bool = False) -> list[Source]:
-    """The files in the order given, and those of each folder or glob sorted. `key` names the setting, for messages.
+    """List the files in the order given, with those of each folder or glob sorted. `key` names the setting.
 
     With `any_file`, a name such as _DSC0001.jpg is not taken for a tool's.
     """
@@ -145,9 +156,10 @@ def find_sources(locations: Iterable[str], key: str, *, any_file: bool = False) 
 
 
 def hash_source(source: Source) -> str:
+    """Compute the SHA-256 of a file as it is stored."""
     sha256 = hashlib.sha256()
     with source.open(unpack=False) as file:
-        while block := file.read(1 << 22):
+        while block := file.read(_HASHED_BYTES):
             stop_if_cancelled()
             sha256.update(block)
     source.check_unchanged()
@@ -155,22 +167,14 @@ def hash_source(source: Source) -> str:
 
 
 def _expand(location: str, key: str, any_file: bool) -> list[Source]:
+    """List the data files that one path, folder or glob stands for."""
     # A tuned config or a prefect.yaml may have one, and a server may answer it with other rows.
     if is_redacted(location):
         raise InputError(f"{key} is {redacted(location)}, where *** hides a part that may be secret. Write it in full.")
     filesystem, path = open_filesystem(location)
 
-    def look_up() -> tuple[bool, dict[str, Any]]:
-        # A file whose name merely looks like a glob wins.
-        is_glob = has_magic(path) and not filesystem.exists(path)
-        found = _glob(filesystem, _with_literal_folders(filesystem, path)) if is_glob else {path: filesystem.info(path)}
-        if is_folder := not is_glob and found[path]["type"] == "directory":
-            found = dict(filesystem.find(path, detail=True))
-        # Listings describe a link itself, and a link does not change when its file does.
-        return is_folder, {name: filesystem.info(name) if info.get("islink") else info for name, info in found.items()}
-
     try:
-        is_folder, found = with_retries(location, look_up, FIRST_PATIENCE_SECONDS)
+        is_folder, found = with_retries(location, lambda: _look_up(filesystem, path), FIRST_PATIENCE_SECONDS)
     except FileNotFoundError:
         raise InputError(
             f"{key}: {redacted(location)} does not exist. Check the path; in a config, a relative one "
@@ -183,21 +187,46 @@ def _expand(location: str, key: str, any_file: bool) -> list[Source]:
     if is_folder:
         _check_folder(f"{key}: {redacted(location)}", path.rstrip("/"), found)
     elif has_magic(path) and any(name.endswith(".parquet") for name in found):
-        folder = re.split(r"[*?\[]", location)[0].rpartition("/")[0]
+        folder = _folder_before_wildcards(location)
         if is_delta_table(folder):
             raise InputError(f"{key}: {redacted(location)} lies in a Delta table. {_NAME_THE_TABLE}")
-    files = sorted(name for name, info in found.items() if info["type"] != "directory")
-    files = [
-        name for name in files if not is_hidden(re.sub(r"/_+(?=[^/]+\.\w+$)", "/", name) if any_file else name, path)
-    ]
-    files = [name for name in files if not (is_folder and (is_side_file(name) or name.endswith("/")))]
+
+    def is_data(name: str) -> bool:
+        if found[name]["type"] == "directory":
+            return False
+        if is_folder and (is_side_file(name) or name.endswith("/")):
+            return False
+        shown = _LEADING_UNDERSCORES.sub("/", name) if any_file else name
+        return not is_hidden(shown, path)
+
+    files = sorted(filter(is_data, found))
     if not files:
         problem = "is a folder with no data file. Add some" if is_folder else "matches no file. Check the pattern"
         raise InputError(f"{key}: {redacted(location)} {problem}.")
     return [Source(location, name, _stamp(found[name]), found[name]["size"] or 0) for name in files]
 
 
+def _look_up(filesystem: AbstractFileSystem, path: str) -> tuple[bool, dict[str, Any]]:
+    """Return whether the path is a folder, and the details of all that it stands for, by name."""
+    is_folder = False
+    # A file whose name merely looks like a glob wins.
+    if has_magic(path) and not filesystem.exists(path):
+        found = _glob(filesystem, _with_literal_folders(filesystem, path))
+    else:
+        found = {path: filesystem.info(path)}
+        is_folder = found[path]["type"] == "directory"
+    if is_folder:
+        found = dict(filesystem.find(path, detail=True))
+    # Listings describe a link itself, and a link does not change when its file does.
+    return is_folder, {name: filesystem.info(name) if info.get("islink") else info for name, info in found.items()}
+
+
+def _folder_before_wildcards(pattern: str) -> str:
+    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+
+
 def is_delta_table(location: str) -> bool:
+    """Say whether the location is the folder of a Delta table."""
     filesystem, path = open_filesystem(location)
     log = f"{path.rstrip('/')}/_delta_log"
     try:
@@ -209,6 +238,7 @@ def is_delta_table(location: str) -> bool:
 
 
 def _check_folder(origin: str, path: str, found: dict[str, Any]) -> None:
+    """Refuse a folder whose listing would give wrong rows: one with a Delta table, or a link to a folder."""
     for name, info in found.items():
         if "/_delta_log/" in name.removeprefix(path):
             raise InputError(f"{origin} is a Delta table, or holds one. {_NAME_THE_TABLE}")
@@ -218,7 +248,7 @@ def _check_folder(origin: str, path: str, found: dict[str, Any]) -> None:
 
 
 def _with_literal_folders(filesystem: AbstractFileSystem, pattern: str) -> str:
-    """A folder such as `data [old]` is no part of the pattern, if it exists."""
+    """Escape the part of a pattern that names an existing folder, such as `data [old]`."""
     for end in reversed([slash.start() for slash in re.finditer("/", pattern)]):
         if "[" in pattern[:end] and filesystem.isdir(pattern[:end]):
             return escape(pattern[:end]) + pattern[end:]
@@ -226,10 +256,13 @@ def _with_literal_folders(filesystem: AbstractFileSystem, pattern: str) -> str:
 
 
 def _glob(filesystem: AbstractFileSystem, pattern: str) -> dict[str, Any]:
-    """fsspec's own glob takes a folder on S3 that it failed to list for an empty one, which would lose its rows."""
+    """List the files that match a pattern, with their details.
+
+    On S3, fsspec's own glob takes a folder that it failed to list for an empty one, which would lose its rows.
+    """
     if "s3" not in filesystem.protocol:
         return dict(filesystem.glob(pattern, detail=True))
-    root = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+    root = _folder_before_wildcards(pattern)
     if "**" in pattern:
         found = filesystem.find(root, detail=True)
     else:
@@ -242,8 +275,9 @@ def _glob(filesystem: AbstractFileSystem, pattern: str) -> dict[str, Any]:
 
 
 def _stamp(info: dict[str, Any]) -> str:
+    """Build a text that changes when the file does. It is empty if the filesystem does not tell."""
     # An ETag says it all, and a listing gives the time to another precision than a look at one file does.
-    wanted = ("ETag",) if info.get("ETag") else _CHANGE_MARKS
+    wanted = ("ETag",) if info.get("ETag") else _CHANGE_FIELDS
     found = {mark: info[mark] for mark in wanted if info.get(mark) is not None}
     if "etag" in found:
         # adlfs before 2026.5 quotes it for one file, and not in a listing.

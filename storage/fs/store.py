@@ -34,7 +34,7 @@ _memory_lock = threading.Lock()
 
 @dataclass(frozen=True, repr=False)
 class Store:
-    """It holds only its URL, so it travels between processes."""
+    """A folder on any filesystem. It holds only its URL, so it can be sent to other processes."""
 
     url: str
 
@@ -53,20 +53,26 @@ class Store:
         return Path(open_filesystem(self.url)[1]) if self.is_local else None
 
     def exists(self, name: str) -> bool:
+        """Say whether the folder has a file of this name."""
         # fsspec's `isfile` and `find` take a request that failed for a file that is absent.
         with suppress(FileNotFoundError):
-            return bool(self._ask("look up", name, lambda filesystem, path: filesystem.info(path))["type"] == "file")
+            return bool(
+                self._request("look up", name, lambda filesystem, path: filesystem.info(path))["type"] == "file"
+            )
         return False
 
     def read(self, name: str) -> bytes:
-        return bytes(self._ask("read", name, lambda filesystem, path: filesystem.cat_file(path)))
+        """Read a whole file, or raise FileNotFoundError."""
+        return bytes(self._request("read", name, lambda filesystem, path: filesystem.cat_file(path)))
 
     def read_start(self, name: str, count: int) -> bytes:
         """Read the first `count` bytes of a file."""
-        return bytes(self._ask("read", name, lambda filesystem, path: filesystem.cat_file(path, start=0, end=count)))
+        return bytes(
+            self._request("read", name, lambda filesystem, path: filesystem.cat_file(path, start=0, end=count))
+        )
 
     def sha256(self, name: str) -> str:
-        """A file's hash, in little memory."""
+        """Compute a file's hash, in little memory."""
 
         def hashed(filesystem: AbstractFileSystem, path: str) -> str:
             sha256 = hashlib.sha256()
@@ -75,35 +81,36 @@ class Store:
                     sha256.update(part)
             return sha256.hexdigest()
 
-        return self._ask("read", name, hashed)
+        return self._request("read", name, hashed)
 
     def names(self) -> list[str]:
-        """The files directly in this folder, sorted."""
-        return [name for name, facts in self._listing().items() if facts["type"] != "directory"]
+        """List the files directly in this folder, sorted."""
+        return [name for name, info in self._listing().items() if info["type"] != "directory"]
 
     def folders(self) -> list[str]:
-        """The folders directly in this folder, sorted."""
-        return [name for name, facts in self._listing().items() if facts["type"] == "directory"]
+        """List the folders directly in this folder, sorted."""
+        return [name for name, info in self._listing().items() if info["type"] == "directory"]
 
     def age(self, name: str) -> float:
-        """The seconds since a file was written. It is 0 if the file is gone, or the filesystem does not tell."""
+        """Return the seconds since a file was written, or 0 if it is gone or the filesystem does not tell."""
 
         def seconds(filesystem: AbstractFileSystem, path: str) -> float:
             with suppress(FileNotFoundError, NotImplementedError):
                 return float(time.time() - filesystem.modified(path).timestamp())
             return 0.0
 
-        return self._ask("look up", name, seconds)
+        return self._request("look up", name, seconds)
 
     def drafts(self) -> list[str]:
-        """The files, at any depth, of writes that are under way or were killed. Only a local folder has them."""
-        root = Path(open_filesystem(self.url)[1])
-        walked = os.walk(root) if self.is_local else ()
-        paths = (Path(folder, name) for folder, _, names in walked for name in names if name.endswith(DRAFT))
+        """List the files, at any depth, of writes that are under way or were killed. Only a local folder has any."""
+        root = self.local_path
+        if root is None:
+            return []
+        paths = (Path(folder, name) for folder, _, names in os.walk(root) for name in names if name.endswith(DRAFT))
         return [str(path.relative_to(root)) for path in paths]
 
     def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
-        """Unless `durable`, the file may not survive a power cut."""
+        """Write or replace a file atomically. Unless `durable`, it may not survive a power cut."""
         self._put(name, content, exclusive=False, durable=durable)
 
     def upload(self, name: str, file: IO[bytes]) -> None:
@@ -122,7 +129,7 @@ class Store:
                 with filesystem.open(path, "wb", block_size=_HASHED_BYTES) as target:
                     shutil.copyfileobj(file, target)
 
-        self._ask("write", name, copy)
+        self._request("write", name, copy)
 
     def create(self, name: str, content: bytes) -> None:
         """Write a new file. Of writers with different contents one wins, and the others get FileExistsError."""
@@ -135,24 +142,30 @@ class Store:
         def delete_one(name: str) -> None:
             with suppress(FileNotFoundError):
                 # `rm` would read brackets in the store's path as a glob.
-                self._ask("delete", name, lambda filesystem, path: filesystem.rm_file(path))
+                self._request("delete", name, lambda filesystem, path: filesystem.rm_file(path))
 
         wanted = list(names)
-        is_slow = len(wanted) > 1 and not self.is_local
-        list(overlapped(delete_one, wanted, MOST_REQUESTS) if is_slow else map(delete_one, wanted))
+        if len(wanted) > 1 and not self.is_local:
+            list(overlapped(delete_one, wanted, MOST_REQUESTS))
+            return
+        for name in wanted:
+            delete_one(name)
 
     def delete_all(self) -> None:
         """Delete this folder with all that is in it, if it is there."""
         if self.is_local:
             with suppress(FileNotFoundError):
-                self._ask("delete", "", lambda _, path: shutil.rmtree(path))
+                self._request("delete", "", lambda _, path: shutil.rmtree(path))
             return
         for name in self.folders():
             (self / name).delete_all()
         self.delete(self.names())
 
     def check_writable(self, key: str = "store", *, exclusive: bool = True) -> None:
-        """With `exclusive`, the first check in a process also proves that the store refuses a second writer."""
+        """Raise InputError unless a probe file can be written. `key` names the setting, for messages.
+
+        With `exclusive`, the first check in a process also proves that the store refuses a second writer.
+        """
         if exclusive:
             self._require_atomic(key)
         probe = f"{PROBE}{uuid.uuid4().hex}"
@@ -162,14 +175,14 @@ class Store:
             if wants_proof:
                 with suppress(FileExistsError):
                     self.create(probe, b"second")
-            is_kept = not wants_proof or self.read(probe) == b"first"
+            first_write_won = not wants_proof or self.read(probe) == b"first"
             self.delete([probe])
         except RequestError as error:
             raise InputError(
                 f"{key}: cannot write to {self}: {error.reason}. Set it to a folder or URL that you can write to, "
                 "and put any credentials in the environment."
             ) from None
-        if not is_kept:
+        if not first_write_won:
             raise InputError(
                 f"{key}: {self} let a second writer replace a file that it had to refuse, so two runs could corrupt "
                 "each other there. Use a store that honours exclusive writes, which S3 calls If-None-Match."
@@ -178,27 +191,36 @@ class Store:
             _proven_exclusive.add(self.url)
 
     def _require_atomic(self, key: str) -> None:
+        """Raise InputError if the filesystem has no atomic way to create a file."""
         # A subclass counts as its base, and a wrapper, which may cache, does not count as what it wraps.
-        named = (vars(kind).get("protocol", ()) for kind in type(open_filesystem(self.url)[0]).__mro__)
-        if not any(_ATOMIC_PROTOCOLS.intersection([each] if isinstance(each, str) else each) for each in named):
+        filesystem, _ = open_filesystem(self.url)
+        protocols = set[str]()
+        for base in type(filesystem).__mro__:
+            named = vars(base).get("protocol", ())
+            protocols.update([named] if isinstance(named, str) else named)
+        if protocols.isdisjoint(_ATOMIC_PROTOCOLS):
             raise InputError(
                 f"{key}: {self} is on a filesystem where two writers can both create one file, so two runs could "
                 "corrupt each other there. Use a local folder, S3, GCS or Azure. Input files may stay where they are."
             )
 
     def _listing(self) -> dict[str, dict[str, Any]]:
-        def below(filesystem: AbstractFileSystem, path: str) -> dict[str, dict[str, Any]]:
+        """Return the details of each file and folder in this one, by name. A missing folder is empty."""
+
+        def list_folder(filesystem: AbstractFileSystem, path: str) -> dict[str, dict[str, Any]]:
             found = {each["name"].rstrip("/"): each for each in filesystem.ls(path.rstrip("/"), detail=True)}
             # S3's console makes a folder by an empty file of the folder's own name.
             return {name.rpartition("/")[2]: found[name] for name in sorted(found) if name != path.rstrip("/")}
 
         with suppress(FileNotFoundError):
-            return self._ask("list", "", below)
+            return self._request("list", "", list_folder)
         return {}
 
     def _put(
         self, name: str, content: bytes, *, exclusive: bool, durable: bool = True, patience: float | None = None
     ) -> None:
+        """Write a file atomically. With `exclusive`, raise FileExistsError if it is there."""
+
         def put(filesystem: AbstractFileSystem, path: str) -> None:
             try:
                 if isinstance(filesystem, LocalFileSystem):
@@ -212,12 +234,15 @@ class Store:
                 # These speak of the bucket or a folder, and callers would take them for news of the file.
                 raise PermissionError(str(error)) from None
 
-        self._ask("write", name, put, patience)
+        self._request("write", name, put, patience)
 
-    def _ask(
+    def _request(
         self, verb: str, name: str, request: Callable[[AbstractFileSystem, str], Answer], patience: float | None = None
     ) -> Answer:
-        """It raises FileNotFoundError and FileExistsError, and for all else a StoreError without credentials."""
+        """Make a request on a file, with retries.
+
+        FileNotFoundError and FileExistsError pass through, and all else becomes a StoreError without credentials.
+        """
         filesystem, root = open_filesystem(self.url)
         try:
             return with_retries(self.url, lambda: request(filesystem, f"{root.rstrip('/')}/{name}"), patience)
@@ -233,11 +258,13 @@ class Store:
 
 
 def _upload(filesystem: AbstractFileSystem, path: str, content: bytes, exclusive: bool) -> None:
+    """Write a file to a filesystem that is not local. With `exclusive`, raise FileExistsError if another won."""
     if not filesystem.async_impl:
         # Object stores have no folders, and would make a bucket out of a typing error.
         filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
     try:
-        with _memory_lock if exclusive and isinstance(filesystem, MemoryFileSystem) else nullcontext():
+        needs_lock = exclusive and isinstance(filesystem, MemoryFileSystem)
+        with _memory_lock if needs_lock else nullcontext():
             filesystem.pipe_file(path, content, mode="create" if exclusive else "overwrite")
     except OSError as error:
         # Servers word a refusal differently, and a write whose answer was lost is refused when it is sent again.
@@ -259,7 +286,10 @@ def whole_file(path: Path, *, exclusive: bool = False, durable: bool = True) -> 
         yield draft
         if durable:
             _flush(draft)
-        (_link if exclusive else os.replace)(draft, path)
+        if exclusive:
+            _link(draft, path)
+        else:
+            draft.replace(path)
         if durable:
             _flush(path.parent)
     finally:
@@ -267,6 +297,7 @@ def whole_file(path: Path, *, exclusive: bool = False, durable: bool = True) -> 
 
 
 def _link(draft: Path, path: Path) -> None:
+    """Give the draft its name by a hard link, which fails if that name is taken."""
     try:
         os.link(draft, path)
     except OSError:
@@ -276,6 +307,7 @@ def _link(draft: Path, path: Path) -> None:
 
 
 def _flush(path: Path) -> None:
+    """Force a file or a folder onto the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -18,26 +18,29 @@ from shardfit.storage.fs.store import Store
 _INDEX = "dev.json"
 
 
-class _Index(Record):
+class _DevValuesIndex(Record):
     block: Block
     metrics: tuple[str, ...]
 
 
 def write_dev_values(folder: Store, keys: NDArray[np.int64], batches: Sequence[Values]) -> None:
-    """`keys` has one for each item of those batches."""
+    """Store each batch's values by metric. `keys` has a key for each item of those batches."""
     tensors = {"keys": torch.from_numpy(keys)}
     metrics = sorted({name for each in batches for name in each})
     for name in metrics:
         parts = [each.get(name, torch.zeros(0)) for each in batches]
-        tensors |= {f"values/{name}": torch.cat(parts), f"counts/{name}": torch.tensor(list(map(len, parts)))}
-    folder.write(_INDEX, pack_record(_Index(block=write_block(folder, "dev", tensors), metrics=metrics)))
+        tensors[f"values/{name}"] = torch.cat(parts)
+        tensors[f"counts/{name}"] = torch.tensor([len(part) for part in parts])
+    block = write_block(folder, "dev", tensors)
+    folder.write(_INDEX, pack_record(_DevValuesIndex(block=block, metrics=metrics)))
 
 
 def read_dev_values(folder: Store) -> tuple[NDArray[np.int64], list[Values]]:
-    """Both are empty if the folder has none that are whole. A version's means are kept apart from these."""
+    """Read the items' keys and each batch's values. Both are empty if they are missing or damaged."""
     with suppress(FileNotFoundError, DamageError):
-        index = read_record(folder, _INDEX, TypeAdapter(_Index))
+        index = read_record(folder, _INDEX, TypeAdapter(_DevValuesIndex))
         stored = read_block(folder, index.block)
-        cut = [stored[f"values/{name}"].split(stored[f"counts/{name}"].tolist()) for name in index.metrics]
-        return stored["keys"].numpy(), [dict(zip(index.metrics, each, strict=True)) for each in zip(*cut, strict=True)]
+        by_metric = [stored[f"values/{name}"].split(stored[f"counts/{name}"].tolist()) for name in index.metrics]
+        batches = [dict(zip(index.metrics, values, strict=True)) for values in zip(*by_metric, strict=True)]
+        return stored["keys"].numpy(), batches
     return np.zeros(0, np.int64), []

@@ -20,59 +20,77 @@ _DEEPEST = 4
 
 
 class Frozen(Record):
+    """The block of a module's frozen tensors, and a checksum by which to tell that a module already has them."""
+
     block: Block
     checksum: str
 
 
 def keep_block(folder: Store, label: str, tensors: Mapping[str, Tensor]) -> Block:
-    """It is written only if the folder lacks it."""
-    block = block_for(label, content := pack_tensors(tensors))
+    """Write tensors as a block, unless the folder already has it intact."""
+    content = pack_tensors(tensors)
+    block = block_for(label, content)
     if not is_intact(folder, block):
         folder.write(block.name, content)
     return block
 
 
 def write_frozen(home: Store, module: nn.Module) -> Frozen | None:
+    """Store a module's frozen parameters and unsaved tensors. Return None if it has none."""
     tensors = _frozen_parameters(module) | {name: each.clone() for name, each in unsaved_tensors(module).items()}
-    return Frozen(block=keep_block(home / FROZEN, FROZEN, tensors), checksum=_checksum(module)) if tensors else None
+    if not tensors:
+        return None
+    return Frozen(block=keep_block(home / FROZEN, FROZEN, tensors), checksum=_checksum(module))
 
 
 def holds_frozen(home: Store, frozen: Frozen | None) -> bool:
+    """Say whether the store has these frozen tensors. It is true if there are none."""
     return not frozen or (home / FROZEN).exists(frozen.block.name)
 
 
 def delete_unused_frozen(home: Store, least_seconds: float) -> None:
-    """Those that no prepared data, run or version names. A younger one may belong to data that is being prepared."""
-    unused = {name for name in (home / FROZEN).names() if (home / FROZEN).age(name) > least_seconds}
+    """Delete the frozen tensors that no prepared data, run or version names.
+
+    Those younger than `least_seconds` stay, since they may belong to data that is being prepared.
+    """
+    folder = home / FROZEN
+    unused = {name for name in folder.names() if folder.age(name) > least_seconds}
     for pattern in ("prepared/*/index.json", "registry/versions/*/model.json", "runs/*/models/*/model.json"):
-        for content in _contents(home, pattern.split("/")) if unused else ():
+        if not unused:
+            return
+        for content in _contents(home, pattern.split("/")):
             unused = {name for name in unused if name.encode() not in content}
-    (home / FROZEN).delete(unused)
+    folder.delete(unused)
 
 
 def _contents(folder: Store, pattern: list[str]) -> Iterator[bytes]:
+    """Yield the content of each file whose path has these parts, where * stands for any folder."""
     first, *rest = pattern
     if not rest:
         with suppress(FileNotFoundError):
             yield folder.read(first)
         return
-    for name in folder.folders() if first == "*" else [first]:
+    names = folder.folders() if first == "*" else [first]
+    for name in names:
         yield from _contents(folder / name, rest)
 
 
 def restore_frozen(module: nn.Module, frozen: Frozen | None, near: Store) -> None:
-    """As a rule the module has just built the same tensors, and nothing is read."""
-    if frozen and _checksum(module) != frozen.checksum:
-        tensors = read_frozen(frozen, near)
-        own = _frozen_parameters(module)
-        for name in (name for name in own.keys() & tensors.keys() if own[name].shape != tensors[name].shape):
+    """Load the stored frozen tensors into a module, unless it has just built the same ones, as most do."""
+    if not frozen or _checksum(module) == frozen.checksum:
+        return
+    tensors = read_frozen(frozen, near)
+    own = _frozen_parameters(module)
+    for name in own.keys() & tensors.keys():
+        if own[name].shape != tensors[name].shape:
             raise MisfitError(f"The module's frozen {name} has another shape than it was trained with. Use that code.")
-        load_named(module, {name: each for name, each in tensors.items() if name in dict(module.named_parameters())})
-        restore_unsaved(module, tensors)
+    parameters = dict(module.named_parameters())
+    load_named(module, {name: tensor for name, tensor in tensors.items() if name in parameters})
+    restore_unsaved(module, tensors)
 
 
 def read_frozen(frozen: Frozen, near: Store) -> dict[str, Tensor]:
-    """`near` is STORE/NAME, or a folder below it."""
+    """Read frozen tensors. `near` is STORE/NAME, or a folder below it."""
     return read_block(_folder_of(frozen, near), frozen.block)
 
 
@@ -82,8 +100,10 @@ def copy_frozen(frozen: Frozen, model: Store, copy: Store) -> None:
 
 
 def _folder_of(frozen: Frozen, near: Store) -> Store:
-    for up in range(_DEEPEST + 1):
-        if (folder := Store(near.url.rsplit("/", up)[0] or "/") / FROZEN).exists(frozen.block.name):
+    """Find the folder that holds the frozen tensors, in `near` or above it."""
+    for levels_up in range(_DEEPEST + 1):
+        folder = Store(near.url.rsplit("/", levels_up)[0] or "/") / FROZEN
+        if folder.exists(frozen.block.name):
             return folder
     raise MisfitError(
         f"{near} needs the frozen weights that it was trained with. Copy {FROZEN}/{frozen.block.name} from its store "
@@ -96,6 +116,5 @@ def _frozen_parameters(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _checksum(module: nn.Module) -> str:
-    return digest(
-        {name: checksum(each) for name, each in (_frozen_parameters(module) | unsaved_tensors(module)).items()}
-    )
+    tensors = _frozen_parameters(module) | unsaved_tensors(module)
+    return digest({name: checksum(tensor) for name, tensor in tensors.items()})

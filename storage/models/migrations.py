@@ -17,7 +17,8 @@ from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.profiles.profiles import TARGET, Distribution, Profile
 from shardfit.learning.targets.numbers import NumberTarget
 
-_SHARES = (np.arange(50) + 0.5) / 50
+_QUANTILES = 50
+_SHARES = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
 # In standard deviations, how far float32 may have moved a whole number.
 _ROUNDING = 1e-5
 # Format 1 knows only whether a column had gaps.
@@ -66,7 +67,8 @@ def source_hash_of_format_2(files: Iterable[Path]) -> str:
 
 def profile_from_features(schema: TaskSchema) -> Profile | None:
     """Estimate a table's profile from its bins and levels, since a model folder of format 1 has none."""
-    if not isinstance(features := schema.features, Features):
+    features = schema.features
+    if not isinstance(features, Features):
         return None
     inputs = {column.name: _distribution(column) for column in features.numbers}
     inputs |= {column.name: Distribution(missing=float("" in column.levels)) for column in features.categories}
@@ -75,7 +77,8 @@ def profile_from_features(schema: TaskSchema) -> Profile | None:
 
 def decoded(schema: TaskSchema, examples: Examples) -> pa.Table | None:
     """Work out a table's rows from their encoding, since prepared data of format 1 has no sample of them."""
-    if not isinstance(features := schema.features, Features):
+    features = schema.features
+    if not isinstance(features, Features):
         return None
     matrix = examples["numbers"].double().numpy()
     columns = {}

@@ -34,7 +34,7 @@ BEFORE_REFIT = "before-refit"
 
 
 class StoredClass(Record):
-    """The module of a task of type torch. `code` and `depends` have hashes. Format 2 lacks the rest from `built`."""
+    """How to build the module of a task of type torch again. `code` and `depends` hold hashes."""
 
     task: str
     name: str
@@ -57,9 +57,10 @@ class StoredClass(Record):
 
 
 class StoredModel(Record):
-    """It has either `tasks` or a `module`. `head_marks` tell whether a factory still builds its layers.
+    """The content of model.json. It has either built-in `tasks` or a `module`.
 
-    If `is_refit`, it has trained on the rows that were held out to judge it.
+    `head_marks` tell whether a factory still builds the same layers. If `is_refit`, the model has trained on the rows
+    that were held out to judge it.
     """
 
     name: str
@@ -74,13 +75,14 @@ class StoredModel(Record):
 
     @property
     def task_types(self) -> dict[str, str]:
+        """The type of each task, by name."""
         if self.module:
             return {self.module.task: TORCH}
         return {name: task.settings.type for name, task in self.tasks.items()}
 
     @property
     def type(self) -> str:
-        """That of its first task."""
+        """The type of its first task."""
         return next(iter(self.task_types.values()))
 
     @property
@@ -89,11 +91,13 @@ class StoredModel(Record):
 
 
 class Profiles(Record):
+    """The content of profiles.json: the profile of each task's training rows."""
+
     tasks: dict[str, Profile]
 
 
 class Usage(Record):
-    """How a module was trained. `columns` are its inputs, if that was on a table, and `changed` its attributes."""
+    """How the builder trained a module: the input `columns` of a table, and the attributes that training `changed`."""
 
     columns: tuple[str, ...] | None = None
     has_own_loss: bool = False
@@ -101,7 +105,7 @@ class Usage(Record):
 
 
 class StoredModule(Record):
-    """Of a module that only its user can build. `unsaved` holds any tensors outside its state dict."""
+    """The content of module.json, which the builder saves. `unsaved` holds any tensors outside the state dict."""
 
     epoch: int
     weights_sha256: str
@@ -111,11 +115,12 @@ class StoredModule(Record):
 
 
 def holds_model(folder: Store) -> bool:
+    """Say whether the folder has weights and a description, from a config or from the builder."""
     return folder.exists(_WEIGHTS) and (folder.exists(_DESCRIPTION) or folder.exists(_MODULE_DESCRIPTION))
 
 
 def holds_whole_model(folder: Store, weights_sha256: str) -> bool:
-    """Whether it has these weights, and a description that is not damaged."""
+    """Say whether the folder has these weights, and a description that is not damaged."""
     described = _MODULE_DESCRIPTION if folder.exists(_MODULE_DESCRIPTION) else _DESCRIPTION
     try:
         read_record(folder, described, TypeAdapter(dict))
@@ -125,7 +130,7 @@ def holds_whole_model(folder: Store, weights_sha256: str) -> bool:
 
 
 def holds_network(folder: Store) -> bool:
-    """Whether it has a model that was trained from a config."""
+    """Say whether the folder has a model that was trained from a config."""
     return folder.exists(_WEIGHTS) and folder.exists(_DESCRIPTION)
 
 
@@ -151,11 +156,13 @@ def save_model(folder: Store, network: Network, *, name: str, run: str, epoch: i
 
 
 def write_model(folder: Store, weights: bytes, stored: StoredModel) -> None:
+    """Write the weights, and then the description, which marks the folder as complete."""
     folder.write(_WEIGHTS, weights)
     folder.write(_DESCRIPTION, pack_record(stored))
 
 
 def read_description(folder: Store) -> StoredModel:
+    """Read model.json, or raise InputError if the folder has no model that was trained from a config."""
     if folder.exists(_MODULE_DESCRIPTION):
         raise InputError(f"{folder} holds the weights of a module. Open it with FeedForward.load(folder, module).")
     if not holds_model(folder):
@@ -167,10 +174,12 @@ def read_description(folder: Store) -> StoredModel:
 
 
 def verified_weights(folder: Store, stored: StoredModel) -> bytes:
+    """Read the weights' file, after checking its hash."""
     return read_verified(folder, Block(name=_WEIGHTS, sha256=stored.weights_sha256))
 
 
 def copy_model(source: Store, target: Store) -> None:
+    """Copy a model's weights and description, and what a module of type torch keeps beside them."""
     stored = read_description(source)
     if stored.module and (built := stored.module.built):
         target.write(built.name, read_verified(source, built))
@@ -180,7 +189,7 @@ def copy_model(source: Store, target: Store) -> None:
 
 
 def before_refit(folder: Store) -> Store:
-    """A refitted model has trained on its dev rows. So it holds the one that has not, to compare with or start from."""
+    """Return the folder of the model that has not trained on the dev rows. Without a refit, that is `folder`."""
     if not read_description(folder).is_refit:
         return folder
     if not holds_model(folder / BEFORE_REFIT):
@@ -192,6 +201,7 @@ def before_refit(folder: Store) -> Store:
 
 
 def read_weights(folder: Store, stored: StoredModel) -> dict[str, torch.Tensor]:
+    """Read the weights as tensors by name, after checking their hash."""
     return read_block(folder, Block(name=_WEIGHTS, sha256=stored.weights_sha256))
 
 
@@ -200,17 +210,18 @@ def write_profiles(folder: Store, profiles: dict[str, Profile]) -> None:
 
 
 def read_profiles(folder: Store) -> dict[str, Profile]:
+    """Read each task's profile. The result is empty if the folder has none."""
     return read_record(folder, _PROFILES, TypeAdapter(Profiles)).tasks if folder.exists(_PROFILES) else {}
 
 
 def profiles_of(folder: Store, stored: StoredModel) -> dict[str, Profile]:
-    """What a model was trained on, as far as its folder tells."""
+    """Read each task's profile, or else estimate it from the model's features."""
     estimated = ((name, profile_from_features(task)) for name, task in stored.tasks.items())
     return read_profiles(folder) or {name: profile for name, profile in estimated if profile}
 
 
 def load_network(folder: Store, stored: StoredModel, factory: Factory | None) -> Network:
-    """The caller supplies the factory, if the model has one. Nothing stored is ever imported."""
+    """Build the network and load its weights. The caller supplies any factory, so nothing stored is imported."""
     # Building the layers draws random numbers, which the caller's generator should not feel.
     with torch.random.fork_rng(devices=[]):
         network = Network(stored.tasks, stored.network, factory)
@@ -219,15 +230,15 @@ def load_network(folder: Store, stored: StoredModel, factory: Factory | None) ->
 
 
 def save_module(folder: Store, module: nn.Module, epoch: int, usage: Usage) -> str:
-    """Its weights keep their own names. Returns their hash."""
+    """Save a module of the builder, with its weights under their own names, and return their hash."""
     if folder.exists(_DESCRIPTION):
         raise InputError(f"{folder} holds a model that was trained from a config. Save to another folder.")
     content = pack_tensors({name: tensor.cpu() for name, tensor in named_tensors(module).items()})
     unsaved = {name: tensor.to("cpu", copy=True) for name, tensor in unsaved_tensors(module).items()}
     block = write_block(folder, "unsaved", unsaved) if unsaved else None
-    attributes = (
-        write_block(folder, "attributes", ModuleState(module).attributes(usage.changed)) if usage.changed else None
-    )
+    attributes = None
+    if usage.changed:
+        attributes = write_block(folder, "attributes", ModuleState(module).attributes(usage.changed))
     sha256 = hashlib.sha256(content).hexdigest()
     stored = StoredModule(epoch=epoch, weights_sha256=sha256, unsaved=block, attributes=attributes, usage=usage)
     folder.write(_WEIGHTS, content)
@@ -251,6 +262,7 @@ def load_module(folder: Store, module: nn.Module) -> StoredModule:
 
 
 def _load_weights(folder: Store, sha256: str, network: nn.Module, maker: str) -> None:
+    """Load weights into a network whose names and shapes must match. `maker` is what an error blames."""
     tensors = read_block(folder, Block(name=_WEIGHTS, sha256=sha256))
     own = named_tensors(network)
     for name in sorted(tensors.keys() | own.keys()):

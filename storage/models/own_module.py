@@ -20,28 +20,33 @@ from shardfit.storage.models.model_folder import StoredClass, StoredModel, read_
 
 
 def pack_own_module(learner: ModuleLearner) -> bytes:
-    """The weights of a module that has just been loaded from a checkpoint."""
+    """Serialize the weights of a module that has just been loaded from a checkpoint."""
     changed = {name: each for name, each in learner.changed_state().items() if not name.startswith(ATTRIBUTES)}
     return pack_tensors(learner.trained_tensors() | changed | learner.stored_attributes)
 
 
 def save_own_module(folder: Store, weights: bytes, origin: StoredClass, name: str, run: str, epoch: int) -> str:
-    """Returns the hash of the weights."""
+    """Write the model folder, and return the hash of the weights."""
     sha256 = hashlib.sha256(weights).hexdigest()
-    facts = {"name": name, "run": run, "epoch": epoch, "weights_sha256": sha256}
-    write_model(folder, weights, StoredModel(**facts, network=ModelConfig(), tasks={}, module=origin))
+    stored = StoredModel(
+        name=name, run=run, epoch=epoch, weights_sha256=sha256, network=ModelConfig(), tasks={}, module=origin
+    )
+    write_model(folder, weights, stored)
     return sha256
 
 
 def read_built(folder: Store, stored: StoredModel) -> Built:
+    """Read what the module was built from, if the folder keeps that."""
     block = stored.module.built if stored.module else None
     return Built(read_block(folder, block)) if block else Built()
 
 
 def load_own_module(folder: Store, stored: StoredModel, learner: ModuleLearner) -> ModuleLearner:
+    """Load the stored weights into a freshly built module, or raise MisfitError if they do not fit."""
     assert stored.module is not None
     tensors = read_weights(folder, stored)
-    if misfits := list(lazy_tensors(learner.module)) or _misfits(tensors, learner):
+    misfits = list(lazy_tensors(learner.module)) or _misfits(tensors, learner)
+    if misfits:
         raise MisfitError(
             f"The weights in {folder} do not fit what {stored.module.name} builds now, at {misfits[0]}. Use the code "
             "that the model was trained with."
@@ -54,11 +59,14 @@ def load_own_module(folder: Store, stored: StoredModel, learner: ModuleLearner) 
 
 @torch.no_grad()
 def inherit_weights(learner: ModuleLearner, folder: Store, options: Mapping[str, Any]) -> str:
-    """Take those of the same name and shape, and say how many. Attributes start afresh, as the optimizer does.
+    """Load the weights of model.init_from that match by name and shape, and return a sentence on how many.
 
-    Under the same `options`, only the data can have made a tensor grow, and it keeps its old rows.
+    Under the same `options`, only the data can have made a tensor grow, and it keeps its old rows. Attributes
+    start afresh, as the optimizer does.
     """
-    if not (origin := (stored := read_description(folder)).module):
+    stored = read_description(folder)
+    origin = stored.module
+    if not origin:
         raise InputError(f"model.init_from is {folder}, which is no model of type torch. Name one that is.")
     tensors = read_weights(folder, stored)
     own = named_tensors(learner.module)
@@ -79,12 +87,14 @@ def inherit_weights(learner: ModuleLearner, folder: Store, options: Mapping[str,
 
 
 def _misfits(tensors: Mapping[str, Tensor], learner: ModuleLearner) -> list[str]:
+    """List the tensors that are missing on either side, or differ in shape."""
     own = named_tensors(learner.module)
     names = sorted(name for name in {**tensors, **learner.trained_tensors()} if not name.startswith(ATTRIBUTES))
     return [name for name in names if name not in tensors or name not in own or tensors[name].shape != own[name].shape]
 
 
 def _has_grown(old: Tensor, new: Tensor) -> bool:
+    """Say whether `new` is larger than `old` in some dimension, and smaller in none."""
     if old.ndim != new.ndim or old.shape == new.shape:
         return False
     return all(then <= now for then, now in zip(old.shape, new.shape, strict=True))

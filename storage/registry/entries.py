@@ -18,7 +18,7 @@ Flaw = tuple[str | None, str]
 
 
 class Fingerprints(Record):
-    """Of what a retrain is given. The gate's settings are apart, since they change no weights."""
+    """Hashes of what a retrain is given. The gate's settings are apart, since they change no weights."""
 
     data: str
     settings: str
@@ -37,7 +37,10 @@ class Attempt(Dated):
 
 
 class Acceptance(Dated):
-    """Until the champion moves, the data of this fingerprint passes the checks, and these `findings` do in any data."""
+    """The user's consent to data that failed the checks, which holds until the champion changes.
+
+    It covers the data of this fingerprint, and these `findings` in any data.
+    """
 
     kind: Literal["acceptance"] = "acceptance"
     data: str | None
@@ -56,7 +59,7 @@ class NewRows(Record):
 
 
 class Decision(Dated):
-    """A challenger that was judged `against` a version. One that was promoted has a `version` and its `folder`.
+    """The gate's decision on a challenger, `against` a version. A promoted one has a `version` and its `folder`.
 
     One that came to a `halt` can still be approved, and then becomes the version that is `pending`.
     """
@@ -96,7 +99,9 @@ class Decision(Dated):
 
     @property
     def outcome(self) -> Literal["promoted", "rejected", "held", "stopped"]:
-        return "promoted" if self.version else self.halt or "rejected"
+        if self.version:
+            return "promoted"
+        return self.halt or "rejected"
 
 
 class Undecided(Dated):
@@ -117,20 +122,22 @@ class Undecided(Dated):
 
 
 class Announcement(Dated):
-    """A decision's event has been sent."""
+    """A note that a decision's event has been sent."""
 
     kind: Literal["announcement"] = "announcement"
     event: UUID
 
 
 class Rollback(Dated):
+    """A return to an earlier `version`, from the champion that it `replaced`."""
+
     kind: Literal["rollback"] = "rollback"
     version: int
     replaced: int
 
 
 class Removal(Dated):
-    """It comes before the files go, so that no rollback can land on one of these versions."""
+    """A note that versions are being deleted. It comes first, so that no rollback can land on one of them."""
 
     kind: Literal["removal"] = "removal"
     versions: tuple[int, ...]

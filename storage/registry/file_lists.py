@@ -19,7 +19,7 @@ _FILE_LIST = TypeAdapter(_FileList)
 
 
 class FileLists:
-    """Each has the files' hashes by name, and goes by the fingerprint of the night's data."""
+    """The hashes of each night's training files by name, stored under the fingerprint of its data."""
 
     def __init__(self, home: Store) -> None:
         self._folder = home / "registry" / "files"
@@ -28,9 +28,11 @@ class FileLists:
         self._folder.write(f"{data}.json", pack_record(_FileList(hashes=hashes)))
 
     def read(self, data: str) -> dict[str, str] | None:
+        """Read the list for this fingerprint, or return None if it is missing or damaged."""
         with suppress(FileNotFoundError, DamageError):
             return read_record(self._folder, f"{data}.json", _FILE_LIST).hashes
         return None
 
     def keep_only(self, wanted: Collection[str]) -> None:
+        """Delete the lists of all other fingerprints."""
         self._folder.delete([name for name in self._folder.names() if name.removesuffix(".json") not in wanted])

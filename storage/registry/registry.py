@@ -33,12 +33,14 @@ _ENTRY: TypeAdapter[RegistryEntry | Claim] = TypeAdapter(Annotated[RegistryEntry
 
 @dataclass(frozen=True)
 class Registered:
+    """A version and its folder."""
+
     folder: Store
     version: Version
 
 
 class Registry:
-    """It reads the log once, and again only when it finds that another process has written to it."""
+    """A model's versions and decisions. It reads the log once, and again only if another process has added to it."""
 
     def __init__(self, config: Config) -> None:
         self.name = config.name
@@ -68,36 +70,44 @@ class Registry:
     @property
     def open_trouble(self) -> Decision | Undecided | None:
         """The last night, if it stopped or failed."""
-        return next((night for night in self.nights[-1:] if night.outcome in ("stopped", "failed")), None)
+        nights = self.nights
+        if nights and nights[-1].outcome in ("stopped", "failed"):
+            return nights[-1]
+        return None
 
     def waiting(self) -> Decision | None:
-        """The last decision, if its challenger can be approved."""
-        last = self.decisions[-1:]
-        return next((each for each in last if each.pending and each.against == self.champion_number), None)
+        """Return the last decision if its challenger can be approved, and else None."""
+        if not self.decisions:
+            return None
+        last = self.decisions[-1]
+        return last if last.pending and last.against == self.champion_number else None
 
     def held_for_drift(self) -> Decision | None:
-        """The first night since the champion that was held until later rows confirm a drift."""
+        """Return the first night since the champion that was held until later rows confirm a drift."""
         decisions = (entry for entry in reversed(self.since_the_champion()) if isinstance(entry, Decision))
         return next((each for each in decisions if each.drifting is not None), None)
 
     def since_the_champion(self) -> list[object]:
-        """The entries since the champion last moved, newest first."""
+        """List the entries since the champion last changed, newest first."""
         return list(takewhile(lambda entry: not getattr(entry, "version", None), reversed(self._log.entries)))
 
     def unannounced(self) -> list[Decision]:
+        """List the decisions whose event has not been sent."""
         sent = {entry.event for entry in self._log.entries if isinstance(entry, Announcement)}
         return [decision for decision in self.decisions if decision.event and decision.event not in sent]
 
     @property
     def promotions(self) -> dict[int, Decision]:
+        """The decision that promoted each version, by number."""
         return {decision.version: decision for decision in self.decisions if decision.version}
 
     @property
     def champion_number(self) -> int | None:
-        moves = [
-            entry.version for entry in self._log.entries if isinstance(entry, Decision | Rollback) and entry.version
-        ]
-        return moves[-1] if moves else None
+        """The version that the last promotion or rollback named, if there is one."""
+        for entry in reversed(self._log.entries):
+            if isinstance(entry, Decision | Rollback) and entry.version:
+                return entry.version
+        return None
 
     @property
     def withdrawn(self) -> set[int]:
@@ -105,11 +115,14 @@ class Registry:
         numbers: set[int] = set()
         for entry in self._log.entries:
             if isinstance(entry, Rollback):
-                numbers = (numbers | {entry.replaced, *range(entry.version, entry.replaced)}) - {entry.version}
+                numbers.add(entry.replaced)
+                numbers.update(range(entry.version, entry.replaced))
+                numbers.discard(entry.version)
         return numbers
 
     @property
     def removed(self) -> set[int]:
+        """The versions that retention has removed."""
         return {number for entry in self._log.entries if isinstance(entry, Removal) for number in entry.versions}
 
     @property
@@ -122,16 +135,17 @@ class Registry:
             self._log.catch_up()
 
     def kept(self) -> list[int]:
-        """The numbers of the versions that retention has left."""
+        """List the numbers of the versions that retention has left."""
         present = set(self.folders.folders())
         listed = (number for number, decision in self.promotions.items() if decision.folder in present)
         return [number for number in listed if self._has(number)]
 
     def champion(self) -> Registered | None:
+        """Read the champion, or return None if there is none yet."""
         return self.find(self.champion_number) if self.champion_number else None
 
     def find(self, number: int | None = None) -> Registered:
-        """A version, by default the champion."""
+        """Read a version, by default the champion. Raise InputError if it is not there."""
         number = self.champion_number if number is None else number
         if number is None or not self.promotions:
             raise InputError(
@@ -146,38 +160,46 @@ class Registry:
         return Registered(self.folder_of(number), read_version(self.folder_of(number)))
 
     def standing_decision(self, fingerprints: Fingerprints, *, ignore_champion: bool = False) -> Decision | None:
-        """The decision that stands for this data and these settings. A new gate reopens only a rejection.
+        """Find the earlier decision that still holds for this data and these settings, if any.
 
-        A later promotion reopens either, since data that was restored must be able to win again.
+        New gate settings reopen only a rejection. A later promotion reopens any decision, since data that was restored
+        must be able to win again.
         """
-        regardless = {"gate": fingerprints.gate}
-        is_overtaken = False
         barred = self.barred(ignore_champion=ignore_champion)
+        has_later_promotion = False
         for decision in reversed(self.decisions):
-            if decision.fingerprints.model_copy(update=regardless if decision.version else {}) == fingerprints:
-                if decision.version:
+            if decision.version:
+                under_this_gate = decision.fingerprints.model_copy(update={"gate": fingerprints.gate})
+                if under_this_gate == fingerprints:
                     return decision if decision.version in {self.champion_number, *barred} else None
-                return None if is_overtaken or decision.halt == "stopped" else decision
-            is_overtaken |= bool(decision.version)
+                has_later_promotion = True
+            elif decision.fingerprints == fingerprints:
+                return None if has_later_promotion or decision.halt == "stopped" else decision
         return None
 
     def decision_on(self, run: str, epoch: int) -> Decision | None:
+        """Find the last decision on the model of this run and epoch."""
         return next((each for each in reversed(self.decisions) if (each.run, each.epoch) == (run, epoch)), None)
 
     def barred(self, *, ignore_champion: bool) -> set[int]:
-        """The versions that may not come back by a retrain. Once no rollback can reach one, that is the only way."""
-        return self.withdrawn - (self.removed if ignore_champion else set())
+        """Return the versions that a retrain may not promote again, since a rollback withdrew them.
+
+        With `ignore_champion`, removed versions may come back, since no rollback can reach them any more.
+        """
+        return self.withdrawn - self.removed if ignore_champion else self.withdrawn
 
     def note(self, entry: Attempt | Acceptance | Undecided | Announcement) -> None:
+        """Add an entry that leaves the champion as it is."""
         self.lease.check()
         while not self._log.append(entry):
             self.lease.confirm()
 
     def has_accepted(self, data: str) -> bool:
+        """Say whether the user has accepted the data of this fingerprint since the champion last changed."""
         return any(isinstance(entry, Acceptance) and entry.data == data for entry in self.since_the_champion())
 
     def log_removal(self, numbers: set[int]) -> bool:
-        """Whether these versions may now be deleted. If not, the log had news, which may spare some."""
+        """Log that these versions will be deleted. Return False if the log had news, which may spare some."""
         fresh = sorted(numbers - self.removed)
         if fresh and not self._log.append(Removal(versions=fresh)):
             self.lease.confirm()
@@ -190,18 +212,19 @@ class Registry:
         return decision
 
     def promote(self, decision: Decision, model: Store, version: Version, profiles: dict[str, Profile]) -> Decision:
+        """Copy a model into a new version, and commit the decision that makes it the champion."""
         # A name of its own, so that a writer who goes on to lose cannot change the winner's files.
         folder = f"{version.number:04d}-{uuid.uuid4().hex[:8]}"
         promoted = decision.model_copy(update={"version": version.number, "folder": folder})
-        may_yet_land = False
+        may_still_commit = False
         try:
             write_version(self.folders / folder, model, version, profiles)
             # A request to a remote store can take effect after it has failed.
-            may_yet_land = not self.home.is_local
+            may_still_commit = not self.home.is_local
             self._commit(promoted)
         except StoreError:
             self._log.catch_up()
-            if not may_yet_land and folder not in [each.folder for each in self.decisions]:
+            if not may_still_commit and folder not in [each.folder for each in self.decisions]:
                 delete_version(self.folders / folder)
             raise
         return promoted
@@ -226,13 +249,14 @@ class Registry:
         return entry
 
     def _has(self, number: int) -> bool:
+        """Say whether a version is complete and not removed."""
         return number not in self.removed and holds_version(self.folder_of(number))
 
     def folder_of(self, number: int) -> Store:
         return self.folders / str(self.promotions[number].folder)
 
     def _commit(self, entry: Decision | Rollback) -> None:
-        """An entry holds only for the champion that its writer saw, and a decision only under its writer's lease."""
+        """Add a decision or a rollback, or raise StoreError if the champion that it is based on has changed."""
         seen = entry.against if isinstance(entry, Decision) else entry.replaced
         self.lease.check()
         while self.champion_number == seen and (isinstance(entry, Rollback) or entry.version not in self.promotions):

@@ -19,7 +19,7 @@ _LIBRARIES = ("shardfit", "torch", "numpy", "pandas", "pyarrow", "prefect", "dis
 
 
 class Version(Dated):
-    """`parent` is the champion that it replaced, and with `warm_start` also gave its starting weights."""
+    """The content of version.json. `parent` is the champion that it replaced, and with `warm_start` started from."""
 
     number: int
     parent: int | None
@@ -33,11 +33,13 @@ class Version(Dated):
 
 
 def library_versions() -> dict[str, str]:
+    """Return the versions of Python and of the main libraries that are installed."""
     found = {name: each.version for name in _LIBRARIES for each in metadata.distributions(name=name)}
     return {"python": python_version(), **found}
 
 
 def write_version(folder: Store, model: Store, version: Version, profiles: dict[str, Profile]) -> None:
+    """Copy a model into a version's folder. version.json is written last, and marks the folder as complete."""
     copy_model(model, folder)
     if version.result.refit_run:
         copy_model(model / BEFORE_REFIT, folder / BEFORE_REFIT)
@@ -54,6 +56,7 @@ def read_version(folder: Store) -> Version:
 
 
 def delete_version(folder: Store) -> None:
+    """Delete a version's folder."""
     # With this gone first, what a crash leaves is not taken for a version.
     folder.delete([_VERSION])
     folder.delete_all()

@@ -17,12 +17,13 @@ _HASH_BYTES = 32
 
 @dataclass(frozen=True)
 class Mailbox:
-    """Its files are named with `prefix`, by which they are pruned with their round."""
+    """Messages as files in a store. Their names start with `prefix`, by which they are pruned with their round."""
 
     store: Store
     prefix: str
 
     def post(self, name: str, content: bytes) -> None:
+        """Write a message, with its hash at the end."""
         self.store.write(self._file(name), content + hashlib.sha256(content).digest(), durable=False)
 
     def holds(self, name: str) -> bool:
@@ -47,7 +48,7 @@ class Mailbox:
         self.store.delete(map(self._file, names))
 
     def close(self) -> None:
-        """Release whoever waits."""
+        """Make every worker that waits for a message raise LinkError."""
         self.post(_CLOSED, b"")
 
     def _file(self, name: str) -> str:

@@ -13,7 +13,7 @@ _NAME = "night.json"
 
 
 class SegmentScores(Record):
-    """Both models on the held-out rows that have one value in a column. Few rows give no `difference`."""
+    """Both models' metrics on the held-out rows that have one value in a column. Few rows give no `difference`."""
 
     column: str
     value: str
@@ -24,14 +24,14 @@ class SegmentScores(Record):
 
 
 class Breakdown(Record):
-    """`intervals` has, for each metric, the 95% interval of the challenger's less the champion's."""
+    """One task's scores by segment, and by metric the 95% interval of the challenger's less the champion's."""
 
     intervals: dict[str, tuple[float, float]] = Field(default_factory=dict)
     segments: tuple[SegmentScores, ...] = ()
 
 
 class NightFindings(Record):
-    """By task. `new_rows` has the profile of the rows that the champion did not have."""
+    """Each task's breakdown, and the profile of its `new_rows`, which the champion did not have."""
 
     breakdowns: dict[str, Breakdown] = Field(default_factory=dict)
     new_rows: dict[str, Profile] = Field(default_factory=dict)
@@ -42,6 +42,7 @@ def write_night_findings(run: RunHistory, findings: NightFindings) -> None:
 
 
 def read_night_findings(run: RunHistory) -> NightFindings:
+    """Read a run's findings, which are empty if it has none."""
     if not run.champion_folder.exists(_NAME):
         return NightFindings()
     return read_record(run.champion_folder, _NAME, TypeAdapter(NightFindings))

@@ -15,6 +15,8 @@ from shardfit.storage.runs.run_log import StateAddress
 
 
 class StateReceipt(Record):
+    """Proof that a replica's state was stored."""
+
     state: StateAddress
 
     def blocks(self) -> Iterator[Block]:
@@ -22,6 +24,8 @@ class StateReceipt(Record):
 
 
 class ShardReceipt(StateReceipt):
+    """Proof that a shard was trained, with its gradients, its loss and its timing."""
+
     gradients: tuple[Block, ...]
     module_state: Block | None = None
     loss_sum: float
@@ -44,7 +48,7 @@ def write_receipt(blocks: Store, name: str, receipt: StateReceipt) -> None:
 
 
 def find_receipt(blocks: Store, name: str, kind: type[Receipt]) -> Receipt | None:
-    """One that is damaged, or names a block that is, counts as none."""
+    """Read a receipt. Return None if it is missing or damaged, or if a block that it names is."""
     try:
         receipt: Receipt = read_record(blocks, name, _adapter(kind))
     except (FileNotFoundError, DamageError):

@@ -15,7 +15,10 @@ BACKTESTS = "backtests"
 
 
 class NightEnd(Dated):
-    """`first` and `challenger` name the copies of those models. `registry_nights` is how many its registry had."""
+    """The entry for a night of a backtest.
+
+    `first` and `challenger` name the copies of those models. `registry_nights` is how many nights its registry had.
+    """
 
     kind: Literal["night"] = "night"
     night: ReplayedNight

@@ -1,4 +1,4 @@
-"""What a backtest came to."""
+"""The results of a backtest."""
 
 from collections import Counter
 
@@ -71,7 +71,19 @@ class PolicyResult(Record):
 
 
 class BacktestResult(Record):
-    """What `backtest` returns, and what `--json` prints. With `policies`, the other fields describe the first."""
+    """What `backtest` returns, and what `--json` prints.
+
+    Attributes:
+        nights: Each night's decision, and the scores on the rows that came next.
+        errors: By task, the mean error of the served model, of never retraining and of taking every challenger.
+        folder: Where the backtest is stored.
+        report: The path of the HTML report.
+        policies: With `vary`, a result for each combination of settings. The other fields then describe the first.
+
+    Example:
+        >>> result = shardfit.backtest("income.yaml", nights=8)
+        >>> result.errors["income"].served
+    """
 
     nights: tuple[ReplayedNight, ...]
     errors: dict[str, ErrorSummary]
@@ -81,20 +93,24 @@ class BacktestResult(Record):
 
     @property
     def decisions(self) -> dict[str, int]:
-        """Count the nights by decision, the commonest first."""
+        """The number of nights by decision, the commonest first."""
         return dict(Counter(night.decision for night in self.nights).most_common())
 
     @property
     def longest_stall(self) -> int:
-        """Count the most retrains in a row without a promotion."""
+        """The most retrains in a row without a promotion."""
         longest = 0
         current = 0
-        for night in (each for each in self.nights if each.decision != IDLE):
-            current = 0 if night.decision == PROMOTED else current + 1
+        for night in self.nights:
+            if night.decision == PROMOTED:
+                current = 0
+            elif night.decision != IDLE:
+                current += 1
             longest = max(longest, current)
         return longest
 
     @property
     def headline(self) -> str:
+        """A sentence that counts the decisions."""
         counts = ", ".join(f"{count} {decision}" for decision, count in self.decisions.items())
         return f"Nights: {counts}. The longest run without a promotion is {self.longest_stall}."

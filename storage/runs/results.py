@@ -1,4 +1,4 @@
-"""What a finished run, a search or a retraining came to."""
+"""The results of `train`, `tune` and `retrain`."""
 
 from typing import Literal
 
@@ -10,7 +10,26 @@ from shardfit.storage.runs.row_changes import RowChanges
 
 
 class TrainResult(Record):
-    """What `train` returns, and what `--json` prints."""
+    """What `train` returns, and what `--json` prints.
+
+    Attributes:
+        run: The run's name in the store.
+        model: The model folder, which `shardfit.load` opens.
+        epochs: How many epochs were trained.
+        best_epoch: The epoch that was saved.
+        weights_sha256: The hash of the weights, which is the same whenever the run is repeated.
+        rows: By task, the rows that were trained on.
+        dropped_rows: By task, the rows of stragglers that were left out.
+        depends_on_timing: The settings, if any, that keep the run from repeating.
+        rows_per_second: The speed of the median epoch.
+        metrics: By task, the `dev` and `test` metrics.
+        report: The path of the HTML report.
+        refit_run: The run that trained again on the dev rows too, if one did.
+
+    Example:
+        >>> result = shardfit.train("income.yaml")
+        >>> result.metrics["income"]["dev"]["accuracy"]
+    """
 
     run: str
     model: str
@@ -30,9 +49,10 @@ TrialState = Literal["complete", "pruned", "diverged", "repeated"]
 
 
 class Trial(Record):
-    """`scores` has each epoch's dev score, of which higher is better. `score` and `dev` are the best epoch's.
+    """One trial of a search. `scores` has each epoch's dev score, where higher is better.
 
-    The first trial `is_config` as it stands, if the space includes that. Others must beat it by over its `margin`.
+    `score` and `dev` are the best epoch's. The first trial `is_config` if it has the config's own settings, and other
+    trials must then beat it by more than its `margin`.
     """
 
     number: int
@@ -49,7 +69,18 @@ class Trial(Record):
 
 
 class TuneResult(TrainResult):
-    """What `tune` returns. The fields of TrainResult describe the best trial, but `report` is the search's."""
+    """What `tune` returns. The fields of TrainResult describe the best trial, but `report` is the search's.
+
+    Attributes:
+        best: The best trial's settings.
+        best_trial: Its number.
+        trials: Every trial, in order.
+        config: The path of a config with the best settings.
+
+    Example:
+        >>> result = shardfit.tune("income.yaml")
+        >>> shardfit.train(result.config)
+    """
 
     best: dict[str, JsonValue]
     best_trial: int
@@ -58,6 +89,7 @@ class TuneResult(TrainResult):
 
     @property
     def verdict(self) -> str:
+        """A sentence that says which trial won."""
         first = self.trials[0]
         best = self.trials[self.best_trial]
         if not best.is_config:
@@ -69,7 +101,22 @@ class TuneResult(TrainResult):
 
 
 class RetrainResult(Record):
-    """What `retrain` returns. The fields that it shares with TrainResult describe the champion, if there is one."""
+    """What `retrain` returns. The fields that it shares with TrainResult describe the champion, if there is one.
+
+    Attributes:
+        decision: Whether the new model was promoted, rejected or held, or the night was skipped.
+        reason: Why, in words.
+        version: The champion's version after the decision.
+        challenger: The result of training the new model.
+        champion_on_new_rows: By task, the earlier champion's metrics on the rows that came after it.
+        champion_promised: By task, the dev metrics that it was promoted with.
+        row_changes: By task, how the rows differ from that champion's.
+
+    Example:
+        >>> result = shardfit.retrain("income.yaml")
+        >>> result.decision, result.version
+        ('promoted', 1)
+    """
 
     decision: Literal["promoted", "rejected", "held", "skipped"]
     reason: str
@@ -93,6 +140,7 @@ class RetrainResult(Record):
 
     @property
     def headline(self) -> str:
+        """A line that gives the decision and names the champion."""
         if self.decision == "promoted":
             return f"Promoted: version {self.version} is the champion"
         standing = f"version {self.version} stays the champion" if self.version else "there is no champion yet"

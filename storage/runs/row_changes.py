@@ -23,7 +23,8 @@ class RowChanges(Record):
         changed = f"{self.changed:,} changed"
         if self.columns:
             named = [f"{listed([name])} in {count:,}" for name, count in self.columns.items()][:_MOST_NAMED_COLUMNS]
-            if rest := len(self.columns) - len(named):
+            rest = len(self.columns) - len(named)
+            if rest:
                 named.append(f"{rest:,} more columns")
             changed += f" ({', '.join(named)})"
         return (

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from typing import Any
 
 from shardfit.configs.schema import Config
@@ -32,7 +31,7 @@ _FURTHEST_FALLBACK = MOST_PATCHES + 2
 
 
 class Run(RunHistory):
-    """Reads the log once, and then follows its own commits."""
+    """A run that this process trains. It reads the log once, and then follows its own commits."""
 
     def __init__(self, config: Config, identity: dict[str, Any]) -> None:
         super().__init__(Store(config.store) / config.name / "runs" / digest(identity))
@@ -49,20 +48,23 @@ class Run(RunHistory):
 
     @property
     def verdict(self) -> Verdict:
+        """The best epoch so far, and whether training is finished."""
         return self._judge(self.epochs)
 
     @property
     def checkpoint(self) -> RunCheckpoint:
+        """The last committed checkpoint."""
         return next(entry for entry in reversed(self._entries) if isinstance(entry, Start | RoundEnd)).checkpoint
 
     @property
     def rounds_done(self) -> int:
-        return max((manifest.round for manifest in self.manifests), default=0)
+        return max((end.round for end in self.manifests), default=0)
 
     def manifests_of(self, epoch: int) -> list[RoundEnd]:
-        return [manifest for manifest in self.manifests if manifest.epoch == epoch]
+        return [end for end in self.manifests if end.epoch == epoch]
 
     def checkpoint_of(self, epoch: int) -> RunCheckpoint:
+        """Return the checkpoint at the end of an epoch."""
         return self.manifests_of(epoch)[-1].checkpoint
 
     @property
@@ -74,21 +76,25 @@ class Run(RunHistory):
     @property
     def damage(self) -> DamageError | None:
         """What is wrong with an entry of the log, until a rewind has passed it."""
-        broken = standing_entries(self._log)[1]
-        return broken and broken[1]
+        broken = standing_entries(self._log).broken
+        return broken.error if broken else None
 
     def commit(self, entry: Entry) -> None:
+        """Add an entry to the log, and delete the blocks that are no longer needed."""
         self._append(entry)
         self._prune()
 
     def rewind(self, damage: DamageError) -> None:
         """Go back to the newest checkpoint that is whole, if the damage is to the log or to a block that it names."""
         records = {number: entry for number, entry in self._numbered.items() if isinstance(entry, Start | RoundEnd)}
-        naming = [number for number, entry in records.items() if damage.name in (b.name for b in entry.blocks())]
-        broken = standing_entries(self._log)[1]
-        if not (naming or broken):
+        damaged = [
+            number for number, entry in records.items() if any(block.name == damage.name for block in entry.blocks())
+        ]
+        if broken := standing_entries(self._log).broken:
+            damaged.append(broken.number)
+        if not damaged:
             return
-        to = min(naming + ([broken[0]] if broken else []))
+        to = min(damaged)
         present = set(self.blocks.names())
         for number in sorted((each for each in records if each < to), reverse=True):
             blocks = list(records[number].blocks())
@@ -99,21 +105,24 @@ class Run(RunHistory):
 
     @property
     def may_end_with_next_epoch(self) -> bool:
-        """Whether it would, if that epoch scored worse than all before it."""
+        """Whether training would stop if the next epoch scored worse than all before it."""
         return judge([*(epoch.score for epoch in self.epochs), -math.inf], self._training).finished
 
     def end_epoch(self, end: EpochEnd, findings: Evaluation) -> None:
+        """Commit an epoch's scores, and store its `findings` on the dev rows if it is the best so far."""
         if self._judge([*self.epochs, end]).best_epoch == end.epoch:
             self.folder.write(self._evaluation_name(end.epoch), pack_record(findings))
         self.commit(end)
 
     def restart_if_discarded(self) -> None:
+        """Rewind a run to its start if its checkpoints were discarded."""
         if self.is_discarded:
             # A kill may have cut the deletions short.
             self.discard()
             self._append(Rewind(to=0, reason="Its checkpoints were discarded."))
 
     def _judge(self, epochs: list[EpochEnd]) -> Verdict:
+        """Pick the best of these epochs, and decide whether training is finished."""
         # A refit must reach the epoch that was chosen, and the run before it has left the time for that.
         seconds = [] if "refit_of" in self.identity else [epoch.seconds for epoch in epochs]
         return judge([epoch.score for epoch in epochs], self._training, seconds)
@@ -149,7 +158,8 @@ class Run(RunHistory):
         needed = {block.name for checkpoint in kept for block in checkpoint.blocks()}
         if best := self._best_epoch:
             needed |= {block.name for block in self.checkpoint_of(best).model_blocks()}
-        needed |= {self.start.constants.name} if self.start.constants else set()
+        if self.start.constants:
+            needed.add(self.start.constants.name)
         first_open = block_label(max(manifests[-1].round + 1 - lag, 0), "")
         spare = [name for name in self.blocks.names() if name < first_open and name not in needed]
         self._check_leases()
@@ -157,30 +167,39 @@ class Run(RunHistory):
 
 
 def _fallback_among(checkpoints: Sequence[RunCheckpoint]) -> list[RunCheckpoint]:
-    """The newest that shares no block with the last. A state is read only after a loss, so damage shows late."""
+    """List the newest checkpoint that shares no block with the last, if a recent one does.
+
+    A replica's state is read only after its worker is lost, so damage to it shows late.
+    """
     last = {block.name for block in checkpoints[-1].blocks()}
-    recent = reversed(checkpoints[-_FURTHEST_FALLBACK:])
-    return list(islice((each for each in recent if last.isdisjoint(block.name for block in each.blocks())), 1))
+    for checkpoint in reversed(checkpoints[-_FURTHEST_FALLBACK:]):
+        if last.isdisjoint(block.name for block in checkpoint.blocks()):
+            return [checkpoint]
+    return []
 
 
 def open_run(config: Config, prepared: Mapping[str, str], model: Mapping[str, Any], refit_of: str | None = None) -> Run:
-    """The run that this config and the fingerprints of its prepared data name, however far it has got.
+    """Open the run that this config and the fingerprints of its prepared data name, however far it has got.
 
-    The limits are no part of its identity, so that raising them goes on with the same run. Only if
-    they were lowered past what it can still save do they name a run of their own. Nor are keys at their
-    defaults, so that a release which adds a key still finds the runs of the one before.
+    The limits are no part of its identity, so that raising them goes on with the same run. Only if they were lowered
+    past what it can still save do they name a run of their own. Keys at their defaults are no part of it either, so
+    that a release which adds a key still finds the runs of the one before.
     """
     ends_at_max_epochs = config.training.schedule.ends_at_max_epochs or model.get("has_rate")
-    limits = {"patience", "max_minutes"} | (set() if ends_at_max_epochs else {"max_epochs"})
-    identity = {
+    limits = {"patience", "max_minutes"}
+    if not ends_at_max_epochs:
+        limits.add("max_epochs")
+    identity: dict[str, Any] = {
         "tasks": {name: [prepared[name], task.weight] for name, task in config.tasks.items()},
         "training": config.training.model_dump(mode="json", exclude=limits, exclude_defaults=True),
         "model": dict(model),
         "seed": config.seed,
         "parallel": config.parallel.model_dump(mode="json", exclude={"replay"}, exclude_defaults=True),
-        **({"replay": _stops_of(config, config.parallel.replay)} if config.parallel.replay else {}),
-        **({"refit_of": refit_of} if refit_of else {}),
     }
+    if config.parallel.replay:
+        identity["replay"] = _stops_of(config, config.parallel.replay)
+    if refit_of:
+        identity["refit_of"] = refit_of
     run = Run(config, identity)
     if run.outran_its_limits:
         unset = None if config.training.max_minutes else {"max_minutes"}
@@ -189,9 +208,10 @@ def open_run(config: Config, prepared: Mapping[str, str], model: Mapping[str, An
 
 
 def _stops_of(config: Config, run: str) -> list[float]:
+    """Read where each round ended in the run that parallel.replay names."""
     folder = Store(run) if "/" in run else Store(config.store) / config.name / "runs" / run
     history = RunHistory(folder)
-    stops = [manifest.span[1] for manifest in history.manifests]
+    stops = [end.span[1] for end in history.manifests]
     if not (stops and history.start.identity["parallel"].get("sync_fraction") == "auto"):
         raise InputError(
             f"parallel.replay is {redacted(run)!r}, but {folder} holds no rounds that were tuned by sync_fraction: "

@@ -36,6 +36,8 @@ class _RowNames(Record):
 
 
 class RunHistory:
+    """A run as its log tells it. Reading one needs no config."""
+
     def __init__(self, folder: Store) -> None:
         self.folder = folder
         self.name = folder.url.rpartition("/")[2]
@@ -48,8 +50,10 @@ class RunHistory:
 
     @property
     def _numbered(self) -> dict[int, Entry]:
+        """The entries that no rewind has undone, by number."""
         if self._changes != self._log.changes:
-            self._standing, self._changes = standing_entries(self._log)[0], self._log.changes
+            self._standing = standing_entries(self._log).entries
+            self._changes = self._log.changes
         return self._standing
 
     @property
@@ -71,6 +75,7 @@ class RunHistory:
 
     @property
     def manifests(self) -> list[RoundEnd]:
+        """The committed rounds, in order."""
         return [entry for entry in self._entries if isinstance(entry, RoundEnd)]
 
     @property
@@ -88,6 +93,7 @@ class RunHistory:
 
     @property
     def is_discarded(self) -> bool:
+        """Whether it gave up its checkpoints, and has not started again since."""
         return any(isinstance(entry, Discard) for entry in self._entries[-1:])
 
     @property
@@ -108,24 +114,27 @@ class RunHistory:
         return self.start.identity.get("refit_of")
 
     def sibling(self, name: str) -> "RunHistory":
+        """Open another run of the same model."""
         return self if name == self.name else RunHistory(self.home / "runs" / name)
 
     def optimism(self, epochs: int, best_epoch: int) -> Optimism:
+        """Estimate how much picking the best of the first `epochs` flatters its dev score."""
         directions = self.start.identity["training"].get("directions")
         return optimism_of([end.halves for end in self.epochs[:epochs]], best_epoch, directions)
 
     def keep(self) -> None:
-        """Retention leaves it alone from now on, even if retrain began it."""
+        """Mark the run so that retention leaves it alone, even if retrain began it."""
         if not is_kept(self.folder):
             self.folder.write(_KEPT, b"This run was used by train.")
 
     def row_names(self) -> dict[str, str]:
-        """The name of each task's keyed rows, as far as they are known."""
+        """Read the name of each task's keyed rows. The result is empty if they are not known."""
         with suppress(FileNotFoundError, DamageError):
             return read_record(self.folder, _ROW_NAMES, TypeAdapter(_RowNames)).tasks
         return {}
 
     def note_rows(self, names: Mapping[str, str]) -> None:
+        """Store the name of each task's keyed rows."""
         if names != self.row_names():
             self.folder.write(_ROW_NAMES, pack_record(_RowNames(tasks=names)))
 
@@ -134,16 +143,16 @@ class RunHistory:
 
     @property
     def champion_folder(self) -> Store:
-        """For what the report needs to know of the champion, which retention may remove."""
+        """The folder for what the report needs to know of the champion, which retention may remove."""
         return self.folder / "champion"
 
     def saved_model_of(self, epoch: int) -> SavedModel | None:
-        """The record of this epoch's model, if that model is still there."""
+        """Return the entry of this epoch's model, or None if that model is not there."""
         found = [saved for saved in self.saved_models if saved.epoch == epoch]
         return found[-1] if found and holds_model(self.model_folder(epoch)) else None
 
     def evaluation_of(self, epoch: int) -> dict[str, TaskEvaluation]:
-        """How an epoch did on dev. They are kept for each epoch that was the best so far."""
+        """Read how an epoch did on dev. That is kept only for an epoch that was the best so far."""
         name = self._evaluation_name(epoch)
         return read_record(self.folder, name, TypeAdapter(Evaluation)).tasks if self.folder.exists(name) else {}
 
@@ -158,14 +167,14 @@ class RunHistory:
 
     def discard(self) -> None:
         """Give up the checkpoints, and keep the log. The caller holds the lease."""
-        if not (self.is_discarded or self._log.append(Discard())):
+        if not self.is_discarded and not self._log.append(Discard()):
             raise LeaseError(f"Another process has taken run {self.name}.")
         spare = self.blocks.names()
         self.lease.confirm()
         self.blocks.delete(spare)
 
     def delete(self) -> None:
-        """The log goes last, and from its end, so that readers never find a gap in it."""
+        """Delete the run. The log goes last, and from its end, so that readers never find a gap in it."""
         for part in ("models", "findings", "blocks"):
             (self.folder / part).delete_all()
         log = self.folder / "log"
@@ -178,11 +187,12 @@ class RunHistory:
 
 
 def is_kept(run: Store) -> bool:
+    """Say whether the run in this folder is marked to be left alone by retention."""
     return run.exists(_KEPT)
 
 
 def runs_in(home: Store) -> list[RunHistory]:
-    """A model's runs, with the one that was worked on last at the end."""
+    """Open a model's runs, with the one that was worked on last at the end."""
     runs = (RunHistory(home / "runs" / name) for name in (home / "runs").folders())
     places = places_of_runs(home)
     return sorted((run for run in runs if run.started), key=lambda run: (places.get(run.name, -1), run.last_commit))

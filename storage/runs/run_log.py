@@ -1,7 +1,7 @@
 """A run's log: numbered entries that are never replaced. Adding one is the only way to change a run."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter
 
@@ -15,7 +15,7 @@ from shardfit.storage.fs.numbered_log import Claim, Dated, NumberedLog
 from shardfit.storage.fs.store import Store
 
 MOST_PATCHES = 60
-"""In one checkpoint. Each entry of the log lists them all."""
+"""The most patches in one checkpoint, since each entry of the log lists them all."""
 
 
 class PastRound(Record):
@@ -33,17 +33,19 @@ class PastRound(Record):
 
 
 class StateAddress(Record):
-    """A replica's state is that in its blocks, after its shards of the `replays`."""
+    """Where a replica's state is: load its blocks, and then train its shards of the `replays` again."""
 
     optimizer: Block | None = None
     private: Block | None = None
     replays: tuple[PastRound, ...] = ()
 
     def after(self, past: PastRound) -> "StateAddress":
+        """Return the address of this state after one more round that was not stored."""
         return self.model_copy(update={"replays": (*self.replays, past)})
 
     def key(self, replica: int) -> str:
-        blocks = [block and block.sha256 for block in (self.optimizer, self.private)]
+        """Hash the address, so that a worker can tell whether the state that it kept is this one."""
+        blocks = [block.sha256 if block else None for block in (self.optimizer, self.private)]
         return digest([blocks, [[past.round, past.marks[replica]] for past in self.replays]])
 
 
@@ -80,6 +82,7 @@ class RunCheckpoint(Record):
     patches: tuple[Patch, ...] = ()
 
     def state_of(self, replica: int) -> StateAddress:
+        """Return the address of one replica's state."""
         own = (past for past in self.replays if replica in past.marks)
         return StateAddress(
             optimizer=self.replica_states[replica],
@@ -88,10 +91,13 @@ class RunCheckpoint(Record):
         )
 
     def with_states(self, changed: Mapping[int, StateAddress]) -> "RunCheckpoint":
+        """Return a copy in which these replicas have new states."""
         states = [changed.get(replica) or self.state_of(replica) for replica in range(len(self.replica_states))]
         replays: dict[int, PastRound] = {}
-        for past in (past for state in states for past in state.replays):
-            replays[past.round] = past.model_copy(update={"marks": replays.get(past.round, past).marks | past.marks})
+        for state in states:
+            for past in state.replays:
+                marks = replays.get(past.round, past).marks | past.marks
+                replays[past.round] = past.model_copy(update={"marks": marks})
         return self.model_copy(
             update={
                 "replica_states": tuple(state.optimizer for state in states),
@@ -101,10 +107,11 @@ class RunCheckpoint(Record):
         )
 
     def model_blocks(self) -> Iterator[Block]:
-        """Enough to score and save the model, but not to go on training."""
+        """Yield the blocks that are enough to score and save the model, but not to go on training."""
         return filter(None, (*self.weights, self.module_state))
 
     def blocks(self) -> Iterator[Block]:
+        """Yield every block that the checkpoint names."""
         earlier = (block for past in self.replays for block in (*past.weights, past.module_state))
         states = (*self.outer_states, *self.replica_states, *self.private_states)
         changes = (each.block for each in self.changes)
@@ -192,13 +199,13 @@ class SavedModel(Dated):
 
 
 class Discard(Dated):
-    """A trial that lost gave up its blocks. Its scores stand, but to go on it must start again."""
+    """The entry by which a losing trial gives up its blocks. Its scores stand, but to go on it must start again."""
 
     kind: Literal["discard"] = "discard"
 
 
 class Rewind(Dated):
-    """After damage: of the entries before this one, only those numbered below `to` still count."""
+    """The entry that follows damage. Of the entries before it, only those numbered below `to` still count."""
 
     kind: Literal["rewind"] = "rewind"
     to: int
@@ -210,20 +217,34 @@ RunLog = NumberedLog[Entry | Rewind]
 _ENTRY: TypeAdapter[Any] = TypeAdapter(Annotated[Entry | Rewind | Claim, Field(discriminator="kind")])
 
 
+class BrokenEntry(NamedTuple):
+    """An entry that cannot be read."""
+
+    number: int
+    error: DamageError
+
+
+class StandingEntries(NamedTuple):
+    """The entries that count, by number, and the broken one at which they end, if any."""
+
+    entries: dict[int, Entry]
+    broken: BrokenEntry | None
+
+
 def open_log(run: Store) -> RunLog:
     return NumberedLog(run / "log", _ENTRY, tolerates_damage=True)
 
 
-def standing_entries(log: RunLog) -> tuple[dict[int, Entry], tuple[int, DamageError] | None]:
-    """The entries that count, by number, and the damaged one at which they end if no rewind has passed it."""
+def standing_entries(log: RunLog) -> StandingEntries:
+    """Apply the log's rewinds, and stop at a damaged entry that no rewind has passed."""
     standing: dict[int, Entry] = {}
-    broken = None
+    broken: BrokenEntry | None = None
     for number, entry in enumerate(log.entries):
-        if isinstance(entry, Rewind) and (broken is None or entry.to <= broken[0]):
+        if isinstance(entry, Rewind) and (broken is None or entry.to <= broken.number):
             standing = {each: standing[each] for each in standing if each < entry.to}
             broken = None
-        elif isinstance(entry, DamageError):
-            broken = broken or (number, entry)
+        elif broken is None and isinstance(entry, DamageError):
+            broken = BrokenEntry(number, entry)
         elif broken is None and isinstance(entry, Entry):
             standing[number] = entry
-    return standing, broken
+    return StandingEntries(standing, broken)

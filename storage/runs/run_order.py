@@ -6,6 +6,7 @@ _ORDER = "order"
 
 
 def put_last(home: Store, run: str) -> None:
+    """Note that this run was worked on last, and forget the runs that are gone."""
     folder = home / _ORDER
     names = _names(folder)
     if names and _run_in(names[-1]) == run:
@@ -17,7 +18,7 @@ def put_last(home: Store, run: str) -> None:
 
 
 def places_of_runs(home: Store) -> dict[str, int]:
-    """A run that only an earlier release has worked on has no place."""
+    """Return each run's place in the order. A run that was never noted has none."""
     return {_run_in(name): place for place, name in enumerate(_names(home / _ORDER))}
 
 

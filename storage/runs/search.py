@@ -22,7 +22,7 @@ _ENTRY: TypeAdapter[Any] = TypeAdapter(Annotated[_TrialEnd | Claim, Field(discri
 
 
 class Search:
-    """A trial whose entry is damaged counts as not done, and comes out the same again."""
+    """One search's log of trials. A trial whose entry is damaged counts as not done, and is run again."""
 
     def __init__(self, home: Store, identity: object) -> None:
         self.name = digest(identity)
@@ -30,16 +30,17 @@ class Search:
         self.folder = home / "searches" / self.name
         self._log: NumberedLog[_TrialEnd] = NumberedLog(self.folder / "log", _ENTRY, tolerates_damage=True)
         self.lease = Lease(self._log, home, f"search-{self.name}", f"search {self.name}")
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     @property
     def trials(self) -> dict[int, Trial]:
-        """By number, whatever the order in which they ended."""
+        """The trials that have ended, sorted by number."""
         ended = {entry.trial.number: entry.trial for entry in self._log.entries if isinstance(entry, _TrialEnd)}
         return dict(sorted(ended.items()))
 
     def commit(self, trial: Trial) -> None:
-        with self._turn:
+        """Log a trial that has ended. Any thread may call it."""
+        with self._lock:
             self.lease.check()
             if not self._log.append(_TrialEnd(trial=trial)):
                 self.lease.confirm()

@@ -15,7 +15,7 @@ ROUNDS_BETWEEN_STATES = 4
 
 
 def writes_every_state(config: Config) -> bool:
-    """Whether a replica's state is stored after each round, so that it never has to be replayed."""
+    """Say whether a replica's state is stored after each round, so that it never has to be replayed."""
     parallel = config.parallel
     # The mean of the states needs them all. And a worker whose job may end at any time should cost only its shard.
     if parallel.average_optimizer_state or config.compute.cluster:
@@ -26,7 +26,7 @@ def writes_every_state(config: Config) -> bool:
 
 @dataclass(frozen=True)
 class Traffic:
-    """Bytes are those of tensors. Names, receipts and the log add a few hundred for each request."""
+    """Counts of requests to the store, and of their tensors' bytes. Each request adds a few hundred more bytes."""
 
     reads: float = 0
     writes: float = 0
@@ -47,9 +47,10 @@ class Traffic:
 
 
 def round_traffic(config: Config, weight_bytes: int, state_bytes: int, workers: int) -> Traffic:
-    """The mean of full rounds, with no fault, once the workers hold the prepared data and have room for the states.
+    """Estimate the mean traffic of a full round with no fault.
 
-    `state_bytes` is one replica's optimizer state. With allreduce, the gradients are left out.
+    It assumes that the workers hold the prepared data and have room for the states. `state_bytes` is one replica's
+    optimizer state. With allreduce, the gradients are left out.
     """
     parallel = config.parallel
     weights = (parallel.partitions, weight_bytes)
@@ -66,12 +67,20 @@ def round_traffic(config: Config, weight_bytes: int, state_bytes: int, workers: 
         residual = parallel.partitions, weight_bytes / 2
         reduce += _written(*change) + _read(*change) * (workers - 1) + _read(*residual) + _written(*residual)
     else:
-        reduce += _read(*weights) * (1 if parallel.mode.dispatch is Dispatch.ON_ARRIVAL else workers)
+        readers = 1 if parallel.mode.dispatch is Dispatch.ON_ARRIVAL else workers
+        reduce += _read(*weights) * readers
     has_private = parallel.mode.keeps_own_weights or parallel.feeds_errors_back
-    saving = _written(*state) + _written(1, weight_bytes) * has_private
-    shard += saving if writes_every_state(config) else (saving + receipt) * (1 / ROUNDS_BETWEEN_STATES)
+    saving = _written(*state)
+    if has_private:
+        saving += _written(1, weight_bytes)
+    if writes_every_state(config):
+        shard += saving
+    else:
+        shard += (saving + receipt) * (1 / ROUNDS_BETWEEN_STATES)
     if parallel.average_optimizer_state:
-        shard += _read(*state) * 2 + _read(1, weight_bytes) * has_private
+        shard += _read(*state) * 2
+        if has_private:
+            shard += _read(1, weight_bytes)
         reduce += _written(*state)
     if tensors := parallel.mode.outer_tensors:
         outer = parallel.partitions, tensors * weight_bytes
@@ -82,8 +91,9 @@ def round_traffic(config: Config, weight_bytes: int, state_bytes: int, workers: 
 
 
 def _share_sent(parallel: ParallelConfig, topk_share: float) -> float:
+    """Measure the share of a tensor's bytes that is left after compression."""
     encoded = encode(torch.zeros(BLOCK), parallel.compression, topk_share)
-    return sum(tensor.nbytes for tensor in encoded.values()) / (4 * BLOCK)
+    return sum(tensor.nbytes for tensor in encoded.values()) / (torch.float32.itemsize * BLOCK)
 
 
 def _read(blocks: int, size: float) -> Traffic:
@@ -91,5 +101,5 @@ def _read(blocks: int, size: float) -> Traffic:
 
 
 def _written(blocks: int, size: float) -> Traffic:
-    """Each block is deleted again within a few rounds."""
+    """Count the traffic of writing blocks, and of deleting them again within a few rounds."""
     return Traffic(writes=blocks, others=blocks, written_bytes=size)

@@ -29,7 +29,7 @@ from shardfit.storage.fs.store import Store
 def test_plan_tells_what_a_round_asks_of_the_store(train, tmp_path, monkeypatch, parallel, optimizer):
     job = shapes_job(tmp_path, rows=200) | {"parallel": {"replicas": 3, "shards_per_epoch": 48} | parallel}
     job |= {"model": {"hidden": [400, 400]}, "training": {"max_epochs": 1, "optimizer": optimizer}}
-    rounds, ask, read, put, lock = [Counter()], Store._ask, Store.read, Store._put, threading.Lock()
+    rounds, ask, read, put, lock = [Counter()], Store._request, Store.read, Store._put, threading.Lock()
 
     def count(**amounts):
         with lock:
@@ -50,7 +50,7 @@ def test_plan_tells_what_a_round_asks_of_the_store(train, tmp_path, monkeypatch,
         if b'"kind": "round"' in content[:200]:
             rounds.append(Counter())
 
-    for name, spy in {"_ask": asking, "read": reading, "_put": writing}.items():
+    for name, spy in {"_request": asking, "read": reading, "_put": writing}.items():
         monkeypatch.setattr(Store, name, spy)
     train(job)
     counted = {name: sum(each[name] for each in rounds[-5:-1]) / 4 for name in sum(rounds, Counter())}
