@@ -39,6 +39,7 @@ def store_arrays(folder: Store, split: str, arrays: Arrays) -> StoredArrays:
         urls.append((folder / block.name).url)
         targets = examples["target"].double()
         distinct = targets.unique().tolist()
+        # The two lowest and the two highest.
         extremes.update(distinct[:2], distinct[-2:])
         total += float(targets.sum()) / targets[0].numel()
         rows += len(targets)

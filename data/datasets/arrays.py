@@ -20,6 +20,7 @@ from shardfit.core.locations import anchored
 from shardfit.data.datasets.task_files import require_columns
 from shardfit.data.formats.frames import FrameTable
 from shardfit.data.formats.readers import open_tables
+from shardfit.data.tables.headers import NAMELESS
 from shardfit.data.values.cells import read_cells
 from shardfit.data.values.rows import Rows, Table
 from shardfit.learning.batching.examples import Examples
@@ -61,7 +62,8 @@ class Arrays:
     def __getitem__(self, row: int) -> Examples:
         """Draw a row of the Dataset afresh."""
         inputs, *own = self._item(self.dataset[row])
-        return {"inputs": inputs[0], "target": own[0][0] if own else self._listed_targets[row]}
+        target = own[0][0] if own else self._listed_targets[row]
+        return {"inputs": inputs[0], "target": target}
 
     @cached_property
     def _listed_targets(self) -> Any:
@@ -76,9 +78,12 @@ class Arrays:
         separate = self._separate_targets()
         rows = 0
         for inputs, own in self._checked_blocks():
-            if (own is None) == (separate is None):
-                fault = "no targets. Give them, or their column's name, as" if own is None else "its own targets. Drop"
-                raise InputError(f"{self.setting} has {fault} the second argument.")
+            if own is None and separate is None:
+                raise InputError(
+                    f"{self.setting} has no targets. Give them, or their column's name, as the second argument."
+                )
+            if own is not None and separate is not None:
+                raise InputError(f"{self.setting} has its own targets. Drop the second argument.")
             targets = own if separate is None else separate[rows : rows + len(inputs)]
             assert targets is not None
             if len(targets) == len(inputs):
@@ -124,6 +129,7 @@ class Arrays:
         return self._of_dataset(data)
 
     def _of_arrays(self, inputs: Any, targets: Any = None) -> _Blocks:
+        """Cut arrays of inputs, and of any targets, into blocks."""
         if isinstance(inputs, list | pd.Series) or not inputs.ndim:
             inputs = self._tensor(inputs)
         size = _block_rows(self._tensor(inputs[:1]))
@@ -132,6 +138,7 @@ class Arrays:
             yield self._tensor(inputs[rows]), None if targets is None else self._tensor(targets[rows])
 
     def _of_dataset(self, dataset: Any) -> _Blocks:
+        """Read a Dataset's items in order, and stack them into blocks."""
         size = _block_rows(self._item(dataset[0])[0]) if len(dataset) else 1
         for start in range(0, len(dataset), size):
             items = [self._item(dataset[row]) for row in range(start, min(start + size, len(dataset)))]
@@ -151,6 +158,7 @@ class Arrays:
         return [self._tensor(part[None] if isinstance(part, Tensor) else [part]) for part in parts]
 
     def _of_numpy_file(self, source: Source) -> _Blocks:
+        """Read an .npy file of inputs, or an .npz file with one array of inputs and perhaps one of targets."""
         arrays = _read_numpy(source)
         if not isinstance(arrays, dict):
             return self._of_arrays(arrays)
@@ -166,13 +174,15 @@ class Arrays:
         return self._of_arrays(inputs, *targets)
 
     def _of_tables(self, tables: Sequence[Table]) -> _Blocks:
+        """Read tables whose input columns and target all hold numbers."""
         target = self._target_name
         known = self.columns
         self.columns = known or [name for name in tables[0].columns() if name != target]
+        nameless = [name for name in self.columns if name.startswith(NAMELESS)]
         for table in tables:
             require_columns(str(table), table.columns(), self._wanted(()), "Add or rename it")
-            if not known and (odd := [name for name in self.columns if name.startswith("Unnamed: ")]):
-                raise InputError(f"{table} has a column with no name ({odd[0]}). Save it with index=False.")
+            if nameless and not known:
+                raise InputError(f"{table} has a column with no name ({nameless[0]}). Save it with index=False.")
         for rows in (rows for table in tables for rows in table.blocks()):
             inputs = np.stack([_numbers(rows, name) for name in self.columns], axis=1)
             are_whole = all(pa.types.is_integer(rows.table[name].type) for name in self.columns)
@@ -188,6 +198,7 @@ class Arrays:
 
     @property
     def _target_name(self) -> str | None:
+        """The name of the targets' column or array, if they were given by name."""
         is_name = isinstance(self._targets, str) and format_suffix(self._targets) != ".npy"
         return self._targets if is_name else None
 
@@ -220,7 +231,9 @@ class Arrays:
             raise InputError(f"{self.setting} is a {tensor.dtype} of the shape {tuple(tensor.shape)}. Give real rows.")
         if tensor.dtype in _WIDENED_INTEGERS:
             tensor = tensor.long()
-        return (tensor if tensor.dtype in _KEPT_INTEGERS else tensor.float()).contiguous()
+        if tensor.dtype not in _KEPT_INTEGERS:
+            tensor = tensor.float()
+        return tensor.contiguous()
 
     def _finite(self, values: Tensor, what: str, first_row: int) -> Tensor:
         """Return the values, after refusing any that is missing or infinite."""
@@ -239,10 +252,12 @@ def _lists_pairs(data: Any) -> bool:
 
 
 def _block_rows(row: Tensor) -> int:
+    """Choose how many rows like this one go into a block."""
     return min(max(_BLOCK_BYTES // max(row.nbytes, 1), 1), _MOST_BLOCK_ROWS)
 
 
 def _read_numpy(source: Source) -> Any:
+    """Read an .npy file as an array, or an .npz file as a dict of arrays."""
     try:
         with source.open() as file:
             loaded = np.load(file, allow_pickle=False)

@@ -31,7 +31,7 @@ def describe_model(config: Config) -> dict[str, Any]:
     Looking these up also checks them, before any training.
     """
     model = config.model
-    encoder = config.model.encoder
+    encoder = model.encoder
     described = model.model_dump(mode="json", exclude={"import_path"}, exclude_defaults=True)
     described |= describe_code(config)
     if encoder.pretrained:
@@ -53,7 +53,7 @@ def describe_model(config: Config) -> dict[str, Any]:
 
 
 def load_starting_weights(network: Network, config: Config, factory: Factory | None) -> str | None:
-    """Overlay drawn weights with pretrained ones, and those with inherited ones. Word what was inherited."""
+    """Load any pretrained weights, and then any of model.init_from. Return a sentence on the latter."""
     encoder = network.shared.encoder
     settings = config.model.encoder
     if isinstance(encoder, PretrainedEncoder) and settings.pretrained:
@@ -63,7 +63,8 @@ def load_starting_weights(network: Network, config: Config, factory: Factory | N
         rows = {word: row for row, word in enumerate(table.keys)}
         for word, vector in VectorFile.at(settings.vectors).vectors(rows):
             table.weight[rows[word]] = torch.from_numpy(vector)
-    if (parent := parent_model(config)) is None:
+    parent = parent_model(config)
+    if parent is None:
         return None
     old = load_network(_parent_folder(config), parent, factory)
     return f"From model.init_from: {transfer_weights(old, network, ancestors_in(parent, config.tasks))}"
@@ -99,7 +100,7 @@ def inherited_schema(config: Config, task: str) -> TaskSchema | None:
 
 
 def shape_misfit(config: Config, parent: StoredModel) -> str | None:
-    """Begin a sentence on the first setting, if any, that keeps the parent's weights from being used."""
+    """Name the first setting that keeps the parent's weights from being used, as the start of a sentence."""
     new = _shape(config.model, [task.kind.inputs for task in config.tasks.values()])
     old = _shape(parent.network, [task.settings.kind.inputs for task in parent.tasks.values()])
     differing = sorted(key for key in new.keys() & old.keys() if new[key] != old[key])

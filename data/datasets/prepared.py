@@ -38,6 +38,8 @@ _PROFILE = "profile.json"
 
 
 class Chunk(Record):
+    """A block of encoded rows, and how many it has."""
+
     block: Block
     rows: int
 
@@ -69,34 +71,41 @@ class TaskData(ABC):
 
     @abstractmethod
     def is_whole(self) -> bool:
-        """Whether it can be trained on."""
+        """Say whether the data is complete enough to be trained on."""
 
     @abstractmethod
-    def chunk_rows(self, split: str) -> list[int]: ...
+    def chunk_rows(self, split: str) -> list[int]:
+        """List how many rows each chunk of a split has."""
 
     @abstractmethod
-    def rows(self, split: str) -> int: ...
-
-    @property
-    @abstractmethod
-    def is_keyed(self) -> bool: ...
+    def rows(self, split: str) -> int:
+        """Count the rows of a split."""
 
     @property
     @abstractmethod
-    def schema(self) -> TaskSchema | None: ...
+    def is_keyed(self) -> bool:
+        """Whether it was prepared from keyed rows, as all data of the current format is."""
 
     @property
     @abstractmethod
-    def needs_refit(self) -> bool: ...
+    def schema(self) -> TaskSchema | None:
+        """The features and the target of a built-in task, and None for other kinds."""
 
     @property
     @abstractmethod
-    def notices(self) -> tuple[str, ...]: ...
+    def needs_refit(self) -> bool:
+        """Whether the model should be trained again on the dev rows too, unless the config says otherwise."""
+
+    @property
+    @abstractmethod
+    def notices(self) -> tuple[str, ...]:
+        """What the user should hear about the data."""
 
     def exists(self) -> bool:
         return self.folder.exists(INDEX)
 
     def publish(self, index: Record) -> None:
+        """Write the index, which marks the data as prepared."""
         self.folder.write(INDEX, pack_record(index))
 
     def withdraw(self) -> None:
@@ -104,6 +113,7 @@ class TaskData(ABC):
         self.folder.delete([INDEX])
 
     def delete(self) -> None:
+        """Delete the index and the data."""
         # With the index gone first, what a crash leaves is not taken for whole.
         self.withdraw()
         self.folder.delete_all()
@@ -115,6 +125,7 @@ class Prepared(TaskData):
 
     @classmethod
     def of(cls, data: TaskData) -> Self:
+        """Narrow the type of data that is known to be a built-in task's."""
         assert isinstance(data, cls)
         return data
 
@@ -150,20 +161,24 @@ class Prepared(TaskData):
         return tuple(overlapped(write, enumerate(blocks), threads=2))
 
     def write_shuffled(self, blocks: Iterator[Examples], rows: int, seed: int) -> tuple[Chunk, ...]:
-        """Deal each training row to a random chunk. Every epoch shuffles within the chunks."""
+        """Write each training row to a random chunk. Every epoch shuffles within the chunks."""
         first = next(blocks)
         row_bytes = sum(tensor.nbytes for tensor in first.values()) / row_count(first)
-        hands: list[list[int]] = [[] for _ in range(math.ceil(rows * row_bytes / CHUNK_BYTES))]
+        count = math.ceil(rows * row_bytes / CHUNK_BYTES)
+        parts_by_chunk: list[list[int]] = [[] for _ in range(count)]
         random = np.random.default_rng(derive_seed(seed, "deal"))
-        with Spill() as dealt:
+        with Spill() as spill:
             for examples in chain([first], blocks):
-                owners = torch.from_numpy(random.integers(len(hands), size=row_count(examples)))
-                shares = owners.argsort(stable=True).split(owners.bincount(minlength=len(hands)).tolist())
-                for hand, share in zip(hands, shares, strict=True):
+                chunk_of_row = torch.from_numpy(random.integers(count, size=row_count(examples)))
+                shares = chunk_of_row.argsort(stable=True).split(chunk_of_row.bincount(minlength=count).tolist())
+                for parts, share in zip(parts_by_chunk, shares, strict=True):
                     if len(share):
-                        hand.append(dealt.put(safetensors.torch.save(take(examples, share))))
-            chunks = (join([safetensors.torch.load(dealt.get(part)) for part in hand]) for hand in hands if hand)
-            return self.write_chunks("train", chunks)
+                        parts.append(spill.put(safetensors.torch.save(take(examples, share))))
+
+            def joined(parts: list[int]) -> Examples:
+                return join([safetensors.torch.load(spill.get(part)) for part in parts])
+
+            return self.write_chunks("train", (joined(parts) for parts in parts_by_chunk if parts))
 
     def write_profile(self, profile: Profile) -> None:
         self.folder.write(_PROFILE, pack_record(profile))
@@ -172,6 +187,7 @@ class Prepared(TaskData):
         return read_record(self.folder, _PROFILE, TypeAdapter(Profile)) if self.folder.exists(_PROFILE) else None
 
     def write_sample(self, rows: pa.Table) -> Block:
+        """Store a sample of the converted dev rows."""
         content = pack_table(rows).to_pybytes()
         block = block_for("dev-sample", content, ".arrow")
         self.folder.write(block.name, content)
@@ -188,6 +204,7 @@ class Prepared(TaskData):
         return self.read(self.chunks(split))
 
     def read(self, chunks: Iterable[Chunk]) -> Iterator[Examples]:
+        """Yield the rows of these chunks, without caching them."""
         for chunk in chunks:
             stop_if_cancelled()
             yield _read_chunk(self.folder, chunk.block)
@@ -213,6 +230,7 @@ class Prepared(TaskData):
 
 
 def prepared_of(run: RunHistory, task: str) -> Prepared:
+    """Return the prepared data that a run used for a built-in task."""
     return Prepared(run.home / "prepared" / run.prepared[task], run.prepared[task])
 
 
@@ -231,6 +249,7 @@ def _read_index(folder: Store, kind: type) -> Any:
 
 
 def read_index(folder: Store, kind: type[AnyIndex]) -> AnyIndex:
+    """Read the index of prepared data through a cache. Raise DamageError if it is missing."""
     index: AnyIndex = _read_index(folder, kind)
     return index
 

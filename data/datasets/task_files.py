@@ -43,9 +43,11 @@ class TaskFiles:
 
     @property
     def key(self) -> str:
+        """The task's key in the config, for messages."""
         return f"tasks.{self.name}"
 
     def notices(self) -> Iterator[str]:
+        """Yield a sentence on each nameless column, and on each file that is given twice."""
         yield from (f"The column {name!r} is ignored: it has no name." for name in self.nameless)
         trained_on = Counter(map(_place_of, self.splits["train"]))
         for place, file in {_place_of(file): file for file in self.splits["train"]}.items():
@@ -80,14 +82,17 @@ def look_up_sources(name: str, task: TaskConfig) -> dict[str, list[Source]]:
 
 
 def open_splits(sources: Mapping[str, Sequence[Source]], task: TaskConfig) -> Splits:
+    """Make a reader for each file of each split."""
     return {split: open_files(each, task, inputs=_named_for(split, task)) for split, each in sources.items()}
 
 
 def header_memory(config: Config, task: str) -> FileCache:
+    """Return the cache of a task's file headers."""
     return file_memory(config, f"headers-{digest(task)}")
 
 
 def file_memory(config: Config, subject: str) -> FileCache:
+    """Return the model's cache of one `subject` about its files."""
     return FileCache(Store(config.store) / config.name / "hashes", f"{subject}.json")
 
 
@@ -185,6 +190,7 @@ def _choose_inputs(key: str, task: TaskConfig, seen: Sequence[str]) -> tuple[lis
 
 
 def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], fix: str) -> None:
+    """Raise InputError if a wanted column is absent. The message ends in `fix`."""
     present = set(columns)
     if absent := [column for column in wanted if column not in present]:
         spare = sorted(present - set(wanted))
@@ -203,6 +209,7 @@ def _require_named_columns(key: str, task: TaskConfig, split: str, file: TableFi
 
 
 def _place_of(file: TableFile) -> tuple[str, str]:
+    """Return what tells a file from others, whichever path or glob led to it."""
     return file.source.path, file.source.stamp
 
 
@@ -216,10 +223,14 @@ def _headers(files: Sequence[TableFile], memory: FileCache | None) -> list[tuple
     """Read or recall each file's columns, without those that only repeat another."""
     known = memory.recall() if memory else {}
     read = files[0].read.model_dump(mode="json")
-    way = cache(lambda wanted: digest([RELEASE, read, wanted, getattr(files[0], "target", None)]))
+
+    @cache
+    def hash_of_settings(wanted: tuple[str, ...]) -> str:
+        return digest([RELEASE, read, wanted, getattr(files[0], "target", None)])
+
     noted = []
     for file in files:
-        prefix = f"{way(file.wanted)} "
+        prefix = f"{hash_of_settings(file.wanted)} "
         note = known.get(version_of(file.source), "")
         if not note.startswith(prefix):
             header = file.header()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError
 from shardfit.core.spans import Length, Unit
-from shardfit.data.rows.disk_array import DiskArray, count_rows, mapped_rows
+from shardfit.data.rows.disk_array import DiskArray, count_rows, count_true, mapped_rows
 from shardfit.data.rows.values import rehashed, salt_of, uniform
 from shardfit.data.values.rows import counted
 from shardfit.learning.inputs.readings import SECONDS_PER_DAY
@@ -34,7 +34,7 @@ class AgeError(InputError):
 
 @dataclass(frozen=True)
 class Timeline:
-    """`moments` has a number for each row of the training files, which is larger for a newer row.
+    """When each row of the training files is from. `moments` has a number for each, larger for a newer row.
 
     They come from the `column`, or else from the order of arrival. A row with no time has minus infinity.
     """
@@ -46,21 +46,22 @@ class Timeline:
 
     @classmethod
     def by_arrival(cls, nights: DiskArray, order: DiskArray) -> Self:
-        """Go by the night on which each row came, and within a night by its place in `order`."""
+        """Order rows by the night on which each came, and within a night by their place in `order`."""
         count = len(order)
         return cls(mapped_rows(lambda night, place: night * float(count) + place, nights.head(count), order))
 
     def ages(self, length: Length, rows: int) -> DiskArray:
-        """Give each row's age as a multiple of the length. A percentage is one of so many `rows`."""
+        """Compute each row's age as a multiple of the length. A percentage is one of so many `rows`."""
         if length.unit is Unit.SECONDS:
             return mapped_rows(lambda seconds: seconds / length.amount, self._seconds_before_the_present())
         amount = length.amount * rows / 100 if length.unit is Unit.PERCENT else length.amount
         return mapped_rows(lambda newer: newer / amount, self._newer_rows())
 
     def half_lives(self, length: Length, rows: int) -> DiskArray:
-        """Give each row's age in half-lives. A row with no time is as old as the oldest."""
+        """Compute each row's age in half-lives. A row with no time is as old as the oldest."""
         ages = self.ages(length, rows)
-        oldest = min(max(block[np.isfinite(block)].max(initial=0) for block in ages.blocks()), _MOST_HALF_LIVES)
+        oldest = max(block[np.isfinite(block)].max(initial=0) for block in ages.blocks())
+        oldest = min(oldest, _MOST_HALF_LIVES)
 
         def rounded(block: NDArray[np.float64]) -> NDArray[np.float32]:
             steps = np.round(block.clip(max=oldest) * _STEPS_PER_HALF_LIFE)
@@ -111,6 +112,7 @@ class Ageing:
 
 
 def weights_of(half_lives: DiskArray) -> DiskArray:
+    """Turn ages in half-lives into weights."""
     return mapped_rows(lambda ages: np.exp2(-ages.astype(np.float64)), half_lives)
 
 
@@ -118,14 +120,15 @@ def apply_ages(task: TaskConfig, key: str, timeline: Timeline, draws: DiskArray)
     """Apply the window and the half-life. Where the loss takes no weights, a row's weight is its chance to be kept."""
     count = len(timeline.moments)
     is_forgotten = DiskArray(count, bool)
-    notices = _on_stray_rows(task, key, timeline)
+    notices = _notices_on_stray_rows(task, key, timeline)
     if task.window:
         is_forgotten = _beyond_the_window(task, key, timeline)
-        if forgotten := count_rows(np.asarray, is_forgotten):
+        if forgotten := count_true(is_forgotten):
             notices.append(f"{key}.window is {task.window}, which leaves out the oldest {counted(forgotten)}.")
-    if not (given := task.fixed_half_life):
+    given = task.fixed_half_life
+    if not given:
         return Ageing(is_forgotten, None, tuple(notices))
-    length = _checked(f"{key}.half_life", given, key, timeline)
+    length = _parse_length(f"{key}.half_life", given, key, timeline)
     if length.unit is Unit.SECONDS and length.amount < timeline.shortest_step() < np.inf:
         raise AgeError(
             f"{key}.half_life is {given!r}, which is less than the time between any two values of "
@@ -135,9 +138,11 @@ def apply_ages(task: TaskConfig, key: str, timeline: Timeline, draws: DiskArray)
     half_lives = timeline.half_lives(length, kept)
     if task.can_weigh_rows:
         return Ageing(is_forgotten, half_lives, tuple(notices))
-    # A row's lot stays the same from night to night, so one that is left out never comes back.
-    lots = mapped_rows(lambda hashes: uniform(rehashed(hashes ^ salt_of("half-life"))), draws)
-    is_forgotten = mapped_rows(lambda gone, lot, own: gone | (lot >= own), is_forgotten, lots, weights_of(half_lives))
+    # A row's random number stays the same from night to night, so one that is left out never comes back.
+    randoms = mapped_rows(lambda hashes: uniform(rehashed(hashes ^ salt_of("half-life"))), draws)
+    is_forgotten = mapped_rows(
+        lambda gone, random, weight: gone | (random >= weight), is_forgotten, randoms, weights_of(half_lives)
+    )
     notices.append(
         f"{key}.half_life is {given}, and this task's loss takes no weights. So a row's weight is its chance to be "
         f"used, which leaves {count_rows(np.invert, is_forgotten):,} of {counted(kept)}."
@@ -145,12 +150,14 @@ def apply_ages(task: TaskConfig, key: str, timeline: Timeline, draws: DiskArray)
     return Ageing(is_forgotten, None, tuple(notices))
 
 
-def _on_stray_rows(task: TaskConfig, key: str, timeline: Timeline) -> list[str]:
+def _notices_on_stray_rows(task: TaskConfig, key: str, timeline: Timeline) -> list[str]:
+    """List a notice if a few dates lie far past all others, and so do not count as the present."""
     lengths = [Length.of(each) for each in (task.window, task.fixed_half_life) if each]
     if not (timeline.are_dates and any(each.unit is Unit.SECONDS for each in lengths)):
         return []
     present = timeline.present
-    if not (strays := count_rows(lambda moments: moments > present, timeline.moments)):
+    strays = count_rows(lambda moments: moments > present, timeline.moments)
+    if not strays:
         return []
     return [
         f"{key}: ages count from {_day(present)}, though {timeline.column!r} goes up to {_day(timeline.newest)} in "
@@ -163,12 +170,13 @@ def _day(moment: float) -> str:
 
 
 def _beyond_the_window(task: TaskConfig, key: str, timeline: Timeline) -> DiskArray:
+    """Flag the rows that are older than the window, and refuse a window that leaves only the newest time."""
     count = len(timeline.moments)
-    length = _checked(f"{key}.window", task.window, key, timeline)
+    length = _parse_length(f"{key}.window", task.window, key, timeline)
     is_forgotten = mapped_rows(lambda ages: ages >= 1, timeline.ages(length, count))
     newest = timeline.present if length.unit is Unit.SECONDS else timeline.newest
     has_older_rows = count_rows(lambda gone, moments: ~gone & (moments < newest), is_forgotten, timeline.moments)
-    if count_rows(np.asarray, is_forgotten) and not has_older_rows:
+    if count_true(is_forgotten) and not has_older_rows:
         left = f"the newest {counted(count_rows(np.invert, is_forgotten))}"
         if timeline.are_dates:
             left += f", whose {timeline.column!r} is {_day(newest)}"
@@ -177,7 +185,8 @@ def _beyond_the_window(task: TaskConfig, key: str, timeline: Timeline) -> DiskAr
     return is_forgotten
 
 
-def _checked(setting: str, given: object, key: str, timeline: Timeline) -> Length:
+def _parse_length(setting: str, given: object, key: str, timeline: Timeline) -> Length:
+    """Parse a window or a half-life, and refuse a duration if the rows have no dates."""
     length = Length.of(given)
     if length.unit is Unit.SECONDS and not timeline.are_dates:
         fault = f"{timeline.column!r} holds no dates" if timeline.column else "the rows follow no column of dates"

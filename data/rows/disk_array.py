@@ -1,6 +1,7 @@
 """Arrays with a value for each row, and set operations on them, in memory that does not follow the row count."""
 
 import copy
+import math
 import mmap
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -17,13 +18,15 @@ Places = NDArray[np.int64]
 
 # How many values are in memory at once.
 WINDOW = 1 << 20
+_HALF_BITS = np.uint64(32)
 
 
 class DiskArray:
     """A NumPy array of zeros that lies in a nameless scratch file if it is long. Indexing it gives a copy."""
 
     def __init__(self, rows: int, kind: DTypeLike, width: int | None = None) -> None:
-        self._window = max(WINDOW // (width or 1), 1)
+        values_per_row = width or 1
+        self._window = max(WINDOW // values_per_row, 1)
         self._map: mmap.mmap | None = None
         shape = (rows,) if width is None else (rows, width)
         if rows <= self._window:
@@ -32,7 +35,7 @@ class DiskArray:
         with tempfile.TemporaryFile(prefix="shardfit-") as file:
             # Writing the zeros reports a full disk as an error. A sparse file would end the process later.
             for start in range(0, rows, self._window):
-                file.write(bytes(min(self._window, rows - start) * (width or 1) * np.dtype(kind).itemsize))
+                file.write(bytes(min(self._window, rows - start) * values_per_row * np.dtype(kind).itemsize))
             file.flush()
             self._map = mmap.mmap(file.fileno(), 0)
         self._values = np.frombuffer(self._map, kind).reshape(shape)
@@ -50,6 +53,7 @@ class DiskArray:
 
     @classmethod
     def holding(cls, values: Array) -> Self:
+        """Copy a NumPy array."""
         return cls.of([values], len(values), values.dtype)
 
     def __len__(self) -> int:
@@ -75,17 +79,18 @@ class DiskArray:
             self._values[where[part]] = values[part]
 
     def head(self, rows: int) -> Self:
-        """A view of the first rows."""
+        """Return a view of the first rows."""
         view = copy.copy(self)
         view._values = self._values[:rows]
         return view
 
     def spans(self, size: int | None = None) -> list[slice]:
-        """Slices that cover it in order. An empty array has one."""
+        """List slices that cover the array in order, and each fit in memory. An empty array has one."""
         size = size or self._window
         return [slice(start, min(start + size, len(self))) for start in range(0, max(len(self), 1), size)]
 
     def blocks(self) -> Iterator[Array]:
+        """Yield the values in order, in blocks that fit in memory."""
         return (self[span] for span in self.spans())
 
     def _by_window(self, places: Places) -> Iterator[Places]:
@@ -97,6 +102,7 @@ class DiskArray:
             self._release()
 
     def _release(self) -> None:
+        """Let the system take the file's pages out of this process's memory."""
         if self._map is not None:
             self._map.madvise(mmap.MADV_DONTNEED)
 
@@ -108,7 +114,7 @@ def positions(rows: int) -> DiskArray:
 
 
 def mapped_rows(function: Callable[..., Array], *arrays: DiskArray) -> DiskArray:
-    """Apply a function that works row by row."""
+    """Apply a NumPy function that works row by row to arrays of one length, a block at a time."""
     kind = function(*(array[:0] for array in arrays)).dtype
     blocks = (function(*(array[span] for array in arrays)) for span in arrays[0].spans())
     return DiskArray.of(blocks, len(arrays[0]), kind)
@@ -119,17 +125,29 @@ def count_rows(function: Callable[..., Array], *arrays: DiskArray) -> int:
     return sum(int(np.count_nonzero(function(*(array[span] for array in arrays)))) for span in arrays[0].spans())
 
 
+def count_true(array: DiskArray) -> int:
+    """Count the rows whose value is true, or not zero."""
+    return count_rows(np.asarray, array)
+
+
+def negated(flags: DiskArray) -> DiskArray:
+    """Flag the rows whose value is false, or zero."""
+    return mapped_rows(np.logical_not, flags)
+
+
 def selected(array: DiskArray, is_wanted: DiskArray) -> DiskArray:
+    """Return the values of the rows whose flag is set."""
     blocks = (array[span][is_wanted[span]] for span in array.spans())
-    return DiskArray.of(blocks, count_rows(np.asarray, is_wanted), array[:0].dtype)
+    return DiskArray.of(blocks, count_true(is_wanted), array[:0].dtype)
 
 
 def fill_missing(hashes: DiskArray, others: DiskArray) -> DiskArray:
     """Replace each hash that is 0, and so missing, by the row's other one."""
-    return mapped_rows(np.where, mapped_rows(np.logical_not, hashes), others, hashes)
+    return mapped_rows(np.where, negated(hashes), others, hashes)
 
 
 def concatenated(*arrays: DiskArray) -> DiskArray:
+    """Join arrays into a new one. Given one, it copies it."""
     blocks = (block for array in arrays for block in array.blocks())
     return DiskArray.of(blocks, sum(map(len, arrays)), arrays[0][:0].dtype)
 
@@ -139,7 +157,8 @@ def buckets(*arrays: DiskArray) -> Iterator[list[tuple[Places, Array]]]:
 
     For each part, yield the places and the hashes that each array has in it.
     """
-    count = max(-(-max(map(len, arrays)) // WINDOW), 1)
+    longest = max(map(len, arrays))
+    count = max(math.ceil(longest / WINDOW), 1)
 
     def part_of(array: DiskArray, number: int) -> tuple[Places, Array]:
         places = []
@@ -147,7 +166,9 @@ def buckets(*arrays: DiskArray) -> Iterator[list[tuple[Places, Array]]]:
         for span in array.spans():
             stop_if_cancelled()
             block = array[span]
-            inside = np.flatnonzero((block >> np.uint64(32)) * np.uint64(count) >> np.uint64(32) == number)
+            # Scale each hash's upper half to the range from 0 to `count`.
+            parts = ((block >> _HALF_BITS) * np.uint64(count)) >> _HALF_BITS
+            inside = np.flatnonzero(parts == number)
             places.append(inside + span.start)
             hashes.append(block[inside])
         return np.concatenate(places), np.concatenate(hashes)
@@ -157,6 +178,7 @@ def buckets(*arrays: DiskArray) -> Iterator[list[tuple[Places, Array]]]:
 
 
 def is_among(hashes: DiskArray, others: DiskArray) -> DiskArray:
+    """Flag the hashes that are in `others`."""
     found = DiskArray(len(hashes), bool)
     for (places, own), (_, theirs) in buckets(hashes, others):
         found[places] = pd.Index(own).isin(theirs)
@@ -167,14 +189,15 @@ def earlier_copies(hashes: Array) -> Places:
     """Count, for each hash, the equal ones before it."""
     ordered = np.sort(hashes)
     copies = np.zeros(len(hashes), np.int64)
-    if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    if len(repeated):
         places = np.flatnonzero(pd.Index(hashes).isin(repeated))
         copies[places] = pd.Series(places).groupby(hashes[places], sort=False).cumcount()
     return copies
 
 
 def copy_numbers(hashes: DiskArray) -> DiskArray:
-    """Like `earlier_copies`, for any number of rows."""
+    """Count, for each hash, the equal ones before it. This is `earlier_copies` for any number of rows."""
     numbers = DiskArray(len(hashes), np.int64)
     for ((places, part),) in buckets(hashes):
         numbers[places] = earlier_copies(part)

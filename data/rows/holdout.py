@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardfit.data.rows.disk_array import DiskArray, Places, count_rows, mapped_rows
+from shardfit.data.rows.disk_array import DiskArray, Places, count_rows, count_true, mapped_rows
 from shardfit.data.rows.values import Hashes, rehashed, salt_of, uniform
 from shardfit.learning.inputs.levels import LevelCounts
 from shardfit.learning.inputs.spelling import canonical
@@ -22,7 +22,7 @@ REFERENCE_SHARE = 0.05
 MOST_REFERENCE_ROWS = 2_000
 MOST_REFERENCE_BYTES = 256 << 20
 
-_HASHES = 2.0**64
+_POSSIBLE_HASHES = 2.0**64
 _SAMPLED_TIMES = 20_000
 # Old rows change sides only if the dev rows are off by this many standard errors, and by this share.
 _CHANCE_ERRORS = 4
@@ -30,7 +30,7 @@ _TOLERATED_SHARE = 0.3
 
 
 class PreviousSplit(IntEnum):
-    """What the earlier model did with a row. A group has the highest of its rows'."""
+    """What the earlier model did with a row. A group has the highest value among its rows."""
 
     NEW = 0
     HELD_OUT = 1
@@ -39,7 +39,7 @@ class PreviousSplit(IntEnum):
 
 @dataclass(frozen=True)
 class HoldoutUnits:
-    """A unit goes to one side whole: a group, or else a row and its copies. Each array has a value for each row.
+    """The units that go to train or dev whole: groups, or else a row and its copies. Each array is by row.
 
     `draws` are hashes, which the rows of a unit share.
     """
@@ -50,20 +50,23 @@ class HoldoutUnits:
     are_groups: bool
 
 
-# It takes whether each row is held out, and corrects that, so that every class is left to train on.
+# A function that takes the flags of the held-out rows and corrects them, so that every class is left to train on.
 HoldoutCorrection = Callable[[DiskArray, HoldoutUnits], DiskArray]
 
 
 def held_out_by_hash(units: HoldoutUnits, share: float) -> DiskArray:
-    """Hold out the new units whose draw is below `share`. An old unit stays on its side."""
-    taken, released = _changing_sides(units.past, share)
+    """Hold out the new units whose draw is below `share`. Old units stay in their split, unless `share` changed."""
+    share_to_hold_out, share_to_train_on = _shares_that_change_split(units.past, share)
     # Of a few groups, the hash might pick none.
     least = min(draws.min() for draws in units.draws.blocks()) if units.are_groups else np.uint64(0)
 
     def is_held(draws: Hashes, past: NDArray[np.int8]) -> NDArray[np.bool_]:
-        again = uniform(rehashed(draws))
-        is_drawn = (draws < np.uint64(share * _HASHES)) | (draws == least)
-        return np.asarray(np.choose(past, [is_drawn, again >= released, again < taken]))
+        second_draws = uniform(rehashed(draws))
+        is_drawn = (draws < np.uint64(share * _POSSIBLE_HASHES)) | (draws == least)
+        stays_held = second_draws >= share_to_train_on
+        becomes_held = second_draws < share_to_hold_out
+        # In the order of PreviousSplit.
+        return np.asarray(np.choose(past, [is_drawn, stays_held, becomes_held]))
 
     return mapped_rows(is_held, units.draws, units.past)
 
@@ -91,6 +94,7 @@ def newest_rows(units: HoldoutUnits, share: float, is_offered: DiskArray) -> Dis
 
 
 def halves(units: HoldoutUnits) -> DiskArray:
+    """Flag the second of two random halves of the units. Rows of one time stay together."""
     hashes = units.draws
     if units.times is not None and not units.are_groups:
         hashes = mapped_rows(rehashed, units.times)
@@ -104,7 +108,7 @@ def reference_sample(units: DiskArray, is_offered: DiskArray, sizes: DiskArray, 
     """
     ranks = mapped_rows(lambda hashes: uniform(rehashed(hashes ^ salt_of("reference"))), units)
     # One large group must not take far more than the share.
-    most = min(MOST_REFERENCE_ROWS, math.ceil(2 * share * count_rows(np.asarray, is_offered)))
+    most = min(MOST_REFERENCE_ROWS, math.ceil(2 * share * count_true(is_offered)))
     lowest = pd.DataFrame({"rank": ranks[:0], "size": sizes[:0]})
     for span in ranks.spans():
         is_drawn = is_offered[span] & (ranks[span] < share)
@@ -130,30 +134,35 @@ def keeping_every_class(labels: Callable[[], Iterable[pa.ChunkedArray]]) -> Hold
         for span, found, rows in by_row():
             trained.add(found.filter(~is_held[span][rows]))
             held.add(found.filter(is_held[span][rows]))
-        lost = pa.array(held.counts.keys() - trained.counts.keys(), pa.string())
+        untrained = pa.array(held.counts.keys() - trained.counts.keys(), pa.string())
         # Labels that rarely repeat are refused later.
-        if not len(lost) or not trained.rows or trained.rarely_repeats:
+        if not len(untrained) or not trained.rows or trained.rarely_repeats:
             return is_held
-        spared = [units.draws[span][rows[np.asarray(pc.is_in(found, lost))]] for span, found, rows in by_row()]
+        spared = [units.draws[span][rows[np.asarray(pc.is_in(found, untrained))]] for span, found, rows in by_row()]
         draws = np.unique(np.concatenate(spared))
         return mapped_rows(lambda own, block: own & ~np.isin(block, draws), is_held, units.draws)
 
     return correct
 
 
-def _changing_sides(past: DiskArray, share: float) -> tuple[float, float]:
-    """The shares of old training rows to hold out, and of old dev rows to train on, as after a new dev_fraction."""
+def _shares_that_change_split(past: DiskArray, share: float) -> tuple[float, float]:
+    """Return the shares of old training rows to hold out, and of old dev rows to train on.
+
+    Both are 0 unless the dev rows are far from `share`, as after a new dev_fraction.
+    """
     held = count_rows(lambda block: block == PreviousSplit.HELD_OUT, past)
     trained = count_rows(lambda block: block == PreviousSplit.TRAINED, past)
     wanted = share * (held + trained)
     is_off = abs(held - wanted) > max(_CHANCE_ERRORS * math.sqrt(wanted), _TOLERATED_SHARE * wanted)
     if is_off or (wanted and not held):
-        return max(wanted - held, 0) / max(trained, 1), max(1 - wanted / max(held, 1), 0)
+        to_hold_out = max(wanted - held, 0) / max(trained, 1)
+        to_train_on = max(1 - wanted / max(held, 1), 0)
+        return to_hold_out, to_train_on
     return 0.0, 0.0
 
 
 def _labels_by_row(target: pa.ChunkedArray) -> tuple[pa.Array, Places]:
-    """Each label, and its row. A sentence has many."""
+    """Return each label, and the index of its row. A sentence has many labels."""
     labels = target.combine_chunks()
     if pa.types.is_list(labels.type):
         return labels.flatten(), np.asarray(pc.list_parent_indices(labels))

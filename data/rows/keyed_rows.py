@@ -14,7 +14,16 @@ from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import DamageError
 from shardfit.core.overlap import overlapped
 from shardfit.core.records import Record
-from shardfit.data.rows.disk_array import DiskArray, concatenated, count_rows, is_among, mapped_rows, selected
+from shardfit.data.rows.disk_array import (
+    DiskArray,
+    concatenated,
+    count_rows,
+    count_true,
+    is_among,
+    mapped_rows,
+    negated,
+    selected,
+)
 from shardfit.data.rows.marks import MARKS_TYPE, RowMark, count_marked, has, marked, with_marks
 from shardfit.data.rows.spill import pack_table, unpack_table
 from shardfit.storage.fs.blocks import Block, block_for
@@ -34,7 +43,7 @@ _COMPRESSED = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
 
 class RowCounts(Record):
-    """`apart` counts the dev rows that are no copies of training rows, and `seen` those that are marked SEEN."""
+    """How many rows have each use. `apart` counts the dev rows that copy no other row, and `seen` those marked SEEN."""
 
     train: int
     dev: int
@@ -49,6 +58,7 @@ class RowCounts(Record):
 
     @property
     def used(self) -> int:
+        """The rows that the model learns from or is scored on."""
         return self.train + self.dev + self.inherited
 
 
@@ -73,7 +83,7 @@ class RowSource(Record):
 
 
 class RowIndex(Record):
-    """The rows of the training files come first, and then those of any dev files."""
+    """The stored description of a task's keyed rows. Those of the training files come first, then any of dev files."""
 
     rows: int
     training_file_rows: int
@@ -112,11 +122,12 @@ class RowIndex(Record):
 
     @property
     def weighs_dev_rows(self) -> bool:
-        """Dev rows of all periods are weighted by age as training rows are. The newest, or those of files, are not."""
+        """Whether the dev rows are weighted by age. They are not if they are the newest, or come from dev files."""
         return bool(self.half_lives) and not self.time and self.rows == self.training_file_rows
 
     @property
     def block_names(self) -> set[str]:
+        """The names of all blocks that these rows need."""
         own = (*self.keys, *self.marks, *self.ancestors, *self.nights, *self.half_lives)
         return {block.name for block in own} | set(self.source.blocks)
 
@@ -130,14 +141,15 @@ class Lineage:
     ancestors: DiskArray
 
     def keys_marked(self, wanted: RowMark) -> DiskArray:
+        """Return the keys of the rows that have any of the wanted marks."""
         return selected(self.keys, marked(self.marks, wanted))
 
     def trained_keys(self) -> DiskArray:
-        """The keys that it or an ancestor trained on."""
+        """Return the keys that the model or an ancestor trained on."""
         return concatenated(self.keys_marked(RowMark.TRAIN | RowMark.INHERITED), self.ancestors)
 
     def learnt_keys(self, *, is_refit: bool) -> DiskArray:
-        """The same for the weights that serve, which after a refit have learnt the dev rows too."""
+        """Return the keys that the served weights have learnt, which after a refit include the dev rows."""
         if not is_refit:
             return self.trained_keys()
         is_added = mapped_rows(lambda own: has(own, RowMark.DEV) & ~has(own, RowMark.RESERVED), self.marks)
@@ -155,6 +167,7 @@ class RowBlocks:
         return cls(home / ROWS / "blocks")
 
     def write(self, label: str, table: pa.Table) -> Block:
+        """Store a table, unless the same one is already there."""
         content = pack_table(table, _COMPRESSED).to_pybytes()
         block = block_for(label, content, ".arrow")
         if not self.folder.exists(block.name):
@@ -162,6 +175,7 @@ class RowBlocks:
         return block
 
     def read(self, block: Block) -> pa.Table:
+        """Read a table. A damaged block is deleted before DamageError is raised."""
         stop_if_cancelled()
         try:
             return unpack_table(read_chunk(self.folder, block))
@@ -171,10 +185,12 @@ class RowBlocks:
             raise
 
     def write_array(self, label: str, array: DiskArray, size: int = _KEYS_PER_BLOCK) -> tuple[Block, ...]:
+        """Store an array as blocks of up to `size` rows."""
         tables = (pa.table({label: array[span]}) for span in array.spans(size) if span.stop)
         return tuple(overlapped(lambda table: self.write(label, table), tables, 2))
 
     def arrays(self, blocks: Iterable[Block]) -> Iterator[NDArray[Any]]:
+        """Yield the values of the blocks that `write_array` stored."""
         return (self.read(block).column(0).to_numpy() for block in blocks)
 
 
@@ -194,25 +210,29 @@ class KeyedRows:
         return RowBlocks.of(self.home)
 
     def variant(self, suffix: str) -> "KeyedRows":
+        """Return the address of the same rows with other marks, as for a refit."""
         return KeyedRows(self.home, f"{self.name}.{suffix}")
 
     def exists(self) -> bool:
         return self.folder.exists(self._file)
 
     def index(self) -> RowIndex:
+        """Read the index, or raise DamageError if it is missing."""
         try:
             return reread_record(self.folder, self._file, _INDEX)
         except FileNotFoundError:
             raise DamageError(str(self.folder), self._file, "is missing") from None
 
     def publish(self, index: RowIndex) -> None:
+        """Write the index, which marks the rows as complete."""
         self.folder.write(self._file, pack_record(index))
 
     def withdraw(self) -> None:
+        """Delete the index, so that the rows count as not stored."""
         self.folder.delete([self._file])
 
     def owns(self, damage: DamageError) -> bool:
-        """Whether the damage is to the stored rows of this model."""
+        """Say whether the damage is to the stored rows of this model."""
         return damage.folder.startswith(str(self.folder))
 
     def keys(self) -> DiskArray:
@@ -224,20 +244,24 @@ class KeyedRows:
         return DiskArray.of(self.blocks.arrays(index.marks), index.rows, MARKS_TYPE)
 
     def nights(self) -> DiskArray:
-        """Give the night on which each row came, counted from 0."""
+        """Read the night on which each row came, counted from 0."""
         index = self.index()
         if not index.nights:
             return DiskArray(index.rows, np.uint32)
         return DiskArray.of(self.blocks.arrays(index.nights), index.rows, np.uint32)
 
     def half_lives(self) -> DiskArray | None:
+        """Read each row's age in half-lives, or return None if the rows are not weighted by age."""
         index = self.index()
-        return DiskArray.of(self.blocks.arrays(index.half_lives), index.rows, np.float32) if index.half_lives else None
+        if not index.half_lives:
+            return None
+        return DiskArray.of(self.blocks.arrays(index.half_lives), index.rows, np.float32)
 
     def write_half_lives(self, ages: DiskArray) -> tuple[Block, ...]:
         return self.blocks.write_array("ages", ages, _MARKS_PER_BLOCK)
 
     def lineage(self) -> Lineage:
+        """Read the rows' keys and marks, and the keys that only ancestors trained on."""
         index = self.index()
         return Lineage(
             self.keys(),
@@ -248,21 +272,20 @@ class KeyedRows:
     def describe_sides(self, lineage: Lineage, *, is_plain: bool) -> dict[str, Any]:
         """Store the marks and the ancestors' keys, and return the fields of an index that follow from them.
 
-        The sides are `is_plain` if the files and settings alone decide them.
+        The split into train and dev `is_plain` if the files and settings alone decide it.
         """
         marks = lineage.marks
         is_dev = marked(marks, RowMark.DEV)
-        others = selected(lineage.keys, mapped_rows(np.invert, is_dev))
+        others = selected(lineage.keys, negated(is_dev))
         # Looking up the few that have copies is quicker than looking up all.
         copied = selected(others, is_among(others, selected(lineage.keys, is_dev)))
         apart = mapped_rows(lambda dev, copy: dev & ~copy, is_dev, is_among(lineage.keys, copied))
-        marks = with_marks(
-            marks, {RowMark.FAIR: mapped_rows(lambda own, each: own & ~has(each, RowMark.SEEN), apart, marks)}
-        )
+        is_fair = mapped_rows(np.logical_and, apart, negated(marked(marks, RowMark.SEEN)))
+        marks = with_marks(marks, {RowMark.FAIR: is_fair})
         ancestors = lineage.ancestors
         if len(ancestors):
             trained = lineage.keys_marked(RowMark.TRAIN | RowMark.INHERITED)
-            ancestors = selected(ancestors, mapped_rows(np.invert, is_among(ancestors, trained)))
+            ancestors = selected(ancestors, negated(is_among(ancestors, trained)))
         return {
             "marks": self.blocks.write_array("marks", marks, _MARKS_PER_BLOCK),
             "ancestors": self.blocks.write_array("keys", ancestors),
@@ -271,7 +294,7 @@ class KeyedRows:
             "counts": RowCounts(
                 train=count_marked(marks, RowMark.TRAIN),
                 dev=count_marked(marks, RowMark.DEV),
-                apart=count_rows(np.asarray, apart),
+                apart=count_true(apart),
                 fair=count_marked(marks, RowMark.FAIR),
                 seen=count_rows(lambda each: has(each, RowMark.DEV) & has(each, RowMark.SEEN), marks),
                 reference=count_marked(marks, RowMark.REFERENCE),
@@ -292,11 +315,12 @@ _INDEX = TypeAdapter(RowIndex)
 
 
 def night_of(name: str) -> str:
-    """The name of the rows that these are a variant of."""
+    """Return the name of the rows that these are a variant of."""
     return name.partition(".")[0]
 
 
 def stored_rows(home: Store) -> Sequence[KeyedRows]:
+    """List all keyed rows in a model's store."""
     names = (home / ROWS).names()
     return [KeyedRows(home, name.removesuffix(".json")) for name in names if name.endswith(".json")]
 
@@ -304,13 +328,14 @@ def stored_rows(home: Store) -> Sequence[KeyedRows]:
 def with_their_marks(
     tables: Iterable[pa.Table], marks: DiskArray, start: int = 0
 ) -> Iterator[tuple[int, pa.Table, NDArray[Any]]]:
-    """Yield each table between the place of its first row and its rows' marks."""
+    """Yield, for each table, the index of its first row, the table, and its rows' marks."""
     for table in tables:
         yield start, table, marks[start : start + len(table)]
         start += len(table)
 
 
 def _hash_of_sides(marks: DiskArray) -> str:
+    """Hash which rows are for training, and which for each half of dev."""
     sha256 = hashlib.sha256()
     for block in marks.blocks():
         sha256.update((block & MARKS_TYPE(RowMark.TRAIN | RowMark.DEV | RowMark.HALF)).tobytes())

@@ -1,4 +1,4 @@
-"""From the rows that a kind of model has read to their keys and sides. It is the same for every kind."""
+"""From the rows that a kind of model has read to their keys and their split. It is the same for every kind."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,8 +16,10 @@ from shardfit.data.rows.disk_array import (
     concatenated,
     copy_numbers,
     count_rows,
+    count_true,
     is_among,
     mapped_rows,
+    negated,
     positions,
     selected,
 )
@@ -90,7 +92,7 @@ class EarlierRows:
 
 @dataclass(frozen=True)
 class Keying:
-    """How one task's rows get their keys and sides.
+    """How one task's rows get their keys, and are split into train, dev and reference rows.
 
     Rows keep the keys that they have in `earlier`, and also their sides if `keeps_sides`. `start` has the rows of
     model.init_from, and may be `earlier` itself. `learnt` has the keys that the champion's served weights have learnt,
@@ -106,18 +108,20 @@ class Keying:
     learnt: DiskArray | None = None
 
     def store(self, found: FoundRows, rows: KeyedRows) -> None:
+        """Pair the rows with the earlier ones, give them keys and marks, and store all that at `rows`."""
         row_id = self._choose_id(found)
         matching = self._match(self.earlier, found, row_id) if self.earlier else None
         renumbered = self.earlier.renumbered if self.earlier else ()
         notices = list(found.notices)
         if matching and row_id and matching.is_renumbered:
-            renumbered += _titles(row_id)
+            renumbered += _column_names(row_id)
             notices.append(
-                f"The column {listed(_titles(row_id))} is numbered afresh in each export, so rows are known by their "
-                f"values. If it does tell them apart, set {self.key}.key."
+                f"The column {listed(_column_names(row_id))} is numbered afresh in each export, so rows are known by "
+                f"their values. If it does tell them apart, set {self.key}.key."
             )
             row_id = None
-        if matching and (missed := matching.missed_by_named_key()):
+        missed = matching.missed_by_named_key() if matching else 0
+        if missed:
             notices.append(
                 f"By {self.key}.key, {counted(missed)} are new that have the values of rows which vanished. If "
                 f"{listed(self.task.key)} is only written in another way, the earlier model is scored on rows that it "
@@ -127,15 +131,11 @@ class Keying:
         nights = None if found.timeline else self._nights(matching)
         ageing = self._ageing(found, nights)
         notices += ageing.notices
-        lineage = Lineage(keyed.keys, self._with_sides(found, keyed, ageing.is_forgotten), DiskArray(0, np.uint64))
+        lineage = Lineage(keyed.keys, self._mark_uses(found, keyed, ageing.is_forgotten), DiskArray(0, np.uint64))
         if self.start:
             lineage, dropped = self._inherit(lineage, found, row_id, self.start)
             if dropped:
                 notices.append(f"{counted(dropped)} of dev are not scored, since model.init_from was trained on them.")
-        is_left_out = count_rows(lambda marks: ~has(marks, RowMark.TRAIN | RowMark.DEV), lineage.marks)
-        is_plain = not (
-            is_left_out or self.start or found.time != self.task.time_column or (self.earlier and self.keeps_sides)
-        )
         half_lives: tuple[Block, ...] = ()
         if ageing.half_lives is not None:
             of_dev_files = DiskArray(found.values.rows - found.training_file_rows, np.float32)
@@ -144,7 +144,7 @@ class Keying:
             rows=found.values.rows,
             training_file_rows=found.training_file_rows,
             keys=rows.blocks.write_array("keys", keyed.keys),
-            key_columns=_titles(row_id) if row_id else (),
+            key_columns=_column_names(row_id) if row_id else (),
             renumbered=renumbered,
             group=found.group,
             time=found.time,
@@ -155,9 +155,15 @@ class Keying:
             nights=() if nights is None else rows.blocks.write_array("nights", nights),
             half_life=self.task.fixed_half_life,
             half_lives=half_lives,
-            **rows.describe_sides(lineage, is_plain=is_plain),
+            **rows.describe_sides(lineage, is_plain=self._is_plain_split(found, lineage.marks)),
         )
         rows.publish(index)
+
+    def _is_plain_split(self, found: FoundRows, marks: DiskArray) -> bool:
+        """Say whether the files and the settings alone decide which rows are for training and which for dev."""
+        if self.start or (self.earlier and self.keeps_sides) or found.time != self.task.time_column:
+            return False
+        return count_marked(marks, RowMark.TRAIN | RowMark.DEV) == len(marks)
 
     def _nights(self, matching: Matching | None) -> DiskArray | None:
         """Give each row the night on which it came, or return None if all came on the first."""
@@ -172,31 +178,37 @@ class Keying:
         )
 
     def _ageing(self, found: FoundRows, nights: DiskArray | None) -> Ageing:
+        """Apply the task's window and half-life, if it has either."""
         count = found.training_file_rows
         if not (self.task.window or self.task.fixed_half_life):
             return Ageing(DiskArray(count, bool))
-        timeline = found.timeline or Timeline.by_arrival(
-            nights or DiskArray(count, np.uint32), found.order or positions(count)
-        )
+        timeline = found.timeline
+        if timeline is None:
+            nights = nights or DiskArray(count, np.uint32)
+            timeline = Timeline.by_arrival(nights, found.order or positions(count))
         return apply_ages(self.task, self.key, timeline, found.draws.head(count))
 
     def _choose_id(self, found: FoundRows) -> RowId | None:
         """Take the id that was given, or the one that the earlier night chose, or the first that no two rows share."""
-        offered = [each for each in found.ids if not (self.earlier and _titles(each)[0] in self.earlier.renumbered)]
+        renumbered = self.earlier.renumbered if self.earlier else ()
+        offered = [each for each in found.ids if _column_names(each)[0] not in renumbered]
         for row_id in found.ids:
-            if row_id.trust is not IdTrust.CHECKED or (self.earlier and _titles(row_id) == self.earlier.key_columns):
+            if row_id.trust is not IdTrust.CHECKED or (
+                self.earlier and _column_names(row_id) == self.earlier.key_columns
+            ):
                 return row_id
         for row_id in offered:
             ids = found.values.only(row_id.columns).hashes()
             if count_rows(lambda block: block == 0, ids):
                 continue
             # A row that is there twice does not count against its id.
-            repeats = count_rows(np.asarray, copy_numbers(ids))
-            if not repeats or repeats == count_rows(np.asarray, copy_numbers(_whole_rows(found, ids))):
+            repeats = count_true(copy_numbers(ids))
+            if not repeats or repeats == count_true(copy_numbers(_whole_rows(found, ids))):
                 return row_id
         return None
 
     def _hand_out_keys(self, found: FoundRows, row_id: RowId | None, matching: Matching | None) -> RowKeys:
+        """Give each row its key. With an id, equal rows are copies only if their ids are equal too."""
         ids = found.values.only(row_id.columns).hashes() if row_id else None
         copies = found.copies
         if ids is not None and row_id and row_id.trust is not IdTrust.UNLESS_MOVED:
@@ -204,43 +216,42 @@ class Keying:
         earlier = (matching, self.earlier.lineage.keys) if matching and self.earlier else None
         return hand_out_keys(copies, ids, earlier)
 
-    def _with_sides(self, found: FoundRows, keyed: RowKeys, is_forgotten: DiskArray) -> DiskArray:
+    def _mark_uses(self, found: FoundRows, keyed: RowKeys, is_forgotten: DiskArray) -> DiskArray:
         """Add the marks that say what each row is used for."""
         count = found.training_file_rows
-        was_dev, was_reference, was_trained = self._earlier_sides(keyed.keys)
-        past = mapped_rows(partial(self._past, found), was_dev, was_trained)
+        was_dev, was_reference, was_trained = self._earlier_uses(keyed.keys)
+        past = mapped_rows(partial(self._previous_split, found), was_dev, was_trained)
         units = self._units(found, past.head(count))
-        in_dev_files = mapped_rows(np.invert, DiskArray(found.values.rows - count, bool))
-        is_kept = mapped_rows(np.invert, is_forgotten)
+        in_dev_files = negated(DiskArray(found.values.rows - count, bool))
+        is_kept = negated(is_forgotten)
         is_dev = concatenated(self._held_out(found, units, is_kept), in_dev_files)
         is_used = concatenated(is_kept, in_dev_files)
         is_reference = DiskArray(len(is_dev), bool)
         if self.keeps_reference_rows:
             is_reference = self._reference_rows(found, keyed.keys, units, is_dev, is_kept)
         is_reserved = concatenated(mapped_rows(np.logical_or, is_reference, was_reference).head(count), in_dev_files)
-        in_turns = DiskArray.holding(np.arange(len(in_dev_files)) % 2 == 1)
+        every_other_dev_row = DiskArray.holding(np.arange(len(in_dev_files)) % 2 == 1)
         is_seen = mapped_rows(lambda each: each == PreviousSplit.TRAINED, past)
         for span in units.past.spans():
             is_seen[span] = units.past[span] == PreviousSplit.TRAINED
+        is_trained = mapped_rows(lambda used, dev, reserved: used & ~dev & ~reserved, is_used, is_dev, is_reserved)
         flags = {
-            RowMark.TRAIN: mapped_rows(
-                lambda used, dev, reserved: used & ~dev & ~reserved, is_used, is_dev, is_reserved
-            ),
+            RowMark.TRAIN: is_trained,
             RowMark.DEV: is_dev,
-            RowMark.HALF: mapped_rows(np.logical_and, is_dev, concatenated(halves(units), in_turns)),
+            RowMark.HALF: mapped_rows(np.logical_and, is_dev, concatenated(halves(units), every_other_dev_row)),
             RowMark.RESERVED: is_reserved,
             RowMark.REFERENCE: is_reference,
             RowMark.WAS_DEV: was_dev,
             RowMark.SEEN: is_seen,
-            RowMark.FORGOTTEN: mapped_rows(np.invert, is_used),
+            RowMark.FORGOTTEN: negated(is_used),
         }
         if self.learnt is None:
             return with_marks(keyed.marks, flags)
         marks = with_marks(keyed.marks, flags | {RowMark.LEARNT: is_among(keyed.keys, self.learnt)})
         return with_marks(marks, {RowMark.UPDATE_DEV: dev_rows_of_an_update(marks, units if found.time else None)})
 
-    def _earlier_sides(self, keys: DiskArray) -> tuple[DiskArray, DiskArray, DiskArray]:
-        """Whether each row was a dev row, is a reference row that must be left alone, and was trained on."""
+    def _earlier_uses(self, keys: DiskArray) -> tuple[DiskArray, DiskArray, DiskArray]:
+        """Flag the earlier model's dev rows, its reference rows that must be left alone, and its training rows."""
         nowhere = DiskArray(len(keys), bool)
         if not (self.earlier and self.keeps_sides):
             return nowhere, nowhere, nowhere
@@ -250,7 +261,10 @@ class Keying:
             was_reference = is_among(keys, lineage.keys_marked(RowMark.REFERENCE))
         return is_among(keys, lineage.keys_marked(RowMark.DEV)), was_reference, is_among(keys, lineage.trained_keys())
 
-    def _past(self, found: FoundRows, was_dev: NDArray[np.bool_], was_trained: NDArray[np.bool_]) -> NDArray[np.int8]:
+    def _previous_split(
+        self, found: FoundRows, was_dev: NDArray[np.bool_], was_trained: NDArray[np.bool_]
+    ) -> NDArray[np.int8]:
+        """Return each row's PreviousSplit. An old dev row is judged anew if the way of holding out has changed."""
         was_by_time = bool(self.earlier and self.earlier.time)
         if found.time and not was_by_time:
             # Rows that were held out at random lie among the model's own, which it can interpolate.
@@ -262,6 +276,7 @@ class Keying:
         return np.select([was_trained, was_dev], [PreviousSplit.TRAINED, held], PreviousSplit.NEW).astype(np.int8)
 
     def _units(self, found: FoundRows, past: DiskArray) -> HoldoutUnits:
+        """Form the units that are held out whole. A group's time is that of its first row."""
         times = None if found.times is None else found.times.head(len(past))
         if found.groups is None:
             return HoldoutUnits(found.draws.head(len(past)), past, times, are_groups=False)
@@ -270,10 +285,11 @@ class Keying:
         return HoldoutUnits(groups, aggregate_by_hash(groups, past, "max"), starts, are_groups=True)
 
     def _held_out(self, found: FoundRows, units: HoldoutUnits, is_kept: DiskArray) -> DiskArray:
+        """Flag the dev rows among the rows of the training files that are kept."""
         task = self.task
         if not task.holds_rows_out:
             return DiskArray(len(units.draws), bool)
-        share = task.dev_share(count_rows(np.asarray, is_kept))
+        share = task.dev_share(count_true(is_kept))
         is_held = newest_rows(units, share, is_kept) if found.time else held_out_by_hash(units, share)
         if is_held is None:
             raise InputError(
@@ -287,16 +303,14 @@ class Keying:
     def _reference_rows(
         self, found: FoundRows, keys: DiskArray, units: HoldoutUnits, is_dev: DiskArray, is_kept: DiskArray
     ) -> DiskArray:
-        """Draw them from the dev rows if those are a fair sample, which costs no training row before a refit."""
+        """Flag the reference rows. They are dev rows if those are a random sample, which costs no training row."""
         count = found.training_file_rows
-        hashes = keys
-        if found.groups is not None:
-            hashes = found.groups
+        hashes = keys if found.groups is None else found.groups
         if found.sizes is not None:
             return reference_sample(hashes, is_dev, found.sizes, 1.0)
         weightless_rows = DiskArray(len(keys), np.int8)
         if self.task.holds_rows_out and not found.time:
-            share = min(REFERENCE_SHARE / self.task.dev_share(count_rows(np.asarray, is_kept)), 1.0)
+            share = min(REFERENCE_SHARE / self.task.dev_share(count_true(is_kept)), 1.0)
             return reference_sample(hashes, is_dev, weightless_rows, share)
         none_of_dev_files = DiskArray(len(keys) - count, bool)
         in_training_files = concatenated(is_kept, none_of_dev_files)
@@ -311,7 +325,7 @@ class Keying:
     def _inherit(
         self, lineage: Lineage, found: FoundRows, row_id: RowId | None, start: EarlierRows
     ) -> tuple[Lineage, int]:
-        """Apply what model.init_from has trained on. Also count the dev rows that this costs."""
+        """Take the rows that model.init_from trained on out of dev. Also return how many dev rows that costs."""
         trained = start.lineage.trained_keys()
         if start is self.earlier:
             is_seen = marked(lineage.marks, RowMark.SEEN)
@@ -333,17 +347,20 @@ class Keying:
         return Lineage(lineage.keys, without_seen_rows(lineage.marks, is_seen), trained), seen
 
     def _keys_in(self, other: EarlierRows, found: FoundRows, row_id: RowId | None) -> DiskArray:
+        """Return the keys that tonight's rows have among another model's rows."""
         matching = self._match(other, found, row_id)
         usable = None if matching.is_renumbered else row_id
         return replace(self, earlier=other)._hand_out_keys(found, usable, matching).keys
 
     def _match(self, earlier: EarlierRows, found: FoundRows, row_id: RowId | None) -> Matching:
-        # Rows from before they had keys are compared in encoded form, which lacks the time.
+        """Pair tonight's rows with an earlier model's."""
+        # Rows that are compared in encoded form lack the time.
         are_timed = found.times is not None and earlier.time == found.time and earlier.values.has_column(TIME)
         return Matching(earlier.values, earlier.tonight or found.values, row_id, are_timed=are_timed)
 
 
-def _titles(row_id: RowId) -> tuple[str, ...]:
+def _column_names(row_id: RowId) -> tuple[str, ...]:
+    """Return the user's names for an id's columns."""
     return tuple(name.removeprefix(HASHED) for name in row_id.columns)
 
 

@@ -11,7 +11,7 @@ from shardfit.data.rows.disk_array import (
     aggregate_by_hash,
     concatenated,
     copy_numbers,
-    count_rows,
+    count_true,
     fill_missing,
     is_among,
     mapped_rows,
@@ -36,10 +36,9 @@ def hand_out_keys(copies: DiskArray, ids: DiskArray | None, earlier: tuple[Match
     Rows with the same hash in `copies` repeat each other. A new key comes from the row's id, or else from that hash.
     """
     is_copy = mapped_rows(lambda numbers: numbers > 0, copy_numbers(copies))
-    keys = concatenated(copies)
-    if ids is not None:
-        keys = fill_missing(ids, copies)
-    is_old = is_changed = DiskArray(len(copies), bool)
+    keys = concatenated(copies) if ids is None else fill_missing(ids, copies)
+    is_old = DiskArray(len(copies), bool)
+    is_changed = DiskArray(len(copies), bool)
     old_keys = DiskArray(0, np.uint64)
     if earlier:
         matching, old_keys = earlier
@@ -47,23 +46,23 @@ def hand_out_keys(copies: DiskArray, ids: DiskArray | None, earlier: tuple[Match
         is_changed = matching.is_changed()
         keys = mapped_rows(np.where, is_old, matching.pairs.carried(old_keys), keys)
     is_repeated = DiskArray(len(copies), bool)
-    if count_rows(np.asarray, is_copy):
+    if count_true(is_copy):
         # A copy of an old row is the one that repeats, even if it stands first.
         has_old_copy = aggregate_by_hash(copies, is_old, "max")
         is_repeated = mapped_rows(lambda old, copy, known: ~old & (copy | known), is_old, is_copy, has_old_copy)
     is_new = mapped_rows(lambda old, repeated: ~old & ~repeated, is_old, is_repeated)
     if earlier or ids is not None:
         keys = _without_clashes(keys, is_new, copies, old_keys)
-    if count_rows(np.asarray, is_repeated):
-        originals = aggregate_by_hash(
-            copies, mapped_rows(np.multiply, keys, mapped_rows(np.invert, is_repeated)), "max"
-        )
+    if count_true(is_repeated):
+        unrepeated = mapped_rows(lambda repeated, own: np.where(repeated, np.uint64(0), own), is_repeated, keys)
+        originals = aggregate_by_hash(copies, unrepeated, "max")
         keys = mapped_rows(np.where, is_repeated, originals, keys)
     flags = {RowMark.NEW: is_new, RowMark.CHANGED: is_changed, RowMark.REPEATED: is_repeated}
     return RowKeys(keys, with_marks(DiskArray(len(keys), MARKS_TYPE), flags))
 
 
 def count_changes(matching: Matching, marks: DiskArray) -> RowChanges:
+    """Count tonight's rows by how they differ from the earlier ones."""
     changed = count_marked(marks, RowMark.CHANGED)
     return RowChanges(
         unchanged=matching.pairs.count - changed,
@@ -85,7 +84,7 @@ def _without_clashes(keys: DiskArray, is_new: DiskArray, copies: DiskArray, old_
             is_among(keys, old_keys),
             copy_numbers(among_new),
         )
-        if not count_rows(np.asarray, clashes):
+        if not count_true(clashes):
             return keys
         keys = mapped_rows(
             lambda clash, own, values: np.where(clash, rehashed(rehashed(own) + values), own), clashes, keys, copies

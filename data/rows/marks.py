@@ -13,7 +13,7 @@ MARKS_TYPE = np.uint16
 
 
 class RowMark(IntFlag):
-    """The values are stored, so a new mark goes at the end."""
+    """What a row is used for, and how it compares with an earlier model's. They are stored, so add new ones last."""
 
     TRAIN = auto()
     DEV = auto()
@@ -42,15 +42,17 @@ class RowMark(IntFlag):
 
 
 def has(marks: NDArray[Any], wanted: RowMark) -> NDArray[np.bool_]:
-    """Whether each row has any of the wanted marks."""
+    """Flag the rows of a block that have any of the wanted marks."""
     return np.asarray(marks & MARKS_TYPE(wanted) != 0)
 
 
 def marked(marks: DiskArray, wanted: RowMark) -> DiskArray:
+    """Flag the rows that have any of the wanted marks."""
     return mapped_rows(lambda block: has(block, wanted), marks)
 
 
 def count_marked(marks: DiskArray, wanted: RowMark) -> int:
+    """Count the rows that have any of the wanted marks."""
     return count_rows(lambda block: has(block, wanted), marks)
 
 

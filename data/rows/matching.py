@@ -16,8 +16,10 @@ from shardfit.data.rows.disk_array import (
     buckets,
     concatenated,
     count_rows,
+    count_true,
     earlier_copies,
     mapped_rows,
+    negated,
 )
 from shardfit.data.rows.moved_values import Matcher, Matrix, ScaledRows, find_matcher
 from shardfit.data.rows.values import Hashes, RowValues, rehashed
@@ -44,7 +46,7 @@ _NEARER = 5
 
 
 class IdTrust(Enum):
-    """How far an id is believed."""
+    """How far an id is trusted to say which row is which."""
 
     # The user named it, so it alone says which row is which.
     FULL = auto()
@@ -63,7 +65,7 @@ class RowId:
 
 
 class Pairs:
-    """`partners` has, for each of tonight's rows, the place of its old row or UNPAIRED."""
+    """A pairing of two nights' rows. `partners` has, for each of tonight's, the index of its old row or UNPAIRED."""
 
     def __init__(self, old_rows: int, new_rows: int) -> None:
         self.partners = mapped_rows(lambda zeros: zeros + UNPAIRED, DiskArray(new_rows, np.int64))
@@ -102,7 +104,7 @@ class Pairs:
             self.count += len(partners)
 
     def remove(self, is_wrong: DiskArray) -> None:
-        """Take their partners from these of tonight's rows."""
+        """Unpair the flagged rows of tonight."""
         for span in is_wrong.spans():
             places = np.flatnonzero(is_wrong[span]) + span.start
             self.is_taken[self.partners[places]] = False
@@ -110,7 +112,7 @@ class Pairs:
             self.count -= len(places)
 
     def carried(self, old: DiskArray) -> DiskArray:
-        """Give each of tonight's rows its partner's value, or zero."""
+        """Look up each of tonight's rows' partner in an array of the old rows. A row with no partner gets zero."""
 
         def look_up(partners: Places) -> NDArray[Any]:
             found = np.zeros(len(partners), old[:0].dtype)
@@ -135,12 +137,15 @@ class Matching:
         self._contents = (self.old.hashes(), self.new.hashes())
         if row_id and not all(map(old.has_column, row_id.columns)):
             row_id = None
-        by_id = self._by_id(row_id) if row_id else None
-        self.is_renumbered = row_id is not None and by_id is None
-        self.pairs = by_id or self._with_pairs_in_order(self._by_values(Pairs(old.rows, new.rows), only_distinct=False))
+        pairs = self._by_id(row_id) if row_id else None
+        self.is_renumbered = row_id is not None and pairs is None
+        if pairs is None:
+            pairs = self._by_values(Pairs(old.rows, new.rows), only_distinct=False)
+            pairs = self._with_pairs_in_order(pairs)
+        self.pairs = pairs
         self._is_by_named_key = row_id is not None and row_id.trust is IdTrust.FULL
         if are_timed and not self._is_by_named_key:
-            self._part_rows_of_other_times()
+            self._unpair_rows_of_other_times()
 
     def missed_by_named_key(self) -> int:
         """Count the rows that only their values pair, if those are most of the pairs. Otherwise return 0."""
@@ -150,7 +155,7 @@ class Matching:
         return missed if missed > max(self.pairs.count, _FEWEST_ROWS_TO_DOUBT) else 0
 
     def is_changed(self) -> DiskArray:
-        """Whether each of tonight's rows has a partner with other values."""
+        """Flag those of tonight's rows whose partner has other values."""
         old, new = self._contents
         return mapped_rows(
             lambda partners, before, now: (partners != UNPAIRED) & (before != now),
@@ -160,7 +165,7 @@ class Matching:
         )
 
     def _by_id(self, row_id: RowId) -> Pairs | None:
-        """Return None if the id does not tell which row is which."""
+        """Pair the rows by their id, or return None if the id does not tell which row is which."""
         old_ids = self.old.only(row_id.columns).hashes()
         new_ids = self.new.only(row_id.columns).hashes()
         old_contents, new_contents = self._contents
@@ -178,12 +183,12 @@ class Matching:
         if row_id.trust is IdTrust.UNLESS_MOVED:
             old, new = self._only_inputs()
             # A copy that kept its name does not make the one that moved doubtful.
-            unpaired = mapped_rows(np.multiply, old.hashes(), mapped_rows(np.invert, unchanged.is_taken))
+            unpaired = mapped_rows(np.multiply, old.hashes(), negated(unchanged.is_taken))
             unchanged.add(unpaired, new.hashes(), only_distinct=True)
         unchanged.add(old_ids, new_ids)
         return unchanged
 
-    def _part_rows_of_other_times(self) -> None:
+    def _unpair_rows_of_other_times(self) -> None:
         """Undo the pairs whose times differ. If none kept its time, that is the export's date, and they all stay."""
         before = self.pairs.carried(self.old.times())
         now = self.new.times()
@@ -194,11 +199,11 @@ class Matching:
             now,
         )
         differs = mapped_rows(lambda known, old, new: known & (old != new), is_known, before, now)
-        if count_rows(np.asarray, differs) < count_rows(np.asarray, is_known):
+        if count_true(differs) < count_true(is_known):
             self.pairs.remove(differs)
 
     def _is_numbered_afresh(self, unchanged: Pairs, by_id: Pairs) -> bool:
-        """Whether the rows that the id pairs are unlike each other, or their values give them other partners."""
+        """Say whether the rows that the id pairs are unlike each other, or their values give them other partners."""
         by_values = self._by_values(unchanged, only_distinct=True)
         contradicted = count_rows(
             lambda own, others: (others != UNPAIRED) & (own != others), by_id.partners, by_values.partners
@@ -209,7 +214,7 @@ class Matching:
         return changed >= _FEWEST_ROWS_TO_DOUBT and not self._are_alike(unchanged, by_id, self._inputs)
 
     def _are_alike(self, before: Pairs, after: Pairs, columns: Sequence[str]) -> bool:
-        """Whether, in the pairs that were added, a value is mostly nearer to its partner's than to another row's.
+        """Say whether, in the added pairs, a value is mostly nearer to its partner's than to another row's.
 
         A date counts once. Its hour and its weekday come round again, so they agree in rows that are months apart.
         """
@@ -224,7 +229,7 @@ class Matching:
             return pairs
         in_order = pairs.copy()
         is_open = mapped_rows(lambda partners: partners == UNPAIRED, pairs.partners)
-        in_order.add(_turns(mapped_rows(np.invert, pairs.is_taken)), _turns(is_open))
+        in_order.add(_hashes_of_order(negated(pairs.is_taken)), _hashes_of_order(is_open))
         if in_order.count - pairs.count < _FEWEST_ROWS_TO_DOUBT:
             return pairs
         # Two categories are no further apart than two numbers that differ by a standard deviation.
@@ -232,7 +237,7 @@ class Matching:
         return in_order if np.mean(_NEARER * own < others) >= _LEAST_NEAR_SHARE else pairs
 
     def _gaps(self, before: Pairs, after: Pairs, columns: Sequence[str]) -> tuple[Matrix, Matrix]:
-        """For a sample of the pairs that were added: each value's distance from its partner's, and from another's."""
+        """Sample the added pairs, and return each value's distance from its partner's, and from another row's."""
         sample = RowSample(_COMPARED_PAIRS)
         for span in after.partners.spans():
             partners = after.partners[span]
@@ -245,7 +250,7 @@ class Matching:
         return np.abs(tonight - earlier), np.abs(tonight - np.roll(earlier, len(earlier) // 2, axis=0))
 
     def _by_values(self, known: Pairs, *, only_distinct: bool) -> Pairs:
-        """Also pair equal rows, then those with equal inputs, and then those in which some inputs have moved on."""
+        """Add pairs of equal rows, then of rows with equal inputs, and then of rows in which some inputs changed."""
         pairs = known.copy()
         if not self._inputs:
             return pairs
@@ -259,7 +264,7 @@ class Matching:
         exact = Matcher(np.zeros(next(scaled.matrices(old)).shape[1]))
 
         def add_by(matcher: Matcher) -> None:
-            grids = list(zip(_keys(matcher, scaled, old), _keys(matcher, scaled, new), strict=True))
+            grids = list(zip(_hashes_by_grid(matcher, scaled, old), _hashes_by_grid(matcher, scaled, new), strict=True))
             # Among rows with equal inputs, those that also agree on the target go together.
             for hashes in grids:
                 with_targets = (mapped_rows(np.add, *each) for each in zip(hashes, targets, strict=True))
@@ -275,7 +280,7 @@ class Matching:
             if not pairs.has_leftovers or old.rows - pairs.count < _FEWEST_PROBES:
                 break
             lost = RowSample(_PROBES)
-            for matrix in _rows_where(scaled.matrices(old), mapped_rows(np.logical_not, pairs.is_taken)):
+            for matrix in _rows_where(scaled.matrices(old), negated(pairs.is_taken)):
                 lost.add(pa.table(as_column(matrix)))
             probes = number_matrix(lost.rows).astype(np.float32)
             matcher = find_matcher(exact, probes, lambda: scaled.matrices(old), unpaired)
@@ -297,24 +302,25 @@ def _numbered(hashes: Hashes) -> Hashes:
     return hashes + rehashed(earlier_copies(hashes).view(np.uint64))
 
 
-def _turns(is_open: DiskArray) -> DiskArray:
-    """Hash each open row's place among the open rows."""
-    turns = DiskArray(len(is_open), np.uint64)
+def _hashes_of_order(is_open: DiskArray) -> DiskArray:
+    """Hash each flagged row's place among the flagged rows, so that two nights' rows pair in order."""
+    hashes = DiskArray(len(is_open), np.uint64)
     before = np.uint64(0)
     for span in is_open.spans():
         places = before + is_open[span].cumsum(dtype=np.uint64)
-        turns[span] = rehashed(places)
+        hashes[span] = rehashed(places)
         before = places[-1]
-    return turns
+    return hashes
 
 
-def _keys(matcher: Matcher, scaled: ScaledRows, values: RowValues) -> list[DiskArray]:
-    """The rows' hashes on each of the matcher's grids."""
+def _hashes_by_grid(matcher: Matcher, scaled: ScaledRows, values: RowValues) -> list[DiskArray]:
+    """Hash the rows on each of the matcher's grids."""
     arrays: list[DiskArray] = []
     start = 0
     for matrix in scaled.matrices(values):
         grids = matcher.keys(matrix)
-        arrays = arrays or [DiskArray(values.rows, np.uint64) for _ in grids]
+        if not arrays:
+            arrays = [DiskArray(values.rows, np.uint64) for _ in grids]
         for array, hashes in zip(arrays, grids, strict=True):
             array[start : start + len(matrix)] = hashes
         start += len(matrix)
@@ -322,6 +328,7 @@ def _keys(matcher: Matcher, scaled: ScaledRows, values: RowValues) -> list[DiskA
 
 
 def _rows_where(matrices: Iterator[Matrix], is_wanted: DiskArray) -> Iterator[Matrix]:
+    """Yield the flagged rows of each matrix."""
     start = 0
     for matrix in matrices:
         yield matrix[is_wanted[start : start + len(matrix)]]
@@ -329,11 +336,13 @@ def _rows_where(matrices: Iterator[Matrix], is_wanted: DiskArray) -> Iterator[Ma
 
 
 def _rows_at(matrices: Iterator[Matrix], places: Places) -> Matrix:
+    """Gather the rows at these indices from a stream of matrices, in the order of the indices."""
     order = np.argsort(places)
+    ordered = places[order]
     found = []
     start = 0
     for matrix in matrices:
-        inside = places[order][(places[order] >= start) & (places[order] < start + len(matrix))]
+        inside = ordered[(ordered >= start) & (ordered < start + len(matrix))]
         found.append(matrix[inside - start])
         start += len(matrix)
     return np.concatenate(found)[np.argsort(order)]

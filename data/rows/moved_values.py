@@ -23,6 +23,12 @@ _LEAST_GRID = 1e-3
 _GRID_PER_NOISE = 40
 # A value near a grid line may be rounded across it, so rounded columns are matched on several shifted grids.
 _GRIDS = 4
+# An odd offset, so that round values, such as 0, lie on no grid line.
+_GRID_OFFSET = 0.37
+# Not the largest gap, which may be to a row that only looks alike.
+_NOISE_QUANTILE = 0.8
+# What an agreement counts for even in a column where all rows agree.
+_LEAST_AGREEMENT_WEIGHT = 0.1
 # As shares of the lost rows that are found again.
 _LEAST_GAIN = 0.1
 _COST_OF_ALL_COLUMNS = 0.25
@@ -36,7 +42,7 @@ _HASH_PIECE = np.uint64(0xFFFFFF)
 
 
 class ScaledRows:
-    """Turns rows into matrices in which equal values are equal, and numbers count in standard deviations."""
+    """A converter of rows to matrices in which equal values are equal, and numbers are in standard deviations."""
 
     def __init__(self, old: RowValues) -> None:
         sample = RowSample()
@@ -48,13 +54,15 @@ class ScaledRows:
         self._deviations = numbers.std().fillna(0).replace(0, 1).to_numpy()
 
     def matrices(self, values: RowValues) -> Iterator[Matrix]:
+        """Yield a matrix for each block: the scaled numbers, and then hashes of the other columns."""
         for numbers, table in values.number_blocks():
             scaled = ((numbers - self._middles) / self._deviations).clip(-_FAR, _FAR)
             columns = [np.where(np.isnan(scaled), 2 * _FAR, scaled)]
             for name in values.others:
                 column = table[name].combine_chunks()
                 hashes = column_hashes(name, simplified(column))
-                is_category = self._is_category.setdefault(name, column.type == pa.string() and len(values.columns) > 1)
+                may_be_category = column.type == pa.string() and len(values.columns) > 1
+                is_category = self._is_category.setdefault(name, may_be_category)
                 shifts = _HASH_SHIFTS[:1] if is_category else _HASH_SHIFTS
                 columns += [(hashes >> np.uint64(shift) & _HASH_PIECE)[:, None] for shift in shifts]
             yield np.hstack(columns, dtype=np.float32)
@@ -69,6 +77,8 @@ def simplified(column: pa.Array) -> pa.Array:
 
 
 def with_simplified_texts(values: RowValues, texts: Sequence[str]) -> RowValues:
+    """Return the same rows, with the columns `texts` simplified."""
+
     def blocks() -> Iterator[pa.Table]:
         for table in values.blocks():
             for name in texts:
@@ -80,33 +90,37 @@ def with_simplified_texts(values: RowValues, texts: Sequence[str]) -> RowValues:
 
 @dataclass(frozen=True)
 class Matcher:
-    """Gives equal keys to two exports of a row. A column's grid is 0 for exact values, and infinite to leave it out."""
+    """A way to hash rows so that two exports of one row are equal.
+
+    `grids` has the step to which each column is rounded. It is 0 for exact values, and infinite to leave a column out.
+    """
 
     grids: NDArray[np.float64]
 
     @property
     def rewritten(self) -> NDArray[np.bool_]:
+        """Whether each column is left out."""
         return np.isinf(self.grids)
 
     def keys(self, rows: Matrix) -> list[Hashes]:
-        """Two rows are one if they agree in any of these keys."""
+        """Hash the rows on each shifted grid. Two rows are the same if they agree in any of these hashes."""
         is_rounded = (self.grids > 0) & ~self.rewritten
         exact = _hashed(rows, self.grids == 0)
         if not is_rounded.any():
             return [exact]
         cells = rows / np.where(is_rounded, self.grids, 1)
-        # Round values, such as 0, lie on no grid line.
-        shifts = (np.arange(_GRIDS) + 0.37) / _GRIDS
+        shifts = (np.arange(_GRIDS) + _GRID_OFFSET) / _GRIDS
         return [exact + _hashed(np.floor(cells + shift).astype(np.float32), is_rounded) for shift in shifts]
 
 
 def find_matcher(
     exact: Matcher, lost: Matrix, old: Callable[[], Iterable[Matrix]], unmatched: Callable[[], Iterable[Matrix]]
 ) -> Matcher:
-    """`lost` is a sample of the `old` rows that the new data has no exact copy of. They may be among the `unmatched`.
+    """Find a matcher that recognises old rows whose values have changed, or else return `exact`.
 
-    The columns in which each differs from its nearest unmatched row are left out, the most often differing first,
-    as far as that finds lost rows again without confusing them with other old rows.
+    `lost` is a sample of the `old` rows that the new data has no exact copy of. They may be among the `unmatched`. The
+    columns in which each differs from its nearest unmatched row are left out, the most often differing first, as far as
+    that finds lost rows again without confusing them with other old rows.
     """
     compared = np.flatnonzero(~exact.rewritten)
     probes = lost
@@ -121,26 +135,31 @@ def find_matcher(
     found, candidates = _columns_to_leave_out(lost, blocks(unmatched), ranking, has_self=False)
     confused, others = _columns_to_leave_out(lost, blocks(old), ranking, has_self=True)
     counts = np.arange(len(ranking))[:, None]
-    gains = (found <= counts).mean(axis=1) - 2 * max(candidates / others, 1) * (confused <= counts).mean(axis=1)
+    share_found = (found <= counts).mean(axis=1)
+    share_confused = (confused <= counts).mean(axis=1)
+    cost_of_confusion = 2 * max(candidates / others, 1)
+    gains = share_found - cost_of_confusion * share_confused
     # With most columns left out, some rows agree by chance.
     gains -= _COST_OF_ALL_COLUMNS * counts[:, 0] / len(ranking)
     count = int(gains.argmax())
     if gains[count] < _LEAST_GAIN:
         return exact
     is_match = (gaps[:, ranking[count:]] <= _TOLERANCE).all(axis=1)
-    # Not the largest gap, which may be to a row that only looks alike.
-    noise = np.quantile(gaps[is_match] if is_match.any() else np.zeros_like(gaps), 0.8, axis=0).astype(np.float64)
+    matched_gaps = gaps[is_match] if is_match.any() else np.zeros_like(gaps)
+    noise = np.quantile(matched_gaps, _NOISE_QUANTILE, axis=0).astype(np.float64)
     # A column in which the sample shows no rounding may have some in rarer values.
     own = np.maximum(_GRID_PER_NOISE * noise, _LEAST_GRID)
     own[ranking[:count]] = np.inf
     grids = exact.grids.copy()
     grids[compared] = own
     # Rows that only look alike give a grid so coarse that it takes new rows for old ones.
-    return exact if _share_confused(Matcher(grids), exact, probes, old()) > _MOST_CONFUSED else Matcher(grids)
+    if _share_confused(Matcher(grids), exact, probes, old()) > _MOST_CONFUSED:
+        return exact
+    return Matcher(grids)
 
 
 def _share_confused(matcher: Matcher, exact: Matcher, probes: Matrix, old: Iterable[Matrix]) -> float:
-    """The share of the probes that the matcher takes for another old row."""
+    """Measure the share of the probes that the matcher takes for another old row."""
     keys = matcher.keys(probes)
     own = exact.keys(probes)[0]
     is_confused = np.zeros(len(probes), dtype=bool)
@@ -152,15 +171,17 @@ def _share_confused(matcher: Matcher, exact: Matcher, probes: Matrix, old: Itera
 
 
 def _nearest(probes: Matrix, blocks: Iterable[Matrix]) -> Matrix:
-    """For each probe the row that agrees with it most, counting a rare agreement for more."""
+    """Find, for each probe, the row that agrees with it most. A rare agreement counts for more."""
     chances = [np.mean(np.abs(column[:, None] - column) <= _TOLERANCE) for column in probes.T]
-    weights = (0.1 - np.log(chances)).astype(np.float32)
+    weights = (_LEAST_AGREEMENT_WEIGHT - np.log(chances)).astype(np.float32)
     nearest = np.full_like(probes, np.inf)
     best = np.full(len(probes), -1.0)
     for rows in blocks:
         scores = np.zeros((len(probes), len(rows)), dtype=np.float32)
         for weight, gaps in zip(weights, _gaps(probes, rows, range(len(weights))), strict=True):
-            scores += weight * (gaps <= _TOLERANCE) + weight * (gaps <= _LEAST_GRID)
+            # Values that are all but equal count twice.
+            agreement = (gaps <= _TOLERANCE).astype(np.float32) + (gaps <= _LEAST_GRID)
+            scores += weight * agreement
         is_better = scores.max(axis=1) > best
         nearest[is_better] = rows[scores.argmax(axis=1)[is_better]]
         best = np.maximum(best, scores.max(axis=1))
@@ -170,7 +191,11 @@ def _nearest(probes: Matrix, blocks: Iterable[Matrix]) -> Matrix:
 def _columns_to_leave_out(
     probes: Matrix, blocks: Iterable[Matrix], ranking: NDArray[np.intp], *, has_self: bool
 ) -> tuple[NDArray[np.int32], int]:
-    """For each probe, how many of the ranked columns must go before some row equals it. Also counts the rows."""
+    """Count, for each probe, how many of the ranked columns must go before some row equals it.
+
+    Also return the number of rows. With `has_self`, the probes are among the rows, and are not compared with
+    themselves.
+    """
     fewest = np.full(len(probes), len(ranking), dtype=np.int32)
     total = 0
     for rows in blocks:
@@ -180,16 +205,17 @@ def _columns_to_leave_out(
             np.putmask(needed, gaps > _TOLERANCE, count)
             is_self &= gaps == 0
         fewest = np.minimum(fewest, np.where(is_self, len(ranking), needed).min(axis=1))
-        total = total + len(rows)
+        total += len(rows)
     return fewest, total
 
 
 def _gaps(probes: Matrix, rows: Matrix, columns: Sequence[int]) -> Iterator[Matrix]:
+    """Yield, for each of these columns, the distance of every probe from every row."""
     return (np.abs(probes[:, column, None] - np.ascontiguousarray(rows[:, column])) for column in columns)
 
 
 def _hashed(rows: Matrix, columns: NDArray[np.bool_]) -> Hashes:
-    """A sum over the columns, each with a hash of its own."""
+    """Hash each row, as the sum of a hash for each of the flagged columns."""
     salts = hash_array(np.flatnonzero(columns))
     keys = []
     for part in np.array_split(rows, rows.size // _CELLS_AT_ONCE + 1):

@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 
-from shardfit.data.rows.disk_array import DiskArray, count_rows, is_among, mapped_rows, positions
+from shardfit.data.rows.disk_array import DiskArray, count_rows, count_true, is_among, mapped_rows, positions
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.values.rows import counted
@@ -16,7 +16,11 @@ _MOST_NAMED_COLUMNS = 3
 
 @dataclass(frozen=True)
 class OldRows:
-    """`is_aged` has a flag for each of the earlier rows. `rewritten` is a share of them, and `text` says how."""
+    """What has become of an earlier model's rows.
+
+    `is_aged` has a flag for each of them. `rewritten` is the share that changed, were copied or vanished, and `text`
+    says so in words.
+    """
 
     is_aged: DiskArray
     rewritten: float
@@ -30,10 +34,10 @@ class OldRows:
 def trace_old_rows(
     earlier: KeyedRows, tonight: KeyedRows, times: DiskArray | None = None, start: float = -np.inf
 ) -> OldRows:
-    """A row has aged out if it vanished, and all that are left are newer. Without `times`, later rows are newer.
+    """Work out which of the earlier rows have aged out, and how many were rewritten.
 
-    So has one that tonight's window leaves out. `start` is the time of tonight's oldest row, which tells if no row
-    is left.
+    A row has aged out if tonight's window leaves it out, or if it vanished and all that are left are newer. Without
+    `times`, later rows are newer. `start` is the time of tonight's oldest row, which decides if no row is left.
     """
     index = earlier.index()
     changes = tonight.index().changes
@@ -41,7 +45,7 @@ def trace_old_rows(
     count = index.training_file_rows
     is_aged = DiskArray(index.rows, bool)
     is_left = is_among(earlier.keys(), tonight.keys()).head(count)
-    if not count_rows(np.asarray, is_left):
+    if not count_true(is_left):
         has_moved_on = times is not None and not count_rows(lambda each: each > start, times)
         return OldRows(is_aged, 0.0, "None of the old rows is left as it was.", is_replaced=not has_moved_on)
     if changes.vanished:
@@ -50,7 +54,7 @@ def trace_old_rows(
         oldest = min(times[span][is_left[span]].min(initial=np.inf) for span in is_left.spans())
         for span in is_left.spans():
             is_aged[span] = ~is_left[span] & (times[span] <= oldest)
-    vanished = max(changes.vanished - count_rows(np.asarray, is_aged), 0)
+    vanished = max(changes.vanished - count_true(is_aged), 0)
     if tonight.index().counts.forgotten:
         is_forgotten = is_among(earlier.keys(), tonight.lineage().keys_marked(RowMark.FORGOTTEN))
         is_aged = mapped_rows(np.logical_or, is_aged, is_forgotten)
@@ -60,15 +64,17 @@ def trace_old_rows(
 
 
 def are_still_there(earlier: KeyedRows, tonight: KeyedRows) -> bool:
-    """Whether tonight has all rows that were new or changed on an earlier night."""
+    """Say whether tonight has all rows that were new or changed on an earlier night."""
     keys = earlier.lineage().keys_marked(RowMark.NEW | RowMark.CHANGED)
     return not count_rows(np.invert, is_among(keys, tonight.keys()))
 
 
 def _described(changes: RowChanges, repeated: int, vanished: int) -> str:
+    """Write sentences on the old rows that changed, were copied or vanished."""
     sentences = []
     for name, count in islice(changes.columns.items(), _MOST_NAMED_COLUMNS):
-        sentences.append(f"{counted(count, 'old row')} {'has' if count == 1 else 'have'} another {name!r}.")
+        verb = "has" if count == 1 else "have"
+        sentences.append(f"{counted(count, 'old row')} {verb} another {name!r}.")
     if repeated:
         sentences.append(f"Copies of old rows make up {counted(repeated)}.")
     if vanished:

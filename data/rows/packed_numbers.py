@@ -19,10 +19,14 @@ _LARGEST = 2.0**52
 # The codes of numbers start here, so that 0 is left for a missing one.
 _FIRST_CODE = np.uint64(2)
 _ONE = np.uint64(1)
+_SIGN_BIT = np.uint64(63)
 
 
 def packed(table: pa.Table) -> pa.Table:
-    """Only `unpacked` can read the result, and only whole."""
+    """Recode a table's numbers so that they compress well. Only `unpacked` can read the result, and only whole.
+
+    A column with few decimals is scaled to whole numbers. Any other has the scale 0, and keeps its bits.
+    """
     if NUMBERS not in table.column_names:
         return table
     columns = np.ascontiguousarray(number_matrix(table).T)
@@ -32,8 +36,11 @@ def packed(table: pa.Table) -> pa.Table:
         scales[_are_whole(probes, 10.0**decimals)] = 10.0**decimals
     scales[~_are_whole(columns, scales)] = 0
     with np.errstate(invalid="ignore", over="ignore"):
-        codes = (np.abs(columns * scales).round().astype(np.uint64) << _ONE) + np.signbit(columns) + _FIRST_CODE
-    codes = np.where(scales == 0, columns.view(np.uint64), np.where(np.isnan(columns), np.uint64(0), codes))
+        sizes = np.abs(columns * scales).round().astype(np.uint64)
+        # The lowest bit holds the sign.
+        codes = (sizes << _ONE) + np.signbit(columns) + _FIRST_CODE
+    codes = np.where(np.isnan(columns), np.uint64(0), codes)
+    codes = np.where(scales == 0, columns.view(np.uint64), codes)
     # Each column's first bytes together, then its second ones, and so on.
     planes = np.ascontiguousarray(codes.view(np.uint8).reshape(*codes.shape, -1).transpose(0, 2, 1))
     stored = as_column(planes.reshape(len(table), -1))[NUMBERS]
@@ -42,6 +49,7 @@ def packed(table: pa.Table) -> pa.Table:
 
 
 def unpacked(table: pa.Table) -> pa.Table:
+    """Restore the exact numbers of a table that `packed` recoded."""
     if NUMBERS not in table.column_names:
         return table
     scales = np.array(json.loads(table.schema.metadata[_SCALES]))
@@ -53,7 +61,7 @@ def unpacked(table: pa.Table) -> pa.Table:
     columns = codes.view(np.float64)
     own = codes[scales > 0]
     values = ((own - _FIRST_CODE) >> _ONE).view(np.int64) / scales[scales > 0, None]
-    values.view(np.uint64)[:] |= own << np.uint64(63)
+    values.view(np.uint64)[:] |= own << _SIGN_BIT
     values[own == 0] = np.nan
     columns[scales > 0] = values
     numbers = as_column(np.ascontiguousarray(columns.T))[NUMBERS]
@@ -61,7 +69,7 @@ def unpacked(table: pa.Table) -> pa.Table:
 
 
 def _are_whole(columns: NDArray[np.float64], scales: float | NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Whether each column comes back exactly from whole numbers at its scale."""
+    """Flag the columns that come back exactly from whole numbers at their scale."""
     with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
         scaled = (columns * scales).round()
         is_exact = (scaled / scales == columns) & (np.abs(scaled) < _LARGEST)

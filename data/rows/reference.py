@@ -24,6 +24,8 @@ _REFERENCE = "reference"
 
 
 class _ReferenceIndex(Record):
+    """Where a version's reference rows are stored."""
+
     table: Block
     # Whole files, by name.
     files: dict[str, Block]
@@ -35,12 +37,12 @@ class _ReferenceIndex(Record):
 
 @dataclass(frozen=True)
 class ReferenceRows:
-    """They lie beside the version's other rows, and so outside its model folder."""
+    """A version's reference rows in the store. They lie beside its other rows, outside its model folder."""
 
     rows: KeyedRows
 
     def write(self, table: pa.Table, files: Mapping[str, Block] | None = None) -> None:
-        """`table` has each row's KEY. `files` are among the blocks, and the table has FILE_HASH if each is a row."""
+        """Store the rows. `table` has each row's KEY, and its FILE_HASH if each of the stored `files` is one row."""
         holds_other_rows = bool(files) and FILE_HASH not in table.column_names
         block = self.rows.blocks.write(_REFERENCE, table)
         self._publish(
@@ -49,50 +51,55 @@ class ReferenceRows:
 
     def read(self) -> tuple[pa.Table, dict[str, Block]] | None:
         """Return the rows and their files, or None if the version has none."""
-        if (kept := self._kept()) is None:
+        index = self._index()
+        if index is None:
             return None
-        table = self.rows.blocks.read(kept.table)
-        return (table, kept.files) if len(table) else None
+        table = self.rows.blocks.read(index.table)
+        return (table, index.files) if len(table) else None
 
     def block_names(self) -> set[str]:
-        kept = self._kept()
-        return {block.name for block in (kept.table, *kept.files.values())} if kept else set()
+        """Return the names of the blocks that hold the rows and their files."""
+        index = self._index()
+        return {block.name for block in (index.table, *index.files.values())} if index else set()
 
     def is_checked_against(self, source: KeyedRows) -> bool:
+        """Say whether `erase_what_is_gone` has nothing left to do for this night."""
         with suppress(DamageError):
-            kept = self._kept()
-            return kept is None or kept.checked == source.name
+            index = self._index()
+            return index is None or index.checked == source.name
         return False
 
     def erase_what_is_gone(self, source: KeyedRows) -> None:
         """Drop the rows that `source`, a later night, no longer has. Their old blocks are left to be swept."""
-        if (kept := self._kept()) is None:
+        index = self._index()
+        if index is None:
             return
-        table = self.rows.blocks.read(kept.table)
+        table = self.rows.blocks.read(index.table)
         present = source.keys()
         own = DiskArray.holding(table[KEY].to_numpy())
         is_kept = is_among(own, selected(present, is_among(present, own)))[:]
-        if kept.holds_other_rows and count_rows(np.invert, is_among(self.rows.keys(), present)):
+        if index.holds_other_rows and count_rows(np.invert, is_among(self.rows.keys(), present)):
             is_kept[:] = False
         table = table.filter(is_kept)
-        files = kept.files if len(table) else {}
+        files = index.files if len(table) else {}
         if FILE_HASH in table.column_names:
             left = set(table[FILE_HASH].to_pylist())
             files = {name: block for name, block in files.items() if block.sha256 in left}
-        block = kept.table if is_kept.all() else self.rows.blocks.write(_REFERENCE, table)
-        self._publish(kept.model_copy(update={"table": block, "files": files, "checked": source.name}))
+        block = index.table if is_kept.all() else self.rows.blocks.write(_REFERENCE, table)
+        self._publish(index.model_copy(update={"table": block, "files": files, "checked": source.name}))
 
     def delete(self) -> None:
+        """Delete the index. The blocks are left to be swept."""
         self._folder.delete([self._file])
 
-    def _kept(self) -> _ReferenceIndex | None:
+    def _index(self) -> _ReferenceIndex | None:
         try:
             return read_record(self._folder, self._file, TypeAdapter(_ReferenceIndex))
         except FileNotFoundError:
             return None
 
-    def _publish(self, kept: _ReferenceIndex) -> None:
-        self._folder.write(self._file, pack_record(kept))
+    def _publish(self, index: _ReferenceIndex) -> None:
+        self._folder.write(self._file, pack_record(index))
 
     @property
     def _folder(self) -> Store:

@@ -31,12 +31,14 @@ class Spill:
         self._file.close()
 
     def put(self, content: bytes) -> int:
+        """Append a byte string, and return its number."""
         stop_if_cancelled()
         self._file.seek(0, io.SEEK_END)
         self._ends.append(self._ends[-1] + self._file.write(content))
         return len(self._ends) - 2
 
     def get(self, number: int) -> bytes:
+        """Read the byte string of this number."""
         stop_if_cancelled()
         self._file.seek(self._ends[number])
         return self._file.read(self._ends[number + 1] - self._ends[number])
@@ -63,18 +65,21 @@ class RowsSpill(Spill):
         self._blocks: list[tuple[int, int, str, str, Notation]] = []
 
     def add(self, rows: Rows) -> int:
-        """Return the block's number."""
-        numbers = self.put(pack_table(rows.table)), self.put(rows.positions.astype(np.int64).tobytes())
-        self._blocks.append((*numbers, rows.origin, rows.unit, rows.notation))
+        """Append a block, and return its number."""
+        table = self.put(pack_table(rows.table))
+        positions = self.put(rows.positions.astype(np.int64).tobytes())
+        self._blocks.append((table, positions, rows.origin, rows.unit, rows.notation))
         return len(self._blocks) - 1
 
     def blocks(self, numbers: Iterable[int]) -> Iterator[Rows]:
+        """Read the blocks of these numbers."""
         for table, positions, origin, unit, notation in map(self._blocks.__getitem__, numbers):
             places = np.frombuffer(self.get(positions), np.int64)
             yield Rows(unpack_table(self.get(table)), origin, unit, places, notation=notation)
 
 
 def pack_table(table: pa.Table, options: pa.ipc.IpcWriteOptions | None = None) -> pa.Buffer:
+    """Serialize a table as an Arrow stream."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
         writer.write_table(table)
@@ -86,7 +91,7 @@ def unpack_table(content: bytes) -> pa.Table:
 
 
 def in_blocks(tables: Iterable[pa.Table], rows: int, texts: Sequence[str] = ()) -> Iterator[pa.Table]:
-    """The same rows in blocks that depend on them alone, and not on where files began and ended."""
+    """Regroup rows into blocks whose bounds depend on the rows alone, and not on where files began and ended."""
     waiting: list[pa.Table] = []
     for table in tables:
         joined = pa.concat_tables([*waiting, table])
@@ -97,8 +102,10 @@ def in_blocks(tables: Iterable[pa.Table], rows: int, texts: Sequence[str] = ()) 
 
 
 def bounded_spans(table: pa.Table, rows: int, texts: Sequence[str]) -> list[tuple[int, int]]:
-    """Runs of up to that many rows, and fewer if the columns `texts` have long ones. An empty table is one run."""
+    """Cut a table into runs of up to so many `rows`, and fewer if its `texts` are long. An empty table is one run."""
     sizes = np.zeros(len(table), np.int64)
-    for column in (text_values(table[name]) for name in texts):
-        sizes += 0 if column is None else np.asarray(pc.binary_length(column).fill_null(0), np.int64)
+    for name in texts:
+        column = text_values(table[name])
+        if column is not None:
+            sizes += np.asarray(pc.binary_length(column).fill_null(0), np.int64)
     return list(spans(sizes, rows, _TEXT_BYTES_PER_BLOCK)) or [(0, 0)]

@@ -12,7 +12,7 @@ PARSED = "parsed"
 
 
 def delete_rows(home: Store, spare: Collection[KeyedRows]) -> None:
-    """Their indexes go last, so that the next call finishes what a crash cut short."""
+    """Delete these keyed rows, and what only they use. Indexes go last, so the next call can finish after a crash."""
     segments, blocks = _used_by(spare)
     _delete_unused(home, segments, blocks, spare)
     for rows in spare:
@@ -43,13 +43,14 @@ def delete_stale_rows(home: Store, least_seconds: float) -> None:
 
 
 def _delete_unused(home: Store, segments: set[str], blocks: set[str], leaving: Collection[KeyedRows]) -> None:
+    """Delete those of these parsed copies and blocks that no rows use, apart from the rows that are `leaving`."""
     used_segments, used_blocks = _used_by([rows for rows in stored_rows(home) if rows not in leaving])
     (home / ROWS / PARSED).delete(segments - used_segments)
     RowBlocks.of(home).folder.delete(blocks - used_blocks)
 
 
 def _used_by(all_rows: Iterable[KeyedRows]) -> tuple[set[str], set[str]]:
-    """The names of their parsed copies, and of their blocks."""
+    """Return the names of the parsed copies that these rows use, and of their blocks."""
     segments: set[str] = set()
     blocks: set[str] = set()
     for rows in all_rows:

@@ -1,7 +1,6 @@
 """The order of rows in time: whether they follow a date column, and in which order their files arrived."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -19,19 +18,22 @@ def are_in_order(blocks: Iterable[tuple[NDArray[np.int64], NDArray[np.float64]]]
 
     A block has the number of each row's file, and its date as a number.
     """
-    steps = Counter[bool]()
+    rises = 0
+    falls = 0
     files = []
     last = np.empty(0)
     for numbers, dates in blocks:
         days = np.where(np.isfinite(dates), dates, np.nan)
         filled = np.concatenate([last, days[~np.isnan(days)]])
         moves = np.diff(filled)
-        steps.update({True: int((moves > 0).sum()), False: int((moves < 0).sum())})
+        rises += int((moves > 0).sum())
+        falls += int((moves < 0).sum())
         last = filled[-1:]
         files.append(pd.Series(days).groupby(numbers).agg(["min", "max"]))
-    if steps.total() + 1 < fewest_dates:
+    steps = rises + falls
+    if steps + 1 < fewest_dates:
         return False
-    if max(steps.values()) >= _LEAST_FORWARD_SHARE * steps.total():
+    if max(rises, falls) >= _LEAST_FORWARD_SHARE * steps:
         return True
     # Each file may be a period whose rows are in any order, whatever the files are called.
     spans = pd.concat(files).groupby(level=0).agg({"min": "min", "max": "max"}).dropna().sort_values("min")
@@ -40,7 +42,7 @@ def are_in_order(blocks: Iterable[tuple[NDArray[np.int64], NDArray[np.float64]]]
 
 
 def with_numbers_by_value(name: str) -> list[str | int]:
-    """Give a key by which 9.csv comes before 10.csv."""
+    """Return a sort key by which 9.csv comes before 10.csv."""
     return [int(part) if _NUMBER.fullmatch(part) else part for part in _NUMBER.split(name)]
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shardfit.core.seeds import derive_seed
 from shardfit.data.rows.ages import weights_of
-from shardfit.data.rows.disk_array import DiskArray, count_rows, mapped_rows
+from shardfit.data.rows.disk_array import DiskArray, count_rows, count_true, mapped_rows
 from shardfit.data.rows.holdout import HoldoutUnits, newest_rows
 from shardfit.data.rows.keyed_rows import KeyedRows, Lineage, Updates
 from shardfit.data.rows.marks import RowMark, has, marked, with_marks
@@ -19,6 +19,7 @@ _OLD_ROWS_PER_NEW_ONE = 9
 # Fewer would be learnt by heart.
 _FEWEST_OLD_ROWS = 2_000
 _MOST_OLD_SHARE = 1 / 3
+_NEWER_SHARE = 0.5
 
 
 def dev_rows_of_an_update(marks: DiskArray, by_time: HoldoutUnits | None) -> DiskArray:
@@ -34,7 +35,7 @@ def dev_rows_of_an_update(marks: DiskArray, by_time: HoldoutUnits | None) -> Dis
         lambda free, own: free & (has(own, RowMark.NEW) | ~has(own, RowMark.RESERVED)), is_free, marks
     )
     # The rows of a night often share one date, so their draws break the ties.
-    is_newer = newest_rows(replace(by_time, are_groups=True), 0.5, is_free)
+    is_newer = newest_rows(replace(by_time, are_groups=True), _NEWER_SHARE, is_free)
     return is_free if is_newer is None else mapped_rows(np.logical_and, is_free, is_newer)
 
 
@@ -73,8 +74,9 @@ def _is_unlearnt_reference_row(marks: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def _sample_size(new: int, is_old: DiskArray) -> float:
+    """Choose how many old rows to train on beside so many `new` ones."""
     wanted = max(_OLD_ROWS_PER_NEW_ONE * new, _FEWEST_OLD_ROWS)
-    return max(min(wanted, _MOST_OLD_SHARE * count_rows(np.asarray, is_old)), new, 1)
+    return max(min(wanted, _MOST_OLD_SHARE * count_true(is_old)), new, 1)
 
 
 def _sample(

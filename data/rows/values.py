@@ -46,15 +46,18 @@ class RowValues:
 
     @property
     def numbers(self) -> list[str]:
+        """The compared columns that lie in the vector of numbers."""
         vector = set(self.vector)
         return [name for name in self.columns if name in vector]
 
     @property
     def others(self) -> list[str]:
+        """The compared columns that do not."""
         vector = set(self.vector)
         return [name for name in self.columns if name not in vector]
 
     def only(self, columns: Sequence[str]) -> Self:
+        """Return the same rows, compared by these columns alone."""
         return replace(self, columns=columns)
 
     def with_missing(self, columns: Sequence[str], like: "RowValues") -> Self:
@@ -73,9 +76,11 @@ class RowValues:
         return replace(self, blocks=blocks, columns=[*self.columns, *columns], vector=vector, titles=titles)
 
     def has_column(self, name: str) -> bool:
+        """Say whether the blocks have a column, whether it is compared or not."""
         return any(name in table.column_names for table in islice(self.blocks(), 1))
 
     def times(self) -> DiskArray:
+        """Read each row's time."""
         return DiskArray.of((table[TIME].to_numpy() for table in self.blocks()), self.rows, np.float64)
 
     def without_parts(self) -> Self:
@@ -86,13 +91,13 @@ class RowValues:
         return self.only(list(first.values()))
 
     def shared_with(self, other: "RowValues") -> list[str]:
-        """The columns that hold the same kind of value in both, with the numbers first."""
+        """List the columns that hold the same kind of value in both, with the numbers first."""
         numbers = set(other.numbers)
         others = set(other.others)
         return [name for name in self.numbers if name in numbers] + [name for name in self.others if name in others]
 
     def number_blocks(self) -> Iterator[tuple[NDArray[np.float64], pa.Table]]:
-        """Each block, after the matrix of its `numbers`."""
+        """Yield, for each block, the matrix of its `numbers` and the block itself."""
         places = {name: place for place, name in enumerate(self.vector)}
         wanted = [places[name] for name in self.numbers]
         is_whole = wanted == list(range(len(self.vector)))
@@ -101,7 +106,7 @@ class RowValues:
             yield (matrix if is_whole else matrix.take(wanted, axis=1)), table
 
     def cell_hashes(self) -> Iterator[Hashes]:
-        """A matrix for each block, of the `numbers` and then the `others`. A missing value is 0."""
+        """Yield a matrix of hashes for each block: of the `numbers`, and then the `others`. A missing value is 0."""
         salts = np.array([salt_of(name) for name in self.numbers], np.uint64)
         others = self.others
         for matrix, table in self.number_blocks():
@@ -109,11 +114,12 @@ class RowValues:
             yield np.column_stack([_number_hashes(matrix, salts), *columns])
 
     def hashes(self) -> DiskArray:
-        """A hash for each row, which is 0 if all its values are missing."""
+        """Hash each row. The hash is 0 if all its values are missing."""
         return DiskArray.of((cells.sum(axis=1) for cells in self.cell_hashes()), self.rows, np.uint64)
 
 
 def rehashed(hashes: NDArray[Any]) -> Hashes:
+    """Hash each value to 64 bits. Hashing a hash again gives an independent one."""
     mixed_up: Hashes = hash_array(hashes)
     return mixed_up
 
@@ -124,7 +130,7 @@ def uniform(hashes: Hashes) -> NDArray[np.float64]:
 
 
 def salt_of(name: str) -> np.uint64:
-    """A number for a column, which is the same for its name in another letter case."""
+    """Hash a column's name, whatever its letter case."""
     return np.uint64(derive_seed(name.casefold()))
 
 
@@ -151,6 +157,7 @@ def as_text(column: pa.Array) -> pa.Array:
 
 
 def _number_hashes(matrix: NDArray[np.float64], salts: Hashes) -> Hashes:
+    """Hash each number with its column's salt. A missing one is 0."""
     hashes = np.empty(matrix.shape, np.uint64)
     step = max(_CELLS_IN_CACHE // max(len(salts), 1), 1)
     for start in range(0, len(matrix), step):

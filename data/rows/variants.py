@@ -1,17 +1,17 @@
-"""The same rows with other sides: for a warm start, and for a refit."""
+"""The same rows with another split: for a warm start, and for a refit."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardfit.data.rows.disk_array import DiskArray, count_rows, mapped_rows
+from shardfit.data.rows.disk_array import DiskArray, count_true, mapped_rows
 from shardfit.data.rows.keyed_rows import KeyedRows, Lineage
 from shardfit.data.rows.marks import RowMark, has, marked, with_marks
 
 
 def is_mostly_seen(seen: int, dev: int) -> bool:
-    """Whether a model has trained on so many of the dev rows that training should not start from it."""
+    """Say whether a model has trained on so many of the dev rows that training should not start from it."""
     return 2 * seen > dev
 
 
@@ -32,7 +32,7 @@ def store_for_warm_start(rows: KeyedRows, champion: KeyedRows | None, variant: K
     """Store the rows of a challenger that starts from the champion, and so inherits all that it trained on."""
     lineage = rows.lineage()
     marks = without_seen_rows(lineage.marks, marked(lineage.marks, RowMark.SEEN))
-    # Of a champion from before rows had keys, only the rows that are still here are known.
+    # Of a champion that has no keyed rows, only the rows that are still here are known.
     inherited = champion.lineage().trained_keys() if champion else lineage.keys_marked(RowMark.SEEN)
     sides = variant.describe_sides(Lineage(lineage.keys, marks, inherited), is_plain=False)
     variant.publish(rows.index().model_copy(update=sides))
@@ -47,6 +47,6 @@ def store_for_refit(rows: KeyedRows, variant: KeyedRows) -> None:
         lambda block: has(block, RowMark.TRAIN | RowMark.DEV) & ~has(block, RowMark.RESERVED), lineage.marks
     )
     marks = with_marks(lineage.marks, {RowMark.TRAIN: is_trained, RowMark.DEV: nowhere, RowMark.HALF: nowhere})
-    is_plain = count_rows(np.asarray, is_trained) == index.rows
+    is_plain = count_true(is_trained) == index.rows
     sides = variant.describe_sides(Lineage(lineage.keys, marks, lineage.ancestors), is_plain=is_plain)
     variant.publish(index.model_copy(update=sides))

@@ -17,6 +17,7 @@ DELIMITERS = ",;\t|"
 QUOTED_VALUE = r'"(?:[^"]|"")*+"'
 
 _SNIFFED_CHARACTERS = 20_000
+_KEPT_OF_A_BROKEN_LINE = 100
 _QUOTED_LINES_TO_JUDGE = 1_000
 _ENCLOSED = re.compile(rf"\s*{QUOTED_VALUE}\s*")
 _ENCLOSED_IN_LINE = re.compile(rf"(?<![^\t]) *+{QUOTED_VALUE} *+(?![^\t\r\n])")
@@ -30,6 +31,7 @@ class Dialect:
     quotes: bool
 
     def reader(self, lines: Iterable[str], *, strict: bool = True) -> "Reader":
+        """Make a csv reader that splits lines in this dialect."""
         quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
         return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
 
@@ -44,7 +46,7 @@ def opening_records(lines: Sequence[str], dialect: Dialect, first_line: int = 1)
             records.append(RawRow(first_line + done, fields[: MOST_COLUMNS + 1]))
             done = reader.line_num
     except csv.Error:
-        records.append(RawRow(first_line + done, [lines[done][:100]]))
+        records.append(RawRow(first_line + done, [lines[done][:_KEPT_OF_A_BROKEN_LINE]]))
     return [record for record in records if record.filled]
 
 
@@ -53,7 +55,8 @@ def choose_delimiter(top: list[str], usual: Dialect, wanted: Collection[str], gi
 
     def fit(dialect: Dialect) -> tuple[int, bool]:
         """Count the expected names that the dialect finds, and say whether it gives a table."""
-        if not (opening := opening_records(top, dialect)):
+        opening = opening_records(top, dialect)
+        if not opening:
             return 0, False
         start = find_start(opening, wanted, given)
         width = len(opening[start.position].fields)
@@ -62,19 +65,19 @@ def choose_delimiter(top: list[str], usual: Dialect, wanted: Collection[str], gi
     present = [replace(usual, delimiter=each) for each in DELIMITERS if any(each in line for line in top)]
     fits = {dialect: fit(dialect) for dialect in dict.fromkeys([usual, *present])}
     best = max(fits.values())
-    rivals = [dialect for dialect, each in fits.items() if each == best]
+    tied = [dialect for dialect, each in fits.items() if each == best]
     _, gives_a_table = best
-    if len(rivals) > 1 and gives_a_table:
-        return _sniffed(top, rivals)
-    return rivals[0]
+    if len(tied) > 1 and gives_a_table:
+        return _most_consistent(top, tied)
+    return tied[0]
 
 
-def _sniffed(top: list[str], rivals: list[Dialect]) -> Dialect:
+def _most_consistent(top: list[str], tied: list[Dialect]) -> Dialect:
     """Choose the dialect that CleverCSV finds most consistent."""
     from clevercsv.consistency import ConsistencyDetector
     from clevercsv.dialect import SimpleDialect
 
-    candidates = {SimpleDialect(each.delimiter, '"' if each.quotes else "", ""): each for each in rivals}
+    candidates = {SimpleDialect(each.delimiter, '"' if each.quotes else "", ""): each for each in tied}
     sample = "".join(top)[:_SNIFFED_CHARACTERS]
     scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, list(candidates))
     return candidates[max(candidates, key=lambda each: scores[each].Q or 0)]

@@ -29,7 +29,7 @@ def count_footnotes(records: Sequence[RawRow], columns: range) -> int:
 
 
 def _may_be_a_row(record: RawRow, rows: Sequence[RawRow], columns: range) -> bool:
-    """Say whether it is a whole row that starts empty, or has more cells than the commas of a sentence account for."""
+    """Say whether a record may be data: it is whole and starts empty, or has more cells than a sentence would."""
     starts_empty = not any(map(str.strip, record.fields[: columns.start + 1]))
     if starts_empty and len(record.fields) >= columns.stop and any(map(str.strip, record.fields[: columns.stop])):
         return True
@@ -45,7 +45,7 @@ def _has_a_figure(record: RawRow) -> bool:
 
 
 def _is_a_remark(record: RawRow, rows: Sequence[RawRow]) -> bool:
-    """Say whether it starts with words that a gap sets apart, or that are written unlike the values above them."""
+    """Say whether a record starts with words that a gap sets apart, or that are unlike the values above them."""
     column, text = next((at, field.strip()) for at, field in enumerate(record.fields) if field.strip())
     if not (_LETTER.search(text) and re.search("[ :]", text)):
         return False

@@ -23,6 +23,7 @@ OPENING_RECORDS = 100
 # Footnotes are compared with the rows just above them, and with fewer of those in a wide table.
 _CLOSING_RECORDS = 2 * MOST_FOOTNOTES
 _CLOSING_CELLS = 200_000
+_QUOTED_CHARACTERS = 60
 
 
 class TableStart(NamedTuple):
@@ -69,6 +70,7 @@ class Grid:
 
     @classmethod
     def of(cls, file: TableFile, unit: str, first: RawRow, *, is_header: bool) -> "Grid":
+        """Take the column names from `first` if it `is_header`, and else from read.columns."""
         names = first.fields if is_header else _given_names(file, first, unit)
         return cls(file, unit, Header.of(names, str(file), file.wanted, file.read), first, is_header)
 
@@ -86,7 +88,7 @@ class Grid:
         """Write a note on the records that were left out, if there are any."""
         if not records:
             return []
-        words = " ".join(" ".join(records[0].fields).split())[:60]
+        words = " ".join(" ".join(records[0].fields).split())[:_QUOTED_CHARACTERS]
         return [f"{counted(len(records), self.unit)} stood {where}: {words!r}."]
 
     def _with_footnotes(self, blocks: Iterable[RawBlock]) -> Iterator[tuple[RawBlock, Sequence[RawRow]]]:
@@ -112,7 +114,8 @@ class Grid:
         for block in blocks:
             records += block.last_records(count, follows_a_gap=ends_in_a_gap)
             ends_in_a_gap = not block.is_filled[-1]
-        return records[len(records) - count_footnotes(records[-count:], self._named_columns) :]
+        footnotes = count_footnotes(records[-count:], self._named_columns)
+        return records[len(records) - footnotes :]
 
     def _as_rows(self, block: RawBlock, footnotes: Sequence[RawRow], notation: Notation) -> Rows:
         """Cut a block into columns, without its empty lines, repeated headers and footnotes."""
@@ -169,7 +172,10 @@ class Grid:
     def _note_short_rows(
         self, sizes: NDArray[np.int32], lines: NDArray[np.int64], *, lacks_line_end: bool
     ) -> list[str]:
-        """Note the first row that leaves off cells. One that the file stops in must be like an earlier one."""
+        """Write a note on the first row that lacks its last cells, and refuse a file that seems cut short.
+
+        A short last line with no line end is accepted only if an earlier row has as few fields.
+        """
         is_short = sizes < self._width
         if not is_short.any():
             return []

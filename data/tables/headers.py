@@ -34,6 +34,7 @@ class Header:
 
     @classmethod
     def of(cls, cells: Sequence[object], origin: str, wanted: Collection[str], read: ReadConfig) -> Self:
+        """Make a header from a row's cells, and spell each name as the `wanted` one that it stands for."""
         if len(cells) > MOST_COLUMNS:
             raise InputError(
                 f"{origin} has {len(cells):,} columns, and the limit is {MOST_COLUMNS:,}. Put each row on a line of "
@@ -60,7 +61,7 @@ class Header:
 
 
 def folded(name: str) -> str:
-    """Return what the spellings of one name have in common, whatever their case and spacing."""
+    """Normalize a column name, so that spellings which differ in case or spacing are equal."""
     return " ".join(_tidy(name).casefold().split())
 
 

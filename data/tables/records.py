@@ -57,13 +57,14 @@ class RawBlock:
         return np.asarray(np.diff(self.filled_before[np.asarray(self.fields.offsets)]) > 0)
 
     def take(self, places: pa.Array | NDArray[np.int32]) -> pa.Array:
-        """Give the fields at these places, and an empty one where a place is null."""
+        """Return the fields at these places, and an empty one where a place is null."""
         cells = self.fields.values.take(places).fill_null("")
         return cells if self.units is None else mixed(cells, self.units.take(places))
 
     def last_records(self, count: int, *, follows_a_gap: bool) -> list[RawRow]:
-        """Give up to `count` of the last filled records. `follows_a_gap` is said of the block as a whole."""
+        """Return up to `count` of the last filled records. `follows_a_gap` is about the block's first record."""
         gaps = np.concatenate([[follows_a_gap], ~self.is_filled])
-        places = np.flatnonzero(self.is_filled)[::-1][:count][::-1]
+        places = np.flatnonzero(self.is_filled)
+        places = places[max(len(places) - count, 0) :]
         fields = self.fields.take(places).to_pylist()
         return list(map(RawRow, self.lines[places].tolist(), fields, gaps[places].tolist()))

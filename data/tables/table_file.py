@@ -67,13 +67,16 @@ class TableFile:
         return without_sums(blocks, self.used, self.read, self.sums, self.known)
 
     def _header(self) -> Header:
+        """Read the file's own column names. Each format implements it."""
         raise NotImplementedError
 
     def _blocks(self) -> Iterator[Rows]:
+        """Split the file into blocks of rows. Each format implements it."""
         raise NotImplementedError
 
     @property
     def used(self) -> set[str]:
+        """The wanted columns that are not ignored."""
         return set(self.wanted) - set(self.ignored)
 
     @cached_property
@@ -89,6 +92,7 @@ class TableFile:
         return {name: values[folded(name)] for name in offered if name not in own}
 
     def _with_folders(self, rows: Rows) -> Rows:
+        """Add the columns that the file's folders give."""
         for name, value in self._from_folders.items():
             rows = rows.holding(rows.table.append_column(name, pa.repeat(value, len(rows))))
         return rows
@@ -109,6 +113,7 @@ class TableFile:
 
     @contextmanager
     def open_text(self) -> Iterator[IO[str]]:
+        """Open the file as text, in read.encoding."""
         with self._open() as file:
             content = ShortLines(file, str(self)).buffered()
             encoding = self.read.encoding

@@ -70,7 +70,8 @@ def without_sums(
         if found is None and (_names(rows, known) or (may_end_in_sums and _stands_out(near, used, read))):
             compared = _columns_to_compare(rows, used, known) if sums == "named" else used
             is_only_block = is_last and len(near) == 1
-            found = _find_sums(_scan([rows] if is_only_block else blocks(), compared, read, known), sums, rows)
+            scan = _scan([rows] if is_only_block else blocks(), compared, read, known)
+            found = _find_sums(scan, sums, rows)
         if found is None:
             yield rows
         else:
@@ -86,6 +87,7 @@ class _FoundSums:
     notes: dict[int, str]
 
     def marked_in(self, rows: Rows) -> Rows:
+        """Return a block with the positions of the sums, and with the notes on its own rows."""
         notes = [note for position, note in sorted(self.notes.items()) if position in rows.positions]
         return replace(rows, sums=self.positions, notes=(*rows.notes, *notes))
 
@@ -294,7 +296,7 @@ def _has_letters(text: pa.Array) -> bool:
 
 
 def _columns_to_compare(rows: Rows, inputs: Collection[str], known: Container[str]) -> Collection[str]:
-    """Give the inputs, or all columns if a named row leaves its inputs empty, as one that sums only the target does."""
+    """List the inputs, or all columns if a named row has empty inputs, as one that sums only the target has."""
     names = _names(rows, known)
     columns = [as_written(rows.table[name]).take(list(names)) for name in rows.table.column_names if name in inputs]
     for word, *values in zip(names.values(), *(column.to_pylist() for column in columns), strict=True):
@@ -326,7 +328,7 @@ def _numbers(rows: Rows, used: Collection[str], read: ReadConfig) -> Matrix:
 
 
 def _amounts(cells: Cells) -> Floats:
-    """Give the numbers, and those before a unit in words too, since the column's unit is not settled yet."""
+    """Return a column's numbers, including those before a unit in words, since its unit is not settled yet."""
     amounts = cells.likely_numbers.copy()
     if cells.is_word.any():
         amounts[cells.is_word] = parse_numbers(without_suffix(cells.words)).by_either

@@ -87,6 +87,7 @@ class Cells:
 
     @property
     def is_blank(self) -> Flags:
+        """Whether each value is missing."""
         return np.asarray(self.values.is_null())
 
     @property
@@ -96,6 +97,7 @@ class Cells:
 
     @property
     def words(self) -> pa.Array:
+        """The values that are neither numbers nor missing."""
         return self.values.filter(self.is_word) if self.is_word.any() else pa.array([], pa.string())
 
     @property
@@ -107,6 +109,7 @@ class Cells:
 
     @cached_property
     def text(self) -> pa.Array:
+        """All values as text, with null where one is missing."""
         return plain_text(self.values) if pa.types.is_floating(self.values.type) else self.values.cast(pa.string())
 
 
@@ -176,6 +179,7 @@ def typed_numbers(
 
 
 def are_numbers(words: Sequence[str]) -> bool:
+    """Say whether every word is a number in some notation."""
     return not np.isnan(parse_numbers(pa.array(words, pa.string())).by_either).any()
 
 
@@ -204,7 +208,9 @@ def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: Dec
         is_word[is_word] = pc.invert(pc.is_in(pc.ascii_lower(distinct.filter(is_word)), _MISSING_WORDS))
     is_unsure = np.isnan(numbers) & ~np.isnan(either) & ~missing
     texts.forget(missing)
-    values = (pc.if_else(missing, _NO_TEXT, distinct) if missing.any() else distinct).take(texts.indices)
+    if missing.any():
+        distinct = pc.if_else(missing, _NO_TEXT, distinct)
+    values = distinct.take(texts.indices)
     return Cells(values, np.where(missing, np.nan, numbers)[codes], is_word[codes], is_unsure[codes], texts)
 
 

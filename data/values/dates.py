@@ -49,10 +49,11 @@ SHEET_DAYS = (3_000, 80_000)
 COMPACT_DAYS = (1800_00_00, 2199_12_31)
 _SHEET_DAY_OF_1970 = 25_569
 # Fixed, so that the same files give the same model in any year.
-_PRESENT = 2026
+_PRESENT_YEAR = 2026
 # Years of two digits, such as due dates, may centre on a time this far ahead.
 _MOST_YEARS_AHEAD = 10
 _HALF_A_CENTURY = 50
+_SECONDS_PER_HOUR = 3600
 _FIRST_YEAR_STEP = 25
 _UNITS_PER_SECOND = np.array([[1], [1e3], [1e6], [1e9]])
 
@@ -68,7 +69,8 @@ class DateTexts:
     """Texts that may be dates, each split into its day, time and zone."""
 
     def __init__(self, text: pa.Array) -> None:
-        if (compact := matches(text, _COMPACT)).any():
+        compact = matches(text, _COMPACT)
+        if compact.any():
             spaced = pc.replace_substring_regex(text.filter(compact), _COMPACT, r"\1-\2-\3 \4:\5:\6")
             text = pc.replace_with_mask(text, compact, pc.replace_substring_regex(spaced, r":($|\D)", r"\1"))
         self._parts = pc.extract_regex(text, _MOMENT)
@@ -84,13 +86,14 @@ class DateTexts:
         minute = self._count("minute")
         second = self._count("second")
         days = self._day_numbers(order, dotted, first_year)[self._day_codes]
-        return np.asarray(days * SECONDS_PER_DAY + hour * 3600 + minute * 60 + second, dtype=np.float64)
+        return np.asarray(days * SECONDS_PER_DAY + hour * _SECONDS_PER_HOUR + minute * 60 + second, dtype=np.float64)
 
     @property
     def are_dates(self) -> NDArray[np.bool_]:
         """Whether each has a day of the calendar, in some order."""
         orders = get_args(DateOrder)
-        return np.array([any(_parse_day(day, order) for order in orders) for day in self._days])[self._day_codes]
+        is_a_day = [any(_parse_day(day, order) for order in orders) for day in self._days]
+        return np.array(is_a_day)[self._day_codes]
 
     @property
     def offsets(self) -> Floats:
@@ -136,6 +139,7 @@ class DateTexts:
         )
 
     def _part(self, name: str) -> pa.Array:
+        """Return one part of each text, such as its zone. It is empty where the text has none."""
         return pc.struct_field(self._parts, name).fill_null("")
 
     def _count(self, name: str) -> NDArray[np.int64]:
@@ -179,8 +183,9 @@ def counted_from_1970(numbers: Floats, earliest: float, latest: float) -> Floats
     readings = np.floor(numbers / _UNITS_PER_SECOND)
     fits = (readings >= earliest) & (readings <= latest)
     # 2024013114 may be a day and an hour.
-    hours = np.where((numbers > 1e9) & (np.nan_to_num(numbers) % 100 < 24), np.floor(numbers / 100), np.nan)
-    is_clear = (fits.sum(axis=0) == 1) & np.isnan(numbered_days(hours))
+    may_end_in_an_hour = (numbers > 1e9) & (np.nan_to_num(numbers) % 100 < 24)
+    days = np.where(may_end_in_an_hour, np.floor(numbers / 100), np.nan)
+    is_clear = (fits.sum(axis=0) == 1) & np.isnan(numbered_days(days))
     return np.where(is_clear, readings.sum(axis=0, where=fits), np.nan)
 
 
@@ -195,7 +200,10 @@ def may_start_with_years(days: Collection[str]) -> bool:
         return False
     firsts = {int(day[:2]) for day in days}
     lasts = {int(day[-2:]) for day in days}
-    return len(firsts) < len(lasts) or (max(firsts) <= _PRESENT % 100 + 1 and all("-" in day for day in days))
+    if len(firsts) < len(lasts):
+        return True
+    start_with_past_years = max(firsts) <= _PRESENT_YEAR % 100 + 1
+    return start_with_past_years and all("-" in day for day in days)
 
 
 def first_year_for(years: Mapping[int, int]) -> int:
@@ -208,7 +216,7 @@ def first_year_for(years: Mapping[int, int]) -> int:
     if not (full or short):
         return USUAL_FIRST_YEAR
     if not full:
-        first, last = _span_of_short_years(short, _PRESENT + _MOST_YEARS_AHEAD)
+        first, last = _span_of_short_years(short, _PRESENT_YEAR + _MOST_YEARS_AHEAD)
     else:
         rows = np.cumsum([years[year] for year in full])
         median = full[np.searchsorted(rows, rows[-1] / 2)]
@@ -226,7 +234,7 @@ def _span_of_short_years(years: list[int], latest_middle: int) -> tuple[int, int
     previous = years[-1:] + years[:-1]
     gaps = {year: (year - before - 1) % 100 for before, year in zip(previous, years, strict=True)}
     # They start after the widest gap. Of equal ones, take the year that comes next after the present.
-    first = max(gaps, key=lambda year: (gaps[year], -((year - _PRESENT - 1) % 100)))
+    first = max(gaps, key=lambda year: (gaps[year], -((year - _PRESENT_YEAR - 1) % 100)))
     length = 99 - gaps[first]
     centuries = (latest_middle - first - length // 2) // 100
     first += 100 * centuries
@@ -247,7 +255,7 @@ def _offset(zone: str) -> float:
     digits = re.sub(r"\D", "", zone)
     if len(digits) <= len("HH"):
         digits = digits.zfill(2) + "00"
-    seconds = int(digits[:-2]) * 3600 + int(digits[-2:]) * 60
+    seconds = int(digits[:-2]) * _SECONDS_PER_HOUR + int(digits[-2:]) * 60
     return -seconds if "-" in zone else seconds
 
 

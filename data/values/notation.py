@@ -24,11 +24,11 @@ _SHARE_WITH_FEW_VALUES = 1 / 3
 # Of numbers rounded to three places, only a tenth show their mark.
 _MANY_VALUES = 10
 _SHARE_WITH_MANY_VALUES = 0.05
-_MOST_SLIPS = 2
+_MOST_TYPING_ERRORS = 2
 
 
 class Shown(IntEnum):
-    """What one value shows of two notations."""
+    """What one value shows of two notations: nothing, that only one can read it, or that they read it differently."""
 
     NOTHING = 0
     FIRST = 1
@@ -47,7 +47,7 @@ class Shown(IntEnum):
 
 @dataclass
 class Evidence:
-    """What a column's values show. `rows` counts, by notation, those that have a reading in that one alone."""
+    """What a column's values show of their notation. `rows` counts those that can be read in only one, by notation."""
 
     rows: Counter[str] = field(default_factory=Counter)
     distinct: int = 0
@@ -60,7 +60,9 @@ class Evidence:
         shown = Shown.by(*readings.values())
         alone = dict(zip(readings, (shown == Shown.FIRST, shown == Shown.SECOND), strict=True))
         rows = Counter({name: int(counts[where].sum()) for name, where in alone.items() if where.any()})
-        return cls(rows, sum(int(where.sum()) for where in alone.values()), int(counts[shown == Shown.DOUBT].sum()))
+        distinct = sum(int(where.sum()) for where in alone.values())
+        in_doubt = int(counts[shown == Shown.DOUBT].sum())
+        return cls(rows, distinct, in_doubt)
 
     def __add__(self, other: "Evidence") -> "Evidence":
         return Evidence(self.rows + other.rows, self.distinct + other.distinct, self.in_doubt + other.in_doubt)
@@ -77,25 +79,27 @@ class Evidence:
 
     @property
     def is_plain(self) -> bool:
-        """Whether more values show a notation than a few slips would."""
+        """Whether too many values show a notation for them to be typing errors."""
         if self.distinct >= _MANY_VALUES:
             return self.share >= _SHARE_WITH_MANY_VALUES
         return self.distinct >= _FEW_VALUES and self.share >= _SHARE_WITH_FEW_VALUES
 
     @property
     def is_mixed(self) -> bool:
-        """Whether both notations are in use, each in more rows than slips account for."""
-        return len(self.rows) > 1 and min(self.rows.values()) > _MOST_SLIPS
+        """Whether both notations are in use, each in more rows than typing errors account for."""
+        return len(self.rows) > 1 and min(self.rows.values()) > _MOST_TYPING_ERRORS
 
     def order_against(self, known: DateOrder | None) -> DateOrder | None:
         """Return the order of day and month to read by, or None if a few dates contradict the `known` one."""
         if self.choice in (None, known):
             return known
-        return cast(DateOrder, self.choice) if self.is_plain or known is None else None
+        if self.is_plain or known is None:
+            return cast(DateOrder, self.choice)
+        return None
 
 
 class _NewMark(NamedTuple):
-    """A decimal mark that a file shows where the model expects another. It `is_plain` if that is no slip."""
+    """A decimal mark that a file shows where the model expects another. It `is_plain` if many values show it."""
 
     mark: Mark | None
     is_plain: bool
@@ -135,12 +139,13 @@ class Notation:
         return replace(self, marks=marks, knows=readings)
 
     def marks_shown(self, name: str) -> Evidence | None:
-        """Give what a column's other values say of one that has two readings. A row alone has no others."""
+        """Return what a column's values show of its decimal mark, or None if each row is read on its own."""
         return None if self.is_by_row else self.marks.get(name)
 
     def verdict(self, given: DateOrder | None) -> Hashable:
-        """Give all that the reading of a row alone depends on. `given` is the order in read.dates."""
-        return self._new_mark, self._sole_mark, tuple(map(self.order_of, self.knows.dates)), self.dotted_order(given)
+        """Return a key that is equal for rows which are read in the same way. `given` is the order in read.dates."""
+        orders = tuple(self.order_of(column) for column in self.knows.dates)
+        return self._new_mark, self._sole_mark, orders, self.dotted_order(given)
 
     def order_of(self, column: DateColumn) -> DateOrder | None:
         """Return the order for a column's dates such as 01/02/2024, or None if it is in doubt."""
@@ -162,7 +167,9 @@ class Notation:
         if given:
             # A setting that is meant for 01/02/2024 leaves a file of 31.01.2024 as it is.
             return "day_first" if given == "month_first" and list(shown.rows) == ["day_first"] else given
-        return shown.order_against(self.knows.dotted or "day_first") if shown.choice else self.knows.dotted
+        if not shown.choice:
+            return self.knows.dotted
+        return shown.order_against(self.knows.dotted or "day_first")
 
     def marks_of(self, name: str) -> DecimalMarks:
         """Return the marks by which to read a column's numbers."""
@@ -222,11 +229,11 @@ class Notation:
     @cached_property
     def _new_mark(self) -> _NewMark:
         """The one mark that columns show where the model expects another."""
-        news = [
+        differing = [
             each for name, each in self.marks.items() if each.choice not in (None, self.knows.form_of(name).decimal)
         ]
-        marks = {each.choice for each in news}
+        marks = {each.choice for each in differing}
         if len(marks) != 1:
             return _NewMark(None, is_plain=False)
-        is_plain = any(each.is_plain for each in news) or sum(news, Evidence()).is_plain
+        is_plain = any(each.is_plain for each in differing) or sum(differing, Evidence()).is_plain
         return _NewMark(cast(Mark, marks.pop()), is_plain)

@@ -16,7 +16,7 @@ Flags = NDArray[np.bool_]
 
 _NO = pa.scalar(False)
 _NO_TEXT = pa.scalar(None, pa.string())
-_TRIED = 100
+_VALUES_TRIED_FIRST = 100
 _SPACES = r"\p{Zs}'" "\N{RIGHT SINGLE QUOTATION MARK}"
 _MINUS = "\\-\N{MINUS SIGN}"
 _PLAIN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
@@ -53,6 +53,7 @@ class ParsedNumbers(NamedTuple):
     units: dict[str, Flags]
 
     def by(self, mark: Mark) -> Floats:
+        """Return the numbers as this decimal mark reads them."""
         return self.by_point if mark == "." else self.by_comma
 
     @property
@@ -131,8 +132,8 @@ def cast_to_floats(text: pa.Array | pa.ChunkedArray) -> Floats | None:
     """Parse texts that are all written as a program writes numbers, or else return None."""
     try:
         # Failing on many is slow, so a few are tried first.
-        if len(text) > _TRIED:
-            text[:_TRIED].cast(pa.float64())
+        if len(text) > _VALUES_TRIED_FIRST:
+            text[:_VALUES_TRIED_FIRST].cast(pa.float64())
         return np.array(text.cast(pa.float64()))
     except pa.ArrowInvalid:
         return None
@@ -140,7 +141,8 @@ def cast_to_floats(text: pa.Array | pa.ChunkedArray) -> Floats | None:
 
 def _parse_formatted(text: pa.Array) -> ParsedNumbers:
     """Parse numbers that have a currency, a percent sign, grouped thousands or the digits of another script."""
-    if (foreign := matches(text, r"[^\P{Nd}0-9]")).any():
+    foreign = matches(text, r"[^\P{Nd}0-9]")
+    if foreign.any():
         text = pc.replace_with_mask(text, foreign, pa.array(map(_in_ascii_digits, text.filter(foreign).to_pylist())))
     # A spreadsheet's accounting format shows zero as a dash.
     text = pc.replace_substring_regex(text, rf"^({_MONEY})\p{{Zs}}*-$|^-\p{{Zs}}*({_MONEY})$", r"0\1\2")
@@ -162,9 +164,11 @@ def _parse_formatted(text: pa.Array) -> ParsedNumbers:
 
 def _parse_with(text: pa.Array, mark: Mark, is_percent: Flags | None) -> Floats:
     """Parse texts that have no unit by one decimal mark. Those that were percentages become fractions."""
-    if not (is_number := matches(text, _FORMS[mark])).any():
+    is_number = matches(text, _FORMS[mark])
+    if not is_number.any():
         return np.full(len(text), np.nan)
-    text = pc.replace_substring(pc.if_else(is_number, text, _NO_TEXT), "." if mark == "," else ",", "")
+    grouping = "." if mark == "," else ","
+    text = pc.replace_substring(pc.if_else(is_number, text, _NO_TEXT), grouping, "")
     if matches(text, r"[^\d.,-]").any():
         for written, plain in ((f"[{_SPACES}]", ""), ("\N{MINUS SIGN}", "-"), ("∞", "inf")):
             text = pc.replace_substring_regex(text, written, plain)
@@ -176,7 +180,9 @@ def _parse_with(text: pa.Array, mark: Mark, is_percent: Flags | None) -> Floats:
 
 def _as_floats(text: pa.Array, is_number: Flags) -> Floats:
     """Cast the flagged texts, and give NaN for the others."""
-    return np.array((text if is_number.all() else pc.if_else(is_number, text, _NO_TEXT)).cast(pa.float64()))
+    if not is_number.all():
+        text = pc.if_else(is_number, text, _NO_TEXT)
+    return np.array(text.cast(pa.float64()))
 
 
 def _in_ascii_digits(text: str) -> str:

@@ -47,12 +47,15 @@ class Rows:
 
     @property
     def is_data(self) -> NDArray[np.bool_]:
+        """Whether each row is data, and not a row of sums."""
         return ~np.isin(self.positions, self.sums)
 
     def where(self, keep: NDArray[np.bool_]) -> Self:
+        """Return the rows whose flag in `keep` is set."""
         return replace(self, table=self.table.filter(keep), positions=self.positions[keep])
 
     def between(self, start: int, stop: int) -> Self:
+        """Return the rows from index `start` up to `stop`."""
         return replace(self, table=self.table.slice(start, stop - start), positions=self.positions[start:stop])
 
     def holding(self, table: pa.Table) -> Self:
@@ -87,6 +90,7 @@ def text_values(column: pa.ChunkedArray | pa.Array) -> pa.Array | None:
 
 
 def is_text(kind: pa.DataType) -> bool:
+    """Say whether an Arrow type holds text, also through a dictionary."""
     if pa.types.is_dictionary(kind):
         kind = kind.value_type
     return kind in (pa.string(), pa.large_string(), pa.string_view())

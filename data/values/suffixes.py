@@ -43,7 +43,7 @@ def without_suffix(text: pa.Array, suffix: str | None = None) -> pa.Array:
 
 
 def unit_of(suffix: str) -> str:
-    """Give what the spellings of one unit have in common, such as kg, KG and Kgs."""
+    """Normalize a suffix, so that the spellings of one unit, such as kg, KG and Kgs, are equal."""
     letters = re.sub("[. ]", "", suffix)
     if len(letters) > _LONGEST_SYMBOL:
         letters = re.sub("[sS]$", "", letters)
@@ -53,5 +53,5 @@ def unit_of(suffix: str) -> str:
 
 
 def is_a_multiplier(suffix: str) -> bool:
-    """Say whether a bare number beside those with this suffix is on another scale, as 300 is beside 12k."""
+    """Say whether a suffix scales its number, as in 12k, so that a bare 300 beside it is on another scale."""
     return bool(_MULTIPLE.match(suffix))
