@@ -85,6 +85,8 @@ class Comparison:
     own: dict[str, TaskEvaluation]
     challenger: dict[str, TaskEvaluation]
     champion: dict[str, TaskEvaluation] = field(default_factory=dict)
+    # Whether the scores on dev rows are those of a challenger that was then refitted on them.
+    is_before_refit: bool = False
     # The model that would serve, on its own reference rows.
     on_own_reference: dict[str, TaskEvaluation] = field(default_factory=dict)
     evidence: dict[str, TaskEvidence] = field(default_factory=dict)

@@ -49,9 +49,7 @@ class Ruling:
 
 def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruling:
     """Promote the challenger unless it is clearly worse, or has to wait for approval."""
-    scores = " ".join(
-        _described(task, each, len(comparison.own) > 1) for task, each in comparison.evidence.items()
-    ).strip()
+    scores = " ".join(sentence for task in comparison.evidence for sentence in _described(task, comparison))
     losses = {task: _loss_so_far(each, night.losses.get(task, 0.0)) for task, each in comparison.evidence.items()}
     demands = [] if night.is_accepted else list(_demands_on_callers(comparison))
     awaited = []
@@ -223,7 +221,8 @@ def _on_dev_rows(comparison: Comparison, night: Circumstances, config: Config) -
     new, corrected, old = (fmean([model[task].metrics[metric] for task in tasks], weights) for model in models)
     margin = config.retrain.margin or 0.0
     name = metric if len(challenger) == 1 else f"{metric} on {listed(tasks)}"
-    reason = f"On the held-out rows its {name} is {figure(new)}, and the champion's {figure(old)}."
+    rows = "Before its refit, on the held-out rows" if comparison.is_before_refit else "On the held-out rows"
+    reason = f"{rows} its {name} is {figure(new)}, and the champion's {figure(old)}."
     if figure(corrected) != figure(new):
         reason += f" Corrected for picking its best epoch on those rows, its own is {figure(corrected)}."
     if margin:
@@ -257,14 +256,16 @@ def _loss_so_far(evidence: TaskEvidence, earlier: float) -> float:
     return max(earlier + old.difference.change, 0.0)
 
 
-def _described(task: str, evidence: TaskEvidence, is_named: bool) -> str:
-    """Say how the challenger's error compares on the old and the new rows."""
-    pairs = {"old": evidence.old, "new": evidence.new}
-    parts = [f"{pair.difference} on {pair.difference.rows:,} {age} rows" for age, pair in pairs.items() if pair]
-    if not parts:
-        return ""
-    subject = f"its error on {task!r}" if is_named else "its error"
-    return f"Against the champion's, {subject} is {', and '.join(parts)}."
+def _described(task: str, comparison: Comparison) -> Iterator[str]:
+    """Say how the challenger's error compares on the old and the new rows, and apart how it did before a refit."""
+    evidence = comparison.evidence[task]
+    subject = f"its error on {task!r}" if len(comparison.own) > 1 else "its error"
+    pairs = {"old": evidence.old, "new": evidence.new_after_refit if comparison.is_before_refit else evidence.new}
+    if parts := [f"{pair.difference} on {pair.difference.rows:,} {age} rows" for age, pair in pairs.items() if pair]:
+        yield f"Against the champion's, {subject} is {', and '.join(parts)}."
+    if comparison.is_before_refit and evidence.new:
+        found = evidence.new.difference
+        yield f"Before its refit, {subject} was {found} on {found.rows:,} new dev rows."
 
 
 def _objections(comparison: Comparison, night: Circumstances, config: Config) -> Iterator[str]:

@@ -112,6 +112,7 @@ class _Judge:
         if counts.fair < max(min(counts.dev, FEWEST_COMPARED_ROWS), 1):
             comparison.notes.append(f"{task}: the champion was trained on the dev rows, so it is not compared on them.")
             return
+        comparison.is_before_refit = self._is_refitted
         fair = DevRows(self._rows, self._files, RowMark.FAIR, segments)
         ours = fair.score(self._picked[0], task)
         theirs = fair.score(self._picked[1], self._old.task)

@@ -116,6 +116,15 @@ def test_a_challenger_is_promoted_unless_it_is_clearly_worse(old, new, more, out
     assert ruling_for(old, new, **more).outcome == outcome
 
 
+def test_a_reason_tells_the_refit_from_the_model_before_it():
+    scores = {"main": found(0.49)}
+    evidence = {"main": TaskEvidence(0.0, "", old=paired(-0.01), new=paired(0.3), new_after_refit=paired(-0.2))}
+    comparison = Comparison(scores, scores, {"main": found(0.5)}, is_before_refit=True, evidence=evidence)
+    ruling = decide(comparison, Circumstances("a guess", scores), config())
+    serving, before = ruling.reason.split("Before its refit")
+    assert ruling.outcome == "promoted" and "-20.0%" in serving and "+30.0%" not in serving and "+30.0%" in before
+
+
 def test_small_losses_do_not_add_up():
     losses = {}
     outcomes = []
