@@ -69,6 +69,7 @@ def retrain(
         check_writable(settings)
         ledger = Ledger(settings, Waivers(ignore_champion, accept_data), sends_events=page.is_seen)
         with taking_turn(config, overrides, settings), _on_the_record(ledger, settings):
+            ledger.registry.note_killed_night()
             send_owed_events(ledger.registry, page)
             _tidy_up(ledger.registry, settings)
             with snapshotted(settings, "retrain") as data:

@@ -83,7 +83,7 @@ def render_report(
         saved=run.saved_model_of(epoch),
         decision=decision,
         state=state,
-        trouble=registry.open_trouble if is_latest else None,
+        trouble=state.trouble if state and is_latest else None,
         label=label,
         comparisons=compared_metrics(decision, findings.breakdowns, directions) if decision else [],
         promises=new_row_metrics(decision, directions) if decision else [],
@@ -108,11 +108,11 @@ def render_report(
 
 def render_nights(config: Config) -> str:
     """Render the page of a model that has nothing to show but nights that stopped or failed."""
-    registry = Registry(config)
+    state = State.of(config, Registry(config))
     return template("no_run.html").render(
         name=config.name,
-        trouble=registry.open_trouble,
-        state=State.of(config, registry),
+        trouble=state.trouble,
+        state=state,
         label=partial(metric_label, config, {}),
     )
 

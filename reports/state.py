@@ -43,17 +43,24 @@ class State:
     held_out: Sequence[tuple[str, str, float]]
     latest: Sequence[LatestScores]
 
+    @property
+    def trouble(self) -> Night | None:
+        """The last night, if it stopped or failed."""
+        if self.nights and self.nights[-1].outcome in ("stopped", "failed"):
+            return self.nights[-1]
+        return None
+
     @classmethod
     def of(cls, config: Config, registry: Registry, last: Decision | None = None) -> Self:
         """Describe the model as it is now, or as it was after the night `last`."""
-        nights = registry.nights
+        nights = registry.nights_with_a_killed_one()
+        is_current = last is None or last == nights[-1]
         number = registry.champion_number
         now = datetime.now(UTC)
         if last:
             nights = nights[: nights.index(last) + 1]
             number = last.version or last.against
             now = last.at
-        is_current = last is None or last == registry.nights[-1]
         promotion = registry.promotions[number] if number else None
         decisions = [night for night in nights if isinstance(night, Decision)]
         newest = max((each.version for each in decisions if each.version), default=0)

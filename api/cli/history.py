@@ -18,6 +18,7 @@ from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.flows.runtime.references import split_version
 from shardfit.learning.metrics.tallies import Metrics, headline_of
 from shardfit.reports.mlflow.registry import mirror_registry
+from shardfit.reports.state import State
 from shardfit.serving.addresses import trusted_address
 from shardfit.serving.writers import output_file, require_suffix
 from shardfit.storage.fs.store import Store
@@ -133,7 +134,8 @@ def write_report(source: str, settings: Sequence[str], run_name: str | None, out
     with _opened(path, settings) as (config, registry):
         result = None if number is None else registry.find(number).version.result
         is_latest = number is None and not run_name
-        if is_latest and registry.open_trouble and not any(run.epochs for run in runs_in(registry.home)):
+        trouble = State.of(config, registry).trouble if is_latest else None
+        if trouble and not any(run.epochs for run in runs_in(registry.home)):
             page = render_nights(config)
             subject = "the nights so far"
         else:
@@ -144,7 +146,7 @@ def write_report(source: str, settings: Sequence[str], run_name: str | None, out
         with output_file(url) as file:
             file.write(page.encode())
     show_text(f"Wrote {short_path(str(Store(url)))}, for {subject}.")
-    if is_latest and (trouble := registry.open_trouble):
+    if trouble:
         show_text(f"The last night {trouble.outcome}, and the page opens with its reason.")
 
 
@@ -207,7 +209,7 @@ def _nights(registry: Registry) -> list[dict[str, Any]]:
     shown = {"at", "reason", "run", "against", "version", "row_changes"}
     return [
         {"night": number, "outcome": night.outcome, "version": None} | night.model_dump(mode="json", include=shown)
-        for number, night in enumerate(registry.nights, start=1)
+        for number, night in enumerate(registry.nights_with_a_killed_one(), start=1)
     ]
 
 

@@ -22,6 +22,7 @@ def approve(config: Config) -> Decision | None:
     If the checks stopped the last night before it trained, accept its data for the next retrain, and return None.
     """
     registry = Registry(config)
+    registry.note_killed_night()
     with registry.lease.held(config.compute.silence_seconds):
         last = registry.open_trouble
         if isinstance(last, Undecided) and last.findings:

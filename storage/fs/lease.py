@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,17 @@ class Lease:
                 f"This process lost its lease on {self._title}{to_whom}, and has changed nothing since. Run the same "
                 "command again for the result."
             )
+
+    def abandoned_at(self) -> datetime | None:
+        """Give the time of the last holder's last heartbeat, if it has died without releasing the lease."""
+        claim = self._log.last_claim
+        if claim is None or self._is_alive(claim):
+            return None
+        try:
+            beat = self._heartbeats.read(self._heartbeat(claim))
+        except FileNotFoundError:
+            return None
+        return datetime.fromtimestamp(int(beat) / 1000, UTC) if beat.isdigit() else None
 
     def _acquire(self, seconds: float, on_busy: Callable[[str], None] | None) -> Claim:
         """Claim the lease, once no living process holds it."""

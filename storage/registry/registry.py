@@ -75,6 +75,27 @@ class Registry:
             return nights[-1]
         return None
 
+    def killed_night(self) -> Undecided | None:
+        """Make the entry that the last night lacks, if its process died before it could write one."""
+        since_the_lease = takewhile(lambda entry: not isinstance(entry, Claim), reversed(self._log.entries))
+        if any(isinstance(entry, Decision | Undecided) for entry in since_the_lease):
+            return None
+        at = self.lease.abandoned_at()
+        if at is None:
+            return None
+        reason = "Its process was killed, as by a lack of memory or a reboot."
+        return Undecided(at=at, outcome="failed", reason=reason, against=self.champion_number)
+
+    def note_killed_night(self) -> None:
+        """Log a killed night. Call it before taking the lease, which removes that night's heartbeat."""
+        while (killed := self.killed_night()) and not self._log.append(killed):
+            self._log.catch_up()
+
+    def nights_with_a_killed_one(self) -> list[Decision | Undecided]:
+        """List the nights to show, with a last one that was killed and is not yet in the log."""
+        killed = self.killed_night()
+        return [*self.nights, killed] if killed else self.nights
+
     def waiting(self) -> Decision | None:
         """Return the last decision if its challenger can be approved, and else None."""
         if not self.decisions:

@@ -2,6 +2,10 @@
 
 import errno
 import json
+import os
+import signal
+import subprocess
+import sys
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -15,6 +19,11 @@ from shardfit.storage.fs import numbered_log
 from shardfit.storage.registry.registry import Registry
 
 ALWAYS = "retrain.margin=-9"
+KILLED_NIGHT = """
+import os, signal, sys, shardfit, shardfit.flows.retrain as flow
+flow.run_night = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+shardfit.retrain(sys.argv[1])
+"""
 
 
 @pytest.fixture
@@ -84,6 +93,22 @@ def test_failed_nights_are_logged_and_leave_one_copy_of_the_rows(project, cli, m
     home = project.store / "sample"
     assert len(list(home.glob("prepared/*/train-*"))) == 1 and len(list(home.glob("rows/blocks/rows-*"))) == 2
     assert "3 nights up to night 4 failed" in flat(cli("runs", project.config)[1])
+
+
+def test_a_killed_night_shows_at_once_and_stays_on_the_record(project, cli, prefect_url):
+    project.retrain()
+    project.add_rows(100)
+    command = [sys.executable, "-c", KILLED_NIGHT, project.config]
+    killed = subprocess.run(command, env=os.environ | {"PREFECT_API_URL": prefect_url}, check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert "Night 2 failed" in flat(cli("runs", project.config)[1])
+    cli("report", project.config, "-o", "page.html")
+    assert "The last night failed" in Path("page.html").read_text()
+    for _ in range(2):
+        project.retrain(ALWAYS)
+    nights = json.loads(cli("runs", project.config, "--json")[1])["nights"]
+    assert [night["outcome"] for night in nights] == ["promoted", "failed", "promoted"]
+    assert "killed" in nights[1]["reason"]
 
 
 def test_a_full_disk_is_freed_by_lowering_keep(project, monkeypatch):
