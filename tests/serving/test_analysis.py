@@ -5,11 +5,12 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from databases import sqlite_at
 from endpoints import ask, endpoint
 from manual import ROOT
 from oracles import effects_by_column, exact_shapley
 from own_modules import job_for, write_points
-from samples import TINY_ENCODER, settings_for, shapes, write
+from samples import TINY_ENCODER, settings_for, shapes, write, write_config
 from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 from table_jobs import quick_job, reviews
 
@@ -121,15 +122,20 @@ def test_each_type_of_table_has_all_three(train, models, tmp_path, task, change)
             shardfit.compare(model, models[0], rows)
 
 
-def test_sentences_have_segments_and_comparisons_but_no_reasons(train, tmp_path):
+def test_sentences_have_segments_and_comparisons_but_no_reasons(train, cli, tmp_path):
     job = settings_for(str(ROOT / "configs/examples/requests.conll"), None, type="tagging")
     job |= {"store": str(tmp_path), "model": {"encoder": TINY_ENCODER}}
-    model = shardfit.load(train(job, "training.max_epochs=1").model)
+    trained = train(job, "training.max_epochs=1").model
+    model = shardfit.load(trained)
     rows = pd.DataFrame({"tokens": ["to Oslo", "a b c"] * 15, "labels": ["O O", "O O O"] * 15, "app": ["x", "y"] * 15})
     assert model.evaluate(rows, by="app")["segments"]["app"]["y"] == pytest.approx(
         {"rows": 15, **model.evaluate(rows[1::2])}
     )
     assert shardfit.compare(model, model, rows)["rows"] == 30
+    database = sqlite_at(tmp_path / "shop.db")
+    assert cli("predict", trained, job["tasks"]["main"]["train"], "--to-sql", database.url, "--table", "tags")[0] == 0
+    stored = database.execute("SELECT tokens, prediction FROM tags")
+    assert stored and all(len(json.loads(tokens)) == len(json.loads(tags)) for tokens, tags in stored)
     with pytest.raises(InputError, match="the task's type is tagging"):
         model.predict(rows, reasons=1)
 
@@ -149,3 +155,20 @@ def test_a_module_has_segments_by_a_key_of_its_items_and_comparisons(train, tmp_
         a.evaluate(files, by="shop")
     with pytest.raises(InputError, match="the task's type is torch"):
         a.predict(files, reasons=1)
+
+
+@pytest.mark.thorough
+def test_compare_follows_a_configs_directions_and_a_module_writes_to_a_database(train, cli, tmp_path):
+    files = write_points(tmp_path / "points", ["north", "south"], rows=200)
+    job = job_for(tmp_path, MODULE, files)
+    untrained = train(job, "training.optimizer.lr=1e-9").model
+    job["training"] |= {"optimizer": {"lr": 0.02}, "directions": {"accuracy": "lower"}}
+    config = write_config(job, tmp_path / "own.yaml")
+    shardfit.retrain(config)
+    lines = [line.split() for line in cli("compare", untrained, config, files, "--module", MODULE)[1].splitlines()]
+    verdicts = {words[0]: words[-1] for words in lines if words}
+    assert (verdicts["loss"], verdicts["accuracy"]) == ("better", "worse")
+
+    database = sqlite_at(tmp_path / "shop.db")
+    assert cli("predict", config, files, "--to-sql", database.url, "--table", "scored")[0] == 0
+    assert database.execute("SELECT count(prediction), min(model_version) FROM scored") == [(800, 1)]

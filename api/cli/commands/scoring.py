@@ -177,16 +177,20 @@ def compare(
     from shardfit import model
     from shardfit.configs.metric_names import verdict_on
     from shardfit.configs.sql.query import input_of
+    from shardfit.flows.runtime.references import reaching
 
     found = model.compare(a, b, input_of(data, sql), task, read or [], factory=factory, overrides=settings or [])
     if as_json:
         print(json.dumps(found))
         return
+    with reaching(b, settings or [], factory) as reference:
+        directions = reference.config.training.directions if reference.config else None
     rows = []
     for name, each in found.items():
         if isinstance(each, dict):
             gap = difference(each["b"] - each["a"], each["interval"])
-            rows.append([name, figure(each["a"]), figure(each["b"]), gap, verdict_on(name, each["interval"])])
+            verdict = verdict_on(name, each["interval"], directions)
+            rows.append([name, figure(each["a"]), figure(each["b"]), gap, verdict])
     show_table(["metric"], ["A", "B", "B less A (95% interval)", "B is"], rows)
     if found["changed"] is None:
         show_text(f"That is on {found['rows']:,} items. The module has no output named prediction to count changes in.")
