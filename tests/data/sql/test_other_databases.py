@@ -1,5 +1,8 @@
 """MariaDB, DuckDB and Delta tables as sources."""
 
+import json
+import struct
+import zlib
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -88,6 +91,25 @@ def test_a_delta_table_has_its_partitions_and_not_its_deleted_rows(delta):
     expected = shapes(300).drop(columns="price").query("width >= 0")
     found = pd.DataFrame(rows_of(delta_query(str(delta))))[expected.columns]
     assert sorted(found.itertuples(index=False)) == sorted(expected.itertuples(index=False))
+
+
+def test_rows_that_a_deletion_vector_marks_are_left_out(tmp_path):
+    """Spark deletes so, without rewriting the file. deltalake cannot, so the commit is made by Delta's protocol."""
+    write_deltalake(tmp_path, pd.DataFrame({"n": range(5)}), configuration={"delta.enableDeletionVectors": "true"})
+    roaring_bitmap = struct.pack("<IIHHI", 12346, 1, 0, 1, 16) + struct.pack("<HH", 1, 3)
+    vector = struct.pack("<IQI", 1681511377, 1, 0) + roaring_bitmap
+    file = tmp_path / "deletions.bin"
+    file.write_bytes(struct.pack(">BI", 1, len(vector)) + vector + struct.pack(">I", zlib.crc32(vector)))
+    log = tmp_path / "_delta_log"
+    actions = map(json.loads, (log / f"{0:020}.json").read_text().splitlines())
+    (add,) = [action["add"] for action in actions if "add" in action]
+    place = {"storageType": "p", "pathOrInlineDv": file.as_uri(), "offset": 1, "sizeInBytes": len(vector)}
+    commit = [
+        {"remove": {"path": add["path"], "dataChange": True}},
+        {"add": add | {"deletionVector": place | {"cardinality": 2}}},
+    ]
+    (log / f"{1:020}.json").write_text("\n".join(map(json.dumps, commit)))
+    assert rows_of(delta_query(str(tmp_path))) == [{"n": 0}, {"n": 2}, {"n": 4}]
 
 
 def test_a_run_keeps_its_version_of_a_delta_table(delta, train, cli):
