@@ -26,7 +26,7 @@ from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.onnx.description import describe
 from shardfit.learning.onnx.graphs import Graph
 from shardfit.learning.onnx.modules import PredictGraph
-from shardfit.learning.onnx.text_tables import any_graph_of
+from shardfit.learning.onnx.text_tables import graph_of
 from shardfit.model import load
 from shardfit.serving.module_model import ModuleModel
 from shardfit.serving.trained_model import Model, choose_task
@@ -87,7 +87,7 @@ def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], tas
 
 def _of_task(model: Model, task: str, runtime: Any) -> _Export:
     """Export a built-in task, and try the file on made-up rows."""
-    graph = any_graph_of(model.network, task)
+    graph = graph_of(model.network, task)
     # The sizes differ, so that a size which got fixed in the graph shows.
     probes = [_made_up_rows(graph.schema, size) for size in (700, 37, 1)]
     content = _traced(graph, graph.feeds(probes[0]), [graph.output], list(graph.axes.values()))

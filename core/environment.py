@@ -1,4 +1,4 @@
-"""Environment variables that hold for a while."""
+"""Setting environment variables temporarily."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping

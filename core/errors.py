@@ -23,7 +23,16 @@ class ShardfitError(Exception):
 class InputError(ShardfitError, ValueError):
     """A config, file or store that cannot be used as it is.
 
-    For a bad value in a dict to predict, `row` is that dict's index, and `column` names the value if it can.
+    Args:
+        args: The message.
+        row: For a bad value in a dict to predict, that dict's index.
+        column: The name of that value, where it is known.
+
+    Example:
+        >>> try:
+        ...     model.predict([{"age": 41}, {"age": "old"}])
+        ... except shardfit.InputError as error:
+        ...     print(error.row, error.column)
     """
 
     def __init__(self, *args: object, row: int | None = None, column: str | None = None) -> None:
@@ -41,11 +50,25 @@ class MisfitError(InputError):
 
 
 class DivergedError(ShardfitError):
-    """Training produced numbers that are not finite. A lower learning rate usually helps."""
+    """Training produced numbers that are not finite. A lower learning rate usually helps.
+
+    Example:
+        >>> try:
+        ...     shardfit.train("income.yaml")
+        ... except shardfit.DivergedError as error:
+        ...     print(error)
+    """
 
 
 class StoreError(ShardfitError):
-    """The store failed, or holds something other than what was written."""
+    """The store failed, or holds something other than what was written.
+
+    Example:
+        >>> try:
+        ...     shardfit.retrain("income.yaml")
+        ... except shardfit.StoreError as error:
+        ...     print(error)
+    """
 
 
 class RequestError(StoreError):
@@ -56,7 +79,8 @@ class RequestError(StoreError):
         self.reason = reason
 
     def __str__(self) -> str:
-        return "Cannot {}: {}. {}, and the same command goes on.".format(*self.args)
+        request, reason, fix = self.args
+        return f"Cannot {request}: {reason}. {fix}, and the same command goes on."
 
 
 class DamageError(StoreError):

@@ -1,4 +1,4 @@
-"""How a metric is written for people."""
+"""Formatting metrics for people to read."""
 
 import math
 from collections.abc import Sequence

@@ -29,6 +29,7 @@ def anchored(location: str | os.PathLike[str], base: Path) -> str:
 
 
 def is_local(location: str) -> bool:
+    """Whether a location is on this machine's filesystem."""
     return not _URL.match(location) or location.startswith(("file://", "local://"))
 
 

@@ -10,6 +10,8 @@ _LENGTH = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) *([smhdw%]?)")
 
 
 class Unit(Enum):
+    """What a length of history is measured in. A `PLAIN` number has no sign after it."""
+
     SECONDS = auto()
     PLAIN = auto()
     PERCENT = auto()

@@ -20,7 +20,7 @@ from shardfit.learning.modules.items import PROFILED_ITEMS, Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import Sample
 from shardfit.learning.sync.partitions import is_trained
-from shardfit.learning.trials.behaviour import TRIED_STEPS, Trial
+from shardfit.learning.trials.behaviour import TRIED_STEPS, ModuleTrial
 from shardfit.learning.trials.first_step import try_devices, unfrozen_later
 
 TRIED_ITEMS = 8
@@ -28,7 +28,7 @@ TRIED_ITEMS = 8
 
 def plan_trial(
     config: Config, maker: ModuleMaker, prepare: Callable[[], Built], built: Built, items: Items, device: torch.device
-) -> tuple[Trial, bool]:
+) -> tuple[ModuleTrial, bool]:
     """Take a first step on the training `items`. Return the trial, and whether the module runs on a CPU."""
     chunks = {"": chunk_sizes(len(items))}
     pace = choose_epoch_sizes(config, chunks)
@@ -37,7 +37,7 @@ def plan_trial(
     size = max(min(TRIED_ITEMS, min(pace.batch_sizes) // config.parallel.sub_models), 1)
     build = partial(maker.build, built)
     runs_on_cpu, moves_attributes = try_devices(build, items.sample(size), device)
-    trial = Trial(
+    trial = ModuleTrial(
         build=build,
         prepare=prepare,
         built=built,
@@ -52,7 +52,7 @@ def plan_trial(
     return trial, runs_on_cpu
 
 
-def with_unfreezing(trial: Trial, maker: ModuleMaker, learner: ModuleLearner) -> Trial:
+def with_unfreezing(trial: ModuleTrial, maker: ModuleMaker, learner: ModuleLearner) -> ModuleTrial:
     """Count the parameters that `after_step` will unfreeze as trained, in the trial and in the `learner`."""
     if not learner.method("after_step") or all(map(is_trained, learner.parameters())):
         return trial
@@ -62,7 +62,9 @@ def with_unfreezing(trial: Trial, maker: ModuleMaker, learner: ModuleLearner) ->
 
 
 @contextmanager
-def scoring_a_sample(trial: Trial, samples: tuple[Sample, ...], files: Mapping[str, Path]) -> Iterator[Trial]:
+def scoring_a_sample(
+    trial: ModuleTrial, samples: tuple[Sample, ...], files: Mapping[str, Path]
+) -> Iterator[ModuleTrial]:
     """Have the saved model scored on the last sample, if there is one, and not on the files that it trained on."""
     if not samples:
         yield trial
@@ -71,7 +73,7 @@ def scoring_a_sample(trial: Trial, samples: tuple[Sample, ...], files: Mapping[s
         yield replace(trial, scored_files=[path]) if path else trial
 
 
-def metric_names(trial: Trial, items: Items) -> tuple[str, ...]:
+def metric_names(trial: ModuleTrial, items: Items) -> tuple[str, ...]:
     learner = trial.placed(trial.build())
     size = len(trial.batches[0])
     if not learner.method("metrics"):

@@ -24,7 +24,10 @@ _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threa
 
 @dataclass(frozen=True, repr=False)
 class Blueprint(Generic[Thing]):
-    """An object less its weights, which go through the store. Code from a script or a notebook is copied in."""
+    """A pickle of an object without its weights, which go through the store.
+
+    Code from a script or a notebook is copied in. `setting` names the object in messages.
+    """
 
     content: bytes
     setting: str
@@ -37,6 +40,7 @@ class Blueprint(Generic[Thing]):
 
     @staticmethod
     def of(thing: Thing, setting: str) -> "Blueprint[Thing]":
+        """Pickle an object, or raise an `InputError` that names its `setting`."""
         classes: list[type] = []
         try:
             return Blueprint(_pack(thing, None), setting, (_pack(thing, classes), classes))
@@ -47,9 +51,10 @@ class Blueprint(Generic[Thing]):
             ) from error
 
     def build(self) -> Thing:
-        """A fresh copy on the CPU, with zeros for weights."""
+        """Unpickle a fresh copy on the CPU, with zeros for weights."""
         try:
-            unpacker = _Unpacker(*self.at_home or (self.content, []))
+            content, classes = self.at_home or (self.content, [])
+            unpacker = _Unpacker(content, classes)
             thing: Thing = unpacker.load()
             for weight, extras in unpacker.load():
                 _attach(weight, *extras)
@@ -62,6 +67,7 @@ class Blueprint(Generic[Thing]):
 
 
 def build_module(blueprint: Blueprint[ModuleSource], seed: int) -> nn.Module:
+    """Build the user's module on the CPU. If it was given as a function, call that with seeded generators."""
     source = blueprint.build()
     fix = "Give one that takes no arguments, or the module itself"
     with own_generators(derive_seed(seed, "weights")), blaming("The function for the module failed", fix):
@@ -72,34 +78,41 @@ def build_module(blueprint: Blueprint[ModuleSource], seed: int) -> nn.Module:
 
 
 def _pack(thing: object, classes: list[type] | None) -> bytes:
+    """Pickle an object without its weights, and then the attributes and hooks of those weights."""
     weights = [*thing.parameters(), *saved_buffers(thing).values()] if isinstance(thing, nn.Module) else []
     content = io.BytesIO()
     packer = _Packer(content, weights, classes)
     packer.dump(thing)
-    # They may refer to the module and its weights, so they come after it.
-    packer.dump([(each, extras) for each in weights if any(extras := extras_of(each))])
+    # Attributes and hooks may refer to the module and its weights, so they come after it.
+    extras = [(weight, extras_of(weight)) for weight in weights]
+    packer.dump([(weight, of_weight) for weight, of_weight in extras if any(of_weight)])
     return content.getvalue()
 
 
 def extras_of(tensor: Tensor) -> tuple[dict[str, Any], list[Any], list[Any]]:
-    """Its attributes, and its hooks before and after a gradient is added up, which PyTorch does not pickle."""
-    before, after = (
-        list((each or {}).values()) for each in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
-    )
-    return vars(tensor), before, after
+    """Return a tensor's attributes, and its hooks before and after a gradient is added up.
+
+    PyTorch does not pickle these.
+    """
+    before = tensor._backward_hooks or {}
+    after = tensor._post_accumulate_grad_hooks or {}
+    return vars(tensor), list(before.values()), list(after.values())
 
 
 def _attach(weight: Tensor, attributes: dict[str, Any], before: list[Any], after: list[Any]) -> None:
+    """Give a weight back what `extras_of` found on it."""
     vars(weight).update(attributes)
     # A weight that has been frozen since takes no hook.
-    for hook in before if weight.requires_grad else ():
+    if not weight.requires_grad:
+        return
+    for hook in before:
         weight.register_hook(hook)
-    for hook in after if weight.requires_grad else ():
+    for hook in after:
         weight.register_post_accumulate_grad_hook(hook)
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Given a list of `classes`, it adds each class to that instead of pickling it."""
+    """Pickles only the shapes of the `weights`. Given a list of `classes`, it adds each class to that instead."""
 
     def __init__(self, file: io.BytesIO, weights: list[Tensor], classes: list[type] | None) -> None:
         super().__init__(file)
@@ -116,10 +129,13 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return self._numbers[id(thing)], tuple(thing.shape), thing.dtype, is_parameter, thing.requires_grad
 
     def reducer_override(self, thing: Any) -> Any:
+        """Pickle a lock as a new one."""
         return (_LOCKS[type(thing)], ()) if type(thing) in _LOCKS else super().reducer_override(thing)
 
 
 class _Unpacker(pickle.Unpickler):
+    """Reads what `_Packer` wrote, and makes zeros for the weights."""
+
     def __init__(self, content: bytes, classes: list[type]) -> None:
         super().__init__(io.BytesIO(content))
         self._classes = classes

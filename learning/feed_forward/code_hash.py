@@ -33,10 +33,11 @@ _PLAIN = (Number, str, bytes, NoneType, EllipsisType, PurePath, Enum, range, sli
 _BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__", "__firstlineno__", "_abc_impl"}
 # Training seeds them, so their state here does not count.
 _SEEDED = (vars(random)["_inst"], np.random.mtrand._rand, torch.default_generator)
+_PICKLE_PROTOCOL = 4
 
 
 class CodeHash:
-    """`parameters` has the ids of those that were met."""
+    """A hash of some objects and all that they refer to. `parameters` has the ids of the parameters among those."""
 
     def __init__(self, *things: object) -> None:
         self._hash = hashlib.sha256()
@@ -45,29 +46,33 @@ class CodeHash:
         self._seen: dict[int, tuple[int, object]] = {}
         waiting = list(things)
         while waiting:
-            waiting += reversed(list(self._take(waiting.pop())))
+            referents = self._add_object(waiting.pop())
+            waiting += reversed(referents)
 
     def hexdigest(self) -> str:
         return self._hash.hexdigest()
 
-    def _take(self, thing: Any) -> Iterator[Any]:
-        """Add the thing itself, and yield what it refers to."""
+    def _add_object(self, thing: Any) -> list[Any]:
+        """Hash the object itself, and return what it refers to."""
         if isinstance(thing, _PLAIN):
-            return self._add(thing)
+            self._add(thing)
+            return []
         if isinstance(thing, tuple | frozenset | set):
             self._add(len(thing))
-            yield from thing if isinstance(thing, tuple) else sorted(thing, key=repr)
-            return None
+            return list(thing) if isinstance(thing, tuple) else sorted(thing, key=repr)
         self._add(type(thing).__qualname__)
         if id(thing) in self._seen:
-            return self._add(self._seen[id(thing)][0])
+            number, _ = self._seen[id(thing)]
+            self._add(number)
+            return []
         self._seen[id(thing)] = len(self._seen), thing
-        yield from self._parts(thing)
-        return None
+        return list(self._parts(thing))
 
     def _parts(self, thing: Any) -> Iterator[Any]:
+        """Yield the values that decide how an object behaves."""
         if isinstance(thing, Tensor):
-            self.parameters |= {id(thing)} if isinstance(thing, nn.Parameter) else set()
+            if isinstance(thing, nn.Parameter):
+                self.parameters.add(id(thing))
             yield from (thing.requires_grad, thing.dtype, *checksum(thing), *filter(None, extras_of(thing)))
         elif isinstance(thing, np.ndarray):
             yield thing.tolist() if thing.dtype == object else hashlib.sha256(thing.tobytes()).hexdigest()
@@ -75,10 +80,7 @@ class CodeHash:
         elif isinstance(thing, pd.Series | pd.DataFrame | pd.Index):
             yield from (thing.to_numpy(), *(each.to_numpy() for each in getattr(thing, "axes", ())))
         elif isinstance(thing, Mapping):
-            # The keys of a module's hooks count all hooks of the process.
-            yield from (
-                thing.values() if type(thing).__name__ == "OrderedDict" and _are_numbers(thing) else thing.items()
-            )
+            yield from thing.values() if _may_hold_hooks(thing) else thing.items()
         elif isinstance(thing, list):
             yield from thing
         elif isinstance(thing, CodeType):
@@ -92,7 +94,7 @@ class CodeHash:
             yield from (thing.__qualname__, thing.__self__)
         elif isinstance(thing, random.Random) or not hasattr(thing, "__dict__"):
             yield from (type(thing), _hidden_state(thing))
-        elif callable(thing) or isinstance(thing, Namespace | SimpleNamespace) or not _is_plumbing(type(thing)):
+        elif callable(thing) or isinstance(thing, Namespace | SimpleNamespace) or not _is_runtime_class(type(thing)):
             yield from (type(thing), object.__getstate__(thing))
 
     def _add(self, value: object) -> None:
@@ -100,15 +102,16 @@ class CodeHash:
 
 
 def _hidden_state(thing: Any) -> Any:
-    """What a pickle would hold of slots, or of a native object such as a generator. A lock has nothing."""
+    """Return what a pickle would hold of slots, or of a native object such as a generator. A lock has nothing."""
     if any(thing is each for each in _SEEDED):
         return None
     with suppress(TypeError, ValueError, AttributeError, RuntimeError, PicklingError):
-        return [list(each) if isinstance(each, Iterator) else each for each in thing.__reduce_ex__(4)]
+        return [list(each) if isinstance(each, Iterator) else each for each in thing.__reduce_ex__(_PICKLE_PROTOCOL)]
     return None
 
 
 def _parts_of_code(thing: Any) -> Iterator[Any]:
+    """Yield the name of a function, class or module, and if it is the user's own, its code and what that names."""
     yield thing.__name__
     if isinstance(thing, FunctionType):
         # A library's decorator may hold the user's function.
@@ -123,36 +126,45 @@ def _parts_of_code(thing: Any) -> Iterator[Any]:
     elif isinstance(thing, type):
         yield from (thing.__bases__, {name: each for name, each in vars(thing).items() if name not in _BOOKKEEPING})
     else:
-        steps = list(_steps_with_names(thing.__code__))
-        names = [step.argval for step in steps]
-        known = {name: thing.__globals__.get(name, sys.modules.get(name)) for name in _globals_in(steps)}
+        instructions = list(_instructions_with_names(thing.__code__))
+        names = [instruction.argval for instruction in instructions]
+        known = {name: thing.__globals__.get(name, sys.modules.get(name)) for name in _globals_in(instructions)}
         modules = [each for each in known.values() if isinstance(each, ModuleType) and _is_own(each)]
         members = [vars(module).get(name) for module in modules for name in names]
         yield from (thing.__code__, thing.__defaults__, thing.__kwdefaults__, known, members)
 
 
-def _steps_with_names(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from (step for step in dis.get_instructions(code) if step.opcode in dis.hasname)
-    yield from (step for inner in code.co_consts if isinstance(inner, CodeType) for step in _steps_with_names(inner))
+def _instructions_with_names(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield the bytecode instructions that use a name, also those of nested functions."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode in dis.hasname:
+            yield instruction
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _instructions_with_names(inner)
 
 
-def _globals_in(steps: list[dis.Instruction]) -> list[str]:
-    """An attribute such as self.start has nothing to do with a script's start = time.time()."""
-    return [step.argval for step in steps if not step.opname.endswith(("_ATTR", "_METHOD"))]
+def _globals_in(instructions: list[dis.Instruction]) -> list[str]:
+    """List the names that are no attributes, since self.start has nothing to do with a script's global start."""
+    return [each.argval for each in instructions if not each.opname.endswith(("_ATTR", "_METHOD"))]
 
 
-def _is_plumbing(kind: type) -> bool:
-    """As a logger or a lock, whose contents differ from process to process."""
+def _is_runtime_class(kind: type) -> bool:
+    """Whether a class is Python's or shardfit's, as a logger or a lock, whose contents differ between processes."""
     return kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, "shardfit") and not _is_own(kind)
 
 
-def _are_numbers(mapping: Mapping[Any, Any]) -> bool:
-    return all(isinstance(key, int) for key in mapping)
+def _may_hold_hooks(mapping: Mapping[Any, Any]) -> bool:
+    """Whether this may be a module's dict of hooks, whose keys count all hooks of the process."""
+    return type(mapping).__name__ == "OrderedDict" and all(isinstance(key, int) for key in mapping)
 
 
 def _is_own(thing: Any) -> bool:
+    """Whether a function, class or module is the user's, and not Python's, shardfit's or an installed package's."""
     name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or ""
     if name.partition(".")[0] in (*sys.stdlib_module_names, "shardfit") and name != "__main__":
         return False
     file = getattr(sys.modules.get(name), "__file__", None)
-    return not (is_installed(Path(file)) if file else name.startswith("torch"))
+    if file:
+        return not is_installed(Path(file))
+    return not name.startswith("torch")

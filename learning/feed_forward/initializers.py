@@ -23,6 +23,7 @@ class _Scheme:
             self.draw(tensor)
 
     def draw(self, weights: Tensor) -> None:
+        """Fill a tensor of weights in place."""
         raise NotImplementedError
 
     def _require_positive(self, key: str) -> None:
@@ -32,7 +33,14 @@ class _Scheme:
 
 @dataclass(frozen=True)
 class Uniform(_Scheme):
-    """Within ±`scale`."""
+    """Draws weights uniformly within ±`scale`, and zeroes biases.
+
+    Args:
+        scale: The largest size of a weight.
+
+    Example:
+        >>> shardfit.FeedForward(module).set_initializer(shardfit.Uniform(0.05))
+    """
 
     scale: float = 0.07
 
@@ -45,6 +53,15 @@ class Uniform(_Scheme):
 
 @dataclass(frozen=True)
 class Normal(_Scheme):
+    """Draws weights from a normal distribution around 0, and zeroes biases.
+
+    Args:
+        sigma: The standard deviation.
+
+    Example:
+        >>> shardfit.FeedForward(module).set_initializer(shardfit.Normal(0.02))
+    """
+
     sigma: float = 0.01
 
     def __post_init__(self) -> None:
@@ -56,7 +73,16 @@ class Normal(_Scheme):
 
 @dataclass(frozen=True)
 class Xavier(_Scheme):
-    """The bound, or the sigma, is the root of `magnitude` over the fan-in, the fan-out or their mean."""
+    """Draws weights at the scale sqrt(`magnitude` / fan), and zeroes biases.
+
+    Args:
+        rnd_type: Whether that scale is the bound of a uniform distribution, or the sigma of a Gaussian one.
+        factor_type: Whether the fan is the layer's fan-in, its fan-out, or the mean of the two.
+        magnitude: The numerator.
+
+    Example:
+        >>> shardfit.FeedForward(module).set_initializer(shardfit.Xavier("gaussian", "in", 2))
+    """
 
     rnd_type: Literal["uniform", "gaussian"] = "uniform"
     factor_type: Literal["avg", "in", "out"] = "avg"
@@ -77,7 +103,15 @@ class Xavier(_Scheme):
 
 @dataclass(frozen=True)
 class Mixed:
-    """For each parameter, the initializer of the first regular expression that matches the start of its name."""
+    """Chooses an initializer for each parameter by its name.
+
+    Args:
+        initializers: Initializers by regular expression. The first that matches the start of a name is used.
+
+    Example:
+        >>> mixed = shardfit.Mixed({"embedding": shardfit.Normal(0.1), ".*": shardfit.Xavier()})
+        >>> shardfit.FeedForward(module).set_initializer(mixed)
+    """
 
     initializers: Mapping[str, Initializer]
 
@@ -89,9 +123,8 @@ class Mixed:
                 raise InputError(f"Mixed has {pattern!r}, which is no regular expression: {error}.") from None
 
     def __call__(self, name: str, tensor: Tensor) -> None:
-        chosen = next((each for pattern, each in self.initializers.items() if re.match(pattern, name)), None)
-        if chosen is None:
-            raise InputError(
-                f"set_initializer: none of {listed(list(self.initializers))} matches {name!r}. End with '.*'."
-            )
-        chosen(name, tensor)
+        for pattern, initializer in self.initializers.items():
+            if re.match(pattern, name):
+                initializer(name, tensor)
+                return
+        raise InputError(f"set_initializer: none of {listed(list(self.initializers))} matches {name!r}. End with '.*'.")

@@ -14,7 +14,7 @@ from shardfit.learning.metrics.tallies import Metrics, Tally
 from shardfit.learning.modules.values import ValueTally
 
 Metric = Callable[[Tensor, Tensor], Tensor | float]
-"""It takes the outputs and targets of some rows, and returns its mean over them."""
+"""A function of the outputs and targets of some rows, which returns its mean over them."""
 
 CLASS_METRICS = ("loss", "accuracy", "f1", "auc", "perplexity", "top_K")
 NUMBER_METRICS = ("loss", "rmse", "mse", "mae", "r2")
@@ -23,13 +23,18 @@ _LARGEST_EXPONENT = 700
 
 @dataclass(frozen=True)
 class ModuleTally(ValueTally):
-    """A built-in metric has nothing in `sums`, and comes from `usual`. That is None for targets of other kinds."""
+    """The tally of a builder's module.
+
+    A built-in metric has nothing in `sums`, and comes from `usual`. Only classes and numbers have that.
+    """
 
     usual: Tally | None = None
     is_usual_loss: bool = False
 
     def __add__(self, other: Self) -> Self:
-        usual = self.usual + other.usual if self.usual and other.usual else self.usual or other.usual
+        usual = self.usual or other.usual
+        if self.usual and other.usual:
+            usual = self.usual + other.usual
         return replace(super().__add__(other), usual=usual)
 
     def metrics(self) -> Metrics:
@@ -41,7 +46,7 @@ class ModuleTally(ValueTally):
 
     @property
     def has_score(self) -> bool:
-        """Under a loss of the user's, outputs may mean something else than the score takes them for."""
+        """Whether the loss is the default one. Under another, outputs may not mean what the score takes them for."""
         return self.is_usual_loss
 
     def score(self) -> float:
@@ -61,16 +66,18 @@ class TopK:
 
 
 def top_k(name: str) -> Metric | None:
-    """The metric of a name such as top_5."""
-    return TopK(int(match[1])) if (match := re.fullmatch(r"top_([1-9]\d*)", name)) else None
+    """Return the metric of a name such as top_5, or None for any other name."""
+    match = re.fullmatch(r"top_([1-9]\d*)", name)
+    return TopK(int(match[1])) if match else None
 
 
 def class_tally(outputs: Tensor, targets: Tensor) -> Tally:
-    """A negative label is one that the user's loss ignores."""
+    """Tally logits against labels, without the negative labels, which the user's loss ignores."""
     probabilities = outputs.double().softmax(dim=1).movedim(1, -1).flatten(0, -2)
     labels = targets.flatten()
     return ClassTally.of(probabilities[labels >= 0].numpy(), labels[labels >= 0].numpy())
 
 
 def number_tally(outputs: Tensor, targets: Tensor, centre: float) -> Tally:
+    """Tally each output against its own target."""
     return NumberTally.of(outputs.double().flatten().numpy(), targets.double().flatten().numpy(), centre)

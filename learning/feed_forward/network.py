@@ -33,18 +33,21 @@ _ONE_NUMBER = "It must take outputs and targets, and return one number"
 _MORE_ROWS = "Raise set_batch_size, so that each device gets more"
 _ROWS_PER_PASS = 256
 # Counts are whole, so a label of the heaviest class counts as this many.
-_UNITS = 1024
+_HEAVIEST_LABEL_COUNT = 1024
 _OUTPUTS_PER_PASS = 1 << 22
 
 
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
-    """With more than two dimensions, PyTorch's has no deterministic kernel on CUDA."""
+    """Compute the cross-entropy over flattened logits, since with more dimensions CUDA's is not deterministic."""
     return functional.cross_entropy(outputs.movedim(1, -1).flatten(0, -2), targets.flatten())
 
 
 @dataclass(frozen=True)
-class Goal:
-    """Targets that only the user's own loss and metrics understand. A metric that maps to None is built in."""
+class Objective:
+    """A loss and metrics. This base class is for targets that only the user's own functions understand.
+
+    A metric that maps to None is built in.
+    """
 
     loss: Loss
     metrics: Mapping[str, Metric | None] = field(default_factory=dict)
@@ -56,14 +59,15 @@ class Goal:
     offered: ClassVar[tuple[str, ...]] = ("loss",)
 
     def shaped(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The targets as the loss takes them."""
+        """Cast and reshape the targets as the loss takes them."""
         return targets if targets.is_floating_point() else targets.long()
 
     def usual_tally(self, outputs: Tensor, targets: Tensor) -> Tally | None:
+        """Tally the outputs for the built-in metrics, if the targets are of a kind that has any."""
         return None
 
     def measure(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
-        """The mean loss, the targets with -1 for any label that it ignored, and how many it is the mean of."""
+        """Return the mean loss, the targets with -1 for any label that it ignored, and how many it is the mean of."""
         if isinstance(self.loss, nn.Module):
             self.loss.to(outputs.device)
         if not self.may_ignore:
@@ -77,15 +81,17 @@ class Goal:
         labels = targets.masked_fill(is_ignored.view(targets.shape), -1) if is_aligned else targets
         if seen.weights is None:
             return loss, labels, int((~is_ignored).sum())
-        return loss, labels, round(float(seen.weights[seen.labels[~is_ignored]].sum() / seen.weights.max()) * _UNITS)
+        total_weight = float(seen.weights[seen.labels[~is_ignored]].sum() / seen.weights.max())
+        return loss, labels, round(total_weight * _HEAVIEST_LABEL_COUNT)
 
     @property
     def has_score(self) -> bool:
+        """Whether the outputs have a skill score, which takes the default loss."""
         return False
 
 
-class Classes(Goal):
-    """Outputs are logits along their second dimension."""
+class Classes(Objective):
+    """Class labels as targets. Outputs are logits along their second dimension."""
 
     offered = CLASS_METRICS
 
@@ -100,8 +106,8 @@ class Classes(Goal):
         return self.loss is cross_entropy
 
 
-class Numbers(Goal):
-    """There is an output for each target."""
+class Numbers(Objective):
+    """Numbers as targets, with an output for each."""
 
     offered = NUMBER_METRICS
 
@@ -116,8 +122,8 @@ class Numbers(Goal):
         return self.loss is functional.mse_loss
 
 
-class Flags(Goal):
-    """Each output is the logit of a yes, and each target is from 0 to 1."""
+class Flags(Objective):
+    """Binary targets, from 0 to 1. Each output is the logit of a yes."""
 
     offered = ("loss", "accuracy", "f1", "auc")
 
@@ -129,20 +135,23 @@ class Flags(Goal):
 
 
 class ClassShares(Flags):
-    """Outputs are logits along their second dimension, and targets are one-hot or soft."""
+    """One-hot or soft labels as targets. Outputs are logits along their second dimension."""
 
     def usual_tally(self, outputs: Tensor, targets: Tensor) -> Tally:
         return class_tally(outputs, targets.argmax(dim=1))
 
 
 class Supervised(ModuleLearner):
-    """The builder's setters stand in for all of the module's methods. A Dataset that is `augmented` is not stored."""
+    """The learner of a builder's module, whose own methods it never calls.
+
+    A Dataset that is `augmented` is built anew for training. Any other rows are read from the store.
+    """
 
     required_methods: ClassVar[Mapping[str, str]] = {}
 
-    def __init__(self, module: nn.Module, goal: Goal, augmented: Blueprint[Any] | None = None) -> None:
+    def __init__(self, module: nn.Module, objective: Objective, augmented: Blueprint[Any] | None = None) -> None:
         super().__init__(module)
-        self._goal = goal
+        self._objective = objective
         self._augmented = augmented
         self._takes_ids = _takes_ids(module)
 
@@ -151,7 +160,9 @@ class Supervised(ModuleLearner):
 
     def dataset(self, files: Sequence[Path], *, train: bool) -> Any:
         with blaming("The stored rows cannot be read", "Run again"):
-            return self._augmented.build() if train and self._augmented else StackedRows(files)
+            if train and self._augmented:
+                return self._augmented.build()
+            return StackedRows(files)
 
     def step(self, batch: Examples, items: int) -> Values:
         return self._outputs_and_values(batch)[1]
@@ -162,42 +173,44 @@ class Supervised(ModuleLearner):
 
     @torch.no_grad()
     def _tally(self, outputs: Tensor, targets: Tensor) -> ValueTally:
+        """Tally a batch's loss and metrics."""
         if not outputs.isfinite().all():
             return ModuleTally(len(outputs), {"loss": (math.nan, 1)}, 0.0)
-        goal = self._goal
-        targets = self._goal.shaped(outputs, targets.to(outputs.device))
-        loss, labels, count = goal.measure(outputs, targets)
+        objective = self._objective
+        targets = self._objective.shaped(outputs, targets.to(outputs.device))
+        loss, labels, count = objective.measure(outputs, targets)
         outputs = outputs.cpu()
         targets = targets.cpu()
         labels = labels.cpu()
-        means: dict[str, tuple[Tensor | float, int]] = dict.fromkeys(("loss", *goal.metrics), (0.0, 0))
+        means: dict[str, tuple[Tensor | float, int]] = dict.fromkeys(("loss", *objective.metrics), (0.0, 0))
         means["loss"] = loss, count
         with blaming("set_eval_metric has a function that failed", _ONE_NUMBER):
-            means |= {
-                name: (metric(outputs, labels), int((labels >= 0).sum()))
-                if isinstance(metric, TopK)
-                else (metric(outputs, targets), len(outputs))
-                for name, metric in goal.metrics.items()
-                if metric
-            }
-            sums = {name: (float(mean) * count if count else 0.0, count) for name, (mean, count) in means.items()}
-        return ModuleTally(
-            len(outputs), sums, 0.0, goal.usual_tally(outputs, labels) if count else None, goal.has_score
-        )
+            for name, metric in objective.metrics.items():
+                if isinstance(metric, TopK):
+                    means[name] = metric(outputs, labels), int((labels >= 0).sum())
+                elif metric:
+                    means[name] = metric(outputs, targets), len(outputs)
+            sums = {name: (float(mean) * rows if rows else 0.0, rows) for name, (mean, rows) in means.items()}
+        usual = objective.usual_tally(outputs, labels) if count else None
+        return ModuleTally(len(outputs), sums, 0.0, usual, objective.has_score)
 
     def _outputs_and_values(self, batch: Examples) -> tuple[Tensor, Values]:
+        """Run the module and the loss on a batch. The mean loss is repeated once for each target that it counts."""
         batch = self.placed(batch)
-        is_lone = len(batch["inputs"]) == 1
-        with blaming(f"The module failed on a step{' of one row' * is_lone}", _MORE_ROWS if is_lone else "Fix it"):
+        if len(batch["inputs"]) == 1:
+            blame = blaming("The module failed on a step of one row", _MORE_ROWS)
+        else:
+            blame = blaming("The module failed on a step", "Fix it")
+        with blame:
             outputs = _one_pass(self.module, _typed(batch["inputs"], self._takes_ids)).float()
         with torch.autocast(outputs.device.type, enabled=False), blaming("The loss failed", _ONE_NUMBER):
-            loss, _, count = self._goal.measure(outputs, self._goal.shaped(outputs, batch["target"]))
+            loss, _, count = self._objective.measure(outputs, self._objective.shaped(outputs, batch["target"]))
             return outputs, {"loss": loss.view(()).expand(count)}
 
 
 @torch.no_grad()
 def outputs_of(module: nn.Module, inputs: Tensor) -> Tensor:
-    """In evaluation mode, a few rows at a time, and on the CPU wherever the module is."""
+    """Run the module in evaluation mode, a few rows at a time, and return its outputs on the CPU."""
     device = next(module.eval().parameters()).device
     inputs = _typed(inputs, _takes_ids(module))
     rows = _OUTPUTS_PER_PASS // max(_one_pass(module, inputs[:1].to(device)).numel(), 1)
@@ -206,9 +219,10 @@ def outputs_of(module: nn.Module, inputs: Tensor) -> Tensor:
 
 
 def _one_pass(module: nn.Module, rows: Tensor) -> Tensor:
-    # A lone row is scored twice, since a module that ends in squeeze() would lose the dimension of the rows.
-    outputs: Tensor = module(torch.cat([rows, rows]))[:1] if len(rows) == 1 and not module.training else module(rows)
-    return outputs
+    """Call the module. In evaluation a lone row is doubled, since a final squeeze() would drop its dimension."""
+    is_doubled = len(rows) == 1 and not module.training
+    outputs: Tensor = module(torch.cat([rows, rows]) if is_doubled else rows)
+    return outputs[:1] if is_doubled else outputs
 
 
 def _takes_ids(module: nn.Module) -> bool:
@@ -216,5 +230,5 @@ def _takes_ids(module: nn.Module) -> bool:
 
 
 def _typed(inputs: Tensor, takes_ids: bool) -> Tensor:
-    """Integers are ids for a module with an embedding, and else amounts, such as pixels."""
+    """Cast inputs to float. Integers stay ids for a module with an embedding, and are else amounts, like pixels."""
     return inputs.long() if takes_ids and not inputs.is_floating_point() else inputs.float()

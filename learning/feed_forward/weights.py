@@ -13,12 +13,12 @@ from shardfit.learning.feed_forward.initializers import Initializer
 
 @torch.no_grad()
 def draw_weights(module: nn.Module, initializer: Initializer, seed: int) -> None:
-    """Frozen parameters and an embedding's padding row stay as they are."""
-    paddings = [
-        (row := layer.weight[layer.padding_idx], row.clone())
-        for layer in module.modules()
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.padding_idx is not None
-    ]
+    """Apply the initializer to each parameter. Frozen ones and an embedding's padding row stay as they are."""
+    paddings = []
+    for layer in module.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.padding_idx is not None:
+            row = layer.weight[layer.padding_idx]
+            paddings.append((row, row.clone()))
     with torch.random.fork_rng(devices=[]):
         for name, parameter in module.named_parameters():
             if parameter.requires_grad:
@@ -33,12 +33,15 @@ def draw_weights(module: nn.Module, initializer: Initializer, seed: int) -> None
 def give_weights(module: nn.Module, given: Mapping[str, Any], origin: str, *, allow_extra: bool = False) -> None:
     """Copy in some or all parameters and buffers. `origin` names them in messages."""
     own = module.state_dict()
-    if (extra := [name for name in given if name not in own]) and not allow_extra:
+    extra = [name for name in given if name not in own]
+    if extra and not allow_extra:
         raise InputError(
             f"{origin} has {listed(extra, 5)}, which the module lacks.{did_you_mean(extra[0], own)} "
             "Remove it, or call set_allow_extra_params(True)."
         )
-    for name in filter(own.__contains__, given):
+    for name in given:
+        if name in extra:
+            continue
         values = torch.as_tensor(given[name])
         if values.shape != own[name].shape:
             raise InputError(

@@ -11,6 +11,9 @@ import pyarrow.compute as pc
 MISSING_CATEGORY = ""
 MOST_LEVELS = 10_000
 FEWEST_ROWS_TO_SPOT_IDS = 100
+# In multiples of `LevelCounts.most`: how many values may pile up, and how many are kept when they have.
+_PRUNE_ABOVE = 10
+_PRUNE_TO = 2
 
 
 @dataclass
@@ -22,16 +25,20 @@ class LevelCounts:
     counts: Counter[str] = field(default_factory=Counter)
 
     def add(self, values: pa.ChunkedArray | pa.Array) -> None:
+        """Count a block of values."""
         found = pc.value_counts(values.fill_null(MISSING_CATEGORY))
-        self.add_counts(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)), len(values))
+        counts = dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist(), strict=True))
+        self.add_counts(counts, len(values))
 
     def add_counts(self, counts: Mapping[str, int], rows: int) -> None:
+        """Add counts that were taken over `rows` rows, and drop the rarest values if there are too many."""
         self.counts.update(counts)
         self.rows += rows
-        if len(self.counts) > 10 * self.most:
-            self.counts = Counter({level: self.counts[level] for level in self.commonest(2 * self.most)})
+        if len(self.counts) > _PRUNE_ABOVE * self.most:
+            self.counts = Counter({level: self.counts[level] for level in self.commonest(_PRUNE_TO * self.most)})
 
     def commonest(self, most: int | None = None) -> list[str]:
+        """List the most frequent values, commonest first. Ties are in alphabetical order."""
         return heapq.nsmallest(most or self.most, self.counts, key=lambda level: (-self.counts[level], level))
 
     @property

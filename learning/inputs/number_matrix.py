@@ -12,13 +12,13 @@ NUMBERS = " numbers"
 
 
 def as_column(matrix: NDArray[Any]) -> dict[str, pa.Array]:
-    """No column at all, if the rows have no numbers."""
+    """Wrap a matrix as the column `NUMBERS`. A matrix of no width gives no column."""
     width = matrix.shape[1]
     return {NUMBERS: pa.FixedSizeListArray.from_arrays(matrix.ravel(), width)} if width else {}
 
 
 def number_matrix(table: pa.Table) -> NDArray[np.float64]:
-    """Rows by columns, with NaN for missing. It may share the table's memory."""
+    """Return the numbers as (rows, columns), with NaN for missing. The matrix may share the table's memory."""
     if NUMBERS not in table.column_names:
         return np.empty((table.num_rows, 0))
     column = table[NUMBERS]
@@ -27,22 +27,23 @@ def number_matrix(table: pa.Table) -> NDArray[np.float64]:
 
 
 def narrowed(table: pa.Table) -> pa.Table:
-    """The same table for a scratch file: its numbers are of a smaller type, if one holds every bit of them."""
+    """Cast the numbers to the smallest type that holds them exactly, to save space in a scratch file."""
     matrix = number_matrix(table)
     for kind in (np.uint8, np.float32):
         # The first row rules most tables out.
-        if matrix.size and _survives(matrix[:1], kind) and _survives(matrix, kind):
+        if matrix.size and _casts_exactly(matrix[:1], kind) and _casts_exactly(matrix, kind):
             return _with_matrix(table, matrix.astype(kind))
     return table
 
 
 def widened(table: pa.Table) -> pa.Table:
-    """Undoes `narrowed`."""
+    """Cast the numbers back to float64, after `narrowed`."""
     matrix = number_matrix(table)
     return table if matrix.dtype == np.float64 else _with_matrix(table, matrix.astype(np.float64))
 
 
-def _survives(matrix: NDArray[np.float64], kind: type[np.number[Any]]) -> bool:
+def _casts_exactly(matrix: NDArray[np.float64], kind: type[np.number[Any]]) -> bool:
+    """Whether a cast to `kind` and back keeps every bit."""
     with np.errstate(invalid="ignore", over="ignore"):
         return np.array_equal(matrix.astype(kind).astype(np.float64).view(np.uint64), matrix.view(np.uint64))
 
@@ -52,6 +53,6 @@ def _with_matrix(table: pa.Table, matrix: NDArray[Any]) -> pa.Table:
 
 
 def with_named_numbers(table: pa.Table, names: Sequence[str]) -> pa.Table:
-    """The same table, with a column for each number."""
+    """Split the column `NUMBERS` into a column for each of the `names`."""
     others = {name: table[name] for name in table.column_names if name != NUMBERS}
     return pa.table(dict(zip(names, number_matrix(table).T, strict=True)) | others)

@@ -28,6 +28,9 @@ from shardfit.learning.inputs.text_features import sentence_structure
 from shardfit.learning.runtime.devices import moved
 
 _DEFAULT_WINDOW = 256
+_NO_POSITION_LIMIT = 1 << 20
+# RoBERTa and its kin keep two positions for padding.
+_RESERVED_POSITIONS = 2
 
 
 def _transformers() -> Any:
@@ -36,7 +39,7 @@ def _transformers() -> Any:
 
 @contextmanager
 def _quietly(transformers: Any) -> Iterator[None]:
-    """For one call. What its report would say of the checkpoint is checked, and the rest is of heads that we drop."""
+    """Silence the log and progress bars of transformers. `fetch_weights` checks what its warnings would report."""
     log = transformers.logging
     library = logging.getLogger("transformers")
     with ExitStack() as undo:
@@ -50,6 +53,7 @@ def _quietly(transformers: Any) -> Iterator[None]:
 
 @contextmanager
 def _loading(name: str) -> Iterator[Any]:
+    """Yield the transformers module, and turn a failure to load the encoder `name` into an `InputError`."""
     transformers = _transformers()
     try:
         yield transformers
@@ -62,7 +66,7 @@ def _loading(name: str) -> Iterator[Any]:
 
 
 def revision_of(name: str) -> str:
-    """What stands for the model's content: its commit on the hub, or a hash of its folder."""
+    """Identify the encoder's content, by its commit on the hub or a hash of its folder."""
     with _loading(name) as transformers:
         folder = Path(transformers.utils.cached_file(name, "config.json")).parent
     if not Path(name).is_dir():
@@ -88,6 +92,7 @@ class SubwordFeatures(Record):
 
     @classmethod
     def of(cls, name: str) -> "SubwordFeatures":
+        """Load the tokenizer and the architecture of the encoder `name`."""
         with _loading(name) as transformers:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             wrapped = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -96,7 +101,8 @@ class SubwordFeatures(Record):
             # For a folder without a tokenizer's files, transformers makes one that knows no word.
             if len(wrapped) <= len(wrapped.all_special_ids) + 1:
                 raise ValueError("its tokenizer has no vocabulary")
-            if (pieces := wrapped.vocab_size) > getattr(config, "vocab_size", pieces):
+            pieces = wrapped.vocab_size
+            if pieces > getattr(config, "vocab_size", pieces):
                 raise ValueError(f"its tokenizer has {pieces:,} pieces, but its model {config.vocab_size:,}")
         tokenizer = wrapped.backend_tokenizer
         tokenizer.no_padding()
@@ -104,9 +110,11 @@ class SubwordFeatures(Record):
         sample = tokenizer.encode("a")
         first = sample.special_tokens_mask.index(0)
         count = sample.special_tokens_mask.count(0)
-        # XLNet has no limit, which it gives as -1. RoBERTa and its kin keep two positions for padding.
+        # XLNet has no limit, which it gives as -1.
         limit = getattr(config, "max_position_embeddings", -1)
-        positions = min(wrapped.model_max_length, (limit if limit > 0 else 1 << 20) - 2)
+        if limit <= 0:
+            limit = _NO_POSITION_LIMIT
+        positions = min(wrapped.model_max_length, limit - _RESERVED_POSITIONS)
         return cls(
             architecture=json.loads(config.to_json_string(use_diff=False)) | {"_name_or_path": ""},
             tokenizer=tokenizer.to_str(),
@@ -122,9 +130,13 @@ class SubwordFeatures(Record):
         return tokenizers.Tokenizer.from_str(self.tokenizer)
 
     def encode(self, table: pa.Table) -> Examples:
+        """Tokenize texts or sentences into subword pieces. For sentences, also find each token's first piece."""
         is_text = "text" in table.column_names
-        sentences = [] if is_text else table["tokens"].to_pylist()
-        texts = table["text"].to_pylist() if is_text else list(map(" ".join, sentences))
+        if is_text:
+            texts = table["text"].to_pylist()
+        else:
+            sentences = table["tokens"].to_pylist()
+            texts = [" ".join(tokens) for tokens in sentences]
         encodings = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
         pieces = [encoding.ids or [self.filler] for encoding in encodings]
         examples = {
@@ -133,15 +145,18 @@ class SubwordFeatures(Record):
         }
         if is_text:
             return examples
-        firsts = [first for pair in zip(sentences, encodings, strict=True) for first in _first_pieces(*pair)]
+        firsts: list[int] = []
+        for tokens, encoding in zip(sentences, encodings, strict=True):
+            firsts += _first_pieces(tokens, encoding)
         return examples | sentence_structure(table) | {"tokens.pieces": torch.tensor(firsts, dtype=torch.int64)}
 
     def count_unknown(self, examples: Examples) -> dict[str, int]:
+        """Count nothing, since subword pieces can spell any word."""
         return {}
 
 
 def _first_pieces(tokens: list[str], encoding: Any) -> Iterator[int]:
-    """Each token's first piece. A token that the tokenizer drops whole borrows the piece before it."""
+    """Yield each token's first piece. A token that the tokenizer drops whole borrows the piece before it."""
     piece = 0
     for token, start in zip(tokens, accumulate((len(token) + 1 for token in tokens), initial=0), strict=False):
         found = (encoding.char_to_token(position) for position in range(start, start + len(token)))
@@ -150,7 +165,7 @@ def _first_pieces(tokens: list[str], encoding: Any) -> Iterator[int]:
 
 
 def windows_over(length: int, window: int) -> Iterator[tuple[range, range]]:
-    """Windows that overlap by half, each with the part of it that has the most context and is kept."""
+    """Yield windows that overlap by half, each with the part of it that has the most context and is kept."""
     firsts = [*range(0, length - window, max(window // 2, 1)), max(length - window, 0)]
     cuts = [0, *((first + window + later) // 2 for first, later in pairwise(firsts)), length]
     for number, first in enumerate(firsts):
@@ -158,7 +173,7 @@ def windows_over(length: int, window: int) -> Iterator[tuple[range, range]]:
 
 
 class PretrainedEncoder(nn.Module):
-    """A state for each token: that of its first piece."""
+    """A transformer that gives each token the state of its first piece."""
 
     def __init__(self, features: SubwordFeatures, config: EncoderConfig) -> None:
         super().__init__()
@@ -173,7 +188,7 @@ class PretrainedEncoder(nn.Module):
         self.window = min(config.window or _DEFAULT_WINDOW, features.most_pieces)
 
     def fetch_weights(self, name: str) -> None:
-        """transformers draws at random whatever the checkpoint lacks. Only the pooler may be, since we never use it."""
+        """Load the checkpoint's weights, and refuse one that lacks any but those of the unused pooler."""
         with _loading(name) as transformers, _quietly(transformers):
             source, report = transformers.AutoModel.from_pretrained(
                 name,
@@ -182,9 +197,10 @@ class PretrainedEncoder(nn.Module):
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
-        # With their shapes, in most releases.
+        # Most releases list each key with its shapes.
         misshapen = (each if isinstance(each, str) else each[0] for each in report["mismatched_keys"])
-        if drawn := sorted(key for key in {*report["missing_keys"], *misshapen} if "pooler" not in key.split(".")):
+        drawn = sorted(key for key in {*report["missing_keys"], *misshapen} if "pooler" not in key.split("."))
+        if drawn:
             raise InputError(
                 f"model.encoder.pretrained is {name!r}, whose weights do not fit its config.json. These are missing or "
                 f"of another shape, and would start at random: {listed(drawn, 3)}. Save the encoder again with "
@@ -198,11 +214,11 @@ class PretrainedEncoder(nn.Module):
         return states.index_select(0, moved(firsts + examples["tokens.pieces"], states.device))
 
     def summary(self, task: str, examples: Examples) -> Tensor:
-        """A state for each row."""
+        """Return the mean state of each row's pieces."""
         return mean_per_row(self._piece_states(examples), examples["pieces.lengths"])
 
     def windows(self, examples: Examples) -> tuple[list[Tensor], list[tuple[int, int]]]:
-        """The ids of each window, and for each piece the window and the position that its state is read from."""
+        """Return the ids of each window, and for each piece the window and position that its state is read from."""
         opening = self._features.opening
         closing = self._features.closing
         inputs: list[Tensor] = []
@@ -215,6 +231,7 @@ class PretrainedEncoder(nn.Module):
         return inputs, kept
 
     def _piece_states(self, examples: Examples) -> Tensor:
+        """Run the transformer over all windows, and return one state for each piece."""
         inputs, kept = self.windows(examples)
         ids = nn.utils.rnn.pad_sequence(inputs, batch_first=True, padding_value=self._padding)
         mask = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, inputs)))[:, None]

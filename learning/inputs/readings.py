@@ -57,6 +57,7 @@ class NumberForm(Record):
 
 @lru_cache(maxsize=1024)
 def _plain_form(name: str, decimal: Mark | None) -> NumberForm:
+    """Make the form of a column whose numbers had no unit and no doubtful mark."""
     return NumberForm(name=name, decimal=decimal)
 
 
@@ -117,6 +118,7 @@ class Readings(Record):
     forms: tuple[NumberForm, ...] = ()
 
     def form_of(self, name: str) -> NumberForm:
+        """Return how the numbers of the column `name` are written."""
         return self.forms_by_name.get(name) or _plain_form(name, self.decimal)
 
     @cached_property

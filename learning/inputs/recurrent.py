@@ -15,9 +15,12 @@ from shardfit.learning.runtime.devices import moved
 _CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
 _LAST_POSITION = 100
 _EMBEDDING_DEVIATION = 0.3
+_NGRAM_DEVIATION = 0.1
+# How often training hides a word that was seen only once, so that the unknown word is learnt too.
+_RARE_WORD_DROPOUT = 0.5
 
 
-class BothWays(nn.Module):
+class BidirectionalRnn(nn.Module):
     """A forward and a backward stack, joined at the top.
 
     Each row is reversed within its own length, so padding always comes last and reaches no output.
@@ -26,9 +29,12 @@ class BothWays(nn.Module):
 
     def __init__(self, cell: str, inputs: int, state: int, layers: int = 1) -> None:
         super().__init__()
-        self.ahead, self.back = (_CELLS[cell](inputs, state, layers) for _ in range(2))
+        self.ahead = _CELLS[cell](inputs, state, layers)
+        self.back = _CELLS[cell](inputs, state, layers)
 
     def forward(self, entries: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the forward and the backward state of each entry. The rows' entries lie end to end."""
+
         def run(stack: nn.Module, *, reverse: bool) -> Tensor:
             padded, places = pad_rows(entries, lengths, reverse=reverse)
             # Mixed precision would fail on a processor without bf16, and let rounding build up along the sentence.
@@ -39,13 +45,13 @@ class BothWays(nn.Module):
         return run(self.ahead, reverse=False), run(self.back, reverse=True)
 
 
-class Spelling(nn.Module):
+class CharacterEncoder(nn.Module):
     """A word's vector from its characters: the last states of an LSTM in each direction."""
 
     def __init__(self, vocabularies: Mapping[str, tuple[str, ...]], config: EncoderConfig) -> None:
         super().__init__()
         self.characters = SharedEmbedding(vocabularies, config.character_size)
-        self.rnn = BothWays("lstm", config.character_size, config.character_state)
+        self.rnn = BidirectionalRnn("lstm", config.character_size, config.character_state)
 
     def forward(self, task: str, spellings: Tensor) -> Tensor:
         distinct, of_token = spellings.unique(dim=0, return_inverse=True)
@@ -60,21 +66,27 @@ class Spelling(nn.Module):
         )
 
 
-class Placement(nn.Module):
-    """Where a token stands: in its sentence, and relative to its head. Without heads, those inputs are zero."""
+class PositionFeatures(nn.Module):
+    """Embeddings of a token's position in its sentence, and of its distance from its head.
+
+    Where the rows have no heads, the inputs that depend on one are zero.
+    """
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self._reach = config.distance_window + 1
-        self._flags = int(config.predicate_flag)
+        self._has_flag = config.predicate_flag
         self.positions = nn.Embedding(_LAST_POSITION + 1, config.position_size) if config.position_size else None
         self.distances = nn.Embedding(2 * self._reach + 1, config.distance_size) if config.distance_size else None
-        self.width = config.position_size + config.distance_size + self._flags
+        self.width = config.position_size + config.distance_size + int(self._has_flag)
 
     def forward(self, positions: Tensor, heads: Tensor | None, device: torch.device) -> list[Tensor]:
         has_heads = heads is not None
         distances = moved(positions - (positions if heads is None else heads), device)
-        parts = [(distances == 0).float()[:, None] * float(has_heads)] * self._flags
+        parts = []
+        if self._has_flag:
+            is_head = (distances == 0).float()[:, None]
+            parts.append(is_head if has_heads else torch.zeros_like(is_head))
         if self.positions is not None:
             parts.append(self.positions(moved(positions.clamp(max=_LAST_POSITION), device)))
         if self.distances is not None:
@@ -85,7 +97,7 @@ class Placement(nn.Module):
 
 
 class RecurrentEncoder(nn.Module):
-    """A state for each token."""
+    """A stack of bidirectional RNNs over word, character and position features, with a state for each token."""
 
     def __init__(self, tasks: Mapping[str, WordFeatures], config: EncoderConfig, dropout: float) -> None:
         super().__init__()
@@ -102,14 +114,14 @@ class RecurrentEncoder(nn.Module):
         )
         if sizes["vectors"]:
             self.word_vectors.weight.requires_grad_(False).zero_()
-        self.spelling = Spelling(_vocabularies(tasks, "characters"), config) if config.character_state else None
-        self.placement = Placement(config)
+        self.spelling = CharacterEncoder(_vocabularies(tasks, "characters"), config) if config.character_state else None
+        self.placement = PositionFeatures(config)
         self.dropout = nn.Dropout(dropout)
         self.width = sum(sizes.values()) + 2 * config.character_state + self.placement.width
         self.blocks = nn.ModuleList()
         for state in config.hidden:
-            self.blocks.append(BothWays(config.rnn, self.width, state, config.layers))
-            self.width = 2 * state + self.width * config.highway
+            self.blocks.append(BidirectionalRnn(config.rnn, self.width, state, config.layers))
+            self.width = 2 * state + (self.width if config.highway else 0)
 
     @property
     def word_vectors(self) -> SharedEmbedding:
@@ -120,8 +132,9 @@ class RecurrentEncoder(nn.Module):
     def forward(self, task: str, examples: Examples) -> Tensor:
         words = examples["tokens.words"]
         if self.training:
-            # Half the time a word that was seen once is hidden, so that the unknown word is learnt too.
-            words = words.masked_fill((words > self._repeated_words[task]) & (torch.rand(len(words)) < 0.5), UNKNOWN)
+            is_rare = words > self._repeated_words[task]
+            is_dropped = torch.rand(len(words)) < _RARE_WORD_DROPOUT
+            words = words.masked_fill(is_rare & is_dropped, UNKNOWN)
         ids = examples | {"tokens.words": words}
         unknown = torch.full_like(words, UNKNOWN)
         parts = [table(task, ids.get(f"tokens.{name}", unknown)) for name, table in self.tables.items()]
@@ -135,7 +148,7 @@ class RecurrentEncoder(nn.Module):
         return states
 
     def summary(self, task: str, examples: Examples) -> Tensor:
-        """A state for each row."""
+        """Return the mean state of each row's tokens."""
         return mean_per_row(self(task, examples), examples["tokens.lengths"])
 
 
@@ -144,7 +157,7 @@ class NgramBag(nn.Module):
 
     def __init__(self, tasks: Mapping[str, WordFeatures], size: int, dropout: float) -> None:
         super().__init__()
-        self.ngrams = SharedEmbedding(_vocabularies(tasks, "ngrams"), size, deviation=0.1)
+        self.ngrams = SharedEmbedding(_vocabularies(tasks, "ngrams"), size, _NGRAM_DEVIATION)
         self.width = size
         self._dropout = dropout
 
@@ -159,6 +172,7 @@ class NgramBag(nn.Module):
 
 
 def mean_per_row(entries: Tensor, lengths: Tensor) -> Tensor:
+    """Average each row's entries, which lie end to end."""
     return pad_rows(entries, lengths)[0].sum(dim=0) / moved(lengths[:, None], entries.device)
 
 

@@ -35,7 +35,7 @@ class NumberEmbeddings(nn.Module):
         self.rises = nn.Parameter(torch.randn(len(columns), size, means.shape[1]) * deviations[:, None, None])
 
     def forward(self, ranks: Tensor) -> Tensor:
-        """From (rows, columns) to (columns, size, rows)."""
+        """Map ranks of the shape (rows, columns) to embeddings of the shape (columns, size, rows)."""
         tops = self.rises.cumsum(dim=2) - (self.rises * self.means).sum(dim=2, keepdim=True)
         bins = torch.minimum(ranks.T.floor(), self.last_bins)
         places = bins.long()[:, None].expand(-1, self.rises.shape[1], -1)
@@ -59,7 +59,7 @@ class MemberInput(nn.Module):
         self.scales = nn.Parameter(torch.ones(members * self.width))
 
     def forward(self, examples: Examples) -> Tensor:
-        """(members, rows, width)"""
+        """Return the inputs in the shape (members, rows, width)."""
         numbers = examples["numbers"]
         parts = []
         if numbers.shape[1]:

@@ -37,7 +37,7 @@ class NumberColumn(Record):
     span: tuple[float, float] | None = None
 
     def ranks(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        """How many bins lie below each value, with fractions. A missing value stands in the middle.
+        """Count the bins below each value, with fractions. A missing value stands in the middle.
 
         Unlike the scaled value, this keeps its precision in float32 beside an extreme outlier.
         """
@@ -46,6 +46,7 @@ class NumberColumn(Record):
 
     @cached_property
     def _scale(self) -> tuple[Sequence[float], Sequence[float], float]:
+        """The edges of the bins, the rank of each edge, and the mean rank."""
         # NumPy reads these without a copy and, unlike its own arrays, they leave records comparable.
         return array("d", self.edges), array("d", range(len(self.edges))), sum(self.bin_means)
 
@@ -61,6 +62,7 @@ class CategoryColumn(Record):
         return Vocabulary(self.levels)
 
     def codes(self, values: pa.ChunkedArray) -> NDArray[np.int32]:
+        """Look up each value's id, which is `UNKNOWN` for one that training did not see."""
         return self._lookup.ids(values.fill_null(MISSING_CATEGORY) if values.null_count else values)
 
 
@@ -89,14 +91,14 @@ class Features(Record):
         return np.array(found).reshape(-1, 2).T
 
     def encode(self, table: pa.Table) -> Examples:
-        """Scaled numbers followed by their missing flags, the ranks of binned numbers, and category codes."""
+        """Encode rows as scaled numbers with their missing flags, ranks of binned numbers, and category codes."""
         raw = number_matrix(table)
         missing = np.isnan(raw)
         flags = missing[:, np.array([column.flags_missing for column in self.numbers], dtype=bool)]
         codes = np.empty((table.num_rows, len(self.categories)), dtype=np.int32)
         for position, column in enumerate(self.categories):
             codes[:, position] = column.codes(table[column.name])
-        numbers = np.concatenate([self._inputs(raw, missing), flags], axis=1, dtype=np.float32)
+        numbers = np.concatenate([self._scaled_numbers(raw, missing), flags], axis=1, dtype=np.float32)
         binned = [(column, values) for column, values in zip(self.numbers, raw.T, strict=True) if column.edges]
         ranks = np.empty((table.num_rows, len(binned)), dtype=np.float32)
         for position, (number, values) in enumerate(binned):
@@ -108,11 +110,12 @@ class Features(Record):
         }
 
     def count_unknown(self, examples: Examples) -> dict[str, int]:
-        """For each column that has any, how many values training did not see."""
+        """Count the values that training did not see, for each column that has any."""
         counts = (examples["categories"].numpy() == UNKNOWN).sum(axis=0).tolist()
         return {column.name: count for column, count in zip(self.categories, counts, strict=True) if count}
 
-    def _inputs(self, raw: NDArray[np.float64], missing: NDArray[np.bool_]) -> NDArray[np.float64]:
+    def _scaled_numbers(self, raw: NDArray[np.float64], missing: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """Clip the numbers to their bounds, fill gaps with the mean, and standardize them if `scaled` is set."""
         means = np.array([column.mean for column in self.numbers])
         scaled: NDArray[np.float64] = np.minimum(np.maximum(raw, self.bounds[0]), self.bounds[1])
         if not self.scaled:

@@ -23,6 +23,8 @@ _ENSEMBLE_SAMPLE_ROWS = 50_000
 _SAMPLE_CELLS = 2_000_000
 _FEWEST_SAMPLE_ROWS = 2_000
 _INPUT_MARGIN = 1.0
+# Capping the counts lowers their sum, and so the cap. This many passes settle it.
+_CAPPING_PASSES = 16
 # The newest rows. A model reads them and all later ones as one date, so a spike at the very end does not last. A column
 # that was constant before them has too few values to take its scale or its bins from.
 _NEWEST_SHARE = 0.05
@@ -40,10 +42,15 @@ class Moments:
         self._highest = np.full(columns, -np.inf)
 
     def add(self, matrix: Floats) -> None:
+        """Merge in a block of rows, by Chan's parallel update of the variance."""
         missing = np.isnan(matrix)
-        has_gaps = missing.any()
-        counts = len(matrix) - (missing.sum(axis=0) if has_gaps else 0)
-        means = (np.nansum if has_gaps else np.sum)(matrix, axis=0) / np.maximum(counts, 1)
+        if missing.any():
+            counts = len(matrix) - missing.sum(axis=0)
+            sums = np.nansum(matrix, axis=0)
+        else:
+            counts = len(matrix)
+            sums = np.sum(matrix, axis=0)
+        means = sums / np.maximum(counts, 1)
         distances = matrix - means
         distances[missing] = 0
         share = counts / np.maximum(self.counts + counts, 1)
@@ -64,17 +71,21 @@ class Moments:
     def vary_with(self, matrix: Floats) -> NDArray[np.bool_]:
         """Whether each column would have several values, if these rows were added."""
         lowest = np.fmin(self._lowest, np.fmin.reduce(matrix, axis=0, initial=np.inf))
-        return np.asarray(np.fmax(self._highest, np.fmax.reduce(matrix, axis=0, initial=-np.inf)) > lowest)
+        highest = np.fmax(self._highest, np.fmax.reduce(matrix, axis=0, initial=-np.inf))
+        return np.asarray(highest > lowest)
 
     def limits(self, column: int, margin: float, inherited: Sequence[float] = ()) -> tuple[float, float]:
-        """A column's range, widened on each side by `margin` times its width, and as far as the `inherited` limits."""
+        """Return a column's range, widened on each side by `margin` times its width and to the `inherited` limits."""
         low, high = (self._lowest[column], self._highest[column]) if self.counts[column] else (0.0, 0.0)
         room = margin * (high - low)
         return min([low - room, *inherited]), max([high + room, *inherited])
 
 
 class FeatureFitter:
-    """Feed it the training rows in blocks of a fixed size, and the result depends on the rows alone."""
+    """Learns a table's `Features` from its training rows.
+
+    Given blocks of a fixed size, the result depends on the rows alone. `times` are the columns that hold dates.
+    """
 
     def __init__(
         self,
@@ -102,12 +113,16 @@ class FeatureFitter:
         if model.members and bins > 1:
             bins = min(_ENSEMBLE_BINS, _ENSEMBLE_BINS_IN_ALL // width)
             sampled = min(sampled, _ENSEMBLE_SAMPLE_ROWS)
-        self._bins = (model.bins or bins) if self._binned else 0
+        if not self._binned:
+            self._bins = 0
+        else:
+            self._bins = model.bins or bins
         self._sample_share = max(sampled, _FEWEST_SAMPLE_ROWS) / rows
         self._sample = [np.empty((0, len(numbers)))]
         self._random = np.random.default_rng(seed)
 
     def add(self, table: pa.Table) -> None:
+        """Update the moments, the sample and the category counts with a block of rows."""
         matrix = number_matrix(table)
         if not self._varied_early.all() and self._moments.rows < self._older_rows:
             self._varied_early = self._moments.vary_with(matrix[: self._older_rows - self._moments.rows])
@@ -118,6 +133,7 @@ class FeatureFitter:
             levels.add(table[name])
 
     def features(self) -> Features:
+        """Build the features from the rows added so far."""
         sample = np.concatenate(self._sample)
         return Features(
             scaled=self._scaled,
@@ -129,7 +145,7 @@ class FeatureFitter:
         )
 
     def grown(self, inherited: Features) -> Features:
-        """The features of an earlier model, with the new values of its categories and the new range of its numbers."""
+        """Extend an earlier model's features with the new values of its categories and the new range of its numbers."""
         sample = np.concatenate(self._sample)
         numbers = tuple(
             self._grown_number(position, old, sample[:, position]) for position, old in enumerate(inherited.numbers)
@@ -141,22 +157,25 @@ class FeatureFitter:
         return Features(scaled=inherited.scaled, numbers=numbers, categories=categories)
 
     def _grown_number(self, position: int, old: NumberColumn, sample: Floats) -> NumberColumn:
+        """Widen an earlier column's limits and span, and scale it anew if it has begun to vary."""
         update: dict[str, object] = {"limits": self._moments.limits(position, _INPUT_MARGIN, old.limits or ())}
         if span := self._span(position, sample):
             ends = (*span, *(old.span or ()))
             update["span"] = min(ends), max(ends)
-        if not old.deviation and (deviation := self._deviations[position]):
+        deviation = self._deviations[position]
+        if deviation and not old.deviation:
             # The old scaling would keep its input at zero for good.
             update |= {"mean": float(self._moments.means[position]), "deviation": float(deviation)}
         return NumberColumn.model_validate(dict(old) | update)
 
     @cached_property
     def _deviations(self) -> Floats:
-        """That of a column which has only just begun to vary is its range."""
+        """Each column's standard deviation, or its range if it varies only in the newest rows."""
         ranges = np.array([np.ptp(self._moments.limits(position, 0)) for position in range(len(self._numbers))])
         return np.where(self._varied_early, self._moments.deviations, ranges)
 
     def _span(self, position: int, sample: Floats) -> tuple[float, float] | None:
+        """Return a date column's range without its newest rows, or None for any other column."""
         if self._numbers[position] not in self._times or np.isnan(sample).all():
             return None
         newest = np.nanquantile(sample, 1 - _NEWEST_SHARE, method="higher")
@@ -183,16 +202,17 @@ class FeatureFitter:
 
 
 def _bin_means(values: Floats, edges: Floats) -> Floats:
-    """Of each bin's input, which is 0 below the bin, rises across it, and is 1 above it."""
+    """Compute the mean of each bin's input, which is 0 below the bin, rises across it, and is 1 above it."""
     if not len(edges):
         return edges
     bins = np.searchsorted(edges[1:-1], values, "right")
     within = np.bincount(bins, (values - edges[bins]) / np.diff(edges)[bins])
-    return np.asarray((within + len(values) - np.bincount(bins).cumsum()) / len(values), dtype=np.float64)
+    cumulative_counts = np.bincount(bins).cumsum()
+    return np.asarray((within + len(values) - cumulative_counts) / len(values), dtype=np.float64)
 
 
 def quantile_edges(values: Floats, bins: int) -> Floats:
-    """Edges of up to `bins` bins with about equal shares of the values, or none if one bin would do.
+    """Find the edges of up to `bins` bins with about equal shares of the values, or none if one bin would do.
 
     One value counts for a single bin at most. Otherwise a column that is nine tenths zeros would
     spend its bins on the zeros and leave its tail in one piece.
@@ -201,7 +221,7 @@ def quantile_edges(values: Floats, bins: int) -> Floats:
     if bins < 2 or len(levels) < 3:
         return np.empty(0)
     weights = counts.astype(np.float64)
-    for _ in range(16):
+    for _ in range(_CAPPING_PASSES):
         weights = np.minimum(counts, max(weights.sum() / bins, 1))
     inner = np.searchsorted(np.cumsum(weights), np.linspace(0, weights.sum(), bins + 1)[1:-1])
     return np.unique(levels[[0, *inner, -1]])

@@ -55,7 +55,11 @@ class Embeddings(nn.Module):
         return vectors.flatten(1)
 
     def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
-        return {"table.weight": ([None, *((each.name, level) for each in self._columns for level in each.levels)],)}
+        """Name the column and level of each row of the table, for a warm start to match them by."""
+        keys: list[tuple[str, str] | None] = [None]
+        for column in self._columns:
+            keys += [(column.name, level) for level in column.levels]
+        return {"table.weight": (keys,)}
 
 
 class TableInput(nn.Module):

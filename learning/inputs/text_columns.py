@@ -25,12 +25,13 @@ from shardfit.learning.inputs.vocabulary import UNKNOWN, Vocabulary
 FREE_TEXT = pa.large_string()
 # A text's hash, in pieces that float32 holds exactly.
 KEY_SHIFTS = (0, 24)
+_KEY_MASK = 0xFFFFFF
 
 _MOST_NGRAMS = 50_000
 
 
 class TextColumn(Record):
-    """It has no `ngrams` if a pretrained encoder reads it."""
+    """A column of free text, with its vocabulary. `ngrams` is empty if a pretrained encoder reads the column."""
 
     name: str
     ngrams: tuple[str, ...] = ()
@@ -40,14 +41,14 @@ class TextColumn(Record):
         return Vocabulary(self.ngrams)
 
     def ids(self, texts: pa.ChunkedArray) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Each distinct known n-gram of each text: its row, and its id."""
+        """Return the row and the id of each distinct known n-gram of each text."""
         ngrams, lengths = ragged(ngrams_of(texts))
         rows, ids = _distinct(lengths.numpy(), self._lookup.ids(ngrams))
         return rows[ids != UNKNOWN], ids[ids != UNKNOWN]
 
 
 class TextTableFeatures(Features):
-    """`subwords` is set if a pretrained encoder reads the texts."""
+    """The input columns of a table that has free text. `subwords` is set if a pretrained encoder reads the texts."""
 
     kind: Literal["table with texts"] = "table with texts"  # type: ignore[assignment]
     texts: tuple[TextColumn, ...]
@@ -57,17 +58,21 @@ class TextTableFeatures(Features):
         return self.encode_others(table) | self.encode_texts(table)
 
     def encode_others(self, table: pa.Table) -> Examples:
+        """Encode the numbers and categories."""
         return super().encode(table)
 
     def encode_texts(self, table: pa.Table) -> Examples:
-        """`text_keys` tells the texts apart, for a later retrain to know its rows by."""
+        """Encode the text columns. `text_keys` holds their hashes, by which a later retrain knows the rows."""
         hashes = np.column_stack([hash_array(np.asarray(table[column.name])) for column in self.texts])
-        pieces = hashes[:, :, None] >> np.array(KEY_SHIFTS, np.uint64) & np.uint64(0xFFFFFF)
+        shifted = hashes[:, :, None] >> np.array(KEY_SHIFTS, np.uint64)
+        pieces = shifted & np.uint64(_KEY_MASK)
         keys = {"text_keys": torch.from_numpy(pieces.astype(np.int32)).flatten(1)}
-        return keys | (self.subwords.encode(self._joined(table)) if self.subwords else self._ngrams(table))
+        if self.subwords:
+            return keys | self.subwords.encode(self._joined(table))
+        return keys | self._ngrams(table)
 
     def _ngrams(self, table: pa.Table) -> Examples:
-        """A row's n-grams lie column after column, and `ngram_counts` has how many each column has."""
+        """Encode the n-grams. A row's lie column after column, and `ngram_counts` has how many each column has."""
         found = [column.ids(table[column.name]) for column in self.texts]
         width = len(self.texts)
         cells = np.concatenate([rows * width + position for position, (rows, _) in enumerate(found)])
@@ -76,9 +81,13 @@ class TextTableFeatures(Features):
         return {"ngram_counts": counts, "tokens.lengths": counts.sum(dim=1), "tokens.ngrams": torch.tensor(ids).int()}
 
     def _joined(self, table: pa.Table) -> pa.Table:
-        names = [column.name for column in self.texts]
-        lines = [[f"{name}: " * (len(names) > 1) + text for text in table[name].to_pylist()] for name in names]
-        return pa.table({"text": pa.array(map("\n".join, zip(*lines, strict=True)), pa.string())})
+        """Join each row's texts into one, a line for each column. Several columns are each led by their name."""
+        lines = []
+        for column in self.texts:
+            prefix = f"{column.name}: " if len(self.texts) > 1 else ""
+            lines.append([prefix + text for text in table[column.name].to_pylist()])
+        texts = ["\n".join(row) for row in zip(*lines, strict=True)]
+        return pa.table({"text": pa.array(texts, pa.string())})
 
 
 class NgramFitter:
@@ -91,11 +100,12 @@ class NgramFitter:
         for name, levels in self._counts.items():
             ngrams, lengths = ragged(ngrams_of(table[name]))
             encoded = pc.dictionary_encode(ngrams)
-            counts = np.bincount(_distinct(lengths.numpy(), encoded.indices.to_numpy())[1])
+            _, ids = _distinct(lengths.numpy(), encoded.indices.to_numpy())
+            counts = np.bincount(ids)
             levels.add_counts(dict(zip(encoded.dictionary.to_pylist(), counts.tolist(), strict=True)), len(table))
 
     def columns(self, kept: Sequence[TextColumn] = ()) -> tuple[TextColumn, ...]:
-        """The n-grams of the `kept` columns stay, whether or not these texts have them."""
+        """Build each column's vocabulary from the n-grams of several texts, and all those of the `kept` columns."""
         known = {column.name: column.ngrams for column in kept}
         columns = []
         for name, levels in self._counts.items():
@@ -105,11 +115,13 @@ class NgramFitter:
 
 
 def text_names(features: object) -> list[str]:
-    """The text columns of a table, and none for any other features."""
+    """Name the text columns of a table. Any other features have none."""
     return [column.name for column in features.texts] if isinstance(features, TextTableFeatures) else []
 
 
 def _distinct(lengths: NDArray[np.int64], ids: NDArray[np.int32]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The rows and ids of a ragged group, with no id twice in a row."""
-    pairs = np.unique(np.arange(len(lengths)).repeat(lengths) << 32 | ids)
+    """Drop the repeats of an id within a row, and return the row and the id of what is left."""
+    rows = np.arange(len(lengths)).repeat(lengths)
+    # Packing each pair into one integer makes np.unique far quicker.
+    pairs = np.unique(rows << 32 | ids)
     return pairs >> 32, pairs & 0xFFFFFFFF

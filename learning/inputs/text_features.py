@@ -37,13 +37,13 @@ _MOST_ENTRIES = {"words": 100_000, "characters": 2_000, "ngrams": 200_000, "pos"
 
 
 def ragged(column: pa.ChunkedArray | pa.Array) -> tuple[pa.Array, Tensor]:
-    """The members of a list column end to end, and how many each row has."""
+    """Return the members of a list column end to end, and how many each row has."""
     lists = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     return lists.flatten(), torch.from_numpy(np.array(pc.list_value_length(lists), dtype=np.int64))
 
 
 def sentence_structure(table: pa.Table) -> Examples:
-    """The lengths of sentences, and each token's head where the rows give one."""
+    """Encode the lengths of the sentences, and each token's head where the rows give one."""
     examples = {"tokens.lengths": ragged(table["tokens"])[1]}
     if "heads" in table.column_names:
         examples["tokens.heads"] = torch.tensor(ragged(table["heads"])[0].to_numpy())
@@ -51,6 +51,7 @@ def sentence_structure(table: pa.Table) -> Examples:
 
 
 def _with_tokens(table: pa.Table, word: re.Pattern[str]) -> pa.Table:
+    """Add the column `tokens` by splitting `text` into words, unless the table has it."""
     if "tokens" in table.column_names:
         return table
     tokens = [word.findall(text) or [""] for text in table["text"].to_pylist()]
@@ -58,26 +59,27 @@ def _with_tokens(table: pa.Table, word: re.Pattern[str]) -> pa.Table:
 
 
 def _ngrams(table: pa.Table) -> pa.Array:
-    """Each row's words, word pairs, and runs of characters within words."""
+    """List each row's words, word pairs, and runs of characters within words."""
 
     def of_words(words: list[str]) -> list[str]:
         marked = [f"<{word.lower()}>" for word in words]
-        runs = [
-            word[start : start + CHARACTERS_PER_NGRAM]
-            for word in marked
-            if len(word) > CHARACTERS_PER_NGRAM
-            for start in range(len(word) - CHARACTERS_PER_NGRAM + 1)
-        ]
-        return [*marked, *map("".join, pairwise(marked)), *runs]
+        ngrams = [*marked, *map("".join, pairwise(marked))]
+        for word in marked:
+            if len(word) > CHARACTERS_PER_NGRAM:
+                starts = range(len(word) - CHARACTERS_PER_NGRAM + 1)
+                ngrams += [word[start : start + CHARACTERS_PER_NGRAM] for start in starts]
+        return ngrams
 
     return pa.array(map(of_words, table["tokens"].to_pylist()), pa.list_(pa.string()))
 
 
 def ngrams_of(texts: pa.ChunkedArray) -> pa.Array:
+    """Split each text into words, and list its n-grams."""
     return _ngrams(_with_tokens(pa.table({"text": texts}), WORD))
 
 
 def _spellings(words: Sequence[str]) -> pa.Array:
+    """List each word's characters, without the middle of a long word."""
     half = SPELLING_LENGTH // 2
     clipped = (word if len(word) <= SPELLING_LENGTH else word[:half] + word[-half:] for word in words)
     return pa.array([list(word or " ") for word in clipped], pa.list_(pa.string()))
@@ -100,6 +102,7 @@ class WordFeatures(Record):
 
     @cached_property
     def has_composed_words(self) -> bool:
+        """Whether the vocabulary has its accents joined to their letters, so that new text must have too."""
         return self.unicode_aware or unicodedata.is_normalized("NFC", "\n".join(self.vocabularies["words"]))
 
     @cached_property
@@ -110,6 +113,7 @@ class WordFeatures(Record):
         return torch.from_numpy(self._lookups[vocabulary].ids(values))
 
     def encode(self, table: pa.Table) -> Examples:
+        """Look up the rows' tokens in each of the vocabularies."""
         table = _with_tokens(table, self.word)
         lookups = self._lookups
         examples = sentence_structure(table)
@@ -118,7 +122,8 @@ class WordFeatures(Record):
         if "characters" in lookups:
             examples["tokens.characters"] = self._spell(tokens)
         if "vectors" in lookups:
-            exact, lowered = (self._ids(each, "vectors") for each in (tokens, pc.utf8_lower(tokens)))
+            exact = self._ids(tokens, "vectors")
+            lowered = self._ids(pc.utf8_lower(tokens), "vectors")
             examples["tokens.vectors"] = torch.where(exact == UNKNOWN, lowered, exact)
         for name in lookups.keys() & {"pos", "entities"}:
             examples[f"tokens.{name}"] = self._ids(ragged(table[name])[0], name)
@@ -128,10 +133,11 @@ class WordFeatures(Record):
         return examples
 
     def count_unknown(self, examples: Examples) -> dict[str, int]:
-        """New words are the rule in text, so they are not counted."""
+        """Count nothing, since new words are the rule in text."""
         return {}
 
     def _spell(self, tokens: pa.Array) -> Tensor:
+        """Encode each token as `SPELLING_LENGTH` character ids, padded with `NO_CHARACTER`."""
         distinct = pc.dictionary_encode(tokens)
         characters, lengths = ragged(_spellings(distinct.dictionary.to_pylist()))
         spelt = torch.full((len(lengths), SPELLING_LENGTH), NO_CHARACTER, dtype=torch.int16)
@@ -166,12 +172,14 @@ class WordFitter:
         return self._counts["words"].counts.keys()
 
     def features(self, vector_words: Sequence[str], vector_size: int) -> WordFeatures:
+        """Build the vocabularies. `vector_words` are the words that have pretrained vectors."""
         fresh = {
             name: counts.commonest()
             for name, counts in self._counts.items()
             if counts.counts.keys() - {""} or name == "words"
         }
-        fresh |= {"vectors": list(vector_words)} if vector_words else {}
+        if vector_words:
+            fresh["vectors"] = list(vector_words)
         words = self._counts["words"].counts
         known = set(self._inherited.get("words", ()))
         return WordFeatures(

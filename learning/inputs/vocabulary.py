@@ -15,10 +15,14 @@ from shardfit.learning.runtime.devices import moved
 
 UNKNOWN = 0
 _FEW_VALUES = 64
+_ENTRIES_PER_VALUE = 20
 
 
 class Vocabulary:
-    """Arrow hashes a whole vocabulary for each look-up, which takes far longer than finding a few values."""
+    """Maps strings to ids.
+
+    Arrow hashes the whole vocabulary for each look-up, so a few values are looked up in a dict instead.
+    """
 
     def __init__(self, entries: Sequence[str]) -> None:
         self._entries = entries
@@ -29,11 +33,12 @@ class Vocabulary:
 
     @cached_property
     def _ids(self) -> dict[str | None, int]:
+        """The id of each entry. One that occurs twice has its first id, as it has in Arrow."""
         return {entry: at for at, entry in reversed(list(enumerate(self._entries, start=1)))}
 
     def ids(self, values: pa.Array | pa.ChunkedArray) -> NDArray[np.int32]:
-        """Each value's position, counted from 1, since 0 stands for all that the vocabulary lacks."""
-        if len(values) > max(len(self._entries) // 20, _FEW_VALUES):
+        """Look up each value's position, counted from 1, since 0 stands for all that the vocabulary lacks."""
+        if len(values) > max(len(self._entries) // _ENTRIES_PER_VALUE, _FEW_VALUES):
             return np.asarray(pc.index_in(values, self._array).fill_null(UNKNOWN - 1), dtype=np.int32) + 1
         return np.array([self._ids.get(each, UNKNOWN) for each in values.to_pylist()], np.int32)
 
@@ -51,6 +56,7 @@ class SharedEmbedding(nn.Module):
         self.weight = nn.Parameter(torch.randn(len(self.keys), size) * deviation)
 
     def rows(self, task: str, ids: Tensor) -> Tensor:
+        """Map a task's own ids to rows of the shared table."""
         return moved(self._rows[ids + self._firsts[task]], self.weight.device)
 
     def forward(self, task: str, ids: Tensor) -> Tensor:

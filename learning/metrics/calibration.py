@@ -1,4 +1,4 @@
-"""Whether probabilities are true: in each band of them, how often the thing came about."""
+"""Calibration: in each band of predicted probability, how often the outcome was positive."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -17,19 +17,23 @@ _EDGES = np.array([0.01, 0.03, *np.arange(1, 10) / 10])
 
 @dataclass(frozen=True)
 class Calibration:
-    """`sums` has a column for each band, and rows for the count, the weight, the probabilities and the outcomes."""
+    """The sums behind a reliability diagram.
+
+    `sums` has a column for each band, and rows for the count, the weight, the probabilities and the outcomes.
+    """
 
     sums: Floats
 
     @classmethod
     def of(cls, probabilities: Floats, outcomes: NDArray[np.bool_], weights: Floats) -> Self:
         bands = np.searchsorted(_EDGES, probabilities)
-        terms = (weights > 0, weights, weights * probabilities)
-        return cls(np.array([np.bincount(bands, each, len(_EDGES) + 1) for each in (*terms, weights * outcomes)]))
+        terms = (weights > 0, weights, weights * probabilities, weights * outcomes)
+        return cls(np.array([np.bincount(bands, each, minlength=len(_EDGES) + 1) for each in terms]))
 
     def __add__(self, other: Self) -> Self:
         return type(self)(self.sums + other.sums)
 
     def bands(self) -> Bands:
+        """Return the mean probability, the positive share and the count of each band that has rows."""
         filled = (band for band in self.sums.T.tolist() if band[0])
         return tuple((expected / weight, found / weight, int(count)) for count, weight, expected, found in filled)

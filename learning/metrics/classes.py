@@ -28,7 +28,7 @@ LEAST_PROBABILITY = np.finfo(np.float64).eps
 
 @dataclass(frozen=True)
 class LabelTally(Tally):
-    """Rows count by their weights, except in `confusion`."""
+    """The counts of actual, predicted and correct labels. Rows count by their weights, except in `confusion`."""
 
     mass: Mass
     actual: Floats
@@ -49,6 +49,7 @@ class LabelTally(Tally):
         loss_rows: float,
         weights: Floats | None = None,
     ) -> "LabelTally":
+        """Count the predicted labels, `choices`, against the true `labels`."""
         weights = np.ones(len(labels)) if weights is None else weights
         known = labels >= 0
         is_hit = choices == labels
@@ -72,20 +73,29 @@ class LabelTally(Tally):
         return self.mass.total - float(self.hits.sum()), self.mass.total
 
     def evidence(self) -> float:
-        sums = (self.mass.total, float(self.actual.sum()), float(self.hits.sum()))
-        return Agreement(self.predicted, self.actual, *sums).evidence(self.mass)
+        # The predictions and the targets are one-hot vectors, so each sum of squares is a sum of weights.
+        agreement = Agreement(
+            predictions=self.predicted,
+            targets=self.actual,
+            squared_predictions=self.mass.total,
+            squared_targets=float(self.actual.sum()),
+            products=float(self.hits.sum()),
+        )
+        return agreement.evidence(self.mass)
 
     def mistakes(self) -> Errors:
         return Errors(confusion=tuple((*cell, count) for cell, count in sorted(self.confusion.items())))
 
     def metrics(self) -> Metrics:
-        return ({"loss": self.loss_sum / self.loss_rows} if self.loss_rows else {}) | {
-            "accuracy": float(self.hits.sum()) / self.mass.total,
-            "f1": self._macro_mean(ratios(2 * self.hits, self.actual + self.predicted)),
-        }
+        metrics = {}
+        if self.loss_rows:
+            metrics["loss"] = self.loss_sum / self.loss_rows
+        metrics["accuracy"] = float(self.hits.sum()) / self.mass.total
+        metrics["f1"] = self._macro_mean(ratios(2 * self.hits, self.actual + self.predicted))
+        return metrics
 
     def _macro_mean(self, by_label: Floats) -> float:
-        """Over the labels that occur or are predicted."""
+        """Average a metric over the labels that occur or are predicted."""
         return float(by_label.sum() / (np.count_nonzero(self.actual + self.predicted) + len(self.unseen)))
 
 
@@ -98,9 +108,11 @@ class Rule:
     goal: Goal | None = None
 
     def __add__(self, other: Self) -> Self:
+        """Keep the rule when tallies are added, since they all have the same."""
         return self
 
     def choices(self, probabilities: Floats) -> Integers:
+        """Choose each row's class."""
         if self.threshold is None:
             return np.asarray(probabilities.argmax(axis=1))
         return np.where(probabilities[:, self.positive] >= self.threshold, self.positive, 1 - self.positive)
@@ -108,6 +120,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class ClassTally(LabelTally):
+    """The tally of a classifier's probabilities."""
+
     squared_error: float
     rule: Rule
     # With two classes, for each part of the rows: their probabilities, labels and weights.
@@ -120,6 +134,7 @@ class ClassTally(LabelTally):
     def of(
         cls, probabilities: Floats, labels: Integers, weights: Floats | None = None, rule: Rule | None = None
     ) -> Self:
+        """Tally predicted probabilities, of the shape (rows, classes), against the true labels."""
         weights = np.ones(len(labels)) if weights is None else weights
         rule = rule or Rule()
         classes = probabilities.shape[1]
@@ -131,30 +146,34 @@ class ClassTally(LabelTally):
         counts = LabelTally.of_choices(choices, labels, classes, log_loss, float(weights[known].sum()), weights)
         squares = float((probabilities * weighted).sum())
         products = float((of_truth * weights[known]).sum())
-        claimed = np.full(len(labels), rule.positive) if classes == 2 else choices
+        judged = np.full(len(labels), rule.positive) if classes == 2 else choices
         return cls(
             **vars(counts),
             squared_error=squares - 2 * products + counts.mass.total,
             rule=rule,
             parts=((probabilities, labels, weights),) if classes == 2 else (),
             agreement=Agreement(weighted.sum(axis=0), counts.actual, squares, counts.loss_rows, products),
-            calibration=Calibration.of(probabilities[np.arange(len(labels)), claimed], labels == claimed, weights),
+            calibration=Calibration.of(probabilities[np.arange(len(labels)), judged], labels == judged, weights),
         )
 
     def metrics(self) -> Metrics:
-        shares = {"precision": ratios(self.hits, self.predicted), "recall": ratios(self.hits, self.actual)}
-        if not self.parts:
-            return super().metrics() | {name: self._macro_mean(each) for name, each in shares.items()}
-        found = super().metrics() | {name: float(each[self.rule.positive]) for name, each in shares.items()}
-        if not self.actual.all():
-            return found
-        return found | {
-            "auc": self._ranking(known=True).auc(),
-            "average_precision": self._ranking().average_precision(),
-        }
+        metrics = super().metrics()
+        precisions = ratios(self.hits, self.predicted)
+        recalls = ratios(self.hits, self.actual)
+        is_binary = bool(self.parts)
+        if not is_binary:
+            metrics["precision"] = self._macro_mean(precisions)
+            metrics["recall"] = self._macro_mean(recalls)
+            return metrics
+        metrics["precision"] = float(precisions[self.rule.positive])
+        metrics["recall"] = float(recalls[self.rule.positive])
+        if self.actual.all():
+            metrics["auc"] = self._ranking(known=True).auc()
+            metrics["average_precision"] = self._ranking().average_precision()
+        return metrics
 
     def score(self) -> float:
-        # The Brier skill. Accuracy is blind on rare classes, and log loss turns up while accuracy still gains.
+        """Compute the Brier skill. Accuracy is blind on rare classes, and log loss rises while accuracy still gains."""
         counts = [*self.actual.tolist(), *self.unseen.values()]
         total = self.mass.total
         return skill(self.squared_error, total - sum(count**2 for count in counts) / total, total)
@@ -173,12 +192,15 @@ class ClassTally(LabelTally):
 
     def shortfall(self) -> str | None:
         goal = self.rule.goal
-        if goal and goal.least and goal.is_missed_by(best := self.metrics()[goal.metric]):
-            return f"no threshold gives a {goal.metric} of {goal.least:g}, and the best is {best:.3g}"
-        return None
+        if goal is None or not goal.least:
+            return None
+        best = self.metrics()[goal.metric]
+        if not goal.is_missed_by(best):
+            return None
+        return f"no threshold gives a {goal.metric} of {goal.least:g}, and the best is {best:.3g}"
 
     def best_tuning(self) -> Tuning:
-        """The threshold, and the class that it is for, which a refit on more rows might otherwise see differently."""
+        """Choose the threshold, and return it with the positive class, which a refit might otherwise change."""
         goal = self.rule.goal
         threshold = goal.threshold(self._ranking()) if goal and self.actual.all() else self.rule.threshold
         return () if threshold is None else (threshold, self.rule.positive)
@@ -192,17 +214,19 @@ class ClassTally(LabelTally):
         return probabilities, labels, weights
 
     def _ranking(self, *, known: bool = False) -> Ranking:
-        """If `known`, without the rows of a label that training never saw."""
-        (probabilities, labels, weights) = self._rows
+        """Rank the rows by the positive class's probability. `known` leaves out labels that training never saw."""
+        probabilities, labels, weights = self._rows
         positive = self.rule.positive
         kept = labels >= 0 if known else slice(None)
         return Ranking.of(probabilities[kept, positive], labels[kept] == positive, weights[kept])
 
 
 def weight_by_id(ids: Integers, weights: Floats, count: int) -> Floats:
+    """Sum the weights of each id from 0 to `count` - 1."""
     return np.bincount(ids, weights, minlength=count).astype(np.float64)
 
 
 def weight_of_unseen(ids: Integers, weights: Floats) -> Counter[int]:
+    """Sum the weights of each distinct id, which may be negative."""
     distinct, places = np.unique(ids, return_inverse=True)
     return Counter(dict(zip(distinct.tolist(), weight_by_id(places, weights, len(distinct)).tolist(), strict=True)))

@@ -15,7 +15,10 @@ _INTERVAL_ERRORS = 2
 
 
 class Difference(Record):
-    """`change` is by which share the challenger's error is above the champion's, and `error` its standard error."""
+    """How a challenger's error differs from the champion's.
+
+    `change` is the share by which the challenger's is higher, and `error` is the standard error of that share.
+    """
 
     rows: int
     challenger: float
@@ -25,7 +28,10 @@ class Difference(Record):
 
     @classmethod
     def of(cls, rows: int, ours: Sequence[Fold], theirs: Sequence[Fold], least_scale: float = 0.0) -> Self:
-        """Both have the same folds. The change is a share of the champion's error or `least_scale`, the larger."""
+        """Compare the challenger's errors, `ours`, with the champion's on the same folds.
+
+        The change is a share of the champion's error, or of `least_scale` if that is larger.
+        """
         own, weights = np.array(ours).T
         others = np.array(theirs)[:, 0]
         total = weights.sum() or 1.0
@@ -43,7 +49,7 @@ class Difference(Record):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Of the change, at about 95%."""
+        """The confidence interval of the change, at about 95%."""
         return self.change - _INTERVAL_ERRORS * self.error, self.change + _INTERVAL_ERRORS * self.error
 
     def is_loss(self, share: float, errors: float) -> bool:
@@ -51,9 +57,11 @@ class Difference(Record):
         return self.change > max(share, errors * self.error)
 
     def is_gain(self, errors: float) -> bool:
+        """Whether the challenger is better by more than so many standard errors."""
         return -self.change > errors * self.error
 
     def shifted(self, change: float) -> Self:
+        """Return a copy with `change` added to its own."""
         return self.model_copy(update={"change": self.change + change})
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ from shardfit.learning.metrics.tallies import Errors, Metrics, Tally
 
 
 class TaskEvaluation(Record):
-    """For a task that labels tokens, `rows` counts tokens. `metrics` includes the skill."""
+    """A model's results on one task. `rows` counts tokens for a tagger, and `metrics` includes the skill."""
 
     rows: int
     metrics: Metrics
@@ -22,7 +22,7 @@ class TaskEvaluation(Record):
 
     @classmethod
     def of(cls, tally: Tally) -> Self:
-        metrics = tally.metrics() | ({SKILL: tally.score()} if tally.has_score else {})
+        metrics = metrics_with_skill(tally)
         return cls(
             rows=tally.rows,
             metrics=metrics,
@@ -39,17 +39,29 @@ class TaskEvaluation(Record):
 
     @property
     def correlation(self) -> float:
-        """Of the predictions with the targets."""
+        """The correlation of the predictions with the targets."""
         return self.evidence / math.sqrt(max(self.effective_rows - 1, 1))
 
     def without(self, *names: str) -> Self:
+        """Return a copy that lacks these metrics."""
         return self.model_copy(
             update={"metrics": {key: each for key, each in self.metrics.items() if key not in names}}
         )
 
     def in_brief(self) -> Self:
+        """Return a copy without the bulky `mistakes`."""
         return self.model_copy(update={"mistakes": Errors()})
 
 
 class Evaluation(Record):
+    """A model's results on each of its tasks."""
+
     tasks: dict[str, TaskEvaluation]
+
+
+def metrics_with_skill(tally: Tally) -> Metrics:
+    """Compute a tally's metrics, and add its skill if it has one."""
+    metrics = tally.metrics()
+    if tally.has_score:
+        return metrics | {SKILL: tally.score()}
+    return metrics

@@ -13,21 +13,23 @@ _ROUNDING = 1e-9
 
 
 class Goal(Record):
-    """The best F1 of the positive class or of both on average, or at `least` some precision or recall."""
+    """What a threshold is chosen for: the best F1 or macro F1, or a precision or recall of at `least` some value."""
 
     metric: Literal["f1", "macro_f1", "precision", "recall"]
     least: float = 0.0
 
     @classmethod
     def of(cls, threshold: Threshold | None) -> Self | None:
-        """None for a threshold that is given as a number."""
+        """Read a task's `threshold` setting. A plain number has no goal."""
         if isinstance(threshold, dict):
             ((metric, least),) = threshold.items()
             return cls(metric=metric, least=least)
         return cls(metric=threshold) if isinstance(threshold, str) else None
 
     def threshold(self, ranking: Ranking) -> float:
-        return ranking.threshold_below(int(_MERITS[self.metric](ranking, self.least - _ROUNDING).argmax()))
+        """Choose the threshold that meets the goal best."""
+        merits = _MERITS[self.metric](ranking, self.least - _ROUNDING)
+        return ranking.threshold_below(int(merits.argmax()))
 
     def is_missed_by(self, value: float) -> bool:
         return value < self.least - _ROUNDING
@@ -38,16 +40,18 @@ def _f1(hits: Floats, misses: Floats) -> Floats:
 
 
 def _misses(ranking: Ranking) -> Floats:
+    """Sum the false positives and false negatives at each threshold."""
     return ranking.false_alarms + (float(ranking.hits[-1]) - ranking.hits)
 
 
 def _macro_f1(ranking: Ranking, least: float) -> Floats:
-    passed_over = float(ranking.false_alarms[-1]) - ranking.false_alarms
-    return _f1(ranking.hits, _misses(ranking)) + _f1(passed_over, _misses(ranking))
+    """Sum the F1 of both classes at each threshold."""
+    true_negatives = float(ranking.false_alarms[-1]) - ranking.false_alarms
+    return _f1(ranking.hits, _misses(ranking)) + _f1(true_negatives, _misses(ranking))
 
 
 def _most_where(wanted: Floats, bounded: Floats, least: float) -> Floats:
-    """If the bound is out of reach, the nearest to it wins."""
+    """Rate thresholds by `wanted` where `bounded` reaches `least`. All others rate lower, by how near they come."""
     return np.where(bounded >= least, 1 + wanted, bounded)
 
 

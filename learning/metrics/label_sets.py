@@ -23,12 +23,13 @@ _FEWEST_ROWS_TO_TUNE = 10
 
 @dataclass(frozen=True)
 class Cutoffs:
-    """Each label is predicted from its threshold up."""
+    """The threshold of each label, from which on it is predicted."""
 
     thresholds: tuple[float, ...]
     goal: Goal | None = None
 
     def __add__(self, other: Self) -> Self:
+        """Keep the cutoffs when tallies are added, since they all have the same."""
         return self
 
     def choices(self, probabilities: Floats) -> Flags:
@@ -37,17 +38,23 @@ class Cutoffs:
 
 @dataclass(frozen=True)
 class ScoredRows:
-    """`probabilities` and `truths` have a column for each label. A row `is_foreign` if it has one beside those."""
+    """Rows with their predictions.
+
+    `probabilities` and `truths` have a column for each label. A row `has_unseen` if it has a label beside those.
+    """
 
     probabilities: Floats
     truths: Flags
     weights: Floats
-    is_foreign: Flags
+    has_unseen: Flags
 
 
 @dataclass(frozen=True)
 class LabelSetTally(Tally):
-    """`unseen` has the weight of each label that training never saw. Those can only be misses, and have no loss."""
+    """The tally of a multilabel task.
+
+    `unseen` has the weight of each label that training never saw. Those can only be misses, and have no loss.
+    """
 
     parts: tuple[ScoredRows, ...]
     unseen: Counter[int]
@@ -59,9 +66,9 @@ class LabelSetTally(Tally):
 
     def metrics(self) -> Metrics:
         rows = self._all
-        (actual, predicted, hits) = self._counts(self._all.weights)
+        actual, predicted, hits = self._counts(rows.weights)
         of_truth = np.where(rows.truths, rows.probabilities, 1 - rows.probabilities).clip(LEAST_PROBABILITY)
-        is_right = (self._choices == rows.truths).all(axis=1) & ~rows.is_foreign
+        is_right = (self._choices == rows.truths).all(axis=1) & ~rows.has_unseen
         found = {
             "loss": float(np.average(-np.log(of_truth).mean(axis=1), weights=rows.weights)),
             "accuracy": float(np.average(is_right, weights=rows.weights)),
@@ -69,14 +76,16 @@ class LabelSetTally(Tally):
         wholes = {"f1": (actual + predicted) / 2, "precision": predicted, "recall": actual}
         mentioned = max(np.count_nonzero(actual + predicted) + len(self.unseen), 1)
         found |= {name: float(ratios(hits, whole).sum() / mentioned) for name, whole in wholes.items()}
-        found["micro_f1"] = float(2 * hits.sum() / ((actual + predicted).sum() + self.unseen.total() or 1))
-        if rankings := [each for each in self._rankings if each.has_both_kinds]:
+        micro_total = (actual + predicted).sum() + self.unseen.total()
+        found["micro_f1"] = float(2 * hits.sum() / (micro_total or 1))
+        rankings = [each for each in self._rankings if each.has_both_kinds]
+        if rankings:
             found["auc"] = fmean(each.auc() for each in rankings)
             found["average_precision"] = fmean(each.average_precision() for each in rankings)
         return found
 
     def score(self) -> float:
-        """The Brier skill, against predicting each label's share."""
+        """Compute the Brier skill, against predicting each label's share."""
         rows = self._all
         error, total = self.error()
         actual = np.array([*(rows.weights @ rows.truths), *self.unseen.values()])
@@ -103,15 +112,19 @@ class LabelSetTally(Tally):
         return tuple(np.flatnonzero(self._all.truths.any(axis=0) & ~self._choices.any(axis=0)).tolist())
 
     def shortfall(self) -> str | None:
-        if not ((goal := self.cutoffs.goal) and goal.least):
+        goal = self.cutoffs.goal
+        if goal is None or not goal.least:
             return None
         actual, predicted, hits = self._counts(self._all.weights)
-        reached = ratios(hits, {"precision": predicted, "recall": actual}[goal.metric])[self._is_tunable]
-        if missed := sum(map(goal.is_missed_by, reached.tolist())):
+        wholes = predicted if goal.metric == "precision" else actual
+        reached = ratios(hits, wholes)[self._is_tunable]
+        missed = sum(goal.is_missed_by(value) for value in reached.tolist())
+        if missed:
             return f"no threshold gives a {goal.metric} of {goal.least:g} for {missed:,} of its labels"
         return None
 
     def best_tuning(self) -> Tuning:
+        """Choose each label's threshold. Rare labels share the one that is best over all labels."""
         rows = self._all
         goal = self.cutoffs.goal
         if goal is None or not rows.truths.any():
@@ -126,7 +139,13 @@ class LabelSetTally(Tally):
 
     @cached_property
     def _all(self) -> ScoredRows:
-        return ScoredRows(*map(np.concatenate, zip(*(vars(part).values() for part in self.parts), strict=True)))
+        """The rows of all parts, end to end."""
+        return ScoredRows(
+            probabilities=np.concatenate([part.probabilities for part in self.parts]),
+            truths=np.concatenate([part.truths for part in self.parts]),
+            weights=np.concatenate([part.weights for part in self.parts]),
+            has_unseen=np.concatenate([part.has_unseen for part in self.parts]),
+        )
 
     @cached_property
     def _choices(self) -> Flags:
@@ -142,6 +161,6 @@ class LabelSetTally(Tally):
         return np.asarray(self._all.truths.sum(axis=0) >= _FEWEST_ROWS_TO_TUNE)
 
     def _counts(self, weights: Floats) -> list[Floats]:
-        """For each label, the weight of the rows that have it, that are given it, and both."""
+        """Sum for each label the weight of the rows that have it, that are given it, and both."""
         truths = self._all.truths
         return [weights @ each for each in (truths, self._choices, truths & self._choices)]

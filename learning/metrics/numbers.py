@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardfit.learning.metrics.tallies import (
+    RELATIVE_ROUNDING,
     Agreement,
     Errors,
     Floats,
@@ -21,6 +22,8 @@ _SAMPLED_ROWS = 600
 
 @dataclass(frozen=True)
 class NumberTally(Tally):
+    """The tally of a regression. `offsets` are the targets less a centre."""
+
     mass: Mass
     absolute_error: float
     squared_error: float
@@ -31,16 +34,19 @@ class NumberTally(Tally):
 
     @staticmethod
     def of(predictions: Floats, targets: Floats, centre: float, weights: Floats | None = None) -> "NumberTally":
-        """`centre` lies near the targets, so that their variance survives a large mean."""
+        """Tally the predictions. `centre` lies near the targets, so their variance survives a large mean."""
         weights = np.ones(len(targets)) if weights is None else weights
         errors = predictions - targets
         offsets = targets - centre
-        sums = (np.abs(errors), errors**2, offsets, offsets**2)
-        absolute, squared, offset, squared_offset = (float((values * weights).sum()) for values in sums)
-        agreement = Agreement.of(predictions - centre, offsets, weights)
-        sample = _thinned(np.column_stack([targets, predictions]))
         return NumberTally(
-            len(targets), Mass.of(weights), absolute, squared, offset, squared_offset, agreement, (sample,)
+            rows=len(targets),
+            mass=Mass.of(weights),
+            absolute_error=float((np.abs(errors) * weights).sum()),
+            squared_error=float((errors**2 * weights).sum()),
+            offsets=float((offsets * weights).sum()),
+            squared_offsets=float((offsets**2 * weights).sum()),
+            agreement=Agreement.of(predictions - centre, offsets, weights),
+            samples=(_thinned(np.column_stack([targets, predictions])),),
         )
 
     @property
@@ -49,13 +55,16 @@ class NumberTally(Tally):
 
     @property
     def _spread(self) -> float:
+        """The targets' sum of squares about their mean, or 0 if they are constant."""
         spread = self.squared_offsets - self.offsets**2 / self.mass.total
-        return spread if spread > 1e-12 * self.squared_offsets else 0.0
+        return spread if spread > RELATIVE_ROUNDING * self.squared_offsets else 0.0
 
     def metrics(self) -> Metrics:
         loss = self.squared_error / self.mass.total
         metrics = {"loss": loss, "rmse": math.sqrt(loss), "mae": self.absolute_error / self.mass.total}
-        return metrics | ({"r2": self.score()} if self._spread else {})
+        if self._spread:
+            metrics["r2"] = self.score()
+        return metrics
 
     def score(self) -> float:
         return skill(self.squared_error, self._spread, self.mass.total)
@@ -72,5 +81,6 @@ class NumberTally(Tally):
 
 
 def _thinned(rows: Floats) -> Floats:
+    """Keep at most `_SAMPLED_ROWS` rows, evenly spaced."""
     kept: Integers = np.linspace(0, len(rows) - 1, min(len(rows), _SAMPLED_ROWS)).astype(int)
     return rows[kept]

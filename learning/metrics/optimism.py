@@ -31,10 +31,11 @@ class HalfScores(Record):
 def optimism_of(
     epochs: Sequence[Sequence[HalfScores]], best_epoch: int, directions: Directions | None = None
 ) -> Optimism:
-    """`epochs` has the two halves of each epoch."""
+    """Estimate the optimism of each task's metrics. `epochs` has the two halves of each epoch."""
     if not all(len(halves) == 2 and None not in (halves[0].score, halves[1].score) for halves in epochs):
         return {}
     saved = epochs[best_epoch - 1]
+    # For each half, its scores at the epoch that the other half picks.
     unbiased = [max(epochs, key=lambda halves: halves[1 - half].score or 0.0)[half] for half in (0, 1)]
     found: Optimism = {}
     for task, metrics in saved[0].metrics.items():
@@ -42,17 +43,18 @@ def optimism_of(
             (own.metrics.get(task, {}), (other.metrics | other.crossed).get(task, {}))
             for own, other in zip(saved, unbiased, strict=True)
         ]
-        shared = (name for name in metrics if all(name in each for pair in pairs for each in pair))
-        found[task] = {
-            name: max(_sign(name, directions) * fmean(a[name] - b[name] for a, b in pairs), 0.0) for name in shared
-        }
+        found[task] = {}
+        for name in metrics:
+            if all(name in own and name in other for own, other in pairs):
+                gap = fmean(own[name] - other[name] for own, other in pairs)
+                found[task][name] = max(_sign(name, directions) * gap, 0.0)
     return found
 
 
 def less_optimism(
     found: TaskEvaluation, own: Metrics, rivals: Mapping[str, float], directions: Directions | None = None
 ) -> TaskEvaluation:
-    """The findings without the part of their optimism that the rival's scores do not have too."""
+    """Correct a model's metrics for the part of its `own` optimism that exceeds its rival's."""
     excess = {name: max(amount - rivals.get(name, 0.0), 0.0) for name, amount in own.items()}
     metrics = {name: value - _sign(name, directions) * excess.get(name, 0.0) for name, value in found.metrics.items()}
     return found.model_copy(update={"metrics": metrics})

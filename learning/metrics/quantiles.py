@@ -18,31 +18,38 @@ class Ranges:
     limits: tuple[float, float]
 
     def __add__(self, other: Self) -> Self:
+        """Keep the ranges when tallies are added, since they all have the same."""
         return self
 
     def bounds(self, raw: Floats) -> Floats:
+        """Turn raw quantiles into predictions."""
         return np.sort((raw + self.shifts).clip(*self.limits), axis=1)
 
 
 @dataclass(frozen=True)
 class QuantileTally(NumberTally):
+    """The tally of a regression that also predicts quantiles."""
+
     ranges: Ranges
     # For each part of the rows: their raw quantiles, targets and weights.
     parts: tuple[tuple[Floats, Floats, Floats], ...]
 
     def metrics(self) -> Metrics:
-        (raw, targets, weights) = self._rows
+        raw, targets, weights = self._rows
         levels = np.array(self.ranges.levels)
         above = targets[:, None] - self.ranges.bounds(raw)
         losses = np.maximum(levels * above, (levels - 1) * above).mean(axis=1)
         found = super().metrics() | {"pinball": float(np.average(losses, weights=weights))}
-        is_covered = (above[:, 0] >= 0) & (above[:, -1] <= 0)
-        return found | ({"coverage": float(np.average(is_covered, weights=weights))} if len(levels) > 1 else {})
+        if len(levels) > 1:
+            is_covered = (above[:, 0] >= 0) & (above[:, -1] <= 0)
+            found["coverage"] = float(np.average(is_covered, weights=weights))
+        return found
 
     def mistakes(self) -> Errors:
         raw, targets, weights = self._rows
         bounds = self.ranges.bounds(raw)
-        below, means = (np.average(each, axis=0, weights=weights) for each in (targets[:, None] <= bounds, bounds))
+        below = np.average(targets[:, None] <= bounds, axis=0, weights=weights)
+        means = np.average(bounds, axis=0, weights=weights)
         found = tuple(zip(self.ranges.levels, below.tolist(), means.tolist(), strict=True))
         return super().mistakes().model_copy(update={"quantiles": found})
 
@@ -63,9 +70,13 @@ class QuantileTally(NumberTally):
 
 
 def _conformal_shift(residuals: Floats, weights: Floats, level: float) -> float:
-    """A new row falls below the kth of n residuals with a chance of k / (n + 1)."""
+    """Find the residual that a new row falls below with a chance of `level`.
+
+    A new row falls below the kth of n residuals with a chance of k / (n + 1).
+    """
     order = np.argsort(residuals, kind="stable")
     mass = Mass.of(weights)
     shares = weights[order] / mass.total
-    row = 1 / mass.effective_rows
-    return float(np.interp(level, (shares.cumsum() + (row - shares) / 2) / (1 + row), residuals[order]))
+    row_share = 1 / mass.effective_rows
+    chances = (shares.cumsum() + (row_share - shares) / 2) / (1 + row_share)
+    return float(np.interp(level, chances, residuals[order]))

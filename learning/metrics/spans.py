@@ -15,19 +15,22 @@ OUTSIDE = "O"
 
 
 def marks_spans(labels: Sequence[str]) -> bool:
-    """BILOU's L and U are IOBES's E and S. With no type and no B beside them, they could be anything."""
+    """Whether the labels are those of a scheme for spans.
+
+    BILOU's L and U are IOBES's E and S. With no type and no B beside them, they could be anything.
+    """
     form = "[BIESLU](-.+)?" if "B" in labels else "[BIES](-.+)?|[LU]-.+"
     return all(label == OUTSIDE or re.fullmatch(form, label) for label in labels)
 
 
 def span_codes(labels: Sequence[str]) -> Integers:
-    """For each label, its prefix and a hash of its type. They cover labels that training never saw."""
+    """Encode each label as its prefix and a hash of its type, which also works for labels that training never saw."""
     codes = [(ord(label[0]), derive_seed(label.partition("-")[2])) for label in labels]
     return np.array(codes, dtype=np.int64).reshape(-1, 2)
 
 
 def find_spans(codes: Integers, is_first: NDArray[np.bool_]) -> set[Span]:
-    """The first token, last token and type of each span. `is_first` marks where sentences begin."""
+    """Find the first token, last token and type of each span. `is_first` marks where sentences begin."""
     prefixes, types = codes.T
 
     def among(letters: str) -> NDArray[np.bool_]:

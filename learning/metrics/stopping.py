@@ -2,20 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from statistics import fmean, median
 
-from shardfit.configs.metric_names import SKILL, is_lower_better, split_metric
+from shardfit.configs.metric_names import is_lower_better, split_metric
 from shardfit.configs.schema import Config
 from shardfit.configs.training import LAST_EPOCH, TrainingConfig
 from shardfit.core.errors import InputError, listed
+from shardfit.learning.metrics.evaluation import metrics_with_skill
 from shardfit.learning.metrics.optimism import HalfScores
 from shardfit.learning.metrics.tallies import Metrics, Tally, Tuning
+
+# An epoch that lost a worker says little about the next, so its length is the median of so many.
+_TIMED_EPOCHS = 5
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Epochs count from 1; before the first, both numbers are 0."""
+    """Where the stopping rule stands. Epochs count from 1; before the first, both numbers are 0."""
 
     epochs: int
     best_epoch: int
@@ -34,7 +37,7 @@ def check_monitor(config: Config, metric_names: Mapping[str, Sequence[str]]) -> 
 
 
 def epoch_score(tallies: Mapping[str, Tally], config: Config) -> float | None:
-    """The mean, by task weight, of the tasks' scores or of the monitored metric. Higher is better."""
+    """Average the tasks' scores, or the monitored metric, by task weight. Higher is better."""
     score = _score(tallies, config)
     is_users_choice = config.training.monitor not in (None, LAST_EPOCH, config.model_kind.default_metric)
     if score is None and is_users_choice:
@@ -46,17 +49,19 @@ def epoch_score(tallies: Mapping[str, Tally], config: Config) -> float | None:
 
 
 def best_tunings(tallies: Mapping[str, Tally]) -> dict[str, Tuning]:
+    """Choose the thresholds or shifts of each task that has any."""
     return {task: tuning for task, tally in tallies.items() if (tuning := tally.best_tuning())}
 
 
 def tuned(tallies: Mapping[str, Tally], tunings: Mapping[str, Tuning]) -> dict[str, Tally]:
+    """Apply each task's tuning to its tally."""
     return {task: tally.under(tunings.get(task, ())) for task, tally in tallies.items()}
 
 
 def half_scores(
     halves: Sequence[Mapping[str, Tally]], tunings: Mapping[str, Tuning], config: Config
 ) -> tuple[HalfScores, ...]:
-    """Of the halves that have rows. `tunings` are those of all rows."""
+    """Score each half of the dev rows that has any. `tunings` were chosen on all rows."""
     own = [best_tunings(half) for half in halves]
     return tuple(
         HalfScores(
@@ -70,12 +75,11 @@ def half_scores(
 
 
 def _with_skill(tallies: Mapping[str, Tally]) -> dict[str, Metrics]:
-    return {
-        task: tally.metrics() | ({SKILL: tally.score()} if tally.has_score else {}) for task, tally in tallies.items()
-    }
+    return {task: metrics_with_skill(tally) for task, tally in tallies.items()}
 
 
 def _score(tallies: Mapping[str, Tally], config: Config) -> float | None:
+    """Compute `epoch_score`, or None if the last epoch is kept or no task has the monitored metric."""
     if config.training.monitor == LAST_EPOCH:
         return None
     if config.training.monitor is None:
@@ -95,15 +99,19 @@ def judge(scores: Sequence[float | None], training: TrainingConfig, seconds: Seq
     """
     best_epoch = 0
     best_score = None
-    limit = training.max_minutes
-    spent = list(accumulate(seconds))
     for epoch, score in enumerate(scores, start=1):
         if score is None or best_score is None or score > best_score:
             best_epoch = epoch
             best_score = score
         if epoch >= training.max_epochs or epoch - best_epoch >= training.patience:
             return Verdict(epoch, best_epoch, finished=True)
-        # An epoch that lost a worker says little about the next, hence the median.
-        if seconds and limit and spent[epoch - 1] + median(seconds[max(epoch - 5, 0) : epoch]) > 60 * limit:
+        if _is_out_of_time(seconds[:epoch], training.max_minutes):
             return Verdict(epoch, best_epoch, finished=True, is_out_of_time=True)
     return Verdict(len(scores), best_epoch, finished=False)
+
+
+def _is_out_of_time(seconds: Sequence[float], max_minutes: float | None) -> bool:
+    """Whether another epoch, after those that took these `seconds`, would pass the time limit."""
+    if not seconds or not max_minutes:
+        return False
+    return sum(seconds) + median(seconds[-_TIMED_EPOCHS:]) > 60 * max_minutes

@@ -19,12 +19,16 @@ Metrics = dict[str, float]
 Tuning = tuple[float, ...]
 """What a target chooses on the dev rows besides its weights, such as thresholds. It is empty if there is nothing."""
 
+# A difference of sums that is below this share of them is rounding.
+RELATIVE_ROUNDING = 1e-12
+
 
 def headline_of(metrics: Metrics) -> str | None:
-    """The one metric to show where there is room for no more."""
-    return next(
-        (name for name in ("span_f1", "micro_f1", "accuracy", "rmse", *sorted(metrics)) if name in metrics), None
-    )
+    """Name the one metric to show where there is room for no more."""
+    for name in ("span_f1", "micro_f1", "accuracy", "rmse"):
+        if name in metrics:
+            return name
+    return min(metrics, default=None)
 
 
 @dataclass(frozen=True)
@@ -59,18 +63,22 @@ class Agreement:
 
     @classmethod
     def of(cls, predictions: Floats, targets: Floats, weights: Floats) -> Self:
-        pairs = [(predictions,) * 2, (targets,) * 2, (predictions, targets)]
-        products = (float((a * b * weights).sum()) for a, b in pairs)
-        return cls((predictions * weights).sum(axis=0), (targets * weights).sum(axis=0), *products)
+        return cls(
+            predictions=(predictions * weights).sum(axis=0),
+            targets=(targets * weights).sum(axis=0),
+            squared_predictions=float((predictions * predictions * weights).sum()),
+            squared_targets=float((targets * targets * weights).sum()),
+            products=float((predictions * targets * weights).sum()),
+        )
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(own + others for own, others in zip(astuple(self), astuple(other), strict=True)))
 
     def evidence(self, mass: Mass) -> float:
-        """The correlation in standard errors. For predictions that know nothing, it seldom passes 3."""
+        """Compute the correlation in standard errors. For predictions that know nothing, it seldom passes 3."""
         spread_of_predictions = self.squared_predictions - np.dot(self.predictions, self.predictions) / mass.total
         spread_of_targets = self.squared_targets - np.dot(self.targets, self.targets) / mass.total
-        if spread_of_predictions <= 1e-12 * self.squared_predictions or spread_of_targets <= 0:
+        if spread_of_predictions <= RELATIVE_ROUNDING * self.squared_predictions or spread_of_targets <= 0:
             return 0.0
         covariance = self.products - np.dot(self.predictions, self.targets) / mass.total
         correlation = covariance / math.sqrt(spread_of_predictions) / math.sqrt(spread_of_targets)
@@ -93,7 +101,7 @@ class Errors(Record):
 
 @dataclass(frozen=True)
 class Tally:
-    """Every field adds up."""
+    """The sums from which a task's metrics follow. Adding two tallies adds each of their fields."""
 
     rows: int
 
@@ -101,53 +109,60 @@ class Tally:
         return type(self)(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
 
     def metrics(self) -> Metrics:
+        """Compute the metrics, by name."""
         raise NotImplementedError
 
     @property
     def effective_rows(self) -> float:
+        """How many rows of equal weight would say as much as these."""
         return self.rows
 
     @property
     def has_score(self) -> bool:
+        """Whether `score` is defined."""
         return True
 
     def score(self) -> float:
-        """The skill: 1 is perfect, and 0 is no better than the best constant prediction."""
+        """Compute the skill: 1 is perfect, and 0 is no better than the best constant prediction."""
         raise NotImplementedError
 
     def error(self) -> tuple[float, float]:
-        """The sum of the errors by which two models are compared, and the weight of the rows."""
+        """Return the sum of the errors by which two models are compared, and the weight of the rows."""
         raise NotImplementedError
 
     def evidence(self) -> float:
-        """How surely the predictions follow the targets, in standard errors."""
+        """Measure how surely the predictions follow the targets, in standard errors."""
         return 0.0
 
     def mistakes(self) -> Errors:
+        """Collect what a report shows of where the model goes wrong."""
         return Errors()
 
     def never_predicted(self) -> tuple[int, ...]:
-        """The positions of the labels that some rows have, and none was given."""
+        """List the positions of the labels that some rows have, and none was given."""
         return ()
 
     def shortfall(self) -> str | None:
-        """How the predictions miss the task's goal, if they do, in words that can follow others."""
+        """Say how the predictions miss the task's goal, if they do, in a clause."""
         return None
 
     def best_tuning(self) -> Tuning:
-        """For these very rows."""
+        """Choose the thresholds or shifts that are best for these rows."""
         return ()
 
     def under(self, tuning: Tuning) -> Self:
-        """The tally of the same rows, had the target been tuned so."""
+        """Return the tally that the same rows would have under this tuning."""
         return self
 
 
 def skill(error: float, error_of_constant: float, weight: float) -> float:
+    """Compute the share of the best constant prediction's error that a model removes."""
+    if error_of_constant > RELATIVE_ROUNDING * error:
+        return 1 - error / error_of_constant
     # Where a constant is perfect there is no ratio, but epochs must still rank by their error.
-    return 1 - error / (error_of_constant if error_of_constant > 1e-12 * error else weight)
+    return 1 - error / weight
 
 
 def ratios(parts: Floats, wholes: Floats) -> Floats:
-    """0 where the whole is."""
+    """Divide `parts` by `wholes`. Where a whole is 0, so are its part and the result."""
     return parts / np.where(wholes > 0, wholes, 1)

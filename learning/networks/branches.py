@@ -34,7 +34,7 @@ _TABLE_ROWS_PER_PASS = 256
 FEW_TABLE_ROWS = 32
 _SEQUENCES_PER_PASS = 64
 # The share of steps in which a text task that has a bag of n-grams does without the encoder.
-_ENCODER_RESTS = 0.75
+_ENCODER_SKIP_SHARE = 0.75
 
 
 def _dropout(share: float) -> nn.Module:
@@ -42,6 +42,7 @@ def _dropout(share: float) -> nn.Module:
 
 
 def hidden_layers(widths: list[int], config: ModelConfig) -> nn.Sequential:
+    """Build an MLP from the first of the `widths` through the others."""
     layers = nn.Sequential()
     for inputs, outputs in pairwise(widths):
         units = outputs * _PIECES.get(config.activation, 1)
@@ -56,9 +57,11 @@ class Shared(nn.Module):
     def __init__(self, tasks: Mapping[str, TaskSchema], config: ModelConfig) -> None:
         super().__init__()
         features = {name: task.features for name, task in tasks.items()}
-        words = {name: each for name, each in features.items() if isinstance(each, WordFeatures)}
         subwords = [each for each in features.values() if isinstance(each, SubwordFeatures)]
-        subwords += filter(None, (each.subwords for each in features.values() if isinstance(each, TextTableFeatures)))
+        for each in features.values():
+            if isinstance(each, TextTableFeatures) and each.subwords:
+                subwords.append(each.subwords)
+        words = {name: each for name, each in features.items() if isinstance(each, WordFeatures)}
         bagged = {name: each for name, each in words.items() if "ngrams" in each.vocabularies}
         has_trunk = not config.factory and any(isinstance(each, Features) and each.names for each in features.values())
         self.trunk = hidden_layers(list(config.hidden) if has_trunk else [], config)
@@ -69,7 +72,7 @@ class Shared(nn.Module):
 
 
 class Branch(nn.Module):
-    """`width` is the size of what it hands to the task's head."""
+    """A task's layers before its head. `width` is the size of what they hand to the head."""
 
     width: int
 
@@ -78,7 +81,7 @@ class Branch(nn.Module):
         self._task = name
 
     def passes(self, examples: Examples, device: torch.device) -> tuple[list[Examples], Tensor]:
-        """The examples cut up for inference, and for each output of theirs, its place among the passes' outputs."""
+        """Cut the examples into batches for inference, and return those with the index that restores the order."""
         lengths = row_lengths(examples)
         assert lengths is not None
         order = lengths.argsort(stable=True)
@@ -86,15 +89,20 @@ class Branch(nn.Module):
 
 
 class TableBranch(Branch):
-    """A table's columns are its own, and so is the first hidden layer. The later ones are the shared trunk."""
+    """The branch of a table task: its own inputs and first hidden layer, and then the shared trunk."""
 
     def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig) -> None:
         super().__init__(name, task, shared, config)
         assert isinstance(task.features, Features)
-        columns = task.features, config.embedding_size
-        self.inputs = MemberInput(*columns, config.members) if config.members else TableInput(*columns)
+        self.inputs: MemberInput | TableInput
+        if config.members:
+            self.inputs = MemberInput(task.features, config.embedding_size, config.members)
+        else:
+            self.inputs = TableInput(task.features, config.embedding_size)
         self.dropout = _dropout(config.input_dropout)
-        widths = [self.inputs.width, *(() if config.factory else config.hidden)]
+        widths = [self.inputs.width]
+        if not config.factory:
+            widths += config.hidden
         self.entry = hidden_layers(widths[:2], config)
         self.width = widths[-1]
 
@@ -103,7 +111,10 @@ class TableBranch(Branch):
         return hidden
 
     def passes(self, examples: Examples, device: torch.device) -> tuple[list[Examples], Tensor]:
-        """Matrix kernels round by shape. With one shape, a row's outputs do not depend on the rows around it."""
+        """Cut the rows into batches of one size, padded with zeros.
+
+        Matrix kernels round by shape. With one shape, a row's outputs do not depend on the rows around it.
+        """
         rows = row_count(examples)
         names = ("numbers", "ranks", "categories")
         # A second shape spares a request for one row most of its time. It rounds alike on the CPUs tried.
@@ -130,12 +141,10 @@ class TextBranch(Branch):
         parts = [shared.bag(self._task, examples)] if shared.bag else []
         if shared.encoder is not None:
             # Left to itself, the RNN learns the training texts by heart before the bag has learnt much.
-            rests = bool(parts) and self.training and torch.rand(()) < _ENCODER_RESTS
-            parts.append(
-                parts[0].new_zeros(len(parts[0]), shared.encoder.width)
-                if rests
-                else shared.encoder.summary(self._task, examples)
-            )
+            if parts and self.training and torch.rand(()) < _ENCODER_SKIP_SHARE:
+                parts.append(parts[0].new_zeros(len(parts[0]), shared.encoder.width))
+            else:
+                parts.append(shared.encoder.summary(self._task, examples))
         hidden: Tensor = self.dropout(torch.cat(parts, dim=1))
         return hidden
 
@@ -165,7 +174,9 @@ class DualBranch(TagBranch):
     def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig) -> None:
         super().__init__(name, task, shared, config)
         self.root = nn.Parameter(torch.zeros(1, self.width))
-        widths = [2 * self.width, *([config.head_hidden] if config.head_hidden and not config.factory else [])]
+        widths = [2 * self.width]
+        if config.head_hidden and not config.factory:
+            widths.append(config.head_hidden)
         self.pair = hidden_layers(widths, config)
         self.width = widths[-1]
 
@@ -177,7 +188,7 @@ class DualBranch(TagBranch):
         return self.beside_heads(states, places)
 
     def beside_heads(self, states: Tensor, places: Tensor) -> Tensor:
-        """The root's place is the one after the last state."""
+        """Join each state to its head's, which is at `places`. The root's place is the one after the last state."""
         of_heads = torch.cat([states, self.root]).index_select(0, moved(places, states.device))
         hidden: Tensor = self.pair(torch.cat([states, of_heads], dim=1))
         return hidden

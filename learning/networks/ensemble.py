@@ -27,7 +27,10 @@ _TEXT_RATE_SCALE = 1 / 3
 
 
 class Ensemble(Network):
-    """The average is a buffer, so it travels in the flat vector and takes the replicas' plain mean."""
+    """A network of several members, with a moving average of its weights.
+
+    The average is a buffer, so it travels in the flat vector and takes the replicas' plain mean.
+    """
 
     average: Tensor
 
@@ -36,6 +39,7 @@ class Ensemble(Network):
         self.register_buffer("average", torch.cat([each.detach().flatten() for each in trainable(self)]))
 
     def loss(self, task: str, outputs: Tensor, examples: Examples, custom: Loss | None = None) -> Tensor:
+        """Average the loss over the members, each of which is fitted to the targets by itself."""
         if outputs.ndim == 3:
             members = len(outputs)
             examples = {name: torch.cat([each] * members) for name, each in examples.items() if "." not in name}
@@ -46,11 +50,12 @@ class Ensemble(Network):
 
     @torch.no_grad()
     def after_step(self, step: int) -> None:
-        """The first step replaces the average, so a warm start need not set it."""
+        """Move the average toward the weights. The first step replaces it, so a warm start need not set it."""
         for parameter, average in self._averages():
             average.lerp_(parameter, _AVERAGED_PART / (step + _AVERAGED_PART))
 
     def infer(self, task: str, examples: Examples) -> Tensor:
+        """Infer with the averaged weights, and then put the trained ones back."""
         own = [each.data for each in trainable(self)]
         self._take_average()
         try:
@@ -66,18 +71,25 @@ class Ensemble(Network):
 
     def rate_scales(self) -> dict[Tensor, float]:
         scales = super().rate_scales()
-        for inputs in (each for each in self.modules() if isinstance(each, MemberInput)):
+        for inputs in self.modules():
+            if not isinstance(inputs, MemberInput):
+                continue
             scales[inputs.scales] = _SCALE_RATE_SCALE
-            for part, scale in ((inputs.numbers, _NUMBER_RATE_SCALE), (inputs.embeddings, _CATEGORY_RATE_SCALE)):
-                scales |= dict.fromkeys(part.parameters(), scale) if part else {}
-        for texts in filter(None, (self.layers_of(task).texts for task in self.tasks)):
-            scales |= {each: scales.get(each, 1.0) * _TEXT_RATE_SCALE for each in texts.parameters()}
+            if inputs.numbers is not None:
+                scales |= dict.fromkeys(inputs.numbers.parameters(), _NUMBER_RATE_SCALE)
+            if inputs.embeddings is not None:
+                scales |= dict.fromkeys(inputs.embeddings.parameters(), _CATEGORY_RATE_SCALE)
+        for task in self.tasks:
+            texts = self.layers_of(task).texts
+            if texts is not None:
+                scales |= {each: scales.get(each, 1.0) * _TEXT_RATE_SCALE for each in texts.parameters()}
         return scales
 
     def hidden_matrices(self) -> dict[Tensor, int]:
         return {each.weight: each.members for each in self.shared.trunk if isinstance(each, MemberLinear)}
 
     def _averages(self) -> list[tuple[Tensor, Tensor]]:
+        """Pair each parameter with its part of the average."""
         parameters = trainable(self)
         return list(zip(parameters, views_of(self.average, parameters), strict=True))
 

@@ -1,4 +1,7 @@
-"""What a factory's modules answer to made-up rows. Weights of the right shapes also fit another activation."""
+"""The outputs of a factory's modules on fixed inputs, by which a change to their code is noticed.
+
+Loading the weights would not notice, since weights of the right shapes also fit another activation.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,26 +19,34 @@ _TOLERANCE = 1e-3
 
 
 def head_marks(network: Network) -> Marks:
-    """By task. A module that draws random numbers in evaluation, or refuses the rows, has none."""
-    found = {task: [_mark(network.layers_of(task), seed) for seed in (0, 1)] for task in network.tasks}
-    return {task: first for task, (first, second) in found.items() if first and first == second}
+    """Record each task's outputs. A head that draws random numbers in evaluation, or refuses the rows, has none."""
+    marks = {}
+    for task in network.tasks:
+        layers = network.layers_of(task)
+        outputs = _probe(layers, seed=0)
+        if outputs and outputs == _probe(layers, seed=1):
+            marks[task] = outputs
+    return marks
 
 
 def has_marks(network: Network, marks: Mapping[str, Sequence[float]]) -> bool:
+    """Whether the network's heads still give the recorded outputs."""
     for task, wanted in marks.items():
-        found = _mark(network.layers_of(task), 0)
-        reach = _TOLERANCE * max(1, *map(abs, wanted))
-        if len(found) != len(wanted) or any(abs(a - b) > reach for a, b in zip(found, wanted, strict=True)):
+        found = _probe(network.layers_of(task), seed=0)
+        tolerance = _TOLERANCE * max(1, *map(abs, wanted))
+        if len(found) != len(wanted) or any(abs(a - b) > tolerance for a, b in zip(found, wanted, strict=True)):
             return False
     return True
 
 
-def _mark(layers: TaskLayers, seed: int) -> tuple[float, ...]:
+def _probe(layers: TaskLayers, seed: int) -> tuple[float, ...]:
+    """Run a head on fixed rows of several scales. It gives nothing if the head fails or is not finite."""
     angles = torch.arange(len(_SCALES) * layers.branch.width, dtype=torch.float64).view(len(_SCALES), -1)
     rows = (angles.square().sin() * torch.tensor(_SCALES)[:, None]).float()
     # The user's module may raise anything on rows that no data would give.
     with torch.no_grad(), torch.random.fork_rng(devices=[]), suppress(Exception):
         torch.default_generator.manual_seed(seed)
-        if (outputs := layers.head.eval()(rows)[:, :_MOST_OUTPUTS]).isfinite().all():
+        outputs = layers.head.eval()(rows)[:, :_MOST_OUTPUTS]
+        if outputs.isfinite().all():
             return tuple(outputs.flatten().tolist())
     return ()

@@ -22,6 +22,8 @@ class OwnOptimizers:
 
 
 class Learner(nn.Module):
+    """The interface through which training steps and scores a network."""
+
     # Whether the replicas on one worker may share their parameters' memory while they step together.
     shares_parameters = True
 
@@ -29,42 +31,43 @@ class Learner(nn.Module):
         raise NotImplementedError
 
     def loss(self, task: str, outputs: Tensor, examples: Examples, custom: Loss | None = None) -> Tensor:
-        """The mean loss over a batch's targets."""
+        """Compute the mean loss over a batch's targets."""
         raise NotImplementedError
 
     def infer(self, task: str, examples: Examples) -> Tensor:
-        """Outputs on the CPU, without dropout."""
+        """Compute the outputs without dropout, and return them on the CPU."""
         raise NotImplementedError
 
     def tally(self, task: str, outputs: Tensor, examples: Examples) -> Tally:
+        """Tally the outputs against the examples' targets."""
         raise NotImplementedError
 
     def parameters_by_name(self) -> dict[str, nn.Parameter]:
-        """The parameters under the names that users know them by."""
+        """Return the parameters under the names that users know them by."""
         raise NotImplementedError
 
     def rate_scales(self) -> dict[Tensor, float]:
-        """The share of the learning rate, for parameters that do not take it as it is."""
+        """Return a factor on the learning rate, for the parameters that have one."""
         return {}
 
     def hidden_matrices(self) -> dict[Tensor, int]:
-        """The weights that Muon steps, each with the number of members whose matrices it holds."""
+        """Return the weights that Muon steps, each with the number of members whose matrices it holds."""
         return {}
 
     def own_optimizers(self, steps: int) -> OwnOptimizers | None:
-        """In place of those of the config, for a run of that many steps."""
+        """Build the network's own optimizers for a run of that many steps, or return None to use the config's."""
         return None
 
     def own_rate(self, step: int, steps: int) -> float | None:
-        """A factor on the learning rate, in place of the config's schedule."""
+        """Return a factor on the learning rate at this step, or None to use the config's schedule."""
         return None
 
     def after_step(self, step: int) -> None:
-        """Called after each update of the weights. `step` counts a replica's steps in the run, from 0."""
+        """React to an update of the weights. `step` counts a replica's steps in the run, from 0."""
 
     def changed_state(self) -> dict[str, Tensor]:
-        """What training has changed outside the flat vector."""
+        """Return the state that training has changed outside the flat vector."""
         return {}
 
     def load_changed_state(self, state: Mapping[str, Tensor]) -> None:
-        """Take what `changed_state` gave."""
+        """Restore what `changed_state` returned."""

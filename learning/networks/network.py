@@ -44,28 +44,42 @@ class TaskLayers(nn.Module):
         return outputs
 
     def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
-        """The rows of the head's last linear layer belong to the labels."""
+        """Name the rows of the head's last linear layer by their labels, if it has one row for each."""
         linear = [(name, each) for name, each in self.head.named_modules(prefix="head") if isinstance(each, nn.Linear)]
-        if not linear or linear[-1][1].out_features != len(self._labels):
+        if not linear:
             return {}
-        return {f"{linear[-1][0]}.{tensor}": (self._labels,) for tensor in ("weight", "bias")}
+        name, last = linear[-1]
+        if last.out_features != len(self._labels):
+            return {}
+        return {f"{name}.weight": (self._labels,), f"{name}.bias": (self._labels,)}
 
 
 class Network(Learner):
+    """The built-in network, for one task or several."""
+
     def __init__(self, tasks: Mapping[str, TaskSchema], config: ModelConfig, factory: Factory | None = None) -> None:
         super().__init__()
         self.tasks = dict(tasks)
         self.config = config
         self.shared = Shared(tasks, config)
-        head = factory or (partial(MemberHead, members=config.members) if config.members else nn.Linear)
+        head: Factory
+        if factory is not None:
+            head = factory
+        elif config.members:
+            head = partial(MemberHead, members=config.members)
+        else:
+            head = nn.Linear
         self._layers = {name: TaskLayers(name, task, self.shared, config, head) for name, task in tasks.items()}
         # A list, since a task's name may hold characters that a module's may not.
         self.own = nn.ModuleList(self._layers.values())
 
     def forward(self, task: str, examples: Examples) -> Tensor:
         layers = self._layers[task]
-        outputs: Tensor = layers(layers.texts.other_columns(examples) if layers.texts else examples, self.shared)
-        return outputs + layers.texts(examples, self.shared) if layers.texts else outputs
+        inputs = examples if layers.texts is None else layers.texts.other_columns(examples)
+        outputs: Tensor = layers(inputs, self.shared)
+        if layers.texts is not None:
+            outputs = outputs + layers.texts(examples, self.shared)
+        return outputs
 
     def layers_of(self, task: str) -> TaskLayers:
         return self._layers[task]
@@ -74,7 +88,9 @@ class Network(Learner):
         if custom is None:
             return self._layers[task].decoder.loss(outputs, examples)
         target = target_of(examples).to(outputs.device)
-        return custom(outputs.view_as(target) if target.is_floating_point() else outputs, target)
+        if target.is_floating_point():
+            outputs = outputs.view_as(target)
+        return custom(outputs, target)
 
     @torch.no_grad()
     def infer(self, task: str, examples: Examples) -> Tensor:
@@ -88,7 +104,7 @@ class Network(Learner):
 
     @torch.no_grad()
     def infer_without_texts(self, task: str, examples: Examples) -> Tensor:
-        """Leaves out what a table's text columns add."""
+        """Infer the outputs, less what a table's text columns add to them."""
         passes, places = self._layers[task].branch.passes(examples, next(self.parameters()).device)
         return torch.cat([self._layers[task](each, self.shared) for each in passes]).cpu().index_select(0, places)
 
@@ -97,6 +113,7 @@ class Network(Learner):
 
     @torch.inference_mode()
     def predict(self, task: str, examples: Examples) -> dict[str, pa.Array]:
+        """Predict the examples, as the columns that a user gets."""
         return self._layers[task].decoder.predictions(self.infer(task, examples), examples)
 
     def parameters_by_name(self) -> dict[str, nn.Parameter]:
@@ -106,17 +123,19 @@ class Network(Learner):
     def rate_scales(self) -> dict[Tensor, float]:
         scales: dict[Tensor, float] = {}
         for layers in self._layers.values():
-            scales |= layers.texts.rate_scales() if layers.texts else {}
+            if layers.texts is not None:
+                scales |= layers.texts.rate_scales()
         if self.shared.bag:
             scales |= dict.fromkeys(self.shared.bag.parameters(), _NGRAM_RATE_SCALE)
-        if isinstance(encoder := self.shared.encoder, PretrainedEncoder):
+        encoder = self.shared.encoder
+        if isinstance(encoder, PretrainedEncoder):
             default = next(scale for widest, scale in _PRETRAINED_RATE_SCALES.items() if encoder.width <= widest)
             scales |= dict.fromkeys(encoder.parameters(), self.config.encoder.lr_scale or default)
         return scales
 
 
 def checked_factory(factory: Callable[..., object], name: str) -> Factory:
-    """The user's factory, with what it returns checked."""
+    """Wrap the user's factory, so that it raises an `InputError` unless its module maps the right shapes."""
 
     def build(inputs: int, outputs: int) -> nn.Module:
         wanted = f"It must return a torch.nn.Module that maps (rows, {inputs}) to (rows, {outputs})."

@@ -39,18 +39,27 @@ class TaskSettings(Record):
 
     @classmethod
     def of(cls, task: TaskConfig) -> "TaskSettings":
-        return cls(**{key: getattr(task, key) for key in cls.model_fields} | {"text": task.sole_text})
+        """Pick these settings out of a task's config."""
+        values = {key: getattr(task, key) for key in cls.model_fields}
+        values["text"] = task.sole_text
+        return cls(**values)
 
 
 class TaskSchema(Record):
+    """All that a model knows of a task: its settings, its fitted inputs and its fitted target."""
+
     settings: TaskSettings
     features: Annotated[AnyFeatures, Field(discriminator="kind")]
     target: SerializeAsAny[Target]
 
     def tuned(self, tuning: Tuning) -> "TaskSchema":
+        """Return a copy whose target has these thresholds or shifts."""
         return self.model_copy(update={"target": self.target.tuned(tuning)}) if tuning else self
 
     @field_validator("target", mode="before")
     @classmethod
     def _read_as_its_kind(cls, target: Any, info: ValidationInfo) -> Any:
-        return info.data["settings"].kind.load_target().model_validate(target) if "settings" in info.data else target
+        """Parse the target as the subclass that the task's type names."""
+        if "settings" not in info.data:
+            return target
+        return info.data["settings"].kind.load_target().model_validate(target)

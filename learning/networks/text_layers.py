@@ -25,7 +25,7 @@ _RATE_SCALE = 5.0
 
 
 class NoOtherColumns(Branch):
-    """For a table of texts alone."""
+    """The branch of a table that has only text columns. It gives the head a single zero for each row."""
 
     width = 1
 
@@ -58,7 +58,7 @@ class TextLayers(nn.Module):
         raise NotImplementedError
 
     def other_columns(self, examples: Examples) -> Examples:
-        """Rows that have texts stay on the host until they are used."""
+        """Move the numbers and categories to the device. A batch that has texts is still on the host."""
         return {name: moved(each, self.head.weight.device) for name, each in examples.items() if "." not in name}
 
     def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
@@ -87,13 +87,11 @@ class NgramLayers(TextLayers):
     def vectors(self, examples: Examples, shared: Shared) -> Tensor:
         counts = examples["ngram_counts"]
         cells = torch.arange(counts.numel()).repeat_interleave(counts.flatten())
-        on_host = (
-            examples["tokens.ngrams"],
-            cells % counts.shape[1],
-            counts.flatten()[cells],
-            starts_of(counts.sum(dim=1)),
-        )
-        ids, columns, sizes, starts = (moved(each, self.ngrams.device) for each in on_host)
+        device = self.ngrams.device
+        ids = moved(examples["tokens.ngrams"], device)
+        columns = moved(cells % counts.shape[1], device)
+        sizes = moved(counts.flatten()[cells], device)
+        starts = moved(starts_of(counts.sum(dim=1)), device)
         shares = functional.dropout(sizes.float().rsqrt(), _NGRAM_DROPOUT, self.training)
         sums = functional.embedding_bag(
             ids + self.firsts[columns], self.ngrams, starts, mode="sum", per_sample_weights=shares
@@ -101,18 +99,18 @@ class NgramLayers(TextLayers):
         return functional.dropout(sums.relu(), _HIDDEN_DROPOUT, self.training)
 
     def infer(self, examples: Examples, shared: Shared) -> Tensor:
-        """Matrix kernels round by shape. With one shape, a row's outputs do not depend on the rows around it."""
+        """Infer in padded batches of one shape, so that a row's rounding does not depend on the rows around it."""
         vectors = self.vectors(examples, shared)
         padded = functional.pad(vectors, (0, 0, 0, -len(vectors) % _ROWS_PER_PASS))
         return torch.cat([self.head(each) for each in padded.split(_ROWS_PER_PASS)])[: len(vectors)].cpu()
 
     def on_padded_ids(self, ids: Tensor) -> Tensor:
-        """The outputs for ids as (rows, columns, n-grams), in operators that ONNX has."""
+        """Compute the outputs for ids of the shape (rows, columns, n-grams), in operators that ONNX has."""
         is_known = (ids != UNKNOWN).float()
         shares = is_known / is_known.sum(dim=2, keepdim=True).clamp(min=1).sqrt()
-        outputs: Tensor = self.head(
-            (self.ngrams[ids + self.firsts[:, None]] * shares[..., None]).sum(dim=(1, 2)).relu()
-        )
+        embedded = self.ngrams[ids + self.firsts[:, None]]
+        sums = (embedded * shares[..., None]).sum(dim=(1, 2))
+        outputs: Tensor = self.head(sums.relu())
         return outputs
 
     def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
@@ -140,12 +138,15 @@ class EncoderLayers(TextLayers):
 
 
 def text_layers(name: str, task: TaskSchema, shared: Shared) -> TextLayers | None:
-    if not isinstance(features := task.features, TextTableFeatures):
+    """Build the layers of a table's text columns, if it has any."""
+    features = task.features
+    if not isinstance(features, TextTableFeatures):
         return None
     return EncoderLayers(name, task, shared) if features.subwords else NgramLayers(name, task, features)
 
 
 def branch_for(name: str, task: TaskSchema, shared: Shared, config: ModelConfig) -> Branch:
+    """Build the branch for the task's kind of inputs."""
     has_only_texts = isinstance(task.features, TextTableFeatures) and not task.features.names
     kind: type[Branch] = NoOtherColumns if has_only_texts else task.settings.kind.inputs.load("branch")
     return kind(name, task, shared, config)

@@ -15,6 +15,8 @@ Keys = tuple[Sequence[object], ...]
 
 @dataclass
 class Transfer:
+    """What a warm start copied: counts of values, and the layers that it filled in part or not at all."""
+
     kept: int = 0
     fresh: int = 0
     grown: list[str] = field(default_factory=list)
@@ -22,8 +24,10 @@ class Transfer:
 
     def __str__(self) -> str:
         parts = [f"kept {self.kept:,} of {self.kept + self.fresh:,} values"]
-        parts += [f"grew {', '.join(self.grown)}"] if self.grown else []
-        parts += [f"found nothing for {', '.join(self.untouched)}"] if self.untouched else []
+        if self.grown:
+            parts.append(f"grew {', '.join(self.grown)}")
+        if self.untouched:
+            parts.append(f"found nothing for {', '.join(self.untouched)}")
         return "; ".join(parts)
 
 
@@ -32,10 +36,14 @@ def transfer_weights(old: Network, new: Network, ancestors: Mapping[str, str]) -
     sources = _by_owner(old)
     report = Transfer()
     for (task, name), (tensor, keys) in _by_owner(new).items():
-        source = sources.get((None if task is None else ancestors.get(task, ""), name))
+        old_task = None if task is None else ancestors.get(task, "")
+        source = sources.get((old_task, name))
         copied = _copy(*source, tensor, keys) if source else 0
-        report.kept, report.fresh = report.kept + copied, report.fresh + tensor.numel() - copied
-        label = f"{'shared' if task is None else task}.{name.rpartition('.')[0] or name}"
+        report.kept += copied
+        report.fresh += tensor.numel() - copied
+        owner = "shared" if task is None else task
+        layer = name.rpartition(".")[0] or name
+        label = f"{owner}.{layer}"
         names = report.grown if copied else report.untouched
         if copied < tensor.numel() and label not in names:
             names.append(label)
@@ -43,7 +51,7 @@ def transfer_weights(old: Network, new: Network, ancestors: Mapping[str, str]) -
 
 
 def _copy(source: Tensor, source_keys: Keys, target: Tensor, target_keys: Keys) -> int:
-    """Returns how many values it copied."""
+    """Copy the values whose keys both tensors have, and return how many those are."""
     keyed = len(target_keys)
     if len(source_keys) != keyed or source.shape[keyed:] != target.shape[keyed:]:
         return 0
@@ -61,13 +69,15 @@ def _copy(source: Tensor, source_keys: Keys, target: Tensor, target_keys: Keys) 
 
 
 def _by_owner(network: Network) -> dict[tuple[str | None, str], tuple[Tensor, Keys]]:
-    """Each tensor under its task's name, or under None if it is shared. A task's position may differ between models."""
+    """List each tensor with its keys, under its task's name, or under None if it is shared.
+
+    A task's position may differ between models, so the names in a state dict would not do.
+    """
     found: dict[tuple[str | None, str], tuple[Tensor, Keys]] = {}
     for task, part in [(None, network.shared), *zip(network.tasks, network.own, strict=True)]:
-        keys = {
-            f"{path}.{name}".lstrip("."): of_tensor
-            for path, module in part.named_modules()
-            for name, of_tensor in getattr(module, "row_keys", dict)().items()
-        }
+        keys: dict[str, Keys] = {}
+        for path, module in part.named_modules():
+            row_keys: dict[str, Keys] = getattr(module, "row_keys", dict)()
+            keys |= {f"{path}.{name}".lstrip("."): of_tensor for name, of_tensor in row_keys.items()}
         found |= {(task, name): (tensor, keys.get(name, ())) for name, tensor in named_tensors(part).items()}
     return found

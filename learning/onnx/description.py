@@ -62,6 +62,7 @@ _OUTPUTS = {
 
 
 def describe(graph: Graph) -> dict[str, Any]:
+    """Describe a graph's inputs and output, as the JSON that goes beside its file."""
     details = _details(graph.schema.features, graph)
     output: dict[str, Any] = {"name": graph.output, "holds": _OUTPUTS[graph.output]}
     if labels := graph.schema.target.labels:
@@ -70,7 +71,8 @@ def describe(graph: Graph) -> dict[str, Any]:
         output["columns"] = columns
     if thresholds := graph.schema.target.thresholds():
         output["thresholds"] = thresholds
-    if isinstance(decoder := graph.layers.decoder, Tagger) and decoder.crf:
+    decoder = graph.layers.decoder
+    if isinstance(decoder, Tagger) and decoder.crf:
         output["crf"] = {name: scores.tolist() for name, scores in decoder.crf.named_parameters()}
     return {
         "task": graph.task,
@@ -83,7 +85,7 @@ def describe(graph: Graph) -> dict[str, Any]:
 
 @singledispatch
 def _details(features: object, graph: Graph) -> dict[str, Any]:
-    """How rows are passed, and for each input what its description refers to."""
+    """Say how rows are passed, and give for each input the values that its description refers to."""
     raise TypeError(f"{type(features).__name__} has no description.")
 
 
@@ -139,8 +141,10 @@ def _(features: SubwordFeatures, graph: Graph) -> dict[str, Any]:
 
 
 def _one_at_a_time(graph: Graph) -> dict[str, str]:
+    """Say how a graph that takes one text or sentence at a time is called."""
     if column := graph.schema.settings.text:
         return {"holds": "A call takes one text, trimmed and in NFC, from `column`.", "column": column}
     features = graph.schema.features
-    is_composed = not isinstance(features, WordFeatures) or features.has_composed_words
-    return {"holds": f"A call takes the tokens of one sentence{', in NFC' * is_composed}."}
+    if isinstance(features, WordFeatures) and not features.has_composed_words:
+        return {"holds": "A call takes the tokens of one sentence."}
+    return {"holds": "A call takes the tokens of one sentence, in NFC."}

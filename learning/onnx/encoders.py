@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from shardfit.learning.batching.examples import Examples
 from shardfit.learning.inputs.pretrained import PretrainedEncoder
-from shardfit.learning.inputs.recurrent import BothWays, NgramBag, RecurrentEncoder
+from shardfit.learning.inputs.recurrent import BidirectionalRnn, NgramBag, RecurrentEncoder
 from shardfit.learning.inputs.text_features import NO_CHARACTER
 from shardfit.learning.inputs.vocabulary import UNKNOWN
 
@@ -19,6 +19,8 @@ _OPERATORS: dict[str, tuple[list[int], dict[str, int]]] = {
 
 
 class OneBag(nn.Module):
+    """The bag of n-grams, for one text."""
+
     def __init__(self, bag: NgramBag) -> None:
         super().__init__()
         self.ngrams = bag.ngrams
@@ -34,6 +36,8 @@ class OneBag(nn.Module):
 
 
 class OneSentence(nn.Module):
+    """The recurrent encoder, for one sentence."""
+
     def __init__(self, encoder: RecurrentEncoder, features: Any) -> None:
         super().__init__()
         self.encoder = encoder
@@ -60,7 +64,7 @@ class OneSentence(nn.Module):
 
 
 class OneText(nn.Module):
-    """The windows of one text are all as long as each other, so they need no padding."""
+    """The pretrained encoder, for one text. Its windows are all as long as each other, so they need no padding."""
 
     def __init__(self, encoder: PretrainedEncoder) -> None:
         super().__init__()
@@ -77,20 +81,24 @@ class OneText(nn.Module):
         return states.flatten(0, 1).index_select(0, feeds["kept"])
 
 
-def _both_ways(rnn: BothWays, steps: Tensor, lengths: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+def _both_ways(rnn: BidirectionalRnn, steps: Tensor, lengths: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+    """Run the forward and the backward stack."""
     return [_run(rnn.ahead, "forward", steps, lengths), _run(rnn.back, "reverse", steps, lengths)]
 
 
 def _run(stack: Any, direction: str, steps: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The top layer's state at every step, and its last. PyTorch's own export would fix the number of steps."""
+    """Return the top layer's state at every step, and its last. PyTorch's own export would fix the number of steps."""
     gates, attributes = _OPERATORS[stack.mode]
     size = stack.hidden_size
-    (length, rows, _) = steps.shape
+    length, rows, _ = steps.shape
     for layer in stack.all_weights:
         inner, recurrent, *biases = (each.unflatten(0, (-1, size))[gates].flatten(0, 1)[None] for each in layer)
+        inputs = [steps, inner, recurrent, torch.cat(biases, dim=1)]
+        if lengths is not None:
+            inputs.append(lengths)
         states, last = torch.onnx.ops.symbolic_multi_out(
             f"::{stack.mode}",
-            [steps, inner, recurrent, torch.cat(biases, dim=1), *([] if lengths is None else [lengths])],
+            inputs,
             {"hidden_size": size, "direction": direction, **attributes},
             dtypes=[torch.float32] * 2,
             shapes=[(length, 1, rows, size), (1, rows, size)],

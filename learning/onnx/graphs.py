@@ -24,7 +24,10 @@ Feeds = dict[str, Tensor]
 
 
 class Graph(nn.Module):
-    """`axes` has the name of each input, and names for those of its axes that may have any length."""
+    """One task of a network, ready for export.
+
+    `axes` has the name of each input, and names for those of its axes that may have any length.
+    """
 
     axes: dict[str, dict[int, str]]
 
@@ -38,10 +41,11 @@ class Graph(nn.Module):
         self.output = self.schema.target.onnx_output
 
     def feeds(self, table: pa.Table) -> Feeds:
-        """The inputs of one call, from rows as the task's features take them."""
+        """Make the inputs of one call, from rows as the task's features take them."""
         raise NotImplementedError
 
     def outputs(self, feeds: Feeds) -> Tensor:
+        """Compute the outputs of the task's head."""
         raise NotImplementedError
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -52,7 +56,7 @@ class Graph(nn.Module):
 
 
 class TableGraph(Graph):
-    """Scaling and binning are in the graph, in float64 as in training."""
+    """The graph of a table task. It scales and bins the numbers, in float64 as in training."""
 
     def __init__(self, network: Network, task: str) -> None:
         super().__init__(network, task)
@@ -66,6 +70,7 @@ class TableGraph(Graph):
         return {name: feeds[name] for name in self.axes}
 
     def table_feeds(self, table: pa.Table) -> Feeds:
+        """Make the inputs `numbers` and `categories`, even one that has no columns."""
         return {
             "numbers": torch.tensor(number_matrix(table)),
             "categories": self._features.encode(table)["categories"].long(),
@@ -81,6 +86,7 @@ class TableGraph(Graph):
         return outputs
 
     def _scaled(self, raw: Tensor) -> Tensor:
+        """Scale the numbers and add their missing flags, as `Features.encode` does."""
         columns = self._features.numbers
         missing = raw.isnan()
         means = _doubles([column.mean for column in columns])
@@ -92,6 +98,7 @@ class TableGraph(Graph):
         return torch.cat([values.float(), missing.float()[:, flagged]], dim=1) if flagged else values.float()
 
     def _ranks(self, raw: Tensor) -> Tensor:
+        """Rank each binned number among its bins, as `NumberColumn.ranks` does."""
         binned = {position: column for position, column in enumerate(self._features.numbers) if column.edges}
         if not binned:
             return raw
@@ -109,20 +116,23 @@ class TableGraph(Graph):
 
 
 class SentenceGraph(Graph):
-    """For a text, or a sentence of tokens."""
+    """The graph of a task that reads a text, or a sentence of tokens."""
 
     def __init__(self, network: Network, task: str) -> None:
         super().__init__(network, task)
         shared = self.shared
         kind = self.schema.settings.kind.inputs
-        parts: dict[str, Any] = {"bag": OneBag(shared.bag)} if shared.bag and not kind.is_sentence else {}
+        parts: dict[str, Any] = {}
+        if shared.bag and not kind.is_sentence:
+            parts["bag"] = OneBag(shared.bag)
         if isinstance(shared.encoder, RecurrentEncoder):
             parts["encoder"] = OneSentence(shared.encoder, self.schema.features)
         elif isinstance(shared.encoder, PretrainedEncoder):
             parts["encoder"] = OneText(shared.encoder)
         self.parts = nn.ModuleDict(parts)
         self.axes = {name: axes for part in parts.values() for name, axes in part.axes.items()}
-        self.axes |= {"heads": {0: "tokens"}} if kind.has_heads else {}
+        if kind.has_heads:
+            self.axes["heads"] = {0: "tokens"}
 
     def feeds(self, table: pa.Table) -> Feeds:
         examples: Examples = self.schema.features.encode(table)
@@ -136,14 +146,11 @@ class SentenceGraph(Graph):
         if not self.schema.settings.kind.inputs.is_sentence:
             states = [each.mean(dim=0, keepdim=True) for each in states]
         hidden = torch.cat(states, dim=1)
-        if isinstance(branch := self.layers.branch, DualBranch):
+        branch = self.layers.branch
+        if isinstance(branch, DualBranch):
             hidden = branch.beside_heads(hidden, torch.where(feeds["heads"] < 0, hidden.shape[0], feeds["heads"]))
         outputs: Tensor = self.layers.head(hidden)
         return outputs
-
-
-def graph_of(network: Network, task: str) -> Graph:
-    return (TableGraph if isinstance(network.tasks[task].features, Features) else SentenceGraph)(network, task).eval()
 
 
 def _doubles(values: Any) -> Tensor:

@@ -9,7 +9,7 @@ from shardfit.learning.runtime.trees import leaves_of, mapped
 
 
 class PredictGraph(nn.Module):
-    """`batch` shows where each input goes. An input is named by its place there, as `image` or `input_0`."""
+    """A module's `predict`, ready for export. `batch` is an example, which shows where each input goes."""
 
     def __init__(self, learner: ModuleLearner, batch: Any) -> None:
         super().__init__()
@@ -18,14 +18,18 @@ class PredictGraph(nn.Module):
 
     @staticmethod
     def feeds(batch: Any) -> dict[str, Tensor]:
-        named = ((name if name[:1].isalpha() else f"input_{name or 0}", leaf) for name, leaf in leaves_of(batch))
-        return {name: leaf for name, leaf in named if isinstance(leaf, Tensor)}
+        """Name the batch's tensors by their places in it, as `image` or `input_0`."""
+        feeds = {}
+        for path, leaf in leaves_of(batch):
+            if isinstance(leaf, Tensor):
+                name = path if path[:1].isalpha() else f"input_{path or 0}"
+                feeds[name] = leaf
+        return feeds
 
     def outputs(self, batch: Any) -> dict[str, Tensor]:
         return {name: each for name, each in self.learner.predict(batch).items() if isinstance(each, Tensor)}
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = iter(inputs)
-        return tuple(
-            self.outputs(mapped(self._batch, lambda leaf: next(given) if isinstance(leaf, Tensor) else leaf)).values()
-        )
+        batch = mapped(self._batch, lambda leaf: next(given) if isinstance(leaf, Tensor) else leaf)
+        return tuple(self.outputs(batch).values())

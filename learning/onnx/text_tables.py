@@ -1,4 +1,4 @@
-"""A table that has text columns, as a module that ONNX can hold."""
+"""A table that has text columns as a module that ONNX can hold, and the choice of each task's graph."""
 
 import pyarrow as pa
 import torch
@@ -6,14 +6,17 @@ from torch import Tensor
 
 from shardfit.learning.batching.examples import pad_rows
 from shardfit.learning.inputs.pretrained import PretrainedEncoder
+from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.text_columns import TextTableFeatures
 from shardfit.learning.networks.network import Network
 from shardfit.learning.networks.text_layers import NgramLayers
 from shardfit.learning.onnx.encoders import OneText
-from shardfit.learning.onnx.graphs import Feeds, Graph, TableGraph, graph_of
+from shardfit.learning.onnx.graphs import Feeds, Graph, SentenceGraph, TableGraph
 
 
 class TextTableGraph(TableGraph):
+    """What the graphs of tables with text columns have in common."""
+
     def __init__(self, network: Network, task: str) -> None:
         super().__init__(network, task)
         assert isinstance(self.schema.features, TextTableFeatures)
@@ -21,6 +24,7 @@ class TextTableGraph(TableGraph):
         self._other_inputs = list(self.axes)
 
     def _with_others(self, of_texts: Tensor, feeds: Feeds) -> Tensor:
+        """Add the outputs of the other columns to those of the texts."""
         others = {name: feeds[name] for name in self._other_inputs}
         if others:
             return of_texts + super().outputs(others)
@@ -32,6 +36,8 @@ class TextTableGraph(TableGraph):
 
 
 class NgramTableGraph(TextTableGraph):
+    """The graph of a table whose texts are read as n-grams."""
+
     def __init__(self, network: Network, task: str) -> None:
         super().__init__(network, task)
         self.axes["texts"] = {0: "rows", 2: "ngrams"}
@@ -39,7 +45,8 @@ class NgramTableGraph(TextTableGraph):
     def feeds(self, table: pa.Table) -> Feeds:
         examples = self.features.encode_texts(table)
         counts = examples["ngram_counts"]
-        ids = pad_rows(examples["tokens.ngrams"].long(), counts.flatten())[0].T.unflatten(0, counts.shape)
+        padded, _ = pad_rows(examples["tokens.ngrams"].long(), counts.flatten())
+        ids = padded.T.unflatten(0, counts.shape)
         # The exporter would fix an axis that has fewer than two entries.
         return self._other_feeds(table) | {"texts": torch.nn.functional.pad(ids, (0, 2))}
 
@@ -49,7 +56,7 @@ class NgramTableGraph(TextTableGraph):
 
 
 class EncoderTableGraph(TextTableGraph):
-    """A call takes one row."""
+    """The graph of a table whose texts a pretrained encoder reads. A call takes one row."""
 
     def __init__(self, network: Network, task: str) -> None:
         super().__init__(network, task)
@@ -62,10 +69,18 @@ class EncoderTableGraph(TextTableGraph):
 
     def outputs(self, feeds: Feeds) -> Tensor:
         assert self.layers.texts is not None
-        return self._with_others(self.layers.texts.head(self.text(self.task, feeds).mean(dim=0, keepdim=True)), feeds)
+        mean_state = self.text(self.task, feeds).mean(dim=0, keepdim=True)
+        return self._with_others(self.layers.texts.head(mean_state), feeds)
 
 
-def any_graph_of(network: Network, task: str) -> Graph:
-    if not isinstance(features := network.tasks[task].features, TextTableFeatures):
-        return graph_of(network, task)
-    return (EncoderTableGraph if features.subwords else NgramTableGraph)(network, task).eval()
+def graph_of(network: Network, task: str) -> Graph:
+    """Build the graph for the task's kind of inputs."""
+    features = network.tasks[task].features
+    kind: type[Graph]
+    if isinstance(features, TextTableFeatures):
+        kind = EncoderTableGraph if features.subwords else NgramTableGraph
+    elif isinstance(features, Features):
+        kind = TableGraph
+    else:
+        kind = SentenceGraph
+    return kind(network, task).eval()

@@ -1,4 +1,4 @@
-"""Handing a model converted rows whose numbers are named, though they may have been converted for another model."""
+"""Scoring a model on rows that have a named column for each input, and may have been converted for another model."""
 
 import numpy as np
 import pandas as pd
@@ -18,21 +18,26 @@ from shardfit.learning.targets.row_weights import scoring_weights
 
 
 def score_rows(network: Network, task: str, rows: pa.Table) -> TaskEvaluation:
+    """Evaluate one task of a network on the rows."""
     return TaskEvaluation.of(tally_named_rows(network, task, rows))
 
 
 def tally_named_rows(network: Network, task: str, rows: pa.Table) -> Tally:
-    """A column that the rows lack counts as missing."""
+    """Tally the network's predictions for the rows. A column that they lack counts as missing."""
     schema = network.tasks[task]
     examples = encode_inputs(schema, rows) | schema.target.for_scoring(rows[TARGET]) | scoring_weights(rows)
     return network.tally(task, network.infer(task, examples), examples)
 
 
 def encode_inputs(schema: TaskSchema, rows: pa.Table) -> Examples:
-    return schema.features.encode(as_inputs(rows, schema.features) if isinstance(schema.features, Features) else rows)
+    """Encode the rows' inputs for a task."""
+    if isinstance(schema.features, Features):
+        rows = as_inputs(rows, schema.features)
+    return schema.features.encode(rows)
 
 
 def as_inputs(rows: pa.Table, features: Features) -> pa.Table:
+    """Pick the columns that `features` reads, and cast each to the type that it has there."""
     present = dict(zip(rows.column_names, rows.columns, strict=True))
     numbers = np.full((len(rows), len(features.numbers)), np.nan)
     for position, column in enumerate(features.numbers):
@@ -52,6 +57,7 @@ def _as_numbers(values: pa.ChunkedArray) -> np.ndarray:
 
 
 def _as_categories(values: pa.ChunkedArray | None, count: int, levels: tuple[str, ...]) -> pa.Array:
+    """Spell values as the `levels` do. With no values, return `count` missing ones."""
     if values is None:
         return pa.nulls(count, pa.string())
     return spelt_as(pa.array(values.to_numpy(), from_pandas=True).cast(pa.string()), pa.array(levels, pa.string()))

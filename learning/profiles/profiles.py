@@ -25,6 +25,13 @@ WORDS = "words"
 
 _QUANTILES = 50
 _MOST_LEVELS = 100
+# A column numbers the rows if this share of them is one above the row before, and it has so many values.
+_COUNTING_SHARE = 0.7
+_FEWEST_COUNTED_VALUES = 2 * _QUANTILES
+# A run of one value is reported if it is less likely than this among shuffled rows.
+_CHANCE_OF_A_RUN = 1e-6
+# For words and tags, of which a row has several. Those of one sentence hang together.
+_REPEATS_WITHIN_SENTENCES = 0.5
 
 
 class RowOrder(Record):
@@ -44,7 +51,7 @@ class RowOrder(Record):
 
     @classmethod
     def of(cls, earlier: pa.ChunkedArray, later: pa.ChunkedArray, rows: int) -> Self:
-        """`later` is a sample of so many `rows`, in their order, and `earlier` has the row before each."""
+        """Measure a column's order. `later` is a sample of its `rows`, and `earlier` has the row before each."""
         both = pa.concat_arrays([earlier.combine_chunks(), later.combine_chunks()])
         missing = np.asarray(both.is_null(nan_is_null=True)).reshape(2, -1)
         filled = ~missing.any(axis=0)
@@ -56,31 +63,44 @@ class RowOrder(Record):
             return cls(repeats=_kappa(codes[:, filled]), gaps=_kappa(missing), longest_run=run)
         values = np.asarray(both).reshape(2, -1)[:, filled]
         ranks = np.searchsorted(np.sort(values, axis=None), values)
+        trend = 1.0
+        if ranks.any():
+            trend = max(1 - np.mean((ranks[1] - ranks[0]) ** 2) / (2 * ranks.var()), 0)
+        rises_by_one = np.mean(values[1] - values[0] == 1) > _COUNTING_SHARE
         return cls(
             repeats=_kappa(ranks),
             longest_run=_longest_run(ranks[1]) * rows // len(later),
             gaps=_kappa(missing),
-            trend=max(1 - np.mean((ranks[1] - ranks[0]) ** 2) / (2 * ranks.var()), 0) if ranks.any() else 1.0,
-            counts_rows=bool(np.mean(values[1] - values[0] == 1) > 0.7 and len(np.unique(ranks)) > _QUANTILES * 2),
+            trend=trend,
+            counts_rows=bool(rises_by_one and len(np.unique(ranks)) > _FEWEST_COUNTED_VALUES),
         )
 
 
 def _longest_run(values: NDArray[np.generic]) -> int:
-    """It is 0 unless it is too long to be chance."""
+    """Return the length of the longest run of one value, or 0 if chance could explain it."""
     starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))
     longest = np.diff(starts).argmax()
     length = int(np.diff(starts)[longest])
     share = np.mean(values == values[starts[longest]])
-    return length if len(values) * share**length < 1e-6 else 0
+    return length if len(values) * share**length < _CHANCE_OF_A_RUN else 0
 
 
 def _kappa(pairs: NDArray[np.generic]) -> float:
-    shares = np.unique(pairs, return_counts=True)[1] / max(pairs.size, 1)
-    return max(1 - float(np.mean(pairs[0] != pairs[1]) / (1 - shares @ shares)), 0) if len(shares) > 1 else 0.0
+    """Compute Cohen's kappa between the two rows of `pairs`, with 0 for no more agreement than by chance."""
+    _, counts = np.unique(pairs, return_counts=True)
+    if len(counts) < 2:
+        return 0.0
+    shares = counts / pairs.size
+    disagreement = np.mean(pairs[0] != pairs[1])
+    disagreement_by_chance = 1 - shares @ shares
+    return max(1 - float(disagreement / disagreement_by_chance), 0)
 
 
 class Distribution(Record):
-    """Of one column. Numbers have `quantiles` and `extremes`, and categories the `shares` of their commonest values."""
+    """How one column's values are distributed.
+
+    Numbers have `quantiles` and `extremes`, and categories have the `shares` of their commonest values.
+    """
 
     missing: float
     quantiles: tuple[float, ...] = ()
@@ -97,7 +117,8 @@ class Distribution(Record):
             shares = {level: levels.counts[level] / len(column) for level in levels.commonest(_MOST_LEVELS)}
             return cls(missing=missing, shares=shares, order=order)
         values = column.to_numpy()
-        if not len(present := np.sort(values[~np.isnan(values)])):
+        present = np.sort(values[~np.isnan(values)])
+        if not len(present):
             return cls(missing=1, order=order)
         middles = ((np.arange(_QUANTILES) + 0.5) / _QUANTILES * len(present)).astype(int)
         quantiles = present[middles].tolist()
@@ -109,7 +130,7 @@ class Distribution(Record):
         return self.quantiles[len(self.quantiles) // 2]
 
     def shift_from(self, other: Self) -> float:
-        """The least share of rows that would have to change to turn one into the other.
+        """Compute the least share of rows that would have to change to turn one into the other.
 
         It is the Kolmogorov-Smirnov distance for numbers, and the total variation distance for categories.
         """
@@ -119,15 +140,15 @@ class Distribution(Record):
             # What is left over belongs to the values that were too rare to be listed.
             return (math.fsum(map(abs, moves)) + abs(math.fsum(moves))) / 2
         points = np.array([-np.inf, *self.quantiles, *other.quantiles])
-        own, others = (
-            each.missing + (1 - each.missing) * np.searchsorted(each.quantiles, points, "right") / _QUANTILES
-            for each in (self, other)
-        )
-        return float(np.abs(own - others).max())
+        return float(np.abs(self._share_up_to(points) - other._share_up_to(points)).max())
+
+    def _share_up_to(self, points: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Compute the share of rows at or below each point. Missing values count as the lowest."""
+        return self.missing + (1 - self.missing) * np.searchsorted(self.quantiles, points, "right") / _QUANTILES
 
 
 class Profile(Record):
-    """`unlabelled` counts the rows that were dropped for want of a target."""
+    """The distributions of a task's columns. `unlabelled` counts the rows that were dropped for want of a target."""
 
     rows: int
     target: Distribution
@@ -139,46 +160,54 @@ class Profile(Record):
         return {TARGET: self.target, **self.inputs}
 
     def in_the_order_of(self, other: "Profile") -> Self:
+        """Return a copy whose columns have the `RowOrder` that they have in `other`."""
         orders = {name: each.order for name, each in other.columns.items()}
         columns = {name: each.model_copy(update={"order": orders.get(name)}) for name, each in self.columns.items()}
         return self.model_copy(update={"target": columns.pop(TARGET), "inputs": columns})
 
 
 def described_columns(rows: pa.Table, *, is_text: bool) -> dict[str, pa.ChunkedArray]:
-    """What a profile describes of rows whose numbers are named. Of texts and sentences, that is words and lengths."""
+    """Return the columns that a profile describes. A text or a sentence becomes its length and its words."""
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
     if is_text:
-        aspects = _of_words(columns["tokens"]) if "tokens" in columns else _of_texts(columns["text"])
+        if "tokens" in columns:
+            lengths, words = _lengths_and_words(columns["tokens"])
+        else:
+            lengths, words = _split_texts(columns["text"])
         tags = {name: columns[name] for name in (TARGET, WEIGHT, "pos", "entities") if name in columns}
-        columns = dict(zip((LENGTH, WORDS), aspects, strict=True)) | tags
-    for name in [name for name, each in columns.items() if each.type == FREE_TEXT]:
-        columns |= zip(text_aspects(name), _of_texts(columns.pop(name).cast(pa.string())), strict=True)
+        columns = {LENGTH: lengths, WORDS: words} | tags
+    text_columns = [name for name, each in columns.items() if each.type == FREE_TEXT]
+    for name in text_columns:
+        texts = columns.pop(name).cast(pa.string())
+        columns.update(zip(text_aspects(name), _split_texts(texts), strict=True))
     flat = {name: _members(each) if pa.types.is_list(each.type) else each for name, each in columns.items()}
     return {name: column for name, column in flat.items() if len(column)}
 
 
 def text_aspects(column: str) -> dict[str, str]:
-    """The names under which a table's text column is profiled, each with what it stands for."""
+    """Map the names under which a table's text column is profiled to what each stands for."""
     return {f"{column} ({aspect})": aspect for aspect in (LENGTH, WORDS)}
 
 
-def _of_words(words: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+def _lengths_and_words(words: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+    """Return the length of each list of words, and all the words in lower case."""
     return pc.list_value_length(words).cast(pa.float64()), pc.utf8_lower(pc.list_flatten(words))
 
 
-def _of_texts(texts: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
-    lengths, words = _of_words(pc.utf8_split_whitespace(texts))
+def _split_texts(texts: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+    """Split texts at spaces, and return their lengths and words. An empty text has a missing length."""
+    lengths, words = _lengths_and_words(pc.utf8_split_whitespace(texts))
     return pc.if_else(pc.equal(texts, ""), np.nan, lengths), words
 
 
 def _members(lists: pa.ChunkedArray) -> pa.ChunkedArray:
-    """An empty list counts as a missing value."""
+    """Flatten a column of lists. An empty list gives one missing value."""
     is_empty = pc.equal(pc.list_value_length(lists), 0)
     return pc.list_flatten(pc.if_else(is_empty, pa.scalar([MISSING_CATEGORY], lists.type), lists))
 
 
 class Profiler:
-    """Feed it the training rows in blocks. It keeps a random sample of a bounded size, and each one's neighbour."""
+    """Builds a `Profile` from blocks of rows. It keeps a random sample of a bounded size, and each one's neighbour."""
 
     def __init__(self, rows: int, numbers: Sequence[str], seed: int, *, is_text: bool) -> None:
         self._rows = rows
@@ -198,17 +227,19 @@ class Profiler:
         return any(map(len, self._sample))
 
     def profile(self, unlabelled: int = 0) -> Profile:
-        sample, earlier = (
-            described_columns(with_named_numbers(pa.concat_tables(each), self._numbers), is_text=self._is_text)
-            for each in (self._sample, self._earlier)
-        )
-        rows = sum(map(len, self._sample))
-        # A sentence's tags hang together.
-        orders = {
-            name: RowOrder.of(earlier[name], each, self._rows)
-            if len(each) == len(earlier[name]) == rows
-            else RowOrder(repeats=0.5)
-            for name, each in sample.items()
-        }
-        inputs = {name: Distribution.of(column, orders[name]) for name, column in sample.items()}
+        """Profile the rows added so far."""
+        sample = self._columns_of(self._sample)
+        earlier = self._columns_of(self._earlier)
+        sampled_rows = sum(map(len, self._sample))
+        inputs = {}
+        for name, column in sample.items():
+            if len(column) == len(earlier[name]) == sampled_rows:
+                order = RowOrder.of(earlier[name], column, self._rows)
+            else:
+                order = RowOrder(repeats=_REPEATS_WITHIN_SENTENCES)
+            inputs[name] = Distribution.of(column, order)
         return Profile(rows=self._rows, target=inputs.pop(TARGET), inputs=inputs, unlabelled=unlabelled)
+
+    def _columns_of(self, blocks: list[pa.Table]) -> dict[str, pa.ChunkedArray]:
+        rows = with_named_numbers(pa.concat_tables(blocks), self._numbers)
+        return described_columns(rows, is_text=self._is_text)

@@ -14,13 +14,15 @@ _NO_ROWS = pa.table({})
 
 
 def rows_that_fit(table: pa.Table, most: int = _MOST_ROWS) -> int:
-    """How many rows like these a sample may have."""
+    """Work out how many rows like these a sample may have, within its limits of rows, cells and bytes."""
     columns = table.num_columns + max(number_matrix(table.slice(0, 0)).shape[1] - 1, 0)
-    return max(min(most, _MOST_CELLS // columns, _MOST_BYTES * len(table) // max(table.nbytes, 1)), 1)
+    by_cells = _MOST_CELLS // columns
+    by_bytes = _MOST_BYTES * len(table) // max(table.nbytes, 1)
+    return max(min(most, by_cells, by_bytes), 1)
 
 
 class RowSample:
-    """Every row has the same chance, and the rows keep their order. `count` is how many it was given."""
+    """A uniform sample of the rows that it is given, in their order. `count` is how many it was given."""
 
     def __init__(self, most: int = 4_000) -> None:
         self._most = most
@@ -42,10 +44,13 @@ class RowSample:
     def add(self, table: pa.Table) -> None:
         if len(table):
             self._draw()
-            self._waiting, self.count = table, self.count + len(table)
+            self._waiting = table
+            self.count += len(table)
 
     def _draw(self) -> None:
-        if (table := self._waiting) is None:
+        """Give each waiting row a random number, and keep the rows with the lowest of all numbers so far."""
+        table = self._waiting
+        if table is None:
             return
         self._most = rows_that_fit(table, self._most)
         self._waiting = None

@@ -29,6 +29,7 @@ def is_present(device: Device) -> bool:
 
 
 def choose_device(wanted: Device) -> torch.device:
+    """Resolve `compute.device`, and refuse a device that this machine lacks."""
     if wanted == "auto":
         # MPS has gradients that do not repeat, so it is used only by name.
         return torch.device("cuda" if _IS_PRESENT["cuda"]() else "cpu")
@@ -60,15 +61,14 @@ def computing(compute: ComputeConfig) -> Iterator[torch.device]:
 
 @contextmanager
 def full_float32() -> Iterator[None]:
-    """cuDNN rounds float32 to TF32 by default, and the caller may have asked the same of matrix products."""
+    """Keep float32 at full precision within the block, though cuDNN's default or the caller would allow TF32."""
     backends: Any = torch.backends
     cudnn = backends.cudnn
     onednn = backends.mkldnn
     # PyTorch 2.9 added a switch for each kind of kernel. Reading one of the older two raises if those disagree.
-    has_switches = hasattr(backends, "fp32_precision")
-    switches = (
-        [backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv, onednn.rnn] if has_switches else []
-    )
+    switches = []
+    if hasattr(backends, "fp32_precision"):
+        switches = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv, onednn.rnn]
     with ExitStack() as undo:
         for each in switches:
             undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
@@ -85,7 +85,7 @@ def full_float32() -> Iterator[None]:
 
 @contextmanager
 def cuda_kernels(*, deterministic: bool) -> Iterator[None]:
-    """cuDNN's benchmark picks kernels by the clock, so it goes with the kernels that do not repeat."""
+    """Use deterministic CUDA kernels within the block, or else let cuDNN pick the quickest by timing them."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     filling: Any = torch.utils.deterministic
     with ExitStack() as undo:
@@ -100,7 +100,7 @@ def cuda_kernels(*, deterministic: bool) -> Iterator[None]:
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy to a GPU leaves from pinned memory, so that the host need not wait for the steps that are queued."""
+    """Move a tensor to a device. A copy to a GPU leaves from pinned memory, so the host need not wait for it."""
     if device.type != "cuda" or not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
         return tensor.to(device)
     # pin_memory() would keep the strides of an expanded tensor, and then refuse to fill it.
@@ -109,7 +109,7 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def batch_on(batch: Any, device: torch.device) -> Any:
-    """A copy of a user's batch on the device. A container with a `to` of its own, such as a PackedSequence, uses it."""
+    """Move a user's batch to a device. A container with a `to` of its own, such as a PackedSequence, uses it."""
 
     def moves_itself(part: Any) -> bool:
         return callable(getattr(type(part), "to", None))
@@ -128,7 +128,7 @@ def batch_on(batch: Any, device: torch.device) -> Any:
 
 
 def failure_of(device: torch.device) -> str | None:
-    """CUDA's words for an error after which this process cannot use the GPU again, such as a failed assert."""
+    """Return CUDA's message if an error, such as a failed assert, has left this process unable to use the GPU."""
     if device.type != "cuda":
         return None
     try:
@@ -139,7 +139,7 @@ def failure_of(device: torch.device) -> str | None:
 
 
 def describe_environment(device: torch.device) -> str:
-    """All that must stay the same, beside the data and the config, for the bits to stay the same."""
+    """Describe all that must stay the same, beside the data and the config, for the bits to stay the same."""
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     if device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
         hardware += " with kernels that do not repeat"

@@ -20,28 +20,29 @@ _TRIAL_SIZES = (8, 2)
 
 
 def describe_code(config: Config) -> dict[str, Any]:
-    """The part of a run's identity that an edit changes."""
+    """Hash the user's code and the files that it reads, for a run's identity."""
     described: dict[str, Any] = {"code": source_hashes(config)}
-    functions = _named_functions(config).items()
-    read = {path for key, name in functions for path in files_read(name, key, config.model.import_path)}
+    read: set[Path] = set()
+    for key, name in _named_functions(config).items():
+        read |= files_read(name, key, config.model.import_path)
     if files := hash_files(read):
         described["files"] = files
     return described
 
 
 def source_hashes(config: Config) -> dict[str, str]:
-    """For each setting that names a function, a hash of its source."""
+    """Hash the source of each function that a setting names."""
     return {key: source_hash(name, key, config.model.import_path) for key, name in _named_functions(config).items()}
 
 
 def source_hash(name: str, key: str, folder: str | None) -> str:
-    """The function's name, with a hash of its file and of the helpers that this imports."""
+    """Return the function's name, with a hash of its file and of the helpers that this imports."""
     import_function(name, key, folder)
     return f"{name} {last_import(name).source}"
 
 
 def files_read(name: str, key: str, folder: str | None) -> set[Path]:
-    """The data files that importing the function reads, or that its source names. A factory is also called."""
+    """Find the data files that importing the function reads, or that its source names. A factory is also called."""
     function = import_function(name, key, folder)
     paths = set(last_import(name).read)
     if key == FACTORY:
@@ -52,6 +53,7 @@ def files_read(name: str, key: str, folder: str | None) -> set[Path]:
 
 
 def edited_in_mid_run(name: str, key: str) -> InputError:
+    """Make the error for a worker whose copy of the user's code differs from the run's."""
     return InputError(
         f"{key} is {name!r}, whose code on {socket.gethostname()} has changed since the run began. Put it back, and "
         "the same command goes on; or leave it, and that starts a new run."
@@ -59,6 +61,7 @@ def edited_in_mid_run(name: str, key: str) -> InputError:
 
 
 def _named_functions(config: Config) -> dict[str, str]:
+    """Map each setting that names a function of the user's to that name."""
     losses = {f"tasks.{name}.loss": task.loss for name, task in config.tasks.items()}
     modules = {f"tasks.{name}.module": task.module for name, task in config.tasks.items()}
     return {key: name for key, name in ({FACTORY: config.model.factory} | losses | modules).items() if name}

@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-_PYTHONS = {
+# The functions of `random` that draw from its hidden global generator.
+_RANDOM_FUNCTIONS = {
     name: each for name, each in vars(random).items() if isinstance(getattr(each, "__self__", None), random.Random)
 }
 _spare = random.Random()
+# The threads that are within `own_generators`.
 _holders: list[int] = []
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
-    """`torch.manual_seed` is too slow to call at each step."""
+    """Seed PyTorch, NumPy and Python. It spares `torch.manual_seed`, which is too slow to call at each step."""
     torch.default_generator.manual_seed(seed)
     if device and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
@@ -27,17 +29,20 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
 
 
 def generator_states() -> tuple[object, ...]:
-    """They change with any draw."""
+    """Return the states of the three generators, which change with any draw."""
     return torch.get_rng_state().numpy().tobytes(), pickle.dumps(np.random.get_state()), random.getstate()
 
 
 @contextmanager
 def own_generators(seed: int | None = None) -> Iterator[None]:
-    """Leave the caller's generators as they were. Meanwhile other threads, such as Dask's, draw from a spare one."""
+    """Reserve the global generators for this thread, seed them if asked, and restore them afterwards.
+
+    Meanwhile other threads, such as Dask's, draw from a spare one in place of Python's.
+    """
     with ExitStack() as undo:
         if not _holders:
-            undo.callback(vars(random).update, _PYTHONS)
-            vars(random).update({name: _by_thread(name) for name in _PYTHONS})
+            undo.callback(vars(random).update, _RANDOM_FUNCTIONS)
+            vars(random).update({name: _by_thread(name) for name in _RANDOM_FUNCTIONS})
         _holders.append(threading.get_ident())
         undo.callback(_holders.remove, threading.get_ident())
         undo.callback(torch.set_rng_state, torch.get_rng_state())
@@ -49,8 +54,11 @@ def own_generators(seed: int | None = None) -> Iterator[None]:
 
 
 def _by_thread(name: str) -> Callable[..., Any]:
+    """Wrap a function of `random`, so that threads which do not hold the generators draw from the spare one."""
+
     def draw(*arguments: Any, **options: Any) -> Any:
-        is_other = _holders and threading.get_ident() not in _holders
-        return (getattr(_spare, name) if is_other else _PYTHONS[name])(*arguments, **options)
+        if _holders and threading.get_ident() not in _holders:
+            return getattr(_spare, name)(*arguments, **options)
+        return _RANDOM_FUNCTIONS[name](*arguments, **options)
 
     return draw

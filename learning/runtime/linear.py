@@ -12,7 +12,7 @@ _LEAST_PRODUCTS = 10_000_000
 
 @cache
 def prefers_onednn() -> bool:
-    """MKL, PyTorch's default, runs at half of oneDNN's speed on an AMD processor with AVX-512."""
+    """Whether this is an AMD processor with AVX-512, where PyTorch's default MKL runs at half of oneDNN's speed."""
     # Older releases of PyTorch do not name the processor.
     name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     return (
@@ -21,6 +21,8 @@ def prefers_onednn() -> bool:
 
 
 class Linear(nn.Linear):
+    """A linear layer whose large training steps use oneDNN where that is quicker."""
+
     def forward(self, inputs: Tensor) -> Tensor:
         is_large = inputs.numel() * self.out_features >= _LEAST_PRODUCTS
         if self.training and is_large and inputs.is_cpu and prefers_onednn() and not torch.is_autocast_enabled("cpu"):

@@ -14,7 +14,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def own_files(module: ModuleType) -> dict[str, Path]:
-    """By name, the module and all that it imports, apart from other installed packages."""
+    """Find the files of a module and of all that it imports, apart from other installed packages, by name."""
     name = module.__name__
     path = Path(getattr(module, "__file__", None) or "")
     if path.suffix != ".py":
@@ -26,22 +26,23 @@ def own_files(module: ModuleType) -> dict[str, Path]:
         package = current if files[current].name == "__init__.py" else current.rpartition(".")[0]
         for imported in _imports(files[current].read_bytes(), package) - files.keys():
             top = imported.partition(".")[0]
-            found = _source_of(imported) if top != "shardfit" else None
-            if found and (top == name.partition(".")[0] or not is_installed(found)):
+            found = None if top == "shardfit" else _source_of(imported)
+            is_same_package = top == name.partition(".")[0]
+            if found and (is_same_package or not is_installed(found)):
                 files[imported] = found
                 waiting.append(imported)
     return files
 
 
 def imported_packages(sources: Iterable[Path]) -> set[str]:
-    """The top-level names that these sources import."""
+    """Find the top-level names that these sources import."""
     names = (name for source in sources if source.suffix == ".py" for name in _imports(source.read_bytes(), ""))
     return {name.partition(".")[0] for name in names}
 
 
 @lru_cache(maxsize=64)
 def parsed(source: bytes) -> ast.Module:
-    """In Python 3.11, parsing fails if a garbage collection lets another thread parse meanwhile."""
+    """Parse source with the garbage collector off. In Python 3.11, a collection may let another thread break in."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -61,31 +62,42 @@ def is_installed(path: Path) -> bool:
 
 @lru_cache(maxsize=64)
 def _installed_in(folder: Path) -> set[str]:
-    """The packages that pip has put there, as with `pip install --target`."""
+    """List the packages that pip has put into a folder, as with `pip install --target`."""
     lines = (line for record in folder.glob("*.dist-info/RECORD") for line in record.read_text().splitlines())
     return {line.partition(",")[0].partition("/")[0] for line in lines}
 
 
 def _source_of(name: str) -> Path | None:
+    """Find a module's source file without importing it."""
     top, *below = name.split(".")
     # A module that is running as a script has no spec.
     spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else find_spec(top)
     if spec is None:
         return None
-    stems = [Path(folder, *below) for folder in spec.submodule_search_locations or ()]
-    places = [place for stem in stems for place in (stem / "__init__.py", stem.with_suffix(".py"))]
-    places = places if below else [Path(spec.origin or "")]
+    places = []
+    if below:
+        for folder in spec.submodule_search_locations or ():
+            stem = Path(folder, *below)
+            places += [stem / "__init__.py", stem.with_suffix(".py")]
+    else:
+        places.append(Path(spec.origin or ""))
     return next((place for place in places if place.suffix == ".py" and place.is_file()), None)
 
 
 @lru_cache(maxsize=1024)
 def _imports(source: bytes, package: str) -> frozenset[str]:
-    """Each name that may be a module, with the packages above it."""
-    names = (name.split(".") for node in ast.walk(parsed(source)) for name in _named_by(node, package))
-    return frozenset(".".join(parts[: end + 1]) for parts in names for end in range(len(parts)) if all(parts))
+    """Find each imported name that may be a module, with the packages above it."""
+    names: set[str] = set()
+    for node in ast.walk(parsed(source)):
+        for name in _named_by(node, package):
+            parts = name.split(".")
+            if all(parts):
+                names.update(".".join(parts[: end + 1]) for end in range(len(parts)))
+    return frozenset(names)
 
 
 def _named_by(node: ast.AST, package: str) -> Iterator[str]:
+    """Yield the absolute names that an import statement in `package` imports. Any other node has none."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):

@@ -36,11 +36,13 @@ def noting_reads(paths: set[Path], known: Container[Path] = ()) -> Iterator[None
 
 
 def named_files(sources: Iterable[Path]) -> Iterator[Path]:
-    """The files in a native format that these sources name, beside themselves or from the working directory.
+    """Yield the files in a native format that these sources name, beside themselves or from the working directory.
 
     A folder's name and a file's may be written apart, and a pretrained model's folder stands for its weights.
     """
-    for source in (each for each in sources if each.suffix == ".py"):
+    for source in sources:
+        if source.suffix != ".py":
+            continue
         texts = _texts(source.read_bytes())
         names = [each for each in texts if each.endswith(_NATIVE_FORMATS)]
         for root in {source.parent, Path.cwd()}:
@@ -53,32 +55,36 @@ def named_files(sources: Iterable[Path]) -> Iterator[Path]:
 
 
 def native_files(folder: Path) -> list[Path]:
+    """List the folder's files that libraries read in native code."""
     return sorted(each for each in folder.iterdir() if each.name.endswith(_NATIVE_FORMATS) and each.is_file())
 
 
 @lru_cache(maxsize=64)
 def _texts(source: bytes) -> frozenset[str]:
+    """Collect the string literals of a source file."""
     constants = (node.value for node in ast.walk(parsed(source)) if isinstance(node, ast.Constant))
     return frozenset(each for each in constants if isinstance(each, str))
 
 
 def is_cached(path: Path, root: Path) -> bool:
-    """Whether a library or a cache keeps it. The project at `root` may itself lie in a hidden folder."""
-    own = path.parts[len(Path(os.path.commonpath([path, root])).parts) :]
-    downloads = filter(None, map(os.environ.get, _DOWNLOAD_FOLDERS))
-    folders = [*map(os.path.expanduser, downloads), *(f"{sys.prefix}/{each}" for each in ("lib", "share", "ssl"))]
+    """Whether a file belongs to a library or a cache. The project at `root` may itself lie in a hidden folder."""
+    common = Path(os.path.commonpath([path, root]))
+    own = path.parts[len(common.parts) :]
+    folders = [os.path.expanduser(os.environ[name]) for name in _DOWNLOAD_FOLDERS if os.environ.get(name)]  # noqa: PTH111
+    folders += [f"{sys.prefix}/{each}" for each in ("lib", "share", "ssl")]
     # The hub's folder for a model may be anywhere.
     is_hidden = any(part.startswith((".", "models--")) or part.endswith(".egg-info") for part in own)
     return is_hidden or any(map(path.is_relative_to, folders))
 
 
 def hash_files(paths: Iterable[Path]) -> str:
-    """Of their contents alone, so that a project may move. It is empty if there is no file."""
+    """Hash the files' contents and names but not their folders, so that a project may move. No file gives ""."""
     hashes = sorted(hash_file(path) + path.name for path in paths if path.is_file())
     return hashlib.sha256(" ".join(hashes).encode()).hexdigest() if hashes else ""
 
 
 def hash_file(path: Path) -> str:
+    """Hash a file's content. It is read again only if it has changed."""
     facts = path.stat()
     return _hash(path, facts.st_ctime_ns, facts.st_size)
 
@@ -90,15 +96,24 @@ def _hash(path: Path, changed: int, size: int) -> str:
 
 
 def _is_data(path: Path) -> bool:
+    """Whether a file may be the user's data, and is not code or the system's."""
     return path.suffix not in _NO_DATA and not is_installed(path) and not any(map(path.is_relative_to, _SYSTEM_FOLDERS))
 
 
 @cache
 def _listen() -> None:
+    """Install the audit hook that records opened files for `noting_reads`, once in a process."""
+
     def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and (opened := _opened.get()) is not None and not isinstance(arguments[0], int):
-            path = Path(os.path.abspath(os.fsdecode(arguments[0])))  # noqa: PTH100
-            # np.memmap opens for both reading and writing, even to read.
-            opened[path] = opened.get(path, False) or bool(arguments[2] & (os.O_WRONLY | os.O_CREAT))
+        if event != "open":
+            return
+        opened = _opened.get()
+        file, _, flags = arguments
+        if opened is None or isinstance(file, int):
+            return
+        path = Path(os.path.abspath(os.fsdecode(file)))  # noqa: PTH100
+        # np.memmap opens for both reading and writing, even to read.
+        writes = bool(flags & (os.O_WRONLY | os.O_CREAT))
+        opened[path] = opened.get(path, False) or writes
 
     sys.addaudithook(note)

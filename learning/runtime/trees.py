@@ -19,7 +19,7 @@ _MAPPINGS: dict[str, Callable[[dict[Any, Any]], Any]] = {"dict": dict, "OrderedD
 
 
 def outline_of(tree: Any, note: Callable[[Tensor], Any]) -> Any:
-    """The tree as JSON values, with what `note` gives for each tensor. It raises TypeError for any other object."""
+    """Turn a tree into JSON values, with what `note` gives for each tensor. Raise TypeError for an unknown type."""
     kind = type(tree).__name__
     if tree is None or type(tree) in (bool, int, float, str):
         return tree
@@ -36,17 +36,18 @@ def outline_of(tree: Any, note: Callable[[Tensor], Any]) -> Any:
     if isinstance(tree, dict) and kind in _MAPPINGS:
         return [kind, [[outline_of(key, note), outline_of(value, note)] for key, value in tree.items()]]
     if isinstance(tree, list | tuple | set) and kind in _SEQUENCES:
-        return [kind, [outline_of(each, note) for each in (sorted(tree, key=repr) if kind == "set" else tree)]]
+        members = sorted(tree, key=repr) if kind == "set" else tree
+        return [kind, [outline_of(each, note) for each in members]]
     raise TypeError(f"a {kind} cannot be stored")
 
 
 def tree_of(outline: Any, tensor_for: Callable[[Any], Tensor], device: torch.device) -> Any:
-    """A tensor that was on a GPU goes to `device`."""
+    """Rebuild a tree from what `outline_of` gave. A tensor that was on a GPU goes to `device`."""
     if not isinstance(outline, list):
         return outline
     kind, content = outline
 
-    def grown(part: Any) -> Any:
+    def rebuilt(part: Any) -> Any:
         return tree_of(part, tensor_for, device)
 
     if kind == "tensor":
@@ -56,38 +57,45 @@ def tree_of(outline: Any, tensor_for: Callable[[Any], Tensor], device: torch.dev
     if kind == "array":
         return tensor_for(content).numpy()[()]
     if kind == "texts":
-        return np.array(grown(content[0]), content[1])[()]
+        return np.array(rebuilt(content[0]), content[1])[()]
     if kind == "generator":
-        return _generator(*grown(content))
+        return _generator(*rebuilt(content))
     if kind == "deque":
-        return deque(grown(content[0]), content[1])
+        return deque(rebuilt(content[0]), content[1])
     if kind in _MAPPINGS:
-        return _MAPPINGS[kind]({grown(key): grown(value) for key, value in content})
-    return _SEQUENCES[kind](list(map(grown, content)))
+        return _MAPPINGS[kind]({rebuilt(key): rebuilt(value) for key, value in content})
+    return _SEQUENCES[kind](list(map(rebuilt, content)))
 
 
 def _state_of(generator: Any) -> tuple[str, Any]:
+    """Return a random generator's kind and state."""
     if isinstance(generator, np.random.Generator):
         return "numpy", generator.bit_generator.state
     if isinstance(generator, torch.Generator):
         return generator.device.type, generator.get_state()
-    return (
-        ("python", generator.getstate()) if isinstance(generator, random.Random) else ("legacy", generator.get_state())
-    )
+    if isinstance(generator, random.Random):
+        return "python", generator.getstate()
+    return "legacy", generator.get_state()
 
 
 def _generator(kind: str, state: Any) -> Any:
+    """Rebuild a random generator from what `_state_of` gave. A kind that is a device's name is PyTorch's."""
     if kind == "numpy":
         bits = _BIT_GENERATORS[state["bit_generator"]]()
         bits.state = state
         return np.random.Generator(bits)
-    generator: Any = random.Random() if kind == "python" else np.random.RandomState() if kind == "legacy" else None
-    generator = generator or torch.Generator(kind)
-    (generator.setstate if kind == "python" else generator.set_state)(state)
+    generator: Any
+    if kind == "python":
+        generator = random.Random()
+        generator.setstate(state)
+        return generator
+    generator = np.random.RandomState() if kind == "legacy" else torch.Generator(kind)
+    generator.set_state(state)
     return generator
 
 
 def pack_tree(tree: Any, prefix: str = "") -> dict[str, Tensor]:
+    """Flatten a tree into named tensors on the CPU, one of which holds its outline as JSON."""
     tensors: dict[str, Tensor] = {}
 
     def note(tensor: Tensor) -> int:
@@ -99,14 +107,15 @@ def pack_tree(tree: Any, prefix: str = "") -> dict[str, Tensor]:
 
 
 def unpack_tree(tensors: Mapping[str, Tensor], device: torch.device, prefix: str = "") -> Any:
-    """None if nothing was packed under that prefix."""
-    if (outline := tensors.get(prefix + _OUTLINE)) is None:
+    """Rebuild what `pack_tree` flattened, or return None if nothing was packed under that prefix."""
+    outline = tensors.get(prefix + _OUTLINE)
+    if outline is None:
         return None
     return tree_of(json.loads(outline.numpy().tobytes()), lambda number: tensors[f"{prefix}{number}"].clone(), device)
 
 
 def leaves_of(tree: Any, name: str = "") -> list[tuple[str, Any]]:
-    """Each value below the containers of an item or a batch, by its path, such as `0` or `image`."""
+    """List each value below the containers of an item or a batch, with its path, such as `0` or `image`."""
     if isinstance(tree, Mapping):
         members = list(tree.items())
     elif isinstance(tree, list | tuple):
@@ -119,7 +128,7 @@ def leaves_of(tree: Any, name: str = "") -> list[tuple[str, Any]]:
 
 
 def mapped(tree: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] = lambda _: False) -> Any:
-    """A copy of the tree, in the same types, with each leaf changed. `is_leaf` names containers to change whole."""
+    """Copy a tree, in the same types, with each leaf changed. `is_leaf` names containers to change whole."""
 
     def descend(member: Any) -> Any:
         return mapped(member, change, is_leaf)

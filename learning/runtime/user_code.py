@@ -32,7 +32,10 @@ _own_packages: set[str] = set()
 
 
 def import_function(name: str, key: str, folder: str | None) -> Callable[..., Any]:
-    """`key` names the setting for messages. `folder` is searched before the installed packages."""
+    """Import the function `name`, first from `folder` and then from the installed packages.
+
+    `key` names the setting for messages.
+    """
     module_name, _, function_name = name.partition(":")
     try:
         with _searching(folder):
@@ -47,14 +50,17 @@ def import_function(name: str, key: str, folder: str | None) -> Callable[..., An
 
 
 def last_import(name: str) -> Imported:
-    """The module of this function as `import_function` last found it."""
+    """Return the record of this function's module, as `import_function` last found it."""
     return _imported[name.partition(":")[0]]
 
 
 def module_files(name: str, folder: str | None) -> dict[str, Path]:
-    """The source files of a module that has been imported and of its helpers, by their names. A notebook has none."""
+    """Find the source files of an imported module and of its helpers, by their names. A notebook has none."""
+    module = sys.modules.get(name)
+    if module is None:
+        return {}
     with _searching(folder):
-        return own_files(module) if (module := sys.modules.get(name)) else {}
+        return own_files(module)
 
 
 def hash_sources(files: Mapping[str, Path]) -> str:
@@ -75,7 +81,7 @@ class _Searched(str):
 
 
 def _current_module(name: str, folder: str | None) -> ModuleType:
-    """The module as its files are now, even in a worker or notebook that imported it before an edit."""
+    """Import a module as its files are now, even in a worker or notebook that imported it before an edit."""
     importlib.invalidate_caches()
     if folder:
         for package in _own_packages.copy():
@@ -99,6 +105,7 @@ def _current_module(name: str, folder: str | None) -> ModuleType:
 
 
 def _forget(files: Mapping[str, Path]) -> None:
+    """Drop these modules and their bytecode, so that the next import runs their source."""
     for name, path in files.items():
         sys.modules.pop(name, None)
         # Python would trust the cached bytecode of a file of the same size, saved within the same second.
@@ -107,7 +114,7 @@ def _forget(files: Mapping[str, Path]) -> None:
 
 
 def _forget_namesake(package: str, folder: str) -> None:
-    """Two projects may each have a module of this name, and an earlier run may have imported the other one."""
+    """Drop a package that an earlier run imported from another project, if `folder` has one of the same name."""
     found = PathFinder.find_spec(package, [folder])
     loaded = sys.modules.get(package)
     if found and loaded and found.origin != getattr(loaded, "__file__", None):
@@ -119,10 +126,12 @@ def _forget_namesake(package: str, folder: str) -> None:
 
 @contextmanager
 def _searching(folder: str | None) -> Iterator[None]:
-    added = [folder] if folder else []
-    sys.path[:0] = added
+    """Put a folder first on `sys.path` within the block."""
+    if not folder:
+        yield
+        return
+    sys.path.insert(0, folder)
     try:
         yield
     finally:
-        for each in added:
-            sys.path.remove(each)
+        sys.path.remove(folder)

@@ -14,7 +14,7 @@ from shardfit.learning.metrics.tallies import Tally, Tuning
 
 
 class Decoder(Protocol):
-    """From the outputs of a task's head. If it is a module, its parameters are trained too."""
+    """Turns the outputs of a task's head into a loss, a tally and predictions. If it is a module, it is trained too."""
 
     def loss(self, outputs: Tensor, examples: Examples) -> Tensor: ...
     def tally(self, outputs: Tensor, examples: Examples) -> Tally: ...
@@ -28,17 +28,19 @@ class Fitter:
         raise NotImplementedError
 
     def add(self, values: pa.ChunkedArray) -> None:
+        """Take in a block of the training values."""
         raise NotImplementedError
 
     def target(self) -> "Target":
+        """Build the target from the values added, or raise an `InputError` if they cannot be learnt."""
         raise NotImplementedError
 
     def likely_typos(self) -> dict[str, str]:
-        """Labels that may be another one mistyped, each with that other one."""
+        """Map each label that may be another one mistyped to that other one."""
         return {}
 
     def notices(self) -> list[str]:
-        """What else the user should hear of the values."""
+        """List what else the user should be told about the values."""
         return []
 
 
@@ -53,7 +55,7 @@ class Target(Record):
 
         @property
         def labels(self) -> tuple[str, ...]:
-            """Empty for a number."""
+            """The labels to choose from. A number has none."""
 
         @property
         def keys(self) -> pa.Array:
@@ -64,30 +66,31 @@ class Target(Record):
 
     @classmethod
     def fitter(cls, name: str, key: str, inherited: Self | None) -> Fitter:
+        """Make the fitter of the column `name`. `inherited` is the target of the model that training starts from."""
         raise NotImplementedError
 
     def as_configured(self, config: Config, task: str) -> Self:
-        """With what that task's settings ask of it, once it is fitted."""
+        """Return the fitted target with the task's settings applied, such as its threshold or quantiles."""
         return self
 
     def check_dev_rows(self, chunks: Iterable[Examples], key: str) -> None:
         """Refuse dev rows that it cannot be tuned on. `key` is the task's."""
 
     def doubts(self, dev_rows: int, key: str) -> list[str]:
-        """Sentences on what so many dev rows leave unsure."""
+        """Warn of what cannot be tuned reliably on so few dev rows."""
         return []
 
     @property
     def is_tuned_on_dev(self) -> bool:
-        """If so, a refitted model would take over what was only true of the one before it."""
+        """Whether thresholds or shifts are chosen on the dev rows. They would not hold for a refitted model."""
         return False
 
     def tuned(self, tuning: Tuning) -> Self:
-        """Under the `best_tuning` of its tally."""
+        """Return a copy with the tuning that its tally's `best_tuning` chose."""
         return self
 
     def metrics_unlike(self, other: "Target") -> tuple[str, ...]:
-        """The metrics that mean something else for the other, and so cannot be compared."""
+        """Name the metrics that mean something else for the other target, and so cannot be compared."""
         return ()
 
     @property
@@ -101,11 +104,12 @@ class Target(Record):
         return None
 
     def thresholds(self) -> dict[str, float]:
-        """The labels that are predicted from some probability up, each with that probability."""
+        """Map each label that is predicted from some probability up to that probability."""
         return {}
 
     @property
     def outputs(self) -> int:
+        """How many outputs the head has."""
         return len(self.keys)
 
     @property
@@ -114,22 +118,25 @@ class Target(Record):
         return 1
 
     def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
-        """How many labels the rows have, and those that are no training label."""
+        """Return how many labels the rows have, and those among them that training never saw."""
         return len(values), []
 
     def for_scoring(self, values: pa.ChunkedArray) -> Examples:
+        """Encode the values as the tally needs them."""
         raise NotImplementedError
 
     def for_training(self, values: pa.ChunkedArray) -> Examples:
+        """Encode the values as the loss needs them."""
         return self.for_scoring(values)
 
     def decoder(self, *, viterbi: bool) -> Decoder:
+        """Make the decoder. `viterbi` asks for a CRF, where the target has one."""
         raise NotImplementedError
 
     def first_outputs(self) -> Tensor:
-        """What to start from, for layers that would be slow to learn a constant."""
+        """Return the bias to start from, for layers that would be slow to learn a constant."""
         return torch.zeros(self.outputs)
 
     def finish(self, outputs: Tensor) -> Tensor:
-        """What an exported graph returns for these outputs."""
+        """Turn the head's outputs into what an exported graph returns."""
         return outputs

@@ -58,11 +58,12 @@ class ClassTarget(Target):
         settings = config.tasks[task]
         key = f"tasks.{task}"
         if len(self.labels) > 2:
-            for name in (name for name in ("threshold", "positive") if getattr(settings, name) is not None):
-                raise InputError(
-                    f"{key}.{name} is for two classes, but {self.name!r} has {len(self.labels):,}: "
-                    f"{listed(self.labels, 5)}. Remove it, or join classes with {key}.read.labels."
-                )
+            for name in ("threshold", "positive"):
+                if getattr(settings, name) is not None:
+                    raise InputError(
+                        f"{key}.{name} is for two classes, but {self.name!r} has {len(self.labels):,}: "
+                        f"{listed(self.labels, 5)}. Remove it, or join classes with {key}.read.labels."
+                    )
             return self
         positive = self.positive if settings.positive is None else self._position_of(settings.positive, key)
         if settings.threshold is not None and positive is None:
@@ -76,9 +77,11 @@ class ClassTarget(Target):
         )
 
     def check_dev_rows(self, chunks: Iterable[Examples], key: str) -> None:
-        if self.goal and self.goal.metric != "macro_f1":
-            present = {label for chunk in chunks for label in chunk["target"].unique().tolist()}
-            for label in (label for position, label in enumerate(self.labels) if position not in present):
+        if self.goal is None or self.goal.metric == "macro_f1":
+            return
+        present = {label for chunk in chunks for label in chunk["target"].unique().tolist()}
+        for position, label in enumerate(self.labels):
+            if position not in present:
                 raise InputError(
                     f"{key}.threshold is chosen on the dev rows, but none of them is {label!r}. Raise "
                     f"{key}.dev_fraction, add such rows, or give the threshold as a number."
@@ -92,7 +95,7 @@ class ClassTarget(Target):
         return self.model_copy(update={"threshold": tuning[0], "positive": int(tuning[1])})
 
     def metrics_unlike(self, other: Target) -> tuple[str, ...]:
-        is_alike = isinstance(other, ClassTarget) and self._subject == other._subject
+        is_alike = isinstance(other, ClassTarget) and self._positive_label == other._positive_label
         return () if is_alike else ("precision", "recall", "average_precision")
 
     @property
@@ -107,16 +110,18 @@ class ClassTarget(Target):
         return Rule(1 if self.positive is None else self.positive, self.threshold, self.goal)
 
     @property
-    def _subject(self) -> str | None:
+    def _positive_label(self) -> str | None:
         return self.keys[self.rule.positive].as_py() if len(self.labels) == 2 else None
 
     def _position_of(self, label: str, key: str) -> int:
-        """YAML and spreadsheets have their own spellings of yes."""
-        words = [each.lower() for each in self.keys.to_pylist()]
-        if (position := int(label_ids(spelt_as(pa.array([label]), self._written), self._written))) >= 0:
+        """Find the class that `label` names. YAML and spreadsheets have their own spellings of yes, and any will do."""
+        position = int(label_ids(spelt_as(pa.array([label]), self._written), self._written))
+        if position >= 0:
             return position
-        for kind in (_TRUE_WORDS, _FALSE_WORDS):
-            if label.lower() in kind and len(alike := kind.intersection(words)) == 1:
+        words = [each.lower() for each in self.keys.to_pylist()]
+        for synonyms in (_TRUE_WORDS, _FALSE_WORDS):
+            alike = synonyms.intersection(words)
+            if label.lower() in synonyms and len(alike) == 1:
                 return words.index(alike.pop())
         raise InputError(f"{key}.positive is {label!r}, but the classes are {listed(self.labels)}. Name one of them.")
 
@@ -161,6 +166,8 @@ class ClassTarget(Target):
 
 
 class ClassFitter(Fitter):
+    """Collects the classes of a column, and refuses values that cannot be classes."""
+
     def __init__(self, name: str, key: str, inherited: ClassTarget | None) -> None:
         self._name = name
         self._key = key
@@ -184,7 +191,8 @@ class ClassFitter(Fitter):
                 f"but a row has one. Set {self._key}.type to multilabel. Or join them with another sign, as in 3+17, "
                 "to make each combination a class."
             )
-        if len(labels := first_spellings(written)) < 2:
+        labels = first_spellings(written)
+        if len(labels) < 2:
             raise InputError(
                 f"{self._key}.target is {self._name!r}, but every training row has the one class "
                 f"{written[0]!r}. Add rows of another class, or name another column."
@@ -193,23 +201,27 @@ class ClassFitter(Fitter):
         return ClassTarget(name=self._name, labels=labels, positive=self._positive(keys))
 
     def _positive(self, keys: list[str]) -> int | None:
-        """Of two classes, the one that means yes, or else the rare one."""
+        """Choose the positive one of two classes: the one that means yes, or else the rare one."""
         if len(keys) != 2:
             return None
         counts = Counter[str]()
         written = self._levels.counts
         for key, count in zip(canonical(pa.array(written, pa.string())).to_pylist(), written.values(), strict=True):
             counts[key] += count
-        is_yes = [own.lower() in _TRUE_WORDS and other.lower() in _FALSE_WORDS for own, other in (keys, keys[::-1])]
-        is_rare = [counts[key] <= _LARGEST_RARE_SHARE * self._levels.rows for key in keys]
-        return next((flags.index(True) for flags in (is_yes, is_rare) if any(flags)), None)
+        for position, (own, other) in enumerate((keys, keys[::-1])):
+            if own.lower() in _TRUE_WORDS and other.lower() in _FALSE_WORDS:
+                return position
+        for position, key in enumerate(keys):
+            if counts[key] <= _LARGEST_RARE_SHARE * self._levels.rows:
+                return position
+        return None
 
     def likely_typos(self) -> dict[str, str]:
         return look_alikes(canonical(pa.array(self._levels.commonest(), pa.string())).to_pylist())
 
 
 def first_spellings(written: Sequence[str]) -> tuple[str, ...]:
-    """The distinct labels in order, each as it was first written."""
+    """Sort the distinct labels, and return each as it was first written."""
     spellings: dict[str, str] = {}
     for key, spelling in zip(canonical(pa.array(written, pa.string())).to_pylist(), written, strict=True):
         spellings.setdefault(key, spelling)
@@ -217,20 +229,22 @@ def first_spellings(written: Sequence[str]) -> tuple[str, ...]:
 
 
 def typed_labels(labels: Sequence[str]) -> pa.Array:
-    """Whole numbers and booleans come back as such, so that they compare equal to a frame's column."""
-    keys = canonical(written := pa.array(labels, pa.string()))
+    """Cast labels to whole numbers or booleans if all are such, so that they compare equal to a frame's column."""
+    written = pa.array(labels, pa.string())
+    keys = canonical(written)
     if all(re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(\.0+)?", label) for label in labels):
         return keys.cast(pa.int64())
     return keys.cast(pa.bool_()) if keys.to_pylist() == ["false", "true"] else written
 
 
 def probability_columns(labels: pa.Array, probabilities: Floats) -> dict[str, pa.Array]:
+    """Make the column `probability_LABEL` for each label."""
     names = [f"probability_{str(each).lower() if isinstance(each, bool) else each}" for each in labels.to_pylist()]
     return dict(zip(names, map(pa.array, probabilities.T), strict=True))
 
 
 def label_ids(labels: pa.Array, known: pa.Array) -> Tensor:
-    """Each label's position. An unseen label gets a negative id of its own, the same in every process."""
+    """Look up each label's position. An unseen label gets a negative id of its own, the same in every process."""
     encoded = pc.dictionary_encode(labels)
     positions = pc.index_in(encoded.dictionary, known).to_pylist()
     ids = [

@@ -9,6 +9,8 @@ from shardfit.learning.batching.examples import pad_rows, positions_within, star
 
 
 class Crf(nn.Module):
+    """The learned scores of a sentence's first label, of its last, and of each label after each other."""
+
     def __init__(self, labels: Sequence[str]) -> None:
         super().__init__()
         self._labels = labels
@@ -18,7 +20,7 @@ class Crf(nn.Module):
         self.last = nn.Parameter(torch.zeros(len(labels)))
 
     def log_likelihood(self, scores: Tensor, labels: Tensor, lengths: Tensor) -> Tensor:
-        """The sum over sentences. `labels` and `lengths` are on the host."""
+        """Sum the log-likelihood of the labels over the sentences. `labels` and `lengths` are on the host."""
         firsts = starts_of(lengths)
         follows = positions_within(lengths)[1:] > 0
         pairs = (labels[:-1] * len(self._labels) + labels[1:])[follows]
@@ -37,7 +39,7 @@ class Crf(nn.Module):
         return path - (totals + self.last).logsumexp(dim=1).sum()
 
     def viterbi(self, scores: Tensor, lengths: Tensor) -> Tensor:
-        """Each token's label on its sentence's best path."""
+        """Decode each token's label on its sentence's best path."""
         steps, going = self._steps(scores, lengths)
         best = self.first + steps[0]
         origins = []
@@ -57,6 +59,6 @@ class Crf(nn.Module):
 
     @staticmethod
     def _steps(scores: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Scores by step, and for each step which sentences are still going."""
+        """Pad the scores to (steps, sentences, labels), and mark at each step the sentences that have not ended."""
         steps = pad_rows(scores, lengths)[0]
         return steps, (torch.arange(len(steps))[:, None] < lengths)[:, :, None].to(scores.device)

@@ -29,7 +29,7 @@ _MOST_LABELS = 1_000
 
 
 class LabelSetTarget(Target):
-    """Each label is a question of its own. Its values are lists."""
+    """Any subset of a fixed set of labels, each with its own probability and threshold. Its values are lists."""
 
     type: Literal["multilabel"] = "multilabel"
     name: str
@@ -43,8 +43,14 @@ class LabelSetTarget(Target):
 
     onnx_output: ClassVar[str] = "label_probabilities"
     metric_names: ClassVar[list[str]] = [
-        *("loss", "accuracy", "f1", "micro_f1"),
-        *("precision", "recall", "auc", "average_precision"),
+        "loss",
+        "accuracy",
+        "f1",
+        "micro_f1",
+        "precision",
+        "recall",
+        "auc",
+        "average_precision",
     ]
 
     @classmethod
@@ -80,13 +86,15 @@ class LabelSetTarget(Target):
         return dict(zip(self.labels, self.cutoffs, strict=True))
 
     def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
-        """Counted by rows."""
+        """Return the number of rows, and the first unseen label of each row that has one."""
         ids, rows = self._ids(values)
-        firsts = np.flatnonzero(ids < 0)[np.unique(rows[ids < 0], return_index=True)[1]]
-        return len(values), list(pc.list_flatten(values).take(firsts).to_pylist())
+        is_unseen = ids < 0
+        _, first_of_each_row = np.unique(rows[is_unseen], return_index=True)
+        places = np.flatnonzero(is_unseen)[first_of_each_row]
+        return len(values), list(pc.list_flatten(values).take(places).to_pylist())
 
     def for_training(self, values: pa.ChunkedArray) -> Examples:
-        (ids, rows) = self._ids(values)
+        ids, rows = self._ids(values)
         truths = np.zeros((len(values), len(self.labels)), np.float32)
         truths[rows[ids >= 0], ids[ids >= 0]] = 1
         return {"target": torch.from_numpy(truths)}
@@ -131,41 +139,45 @@ class LabelSetTarget(Target):
         return pa.array(self.labels, pa.string())
 
     def _ids(self, values: pa.ChunkedArray) -> tuple[Integers, Integers]:
-        """Of every label in the lists, and its row."""
+        """Return the id and the row of every label in the lists."""
         lists = values.combine_chunks()
         ids = label_ids(spelt_as(lists.flatten(), self._written), self._written)
         return ids.numpy(), np.arange(len(lists)).repeat(np.asarray(lists.value_lengths()))
 
 
 class LabelSetFitter(Fitter):
+    """Collects the labels of a multilabel column, and how often each occurs."""
+
     def __init__(self, name: str, key: str, inherited: LabelSetTarget | None) -> None:
         self._name = name
         self._key = key
         self._inherited = inherited.labels if inherited else ()
         self._levels = LevelCounts()
         self._rows = 0
-        self._bare_rows = 0
+        self._unlabelled_rows = 0
         self._longest = 0
 
     def add(self, values: pa.ChunkedArray) -> None:
         lengths = np.asarray(pc.list_value_length(values))
         self._levels.add(pc.list_flatten(values))
-        self._rows, self._bare_rows = self._rows + len(values), self._bare_rows + int((lengths == 0).sum())
+        self._rows += len(values)
+        self._unlabelled_rows += int((lengths == 0).sum())
         self._longest = max(self._longest, int(lengths.max()))
 
     def target(self) -> LabelSetTarget:
         labels = first_spellings([*self._inherited, *self._levels.counts])
-        subject = self._subject
+        subject = f"{self._key}.target is {self._name!r}"
         if len(labels) > _MOST_LABELS or self._levels.rarely_repeats:
             raise InputError(
                 f"{subject}, whose labels are too varied: {listed(labels, 4)}. Labels must repeat, and the limit is "
                 f"{_MOST_LABELS:,}. Check {self._key}.read.label_separator, or name another column."
             )
         if joined := joined_labels(self._levels.counts, self._levels.counts):
+            label, separator = joined
+            beside = ", in a list with the other sign" if self._longest > 1 else ""
             raise InputError(
-                f"{subject}, in which {joined[0]!r} seems to list several labels. Set {self._key}.read.label_separator "
-                f"to {joined[1]!r}{', in a list with the other sign' * (self._longest > 1)}. If it is one label, "
-                "rename it with read.labels."
+                f"{subject}, in which {label!r} seems to list several labels. Set {self._key}.read.label_separator "
+                f"to {separator!r}{beside}. If it is one label, rename it with read.labels."
             )
         if all(count == self._rows for count in self._levels.counts.values()):
             same = f"the same labels, {listed(labels, 4)}" if self._levels.counts else "no label"
@@ -180,19 +192,15 @@ class LabelSetFitter(Fitter):
         return look_alikes(canonical(pa.array(self._levels.commonest(), pa.string())).to_pylist())
 
     def notices(self) -> list[str]:
-        if not self._bare_rows:
+        if not self._unlabelled_rows:
             return []
         return [
-            f"{self._name!r} is empty in {self._bare_rows:,} of the training rows, which are learnt as having no "
+            f"{self._name!r} is empty in {self._unlabelled_rows:,} of the training rows, which are learnt as having no "
             f"label. If they are not labelled yet, set {self._key}.drop_unlabelled to true."
         ]
 
-    @property
-    def _subject(self) -> str:
-        return f"{self._key}.target is {self._name!r}"
-
 
 def _probabilities(outputs: Tensor) -> Floats:
-    """PyTorch's sigmoid rounds the last few numbers of a tensor otherwise, so a row would depend on its place."""
+    """Apply the sigmoid in NumPy. PyTorch's rounds a tensor's last few numbers otherwise than the rest."""
     with np.errstate(over="ignore"):
         return np.asarray(1 / (1 + np.exp(-outputs.double().numpy())))

@@ -49,11 +49,16 @@ class NumberTarget(Target):
 
     @property
     def value_columns(self) -> list[str]:
-        return ["prediction", *(f"quantile_{level}" for level in self.quantiles)] if self.quantiles else []
+        if not self.quantiles:
+            return []
+        return ["prediction", *(f"quantile_{level}" for level in self.quantiles)]
 
     @property
     def metric_names(self) -> list[str]:
-        return ["loss", "rmse", "mae", "r2", *(["pinball"] if self.quantiles else [])]
+        names = ["loss", "rmse", "mae", "r2"]
+        if self.quantiles:
+            names.append("pinball")
+        return names
 
     @property
     def onnx_output(self) -> str:
@@ -64,24 +69,29 @@ class NumberTarget(Target):
         return self.model_copy(update={"quantiles": levels, "shifts": (0.0,) * len(levels)})
 
     def check_dev_rows(self, chunks: Iterable[Examples], key: str) -> None:
-        for level in sorted(self.quantiles, key=lambda level: min(level, 1 - level))[:1]:
-            needed = math.ceil(round(1 / min(level, 1 - level), 6)) - 1
-            if (rows := sum(map(row_count, chunks))) < needed:
-                raise InputError(
-                    f"{key}.quantiles has {level}, which takes {needed:,} dev rows to calibrate, but there are "
-                    f"{rows:,}. Raise {key}.dev_fraction, add rows, or ask for a less extreme quantile."
-                )
+        if not self.quantiles:
+            return
+        most_extreme = min(self.quantiles, key=lambda level: min(level, 1 - level))
+        tail = min(most_extreme, 1 - most_extreme)
+        needed = math.ceil(round(1 / tail, 6)) - 1
+        rows = sum(map(row_count, chunks))
+        if rows < needed:
+            raise InputError(
+                f"{key}.quantiles has {most_extreme}, which takes {needed:,} dev rows to calibrate, but there are "
+                f"{rows:,}. Raise {key}.dev_fraction, add rows, or ask for a less extreme quantile."
+            )
 
     def doubts(self, dev_rows: int, key: str) -> list[str]:
         if len(self.quantiles) < 2 or not dev_rows:
             return []
         share = self.quantiles[-1] - self.quantiles[0]
         error = 2 * math.sqrt(share * (1 - share) / dev_rows)
-        text = (
+        if error <= _NOTED_COVERAGE_ERROR:
+            return []
+        return [
             f"With {dev_rows:,} dev rows, the range that is to hold {share:.0%} of the targets may be off by "
             f"{100 * error:.0f} points. Raise {key}.dev_fraction, or add rows."
-        )
-        return [text] * (error > _NOTED_COVERAGE_ERROR)
+        ]
 
     @property
     def is_tuned_on_dev(self) -> bool:
@@ -144,11 +154,13 @@ class NumberTarget(Target):
 
 
 def _doubles(values: Sequence[float]) -> Tensor:
-    """ONNX would round a plain number to float32."""
+    """Make a float64 tensor of constants, since ONNX would round a plain number to float32."""
     return torch.tensor(values, dtype=torch.float64)
 
 
 class NumberFitter(Fitter):
+    """Learns the mean, the deviation and the limits of a target that is a number."""
+
     def __init__(self, name: str, key: str, inherited: NumberTarget | None) -> None:
         self._name = name
         self._key = key
@@ -171,9 +183,14 @@ class NumberFitter(Fitter):
         return NumberTarget(name=self._name, mean=mean, deviation=deviation, limits=self._limits())
 
     def _limits(self) -> tuple[float, float]:
-        """They leave room for growth, but never for a change of sign."""
-        (lowest, highest), (low, high) = (self._moments.limits(0, margin) for margin in (0, _TARGET_MARGIN))
-        low = max(low, lowest / 2) if lowest >= 0 else low
-        high = min(high, highest / 2) if highest <= 0 else high
-        inherited = (self._inherited and self._inherited.limits) or ()
-        return float(min([low, *inherited])), float(max([high, *inherited]))
+        """Choose the limits of predictions, which leave room for growth but never for a change of sign."""
+        lowest, highest = self._moments.limits(0, margin=0)
+        low, high = self._moments.limits(0, _TARGET_MARGIN)
+        if lowest >= 0:
+            low = max(low, lowest / 2)
+        if highest <= 0:
+            high = min(high, highest / 2)
+        if self._inherited and self._inherited.limits:
+            low = min(low, *self._inherited.limits)
+            high = max(high, *self._inherited.limits)
+        return float(low), float(high)

@@ -21,6 +21,7 @@ _LEAST_SCORED_WEIGHT = 1e-60
 
 
 def total_weight(rows: pa.Table) -> float:
+    """Sum the rows' weights, which are 1 if they have none."""
     return float(rows[WEIGHT].to_numpy().sum()) if WEIGHT in rows.column_names else len(rows)
 
 
@@ -32,24 +33,29 @@ def with_weights(rows: pa.Table, factors: Floats) -> pa.Table:
 
 
 def rows_that_count(rows: pa.Table) -> pa.Table:
+    """Drop the rows whose weight is 0."""
     return rows.filter(rows[WEIGHT].to_numpy() > 0) if WEIGHT in rows.column_names else rows
 
 
 def scoring_weights(rows: pa.Table) -> Examples:
+    """Encode the rows' weights as they are, if they have any."""
     return {"weight": torch.tensor(rows[WEIGHT].to_numpy())} if WEIGHT in rows.column_names else {}
 
 
 def training_weights(rows: pa.Table, mean: float) -> Examples:
+    """Encode the rows' weights, divided by their `mean` over all training rows."""
     return {name: (weights / mean).float() for name, weights in scoring_weights(rows).items()}
 
 
 def weighted_mean(losses: Tensor, examples: Examples) -> Tensor:
-    """`losses` has one for each row."""
-    return (losses * moved(examples["weight"], losses.device) if "weight" in examples else losses).mean()
+    """Average the rows' losses, each times its weight."""
+    if "weight" in examples:
+        losses = losses * moved(examples["weight"], losses.device)
+    return losses.mean()
 
 
 def weights_of(examples: Examples) -> Floats:
-    """For a tally."""
+    """Return the rows' weights for a tally: ones if they have none, and never quite 0."""
     if "weight" not in examples:
         return np.ones(len(examples["target"]))
     return examples["weight"].double().clamp_min(_LEAST_SCORED_WEIGHT).numpy()

@@ -26,7 +26,10 @@ from shardfit.learning.targets.crf import Crf
 
 @dataclass(frozen=True)
 class TagTally(LabelTally):
-    """Its rows are tokens. Spans and tokens that are not `O` are counted as (actual, predicted, hits)."""
+    """The tally of a tagger, whose rows are tokens.
+
+    `spans` counts entity spans, and `marked` the tokens that are not `O`, each as actual, predicted and hits.
+    """
 
     spans: Counter[str]
     marked: Counter[str]
@@ -36,10 +39,13 @@ class TagTally(LabelTally):
         return super().metrics() | {name: _f1(counts) for name, counts in scores.items() if counts["tallied"]}
 
     def score(self) -> float:
+        """Compute the span F1, or without spans, the skill against always predicting the commonest label."""
         if self.spans["actual"]:
             return _f1(self.spans)
         commonest = max([int(self.actual.max()), *self.unseen.values()])
-        return 1 - (self.rows - int(self.hits.sum())) / (self.rows - commonest or self.rows)
+        misses = self.rows - int(self.hits.sum())
+        misses_of_constant = self.rows - commonest
+        return 1 - misses / (misses_of_constant or self.rows)
 
 
 def _f1(counts: Counter[str]) -> float:
@@ -47,7 +53,7 @@ def _f1(counts: Counter[str]) -> float:
 
 
 class TagTarget(Target):
-    """Labels are compared exactly as they are written."""
+    """A label for each token. Labels are compared exactly as they are written."""
 
     type: Literal["tagging"] = "tagging"
     labels: tuple[str, ...]
@@ -61,8 +67,12 @@ class TagTarget(Target):
 
     @property
     def metric_names(self) -> list[str]:
-        of_spans = {"span_f1": marks_spans(self.labels), "token_f1": OUTSIDE in self.labels}
-        return ["loss", "accuracy", "f1", *(name for name, applies in of_spans.items() if applies)]
+        names = ["loss", "accuracy", "f1"]
+        if marks_spans(self.labels):
+            names.append("span_f1")
+        if OUTSIDE in self.labels:
+            names.append("token_f1")
+        return names
 
     @cached_property
     def keys(self) -> pa.Array:
@@ -118,7 +128,9 @@ class Tagger(nn.Module):
             predicted = find_spans(span_codes(names)[choices], is_first)
             spans.update(tallied=1, actual=len(actual), predicted=len(predicted), hits=len(actual & predicted))
         if OUTSIDE in names:
-            is_actual, is_predicted = (each != names.index(OUTSIDE) for each in (labels.numpy(), choices))
+            outside = names.index(OUTSIDE)
+            is_actual = labels.numpy() != outside
+            is_predicted = choices != outside
             hits = is_actual & (labels.numpy() == choices)
             marked.update(
                 tallied=1, actual=int(is_actual.sum()), predicted=int(is_predicted.sum()), hits=int(hits.sum())
@@ -127,7 +139,7 @@ class Tagger(nn.Module):
         return TagTally(**vars(counts), spans=spans, marked=marked)
 
     def _known_loss(self, outputs: Tensor, labels: Tensor, lengths: Tensor) -> tuple[float, int]:
-        """The summed loss of the sentences that have no unseen label, and their tokens."""
+        """Sum the loss of the sentences that have no unseen label, and count their tokens."""
         sentences = torch.arange(len(lengths)).repeat_interleave(lengths)
         whole = ~torch.isin(torch.arange(len(lengths)), sentences[labels < 0])
         kept = whole[sentences]
@@ -144,6 +156,8 @@ class Tagger(nn.Module):
 
 
 class TagFitter(Fitter):
+    """Collects the labels of a tagging task."""
+
     def __init__(self, name: str, key: str, inherited: TagTarget | None) -> None:
         self._key = key
         self._inherited = inherited.labels if inherited else ()

@@ -48,9 +48,10 @@ Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Trial:
-    """`build` makes the module from `built`, and restores nothing. `prepare` calls the class's own again.
+class ModuleTrial:
+    """All that it takes to train a module for a few steps, in any process.
 
+    `build` makes the module from `built`, and restores nothing. `prepare` calls the class's own again.
     `batches` has the positions of each step's items in the dataset of `files`. The model is scored on `scored_files`.
     """
 
@@ -66,19 +67,20 @@ class Trial:
     moves_attributes: bool
 
     def placed(self, learner: ModuleLearner) -> ModuleLearner:
+        """Move a learner to the trial's device."""
         learner.moves_attributes = self.moves_attributes
         return learner.on(self.device)
 
     def batch(self, items: Items, collator: ModuleLearner, step: int) -> Any:
+        """Load and collate the items of a step."""
         return items.at(self.batches[step]).batch(collator, range(len(self.batches[step])), step)
 
     def take_step(self, learner: ModuleLearner, updater: Updater, batch: Any, step: int) -> Tensor:
         """Train on the batch, and return its losses."""
         seed_generators(step, self.device)
         losses = learner.step(batch, len(self.batches[step]))["loss"].float()
-        with blaming(
-            "The module's loss or optimizer failed", "The loss needs a gradient, and the optimizer no closure"
-        ):
+        fix = "The loss needs a gradient, and the optimizer no closure"
+        with blaming("The module's loss or optimizer failed", fix):
             if len(losses):
                 losses.mean().backward()
             updater.apply(TrainingContext(), self.config.training.max_epochs * step / self.steps)
@@ -86,6 +88,7 @@ class Trial:
 
     @property
     def repeats_exactly(self) -> bool:
+        """Whether the device gives the same bits each time."""
         return self.device.type == "cpu" or (self.device.type == "cuda" and self.config.compute.deterministic)
 
 
@@ -108,7 +111,7 @@ class _Stored:
 
 
 @dataclass(frozen=True)
-class _Scored:
+class _ScoredItems:
     """Hashes of the parts of some items, and the losses and predictions on them."""
 
     items: Mapping[str, int]
@@ -126,10 +129,10 @@ class _Straight:
     batch: Mapping[str, int]
     losses: Tensor
     model: _Stored
-    scored: _Scored
+    scored: _ScoredItems
 
 
-def check_behaviour(trial: Trial, owner: ModuleLearner, items: Items, *, is_importable: bool) -> None:
+def check_behaviour(trial: ModuleTrial, owner: ModuleLearner, items: Items, *, is_importable: bool) -> None:
     """Refuse a module whose resumed steps, or whose saved model, differ from those that ran straight through.
 
     `owner` made the dataset of the `items`, and is changed. A module that is not importable stays in this process.
@@ -141,12 +144,13 @@ def check_behaviour(trial: Trial, owner: ModuleLearner, items: Items, *, is_impo
     if trial.device.type == "cuda":
         # The other process needs the memory.
         torch.cuda.empty_cache()
-    compare = partial(_compare_as_a_job, trial, straight)
-    if in_fresh_process(partial(compare, is_falling=False)):
-        in_fresh_process(partial(compare, is_falling=True))
+    order_matters = in_fresh_process(partial(_compare_as_a_job, trial, straight, is_falling=False))
+    if order_matters:
+        in_fresh_process(partial(_compare_as_a_job, trial, straight, is_falling=True))
 
 
-def _straight_through(trial: Trial, owner: ModuleLearner, items: Items) -> _Straight:
+def _straight_through(trial: ModuleTrial, owner: ModuleLearner, items: Items) -> _Straight:
+    """Take the steps in one go, and record what a resumed run and a loaded model must repeat."""
     learner = trial.build()
     first_tensors = _checksums(learner)
     trial.placed(learner).eval().load_changed_state({})
@@ -167,7 +171,7 @@ def _straight_through(trial: Trial, owner: ModuleLearner, items: Items) -> _Stra
     return _Straight(first_tensors, checkpoint, optimizer, hashes, losses, model, scored)
 
 
-def _compare_as_a_job(trial: Trial, straight: _Straight, *, is_falling: bool) -> bool:
+def _compare_as_a_job(trial: ModuleTrial, straight: _Straight, *, is_falling: bool) -> bool:
     """Compare with the user's sets in rising or falling order, and return whether that order was used."""
     order = SetOrder(is_falling=is_falling)
     order.impose()
@@ -176,10 +180,11 @@ def _compare_as_a_job(trial: Trial, straight: _Straight, *, is_falling: bool) ->
     return order.is_used
 
 
-def _compare(trial: Trial, straight: _Straight) -> None:
+def _compare(trial: ModuleTrial, straight: _Straight) -> None:
+    """Build, load, resume and prepare the module anew, and refuse it at the first difference from `straight`."""
     learner = trial.build()
     suspects = [name_of(place) for place in trial.built.differences(learner.module)]
-    fault = _other(straight.first_tensors, _checksums(learner), "it starts with another {}")
+    fault = _first_difference(straight.first_tensors, _checksums(learner), "it starts with another {}")
     # This comes first, since a dataset may learn from the first files that it is given.
     loading_fault = fault or _loading_fault(trial, straight, learner)
     del learner
@@ -189,22 +194,27 @@ def _compare(trial: Trial, straight: _Straight) -> None:
         raise InputError(f"The module does not repeat in another process: {fault}.{cause} {_FIXES}")
 
 
-def _loading_fault(trial: Trial, straight: _Straight, learner: ModuleLearner) -> str | None:
+def _loading_fault(trial: ModuleTrial, straight: _Straight, learner: ModuleLearner) -> str | None:
+    """Say how the saved and loaded model differs from the one in memory, if it does."""
     trial.placed(straight.model.load_into(learner))
     scored = _score(trial, learner, learner)
     name = trial.scored_files[0].name
-    if fault := _other(
+    fault = _first_difference(
         straight.scored.items, scored.items, f"once saved and loaded, it reads {name} with another {{}}"
-    ):
+    )
+    if fault:
         return fault
     if not _are_close(straight.scored.losses, scored.losses, trial):
         return f"once saved and loaded, it has another loss on {name}"
-    if trial.repeats_exactly and (columns := differing_columns(straight.scored.answers, scored.answers)):
-        return f"once saved and loaded, it predicts another {listed(columns, 3)} for {name}"
+    if trial.repeats_exactly:
+        columns = differing_columns(straight.scored.answers, scored.answers)
+        if columns:
+            return f"once saved and loaded, it predicts another {listed(columns, 3)} for {name}"
     return None
 
 
-def _resuming_fault(trial: Trial, straight: _Straight) -> str | None:
+def _resuming_fault(trial: ModuleTrial, straight: _Straight) -> str | None:
+    """Take the last step from the checkpoint, and say how it differs from the straight one, if it does."""
     learner = straight.checkpoint.load_into(trial.placed(trial.build())).train()
     updater = Updater(learner, trial.config.training, straight.optimizer, (_RESUMED_STEP, trial.steps))
     owner = trial.build()
@@ -214,7 +224,7 @@ def _resuming_fault(trial: Trial, straight: _Straight) -> str | None:
 
     load = partial(trial.batch, items, learner.collator(train=True), _RESUMED_STEP)
     batch = load()
-    if fault := _other(straight.batch, _hashes(batch), "a resumed run loads a batch with another {}"):
+    if fault := _first_difference(straight.batch, _hashes(batch), "a resumed run loads a batch with another {}"):
         return fault
     if not _are_close(straight.losses, trial.take_step(learner, updater, batch, _RESUMED_STEP), trial):
         return "a resumed run has another loss on the same batch"
@@ -223,20 +233,25 @@ def _resuming_fault(trial: Trial, straight: _Straight) -> str | None:
             if not _are_close(straight.model.weights[name], tensor, trial):
                 return f"a resumed run updates {name} otherwise"
     # A batch may be loaded before or after the steps that come before it.
-    return _other(straight.batch, _hashes(load()), "after a step, the same items give a batch with another {}")
+    return _first_difference(
+        straight.batch, _hashes(load()), "after a step, the same items give a batch with another {}"
+    )
 
 
-def _preparing_fault(trial: Trial) -> str | None:
-    first, again = (each.prepared or {} for each in (trial.built, trial.prepare()))
-    return _other(_prepared_hashes(first), _prepared_hashes(again), "its prepare returns another {}")
+def _preparing_fault(trial: ModuleTrial) -> str | None:
+    """Call the module's `prepare` again, and say how its result differs, if it does."""
+    first = trial.built.prepared or {}
+    again = trial.prepare().prepared or {}
+    return _first_difference(_prepared_hashes(first), _prepared_hashes(again), "its prepare returns another {}")
 
 
-def _score(trial: Trial, learner: ModuleLearner, owner: ModuleLearner) -> _Scored:
+def _score(trial: ModuleTrial, learner: ModuleLearner, owner: ModuleLearner) -> _ScoredItems:
+    """Load a few items with `owner`, and score and predict them with `learner`."""
     loaded = few_items(owner, trial.scored_files, min(len(trial.batches[0]), ANSWERED_ITEMS))
     hashes = _hashes(loaded[0]) | {"item": key_of(loaded)}
     answers = answers_to(learner, loaded) if learner.method("predict") else {}
     (scored,) = Items(loaded).scored(learner, len(loaded))
-    return _Scored(hashes, scored.values["loss"].float().cpu(), answers)
+    return _ScoredItems(hashes, scored.values["loss"].float().cpu(), answers)
 
 
 def _checksums(learner: ModuleLearner) -> dict[str, list[Any]]:
@@ -244,11 +259,12 @@ def _checksums(learner: ModuleLearner) -> dict[str, list[Any]]:
 
 
 def _hashes(tree: Any) -> dict[str, int]:
+    """Hash each part of an item or batch, under the words by which a message names it."""
     return {f"part {name!r}" if name else "value": key_of(part) for name, part in parts_of(tree)}
 
 
 def _prepared_hashes(prepared: Mapping[str, Any]) -> dict[str, int]:
-    """A set has no order to differ in."""
+    """Hash each value that `prepare` returned. Sets are sorted first, since their order does not count."""
     hashes = {}
     for key, value in prepared.items():
         leaves = {name: sorted(leaf, key=repr) if isinstance(leaf, set) else leaf for name, leaf in leaves_of(value)}
@@ -256,13 +272,16 @@ def _prepared_hashes(prepared: Mapping[str, Any]) -> dict[str, int]:
     return hashes
 
 
-def _other(first: Mapping[str, Any], second: Mapping[str, Any], sentence: str) -> str | None:
+def _first_difference(first: Mapping[str, Any], second: Mapping[str, Any], sentence: str) -> str | None:
     """Put the first name under which they differ into the sentence."""
-    names = (name for name in {**first, **second} if first.get(name) != second.get(name))
-    return next((sentence.replace("{}", name) for name in names), None)
+    for name in {**first, **second}:
+        if first.get(name) != second.get(name):
+            return sentence.replace("{}", name)
+    return None
 
 
-def _are_close(first: Tensor, second: Tensor, trial: Trial) -> bool:
+def _are_close(first: Tensor, second: Tensor, trial: ModuleTrial) -> bool:
+    """Whether two tensors are equal, within the rounding or noise of the trial's device."""
     if first.shape != second.shape:
         return False
     tolerance = _ROUNDING if trial.repeats_exactly else _NOISE

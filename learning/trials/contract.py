@@ -26,6 +26,7 @@ _HOOKS_OF_LIGHTNING_ALONE = ("setup", "teardown", "prepare_data", "backward")
 
 
 def check_methods(learner: ModuleLearner, config: Config) -> None:
+    """Refuse a module that lacks a method, has one that would never be called, or overrides a setting."""
     for name, signature in learner.required_methods.items():
         if not learner.method(name):
             raise InputError(f"{type(learner.module).__name__} has no method {name}(self, {signature}). Add it.")
@@ -47,11 +48,13 @@ def check_methods(learner: ModuleLearner, config: Config) -> None:
 
 
 def check_metrics(config: Config, offered: Sequence[str]) -> None:
+    """Refuse a config that names a metric which the module does not return."""
     if SKILL in offered:
         raise InputError(f"The module returns {SKILL!r}, a name that the gate needs. Use another.")
     named = config.named_metrics() | {f"training.directions.{name}": name for name in config.training.directions}
     for key, name in named.items():
-        if name not in (*offered, *([SKILL] if key.startswith("retrain") else [])):
+        is_skill_of_the_gate = name == SKILL and key.startswith("retrain")
+        if name not in offered and not is_skill_of_the_gate:
             raise InputError(
                 f"{key} asks for {name!r}, but the module returns {listed(offered)}."
                 f"{did_you_mean(name, offered)} Use one of those."
@@ -64,16 +67,19 @@ def _idle_hooks(module: nn.Module) -> list[str]:
     named = set()
     for layer in {type(each) for each in module.modules()}:
         classes = [each for each in layer.__mro__ if each.__module__.partition(".")[0] not in _LIGHTNING]
-        further = _HOOKS_OF_LIGHTNING_ALONE if len(classes) < len(layer.__mro__) else ()
-        for name, member in (pair for each in classes for pair in vars(each).items()):
-            if inspect.isfunction(member):
+        is_lightning = len(classes) < len(layer.__mro__)
+        for each in classes:
+            for name, member in vars(each).items():
+                if not inspect.isfunction(member):
+                    continue
                 named |= set(_names_in(inspect.unwrap(member).__code__)) - {name}
-                if _HOOK.fullmatch(name) or name in further:
+                if _HOOK.fullmatch(name) or (is_lightning and name in _HOOKS_OF_LIGHTNING_ALONE):
                     hooks.add(name)
     return sorted(hooks - named)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
+    """Yield the names that a function's code uses, also in nested functions."""
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):

@@ -80,6 +80,7 @@ def unfrozen_later(learner: ModuleLearner, training: TrainingConfig, steps: int)
 
 
 def reads_other_parameters() -> InputError:
+    """Make the error for a loss whose gradient reaches parameters that are not the module's."""
     return InputError(
         "The loss reads parameters outside the module, or of its own copy of it, which no worker would train. Keep "
         "them in the module, and read them in the step of a task of type torch. For a penalty, use training.l1, "
@@ -88,6 +89,7 @@ def reads_other_parameters() -> InputError:
 
 
 def _check_loss(learner: ModuleLearner, items: Items) -> None:
+    """Take one step, and refuse a loss that is not finite, counts ignored labels, or reads foreign parameters."""
     batch = items.batch(learner.collator(train=True), range(len(items)), 0)
     seed_generators(0, learner.device)
     with IgnoredLabels() as seen:
@@ -101,16 +103,17 @@ def _check_loss(learner: ModuleLearner, items: Items) -> None:
             "The module's step returns a loss of 0 for each ignored label, so padding would count as targets. Leave "
             f"those out, as in loss[labels != {seen.ignore_index}]."
         )
-    if _leaves_of(loss) - set(map(id, learner.parameters())):
+    if _reached_parameters(loss) - set(map(id, learner.parameters())):
         raise reads_other_parameters()
 
 
-def _leaves_of(loss: Tensor) -> set[int]:
-    """The ids of the parameters that its gradient would reach."""
+def _reached_parameters(loss: Tensor) -> set[int]:
+    """Find the ids of the parameters that the loss's gradient would reach."""
     seen = set[Any]()
     waiting = [loss.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             waiting += [each for each, _ in node.next_functions]
     return {id(node.variable) for node in seen if isinstance(getattr(node, "variable", None), torch.nn.Parameter)}

@@ -41,7 +41,8 @@ def in_fresh_process(work: Callable[[], Result]) -> Result:
     """Run `work`, which must pickle, with this process's path, folder and environment. Raise what it raises."""
     with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
         folder = Path(scratch)
-        (folder / "place").write_bytes(pickle.dumps((list(map(str, sys.path)), Path.cwd(), dict(os.environ))))
+        context = list(map(str, sys.path)), Path.cwd(), dict(os.environ)
+        (folder / "context").write_bytes(pickle.dumps(context))
         (folder / "work").write_bytes(pickle.dumps(work))
         (folder / "log").touch()
         # A template that was idle may have ended just now.
@@ -76,6 +77,7 @@ def _ask(folder: Path) -> bool:
 
 
 def _spawn() -> subprocess.Popen[bytes]:
+    """Start a template whose hash seed differs from this process's."""
     seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     return subprocess.Popen(
         [sys.executable, "-c", _PROGRAM, *map(str, sys.path)],
@@ -88,6 +90,7 @@ def _spawn() -> subprocess.Popen[bytes]:
 
 
 def _answer_of(template: subprocess.Popen[bytes]) -> bytes:
+    """Wait for the template's next byte, which is empty if it has ended."""
     assert template.stdout is not None
     with selectors.DefaultSelector() as selector:
         selector.register(template.stdout, selectors.EVENT_READ)
@@ -102,29 +105,40 @@ def serve() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     for name in _PRELOADED:
         import_module(name)
-    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.buffer.readline()):
+    while _has_input(_IDLE_SECONDS):
+        line = sys.stdin.buffer.readline()
+        if not line:
+            break
         folder = Path(os.fsdecode(line.rstrip(b"\n")))
         os.write(answers, _ACCEPTED)
         # Only on Linux is it safe to fork after PyTorch is imported. Elsewhere a template serves once.
-        if sys.platform != "linux" or not (child := os.fork()):
+        child = os.fork() if sys.platform == "linux" else 0
+        if not child:
             try:
                 _run(folder)
             finally:
                 os._exit(0)
         while not os.waitpid(child, os.WNOHANG)[0]:
             # The parent writes nothing while it waits, so this is its end.
-            if select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
+            if _has_input(_POLL_SECONDS):
                 os.killpg(0, signal.SIGKILL)
         os.write(answers, _DONE)
     os._exit(0)
 
 
+def _has_input(seconds: float) -> bool:
+    """Wait so long for standard input to have data, or to be closed."""
+    readable, _, _ = select.select([sys.stdin], [], [], seconds)
+    return bool(readable)
+
+
 def _run(folder: Path) -> None:
+    """Do the work in this folder as its parent would, and write the result or the exception there."""
     with (folder / "log").open("wb") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     try:
-        sys.path[:], directory, environment = pickle.loads((folder / "place").read_bytes())
+        sys.path[:], directory, environment = pickle.loads((folder / "context").read_bytes())
         os.chdir(directory)
         os.environ.clear()
         os.environ.update(environment)

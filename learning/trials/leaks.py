@@ -19,17 +19,21 @@ _FIX = "Learn any vocabulary, classes or scaling in prepare(files, previous), wh
 
 
 def name_the_bad_file(learner: ModuleLearner, files: Sequence[Path]) -> None:
-    """After a dataset has failed. If no half fails without the other, no single file is at fault."""
+    """After a dataset has failed, bisect its files and raise the error of the one that fails alone.
+
+    If no half fails without the other, no single file is at fault, and it returns.
+    """
     while len(files) > 1:
         halves = files[: len(files) // 2], files[len(files) // 2 :]
-        if len(failing := [half for half in halves if _items(learner, *half) is None]) != 1:
+        failing = [half for half in halves if _items(learner, *half) is None]
+        if len(failing) != 1:
             return
         files = failing[0]
     learner.dataset(files, train=False)
 
 
 def check_loading_sets_nothing(learner: ModuleLearner) -> None:
-    """Call it once the module has made datasets and batches, and taken no step."""
+    """Refuse a module whose attributes have changed, though it has only made datasets and batches so far."""
     if changed := learner.state.changed_attributes():
         raise InputError(
             f"The module's dataset or collate sets {name_of(next(iter(changed)))}, which prediction would lack. {_FIX}"
@@ -37,13 +41,15 @@ def check_loading_sets_nothing(learner: ModuleLearner) -> None:
 
 
 def check_loading_counts_nothing(items: Items) -> None:
-    """A counter in a dataset starts again in each process, and may change the items only after many steps."""
+    """Refuse a dataset that counts its loads. A counter starts again in each process."""
     numbers = []
     for _ in range(2):
         items.load([0], 0)
         attributes = getattr(items.dataset, "__dict__", {})
         numbers.append({name: repr(each) for name, each in attributes.items() if isinstance(each, int | float)})
-    if counters := [name for name, each in numbers[0].items() if numbers[1].get(name) != each]:
+    before, after = numbers
+    counters = [name for name, each in before.items() if after.get(name) != each]
+    if counters:
         raise InputError(
             f"Loading an item changes the dataset's {counters[0]}, so the weights would depend on which process loads "
             "it. Count in the module's after_step. The dataset may read the module's attributes."
@@ -51,6 +57,7 @@ def check_loading_counts_nothing(items: Items) -> None:
 
 
 def check_files_are_used(learner: ModuleLearner, whole: Items) -> None:
+    """Refuse a dataset that has as many items for its first file, and for its last, as for all."""
     alone = (_items(learner, file) for file in (whole.files[0], whole.files[-1]))
     if len(whole.files) > 1 and all(each is not None and len(each) == len(whole) > 1 for each in alone):
         raise InputError(
@@ -60,7 +67,7 @@ def check_files_are_used(learner: ModuleLearner, whole: Items) -> None:
 
 
 def check_same_order(trained: Items, keys: Positions, *, draws_differ: bool) -> None:
-    """Items are held out by their places, so those must not depend on `train`."""
+    """Refuse a dataset whose order depends on `train`, since items are held out by their places."""
     places = np.linspace(0, len(keys) - 1, _TRIED_ITEMS).astype(int)
     own = trained.at(places).keys()
     if draws_differ or np.isin(own[own != keys[places]], keys).any():
@@ -91,42 +98,51 @@ def depends_on_folders(learner: ModuleLearner, whole: Items) -> bool:
 
 
 def is_labelled_by_folder(learner: ModuleLearner, files: Sequence[Path]) -> bool:
+    """Whether an item's numbers change when its file is linked into the folder of another class."""
     first = files[0]
     last = files[-1]
     with tempfile.TemporaryDirectory() as scratch, suppress(InputError):
-        (moved := Path(scratch, last.parent.name, first.name)).parent.mkdir(exist_ok=True)
+        moved = Path(scratch, last.parent.name, first.name)
+        moved.parent.mkdir(exist_ok=True)
         moved.symlink_to(first)
-        if (
-            first.parent.name != last.parent.name
-            and (own := _items(learner, first))
-            and (other := _items(learner, moved))
-        ):
-            # An item may hold its path too.
+        if first.parent.name == last.parent.name:
+            return False
+        own = _items(learner, first)
+        if not own:
+            return False
+        other = _items(learner, moved)
+        if other:
+            # An item may hold its path too, so only its numbers are compared.
             return _numbers_key(own) != _numbers_key(other)
     return False
 
 
 def _changes_beside(learner: ModuleLearner, *pair: Path) -> bool:
-    # A dataset may need its files in pairs, as an image and its mask. Then this test cannot tell.
+    """Whether a file's first item changes when the dataset is given the other file too."""
     both = _items(learner, *pair)
+    # A dataset may need its files in pairs, as an image and its mask. Then this test cannot tell.
     alone = [_items(learner, each) for each in pair]
-    # Items of the second file may be cut at other places once the first comes before it.
-    return bool(both and any(own and _lacks(both, own.at([0])) for own in (alone if len(both) == 2 else alone[:1])))
+    if not both:
+        return False
+    if len(both) != len(pair):
+        # Items of the second file may be cut at other places once the first comes before it.
+        alone = alone[:1]
+    return any(own and _lacks(both, own.at([0])) for own in alone)
 
 
 def _changes_with_its_rest(learner: ModuleLearner, whole: Items) -> bool:
-    """It can tell only for a file that may be cut after a line."""
-    with whole.files[0].open("rb") as file, tempfile.TemporaryDirectory() as scratch:
-        (path := Path(scratch, whole.files[0].parent.name, whole.files[0].name)).parent.mkdir(
-            parents=True, exist_ok=True
-        )
+    """Whether a file's first items change when the file is cut short. It must be one that can be cut at a line."""
+    first = whole.files[0]
+    with first.open("rb") as file, tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, first.parent.name, first.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(file.read(_START_BYTES) + file.readline(_START_BYTES))
         start = _items(learner, path)
         return bool(start and 1 < len(start) < len(whole) and _lacks(whole, start.sample(_TRIED_ITEMS)))
 
 
 def _lacks(whole: Items, part: Items) -> bool:
-    """Whether it has none of these items. Of those that are drawn at random, nothing can be said."""
+    """Whether `whole` has none of the items of `part`. It is false for items that are drawn at random."""
     with suppress(InputError):
         wanted = {key_of(part.load([place], 0)) for place in range(len(part))}
         is_steady = wanted == {key_of(part.load([place], 1)) for place in range(len(part))}
@@ -135,10 +151,12 @@ def _lacks(whole: Items, part: Items) -> bool:
 
 
 def _numbers_key(items: Items) -> int:
+    """Hash the numbers in the first item."""
     return key_of([leaf for _, leaf in leaves_of(items.load([0], 0)) if array_of(leaf) is not None])
 
 
 def _items(learner: ModuleLearner, *files: Path) -> Items | None:
+    """Make the dataset of these files, or return None if the module refuses them."""
     with suppress(InputError):
         return Items(learner.dataset(files, train=False))
     return None

@@ -22,7 +22,10 @@ _OPERATORS = (ast.BitOr, ast.BitAnd, ast.BitXor, ast.Sub)
 
 
 class SetOrder:
-    """`is_used` tells whether the code has gone through a set whose order depends on the hash seed."""
+    """Makes the sets in a user's code iterate in rising or falling order.
+
+    `is_used` tells whether the code has gone through a set whose order depends on the hash seed.
+    """
 
     def __init__(self, *, is_falling: bool) -> None:
         self.is_used = False
@@ -45,10 +48,13 @@ class SetOrder:
         SourceFileLoader.get_code = get_ordered_code  # type: ignore[method-assign, assignment]
 
     def _in_order(self, value: Any) -> Any:
+        """Turn a set or frozenset into its ordered subclass, and leave any other value as it is."""
         ordered = self._classes.get(type(value))
         return ordered(value) if ordered else value
 
     def _ordered_class(self, kind: Any) -> type:
+        """Make a subclass of set or frozenset that iterates in order, and pickles as the plain class."""
+
         def iterate(members: Any) -> Iterator[Any]:
             found = list(kind.__iter__(members))
             # Numbers have the same order in every process.

@@ -17,25 +17,33 @@ _LEAST_OVERLAP = 2
 
 def overlap_of(items: Items) -> int:
     """Count the items on either side of an item that may share values with it. It is 0 unless they are windows."""
-    places = np.unique(np.linspace(0, len(items) - 2, _TRIED_PAIRS).astype(int)) if len(items) > 1 else ()
+    if len(items) < 2:
+        return 0
+    places = np.unique(np.linspace(0, len(items) - 2, _TRIED_PAIRS).astype(int))
     found = Counter(_overlap(*items.load([place, place + 1], 0)) for place in places)
-    # Two neighbours may agree by chance, or lie in different files.
-    return next((overlap for overlap, pairs in found.items() if 2 * pairs > len(places)), 0)
+    # Two neighbours may agree by chance, or lie in different files, so most pairs must show the same.
+    overlap, pairs = found.most_common(1)[0]
+    return overlap if 2 * pairs > len(places) else 0
 
 
 def _overlap(item: Any, following: Any) -> int:
-    """A window's targets may lie after it, so all parts of the item count towards its length."""
+    """Count the items that overlap this one on either side, judging by the one that follows it.
+
+    A window's targets may lie after it, so all parts of the item count towards its length.
+    """
     pairs = [(_series(a), _series(b)) for (_, a), (_, b) in zip(parts_of(item), parts_of(following), strict=False)]
     for axis in (0, -1):
         series = [(a.swapaxes(0, axis), b.swapaxes(0, axis)) for a, b in pairs if a.size and a.shape == b.shape]
         strides = [_stride(a, b) for a, b in series]
-        if stride := min(filter(None, strides), default=0):
+        stride = min((each for each in strides if each), default=0)
+        if stride:
             lengths = {len(a) for (a, _), own in zip(series, strides, strict=True) if own}
             return math.ceil(sum(lengths) / stride)
     return 0
 
 
 def _series(part: Any) -> NDArray[Any]:
+    """Turn a part of an item into an array, which is empty unless the part is numbers or text."""
     values = np.array(list(map(ord, part))) if isinstance(part, str) else array_of(part)
     return np.zeros(0) if values is None else np.nan_to_num(np.atleast_1d(values))
 
