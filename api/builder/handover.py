@@ -17,7 +17,7 @@ from shardfit.kinds.module.makers import GivenModule
 from shardfit.learning.batching.examples import row_count, take
 from shardfit.learning.feed_forward.blueprint import Blueprint, ModuleSource, build_module
 from shardfit.learning.feed_forward.code_hash import CodeHash
-from shardfit.learning.feed_forward.trial import choose_objective
+from shardfit.learning.feed_forward.trial import choose_loss_spec
 from shardfit.learning.modules.items import key_of
 from shardfit.learning.runtime.generators import own_generators
 from shardfit.learning.sync.partitions import load_named
@@ -52,12 +52,12 @@ def hand_over(
             _require_same_rows(data["train"])
         sample = take(rows, torch.arange(_TRIAL_ROWS) % row_count(rows))
         ranges = {data[split].setting: each.range for split, each in stored.items()}
-        chosen = choose_objective(module, sample, ranges, choices.loss, metrics)
-        objective = Blueprint.of(chosen, "The loss or a metric")
+        chosen = choose_loss_spec(module, sample, ranges, choices.loss, metrics)
+        loss_spec = Blueprint.of(chosen, "The loss or a metric")
     given = GivenModule(
         module=blueprint,
         weights=(folder, keep_block(folder, "weights", weights)),
-        objective=objective,
+        loss_spec=loss_spec,
         augmented=Blueprint.of(data["train"], "A Dataset with random transforms") if is_augmented else None,
         usage=Usage(columns=data["train"].columns or None, has_own_loss=choices.loss is not None),
         first_epoch=int(choices.begin_epoch),

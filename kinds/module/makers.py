@@ -16,7 +16,7 @@ from shardfit.data.datasets.identity import describe_model
 from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.data import ItemData
 from shardfit.learning.feed_forward.blueprint import Blueprint, ModuleSource, build_module
-from shardfit.learning.feed_forward.network import Objective, Supervised
+from shardfit.learning.feed_forward.network import LossSpec, Supervised
 from shardfit.learning.modules.built import Built
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.source import ModuleClass
@@ -116,7 +116,7 @@ class GivenModule:
 
     module: Blueprint[ModuleSource]
     weights: tuple[Store, Block]
-    objective: Blueprint[Objective]
+    loss_spec: Blueprint[LossSpec]
     augmented: Blueprint[Any] | None
     usage: Usage
     first_epoch: int
@@ -137,7 +137,7 @@ class GivenModule:
     def build(self, built: Built) -> ModuleLearner:
         module = build_module(self.module, self.seed)
         load_named(module, _read_weights(*self.weights))
-        return Supervised(module, self.objective.build(), self.augmented)
+        return Supervised(module, self.loss_spec.build(), self.augmented)
 
     def for_a_job(self, build: Callable[[], ModuleLearner], spares: Spares, device: torch.device) -> ModuleLearner:
         """It is only unpickled, as a rule, and a callback may keep it."""

@@ -43,7 +43,7 @@ def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Objective:
+class LossSpec:
     """A loss and metrics. This base class is for targets that only the user's own functions understand.
 
     A metric that maps to None is built in.
@@ -90,7 +90,7 @@ class Objective:
         return False
 
 
-class Classes(Objective):
+class Classes(LossSpec):
     """Class labels as targets. Outputs are logits along their second dimension."""
 
     offered = CLASS_METRICS
@@ -106,7 +106,7 @@ class Classes(Objective):
         return self.loss is cross_entropy
 
 
-class Numbers(Objective):
+class Numbers(LossSpec):
     """Numbers as targets, with an output for each."""
 
     offered = NUMBER_METRICS
@@ -122,7 +122,7 @@ class Numbers(Objective):
         return self.loss is functional.mse_loss
 
 
-class Flags(Objective):
+class Flags(LossSpec):
     """Binary targets, from 0 to 1. Each output is the logit of a yes."""
 
     offered = ("loss", "accuracy", "f1", "auc")
@@ -149,9 +149,9 @@ class Supervised(ModuleLearner):
 
     required_methods: ClassVar[Mapping[str, str]] = {}
 
-    def __init__(self, module: nn.Module, objective: Objective, augmented: Blueprint[Any] | None = None) -> None:
+    def __init__(self, module: nn.Module, loss_spec: LossSpec, augmented: Blueprint[Any] | None = None) -> None:
         super().__init__(module)
-        self._objective = objective
+        self._loss_spec = loss_spec
         self._augmented = augmented
         self._takes_ids = _takes_ids(module)
 
@@ -176,23 +176,23 @@ class Supervised(ModuleLearner):
         """Tally a batch's loss and metrics."""
         if not outputs.isfinite().all():
             return ModuleTally(len(outputs), {"loss": (math.nan, 1)}, 0.0)
-        objective = self._objective
-        targets = self._objective.shaped(outputs, targets.to(outputs.device))
-        loss, labels, count = objective.measure(outputs, targets)
+        loss_spec = self._loss_spec
+        targets = self._loss_spec.shaped(outputs, targets.to(outputs.device))
+        loss, labels, count = loss_spec.measure(outputs, targets)
         outputs = outputs.cpu()
         targets = targets.cpu()
         labels = labels.cpu()
-        means: dict[str, tuple[Tensor | float, int]] = dict.fromkeys(("loss", *objective.metrics), (0.0, 0))
+        means: dict[str, tuple[Tensor | float, int]] = dict.fromkeys(("loss", *loss_spec.metrics), (0.0, 0))
         means["loss"] = loss, count
         with blaming("set_eval_metric has a function that failed", _ONE_NUMBER):
-            for name, metric in objective.metrics.items():
+            for name, metric in loss_spec.metrics.items():
                 if isinstance(metric, TopK):
                     means[name] = metric(outputs, labels), int((labels >= 0).sum())
                 elif metric:
                     means[name] = metric(outputs, targets), len(outputs)
             sums = {name: (float(mean) * rows if rows else 0.0, rows) for name, (mean, rows) in means.items()}
-        usual = objective.usual_tally(outputs, labels) if count else None
-        return ModuleTally(len(outputs), sums, 0.0, usual, objective.has_score)
+        usual = loss_spec.usual_tally(outputs, labels) if count else None
+        return ModuleTally(len(outputs), sums, 0.0, usual, loss_spec.has_score)
 
     def _outputs_and_values(self, batch: Examples) -> tuple[Tensor, Values]:
         """Run the module and the loss on a batch. The mean loss is repeated once for each target that it counts."""
@@ -204,7 +204,7 @@ class Supervised(ModuleLearner):
         with blame:
             outputs = _one_pass(self.module, _typed(batch["inputs"], self._takes_ids)).float()
         with torch.autocast(outputs.device.type, enabled=False), blaming("The loss failed", _ONE_NUMBER):
-            loss, _, count = self._objective.measure(outputs, self._objective.shaped(outputs, batch["target"]))
+            loss, _, count = self._loss_spec.measure(outputs, self._loss_spec.shaped(outputs, batch["target"]))
             return outputs, {"loss": loss.view(()).expand(count)}
 
 

@@ -18,8 +18,8 @@ from shardfit.learning.feed_forward.network import (
     Classes,
     ClassShares,
     Flags,
+    LossSpec,
     Numbers,
-    Objective,
     cross_entropy,
     outputs_of,
 )
@@ -30,7 +30,7 @@ from shardfit.learning.sync.partitions import trainable
 from shardfit.learning.trials.first_step import reads_other_parameters
 
 # With an output for each target, only the loss tells classes from amounts.
-_OBJECTIVES_OF_LOSSES: dict[object, type[Objective]] = {
+_SPECS_OF_LOSSES: dict[object, type[LossSpec]] = {
     nn.BCEWithLogitsLoss: Flags,
     functional.binary_cross_entropy_with_logits: Flags,
     nn.CrossEntropyLoss: ClassShares,
@@ -71,13 +71,13 @@ def check_loss(loss: object, *modules: object) -> None:
         raise reads_other_parameters()
 
 
-def choose_objective(
+def choose_loss_spec(
     module: nn.Module,
     sample: Examples,
     ranges: Mapping[str, TargetRange],
     loss: Loss | None,
     metrics: Mapping[str, Metric | None],
-) -> Objective:
+) -> LossSpec:
     """Tell classes from numbers by the shapes of outputs and targets, and choose the loss and metrics to match.
 
     `ranges` are by setting, the training one first.
@@ -89,24 +89,24 @@ def choose_objective(
     if len(outputs) != len(targets):
         raise InputError(f"The module gave the shape {tuple(outputs.shape)} for {len(targets)} rows. Put rows first.")
     if _squeezed(outputs.shape) == _squeezed(targets.shape):
-        kind = _OBJECTIVES_OF_LOSSES.get(loss if inspect.isfunction(loss) else type(loss))
+        kind = _SPECS_OF_LOSSES.get(loss if inspect.isfunction(loss) else type(loss))
         if loss and kind:
             return _with_metrics(kind(loss), metrics, "accuracy")
         centre = next(iter(ranges.values())).mean
         return _with_metrics(Numbers(loss or functional.mse_loss, centre=centre), metrics, "rmse")
-    return _objective_for_labels(outputs, targets, ranges, loss, metrics)
+    return _spec_for_labels(outputs, targets, ranges, loss, metrics)
 
 
-def _objective_for_labels(
+def _spec_for_labels(
     outputs: Tensor,
     targets: Tensor,
     ranges: Mapping[str, TargetRange],
     loss: Loss | None,
     metrics: Mapping[str, Metric | None],
-) -> Objective:
+) -> LossSpec:
     """Take the targets as class labels if they fit the outputs, and otherwise leave them to the user's loss."""
     labels_fit = outputs.ndim > 1 and _squeezed(outputs[:, 0].shape) == _squeezed(targets.shape)
-    kind = Classes if labels_fit else Objective
+    kind = Classes if labels_fit else LossSpec
     with IgnoredLabels() as seen, suppress(Exception):
         # Only to see its labels. Any failure is explained below, or by the first step.
         if loss:
@@ -135,7 +135,7 @@ def _objective_for_labels(
             f"The module's outputs have the shape {tuple(outputs.shape)}, and the targets {tuple(targets.shape)}. Give "
             "an output for each target, or one for each class along the second dimension, or call set_loss."
         )
-    return _with_metrics(Objective(loss, may_ignore=may_ignore), metrics, "loss")
+    return _with_metrics(LossSpec(loss, may_ignore=may_ignore), metrics, "loss")
 
 
 def _may_ignore_labels(seen: IgnoredLabels, ranges: Mapping[str, TargetRange], *, is_plain: bool) -> bool:
@@ -172,15 +172,15 @@ def _label_misfit(
     return None
 
 
-def _with_metrics(objective: Objective, metrics: Mapping[str, Metric | None], default: str) -> Objective:
-    """Give the objective the chosen metrics, or else the `default` one. Refuse a name that it does not offer."""
+def _with_metrics(loss_spec: LossSpec, metrics: Mapping[str, Metric | None], default: str) -> LossSpec:
+    """Give the spec the chosen metrics, or else the `default` one. Refuse a name that it does not offer."""
     chosen = dict(metrics) or {default: None}
     for name, function in chosen.items():
-        if function is None and "top_K" in objective.offered:
+        if function is None and "top_K" in loss_spec.offered:
             chosen[name] = top_k(name)
-        if chosen[name] is None and (name not in objective.offered or name == "top_K"):
+        if chosen[name] is None and (name not in loss_spec.offered or name == "top_K"):
             raise InputError(
-                f"set_eval_metric has {name!r}, but these outputs and targets allow {listed(objective.offered)}."
-                f"{did_you_mean(name, objective.offered)} Use one of them, or a function of outputs and targets."
+                f"set_eval_metric has {name!r}, but these outputs and targets allow {listed(loss_spec.offered)}."
+                f"{did_you_mean(name, loss_spec.offered)} Use one of them, or a function of outputs and targets."
             )
-    return replace(objective, metrics=chosen)
+    return replace(loss_spec, metrics=chosen)
