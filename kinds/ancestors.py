@@ -44,11 +44,13 @@ class Ancestor:
 
     @property
     def name(self) -> str:
+        """The name of its rows, or else the fingerprint of its prepared data."""
         if self.rows:
             return self.rows.name
         return self.prepared.fingerprint if self.prepared else ""
 
     def owns(self, damage: DamageError) -> bool:
+        """Whether the damaged file is part of its rows or its prepared data."""
         is_prepared = self.prepared is not None and damage.folder == str(self.prepared.folder)
         return is_prepared or (self.rows is not None and self.rows.owns(damage))
 
@@ -61,39 +63,38 @@ class Champion:
     version: Version
     stored: StoredModel
     tasks: Mapping[str, Ancestor]
-    # Its scores on its dev rows, when it was promoted.
-    promised: Mapping[str, TaskEvaluation]
+    dev_scores_at_promotion: Mapping[str, TaskEvaluation]
     # The model's part in the name of its run, if that is still there.
     identity: Mapping[str, Any] | None
 
     @classmethod
     def of(cls, registry: Registry, config: Config, number: int | None = None) -> "Champion | None":
-        """With a `number`, that version stands in for the champion."""
-        if (registered := registry.find(number) if number else registry.champion()) is None:
+        """Read the registry's champion, or the version `number` in its place. Return None if there is none."""
+        registered = registry.find(number) if number else registry.champion()
+        if registered is None:
             return None
         version = registered.version
         decision = registry.promotions[version.number]
         stored = read_description(registered.folder)
         run = RunHistory(registry.home / "runs" / version.result.run)
-        names = ancestors_in(stored, config.tasks)
-        tasks = {
-            new: replace(
-                _ancestor(
-                    registered.folder, run, old, decision.rows.get(old), version.config["tasks"][old].get("time")
-                ),
-                is_refit=stored.is_refit,
-            )
-            for new, old in names.items()
-        }
-        promised = {new: decision.challenger[old] for new, old in names.items() if old in decision.challenger}
+        tasks = {}
+        dev_scores = {}
+        for new, old in ancestors_in(stored, config.tasks).items():
+            time = version.config["tasks"][old].get("time")
+            ancestor = _ancestor(registered.folder, run, old, decision.rows.get(old), time)
+            tasks[new] = replace(ancestor, is_refit=stored.is_refit)
+            if old in decision.challenger:
+                dev_scores[new] = decision.challenger[old]
         identity = run.start.identity["model"] if run.started else None
-        return cls(registered.folder, version, stored, tasks, promised, identity)
+        return cls(registered.folder, version, stored, tasks, dev_scores, identity)
 
     def require_comparable(self, config: Config) -> None:
         """Refuse a challenger that it cannot be compared with."""
         types = self.stored.task_types
         with for_the_champion():
-            for name in sorted(types.keys() & config.tasks.keys() - self.tasks.keys()):
+            retyped = [name for name in config.tasks if name in types and name not in self.tasks]
+            if retyped:
+                name = min(retyped)
                 raise InputError(
                     f"tasks.{name}.type is {config.tasks[name].type}, but the champion's is {types[name]}."
                 )
@@ -101,7 +102,8 @@ class Champion:
                 raise InputError(
                     f"It has the tasks {listed(list(types))}, and the config none of the same name and type."
                 )
-            if (factory := self.stored.network.factory) not in (None, config.model.factory):
+            factory = self.stored.network.factory
+            if factory not in (None, config.model.factory):
                 raise InputError(f"It was built by {factory!r}, which model.factory no longer names.")
 
     def new_rows(self, task: str, rows: int, metrics: Metrics, errors: Metrics, targets: int) -> NewRows:
@@ -109,7 +111,8 @@ class Champion:
 
         `errors` are the standard errors of the former, on so many `targets`. The dev rows are taken to vary as much.
         """
-        dev_targets = self.promised[task].rows if task in self.promised else targets
+        on_dev = self.dev_scores_at_promotion.get(task)
+        dev_targets = on_dev.rows if on_dev else targets
         widening = math.sqrt(1 + targets / max(dev_targets, 1))
         return NewRows(
             rows=rows,
@@ -119,6 +122,7 @@ class Champion:
         )
 
     def profiles(self) -> dict[str, Profile]:
+        """Read the profiles of its training data, under the challenger's names for the tasks."""
         stored = read_profiles(self.folder)
         return {new: stored[old.task] for new, old in self.tasks.items() if old.task in stored}
 
@@ -136,19 +140,21 @@ def for_the_champion() -> Iterator[None]:
 
 
 def starting_tasks(config: Config) -> dict[str, Ancestor]:
-    """For each task, the one of model.init_from that may have had its rows."""
-    if (parent := parent_model(config)) is None:
+    """Find for each task the task of model.init_from that may have had its rows."""
+    parent = parent_model(config)
+    if parent is None:
         return {}
     run = _run_of(parent, config)
     names = run.row_names() if run else {}
     folder = Store(str(config.model.init_from))
     return {
         new: _ancestor(folder, run, old, names.get(old), config.tasks[new].time_column)
-        for new, old in _pairs(parent, config)
+        for new, old in _task_pairs(parent, config)
     }
 
 
 def _ancestor(folder: Store, run: RunHistory | None, task: str, rows: str | None, time: str | None) -> Ancestor:
+    """Describe a task of the model in `folder`, with what is still stored of its `run` and the `rows` so named."""
     if run is None:
         return Ancestor(task, None, None, time, folder)
     keyed = KeyedRows(run.home, rows) if rows else None
@@ -157,11 +163,16 @@ def _ancestor(folder: Store, run: RunHistory | None, task: str, rows: str | None
         with suppress(DamageError):
             time = keyed.index().time if keyed else None
     prepared = prepared_of(run, task) if run.started else None
-    return Ancestor(task, keyed, prepared if prepared and prepared.exists() else None, time, folder)
+    if prepared and not prepared.exists():
+        prepared = None
+    return Ancestor(task, keyed, prepared, time, folder)
 
 
-def _pairs(parent: StoredModel, config: Config) -> Iterator[tuple[str, str]]:
-    """A task that was renamed still inherits the shared layers, so it goes with the one that is gone."""
+def _task_pairs(parent: StoredModel, config: Config) -> Iterator[tuple[str, str]]:
+    """Yield each task's name with that of its task in the parent model.
+
+    A task that was renamed still inherits the shared layers, so it goes with one that is gone and had like inputs.
+    """
     known = ancestors_in(parent, config.tasks)
     yield from known.items()
     gone = {old: each.settings for old, each in parent.tasks.items() if old not in known.values()}
@@ -172,7 +183,7 @@ def _pairs(parent: StoredModel, config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _run_of(model: StoredModel, config: Config) -> RunHistory | None:
-    """A folder that was copied out of its store may still have its run in this one."""
+    """Find the run that made model.init_from, in the store that the folder lies in or else in the config's."""
     folder = Store(str(config.model.init_from))
     url = str(folder.local_path.resolve()) if folder.local_path else folder.url
     home, is_in_a_store = _PLACE_IN_A_STORE.subn("", url)

@@ -1,6 +1,5 @@
 """What workers do for any kind of model, before and after training."""
 
-from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,12 +25,14 @@ _CPU = torch.device("cpu")
 
 
 class RowsJob(Protocol):
-    """It makes one task's keyed rows."""
+    """A job that makes one task's keyed rows."""
 
     @property
-    def rows(self) -> KeyedRows: ...
+    def rows(self) -> KeyedRows:
+        """Where the rows are, or will be."""
 
-    def store(self) -> None: ...
+    def store(self) -> None:
+        """Make the rows and store them."""
 
     def withdraw(self) -> None:
         """Make its rows, and those that they come from, count as not stored."""
@@ -39,7 +40,11 @@ class RowsJob(Protocol):
 
 @dataclass(frozen=True)
 class ReadJob:
-    """Rows keep the keys that they have for the `champion`, and their sides unless it `is_ignored`."""
+    """Reads a task's files into keyed rows.
+
+    Rows keep the keys that they have for the `champion`, and their sides unless it `is_ignored`. `start` is the task of
+    model.init_from.
+    """
 
     kind: Kind
     task: str
@@ -53,8 +58,9 @@ class ReadJob:
 
     @cached_property
     def rows(self) -> KeyedRows:
+        """Where the rows are stored, under a hash of all that decides them."""
         config = self.kind.config
-        earlier = [each and each.name for each in (self.start, self.champion)]
+        earlier = [each.name if each else None for each in (self.start, self.champion)]
         described = [RELEASE, self.kind.describe_rows(self.task), earlier, self.is_ignored]
         task = config.tasks[self.task]
         if task.window or task.fixed_half_life:
@@ -70,6 +76,7 @@ class ReadJob:
         return self.champion if self.kind.config.retrain.incremental and not self.is_ignored else None
 
     def store(self) -> None:
+        """Read, key and store the rows, and try again if a block of theirs turns out to be damaged."""
         for _ in range(_MOST_ATTEMPTS - 1):
             try:
                 return self._store()
@@ -86,8 +93,11 @@ class ReadJob:
         champion = self._open(self.champion, found)
         start = self._open(self.start, found)
         if self.start and not start:
-            note = "The rows of model.init_from are not in its store. If it was trained on the dev rows, their scores"
-            found = replace(found, notices=[*found.notices, f"{note} are too good."])
+            notice = (
+                "The rows of model.init_from are not in its store. If it was trained on the dev rows, their scores "
+                "are too good."
+            )
+            found = replace(found, notices=[*found.notices, notice])
         learnt = None
         if champion and self._updated:
             learnt = champion.lineage.learnt_keys(is_refit=self._updated.is_refit)
@@ -103,13 +113,14 @@ class ReadJob:
         keying.store(found, self.rows)
 
     def _open(self, ancestor: Ancestor | None, found: FoundRows) -> EarlierRows | None:
-        """Return None if its rows are lost or damaged."""
+        """Open an earlier model's rows, or return None if they are lost or damaged."""
         if ancestor is None:
             return None
         try:
             if earlier := self.kind.earlier_rows(self.task, ancestor, found):
                 # Damage must show now, while it can still be told from damage to tonight's rows.
-                deque(earlier.values.blocks(), 0)
+                for _ in earlier.values.blocks():
+                    pass
             return earlier
         except DamageError as damage:
             if ancestor.owns(damage):
@@ -123,6 +134,8 @@ class ReadJob:
 
 @dataclass(frozen=True)
 class _Variant:
+    """A job that gives the rows of its `base` other marks."""
+
     base: RowsJob
 
     def __str__(self) -> str:
@@ -139,6 +152,8 @@ class _Variant:
 
 @dataclass(frozen=True)
 class RefitJob(_Variant):
+    """Marks the dev rows for training too."""
+
     @property
     def rows(self) -> KeyedRows:
         return self.base.rows.variant("refit")
@@ -150,6 +165,8 @@ class RefitJob(_Variant):
 
 @dataclass(frozen=True)
 class WarmStartJob(_Variant):
+    """Marks the rows for a warm start from the champion."""
+
     champion: Ancestor
 
     @property
@@ -163,6 +180,8 @@ class WarmStartJob(_Variant):
 
 @dataclass(frozen=True)
 class UpdateJob(_Variant):
+    """Marks the rows for an incremental update of the champion."""
+
     champion: Ancestor
     seed: int
 
@@ -179,24 +198,28 @@ class UpdateJob(_Variant):
 
 
 def rows_for_training(kind: Kind) -> dict[str, RowsJob]:
-    """The jobs of a run that has no champion to mind."""
+    """Make each task's job for a run that has no champion."""
     starts = starting_tasks(kind.config)
     return {task: ReadJob(kind, task, starts.get(task)) for task in kind.config.tasks}
 
 
 def has_rows(job: RowsJob) -> bool:
+    """Whether the job's rows are stored, with an undamaged index."""
     with suppress(DamageError):
         return bool(job.rows.index())
     return False
 
 
 def store_rows(job: RowsJob, device: torch.device | None = None) -> None:
+    """Run the job, unless its rows are stored already."""
     if not has_rows(job):
         job.store()
 
 
 @dataclass(frozen=True)
 class PrepareJob:
+    """Makes one task's prepared data from the rows of `source`."""
+
     kind: Kind
     task: str
     source: RowsJob
@@ -205,8 +228,9 @@ class PrepareJob:
         return self.task
 
     def data(self) -> TaskData:
-        """Until the rows are stored, it is the place that the files and settings alone would give."""
-        return self.kind.locate(self.task, self.source.rows.index().past if has_rows(self.source) else None)
+        """Locate the prepared data. Until the rows are stored, the files and settings alone give the place."""
+        split = self.source.rows.index().past if has_rows(self.source) else None
+        return self.kind.locate(self.task, split)
 
 
 def prepare(job: PrepareJob, device: torch.device = _CPU) -> None:
@@ -221,6 +245,7 @@ def prepare(job: PrepareJob, device: torch.device = _CPU) -> None:
 
 
 def _prepare(job: PrepareJob, device: torch.device) -> None:
+    """Prepare the data unless it is whole, and leave none half written after bad input or a failing store."""
     store_rows(job.source)
     data = job.data()
     with suppress(DamageError):
@@ -235,11 +260,14 @@ def _prepare(job: PrepareJob, device: torch.device) -> None:
 
 
 def review_night(night: Night, device: torch.device) -> Review:
+    """Run the data checks on tonight's rows."""
     return night.kind.review(night, device)
 
 
 @dataclass(frozen=True)
 class CompareJob:
+    """Scores the challenger and the champion for the gate."""
+
     night: Night
     review: Review
     challenger: Challenger
@@ -253,5 +281,6 @@ def compare_models(job: CompareJob, device: torch.device) -> Comparison:
 
 
 def keep_reference_rows(night: Night, device: torch.device) -> None:
+    """Store each task's reference rows, on which later challengers are compared with this one."""
     for task, rows in night.rows.items():
         night.kind.keep_reference_rows(task, rows)

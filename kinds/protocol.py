@@ -46,7 +46,7 @@ class Night:
         return ", ".join(self.rows)
 
     def later_marks(self, task: str) -> DiskArray | None:
-        """The marks of a task's rows, with none on the rows that the held night had. None without such a night."""
+        """Return a task's marks, cleared on the rows that the held night had, or None if no night is held."""
         if task not in self.held_rows:
             return None
         rows = self.rows[task]
@@ -74,7 +74,10 @@ class Review:
 
 @dataclass(frozen=True)
 class Challenger:
-    """`picked` is the model of the best epoch, and `final` the one that would serve, which may be a refit."""
+    """The newly trained model. `picked` is that of the best epoch, and `final` the one that would serve.
+
+    The two differ after a refit.
+    """
 
     picked: Store
     final: Store
@@ -97,27 +100,28 @@ class Kind(Protocol):
         """Look the files up, and open none."""
 
     def under(self, config: Config) -> Self:
-        """The same files under other settings."""
+        """Return the same files under other settings."""
 
-    def sources(self) -> list[Source]: ...
+    def sources(self) -> list[Source]:
+        """List the files of all tasks and splits."""
 
     def training_files(self) -> dict[str, str]:
-        """The hash of each training file, by the name that messages give it."""
+        """Hash each training file, under the name that messages give it."""
 
     def without(self, names: Collection[str]) -> Self:
-        """The same, less these training files."""
+        """Return a copy without these training files."""
 
     def check_files(self) -> None:
         """Refuse what shows to be wrong without reading any row."""
 
     def describe_data(self) -> object:
-        """A JSON value that changes whenever the data does."""
+        """Return a JSON value that changes whenever the data does."""
 
     def describe_model(self) -> dict[str, Any]:
-        """The same for the model's settings and code, and for the files that it depends on."""
+        """Return a JSON value that changes with the model's settings, its code, or the files that it depends on."""
 
     def describe_rows(self, task: str) -> object:
-        """The same for all that decides a task's rows, their keys and their sides, apart from earlier models."""
+        """Return a JSON value of all that decides a task's rows, keys and sides, apart from earlier models."""
 
     def find_rows(self, task: str, champion: Ancestor | None) -> FoundRows:
         """On a worker, read a task's rows."""
@@ -126,18 +130,19 @@ class Kind(Protocol):
         """On a worker, open an earlier model's rows, or return None if they cannot be set beside tonight's."""
 
     def locate(self, task: str, split: str | None) -> TaskData:
-        """Where the prepared data is, or will be, of the rows whose index has this `split`."""
+        """Locate the prepared data of the rows whose index has this `split`, whether or not it exists yet."""
 
     def prepare(self, task: str, rows: KeyedRows, data: TaskData, device: torch.device) -> None:
         """On a worker, make the rows ready for training."""
 
     def notices(self, task: str) -> list[str]:
-        """What the user should know about a task's files."""
+        """List what the user should know about a task's files."""
 
     def identify_model(self, data: Mapping[str, TaskData]) -> dict[str, Any]:
-        """The model's part in the name of a run."""
+        """Return the model's part in the name of a run."""
 
-    def spec(self, data: Mapping[str, TaskData], blocks: Store, refit: Refit | None) -> RunSpec: ...
+    def spec(self, data: Mapping[str, TaskData], blocks: Store, refit: Refit | None) -> RunSpec:
+        """Make the spec of a run on this prepared data, which writes its weights to `blocks`."""
 
     def review(self, night: Night, device: torch.device) -> Review:
         """On a worker, check the data against the champion's."""

@@ -31,9 +31,10 @@ from shardfit.storage.runs.run_log import RunCheckpoint
 
 @dataclass(frozen=True)
 class RunSpec(ABC):
-    """`size`, the length of the flat vector, and `constants` are known once the run has begun.
+    """A run's config and data, and how a worker builds its network. Each kind of model has a subclass.
 
-    If `traced`, each step is recorded for callbacks.
+    `size`, the length of the flat vector, and `constants` are known once the run has begun. If `traced`, each step is
+    recorded for callbacks.
     """
 
     config: Config
@@ -49,11 +50,12 @@ class RunSpec(ABC):
         return self.config.name
 
     @abstractmethod
-    def objectives(self) -> dict[str, Objective]: ...
+    def objectives(self) -> dict[str, Objective]:
+        """Return each task's weight and custom loss."""
 
     @abstractmethod
     def new_network(self) -> Learner:
-        """It calls `_seed_weights` just before it builds anything."""
+        """Build the network with its first weights. An implementation calls `_seed_weights` just before it builds."""
 
     @abstractmethod
     def start_weights(self, network: Learner) -> str | None:
@@ -69,7 +71,7 @@ class RunSpec(ABC):
 
     @property
     def schemas(self) -> dict[str, TaskSchema]:
-        """A module of the user's own has none."""
+        """The schema of each built-in task. A module of the user's own has none."""
         return {task: data.schema for task, data in self.data.items() if data.schema}
 
     @property
@@ -78,6 +80,7 @@ class RunSpec(ABC):
 
     @property
     def pace(self) -> EpochSizes:
+        """The sizes of an epoch's batches, shards and rounds."""
         return choose_epoch_sizes(self.config, self.chunk_rows)
 
     @property
@@ -91,7 +94,7 @@ class RunSpec(ABC):
         return Prepared.of(self.data[task]).load("train", chunk)
 
     def parameter(self, blocks: Iterable[Block]) -> AllReduceParameter:
-        """The run's flat vector, as far as these blocks hold it."""
+        """Open the run's flat vector, as far as these blocks hold it."""
         parallel = self.config.parallel
         return AllReduceParameter(
             "model",
@@ -104,21 +107,24 @@ class RunSpec(ABC):
         )
 
     def read_weights(self, partitions: Sequence[Block]) -> Tensor:
+        """Join the stored partitions into the flat vector."""
         return self.parameter(partitions).get_weights().result()
 
     def read_state(self, block: Block | None) -> dict[str, Tensor]:
         return read_block(self.blocks, block) if block else {}
 
     def write_constants(self, network: Learner) -> Block | None:
+        """Store the tensors that training never changes, if the network has any."""
         constants = constant_tensors(network)
         return write_block(self.blocks, block_label(0, "constants"), constants) if constants else None
 
     def write_changed_state(self, network: Learner, round_number: int, replica: int) -> Block | None:
+        """Store what training has changed outside the flat vector, if anything."""
         state = network.changed_state()
         return write_block(self.blocks, block_label(round_number, "module", replica), state) if state else None
 
     def network_on(self, device: torch.device, module_state: Block | None = None) -> Learner:
-        """A network that lacks only its flat weights."""
+        """Build a network that lacks only its flat weights."""
         network = self._blank_network(device)
         if self.constants:
             load_named(network, _read_constants(self.blocks, self.constants))
@@ -126,26 +132,33 @@ class RunSpec(ABC):
         return network
 
     def network_with(self, weights: Tensor, device: torch.device, module_state: Block | None = None) -> Learner:
+        """Build a network with these flat weights."""
         network = self.network_on(device, module_state)
         load_flat(network, weights)
         return network
 
     def network_at(self, checkpoint: RunCheckpoint, device: torch.device) -> Learner:
+        """Build the network as it was at a checkpoint."""
         return self.network_with(self.read_weights(checkpoint.weights), device, checkpoint.module_state)
 
     def updater(self, network: Learner, state: Mapping[str, Tensor], round_: Round) -> Updater:
+        """Build the optimizer from its `state`, at the place in the schedule where this round starts."""
         before, per_epoch = self.plan(round_.epoch).steps_before(round_)
-        position = (round_.epoch - 1) * per_epoch + before, self.config.training.max_epochs * per_epoch
-        return Updater(network, self.config.training, state, position)
+        step = (round_.epoch - 1) * per_epoch + before
+        steps = self.config.training.max_epochs * per_epoch
+        return Updater(network, self.config.training, state, (step, steps))
 
     def tallies(
         self, network: Learner, task: str, split: str, chunk: int
     ) -> Iterator[tuple[bool | None, Tally | None]]:
-        """Of each half of a chunk's rows, or of all under None. A tally is None if the outputs are not finite."""
+        """Tally each half of a chunk's rows, or all under None. A tally is None if the outputs are not finite."""
         examples = Prepared.of(self.data[task]).load(split, chunk)
-        halves = {half: (examples["half"] == half).nonzero()[:, 0] for half in (False, True) if "half" in examples}
-        parts: list[tuple[bool | None, Examples]]
-        parts = [(half, take(examples, rows)) for half, rows in halves.items() if len(rows)]
+        parts: list[tuple[bool | None, Examples]] = []
+        if "half" in examples:
+            for side in (False, True):
+                places = (examples["half"] == side).nonzero()[:, 0]
+                if len(places):
+                    parts.append((side, take(examples, places)))
         for half, rows in parts or [(None, examples)]:
             outputs = network.infer(task, rows)
             yield half, network.tally(task, outputs, rows) if outputs.isfinite().all() else None
@@ -158,6 +171,7 @@ class RunSpec(ABC):
         device: torch.device,
         steps: Mapping[str, int] | None = None,
     ) -> Replica:
+        """Set a network up to train on one shard."""
         context = TrainingContext(self.config.parallel.sub_models, sum(shard.rows.values()))
         batches = shard_batches(shard, self.load_chunk, device, steps)
         context.load_state({"epoch": round_.epoch})
@@ -168,7 +182,7 @@ class RunSpec(ABC):
         return self.new_network().to(device)
 
     def _seed_weights(self) -> None:
-        """A network is always drawn from one seed, so that whatever a user's module draws and does not save repeats."""
+        """Seed the generators for a network, so that whatever a user's module draws and does not save repeats."""
         seed_generators(derive_seed(self.config.seed, "weights"))
 
 

@@ -188,7 +188,7 @@ def _less_optimism(
         for task, scores in comparison.champion.items():
             old = champion.tasks[task]
             # Its own dev rows are only some of tonight's, and hardly any if they were the newest.
-            share = 0 if old.time else min(champion.promised[task].rows / scores.rows, 1)
+            share = 0 if old.time else min(champion.dev_scores_at_promotion[task].rows / scores.rows, 1)
             theirs[task] = {name: share * amount for name, amount in found.get(old.task, {}).items()}
     own = run.optimism(result.epochs, result.best_epoch)
     return {

@@ -36,6 +36,7 @@ class OldWeights:
 
     @classmethod
     def of(cls, earlier: KeyedRows, tonight: KeyedRows) -> "OldWeights":
+        """Weigh an earlier model's rows by tonight's half-life."""
         index = earlier.index()
         now = tonight.index()
         if not now.half_lives:
@@ -46,18 +47,20 @@ class OldWeights:
             timeline = Timeline(typed.times(index.aged_by))
         else:
             timeline = Timeline.by_arrival(earlier.nights(), typed.order())
-            length = length if now.aged_by is None else _in_rows(tonight)
+            if now.aged_by is not None:
+                length = _in_rows(tonight)
         ages = timeline.half_lives(length, index.training_file_rows - index.counts.forgotten)
         of_dev_files = DiskArray(index.rows - index.training_file_rows, np.float32)
         return cls(earlier.keys(), weights_of(concatenated(ages, of_dev_files)))
 
     def applied_to(self, reference: pa.Table) -> pa.Table:
-        """Weigh reference rows by their keys."""
+        """Weigh reference rows by their keys, and drop those that are too light."""
         if self.weights is None:
             return reference
         own = reference[KEY].to_numpy()
         is_wanted = is_among(self.keys, DiskArray.holding(own))
-        by_key = pd.Series(selected(self.weights, is_wanted)[:]).groupby(selected(self.keys, is_wanted)[:]).max()
+        wanted_weights = pd.Series(selected(self.weights, is_wanted)[:])
+        by_key = wanted_weights.groupby(selected(self.keys, is_wanted)[:]).max()
         weights = by_key.reindex(own, fill_value=0.0).to_numpy()
         return with_weights(reference, weights).filter(weights >= LEAST_WEIGHT)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -38,9 +39,17 @@ from shardfit.storage.fs.store import Store
 from shardfit.storage.models.model_folder import before_refit, read_description
 
 
+class _Models(NamedTuple):
+    """A challenger and a champion, to be scored on the same rows."""
+
+    challenger: Network
+    champion: Network
+
+
 def compare_networks(
     night: Night, files: Mapping[str, TaskFiles], review: Review, challenger: Challenger, device: torch.device
 ) -> Comparison:
+    """Score the challenger, and the champion if there is one, on each task's dev, reference and new rows."""
     config = night.kind.config
     own = {task: found.in_brief() for task, found in challenger.on_dev.items()}
     targets = {task: Prepared.of(data).schema.target for task, data in challenger.data.items()}
@@ -54,25 +63,28 @@ def compare_networks(
         reference = _sample(rows, lambda marks: has(marks, RowMark.REFERENCE), weights=own_weights(rows))
         if len(reference) >= FEWEST_COMPARED_ROWS and challenger.final != challenger.picked:
             comparison.on_own_reference[task] = score_rows(network_in(challenger.final), task, reference).in_brief()
-    if (champion := night.champion) is None:
+    champion = night.champion
+    if champion is None:
         return comparison
     old_tasks = read_description(before_refit(champion.folder)).tasks
     old_targets = {task: old_tasks[old.task].target for task, old in champion.tasks.items()}
     comparison.remarks_on_a_rejection += lacking_outputs(targets, old_targets)
     for task in champion.tasks:
         if night.rows[task].index().changes is None or not review.can_run_champion:
-            comparison.champion[task] = champion.promised[task]
+            comparison.champion[task] = champion.dev_scores_at_promotion[task]
             comparison.remarks.append(f"On {task!r} the champion's stored dev scores count.")
             continue
         judge = _Judge(champion, challenger, task, files[task], night.rows[task], network_in)
         judge.add_dev_scores(comparison, targets[task], old_targets[task], config.retrain.segments)
-        comparison.evidence[task] = evidence = judge.evidence()
-        if (marks := night.later_marks(task)) is not None:
+        evidence = judge.evidence()
+        comparison.evidence[task] = evidence
+        marks = night.later_marks(task)
+        if marks is not None:
             evidence.later = judge.on_later_rows(marks)
         if task in comparison.champion:
             continue
         if evidence.old is None:
-            comparison.champion[task] = champion.promised[task]
+            comparison.champion[task] = champion.dev_scores_at_promotion[task]
             comparison.remarks.append(f"On {task!r} the champion's stored dev scores count.")
         elif config.retrain.margin is not None or config.names_a_gate_metric:
             comparison.challenger[task] = evidence.old.challenger
@@ -100,23 +112,24 @@ class _Judge:
         self._inputs = ModelInputs(champion.stored.tasks[self._old.task], files)
         # An update starts from the champion's refit, and has no dev row that this has seen.
         rival = champion.folder if rows.index().updates else before_refit(champion.folder)
-        self._picked = (network_in(challenger.picked), network_in(rival))
-        self._final = (network_in(challenger.final), network_in(champion.folder))
+        self._picked = _Models(network_in(challenger.picked), network_in(rival))
+        self._final = _Models(network_in(challenger.final), network_in(champion.folder))
         self._is_refitted = challenger.final != challenger.picked
 
     def add_dev_scores(
         self, comparison: Comparison, target: Target, old_target: Target, segments: Sequence[str]
     ) -> None:
+        """Add both models' scores on the dev rows that neither has trained on, if there are enough of those."""
         task = self._task
         counts = self._rows.index().counts
         if counts.fair < max(min(counts.dev, FEWEST_COMPARED_ROWS), 1):
             comparison.notes.append(f"{task}: the champion was trained on the dev rows, so it is not compared on them.")
             return
         comparison.is_before_refit = self._is_refitted
-        fair = DevRows(self._rows, self._files, RowMark.FAIR, segments)
-        ours = fair.score(self._picked[0], task)
-        theirs = fair.score(self._picked[1], self._old.task)
-        comparison.breakdowns[task] = fair.breakdown(ours, theirs)
+        unseen = DevRows(self._rows, self._files, RowMark.FAIR, segments)
+        ours = unseen.score(self._picked.challenger, task)
+        theirs = unseen.score(self._picked.champion, self._old.task)
+        comparison.breakdowns[task] = unseen.breakdown(ours, theirs)
         found = theirs.evaluation()
         if counts.fair < counts.dev:
             comparison.challenger[task] = ours.evaluation()
@@ -129,22 +142,8 @@ class _Judge:
         comparison.champion[task] = found.without(*old_target.metrics_unlike(target))
 
     def evidence(self) -> TaskEvidence:
-        evidence = TaskEvidence(0.0, "")
-        if self._old.rows:
-            times = TypedRows.of(self._old.rows).times(self._old.time) if self._old.time else None
-            start = -np.inf
-            if self._old.time and self._rows.index().time == self._old.time:
-                start = min(block.min() for block in self._typed.times(self._old.time).blocks())
-            history = trace_old_rows(self._old.rows, self._rows, times, start)
-            evidence = TaskEvidence(history.rewritten, self._with_values(history.text), history.is_replaced)
-            reference = self._reference_rows(self._old.rows, history)
-            evidence.old = self._on_old_rows(self._old.rows, history, reference)
-            if reference and (moved := self._with_new_dates(reference)):
-                evidence.old_at_new_dates = self._paired((self._final, moved))
-        elif self._old.prepared and (changes := self._rows.index().changes):
-            old_rows = changes.unchanged + changes.changed + changes.vanished
-            evidence = TaskEvidence(changes.changed / old_rows, f"The rows are {changes}.")
-            evidence.old = self._on_old_dev_sample(self._old.prepared)
+        """Compare the models on the old rows and on the new ones, and note the columns that only one reads."""
+        evidence = self._evidence_of_old_rows()
         marks = self._rows.marks()
         evidence.new = self._paired((self._picked, self._new_rows(marks, RowMark.FAIR)))
         evidence.new_after_refit = self._on_new_reference_rows(marks)
@@ -154,9 +153,39 @@ class _Judge:
         if evidence.further_columns:
             dev = _sample(self._rows, lambda marks: has(marks, RowMark.DEV))
             hidden = dev.drop_columns(self._typed.parts_of(evidence.further_columns))
-            with_them, without = (FoldScores.of(self._picked[0], self._task, each) for each in (dev, hidden))
-            evidence.without_them = without.against(with_them)
+            with_them = FoldScores.of(self._picked.challenger, self._task, dev)
+            without_them = FoldScores.of(self._picked.challenger, self._task, hidden)
+            evidence.without_them = without_them.against(with_them)
         return evidence
+
+    def _evidence_of_old_rows(self) -> TaskEvidence:
+        """Find what became of the champion's rows, and compare the models on those that it held out."""
+        earlier = self._old.rows
+        changes = self._rows.index().changes
+        if earlier:
+            history = self._history_of(earlier)
+            evidence = TaskEvidence(history.rewritten, self._with_values(history.text), history.is_replaced)
+            reference = self._reference_rows(earlier, history)
+            evidence.old = self._on_old_rows(earlier, history, reference)
+            moved = self._with_new_dates(reference) if reference else None
+            if moved:
+                evidence.old_at_new_dates = self._paired((self._final, moved))
+            return evidence
+        if self._old.prepared and changes:
+            old_rows = changes.unchanged + changes.changed + changes.vanished
+            evidence = TaskEvidence(changes.changed / old_rows, f"The rows are {changes}.")
+            evidence.old = self._on_old_dev_sample(self._old.prepared)
+            return evidence
+        return TaskEvidence(0.0, "")
+
+    def _history_of(self, earlier: KeyedRows) -> OldRows:
+        """Trace which of the champion's rows have changed, vanished or aged out."""
+        time = self._old.time
+        times = TypedRows.of(earlier).times(time) if time else None
+        start = -np.inf
+        if time and self._rows.index().time == time:
+            start = min(block.min() for block in self._typed.times(time).blocks())
+        return trace_old_rows(earlier, self._rows, times, start)
 
     def on_later_rows(self, marks: DiskArray) -> list[Paired]:
         """Score both models on the rows that came after a night that was held, before any refit and after it.
@@ -171,11 +200,13 @@ class _Judge:
         return [each for each in (self._paired((self._picked, dev)), self._on_new_reference_rows(marks)) if each]
 
     def _on_new_reference_rows(self, marks: DiskArray) -> Paired | None:
+        """Compare the models that would serve on the new reference rows, if the challenger was refitted."""
         if not self._is_refitted:
             return None
         return self._paired((self._final, self._new_rows(marks, RowMark.REFERENCE)))
 
     def _new_rows(self, marks: DiskArray, side: RowMark) -> pa.Table:
+        """Sample the new rows that are on this side."""
         return _sample(self._rows, lambda each: has(each, RowMark.NEW) & has(each, side), marks)
 
     def _reference_rows(self, earlier: KeyedRows, history: OldRows) -> pa.Table | None:
@@ -206,7 +237,7 @@ class _Judge:
         return old
 
     def _on_old_rows(self, earlier: KeyedRows, history: OldRows, reference: pa.Table | None) -> Paired | None:
-        """Its reference rows, and those of its dev rows that the challenger has not trained on either."""
+        """Compare on the champion's reference rows, and on its dev rows that the challenger has not trained on."""
         parts = []
         if reference:
             parts.append((self._final, reference))
@@ -221,21 +252,24 @@ class _Judge:
             is_trained,
             history.is_aged,
         )
-        parts.append((self._picked, _sample(earlier, np.asarray, is_spare, OldWeights.of(earlier, self._rows).weights)))
+        weights = OldWeights.of(earlier, self._rows).weights
+        parts.append((self._picked, _sample(earlier, np.asarray, is_spare, weights)))
         return self._paired(*parts)
 
     def _on_old_dev_sample(self, prepared: Prepared) -> Paired | None:
-        """A champion from before there were reference rows has a sample of its dev rows.
+        """Compare on the sample of dev rows that a champion from before there were reference rows has.
 
         Unless it held them out at random, the challenger has trained on them.
         """
+        if self._old.time or self._rows.index().time:
+            return None
         with suppress(DamageError):
-            if not (self._old.time or self._rows.index().time) and (rows := prepared.dev_sample()):
+            if rows := prepared.dev_sample():
                 return self._paired((self._picked, rows))
         return None
 
-    def _paired(self, *parts: tuple[tuple[Network, Network], pa.Table]) -> Paired | None:
-        """Each part has the challenger, the champion, and rows that neither has trained on."""
+    def _paired(self, *parts: tuple[_Models, pa.Table]) -> Paired | None:
+        """Compare two models in each part, on rows that neither has trained on. Too few rows in all give None."""
         if sum(len(rows) for _, rows in parts) < FEWEST_COMPARED_ROWS:
             return None
         ours = theirs = FoldScores(0, [])
@@ -244,12 +278,10 @@ class _Judge:
             ours += FoldScores.of(challenger, self._task, rows)
             theirs += FoldScores.of(champion, self._old.task, rows)
         # Tallies add up only within one model.
-        longest = max(parts, key=lambda part: len(part[1]))
-        scored = (
-            score_rows(*each, longest[1]).in_brief()
-            for each in zip(longest[0], (self._task, self._old.task), strict=True)
-        )
-        return Paired(ours.against(theirs), *scored)
+        models, rows = max(parts, key=lambda part: len(part[1]))
+        of_challenger = score_rows(models.challenger, self._task, rows).in_brief()
+        of_champion = score_rows(models.champion, self._old.task, rows).in_brief()
+        return Paired(ours.against(theirs), of_challenger, of_champion)
 
     def _with_values(self, history: str) -> str:
         """Add the value that all changed rows now have in a column, if there is one."""
@@ -258,18 +290,22 @@ class _Judge:
             return history
         changed = _sample(self._rows, lambda marks: has(marks, RowMark.CHANGED))
         names = {title: name for name, title in self._typed.parsed.titles.items()}
+        dates = [each.name for each in self._typed.parsed.columns.readings.dates]
         for title in changes.columns:
             name = names.get(title, title)
-            if name in changed.column_names and not pa.types.is_nested(changed[name].type):
-                values = changed[name].unique().to_pylist()
-                if len(values) == 1 and title not in [each.name for each in self._typed.parsed.columns.readings.dates]:
-                    shown = (
-                        "empty"
-                        if pd.isna(values[0])
-                        else listed([f"{values[0]:g}" if isinstance(values[0], float) else values[0]])
-                    )
-                    history = history.replace(f"{title!r}.", f"{title!r}, which is now {shown} in all of them.")
+            if title in dates or name not in changed.column_names or pa.types.is_nested(changed[name].type):
+                continue
+            values = changed[name].unique().to_pylist()
+            if len(values) == 1:
+                history = history.replace(f"{title!r}.", f"{title!r}, which is now {_shown(values[0])} in all of them.")
         return history
+
+
+def _shown(value: str | float | None) -> str:
+    """Write a cell's value for a message."""
+    if value is None or pd.isna(value):
+        return "empty"
+    return listed([f"{value:g}" if isinstance(value, float) else value])
 
 
 def _sample(

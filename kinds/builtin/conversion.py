@@ -20,63 +20,71 @@ from shardfit.storage.fs.json_records import digest
 
 @dataclass(frozen=True)
 class Conversion:
-    """Beside the columns of `layout`, it adds a hash of each of the `ids`, and the time if there is a `clock`.
+    """Converts a file's cells by a `layout`, and adds a hash of each of the `ids` and the time of `time_layout`.
 
     `limits` gives the range of the training rows, by which a doubtful value in another split is settled or refused.
     """
 
     layout: Layout
     ids: Sequence[str]
-    clock: Layout | None
+    time_layout: Layout | None
     limits: Callable[[], Mapping[str, tuple[float, float]]] | None = None
 
     @cached_property
-    def way(self) -> str:
-        """A name for all that decides the result, besides the file."""
-        return digest([_described(self.layout), list(self.ids), self.clock and _described(self.clock)])
+    def fingerprint(self) -> str:
+        """A hash of all that decides the result, besides the file."""
+        of_time = _described(self.time_layout) if self.time_layout else None
+        return digest([_described(self.layout), list(self.ids), of_time])
 
     def file(self, blocks: Iterable[Rows]) -> Generator[pa.Table, None, FileRemarks]:
         """Yield the rows that have a target, and return what the user should hear about the file."""
         layout = self._with_limits
-        counts = Counter[str]()
+        all_rows = 0
+        empty_rows = 0
+        labelled_rows = 0
+        writes_lists = False
         infinite = Counter[str]()
         notes: list[str] = []
 
         def labelled() -> Iterable[Rows]:
+            nonlocal all_rows, empty_rows, writes_lists
             for rows in blocks:
-                counts["empty"] += rows.empty_rows
+                empty_rows += rows.empty_rows
                 notes.extend(rows.notes)
                 if not len(rows):
                     continue
-                if not counts["all"]:
-                    counts["lists"] = isinstance(layout, LabelListLayout) and layout.writes_lists(rows)
-                counts["all"] += len(rows)
-                if len(kept := layout.with_labels(rows)):
+                if not all_rows:
+                    writes_lists = isinstance(layout, LabelListLayout) and layout.writes_lists(rows)
+                all_rows += len(rows)
+                kept = layout.with_labels(rows)
+                if len(kept):
                     yield kept
 
         def convert(rows: Rows) -> tuple[pa.Table, Counter[str]]:
             found = Counter[str]()
             table = layout.labelled(rows, found)
-            for name, column in holdout_columns(rows, layout, self.ids, self.clock).items():
+            for name, column in holdout_columns(rows, layout, self.ids, self.time_layout).items():
                 table = table.append_column(name, pa.array(column))
             return table, found
 
-        for table, found in overlapped(convert, labelled(), 2):
-            counts["labelled"] += len(table)
+        for table, found in overlapped(convert, labelled(), threads=2):
+            labelled_rows += len(table)
             infinite += found
             yield table
         return FileRemarks(
-            rows=counts["labelled"],
-            unlabelled_rows=counts["all"] - counts["labelled"],
-            empty_rows=counts["empty"],
+            rows=labelled_rows,
+            unlabelled_rows=all_rows - labelled_rows,
+            empty_rows=empty_rows,
             infinite=infinite,
             notes=notes,
-            writes_lists=counts["lists"],
+            writes_lists=writes_lists,
         )
 
     @cached_property
     def _with_limits(self) -> Layout:
-        return replace(self.layout, limits=self.limits()) if self.limits and not self.layout.limits else self.layout
+        if self.limits is None or self.layout.limits:
+            return self.layout
+        return replace(self.layout, limits=self.limits())
 
 
 def _described(layout: Layout) -> Any:

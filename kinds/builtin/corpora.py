@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
 from shardfit.configs.reading import DateOrder
 from shardfit.configs.schema import Config
+from shardfit.configs.task import TaskConfig
 from shardfit.configs.training import UpdateConfig
 from shardfit.core.errors import InputError, listed
 from shardfit.core.seeds import derive_seed
@@ -21,7 +22,7 @@ from shardfit.data.formats.word_vectors import VectorFile
 from shardfit.data.values.rows import Rows, rows_per_block
 from shardfit.kinds.builtin.typed_rows import Parsed
 from shardfit.learning.inputs.pretrained import SubwordFeatures
-from shardfit.learning.inputs.readings import Readings
+from shardfit.learning.inputs.readings import DateColumn, Readings
 from shardfit.learning.inputs.table_features import Features
 from shardfit.learning.inputs.table_fitting import FeatureFitter
 from shardfit.learning.inputs.text_columns import NgramFitter, TextColumn, TextTableFeatures
@@ -31,10 +32,12 @@ from shardfit.learning.targets.base import Target
 
 # An id such as L-00123 or 7590-VHVEG, whatever its column is called.
 _CODE = re.compile(r"(?=.*\d{3})[\w-]{4,}")
+# How many of a column's commonest values must look like that.
+_TRIED_CODES = 20
 
 
 class Corpus:
-    """Sentences.
+    """Decides how a task's files are read, and fits its features. This base class is for sentences.
 
     `inherited` is the task's schema in the model that training starts from. `champions_ids` are the columns that the
     champion ignored as ids.
@@ -53,7 +56,7 @@ class Corpus:
         self.notices: list[str] = []
         # The columns that may tell which rows belong together, and the layout of the time column alone.
         self.id_columns = _id_columns(files)
-        self.clock: Layout | None = None
+        self.time_layout: Layout | None = None
         # The columns that may be a key, in order of preference.
         self.key_columns = _key_columns(files)
         # Those that are ignored as ids. Their values are not stored, not even in a summary.
@@ -64,36 +67,43 @@ class Corpus:
 
     @property
     def hashed_columns(self) -> list[str]:
+        """The columns of which typed rows carry a hash."""
         return sorted({*self.id_columns, *self.key_columns})
 
     @property
     def columns_to_survey(self) -> list[str]:
+        """The columns whose summaries `settle` needs."""
         return []
 
     def needed(self, rows: Rows) -> Rows:
-        """The same training rows, with the columns that may be used."""
+        """Drop the columns of the training rows that cannot be used."""
         return rows
 
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
         """Complete the layout from what the columns hold."""
 
     def completed(self, target: Target, parsed: Parsed) -> Target:
-        """The fitted target, with what only the files tell."""
+        """Return the fitted target, with what only the files tell."""
         return target
 
     def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
+        """Fit the features to the blocks of training rows, of which there are `rows` in all."""
         encoder = self._config.model.encoder
         if encoder.pretrained:
             return SubwordFeatures.of(encoder.pretrained)
         fitter = WordFitter(encoder, self._inherited if isinstance(self._inherited, WordFeatures) else None)
         for block in blocks:
             fitter.add(block)
-        found = VectorFile.at(encoder.vectors).vectors(fitter.words, encoder.vector_words) if encoder.vectors else ()
-        sizes = {word: len(vector) for word, vector in found}
+        sizes = {}
+        if encoder.vectors:
+            found = VectorFile.at(encoder.vectors).vectors(fitter.words, encoder.vector_words)
+            sizes = {word: len(vector) for word, vector in found}
         return fitter.features(list(sizes), max(sizes.values(), default=0))
 
 
 class TextCorpus(Corpus):
+    """The corpus of a task that reads one column of text."""
+
     @property
     def columns_to_survey(self) -> list[str]:
         return [
@@ -116,14 +126,27 @@ class TextCorpus(Corpus):
         # A label that read.labels names is left for it to rename.
         codes = {target.name: {number: code for number, code in target.codes.items() if number not in task.read.labels}}
         self.layout = replace(self.layout, labels_are_numbers=numbered, truth_labels=truths, codes=codes)
-        self.clock = (
-            _clock(summary[task.time_column], self.layout.settings, dotted_order(summary.values()))
-            if task.time_column
-            else None
-        )
+        if task.time_column:
+            self.time_layout = _time_layout(
+                summary[task.time_column], self.layout.settings, dotted_order(summary.values())
+            )
+
+
+@dataclass
+class _InputColumns:
+    """A table's inputs by how they are read. `numbers` includes booleans, durations and the parts of dates."""
+
+    numbers: list[str] = field(default_factory=list)
+    categories: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    booleans: list[str] = field(default_factory=list)
+    dates: list[DateColumn] = field(default_factory=list)
+    durations: list[str] = field(default_factory=list)
 
 
 class TableCorpus(TextCorpus):
+    """The corpus of a table, whose columns' types are inferred unless an inherited model fixes them."""
+
     def __init__(
         self, config: Config, files: TaskFiles, inherited: TaskSchema | None, champions_ids: Sequence[str] = ()
     ) -> None:
@@ -137,7 +160,9 @@ class TableCorpus(TextCorpus):
     def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
         config = self._config
         layout = self.layout
-        times = [*(date.parts[0] for date in layout.readings.dates), *filter(None, [self._files.config.time_column])]
+        times = [date.parts[0] for date in layout.readings.dates]
+        if self._files.config.time_column:
+            times.append(self._files.config.time_column)
         seed = derive_seed(config.seed, "sample")
         # With bins for the day of the month, a model would learn single days by heart.
         days = [date.day_of_month for date in layout.readings.dates]
@@ -165,7 +190,9 @@ class TableCorpus(TextCorpus):
 
     @property
     def columns_to_survey(self) -> list[str]:
-        return [*([] if self._inherited else self._files.inputs), *super().columns_to_survey]
+        if self._inherited:
+            return super().columns_to_survey
+        return [*self._files.inputs, *super().columns_to_survey]
 
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
         super().settle(summary)
@@ -174,74 +201,101 @@ class TableCorpus(TextCorpus):
             unused = sorted(set(self._files.inputs) - set(self.layout.input_columns))
             self.notices += [f"The column {name!r} is ignored: the model in init_from lacks it." for name in unused]
             return
-        numbers: list[str] = []
-        categories: list[str] = []
-        booleans = []
-        dates = []
-        durations = []
-        texts = []
+        inputs = _InputColumns()
         for name in self._files.inputs:
-            if name in self._files.config.categorical:
-                categories.append(name)
-            elif is_read_as_text(summary[name], self._files.config):
-                texts.append(name)
-                self.notices += [f"The column {name!r} is read as free text."] * (not self._files.config.text_columns)
-            elif reason := summary[name].reason_to_ignore():
-                self.notices.append(f"The column {name!r} is ignored: {reason}.")
-                if summary[name].may_be_an_id:
-                    self._ignore_as_an_id(name)
-            elif name in self._champions_ids and not summary[name].holds_amounts:
-                self.notices.append(
-                    f"The column {name!r} is ignored: it is an id for the champion, though its values now repeat. To "
-                    f"learn from it, list it under {self._files.key}.categorical."
-                )
-                self._ignore_as_an_id(name)
-                self.former_ids.append(name)
-            elif summary[name].truth_words:
-                numbers.append(name)
-                booleans.append(name)
-            elif summary[name].holds_dates:
-                dates.append(summary[name].date_column)
-                numbers += self._free(dates[-1].parts)
-                self._note_doubt(summary[name])
-            elif summary[name].holds_durations:
-                numbers.append(name)
-                durations.append(name)
-            else:
-                (numbers if summary[name].holds_numbers else categories).append(name)
-                self._note_doubt(summary[name])
+            self._place_column(summary[name], inputs)
         if _looks_for_a_group(self._files):
             self.id_columns += [name for name in self.former_ids if name not in self.id_columns]
-            free = set(categories) - {*self._files.config.categorical, *self.id_columns}
+            free = set(inputs.categories) - {*self._files.config.categorical, *self.id_columns}
             self.id_columns += [name for name in sorted(free) if _holds_codes(summary[name])]
-        if not numbers + categories + texts:
+        has_others = bool(inputs.numbers or inputs.categories)
+        if not has_others and not inputs.texts:
             raise InputError(
                 f"{self._files.key}.train has no column to learn from, only ids or one value: "
                 f"{listed(self._files.inputs)}. Add columns, or list these under {self._files.key}.categorical or "
                 f"{self._files.key}.text."
             )
-        self._check_texts(texts, has_others=bool(numbers + categories))
-        target = self.layout.target_column
-        is_regression = self._files.config.kind.predicts_numbers
-        durations += [target] * (is_regression and summary[target].holds_durations)
-        dotted = dotted_order(summary[each.name] for each in dates)
-        weights = filter(None, [self._files.config.row_weight])
-        readings = with_number_forms(
-            Readings(booleans=booleans, dates=dates, dotted=dotted, durations=durations),
-            [summary[name] for name in [*numbers, *[target] * is_regression, *weights] if name in summary],
-            [summary[name] for name in [*categories, *[target] * (not is_regression)]],
-        )
-        codes = {**self.layout.codes, **{name: summary[name].codes for name in categories}}
+        self._check_texts(inputs.texts, has_others=has_others)
         self.layout = replace(
-            self.layout, numbers=numbers, categories=categories, readings=readings, texts=texts, codes=codes
+            self.layout,
+            numbers=inputs.numbers,
+            categories=inputs.categories,
+            readings=self._readings(inputs, summary),
+            texts=inputs.texts,
+            codes={**self.layout.codes, **{name: summary[name].codes for name in inputs.categories}},
+        )
+
+    def _place_column(self, column: ColumnSummary, inputs: _InputColumns) -> None:
+        """Decide how a column is read and add it to `inputs`, or note why it is ignored."""
+        task = self._files.config
+        name = column.name
+        if name in task.categorical:
+            inputs.categories.append(name)
+        elif is_read_as_text(column, task):
+            inputs.texts.append(name)
+            if not task.text_columns:
+                self.notices.append(f"The column {name!r} is read as free text.")
+        elif reason := column.reason_to_ignore():
+            self.notices.append(f"The column {name!r} is ignored: {reason}.")
+            if column.may_be_an_id:
+                self._ignore_as_an_id(name)
+        elif name in self._champions_ids and not column.holds_amounts:
+            self.notices.append(
+                f"The column {name!r} is ignored: it is an id for the champion, though its values now repeat. To "
+                f"learn from it, list it under {self._files.key}.categorical."
+            )
+            self._ignore_as_an_id(name)
+            self.former_ids.append(name)
+        elif column.truth_words:
+            inputs.numbers.append(name)
+            inputs.booleans.append(name)
+        elif column.holds_dates:
+            date = column.date_column
+            self._check_part_names(date.parts)
+            inputs.dates.append(date)
+            inputs.numbers += date.parts
+            self._note_doubt(column)
+        elif column.holds_durations:
+            inputs.numbers.append(name)
+            inputs.durations.append(name)
+        elif column.holds_numbers:
+            inputs.numbers.append(name)
+            self._note_doubt(column)
+        else:
+            inputs.categories.append(name)
+            self._note_doubt(column)
+
+    def _readings(self, inputs: _InputColumns, summary: dict[str, ColumnSummary]) -> Readings:
+        """Work out how the inputs, the target and the row weights are written."""
+        task = self._files.config
+        target = self.layout.target_column
+        numbers = list(inputs.numbers)
+        categories = list(inputs.categories)
+        durations = list(inputs.durations)
+        if task.kind.predicts_numbers:
+            numbers.append(target)
+            if summary[target].holds_durations:
+                durations.append(target)
+        else:
+            categories.append(target)
+        if task.row_weight:
+            numbers.append(task.row_weight)
+        dotted = dotted_order(summary[each.name] for each in inputs.dates)
+        return with_number_forms(
+            Readings(booleans=inputs.booleans, dates=inputs.dates, dotted=dotted, durations=durations),
+            # The parts of a date have no summary.
+            [summary[name] for name in numbers if name in summary],
+            [summary[name] for name in categories],
         )
 
     def _ignore_as_an_id(self, name: str) -> None:
+        """Record a column as an id, which may be the rows' key unless the task names one."""
         self.ignored_ids.append(name)
         if not self._files.config.key and name not in self.key_columns:
             self.key_columns.append(name)
 
     def _check_texts(self, texts: Sequence[str], *, has_others: bool) -> None:
+        """Refuse settings that do not fit the columns that are read as text."""
         model = self._config.model
         key = self._files.key
         named = self._files.config.text_columns
@@ -265,17 +319,17 @@ class TableCorpus(TextCorpus):
         if doubt := column.doubt(self._files.config.read.first_year):
             self.notices.append(f"The column {column.name!r} {doubt}.")
 
-    def _free(self, parts: list[str]) -> list[str]:
+    def _check_part_names(self, parts: list[str]) -> None:
+        """Refuse a column that has the name of a date's part."""
         if taken := [name for name in parts if name in self._files.inputs]:
             raise InputError(
                 f"{self._files.key}.train has the column {listed(taken)}, which is also the name for a part of a "
                 f"date. Rename it, or list it under {self._files.key}.ignore."
             )
-        return parts
 
 
 class LabelListCorpus(TableCorpus):
-    """The target is not surveyed, since a cell such as 4,27 is neither a number nor one word."""
+    """The corpus of a multilabel task. Its target is not surveyed, since a cell such as 4,27 is no one value."""
 
     @property
     def columns_to_survey(self) -> list[str]:
@@ -285,44 +339,57 @@ class LabelListCorpus(TableCorpus):
         super().settle(summary | {self.layout.target_column: ColumnSummary(self.layout.target_column)})
 
     def completed(self, target: Target, parsed: Parsed) -> Target:
-        """Predictions are written as the first rows are, unless that would split a label."""
+        """Have predictions written as the first rows are, as lists or joined, unless joining would split a label."""
         sign = self._files.config.read.label_separators[0]
         as_lists = parsed.writes_lists or any(sign in label for label in target.labels)
         return target.model_copy(update={"separator": None if as_lists else sign})
 
 
 def _looks_for_a_group(files: TaskFiles) -> bool:
-    """With `time`, the model is meant for later rows of the same customers."""
+    """Whether to look for an id by which rows are held out together.
+
+    With `time` there is none, since the model is then meant for later rows of the same customers.
+    """
     return files.config.holds_rows_out and not (files.config.group or files.config.time_column)
 
 
 def _id_columns(files: TaskFiles) -> list[str]:
-    """A column that is listed as categorical is meant to be learnt."""
+    """List the columns that may tell which rows belong together."""
     task = files.config
     if not _looks_for_a_group(files):
         return [task.group] if task.group else []
-    taken = {task.target, task.sole_text, *(task.text_columns or ()), task.row_weight, *task.categorical}
+    taken = _columns_with_a_role(task)
     return [name for name in files.columns if may_name_a_group(name) and name not in taken]
 
 
 def _key_columns(files: TaskFiles) -> list[str]:
-    """Those that the task names, or else those whose names say that they hold ids."""
+    """List the columns that the task names as its key, or else those whose names say that they hold ids."""
     task = files.config
     if task.key:
         return list(task.key)
-    taken = {task.target, task.sole_text, *(task.text_columns or ()), task.row_weight, *task.categorical}
+    taken = _columns_with_a_role(task)
     unused = [name for name in task.ignore if may_name_a_group(name)]
     return sorted(name for name in files.columns if (names_an_id(name) or name in unused) and name not in taken)
 
 
+def _columns_with_a_role(task: TaskConfig) -> set[str | None]:
+    """Collect the columns that cannot be ids. One that is listed as categorical is meant to be learnt."""
+    return {task.target, task.sole_text, *(task.text_columns or ()), task.row_weight, *task.categorical}
+
+
 def _holds_codes(column: ColumnSummary) -> bool:
-    return all(map(_CODE.fullmatch, column.words.commonest(20) or [""]))
+    """Whether a column's commonest values all look like ids."""
+    values = column.words.commonest(_TRIED_CODES)
+    return bool(values) and all(_CODE.fullmatch(value) for value in values)
 
 
-def _clock(summary: ColumnSummary, settings: TaskSettings, dotted: DateOrder | None) -> Layout:
+def _time_layout(summary: ColumnSummary, settings: TaskSettings, dotted: DateOrder | None) -> Layout:
+    """Make the layout that reads the time column alone: as a date, a number or else a text."""
     if summary.holds_dates:
         dates = summary.date_column
         return Layout(settings, dates.parts[:1], readings=Readings(dates=[dates], dotted=dotted))
-    readings = with_number_forms(Readings(durations=[summary.name] * summary.holds_durations), [summary], [])
-    is_number = summary.holds_numbers or summary.holds_durations
-    return Layout(settings, [summary.name], readings=readings) if is_number else Layout(settings, (), [summary.name])
+    if not (summary.holds_numbers or summary.holds_durations):
+        return Layout(settings, (), [summary.name])
+    durations = [summary.name] if summary.holds_durations else []
+    readings = with_number_forms(Readings(durations=durations), [summary], [])
+    return Layout(settings, [summary.name], readings=readings)

@@ -9,10 +9,11 @@ from shardfit.data.tables.table_file import TableFile
 
 
 def refuse_a_cut_label(counts: Mapping[str, int], files: Sequence[TableFile]) -> None:
-    """Such a label occurs once, starts another, and is the very end of a file, with no line end after it."""
-    labels = sorted(counts)
-    pairs = [(label, after) for label, after in pairwise(labels) if counts[label] == 1 and after.startswith(label)]
-    halves = {label: whole for label, whole in pairs if label}
+    """Refuse a file that ends, with no line end, in a label that occurs only once and is the start of another."""
+    halves = {}
+    for label, following in pairwise(sorted(counts)):
+        if label and counts[label] == 1 and following.startswith(label):
+            halves[label] = following
     if not halves:
         return
     longest = max(len(label.encode()) for label in halves)

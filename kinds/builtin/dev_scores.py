@@ -45,11 +45,12 @@ class DevScores:
     segments: Mapping[tuple[str, str], Sequence[Tally]]
 
     def evaluation(self) -> TaskEvaluation:
+        """Pool the folds into one evaluation."""
         return TaskEvaluation.of(reduce(operator.add, self.folds)).in_brief()
 
 
 class DevRows:
-    """The rows that have a mark: all dev rows, or those that neither model has trained on."""
+    """Scores models on the rows that have a mark: all dev rows, or those that neither model has trained on."""
 
     def __init__(self, rows: KeyedRows, files: TaskFiles, mark: RowMark, segments: Sequence[str]) -> None:
         self._rows = rows
@@ -63,6 +64,7 @@ class DevRows:
         self._segments = self._read_segments(segment_columns(files, segments))
 
     def score(self, network: Network, task: str) -> DevScores:
+        """Tally a network's predictions in each fold, and in each fold of each segment."""
         whole = PlannedTallies(network, task, self._folds)
         groups = {each: PlannedTallies(network, task, _with_folds(numbers)) for each, numbers in self._segments.items()}
         for table in self._tables(network, task):
@@ -128,7 +130,7 @@ class DevRows:
 def lone_breakdowns(
     night: Night, files: Mapping[str, TaskFiles], challenger: Challenger, done: Collection[str], device: torch.device
 ) -> dict[str, Breakdown]:
-    """Score the challenger alone in the segments of the tasks that are not `done`, for want of a champion."""
+    """Score the challenger alone in the segments of the tasks that are not `done`, since they have no champion."""
     config = night.kind.config
     breakdowns = {}
     for task, rows in night.rows.items():
@@ -185,9 +187,11 @@ def _metrics(folds: Sequence[Tally]) -> Metrics:
 
 
 def _difference(rows: int, ours: DevScores, theirs: DevScores, key: tuple[str, str]) -> Difference | None:
+    """Compare the two models in one segment, or return None if it has too few rows."""
     if rows < FEWEST_COMPARED_ROWS or not any(map(has_weight, ours.segments[key])):
         return None
-    own, others = ([tally.error() for tally in each.segments[key]] for each in (ours, theirs))
+    own = [tally.error() for tally in ours.segments[key]]
+    others = [tally.error() for tally in theirs.segments[key]]
     errors, weights = np.sum([tally.error() for tally in theirs.folds], axis=0)
     # Where the champion is all but perfect, any noise is a large share of its error.
     return Difference.of(rows, own, others, LEAST_LOSS_SCALE * errors / weights)

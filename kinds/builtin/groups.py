@@ -44,7 +44,10 @@ def _rows_per_value(hashes: DiskArray) -> Counter[int]:
 
 
 def _is_a_repeated_id(column: str, sizes: Counter[int], rows: int) -> bool:
-    """The ids of a few shops or of common products are categories, which a model is meant to learn."""
+    """Whether a column's values repeat as the ids of customers do. `sizes` counts the values by their rows.
+
+    The ids of a few shops or of common products are categories, which a model is meant to learn.
+    """
     filled = sum(size * count for size, count in sizes.items())
     if filled - sizes[1] < _LEAST_REPEATED_SHARE * rows or max(sizes) > _MOST_SHARE_OF_ONE * rows:
         return False

@@ -17,33 +17,39 @@ from shardfit.learning.inputs.spelling import canonical
 
 # A month, a quarter or a week, such as 2024-01, 2024Q1 or 2024-W05.
 _PERIOD = r"^(?P<year>\d{4})(?:[-/.]|[- ]?[QWM])(?P<part>\d\d?)$"
+_SHOWN_CHARACTERS = 60
 
 
 def holdout_columns(
-    rows: Rows, layout: Layout, ids: Sequence[str], clock: Layout | None
+    rows: Rows, layout: Layout, ids: Sequence[str], time_layout: Layout | None
 ) -> Mapping[str, NDArray[np.generic]]:
-    """`clock` converts the time column alone. Any thread may call it."""
+    """Hash each of the `ids`, and read the time if there is a `time_layout`. Any thread may call it."""
     read = layout.settings.read
     found: dict[str, NDArray[np.generic]] = {}
     for name in ids:
         is_there = name in rows.table.column_names and not pa.types.is_nested(as_written(rows.table[name]).type)
         values = canonical(read_cells(rows, name, read).text) if is_there else pa.nulls(len(rows), pa.string())
         found[HASHED + name] = column_hashes("", values)
-    return found | ({TIME: _times(rows, clock)} if clock else {})
+    if time_layout:
+        found[TIME] = _times(rows, time_layout)
+    return found
 
 
-def _times(rows: Rows, clock: Layout) -> NDArray[np.float64]:
-    """A row with no time counts as the oldest."""
-    table = clock.inputs(rows)
-    if clock.numbers:
+def _times(rows: Rows, time_layout: Layout) -> NDArray[np.float64]:
+    """Read each row's time as a number that sorts as the times do. A row with no time counts as the oldest."""
+    table = time_layout.inputs(rows)
+    if time_layout.numbers:
         return np.nan_to_num(number_matrix(table)[:, 0], nan=-np.inf)
-    (name,) = clock.categories
+    (name,) = time_layout.categories
     text = table[name].combine_chunks()
     parts = pc.extract_regex(text, _PERIOD)
-    if (unread := np.asarray(pc.and_(text.is_valid(), parts.is_null()))).any():
+    is_unread = np.asarray(pc.and_(text.is_valid(), parts.is_null()))
+    if is_unread.any():
+        row = int(is_unread.argmax())
         raise InputError(
-            f"{rows.place(int(unread.argmax()))}: the task's time is the column {name!r}, but "
-            f"{text[int(unread.argmax())].as_py()[:60]!r} is no date or number. Correct it, or name another column."
+            f"{rows.place(row)}: the task's time is the column {name!r}, but "
+            f"{text[row].as_py()[:_SHOWN_CHARACTERS]!r} is no date or number. Correct it, or name another column."
         )
-    year, part = (np.asarray(pc.struct_field(parts, each).cast(pa.float64())) for each in ("year", "part"))
+    year = np.asarray(pc.struct_field(parts, "year").cast(pa.float64()))
+    part = np.asarray(pc.struct_field(parts, "part").cast(pa.float64()))
     return np.where(np.isnan(year), -np.inf, year * 100 + part)

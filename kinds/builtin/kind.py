@@ -62,6 +62,8 @@ class _TaskSources:
 
 @dataclass(frozen=True)
 class BuiltinKind:
+    """The `Kind` of tables, texts and sentences. The protocol says what each method does."""
+
     config: Config
     _sources: Mapping[str, _TaskSources]
 
@@ -80,7 +82,11 @@ class BuiltinKind:
         return replace(self, config=config)
 
     def sources(self) -> list[Source]:
-        return [source for task in self._sources.values() for sources in task.splits.values() for source in sources]
+        found: list[Source] = []
+        for task in self._sources.values():
+            for sources in task.splits.values():
+                found += sources
+        return found
 
     def training_files(self) -> dict[str, str]:
         found = {}
@@ -147,25 +153,33 @@ class BuiltinKind:
         return encoded_rows(ancestor.prepared, self.files[task], typed, ancestor.time)
 
     def locate(self, task: str, split: str | None) -> Prepared:
-        """Paths have no part in the name. Nor has what a later release added, unless it is in use."""
+        """Name the prepared data by a hash of its files' contents and its settings.
+
+        What a later release added has a part in the name only if it is in use, so that older data is still found.
+        """
         config = self.config
         model = self._model
         is_table = config.tasks[task].kind.inputs.is_table
-        described = {
+        model_keys = ("numeric", "bins") if is_table else ("encoder",)
+        parent = model.get("init_from")
+        described: dict[str, object] = {
             "files": self._ids[task],
             "task": self._settings(task),
-            "model": {key: model.get(key) for key in (("numeric", "bins") if is_table else ("encoder",))},
-            "parent": model.get("init_from") and [model["init_from"], task, len(config.tasks)],
+            "model": {key: model.get(key) for key in model_keys},
+            "parent": [parent, task, len(config.tasks)] if parent else parent,
             "seed": config.seed,
         }
-        optional = {
-            "finer_bins": bool(model.get("members")),
-            "with_other_tasks": bool(model.get("members")) and len(config.tasks) > 1,
-            "encoder": is_table and config.model.encoder.pretrained and model["encoder"],
-            "goal": config.implies_a_threshold(task) and "f1",
-            "split": split,
-        }
-        fingerprint = digest(described | {key: value for key, value in optional.items() if value})
+        if model.get("members"):
+            described["finer_bins"] = True
+            if len(config.tasks) > 1:
+                described["with_other_tasks"] = True
+        if is_table and config.model.encoder.pretrained:
+            described["encoder"] = model["encoder"]
+        if config.implies_a_threshold(task):
+            described["goal"] = "f1"
+        if split:
+            described["split"] = split
+        fingerprint = digest(described)
         return Prepared(Store(config.store) / config.name / "prepared" / fingerprint, fingerprint)
 
     def prepare(self, task: str, rows: KeyedRows, data: TaskData, device: torch.device) -> None:
@@ -194,9 +208,8 @@ class BuiltinKind:
         lineage = rows.lineage()
         found = []
         for start, table, marks in with_their_marks(typed.tables("train"), lineage.marks):
-            keyed = without_holdout_columns(table).append_column(
-                KEY, pa.array(lineage.keys[start : start + len(table)])
-            )
+            keys = pa.array(lineage.keys[start : start + len(table)])
+            keyed = without_holdout_columns(table).append_column(KEY, keys)
             found.append(keyed.filter(has(marks, RowMark.REFERENCE)))
         ReferenceRows(rows).write(with_named_numbers(pa.concat_tables(found), typed.parsed.columns.numbers))
 
@@ -209,5 +222,6 @@ class BuiltinKind:
         return {name: file_ids(files.splits, self._sources[name].hashes) for name, files in self.files.items()}
 
     def _settings(self, task: str) -> dict[str, Any]:
+        """Return the task's settings that shape its data, as far as they differ from the defaults."""
         unused = {*_SPLITS, "weight", "loss"}
         return self.config.tasks[task].model_dump(mode="json", exclude=unused, exclude_defaults=True)

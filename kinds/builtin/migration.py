@@ -30,10 +30,12 @@ from shardfit.learning.networks.task_schema import TaskSchema
 from shardfit.learning.profiles.profiles import TARGET
 
 _SPLITS = ("train", "dev")
+# A text's 64-bit hash is cut into so many pieces, which float32 holds exactly.
+_HASH_PIECES = 4
 
 
 def encoded_rows(prepared: Prepared, files: TaskFiles, typed: TypedRows, time: str | None) -> EarlierRows:
-    """Describe its rows, and tonight's in the same encoding, so that they can be paired like any others."""
+    """Describe an old model's rows, and tonight's in the same encoding, so that they pair like any others."""
     schema = prepared.index().task
     inputs = ModelInputs(schema, files)
     if files.inputs:
@@ -63,18 +65,16 @@ def encoded_rows(prepared: Prepared, files: TaskFiles, typed: TypedRows, time: s
     for span in marks.spans():
         marks[span] = np.where(np.arange(span.start, span.stop) < prepared.rows("train"), RowMark.TRAIN, RowMark.DEV)
     lineage = Lineage(draws_of(values.hashes()), marks, DiskArray(0, np.uint64))
-    return EarlierRows(
-        lineage, values, replace(values, rows=typed.count(*typed.keyed_splits), blocks=tonight), time=time
-    )
+    encoded_tonight = replace(values, rows=typed.count(*typed.keyed_splits), blocks=tonight)
+    return EarlierRows(lineage, values, encoded_tonight, time=time)
 
 
 def _signature(schema: TaskSchema, examples: Examples) -> NDArray[np.float32]:
-    """Encoded rows as a matrix, with a column for each of `_signature_columns`."""
+    """Turn encoded rows into a matrix, with a column for each of `_signature_columns`."""
     features = schema.features
     if not isinstance(features, Features):
         ids = "pieces.ids" if "pieces.ids" in examples else "tokens.words"
-        # Pieces of a hash that float32 holds exactly.
-        return _row_hashes(examples, ids).view(np.uint16).reshape(-1, 4).astype(np.float32)
+        return _row_hashes(examples, ids).view(np.uint16).reshape(-1, _HASH_PIECES).astype(np.float32)
     numbers = examples["numbers"].numpy()[:, : len(features.numbers)]
     if not features.scaled:
         numbers = numbers / np.array([column.deviation or np.inf for column in features.numbers], dtype=np.float32)
@@ -83,13 +83,15 @@ def _signature(schema: TaskSchema, examples: Examples) -> NDArray[np.float32]:
 
 
 def _signature_columns(schema: TaskSchema) -> list[str]:
-    if not isinstance(features := schema.features, Features):
-        return [""] * 4
+    """Name the input that each column of a signature comes from. The pieces of a sole text have no name."""
+    features = schema.features
+    if not isinstance(features, Features):
+        return [""] * _HASH_PIECES
     return features.names + [name for name in text_names(features) for _ in KEY_SHIFTS]
 
 
 def _target_keys(schema: TaskSchema, examples: Examples) -> Hashes:
-    """The same for rows that were encoded for training and for scoring."""
+    """Hash each row's target, alike whether the row was encoded for training or for scoring."""
     if "target" not in examples:
         return _row_hashes(examples, "tokens.target")
     target = target_of(examples)
@@ -98,13 +100,18 @@ def _target_keys(schema: TaskSchema, examples: Examples) -> Hashes:
     # Only scoring takes numbers as they are.
     if target.dtype == torch.float64:
         target = schema.target.for_training(pa.chunked_array([target.numpy()]))["target"]
-    values = (target + 0.0).view(torch.int32).numpy() if target.is_floating_point() else target.numpy()
-    keys: Hashes = hash_array(values.astype(np.int64))
+    if target.is_floating_point():
+        # Adding 0 turns -0.0 into 0.0.
+        target = (target + 0.0).view(torch.int32)
+    keys: Hashes = hash_array(target.numpy().astype(np.int64))
     return keys
 
 
 def _row_hashes(examples: Examples, name: str) -> Hashes:
+    """Hash each row's sequence of ids in the tensor `name`."""
     lengths = examples[f"{name.partition('.')[0]}.lengths"]
-    entries = hash_array(hash_array(examples[name].long().numpy()) + positions_within(lengths).numpy().view(np.uint64))
+    ids = hash_array(examples[name].long().numpy())
+    entries = hash_array(ids + positions_within(lengths).numpy().view(np.uint64))
     sums = np.concatenate([np.zeros(1, np.uint64), entries.cumsum()])
-    return np.asarray(np.diff(sums[np.concatenate([[0], lengths.cumsum(0).numpy()])]), dtype=np.uint64)
+    bounds = np.concatenate([[0], lengths.cumsum(0).numpy()])
+    return np.asarray(np.diff(sums[bounds]), dtype=np.uint64)

@@ -37,39 +37,48 @@ class ModelInputs:
 
     @cached_property
     def ignored_columns(self) -> list[str]:
+        """The model's inputs that tonight's config ignores, or that its tables lack."""
         task = self.files.config
         unused = {*task.ignore, task.group} - set(self.files.inputs)
         return [name for name in self.layout.input_columns if name in unused or name in self.removed_columns]
 
     @cached_property
     def removed_columns(self) -> list[str]:
-        """Its inputs that tonight's tables lack."""
+        """The model's inputs that tonight's tables lack."""
         if not self.files.config.kind.inputs.is_table:
             return []
         return [name for name in self.layout.input_columns if name not in self.files.columns]
 
     @property
     def wanted_columns(self) -> list[str]:
+        """The model's inputs that tonight's files must have."""
         return [name for name in self.layout.input_columns if name not in self.ignored_columns]
 
     @property
     def retired_columns(self) -> list[str]:
-        """Its inputs that a challenger must not inherit."""
+        """The model's inputs that a challenger must not inherit."""
         task = self.files.config
         named = self.layout.texts if task.text_columns is None else task.text_columns
         texts = [name for name in self.layout.texts if name in task.categorical or name not in named]
-        return [*self.ignored_columns, *texts, *(name for name in self.layout.input_columns if name == task.row_weight)]
+        weights = [name for name in self.layout.input_columns if name == task.row_weight]
+        return [*self.ignored_columns, *texts, *weights]
 
     @property
     def ignored_inputs(self) -> set[str]:
         """The ignored columns, with a date's parts and what is profiled of a text."""
-        if not isinstance(features := self.schema.features, Features):
+        features = self.schema.features
+        if not isinstance(features, Features):
             return set()
-        ignored = {name for each in self.ignored_columns for name in (each, *text_aspects(each))}
-        return ignored | {part for each in features.readings.dates if each.name in ignored for part in each.parts}
+        ignored = set(self.ignored_columns)
+        for name in self.ignored_columns:
+            ignored.update(text_aspects(name))
+        for date in features.readings.dates:
+            if date.name in self.ignored_columns:
+                ignored.update(date.parts)
+        return ignored
 
     def further_columns(self, typed: TypedRows) -> list[str]:
-        """Those that a model from scratch would learn from, and this one lacks or does not read as text."""
+        """List the columns that a model from scratch would learn from, and this one lacks or does not read as text."""
         columns = typed.parsed.columns
         tonight = [*columns.readings.sources(columns.numbers), *columns.categories, *columns.texts]
         own = set(self.layout.input_columns)
@@ -77,7 +86,10 @@ class ModelInputs:
         return [name for name in tonight if name not in own or name in named]
 
     def recoded_columns(self, typed: TypedRows) -> list[str]:
-        """Those that hold words for this model, and plain numbers tonight. A challenger would refuse the words."""
+        """List the columns that hold words for this model, and plain numbers tonight.
+
+        A challenger would refuse the words.
+        """
         columns = typed.parsed.columns
         readings = columns.readings
         plain = set(columns.numbers) - {*readings.booleans, *readings.durations, *readings.forms_by_name}
@@ -89,7 +101,7 @@ class ModelInputs:
         return sorted(recoded)
 
     def tables(self, typed: TypedRows, *splits: str) -> Iterator[pa.Table]:
-        """The labelled rows of these splits, in the model's own layout.
+        """Yield the labelled rows of these splits, in the model's own layout.
 
         The files are parsed again only if tonight's data is read in another way than the model's was.
         """
@@ -98,15 +110,18 @@ class ModelInputs:
         return (table for split in splits for table in self._from_files(typed, split))
 
     def from_typed(self, typed: TypedRows, *splits: str) -> Iterator[pa.Table]:
+        """Yield the typed rows of these splits in the model's layout, without parsing any file."""
         for split in splits:
             for table in map(without_holdout_columns, typed.tables(split)):
                 yield self._conformed(table, typed.parsed.columns, split)
 
     def _conformed(self, table: pa.Table, columns: Columns, split: str) -> pa.Table:
+        """Rearrange typed rows into the model's columns, with missing values for those that they lack."""
         layout = self.layout
         if self.files.config.kind.inputs.is_sentence:
-            # It refuses sentences that lack a tag which the model takes.
-            layout.inputs(Rows(table, listed_files(self.files.splits[split]), "sentence", np.arange(len(table)) + 1))
+            origin = listed_files(self.files.splits[split])
+            # This call refuses sentences that lack a tag which the model takes.
+            layout.inputs(Rows(table, origin, "sentence", np.arange(len(table)) + 1))
         if not isinstance(self.schema.features, Features):
             return table
         places = {name: place for place, name in enumerate(columns.numbers)}
@@ -121,10 +136,14 @@ class ModelInputs:
         return pa.table(found | {name: table[name] for name in (TARGET, WEIGHT) if name in table.column_names})
 
     def _reads_like(self, columns: Columns) -> bool:
+        """Whether tonight's typed rows have all of the model's columns, read as the model reads them."""
         own = Columns.of(self.layout)
         task = self.files.config
         ignored = self.ignored_inputs
-        for kind in ("numbers", "texts", *(["categories"] if task.kind.inputs.is_table else [])):
+        kinds = ["numbers", "texts"]
+        if task.kind.inputs.is_table:
+            kinds.append("categories")
+        for kind in kinds:
             if not set(getattr(own, kind)) - ignored <= set(getattr(columns, kind)):
                 return False
         if own.composes_tokens != columns.composes_tokens:
@@ -135,14 +154,14 @@ class ModelInputs:
         return _readings_of(own.readings, names) == _readings_of(columns.readings, names)
 
     def _from_files(self, typed: TypedRows, split: str) -> Iterator[pa.Table]:
+        """Parse a split's files again, in the model's layout."""
         tonight = typed.parsed.columns.layout(self.layout.settings)
         for file in self.files.splits[split]:
             for rows in map(tonight.with_labels, filter(len, file.blocks())):
                 if not len(rows):
                     continue
-                table = rows.table.drop_columns(
-                    [name for name in self.ignored_columns if name in rows.table.schema.names]
-                )
+                present = [name for name in self.ignored_columns if name in rows.table.schema.names]
+                table = rows.table.drop_columns(present)
                 for name in self.ignored_columns:
                     table = table.append_column(name, pa.nulls(len(rows), pa.string()))
                 require_columns(str(file), table.column_names, self.layout.input_columns, "Add it to the file")
@@ -151,16 +170,18 @@ class ModelInputs:
 
 
 def listed_files(files: Sequence[TableFile]) -> str:
+    """Name the first of some files for a message, and count the rest."""
     return str(files[0]) if len(files) == 1 else f"{files[0]} or one of {len(files) - 1:,} more files"
 
 
 def _readings_of(readings: Readings, names: Sequence[str]) -> object:
-    """All that decides how these columns are read."""
+    """Collect all that decides how these columns are read, as a value to compare."""
     wanted = set(names)
     dates = [column for column in readings.dates if column.name in wanted]
     return (
         wanted.intersection(readings.booleans),
         wanted.intersection(readings.durations),
-        dates and (dates, readings.dotted),
+        dates,
+        readings.dotted if dates else None,
         [readings.form_of(name) for name in names],
     )

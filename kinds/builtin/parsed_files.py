@@ -41,16 +41,17 @@ _SUMMARIES = TypeAdapter(Summaries, config=ConfigDict(ser_json_inf_nan="constant
 
 
 class ParsedFile(Record):
-    """`id` stands for the file's format, its content and the columns that its folders add."""
+    """One file of a segment. `id` is a hash of its format, its content and the columns that its folders add."""
 
     id: str
     remarks: FileRemarks
 
 
 class ParsedSegment(Record):
-    """Training files also have a `summary` of their columns, and if there are several, one for `each_file`.
+    """The typed rows of some files, as blocks.
 
-    In those, the `masked` columns have stand-ins for their values.
+    Training files also have a `summary` of their columns, and if there are several, one for `each_file`. In those, the
+    `masked` columns have stand-ins for their values.
     """
 
     files: tuple[ParsedFile, ...]
@@ -65,7 +66,7 @@ class ParsedSegment(Record):
 
 
 @dataclass(frozen=True)
-class _Raw:
+class _SurveyedFile:
     """A file that has been split into cells and surveyed, but not converted."""
 
     summaries: Summaries
@@ -75,7 +76,7 @@ class _Raw:
 
 
 @dataclass(frozen=True)
-class _Run:
+class _FileGroup:
     """The files of one segment, by id."""
 
     files: Sequence[tuple[str, TableFile]]
@@ -96,67 +97,78 @@ class ParsedSplit:
         self._corpus = corpus
         self._spill = spill
         self._columns = corpus.columns_to_survey if surveyed else []
-        self._runs = _in_runs(files)
+        self._groups = _grouped(files)
         first = files[0][1]
         settings = corpus.layout.settings.model_dump(mode="json")
-        way = [RELEASE, settings, sorted(set(first.wanted)), first.ignored, self._columns]
-        self._prefix = digest([way, surveyed])
+        reading = [RELEASE, settings, sorted(set(first.wanted)), first.ignored, self._columns]
+        self._prefix = digest([reading, surveyed])
         self._names = [
             name for name in self._folder.names() if name.startswith(self._prefix) and name.endswith(".json")
         ]
         self._loaded: dict[str, ParsedSegment | None] = {}
-        self._raw: dict[str, _Raw] = {}
+        self._raw: dict[str, _SurveyedFile] = {}
         self._is_surveyed = surveyed
 
     def forget_masked(self, columns: Collection[str]) -> None:
         """Pass over the stored segments in which any of these columns is masked, so that their files are parsed."""
         for name in self._names:
-            if (segment := self._load(name)) and not set(segment.masked).isdisjoint(columns):
+            segment = self._load(name)
+            if segment and not set(segment.masked).isdisjoint(columns):
                 self._loaded[name] = None
 
     def survey(self) -> Summaries:
-        """What the columns hold over all files."""
+        """Summarize what the columns hold over all files, from stored summaries where there are any."""
         total = self._blank_summaries()
-        for run in self._runs:
-            stored = next(filter(None, map(self._load, self._names_by_run.get(run.name, ()))), None)
+        for group in self._groups:
+            stored = next(filter(None, map(self._load, self._names_by_group.get(group.name, ()))), None)
             if stored and stored.summary:
                 _merge(total, self._read_summaries(stored.summary)[0])
             else:
-                _merge(total, self._merged(self._summaries_of(run)))
+                _merge(total, self._merged(self._summaries_of(group)))
         return total
 
     def segments(self, convert: Conversion, ids: Sequence[str]) -> Iterator[tuple[str, ParsedSegment]]:
         """Yield each segment with its name, after storing it if need be. The columns in `ids` are masked."""
-        for run in self._runs:
-            name = f"{self._prefix}-{run.name}-{convert.way}.json"
-            if (segment := self._load(name) if name in self._names_by_run.get(run.name, ()) else None) is None:
-                segment = self._build(run, convert, ids)
+        for group in self._groups:
+            name = f"{self._prefix}-{group.name}-{convert.fingerprint}.json"
+            is_stored = name in self._names_by_group.get(group.name, ())
+            segment = self._load(name) if is_stored else None
+            if segment is None:
+                segment = self._build(group, convert, ids)
                 self._folder.write(name, pack_record(segment))
             yield name, segment
 
-    def _build(self, run: _Run, convert: Conversion, ids: Sequence[str]) -> ParsedSegment:
+    def _build(self, group: _FileGroup, convert: Conversion, ids: Sequence[str]) -> ParsedSegment:
+        """Store a group's segment. A file's rows are copied from an old segment that has them, or else converted."""
         parsed: list[ParsedFile] = []
         old_tables: dict[str, pa.Table] = {}
 
         def tables() -> Iterator[pa.Table]:
-            for file_id, file in run.files:
-                name, place = next((each for each in self._holders(file_id) if convert.way in each[0]), ("", 0))
-                if (holder := self._load(name) if name else None) is None:
+            for file_id, file in group.files:
+                holding = self._holding(file_id, convert.fingerprint)
+                if holding is None:
                     remarks = yield from self._convert(file_id, file, convert)
                     parsed.append(ParsedFile(id=file_id, remarks=remarks))
                     continue
+                name, holder, place = holding
                 parsed.append(holder.files[place])
-                if rows := holder.files[place].remarks.rows:
-                    if name not in old_tables:
-                        old_tables[name] = pa.concat_tables(unpacked(self._blocks.read(each)) for each in holder.tables)
-                    yield old_tables[name].slice(sum(each.remarks.rows for each in holder.files[:place]), rows)
+                rows = holder.files[place].remarks.rows
+                if not rows:
+                    continue
+                if name not in old_tables:
+                    old_tables[name] = pa.concat_tables(unpacked(self._blocks.read(each)) for each in holder.tables)
+                start = sum(each.remarks.rows for each in holder.files[:place])
+                yield old_tables[name].slice(start, rows)
+
+        def write(table: pa.Table) -> Block:
+            return self._blocks.write("rows", packed(table.combine_chunks()))
 
         size = min(_MOST_BLOCK_ROWS, rows_per_block(len(convert.layout.numbers)))
         cut = in_blocks(tables(), size, convert.layout.converted_texts)
-        blocks = tuple(overlapped(lambda table: self._blocks.write("rows", packed(table.combine_chunks())), cut, 2))
+        blocks = tuple(overlapped(write, cut, threads=2))
         if not self._is_surveyed:
             return ParsedSegment(files=parsed, tables=blocks, summary=None, each_file=None)
-        summaries = [own | {name: masked(own[name]) for name in ids} for own in self._summaries_of(run)]
+        summaries = [own | {name: masked(own[name]) for name in ids} for own in self._summaries_of(group)]
         each_file = self._write_summaries(summaries) if len(summaries) > 1 else None
         total = self._merged(summaries)
         return ParsedSegment(
@@ -168,29 +180,32 @@ class ParsedSplit:
         )
 
     def _convert(self, file_id: str, file: TableFile, convert: Conversion) -> Generator[pa.Table, None, FileRemarks]:
-        if (raw := self._raw.get(file_id)) is None:
+        """Convert a file's rows, from the scratch file if the survey has split them into cells already."""
+        raw = self._raw.get(file_id)
+        if raw is None:
             return (yield from convert.file(file.blocks()))
         remarks = yield from convert.file(self._spill.blocks(raw.blocks))
         return remarks.model_copy(update={"empty_rows": raw.empty_rows, "notes": raw.notes})
 
-    def _summaries_of(self, run: _Run) -> list[Summaries]:
-        """Each file's, from a segment that has it, or else from parsing it."""
+    def _summaries_of(self, group: _FileGroup) -> list[Summaries]:
+        """Get each file's summaries, from a segment that has it or else by parsing it."""
         found = []
         opened: dict[Block, list[Summaries]] = {}
-        for file_id, file in run.files:
-            name, place = next(self._holders(file_id), ("", 0))
-            holder = self._load(name) if name else None
-            if holder and (block := holder.each_file or holder.summary):
-                if block not in opened:
-                    opened[block] = self._read_summaries(block)
-                found.append(opened[block][place])
-                continue
+        for file_id, file in group.files:
+            if holding := self._holding(file_id):
+                _, holder, place = holding
+                if block := holder.each_file or holder.summary:
+                    if block not in opened:
+                        opened[block] = self._read_summaries(block)
+                    found.append(opened[block][place])
+                    continue
             if file_id not in self._raw:
                 self._raw[file_id] = self._parse(file)
             found.append(self._raw[file_id].summaries)
         return found
 
-    def _parse(self, file: TableFile) -> _Raw:
+    def _parse(self, file: TableFile) -> _SurveyedFile:
+        """Split a file into cells, survey them, and keep them in the scratch file."""
         summaries = self._blank_summaries()
         blocks = []
         empty_rows = 0
@@ -206,11 +221,18 @@ class ParsedSplit:
             notes += rows.notes
             if len(rows):
                 blocks.append(self._spill.add(self._corpus.needed(rows)))
-        return _Raw(summaries, blocks, empty_rows, tuple(notes))
+        return _SurveyedFile(summaries, blocks, empty_rows, tuple(notes))
 
-    def _holders(self, file_id: str) -> Iterator[tuple[str, int]]:
-        """The stored segments that have this file, each with its place there."""
-        return ((name, place) for name, place in self._places_by_file.get(file_id, ()) if self._load(name))
+    def _holding(self, file_id: str, fingerprint: str = "") -> tuple[str, ParsedSegment, int] | None:
+        """Find a stored segment that has this file, and return its name, itself and the file's place in it.
+
+        With a `fingerprint`, only a segment of that conversion will do.
+        """
+        for name, place in self._places_by_file.get(file_id, ()):
+            segment = self._load(name)
+            if segment and fingerprint in name:
+                return name, segment, place
+        return None
 
     @cached_property
     def _places_by_file(self) -> dict[str, list[tuple[str, int]]]:
@@ -222,14 +244,14 @@ class ParsedSplit:
         return places
 
     @cached_property
-    def _names_by_run(self) -> dict[str, list[str]]:
+    def _names_by_group(self) -> dict[str, list[str]]:
         names = defaultdict(list)
         for name in self._names:
             names[name.split("-")[1]].append(name)
         return names
 
     def _load(self, name: str) -> ParsedSegment | None:
-        """Return None if it is damaged, or has lost a block."""
+        """Read a segment's record, or return None if it is damaged or has lost a block."""
         if name not in self._loaded:
             self._loaded[name] = None
             with suppress(FileNotFoundError, DamageError):
@@ -267,14 +289,17 @@ def _merge(total: Summaries, later: Summaries) -> None:
         total[name] = merged(summary, later[name])
 
 
-def _in_runs(files: Sequence[tuple[str, TableFile]]) -> list[_Run]:
-    """A file ends its run with a chance that follows its size, and its id draws the lot."""
-    runs: list[list[tuple[str, TableFile]]] = [[]]
+def _grouped(files: Sequence[tuple[str, TableFile]]) -> list[_FileGroup]:
+    """Cut the files into the groups that make a segment each.
+
+    A file ends its group with a chance that follows its size. Its id decides, so the cuts stay where they are.
+    """
+    groups: list[list[tuple[str, TableFile]]] = [[]]
     for file_id, file in files:
         if file.source.size >= _SEGMENT_BYTES:
-            runs += [[(file_id, file)], []]
+            groups += [[(file_id, file)], []]
             continue
-        runs[-1].append((file_id, file))
+        groups[-1].append((file_id, file))
         if int(file_id, 16) % _SEGMENT_BYTES < file.source.size:
-            runs.append([])
-    return [_Run(run) for run in runs if run]
+            groups.append([])
+    return [_FileGroup(group) for group in groups if group]

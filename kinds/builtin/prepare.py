@@ -45,6 +45,7 @@ _MOST_ROWS_TO_REFIT = 10_000
 
 
 def prepare_task(config: Config, files: TaskFiles, rows: KeyedRows, prepared: Prepared) -> None:
+    """Fit a task's features and target to its training rows, and write the encoded chunks of each split."""
     with TableSpill() as train, TableSpill() as held_out:
         preparation = _Preparation(config, files, rows)
         preparation.split(train, held_out)
@@ -58,7 +59,7 @@ def prepare_task(config: Config, files: TaskFiles, rows: KeyedRows, prepared: Pr
 
 
 def read_training_rows(config: Config, files: TaskFiles, rows: KeyedRows) -> pa.Table:
-    """All of a task's training rows in memory, before encoding. A chunk's `row` tensor points into them."""
+    """Read all of a task's training rows into memory, before encoding. A chunk's `row` tensor points into them."""
     with TableSpill() as train, TableSpill() as held_out:
         preparation = _Preparation(config, files, rows)
         preparation.split(train, held_out)
@@ -66,6 +67,8 @@ def read_training_rows(config: Config, files: TaskFiles, rows: KeyedRows) -> pa.
 
 
 class _Preparation:
+    """The passes that prepare one task, and what they learn on the way."""
+
     def __init__(self, config: Config, files: TaskFiles, rows: KeyedRows) -> None:
         self._config = config
         self._files = files
@@ -90,21 +93,28 @@ class _Preparation:
 
     @property
     def _reads_as_its_parent(self) -> bool:
+        """Whether the model of init_from fixes how the columns are read."""
         return bool(self._inherited and self._task.kind.inputs.is_table)
 
     def index(self, schema: TaskSchema, chunks: dict[str, tuple[Chunk, ...]], prepared: Prepared) -> Index:
-        sample = self._dev_sample.count and with_named_numbers(self._dev_sample.rows, self.numbers)
-        wants_refit = self._gains_by_a_refit(schema.target, chunks) if self._task.refit is None else self._task.refit
+        """Write the sample of the dev rows, and make the index of the prepared data."""
+        dev_sample = None
+        if self._dev_sample.count:
+            dev_sample = prepared.write_sample(with_named_numbers(self._dev_sample.rows, self.numbers))
+        wants_refit = self._task.refit
+        if wants_refit is None:
+            wants_refit = self._gains_by_a_refit(schema.target, chunks)
         return Index(
             task=schema,
             chunks=chunks,
             notices=tuple(self._notices()),
-            dev_sample=prepared.write_sample(sample) if sample else None,
+            dev_sample=dev_sample,
             needs_refit=wants_refit and bool(chunks["dev"]),
             is_keyed=True,
         )
 
     def _gains_by_a_refit(self, target: Target, chunks: Mapping[str, Sequence[Chunk]]) -> bool:
+        """Whether to train once more with the dev rows, where the config leaves that open."""
         config = self._config
         task = self._task
         # A model would never learn the latest trend, or the ids that were held out.
@@ -147,15 +157,17 @@ class _Preparation:
             )
 
     def fit(self, train: TableSpill, prepared: Prepared) -> TaskSchema:
+        """Fit the target and the features to the training rows, and write their profile."""
         corpus = self._corpus
-        inherited = self._inherited and self._inherited.target
+        inherited = self._inherited.target if self._inherited else None
         fitter: Fitter = self._task.kind.load_target().fitter(corpus.layout.target_column, self._files.key, inherited)
         seed = derive_seed(self._config.seed, "profile")
         is_text = not self._task.kind.inputs.is_table
         profiler = Profiler(train.rows, self.numbers, seed, is_text=is_text)
         for block, weighted in self._with_ages(self._blocks(train)):
             # A wild number in a row that is not to count must not set the target's scale.
-            fitter.add((rows_that_count(block) if self._task.kind.predicts_numbers else block)[TARGET])
+            counted = rows_that_count(block) if self._task.kind.predicts_numbers else block
+            fitter.add(counted[TARGET])
             profiler.add(block)
             self._weight += total_weight(weighted)
         if not self._weight:
@@ -184,9 +196,13 @@ class _Preparation:
         return prepared.write_chunks(split, map(encode, self._blocks(tables, schema.target.outputs)))
 
     def write_scored_files(self, split: str, schema: TaskSchema, prepared: Prepared) -> tuple[Chunk, ...]:
+        """Write the chunks of a split that has files of its own, and refuse one that cannot be scored."""
         warnings = self._warnings[split]
         inputs = ModelInputs(schema, self._files)
-        tables = (inputs.tables if self._reads_as_its_parent else inputs.from_typed)(self._typed, split)
+        if self._reads_as_its_parent:
+            tables = inputs.tables(self._typed, split)
+        else:
+            tables = inputs.from_typed(self._typed, split)
         if split == "dev":
             first = self._typed.count("train")
             marked_tables = with_their_marks(tables, self._marks, first)
@@ -197,19 +213,22 @@ class _Preparation:
         return chunks
 
     def check_dev_rows(self, schema: TaskSchema, prepared: Prepared, chunks: Sequence[Chunk]) -> None:
+        """Refuse dev rows that the target cannot be tuned on, and warn if they are few."""
         if self._task.dev or self._task.dev_fraction:
             schema.target.check_dev_rows(prepared.read(chunks), self._files.key)
         self._corpus.notices += schema.target.doubts(sum(chunk.rows for chunk in chunks), self._files.key)
         self._warnings["dev"].require_weight(schema, f"The rows that are held out of {self._files.key}.train")
 
     def encoded(self, schema: TaskSchema, train: TableSpill) -> Iterator[Examples]:
+        """Yield the encoded training rows, each with its number as `row`."""
+
         def encode(block: pa.Table) -> Examples:
             weights = training_weights(block, self._weight / train.rows)
             return schema.features.encode(block) | schema.target.for_training(block[TARGET]) | weights
 
         done = 0
         blocks = (weighted for _, weighted in self._with_ages(self._blocks(train, schema.target.cells_per_row)))
-        for examples in overlapped(encode, blocks, 2):
+        for examples in overlapped(encode, blocks, threads=2):
             yield {"row": torch.arange(row_count(examples)) + done} | examples
             done += row_count(examples)
 
@@ -222,11 +241,12 @@ class _Preparation:
             yield block, with_weights(block, weights)
 
     def _blocks(self, tables: Iterable[pa.Table], outputs: int = 1) -> Iterator[pa.Table]:
+        """Cut rows into blocks of a fixed size, which is smaller if each row has many `outputs`."""
         rows = min(self._corpus.block_rows, rows_per_block(outputs))
         return in_blocks(map(widened, tables), rows, self._corpus.layout.converted_texts)
 
 
 def _dev_rows(table: pa.Table, marks: NDArray[Any], start: int) -> pa.Table:
-    """The dev rows of a block, each with its place and its half."""
+    """Pick the dev rows of a block, and give each its place and its half."""
     table = table.append_column(_PLACE, pa.array(np.arange(len(table)) + start))
     return table.append_column(_HALF, pa.array(has(marks, RowMark.HALF))).filter(has(marks, RowMark.DEV))

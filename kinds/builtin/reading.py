@@ -68,21 +68,24 @@ def read_task(config: Config, files: TaskFiles, ids: FileIds, champions_ids: Seq
         if summaries and not any(summary.rows for summary in summaries.values()):
             raise NoRowsError(f"{files.splits['train'][0]} has no rows of data. Add some.")
         corpus.settle(summaries)
-        if hidden := [name for name, own in summaries.items() if own.is_masked and name not in corpus.ignored_ids]:
+        hidden = [name for name, own in summaries.items() if own.is_masked and name not in corpus.ignored_ids]
+        if hidden:
             # They were taken for ids, and now their values are needed.
             training.forget_masked(hidden)
             corpus = new_corpus()
             corpus.settle(training.survey())
         layout = corpus.layout
-        if (labels := summaries.get(layout.target_column)) and not files.config.kind.predicts_numbers:
+        labels = summaries.get(layout.target_column)
+        if labels and not files.config.kind.predicts_numbers:
             refuse_a_cut_label(labels.words.counts, files.splits["train"])
-        plain = replace(layout, codes={name: own for name, own in layout.codes.items() if name == layout.target_column})
-        conversion = Conversion(plain, corpus.hashed_columns, corpus.clock)
+        # The codes of inputs grow with the data, so they are applied when the stored rows are read.
+        target_codes = {name: own for name, own in layout.codes.items() if name == layout.target_column}
+        conversion = Conversion(replace(layout, codes=target_codes), corpus.hashed_columns, corpus.time_layout)
         store("train", training, conversion)
         notices = [*corpus.notices, *_remarks("train", files.splits["train"], order["train"])]
         limits = partial(_limits, RowBlocks.of(home), order["train"], layout.numbers)
         for split in sorted(files.splits.keys() - {"train"}):
-            store(split, split_of(split), replace(conversion, clock=None, limits=limits))
+            store(split, split_of(split), replace(conversion, time_layout=None, limits=limits))
             notices += _remarks(split, files.splits[split], order[split])
     first = next(file.remarks for segment in order["train"] for file in segment.files if file.remarks.rows)
     codes = {name: layout.codes.get(name) for name in layout.categories if name not in layout.readings.forms_by_name}
@@ -99,12 +102,14 @@ def read_task(config: Config, files: TaskFiles, ids: FileIds, champions_ids: Seq
 
 
 def file_order(files: TaskFiles) -> tuple[int, ...]:
+    """Work out the order in which the training files arrived, from their names."""
     return order_of_arrival([file.source.path for file in files.splits["train"]])
 
 
 def _found_rows(
     typed: TypedRows, files: TaskFiles, corpus: Corpus, segments: Mapping[str, Mapping[str, ParsedSegment]]
 ) -> FoundRows:
+    """Work out what tells the typed rows apart: their hashes, ids, groups and times."""
     task = files.config
     count = typed.count("train")
     group = choose_group(typed, corpus.id_columns, files) if task.holds_rows_out else None
@@ -114,56 +119,67 @@ def _found_rows(
     if texts := corpus.layout.converted_texts:
         # A text in another spelling repeats its original.
         _, copies = _draws_and_copies(with_simplified_texts(values, texts), corpus.layout)
-    groups = times = None
+    groups = None
     if group:
-        # A row that has no value is a group of its own.
-        groups = fill_missing(_column(typed, HASHED + group, np.uint64), draws.head(count))
-        if not count_rows(lambda hashes: hashes != groups[:1], groups):
-            raise InputError(
-                f"{files.key}.group is {group!r}, which has one value in all rows, so none can be held out. Name "
-                "another column, or remove the key."
-            )
+        groups = _group_hashes(typed, group, draws.head(count), files.key)
     time = task.time_column
     notices = []
-    if task.time == AUTO and task.holds_rows_out and (time := typed.ordering_date()):
-        notices.append(
-            f"The rows follow {time!r}, so the newest are held out, and the dev scores are for later rows. To hold "
-            f"rows out at random, set {files.key}.time to null."
-        )
+    if task.time == AUTO and task.holds_rows_out:
+        time = typed.ordering_date()
+        if time:
+            notices.append(
+                f"The rows follow {time!r}, so the newest are held out, and the dev scores are for later rows. To "
+                f"hold rows out at random, set {files.key}.time to null."
+            )
     timeline = _timeline(typed, task, corpus, time)
-    if time and timeline:
-        times = timeline.moments
+    times = timeline.moments if time and timeline else None
     correction = None
     if not task.kind.predicts_numbers:
         correction = keeping_every_class(lambda: (table[TARGET] for table in typed.tables("train")))
     row_ids = [RowId([HASHED + name], IdTrust.CHECKED) for name in corpus.key_columns]
     if task.key:
         row_ids = [RowId([HASHED + name for name in task.key], IdTrust.FULL)]
+    source = _row_source(typed, corpus, segments)
+    found = FoundRows(values, count, draws, copies, source, row_ids, group, groups, time, times, correction)
+    return replace(found, notices=notices, timeline=timeline, order=None if timeline else typed.order())
+
+
+def _group_hashes(typed: TypedRows, group: str, own_hashes: DiskArray, key: str) -> DiskArray:
+    """Hash each training row's group. A row that has no value takes its own hash, and so is a group by itself."""
+    groups = fill_missing(_column(typed, HASHED + group, np.uint64), own_hashes)
+    if not count_rows(lambda hashes: hashes != groups[:1], groups):
+        raise InputError(
+            f"{key}.group is {group!r}, which has one value in all rows, so none can be held out. Name another "
+            "column, or remove the key."
+        )
+    return groups
+
+
+def _row_source(typed: TypedRows, corpus: Corpus, segments: Mapping[str, Mapping[str, ParsedSegment]]) -> RowSource:
+    """Describe the typed rows, and name the segments and blocks that the store must keep for them."""
     stored = {name: segment for split in segments.values() for name, segment in split.items()}
     blocks = [block for segment in stored.values() for block in segment.blocks]
     blocks += [split.files for split in typed.parsed.splits.values()]
-    source = RowSource(
+    return RowSource(
         described=typed.parsed.model_dump(mode="json"),
         blocks=[block.name for block in blocks],
         segments=list(stored),
         left_out=corpus.former_ids,
     )
-    found = FoundRows(values, count, draws, copies, source, row_ids, group, groups, time, times, correction)
-    return replace(found, notices=notices, timeline=timeline, order=None if timeline else typed.order())
 
 
 def _timeline(typed: TypedRows, task: TaskConfig, corpus: Corpus, time: str | None) -> Timeline | None:
-    """Go by the task's time. If no rows are held out by one, a date that they follow still gives them their age."""
+    """Make the timeline of the rows' ages. If no rows are held out by time, a date that they follow will do."""
     if task.time == AUTO and not task.holds_rows_out and (task.window or task.fixed_half_life):
         time = typed.ordering_date()
     if not time:
         return None
-    are_dates = corpus.clock is None or bool(corpus.clock.readings.dates)
+    are_dates = corpus.time_layout is None or bool(corpus.time_layout.readings.dates)
     return Timeline(typed.times(time), time, are_dates)
 
 
 def _with_compared_columns(typed: TypedRows, layout: Layout, task: TaskConfig, group: str | None) -> TypedRows:
-    """Two rows are equal if their inputs, target, weight, group and time are."""
+    """Name the columns by which two rows are equal: the inputs, target, weight, group and time."""
     first = without_holdout_columns(next(typed.tables("train")))
     compared = [*layout.numbers, *(name for name in first.column_names if name != NUMBERS)]
     titles = {part: column.name for column in layout.readings.dates for part in column.parts}
@@ -180,7 +196,10 @@ def _with_compared_columns(typed: TypedRows, layout: Layout, task: TaskConfig, g
 
 
 def _draws_and_copies(values: RowValues, layout: Layout) -> tuple[DiskArray, DiskArray]:
-    """Rows with equal inputs share a draw, whatever their position, format, label or the seed."""
+    """Hash each row twice: by its inputs, which decides its side, and by all its cells, which finds its copies.
+
+    Neither hash depends on the row's position, the file's format or the seed.
+    """
     drawn = set(layout.identifying_columns)
     is_drawn = np.array([name in drawn for name in (*values.numbers, *values.others)])
     inputs = DiskArray(values.rows, np.uint64)
@@ -206,10 +225,12 @@ def draws_of(hashes: DiskArray) -> DiskArray:
 
 
 def _column(typed: TypedRows, name: str, kind: DTypeLike) -> DiskArray:
+    """Read one column of the training files' typed rows."""
     return DiskArray.of((table[name].to_numpy() for table in typed.tables("train")), typed.count("train"), kind)
 
 
 def _split_rows(segments: Sequence[ParsedSegment], blocks: RowBlocks) -> SplitRows:
+    """List a split's blocks, and store how many rows each of its files has."""
     remarks = [file.remarks for segment in segments for file in segment.files]
     counts = {"rows": [each.rows for each in remarks], "unlabelled": [each.unlabelled_rows for each in remarks]}
     return SplitRows(
@@ -233,12 +254,13 @@ def _remarks(split: str, files: Sequence[TableFile], segments: Sequence[ParsedSe
 def _limits(
     blocks: RowBlocks, segments: Sequence[ParsedSegment], names: Sequence[str]
 ) -> dict[str, tuple[float, float]]:
-    """Where a model of these rows would clip each number: one width of their range beyond it."""
+    """Find where a model of these rows would clip each number: one width of their range beyond it."""
     lows = np.full(len(names), np.inf)
     highs = -lows
-    for block in (block for segment in segments for block in segment.tables):
-        matrix = number_matrix(unpacked(blocks.read(block)))
-        lows = np.fmin(lows, np.fmin.reduce(matrix))
-        highs = np.fmax(highs, np.fmax.reduce(matrix))
+    for segment in segments:
+        for block in segment.tables:
+            matrix = number_matrix(unpacked(blocks.read(block)))
+            lows = np.fmin(lows, np.fmin.reduce(matrix))
+            highs = np.fmax(highs, np.fmax.reduce(matrix))
     ranges = zip(names, lows.tolist(), highs.tolist(), strict=True)
     return {name: (2 * low - high, 2 * high - low) for name, low, high in ranges if low < high}

@@ -48,9 +48,13 @@ from shardfit.storage.models.model_folder import before_refit
 
 _ROWS = " rows"
 _DIFFERENT = RowMark.NEW | RowMark.CHANGED
+# Within this, a rebuilt champion has the dev loss that it was promoted with.
+_RELATIVE_TOLERANCE = 1e-3
+_ABSOLUTE_TOLERANCE = 1e-6
 
 
 def review_tasks(night: Night, files: Mapping[str, TaskFiles], device: torch.device) -> Review:
+    """Check each task's rows against the champion's, and find what rules a warm start out."""
     champion = night.champion
     assert champion is not None
     config = night.kind.config
@@ -79,32 +83,46 @@ def review_tasks(night: Night, files: Mapping[str, TaskFiles], device: torch.dev
             review.findings.extend(reviewer.findings())
         if reviewer.new_profile:
             review.new_profiles[task] = reviewer.new_profile
-        if reviewer.on_new_rows and (folds := reviewer.on_new_rows.in_order()):
-            found = TaskEvaluation.of(reduce(operator.add, folds))
-            count = reviewer.on_new_rows.rows.total()
-            errors = Jackknife.of(folds).standard_errors() if count >= FEWEST_COMPARED_ROWS else {}
-            review.on_new_rows[task] = champion.new_rows(task, count, found.metrics, errors, found.rows)
-            if has_lost_its_skill(found, champion.promised[task]):
-                review.fails_on_new_rows.append(task)
-        counts = rows.index().counts
-        has_too_few = config.retrain.incremental and counts.update_dev < min(counts.dev, CALIBRATING_ROWS)
-        if has_too_few and inputs[task].schema.target.is_tuned_on_dev:
-            obstacles.append(f"an update would set thresholds or quantiles on only {counted(counts.update_dev)}")
+        if reviewer.on_new_rows:
+            _add_new_row_scores(review, champion, task, reviewer.on_new_rows)
         if removed := inputs[task].removed_columns:
             review.notes.append(f"{task}: the column {listed(removed)} is gone, so both models are scored without it.")
-        for column in inputs[task].retired_columns:
-            obstacles.append(f"the column {column!r} is now ignored, but is an input in the champion")
-        for column in inputs[task].further_columns(TypedRows.of(rows)):
-            obstacles.append(f"the champion does not take the column {column!r}")
-        for column in inputs[task].recoded_columns(TypedRows.of(rows)):
-            obstacles.append(f"the column {column!r} holds numbers, where the champion takes words")
+        obstacles += _obstacles_to_a_warm_start(inputs[task], rows, config)
     if any(each.is_harmful for each in review.findings):
         obstacles.append("the data has changed too much for the champion's scaling")
-    return replace(review, obstacle=next(iter(obstacles), None))
+    return replace(review, obstacle=obstacles[0] if obstacles else None)
+
+
+def _add_new_row_scores(review: Review, champion: Champion, task: str, tallies: PlannedTallies) -> None:
+    """Record how the champion did on a task's new rows, if there are any."""
+    folds = tallies.in_order()
+    if not folds:
+        return
+    found = TaskEvaluation.of(reduce(operator.add, folds))
+    count = tallies.rows.total()
+    errors = Jackknife.of(folds).standard_errors() if count >= FEWEST_COMPARED_ROWS else {}
+    review.on_new_rows[task] = champion.new_rows(task, count, found.metrics, errors, found.rows)
+    if has_lost_its_skill(found, champion.dev_scores_at_promotion[task]):
+        review.fails_on_new_rows.append(task)
+
+
+def _obstacles_to_a_warm_start(inputs: ModelInputs, rows: KeyedRows, config: Config) -> Iterator[str]:
+    """Yield each reason why one task's challenger cannot start from the champion."""
+    counts = rows.index().counts
+    has_too_few = config.retrain.incremental and counts.update_dev < min(counts.dev, CALIBRATING_ROWS)
+    if has_too_few and inputs.schema.target.is_tuned_on_dev:
+        yield f"an update would set thresholds or quantiles on only {counted(counts.update_dev)}"
+    for column in inputs.retired_columns:
+        yield f"the column {column!r} is now ignored, but is an input in the champion"
+    typed = TypedRows.of(rows)
+    for column in inputs.further_columns(typed):
+        yield f"the champion does not take the column {column!r}"
+    for column in inputs.recoded_columns(typed):
+        yield f"the column {column!r} holds numbers, where the champion takes words"
 
 
 def _survives_edits(champion: Champion, kind: Kind, device: torch.device) -> bool:
-    """Whether its factory, which may have been edited since, still builds the same model."""
+    """Whether the champion's factory, which may have been edited since, still builds the same model."""
     then = champion.identity
     now = kind.describe_model()
     if not (champion.stored.network.factory and then):
@@ -120,14 +138,16 @@ def _survives_edits(champion: Champion, kind: Kind, device: torch.device) -> boo
             chunks = old.prepared.stream("dev")
             tallies = (network.tally(old.task, network.infer(old.task, examples), examples) for examples in chunks)
             loss = reduce(operator.add, tallies).metrics()["loss"]
-            promised = champion.version.result.metrics[old.task]["dev"]["loss"]
-            if not math.isclose(loss, promised, rel_tol=1e-3, abs_tol=1e-6):
+            at_promotion = champion.version.result.metrics[old.task]["dev"]["loss"]
+            if not math.isclose(loss, at_promotion, rel_tol=_RELATIVE_TOLERANCE, abs_tol=_ABSOLUTE_TOLERANCE):
                 return False
     return True
 
 
 @dataclass
 class _Samples:
+    """A sample of all rows, a sample of the new ones, and a count of the changed ones."""
+
     whole: RowSample = field(default_factory=RowSample)
     new: RowSample = field(default_factory=RowSample)
     changed: int = 0
@@ -139,7 +159,10 @@ class _Samples:
 
 
 class _Reviewer:
-    """One task's rows, as the champion reads them, go into `converted`. With no device, the champion cannot be run."""
+    """Runs the data checks on one task.
+
+    `converted` is a scratch file for the rows as the champion reads them. With no device, the champion cannot be run.
+    """
 
     def __init__(
         self,
@@ -164,7 +187,8 @@ class _Reviewer:
         self._changes = rows.index().changes
         self._old_rows = champion.version.result.rows[self._old.task]
         if self._old.rows and self._changes:
-            self._old_rows += self._old.rows.index().counts.inherited + self._old.rows.index().counts.forgotten
+            counts = self._old.rows.index().counts
+            self._old_rows += counts.inherited + counts.forgotten
         self._network = trusted_address(champion.folder, config).open().network.to(device) if device else None
         self.new_profile: Profile | None = None
         self.on_new_rows = None
@@ -174,12 +198,12 @@ class _Reviewer:
 
     def findings(self) -> list[Finding]:
         """Check what is new in each file. What all of those rows show together is no one file's fault."""
-        whole = self._take_stock()
+        whole = self._scan_rows()
         if self._changes and whole.new.count:
             self.new_profile = self._profile_of(whole.new)
-        review = self._review()
+        review = self._data_review()
         found = list(self._lost_rows(whole.whole.count))
-        rewritten = self._rewritten()
+        rewritten = self._rewritten_inputs()
         # In a snapshot, the new rows are the new customers: none has left yet, and their tenures are short.
         spared = [*rewritten, TARGET] if rewritten and self._inputs.schema.target.labels else rewritten
         for file, samples in self._changed_files():
@@ -196,7 +220,8 @@ class _Reviewer:
             found += review.findings(self._all_files, None, self._named(together), spared=spared)
         return found
 
-    def _review(self) -> DataReview:
+    def _data_review(self) -> DataReview:
+        """Set the checks up, with the champion and a sample of its dev rows where those are to be had."""
         checks = DataChecks(self._inputs.schema, self._checked_profile(), self._config.retrain)
         if not (self._network and self._device):
             return DataReview(checks, None, None, None)
@@ -210,19 +235,19 @@ class _Reviewer:
             own_rows = own_rows.drop_columns(self._inputs.ignored_inputs & set(own_rows.column_names))
             if self._champion.stored.is_refit:
                 # A refit has trained on those rows.
-                judge = (
-                    trusted_address(before_refit(self._champion.folder), self._config).open().network.to(self._device)
-                )
+                folder = before_refit(self._champion.folder)
+                judge = trusted_address(folder, self._config).open().network.to(self._device)
         return DataReview(checks, partial(FoldScores.of, judge, task), partial(score_rows, network, task), own_rows)
 
-    def _take_stock(self) -> _Samples:
+    def _scan_rows(self) -> _Samples:
         """Fill the scratch file, sample the training files, and score the champion on the new rows."""
         whole = _Samples()
         splits = self._typed.keyed_splits
         with for_the_champion():
             for start, table, marks in with_their_marks(self._inputs.tables(self._typed, *splits), self._marks):
                 self._refuse_respelled_labels(table, start)
-                if self._network and self.on_new_rows and len(new := table.filter(has(marks, RowMark.NEW))):
+                new = table.filter(has(marks, RowMark.NEW))
+                if self._network and self.on_new_rows and len(new):
                     for outputs, examples in inferred(self._network, self._old.task, new):
                         self.on_new_rows.add(outputs, examples)
                 self._converted.append(table)
@@ -231,11 +256,15 @@ class _Reviewer:
         return whole
 
     def _refuse_respelled_labels(self, table: pa.Table, start: int) -> None:
-        """The champion misses every row of a label that it lacks, so a mere change of spelling would beat it."""
+        """Refuse a new label that is one of the champion's in another spelling.
+
+        The champion misses every row of a label that it lacks, so a mere change of spelling would beat it.
+        """
         target = self._inputs.schema.target
-        spellings = {_bare(label): label for label in target.labels}
-        for label in sorted(set(target.unseen(table[TARGET])[1])):
-            if twin := spellings.get(_bare(label)):
+        spellings = {_normalized(label): label for label in target.labels}
+        _, unseen = target.unseen(table[TARGET])
+        for label in sorted(set(unseen)):
+            if twin := spellings.get(_normalized(label)):
                 cells = (each if isinstance(each, list) else [each] for each in table[TARGET].to_pylist())
                 row = next((row for row, labels in enumerate(cells) if label in labels), 0)
                 file = self._keyed_files[int(self._file_ends.searchsorted(start + row, "right"))]
@@ -272,24 +301,25 @@ class _Reviewer:
                 samples.add(table, marks)
             yield self._keyed_files[number], samples
 
-    def _rewritten(self) -> list[str]:
-        """The champion's inputs that have other values in many old rows."""
+    def _rewritten_inputs(self) -> list[str]:
+        """List the champion's inputs that have other values in many old rows."""
         if self._changes is None:
             return []
         least = REWRITTEN_SHARE * (self._changes.changed + self._changes.unchanged)
         sources = {name for name, count in self._changes.columns.items() if count >= least}
         layout = self._inputs.layout
         titles = {part: column.name for column in layout.readings.dates for part in column.parts}
-        return [
-            name for name in (*layout.numbers, *layout.categories, *layout.texts) if titles.get(name, name) in sources
-        ]
+        inputs = [*layout.numbers, *layout.categories, *layout.texts]
+        return [name for name in inputs if titles.get(name, name) in sources]
 
     @property
     def _all_files(self) -> str:
+        """The training files, as a message names them."""
         names = [file.source.path.partition("?")[0].rpartition("/")[2] for file in self._files.splits["train"]]
         return f"{self._files.key}.train ({listed(names, 3)})"
 
     def _lost_rows(self, rows: int) -> Iterator[Finding]:
+        """Report it if most rows are gone, or if a file has lost many of its labels."""
         limits = self._config.retrain
         target = self._files.config.target
         if rows < limits.min_kept_rows * self._old_rows:
@@ -308,7 +338,10 @@ class _Reviewer:
                 yield Finding(str(file), str(file.source), TARGET, text)
 
     def _checked_profile(self) -> Profile:
-        """One of format 1 does not tell how its rows were ordered, but tonight's old rows do."""
+        """Return the champion's profile without the columns that are not checked.
+
+        One of format 1 does not tell how its rows were ordered, so that is taken from tonight's old rows.
+        """
         profile = self._profile
         task = self._files.config
         schema = self._inputs.schema
@@ -317,7 +350,8 @@ class _Reviewer:
             is_text = not isinstance(schema.features, Features)
             profiler = Profiler(self._typed.count("train"), self._inputs.layout.numbers, 0, is_text=is_text)
             for _, table, marks in with_their_marks(self._converted, self._marks):
-                if len(old := table.filter(~has(marks, RowMark.NEW))):
+                old = table.filter(~has(marks, RowMark.NEW))
+                if len(old):
                     profiler.add(old)
             if profiler.has_rows:
                 profile = profile.in_the_order_of(profiler.profile())
@@ -335,5 +369,5 @@ class _Reviewer:
         return with_named_numbers(sample.rows, self._inputs.layout.numbers)
 
 
-def _bare(label: str) -> str:
+def _normalized(label: str) -> str:
     return label.casefold().rstrip(".").replace(" ", "_")

@@ -28,6 +28,7 @@ class NetworkSpec(RunSpec):
     is_refit: bool = False
 
     def factory(self) -> Factory | None:
+        """Import the user's model.factory, if the config names one."""
         name = self.config.model.factory
         return checked_factory(self._import(name, "model.factory"), name) if name else None
 
@@ -41,7 +42,8 @@ class NetworkSpec(RunSpec):
         factory = self.factory()
         self._seed_weights()
         schemas = {task: schema.tuned(self.tunings.get(task, ())) for task, schema in self.schemas.items()}
-        return (Ensemble if self.config.model.members else Network)(schemas, self.config.model, factory)
+        kind = Ensemble if self.config.model.members else Network
+        return kind(schemas, self.config.model, factory)
 
     def start_weights(self, network: Learner) -> str | None:
         assert isinstance(network, Network)
@@ -70,6 +72,7 @@ class NetworkSpec(RunSpec):
         return f"{_name_of_the_defaults(config)}. In force: {', '.join(values)}"
 
     def _import(self, name: str, key: str) -> Callable[..., Any]:
+        """Import a function of the user's, and refuse it if it has been edited since the run began."""
         folder = self.config.model.import_path
         if key in self.code and source_hash(name, key, folder) != self.code[key]:
             raise edited_in_mid_run(name, key)

@@ -44,12 +44,13 @@ class Columns(Record):
         return cls(**{name: getattr(layout, name) for name in cls.model_fields})
 
     def layout(self, settings: TaskSettings) -> Layout:
+        """Make the layout that reads a file into these columns."""
         layout: Layout = settings.kind.inputs.load("layout")(settings, **dict(self))
         return layout
 
 
 class SplitRows(Record):
-    """`files` counts each file's `rows` and its `unlabelled` ones."""
+    """One split's blocks of typed rows. `files` counts each file's `rows` and its `unlabelled` ones."""
 
     tables: tuple[Block, ...]
     rows: int
@@ -58,7 +59,10 @@ class SplitRows(Record):
 
 
 class Parsed(Record):
-    """`compared` are the columns by which two rows are equal, and `titles` the user's names for them."""
+    """What parsing a task's files gave.
+
+    `compared` are the columns by which two rows are equal, and `titles` the user's names for them.
+    """
 
     columns: Columns
     splits: dict[str, SplitRows]
@@ -76,6 +80,8 @@ class Parsed(Record):
 
 @dataclass(frozen=True)
 class TypedRows:
+    """Reads a task's typed rows from the store."""
+
     blocks: RowBlocks
     parsed: Parsed
 
@@ -85,29 +91,30 @@ class TypedRows:
 
     @property
     def keyed_splits(self) -> list[str]:
-        """Those whose rows have keys, in their order."""
+        """The splits whose rows have keys, in their order."""
         return [split for split in ("train", "dev") if split in self.parsed.splits]
 
     def count(self, *splits: str) -> int:
+        """Count the labelled rows of these splits."""
         return sum(self.parsed.splits[split].rows for split in splits)
 
     def counts_by_file(self) -> pd.DataFrame:
-        """The `rows` and the `unlabelled` rows of each file of the keyed splits."""
+        """Read how many `rows` and `unlabelled` rows each file of the keyed splits has."""
         tables = (self.blocks.read(self.parsed.splits[split].files) for split in self.keyed_splits)
         return pa.concat_tables(tables).to_pandas()
 
     def tables(self, *splits: str) -> Iterator[pa.Table]:
-        """With the hashed ids and the time."""
+        """Yield the blocks of these splits, with the hashed ids and the time."""
         stored = (block for split in splits for block in self.parsed.splits[split].tables)
         return overlapped(self._read, stored)
 
     def where(self, flags: DiskArray) -> Iterator[pa.Table]:
-        """The rows of the keyed splits whose flag is set."""
+        """Yield the rows of the keyed splits whose flag is set."""
         for _, table, own in with_their_marks(self.tables(*self.keyed_splits), flags):
             yield table.filter(own)
 
     def times(self, date: str | None = None) -> DiskArray:
-        """The time of each row of the training files: that of the column which the task names, or else of `date`.
+        """Read the time of each row of the training files, from the task's time column or else from `date`.
 
         A row with no time counts as the oldest.
         """
@@ -143,7 +150,8 @@ class TypedRows:
     def order(self) -> DiskArray:
         """Give each row of the training files its place, with the files in their order of arrival."""
         count = self.count("train")
-        if not (order := list(self.parsed.file_order)):
+        order = list(self.parsed.file_order)
+        if not order:
             return positions(count)
         sizes = self.counts_by_file()["rows"].to_numpy()[: len(order)]
         starts = np.empty_like(sizes)
@@ -152,11 +160,12 @@ class TypedRows:
         return DiskArray.of(places, count, np.int64)
 
     def parts_of(self, names: Sequence[str]) -> list[str]:
-        """The converted columns that come from these columns of the files."""
+        """Name the converted columns that come from these columns of the files."""
         dates = {column.name: column.parts for column in self.parsed.columns.readings.dates}
         return [part for name in names for part in dates.get(name, [name])]
 
     def values(self) -> RowValues:
+        """Describe the rows of the keyed splits, for pairing with another night's."""
         parsed = self.parsed
         splits = self.keyed_splits
         return RowValues(
@@ -164,6 +173,7 @@ class TypedRows:
         )
 
     def _read(self, block: Block) -> pa.Table:
+        """Read a block, and write its categories' numbers as the codes that they stand for."""
         table = unpacked(self.blocks.read(block))
         for name, codes in self.parsed.codes.items():
             spelt = _with_codes(table[name].combine_chunks(), codes)
