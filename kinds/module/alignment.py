@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,23 +33,28 @@ def aligned(
 
     It cannot make those of a file on which its dataset fails, as at a new label, or finds another number of items.
     """
-    with suppress(InputError):
-        if len(dataset := earlier.dataset(files, train=False)) == count:
-            return Items(dataset, files), np.ones(count, bool)
+    dataset = _dataset_if_possible(earlier, files)
+    if dataset is not None and len(dataset) == count:
+        return Items(dataset, files), np.ones(count, bool)
     parts = []
     is_made = []
     with suppress(InputError):
         for file in files:
             size = len(tonight.dataset([file], train=False))
-            part = None
-            with suppress(InputError):
-                part = earlier.dataset([file], train=False)
+            part = _dataset_if_possible(earlier, [file])
             fits = part is not None and len(part) == size
             parts.append(part if fits else range(size))
             is_made.append(np.full(size, fits))
     if sum(map(len, is_made)) != count or not count:
         return Items(range(count), files), np.zeros(count, bool)
     return Items(ConcatDataset(parts), files), np.concatenate(is_made)  # type: ignore[arg-type]
+
+
+def _dataset_if_possible(learner: ModuleLearner, files: Sequence[Path]) -> Any:
+    """Make the dataset of these files, or return None if the module refuses them."""
+    with suppress(InputError):
+        return learner.dataset(files, train=False)
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +67,10 @@ class FoundItems(FoundRows):
     hashes: Mapping[str, Positions]
 
     def as_made_by(self, ancestor: Ancestor) -> RowValues | None:
-        """The rows as that model makes them, if it may make them otherwise. New scaling would make every item new."""
+        """Hash the items as an earlier model makes them, or return None if it makes them as tonight's does.
+
+        Without this, new scaling would make every item look new.
+        """
         if not (ancestor.folder and self.job.maker.can_be_retrained):
             return None
         try:
@@ -76,10 +85,11 @@ class FoundItems(FoundRows):
         return item_values(np.concatenate(hashes).view(np.uint64))
 
     def _hashes_by(self, earlier: ModuleLearner, split: str) -> Positions:
+        """Hash a split's items as the earlier model makes them. One that it cannot make keeps tonight's hash."""
         hashes = self.hashes[split].copy()
         items, is_made = aligned(earlier, self.learner, self.local_files.paths(self.job.files[split]), len(hashes))
         waiting = [np.flatnonzero(is_made)]
-        # A dataset may meet a new label only when its item is loaded. That item keeps tonight's hash.
+        # A dataset may meet a new label only when its item is loaded, so a part that fails is halved.
         while waiting:
             places = waiting.pop()
             try:

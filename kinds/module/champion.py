@@ -23,11 +23,14 @@ from shardfit.storage.models.own_module import load_own_module, read_built
 MOST_CHECKED_ITEMS = 20_000
 SAME_LOSS = 1e-3
 _COMPARED_KEYS = 8
-_LEAST_RECALLED_SHARE = 0.25
+_LEAST_REMAINING_SHARE = 0.25
 
 
 class ModuleChampion:
-    """`model` is the champion under its own options. It is None, with an `obstacle`, unless it runs as it did."""
+    """The champion, opened on a worker beside tonight's module.
+
+    `model` is the champion under its own options. It is None unless it runs as it did, and `obstacle` then says why.
+    """
 
     def __init__(self, night: Night, score: Scorer) -> None:
         champion = night.champion
@@ -50,19 +53,21 @@ class ModuleChampion:
         files = [name for name, sha256 in self.origin.depends.items() if known.get(name, sha256) != sha256]
         self.code_edits = [*self._address.edits(self._stored), *files]
         self.is_edited = bool(self.code_edits) or self.origin.options != ModuleClass.of(score.config).options
-        self.obstacle = f"Since the champion was trained, {(self.code_edits or ['the options'])[0]} changed"
+        edited = self.code_edits[0] if self.code_edits else "the options"
+        self.obstacle = f"Since the champion was trained, {edited} changed"
         try:
             self.model = self._as_trained()
         except InputError as error:
             self.model = None
-            self.obstacle = self.obstacle if self.is_edited else f"The champion does not fit ({str(error).rstrip('.')})"
+            if not self.is_edited:
+                self.obstacle = f"The champion does not fit ({str(error).rstrip('.')})"
 
-    def fair(self) -> Selection:
-        """Tonight's dev items that neither model has trained on."""
+    def unseen_dev_items(self) -> Selection:
+        """Select tonight's dev items that neither model has trained on."""
         return self.rows.having(RowMark.FAIR) if self.rows.index.changes else Selection(())
 
-    def arrived(self) -> Selection:
-        """The items that came after it. A new folder may be a new class, which it cannot know.
+    def new_items(self) -> Selection:
+        """Select the items that came after the champion, but for those of a new folder, which may be a new class.
 
         Copies of old items count too. In a log of clicks, those that never came before are mostly the odd ones.
         """
@@ -76,11 +81,11 @@ class ModuleChampion:
         folders = folders_of(each.path for each in self.data.record.files["train"])
         return Selection([each for each in found.files if each.path.parent.name in folders])
 
-    def earlier(self, *, fair: bool) -> Selection:
-        """What is left of its dev items, in its own order. If `fair`, only those that are still held out."""
+    def old_dev_items(self, *, still_held_out: bool) -> Selection:
+        """Select what is left of the champion's dev items, in its own order."""
         marks = self.rows.marks
         is_left = has(marks, RowMark.WAS_DEV) & ~has(marks, RowMark.CHANGED)
-        if fair:
+        if still_held_out:
             is_left &= has(marks, RowMark.DEV)
         if self.rows.are_items or not self.data:
             return self.rows.selection(is_left)
@@ -90,32 +95,33 @@ class ModuleChampion:
         return Selection([named.get((each.name, each.sha256), left[each.sha256]) for each in before])
 
     def has_other_shapes(self) -> bool:
-        """Whether it runs, with parameters of other shapes than tonight's module has."""
+        """Whether the champion runs, with parameters of other shapes than tonight's module has."""
         if not self.model:
             return False
         own = [each.shape for each in self.model.learner.parameters()]
         return own != [each.shape for each in self._score.untrained.parameters()]
 
     def lead(self, base: Scores) -> float:
-        """How far its dev loss was below that of untrained weights. `base` stands in if no dev item is left."""
-        if earlier := self.earlier(fair=False):
+        """Measure how far its dev loss was below that of untrained weights. `base` stands in if no dev item is left."""
+        if earlier := self.old_dev_items(still_held_out=False):
             base = self._score(self._score.untrained, earlier, most=MOST_CHECKED_ITEMS)
         return base.loss - self.dev["loss"]
 
     def under_tonights_code(self) -> OtherModel:
-        """Its weights and what it prepared, with tonight's options and attributes."""
+        """Load the champion's weights and what it prepared into a module with tonight's options and attributes."""
         return OtherModel(self._build_with_tonights_code, self._score, self.origin.traits, is_alike=False)
 
     def _build_with_tonights_code(self) -> ModuleLearner:
         learner = self._score.maker.build(read_built(self._address.folder, self._stored))
         return load_own_module(self._address.folder, self._stored, learner)
 
-    def recall(self, learner: ModuleLearner, *, fair: bool) -> tuple[Selection, Scores] | None:
-        """What is left of its dev items, as `learner` cuts them, with its stored values there. None if too little is.
+    def stored_dev_scores(self, learner: ModuleLearner, *, still_held_out: bool) -> tuple[Selection, Scores] | None:
+        """Select what is left of the champion's dev items, as `learner` cuts them, with its stored scores on those.
 
-        If `fair`, they are still held out. A value may depend on its whole batch, so only whole batches count.
+        A score may depend on its whole batch, so only whole batches count. Return None if too few are left.
         """
-        if not self._data.can_score(earlier := self.earlier(fair=fair)):
+        earlier = self.old_dev_items(still_held_out=still_held_out)
+        if not self._data.can_score(earlier):
             return None
         keys, batches = read_dev_values(self._address.folder)
         stored = replace(self.means, batches=batches)
@@ -125,14 +131,16 @@ class ModuleChampion:
         items = earlier.items(learner, self._score.copies)
         size = self.origin.batch_size
         present, places = np.unique(items.keys(), return_index=True)
-        numbers = np.arange(len(keys)) // size
-        is_kept = ~np.isin(numbers, numbers[~np.isin(keys, present)])
-        if is_kept.sum() <= _LEAST_RECALLED_SHARE * len(keys):
+        batch_numbers = np.arange(len(keys)) // size
+        broken_batches = batch_numbers[~np.isin(keys, present)]
+        is_kept = ~np.isin(batch_numbers, broken_batches)
+        if is_kept.sum() <= _LEAST_REMAINING_SHARE * len(keys):
             return None
         positions = items.at(places[present.searchsorted(keys[is_kept])]).positions
-        return replace(earlier, positions=positions, is_ordered=True), stored.part(np.unique(numbers[is_kept]))
+        return replace(earlier, positions=positions, is_ordered=True), stored.part(np.unique(batch_numbers[is_kept]))
 
     def _is_all_of_its_dev(self, earlier: Selection) -> bool:
+        """Whether the selection has every one of the champion's dev items."""
         if self.data is None:
             return False
         if not self.rows.are_items:
@@ -142,17 +150,26 @@ class ModuleChampion:
         return [each.sha256 for each in earlier.files] == [each.sha256 for each in self.data.record.files["dev"]]
 
     def _as_trained(self) -> OtherModel | None:
+        """Open the champion, or return None if an edit has changed its items or its dev loss."""
         is_alike = not self.is_edited and self.origin.built in (None, self._data.record.built)
         model = OtherModel(self._open, self._score, self.origin.traits, is_alike=is_alike)
         self.origin.traits.require_folders((each.path for each in self._data.record.files["train"]), "train")
         if self.is_edited and not self._cuts_the_same_items(model.learner):
             return None
-        if self.code_edits:
-            earlier, stored = self.recall(model.learner, fair=False) or (None, self.means)
-            loss = self._score(model.learner, earlier, batch_size=self.origin.batch_size).loss if earlier else math.nan
-            if not math.isclose(loss, stored.loss, rel_tol=SAME_LOSS):
-                return None
+        if self.code_edits and not self._repeats_its_dev_loss(model.learner):
+            return None
         return model
+
+    def _repeats_its_dev_loss(self, learner: ModuleLearner) -> bool:
+        """Whether the champion still has its stored loss. It is false if too few dev items are left to tell."""
+        found = self.stored_dev_scores(learner, still_held_out=False)
+        if found is None:
+            return False
+        items, stored = found
+        if not items:
+            return False
+        loss = self._score(learner, items, batch_size=self.origin.batch_size).loss
+        return math.isclose(loss, stored.loss, rel_tol=SAME_LOSS)
 
     def _open(self) -> ModuleLearner:
         return self._address.open(lambda _: None).learner
@@ -166,7 +183,8 @@ class ModuleChampion:
             known = {each.sha256 for each in self.data.record.files["train"]}
             files = tuple(each for each in files if each.sha256 in known) or files
         twin = self._score.maker.build(read_built(self._address.folder, self._stored))
-        own, tonights = (Selection(files).items(each, self._score.copies) for each in (learner, twin))
+        own = Selection(files).items(learner, self._score.copies)
+        tonights = Selection(files).items(twin, self._score.copies)
         if len(own) != len(tonights):
             return False
         return np.array_equal(own.spread(_COMPARED_KEYS).keys(), tonights.spread(_COMPARED_KEYS).keys())

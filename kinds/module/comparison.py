@@ -11,7 +11,7 @@ from shardfit.configs.metric_names import SKILL, has_direction, is_lower_better
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
-from shardfit.data.rows.disk_array import Array
+from shardfit.data.rows.disk_array import Array, DiskArray
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.rows.old_rows import trace_old_rows
 from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion
@@ -40,7 +40,8 @@ from shardfit.serving.module_model import ModuleAddress
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.dev_values import write_dev_values
 
-_CLEARLY = 0.02
+# A metric that is worse by this share speaks against a lower loss.
+_CLEARLY_WORSE = 0.02
 
 
 class _OnOldItems(NamedTuple):
@@ -72,42 +73,62 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     comparison = Comparison({task: own}, {task: own})
     if not night.champion:
         comparison.breakdowns[task] = module_breakdown(score, challenger)
-    else:
-        champion = ModuleChampion(night, score)
-        match = _add_champion(comparison, task, champion, challenger, score)
-        # After an edit, the two losses may be different functions.
-        rival = champion.model.learner if champion.model and not champion.is_edited else None
-        comparison.breakdowns[task] = module_breakdown(score, challenger, rival, match)
-        old = night.champion.tasks[task]
-        # After an edit, the two models may not take the same items.
-        if old.rows and champion.model and champion.rows.index.changes and not champion.is_edited:
-            history = trace_old_rows(old.rows, night.rows[task])
-            rewritten = max(history.rewritten - _usual_repeats(ItemRows.of(old.rows), champion.rows), 0.0)
-            evidence = TaskEvidence(rewritten, history.text, history.is_replaced)
-            is_failing = task in review.fails_on_new_rows
-            marks = champion.rows.marks
-            if new := _match_new_items(champion, score, marks):
-                evidence.new = _on_new_items(champion, challenger, new, is_failing=is_failing)
-                if evidence.new and new.rest:
-                    evidence.unknown = _unknown_rows(champion, challenger, new)
-            later_marks = night.later_marks(task)
-            later = None if later_marks is None else _match_new_items(champion, score, marks & later_marks[:])
-            if later and (paired := _on_new_items(champion, challenger, later, is_failing=is_failing)):
-                evidence.later = [paired]
-            with reference_items(old.rows, champion.origin.traits) as kept:
-                on_old = _on_old_items(kept, champion.model, trained, score) if kept else None
-            if on_old:
-                evidence.old = _paired(on_old.base, on_old.ours, on_old.theirs)
-                if match and match.rest and evidence.unknown is UnknownRows.LEARNT:
-                    evidence.old_and_unknown = _with_unknown_items(on_old, match, challenger)
-            comparison.evidence[task] = evidence
+        return comparison
+    champion = ModuleChampion(night, score)
+    match = _add_champion(comparison, task, champion, challenger, score)
+    # After an edit, the two losses may be different functions, and the two models may not take the same items.
+    rival = None if champion.is_edited else champion.model
+    comparison.breakdowns[task] = module_breakdown(score, challenger, rival.learner if rival else None, match)
+    old_rows = night.champion.tasks[task].rows
+    if not (rival and old_rows and champion.rows.index.changes):
+        return comparison
+
+    history = trace_old_rows(old_rows, night.rows[task])
+    rewritten = max(history.rewritten - _usual_repeats(ItemRows.of(old_rows), champion.rows), 0.0)
+    evidence = TaskEvidence(rewritten, history.text, history.is_replaced)
+    is_failing = task in review.fails_on_new_rows
+    _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)
+    with reference_items(old_rows, champion.origin.traits) as kept:
+        on_old = _on_old_items(kept, rival, trained, score) if kept else None
+    if on_old:
+        evidence.old = _paired(on_old.base, on_old.ours, on_old.theirs)
+        if match and match.rest and evidence.unknown is UnknownRows.LEARNT:
+            evidence.old_and_unknown = _with_unknown_items(on_old, match, challenger)
+    comparison.evidence[task] = evidence
     return comparison
 
 
+def _add_new_items(
+    evidence: TaskEvidence,
+    champion: ModuleChampion,
+    challenger: ModuleLearner,
+    score: Scorer,
+    later_marks: DiskArray | None,
+    *,
+    is_failing: bool,
+) -> None:
+    """Add how both models do on the new dev items, and on those that came after a night that was held."""
+    marks = champion.rows.marks
+    if new := _match_new_items(champion, score, marks):
+        evidence.new = _on_new_items(champion, challenger, new, is_failing=is_failing)
+        if evidence.new and new.rest:
+            evidence.unknown = _unknown_rows(champion, challenger, new)
+    if later_marks is None:
+        return
+    if later := _match_new_items(champion, score, marks & later_marks[:]):
+        paired = _on_new_items(champion, challenger, later, is_failing=is_failing)
+        if paired:
+            evidence.later = [paired]
+
+
 def _on_old_items(kept: KeptItems, champion: OtherModel, challenger: OtherModel, score: Scorer) -> _OnOldItems | None:
-    """Each model makes the items in its own way. The challenger may have lost a label or an id that they have."""
+    """Score both models on the champion's reference items, which each makes in its own way.
+
+    Return None if the challenger cannot take them, as when it has lost a label or an id that they have.
+    """
     try:
-        if not (made := kept.for_each(champion.learner, challenger.learner)):
+        made = kept.for_each(champion.learner, challenger.learner)
+        if not made:
             return None
         theirs, ours = (each.shuffled() for each in made)
         challenger.probe(ours)
@@ -131,20 +152,21 @@ def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearn
 
 
 def _usual_repeats(old: ItemRows, tonight: ItemRows) -> float:
-    """The copies of old items that are to be expected, as a share of the old items. A log of clicks repeats by nature.
+    """Estimate the copies of old items that are to be expected, as a share of the old items.
 
-    A further item is new about as often as an old one is the only one of its kind.
+    A log of clicks repeats by nature. A further item is new about as often as an old one is the only one of its kind.
     """
     if not old.are_items:
         return 0.0
-    counts = np.unique(old.item_hashes(), return_counts=True)[1]
-    expected = (1 - (counts == 1).sum() / counts.sum()) * has(tonight.marks, RowMark.NEW | RowMark.REPEATED).sum()
+    _, counts = np.unique(old.item_hashes(), return_counts=True)
+    repeating_share = 1 - (counts == 1).sum() / counts.sum()
+    expected = repeating_share * has(tonight.marks, RowMark.NEW | RowMark.REPEATED).sum()
     found = (has(tonight.marks, RowMark.REPEATED) & has(tonight.marks, RowMark.SEEN)).sum()
     return float(min(expected, found) / counts.sum())
 
 
 def _match_new_items(champion: ModuleChampion, score: Scorer, marks: Array) -> Match | None:
-    """The champion on the dev items that these marks call new."""
+    """Score the champion on the dev items that these marks call new, if it can be run on them."""
     new = champion.rows.selection(has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
     if not (champion.model and score.data.can_score(new)):
         return None
@@ -154,16 +176,16 @@ def _match_new_items(champion: ModuleChampion, score: Scorer, marks: Array) -> M
 def _on_new_items(
     champion: ModuleChampion, challenger: ModuleLearner, new: Match, *, is_failing: bool
 ) -> Paired | None:
-    """Both models on new dev items. If `is_failing`, the champion is of no use on them.
+    """Compare both models on new dev items. If `is_failing`, the champion is of no use on them.
 
-    The challenger has evidence of learning them only if it keeps the champion's promise there, and wins back a fair
-    part of any lead that the champion has lost.
+    The challenger has evidence of learning them only if its loss is near the champion's dev loss, and it wins back a
+    fair part of any lead that the champion has lost.
     """
     base = new.scores_of(new.score.untrained)
     ours = new.scores_of(challenger)
     theirs = new.all_scores()
     paired = _paired(base, ours, theirs)
-    is_unlearnt = _breaks_the_promise(champion, ours, base)
+    is_unlearnt = _has_a_far_higher_loss(champion, ours, base)
     if is_failing:
         is_unlearnt |= min(base.loss, theirs.loss) - ours.loss < KEPT_CORRELATION * champion.lead(base)
     if paired and is_unlearnt:
@@ -171,13 +193,13 @@ def _on_new_items(
     return paired
 
 
-def _breaks_the_promise(champion: ModuleChampion, ours: Scores, base: Scores) -> bool:
+def _has_a_far_higher_loss(champion: ModuleChampion, ours: Scores, base: Scores) -> bool:
     """Whether the challenger's loss is over twice the champion's dev loss.
 
     Beating untrained weights shows little: a language model does so on any text, by learning how common words are.
     """
-    promised = champion.dev["loss"]
-    return ours.loss - promised > max(abs(promised), LEAST_LOSS_SCALE * abs(base.loss))
+    dev_loss = champion.dev["loss"]
+    return ours.loss - dev_loss > max(abs(dev_loss), LEAST_LOSS_SCALE * abs(base.loss))
 
 
 def _unknown_rows(champion: ModuleChampion, challenger: ModuleLearner, new: Match) -> UnknownRows:
@@ -192,7 +214,8 @@ def _unknown_rows(champion: ModuleChampion, challenger: ModuleLearner, new: Matc
 
 
 def _how_learnt(champion: ModuleChampion, challenger: ModuleLearner, items: Selection, score: Scorer) -> UnknownRows:
-    if not _breaks_the_promise(champion, score(challenger, items), score(score.untrained, items)):
+    """Tell whether the challenger has learnt these items, has not, or cannot since their labels are random."""
+    if not _has_a_far_higher_loss(champion, score(challenger, items), score(score.untrained, items)):
         return UnknownRows.LEARNT
     # A high loss does not tell labels that are hard or rare from those that are wrong.
     sample = items.items(challenger, score.copies).sample(MOST_COMPARED_ROWS).shuffled()
@@ -210,7 +233,8 @@ def _add_champion(
     remarks = comparison.remarks
     reason = "No dev item is new to the champion" if champion.model else champion.obstacle
     match = None
-    if champion.model and score.data.can_score(items := champion.fair()):
+    if champion.model and score.data.can_score(champion.unseen_dev_items()):
+        items = champion.unseen_dev_items()
         match = champion.model.match(items)
         reason = "The champion can take none of the dev items"
     if match and len(match.items):
@@ -222,10 +246,11 @@ def _add_champion(
             remarks.append("On items with labels or ids that it does not know, the champion counts as untrained.")
         if champion.code_edits:
             remarks.append(f"The champion ran with {champion.code_edits[0]} as it is now, which repeats its dev loss.")
-    elif recalled := champion.recall(challenger, fair=True):
-        (items, theirs) = recalled
+    elif stored := champion.stored_dev_scores(challenger, still_held_out=True):
+        items, theirs = stored
         size = champion.origin.batch_size
-        base, ours = (score(each, items, batch_size=size) for each in (score.untrained, challenger))
+        base = score(score.untrained, items, batch_size=size)
+        ours = score(challenger, items, batch_size=size)
         remarks.append(f"{reason}, so its stored dev scores count, on the same items.")
     else:
         old = _stored_scores(champion.means, score(score.untrained, score.data.selection("dev")))
@@ -235,18 +260,24 @@ def _add_champion(
         return match
     new = _evaluation(ours, base)
     old = _stored_scores(theirs, base) if size else _evaluation(theirs, base)
-    # An edit may only have made the loss smaller. Weights that no longer fit keep their first score.
-    objection = _objection(new, old, score.config) if champion.is_edited else None
-    with suppress(InputError):
-        again = champion.under_tonights_code().match(items, batch_size=size) if champion.is_edited else None
-        if again and len(again.items):
-            objection = None
-            if _is_better(_evaluation(again.all_scores(), base), old, metric, score.config):
-                theirs = again.all_scores()
-                old = _evaluation(again.all_scores(), base)
-                remarks.append("Its weights score better under the new code and options, so that score counts instead.")
+    objection = None
+    if champion.is_edited:
+        # An edit may only have made the loss smaller. Weights that no longer fit keep their first score.
+        objection = _objection(new, old, score.config)
+        with suppress(InputError):
+            again = champion.under_tonights_code().match(items, batch_size=size)
+            if len(again.items):
+                objection = None
+                rescored = _evaluation(again.all_scores(), base)
+                if _is_better(rescored, old, metric, score.config):
+                    theirs = again.all_scores()
+                    old = rescored
+                    remarks.append(
+                        "Its weights score better under the new code and options, so that score counts instead."
+                    )
     paired = "loss" if metric == SKILL else metric
-    if paired in new.metrics.keys() & old.metrics.keys() and (error := ours.paired_error(theirs, paired)) is not None:
+    error = ours.paired_error(theirs, paired) if paired in new.metrics and paired in old.metrics else None
+    if error is not None:
         gap = new.metrics[paired] - old.metrics[paired]
         remarks.insert(0, f"Its {paired} differs by {gap:+.3g}, with a paired standard error of {error:.2g}.")
     comparison.challenger[task] = new
@@ -256,10 +287,12 @@ def _add_champion(
 
 
 def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str | None:
-    """The two losses may be different functions, so the other metrics must agree with them."""
-    names = new.metrics.keys() & old.metrics.keys() - {"loss", SKILL} if config.retrain.metric == "loss" else set()
+    """Object if the gate goes by the loss, which an edit may have changed, and another metric is clearly worse."""
+    if config.retrain.metric != "loss":
+        return None
+    names = (new.metrics.keys() & old.metrics.keys()) - {"loss", SKILL}
     for name in sorted(names):
-        if has_direction(name, config.training.directions) and _is_better(old, new, name, config, _CLEARLY):
+        if has_direction(name, config.training.directions) and _is_better(old, new, name, config, _CLEARLY_WORSE):
             return (
                 f"But an edit may have changed what the loss means, and its {name} is {figure(new.metrics[name])} "
                 f"against the champion's {figure(old.metrics[name])}. To take it anyway, pass --ignore-champion."
@@ -274,9 +307,9 @@ def _paired(base: Scores, ours: Scores, theirs: Scores) -> Paired | None:
     count = min(FOLDS, ours.independent_losses, theirs.independent_losses)
     own = ours.folds(count)
     # The champion may count other targets, as when it leaves out a label that it does not know.
-    others = [
-        (total * weight / size, weight) for (total, size), (_, weight) in zip(theirs.folds(count), own, strict=True)
-    ]
+    others = []
+    for (total, their_weight), (_, weight) in zip(theirs.folds(count), own, strict=True):
+        others.append((total * weight / their_weight, weight))
     difference = Difference.of(ours.rows, own, others, LEAST_LOSS_SCALE * abs(base.loss))
     return Paired(difference, _evaluation(ours, base), _evaluation(theirs, base))
 
@@ -284,6 +317,7 @@ def _paired(base: Scores, ours: Scores, theirs: Scores) -> Paired | None:
 def _is_better(
     one: TaskEvaluation, other: TaskEvaluation, metric: str, config: Config, share: float = SAME_LOSS
 ) -> bool:
+    """Whether `one` is better than `other` by more than this share. A model that lacks the metric is not."""
     if metric not in one.metrics or metric not in other.metrics:
         return metric in one.metrics
     lead = one.metrics[metric] - other.metrics[metric]
@@ -293,11 +327,13 @@ def _is_better(
 
 
 def _stored_scores(stored: Scores, base: Scores) -> TaskEvaluation:
+    """Evaluate stored scores, which give no evidence. `base` has those of untrained weights."""
     metrics = stored.metrics() | {SKILL: _skill(stored.loss, base)}
     return TaskEvaluation(rows=base.rows, metrics=metrics, evidence=0.0)
 
 
 def _evaluation(tally: Scores, base: Scores) -> TaskEvaluation:
+    """Evaluate a model's scores against `base`, those of untrained weights on the same items."""
     if not math.isfinite(tally.loss + base.loss):
         raise InputError("The loss on the dev items is not finite, or they have no target. Check the dev files.")
     metrics = tally.metrics() | {SKILL: _skill(tally.loss, base)}
@@ -305,4 +341,5 @@ def _evaluation(tally: Scores, base: Scores) -> TaskEvaluation:
 
 
 def _skill(loss: float, base: Scores) -> float:
+    """Compute the share of the untrained weights' loss that a model removes."""
     return (base.loss - loss) / (abs(base.loss) or 1)

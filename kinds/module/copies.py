@@ -25,18 +25,23 @@ _STALE_DRAFT_SECONDS = 24 * 3600
 
 
 class LocalCopies:
-    """Remote files are kept by hash. For each version of the data, a tree of links gives them their folders back."""
+    """Gives the local paths of a task's files, and notices if they change.
+
+    Remote files are kept by hash. For each version of the data, a tree of links gives them their folders back.
+    """
 
     def __init__(self, config: Config, version: str) -> None:
         self._config = config
         self._folder = cache_folder(config.compute) / "files"
         self._tree = self._folder / "trees" / version
         self._paths: dict[str, Path] = {}
-        # Of every file that is listed or was fetched, and then those that were handed out.
+        # The size and time of change of every file that is listed or was fetched.
         self._stamps: dict[Path, tuple[int, int] | None] = {}
+        # The files that were handed out.
         self._taken: list[Path] = []
 
     def paths(self, files: Sequence[StoredFile]) -> list[Path]:
+        """Return the local path of each file, after fetching it if need be. Refuse one whose content has changed."""
         if wanted := [each for each in files if each.name not in self._paths]:
             sources = self._listing.still_as(wanted)
             if lost := [each.name for each in wanted if each.name not in sources]:
@@ -45,28 +50,25 @@ class LocalCopies:
         return [self._paths[each.name] for each in files]
 
     def are_unchanged(self) -> bool:
+        """Whether no file that is listed or was fetched has been written since."""
         return all(_stamp(path) == stamp for path, stamp in self._stamps.items())
 
     def require_unchanged(self) -> None:
-        """A dataset may read a file at any step."""
-        for path in (path for path in self._taken if _stamp(path) != self._stamps[path]):
-            raise _changed(str(path))
+        """Refuse to go on if a file that was handed out has changed, since a dataset may read it at any step."""
+        for path in self._taken:
+            if _stamp(path) != self._stamps[path]:
+                raise _changed(str(path))
 
     @contextmanager
     def reading_no_others(self, besides: Collection[str]) -> Iterator[None]:
         """Refuse code that reads a file whose edit would start no new run. The names `besides` are hashed elsewhere."""
-        with noting_reads(read := set[Path](), self._stamps):
+        read: set[Path] = set()
+        with noting_reads(read, self._stamps):
             yield
         root = Path(self._config.model.import_path or "")
-        store = Store(self._config.store)
-        own = [self._folder, *filter(None, [(store / self._config.name).local_path])] if read else []
-        others = (
-            each for each in read - set(map(root.joinpath, besides)) if each.is_file() and not is_cached(each, root)
-        )
-        others = (each for each in others if not any(each.resolve().is_relative_to(folder.resolve()) for folder in own))
-        if names := sorted(
-            str(each).removeprefix(f"{root}/") for each in others if each.resolve() not in self._resolved
-        ):
+        read -= {root / name for name in besides}
+        names = sorted(str(path).removeprefix(f"{root}/") for path in read if self._is_untracked(path, root))
+        if names:
             (task,) = self._config.tasks
             raise InputError(
                 f"The module reads {listed(names, 3)}, so an edit there would go unnoticed. Add the file, its folder "
@@ -74,18 +76,31 @@ class LocalCopies:
                 "starts with a dot."
             )
 
+    def _is_untracked(self, path: Path, root: Path) -> bool:
+        """Whether a file is none of the task's, and lies neither in a cache nor in the store."""
+        if not path.is_file() or is_cached(path, root):
+            return False
+        home = Store(self._config.store) / self._config.name
+        resolved = path.resolve()
+        for folder in (self._folder, home.local_path):
+            if folder and resolved.is_relative_to(folder.resolve()):
+                return False
+        return resolved not in self._resolved
+
     @cached_property
     def _resolved(self) -> set[Path]:
         return {each.resolve() for each in self._stamps}
 
     @cached_property
     def _listing(self) -> ItemFiles:
+        """The task's files as they are now. The first use records the stamps of the local ones."""
         found = ItemFiles.find(self._config)
         local = (Path(each.path) for each in found.by_name.values() if is_local(each.location))
         self._stamps |= {path: _stamp(path) for path in local}
         return found
 
     def _take(self, files: Sequence[StoredFile], sources: Mapping[str, Source]) -> None:
+        """Give each file a path: its own if it is local, one that fetches it if it is streamed, or else a copy's."""
         paths = {name: Path(each.path) for name, each in sources.items() if is_local(each.location)}
         self._taken += paths.values()
         paths |= {each.name: self._stream.path(each, sources[each.name]) for each in files if self._streams(each.name)}
@@ -107,10 +122,12 @@ class LocalCopies:
         return FileStream.of(self._listing, self._folder / "streams")
 
     def _kept(self, file: StoredFile) -> Path:
+        """Return where a remote file's copy is kept."""
         # A stored index gave the hash, so it is not trusted as a path.
         return self._folder / bytes.fromhex(file.sha256).hex()
 
     def _fetch(self, file: StoredFile, source: Source) -> Path:
+        """Download a file unless it is kept already, and link it into this version's tree."""
         path = self._tree / safe_relative_path(source.path)
         kept = self._kept(file)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -124,10 +141,14 @@ class LocalCopies:
         return path
 
     def _make_room(self, wanted: Mapping[Path, int]) -> None:
-        """The versions that were opened longest ago go first, and none that a process has open."""
+        """Delete other versions' files until the `wanted` ones, given with their sizes, fit in the cache.
+
+        The versions that were opened longest ago go first, and none that a process has open.
+        """
         limit = self._config.compute.cache_gb * 1e9
         whole = (each for name, each in self._listing.by_name.items() if not self._streams(name))
-        if (needed := sum(each.size for each in whole if not is_local(each.location))) > limit:
+        needed = sum(each.size for each in whole if not is_local(each.location))
+        if needed > limit:
             (task,) = self._config.tasks
             raise InputError(
                 f"compute.cache_gb is {self._config.compute.cache_gb:g}, but a worker needs all {needed / 1e9:.3g} GB "
@@ -136,16 +157,18 @@ class LocalCopies:
             )
         os.utime(self._lock)
         trees = filter(Path.is_dir, self._tree.parent.iterdir())
-        locks = sorted((Path(f"{each}.lock") for each in trees), key=lambda each: (_stamp(each) or (0, 0))[1])
+        locks = sorted((Path(f"{each}.lock") for each in trees), key=_time_of_change)
         while self._bytes_beside(wanted) + sum(wanted.values()) > limit and locks:
             with suppress(BlockingIOError, FileNotFoundError), locks.pop(0).open("r+") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(lock.name.removesuffix(".lock"))
 
     def _bytes_beside(self, wanted: Collection[Path]) -> int:
-        """Those that no version has any more are deleted, and so are the drafts of killed workers."""
+        """Sum the sizes of the other kept files, and delete those that no version has and killed workers' drafts."""
         total = 0
-        for path in (each for each in self._folder.iterdir() if each not in wanted and each.is_file()):
+        for path in self._folder.iterdir():
+            if path in wanted or not path.is_file():
+                continue
             with suppress(FileNotFoundError):
                 facts = path.stat()
                 is_under_way = path.suffix == DRAFT and time.time() - facts.st_mtime < _STALE_DRAFT_SECONDS
@@ -157,7 +180,7 @@ class LocalCopies:
 
     @cached_property
     def _lock(self) -> int:
-        """It is shared, and held for as long as the paths may be in use. Its empty file stays."""
+        """A shared lock on this version's tree, held for as long as its paths may be in use. Its empty file stays."""
         for folder in (self._folder.parent, self._folder, self._tree.parent):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = os.open(f"{self._tree}.lock", os.O_RDWR | os.O_CREAT, 0o600)
@@ -167,10 +190,16 @@ class LocalCopies:
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
+    """Return a file's size and time of change, or None if it is gone."""
     with suppress(FileNotFoundError):
         facts = path.stat()
         return facts.st_size, facts.st_mtime_ns
     return None
+
+
+def _time_of_change(path: Path) -> int:
+    stamp = _stamp(path)
+    return stamp[1] if stamp else 0
 
 
 def _changed(name: str) -> InputError:

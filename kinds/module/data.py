@@ -1,5 +1,6 @@
 """The prepared data of a task of type torch: which files and items each split has. The items stay in their files."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -27,7 +28,10 @@ _FEWEST_BATCHES_IN_A_CHUNK = 16
 
 
 class ItemIndex(Record):
-    """If items are held out, dev has the files of train. If the rows are items, `keys` has their hashes and sides."""
+    """What preparing a task of type torch found out.
+
+    If items are held out, dev has the files of train. If the rows are items, `keys` has their hashes and sides.
+    """
 
     files: dict[str, tuple[StoredFile, ...]]
     counts: dict[str, int]
@@ -60,13 +64,14 @@ class Selection:
         return bool(self.files) and (self.positions is None or bool(len(self.positions)))
 
     def items(self, learner: ModuleLearner, copies: LocalCopies, *, train: bool = False) -> Items:
+        """Make the selected items with a module's dataset."""
         paths = copies.paths(self.files)
         return Items(learner.dataset(paths, train=train), paths, self.positions)
 
 
 @dataclass(frozen=True)
 class ItemData(TaskData):
-    """Dev and test items are scored in batches of `batch_size`."""
+    """The prepared data of a task of type torch. Dev and test items are scored in batches of `batch_size`."""
 
     batch_size: int = 1
 
@@ -75,10 +80,12 @@ class ItemData(TaskData):
         return read_index(self.folder, ItemIndex)
 
     def is_whole(self) -> bool:
+        # The folder is STORE/NAME/prepared/FINGERPRINT. Reading a block raises if it is damaged.
         home = Store(self.folder.url.rsplit("/", 2)[0])
         return self.exists() and bool(self.keys() and self.built()) and holds_frozen(home, self.record.frozen)
 
     def built(self) -> Built:
+        """Read what the module prepared, and how it came out when it was first built."""
         return _read_built(self.folder, self.record.built) if self.record.built else Built()
 
     @property
@@ -108,30 +115,36 @@ class ItemData(TaskData):
         return [len(each) * self.batch_size for each in self.batches(split)]
 
     def batches(self, split: str) -> list[range]:
-        """The numbers of the batches in each chunk that is scored."""
-        count = -(-self.rows(split) // self.batch_size)
-        if count and self.record.gathers_outputs:
+        """Number the batches in each chunk that is scored."""
+        count = math.ceil(self.rows(split) / self.batch_size)
+        if not count:
+            return []
+        if self.record.gathers_outputs:
             return [range(count)]
-        return even_ranges(count, min(-(-count // _FEWEST_BATCHES_IN_A_CHUNK), _MOST_SCORED_CHUNKS)) if count else []
+        chunks = min(math.ceil(count / _FEWEST_BATCHES_IN_A_CHUNK), _MOST_SCORED_CHUNKS)
+        return even_ranges(count, chunks)
 
     def keys(self) -> tuple[Positions, NDArray[np.bool_]]:
-        """Of each item of the training files, and whether it is held out. Both are empty if there are many files."""
-        if not (block := self.record.keys):
+        """Read each training item's hash, and whether it is held out. Both are empty if the rows are files."""
+        block = self.record.keys
+        if not block:
             return np.zeros(0, np.int64), np.zeros(0, bool)
         stored = read_block(self.folder, block)
         return stored["keys"].numpy(), stored["held"].numpy()
 
     def selection(self, split: str) -> Selection:
+        """Select a split's items."""
         files = self.record.files.get(split, ())
         stored = read_block(self.folder, self.record.keys) if self.record.keys else {}
-        if (positions := stored.get(f"{split} positions")) is not None:
+        positions = stored.get(f"{split} positions")
+        if positions is not None:
             return Selection(files, positions.numpy())
         if self.record.holds_items_out and split in ("train", "dev"):
             return Selection(files, np.flatnonzero(stored["held"].numpy() == (split == "dev")))
         return Selection(files)
 
     def can_score(self, selection: Selection) -> bool:
-        """A dataset that numbers its classes by their folders needs them all."""
+        """Whether a selection has items, and every folder if the dataset numbers its classes by their folders."""
         wanted = self.record.traits.folders
         return bool(selection) and wanted in (None, folders_of(each.path for each in selection.files))
 

@@ -20,7 +20,7 @@ DEPENDS = "depends"
 
 
 class StoredFile(Record):
-    """Its `name` starts at the config's folder if it lies there, so that a project may move."""
+    """A file's name and hash. The name starts at the config's folder if it lies there, so that a project may move."""
 
     name: str
     sha256: str
@@ -39,6 +39,7 @@ class ItemFiles:
 
     @classmethod
     def find(cls, config: Config) -> "ItemFiles":
+        """Look up the task's files, and those that its options name."""
         ((task, settings),) = config.tasks.items()
         root = config.model.import_path or ""
 
@@ -52,6 +53,7 @@ class ItemFiles:
 
     @cached_property
     def hashed(self) -> dict[str, tuple[StoredFile, ...]]:
+        """Each split's files, with their hashes."""
         hashes = iter(self._memory.hashes([each for sources in self.sources.values() for each in sources.values()]))
         return {
             split: tuple(StoredFile(name=name, sha256=next(hashes)) for name in sources)
@@ -63,10 +65,11 @@ class ItemFiles:
         return {name: each for sources in self.sources.values() for name, each in sources.items()}
 
     def described(self, *splits: str) -> dict[str, list[list[str]]]:
+        """List the name and hash of each file of these splits, as JSON."""
         return {split: [[each.name, each.sha256] for each in self.hashed.get(split, ())] for split in splits}
 
     def still_as(self, wanted: Sequence[StoredFile]) -> dict[str, Source]:
-        """Those of these files that are here with that content."""
+        """Return the sources of those `wanted` files that are still there with the same content."""
         sources = self.by_name
         present = [each for each in wanted if each.name in sources]
         hashes = hashes_of([sources[each.name] for each in present], self._memory.recall())
@@ -78,15 +81,22 @@ class ItemFiles:
 
 
 def name_of(source: Source, root: str) -> str:
+    """Name a local file from `root`, and a remote one by its URL without credentials."""
     return source.path.removeprefix(f"{root}/") if is_local(source.location) else redacted(str(source))
 
 
 def _files_named_in(options: Mapping[str, Any], root: str, data: set[str]) -> list[str]:
-    """With a pretrained model's folder, and of any other folder the files that Python does not see being read."""
+    """List the files and pretrained models' folders that the options name, but for the task's own `data`.
+
+    Of any other folder it lists the files that libraries read in native code, where Python does not see it.
+    """
     texts = [leaf for _, leaf in leaves_of(options) if isinstance(leaf, str) and is_local(leaf)]
-    paths = [path for text in texts if (path := anchored(text, Path(root))) != root]
+    paths = [anchored(text, Path(root)) for text in texts]
+    paths = [path for path in paths if path != root]
     # Unlike a Path's methods, these take any text.
     whole = [path for path in paths if os.path.isfile(path) or os.path.isfile(f"{path}/config.json")]  # noqa: PTH113
-    folders = (Path(path) for path in filter(os.path.isdir, paths) if path not in whole)
-    folders = (each for each in folders if not is_cached(each, Path(root)))
-    return [*whole, *(str(file) for folder in folders for file in native_files(folder) if str(file) not in data)]
+    native = []
+    for path in filter(os.path.isdir, paths):
+        if path not in whole and not is_cached(Path(path), Path(root)):
+            native += [str(file) for file in native_files(Path(path)) if str(file) not in data]
+    return whole + native

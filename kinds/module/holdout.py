@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 import numpy as np
@@ -37,6 +37,7 @@ def group_names(files: Files) -> list[str]:
 
 
 def are_few(files: Files) -> bool:
+    """Whether there are too few groups of files to hold out whole ones."""
     return len(set(group_names(files))) < FEWEST_FILES
 
 
@@ -44,6 +45,7 @@ def every_class_on_both_sides(files: Files) -> HoldoutCorrection:
     """Make a correction that holds out a group of each class, never all its groups, and no copy of a training file."""
 
     def correct(is_held: DiskArray, units: HoldoutUnits) -> DiskArray:
+        # A group of files is known by its draw.
         draws = units.draws[:].tolist()
         groups: dict[int, list[StoredFile]] = defaultdict(list)
         for draw, file in zip(draws, files, strict=True):
@@ -51,17 +53,15 @@ def every_class_on_both_sides(files: Files) -> HoldoutCorrection:
         chosen = set(units.draws[:][is_held[:]].tolist())
         trained = {file.sha256 for draw in groups.keys() - chosen for file in groups[draw]}
         chosen = {draw for draw in chosen if not all(file.sha256 in trained for file in groups[draw])}
-        by_folder = defaultdict(list)
-        for draw in sorted(groups):
-            for file in groups[draw]:
-                by_folder[file.path.parent].append(draw)
-        classes = list(by_folder.values()) if median(map(len, by_folder.values())) >= _FILES_OF_A_CLASS else []
         copies = Counter(file.sha256 for file in files)
         free = set(units.draws[:][units.past[:] != PreviousSplit.TRAINED].tolist())
         candidates = {draw for draw in free if any(copies[file.sha256] == 1 for file in groups[draw])}
+        classes = _groups_of_each_class(groups)
         for members in (*classes, list(groups)):
             if len(set(members)) > 1 and chosen.isdisjoint(members):
-                chosen.update([draw for draw in members if draw in candidates][:1])
+                first = next((draw for draw in members if draw in candidates), None)
+                if first is not None:
+                    chosen.add(first)
         for members in (*classes, list(groups)):
             if chosen.issuperset(members):
                 chosen.discard(members[-1])
@@ -70,8 +70,19 @@ def every_class_on_both_sides(files: Files) -> HoldoutCorrection:
     return correct
 
 
+def _groups_of_each_class(groups: Mapping[int, Files]) -> list[list[int]]:
+    """List the groups that have a file in each folder, unless the folders are too small to be classes."""
+    by_folder = defaultdict(list)
+    for draw in sorted(groups):
+        for file in groups[draw]:
+            by_folder[file.path.parent].append(draw)
+    if median(map(len, by_folder.values())) < _FILES_OF_A_CLASS:
+        return []
+    return list(by_folder.values())
+
+
 def some_left_to_train_on(is_held: DiskArray, units: HoldoutUnits) -> DiskArray:
-    """A correction that holds no item out if it would be all of them."""
+    """Hold no item out, if otherwise all would be."""
     return is_held if count_rows(np.invert, is_held) else DiskArray(len(is_held), bool)
 
 
@@ -99,7 +110,8 @@ def whole_stretches(overlap: int, share: float) -> HoldoutCorrection:
             # An earlier model held out single windows, so the sides are drawn afresh.
             held[:] = False
             past = np.full_like(past, PreviousSplit.NEW)
-        edges = np.flatnonzero(np.diff(np.concatenate([[False], past == PreviousSplit.NEW, [False]])))
+        is_new = past == PreviousSplit.NEW
+        edges = np.flatnonzero(np.diff(np.concatenate([[False], is_new, [False]])))
         for start, stop in edges.reshape(-1, 2):
             wanted = share * (stop - start)
             count = int(np.clip(wanted // (2 * overlap), 1, _MOST_STRETCHES))
@@ -114,6 +126,8 @@ def whole_stretches(overlap: int, share: float) -> HoldoutCorrection:
 
 def within(distance: int, is_marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """Whether each place is marked, or at most that far from one that is."""
-    before = np.concatenate([[0], is_marked.cumsum()])
+    marks_before = np.concatenate([[0], is_marked.cumsum()])
     places = np.arange(len(is_marked))
-    return np.asarray(before[(places + distance + 1).clip(max=len(places))] > before[(places - distance).clip(0)])
+    starts = (places - distance).clip(0)
+    stops = (places + distance + 1).clip(max=len(places))
+    return np.asarray(marks_before[stops] > marks_before[starts])

@@ -41,7 +41,10 @@ from shardfit.storage.models.own_module import read_built
 
 @dataclass(frozen=True)
 class ModuleKind:
-    """A `given` module replaces the config's. If `traced`, each step is recorded for callbacks."""
+    """The `Kind` of a user's module. The protocol says what each method does.
+
+    A `given` module replaces the config's. If `traced`, each step is recorded for callbacks.
+    """
 
     config: Config
     files: ItemFiles
@@ -73,7 +76,7 @@ class ModuleKind:
         return replace(self, files=replace(self.files, sources={**self.files.sources, "train": kept}))
 
     def check_files(self) -> None:
-        """Only the module can read them."""
+        """Check nothing, since only the module can read its files."""
 
     def describe_data(self) -> object:
         return self.files.described("train", "dev", "test")
@@ -83,7 +86,8 @@ class ModuleKind:
 
     def describe_rows(self, task: str) -> dict[str, Any]:
         settings = self.config.tasks[task]
-        keys = {"module", "options", "dev_fraction"} | ({"holdout", "stream_files"} & set(settings.changed_keys()))
+        keys = {"module", "options", "dev_fraction"}
+        keys.update(key for key in ("holdout", "stream_files") if key in settings.changed_keys())
         return {
             "files": self.files.described("train", "dev", "test", DEPENDS),
             "task": settings.model_dump(mode="json", include=keys),
@@ -127,9 +131,12 @@ class ModuleKind:
             return None
         tonight = {file.sha256 for each in self.files.hashed.values() for file in each}
         # Files cannot be set beside items, unless it is plain that they have nothing in common.
-        if earlier.values.shared_with(found.values) or tonight.isdisjoint(file.sha256 for file in files):
-            return replace(earlier, tonight=found.as_made_by(ancestor)) if isinstance(found, FoundItems) else earlier
-        return None
+        has_common_files = not tonight.isdisjoint(file.sha256 for file in files)
+        if not earlier.values.shared_with(found.values) and has_common_files:
+            return None
+        if isinstance(found, FoundItems):
+            return replace(earlier, tonight=found.as_made_by(ancestor))
+        return earlier
 
     def locate(self, task: str, split: str | None) -> ItemData:
         config = self.config
@@ -158,7 +165,7 @@ class ModuleKind:
         return ItemSpec(self.config, data, blocks, traced=self.traced, maker=self.maker)
 
     def review(self, night: Night, device: torch.device) -> Review:
-        """The checks need what preparing finds out about the items."""
+        """Prepare the data first, since the checks need what that finds out about the items."""
         ((task, rows),) = night.rows.items()
         data = self.locate(task, rows.index().past)
         if not data.is_whole():
@@ -166,9 +173,8 @@ class ModuleKind:
         return review_items(night, Scorer(self.config, self.maker, data, device))
 
     def compare(self, night: Night, review: Review, challenger: Challenger, device: torch.device) -> Comparison:
-        return compare_modules(
-            night, review, challenger.picked, Scorer(self.config, self.maker, _only(challenger.data), device)
-        )
+        score = Scorer(self.config, self.maker, _only(challenger.data), device)
+        return compare_modules(night, review, challenger.picked, score)
 
     def keep_reference_rows(self, task: str, rows: KeyedRows) -> None:
         keep_reference_files(rows, self.files)
@@ -181,10 +187,15 @@ class ModuleKind:
         return ModuleJob(self.config, task, self.maker, self.files.hashed, previous)
 
     def _previous(self, champion: Ancestor | None) -> Built:
-        """What the champion prepared, or else the model that training starts from."""
-        start = self.config.model.init_from
-        folder = champion.folder if champion else Store(start) if start else None
-        return read_built(folder, read_description(folder)).only_prepared() if folder else Built()
+        """Read what the champion prepared, or else what the model of init_from did."""
+        folder = None
+        if champion:
+            folder = champion.folder
+        elif self.config.model.init_from:
+            folder = Store(self.config.model.init_from)
+        if folder is None:
+            return Built()
+        return read_built(folder, read_description(folder)).only_prepared()
 
 
 def _only(data: Mapping[str, TaskData]) -> ItemData:

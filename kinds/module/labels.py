@@ -13,6 +13,7 @@ from shardfit.learning.modules.items import Items, Positions, array_of, parts_of
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, KEPT_CORRELATION, SUSPECT_ERRORS
 
+# Under so many seeds, a loss whose targets are drawn at random shows different counts.
 _DRAWS = 8
 
 
@@ -27,8 +28,8 @@ def with_fewer_targets(
     waiting = [np.arange(len(own))[start : start + batch_size] for start in range(0, len(own), batch_size)]
     while waiting:
         places = waiting.pop()
-        theirs = _targets(earlier, own.at(places))
-        ours = _targets(tonight, tonights.at(places))
+        theirs = _count_targets(earlier, own.at(places))
+        ours = _count_targets(tonight, tonights.at(places))
         if not (theirs and ours) or theirs[0] >= ours[0]:
             continue
         if len(places) > 1:
@@ -37,7 +38,7 @@ def with_fewer_targets(
         elif _shapes(own.at(places)) == _shapes(tonights.at(places)):
             found.append(places[0])
     # Targets that are drawn at random, as masked words are, differ in number by chance.
-    if found and len(set(_targets(tonight, tonights.spread(batch_size), _DRAWS))) > 1:
+    if found and len(set(_count_targets(tonight, tonights.spread(batch_size), _DRAWS))) > 1:
         return np.zeros(0, np.int64)
     return np.array(found, np.int64)
 
@@ -65,7 +66,7 @@ def labels_follow_inputs(learner: ModuleLearner, items: Items, batch_size: int) 
     return float(surplus.mean()) >= -SUSPECT_ERRORS * error
 
 
-def _targets(learner: ModuleLearner, items: Items, draws: int = 1) -> list[int]:
+def _count_targets(learner: ModuleLearner, items: Items, draws: int = 1) -> list[int]:
     """Count the targets of the loss in these items as one batch, under so many seeds, unless the step fails."""
     scored = items.at(np.tile(np.arange(len(items)), draws)).scored(learner, len(items))
     counts = []
@@ -78,6 +79,7 @@ def _targets(learner: ModuleLearner, items: Items, draws: int = 1) -> list[int]:
 
 
 def _shapes(items: Items) -> list[tuple[int, ...]]:
+    """List the shapes of the arrays in the first item."""
     arrays = (array_of(part) for _, part in parts_of(items.load([0], 0)[0]))
     return [each.shape for each in arrays if each is not None]
 

@@ -36,7 +36,10 @@ from shardfit.storage.models.own_module import pack_own_module, save_own_module
 
 @dataclass(frozen=True)
 class NamedModule:
-    """`code` and `imported` are the hashes of its source, and of the files that this reads, when the run began."""
+    """Makes the module of a class that the config names.
+
+    `code` and `imported` are the hashes of its source, and of the files that this reads, when the run began.
+    """
 
     config: Config
     code: str
@@ -46,6 +49,7 @@ class NamedModule:
 
     @classmethod
     def of(cls, config: Config) -> Self:
+        """Import the class, and hash its code as it is now."""
         source = ModuleClass.of(config)
         name = str(source.name)
         folder = source.import_path
@@ -55,15 +59,19 @@ class NamedModule:
         return cls(config, code, imported)
 
     def described(self) -> dict[str, Any]:
+        """Describe the module for the name of a run."""
         return describe_model(self.config)
 
     def is_importable(self) -> bool:
+        """Whether a fresh process can import the class."""
         return self._unedited().is_importable()
 
     def prepare(self, files: Sequence[Path], previous: Built) -> Built:
+        """Call the class's `prepare` on the training files."""
         return self._unedited().prepare(files, previous)
 
     def build(self, built: Built) -> ModuleLearner:
+        """Build the module from what it prepared."""
         learner = self._unedited().build(built)
         (task,) = self.config.tasks.values()
         if task.stream_files:
@@ -72,13 +80,16 @@ class NamedModule:
         return learner
 
     def for_a_job(self, build: Callable[[], ModuleLearner], spares: Spares, device: torch.device) -> ModuleLearner:
+        """Take a spare module on this device, or build one, after checking that the code is unedited."""
         self._unedited()
         return spares.take(build, device)
 
     def watching(self, copies: LocalCopies) -> AbstractContextManager[None]:
+        """Refuse, within the block, code that reads a file which has no part in the name of the run."""
         return copies.reading_no_others(self.imported)
 
     def save(self, learner: ModuleLearner, folder: Store, data: ItemData, run: str, epoch: int) -> str:
+        """Write a model folder, and return the hash of its weights."""
         ((task, settings),) = self.config.tasks.items()
         record = data.record
         root = self.config.model.import_path
@@ -103,16 +114,21 @@ class NamedModule:
         return save_own_module(folder, weights, with_answers(origin, learner, root), self.config.name, run, epoch)
 
     def _unedited(self) -> ModuleClass:
+        """Return the class, or refuse it if its code or the files that this reads have changed since the run began."""
         source = ModuleClass.of(self.config)
         now = self.of(self.config)
-        if now.code != self.code or not now.imported.items() >= self.imported.items():
+        has_same_files = all(now.imported.get(name) == sha256 for name, sha256 in self.imported.items())
+        if now.code != self.code or not has_same_files:
             raise edited_in_mid_run(str(source.name), source.key)
         return source
 
 
 @dataclass(frozen=True)
 class GivenModule:
-    """It travels with each job, and so does a Dataset that is `augmented`. `first_epoch` is the user's count."""
+    """Makes copies of the module that a program gave the builder. Its methods are those of `NamedModule`.
+
+    It travels with each job, and so does a Dataset that is `augmented`. `first_epoch` is the user's count.
+    """
 
     module: Blueprint[ModuleSource]
     weights: tuple[Store, Block]
@@ -140,14 +156,15 @@ class GivenModule:
         return Supervised(module, self.loss_spec.build(), self.augmented)
 
     def for_a_job(self, build: Callable[[], ModuleLearner], spares: Spares, device: torch.device) -> ModuleLearner:
-        """It is only unpickled, as a rule, and a callback may keep it."""
+        """Build a new copy and keep no spares, since unpickling is cheap and a callback may keep the module."""
         return build().on(device)
 
     def watching(self, copies: LocalCopies) -> AbstractContextManager[None]:
-        """What it takes from any file is in the weights and rows that name the run."""
+        """Watch nothing, since what it takes from any file is in the weights and rows that name the run."""
         return nullcontext()
 
     def usage_of(self, learner: ModuleLearner) -> Usage:
+        """Return the usage to store, with the names of the attributes that training has changed."""
         return self.usage.model_copy(update={"changed": tuple(learner.state.changed_attributes())})
 
     def save(self, learner: ModuleLearner, folder: Store, data: ItemData, run: str, epoch: int) -> str:
@@ -158,6 +175,7 @@ ModuleMaker = NamedModule | GivenModule
 
 
 def untrained(maker: ModuleMaker, config: Config, data: ItemData, copies: LocalCopies) -> ModuleLearner:
+    """Build the module as it was before training, with its frozen tensors."""
     copies.paths(data.depends())
     learner = maker.build(data.built())
     data.built().restore(learner.module)

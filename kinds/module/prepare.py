@@ -42,7 +42,7 @@ Splits = dict[str, tuple[StoredFile, ...]]
 
 @dataclass(frozen=True)
 class ModuleJob:
-    """`previous` is what the champion prepared."""
+    """What preparing a task of type torch starts from. `previous` is what the champion prepared."""
 
     config: Config
     task: str
@@ -54,6 +54,7 @@ class ModuleJob:
         return self.task
 
     def fetched(self, version: str) -> LocalCopies:
+        """Bring all of the task's files to this worker, in the tree of that `version` of the data."""
         copies = LocalCopies(self.config, version)
         copies.paths([each for files in self.files.values() for each in files])
         return copies
@@ -67,7 +68,8 @@ def hash_items(job: ModuleJob, copies: LocalCopies) -> tuple[HashedItems, Module
         check_methods(learner, job.config)
         splits: list[str] = [split for split in ("train", "dev") if split in job.files]
         items = {split: _items(job, learner, copies, job.files, split) for split in splits}
-        if (count := sum(map(len, items.values()))) <= _MOST_KEYED_ITEMS:
+        count = sum(map(len, items.values()))
+        if count <= _MOST_KEYED_ITEMS:
             hashes = {split: each.keys() for split, each in items.items()}
             overlap = overlap_of(items["train"]) if holds_out else 0
             copies.require_unchanged()
@@ -81,6 +83,7 @@ def hash_items(job: ModuleJob, copies: LocalCopies) -> tuple[HashedItems, Module
 
 
 def prepare_items(job: ModuleJob, rows: ItemRows, data: TaskData, device: torch.device) -> None:
+    """Build the module, refuse it if it leaks or does not repeat, and publish the index of its items."""
     config = job.config
     copies = job.fetched(data.fingerprint)
     by_items = rows.are_items and config.tasks[job.task].holds_rows_out
@@ -160,6 +163,7 @@ def _first_build(job: ModuleJob, built: Built, copies: LocalCopies, files: Split
 def _items(
     job: ModuleJob, learner: ModuleLearner, copies: LocalCopies, files: Splits, split: str, *, train: bool = False
 ) -> Items:
+    """Make a split's items. Refuse a split that has none, and name the file on which the dataset fails."""
     try:
         items = Selection(files[split]).items(learner, copies, train=train)
     except InputError:
@@ -171,8 +175,11 @@ def _items(
 
 
 def _files_by_side(job: ModuleJob, rows: ItemRows, *, by_items: bool) -> Splits:
+    """List the files of each split, once the dev rows are held out."""
+    if by_items:
+        return job.files | {"dev": job.files["train"]}
     if rows.are_items:
-        return job.files | {"dev": job.files["train"]} if by_items else job.files
+        return job.files
     sides = {"train": rows.having(RowMark.TRAIN).files, "dev": rows.having(RowMark.DEV).files}
     return job.files | {split: tuple(files) for split, files in sides.items() if files}
 
@@ -201,6 +208,7 @@ def _write_sides(job: ModuleJob, rows: ItemRows, data: TaskData, counts: dict[st
 
 
 def _traits(learner: ModuleLearner, plain: Items) -> Traits:
+    """Probe the dataset for leaks, and record what later nights and predictions must know of its items."""
     sample = plain.sample(_OUTLINED_ITEMS)
     few = sample.load(range(len(sample)), 0)
     batch = learner.collate(few)
@@ -215,14 +223,17 @@ def _traits(learner: ModuleLearner, plain: Items) -> Traits:
 
 
 def _notices(files: Splits, *, by_items: bool) -> Iterator[str]:
+    """Warn of dev or test files that have the same content as training files."""
     trained = {each.sha256 for each in files["train"]}
-    for split in ("test",) if by_items else ("dev", "test"):
+    splits = ["test"] if by_items else ["dev", "test"]
+    for split in splits:
         if copied := [each.name for each in files.get(split, ()) if each.sha256 in trained]:
             names = split if len(copied) == len(files[split]) else listed(copied, 3)
             yield f"train has the same content as {names}, so the {split} scores flatter the model."
 
 
 def _overlap_notices(rows: ItemRows, counts: dict[str, int]) -> Iterator[str]:
+    """Say how many held-out windows are not scored, if the items overlap."""
     if rows.listing.overlap:
         unused = rows.index.counts.dev - counts["dev"]
         yield f"The items overlap, so whole stretches are held out. {unused:,} items at their ends are not scored."

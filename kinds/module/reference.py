@@ -28,7 +28,7 @@ _ITEM = "item"
 
 
 def keep_reference_files(rows: KeyedRows, files: ItemFiles) -> None:
-    """Files that hold other items too are kept only if all of them fit within the bound."""
+    """Store the files of the reference rows, and their keys. If those files pass the bound, keep no rows at all."""
     found = ItemRows.of(rows)
     is_wanted = has(found.marks, RowMark.REFERENCE)
     wanted = found.selection(is_wanted).files if is_wanted.any() else []
@@ -38,7 +38,8 @@ def keep_reference_files(rows: KeyedRows, files: ItemFiles) -> None:
         is_wanted[:] = False
     kept = {}
     for file in wanted:
-        kept[file.name] = block = Block(name=f"file-{file.sha256}", sha256=file.sha256)
+        block = Block(name=f"file-{file.sha256}", sha256=file.sha256)
+        kept[file.name] = block
         if not is_intact(rows.blocks.folder, block):
             with sources[file.name].open(unpack=False) as content:
                 rows.blocks.folder.upload(block.name, content)
@@ -59,7 +60,7 @@ class KeptItems:
     hashes: Hashes | None
 
     def for_each(self, champion: ModuleLearner, *others: ModuleLearner) -> list[Items] | None:
-        """The items as the champion and each other module make them, or None if those are not the same items."""
+        """Make the items with the champion and each other module, or return None if they do not get the same ones."""
         made = [Items(each.dataset(self.paths, train=False), self.paths) for each in (champion, *others)]
         if self.hashes is not None:
             if len(set(map(len, made))) > 1:
@@ -81,7 +82,9 @@ def reference_items(rows: KeyedRows, traits: Traits) -> Iterator[KeptItems | Non
 
 
 def _laid_out(rows: KeyedRows, folder: Path, traits: Traits) -> KeptItems | None:
-    if (found := ReferenceRows(rows).read()) is None:
+    """Copy the reference files into `folder`. Return None if there are none, or they lack a class's folder."""
+    found = ReferenceRows(rows).read()
+    if found is None:
         return None
     table, files = found
     paths = [folder / safe_relative_path(name) for name in files]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from shardfit.core.errors import listed
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark
+from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.module.champion import MOST_CHECKED_ITEMS, ModuleChampion
 from shardfit.kinds.module.data import Selection
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
@@ -18,39 +19,16 @@ from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_EVIDENCE, FEWEST_COMPA
 
 
 def review_items(night: Night, score: Scorer) -> Review:
+    """Check that no items are lost, and that the new and the changed ones look like the champion's."""
     assert night.champion is not None
     (task,) = night.rows
     champion = ModuleChampion(night, score)
     review = Review(can_run_champion=bool(champion.model), has_grown=champion.has_other_shapes())
-    for text in _losses(champion, score, night.champion.version.result.rows, night.champion.tasks[task].rows):
+    for text in _lost_items(champion, score, night.champion.version.result.rows, night.champion.tasks[task].rows):
         review.findings.append(Finding(f"tasks.{task}.train", None, text, text))
     if champion.model:
-        changed = {"new": champion.arrived(), "changed": champion.rows.having(RowMark.CHANGED)}
-        for change, selection in changed.items():
-            if not selection:
-                continue
-            match = _match(champion, champion.model, selection)
-            count = match.taken_count
-            if count < match.count:
-                review.notes.append(
-                    f"The champion is not scored on {match.count - count:,} of the {match.count:,} {change} items, "
-                    "since they or their files have labels or ids that it does not know."
-                )
-            if not len(match.items):
-                continue
-            tally = match.scores
-            base = score(score.untrained, match.taken)
-            profile = ItemProfile.of(match.items.profiled())
-            faults = champion.origin.traits.profile.faults(profile, score.config.retrain, labelled=True)
-            place = f"{count:,} {change} items, as in {_example(champion, selection)}"
-            is_worse = tally.loss - champion.dev["loss"] > CLEAR_ERRORS * tally.standard_error
-            for number, text in enumerate(faults):
-                review.findings.append(Finding(place, None, f"{change} {number}", text, is_worse or not tally.rows))
-            if change == "new":
-                errors = {"loss": tally.standard_error} if tally.rows >= FEWEST_COMPARED_ROWS else {}
-                review.on_new_rows[task] = night.champion.new_rows(task, count, tally.metrics(), errors, tally.rows)
-                if _has_lost_its_lead(champion, tally, base):
-                    review.fails_on_new_rows.append(task)
+        _review_change(review, night.champion, task, champion, score, "new", champion.new_items())
+        _review_change(review, night.champion, task, champion, score, "changed", champion.rows.having(RowMark.CHANGED))
     else:
         note = f"{champion.obstacle}. So it cannot check the new items, and its stored dev scores stand in."
         review.notes.append(note)
@@ -59,7 +37,43 @@ def review_items(night: Night, score: Scorer) -> Review:
     return review
 
 
-def _losses(
+def _review_change(
+    review: Review,
+    registered: Champion,
+    task: str,
+    champion: ModuleChampion,
+    score: Scorer,
+    change: str,
+    selection: Selection,
+) -> None:
+    """Score and profile the items that are "new" or "changed", and add what they show to the review."""
+    if not (champion.model and selection):
+        return
+    match = _match(champion, champion.model, selection)
+    count = match.taken_count
+    if count < match.count:
+        review.notes.append(
+            f"The champion is not scored on {match.count - count:,} of the {match.count:,} {change} items, "
+            "since they or their files have labels or ids that it does not know."
+        )
+    if not len(match.items):
+        return
+    tally = match.scores
+    base = score(score.untrained, match.taken)
+    profile = ItemProfile.of(match.items.profiled())
+    faults = champion.origin.traits.profile.faults(profile, score.config.retrain, labelled=True)
+    place = f"{count:,} {change} items, as in {_example(champion, selection)}"
+    is_worse = tally.loss - champion.dev["loss"] > CLEAR_ERRORS * tally.standard_error
+    for number, text in enumerate(faults):
+        review.findings.append(Finding(place, None, f"{change} {number}", text, is_worse or not tally.rows))
+    if change == "new":
+        errors = {"loss": tally.standard_error} if tally.rows >= FEWEST_COMPARED_ROWS else {}
+        review.on_new_rows[task] = registered.new_rows(task, count, tally.metrics(), errors, tally.rows)
+        if _has_lost_its_lead(champion, tally, base):
+            review.fails_on_new_rows.append(task)
+
+
+def _lost_items(
     champion: ModuleChampion, score: Scorer, old_items: Mapping[str, int], old_rows: KeyedRows | None
 ) -> Iterator[str]:
     """Say if most items, or a whole class, are gone."""
@@ -71,7 +85,8 @@ def _losses(
     unit = "items"
     # Items that were left out for their age, or from an update, were there all the same.
     now += _left_out(champion.rows.rows, now)
-    then += _left_out(old_rows, then) if champion.rows.index.changes else 0
+    if champion.rows.index.changes:
+        then += _left_out(old_rows, then)
     if champion.is_edited:
         # Other code or options may cut the same files into fewer items.
         now = len(score.data.record.files["train"])
@@ -79,8 +94,10 @@ def _losses(
         unit = "files"
     if now < limits.min_kept_rows * then:
         yield f"most {unit} are gone: there were {then:,}, and now there are {now:,}."
-    folders = [set(folders_of(each.path for each in files)) for files in (before, champion.rows.files)]
-    if traits.is_labelled_by_folder and (lost := sorted(folders[0] - folders[1])):
+    lost = sorted(
+        set(folders_of(each.path for each in before)) - set(folders_of(each.path for each in champion.rows.files))
+    )
+    if traits.is_labelled_by_folder and lost:
         yield f"every file of the class {listed(lost, 5)} is gone."
     elif champion.model and not champion.is_edited:
         yield from traits.profile.lost_labels(score.data.record.traits.profile, limits)
@@ -105,13 +122,16 @@ def _match(champion: ModuleChampion, model: OtherModel, selection: Selection) ->
 
 
 def _example(champion: ModuleChampion, selection: Selection) -> str:
-    """The last of the files that the champion did not have."""
-    known = {each.sha256 for files in champion.data.record.files.values() for each in files} if champion.data else set()
-    return ([each for each in selection.files if each.sha256 not in known] or selection.files)[-1].name
+    """Name the last of the selected files that the champion did not have, or else the last of all."""
+    known = set()
+    if champion.data:
+        known = {each.sha256 for files in champion.data.record.files.values() for each in files}
+    unknown = [each for each in selection.files if each.sha256 not in known]
+    return (unknown or selection.files)[-1].name
 
 
 def _has_lost_its_lead(champion: ModuleChampion, found: Scores, base: Scores) -> bool:
-    """Whether it is hardly better on these items than untrained weights are, on them or on its own dev items."""
+    """Whether the champion has lost most of its lead over untrained weights, on these items."""
     lead = champion.lead(base)
     rise = found.loss - champion.dev["loss"]
     is_worse = rise > CLEAR_EVIDENCE * found.standard_error

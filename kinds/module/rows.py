@@ -64,6 +64,8 @@ class HashedItems:
 
 @dataclass(frozen=True)
 class ItemRows:
+    """The keyed rows of a task of type torch, with their index and their files."""
+
     rows: KeyedRows
     index: RowIndex
     listing: Listing
@@ -75,6 +77,7 @@ class ItemRows:
 
     @property
     def are_items(self) -> bool:
+        """Whether a row is an item, and not a file."""
         return self.listing.items is not None
 
     @property
@@ -83,7 +86,7 @@ class ItemRows:
 
     @cached_property
     def marks(self) -> NDArray[Any]:
-        """A held-out window that overlaps a training window is not scored."""
+        """The rows' marks. A held-out window that overlaps a training window loses those that would have it scored."""
         marks = self.rows.marks()[:]
         if not self.listing.overlap:
             return marks
@@ -92,21 +95,25 @@ class ItemRows:
         return np.where(is_near, marks & ~scored, marks)
 
     def previous(self) -> Built:
+        """Read what the champion had prepared when these rows were stored."""
         if not self.listing.previous:
             return Built()
-        return Built(safetensors.torch.load(self.rows.blocks.read(self.listing.previous)[0][0].as_py()))
+        table = self.rows.blocks.read(self.listing.previous)
+        return Built(safetensors.torch.load(table["previous"][0].as_py()))
 
     def item_hashes(self) -> Hashes:
         return np.concatenate([np.zeros(0, np.uint64), *self.rows.blocks.arrays(self.listing.items or ())])
 
     def values(self) -> RowValues:
+        """Describe the rows, for pairing with another night's."""
         return item_values(self.item_hashes()) if self.are_items else file_values(self.files)
 
     def having(self, mark: RowMark) -> Selection:
+        """Select the rows that have this mark."""
         return self.selection(has(self.marks, mark))
 
     def selection(self, is_wanted: NDArray[np.bool_]) -> Selection:
-        """Items can come from only one list of files, so those of the training files win."""
+        """Select the wanted rows. Items can come from only one list of files, so those of the training files win."""
         if not self.are_items:
             return Selection([file for file, wanted in zip(self.files, is_wanted, strict=True) if wanted])
         count = self.index.training_file_rows
@@ -121,6 +128,7 @@ class ItemRows:
 def files_as_rows(
     splits: Splits, sizes: Mapping[str, int], seed: int, correction: HoldoutCorrection | None = None
 ) -> FoundRows:
+    """Take each file as a row. Files of one name are held out together."""
     files = [*splits["train"], *splits.get("dev", ())]
     groups = [name for split in ("train", "dev") if split in splits for name in group_names(splits[split])]
     draws = DiskArray.holding(np.array([derive_seed(seed, "holdout", name) << 1 for name in groups], np.uint64))
@@ -139,6 +147,7 @@ def files_as_rows(
 
 
 def items_as_rows(splits: Splits, items: HashedItems, seed: int, share: float, blocks: RowBlocks) -> FoundRows:
+    """Take each item as a row, and store the items' hashes. `share` is the dev fraction."""
     signed = np.concatenate(list(items.hashes.values()))
     stored = blocks.write_array("keys", DiskArray.holding(signed.view(np.uint64)))
     copies = signed
@@ -170,6 +179,7 @@ def with_previous(found: FoundRows, previous: Built, blocks: RowBlocks) -> Found
 
 
 def file_values(files: Sequence[StoredFile]) -> RowValues:
+    """Describe files as rows, which are equal if their content and their folder are."""
     columns = {
         _NAME: pa.array([file.name for file in files], pa.string()),
         _CONTENT: pa.array([file.sha256 for file in files], pa.string()),
@@ -179,17 +189,18 @@ def file_values(files: Sequence[StoredFile]) -> RowValues:
 
 
 def item_values(hashes: Hashes) -> RowValues:
+    """Describe items as rows, which are equal if their hashes are."""
     return RowValues.of(pa.table({"item": hashes}), ["item"])
 
 
 def rows_of_old_data(data: ItemData) -> EarlierRows:
-    """The rows of a model from before rows had keys. Its prepared data lists them."""
+    """Describe the rows of a model from before rows had keys, from its prepared data."""
     files = data.record.files
     if data.record.keys:
         stored = read_block(data.folder, data.record.keys)
-        apart = stored["dev"].numpy() if "dev" in stored else np.zeros(0, np.int64)
-        values = item_values(np.concatenate([stored["keys"].numpy(), apart]).view(np.uint64))
-        is_dev = np.concatenate([stored["held"].numpy(), np.ones(len(apart), bool)])
+        of_dev_files = stored["dev"].numpy() if "dev" in stored else np.zeros(0, np.int64)
+        values = item_values(np.concatenate([stored["keys"].numpy(), of_dev_files]).view(np.uint64))
+        is_dev = np.concatenate([stored["held"].numpy(), np.ones(len(of_dev_files), bool)])
     else:
         values = file_values([*files["train"], *files.get("dev", ())])
         is_dev = np.arange(values.rows) >= len(files["train"])
@@ -202,6 +213,7 @@ def _listed(splits: Splits) -> dict[str, tuple[StoredFile, ...]]:
 
 
 def _source(listing: Listing) -> RowSource:
+    """Describe a listing, and name the blocks that the store must keep for it."""
     blocks = [block.name for block in (*(listing.items or ()), listing.previous) if block]
     inherited = listing.previous.sha256 if listing.previous else None
     return RowSource(described=listing.model_dump(mode="json"), blocks=blocks, inherited=inherited)
@@ -215,7 +227,10 @@ def _order_of_arrival(files: Sequence[StoredFile]) -> DiskArray:
 
 
 def _copies(files: Sequence[StoredFile], groups: Sequence[str], training_files: int) -> Hashes:
-    """A file repeats an earlier one only if all of its group do, since many images may share one blank mask."""
+    """Hash each file so that copies share a hash.
+
+    A file repeats an earlier one only if all of its group do, since many images may share one blank mask.
+    """
     frame = pd.DataFrame({"hash": [file.sha256 for file in files], "group": groups})
     frame["is_dev"] = frame.index >= training_files
     is_later = frame["hash"].duplicated()

@@ -39,11 +39,13 @@ class Scorer:
 
     @cached_property
     def untrained(self) -> ModuleLearner:
+        """Tonight's module, with the weights that it had before training."""
         return untrained(self.maker, self.config, self.data, self.copies).on(self.device)
 
     def __call__(
         self, learner: ModuleLearner, selection: Selection, *, most: int | None = None, batch_size: int | None = None
     ) -> Scores:
+        """Score a module on the selected items, or on a sample of `most`."""
         known = self._known.setdefault(learner, {})
         positions = None if selection.positions is None else selection.positions.tobytes()
         key = tuple(selection.files), positions, selection.is_ordered, most, batch_size or self.data.batch_size
@@ -55,7 +57,7 @@ class Scorer:
         return known[key]
 
     def of_items(self, learner: ModuleLearner, items: Items, batch_size: int | None = None) -> Scores:
-        """Score them in their order."""
+        """Score a module on items, in their order."""
         scored = items.scored(learner, batch_size or self.data.batch_size, self.config.compute.loaders)
         return Scores.gathered(scored, learner)
 
@@ -77,7 +79,7 @@ class Match:
 
     @property
     def taken_count(self) -> int:
-        """How many of the `count` items it can take. That is an estimate if only a sample was tried."""
+        """How many of the `count` items the model can take. That is an estimate if only a sample was tried."""
         if self.rest.positions is None or not self.rest:
             return self.count
         return round(self.count * len(self.items) / (len(self.items) + len(self.rest.positions)))
@@ -88,7 +90,7 @@ class Match:
         return sum(parts, Scores(0, {}, 0.0))
 
     def all_scores(self) -> Scores:
-        """The model's scores, with those of untrained weights where it has none."""
+        """Return the model's scores, with those of untrained weights on the items that it cannot take."""
         if not self.rest:
             return self.scores
         return self.scores + self.score(self.score.untrained, self.rest, batch_size=self.batch_size)
@@ -114,25 +116,25 @@ class OtherModel:
         else:
             count = len(score.untrained.dataset(paths, train=False))
             whole, is_made = aligned(self.learner, score.untrained, paths, count)
-            if (
-                selection.positions is None
-                and not is_made.all()
-                and (own := self._in_its_own_cut(selection, batch_size))
-            ):
-                return own
+            if selection.positions is None and not is_made.all():
+                own = self._on_its_own_items(selection, batch_size)
+                if own:
+                    return own
         wanted = whole.at(range(len(whole)) if selection.positions is None else selection.positions)
         sample = wanted.sample(most) if most else wanted
         positions = (sample if selection.is_ordered else sample.shuffled()).positions
         assert positions is not None
         items, scores = self._scored(whole.at(positions[is_made[positions]]), batch_size)
-        if not self.is_alike and len(unknown := self._with_ignored_labels(items, selection, batch_size)):
-            items, scores = self._scored(items.at(np.setdiff1d(np.arange(len(items)), unknown)), batch_size)
+        if not self.is_alike:
+            unknown = self._with_ignored_labels(items, selection, batch_size)
+            if len(unknown):
+                items, scores = self._scored(items.at(np.setdiff1d(np.arange(len(items)), unknown)), batch_size)
         assert items.positions is not None
         taken = Selection(selection.files, items.positions, is_ordered=True)
         rest = replace(taken, positions=positions[~np.isin(positions, items.positions)])
-        return Match(
-            score, len(wanted), items, scores, selection if len(items) == len(wanted) else taken, rest, batch_size
-        )
+        if len(items) == len(wanted):
+            taken = selection
+        return Match(score, len(wanted), items, scores, taken, rest, batch_size)
 
     def probe(self, items: Items, batch_size: int | None = None) -> None:
         """Raise `InputError` if a label or an id is out of its range. On CUDA, that would ruin the process.
@@ -152,8 +154,8 @@ class OtherModel:
     def _on_cpu(self) -> ModuleLearner:
         return self.learner if self._score.device.type == "cpu" else self._load()
 
-    def _in_its_own_cut(self, selection: Selection, batch_size: int | None) -> Match | None:
-        """Whole files can be scored even if it cuts them into other items, as another tokenizer does."""
+    def _on_its_own_items(self, selection: Selection, batch_size: int | None) -> Match | None:
+        """Score the model on whole files, though it cuts them into other items, as another tokenizer does."""
         with suppress(InputError):
             items = selection.items(self.learner, self._score.copies).shuffled()
             items, scores = self._scored(items, batch_size)
@@ -161,7 +163,7 @@ class OtherModel:
         return None
 
     def _with_ignored_labels(self, items: Items, selection: Selection, batch_size: int | None) -> Positions:
-        """The places of the items with a label that only this model ignores. Its loss on the rest is no score."""
+        """Find the places of the items with a label that only this model ignores, which would flatter its loss."""
         score = self._score
         tonights = Selection(selection.files, items.positions).items(score.untrained, score.copies)
         return with_fewer_targets(self.learner, items, score.untrained, tonights, batch_size or score.data.batch_size)
@@ -176,7 +178,9 @@ class OtherModel:
         except InputError:
             if self.is_alike:
                 raise
-            taken = [_taken(self._on_cpu, items, batch) for batch in batches if self._runs_on_cpu]
+            taken = []
+            if self._runs_on_cpu:
+                taken = [_taken(self._on_cpu, items, batch) for batch in batches]
         else:
             if self.is_alike or not len(items) or (scores.is_finite and scores.rows >= len(items)):
                 return items, scores
@@ -187,7 +191,7 @@ class OtherModel:
 
 
 def _taken(learner: ModuleLearner, items: Items, places: Positions) -> list[int]:
-    """Halve a batch on which the model fails or lacks targets, until the items at fault stand alone."""
+    """List the places of a batch that the model can take. Halve the batch until the items at fault stand alone."""
     with suppress(InputError):
         (batch,) = items.at(places).scored(learner, len(places))
         if batch.tally.is_finite and batch.tally.rows >= len(places):
@@ -203,7 +207,8 @@ def _extreme_batches(items: Items, learner: ModuleLearner, size: int) -> list[in
     for number, start in enumerate(range(0, len(items), size)):
         batch = items.batch(learner, range(start, min(start + size, len(items))), number)
         for name, part in parts_of(batch):
-            if (values := array_of(part)) is None or not values.size:
+            values = array_of(part)
+            if values is None or not values.size:
                 continue
             is_narrow = values.ndim == 2 and values.shape[1] <= _MOST_ID_COLUMNS
             # Amounts are no ids, so a wide table of them need not be tried column by column.

@@ -15,7 +15,7 @@ from shardfit.storage.runs.night_findings import Breakdown, SegmentScores
 def module_breakdown(
     score: Scorer, challenger: ModuleLearner, champion: ModuleLearner | None = None, match: Match | None = None
 ) -> Breakdown:
-    """Score the items that both can take, or with no `match` the challenger alone on all dev items."""
+    """Score each segment of the items that both models can take, or with no `match` the challenger alone."""
     if not (champion and match and len(match.items)):
         match = None
     selection = match.taken if match else score.data.selection("dev")
@@ -34,11 +34,12 @@ def module_breakdown(
 
 
 def _in_order(items: Items) -> Items:
-    """Both models must get a segment's items in one order, for their losses to pair up."""
+    """Sort the items by position, since both models must get a segment's in one order for their losses to pair up."""
     return items if items.positions is None else items.at(np.argsort(items.positions))
 
 
 def _difference(items: int, ours: Scores, theirs: Scores, least_scale: float) -> Difference | None:
+    """Compare the two losses in one segment, or return None if they are too few or do not pair up."""
     count = min(FOLDS, items, ours.independent_losses, theirs.independent_losses)
     if ours.rows != theirs.rows or count < FEWEST_COMPARED_ROWS or not (ours.is_finite and theirs.is_finite):
         return None

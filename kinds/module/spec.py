@@ -33,7 +33,7 @@ from shardfit.storage.models.own_module import inherit_weights
 
 @dataclass
 class _Opened:
-    """A worker keeps its datasets between jobs, since making one may mean reading and tokenizing every file."""
+    """What a worker keeps between jobs, since making a dataset may mean reading and tokenizing every file."""
 
     data: ItemData
     copies: LocalCopies
@@ -49,6 +49,8 @@ _opened: list[_Opened] = []
 
 @dataclass(frozen=True, kw_only=True)
 class ItemSpec(RunSpec):
+    """The spec of a run whose module `maker` builds."""
+
     maker: ModuleMaker
 
     @property
@@ -70,7 +72,7 @@ class ItemSpec(RunSpec):
         return inherit_weights(network, Store(parent), task.options) if parent else None
 
     def write_constants(self, network: Learner) -> None:
-        """They were stored with the prepared data."""
+        """Write nothing, since the frozen tensors were stored with the prepared data."""
 
     def replica(
         self,
@@ -87,11 +89,14 @@ class ItemSpec(RunSpec):
         return ModuleReplica(network, context, batches, shard.seed, traced=self.traced, precision=precision)
 
     def tallies(self, network: Learner, task: str, split: str, chunk: int) -> Iterator[tuple[bool, Tally | None]]:
+        """Tally a chunk's batches. The even ones are one half of the rows, and the odd ones the other."""
         assert isinstance(network, ModuleLearner)
         data = self._data
         batches = self._data.batches(split)[chunk]
         found = self._items(network, split).scored(network, data.batch_size, self.config.compute.loaders, batches)
-        tallies = _by_halves(network, list(found)) if data.record.gathers_outputs else (each.tally for each in found)
+        tallies: Iterator[ValueTally] = (each.tally for each in found)
+        if data.record.gathers_outputs:
+            tallies = _by_halves(network, list(found))
         for number, tally in enumerate(tallies, batches.start):
             yield bool(number % 2), tally if tally.is_finite else None
         self._open().copies.require_unchanged()
@@ -108,6 +113,7 @@ class ItemSpec(RunSpec):
     def _steps(
         self, learner: ModuleLearner, round_: Round, shard: Shard, steps: Mapping[str, int] | None
     ) -> Iterator[Step]:
+        """Yield a shard's steps, and check before the last that no file has changed meanwhile."""
         items = self._items(learner, "train")
         copies = self._open().copies
         last = sum((steps or shard.steps).values()) - 1
@@ -120,22 +126,25 @@ class ItemSpec(RunSpec):
             yield step
 
     def _shard_after(self, round_: Round, shard: Shard) -> Shard | None:
-        """The shard that the same replica is to train next, as far as the plan tells."""
-        epochs = range(round_.epoch, min(round_.epoch + 1, self.config.training.max_epochs) + 1)
-        later = (each for epoch in epochs for each in self.plan(epoch).rounds() if each.number > round_.number)
-        shards = next(later, replace(round_, shards=())).shards
+        """Find the shard that the same replica is to train next, as far as the plan tells."""
         replica = (shard.number - 1) % self.config.parallel.replicas
-        return shards[replica] if replica < len(shards) else None
+        last_epoch = min(round_.epoch + 1, self.config.training.max_epochs)
+        for epoch in range(round_.epoch, last_epoch + 1):
+            for later in self.plan(epoch).rounds():
+                if later.number > round_.number:
+                    return later.shards[replica] if replica < len(later.shards) else None
+        return None
 
     def _open(self) -> _Opened:
+        """Return what this worker keeps of the run's data, and drop what it kept of any other."""
         data = replace(self._data, batch_size=1)
         if not (_opened and _opened[0].data == data):
-            _opened[:] = [
-                _Opened(data, LocalCopies(self.config, data.fingerprint), Spares(self.config.parallel.replicas))
-            ]
+            copies = LocalCopies(self.config, data.fingerprint)
+            _opened[:] = [_Opened(data, copies, Spares(self.config.parallel.replicas))]
         return _opened[0]
 
     def _items(self, learner: ModuleLearner, split: str) -> Items:
+        """Return a split's items, which are made once, and show their dataset the learner's present state."""
         opened = self._open()
         if split not in opened.items:
             # A module of its own, so that the dataset cannot come to depend on weights that only this worker had.
@@ -150,7 +159,8 @@ class ItemSpec(RunSpec):
             items = items.weighted_by(owner) if split == "train" else items.shuffled()
             opened.items[split] = replace(items, watch=partial(self.maker.watching, opened.copies))
         # A dataset may read the module's attributes or buffers, as in a curriculum.
-        if (module := opened.owners.get(split)) is not None:
+        module = opened.owners.get(split)
+        if module is not None:
             load_named(module, saved_buffers(learner.module))
             opened.copied |= learner.state.changed_attributes().keys()
             if opened.copied:
@@ -161,7 +171,9 @@ class ItemSpec(RunSpec):
 def _by_halves(learner: ModuleLearner, batches: Sequence[ScoredBatch]) -> Iterator[ValueTally]:
     """Yield the tally of the even batches and that of the odd ones, each with the module's metrics of its outputs."""
     of_both = learner.metrics([each.outputs for each in batches])
-    for half in filter(None, [batches[::2], batches[1::2]]):
+    for half in (batches[::2], batches[1::2]):
+        if not half:
+            continue
         total = sum((each.tally for each in half), ValueTally(0, {}, 0.0))
         metrics = of_both if len(half) == len(batches) else metrics_if_defined(learner, [each.outputs for each in half])
         yield HalfTally(total.rows, total.sums, total.squared_loss, of_both).with_metrics(metrics)

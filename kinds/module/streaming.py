@@ -34,14 +34,17 @@ _REMEMBERED_MODULES = 4
 
 
 class _Remembered(Record):
-    """For each module, with the latest last."""
+    """The counts of items in each file, for a few modules, with the latest last."""
 
     counts: list[tuple[str, Counts]]
 
 
 @dataclass(frozen=True)
 class FileStream:
-    """`depends` is a hash of the other files that the module reads. There are `copies` if any file is remote."""
+    """Fetches a task's files as they are needed, and remembers how many items each has.
+
+    `depends` is a hash of the other files that the module reads. There are `copies` if any file is remote.
+    """
 
     window: int
     notes: Store
@@ -51,6 +54,7 @@ class FileStream:
 
     @classmethod
     def of(cls, files: ItemFiles, folder: Path) -> Self:
+        """Set up the stream, with its copies in `folder`. Refuse a cache that is too small for it."""
         config = files.config
         (task,) = config.tasks.values()
         assert task.stream_files
@@ -64,6 +68,7 @@ class FileStream:
         return cls(task.stream_files, Store(config.store) / config.name / "hashes", depends, copies)
 
     def path(self, file: StoredFile, source: Source) -> StreamedPath:
+        """Return the path that a file has once it is fetched."""
         key = digest([file.name, file.sha256])
         if is_local(source.location):
             return StreamedPath.of(Path(source.path), self, key)
@@ -73,19 +78,22 @@ class FileStream:
         return StreamedPath.of(path, self, key)
 
     def fetch(self, key: str) -> Copy | None:
+        """Start on the local copy of a remote file. A local file needs none."""
         return self.copies.fetch(*self._remote[key]) if self.copies and key in self._remote else None
 
     def recall_counts(self, module: str) -> Counts:
+        """Read the counts that were stored for this module, if any."""
         return self._remembered().get(module + self.depends, {})
 
     def note_counts(self, module: str, counts: Counts) -> None:
+        """Store a module's counts, and forget those of the oldest modules."""
         name = module + self.depends
         others = [(each, known) for each, known in self._remembered().items() if each != name]
         kept = [*others, (name, counts)][-_REMEMBERED_MODULES:]
         self.notes.write(_COUNTS, pack_record(_Remembered(counts=kept)))
 
     def _remembered(self) -> dict[str, Counts]:
-        """A note that is lost or damaged only means counting again."""
+        """Read all stored counts. If they are lost or damaged there are none, which only means counting again."""
         with suppress(FileNotFoundError, DamageError):
             return dict(read_record(self.notes, _COUNTS, TypeAdapter(_Remembered)).counts)
         return {}
@@ -96,6 +104,7 @@ def check_files_stand_alone(learner: ModuleLearner, files: Sequence[Path]) -> No
     if not stream_of(files):
         return
     few = [each for each in dict.fromkeys([*files[:2], files[-1]]) if isinstance(each, StreamedPath)]
+    # The copies stay on disk for as long as this list holds them.
     fetched = [each.fetch() for each in few]
     paths = [Path(os.fspath(each)) for each in few]
     together = Items(learner.dataset(paths, train=False), paths)
@@ -109,13 +118,14 @@ def check_files_stand_alone(learner: ModuleLearner, files: Sequence[Path]) -> No
 
 
 def _most_workers(config: Config) -> int:
-    """How many processes on one machine may stream at once."""
+    """Count the processes on one machine that may stream at once."""
     if config.compute.engine == "inline":
         return 1
     return config.compute.workers or config.parallel.replicas
 
 
 def _require_room(config: Config, largest: Sequence[int]) -> None:
+    """Refuse a cache in which the replicas could not each hold the `largest` files."""
     replicas = config.parallel.replicas
     needed = replicas * sum(largest)
     if needed > round(config.compute.cache_gb * 1e9):

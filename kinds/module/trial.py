@@ -31,10 +31,10 @@ def plan_trial(
 ) -> tuple[ModuleTrial, bool]:
     """Take a first step on the training `items`. Return the trial, and whether the module runs on a CPU."""
     chunks = {"": chunk_sizes(len(items))}
-    pace = choose_epoch_sizes(config, chunks)
-    rounds = EpochPlan(chunks, pace, seed=config.seed, epoch=1).rounds()
+    sizes = choose_epoch_sizes(config, chunks)
+    rounds = EpochPlan(chunks, sizes, seed=config.seed, epoch=1).rounds()
     steps = config.training.max_epochs * sum(each.common_steps[""] for each in rounds)
-    size = max(min(TRIED_ITEMS, min(pace.batch_sizes) // config.parallel.sub_models), 1)
+    size = max(min(TRIED_ITEMS, min(sizes.batch_sizes) // config.parallel.sub_models), 1)
     build = partial(maker.build, built)
     runs_on_cpu, moves_attributes = try_devices(build, items.sample(size), device)
     trial = ModuleTrial(
@@ -74,6 +74,7 @@ def scoring_a_sample(
 
 
 def metric_names(trial: ModuleTrial, items: Items) -> tuple[str, ...]:
+    """Find the names of the module's metrics, by scoring as few items as will do."""
     learner = trial.placed(trial.build())
     size = len(trial.batches[0])
     if not learner.method("metrics"):
