@@ -11,7 +11,7 @@ from sklearn import metrics as oracle
 from torch import nn
 
 from shardfit.learning.inputs.pretrained import windows_over
-from shardfit.learning.inputs.recurrent import BothWays
+from shardfit.learning.inputs.recurrent import BidirectionalRnn
 from shardfit.learning.targets.crf import Crf
 from shardfit.learning.targets.tags import TagTarget
 
@@ -68,7 +68,7 @@ def test_token_metrics_equal_seqeval_and_scikit_learn_however_the_sentences_are_
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 @given(lengths_lists)
 def test_padding_reaches_no_state(cell, lengths):
-    rnn, entries = BothWays(cell, 3, 4, layers=2), torch.randn(sum(lengths), 3)
+    rnn, entries = BidirectionalRnn(cell, 3, 4, layers=2), torch.randn(sum(lengths), 3)
     ahead, back = rnn(entries, torch.tensor(lengths))
     torch.testing.assert_close(ahead, torch.cat([rnn.ahead(each)[0] for each in entries.split(lengths)]))
     torch.testing.assert_close(back, torch.cat([rnn.back(each.flip(0))[0].flip(0) for each in entries.split(lengths)]))
