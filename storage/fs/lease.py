@@ -97,7 +97,7 @@ class Lease:
         if claim is None or self._is_alive(claim):
             return None
         try:
-            beat = self._heartbeats.read(self._heartbeat(claim))
+            beat = self._heartbeats.read(self._heartbeat_name(claim))
         except FileNotFoundError:
             return None
         return datetime.fromtimestamp(int(beat) / 1000, UTC) if beat.isdigit() else None
