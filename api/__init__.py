@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from shardfit.task_manager import TaskManager as TaskManager
 
 # Every worker imports this package, so a name's module is imported only when the name is used.
-_HOMES = {
+_MODULE_OF = {
     "AllReduceParameter": "storage.runs.all_reduce",
     "BacktestResult": "storage.runs.replay_results",
     "Checkpoint": "builder.callbacks",
@@ -86,13 +86,14 @@ _HOMES = {
     "train": "flows.train",
     "tune": "flows.tune",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import a public name from its module on first use."""
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -36,6 +36,12 @@ _TOLERANCE = 1e-4
 _OPSET = 18
 _WORDS_PER_TEXT = 30
 _MISSING_SHARE = 0.1
+# The first probe is traced. The sizes differ, so that a size which got fixed in the graph shows.
+_TASK_PROBE_SIZES = (700, 37, 1)
+_MODULE_PROBE_SIZES = (3, 5, 1)
+# How many of a model's own words and n-grams the made-up texts draw from.
+_KNOWN_WORDS = 100
+_KNOWN_NGRAMS = 300
 _PROBE_WORDS = ("the", "Report", "of", "3", "March", "was", "late", ",", "uncharacteristically", "so", "it", "?")
 
 _Export = tuple[bytes, dict[str, Any], list[float]]
@@ -65,12 +71,13 @@ def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], tas
             f"export_onnx was given a {type(model).__name__}. Give it a model from shardfit.load, a model folder or a "
             "config. For a module of your own, use torch.onnx.export."
         )
-    model = model if isinstance(model, Model) else load(model)
+    if not isinstance(model, Model):
+        model = load(model)
     task = choose_task(model.tasks, task)
     if isinstance(model, ModuleModel):
-        content, described, gaps = _of_module(model, runtime)
+        content, described, gaps = _export_module(model, runtime)
     else:
-        content, described, gaps = _of_task(model, task, runtime)
+        content, described, gaps = _export_task(model, task, runtime)
     gap = float(np.max(gaps))
     if np.isnan(gap) or gap > _TOLERANCE:
         raise ShardfitError(
@@ -85,33 +92,32 @@ def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], tas
     return gap
 
 
-def _of_task(model: Model, task: str, runtime: Any) -> _Export:
+def _export_task(model: Model, task: str, runtime: Any) -> _Export:
     """Export a built-in task, and try the file on made-up rows."""
     graph = graph_of(model.network, task)
-    # The sizes differ, so that a size which got fixed in the graph shows.
-    probes = [_made_up_rows(graph.schema, size) for size in (700, 37, 1)]
-    content = _traced(graph, graph.feeds(probes[0]), [graph.output], list(graph.axes.values()))
+    probes = [_made_up_rows(graph.schema, size) for size in _TASK_PROBE_SIZES]
+    content = _trace(graph, graph.feeds(probes[0]), [graph.output], list(graph.axes.values()))
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     gaps = []
     for rows in probes:
         found = session.run(None, {name: each.numpy() for name, each in graph.feeds(rows).items()})[0]
-        gaps.append(_gap(found, graph, model.network, rows))
+        gaps.append(_task_gap(found, graph, model.network, rows))
     return content, describe(graph), gaps
 
 
-def _of_module(model: ModuleModel, runtime: Any) -> _Export:
+def _export_module(model: ModuleModel, runtime: Any) -> _Export:
     """Export a module of type torch, and try the file on made-up batches."""
     if model.origin.traits.batch is None:
         raise InputError(
             "The module's batches hold more than tensors and text, which ONNX cannot take. Collate into those."
         )
-    probes = [model.origin.traits.made_up_batch(rows) for rows in (3, 5, 1)]
+    probes = [model.origin.traits.made_up_batch(rows) for rows in _MODULE_PROBE_SIZES]
     graph = PredictGraph(model.learner, probes[0])
     with torch.no_grad():
         feeds = graph.feeds(probes[0])
         expected = [graph.outputs(batch) for batch in probes]
     axes = [dict.fromkeys(range(each.ndim), torch.export.Dim.AUTO) for each in feeds.values()]
-    content = _traced(graph, feeds, list(expected[0]), axes)
+    content = _trace(graph, feeds, list(expected[0]), axes)
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     gaps = []
     for batch, outputs in zip(probes, expected, strict=True):
@@ -134,7 +140,7 @@ def _types_and_shapes(nodes: Sequence[Any]) -> dict[str, Any]:
     return {node.name: {"type": node.type, "shape": node.shape} for node in nodes}
 
 
-def _traced(
+def _trace(
     graph: torch.nn.Module, feeds: Mapping[str, torch.Tensor], outputs: list[str], axes: Sequence[Any]
 ) -> bytes:
     """Trace the graph into an ONNX file.
@@ -179,42 +185,60 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def _gap(found: np.ndarray, graph: Graph, network: Network, rows: pa.Table) -> float:
+def _task_gap(found: np.ndarray, graph: Graph, network: Network, rows: pa.Table) -> float:
     """Measure how far ONNX Runtime's outputs for these rows are from the network's."""
     outputs = network.infer(graph.task, graph.schema.features.encode(rows))
     unit = getattr(graph.schema.target, "deviation", 1.0)
     expected = graph.finish(outputs).numpy()
-    return float(np.abs(found - expected).max() / unit) if found.shape == expected.shape else np.inf
+    if found.shape != expected.shape:
+        return np.inf
+    return float(np.abs(found - expected).max() / unit)
 
 
 def _made_up_rows(schema: TaskSchema, size: int) -> pa.Table:
     """Make up `size` rows of a table, or one row with `size` words."""
     random = np.random.default_rng(size)
-    features = schema.features
+    if isinstance(schema.features, Features):
+        return _made_up_table(schema.features, size, random)
+    return _made_up_sentence(schema, size, random)
+
+def _made_up_table(features: Features, size: int, random: np.random.Generator) -> pa.Table:
+    """Make up rows with some missing numbers and unknown categories. With subwords, it is one row of `size` words."""
+    rows = size
     texts = {}
     if isinstance(features, TextTableFeatures):
         length = _WORDS_PER_TEXT
         if features.subwords:
             length = size
-            size = 1
-        texts = {column.name: _made_up_texts(column, size, length, random) for column in features.texts}
-    if isinstance(features, Features):
-        means = [each.mean for each in features.numbers]
-        deviations = [each.deviation for each in features.numbers]
-        values = random.normal(means, deviations, (size, len(means)))
-        numbers = as_column(np.where(random.random(values.shape) < _MISSING_SHARE, np.nan, values))
-        categories = {each.name: random.choice([*each.levels, "?"], size) for each in features.categories}
-        return pa.table(numbers | categories | texts)
-    known = getattr(features, "vocabularies", {})
-    words = random.choice([*_PROBE_WORDS, *known.get("words", ())[:100]], size).tolist()
+            rows = 1
+        texts = {column.name: _made_up_texts(column, rows, length, random) for column in features.texts}
+    means = [each.mean for each in features.numbers]
+    deviations = [each.deviation for each in features.numbers]
+    values = random.normal(means, deviations, (rows, len(means)))
+    is_missing = random.random(values.shape) < _MISSING_SHARE
+    numbers = as_column(np.where(is_missing, np.nan, values))
+    categories = {each.name: random.choice([*each.levels, "?"], rows) for each in features.categories}
+    return pa.table(numbers | categories | texts)
+
+
+def _made_up_sentence(schema: TaskSchema, length: int, random: np.random.Generator) -> pa.Table:
+    """Make up one text or sentence of `length` words, with any tags and heads that the task reads."""
+    vocabularies = getattr(schema.features, "vocabularies", {})
+    known_words = vocabularies.get("words", ())[:_KNOWN_WORDS]
+    words = random.choice([*_PROBE_WORDS, *known_words], length).tolist()
     if schema.settings.text:
         return pa.table({"text": [" ".join(words)]})
-    tags = {name: [random.choice(known[name], size).tolist()] for name in known.keys() & {"pos", "entities"}}
-    heads = {"heads": [random.integers(-1, size, size).tolist()]} if schema.settings.kind.inputs.has_heads else {}
-    return pa.table({"tokens": [words], **tags, **heads})
+    columns = {"tokens": [words]}
+    for name in ("pos", "entities"):
+        if name in vocabularies:
+            columns[name] = [random.choice(vocabularies[name], length).tolist()]
+    if schema.settings.kind.inputs.has_heads:
+        columns["heads"] = [random.integers(-1, length, length).tolist()]
+    return pa.table(columns)
 
 
 def _made_up_texts(column: TextColumn, rows: int, length: int, random: np.random.Generator) -> list[str]:
     """Make up texts. The first has `length` words, and the rest fewer."""
-    words = [*_PROBE_WORDS, *(ngram.strip("<>") for ngram in column.ngrams[:300])]
-    return [" ".join(random.choice(words, count)) for count in [length, *random.integers(length, size=rows - 1)]]
+    words = [*_PROBE_WORDS, *(ngram.strip("<>") for ngram in column.ngrams[:_KNOWN_NGRAMS])]
+    lengths = [length, *random.integers(length, size=rows - 1)]
+    return [" ".join(random.choice(words, count)) for count in lengths]

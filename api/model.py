@@ -36,6 +36,9 @@ def load(
         module: The class of a task of type torch, or its name as package.module:Class.
         overrides: Settings of the config to change, each as KEY=VALUE.
 
+    Returns:
+        The model, with the methods `predict`, `evaluate` and `explain`.
+
     Example:
         >>> model = shardfit.load("income.yaml")
         >>> model.predict(pd.read_csv("new.csv"))["prediction"]
@@ -87,5 +90,6 @@ def compare(
         if isinstance(data, Mapping):
             data = Query.of(data, "data")
         if not isinstance(data, pd.DataFrame):
-            data = stack.enter_context(as_file(data if isinstance(data, Query) else str(data), first, task))
+            source = data if isinstance(data, Query) else str(data)
+            data = stack.enter_context(as_file(source, first, task))
         return compare_models(first, second, data, task, read)

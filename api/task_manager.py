@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from shardfit.configs.compute import ComputeConfig
 from shardfit.configs.loading import ConfigSource, hocon_values, load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
@@ -63,47 +64,51 @@ class TaskManager:
         >>> manager = shardfit.TaskManager("income.yaml")
         >>> for task in manager.tasks:
         ...     print(task.name, task.rows["train"], task.labels)
-        >>> manager.get_int("training.max_epochs")
-        30
+        >>> epochs = manager.get_int("training.max_epochs")
     """
 
     def __init__(self, config: ConfigSource, overrides: Iterable[str] = ()) -> None:
         self.config = load_config(config, overrides)
-        self._foreign_settings = hocon_values(config)
+        self._hocon_values = hocon_values(config)
 
     @property
     def tasks(self) -> list[LearningTask]:
         """The tasks, in the order of their names."""
-        spec = self._spec
         per_epoch = rows_per_epoch(self._spec.chunk_rows, self.pace)
-        return [
-            LearningTask(
+        tasks = []
+        for index, (name, settings) in enumerate(self.config.tasks.items()):
+            data = self._spec.data[name]
+            task = LearningTask(
                 index=index,
                 name=name,
-                type=task.type,
-                weight=task.weight,
-                rows={split: spec.data[name].rows(split) for split in ("train", "dev", "test")},
+                type=settings.type,
+                weight=settings.weight,
+                rows={split: data.rows(split) for split in ("train", "dev", "test")},
                 rows_per_epoch=per_epoch[name],
-                labels=schema.target.labels if (schema := spec.data[name].schema) else (),
-                notices=(*self._jobs[name].kind.notices(name), *spec.data[name].notices),
+                labels=data.schema.target.labels if data.schema else (),
+                notices=(*self._jobs[name].kind.notices(name), *data.notices),
             )
-            for index, (name, task) in enumerate(self.config.tasks.items())
-        ]
+            tasks.append(task)
+        return tasks
 
     @property
     def task_count(self) -> int:
+        """The number of tasks."""
         return len(self.config.tasks)
 
     @property
     def indices(self) -> range:
+        """The positions of the tasks in `tasks`."""
         return range(self.task_count)
 
     @property
     def max_epochs(self) -> int:
+        """The most epochs that training takes."""
         return self.config.training.max_epochs
 
     @property
     def epoch_patience(self) -> int:
+        """The epochs without a better dev score after which training stops."""
         return self.config.training.patience
 
     @property
@@ -113,6 +118,7 @@ class TaskManager:
 
     @property
     def shards_per_epoch(self) -> int:
+        """The number of shards that an epoch is cut into."""
         return self.pace.shards_per_epoch
 
     @property
@@ -139,10 +145,18 @@ class TaskManager:
         return round_traffic(config, flatten(network).nbytes, state_bytes, workers)
 
     def sentences(self, seed: int | None = None, epoch: int = 1) -> Iterator[tuple[LearningTask, dict[str, Any]]]:
-        """Yield each (task, example) of an epoch, shard by shard.
+        """Yield the examples of an epoch, shard by shard. The training rows are read into memory.
 
-        With the config's seed, that is the order of training. An example holds its input columns and `target`. The
-        training rows are read into memory.
+        Args:
+            seed: The seed of the order. Unset, it is the config's, which gives the order of training.
+            epoch: The epoch, from 1.
+
+        Yields:
+            A task and one of its examples, which is a dict of the input columns and `target`.
+
+        Example:
+            >>> task, example = next(manager.sentences())
+            >>> print(task.name, example["target"])
         """
         kind = self._kind
         if not isinstance(kind, BuiltinKind):
@@ -151,18 +165,32 @@ class TaskManager:
         tables = {
             name: read_training_rows(kind.config, kind.files[name], job.source.rows) for name, job in self._jobs.items()
         }
-        for shard in self._shards(self.config.seed if seed is None else seed, epoch):
+        if seed is None:
+            seed = self.config.seed
+        for shard in self._shards(seed, epoch):
             for batch in shard_batches(shard, self._spec.load_chunk, torch.device("cpu")):
-                for example in tables[batch.task].take(batch.examples["row"].numpy()).to_pylist():
+                row_numbers = batch.examples["row"].numpy()
+                for example in tables[batch.task].take(row_numbers).to_pylist():
                     example["target"] = example.pop(TARGET)
                     yield tasks[batch.task], example
 
     def contains(self, key: str) -> bool:
-        """Whether the setting with this dotted key has a value."""
+        """Tell whether the setting with this dotted key has a value."""
         return self._find(key) is not None
 
     def get_int(self, key: str, default: int = _ABSENT) -> int:
-        """Return a setting by its dotted key. One that is not set gives `default`, or an error without that."""
+        """Return a setting as a whole number.
+
+        Args:
+            key: The setting's dotted key.
+            default: What to return if it is not set.
+
+        Raises:
+            InputError: The setting has another type, or it is not set and there is no default.
+
+        Example:
+            >>> manager.get_int("compute.workers", default=1)
+        """
         return self._get(key, int, default)
 
     def get_float(self, key: str, default: float = _ABSENT) -> float:
@@ -182,6 +210,7 @@ class TaskManager:
         return self._get(key, list[str], default)
 
     def _get(self, key: str, kind: type[Value], default: Value) -> Value:
+        """Look a setting up, and convert it to the type `kind`."""
         value = self._find(key)
         if value is None:
             if default is _ABSENT:
@@ -197,7 +226,7 @@ class TaskManager:
         value: Any = self.config.model_dump()
         for part in key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
-        return self._foreign_settings.get(key, value)
+        return self._hocon_values.get(key, value)
 
     def _shards(self, seed: int, epoch: int) -> list[Shard]:
         rounds = EpochPlan(self._spec.chunk_rows, self.pace, seed=seed, epoch=epoch).rounds()
@@ -208,23 +237,23 @@ class TaskManager:
         return next(iter(self._jobs.values())).kind
 
     @cached_property
-    def _inline(self) -> Config:
+    def _inline_config(self) -> Config:
         """The config, set to work in this process on the CPU."""
-        return self.config.model_copy(update={"compute": type(self.config.compute)(engine="inline", device="cpu")})
+        return self.config.model_copy(update={"compute": ComputeConfig(engine="inline", device="cpu")})
 
     @cached_property
     def _jobs(self) -> dict[str, PrepareJob]:
-        """Each task's job of preparation, which has been run."""
+        """The job that prepared each task's data. The first use runs them."""
         with store_credentials(self.config):
-            inline = with_delta_queries(self._inline)
+            inline = with_delta_queries(self._inline_config)
         if not inline.queries():
-            return _prepared(inline)
+            return _prepare_tasks(inline)
         from shardfit.data.sql.snapshots import Snapshots
 
         with store_credentials(self.config):
-            check_places(self._inline)
+            check_places(self._inline_config)
             with Snapshots(inline, None).held() as config:
-                return _prepared(config)
+                return _prepare_tasks(config)
 
     @cached_property
     def _spec(self) -> RunSpec:
@@ -237,7 +266,7 @@ class TaskManager:
             return self._spec.new_network()
 
 
-def _prepared(config: Config) -> dict[str, PrepareJob]:
+def _prepare_tasks(config: Config) -> dict[str, PrepareJob]:
     """Prepare each task's data in this process, and return the jobs that did it."""
     kind = find_kind(config)
     check_store(kind)

@@ -21,27 +21,29 @@ results = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 messages = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 
-def plain(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Escape the control characters in a text, which a terminal would obey."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def show_text(text: str) -> None:
     """Print a result, on standard output."""
-    results.print(plain(text))
+    results.print(escape_controls(text))
 
 
 def show_status(text: str) -> None:
     """Print progress, on standard error."""
-    messages.print(plain(text))
+    messages.print(escape_controls(text))
 
 
 def show_notice(text: str) -> None:
-    messages.print(Text.assemble(("note: ", "yellow"), plain(text)))
+    """Print a note, on standard error."""
+    messages.print(Text.assemble(("note: ", "yellow"), escape_controls(text)))
 
 
 def show_error(text: str) -> None:
-    messages.print(Text.assemble(("error: ", "bold red"), plain(text)))
+    """Print an error, on standard error."""
+    messages.print(Text.assemble(("error: ", "bold red"), escape_controls(text)))
 
 
 def show_commands(heading: str, *commands: Sequence[str]) -> None:
@@ -51,11 +53,19 @@ def show_commands(heading: str, *commands: Sequence[str]) -> None:
 
 def show_metrics(metrics: Mapping[str, Mapping[str, Mapping[str, float]]]) -> None:
     """Print a table with a row for each task and split that has metrics."""
-    rows = [(task, split, values) for task, splits in metrics.items() for split, values in splits.items() if values]
-    names = list(dict.fromkeys(name for _, _, values in rows for name in values))
-    figures = [[task, split, *(figure(values.get(name)) for name in names)] for task, split, values in rows]
-    if rows:
-        show_table(["task", "rows"], names, figures)
+    scored = []
+    for task, splits in metrics.items():
+        for split, values in splits.items():
+            if values:
+                scored.append((task, split, values))
+    if not scored:
+        return
+    names = list(dict.fromkeys(name for _, _, values in scored for name in values))
+    rows = []
+    for task, split, values in scored:
+        figures = [figure(values.get(name)) for name in names]
+        rows.append([task, split, *figures])
+    show_table(["task", "rows"], names, rows)
 
 
 def show_table(words: Sequence[str], figures: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -64,7 +74,7 @@ def show_table(words: Sequence[str], figures: Sequence[str], rows: Sequence[Sequ
         *words, *(Column(name, justify="right") for name in figures), box=box.SIMPLE_HEAD, collapse_padding=True
     )
     for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
+        table.add_row(*(Text(escape_controls(cell)) for cell in row))
     # A narrow screen may wrap the table, but must not cut digits off.
     table.width = results.measure(table, options=results.options.update_width(_WIDEST_TABLE)).maximum
     results.print(table, crop=False, soft_wrap=False)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 # What would let a test reach the team's own systems.
-_CUT_OFF = (
+_CLEARED_KEYS = (
     "credentials",
     "compute.address",
     "compute.cluster",
@@ -25,14 +25,24 @@ _CUT_OFF = (
 
 @dataclass(frozen=True)
 class Sandbox:
-    """A place to test in. While it lasts, every config that this process loads has `store` as its store."""
+    """What the fixture `shardfit_sandbox` gives a test.
+
+    Attributes:
+        api_url: The address of the temporary Prefect server.
+        store: The store of every config that this process loads while the test runs.
+        overrides: The settings that are forced on those configs, each as KEY=VALUE.
+    """
 
     api_url: str
     store: Path
     overrides: list[str] = field(default_factory=list)
 
     def set(self, *overrides: str) -> None:
-        """Change more settings of every config, as `--set` does."""
+        """Change more settings of every config, as `--set` does.
+
+        Example:
+            >>> shardfit_sandbox.set("training.max_epochs=2", "seed=1")
+        """
         self.overrides.extend(overrides)
 
 
@@ -74,7 +84,7 @@ def shardfit_sandbox(shardfit_server: str, tmp_path: Path) -> Iterator[Sandbox]:
     from shardfit.configs.loading import forcing
 
     sandbox = Sandbox(shardfit_server, tmp_path / "shardfit-store")
-    sandbox.set(f"store={json.dumps(str(sandbox.store))}", *(f"{key}=null" for key in _CUT_OFF))
+    sandbox.set(f"store={json.dumps(str(sandbox.store))}", *(f"{key}=null" for key in _CLEARED_KEYS))
     sandbox.set(f"tune.output={json.dumps(str(tmp_path / 'tuned.yaml'))}")
     with forcing(sandbox.overrides):
         yield sandbox

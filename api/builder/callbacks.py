@@ -46,7 +46,10 @@ class RunningMetrics(Mapping[str, float]):
 
 
 class EpochParams(dict[str, Tensor]):
-    """An epoch's parameters by name, and in `usage` how the module is trained, which a checkpoint records."""
+    """A module's parameters by name, as an epoch-end callback gets them.
+
+    `usage` has what a checkpoint stores beside them: the input columns, and whether the loss is the user's own.
+    """
 
     usage = Usage()
 
@@ -55,32 +58,39 @@ BatchEndCallback = Callable[[int, int, RunningMetrics], object]
 EpochEndCallback = Callable[[int, nn.Module, EpochParams, dict[str, Tensor]], object]
 
 
-class BatchEnds:
-    """Plays a round's steps back to the callbacks. A batch is one step of each replica in the round."""
+class BatchEndCaller:
+    """Calls the batch-end callbacks for the steps of each finished round. A batch is one step of each replica."""
 
     def __init__(self, callbacks: Sequence[BatchEndCallback]) -> None:
         self._callbacks = callbacks
-        self._epoch = -1
+        self._start_epoch(None)
 
-    def play(self, epoch: int, records: Sequence[Sequence[StepRecord]], rows_per_second: float) -> None:
+    def call_for_round(self, epoch: int, records: Sequence[Sequence[StepRecord]], rows_per_second: float) -> None:
         """Call back for each batch of a round. `records` has each replica's steps."""
         if epoch != self._epoch:
-            self._epoch = epoch
-            self._batch = 0
-            self._seconds = 0.0
-            self._tallies = list[Tally]()
-        steps = [list(filter(None, step)) for step in zip_longest(*records)]
+            self._start_epoch(epoch)
+        # A replica that took fewer steps than the others has no part in the last batches.
+        batches = [list(filter(None, steps)) for steps in zip_longest(*records)]
+        rows = sum(step.tally.rows for steps in batches for step in steps)
+        seconds_in_steps = sum(step.seconds for steps in batches for step in steps)
         # The steps share out the round's whole time, so that a speed counts its overhead too.
-        rows = sum(record.tally.rows for step in steps for record in step)
-        seconds_in_steps = sum(record.seconds for step in steps for record in step)
-        stretch = rows / rows_per_second / (seconds_in_steps or 1)
-        for step in steps:
+        round_seconds = rows / rows_per_second
+        time_scale = round_seconds / (seconds_in_steps or 1)
+        for steps in batches:
             self._batch += 1
-            self._seconds += stretch * sum(record.seconds for record in step)
-            self._tallies = [reduce(operator.add, [*self._tallies, *(record.tally for record in step)])]
-            metrics = RunningMetrics(self._tallies[0], self._seconds)
+            self._seconds += time_scale * sum(step.seconds for step in steps)
+            for step in steps:
+                self._tally = step.tally if self._tally is None else self._tally + step.tally
+            assert self._tally is not None
+            metrics = RunningMetrics(self._tally, self._seconds)
             for callback in self._callbacks:
                 callback(epoch, self._batch, metrics)
+
+    def _start_epoch(self, epoch: int | None) -> None:
+        self._epoch = epoch
+        self._batch = 0
+        self._seconds = 0.0
+        self._tally: Tally | None = None
 
 
 class Speedometer:
@@ -95,12 +105,13 @@ class Speedometer:
     """
 
     def __init__(self, *, frequent: int = 50, logger: logging.Logger | None = None) -> None:
-        self._frequent = _positive(frequent, "frequent")
+        self._frequent = _require_positive(frequent, "frequent")
         self._logger = logger
         self._rows = 0
         self._seconds = 0.0
 
     def __call__(self, epoch: int, batch: int, metrics: RunningMetrics) -> None:
+        """Report the speed since the last report, if one is due at this batch."""
         if batch == 1:
             self._rows = 0
             self._seconds = 0.0
@@ -132,23 +143,28 @@ class Checkpoint:
     period: int = 1
 
     def __post_init__(self) -> None:
-        _positive(self.period, "period")
+        _require_positive(self.period, "period")
 
     def __call__(self, epoch: int, module: nn.Module, arg_params: EpochParams, aux_params: object) -> None:
-        if (epoch + 1) % self.period == 0:
-            save_module(module_folder(self.prefix, epoch + 1), module, epoch + 1, arg_params.usage)
+        """Save the module, if a save is due after this epoch."""
+        epochs_done = epoch + 1
+        if epochs_done % self.period == 0:
+            save_module(module_folder(self.prefix, epochs_done), module, epochs_done, arg_params.usage)
 
 
 def module_folder(prefix: str | os.PathLike[str], epoch: int | None) -> Store:
     """Return the folder `prefix`, or with an epoch `prefix-0007`."""
-    return Store(anchored(prefix if epoch is None else f"{os.fspath(prefix)}-{epoch:04d}", Path()))
+    if epoch is not None:
+        prefix = f"{os.fspath(prefix)}-{epoch:04d}"
+    return Store(anchored(prefix, Path()))
 
 
 def metrics_line(metrics: Mapping[str, float], prefix: str = "") -> str:
+    """Format metrics on one line, with `prefix` before each name."""
     return "  ".join(f"{prefix}{name} {value:.4f}" for name, value in metrics.items())
 
 
-def _positive(count: int, name: str) -> int:
+def _require_positive(count: int, name: str) -> int:
     if count < 1:
         raise InputError(f"{name} is {count}. Give 1 or more.")
     return count

@@ -1,4 +1,4 @@
-"""What a builder was told, and the config that follows from it."""
+"""The values that a builder's setters collect, and the config that follows from them."""
 
 import logging
 import re
@@ -20,8 +20,8 @@ from shardfit.learning.feed_forward.metrics import Metric
 from shardfit.learning.networks.learner import Loss
 
 TASK = "main"
-_EPOCHS = 10
-_BATCH_SIZE = 128
+_DEFAULT_EPOCHS = 10
+_DEFAULT_BATCH_SIZE = 128
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,15 @@ class Choices:
     def config(self, temporary_store: str = ".") -> Config:
         """Make a checked config of the settings. An error names the setters behind its keys."""
         kvstore = self.kvstore_object or self.kvstore
-        own = self.settings.get("set_config", {})
+        from_set_config = self.settings.get("set_config", {})
         by_setter = {"set_kvstore": kvstore.settings, **self.settings}
-        given = {key: value for settings in (*by_setter.values(), own) for key, value in settings.items()}
-        if any(key.startswith(("compute.address", "compute.cluster")) for key in given) and "store" not in given:
+        given: dict[str, Any] = {}
+        for settings in by_setter.values():
+            given.update(settings)
+        # set_config wins, in whatever order the setters were called.
+        given.update(from_set_config)
+        has_cluster = any(key.startswith(("compute.address", "compute.cluster")) for key in given)
+        if has_cluster and "store" not in given:
             raise InputError("set_workers names a cluster, so call set_store with a place that its workers can reach.")
         defaults = {
             "name": "feedforward",
@@ -64,48 +69,60 @@ class Choices:
             # The handover replaces these two, since the module has no name and the data no files yet.
             f"tasks.{TASK}": {"type": TORCH, "module": "builder:module", "train": "arrays", "dev_fraction": 0},
             "training.patience": TrainingConfig().patience,
-            "training.max_epochs": self._epochs(),
+            "training.max_epochs": self._epoch_count(),
             "training.monitor": LAST_EPOCH,
             "tracking.report": False,
-            "training.total_batch_size": None if "training.batch_size" in given else _BATCH_SIZE,
+            "training.total_batch_size": None if "training.batch_size" in given else _DEFAULT_BATCH_SIZE,
         }
         try:
             return load_config(nested(defaults | given))
         except InputError as error:
             message = str(error).removeprefix("config: ")
-            words = set(re.findall(r"\w+", message.partition(" Did you mean")[0]))
-            setters = [name for name, keys in by_setter.items() if words & {key.rpartition(".")[2] for key in keys}]
-            raise InputError(f"{', '.join(setters) or 'set_config'}: {message}") from None
+            setters = _setters_behind(message, by_setter) or ["set_config"]
+            raise InputError(f"{', '.join(setters)}: {message}") from None
 
     def from_epoch(self, epoch: int, end: int | None) -> Self:
-        """Return the choices for training on from `epoch`.
+        """Return the choices for training on from `epoch`, up to `end`.
 
-        Training goes up to `end`, or else to the builder's end, or past that for as long again.
+        Without `end`, training stops where the builder planned. From there on, it trains for as many epochs again.
         """
         if end is None:
-            planned = self.begin_epoch + self._epochs()
-            end = planned if epoch < planned else epoch + self._epochs()
+            planned = self.begin_epoch + self._epoch_count()
+            end = planned if epoch < planned else epoch + self._epoch_count()
         return replace(self, begin_epoch=epoch, num_epoch=end)
 
     def monitored_metrics(self, config: Config) -> Mapping[str, Metric | None]:
         """Return the chosen metrics, and any other that picks the best epoch."""
         monitor = config.training.monitor
-        own = self.settings.get("set_config", {})
-        if monitor == LAST_EPOCH and "training.patience" in own:
+        from_set_config = self.settings.get("set_config", {})
+        if monitor == LAST_EPOCH and "training.patience" in from_set_config:
             raise InputError("set_config: training.patience does nothing unless training.monitor names a metric.")
         if monitor != LAST_EPOCH and (monitor not in METRICS or self.eval_data is None):
             raise InputError(f"set_config: training.monitor is {monitor!r}. Name a metric, and call set_eval_data.")
-        return self.metrics if monitor in (None, LAST_EPOCH) else {str(monitor): None, **self.metrics}
+        if monitor in (None, LAST_EPOCH):
+            return self.metrics
+        return {str(monitor): None, **self.metrics}
 
-    def _epochs(self) -> int:
+    def _epoch_count(self) -> int:
         """Check the first and the last epoch, and count the epochs to train."""
         first = self.begin_epoch
         if not isinstance(first, Integral) or first < 0:
             raise InputError(f"set_begin_epoch is {first!r}. Give a whole number from 0.")
-        end = first + _EPOCHS if self.num_epoch is None else self.num_epoch
+        end = first + _DEFAULT_EPOCHS if self.num_epoch is None else self.num_epoch
         if not isinstance(end, Integral) or end <= first:
             raise InputError(
                 f"num_epoch is {end!r}, but training begins at epoch {first} and ends before that one. "
                 f"Give a whole number above {first}."
             )
         return int(end - first)
+
+def _setters_behind(message: str, by_setter: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Find the setters whose keys a config error mentions."""
+    complaint = message.partition(" Did you mean")[0]
+    words = set(re.findall(r"\w+", complaint))
+    setters = []
+    for setter, keys in by_setter.items():
+        last_parts = {key.rpartition(".")[2] for key in keys}
+        if words & last_parts:
+            setters.append(setter)
+    return setters

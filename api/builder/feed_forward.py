@@ -76,7 +76,7 @@ class FeedForward:
         give_weights(self.module, choices.arg_params, "set_arg_params", allow_extra=choices.allow_extra_params)
         give_weights(self.module, choices.aux_params, "set_aux_params", allow_extra=choices.allow_extra_params)
         if choices.has_optimizer_per_layer:
-            _require_no_gap(self.module, config)
+            _require_optimizer_for_all(self.module, config)
         self.epoch = choices.begin_epoch
         self._usage = Usage()
         self._first_outline = _outline(self.module)
@@ -87,22 +87,53 @@ class FeedForward:
     def builder(cls, module: ModuleSource) -> Builder[Self]:
         """Start a chain of setters, which ends with `build` or `setup`.
 
-        `module` is a torch.nn.Module, or a function that builds one, which is then called under the seed.
+        Args:
+            module: A torch.nn.Module, or a function that builds one, which is then called under the seed.
+
+        Returns:
+            The builder. Its `build()` returns a trained model, and its `setup()` an untrained one.
+
+        Example:
+            >>> builder = FeedForward.builder(torch.nn.Linear(64, 10))
+            >>> model = builder.set_train_data(inputs, labels).build()
         """
         return Builder(partial(cls, module))
 
     @classmethod
     def load(cls, location: Location, module: ModuleSource, epoch: int | None = None) -> Self:
-        """Open what `save` wrote. A folder holds no code, so bring the module that its weights belong to."""
+        """Open a model that `save` or a `Checkpoint` wrote.
+
+        Args:
+            location: The path or URL that it was saved under.
+            module: The module that the weights belong to, or a function that builds it. A folder holds no code.
+            epoch: The epoch in the folder's name, if it has one.
+
+        Returns:
+            The model, with the builder's default settings.
+
+        Example:
+            >>> model = FeedForward.load("models/digits", torch.nn.Linear(64, 10))
+        """
         return cls.builder(module).setup().restore(location, epoch)
 
     def restore(self, location: Location, epoch: int | None = None) -> Self:
-        """Take the weights and the epoch of a saved model, and keep the builder's settings."""
-        return self._take(module_folder(location, epoch))
+        """Load the weights and the epoch of a saved model into this one, and keep the builder's settings.
+
+        Args:
+            location: The path or URL that it was saved under.
+            epoch: The epoch in the folder's name, if it has one.
+
+        Returns:
+            This model.
+
+        Example:
+            >>> model = builder.setup().restore("models/digits", epoch=5).fit()
+        """
+        return self._load_folder(module_folder(location, epoch))
 
     @property
     def columns(self) -> tuple[str, ...] | None:
-        """The inputs, if the module was trained on a table."""
+        """The names of the input columns, if the module was trained on a table."""
         return self._usage.columns
 
     @property
@@ -125,12 +156,19 @@ class FeedForward:
             targets: Its targets, or the name of their column.
             eval_data: Data that is scored after each epoch, in place of that of `set_eval_data`.
             num_epoch: The epoch before which training ends.
+
+        Returns:
+            This model, trained.
+
+        Example:
+            >>> model = FeedForward.builder(torch.nn.Linear(64, 10)).setup()
+            >>> model.fit(inputs, labels, num_epoch=5)
         """
-        choices = replace(
-            self._choices.from_epoch(self.epoch, num_epoch),
-            train_data=self._choices.train_data if inputs is None else (inputs, targets),
-            eval_data=self._choices.eval_data if eval_data is None else (eval_data, None),
-        )
+        choices = self._choices.from_epoch(self.epoch, num_epoch)
+        if inputs is not None:
+            choices = replace(choices, train_data=(inputs, targets))
+        if eval_data is not None:
+            choices = replace(choices, eval_data=(eval_data, None))
         if self._usage.has_own_loss and choices.loss is None:
             raise InputError(
                 "This model was trained with a loss of your own, which a folder cannot hold. Open it with "
@@ -144,26 +182,34 @@ class FeedForward:
         with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
             config = choices.config(scratch)
             weights = {name: tensor.cpu() for name, tensor in named_tensors(self.module).items()}
-            config, given = hand_over(config, choices, self._blueprint_now(), weights, data)
+            config, given = hand_over(config, choices, self._current_blueprint(), weights, data)
             # Prefect takes seconds to import, which neither a check nor prediction should wait for.
             from shardfit.builder.fitting import run_flow
 
             self.result, run = run_flow(config, given, choices)
-            self._take(run.model_folder(self.result.best_epoch))
+            self._load_folder(run.model_folder(self.result.best_epoch))
         if config.store == scratch:
+            # The model's folder went with the temporary store.
             self.result = self.result.model_copy(update={"model": ""})
-        ends = run.epochs[: self.result.epochs]
-        self.history |= {given.first_epoch + end.epoch - 1: end.dev[TASK] for end in ends if end.dev}
+        for end in run.epochs[: self.result.epochs]:
+            if end.dev:
+                # The flow counts epochs from 1.
+                self.history[given.first_epoch + end.epoch - 1] = end.dev[TASK]
         return self
 
     def predict(self, inputs: Any) -> NDArray[Any]:
-        """Compute the module's outputs for each row, on the first device or the CPU. Classes get logits."""
-        compute = self._choices.config().compute
-        # The devices that it was trained on may be a cluster's.
-        device = choose_device(compute.device if is_present(compute.device) else "cpu")
-        if device.type == "cuda" and compute.gpus and compute.gpus[0] < torch.cuda.device_count():
-            device = torch.device("cuda", compute.gpus[0])
-        self.module.to(device)
+        """Compute the module's outputs for each row, on the first device or the CPU.
+
+        Args:
+            inputs: The rows, in a form that `set_train_data` takes.
+
+        Returns:
+            An array with an output for each row. For classes, these are the logits.
+
+        Example:
+            >>> classes = model.predict(inputs).argmax(axis=1)
+        """
+        self.module.to(self._prediction_device())
         outputs = []
         try:
             for block in Arrays("The data to predict", inputs, columns=self.columns).inputs():
@@ -175,19 +221,38 @@ class FeedForward:
         return np.concatenate(outputs)
 
     def save(self, location: Location, epoch: int | None = None) -> str:
-        """Write the weights to a folder, named `location-0007` if an epoch is given, and return that."""
+        """Write the weights to a folder.
+
+        Args:
+            location: The folder's path or URL.
+            epoch: A number to add to the folder's name, as in `location-0007`.
+
+        Returns:
+            The folder that was written.
+
+        Example:
+            >>> folder = model.save("models/digits")
+        """
         folder = module_folder(location, epoch)
         save_module(folder, self.module, self.epoch if epoch is None else epoch, self._usage)
         return str(folder)
 
-    def _take(self, folder: Store) -> Self:
+    def _prediction_device(self) -> torch.device:
+        """Choose the first training device, or the CPU if this machine lacks it: it may be a cluster's."""
+        compute = self._choices.config().compute
+        device = choose_device(compute.device if is_present(compute.device) else "cpu")
+        if device.type == "cuda" and compute.gpus and compute.gpus[0] < torch.cuda.device_count():
+            return torch.device("cuda", compute.gpus[0])
+        return device
+
+    def _load_folder(self, folder: Store) -> Self:
         """Load the weights, the epoch and the usage from a model folder."""
         stored = load_module(folder, self.module)
         self.epoch = stored.epoch
         self._usage = stored.usage
         return self
 
-    def _blueprint_now(self) -> Blueprint[ModuleSource]:
+    def _current_blueprint(self) -> Blueprint[ModuleSource]:
         """Pickle the module as it is now. Layers may have been frozen or replaced since it was built."""
         check_module(self.module)
         try:
@@ -204,10 +269,12 @@ def _outline(module: nn.Module) -> tuple[str, list[bool]]:
     return repr(module), [parameter.requires_grad for parameter in module.parameters()]
 
 
-def _require_no_gap(module: nn.Module, config: Config) -> None:
+def _require_optimizer_for_all(module: nn.Module, config: Config) -> None:
     """Refuse optimizers for single layers that leave a trained parameter without one."""
     names = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
-    patterns = [pattern for part in config.training.parts.values() for pattern in part.parameters]
-    covered = {name for pattern in patterns for name in names_matching(names, pattern)}
+    covered: set[str] = set()
+    for part in config.training.parts.values():
+        for pattern in part.parameters:
+            covered.update(names_matching(names, pattern))
     if gaps := [name for name in names if name not in covered]:
         raise InputError(f"set_optimizer leaves a gap: no optimizer has {listed(gaps, 5)}. Add their layers.")

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from shardfit.builder.callbacks import BatchEnds, EpochParams, metrics_line
+from shardfit.builder.callbacks import BatchEndCaller, EpochParams, metrics_line
 from shardfit.builder.choices import TASK, Choices
 from shardfit.configs.schema import Config
 from shardfit.flows.runtime.progress import EpochDone, Event, RoundDone, listening
@@ -27,10 +27,12 @@ from shardfit.terminal import show_notice, show_status
 
 def run_flow(config: Config, given: GivenModule, choices: Choices) -> tuple[TrainResult, Run]:
     """Train the module with the `train` flow, and return its result and its run."""
-    recipe = Recipe.for_training(ModuleKind(config, ItemFiles.find(config), given, traced=bool(choices.batch_end)))
-    with _quiet_prefect(), listening(_Relay(recipe, given, choices).take):
+    kind = ModuleKind(config, ItemFiles.find(config), given, traced=bool(choices.batch_end))
+    recipe = Recipe.for_training(kind)
+    with _quiet_prefect(), listening(_Relay(recipe, given, choices).handle):
         result: TrainResult = train(SuppliedConfig.model_construct(**dict(config), recipe=recipe))
-    return result, recipe.find_run()[1]
+    _, run = recipe.find_run()
+    return result, run
 
 
 class _Relay:
@@ -43,25 +45,26 @@ class _Relay:
         self._recipe = recipe
         self._given = given
         self._choices = choices
-        self._batch_ends = BatchEnds(choices.batch_end)
-        self._offset = choices.begin_epoch - 1
+        self._batch_ends = BatchEndCaller(choices.batch_end)
+        self._epoch_offset = choices.begin_epoch - 1
 
-    def take(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
         if isinstance(event, RoundDone):
-            self._batch_ends.play(event.epoch + self._offset, event.records, event.rows_per_second)
+            self._batch_ends.call_for_round(event.epoch + self._epoch_offset, event.records, event.rows_per_second)
         elif isinstance(event, EpochDone):
             self._end_epoch(event)
         else:
-            self._say(event.level, str(event))
+            self._log(event.level, str(event))
 
     def _end_epoch(self, event: EpochDone) -> None:
+        """Log the epoch's line, and call each epoch-end callback with its own copy of the module."""
         end = event.end
-        epoch = event.end.epoch + self._offset
+        epoch = end.epoch + self._epoch_offset
         scores = metrics_line(end.dev.get(TASK, {}), "eval ")
         parts = [f"epoch {epoch}", f"loss {end.loss:.4f}", scores, f"{end.rows_per_second:,.0f} rows/s"]
-        self._say(event.level, "  ".join(filter(None, parts)))
+        self._log(event.level, "  ".join(filter(None, parts)))
         for callback in self._choices.epoch_end:
-            spec, run = self._opened
+            spec, run = self._spec_and_run
             learner = replace(spec, size=run.start.size).network_at(event.checkpoint, torch.device("cpu")).eval()
             assert isinstance(learner, ModuleLearner)
             parameters = EpochParams((name, each.detach()) for name, each in learner.module.named_parameters())
@@ -69,10 +72,11 @@ class _Relay:
             callback(epoch, learner.module, parameters, saved_buffers(learner.module))
 
     @cached_property
-    def _opened(self) -> tuple[RunSpec, Run]:
+    def _spec_and_run(self) -> tuple[RunSpec, Run]:
         return self._recipe.find_run()
 
-    def _say(self, level: int, line: str) -> None:
+    def _log(self, level: int, line: str) -> None:
+        """Send a line to the user's logger, or else to standard error."""
         if self._choices.logger:
             self._choices.logger.log(level, "%s", line)
         elif level >= logging.WARNING:

@@ -1,4 +1,4 @@
-"""The builder's module and data, as a task of type torch."""
+"""Turning the builder's module and data into a task of type torch."""
 
 import math
 from collections.abc import Mapping
@@ -28,6 +28,8 @@ from shardfit.storage.models.model_folder import Usage
 
 _TRIAL_ROWS = 4
 _COMPARED_ROWS = 32
+# Twice a file's nominal size, to leave a margin.
+_CACHE_BYTES_PER_FILE = 2 * FILE_BYTES
 
 
 def hand_over(
@@ -37,7 +39,11 @@ def hand_over(
     weights: Mapping[str, Tensor],
     data: Mapping[str, Arrays],
 ) -> tuple[Config, GivenModule]:
-    """Store the data and the weights, and settle what the targets mean. That needs neither Prefect nor a worker."""
+    """Store the data and the weights, and choose the loss and metrics. That needs neither Prefect nor a worker.
+
+    Returns:
+        The config, pointed at the stored data, and the module as the train flow takes it.
+    """
     check_places(config, has_files=False)
     folder = Store(config.store) / config.name / "arrays"
     metrics = choices.monitored_metrics(config)
@@ -45,39 +51,46 @@ def hand_over(
     load_named(module, weights)
     # A Dataset with random transforms must give the same rows after a restart, or the run would not resume.
     with own_generators(derive_seed(config.seed, "transforms")):
-        stored = _stored(folder, data)
+        stored = _store_splits(folder, data)
         rows = stored["train"].last
         is_augmented = stored["train"].draws
         if data["train"].dataset is not None and not is_augmented:
             _require_same_rows(data["train"])
+        # With fewer rows than that, some are repeated.
         sample = take(rows, torch.arange(_TRIAL_ROWS) % row_count(rows))
         ranges = {data[split].setting: each.range for split, each in stored.items()}
         chosen = choose_loss_spec(module, sample, ranges, choices.loss, metrics)
         loss_spec = Blueprint.of(chosen, "The loss or a metric")
+    augmented = None
+    dataset = None
+    if is_augmented:
+        # The workers run such a Dataset themselves, so its code is part of the run.
+        augmented = Blueprint.of(data["train"], "A Dataset with random transforms")
+        dataset = data["train"].dataset
     given = GivenModule(
         module=blueprint,
         weights=(folder, keep_block(folder, "weights", weights)),
         loss_spec=loss_spec,
-        augmented=Blueprint.of(data["train"], "A Dataset with random transforms") if is_augmented else None,
+        augmented=augmented,
         usage=Usage(columns=data["train"].columns or None, has_own_loss=choices.loss is not None),
         first_epoch=int(choices.begin_epoch),
-        code=CodeHash(module, choices.loss, metrics, data["train"].dataset if is_augmented else None).hexdigest(),
+        code=CodeHash(module, choices.loss, metrics, dataset).hexdigest(),
         seed=config.seed,
     )
     return _with_files(config, folder, stored), given
 
 
-def _stored(folder: Store, data: Mapping[str, Arrays]) -> dict[str, StoredArrays]:
+def _store_splits(folder: Store, data: Mapping[str, Arrays]) -> dict[str, StoredArrays]:
     """Store each split's arrays, and refuse a split whose shapes are not those of the training data."""
     stored = {}
     for split, arrays in data.items():
         arrays.columns = data["train"].columns
         stored[split] = store_arrays(folder, split, arrays)
-        own = _row_shapes(stored[split])
-        wanted = _row_shapes(stored["train"])
-        if own != wanted:
+        shapes = _row_shapes(stored[split])
+        train_shapes = _row_shapes(stored["train"])
+        if shapes != train_shapes:
             raise InputError(
-                f"{arrays.setting} has inputs and targets of the shapes {own}, but the training data's are {wanted}. "
+                f"{arrays.setting} has inputs and targets of the shapes {shapes}, but the training data's are {train_shapes}. "
                 "Make them alike."
             )
     return stored
@@ -88,11 +101,12 @@ def _row_shapes(stored: StoredArrays) -> list[tuple[int, ...]]:
 
 
 def _require_same_rows(arrays: Arrays) -> None:
-    """Refuse a Dataset that draws from a generator of its own.
+    """Refuse a Dataset that draws from a generator of its shapes.
 
     Its rows are stored, so the same draws would be replayed in each epoch.
     """
     rows = range(0, len(arrays), math.ceil(len(arrays) / _COMPARED_ROWS))
+    # Each row is read twice.
     if any(key_of(arrays[row]) != key_of(arrays[row]) for row in rows):
         raise InputError(
             f"{arrays.setting} has a Dataset whose rows differ each time, but not by the seed. {GLOBAL_GENERATORS}."
@@ -106,13 +120,14 @@ def _with_files(config: Config, folder: Store, stored: Mapping[str, StoredArrays
     if "loaders" in compute.changed_keys() and not is_augmented:
         raise InputError("set_config: compute.loaders does nothing unless a Dataset draws random numbers. Remove it.")
     # A worker needs all the rows of a remote store on its disk.
-    room = max(compute.cache_gb, sum(len(each.urls) for each in stored.values()) * 2 * FILE_BYTES / 1e9)
+    file_count = sum(len(each.urls) for each in stored.values())
+    cache_gb = max(compute.cache_gb, file_count * _CACHE_BYTES_PER_FILE / 1e9)
     files = {split: each.urls for split, each in stored.items()}
     loaders = compute.loaders if is_augmented else 0
     changes = {
         "tasks": {TASK: config.tasks[TASK].model_copy(update={"module": None, **files})},
         # Files are named from here, so a run is the same in any store.
         "model": config.model.model_copy(update={"import_path": folder.url}),
-        "compute": compute.model_copy(update={"loaders": loaders, "cache_gb": room}),
+        "compute": compute.model_copy(update={"loaders": loaders, "cache_gb": cache_gb}),
     }
     return config.model_copy(update=changes)

@@ -22,31 +22,36 @@ class _Trainable(Protocol):
     def fit(self) -> Self: ...
 
 
-Model = TypeVar("Model", bound=_Trainable)
+Trainable = TypeVar("Trainable", bound=_Trainable)
 Item = TypeVar("Item")
 
 _MXNET_KEYS = {"learning_rate": "lr", "wd": "weight_decay"}
 
 
-class Builder(Generic[Model]):
-    """The settings of a `FeedForward` model. Each setter returns the builder, so that calls can be chained."""
+class Builder(Generic[Trainable]):
+    """The settings of a `FeedForward` model. Each setter returns the builder, so that calls can be chained.
 
-    def __init__(self, make: Callable[[Choices], Model]) -> None:
+    Example:
+        >>> builder = FeedForward.builder(torch.nn.Linear(64, 10))
+        >>> model = builder.set_train_data(inputs, labels).set_batch_size(64).build()
+    """
+
+    def __init__(self, make: Callable[[Choices], Trainable]) -> None:
         self._make = make
         self._choices = Choices()
 
-    def build(self) -> Model:
+    def build(self) -> Trainable:
         """Make the model, and train it."""
         return self.setup().fit()
 
-    def setup(self) -> Model:
+    def setup(self) -> Trainable:
         """Make the model with its starting weights. Its `fit` trains it, with all that was set here."""
         return self._make(self._choices)
 
     def set_context(self, devices: str | torch.device | Sequence[str | torch.device]) -> Self:
         """Train a replica on each device, such as `["cpu"] * 4` or `["cuda:0", "cuda:1"]`."""
         try:
-            found = [torch.device(device) for device in _several(devices)]
+            found = [torch.device(device) for device in _as_list(devices)]
         except (RuntimeError, TypeError) as error:
             raise InputError(f"set_context has {devices!r}. Name devices such as 'cpu' or 'cuda:0'.") from error
         if len({device.type for device in found}) != 1:
@@ -82,20 +87,21 @@ class Builder(Generic[Model]):
             >>> builder.set_optimizer({"body": {"name": "adam"}, "head": {"name": "sgd", "lr": 0.1}})
         """
         if not isinstance(name, Mapping):
-            return self._configure("set_optimizer", {"training.optimizer": _our_keys({"name": name, **options})})
+            optimizer = _with_config_keys({"name": name, **options})
+            return self._configure("set_optimizer", {"training.optimizer": optimizer})
         if not all(isinstance(own, Mapping) for own in name.values()):
             raise InputError(
                 f"set_optimizer has {name!r}. Call it like set_optimizer('sgd', lr=0.1), or for each layer like "
                 "set_optimizer({'head': {'name': 'sgd', 'lr': 0.1}})."
             )
-        parts = {
-            layer: {"parameters": layer, "optimizer": _our_keys({**options, **own})} for layer, own in name.items()
-        }
+        parts = {}
+        for layer, layer_options in name.items():
+            parts[layer] = {"parameters": layer, "optimizer": _with_config_keys({**options, **layer_options})}
         return self._configure("set_optimizer", {"training.parts": parts})
 
     def set_initializer(self, initializer: Initializer) -> Self:
         """Draw the starting weights, except those that are given by name. Unset, the module keeps its own."""
-        return self._choose(initializer=_function(initializer, "set_initializer"))
+        return self._choose(initializer=_checked_function(initializer, "set_initializer"))
 
     def set_arg_params(self, parameters: Mapping[str, Any]) -> Self:
         """Give starting values for some or all parameters, by name."""
@@ -106,11 +112,20 @@ class Builder(Generic[Model]):
         return self._choose(aux_params=dict(buffers))
 
     def set_allow_extra_params(self, allow: bool = True) -> Self:
-        """Pass over given names that the module lacks, instead of refusing them."""
+        """Ignore given names that the module lacks, instead of refusing them."""
         return self._choose(allow_extra_params=allow)
 
     def set_train_data(self, inputs: Any, targets: Any = None) -> Self:
-        """Set the training data: arrays or tensors, a frame or URLs with the target's name, or a Dataset of pairs."""
+        """Set the training data.
+
+        Args:
+            inputs: An array or a tensor, a frame, the paths or URLs of tables, or a Dataset of (input, target) pairs.
+            targets: An array or a tensor, or for a frame or tables the name of the target column.
+
+        Example:
+            >>> builder.set_train_data(inputs, labels)
+            >>> builder.set_train_data(frame, "price")
+        """
         return self._choose(train_data=(inputs, targets))
 
     def set_eval_data(self, inputs: Any, targets: Any = None) -> Self:
@@ -120,7 +135,7 @@ class Builder(Generic[Model]):
     def set_eval_metric(self, metrics: str | Metric | Sequence[str | Metric] | Mapping[str, Metric]) -> Self:
         """Choose metrics by name, or as functions of outputs and targets that return their mean over the rows."""
         named: dict[str, Metric | None] = {}
-        pairs = metrics.items() if isinstance(metrics, Mapping) else map(_named, _several(metrics))
+        pairs = metrics.items() if isinstance(metrics, Mapping) else map(_name_and_function, _as_list(metrics))
         for name, function in pairs:
             if name in named or (name == "loss" and function):
                 raise InputError(f"set_eval_metric: the name {name!r} is taken. Give a mapping with other names.")
@@ -139,16 +154,15 @@ class Builder(Generic[Model]):
 
     def set_batch_end_callback(self, callbacks: BatchEndCallback | Sequence[BatchEndCallback]) -> Self:
         """Call functions after each batch, with the epoch, the batch's number from 1, and the running metrics."""
-        return self._choose(
-            batch_end=[
-                _callback(each, "set_batch_end_callback", "epoch", "batch", "metrics") for each in _several(callbacks)
-            ]
-        )
+        arguments = ("epoch", "batch", "metrics")
+        checked = [_checked_callback(each, "set_batch_end_callback", arguments) for each in _as_list(callbacks)]
+        return self._choose(batch_end=checked)
 
     def set_epoch_end_callback(self, callbacks: EpochEndCallback | Sequence[EpochEndCallback]) -> Self:
         """Call functions after each epoch, with the epoch, a copy of the module, and its parameters and buffers."""
-        described = "set_epoch_end_callback", "epoch", "module", "arg_params", "aux_params"
-        return self._choose(epoch_end=[_callback(each, *described) for each in _several(callbacks)])
+        arguments = ("epoch", "module", "arg_params", "aux_params")
+        checked = [_checked_callback(each, "set_epoch_end_callback", arguments) for each in _as_list(callbacks)]
+        return self._choose(epoch_end=checked)
 
     def set_logger(self, logger: logging.Logger) -> Self:
         """Send progress and notes to a logger, instead of standard error."""
@@ -158,7 +172,7 @@ class Builder(Generic[Model]):
 
     def set_loss(self, loss: Loss) -> Self:
         """Train with a function of outputs and targets that returns their mean loss."""
-        return self._choose(loss=_function(loss, "set_loss"))
+        return self._choose(loss=_checked_function(loss, "set_loss"))
 
     def set_store(self, store: str | os.PathLike[str]) -> Self:
         """Keep the run in a folder or URL, so that it can resume. Unset, it is in a temporary folder."""
@@ -188,40 +202,44 @@ class Builder(Generic[Model]):
         return self._configure("set_config", {**self._choices.settings.get("set_config", {}), **settings})
 
     def _choose(self, **changes: Any) -> Self:
+        """Change fields of the choices, and return the builder."""
         self._choices = replace(self._choices, **changes)
         return self
 
     def _configure(self, setter: str, settings: Mapping[str, Any]) -> Self:
+        """Record the dotted config keys that a setter sets, in place of those of its last call."""
         return self._choose(settings={**self._choices.settings, setter: settings})
 
 
-def _several(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
-def _function(given: Item, setter: str) -> Item:
+def _checked_function(given: Item, setter: str) -> Item:
     """Return `given` if it is a function or an instance that can be called, and else refuse it."""
     if not callable(given) or isinstance(given, type):
         raise InputError(f"{setter} has {given!r}. Give a function, or an instance that can be called.")
     return given
 
 
-def _callback(given: Any, setter: str, *arguments: str) -> Any:
+def _checked_callback(given: Any, setter: str, arguments: Sequence[str]) -> Any:
     """Return `given` if it can be called with these arguments, and else refuse it."""
     with blaming(f"{setter} has a function that cannot be called", f"It must take {', '.join(arguments)}"):
         # A built-in function, such as print, may have no signature.
-        if not inspect.isbuiltin(_function(given, setter)):
+        if not inspect.isbuiltin(_checked_function(given, setter)):
             inspect.signature(given).bind(*arguments)
     return given
 
 
-def _our_keys(options: Mapping[str, Any]) -> dict[str, Any]:
+def _with_config_keys(options: Mapping[str, Any]) -> dict[str, Any]:
     """Rename MXNet's keys of an optimizer to the config's."""
     return {_MXNET_KEYS.get(key, key): value for key, value in options.items()}
 
 
-def _named(metric: str | Metric) -> tuple[str, Metric | None]:
+def _name_and_function(metric: str | Metric) -> tuple[str, Metric | None]:
     """Pair a metric's name with its function, which is None for a built-in metric."""
     if isinstance(metric, str):
         return metric, None
-    return getattr(metric, "__name__", type(metric).__name__).strip("<>"), _function(metric, "set_eval_metric")
+    # A lambda's name is <lambda>.
+    name = getattr(metric, "__name__", type(metric).__name__).strip("<>")
+    return name, _checked_function(metric, "set_eval_metric")

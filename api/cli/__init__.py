@@ -12,6 +12,9 @@ from shardfit.cli.commands import scoring, starting, training, versions
 from shardfit.core.errors import InputError, ShardfitError
 from shardfit.terminal import NoticeHandler, show_error
 
+_STATUS_FAILED = 1
+_STATUS_BAD_INPUT = 2
+
 app = typer.Typer(
     help="Train PyTorch models in parallel with Prefect, and get the same weights after any crash.",
     no_args_is_help=True,
@@ -34,14 +37,15 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    pass
+    """Declare the options that stand before any command."""
 
 
+# In the order of --help.
 _COMMANDS = (
-    *(training.train, training.retrain, training.tune, training.backtest, training.serve, training.plan),
-    *(versions.models, versions.runs, versions.approve, versions.rollback, versions.report),
-    *(scoring.predict, scoring.endpoint, scoring.evaluate, scoring.compare, scoring.explain, scoring.export),
-    *(starting.init, starting.demo),
+    training.train, training.retrain, training.tune, training.backtest, training.serve, training.plan,
+    versions.models, versions.runs, versions.approve, versions.rollback, versions.report,
+    scoring.predict, scoring.endpoint, scoring.evaluate, scoring.compare, scoring.explain, scoring.export,
+    starting.init, starting.demo,
 )
 for _command in _COMMANDS:
     app.command()(_command)
@@ -59,4 +63,4 @@ def main() -> None:
         app(prog_name="shardfit")
     except ShardfitError as error:
         show_error(str(error))
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(_STATUS_BAD_INPUT if isinstance(error, InputError) else _STATUS_FAILED)

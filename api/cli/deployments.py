@@ -29,13 +29,13 @@ _SHARED_GIGABYTES = 2
 _GRACE_SECONDS = 60
 # A machine with a GPU may have to be started first.
 _NODE_START_SECONDS = 900
-_KEPT_SECONDS = 7 * 24 * 3600
+_FINISHED_JOB_SECONDS = 7 * 24 * 3600
 
 Command = Sequence[str]
 
 
 @dataclass(frozen=True)
-class Written:
+class DeploymentFiles:
     """The files that were written, the commands to run next, and what to do before them."""
 
     files: Sequence[str]
@@ -47,7 +47,9 @@ class Written:
 class _PoolSetup:
     """What differs between the types of work pool."""
 
+    # The text of the build, push and pull steps in prefect.yaml.
     steps: str
+    # Where the predict deployment writes.
     into: str = "predictions"
     job_variables: Mapping[str, Any] = field(default_factory=dict)
     # What the flows that train need besides. Batch scoring runs on CPUs.
@@ -58,7 +60,7 @@ class _PoolSetup:
     pool_options: Command = ()
 
 
-def write_deployments(path: Path, pool: Pool) -> Written:
+def write_deployments(path: Path, pool: Pool) -> DeploymentFiles:
     """Write the files into the working directory, or none of them if one is there."""
     config = load_config(path)
     config_file = os.path.relpath(path.expanduser())
@@ -77,7 +79,7 @@ def write_deployments(path: Path, pool: Pool) -> Written:
             raise InputError(f"Cannot write {name}: File exists. {fix}.")
     for name, text in files.items():
         write_new(Path(name), text, fix)
-    return Written(list(files), commands, setup.note)
+    return DeploymentFiles(list(files), commands, setup.note)
 
 
 def _deployments(config: Config, config_file: str, setup: _PoolSetup, commands: Sequence[Command]) -> str:
@@ -89,17 +91,18 @@ def _deployments(config: Config, config_file: str, setup: _PoolSetup, commands: 
     for key, text in written.items():
         if "{{" in text:
             raise InputError(f"The {key} {text} holds {{{{, which Prefect would read as a placeholder. Rename it.")
-    return _filled(
+    return _fill_template(
         "deployments.yaml",
         **written,
         commands=textwrap.indent("\n".join(map(shlex.join, commands)), "#   "),
         steps=setup.steps,
-        for_training=_line_for({**setup.job_variables, **setup.for_training}),
-        for_scoring=_line_for(setup.job_variables),
+        for_training=_job_variables_line({**setup.job_variables, **setup.for_training}),
+        for_scoring=_job_variables_line(setup.job_variables),
     )
 
 
-def _line_for(job_variables: Mapping[str, Any]) -> str:
+def _job_variables_line(job_variables: Mapping[str, Any]) -> str:
+    """Return a deployment's line of job variables, or nothing if it has none."""
     return f"\n      job_variables: {json.dumps(job_variables)}" if job_variables else ""
 
 
@@ -115,18 +118,20 @@ def _as_parameter(data: tuple[str, ...] | Query) -> list[str] | dict[str, str]:
 
 
 def _for_processes(config: Config, config_file: str) -> _PoolSetup:
-    return _PoolSetup(_filled("process-steps.yaml"))
+    return _PoolSetup(_fill_template("process-steps.yaml"))
 
 
 def _for_docker(config: Config, config_file: str) -> _PoolSetup:
+    """Set up a Docker pool, whose training containers get shared memory and any GPUs."""
     container: dict[str, Any] = {"shm_size": f"{_SHARED_GIGABYTES}g"}
-    if gpus := _gpus(config):
+    if gpus := _gpu_count(config):
         container["device_requests"] = [{"Count": gpus, "Capabilities": [["gpu"]]}]
     return _in_containers(config, config_file, {"container_create_kwargs": container})
 
 
 def _for_kubernetes(config: Config, config_file: str) -> _PoolSetup:
-    setup = _in_containers(config, config_file, {"gpus": _gpus(config)})
+    """Set up a Kubernetes pool, with a job template of its own."""
+    setup = _in_containers(config, config_file, {"gpus": _gpu_count(config)})
     files = {**setup.files, _JOB_TEMPLATE: json.dumps(_kubernetes_job(), indent=2) + "\n"}
     return replace(setup, files=files, pool_options=["--base-job-template", _JOB_TEMPLATE])
 
@@ -135,16 +140,17 @@ def _in_containers(config: Config, config_file: str, for_training: Mapping[str, 
     """Return what Docker and Kubernetes share: the image, its files and the place for predictions."""
     _require_remote_places(config, config_file)
     python = ".".join(platform.python_version_tuple()[:2])
+    # Without a local suffix such as +cpu, which PyPI does not have.
     pins = " ".join(f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "numpy"))
     # Only these go into the image, so that no data or key is pushed to a registry.
-    wanted = ["*", "!wheels", "!**/*.py", f"!{config_file}", "**/.*", "**/site-packages", ""]
+    ignore_rules = ["*", "!wheels", "!**/*.py", f"!{config_file}", "**/.*", "**/site-packages", ""]
     return _PoolSetup(
-        steps=_filled("container-steps.yaml", image=as_yaml(f"shardfit-{config.name.lower()}")),
+        steps=_fill_template("container-steps.yaml", image=as_yaml(f"shardfit-{config.name.lower()}")),
         into=f"{config.store.rstrip('/')}/{config.name}-predictions",
         job_variables={"image": "{{ image.image }}"},
         for_training=for_training,
         note=f"Put your registry's address before the image_name in {_DEPLOYMENTS}.",
-        files={"Dockerfile": _filled("Dockerfile.txt", python=python, pins=pins), ".dockerignore": "\n".join(wanted)},
+        files={"Dockerfile": _fill_template("Dockerfile.txt", python=python, pins=pins), ".dockerignore": "\n".join(ignore_rules)},
         first_commands=[["pip", "wheel", "--no-deps", "--wheel-dir", "wheels", "FOLDER_OF_SHARDFIT"]],
     )
 
@@ -164,7 +170,7 @@ def _require_remote_places(config: Config, config_file: str) -> None:
         raise InputError("store has a credential in its URL, which would go into the image. Use `credentials`.")
 
 
-def _gpus(config: Config) -> int:
+def _gpu_count(config: Config) -> int:
     """Count the GPUs that the flow's own container needs: none if its workers are elsewhere."""
     if config.compute.device != "cuda" or config.compute.is_remote:
         return 0
@@ -203,7 +209,7 @@ def _kubernetes_job() -> dict[str, Any]:
             "annotations": {},
         },
         # With no retries of its own, Prefect reschedules a run whose pod is evicted.
-        "spec": {"backoffLimit": 0, "ttlSecondsAfterFinished": _KEPT_SECONDS, "template": {"spec": pod}},
+        "spec": {"backoffLimit": 0, "ttlSecondsAfterFinished": _FINISHED_JOB_SECONDS, "template": {"spec": pod}},
     }
     variables: dict[str, Any] = {
         "name": {"type": "string"},
@@ -213,6 +219,7 @@ def _kubernetes_job() -> dict[str, Any]:
         "labels": {"type": "object", "default": {}},
     }
     job = {"job_manifest": manifest, "pod_watch_timeout_seconds": _NODE_START_SECONDS}
+    # These variables are also keys of the job, each as its placeholder {{ name }}.
     job |= {name: f"{{{{ {name} }}}}" for name in variables}
     variables |= {
         "image": {"type": "string"},
@@ -224,7 +231,7 @@ def _kubernetes_job() -> dict[str, Any]:
     return {"job_configuration": job, "variables": {"type": "object", "properties": variables}}
 
 
-def _filled(template: str, **values: str) -> str:
+def _fill_template(template: str, **values: str) -> str:
     """Read a file of the templates folder, and fill in its values."""
     return Template(resources.files(__package__).joinpath("templates", template).read_text("utf-8")).substitute(values)
 

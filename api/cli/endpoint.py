@@ -34,7 +34,7 @@ def serve_endpoint(
             f"--host is {host!r}, which other machines can reach, so it needs a token of {_SHORTEST_TOKEN} characters "
             f"or more. Set one in the environment, as in `export {TOKEN_VARIABLE}=$(openssl rand -hex 32)`."
         )
-    with _bound(family, address) as listener:
+    with _bind(family, address) as listener:
         with waiting("Starting"):
             from shardfit.flows.runtime.references import following
             from shardfit.serving.endpoint.app import build_app
@@ -51,6 +51,7 @@ def serve_endpoint(
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str, int]]:
+    """Look up the address of --host, and return it with its family."""
     try:
         # IPv4 first, since localhost has both kinds and more clients try that one.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda each: each[0])
@@ -59,7 +60,7 @@ def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str, int
     return family, (str(address[0]), port)
 
 
-def _bound(family: socket.AddressFamily, address: tuple[str, int]) -> socket.socket:
+def _bind(family: socket.AddressFamily, address: tuple[str, int]) -> socket.socket:
     """Bind a socket without listening on it.
 
     It listens only once the model is loaded, so an open port means that requests are answered.
@@ -70,11 +71,11 @@ def _bound(family: socket.AddressFamily, address: tuple[str, int]) -> socket.soc
         listener.bind(address)
     except OSError as error:
         listener.close()
-        raise _unusable(address, error) from error
+        raise _cannot_listen(address, error) from error
     return listener
 
 
-def _unusable(address: tuple[str, int], error: OSError) -> InputError:
+def _cannot_listen(address: tuple[str, int], error: OSError) -> InputError:
     option = "--host" if error.errno == errno.EADDRNOTAVAIL else "--port"
     return InputError(f"Cannot listen on port {address[1]} of {address[0]}: {error.strerror}. Choose another {option}.")
 
@@ -99,7 +100,7 @@ def _run(server: uvicorn.Server, listener: socket.socket) -> None:
     try:
         listener.listen(server.config.backlog)
     except OSError as error:
-        raise _unusable((host, port), error) from error
+        raise _cannot_listen((host, port), error) from error
     is_ipv6 = ":" in host
     url = f"http://[{host}]:{port}" if is_ipv6 else f"http://{host}:{port}"
     show_text(f"POST rows to {url}/predict. {url}/docs has the columns. Ctrl-C stops it.")

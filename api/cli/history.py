@@ -24,6 +24,7 @@ from shardfit.serving.writers import output_file, require_suffix
 from shardfit.storage.fs.store import Store
 from shardfit.storage.registry.entries import Undecided
 from shardfit.storage.registry.registry import Registry
+from shardfit.storage.registry.versions import Version
 from shardfit.storage.runs.run_history import REPORT, RunHistory, runs_in
 from shardfit.terminal import short_path, show_notice, show_table, show_text
 
@@ -33,59 +34,49 @@ _MOST_SHOWN_NIGHTS = 10
 
 def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
     """Print the versions that are kept, and any nights that have stopped or failed since."""
-    with _opened(path, settings) as (_, registry):
+    with _open_registry(path, settings) as (_, registry):
         kept = [registry.find(number) for number in registry.kept()]
     states = dict.fromkeys(registry.withdrawn, "rolled back")
     if registry.champion_number:
         states[registry.champion_number] = "champion"
     if as_json:
-        versions = [
-            each.version.model_dump(mode="json", exclude={"format"})
-            | {"model": str(each.folder), "rolled_back": each.version.number in registry.withdrawn}
-            for each in kept
-        ]
-        print(json.dumps({"champion": registry.champion_number, "versions": versions, "nights": _nights(registry)}))
+        versions = []
+        for each in kept:
+            described = each.version.model_dump(mode="json", exclude={"format"})
+            described["model"] = str(each.folder)
+            described["rolled_back"] = each.version.number in registry.withdrawn
+            versions.append(described)
+        print(json.dumps({"champion": registry.champion_number, "versions": versions, "nights": _describe_nights(registry)}))
         return
     if not kept:
         show_text(f"The model {registry.name!r} has no version yet. `shardfit retrain` makes the first.")
     else:
-        rows = [
-            [
-                str(version.number),
-                states.get(version.number, ""),
-                _minute(version.at),
-                version.result.run,
-                str(version.parent or ""),
-                f"{sum(version.result.rows.values()):,}",
-                _headlines({task: splits["dev"] for task, splits in version.result.metrics.items()}),
-            ]
-            for version in (each.version for each in kept)
-        ]
+        rows = [_version_row(each.version, states.get(each.version.number, "")) for each in kept]
         show_table(["version", "state", "promoted (UTC)", "run"], ["parent", "rows", "dev"], rows)
         show_text("Each score is on the dev rows of its day. `shardfit report` compares on the same rows.")
     _show_troubles(registry)
 
+def _version_row(version: Version, state: str) -> list[str]:
+    """Write a version as a row of the table of `shardfit models`."""
+    result = version.result
+    dev = {task: splits["dev"] for task, splits in result.metrics.items()}
+    return [str(version.number), state, _to_minute(version.at), result.run, str(version.parent or ""), f"{sum(result.rows.values()):,}", _headlines(dev)]
+
 
 def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
     """Print each run with what became of it, and any nights that have stopped or failed since."""
-    with _opened(path, settings) as (_, registry):
-        runs = [_facts_of(run, registry) for run in runs_in(registry.home)]
+    with _open_registry(path, settings) as (_, registry):
+        runs = [_describe_run(run, registry) for run in runs_in(registry.home)]
     if as_json:
-        print(json.dumps({"runs": runs, "nights": _nights(registry)}, default=datetime.isoformat))
+        print(json.dumps({"runs": runs, "nights": _describe_nights(registry)}, default=datetime.isoformat))
         return
     if not runs:
         show_text(f"The model {registry.name!r} has no run yet in {short_path(str(registry.home))}.")
     else:
-        rows = [
-            [
-                run["run"],
-                _minute(run["at"]),
-                f"{run['state']} as {run['version']}" if run["version"] else run["state"],
-                str(run["epochs"]),
-                _headlines(run["dev"]),
-            ]
-            for run in runs
-        ]
+        rows = []
+        for run in runs:
+            state = f"{run['state']} as {run['version']}" if run["version"] else run["state"]
+            rows.append([run["run"], _to_minute(run["at"]), state, str(run["epochs"]), _headlines(run["dev"])])
         show_table(["run", "last commit (UTC)", "state"], ["epochs", "dev"], rows)
         for run in runs:
             if run["state"] in ("rejected", "held"):
@@ -97,7 +88,7 @@ def approve_challenger(path: Path, settings: Sequence[str]) -> None:
     """Promote the challenger that was held, or accept the last night's data and retrain on it."""
     from shardfit.flows.retraining.approval import approve
 
-    with _opened(path, settings) as (config, registry):
+    with _open_registry(path, settings) as (config, registry):
         if decision := approve(config):
             show_text(f"Version {decision.version} is the champion of {registry.name!r}. {decision.reason}")
             for note in mirror_registry(config, trusted_address):
@@ -111,7 +102,7 @@ def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
     """Make `version` the champion, or else the one that the champion replaced."""
     from shardfit.serving.proof import require_predictions
 
-    with _opened(path, settings) as (config, registry):
+    with _open_registry(path, settings) as (config, registry):
         move = registry.roll_back(
             version, lambda folder, number: require_predictions(folder, config, f"Version {number}")
         )
@@ -131,16 +122,20 @@ def write_report(source: str, settings: Sequence[str], run_name: str | None, out
     if number is not None and run_name:
         raise InputError(f"{source} names a version, and --run a run. Give one of them.")
     require_suffix(output, ".html", ".htm")
-    with _opened(path, settings) as (config, registry):
-        result = None if number is None else registry.find(number).version.result
+    with _open_registry(path, settings) as (config, registry):
+        best_epoch = None
+        if number is not None:
+            result = registry.find(number).version.result
+            run_name = result.run
+            best_epoch = result.best_epoch
         is_latest = number is None and not run_name
         trouble = State.of(config, registry).trouble if is_latest else None
         if trouble and not any(run.epochs for run in runs_in(registry.home)):
             page = render_nights(config)
             subject = "the nights so far"
         else:
-            run = _find_run(registry.home, result.run if result else run_name)
-            page = render_report(config, run, result.best_epoch if result else None, is_latest=is_latest)
+            run = _find_run(registry.home, run_name)
+            page = render_report(config, run, best_epoch, is_latest=is_latest)
             subject = f"run {run.name}"
         url = anchored(output or f"{config.name}-{REPORT}", Path())
         with output_file(url) as file:
@@ -151,7 +146,7 @@ def write_report(source: str, settings: Sequence[str], run_name: str | None, out
 
 
 @contextmanager
-def _opened(source: ConfigSource, settings: Sequence[str]) -> Iterator[tuple[Config, Registry]]:
+def _open_registry(source: ConfigSource, settings: Sequence[str]) -> Iterator[tuple[Config, Registry]]:
     """Load a config and open its registry, with the store's credentials in force."""
     config = load_config(source, settings)
     with store_credentials(config):
@@ -163,29 +158,33 @@ def _find_run(home: Store, name: str | None) -> RunHistory:
     runs = runs_in(home)
     if not runs:
         raise InputError(f"{home} holds no run yet. Run `shardfit train` or `shardfit retrain` first.")
-    standing = [run for run in runs if run.epochs and not run.is_discarded] or runs
-    found = [run for run in runs if run.name.startswith(name)] if name else standing[-1:]
-    if len(found) != 1:
-        names = listed([run.name for run in found or runs[::-1]])
-        raise InputError(f"{home} has {'several runs' if found else 'no run'} named {name!r}. Give one of {names}.")
-    parent = next((run for run in runs if run.name == found[0].refit_of), None)
+    if name:
+        found = [run for run in runs if run.name.startswith(name)]
+        if len(found) != 1:
+            names = listed([run.name for run in found or reversed(runs)])
+            raise InputError(f"{home} has {'several runs' if found else 'no run'} named {name!r}. Give one of {names}.")
+        return found[0]
+    trained = [run for run in runs if run.epochs and not run.is_discarded]
+    last = trained[-1] if trained else runs[-1]
     # A refit has no dev rows, so the scores and the decision are in the report of the run before it.
-    return parent if parent and not name else found[0]
+    return next((run for run in runs if run.name == last.refit_of), last)
 
 
-def _facts_of(run: RunHistory, registry: Registry) -> dict[str, Any]:
+def _describe_run(run: RunHistory, registry: Registry) -> dict[str, Any]:
     """Describe a run as `runs --json` prints it."""
     epoch = run.chosen_epoch
     decision = registry.decision_on(run.name, epoch) if run.is_saved else None
-    trouble = next((each for each in reversed(registry.nights) if each.run == (run.refit_of or run.name)), None)
+    # A refit belongs to the night of the run that it refits.
+    night_run = run.refit_of or run.name
+    night = next((each for each in reversed(registry.nights) if each.run == night_run), None)
     state = "unfinished"
     reason = None
     if decision:
         state = decision.outcome
         reason = decision.reason
-    elif isinstance(trouble, Undecided) and not (run.refit_of and run.is_saved):
-        state = trouble.outcome
-        reason = trouble.reason
+    elif isinstance(night, Undecided) and not (run.refit_of and run.is_saved):
+        state = night.outcome
+        reason = night.reason
     elif run.is_saved:
         state = "refitted" if run.refit_of else "trained"
     elif run.is_discarded:
@@ -204,7 +203,7 @@ def _facts_of(run: RunHistory, registry: Registry) -> dict[str, Any]:
     }
 
 
-def _nights(registry: Registry) -> list[dict[str, Any]]:
+def _describe_nights(registry: Registry) -> list[dict[str, Any]]:
     """Describe each night as --json prints it."""
     shown = {"at", "reason", "run", "against", "version", "row_changes"}
     return [
@@ -215,13 +214,15 @@ def _nights(registry: Registry) -> list[dict[str, Any]]:
 
 def _show_troubles(registry: Registry) -> None:
     """Show the nights that stopped or failed since the last that ended well. Neighbours with one reason go together."""
-    nights = list(takewhile(lambda night: night["outcome"] in _TROUBLES, reversed(_nights(registry))))[::-1]
+    newest_first = reversed(_describe_nights(registry))
+    nights = list(takewhile(lambda night: night["outcome"] in _TROUBLES, newest_first))
+    nights.reverse()
     groups = [list(same) for _, same in groupby(nights, key=lambda night: (night["outcome"], night["reason"]))]
     if len(groups) > _MOST_SHOWN_NIGHTS:
         show_text("Earlier nights that stopped or failed are left out here. --json has them all.")
     for same in groups[-_MOST_SHOWN_NIGHTS:]:
         last = same[-1]
-        when = _minute(datetime.fromisoformat(last["at"]))
+        when = _to_minute(datetime.fromisoformat(last["at"]))
         subject = f"Night {last['night']}" if len(same) == 1 else f"{len(same)} nights up to night {last['night']}"
         show_text(f"{subject} {last['outcome']}, on {when} UTC. {last['reason']}")
 
@@ -236,5 +237,5 @@ def _headlines(dev: Mapping[str, Metrics]) -> str:
     return "\n".join(lines)
 
 
-def _minute(moment: datetime) -> str:
+def _to_minute(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M}"

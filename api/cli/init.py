@@ -15,7 +15,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from ruamel.yaml import YAML
 
-from shardfit.cli.task_keys import Findings
+from shardfit.cli.task_keys import FileSurvey
 from shardfit.configs.keys import ANY_NAME, dotted_keys
 from shardfit.configs.loading import override_reading
 from shardfit.configs.reading import ReadConfig
@@ -28,6 +28,8 @@ from shardfit.storage.fs.store import whole_file
 from shardfit.task_manager import TaskManager
 
 _TEXT_KEYS = {"inference", "encoder", "head_hidden"}
+_COMMENT_WIDTH = 100
+_NEVER_WRAP = 1 << 20
 _OPENING = "# A line that starts with `# key:` shows a default. Remove the `# ` to change it."
 
 
@@ -48,21 +50,33 @@ def write_starter(data: str, target: str, output: Path | None, read: Sequence[st
     reading = override_reading(ReadConfig(), read)
     location = anchored(data, Path())
     task = TaskConfig(type="classification", train=(location,), target=target, read=reading)
-    findings = Findings.of(target, task)
-    stem = Path(redacted(location).partition("?")[0]).name.partition(".")[0]
-    name = re.sub(r"[\W_]+", "-", stem).strip("-")[:LONGEST_NAME] or "model"
+    survey = FileSurvey.of(target, task)
+    name = _model_name(location)
     path = output or Path(f"{name}.yaml")
-    train = os.path.relpath(location, path.absolute().parent) if location != data else data
-    needed = findings.needed_keys()
-    dates = findings.date_columns
-    keys = {"type": findings.task_type, "train": train, "target": target}
+    train = data
+    if location != data:
+        # A relative path in a config starts at the config's folder.
+        train = os.path.relpath(location, path.absolute().parent)
+    needed = survey.needed_keys()
+    dates = survey.date_columns
+    keys = {"type": survey.task_type, "train": train, "target": target}
     keys |= {f"read.{key}": value for key, value in reading.model_dump(exclude_defaults=True).items()}
-    given = {"name": name} | {f"tasks.{ANY_NAME}.{key}": value for key, value in (keys | needed).items()}
+    keys |= needed
+    given = {f"tasks.{ANY_NAME}.{key}": value for key, value in keys.items()}
+    given["name"] = name
     defaults = Config(name=name, tasks={target: task}).model_dump(include={"model", "training"})
-    text = "\n".join([_OPENING, *_lines(given, defaults, target, dates), ""])
+    text = "\n".join([_OPENING, *_config_lines(given, defaults, target, dates), ""])
     write_new(path, text, "Name another file with --output")
     shown = [f"{key}: {as_yaml(value)}" for key, value in needed.items()]
-    return Starter(path, findings.task_type, next(iter(dates), None), shown, _refusal(path))
+    date_column = dates[0] if dates else None
+    return Starter(path, survey.task_type, date_column, shown, _preparation_error(path))
+
+def _model_name(location: str) -> str:
+    """Make a model's name from that of its data file, as in sales-2024 for sales_2024.csv.gz."""
+    without_query = redacted(location).partition("?")[0]
+    stem = Path(without_query).name.partition(".")[0]
+    name = re.sub(r"[\W_]+", "-", stem).strip("-")
+    return name[:LONGEST_NAME] or "model"
 
 
 def write_new(path: Path, text: str, fix: str) -> None:
@@ -74,7 +88,7 @@ def write_new(path: Path, text: str, fix: str) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}. {fix}.") from error
 
 
-def _refusal(path: Path) -> str | None:
+def _preparation_error(path: Path) -> str | None:
     """Prepare the data as training would, in a store that is thrown away, and give any error."""
     with tempfile.TemporaryDirectory(prefix="shardfit-") as store:
         try:
@@ -84,7 +98,7 @@ def _refusal(path: Path) -> str | None:
     return None
 
 
-def _lines(given: dict[str, Any], defaults: dict[str, Any], task: str, dates: Sequence[str]) -> Iterator[str]:
+def _config_lines(given: dict[str, Any], defaults: dict[str, Any], task: str, dates: Sequence[str]) -> Iterator[str]:
     """Yield every key for tables under its description: set if it is given, and else commented out at its default."""
     for key, field in dotted_keys():
         if _TEXT_KEYS & set(key.split(".")) or key.startswith("training.parts."):
@@ -93,9 +107,8 @@ def _lines(given: dict[str, Any], defaults: dict[str, Any], task: str, dates: Se
         name = key.rpartition(".")[2]
         if not indent:
             yield ""
-        yield from textwrap.wrap(
-            field.description or "", 100, initial_indent=f"{indent}## ", subsequent_indent=f"{indent}## "
-        )
+        comment = f"{indent}## "
+        yield from textwrap.wrap(field.description or "", _COMMENT_WIDTH, initial_indent=comment, subsequent_indent=comment)
         if key == "tasks":
             yield f"tasks:\n  {as_yaml(task)}:"
         elif isinstance(field.default, Section):
@@ -116,6 +129,6 @@ def as_yaml(value: Any) -> str:
     yaml = YAML(typ="safe", pure=True)
     text = io.StringIO()
     yaml.default_flow_style = True
-    yaml.width = 1 << 20
+    yaml.width = _NEVER_WRAP
     yaml.dump(to_jsonable_python(value), text)
     return text.getvalue().removesuffix("...\n").strip()

@@ -3,7 +3,7 @@
 import json
 import os
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
@@ -31,19 +31,19 @@ _ROUNDS_RESUME = "from the last round that was committed"
 def launch_training(path: Path, settings: Sequence[str], *, as_json: bool, verbose: bool) -> str:
     """Train, show the result, and return the model's path."""
     config = load_config(path, settings)
-    with _checked_and_running("train", config, verbose) as train:
+    with _checked_and_running("train", config, verbose, check_job) as train:
         result: TrainResult = train(config)
     if as_json:
         print(result.model_dump_json())
     else:
         _show_trained(result)
-        _show_places(Weights=result.weights_sha256, Model=result.model, Report=result.report)
+        _show_paths(Weights=result.weights_sha256, Model=result.model, Report=result.report)
     return short_path(result.model)
 
 
 def launch_tuning(path: Path, settings: Sequence[str], *, as_json: bool, verbose: bool) -> None:
     """Search, and show the best trial."""
-    with _checked_and_running("tune", load_config(path, settings), verbose) as tune:
+    with _checked_and_running("tune", load_config(path, settings), verbose, check_job) as tune:
         # Trials and the tuned config start from the file, without the defaults that loading fills in.
         result: TuneResult = tune(str(path), settings)
     if as_json:
@@ -53,7 +53,7 @@ def launch_tuning(path: Path, settings: Sequence[str], *, as_json: bool, verbose
     for key, value in result.best.items():
         show_text(f"  {key}: {json.dumps(value, ensure_ascii=False)}")
     _show_trained(result)
-    _show_places(Weights=result.weights_sha256, Model=result.model, Config=result.config, Report=result.report)
+    _show_paths(Weights=result.weights_sha256, Model=result.model, Config=result.config, Report=result.report)
 
 
 def launch_retraining(
@@ -61,31 +61,29 @@ def launch_retraining(
 ) -> None:
     """Retrain, and show how the rows have changed, both models' scores and the decision."""
     config = load_config(path, settings)
-    _choose_log(verbose)
-    with ExitStack() as stack:
-        with store_credentials(config):
-            check_places(config)
-            stack.enter_context(worker_template.offered(config.compute))
-        retrain = stack.enter_context(_running("retrain", _ROUNDS_RESUME, verbose))
+    with _checked_and_running("retrain", config, verbose, check_places) as retrain:
         result: RetrainResult = retrain(str(path), settings, **waivers)
     if as_json:
         print(result.model_dump_json())
         return
     for task, changes in (result.row_changes or {}).items():
         show_text(f"Against the champion's, the rows of {task} are {changes}.")
-    if later := result.champion_on_new_rows:
-        show_text("The champion so far, on its own dev rows and on the rows that came after it:")
-        promised = result.champion_promised or {}
-        table = {}
-        for task, metrics in later.items():
-            found = {name: metrics[name] for name in promised[task] if name in metrics}
-            table[task] = {"promised": promised[task], f"{metrics['rows']:,} new": found}
-        show_metrics(table)
+    if result.champion_on_new_rows:
+        _show_champion(result.champion_promised or {}, result.champion_on_new_rows)
     if result.challenger:
         show_text("The challenger:")
         _show_trained(result.challenger)
     show_text(f"{result.headline}. {result.reason}")
-    _show_places(Champion=result.model, Report=result.challenger.report if result.challenger else None)
+    _show_paths(Champion=result.model, Report=result.challenger.report if result.challenger else None)
+
+def _show_champion(on_dev_rows: Mapping[str, Mapping[str, float]], on_new_rows: Mapping[str, Mapping[str, float]]) -> None:
+    """Print the champion's dev scores at its promotion, beside its scores on newer rows. Both are by task."""
+    show_text("The champion so far, on its own dev rows and on the rows that came after it:")
+    table = {}
+    for task, metrics in on_new_rows.items():
+        comparable = {name: metrics[name] for name in on_dev_rows[task] if name in metrics}
+        table[task] = {"promised": on_dev_rows[task], f"{metrics['rows']:,} new": comparable}
+    show_metrics(table)
 
 
 def launch_backtest(
@@ -100,13 +98,8 @@ def launch_backtest(
     """Check the options, replay the nights, and show the errors."""
     config = load_config(path, settings)
     policies_of(path, settings, vary, Options.of(**options))
-    _choose_log(verbose)
-    with ExitStack() as stack:
-        # The files' headers are left to the nights, since a broken one is part of the history.
-        with store_credentials(config):
-            check_places(config)
-            stack.enter_context(worker_template.offered(config.compute))
-        backtest = stack.enter_context(_running("backtest", _ROUNDS_RESUME, verbose))
+    # The files' headers are left to the nights, since a broken one is part of the history.
+    with _checked_and_running("backtest", config, verbose, check_places) as backtest:
         result: BacktestResult = backtest(str(path), settings, **options, vary=vary)
     if as_json:
         print(result.model_dump_json())
@@ -115,6 +108,7 @@ def launch_backtest(
 
 
 def _show_backtest(result: "BacktestResult") -> None:
+    """Print the table of policies if several were compared, and else each task's errors."""
     # Importing this needs PyTorch, which the quick checks should not wait for.
     from shardfit.reports.served_errors import error_title, policy_table, unscored_nights
 
@@ -124,7 +118,7 @@ def _show_backtest(result: "BacktestResult") -> None:
         show_table(headings[:1], headings[1:], cells)
         for sentence in unscored_nights(result.policies):
             show_text(sentence)
-        _show_places(Report=result.report)
+        _show_paths(Report=result.report)
         return
     show_text(result.headline)
     rows = []
@@ -134,7 +128,7 @@ def _show_backtest(result: "BacktestResult") -> None:
     if rows:
         show_text("The mean error on the rows that came next:")
         show_table(["task", "error"], ["served", "never retraining", "every challenger"], rows)
-    _show_places(Folder=result.folder, Report=result.report)
+    _show_paths(Folder=result.folder, Report=result.report)
 
 
 def launch_scoring(**parameters: Any) -> None:
@@ -154,12 +148,12 @@ def _choose_log(verbose: bool) -> None:
 
 
 @contextmanager
-def _checked_and_running(flow: str, config: Config, verbose: bool) -> Iterator[Any]:
-    """Check the job and start its workers early, and then yield the flow of that name."""
+def _checked_and_running(flow: str, config: Config, verbose: bool, check: Callable[[Config], object]) -> Iterator[Any]:
+    """Run a quick `check` of the config, start the workers early, and then yield the flow of that name."""
     _choose_log(verbose)
     with ExitStack() as stack:
         with store_credentials(config):
-            check_job(config)
+            check(config)
             stack.enter_context(worker_template.offered(config.compute))
         if flow == "train":
             with waiting("Starting"), importing_for_good():
@@ -198,17 +192,19 @@ def _running(name: str, resumes: str, verbose: bool) -> Iterator[Any]:
 
 
 def _exit_on_signal(number: int, frame: object) -> None:
+    """Exit with the status that a shell gives to a process which this signal ended."""
     raise SystemExit(128 + number)
 
 
 def _show_trained(result: "TrainResult") -> None:
+    """Print a run's metrics, and which epoch was saved."""
     show_metrics(result.metrics)
     show_text(f"Saved epoch {result.best_epoch} of {result.epochs}, at {result.rows_per_second:,.0f} rows/s.")
     if result.refit_run:
         show_text("The model was then refitted, on the dev rows too. The dev scores are from before that.")
 
 
-def _show_places(**places: str | None) -> None:
+def _show_paths(**places: str | None) -> None:
     """Print the paths that are given, each after its name."""
     width = max(map(len, places)) + 2
     for name, place in places.items():

@@ -6,8 +6,11 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from shardfit.configs.sync_modes import Dispatch
-from shardfit.task_manager import TaskManager
+from shardfit.learning.batching.planning import Shard
+from shardfit.task_manager import LearningTask, TaskManager
 from shardfit.terminal import show_notice, show_table, show_text
+
+_NAME_WIDTH = 20
 
 
 def show_plan(config: Path, settings: Sequence[str]) -> None:
@@ -20,20 +23,10 @@ def show_plan(config: Path, settings: Sequence[str]) -> None:
         for notice in task.notices:
             show_notice(f"{task.name}: {notice}")
 
-    def per_shard(task: str) -> str:
-        return "-".join(f"{size:,}" for size in sorted({shard.rows[task] for shard in shards}))
-
     show_table(
         ["task", "type"],
         ["weight", "labels", "train", "dev", "test", "per epoch", "per shard"],
-        [
-            [
-                *(task.name, task.type, f"{task.weight:g}", str(len(task.labels) or "")),
-                *(f"{count:,}" for count in (*task.rows.values(), task.rows_per_epoch)),
-                per_shard(task.name),
-            ]
-            for task in tasks
-        ],
+        [_task_row(task, shards) for task in tasks],
     )
     trained, frozen = manager.count_parameters()
     traffic = manager.round_traffic()
@@ -50,4 +43,14 @@ def show_plan(config: Path, settings: Sequence[str]) -> None:
         "Bytes per round": moved,
         "Requests per round": f"{traffic.reads:,.0f} reads, {traffic.writes:,.0f} writes, {traffic.others:,.0f} others",
     }
-    show_text("\n".join(f"{name + ':':<20}{figure}" for name, figure in figures.items() if figure))
+    for name, figure in figures.items():
+        if figure:
+            show_text(f"{name}:".ljust(_NAME_WIDTH) + figure)
+
+def _task_row(task: LearningTask, shards: Sequence[Shard]) -> list[str]:
+    """Write a task as a row of the table. Where its shards differ in size, the last cell has each size."""
+    label_count = str(len(task.labels)) if task.labels else ""
+    split_rows = [f"{count:,}" for count in task.rows.values()]
+    shard_sizes = sorted({shard.rows[task.name] for shard in shards})
+    per_shard = "-".join(f"{size:,}" for size in shard_sizes)
+    return [task.name, task.type, f"{task.weight:g}", label_count, *split_rows, f"{task.rows_per_epoch:,}", per_shard]

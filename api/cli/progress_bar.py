@@ -7,7 +7,7 @@ from functools import singledispatchmethod
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
 from shardfit.flows.runtime.progress import EpochDone, Event, InNight, InTrial, Notice, RoundDone, TrialDone, listening
-from shardfit.terminal import messages, plain, show_notice, show_status
+from shardfit.terminal import escape_controls, messages, show_notice, show_status
 
 
 @contextmanager
@@ -42,7 +42,7 @@ class _Lines:
 
     @show.register
     def _(self, event: RoundDone) -> None:
-        self.advance(event)
+        self.advance_round(event)
 
     @show.register
     def _(self, event: EpochDone) -> None:
@@ -69,7 +69,7 @@ class _Lines:
     def finish_trial(self, event: TrialDone) -> None:
         show_status(str(event))
 
-    def advance(self, event: RoundDone) -> None:
+    def advance_round(self, event: RoundDone) -> None:
         """Print nothing: a line per epoch is enough for a log."""
 
     def finish_epoch(self, event: EpochDone) -> None:
@@ -84,7 +84,7 @@ class _Bar(_Lines):
         self._bar = progress.add_task("Starting", total=None, figures="")
         self._dev = ""
 
-    def advance(self, event: RoundDone) -> None:
+    def advance_round(self, event: RoundDone) -> None:
         figures = [f"loss {event.loss:.4f}", self._dev, f"{event.rows_per_second:,.0f} rows/s"]
         self._progress.update(
             self._bar,
@@ -95,7 +95,8 @@ class _Bar(_Lines):
         )
 
     def finish_epoch(self, event: EpochDone) -> None:
-        self._dev = plain(event.dev_summary.partition("  ")[0])
+        """Keep the epoch's first dev score, to show it beside the next rounds."""
+        self._dev = escape_controls(event.dev_summary.partition("  ")[0])
 
     def advance_night(self, event: InNight) -> None:
         description = f"night {event.number}/{event.total}"

@@ -43,10 +43,11 @@ def serve_config(path: Path, settings: Sequence[str], timing: Timing, port: int 
         from shardfit.flows.scheduling.schedules import schedule_of
 
         schedule, due = schedule_of(timing.cron, timing.interval, timing.timezone)
-        _check_what_is_there(config)
+        _check_store_and_data(config)
         from shardfit.flows.scheduling.serve import deploy_retrain, queue_run, serving_api
 
-    with serving_api(path.expanduser().absolute().parent / ".shardfit-prefect" / config.name, port) as password_place:
+    server_home = path.expanduser().absolute().parent / ".shardfit-prefect" / config.name
+    with serving_api(server_home, port) as password_place:
         deployment, identifier = deploy_retrain(config.name, path, settings, schedule)
         if timing.now:
             queue_run(identifier)
@@ -59,7 +60,7 @@ def serve_config(path: Path, settings: Sequence[str], timing: Timing, port: int 
         prefect.serve(deployment, limit=1, print_starting_message=False)
 
 
-def _check_what_is_there(config: Config) -> None:
+def _check_store_and_data(config: Config) -> None:
     """Refuse a bad store, but only warn of bad data, which may be put right before the first run."""
     with store_credentials(config):
         check_places(config)

@@ -22,7 +22,7 @@ _BIRTH = re.compile(r"(?i)birth|born|\bdob\b")
 
 
 @dataclass(frozen=True)
-class Findings:
+class FileSurvey:
     """What all rows of a task's training files hold. `inputs` are in the order of the first file."""
 
     task: TaskConfig
@@ -53,7 +53,7 @@ class Findings:
 
     @property
     def task_type(self) -> str:
-        """regression if the target holds amounts, and else classification."""
+        """The task's type: regression if the target holds amounts, and else classification."""
         target = self.target
         if target.suffix or target.holds_durations:
             is_amount = len(target.words.counts) > _MOST_NUMBERED_CLASSES
@@ -65,6 +65,7 @@ class Findings:
     def date_columns(self) -> list[str]:
         """The columns of dates that vary, without dates of birth."""
         dates = [each for each in self.inputs if each.holds_dates and not _BIRTH.search(each.name)]
+        # A column varies if it has more than one distinct value.
         return [each.name for each in dates if len(each.words.counts) + len(each.some_numbers) > 1]
 
     def needed_keys(self) -> dict[str, Any]:
@@ -72,21 +73,23 @@ class Findings:
         keys: dict[str, Any] = {}
         target = self.target
         is_regression = self.task_type == "regression"
-        markers = _markers([*self.inputs, target] if is_regression else self.inputs)
+        markers = _missing_markers([*self.inputs, target] if is_regression else self.inputs)
         if not is_regression:
             # A class must not turn into a missing label.
             markers -= target.words.counts.keys()
         if markers:
             keys["read.missing"] = [*self.task.read.missing, *sorted(markers)]
-        has_gaps = target.holds_missing_words or bool(markers & target.words.counts.keys())
-        if target.blanks or (has_gaps and (is_regression or target.holds_only_numbers)):
+        has_missing_words = target.holds_missing_words or bool(markers & target.words.counts.keys())
+        # Among named classes, a word such as None may be a class of its own.
+        is_numeric = is_regression or target.holds_only_numbers
+        if target.blanks or (has_missing_words and is_numeric):
             keys["drop_unlabelled"] = True
         if self.nested:
             keys["ignore"] = self.nested
         return keys
 
 
-def _markers(columns: Iterable[ColumnSummary]) -> set[str]:
+def _missing_markers(columns: Iterable[ColumnSummary]) -> set[str]:
     """Find the few words with no digit, such as tbd or a dash, that stand among numbers, dates or durations."""
     markers: set[str] = set()
     for column in columns:

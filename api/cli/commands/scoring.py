@@ -57,25 +57,29 @@ def predict(
 
     if sql is not None and len(data) > 1:
         raise InputError(f"There are {len(data)} inputs. With --sql, give only the database's URL.")
-    first = input_of(data[0], sql)
+    settings = settings or []
+    read = read or []
+    # A path or a URL, or with --sql a query.
+    source = input_of(data[0], sql)
     if to_sql is not None or table is not None:
         if output or into or output_format:
             raise InputError("--to-sql writes a table, and --output, --into and --format are for files. Give one kind.")
         from shardfit.serving.predictions import Request
 
-        inputs = [str(input_of(each, None)) for each in data] if isinstance(first, str) else first
-        request = Request(task, read or [], verbatim, strict, reasons)
-        _predict_to_table(model, settings or [], factory, inputs, request, to_sql, table)
+        inputs = [str(input_of(each, None)) for each in data] if isinstance(source, str) else source
+        request = Request(task, read, verbatim, strict, reasons)
+        _predict_to_table(model, settings, factory, inputs, request, to_sql, table)
         return
     if output and into:
         raise InputError("--output names one file, and --into a folder with a file for each input. Give one of them.")
     if into:
         from shardfit.cli.launch import launch_scoring
 
-        options = {"task": task, "read": read or [], "overrides": settings or [], "factory": factory, "strict": strict}
-        given = data if isinstance(first, str) else first.model_dump()
-        writing = {"into": into, "output_format": output_format, "verbatim": verbatim, "reasons": reasons}
-        launch_scoring(model=model, data=given, **options, **writing)
+        launch_scoring(
+            model=model, data=data if isinstance(source, str) else source.model_dump(), into=into, task=task,
+            output_format=output_format, read=read, overrides=settings, factory=factory, verbatim=verbatim,
+            strict=strict, reasons=reasons,
+        )
         return
     if output_format:
         raise InputError("--format goes with --into. For one file, give --output a name with that extension.")
@@ -85,10 +89,10 @@ def predict(
     from shardfit.serving.predictions import Request, write_to_file
     from shardfit.serving.queries import as_file
 
-    with reaching(model, settings or [], factory) as reference:
+    with reaching(model, settings, factory) as reference:
         loaded = reference.address.open()
-        with as_file(first, loaded, task) as file:
-            write_to_file(loaded, file, output, Request(task, read or [], verbatim, strict, reasons))
+        with as_file(source, loaded, task) as file:
+            write_to_file(loaded, file, output, Request(task, read, verbatim, strict, reasons))
 
 
 def _predict_to_table(
@@ -100,6 +104,7 @@ def _predict_to_table(
     url: str | None,
     table: str | None,
 ) -> None:
+    """Write the predictions to a database table, and say so."""
     from shardfit.flows.runtime.references import reaching
     from shardfit.serving.to_database import prediction_table, write_to_table
 
@@ -150,15 +155,19 @@ def evaluate(
         with as_file(input_of(data, sql), loaded, task) as file:
             metrics = loaded.evaluate(file, task, read or [], by=by or [])
     task = task or loaded.tasks[0]
-    segments = {"segments": metrics.pop("segments")} if by else {}
+    segments = metrics.pop("segments") if by else {}
     if as_json:
-        print(json.dumps({"task": task, "metrics": metrics, **segments}))
+        result = {"task": task, "metrics": metrics}
+        if by:
+            result["segments"] = segments
+        print(json.dumps(result))
         return
     show_metrics({task: {"input": metrics}})
-    for column, found in segments.get("segments", {}).items():
-        rows = [
-            [value, f"{own['rows']:,}", *(figure(own.get(name)) for name in metrics)] for value, own in found.items()
-        ]
+    for column, by_value in segments.items():
+        rows = []
+        for value, scores in by_value.items():
+            figures = [figure(scores.get(name)) for name in metrics]
+            rows.append([value, f"{scores['rows']:,}", *figures])
         show_table([column], ["rows", *metrics], rows)
 
 
@@ -187,6 +196,7 @@ def compare(
         directions = reference.config.training.directions if reference.config else None
     rows = []
     for name, each in found.items():
+        # The other entries are plain numbers, such as the count of rows.
         if isinstance(each, dict):
             gap = difference(each["b"] - each["a"], each["interval"])
             verdict = verdict_on(name, each["interval"], directions)

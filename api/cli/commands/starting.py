@@ -44,7 +44,7 @@ def init(
                 f"{date!r} holds dates. To score the model on the newest rows, turn on the line `time:` in {path}."
             )
         show_commands(f"Wrote {path}, for {starter.task_type}. Train it with:", ["shardfit", "train", str(path)])
-    elif not (prefect and is_config_file(data)) or output or read:
+    elif not prefect or not is_config_file(data) or output or read:
         raise InputError("Name the column to predict with --target, or give a config and --prefect alone.")
     if prefect:
         written = write_deployments(path, pool or Pool.PROCESS)

@@ -22,7 +22,7 @@ from servers import Processes, eventually, kill_all_of
 
 import shardfit
 from shardfit import DivergedError, InputError, load_config
-from shardfit.cli.serve import _check_what_is_there
+from shardfit.cli.serve import _check_store_and_data
 from shardfit.core.errors import LeaseError, StoppedError, WorkerLostError
 from shardfit.data.sql import snapshots
 from shardfit.data.sql.snapshots import Snapshots
@@ -207,9 +207,9 @@ def test_dev_and_test_may_be_queries_beside_files_with_a_store_on_s3(train, buck
 
 
 def test_serve_tries_the_query_but_keeps_no_rows(small, capsys):
-    _check_what_is_there(load_config(small.config))
+    _check_store_and_data(load_config(small.config))
     assert "would fail" not in capsys.readouterr().err
-    _check_what_is_there(load_config(small.config, ["tasks.main.train.sql=SELECT * FROM sails"]))
+    _check_store_and_data(load_config(small.config, ["tasks.main.train.sql=SELECT * FROM sails"]))
     assert "no such table: sails" in " ".join(capsys.readouterr().err.split()) and not small.stored("snapshots")
 
 
