@@ -97,9 +97,11 @@ class ComputeConfig(Section):
     @property
     def wanted_resources(self) -> dict[str, float]:
         """The Dask resources that a worker must offer, with the default filled in."""
-        if self.resources is None:
-            return {"GPU": 1} if self.address and self.device == "cuda" else {}
-        return self.resources
+        if self.resources is not None:
+            return self.resources
+        if self.address and self.device == "cuda":
+            return {"GPU": 1}
+        return {}
 
     @model_validator(mode="after")
     def _leave_gpus_to_local_workers(self) -> Self:
@@ -108,7 +110,8 @@ class ComputeConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _refuse_keys_of_another_place(self) -> Self:
+    def _check_cluster_keys(self) -> Self:
+        """Refuse address beside cluster, and keys that need an address without one."""
         if self.address and self.cluster:
             raise ValueError("address joins a running cluster, and cluster starts one. Remove either")
         for key in ("resources", "tls"):

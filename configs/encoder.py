@@ -8,6 +8,13 @@ from shardfit.configs.section import Location, Section, Widths, base_of
 from shardfit.core.locations import anchored
 
 _PRETRAINED_KEYS = ("freeze", "window", "lr_scale")
+# For a key, the key that must be set for it to have an effect.
+_SWITCHES = {
+    "character_size": "character_state",
+    "distance_window": "distance_size",
+    "vector_words": "vectors",
+    **dict.fromkeys(_PRETRAINED_KEYS, "pretrained"),
+}
 
 
 class EncoderConfig(Section):
@@ -59,11 +66,10 @@ class EncoderConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_keys_of_another_encoder(self) -> Self:
-        switches = {"character_size": "character_state", "distance_window": "distance_size", "vector_words": "vectors"}
-        switches |= dict.fromkeys(_PRETRAINED_KEYS, "pretrained")
         for key in self.changed_keys():
-            if key in switches and not getattr(self, switches[key]):
-                raise ValueError(f"{key} does nothing without {switches[key]}. Remove it, or set {switches[key]}")
+            switch = _SWITCHES.get(key)
+            if switch and not getattr(self, switch):
+                raise ValueError(f"{key} does nothing without {switch}. Remove it, or set {switch}")
             if self.pretrained and key not in ("pretrained", *_PRETRAINED_KEYS):
                 raise ValueError(f"{key} is for the built-in encoder, and does nothing with pretrained. Remove it")
         return self

@@ -14,5 +14,6 @@ def for_an_ensemble(training: TrainingConfig) -> TrainingConfig:
     optimizer = training.optimizer.with_defaults({"name": "muon"})
     if optimizer.name == "muon":
         optimizer = optimizer.with_defaults({"betas": (0.9, 0.95)})
-    parts = {"optimizer": optimizer, "schedule": training.schedule.with_defaults({"warmup_epochs": 0.5})}
-    return training.with_defaults({"max_epochs": 30, "patience": 5}).model_copy(update=parts)
+    schedule = training.schedule.with_defaults({"warmup_epochs": 0.5})
+    training = training.with_defaults({"max_epochs": 30, "patience": 5})
+    return training.model_copy(update={"optimizer": optimizer, "schedule": schedule})

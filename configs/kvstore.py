@@ -13,7 +13,8 @@ _TYPES: dict[str, dict[str, str]] = {
     "local_allreduce_device": _ALLREDUCE | {"compute.route": "direct"},
     "dist_sync": _ALLREDUCE,
     "dist_async": {"parallel.sync": "async"},
-} | {sync: {"parallel.sync": sync} for sync in SYNC_MODES}
+    **{sync: {"parallel.sync": sync} for sync in SYNC_MODES},
+}
 
 
 class KVStore:

@@ -56,8 +56,11 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
 
     Args:
         source: The path of a config file, its settings as a mapping, or a `Config`. Relative paths start at the file,
-        or else at the working directory.
+            or else at the working directory.
         overrides: Settings to change, each as KEY=VALUE. The value is YAML.
+
+    Returns:
+        The config, with its defaults filled in.
 
     Raises:
         InputError: A key or value is wrong. The message names it and the fix.
@@ -81,6 +84,7 @@ class Settings:
 
     @classmethod
     def read(cls, source: ConfigSource, overrides: Iterable[str] = ()) -> Self:
+        """Read a file, a mapping or a Config, and apply the overrides."""
         if isinstance(source, Config | Mapping):
             given = source.model_dump() if isinstance(source, Config) else source
             return cls(_overridden(given, overrides, parse_value), Path())
@@ -88,6 +92,7 @@ class Settings:
         return cls(_overridden(_read_file(path), overrides, parse_value), path.parent, str(source), path)
 
     def with_value(self, path: Sequence[str], value: Any) -> Self:
+        """Return a copy with one key set. `path` has the parts of its dotted name."""
         return replace(self, values=_with_value(self.values, list(path), value))
 
     def with_values(self, dotted: Mapping[str, Any], origin: str | None = None) -> Self:
@@ -152,6 +157,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 def _overridden(
     settings: Mapping[str, Any], overrides: Iterable[str], parse: Callable[[str, str], Any]
 ) -> dict[str, Any]:
+    """Return a copy of the settings with each KEY=VALUE applied. `parse` reads a value, given its text and origin."""
     result = dict(settings)
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -165,15 +171,18 @@ def _with_value(section: Any, path: list[str], value: Any) -> dict[str, Any]:
     """Return a copy of `section` with `value` at `path`, adding any sections on the way."""
     members = dict(section) if isinstance(section, Mapping) else {}
     first, *rest = path
-    return members | {first: _with_value(members.get(first), rest, value) if rest else value}
+    members[first] = _with_value(members.get(first), rest, value) if rest else value
+    return members
 
 
 def _explain(error: ValidationError) -> str:
     """Describe one of pydantic's errors with its key, its value and the fix."""
     # A misspelt key also shows up as a missing one, and the misspelling is the cause.
-    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    unknown_keys = [each for each in error.errors() if each["type"] == "extra_forbidden"]
+    problem = unknown_keys[0] if unknown_keys else error.errors()[0]
     path = [str(part) for part in problem["loc"]]
-    return _EXPLANATIONS.get(problem["type"], _wrong_value)(path, problem)
+    explain = _EXPLANATIONS.get(problem["type"], _wrong_value)
+    return explain(path, problem)
 
 
 def _keys_for(path: list[str]) -> dict[str, str]:
@@ -183,12 +192,13 @@ def _keys_for(path: list[str]) -> dict[str, str]:
 
 
 def _unknown_key(path: list[str], _problem: ErrorDetails) -> str:
+    """Explain an unknown key, and suggest the known one that is most like it."""
     def closeness(key: str) -> float:
         section, _, name = key.rpartition(".")
-        same_section = section == ".".join(path[:-1])
-        return difflib.SequenceMatcher(None, path[-1].lower(), name).ratio() + (
-            _SAME_SECTION_BONUS if same_section else 0
-        )
+        likeness = difflib.SequenceMatcher(None, path[-1].lower(), name).ratio()
+        if section == ".".join(path[:-1]):
+            likeness += _SAME_SECTION_BONUS
+        return likeness
 
     return f"{'.'.join(path)} is not a setting. Did you mean {max(_keys_for(path), key=closeness)}?"
 
@@ -199,11 +209,15 @@ def _missing_key(path: list[str], _problem: ErrorDetails) -> str:
 
 
 def _not_a_section(path: list[str], problem: ErrorDetails) -> str:
+    """Explain a single value that stands where keys belong, and name those keys."""
     key = ".".join(path)
     members = [known.rpartition(".")[2] for known in _keys_for(path) if known.rpartition(".")[0] == key]
-    shape = f"keys under it: {', '.join(members)}" if members else "a name for each entry, with its keys under it"
     if path[:2] == ["retrain", "floors"]:
         shape = "a task, a metric and a number, as in floors: {TASK: {accuracy: 0.8}}"
+    elif members:
+        shape = f"keys under it: {', '.join(members)}"
+    else:
+        shape = "a name for each entry, with its keys under it"
     return f"{key} is {_shown(problem)}, but it needs {shape}."
 
 
@@ -217,6 +231,7 @@ def _wrong_value(path: list[str], problem: ErrorDetails) -> str:
 
 
 def _shown(problem: ErrorDetails) -> str:
+    """Write the refused value for a message, with any credential hidden."""
     return redacted(repr(redacted_within(problem["input"])))
 
 

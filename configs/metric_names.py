@@ -17,6 +17,7 @@ Directions = Mapping[str, str]
 
 
 def is_lower_better(name: str, directions: Directions | None = None) -> bool:
+    """Tell whether less of a metric is better, by `directions` or else by the words in its name."""
     if directions and name in directions:
         return directions[name] == "lower"
     return bool(_LOWER & _words_of(name))
@@ -29,9 +30,13 @@ def has_direction(name: str, directions: Directions | None = None) -> bool:
 
 def verdict_on(name: str, interval: Sequence[float] | None, directions: Directions | None = None) -> str:
     """Call a change of a metric better or worse if its whole interval says so, and else nothing."""
-    if interval is None or interval[0] <= 0 <= interval[1] or not has_direction(name, directions):
+    if interval is None or not has_direction(name, directions):
         return ""
-    return "better" if (interval[1] < 0) == is_lower_better(name, directions) else "worse"
+    low, high = interval
+    if low <= 0 <= high:
+        return ""
+    has_fallen = high < 0
+    return "better" if has_fallen == is_lower_better(name, directions) else "worse"
 
 
 def split_metric(name: str, tasks: Collection[str]) -> tuple[str, str]:

@@ -21,6 +21,7 @@ def with_default_sync(given: Any) -> Any:
     if not isinstance(tasks, Mapping) or not isinstance(parallel, Mapping):
         return given
     is_torch = any(isinstance(task, Mapping) and task.get("type") == TORCH for task in tasks.values())
+    # One replica has nothing to combine, and topk works only with averaging.
     keeps_averaging = str(parallel.get("replicas")) == "1" or parallel.get("compression") == "topk"
     if is_torch and not keeps_averaging:
         return {**given, "parallel": {"sync": "allreduce", **parallel}}

@@ -28,7 +28,7 @@ _FEWEST_REPLICAS_FOR_DILOCO = 4
 
 
 class ParallelConfig(Section):
-    """How the work is cut and folded together. These settings are part of the maths."""
+    """How the work is split among replicas, and how their results are combined. These settings change the weights."""
 
     applies_when = {
         "min_share": ("drop_stragglers", (True,)),
@@ -90,6 +90,7 @@ class ParallelConfig(Section):
 
     @property
     def mode(self) -> SyncMode:
+        """The sync mode that `sync` names."""
         return SYNC_MODES[self.sync]
 
     @classmethod
@@ -104,11 +105,14 @@ class ParallelConfig(Section):
             return given
         replicas = str(given.get("replicas"))
         is_many = replicas.isdecimal() and int(replicas) >= _FEWEST_REPLICAS_FOR_DILOCO
-        return {"sync": "diloco", **given} if is_many and given.get("compression") != "topk" else given
+        if is_many and given.get("compression") != "topk":
+            return {"sync": "diloco", **given}
+        return given
 
     @field_validator("sync_fraction", mode="wrap")
     @classmethod
     def _explain_fraction(cls, value: Any, check: Any) -> Any:
+        """Give one error for a bad sync_fraction, in place of one for each of its two types."""
         try:
             return check(value)
         except ValueError:
@@ -117,6 +121,7 @@ class ParallelConfig(Section):
     @field_validator("replay")
     @classmethod
     def _find_folder(cls, run: str | None, info: ValidationInfo) -> str | None:
+        """Make `replay` absolute if it is a folder, and leave a run's name as it is."""
         return anchored(run, base_of(info)) if run and "/" in run else run
 
     @model_validator(mode="after")
@@ -132,7 +137,8 @@ class ParallelConfig(Section):
             raise ValueError(
                 f"work_load is {list(self.work_load)}, but replicas is {replicas}. Give one number for each replica"
             )
-        if shards % replicas and (self.replicate or self.work_load or self.mode.dispatch is Dispatch.EACH_STEP):
+        needs_full_rounds = self.replicate or self.work_load or self.mode.dispatch is Dispatch.EACH_STEP
+        if needs_full_rounds and shards % replicas != 0:
             raise ValueError(
                 f"shards_per_epoch is {shards}, but replicate, work_load and allreduce need every replica in every "
                 f"round. Make it a multiple of replicas, which is {replicas}"
@@ -162,13 +168,17 @@ class ParallelConfig(Section):
 
     @property
     def is_sparse(self) -> bool:
+        """Whether only the largest changes are sent."""
         return self.compression == "topk"
 
     @property
     def feeds_errors_back(self) -> bool:
         """Whether what compression drops is added to the replica's next gradient."""
-        wanted = self.mode.feeds_errors_back if self.error_feedback is None else self.error_feedback
-        return self.is_sparse or (wanted and self.compression != "none")
+        if self.is_sparse:
+            return True
+        if self.compression == "none":
+            return False
+        return self.mode.feeds_errors_back if self.error_feedback is None else self.error_feedback
 
     @property
     def depends_on_timing(self) -> tuple[str, ...]:

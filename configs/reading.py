@@ -59,15 +59,18 @@ class ReadConfig(Section):
 
     @property
     def label_separators(self) -> tuple[str, ...]:
+        """The signs between the labels of a multilabel cell, always as a tuple."""
         return (self.label_separator,) if isinstance(self.label_separator, str) else self.label_separator
 
     def idle_setting(self, *, is_sentences: bool) -> str | None:
         """Return the error's text if a key is set that the files' format has no use for."""
         changed = set(self.changed_keys())
-        if is_sentences and (idle := changed - {"format", "encoding"}):
-            return f"read.{min(idle)} does nothing for files of sentences. Remove it"
-        if self.format == "lines" and (idle := changed & TABLE_KEYS - {"skip_lines"}):
-            return f"read.{min(idle)} does nothing while read.format is 'lines'. Remove one of them"
+        unused_by_sentences = changed - {"format", "encoding"}
+        if is_sentences and unused_by_sentences:
+            return f"read.{min(unused_by_sentences)} does nothing for files of sentences. Remove it"
+        unused_by_lines = (changed & TABLE_KEYS) - {"skip_lines"}
+        if self.format == "lines" and unused_by_lines:
+            return f"read.{min(unused_by_lines)} does nothing while read.format is 'lines'. Remove one of them"
         return None
 
     @field_validator("delimiter", mode="before")

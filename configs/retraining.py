@@ -24,6 +24,7 @@ def variable_in(notify: str) -> str | None:
 
 
 def _check_recipient(notify: str) -> str:
+    """Refuse a `notify` that is neither an environment variable nor the name of a Prefect block."""
     if not (variable_in(notify) or _BLOCK.fullmatch(notify)):
         raise ValueError(
             "give the name of a Prefect notification block, such as ml-team, or the variable that holds an Apprise "
@@ -89,7 +90,7 @@ class RetrainConfig(Section):
         return age
 
     @model_validator(mode="after")
-    def _take_one_start(self) -> Self:
+    def _refuse_two_kinds_of_start(self) -> Self:
         if self.warm_start and self.incremental:
             raise ValueError("warm_start trains on all rows, and incremental on the new ones. Set only one of them")
         return self
@@ -111,4 +112,7 @@ class TrackingConfig(Section):
         Otherwise a rollback from another folder would move the alias of a new, empty registry there.
         """
         found = _MLFLOW_PATH.fullmatch(uri or "")
-        return found[1] + anchored(found[2], base_of(info)) if found else uri
+        if found is None:
+            return uri
+        scheme, path = found.groups()
+        return f"{scheme}{anchored(path, base_of(info))}"

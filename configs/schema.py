@@ -151,14 +151,19 @@ class Config(Section):
 
     def queries(self) -> dict[str, Query]:
         """Return the splits that come from a database, by their dotted keys."""
-        return {
-            f"tasks.{name}.{split}": each for name, task in self.tasks.items() for split, each in task.queries().items()
-        }
+        queries = {}
+        for name, task in self.tasks.items():
+            for split, query in task.queries().items():
+                queries[f"tasks.{name}.{split}"] = query
+        return queries
 
     @property
     def depends_on_timing(self) -> tuple[str, ...]:
         """The settings under which the weights depend on timing, and so do not repeat."""
-        return (*self.parallel.depends_on_timing, *(["max_minutes"] if self.training.max_minutes else []))
+        settings = self.parallel.depends_on_timing
+        if self.training.max_minutes:
+            return (*settings, "max_minutes")
+        return settings
 
     @property
     def names_a_gate_metric(self) -> bool:
@@ -180,8 +185,10 @@ class Config(Section):
     def implies_a_threshold(self, name: str) -> bool:
         """Whether that task has no threshold of its own, and is judged by its F1."""
         task = self.tasks[name]
-        metrics = {self.training.monitor, self.retrain.metric}
-        return "positive" in task.kind.target_keys and task.threshold is None and bool(metrics & {"f1", f"{name}.f1"})
+        if "positive" not in task.kind.target_keys or task.threshold is not None:
+            return False
+        names_of_f1 = ("f1", f"{name}.f1")
+        return self.training.monitor in names_of_f1 or self.retrain.metric in names_of_f1
 
     @field_validator("name")
     @classmethod
@@ -198,6 +205,7 @@ class Config(Section):
     @field_validator("tasks")
     @classmethod
     def _sort_tasks(cls, tasks: dict[str, TaskConfig]) -> dict[str, TaskConfig]:
+        """Sort the tasks by name, and refuse type torch beside another task."""
         if len(tasks) > 1 and any(task.type == TORCH for task in tasks.values()):
             raise ValueError("a task of type torch shares no layers with another. Give it a config of its own")
         # The order in which tasks are written must not reach the weights.
@@ -264,17 +272,7 @@ class Config(Section):
         if retrain.metric is not None:
             _check_metric("metric", retrain.metric, tasks, directions, GATE_METRICS)
         for task, floors in retrain.floors.items():
-            if task not in tasks:
-                raise ValueError(f"floors names {task!r}, which is no task.{did_you_mean(task, tasks)} Name a task")
-            if kind.has_custom_metrics:
-                for name in floors:
-                    _check_metric(f"floors.{task}", name, tasks, directions, ())
-                continue
-            if unknown := floors.keys() - set(GATE_METRICS):
-                raise ValueError(f"floors.{task} names {min(unknown)!r}. Use one of {', '.join(GATE_METRICS)}")
-            for name in floors:
-                if floors[name] > 1 and not is_lower_better(name):
-                    raise ValueError(f"floors.{task}.{name} is {floors[name]:g}, and 1 is the best. Write 90% as 0.9")
+            _check_floors(task, floors, tasks, directions)
         if retrain.metric is None and kind.default_metric:
             return retrain.model_copy(update={"metric": kind.default_metric})
         return retrain
@@ -284,8 +282,23 @@ def _kind_of(tasks: dict[str, TaskConfig]) -> ModelKind:
     """Return the tasks' kind of model. There are no tasks where they failed their own checks."""
     return next((task.kind.model for task in tasks.values()), BUILTIN)
 
+def _check_floors(task: str, floors: dict[str, float], tasks: dict[str, TaskConfig], directions: Directions) -> None:
+    """Refuse floors for an unknown task or metric, and those that no model could reach."""
+    if task not in tasks:
+        raise ValueError(f"floors names {task!r}, which is no task.{did_you_mean(task, tasks)} Name a task")
+    if _kind_of(tasks).has_custom_metrics:
+        for name in floors:
+            _check_metric(f"floors.{task}", name, tasks, directions, ())
+        return
+    if unknown := floors.keys() - set(GATE_METRICS):
+        raise ValueError(f"floors.{task} names {min(unknown)!r}. Use one of {', '.join(GATE_METRICS)}")
+    for name, floor in floors.items():
+        if floor > 1 and not is_lower_better(name):
+            raise ValueError(f"floors.{task}.{name} is {floor:g}, and 1 is the best. Write 90% as 0.9")
+
 
 def _refuse_idle_model_keys(model: ModelConfig, tasks: dict[str, TaskConfig]) -> None:
+    """Refuse keys of `model` that none of the tasks uses."""
     keys = {name: each.inputs.model_keys for name, each in TASK_TYPES.items()}
     for key, (_, types) in used_by("type", keys).items():
         if key in model.changed_keys() and not any(task.type in types for task in tasks.values()):
@@ -298,6 +311,7 @@ def _refuse_idle_model_keys(model: ModelConfig, tasks: dict[str, TaskConfig]) ->
 
 
 def _refuse_idle_encoder_keys(encoder: EncoderConfig, tasks: dict[str, TaskConfig]) -> None:
+    """Refuse keys of the built-in encoder where the tasks do not run it."""
     changed = set(encoder.changed_keys())
     if encoder.pretrained or not changed:
         return
@@ -318,18 +332,20 @@ def _with_training_defaults(
     """Fill in the defaults of a module, a pretrained encoder, an ensemble or text."""
     kind = _kind_of(tasks)
     # A total batch size takes the place of any default for one replica.
-    sized = {"batch_size": None} if training.total_batch_size else {}
+    batch_default = {"batch_size": None} if training.total_batch_size else {}
     if not kind.builds_network:
-        training = training.with_defaults(TRAINING_DEFAULTS | sized)
+        training = training.with_defaults(TRAINING_DEFAULTS | batch_default)
         return training.model_copy(update={"monitor": training.monitor or kind.default_metric})
     if model.encoder.pretrained:
-        has_sentences = any(task.kind.inputs.is_sentence for task in tasks.values())
-        return training.with_defaults(PRETRAINED_DEFAULTS | (_FOR_SENTENCES if has_sentences else {}) | sized)
+        defaults: dict[str, Any] = dict(PRETRAINED_DEFAULTS)
+        if any(task.kind.inputs.is_sentence for task in tasks.values()):
+            defaults |= _FOR_SENTENCES
+        return training.with_defaults(defaults | batch_default)
     if model.members:
         return for_an_ensemble(training)
     if all(task.kind.inputs.is_table for task in tasks.values()):
         return training
-    return training.with_adam_rate(TEXT_ADAM_RATE).with_defaults(TEXT_DEFAULTS | sized)
+    return training.with_adam_rate(TEXT_ADAM_RATE).with_defaults(TEXT_DEFAULTS | batch_default)
 
 
 def _with_members(model: ModelConfig, tasks: dict[str, TaskConfig]) -> ModelConfig:
@@ -337,10 +353,11 @@ def _with_members(model: ModelConfig, tasks: dict[str, TaskConfig]) -> ModelConf
 
     A stored model that lacks `members` is a plain network, so this default cannot be the field's.
     """
-    others = [name for name, task in tasks.items() if not task.kind.inputs.is_table]
-    if model.members and others:
-        raise ValueError(f"members is {model.members}, but the task {others[0]!r} is no table's. Remove members")
-    if not (others or model.factory or model.encoder.pretrained or "hidden" in model.model_fields_set):
+    non_tables = [name for name, task in tasks.items() if not task.kind.inputs.is_table]
+    if model.members and non_tables:
+        raise ValueError(f"members is {model.members}, but the task {non_tables[0]!r} is no table's. Remove members")
+    chooses_network = model.factory or model.encoder.pretrained or "hidden" in model.model_fields_set
+    if not non_tables and not chooses_network:
         model = model.with_defaults({"members": MEMBERS})
     return model.with_defaults(ENSEMBLE_DEFAULTS) if model.members else model
 
@@ -353,7 +370,7 @@ def _check_metric(
     known: tuple[str, ...],
     other_choices: str = "",
 ) -> None:
-    """Refuse a metric that is not `known`, or a module's own whose direction is not."""
+    """Refuse a metric that is not `known`. A module's own metric may have any name, but needs a direction."""
     metric = split_metric(name or "", tasks)[1]
     if _kind_of(tasks).has_custom_metrics:
         if not has_direction(metric, directions):

@@ -31,12 +31,14 @@ def base_of(info: ValidationInfo) -> Path:
 
 
 def _anchor(value: Any, info: ValidationInfo) -> Any:
+    """Make a relative path absolute, from the config's folder."""
     if value == "":
         raise ValueError("Give a path or a URL")
     return anchored(value, base_of(info)) if isinstance(value, str | os.PathLike) else value
 
 
 def _as_list(value: Any) -> Any:
+    """Put a single value into a list."""
     return value if value is None or isinstance(value, list | tuple) else [value]
 
 
@@ -55,6 +57,7 @@ def _check_import_name(name: str) -> str:
 
 
 def _check_levels(levels: tuple[float, ...]) -> tuple[float, ...]:
+    """Check the levels of quantiles, and sort them."""
     if not all(0 < level < 1 for level in levels) or len(set(levels)) < len(levels):
         raise ValueError("Give different numbers between 0 and 1, such as [0.1, 0.9]")
     return tuple(sorted(levels))
@@ -96,8 +99,11 @@ class OneOf:
 
 def used_by(switch: str, keys: Mapping[str, Collection[str]]) -> Conditions:
     """Turn the `keys` that each value of `switch` uses into the values under which each key has an effect."""
-    every = dict.fromkeys(key for each in keys.values() for key in each)
-    return {key: (switch, tuple(value for value in keys if key in keys[value])) for key in every}
+    values_by_key: dict[str, list[str]] = {}
+    for value, used_keys in keys.items():
+        for key in dict.fromkeys(used_keys):
+            values_by_key.setdefault(key, []).append(value)
+    return {key: (switch, tuple(values)) for key, values in values_by_key.items()}
 
 
 class Section(BaseModel):
@@ -115,6 +121,7 @@ class Section(BaseModel):
 
     @model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:
+        """Refuse a key that is set while another key's value leaves it without effect."""
         for key, (switch, values) in self.conditions().items():
             value = getattr(self, key)
             choice = getattr(self, switch)

@@ -21,7 +21,7 @@ _REPLICAS_PER_DILOCO_ROUND = 4
 
 
 class Dispatch(Enum):
-    """When replicas meet."""
+    """When the replicas' work is combined."""
 
     EACH_ROUND = auto()
     EACH_STEP = auto()
@@ -69,7 +69,7 @@ class SyncMode:
         return mean, {}
 
     def rounds_per_epoch(self, steps: float, replicas: int) -> float:
-        """Return the default, before rounding up, where each replica takes `steps` in an epoch."""
+        """Return the default number of rounds, before rounding up, where each replica takes `steps` in an epoch."""
         return steps / _MOST_STEPS_PER_SHARD
 
 
@@ -82,8 +82,11 @@ class DiLoCo(SyncMode):
     def step(
         self, mean: "Tensor", state: OuterState, settings: OuterSettings, at: Update
     ) -> tuple["Tensor", OuterState]:
-        momentum = state["momentum"] * settings.outer_momentum + mean if state else mean
-        return (momentum * settings.outer_momentum + mean) * settings.outer_lr, {"momentum": momentum}
+        momentum = mean
+        if state:
+            momentum = state["momentum"] * settings.outer_momentum + mean
+        nesterov = momentum * settings.outer_momentum + mean
+        return nesterov * settings.outer_lr, {"momentum": momentum}
 
     def rounds_per_epoch(self, steps: float, replicas: int) -> float:
         # The more replicas, the more outer steps it takes to get as far as one would.
@@ -100,7 +103,9 @@ class Elastic(SyncMode):
     def step(
         self, mean: "Tensor", state: OuterState, settings: OuterSettings, at: Update
     ) -> tuple["Tensor", OuterState]:
-        return mean if at.is_first else mean * settings.moving_rate, {}
+        if at.is_first:
+            return mean, {}
+        return mean * settings.moving_rate, {}
 
 
 class AllReduceMode(SyncMode):

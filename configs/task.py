@@ -138,6 +138,7 @@ class TaskConfig(Section):
 
     @property
     def kind(self) -> TaskType:
+        """The task type that `type` names."""
         return TASK_TYPES[self.type]
 
     @classmethod
@@ -148,6 +149,7 @@ class TaskConfig(Section):
     @field_validator("type", mode="before")
     @classmethod
     def _accept_basic(cls, name: Any) -> Any:
+        """Read clulab's type `basic` as tagging."""
         return "tagging" if name == "basic" else name
 
     @field_validator("text", mode="before")
@@ -165,7 +167,8 @@ class TaskConfig(Section):
         if given is None or (given == AUTO and info.field_name == "half_life"):
             return given
         length = Length.parse(given)
-        if length is None or not length.amount or (length.unit is Unit.PLAIN and not length.amount.is_integer()):
+        is_partial_row = length is not None and length.unit is Unit.PLAIN and not length.amount.is_integer()
+        if length is None or not length.amount or is_partial_row:
             raise ValueError("Give a time such as 36h, 180d or 26w, a whole number of rows, or a share such as 20%")
         if info.field_name == "window" and length.unit is Unit.PERCENT and length.amount > 100:
             raise ValueError("A share of the rows is at most 100%. To train on all rows, remove the key")
@@ -183,10 +186,10 @@ class TaskConfig(Section):
 
     @model_validator(mode="after")
     def _check_text_columns(self) -> Self:
+        """Refuse several text columns for a text task, and a text column that has another role too."""
         if not self.kind.inputs.is_table and isinstance(self.text, tuple):
             raise ValueError("a text task takes one column as text. Name one, or set type to classification")
-        uses = {"target": [self.target], "ignore": self.ignore, "categorical": self.categorical}
-        uses |= {"group": [self.group], "row_weight": [self.row_weight]}
+        uses = {"target": [self.target], "ignore": self.ignore, "categorical": self.categorical, "group": [self.group], "row_weight": [self.row_weight]}
         for key, columns in uses.items():
             for column in self.text_columns or ():
                 if column in columns:
@@ -195,23 +198,18 @@ class TaskConfig(Section):
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
+        """Refuse a missing target or text, and keys that contradict each other."""
         if self.type == TORCH:
             return self._check_own_module()
         is_sentences = self.kind.inputs.is_sentence
         if self.target is None and not is_sentences:
             raise ValueError("target is missing. Add it, with the name of the column to predict")
-        if "text" in self.kind.inputs.task_keys and not self.kind.inputs.is_table and self.text in (None, self.target):
+        is_text_task = "text" in self.kind.inputs.task_keys and not self.kind.inputs.is_table
+        if is_text_task and self.text in (None, self.target):
             raise ValueError("a text task needs text. Add it, with the name of the column that holds the texts")
         if self.loss and self.inference == "viterbi":
             raise ValueError("loss cannot replace the loss of a CRF. Remove it, or set inference to greedy")
-        if self.read.format and is_sentences != (self.read.format in get_args(SentenceFormat)):
-            raise ValueError(f"read.format is {self.read.format!r}, which a {self.type} task cannot read. Remove it")
-        if self.read.labels and self.kind.predicts_numbers:
-            raise ValueError("read.labels does nothing for regression. Remove it")
-        if "label_separator" in self.read.changed_keys() and self.kind.inputs is not TABLE_WITH_LABEL_LISTS:
-            raise ValueError("read.label_separator does nothing unless type is multilabel. Remove it")
-        if fault := self.read.idle_setting(is_sentences=is_sentences):
-            raise ValueError(fault)
+        self._check_reading()
         for key, column in {"group": self.group, "time": self.time_column}.items():
             if column is not None and column == self.target:
                 raise ValueError(f"{key} is the target {column!r}. Name another column")
@@ -223,7 +221,21 @@ class TaskConfig(Section):
             raise ValueError(f"ignore lists the target {self.target!r}. Remove it from ignore")
         return self
 
+    def _check_reading(self) -> None:
+        """Refuse keys of `read` that do not fit the task's type."""
+        is_sentences = self.kind.inputs.is_sentence
+        is_sentence_format = self.read.format in get_args(SentenceFormat)
+        if self.read.format and is_sentence_format != is_sentences:
+            raise ValueError(f"read.format is {self.read.format!r}, which a {self.type} task cannot read. Remove it")
+        if self.read.labels and self.kind.predicts_numbers:
+            raise ValueError("read.labels does nothing for regression. Remove it")
+        if "label_separator" in self.read.changed_keys() and self.kind.inputs is not TABLE_WITH_LABEL_LISTS:
+            raise ValueError("read.label_separator does nothing unless type is multilabel. Remove it")
+        if fault := self.read.idle_setting(is_sentences=is_sentences):
+            raise ValueError(fault)
+
     def _check_own_module(self) -> Self:
+        """Check the keys of a task of type torch."""
         if self.module is None:
             raise ValueError("module is missing. Add it, with your class as package.module:Class")
         if idle := {"target", "loss", "read", "weight"} & set(self.changed_keys()):
@@ -236,7 +248,9 @@ class TaskConfig(Section):
 
     @model_validator(mode="after")
     def _check_queries(self) -> Self:
-        if (queries := self.queries()) and (self.type == TORCH or self.kind.inputs.is_sentence):
+        queries = self.queries()
+        needs_files = self.type == TORCH or self.kind.inputs.is_sentence
+        if queries and needs_files:
             raise ValueError(
                 f"{min(queries)} is a query, which gives a table, but type {self.type} reads files. Name those"
             )
@@ -244,7 +258,9 @@ class TaskConfig(Section):
 
     @model_validator(mode="after")
     def _check_row_weight(self) -> Self:
-        if (column := self.row_weight) is None:
+        """Refuse a column of weights that has another role too, or that a user's loss would ignore."""
+        column = self.row_weight
+        if column is None:
             return self
         uses = {
             "target": [self.target],
@@ -288,8 +304,7 @@ class TaskConfig(Section):
     @property
     def named_columns(self) -> dict[str, str]:
         """The single columns that a table's or text's task names, by the key that names each."""
-        named = {"target": self.target, "text": self.sole_text, "group": self.group, "time": self.time_column}
-        named["row_weight"] = self.row_weight
+        named = {"target": self.target, "text": self.sole_text, "group": self.group, "time": self.time_column, "row_weight": self.row_weight}
         return {key: column for key, column in named.items() if column is not None}
 
     @property
@@ -304,10 +319,12 @@ class TaskConfig(Section):
 
     @property
     def can_weigh_rows(self) -> bool:
+        """Whether the task's loss takes a weight for each row."""
         return "row_weight" in self.kind.target_keys and not self.loss
 
     @property
     def holds_rows_out(self) -> bool:
+        """Whether the dev rows are taken from the training data."""
         return bool(self.dev_fraction) and not self.dev
 
     def dev_share(self, rows: int) -> float:
@@ -316,7 +333,8 @@ class TaskConfig(Section):
         Quantiles raise the default, since their coverage is only as sure as the rows that calibrate it.
         """
         if self.quantiles and self.dev_fraction == _DEV_FRACTION:
-            return min(max(CALIBRATING_ROWS / max(rows, 1), _DEV_FRACTION), _MOST_FOR_CALIBRATING)
+            needed = CALIBRATING_ROWS / max(rows, 1)
+            return min(max(needed, _DEV_FRACTION), _MOST_FOR_CALIBRATING)
         return self.dev_fraction
 
     def holdout_columns(self, split: str) -> list[str]:
@@ -330,6 +348,7 @@ class TaskConfig(Section):
         return {split: given for split, given in self._splits().items() if isinstance(given, tuple)}
 
     def queries(self) -> dict[str, Query]:
+        """Return the query of each split that comes from a database."""
         return {split: given for split, given in self._splits().items() if isinstance(given, Query)}
 
     def _splits(self) -> dict[str, tuple[str, ...] | Query]:

@@ -69,6 +69,7 @@ class TaskType:
     model: ModelKind = BUILTIN
 
     def load_target(self) -> Any:
+        """Import the class that `target` names."""
         return resolve_name(self.target)
 
 

@@ -69,6 +69,7 @@ class ScheduleConfig(Section):
 
     @property
     def ends_at_max_epochs(self) -> bool:
+        """Whether the schedule depends on max_epochs, so that a run cannot be extended."""
         return self.name in ("cosine", "linear")
 
 
@@ -121,13 +122,15 @@ class TrainingConfig(Section):
     def with_adam_rate(self, rate: float) -> Self:
         """Make `rate` the default learning rate of every adam and adamw, also in the parts."""
 
-        def with_rate(owner: Any) -> Any:
-            if owner.optimizer.name not in ("adam", "adamw"):
-                return owner
-            return owner.model_copy(update={"optimizer": owner.optimizer.with_defaults({"lr": rate})})
+        def with_rate(optimizer: OptimizerConfig) -> OptimizerConfig:
+            if optimizer.name in ("adam", "adamw"):
+                return optimizer.with_defaults({"lr": rate})
+            return optimizer
 
-        parts = {name: with_rate(part) for name, part in self.parts.items()}
-        return with_rate(self).model_copy(update={"parts": parts})  # type: ignore[no-any-return]
+        parts = {}
+        for name, part in self.parts.items():
+            parts[name] = part.model_copy(update={"optimizer": with_rate(part.optimizer)})
+        return self.model_copy(update={"optimizer": with_rate(self.optimizer), "parts": parts})
 
     @model_validator(mode="before")
     @classmethod
@@ -152,7 +155,7 @@ class TrainingConfig(Section):
         return {**given, "parts": {name: inheriting(part) for name, part in parts.items()}}
 
     @model_validator(mode="after")
-    def _take_one_batch_size(self) -> Self:
+    def _refuse_two_batch_sizes(self) -> Self:
         if self.batch_size and self.total_batch_size:
             raise ValueError(
                 f"batch_size is {self.batch_size} and total_batch_size is {self.total_batch_size}. Remove one of them"

@@ -54,12 +54,14 @@ class TuneConfig(Section):
     @field_validator("space", mode="before")
     @classmethod
     def _read_space(cls, given: Any) -> dict[str, Dimension] | None:
+        """Check the search space, and return it by sorted dotted keys."""
         if given is None:
             return None
         if not isinstance(given, Mapping):
             raise ValueError("Give dotted keys, each with a list of values or a range")
+        by_key = dict(_flattened(given))
         # The order in which keys are written must not reach the trials.
-        space = {key: each for key, each in sorted(dict(_flattened(given)).items()) if each is not None}
+        space = {key: by_key[key] for key in sorted(by_key) if by_key[key] is not None}
         if not 0 < len(space) <= _MOST_KEYS:
             raise ValueError(f"it has {len(space)} keys. Give from 1 to {_MOST_KEYS}, or remove it for the default")
         return {key: _dimension(key, each) for key, each in space.items()}
@@ -94,9 +96,9 @@ def _dimension(key: str, given: Any) -> Dimension:
         try:
             return Range.model_validate(given)
         except ValidationError as error:
-            reason = str(
-                error.errors()[0].get("ctx", {}).get("error", "A range has two numbers, low and high, and log")
-            )
+            # An error of Range's own check has its reason there.
+            context = error.errors()[0].get("ctx", {})
+            reason = context.get("error", "A range has two numbers, low and high, and log")
             raise ValueError(f"{key} is {redacted_within(given)!r}: {reason}") from None
     if not isinstance(given, list | tuple):
         raise ValueError(f"{key} has {redacted_within(given)!r}. {_SHAPES}")
@@ -107,4 +109,5 @@ def _dimension(key: str, given: Any) -> Dimension:
     choices = to_jsonable_python(given)
     if redacted_within(choices) != choices:
         raise ValueError(f"a value of {key} may hold a credential, and would be in the report. Use the environment")
-    return tuple({json.dumps(each, sort_keys=True): each for each in choices}.values())
+    distinct = {json.dumps(each, sort_keys=True): each for each in choices}
+    return tuple(distinct.values())

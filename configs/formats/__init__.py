@@ -1,1 +1,1 @@
-"""Reading a config file as YAML, JSON or HOCON."""
+"""Reading a config file as YAML, JSON, TOML or HOCON."""

@@ -16,6 +16,7 @@ from shardfit.core.errors import InputError
 from shardfit.core.limits import DEEPEST_CONFIG, LARGEST_CONFIG, MOST_CONFIG_TEXT, MOST_CONFIG_VALUES
 from shardfit.core.locations import redacted
 
+# Tabs that indent a line, follow a colon or a dash, or stand before a comment or a line's end.
 _TABS_AS_SPACE = re.compile(r"^\t+|(?<=[:-])\t+(?![\"'](\s|$))|\t+(?=#|\r?$)", re.MULTILINE)
 # In every format, a comma or a line's end sets values apart, unless it is in quotes or in a comment.
 _WRITTEN_VALUE = re.compile(r"""#.*|((?![\s\]}])(?:"[^"\n]*"|'[^'\n]*'|[^,\n])++)""")
@@ -40,14 +41,16 @@ def read_text(path: Path) -> str:
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save the config as UTF-8.") from error
     # The parsers of YAML and HOCON would take many seconds to reach the same count.
-    if sum(map(bool, _WRITTEN_VALUE.findall(text))) > MOST_CONFIG_VALUES:
+    values = [value for value in _WRITTEN_VALUE.findall(text) if value]
+    if len(values) > MOST_CONFIG_VALUES:
         raise _too_many_values(str(path))
     return text
 
 
 def read_settings(path: Path) -> dict[str, Any]:
     """Parse a config file in the format of its extension, or else as YAML."""
-    settings = _within_limits(_PARSERS.get(path.suffix.lower(), _yaml_file), read_text(path), str(path))
+    parse = _PARSERS.get(path.suffix.lower(), _parse_yaml_file)
+    settings = _parse_within_limits(parse, read_text(path), str(path))
     if not isinstance(settings, dict):
         raise InputError(
             f"{path} holds no settings. A config is a YAML, JSON or TOML file with `name` and `tasks`; "
@@ -58,10 +61,11 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def parse_value(text: str, origin: str) -> Any:
     """Parse the YAML value of an override. Errors name the `origin`."""
-    return _within_limits(_yaml, text, origin)
+    return _parse_within_limits(_parse_yaml, text, origin)
 
 
 def too_deep(origin: str) -> InputError:
+    """Make the error for settings that are nested too deeply."""
     return InputError(f"{origin} is nested deeper than the limit of {DEEPEST_CONFIG} levels. Check its brackets.")
 
 
@@ -71,7 +75,7 @@ def _too_many_values(origin: str) -> InputError:
     )
 
 
-class Allowance:
+class SizeCounter:
     """A count of a config's values and characters, which refuses it once either passes its limit.
 
     A few lines of a config can refer to each other so often that they stand for billions of values.
@@ -82,9 +86,9 @@ class Allowance:
         self._values = 0
         self._characters = 0
 
-    def spend(self, settings: object) -> None:
+    def add(self, settings: object) -> None:
         """Count these settings, a level of nesting at a time."""
-        level = [_plain(settings)]
+        level = [_unwrapped(settings)]
         for _ in range(DEEPEST_CONFIG):
             groups = [each for each in level if isinstance(each, Mapping | list)]
             self._values += sum(map(len, groups))
@@ -96,17 +100,18 @@ class Allowance:
                     f"{self._origin} stands for more than the limit of {MOST_CONFIG_TEXT >> 20} MiB of text. Refer to "
                     "long values less often."
                 )
-            level = [_plain(member) for group in groups for member in _members(group)]
+            level = [_unwrapped(member) for group in groups for member in _members(group)]
             if not level:
                 return
         raise too_deep(self._origin)
 
 
 def check_size(settings: object, origin: str) -> None:
-    Allowance(origin).spend(settings)
+    """Refuse settings with too many values, too much text or too many levels."""
+    SizeCounter(origin).add(settings)
 
 
-def _plain(value: object) -> object:
+def _unwrapped(value: object) -> object:
     """Unwrap a YAML node."""
     return value.value if isinstance(value, Node) else value
 
@@ -121,7 +126,7 @@ def _members(group: Mapping[Any, Any] | list[Any]) -> Iterator[object]:
             yield member
 
 
-def _within_limits(parse: Callable[[str, str], Any], text: str, origin: str) -> Any:
+def _parse_within_limits(parse: Callable[[str, str], Any], text: str, origin: str) -> Any:
     try:
         settings = parse(text, origin)
     except RecursionError:
@@ -130,16 +135,18 @@ def _within_limits(parse: Callable[[str, str], Any], text: str, origin: str) -> 
     return settings
 
 
-def _yaml_file(text: str, origin: str) -> Any:
+def _parse_yaml_file(text: str, origin: str) -> Any:
     """Parse YAML in which tabs may stand for spaces."""
     # Beside lines that are indented with spaces, the width of a tab is anyone's guess.
-    is_mixed = re.search(r"^\t* +[^\s#]", text, re.MULTILINE) and re.search(r"^ *\t+ *[^\s#]", text, re.MULTILINE)
-    if not is_mixed:
+    indents_with_spaces = re.search(r"^\t* +[^\s#]", text, re.MULTILINE)
+    indents_with_tabs = re.search(r"^ *\t+ *[^\s#]", text, re.MULTILINE)
+    if not (indents_with_spaces and indents_with_tabs):
         text = _TABS_AS_SPACE.sub(lambda tabs: "  " * len(tabs[0]), text)
-    return _yaml(text, origin)
+    return _parse_yaml(text, origin)
 
 
-def _yaml(text: str, origin: str) -> Any:
+def _parse_yaml(text: str, origin: str) -> Any:
+    """Parse YAML, with errors that name the line and never quote it."""
     try:
         yaml = YAML(typ="safe", pure=True)
         # Merge keys are multiplied out as the values are built, so the nodes are counted first.
@@ -161,10 +168,12 @@ def _yaml(text: str, origin: str) -> Any:
         raise InputError(f"{origin} has a value that is not what it looks like: {error}. Quote it.") from None
 
 
-def _json(text: str, origin: str) -> Any:
+def _parse_json(text: str, origin: str) -> Any:
+    """Parse JSON, and refuse a key that is given twice."""
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-            raise InputError(f"{origin} has the duplicate key {repeated[0]!r}. Give each key once.")
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise InputError(f"{origin} has the duplicate key {key!r}. Give each key once.")
         return dict(pairs)
 
     try:
@@ -176,11 +185,11 @@ def _json(text: str, origin: str) -> Any:
         ) from None
 
 
-def _toml(text: str, origin: str) -> Any:
+def _parse_toml(text: str, origin: str) -> Any:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{origin} is not valid TOML: {error}. Quote all text, and give each key once.") from None
 
 
-_PARSERS = {".json": _json, ".toml": _toml}
+_PARSERS = {".json": _parse_json, ".toml": _parse_toml}

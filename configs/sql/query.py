@@ -34,11 +34,13 @@ class Query(Section):
 
     @property
     def file(self) -> Path | None:
+        """The database's file, for SQLite and DuckDB."""
         return database_file(self.url)
 
     @model_validator(mode="before")
     @classmethod
     def _check_and_anchor(cls, given: Any, info: ValidationInfo) -> Any:
+        """Check both keys, and make the path of a database file absolute."""
         if not isinstance(given, Mapping):
             return given
         if set(given) != set(cls.model_fields):
@@ -58,7 +60,8 @@ class Query(Section):
 def database_url(url: str, base: Path) -> str:
     """Check a database's URL, and make a file's path in it absolute."""
     if found := _FILE.fullmatch(url):
-        return f"{found[1]}:///{anchored(found[2], base)}"
+        dialect, path = found.groups()
+        return f"{dialect}:///{anchored(path, base)}"
     if not _SERVER.fullmatch(url):
         raise ValueError(
             "names no database. Write it as SQLAlchemy does, with no spaces: like postgresql://USER@HOST/DATABASE or "
@@ -87,13 +90,16 @@ def _files_or_query(given: Any, info: ValidationInfo) -> Any:
 
 def input_of(location: str, sql: str | None) -> str | Query:
     """Make a location or a query of a command's INPUT and --sql."""
-    if sql is None and is_database(location):
+    if sql is not None:
+        return Query.of({"sql": sql, "url": location}, "--sql")
+    if is_database(location):
         shown = redacted(location, location)
         raise InputError(f'{shown} is a database. Add the query, as in --sql "SELECT * FROM orders".')
-    return location if sql is None else Query.of({"sql": sql, "url": location}, "--sql")
+    return location
 
 
 def is_database(location: str) -> bool:
+    """Tell whether a location starts with the scheme of a well-known database."""
     return bool(_KNOWN.match(location))
 
 

@@ -10,7 +10,7 @@ _SECRET_OPTION = re.compile(r"password$|passwd|pwd|token|secret|api_?key|private
 
 @dataclass(frozen=True, repr=False)
 class DatabaseUrl:
-    """Each part is as it was written. `place` has the host, the port and the database."""
+    """A database's URL in parts, each as it was written. `place` has the host, the port and the database."""
 
     scheme: str
     user: str
@@ -29,6 +29,7 @@ class DatabaseUrl:
         return cls(scheme, user, password, place, tuple((name, value) for name, _, value in pairs))
 
     def without_passwords(self) -> Self:
+        """Return a copy without the password, and without options that hold a secret."""
         options = tuple((name, value) for name, value in self.options if not _SECRET_OPTION.search(name))
         return replace(self, password="", options=options)
 
