@@ -157,6 +157,14 @@ class Config(Section):
                 queries[f"tasks.{name}.{split}"] = query
         return queries
 
+    def file_locations(self) -> list[str]:
+        """List the paths, URLs and globs of all splits of all tasks."""
+        locations: list[str] = []
+        for task in self.tasks.values():
+            for urls in task.files().values():
+                locations += urls
+        return locations
+
     @property
     def depends_on_timing(self) -> tuple[str, ...]:
         """The settings under which the weights depend on timing, and so do not repeat."""

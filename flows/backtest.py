@@ -8,10 +8,10 @@ from shardfit.configs.loading import load_config
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.data.sql.delta import with_delta_queries
-from shardfit.flows.backtesting.arrivals import Arrivals
+from shardfit.flows.backtesting.arrivals import ArrivalOrder
 from shardfit.flows.backtesting.history import History, history_of
-from shardfit.flows.backtesting.night import Nights
-from shardfit.flows.backtesting.options import Options
+from shardfit.flows.backtesting.night import NightRunner
+from shardfit.flows.backtesting.options import BacktestOptions
 from shardfit.flows.backtesting.policies import Policy, policies_of
 from shardfit.flows.backtesting.results import result_of
 from shardfit.flows.runtime.checks import check_places, check_store, find_kind
@@ -48,42 +48,50 @@ def backtest(
         nights: How many of the last nights to replay. Unset, all are.
         label_delay: How long a row waits for its label, such as 30d.
         vary: Policies to set side by side, each as KEY=A,B,C. The key is a setting, or every.
+
+    Returns:
+        Each night's decision and scores, each task's mean errors, and the path of the report.
+
+    Example:
+        >>> result = shardfit.backtest("income.yaml", nights=8)
+        >>> print(result.errors["income"].served, result.report)
     """
     settings = load_config(config, overrides)
-    policies, options = policies_of(config, overrides, vary, Options.of(every, nights, label_delay))
+    policies, options = policies_of(config, overrides, vary, BacktestOptions.of(every, nights, label_delay))
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
     page.name("backtest")
     home = Store(settings.store) / settings.name
-    apart = settings.model_copy(update={"store": (home / BACKTESTS / _INPUTS).url})
+    with_inputs_store = settings.model_copy(update={"store": (home / BACKTESTS / _INPUTS).url})
     queried = [name for name, task in with_delta_queries(settings).tasks.items() if "train" in task.queries()]
     with store_credentials(settings), without_repeats():
         for policy in policies:
             _check_dev_rows(policy.config)
         check_places(settings)
-        with snapshotted(apart, "backtest") as data:
+        with snapshotted(with_inputs_store, "backtest") as data:
             # Close the model's folder as retrain would, since copies of the rows will lie below it.
             check_store(find_kind(data.config.model_copy(update={"store": settings.store})))
-            arrivals = {name: Arrivals.of(name, task) for name, task in data.config.tasks.items()}
+            arrivals = {name: ArrivalOrder.of(name, task) for name, task in data.config.tasks.items()}
             history = history_of(data.config, arrivals, options, queried)
             steps = _last_steps(history, options)
             replays = [Replay(home, _identity(each, data.config, arrivals, options)) for each in policies]
             with engine_for(settings) as engine:
-                nights_of = [
-                    Nights(policy.reading(data.config), history, replay, engine, policy.stride)
+                runners = [
+                    NightRunner(policy.with_data_of(data.config), history, replay, engine, policy.stride)
                     for policy, replay in zip(policies, replays, strict=True)
                 ]
-                for each in nights_of:
-                    each.check(steps[0])
-                for policy, each in zip(policies, nights_of, strict=True):
+                for runner in runners:
+                    runner.check(steps[0])
+                for policy, runner in zip(policies, runners, strict=True):
                     if policy.settings:
                         announce(Status(f"Policy {policy}"))
-                    _replay(each, steps, page)
+                    _replay(runner, steps, page)
         result = result_of(settings, policies, replays)
     page.show_backtest(result)
     return result
 
 
 def _check_dev_rows(config: Config) -> None:
+    """Refuse a task with no dev rows, and warn of a fixed dev set, which may hold rows from a night's future."""
     for name, task in config.tasks.items():
         if task.dev:
             announce(
@@ -96,7 +104,8 @@ def _check_dev_rows(config: Config) -> None:
             )
 
 
-def _last_steps(history: History, options: Options) -> list[int]:
+def _last_steps(history: History, options: BacktestOptions) -> list[int]:
+    """Choose the steps to replay: all of the history, or the last --nights."""
     steps = history.steps
     if not steps:
         spans = " and ".join(str(span) for span in (options.every, options.label_delay) if span)
@@ -108,9 +117,9 @@ def _last_steps(history: History, options: Options) -> list[int]:
     return steps[-options.nights :]
 
 
-def _identity(policy: Policy, shared: Config, arrivals: Mapping[str, Arrivals], options: Options) -> object:
+def _identity(policy: Policy, shared: Config, arrivals: Mapping[str, ArrivalOrder], options: BacktestOptions) -> object:
     """Describe all that decides the nights, so that the same command finds them and any other starts anew."""
-    config = policy.reading(shared)
+    config = policy.with_data_of(shared)
     kind = find_kind(config)
     settings = config.model_dump(
         mode="json",
@@ -121,13 +130,14 @@ def _identity(policy: Policy, shared: Config, arrivals: Mapping[str, Arrivals], 
     return [RELEASE, kind.describe_data(), kind.describe_model(), settings, order, options.describe(), policy.stride]
 
 
-def _replay(nights: Nights, steps: Sequence[int], page: RunPage) -> None:
-    with nights.held() as replay:
+def _replay(runner: NightRunner, steps: Sequence[int], page: RunPage) -> None:
+    """Run the nights of one policy that its log does not have yet."""
+    with runner.held() as replay:
         done = len(replay.ends)
         announce(Status(f"Backtest {replay.name}: {done} of {len(steps)} nights are done"))
         with page.showing_progress():
             for number, step in enumerate(steps[done:], start=done + 1):
                 with in_night(number, len(steps)):
-                    night = nights.replay(step)
+                    night = runner.replay(step)
                 announce(NightDone(night, len(steps)))
                 page.advance(number / len(steps))

@@ -31,7 +31,7 @@ from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.sources import find_sources
 from shardfit.storage.models.model_folder import read_description
 from shardfit.tasks.jobs.predict import PredictJob
-from shardfit.tasks.steps import Arrivals, predict_step
+from shardfit.tasks.steps import PendingJobs, predict_step
 
 OutputFormat = Literal["csv", "tsv", "jsonl", "parquet", "conll"]
 
@@ -75,6 +75,13 @@ def predict(
         reasons: For a table, how many of the columns that moved each prediction most to name.
         to_sql: The URL of a database to write to, in place of `into`.
         table: The table in that database.
+
+    Returns:
+        The model that was used, the output of each input, and what the data checks found.
+
+    Example:
+        >>> result = shardfit.predict("income.yaml", "new/*.csv", into="scored")
+        >>> print(result.outputs)
     """
     query = None
     locations = []
@@ -105,7 +112,7 @@ def predict(
         if query:
             jobs = [stack.enter_context(_plan_query(reference, request, query, folder, output_format))]
         else:
-            jobs = _plan(reference, request, locations, folder, output_format)
+            jobs = _plan_files(reference, request, locations, folder, output_format)
         outputs = {"query" if query else str(job.source): job.output for job in jobs}
         receipts = _finished_before(jobs, folder, strict=strict)
         reused = len(receipts)
@@ -114,7 +121,8 @@ def predict(
             for receipt in _fan_out([job for job in jobs if job.output not in receipts], folder, workers):
                 receipts[receipt.output] = receipt
                 page.advance(len(receipts) / len(jobs))
-        _pass_on_notices([receipts[job.output] for job in jobs], folder)
+        _announce_notices([receipts[job.output] for job in jobs], folder)
+        warnings = {source: receipts[output].faults for source, output in outputs.items() if receipts[output].faults}
         result = PredictResult(
             model=str(reference.address.folder),
             version=reference.version,
@@ -123,7 +131,7 @@ def predict(
             into=str(folder.store),
             outputs={source: output if receipts[output].has_rows else None for source, output in outputs.items()},
             reused=reused,
-            warnings={source: faults for source, output in outputs.items() if (faults := receipts[output].faults)},
+            warnings=warnings,
         )
         folder.close(result)
     page.show_predictions(result)
@@ -169,7 +177,7 @@ def _predict_to_sql(
 
 
 @dataclass(frozen=True)
-class _Workforce:
+class _ScoringWorkers:
     """The part of a config that an engine needs."""
 
     store: str
@@ -193,11 +201,12 @@ def _compute_for(reference: Reference, given: ComputeConfig | None) -> ComputeCo
         chosen = ComputeConfig.model_validate(given or {})
     except ValidationError as error:
         problem = error.errors()[0]
-        raise InputError(f"{'.'.join(['compute', *map(str, problem['loc'])])}: {problem['msg']}.") from None
+        key = ".".join(["compute", *map(str, problem["loc"])])
+        raise InputError(f"{key}: {problem['msg']}.") from None
     return chosen.model_copy(update={"device": "cpu", "gpus": None})
 
 
-def _plan(
+def _plan_files(
     reference: Reference, request: Request, locations: Sequence[str], folder: BatchFolder, extension: str | None
 ) -> list[PredictJob]:
     """Make a job for each input, once every header has been checked."""
@@ -205,13 +214,13 @@ def _plan(
         raise InputError("data is an empty list. Name the files to score.")
     model = reference.address.open()
     model.check_reasons(request.reasons, request.task)
-    tags = model.labels_tokens(request.task)
-    _check_format(extension, tags=tags)
+    labels_tokens = model.labels_tokens(request.task)
+    _check_format(extension, labels_tokens=labels_tokens)
     sources = find_sources(locations, "input", any_file=isinstance(model, ModuleModel))
-    outputs = folder.name_outputs(sources, extension, "" if tags else ".csv")
+    outputs = folder.name_outputs(sources, extension, "" if labels_tokens else ".csv")
     folder.store.check_writable("The output folder", exclusive=False)
     jobs = []
-    scoring = _scoring(reference, request)
+    scoring = _scoring_identity(reference, request)
     for output, source in outputs.items():
         model.check_columns(source, request.task, request.read)
         # Where the filesystem does not tell when a file changed, no output is ever taken for current.
@@ -228,23 +237,24 @@ def _plan_query(
     model = reference.address.open()
     output = f"predictions.{extension or 'parquet'}"
     model.check_reasons(request.reasons, request.task)
-    _check_format(extension, tags=False)
+    _check_format(extension, labels_tokens=False)
     folder.store.check_writable("The output folder", exclusive=False)
     announce(Status(f"Reading from {redacted(query.url)}"))
     with saved(query, model, request.task, folder.store / _QUERY_FOLDER) as (url, sha256):
         (source,) = find_sources([url], "data")
         model.check_columns(source, request.task, request.read)
-        made_from = digest([_scoring(reference, request), sha256])
+        made_from = digest([_scoring_identity(reference, request), sha256])
         yield PredictJob(reference.address, request, source, folder, output, made_from)
 
 
-def _check_format(extension: str | None, *, tags: bool) -> None:
-    formats = ["conll", "jsonl", "parquet"] if tags else [each for each in get_args(OutputFormat) if each != "conll"]
+def _check_format(extension: str | None, *, labels_tokens: bool) -> None:
+    """Refuse an output format that the task cannot write."""
+    formats = ["conll", "jsonl", "parquet"] if labels_tokens else ["csv", "tsv", "jsonl", "parquet"]
     if extension not in (None, *formats):
         raise InputError(f"The output format is {extension!r}, but this task can write {listed(formats)}. Use one.")
 
 
-def _scoring(reference: Reference, request: Request) -> list[object]:
+def _scoring_identity(reference: Reference, request: Request) -> list[object]:
     """List all that an output depends on besides its input."""
     return [reference.address.fingerprint(), request.task, request.read, request.verbatim, request.reasons]
 
@@ -252,19 +262,22 @@ def _scoring(reference: Reference, request: Request) -> list[object]:
 def _fan_out(jobs: Sequence[PredictJob], folder: BatchFolder, compute: ComputeConfig) -> Iterator[Receipt]:
     """Run the jobs on workers, and yield each receipt as it arrives."""
     # The engine starts a worker for each replica, as far as the cores allow.
-    with engine_for(_Workforce(folder.store.url, compute, ParallelConfig(replicas=max(len(jobs), 1)))) as engine:
-        arrivals = Arrivals(predict_step, engine)
+    parallel = ParallelConfig(replicas=max(len(jobs), 1))
+    with engine_for(_ScoringWorkers(folder.store.url, compute, parallel)) as engine:
+        running = PendingJobs(predict_step, engine)
         workers = compute.workers or 0
         most_pending = max(_MOST_PENDING, 2 * workers)
         for job in jobs:
-            if len(arrivals.pending) >= most_pending:
-                yield arrivals.wait()[1]
-            arrivals.submit(job)
-        while arrivals.pending:
-            yield arrivals.wait()[1]
+            if len(running.pending) >= most_pending:
+                _, receipt = running.wait()
+                yield receipt
+            running.submit(job)
+        while running.pending:
+            _, receipt = running.wait()
+            yield receipt
 
 
-def _pass_on_notices(receipts: Sequence[Receipt], folder: BatchFolder) -> None:
+def _announce_notices(receipts: Sequence[Receipt], folder: BatchFolder) -> None:
     """Announce each output's notices, and any outputs of earlier runs that this one did not touch."""
     for receipt in receipts:
         for notice in receipt.notices:

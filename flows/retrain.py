@@ -55,6 +55,13 @@ def retrain(
         overrides: Settings to change, each as KEY=VALUE, such as training.max_epochs=5.
         ignore_champion: Judge the new model on its own, after a change that the champion cannot be scored under.
         accept_data: Go on though the data checks or the gate would stop this data, after a change that is meant.
+
+    Returns:
+        The decision and its reason, the champion after it, and the challenger if one was trained.
+
+    Example:
+        >>> result = shardfit.retrain("income.yaml")
+        >>> print(result.decision, result.version, result.reason)
     """
     settings = load_config(config, overrides)
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
@@ -68,7 +75,7 @@ def retrain(
     ):
         check_writable(settings)
         ledger = Ledger(settings, Waivers(ignore_champion, accept_data), sends_events=page.is_seen)
-        with taking_turn(config, overrides, settings), _on_the_record(ledger, settings):
+        with taking_turn(config, overrides, settings), _recording_failures(ledger, settings):
             ledger.registry.note_killed_night()
             send_owed_events(ledger.registry, page)
             _tidy_up(ledger.registry, settings)
@@ -83,7 +90,7 @@ def retrain(
 
 
 @contextmanager
-def _on_the_record(ledger: Ledger, settings: Config) -> Iterator[None]:
+def _recording_failures(ledger: Ledger, settings: Config) -> Iterator[None]:
     """Log a night that stops or fails, and free what it has left. One that was cancelled or shut out is no night."""
     try:
         yield
@@ -106,19 +113,21 @@ def _never_waiting(compute: ComputeConfig) -> ComputeConfig:
 
 
 def _tidy_up(registry: Registry, settings: Config) -> None:
-    """With nothing to remove it takes no lease, and so adds nothing to the registry's log."""
+    """Remove old versions and runs. With nothing to remove it takes no lease, and so adds nothing to the log."""
     if exceeds_retention(registry, settings.retrain.keep):
         with holding(registry.lease, settings.compute):
             _apply_retention(registry, settings)
 
 
 def _apply_retention(registry: Registry, settings: Config) -> None:
+    """Remove what retrain.keep leaves no room for, and say so. The caller holds the registry's lease."""
     keep = settings.retrain.keep
     for number in apply_retention(registry, keep, settings.compute.silence_seconds):
         announce(Status(f"Removed version {number}, since retrain.keep is {keep}"))
 
 
 def _skip_or_challenge(settings: Config, ledger: Ledger, page: RunPage) -> RetrainResult:
+    """Skip the night if an earlier decision still stands, and else train a challenger and decide on it."""
     registry = ledger.registry
     registry.refresh()
     kind = find_kind(settings)
@@ -128,6 +137,7 @@ def _skip_or_challenge(settings: Config, ledger: Ledger, page: RunPage) -> Retra
         return result
     entries = len(registry.entries)
     with holding(registry.lease, settings.compute):
+        # Taking the lease adds one entry.
         if len(registry.entries) > entries + 1:
             # Another process was at work meanwhile. It may have settled it, and the files may have changed.
             kind = find_kind(settings)
@@ -172,21 +182,22 @@ def _skip(settings: Config, fingerprints: Fingerprints, ledger: Ledger, page: Ru
 
 def _require_a_working_champion(registry: Registry, settings: Config, decision: Decision) -> None:
     """Fail a night that leaves a champion which its module, as it is today, can no longer run."""
-    if (
-        not settings.model_kind.builds_network
-        and decision.version != registry.champion_number
-        and (champion := registry.champion())
-    ):
-        try:
-            require_predictions(champion.folder, settings, f"Version {champion.version.number}, the champion,")
-        except InputError as error:
-            raise InputError(
-                f"{error}\nNo challenger has replaced it. {decision.reason} To take one anyway, retrain once with "
-                "--ignore-champion."
-            ) from error
+    if settings.model_kind.builds_network or decision.version == registry.champion_number:
+        return
+    champion = registry.champion()
+    if champion is None:
+        return
+    try:
+        require_predictions(champion.folder, settings, f"Version {champion.version.number}, the champion,")
+    except InputError as error:
+        raise InputError(
+            f"{error}\nNo challenger has replaced it. {decision.reason} To take one anyway, retrain once with "
+            "--ignore-champion."
+        ) from error
 
 
 def _result_of(registry: Registry, decision: Decision, challenger: TrainResult) -> RetrainResult:
+    """Make the result of a night that trained a challenger."""
     later = decision.champion_on_new_rows
     return _result(
         registry,
@@ -200,22 +211,24 @@ def _result_of(registry: Registry, decision: Decision, challenger: TrainResult) 
 
 
 def _reason_to_skip(earlier: Decision, registry: Registry) -> str:
+    """Say when the same data and settings were judged, and what came of it."""
     same = f"The data and the settings are the same as on {earlier.at:%Y-%m-%d at %H:%M} UTC, when"
     if earlier.halt:
         return f"{same} their model was held. It waits for `shardfit approve`. {earlier.reason}"
     if earlier.version is None:
         return f"{same} their model was rejected. {earlier.reason}"
-    return (
-        f"{same} they gave version {earlier.version}{', since rolled back' * (earlier.version in registry.withdrawn)}."
-    )
+    if earlier.version in registry.withdrawn:
+        return f"{same} they gave version {earlier.version}, since rolled back."
+    return f"{same} they gave version {earlier.version}."
 
 
 def _result(registry: Registry, **outcome: Any) -> RetrainResult:
+    """Make a result from the fields in `outcome`, and from the champion's training if there is a champion."""
     champion = registry.champion()
     if champion is None:
         return RetrainResult(**outcome)
     trained = champion.version.result
     # The store may have moved since the version was written.
-    report = trained.report and str(registry.home / "runs" / trained.run / REPORT)
+    report = str(registry.home / "runs" / trained.run / REPORT) if trained.report else None
     in_use = dict(trained) | {"model": str(champion.folder), "report": report}
     return RetrainResult(**outcome, **in_use, version=champion.version.number)

@@ -15,7 +15,7 @@ from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.runtime.snapshots import snapshotted
 from shardfit.flows.training.epochs import train_epochs
 from shardfit.flows.training.recipe import Recipe, recipe_of, settings_of
-from shardfit.flows.training.recovery import despite_damage, writing
+from shardfit.flows.training.recovery import run_with_repairs, writing
 from shardfit.flows.training.stages import begin_run, is_done
 from shardfit.flows.training.summary import summarize, with_refit
 from shardfit.kinds.run_spec import RunSpec
@@ -34,6 +34,14 @@ def train(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str]
     Args:
         config: The path of a config file, or its settings.
         overrides: Settings to change, each as KEY=VALUE, such as training.max_epochs=5.
+
+    Returns:
+        The model's folder, its dev and test metrics, and the path of its report.
+
+    Example:
+        >>> result = shardfit.train("income.yaml", ["training.max_epochs=5"])
+        >>> print(result.metrics["income"]["dev"])
+        >>> model = shardfit.load(result.model)
     """
     settings = settings_of(config, overrides)
     page = RunPage(settings.name, artifacts=settings.tracking.artifacts)
@@ -43,23 +51,32 @@ def train(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str]
         trackers = Trackers(settings)
         with engine_for(settings) as engine:
             spec, run = recipe.open(engine)
-            run.keep()
-            had_model = is_done(run)
-            result = train_to_the_end(engine, recipe, spec, run, page, trackers)
-            if result.report and not (had_model and run.folder.exists(REPORT)):
-                store_report(engine, settings, run, result.best_epoch)
+            return train_and_report(engine, recipe, spec, run, page, trackers)
+
+def train_and_report(
+    engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, page: RunPage, trackers: Trackers
+) -> TrainResult:
+    """Finish a run that retention must leave alone, and write its report unless it had both model and report."""
+    run.keep()
+    had_model = is_done(run)
+    result = train_to_the_end(engine, recipe, spec, run, page, trackers)
+    has_current_report = had_model and run.folder.exists(REPORT)
+    if result.report and not has_current_report:
+        store_report(engine, recipe.config, run, result.best_epoch)
     return result
 
 
 def train_to_the_end(
     engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, page: RunPage, trackers: Trackers
 ) -> TrainResult:
+    """Finish a run and any refit of it, and publish the metrics to Prefect and the trackers."""
     page.name(f"run {run.name}")
     with page.showing_progress():
         result = _finish(engine, recipe, spec, run, trackers.log_epochs)
         if refit := recipe.refit(run, spec.data):
             announce(Status(f"Refitting on the dev rows too, up to epoch {result.best_epoch}"))
-            refitted = _finish(engine, refit, *refit.open(engine), lambda run: None)
+            refit_spec, refit_run = refit.open(engine)
+            refitted = _finish(engine, refit, refit_spec, refit_run, on_epoch=lambda run: None)
             kept = run.sibling(refitted.run).model_folder(result.best_epoch) / BEFORE_REFIT
             if not holds_whole_model(kept, result.weights_sha256):
                 copy_model(run.model_folder(result.best_epoch), kept)
@@ -71,6 +88,7 @@ def train_to_the_end(
 
 
 def _finish(engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, on_epoch: Callable[[Run], None]) -> TrainResult:
+    """Complete one run, and return its result."""
     complete_run(engine, recipe, spec, run, on_epoch)
     return summarize(spec, run)
 
@@ -82,5 +100,5 @@ def complete_run(engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, on_epo
     else:
         with writing(run, spec.config.compute):
             work = partial(train_epochs, engine, spec, run, on_epoch)
-            despite_damage(work, spec, run, partial(recipe.restore, engine))
+            run_with_repairs(work, spec, run, partial(recipe.restore, engine))
     run.note_rows(recipe.row_names(spec.data))

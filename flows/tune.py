@@ -16,7 +16,7 @@ from shardfit.flows.runtime.progress import Notice, Status, announce, without_re
 from shardfit.flows.runtime.reporting import store_report
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.runtime.snapshots import snapshotted
-from shardfit.flows.train import train_to_the_end
+from shardfit.flows.train import train_and_report
 from shardfit.flows.training.recipe import recipe_of
 from shardfit.flows.training.recovery import holding
 from shardfit.flows.training.stages import is_done
@@ -31,7 +31,7 @@ from shardfit.storage.runs.run_history import REPORT
 from shardfit.storage.runs.search import Search
 from shardfit.tasks.engines import Engine
 
-_RESTORE = "Put a password in the environment, and write out any *** in a copy of the file."
+_CREDENTIAL_FIX = "Put a password in the environment, and write out any *** in a copy of the file."
 
 
 @hosted_flow
@@ -41,6 +41,13 @@ def tune(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] 
     Args:
         config: The path of a config file, or its settings.
         overrides: Settings to change, each as KEY=VALUE, such as tune.trials=40.
+
+    Returns:
+        The best trial's settings and model, all trials, and the path of the tuned config.
+
+    Example:
+        >>> result = shardfit.tune("income.yaml", ["tune.trials=10"])
+        >>> print(result.best, result.config)
     """
     import_extra("optuna", extra="tune", needed_by="tune")
     written = Settings.read(config, overrides)
@@ -59,14 +66,15 @@ def tune(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] 
         with engine_for(_with_room_for_a_wave(settings)) as engine, holding(search.lease, settings.compute):
             trials = _search(engine, settings, candidates, search, page)
             best = _best(trials)
-            trained = _finish(engine, candidates, changes_of(best), page)
-            made = candidates.prepared_for([*space.probes(), *map(changes_of, trials)])
-            delete_unused_data(search.home, {key: made[key] for key in made.keys() - candidates.prepared_for([{}])})
+            # Only now is a model saved, scored on the test rows and refitted.
+            best_recipe, spec, run = candidates.open(engine, changes_of(best))
+            trained = train_and_report(engine, best_recipe, spec, run, page, Trackers(best_recipe.config))
+            _delete_trials_data(candidates, trials, search)
         for key in output.write(changes_of(best)):
-            announce(Notice(f"{output.path} leaves what may be a credential out of {key}. {_RESTORE}"))
-        untimely = dict.fromkeys(each for trial in trials for each in trial.depends_on_timing)
+            announce(Notice(f"{output.path} leaves what may be a credential out of {key}. {_CREDENTIAL_FIX}"))
+        timing_settings = dict.fromkeys(each for trial in trials for each in trial.depends_on_timing)
         result = TuneResult(
-            **dict(trained) | {"depends_on_timing": tuple(untimely)},
+            **dict(trained) | {"depends_on_timing": tuple(timing_settings)},
             best=best.settings,
             best_trial=best.number,
             trials=tuple(trials),
@@ -79,12 +87,16 @@ def tune(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] 
 
 
 def _with_room_for_a_wave(config: Config) -> Config:
-    """Unless compute.workers is set, there is a worker for each replica, as far as the cores allow."""
+    """Return the config to open the engine with: it counts the replicas of a whole wave of trials.
+
+    Unless compute.workers is set, there is a worker for each replica, as far as the cores allow.
+    """
     replicas = config.parallel.replicas * min(config.tune.concurrency, config.tune.trials)
     return config.model_copy(update={"parallel": config.parallel.model_copy(update={"replicas": replicas})})
 
 
 def _search(engine: Engine, config: Config, candidates: Candidates, search: Search, page: RunPage) -> list[Trial]:
+    """Run the trials that the search's log lacks, and return all trials."""
     # Importing this needs the extra.
     from shardfit.flows.tuning.waves import Waves
 
@@ -100,6 +112,7 @@ def _search(engine: Engine, config: Config, candidates: Candidates, search: Sear
 
 
 def _best(trials: Sequence[Trial]) -> Trial:
+    """Return the best complete trial, or fail if there is none."""
     if best := best_of(trials):
         return best
     raise DivergedError(
@@ -107,18 +120,15 @@ def _best(trials: Sequence[Trial]) -> Trial:
     )
 
 
-def _finish(engine: Engine, candidates: Candidates, values: Values, page: RunPage) -> TrainResult:
-    """Only now is a model saved, scored on the test rows and refitted."""
-    recipe, spec, run = candidates.open(engine, values)
-    run.keep()
-    had_model = is_done(run)
-    result = train_to_the_end(engine, recipe, spec, run, page, Trackers(recipe.config))
-    if result.report and not (had_model and run.folder.exists(REPORT)):
-        store_report(engine, recipe.config, run, result.best_epoch)
-    return result
+def _delete_trials_data(candidates: Candidates, trials: Sequence[Trial], search: Search) -> None:
+    """Delete the data that was prepared for trials alone, and keep that of the config as it stands."""
+    made = candidates.prepared_for([*candidates.space.probes(), *map(changes_of, trials)])
+    of_config = candidates.prepared_for([{}])
+    delete_unused_data(search.home, {key: data for key, data in made.items() if key not in of_config})
 
 
 def _with_report(result: TuneResult, config: Config, space: Space, search: Search) -> TuneResult:
+    """Write the search's report, and return the result with its path."""
     # Importing Matplotlib takes half a second.
     from shardfit.reports.search_page import render_search
 

@@ -8,7 +8,7 @@ from shardfit.configs.compute import ComputeConfig
 from shardfit.core.cancellation import cancellable
 from shardfit.learning.runtime.devices import choose_device
 from shardfit.storage.fs.store import Store
-from shardfit.tasks.dask.cluster import Workforce
+from shardfit.tasks.dask.cluster import EngineConfig
 from shardfit.tasks.dask.engine import DaskEngine
 from shardfit.tasks.dask.members import Worker
 from shardfit.tasks.dask.worker_pool import Notify
@@ -17,16 +17,18 @@ from shardfit.tasks.jobs.runner import Effort, Job, Result, Work, run_job
 
 
 class Engine(Protocol):
+    """What runs a flow's jobs."""
     compute: ComputeConfig
-    # Whether a job runs on the worker that it is sent to, and whether the flow may work meanwhile.
-    follows_wishes: bool
-    works_apart: bool
+    # Whether a job runs on the worker that it is sent to.
+    pins_jobs: bool
+    # Whether the flow may work while a job runs.
+    runs_in_background: bool
 
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
-        """One attempt. A job has a deadline if its result tells its `effort`."""
+        """Run a job once, on `worker` if one is given. It has a deadline only if its result tells its `effort`."""
 
     def workers(self, most: int | None = None, favoured: Collection[Worker] = ()) -> list[Worker]:
-        """Those that are there now, or the `most` that are least busy. At least one, in the order of their names."""
+        """List the workers that are there now, or the `most` that are least busy: at least one, in order of name."""
 
     def replace(self, worker: Worker, reason: str) -> None:
         """End a worker that is stuck, and so the job that it has."""
@@ -38,12 +40,15 @@ class Engine(Protocol):
 
 
 class InlineEngine:
-    """Its jobs share the random generators with the flow's callbacks, so the two take turns."""
+    """The engine that runs each job on its task's own thread.
 
-    follows_wishes = True
-    works_apart = False
+    Its jobs share the random generators with the flow's callbacks, so the two take turns.
+    """
 
-    def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
+    pins_jobs = True
+    runs_in_background = False
+
+    def __init__(self, config: EngineConfig, compute: ComputeConfig, notify: Notify) -> None:
         self.compute = compute
         self._is_closed = False
 
@@ -55,7 +60,7 @@ class InlineEngine:
         return [Worker("inline", "127.0.0.1")]
 
     def replace(self, worker: Worker, reason: str) -> None:
-        """Its one worker has no other to wait for."""
+        """Do nothing, since the one worker has no other to wait for."""
 
     def release(self, run: Store) -> None:
         resident.release(run)
@@ -64,29 +69,36 @@ class InlineEngine:
         self._is_closed = True
 
 
-class _RunnersEngine(InlineEngine):
-    """It travels with each task to a process of the task runner's choosing."""
+class _TaskRunnerEngine(InlineEngine):
+    """The engine under a Prefect task runner with workers of its own. It travels there with each task."""
 
-    follows_wishes = False
+    pins_jobs = False
 
 
-_OpenEngine = Callable[[Workforce, ComputeConfig, Notify], Engine]
+_OpenEngine = Callable[[EngineConfig, ComputeConfig, Notify], Engine]
 _ENGINES: dict[str, _OpenEngine] = {"dask": DaskEngine, "inline": InlineEngine}
 
 
-def open_engine(config: Workforce, notify: Notify, *, has_runner: bool = False) -> closing[Engine]:
-    """`notify` is told of lost and unfit workers, from any thread. A task runner brings its own workers."""
+def open_engine(config: EngineConfig, notify: Notify, *, has_runner: bool = False) -> closing[Engine]:
+    """Open the engine that the config names, or the one for a task runner that brings its own workers.
+
+    `notify` is told of lost and unfit workers, from any thread.
+    """
     compute = _on_one_device(config.compute, is_remote=has_runner or bool(config.compute.address))
-    kind: _OpenEngine = _RunnersEngine if has_runner else _ENGINES[compute.engine]
+    kind: _OpenEngine = _TaskRunnerEngine if has_runner else _ENGINES[compute.engine]
     return closing(kind(config, compute, notify))
 
 
 def _on_one_device(compute: ComputeConfig, *, is_remote: bool) -> ComputeConfig:
-    """`auto` is settled once for all workers. A shared cluster's come and go, so there the config alone decides.
+    """Settle the device `auto` once for all workers.
 
-    On the run's own cluster the first worker settles it, and the others must agree.
+    A shared cluster's workers come and go, so there the config alone decides. On the run's own cluster the first
+    worker settles it, and the others must agree.
     """
     if compute.device != "auto" or compute.cluster:
         return compute
-    remote = "cuda" if "GPU" in compute.wanted_resources else "cpu"
-    return compute.model_copy(update={"device": remote if is_remote else choose_device("auto").type})
+    if is_remote:
+        device = "cuda" if "GPU" in compute.wanted_resources else "cpu"
+    else:
+        device = choose_device("auto").type
+    return compute.model_copy(update={"device": device})

@@ -28,8 +28,11 @@ from shardfit.tasks.jobs.score import score_models
 from shardfit.tasks.jobs.shard import train_shard
 
 
-class _Order(Generic[Job]):
-    """A plain class, since Prefect and Dask would search a dataclass or a tuple for futures, and rebuild it."""
+class _Assignment(Generic[Job]):
+    """The one argument of a task: a job, its engine and any worker that it should run on.
+
+    It is a plain class, since Prefect and Dask would search a dataclass or a tuple for futures, and rebuild it.
+    """
 
     def __init__(self, engine: Engine, job: Job, worker: Worker | None) -> None:
         self.engine = engine
@@ -45,8 +48,8 @@ class Step(Generic[Job, Result]):
     """
 
     def __init__(self, name: str, work: Work[Job, Result], effort: Effort[Result] | None = lambda _: 0.0) -> None:
-        def run(order: _Order[Job]) -> Result:
-            return order.engine.run(work, order.job, order.worker, effort)
+        def run(assignment: _Assignment[Job]) -> Result:
+            return assignment.engine.run(work, assignment.job, assignment.worker, effort)
 
         @cache
         def task_with(retries: int) -> Task[..., Result]:
@@ -54,7 +57,7 @@ class Step(Generic[Job, Result]):
             return Task(
                 run,
                 name=name,
-                task_run_name=f"{name} {{order.job}}",
+                task_run_name=f"{name} {{assignment.job}}",
                 cache_policy=NO_CACHE,
                 persist_result=False,
                 retries=retries,
@@ -65,13 +68,16 @@ class Step(Generic[Job, Result]):
         self._task_with = task_with
 
     def __call__(self, engine: Engine, job: Job) -> Result:
+        """Run one job, and wait for its result."""
         return self.result_of(job, self.submit(engine, job))
 
     def submit(self, engine: Engine, job: Job, worker: Worker | None = None) -> PrefectFuture[Result]:
+        """Start a task run for one job, which is retried if it loses its worker."""
         stop_if_cancelled()
-        return self._task_with(engine.compute.retries).submit(_Order(engine, job, worker))
+        return self._task_with(engine.compute.retries).submit(_Assignment(engine, job, worker))
 
     def result_of(self, job: Job, future: PrefectFuture[Result]) -> Result:
+        """Wait for a task run's result, with one clear error if each try lost its worker."""
         try:
             return future.result()
         # The second comes from prefect-dask's task runner.
@@ -84,19 +90,21 @@ class Step(Generic[Job, Result]):
     def start(
         self, engine: Engine, jobs: Iterable[Job], workers: Iterable[Worker | None] = ()
     ) -> Callable[[], list[Result]]:
-        """One task run per job, side by side. Call what it returns to wait for the results, in the jobs' order."""
+        """Start a task run for each job. Call what it returns to wait for the results, in the jobs' order."""
         futures = [(job, self.submit(engine, job, worker)) for job, worker in zip_longest(jobs, workers)]
         return lambda: [self.result_of(job, future) for job, future in futures]
 
     def fan_out(self, engine: Engine, jobs: Iterable[Job], workers: Iterable[Worker | None] = ()) -> list[Result]:
+        """Run the jobs side by side, and return their results in the jobs' order."""
         return self.start(engine, jobs, workers)()
 
 
 def _lost_its_worker(task: object, task_run: object, state: State[Any]) -> bool:
+    """Tell Prefect to retry a failed task run only if its worker was lost."""
     return isinstance(state.data, WorkerLostError)
 
 
-class Arrivals(Generic[Job, Result]):
+class PendingJobs(Generic[Job, Result]):
     """Task runs of one step, taken in the order in which they end."""
 
     def __init__(self, step: Step[Job, Result], engine: Engine) -> None:
@@ -111,12 +119,12 @@ class Arrivals(Generic[Job, Result]):
         future.add_done_callback(lambda _: self._ended.put((job, future)))
 
     @property
-    def has_one(self) -> bool:
+    def has_finished_job(self) -> bool:
         """Whether `wait` would return at once."""
         return not self._ended.empty()
 
     def wait(self, seconds: float | None = None) -> tuple[Job, Result]:
-        """The next job to end, and its result. It raises what the job raised, or `queue.Empty` after `seconds`."""
+        """Return the next job to end, and its result. Raise what the job raised, or `queue.Empty` after `seconds`."""
         job, future = self._ended.get(timeout=seconds)
         self.pending = [each for each in self.pending if each is not job]
         return job, self._step.result_of(job, future)

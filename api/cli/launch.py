@@ -14,7 +14,7 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import StoppedError
 from shardfit.core.figures import figure
 from shardfit.core.imports import importing_for_good
-from shardfit.flows.backtesting.options import Options
+from shardfit.flows.backtesting.options import BacktestOptions
 from shardfit.flows.backtesting.policies import policies_of
 from shardfit.flows.runtime.checks import check_job, check_places
 from shardfit.flows.runtime.credentials import store_credentials
@@ -97,7 +97,7 @@ def launch_backtest(
 ) -> None:
     """Check the options, replay the nights, and show the errors."""
     config = load_config(path, settings)
-    policies_of(path, settings, vary, Options.of(**options))
+    policies_of(path, settings, vary, BacktestOptions.of(**options))
     # The files' headers are left to the nights, since a broken one is part of the history.
     with _checked_and_running("backtest", config, verbose, check_places) as backtest:
         result: BacktestResult = backtest(str(path), settings, **options, vary=vary)

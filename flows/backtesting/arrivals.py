@@ -14,8 +14,11 @@ from shardfit.storage.fs.sources import Source, find_sources
 
 
 @dataclass(frozen=True)
-class Arrivals:
-    """`sources` are in the order in which training reads them. `steps` has their positions, in order of arrival."""
+class ArrivalOrder:
+    """A task's training files, grouped into the steps in which they arrived.
+
+    `sources` are in the order in which training reads them. `steps` has their positions, in order of arrival.
+    """
 
     sources: list[Source]
     steps: list[list[int]]
@@ -39,6 +42,7 @@ class Arrivals:
         return sorted(position for step in self.steps[start:stop] for position in step)
 
     def locations(self, start: int, stop: int) -> tuple[str, ...]:
+        """List the paths or URLs of the files of these steps."""
         return tuple(_location_of(self.sources[position]) for position in self.positions(start, stop))
 
     def title(self, step: int) -> str:
@@ -56,6 +60,7 @@ def _location_of(source: Source) -> str:
     pattern = open_filesystem(source.location)[1].rstrip("/")
     if pattern == source.path:
         return source.location
+    # Within the URL, put the file's own path in place of the part of the glob that differs from it.
     folder = posixpath.commonpath([posixpath.dirname(pattern), source.path])
     before, _, after = source.location.rpartition(pattern.removeprefix(folder))
     return before + source.path.removeprefix(folder) + after.removeprefix("/")

@@ -53,6 +53,7 @@ def _plain_stem(path: str) -> str:
 
 
 def _rows_where(blocks: Sequence[Rows], wanted: NDArray[np.bool_]) -> pa.Table:
+    """Join a file's blocks into one table, and keep the `wanted` rows."""
     mixed = {field.name for rows in blocks for field in rows.table.schema if field.type == MIXED}
     tables = [_as_mixed(rows.table, mixed) for rows in blocks]
     return pa.concat_tables(tables, promote_options="permissive").filter(wanted)

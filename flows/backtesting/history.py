@@ -1,4 +1,4 @@
-"""A history as a row of nights, each with the files that it trains on and the rows that came next."""
+"""A history as a series of nights, each with the files that it trains on and the rows that came next."""
 
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime, timedelta
@@ -9,9 +9,9 @@ import numpy as np
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.data.values.rows import counted
-from shardfit.flows.backtesting.arrivals import Arrivals
+from shardfit.flows.backtesting.arrivals import ArrivalOrder
 from shardfit.flows.backtesting.cut_files import write_cut_files
-from shardfit.flows.backtesting.options import Options, Span
+from shardfit.flows.backtesting.options import BacktestOptions, Span
 from shardfit.flows.backtesting.timed_rows import TimedRows, Times
 from shardfit.flows.runtime.progress import Notice, announce
 from shardfit.learning.inputs.readings import SECONDS_PER_DAY
@@ -24,7 +24,10 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class History(Protocol):
-    """A step is a file or a period. `steps` are those after which there are labelled rows, and rows to come."""
+    """The data of each night of a backtest.
+
+    A step is a file or a period. `steps` are those after which there are labelled rows, and rows to come.
+    """
 
     steps: list[int]
 
@@ -38,12 +41,12 @@ class History(Protocol):
         """Give the rows of the next step, for the tasks that have any."""
 
 
-def history_of(config: Config, arrivals: Mapping[str, Arrivals], options: Options, queried: Collection[str]) -> History:
+def history_of(config: Config, arrivals: Mapping[str, ArrivalOrder], options: BacktestOptions, queried: Collection[str]) -> History:
     """Cut the history as the options say. The `queried` tasks have their rows from a database."""
     delay = options.label_delay
 
     def timed_rows(span: Span) -> dict[str, TimedRows]:
-        return {name: _read(config, name, arrivals[name], span, name in queried) for name in config.tasks}
+        return {name: _read_timed_rows(config, name, arrivals[name], span, name in queried) for name in config.tasks}
 
     if options.every:
         return _ByTime(timed_rows(options.every), options.every, delay)
@@ -56,11 +59,12 @@ def history_of(config: Config, arrivals: Mapping[str, Arrivals], options: Option
 class _ByFile:
     """A night for each file. A task with one file has it on every night, and is not scored."""
 
-    def __init__(self, arrivals: Mapping[str, Arrivals], delay: Span | None) -> None:
+    def __init__(self, arrivals: Mapping[str, ArrivalOrder], delay: Span | None) -> None:
         if delay and not delay.amount.is_integer():
             raise InputError(f"{delay}. Give a whole number of files, or a length of time such as 30d.")
         self._arrivals = arrivals
         self._growing = {name: each for name, each in arrivals.items() if len(each.steps) > 1}
+        # All growing tasks have as many steps, so the first one names them.
         self._leader = next(iter(self._growing.values()))
         self._late_files = int(delay.amount) if delay else 0
         self.steps = list(range(self._late_files, len(self._leader.steps) - 1))
@@ -78,7 +82,7 @@ class _ByFile:
 class _ByFileWithLateLabels(_ByFile):
     """A night for each file, without the rows that lie within the delay of the newest one so far."""
 
-    def __init__(self, arrivals: Mapping[str, Arrivals], rows: Mapping[str, TimedRows], delay: Span) -> None:
+    def __init__(self, arrivals: Mapping[str, ArrivalOrder], rows: Mapping[str, TimedRows], delay: Span) -> None:
         super().__init__(arrivals, None)
         self._rows = rows
         self._delay = delay.amount
@@ -89,15 +93,19 @@ class _ByFileWithLateLabels(_ByFile):
     def training_files(self, step: int, folder: Store) -> Files:
         files = super().training_files(step, folder)
         for name, arrivals in self._growing.items():
-            end = np.nextafter(self._times(name, step).max() - self._delay, np.inf)
-            place = _place(folder, "train", name)
+            last_labelled = self._times(name, step).max() - self._delay
+            # The end is exclusive, and a row at that very time has its label.
+            end = np.nextafter(last_labelled, np.inf)
+            place = _cut_folder(folder, "train", name)
             files[name] = tuple(write_cut_files(self._rows[name], arrivals.positions(0, step + 1), -np.inf, end, place))
         return files
 
     def _times(self, task: str, step: int) -> Times:
+        """Return the times of all rows that have arrived by this step."""
         return np.concatenate([self._rows[task].times[each] for each in self._arrivals[task].positions(0, step + 1)])
 
     def _has_labels(self, task: str, step: int) -> bool:
+        """Tell whether any row is old enough at this step to have its label."""
         times = self._times(task, step)
         known = times[np.isfinite(times)]
         return bool(len(known) and known.min() <= known.max() - self._delay)
@@ -114,7 +122,9 @@ class _ByTime:
         self._are_dates = every.has_unit
         self._delay = delay.amount if delay else 0.0
         times = np.unique(np.concatenate([each.known_times for each in rows.values()]))
-        origin = times[0] // SECONDS_PER_DAY * SECONDS_PER_DAY if self._are_dates else times[0]
+        origin = times[0]
+        if self._are_dates:
+            origin = origin // SECONDS_PER_DAY * SECONDS_PER_DAY
         periods = np.unique((times - origin) // every.amount)
         self._ends: list[float] = (origin + (periods + 1) * every.amount).tolist()
         # Before this, some task has no row.
@@ -124,31 +134,34 @@ class _ByTime:
     def title(self, step: int) -> str:
         if not self._are_dates:
             return f"{self._ends[step]:.15g}"
-        return f"{_EPOCH + timedelta(seconds=self._ends[step]):%Y-%m-%d %H:%M:%S}".removesuffix(" 00:00:00")
+        end = _EPOCH + timedelta(seconds=self._ends[step])
+        return f"{end:%Y-%m-%d %H:%M:%S}".removesuffix(" 00:00:00")
 
     def training_files(self, step: int, folder: Store) -> Files:
         end = self._ends[step] - self._delay
-        return {name: tuple(self._write(name, -np.inf, end, _place(folder, "train", name))) for name in self._rows}
+        return {name: tuple(self._write(name, -np.inf, end, _cut_folder(folder, "train", name))) for name in self._rows}
 
     def next_files(self, step: int, folder: Store) -> Files:
         files: Files = {}
         for name in self._rows:
-            place = _place(folder, "next", name)
+            place = _cut_folder(folder, "next", name)
             if self._write(name, self._ends[step], self._ends[step + 1], place):
                 files[name] = (place.url,)
         return files
 
     def _write(self, task: str, start: float, end: float, folder: Store) -> list[str]:
+        """Write a task's rows from `start` and before `end` into the folder, and return the files' locations."""
         rows = self._rows[task]
         return write_cut_files(rows, range(len(rows.files)), start, end, folder)
 
 
-def _place(folder: Store, use: str, task: str) -> Store:
+def _cut_folder(folder: Store, use: str, task: str) -> Store:
     """Give the folder of a task's cut files. A task's name may hold any sign."""
     return folder / use / digest(task)
 
 
-def _read(config: Config, name: str, arrivals: Arrivals, span: Span, is_queried: bool) -> TimedRows:
+def _read_timed_rows(config: Config, name: str, arrivals: ArrivalOrder, span: Span, is_queried: bool) -> TimedRows:
+    """Read a task's rows with their times, and tell the user of a detected time column and of rows with no time."""
     task = config.tasks[name]
     rows = TimedRows.read(name, task, arrivals, span, has_order=not is_queried)
     if task.time_column is None:
@@ -159,7 +172,8 @@ def _read(config: Config, name: str, arrivals: Arrivals, span: Span, is_queried:
     return rows
 
 
-def _require_equal_steps(arrivals: Mapping[str, Arrivals]) -> None:
+def _require_equal_steps(arrivals: Mapping[str, ArrivalOrder]) -> None:
+    """Refuse a night for each file unless some task has several files, and all such tasks have as many."""
     counts = {name: len(each.steps) for name, each in arrivals.items() if len(each.steps) > 1}
     if not counts:
         raise InputError(

@@ -43,6 +43,7 @@ _retrain = inspect.unwrap(retrain.fn)
 
 @dataclass(frozen=True)
 class _Outcome:
+    """How a night ended, and why."""
     decision: str
     reason: str
 
@@ -65,7 +66,7 @@ def rehearsal_config(config: Config, store: Store, files: Files) -> Config:
 
 
 def _check_ages(engine: Engine, kind: Kind) -> None:
-    """Only the rows tell whether a window or a half-life suits them."""
+    """Refuse a window or a half-life that does not suit the rows. Only reading them shows that."""
     if not any(task.window or task.fixed_half_life for task in kind.config.tasks.values()):
         return
     try:
@@ -77,7 +78,7 @@ def _check_ages(engine: Engine, kind: Kind) -> None:
         return
 
 
-class Nights:
+class NightRunner:
     """Replays the nights of one backtest, in their order, and retrains on every `stride`-th."""
 
     def __init__(self, config: Config, history: History, replay: Replay, engine: Engine, stride: int) -> None:
@@ -107,24 +108,31 @@ class Nights:
         """Run the night that follows the last one in the log, and commit it. With no retrain due, it only scores."""
         earlier = self._replay.ends
         number = len(earlier) + 1
-        known = earlier[-1].registry_nights if earlier else 0
-        first = earlier[-1].first if earlier else None
-        challenger = earlier[-1].challenger if earlier else None
+        # The count of nights in the registry so far, and the names of the kept copies of two models.
+        nights_before = 0
+        first = None
+        challenger = None
+        if earlier:
+            nights_before = earlier[-1].registry_nights
+            first = earlier[-1].first
+            challenger = earlier[-1].challenger
 
-        is_due = len(earlier) % self._stride == 0
-        started = time.perf_counter()
-        outcome = self._decide(step, known) if is_due else _Outcome(IDLE, "No retrain is due.")
-        seconds = time.perf_counter() - started if is_due else 0.0
-        ended = self._ending_since(known)
-        if trained := self._challenger_since(known):
+        outcome = _Outcome(IDLE, "No retrain is due.")
+        seconds = 0.0
+        if len(earlier) % self._stride == 0:
+            started = time.perf_counter()
+            outcome = self._decide(step, nights_before)
+            seconds = time.perf_counter() - started
+        ended = self._night_since(nights_before)
+        if trained := self._challenger_since(nights_before):
             challenger = self._keep(trained, f"night-{number:04d}")
         champion = self._registry.champion()
         if champion and not first:
             first = self._keep(champion.folder, _FIRST)
 
-        in_use = _Scored.of(champion.folder if champion else None)
-        newest = _Scored.of(self._replay.models / challenger if challenger else None)
-        oldest = _Scored.of(self._replay.models / first if first else None)
+        in_use = _ScoredModel.of(champion.folder if champion else None)
+        newest = _ScoredModel.of(self._replay.models / challenger if challenger else None)
+        oldest = _ScoredModel.of(self._replay.models / first if first else None)
         scores, refusals = self._score(number, step, [in_use, newest, oldest])
         reported = champion.version.result.metrics if champion else {}
         night = ReplayedNight(
@@ -136,9 +144,9 @@ class Nights:
             weights_sha256=in_use.weights_sha256,
             challenger_weights_sha256=newest.weights_sha256,
             reported={task: splits["dev"] for task, splits in reported.items()},
-            on_next_rows=in_use.among(scores),
-            challenger_on_next_rows=newest.among(scores),
-            first_on_next_rows=oldest.among(scores),
+            on_next_rows=in_use.metrics_in(scores),
+            challenger_on_next_rows=newest.metrics_in(scores),
+            first_on_next_rows=oldest.metrics_in(scores),
             unscored=refusals,
             trained_rows=ended.trained_rows if isinstance(ended, Decision) else 0,
         )
@@ -147,9 +155,9 @@ class Nights:
         self._replay.commit(end)
         return night
 
-    def _decide(self, step: int, known: int) -> _Outcome:
+    def _decide(self, step: int, nights_before: int) -> _Outcome:
         """Retrain, unless a process that was killed got as far as the decision. A second try would be a new night."""
-        ended = self._ending_since(known)
+        ended = self._night_since(nights_before)
         if ended and ended.outcome != _FAILED:
             return _Outcome(ended.outcome, ended.reason)
         files = self._history.training_files(step, self._replay.files)
@@ -158,21 +166,21 @@ class Nights:
             with rehearsing(self._engine), unforced():
                 result = _retrain(rehearsal_config(self._config, self._replay.store, files))
         except InputError as error:
-            ended = self._ending_since(known)
+            ended = self._night_since(nights_before)
             return _Outcome(_STOPPED, ended.reason if isinstance(ended, Decision) else redacted(str(error)))
         except DivergedError as error:
             return _Outcome(_FAILED, redacted(str(error)))
         return _Outcome(result.decision, result.reason)
 
-    def _ending_since(self, known: int) -> Decision | Undecided | None:
-        """Return the registry's last night, if it has more than these `known` ones."""
+    def _night_since(self, nights_before: int) -> Decision | Undecided | None:
+        """Return the registry's last night, if it has more than `nights_before`."""
         self._registry.refresh()
         nights = self._registry.nights
-        return nights[-1] if len(nights) > known else None
+        return nights[-1] if len(nights) > nights_before else None
 
-    def _challenger_since(self, known: int) -> Store | None:
+    def _challenger_since(self, nights_before: int) -> Store | None:
         """Find the model that tonight's decision was about, which is the refit if there was one."""
-        decision = self._ending_since(known)
+        decision = self._night_since(nights_before)
         if not isinstance(decision, Decision):
             return None
         refits = [attempt.run for attempt in self._registry.attempts if attempt.refit_of == decision.run]
@@ -183,11 +191,12 @@ class Nights:
         return None
 
     def _keep(self, model: Store, name: str) -> str:
+        """Copy a model to where the registry's retention cannot remove it, and return its name there."""
         copy_model(model, self._replay.models / name)
         return name
 
     def _score(
-        self, number: int, step: int, models: list["_Scored"]
+        self, number: int, step: int, models: list["_ScoredModel"]
     ) -> tuple[dict[str, dict[str, Metrics]], dict[str, str]]:
         """Score each distinct model once. Return the metrics by its weights' hash, and why any rows were refused."""
         addresses = {
@@ -205,15 +214,16 @@ class Nights:
 
 
 @dataclass(frozen=True)
-class _Scored:
+class _ScoredModel:
     """A model to score, or the lack of one."""
 
     folder: Store | None
     weights_sha256: str | None
 
     @classmethod
-    def of(cls, folder: Store | None) -> "_Scored":
+    def of(cls, folder: Store | None) -> "_ScoredModel":
         return cls(folder, read_description(folder).weights_sha256 if folder else None)
 
-    def among(self, scores: Mapping[str, dict[str, Metrics]]) -> dict[str, Metrics]:
+    def metrics_in(self, scores: Mapping[str, dict[str, Metrics]]) -> dict[str, Metrics]:
+        """Pick this model's metrics by task from `scores`, which has those of all models by their weights' hash."""
         return scores[self.weights_sha256] if self.weights_sha256 else {}

@@ -18,6 +18,7 @@ class Span:
 
     @classmethod
     def of(cls, option: str, given: str | float) -> Self:
+        """Parse the value of an option, such as 14d or 3."""
         text = str(given).strip()
         length = Length.parse(text)
         if length is None or length.unit is Unit.PERCENT:
@@ -29,7 +30,8 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Options:
+class BacktestOptions:
+    """The checked values of --every, --nights and --label-delay."""
     every: Span | None
     nights: int | None
     label_delay: Span | None
@@ -48,5 +50,5 @@ class Options:
 
     def describe(self) -> object:
         """Give a JSON value that is the same for 2w and 14d."""
-        spans = [span and [span.amount, span.has_unit] for span in (self.every, self.label_delay)]
+        spans = [[span.amount, span.has_unit] if span else None for span in (self.every, self.label_delay)]
         return [self.nights, spans]

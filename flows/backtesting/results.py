@@ -13,7 +13,7 @@ from shardfit.storage.runs.run_history import REPORT
 
 def result_of(config: Config, policies: Sequence[Policy], replays: Sequence[Replay]) -> BacktestResult:
     """Write each policy's report, and one for all of them if there are several."""
-    results = [_alone(config, replay) for replay in replays]
+    results = [_policy_result(config, replay) for replay in replays]
     if len(results) == 1:
         return results[0]
     errors = summarize_side_by_side(config, [each.nights for each in results])
@@ -42,7 +42,8 @@ def result_of(config: Config, policies: Sequence[Policy], replays: Sequence[Repl
     return whole.model_copy(update={"report": str(replays[0].folder / name)})
 
 
-def _alone(config: Config, replay: Replay) -> BacktestResult:
+def _policy_result(config: Config, replay: Replay) -> BacktestResult:
+    """Make one policy's result from its log, and write its report."""
     nights = [end.night for end in replay.ends]
     result = BacktestResult(nights=nights, errors=summarize_errors(config, nights), folder=str(replay.folder))
     if not config.tracking.report:

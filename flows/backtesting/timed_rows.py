@@ -17,7 +17,7 @@ from shardfit.data.datasets.task_files import find_task_files
 from shardfit.data.rows.time_order import are_in_order
 from shardfit.data.tables.table_file import TableFile
 from shardfit.data.values.rows import MIXED, Rows, is_text
-from shardfit.flows.backtesting.arrivals import Arrivals
+from shardfit.flows.backtesting.arrivals import ArrivalOrder
 from shardfit.flows.backtesting.options import Span
 from shardfit.learning.inputs.number_matrix import number_matrix
 from shardfit.learning.inputs.readings import SECONDS_PER_DAY, Readings
@@ -28,7 +28,7 @@ Times = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class TimedRows:
-    """`blocks` and `times` have an entry for each of the `files`.
+    """A task's training rows and their times. `blocks` and `times` have an entry for each of the `files`.
 
     Dates are seconds since 1970. A row with no time has minus infinity, since training takes it for the oldest.
     """
@@ -40,7 +40,7 @@ class TimedRows:
     times: Sequence[Times]
 
     @classmethod
-    def read(cls, name: str, task: TaskConfig, arrivals: Arrivals, span: Span, *, has_order: bool) -> Self:
+    def read(cls, name: str, task: TaskConfig, arrivals: ArrivalOrder, span: Span, *, has_order: bool) -> Self:
         """Read all rows, for the option `span`. The rows of a query have no order."""
         if task.module or task.kind.inputs.is_sentence:
             raise InputError(
@@ -65,6 +65,7 @@ class TimedRows:
 
     @property
     def known_times(self) -> Times:
+        """The times of all rows that have one."""
         times = np.concatenate(self.times)
         return times[np.isfinite(times)]
 
@@ -92,17 +93,18 @@ def _blocks_of(file: TableFile) -> list[Rows]:
 def _only_date_column(
     name: str, task: TaskConfig, blocks: Sequence[Sequence[Rows]], span: Span, *, has_order: bool
 ) -> str:
+    """Find the one column of dates that the rows are in the order of, or refuse. Without an order, any such will do."""
     tables = [rows.table for file in blocks for rows in file]
     shared = set.intersection(*(set(table.column_names) for table in tables)) - {task.target, task.sole_text}
     candidates = [column for column in sorted(shared) if all(_may_hold_dates(table[column].type) for table in tables)]
     summaries = [_summary_of(column, task, blocks) for column in candidates]
     dates = [summary for summary in summaries if summary.holds_dates]
 
-    def is_followed(column: ColumnSummary) -> bool:
+    def orders_the_rows(column: ColumnSummary) -> bool:
         files = enumerate(_times_of(column, task, blocks))
         return are_in_order((np.full(len(times), number), times) for number, times in files)
 
-    found = [each.name for each in dates if not has_order or is_followed(each)]
+    found = [each.name for each in dates if not has_order or orders_the_rows(each)]
     if len(found) == 1:
         return found[0]
     start = f"{span}, but tasks.{name}.time names no column, and"
@@ -119,6 +121,7 @@ def _may_hold_dates(kind: pa.DataType) -> bool:
 
 
 def _summary_of(column: str, task: TaskConfig, blocks: Sequence[Sequence[Rows]]) -> ColumnSummary:
+    """Survey one column over all files."""
     summary = ColumnSummary(column)
     for file in blocks:
         for rows in file:

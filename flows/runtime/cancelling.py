@@ -1,4 +1,4 @@
-"""Heeding Prefect's Cancel, which by itself only reaches a flow that a worker or a runner started."""
+"""Obeying Prefect's Cancel, which by itself only reaches a flow that a worker or a runner started."""
 
 import logging
 import threading
@@ -20,11 +20,14 @@ from shardfit.core.errors import StoppedError
 _POLL_SECONDS = 2.0
 
 
-def heeding_cancel(body: Callable[..., Any], is_reachable: Callable[[], bool]) -> Callable[..., Any]:
-    """`is_reachable` says whether anyone could cancel the run, which nobody can on a temporary server."""
+def with_cancel_watch(body: Callable[..., Any], is_reachable: Callable[[], bool]) -> Callable[..., Any]:
+    """Wrap a flow's body, so that it stops and ends as Cancelled once its run is cancelled in Prefect.
+
+    `is_reachable` says whether anyone could cancel the run, which nobody can on a temporary server.
+    """
 
     @wraps(body)
-    def heeding(*args: Any, **kwargs: Any) -> Any:
+    def watched(*args: Any, **kwargs: Any) -> Any:
         context = FlowRunContext.get()
         ended = threading.Event()
         cancelled = threading.Event()
@@ -39,10 +42,11 @@ def heeding_cancel(body: Callable[..., Any], is_reachable: Callable[[], bool]) -
         finally:
             ended.set()
 
-    return heeding
+    return watched
 
 
 def _watch(flow_run: UUID, ended: threading.Event, cancelled: threading.Event) -> None:
+    """Poll the run's state until the body has `ended`, and set `cancelled` if the run is being cancelled."""
     if ended.wait(_POLL_SECONDS):
         return
     with get_client(sync_client=True) as client:

@@ -37,7 +37,7 @@ def check_job(config: Config) -> None:
             tables[name] = look_up_sources(name, task)
             sources += [source for each in tables[name].values() for source in each]
     check_places(config)
-    _close_store(config, sources)
+    _restrict_store(config, sources)
     for name, found in tables.items():
         find_task_files(name, config.tasks[name], found, header_memory(config, name))
 
@@ -52,10 +52,11 @@ def find_kind(config: Config) -> "Kind":
 def check_store(kind: "Kind") -> None:
     """Check the device and the store, and close the store to those who cannot read the files."""
     check_places(kind.config)
-    _close_store(kind.config, kind.sources())
+    _restrict_store(kind.config, kind.sources())
 
 
 def _require_shared_files(config: Config) -> None:
+    """Refuse data files that the workers cannot see."""
     for name, task in config.tasks.items():
         for split, urls in task.files().items():
             require_shared(config.compute, f"tasks.{name}.{split}", urls)
@@ -72,12 +73,15 @@ def check_places(config: Config, *, has_files: bool = True) -> None:
 
 
 def check_writable(config: Config, *, has_files: bool = True) -> None:
-    """Check the store. Unless it `has_files`, the config only stands in for a program's own data."""
+    """Check that the model's folder can be written to, and make it private if the data has no permissions to copy.
+
+    Unless it `has_files`, the config only stands in for a program's own data.
+    """
     require_shared(config.compute, "store", [config.store])
     home = Store(config.store) / config.name
-    urls = (url for task in config.tasks.values() for urls in task.files().values() for url in urls)
-    if home.local_path and not (has_files and not config.queries() and all(map(is_local, urls))):
-        # Such data has no mode to follow. Any failure shows in the check below, with its fix.
+    reads_local_files = has_files and not config.queries() and all(map(is_local, config.file_locations()))
+    if home.local_path and not reads_local_files:
+        # Any failure shows in the check below, with its fix.
         with suppress(OSError):
             home.local_path.mkdir(0o700, parents=True)
     try:
@@ -88,15 +92,21 @@ def check_writable(config: Config, *, has_files: bool = True) -> None:
         home.check_writable()
 
 
-def _close_store(config: Config, sources: Iterable[Source]) -> None:
-    """Prepared rows, vocabularies and reports all give the data away, and all lie in the model's folder."""
-    if not (home := (Store(config.store) / config.name).local_path):
+def _restrict_store(config: Config, sources: Iterable[Source]) -> None:
+    """Close the model's folder to users who cannot read the training files.
+
+    Prepared rows, vocabularies and reports all give the data away, and all lie in that folder.
+    """
+    home = (Store(config.store) / config.name).local_path
+    if not home:
         return
-    is_near = cache(is_local)
-    paths = [source.path for source in sources if is_near(source.location)]
+    cached_is_local = cache(is_local)
+    paths = [source.path for source in sources if cached_is_local(source.location)]
     # The model takes over the words of its vectors, and all that its parent has learnt.
-    others = filter(None, [config.model.encoder.vectors, config.model.init_from])
-    paths += [str(path) for url in others if is_local(url) and (path := Store(url).local_path) and path.exists()]
+    for url in (config.model.encoder.vectors, config.model.init_from):
+        path = Store(url).local_path if url and is_local(url) else None
+        if path and path.exists():
+            paths.append(str(path))
     try:
         restrict_like(home, paths)
     except OSError as error:
@@ -107,6 +117,7 @@ def _close_store(config: Config, sources: Iterable[Source]) -> None:
 
 
 def require_shared(compute: ComputeConfig, key: str, urls: Iterable[str]) -> None:
+    """Refuse memory:// URLs unless all work runs in this process. `key` names them in the error."""
     if compute.engine != "inline" and any(url.startswith("memory://") for url in urls):
         raise InputError(
             f"{key} is a memory:// URL, which worker processes cannot see. "

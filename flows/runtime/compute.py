@@ -11,11 +11,11 @@ from shardfit.core.errors import InputError
 from shardfit.flows.runtime.prefect_internals import thread_limit
 from shardfit.flows.runtime.progress import Notice, announce
 from shardfit.flows.runtime.rehearsal import rehearsal_engine
-from shardfit.tasks.dask.cluster import Workforce
+from shardfit.tasks.dask.cluster import EngineConfig
 from shardfit.tasks.engines import Engine, open_engine
 
 
-def engine_for(config: Workforce) -> AbstractContextManager[Engine]:
+def engine_for(config: EngineConfig) -> AbstractContextManager[Engine]:
     """Open the engine for this flow run, or borrow that of a rehearsal.
 
     Under a task runner that has workers of its own, each task does its job where it runs.

@@ -24,14 +24,18 @@ _TURNS = "configs.json"
 
 
 class ConfigFile(Record):
-    """`overrides` are those that chose its name or its store."""
+    """A config file that has retrained the model. `overrides` are those that chose its name or its store."""
 
     path: str
     overrides: tuple[str, ...] = ()
 
 
 class Turns(Record):
-    """`guest` is the last to have run, unless that is the owner. The `overtaken` were guests before another ran."""
+    """Which config files have retrained a model.
+
+    The model belongs to the `owner`. `guest` is the last to have run, unless that is the owner. The `overtaken` were
+    guests before another ran.
+    """
 
     owner: ConfigFile
     guest: ConfigFile | None = None
@@ -45,8 +49,8 @@ def taking_turn(source: ConfigSource, overrides: Sequence[str], config: Config) 
         yield
         return
     home = Store(config.store) / config.name
-    placing = [each for each in overrides if each.partition("=")[0].strip() in ("name", "store")]
-    this = ConfigFile(path=anchored(source, Path()), overrides=redacted_within(placing))
+    name_and_store = [each for each in overrides if each.partition("=")[0].strip() in ("name", "store")]
+    this = ConfigFile(path=anchored(source, Path()), overrides=redacted_within(name_and_store))
     before = _read_turns(home)
     after = _next_turns(before, this, home)
     yield
@@ -55,6 +59,7 @@ def taking_turn(source: ConfigSource, overrides: Sequence[str], config: Config) 
 
 
 def _read_turns(home: Store) -> Turns | None:
+    """Read the stored turns, or return None if they are missing or damaged."""
     if not home.exists(_TURNS):
         return None
     try:
@@ -65,6 +70,7 @@ def _read_turns(home: Store) -> Turns | None:
 
 
 def _next_turns(turns: Turns | None, this: ConfigFile, home: Store) -> Turns:
+    """Return the turns as they will be once `this` has run, or refuse it if it was overtaken before."""
     if turns is None or (turns.guest and turns.guest.path == this.path):
         return Turns(owner=this)
     is_owner = turns.owner.path == this.path
@@ -104,4 +110,5 @@ def _is_rival(other: ConfigFile, this: ConfigFile, home: Store) -> bool:
 
 
 def _place_of(home: Store) -> str:
+    """Return a folder's location in a form that is the same for every path to it."""
     return str(home.local_path.resolve() if home.local_path else home)

@@ -17,7 +17,10 @@ _VARIABLES: TypeAdapter[dict[str, str]] = TypeAdapter(dict[str, str] | Json[dict
 
 @contextmanager
 def store_credentials(config: Config) -> Iterator[None]:
-    """Within it, they are in the environment, which filesystems and databases read and local workers inherit."""
+    """Put the config's credentials into the environment for the block.
+
+    Filesystems and databases read them there, and local workers inherit them.
+    """
     if config.credentials is None:
         yield
         return
@@ -30,13 +33,15 @@ def store_credentials(config: Config) -> Iterator[None]:
 
 
 def _read_block(name: str) -> dict[str, str]:
+    """Fetch the environment variables that a Secret block holds."""
     from prefect import get_client
     from prefect.exceptions import ObjectNotFound
     from prefect.settings import PREFECT_API_URL
 
     from shardfit.flows.runtime.hosting import check_reachable, server_is_temporary
 
-    if not (url := PREFECT_API_URL.value()) or server_is_temporary():
+    url = PREFECT_API_URL.value()
+    if not url or server_is_temporary():
         raise InputError(
             f"credentials is {name!r}, but no Prefect server is configured to read that block from. Set "
             "PREFECT_API_URL, or put the credentials in the environment and add --set credentials=null."
@@ -65,6 +70,6 @@ def _read_block(name: str) -> dict[str, str]:
 
 
 def _forget_filesystems() -> None:
-    """fsspec keeps each filesystem, with the credentials that it found when it was made."""
+    """Clear fsspec's cache, since each filesystem in it keeps the credentials that it was made with."""
     for filesystem in fsspec.registry.values():
         filesystem.clear_instance_cache()

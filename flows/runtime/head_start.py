@@ -24,13 +24,17 @@ _under_way: dict[KeyedRows, Future[None]] = {}
 
 @contextmanager
 def head_start(config: Config) -> Iterator[None]:
-    """The flow that runs within it finds the work under way, and does whatever is left."""
-    if not (job := _job(config)):
+    """Start preparing the data in a fork, where that is safe.
+
+    The flow that runs within the block finds the work under way, and does whatever is left.
+    """
+    job = _early_job(config)
+    if job is None:
         yield
         return
     compute = config.compute.model_copy(update={"device": "cpu"})
-    (listening, holding) = os.pipe()
-    forks = ProcessPoolExecutor(1, get_context("fork"), _end_with_the_command, (listening, holding))
+    read_end, write_end = os.pipe()
+    forks = ProcessPoolExecutor(max_workers=1, mp_context=get_context("fork"), initializer=_end_with_the_command, initargs=(read_end, write_end))
     try:
         _under_way[job.source.rows] = forks.submit(run_job, prepare, job, compute)
         # Its memory is freed as soon as it is done.
@@ -38,31 +42,30 @@ def head_start(config: Config) -> Iterator[None]:
         yield
     finally:
         _under_way.clear()
-        os.close(holding)
-        os.close(listening)
+        os.close(write_end)
+        os.close(read_end)
 
 
 def is_under_way(job: PrepareJob) -> bool:
+    """Tell whether the fork has taken this job."""
     return job.source.rows in _under_way
 
 
 def was_prepared_early(job: PrepareJob) -> bool:
-    """It waits. If the fork was killed, the work is left to the flow. Any other failure is raised."""
-    if (early := _under_way.pop(job.source.rows, None)) is None or isinstance(early.exception(), BrokenExecutor):
+    """Wait for the fork if it has this job, and tell whether it did the job.
+
+    If the fork was killed, the work is left to the flow. Any other failure is raised.
+    """
+    early = _under_way.pop(job.source.rows, None)
+    if early is None or isinstance(early.exception(), BrokenExecutor):
         return False
     early.result()
     return True
 
 
-def _job(config: Config) -> PrepareJob | None:
-    """A running server shows the flow's own tasks. A remote filesystem's thread would not survive the fork."""
-    compute = config.compute
-    urls = [url for task in config.tasks.values() for each in task.files().values() for url in each]
-    is_here = compute.engine == "dask" and not compute.is_remote and all(map(is_local, [config.store, *urls]))
-    # Users' code is not run in a fork.
-    is_plain = len(config.tasks) == 1 and config.model_kind == BUILTIN and not (config.credentials or config.queries())
-    is_plain = is_plain and may_need_a_server()
-    if not (is_here and is_plain and sys.platform == "linux") or with_delta_queries(config).queries():
+def _early_job(config: Config) -> PrepareJob | None:
+    """Return the job to run in a fork, unless that is unsafe or the data is prepared already."""
+    if not _may_fork(config):
         return None
     kind = find_kind(config)
     ((task, source),) = rows_for_training(kind).items()
@@ -70,11 +73,28 @@ def _job(config: Config) -> PrepareJob | None:
     return None if job.data().exists() else job
 
 
-def _end_with_the_command(listening: int, holding: int) -> None:
+def _may_fork(config: Config) -> bool:
+    """Tell whether the config has one built-in task on local files, for local workers and a temporary server."""
+    # A running server should show the preparation as one of the flow's tasks.
+    if sys.platform != "linux" or not may_need_a_server():
+        return False
+    if config.compute.engine != "dask" or config.compute.is_remote:
+        return False
+    # Users' code is not run in a fork.
+    if len(config.tasks) != 1 or config.model_kind != BUILTIN:
+        return False
+    # A remote filesystem's thread would not survive the fork.
+    if config.credentials or not all(map(is_local, [config.store, *config.file_locations()])):
+        return False
+    return not (config.queries() or with_delta_queries(config).queries())
+
+
+def _end_with_the_command(read_end: int, write_end: int) -> None:
+    """Make this fork exit when the command closes its end of the pipe, however the command ends."""
     def watch() -> None:
-        os.read(listening, 1)
+        os.read(read_end, 1)
         os._exit(0)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.close(holding)
+    os.close(write_end)
     threading.Thread(target=watch, daemon=True).start()

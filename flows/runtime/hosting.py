@@ -12,7 +12,7 @@ from prefect.settings import PREFECT_API_URL, PREFECT_LOGGING_TO_API_ENABLED, te
 
 from shardfit.core.errors import InputError
 from shardfit.core.locations import redacted, redacted_within
-from shardfit.flows.runtime.cancelling import heeding_cancel
+from shardfit.flows.runtime.cancelling import with_cancel_watch
 from shardfit.flows.runtime.local_server import has_temporary_server, temporary_server
 from shardfit.flows.runtime.prefect_internals import outlive_lost_slots, without_events
 
@@ -21,6 +21,7 @@ Returned = TypeVar("Returned")
 
 
 def server_is_temporary() -> bool:
+    """Tell whether flows report to this process's temporary server."""
     return has_temporary_server() and PREFECT_API_URL.value() == temporary_server().api_url
 
 
@@ -35,6 +36,7 @@ def settle_on_a_server() -> None:
 
 @contextmanager
 def _prefect_api() -> Iterator[None]:
+    """Check the configured server, or point Prefect at the temporary one for the block."""
     if url := PREFECT_API_URL.value():
         check_reachable(url)
         yield
@@ -46,8 +48,10 @@ def _prefect_api() -> Iterator[None]:
 
 
 def check_reachable(url: str) -> None:
+    """Refuse a Prefect server that does not answer, or that does not take our password."""
     with get_client(sync_client=True) as client:
-        if (error := client.api_healthcheck()) is not None:
+        error = client.api_healthcheck()
+        if error is not None:
             raise InputError(
                 redacted(f"PREFECT_API_URL is {url!r}, but no Prefect server answers there ({error}). ")
                 + "Start it, or unset the variable to use a temporary one."
@@ -64,7 +68,10 @@ def check_reachable(url: str) -> None:
 
 
 def _without_a_traceback_for_bad_input(record: logging.LogRecord) -> bool:
-    """Its message says it all, and Prefect would print the traceback once for each level that it passes."""
+    """Filter Prefect's log so that an InputError shows once, as its message alone.
+
+    Prefect would print the traceback once for each level that it passes.
+    """
     if record.exc_info and isinstance(record.exc_info[1], InputError):
         record.exc_info = None
         return record.name != "prefect.engine"
@@ -76,19 +83,23 @@ for _name in ("prefect.engine", "prefect.flow_runs", "prefect.task_runs"):
 
 
 class HostedFlow(Flow[Parameters, Returned]):
-    """Prefect's own temporary server is slower to start, shares one database between runs, and outlives a kill."""
+    """A flow that starts shardfit's temporary server when none is configured.
+
+    Prefect's own temporary server is slower to start, shares one database between runs, and outlives a kill.
+    """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _prefect_api():
             return super().__call__(*args, **kwargs)
 
     def with_options(self, **options: Any) -> "HostedFlow[Parameters, Returned]":
+        """Return a copy with other options, which is still a HostedFlow."""
         flow: Any = super().with_options(**options)
         flow.__class__ = type(self)
         return flow  # type: ignore[no-any-return]
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """What Prefect records of a call, less any credentials in its URLs."""
+        """Return what Prefect records of a call, less any credentials in its URLs."""
         return dict(redacted_within(super().serialize_parameters(parameters)))
 
 
@@ -96,6 +107,7 @@ outlive_lost_slots(HostedFlow)
 
 
 def hosted_flow(body: Callable[Parameters, Returned]) -> HostedFlow[Parameters, Returned]:
+    """Make a function a `HostedFlow` that can be cancelled from Prefect."""
     # A flow checks its config itself, with better messages than Prefect's validation gives.
-    heeding = heeding_cancel(body, lambda: not server_is_temporary())
-    return HostedFlow(heeding, validate_parameters=False, persist_result=False)
+    watched = with_cancel_watch(body, lambda: not server_is_temporary())
+    return HostedFlow(watched, validate_parameters=False, persist_result=False)

@@ -38,6 +38,7 @@ class Notice(Status):
 
 @dataclass(frozen=True)
 class RoundDone:
+    """A round was committed."""
     epoch: int
     epochs_done: float
     max_epochs: int
@@ -53,6 +54,7 @@ class RoundDone:
 
 @dataclass(frozen=True)
 class EpochDone:
+    """An epoch was scored and committed."""
     end: EpochEnd
     max_epochs: int
     is_best: bool
@@ -62,14 +64,16 @@ class EpochDone:
 
     @property
     def dev_summary(self) -> str:
-        # Without a skill, it is the loss that picks the best epoch.
-        shown = (*(() if self.end.task_scores else ("loss",)), "span_f1", "accuracy", "auc", "rmse")
-        return "  ".join(
-            f"{task + ' ' if len(self.end.dev) > 1 else ''}dev {name} {metrics[name]:.4f}"
-            for task, metrics in self.end.dev.items()
-            for name in shown
-            if name in metrics
-        )
+        """The main dev metrics on one line, each after its task's name if there are several tasks."""
+        shown = ["span_f1", "accuracy", "auc", "rmse"]
+        if not self.end.task_scores:
+            # Without a skill, it is the loss that picks the best epoch.
+            shown.insert(0, "loss")
+        parts = []
+        for task, metrics in self.end.dev.items():
+            prefix = f"{task} " if len(self.end.dev) > 1 else ""
+            parts += [f"{prefix}dev {name} {metrics[name]:.4f}" for name in shown if name in metrics]
+        return "  ".join(parts)
 
     def __str__(self) -> str:
         minutes, seconds = divmod(round(self.seconds_left), 60)
@@ -98,6 +102,7 @@ class InTrial:
 
 @dataclass(frozen=True)
 class TrialDone:
+    """A trial of a search has ended, as one of `done` out of `total`."""
     trial: Trial
     done: int
     total: int
@@ -106,14 +111,17 @@ class TrialDone:
 
     def __str__(self) -> str:
         trial = self.trial
-        parts = [
-            f"trial {trial.number} ({self.done}/{self.total})",
-            f"{trial.state} at epoch {trial.epochs}" if trial.score is not None else trial.state,
-            f"score {figure(trial.score)}" if trial.score is not None else "",
-            *(f"{key.rpartition('.')[2]} {json.dumps(value)}" for key, value in trial.settings.items()),
-            "best so far" if self.is_best else "",
-        ]
-        return "  ".join(filter(None, parts))
+        parts = [f"trial {trial.number} ({self.done}/{self.total})"]
+        if trial.score is None:
+            parts.append(trial.state)
+        else:
+            parts += [f"{trial.state} at epoch {trial.epochs}", f"score {figure(trial.score)}"]
+        for key, value in trial.settings.items():
+            short_key = key.rpartition(".")[2]
+            parts.append(f"{short_key} {json.dumps(value)}")
+        if self.is_best:
+            parts.append("best so far")
+        return "  ".join(parts)
 
 
 @dataclass(frozen=True)
@@ -131,6 +139,7 @@ class InNight:
 
 @dataclass(frozen=True)
 class NightDone:
+    """One of a backtest's `total` nights has ended."""
     night: ReplayedNight
     total: int
     level: ClassVar[int] = logging.INFO
@@ -156,6 +165,7 @@ _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 
 @contextmanager
 def listening(listener: Callable[[Event], None]) -> Iterator[None]:
+    """Call `listener` with each event that is announced within the block."""
     token = _listeners.set((*_listeners.get(), listener))
     try:
         yield
@@ -165,7 +175,7 @@ def listening(listener: Callable[[Event], None]) -> Iterator[None]:
 
 @contextmanager
 def in_trial(number: int) -> Iterator[None]:
-    """Within it, all but notices are that trial's own progress."""
+    """Wrap the events of the block, except notices, as that trial's progress."""
     token = _trial.set(number)
     try:
         yield
@@ -175,7 +185,7 @@ def in_trial(number: int) -> Iterator[None]:
 
 @contextmanager
 def in_night(number: int, total: int) -> Iterator[None]:
-    """Take all but notices for that night's own progress."""
+    """Wrap the events of the block, except notices, as that night's progress."""
     token = _night.set((number, total))
     try:
         yield
@@ -185,7 +195,7 @@ def in_night(number: int, total: int) -> Iterator[None]:
 
 @contextmanager
 def without_repeats() -> Iterator[None]:
-    """Every trial would remark on the same data."""
+    """Announce each status or notice only once within the block. Every trial would remark on the same data."""
     token = _said.set(set())
     try:
         yield
@@ -194,11 +204,16 @@ def without_repeats() -> Iterator[None]:
 
 
 def announce(event: Event) -> None:
-    if (number := _trial.get()) is not None and not isinstance(event, Notice):
-        event = InTrial(number, event)
-    if (night := _night.get()) is not None and not isinstance(event, Notice):
-        event = InNight(*night, event)
-    if (said := _said.get()) is not None and isinstance(event, Status):
+    """Send an event to Prefect's log and to the listeners."""
+    if not isinstance(event, Notice):
+        trial = _trial.get()
+        if trial is not None:
+            event = InTrial(trial, event)
+        night = _night.get()
+        if night is not None:
+            event = InNight(*night, event)
+    said = _said.get()
+    if said is not None and isinstance(event, Status):
         if event.text in said:
             return
         said.add(event.text)

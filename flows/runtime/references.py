@@ -26,6 +26,7 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", *hocon.SUFFIXES)
 
 @dataclass(frozen=True)
 class Reference:
+    """A model that was found: how to load it, its version if it has one, and the config that led to it if one did."""
     address: ModelAddress
     version: int | None
     config: Config | None
@@ -35,7 +36,10 @@ class Reference:
 def reaching(
     model: ConfigSource, overrides: Sequence[str] = (), factory: str | Factory | None = None
 ) -> Iterator[Reference]:
-    """Within it, a config's credentials hold. A config vouches for the factory that it names."""
+    """Find the model that MODEL stands for, and keep its config's credentials in force for the block.
+
+    A factory or module that the config names is trusted, as is `factory`.
+    """
     source, number = split_version(model)
     if _is_folder(source):
         if overrides:
@@ -54,7 +58,10 @@ def reaching(
 def following(
     model: ConfigSource, overrides: Sequence[str] = (), factory: str | Factory | None = None
 ) -> Iterator[Callable[[], tuple[ModelAddress, int | None] | None]]:
-    """Gives a function for what MODEL stands for now, and its version. A config may have no champion."""
+    """Yield a function that returns what MODEL stands for at that moment, with its version.
+
+    For a config, that is its current champion, or None if it has none.
+    """
     source, number = split_version(model)
     if number is not None or _is_folder(source):
         with reaching(model, overrides, factory) as reference:
@@ -82,10 +89,12 @@ def _is_folder(source: ConfigSource) -> TypeGuard[str | os.PathLike[str]]:
 
 
 def _address_in(folder: Store, config: Config, factory: str | Factory | None) -> ModelAddress:
+    """Return the address of a version, trusting the code that the user passed or else the code that the config names."""
     return address_with_code(folder, factory) if factory else trusted_address(folder, config)
 
 
 def split_version(model: ConfigSource) -> tuple[ConfigSource, int | None]:
+    """Split CONFIG@3 into the config and the number. Anything else comes back whole, with None."""
     if isinstance(model, Config | Mapping):
         return model, None
     path, _, number = os.fspath(model).rpartition("@")
@@ -97,6 +106,7 @@ def split_version(model: ConfigSource) -> tuple[ConfigSource, int | None]:
 
 
 def is_config_file(location: str | os.PathLike[str]) -> bool:
+    """Tell whether a location names a local config file, and not a model."""
     path = Path(location).expanduser()
     is_local = "://" not in os.fspath(location)
     return is_local and path.suffix.lower() in _CONFIG_SUFFIXES and path.name != "model.json" and not path.is_dir()

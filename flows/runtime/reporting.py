@@ -12,12 +12,16 @@ from shardfit.tasks.steps import explain_step
 
 
 def store_report(engine: Engine, config: Config, run: RunHistory, epoch: int) -> None:
-    """The model is committed by now, so a page that cannot be drawn does not fail the run."""
+    """Write a run's report into its folder.
+
+    The model is committed by now, so a page that cannot be drawn does not fail the run.
+    """
     # Importing Matplotlib takes half a second, which a skipped run should not spend.
     from shardfit.reports.page import render_report
 
     try:
-        run.folder.write(REPORT, render_report(config, run, epoch, partial(explain_step, engine)).encode())
+        page = render_report(config, run, epoch, partial(explain_step, engine))
+        run.folder.write(REPORT, page.encode())
     except StoppedError:
         raise
     except (ValueError, ArithmeticError, ShardfitError) as error:

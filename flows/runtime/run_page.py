@@ -40,7 +40,10 @@ _MARKUP = r"[\\`*\[\]<>|#&~!$:@]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\."
 
 
 class RunPage:
-    """A temporary server has no UI, so it is sent nothing. Nor is anything sent of a rehearsal."""
+    """A flow run's page in Prefect's UI.
+
+    A temporary server has no UI, so it is sent nothing. Nor is anything sent of a rehearsal.
+    """
 
     def __init__(self, model: str, *, artifacts: bool) -> None:
         self._model = model
@@ -51,53 +54,61 @@ class RunPage:
         self._updated = time.monotonic()
 
     def name(self, text: str) -> None:
-        """A name that the user gave the flow's runs wins."""
+        """Name the flow run, unless the user gave the flow's runs a name."""
         context = FlowRunContext.get()
-        if self.is_seen and context and context.flow and context.flow_run and not context.flow.flow_run_name:
-            with _optional("name"):
+        if not (self.is_seen and context and context.flow and context.flow_run):
+            return
+        if not context.flow.flow_run_name:
+            with _tolerating_http_errors("name"):
                 context.client.update_flow_run(context.flow_run.id, name=f"{self._model}: {text}")
 
     @contextmanager
     def showing_progress(self) -> Iterator[None]:
-        """The bar follows training by itself, and other work through `advance`."""
+        """Show a progress bar for the block. It follows training by itself, and other work through `advance`."""
         if self._has_artifacts:
-            with _optional("progress"):
+            with _tolerating_http_errors("progress"):
                 self._bar = create_progress_artifact(0.0, key=f"{self._slug}-progress", description="Progress")
         with listening(self._follow):
             yield
         self._move_bar(1.0)
 
     def advance(self, share: float) -> None:
+        """Move the bar to this share of the work, at most once every few seconds."""
         if time.monotonic() - self._updated >= _SECONDS_BETWEEN_UPDATES:
             self._move_bar(share)
 
     def show_metrics(self, result: TrainResult) -> None:
-        scored = [(task, split, each) for task, splits in result.metrics.items() for split, each in splits.items()]
+        """Publish a table with a row for each task and split that has metrics."""
+        scored = []
+        for task, splits in result.metrics.items():
+            scored += [(task, split, metrics) for split, metrics in splits.items() if metrics]
         names = list(dict.fromkeys(name for _, _, metrics in scored for name in metrics))
-        rows = [
-            {"task": _as_text(task), "rows": split, **{name: _rounded(metrics.get(name)) for name in names}}
-            for task, split, metrics in scored
-            if metrics
-        ]
+        rows = []
+        for task, split, metrics in scored:
+            figures = {name: _rounded(metrics.get(name)) for name in names}
+            rows.append({"task": _escaped(task), "rows": split, **figures})
         if self._has_artifacts and rows:
             description = f"Metrics of run {result.run}, at epoch {result.best_epoch} of {result.epochs}"
-            with _optional("metrics"):
+            with _tolerating_http_errors("metrics"):
                 create_table_artifact(rows, key=f"{self._slug}-metrics", description=description)
 
     def show_backtest(self, result: BacktestResult) -> None:
-        rows = [
-            (task, error_title(each.metric), *map(figure, (each.served, each.never_retraining, each.every_challenger)))
-            for task, each in result.errors.items()
-        ]
-        parts = [result.headline, _table(["task", "error", "served", "never retraining", "every challenger"], rows)]
+        """Publish the table of policies if several were compared, and else each task's errors."""
         if result.policies:
             headings, cells = policy_table(result.policies)
-            parts = [_table(list(map(_as_text, headings)), cells)]
+            parts = [_table(list(map(_escaped, headings)), cells)]
+        else:
+            rows = []
+            for task, each in result.errors.items():
+                errors = (each.served, each.never_retraining, each.every_challenger)
+                rows.append((task, error_title(each.metric), *map(figure, errors)))
+            parts = [result.headline, _table(["task", "error", "served", "never retraining", "every challenger"], rows)]
         if result.report:
-            parts.append(f"Report: {_as_text(result.report)}")
+            parts.append(f"Report: {_escaped(result.report)}")
         self._show_markdown("backtest", parts, "Backtest")
 
     def show_trials(self, result: TuneResult) -> None:
+        """Name the run after its search, and publish the table of trials."""
         self.name(f"best of {len(result.trials)} trials")
         rows = [
             (str(each.number), each.state, figure(each.score), *map(json.dumps, each.settings.values()))
@@ -105,14 +116,15 @@ class RunPage:
         ]
         parts = [
             f"### Trial {result.best_trial} is the best of {len(rows)}",
-            f"Tuned config: {_as_text(result.config)}",
-            _table(["trial", "state", "dev score", *map(_as_text, result.best)], rows),
+            f"Tuned config: {_escaped(result.config)}",
+            _table(["trial", "state", "dev score", *map(_escaped, result.best)], rows),
         ]
         self._show_markdown("trials", parts, "Trials")
 
     def show_decision(self, result: RetrainResult, decision: Decision | None) -> None:
+        """Name the run after its outcome, and publish the reason and the scores. A skipped night has no `decision`."""
         self.name(f"promoted version {result.version}" if result.decision == "promoted" else result.decision)
-        parts = [f"### {result.headline}", _as_text(result.reason)]
+        parts = [f"### {result.headline}", _escaped(result.reason)]
         if decision:
             rows = [
                 (row.task, row.metric, figure(row.value), figure(row.reference)) for row in compared_metrics(decision)
@@ -124,33 +136,34 @@ class RunPage:
                     (row.task, f"{row.rows:,}", row.metric, figure(row.reference), figure(row.value)) for row in later
                 ]
                 parts.append(_table(["task", "new rows", "metric", "promised", "on the new rows"], cells))
-            parts += [_as_text(f"The rows of {task} are {each}.") for task, each in decision.row_changes.items()]
+            parts += [_escaped(f"The rows of {task} are {each}.") for task, each in decision.row_changes.items()]
         if result.challenger and result.challenger.report:
-            parts.append(f"Report: {_as_text(result.challenger.report)}")
+            parts.append(f"Report: {_escaped(result.challenger.report)}")
         self._show_markdown("decision", parts, result.headline)
 
     @contextmanager
     def showing_a_stop(self) -> Iterator[None]:
-        """Bad input within it is shown as a decision is, and then fails the run."""
+        """Publish an InputError from the block as the night's decision, and raise it again."""
         try:
             yield
         except InputError as error:
             self.name("stopped")
-            self._show_markdown("decision", ["### Stopped", *map(_as_text, str(error).splitlines())], "Stopped")
+            self._show_markdown("decision", ["### Stopped", *map(_escaped, str(error).splitlines())], "Stopped")
             self.emit("stopped", reason=str(error))
             raise
 
     def show_predictions(self, result: PredictResult, *, has_manifest: bool = True) -> None:
+        """Publish the inputs with their outputs, below any warnings about them."""
         rows = [(source, output or "none: it has no rows") for source, output in result.outputs.items()]
-        model = f"version {result.version}" if result.version else _as_text(result.model)
+        model = f"version {result.version}" if result.version else _escaped(result.model)
         listing = ", whose `_predictions.json` lists them all" if has_manifest else ""
-        parts = [
-            f"Files scored with {model} (weights `{result.weights_sha256}`): {len(rows):,}.",
-            f"They are in {_as_text(result.into)}{listing}.",
-            _table(["input", "output"], rows[:_MOST_LISTED_FILES]),
-        ]
-        if warnings := [(source, each) for source, found in result.warnings.items() for each in found]:
-            parts[1:1] = ["### Some input looks broken", _table(["input", "warning"], warnings[:_MOST_LISTED_FILES])]
+        parts = [f"Files scored with {model} (weights `{result.weights_sha256}`): {len(rows):,}."]
+        warnings = [(source, each) for source, found in result.warnings.items() for each in found]
+        if warnings:
+            parts.append("### Some input looks broken")
+            parts.append(_table(["input", "warning"], warnings[:_MOST_LISTED_FILES]))
+        parts.append(f"They are in {_escaped(result.into)}{listing}.")
+        parts.append(_table(["input", "output"], rows[:_MOST_LISTED_FILES]))
         self._show_markdown("predictions", parts, "Predictions")
 
     def emit(self, outcome: str, event_id: UUID | None = None, **payload: Any) -> None:
@@ -162,7 +175,7 @@ class RunPage:
 
     def _show_markdown(self, topic: str, paragraphs: Sequence[str], description: str) -> None:
         if self._has_artifacts:
-            with _optional(topic):
+            with _tolerating_http_errors(topic):
                 create_markdown_artifact("\n\n".join(paragraphs), key=f"{self._slug}-{topic}", description=description)
 
     def _follow(self, event: Event) -> None:
@@ -171,34 +184,36 @@ class RunPage:
 
     def _move_bar(self, share: float) -> None:
         if self._bar:
-            with _optional("progress"):
+            with _tolerating_http_errors("progress"):
                 update_progress_artifact(self._bar, round(100 * share, 1))
         self._updated = time.monotonic()
 
 
 def slug_of(name: str) -> str:
-    """An artifact's key takes only lower-case letters, digits and dashes. Different names keep different slugs."""
+    """Turn a name into an artifact's key, of lower-case letters, digits and dashes. Different names stay different."""
     slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
     return slug if slug == name else f"{slug}-{digest(name)[:6]}".lstrip("-")
 
 
 @contextmanager
-def _optional(topic: str) -> Iterator[None]:
+def _tolerating_http_errors(topic: str) -> Iterator[None]:
+    """Turn a failed request to Prefect's server into a note, since the page must not fail the run."""
     try:
         yield
     except httpx.HTTPError as error:
         announce(Notice(redacted(f"Prefect's server did not take the run's {topic}: {error!r}.")))
 
 
-def _as_text(text: str) -> str:
-    """Markdown that shows the text as it is, with no link, image or tag."""
+def _escaped(text: str) -> str:
+    """Escape a text so that Markdown shows it as it is, on one line, with no link, image or tag."""
     return re.sub(_MARKUP, r"\\\g<0>", " ".join(text.split()))
 
 
 def _rounded(value: float | None) -> float | None:
-    return value and float(f"{value:.5g}")
+    return None if value is None else float(f"{value:.5g}")
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [heads, ["---"] * len(heads), *(map(_as_text, row) for row in rows)]
+    """Write a Markdown table. The cells are escaped, and the headings are not."""
+    lines = [heads, ["---"] * len(heads), *(map(_escaped, row) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

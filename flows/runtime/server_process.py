@@ -16,11 +16,13 @@ from shardfit.core.imports import importing_for_good
 
 
 def main() -> None:
+    """Set up Prefect's environment for the database's folder, and serve on the socket that was handed over."""
     descriptor = int(sys.argv[1])
     home = sys.argv[2]
     lasting = "--lasting" in sys.argv[3:]
     threading.Thread(target=_exit_with_parent, args=(home, lasting), daemon=True).start()
-    announcements = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    # Only the line that says ready may reach the parent, so all other output goes to standard error.
+    ready_pipe = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     os.chdir(home)
     os.environ.update(
@@ -38,11 +40,12 @@ def main() -> None:
         # By default any web page that the user opens could call the API, and so run commands.
         PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS="http://127.0.0.1",
     )
-    with announcements, socket.socket(fileno=descriptor) as listener:
-        asyncio.run(_serve(listener, announcements, lasting))
+    with ready_pipe, socket.socket(fileno=descriptor) as listener:
+        asyncio.run(_serve(listener, ready_pipe, lasting))
 
 
-async def _serve(listener: socket.socket, announcements: TextIO, lasting: bool) -> None:
+async def _serve(listener: socket.socket, ready_pipe: TextIO, lasting: bool) -> None:
+    """Run Prefect's app, and write a line to `ready_pipe` once it answers."""
     # Prefect reads its settings on import.
     with importing_for_good():
         import uvicorn
@@ -58,12 +61,13 @@ async def _serve(listener: socket.socket, announcements: TextIO, lasting: bool) 
         async def startup(self, sockets: Any = None) -> None:
             await super().startup(sockets)
             if self.started:
-                print("ready", file=announcements, flush=True)
+                print("ready", file=ready_pipe, flush=True)
 
     await Server(uvicorn.Config(app, log_level="error", lifespan="auto" if lasting else "off")).serve([listener])
 
 
 def _exit_with_parent(home: str, lasting: bool) -> None:
+    """Wait until standard input closes, remove a temporary server's folder, and exit."""
     os.read(sys.stdin.fileno(), 1)
     if not lasting:
         shutil.rmtree(home, ignore_errors=True)

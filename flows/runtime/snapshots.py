@@ -12,6 +12,7 @@ from shardfit.flows.runtime.progress import Notice, Status, announce
 
 @dataclass(frozen=True)
 class Snapshotted:
+    """A config whose queries have been replaced by files."""
     config: Config
     # Whether its rows were read by an earlier run, which has not ended.
     is_resumed: bool = False
@@ -19,7 +20,11 @@ class Snapshotted:
 
 @contextmanager
 def snapshotted(config: Config, flow: str) -> Iterator[Snapshotted]:
-    """Wrap all of a flow's work in it, within `store_credentials`. If that is cut short, `flow` gets the same rows."""
+    """Store the rows of the config's queries as files, and yield the config that reads those.
+
+    Wrap all of a flow's work in it, within `store_credentials`. If that is cut short, the next run of `flow` gets the
+    same rows.
+    """
     config = with_delta_queries(config)
     if not config.queries():
         yield Snapshotted(config)

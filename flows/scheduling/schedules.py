@@ -14,8 +14,9 @@ _CRON_FORM = 'Give minute, hour, day, month and weekday in quotes, as in "0 2 * 
 
 
 def schedule_of(cron: str | None, interval: str | None, timezone: str) -> tuple[Schedule, datetime]:
-    """The schedule, and when it is first due."""
-    if timezone not in (zones := available_timezones()):
+    """Check the options of `serve`, and return the schedule and the time when it is first due."""
+    zones = available_timezones()
+    if timezone not in zones:
         raise InputError(
             f"--timezone is {timezone!r}, which is no time zone. Give a name such as Europe/Paris or UTC."
             f"{did_you_mean(timezone, zones)}"
@@ -39,7 +40,9 @@ def _first_due(cron: str, timezone: str) -> datetime:
 
 
 def _duration(text: str) -> timedelta:
+    """Parse --interval, in which a plain number counts seconds."""
     found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) *([smhd]?)", text.strip())
-    if not found or (seconds := float(found[1]) * _SECONDS[found[2]]) < 1:
+    seconds = float(found[1]) * _SECONDS[found[2]] if found else 0
+    if seconds < 1:
         raise InputError(f"--interval is {text!r}. Give a second or more, as in 90, 30m, 6h or 1d.")
     return timedelta(seconds=seconds)

@@ -29,9 +29,9 @@ _USUAL_PORT = 4200
 
 @contextmanager
 def serving_api(home: Path, port: int | None) -> Iterator[str | None]:
-    """Within it there is a Prefect server: the configured one, or our own, which keeps its history in `home`.
+    """Provide a Prefect server for the block: the configured one, or our own, which keeps its history in `home`.
 
-    Of our own, it yields where its password is.
+    For our own, it yields where its password is.
     """
     if url := PREFECT_API_URL.value():
         if port is not None:
@@ -39,7 +39,7 @@ def serving_api(home: Path, port: int | None) -> Iterator[str | None]:
         check_reachable(url)
         yield None
         return
-    with _alone_in(home):
+    with _locking(home):
         given = PREFECT_SERVER_API_AUTH_STRING.value()
         file = home / "password"
         server = LocalServer(_listen(port), str(home), given or _password_in(file), lasting=True)
@@ -51,6 +51,7 @@ def serving_api(home: Path, port: int | None) -> Iterator[str | None]:
 def deploy_retrain(
     name: str, config: Path, overrides: Sequence[str], schedule: Schedule
 ) -> tuple[RunnerDeployment, UUID]:
+    """Create or update the deployment that retrains this config on the schedule, and return it with its id."""
     deployment: RunnerDeployment = retrain.to_deployment(  # type: ignore[assignment]
         name,
         schedule=schedule,
@@ -65,12 +66,14 @@ def deploy_retrain(
 
 
 def queue_run(deployment: UUID) -> None:
+    """Schedule a run of the deployment for now."""
     with get_client(sync_client=True) as client:
         client.create_flow_run_from_deployment(deployment)
 
 
 @contextmanager
-def _alone_in(home: Path) -> Iterator[None]:
+def _locking(home: Path) -> Iterator[None]:
+    """Make the server's private folder and lock it for the block, or refuse if another `serve` has it."""
     try:
         home.mkdir(parents=True, exist_ok=True)
         home.chmod(0o700)
@@ -90,19 +93,21 @@ def _alone_in(home: Path) -> Iterator[None]:
 
 
 def _password_in(file: Path) -> str:
-    """It survives a restart, unless someone else may have seen it."""
+    """Return the password in the file, or write a new one if there is none or another user may have seen it."""
     if file.exists():
-        facts = file.stat()
-        is_private = facts.st_uid == os.geteuid() and not facts.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+        status = file.stat()
+        is_private = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
         if is_private and (kept := file.read_text().strip()):
             return kept
+    password = new_password()
     with whole_file(file) as draft:
         draft.touch(0o600)
-        draft.write_text(f"{(password := new_password())}\n")
+        draft.write_text(f"{password}\n")
     return password
 
 
 def _listen(port: int | None) -> socket.socket:
+    """Listen on this port of loopback. Without one, take Prefect's usual port, or else any that is free."""
     try:
         return socket.create_server(("127.0.0.1", _USUAL_PORT if port is None else port))
     except OSError as error:
@@ -112,7 +117,7 @@ def _listen(port: int | None) -> socket.socket:
 
 
 def _close_stale_runs() -> None:
-    """No process is left of a run that our own server still takes for alive."""
+    """Mark as crashed the runs that our own server still takes for alive. No process is left of them."""
     alive = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}})
     with get_client(sync_client=True) as client:
         for run in client.read_flow_runs(flow_run_filter=alive):

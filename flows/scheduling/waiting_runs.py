@@ -29,6 +29,7 @@ def adopt_waiting_runs(deployment: UUID, parameters: Mapping[str, Any]) -> None:
 
 
 def _waiting_runs(client: SyncPrefectClient, deployment: UUID) -> list[FlowRun]:
+    """Fetch all of the deployment's scheduled runs, a page at a time."""
     waiting = FlowRunFilter.model_validate(
         {"deployment_id": {"any_": [deployment]}, "state": {"type": {"any_": ["SCHEDULED"]}}}
     )

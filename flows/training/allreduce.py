@@ -3,7 +3,7 @@
 import secrets
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import Empty
 
 from shardfit.configs.compute import Route
@@ -18,10 +18,11 @@ from shardfit.storage.fs.blocks import block_label
 from shardfit.storage.runs.mailbox import Mailbox
 from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_log import RunCheckpoint
+from shardfit.tasks.dask.members import Worker
 from shardfit.tasks.engines import Engine
 from shardfit.tasks.jobs.allreduce import AllReduceJob, AllReduceResult
 from shardfit.tasks.jobs.checkpoints import checkpoint_with
-from shardfit.tasks.steps import Arrivals, allreduce_step
+from shardfit.tasks.steps import PendingJobs, allreduce_step
 
 _POLL_SECONDS = 0.005
 
@@ -36,17 +37,20 @@ class AllReduceRounds:
         self._route = spec.config.compute.route
 
     def __call__(self, round_: Round, before: RunCheckpoint, meanwhile: Callable[[], None]) -> FinishedRound:
+        """Train one round from the checkpoint `before`. `meanwhile` is called once the workers are busy."""
         started = time.perf_counter()
-        results = self._results(round_, before, meanwhile)
+        results = self._train_with_retries(round_, before, meanwhile)
         route = results[0].route
         checkpoint = checkpoint_with(before, [result.stored for result in results])
-        if route not in [last.route for last in self._run.manifests[-1:]]:
+        manifests = self._run.manifests
+        if not manifests or manifests[-1].route != route:
             announce(Status(f"Gradients are combined by way of: {route}"))
         reports = [report for result in results for report in result.reports]
         return finished_round(round_, checkpoint, reports, started, route=route)
 
-    def _results(self, round_: Round, before: RunCheckpoint, meanwhile: Callable[[], None]) -> list[AllReduceResult]:
-        losses = 0
+    def _train_with_retries(self, round_: Round, before: RunCheckpoint, meanwhile: Callable[[], None]) -> list[AllReduceResult]:
+        """Attempt the round until it succeeds, or until it has lost a worker more often than compute.retries allows."""
+        lost_attempts = 0
         while True:
             try:
                 return _attempt(self._engine, self._spec, round_, before, self._route, meanwhile)
@@ -54,10 +58,10 @@ class AllReduceRounds:
                 self._route = "gloo"
                 announce(Notice(f"NCCL did not start, so gradients go by gloo, which is slower. {error}"))
             except LinkError as error:
-                losses += 1
-                if losses > self._spec.config.compute.retries:
+                lost_attempts += 1
+                if lost_attempts > self._spec.config.compute.retries:
                     raise ShardfitError(
-                        f"A worker was lost in each of {losses} attempts at {round_}. {error} Fix that, or set "
+                        f"A worker was lost in each of {lost_attempts} attempts at {round_}. {error} Fix that, or set "
                         "compute.route to store if the network is at fault, and the same command goes on."
                     ) from error
                 announce(Notice(f"A worker was lost, so {round_} starts again. {error}"))
@@ -66,31 +70,43 @@ class AllReduceRounds:
 def _attempt(
     engine: Engine, spec: RunSpec, round_: Round, before: RunCheckpoint, route: Route, meanwhile: Callable[[], None]
 ) -> list[AllReduceResult]:
+    """Run the round once, with a job on each worker, and return the results in the order of their ranks."""
     workers = engine.workers(min(len(round_.shards), tasks_at_once()))
     mailbox = Mailbox(spec.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))
     secret = secrets.token_bytes()
-    may_patch = _is_followed(spec, round_)
-    arrivals = Arrivals(allreduce_step, engine)
-    results = {}
-    errors = list[Exception]()
+    may_patch = _has_later_round(spec, round_)
+    running = PendingJobs(allreduce_step, engine)
     # Every flow takes a shared cluster's workers one by one, in the same order. So no two can each hold a worker that
     # the other waits for.
     for rank, worker in sorted(enumerate(workers), key=lambda pair: pair[1].address):
         job = AllReduceJob(spec, round_, before, mailbox, rank, len(workers), worker.host, route, secret, may_patch)
-        arrivals.submit(job, worker.strictly())
-        while spec.config.compute.address and not (job.has_begun or arrivals.has_one):
+        running.submit(job, worker.strictly())
+        while spec.config.compute.address and not (job.has_begun or running.has_finished_job):
             stop_if_cancelled()
             time.sleep(_POLL_SECONDS)
-        if arrivals.has_one:
+        if running.has_finished_job:
             break
     meanwhile()
-    while arrivals.pending:
+    return _collect(engine, running, workers, mailbox, spec.config.compute.silence_seconds)
+
+
+def _collect(
+    engine: Engine,
+    running: PendingJobs[AllReduceJob, AllReduceResult],
+    workers: Sequence[Worker],
+    mailbox: Mailbox,
+    silence_seconds: float,
+) -> list[AllReduceResult]:
+    """Wait for all jobs of an attempt. If any failed, raise the error that caused the others."""
+    results = {}
+    errors: list[Exception] = []
+    while running.pending:
         try:
-            job, result = arrivals.wait(spec.config.compute.silence_seconds if errors else None)
+            job, result = running.wait(silence_seconds if errors else None)
             results[job.rank] = result
         except Empty:
             # No link breaks when a peer's machine just vanishes.
-            for stuck in arrivals.pending:
+            for stuck in running.pending:
                 engine.replace(workers[stuck.rank], "still waited for a lost worker")
         except Exception as error:  # noqa: BLE001  Raised below, once the other workers are free.
             errors.append(error)
@@ -101,7 +117,7 @@ def _attempt(
     return [results[rank] for rank in sorted(results)]
 
 
-def _is_followed(spec: RunSpec, round_: Round) -> bool:
+def _has_later_round(spec: RunSpec, round_: Round) -> bool:
     """Whether another round of its epoch is sure to come. That is not known of rounds whose length is tuned."""
     if spec.config.parallel.sync_fraction == "auto":
         return False

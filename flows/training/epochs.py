@@ -17,7 +17,11 @@ from shardfit.tasks.engines import Engine
 def train_epochs(
     engine: Engine, spec: RunSpec, run: Run, on_epoch: Callable[[Run], None], *, may_be_stopped: bool = False
 ) -> None:
-    """If `on_epoch` may stop the run, no round starts before it has seen the epoch before."""
+    """Train a run until it has finished, and save its best epoch.
+
+    `on_epoch` is called after each epoch's scores are committed. If it may stop the run, set `may_be_stopped`: no
+    round then starts before it has seen the epoch before.
+    """
     spec = begin_run(engine, spec, run)
     try:
         _Epochs(engine, spec, run, on_epoch).train(may_be_stopped)
@@ -27,13 +31,18 @@ def train_epochs(
 
 
 class _Epochs:
-    """The log keeps its order, and no round is trained that the run could turn out not to need."""
+    """The training loop, which commits a round and scores an epoch while the next round trains.
+
+    The log keeps its order, and no round is trained that the run could turn out not to need.
+    """
 
     def __init__(self, engine: Engine, spec: RunSpec, run: Run, on_epoch: Callable[[Run], None]) -> None:
         self._engine = engine
         self._spec = spec
         self._run = run
         self._on_epoch = on_epoch
+        # The work that lags behind training: a round to commit, an epoch (with its seconds) to start scoring, and
+        # the function that waits for an epoch's scores and commits them.
         self._uncommitted: FinishedRound | None = None
         self._unscored: tuple[int, float] | None = None
         self._scoring: Callable[[], None] | None = None
@@ -43,9 +52,10 @@ class _Epochs:
         self._train_round = AllReduceRounds(engine, spec, run) if by_step else LocalRounds(engine, spec, run)
         # Settings that depend on timing read it from the last commit, and so does async.
         needs_commits = spec.config.depends_on_timing or spec.config.parallel.replay or dispatch is Dispatch.ON_ARRIVAL
-        self._may_run_ahead = engine.works_apart and not needs_commits
+        self._may_run_ahead = engine.runs_in_background and not needs_commits
 
     def train(self, may_be_stopped: bool) -> None:
+        """Train epoch after epoch, until the run's verdict is that it has finished."""
         run = self._run
         epoch = self._run.verdict.epochs
         while not run.verdict.finished:
@@ -59,6 +69,7 @@ class _Epochs:
                 self._end_epoch()
 
     def _train_rounds(self, epoch: int) -> None:
+        """Train what is left of an epoch, round by round. The last round may be left uncommitted."""
         for round_ in rounds_left(self._spec, self._run, epoch):
             before = self._uncommitted.manifest.checkpoint if self._uncommitted else self._run.checkpoint
             finished = self._train_round(round_, before, self._meanwhile)
@@ -68,12 +79,14 @@ class _Epochs:
                 self._commit()
 
     def _meanwhile(self) -> None:
+        """Catch up with the log while the workers train the next round."""
         self._commit()
         # Unless a worker is spare, the scores are made in the gaps at the end of the round.
         if self._scoring and len(self._engine.workers()) > self._spec.config.parallel.replicas:
             self._end_epoch()
 
     def _commit(self) -> None:
+        """Commit the last round, and start scoring its epoch if it ended one."""
         if finished := self._uncommitted:
             self._uncommitted = None
             finished.commit(self._spec, self._run)
@@ -82,6 +95,7 @@ class _Epochs:
             self._unscored = None
 
     def _end_epoch(self) -> None:
+        """Wait for any scoring that is under way, commit it, and call `on_epoch`."""
         if scoring := self._scoring:
             self._scoring = None
             scoring()

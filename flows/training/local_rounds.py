@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardfit.flows.training.placement import Placement
+from shardfit.flows.training.placement import ReplicaPlacement
 from shardfit.flows.training.rounds import FinishedRound, finished_round, rows_in
 from shardfit.flows.training.stragglers import train_punctual_shards
 from shardfit.kinds.run_spec import RunSpec
@@ -23,15 +23,17 @@ _BRIEF_SECONDS = 3.0
 
 
 class LocalRounds:
+    """Trains a run's rounds under the sync modes in which replicas meet only at the end of a round."""
     def __init__(self, engine: Engine, spec: RunSpec, run: Run) -> None:
         self._engine = engine
         self._spec = spec
         self._run = run
-        self._placement = Placement(engine)
+        self._placement = ReplicaPlacement(engine)
         # The time that the busiest worker spent in the steps of the last round.
         self._seconds = 0.0
 
     def __call__(self, round_: Round, before: RunCheckpoint, meanwhile: Callable[[], None]) -> FinishedRound:
+        """Train one round from the checkpoint `before`. `meanwhile` is called once the workers are busy."""
         engine = self._engine
         spec = self._spec
         parallel = self._spec.config.parallel
@@ -51,6 +53,7 @@ class LocalRounds:
         return finished
 
     def _train(self, jobs: list[ShardJob], meanwhile: Callable[[], None]) -> list[ShardResult]:
+        """Train a shard on each replica, and return the results of those that finished, in replica order."""
         if self._spec.config.parallel.drop_stragglers:
             return train_punctual_shards(self._engine, self._run, jobs)
         places = self._placement.place(jobs)
@@ -62,8 +65,17 @@ class LocalRounds:
         return shards
 
     def _saving(self, job: ShardJob, stays: bool) -> Saving:
-        if not (stays and self._engine.follows_wishes) or writes_every_state(self._spec.config):
+        """Decide whether the job writes its replica's optimizer state, and if so from before or after the shard.
+
+        A replica that stays on its worker need not write it, as long as training its last shards again would be quick.
+        """
+        keeps_its_worker = stays and self._engine.pins_jobs
+        if not keeps_its_worker or writes_every_state(self._spec.config):
             return Saving.LAST
         replays = job.state.replays
-        is_long = replays and replays[0].epoch < job.round.epoch and len(replays) * self._seconds > _BRIEF_SECONDS
-        return Saving.FIRST if is_long or len(replays) >= ROUNDS_BETWEEN_STATES else Saving.NEITHER
+        if len(replays) >= ROUNDS_BETWEEN_STATES:
+            return Saving.FIRST
+        reaches_earlier_epoch = bool(replays) and replays[0].epoch < job.round.epoch
+        if reaches_earlier_epoch and len(replays) * self._seconds > _BRIEF_SECONDS:
+            return Saving.FIRST
+        return Saving.NEITHER

@@ -26,7 +26,14 @@ from shardfit.tasks.steps import read_step
 
 @dataclass(frozen=True)
 class Recipe:
-    """`claim` hears of a run before it trains."""
+    """All that a run is made from.
+
+    Attributes:
+        kind: The kind of model, with its config and files.
+        sources: The job that stores each task's rows.
+        claim: Called with the run and its data before it trains.
+        refit_of: The run that this one refits, if any.
+    """
 
     kind: Kind
     sources: Mapping[str, RowsJob]
@@ -35,6 +42,7 @@ class Recipe:
 
     @classmethod
     def for_training(cls, kind: Kind) -> "Recipe":
+        """Make the recipe of plain training, with no champion."""
         return cls(kind, rows_for_training(kind))
 
     @property
@@ -47,9 +55,11 @@ class Recipe:
 
     @property
     def jobs(self) -> list[PrepareJob]:
+        """The job that prepares each task's data."""
         return [PrepareJob(self.kind, task, source) for task, source in self.sources.items()]
 
     def data(self) -> dict[str, TaskData]:
+        """Locate each task's prepared data, whether or not it is written yet."""
         return {job.task: job.data() for job in self.jobs}
 
     def read(self, engine: Engine) -> None:
@@ -63,7 +73,7 @@ class Recipe:
         prepare_data(engine, self.jobs)
 
     def find_run(self) -> tuple[RunSpec, Run]:
-        """Call it once the data is prepared."""
+        """Open the run that belongs to this data and these settings. The data must be prepared."""
         data = self.data()
         fingerprints = {task: each.fingerprint for task, each in data.items()}
         followed = self.refit_of.run if self.refit_of else None
@@ -80,11 +90,14 @@ class Recipe:
         return spec, run
 
     def row_names(self, data: Mapping[str, TaskData]) -> dict[str, str]:
-        """The rows behind this data. Data that an earlier release prepared may have other sides than they do."""
+        """Name the rows behind each task's data.
+
+        Data that an earlier release prepared is left out, since it may be split otherwise than those rows.
+        """
         return {task: rows.name for task, rows in self.rows.items() if data[task].is_keyed}
 
     def warm_start(self, champion: Champion) -> "Recipe":
-        """The same run from the champion's weights."""
+        """Make the recipe of the same run, starting from the champion's weights."""
         model = self.config.model.model_copy(update={"init_from": before_refit(champion.folder).url})
         sources = {
             task: WarmStartJob(source, champion.tasks[task]) if task in champion.tasks else source
@@ -93,7 +106,7 @@ class Recipe:
         return replace(self, kind=self.kind.under(self.config.model_copy(update={"model": model})), sources=sources)
 
     def update(self, champion: Champion, rate_factor: float, epochs: int) -> "Recipe":
-        """A short run from the weights that serve, on the rows that they lack and a sample of the others."""
+        """Make the recipe of a short run from the champion's weights, on its unseen rows and a sample of the others."""
         config = self.config
         model = config.model.model_copy(update={"init_from": champion.folder.url})
         own = {"rate_factor": rate_factor, "max_epochs": epochs, "patience": epochs, "epoch_size": None}
@@ -105,8 +118,9 @@ class Recipe:
         )
 
     def refit(self, run: Run, data: Mapping[str, TaskData]) -> "Recipe | None":
-        """The training that follows this finished run, if the model must also learn from its dev rows."""
-        if not (wanted := [task for task, each in data.items() if each.needs_refit]):
+        """Make the recipe that follows this finished run, if the model must also learn from its dev rows."""
+        wanted = [task for task, each in data.items() if each.needs_refit]
+        if not wanted:
             return None
         config = self.config
         best_epoch = run.verdict.best_epoch
@@ -120,6 +134,7 @@ class Recipe:
         )
 
     def _describe(self, data: Mapping[str, TaskData]) -> None:
+        """Announce each task's row counts and notices."""
         for task, prepared in data.items():
             counts = [f"{prepared.rows(split):,} {split}" for split in ("train", "dev", "test") if prepared.rows(split)]
             announce(Status(f"{task}: {', '.join(counts)} {self.kind.unit}"))
@@ -138,10 +153,12 @@ class SuppliedConfig(Config):
 
 
 def settings_of(config: ConfigSource, overrides: Sequence[str]) -> Config:
+    """Load a config, unless it brings its recipe, which loading would drop."""
     return config if isinstance(config, SuppliedConfig) else load_config(config, overrides)
 
 
 def recipe_of(config: Config) -> Recipe:
+    """Return the recipe that a config brings, or else look up and check its files and make one."""
     if isinstance(config, SuppliedConfig):
         recipe: Recipe = config.recipe
         return recipe

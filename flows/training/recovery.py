@@ -15,8 +15,12 @@ _MOST_REPAIRS_OF_ONE_FILE = 3
 
 
 def holding(lease: Lease, compute: ComputeConfig) -> AbstractContextManager[None]:
+    """Hold a lease for the block. If another process has it, wait or fail as compute.when_busy says."""
+    def announce_wait(news: str) -> None:
+        announce(Notice(news))
+
     waits = compute.when_busy == "wait"
-    return lease.held(compute.silence_seconds, (lambda news: announce(Notice(news))) if waits else None)
+    return lease.held(compute.silence_seconds, announce_wait if waits else None)
 
 
 @contextmanager
@@ -39,30 +43,34 @@ def writing(run: Run, compute: ComputeConfig) -> Iterator[None]:
         announce(Notice(failure))
 
 
-def despite_damage(work: Callable[[], None], spec: RunSpec, run: Run, restore: Callable[[], None]) -> None:
-    """Do the work again from what is whole. `restore` writes again what the run is made from, if it is not there."""
-    found = list[str]()
+def run_with_repairs(work: Callable[[], None], spec: RunSpec, run: Run, restore: Callable[[], None]) -> None:
+    """Call `work`, and after each damaged file of the run or its data, repair that and call it again.
+
+    `restore` writes again what the run is made from, if it is not there.
+    """
+    repaired = list[str]()
     damage = run.damage
     while True:
         if damage:
-            found.append(damage.name)
+            repaired.append(damage.name)
             _repair(damage, spec, run, restore)
         try:
             return work()
         except DamageError as error:
             folders = [run.blocks, *(data.folder for data in spec.data.values())]
-            if error.folder not in map(str, folders) or found.count(error.name) >= _MOST_REPAIRS_OF_ONE_FILE:
+            if error.folder not in map(str, folders) or repaired.count(error.name) >= _MOST_REPAIRS_OF_ONE_FILE:
                 raise
             damage = error
 
 
 def _repair(damage: DamageError, spec: RunSpec, run: Run, restore: Callable[[], None]) -> None:
-    if spoilt := [data for data in spec.data.values() if str(data.folder) == damage.folder]:
+    """Prepare damaged data again, or rewind the run to its last checkpoint that is whole."""
+    if damaged_data := [data for data in spec.data.values() if str(data.folder) == damage.folder]:
         announce(Notice(f"{damage.finding} The data is prepared again."))
-        spoilt[0].withdraw()
+        damaged_data[0].withdraw()
     else:
         run.rewind(damage)
         last = f"round {run.rounds_done}, the last good one" if run.rounds_done else "the start"
         announce(Notice(f"{damage.finding} Training goes on from {last}."))
-    if spoilt or not run.started:
+    if damaged_data or not run.started:
         restore()

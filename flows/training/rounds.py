@@ -16,7 +16,7 @@ from shardfit.tasks.jobs.local_steps import Report
 
 
 def rounds_left(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:
-    """The epoch's rounds that have rows and are not committed. A tuned one follows from the commit before it."""
+    """Yield the epoch's rounds that have rows and are not committed. A tuned one follows from the commit before it."""
     if spec.config.parallel.sync_fraction == "auto":
         return _tuned_rounds(spec, run, epoch)
     rounds = spec.plan(epoch).rounds()
@@ -24,11 +24,13 @@ def rounds_left(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:
 
 
 def rows_in(shards: Iterable[Shard]) -> Counter[str]:
+    """Count the rows of these shards, by task."""
     return sum((Counter(shard.rows) for shard in shards), Counter[str]())
 
 
 @dataclass(frozen=True)
 class FinishedRound:
+    """A round whose blocks are written, with the log entry that will commit it."""
     round: Round
     manifest: RoundEnd
     reports: Sequence[Report]
@@ -41,11 +43,13 @@ class FinishedRound:
 def finished_round(
     round_: Round, checkpoint: RunCheckpoint, reports: Sequence[Report], started: float, **facts: Any
 ) -> FinishedRound:
-    """`facts` are further fields of the manifest."""
+    """Make a round's log entry from its shards' reports. `facts` are further fields of that entry."""
     by_worker: dict[str, float] = {}
     for report in reports:
         by_worker[report.worker] = by_worker.get(report.worker, 0.0) + report.seconds
     steps: Mapping[int, int] = {report.shard.number: sum(report.shard.steps.values()) for report in reports}
+    loss_sum = sum(report.loss_sum for report in reports)
+    targets = sum(report.targets for report in reports)
     manifest = RoundEnd(
         round=round_.number,
         epoch=round_.epoch,
@@ -53,7 +57,7 @@ def finished_round(
         shards=tuple(steps),
         checkpoint=checkpoint,
         examples=rows_in(report.shard for report in reports),
-        loss=sum(report.loss_sum for report in reports) / (sum(report.targets for report in reports) or 1),
+        loss=loss_sum / (targets or 1),
         seconds=time.perf_counter() - started,
         stepping_seconds=max(by_worker.values()),
         seconds_per_step=tuple(report.seconds / max(steps[report.shard.number], 1) for report in reports),
@@ -65,6 +69,7 @@ def finished_round(
 
 
 def _tuned_rounds(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:
+    """Yield the rounds of sync_fraction auto. Each must be committed before the next is asked for."""
     plan = spec.plan(epoch)
     while True:
         done = run.manifests_of(epoch)
@@ -75,15 +80,20 @@ def _tuned_rounds(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:
 
 
 def _next_stop(spec: RunSpec, run: Run, start: float) -> float:
-    """It follows from committed manifests alone, so a resumed run makes the choice that the killed one did."""
+    """Choose the share of the epoch at which the round from `start` ends.
+
+    It follows from committed manifests alone, so a resumed run makes the choice that the killed one did.
+    """
     if run.rounds_done < len(run.replayed_stops):
         return run.replayed_stops[run.rounds_done]
     parallel = spec.config.parallel
     wanted = spec.pace.sync_fraction or 1.0
-    for last in run.manifests[-1:]:
+    if run.manifests:
+        last = run.manifests[-1]
         wanted = last.span[1] - last.span[0]
         if not parallel.replay:
             wanted = tuned_fraction(wanted, last.seconds, last.stepping_seconds, parallel.communication_share)
     # Even rounds to the end of the epoch, each of a step at least.
-    count = max(round((1 - start) / max(wanted, 1 / spec.steps_per_epoch)), 1)
+    length = max(wanted, 1 / spec.steps_per_epoch)
+    count = max(round((1 - start) / length), 1)
     return 1.0 if count == 1 else start + (1 - start) / count

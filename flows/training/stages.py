@@ -24,6 +24,7 @@ from shardfit.tasks.steps import evaluate_step, initialize_step, prepare_step, s
 
 
 def prepare_data(engine: Engine, jobs: Sequence[PrepareJob]) -> None:
+    """Run the jobs whose rows or prepared data the store lacks."""
     wanted = [job for job in jobs if is_under_way(job) or not _is_ready(job)]
     announce(Status("Preparing the data" if wanted else "Using the data that was prepared earlier"))
     if wanted:
@@ -33,6 +34,7 @@ def prepare_data(engine: Engine, jobs: Sequence[PrepareJob]) -> None:
 
 
 def _is_ready(job: PrepareJob) -> bool:
+    """Tell whether the store holds the job's rows and prepared data, undamaged."""
     try:
         return job.data().is_whole() and has_rows(job.source)
     except DamageError as damage:
@@ -42,15 +44,17 @@ def _is_ready(job: PrepareJob) -> bool:
 
 def is_done(run: Run) -> bool:
     """Whether it has finished, and its model is whole."""
+    if not run.verdict.finished or run.damage:
+        return False
     epoch = run.verdict.best_epoch
-    saved = run.verdict.finished and not run.damage and run.saved_model_of(epoch)
-    return bool(saved and holds_whole_model(run.model_folder(epoch), saved.weights_sha256))
+    saved = run.saved_model_of(epoch)
+    return saved is not None and holds_whole_model(run.model_folder(epoch), saved.weights_sha256)
 
 
 def begin_run(engine: Engine, spec: RunSpec, run: Run) -> RunSpec:
     """Commit the starting weights if the run has none, and complete the spec from them."""
     pace = spec.pace
-    untimely = spec.config.depends_on_timing
+    timing_settings = spec.config.depends_on_timing
     if not run.started:
         first = initialize_step(engine, spec)
         run.commit(
@@ -78,13 +82,16 @@ def begin_run(engine: Engine, spec: RunSpec, run: Run) -> RunSpec:
         announce(Status(line))
     if not spec.config.compute.deterministic:
         announce(Notice("compute.deterministic is false, so on CUDA another run will give other weights."))
-    if untimely:
-        announce(Notice(f"With {' and '.join(untimely)}, the weights depend on timing, so another run will differ."))
+    if timing_settings:
+        announce(Notice(f"With {' and '.join(timing_settings)}, the weights depend on timing, so another run will differ."))
     return replace(spec, size=run.start.size, constants=run.start.constants)
 
 
 def begin_scoring(engine: Engine, spec: RunSpec, run: Run, epoch: int, seconds: float) -> Callable[[], None]:
-    """Of an epoch whose rounds are committed and took `seconds`. Call what it returns to commit the dev scores."""
+    """Start scoring the dev rows for an epoch whose rounds are committed and took `seconds`.
+
+    Call what it returns to wait for the scores and commit them.
+    """
     jobs = evaluate_jobs(spec, epoch, run.checkpoint_of(epoch), "dev")
     return partial(_end_epoch, spec, run, epoch, seconds, jobs, evaluate_step.start(engine, jobs))
 
@@ -92,13 +99,15 @@ def begin_scoring(engine: Engine, spec: RunSpec, run: Run, epoch: int, seconds: 
 def _end_epoch(
     spec: RunSpec, run: Run, epoch: int, seconds: float, jobs: list[EvaluateJob], results: Callable[[], list[Parts]]
 ) -> None:
+    """Wait for the dev results, tune any thresholds on them, and commit and announce the epoch."""
     started = time.perf_counter() - seconds
     manifests = run.manifests_of(epoch)
     rows = [sum(manifest.examples.values()) for manifest in manifests]
-    scored = (jobs, results())
-    tallies = pool(*scored)
-    halves = [pool(*scored, half) for half in (False, True)]
-    tallies = tuned(tallies, tunings := best_tunings(tallies))
+    parts = results()
+    tallies = pool(jobs, parts)
+    halves = [pool(jobs, parts, half) for half in (False, True)]
+    tunings = best_tunings(tallies)
+    tallies = tuned(tallies, tunings)
     end = EpochEnd(
         epoch=epoch,
         loss=fmean([manifest.loss for manifest in manifests], rows),
@@ -111,28 +120,40 @@ def _end_epoch(
         seconds=_time_counted(spec, time.perf_counter() - started),
     )
     run.end_epoch(end, Evaluation(tasks={task: TaskEvaluation.of(tally) for task, tally in tallies.items()}))
-    verdict = run.verdict
-    max_epochs = spec.config.training.max_epochs
-    seconds_left = 0 if verdict.finished else (max_epochs - epoch) * (time.perf_counter() - started)
-    if minutes := spec.config.training.max_minutes:
-        seconds_left = min(seconds_left, max(60 * minutes - sum(each.seconds for each in run.epochs), 0))
-    announce(EpochDone(end, max_epochs, verdict.best_epoch == epoch, seconds_left, run.checkpoint_of(epoch)))
+    seconds_left = _seconds_left(spec, run, epoch, time.perf_counter() - started)
+    is_best = run.verdict.best_epoch == epoch
+    announce(EpochDone(end, spec.config.training.max_epochs, is_best, seconds_left, run.checkpoint_of(epoch)))
+
+
+def _seconds_left(spec: RunSpec, run: Run, epoch: int, epoch_seconds: float) -> float:
+    """Estimate the most time that training can still take, if each epoch is as long as this one."""
+    if run.verdict.finished:
+        return 0
+    training = spec.config.training
+    seconds = (training.max_epochs - epoch) * epoch_seconds
+    if not training.max_minutes:
+        return seconds
+    spent = sum(each.seconds for each in run.epochs)
+    return min(seconds, max(60 * training.max_minutes - spent, 0))
 
 
 def _time_counted(spec: RunSpec, seconds: float) -> float:
-    """A refit may train the epoch again, and must fit within max_minutes too."""
+    """Return the seconds that an epoch counts towards max_minutes: double, if a refit may train it again."""
     is_refitted = any(data.needs_refit for data in spec.data.values())
     return 2 * seconds if is_refitted else seconds
 
 
 def save_best(engine: Engine, spec: RunSpec, run: Run) -> None:
+    """Write the best epoch's model folder and score it on the test rows, unless that is done."""
+    if is_done(run):
+        return
     epoch = run.verdict.best_epoch
-    if not is_done(run):
-        if run.saved_model_of(epoch):
-            announce(Notice(f"{run.model_folder(epoch)} is damaged, so it is written again."))
-        spec = replace(spec, tunings={**spec.tunings, **run.epochs[epoch - 1].tunings})
-        job = SaveJob(spec, run.name, epoch, run.checkpoint_of(epoch), run.model_folder(epoch))
-        weights_sha256 = save_step(engine, job)
-        jobs = evaluate_jobs(spec, epoch, job.checkpoint, "test")
-        test = {task: tally.metrics() for task, tally in pool(jobs, evaluate_step.fan_out(engine, jobs)).items()}
-        run.commit(SavedModel(epoch=epoch, weights_sha256=weights_sha256, test=test))
+    if run.saved_model_of(epoch):
+        announce(Notice(f"{run.model_folder(epoch)} is damaged, so it is written again."))
+    spec = replace(spec, tunings={**spec.tunings, **run.epochs[epoch - 1].tunings})
+    job = SaveJob(spec, run.name, epoch, run.checkpoint_of(epoch), run.model_folder(epoch))
+    weights_sha256 = save_step(engine, job)
+    jobs = evaluate_jobs(spec, epoch, job.checkpoint, "test")
+    tallies = pool(jobs, evaluate_step.fan_out(engine, jobs))
+    test = {task: tally.metrics() for task, tally in tallies.items()}
+    run.commit(SavedModel(epoch=epoch, weights_sha256=weights_sha256, test=test))

@@ -15,9 +15,11 @@ from shardfit.tasks.jobs.local_steps import Report
 
 
 def announce_round(spec: RunSpec, run: Run, round_: Round, reports: Sequence[Report]) -> None:
+    """Announce the round that was just committed, with a note if it ran in an environment that is new to the run."""
     *earlier, manifest = run.manifests
     seen = {environment for each in earlier for environment in each.environments}
-    if (fresh := set(manifest.environments) - seen) and len(seen | fresh) > 1:
+    fresh = set(manifest.environments) - seen
+    if fresh and len(seen | fresh) > 1:
         announce(
             Notice(
                 f"This run has now trained under several set-ups ({'; '.join(sorted(seen | fresh))}). "
@@ -31,6 +33,7 @@ def announce_round(spec: RunSpec, run: Run, round_: Round, reports: Sequence[Rep
 
 
 def summarize(spec: RunSpec, run: Run) -> TrainResult:
+    """Make the result of a finished run, and announce what the user should know about it."""
     verdict = run.verdict
     epochs = run.epochs[: verdict.epochs]
     saved = run.saved_model_of(verdict.best_epoch)
@@ -47,7 +50,7 @@ def summarize(spec: RunSpec, run: Run) -> TrainResult:
     if verdict.is_out_of_time:
         limit = f"training.max_minutes is {spec.config.training.max_minutes:g}"
         announce(Notice(f"Training stopped after epoch {verdict.epochs}, since {limit}. Raise that to go on."))
-    _remark_on(spec, run, best.epoch)
+    _announce_findings(spec, run, best.epoch)
     manifests = [manifest for manifest in run.manifests if manifest.epoch <= verdict.epochs]
     dropped = sum((Counter(manifest.dropped) for manifest in manifests), Counter[str]())
     for task, rows in dropped.items():
@@ -68,7 +71,8 @@ def summarize(spec: RunSpec, run: Run) -> TrainResult:
     )
 
 
-def _remark_on(spec: RunSpec, run: Run, epoch: int) -> None:
+def _announce_findings(spec: RunSpec, run: Run, epoch: int) -> None:
+    """Announce the labels that are never predicted, the goals that were missed, and a chosen threshold."""
     findings = run.evaluation_of(epoch)
     tunings = run.epochs[epoch - 1].tunings
     # A module of the user's own has neither, and no schema.
@@ -77,13 +81,14 @@ def _remark_on(spec: RunSpec, run: Run, epoch: int) -> None:
     for sentence in (*unpredicted_labels(findings, targets), *missed_goals(findings)):
         announce(Notice(sentence))
     for task, target in targets.items():
-        if len(thresholds := target.thresholds()) == 1:
+        thresholds = target.thresholds()
+        if len(thresholds) == 1:
             ((label, threshold),) = thresholds.items()
             announce(Status(f"{task}: {label!r} is predicted from a probability of {threshold:.3g} up"))
 
 
 def with_refit(first: TrainResult, refit: TrainResult) -> TrainResult:
-    """The refitted model, with the dev scores from before it trained on those rows."""
+    """Combine two results: the refitted model, with the dev scores from before it trained on those rows."""
     metrics = {task: refit.metrics[task] | {"dev": splits["dev"]} for task, splits in first.metrics.items()}
     own = refit.model_dump(include={"model", "weights_sha256", "rows", "dropped_rows"})
     return first.model_copy(update=own | {"metrics": metrics, "refit_run": refit.run})

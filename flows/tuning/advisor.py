@@ -18,7 +18,7 @@ from shardfit.configs.schema import Config
 from shardfit.configs.tuning import Range
 from shardfit.core.seeds import derive_seed
 from shardfit.flows.tuning.space import Space, Values
-from shardfit.flows.tuning.trials import IsHopeless
+from shardfit.flows.tuning.trials import ShouldPrune
 from shardfit.storage.runs.results import Trial
 
 _RANDOM_TRIALS = 6
@@ -33,6 +33,7 @@ _FEWEST_TO_COMPARE = 3
 
 
 class Advisor:
+    """Suggests a trial's values, and decides when a trial is pruned."""
     def __init__(self, space: Space, config: Config) -> None:
         self._dimensions = space.dimensions
         self._config = config
@@ -40,56 +41,57 @@ class Advisor:
         self._grid = _grid(space)
 
     def suggestions(self, number: int, ended: Sequence[Trial], pending: Sequence[Values]) -> Iterator[dict[str, Any]]:
-        """For one trial. TPE may keep offering values that were tried, so later ones are random."""
-        for attempt in range(_GUIDED_ATTEMPTS if self._grid else _MOST_ATTEMPTS):
+        """Yield values for one trial, until the caller finds some that were not tried yet.
+
+        TPE may keep offering values that were tried, so later suggestions are random. `pending` has the values of the
+        wave's other trials.
+        """
+        attempts = _GUIDED_ATTEMPTS if self._grid else _MOST_ATTEMPTS
+        for attempt in range(attempts):
             seed = derive_seed(self._config.seed, "trial", number, attempt) % 2**32
-            guided = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
             if attempt < _GUIDED_ATTEMPTS:
+                guided = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
                 study = _study(guided, self._history(ended, pending))
             else:
                 study = _study(optuna.samplers.RandomSampler(seed), [])
-            yield {key: self._value(key, each) for key, each in study.ask(self._distributions).params.items()}
+            yield {key: self._from_optuna(key, each) for key, each in study.ask(self._distributions).params.items()}
         # Random draws would often miss the last cells of a grid.
         tried = [*(each.settings for each in ended), *pending]
         cells = Random(derive_seed(self._config.seed, "trial", number)).sample(self._grid, len(self._grid))
         yield from (cell for cell in cells if cell not in tried)
 
-    def pruner(self, ended: Sequence[Trial]) -> IsHopeless:
-        """From a trial's scores so far, whether it should stop."""
-        training = self._config.training
-        curves = [each.scores for each in ended if each.state == "complete"]
+    def pruner(self, ended: Sequence[Trial]) -> ShouldPrune:
+        """Return a function that tells from a trial's scores so far whether it should stop."""
         if not self._config.tune.prune:
             return lambda scores: False
+        training = self._config.training
+        # No trial is pruned in the first quarter of its epochs, or within its patience if that is shorter.
         warmup = min(training.patience, max(training.max_epochs // 4, 2))
         pruner = optuna.pruners.PercentilePruner(_KEPT_PERCENT, _FEWEST_TO_COMPARE, n_warmup_steps=warmup)
-        # A trial that ended early keeps its best score, or only the slow ones would be left to compare with.
+        curves = [each.scores for each in ended if each.state == "complete"]
         epochs = max(map(len, curves), default=0)
-        bests = (accumulate((*curve, *curve[-1:] * (epochs - len(curve))), max) for curve in curves)
-        steps = [dict(enumerate(best, 1)) for best in bests]
+        steps = [_best_by_epoch(curve, epochs) for curve in curves]
         study = _study(None, [create_trial(value=each[epochs], intermediate_values=each) for each in steps])
 
         @cache
-        def is_hopeless(scores: tuple[float, ...]) -> bool:
+        def should_prune(scores: tuple[float, ...]) -> bool:
             trial = create_trial(state=TrialState.RUNNING, intermediate_values=dict(enumerate(scores, 1)))
             return pruner.prune(study, trial)
 
-        return is_hopeless
+        return should_prune
 
     def _history(self, ended: Sequence[Trial], pending: Sequence[Values]) -> Iterator[FrozenTrial]:
-        """Optuna ranks a pruned trial below all complete ones, and last of all if it has no score."""
-        outcomes: dict[str, Callable[[Trial], dict[str, Any]]] = {
-            "complete": lambda trial: {"value": trial.score},
-            "pruned": lambda trial: {"state": TrialState.PRUNED, "intermediate_values": {trial.epochs: trial.score}},
-            "diverged": lambda trial: {"state": TrialState.PRUNED},
-        }
-        known = [(each.settings, outcomes[each.state](each)) for each in ended if each.state in outcomes]
-        for values, outcome in (*known, *((each, {"state": TrialState.RUNNING}) for each in pending)):
-            params = {key: self._param(key, values.get(key)) for key in self._dimensions}
+        """Yield the ended and the pending trials as Optuna's."""
+        known = [(each.settings, _optuna_outcome(each)) for each in ended if each.state != "repeated"]
+        known += [(values, {"state": TrialState.RUNNING}) for values in pending]
+        for values, outcome in known:
+            params = {key: self._to_optuna(key, values.get(key)) for key in self._dimensions}
             # The config's own values may lie outside the space.
             if None not in params.values():
                 yield create_trial(params=params, distributions=self._distributions, **outcome)
 
-    def _value(self, key: str, param: Any) -> Any:
+    def _from_optuna(self, key: str, param: Any) -> Any:
+        """Turn what Optuna suggests for a key into the setting's value."""
         dimension = self._dimensions[key]
         if not isinstance(dimension, Range):
             return dimension[param]
@@ -98,9 +100,11 @@ class Advisor:
         # Few digits read well in a config. A narrow range needs more, to keep its values apart.
         width = (dimension.high - dimension.low) / max(abs(dimension.low), abs(dimension.high))
         digits = next(each for each in count(_DIGITS) if 10 ** (2 - each) <= width)
-        return float(min(max(float(f"{param:.{digits}g}"), dimension.low), dimension.high))
+        rounded = float(f"{param:.{digits}g}")
+        return float(min(max(rounded, dimension.low), dimension.high))
 
-    def _param(self, key: str, value: Any) -> float | None:
+    def _to_optuna(self, key: str, value: Any) -> float | None:
+        """Turn a setting's value into Optuna's parameter, or None if it lies outside the space."""
         dimension = self._dimensions[key]
         if isinstance(dimension, Range):
             is_number = type(value) is int or (type(value) is float and self._is_continuous(key))
@@ -110,29 +114,54 @@ class Advisor:
     def _is_continuous(self, key: str) -> bool:
         return isinstance(self._distributions[key], FloatDistribution)
 
+def _best_by_epoch(scores: Sequence[float], epochs: int) -> dict[int, float]:
+    """Map each epoch up to `epochs` to the best score so far.
+
+    A trial that ended early keeps its best score, or only the slow ones would be left to compare with.
+    """
+    return {epoch: max(scores[:epoch]) for epoch in range(1, epochs + 1)}
+
+
+def _optuna_outcome(trial: Trial) -> dict[str, Any]:
+    """Describe how a trial ended, as arguments of `create_trial`.
+
+    Optuna ranks a pruned trial below all complete ones, and last of all if it has no score.
+    """
+    if trial.state == "complete":
+        return {"value": trial.score}
+    if trial.state == "pruned":
+        return {"state": TrialState.PRUNED, "intermediate_values": {trial.epochs: trial.score}}
+    return {"state": TrialState.PRUNED}
+
 
 def _grid(space: Space) -> list[dict[str, Any]]:
-    """All choices of values, or none if they are too many."""
+    """List all combinations of values, or none if a range is continuous or they are too many."""
     axes: list[Sequence[Any]] = []
-    for key, each in space.dimensions.items():
-        if isinstance(each, Range) and not space.counts(key):
+    for key, dimension in space.dimensions.items():
+        if not isinstance(dimension, Range):
+            axes.append(dimension)
+        elif space.is_whole(key):
+            axes.append(range(int(dimension.low), int(dimension.high) + 1))
+        else:
             return []
-        axes.append(range(int(each.low), int(each.high) + 1) if isinstance(each, Range) else each)
-    cells = product(*axes) if prod(map(len, axes)) <= _LARGEST_GRID else ()
-    return [dict(zip(space.dimensions, cell, strict=True)) for cell in cells]
+    if prod(map(len, axes)) > _LARGEST_GRID:
+        return []
+    return [dict(zip(space.dimensions, cell, strict=True)) for cell in product(*axes)]
 
 
 def _distribution(space: Space, key: str) -> BaseDistribution:
+    """Describe one key's values as an Optuna distribution."""
     dimension = space.dimensions[key]
     if not isinstance(dimension, Range):
         # Optuna takes no lists or mappings as choices, so it chooses a position.
         return CategoricalDistribution(range(len(dimension)))
-    if space.counts(key):
+    if space.is_whole(key):
         return IntDistribution(int(dimension.low), int(dimension.high), log=dimension.log)
     return FloatDistribution(dimension.low, dimension.high, log=dimension.log)
 
 
 def _study(sampler: optuna.samplers.BaseSampler | None, trials: Iterable[FrozenTrial]) -> optuna.Study:
+    """Make a study in memory that holds these trials."""
     # Optuna would log each new study.
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)

@@ -18,7 +18,10 @@ from shardfit.tasks.engines import Engine
 
 
 class Candidates:
-    """`recipe` is that of the config as it stands, which no values change. Its files were looked up once."""
+    """Makes the recipe and the run for any values of the space.
+
+    `recipe` is that of the config as it stands. Its files were looked up once, and all trials read those.
+    """
 
     def __init__(self, space: Space, recipe: Recipe) -> None:
         self.space = space
@@ -27,15 +30,18 @@ class Candidates:
         self._preparing = threading.Lock()
 
     def recipe_for(self, values: Values) -> Recipe:
+        """Make the recipe of a trial with these values."""
         own = self._recipe
         config = self.space.config_for(values)
         tasks = {}
         for name, task in own.config.tasks.items():
+            # Only the varied keys are taken over, since `task` may have a snapshot in place of its query.
             keys = {key.split(".")[2] for key in values if key.startswith(f"tasks.{name}.")}
             tasks[name] = task.model_copy(update={key: getattr(config.tasks[name], key) for key in keys})
         return Recipe.for_training(own.kind.under(config.model_copy(update={"tasks": tasks})))
 
     def open(self, engine: Engine, values: Values) -> tuple[Recipe, RunSpec, Run]:
+        """Prepare a trial's data, and find its run."""
         with self._preparing, _blaming_the_space(values):
             recipe = self.recipe_for(values)
             spec, run = recipe.open(engine)
@@ -57,16 +63,21 @@ class Candidates:
                     self._require_same_items(recipe)
 
     def identity(self) -> object:
-        """All that decides a trial's outcome. The number of trials does not, so raising it goes on."""
+        """Describe all that decides a trial's outcome. The number of trials does not, so raising it goes on."""
         tune = self._recipe.config.tune.model_dump(mode="json", include={"concurrency", "prune"})
         shapes = {key: getattr(each, "log", None) for key, each in self.space.dimensions.items()}
         return [tune, shapes, *map(self._described, ({}, *self.space.probes()))]
 
     def prepared_for(self, all_values: Iterable[Values]) -> dict[str, TaskData]:
-        """By fingerprint."""
-        return {each.fingerprint: each for values in all_values for each in self.recipe_for(values).data().values()}
+        """Locate the prepared data that trials with these values read, by its fingerprint."""
+        prepared = {}
+        for values in all_values:
+            for data in self.recipe_for(values).data().values():
+                prepared[data.fingerprint] = data
+        return prepared
 
     def _described(self, values: Values) -> object:
+        """Describe the data and the settings that these values lead to, as a part of the search's identity."""
         with _blaming_the_space(values):
             recipe = self.recipe_for(values)
             config = recipe.config
@@ -79,7 +90,7 @@ class Candidates:
             ]
 
     def _require_same_items(self, recipe: Recipe) -> None:
-        """A module's options may reach its dataset."""
+        """Refuse a trial whose module has other dev items than the config's, as when an option reaches its dataset."""
         if isinstance(recipe.kind, ModuleKind):
             found = _dev_items(recipe)
             wanted = _dev_items(self._recipe)
@@ -92,6 +103,7 @@ class Candidates:
 
 @contextmanager
 def _blaming_the_space(values: Values) -> Iterator[None]:
+    """Name a trial's values in any InputError of the block."""
     try:
         yield
     except InputError as error:
@@ -101,6 +113,7 @@ def _blaming_the_space(values: Values) -> Iterator[None]:
 
 
 def _dev_items(recipe: Recipe) -> tuple[int, list[str], bytes]:
+    """Identify a module's dev items, by their count, their files' hashes and their positions."""
     (data,) = recipe.data().values()
     assert isinstance(data, ItemData)
     held = data.selection("dev")

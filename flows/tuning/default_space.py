@@ -13,18 +13,20 @@ RATE = "training.optimizer.lr"
 
 
 def default_space(config: Config) -> dict[str, Dimension]:
-    """No key changes the prepared data of a built-in task."""
+    """Choose the keys and values to search. None of them changes the prepared data of a built-in task."""
     model = config.model
     training = config.training
     rate = base_rate(training.optimizer)
-    space: dict[str, Dimension] = {RATE: Range(low=_short(rate / 4), high=_short(rate * 4), log=True)}
+    space: dict[str, Dimension] = {RATE: Range(low=_three_digits(rate / 4), high=_three_digits(rate * 4), log=True)}
     if not config.model_kind.builds_network:
         if ModuleClass.of(config).has_method("optimizer"):
             del space[RATE]
     elif not model.factory:
-        space["model.dropout"] = _choices([model.dropout, *((0.0, 0.1, 0.2) if model.members else (0.1, 0.3, 0.5))])
+        dropouts = (0.0, 0.1, 0.2) if model.members else (0.1, 0.3, 0.5)
+        space["model.dropout"] = _choices([model.dropout, *dropouts])
     has_table = any(task.kind.inputs.is_table for task in config.tasks.values())
-    if size := training.batch_size if not has_table else None:
+    size = training.batch_size
+    if size and not has_table:
         space["training.batch_size"] = _choices([max(size // 2, config.parallel.sub_models), size, 2 * size])
     if training.optimizer.name in ("muon", "adamw") and RATE in space:
         space["training.optimizer.weight_decay"] = Range(low=0.01, high=0.5, log=True)
@@ -40,8 +42,9 @@ def default_space(config: Config) -> dict[str, Dimension]:
 
 
 def _choices(values: Iterable[Any]) -> tuple[Any, ...]:
+    """Sort the values, and drop repeated ones. They may be lists, which a set cannot hold."""
     return tuple(sorted({str(each): each for each in values}.values()))
 
 
-def _short(number: float) -> float:
+def _three_digits(number: float) -> float:
     return float(f"{number:.3g}")

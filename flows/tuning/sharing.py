@@ -14,13 +14,13 @@ from shardfit.tasks.jobs.runner import Effort, Job, Result, Work
 
 
 def side_by_side(engine: Engine, works: Sequence[Callable[[Engine], None]]) -> None:
-    """As many at a time as there are workers. The first failure ends the others."""
+    """Call the `works` on threads, as many at a time as there are workers. The first failure ends the others."""
     threads = min(len(works), len(engine.workers()), tasks_at_once())
-    claims = _Claims(engine, threads)
+    claims = _WorkerClaims(engine, threads)
     has_ended = threading.Event()
 
     def do(work: Callable[[Engine], None]) -> None:
-        share = _Share(engine, claims)
+        share = _SharedEngine(engine, claims)
         try:
             with cancellable(has_ended.is_set):
                 stop_if_cancelled()
@@ -40,40 +40,47 @@ def side_by_side(engine: Engine, works: Sequence[Callable[[Engine], None]]) -> N
             has_ended.set()
 
 
-class _Claims:
-    """The jobs of allreduce wait for each other, so two trials that wanted the same two workers could each get one."""
+class _WorkerClaims:
+    """Keeps the workers of different trials apart.
+
+    The jobs of allreduce wait for each other, so two trials that wanted the same two workers could each get one.
+    """
 
     def __init__(self, engine: Engine, sharers: int) -> None:
         self._engine = engine
         self._sharers = sharers
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self.held: dict[object, list[Worker]] = {}
 
     def take(self, holder: object, most: int) -> list[Worker]:
+        """Claim up to `most` workers that no other trial holds, within a fair share, and preferring the holder's own."""
         present = self._engine.workers()
-        fair = min(most, max(min(len(present), tasks_at_once()) // self._sharers, 1))
-        with self._turn:
+        capacity = min(len(present), tasks_at_once())
+        fair_share = max(capacity // self._sharers, 1)
+        with self._lock:
             own = self.held.pop(holder, [])
             taken = {worker for workers in list(self.held.values()) for worker in workers}
-            free = sorted((each for each in present if each not in taken), key=lambda each: each not in own)[:fair]
-            self.held[holder] = [each for each in present if each in free]
+            free = [each for each in present if each not in taken]
+            free.sort(key=lambda each: each not in own)
+            chosen = free[: min(most, fair_share)]
+            self.held[holder] = [each for each in present if each in chosen]
             # A job on its own waits for no other, so it may use any worker.
             return self.held[holder] or present[:1]
 
 
-class _Share:
+class _SharedEngine:
     """One trial's view of the engine."""
 
-    def __init__(self, engine: Engine, claims: _Claims) -> None:
+    def __init__(self, engine: Engine, claims: _WorkerClaims) -> None:
         self.compute = engine.compute
         self._engine = engine
         self._claims = claims
-        self.follows_wishes = engine.follows_wishes
-        self.works_apart = engine.works_apart
+        self.pins_jobs = engine.pins_jobs
+        self.runs_in_background = engine.runs_in_background
         self._jobs = 0
 
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
-        """A trial that has workers of its own keeps to them, where its dataset is open."""
+        """Run a job. A trial that has workers of its own uses them in turn, since its dataset is open there."""
         if worker is None and (own := self._claims.held.get(self)):
             self._jobs += 1
             worker = own[self._jobs % len(own)]

@@ -31,7 +31,10 @@ _INPUT_KEYS = ("ignore", "categorical", "text")
 
 
 class Space:
-    """A trial's values act on the config as written, as --set does. Bad ones are refused here, before any training."""
+    """The keys that a search varies, with their choices or ranges.
+
+    A trial's values act on the config as written, as --set does. Bad ones are refused here, before any training.
+    """
 
     def __init__(self, written: Settings, config: Config) -> None:
         if config.training.monitor == LAST_EPOCH:
@@ -45,48 +48,60 @@ class Space:
         for outer, inner in product(self.dimensions, repeat=2):
             if inner.startswith(f"{outer}."):
                 raise InputError(f"tune.space has both {outer} and {inner}, which lies within it. Remove either.")
-        self._corner = {key: _probed(each)[0] for key, each in self.dimensions.items()}
+        self._first_values = {key: _probe_values(each)[0] for key, each in self.dimensions.items()}
         for values in (*self.probes(), *self._pairs()):
             self.config_for(values)
 
     def config_for(self, values: Values) -> Config:
+        """Return the checked config with these values set."""
         return self._written.with_values(values, f"tune.space gives {described(values)}").checked()
 
     def probes(self) -> list[Values]:
-        """Between them, they have each choice and both ends of each range."""
-        others = ((key, value) for key, each in self.dimensions.items() for value in _probed(each)[1:])
-        return [self._corner, *(self._corner | {key: value} for key, value in others)]
+        """List values to check the space with. Between them, they have each choice and both ends of each range."""
+        probes: list[Values] = [self._first_values]
+        for key, dimension in self.dimensions.items():
+            for value in _probe_values(dimension)[1:]:
+                probes.append(self._first_values | {key: value})
+        return probes
 
     def own_values(self) -> dict[str, Any]:
-        """The config's, with None for what it leaves open."""
+        """Return the config's own value for each key, with None for what it leaves open."""
         values = {key: _value_at(self._config, key) for key in self.dimensions}
-        return values | ({RATE: base_rate(self._config.training.optimizer)} if RATE in values else {})
+        if RATE in values:
+            values[RATE] = base_rate(self._config.training.optimizer)
+        return values
 
     @property
     def includes_config(self) -> bool:
-        """A space that a user gives is a limit, as on a model's size. The default one lies around the config."""
+        """Whether the config as it stands is one of the trials.
+
+        A space that a user gives is a limit, as on a model's size. The default one lies around the config.
+        """
         if not self._config.tune.space:
             return True
         own = self.own_values()
+        if not all(_includes(dimension, own[key]) for key, dimension in self.dimensions.items()):
+            return False
         # Naming model.hidden turns an ensemble into the plain network.
-        return all(map(_includes, self.dimensions.values(), own.values())) and (
-            self.config_for(own).model.members == self._config.model.members
-        )
+        return self.config_for(own).model.members == self._config.model.members
 
-    def counts(self, key: str) -> bool:
-        """Whether a range is one of whole numbers. From 1 to 5 is for a layer's width, and is not for a norm."""
-        ends = _probed(self.dimensions[key])
-        loaded = (_value_at(self.config_for(self._corner | {key: end}), key) for end in ends)
-        return not any(isinstance(each, float) for each in loaded)
+    def is_whole(self, key: str) -> bool:
+        """Tell whether a range is one of whole numbers. From 1 to 5 is so for a layer's width, but not for a norm."""
+        for end in _probe_values(self.dimensions[key]):
+            config = self.config_for(self._first_values | {key: end})
+            if isinstance(_value_at(config, key), float):
+                return False
+        return True
 
     def _pairs(self) -> Iterator[Values]:
-        """One key may rule out another, as adam does momentum."""
+        """Yield values that vary two keys at once, since one may rule out another, as adam does momentum."""
         for keys in combinations(self.dimensions, 2):
-            for values in product(*(_probed(self.dimensions[key])[1:_PAIRED_VALUES] for key in keys)):
-                yield self._corner | dict(zip(keys, values, strict=True))
+            for values in product(*(_probe_values(self.dimensions[key])[1:_PAIRED_VALUES] for key in keys)):
+                yield self._first_values | dict(zip(keys, values, strict=True))
 
 
 def described(values: Values) -> str:
+    """Write values as KEY=VALUE, for a message."""
     return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
 
 
@@ -96,20 +111,29 @@ def _includes(dimension: Dimension, value: Any) -> bool:
     return value in dimension
 
 
-def _probed(dimension: Dimension) -> tuple[Any, ...]:
+def _probe_values(dimension: Dimension) -> tuple[Any, ...]:
+    """Return all choices of a list, or both ends of a range."""
     return (dimension.low, dimension.high) if isinstance(dimension, Range) else dimension
 
 
 def _value_at(config: Config, key: str) -> Any:
-    start: Any = config.model_dump(mode="json")
-    return reduce(lambda held, name: held.get(name) if isinstance(held, dict) else None, key.split("."), start)
+    """Look a dotted key up in a config, with None if it is not there."""
+    value: Any = config.model_dump(mode="json")
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
 
 
 def _objection_to(key: str, config: Config) -> str | None:
-    """A key that is no setting is left to the schema, which offers the nearest."""
+    """Say why a key cannot be searched, or return None if it can.
+
+    A key that is no setting is left to the schema, which offers the nearest.
+    """
     section, _, rest = key.partition(".")
     if key == "seed":
-        return _OTHER_ROWS if any(task.module and not task.dev for task in config.tasks.values()) else None
+        # Only a module's dev items are held out by the seed.
+        holds_out_by_seed = any(task.module and not task.dev for task in config.tasks.values())
+        return _OTHER_ROWS if holds_out_by_seed else None
     if section == "tasks":
         return _objection_to_task_key(rest, config)
     if section in ("model", "training", "parallel"):
@@ -118,7 +142,9 @@ def _objection_to(key: str, config: Config) -> str | None:
 
 
 def _objection_to_task_key(key: str, config: Config) -> str | None:
-    name, setting, *_ = *key.split("."), ""
+    """Do the same for a key under `tasks`, which is given as NAME.SETTING."""
+    name, _, rest = key.partition(".")
+    setting = rest.partition(".")[0]
     if name not in config.tasks:
         raise InputError(f"tune.space has tasks.{key}, but {name!r} is no task.{did_you_mean(name, config.tasks)}")
     task = config.tasks[name]
@@ -126,5 +152,7 @@ def _objection_to_task_key(key: str, config: Config) -> str | None:
         return None if task.dev else f"{_OTHER_ROWS} unless tasks.{name}.dev is set"
     if setting == "inference":
         return _OTHER_METRIC if (config.training.monitor or "").endswith("loss") else None
-    is_free = setting in ("options", "loss") or (setting and setting not in type(task).model_fields)
-    return None if is_free else "changes the dev rows, or the score by which trials are compared"
+    is_unknown = bool(setting) and setting not in type(task).model_fields
+    if setting in ("options", "loss") or is_unknown:
+        return None
+    return "changes the dev rows, or the score by which trials are compared"

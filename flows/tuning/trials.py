@@ -11,7 +11,7 @@ from shardfit.core.errors import DivergedError, LeaseError
 from shardfit.data.datasets.prepared import TaskData
 from shardfit.flows.training.epochs import train_epochs
 from shardfit.flows.training.recipe import Recipe
-from shardfit.flows.training.recovery import despite_damage, owning
+from shardfit.flows.training.recovery import run_with_repairs, owning
 from shardfit.flows.tuning.space import Values
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.storage.fs.store import Store
@@ -20,7 +20,7 @@ from shardfit.storage.runs.run import Run
 from shardfit.storage.runs.run_history import RunHistory, is_kept, runs_in
 from shardfit.tasks.engines import Engine
 
-IsHopeless = Callable[[tuple[float, ...]], bool]
+ShouldPrune = Callable[[tuple[float, ...]], bool]
 
 
 class _Settled(Exception):
@@ -28,66 +28,93 @@ class _Settled(Exception):
 
 
 def train_trial(
-    engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, is_hopeless: IsHopeless
+    engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, should_prune: ShouldPrune
 ) -> tuple[TrialState, int]:
-    """How it ended, and after how many epochs. A run that is already far enough is only read."""
+    """Train a trial until it is complete, pruned or diverged, and return that state and its number of epochs.
+
+    A run that is already far enough is only read.
+    """
 
     def stop_if_settled(run: Run) -> None:
-        if _outcome(run, is_hopeless):
+        if _outcome(run, should_prune):
             raise _Settled
 
-    if not _outcome(run, is_hopeless):
+    if not _outcome(run, should_prune):
         with owning(run, spec.config.compute), suppress(_Settled, DivergedError):
             work = partial(train_epochs, engine, spec, run, stop_if_settled, may_be_stopped=True)
-            despite_damage(work, spec, run, partial(recipe.restore, engine))
-    return _outcome(run, is_hopeless) or ("diverged", run.verdict.epochs)
+            run_with_repairs(work, spec, run, partial(recipe.restore, engine))
+    return _outcome(run, should_prune) or ("diverged", run.verdict.epochs)
 
 
-def _outcome(run: Run, is_hopeless: IsHopeless) -> tuple[TrialState, int] | None:
-    """It replays the epochs, so it is the same for a run that `train` or another search has taken further."""
+def _outcome(run: Run, should_prune: ShouldPrune) -> tuple[TrialState, int] | None:
+    """Return the state and the epochs of a trial that needs no more training, and else None.
+
+    It replays the epochs, so it is the same for a run that `train` or another search has taken further.
+    """
     verdict = run.verdict
     scores = scores_of(run, verdict.epochs)
-    for epoch in range(1, verdict.epochs + (not verdict.finished)):
-        if is_hopeless(scores[:epoch]):
+    # A run that has finished is complete at its last epoch, and not pruned there.
+    last_prunable = verdict.epochs - 1 if verdict.finished else verdict.epochs
+    for epoch in range(1, last_prunable + 1):
+        if should_prune(scores[:epoch]):
             return "pruned", epoch
     return ("complete", verdict.epochs) if verdict.finished else None
 
 
 def scores_of(run: Run, epochs: int) -> tuple[float, ...]:
+    """Return the dev scores of a run's first epochs."""
     return tuple(end.score for end in run.epochs[:epochs] if end.score is not None)
 
 
 def changes_of(trial: Trial) -> Values:
+    """Return the values that a trial sets on top of the config."""
     return {} if trial.is_config else trial.settings
 
 
 def standard_error(spec: RunSpec, skill: float) -> float:
-    """Of the dev skill, as if its errors were normal. It is 0 for another metric, whose spread is not known."""
+    """Estimate the standard error of the dev skill, as if the model's errors were normal.
+
+    It is 0 for another metric, whose spread is not known.
+    """
     if spec.config.model_kind.has_custom_metrics or spec.config.training.monitor not in (None, SKILL):
         return 0.0
     return (1 - skill) * math.sqrt(2 / sum(each.rows("dev") for each in spec.data.values()))
 
 
 def best_of(trials: Iterable[Trial]) -> Trial | None:
-    """Of equals, the first."""
+    """Return the complete trial with the highest score, its margin included. Of equals, it is the first."""
     complete = (each for each in trials if each.state == "complete")
     return max(complete, key=lambda each: max(each.scores) + each.margin, default=None)
 
 
 def discard_losers(home: Store, trials: Iterable[Trial], best: Trial | None, compute: ComputeConfig) -> None:
-    """Their logs stay. So does all of a run that `train` or `retrain` has a use for."""
-    for name in {trial.run for trial in trials} - {best and best.run}:
+    """Delete the checkpoints of all trials but the best.
+
+    Their logs stay. So does all of a run that `train` or `retrain` has a use for.
+    """
+    losers = {trial.run for trial in trials}
+    if best:
+        losers.discard(best.run)
+    for name in losers:
         folder = home / "runs" / name
-        if not (folder / "blocks").names() or is_kept(folder) or (run := RunHistory(folder)).saved_models:
+        if not (folder / "blocks").names() or is_kept(folder):
+            continue
+        run = RunHistory(folder)
+        if run.saved_models:
             continue
         with suppress(LeaseError), run.lease.held(compute.silence_seconds):
+            # Another process may have used the run before the lease was ours.
             if not (is_kept(folder) or run.saved_models):
                 run.discard()
 
 
 def delete_unused_data(home: Store, made: Mapping[str, TaskData]) -> None:
-    """Of the data that was `made` for trials, what no run can go on from."""
-    if spare := made.keys() & set((home / "prepared").folders()):
-        spare -= {each for run in runs_in(home) if not run.is_discarded for each in run.prepared.values()}
-    for fingerprint in spare:
+    """Delete the data that was `made` for trials, by fingerprint, unless some run can go on from it."""
+    unused = made.keys() & set((home / "prepared").folders())
+    if not unused:
+        return
+    for run in runs_in(home):
+        if not run.is_discarded:
+            unused -= set(run.prepared.values())
+    for fingerprint in unused:
         made[fingerprint].delete()

@@ -19,11 +19,10 @@ from shardfit.core.locations import redacted_within
 from shardfit.storage.fs.store import Store, whole_file
 
 _SIGNATURE = "# Written by `shardfit tune`, which replaces this file only while it is unedited. Checksum: {}\n"
-# A database's URL works without its password, which the driver also takes from the environment.
 
 
 class TunedConfig:
-    """Making one checks that the file may be written."""
+    """The file that a search writes its best settings to. Making one checks that the file may be written."""
 
     def __init__(self, written: Settings, config: Config) -> None:
         self._written = written
@@ -32,36 +31,32 @@ class TunedConfig:
         beside = source.with_name(f"{source.stem}.tuned.yaml") if source else home / f"{config.name}.tuned.yaml"
         self.path = Path(config.tune.output or beside).absolute()
         self._require_replaceable()
+        probe = self.path.with_name(f"{self.path.name}.probe")
         try:
-            with whole_file(probe := self.path.with_name(f"{self.path.name}.probe"), durable=False) as draft:
+            with whole_file(probe, durable=False) as draft:
                 draft.touch()
             probe.unlink(missing_ok=True)
         except OSError as error:
             raise self._unwritable(error) from error
 
     def write(self, values: Mapping[str, Any]) -> list[str]:
-        """Returns the keys from which a credential was left out."""
+        """Write the config with these values and without `tune`, and return the keys that lost a credential."""
         tuned = self._written.with_values(values)
-        tuned = replace(
-            tuned, values=to_jsonable_python({key: each for key, each in tuned.values.items() if key != "tune"})
-        )
+        without_tune = {key: each for key, each in tuned.values.items() if key != "tune"}
+        tuned = replace(tuned, values=to_jsonable_python(without_tune))
         settings = _moved(tuned, self.path.parent).values
-        yaml = YAML(typ="safe", pure=True)
-        text = io.StringIO()
-        yaml.default_flow_style = None
-        yaml.allow_unicode = True
-        yaml.width = 120
-        yaml.representer.sort_base_mapping_type_on_output = False
-        yaml.dump(public := _without_credentials(settings), text)
+        public = _without_credentials(settings)
+        content = _signed(_to_yaml(public).encode())
         self._require_replaceable()
         try:
             with whole_file(self.path) as draft:
-                draft.write_bytes(_signed(text.getvalue().encode()))
+                draft.write_bytes(content)
         except OSError as error:
             raise self._unwritable(error) from error
         return [".".join(path) for path, _ in _differences(settings, public)]
 
     def _require_replaceable(self) -> None:
+        """Refuse to replace a file, unless `tune` wrote it and nobody has edited it since."""
         if not self.path.exists():
             return
         if self._written.path and self.path.samefile(self._written.path):
@@ -79,21 +74,38 @@ class TunedConfig:
     def _unwritable(self, error: OSError) -> InputError:
         return InputError(f"Cannot write {self.path}: {error.strerror}. Name another file with tune.output.")
 
+def _to_yaml(settings: Mapping[str, Any]) -> str:
+    """Write settings as YAML, with their keys in the user's order."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = None
+    yaml.allow_unicode = True
+    yaml.width = 120
+    yaml.representer.sort_base_mapping_type_on_output = False
+    text = io.StringIO()
+    yaml.dump(settings, text)
+    return text.getvalue()
+
 
 def _signed(body: bytes) -> bytes:
+    """Put the comment line with the body's checksum before it."""
     return _SIGNATURE.format(hashlib.sha256(body).hexdigest()[:16]).encode() + body
 
 
 def _moved(settings: Settings, folder: Path) -> Settings:
-    """Whatever would mean something else from that folder is spelt out: relative paths, and defaults such as store."""
+    """Return settings that mean the same from another folder.
+
+    Whatever would change its meaning is spelt out: relative paths, and defaults such as store.
+    """
     moved = replace(settings, base=folder)
-    wanted, found = (each.checked().model_dump(mode="json") for each in (settings, moved))
+    wanted = settings.checked().model_dump(mode="json")
+    found = moved.checked().model_dump(mode="json")
     for path, value in _differences(wanted, found):
         moved = moved.with_value(path, value)
     return moved
 
 
 def _differences(first: Any, second: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield the path of each key whose value differs between two nested mappings, with its value in the first."""
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         for key, value in first.items():
             yield from _differences(value, second.get(key), (*path, key))
@@ -102,6 +114,7 @@ def _differences(first: Any, second: Any, path: tuple[str, ...] = ()) -> Iterato
 
 
 def _without_credentials(value: Any) -> Any:
+    """Return nested settings with their credentials left out or hidden. A query's text stays as it is."""
     if isinstance(value, Mapping):
         return {
             key: each if key == "sql" and isinstance(each, str) else _without_credentials(each)
@@ -110,5 +123,6 @@ def _without_credentials(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_without_credentials, value))
     if isinstance(value, str) and is_database(value) and not database_file(value):
+        # The URL works without its password, which the driver also takes from the environment.
         return DatabaseUrl.parse(value).without_passwords().written()
     return redacted_within(value)

@@ -14,7 +14,7 @@ from shardfit.flows.tuning.candidates import Candidates
 from shardfit.flows.tuning.sharing import side_by_side
 from shardfit.flows.tuning.space import Values
 from shardfit.flows.tuning.trials import (
-    IsHopeless,
+    ShouldPrune,
     best_of,
     changes_of,
     discard_losers,
@@ -29,6 +29,7 @@ from shardfit.tasks.engines import Engine
 
 
 class Waves:
+    """Plans, trains and commits the trials of a search, tune.concurrency at a time."""
     def __init__(self, config: Config, candidates: Candidates, search: Search) -> None:
         self._config = config
         self._candidates = candidates
@@ -38,64 +39,73 @@ class Waves:
         self._firsts: dict[str, int] = {}
 
     def run(self, engine: Engine, on_wave: Callable[[float], None]) -> list[Trial]:
-        """`on_wave` hears what share of the search is done. The caller holds the search's lease."""
+        """Run all waves, and return all trials. The caller holds the search's lease.
+
+        After each wave, `on_wave` is called with the share of the search that is done.
+        """
         tune = self._config.tune
         ended = list[Trial]()
         for first in range(0, tune.trials, tune.concurrency):
             numbers = range(first, min(first + tune.concurrency, tune.trials))
             self._run_wave(engine, self._plan(numbers, ended), self._advisor.pruner(ended))
-            ended += map(self._search.trials.__getitem__, numbers)
+            ended += [self._search.trials[number] for number in numbers]
             # After a kill, the best so far may lie in a later wave.
-            known = [each for each in self._search.trials.values() if each.number < tune.trials]
-            discard_losers(self._search.home, ended, best_of(known), self._config.compute)
+            discard_losers(self._search.home, ended, best_of(self._committed_trials()), self._config.compute)
             on_wave(numbers.stop / tune.trials)
         return ended
 
     def _plan(self, numbers: range, ended: Sequence[Trial]) -> dict[int, Values]:
+        """Choose the values of the wave's trials that are not committed yet. The config's own trial has no values."""
         wave = dict[int, Values]()
         known = self._search.trials
         for number in numbers:
             if number in known:
                 wave[number] = changes_of(known[number])
-            elif not number and self._candidates.space.includes_config:
+            elif number == 0 and self._candidates.space.includes_config:
                 wave[number] = {}
             else:
                 for values in self._advisor.suggestions(number, ended, [*wave.values()]):
                     wave[number] = values
-                    if self._name_of(values) not in self._firsts:
+                    if self._config_hash(values) not in self._firsts:
                         break
-            self._firsts.setdefault(self._name_of(wave[number]), number)
+            self._firsts.setdefault(self._config_hash(wave[number]), number)
         return {number: values for number, values in wave.items() if number not in known}
 
-    def _run_wave(self, engine: Engine, wave: dict[int, Values], is_hopeless: IsHopeless) -> None:
-        firsts = {number: self._firsts[self._name_of(values)] for number, values in wave.items()}
+    def _run_wave(self, engine: Engine, wave: dict[int, Values], should_prune: ShouldPrune) -> None:
+        """Train and commit a wave. A trial that repeats an earlier one's config takes over that one's outcome."""
+        firsts = {number: self._firsts[self._config_hash(values)] for number, values in wave.items()}
         # Trials that differ only in when they stop share a run, and so take turns.
         queues = defaultdict(list)
-        for number in (number for number in wave if firsts[number] == number):
-            queues[self._name_of(wave[number], "max_epochs", "patience")].append(number)
+        repeats = []
+        for number, values in wave.items():
+            if firsts[number] == number:
+                queues[self._config_hash(values, "max_epochs", "patience")].append(number)
+            else:
+                repeats.append(number)
 
         def in_turn(numbers: list[int], engine: Engine) -> None:
             for number in numbers:
-                self._commit(self._as_task(engine, number, wave[number], is_hopeless))
+                self._commit(self._as_task(engine, number, wave[number], should_prune))
 
         if queues:
             side_by_side(engine, [partial(in_turn, numbers) for numbers in queues.values()])
-        for number in (number for number in wave if firsts[number] != number):
+        for number in repeats:
             again = {"number": number, "settings": wave[number], "state": "repeated", "is_config": False, "margin": 0.0}
             self._commit(self._search.trials[firsts[number]].model_copy(update=again))
 
-    def _as_task(self, engine: Engine, number: int, values: Values, is_hopeless: IsHopeless) -> Trial:
-        """In Prefect's UI, a trial's steps then lie within it."""
+    def _as_task(self, engine: Engine, number: int, values: Values, should_prune: ShouldPrune) -> Trial:
+        """Train a trial as a Prefect task, so that its steps lie within it in Prefect's UI."""
 
         def trial() -> Trial:
             with in_trial(number):
-                return self._try(engine, number, values, is_hopeless)
+                return self._train_trial(engine, number, values, should_prune)
 
         return Task(trial, task_run_name=f"trial {number}", cache_policy=NO_CACHE, persist_result=False)()
 
-    def _try(self, engine: Engine, number: int, values: Values, is_hopeless: IsHopeless) -> Trial:
+    def _train_trial(self, engine: Engine, number: int, values: Values, should_prune: ShouldPrune) -> Trial:
+        """Train one trial, and describe it for the search's log."""
         recipe, spec, run = self._candidates.open(engine, values)
-        state, epochs = train_trial(engine, recipe, spec, run, is_hopeless)
+        state, epochs = train_trial(engine, recipe, spec, run, should_prune)
         scores = scores_of(run, epochs)
         best = run.epochs[scores.index(max(scores))] if scores and state != "diverged" else None
         return Trial(
@@ -115,10 +125,15 @@ class Waves:
 
     def _commit(self, trial: Trial) -> None:
         self._search.commit(trial)
-        known = [each for each in self._search.trials.values() if each.number < self._config.tune.trials]
-        announce(TrialDone(trial, len(known), self._config.tune.trials, best_of(known) == trial))
+        committed = self._committed_trials()
+        announce(TrialDone(trial, len(committed), self._config.tune.trials, best_of(committed) == trial))
 
-    def _name_of(self, values: Values, *without: str) -> str:
+    def _committed_trials(self) -> list[Trial]:
+        """List the log's trials, less any beyond tune.trials, which may have been lowered."""
+        return [each for each in self._search.trials.values() if each.number < self._config.tune.trials]
+
+    def _config_hash(self, values: Values, *without: str) -> str:
+        """Hash the config that these values give, `without` some keys of `training`."""
         space = self._candidates.space
         # A rate that the config leaves unset is the same as the default, spelt out.
         config = space.config_for(values or space.own_values())

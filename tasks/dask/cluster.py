@@ -40,7 +40,7 @@ _NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_RAS_ENABLE": "0"}
 _FORKING = {"distributed.worker.multiprocessing-method": "forkserver"}
 
 
-class Workforce(Protocol):
+class EngineConfig(Protocol):
     """The part of a config that says which workers are wanted."""
 
     @property
@@ -55,18 +55,21 @@ class Workforce(Protocol):
 
 
 class _Cluster(LocalCluster):
-    """Shows each worker one of the GPUs. A worker that is restarted keeps its own."""
+    """A local cluster that shows each worker one of the GPUs. A worker that is restarted keeps its own."""
 
     gpus: Sequence[str] = ()
 
     def new_worker_spec(self) -> dict[Any, Any]:
-        ((name, spec),) = super().new_worker_spec().items()
-        env = {"CUDA_VISIBLE_DEVICES": self.gpus[name % len(self.gpus)]} | _NCCL_ON_LOOPBACK if self.gpus else {}
-        return {name: spec | {"options": spec["options"] | {"env": env}}}
+        ((number, spec),) = super().new_worker_spec().items()
+        env = {}
+        if self.gpus:
+            env = {"CUDA_VISIBLE_DEVICES": self.gpus[number % len(self.gpus)], **_NCCL_ON_LOOPBACK}
+        options = {**spec["options"], "env": env}
+        return {number: {**spec, "options": options}}
 
 
-def visible_gpus(config: Workforce) -> list[str]:
-    """The ids of the GPUs to train on, as CUDA_VISIBLE_DEVICES spells them."""
+def visible_gpus(config: EngineConfig) -> list[str]:
+    """List the ids of the GPUs to train on, as CUDA_VISIBLE_DEVICES spells them."""
     if choose_device(config.compute.device).type != "cuda":
         return []
     count = torch.cuda.device_count()
@@ -82,9 +85,10 @@ def visible_gpus(config: Workforce) -> list[str]:
 
 
 @contextmanager
-def local_cluster(config: Workforce) -> Iterator[LocalCluster]:
+def local_cluster(config: EngineConfig) -> Iterator[LocalCluster]:
+    """Run local workers for the block: compute.workers, or one for each replica as far as the GPUs or cores allow."""
     gpus = visible_gpus(config)
-    room = len(gpus) or max(CPU_COUNT // config.compute.threads, 1)
+    capacity = len(gpus) or max(CPU_COUNT // config.compute.threads, 1)
     environment = dask.config.get(_PRE_SPAWN) | ALLOCATOR_SETTINGS
     forking = _FORKING if not gpus and worker_template.serves(config.compute) else {}
     with (
@@ -110,7 +114,7 @@ def local_cluster(config: Workforce) -> Iterator[LocalCluster]:
         ) as cluster,
     ):
         cluster.gpus = gpus
-        workers = config.compute.workers or min(config.parallel.replicas, room)
+        workers = config.compute.workers or min(config.parallel.replicas, capacity)
         cluster.scale(workers)
         # Awaiting the cluster waits for its workers, and raises if one cannot start.
         cluster.sync(_started, cluster)
@@ -123,17 +127,19 @@ async def _started(cluster: LocalCluster) -> None:
 
 @contextmanager
 def _without_dasks_log() -> Iterator[None]:
-    """`silence_logs` misses the handler that Prefect puts on the root logger.
+    """Silence Dask's log for the block. `silence_logs` misses the handler that Prefect puts on the root logger.
 
     The nannies still keep their own log, which says how a worker ended.
     """
+    dask_log = logging.getLogger("distributed")
+    nanny_log = logging.getLogger("distributed.nanny")
     with ExitStack() as undo:
-        for name, level in {"distributed": logging.CRITICAL, "distributed.nanny": logging.INFO}.items():
-            logger = logging.getLogger(name)
-            undo.callback(logger.setLevel, logger.level)
-            logger.setLevel(level)
-        undo.callback(setattr, logger, "propagate", logger.propagate)
-        logger.propagate = False
+        undo.callback(dask_log.setLevel, dask_log.level)
+        undo.callback(nanny_log.setLevel, nanny_log.level)
+        undo.callback(setattr, nanny_log, "propagate", nanny_log.propagate)
+        dask_log.setLevel(logging.CRITICAL)
+        nanny_log.setLevel(logging.INFO)
+        nanny_log.propagate = False
         yield
 
 

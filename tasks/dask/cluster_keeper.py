@@ -35,12 +35,13 @@ _NO_PAGES: dict[str, list[str]] = {"distributed.scheduler.http.routes": []}
 
 @dataclass(frozen=True)
 class Started:
+    """The address and the TLS keys of a cluster whose scheduler is up."""
     address: str
     keys: Security | None
 
 
 @dataclass(frozen=True)
-class Order:
+class SizeRequest:
     """How many workers the flow wants, and the names of idle ones that it has let go."""
 
     workers: int
@@ -56,6 +57,7 @@ class Delay:
 
 
 class _Keeper:
+    """Keeps a cluster at its size, and gives up after several workers in a row have failed to start."""
     def __init__(self, cluster: Any, *, is_slurm: bool) -> None:
         self._cluster = cluster
         self._is_slurm = is_slurm
@@ -63,25 +65,25 @@ class _Keeper:
         self._failed_starts = 0
         self._last_failure = ""
 
-    def tend(self, order: Order) -> Delay:
-        """Bring the cluster to the size that was ordered, and say what holds that up."""
+    def resize(self, request: SizeRequest) -> Delay:
+        """Bring the cluster to the size that was requested, and say what holds that up."""
         cluster = self._cluster
         if not isinstance(cluster, SpecCluster):
-            cluster.scale(order.workers)
+            cluster.scale(request.workers)
             return Delay()
         # A cluster over SSH has one worker for each host.
         if not cluster.new_spec:
             return Delay()
-        self._drop([name for name in cluster.worker_spec if str(name) in order.let_go])
-        self._note_arrivals()
+        self._drop([name for name in cluster.worker_spec if str(name) in request.let_go])
+        self._note_joined_workers()
         delay = self._ask_slurm() if self._is_slurm else Delay()
         if self._failed_starts >= _MOST_FAILED_STARTS:
             return Delay(self._last_failure, is_hopeless=True)
-        cluster.scale(order.workers)
+        cluster.scale(request.workers)
         try:
             cluster.sync(_submitted, cluster)
         except (OSError, RuntimeError) as error:
-            self._fail(" ".join(str(error).split()))
+            self._note_failed_start(" ".join(str(error).split()))
             for job in cluster.workers.values():
                 # Closing the cluster asserts that each job has got somewhere.
                 if job.status == Status.created:
@@ -90,7 +92,8 @@ class _Keeper:
             return Delay(self._last_failure)
         return delay
 
-    def _note_arrivals(self) -> None:
+    def _note_joined_workers(self) -> None:
+        """Record the workers that have joined. A new one resets the count of failed starts."""
         names = {str(facts["name"]) for facts in list(self._cluster.scheduler_info["workers"].values())}
         if names - self._have_joined:
             self._failed_starts = 0
@@ -108,15 +111,16 @@ class _Keeper:
                 continue
             name = submitted[job.number]
             # A job with several workers numbers their names.
-            if not any(name in (each, each.rpartition("-")[0]) for each in self._have_joined):
-                self._fail(f"{job} {_end_of_log(self._cluster.workers.get(name))}".strip())
+            has_joined = any(name in (each, each.rpartition("-")[0]) for each in self._have_joined)
+            if not has_joined:
+                self._note_failed_start(f"{job} {_end_of_log(self._cluster.workers.get(name))}".strip())
             self._drop([name])
         for job in jobs.values():
             if job.state == "PENDING":
                 return Delay(str(job), job.will_never_start)
         return Delay(self._last_failure if self._failed_starts else "")
 
-    def _fail(self, reason: str) -> None:
+    def _note_failed_start(self, reason: str) -> None:
         self._failed_starts += 1
         self._last_failure = reason
 
@@ -132,6 +136,7 @@ async def _submitted(cluster: SpecCluster) -> None:
 
 
 def _end_of_log(job: Any) -> str:
+    """Quote the last lines of a job's error log, if it has one."""
     if job is None or job.log_directory is None:
         return ""
     logs = Path(job.log_directory).glob(f"*-{job.job_id}.*err")
@@ -140,6 +145,7 @@ def _end_of_log(job: Any) -> str:
 
 
 def _start(factory: Callable[..., Any], compute: ComputeConfig, folder: Path) -> Any:
+    """Make the cluster, with any failure blamed on compute.cluster."""
     assert compute.cluster is not None
     fault = f"compute.cluster: {compute.cluster.class_name} did not start"
     with blaming(fault, "Check compute.cluster.options against that class's manual"):
@@ -147,7 +153,10 @@ def _start(factory: Callable[..., Any], compute: ComputeConfig, folder: Path) ->
 
 
 def _require_privacy(address: str, compute: ComputeConfig) -> None:
-    """Whoever reaches a scheduler can run code on its workers."""
+    """Refuse a scheduler that other machines can reach without TLS, unless the user chose its security.
+
+    Whoever reaches a scheduler can run code on its workers.
+    """
     assert compute.cluster is not None
     if address.startswith(("tls://", "wss://")) or "security" in compute.cluster.options:
         return
@@ -160,7 +169,7 @@ def _require_privacy(address: str, compute: ComputeConfig) -> None:
     )
 
 
-def _keep(flow: Connection, compute: ComputeConfig, shared: Path, order: Order) -> None:
+def _keep(flow: Connection, compute: ComputeConfig, shared: Path, request: SizeRequest) -> None:
     """Run the cluster until the flow hangs up. Its jobs read their keys from a folder in `shared`."""
     assert compute.cluster is not None
     with blaming(f"compute.cluster.class is {compute.cluster.class_name!r}, which cannot be imported", "Install it"):
@@ -174,25 +183,26 @@ def _keep(flow: Connection, compute: ComputeConfig, shared: Path, order: Order) 
         _require_privacy(cluster.scheduler_address, compute)
         flow.send(Started(cluster.scheduler_address, getattr(cluster, "security", None)))
         keeper = _Keeper(cluster, is_slurm=is_slurm(factory))
-        said = Delay()
+        reported = Delay()
         while True:
-            if (delay := keeper.tend(order)) != said:
+            delay = keeper.resize(request)
+            if delay != reported:
                 flow.send(Delay(without_options(delay.reason, compute.cluster.options), delay.is_hopeless))
-                said = delay
-            order = flow.recv() if flow.poll(_POLL_SECONDS) else Order(order.workers)
+                reported = delay
+            request = flow.recv() if flow.poll(_POLL_SECONDS) else SizeRequest(request.workers)
 
 
 def main() -> None:
-    """The argument is the descriptor of a connection to the flow."""
+    """Take the settings from the flow, and run its cluster. The argument is the descriptor of a connection to it."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Dask would log a traceback for each worker that is lost, which the flow tells of in a line.
     logging.disable(logging.ERROR)
     flow = Connection(int(sys.argv[1]))
     try:
         sys.path[:] = flow.recv()
-        compute, shared, order = flow.recv()
+        compute, shared, request = flow.recv()
         try:
-            _keep(flow, compute, shared, order)
+            _keep(flow, compute, shared, request)
         except InputError as error:
             flow.send(InputError(without_options(str(error), compute.cluster.options)))
     except (EOFError, ConnectionError, KeyboardInterrupt):

@@ -22,7 +22,7 @@ _SHORTEST_SECRET = 6
 
 
 def options_for(factory: Callable[..., Any], compute: ComputeConfig, folder: Path) -> dict[str, Any]:
-    """The user's options over shardfit's. The workers' keys and logs go into `folder`."""
+    """Merge the user's options over shardfit's. The workers' keys and logs go into `folder`."""
     assert compute.cluster is not None
     given = compute.cluster.options
     if not _is_job_queue(factory):
@@ -39,7 +39,7 @@ def options_for(factory: Callable[..., Any], compute: ComputeConfig, folder: Pat
 
 
 def without_options(text: str, options: dict[str, Any]) -> str:
-    """The text with each option's name in place of its value, which may be a token that an error or a log quotes."""
+    """Put each option's name in place of its value in the text. An error or a log may quote a token."""
     names = {piece: name for name, value in options.items() for piece in _pieces_of(value)}
     if not names:
         return text
@@ -48,7 +48,7 @@ def without_options(text: str, options: dict[str, Any]) -> str:
 
 
 def _pieces_of(value: Any) -> set[str]:
-    """Each text within a value, and each of its words, since a shell may show one alone."""
+    """Collect each text within a value, and each of its words, since a shell may show one alone."""
     if isinstance(value, dict):
         return _pieces_of(list(value.values()))
     if isinstance(value, list):
@@ -59,6 +59,7 @@ def _pieces_of(value: Any) -> set[str]:
 
 
 def is_slurm(factory: Callable[..., Any]) -> bool:
+    """Tell whether the cluster class submits its workers to SLURM."""
     return _is_job_queue(factory) and _section_of(factory) == "slurm"
 
 
@@ -68,9 +69,10 @@ def _is_job_queue(factory: Callable[..., Any]) -> bool:
 
 
 def _section_of(factory: Any) -> str:
+    """Name the section of jobqueue.yaml that a dask-jobqueue class reads, such as slurm."""
     return str(factory.job_cls.config_name)
 
 
 def _setting(factory: Callable[..., Any], given: dict[str, Any], name: str) -> Any:
-    """An option as the config gives it, or else as the site's jobqueue.yaml does."""
+    """Return an option as the config gives it, or else as the site's jobqueue.yaml does, or else an empty list."""
     return given.get(name, dask.config.get(f"jobqueue.{_section_of(factory)}.{name}", None)) or []

@@ -19,7 +19,7 @@ from shardfit.configs.compute import ComputeConfig
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import DeviceError, LostPeerError, ShardfitError, StoppedError, WorkerLostError
 from shardfit.storage.fs.store import Store
-from shardfit.tasks.dask.cluster import Workforce
+from shardfit.tasks.dask.cluster import EngineConfig
 from shardfit.tasks.dask.deadlines import Deadlines
 from shardfit.tasks.dask.job import submit_job
 from shardfit.tasks.dask.members import DIED, Member, Worker
@@ -32,11 +32,12 @@ _WATCH_SECONDS = 0.1
 
 
 class DaskEngine:
-    """Starts or joins its cluster at the first job, so that a finished run starts no worker."""
+    """The engine of Dask workers. It starts or joins its cluster at the first job, so a finished run starts none."""
 
-    follows_wishes = works_apart = True
+    pins_jobs = True
+    runs_in_background = True
 
-    def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
+    def __init__(self, config: EngineConfig, compute: ComputeConfig, notify: Notify) -> None:
         self.compute = compute
         self._config = config
         self._notify = notify
@@ -46,14 +47,15 @@ class DaskEngine:
         self._is_closed = False
 
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
-        with self._joined().lending(worker) as member:
+        """Run a job once on a free worker. If that worker is lost, raise an error that says how."""
+        with self._open_pool().lending(worker) as member:
             deadline = self._deadlines.of(work) if effort else None
             started = time.monotonic()
             try:
                 result: Result = self._attempt(member, work, job, deadline)
             except DeviceError as error:
                 self.replace(member.worker, "lost its GPU")
-                raise self._loss(f"The worker {member} {member.fate}", f" {error}", job, worker) from None
+                raise self._loss_error(f"The worker {member} {member.fate}", f" {error}", job, worker) from None
             except WorkerLostError as error:
                 fate = str(error)
                 cause = ""
@@ -64,20 +66,20 @@ class DaskEngine:
                 elif fate == DIED:
                     found = member.cause_of_death()
                     cause = f" It {found}." if found else " No nanny told why, so see the log of its machine."
-                raise self._loss(f"The worker {member} {fate}", cause, job, worker) from None
+                raise self._loss_error(f"The worker {member} {fate}", cause, job, worker) from None
             if effort:
                 self._deadlines.met(work, max(time.monotonic() - started, effort(result)))
             return result
 
     def workers(self, most: int | None = None, favoured: Collection[Worker] = ()) -> list[Worker]:
-        return self._joined().workers(most, favoured)
+        return self._open_pool().workers(most, favoured)
 
     def release(self, run: Store) -> None:
         if self._pool:
             self._pool.tell_all(partial(resident.release, run))
 
     def replace(self, worker: Worker, reason: str) -> None:
-        self._joined().replace(worker, reason)
+        self._open_pool().replace(worker, reason)
 
     def close(self) -> None:
         with self._lock:
@@ -85,21 +87,24 @@ class DaskEngine:
         if self._pool:
             self._pool.close()
 
-    def _loss(self, news: str, cause: str, job: object, wish: Worker | None) -> ShardfitError:
-        """The error to raise for a lost worker. A job that needed that very worker is not tried on another."""
-        if wish and wish.is_strict:
+    def _loss_error(self, news: str, cause: str, job: object, wanted: Worker | None) -> ShardfitError:
+        """Make the error for a lost worker. A job that needed that very worker is not tried on another."""
+        if wanted and wanted.is_strict:
             return LostPeerError(f"{news}.{cause}")
         self._notify(f"{news}, and left {job} undone.{cause}")
         return WorkerLostError(f"{news}.{cause}")
 
-    def _joined(self) -> WorkerPool:
+    def _open_pool(self) -> WorkerPool:
+        """Return the pool of workers, which the first call starts."""
         with self._lock:
             if self._is_closed:
                 raise StoppedError("The run ended before this job began.")
-            self._pool = self._pool or WorkerPool(self._config, self.compute, self._notify)
+            if self._pool is None:
+                self._pool = WorkerPool(self._config, self.compute, self._notify)
             return self._pool
 
     def _attempt(self, member: Member, work: Work[Job, Result], job: Job, deadline: float | None) -> Any:
+        """Submit the job to this worker and wait for its result, watching for a stop and for the worker's loss."""
         try:
             future = submit_job(member.client, member.worker.address, work, job, self.compute, deadline)
             fetching = fetch(member.client, future)
@@ -119,5 +124,5 @@ class DaskEngine:
         except (CancelledError, ClosedClientError, CommClosedError):
             if self._is_closed:
                 raise StoppedError("The run ended before this job did.") from None
-            self._joined().forget(member, "was cut off with the scheduler")
+            self._open_pool().forget(member, "was cut off with the scheduler")
             raise WorkerLostError(member.fate) from None

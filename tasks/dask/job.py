@@ -23,9 +23,12 @@ _STANDARD_ERROR = 2
 def submit_job(
     client: Client, address: str, work: Work[Job, Result], job: Job, compute: ComputeConfig, deadline: float | None
 ) -> "Future[Any]":
-    """It travels as bytes under a lambda, so the scheduler needs neither shardfit nor PyTorch, and sees no settings."""
+    """Submit a job to the worker at `address`.
+
+    It travels as bytes under a lambda, so the scheduler needs neither shardfit nor PyTorch, and sees no settings.
+    """
     return client.submit(
-        lambda sealed: pickle.loads(sealed)(),
+        lambda pickled: pickle.loads(pickled)(),
         cloudpickle.dumps(partial(_run_on_worker, work, job, compute, deadline)),
         key=f"{work.__name__}-{uuid.uuid4().hex}",
         workers=[address],
@@ -34,6 +37,7 @@ def submit_job(
 
 
 def _run_on_worker(work: Work[Job, Result], job: Job, compute: ComputeConfig, deadline: float | None) -> Result:
+    """Run the job under its deadline, and let it stop once the flow has released its task."""
     def timed(job: Job, device: torch.device) -> Result:
         with _ending_this_process_after(deadline):
             return work(job, device)
@@ -44,7 +48,10 @@ def _run_on_worker(work: Work[Job, Result], job: Job, compute: ComputeConfig, de
 
 @contextmanager
 def _ending_this_process_after(seconds: float | None) -> Iterator[None]:
-    """faulthandler's timer needs no GIL, so it also ends native code. It logs where the job hung."""
+    """End this process if the block takes longer than `seconds`, and log where it hung.
+
+    faulthandler's timer needs no GIL, so it also ends native code.
+    """
     if seconds:
         faulthandler.dump_traceback_later(seconds, exit=True, file=_STANDARD_ERROR)
     try:

@@ -11,7 +11,7 @@ from shardfit.configs.compute import ComputeConfig
 from shardfit.core.errors import ShardfitError
 from shardfit.core.locations import redacted
 from shardfit.storage.fs.chunk_cache import cache_folder
-from shardfit.tasks.dask.cluster_keeper import Delay, Order, Started
+from shardfit.tasks.dask.cluster_keeper import Delay, SizeRequest, Started
 from shardfit.tasks.dask.members import Member
 
 _KEEPER = "from shardfit.tasks.dask.cluster_keeper import main; main()"
@@ -22,32 +22,35 @@ _SPARE_SECONDS = 120.0
 
 
 class OwnCluster:
-    """It has `most` workers at first, and then as many as were lately in demand. Only one thread may use it."""
+    """A cluster that the keeper process runs for this flow. Only one thread may use it.
+
+    It has `most` workers at first, and then as many as were lately in demand.
+    """
 
     def __init__(self, compute: ComputeConfig, most: int) -> None:
         self.delay = Delay()
         self.size = most
         self._most = most
         self._demands = deque([(time.monotonic(), most)])
-        self._keeper, theirs = Pipe()
-        with theirs:
+        self._keeper, keepers_end = Pipe()
+        with keepers_end:
             # In a session of its own, it is spared a signal for the flow's whole process group.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _KEEPER, str(theirs.fileno())],
+                [sys.executable, "-P", "-c", _KEEPER, str(keepers_end.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[keepers_end.fileno()],
                 start_new_session=True,
             )
         self._keeper.send(sys.path)
-        self._keeper.send((compute, cache_folder(compute), Order(most)))
+        self._keeper.send((compute, cache_folder(compute), SizeRequest(most)))
 
     @property
     def is_running(self) -> bool:
         return self._process.poll() is None
 
     def started(self, is_cancelled: Callable[[], bool]) -> Started | None:
-        """Wait for its scheduler. It is None if the run ends first."""
+        """Wait for the scheduler, and return where it is. Return None if the run ends first."""
         while not self._keeper.poll(_POLL_SECONDS):
             if is_cancelled():
                 return None
@@ -78,12 +81,13 @@ class OwnCluster:
         self._demands.append((now, demand))
         while self._demands[0][0] < now - _SPARE_SECONDS:
             self._demands.popleft()
-        return min(max(1, *(each for _, each in self._demands)), self._most)
+        recent_peak = max(each for _, each in self._demands)
+        return min(max(recent_peak, 1), self._most)
 
     def resize(self, size: int, let_go: Collection[str]) -> None:
         """Pass a change on, and take in what the keeper has said. It raises ConnectionError if that is gone."""
         if size != self.size or let_go:
-            self._keeper.send(Order(size, let_go))
+            self._keeper.send(SizeRequest(size, let_go))
             self.size = size
         try:
             while self._keeper.poll():

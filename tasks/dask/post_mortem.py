@@ -22,10 +22,11 @@ _SIGNALS = {each.value: each.name for each in signal.Signals}
 
 
 @dataclass(frozen=True)
-class Process:
-    """`nanny` is the address of the one that started it, which alone learns how it ends.
+class WorkerProcess:
+    """The process of a worker that has ended.
 
-    It was `seen` alive at that time of the scheduler's, and earlier events at its address are another's.
+    `nanny` is the address of the process that started it, which alone learns how it ends. It was `seen` alive at that
+    time of the scheduler's, and earlier events at its address are another worker's.
     """
 
     address: str
@@ -34,8 +35,8 @@ class Process:
     seen: float
 
 
-def cause_of_death(client: Client, process: Process) -> str | None:
-    """The end of a sentence that starts with "it", if anyone knows."""
+def cause_of_death(client: Client, process: WorkerProcess) -> str | None:
+    """Say why a worker ended, as the end of a sentence that starts with "it", or return None if nobody knows."""
     try:
         cause: str | None = client.sync(_inquire, client, process, callback_timeout=_PATIENCE_SECONDS)
     except (OSError, RuntimeError) as error:  # Its whole machine may be gone.
@@ -44,7 +45,8 @@ def cause_of_death(client: Client, process: Process) -> str | None:
     return cause
 
 
-async def _inquire(client: Client, process: Process) -> str | None:
+async def _inquire(client: Client, process: WorkerProcess) -> str | None:
+    """Look for the worker's end in the scheduler's events, and then in its nanny's log."""
     if event := await closing_event(client, process.address, process.seen):
         return f"was closed by Dask, for the reason {event.get('reason')!r}"
     if not (process.nanny and process.pid):
@@ -58,5 +60,6 @@ async def _inquire(client: Client, process: Process) -> str | None:
 
 
 def _signal_name(found: re.Match[str]) -> str:
+    """Turn a matched "signal 9" into the signal's name, and what it usually means."""
     name = _SIGNALS.get(int(found[1]), found[0])
     return name + _MEANINGS.get(name, "")

@@ -33,6 +33,7 @@ _LASTING = (
 
 @dataclass(frozen=True)
 class SlurmJob:
+    """A job's number, state and reason, as squeue prints them."""
     number: str
     state: str
     reason: str
@@ -51,7 +52,10 @@ class SlurmJob:
 
 
 def slurm_jobs(numbers: Collection[str]) -> dict[str, SlurmJob]:
-    """Each of these jobs by its number. It raises `subprocess.SubprocessError` if SLURM does not answer."""
+    """Ask SLURM for these jobs, and return them by number. One that it has forgotten counts as completed.
+
+    Raise `subprocess.SubprocessError` if SLURM does not answer.
+    """
     # Asking for the numbers themselves would fail once SLURM has forgotten one.
     command = ["squeue", "--me", "--noheader", "--states=all", "--format=%i|%T|%r"]
     listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=_ANSWER_SECONDS).stdout

@@ -15,7 +15,7 @@ from shardfit.configs.compute import ComputeConfig
 from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import InputError, LinkError, ShardfitError, StoppedError
 from shardfit.core.locations import redacted
-from shardfit.tasks.dask.cluster import Workforce, local_cluster
+from shardfit.tasks.dask.cluster import EngineConfig, local_cluster
 from shardfit.tasks.dask.cluster_keeper import Delay
 from shardfit.tasks.dask.dask_internals import close_when_idle, jobs_on_workers, restart_worker, workers_of
 from shardfit.tasks.dask.inspection import inspect_worker, objection_to
@@ -31,28 +31,35 @@ _WAIT_SLICE = 0.25
 # A new worker's first job imports PyTorch, during which it may not answer.
 _INSPECTION_SECONDS = 60.0
 # After this long, an address that was given up belongs to a new worker.
-_GRUDGE_SECONDS = 20.0
+_ADDRESS_REUSE_SECONDS = 20.0
 _QUIET_WAIT = 10.0
 _LONGEST_WAIT_MINUTES = 60.0
 # How much longer than any wait for workers the run's own scheduler stays up without work.
 _IDLE_SECONDS = 900.0
 _CLOSE_SECONDS = 8.0
+# Time in which this process was stopped says nothing of a worker, so one poll counts for no more silence than this.
+_MOST_SILENCE_PER_POLL = 4 * _POLL_SECONDS
+_FETCH_FINDINGS_SECONDS = 6.0
 
 
 class WorkerPool:
-    """No job starts until the first workers have been inspected, and an unfit one among them is fatal."""
+    """The workers of a Dask cluster, which it lends to one job each at a time.
 
-    def __init__(self, config: Workforce, compute: ComputeConfig, notify: Notify) -> None:
+    No job starts until the first workers have been inspected, and an unfit one among them is fatal.
+    """
+
+    def __init__(self, config: EngineConfig, compute: ComputeConfig, notify: Notify) -> None:
         self._config = config
         self._compute = compute
         self._notify = notify
         self._members: dict[str, Member] = {}
         self._changed = threading.Condition()
-        self._news = threading.Event()
+        self._wake = threading.Event()
         self._failure: Exception | None = None
+        # It opens for jobs once the first workers have been inspected.
         self._is_open = False
         self._is_closed = False
-        self._said = set[str]()
+        self._said: set[str] = set()
         self._own: OwnCluster | None = None
         self._device: str | None = None
         # The jobs that have a worker or wait for one, and the most that were wanted at once since the last look.
@@ -62,6 +69,7 @@ class WorkerPool:
         self._watcher.start()
 
     def workers(self, most: int | None, favoured: Collection[Worker]) -> list[Worker]:
+        """Wait for usable workers, and return all or the `most` that are preferred, in the order of their names."""
         preference = self._preference(favoured)
         with self._changed:
             self._demand = max(self._demand, most or 0)
@@ -70,14 +78,14 @@ class WorkerPool:
             return [member.worker for member in usable if member.worker in chosen]
 
     @contextmanager
-    def lending(self, wish: Worker | None) -> Iterator[Member]:
+    def lending(self, wanted: Worker | None) -> Iterator[Member]:
         """Wait for a free worker, and keep it for one job."""
         with self._changed:
             self._jobs += 1
             self._demand = max(self._demand, self._jobs)
         member = None
         try:
-            member = self._take(wish)
+            member = self._take(wanted)
             yield member
         finally:
             with self._changed:
@@ -86,33 +94,39 @@ class WorkerPool:
                     member.is_busy = False
                 self._changed.notify_all()
 
-    def _take(self, wish: Worker | None) -> Member:
+    def _take(self, wanted: Worker | None) -> Member:
+        """Wait until the wanted worker is free, or any if none is wanted or it is gone, and mark it as busy."""
         preference = self._preference()
         with self._changed:
             while True:
                 usable = self._usable()
-                wished = [each for each in usable if wish and each.worker.address == wish.address]
-                if wish and wish.is_strict and not wished:
-                    raise LinkError(f"The worker at {wish.address} is gone.")
-                if member := min((each for each in wished or usable if not each.is_busy), key=preference, default=None):
+                matching = [each for each in usable if wanted and each.worker.address == wanted.address]
+                if wanted and wanted.is_strict and not matching:
+                    raise LinkError(f"The worker at {wanted.address} is gone.")
+                free = [each for each in matching or usable if not each.is_busy]
+                if free:
                     break
                 self._changed.wait(_WAIT_SLICE)
+            member = min(free, key=preference)
             member.is_busy = True
-            member.favour = time.monotonic()
+            member.last_used = time.monotonic()
         return member
 
     def replace(self, worker: Worker, reason: str) -> None:
-        if (member := self._members.get(worker.address)) and not member.fate:
+        """Give a worker up for this reason, and have its nanny restart it."""
+        member = self._members.get(worker.address)
+        if member and not member.fate:
             member.fate = f"{reason}, so it is being replaced"
             member.since = time.monotonic()
             restart_worker(member.client, worker.address)
 
-    def tell_all(self, deed: Callable[[], None]) -> None:
-        """It waits only a moment for a worker that does not answer."""
+    def tell_all(self, function: Callable[[], None]) -> None:
+        """Call a function on each usable worker. It waits only a moment for one that does not answer."""
         usable = [each for each in list(self._members.values()) if each.is_usable]
-        concurrent.futures.wait([run_on(each.client, each.worker.address, deed) for each in usable], _POLL_SECONDS)
+        concurrent.futures.wait([run_on(each.client, each.worker.address, function) for each in usable], _POLL_SECONDS)
 
     def forget(self, member: Member, fate: str) -> None:
+        """Take a worker out of the pool, with this fate unless it already has one."""
         with self._changed:
             member.fate = member.fate or fate
             if self._members.get(member.worker.address) is member:
@@ -120,25 +134,31 @@ class WorkerPool:
 
     def close(self) -> None:
         self._is_closed = True
-        self._news.set()
+        self._wake.set()
         # A scheduler that does not answer must not hold up a stop. Local workers are always waited for.
         self._watcher.join(_CLOSE_SECONDS if self._compute.address else None)
 
     def _preference(self, favoured: Collection[Worker] = ()) -> Callable[[Member], tuple[int, bool, float]]:
-        """Workers that no other flow is using come first, then the favoured, then the last used, which are warm."""
+        """Return a sort key for workers: first those that no other flow uses, then the favoured, then the last used."""
         free = [each for each in list(self._members.values()) if each.is_usable and not each.is_busy]
         jobs = jobs_on_workers(free[0].client) if self._compute.address and len(free) > 1 else {}
         others = {each.worker.address: jobs.get(each.worker.address, 0) for each in free}
-        return lambda member: (others.get(member.worker.address, 0), member.worker not in favoured, -member.favour)
+        return lambda member: (others.get(member.worker.address, 0), member.worker not in favoured, -member.last_used)
 
     def _usable(self) -> list[Member]:
-        """At least one, with shorter names first, so that 10 follows 9."""
+        """Wait for at least one usable worker, and return all, with shorter names first so that 10 follows 9.
+
+        The caller holds `_changed`.
+        """
         started = time.monotonic()
         while True:
             stop_if_cancelled()
-            if self._failure or self._is_closed:
-                raise self._failure or StoppedError("The run ended before this job began.")
-            if self._is_open and (usable := [each for each in self._members.values() if each.is_usable]):
+            if self._failure:
+                raise self._failure
+            if self._is_closed:
+                raise StoppedError("The run ended before this job began.")
+            usable = [each for each in self._members.values() if each.is_usable]
+            if self._is_open and usable:
                 return sorted(usable, key=lambda each: (len(each.name), each.name))
             self._explain_wait(time.monotonic() - started)
             self._changed.wait(_WAIT_SLICE)
@@ -164,6 +184,7 @@ class WorkerPool:
             self._say_once(f"Waiting for a worker to join the cluster. {redacted(delay.reason)}".strip())
 
     def _watch(self) -> None:
+        """Follow the cluster on the watcher's thread until the pool is closed, connecting again as needed."""
         try:
             while not self._is_closed:
                 if self._compute.address:
@@ -183,7 +204,7 @@ class WorkerPool:
                 self._follow(cluster.scheduler_address, cluster.security)
 
     def _follow_own_cluster(self) -> None:
-        """For as long as its scheduler answers. After that, another cluster is started."""
+        """Start the cluster of compute.cluster, and follow it for as long as its scheduler answers."""
         most = self._compute.workers or self._config.parallel.replicas
         with closing(OwnCluster(self._compute, most)) as self._own:
             if started := self._own.started(lambda: self._is_closed):
@@ -200,21 +221,20 @@ class WorkerPool:
         own.resize(size, [each.name for each in spare])
 
     def _follow(self, address: str, keys: Security | None) -> None:
-        """For as long as one connection to the scheduler lasts."""
+        """Keep the members in step with the scheduler's workers, for as long as one connection to it lasts."""
         try:
             with connected(address, self._compute, keys) as client:
                 if self._own:
                     close_when_idle(client, 60 * self._wait_minutes + _IDLE_SECONDS)
                 while not self._is_closed:
-                    self._news.clear()
+                    self._wake.clear()
                     began = time.monotonic()
                     present = workers_of(client, self._compute.silence_seconds)
-                    self._take_in(client, present)
+                    self._update_members(client, present)
                     if self._own:
                         self._resize(self._own)
-                    self._news.wait(_POLL_SECONDS)
-                    # Capped, since time in which this process was stopped says nothing of a worker.
-                    self._count_silence(min(time.monotonic() - began, 4 * _POLL_SECONDS))
+                    self._wake.wait(_POLL_SECONDS)
+                    self._count_silence(min(time.monotonic() - began, _MOST_SILENCE_PER_POLL))
         except (OSError, InputError):
             if not self._is_open:
                 raise
@@ -223,29 +243,17 @@ class WorkerPool:
                 self._notify(f"The scheduler does not answer. {remedy}")
             for member in list(self._members.values()):
                 self.forget(member, "was cut off with the scheduler")
-            self._news.wait(_POLL_SECONDS)
+            self._wake.wait(_POLL_SECONDS)
 
-    def _take_in(self, client: Client, present: dict[str, dict[str, Any]]) -> None:
-        wanted = self._compute.wanted_resources
-        suited = {
-            address: facts
-            for address, facts in present.items()
-            if all(facts["resources"].get(name, 0) >= amount for name, amount in wanted.items())
-        }
-        if present and not suited:
-            offer = ",".join(f"{name}={amount:g}" for name, amount in wanted.items())
-            lack = (
-                f"None of the cluster's workers offers the resources {offer}. Start some with "
-                f"`dask worker --resources {offer}`, or change compute.resources."
-            )
-            if not self._is_open:
-                raise InputError(lack)
-            self._say_once(lack)
+    def _update_members(self, client: Client, present: dict[str, dict[str, Any]]) -> None:
+        """Drop the workers that have left, add new ones, note heartbeats, and open the pool once it is ready."""
+        suited = self._with_wanted_resources(present)
         for address, member in list(self._members.items()):
-            if address not in suited or (member.fate and time.monotonic() - member.since > _GRUDGE_SECONDS):
+            was_given_up_long_ago = member.fate and time.monotonic() - member.since > _ADDRESS_REUSE_SECONDS
+            if address not in suited or was_given_up_long_ago:
                 self.forget(member, DIED)
         for address, facts in suited.items():
-            member = self._members.get(address) or self._greet(client, address, facts)
+            member = self._members.get(address) or self._add_member(client, address, facts)
             member.is_taking_work = facts["status"] == "running"
             # One that Dask has paused for its memory never starts the job that it was handed.
             is_stuck = facts["status"] == "paused" and not facts["metrics"].get("task_counts", {}).get("executing")
@@ -256,28 +264,53 @@ class WorkerPool:
                 self._judge(member, member.inspection)
         awaited = [each for each in self._members.values() if each.inspection and not each.fate]
         with self._changed:
-            self._is_open |= all(time.monotonic() - each.since > _INSPECTION_SECONDS for each in awaited)
+            # Inspections that are overdue do not hold the others up.
+            if all(time.monotonic() - each.since > _INSPECTION_SECONDS for each in awaited):
+                self._is_open = True
             self._changed.notify_all()
 
-    def _greet(self, client: Client, address: str, facts: dict[str, Any]) -> Member:
-        """Local workers are copies of this process, and need no inspection."""
+    def _with_wanted_resources(self, present: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """Keep the workers that offer compute.resources. If none does, refuse a run that has not begun, or warn."""
+        wanted = self._compute.wanted_resources
+        suited = {}
+        for address, facts in present.items():
+            if all(facts["resources"].get(name, 0) >= amount for name, amount in wanted.items()):
+                suited[address] = facts
+        if present and not suited:
+            offer = ",".join(f"{name}={amount:g}" for name, amount in wanted.items())
+            lack = (
+                f"None of the cluster's workers offers the resources {offer}. Start some with "
+                f"`dask worker --resources {offer}`, or change compute.resources."
+            )
+            if not self._is_open:
+                raise InputError(lack)
+            self._say_once(lack)
+        return suited
+
+    def _add_member(self, client: Client, address: str, facts: dict[str, Any]) -> Member:
+        """Add a new worker, and start its inspection. Local workers are copies of this process, and need none."""
         inspection = None
         if self._compute.is_remote:
             inspection = submit_job(client, address, inspect_worker, self._config, self._compute, None)
-            inspection.add_done_callback(lambda _: self._news.set())
+            inspection.add_done_callback(lambda _: self._wake.set())
         if facts["nthreads"] > 1:
             self._say_once("A worker trains one shard at a time. Start one for each core, with --nthreads 1.")
-        worker = Worker(address, get_address_host(address))
-        pid = run_on(client, address, os.getpid)
-        name = str(facts["name"])
-        nanny = facts["nanny"]
-        seen = facts["last_seen"]
-        member = Member(client, worker, name, nanny, seen, pid, inspection, not inspection)
+        member = Member(
+            client=client,
+            worker=Worker(address, get_address_host(address)),
+            name=str(facts["name"]),
+            nanny=facts["nanny"],
+            first_seen=facts["last_seen"],
+            pid=run_on(client, address, os.getpid),
+            inspection=inspection,
+            is_fit=inspection is None,
+        )
         with self._changed:
             self._members[address] = member
         return member
 
     def _judge(self, member: Member, inspection: "Future[Any]") -> None:
+        """Decide from its finished inspection whether a worker may have jobs."""
         member.inspection = None
         if inspection.cancelled() or isinstance(inspection.exception(), KilledWorker | StoppedError):
             self.forget(member, "was cut off")
@@ -287,28 +320,34 @@ class WorkerPool:
             objection: str | None = f"cannot work: {str(error) or repr(error)}{fix}"
         else:
             try:
-                findings = inspection.result(_INSPECTION_SECONDS / 10)
+                findings = inspection.result(_FETCH_FINDINGS_SECONDS)
             except TimeoutError:
                 self.forget(member, DIED)
                 return
             objection = objection_to(findings, self._config, self._device)
             if not objection:
                 self._device = findings.device
-            for hindrance in () if objection else findings.hindrances:
-                self._say_once(f"On a worker, {hindrance}")
-        if objection and not self._is_open:
-            raise InputError(f"compute.address: the worker {member} {objection}")
-        # The run's own workers are alike, so waiting for another would not help.
-        if objection and self._own and not any(each.is_usable for each in self._members.values()):
-            raise ShardfitError(f"compute.cluster: the worker {member} {objection}")
+                for slowdown in findings.slowdowns:
+                    self._say_once(f"On a worker, {slowdown}")
         if objection:
-            self._notify(f"The worker {member} gets no work, since it {objection}")
+            self._turn_away(member, objection)
         member.is_fit = not objection
 
+    def _turn_away(self, member: Member, objection: str) -> None:
+        """Tell of an unfit worker, or fail if it is among the first or no better one can come."""
+        if not self._is_open:
+            raise InputError(f"compute.address: the worker {member} {objection}")
+        # The run's own workers are alike, so waiting for another would not help.
+        if self._own and not any(each.is_usable for each in self._members.values()):
+            raise ShardfitError(f"compute.cluster: the worker {member} {objection}")
+        self._notify(f"The worker {member} gets no work, since it {objection}")
+
     def _count_silence(self, seconds: float) -> None:
+        """Replace the workers that have been silent for too long, and add `seconds` to each one's silence."""
         limit = self._compute.silence_seconds
         for member in list(self._members.values()):
-            if member.silent_seconds > (max(limit, _INSPECTION_SECONDS) if member.inspection else limit):
+            allowed = max(limit, _INSPECTION_SECONDS) if member.inspection else limit
+            if member.silent_seconds > allowed:
                 if not (member.is_busy or member.fate):
                     self._notify(f"The worker {member} is silent, and is replaced.")
                 self.replace(member.worker, f"was silent for {limit:g} seconds")

@@ -10,6 +10,7 @@ with importing_for_good():
 
 
 def dask_setup(worker: object) -> None:
+    """Make this worker ignore Ctrl-C, and log where any crash happens."""
     # A terminal sends Ctrl-C to every process, but it is for the flow to stop its workers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # A crash in native code then says where it happened.

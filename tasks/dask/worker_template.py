@@ -25,14 +25,17 @@ _OF_NO_EFFECT = {"__DASK_PARENT_PID", "PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACH
 
 
 class _Template:
-    """A process can have only one, which keeps the environment that it was started in."""
+    """The forkserver that local workers are forked from.
+
+    A process can have only one, which keeps the environment that it was started in.
+    """
 
     _is_offered = False
     _started_in: object = None
 
     @contextmanager
     def offered(self, compute: ComputeConfig) -> Iterator[None]:
-        """Start it now, for the one run of a command."""
+        """Start the template now, and have the run within the block use it."""
         self._is_offered = self._is_ready(compute)
         try:
             yield
@@ -40,15 +43,20 @@ class _Template:
             self._is_offered = False
 
     def serves(self, compute: ComputeConfig) -> bool:
-        """A later run in the same environment finds it running. A program that has a forkserver keeps that."""
+        """Tell whether workers can be forked from the template, and start it if so.
+
+        A later run in the same environment finds it running. A program that has its own forkserver keeps that.
+        """
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         return self._is_offered or (method != "forkserver" and self._is_ready(compute))
 
     def _is_ready(self, compute: ComputeConfig) -> bool:
+        """Start the template if none runs, and tell whether it was started by this process in this environment."""
         # Only on Linux is it safe to fork after such imports, and CUDA does not survive a fork.
         if compute.engine != "dask" or compute.is_remote or compute.device == "cuda" or sys.platform != "linux":
             return False
-        now = os.getpid(), {name: value for name, value in os.environ.items() if name not in _OF_NO_EFFECT}
+        environment = {name: value for name, value in os.environ.items() if name not in _OF_NO_EFFECT}
+        now = (os.getpid(), environment)
         if forkserver._forkserver._forkserver_pid is None:  # type: ignore[attr-defined]
             self._start()
             self._started_in = now

@@ -124,7 +124,7 @@ def test_an_override_of_the_options_is_recorded_without_its_value(setting):
 def test_two_allreduce_flows_that_reach_for_the_same_workers_both_end(train, cluster, tmp_path, monkeypatch):
     """Each flow lists the workers in its own order, and hands out its first job before either hands out its second."""
     workers = DaskEngine.workers
-    submit = allreduce.Arrivals.submit
+    submit = allreduce.PendingJobs.submit
     in_step = threading.Barrier(2, timeout=60)
     flows = []
 
@@ -146,7 +146,7 @@ def test_two_allreduce_flows_that_reach_for_the_same_workers_both_end(train, clu
     alone = train(job)
     cluster.wait_for_workers(2, timeout=120)
     monkeypatch.setattr(DaskEngine, "workers", in_the_flows_order)
-    monkeypatch.setattr(allreduce.Arrivals, "submit", submit_in_step)
+    monkeypatch.setattr(allreduce.PendingJobs, "submit", submit_in_step)
     running = [in_background(shardfit.train, job | {"name": name}, [on(cluster)]) for name in ("first", "second")]
     assert [each.result(60).weights_sha256 for each in running] == [alone.weights_sha256] * 2
     assert sorted(flows) == ["first", "second"]

@@ -15,7 +15,7 @@ from trap import Trap
 
 from shardfit.flows.runtime.progress import RoundDone, listening
 from shardfit.flows.training import local_rounds
-from shardfit.flows.training.placement import Placement
+from shardfit.flows.training.placement import ReplicaPlacement
 from shardfit.storage.fs.store import Store
 from shardfit.tasks.dask.members import Worker
 from shardfit.tasks.jobs import resident
@@ -124,7 +124,7 @@ def test_a_death_and_a_background_write(train, cluster, clean, trap, tmp_path, m
 
 def test_replicas_write_their_state_before_they_move_to_a_new_or_quicker_worker():
     present = [Worker("a", "")]
-    placement = Placement(SimpleNamespace(workers=lambda *_: list(present)))
+    placement = ReplicaPlacement(SimpleNamespace(workers=lambda *_: list(present)))
     spec = SimpleNamespace(config=SimpleNamespace(parallel=SimpleNamespace(replicas=8, work_load=None)))
 
     def round_(unwritten, seconds=lambda worker: 1):

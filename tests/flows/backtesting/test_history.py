@@ -7,9 +7,9 @@ from samples import settings_for, write
 
 from shardfit import InputError, load_config
 from shardfit.data.datasets.task_files import find_task_files
-from shardfit.flows.backtesting.arrivals import Arrivals
+from shardfit.flows.backtesting.arrivals import ArrivalOrder
 from shardfit.flows.backtesting.history import history_of
-from shardfit.flows.backtesting.options import Options
+from shardfit.flows.backtesting.options import BacktestOptions
 from shardfit.storage.fs.store import Store
 
 DAYS = [f"2024-03-{day:02d}" for day in (1, 2, 3, 4, 9, 10)]
@@ -25,8 +25,8 @@ def notices(monkeypatch):
 
 def history(train, every=None, nights=None, label_delay=None, **task):
     config = load_config(settings_for(str(train), **task))
-    arrivals = {"main": Arrivals.of("main", config.tasks["main"])}
-    return history_of(config, arrivals, Options.of(every, nights, label_delay), [])
+    arrivals = {"main": ArrivalOrder.of("main", config.tasks["main"])}
+    return history_of(config, arrivals, BacktestOptions.of(every, nights, label_delay), [])
 
 
 def cells(files, **task):
