@@ -140,9 +140,7 @@ def _types_and_shapes(nodes: Sequence[Any]) -> dict[str, Any]:
     return {node.name: {"type": node.type, "shape": node.shape} for node in nodes}
 
 
-def _trace(
-    graph: torch.nn.Module, feeds: Mapping[str, torch.Tensor], outputs: list[str], axes: Sequence[Any]
-) -> bytes:
+def _trace(graph: torch.nn.Module, feeds: Mapping[str, torch.Tensor], outputs: list[str], axes: Sequence[Any]) -> bytes:
     """Trace the graph into an ONNX file.
 
     An input of a module that the outputs do not need, such as a batch's labels, is left out.
@@ -201,6 +199,7 @@ def _made_up_rows(schema: TaskSchema, size: int) -> pa.Table:
     if isinstance(schema.features, Features):
         return _made_up_table(schema.features, size, random)
     return _made_up_sentence(schema, size, random)
+
 
 def _made_up_table(features: Features, size: int, random: np.random.Generator) -> pa.Table:
     """Make up rows with some missing numbers and unknown categories. With subwords, it is one row of `size` words."""

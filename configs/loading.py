@@ -193,6 +193,7 @@ def _keys_for(path: list[str]) -> dict[str, str]:
 
 def _unknown_key(path: list[str], _problem: ErrorDetails) -> str:
     """Explain an unknown key, and suggest the known one that is most like it."""
+
     def closeness(key: str) -> float:
         section, _, name = key.rpartition(".")
         likeness = difflib.SequenceMatcher(None, path[-1].lower(), name).ratio()

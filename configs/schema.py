@@ -290,6 +290,7 @@ def _kind_of(tasks: dict[str, TaskConfig]) -> ModelKind:
     """Return the tasks' kind of model. There are no tasks where they failed their own checks."""
     return next((task.kind.model for task in tasks.values()), BUILTIN)
 
+
 def _check_floors(task: str, floors: dict[str, float], tasks: dict[str, TaskConfig], directions: Directions) -> None:
     """Refuse floors for an unknown task or metric, and those that no model could reach."""
     if task not in tasks:

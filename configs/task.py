@@ -189,7 +189,13 @@ class TaskConfig(Section):
         """Refuse several text columns for a text task, and a text column that has another role too."""
         if not self.kind.inputs.is_table and isinstance(self.text, tuple):
             raise ValueError("a text task takes one column as text. Name one, or set type to classification")
-        uses = {"target": [self.target], "ignore": self.ignore, "categorical": self.categorical, "group": [self.group], "row_weight": [self.row_weight]}
+        uses = {
+            "target": [self.target],
+            "ignore": self.ignore,
+            "categorical": self.categorical,
+            "group": [self.group],
+            "row_weight": [self.row_weight],
+        }
         for key, columns in uses.items():
             for column in self.text_columns or ():
                 if column in columns:
@@ -304,7 +310,13 @@ class TaskConfig(Section):
     @property
     def named_columns(self) -> dict[str, str]:
         """The single columns that a table's or text's task names, by the key that names each."""
-        named = {"target": self.target, "text": self.sole_text, "group": self.group, "time": self.time_column, "row_weight": self.row_weight}
+        named = {
+            "target": self.target,
+            "text": self.sole_text,
+            "group": self.group,
+            "time": self.time_column,
+            "row_weight": self.row_weight,
+        }
         return {key: column for key, column in named.items() if column is not None}
 
     @property

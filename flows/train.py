@@ -53,6 +53,7 @@ def train(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str]
             spec, run = recipe.open(engine)
             return train_and_report(engine, recipe, spec, run, page, trackers)
 
+
 def train_and_report(
     engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, page: RunPage, trackers: Trackers
 ) -> TrainResult:

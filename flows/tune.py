@@ -13,20 +13,18 @@ from shardfit.flows.runtime.compute import engine_for
 from shardfit.flows.runtime.credentials import store_credentials
 from shardfit.flows.runtime.hosting import hosted_flow
 from shardfit.flows.runtime.progress import Notice, Status, announce, without_repeats
-from shardfit.flows.runtime.reporting import store_report
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.runtime.snapshots import snapshotted
 from shardfit.flows.train import train_and_report
 from shardfit.flows.training.recipe import recipe_of
 from shardfit.flows.training.recovery import holding
-from shardfit.flows.training.stages import is_done
 from shardfit.flows.tuning.candidates import Candidates
-from shardfit.flows.tuning.space import Space, Values
+from shardfit.flows.tuning.space import Space
 from shardfit.flows.tuning.trials import best_of, changes_of, delete_unused_data
 from shardfit.flows.tuning.tuned_config import TunedConfig
 from shardfit.reports.trackers import Trackers
 from shardfit.storage.fs.store import Store
-from shardfit.storage.runs.results import TrainResult, Trial, TuneResult
+from shardfit.storage.runs.results import Trial, TuneResult
 from shardfit.storage.runs.run_history import REPORT
 from shardfit.storage.runs.search import Search
 from shardfit.tasks.engines import Engine

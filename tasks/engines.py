@@ -18,6 +18,7 @@ from shardfit.tasks.jobs.runner import Effort, Job, Result, Work, run_job
 
 class Engine(Protocol):
     """What runs a flow's jobs."""
+
     compute: ComputeConfig
     # Whether a job runs on the worker that it is sent to.
     pins_jobs: bool
@@ -97,8 +98,10 @@ def _on_one_device(compute: ComputeConfig, *, is_remote: bool) -> ComputeConfig:
     """
     if compute.device != "auto" or compute.cluster:
         return compute
-    if is_remote:
-        device = "cuda" if "GPU" in compute.wanted_resources else "cpu"
-    else:
+    if not is_remote:
         device = choose_device("auto").type
+    elif "GPU" in compute.wanted_resources:
+        device = "cuda"
+    else:
+        device = "cpu"
     return compute.model_copy(update={"device": device})

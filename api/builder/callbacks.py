@@ -1,11 +1,10 @@
 """Callbacks of a FeedForward model. They run in the caller's process, as each round and epoch is committed."""
 
 import logging
-import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 
@@ -63,7 +62,11 @@ class BatchEndCaller:
 
     def __init__(self, callbacks: Sequence[BatchEndCallback]) -> None:
         self._callbacks = callbacks
-        self._start_epoch(None)
+        # The running totals of the epoch.
+        self._epoch: int | None = None
+        self._batch = 0
+        self._seconds = 0.0
+        self._tally: Tally | None = None
 
     def call_for_round(self, epoch: int, records: Sequence[Sequence[StepRecord]], rows_per_second: float) -> None:
         """Call back for each batch of a round. `records` has each replica's steps."""
@@ -86,11 +89,11 @@ class BatchEndCaller:
             for callback in self._callbacks:
                 callback(epoch, self._batch, metrics)
 
-    def _start_epoch(self, epoch: int | None) -> None:
+    def _start_epoch(self, epoch: int) -> None:
         self._epoch = epoch
         self._batch = 0
         self._seconds = 0.0
-        self._tally: Tally | None = None
+        self._tally = None
 
 
 class Speedometer:

@@ -116,6 +116,7 @@ class Choices:
             )
         return int(end - first)
 
+
 def _setters_behind(message: str, by_setter: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """Find the setters whose keys a config error mentions."""
     complaint = message.partition(" Did you mean")[0]

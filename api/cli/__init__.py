@@ -42,10 +42,25 @@ def _options(
 
 # In the order of --help.
 _COMMANDS = (
-    training.train, training.retrain, training.tune, training.backtest, training.serve, training.plan,
-    versions.models, versions.runs, versions.approve, versions.rollback, versions.report,
-    scoring.predict, scoring.endpoint, scoring.evaluate, scoring.compare, scoring.explain, scoring.export,
-    starting.init, starting.demo,
+    training.train,
+    training.retrain,
+    training.tune,
+    training.backtest,
+    training.serve,
+    training.plan,
+    versions.models,
+    versions.runs,
+    versions.approve,
+    versions.rollback,
+    versions.report,
+    scoring.predict,
+    scoring.endpoint,
+    scoring.evaluate,
+    scoring.compare,
+    scoring.explain,
+    scoring.export,
+    starting.init,
+    starting.demo,
 )
 for _command in _COMMANDS:
     app.command()(_command)

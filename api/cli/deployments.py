@@ -150,7 +150,10 @@ def _in_containers(config: Config, config_file: str, for_training: Mapping[str, 
         job_variables={"image": "{{ image.image }}"},
         for_training=for_training,
         note=f"Put your registry's address before the image_name in {_DEPLOYMENTS}.",
-        files={"Dockerfile": _fill_template("Dockerfile.txt", python=python, pins=pins), ".dockerignore": "\n".join(ignore_rules)},
+        files={
+            "Dockerfile": _fill_template("Dockerfile.txt", python=python, pins=pins),
+            ".dockerignore": "\n".join(ignore_rules),
+        },
         first_commands=[["pip", "wheel", "--no-deps", "--wheel-dir", "wheels", "FOLDER_OF_SHARDFIT"]],
     )
 

@@ -46,7 +46,11 @@ def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
             described["model"] = str(each.folder)
             described["rolled_back"] = each.version.number in registry.withdrawn
             versions.append(described)
-        print(json.dumps({"champion": registry.champion_number, "versions": versions, "nights": _describe_nights(registry)}))
+        print(
+            json.dumps(
+                {"champion": registry.champion_number, "versions": versions, "nights": _describe_nights(registry)}
+            )
+        )
         return
     if not kept:
         show_text(f"The model {registry.name!r} has no version yet. `shardfit retrain` makes the first.")
@@ -56,11 +60,20 @@ def show_models(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
         show_text("Each score is on the dev rows of its day. `shardfit report` compares on the same rows.")
     _show_troubles(registry)
 
+
 def _version_row(version: Version, state: str) -> list[str]:
     """Write a version as a row of the table of `shardfit models`."""
     result = version.result
     dev = {task: splits["dev"] for task, splits in result.metrics.items()}
-    return [str(version.number), state, _to_minute(version.at), result.run, str(version.parent or ""), f"{sum(result.rows.values()):,}", _headlines(dev)]
+    return [
+        str(version.number),
+        state,
+        _to_minute(version.at),
+        result.run,
+        str(version.parent or ""),
+        f"{sum(result.rows.values()):,}",
+        _headlines(dev),
+    ]
 
 
 def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:

@@ -71,6 +71,7 @@ def write_starter(data: str, target: str, output: Path | None, read: Sequence[st
     date_column = dates[0] if dates else None
     return Starter(path, survey.task_type, date_column, shown, _preparation_error(path))
 
+
 def _model_name(location: str) -> str:
     """Make a model's name from that of its data file, as in sales-2024 for sales_2024.csv.gz."""
     without_query = redacted(location).partition("?")[0]
@@ -108,7 +109,9 @@ def _config_lines(given: dict[str, Any], defaults: dict[str, Any], task: str, da
         if not indent:
             yield ""
         comment = f"{indent}## "
-        yield from textwrap.wrap(field.description or "", _COMMENT_WIDTH, initial_indent=comment, subsequent_indent=comment)
+        yield from textwrap.wrap(
+            field.description or "", _COMMENT_WIDTH, initial_indent=comment, subsequent_indent=comment
+        )
         if key == "tasks":
             yield f"tasks:\n  {as_yaml(task)}:"
         elif isinstance(field.default, Section):

@@ -76,7 +76,10 @@ def launch_retraining(
     show_text(f"{result.headline}. {result.reason}")
     _show_paths(Champion=result.model, Report=result.challenger.report if result.challenger else None)
 
-def _show_champion(on_dev_rows: Mapping[str, Mapping[str, float]], on_new_rows: Mapping[str, Mapping[str, float]]) -> None:
+
+def _show_champion(
+    on_dev_rows: Mapping[str, Mapping[str, float]], on_new_rows: Mapping[str, Mapping[str, float]]
+) -> None:
     """Print the champion's dev scores at its promotion, beside its scores on newer rows. Both are by task."""
     show_text("The champion so far, on its own dev rows and on the rows that came after it:")
     table = {}

@@ -47,6 +47,7 @@ def show_plan(config: Path, settings: Sequence[str]) -> None:
         if figure:
             show_text(f"{name}:".ljust(_NAME_WIDTH) + figure)
 
+
 def _task_row(task: LearningTask, shards: Sequence[Shard]) -> list[str]:
     """Write a task as a row of the table. Where its shards differ in size, the last cell has each size."""
     label_count = str(len(task.labels)) if task.labels else ""

@@ -17,7 +17,13 @@ class Gpt(nn.Module):
         self.places = nn.Embedding(context, width)
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                width, nhead=4, dim_feedforward=4 * width, dropout=0.0, activation="gelu", batch_first=True, norm_first=True
+                width,
+                nhead=4,
+                dim_feedforward=4 * width,
+                dropout=0.0,
+                activation="gelu",
+                batch_first=True,
+                norm_first=True,
             )
             for _ in range(layers)
         )

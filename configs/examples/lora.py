@@ -12,6 +12,7 @@ PADDING = -100
 
 class LowRank(nn.Module):
     """A frozen layer, plus a trained correction of low rank that starts at zero."""
+
     def __init__(self, layer: nn.Module, rank: int) -> None:
         super().__init__()
         inputs, outputs = layer.weight.shape

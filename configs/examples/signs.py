@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 class Photos(Dataset):
     """Images of 16 by 16 pixels, each with the number of its class. In training they are augmented."""
+
     def __init__(self, files: list[Path], classes: list[str], train: bool) -> None:
         self.files = files
         self.classes = classes

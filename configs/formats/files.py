@@ -170,6 +170,7 @@ def _parse_yaml(text: str, origin: str) -> Any:
 
 def _parse_json(text: str, origin: str) -> Any:
     """Parse JSON, and refuse a key that is given twice."""
+
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, count in Counter(key for key, _ in pairs).items():
             if count > 1:

@@ -83,6 +83,7 @@ def translate(path: Path, values: Mapping[str, Any]) -> dict[str, Any]:
         logger.warning("%s: shardfit cannot honour these keys, and trains without them: %s.", path, ", ".join(unused))
     return settings
 
+
 def _take_tasks(path: Path, unused: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Translate the numbered tasks to tasks by name, and take their keys out of `unused`."""
 
@@ -120,6 +121,7 @@ def _take_layers(unused: dict[str, Any]) -> dict[str, Any]:
     dropout_keys = [key for key in unused if key.endswith(".dropoutProb")]
     settings["model.dropout"] = _take_common(unused, dropout_keys, 0)
     return settings
+
 
 def _take_renamed(unused: dict[str, Any], prefix: str, our_keys: Mapping[str, str]) -> dict[str, Any]:
     """Take the keys under `prefix` that `our_keys` translates out of `unused`, and return their values by our keys."""

@@ -41,7 +41,9 @@ class History(Protocol):
         """Give the rows of the next step, for the tasks that have any."""
 
 
-def history_of(config: Config, arrivals: Mapping[str, ArrivalOrder], options: BacktestOptions, queried: Collection[str]) -> History:
+def history_of(
+    config: Config, arrivals: Mapping[str, ArrivalOrder], options: BacktestOptions, queried: Collection[str]
+) -> History:
     """Cut the history as the options say. The `queried` tasks have their rows from a database."""
     delay = options.label_delay
 

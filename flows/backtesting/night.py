@@ -44,6 +44,7 @@ _retrain = inspect.unwrap(retrain.fn)
 @dataclass(frozen=True)
 class _Outcome:
     """How a night ended, and why."""
+
     decision: str
     reason: str
 

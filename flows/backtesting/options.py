@@ -32,6 +32,7 @@ class Span:
 @dataclass(frozen=True)
 class BacktestOptions:
     """The checked values of --every, --nights and --label-delay."""
+
     every: Span | None
     nights: int | None
     label_delay: Span | None

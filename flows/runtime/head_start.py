@@ -34,7 +34,9 @@ def head_start(config: Config) -> Iterator[None]:
         return
     compute = config.compute.model_copy(update={"device": "cpu"})
     read_end, write_end = os.pipe()
-    forks = ProcessPoolExecutor(max_workers=1, mp_context=get_context("fork"), initializer=_end_with_the_command, initargs=(read_end, write_end))
+    forks = ProcessPoolExecutor(
+        max_workers=1, mp_context=get_context("fork"), initializer=_end_with_the_command, initargs=(read_end, write_end)
+    )
     try:
         _under_way[job.source.rows] = forks.submit(run_job, prepare, job, compute)
         # Its memory is freed as soon as it is done.
@@ -91,6 +93,7 @@ def _may_fork(config: Config) -> bool:
 
 def _end_with_the_command(read_end: int, write_end: int) -> None:
     """Make this fork exit when the command closes its end of the pipe, however the command ends."""
+
     def watch() -> None:
         os.read(read_end, 1)
         os._exit(0)

@@ -62,7 +62,14 @@ class LocalServer:
         """Run the server, and start it again each time that a signal kills it."""
         descriptor = self._listener.fileno()
         # -P keeps the user's folder, and any flows/ or tasks/ in it, off the import path.
-        command = [sys.executable, "-P", "-m", "shardfit.flows.runtime.server_process", str(descriptor), *self._arguments]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "shardfit.flows.runtime.server_process",
+            str(descriptor),
+            *self._arguments,
+        ]
         # The user's Prefect settings describe their own server and database, which this one must not touch.
         environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("PREFECT_")}
         # Unlike a command line, an environment is hidden from other users.

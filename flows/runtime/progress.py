@@ -39,6 +39,7 @@ class Notice(Status):
 @dataclass(frozen=True)
 class RoundDone:
     """A round was committed."""
+
     epoch: int
     epochs_done: float
     max_epochs: int
@@ -55,6 +56,7 @@ class RoundDone:
 @dataclass(frozen=True)
 class EpochDone:
     """An epoch was scored and committed."""
+
     end: EpochEnd
     max_epochs: int
     is_best: bool
@@ -103,6 +105,7 @@ class InTrial:
 @dataclass(frozen=True)
 class TrialDone:
     """A trial of a search has ended, as one of `done` out of `total`."""
+
     trial: Trial
     done: int
     total: int
@@ -140,6 +143,7 @@ class InNight:
 @dataclass(frozen=True)
 class NightDone:
     """One of a backtest's `total` nights has ended."""
+
     night: ReplayedNight
     total: int
     level: ClassVar[int] = logging.INFO

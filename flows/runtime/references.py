@@ -27,6 +27,7 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", *hocon.SUFFIXES)
 @dataclass(frozen=True)
 class Reference:
     """A model that was found: how to load it, its version if it has one, and the config that led to it if one did."""
+
     address: ModelAddress
     version: int | None
     config: Config | None
@@ -89,7 +90,7 @@ def _is_folder(source: ConfigSource) -> TypeGuard[str | os.PathLike[str]]:
 
 
 def _address_in(folder: Store, config: Config, factory: str | Factory | None) -> ModelAddress:
-    """Return the address of a version, trusting the code that the user passed or else the code that the config names."""
+    """Return a version's address, trusting the code that the user passed, or else that which the config names."""
     return address_with_code(folder, factory) if factory else trusted_address(folder, config)
 
 

@@ -13,6 +13,7 @@ from shardfit.flows.runtime.progress import Notice, Status, announce
 @dataclass(frozen=True)
 class Snapshotted:
     """A config whose queries have been replaced by files."""
+
     config: Config
     # Whether its rows were read by an earlier run, which has not ended.
     is_resumed: bool = False

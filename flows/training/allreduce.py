@@ -48,7 +48,9 @@ class AllReduceRounds:
         reports = [report for result in results for report in result.reports]
         return finished_round(round_, checkpoint, reports, started, route=route)
 
-    def _train_with_retries(self, round_: Round, before: RunCheckpoint, meanwhile: Callable[[], None]) -> list[AllReduceResult]:
+    def _train_with_retries(
+        self, round_: Round, before: RunCheckpoint, meanwhile: Callable[[], None]
+    ) -> list[AllReduceResult]:
         """Attempt the round until it succeeds, or until it has lost a worker more often than compute.retries allows."""
         lost_attempts = 0
         while True:

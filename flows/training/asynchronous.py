@@ -19,6 +19,7 @@ from shardfit.tasks.steps import PendingJobs, reduce_step, train_step
 @dataclass(frozen=True)
 class _RunningShard:
     """A shard in training, with its worker and the time when it was sent there."""
+
     job: ShardJob
     worker: Worker
     started: float

@@ -24,6 +24,7 @@ _BRIEF_SECONDS = 3.0
 
 class LocalRounds:
     """Trains a run's rounds under the sync modes in which replicas meet only at the end of a round."""
+
     def __init__(self, engine: Engine, spec: RunSpec, run: Run) -> None:
         self._engine = engine
         self._spec = spec

@@ -15,6 +15,7 @@ _LEAST_SECONDS = 1e-9
 
 class Place(NamedTuple):
     """Where a replica trains in this round."""
+
     worker: Worker
     # Whether the replica will be wanted there in the next round too.
     stays: bool
@@ -33,6 +34,7 @@ def fixed_places(engine: Engine, jobs: Sequence[ShardJob]) -> list[Worker | None
 
 class ReplicaPlacement:
     """Assigns replicas to workers round after round, with more of them on the quicker workers."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._homes: dict[int, Worker] = {}

@@ -16,6 +16,7 @@ _MOST_REPAIRS_OF_ONE_FILE = 3
 
 def holding(lease: Lease, compute: ComputeConfig) -> AbstractContextManager[None]:
     """Hold a lease for the block. If another process has it, wait or fail as compute.when_busy says."""
+
     def announce_wait(news: str) -> None:
         announce(Notice(news))
 

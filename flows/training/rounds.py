@@ -31,6 +31,7 @@ def rows_in(shards: Iterable[Shard]) -> Counter[str]:
 @dataclass(frozen=True)
 class FinishedRound:
     """A round whose blocks are written, with the log entry that will commit it."""
+
     round: Round
     manifest: RoundEnd
     reports: Sequence[Report]

@@ -83,7 +83,9 @@ def begin_run(engine: Engine, spec: RunSpec, run: Run) -> RunSpec:
     if not spec.config.compute.deterministic:
         announce(Notice("compute.deterministic is false, so on CUDA another run will give other weights."))
     if timing_settings:
-        announce(Notice(f"With {' and '.join(timing_settings)}, the weights depend on timing, so another run will differ."))
+        announce(
+            Notice(f"With {' and '.join(timing_settings)}, the weights depend on timing, so another run will differ.")
+        )
     return replace(spec, size=run.start.size, constants=run.start.constants)
 
 

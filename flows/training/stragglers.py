@@ -47,6 +47,7 @@ def train_punctual_shards(engine: Engine, run: Run, jobs: Sequence[ShardJob]) ->
             running.submit(replace(given_up.pop(), allowance=None))
     return sorted(results, key=lambda result: result.replica)
 
+
 def _with_time_limits(jobs: Sequence[ShardJob], run: Run, needed: int) -> list[ShardJob]:
     """Give each job a time limit, from the slowest of the last round's `needed` quickest shards.
 

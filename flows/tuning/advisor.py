@@ -3,9 +3,9 @@
 Each answer comes from a new study in memory. One that lived on would hold the order in which trials happened to end.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import accumulate, count, product
+from itertools import count, product
 from math import prod
 from random import Random
 from typing import Any
@@ -34,6 +34,7 @@ _FEWEST_TO_COMPARE = 3
 
 class Advisor:
     """Suggests a trial's values, and decides when a trial is pruned."""
+
     def __init__(self, space: Space, config: Config) -> None:
         self._dimensions = space.dimensions
         self._config = config
@@ -82,7 +83,8 @@ class Advisor:
 
     def _history(self, ended: Sequence[Trial], pending: Sequence[Values]) -> Iterator[FrozenTrial]:
         """Yield the ended and the pending trials as Optuna's."""
-        known = [(each.settings, _optuna_outcome(each)) for each in ended if each.state != "repeated"]
+        known: list[tuple[Values, dict[str, Any]]] = []
+        known += [(each.settings, _optuna_outcome(each)) for each in ended if each.state != "repeated"]
         known += [(values, {"state": TrialState.RUNNING}) for values in pending]
         for values, outcome in known:
             params = {key: self._to_optuna(key, values.get(key)) for key in self._dimensions}
@@ -113,6 +115,7 @@ class Advisor:
 
     def _is_continuous(self, key: str) -> bool:
         return isinstance(self._distributions[key], FloatDistribution)
+
 
 def _best_by_epoch(scores: Sequence[float], epochs: int) -> dict[int, float]:
     """Map each epoch up to `epochs` to the best score so far.

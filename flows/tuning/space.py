@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from functools import reduce
 from itertools import combinations, product
 from typing import Any
 

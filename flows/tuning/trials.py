@@ -11,7 +11,7 @@ from shardfit.core.errors import DivergedError, LeaseError
 from shardfit.data.datasets.prepared import TaskData
 from shardfit.flows.training.epochs import train_epochs
 from shardfit.flows.training.recipe import Recipe
-from shardfit.flows.training.recovery import run_with_repairs, owning
+from shardfit.flows.training.recovery import owning, run_with_repairs
 from shardfit.flows.tuning.space import Values
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.storage.fs.store import Store

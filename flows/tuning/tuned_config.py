@@ -74,6 +74,7 @@ class TunedConfig:
     def _unwritable(self, error: OSError) -> InputError:
         return InputError(f"Cannot write {self.path}: {error.strerror}. Name another file with tune.output.")
 
+
 def _to_yaml(settings: Mapping[str, Any]) -> str:
     """Write settings as YAML, with their keys in the user's order."""
     yaml = YAML(typ="safe", pure=True)

@@ -30,6 +30,7 @@ from shardfit.tasks.engines import Engine
 
 class Waves:
     """Plans, trains and commits the trials of a search, tune.concurrency at a time."""
+
     def __init__(self, config: Config, candidates: Candidates, search: Search) -> None:
         self._config = config
         self._candidates = candidates

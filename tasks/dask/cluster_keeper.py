@@ -36,6 +36,7 @@ _NO_PAGES: dict[str, list[str]] = {"distributed.scheduler.http.routes": []}
 @dataclass(frozen=True)
 class Started:
     """The address and the TLS keys of a cluster whose scheduler is up."""
+
     address: str
     keys: Security | None
 
@@ -58,6 +59,7 @@ class Delay:
 
 class _Keeper:
     """Keeps a cluster at its size, and gives up after several workers in a row have failed to start."""
+
     def __init__(self, cluster: Any, *, is_slurm: bool) -> None:
         self._cluster = cluster
         self._is_slurm = is_slurm

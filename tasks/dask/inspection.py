@@ -40,6 +40,7 @@ class Inspection:
         device: The type of device that it would train on.
         slowdowns: A sentence for each of its settings that slows training.
     """
+
     process: str
     versions: dict[str, str]
     probe: str

@@ -38,6 +38,7 @@ def submit_job(
 
 def _run_on_worker(work: Work[Job, Result], job: Job, compute: ComputeConfig, deadline: float | None) -> Result:
     """Run the job under its deadline, and let it stop once the flow has released its task."""
+
     def timed(job: Job, device: torch.device) -> Result:
         with _ending_this_process_after(deadline):
             return work(job, device)

@@ -72,7 +72,7 @@ class OwnCluster:
         size = self._size_for(demand)
         if size >= self.size:
             return size, []
-        idle.sort(key=lambda each: each.favour)
+        idle.sort(key=lambda each: each.last_used)
         return size, idle[: max(len(present) - size, 0)]
 
     def _size_for(self, demand: int) -> int:

@@ -34,6 +34,7 @@ _LASTING = (
 @dataclass(frozen=True)
 class SlurmJob:
     """A job's number, state and reason, as squeue prints them."""
+
     number: str
     state: str
     reason: str

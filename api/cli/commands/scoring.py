@@ -76,9 +76,17 @@ def predict(
         from shardfit.cli.launch import launch_scoring
 
         launch_scoring(
-            model=model, data=data if isinstance(source, str) else source.model_dump(), into=into, task=task,
-            output_format=output_format, read=read, overrides=settings, factory=factory, verbatim=verbatim,
-            strict=strict, reasons=reasons,
+            model=model,
+            data=data if isinstance(source, str) else source.model_dump(),
+            into=into,
+            task=task,
+            output_format=output_format,
+            read=read,
+            overrides=settings,
+            factory=factory,
+            verbatim=verbatim,
+            strict=strict,
+            reasons=reasons,
         )
         return
     if output_format:
