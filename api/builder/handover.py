@@ -90,8 +90,8 @@ def _store_splits(folder: Store, data: Mapping[str, Arrays]) -> dict[str, Stored
         train_shapes = _row_shapes(stored["train"])
         if shapes != train_shapes:
             raise InputError(
-                f"{arrays.setting} has inputs and targets of the shapes {shapes}, but the training data's are {train_shapes}. "
-                "Make them alike."
+                f"{arrays.setting} has inputs and targets of the shapes {shapes}, but the training data's are "
+                f"{train_shapes}. Make them alike."
             )
     return stored
 
@@ -101,7 +101,7 @@ def _row_shapes(stored: StoredArrays) -> list[tuple[int, ...]]:
 
 
 def _require_same_rows(arrays: Arrays) -> None:
-    """Refuse a Dataset that draws from a generator of its shapes.
+    """Refuse a Dataset that draws from a generator of its own.
 
     Its rows are stored, so the same draws would be replayed in each epoch.
     """
