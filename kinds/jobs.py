@@ -89,6 +89,7 @@ class ReadJob:
         self.rows.withdraw()
 
     def _store(self) -> None:
+        """Read tonight's rows, pair them with the earlier models', and store their keys and sides."""
         found = self.kind.find_rows(self.task, None if self.is_ignored else self.champion)
         champion = self._open(self.champion, found)
         start = self._open(self.start, found)

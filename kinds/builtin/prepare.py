@@ -126,6 +126,7 @@ class _Preparation:
         return bool(is_default and is_small and not target.is_tuned_on_dev)
 
     def _notices(self) -> Iterator[str]:
+        """Yield what the user should know about the columns, the holdout and each split's rows."""
         yield from self._typed.parsed.notices
         yield from self._corpus.notices
         if self._group and self._group != self._task.group:

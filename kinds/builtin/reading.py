@@ -87,18 +87,30 @@ def read_task(config: Config, files: TaskFiles, ids: FileIds, champions_ids: Seq
         for split in sorted(files.splits.keys() - {"train"}):
             store(split, split_of(split), replace(conversion, time_layout=None, limits=limits))
             notices += _remarks(split, files.splits[split], order[split])
-    first = next(file.remarks for segment in order["train"] for file in segment.files if file.remarks.rows)
-    codes = {name: layout.codes.get(name) for name in layout.categories if name not in layout.readings.forms_by_name}
-    parsed = Parsed(
+    parsed = _parsed(files, corpus, order, RowBlocks.of(home), notices)
+    return _found_rows(TypedRows(RowBlocks.of(home), parsed), files, corpus, segments)
+
+
+def _parsed(
+    files: TaskFiles,
+    corpus: Corpus,
+    segments: Mapping[str, Sequence[ParsedSegment]],
+    blocks: RowBlocks,
+    notices: Sequence[str],
+) -> Parsed:
+    """Describe the typed rows of all splits, whose segments are given in their order."""
+    layout = corpus.layout
+    first = next(file.remarks for segment in segments["train"] for file in segment.files if file.remarks.rows)
+    coded = [name for name in layout.categories if layout.codes.get(name)]
+    return Parsed(
         columns=Columns.of(layout),
-        splits={split: _split_rows(found, RowBlocks.of(home)) for split, found in order.items()},
-        codes={name: own for name, own in codes.items() if own},
+        splits={split: _split_rows(own, blocks) for split, own in segments.items()},
+        codes={name: layout.codes[name] for name in coded if name not in layout.readings.forms_by_name},
         ids=corpus.ignored_ids,
         writes_lists=first.writes_lists,
         notices=notices,
         file_order=file_order(files),
     )
-    return _found_rows(TypedRows(RowBlocks.of(home), parsed), files, corpus, segments)
 
 
 def file_order(files: TaskFiles) -> tuple[int, ...]:

@@ -275,15 +275,25 @@ def _add_champion(
                     remarks.append(
                         "Its weights score better under the new code and options, so that score counts instead."
                     )
-    paired = "loss" if metric == SKILL else metric
-    error = ours.paired_error(theirs, paired) if paired in new.metrics and paired in old.metrics else None
-    if error is not None:
-        gap = new.metrics[paired] - old.metrics[paired]
-        remarks.insert(0, f"Its {paired} differs by {gap:+.3g}, with a paired standard error of {error:.2g}.")
+    if remark := _remark_on_the_gap("loss" if metric == SKILL else metric, new, old, ours, theirs):
+        remarks.insert(0, remark)
     comparison.challenger[task] = new
     comparison.champion[task] = old
     comparison.objection = objection
     return match
+
+
+def _remark_on_the_gap(
+    metric: str, new: TaskEvaluation, old: TaskEvaluation, ours: Scores, theirs: Scores
+) -> str | None:
+    """Say how far the two models differ in a metric, if it has a paired standard error."""
+    if metric not in new.metrics or metric not in old.metrics:
+        return None
+    error = ours.paired_error(theirs, metric)
+    if error is None:
+        return None
+    gap = new.metrics[metric] - old.metrics[metric]
+    return f"Its {metric} differs by {gap:+.3g}, with a paired standard error of {error:.2g}."
 
 
 def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str | None:

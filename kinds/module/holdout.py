@@ -51,8 +51,10 @@ def every_class_on_both_sides(files: Files) -> HoldoutCorrection:
         for draw, file in zip(draws, files, strict=True):
             groups[draw].append(file)
         chosen = set(units.draws[:][is_held[:]].tolist())
+        # A group whose files are all trained on elsewhere is not held out.
         trained = {file.sha256 for draw in groups.keys() - chosen for file in groups[draw]}
         chosen = {draw for draw in chosen if not all(file.sha256 in trained for file in groups[draw])}
+        # A class with no held-out group gives one that no model has trained on, and that is no mere copy.
         copies = Counter(file.sha256 for file in files)
         free = set(units.draws[:][units.past[:] != PreviousSplit.TRAINED].tolist())
         candidates = {draw for draw in free if any(copies[file.sha256] == 1 for file in groups[draw])}
@@ -62,6 +64,7 @@ def every_class_on_both_sides(files: Files) -> HoldoutCorrection:
                 first = next((draw for draw in members if draw in candidates), None)
                 if first is not None:
                     chosen.add(first)
+        # A class that is held out whole takes one group back.
         for members in (*classes, list(groups)):
             if chosen.issuperset(members):
                 chosen.discard(members[-1])

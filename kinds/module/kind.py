@@ -96,6 +96,7 @@ class ModuleKind:
         }
 
     def find_rows(self, task: str, champion: Ancestor | None) -> FoundRows:
+        """Take the items as rows if the files are few or the champion's rows are items, and otherwise the files."""
         config = self.config
         settings = config.tasks[task]
         splits = self.files.hashed

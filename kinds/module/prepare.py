@@ -1,6 +1,6 @@
 """Prepare a task of type torch: try its module on the items, and count them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -100,11 +100,7 @@ def prepare_items(job: ModuleJob, rows: ItemRows, data: TaskData, device: torch.
             items[split] = plain if by_items and split == "dev" else _items(job, learner, copies, files, split)
         check_files_stand_alone(learner, paths)
         traits = _traits(learner, plain)
-        leaks.check_files_are_used(learner, plain)
-        leaks.check_loading_counts_nothing(items["train"])
-        for split, each in items.items():
-            traits.require_folders(each.files, split)
-        items["train"].weighted_by(learner)
+        _check_items(learner, items, plain, traits)
         counts = {split: len(each) for split, each in items.items()}
         keys = _write_sides(job, rows, data, counts) if rows.are_items else None
 
@@ -143,6 +139,18 @@ def prepare_items(job: ModuleJob, rows: ItemRows, data: TaskData, device: torch.
             gathers_outputs=bool(learner.method("metrics")),
         )
     )
+
+
+def _check_items(learner: ModuleLearner, items: Mapping[str, Items], plain: Items, traits: Traits) -> None:
+    """Refuse a dataset that ignores its files, counts its loads, lacks a class's folder or has bad weights.
+
+    `items` has each split's, and `plain` has the training items as they are made when `train` is false.
+    """
+    leaks.check_files_are_used(learner, plain)
+    leaks.check_loading_counts_nothing(items["train"])
+    for split, each in items.items():
+        traits.require_folders(each.files, split)
+    items["train"].weighted_by(learner)
 
 
 def _first_build(job: ModuleJob, built: Built, copies: LocalCopies, files: Splits) -> tuple[Built, ModuleLearner]:

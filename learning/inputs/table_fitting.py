@@ -182,6 +182,7 @@ class FeatureFitter:
         return self._moments.limits(position, 0)[0], float(newest)
 
     def _number_column(self, position: int, sample: Floats) -> NumberColumn:
+        """Fit one number's scaling, limits and bins, from its moments and a sample of its values."""
         mean = self._moments.means[position]
         filled = self._moments.counts[position]
         values = sample[~np.isnan(sample)]

@@ -85,6 +85,7 @@ class NgramLayers(TextLayers):
         self.ngrams = nn.Parameter(torch.randn(len(self._keys), _WIDTH) * _DEVIATION)
 
     def vectors(self, examples: Examples, shared: Shared) -> Tensor:
+        """Sum each row's n-gram vectors, each over the root of its text's count of n-grams, and apply a ReLU."""
         counts = examples["ngram_counts"]
         cells = torch.arange(counts.numel()).repeat_interleave(counts.flatten())
         device = self.ngrams.device

@@ -73,6 +73,7 @@ class _Hooking(ast.NodeTransformer):
     """Passes each expression that may make a new set through the hook."""
 
     def visit(self, node: ast.AST) -> Any:
+        """Wrap a node in the hook if it may make a set, unless it goes straight into `sorted`."""
         # A pattern may hold only literals, such as 1 - 2j.
         if isinstance(node, ast.pattern):
             return node
