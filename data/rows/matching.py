@@ -130,10 +130,14 @@ class Matching:
     """
 
     def __init__(self, old: RowValues, new: RowValues, row_id: RowId | None, *, are_timed: bool) -> None:
+        retyped = new.retyped_columns(old)
+        old = old.with_floats(retyped)
+        new = new.with_floats(retyped)
         shared = new.shared_with(old)
         self.old = old.only(shared)
         self.new = new.only(shared)
-        self._inputs = [name for name in shared if name not in (TARGET, WEIGHT)]
+        # A column that changed its type counts in whether a row has changed, but rows are found again without it.
+        self._inputs = [name for name in shared if name not in (TARGET, WEIGHT, *retyped)]
         self._contents = (self.old.hashes(), self.new.hashes())
         if row_id and not all(map(old.has_column, row_id.columns)):
             row_id = None

@@ -11,8 +11,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pandas.util import hash_array
 
+from shardfit.configs.reading import ReadConfig
 from shardfit.core.seeds import derive_seed
 from shardfit.data.rows.disk_array import DiskArray
+from shardfit.data.values.cells import read_cells
+from shardfit.data.values.durations import parse_durations
+from shardfit.data.values.number_forms import TRUTHS, parse_numbers
+from shardfit.data.values.rows import Rows
+from shardfit.data.values.suffixes import without_suffix
 from shardfit.learning.inputs.number_matrix import as_column, number_matrix
 from shardfit.learning.inputs.spelling import canonical
 from shardfit.learning.profiles.profiles import TARGET
@@ -74,6 +80,29 @@ class RowValues:
         vector = [*self.vector, *numbers]
         titles = {**like.titles, **self.titles}
         return replace(self, blocks=blocks, columns=[*self.columns, *columns], vector=vector, titles=titles)
+
+    def retyped_columns(self, other: "RowValues") -> list[str]:
+        """List the columns that are numbers in one of the two, and text in the other."""
+        retyped = (set(self.numbers) & set(other.others)) | (set(self.others) & set(other.numbers))
+        return sorted(retyped)
+
+    def with_floats(self, columns: Sequence[str]) -> Self:
+        """Make each of these a column of floats outside the vector, so that the number 3 equals the text "3"."""
+        if not columns:
+            return self
+        places = {name: place for place, name in enumerate(self.vector)}
+        vector = [name for name in self.vector if name not in columns]
+
+        def blocks() -> Iterator[pa.Table]:
+            for table in self.blocks():
+                matrix = number_matrix(table)
+                converted = as_column(matrix.take([places[name] for name in vector], axis=1))
+                for name in columns:
+                    floats = matrix[:, places[name]] if name in places else _as_floats(table[name])
+                    converted[name] = pa.array(floats)
+                yield pa.table(dict(zip(table.column_names, table.columns, strict=True)) | converted)
+
+        return replace(self, blocks=blocks, vector=vector)
 
     def has_column(self, name: str) -> bool:
         """Say whether the blocks have a column, whether it is compared or not."""
@@ -154,6 +183,20 @@ def as_text(column: pa.Array) -> pa.Array:
     if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
         return pc.binary_join(column.cast(pa.list_(pa.string())), " ")
     return column
+
+
+def _as_floats(text: pa.ChunkedArray) -> NDArray[np.float64]:
+    """Read text as a column of numbers would be read. Any other word is infinite, which no stored number is."""
+    rows = Rows(pa.table({"text": text.cast(pa.string())}), "", "row", np.arange(len(text)))
+    cells = read_cells(rows, "text", ReadConfig())
+    floats = cells.likely_numbers.copy()
+    if cells.is_word.any():
+        words = cells.words
+        truths = np.array([TRUTHS.get(word.lower(), np.inf) for word in words.to_pylist()])
+        amounts = parse_numbers(without_suffix(words)).by_either
+        durations = parse_durations(words)
+        floats[cells.is_word] = np.select([~np.isnan(durations), ~np.isnan(amounts)], [durations, amounts], truths)
+    return floats
 
 
 def _number_hashes(matrix: NDArray[np.float64], salts: Hashes) -> Hashes:

@@ -58,6 +58,29 @@ def test_an_id_finds_a_row_whose_values_have_all_but_changed(tmp_path):
     assert index.changes.columns == {"tenure": 300, "visits": 300, "spend": (later.spend != rows.spend).sum()}
 
 
+@pytest.mark.parametrize("has_id", [True, False], ids=["id", "values"])
+def test_a_column_that_changes_its_type_changes_the_rows_whose_value_differs(tmp_path, has_id):
+    nights = RowNights(tmp_path)
+    rows = with_ids(customers(300)) if has_id else customers(300)
+    nights.read(rows)
+    before = nights.keys
+    as_words = rows.assign(visits=np.where(rows.visits > 20, "many", "few"))
+    assert counts(nights.read(as_words)) == changes(changed=300, visits=300)
+    assert counts(nights.read(rows)) == changes(changed=300, visits=300)
+    some_words = rows.assign(visits=[f"band {each % 5}" for each in range(40)] + list(rows.visits[40:]))
+    assert counts(nights.read(some_words)) == changes(260, changed=40, visits=40)
+    assert (nights.keys == before).all()
+
+
+@pytest.mark.parametrize(
+    "values", [["1", "2.5", ""], ["yes", "no"], ["$3", "$4.50"], ["7 kg", "9 kg"], ["1:30", "2:05"]]
+)
+def test_a_column_that_is_only_read_as_another_type_changes_no_row(tmp_path, values):
+    nights = RowNights(tmp_path)
+    nights.read(customers(120).assign(level=np.resize(values, 120)))
+    assert counts(nights.read(None, "tasks.main.categorical=level")) == changes(120)
+
+
 def test_an_id_that_comes_back_is_a_new_row(tmp_path):
     nights = RowNights(tmp_path, ignore="house_id")
     rows = customers(305).assign(house_id=[*range(300), *range(5)])
