@@ -2,16 +2,28 @@
 
 import re
 
+# With fewer values, a column such as customer holds categories.
+FEWEST_PEOPLE = 30
+
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid|key))|.*[a-z](Id|ID|Key)")
 _NUMBER_NAME = re.compile(r"(?i:.*[\W_](no\.?|nr\.?|num|number|ref))|.*[a-z](No|Nr|Number|Ref)")
-_PERSON_NAME = re.compile(
-    r"(?i)(customer|cust|client|user|patient|member|account|subscriber|subject|student|employee|household|person)"
-    r"[\W_]?(id|no\.?|nr\.?|num|number|code|key|uuid)?"
-)
+_PERSON = "customer|cust|client|user|patient|member|account|subscriber|subject|student|employee|household|person"
+_PERSON_NAME = re.compile(rf"(?i)({_PERSON})[\W_]?(id|no\.?|nr\.?|num|number|code|key|uuid)?")
+# Unlike one named account or user_num, such a column holds no amounts.
+_PERSONAL_ID_NAME = re.compile(rf"(?i)({_PERSON})[\W_]?(id|no\.?|nr\.?|key|uuid)")
+_CONTACT_NAME = re.compile(rf"(?i)({_PERSON})[\W_]?name|(({_PERSON})[\W_]?)?(e-?mail|phone)([\W_]?(address|number))?")
 
 
 def names_a_person(column: str) -> bool:
     return bool(_PERSON_NAME.fullmatch(column))
+
+
+def names_a_personal_id(column: str) -> bool:
+    return bool(_PERSONAL_ID_NAME.fullmatch(column))
+
+
+def may_identify_people(column: str) -> bool:
+    return names_a_person(column) or bool(_CONTACT_NAME.fullmatch(column))
 
 
 def may_name_a_group(column: str) -> bool:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from shardfit.configs.reading import DateOrder, ReadConfig
 from shardfit.core.errors import InputError
+from shardfit.data.columns.id_names import FEWEST_PEOPLE, may_identify_people, names_a_personal_id
 from shardfit.data.values.cells import Cells, Texts, read_cells, typed_numbers
 from shardfit.data.values.dates import (
     COMPACT_DAYS,
@@ -264,6 +265,14 @@ class ColumnSummary:
     def holds_amounts(self) -> bool:
         """Whether it holds numbers, dates or durations, under a name that is not an id's."""
         return (self.holds_numbers or self.holds_dates or self.holds_durations) and not _ID_NAME.fullmatch(self.name)
+
+    @property
+    def identifies_people(self) -> bool:
+        """Whether it holds the ids, names or addresses of many people, however often each repeats."""
+        if names_a_personal_id(self.name) and len(self.some_numbers) > _MANY_NUMBERS:
+            return True
+        distinct = len(self.words.counts) + len(self.padded.counts)
+        return may_identify_people(self.name) and not self.holds_amounts and distinct >= FEWEST_PEOPLE
 
     def reason_to_ignore(self) -> str | None:
         """Word why the column should be no input, or return None if it should be one."""

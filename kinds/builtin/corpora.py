@@ -142,6 +142,8 @@ class _InputColumns:
     booleans: list[str] = field(default_factory=list)
     dates: list[DateColumn] = field(default_factory=list)
     durations: list[str] = field(default_factory=list)
+    # They are no inputs, but may be the group.
+    repeated_ids: list[str] = field(default_factory=list)
 
 
 class TableCorpus(TextCorpus):
@@ -205,7 +207,7 @@ class TableCorpus(TextCorpus):
         for name in self._files.inputs:
             self._place_column(summary[name], inputs)
         if _looks_for_a_group(self._files):
-            self.id_columns += [name for name in self.former_ids if name not in self.id_columns]
+            self.id_columns += [name for name in inputs.repeated_ids if name not in self.id_columns]
             free = set(inputs.categories) - {*self._files.config.categorical, *self.id_columns}
             self.id_columns += [name for name in sorted(free) if _holds_codes(summary[name])]
         has_others = bool(inputs.numbers or inputs.categories)
@@ -239,6 +241,13 @@ class TableCorpus(TextCorpus):
             self.notices.append(f"The column {name!r} is ignored: {reason}.")
             if column.may_be_an_id:
                 self._ignore_as_an_id(name)
+        elif column.identifies_people:
+            self.notices.append(
+                f"The column {name!r} is ignored: it identifies people. To learn from it, and so store its values, "
+                f"list it under {self._files.key}.categorical."
+            )
+            self._ignore_as_an_id(name)
+            inputs.repeated_ids.append(name)
         elif name in self._champions_ids and not column.holds_amounts:
             self.notices.append(
                 f"The column {name!r} is ignored: it is an id for the champion, though its values now repeat. To "
@@ -246,6 +255,7 @@ class TableCorpus(TextCorpus):
             )
             self._ignore_as_an_id(name)
             self.former_ids.append(name)
+            inputs.repeated_ids.append(name)
         elif column.truth_words:
             inputs.numbers.append(name)
             inputs.booleans.append(name)

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardfit.data.columns.id_names import names_a_person
+from shardfit.data.columns.id_names import FEWEST_PEOPLE, names_a_person
 from shardfit.data.datasets.task_files import TaskFiles
 from shardfit.data.rows.disk_array import DiskArray, buckets
 from shardfit.data.rows.values import HASHED
 from shardfit.kinds.builtin.typed_rows import TypedRows
 
-_FEWEST_PEOPLE = 30
 _FEWEST_THINGS = 100
 _MOST_ROWS_PER_THING = 50
 # Of all rows: the least share whose id repeats, and the most that one id may have.
@@ -52,5 +51,5 @@ def _is_a_repeated_id(column: str, sizes: Counter[int], rows: int) -> bool:
     if filled - sizes[1] < _LEAST_REPEATED_SHARE * rows or max(sizes) > _MOST_SHARE_OF_ONE * rows:
         return False
     if names_a_person(column):
-        return sizes.total() >= _FEWEST_PEOPLE
+        return sizes.total() >= FEWEST_PEOPLE
     return sizes.total() >= max(_FEWEST_THINGS, filled / _MOST_ROWS_PER_THING)

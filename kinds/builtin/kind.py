@@ -11,6 +11,7 @@ import torch
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import DamageError
+from shardfit.data.columns.id_names import may_identify_people
 from shardfit.data.datasets.identity import describe_model
 from shardfit.data.datasets.prepared import Prepared, TaskData
 from shardfit.data.datasets.task_files import (
@@ -139,10 +140,12 @@ class BuiltinKind:
     def earlier_rows(self, task: str, ancestor: Ancestor, found: FoundRows) -> EarlierRows | None:
         if ancestor.rows:
             old = TypedRows.of(ancestor.rows).values()
-            # A column that has lost its values is no input any more, but its rows have changed all the same.
-            offered = set(self.files[task].inputs)
+            # People's ids are ignored once there are many of them, which changes no row.
+            people = filter(may_identify_people, Parsed.model_validate(found.source.described).ids)
+            offered = set(self.files[task].inputs).difference(people)
             present = set(found.values.columns)
             absent = [name for name in old.columns if name not in present and not is_a_holdout_column(name)]
+            # A column that has lost its values is no input any more, but its rows have changed all the same.
             lost = [name for name in absent if old.titles.get(name, name) in offered]
             tonight = found.values.with_missing(lost, old) if lost else None
             return replace(EarlierRows.of(ancestor.rows, old), tonight=tonight)

@@ -26,8 +26,7 @@ def test_a_customers_rows_stay_on_one_side(tmp_path, task):
     frame = customers()
     held, index = held_out(frame, tmp_path, **task)
     assert 20 < held.sum() < 120 and not set(frame.customer_id[held]) & set(frame.customer_id[~held])
-    # As an input, the ids that were held out must still be learnt.
-    assert ("customer_id" in index.task.features.names) == index.needs_refit == (not task)
+    assert "customer_id" not in index.task.features.names and not index.needs_refit
 
 
 @pytest.mark.parametrize(
@@ -42,8 +41,10 @@ def test_a_few_shops_or_a_listed_category_are_no_groups(tmp_path, column, count,
 @pytest.mark.parametrize(("column", "form"), [("loan_no", "{}"), ("contract", "K-{:05}")])
 def test_an_id_is_known_by_its_name_or_its_values(tmp_path, column, form):
     frame = shapes(600).assign(**{column: [form.format(each % 150) for each in range(600)]})
-    held, _ = held_out(frame, tmp_path)
+    held, index = held_out(frame, tmp_path)
     assert held.any() and not set(frame[column][held]) & set(frame[column][~held])
+    # As an input, the ids that were held out must still be learnt.
+    assert column in index.task.features.names and index.needs_refit
 
 
 def test_one_of_three_groups_is_held_out_and_one_group_is_refused(tmp_path):

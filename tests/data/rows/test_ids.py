@@ -1,5 +1,7 @@
 """An id stays out of the inputs, and its values out of the store."""
 
+import re
+
 import pandas as pd
 import pytest
 from row_nights import RowNights, customers
@@ -24,7 +26,28 @@ def stored_text(folder):
     return " ".join(str(unpack_table(path.read_bytes()).to_pydict()) for path in folder.glob("store/*/rows/blocks/*"))
 
 
-@pytest.mark.parametrize(("column", "form"), [*IDS.items(), ("id", "{}")])
+@pytest.mark.parametrize("task", [{}, {"time": "tenure"}], ids=str)
+@pytest.mark.parametrize(("column", "form"), [("customer_id", "C-{:05}"), ("userId", "77{}"), ("email", "zq{}@x.org")])
+def test_peoples_ids_are_not_stored_if_they_repeat_from_the_first_night(tmp_path, column, form, task):
+    nights = RowNights(tmp_path, **task)
+    rows = customers(600).assign(**{column: [form.format(1000 + each % 150) for each in range(600)]})
+    assert nights.read(rows).group == (None if task else column)
+    assert column not in inputs(nights) and column not in prepared(nights.settings).index().task.features.names
+    stored = stored_text(tmp_path) + " ".join(path.read_text() for path in tmp_path.glob("store/**/*.json"))
+    # A summary keeps the lowest and the highest number.
+    assert not [value for value in rows[column][1:149] if re.search(rf"(?<![\w.]){value}\b", stored)]
+
+
+def test_amounts_and_a_few_customers_are_inputs_and_more_customers_change_no_row(tmp_path):
+    nights = RowNights(tmp_path)
+    rows = customers(300).assign(account=range(0, 900, 3), customer=[f"c{each // 7}" for each in range(300)])
+    nights.read(rows[:140])
+    assert {"account", "customer"} <= inputs(nights)
+    changes = nights.read(rows).changes
+    assert "customer" not in inputs(nights) and (changes.unchanged, changes.new) == (140, 160)
+
+
+@pytest.mark.parametrize(("column", "form"), [("name", "Person Zq{}"), ("token", "zq{}"), ("id", "{}")])
 def test_the_champions_id_is_no_input_when_it_repeats(tmp_path, column, form):
     nights = RowNights(tmp_path)
     rows = with_column(column, form)
