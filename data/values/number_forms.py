@@ -1,5 +1,6 @@
 """Numbers and truth values as people write them."""
 
+import re
 import unicodedata
 from collections.abc import Collection
 from typing import NamedTuple
@@ -40,6 +41,7 @@ _UNIT = rf"\p{{Zs}}?(?:{_MONEY}|%)"
 _UNSIGNED = rf"(?:{_MONEY}{_DIGITS}|{_DIGITS}(?:{_UNIT})?)"
 _NEGATIVE = rf"(?:\({_DIGITS}\)|{_DIGITS}-|[{_MINUS}]{_DIGITS})"
 _AMOUNT = rf"^(?:[+{_MINUS}]?{_UNSIGNED}|\({_UNSIGNED}\)|{_UNSIGNED}-|{_MONEY}\p{{Zs}}*{_NEGATIVE}|{_NEGATIVE}{_UNIT})$"
+_FULL_WIDTH = re.compile(r"[\uff01-\uff5e]")
 _TRUTH_PAIRS = (("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"), ("off", "on"), ("0", "1"))
 TRUTHS = {word: truth for pair in _TRUTH_PAIRS for truth, word in enumerate(pair)}
 
@@ -186,4 +188,6 @@ def _as_floats(text: pa.Array, is_number: Flags) -> Floats:
 
 
 def _in_ascii_digits(text: str) -> str:
-    return "".join(str(unicodedata.decimal(each, each)) for each in text).replace("\N{FULLWIDTH FULL STOP}", ".")
+    """Rewrite a number that has another script's digits, and any full-width signs beside them."""
+    plain = _FULL_WIDTH.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+    return "".join(str(unicodedata.decimal(each, each)) for each in plain)
