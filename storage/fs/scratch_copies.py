@@ -1,5 +1,6 @@
 """Copies of remote files that one process fetches ahead of their use, and drops afterwards."""
 
+import atexit
 import fcntl
 import hashlib
 import os
@@ -21,7 +22,7 @@ _POLL_SECONDS = 0.2
 
 
 class Copy:
-    """A local copy of a file, which may still be downloading. It is deleted once nothing refers to this object."""
+    """A local copy of a file, which may still be downloading. It stays for as long as something refers to this."""
 
     def __init__(self, source: Source, sha256: str, path: Path, downloads: ThreadPoolExecutor) -> None:
         self.size = source.size
@@ -54,9 +55,14 @@ class ScratchCopies:
         self._process = os.getpid()
         self._downloads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
         self._present = weakref.WeakValueDictionary[Path, Copy]()
+        # The size and the download of each file that this process has to delete.
+        self._owned: dict[Path, tuple[int, Future[None]]] = {}
         self._bytes = 0
         # The oldest first.
         self._recent: dict[Path, Copy] = {}
+        # These have left `_recent`, but may still be in use.
+        self._evicted: set[Path] = set()
+        atexit.register(self._delete_all)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _for_a_helper, (self.folder,)
@@ -65,23 +71,44 @@ class ScratchCopies:
         """Start to fetch a file, unless it is here. Its `path` lies in a subfolder of `folder` that is its own."""
         copy = self._present.get(path)
         if copy is None:
-            while self._recent and self._bytes + source.size > self.most_bytes:
-                del self._recent[next(iter(self._recent))]
+            self._make_room(source.size)
             is_borrowed = self._is_helper and path.exists()
             copy = Copy(source, sha256, path, self._downloads)
             self._present[path] = copy
             if not is_borrowed:
                 self._bytes += copy.size
-                weakref.finalize(copy, self._drop, path, copy.size, copy.arrival)
+                self._owned[path] = copy.size, copy.arrival
+        self._evicted.discard(path)
         self._recent.pop(path, None)
         self._recent[path] = copy
         return copy
 
-    def _drop(self, path: Path, size: int, arrival: Future[None]) -> None:
-        """Delete a copy that nothing refers to any more, once its download has ended."""
+    def _make_room(self, size: int) -> None:
+        """Evict the oldest copies until `size` more bytes fit, or only copies in use are left."""
+        self._delete_unused()
+        while self._recent and self._bytes + size > self.most_bytes:
+            oldest = next(iter(self._recent))
+            del self._recent[oldest]
+            self._evicted.add(oldest)
+            self._delete_unused()
+
+    def _delete_unused(self) -> None:
+        """Delete the evicted copies that nothing refers to any more."""
+        # A finalizer could run on a download's own thread, and wait there for that download.
+        for path in [each for each in self._evicted if each not in self._present]:
+            self._evicted.remove(path)
+            self._delete(path)
+
+    def _delete_all(self) -> None:
+        for path in list(self._owned):
+            self._delete(path)
+
+    def _delete(self, path: Path) -> None:
+        """Delete a copy of this process, once its download has ended."""
         # A forked loader only reads.
-        if os.getpid() != self._process:
+        if os.getpid() != self._process or path not in self._owned:
             return
+        size, arrival = self._owned.pop(path)
         if not arrival.cancel():
             wait([arrival])
         shutil.rmtree(self.folder / path.relative_to(self.folder).parts[0], ignore_errors=True)

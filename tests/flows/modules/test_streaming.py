@@ -40,7 +40,9 @@ def streamed_job(folder, url, files=FILES):
 
 def test_remote_data_of_ten_times_the_cache_is_trained_on_once_an_epoch(train, bucket, proxy, tmp_path, monkeypatch):
     job = streamed_job(tmp_path, f"{bucket}/data")
-    local = train(streamed_job(tmp_path / "local", str(tmp_path / "local/data")))
+    # A batch's own files are on the disk whatever the cache's size. A batch this small needs two windows at most.
+    small_batches = "training.batch_size=8"
+    local = train(streamed_job(tmp_path / "local", str(tmp_path / "local/data")), small_batches)
     on_disk = []
     batches = []
     download = scratch_copies.download_unchecked
@@ -53,9 +55,9 @@ def test_remote_data_of_ten_times_the_cache_is_trained_on_once_an_epoch(train, b
     monkeypatch.setattr(scratch_copies, "download_unchecked", measuring)
     monkeypatch.setattr(ModuleReplica, "_losses", lambda *given: batches.append(given[1][:, 0]) or losses(*given))
     with interrupted_after_round(4):
-        train(job)
+        train(job, small_batches)
     rules = [proxy.on(r"^GET .*\.tar", fault, 2) for fault in (failing(503, "SlowDown"), cutting_the_answer)]
-    result = train(job)
+    result = train(job, small_batches)
 
     assert all(len(rule.fired) == 2 for rule in rules)
     assert result.weights_sha256 == local.weights_sha256
