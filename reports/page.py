@@ -95,14 +95,14 @@ def render_report(
         is_refitted=bool(schemas) and any(_needs_refit(prepared_of(run, task)) for task in run.prepared),
         scores=scores,
         metric_names=list(dict.fromkeys(name for _, _, metrics in scores for name in metrics)),
-        curves=curves.learning_curves(run.manifests, run.epochs, epoch),
+        curves=curves.learning_curves(run.round_ends, run.epochs, epoch),
         mistakes=_mistakes(run, epoch, targets),
         calibrations=_calibrations(run, epoch, targets),
         weighted=[name for name, schema in schemas.items() if schema.settings.row_weight],
         explanations=importance.explanations(config, run, epoch, schemas, explain),
         importance_bars=importance.bars,
         drifts=_drifts(run, findings, schemas) if decision else {},
-        timeline=curves.timeline(run.manifests) if any(each.stints for each in run.manifests) else None,
+        timeline=curves.timeline(run.round_ends) if any(each.stints for each in run.round_ends) else None,
     )
 
 

@@ -285,7 +285,7 @@ class Ledger:
             on_new_rows={task: each.new.difference for task, each in evidence.items() if each.new},
             losses=judgement.ruling.losses,
             left_out=self.left_out,
-            trained_rows=sum(sum(each.examples.values()) for run in self._runs.values() for each in run.manifests),
+            trained_rows=sum(sum(each.examples.values()) for run in self._runs.values() for each in run.round_ends),
         )
 
     def _stop(self, sentences: Sequence[str]) -> BrokenDataError:

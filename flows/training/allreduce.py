@@ -42,8 +42,8 @@ class AllReduceRounds:
         results = self._train_with_retries(round_, before, meanwhile)
         route = results[0].route
         checkpoint = checkpoint_with(before, [result.stored for result in results])
-        manifests = self._run.manifests
-        if not manifests or manifests[-1].route != route:
+        round_ends = self._run.round_ends
+        if not round_ends or round_ends[-1].route != route:
             announce(Status(f"Gradients are combined by way of: {route}"))
         reports = [report for result in results for report in result.reports]
         return finished_round(round_, checkpoint, reports, started, route=route)

@@ -43,7 +43,7 @@ class AsyncEpochs:
         """Train and commit the shards of the epoch that the log does not have yet."""
         spec = self._spec
         run = self._run
-        done = {number for manifest in run.manifests_of(epoch) for number in manifest.shards}
+        done = {number for round_end in run.round_ends_of(epoch) for number in round_end.shards}
         waiting: deque[tuple[Round, Shard]] = deque()
         for round_ in spec.plan(epoch).rounds():
             for shard in round_.shards:

@@ -61,7 +61,7 @@ class _Epochs:
         while not run.verdict.finished:
             epoch += 1
             # After a resume, the epoch's clock goes on from its committed rounds.
-            started = time.perf_counter() - sum(manifest.seconds for manifest in run.manifests_of(epoch))
+            started = time.perf_counter() - sum(round_end.seconds for round_end in run.round_ends_of(epoch))
             self._train_epoch(epoch)
             self._unscored = epoch, time.perf_counter() - started
             if may_be_stopped or run.may_end_with_next_epoch or not self._may_run_ahead:
@@ -71,7 +71,7 @@ class _Epochs:
     def _train_rounds(self, epoch: int) -> None:
         """Train what is left of an epoch, round by round. The last round may be left uncommitted."""
         for round_ in rounds_left(self._spec, self._run, epoch):
-            before = self._uncommitted.manifest.checkpoint if self._uncommitted else self._run.checkpoint
+            before = self._uncommitted.round_end.checkpoint if self._uncommitted else self._run.checkpoint
             finished = self._train_round(round_, before, self._meanwhile)
             self._end_epoch()
             self._uncommitted = finished

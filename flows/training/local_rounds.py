@@ -50,7 +50,7 @@ class LocalRounds:
             checkpoint = checkpoint.model_copy(update={"replica_states": (mean,) * parallel.replicas})
         dropped = rows_in(round_.shards) - rows_in(report.shard for report in reports)
         finished = finished_round(round_, checkpoint, reports, started, dropped=dropped)
-        self._seconds = finished.manifest.stepping_seconds
+        self._seconds = finished.round_end.stepping_seconds
         return finished
 
     def _train(self, jobs: list[ShardJob], meanwhile: Callable[[], None]) -> list[ShardResult]:

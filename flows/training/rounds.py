@@ -33,11 +33,11 @@ class FinishedRound:
     """A round whose blocks are written, with the log entry that will commit it."""
 
     round: Round
-    manifest: RoundEnd
+    round_end: RoundEnd
     reports: Sequence[Report]
 
     def commit(self, spec: RunSpec, run: Run) -> None:
-        run.commit(self.manifest)
+        run.commit(self.round_end)
         announce_round(spec, run, self.round, self.reports)
 
 
@@ -51,7 +51,7 @@ def finished_round(
     steps: Mapping[int, int] = {report.shard.number: sum(report.shard.steps.values()) for report in reports}
     loss_sum = sum(report.loss_sum for report in reports)
     targets = sum(report.targets for report in reports)
-    manifest = RoundEnd(
+    round_end = RoundEnd(
         round=round_.number,
         epoch=round_.epoch,
         span=round_.span,
@@ -66,14 +66,14 @@ def finished_round(
         stints=tuple(Stint(worker=report.worker, began=report.began, seconds=report.seconds) for report in reports),
         **facts,
     )
-    return FinishedRound(round_, manifest, reports)
+    return FinishedRound(round_, round_end, reports)
 
 
 def _tuned_rounds(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:
     """Yield the rounds of sync_fraction auto. Each must be committed before the next is asked for."""
     plan = spec.plan(epoch)
     while True:
-        done = run.manifests_of(epoch)
+        done = run.round_ends_of(epoch)
         start = done[-1].span[1] if done else 0.0
         if start == 1:
             return
@@ -89,8 +89,8 @@ def _next_stop(spec: RunSpec, run: Run, start: float) -> float:
         return run.replayed_stops[run.rounds_done]
     parallel = spec.config.parallel
     wanted = spec.pace.sync_fraction or 1.0
-    if run.manifests:
-        last = run.manifests[-1]
+    if run.round_ends:
+        last = run.round_ends[-1]
         wanted = last.span[1] - last.span[0]
         if not parallel.replay:
             wanted = tuned_fraction(wanted, last.seconds, last.stepping_seconds, parallel.communication_share)

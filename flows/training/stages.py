@@ -103,8 +103,8 @@ def _end_epoch(
 ) -> None:
     """Wait for the dev results, tune any thresholds on them, and commit and announce the epoch."""
     started = time.perf_counter() - seconds
-    manifests = run.manifests_of(epoch)
-    rows = [sum(manifest.examples.values()) for manifest in manifests]
+    round_ends = run.round_ends_of(epoch)
+    rows = [sum(round_end.examples.values()) for round_end in round_ends]
     parts = results()
     tallies = pool(jobs, parts)
     halves = [pool(jobs, parts, half) for half in (False, True)]
@@ -112,7 +112,7 @@ def _end_epoch(
     tallies = tuned(tallies, tunings)
     end = EpochEnd(
         epoch=epoch,
-        loss=fmean([manifest.loss for manifest in manifests], rows),
+        loss=fmean([round_end.loss for round_end in round_ends], rows),
         rows_per_second=sum(rows) / seconds,
         score=epoch_score(tallies, spec.config),
         task_scores={task: tally.score() for task, tally in tallies.items() if tally.has_score},

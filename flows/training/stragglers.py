@@ -53,7 +53,7 @@ def _with_time_limits(jobs: Sequence[ShardJob], run: Run, needed: int) -> list[S
 
     The first round has no limits.
     """
-    last_paces = run.manifests[-1].seconds_per_step if run.manifests else ()
+    last_paces = run.round_ends[-1].seconds_per_step if run.round_ends else ()
     if not last_paces:
         return [replace(job, allowance=None) for job in jobs]
     quickest = sorted(last_paces)[:needed]

@@ -16,9 +16,9 @@ from shardfit.tasks.jobs.local_steps import Report
 
 def announce_round(spec: RunSpec, run: Run, round_: Round, reports: Sequence[Report]) -> None:
     """Announce the round that was just committed, with a note if it ran in an environment that is new to the run."""
-    *earlier, manifest = run.manifests
+    *earlier, round_end = run.round_ends
     seen = {environment for each in earlier for environment in each.environments}
-    fresh = set(manifest.environments) - seen
+    fresh = set(round_end.environments) - seen
     if fresh and len(seen | fresh) > 1:
         announce(
             Notice(
@@ -26,10 +26,10 @@ def announce_round(spec: RunSpec, run: Run, round_: Round, reports: Sequence[Rep
                 "Its weights may differ in their last bits from those of a run under one."
             )
         )
-    rate = sum(manifest.examples.values()) / manifest.seconds
+    rate = sum(round_end.examples.values()) / round_end.seconds
     records = tuple(report.records for report in reports)
     max_epochs = spec.config.training.max_epochs
-    announce(RoundDone(round_.epoch, round_.epochs_done(1), max_epochs, manifest.loss, rate, records))
+    announce(RoundDone(round_.epoch, round_.epochs_done(1), max_epochs, round_end.loss, rate, records))
 
 
 def summarize(spec: RunSpec, run: Run) -> TrainResult:
@@ -51,10 +51,10 @@ def summarize(spec: RunSpec, run: Run) -> TrainResult:
         limit = f"training.max_minutes is {spec.config.training.max_minutes:g}"
         announce(Notice(f"Training stopped after epoch {verdict.epochs}, since {limit}. Raise that to go on."))
     _announce_findings(spec, run, best.epoch)
-    manifests = [manifest for manifest in run.manifests if manifest.epoch <= verdict.epochs]
-    dropped = sum((Counter(manifest.dropped) for manifest in manifests), Counter[str]())
+    round_ends = [round_end for round_end in run.round_ends if round_end.epoch <= verdict.epochs]
+    dropped = sum((Counter(round_end.dropped) for round_end in round_ends), Counter[str]())
     for task, rows in dropped.items():
-        planned = rows + sum(manifest.examples.get(task, 0) for manifest in manifests)
+        planned = rows + sum(round_end.examples.get(task, 0) for round_end in round_ends)
         announce(Notice(f"{task}: {rows:,} of the {planned:,} rows of all epochs were dropped with late shards."))
     return TrainResult(
         run=run.name,

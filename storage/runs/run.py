@@ -58,14 +58,14 @@ class Run(RunHistory):
 
     @property
     def rounds_done(self) -> int:
-        return max((end.round for end in self.manifests), default=0)
+        return max((end.round for end in self.round_ends), default=0)
 
-    def manifests_of(self, epoch: int) -> list[RoundEnd]:
-        return [end for end in self.manifests if end.epoch == epoch]
+    def round_ends_of(self, epoch: int) -> list[RoundEnd]:
+        return [end for end in self.round_ends if end.epoch == epoch]
 
     def checkpoint_of(self, epoch: int) -> RunCheckpoint:
         """Return the checkpoint at the end of an epoch."""
-        return self.manifests_of(epoch)[-1].checkpoint
+        return self.round_ends_of(epoch)[-1].checkpoint
 
     @property
     def outran_its_limits(self) -> bool:
@@ -145,12 +145,12 @@ class Run(RunHistory):
 
     def _prune(self) -> None:
         """Delete what committed rounds left and no checkpoint needs, leftovers of a crash included."""
-        manifests = self.manifests
-        if not manifests:
+        round_ends = self.round_ends
+        if not round_ends:
             return
         # Within an epoch of async, shards are still under way from the weights of earlier rounds.
         lag = self._staleness if isinstance(self._entries[-1], RoundEnd) else 0
-        checkpoints = [self.start.checkpoint, *(each.checkpoint for each in manifests)]
+        checkpoints = [self.start.checkpoint, *(each.checkpoint for each in round_ends)]
         kept = [*checkpoints[-_KEPT_ROUNDS - lag :], *_fallback_among(checkpoints)]
         if self.is_saved:
             # Only wider limits make it go on. If its last checkpoint is damaged then, it trains again from the start.
@@ -160,7 +160,7 @@ class Run(RunHistory):
             needed |= {block.name for block in self.checkpoint_of(best).model_blocks()}
         if self.start.constants:
             needed.add(self.start.constants.name)
-        first_open = block_label(max(manifests[-1].round + 1 - lag, 0), "")
+        first_open = block_label(max(round_ends[-1].round + 1 - lag, 0), "")
         spare = [name for name in self.blocks.names() if name < first_open and name not in needed]
         self._check_leases()
         self.blocks.delete(spare)
@@ -211,7 +211,7 @@ def _stops_of(config: Config, run: str) -> list[float]:
     """Read where each round ended in the run that parallel.replay names."""
     folder = Store(run) if "/" in run else Store(config.store) / config.name / "runs" / run
     history = RunHistory(folder)
-    stops = [end.span[1] for end in history.manifests]
+    stops = [end.span[1] for end in history.round_ends]
     if not (stops and history.start.identity["parallel"].get("sync_fraction") == "auto"):
         raise InputError(
             f"parallel.replay is {redacted(run)!r}, but {folder} holds no rounds that were tuned by sync_fraction: "

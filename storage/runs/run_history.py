@@ -74,7 +74,7 @@ class RunHistory:
         return {task: fingerprint for task, (fingerprint, _) in self.start.identity["tasks"].items()}
 
     @property
-    def manifests(self) -> list[RoundEnd]:
+    def round_ends(self) -> list[RoundEnd]:
         """The committed rounds, in order."""
         return [entry for entry in self._entries if isinstance(entry, RoundEnd)]
 

@@ -83,8 +83,8 @@ def remains_after_each_write(store, files, monkeypatch):
 def spare_blocks(store, result):
     """Those that neither the last checkpoint nor the best epoch's weights need."""
     run = RunHistory(Store(store) / "sample" / "runs" / result.run)
-    best = [each for each in run.manifests if each.epoch == result.best_epoch][-1]
-    needed = {block.name for block in (*run.manifests[-1].blocks(), *best.checkpoint.model_blocks())}
+    best = [each for each in run.round_ends if each.epoch == result.best_epoch][-1]
+    needed = {block.name for block in (*run.round_ends[-1].blocks(), *best.checkpoint.model_blocks())}
     present = set(run.blocks.names())
     assert needed <= present
     return present - needed
