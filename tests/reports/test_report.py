@@ -71,9 +71,9 @@ def test_its_figures_are_scikit_learns(page, judged):
     for label, count, *shown in cells(page, ".mistakes"):
         *expected, support = (each[0] for each in precision_recall_fscore_support(dev.label, predicted, labels=[label]))
         assert int(count) == support and list(map(float, shown)) == pytest.approx(expected, abs=1e-4)
-    accuracy = next(row for row in cells(page, "#comparison") if row[1] == "accuracy")
+    accuracy = next(row for row in cells(page, "#comparison") if row[0] == "accuracy")
     champion = shardfit.load(f"{project.config}@1").evaluate(dev)["accuracy"]
-    assert list(map(float, accuracy[2:4])) == pytest.approx([(predicted == dev.label).mean(), champion], abs=1e-4)
+    assert list(map(float, accuracy[1:3])) == pytest.approx([(predicted == dev.label).mean(), champion], abs=1e-4)
 
 
 def test_drift_finds_the_column_that_moved(page):
@@ -84,10 +84,10 @@ def test_drift_finds_the_column_that_moved(page):
 
 def test_only_a_difference_beyond_its_interval_has_a_colour(page):
     rows = cells(page, "#comparison")
-    assert "macro F1" in [row[1] for row in rows]
+    assert "macro F1" in [row[0] for row in rows]
     for row, shown in zip(rows, page.locator("#comparison td.nowrap").all(), strict=True):
-        low, high = map(float, re.search(r"\((\S+) to (\S+)\)", row[4]).groups())
-        assert ("within" in shown.get_attribute("class")) == (low <= 0 <= high) == (row[5] == "")
+        low, high = map(float, re.search(r"\((\S+) to (\S+)\)", row[3]).groups())
+        assert ("within" in shown.get_attribute("class")) == (low <= 0 <= high) == (row[4] == "")
     assert {row[1] for row in cells(page, "#segments")} == {"</svg><b>", "blue", "grey"}
 
 
@@ -111,8 +111,10 @@ def test_it_opens_with_the_state_and_shows_the_drift_of_the_new_rows(prefect_url
 
     state = page.locator("body > section").first
     assert f"version {result.version}" in state.inner_text() and "latest 200 rows" in state.inner_text()
-    nights = [each.get_attribute("class") for each in state.locator("div.strip span").all()]
+    nights = [each.get_attribute("class") for each in state.locator(".strip a").all()]
     assert nights == ["promoted", "stopped", result.decision]
+    state.locator(".strip .stopped").click()
+    assert "200\xa0new" in page.locator("tr:target").inner_text() and "'mass'" in page.locator("tr:target").inner_text()
     assert "skill" in page.locator("#track-record svg").text_content()
     assert not re.search(r"\de[+-]?\d\d?\b|\d{5}\.\d", page.locator("#comparison").inner_text())
     # Among all rows it would be an eleventh of that.
