@@ -2,15 +2,23 @@
 
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
+from manual import blocks
+from prefect import get_client
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
+from prefect.schedules import Cron
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.states import Completed
 from samples import Project, shapes, write
+from servers import eventually
 
 import shardfit
 from shardfit import InputError
+from shardfit.flows.scheduling.serve import deploy_retrain, serving_api
 
 SECRET = "hunter2"
 
@@ -99,6 +107,30 @@ def test_a_block_is_told_and_a_notice_that_cannot_be_sent_fails_no_night(project
         assert reason in str(project.events) and SECRET not in str(project.events)
     assert len(hook.received) == 4
     assert SECRET not in " ".join(each.getMessage() for each in caplog.records if each.levelname != "INFO")
+
+
+@pytest.mark.thorough
+def test_the_manuals_automation_tells_when_no_night_completes(tmp_path, hook):
+    """Its 26 hours are cut to 20 seconds. Another model's nights go on, and must not count."""
+    example = blocks("docs/how-to/scheduling.md", "python")[0]
+    example = example.replace("hours=26", "seconds=20").replace("slack-webhook/", "custom-webhook/")
+    with (
+        temporary_settings({PREFECT_API_URL: ""}),
+        serving_api(tmp_path / "server", 0),
+        get_client(sync_client=True) as client,
+    ):
+        url = f"http://127.0.0.1:{hook.server_port}"
+        CustomWebhookNotificationBlock(name="team", url=url, json_data={"title": "{{subject}}"}).save("ml-team")
+        income, other = (deploy_retrain(name, tmp_path, [], Cron("0 2 1 1 *"))[1] for name in ("income", "other"))
+        exec(example, {})
+
+        def complete_a_night(deployment):
+            client.set_flow_run_state(client.create_flow_run_from_deployment(deployment).id, Completed(), force=True)
+            time.sleep(5)
+            return hook.received
+
+        assert not any(complete_a_night(income) for _ in range(8))
+        assert eventually(lambda: complete_a_night(other), 60) == [{"title": "income: no night has run"}]
 
 
 @pytest.mark.parametrize(
