@@ -61,7 +61,9 @@ def track_record_lines(figure: Figure, records: Sequence[TrackRecord]) -> None:
     for place, record in enumerate(records):
         axes = figure.add_subplot(rows, _PANELS_PER_ROW, place + 1)
         style: dict[str, Any] = {"marker": "o", "markersize": 4}
-        axes.errorbar(record.nights, record.on_dev, record.reach, color=OTHER, label="the champion on its dev rows", **style)
+        axes.errorbar(
+            record.nights, record.on_dev, record.reach, color=OTHER, label="the champion on its dev rows", **style
+        )
         axes.errorbar(record.nights, record.on_new_rows, color=ACCENT, label="on the rows that came after it", **style)
         axes.set(title=record.title, xlabel="night")
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
