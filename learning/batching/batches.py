@@ -32,11 +32,13 @@ class Batch:
         return len(target_of(self.examples))
 
     def cut(self, rows: range) -> "Batch":
+        """Return a batch with only these rows."""
         device = next(iter(self.examples.values())).device
         return replace(self, examples=take(self.examples, torch.arange(rows.start, rows.stop, device=device)))
 
 
 def shuffled_rows(count: int, seed: int) -> Tensor:
+    """Return the numbers below `count` in a seeded order."""
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
 
@@ -46,33 +48,42 @@ def shard_batches(
     device: torch.device,
     steps: Mapping[str, int] | None = None,
 ) -> Iterator[Batch]:
-    """Every task's batches, spread evenly through the shard. Empty batches make up any further `steps`.
+    """Yield every task's batches, spread evenly through the shard. Empty batches make up any further `steps`."""
+    streams = {task: _task_batches(shard, task, load_chunk, device) for task, rows in shard.rows.items() if rows}
+    for progress, task in step_order(steps or shard.steps):
+        examples = next(streams[task], {}) if task in streams else {}
+        yield Batch(task, examples, progress)
+
+
+def _task_batches(
+    shard: Shard, task: str, load_chunk: Callable[[str, int], Examples], device: torch.device
+) -> Iterator[Examples]:
+    """Start on one task's batches.
 
     A table's chunk goes to the device once. Sequences stay on the host, where their lengths can be
     read without waiting for the device, and an encoder moves what it needs.
     """
+    sizes = batch_sizes(shard.rows[task], shard.batch_size)
+    loaded = (_rows_of(piece, load_chunk(task, piece.chunk)) for piece in shard.pieces[task])
+    first_chunk, first_rows = next(loaded)
+    pieces = chain([(first_chunk, first_rows)], loaded)
+    if row_lengths(first_chunk) is not None:
+        return _by_length(pieces, sizes, shard.seed)
+    return _gather(_on_device(pieces, device), sizes)
 
-    def stream(task: str) -> Iterator[Examples]:
-        pieces = (_rows_of(piece, load_chunk(task, piece.chunk)) for piece in shard.pieces[task])
-        first = next(pieces)
-        pieces = chain([first], pieces)  # type: ignore[assignment]
-        if row_lengths(first[0]) is not None:
-            return _by_length(pieces, sizes[task], shard.seed)
-        there = (({name: moved(t, device) for name, t in chunk.items()}, moved(rows, device)) for chunk, rows in pieces)
-        return _gather(there, sizes[task])
 
-    sizes = {task: batch_sizes(rows, shard.batch_size) for task, rows in shard.rows.items() if rows}
-    streams = {task: stream(task) for task in sizes}
-    for progress, task in step_order(steps or shard.steps):
-        yield Batch(task, next(streams[task], {}) if task in streams else {}, progress)
+def _on_device(pieces: Iterator[tuple[Examples, Tensor]], device: torch.device) -> Iterator[tuple[Examples, Tensor]]:
+    for chunk, rows in pieces:
+        yield {name: moved(tensor, device) for name, tensor in chunk.items()}, moved(rows, device)
 
 
 def _rows_of(piece: Piece, chunk: Examples) -> tuple[Examples, Tensor]:
+    """Return the chunk, and the piece's rows of it in their shuffled order."""
     return chunk, shuffled_rows(row_count(chunk), piece.order_seed)[piece.start : piece.stop]
 
 
 def _gather(pieces: Iterator[tuple[Examples, Tensor]], sizes: Sequence[int]) -> Iterator[Examples]:
-    """Batches of the given sizes, which may straddle pieces."""
+    """Yield batches of the given sizes, which may straddle pieces."""
     chunk, rows = next(pieces)
     for wanted in sizes:
         parts = []
@@ -85,7 +96,7 @@ def _gather(pieces: Iterator[tuple[Examples, Tensor]], sizes: Sequence[int]) -> 
 
 
 def _by_length(pieces: Iterator[tuple[Examples, Tensor]], sizes: Sequence[int], seed: int) -> Iterator[Examples]:
-    """Batches of rows of like length, so that padding costs little, in an order that is still random."""
+    """Yield batches of rows of similar length, so that padding costs little, in an order that is still random."""
     pools = [
         sizes[first : first + _BATCHES_SORTED_TOGETHER] for first in range(0, len(sizes), _BATCHES_SORTED_TOGETHER)
     ]

@@ -17,6 +17,8 @@ _MOST_PASSES = 4
 _SMALL_TABLE_ROWS = 2048
 _FIRST_TUNED_STEPS = 32
 _MOST_TUNING_FACTOR = 2.0
+_LEAST_SECONDS = 1e-9
+_EXACT_DECIMALS = 6
 
 ChunkRows = Mapping[str, Sequence[int]]
 """For each task, the number of rows in each of its chunks."""
@@ -24,7 +26,7 @@ ChunkRows = Mapping[str, Sequence[int]]
 
 @dataclass(frozen=True)
 class EpochSizes:
-    """`batch_sizes` has one for each replica. The other fields are the config's, where it sets them."""
+    """How an epoch is cut into rounds and batches. `batch_sizes` has one for each replica."""
 
     batch_sizes: tuple[int, ...]
     shards_per_epoch: int
@@ -40,8 +42,10 @@ class EpochSizes:
 
     @property
     def batch_size(self) -> str:
-        """For people: one size, or each replica's."""
-        return "+".join(map(str, self.batch_sizes if len(set(self.batch_sizes)) > 1 else self.batch_sizes[:1]))
+        """The batch size as text: one number, or each replica's if they differ."""
+        if len(set(self.batch_sizes)) == 1:
+            return str(self.batch_sizes[0])
+        return "+".join(map(str, self.batch_sizes))
 
     @property
     def rounds_per_epoch(self) -> int:
@@ -52,9 +56,12 @@ class EpochSizes:
         return len(set(self.batch_sizes)) == 1 and not (self.replicate or self.sync_fraction or self.epoch_size)
 
     def spans(self) -> list[tuple[float, float]]:
-        """Where each round starts and ends, as shares of the epoch."""
+        """List where each round starts and ends, as shares of the epoch."""
         count = self.rounds_per_epoch
-        starts = [index * self.sync_fraction if self.sync_fraction else index / count for index in range(count)]
+        if self.sync_fraction:
+            starts = [index * self.sync_fraction for index in range(count)]
+        else:
+            starts = [index / count for index in range(count)]
         if self.epoch_size:
             starts = [round(start * self.epoch_size) / self.epoch_size for start in starts]
         return list(pairwise([*starts, 1.0]))
@@ -63,79 +70,103 @@ class EpochSizes:
 def even_ranges(size: int, count: int) -> list[range]:
     """Cut `range(size)` into `count` ranges whose lengths differ by at most one, the longer ones first."""
     length, extra = divmod(size, count)
-    return [range(*ends) for ends in pairwise(part * length + min(part, extra) for part in range(count + 1))]
+    starts = [part * length + min(part, extra) for part in range(count + 1)]
+    return [range(start, stop) for start, stop in pairwise(starts)]
 
 
 def split_batch(rows: int, work_load: Sequence[float]) -> tuple[int, ...]:
-    """Each share rounds half up. The last one takes any shortfall, and any excess is cut off the end."""
+    """Split a step's rows among the replicas, in proportion to their `work_load`.
+
+    Each share rounds half up. The last one takes any shortfall, and any excess is cut off the end.
+    """
     sizes: list[int] = []
     for load in work_load[:-1]:
-        sizes.append(min(math.floor(rows * load / sum(work_load) + 0.5), rows - sum(sizes)))
+        share = math.floor(rows * load / sum(work_load) + 0.5)
+        sizes.append(min(share, rows - sum(sizes)))
     return (*sizes, rows - sum(sizes))
 
 
-def rows_per_epoch(chunk_rows: ChunkRows, pace: EpochSizes) -> dict[str, int]:
-    """Each task's rows over all replicas. The temperature raises the smaller tasks', and lowers none."""
-    sizes = {task: sum(chunks) for task, chunks in chunk_rows.items()}
-    largest = max(sizes.values())
-    rows = {task: size and round(largest * (size / largest) ** (1 / pace.temperature)) for task, size in sizes.items()}
-    passes: float = pace.passes * (pace.replicas if pace.replicate else 1)
-    if pace.epoch_size:
-        passes = pace.epoch_size * sum(pace.batch_sizes) / sum(rows.values())
-    return {task: math.ceil(round(count * passes, 6)) for task, count in rows.items()}
+def rows_per_epoch(chunk_rows: ChunkRows, sizes: EpochSizes) -> dict[str, int]:
+    """Count each task's rows in an epoch, over all replicas. The temperature raises those of the smaller tasks."""
+    totals = {task: sum(chunks) for task, chunks in chunk_rows.items()}
+    largest = max(totals.values())
+    rows = dict.fromkeys(totals, 0)
+    for task, total in totals.items():
+        if total:
+            rows[task] = round(largest * (total / largest) ** (1 / sizes.temperature))
+    passes: float = sizes.passes
+    if sizes.epoch_size:
+        passes = sizes.epoch_size * sum(sizes.batch_sizes) / sum(rows.values())
+    elif sizes.replicate:
+        passes = sizes.passes * sizes.replicas
+    return {task: _round_up(count * passes) for task, count in rows.items()}
 
 
 def choose_epoch_sizes(config: Config, chunk_rows: ChunkRows) -> EpochSizes:
+    """Choose the batch sizes, passes and rounds that the config leaves open."""
     training = config.training
     parallel = config.parallel
     one_pass = EpochSizes((1,), 1, training.temperature)
-    sizes = _batch_sizes(config, sum(rows_per_epoch(chunk_rows, one_pass).values()))
-    pace = replace(one_pass, batch_sizes=sizes, replicate=parallel.replicate, epoch_size=training.epoch_size)
-    steps = sum(rows_per_epoch(chunk_rows, pace).values()) / sum(sizes)
+    batches = _batch_sizes(config, sum(rows_per_epoch(chunk_rows, one_pass).values()))
+    sizes = replace(one_pass, batch_sizes=batches, replicate=parallel.replicate, epoch_size=training.epoch_size)
+    steps = sum(rows_per_epoch(chunk_rows, sizes).values()) / sum(batches)
     if config.model.members and not training.epoch_size:
-        pace = replace(pace, passes=min(math.ceil(_FEWEST_STEPS_PER_EPOCH / steps), _MOST_PASSES))
-        steps *= pace.passes
+        sizes = replace(sizes, passes=min(math.ceil(_FEWEST_STEPS_PER_EPOCH / steps), _MOST_PASSES))
+        steps *= sizes.passes
+
     fraction = min(_FIRST_TUNED_STEPS / steps, 1.0) if parallel.sync_fraction == "auto" else parallel.sync_fraction
-    if fraction and fraction * steps * min(sizes) < 1 and fraction < 1:
+    if fraction and fraction * steps * min(batches) < 1 and fraction < 1:
         raise InputError(
             f"parallel.sync_fraction is {fraction:g}, which leaves a replica less than a row in a round. Raise it."
         )
-    rounds = math.ceil(round(1 / fraction, 6) if fraction else parallel.mode.rounds_per_epoch(steps, parallel.replicas))
-    if (
-        (config.model_kind.needs_short_rounds or parallel.is_sparse)
-        and parallel.mode.dispatch is Dispatch.EACH_ROUND
-        and not fraction
-    ):
-        rounds = max(rounds, fewest_rounds(steps))
-    window = max(task.stream_files or 0 for task in config.tasks.values())
-    if window and parallel.mode.dispatch is Dispatch.EACH_STEP and not fraction:
-        # Items are shuffled within a shard, so each should have a whole window of files.
-        files = sum(map(len, chunk_rows.values()))
-        rounds = min(rounds, max(files // (window * parallel.replicas), 1))
+    rounds = _round_up(1 / fraction) if fraction else _default_rounds(config, chunk_rows, steps)
     shards = parallel.shards_per_epoch or rounds * parallel.replicas
-    pace = replace(pace, shards_per_epoch=shards, sync_fraction=fraction)
-    if shards % parallel.replicas and not pace.has_even_shards:
+    sizes = replace(sizes, shards_per_epoch=shards, sync_fraction=fraction)
+    if shards % parallel.replicas and not sizes.has_even_shards:
         raise InputError(
             f"parallel.shards_per_epoch is {shards}, but training.epoch_size and uneven batches need every replica "
             f"in every round. Make it a multiple of parallel.replicas, which is {parallel.replicas}."
         )
-    return pace
+    return sizes
+
+
+def _default_rounds(config: Config, chunk_rows: ChunkRows, steps: float) -> int:
+    """Choose the rounds of an epoch in which each replica takes `steps`."""
+    parallel = config.parallel
+    rounds = math.ceil(parallel.mode.rounds_per_epoch(steps, parallel.replicas))
+    needs_short_rounds = config.model_kind.needs_short_rounds or parallel.is_sparse
+    if needs_short_rounds and parallel.mode.dispatch is Dispatch.EACH_ROUND:
+        rounds = max(rounds, fewest_rounds(steps))
+    window = max(task.stream_files or 0 for task in config.tasks.values())
+    if window and parallel.mode.dispatch is Dispatch.EACH_STEP:
+        # Items are shuffled within a shard, so each should have a whole window of files.
+        files = sum(map(len, chunk_rows.values()))
+        rounds = min(rounds, max(files // (window * parallel.replicas), 1))
+    return rounds
+
+
+def _round_up(value: float) -> int:
+    """Round up, unless the value exceeds a whole number by a rounding error only."""
+    return math.ceil(round(value, _EXACT_DECIMALS))
 
 
 def tuned_fraction(last: float, seconds: float, stepping_seconds: float, communication_share: float) -> float:
-    """The share of an epoch for the next round, after one that covered `last`. It at most doubles or halves."""
+    """Choose the next round's share of an epoch, after one that covered `last`. It at most doubles or halves."""
     communication = max(seconds - stepping_seconds, 0.0)
-    wanted = communication * (1 - communication_share) / communication_share / max(stepping_seconds, 1e-9)
-    return min(last * min(max(wanted, 1 / _MOST_TUNING_FACTOR), _MOST_TUNING_FACTOR), 1.0)
+    wanted_stepping = communication * (1 - communication_share) / communication_share
+    factor = wanted_stepping / max(stepping_seconds, _LEAST_SECONDS)
+    factor = min(max(factor, 1 / _MOST_TUNING_FACTOR), _MOST_TUNING_FACTOR)
+    return min(last * factor, 1.0)
 
 
 def _batch_sizes(config: Config, rows: int) -> tuple[int, ...]:
+    """Choose each replica's batch size. The default is the largest that leaves an epoch enough steps."""
     training = config.training
     parallel = config.parallel
     if config.model.members:
         rows = max(rows, min(rows * _MOST_PASSES, _SMALL_TABLE_ROWS))
-    roomy = [size for size in _BATCH_SIZES if rows / size >= _FEWEST_STEPS_PER_EPOCH]
-    each = training.batch_size or max(roomy, default=_BATCH_SIZES[0])
+    fitting = [size for size in _BATCH_SIZES if rows / size >= _FEWEST_STEPS_PER_EPOCH]
+    each = training.batch_size or max(fitting, default=_BATCH_SIZES[0])
     total = training.total_batch_size or each * parallel.replicas
     sizes = split_batch(total, parallel.work_load or (1,) * parallel.replicas)
     if not min(sizes):

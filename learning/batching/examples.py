@@ -21,53 +21,62 @@ def row_count(examples: Examples) -> int:
 
 
 def row_lengths(examples: Examples) -> Tensor | None:
-    """How long each row is for an encoder, if the rows are sequences."""
+    """Return each row's length for an encoder, or None if the rows are not sequences."""
     return examples.get("pieces.lengths", examples.get("tokens.lengths"))
 
 
 def target_of(examples: Examples) -> Tensor:
-    """A target for each row, or for each token."""
+    """Return the target of each row, or of each token."""
     return examples["target"] if "target" in examples else examples["tokens.target"]
 
 
 def starts_of(lengths: Tensor) -> Tensor:
+    """Find where each row of a ragged group starts."""
     return lengths.cumsum(0) - lengths
 
 
 def positions_within(lengths: Tensor) -> Tensor:
-    """For each entry of a ragged group, its position in its row."""
+    """Number the entries of a ragged group, from 0 in each row."""
     return torch.arange(int(lengths.sum())) - starts_of(lengths).repeat_interleave(lengths)
 
 
 def entries_of(lengths: Tensor, rows: Tensor) -> Tensor:
-    """Where the entries of the given rows lie in a ragged group."""
+    """Find where the entries of the given rows lie in a ragged group."""
     return starts_of(lengths)[rows].repeat_interleave(lengths[rows]) + positions_within(lengths[rows])
 
 
 def take(examples: Examples, rows: Tensor) -> Examples:
+    """Select these rows, with their entries of each ragged group."""
     entries = {
         name.removesuffix(_LENGTHS): entries_of(lengths, rows)
         for name, lengths in examples.items()
         if name.endswith(_LENGTHS)
     }
-    return {
-        name: tensor.index_select(0, rows if name.endswith(_LENGTHS) else entries.get(name.partition(".")[0], rows))
-        for name, tensor in examples.items()
-    }
+    taken = {}
+    for name, tensor in examples.items():
+        group = name.partition(".")[0]
+        is_ragged = group in entries and not name.endswith(_LENGTHS)
+        taken[name] = tensor.index_select(0, entries[group] if is_ragged else rows)
+    return taken
 
 
 def join(parts: Sequence[Examples]) -> Examples:
-    return parts[0] if len(parts) == 1 else {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    """Concatenate the rows of these parts."""
+    if len(parts) == 1:
+        return parts[0]
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 def pad_rows(entries: Tensor, lengths: Tensor, *, reverse: bool = False) -> tuple[Tensor, Tensor]:
-    """Entries as (longest row, rows, ...) with zeros after each row's end, and where each entry went.
+    """Pad a ragged group with zeros to the shape (longest row, rows, ...). Also return where each entry went.
 
     `padded.flatten(0, 1)[places]` gives the entries back. `lengths` is on the host, so nothing waits for a device.
     """
     steps = positions_within(lengths)
     rows = torch.arange(len(lengths)).repeat_interleave(lengths)
-    places = moved((lengths[rows] - 1 - steps if reverse else steps) * len(lengths) + rows, entries.device)
+    if reverse:
+        steps = lengths[rows] - 1 - steps
+    places = moved(steps * len(lengths) + rows, entries.device)
     shape = (int(lengths.max()), len(lengths))
     padded = entries.new_zeros((shape[0] * shape[1], *entries.shape[1:])).index_copy(0, places, entries)
     return padded.unflatten(0, shape), places

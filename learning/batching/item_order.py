@@ -18,20 +18,20 @@ _ITEMS_IN_A_CHUNK = 1 << 20
 
 
 def selected_by_file(counts: Sequence[int], positions: NDArray[np.int64] | None) -> list[int]:
-    """How many of these positions, which are in order, lie in each file. None stands for all."""
+    """Count how many of these sorted positions lie in each file. None stands for all positions."""
     if positions is None:
         return list(counts)
     return list(np.diff(positions.searchsorted(np.cumsum([0, *counts]))).tolist())
 
 
 def order_by_chunks(pieces: Sequence[Piece], chunks: Sequence[int]) -> Tensor:
-    """A shard's places. A chunk takes every so-manyth item, since a dataset is often sorted by class."""
+    """List a shard's items. Of n chunks, each takes every nth item, since a dataset is often sorted by class."""
     shuffled = (_places_in(piece, chunks) * len(chunks) + piece.chunk for piece in pieces)
     return torch.cat([torch.zeros(0, dtype=torch.int64), *shuffled])
 
 
 def order_by_files(pieces: Sequence[Piece], sizes: Sequence[int], window: int, seed: int) -> Tensor:
-    """A shard's places, where each chunk is a file. The items of up to `window` files are shuffled together."""
+    """List a shard's items, where each chunk is a file. Those of up to `window` files are shuffled together."""
     starts = list(accumulate(sizes, initial=0))
     order = [torch.zeros(0, dtype=torch.int64)]
     windows = even_ranges(len(pieces), math.ceil(len(pieces) / window)) if pieces else []
@@ -42,15 +42,17 @@ def order_by_files(pieces: Sequence[Piece], sizes: Sequence[int], window: int, s
 
 
 def _places_in(piece: Piece, chunks: Sequence[int]) -> Tensor:
+    """List a piece's items in their shuffled order, by their place in its chunk."""
     return shuffled_rows(chunks[piece.chunk], piece.order_seed)[piece.start : piece.stop]
 
 
 def drawn(running_weights: Tensor, count: int, seed: int) -> Tensor:
-    """Draw that many places, with replacement."""
+    """Draw `count` items with replacement, given the running sum of their weights."""
     shares = torch.rand(count, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
     return torch.searchsorted(running_weights, shares * running_weights[-1], right=True)
 
 
 def chunk_sizes(items: int) -> list[int]:
-    """Training shuffles within a chunk, so that its memory does not follow the number of items."""
-    return [len(each) for each in even_ranges(items, max(-(-items // _ITEMS_IN_A_CHUNK), 1))]
+    """Cut the items into even chunks. Training shuffles within a chunk, which bounds its memory."""
+    chunks = max(math.ceil(items / _ITEMS_IN_A_CHUNK), 1)
+    return [len(each) for each in even_ranges(items, chunks)]

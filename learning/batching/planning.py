@@ -58,86 +58,91 @@ class Round:
         return {task: max(shard.steps[task] for shard in self.shards) for task in self.shards[0].pieces}
 
     def epochs_done(self, progress: float) -> float:
-        """The epochs since the start of the run, at a share of the way through this round."""
+        """Count the epochs since the start of the run, at a share of the way through this round."""
         first, last = (self.epoch - 1 + end for end in self.span)
         return first + (last - first) * progress
 
 
 class EpochPlan:
-    """An epoch's rounds. Together they hold every row once, unless the pace asks for repeats or a set length."""
+    """An epoch's rounds. Together they hold every row once, unless `sizes` asks for repeats or a set length."""
 
-    def __init__(self, chunk_rows: ChunkRows, pace: EpochSizes, *, seed: int, epoch: int) -> None:
+    def __init__(self, chunk_rows: ChunkRows, sizes: EpochSizes, *, seed: int, epoch: int) -> None:
         self._chunk_rows = chunk_rows
-        self._pace = pace
+        self._sizes = sizes
         self._seed = seed
         self._epoch = epoch
-        self._rows = rows_per_epoch(chunk_rows, pace)
-        self._lines: dict[tuple[str, int], _Line] = {}
+        self._rows = rows_per_epoch(chunk_rows, sizes)
+        self._orders: dict[tuple[str, int], _RowOrder] = {}
 
     def rounds(self) -> list[Round]:
-        pace = self._pace
-        count = self._pace.rounds_per_epoch
-        first = (self._epoch - 1) * count + 1
-        if pace.has_even_shards:
-            cuts = {task: even_ranges(rows, pace.shards_per_epoch) for task, rows in self._rows.items()}
-            shards = [
-                self._shard(index, {task: cuts[task][index] for task in cuts}) for index in range(pace.shards_per_epoch)
-            ]
-            return [
-                Round(
-                    first + index, self._epoch, tuple(shards[index * pace.replicas : (index + 1) * pace.replicas]), span
-                )
-                for index, span in enumerate(pace.spans())
-            ]
-        return [self.round_over(first + index, index, span) for index, span in enumerate(pace.spans())]
+        sizes = self._sizes
+        first = (self._epoch - 1) * sizes.rounds_per_epoch + 1
+        if not sizes.has_even_shards:
+            return [self.round_over(first + index, index, span) for index, span in enumerate(sizes.spans())]
+        cuts = {task: even_ranges(rows, sizes.shards_per_epoch) for task, rows in self._rows.items()}
+        shards = []
+        for index in range(sizes.shards_per_epoch):
+            shards.append(self._shard(index, {task: ranges[index] for task, ranges in cuts.items()}))
+        rounds = []
+        for index, span in enumerate(sizes.spans()):
+            own = shards[index * sizes.replicas : (index + 1) * sizes.replicas]
+            rounds.append(Round(first + index, self._epoch, tuple(own), span))
+        return rounds
 
     def round_over(self, number: int, index: int, span: tuple[float, float]) -> Round:
-        """The epoch's round of this index, if it covers this span of the epoch."""
+        """Plan the epoch's round of this index, so that it covers this span of the epoch."""
         ranges = {task: self._ranges(rows, span) for task, rows in self._rows.items()}
         shards = (
-            self._shard(index * self._pace.replicas + replica, {task: ranges[task][replica] for task in ranges})
-            for replica in range(self._pace.replicas)
+            self._shard(index * self._sizes.replicas + replica, {task: ranges[task][replica] for task in ranges})
+            for replica in range(self._sizes.replicas)
         )
         return Round(number, self._epoch, tuple(shards), span)
 
     def round_at(self, number: int, index: int, span: tuple[float, float]) -> Round:
-        """A round that was trained before, be it a planned or a tuned one."""
-        return self.rounds()[index] if self._pace.has_even_shards else self.round_over(number, index, span)
+        """Plan again a round that was trained before, be it a planned or a tuned one."""
+        return self.rounds()[index] if self._sizes.has_even_shards else self.round_over(number, index, span)
 
     def steps_before(self, round_: Round) -> tuple[int, int]:
-        """A replica's steps in this epoch before the round, and in all of it. A tuned round goes by its span."""
+        """Count a replica's steps in this epoch before the round, and in all of it. A tuned round goes by its span."""
         rounds = self.rounds()
+        starts = [*(each.span[0] for each in rounds), 1]
         steps = list(accumulate((sum(each.common_steps.values()) for each in rounds), initial=0))
-        return round(np.interp(round_.span[0], [*(each.span[0] for each in rounds), 1], steps)), steps[-1]
+        return round(np.interp(round_.span[0], starts, steps)), steps[-1]
 
     def _ranges(self, rows: int, span: tuple[float, float]) -> list[range]:
-        """Where each replica's rows lie on its line."""
-        sizes = self._pace.batch_sizes
-        passed = self._epoch - 1 if self._pace.epoch_size else 0
-        if self._pace.replicate:
-            return [range(*(round(rows * size / sum(sizes) * (passed + end)) for end in span)) for size in sizes]
-        start, stop = (round(rows * (passed + end)) for end in span)
-        cuts = (start + round((stop - start) * taken / sum(sizes)) for taken in accumulate(sizes, initial=0))
+        """Find each replica's range of a task's row order, for a span of an epoch that has that many `rows`."""
+        batches = self._sizes.batch_sizes
+        epochs_before = self._epoch - 1 if self._sizes.epoch_size else 0
+        first, last = (epochs_before + end for end in span)
+        if self._sizes.replicate:
+            shares = [rows * size / sum(batches) for size in batches]
+            return [range(round(share * first), round(share * last)) for share in shares]
+        start = round(rows * first)
+        length = round(rows * last) - start
+        cuts = [start + round(length * taken / sum(batches)) for taken in accumulate(batches, initial=0)]
         return [range(*ends) for ends in pairwise(cuts)]
 
     def _shard(self, index: int, ranges: Mapping[str, range]) -> Shard:
-        replica = index % self._pace.replicas
-        pieces = {task: tuple(self._line(task, replica).pieces(rows)) for task, rows in ranges.items()}
+        replica = index % self._sizes.replicas
+        pieces = {task: tuple(self._order(task, replica).pieces(rows)) for task, rows in ranges.items()}
         seed = derive_seed(self._seed, "shard", self._epoch, index)
-        return Shard(index + 1, seed, pieces, self._pace.batch_sizes[replica])
+        return Shard(index + 1, seed, pieces, self._sizes.batch_sizes[replica])
 
-    def _line(self, task: str, replica: int) -> "_Line":
-        owner = replica if self._pace.replicate else 0
-        if (task, owner) not in self._lines:
-            # Epochs of a set length share one line, so that each goes on where the last one stopped.
-            epoch = 1 if self._pace.epoch_size else self._epoch
-            position = (epoch, list(self._chunk_rows).index(task), *([owner] if owner else []))
-            self._lines[task, owner] = _Line(self._chunk_rows[task], derive_seed(self._seed, "rows", *position))
-        return self._lines[task, owner]
+    def _order(self, task: str, replica: int) -> "_RowOrder":
+        """Return the order of a task's rows. With `replicate`, each replica has its own."""
+        owner = replica if self._sizes.replicate else 0
+        if (task, owner) not in self._orders:
+            # Epochs of a set length share one order, so that each goes on where the last one stopped.
+            epoch = 1 if self._sizes.epoch_size else self._epoch
+            position = [epoch, list(self._chunk_rows).index(task)]
+            if owner:
+                position.append(owner)
+            self._orders[task, owner] = _RowOrder(self._chunk_rows[task], derive_seed(self._seed, "rows", *position))
+        return self._orders[task, owner]
 
 
-class _Line:
-    """A task's chunks end to end in a seeded order, lap after lap."""
+class _RowOrder:
+    """A task's rows without end: its chunks in a seeded order, which is drawn anew for each lap."""
 
     def __init__(self, chunks: Sequence[int], seed: int) -> None:
         self._chunks = chunks
@@ -146,6 +151,7 @@ class _Line:
         self._laps: dict[int, tuple[list[int], list[int]]] = {}
 
     def pieces(self, rows: range) -> Iterator[Piece]:
+        """Yield the pieces of chunks that make up this range of the order."""
         position = rows.start
         while position < rows.stop:
             lap, offset = divmod(position, self._rows)
@@ -158,7 +164,7 @@ class _Line:
             position += stop - start
 
     def _lap(self, lap: int) -> tuple[list[int], list[int]]:
-        """The chunks in this lap's order, and where each starts."""
+        """Return the chunks in this lap's order, and where each starts."""
         if lap not in self._laps:
             order = sorted(range(len(self._chunks)), key=lambda chunk: derive_seed(self._seed + lap, "order", chunk))
             self._laps[lap] = order, list(accumulate((self._chunks[chunk] for chunk in order), initial=0))
@@ -166,12 +172,12 @@ class _Line:
 
 
 def step_order(steps: Mapping[str, int]) -> list[tuple[float, str]]:
-    """Each task's steps, spread evenly, as (how far through the shard the step's middle lies, task)."""
+    """Spread each task's steps evenly. Each is given as (how far through the shard its middle lies, task)."""
     return sorted(((step + 0.5) / count, task) for task, count in steps.items() for step in range(count))
 
 
 def batch_sizes(rows: int, batch_size: int) -> list[int]:
-    """The size of each step over `rows` rows.
+    """List the size of each step over `rows` rows.
 
     A remainder under half a batch is evened out with the batch before it, since a whole step on a
     few rows is mostly noise.
@@ -179,4 +185,7 @@ def batch_sizes(rows: int, batch_size: int) -> list[int]:
     full, rest = divmod(rows, batch_size)
     if full and 0 < rest < batch_size / 2:
         return [batch_size] * (full - 1) + [len(half) for half in even_ranges(batch_size + rest, 2)]
-    return [batch_size] * full + ([rest] if rest else [])
+    sizes = [batch_size] * full
+    if rest:
+        sizes.append(rest)
+    return sizes

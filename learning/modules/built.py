@@ -25,7 +25,7 @@ _SHORTEST_SECRET = 8
 
 @dataclass(frozen=True)
 class Built:
-    """It stays packed as tensors, so that storing it runs no code, and each module gets values of its own."""
+    """What a module was built from and came out with. It stays packed as tensors, so storing it runs no code."""
 
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
 
@@ -39,6 +39,7 @@ class Built:
         return self._with("prepared", _with_plain_dicts(prepared))
 
     def only_prepared(self) -> "Built":
+        """Keep only what `prepare` returned."""
         return Built({name: each for name, each in self.tensors.items() if name.startswith("prepared/")})
 
     def with_lazy(self, tensors: Mapping[str, Tensor]) -> "Built":
@@ -82,11 +83,11 @@ class Built:
             state.replace({place: attributes[place] for place in state.differing(attributes)})
 
     def differences(self, module: nn.Module) -> list[Place]:
-        """The attributes that a module which was just built has otherwise."""
+        """List the attributes in which a module that was just built differs from the first build."""
         return ModuleState(module).differing(self._part("attributes") or {})
 
     def unchanged_buffers(self, tensors: Mapping[str, Tensor]) -> set[str]:
-        """The names of those among a trained model's tensors that are buffers which training left as they were."""
+        """Name the buffers among a trained model's tensors that training left as they were."""
         marks = self._part("buffers") or {}
         return {name for name, mark in marks.items() if name in tensors and checksum(tensors[name]) == mark}
 
@@ -98,7 +99,7 @@ class Built:
 
 
 def resized(old: Tensor, new: Tensor) -> Tensor:
-    """A copy of `new` that has the values of `old` wherever their shapes overlap."""
+    """Copy `new`, with the values of `old` wherever their shapes overlap."""
     overlap = tuple(slice(min(sizes)) for sizes in zip(old.shape, new.shape, strict=True))
     merged = new.clone()
     merged[overlap] = old[overlap]
@@ -110,14 +111,17 @@ def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _with_plain_dicts(tree: Any) -> Any:
-    """A defaultdict would need its function."""
+    """Turn each mapping into a dict. A defaultdict could not be stored without its function."""
     if isinstance(tree, Mapping):
         return {key: _with_plain_dicts(each) for key, each in tree.items()}
     return tree
 
 
 def _may_be_learnt(place: Place, value: Any) -> bool:
-    """A lone text or flag, such as a path or a device, belongs to the machine, and a credential is never stored."""
+    """Tell whether an attribute may come from the data, and so is to be stored.
+
+    A lone text or flag, such as a path or a device, belongs to the machine, and a credential is never stored.
+    """
     if value is None or isinstance(value, str | bool):
         return False
     # Buffers are stored with the weights or with the frozen tensors.
@@ -125,4 +129,5 @@ def _may_be_learnt(place: Place, value: Any) -> bool:
         return False
     text = json.dumps(outline_of(value, lambda _: None), ensure_ascii=False)
     secrets = (each for name, each in os.environ.items() if _SECRET_VARIABLE.search(name))
-    return redacted(text) == text and not any(each in text for each in secrets if len(each) >= _SHORTEST_SECRET)
+    has_secret = any(each in text for each in secrets if len(each) >= _SHORTEST_SECRET)
+    return redacted(text) == text and not has_secret

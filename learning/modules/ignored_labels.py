@@ -7,13 +7,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+_PYTORCHS_DEFAULT = -100
+
 
 class IgnoredLabels(TorchFunctionMode):
-    """Within it, the first cross-entropy leaves its `ignore_index`, `logits`, `labels` and class `weights`."""
+    """A mode that notes the `ignore_index`, `logits`, `labels` and class `weights` of the first cross-entropy."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.ignore_index = -100
+        self.ignore_index = _PYTORCHS_DEFAULT
         self.logits: Tensor | None = None
         self.labels: Tensor | None = None
         self.weights: Tensor | None = None
@@ -23,6 +25,8 @@ class IgnoredLabels(TorchFunctionMode):
             given = inspect.signature(function).bind(*args, **kwargs or {})
             given.apply_defaults()
             if not given.arguments["target"].is_floating_point():
-                names = ("ignore_index", "input", "target", "weight")
-                self.ignore_index, self.logits, self.labels, self.weights = (given.arguments[name] for name in names)
+                self.ignore_index = given.arguments["ignore_index"]
+                self.logits = given.arguments["input"]
+                self.labels = given.arguments["target"]
+                self.weights = given.arguments["weight"]
         return function(*args, **kwargs or {})

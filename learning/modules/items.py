@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -33,7 +34,9 @@ Positions = NDArray[np.int64]
 Places = Sequence[int] | Positions
 Loaded = TypeVar("Loaded")
 
+# This many items are loaded twice, to see whether loading draws random numbers.
 _PROBES = 8
+_NUMERIC_KINDS = "biuf"
 PROFILED_ITEMS = 256
 
 
@@ -45,9 +48,10 @@ class ScoredBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Items:
-    """`positions` are in the dataset, and None stands for all. `files` are only for messages.
+    """A selection of a dataset's items. `positions` are in the dataset, and None stands for all.
 
-    Each batch is loaded within `watch`. Training draws by `running_weights`, the running sum of the items' weights.
+    A place is an index into this selection. `files` are only for messages. Each batch is loaded within `watch`.
+    Training draws by `running_weights`, the running sum of the items' weights.
     """
 
     dataset: Any
@@ -61,21 +65,26 @@ class Items:
 
     @property
     def items_by_file(self) -> tuple[int, ...]:
-        """Of the whole dataset, if it is streamed."""
+        """The number of items in each file of a streamed dataset. It is empty for any other."""
         return tuple(self.dataset.counts) if isinstance(self.dataset, FileByFile) else ()
 
     def at(self, places: Any) -> "Items":
+        """Select the items at these places."""
         return replace(self, positions=self._positions(places))
 
     def sample(self, most: int) -> "Items":
-        return self if len(self) <= most else self.at(np.sort(np.random.default_rng(0).choice(len(self), most, False)))
+        """Select at most that many at random, the same ones each time."""
+        if len(self) <= most:
+            return self
+        places = np.random.default_rng(0).choice(len(self), most, replace=False)
+        return self.at(np.sort(places))
 
     def spread(self, most: int) -> "Items":
-        """At most that many, at even distances."""
+        """Select at most that many, at even distances."""
         return self.at(np.linspace(0, len(self) - 1, min(len(self), most)).round())
 
     def shuffled(self) -> "Items":
-        """In the order for scoring. A loss may depend on the whole batch, and a file is often sorted."""
+        """Shuffle the items for scoring. A loss may depend on the whole batch, and a file is often sorted."""
         draws = np.random.default_rng(0)
         order = draws.permutation(len(self))
         if isinstance(self.dataset, FileByFile):
@@ -84,7 +93,7 @@ class Items:
         return self.at(order)
 
     def weighted_by(self, learner: ModuleLearner) -> "Items":
-        """With the module's weights for drawing them, if it has any."""
+        """Add the module's weights for drawing the items, if it has any."""
         if self.items_by_file and learner.method("weights"):
             raise InputError(
                 "The module's weights draws from all items at once, but the task sets stream_files. Remove either, and "
@@ -99,11 +108,13 @@ class Items:
         return replace(self, running_weights=weights.cumsum(0))
 
     def load(self, places: Places, seed: int | None) -> list[Any]:
+        """Load the items at these places. With a `seed`, their random draws repeat."""
         if seed is not None:
             seed_generators(seed)
         return [self._item(position) for position in self._positions(places).tolist()]
 
     def batch(self, learner: ModuleLearner, places: Places, seed: int) -> Any:
+        """Load and collate the items at these places."""
         if isinstance(self.dataset, StackedRows):
             return self.dataset.stacked(self._positions(places))
         if self._stacks_at_once(learner):
@@ -112,21 +123,21 @@ class Items:
             return learner.collate(self.load(places, seed))
 
     def profiled(self) -> Iterator[Any]:
-        """A sample, one item at a time."""
+        """Yield a sample for the profile, one item at a time."""
         sample = self.sample(PROFILED_ITEMS)
         return (sample.load([place], place)[0] for place in range(len(sample)))
 
     def keys(self, seed: int = 0) -> Positions:
-        """Equal items have equal keys, wherever they are."""
+        """Hash each item. Equal items have equal keys, wherever they are."""
         if tensors := tensors_of(self.dataset):
             return keys_of_rows(tensors, self._positions(np.arange(len(self))))
         probes = range(min(len(self), _PROBES))
-        draws = any(key_of(self.load([each], 1)) != key_of(self.load([each], 2)) for each in probes)
+        is_random = any(key_of(self.load([each], 1)) != key_of(self.load([each], 2)) for each in probes)
         seed_generators(seed)
 
         def key_at(place: int) -> int:
             stop_if_cancelled()
-            return key_of(self.load([place], seed if draws else None))
+            return key_of(self.load([place], seed if is_random else None))
 
         return np.fromiter(map(key_at, range(len(self))), np.int64, len(self))
 
@@ -139,21 +150,16 @@ class Items:
         loaders: int,
         following: Shard | None = None,
     ) -> Iterator[Step]:
-        """Empty steps make up any further `steps`, as for a replica that steps with longer ones.
+        """Load a shard's training steps. Empty ones make up any further `steps`, to keep pace with longer shards.
 
         A stream ends by fetching the first files of the `following` shard.
         """
         (pieces,) = shard.pieces.values()
-        if isinstance(self.dataset, FileByFile):
-            sizes = selected_by_file(self.dataset.counts, self.positions)
-            order = order_by_files(pieces, sizes, self.dataset.window, shard.seed)
-        else:
-            order = order_by_chunks(pieces, chunk_sizes(len(self)))
-        if self.running_weights is not None:
-            order = drawn(self.running_weights, len(order), derive_seed(shard.seed, "draws"))
-        sizes = batch_sizes(len(order), shard.batch_size)
+        order = self._order_in(shard)
         progress = step_order(steps or shard.steps)
-        places = [each.numpy() for each in order.split(sizes + [0] * (len(progress) - len(sizes)))]
+        sizes = batch_sizes(len(order), shard.batch_size)
+        sizes += [0] * (len(progress) - len(sizes))
+        places = [each.numpy() for each in order.split(sizes)]
         collator = learner.collator(train=True)
 
         def load(items: Items, step: int) -> Step:
@@ -167,21 +173,23 @@ class Items:
 
         # Two shards may share a file, and must then find its items in the same order.
         seeds = {piece.chunk: piece.order_seed for piece in pieces}
-        afterwards = [piece.chunk for each in following.pieces.values() for piece in each] if following else []
-        return self._loaded(load, places, 0 if self._stacks_at_once(learner) else loaders, seeds, afterwards)
+        afterwards = []
+        if following:
+            afterwards = [piece.chunk for each in following.pieces.values() for piece in each]
+        return self._loaded(load, places, self._useful_loaders(learner, loaders), seeds, afterwards)
 
     def scored(
         self, learner: ModuleLearner, batch_size: int, loaders: int = 0, batches: range | None = None
     ) -> Iterator[ScoredBatch]:
-        """Batch by batch, so that no activation outlives its batch. Any draws are the same for every model."""
-        numbers = range(-(-len(self) // batch_size)) if batches is None else batches
+        """Score batch by batch, so that no activation outlives its batch. Any draws are the same for every model."""
+        numbers = range(math.ceil(len(self) / batch_size)) if batches is None else batches
         places = [range(len(self))[number * batch_size :][:batch_size] for number in numbers]
         collator = learner.collator(train=False)
 
         def load(items: Items, turn: int) -> tuple[Any, int]:
             return items.batch(collator, places[turn], derive_seed("items", numbers[turn])), len(places[turn])
 
-        loaded = self._loaded(load, places, 0 if self._stacks_at_once(learner) else loaders, {}, [])
+        loaded = self._loaded(load, places, self._useful_loaders(learner, loaders), {}, [])
         learner.eval()
         for number, (batch, items) in zip(numbers, loaded, strict=True):
             stop_if_cancelled()
@@ -193,6 +201,7 @@ class Items:
             yield found
 
     def score(self, learner: ModuleLearner, batch_size: int, loaders: int = 0) -> ValueTally:
+        """Score all items, with the module's own metrics."""
         tally = ValueTally(0, {}, 0.0)
         outputs = []
         for batch in self.scored(learner, batch_size, loaders):
@@ -222,8 +231,24 @@ class Items:
             numbers, dataset = window
             yield from loaded_ahead(partial(load, replace(self, dataset=dataset)), numbers, loaders)
 
+    def _order_in(self, shard: Shard) -> Tensor:
+        """List the places of a shard's items, in the order of training."""
+        (pieces,) = shard.pieces.values()
+        if isinstance(self.dataset, FileByFile):
+            sizes = selected_by_file(self.dataset.counts, self.positions)
+            order = order_by_files(pieces, sizes, self.dataset.window, shard.seed)
+        else:
+            order = order_by_chunks(pieces, chunk_sizes(len(self)))
+        if self.running_weights is None:
+            return order
+        return drawn(self.running_weights, len(order), derive_seed(shard.seed, "draws"))
+
+    def _useful_loaders(self, learner: ModuleLearner, loaders: int) -> int:
+        """Use no loader process for a batch that is quicker to take than to send."""
+        return 0 if self._stacks_at_once(learner) else loaders
+
     def _stacks_at_once(self, learner: ModuleLearner) -> bool:
-        """Whether a batch is just rows of tensors, which is far quicker to take than item by item."""
+        """Tell whether a batch is just rows of tensors, which is far quicker to take than item by item."""
         return bool(tensors_of(self.dataset)) and not learner.method("collate")
 
     def _positions(self, places: Any) -> Positions:
@@ -234,12 +259,16 @@ class Items:
         try:
             return self.dataset[position]
         except Exception:  # The user's code may raise anything.
-            file = self.files[position % len(self.files)] if len(self.files) in (1, len(self.dataset)) else None
-            with blaming(f"Item {position:,}{f' ({file})' * bool(file)} cannot be loaded", "Fix or remove it"):
+            name = f"Item {position:,}"
+            # Its file is known if there is only one, or one for each item.
+            if len(self.files) in (1, len(self.dataset)):
+                name += f" ({self.files[position % len(self.files)]})"
+            with blaming(f"{name} cannot be loaded", "Fix or remove it"):
                 raise
 
 
 def key_of(item: Any) -> int:
+    """Hash an item's values into a signed 64-bit number."""
     key = hashlib.blake2b(digest_size=8)
     for _, leaf in leaves_of(item):
         values = array_of(leaf)
@@ -249,18 +278,19 @@ def key_of(item: Any) -> int:
 
 
 def _pickled(thing: Any) -> bytes:
-    _ByValue(content := io.BytesIO(), 5).dump(thing)
+    content = io.BytesIO()
+    _ByValue(content, protocol=5).dump(thing)
     return content.getvalue()
 
 
 class _ByValue(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
-        """PyTorch's own pickle of a tensor holds its address."""
+        """Pickle a tensor as its key. PyTorch's own pickle of a tensor holds its address."""
         return (list, ([key_of(thing)],)) if isinstance(thing, Tensor) else NotImplemented
 
 
 def parts_of(item: Any, name: str = "") -> list[tuple[str, Any]]:
-    """Like `leaves_of`, but a list of numbers, such as token ids, is one array."""
+    """List an item's leaves by name, as `leaves_of` does. A list of numbers, such as token ids, is one array."""
     if isinstance(item, list) and item and all(isinstance(each, int | float | np.number) for each in item):
         return [(name, np.array(item))]
     if isinstance(item, Mapping | list | tuple):
@@ -270,8 +300,11 @@ def parts_of(item: Any, name: str = "") -> list[tuple[str, Any]]:
 
 
 def array_of(leaf: Any) -> NDArray[Any] | None:
-    """Of a tensor, an array, an image or a number."""
+    """Convert a tensor, an array, an image or a number to an array. Return None for anything else."""
     if isinstance(leaf, Tensor):
-        return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).to_dense().numpy(force=True)
-    values = np.asarray(leaf) if isinstance(leaf, int | float) or hasattr(leaf, "__array_interface__") else None
-    return values if values is not None and values.dtype.kind in "biuf" else None
+        widened = leaf.float() if leaf.dtype == torch.bfloat16 else leaf
+        return widened.to_dense().numpy(force=True)
+    if not (isinstance(leaf, int | float) or hasattr(leaf, "__array_interface__")):
+        return None
+    values = np.asarray(leaf)
+    return values if values.dtype.kind in _NUMERIC_KINDS else None

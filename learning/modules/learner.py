@@ -26,6 +26,8 @@ _ONE_ARGUMENT = ("outputs", "metrics", "item", "weights")
 
 
 class ModuleLearner(Learner):
+    """Calls the methods of a user's module, and names the method in any error."""
+
     # Its code may change any parameter, and must do so once for each replica.
     shares_parameters = False
     required_methods: ClassVar[Mapping[str, str]] = {"dataset": "files, train", "step": "batch"}
@@ -58,17 +60,20 @@ class ModuleLearner(Learner):
         return self
 
     def on_the_host(self) -> "ModuleLearner":
-        """What makes items and batches. It sees the module's buffers and attributes on the CPU."""
+        """Return a learner for making items and batches, which sees buffers and attributes on the CPU."""
         return self if self.device.type == "cpu" else ModuleLearner(snapshot(self.module, {}))
 
     def method(self, name: str) -> Callable[..., Any] | None:
-        """Only the class's own count, since a layer or a number may well be called `rate`."""
+        """Find a method of the module. Only those of its class count, since a layer may well be called `rate`."""
         if not callable(getattr(type(self.module), name, None)):
             return None
         found: Callable[..., Any] = getattr(self.module, name)
-        return found if name not in _ONE_ARGUMENT or takes(found, 1) else None
+        if name in _ONE_ARGUMENT and not takes(found, 1):
+            return None
+        return found
 
     def dataset(self, files: Sequence[Path], *, train: bool) -> Any:
+        """Make the dataset of these files. Streamed files are read one at a time, as they are needed."""
         if stream_of(files):
             return FileByFile(cast(Sequence[StreamedPath], files), self._read, self.name, train=train)
         return self._read(list(files), train, None)
@@ -100,7 +105,7 @@ class ModuleLearner(Learner):
             return default_collate(items)
 
     def collator(self, *, train: bool) -> "ModuleLearner":
-        """What collates for a whole job. In any process, and at any step, it sees the module as it is now."""
+        """Return what collates for a whole job. In any process and at any step, it sees the module as it is now."""
         return ModuleLearner(snapshot(self.module, {})).train(train) if self.method("collate") else self
 
     def item(self, row: Mapping[str, Any]) -> Any:
@@ -112,7 +117,7 @@ class ModuleLearner(Learner):
             return self.module.item(dict(row))  # type: ignore[operator]
 
     def draw_weights(self, dataset: Any) -> Tensor | None:
-        """How often to draw each item of a training dataset, if the module says."""
+        """Ask the module how often to draw each item of a training dataset. None means evenly."""
         if not self.method("weights"):
             return None
         given = self._call("weights", dataset)
@@ -133,7 +138,7 @@ class ModuleLearner(Learner):
         return values, ValueTally.of(values)
 
     def outputs(self, batch: Any) -> Values:
-        """What `metrics` needs of a batch, on the CPU. It is empty if the module has no such method."""
+        """Compute what `metrics` needs of a batch, on the CPU. It is empty if the module has no `metrics`."""
         if not self.method("metrics"):
             return {}
         given = self._call("outputs", self.placed(batch))
@@ -141,7 +146,7 @@ class ModuleLearner(Learner):
             return {name: torch.atleast_1d(each.detach().cpu()) for name, each in given.items()}
 
     def metrics(self, outputs: Sequence[Values]) -> Metrics:
-        """The module's metrics of the outputs of all these batches."""
+        """Compute the module's metrics from the outputs of all these batches."""
         if not any(outputs):
             return {}
         with blaming("The module's outputs cannot be joined", "Let their shapes differ only in the first dimension"):
@@ -156,18 +161,19 @@ class ModuleLearner(Learner):
         return self._call("predict", self.placed(batch))
 
     def placed(self, batch: Any) -> Any:
+        """Move a batch to the module's device."""
         return batch_on(batch, self.device)
 
     def parameters_by_name(self) -> dict[str, nn.Parameter]:
         return dict(self.module.named_parameters())
 
     def trained_tensors(self) -> dict[str, Tensor]:
-        """The parameters and buffers of the flat vector, by name."""
+        """Name the parameters and buffers of the flat vector."""
         parameters = {name: each.detach() for name, each in self.module.named_parameters() if is_trained(each)}
         return parameters | saved_buffers(self.module)
 
     def follows_the_last_step(self) -> bool:
-        """Whether its learning rate may depend on how many steps the run has."""
+        """Tell whether the learning rate may depend on how many steps the run has."""
         optimizer = self.method("optimizer")
         return bool(self.method("rate") or (optimizer and not takes(optimizer, 0)))
 
@@ -205,7 +211,7 @@ class ModuleLearner(Learner):
 
 
 def takes(function: Callable[..., Any], arguments: int) -> bool:
-    """Whether it can be called with that many arguments."""
+    """Tell whether a function can be called with that many arguments."""
     try:
         inspect.signature(function).bind(*range(arguments))
     except TypeError:
@@ -214,13 +220,15 @@ def takes(function: Callable[..., Any], arguments: int) -> bool:
 
 
 def lazy_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The parameters and buffers that have no shape until the first batch."""
+    """Name the parameters and buffers that have no shape until the first batch."""
     return {name: each for name, each in (*module.named_parameters(), *module.named_buffers()) if is_lazy(each)}
 
 
 def check_module(module: nn.Module, *, may_be_lazy: bool = False) -> None:
+    """Refuse a module that has no parameters, trains others than float32, or still has lazy layers."""
     parameters = dict(module.named_parameters())
-    if not may_be_lazy and (lazy := list(lazy_tensors(module))):
+    lazy = list(lazy_tensors(module))
+    if lazy and not may_be_lazy:
         raise InputError(f"The module's {listed(lazy, 3)} has no shape yet. Run the module on a batch first.")
     if not parameters:
         raise InputError("The module has no parameters. Give one that has some to train.")

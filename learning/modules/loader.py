@@ -28,12 +28,13 @@ from shardfit.core.errors import ShardfitError, blaming
 Batch = TypeVar("Batch")
 
 _MOST_DEATHS = 3
+_POLL_SECONDS = 0.2
 _STANDARD_STREAMS = (0, 1, 2)
-_NUMPYS = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
+_NUMPY_DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
 def loaded_ahead(load: Callable[[int], Batch], numbers: range, processes: int) -> Iterator[Batch]:
-    """`load` of each number, in order. Only on Linux is it safe to fork after PyTorch is imported."""
+    """Yield `load` of each number, in order. It forks only on Linux, where that is safe with PyTorch."""
     if not (processes and sys.platform == "linux"):
         yield from map(load, numbers)
         return
@@ -49,7 +50,7 @@ def loaded_ahead(load: Callable[[int], Batch], numbers: range, processes: int) -
 
 
 class _Loader(Generic[Batch]):
-    """A batch follows from its number alone, so a process that is killed is simply replaced."""
+    """A process that loads batches. A batch follows from its number alone, so one that dies is simply replaced."""
 
     def __init__(self, load: Callable[[int], Batch], numbers: range) -> None:
         self._load = load
@@ -57,9 +58,10 @@ class _Loader(Generic[Batch]):
         self._start()
 
     def take(self) -> Batch:
+        """Wait for the next batch, and raise any error from loading it."""
         for _ in range(_MOST_DEATHS):
             try:
-                while not self._pipe.poll(0.2):
+                while not self._pipe.poll(_POLL_SECONDS):
                     stop_if_cancelled()
                 batch, error = pickle.loads(self._pipe.recv_bytes())
             except (EOFError, OSError):
@@ -98,6 +100,7 @@ class _Loader(Generic[Batch]):
             os._exit(0)
 
     def _serve(self, sending: Connection) -> None:
+        """In the child, send each batch or its error to the parent."""
         for number in self._numbers:
             content = io.BytesIO()
             try:
@@ -112,9 +115,11 @@ class _Loader(Generic[Batch]):
 
 
 def _leave_the_parent(parent: int) -> None:
+    """Drop what a forked child must not share with its parent, and make it end with the parent."""
+
     def end_with_it() -> None:
         while os.getppid() == parent:
-            time.sleep(0.2)
+            time.sleep(_POLL_SECONDS)
         os._exit(0)
 
     # Collecting the parent's garbage here could delete its temporary files.
@@ -155,9 +160,9 @@ def _reopen(positions: Mapping[int, int]) -> None:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
-        """PyTorch's own way is slow, and would send all of a tensor for a slice of it."""
+        """Pickle a tensor by its values. PyTorch's own way is slow, and sends all of a tensor for a slice."""
         if type(thing) is not Tensor or thing.is_sparse or thing.requires_grad:
             return NotImplemented
-        if thing.dtype in _NUMPYS and thing.is_contiguous():
+        if thing.dtype in _NUMPY_DTYPES and thing.is_contiguous():
             return torch.tensor, (thing.numpy(),)
         return thing.clone().__reduce_ex__(5)

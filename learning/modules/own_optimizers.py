@@ -41,11 +41,12 @@ def own_optimizers(module: nn.Module, make: Callable[[], Any]) -> OwnOptimizers:
             raise InputError(
                 "The module's optimizer makes a scheduler that nothing steps. Return (optimizer, scheduler)."
             )
-    return OwnOptimizers(optimizers, schedulers, returned if hasattr(module, "after_step") else schedulers)
+    stepped = returned if hasattr(module, "after_step") else schedulers
+    return OwnOptimizers(optimizers, schedulers, stepped)
 
 
 def _parts_of(given: Any) -> Iterator[Optimizer | LRScheduler]:
-    """It also takes the forms that Lightning's `configure_optimizers` returns."""
+    """Yield the optimizers and schedulers. It also takes the forms of Lightning's `configure_optimizers`."""
     if isinstance(given, Optimizer | LRScheduler):
         yield given
     elif isinstance(given, list | tuple):

@@ -62,7 +62,7 @@ class Sample(Record):
 
 
 def choose_samples(learner: ModuleLearner, files: Mapping[str, Path]) -> tuple[Sample, ...]:
-    """Of a few files, the first lines if the dataset takes those, or else the whole file if it is small."""
+    """Sample a few files: the first lines if the dataset takes those, or else the whole file if it is small."""
     names = list(files)
     places = np.linspace(0, len(names) - 1, min(len(names), _SAMPLED_FILES)).round().astype(int)
     samples = (_sample_of(learner, names[place], files[names[place]]) for place in places)
@@ -70,6 +70,7 @@ def choose_samples(learner: ModuleLearner, files: Mapping[str, Path]) -> tuple[S
 
 
 def _sample_of(learner: ModuleLearner, name: str, file: Path) -> Sample | None:
+    """Find the shortest sample of a file in which the dataset finds an item."""
     with file.open("rb") as stream:
         # Only a part of a file shows whether the dataset learns from the first file that it is given.
         start = stream.read(min(_START_BYTES, file.stat().st_size // 2)) + stream.readline(_START_BYTES)
@@ -86,13 +87,14 @@ def _sample_of(learner: ModuleLearner, name: str, file: Path) -> Sample | None:
 
 
 def few_items(learner: ModuleLearner, files: Sequence[Path], most: int, seed: int = 0) -> list[Any]:
+    """Load at most that many items, spread evenly through the files."""
     items = Items(learner.dataset(files, train=False), files).spread(most)
     return [items.load([place], seed * most + place)[0] for place in range(len(items))]
 
 
 @torch.no_grad()
 def predicted(learner: ModuleLearner, host: ModuleLearner, items: Sequence[Any]) -> Columns:
-    """The output columns for these items, which `host` collates."""
+    """Predict the output columns for these items, which `host` collates."""
     # A collate of the user's may sort its items, which would part the rows from their sources.
     batches = [[each] for each in items] if host.method("collate") else [list(items)]
     parts = [columns_of(learner.eval().predict(host.eval().collate(each)), len(each)) for each in batches]
@@ -100,6 +102,7 @@ def predicted(learner: ModuleLearner, host: ModuleLearner, items: Sequence[Any])
 
 
 def columns_of(outputs: Any, rows: int) -> Columns:
+    """Check what the module's `predict` returned, and turn it into lists."""
     wanted = "Return a dict with a tensor or a list for each column, and a row for each item"
     if not isinstance(outputs, Mapping):
         raise InputError(f"The module's predict returned a {type(outputs).__name__}. {wanted}.")
@@ -117,11 +120,13 @@ def columns_of(outputs: Any, rows: int) -> Columns:
 
 
 def answers_to(learner: ModuleLearner, items: Sequence[Any], seed: int = 0) -> Answers:
+    """Predict for these items, and keep what a later load is compared with."""
     seed_generators(seed, learner.device)
     return answers_of(predicted(learner, learner.on_the_host(), items))
 
 
 def answers_of(columns: Columns) -> Answers:
+    """Thin out each column to a few numbers and hashes."""
     answers = {}
     for name, column in columns.items():
         values = [leaf for _, leaf in leaves_of(column)]
@@ -137,11 +142,12 @@ def _answer(value: Any) -> float | str:
 
 
 def differing_columns(then: Answers, now: Answers) -> list[str]:
-    """The columns that are gone or have other values. A further column changes nothing."""
+    """List the columns that are gone or have other values. A further column changes nothing."""
     return [name for name, values in then.items() if name not in now or not _agree(values, now[name])]
 
 
 def _agree(then: Sequence[float | str], now: Sequence[float | str]) -> bool:
+    """Tell whether nearly all answers are the same, up to rounding."""
     if len(then) != len(now):
         return False
     scale = max((abs(each) for each in then if isinstance(each, float)), default=0.0)

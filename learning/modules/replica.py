@@ -10,14 +10,17 @@ from shardfit.configs.training import Precision
 from shardfit.core.seeds import derive_seed
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.runtime.generators import seed_generators
+from shardfit.learning.sync.partitions import IF_MOVED
 from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.replica import Replica
 
 Step = tuple[float, int, Sequence[tuple[Any, int]]]
-"""How far through the shard its middle lies, its rows, and for each sub-model a batch and the items in it."""
+"""A step's progress through the shard, its rows, and for each sub-model a batch and the number of items in it."""
 
 
 class ModuleReplica(Replica):
+    """A replica whose loss comes from a module's `step`."""
+
     def __init__(
         self,
         network: ModuleLearner,
@@ -40,12 +43,13 @@ class ModuleReplica(Replica):
         total = torch.zeros_like(self.loss_sum)
         targets = 0
         for batch, items in batches:
-            if len(losses := self._losses(batch, items)):
-                # A mean that stands for each of its targets is taken as it is.
-                loss = losses.sum() if len(batches) > 1 else losses.mean() if losses.stride(0) else losses[0]
-                loss.backward()
-                total = total + loss.detach()
-                targets = targets + len(losses)
+            losses = self._losses(batch, items)
+            if not len(losses):
+                continue
+            loss = losses.sum() if len(batches) > 1 else _mean_of(losses)
+            loss.backward()
+            total = total + loss.detach()
+            targets += len(losses)
         if len(batches) > 1 and targets:
             for gradient in (total, *(each.grad for each in self.parameters if each.grad is not None)):
                 gradient.div_(targets)
@@ -54,8 +58,8 @@ class ModuleReplica(Replica):
         return progress, targets
 
     def counts(self) -> list[int]:
-        """A module may move a parameter by itself, as an AveragedModel does."""
-        return [count or -1 for count in self.reached]
+        """Count the targets that reached each parameter. A module may move one by itself, as AveragedModel does."""
+        return [count or IF_MOVED for count in self.reached]
 
     def _losses(self, batch: Any, items: int) -> Tensor:
         with self._precision():
@@ -64,3 +68,9 @@ class ModuleReplica(Replica):
             values, tally = self._learner.step_and_tally(batch, items)
         self._tallies.append(tally)
         return values["loss"].float()
+
+
+def _mean_of(losses: Tensor) -> Tensor:
+    """Average the losses. A mean that was only repeated for each target is taken as it is."""
+    is_repeated = losses.stride(0) == 0
+    return losses[0] if is_repeated else losses.mean()

@@ -16,17 +16,18 @@ from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.values import Values, ValueTally
 
 _MOST_TARGETS = 1 << 22
+_LEAST_ERROR = 1e-12
 
 
 @dataclass(frozen=True)
 class Scores(ValueTally):
-    """The sums are of all batches. `batches` has the values of the first few million targets."""
+    """A tally of all batches, and in `batches` the values of the first few million targets."""
 
     batches: Sequence[Values] = ()
 
     @classmethod
     def gathered(cls, scored: Iterable[ScoredBatch], learner: ModuleLearner | None = None) -> Self:
-        """With the `learner`'s own metrics, if they are defined on these items."""
+        """Add up scored batches, with the `learner`'s own metrics if they are defined on these items."""
         total = ValueTally(0, {}, 0.0)
         batches = []
         outputs = []
@@ -43,6 +44,7 @@ class Scores(ValueTally):
         return replace(super().__add__(other), batches=[*self.batches, *other.batches])
 
     def part(self, numbers: Iterable[int]) -> Self:
+        """Select the batches with these numbers."""
         return self.gathered(ScoredBatch(self.batches[each], ValueTally.of(self.batches[each]), {}) for each in numbers)
 
     @property
@@ -51,12 +53,13 @@ class Scores(ValueTally):
         return super().standard_error if means is None else _error_of(means)
 
     def paired_error(self, other: Self, metric: str) -> float | None:
-        """The standard error of the difference between their means. It is None unless their targets pair up."""
-        pairs = [
-            (own.get(metric), theirs.get(metric)) for own, theirs in zip(self.batches, other.batches, strict=False)
-        ]
-        gaps = [a.double() - b for a, b in pairs if a is not None and b is not None and len(a) == len(b)]
-        if len(gaps) < len(pairs) or sum(map(len, gaps)) < 2:
+        """Estimate the standard error of the difference between the means. Return None unless the targets pair up."""
+        gaps = []
+        for own, theirs in zip(self.batches, other.batches, strict=False):
+            if metric not in own or metric not in theirs or len(own[metric]) != len(theirs[metric]):
+                return None
+            gaps.append(own[metric].double() - theirs[metric])
+        if sum(map(len, gaps)) < 2:
             return None
         means = _means_of(gaps)
         return _error_of(torch.cat(gaps) if means is None else means)
@@ -69,25 +72,25 @@ class Scores(ValueTally):
         return sum(map(len, losses)) if means is None else len(means)
 
     def folds(self, count: int) -> list[tuple[float, int]]:
-        """The sum of the losses and their number, for each of `count` runs of neighbouring targets."""
+        """Cut the targets into `count` runs of neighbours, and give the sum and the number of each run's losses."""
         losses = torch.cat([batch["loss"] for batch in self.batches]).double()
         return [(float(part.sum()), len(part)) for part in losses.tensor_split(count)]
 
     def lead_over(self, other: Self) -> float:
-        """By how many standard errors its loss is the lower one."""
+        """Compute by how many standard errors this loss is lower than the other."""
         error = self.paired_error(other, "loss") or math.hypot(self.standard_error, other.standard_error)
-        return (other.loss - self.loss) / max(error, 1e-12)
+        return (other.loss - self.loss) / max(error, _LEAST_ERROR)
 
 
 def metrics_if_defined(learner: ModuleLearner, outputs: Sequence[Values]) -> Metrics:
-    """The module's metrics on a part of the dev items, where AUC, for one, fails if a class is missing."""
+    """Compute the module's metrics, or none if they fail, as AUC does on items that lack a class."""
     with suppress(InputError):
         return learner.metrics(outputs)
     return {}
 
 
 def _means_of(batches: Sequence[Tensor]) -> Tensor | None:
-    """The one value of each batch, if there are several batches and all their values are only their means."""
+    """Return each batch's one value, if there are several batches and each only repeats its mean."""
     filled = [each for each in batches if len(each)]
     if len(filled) > 1 and all((each == each[0]).all() for each in filled):
         return torch.stack([each[0] for each in filled]).double()
@@ -95,4 +98,5 @@ def _means_of(batches: Sequence[Tensor]) -> Tensor | None:
 
 
 def _error_of(values: Tensor) -> float:
+    """Estimate the standard error of the values' mean."""
     return float(values.std()) / math.sqrt(len(values))

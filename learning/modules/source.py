@@ -21,7 +21,7 @@ from shardfit.learning.runtime.user_code import import_function, keep_searching,
 
 @dataclass(frozen=True)
 class ModuleClass:
-    """`name` is looked up from `import_path`. It may also be the class itself."""
+    """A module's class and its options. `name` is looked up from `import_path`, or is the class itself."""
 
     name: str | Callable[..., Any]
     import_path: str | None
@@ -37,11 +37,11 @@ class ModuleClass:
         )
 
     def source_files(self) -> dict[str, Path]:
-        """The files of the class and its helpers."""
+        """List the files of the class and its helpers."""
         return module_files(self._class().__module__, self.import_path)
 
     def is_importable(self) -> bool:
-        """Whether another process can find it. A class in a script or a notebook lives only in this one."""
+        """Tell whether another process can find the class. It cannot if that is in a script or a notebook."""
         return self._class().__module__ != "__main__" and bool(self.source_files())
 
     def has_method(self, name: str) -> bool:
@@ -65,13 +65,14 @@ class ModuleClass:
             return Built().with_prepared(prepared)
 
     def build(self, built: Built) -> ModuleLearner:
-        """It is always drawn from one seed, on the CPU."""
+        """Build the module on the CPU, always from the same seed."""
         maker = self._class()
         keep_searching(self.import_path)
         fault = f"{self.key} is {self.name!r}, which cannot be built"
         fix = "Check its options"
-        arguments = [] if (prepared := built.prepared) is None else [prepared]
-        if arguments:
+        arguments = []
+        if (prepared := built.prepared) is not None:
+            arguments.append(prepared)
             fix = "Check its options, and let __init__ take what prepare returns as its first argument"
         with own_generators(derive_seed(self.seed, "weights")), blaming(fault, fix):
             module = maker(*arguments, **mapped(dict(self.options), self._anchored))
@@ -84,7 +85,7 @@ class ModuleClass:
         return ModuleLearner(module)
 
     def _prepare_method(self) -> Callable[..., Any] | None:
-        """A method that takes `self` is a helper of the module's own, unless it is plainly meant as this one."""
+        """Find the class's `prepare`. One that takes `self` is a helper, unless it also takes `previous`."""
         maker = self._class()
         found = inspect.getattr_static(maker, "prepare", None)
         if isinstance(found, staticmethod | classmethod):
@@ -96,13 +97,15 @@ class ModuleClass:
         return None
 
     def _anchored(self, option: Any) -> Any:
-        """A path starts at the config's folder, on any worker. A bare word such as train may be no path at all."""
+        """Make an option that is a relative path start at the config's folder, on any worker."""
         if not (isinstance(option, str) and option.strip("./") and self.import_path):
             return option
         # Unlike a Path, these take any text, and keep a slash at the end.
         path = os.path.join(self.import_path, option)  # noqa: PTH118
-        is_path = os.path.exists(path if {".", "/"} & set(option) else f"{path}/config.json")  # noqa: PTH110
-        return path if is_path else option
+        # A bare word, such as train, is a path only if it names a pretrained model's folder.
+        is_bare_word = "." not in option and "/" not in option
+        evidence = f"{path}/config.json" if is_bare_word else path
+        return path if os.path.exists(evidence) else option  # noqa: PTH110
 
     def _class(self) -> Callable[..., Any]:
         return import_function(self.name, self.key, self.import_path) if isinstance(self.name, str) else self.name

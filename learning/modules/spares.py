@@ -17,20 +17,24 @@ from shardfit.learning.sync.partitions import load_named, saved_buffers, trainab
 
 
 class Spares:
-    """A module is used again only if it is provably as it was built, so the weights cannot depend on the worker."""
+    """A pool of built modules. One is reused only if it is as it was built, so weights cannot depend on the worker."""
 
     def __init__(self, most: int) -> None:
         self._most = most
         self._spares = list[_Spare]()
 
     def take(self, build: Callable[[], ModuleLearner], device: torch.device) -> ModuleLearner:
-        """In evaluation mode, with any values in its trainable parameters. It is free once the learner is dropped."""
+        """Reuse or build a module, in evaluation mode and with any values in its trainable parameters.
+
+        It returns to the pool once the learner is dropped.
+        """
         for spare in [each for each in self._spares if each.is_free]:
             if spare.device == device and (learner := spare.renewed()):
                 return learner
             self._spares.remove(spare)
         learner = build().on(device).eval()
-        if (spare := _Spare(learner, device)).mark:
+        spare = _Spare(learner, device)
+        if spare.first_hash:
             self._spares = [*self._spares, spare][-self._most :]
         return learner
 
@@ -41,34 +45,36 @@ class _Spare:
         self._user = weakref.ref(learner)
         self.device = device
         self._buffers = {name: each.detach().clone() for name, each in saved_buffers(self._module).items()}
-        self.mark = self._marked()
+        self.first_hash = self._hash()
 
     @property
     def is_free(self) -> bool:
         return self._user() is None
 
     def renewed(self) -> ModuleLearner | None:
-        (learner := ModuleLearner(self._module).eval()).zero_grad()
-        if self._marked() != self.mark:
+        """Hand the module out again, or return None if it has changed since it was built."""
+        learner = ModuleLearner(self._module).eval()
+        learner.zero_grad()
+        if self._hash() != self.first_hash:
             return None
         load_named(self._module, self._buffers)
         self._user = weakref.ref(learner)
         return learner
 
-    def _marked(self) -> bytes | None:
-        """A hash of all that the module refers to, with its closures and any library's objects."""
+    def _hash(self) -> bytes | None:
+        """Hash all that the module refers to, with its closures and any library's objects."""
         content = io.BytesIO()
         flat = [*trainable(self._module), *saved_buffers(self._module).values()]
         try:
-            _Marker(content, set(map(id, flat))).dump(self._module)
+            _StatePickler(content, set(map(id, flat))).dump(self._module)
         except Exception as error:  # noqa: BLE001 - the user's objects may raise anything
             logging.getLogger(__name__).debug("The module is built for each job, as it cannot be pickled: %r", error)
             return None
         return hashlib.sha256(content.getbuffer()).digest()
 
 
-class _Marker(cloudpickle.Pickler):  # type: ignore[misc]
-    """The values of the tensors in `overwritten` do not count."""
+class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a module for hashing. The values of the tensors in `overwritten` do not count."""
 
     def __init__(self, file: io.BytesIO, overwritten: set[int]) -> None:
         super().__init__(file)

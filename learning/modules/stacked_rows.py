@@ -32,30 +32,40 @@ class StackedRows:
         return {name: each[0] for name, each in self.stacked([row]).items()}
 
     def stacked(self, positions: Sequence[int] | NDArray[np.int64]) -> Examples:
-        """A batch, far quicker than from its items. Its rows are grouped by file."""
+        """Take a batch, far quicker than item by item. Its rows are grouped by file."""
         rows = np.asarray(positions)
         owners = self._starts.searchsorted(rows, "right") - 1
         within = rows - self._starts[owners]
-        return join([take(self._chunks[each], torch.from_numpy(within[owners == each])) for each in np.unique(owners)])
+        parts = []
+        for number in np.unique(owners):
+            parts.append(take(self._chunks[number], torch.from_numpy(within[owners == number])))
+        return join(parts)
 
 
 def tensors_of(dataset: Any) -> Sequence[Tensor]:
-    """The tensors whose rows are the items, if the dataset is a plain tensor or a TensorDataset of such."""
+    """Return the tensors whose rows are the items, if the dataset is a plain tensor or a TensorDataset of such."""
     tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
-    are_plain = (type(each) is Tensor and each.layout == torch.strided and not each.is_nested for each in tensors)
-    return tensors if all(are_plain) and all(each.is_cpu and not each.is_complex() for each in tensors) else ()
+    return tensors if all(map(_is_plain, tensors)) else ()
+
+
+def _is_plain(thing: Any) -> bool:
+    """Tell whether it is an ordinary dense tensor of real numbers, on the CPU."""
+    if type(thing) is not Tensor:
+        return False
+    return thing.layout == torch.strided and thing.is_cpu and not (thing.is_nested or thing.is_complex())
 
 
 def stacked_rows_of(dataset: Tensor | TensorDataset, positions: Tensor) -> Any:
-    """What PyTorch's default_collate makes of these items."""
+    """Make the batch that PyTorch's default_collate would make of these items."""
     rows = [tensor.index_select(0, positions).contiguous() for tensor in tensors_of(dataset)]
     return rows[0] if isinstance(dataset, Tensor) else rows
 
 
 def keys_of_rows(tensors: Sequence[Tensor], positions: NDArray[np.int64]) -> NDArray[np.int64]:
-    """What `key_of` gives for each of these rows."""
+    """Compute what `key_of` would give for each of these rows."""
     digests = bytearray()
-    rows_at_once = max(_KEYED_BYTES // max(sum(tensor[:1].nbytes for tensor in tensors), 1), 1)
+    row_bytes = max(sum(tensor[:1].nbytes for tensor in tensors), 1)
+    rows_at_once = max(_KEYED_BYTES // row_bytes, 1)
     for start in range(0, len(positions), rows_at_once):
         stop_if_cancelled()
         part = torch.from_numpy(positions[start : start + rows_at_once])

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,29 +25,43 @@ from shardfit.learning.sync.partitions import is_trained, load_named, saved_buff
 ATTRIBUTES = "attributes/"
 _REPLACED = "replaced"
 _REQUIRES_GRAD = "requires_grad"
-_PYTORCHS = vars(nn.Module()).keys() - {"_modules", "_buffers"}
-_WORDS_IN_A_ROW = 512
+_PYTORCH_ATTRIBUTES = vars(nn.Module()).keys() - {"_modules", "_buffers"}
+_BYTES_IN_A_ROW = 4096
 
 Place = tuple[Any, ...]
+"""The keys that lead from a module to one of its attributes, or to a member of one."""
+
+
+class _Found(NamedTuple):
+    """A place, the dict or list that holds it, and a mark of its value if that can be stored."""
+
+    place: Place
+    holder: Any
+    mark: str | None
+
+    @property
+    def value(self) -> Any:
+        return self.holder[self.place[-1]]
 
 
 def checksum(tensor: Tensor) -> list[Any]:
-    """It is quick, stays on the tensor's device, and notices values that only trade places."""
+    """Compute a quick checksum on the tensor's device. It notices values that only trade places."""
     if tensor.layout != torch.strided:
         sparse = tensor.detach().to_sparse().coalesce()
         return [*tensor.shape, *checksum(sparse.indices()), *checksum(sparse.values())]
     # A lone value counts as contiguous with any stride.
     octets = tensor.detach().resolve_conj().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
-    words = functional.pad(octets, (0, -len(octets) % (8 * _WORDS_IN_A_ROW))).view(-1, 8 * _WORDS_IN_A_ROW)
-    sums = (words.view(torch.int64).sum(dim=dim) for dim in (0, 1))
-    return [
-        *tensor.shape,
-        *(int((each * torch.arange(1, 2 * len(each), 2, device=each.device)).sum()) for each in sums),
-    ]
+    words = functional.pad(octets, (0, -len(octets) % _BYTES_IN_A_ROW)).view(-1, _BYTES_IN_A_ROW)
+    found = list(tensor.shape)
+    for dim in (0, 1):
+        sums = words.view(torch.int64).sum(dim=dim)
+        odd_numbers = torch.arange(1, 2 * len(sums), 2, device=sums.device)
+        found.append(int((sums * odd_numbers).sum()))
+    return found
 
 
 class ModuleState:
-    """Changes count from when this was made."""
+    """Tracks how a module's frozen parameters and attributes change, from the moment that this is made."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -56,22 +70,27 @@ class ModuleState:
         found = list(self._walk())
         self._attributes = {place: mark for place, _, mark in found if mark}
         self._dicts = {place[:-1] for place, holder, _ in found if isinstance(holder, dict)}
-        self._objects = dict(_shareable({place: holder[place[-1]] for place, holder, mark in found if mark}))
+        self._objects = dict(_shareable({each.place: each.value for each in found if each.mark}))
 
     def changed_attributes(self) -> dict[Place, Any]:
-        """The next step may read an activation, as a running mean does. One in an object that a step made is output."""
+        """Find the attributes that have changed.
+
+        An activation counts too, since the next step may read it, as a running mean does. One that lies in an object
+        which a step made is only output.
+        """
         changed = ((place, value) for place, mark, value in self._values() if self._attributes.get(place) != mark)
         return {place: value for place, value in changed if place[:-1] in self._dicts or not _has_gradient(value)}
 
     def values(self) -> dict[Place, Any]:
-        """Every attribute that can be stored."""
+        """Find every attribute that can be stored."""
         return {place: value for place, _, value in self._values()}
 
     def attributes(self, places: Collection[Place]) -> dict[str, Tensor]:
-        """Those at these places, as `load` takes them."""
+        """Pack the attributes at these places, as `load` takes them."""
         return self._packed({place: value for place, _, value in self._values() if place in places})
 
     def changes(self) -> dict[str, Tensor]:
+        """Pack all that has changed: frozen parameters, attributes and requires_grad."""
         known = {id(each) for _, each, _ in self._flags}
         if added := [name for name, each in self._module.named_parameters() if id(each) not in known]:
             raise InputError(f"The module made {listed(added, 3)} while it ran. Make every parameter in __init__.")
@@ -80,7 +99,9 @@ class ModuleState:
         attributes: dict[Any, Any] = self.changed_attributes()
         if switched := {name: each.requires_grad for name, each, flag in self._flags if each.requires_grad != flag}:
             attributes[_REQUIRES_GRAD] = switched
-        return tensors | (self._packed(attributes) if attributes else {})
+        if attributes:
+            tensors |= self._packed(attributes)
+        return tensors
 
     def check_flags(self) -> None:
         """Refuse a parameter that has entered or left the flat vector."""
@@ -92,6 +113,7 @@ class ModuleState:
 
     @torch.no_grad()
     def load(self, changes: Mapping[str, Tensor]) -> None:
+        """Put back what `changes` packed."""
         load_named(self._module, {name: each for name, each in changes.items() if not name.startswith(ATTRIBUTES)})
         if attributes := unpack_tree(changes, next(self._module.parameters()).device, ATTRIBUTES):
             holders = self._holders()
@@ -107,7 +129,7 @@ class ModuleState:
                 _put(holders[place[:-1]], place, value, replaced)
 
     def differing(self, values: Mapping[Place, Any]) -> list[Place]:
-        """The places at which the module had another value than these, when this was made."""
+        """List the places at which the module had other values than these, when this was made."""
         marks = {place: json.dumps(outline_of(value, checksum)) for place, value in values.items()}
         return [place for place, mark in marks.items() if self._attributes.get(place) != mark]
 
@@ -120,9 +142,11 @@ class ModuleState:
                 holder[key] = value
 
     def _holders(self) -> dict[Place, Any]:
+        """Find each dict or list that holds attributes, by its place."""
         return {place[:-1]: holder for place, holder, _ in self._walk()}
 
     def _packed(self, values: Mapping[Place, Any]) -> dict[str, Tensor]:
+        """Pack these values, with a list of the places where the module has put a new tensor or dict."""
         replaced = [place for place, each in _shareable(values) if self._objects.get(place) is not each]
         return pack_tree({**values, _REPLACED: replaced} if replaced else dict(values), ATTRIBUTES)
 
@@ -130,10 +154,11 @@ class ModuleState:
         return {name: checksum(each) for name, each in self._module.named_parameters() if not is_trained(each)}
 
     def _values(self) -> Iterator[tuple[Place, str, Any]]:
-        return ((place, mark, holder[place[-1]]) for place, holder, mark in self._walk() if mark)
+        """Yield the place, mark and value of each attribute that can be stored."""
+        return ((each.place, each.mark, each.value) for each in self._walk() if each.mark)
 
-    def _walk(self) -> Iterator[tuple[Place, Any, str | None]]:
-        """Each place with the dict or list that holds it, and a mark of its value if that can be stored."""
+    def _walk(self) -> Iterator[_Found]:
+        """Yield each attribute that can be stored, and each holder once, under the key None."""
         module = self._module
         seen = set[int]()
         weights = [each for each in (*module.parameters(), *saved_buffers(module).values()) if not is_lazy(each)]
@@ -144,12 +169,12 @@ class ModuleState:
                 raise TypeError("a weight is no attribute")
             return checksum(tensor)
 
-        def visit(thing: Any, above: Place) -> Iterator[tuple[Place, Any, str | None]]:
-            holder: Any = thing if isinstance(thing, dict | list | tuple) else vars(thing)
+        def visit(thing: Any, above: Place) -> Iterator[_Found]:
+            holder = _members_of(thing)
             seen.add(id(thing))
-            yield (*above, None), holder, None
-            for key in list(holder) if isinstance(holder, dict) else range(len(holder)):
-                if not isinstance(key, str | int) or (isinstance(thing, nn.Module) and key in _PYTORCHS):
+            yield _Found((*above, None), holder, None)
+            for key in _keys_of(holder):
+                if not isinstance(key, str | int) or (isinstance(thing, nn.Module) and key in _PYTORCH_ATTRIBUTES):
                     continue
                 value = holder[key]
                 mark = None
@@ -157,7 +182,7 @@ class ModuleState:
                     with suppress(TypeError, RecursionError):
                         mark = json.dumps(outline_of(value, note))
                 if mark:
-                    yield (*above, key), holder, mark
+                    yield _Found((*above, key), holder, mark)
                 elif id(value) not in seen and _may_hold_state(value):
                     yield from visit(value, (*above, key))
 
@@ -165,7 +190,7 @@ class ModuleState:
 
 
 def snapshot(thing: Any, copies: dict[int, Any]) -> Any:
-    """A copy whose state stays as it is now, on the CPU. It shares the parameters, and any library's objects."""
+    """Copy a module or value to the CPU as it is now. The copy shares the parameters, and any library's objects."""
     if id(thing) in copies or isinstance(thing, nn.Parameter | Enum | str | int | float):
         return copies.get(id(thing), thing)
     if isinstance(thing, Tensor):
@@ -178,16 +203,27 @@ def snapshot(thing: Any, copies: dict[int, Any]) -> Any:
             return copy.deepcopy(thing)
         return thing
     # A parametrized module refuses to be copied.
-    own = copies[id(thing)] = object.__new__(type(thing)) if isinstance(thing, nn.Module) else copy.copy(thing)
-    source: Any
-    target: Any
-    source, target = (each if isinstance(each, dict | list) else vars(each) for each in (thing, own))
-    for key in list(source) if isinstance(source, dict) else range(len(source)):
+    own = object.__new__(type(thing)) if isinstance(thing, nn.Module) else copy.copy(thing)
+    copies[id(thing)] = own
+    source = _members_of(thing)
+    target = _members_of(own)
+    for key in _keys_of(source):
         target[key] = snapshot(source[key], copies)
     return own
 
 
+def _members_of(thing: Any) -> Any:
+    """Return a container itself, and the attributes of any other object."""
+    return thing if isinstance(thing, dict | list | tuple) else vars(thing)
+
+
+def _keys_of(holder: Any) -> list[Any]:
+    """List a dict's keys, or a sequence's indices."""
+    return list(holder) if isinstance(holder, dict) else list(range(len(holder)))
+
+
 def name_of(place: Place) -> str:
+    """Write a place as the user would, such as `self.head.count`."""
     return ".".join(["self", *(str(key) for key in place if key not in ("_modules", "_buffers"))])
 
 
@@ -214,12 +250,12 @@ def _may_hold_state(thing: Any) -> bool:
 
 
 def _is_estimator(thing: Any) -> bool:
-    """As scikit-learn's scalers and encoders are, which keep what they learn in plain attributes."""
+    """Tell whether it is like scikit-learn's scalers, which keep what they learn in plain attributes."""
     return hasattr(type(thing), "fit") and hasattr(type(thing), "get_params") and hasattr(thing, "__dict__")
 
 
 def is_of_own_class(thing: Any) -> bool:
-    """Whether the user wrote its class, and no library."""
+    """Tell whether the user wrote its class, and no library."""
     home = type(thing).__module__
     file = getattr(sys.modules.get(home), "__file__", None)
     is_users = not is_installed(Path(file)) if file else home not in sys.builtin_module_names
@@ -235,7 +271,7 @@ def _has_gradient(value: Any) -> bool:
 
 
 def _shareable(values: Mapping[Place, Any]) -> Iterator[tuple[Place, Any]]:
-    """The tensors and dicts, to which the module may refer from elsewhere too."""
+    """Yield the tensors and dicts, to which the module may refer from elsewhere too."""
     for place, value in values.items():
         if isinstance(value, Tensor | dict):
             yield place, value
@@ -244,14 +280,22 @@ def _shareable(values: Mapping[Place, Any]) -> Iterator[tuple[Place, Any]]:
 
 
 def _put(holder: Any, place: Place, value: Any, replaced: Collection[Place]) -> None:
-    """In place, unless the module itself put another object there. So other references see what they would have."""
+    """Restore a value in place, so that other references see it, unless the module itself `replaced` the object."""
     key = place[-1]
-    old = None if place in replaced else holder.get(key) if isinstance(holder, dict) else holder[key]
-    is_tensor = isinstance(old, Tensor) and isinstance(value, Tensor) and not old.requires_grad
-    if is_tensor and old is not None and (old.shape, old.dtype) == (value.shape, value.dtype):
+    if place in replaced:
+        holder[key] = value
+        return
+    old: Any = holder.get(key) if isinstance(holder, dict) else holder[key]
+    if _can_be_overwritten(old, value):
         old.copy_(value)
     elif isinstance(old, dict) and isinstance(value, dict) and old.keys() <= value.keys():
         for each in value:
             _put(old, (*place, each), value[each], replaced)
     else:
         holder[key] = value
+
+
+def _can_be_overwritten(old: Any, new: Any) -> bool:
+    if not (isinstance(old, Tensor) and isinstance(new, Tensor)):
+        return False
+    return old.shape == new.shape and old.dtype == new.dtype and not old.requires_grad

@@ -27,7 +27,7 @@ Counts = dict[str, tuple[int, int]]
 
 
 class Fetched(Protocol):
-    """A file stays on the disk for as long as something refers to this."""
+    """A file that is being fetched. It stays on the disk for as long as something refers to this."""
 
     def wait(self) -> None: ...
 
@@ -39,7 +39,7 @@ class Stream(Protocol):
     def window(self) -> int: ...
 
     def fetch(self, key: str) -> Fetched | None:
-        """Start to fetch a file. It is None for one that is local anyway."""
+        """Start to fetch a file. Return None for one that is local anyway."""
 
     def recall_counts(self, module: str) -> Counts: ...
 
@@ -118,7 +118,7 @@ class FileByFile:
         return self._open[number].dataset[position - self._starts[number]]
 
     def files_of(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The number of each item's file."""
+        """Find the number of each item's file."""
         return np.searchsorted(self._starts, positions, "right") - 1
 
     def in_windows(
@@ -148,6 +148,7 @@ class FileByFile:
             view._open.clear()
 
     def _opened(self, number: int, seed: int) -> _Open:
+        """Fetch a file and make its dataset, which must have the items that were counted before."""
         file = self._files[number]
         fetched = file.fetch()
         dataset = self._read([Path(file.__fspath__())], self._train, seed)
@@ -161,6 +162,7 @@ class FileByFile:
         return _Open(dataset, fetched)
 
     def _counted(self) -> Counts:
+        """Count the items of each file whose counts the stream does not remember."""
         counts = self._stream.recall_counts(self._module) if self._module else {}
         unknown = [file for file in self._files if file.key not in counts]
         fetched = deque((file.fetch() for file in unknown[:_COUNTED_AHEAD]), _COUNTED_AHEAD + 1)
@@ -192,7 +194,7 @@ def _runs(files_by_batch: Sequence[Sequence[int]], window: int) -> list[tuple[ra
 
 
 def _first_others(numbers: Iterable[int], known: Collection[int], most: int) -> list[int]:
-    """The first of the numbers that are not known, each once."""
+    """List the first `most` of the numbers that are not `known`, each once."""
     found: dict[int, None] = {}
     for number in numbers:
         if len(found) == most:

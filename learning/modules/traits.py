@@ -16,7 +16,7 @@ from shardfit.learning.runtime.trees import outline_of, tree_of
 
 
 class Traits(Record):
-    """`folders` are set if the dataset numbers its classes by them. `batch` has shapes and ranges, and no data."""
+    """A module's traits. `folders` are set if its dataset numbers classes by them. `batch` is a `batch_outline`."""
 
     profile: ItemProfile
     folders: tuple[str, ...] | None
@@ -27,18 +27,23 @@ class Traits(Record):
     moves_attributes: bool = False
 
     def require_folders(self, files: Iterable[PurePath], origin: str) -> None:
-        if self.folders and (odd := sorted(set(self.folders) ^ set(folders_of(files)))):
+        """Refuse files in other folders than in training, if those number the classes."""
+        if not self.folders:
+            return
+        if odd := sorted(set(self.folders) ^ set(folders_of(files))):
             raise MisfitError(
                 f"The module's dataset numbers its classes by the folders that it is given, and {origin} differs from "
                 f"the training files in {listed(odd, 5)}. Give the module its classes under options."
             )
 
     def made_up_batch(self, rows: int | None = None) -> Any:
+        """Make a batch of random values in the shapes and ranges of a real one."""
         random = torch.Generator().manual_seed(rows or 0)
 
         def made_up(noted: Any) -> Tensor:
             shape, kind, low, high, is_by_row = noted
-            shape = [rows, *shape[1:]] if rows and is_by_row else shape
+            if rows and is_by_row:
+                shape = [rows, *shape[1:]]
             dtype: torch.dtype = getattr(torch, kind)
             shares = torch.rand(shape, generator=random, dtype=torch.float64)
             values: Tensor = low + shares * (high - low)
@@ -70,6 +75,7 @@ def _without_text(tree: Any) -> Any:
 
 
 def _with_fields(tree: Any) -> Any:
+    """Turn each OrderedDict that `_without_text` made into a mapping whose entries are attributes too."""
     if isinstance(tree, dict):
         members = {key: _with_fields(each) for key, each in tree.items()}
         return _Fields(members) if isinstance(tree, OrderedDict) else members
@@ -83,7 +89,7 @@ def folders_of(files: Iterable[PurePath]) -> tuple[str, ...]:
 
 
 def batch_outline(batch: Any, rows: int) -> Any:
-    """None if it holds more than tensors and text."""
+    """Note a batch's shapes and ranges, and none of its data. Return None if it has more than tensors and text."""
 
     def note(tensor: Tensor) -> list[Any]:
         values = tensor.to_dense().double().nan_to_num(0, 0, 0) if tensor.numel() else torch.zeros(1)

@@ -19,7 +19,10 @@ _FORM = 'Return a dict such as {"loss": loss}, with a number for the batch or a 
 
 
 def checked_values(given: Any, items: int) -> Values:
-    """Give a mean to each of the targets that it stands for: as many as `count` says, or else the batch's items."""
+    """Check what `step` returned, and give it a value for each target.
+
+    A mean is repeated for the targets that it stands for: as many as `count` says, or else the batch's items.
+    """
     if isinstance(given, Tensor):
         given = {"loss": given}
     elif hasattr(given, "to_tuple"):
@@ -39,7 +42,7 @@ def checked_values(given: Any, items: int) -> Values:
 
 @dataclass(frozen=True)
 class ValueTally(Tally):
-    """`rows` counts the targets. `sums` has the sum and the count of each metric."""
+    """The sum and the count of each metric, in `sums`. `rows` counts the targets."""
 
     sums: Mapping[str, tuple[float, int]]
     squared_loss: float
@@ -53,8 +56,8 @@ class ValueTally(Tally):
     def __add__(self, other: Self) -> Self:
         sums = dict(self.sums)
         for name, (total, count) in other.sums.items():
-            own = sums.get(name, (0.0, 0))
-            sums[name] = own[0] + total, own[1] + count
+            own_total, own_count = sums.get(name, (0.0, 0))
+            sums[name] = own_total + total, own_count + count
         return replace(
             other, rows=self.rows + other.rows, sums=sums, squared_loss=self.squared_loss + other.squared_loss
         )
@@ -81,8 +84,11 @@ class ValueTally(Tally):
 
     @property
     def standard_error(self) -> float:
+        if not math.isfinite(self.loss):
+            return 0.0
         rows = max(self.rows, 2)
-        return math.sqrt(max(self.squared_loss / rows - self.loss**2, 0) / (rows - 1)) if self.loss < math.inf else 0.0
+        variance = max(self.squared_loss / rows - self.loss**2, 0)
+        return math.sqrt(variance / (rows - 1))
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,14 @@ whole vector, so that cutting it into partitions changes no value."""
 
 
 def encode(values: Tensor, compression: Compression, share: float = 1.0) -> dict[str, Tensor]:
-    """`codes` has one for each value. topk has a row of them for each block: the `share` that are largest."""
-    return _topk(values, share) if compression == "topk" else _ENCODERS[compression](values)
+    """Compress values into `codes`, one for each. topk keeps only the `share` of each block that is largest."""
+    if compression == "topk":
+        return _topk(values, share)
+    return _ENCODERS[compression](values)
 
 
 def decode(encoded: Mapping[str, Tensor], lead: int = 0) -> Tensor:
-    """As float32. The codes start `lead` values into their first block. topk gives whole blocks."""
+    """Decompress to float32. The codes start `lead` values into their first block. topk gives whole blocks."""
     values = encoded["codes"].float()
     if "places" in encoded:
         return values.new_zeros(len(values), BLOCK).scatter_(1, encoded["places"].long(), values).flatten()[lead:]
@@ -30,22 +32,26 @@ def decode(encoded: Mapping[str, Tensor], lead: int = 0) -> Tensor:
 
 
 def _in_blocks(values: Tensor) -> Tensor:
+    """Pad the last dimension with zeros, and cut it into blocks."""
     padded = functional.pad(values, (0, -values.shape[-1] % BLOCK))
     return padded.reshape(*padded.shape[:-1], padded.shape[-1] // BLOCK, BLOCK)
 
 
 def _topk(values: Tensor, share: float) -> dict[str, Tensor]:
+    """Keep the largest values of each block as bfloat16, with their places in it."""
     blocks = _in_blocks(values)
     # A value's place replaces the last bits of its size, so there are no ties for the kernel to break.
     sizes = blocks.abs().view(torch.int32).bitwise_and_(-BLOCK).bitwise_or_(torch.arange(BLOCK, dtype=torch.int32))
-    places = sizes.topk(min(max(round(share * BLOCK), 1), BLOCK)).indices
+    kept = min(max(round(share * BLOCK), 1), BLOCK)
+    places = sizes.topk(kept).indices
     return {"codes": blocks.gather(1, places).bfloat16(), "places": places.to(torch.uint8)}
 
 
 def _int8(values: Tensor) -> dict[str, Tensor]:
+    """Round to int8, with a scale for each block."""
     length = values.shape[-1]
     blocks = _in_blocks(values)
-    scales = blocks.abs().amax(dim=-1) / 127
+    scales = blocks.abs().amax(dim=-1) / torch.iinfo(torch.int8).max
     codes = (blocks / scales.clamp_min(torch.finfo(torch.float32).tiny).unsqueeze(-1)).round_().to(torch.int8)
     return {"codes": codes.flatten(-2)[..., :length], "scales": scales}
 

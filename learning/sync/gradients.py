@@ -29,16 +29,20 @@ class Gradient:
 
     @classmethod
     def plain(cls, values: Tensor, examples: int) -> "Gradient":
-        """One segment of parameters."""
+        """Make a gradient that is one segment of parameters."""
         return cls(values, torch.tensor([len(values)]), torch.tensor([examples]), torch.tensor([False]))
 
     @classmethod
     def unpack(cls, packed: Mapping[str, Tensor]) -> "Gradient":
-        values = decode(packed, int(packed["lead"]))[: int(packed["lengths"][~packed["is_buffer"]].sum())]
-        values = torch.cat([values, packed["buffers"]]) if len(packed["buffers"]) else values
+        """Undo `pack`."""
+        parameters = int(packed["lengths"][~packed["is_buffer"]].sum())
+        values = decode(packed, int(packed["lead"]))[:parameters]
+        if len(packed["buffers"]):
+            values = torch.cat([values, packed["buffers"]])
         return cls(values, packed["lengths"], packed["examples"], packed["is_buffer"])
 
     def cut(self, part: range) -> "Gradient":
+        """Return a range of the values, with the segments that it crosses."""
         stops = self.lengths.cumsum(0)
         overlaps = stops.clamp_max(part.stop) - (stops - self.lengths).clamp_min(part.start)
         inside = overlaps > 0
@@ -47,7 +51,7 @@ class Gradient:
         )
 
     def pack(self, part: range, compression: Compression, share: float = 1.0) -> dict[str, Tensor]:
-        """One range, compressed. Buffers stay exact, since a counter would swamp its neighbours' scale."""
+        """Compress a range. Buffers stay exact, since a counter would swamp its neighbours' scale."""
         parameters = self.parameters
         start, stop = (min(end, len(parameters)) for end in (part.start, part.stop))
         lead = start % BLOCK
@@ -66,25 +70,25 @@ class Gradient:
     def with_feedback(
         self, residual: Tensor | None, compression: Compression, share: float
     ) -> tuple["Gradient", Tensor]:
-        """This gradient plus what compression last left out, and what it will leave out now."""
+        """Add what compression last left out. Return the sum, and what compression will leave out now."""
         fed = replace(self, values=self.values.clone())
         if residual is not None:
             fed.parameters.add_(residual)
-        return fed, fed.parameters - decode(encode(fed.parameters, compression, share))[: len(fed.parameters)]
+        sent = decode(encode(fed.parameters, compression, share))[: len(fed.parameters)]
+        return fed, fed.parameters - sent
 
     def with_buffers_rebased(self, stale: Tensor, current: Tensor) -> "Gradient":
-        """The move from `stale` weights, changed so that from `current` it leads to the same buffers.
+        """Change this move from `stale` weights, so that from `current` it leads to the same buffers.
 
         Two replicas' moves of a running variance, both applied, could push it below zero.
         """
-        moved = (self.is_buffer & (self.examples > 0)).repeat_interleave(self.lengths) & (current != stale)
+        is_moved_buffer = (self.is_buffer & (self.examples > 0)).repeat_interleave(self.lengths)
         target = after_move(stale, self.values)
-        return replace(
-            self, values=torch.where(moved, move_to(current, target.where(~target.isinf(), current)), self.values)
-        )
+        rebased = move_to(current, torch.where(target.isinf(), current, target))
+        return replace(self, values=torch.where(is_moved_buffer & (current != stale), rebased, self.values))
 
     def optimized(self) -> Tensor | None:
-        """Which values are parameters that some example reached, or None if all are."""
+        """Mark the values that are parameters which some example reached. Return None if all are."""
         segments = (self.examples > 0) & ~self.is_buffer
         return None if segments.all() else segments.repeat_interleave(self.lengths)
 
@@ -94,7 +98,7 @@ class Gradient:
 
 
 def move_to(start: Tensor, end: Tensor) -> Tensor:
-    """`start - end`, for a buffer, which may be a mask or a running maximum that starts at an infinity.
+    """Compute `start - end` for a buffer, which may be a mask or a running maximum that starts at an infinity.
 
     Such a start counts as 0. An infinite move says that the value is still not set, and NaN that it has blown up.
     """
@@ -103,11 +107,12 @@ def move_to(start: Tensor, end: Tensor) -> Tensor:
 
 
 def after_move(start: Tensor, move: Tensor) -> Tensor:
+    """Undo `move_to`: return the end that this move from `start` leads to."""
     return torch.where(move.isinf(), start, start.nan_to_num(0, 0, 0) - move)
 
 
 def weighted_mean(gradients: Iterable[Gradient]) -> Gradient:
-    """Each segment's mean, weighted by the examples that reached it. It holds one gradient at a time.
+    """Average each segment, weighted by the examples that reached it. It holds one gradient at a time.
 
     They must come in replica order, as float sums depend on it. Every operation works element by element
     and rounds once, so the number of partitions leaves no trace in the bits.
@@ -115,15 +120,10 @@ def weighted_mean(gradients: Iterable[Gradient]) -> Gradient:
     total = None
     buffers = _BufferMean()
     for gradient in gradients:
-        total = total or replace(
-            gradient,
-            values=torch.zeros_like(gradient.parameters, dtype=torch.float64),
-            examples=torch.zeros_like(gradient.examples),
-        )
-        cuts = total.lengths[~total.is_buffer].tolist()
-        for sums, values, count in zip(
-            total.values.split(cuts), gradient.parameters.split(cuts), gradient.examples.tolist(), strict=False
-        ):
+        if total is None:
+            zeros = torch.zeros_like(gradient.parameters, dtype=torch.float64)
+            total = replace(gradient, values=zeros, examples=torch.zeros_like(gradient.examples))
+        for (sums, _), (values, count) in zip(_segments(total), _segments(gradient), strict=True):
             # A float32 times a row count is exact in float64, fused with the addition or not.
             for part, added in zip(sums.split(_WIDENED_AT_ONCE), values.split(_WIDENED_AT_ONCE), strict=True):
                 part.add_(added, alpha=count)
@@ -131,14 +131,22 @@ def weighted_mean(gradients: Iterable[Gradient]) -> Gradient:
             buffers.add(gradient)
         total.examples.add_(gradient.examples)
     assert total is not None
-    for sums, count in zip(total.values.split(cuts), total.examples.tolist(), strict=False):
+    for sums, count in _segments(total):
         sums.div_(max(count, 1))
     values = total.values.float()
-    return replace(total, values=torch.cat([values, buffers.mean()]) if total.is_buffer.any() else values)
+    if total.is_buffer.any():
+        values = torch.cat([values, buffers.mean()])
+    return replace(total, values=values)
+
+
+def _segments(gradient: Gradient) -> Iterable[tuple[Tensor, int]]:
+    """Pair a view of each segment of parameters with the examples that reached it."""
+    lengths = gradient.lengths[~gradient.is_buffer].tolist()
+    return zip(gradient.parameters.split(lengths), gradient.examples.tolist(), strict=False)
 
 
 class _BufferMean:
-    """Value by value, since a replica may have set only some of a buffer's."""
+    """The mean of the buffers, value by value, since a replica may have set only some of a buffer's."""
 
     def __init__(self) -> None:
         self._sums = torch.tensor(0.0)
@@ -147,10 +155,12 @@ class _BufferMean:
 
     def add(self, gradient: Gradient) -> None:
         values = gradient.values[len(gradient.parameters) :]
-        which = gradient.is_buffer
-        counts = gradient.examples[which].repeat_interleave(gradient.lengths[which]) * ~values.isinf()
-        self._sums = self._sums + values.masked_fill(values.isinf(), 0).double() * counts
-        self._counts, self._is_unset = self._counts + counts, self._is_unset & values.isinf()
+        is_unset = values.isinf()
+        examples = gradient.examples[gradient.is_buffer].repeat_interleave(gradient.lengths[gradient.is_buffer])
+        counts = examples.masked_fill(is_unset, 0)
+        self._sums = self._sums + values.masked_fill(is_unset, 0).double() * counts
+        self._counts = self._counts + counts
+        self._is_unset = self._is_unset & is_unset
 
     def mean(self) -> Tensor:
         return (self._sums / self._counts.clamp_min(1)).float().masked_fill(self._is_unset, math.inf)

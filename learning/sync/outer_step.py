@@ -12,7 +12,7 @@ from shardfit.configs.sync_modes import OuterState, Update
 from shardfit.learning.sync.compression import decode, encode
 from shardfit.learning.sync.gradients import Gradient, after_move
 
-# The replicas pick different values, so their mean has more that matter.
+# With topk, this many times as many values come back as a replica sent, since the replicas pick different ones.
 DOWN_TO_UP = 2
 
 
@@ -25,16 +25,18 @@ class OuterStep:
     staleness: int = 0
 
     def apply(self, weights: Tensor, state: OuterState, mean: Gradient) -> tuple[Tensor, OuterState, dict[str, Tensor]]:
-        """The next weights and outer state, and with topk the change that leads to those weights."""
+        """Return the next weights and outer state, and with topk the change that leads to those weights."""
         if not self.config.is_sparse:
             return *self._in_full(weights, state, mean), {}
         move = mean.parameters + state.get("residual", 0.0)
         sent = encode(move, "topk", DOWN_TO_UP * self.config.topk_share)
         change = sent | {"buffers": after_move(weights[len(move) :], mean.values[len(move) :])}
-        # It crosses the link twice in a round, and waits there for its turn, so it need not be exact.
-        return after_change(weights, change), {"residual": (move - decode(sent)[: len(move)]).bfloat16()}, change
+        # The residual is read and written in every round, and is only sent later, so it need not be exact.
+        residual = (move - decode(sent)[: len(move)]).bfloat16()
+        return after_change(weights, change), {"residual": residual}, change
 
     def _in_full(self, weights: Tensor, state: OuterState, mean: Gradient) -> tuple[Tensor, OuterState]:
+        """Take the sync mode's step on all values, and return the next weights and outer state."""
         step, moved = self.config.mode.step(mean.values, state, self.config, Update(self.is_first, self.staleness))
         optimized = mean.optimized()
         if optimized is None:
@@ -49,12 +51,13 @@ class OuterStep:
 
 
 def after_change(weights: Tensor, change: Mapping[str, Tensor]) -> Tensor:
+    """Apply a topk change to the weights."""
     count = len(weights) - len(change["buffers"])
     return torch.cat([weights[:count] - decode(change)[:count], change["buffers"]])
 
 
 def mean_state(states: Iterable[tuple[Mapping[str, Tensor], int]]) -> dict[str, Tensor]:
-    """The mean of each named tensor over the states that have it, weighted by their examples."""
+    """Average each named tensor over the states that have it, weighted by their examples."""
     sums: dict[str, Tensor] = {}
     counts = Counter[str]()
     for state, examples in states:

@@ -13,9 +13,12 @@ from shardfit.learning.sync.gradients import Gradient, move_to
 
 _IS_TRAINED = "is_trained_by_shardfit"
 
+IF_MOVED = -1
+"""In place of a count of examples: all of them count if the tensor has moved, and else none."""
+
 
 def mark_as_trained(parameter: Tensor) -> None:
-    """Keep it in the flat vector, even while its module has it frozen."""
+    """Keep a parameter in the flat vector, even while its module has it frozen."""
     setattr(parameter, _IS_TRAINED, True)
 
 
@@ -33,12 +36,12 @@ def saved_buffers(network: nn.Module) -> dict[str, Tensor]:
 
 
 def named_tensors(network: nn.Module) -> dict[str, Tensor]:
-    """Every parameter and saved buffer once, sharing the network's memory."""
+    """Name every parameter and saved buffer once. They share the network's memory."""
     return {name: tensor.detach() for name, tensor in (*network.named_parameters(), *saved_buffers(network).items())}
 
 
 def constant_tensors(network: nn.Module) -> dict[str, Tensor]:
-    """What the flat vector lacks: the frozen parameters, and the buffers that float32 might not hold exactly."""
+    """Name what the flat vector lacks: frozen parameters, and buffers that float32 might not hold exactly."""
     frozen = {name: each.detach() for name, each in network.named_parameters() if not is_trained(each)}
     return frozen | {name: each for name, each in saved_buffers(network).items() if each.dtype != torch.float32}
 
@@ -50,6 +53,7 @@ def load_named(network: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 
 def flatten(network: nn.Module) -> Tensor:
+    """Copy the network's flat vector to the CPU."""
     return _flat(_segments(network))
 
 
@@ -59,6 +63,7 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
 
 @torch.no_grad()
 def load_flat(network: nn.Module, weights: Tensor) -> None:
+    """Copy a flat vector into the network."""
     tensors = _segments(network)
     for tensor, segment in zip(tensors, views_of(weights, tensors), strict=True):
         values = segment.to(tensor.device)
@@ -70,45 +75,48 @@ def load_flat(network: nn.Module, weights: Tensor) -> None:
 
 
 def movement(start: Tensor, network: nn.Module, reached: Sequence[int], targets: int) -> Gradient:
-    """How far the network moved from the flat weights `start`.
+    """Compute how far the network moved from the flat weights `start`.
 
     `reached` counts examples for each trainable parameter. A buffer that moved counts all `targets`, and so
-    does a parameter for which it has -1.
+    does a parameter whose count is `IF_MOVED`.
     """
     return _movement(start, _segments(network), reached, targets)
 
 
 def buffers_moved(start: Tensor, network: nn.Module, targets: int) -> Gradient:
-    """The same for the buffers alone, whose flat values were `start`."""
+    """Compute how far the buffers alone moved from their flat values `start`."""
     return _movement(start, list(saved_buffers(network).values()), [], targets)
 
 
 def _movement(start: Tensor, tensors: Sequence[Tensor], reached: Sequence[int], targets: int) -> Gradient:
+    """Compute the move of these tensors. Those that have no count in `reached` are buffers."""
     end = _flat(tensors)
     values = start - end
     lengths = [tensor.numel() for tensor in tensors]
-    counts = [*reached]
-    counts += [-1] * (len(lengths) - len(counts))
-    for place, (first, stop) in enumerate(pairwise(accumulate(lengths, initial=0))):
-        if counts[place] >= 0:
+    is_buffer = torch.arange(len(tensors)) >= len(reached)
+    counts = [*reached] + [IF_MOVED] * (len(tensors) - len(reached))
+    for position, (first, stop) in enumerate(pairwise(accumulate(lengths, initial=0))):
+        if counts[position] != IF_MOVED:
             continue
         before = start[first:stop]
         after = end[first:stop]
-        values[first:stop] = (
-            move_to(before, after) if place >= len(reached) else (before - after).masked_fill(before == after, 0)
-        )
-        counts[place] = 0 if before.isclose(after, 0, 0, equal_nan=True).all() else targets
-    return Gradient(values, torch.tensor(lengths), torch.tensor(counts), torch.arange(len(lengths)) >= len(reached))
+        if is_buffer[position]:
+            values[first:stop] = move_to(before, after)
+        else:
+            values[first:stop] = (before - after).masked_fill(before == after, 0)
+        is_unchanged = before.isclose(after, rtol=0, atol=0, equal_nan=True).all()
+        counts[position] = 0 if is_unchanged else targets
+    return Gradient(values, torch.tensor(lengths), torch.tensor(counts), is_buffer)
 
 
 def views_of(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The start of a flat vector, in the shapes of these tensors."""
+    """View the start of a flat vector in the shapes of these tensors."""
     sizes = [tensor.numel() for tensor in tensors]
     return [part.view(each.shape) for part, each in zip(flat[: sum(sizes)].split(sizes), tensors, strict=True)]
 
 
 def laid_out_like(parameter: Tensor, values: Tensor) -> Tensor:
-    """Fused optimizers walk memory in order, so a channels_last weight needs its gradient and state in that layout."""
+    """Give values the parameter's memory layout, such as channels_last. Fused optimizers walk memory in order."""
     if parameter.is_contiguous() or values.shape != parameter.shape:
         return values
     return torch.empty_like(parameter, dtype=values.dtype).copy_(values)

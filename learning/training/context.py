@@ -17,7 +17,7 @@ from shardfit.learning.training.segments import Segments
 
 
 class Pair(NamedTuple):
-    """A plain batch."""
+    """A batch of inputs and targets."""
 
     inputs: Tensor
     targets: Tensor
@@ -36,7 +36,7 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class SubModelResult:
-    """`loss` is the mean over the part's `targets`. It is a tensor, so that nothing waits for a device."""
+    """One part of a batch. `loss` is the mean over its `targets`, as a tensor, so that nothing waits for a GPU."""
 
     index: int
     loss: Tensor
@@ -45,9 +45,18 @@ class SubModelResult:
 
 
 class TrainingContext:
-    """Cuts each batch among `sub_models`, which share the weights, and counts its way through `samples` rows.
+    """Takes training steps, with each batch cut into parts whose gradients are accumulated.
 
     `state` holds `epoch`, `step`, `loss`, `score`, `samples_done` and `parallelism`.
+
+    Args:
+        sub_models: The number of parts of a batch.
+        samples: The number of rows in an epoch.
+
+    Example:
+        >>> context = TrainingContext(sub_models=2)
+        >>> context.train(context.fetch_batch(batches), model, nn.functional.mse_loss)
+        >>> context.update(segments)
     """
 
     def __init__(self, sub_models: int = 1, samples: int = 0) -> None:
@@ -59,13 +68,21 @@ class TrainingContext:
         self.state["parallelism"] = sub_models
 
     def load_state(self, state: Mapping[str, Any]) -> Self:
+        """Restore some or all of an earlier `state`, and return this context."""
         if unknown := sorted(state.keys() - self.state.keys()):
             raise InputError(f"The state has {listed(unknown)}. Use only {listed(list(self.state))}.")
         self.state |= {**state, "parallelism": self.sub_models}
         return self
 
     def fetch_batch(self, batches: Iterator[Any]) -> list[Any]:
-        """The next (inputs, targets), in contiguous parts whose sizes differ by at most one. None is empty."""
+        """Take the next batch, and cut it up.
+
+        Args:
+            batches: An iterator of (inputs, targets).
+
+        Returns:
+            Contiguous parts whose sizes differ by at most one. None is empty.
+        """
         taken = next(batches)
         batch = taken if isinstance(taken, Batch) else Pair(*taken)
         ranges = [rows for rows in even_ranges(batch.rows, self.sub_models) if rows]
@@ -76,14 +93,21 @@ class TrainingContext:
     ) -> list[SubModelResult]:
         """Add the gradient of the whole batch's mean loss to the model's, one part at a time.
 
-        A part's loss is `criterion(model(inputs), targets)`, or with no criterion `model(part)`.
+        Args:
+            parts: What `fetch_batch` returned.
+            model: Maps a part's inputs to outputs, or with no criterion a part to its loss.
+            criterion: Maps outputs and targets to their mean loss.
+
+        Returns:
+            Each part's `index`, `loss`, `targets` and `seconds`.
         """
         results = []
         total = sum(part.target_count for part in parts)
         for index, part in enumerate(parts):
             started = time.perf_counter()
             loss = model(part) if criterion is None else criterion(model(part.inputs), part.targets)
-            (loss if len(parts) == 1 else loss * (part.target_count / total)).backward()
+            weighted = loss if len(parts) == 1 else loss * (part.target_count / total)
+            weighted.backward()
             results.append(SubModelResult(index, loss.detach(), part.target_count, time.perf_counter() - started))
         if len(results) == 1:
             self.state["loss"] = results[0].loss
@@ -94,7 +118,7 @@ class TrainingContext:
 
     @staticmethod
     def aggregate(gradients: Iterable[Tensor]) -> Tensor:
-        """Add them, in order, into the first, and return that."""
+        """Add the gradients, in order, into the first, and return that."""
         return reduce(Tensor.add_, gradients)
 
     def update(self, segments: Segments, gradient: Tensor | None = None) -> None:
@@ -108,7 +132,9 @@ class TrainingContext:
         self.state["step"] += 1
 
     def has_completed_all_samples(self) -> bool:
+        """Tell whether this epoch has trained on `samples` rows."""
         return bool(self.state["samples_done"] >= self.samples)
 
     def next_epoch(self) -> None:
+        """Start to count the rows of the next epoch."""
         self.state |= {"epoch": self.state["epoch"] + 1, "samples_done": 0}

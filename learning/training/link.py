@@ -56,4 +56,4 @@ class Alone(Link):
 
 
 def nothing_to_wait_for() -> None:
-    """What `start` returns if the tensors have already arrived."""
+    """Do nothing. `start` returns this if the tensors have already arrived."""

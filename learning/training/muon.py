@@ -13,37 +13,46 @@ _MATRIX_RATE_SCALE = 5.0
 # Keller Jordan's polynomial, which takes each singular value towards 1.
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 3
+_LEAST_NORM = 1e-12
+_ADAM_EPS = 1e-8
 # The root mean square of a typical step of Adam, as a share of its rate.
 _ADAM_STEP = 0.2
 
 
 class Muon(optim.Optimizer):
-    """Each parameter is its group's number of `members` of matrices, one above the other."""
+    """The Muon optimizer. A parameter is a stack of matrices, as many as its group has `members`."""
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weights in (each for each in group["params"] if each.grad is not None):
-                if not (state := self.state[weights]):
-                    state["momentum"] = torch.zeros_like(weights)
-                momentum = state["momentum"].lerp_(weights.grad, 1 - group["momentum"])
-                ahead = weights.grad.lerp(momentum, group["momentum"]).unflatten(0, (group["members"], -1))
-                size = group["lr"] * _ADAM_STEP * max(ahead.shape[1:]) ** 0.5
-                weights.mul_(1 - group["lr"] * group["weight_decay"])
-                weights.sub_(orthogonalized(ahead).flatten(0, 1), alpha=size)
+            for weights in group["params"]:
+                if weights.grad is not None:
+                    self._step_one(weights, weights.grad, group)
+
+    def _step_one(self, weights: Tensor, gradient: Tensor, group: Mapping[str, Any]) -> None:
+        state = self.state[weights]
+        if not state:
+            state["momentum"] = torch.zeros_like(weights)
+        momentum = state["momentum"].lerp_(gradient, 1 - group["momentum"])
+        nesterov = gradient.lerp(momentum, group["momentum"]).unflatten(0, (group["members"], -1))
+        size = group["lr"] * _ADAM_STEP * max(nesterov.shape[1:]) ** 0.5
+        weights.mul_(1 - group["lr"] * group["weight_decay"])
+        weights.sub_(orthogonalized(nesterov).flatten(0, 1), alpha=size)
 
 
 def orthogonalized(matrices: Tensor) -> Tensor:
-    """By Newton-Schulz iteration. So few iterations leave the weakest directions, which are mostly noise, weak."""
+    """Make matrices nearly orthogonal, by Newton-Schulz iteration.
+
+    So few iterations leave the weakest directions, which are mostly noise, weak.
+    """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalized(matrices.mT).mT
     first, third, fifth = _COEFFICIENTS
-    matrices = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
+    matrices = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + _LEAST_NORM)
     for _ in range(_ITERATIONS):
         gram = matrices @ matrices.mT
-        matrices = torch.baddbmm(
-            matrices, torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth), matrices, beta=first
-        )
+        higher_terms = torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth)
+        matrices = torch.baddbmm(matrices, higher_terms, matrices, beta=first)
     return matrices
 
 
@@ -54,7 +63,7 @@ def muon_and_adamw(
     scales: Mapping[Tensor, float],
     matrices: Mapping[Tensor, int],
 ) -> list[optim.Optimizer]:
-    """Parameters with a rate of their own, such as embeddings, do not decay."""
+    """Build Muon for the `matrices`, and AdamW for the rest. Parameters with a rate of their own do not decay."""
     decay = _WEIGHT_DECAY if config.weight_decay is None else config.weight_decay
 
     def group(own: list[Tensor], scale: float, **options: Any) -> dict[str, Any]:
@@ -68,7 +77,7 @@ def muon_and_adamw(
     by_muon = [group([each], _MATRIX_RATE_SCALE, members=matrices[each]) for each in parameters if each in matrices]
     optimizers: list[optim.Optimizer] = []
     if by_adamw:
-        optimizers.append(optim.AdamW(by_adamw, rate, config.betas, config.eps or 1e-8, fused=True))
+        optimizers.append(optim.AdamW(by_adamw, rate, config.betas, config.eps or _ADAM_EPS, fused=True))
     if by_muon:
         optimizers.append(Muon(by_muon, {"lr": rate, "momentum": config.betas[0], "weight_decay": decay}))
     return optimizers

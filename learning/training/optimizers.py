@@ -25,6 +25,8 @@ _UPDATED_CATEGORY_RATE = 5.0
 
 @dataclass(frozen=True)
 class _Recipe:
+    """An optimizer's class, its default rate, and a function that picks its options from the config."""
+
     build: Callable[..., optim.Optimizer]
     default_lr: float
     options: Callable[[OptimizerConfig], dict[str, Any]]
@@ -57,20 +59,20 @@ def base_rate(config: OptimizerConfig) -> float:
 
 
 def rate_share(training: TrainingConfig, epochs_done: float) -> float:
-    """The schedule's share of the rate. It follows from position alone, so there is no state to resume."""
+    """Compute the schedule's factor on the rate. It follows from position alone, so there is no state to resume."""
     schedule = training.schedule
-    warmth = min(1.0, epochs_done / schedule.warmup_epochs) if schedule.warmup_epochs else 1.0
-    return warmth * _SHAPES[schedule.name](schedule, epochs_done, epochs_done / training.max_epochs)
+    warmup = min(1.0, epochs_done / schedule.warmup_epochs) if schedule.warmup_epochs else 1.0
+    return warmup * _SHAPES[schedule.name](schedule, epochs_done, epochs_done / training.max_epochs)
 
 
 def names_matching(names: Iterable[str], pattern: str) -> list[str]:
-    """The names that are the pattern or lie under it. Only * is special in it."""
+    """List the names that are the pattern or lie under it. Only * is special in it."""
     expression = re.compile(".*".join(map(re.escape, pattern.split("*"))) + r"(\..*)?")
     return [name for name in names if expression.fullmatch(name)]
 
 
 def assign_parts(network: Learner, training: TrainingConfig) -> dict[str, str | None]:
-    """For each trainable parameter's name, the part of `training.parts` that it is in, if any."""
+    """Map each trainable parameter's name to the part of `training.parts` that it is in, or to None."""
     parts: dict[str, str | None] = dict.fromkeys(_trainable_by_name(network))
     for part, settings in training.parts.items():
         for pattern in settings.parameters:
@@ -91,50 +93,74 @@ def assign_parts(network: Learner, training: TrainingConfig) -> dict[str, str | 
 def build_segments(
     network: Learner, training: TrainingConfig, state: Mapping[str, Tensor], given: OwnOptimizers | None = None
 ) -> Segments:
-    """The `given` optimizers, or one for each part. `state` is empty, or is what they had after a round."""
+    """Take the `given` optimizers, or build the config's, and load their `state` after a round, if there is one."""
     parameters = _trainable_by_name(network)
     parts = assign_parts(network, training)
-    scales = _rate_scales(network, training)
     if given:
         optimizers = list(given.optimizers)
-        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-            group |= {"base_rate": group.get("lr"), "rate_scale": 1.0}
-        stored = unpack_tree(with_zero_rows(state), next(iter(parameters.values())).device) or []
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group |= {"base_rate": group.get("lr"), "rate_scale": 1.0}
+        device = next(iter(parameters.values())).device
+        state_dicts = unpack_tree(with_zero_rows(state), device) or []
     else:
-        optimizers = []
-        for part, config in _optimizers_by_part(training).items():
-            if own := [parameters[name] for name in parts if parts[name] == part]:
-                # A part's rate is taken as it is written.
-                shares = scales if part is None else {}
-                if config.name == "muon":
-                    optimizers += muon_and_adamw(own, config, base_rate(config), shares, network.hidden_matrices())
-                else:
-                    optimizers.append(_build_optimizer(own, config, shares))
-        stored = [optimizer.state_dict() for optimizer in optimizers]
-        for name, tensor in state.items():
-            number, position, slot = name.split(".")
-            # The copy is aligned as a fresh tensor would be, and safe to change in place.
-            stored[int(number)]["state"].setdefault(int(position), {})[slot] = tensor.clone()
-    for optimizer, each in zip(optimizers, stored, strict=False):
-        vars(optimizer).update(each.pop("counters", {}))
-        optimizer.load_state_dict(each)
-        for parameter, slots in optimizer.state.items():
-            slots |= {name: laid_out_like(parameter, kept) for name, kept in slots.items() if isinstance(kept, Tensor)}
+        optimizers = _configured_optimizers(network, training, parts)
+        state_dicts = _state_dicts(optimizers, state)
+    for optimizer, state_dict in zip(optimizers, state_dicts, strict=False):
+        _load_state(optimizer, state_dict)
     return Segments(parameters, optimizers)
 
 
+def _configured_optimizers(
+    network: Learner, training: TrainingConfig, parts: Mapping[str, str | None]
+) -> list[optim.Optimizer]:
+    """Build the optimizers of each part that has parameters."""
+    parameters = _trainable_by_name(network)
+    optimizers = []
+    for part, config in _optimizers_by_part(training).items():
+        own = [parameters[name] for name in parts if parts[name] == part]
+        if not own:
+            continue
+        # A part's rate is taken as it is written.
+        scales = _rate_scales(network, training) if part is None else {}
+        if config.name == "muon":
+            optimizers += muon_and_adamw(own, config, base_rate(config), scales, network.hidden_matrices())
+        else:
+            optimizers.append(_build_optimizer(own, config, scales))
+    return optimizers
+
+
+def _state_dicts(optimizers: Iterable[optim.Optimizer], state: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    """Undo `optimizer_state`, for these new optimizers."""
+    state_dicts = [optimizer.state_dict() for optimizer in optimizers]
+    for name, tensor in state.items():
+        number, position, slot = name.split(".")
+        # The copy is aligned as a fresh tensor would be, and safe to change in place.
+        state_dicts[int(number)]["state"].setdefault(int(position), {})[slot] = tensor.clone()
+    return state_dicts
+
+
+def _load_state(optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    vars(optimizer).update(state_dict.pop("counters", {}))
+    optimizer.load_state_dict(state_dict)
+    for parameter, slots in optimizer.state.items():
+        slots |= {name: laid_out_like(parameter, kept) for name, kept in slots.items() if isinstance(kept, Tensor)}
+
+
 def own_optimizer_state(segments: Segments) -> dict[str, Tensor]:
+    """Pack the state of a module's own optimizers as named tensors."""
     with blaming("The state of the module's optimizer cannot be stored", "Keep only tensors and plain values in it"):
         packed = pack_tree([each.state_dict() | {"counters": _counters(each)} for each in segments.optimizers])
     return without_zero_rows(packed)
 
 
 def _counters(optimizer: optim.Optimizer) -> dict[str, Any]:
-    """A hand-written optimizer may keep its step in an attribute."""
+    """Collect an optimizer's numeric attributes. A hand-written one may keep its step there."""
     return {name: each for name, each in vars(optimizer).items() if type(each) in (int, float)}
 
 
 def optimizer_state(segments: Segments) -> dict[str, Tensor]:
+    """Name the state tensors of the config's optimizers, as optimizer.parameter.slot."""
     return {
         f"{number}.{position}.{slot}": tensor.cpu()
         for number, optimizer in enumerate(segments.optimizers)
@@ -145,25 +171,29 @@ def optimizer_state(segments: Segments) -> dict[str, Tensor]:
 
 
 def optimizer_state_bytes(network: Learner, training: TrainingConfig) -> int:
-    """Each optimizer shows on two numbers how much it keeps for one."""
-
-    def kept_for_one(config: OptimizerConfig) -> int:
-        sample = torch.zeros(2)
-        sample.grad, optimizer = torch.zeros(2), _build_optimizer([sample], config, {})
-        optimizer.step()
-        return sum(each.nbytes // 2 for each in optimizer.state[sample].values() if each is not None and each.ndim)
-
-    kept = {part: kept_for_one(config) for part, config in _optimizers_by_part(training).items()}
-    parameters = _trainable_by_name(network)
+    """Count the bytes of the state that the config's optimizers will keep."""
     configs = _optimizers_by_part(training)
+    bytes_per_weight = {part: _state_bytes_per_weight(config) for part, config in configs.items()}
+    parameters = _trainable_by_name(network)
     total = 0
     for name, part in assign_parts(network, training).items():
         has_only_momentum = configs[part].name == "muon" and parameters[name] in network.hidden_matrices()
-        total += parameters[name].nbytes if has_only_momentum else parameters[name].numel() * kept[part]
+        total += parameters[name].nbytes if has_only_momentum else parameters[name].numel() * bytes_per_weight[part]
     return total
 
 
+def _state_bytes_per_weight(config: OptimizerConfig) -> int:
+    """Step the optimizer on a tiny parameter, and see how much it keeps."""
+    sample = torch.zeros(2)
+    sample.grad = torch.zeros_like(sample)
+    optimizer = _build_optimizer([sample], config, {})
+    optimizer.step()
+    slots = [each for each in optimizer.state[sample].values() if each is not None and each.ndim]
+    return sum(each.nbytes for each in slots) // len(sample)
+
+
 def _rate_scales(network: Learner, training: TrainingConfig) -> dict[Tensor, float]:
+    """Find the factor on the rate, for each parameter that has one."""
     scales = network.rate_scales()
     if isinstance(training, UpdateConfig):
         for table in (each.table.weight for each in network.modules() if isinstance(each, Embeddings)):
@@ -183,6 +213,7 @@ def _trainable_by_name(network: Learner) -> dict[str, Tensor]:
 def _build_optimizer(
     parameters: list[Tensor], config: OptimizerConfig, scales: Mapping[Tensor, float]
 ) -> optim.Optimizer:
+    """Build an optimizer with a parameter group for each factor on the rate."""
     recipe = _RECIPES[config.name]
     rate = base_rate(config)
     options = {"weight_decay": config.weight_decay, "eps": config.eps} | recipe.options(config)

@@ -23,7 +23,7 @@ _STEP_EACH_ALONE = {
 
 
 def steps_each_alone(optimizer: optim.Optimizer) -> bool:
-    """Whether a parameter's step is known to depend on no other parameter, and to need no other's gradient."""
+    """Tell whether each parameter's step is known to depend on no other parameter or gradient."""
     has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     # A scheduler wraps the step too, but only to count its calls.
     own_step = vars(optimizer).get("step")
@@ -32,7 +32,7 @@ def steps_each_alone(optimizer: optim.Optimizer) -> bool:
 
 
 def holds_an_optimizer(network: nn.Module) -> bool:
-    """Whether the network keeps one in an attribute, and so may read or change the state of any parameter."""
+    """Tell whether the network keeps an optimizer in an attribute, and so may use any parameter's state."""
     for layer in network.modules():
         for _, leaf in leaves_of([each for each in vars(layer).values() if _may_hold_one(each)]):
             if isinstance(leaf, optim.Optimizer | LRScheduler):
@@ -41,12 +41,12 @@ def holds_an_optimizer(network: nn.Module) -> bool:
 
 
 def _may_hold_one(attribute: object) -> bool:
-    """A vocabulary or another long container does not, and would be slow to search."""
+    """Rule out a vocabulary or another long container, which would be slow to search."""
     return not isinstance(attribute, Mapping | list | tuple) or len(attribute) <= _MOST_SEARCHED
 
 
 def leaves_other_rows(segments: Segments, parameter: Tensor) -> bool:
-    """Whether its optimizer, given a sparse gradient, changes only that gradient's rows."""
+    """Tell whether the parameter's optimizer, given a sparse gradient, changes only that gradient's rows."""
     for optimizer in segments.optimizers:
         for group in optimizer.param_groups:
             if any(each is parameter for each in group["params"]):

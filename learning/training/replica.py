@@ -37,7 +37,10 @@ class StepRecord:
 
 
 class Replica:
-    """A target is a row, or a token where each token has a label. Unless `traced`, nothing waits for the device."""
+    """Computes a network's gradients on one shard, and counts the losses and targets.
+
+    A target is a row, or a token where each token has a label. Unless `traced`, nothing waits for the device.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class Replica:
     def train_alone(
         self, updater: Updater, epochs_done: Callable[[float], float], is_late: Callable[[float], bool]
     ) -> bool:
-        """Step through the shard. Returns False if it gave up. Both functions take the share of the shard done."""
+        """Step through the shard, and return False if it gave up. Both functions take the share of the shard done."""
         while not self.context.has_completed_all_samples():
             progress = self.backward()
             updater.apply(self.context, epochs_done(progress))
@@ -92,13 +95,15 @@ class Replica:
         return True
 
     def counts(self) -> list[int]:
-        """`reached`, as `movement` takes it."""
+        """Count, for each parameter, the targets that gave it a gradient."""
         return self.reached
 
     def _gradient(self) -> tuple[float, int]:
-        """Returns the step's progress and its targets."""
+        """Run the next batch forward and backward, and return the step's progress and its number of targets."""
         parts = self.context.fetch_batch(self._batches)
-        return parts[0].progress if parts else 1.0, sum(each.targets for each in self.context.train(parts, self._loss))
+        results = self.context.train(parts, self._loss)
+        progress = parts[0].progress if parts else 1.0
+        return progress, sum(each.targets for each in results)
 
     def _precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.loss_sum.device.type, torch.bfloat16) if self._is_mixed else nullcontext()

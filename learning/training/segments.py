@@ -1,7 +1,8 @@
 """Several optimizers that together step every parameter once."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor, optim
 
@@ -10,7 +11,16 @@ from shardfit.learning.sync.partitions import laid_out_like, views_of
 
 
 class Segment(NamedTuple):
-    """A range of a flat vector, and a function that makes its optimizer from a list of parameters."""
+    """A range of a flat vector that has an optimizer of its own.
+
+    Args:
+        start: The index of its first value.
+        length: The number of its values.
+        optimizer: A function that makes the optimizer from a list of parameters.
+
+    Example:
+        >>> Segment(0, 10, lambda parameters: torch.optim.Adam(parameters, lr=0.1))
+    """
 
     start: int
     length: int
@@ -18,15 +28,20 @@ class Segment(NamedTuple):
 
 
 class Segments:
-    """`parameters` are named, in the order of the flat vector. Each must be in exactly one of the optimizers."""
+    """Optimizers that together step each parameter exactly once.
+
+    Args:
+        parameters: The parameters by name, in the order of the flat vector.
+        optimizers: Their optimizers.
+
+    Example:
+        >>> Segments(dict(model.named_parameters()), [torch.optim.SGD(model.parameters(), lr=0.1)])
+    """
 
     def __init__(self, parameters: Mapping[str, Tensor], optimizers: Sequence[optim.Optimizer]) -> None:
         self.parameters = list(parameters.values())
         self.optimizers = list(optimizers)
-        owned = [id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
-        owners = dict.fromkeys(map(id, self.parameters), 0)
-        for each in owned:
-            owners[each] = owners.get(each, 0) + 1
+        owners = Counter(id(each) for group in self.groups() for each in group["params"])
         if gaps := [name for name, each in parameters.items() if not owners[id(each)]]:
             raise InputError(f"The optimizer segments leave a gap: none has {listed(gaps, 5)}. Add one that does.")
         if twice := [name for name, each in parameters.items() if owners[id(each)] > 1]:
@@ -34,9 +49,15 @@ class Segments:
 
     @classmethod
     def over(cls, weights: Tensor, segments: Mapping[str, Segment], offset: int = 0) -> Self:
-        """Optimizers that step a flat vector in place.
+        """Make optimizers that step a flat vector in place.
 
-        If it is a partition that starts at `offset`, each segment is cut down to its overlap with it.
+        Args:
+            weights: The flat vector, or a partition of it.
+            segments: The segments of the whole vector, by name.
+            offset: Where the partition starts. Each segment is cut down to its overlap with it.
+
+        Returns:
+            The optimizers of the segments that overlap `weights`.
         """
         views = {}
         optimizers = []
@@ -54,6 +75,10 @@ class Segments:
         if covered != len(weights):
             raise _misfit(covered + offset, len(weights) + offset, "at the end")
         return cls(views, optimizers)
+
+    def groups(self) -> list[dict[str, Any]]:
+        """List the parameter groups of all optimizers."""
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def set_gradient(self, gradient: Tensor) -> None:
         """Give each parameter its range of a flat gradient."""

@@ -13,7 +13,10 @@ from shardfit.learning.training.link import Link
 
 
 class Team:
-    """A parameter is known by its position among the trainable ones. The `tables` have sparse gradients."""
+    """The replicas of each worker, and the owner of each parameter.
+
+    A parameter is known by its position among the trainable ones. The `tables` have sparse gradients.
+    """
 
     def __init__(self, link: Link, replicas: int, parameters: Sequence[Tensor], tables: Collection[Tensor]) -> None:
         self.link = link
@@ -42,10 +45,14 @@ class Team:
     def _shared_out(self, positions: Sequence[int]) -> dict[int, int]:
         """Give each of these parameters, the largest first, to the replica that has the least so far."""
         # A worker has consecutive replicas, so ties go to replicas that lie far apart: 0, 4, 2, 6 and so on of eight.
-        loads = dict.fromkeys(sorted(range(self.replicas), key=lambda replica: f"{replica:032b}"[::-1]), 0)
+        loads = dict.fromkeys(sorted(range(self.replicas), key=_reversed_bits), 0)
         owners = {}
         for position in sorted(positions, key=lambda each: -self.parameters[each].numel()):
             owner = min(loads, key=loads.__getitem__)
             owners[position] = owner
             loads[owner] += self.parameters[position].numel()
         return owners
+
+
+def _reversed_bits(number: int) -> str:
+    return f"{number:032b}"[::-1]

@@ -20,7 +20,7 @@ _NO_SCHEDULE = ScheduleConfig()
 
 
 class Updater:
-    """A parameter that a step did not reach is left exactly as it is.
+    """Turns gradients into new weights. A parameter that a step did not reach is left exactly as it is.
 
     `position` has the number of the next step, and the steps of the whole run.
     """
@@ -32,7 +32,8 @@ class Updater:
         state: Mapping[str, Tensor],
         position: tuple[int, int] = (0, 1),
     ) -> None:
-        own = network.own_optimizers(position[1])
+        next_step, steps = position
+        own = network.own_optimizers(steps)
         self.segments = build_segments(network, training, state, own)
         self._schedulers = own.schedulers if own else ()
         self._stepped = own.stepped if own else ()
@@ -44,13 +45,13 @@ class Updater:
         # A user's optimizer may need sparse gradients, and those of the config need dense ones.
         self._is_own = own is not None
         self._sets_rates = False
-        self.last_step = position[0] - 1
-        self._steps = position[1]
+        self.last_step = next_step - 1
+        self._steps = steps
         self._pull = 0.0
         self._anchors = dict[Tensor, Tensor]()
 
     def pull_towards(self, weights: Tensor, strength: float) -> None:
-        """From now on, a gradient gains `strength` times the parameter's distance from these flat weights."""
+        """From now on, add to each gradient `strength` times the parameter's distance from these flat weights."""
         parameters = self.segments.parameters
         self._pull = strength
         self._anchors = dict(zip(parameters, views_of(weights.to(parameters[0].device), parameters), strict=True))
@@ -112,13 +113,13 @@ class Updater:
             raise _two_schedules("The module's after_step sets the learning rate")
 
     def can_be_partitioned(self) -> bool:
-        """Whether several updaters, each with some of the gradients, together take the step of one with all."""
+        """Tell whether several updaters, each with some of the gradients, together take the step of one with all."""
         if not self._is_own:
             return True
         return all(map(steps_each_alone, self.segments.optimizers)) and not holds_an_optimizer(self._network)
 
     def steps_only_reached_rows(self, position: int) -> bool:
-        """Whether a sparse gradient leaves the other rows of this parameter, and of its state, as they are."""
+        """Tell whether a sparse gradient leaves the other rows of this parameter, and of its state, as they are."""
         if not self._is_own or self._training.max_norm:
             return False
         return leaves_other_rows(self.segments, self.segments.parameters[position])
@@ -131,6 +132,7 @@ class Updater:
                     optimizer.state.pop(parameter, None)
 
     def state(self) -> dict[str, Tensor]:
+        """Pack the state of the optimizers and schedulers as named tensors."""
         if not self._is_own:
             return optimizer_state(self.segments)
         state = own_optimizer_state(self.segments)
@@ -140,29 +142,36 @@ class Updater:
         return state
 
     def _set_rates(self, epochs_done: float) -> bool:
-        """Follow the module's `rate` or the config's schedule. Without either, its own optimizer is left alone."""
+        """Follow the module's `rate` or the config's schedule, and return whether there is either to follow."""
         own_rate = self._network.own_rate(self.last_step + 1, self._steps)
         if self._is_own and own_rate is None and self._training.schedule == _NO_SCHEDULE:
             return False
         if self._schedulers:
             raise _two_schedules("The module's scheduler sets the learning rate")
         share = rate_share(self._training, epochs_done) if own_rate is None else own_rate
-        for optimizer in self.segments.optimizers:
-            for group in optimizer.param_groups:
-                # Some optimizers find their own rate.
-                if group["base_rate"] is not None:
-                    group["lr"] = group["base_rate"] * share * group["rate_scale"]
+        for group in self.segments.groups():
+            # Some optimizers find their own rate.
+            if group["base_rate"] is not None:
+                group["lr"] = group["base_rate"] * share * group["rate_scale"]
         return True
 
     def _rates(self) -> list[object]:
-        return [group.get("lr") for each in self.segments.optimizers if self._is_own for group in each.param_groups]
+        """List the learning rates that the module's code could change."""
+        if not self._is_own:
+            return []
+        return [group.get("lr") for group in self.segments.groups()]
 
     def _gradient_values(self, parameter: Tensor) -> Tensor:
+        """Bring a gradient into the form that its optimizer takes, and return its values, to change in place."""
         gradient = parameter.grad
         assert gradient is not None
-        if gradient.is_sparse:
-            gradient = parameter.grad = gradient.coalesce() if self._is_own else gradient.to_dense()
-        return gradient.values() if gradient.is_sparse else gradient
+        if not gradient.is_sparse:
+            return gradient
+        if self._is_own:
+            parameter.grad = gradient.coalesce()
+            return parameter.grad.values()
+        parameter.grad = gradient.to_dense()
+        return parameter.grad
 
     @contextmanager
     def _at_the_rate_of_an_update(self, epochs_done: float) -> Iterator[None]:
@@ -171,7 +180,7 @@ class Updater:
         if not isinstance(training, UpdateConfig):
             yield
             return
-        groups = [group for each in self.segments.optimizers for group in each.param_groups if group.get("lr")]
+        groups = [group for group in self.segments.groups() if group.get("lr")]
         rates = [group["lr"] for group in groups]
         for group in groups:
             group["lr"] = group["lr"] * training.rate_factor * (1 - epochs_done / training.max_epochs)
@@ -180,6 +189,7 @@ class Updater:
             group["lr"] = rate
 
     def _penalize(self, parameter: Tensor, gradient: Tensor) -> None:
+        """Add the elastic pull and the l1 and l2 penalties to a gradient."""
         if self._pull:
             gradient.add_(_like_gradient(parameter - self._anchors[parameter], parameter), alpha=self._pull)
         if self._training.l1 and _is_weight(parameter):
@@ -195,11 +205,11 @@ def _two_schedules(fault: str) -> InputError:
 
 
 def _like_gradient(values: Tensor, parameter: Tensor) -> Tensor:
-    """Only the rows that a sparse gradient has."""
+    """Select the rows that the parameter's gradient has, if that is sparse."""
     gradient = parameter.grad
     return values.sparse_mask(gradient).values() if gradient is not None and gradient.is_sparse else values
 
 
 def _is_weight(parameter: Tensor) -> bool:
-    """Biases and the gains of normalising layers have one dimension."""
+    """Tell a weight from a bias or a normalising layer's gain, which have one dimension."""
     return parameter.ndim > 1

@@ -30,7 +30,7 @@ class EvaluateJob:
 
 
 def evaluate_jobs(spec: RunSpec, epoch: int, checkpoint: RunCheckpoint, split: str) -> list[EvaluateJob]:
-    """Up to a job per replica for each task. The worker count has no say, as sums depend on their order."""
+    """Plan up to a job per replica for each task. The worker count has no say, as sums depend on their order."""
     return [
         EvaluateJob(spec, epoch, checkpoint, task, split, chunks)
         for task, prepared in spec.data.items()
@@ -51,9 +51,11 @@ def evaluate_chunks(job: EvaluateJob, device: torch.device) -> Parts:
 
 
 def pool(jobs: Iterable[EvaluateJob], results: Iterable[Parts], half: bool | None = None) -> dict[str, Tally]:
-    """Each task's tally of all rows, or of one half of them."""
+    """Add up each task's tally of all rows, or of one half of them."""
     pooled: dict[str, Tally] = {}
     for job, parts in zip(jobs, results, strict=True):
-        for tally in (each for part, each in parts.items() if half in (None, part)):
+        for part, tally in parts.items():
+            if half is not None and part != half:
+                continue
             pooled[job.task] = pooled[job.task] + tally if job.task in pooled else tally
     return pooled

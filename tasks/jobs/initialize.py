@@ -23,7 +23,7 @@ class FirstWeights:
 
 
 def initialize(spec: RunSpec, device: torch.device) -> FirstWeights:
-    """They are made on the CPU, so every device starts from the same ones."""
+    """Make and store the starting weights, on the CPU, so that every device starts from the same ones."""
     parallel = spec.config.parallel
     network = spec.new_network()
     network.load_changed_state({})
@@ -46,6 +46,7 @@ def initialize(spec: RunSpec, device: torch.device) -> FirstWeights:
 
 
 def _try_custom_losses(network: Learner, spec: RunSpec) -> None:
+    """Run each of the user's losses on two rows, and refuse one that gives no differentiable number."""
     for task, objective in spec.objectives().items():
         if objective.loss is None:
             continue

@@ -43,6 +43,8 @@ class Seat:
 
 
 class StoreLink(Link):
+    """A link through files in the store, for workers that cannot reach each other."""
+
     def __init__(self, mailbox: Mailbox, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self._mailbox = mailbox
@@ -68,7 +70,7 @@ class StoreLink(Link):
 
 
 class _Rendezvous(dist.Store):  # type: ignore[name-defined, misc]
-    """PyTorch's own TCPStore would listen on every interface."""
+    """The store in which a process group's members meet. PyTorch's TCPStore would listen on every interface."""
 
     def __init__(self, mailbox: Mailbox) -> None:
         super().__init__()
@@ -85,7 +87,7 @@ class _Rendezvous(dist.Store):  # type: ignore[name-defined, misc]
             self.get(key)
 
     def check(self, keys: list[str]) -> bool:
-        """NCCL's monitor polls it, from a thread where an error would end the process."""
+        """Tell whether the keys are set. NCCL's monitor calls this from a thread where an error ends the process."""
         try:
             return all(self._mailbox.holds(_key_name(key)) for key in keys)
         except StoreError as error:
@@ -93,7 +95,7 @@ class _Rendezvous(dist.Store):  # type: ignore[name-defined, misc]
             return False
 
     def clone(self) -> "_Rendezvous":
-        """It holds no connection, so threads may share it."""
+        """Return this same object. It holds no connection, so threads may share it."""
         return self
 
 
@@ -102,7 +104,7 @@ def _key_name(key: str) -> str:
 
 
 class DirectLink(Link):
-    """A process group of its own, so that any default group of the user's is left alone."""
+    """A link with a process group of its own, so that any default group of the user's is left alone."""
 
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat.rank, seat.size)
@@ -111,7 +113,10 @@ class DirectLink(Link):
         self._group: Any = None
 
     def authenticate(self, secret: bytes) -> None:
-        """gloo takes whoever connects first for the peer. Each proof is for one direction, so an echo is none."""
+        """Check that each peer knows the secret, since gloo takes whoever connects first for the peer.
+
+        Each proof is for one direction, so that an echo does not pass.
+        """
 
         def proofs(pairs: Iterable[tuple[int, int]]) -> Tensor:
             return torch.tensor([list(hmac.digest(secret, b"%d>%d" % pair, "sha256")) for pair in pairs])
@@ -121,19 +126,19 @@ class DirectLink(Link):
             raise LinkError("A process that is no worker of this run connected in a worker's place.")
 
     def close(self, *, is_done: bool) -> None:
-        """Its sockets close with it, which frees any peer that still waits."""
+        """Drop the group. Its sockets close with it, which frees any peer that still waits."""
         self._group = None
 
 
 class GlooLink(DirectLink):
-    """It sends plain messages. gloo's collectives hand over to a thread of their own, which costs more."""
+    """A link of plain gloo messages. gloo's collectives hand over to a thread of their own, which costs more."""
 
     sends_in_background = True
 
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
         backends: Any = dist
-        with _breaking(), starting_patient_threads():
+        with _as_link_errors(), starting_patient_threads():
             options = backends.ProcessGroupGloo._Options()
             options._devices = [backends.ProcessGroupGloo.create_device(seat.host)]
             options._timeout = LONGEST_STEP
@@ -145,24 +150,24 @@ class GlooLink(DirectLink):
 
     def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
         # Each tensor that is on a GPU, with the one on the CPU that receives for it.
-        detours = []
-        with _breaking():
+        staged = []
+        with _as_link_errors():
             for peer in self.peers:
                 for tensor in filter(Tensor.numel, incoming[peer]):
                     on_host = tensor if tensor.is_cpu else torch.empty_like(tensor, device="cpu")
                     self._under_way.append(self._group.recv([on_host], peer, next(self._received[peer]) % _TAGS))
                     if on_host is not tensor:
-                        detours.append((tensor, on_host))
+                        staged.append((tensor, on_host))
             for peer in self.peers:
                 for tensor in filter(Tensor.numel, outgoing[peer]):
                     tag = next(self._sent[peer]) % _TAGS
                     self._under_way.append(self._group.send([tensor.cpu().contiguous()], peer, tag))
 
         def wait() -> None:
-            with _breaking():
+            with _as_link_errors():
                 while self._under_way:
                     self._under_way.pop(0).wait()
-            for tensor, on_host in detours:
+            for tensor, on_host in staged:
                 tensor.copy_(on_host)
 
         return wait
@@ -173,17 +178,19 @@ class GlooLink(DirectLink):
 
 
 class NcclLink(DirectLink):
+    """A link between GPUs."""
+
     def __init__(self, seat: Seat, device: torch.device) -> None:
         super().__init__(seat)
         self._device = device
         backends: Any = dist
-        with _breaking(), starting_patient_threads():
+        with _as_link_errors(), starting_patient_threads():
             options = backends.ProcessGroupNCCL.Options()
             options._timeout = LONGEST_STEP
             self._group = backends.ProcessGroupNCCL(self._rendezvous, self.rank, self.size, options)
 
     def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
-        """All that goes to one peer travels as one message of bytes. It ends with a spare one, so none is empty."""
+        """Send all that goes to one peer as one message of bytes. It ends with a spare byte, so none is empty."""
         spare = torch.zeros(1, dtype=torch.uint8, device=self._device)
         sent = []
         arrived = []
@@ -191,7 +198,7 @@ class NcclLink(DirectLink):
             parts = [_bytes_of(tensor.contiguous()).to(self._device) for tensor in outgoing.get(worker, ())]
             sent.append(torch.cat([*parts, spare]))
             arrived.append(spare.new_empty(sum(tensor.nbytes for tensor in incoming.get(worker, ())) + 1))
-        with _breaking():
+        with _as_link_errors():
             self._group.alltoall(arrived, sent).wait()
         for peer in self.peers:
             parts = list(arrived[peer][:-1].split([tensor.nbytes for tensor in incoming[peer]] or [0]))
@@ -204,11 +211,13 @@ class NcclLink(DirectLink):
         super().close(is_done=is_done)
         # Dropping the group would abort it, and with it what a slower peer has yet to receive. After a failure,
         # though, a shutdown would wait for the peer that is gone. PyTorch 2.6 has it under a private name.
-        with _breaking():
-            if is_done:
-                (getattr(group, "shutdown", None) or group._shutdown)()
-            else:
+        with _as_link_errors():
+            if not is_done:
                 group.abort()
+            elif hasattr(group, "shutdown"):
+                group.shutdown()
+            else:
+                group._shutdown()
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -217,7 +226,8 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _breaking() -> Iterator[None]:
+def _as_link_errors() -> Iterator[None]:
+    """Turn an error of torch.distributed into a LinkError."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -240,7 +250,7 @@ def _starting(*, by_nccl: bool) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Kept:
+class _KeptLink:
     """A link that outlives its round. Workers know by its `name` that they hold ends of the same one."""
 
     name: str
@@ -252,12 +262,12 @@ class _Kept:
 
 
 # A process keeps at most one, and only between two rounds.
-_kept: list[_Kept] = []
+_kept: list[_KeptLink] = []
 
 
 @contextmanager
 def open_link(seat: Seat, route: Route, device: torch.device) -> Iterator[tuple[Link, str]]:
-    """The link, and the name of the route that it takes. That of the round before is used if all workers have it."""
+    """Yield a link and the name of its route. That of the round before is used if all workers still have it."""
     if seat.size == 1:
         yield Alone(), "one worker"
         return
@@ -277,24 +287,25 @@ def open_link(seat: Seat, route: Route, device: torch.device) -> Iterator[tuple[
         # NCCL and the store's link go on using the round's mailbox, which is pruned.
         if isinstance(link, GlooLink | SharedMemoryLink):
             _close_kept()
-            _kept.append(_Kept(name, purpose, link, taken, closing.pop_all()))
+            _kept.append(_KeptLink(name, purpose, link, taken, closing.pop_all()))
             resident.at_release(seat.mailbox.store, _close_kept)
 
 
-def _agreed_on(seat: Seat, purpose: tuple[object, ...], closing: ExitStack) -> _Kept | None:
+def _agreed_on(seat: Seat, purpose: tuple[object, ...], closing: ExitStack) -> _KeptLink | None:
     """Take the kept link if every worker has its end of it, and else close it."""
     kept = _take_kept()
     with ExitStack() as undecided:
         if kept:
             undecided.enter_context(kept.closing)
         name = kept.name if kept and kept.purpose == purpose else None
-        if set(_tell_all(seat, "kept", name)) != {name} or name is None:
+        names = _tell_all(seat, "kept", name)
+        if name is None or set(names) != {name}:
             return None
         closing.enter_context(undecided.pop_all())
     return kept
 
 
-def _take_kept() -> _Kept | None:
+def _take_kept() -> _KeptLink | None:
     # The end of a run closes it from another thread.
     with suppress(IndexError):
         return _kept.pop()
@@ -307,6 +318,7 @@ def _close_kept() -> None:
 
 
 def _connect(seat: Seat, route: Route, device: torch.device, closing: ExitStack) -> tuple[Link, str]:
+    """Open the quickest link that `route` allows and that all workers can use."""
     gpus = _meet(seat, device)
     if gpus is None:
         if route != "auto":
@@ -320,8 +332,10 @@ def _connect(seat: Seat, route: Route, device: torch.device, closing: ExitStack)
         link.authenticate(seat.secret)
     if by_nccl:
         return link, "nccl"
-    if route != "gloo" and (shared := closing.enter_context(through_shared_memory(link))):
-        return shared, "shared memory"
+    if route != "gloo":
+        shared = closing.enter_context(through_shared_memory(link))
+        if shared:
+            return shared, "shared memory"
     return link, "gloo"
 
 
@@ -332,16 +346,17 @@ def _tell_all(seat: Seat, subject: str, news: Any) -> list[Any]:
 
 
 def _meet(seat: Seat, device: torch.device) -> list[str] | None:
-    """Each worker's GPU, if all can connect to all."""
+    """List the id of each worker's GPU, which is empty without one. Return None unless all can connect to all."""
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     family = socket.AF_INET6 if ":" in seat.host else socket.AF_INET
-    with socket.create_server((seat.host, 0), family=family, backlog=seat.size) as door:
-        hellos = _tell_all(seat, "hello", [seat.host, door.getsockname()[1], gpu])
+    with socket.create_server((seat.host, 0), family=family, backlog=seat.size) as server:
+        hellos = _tell_all(seat, "hello", [seat.host, server.getsockname()[1], gpu])
         reached = _tell_all(seat, "reached", all(_answers(host, port) for host, port, _ in hellos))
     return [peer_gpu for _, _, peer_gpu in hellos] if all(reached) else None
 
 
 def _answers(host: str, port: int) -> bool:
+    """Tell whether a connection to this port succeeds."""
     try:
         socket.create_connection((host, port), _PROBE_SECONDS).close()
     except OSError:

@@ -29,7 +29,7 @@ _LEAST_SECONDS = 0.5
 
 
 class ReplicaState(NamedTuple):
-    """`private` has its own weights with elastic, or what compression left out."""
+    """What a replica keeps between rounds. `private` has its weights with elastic, or what compression left out."""
 
     optimizer: Tensors
     private: Tensors
@@ -66,7 +66,10 @@ def step_through(
     device: torch.device,
     allowance: float | None = None,
 ) -> Trained | None:
-    """It leaves `weights` and `state` as they are. It returns None if it cannot keep to its `allowance` in seconds."""
+    """Train a replica on a shard, and leave `weights` and `state` as they are.
+
+    Return None if it cannot keep to its `allowance` in seconds.
+    """
     parallel = spec.config.parallel
     start = state.private.get("weights", weights)
     residual = state.private.get("residual")
@@ -92,6 +95,7 @@ def step_through(
 
 
 def report_on(spec: RunSpec, round_: Round, shard: Shard, replica: Replica, started: float) -> Report:
+    """Report on steps that began at the time `started` of perf_counter. Raise if the loss is not finite."""
     loss_sum = replica.loss_sum.item()
     if not math.isfinite(loss_sum):
         raise diverged(spec.config, f"{round_}, shard {shard.number}", "the loss is")
@@ -104,9 +108,12 @@ def report_on(spec: RunSpec, round_: Round, shard: Shard, replica: Replica, star
 
 
 def _lateness(started: float, allowance: float | None) -> Callable[[float], bool]:
+    """Make a function that tells, from the share of the shard that is done, whether to give up."""
+
     def is_late(progress: float) -> bool:
         if allowance is None:
             return False
-        return time.perf_counter() - started > max(allowance * min(progress + _MOST_LAG, 1), _LEAST_SECONDS)
+        allowed = allowance * min(progress + _MOST_LAG, 1)
+        return time.perf_counter() - started > max(allowed, _LEAST_SECONDS)
 
     return is_late

@@ -25,7 +25,7 @@ class PredictJob:
 
 
 def predict_file(job: PredictJob, device: torch.device) -> Receipt:
-    """It runs on the CPU, as `shardfit predict` does, so that both give the same figures."""
+    """Predict for one file on the CPU, as `shardfit predict` does, so that both give the same figures."""
     notices: list[str] = []
     folder = job.folder
     has_rows = True
@@ -34,7 +34,8 @@ def predict_file(job: PredictJob, device: torch.device) -> Receipt:
     try:
         write_predictions(model, job.source, (folder.store / job.output).url, job.request)
     except NoRowsError:
-        folder.store.delete([job.output] if folder.store.exists(job.output) else [])
+        if folder.store.exists(job.output):
+            folder.store.delete([job.output])
         notices = ["The input has no rows, so there is no output."]
         has_rows = False
     job.source.check_unchanged()

@@ -19,7 +19,7 @@ from shardfit.tasks.jobs.weights import hold_partition, weight_partition
 
 @dataclass(frozen=True)
 class ReduceJob:
-    """With async, other updates may have come since the shard started, from the weights `stale`."""
+    """The update of one partition. With async, other updates may have come since the shard's weights, `stale`."""
 
     spec: RunSpec
     round: Round
@@ -56,18 +56,17 @@ class StatesJob:
 def reduce_jobs(
     spec: RunSpec, round_: Round, checkpoint: RunCheckpoint, shards: Sequence[ShardResult], outer_step: OuterStep
 ) -> list[ReduceJob]:
-    """A job for each partition."""
-    return [
-        ReduceJob(
-            *(spec, round_, partition, weights, state, tuple(each.gradients[partition] for each in shards), outer_step),
-            change=checkpoint.changes[partition] if checkpoint.changes else None,
-        )
-        for partition, (weights, state) in enumerate(zip(checkpoint.weights, checkpoint.outer_states, strict=True))
-    ]
+    """Plan a job for each partition."""
+    jobs = []
+    for partition, (weights, state) in enumerate(zip(checkpoint.weights, checkpoint.outer_states, strict=True)):
+        gradients = tuple(shard.gradients[partition] for shard in shards)
+        change = checkpoint.changes[partition] if checkpoint.changes else None
+        jobs.append(ReduceJob(spec, round_, partition, weights, state, gradients, outer_step, change=change))
+    return jobs
 
 
 def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
-    """It stays on the CPU, and holds only a few gradients at a time."""
+    """Average a partition's gradients and store its next weights, on the CPU and a few gradients at a time."""
     spec = job.spec
     partition = job.partition
     number = job.round.number
@@ -89,7 +88,7 @@ def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
 
     with meanwhile(lambda: (write("outer", state), write("change", change))) as others:
         block = parameter.send_weight_partition(partition, weights, number)
-    # Otherwise they are read back, so that damage shows while the round before is still kept.
+    # Without topk the weights are read back, so that damage shows while the round before is still kept.
     if change:
         hold_partition(spec, partition, block, weights)
     outer, changed = others.result()
@@ -104,7 +103,7 @@ def average_states(job: StatesJob, device: torch.device) -> Block:
 def checkpoint_after(
     before: RunCheckpoint, shards: Sequence[ShardResult], partitions: Sequence[ReduceResult]
 ) -> RunCheckpoint:
-    """A replica that sat the round out keeps its state."""
+    """Put the next checkpoint together. A replica that sat the round out keeps its state."""
     changes = {
         "weights": tuple(partition.weights for partition in partitions),
         "outer_states": tuple(partition.outer_state for partition in partitions),

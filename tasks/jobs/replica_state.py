@@ -14,13 +14,14 @@ from shardfit.tasks.jobs.local_steps import ReplicaState, step_through
 
 @dataclass(frozen=True)
 class StateKeeper:
-    """For one replica, in the job of one round."""
+    """Finds, keeps and writes one replica's state, in the job of one round."""
 
     spec: RunSpec
     round: int
     replica: int
 
     def on_this_worker(self, address: StateAddress) -> ReplicaState | None:
+        """Return the state at this address, if this worker has kept it."""
         if address == StateAddress():
             return ReplicaState({}, {})
         if (found := resident.find(self.spec.blocks, self._name, address.key(self.replica))) is None:
@@ -32,14 +33,16 @@ class StateKeeper:
         return ReplicaState(**parts)
 
     def keep(self, address: StateAddress, state: ReplicaState) -> bool:
-        """Whether this worker had room."""
+        """Keep the state on this worker, and return whether there was room."""
         tensors = {f"{part}/{name}": each for part, named in state._asdict().items() for name, each in named.items()}
         return resident.keep(self.spec.blocks, self._name, address.key(self.replica), self.round, tensors)
 
     def recover(self, address: StateAddress, device: torch.device) -> ReplicaState:
         """Read the stored state, and train again the shards that it lacks."""
-        if address.replays and (found := find_receipt(self.spec.blocks, self._receipt_name(address), StateReceipt)):
-            address = found.state
+        if address.replays:
+            receipt = find_receipt(self.spec.blocks, self._receipt_name(address), StateReceipt)
+            if receipt:
+                address = receipt.state
         state = ReplicaState(self.spec.read_state(address.optimizer), self.spec.read_state(address.private))
         for past in address.replays:
             state = self._replay(past, state, device)
@@ -47,11 +50,11 @@ class StateKeeper:
 
     def write(self, state: ReplicaState) -> StateAddress:
         blocks = self.spec.blocks
-        (optimizer, private) = state
-        return StateAddress(
-            optimizer=write_block(blocks, block_label(self.round, "optimizer", self.replica), optimizer),
-            private=write_block(blocks, block_label(self.round, "private", self.replica), private) if private else None,
-        )
+        optimizer = write_block(blocks, block_label(self.round, "optimizer", self.replica), state.optimizer)
+        if not state.private:
+            return StateAddress(optimizer=optimizer)
+        private = write_block(blocks, block_label(self.round, "private", self.replica), state.private)
+        return StateAddress(optimizer=optimizer, private=private)
 
     def write_for(self, address: StateAddress, state: ReplicaState) -> StateAddress:
         """Write the state that the round starts from. The receipt spares a retry the replay."""
@@ -67,6 +70,7 @@ class StateKeeper:
         return f"{block_label(self.round, 'state-receipt', self.replica)}-{address.key(self.replica)}.json"
 
     def _replay(self, past: PastRound, state: ReplicaState, device: torch.device) -> ReplicaState:
+        """Train the replica's shard of a past round again, and return the state after it."""
         spec = self.spec
         round_ = self.spec.plan(past.epoch).round_at(past.round, past.index, past.span)
         network = spec.network_on(device, past.module_state)

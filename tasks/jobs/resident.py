@@ -18,7 +18,7 @@ Tensors = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
-class _Kept:
+class _Entry:
     key: str
     round: int
     tensors: Tensors
@@ -29,45 +29,60 @@ class _Kept:
 
 
 # By run and name, with the oldest first.
-_kept: dict[tuple[Store, str], _Kept] = {}
+_kept: dict[tuple[Store, str], _Entry] = {}
 _closers: dict[Store, Callable[[], None]] = {}
 _lock = threading.Lock()
 
 
 def find(run: Store, name: str, key: str) -> Tensors | None:
-    """The tensors are shared with later calls, so they must not be changed."""
+    """Return the tensors kept under that name, if they have this key. They are shared, and must not be changed."""
     found = _kept.get((run, name))
     return found.tensors if found and found.key == key else None
 
 
 def take(run: Store, name: str, key: str) -> Tensors | None:
-    """Like `find`, but the tensors are the caller's to change, and are no longer kept."""
+    """Find the tensors and stop keeping them, so that the caller may change them."""
     with _lock:
         found = _kept.pop((run, name), None)
     return found.tensors if found and found.key == key else None
 
 
 def keep(run: Store, name: str, key: str, round_number: int, tensors: Tensors) -> bool:
-    """Replace what was kept under that name, if there is room. Its first word is its kind.
+    """Replace what was kept under that name, whose first word is its kind. Return whether there was room.
 
     Only other runs make way, since this run counts on what it has been told is kept.
     """
-    new = _Kept(key, round_number, tensors)
+    new = _Entry(key, round_number, tensors)
     with _lock:
         _kept.pop((run, name), None)
-        for place, each in list(_kept.items()):
-            if place[0] == run and abs(round_number - each.round) > _STALE_ROUNDS:
-                del _kept[place]
-        own = sum(
-            each.size for place, each in _kept.items() if place[0] == run and place[1].split()[0] == name.split()[0]
-        )
-        if own and own + new.size > MOST_BYTES:
+        _drop_stale(run, round_number)
+        same_kind = _bytes_of_kind(run, _kind_of(name))
+        if same_kind and same_kind + new.size > MOST_BYTES:
             return False
-        for place in [place for place in _kept if place[0] != run]:
-            if new.size + sum(each.size for each in _kept.values()) > MOST_BYTES:
-                del _kept[place]
+        _drop_other_runs(run, new.size)
         _kept[run, name] = new
     return True
+
+
+def _kind_of(name: str) -> str:
+    return name.split()[0]
+
+
+def _bytes_of_kind(run: Store, kind: str) -> int:
+    return sum(entry.size for (owner, name), entry in _kept.items() if owner == run and _kind_of(name) == kind)
+
+
+def _drop_stale(run: Store, round_number: int) -> None:
+    for (owner, name), entry in list(_kept.items()):
+        if owner == run and abs(round_number - entry.round) > _STALE_ROUNDS:
+            del _kept[owner, name]
+
+
+def _drop_other_runs(run: Store, needed_bytes: int) -> None:
+    """Drop what other runs have kept, the oldest first, until there is room."""
+    for owner, name in list(_kept):
+        if owner != run and needed_bytes + sum(entry.size for entry in _kept.values()) > MOST_BYTES:
+            del _kept[owner, name]
 
 
 def at_release(run: Store, close: Callable[[], None]) -> None:
@@ -76,8 +91,10 @@ def at_release(run: Store, close: Callable[[], None]) -> None:
 
 
 def release(run: Store) -> None:
+    """Drop all that this worker keeps for a run."""
     if close := _closers.pop(run, None):
         close()
     with _lock:
-        for place in [place for place in _kept if place[0] == run]:
-            del _kept[place]
+        for owner, name in list(_kept):
+            if owner == run:
+                del _kept[owner, name]

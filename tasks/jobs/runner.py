@@ -1,4 +1,4 @@
-"""The one door through which every job runs, on a worker or inline."""
+"""Running a job, on a worker or inline."""
 
 import errno
 import socket
@@ -26,14 +26,21 @@ _turn = threading.Lock()
 
 
 def run_job(work: Work[Job, Result], job: Job, compute: ComputeConfig) -> Result:
-    with _turn, computing(compute) as device, caching_chunks(compute), _naming_shortages(job), _watching(device):
+    """Run one job at a time, with PyTorch set up for it."""
+    with (
+        _turn,
+        computing(compute) as device,
+        caching_chunks(compute),
+        _naming_shortages(job),
+        _naming_gpu_failures(device),
+    ):
         stop_if_cancelled()
         return work(job, device)
 
 
 @contextmanager
-def _watching(device: torch.device) -> Iterator[None]:
-    """A GPU reports a failure late, from whichever call comes next, so the device is asked and not the error."""
+def _naming_gpu_failures(device: torch.device) -> Iterator[None]:
+    """Name a failure of the GPU. It shows late, in whichever call comes next, so the device itself is asked."""
     try:
         yield
     except Exception as error:
@@ -47,6 +54,7 @@ def _watching(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _naming_shortages(job: object) -> Iterator[None]:
+    """Turn a lack of disk, of memory or of a deterministic kernel into an error that says what to do."""
     try:
         yield
     except OSError as error:
@@ -57,7 +65,7 @@ def _naming_shortages(job: object) -> Iterator[None]:
             "some space or set TMPDIR, and the same command goes on."
         ) from error
     except (MemoryError, RuntimeError) as error:
-        # PyTorch has no class for the first on a CPU, nor for the second.
+        # PyTorch has no error class for a lack of memory on a CPU, nor for a missing kernel.
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             raise ShardfitError(
                 f"A worker on {socket.gethostname()} ran out of memory at {job}. Give it more, or run fewer workers "

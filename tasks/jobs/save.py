@@ -22,6 +22,6 @@ class SaveJob:
 
 
 def save_checkpoint(job: SaveJob, device: torch.device) -> str:
-    """Returns the hash of the saved weights."""
+    """Write the model folder, and return the hash of its weights."""
     network = job.spec.network_at(job.checkpoint, torch.device("cpu"))
     return job.spec.save(network, job.folder, run=job.run, epoch=job.epoch)

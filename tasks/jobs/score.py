@@ -17,7 +17,7 @@ _LOG = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ScoreJob:
-    """`models` are by any name, and `files` by task. Only a task of type torch may have several locations."""
+    """The `models`, by any name, to score on `files`, by task. Only a task of type torch may have several."""
 
     title: str
     models: Mapping[str, ModelAddress]
@@ -28,16 +28,16 @@ class ScoreJob:
 
 
 @dataclass(frozen=True)
-class Scores:
+class ScoreResult:
     """The metrics by model and task, and by task why its files were refused."""
 
     metrics: dict[str, dict[str, Metrics]]
     refusals: dict[str, str]
 
 
-def score_models(job: ScoreJob, device: torch.device) -> Scores:
+def score_models(job: ScoreJob, device: torch.device) -> ScoreResult:
     """Score on the CPU, as `shardfit evaluate` does, so that both give the same figures."""
-    scores = Scores({}, {})
+    scores = ScoreResult({}, {})
     for name, address in job.models.items():
         # Later rows often have new categories, which is part of what is measured.
         model = address.open(_LOG.debug)

@@ -30,9 +30,9 @@ class Saving(Enum):
 
 @dataclass(frozen=True)
 class ShardJob:
-    """With an `allowance` in seconds, the shard is dropped as soon as it clearly cannot keep to that.
+    """One replica's shard. Of the `checkpoint`, it has only what all replicas share.
 
-    Of the `checkpoint`, it has only what all replicas share.
+    With an `allowance` in seconds, the shard is dropped as soon as it clearly cannot keep to that.
     """
 
     spec: RunSpec
@@ -49,8 +49,8 @@ class ShardJob:
 
     @property
     def receipt_name(self) -> str:
-        """Within a run, the same place and the same starting blocks give the same result."""
-        blocks = [block and block.sha256 for block in (*self.checkpoint.weights, self.checkpoint.module_state)]
+        """A name for the job's inputs. Within a run, the same shard and starting blocks give the same result."""
+        blocks = [block.sha256 if block else None for block in (*self.checkpoint.weights, self.checkpoint.module_state)]
         inputs = digest([self.round.epoch, self.round.span, self.shard.number, blocks, self.state.model_dump()])
         return f"{block_label(self.round.number, 'receipt', self.replica)}-{inputs}.json"
 
@@ -70,7 +70,7 @@ def shard_job(spec: RunSpec, round_: Round, shard: Shard, replica: int, checkpoi
 
 
 def shard_jobs(spec: RunSpec, round_: Round, checkpoint: RunCheckpoint) -> list[ShardJob]:
-    """A job for each shard that has rows."""
+    """Plan a job for each shard that has rows."""
     return [
         shard_job(spec, round_, shard, replica, checkpoint)
         for replica, shard in enumerate(round_.shards)
@@ -79,15 +79,20 @@ def shard_jobs(spec: RunSpec, round_: Round, checkpoint: RunCheckpoint) -> list[
 
 
 def train_shard(job: ShardJob, device: torch.device) -> ShardResult | None:
-    """Returns None if the shard ran late and gave up. A traced shard is always trained, since its steps are wanted."""
+    """Train the shard, unless a receipt shows that it is done. Return None if it ran late and gave up."""
     blocks = job.spec.blocks
-    if not job.spec.traced and (found := find_receipt(blocks, job.receipt_name, ShardReceipt)):
-        report = Report(job.shard, records=[], **found.model_dump(include=_REPORTED))
-        return ShardResult(job.replica, found.gradients, found.state, report, found.module_state)
-    if result := _train(job, device):
+    # Callbacks want the steps of a traced shard, which no receipt has.
+    receipt = None if job.spec.traced else find_receipt(blocks, job.receipt_name, ShardReceipt)
+    if receipt:
+        report = Report(job.shard, records=[], **receipt.model_dump(include=_REPORTED))
+        return ShardResult(job.replica, receipt.gradients, receipt.state, report, receipt.module_state)
+    result = _train(job, device)
+    if result:
         facts = {name: getattr(result.report, name) for name in _REPORTED}
-        outputs = {name: getattr(result, name) for name in ("gradients", "state", "module_state")}
-        write_receipt(blocks, job.receipt_name, ShardReceipt(**outputs, **facts))
+        receipt = ShardReceipt(
+            gradients=result.gradients, state=result.state, module_state=result.module_state, **facts
+        )
+        write_receipt(blocks, job.receipt_name, receipt)
     return result
 
 
@@ -95,9 +100,12 @@ def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
     spec = job.spec
     number = job.round.number
     keeper = StateKeeper(job.spec, job.round.number, job.replica)
-    found = keeper.on_this_worker(job.state)
-    # A replica that has moved may move again, and should not be replayed each time.
-    first, saving = (found, job.saving) if found else (keeper.recover(job.state, device), Saving.LAST)
+    first = keeper.on_this_worker(job.state)
+    saving = job.saving
+    if first is None:
+        first = keeper.recover(job.state, device)
+        # A replica that has moved may move again, and should not be replayed each time.
+        saving = Saving.LAST
     with meanwhile(lambda: global_weights(spec, job.checkpoint)) as weights:
         network = spec.network_on(device, job.checkpoint.module_state)
     with meanwhile(lambda: keeper.write_for(job.state, first) if saving is Saving.FIRST else job.state) as stored:
@@ -108,11 +116,13 @@ def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
         module_state = spec.write_changed_state(network, number, job.replica)
     state = stored.result().after(_past_round(job, gradients))
     if saving is Saving.LAST or not keeper.keep(state, trained.state):
-        keeper.keep(state := keeper.write(trained.state), trained.state)
+        state = keeper.write(trained.state)
+        keeper.keep(state, trained.state)
     return ShardResult(job.replica, gradients, state, trained.report, module_state)
 
 
 def _past_round(job: ShardJob, gradients: tuple[Block, ...]) -> PastRound:
+    """Note what it takes to train this shard again."""
     return PastRound(
         round=job.round.number,
         epoch=job.round.epoch,

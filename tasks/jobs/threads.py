@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 @contextmanager
 def starting_patient_threads() -> Iterator[None]:
-    """On Linux, a thread that starts in here waits for its turn when it wakes, and interrupts no other.
+    """On Linux, make threads that start in here wait for their turn when they wake, and interrupt no other.
 
     gloo's thread would interrupt the one that holds its lock, and then spin on that lock for a whole time slice.
     """

@@ -15,32 +15,41 @@ from shardfit.tasks.jobs import resident
 
 
 def global_weights(spec: RunSpec, checkpoint: RunCheckpoint) -> Tensor:
-    """It may be shared with later calls, so it must not be changed."""
+    """Return the checkpoint's flat weights. They may be shared with later calls, and must not be changed."""
 
     def read(partition: int) -> Tensor:
         change = checkpoint.changes[partition] if checkpoint.changes else None
         return weight_partition(spec, partition, checkpoint.weights[partition], change)
 
     count = len(checkpoint.weights)
-    return (
-        torch.cat(list(overlapped(read, range(count), requests_at_once(4 * spec.size / count))))
-        if count > 1
-        else read(0)
-    )
+    if count == 1:
+        return read(0)
+    partition_bytes = torch.float32.itemsize * spec.size / count
+    return torch.cat(list(overlapped(read, range(count), requests_at_once(partition_bytes))))
 
 
 def weight_partition(spec: RunSpec, partition: int, block: Block, change: Change | None) -> Tensor:
-    """It is shared with later calls, so it must not be changed."""
+    """Return a partition of the weights. It is shared with later calls, and must not be changed."""
     weights = _held(spec, partition, block)
-    if weights is None and change and (before := _held(spec, partition, change.base)) is not None:
-        # The whole partition is in the store too.
-        with suppress(DamageError):
-            after = after_change(before, spec.read_state(change.block))
-            weights = after if block_for("", pack_tensors({"weights": after})).sha256 == block.sha256 else None
+    if weights is None and change:
+        weights = _from_change(spec, partition, block, change)
     if weights is None:
         weights = spec.parameter([block]).weight_partition(partition)
     hold_partition(spec, partition, block, weights)
     return weights
+
+
+def _from_change(spec: RunSpec, partition: int, block: Block, change: Change) -> Tensor | None:
+    """Apply a topk change to the partition of the round before. Return None unless that gives the block."""
+    before = _held(spec, partition, change.base)
+    if before is None:
+        return None
+    # The whole partition is in the store too.
+    with suppress(DamageError):
+        after = after_change(before, spec.read_state(change.block))
+        if block_for("", pack_tensors({"weights": after})).sha256 == block.sha256:
+            return after
+    return None
 
 
 def hold_partition(spec: RunSpec, partition: int, block: Block, weights: Tensor) -> None:
@@ -48,9 +57,10 @@ def hold_partition(spec: RunSpec, partition: int, block: Block, weights: Tensor)
 
 
 def _held(spec: RunSpec, partition: int, block: Block) -> Tensor | None:
-    return (resident.find(spec.blocks, _name(spec, partition, block), block.sha256) or {}).get("weights")
+    kept = resident.find(spec.blocks, _name(spec, partition, block), block.sha256)
+    return kept["weights"] if kept else None
 
 
 def _name(spec: RunSpec, partition: int, block: Block) -> str:
-    """topk holds two rounds, since the dev rows may be scored after the next reduce."""
+    """Name a kept partition. topk keeps two rounds, since the dev rows may be scored after the next reduce."""
     return f"weights {partition} {round_of(block) % 2 if spec.config.parallel.is_sparse else 0}"
