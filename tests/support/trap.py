@@ -19,7 +19,7 @@ class Trap:
         return (self.folder / "steps").stat().st_size if (self.folder / "steps").exists() else 0
 
     def slow_down(self, seconds_per_step):
-        (self.folder / "pause").write_text(str(seconds_per_step))
+        (self.folder / ".pause").write_text(str(seconds_per_step))
 
     def bait(self):
         self.let_go()

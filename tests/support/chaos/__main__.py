@@ -4,65 +4,33 @@ The seed fixes the faults and their order. Where exactly each one lands depends 
 """
 
 import argparse
-import json
 import shutil
 import sys
 import tempfile
 import time
 from collections import Counter
-from itertools import count
+from itertools import cycle
 from pathlib import Path
 from random import Random
 
-import numpy as np
-import pandas as pd
-
 from chaos.faults import FAULTS
 from chaos.rig import BUCKET, SECRET, Rig
+from chaos.runs import RUN_KINDS
 
-MODES = [
-    {"sync": "diloco", "partitions": 2},
-    {"sync": "allreduce"},
-    {"sync": "average", "compression": "int8", "error_feedback": True},
-    {"sync": "elastic"},
-    {"sync": "average", "compression": "topk"},
-]
 _SECONDS_PER_STEP = 0.02
 
 
-def job_for(rig, number, seed):
-    """Dropout, shuffling, a schedule and several rounds an epoch are all on."""
-    random = np.random.default_rng([seed, number])
-    frame = pd.DataFrame(random.normal(size=(500, 4)).round(3), columns=list("abcd"))
-    frame["label"] = np.where(frame.a + frame.b * frame.c > 0, "up", "down")
-    frame.to_csv(rig.folder / f"{number}.csv", index=False)
-    rig.s3.put_file(str(rig.folder / f"{number}.csv"), f"{BUCKET}/data/{number}.csv")
-    job = {
-        "name": f"run-{number}",
-        "store": f"s3://{BUCKET}/store",
-        "seed": seed + number,
-        "tasks": {"main": {"type": "classification", "train": f"s3://{BUCKET}/data/{number}.csv", "target": "label"}},
-        "model": rig.trap.model,
-        "training": {"max_epochs": 12, "batch_size": 16, "optimizer": {"lr": 0.01}, "schedule": {"name": "cosine"}},
-        "parallel": {"replicas": 3, "shards_per_epoch": 12, **MODES[number % len(MODES)]},
-        "compute": {"address": rig.address, "device": "cpu", "silence_seconds": 4, "deadline_seconds": 12},
-        "tracking": {"report": False},
-    }
-    (rig.folder / f"{number}.yaml").write_text(json.dumps(job))
-    return f"{number}.yaml"
-
-
-def run_once(rig, number, seed, faults, random):
-    """Returns the names of the faults that fired."""
-    config, command, fired = job_for(rig, number, seed), ("train", "retrain")[number % 2], []
-    print(f"Run {number + 1}: {command}, {MODES[number % len(MODES)]}", flush=True)
+def clean_hash(rig, config, local_data):
+    """Train in one process, with local data and a local store, and return the hash of the weights."""
     rig.trap.slow_down(0)
-    alone = ["store=clean", f"tasks.main.train={number}.csv", "compute={engine: inline, device: cpu}"]
+    alone = ["store=clean", f"tasks.main.train={local_data}", "compute={engine: inline, device: cpu}"]
     rig.start_flow("clean", "train", config, *(f"--set={each}" for each in alone))
-    clean = rig.result()["weights_sha256"]
-    rig.trap.slow_down(_SECONDS_PER_STEP)
-    rig.begin_run(MODES[number % len(MODES)])
-    rig.start_flow(f"flow-{number}", command, config)
+    return rig.result()["weights_sha256"]
+
+
+def fire(rig, faults, random):
+    """Fire the faults in turn while the flow runs, and return the names of those that gave evidence."""
+    fired = []
     for fault in faults:
         rig.await_round()
         if not rig.is_running:
@@ -70,11 +38,28 @@ def run_once(rig, number, seed, faults, random):
         evidence = fault(rig, random)
         rig.proxy.rules.clear()
         print(f"  {fault.__name__}: {evidence or 'not shown to have fired, so not counted'}", flush=True)
-        fired += [fault.__name__] * bool(evidence)
+        if evidence:
+            fired.append(fault.__name__)
+    return fired
+
+
+def run_once(rig, name, number, seed, faults, random):
+    """Train a run of the named kind under these faults, check it, and return the names of those that fired."""
+    kind = RUN_KINDS[name]
+    command = "retrain" if number % 2 else "train"
+    print(f"Run {number + 1}: {command}, {name}", flush=True)
+    config, local_data = kind.write_config(rig, number, seed)
+    clean = clean_hash(rig, config, local_data)
+    rig.trap.slow_down(_SECONDS_PER_STEP)
+    rig.begin_run(kind.parallel)
+    rig.start_flow(f"flow-{number}", command, config)
+    fired = fire(rig, [*kind.own_faults, *faults], random)
     rig.trap.slow_down(0)
     result = rig.result()
     found = (result.get("challenger") or result)["weights_sha256"]
     assert found == clean, f"The weights are {found}, but the clean run's are {clean}."
+    missed = [fault.__name__ for fault in kind.own_faults if fault.__name__ not in fired]
+    assert not missed, f"These did not fire: {missed}"
     left = [path for path in rig.s3.find(f"{BUCKET}/store") if "gradient" in path or "receipt" in path]
     assert not left, f"Left behind: {left}"
     assert "On a worker" not in rig.said, "The settings that the manual gives for workers draw a note."
@@ -85,17 +70,22 @@ def run_once(rig, number, seed, faults, random):
 def main():
     parser = argparse.ArgumentParser(prog="chaos", description=__doc__)
     parser.add_argument("--faults", type=int, default=120, help="how many must fire")
+    parser.add_argument("--runs", nargs="+", choices=RUN_KINDS, default=list(RUN_KINDS), help="the kinds, in turn")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--weed", help="SeaweedFS's program, to use in place of moto")
-    options, folder, started = parser.parse_args(), Path(tempfile.mkdtemp(prefix="shardfit-chaos-")), time.monotonic()
-    random, fired = Random(options.seed), Counter()
+    options = parser.parse_args()
+    folder = Path(tempfile.mkdtemp(prefix="shardfit-chaos-"))
+    started = time.monotonic()
+    random = Random(options.seed)
+    fired = Counter()
     print(f"The logs are in {folder}, which stays if anything fails.", flush=True)
     with Rig(folder) as rig:
         rig.open(options.weed)
-        for number in count():
+        for number, name in enumerate(cycle(options.runs)):
             # Those that have fired least, so that a short form still has one of each.
             wanted = sorted(random.sample(FAULTS, len(FAULTS)), key=lambda fault: fired[fault.__name__])
-            news = run_once(rig, number, options.seed, wanted[: options.faults - fired.total()], random)
+            count = max(options.faults - fired.total() - len(RUN_KINDS[name].own_faults), 0)
+            news = run_once(rig, name, number, options.seed, wanted[:count], random)
             fired.update(news)
             assert news or not rig.keeps_states, "No fault fired in a whole run."
             if fired.total() >= options.faults:

@@ -12,6 +12,9 @@ _LOST = r"left .* undone|starts again"
 # Heartbeats are left out, since nothing waits for them.
 _TRAINING = r"/(blocks|log)\b"
 _NEW_WEIGHTS = r"^PUT .*/blocks/(\d+)-model-weights"
+# Unless the optimizer is partitioned, only the first replica's state is stored.
+_READ_PARTITION = r"^GET .*/blocks/(\d+)-optimizer-[1-9]"
+_STREAMED_FILE = r"^GET .*/data/\d+/\d+\.npy"
 
 
 def _hit_in_a_step(rig, sent):
@@ -46,21 +49,26 @@ def lose_a_resident_state(rig, random):
     if not rig.trap.caught(unless=lambda: not rig.is_running):
         return None
     seen = len(rig.proxy.seen)
-    open_round = max(int(found[1]) for line in rig.requests if (found := re.search(_NEW_WEIGHTS, line)))
-    for pid in rig.worker_pids():
-        os.kill(pid, signal.SIGKILL)
-    rig.trap.let_go()
+    open_round = max(_rounds_in(rig.requests, _NEW_WEIGHTS))
+    _kill_every_worker(rig)
 
     def replayed():
-        read = (re.search(r"^GET .*/blocks/(\d+)-model-weights", line) for line in rig.proxy.seen[seen:])
-        return sorted({int(found[1]) for found in read if found and int(found[1]) < open_round})
+        read = _rounds_in(rig.proxy.seen[seen:], r"^GET .*/blocks/(\d+)-model-weights")
+        return [each for each in read if each < open_round]
 
     return rig.hears(_LOST, since) and rig.sees(replayed) and f"replayed from the weights of round {replayed()[0]}"
 
 
+def _kill_every_worker(rig):
+    for pid in rig.worker_pids():
+        os.kill(pid, signal.SIGKILL)
+    rig.trap.let_go()
+
+
 def kill_during_a_background_write(rig, random):
-    """The write never reaches the store."""
-    since, killed = len(rig.said), []
+    """Kill the workers while they write a state, which never reaches the store."""
+    since = len(rig.said)
+    killed = []
 
     def kill_the_writers(exchange):
         killed.extend(pids)
@@ -76,10 +84,10 @@ def kill_during_a_background_write(rig, random):
 
 
 def _unwritten(rig):
-    """For how many rounds no replica's state has been written."""
+    """Count the rounds since any replica's state was written."""
     lines = rig.requests
     last = max((place for place, line in enumerate(lines) if re.search(r"^PUT .*-optimizer-", line)), default=0)
-    return len({found[1] for line in lines[last:] if (found := re.search(_NEW_WEIGHTS, line))})
+    return len(_rounds_in(lines[last:], _NEW_WEIGHTS))
 
 
 def change_the_worker_count(rig, random):
@@ -96,8 +104,46 @@ def change_the_worker_count(rig, random):
     return has_changed and rig.is_running and f"from {before} to {len(rig.workers)}"
 
 
+def resize_a_partitioned_optimizer(rig, random):
+    """Change the worker count. It has fired once a partition was read, and a round has run on the new count."""
+    seen = len(rig.proxy.seen)
+    change = change_the_worker_count(rig, random)
+
+    def has_moved():
+        return _rounds_in(rig.proxy.seen[seen:], _READ_PARTITION) and rig.last_rounds_workers() == len(rig.workers)
+
+    return change and rig.sees(has_moved) and f"{change}, and a partition moved"
+
+
+def kill_the_workers_after_a_patch(rig, random):
+    """Kill all workers while the checkpoint has a patch. It has fired once a state was put together again."""
+    while True:
+        rig.trap.bait()
+        if not rig.trap.caught(unless=lambda: not rig.is_running):
+            return None
+        if "-patch-" in [line for line in rig.requests if re.search(_NEW_WEIGHTS, line)][-1]:
+            break
+        rig.trap.let_go()
+        rig.await_round()
+    since = len(rig.said)
+    seen = len(rig.proxy.seen)
+    _kill_every_worker(rig)
+
+    def rounds_read():
+        return _rounds_in(rig.proxy.seen[seen:], _READ_PARTITION)
+
+    has_fired = rig.hears(_LOST, since) and rig.sees(lambda: len(rounds_read()) > 1)
+    return has_fired and f"the state was read from the blocks of rounds {rounds_read()}"
+
+
+def _rounds_in(requests, pattern):
+    """List the rounds of the blocks that these requests name. The pattern's first group is the round."""
+    matches = (re.search(pattern, line) for line in requests)
+    return sorted({int(found[1]) for found in matches if found})
+
+
 def kill_the_flow(rig, random):
-    """Just after some write has reached the store."""
+    """Kill the flow just after some write has reached the store."""
     flow = rig.flow
     rig.proxy.on(f"^PUT .*{_TRAINING}", and_then(lambda _: None), times=random.randrange(12))
     rule = rig.proxy.on(f"^PUT .*{_TRAINING}", and_then(lambda _: flow.kill()))
@@ -116,7 +162,7 @@ def kill_the_scheduler(rig, random):
 
 
 def restart_prefect(rig, random):
-    """The run may go on, or fail and be resumed."""
+    """Kill Prefect's server and start it again. The run may go on, or fail and be resumed."""
     was_running = rig.is_running
     kill_all_of(rig.prefect)
     rig.await_round()
@@ -148,11 +194,20 @@ def cut_a_download(rig, random):
     return _through_the_proxy(rig, r"^GET .*-(weights|change)-", cutting_the_answer)
 
 
+def fail_streamed_files(rig, random):
+    return _through_the_proxy(rig, _STREAMED_FILE, failing(503, "SlowDown"), random.randint(1, 8))
+
+
+def cut_a_streamed_file(rig, random):
+    return _through_the_proxy(rig, _STREAMED_FILE, cutting_the_answer)
+
+
 def _spoil(rig, random, change):
-    """It has fired once the flow has named the block."""
+    """Change a block just after it is written. It has fired once the flow has named the block."""
     # With topk no worker reads the whole weights, and allreduce stores no gradients.
     roles = ["gradient"] if rig.parallel.get("compression") == "topk" else ["weights", "weights|gradient"]
-    since, role = len(rig.said), random.choice(roles)
+    since = len(rig.said)
+    role = random.choice(roles)
     spoil = and_then(lambda path: rig.s3.pipe_file(path, change(rig.s3.cat_file(path))))
     rule = rig.proxy.on(f"^PUT .*/blocks/.*({role})", spoil)
     return rig.sees(lambda: rule.fired) and rig.hears(re.escape(_file_of(rule)), since) and _file_of(rule)
@@ -187,3 +242,5 @@ FAULTS = [
     tear_a_block,
     flip_a_bit_in_a_block,
 ]
+FAULTS_OF_A_SPARSE_TABLE = (resize_a_partitioned_optimizer, kill_the_workers_after_a_patch)
+FAULTS_OF_A_STREAM = (fail_streamed_files, cut_a_streamed_file)

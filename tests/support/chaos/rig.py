@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 
 import s3fs
 from distributed import Client
@@ -12,15 +13,17 @@ from faulty_s3 import Proxy
 from servers import Processes, eventually, free_port, kill_all_of
 from trap import Trap
 
-BUCKET, SECRET = "chaos", "chaos-secret-key"
+BUCKET = "chaos"
+SECRET = "chaos-secret-key"
 _TIMEOUT_SECONDS = 2
 
 
 class Rig(Processes):
     def open(self, weed):
-        """`weed` is SeaweedFS's program. With none, the S3 server is moto."""
+        """Start every server. `weed` is SeaweedFS's program, and with none the S3 server is moto."""
         ports = {name: free_port() for name in ("s3", "proxy", "prefect", "scheduler")}
-        self._ports, self.address = ports, f"tcp://127.0.0.1:{ports['scheduler']}"
+        self._ports = ports
+        self.address = f"tcp://127.0.0.1:{ports['scheduler']}"
         for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "FSSPEC_"))]:
             del os.environ[name]
         os.environ.update(
@@ -38,10 +41,15 @@ class Rig(Processes):
             AWS_MAX_ATTEMPTS="1",
             FSSPEC_S3=json.dumps({"config_kwargs": {"read_timeout": _TIMEOUT_SECONDS}}),
         )
-        self.trap, self.workers, self.flow = Trap(self.folder / "trap"), [], None
+        self.trap = Trap(self.folder / "trap")
+        self.workers = []
+        self.flow = None
         self.proxy = self.enter_context(Proxy(ports["proxy"], ports["s3"]))
         self.callback(self.proxy.shutdown)
-        self._seaweed(weed) if weed else self.moto(ports["s3"])
+        if weed:
+            self._seaweed(weed)
+        else:
+            self.moto(ports["s3"])
         self.s3 = s3fs.S3FileSystem(endpoint_url=f"http://127.0.0.1:{ports['s3']}", use_listings_cache=False)
         self.start_cluster(2)
         self.start_prefect()
@@ -67,16 +75,29 @@ class Rig(Processes):
             return list(client.run(os.getpid).values())
 
     def begin_run(self, parallel):
-        self.parallel, self._first_request = parallel, len(self.proxy.seen)
+        self.parallel = parallel
+        self._first_request = len(self.proxy.seen)
         self.keeps_states = parallel["sync"] != "allreduce"
 
     @property
     def requests(self):
-        """Those of this run."""
+        """The requests that the proxy has seen in this run."""
         return self.proxy.seen[self._first_request :]
 
+    def last_rounds_workers(self):
+        """Count the workers that trained the last round in this run's log."""
+        for line in reversed(self.requests):
+            if found := re.search(r"^PUT /(.*/runs/.*/log/\d+\.json)", line):
+                # The request may still be under way.
+                with suppress(FileNotFoundError):
+                    entry = json.loads(self.s3.cat_file(found[1]))
+                    if entry["kind"] == "round":
+                        return len({stint["worker"] for stint in entry["stints"]})
+        return 0
+
     def start_flow(self, name, *arguments):
-        self._name, self._arguments = name, arguments
+        self._name = name
+        self._arguments = arguments
         command = [sys.executable, "-m", "shardfit", *arguments, "--json"]
         self.flow = self.start(name, *command, output=subprocess.PIPE)
 
@@ -98,7 +119,7 @@ class Rig(Processes):
         return self.flow.poll() is None
 
     def sees(self, condition, seconds=120):
-        """Whether it comes true before the flow ends."""
+        """Wait for the condition, and return whether it came true before the flow ended."""
         eventually(lambda: condition() or not self.is_running, seconds)
         return bool(condition())
 
@@ -106,7 +127,7 @@ class Rig(Processes):
         return self.sees(lambda: re.search(pattern, self.said[since:]))
 
     def await_round(self):
-        """Until the flow has got as far as new weights."""
+        """Wait until the flow has written new weights."""
         seen = len(self.proxy.seen)
 
         def has_weights():
