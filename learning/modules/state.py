@@ -20,7 +20,7 @@ from torch.nn.parameter import is_lazy
 from shardfit.core.errors import InputError, listed
 from shardfit.learning.runtime.own_files import is_installed
 from shardfit.learning.runtime.trees import leaves_of, mapped, outline_of, pack_tree, unpack_tree
-from shardfit.learning.sync.partitions import is_trained, load_named, saved_buffers
+from shardfit.learning.sync.partitions import bytes_of, is_trained, load_named, saved_buffers
 
 ATTRIBUTES = "attributes/"
 _REPLACED = "replaced"
@@ -49,8 +49,7 @@ def checksum(tensor: Tensor) -> list[Any]:
     if tensor.layout != torch.strided:
         sparse = tensor.detach().to_sparse().coalesce()
         return [*tensor.shape, *checksum(sparse.indices()), *checksum(sparse.values())]
-    # A lone value counts as contiguous with any stride.
-    octets = tensor.detach().resolve_conj().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    octets = bytes_of(tensor.resolve_conj().contiguous())
     words = functional.pad(octets, (0, -len(octets) % _BYTES_IN_A_ROW)).view(-1, _BYTES_IN_A_ROW)
     found = list(tensor.shape)
     for dim in (0, 1):

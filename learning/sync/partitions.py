@@ -52,9 +52,14 @@ def load_named(network: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         own[name].copy_(tensor)
 
 
-def flatten(network: nn.Module) -> Tensor:
-    """Copy the network's flat vector to the CPU."""
-    return _flat(_segments(network))
+def flatten(network: nn.Module, out: Tensor | None = None) -> Tensor:
+    """Copy the network's flat vector to the CPU, into `out` if that is given."""
+    tensors = _segments(network)
+    if out is None:
+        return _flat(tensors)
+    for segment, tensor in zip(views_of(out, tensors), tensors, strict=True):
+        segment.copy_(tensor.detach())
+    return out
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
@@ -113,6 +118,12 @@ def views_of(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """View the start of a flat vector in the shapes of these tensors."""
     sizes = [tensor.numel() for tensor in tensors]
     return [part.view(each.shape) for part, each in zip(flat[: sum(sizes)].split(sizes), tensors, strict=True)]
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """View a contiguous tensor as a vector of bytes."""
+    # A lone value counts as contiguous with any stride, which `view` would refuse.
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def laid_out_like(parameter: Tensor, values: Tensor) -> Tensor:

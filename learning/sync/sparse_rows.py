@@ -10,19 +10,19 @@ _ROWS = "/rows"
 _IS_KEPT = "/is_kept"
 _CHANGED_ROWS = "/changed_rows"
 _NUMBERS = "/numbers"
-# Rows are compared in parts of about this many values, which stay in the processor's cache.
+# TableRows are compared in parts of about this many values, which stay in the processor's cache.
 _COMPARED_AT_ONCE = 1 << 18
 
 
-class Rows(NamedTuple):
+class TableRows(NamedTuple):
     """Some rows of a table. Their `numbers` are distinct and in order."""
 
     numbers: Tensor
     values: Tensor
 
     @classmethod
-    def of(cls, table: Tensor) -> "Rows":
-        """The rows of a table's gradient. A dense one, as of a table that is also an output layer, has all rows."""
+    def of(cls, table: Tensor) -> "TableRows":
+        """Take the rows of a table's gradient. A dense one, as of a table that is also an output layer, has all."""
         gradient = table.grad
         if gradient is None:
             return cls(table.new_zeros(0, dtype=torch.int64), table.new_zeros(0, *table.shape[1:]))
@@ -32,24 +32,25 @@ class Rows(NamedTuple):
         return cls(torch.arange(len(gradient), device=gradient.device), gradient.to_dense())
 
     def as_gradient(self, table: Tensor) -> Tensor:
+        """Make a sparse gradient for the table."""
         return torch.sparse_coo_tensor(
             self.numbers[None], self.values, table.shape, is_coalesced=True, check_invariants=False
         )
 
 
 def sparse_tables(network: nn.Module) -> set[Tensor]:
-    """The weights of the embeddings that ask for sparse gradients."""
+    """Find the weights of the embeddings that ask for sparse gradients."""
     layers = (each for each in network.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
     return {layer.weight for layer in layers if layer.sparse}
 
 
-def weighted_sum(parts: Sequence[Rows], weights: Sequence[float]) -> Rows:
-    """The parts are added in their order, so the bits do not depend on which worker had each."""
+def weighted_sum(parts: Sequence[TableRows], weights: Sequence[float]) -> TableRows:
+    """Add up weighted rows in the order of the parts, so that the bits do not depend on which worker had each."""
     numbers, places = torch.cat([part.numbers for part in parts]).unique(return_inverse=True)
     total = parts[0].values.new_zeros(len(numbers), *parts[0].values.shape[1:])
     for part, weight, own in zip(parts, weights, places.split([len(part.numbers) for part in parts]), strict=True):
         total.index_add_(0, own, part.values * weight)
-    return Rows(numbers, total)
+    return TableRows(numbers, total)
 
 
 def without_zero_rows(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -81,7 +82,7 @@ def with_zero_rows(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def changed_rows(before: Tensor, after: Tensor) -> Tensor:
-    """The numbers of the rows in which two float32 matrices on the CPU differ, by their bits."""
+    """Find the rows in which two float32 matrices on the CPU differ, by their bits."""
     rows = max(_COMPARED_AT_ONCE // before.shape[1], 1)
     old = before.view(torch.int32).split(rows)
     new = after.contiguous().view(torch.int32).split(rows)
@@ -90,7 +91,7 @@ def changed_rows(before: Tensor, after: Tensor) -> Tensor:
 
 
 def _has_bits(integers: Tensor) -> Tensor:
-    """Whether each row has any but zeros. This is several times as quick as `any`."""
+    """Mark the rows that are not all zeros. This is several times as quick as `any`."""
     return integers.amax(dim=1).bitwise_or_(integers.amin(dim=1)).bool()
 
 
@@ -105,7 +106,7 @@ def as_patch(tensors: Mapping[str, Tensor], numbers: Mapping[str, Tensor]) -> di
 
 
 def patched(tensors: Mapping[str, Tensor], patch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors that `as_patch` was given. Its rows are written into the earlier `tensors`, in place."""
+    """Undo `as_patch`. The patch's rows are written into the earlier `tensors`, in place."""
     whole = {name: tensor for name, tensor in patch.items() if not name.endswith((_NUMBERS, _CHANGED_ROWS))}
     for name in [each.removesuffix(_NUMBERS) for each in patch if each.endswith(_NUMBERS)]:
         whole[name] = tensors[name].index_copy_(0, patch[name + _NUMBERS], patch[name + _CHANGED_ROWS])

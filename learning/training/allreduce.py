@@ -75,6 +75,7 @@ class AllReduce:
         return after_move(start, weighted_mean(moves).values)
 
     def _step_partitions(self, means: Means, epochs_done: float, seed: int) -> None:
+        """Step each parameter on its owner, and send the new weights to the other replicas."""
         for position, values in means.values.items():
             parameter = self._owned(position)
             parameter.grad = means.gradient(position, parameter, values)
@@ -88,7 +89,7 @@ class AllReduce:
             updater.finish()
 
     def _total_norm(self, means: Means, gradients: Sequence[dict[int, Tensor]]) -> Tensor:
-        """The norm of all owners' gradients together."""
+        """Compute the norm of all owners' gradients together."""
         own = torch.zeros(len(gradients), len(self._team.parameters), device=self._device)
         for slot, by_position in enumerate(gradients):
             for position, gradient in by_position.items():
@@ -125,6 +126,7 @@ class AllReduce:
                     parameters[position].copy_(weights[position])
 
     def _step_all(self, means: Means, epochs_done: float, seed: int) -> None:
+        """Send the mean gradients to every replica, and step all parameters on each."""
         values = self._exchange.share(means.values, {table: len(rows) for table, rows in means.numbers.items()})
         for number, replica in self._replicas.items():
             for position in means.reaches:
@@ -135,5 +137,5 @@ class AllReduce:
             self._updaters[number].apply(replica.context, epochs_done)
 
     def _owned(self, position: int) -> Tensor:
-        """A parameter that one of this worker's replicas owns, as that replica has it."""
+        """Return a parameter that one of this worker's replicas owns, as that replica has it."""
         return self._replicas[self._team.owners[position]].parameters[position]

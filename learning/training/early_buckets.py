@@ -11,7 +11,7 @@ from shardfit.learning.training.link import Link
 
 
 class EarlyBuckets:
-    """Watches the `parameters` of a worker's last replica, which has the `slot`. The last bucket is never early."""
+    """Sends each bucket but the last once it is full. It watches the last replica's `parameters`, and fills `slot`."""
 
     def __init__(self, link: Link, flat: FlatGradients, parameters: Sequence[Tensor], slot: int) -> None:
         self._link = link
@@ -28,7 +28,8 @@ class EarlyBuckets:
         with self._hooks:
             for bucket in self._flat.buckets[:-1]:
                 for position in bucket.positions:
-                    if (parameter := self._parameters[position]).requires_grad:
+                    parameter = self._parameters[position]
+                    if parameter.requires_grad:
                         hook = parameter.register_post_accumulate_grad_hook(partial(self._take, position))
                         self._hooks.callback(hook.remove)
             yield
@@ -40,7 +41,7 @@ class EarlyBuckets:
         return position in self._taken
 
     def took_too_early(self) -> bool:
-        """Whether a gradient changed after it was taken, as it does if a step has several backward passes."""
+        """Tell whether a gradient changed after it was taken, as it does if a step has several backward passes."""
         return any(
             self._parameters[position].grad is not gradient or gradient._version != version
             for position, (gradient, version) in self._taken.items()
@@ -57,6 +58,7 @@ class EarlyBuckets:
         self._taken.clear()
 
     def _take(self, position: int, parameter: Tensor) -> None:
+        """Copy a finished gradient into the flat vector, and send the buckets that are now full."""
         if position in self._taken or parameter.grad is None:
             return
         self._taken[position] = parameter.grad, parameter.grad._version

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardfit.configs.parallel import ParallelConfig
 from shardfit.learning.sync.partitions import laid_out_like
-from shardfit.learning.sync.sparse_rows import Rows, weighted_sum
+from shardfit.learning.sync.sparse_rows import TableRows, weighted_sum
 from shardfit.learning.training.early_buckets import EarlyBuckets
 from shardfit.learning.training.flat_gradients import Bucket, FlatGradients
 from shardfit.learning.training.team import Team
@@ -64,16 +64,16 @@ class Means(NamedTuple):
     values: dict[int, Tensor]
 
     def gradient(self, position: int, parameter: Tensor, values: Tensor) -> Tensor:
-        """Make these values the kind of gradient that one large batch would have given."""
+        """Turn these values into the kind of gradient that one large batch would have given."""
         if position in self.numbers:
-            values = Rows(self.numbers[position], values).as_gradient(parameter)
+            values = TableRows(self.numbers[position], values).as_gradient(parameter)
         if self.reaches[position] is Reach.DENSE:
             return laid_out_like(parameter, values.to_dense())
         return values if values.is_sparse else values.to_sparse(1)
 
 
 class Exchange:
-    """Each of this worker's replicas has a slot. `last_parameters` are those of the one that steps last."""
+    """Sends gradients to their owners, and values back. `last_parameters` are of the worker's last replica."""
 
     def __init__(self, team: Team, last_parameters: Sequence[Tensor], config: ParallelConfig) -> None:
         self._team = team
@@ -83,7 +83,7 @@ class Exchange:
         self._early = EarlyBuckets(self._link, self._flat, last_parameters, len(team.own) - 1)
         # By replica.
         self._headers: dict[int, _Header] = {}
-        self._rows: dict[int, list[Rows]] = {}
+        self._rows: dict[int, list[TableRows]] = {}
 
     def sending_early(self) -> AbstractContextManager[None]:
         return self._early.watching()
@@ -94,9 +94,10 @@ class Exchange:
         is_last = replica == team.own[-1]
         must_send_again = is_last and self._early.took_too_early()
         for position in team.dense:
-            if must_send_again or not (is_last and self._early.has_taken(position)):
+            is_there = is_last and self._early.has_taken(position) and not must_send_again
+            if not is_there:
                 self._flat.put(replica - team.own.start, position, parameters[position].grad)
-        self._rows[replica] = [Rows.of(parameters[table]) for table in team.tables]
+        self._rows[replica] = [TableRows.of(parameters[table]) for table in team.tables]
         reaches = [Reach.of(parameter.grad) for parameter in parameters]
         row_counts = [len(rows.numbers) for rows in self._rows[replica]]
         self._headers[replica] = _Header(targets, must_send_again, reaches, row_counts)
@@ -162,37 +163,46 @@ class Exchange:
             return [self._headers[replica] for replica in team.own]
         own = torch.tensor([self._headers[replica].packed() for replica in team.own])
         arrived = {peer: own.new_empty(len(team.shares[peer]), own.shape[1]) for peer in self._link.peers}
-        outgoing = {peer: [*(each for bucket in buckets for each in bucket.outgoing[peer]), own] for peer in arrived}
-        incoming = {
-            peer: [*(each for bucket in buckets for each in bucket.incoming[peer]), arrived[peer]] for peer in arrived
-        }
+        outgoing: dict[int, list[Tensor]] = {peer: [] for peer in arrived}
+        incoming: dict[int, list[Tensor]] = {peer: [] for peer in arrived}
+        for peer in arrived:
+            for bucket in buckets:
+                outgoing[peer] += bucket.outgoing[peer]
+                incoming[peer] += bucket.incoming[peer]
+            outgoing[peer].append(own)
+            incoming[peer].append(arrived[peer])
         self._link.exchange(outgoing, incoming)
         for peer, rows in arrived.items():
             for replica, packed in zip(team.shares[peer], rows.tolist(), strict=True):
                 self._headers[replica] = _Header.unpack(packed, len(team.parameters))
         return [self._headers[replica] for replica in range(team.replicas)]
 
-    def _tables(self, headers: Sequence[_Header]) -> dict[int, list[Rows]]:
-        """Each replica's rows of each table. All workers get their numbers, and only the owner gets their values."""
+    def _tables(self, headers: Sequence[_Header]) -> dict[int, list[TableRows]]:
+        """Exchange each replica's rows of each table. All workers get the numbers, and only the owner the values."""
         team = self._team
+        if not team.tables:
+            return {}
         outgoing: dict[int, list[Tensor]] = {peer: [] for peer in self._link.peers}
         incoming: dict[int, list[Tensor]] = {peer: [] for peer in self._link.peers}
-        found: dict[int, list[Rows]] = {table: [] for table in team.tables}
+        found: dict[int, list[TableRows]] = {table: [] for table in team.tables}
         for index, table in enumerate(team.tables):
             home = team.worker_of(team.owners[table])
             for replica, header in enumerate(headers):
                 if replica in team.own:
                     rows = self._rows[replica][index]
-                    for peer, tensors in outgoing.items():
-                        tensors += rows if peer == home else [rows.numbers]
+                    for tensors in outgoing.values():
+                        tensors.append(rows.numbers)
+                    if home != self._link.rank:
+                        outgoing[home].append(rows.values)
                 else:
                     count = header.row_counts[index]
                     numbers = team.parameters[table].new_empty(count, dtype=torch.int64)
-                    rows = Rows(numbers, self._room_for(table, count if home == self._link.rank else 0))
-                    incoming[team.worker_of(replica)] += rows if home == self._link.rank else [rows.numbers]
+                    rows = TableRows(numbers, self._room_for(table, count if home == self._link.rank else 0))
+                    incoming[team.worker_of(replica)].append(rows.numbers)
+                    if home == self._link.rank:
+                        incoming[team.worker_of(replica)].append(rows.values)
                 found[table].append(rows)
-        if found:
-            self._link.exchange(outgoing, incoming)
+        self._link.exchange(outgoing, incoming)
         return found
 
     def _room_for(self, table: int, rows: int) -> Tensor:

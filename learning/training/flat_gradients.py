@@ -26,7 +26,7 @@ class Bucket(NamedTuple):
 
 
 class FlatGradients:
-    """Each of this worker's replicas has a slot. With `in_buckets`, parts can be sent before the rest is there."""
+    """A flat vector, or slot, for each of this worker's replicas. With `in_buckets`, it can be sent in parts."""
 
     def __init__(self, team: Team, config: ParallelConfig, *, in_buckets: bool) -> None:
         self._team = team
@@ -57,7 +57,10 @@ class FlatGradients:
             own[replica - team.own.start] if replica in team.own else _zeros_like(own[0])
             for replica in range(team.replicas)
         ]
-        self.buckets = [self._bucket(each) for each in self._in_buckets(order)] if in_buckets else [self._whole(order)]
+        if in_buckets:
+            self.buckets = [self._bucket(each) for each in self._in_buckets(order)]
+        else:
+            self.buckets = [self._whole(order)]
         self.values_out = {peer: [self._values(team.link.rank)] for peer in team.link.peers}
         self.values_in = {peer: [self._values(peer)] for peer in team.link.peers}
 
@@ -94,13 +97,14 @@ class FlatGradients:
         return means
 
     def value_of(self, position: int) -> Tensor:
-        """A parameter's place in `values_out` or `values_in`. They reuse the first slot, once the means are used."""
+        """Return a parameter's place in `values_out` or `values_in`. They reuse the first slot after the means."""
         return self._views[0][position]
 
     def _view(self, row: Tensor, position: int) -> Tensor:
         return views_of(row[self._starts[position] :], [self._team.parameters[position]])[0]
 
     def _range_of(self, worker: int) -> range:
+        """Find the range of the flat vector that a worker's replicas own."""
         share = self._team.shares[worker]
         return range(self._ranges[share[0]].start, self._ranges[share[-1]].stop)
 
@@ -120,6 +124,7 @@ class FlatGradients:
         return cut
 
     def _in_buckets(self, order: Sequence[int]) -> list[list[int]]:
+        """Cut the parameters, in this order, into a few buckets of similar size."""
         least = max(self._flat[0].nbytes // _MOST_BUCKETS, _LEAST_BUCKET_BYTES)
         buckets: list[list[int]] = [[]]
         size = 0
@@ -132,6 +137,7 @@ class FlatGradients:
         return buckets
 
     def _whole(self, positions: list[int]) -> Bucket:
+        """Make a single bucket of everything."""
         return self._with_messages(positions, lambda worker: [self._range_of(worker)])
 
     def _bucket(self, positions: list[int]) -> Bucket:
@@ -144,6 +150,7 @@ class FlatGradients:
         return self._with_messages(positions, parts_for)
 
     def _with_messages(self, positions: list[int], parts_for: Callable[[int], Iterable[range]]) -> Bucket:
+        """Make a bucket that sends each worker the ranges that `parts_for` gives for it."""
         team = self._team
         outgoing: dict[int, list[Tensor]] = {peer: [] for peer in team.link.peers}
         incoming: dict[int, list[Tensor]] = {peer: [] for peer in team.link.peers}
@@ -158,5 +165,5 @@ class FlatGradients:
 
 
 def _zeros_like(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The padding between two owners is added up too, and no bucket fills it."""
+    """Make room for a peer's gradients. The padding between two owners is added up too, and no bucket fills it."""
     return {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}

@@ -19,6 +19,7 @@ from shardfit.core.errors import InputError, blaming, listed
 from shardfit.learning.modules.built import Built
 from shardfit.learning.modules.items import Items, Positions, key_of, parts_of
 from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.on_disk import TensorsOnDisk
 from shardfit.learning.modules.predicting import ANSWERED_ITEMS, Answers, answers_to, differing_columns, few_items
 from shardfit.learning.modules.state import ModuleState, checksum, name_of
 from shardfit.learning.runtime.devices import computing
@@ -44,7 +45,7 @@ _ROUNDING = 1e-5
 # Of a loss, under kernels that do not repeat.
 _NOISE = 1e-2
 
-Tensors = dict[str, Tensor]
+Tensors = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class _Stored:
 
     @classmethod
     def of(cls, learner: ModuleLearner) -> "_Stored":
-        weights = {name: each.to("cpu", copy=True) for name, each in learner.trained_tensors().items()}
+        weights = TensorsOnDisk(learner.trained_tensors())
         return cls(weights, {name: each.clone() for name, each in learner.changed_state().items()})
 
     def load_into(self, learner: ModuleLearner) -> ModuleLearner:
@@ -159,7 +160,7 @@ def _straight_through(trial: ModuleTrial, owner: ModuleLearner, items: Items) ->
     for step in range(_RESUMED_STEP):
         trial.take_step(learner, updater, trial.batch(items, collator, step), step)
     checkpoint = _Stored.of(learner)
-    optimizer = {name: each.clone() for name, each in updater.state().items()}
+    optimizer = TensorsOnDisk(updater.state())
 
     # In plain PyTorch the dataset belongs to the very module that trains.
     checkpoint.load_into(owner)

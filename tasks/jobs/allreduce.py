@@ -22,7 +22,7 @@ from shardfit.tasks.jobs.local_steps import Report, report_on
 
 @dataclass(frozen=True)
 class AllReduceJob:
-    """`host` is the address at which the other workers may reach this one, and they share the `secret`.
+    """One worker's round. The others may reach it at `host`, and they all share the `secret`.
 
     Unless it `may_patch`, it writes a whole checkpoint.
     """
@@ -44,7 +44,7 @@ class AllReduceJob:
 
     @property
     def has_begun(self) -> bool:
-        """Only a job on a shared cluster tells."""
+        """Whether a worker has taken the job on. Only a job on a shared cluster tells."""
         return self.mailbox.holds(f"began-{self.rank}")
 
     def __str__(self) -> str:
@@ -60,6 +60,7 @@ class AllReduceResult:
 
 
 def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResult:
+    """Step this worker's replicas through the round, and store their part of the checkpoint."""
     spec = job.spec
     round_ = job.round
     parallel = spec.config.parallel
@@ -94,6 +95,7 @@ def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResu
 
 
 def _networks(job: AllReduceJob, keeper: CheckpointKeeper, device: torch.device) -> list[Learner]:
+    """Make a network with the starting weights for each of this worker's replicas."""
     first, *others = (job.spec.network_on(device, job.checkpoint.module_state) for _ in job.replicas)
     if first.shares_parameters:
         others = [_sharing_parameters(each, first) for each in others]
@@ -102,7 +104,7 @@ def _networks(job: AllReduceJob, keeper: CheckpointKeeper, device: torch.device)
 
 
 def _sharing_parameters(network: Learner, first: Learner) -> Learner:
-    """Buffers and any other state stay the replica's own, as they would be on a worker of its own."""
+    """Make a network use the first one's parameters. Its buffers stay its own, as on a worker of its own."""
     for own, shared in zip(network.parameters(), first.parameters(), strict=True):
         own.data = shared.data
     return network

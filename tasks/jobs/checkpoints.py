@@ -4,8 +4,9 @@ Where sparse tables are most of the weights, a round stores a patch with the row
 follows at the end of each epoch, and once the patches together have as many rows.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ from shardfit.storage.fs.blocks import Block, block_label, write_block
 from shardfit.storage.runs.run_log import MOST_PATCHES, Patch, RunCheckpoint
 from shardfit.tasks.jobs import resident
 from shardfit.tasks.jobs.divergence import require_finite
+from shardfit.tasks.jobs.weights import borrowed_block, borrowed_weights
 
 _WEIGHTS = "patched-weights"
 _BUFFERS = "buffers"
@@ -45,7 +47,7 @@ class Stored:
 
 
 def checkpoint_with(before: RunCheckpoint, parts: Sequence[Stored]) -> RunCheckpoint:
-    """The checkpoint after a round, from what each worker wrote."""
+    """Put the checkpoint after a round together, from what each worker wrote."""
     first = parts[0]
     by_replica = {replica: block for part in parts for replica, block in part.states.items()}
     # If the optimizer is not partitioned, all replicas have the first one's state.
@@ -72,15 +74,19 @@ class CheckpointKeeper:
         self._state_names: dict[int, set[str]] = {}
 
     def load_weights(self, networks: Sequence[Learner]) -> None:
+        """Give each network the weights that the round starts from."""
         parameters = trainable(networks[0])
-        weights = self._read_weights(parameters)
+        if sparse_tables(networks[0]):
+            self._start = self._patched_weights(parameters)
+            weights = self._start
+        else:
+            weights = borrowed_weights(self._spec, self._before.weights)
         for network in networks:
             load_flat(network, weights)
         self.first_buffers = _named(weights, parameters)[_BUFFERS].clone()
-        if sparse_tables(networks[0]):
-            self._start = weights
 
     def updater(self, replica: int, network: Learner) -> Updater:
+        """Make a replica's updater, with the optimizer state that it starts from."""
         state = self._read_state(replica)
         self._state_names[replica] = set(state)
         slots = {name: tensor for name, tensor in state.items() if name.startswith(SLOTS)}
@@ -101,20 +107,7 @@ class CheckpointKeeper:
         share = self._patch_share(trainable(network), stepped_rows) if may_patch and stepped_rows else None
         patched_rows = {} if share is None else stepped_rows
         is_first = 0 in updaters
-
-        # The copy from the device is made on this thread, whose device and stream are the job's.
-        whole = None
-        if is_first and share is None:
-            self._start = None
-            whole = flatten(network)
-
-        def write_weights() -> tuple[Block, ...]:
-            if not is_first:
-                return ()
-            if whole is not None:
-                return self._write_weights(network, whole, buffers)
-            return (self._write_patch(network, buffers, list(stepped_rows)),)
-
+        write_weights = self._weights_writer(network, buffers, list(patched_rows)) if is_first else _no_blocks
         with meanwhile(write_weights) as weights:
             states = {
                 replica: self._write_state(replica, updater, patched_rows)
@@ -128,7 +121,7 @@ class CheckpointKeeper:
         return Stored(states, share, weights.result(), module_state)
 
     def _patch_share(self, parameters: Sequence[Tensor], stepped_rows: Mapping[int, Tensor]) -> float | None:
-        """The share of the weights that a patch would have, or None if a whole checkpoint is due."""
+        """Compute the share of the weights that a patch would have, or None if a whole checkpoint is due."""
         sizes = [parameter.numel() for parameter in parameters]
         for table, numbers in stepped_rows.items():
             sizes[table] = len(numbers) * parameters[table].shape[1]
@@ -137,42 +130,64 @@ class CheckpointKeeper:
         is_due = len(earlier) == MOST_PATCHES or share + sum(patch.share for patch in earlier) >= 1
         return None if is_due else share
 
-    def _read_weights(self, parameters: Sequence[Tensor]) -> Tensor:
+    def _patched_weights(self, parameters: Sequence[Tensor]) -> Tensor:
+        """Put the starting weights together, from the last whole ones and the patches since."""
         patches = self._before.patches
         # What was kept lacks the patch of its own round.
         kept = resident.take(self._spec.blocks, _WEIGHTS, self._weights_key(len(patches) - 1))
-        weights = kept["weights"] if kept else self._spec.read_weights(self._before.weights)
+        if kept:
+            weights = kept["weights"]
+            patches = patches[-1:]
+        else:
+            weights = borrowed_weights(self._spec, self._before.weights).clone()
         views = _named(weights, parameters)
-        for patch in patches[-1:] if kept else patches:
-            for name, tensor in patched(views, self._spec.read_state(patch.weights)).items():
+        for patch in patches:
+            for name, tensor in patched(views, borrowed_block(self._spec, patch.weights)).items():
                 if tensor is not views[name]:
                     views[name].copy_(tensor)
         return weights
 
     def _weights_key(self, patches: int) -> str:
+        """Name the last whole weights with that many of their patches."""
         blocks = [*self._before.weights, *(patch.weights for patch in self._before.patches[:patches])]
         return f"{patches} {_key(blocks)}"
+
+    def _weights_writer(
+        self, network: Learner, buffers: Tensor, tables: Sequence[int]
+    ) -> Callable[[], tuple[Block, ...]]:
+        """Return a function that stores the weights, as a patch if there are `tables`, on any thread.
+
+        The copy from the device is made here, since only this thread has the job's device and stream.
+        """
+        if tables:
+            return partial(self._write_patch, [each.detach().cpu() for each in trainable(network)], buffers, tables)
+        # The starting weights are no longer needed, and reusing their memory is far quicker than taking more.
+        weights = flatten(network, out=self._start)
+        self._start = None
+        return partial(self._write_weights, network, weights, buffers)
 
     def _write_weights(self, network: Learner, weights: Tensor, buffers: Tensor) -> tuple[Block, ...]:
         spec = self._spec
         weights[len(weights) - len(buffers) :] = buffers
         if not weights.sum().isfinite():
-            require_finite(weights, self._read_weights(trainable(network)), spec.config, str(self._round))
+            require_finite(weights, self._patched_weights(trainable(network)), spec.config, str(self._round))
         return spec.parameter(()).send_weights(weights, self._round.number)
 
-    def _write_patch(self, network: Learner, buffers: Tensor, tables: Sequence[int]) -> Block:
+    def _write_patch(self, parameters: Sequence[Tensor], buffers: Tensor, tables: Sequence[int]) -> tuple[Block, ...]:
+        """Store the changed rows of these tables, and all other weights whole."""
         assert self._start is not None
-        parameters = trainable(network)
         before = _named(self._start, parameters)
-        after = {str(position): each.detach().cpu() for position, each in enumerate(parameters)} | {_BUFFERS: buffers}
+        after = {str(position): each for position, each in enumerate(parameters)} | {_BUFFERS: buffers}
         # They are compared, since the module itself may have changed rows that the optimizer has not.
         numbers = {str(table): changed_rows(before[str(table)], after[str(table)]) for table in tables}
         patch = as_patch(after, numbers)
-        for name, old in as_patch(before, numbers).items():
-            require_finite(patch[name], old, self._spec.config, str(self._round))
-        return write_block(self._spec.blocks, block_label(self._round.number, "model-weights-patch"), patch)
+        if not all(tensor.sum().isfinite() for tensor in patch.values()):
+            for name, old in as_patch(before, numbers).items():
+                require_finite(patch[name], old, self._spec.config, str(self._round))
+        return (write_block(self._spec.blocks, block_label(self._round.number, "model-weights-patch"), patch),)
 
     def _state_blocks(self, replica: int) -> list[Block]:
+        """List a replica's last whole state, and its patches since."""
         blocks = [self._before.replica_states[replica], *(patch.states[replica] for patch in self._before.patches)]
         return list(filter(None, blocks))
 
@@ -203,8 +218,12 @@ class CheckpointKeeper:
         return block
 
 
+def _no_blocks() -> tuple[Block, ...]:
+    return ()
+
+
 def _named(weights: Tensor, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Views of the flat weights: each parameter under its position, and all buffers together."""
+    """Name views of the flat weights: each parameter by its position, and all buffers together."""
     views = {str(position): view for position, view in enumerate(views_of(weights, parameters))}
     return views | {_BUFFERS: weights[sum(parameter.numel() for parameter in parameters) :]}
 

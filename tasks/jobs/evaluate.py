@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
+from shardfit.configs.sync_modes import Dispatch
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.epoch_sizes import even_ranges
 from shardfit.learning.metrics.tallies import Tally
+from shardfit.learning.sync.partitions import load_flat
 from shardfit.storage.runs.run_log import RunCheckpoint
 from shardfit.tasks.jobs.divergence import diverged
-from shardfit.tasks.jobs.weights import global_weights
+from shardfit.tasks.jobs.weights import borrowed_weights, global_weights
 
 Parts = dict[bool | None, Tally]
 """The tally of each half of the rows, or under None of rows that have no halves."""
@@ -40,7 +42,12 @@ def evaluate_jobs(spec: RunSpec, epoch: int, checkpoint: RunCheckpoint, split: s
 
 
 def evaluate_chunks(job: EvaluateJob, device: torch.device) -> Parts:
-    network = job.spec.network_with(global_weights(job.spec, job.checkpoint), device, job.checkpoint.module_state)
+    network = job.spec.network_on(device, job.checkpoint.module_state)
+    if job.spec.config.parallel.mode.dispatch is Dispatch.EACH_STEP:
+        # Under allreduce no other job would use weights that the worker kept.
+        load_flat(network, borrowed_weights(job.spec, job.checkpoint.weights))
+    else:
+        load_flat(network, global_weights(job.spec, job.checkpoint))
     parts: Parts = {}
     for chunk in job.chunks:
         for half, tally in job.spec.tallies(network, job.task, job.split, chunk):

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from shardfit.configs.compute import Route
 from shardfit.core.errors import InputError, LinkError, NcclStartError, StoreError
+from shardfit.learning.sync.partitions import bytes_of
 from shardfit.learning.training.link import LONGEST_STEP, Alone, Link, Messages, nothing_to_wait_for
 from shardfit.storage.fs.blocks import pack_tensors
 from shardfit.storage.runs.mailbox import Mailbox
@@ -195,7 +196,7 @@ class NcclLink(DirectLink):
         sent = []
         arrived = []
         for worker in range(self.size):
-            parts = [_bytes_of(tensor.contiguous()).to(self._device) for tensor in outgoing.get(worker, ())]
+            parts = [bytes_of(tensor.contiguous()).to(self._device) for tensor in outgoing.get(worker, ())]
             sent.append(torch.cat([*parts, spare]))
             arrived.append(spare.new_empty(sum(tensor.nbytes for tensor in incoming.get(worker, ())) + 1))
         with _as_link_errors():
@@ -203,7 +204,7 @@ class NcclLink(DirectLink):
         for peer in self.peers:
             parts = list(arrived[peer][:-1].split([tensor.nbytes for tensor in incoming[peer]] or [0]))
             for tensor, part in zip(incoming[peer], parts, strict=False):
-                _bytes_of(tensor).copy_(part)
+                bytes_of(tensor).copy_(part)
         return nothing_to_wait_for
 
     def close(self, *, is_done: bool) -> None:
@@ -218,11 +219,6 @@ class NcclLink(DirectLink):
                 group.shutdown()
             else:
                 group._shutdown()
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    # A lone value counts as contiguous with any stride.
-    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 @contextmanager

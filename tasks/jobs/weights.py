@@ -1,17 +1,22 @@
 """The global weights on a worker, which reads them once for all its jobs, and with topk only what has changed."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
+import safetensors.torch
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from shardfit.core.errors import DamageError
 from shardfit.core.overlap import overlapped, requests_at_once
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.sync.outer_step import after_change
-from shardfit.storage.fs.blocks import Block, block_for, pack_tensors, round_of
+from shardfit.storage.fs.blocks import Block, block_for, is_intact, pack_tensors, round_of
 from shardfit.storage.runs.run_log import Change, RunCheckpoint
 from shardfit.tasks.jobs import resident
+
+_LEAST_MAPPED_WEIGHTS = 1 << 22
 
 
 def global_weights(spec: RunSpec, checkpoint: RunCheckpoint) -> Tensor:
@@ -26,6 +31,26 @@ def global_weights(spec: RunSpec, checkpoint: RunCheckpoint) -> Tensor:
         return read(0)
     partition_bytes = torch.float32.itemsize * spec.size / count
     return torch.cat(list(overlapped(read, range(count), requests_at_once(partition_bytes))))
+
+
+def borrowed_weights(spec: RunSpec, partitions: Sequence[Block]) -> Tensor:
+    """Return flat weights that are only to be copied from, as `borrowed_block` does."""
+    if len(partitions) > 1:
+        return spec.read_weights(partitions)
+    return borrowed_block(spec, partitions[0])["weights"]
+
+
+def borrowed_block(spec: RunSpec, block: Block) -> dict[str, Tensor]:
+    """Return a block's tensors, to be copied from at once. They may be views of its file, and must not be kept.
+
+    Reading a large local file would take twice its size in fresh memory, which costs more than checking its hash.
+    """
+    folder = spec.blocks.local_path
+    if folder and spec.size >= _LEAST_MAPPED_WEIGHTS and is_intact(spec.blocks, block):
+        # After a failure, the usual way tries again and explains it.
+        with suppress(OSError, SafetensorError):
+            return safetensors.torch.load_file(folder / block.name)
+    return spec.read_state(block)
 
 
 def weight_partition(spec: RunSpec, partition: int, block: Block, change: Change | None) -> Tensor:

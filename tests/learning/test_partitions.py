@@ -1,5 +1,7 @@
 """The steps of allreduce on threads with real links, against one large batch in plain PyTorch."""
 
+import pickle
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +14,7 @@ from shardfit.configs.parallel import ParallelConfig
 from shardfit.configs.training import TrainingConfig
 from shardfit.learning.batching.planning import Piece, Round, Shard
 from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.on_disk import TensorsOnDisk
 from shardfit.learning.modules.replica import ModuleReplica
 from shardfit.learning.sync.sparse_rows import sparse_tables
 from shardfit.learning.training import flat_gradients
@@ -168,3 +171,19 @@ def test_a_parameter_has_state_on_one_replica_unless_the_module_keeps_its_optimi
     sizes = [sum(len(each.state) for each in updater.segments.optimizers) for _, updater in replicas]
     assert sum(sizes) == 7 * copies
     assert min(sizes) > 0
+
+
+def test_tensors_on_disk_keep_their_values_and_leave_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    tensors = {
+        "turned": torch.rand(2, 3).T,
+        "one": torch.tensor(7),
+        "none": torch.zeros(0, 4),
+        "half": torch.rand(3).bfloat16(),
+        "flags": torch.tensor([True, False]),
+    }
+    copy = TensorsOnDisk(tensors)
+    copy["turned"].zero_()
+    torch.testing.assert_close(dict(pickle.loads(pickle.dumps(copy))), tensors, rtol=0, atol=0)
+    del copy
+    assert not list(tmp_path.iterdir())

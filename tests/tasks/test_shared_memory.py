@@ -49,9 +49,20 @@ def exchange(link, steps):
     return steps
 
 
-def test_each_worker_gets_what_was_sent_to_it(tmp_path):
+@pytest.mark.parametrize("turn_bytes", [1024, 1 << 20])
+def test_each_worker_gets_what_was_sent_to_it_through_bounded_memory(tmp_path, monkeypatch, turn_bytes):
+    sizes = []
+    allocate = os.posix_fallocate
+
+    def noted(descriptor, start, size):
+        sizes.append(size)
+        allocate(descriptor, start, size)
+
+    monkeypatch.setattr(os, "posix_fallocate", noted)
+    monkeypatch.setattr(shared_memory, "_TURN_BYTES", turn_bytes)
     results = on_each_worker(tmp_path, lambda link: exchange(link, 40))
     assert [each.result() for each in results] == [("shared memory", 40)] * WORKERS
+    assert max(sizes) <= turn_bytes
 
 
 def test_a_worker_that_leaves_frees_the_others(tmp_path):

@@ -39,6 +39,7 @@ def minilm(options: Options) -> list[str]:
         for name, own in {"train.json": lines[:count], "dev.json": lines[-BATCH_SIZE:]}.items():
             (folder / name).write_text(json.dumps({"base": base, "lines": own}))
         contenders = {
+            "upper bound": lambda seed: run_peer(folder / "train.json", seed=seed, epochs=_EPOCHS, mode="ceiling"),
             "shardfit": lambda seed: run_shardfit(folder, config, metric="loss"),
             "DDP": lambda seed: run_peer(folder / "train.json", seed=seed, epochs=_EPOCHS, mode="forked DDP"),
         }
@@ -47,8 +48,9 @@ def minilm(options: Options) -> list[str]:
     (ours,) = field.runs["shardfit"]
     (ddp,) = field.runs["DDP"]
     workers = {int(stint["worker"].rpartition(":")[2]) for stint in stints}
-    # Of DDP's processes, the first only starts the others.
-    peaks = {"shardfit": [ours.watched.peaks[pid] for pid in workers], "DDP": list(ddp.watched.peaks.values())[1:]}
+    # Of a peer's processes, the first only starts the others.
+    peaks = {name: list(run.watched.peaks.values())[1:] for name, (run,) in field.runs.items()}
+    peaks["shardfit"] = [ours.watched.peaks[pid] for pid in workers]
     rows = [
         (
             name,

@@ -17,6 +17,7 @@ _RATINGS = 1_000_000
 _DEV_RATINGS = 1_000
 _ROWS = 1_000_000
 _EPOCHS = 2
+_ONE_ROUND = "parallel.shards_per_epoch=2"
 # For the time of a step, which is taken from the second of two rounds, once the optimizer has its state.
 _FEW_ROWS = 10_000
 _MANY_ROWS = 10_000_000
@@ -32,7 +33,11 @@ def sparse(options: Options) -> list[str]:
         def peer(mode: str) -> object:
             return lambda seed: run_peer(folder / "train.npy", seed=seed, epochs=_EPOCHS, mode=mode)
 
-        ours = {"shardfit": lambda seed: run_shardfit(folder, config, metric="loss")}
+        # The store is measured after the last of these, which has the default settings.
+        ours = {
+            "shardfit, one checkpoint an epoch": lambda seed: run_shardfit(folder, config, _ONE_ROUND, metric="loss"),
+            "shardfit": lambda seed: run_shardfit(folder, config, metric="loss"),
+        }
         field = Field({"upper bound": peer("ceiling"), **ours, "DDP": peer("forked DDP")}, 1)
         stored = sum(path.stat().st_size for path in (folder / "runs").rglob("*") if path.is_file())
     lines = [

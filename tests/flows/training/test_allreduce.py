@@ -109,14 +109,14 @@ def test_workers_that_cannot_reach_each_other_use_the_store(train, cluster, clea
 @pytest.mark.parametrize("late", [0, 1])
 def test_a_worker_that_is_late_to_read_shared_memory_changes_nothing(train, cluster, tmp_path, monkeypatch, late):
     def dawdles(job, device):
-        wait = shared_memory._Signals.wait_for_all
+        wait = shared_memory._Channel._wait
 
-        def wait_and_sleep(signals):
-            wait(signals)
+        def wait_and_sleep(channel):
+            wait(channel)
             time.sleep(0.02 * (job.rank == late))
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(shared_memory._Signals, "wait_for_all", wait_and_sleep)
+            patch.setattr(shared_memory._Channel, "_wait", wait_and_sleep)
             return train_by_allreduce(job, device)
 
     with_work(monkeypatch, dawdles)
