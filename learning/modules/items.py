@@ -22,7 +22,7 @@ from shardfit.core.seeds import derive_seed
 from shardfit.learning.batching.item_order import chunk_sizes, drawn, order_by_chunks, order_by_files, selected_by_file
 from shardfit.learning.batching.planning import Shard, batch_sizes, step_order
 from shardfit.learning.modules.learner import ModuleLearner
-from shardfit.learning.modules.loader import loaded_ahead
+from shardfit.learning.modules.loader import WindowLoader, loaded_ahead
 from shardfit.learning.modules.replica import Step
 from shardfit.learning.modules.stacked_rows import StackedRows, keys_of_rows, stacked_rows_of, tensors_of
 from shardfit.learning.modules.streamed import FileByFile
@@ -223,13 +223,14 @@ class Items:
             return
         # This process fetches and opens the files, since a store's client does not survive a fork.
         windows = self.dataset.in_windows([self._positions(each) for each in places], seeds, afterwards)
+        loader = WindowLoader(loaders)
         while True:
             with self.watch():
                 window = next(windows, None)
             if window is None:
                 return
             numbers, dataset = window
-            yield from loaded_ahead(partial(load, replace(self, dataset=dataset)), numbers, loaders)
+            yield from loader.batches(partial(load, replace(self, dataset=dataset)), numbers)
 
     def _order_in(self, shard: Shard) -> Tensor:
         """List the places of a shard's items, in the order of training."""

@@ -29,13 +29,15 @@ Batch = TypeVar("Batch")
 
 _MOST_DEATHS = 3
 _POLL_SECONDS = 0.2
+# About what a fork was measured to cost a worker, with the page faults of the steps after it.
+_FORK_SECONDS = 0.05
 _STANDARD_STREAMS = (0, 1, 2)
 _NUMPY_DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
 def loaded_ahead(load: Callable[[int], Batch], numbers: range, processes: int) -> Iterator[Batch]:
-    """Yield `load` of each number, in order. It forks only on Linux, where that is safe with PyTorch."""
-    if not (processes and sys.platform == "linux"):
+    """Yield `load` of each number, in order, from that many processes."""
+    if not _can_fork(processes):
         yield from map(load, numbers)
         return
     with ExitStack() as stack:
@@ -47,6 +49,45 @@ def loaded_ahead(load: Callable[[int], Batch], numbers: range, processes: int) -
             if turn == len(numbers) - 1:
                 stack.close()
             yield batch
+
+
+class WindowLoader:
+    """Loads a stream's windows in turn. Each needs a fork of its own, so one that loads quicker than that gets none."""
+
+    def __init__(self, processes: int) -> None:
+        self._processes = processes
+        self._seconds_per_batch: float | None = None
+
+    def batches(self, load: Callable[[int], Batch], numbers: range) -> Iterator[Batch]:
+        """Yield `load` of each number, in order."""
+        if not _can_fork(self._processes):
+            yield from map(load, numbers)
+            return
+        if self._seconds_per_batch is None:
+            started = time.perf_counter()
+            first = _on_one_thread(load, numbers[0])
+            self._seconds_per_batch = time.perf_counter() - started
+            numbers = numbers[1:]
+            yield first
+        if self._seconds_per_batch * len(numbers) > _FORK_SECONDS:
+            yield from loaded_ahead(load, numbers, self._processes)
+        else:
+            yield from (_on_one_thread(load, number) for number in numbers)
+
+
+def _can_fork(processes: int) -> bool:
+    """Tell whether loader processes are wanted and safe. With PyTorch imported, a fork is safe only on Linux."""
+    return processes > 0 and sys.platform == "linux"
+
+
+def _on_one_thread(load: Callable[[int], Batch], number: int) -> Batch:
+    """Load a batch as a loader process would, since a sum may round otherwise on several threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return load(number)
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _Loader(Generic[Batch]):

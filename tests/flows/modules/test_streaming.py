@@ -1,6 +1,8 @@
 """A task that sets stream_files."""
 
+import math
 import os
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -16,10 +18,13 @@ from streamed_net import Streamed, shard_files
 from torch.utils.data import TensorDataset, default_collate
 
 import shardfit
+from shardfit.configs.compute import ComputeConfig
 from shardfit.kinds.module.streaming import FileStream
+from shardfit.learning.modules import loader
 from shardfit.learning.modules.items import Items, key_of
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.replica import ModuleReplica
+from shardfit.learning.runtime.devices import computing
 from shardfit.storage.fs import scratch_copies
 
 FILES = shard_files(120)
@@ -69,11 +74,30 @@ def test_remote_data_of_ten_times_the_cache_is_trained_on_once_an_epoch(train, b
 
 
 @pytest.mark.thorough
-def test_two_workers_with_loaders_give_the_weights_of_one(train, cluster, bucket, tmp_path):
+def test_two_workers_with_loaders_give_the_weights_of_one(train, cluster, bucket, tmp_path, monkeypatch):
     job = streamed_job(tmp_path, f"{bucket}/data")
-    alone = train(job, f"store={tmp_path / 'alone'}")
+    # Here every window gets a loader process, and on the workers only a slow one does.
+    monkeypatch.setattr(loader, "_FORK_SECONDS", 0)
+    alone = train(job, f"store={tmp_path / 'alone'}", "compute.loaders=1")
     compute = on(cluster, cache_dir=str(tmp_path / "cache"), cache_gb=2 * CACHE_BYTES / 1e9, loaders=2)
     assert train(job, compute).weights_sha256 == alone.weights_sha256
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="loaders are forked only on Linux")
+@pytest.mark.parametrize(("fork_seconds", "forks"), [(0, True), (math.inf, False)])
+def test_a_window_gets_a_loader_only_if_it_loads_slower_than_a_fork(monkeypatch, fork_seconds, forks):
+    def load(number):
+        return number, os.getpid(), torch.get_num_threads()
+
+    monkeypatch.setattr(loader, "_FORK_SECONDS", fork_seconds)
+    windows = loader.WindowLoader(1)
+    with computing(ComputeConfig(device="cpu", threads=2)):
+        loaded = [*windows.batches(load, range(3)), *windows.batches(load, range(3, 5))]
+        assert torch.get_num_threads() == 2
+    numbers, processes, threads = zip(*loaded, strict=True)
+    assert numbers == (0, 1, 2, 3, 4)
+    assert [each != os.getpid() for each in processes] == [False] + [forks] * 4
+    assert set(threads) == {1}
 
 
 @pytest.mark.usefixtures("prefect_url")
