@@ -75,6 +75,7 @@ class EpochPlan:
         self._orders: dict[tuple[str, int], _RowOrder] = {}
 
     def rounds(self) -> list[Round]:
+        """Plan the epoch's rounds, in order."""
         sizes = self._sizes
         first = (self._epoch - 1) * sizes.rounds_per_epoch + 1
         if not sizes.has_even_shards:

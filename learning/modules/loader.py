@@ -125,6 +125,7 @@ class _Loader(Generic[Batch]):
             os.waitpid(self._process, 0)
 
     def _start(self) -> None:
+        """Fork a process that loads the batches that are left."""
         self._pipe, sending = Pipe(duplex=False)
         parent = os.getpid()
         # After the fork, another process may already have moved them.

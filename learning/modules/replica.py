@@ -37,6 +37,7 @@ class ModuleReplica(Replica):
         self._seed = seed
 
     def _gradient(self) -> tuple[float, int]:
+        """Run the next step's batches forward and backward, and return its progress and its number of targets."""
         number, (progress, rows, batches) = next(self._steps)
         # Loading may have drawn from the generators, if it ran in this process.
         seed_generators(derive_seed(self._seed, number), self.loss_sum.device)

@@ -40,6 +40,8 @@ class Spares:
 
 
 class _Spare:
+    """A built module, with its first buffers and a hash of its state as it was built."""
+
     def __init__(self, learner: ModuleLearner, device: torch.device) -> None:
         self._module = learner.module
         self._user = weakref.ref(learner)

@@ -51,6 +51,7 @@ class AllReduce:
                 updater.keep_only([position for position, owner in team.owners.items() if owner == number])
 
     def train(self, round_: Round) -> None:
+        """Take every step of the round."""
         update = self._step_partitions if self.is_partitioned else self._step_all
         with self._exchange.sending_early():
             for step, (progress, _) in enumerate(step_order(round_.common_steps)):

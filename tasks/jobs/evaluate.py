@@ -42,6 +42,7 @@ def evaluate_jobs(spec: RunSpec, epoch: int, checkpoint: RunCheckpoint, split: s
 
 
 def evaluate_chunks(job: EvaluateJob, device: torch.device) -> Parts:
+    """Score the checkpoint's weights on the job's chunks."""
     network = job.spec.network_on(device, job.checkpoint.module_state)
     if job.spec.config.parallel.mode.dispatch is Dispatch.EACH_STEP:
         # Under allreduce no other job would use weights that the worker kept.

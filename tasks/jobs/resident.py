@@ -18,7 +18,7 @@ Tensors = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _KeptTensors:
     key: str
     round: int
     tensors: Tensors
@@ -29,7 +29,7 @@ class _Entry:
 
 
 # By run and name, with the oldest first.
-_kept: dict[tuple[Store, str], _Entry] = {}
+_kept: dict[tuple[Store, str], _KeptTensors] = {}
 _closers: dict[Store, Callable[[], None]] = {}
 _lock = threading.Lock()
 
@@ -52,7 +52,7 @@ def keep(run: Store, name: str, key: str, round_number: int, tensors: Tensors) -
 
     Only other runs make way, since this run counts on what it has been told is kept.
     """
-    new = _Entry(key, round_number, tensors)
+    new = _KeptTensors(key, round_number, tensors)
     with _lock:
         _kept.pop((run, name), None)
         _drop_stale(run, round_number)

@@ -97,6 +97,7 @@ def train_shard(job: ShardJob, device: torch.device) -> ShardResult | None:
 
 
 def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
+    """Train the shard, store its gradient, and keep or store the replica's next state."""
     spec = job.spec
     number = job.round.number
     keeper = StateKeeper(job.spec, job.round.number, job.replica)
