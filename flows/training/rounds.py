@@ -83,7 +83,7 @@ def _tuned_rounds(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:
 def _next_stop(spec: RunSpec, run: Run, start: float) -> float:
     """Choose the share of the epoch at which the round from `start` ends.
 
-    It follows from committed manifests alone, so a resumed run makes the choice that the killed one did.
+    It follows from committed rounds alone, so a resumed run makes the choice that the killed one did.
     """
     if run.rounds_done < len(run.replayed_stops):
         return run.replayed_stops[run.rounds_done]
