@@ -43,6 +43,10 @@ class PredictResult(Record):
         outputs: The output of each input, or None for one with no rows.
         reused: How many of the inputs an earlier run had already scored.
         warnings: What the data checks found, by input.
+
+    Example:
+        >>> result = shardfit.predict("income.yaml", "new/*.csv", into="scored")
+        >>> print(result.version, result.outputs)
     """
 
     model: str

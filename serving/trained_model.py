@@ -101,13 +101,14 @@ class ModelAddress:
 class Model:
     """A trained model, as `shardfit.load` returns it.
 
-        model = shardfit.load("income.yaml")
-        model.predict(frame, reasons=3)
-        model.evaluate("labelled.csv", by="region")
-
     `task` may be left out for a model with one task. `read` overrides the stored reading settings, as in
     `["delimiter=;"]`. What is odd about the rows, such as unknown categories or a new unit, gets warnings on the
     `shardfit` logger.
+
+    Example:
+        >>> model = shardfit.load("income.yaml")
+        >>> model.predict(frame, reasons=3)
+        >>> model.evaluate("labelled.csv")
     """
 
     def __init__(
@@ -155,6 +156,10 @@ class Model:
 
         Raises:
             InputError: For a bad value. With dicts, it has the `row` and the `column`.
+
+        Example:
+            >>> model.predict(frame)["prediction"]
+            >>> model.predict({"age": 41, "education": "Masters"})
         """
         if isinstance(frame, Mapping):
             return self._predict_dicts([frame], task, reasons)[0]
@@ -171,7 +176,12 @@ class Model:
     def predict_files(
         self, data: Location | Source, task: str | None = None, read: Sequence[str] = (), *, reasons: int = 0
     ) -> Iterator[pa.Table]:
-        """Stream the rows of a file or glob in order, a block at a time, with the same added columns."""
+        """Stream the rows of a file or glob in order, a block at a time, with the same added columns.
+
+        Example:
+            >>> for table in model.predict_files("new/*.csv"):
+            ...     print(table["prediction"].value_counts())
+        """
         scorer = self._checking_scorer(task, read, reasons)
         files = scorer.open(data, labelled=False)
         scorer.require(files, scorer.inputs)
@@ -239,6 +249,9 @@ class Model:
         """Return the metrics on a labelled frame, file or glob.
 
         `by` names one or more columns, and adds `segments`, as {COLUMN: {VALUE: metrics}}.
+
+        Example:
+            >>> model.evaluate("labelled.csv", by="education")["segments"]["education"]
         """
         by = column_names(by)
         scorer = self.scorer(task, read)
@@ -258,6 +271,10 @@ class Model:
         """Measure how much the metric suffers on a labelled table when each column is shuffled.
 
         Each is shuffled `repeats` times. A long table is sampled.
+
+        Example:
+            >>> for each in model.explain("labelled.csv").columns:
+            ...     print(each.column, each.importance)
         """
         scorer = self.scorer(task, read)
         if not scorer.layout.settings.kind.inputs.is_table:

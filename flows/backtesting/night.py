@@ -131,9 +131,9 @@ class NightRunner:
         if champion and not first:
             first = self._keep(champion.folder, _FIRST)
 
-        in_use = _ScoredModel.of(champion.folder if champion else None)
-        newest = _ScoredModel.of(self._replay.models / challenger if challenger else None)
-        oldest = _ScoredModel.of(self._replay.models / first if first else None)
+        in_use = _ModelToScore.of(champion.folder if champion else None)
+        newest = _ModelToScore.of(self._replay.models / challenger if challenger else None)
+        oldest = _ModelToScore.of(self._replay.models / first if first else None)
         scores, refusals = self._score(number, step, [in_use, newest, oldest])
         reported = champion.version.result.metrics if champion else {}
         night = ReplayedNight(
@@ -197,7 +197,7 @@ class NightRunner:
         return name
 
     def _score(
-        self, number: int, step: int, models: list["_ScoredModel"]
+        self, number: int, step: int, models: list["_ModelToScore"]
     ) -> tuple[dict[str, dict[str, Metrics]], dict[str, str]]:
         """Score each distinct model once. Return the metrics by its weights' hash, and why any rows were refused."""
         addresses = {
@@ -215,14 +215,14 @@ class NightRunner:
 
 
 @dataclass(frozen=True)
-class _ScoredModel:
+class _ModelToScore:
     """A model to score, or the lack of one."""
 
     folder: Store | None
     weights_sha256: str | None
 
     @classmethod
-    def of(cls, folder: Store | None) -> "_ScoredModel":
+    def of(cls, folder: Store | None) -> "_ModelToScore":
         return cls(folder, read_description(folder).weights_sha256 if folder else None)
 
     def metrics_in(self, scores: Mapping[str, dict[str, Metrics]]) -> dict[str, Metrics]:
