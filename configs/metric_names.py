@@ -24,7 +24,7 @@ def is_lower_better(name: str, directions: Directions | None = None) -> bool:
 
 
 def has_direction(name: str, directions: Directions | None = None) -> bool:
-    """Whether `directions` or a word in the name, as in word_error or recall@20, says which way is better."""
+    """Tell whether `directions` or a word in the name, as in word_error or recall@20, says which way is better."""
     return name in (directions or {}) or bool((_LOWER | _HIGHER) & _words_of(name))
 
 

@@ -126,6 +126,7 @@ class ParallelConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
+        """Refuse keys that are each valid, but cannot work together."""
         shards = self.shards_per_epoch or self.replicas
         replicas = self.replicas
         if shards < replicas:

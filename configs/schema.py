@@ -191,7 +191,7 @@ class Config(Section):
         return with_default_sync(given)
 
     def implies_a_threshold(self, name: str) -> bool:
-        """Whether that task has no threshold of its own, and is judged by its F1."""
+        """Tell whether that task has no threshold of its own, and is judged by its F1."""
         task = self.tasks[name]
         if "positive" not in task.kind.target_keys or task.threshold is not None:
             return False
@@ -201,6 +201,7 @@ class Config(Section):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
+        """Normalize the name, and refuse one that cannot be a folder's."""
         name = unicodedata.normalize("NFC", name)
         has_plain_signs = all(sign.isalnum() or sign in " ._-" for sign in name)
         if not (name[:1].isalnum() and len(name) <= LONGEST_NAME and has_plain_signs):

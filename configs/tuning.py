@@ -84,7 +84,7 @@ def _flattened(given: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _is_a_section(value: Any) -> bool:
-    """Whether a value holds further keys. In a range, low and high are single numbers."""
+    """Tell whether a value holds further keys. In a range, low and high are single numbers."""
     if not (isinstance(value, Mapping) and value):
         return False
     return all(isinstance(value[end], Mapping | list) for end in ("low", "high") if end in value)

@@ -39,6 +39,7 @@ class BacktestOptions:
 
     @classmethod
     def of(cls, every: str | float | None, nights: int | None, label_delay: str | float | None) -> Self:
+        """Check the options as they were given. A label delay of 0 is the same as none."""
         if nights is not None and (not isinstance(nights, int) or nights < 1):
             raise InputError(f"--nights is {nights!r}. Give a whole number from 1 up, or leave it out for all nights.")
         period = None if every is None else Span.of("--every", every)

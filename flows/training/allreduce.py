@@ -120,12 +120,12 @@ def _collect(
 
 
 def _has_later_round(spec: RunSpec, round_: Round) -> bool:
-    """Whether another round of its epoch is sure to come. That is not known of rounds whose length is tuned."""
+    """Tell whether another round of the epoch is sure to come. That is not known where round lengths are tuned."""
     if spec.config.parallel.sync_fraction == "auto":
         return False
     return any(each.number > round_.number and rows_in(each.shards) for each in spec.plan(round_.epoch).rounds())
 
 
 def _causes_first(error: Exception) -> tuple[bool, bool]:
-    """A sort key: a job's own error, then what broke the link, then the broken links that followed."""
+    """Rank an error for sorting: a job's own, then what broke the link, then the broken links that followed."""
     return isinstance(error, LinkError), not isinstance(error, LostPeerError | NcclStartError)

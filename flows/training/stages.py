@@ -43,7 +43,7 @@ def _is_ready(job: PrepareJob) -> bool:
 
 
 def is_done(run: Run) -> bool:
-    """Whether it has finished, and its model is whole."""
+    """Tell whether a run has finished, and its saved model is undamaged."""
     if not run.verdict.finished or run.damage:
         return False
     epoch = run.verdict.best_epoch

@@ -64,7 +64,7 @@ def is_slurm(factory: Callable[..., Any]) -> bool:
 
 
 def _is_job_queue(factory: Callable[..., Any]) -> bool:
-    """Whether it is one of dask-jobqueue's classes, which all take the same options."""
+    """Tell whether the class is one of dask-jobqueue's, which all take the same options."""
     return hasattr(factory, "job_cls")
 
 
