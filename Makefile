@@ -24,7 +24,7 @@ gpu: $(VENV)/installed
 slurm: $(VENV)/installed
 	$(if $(filter 0,$(shell id -u)),,sudo) unshare --net --uts $(BIN)/pytest -p no:cacheprovider -m slurm tests/tasks/test_slurm.py
 
-# FAULTS=15 is one of each kind. CHAOS takes further options, such as --seed 1.
+# FAULTS=15 is one of each kind that fits a table. CHAOS takes further options, such as --seed 1.
 FAULTS ?= 120
 faults: $(VENV)/installed
 	PYTHONPATH=tests/support $(BIN)/python -m chaos --faults $(FAULTS) $(CHAOS)
