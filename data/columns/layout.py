@@ -256,7 +256,10 @@ def _as_lists(column: pa.ChunkedArray) -> pa.Array:
 
 
 def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
-    """Build the layout of a fitted task, under settings that may differ from those of training."""
+    """Build the `Layout` that converts a trained task's rows: which columns are numbers, categories or text.
+
+    The columns, levels and limits come from `schema`. The reading `settings` may differ from those of training.
+    """
     features = schema.features
     numbers = []
     categories = []

@@ -67,9 +67,11 @@ class ModuleChampion:
         return self.rows.having(RowMark.FAIR) if self.rows.index.changes else Selection(())
 
     def new_items(self) -> Selection:
-        """Select the items that came after the champion, but for those of a new folder, which may be a new class.
+        """Select the data that has arrived since the champion was trained, for the data checks to score it on.
 
-        Copies of old items count too. In a log of clicks, those that never came before are mostly the odd ones.
+        Where a row is an item, new copies of old items are included, since without them a log of clicks would be left
+        with mostly its odd items. Where a row is a file and its folder is its label, the files of a new folder are left
+        out, since the champion cannot know that class.
         """
         if not self.rows.index.changes:
             return Selection(())
@@ -102,7 +104,10 @@ class ModuleChampion:
         return own != [each.shape for each in self._score.untrained.parameters()]
 
     def lead(self, base: Scores) -> float:
-        """Measure how far its dev loss was below that of untrained weights. `base` stands in if no dev item is left."""
+        """Measure what the champion learnt: the loss of untrained weights on its dev items, less its own dev loss.
+
+        `base` has the untrained weights' scores on other items, and is used if none of those dev items is left.
+        """
         if earlier := self.old_dev_items(still_held_out=False):
             base = self._score(self._score.untrained, earlier, most=MOST_CHECKED_ITEMS)
         return base.loss - self.dev["loss"]

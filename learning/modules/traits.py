@@ -91,11 +91,12 @@ def folders_of(files: Iterable[PurePath]) -> tuple[str, ...]:
 def batch_outline(batch: Any, rows: int) -> Any:
     """Note a batch's shapes and ranges, and none of its data. Return None if it has more than tensors and text."""
 
-    def note(tensor: Tensor) -> list[Any]:
+    def outline_tensor(tensor: Tensor) -> list[Any]:
+        """List the shape, the type, the least and greatest value, and whether the first axis counts the rows."""
         values = tensor.to_dense().double().nan_to_num(0, 0, 0) if tensor.numel() else torch.zeros(1)
         kind = str(tensor.dtype).removeprefix("torch.")
         return [list(tensor.shape), kind, float(values.min()), float(values.max()), tensor.shape[:1] == (rows,)]
 
     with suppress(TypeError):
-        return outline_of(_without_text(batch), note)
+        return outline_of(_without_text(batch), outline_tensor)
     return None

@@ -16,9 +16,14 @@ from shardfit.learning.metrics.tallies import Tally, Tuning
 class Decoder(Protocol):
     """Turns the outputs of a task's head into a loss, a tally and predictions. If it is a module, it is trained too."""
 
-    def loss(self, outputs: Tensor, examples: Examples) -> Tensor: ...
-    def tally(self, outputs: Tensor, examples: Examples) -> Tally: ...
-    def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]: ...
+    def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        """Compute the training loss of a batch's outputs against its targets."""
+
+    def tally(self, outputs: Tensor, examples: Examples) -> Tally:
+        """Gather a batch's sums and counts, which add up over batches and then give the metrics."""
+
+    def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
+        """Turn a batch's outputs into the columns that a user gets, such as `prediction`, by name."""
 
 
 class Fitter:

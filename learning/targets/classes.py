@@ -217,6 +217,7 @@ class ClassFitter(Fitter):
         return None
 
     def likely_typos(self) -> dict[str, str]:
+        """Map each label that looks like a commoner one mistyped to that commoner one."""
         return look_alikes(canonical(pa.array(self._levels.commonest(), pa.string())).to_pylist())
 
 

@@ -189,6 +189,7 @@ class LabelSetFitter(Fitter):
         return LabelSetTarget(name=self._name, labels=labels, shares=shares.tolist())
 
     def likely_typos(self) -> dict[str, str]:
+        """Map each label that looks like a commoner one mistyped to that commoner one."""
         return look_alikes(canonical(pa.array(self._levels.commonest(), pa.string())).to_pylist())
 
     def notices(self) -> list[str]:

@@ -24,13 +24,14 @@ class FileLists:
     def __init__(self, home: Store) -> None:
         self._folder = home / "registry" / "files"
 
-    def write(self, data: str, hashes: Mapping[str, str]) -> None:
-        self._folder.write(f"{data}.json", pack_record(_FileList(hashes=hashes)))
+    def write(self, fingerprint: str, hashes: Mapping[str, str]) -> None:
+        """Store the hash of each training file, by its name, under the fingerprint of the night's data."""
+        self._folder.write(f"{fingerprint}.json", pack_record(_FileList(hashes=hashes)))
 
-    def read(self, data: str) -> dict[str, str] | None:
+    def read(self, fingerprint: str) -> dict[str, str] | None:
         """Read the list for this fingerprint, or return None if it is missing or damaged."""
         with suppress(FileNotFoundError, DamageError):
-            return read_record(self._folder, f"{data}.json", _FILE_LIST).hashes
+            return read_record(self._folder, f"{fingerprint}.json", _FILE_LIST).hashes
         return None
 
     def keep_only(self, wanted: Collection[str]) -> None:

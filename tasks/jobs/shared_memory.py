@@ -30,6 +30,7 @@ class _Outbox:
     """A file in memory that one worker writes and another reads. It goes with the last process that has it open."""
 
     def __init__(self, descriptor: int) -> None:
+        """Wrap the open `descriptor` of the shared file, which is mapped into memory only on first use."""
         self._descriptor = descriptor
         self._size = 0
         # The whole file, as each type that has been asked for.
