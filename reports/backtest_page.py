@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from shardfit.learning.metrics.tallies import Metrics
 from shardfit.reports.drawing import ACCENT, OTHER, OWN, WIDTH, chart, shortened
 from shardfit.reports.page import template
-from shardfit.reports.served_errors import error_in, error_title, policy_table, unscored_nights
+from shardfit.reports.served_errors import compared_tasks, error_in, error_title, policy_table, unscored_nights
 from shardfit.storage.runs.replay_results import IDLE, PROMOTED, BacktestResult, PolicyResult, ReplayedNight
 from shardfit.storage.runs.run_history import REPORT
 
@@ -34,7 +34,10 @@ def render_backtest(name: str, result: BacktestResult) -> str:
 
 def render_policies(name: str, policies: Sequence[PolicyResult]) -> str:
     """Render the page that sets several policies side by side."""
-    charts = {task: (_error_by_cost(policies, task), _policy_lines(policies, task)) for task in policies[0].errors}
+    charts = {
+        task: (_error_by_cost(policies, task, metric), _policy_lines(policies, task, metric))
+        for task, metric in compared_tasks(policies).items()
+    }
     headings, rows = policy_table(policies)
     links = [f"../{PurePosixPath(policy.folder).name}/{REPORT}" for policy in policies]
     return template("policies.html").render(
@@ -48,25 +51,26 @@ def render_policies(name: str, policies: Sequence[PolicyResult]) -> str:
 
 
 @chart
-def _error_by_cost(figure: Figure, policies: Sequence[PolicyResult], task: str) -> None:
+def _error_by_cost(figure: Figure, policies: Sequence[PolicyResult], task: str, metric: str) -> None:
     """Draw each policy's mean error against the rows that it trained on."""
     figure.set_size_inches(WIDTH, _HEIGHT)
     axes = figure.add_subplot()
     for policy in policies:
-        axes.plot(policy.trained_rows, policy.errors[task].served, "o", label=shortened(policy.title, _LONGEST_TITLE))
+        # One with no mean keeps its colour in the legend, which serves the chart by night too.
+        served = policy.errors[task].served if task in policy.errors else math.nan
+        axes.plot(policy.trained_rows, served, "o", label=shortened(policy.title, _LONGEST_TITLE))
     axes.set_xlim(left=0)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.set_xlabel("rows trained")
-    axes.set_ylabel(f"mean {shortened(error_title(policies[0].errors[task].metric))}")
+    axes.set_ylabel(f"mean {shortened(error_title(metric))}")
     figure.legend(loc="outside upper left", ncols=2)
 
 
 @chart
-def _policy_lines(figure: Figure, policies: Sequence[PolicyResult], task: str) -> None:
+def _policy_lines(figure: Figure, policies: Sequence[PolicyResult], task: str, metric: str) -> None:
     """Draw each policy's served error by night."""
     figure.set_size_inches(WIDTH, _HEIGHT)
     axes = figure.add_subplot()
-    metric = policies[0].errors[task].metric
     for policy in policies:
         errors = [error_in(night.on_next_rows, task, metric) for night in policy.nights]
         numbers = [night.number for night in policy.nights]

@@ -7,7 +7,10 @@ from shardfit.configs.metric_names import GATE_METRICS, is_lower_better
 from shardfit.configs.schema import Config
 from shardfit.core.figures import figure
 from shardfit.learning.metrics.tallies import Metrics, headline_of
-from shardfit.storage.runs.replay_results import ErrorSummary, PolicyResult, ReplayedNight
+from shardfit.storage.runs.replay_results import IDLE, ErrorSummary, PolicyResult, ReplayedNight
+
+# The decisions that need a verb. A night "stopped" or "failed" as it is.
+_ENDINGS = {"rejected": "was rejected", "skipped": "was skipped", "held": "was held"}
 
 
 def error_in(scores: Mapping[str, Metrics], task: str, metric: str) -> float | None:
@@ -35,34 +38,58 @@ def summarize_errors(config: Config, nights: Sequence[ReplayedNight]) -> dict[st
 def summarize_side_by_side(
     config: Config, policies: Sequence[Sequence[ReplayedNight]]
 ) -> list[dict[str, ErrorSummary]]:
-    """Sum up each policy's nights, but only those on which all policies were scored."""
+    """Sum up the policies over the same nights. One that would cost the others nights of theirs gets no summary."""
     summaries: list[dict[str, ErrorSummary]] = [{} for _ in policies]
     for task in config.tasks:
-        metric = _metric_of(config, task, policies[0])
+        metric = _metric_of(config, task, [night for nights in policies for night in nights])
         if metric is None:
             continue
+        compared = _comparable(task, metric, policies)
         shared = [
-            same for same in zip(*policies, strict=True) if all(_summarize(task, metric, [each]) for each in same)
+            place
+            for place in range(len(policies[0]))
+            if all(_summarize(task, metric, [nights[place]]) for nights in compared.values())
         ]
-        for position, own in enumerate(summaries):
-            if summary := _summarize(task, metric, [same[position] for same in shared]):
-                own[task] = summary
+        for position, nights in compared.items():
+            if summary := _summarize(task, metric, [nights[place] for place in shared]):
+                summaries[position][task] = summary
     return summaries
+
+
+def _comparable(
+    task: str, metric: str, policies: Sequence[Sequence[ReplayedNight]]
+) -> dict[int, Sequence[ReplayedNight]]:
+    """Of the policies that were ever scored, pick those that had a model soonest, by their position."""
+    scored = {position: nights for position, nights in enumerate(policies) if _summarize(task, metric, nights)}
+    gaps = {position: len(_without_a_model(nights)) for position, nights in scored.items()}
+    return {position: nights for position, nights in scored.items() if gaps[position] == min(gaps.values())}
+
+
+def _without_a_model(nights: Sequence[ReplayedNight]) -> list[ReplayedNight]:
+    return [night for night in nights if night.version is None]
+
+
+def compared_tasks(policies: Sequence[PolicyResult]) -> dict[str, str]:
+    """Give the metric of each task on which some policy has a mean error."""
+    return {task: errors.metric for policy in policies for task, errors in policy.errors.items()}
 
 
 def policy_table(policies: Sequence[PolicyResult]) -> tuple[list[str], list[list[str]]]:
     """Give the headings and the rows of a table with each policy's served error beside its cost."""
-    tasks = policies[0].errors
+    tasks = compared_tasks(policies)
     headings = ["policy"]
-    for task, errors in tasks.items():
-        title = f"served {error_title(errors.metric)}"
+    for task, metric in tasks.items():
+        title = f"served {error_title(metric)}"
         headings += [f"{task}: {title}" if len(tasks) > 1 else title, "against the best"]
     rows = []
     for policy in policies:
         cells = [policy.title]
         for task in tasks:
+            if task not in policy.errors:
+                cells += ["no score", ""]
+                continue
             served = policy.errors[task].served
-            best = min(each.errors[task].served for each in policies)
+            best = min(each.errors[task].served for each in policies if task in each.errors)
             cells += [figure(served), f"{served / best - 1:+.1%}" if best > 0 else ""]
         rows.append([*cells, f"{policy.retrains:,}", f"{policy.trained_rows:,}", f"{policy.seconds:,.0f}"])
     return [*headings, "retrains", "rows trained", "seconds"], rows
@@ -110,11 +137,22 @@ def _summarize(task: str, metric: str, nights: Sequence[ReplayedNight]) -> Error
 
 
 def unscored_nights(policies: Sequence[PolicyResult]) -> list[str]:
-    """Write a sentence for each policy that has no score on some nights, which no policy's mean then includes."""
+    """Say why each policy that lacks a score on some nights does, and whether the means leave nights out."""
     sentences = []
+    total = len(policies[0].nights)
     for policy in policies:
-        if missing := sum(not night.on_next_rows for night in policy.nights):
+        if bare := _without_a_model(policy.nights):
+            last = [night for night in bare if night.decision != IDLE][-1]
             sentences.append(
-                f"{policy.title} has no score on {missing} of {len(policy.nights)} nights, which all means leave out."
+                f"{policy.title} had no model on {len(bare)} of {total} nights. Night {last.number} "
+                f"{_ENDINGS.get(last.decision, last.decision)}: {last.reason}"
             )
+        if refused := [night for night in policy.nights if night.unscored]:
+            sentences.append(
+                f"{policy.title} could not be scored on {len(refused)} of {total} nights. After night "
+                f"{refused[-1].number}: {' '.join(refused[-1].unscored.values())}"
+            )
+    fewest = min((errors.nights for policy in policies for errors in policy.errors.values()), default=total)
+    if fewest < total:
+        sentences.append(f"The means are over the {fewest} of {total} nights that the scored policies share.")
     return sentences

@@ -26,7 +26,7 @@ from shardfit.flows.runtime.prefect_internals import flush_events
 from shardfit.flows.runtime.progress import Event, Notice, RoundDone, announce, listening
 from shardfit.flows.runtime.rehearsal import rehearsal_engine
 from shardfit.reports.comparison import compared_metrics, new_row_metrics
-from shardfit.reports.served_errors import error_title, policy_table
+from shardfit.reports.served_errors import error_title, policy_table, unscored_nights
 from shardfit.serving.batch_folder import PredictResult
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.registry.entries import Decision
@@ -96,7 +96,7 @@ class RunPage:
         """Publish the table of policies if several were compared, and else each task's errors."""
         if result.policies:
             headings, cells = policy_table(result.policies)
-            parts = [_table(list(map(_escaped, headings)), cells)]
+            parts = [_table(list(map(_escaped, headings)), cells), *map(_escaped, unscored_nights(result.policies))]
         else:
             rows = []
             for task, each in result.errors.items():

@@ -51,9 +51,10 @@ class ErrorSummary(Record):
 
 
 class PolicyResult(Record):
-    """One combination of the values of --vary. Its `errors` are over the nights on which all policies were scored.
+    """One combination of the values of --vary. Its `errors` are over the nights that the scored policies share.
 
-    Its costs leave out the first night, on which every policy trains from scratch.
+    It has none if another policy had a model sooner. Its costs leave out the first night, on which every policy trains
+    from scratch.
     """
 
     settings: dict[str, str]
