@@ -1,4 +1,7 @@
-"""The sizes past which input is refused. Each is far above real use, and keeps a wrong file from filling memory."""
+"""The sizes past which input is refused. Each is far from real use, and most keep a wrong file from filling memory."""
+
+# Fewer rows than this say nothing about two models.
+FEWEST_COMPARED_ROWS = 20
 
 MOST_COLUMNS = 100_000
 LONGEST_VALUE = 16 << 20

@@ -1,12 +1,12 @@
 """Every fixed number of the data checks and the gate, each with its reason. The rest are settings under `retrain`."""
 
+from shardfit.core.limits import FEWEST_COMPARED_ROWS as FEWEST_COMPARED_ROWS
+
 # ---- Comparing two models
 
 # Rows are scored in this many runs of neighbours. Neighbours share a day or a customer, so single rows would
 # understate the standard error.
 FOLDS = 40
-# Fewer rows than this say nothing about two models.
-FEWEST_COMPARED_ROWS = 20
 # Scoring more rows would take time, and narrow no interval that matters.
 MOST_COMPARED_ROWS = 4_000
 # Retraining with another seed moves an error by a few percent, so a loss counts from here.

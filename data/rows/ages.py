@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError
+from shardfit.core.limits import FEWEST_COMPARED_ROWS
 from shardfit.core.spans import Length, Unit
 from shardfit.data.rows.disk_array import DiskArray, count_rows, count_true, mapped_rows
 from shardfit.data.rows.values import rehashed, salt_of, uniform
 from shardfit.data.values.rows import counted
 from shardfit.learning.inputs.readings import SECONDS_PER_DAY
+from shardfit.learning.metrics.tallies import Mass
 
 # Ages are stored in half-lives. So rounded, they compress well, and no weight is off by more than 0.04%.
 _STEPS_PER_HALF_LIFE = 1024
@@ -116,13 +118,18 @@ def weights_of(half_lives: DiskArray) -> DiskArray:
     return mapped_rows(lambda ages: np.exp2(-ages.astype(np.float64)), half_lives)
 
 
-def apply_ages(task: TaskConfig, key: str, timeline: Timeline, draws: DiskArray) -> Ageing:
-    """Apply the window and the half-life. Where the loss takes no weights, a row's weight is its chance to be kept."""
+def apply_ages(task: TaskConfig, key: str, timeline: Timeline, draws: DiskArray, *, are_files: bool) -> Ageing:
+    """Apply the window and the half-life. Where the loss takes no weights, a row's weight is its chance to be kept.
+
+    A length that leaves too few rows is refused, unless the rows `are_files`, of which a few may hold plenty.
+    """
     count = len(timeline.moments)
     is_forgotten = DiskArray(count, bool)
     notices = _notices_on_stray_rows(task, key, timeline)
     if task.window:
         is_forgotten = _beyond_the_window(task, key, timeline)
+        if not are_files:
+            _require_rows(f"{key}.window", task.window, count, count_rows(np.invert, is_forgotten))
         if forgotten := count_true(is_forgotten):
             notices.append(f"{key}.window is {task.window}, which leaves out the oldest {counted(forgotten)}.")
     given = task.fixed_half_life
@@ -137,17 +144,37 @@ def apply_ages(task: TaskConfig, key: str, timeline: Timeline, draws: DiskArray)
     kept = count_rows(np.invert, is_forgotten)
     half_lives = timeline.half_lives(length, kept)
     if task.can_weigh_rows:
+        _require_rows(f"{key}.half_life", given, kept, _effective_rows(half_lives, is_forgotten))
         return Ageing(is_forgotten, half_lives, tuple(notices))
     # A row's random number stays the same from night to night, so one that is left out never comes back.
     randoms = mapped_rows(lambda hashes: uniform(rehashed(hashes ^ salt_of("half-life"))), draws)
     is_forgotten = mapped_rows(
         lambda gone, random, weight: gone | (random >= weight), is_forgotten, randoms, weights_of(half_lives)
     )
+    drawn = count_rows(np.invert, is_forgotten)
+    if not are_files:
+        _require_rows(f"{key}.half_life", given, kept, drawn)
     notices.append(
         f"{key}.half_life is {given}, and this task's loss takes no weights. So a row's weight is its chance to be "
-        f"used, which leaves {count_rows(np.invert, is_forgotten):,} of {counted(kept)}."
+        f"used, which leaves {drawn:,} of {counted(kept)}."
     )
     return Ageing(is_forgotten, None, tuple(notices))
+
+
+def _effective_rows(half_lives: DiskArray, is_forgotten: DiskArray) -> int:
+    """Count how many rows of equal weight would say as much as the weighted rows within the window."""
+    weights = mapped_rows(lambda weight, gone: np.where(gone, 0.0, weight), weights_of(half_lives), is_forgotten)
+    return round(sum(map(Mass.of, weights.blocks()), Mass(0.0, 0.0)).effective_rows)
+
+
+def _require_rows(setting: str, given: object, before: int, after: int) -> None:
+    """Refuse a window or a half-life that turns enough rows into too few."""
+    if after < FEWEST_COMPARED_ROWS <= before:
+        hint = f" {_MINUTES}" if str(given).endswith("m") else ""
+        raise AgeError(
+            f"{setting} is {given!r}, so the {counted(before)} count for only {after}, and a model needs "
+            f"{FEWEST_COMPARED_ROWS} at the very least. Give a longer one.{hint}"
+        )
 
 
 def _notices_on_stray_rows(task: TaskConfig, key: str, timeline: Timeline) -> list[str]:

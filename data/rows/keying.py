@@ -70,6 +70,8 @@ class FoundRows:
     # `order`, or else by their position.
     timeline: Timeline | None = None
     order: DiskArray | None = None
+    # Whether each row is a file, which may hold any number of items.
+    are_files: bool = False
 
 
 @dataclass(frozen=True)
@@ -186,7 +188,7 @@ class Keying:
         if timeline is None:
             nights = nights or DiskArray(count, np.uint32)
             timeline = Timeline.by_arrival(nights, found.order or positions(count))
-        return apply_ages(self.task, self.key, timeline, found.draws.head(count))
+        return apply_ages(self.task, self.key, timeline, found.draws.head(count), are_files=found.are_files)
 
     def _choose_id(self, found: FoundRows) -> RowId | None:
         """Take the id that was given, or the one that the earlier night chose, or the first that no two rows share."""

@@ -143,6 +143,7 @@ def files_as_rows(
         correction=correction or every_class_on_both_sides(splits["train"]),
         sizes=DiskArray.holding(np.array([sizes[file.name] for file in files])),
         order=_order_of_arrival(splits["train"]),
+        are_files=True,
     )
 
 

@@ -119,3 +119,32 @@ def test_a_bad_length_is_refused_with_the_config(key, value):
 def test_a_length_that_does_not_suit_the_rows_is_refused(tmp_path, task, message):
     with pytest.raises(InputError, match=message):
         RowNights(tmp_path, **task).read(dated())
+
+
+def hourly(count):
+    return customers(count).assign(day=pd.date_range("2024-01-01", periods=count, freq="h"))
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ({"half_life": "1h"}, "half_life is '1h', so the 500 rows count for only 3, and a model needs 20"),
+        ({"half_life": 2}, "half_life is 2, so the 500 rows count for only 6,"),
+        ({"window": "5h"}, "window is '5h', so the 500 rows count for only 5,"),
+        ({"window": 19}, "window is 19, so the 500 rows count for only 19,"),
+        ({"window": 22, "half_life": 8}, "half_life is 8, so the 22 rows count for only 17,"),
+        ({"half_life": "3h", "loss": "aged_loss:loss"}, "half_life is '3h', so the 500 rows count for only"),
+    ],
+)
+def test_a_length_that_leaves_a_handful_of_rows_is_refused(tmp_path, task, message):
+    (tmp_path / "aged_loss.py").write_text("def loss(outputs, targets):\n    return outputs.mean()\n")
+    with pytest.raises(InputError, match=message):
+        RowNights(tmp_path, time="day", **task).read(hourly(500), f"model.import_path={tmp_path}")
+
+
+@pytest.mark.parametrize(
+    ("count", "task"),
+    [(500, {"half_life": "7h"}), (500, {"window": 20}), (20, {"half_life": "30d"}), (12, {"window": "30d"})],
+)
+def test_a_length_is_not_blamed_for_enough_rows_or_for_a_short_table(tmp_path, count, task):
+    assert RowNights(tmp_path, time="day", **task).read(hourly(count)).rows == count
