@@ -16,12 +16,14 @@ from shardfit.serving.batch_folder import PredictResult
 from shardfit.serving.module_model import ModuleModel
 from shardfit.serving.predictions import Request
 from shardfit.serving.queries import as_file, query_for
+from shardfit.serving.scorer import Warn
 from shardfit.serving.trained_model import Model, choose_task, names_beside
 from shardfit.serving.writers import common_field
 from shardfit.storage.fs.json_records import digest
 from shardfit.storage.fs.sources import Source, find_sources
 
 VERSION = "model_version"
+_PROBABILITY = "probability_"
 
 
 def prediction_table(url: str | None, name: str | None) -> PredictionTable:
@@ -110,8 +112,26 @@ def _predictions(
             names = [*names_beside(written, [VERSION, INPUT], model.warn), VERSION, INPUT]
             if len(set(names)) < len(names):
                 raise InputError(f"{name} has two columns of one name, which a table cannot have. Rename one.")
+            names = _apart_in_any_case(names, model.warn)
         added = [pa.repeat(pa.scalar(version, pa.int64()), len(rows)), pa.repeat(name, len(rows))]
         yield pa.table([*map(_without_dictionary, rows.columns), *added], names=names)
+
+
+def _apart_in_any_case(names: Sequence[str], warn: Warn) -> list[str]:
+    """Put `input_` before each name that a later one has in another case, which most databases take for the same.
+
+    The model's columns come last, and so keep their names. So do the probabilities of classes such as a and A.
+    """
+    apart = list(names)
+    for position, name in enumerate(names):
+        twins = [later for later in names[position + 1 :] if later.lower() == name.lower()]
+        if not twins or all(each.startswith(_PROBABILITY) for each in (name, *twins)):
+            continue
+        taken = {each.lower() for each in apart}
+        while apart[position].lower() in taken:
+            apart[position] = f"input_{apart[position]}"
+        warn(f"The input's column {name!r} is kept as {apart[position]!r}, to tell it from {twins[-1]!r}.")
+    return apart
 
 
 def _without_dictionary(column: pa.ChunkedArray) -> pa.ChunkedArray:

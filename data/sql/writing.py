@@ -24,6 +24,8 @@ INPUT = "shardfit_input"
 
 _CELLS_PER_INSERT = 30_000
 _MYSQL = ("mysql", "mariadb")
+_IGNORING_CASE = (*_MYSQL, "mssql")
+_IGNORING_ASCII_CASE = ("sqlite", "duckdb")
 _TEXT = sa.Text().with_variant(mysql.LONGTEXT(collation="utf8mb4_bin"), *_MYSQL)
 # Arrow's other types are written as text.
 _TYPES: dict[Callable[[pa.DataType], bool], Callable[[Any], TypeEngine[Any]]] = {
@@ -74,14 +76,21 @@ class PredictionTable:
 
     def _make_room(self, connection: sa.Connection, table: sa.Table) -> None:
         """Create the table, or add the columns that it lacks, such as that of a new class."""
+        names: dict[str, str] = {}
         for column in table.columns:
             self._require_a_short_name(column.name, connection)
-        present = self._present_columns(connection)
+            twin = names.setdefault(_as_compared(column.name, connection), column.name)
+            if twin != column.name:
+                raise InputError(
+                    f"The columns {twin!r} and {column.name!r} differ only by case, so the table {self} cannot have "
+                    "both. Spell the inputs' columns alike, or if these are two classes, write to a file."
+                )
+        present = {_as_compared(name, connection) for name in self._present_columns(connection)}
         if not present:
             table.create(connection)
             return
         for column in table.columns:
-            if column.name not in present:
+            if _as_compared(column.name, connection) not in present:
                 connection.execute(_AddColumn(column))
 
     def _present_columns(self, connection: sa.Connection) -> list[str]:
@@ -126,6 +135,15 @@ class _AddColumn(ExecutableDDLElement):
 def _compile_add_column(element: _AddColumn, compiler: DDLCompiler, **options: Any) -> str:
     table = compiler.preparer.format_table(element.column.table)
     return f"ALTER TABLE {table} ADD {compiler.process(CreateColumn(element.column), **options)}"
+
+
+def _as_compared(name: str, connection: sa.Connection) -> str:
+    """Write a quoted column's name in the form in which this database tells it from others."""
+    dialect = connection.dialect.name
+    if dialect in _IGNORING_ASCII_CASE:
+        return name.encode().lower().decode()
+    # The method of SQLAlchemy's quoted names would keep their case.
+    return str.lower(name) if dialect in _IGNORING_CASE else name
 
 
 def _sql_type(kind: pa.DataType) -> TypeEngine[Any]:
