@@ -11,11 +11,10 @@ from typing import Self
 import numpy as np
 
 from shardfit.configs.metric_names import SKILL
+from shardfit.learning.metrics.differences import Interval, in_step_with_the_loss
 from shardfit.learning.metrics.tallies import Metrics, Tally
 from shardfit.promotion.groups import has_weight
 from shardfit.promotion.limits import CLEAR_ERRORS
-
-Interval = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Jackknife:
                 gap = self.metrics[name] - other.metrics[name]
                 reach = CLEAR_ERRORS * _standard_error(gaps)
                 intervals[name] = (gap - reach, gap + reach)
-        return intervals
+        return in_step_with_the_loss(intervals, self.metrics, other.metrics)
 
     def _always_defined(self) -> list[str]:
         """List the metrics that have a value whichever fold is left out."""

@@ -48,7 +48,7 @@ def judged_segments(breakdowns: Mapping[str, Breakdown]) -> list[JudgedSegment]:
             if found := scores.difference:
                 others = [each.difference.change for each in segments if each.difference and each is not scores]
                 reach = errors * math.hypot(found.error, _luck(others))
-                interval = (found.change - reach, found.change + reach)
+                interval = found.within(reach)
             judged.append(JudgedSegment(task, scores, interval))
     return judged
 

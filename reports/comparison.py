@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardfit.configs.metric_names import Directions, verdict_on
 from shardfit.core.figures import difference
+from shardfit.learning.metrics.differences import in_step_with_the_loss
 from shardfit.promotion.limits import CLEAR_ERRORS
 from shardfit.storage.registry.entries import Decision
 from shardfit.storage.runs.night_findings import Breakdown
@@ -50,13 +51,14 @@ def new_row_metrics(decision: Decision, directions: Directions | None = None) ->
     """Pair each of the champion's metrics on the new rows with that on its own dev rows."""
     pairs = []
     for task, later in decision.champion_on_new_rows.items():
-        for metric, promised in later.promised.items():
-            value = later.metrics.get(metric)
-            if value is None:
-                continue
-            interval = None
-            if metric in later.errors:
-                reach = CLEAR_ERRORS * later.errors[metric]
-                interval = (value - promised - reach, value - promised + reach)
-            pairs.append(MetricPair(task, later.rows, metric, value, promised, interval, directions))
+        shared = {metric: promised for metric, promised in later.promised.items() if metric in later.metrics}
+        intervals = {}
+        for metric in shared.keys() & later.errors.keys():
+            gap = later.metrics[metric] - shared[metric]
+            reach = CLEAR_ERRORS * later.errors[metric]
+            intervals[metric] = (gap - reach, gap + reach)
+        intervals = in_step_with_the_loss(intervals, later.metrics, shared)
+        for metric, promised in shared.items():
+            value = later.metrics[metric]
+            pairs.append(MetricPair(task, later.rows, metric, value, promised, intervals.get(metric), directions))
     return pairs

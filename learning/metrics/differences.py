@@ -1,17 +1,21 @@
 """The paired difference between two models' errors on the same rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import numpy as np
 
+from shardfit.configs.metric_names import SKILL
 from shardfit.core.records import Record
 
 # The sum of a model's errors on some rows, and the weight of those rows.
 Fold = tuple[float, float]
+Interval = tuple[float, float]
 
 _INTERVAL_ERRORS = 2
+# A module works out its loss and its metrics apart, in float32.
+_ROUNDING = 1e-4
 
 
 class Difference(Record):
@@ -48,9 +52,16 @@ class Difference(Record):
         )
 
     @property
-    def interval(self) -> tuple[float, float]:
+    def interval(self) -> Interval:
         """The confidence interval of the change, at about 95%."""
-        return self.change - _INTERVAL_ERRORS * self.error, self.change + _INTERVAL_ERRORS * self.error
+        return self.within(_INTERVAL_ERRORS * self.error)
+
+    def within(self, reach: float) -> Interval:
+        """Give the changes within `reach` of this one. Unless an error is negative, none can fall by over 100%."""
+        low = self.change - reach
+        if min(self.challenger, self.champion) >= 0:
+            low = max(low, -1.0)
+        return low, self.change + reach
 
     def is_loss(self, share: float, errors: float) -> bool:
         """Whether the challenger is worse by more than this share, and by so many standard errors."""
@@ -67,3 +78,35 @@ class Difference(Record):
     def __str__(self) -> str:
         low, high = self.interval
         return f"{self.change:+.1%} ({low:+.1%} to {high:+.1%})"
+
+
+def in_step_with_the_loss(
+    intervals: Mapping[str, Interval], ours: Mapping[str, float], theirs: Mapping[str, float]
+) -> dict[str, Interval]:
+    """Give each metric that only restates a squared-error loss the loss's interval, in its own unit.
+
+    The intervals are of `ours` less `theirs`. Estimated apart, one could exclude zero while another does not.
+    """
+    found = dict(intervals)
+    if "loss" not in intervals or ours["loss"] == theirs["loss"]:
+        return found
+    for name in _restating_the_loss(ours, theirs):
+        if name in intervals:
+            slope = (ours[name] - theirs[name]) / (ours["loss"] - theirs["loss"])
+            low, high = sorted(slope * end for end in intervals["loss"])
+            found[name] = (low, high)
+    return found
+
+
+def _restating_the_loss(ours: Mapping[str, float], theirs: Mapping[str, float]) -> list[str]:
+    """List RMSE if it is the root of both losses, and R2 and skill too if both are against the same variance."""
+    for metrics in (ours, theirs):
+        if "rmse" not in metrics or not math.isclose(metrics["rmse"] ** 2, metrics["loss"], rel_tol=_ROUNDING):
+            return []
+    names = ["rmse"]
+    for name in ("r2", SKILL):
+        if name not in ours or name not in theirs:
+            continue
+        if math.isclose((1 - ours[name]) * theirs["loss"], (1 - theirs[name]) * ours["loss"], rel_tol=_ROUNDING):
+            names.append(name)
+    return names

@@ -26,7 +26,7 @@ _OF_KNOWN_LABELS = ("loss", "auc", "average_precision")
 
 
 @dataclass(frozen=True)
-class _ScoredModel:
+class _ModelScores:
     """One model's metrics and predictions on the rows."""
 
     rows: int
@@ -63,7 +63,7 @@ def compare_models(
     return found | {"rows": first.rows} | _changes(first, second)
 
 
-def _score(model: Model, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _ScoredModel:
+def _score(model: Model, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _ModelScores:
     """Score a model fold by fold. The input is read twice, first to count its rows."""
     if isinstance(model, ModuleModel):
         return _score_module(model, data, task, read)
@@ -81,10 +81,10 @@ def _score(model: Model, data: pd.DataFrame | Location, task: str, read: Sequenc
     for sentence in scorer.warnings.sentences():
         model.warn(sentence)
     target = model.network.tasks[task].target
-    return _ScoredModel(rows, Jackknife.of(tallies.in_order()), pa.chunked_array(predictions), target)
+    return _ModelScores(rows, Jackknife.of(tallies.in_order()), pa.chunked_array(predictions), target)
 
 
-def _score_module(model: ModuleModel, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _ScoredModel:
+def _score_module(model: ModuleModel, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _ModelScores:
     """Score a model of type torch.
 
     A loss may depend on the whole batch, so the folds give only the intervals, and `evaluate` the metrics.
@@ -108,7 +108,7 @@ def _score_module(model: ModuleModel, data: pd.DataFrame | Location, task: str, 
         table = pa.concat_tables(model.predict_files(data, task, read), promote_options="permissive")
         if "prediction" in table.column_names:
             predictions = table["prediction"]
-    return _ScoredModel(len(items), Jackknife(metrics, left_out), predictions)
+    return _ModelScores(len(items), Jackknife(metrics, left_out), predictions)
 
 
 def _require_rows(rows: int) -> None:
@@ -126,7 +126,7 @@ def _unlike(first: Target | None, second: Target | None) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _changes(first: _ScoredModel, second: _ScoredModel) -> dict[str, float | None]:
+def _changes(first: _ModelScores, second: _ModelScores) -> dict[str, float | None]:
     """Give the share of the rows whose prediction differs, and for a number the mean size of the change."""
     if first.predictions is None or second.predictions is None or len(first.predictions) != len(second.predictions):
         return {"changed": None}
