@@ -195,7 +195,7 @@ def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], 
     if absent := [column for column in wanted if column not in present]:
         spare = sorted(present - set(wanted))
         hint = did_you_mean(absent[0], spare) or f" It has {listed(list(columns), 5)}."
-        raise InputError(f"{origin} lacks the column {listed(absent, 5)}.{hint} {fix}.")
+        raise InputError(f"{origin} lacks the column {listed(absent, 5)}.{hint} {fix}.", column=absent[0])
 
 
 def _require_named_columns(key: str, task: TaskConfig, split: str, file: TableFile, columns: Sequence[str]) -> None:

@@ -73,16 +73,16 @@ def mentions(text: str, file: str) -> bool:
 
 def left_out_sentence(names: Sequence[str]) -> str:
     advice = "Repair or remove that, or retrain once with --accept-data."
-    return f"Left out, after stopping an earlier night: {_shown(names)}. {advice}"
+    return f"Left out, after stopping an earlier night: {shown_names(names)}. {advice}"
 
 
 def arrival_sentences(names: Iterable[str], left_out: Sequence[str]) -> list[str]:
     """A sentence that names the new files which were trained on, if there are any."""
     used = [name for name in names if name not in left_out]
-    return [f"New since the champion: {_shown(used)}."] if used else []
+    return [f"New since the champion: {shown_names(used)}."] if used else []
 
 
-def _shown(names: Sequence[str]) -> str:
+def shown_names(names: Sequence[str]) -> str:
     """Join the first few names, and count the rest."""
     shown = ", ".join(names[:MOST_SHOWN])
     if rest := names[MOST_SHOWN:]:

@@ -1,15 +1,21 @@
 """What a person is told of a night. A reason may quote a row, so a notice is made of names and figures alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from shardfit.configs.own_module import TORCH
 from shardfit.configs.schema import Config
-from shardfit.core.errors import InputError, listed
+from shardfit.core.errors import InputError, ShardfitError, listed
 from shardfit.core.figures import figure
+from shardfit.core.locations import redacted
+from shardfit.flows.retraining.bad_files import mentions, shown_names
+from shardfit.flows.retraining.ledger import BrokenDataError
+from shardfit.learning.profiles.profiles import TARGET
 from shardfit.promotion.decay import has_decayed, is_stale
 from shardfit.promotion.limits import MOST_SHOWN
-from shardfit.storage.registry.entries import Decision, Undecided
+from shardfit.storage.fs.sources import find_sources
+from shardfit.storage.registry.entries import Decision, Flaw, Undecided
 from shardfit.storage.registry.registry import Registry
 
 
@@ -25,7 +31,7 @@ def news_of(config: Config, registry: Registry | None, began: datetime, error: E
     """List what there is to tell of the night that `began` then. `registry` is None if the store cannot be read."""
     nights = [night for night in registry.nights if night.at >= began] if registry else []
     night = nights[-1] if nights else None
-    news = list(_trouble(night, error))
+    news = list(_trouble(config, night, error))
     if isinstance(night, Decision):
         news += _of_a_decision(night)
     if registry and (number := registry.champion_number):
@@ -39,18 +45,72 @@ def news_of(config: Config, registry: Registry | None, began: datetime, error: E
     return news
 
 
-def _trouble(night: Decision | Undecided | None, error: Exception | None) -> Iterator[News]:
+def _trouble(config: Config, night: Decision | Undecided | None, error: Exception | None) -> Iterator[News]:
     """Tell of a night that ended in an error, without its message."""
     if error is None:
         return
     if not isinstance(error, InputError):
         yield News("the night failed", f"The retrain failed with {type(error).__name__}.")
         return
-    text = "The retrain stopped at its data or its settings."
-    if isinstance(night, Undecided) and night.findings:
-        columns = list(dict.fromkeys(column.strip() for _, column in night.findings))
-        text = f"The data checks stopped the retrain, at {listed(columns, MOST_SHOWN)}."
-    yield News("the night stopped", text)
+    lines = ["The retrain stopped at its data or its settings."]
+    if isinstance(error, BrokenDataError):
+        lines = ["The retrain stopped, since the data looks broken."]
+    if files := _files_at_fault(config, night, error):
+        lines.append(f"Files: {shown_names(files)}")
+    if columns := _columns_at_fault(config, night, error):
+        lines.append(f"Columns: {listed(columns, MOST_SHOWN)}")
+    yield News("the night stopped", "\n".join(lines))
+
+
+def _files_at_fault(config: Config, night: Decision | Undecided | None, error: InputError) -> list[str]:
+    """List the files that the night blames, or else the config's files that the error's message names."""
+    files = list(night.blamed) if night else []
+    if isinstance(night, Undecided):
+        files += [file for file, _ in night.findings if file]
+    if not files:
+        message = str(error)
+        files = [name for name in _file_names(config) if name in message and mentions(message, name)]
+    return list(dict.fromkeys(files))
+
+
+def _file_names(config: Config) -> Iterator[str]:
+    """Name each of the config's files as messages do. A path or glob that cannot be listed stands for itself."""
+    for location in config.file_locations():
+        try:
+            sources = find_sources([location], "train")
+        except ShardfitError:
+            yield redacted(location)
+        else:
+            yield from map(str, sources)
+
+
+def _columns_at_fault(config: Config, night: Decision | Undecided | None, error: InputError) -> list[str]:
+    """List the columns that the data checks or the error name."""
+    if isinstance(error, BrokenDataError):
+        return _checked_columns(config, night.findings) if isinstance(night, Undecided) else []
+    if error.column:
+        return [error.column]
+    message = str(error)
+    named = [column for task in config.tasks.values() for column in task.named_columns.values()]
+    quoted = [column for column in named if repr(column) in message]
+    # After the column at fault, a message may list those that the file has.
+    return sorted(quoted, key=lambda column: message.index(repr(column)))[:1]
+
+
+def _checked_columns(config: Config, findings: Sequence[Flaw]) -> list[str]:
+    """List the columns in which the data checks found a fault, with the target by its own name."""
+    # The findings on a module's items name no columns, and may quote a class.
+    if any(task.type == TORCH for task in config.tasks.values()):
+        return []
+    targets = {task.target for task in config.tasks.values() if task.target}
+    columns = []
+    for _, column in findings:
+        if column == TARGET:
+            columns += sorted(targets)
+        # The checks' own names, as for the count of rows, start with a space.
+        elif not column.startswith(" "):
+            columns.append(column)
+    return list(dict.fromkeys(columns))
 
 
 def _of_a_decision(decision: Decision) -> Iterator[News]:

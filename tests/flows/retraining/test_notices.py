@@ -86,6 +86,34 @@ def test_each_kind_of_night_is_told_without_its_rows(project, hook, monkeypatch)
     assert notice.startswith("sample: the night failed. The retrain failed with RuntimeError") and SECRET not in notice
 
 
+@pytest.mark.parametrize(
+    ("broken", "column"),
+    [
+        (lambda rows: rows.assign(width=rows.width.astype(str).where(rows.index != 7, SECRET)), "width"),
+        (lambda rows: rows.drop(columns="mass"), "mass"),
+        (lambda rows: rows.drop(columns="label"), "label"),
+        (lambda rows: rows.assign(width=rows.width * 1000), "width"),
+        (lambda rows: rows.assign(label=rows.label.where(rows.index < 20)), "label"),
+    ],
+)
+def test_a_stopped_night_names_the_file_and_the_column(project, hook, broken, column):
+    write(broken(shapes(400, seed=1).drop(columns="price")), project.data / "1.csv")
+    with pytest.raises(InputError):
+        project.retrain("notify=$ALERT_URL")
+    (notice,) = hook.received
+    assert f"Files: {project.data / '1.csv'}\nColumns: {column!r}\n" in notice["message"]
+    assert SECRET not in notice["message"]
+
+
+def test_a_stopped_first_night_names_the_file_too(prefect_url, tmp_path, hook):
+    project = Project(tmp_path)
+    project.add_rows(100)
+    write(shapes(100).drop(columns=["price", "label"]), project.data / "1.csv")
+    with pytest.raises(InputError):
+        project.retrain("notify=$ALERT_URL")
+    assert f"Files: {project.data / '1.csv'}\nColumns: 'label'\n" in hook.received[0]["message"]
+
+
 def test_a_block_is_told_and_a_notice_that_cannot_be_sent_fails_no_night(project, hook, caplog):
     url = f"http://127.0.0.1:{hook.server_port}/{SECRET}"
     CustomWebhookNotificationBlock(name="team", url=url, json_data={"title": "{{subject}}"}).save(
