@@ -1,7 +1,8 @@
 """The predict flow: score many files side by side, and skip those that are done."""
 
+import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -186,11 +187,27 @@ class _ScoringWorkers:
 
 
 def _locations(data: str | Path | Sequence[str]) -> list[str]:
-    """List the input's locations as absolute ones, and refuse a database among them."""
-    locations = [data] if isinstance(data, str | Path) else data
-    if any(isinstance(each, Mapping) or is_database(str(each)) for each in locations):
-        raise InputError('data names a database. Give one query, as {"sql": "SELECT * FROM orders", "url": URL}.')
+    """List the input's locations as absolute ones, and refuse a database or rows in memory."""
+    locations = [data] if isinstance(data, str | os.PathLike) else data
+    # A frame or a matrix would yield its columns' names or its rows.
+    if not isinstance(locations, Iterable) or getattr(locations, "ndim", 1) != 1:
+        raise _no_location(data)
+    locations = list(locations)
+    for each in locations:
+        is_query = isinstance(each, Mapping) and "url" in each
+        if not (is_query or isinstance(each, str | os.PathLike)):
+            raise _no_location(each)
+        if is_query or is_database(str(each)):
+            raise InputError('data names a database. Give one query, as {"sql": "SELECT * FROM orders", "url": URL}.')
     return [anchored(each, Path()) for each in locations]
+
+
+def _no_location(given: object) -> InputError:
+    """Make the error for data that is neither a file nor a query."""
+    return InputError(
+        f"predict reads files or a query, but data holds a value of type {type(given).__name__}. Save the rows to a "
+        "file and give its path, or call shardfit.load(model).predict(frame), whose result has pandas' to_sql."
+    )
 
 
 def _compute_for(reference: Reference, given: ComputeConfig | None) -> ComputeConfig:

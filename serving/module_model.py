@@ -220,7 +220,7 @@ class ModuleModel(Model):
         refuse_faults(self.faults)
 
     def evaluate(
-        self, data: Data, task: str | None = None, read: Sequence[str] = (), *, by: str | Sequence[str] = ()
+        self, data: Data, task: str | None = None, read: Sequence[str] = (), *, by: str | Sequence[str] | None = None
     ) -> dict[str, Any]:
         with self.labelled_items(data, task, read) as items:
             segments = module_segments(self.learner, items, self.origin.batch_size, column_names(by))

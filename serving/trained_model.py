@@ -244,7 +244,7 @@ class Model:
         task: str | None = None,
         read: Sequence[str] = (),
         *,
-        by: str | Sequence[str] = (),
+        by: str | Sequence[str] | None = None,
     ) -> dict[str, Any]:
         """Return the metrics on a labelled frame, file or glob.
 

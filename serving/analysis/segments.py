@@ -68,8 +68,10 @@ class Segmenter:
         return np.asarray(np.array(numbers, dtype=np.int64)[encoded.indices.to_numpy()])
 
 
-def column_names(by: str | Iterable[str]) -> list[str]:
-    """List the one or more columns that `by` names, each once."""
+def column_names(by: str | Iterable[str] | None) -> list[str]:
+    """List the columns that `by` names, each once."""
+    if by is None:
+        return []
     return [by] if isinstance(by, str) else list(dict.fromkeys(by))
 
 

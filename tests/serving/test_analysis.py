@@ -44,6 +44,11 @@ def test_segments_have_scikit_learns_metrics(models, cli, tmp_path):
     assert "[b]1" in cli("evaluate", models[1], "b.csv", "--by=shop")[1]
 
 
+def test_by_none_gives_no_segments(models):
+    model = shardfit.load(models[0])
+    assert model.evaluate(shapes(30), by=None) == model.evaluate(shapes(30))
+
+
 def test_bad_segments_are_refused(models):
     model = shardfit.load(models[0])
     with pytest.raises(InputError, match=r"lacks the column 'color'. Did you mean 'colour'"):

@@ -94,3 +94,30 @@ def test_the_flow_scores_a_query_into_its_own_database(config, tmp_path):
 def test_a_slip_gets_one_error(config, cli, tmp_path, options, message):
     status, _, said = cli("predict", config, write(shapes(5), tmp_path / "b.csv"), *options)
     assert status == 2 and message in said
+
+
+def test_names_that_differ_only_by_case_get_columns_of_their_own(config, any_database, cli, tmp_path):
+    rows = shapes(5).assign(Prediction="mine", Probability_big="too", MODEL_VERSION="x", Note="a", note="b")
+    target = ("--to-sql", any_database.url, "--table", "scored")
+    status, _, message = cli("predict", config, write(rows, tmp_path / "a.parquet"), *target)
+    assert status == 0, message
+    found = read(any_database, "scored")
+    assert set(found.input_Prediction) == {"mine"} and set(found.prediction) <= {"big", "small"}
+    kept = ["input_Probability_big", "input_MODEL_VERSION", "input_Note", "note"]
+    assert list(found.loc[0, kept]) == ["too", "x", "a", "b"]
+
+    status, _, message = cli("predict", config, write(shapes(5).assign(NOTE="c"), tmp_path / "b.parquet"), *target)
+    assert status == 0, message
+    assert (read(any_database, "scored") == "c").sum().sum() == 5
+
+
+def test_two_inputs_that_spell_a_column_differently_are_told_so(config, cli, tmp_path):
+    files = [write(shapes(5).assign(**{name: "a"}), tmp_path / f"{at}.csv") for at, name in enumerate(["Note", "note"])]
+    status, _, message = cli("predict", config, *files, "--to-sql", sqlite_at(tmp_path / "a.db").url, "--table", "t")
+    assert status == 2 and "'Note' and 'note' differ only by case" in message
+
+
+@pytest.mark.parametrize("rows", [shapes(5), shapes(5).to_dict("records"), shapes(5).to_numpy()])
+def test_rows_in_memory_are_sent_to_the_models_own_predict(config, tmp_path, rows):
+    with pytest.raises(shardfit.InputError, match=r"shardfit\.load\(model\)\.predict"):
+        shardfit.predict(config, rows, to_sql=sqlite_at(tmp_path / "a.db").url, table="scored")
