@@ -46,6 +46,11 @@ class Ruling:
     losses: Mapping[str, float] = field(default_factory=dict)
     drift: Drift | None = None
 
+    @property
+    def passes(self) -> bool:
+        """Whether the challenger is promoted, or only has to wait."""
+        return self.outcome in ("promoted", "held")
+
 
 def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruling:
     """Promote the challenger unless it is clearly worse, or has to wait for approval."""

@@ -67,7 +67,7 @@ def held_to_segments(ruling: Ruling, breakdowns: Mapping[str, Breakdown]) -> Rul
 
     After a drift it is meant to be worse on the old rows, of which the segments mostly consist.
     """
-    if ruling.outcome not in ("promoted", "held") or ruling.drift is not None:
+    if not ruling.passes or ruling.drift is not None:
         return ruling
     worse = [each for each in judged_segments(breakdowns) if each.is_clearly_worse]
     if not worse:

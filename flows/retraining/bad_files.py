@@ -35,15 +35,28 @@ class BadFiles:
 
     def to_leave_out(self) -> list[str]:
         """List the files that stopped a night and are still as they were, if another file has arrived too."""
-        blamed: dict[str, str] = {}
-        for entry in self._registry.entries:
-            if isinstance(entry, Acceptance):
-                accepted = set(blamed) if entry.data else {file for file, _ in entry.findings}
-                blamed = {name: sha256 for name, sha256 in blamed.items() if name not in accepted}
-            elif isinstance(entry, Decision | Undecided):
-                blamed |= entry.blamed
-        found = [name for name, sha256 in blamed.items() if self._arrived.get(name) == sha256]
+        found = list(self._stop_of_each_file())
         return found if len(found) < len(self._arrived) else []
+
+    def to_try_again(self) -> list[str]:
+        """List the files of one earlier stop. The stops take turns, so a bad file keeps no harmless one out."""
+        stop_of = self._stop_of_each_file()
+        stops = sorted(set(stop_of.values()))
+        turn = stops[len(self._registry.decisions) % len(stops)]
+        return [name for name, stop in stop_of.items() if stop == turn]
+
+    def _stop_of_each_file(self) -> dict[str, int]:
+        """Give each blamed file that is still as it was the number of the log entry that first blamed it."""
+        stop_of: dict[str, int] = {}
+        for number, entry in enumerate(self._registry.entries):
+            if isinstance(entry, Acceptance):
+                accepted = set(stop_of) if entry.data else {file for file, _ in entry.findings}
+                stop_of = {name: stop for name, stop in stop_of.items() if name not in accepted}
+            elif isinstance(entry, Decision | Undecided):
+                for name, sha256 in entry.blamed.items():
+                    if self._arrived.get(name) == sha256:
+                        stop_of.setdefault(name, number)
+        return stop_of
 
     @cached_property
     def _tonight(self) -> dict[str, str]:

@@ -11,7 +11,7 @@ from shardfit.data.rows.variants import is_mostly_seen
 from shardfit.flows.retraining.half_lives import choose_half_life, tasks_to_choose_for, with_standing_choice
 from shardfit.flows.retraining.judgement import Judgement, circumstances_of
 from shardfit.flows.retraining.ledger import Ledger
-from shardfit.flows.retraining.updates import best_update, is_an_update, obstacles_to_an_update
+from shardfit.flows.retraining.updates import best_update, is_an_update, obstacles_to_an_update, reasons_to_start_afresh
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.runtime.run_page import RunPage
 from shardfit.flows.train import train_to_the_end
@@ -56,25 +56,63 @@ def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspec
     review = _review(engine, night)
     ledger.stop_at(review.findings)
 
-    remark = ""
+    training = _Training(venue, night, review, recipe, is_suspect)
     if champion and kind.config.retrain.incremental:
-        obstacle = next(obstacles_to_an_update(recipe, champion, review, ledger.registry, ledger.fingerprints), None)
-        if obstacle is None:
-            try:
-                update = best_update(engine, venue.page, recipe, champion)
-                judgement = _train_and_judge(venue, night, review, update, is_suspect=is_suspect)
-            except (InputError, DivergedError) as error:
-                # Its sample may lack what all rows have, such as a rare class. Any other fault shows again below.
-                obstacle = f"an update failed. {redacted(str(error)).removesuffix('.')}"
-            else:
-                if judgement.ruling.outcome in ("promoted", "held"):
-                    return _with_remark(judgement, f"It is an incremental update of version {champion.version.number}.")
-                announce(Status(f"The update did not pass the gate. {judgement.ruling.reason}"))
-                obstacle = "an update did not pass the gate"
-        announce(Notice(f"Training starts from scratch: {obstacle}."))
-        remark = f"It was trained from scratch: {obstacle}."
-    recipe = _full_training(venue, night, review, recipe)
-    return _with_remark(_train_and_judge(venue, night, review, recipe, is_suspect=is_suspect), remark)
+        return _judge_incrementally(training, champion)
+    return training.from_scratch()
+
+
+@dataclass(frozen=True)
+class _Training:
+    """The two ways to train and judge a challenger, on data that has passed the checks."""
+
+    venue: Venue
+    night: Night
+    review: Review
+    recipe: Recipe
+    is_suspect: bool
+
+    def from_scratch(self) -> Judgement:
+        recipe = _full_training(self.venue, self.night, self.review, self.recipe)
+        return _train_and_judge(self.venue, self.night, self.review, recipe, is_suspect=self.is_suspect)
+
+    def by_an_update(self, champion: Champion) -> Judgement | str:
+        """Update the champion. Return the judgement if it passes the gate, and else the cause."""
+        try:
+            update = best_update(self.venue.engine, self.venue.page, self.recipe, champion)
+            judgement = _train_and_judge(self.venue, self.night, self.review, update, is_suspect=self.is_suspect)
+        except (InputError, DivergedError) as error:
+            # Its sample may lack what all rows have, such as a rare class. A full training shows any other fault.
+            return f"an update failed. {redacted(str(error)).removesuffix('.')}"
+        if not judgement.ruling.passes:
+            announce(Status(f"The update did not pass the gate. {judgement.ruling.reason}"))
+            return "an update did not pass the gate"
+        return _with_remark(judgement, f"It is an incremental update of version {champion.version.number}.")
+
+
+def _judge_incrementally(training: _Training, champion: Champion) -> Judgement:
+    """Update the champion or train from scratch, whichever is due. If that does not pass, try the other."""
+    ledger = training.venue.ledger
+    recipe = training.recipe
+    obstacle = next(obstacles_to_an_update(recipe, champion, training.review, ledger.registry, ledger.fingerprints), "")
+    reason = obstacle or next(reasons_to_start_afresh(recipe, champion, ledger.registry), "")
+    may_still_update = bool(reason) and not obstacle
+    if not reason:
+        updated = training.by_an_update(champion)
+        if isinstance(updated, Judgement):
+            return updated
+        reason = updated
+    announce(Notice(f"Training starts from scratch: {reason}."))
+    judgement = _with_remark(training.from_scratch(), f"It was trained from scratch: {reason}.")
+    if judgement.ruling.passes or any(each.is_rewritten for each in judgement.comparison.evidence.values()):
+        return judgement
+    # Updates may have taken the champion further than one training gets, and the data is not to blame for that.
+    if may_still_update and is_an_update(champion):
+        announce(Status(f"That did not pass the gate. {judgement.ruling.reason}"))
+        updated = training.by_an_update(champion)
+        if isinstance(updated, Judgement):
+            return _with_remark(updated, f"A training from scratch did not pass the gate. It was due because {reason}.")
+    return judgement
 
 
 def _read(venue: Venue, kind: Kind, champion: Champion | None) -> Recipe:

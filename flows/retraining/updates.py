@@ -29,7 +29,7 @@ _MOST_LOSS = 0.02
 def obstacles_to_an_update(
     recipe: Recipe, champion: Champion, review: Review, registry: Registry, tonight: Fingerprints
 ) -> Iterator[str]:
-    """Yield the reasons to train from scratch."""
+    """Yield the reasons why the champion cannot be updated."""
     if review.obstacle:
         yield review.obstacle
     if registry.promotions[champion.version.number].fingerprints.settings != tonight.settings:
@@ -39,11 +39,18 @@ def obstacles_to_an_update(
         if not (old and old.rows and rows.index().changes):
             yield "the champion's rows are not known"
             continue
-        yield from _rewriting(old.rows, rows)
         held = rows.index().counts.update_dev
         if held < FEWEST_COMPARED_ROWS:
             yield f"an update would be judged on {held} {recipe.kind.unit}, and needs {FEWEST_COMPARED_ROWS}"
-        if updates := old.rows.index().updates:
+
+
+def reasons_to_start_afresh(recipe: Recipe, champion: Champion, registry: Registry) -> Iterator[str]:
+    """Yield the reasons to prefer a training from scratch, though nothing rules an update out."""
+    for task, rows in recipe.rows.items():
+        earlier = champion.tasks[task].rows
+        assert earlier is not None
+        yield from _rewriting(earlier, rows)
+        if updates := earlier.index().updates:
             yield from _falling_behind(task, updates, champion, registry)
 
 

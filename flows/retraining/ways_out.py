@@ -33,23 +33,28 @@ def run_night(venue: Venue, kind: Kind) -> tuple[Decision, Judgement]:
 
 
 def _judge_night(venue: Venue, kind: Kind) -> Judgement:
-    """Judge all files. If that fails, go on without those that stopped an earlier night."""
+    """Give the files of one earlier stop another try. If that fails, go on without any file that stopped a night."""
     ledger = venue.ledger
+    bad_files = ledger.bad_files
+    assert bad_files is not None
     blamed = []
-    if ledger.bad_files and ledger.champion and not ledger.waivers.accept_data:
-        blamed = ledger.bad_files.to_leave_out()
+    if ledger.champion and not ledger.waivers.accept_data:
+        blamed = bad_files.to_leave_out()
     if not blamed:
         return _judge_or_repair(venue, kind, is_suspect=False)
+    tried = bad_files.to_try_again()
+    others = [name for name in blamed if name not in tried]
+    ledger.left_out = others
     with_them = None
     try:
-        with_them = _judge_or_repair(venue, kind, is_suspect=True)
-        if with_them.ruling.outcome in ("promoted", "held"):
+        with_them = _judge_or_repair(venue, kind.without(others), is_suspect=True)
+        if with_them.ruling.passes:
             return with_them
         cause = with_them.ruling.reason
     except InputError as error:
         cause = str(error)
     announce(Notice(left_out_sentence(blamed)))
-    announce(Status(f"With it: {cause}"))
+    announce(Status(f"With {', '.join(tried)}: {cause}"))
     ledger.left_out = blamed
     without_them = _judge_or_repair(venue, kind.without(blamed), is_suspect=False)
     if with_them and without_them.ruling.outcome == "stopped":

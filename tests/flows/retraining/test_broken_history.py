@@ -12,6 +12,8 @@ from samples import Project, log_entries, said, shapes, write
 
 import shardfit
 from shardfit import InputError
+from shardfit.flows.retraining import night
+from shardfit.promotion.gate import Ruling
 
 SETTINGS = ["tasks.main.type=regression", "tasks.main.target=price", "training.max_epochs=6"]
 
@@ -219,6 +221,22 @@ def test_later_nights_go_on_without_a_bad_file_until_it_is_repaired(agency):
     assert "4.csv. Repair or remove" in agency.retrain().reason
     agency.export([4])
     assert "earlier night" not in agency.retrain().reason
+
+
+@pytest.mark.thorough
+def test_a_bad_file_does_not_keep_out_a_sound_one_that_was_blamed_later(agency, monkeypatch):
+    agency.export([4], lambda rows: rows.drop(columns="price"))
+    with pytest.raises(InputError, match=r"4\.csv"):
+        agency.retrain()
+    agency.export([5])
+    with monkeypatch.context() as patch:
+        patch.setattr(night, "decide", lambda *_: Ruling("stopped", "The challenger was unlucky."))
+        with pytest.raises(InputError, match=r"(?s)unlucky.*5\.csv"):
+            agency.retrain()
+    for number in (6, 7):
+        agency.export([number])
+        assert agency.retrain("retrain.margin=-1").decision == "promoted"
+    assert [Path(name).name for name in agency.registry.decisions[-1].left_out] == ["4.csv"]
 
 
 def test_approving_one_file_does_not_let_another_in(agency, cli):

@@ -196,6 +196,25 @@ def test_a_night_says_why_it_trains_from_scratch(tmp_path, monkeypatch):
     assert "'shop' is now ignored" in reason_with(sales(2000, 2100), "seed=1", "tasks.main.ignore=[shop]")
 
 
+def test_a_full_training_that_loses_to_the_updates_is_no_broken_data(tmp_path):
+    team = Team(tmp_path, half_life=None, refit=False)
+    # One such epoch ends far from the best weights, so each update gains.
+    team.job["training"] = {"max_epochs": 1, "batch_size": 64, "optimizer": {"lr": 0.006}}
+    old = sales(0, 3000)
+    team.add(old)
+    team.retrain(INCREMENTAL)
+    team.add(sales(3000, 3400))
+    updated = team.retrain(INCREMENTAL)
+
+    write(old.assign(units=old.units + (old.index < 3)), team.data / "0.csv")
+    team.add(sales(3400, 3800))
+    result = team.retrain(INCREMENTAL)
+    assert result.decision == "promoted"
+    assert "from scratch did not pass the gate. It was due because history was rewritten" in result.reason
+    later = sales(9000, 10000)
+    assert rmse(result, later) < rmse(updated, later)
+
+
 def test_broken_new_rows_stop_an_incremental_night(tmp_path):
     team = Team(tmp_path, half_life=None, refit=False)
     team.add(sales(0, 1500))
