@@ -222,10 +222,7 @@ class _Judge:
         return OldWeights.of(earlier, self._rows).applied_to(table.filter(~is_aged)).drop_columns([KEY])
 
     def _with_new_dates(self, old: pa.Table) -> pa.Table | None:
-        """Move old rows to the newest date, which a model takes all later ones for.
-
-        They keep their weekday and hour, which their labels go with.
-        """
+        """Move old rows to the new rows' dates. They keep their weekday and hour, which their labels go with."""
         time = self._rows.index().time
         if time is None:
             return None
@@ -234,9 +231,9 @@ class _Judge:
         new = _sample(self._rows, lambda marks: has(marks, RowMark.NEW))
         if not (len(new) and set(names) <= set(old.column_names) & set(new.column_names)):
             return None
-        newest = new.sort_by([(names[0], "descending")]).take(np.zeros(len(old), int))
+        new = new.take(np.linspace(0, len(new) - 1, len(old)).astype(int))
         for name in names:
-            old = old.set_column(old.column_names.index(name), name, newest[name])
+            old = old.set_column(old.column_names.index(name), name, new[name])
         return old
 
     def _on_old_rows(self, earlier: KeyedRows, history: OldRows, reference: pa.Table | None) -> Paired | None:
