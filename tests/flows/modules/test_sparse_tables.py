@@ -100,7 +100,7 @@ def test_the_optimizers_state_is_stored_for_the_rows_that_were_met(train, job):
 def test_rounds_store_the_changed_rows_and_resume_from_them(train, job, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "_LEAST_MAPPED_WEIGHTS", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(allreduce, "_is_followed", lambda spec, round_: False)
+        patch.setattr(allreduce, "_has_later_round", lambda spec, round_: False)
         patch.setattr(weights, "_LEAST_MAPPED_WEIGHTS", TABLE_BYTES)
         whole = train(job, *PATCHED, f"store={tmp_path / 'whole'}")
     with interrupted_after_round(7):
