@@ -243,7 +243,10 @@ def _clear_losses(
         old = evidence.old_and_unknown or evidence.old
         new = evidence.new
         share = night.clear_loss(task)
-        if new and new.difference.is_loss(share, CLEAR_ERRORS) and not (old and old.difference.change < 0):
+        gains_elsewhere = any(
+            each.difference.is_gain(SUSPECT_ERRORS) for each in (old, evidence.new_after_refit) if each
+        )
+        if new and new.difference.is_loss(share, CLEAR_ERRORS) and not gains_elsewhere:
             yield f"On {task!r} it is clearly worse on the new rows. {scores}"
         if old and old.difference.change > 0 and losses[task] > max(share, CLEAR_ERRORS * old.difference.error):
             yield f"On {task!r} small losses have added up to {losses[task]:.1%} over several versions. {scores}"

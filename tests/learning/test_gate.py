@@ -110,6 +110,8 @@ def ruling_for(old, new, rewritten=0.0, gate=None, later=(), **night):
         (paired(0.3), paired(-0.3, evidence=0.5), {}, "stopped"),
         (paired(0.0), paired(0.0, evidence=0.5), {"fails_on_new_rows": ["main"]}, "stopped"),
         (paired(0.01), paired(0.2), {}, "rejected"),
+        (paired(-0.005), paired(0.2), {}, "rejected"),
+        (paired(-0.05), paired(0.2), {}, "promoted"),
     ],
 )
 def test_a_challenger_is_promoted_unless_it_is_clearly_worse(old, new, more, outcome):
