@@ -71,7 +71,10 @@ class RetrainConfig(Section):
         8.0, gt=1, description="The same for seasonal or trending columns, and for one value over the largest so far."
     )
     max_seasonal_target_change: float = Field(
-        4.0, gt=1, description="The same for a seasonal target, against the champion's predictions."
+        4.0,
+        gt=1,
+        description="The same for a seasonal target, against the champion's predictions, and for the champion's "
+        "error where a rare target value has become common.",
     )
     max_missing_rise: float = Field(0.4, gt=0, le=1, description="How far a column's missing share may rise.")
     max_unseen_share: float = Field(

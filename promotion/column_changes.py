@@ -46,6 +46,13 @@ class Column:
         return np.sort(values[~np.isnan(values)])
 
     @property
+    def commonest_number(self) -> tuple[float, float, float]:
+        """The commonest of the `numbers`, its share of them, and about its share in training."""
+        values, counts = np.unique(self.numbers, return_counts=True)
+        value = float(values[counts.argmax()])
+        return value, counts.max() / len(self.numbers), float(np.mean(np.array(self.before.quantiles) == value))
+
+    @property
     def order(self) -> RowOrder:
         """How the column's values followed one another in training. Rewritten rows have no season to allow for."""
         known = self.before.order or RowOrder(repeats=1.0, trend=1.0)

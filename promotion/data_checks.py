@@ -252,10 +252,7 @@ def _constant(column: Column) -> Fault | None:
     if filled < FEWEST_ROWS or not (before.quantiles or before.shares):
         return None
     if before.quantiles:
-        values, counts = np.unique(column.numbers, return_counts=True)
-        value = values[counts.argmax()]
-        now = counts.max() / filled
-        usual = np.mean(np.array(before.quantiles) == value)
+        value, now, usual = column.commonest_number
         commonest = np.unique(before.quantiles, return_counts=True)[1].max() / len(before.quantiles)
         shown = str(np.datetime64(int(value), "D")) if column.is_date else f"{value:,.6g}"
     else:

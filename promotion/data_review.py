@@ -7,12 +7,13 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardfit.configs.metric_names import SKILL
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.profiles.profiles import TARGET
 from shardfit.learning.targets.row_weights import WEIGHT
-from shardfit.promotion.column_changes import Column, Fault, is_beyond, scale_factor
+from shardfit.promotion.column_changes import Column, Fault, is_beyond, is_clear_rise, scale_factor
 from shardfit.promotion.data_checks import DataChecks
 from shardfit.promotion.folds import FoldScores
 from shardfit.promotion.limits import (
@@ -66,6 +67,31 @@ class DataReview:
         # A broken input also breaks the champion's predictions, which would then blame the target.
         if not faults and TARGET in columns and (fault_of_target := self._target_fault(columns[TARGET], rows)):
             yield Finding(place, file, TARGET, fault_of_target.text)
+
+    def placeholder_in_target(self, place: str, file: str, rows: pa.Table) -> Iterator[Finding]:
+        """Find a number that stands for a missing target in some new rows, such as 0 for one that comes late.
+
+        The gate would miss it among the newest rows, which only a refit trains on.
+        """
+        target = self.checks.columns(rows).get(TARGET)
+        if not (self.score and target and len(target.numbers)):
+            return
+        value, now, usual = target.commonest_number
+        has_it = pc.equal(rows[TARGET], value)
+        with_it = rows.filter(has_it)
+        others = rows.filter(pc.invert(has_it))
+        is_rare = usual < NOTABLE_SHARE <= now and is_clear_rise(usual, now, len(rows))
+        if not is_rare or min(len(with_it), len(others)) < FEWEST_ROWS:
+            return
+        error = self.score(with_it).mean_error()
+        usual_error = self.score(others).mean_error()
+        if error > self.checks.limits.max_seasonal_target_change * usual_error:
+            fault = target.fault(
+                f"is {value:,.6g} in {now:.0%} of the rows, which it rarely was. The champion is off by {error:,.4g} "
+                f"there, and by {usual_error:,.4g} in the others. If that stands for a missing target, leave those "
+                "rows out"
+            )
+            yield Finding(place, file, TARGET, fault.text)
 
     def _harmful_columns(self, columns: Sequence[str], rows: pa.Table) -> Sequence[str]:
         """Pick those that harm the champion. If none does by itself, they may all do so together."""

@@ -206,6 +206,8 @@ class _Reviewer:
         rewritten = self._rewritten_inputs()
         # In a snapshot, the new rows are the new customers: none has left yet, and their tenures are short.
         spared = [*rewritten, TARGET] if rewritten and self._inputs.schema.target.labels else rewritten
+        # If old rows have a placeholder too, the gate measures its harm on them.
+        has_old_targets = self._files.config.target not in self._rewritten_columns()
         for file, samples in self._changed_files():
             name = str(file.source)
             if samples.changed >= REWRITTEN_SHARE * samples.whole.count:
@@ -215,6 +217,12 @@ class _Reviewer:
             elif samples.new.count:
                 place = f"{file}, in its {counted(samples.new.count, 'new row')}"
                 found += review.findings(place, name, self._named(samples.new), spared=spared)
+            if (
+                samples.new.count
+                and has_old_targets
+                and not any(each.file == name and each.is_harmful for each in found)
+            ):
+                found += review.placeholder_in_target(f"{file}, in its new rows", name, self._named(samples.new))
         together = whole.new if self._changes else whole.whole
         if together.count and not found:
             found += review.findings(self._all_files, None, self._named(together), spared=spared)
@@ -301,12 +309,16 @@ class _Reviewer:
                 samples.add(table, marks)
             yield self._keyed_files[number], samples
 
+    def _rewritten_columns(self) -> set[str]:
+        """Name the files' columns that have other values in many old rows."""
+        if self._changes is None:
+            return set()
+        least = REWRITTEN_SHARE * (self._changes.changed + self._changes.unchanged)
+        return {name for name, count in self._changes.columns.items() if count >= least}
+
     def _rewritten_inputs(self) -> list[str]:
         """List the champion's inputs that have other values in many old rows."""
-        if self._changes is None:
-            return []
-        least = REWRITTEN_SHARE * (self._changes.changed + self._changes.unchanged)
-        sources = {name for name, count in self._changes.columns.items() if count >= least}
+        sources = self._rewritten_columns()
         layout = self._inputs.layout
         titles = {part: column.name for column in layout.readings.dates for part in column.parts}
         inputs = [*layout.numbers, *layout.categories, *layout.texts]

@@ -88,11 +88,13 @@ BROKEN = {
     "swapped": (NEWEST, lambda f: f.assign(price=f.sales, sales=f.price), "has traded places with"),
     "1970": (NEWEST, lambda f: f.assign(day="1970-01-01"), "'day' lay between 2023-01-15 and 2023-05-15"),
     "three rows": (NEWEST, lambda f: f[:3].eval("sales = sales * 100"), r"06\.csv: the target 'sales'"),
+    "late targets as 0": (NEWEST, lambda f: f.assign(sales=f.sales.where(f.index < 170, 0)), "'sales' is 0 in 15%"),
     "end of a file": ([5], lambda f: pd.concat([f, month(6, 30).assign(price=np.nan)]), "30 new rows: .*'price' was"),
 }
 ORDINARY = {
     "a new season": (range(6, 9), lambda f: f),
     "a fault in a column that does not matter": (NEWEST, lambda f: f.assign(stock=10)),
+    "many equal rows": (NEWEST, lambda f: pd.concat([f, f.iloc[[0] * 30].assign(stock=range(30))])),
     "a small file": (NEWEST, lambda f: f[:12]),
     "dearer by a fifth": (ALL, lambda f: f.eval("price = price * 1.2").eval("sales = sales * 1.2")),
     "a new category": (NEWEST, lambda f: f.assign(shop="airport")),
