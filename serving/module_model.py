@@ -21,6 +21,7 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, MisfitError, NoRowsError, listed
 from shardfit.core.locations import anchored, is_local
 from shardfit.learning.modules.items import PROFILED_ITEMS, Items
+from shardfit.learning.modules.labelled_rows import labelled_items_of
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import Columns, predicted
 from shardfit.learning.modules.profile import ItemProfile
@@ -43,6 +44,9 @@ logger = logging.getLogger("shardfit")
 Data = Location | Source | Sequence[Location]
 
 _SOURCE_COLUMNS = ("file", "item")
+_UNKNOWN_LABELS = (
+    "The input may have a label or an id that this version does not know. Leave those items out, or retrain with them."
+)
 
 
 @dataclass(frozen=True)
@@ -179,8 +183,7 @@ class ModuleModel(Model):
             return self.predict_rows(frame)
         if not isinstance(frame, pd.DataFrame):
             return pa.concat_tables(self.predict_files(frame, task), promote_options="permissive").to_pandas()
-        rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
-        added = pd.DataFrame(self.predict_rows(rows), frame.index)
+        added = pd.DataFrame(self.predict_rows(rows_of(frame)), frame.index)
         names = names_beside(list(frame.columns), list(added.columns), self.warn)
         return pd.concat([frame.set_axis(names, axis="columns"), added], axis="columns")
 
@@ -220,22 +223,34 @@ class ModuleModel(Model):
         refuse_faults(self.faults)
 
     def evaluate(
-        self, data: Data, task: str | None = None, read: Sequence[str] = (), *, by: str | Sequence[str] | None = None
+        self,
+        data: Data | pd.DataFrame,
+        task: str | None = None,
+        read: Sequence[str] = (),
+        *,
+        by: str | Sequence[str] | None = None,
     ) -> dict[str, Any]:
         with self.labelled_items(data, task, read) as items:
+            with _naming_unknown_labels():
+                tally = items.shuffled().score(self.learner, self.origin.batch_size)
             segments = module_segments(self.learner, items, self.origin.batch_size, column_names(by))
-            tally = items.shuffled().score(self.learner, self.origin.batch_size)
         if "loss" not in tally.metrics():
-            raise InputError("The input has no target, or its loss is not finite. Check the files.")
+            raise InputError(f"The input has no target that counts, or its loss is not finite. {_UNKNOWN_LABELS}")
         return {**tally.metrics(), "segments": segments} if by else tally.metrics()
 
     @contextmanager
-    def labelled_items(self, data: Data, task: str | None, read: Sequence[str]) -> Iterator[Items]:
-        """Open the files with the module's dataset, for scoring."""
+    def labelled_items(self, data: Data | pd.DataFrame, task: str | None, read: Sequence[str]) -> Iterator[Items]:
+        """Make items for scoring: of files with the module's dataset, and of a frame with its `item`."""
         with ExitStack() as stack, own_generators(), full_float32():
+            if isinstance(data, pd.DataFrame) and not read:
+                choose_task(self.tasks, task)
+                yield labelled_items_of(self._host, rows_of(data), self.origin.traits.profile)
+                return
             paths = [_local(source, stack) for source in self._sources(data, task, read)]
             self.origin.traits.require_folders(paths, "the input")
-            yield Items(self.learner.dataset(paths, train=False), paths)
+            with _naming_unknown_labels():
+                dataset = self.learner.dataset(paths, train=False)
+            yield Items(dataset, paths)
 
     def explain(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InputError("explain shuffles the columns of a table, but the task's type is torch.")
@@ -312,6 +327,24 @@ def origin_of(stored: StoredModel) -> StoredClass:
     """Return what a model of type torch has stored about its class."""
     assert stored.module is not None
     return stored.module
+
+
+def rows_of(frame: pd.DataFrame) -> list[dict[Any, Any]]:
+    """Turn a frame into dicts, with None for a missing value."""
+    rows: list[dict[Any, Any]] = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    return rows
+
+
+@contextmanager
+def _naming_unknown_labels() -> Iterator[None]:
+    """Give the likely cause where a module that has trained fails to look something up, which is not its code."""
+    try:
+        yield
+    except InputError as error:
+        if not isinstance(error.__cause__, LookupError | ValueError):
+            raise
+        fault, _, _ = str(error).rpartition(". ")
+        raise InputError(f"{fault}. {_UNKNOWN_LABELS}") from error
 
 
 def _local(source: Source, stack: ExitStack) -> Path:

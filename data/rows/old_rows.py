@@ -5,7 +5,15 @@ from itertools import islice
 
 import numpy as np
 
-from shardfit.data.rows.disk_array import DiskArray, count_rows, count_true, is_among, mapped_rows, positions
+from shardfit.data.rows.disk_array import (
+    DiskArray,
+    copy_numbers,
+    count_rows,
+    count_true,
+    is_among,
+    mapped_rows,
+    positions,
+)
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.values.rows import counted
@@ -18,8 +26,8 @@ _MOST_NAMED_COLUMNS = 3
 class OldRows:
     """What has become of an earlier model's rows.
 
-    `is_aged` has a flag for each of them. `rewritten` is the share that changed, were copied or vanished, and `text`
-    says so in words.
+    `is_aged` has a flag for each of them. `rewritten` is the share that changed, were copied more than is usual
+    or vanished, and `text` says so in words.
     """
 
     is_aged: DiskArray
@@ -59,7 +67,8 @@ def trace_old_rows(
         is_forgotten = is_among(earlier.keys(), tonight.lineage().keys_marked(RowMark.FORGOTTEN))
         is_aged = mapped_rows(np.logical_or, is_aged, is_forgotten)
     repeated = count_rows(lambda marks: has(marks, RowMark.REPEATED) & has(marks, RowMark.SEEN), tonight.marks())
-    rewritten = (changes.changed + repeated + vanished) / index.rows
+    unusual = max(repeated - _usual_repeats(earlier, changes), 0.0) if repeated else 0.0
+    rewritten = (changes.changed + unusual + vanished) / index.rows
     return OldRows(is_aged, rewritten, _described(changes, repeated, vanished), vanished=vanished)
 
 
@@ -67,6 +76,16 @@ def are_still_there(earlier: KeyedRows, tonight: KeyedRows) -> bool:
     """Say whether tonight has all rows that were new or changed on an earlier night."""
     keys = earlier.lineage().keys_marked(RowMark.NEW | RowMark.CHANGED)
     return not count_rows(np.invert, is_among(keys, tonight.keys()))
+
+
+def _usual_repeats(earlier: KeyedRows, changes: RowChanges) -> float:
+    """Estimate how many of tonight's further rows repeat by nature, as in a log of clicks.
+
+    A further row is new about as often as an old one is the only one of its kind.
+    """
+    numbers = copy_numbers(earlier.keys())
+    alone = count_rows(lambda each: each == 0, numbers) - count_rows(lambda each: each == 1, numbers)
+    return (1 - alone / len(numbers)) * (changes.new + changes.repeated)
 
 
 def _described(changes: RowChanges, repeated: int, vanished: int) -> str:

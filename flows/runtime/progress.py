@@ -62,6 +62,8 @@ class EpochDone:
     is_best: bool
     seconds_left: float
     checkpoint: RunCheckpoint
+    # The metric that training.monitor names, without its task.
+    monitored: str | None = None
     level: ClassVar[int] = logging.INFO
 
     @property
@@ -71,6 +73,8 @@ class EpochDone:
         if not self.end.task_scores:
             # Without a skill, it is the loss that picks the best epoch.
             shown.insert(0, "loss")
+        if self.monitored:
+            shown = list(dict.fromkeys([self.monitored, *shown]))
         parts = []
         for task, metrics in self.end.dev.items():
             prefix = f"{task} " if len(self.end.dev) > 1 else ""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
+from shardfit.configs.metric_names import split_metric
 from shardfit.core.errors import DamageError
 from shardfit.flows.runtime.head_start import is_under_way, was_prepared_early
 from shardfit.flows.runtime.progress import EpochDone, Notice, Status, announce
@@ -124,7 +125,9 @@ def _end_epoch(
     run.end_epoch(end, Evaluation(tasks={task: TaskEvaluation.of(tally) for task, tally in tallies.items()}))
     seconds_left = _seconds_left(spec, run, epoch, time.perf_counter() - started)
     is_best = run.verdict.best_epoch == epoch
-    announce(EpochDone(end, spec.config.training.max_epochs, is_best, seconds_left, run.checkpoint_of(epoch)))
+    training = spec.config.training
+    monitored = split_metric(training.monitor, spec.config.tasks)[1] if training.monitor else None
+    announce(EpochDone(end, training.max_epochs, is_best, seconds_left, run.checkpoint_of(epoch), monitored))
 
 
 def _seconds_left(spec: RunSpec, run: Run, epoch: int, epoch_seconds: float) -> float:

@@ -17,8 +17,11 @@ from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.modules.traits import folders_of
 from shardfit.serving.addresses import trusted_address
 from shardfit.serving.module_model import ModuleAddress, origin_of
+from shardfit.storage.fs.blocks import pack_tensors
+from shardfit.storage.fs.store import Store
 from shardfit.storage.models.dev_values import read_dev_values
-from shardfit.storage.models.own_module import load_own_module, read_built
+from shardfit.storage.models.frozen import restore_frozen
+from shardfit.storage.models.own_module import inherit_weights, load_own_module, read_built
 
 MOST_CHECKED_ITEMS = 20_000
 SAME_LOSS = 1e-3
@@ -119,6 +122,32 @@ class ModuleChampion:
     def _build_with_tonights_code(self) -> ModuleLearner:
         learner = self._score.maker.build(read_built(self._address.folder, self._stored))
         return load_own_module(self._address.folder, self._stored, learner)
+
+    def is_prepared_as_tonight(self) -> bool:
+        """Whether tonight's `prepare` returned what the champion's did, or the module has none."""
+        own = read_built(self._address.folder, self._stored).only_prepared()
+        return pack_tensors(own.tensors) == pack_tensors(self._data.built().only_prepared().tensors)
+
+    def in_tonights_module(self, *, has_new_rows: bool) -> OtherModel:
+        """Load its weights as a warm start does, but keep its scaling and attributes, so that only numbering differs.
+
+        Unless `has_new_rows`, the tensors that have grown are cut back.
+        """
+
+        def load() -> ModuleLearner:
+            assert self.model is not None
+            own = read_built(self._address.folder, self._stored)
+            learner = self._score.maker.build(self._data.built().with_scaling_of(own))
+            config = self._score.config
+            restore_frozen(learner.module, self._data.record.frozen, Store(config.store) / config.name)
+            inherit_weights(learner, self._address.folder, self.origin.options)
+            learner.load_changed_state(self.model.learner.stored_attributes)
+            learner.moves_attributes = self.origin.traits.moves_attributes
+            if not has_new_rows:
+                own.restore_shapes(learner.module)
+            return learner
+
+        return OtherModel(load, self._score, self.origin.traits, is_alike=has_new_rows)
 
     def stored_dev_scores(self, learner: ModuleLearner, *, still_held_out: bool) -> tuple[Selection, Scores] | None:
         """Select what is left of the champion's dev items, as `learner` cuts them, with its stored scores on those.

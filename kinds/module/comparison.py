@@ -18,7 +18,6 @@ from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion
 from shardfit.kinds.module.data import Selection
 from shardfit.kinds.module.labels import labels_follow_inputs
 from shardfit.kinds.module.reference import KeptItems, reference_items
-from shardfit.kinds.module.rows import ItemRows
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
 from shardfit.kinds.module.segments import module_breakdown
 from shardfit.kinds.protocol import Night, Review
@@ -26,7 +25,7 @@ from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import ANSWERED_ITEMS, answers_to
-from shardfit.learning.modules.scores import Scores
+from shardfit.learning.modules.scores import FEWEST_MEASUREMENTS, Scores
 from shardfit.promotion.evidence import Comparison, Paired, TaskEvidence, UnknownRows
 from shardfit.promotion.limits import (
     FEWEST_COMPARED_ROWS,
@@ -84,8 +83,7 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
         return comparison
 
     history = trace_old_rows(old_rows, night.rows[task])
-    rewritten = max(history.rewritten - _usual_repeats(ItemRows.of(old_rows), champion.rows), 0.0)
-    evidence = TaskEvidence(rewritten, history.text, history.is_replaced)
+    evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced)
     is_failing = task in review.fails_on_new_rows
     _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)
     with reference_items(old_rows, champion.origin.traits) as kept:
@@ -149,20 +147,6 @@ def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearn
     untrained = score(score.untrained, on_dev.rest, most=most)
     ours = score(challenger, on_dev.rest, most=most)
     return _paired(old.base + untrained, old.ours + ours, old.theirs + untrained)
-
-
-def _usual_repeats(old: ItemRows, tonight: ItemRows) -> float:
-    """Estimate the copies of old items that are to be expected, as a share of the old items.
-
-    A log of clicks repeats by nature. A further item is new about as often as an old one is the only one of its kind.
-    """
-    if not old.are_items:
-        return 0.0
-    _, counts = np.unique(old.item_hashes(), return_counts=True)
-    repeating_share = 1 - (counts == 1).sum() / counts.sum()
-    expected = repeating_share * has(tonight.marks, RowMark.NEW | RowMark.REPEATED).sum()
-    found = (has(tonight.marks, RowMark.REPEATED) & has(tonight.marks, RowMark.SEEN)).sum()
-    return float(min(expected, found) / counts.sum())
 
 
 def _match_new_items(champion: ModuleChampion, score: Scorer, marks: Array) -> Match | None:
@@ -312,9 +296,9 @@ def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str 
 
 def _paired(base: Scores, ours: Scores, theirs: Scores) -> Paired | None:
     """Compare the challenger's losses with the champion's. `base` has those of untrained weights."""
-    if min(ours.rows, theirs.rows) < FEWEST_COMPARED_ROWS:
-        return None
     count = min(FOLDS, ours.independent_losses, theirs.independent_losses)
+    if min(ours.rows, theirs.rows) < FEWEST_COMPARED_ROWS or count < FEWEST_MEASUREMENTS:
+        return None
     own = ours.folds(count)
     # The champion may count other targets, as when it leaves out a label that it does not know.
     others = []

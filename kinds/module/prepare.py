@@ -28,6 +28,7 @@ from shardfit.learning.modules.traits import Traits, batch_outline, folders_of
 from shardfit.learning.trials import first_step, leaks
 from shardfit.learning.trials.behaviour import check_behaviour
 from shardfit.learning.trials.contract import check_methods
+from shardfit.learning.trials.repeats import event_numbers, occurrences
 from shardfit.learning.trials.windows import overlap_of
 from shardfit.storage.fs.blocks import Block, write_block
 from shardfit.storage.fs.store import Store
@@ -72,8 +73,11 @@ def hash_items(job: ModuleJob, copies: LocalCopies) -> tuple[HashedItems, Module
         if count <= _MOST_KEYED_ITEMS:
             hashes = {split: each.keys() for split, each in items.items()}
             overlap = overlap_of(items["train"]) if holds_out else 0
+            every_hash = np.concatenate(list(hashes.values()))
+            # A window's side follows from its place, so one that comes again is a row of its own.
+            numbers = occurrences(every_hash) if overlap else event_numbers(every_hash, items["train"])
             copies.require_unchanged()
-            return HashedItems(hashes, overlap), learner
+            return HashedItems(hashes, numbers, overlap), learner
     if holds_out:
         raise InputError(
             f"tasks.{job}.train has few files, so single items would be held out. That needs at most "

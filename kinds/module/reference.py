@@ -21,6 +21,7 @@ from shardfit.kinds.module.rows import ItemRows
 from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.traits import Traits, folders_of
+from shardfit.learning.trials.repeats import occurrences
 from shardfit.storage.fs.blocks import Block, is_intact, read_verified
 from shardfit.storage.fs.sources import safe_relative_path
 
@@ -65,7 +66,10 @@ class KeptItems:
         if self.hashes is not None:
             if len(set(map(len, made))) > 1:
                 return None
-            places = np.flatnonzero(np.isin(made[0].keys().view(np.uint64), self.hashes))
+            # Of an item that came several times, only so many were held out.
+            keys = made[0].keys()
+            wanted = self.hashes.view(np.int64)
+            places = np.flatnonzero(np.isin(keys + occurrences(keys), wanted + occurrences(wanted)))
             made = [each.at(places) for each in made]
         return made if all(map(len, made)) else None
 

@@ -1,5 +1,6 @@
 """The data checks of a task of type torch: tonight's items against those of its champion."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from shardfit.data.rows.marks import RowMark
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.module.champion import MOST_CHECKED_ITEMS, ModuleChampion
 from shardfit.kinds.module.data import Selection
+from shardfit.kinds.module.inheritance import obstacle_to_inheriting
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
 from shardfit.kinds.protocol import Night, Review
 from shardfit.learning.modules.profile import ItemProfile
@@ -34,6 +36,8 @@ def review_items(night: Night, score: Scorer) -> Review:
         review.notes.append(note)
     if review.findings or champion.is_edited or not champion.model:
         return replace(review, obstacle="the module has changed, or the data too much")
+    if score.config.retrain.warm_start or score.config.retrain.incremental:
+        return replace(review, obstacle=obstacle_to_inheriting(champion, night.champion.tasks[task].rows, score))
     return review
 
 
@@ -67,7 +71,8 @@ def _review_change(
     for number, text in enumerate(faults):
         review.findings.append(Finding(place, None, f"{change} {number}", text, is_worse or not tally.rows))
     if change == "new":
-        errors = {"loss": tally.standard_error} if tally.rows >= FEWEST_COMPARED_ROWS else {}
+        has_an_error = tally.rows >= FEWEST_COMPARED_ROWS and math.isfinite(tally.standard_error)
+        errors = {"loss": tally.standard_error} if has_an_error else {}
         review.on_new_rows[task] = registered.new_rows(task, count, tally.metrics(), errors, tally.rows)
         if _has_lost_its_lead(champion, tally, base):
             review.fails_on_new_rows.append(task)

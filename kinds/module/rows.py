@@ -56,9 +56,13 @@ class Listing(Record):
 
 @dataclass(frozen=True)
 class HashedItems:
-    """A hash of each item of train and dev, as `Items.keys` gives them, and how far they overlap."""
+    """A hash of each item of train and dev, as `Items.keys` gives them, and how far they overlap.
+
+    Equal items are copies, and so one row, only if their `numbers` are equal too.
+    """
 
     hashes: Mapping[str, Positions]
+    numbers: Positions
     overlap: int
 
 
@@ -151,11 +155,9 @@ def items_as_rows(splits: Splits, items: HashedItems, seed: int, share: float, b
     """Take each item as a row, and store the items' hashes. `share` is the dev fraction."""
     signed = np.concatenate(list(items.hashes.values()))
     stored = blocks.write_array("keys", DiskArray.holding(signed.view(np.uint64)))
-    copies = signed
+    copies = signed + items.numbers
     correction: HoldoutCorrection = some_left_to_train_on
     if items.overlap:
-        # A window's side follows from its place, so one that comes again is a row of its own.
-        copies = signed + pd.Series(signed).groupby(signed).cumcount().to_numpy()
         correction = whole_stretches(items.overlap, share)
     return FoundRows(
         values=item_values(signed.view(np.uint64)),

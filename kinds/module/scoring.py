@@ -19,6 +19,7 @@ from shardfit.kinds.module.makers import ModuleMaker, untrained
 from shardfit.learning.modules.items import Items, Positions, array_of, parts_of
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.scores import Scores
+from shardfit.learning.modules.spread import measured
 from shardfit.learning.modules.traits import Traits
 
 # Up to this width, each column of a batch may hold ids of its own kind, as (user, item) does.
@@ -58,8 +59,7 @@ class Scorer:
 
     def of_items(self, learner: ModuleLearner, items: Items, batch_size: int | None = None) -> Scores:
         """Score a module on items, in their order."""
-        scored = items.scored(learner, batch_size or self.data.batch_size, self.config.compute.loaders)
-        return Scores.gathered(scored, learner)
+        return measured(learner, items, batch_size or self.data.batch_size, self.config.compute.loaders)
 
 
 @dataclass(frozen=True)

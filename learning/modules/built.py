@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -42,6 +43,11 @@ class Built:
         """Keep only what `prepare` returned."""
         return Built({name: each for name, each in self.tensors.items() if name.startswith("prepared/")})
 
+    def with_scaling_of(self, earlier: "Built") -> "Built":
+        """Put back the fractions that an earlier model prepared, such as means, and keep the words and ids."""
+        others = {name: each for name, each in self.tensors.items() if name not in self.only_prepared().tensors}
+        return Built(others).with_prepared(_with_old_fractions(self.prepared or {}, earlier.prepared))
+
     def with_lazy(self, tensors: Mapping[str, Tensor]) -> "Built":
         """Add the values that the first batch gave to lazy layers."""
         return self._with("lazy", dict(tensors))
@@ -70,14 +76,18 @@ class Built:
             if parameter.requires_grad or name in unfrozen:
                 mark_as_trained(parameter)
 
-    def restore(self, module: nn.Module) -> None:
-        """Give a module the shapes and attributes that it had, whatever its `__init__` has read since."""
+    def restore_shapes(self, module: nn.Module) -> None:
+        """Give a module's tensors the shapes that they had."""
         own = _tensors_of(module)
         for name, shape in (self._part("shapes") or {}).items():
             if name in own and own[name].shape != shape:
                 if own[name].ndim != len(shape):
                     raise MisfitError(f"The module's {name} has other dimensions than it was trained with.")
                 own[name].data = resized(own[name].data, own[name].new_zeros(shape))
+
+    def restore(self, module: nn.Module) -> None:
+        """Give a module the shapes and attributes that it had, whatever its `__init__` has read since."""
+        self.restore_shapes(module)
         if attributes := self._part("attributes"):
             state = ModuleState(module)
             state.replace({place: attributes[place] for place in state.differing(attributes)})
@@ -104,6 +114,32 @@ def resized(old: Tensor, new: Tensor) -> Tensor:
     merged = new.clone()
     merged[overlap] = old[overlap]
     return merged
+
+
+def has_fractions(value: Any) -> bool:
+    """Whether a number, an array or a tensor has numbers that are not whole, and so are no ids."""
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and bool(value.to_dense().frac().nan_to_num().any())
+    if not isinstance(value, float | np.floating | np.ndarray):
+        return False
+    values = np.asarray(value)
+    return values.dtype.kind == "f" and bool(np.modf(np.nan_to_num(values))[0].any())
+
+
+def _with_old_fractions(new: Any, old: Any) -> Any:
+    """Copy a tree, with the values of `old` wherever those or its own have fractions."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {key: _with_old_fractions(each, old.get(key)) for key, each in new.items()}
+    if isinstance(new, list | tuple) and isinstance(old, list | tuple):
+        return type(new)([*map(_with_old_fractions, new, old), *new[len(old) :]])
+    if type(new) is not type(old) or not (has_fractions(new) or has_fractions(old)):
+        return new
+    if np.shape(new) == np.shape(old):
+        return old
+    if np.ndim(new) != np.ndim(old):
+        return new
+    merged = resized(torch.as_tensor(old), torch.as_tensor(new))
+    return merged if isinstance(new, Tensor) else merged.numpy()
 
 
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:

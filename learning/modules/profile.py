@@ -45,6 +45,11 @@ class PartProfile(Record):
     # Of a whole number with few values, such as a label, the share of each.
     shares: dict[int, float]
 
+    @property
+    def varies(self) -> bool:
+        """Whether the part differs between items."""
+        return len(self.shares) > 1 or len(set(self.sizes)) > 1
+
     @classmethod
     def of(cls, summaries: Sequence[_PartSummary]) -> Self:
         is_array = any(each.is_array for each in summaries)

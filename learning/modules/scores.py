@@ -1,9 +1,10 @@
 """A model's value for each target, so that two models can be compared target by target."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -15,33 +16,42 @@ from shardfit.learning.modules.items import ScoredBatch
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.values import Values, ValueTally
 
+# One measurement says nothing of how far it may be off.
+FEWEST_MEASUREMENTS = 2
 _MOST_TARGETS = 1 << 22
 _LEAST_ERROR = 1e-12
 
 
 @dataclass(frozen=True)
 class Scores(ValueTally):
-    """A tally of all batches, and in `batches` the values of the first few million targets."""
+    """A tally of all batches, and in `batches` the values of the first few million targets.
+
+    `measurements` counts, by metric, how many of those values are independent.
+    """
 
     batches: Sequence[Values] = ()
+    measurements: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def gathered(cls, scored: Iterable[ScoredBatch], learner: ModuleLearner | None = None) -> Self:
         """Add up scored batches, with the `learner`'s own metrics if they are defined on these items."""
         total = ValueTally(0, {}, 0.0)
         batches = []
+        measurements = Counter[str]()
         outputs = []
         for batch in scored:
             if total.rows < _MOST_TARGETS:
                 batches.append({name: each.to("cpu", torch.float32, copy=True) for name, each in batch.values.items()})
+                measurements.update({name: len(each) for name, each in batch.values.items()})
             total += batch.tally
             outputs.append(batch.outputs)
         if learner:
             total = total.with_metrics(metrics_if_defined(learner, outputs))
-        return cls(total.rows, total.sums, total.squared_loss, batches)
+        return cls(total.rows, total.sums, total.squared_loss, batches, measurements)
 
     def __add__(self, other: Self) -> Self:
-        return replace(super().__add__(other), batches=[*self.batches, *other.batches])
+        measurements = Counter(self.measurements) + Counter(other.measurements)
+        return replace(super().__add__(other), batches=[*self.batches, *other.batches], measurements=measurements)
 
     def part(self, numbers: Iterable[int]) -> Self:
         """Select the batches with these numbers."""
@@ -49,8 +59,12 @@ class Scores(ValueTally):
 
     @property
     def standard_error(self) -> float:
-        means = _means_of([batch["loss"] for batch in self.batches])
-        return super().standard_error if means is None else _error_of(means)
+        """The standard error of the loss, which is infinite if there are too few measurements to tell."""
+        if not math.isfinite(self.loss):
+            return 0.0
+        if self.independent_losses < FEWEST_MEASUREMENTS:
+            return math.inf
+        return _error_of(torch.cat([batch["loss"] for batch in self.batches]), self.independent_losses)
 
     def paired_error(self, other: Self, metric: str) -> float | None:
         """Estimate the standard error of the difference between the means. Return None unless the targets pair up."""
@@ -59,17 +73,15 @@ class Scores(ValueTally):
             if metric not in own or metric not in theirs or len(own[metric]) != len(theirs[metric]):
                 return None
             gaps.append(own[metric].double() - theirs[metric])
-        if sum(map(len, gaps)) < 2:
+        count = self.measurements.get(metric, 0)
+        if not gaps or count < FEWEST_MEASUREMENTS:
             return None
-        means = _means_of(gaps)
-        return _error_of(torch.cat(gaps) if means is None else means)
+        return _error_of(torch.cat(gaps), count)
 
     @property
     def independent_losses(self) -> int:
-        """The number of losses, or of batches if the step returns only their means."""
-        losses = [batch["loss"] for batch in self.batches]
-        means = _means_of(losses)
-        return sum(map(len, losses)) if means is None else len(means)
+        """The number of losses, or of groups of items if the step returns only means."""
+        return self.measurements.get("loss", 0)
 
     def folds(self, count: int) -> list[tuple[float, int]]:
         """Cut the targets into `count` runs of neighbours, and give the sum and the number of each run's losses."""
@@ -89,14 +101,7 @@ def metrics_if_defined(learner: ModuleLearner, outputs: Sequence[Values]) -> Met
     return {}
 
 
-def _means_of(batches: Sequence[Tensor]) -> Tensor | None:
-    """Return each batch's one value, if there are several batches and each only repeats its mean."""
-    filled = [each for each in batches if len(each)]
-    if len(filled) > 1 and all((each == each[0]).all() for each in filled):
-        return torch.stack([each[0] for each in filled]).double()
-    return None
-
-
-def _error_of(values: Tensor) -> float:
-    """Estimate the standard error of the values' mean."""
-    return float(values.std()) / math.sqrt(len(values))
+def _error_of(values: Tensor, measurements: int) -> float:
+    """Estimate the standard error of the mean of values that come from so many independent measurements."""
+    variance = float(values.double().var(correction=0)) * measurements / (measurements - 1)
+    return math.sqrt(variance / len(values))

@@ -40,6 +40,11 @@ def checked_values(given: Any, items: int) -> Values:
     return {name: values.flatten() if values.ndim else values.expand(items) for name, values in found.items()}
 
 
+def is_a_mean(values: Tensor) -> bool:
+    """Whether `checked_values` made these values by repeating one number."""
+    return values.stride() == (0,)
+
+
 @dataclass(frozen=True)
 class ValueTally(Tally):
     """The sum and the count of each metric, in `sums`. `rows` counts the targets."""

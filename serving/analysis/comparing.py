@@ -17,7 +17,7 @@ from shardfit.learning.targets.base import Target
 from shardfit.promotion.groups import PlannedTallies, fold_numbers
 from shardfit.promotion.jackknife import Jackknife
 from shardfit.promotion.limits import FEWEST_COMPARED_ROWS
-from shardfit.serving.module_model import ModuleModel
+from shardfit.serving.module_model import ModuleModel, rows_of
 from shardfit.serving.scorer import Location
 from shardfit.serving.trained_model import Model, choose_task
 
@@ -105,7 +105,10 @@ def _score_module(model: ModuleModel, data: pd.DataFrame | Location, task: str, 
             left_out.append(rest.metrics() | metrics_if_defined(learner, outputs))
     predictions = None
     if learner.method("predict"):
-        table = pa.concat_tables(model.predict_files(data, task, read), promote_options="permissive")
+        if isinstance(data, pd.DataFrame):
+            table = pa.Table.from_pylist(model.predict_rows(rows_of(data)))
+        else:
+            table = pa.concat_tables(model.predict_files(data, task, read), promote_options="permissive")
         if "prediction" in table.column_names:
             predictions = table["prediction"]
     return _ModelScores(len(items), Jackknife(metrics, left_out), predictions)

@@ -59,7 +59,7 @@ def load_own_module(folder: Store, stored: StoredModel, learner: ModuleLearner) 
 
 @torch.no_grad()
 def inherit_weights(learner: ModuleLearner, folder: Store, options: Mapping[str, Any]) -> str:
-    """Load the weights of model.init_from that match by name and shape, and return a sentence on how many.
+    """Load an earlier model's weights that match by name and shape, and return a sentence on how many.
 
     Under the same `options`, only the data can have made a tensor grow, and it keeps its old rows. Attributes
     start afresh, as the optimizer does.
@@ -82,8 +82,8 @@ def inherit_weights(learner: ModuleLearner, folder: Store, options: Mapping[str,
     if not (fitting or grown):
         raise InputError(f"model.init_from is {folder}, but none of its weights fits the module. Remove it.")
     load_named(learner.module, fitting | grown)
-    sentence = f"From model.init_from: {len(fitting):,} of the module's {len(own):,} tensors"
-    return f"{sentence}, and the old rows of {len(grown):,} that grew" if grown else sentence
+    sentence = f"From the earlier model: {len(fitting) + len(grown):,} of the module's {len(own):,} tensors"
+    return f"{sentence}, of which {len(grown):,} grew and kept their old rows" if grown else sentence
 
 
 def _misfits(tensors: Mapping[str, Tensor], learner: ModuleLearner) -> list[str]:

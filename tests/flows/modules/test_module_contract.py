@@ -20,7 +20,6 @@ from shardfit.kinds.module.labels import with_fewer_targets
 from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.profile import ItemProfile
-from shardfit.learning.modules.scores import Scores
 from shardfit.learning.modules.values import checked_values
 from shardfit.learning.trials.windows import overlap_of
 
@@ -76,11 +75,8 @@ def test_it_equals_a_plain_loop(train, tmp_path, parallel):
     torch.testing.assert_close(module.state_dict(), plain.state_dict())
 
 
-def test_a_mean_counts_for_its_items_but_is_one_measurement():
+def test_a_mean_counts_for_its_items():
     assert checked_values(SequenceClassifierOutput(torch.tensor(2.0), torch.ones(3, 2)), 3)["loss"].tolist() == [2] * 3
-    means = [1.0, 2.0, 4.0]
-    scores = Scores(96, {}, 0.0, [checked_values(torch.tensor(mean), 32) for mean in means])
-    assert scores.standard_error == pytest.approx(np.std(means, ddof=1) / np.sqrt(3))
 
 
 class Ranked(Points):

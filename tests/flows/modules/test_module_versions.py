@@ -14,6 +14,7 @@ from own_modules import job_for
 
 import shardfit
 from shardfit.flows.retraining.ledger import BrokenDataError
+from shardfit.flows.runtime.progress import listening
 
 pytestmark = pytest.mark.usefixtures("prefect_url", "tried_in_this_process")
 
@@ -178,6 +179,94 @@ def test_a_warm_start_keeps_the_old_rows_and_takes_tonights_scaling(train, tmp_p
     new = shardfit.load(result.model, module=type(old)).module
     torch.testing.assert_close(new.table.weight, torch.nn.functional.pad(old.table.weight, (0, 1, 0, 2)))
     assert float(new.mean) == pytest.approx(pd.concat(map(pd.read_csv, tmp_path.glob("data/*"))).n.mean())
+
+
+SORTED = PREPARED.replace("previous or ", "")
+# Its items are words, which only the step looks up.
+LOOKING_UP = """
+    def number(self, word): return word
+    def step(self, b): return super().step([torch.tensor([self.words.index(each) for each in b[0]]), b[1]])
+    predict = None
+"""
+# Its loss depends on tonight's scaling.
+SCALING = """
+    def step(self, b): return {"loss": super().step(b)["loss"] + b[2].float() ** 2}
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "setting", "is_warm"),
+    [
+        (SORTED, "incremental", False),
+        pytest.param(SORTED + LOOKING_UP, "warm_start", False, marks=pytest.mark.thorough),
+        (PREPARED + SMOOTHED, "warm_start", True),
+        pytest.param(PREPARED + SCALING, "warm_start", True, marks=pytest.mark.thorough),
+    ],
+    ids=["renumbered", "renumbered in the step", "a new label", "new scaling"],
+)
+def test_a_night_starts_from_the_champion_only_if_its_rows_keep_their_meaning(tmp_path, source, setting, is_warm):
+    job = project(tmp_path, source)
+    write_day(tmp_path, "tuesday", TUESDAY)
+    frame = pd.read_csv(tmp_path / "data/tuesday.csv")
+    frame.assign(n=frame.n + 0.5).to_csv(tmp_path / "data/tuesday.csv", index=False)
+    events = []
+    with listening(events.append):
+        shardfit.retrain(job, [f"retrain.{setting}=true"])
+    said = "\n".join(map(str, events))
+    assert ("1 of the module's 2 tensors, of which 1 grew" in said) is is_warm
+    assert ("from scratch: the champion's weights do not fit" in said) is not is_warm
+    assert "init_from" not in said
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("source", "is_warm"), [(SORTED, False), (PREPARED, True)], ids=["renumbered", "kept"])
+def test_its_reference_items_check_a_champion_whose_files_are_gone(tmp_path, source, is_warm):
+    job = project(tmp_path, source)
+    (tmp_path / "data/monday.csv").unlink()
+    write_day(tmp_path, "tuesday", TUESDAY)
+    events = []
+    with listening(events.append):
+        shardfit.retrain(job, ["retrain.warm_start=true"])
+    expected = "starts from the champion's weights" if is_warm else "the champion's weights do not fit"
+    assert expected in "\n".join(map(str, events))
+
+
+def test_a_frame_is_scored_if_its_items_have_labels_and_an_unknown_label_is_named(tmp_path):
+    model = shardfit.load(project(tmp_path, PREPARED))
+    frame = pd.read_csv(tmp_path / "data/monday.csv")
+    assert model.evaluate(frame) == pytest.approx(model.evaluate(tmp_path / "data/monday.csv"))
+    assert model.evaluate(frame[frame.label == "a"])["loss"] > 0
+    with pytest.raises(shardfit.InputError, match="looks for 'label', which the frame lacks"):
+        model.evaluate(frame.drop(columns="label"))
+    write_day(tmp_path, "tuesday", {"m": "new"})
+    for data in (tmp_path / "data/tuesday.csv", frame.assign(label="new")):
+        with pytest.raises(shardfit.InputError, match=r"'new'.*a label or an id that this version does not know"):
+            model.evaluate(data)
+    for item in (lambda self, row: (self.number(row["word"]), 0, row["n"]), lambda self, row: (0,)):
+        type(model.module).item = item
+        with pytest.raises(shardfit.InputError, match="item gives no label"):
+            model.evaluate(frame)
+
+
+@pytest.mark.thorough
+def test_a_log_whose_pairs_repeat_is_promoted_and_then_updated(tmp_path):
+    for suffix in ("py", "yaml"):
+        shutil.copy(Path(__file__).parents[3] / f"configs/examples/towers.{suffix}", tmp_path)
+    job = job_for(tmp_path, "towers:TwoTowers", tmp_path / "day-*.csv")
+    job["training"] = {"max_epochs": 2, "batch_size": 64, "monitor": "recall@5"}
+    job |= {"parallel": {"replicas": 1}, "retrain": {"incremental": True}}
+    draws = np.random.default_rng(0)
+    favourites = draws.integers(0, 40, (50, 3))
+    events = []
+    for day, views in enumerate((1500, 400)):
+        viewers = draws.integers(0, 50, views)
+        frame = pd.DataFrame({"viewer": viewers, "film": favourites[viewers, draws.integers(0, 3, views)]})
+        frame.to_csv(tmp_path / f"day-{day}.csv", index=False)
+        with listening(events.append):
+            night = shardfit.retrain(job)
+        assert night.decision == "promoted", night.reason
+    assert "an incremental update of version 1" in night.reason
+    assert any(re.match(r"epoch 1/2 .* dev recall@5 ", str(each)) for each in events)
 
 
 def newest_version(folder):

@@ -106,7 +106,9 @@ def test_a_module_is_held_to_the_same(train, tmp_path, files, rows):
     job["training"]["max_epochs"] = 1
     start = f"model.init_from={train(job).model}"
     train(job, start)
-    assert "From model.init_from" in said(train) and "not in its store" not in said(train)
+    assert "From the earlier model: 4 of the module's 4 tensors" in said(train) and "not in its store" not in said(
+        train
+    )
     before = said(train).partition("main: ")[2].partition("\n")[0]
     for change in ("tasks.main.dev_fraction=0.3", "seed=1"):
         train(job, start, change)
