@@ -119,8 +119,9 @@ def _against_the_data(
 ) -> Ruling:
     """Stop the night, or only reject the challenger if new settings, growth or bad luck may as well be the cause."""
     has_sound_rows = (night.has_grown or task in night.has_usual_new_rows) and evidence.unknown is UnknownRows.LEARNT
-    may_be_training = not night.has_same_settings or has_sound_rows
-    if may_be_training and not evidence.is_rewritten:
+    # New settings cannot be why the champion fails.
+    may_be_the_settings = not night.has_same_settings and task not in night.fails_on_new_rows
+    if (may_be_the_settings or has_sound_rows) and not evidence.is_rewritten:
         return Ruling("rejected", harm, losses)
     return Ruling("stopped", harm, losses)
 
@@ -208,7 +209,8 @@ def _has_to_lead(comparison: Comparison, night: Circumstances, config: Config) -
     if not comparison.champion:
         return False
     has_intervals = all(task in comparison.evidence and comparison.evidence[task].old for task in comparison.champion)
-    return night.has_same_data or config.retrain.margin is not None or config.names_a_gate_metric or not has_intervals
+    is_asked_for = config.retrain.margin is not None or config.names_a_gate_metric
+    return night.has_same_data or is_asked_for or comparison.may_have_other_losses or not has_intervals
 
 
 def _on_dev_rows(comparison: Comparison, night: Circumstances, config: Config) -> tuple[bool, str]:
@@ -277,8 +279,10 @@ def _described(task: str, comparison: Comparison) -> Iterator[str]:
 
 
 def _objections(comparison: Comparison, night: Circumstances, config: Config) -> Iterator[str]:
-    """Yield the reasons to reject a challenger whatever the champion does: no skill, a missed goal or a floor."""
+    """Yield the reasons to reject a challenger whatever its lead, such as no skill, a missed goal or a floor."""
     gate = config.retrain
+    if night.is_suspect and not comparison.evidence:
+        yield "The champion cannot be run, so nothing shows that the file is harmless."
     for task, found in comparison.own.items():
         if not _has_skill(comparison, task, config):
             rows = f"{found.rows:,} held-out labels"

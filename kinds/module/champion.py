@@ -55,9 +55,11 @@ class ModuleChampion:
         known = {each.name: each.sha256 for each in self._data.depends()}
         files = [name for name, sha256 in self.origin.depends.items() if known.get(name, sha256) != sha256]
         self.code_edits = [*self._address.edits(self._stored), *files]
-        self.is_edited = bool(self.code_edits) or self.origin.options != ModuleClass.of(score.config).options
+        self.has_other_options = self.origin.options != ModuleClass.of(score.config).options
+        self.is_edited = bool(self.code_edits) or self.has_other_options
         edited = self.code_edits[0] if self.code_edits else "the options"
-        self.obstacle = f"Since the champion was trained, {edited} changed"
+        self.edit = f"{edited} changed"
+        self.obstacle = f"Since the champion was trained, {self.edit}"
         try:
             self.model = self._as_trained()
         except InputError as error:

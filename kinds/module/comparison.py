@@ -75,9 +75,10 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
         return comparison
     champion = ModuleChampion(night, score)
     match = _add_champion(comparison, task, champion, challenger, score)
-    # After an edit, the two losses may be different functions, and the two models may not take the same items.
-    rival = None if champion.is_edited else champion.model
-    comparison.breakdowns[task] = module_breakdown(score, challenger, rival.learner if rival else None, match)
+    rival = champion.model
+    comparison.may_have_other_losses = champion.has_other_options
+    in_segments = rival.learner if rival and not champion.has_other_options else None
+    comparison.breakdowns[task] = module_breakdown(score, challenger, in_segments, match)
     old_rows = night.champion.tasks[task].rows
     if not (rival and old_rows and champion.rows.index.changes):
         return comparison

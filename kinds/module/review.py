@@ -34,8 +34,10 @@ def review_items(night: Night, score: Scorer) -> Review:
     else:
         note = f"{champion.obstacle}. So it cannot check the new items, and its stored dev scores stand in."
         review.notes.append(note)
-    if review.findings or champion.is_edited or not champion.model:
-        return replace(review, obstacle="the module has changed, or the data too much")
+    if champion.is_edited:
+        return replace(review, obstacle=champion.edit)
+    if review.findings or not champion.model:
+        return replace(review, obstacle="the data has changed too much for the champion")
     if score.config.retrain.warm_start or score.config.retrain.incremental:
         return replace(review, obstacle=obstacle_to_inheriting(champion, night.champion.tasks[task].rows, score))
     return review

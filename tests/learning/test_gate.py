@@ -90,6 +90,7 @@ def ruling_for(old, new, rewritten=0.0, gate=None, later=(), **night):
         (paired(0.1, error=0.06), paired(0.0), {}, "promoted"),
         (paired(0.1), paired(0.0), {"gate": {"margin": -0.2}}, "promoted"),
         (paired(0.1), paired(0.0), {"has_same_settings": False}, "rejected"),
+        (paired(0.1), paired(0.0), {"has_same_settings": False, "fails_on_new_rows": ["main"]}, "stopped"),
         (paired(0.1), paired(0.0), {"is_accepted": True}, "promoted"),
         (paired(0.1), paired(0.0), {"has_usual_new_rows": ["main"]}, "rejected"),
         (paired(0.1), paired(0.0), {"earlier_changes": {"main": [0.06, -0.07, 0.05, -0.04]}}, "promoted"),
@@ -125,6 +126,13 @@ def test_a_reason_tells_the_refit_from_the_model_before_it():
     ruling = decide(comparison, Circumstances("a guess", scores), config())
     serving, before = ruling.reason.split("Before its refit")
     assert ruling.outcome == "promoted" and "-20.0%" in serving and "+30.0%" not in serving and "+30.0%" in before
+
+
+def test_a_file_that_stopped_a_night_does_not_come_back_on_stored_scores_alone():
+    scores = {"main": found(0.6)}
+    comparison = Comparison(scores, scores, {"main": found(0.5)})
+    assert decide(comparison, Circumstances("a guess", scores), config()).outcome == "promoted"
+    assert decide(comparison, Circumstances("a guess", scores, is_suspect=True), config()).outcome == "rejected"
 
 
 def test_small_losses_do_not_add_up():
